@@ -1,0 +1,1 @@
+"""Program in, machine code out."""

@@ -1,0 +1,324 @@
+"""Writes LLVM IR as text, with loops and branches as context managers."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+_SCALARS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double"}
+
+
+def type_name(kind: str, lanes: int = 0) -> str:
+    """The IR type of `lanes` values of `kind`. Zero lanes is a scalar."""
+    scalar = _SCALARS.get(kind, kind)
+    return f"<{lanes} x {scalar}>" if lanes else scalar
+
+
+def bits_of(kind: str) -> int:
+    return int(kind.lstrip("bfi"))
+
+
+def _literal(kind: str, number: float) -> str:
+    if kind[0] == "i":
+        half = 1 << (bits_of(kind) - 1)
+        return str((int(number) + half) % (2 * half) - half)
+    if kind == "f32":
+        with np.errstate(over="ignore"):
+            number = float(np.float32(number))
+    return "0x" + struct.pack(">d", number).hex()
+
+
+def _operator(integer: str, real: str = "") -> Callable[[Value, Value | float], Value]:
+    def apply(self: Value, other: Value | float) -> Value:
+        opcode = real if self.is_float else integer
+        kind = "i1" if "cmp" in opcode else self.kind
+        return self.fn.emit(kind, self.lanes, f"{opcode} {self}, {self.like(other).name}")
+
+    return apply
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An SSA value. Implements `codegen.arithmetic.Number`."""
+
+    fn: Function
+    kind: str
+    lanes: int
+    name: str
+
+    __add__ = _operator("add", "fadd")
+    __sub__ = _operator("sub", "fsub")
+    __mul__ = _operator("mul", "fmul")
+    __truediv__ = _operator("udiv", "fdiv")
+    __mod__ = _operator("urem")
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("ashr")
+    __lt__ = _operator("icmp slt", "fcmp olt")
+    __le__ = _operator("icmp sle", "fcmp ole")
+    __gt__ = _operator("icmp sgt", "fcmp ogt")
+    __ge__ = _operator("icmp sge", "fcmp oge")
+    eq = _operator("icmp eq", "fcmp oeq")
+    ne = _operator("icmp ne", "fcmp une")
+    below = _operator("icmp ult")  # 0 <= self < other in one comparison
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    @property
+    def type(self) -> str:
+        return type_name(self.kind, self.lanes)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind[0] == "f"
+
+    @property
+    def suffix(self) -> str:
+        """How overloaded intrinsics spell this type."""
+        return f"v{self.lanes}{self.kind}" if self.lanes else self.kind
+
+    def constant(self, number: float) -> Value:
+        return self.fn.constant(self.kind, number, self.lanes)
+
+    def like(self, other: Value | float) -> Value:
+        return other if isinstance(other, Value) else self.constant(other)
+
+    def intrinsic(self, name: str, *others: Value | float) -> Value:
+        return self.fn.call(f"llvm.{name}.{self.suffix}", self.kind, self.lanes, self, *map(self.like, others))
+
+    def __neg__(self) -> Value:
+        return self.fn.emit(self.kind, self.lanes, f"fneg {self}") if self.is_float else self.constant(0) - self
+
+    def __abs__(self) -> Value:
+        return self.intrinsic("fabs") if self.is_float else (self < 0).select(-self, self)
+
+    def sqrt(self) -> Value:
+        return self.intrinsic("sqrt")
+
+    def library(self, name: str) -> Value:
+        return self.intrinsic(name)
+
+    def fma(self, factor: Value | float, addend: Value | float) -> Value:
+        return self.intrinsic("fmuladd", factor, addend) if self.is_float else self * factor + addend
+
+    def select(self, if_true: Value | float, if_false: Value | float) -> Value:
+        model = if_true if isinstance(if_true, Value) else if_false
+        assert isinstance(model, Value)
+        return self.fn.emit(model.kind, model.lanes, f"select {self}, {model.like(if_true)}, {model.like(if_false)}")
+
+    def to(self, kind: str, signed: bool = True) -> Value:
+        if kind == self.kind:
+            return self
+        grows, sign = bits_of(kind) > bits_of(self.kind), "s" if signed else "u"
+        if self.is_float:
+            opcode = f"fpto{sign}i" if kind[0] == "i" else "fpext" if grows else "fptrunc"
+        else:
+            opcode = f"{sign}itofp" if kind[0] == "f" else ("sext" if signed else "zext") if grows else "trunc"
+        return self.fn.emit(kind, self.lanes, f"{opcode} {self} to {type_name(kind, self.lanes)}")
+
+    def bitcast(self, kind: str, lanes: int | None = None) -> Value:
+        lanes = self.lanes if lanes is None else lanes
+        return self.fn.emit(kind, lanes, f"bitcast {self} to {type_name(kind, lanes)}")
+
+    def patched(self, where: Value, rare: Callable[[], Value]) -> Value:
+        needed = self.fn.call(f"llvm.vector.reduce.or.{where.suffix}", "i1", 0, where)
+        return self.fn.either(needed, lambda: [where.select(rare(), self)], lambda: [self])[0]
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """Lanes picked from this vector followed by `other`."""
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.fn.emit(self.kind, len(picks), f"shufflevector {self}, {other or self.type + ' poison'}, {mask}")
+
+    def insert(self, lane: int, scalar: Value) -> Value:
+        return self.fn.emit(self.kind, self.lanes, f"insertelement {self}, {scalar}, i32 {lane}")
+
+    def extract(self, lane: int) -> Value:
+        return self.fn.emit(self.kind, 0, f"extractelement {self}, i32 {lane}")
+
+    def splat(self, lanes: int) -> Value:
+        return Value(self.fn, self.kind, lanes, "poison").insert(0, self).shuffle([0] * lanes)
+
+    def at(self, index: Value | int, kind: str = "i8") -> Value:
+        """This pointer moved by `index` elements. It may leave its buffer as long as nothing is read there."""
+        if isinstance(index, int):
+            if index == 0:
+                return self
+            index = self.fn.constant("i64", index)
+        return self.fn.emit("ptr", 0, f"getelementptr {type_name(kind)}, {self}, {index}")
+
+    def load(self, kind: str, lanes: int = 0) -> Value:
+        return self.fn.emit(kind, lanes, f"load {type_name(kind, lanes)}, {self}, align 1")
+
+    def store(self, value: Value) -> None:
+        self.fn.do(f"store {value}, {self}, align 1")
+
+
+@dataclass
+class Scope:
+    """The body of a loop or branch. It joins its parent when it closes, so code can still be put in front of it."""
+
+    block: str
+    lines: list[str] = field(default_factory=list)
+    known: dict[Hashable, Value] = field(default_factory=dict)  # values that later code in this scope may reuse
+
+
+@dataclass
+class Loop:
+    index: Value
+    values: list[Value]  # carried: assign the next iteration's; after the loop, the last ones
+    step: Value | int = 1
+
+
+class Module:
+    def __init__(self) -> None:
+        self.declarations: dict[str, str] = {}
+        self.functions: list[Function] = []
+        self._tables: dict[tuple[int, ...], str] = {}
+
+    def function(self, name: str, *kinds: str) -> Function:
+        self.functions.append(Function(self, name, kinds))
+        self.declarations[name] = ""
+        return self.functions[-1]
+
+    def table(self, numbers: tuple[int, ...]) -> str:
+        """The name of a constant array of 64-bit integers."""
+        if numbers not in self._tables:
+            name = self._tables[numbers] = f"@table{len(self._tables)}"
+            items = ", ".join(f"i64 {number}" for number in numbers)
+            self.declarations[name] = f"{name} = private constant [{len(numbers)} x i64] [{items}], align 64"
+        return self._tables[numbers]
+
+    def __str__(self) -> str:
+        return "\n".join([*filter(None, self.declarations.values()), *map(str, self.functions)])
+
+
+class Function:
+    """A function that returns nothing."""
+
+    def __init__(self, module: Module, name: str, kinds: Sequence[str]) -> None:
+        self.module, self.name = module, name
+        self.arguments = [Value(self, kind, 0, f"%argument{i}") for i, kind in enumerate(kinds)]
+        self.scopes = [Scope("entry")]
+        self._numbers = itertools.count()
+        self._stack: list[str] = []
+
+    def __str__(self) -> str:
+        # Without the width attribute LLVM splits 512-bit vectors on CPUs that prefer 256.
+        head = f'define void @{self.name}({", ".join(map(str, self.arguments))}) nounwind "min-legal-vector-width"="512"'
+        return "\n".join([head + " {", "entry:", *self._stack, *self.scopes[0].lines, "  ret void", "}"])
+
+    def do(self, instruction: str) -> None:
+        self.scopes[-1].lines.append("  " + instruction)
+
+    def emit(self, kind: str, lanes: int, instruction: str) -> Value:
+        value = self._fresh(kind, lanes)
+        self.do(f"{value.name} = {instruction}")
+        return value
+
+    def constant(self, kind: str, number: float, lanes: int = 0) -> Value:
+        text = _literal(kind, number)
+        return Value(self, kind, lanes, f"splat ({type_name(kind)} {text})" if lanes else text)
+
+    def vector(self, kind: str, numbers: Sequence[float]) -> Value:
+        return Value(self, kind, len(numbers), f"<{', '.join(str(self.constant(kind, n)) for n in numbers)}>")
+
+    def table(self, numbers: tuple[int, ...]) -> Value:
+        return Value(self, "ptr", 0, self.module.table(numbers))
+
+    def call(self, name: str, kind: str, lanes: int, *arguments: Value) -> Value:
+        returned = type_name(kind, lanes)
+        if name not in self.module.declarations:
+            self.module.declarations[name] = f"declare {returned} @{name}({', '.join(a.type for a in arguments)})"
+        instruction = f"call {returned} @{name}({', '.join(map(str, arguments))})"
+        if kind != "void":
+            return self.emit(kind, lanes, instruction)
+        self.do(instruction)
+        return Value(self, kind, 0, "")
+
+    def stack(self, size: int) -> Value:
+        """A pointer to `size` bytes that last as long as the call."""
+        pointer = self._fresh("ptr", 0)
+        self._stack.append(f"  {pointer.name} = alloca [{size} x i8], align 64")
+        return pointer
+
+    @contextmanager
+    def hoisted(self, depth: int) -> Iterator[None]:
+        """Emit into the scope at `depth`, in front of the loops and branches that are open inside it."""
+        inner = self.scopes[depth + 1 :]
+        del self.scopes[depth + 1 :]
+        yield
+        self.scopes += inner
+
+    @contextmanager
+    def loop(self, stop: Value | int, carried: Sequence[Value] = (), runs: bool = False) -> Iterator[Loop]:
+        """Count from 0 while below `stop`. `runs` promises at least one iteration."""
+        stop = self.constant("i64", stop) if isinstance(stop, int) else stop
+        index, phis = self._fresh("i64", 0), [self._fresh(v.kind, v.lanes) for v in carried]
+        loop, head, done = Loop(index, list(phis)), self._label(), self._label()
+        self.scopes.append(Scope(head))
+        yield loop
+        following = self.emit("i64", 0, f"add nsw {index}, {index.like(loop.step).name}")
+        self.do(f"br {following < stop}, label %{head}, label %{done}")
+        body = self.scopes.pop()
+        before = self.scopes[-1].block
+        self.do(f"br label %{head}" if runs else f"br {stop > 0}, label %{head}, label %{done}")
+        self._begin(head)
+        for phi, first, last in zip([index, *phis], [index.constant(0), *carried], [following, *loop.values], strict=True):
+            self.do(f"{phi.name} = phi {phi.type} [{first.name}, %{before}], [{last.name}, %{body.block}]")
+        self.scopes[-1].lines += body.lines
+        self._begin(done)
+        if not runs:
+            loop.values = self._merge(carried, before, loop.values, body.block)
+
+    def either(
+        self, condition: Value, if_true: Callable[[], Sequence[Value] | None], if_false: Callable[[], Sequence[Value] | None]
+    ) -> list[Value]:
+        """Branch, and return the values of whichever side ran."""
+        labels, done, sides = (self._label(), self._label()), self._label(), []
+        for label, side in zip(labels, (if_true, if_false), strict=True):
+            self.scopes.append(Scope(label))
+            values = side() or ()
+            self.do(f"br label %{done}")
+            sides.append((values, self.scopes.pop()))
+        self.do(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
+        for label, (_, body) in zip(labels, sides, strict=True):
+            self._begin(label)
+            self.scopes[-1].lines += body.lines
+        self._begin(done)
+        return self._merge(sides[0][0], sides[0][1].block, sides[1][0], sides[1][1].block)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        label, done = self._label(), self._label()
+        self.scopes.append(Scope(label))
+        yield
+        self.do(f"br label %{done}")
+        body = self.scopes.pop()
+        self.do(f"br {condition}, label %{label}, label %{done}")
+        self._begin(label)
+        self.scopes[-1].lines += body.lines
+        self._begin(done)
+
+    def _merge(self, ours: Sequence[Value], block: str, theirs: Sequence[Value], other: str) -> list[Value]:
+        return [
+            self.emit(a.kind, a.lanes, f"phi {a.type} [{a.name}, %{block}], [{b.name}, %{other}]")
+            for a, b in zip(ours, theirs, strict=True)
+        ]
+
+    def _fresh(self, kind: str, lanes: int) -> Value:
+        return Value(self, kind, lanes, f"%v{next(self._numbers)}")
+
+    def _label(self) -> str:
+        return f"block{next(self._numbers)}"
+
+    def _begin(self, label: str) -> None:
+        self.scopes[-1].lines.append(f"{label}:")
+        self.scopes[-1].block = label

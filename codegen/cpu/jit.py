@@ -1,0 +1,61 @@
+"""Compiles LLVM IR and loads it into this process."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from convplan.codegen.target import Target
+
+# A child forked in the middle of a compilation would inherit LLVM's lock held, so a fork waits for this one.
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling._at_fork_reinit  # type: ignore[attr-defined]
+    )
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    # Features alone say what may be emitted: a CPU's name can promise more than a virtual machine gives.
+    features = ",".join("+" + feature for feature in sorted(target.features))
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        features=features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _translate(ir: str, target: Target, emitter: str) -> Any:
+    # The emitters write final vector code, so no IR pass is run. A context of its own frees a module's constants.
+    with _compiling, llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
+        machine = _machine(target)
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        return getattr(machine, emitter)(module)
+
+
+def object_code(ir: str, target: Target) -> bytes:
+    return bytes(_translate(ir, target, "emit_object"))
+
+
+def assembly(ir: str, target: Target) -> str:
+    return str(_translate(ir, target, "emit_assembly"))
+
+
+class Library:
+    """Loaded machine code. It is unmapped when the last reference to this object goes."""
+
+    def __init__(self, ir: str, target: Target, symbols: Sequence[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(object_code(ir, target)).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        with _compiling:
+            self._jit = llvm.create_lljit_compiler()
+            self._tracker = builder.link(self._jit, "convplan")
+        self.addresses: dict[str, int] = {symbol: self._tracker[symbol] for symbol in symbols}
