@@ -1,0 +1,261 @@
+"""Elementary functions of f32 and f64 values, accurate to a few ulp with or without fused multiply-add.
+
+No coefficient is tabulated: `_fit` derives each polynomial on first use from the function that it stands for.
+"""
+
+from __future__ import annotations
+
+import decimal
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+from typing import TypeVar
+
+from convplan.codegen.arithmetic import Number
+from convplan.codegen.casts import WIDE_FLOATS, absolute, at_least, bits_kind, clamp, exponent_bias, times_sign
+
+N = TypeVar("N", bound=Number)
+
+_DIGITS = decimal.Context(prec=60, rounding=decimal.ROUND_HALF_EVEN, traps=[])  # whatever the caller's context is
+_PI = Decimal("3.14159265358979323846264338327950288419716939937510582097494")
+_LN2 = Fraction(_DIGITS.ln(2))
+_TAIL_CENTRE = 3  # the argument that `_scaled_normal_tail` maps to the middle of its range
+
+
+@dataclass(frozen=True)
+class _Precision:
+    exp_terms: int
+    log_terms: int
+    sine_terms: int  # and cosine
+    tail_terms: int
+    underflow: float  # exp(-x) is zero from here on, even multiplied by x
+    saturation: float  # exp(-x) is lost beside 1 from here on
+    quadrant_bits: int  # sin and cos reduce arguments of up to 2 ** quadrant_bits themselves
+
+
+_PRECISIONS = {"f32": _Precision(5, 3, 3, 10, 112.0, 20.0, 12), "f64": _Precision(11, 7, 6, 23, 760.0, 40.0, 20)}
+
+
+def exp(x: N) -> N:
+    limit = _PRECISIONS[x.kind].underflow
+    head, scale = _exp_factors(clamp(x, -limit, limit))
+    return head * scale
+
+
+def expm1_of_negative(x: N) -> N:
+    """exp(x) - 1 for x < 0."""
+    exponent, excess = _reduce_exp(at_least(x, -_PRECISIONS[x.kind].saturation))
+    power = _power_of_two(exponent, x.kind)
+    return power.fma(excess, power - 1.0)
+
+
+def tanh(x: N) -> N:
+    change = expm1_of_negative(absolute(x) * -2.0)
+    return times_sign(absolute(change) / (change + 2.0), x)
+
+
+def sigmoid(x: N) -> N:
+    precision = _PRECISIONS[x.kind]
+    head, scale = _exp_factors(-absolute(clamp(x, -precision.underflow, precision.saturation)))
+    decay = head * scale
+    return (x < 0.0).select(decay, 1.0) / (decay + 1.0)
+
+
+def silu(x: N) -> N:
+    """x * sigmoid(x)."""
+    precision = _PRECISIONS[x.kind]
+    distance = absolute(clamp(x, -precision.underflow, precision.saturation))
+    return _ramp(x) - _logistic_shortfall(distance, -distance)
+
+
+def gelu_tanh(x: N) -> N:
+    """x * (1 + tanh(z)) / 2 with z = sqrt(2 / pi) * (x + 0.044715 x^3), as x * sigmoid(2 z), which does not cancel.
+
+    In the negative tail the rounding of z is magnified |2 z| times, much as that of x itself is.
+    """
+    precision, linear = _PRECISIONS[x.kind], math.sqrt(8 / math.pi)
+    cubic = 0.044715 * linear
+    low, high = (round((limit / cubic) ** (1 / 3), 1) for limit in (precision.underflow, precision.saturation))
+    distance = absolute(clamp(x, -low, high))
+    return _ramp(x) - _logistic_shortfall(distance, (distance * distance).fma(-cubic, -linear) * distance)
+
+
+def gelu(x: N) -> N:
+    """x times the probability that a standard normal variable is below x."""
+    element, precision = WIDE_FLOATS[x.kind], _PRECISIONS[x.kind]
+    low, high = math.sqrt(2 * precision.underflow), math.sqrt(2 * precision.saturation)
+    distance = absolute(clamp(x, -low, high))
+    # exp would magnify the rounding of the square, so square the leading bits exactly and pass the rest separately.
+    leading = (distance.bitcast(bits_kind(element)) & -(1 << (element.mantissa_bits // 2 + 1))).bitcast(x.kind)
+    head, scale = _exp_factors(leading * leading * -0.5, (leading - distance) * (leading + distance) * 0.5)
+    ratio = distance / (distance + _TAIL_CENTRE)
+    tail = _fit(_scaled_normal_tail, -0.5, low / (low + _TAIL_CENTRE) - 0.5, precision.tail_terms)
+    return _ramp(x) - _polynomial(ratio - 0.5, tail) * ratio * head * scale
+
+
+def log(x: N) -> N:
+    element = WIDE_FLOATS[x.kind]
+    integer, width = bits_kind(element), element.mantissa_bits
+    subnormal = x < 2.0 ** (1 - exponent_bias(element))
+    bits = subnormal.select(x * 2.0**width, x).bitcast(integer)
+    # x = 2^exponent * (1 + excess), with 1 + excess between sqrt(1/2) and sqrt(2).
+    exponent = (bits - x.constant(math.sqrt(0.5)).bitcast(integer)) >> width
+    excess = (bits - (exponent << width)).bitcast(x.kind) - 1.0
+    twos = subnormal.select(exponent - width, exponent).to("i32").to(x.kind)
+    # log(1 + excess) = 2 atanh(ratio), and 2 ratio = excess - ratio * excess leaves the leading term exact.
+    ratio = excess / (excess + 2.0)
+    square = ratio * ratio
+    series = _polynomial(square, _fit(_atanh_remainder, 0.0, 0.0295, _PRECISIONS[x.kind].log_terms))
+    ln2_high, ln2_low = _split(_LN2, width - element.exponent_bits, 2)
+    result = twos.fma(ln2_high, ratio.fma(series.fma(square, -excess), twos * ln2_low) + excess)
+    special = x.eq(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def sin(x: N) -> N:
+    return _with_huge_arguments(times_sign(_shifted_sine(absolute(x), 0), x), x, "sin")
+
+
+def cos(x: N) -> N:
+    return _with_huge_arguments(_shifted_sine(absolute(x), 1), x, "cos")
+
+
+def _with_huge_arguments(result: N, x: N, name: str) -> N:
+    return result.patched(absolute(x) > 2.0 ** _PRECISIONS[x.kind].quadrant_bits, lambda: x.library(name))
+
+
+def _shifted_sine(x: N, quadrants: int) -> N:
+    """sin(x + quadrants * pi / 2) for x >= 0."""
+    element, precision = WIDE_FLOATS[x.kind], _PRECISIONS[x.kind]
+    count, quadrant = _nearest_whole(x, 2 / math.pi)
+    # Four parts of pi / 2 keep the result's relative accuracy next to its zeros.
+    for part in _split(Fraction(_PI) / 2, element.mantissa_bits + 1 - precision.quadrant_bits, 4):
+        x = count.fma(-part, x)
+    square = x * x
+    sine = (x * square).fma(_polynomial(square, _fit(_sine_remainder, 0.0, 0.62, precision.sine_terms)), x)
+    cosine = _polynomial(square, (1.0, -0.5, *_fit(_cosine_remainder, 0.0, 0.62, precision.sine_terms)))
+    quadrant = quadrant + quadrants if quadrants else quadrant
+    sign = (quadrant << (8 * element.size - 2)).bitcast(x.kind)
+    return times_sign((quadrant & 1).eq(0).select(sine, cosine), sign)
+
+
+def _ramp(x: N) -> N:
+    """The asymptotes of x * gate(x). As in that product, negative numbers give -0 and minus infinity gives NaN."""
+    return x * (x < 0.0).select(0.0, x.constant(1.0))
+
+
+def _logistic_shortfall(distance: N, argument: N) -> N:
+    """distance * sigmoid(argument) for argument <= 0, accurate even where the sigmoid alone would be subnormal."""
+    head, scale = _exp_factors(argument)
+    return distance * head / head.fma(scale, 1.0) * scale
+
+
+def _exp_factors(x: N, correction: N | None = None) -> tuple[N, N]:
+    """Two normal numbers whose product is exp(x + correction), so that only that product overflows or underflows."""
+    exponent, excess = _reduce_exp(x, correction)
+    half = exponent >> 1
+    power = _power_of_two(exponent - half, x.kind)
+    return power.fma(excess, power), _power_of_two(half, x.kind)
+
+
+def _reduce_exp(x: N, correction: N | None = None) -> tuple[N, N]:
+    """exp(x + correction) as 2^exponent * (1 + excess). Only the low bits of the integer `exponent` are meaningful."""
+    element = WIDE_FLOATS[x.kind]
+    twos, exponent = _nearest_whole(x if correction is None else x + correction, float(1 / _LN2))
+    ln2_high, ln2_low = _split(_LN2, element.mantissa_bits - element.exponent_bits, 2)
+    rest = twos.fma(-ln2_high, x)
+    rest = twos.fma(-ln2_low, rest) if correction is None else rest + twos.fma(-ln2_low, correction)
+    series = _polynomial(rest, _fit(_exp_remainder, -0.35, 0.35, _PRECISIONS[x.kind].exp_terms))
+    return exponent, (rest * rest).fma(series, rest)
+
+
+def _nearest_whole(x: N, factor: float) -> tuple[N, N]:
+    """The whole number nearest to x * factor: as a float, and in the low bits of an integer."""
+    element = WIDE_FLOATS[x.kind]
+    anchor = 1.5 * 2.0**element.mantissa_bits  # its last place is 1
+    anchored = x.fma(factor, anchor)
+    return anchored - anchor, anchored.bitcast(bits_kind(element))
+
+
+def _power_of_two(exponent: N, kind: str) -> N:
+    element = WIDE_FLOATS[kind]
+    return ((exponent + exponent_bias(element)) << element.mantissa_bits).bitcast(kind)
+
+
+def _polynomial(x: N, coefficients: tuple[float, ...]) -> N:
+    total = x.constant(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def _split(number: Fraction, bits: int, count: int) -> list[float]:
+    """`count` floats that sum to `number`. All but the last have only `bits` bits, so small multiples are exact."""
+    parts = []
+    for _ in range(count - 1):
+        step = Fraction(2) ** (math.frexp(number)[1] - bits)
+        parts.append(round(number / step) * step)
+        number -= parts[-1]
+    return [*map(float, parts), float(number)]
+
+
+@functools.cache
+def _fit(function: Callable[[Decimal], Decimal], low: float, high: float, terms: int) -> tuple[float, ...]:
+    """The polynomial that equals `function` at the Chebyshev nodes of an interval, which is close to the best one.
+
+    Coefficients come lowest first. Nodes are rounded so that the result does not depend on the platform's cosine.
+    """
+    with decimal.localcontext(_DIGITS):
+        angles = (math.pi * (i + 0.5) / terms for i in range(terms))
+        nodes = [Decimal(f"{(low + high + (high - low) * math.cos(angle)) / 2:.6f}") for angle in angles]
+        differences = [function(node) for node in nodes]
+        for order in range(1, terms):  # Newton's divided differences
+            for i in reversed(range(order, terms)):
+                differences[i] = (differences[i] - differences[i - 1]) / (nodes[i] - nodes[i - order])
+        coefficients: list[Decimal] = []
+        for node, difference in zip(reversed(nodes), reversed(differences), strict=True):
+            pairs = zip([difference, *coefficients], [*coefficients, Decimal(0)], strict=True)
+            coefficients = [raised - node * kept for raised, kept in pairs]
+        return tuple(map(float, coefficients))
+
+
+def _series(x: Decimal, divisor: Callable[[int], int], terms: int = 24) -> Decimal:
+    total = Decimal(0)
+    for k in reversed(range(terms)):
+        total = total * x + Decimal(1) / divisor(k)
+    return total
+
+
+def _exp_remainder(x: Decimal) -> Decimal:
+    """(exp(x) - 1 - x) / x^2."""
+    return _series(x, lambda k: math.factorial(k + 2))
+
+
+def _atanh_remainder(square: Decimal) -> Decimal:
+    """2 (atanh(x) - x) / x^3."""
+    return 2 * _series(square, lambda k: 2 * k + 3)
+
+
+def _sine_remainder(square: Decimal) -> Decimal:
+    """(sin(x) - x) / x^3."""
+    return -_series(-square, lambda k: math.factorial(2 * k + 3))
+
+
+def _cosine_remainder(square: Decimal) -> Decimal:
+    """(cos(x) - 1 + x^2 / 2) / x^4."""
+    return _series(-square, lambda k: math.factorial(2 * k + 4))
+
+
+def _scaled_normal_tail(position: Decimal) -> Decimal:
+    """(x + c) exp(x^2 / 2) P(normal > x), where position = x / (x + c) - 1/2. It is smooth all the way to infinity."""
+    x = _TAIL_CENTRE * (1 + 2 * position) / (1 - 2 * position)
+    if x < 4:
+        integral = x * _series(x * x, lambda k: math.prod(range(1, 2 * k + 2, 2)), 80)
+        return (x + _TAIL_CENTRE) * ((x * x / 2).exp() / 2 - integral / (2 * _PI).sqrt())
+    fraction = x  # Laplace's continued fraction, where the series would cancel
+    for k in range(100, 0, -1):
+        fraction = x + k / fraction
+    return (x + _TAIL_CENTRE) / fraction / (2 * _PI).sqrt()
