@@ -95,7 +95,7 @@ def _kind_between(integer: Element, real: Element) -> str:
     """The float kind through which `integer` reaches `real` with a single rounding."""
     if real in WIDE_FLOATS.values():
         return storage_kind(real)
-    # f32 must hold every integer that does not overflow anyway. (ml_dtypes rounds int32 to bfloat16 twice.)
+    # f32 must hold every integer that does not overflow anyway.
     return "f32" if min(8 * integer.size, exponent_bias(real) + 2) <= FLOAT32.mantissa_bits else "f64"
 
 
@@ -150,7 +150,7 @@ def _widen_through_half(bits: N, source: Element) -> N:
 
 
 def _narrow(value: N, destination: Element, hardware_half: bool) -> N:
-    """The bits of the nearest narrow float. (ml_dtypes can take float64 through float32, and so round twice.)"""
+    """The bits of the nearest narrow float. Going from f64 through f32 would round twice."""
     source, kind = WIDE_FLOATS[value.kind], storage_kind(destination)
     if hardware_half and (source, destination) == (FLOAT32, FLOAT16):
         return value.to("f16").bitcast(kind)

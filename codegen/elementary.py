@@ -36,7 +36,7 @@ class _Precision:
     quadrant_bits: int  # sin and cos reduce arguments of up to 2 ** quadrant_bits themselves
 
 
-_PRECISIONS = {"f32": _Precision(5, 3, 3, 10, 112.0, 20.0, 12), "f64": _Precision(11, 7, 6, 23, 760.0, 40.0, 20)}
+_PRECISIONS = {"f32": _Precision(5, 3, 3, 11, 112.0, 20.0, 12), "f64": _Precision(11, 7, 6, 24, 760.0, 40.0, 20)}
 
 
 def exp(x: N) -> N:

@@ -55,7 +55,7 @@ def reference(values, destination):
     if destination == FLOAT8_E4M3FN:
         exact = np.clip(exact, -448, 448)
     if destination in NARROW_FLOATS and values.dtype in (np.float64, np.int32):
-        # ml_dtypes can round these twice, through float32, so it is given values that are already rounded.
+        # Rounded here, so that the test does not rely on ml_dtypes avoiding a second rounding through float32.
         limits = ml_dtypes.finfo(destination.dtype)
         step = np.ldexp(1.0, np.maximum(np.frexp(exact)[1] - 1, limits.minexp) - limits.nmant)
         exact = np.rint(exact / step) * step

@@ -49,7 +49,7 @@ APPROXIMATE = {
     "sigmoid": (sigmoid, 3),
     "elu": (lambda x: np.where(x < 0, 1.5 * np.expm1(x), x), 2.5),
     "silu": (lambda x: x * sigmoid(x), 4),
-    "gelu": (lambda x: x * normal_probability(x), 7),
+    "gelu": (lambda x: x * normal_probability(x), 4.5),
     "gelu_tanh": (lambda x: x * sigmoid(gelu_tanh_argument(x)), 4),
     "hardswish": (lambda x: x * np.clip(x + 3, 0, 6) / 6, 3),
     "rsqrt": (lambda x: 1 / np.sqrt(x), 1.5),
