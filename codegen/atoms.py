@@ -1,0 +1,58 @@
+"""Multiply-accumulate instructions as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from convplan.codegen.target import Target
+from convplan.layouts.elements import BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, Element
+
+
+@dataclass(frozen=True)
+class Atom:
+    """Each lane of `total` gains the sum of `depth` products of neighbouring elements of `a` and `b`."""
+
+    name: str
+    a: Element
+    b: Element
+    total: Element
+    depth: int = 1
+    intrinsic: str = ""  # without one, plain IR of the same meaning
+    vector_bytes: int = 0  # the intrinsic's width
+    needs: str = ""  # the intrinsic's feature
+    accumulates: bool = True  # False: a separate addition follows, through one more register
+    per_cycle: float = 2
+    latency: int = 4
+
+
+# Best first.
+ATOMS = (
+    Atom("vdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, 2, "x86.avx512bf16.dpbf16ps.512", 64, "avx512bf16", latency=6),
+    Atom("vpdpbusd", UINT8, INT8, INT32, 4, "x86.avx512.vpdpbusd.512", 64, "avx512vnni"),
+    Atom("vpdpbusd", UINT8, INT8, INT32, 4, "x86.avx512.vpdpbusd.256", 32, "avxvnni"),
+    Atom("vpdpwssd", INT16, INT16, INT32, 2, "x86.avx512.vpdpwssd.512", 64, "avx512vnni"),
+    Atom("vpdpwssd", INT16, INT16, INT32, 2, "x86.avx512.vpdpwssd.256", 32, "avxvnni"),
+    # vpmaddubsw would take bytes as they are, but it saturates: 255 * 127 twice does not fit its 16 bits.
+    Atom("vpmaddwd", INT16, INT16, INT32, 2, "x86.avx512.pmaddw.d.512", 64, "avx512bw", accumulates=False, latency=2),
+    Atom("vpmaddwd", INT16, INT16, INT32, 2, "x86.avx2.pmadd.wd", 32, "avx2", accumulates=False, latency=2),
+    Atom("fma", FLOAT32, FLOAT32, FLOAT32),
+    Atom("fma", FLOAT64, FLOAT64, FLOAT64),
+    Atom("mul+add", INT32, INT32, INT32, accumulates=False, per_cycle=1, latency=2),
+)
+
+
+def atoms_for(target: Target, a: Element, b: Element, total: Element) -> list[Atom]:
+    """The target's atoms that multiply values of types `a` and `b` exactly, best first."""
+    return [
+        atom
+        for atom in ATOMS
+        if atom.total == total and _holds(atom.a, a) and _holds(atom.b, b) and is_available(atom, target)
+    ]
+
+
+def is_available(atom: Atom, target: Target) -> bool:
+    return not atom.intrinsic or (atom.needs in target.features and atom.vector_bytes == target.vector_bytes)
+
+
+def _holds(wide: Element, narrow: Element) -> bool:
+    return wide == narrow or (wide.size > narrow.size and (not wide.is_float or wide.size >= 4))

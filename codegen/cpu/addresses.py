@@ -1,0 +1,147 @@
+"""Turns symbolic indices into IR. No optimiser runs, so this shares common parts and lifts them out of loops."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
+
+from convplan.codegen.casts import storage_kind
+from convplan.codegen.cpu.builder import Function, Loop, Value
+from convplan.codegen.index import Index, Int, Term, index, variable
+from convplan.codegen.program import Access, Buffer, Guard, Range
+from convplan.codegen.target import Target
+
+
+class Addresses:
+    def __init__(self, fn: Function, target: Target, base: Callable[[Buffer], Value]) -> None:
+        self.fn, self.target, self._base = fn, target, base
+        self._bindings: dict[Term, tuple[Value, int]] = {}  # with the depth of the scope that defines each
+        self._numbers = itertools.count()
+        # Terms from scopes deeper than this become one integer that several pointers can share.
+        self.pivot = 2**30
+
+    def bind(self, name: Index, value: Value) -> None:
+        if not name.terms:
+            return
+        if name.term in self._bindings:
+            for scope in self.fn.scopes:
+                scope.known = {key: known for key, known in scope.known.items() if not key[1].uses(name)}  # type: ignore[index]
+        self._bindings[name.term] = value, len(self.fn.scopes) - 1
+
+    def fresh(self, low: int, high: int, value: Value | None = None) -> Index:
+        """A new variable with these bounds."""
+        name = variable(f"#{next(self._numbers)}", high - low + 1, low)
+        if value:
+            self.bind(name, value)
+        return name
+
+    @contextmanager
+    def over(self, span: Range, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+        if span.count == 1:
+            self.bind(span.variable, self.value(span.start))
+            yield Loop(self.value(0), list(carried))
+            return
+        start = self.value(span.start)
+        with self.fn.loop(self.value(span.count), carried, runs=span.count.low > 0) as loop:
+            self.bind(span.variable, loop.index if span.start == 0 else loop.index + start)
+            yield loop
+
+    @contextmanager
+    def nest(self, spans: Sequence[Range]) -> Iterator[None]:
+        with ExitStack() as loops:
+            for span in spans:
+                loops.enter_context(self.over(span))
+            yield
+
+    def fold(self, spans: Sequence[Range], carried: list[Value], body: Callable[[list[Value]], list[Value]]) -> list[Value]:
+        """Carry values through a loop nest."""
+        if not spans:
+            return body(carried)
+        with self.over(spans[0], carried) as loop:
+            loop.values = self.fold(spans[1:], loop.values, body)
+        return loop.values
+
+    def value(self, expression: Int) -> Value:
+        expression = index(expression)
+        if not expression.terms:
+            return self.fn.constant("i64", expression.constant)
+        total = None
+        for depth, so_far, group in self._by_depth(expression):
+            total = self._once("sum", so_far, depth, partial(self._add, total, group))
+        assert total
+        if expression.constant:
+            return self._once("sum", expression, depth, partial(total.__add__, expression.constant))
+        return total
+
+    def pointer(self, access: Access) -> Value:
+        kind, offset = storage_kind(access.buffer.element), access.offset
+        outer = Index({term: weight for term, weight in offset.terms.items() if self._depth(term) <= self.pivot})
+        inner = Index(offset.terms) - outer
+        pointer = self._once(access.buffer.name, index(0), 0, partial(self._base, access.buffer))
+        steps = [*self._by_depth(outer), *([(self.depth(inner), outer + inner, inner)] if inner.terms else [])]
+        for depth, so_far, group in steps:
+            pointer = self._once(access.buffer.name, so_far, depth, partial(self._move, pointer, group, kind))
+        return pointer.at(offset.constant, kind)
+
+    def holds(self, guards: Sequence[Guard]) -> Value:
+        return reduce(Value.__and__, map(self._holds, guards)) if guards else self.fn.constant("i1", 1)
+
+    def depth(self, *expressions: Index) -> int:
+        return max((self._depth(term) for expression in expressions for term in expression.terms), default=0)
+
+    def _holds(self, guard: Guard) -> Value:
+        position, size = guard.position, index(guard.size)
+
+        def compare() -> Value:
+            value, limit = self.value(position), self.value(size)
+            if size.low >= 0:
+                return value.below(limit)
+            return value < limit if position.low >= 0 else (value < limit) & (value >= 0)
+
+        with self.fn.hoisted(self.depth(position, size)):
+            return compare()
+
+    def _depth(self, term: Term) -> int:
+        return max(self._bindings[name][1] for name in term.variables)
+
+    def _by_depth(self, expression: Index) -> Iterator[tuple[int, Index, Index]]:
+        """(depth, all terms up to that depth, the terms of that depth), outermost first."""
+        so_far = index(0)
+        for depth, terms in itertools.groupby(sorted(expression.terms, key=self._depth), self._depth):
+            group = Index({term: expression.terms[term] for term in terms})
+            so_far += group
+            yield depth, so_far, group
+
+    def _once(self, purpose: str, expression: Index, depth: int, emit: Callable[[], Value]) -> Value:
+        known = self.fn.scopes[depth].known
+        if (purpose, expression) not in known:
+            with self.fn.hoisted(depth):
+                known[purpose, expression] = emit()
+        return known[purpose, expression]
+
+    def _move(self, pointer: Value, group: Index, kind: str) -> Value:
+        return pointer.at(self.value(group), kind)
+
+    def _add(self, total: Value | None, group: Index) -> Value:
+        for term, weight in group.terms.items():
+            value = self._once("term", Index({term: 1}), self._depth(term), partial(self._term, term))
+            value = value if weight == 1 else value * weight
+            total = total + value if total else value
+        assert total
+        return total
+
+    def _term(self, term: Term) -> Value:
+        if not term.operands:
+            return self._bindings[term][0]
+        if isinstance(term.label, tuple):
+            return self.fn.table(term.label).at(self.value(term.operands[0]), "i64").load("i64")
+        left, right = term.operands
+        if term.operation in ("div", "mod"):
+            # Lifting the dividend by whole divisors makes unsigned division round down.
+            lift = 0 if right.terms else max(0, -(left.low // right.constant))
+            dividend, divisor = self.value(left + right * lift), self.value(right)
+            return dividend % divisor if term.operation == "mod" else dividend / divisor - lift
+        a, b = self.value(left), self.value(right)
+        return a * b if term.operation == "mul" else a.intrinsic("s" + term.operation, b)

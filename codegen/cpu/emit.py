@@ -1,0 +1,53 @@
+"""Emits a `Program` as LLVM IR: one function for each stage, which runs one work item."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from convplan.codegen.cpu.builder import Function, Module, Value
+from convplan.codegen.cpu.contract import emit_contract
+from convplan.codegen.cpu.maps import emit_map
+from convplan.codegen.cpu.vectors import Vectors
+from convplan.codegen.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Buffer, Contract, Map, Program, Stage, Statement
+from convplan.codegen.target import Target
+
+
+def stage_symbols(program: Program) -> list[str]:
+    return [f"{stage.name}{number}" for number, stage in enumerate(program.stages)]
+
+
+def emit_program(program: Program, target: Target) -> str:
+    """Each function takes (arguments, item, thread, first image, images).
+
+    The arguments are 64-bit words: the address of each of the program's buffers, then its parameters.
+    """
+    module = Module()
+    for stage, symbol in zip(program.stages, stage_symbols(program), strict=True):
+        _emit_stage(module.function(symbol, "ptr", "i64", "i64", "i64", "i64"), stage, program, target)
+    return str(module)
+
+
+def _emit_stage(fn: Function, stage: Stage, program: Program, target: Target) -> None:
+    arguments, *numbers = fn.arguments
+
+    def base(buffer: Buffer) -> Value:
+        pointer = arguments.at(program.buffers.index(buffer), "ptr").load("ptr")
+        return pointer.at(memory.value(THREAD * buffer.bytes)) if buffer.home == "private" else pointer
+
+    memory = Vectors(fn, target, base)
+    for name, value in zip((ITEM, THREAD, FIRST_IMAGE, IMAGES), numbers, strict=True):
+        memory.bind(name, value)
+    for i, name in enumerate(program.parameters, len(program.buffers)):
+        memory.bind(name, arguments.at(i, "i64").load("i64"))
+    _emit_statements(memory, stage.body)
+
+
+def _emit_statements(memory: Vectors, statements: Sequence[Statement]) -> None:
+    for statement in statements:
+        if isinstance(statement, Map):
+            emit_map(memory, statement)
+        elif isinstance(statement, Contract):
+            emit_contract(memory, statement)
+        else:
+            with memory.nest(statement.ranges):
+                _emit_statements(memory, statement.body)

@@ -1,0 +1,132 @@
+"""Jobs, and the native threads that help to run them."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import signal
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from convplan.codegen.cpu import runtime
+from convplan.codegen.cpu.jit import Library
+from convplan.codegen.target import host_target
+
+MAX_THREADS = 1024
+
+
+class JobStep(NamedTuple):
+    function: int
+    arguments: int
+    items: int
+    first_image: int
+    images: int
+
+
+class Job:
+    """Steps to run on `threads` threads. One run at a time; whoever made it keeps code and arguments alive."""
+
+    def __init__(self, steps: Sequence[JobStep], threads: int, flush_subnormals: bool = False) -> None:
+        self.threads = threads
+        self._steps = np.array(steps, np.int64)
+        self._counters = np.zeros(len(steps) * (threads + 1) * runtime.COUNTER_WORDS, np.int64)
+        self._header = header = (ctypes.c_int64 * runtime.JOB_WORDS)()
+        header[runtime.JOB_STEP_COUNT], header[runtime.JOB_THREADS] = len(steps), threads
+        header[runtime.JOB_STEPS], header[runtime.JOB_COUNTERS] = self._steps.ctypes.data, self._counters.ctypes.data
+        header[runtime.JOB_FLUSHES] = runtime.flush_bits(host_target()) if flush_subnormals else 0
+        _POOL.grow(1)
+
+    def run(self) -> None:
+        """Run on the calling thread and the pool."""
+        if _POOL.threads < self.threads:
+            _POOL.grow(self.threads)
+        _POOL.run(self._header, _POOL.first_box)
+
+    def begin(self) -> None:
+        """Start a run that the caller's own threads carry out through `work`."""
+        _POOL.begin(self._header)
+
+    def work(self, thread: int) -> None:
+        _POOL.work(self._header, ctypes.c_int64(thread))
+
+
+class _Pool:
+    """The workers of this process. They are started on demand and never stopped, so their memory is never freed."""
+
+    def __init__(self) -> None:
+        self._library: Library | None = None
+        self.forget_workers()
+
+    def forget_workers(self) -> None:
+        self.threads, self.first_box, self._lock = 0, ctypes.c_void_p(), threading.Lock()
+        self._link = ctypes.addressof(self.first_box)  # where the next mailbox's address goes
+
+    def grow(self, threads: int) -> None:
+        with self._lock:
+            if not self._library:
+                self._load()
+            self.threads = max(self.threads, 1)
+            while self.threads < threads:
+                self._start_worker(self.threads)
+                self.threads += 1
+
+    def _load(self) -> None:
+        target = host_target("generic")
+        library = Library(runtime.runtime_ir(target), target, ("begin", "work", "run", "worker"))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
+        self.begin, self.work, self.run = (ctypes.CFUNCTYPE(None)(library.addresses[n]) for n in ("begin", "work", "run"))
+        self._worker, self._library = ctypes.c_void_p(library.addresses["worker"]), library
+
+    def _start_worker(self, thread: int) -> None:
+        libc, box = ctypes.CDLL(None), (ctypes.c_int64 * runtime.BOX_WORDS)()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
+        box[runtime.BOX_THREAD] = thread
+        libc.pthread_mutex_init(ctypes.byref(box, 8 * runtime.BOX_MUTEX), None)
+        libc.pthread_cond_init(ctypes.byref(box, 8 * runtime.BOX_CONDITION), None)
+        faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)  # signals are for Python
+        try:
+            # If the system refuses a thread, its mailbox goes unanswered and the other threads take its share.
+            libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, self._worker, box)
+            ctypes.c_void_p.from_address(self._link).value = ctypes.addressof(box)
+            self._link = ctypes.addressof(box) + 8 * runtime.BOX_NEXT
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+_POOL = _Pool()
+os.register_at_fork(after_in_child=_POOL.forget_workers)
+
+
+def default_threads() -> int:
+    """The cores that this process may use: its affinity, held to its control group's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cgroup_quota(), MAX_THREADS)
+
+
+def cgroup_quota(root: Path = Path("/")) -> int:
+    """The tightest CPU quota, in cores, of this process's control groups and their ancestors."""
+    cores = MAX_THREADS
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
+            version1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+            words = (_read(folder / "cpu.max") or version1).split()
+            if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
+                cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
+    return cores
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,172 @@
+"""The IR of the thread runtime: how threads share a job's items, and how idle workers wait.
+
+A job never waits for a thread, only for items that some thread has begun. Any subset of its threads can therefore
+finish it, so a worker that is asleep, busy with another job or lost in a fork costs speed and nothing else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from convplan.codegen.cpu.builder import Function, Module, Value
+from convplan.codegen.target import Target
+
+# Positions of 64-bit words. A job is this header; a step is (function, arguments, items, first image, images).
+JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WORDS = range(7)
+STEP_WORDS = 5
+# Each step has a counter of the items taken from each thread's share, then one of the items finished.
+COUNTER_WORDS = 16  # two cache lines, because hardware prefetches them in pairs
+# A worker's mailbox: a job's address (plus one once taken), and room for any platform's mutex and condition.
+BOX_JOB, BOX_ASLEEP, BOX_THREAD, BOX_NEXT, BOX_MUTEX, BOX_CONDITION, BOX_WORDS = 0, 1, 2, 16, 32, 48, 64
+
+_PAUSES = 48  # between two yields of the processor
+_YIELDS = 256  # before a worker sleeps: a few hundred microseconds
+
+
+def runtime_ir(target: Target) -> str:
+    module = Module()
+    _emit_work(module.function("work", "ptr", "i64"), target)
+    _emit_begin(module.function("begin", "ptr"), target)
+    _emit_run(module.function("run", "ptr", "ptr"), target)
+    _emit_worker(module.function("worker", "ptr"), target)
+    return str(module)
+
+
+def _emit_work(fn: Function, target: Target) -> None:
+    """work(job, thread): take items from this thread's share, then from the others', step by step."""
+    job, thread = fn.arguments
+    threads = _word(job, JOB_THREADS).load("i64")
+    own_mode = _float_mode(fn, target)
+    _set_float_mode(fn, target, _word(job, JOB_FLOAT_MODE).load("i64"))
+    with fn.loop(_word(job, JOB_STEP_COUNT).load("i64")) as steps:
+        step = _word(job, JOB_STEPS).load("ptr").at(steps.index * STEP_WORDS, "i64")
+        function, arguments = step.load("ptr"), _word(step, 1).load("ptr")
+        items, first, images = (_word(step, i).load("i64") for i in (2, 3, 4))
+        counters = _word(job, JOB_COUNTERS).load("ptr").at(steps.index * (threads + 1) * COUNTER_WORDS, "i64")
+        with fn.loop(threads, [thread.constant(0)]) as turns:
+            owner = (thread + turns.index) % threads
+            start, stop = items * owner / threads, items * (owner + 1) / threads
+            taken = counters.at(owner * COUNTER_WORDS, "i64")
+            with fn.loop((start + _peek(taken) < stop).to("i64", signed=False), turns.values) as taking:
+                item = start + _add(taken, thread.constant(1))
+                with fn.when(item < stop):
+                    fn.do(f"call void {function.name}({arguments}, {item}, {thread}, {first}, {images})")
+                taking.values = [taking.values[0] + (item < stop).to("i64", signed=False)]
+                taking.step = (item >= stop).to("i64", signed=False)
+            turns.values = taking.values
+        finished = counters.at(threads * COUNTER_WORDS, "i64")
+        _add(finished, turns.values[0])
+        _spin(fn, target, lambda: _peek(finished) >= items)
+    _set_float_mode(fn, target, own_mode)
+
+
+def _emit_begin(fn: Function, target: Target) -> None:
+    """begin(job): clear its counters, and have all its threads round as the calling one does."""
+    (job,) = fn.arguments
+    threads, counters = _word(job, JOB_THREADS).load("i64"), _word(job, JOB_COUNTERS).load("ptr")
+    with fn.loop(_word(job, JOB_STEP_COUNT).load("i64") * (threads + 1)) as each:
+        counters.at(each.index * COUNTER_WORDS, "i64").store(threads.constant(0))
+    _word(job, JOB_FLOAT_MODE).store(_float_mode(fn, target) | _word(job, JOB_FLUSHES).load("i64"))
+
+
+def _emit_run(fn: Function, target: Target) -> None:
+    """run(job, first mailbox): offer the job to the workers, work on it, and return once none of them is inside."""
+    job, boxes = fn.arguments
+    threads = _word(job, JOB_THREADS).load("i64")
+    fn.call("begin", "void", 0, job)
+    offer, empty = fn.emit("i64", 0, f"ptrtoint {job} to i64"), threads.constant(0)
+
+    @contextmanager
+    def each_box() -> Iterator[Value]:
+        with fn.loop(threads - 1, [boxes]) as loop:
+            yield loop.values[0]
+            loop.values = [_word(loop.values[0], BOX_NEXT).load("ptr")]
+
+    with each_box() as box, fn.when(_swap(_word(box, BOX_JOB), empty, offer)):
+        with fn.when(_peek(_word(box, BOX_ASLEEP)).ne(0)), _locked(box):
+            fn.call("pthread_cond_signal", "i32", 0, _word(box, BOX_CONDITION))
+    fn.call("work", "void", 0, job, empty)
+    with each_box() as box:
+        _swap(_word(box, BOX_JOB), offer, empty)
+        _spin(fn, target, lambda: _peek(_word(box, BOX_JOB)).ne(offer + 1))
+
+
+def _emit_worker(fn: Function, target: Target) -> None:
+    """worker(mailbox): the life of a pool thread."""
+    (box,) = fn.arguments
+    slot, asleep, zero = _word(box, BOX_JOB), _word(box, BOX_ASLEEP), fn.constant("i64", 0)
+    with fn.loop(1) as forever:
+        forever.step = 0
+        with fn.when(_spin(fn, target, lambda: _peek(slot).ne(0), _YIELDS).eq(0)), _locked(box):
+            _add(asleep, zero.constant(1))
+            # One wait, not a loop: a worker that wakes too late for its job should spin for the next one.
+            with fn.when(_peek(slot).eq(0)):
+                fn.call("pthread_cond_wait", "i32", 0, _word(box, BOX_CONDITION), _word(box, BOX_MUTEX))
+            _add(asleep, zero.constant(-1))
+        offer = _peek(slot)
+        with fn.when(offer.ne(0)), fn.when(_swap(slot, offer, offer + 1)):
+            fn.call("work", "void", 0, fn.emit("ptr", 0, f"inttoptr {offer} to ptr"), _word(box, BOX_THREAD).load("i64"))
+            fn.do(f"store atomic {zero}, {slot} seq_cst, align 8")
+
+
+def _spin(fn: Function, target: Target, ready: Callable[[], Value], yields: int = 2**50) -> Value:
+    """Wait until `ready`, giving way to other threads now and then. Returns whether it came true in time."""
+    with fn.loop(yields * _PAUSES, [fn.constant("i1", 0)], runs=True) as loop:
+        done = ready()
+        with fn.when(done.eq(0)):
+            if target.is_x86:
+                fn.call("llvm.x86.sse2.pause", "void", 0)
+            elif target.is_arm:
+                fn.call("llvm.aarch64.isb", "void", 0, fn.constant("i32", 15))
+            with fn.when((loop.index % _PAUSES).eq(_PAUSES - 1)):
+                fn.call("sched_yield", "i32", 0)
+        loop.values, loop.step = [done], done.select(loop.index.constant(yields * _PAUSES), 1)
+    return loop.values[0]
+
+
+def flush_bits(target: Target) -> int:
+    """The bits of the floating-point control register that treat subnormal numbers as zero."""
+    return 0x8040 if target.is_x86 else 1 << 24 if target.is_arm else 0
+
+
+def _float_mode(fn: Function, target: Target) -> Value:
+    if target.is_x86:
+        slot = fn.stack(4)
+        fn.call("llvm.x86.sse.stmxcsr", "void", 0, slot)
+        return slot.load("i32").to("i64", signed=False)
+    return fn.call("llvm.aarch64.get.fpcr", "i64", 0) if target.is_arm else fn.constant("i64", 0)
+
+
+def _set_float_mode(fn: Function, target: Target, mode: Value) -> None:
+    if target.is_x86:
+        slot = fn.stack(4)
+        slot.store(mode.to("i32"))
+        fn.call("llvm.x86.sse.ldmxcsr", "void", 0, slot)
+    elif target.is_arm:
+        fn.call("llvm.aarch64.set.fpcr", "void", 0, mode)
+
+
+@contextmanager
+def _locked(box: Value) -> Iterator[None]:
+    box.fn.call("pthread_mutex_lock", "i32", 0, _word(box, BOX_MUTEX))
+    yield
+    box.fn.call("pthread_mutex_unlock", "i32", 0, _word(box, BOX_MUTEX))
+
+
+def _word(pointer: Value, position: int) -> Value:
+    return pointer.at(position, "i64")
+
+
+def _peek(pointer: Value) -> Value:
+    return pointer.fn.emit("i64", 0, f"load atomic i64, {pointer} seq_cst, align 8")
+
+
+def _add(pointer: Value, amount: Value) -> Value:
+    return pointer.fn.emit("i64", 0, f"atomicrmw add {pointer}, {amount} seq_cst")
+
+
+def _swap(pointer: Value, expected: Value, new: Value) -> Value:
+    """Store `new` if `expected` is there, and say whether it was."""
+    pair = pointer.fn.emit("i64", 0, f"cmpxchg {pointer}, {expected}, {new} seq_cst seq_cst")
+    return pointer.fn.emit("i1", 0, f"extractvalue {{i64, i1}} {pair.name}, 1")

@@ -1,0 +1,247 @@
+"""Symbolic integers for loop bounds and addresses.
+
+An `Index` is a constant plus a weighted sum of terms, and knows its bounds. Keeping that form flat is what lets an
+emitter see that lanes are contiguous, that two addresses differ by a constant or that a bounds check always holds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+Int: TypeAlias = "Index | int"
+
+
+class Term:
+    """A variable, or an operation that is not linear: div, mod, mul, min, max or lookup."""
+
+    __slots__ = ("_hash", "high", "key", "label", "low", "operands", "operation", "variables")
+
+    def __init__(
+        self, operation: str, operands: tuple[Index, ...], low: int, high: int, label: str | tuple[int, ...] = ""
+    ) -> None:
+        self.operation, self.operands, self.low, self.high, self.label = operation, operands, low, high, label
+        self.key = (operation, operands, label, low, high)
+        self._hash = hash(self.key)
+        self.variables: frozenset[Term] = frozenset().union(*(o.variables for o in operands)) or frozenset([self])
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Term) and self._hash == other._hash and self.key == other.key
+
+    def __repr__(self) -> str:
+        return f"{self.operation}({', '.join(map(repr, self.operands))})" if self.operands else str(self.label)
+
+    def substitute(self, values: Mapping[Term, Index]) -> Index:
+        if not self.operands:
+            return values[self]
+        operands = [operand.substitute(values) for operand in self.operands]
+        if isinstance(self.label, tuple):
+            return lookup(self.label, operands[0])
+        return _OPERATIONS[self.operation](*operands)
+
+
+class Index:
+    __slots__ = ("_hash", "constant", "high", "low", "terms")
+
+    def __init__(self, terms: dict[Term, int], constant: int = 0) -> None:
+        self.terms, self.constant, self._hash = terms, constant, 0
+        low = high = constant
+        for term, weight in terms.items():
+            low += weight * (term.low if weight > 0 else term.high)
+            high += weight * (term.high if weight > 0 else term.low)
+        self.low, self.high = low, high
+
+    def __hash__(self) -> int:
+        self._hash = self._hash or hash((frozenset(self.terms.items()), self.constant))
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int):
+            return not self.terms and self.constant == other
+        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        return " + ".join([*(f"{weight}*{term}" for term, weight in self.terms.items()), str(self.constant)])
+
+    @property
+    def variables(self) -> frozenset[Term]:
+        return frozenset().union(*(term.variables for term in self.terms))
+
+    @property
+    def term(self) -> Term:
+        """The variable that this index is."""
+        (term,) = self.terms
+        return term
+
+    def __add__(self, other: Int) -> Index:
+        if isinstance(other, int):
+            return Index(self.terms, self.constant + other) if other else self
+        terms = dict(self.terms)
+        for term, weight in other.terms.items():
+            if total := terms.get(term, 0) + weight:
+                terms[term] = total
+            else:
+                del terms[term]
+        return Index(terms, self.constant + other.constant)
+
+    def __mul__(self, other: Int) -> Index:
+        if isinstance(other, int):
+            return Index({t: w * other for t, w in self.terms.items()} if other else {}, self.constant * other)
+        product = self * other.constant + Index(other.terms) * self.constant
+        for a, weight in self.terms.items():
+            for b, factor in other.terms.items():
+                corners = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
+                product += _term("mul", (Index({a: 1}), Index({b: 1})), min(corners), max(corners)) * (weight * factor)
+        return product
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Int) -> Index:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Index:
+        return -self + other
+
+    def __floordiv__(self, other: Int) -> Index:
+        return divmod(self, other)[0]
+
+    def __mod__(self, other: Int) -> Index:
+        return divmod(self, other)[1]
+
+    def __divmod__(self, other: Int) -> tuple[Index, Index]:
+        """Rounds down, as Python does. A divisor known only at run time needs both sides to be non-negative."""
+        other = index(other)
+        if other.terms:
+            return _term("div", (self, other), 0, self.high), _term("mod", (self, other), 0, other.high - 1)
+        divisor = other.constant
+        whole, rest = self._multiples(divisor)
+        if rest.low // divisor == rest.high // divisor:
+            return whole + rest.low // divisor, rest - rest.low // divisor * divisor
+        for factor in sorted({math.gcd(weight, divisor) for weight in rest.terms.values()} - {1}, reverse=True):
+            coarse, fine = rest._multiples(factor)
+            if fine.low >= 0 and fine.high < factor:  # `fine` never carries into the quotient
+                quotient, remainder = divmod(coarse, divisor // factor)
+                return whole + quotient, remainder * factor + fine
+        quotient = _term("div", (rest, other), rest.low // divisor, rest.high // divisor)
+        return whole + quotient, _term("mod", (rest, other), 0, divisor - 1)
+
+    def _multiples(self, divisor: int) -> tuple[Index, Index]:
+        whole = {term: weight // divisor for term, weight in self.terms.items() if weight % divisor == 0}
+        rest = {term: weight for term, weight in self.terms.items() if weight % divisor}
+        return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
+
+    def substitute(self, values: Mapping[Term, Index]) -> Index:
+        changed = [term for term in self.terms if not term.variables.isdisjoint(values)]
+        if not changed:
+            return self
+        result = Index({term: weight for term, weight in self.terms.items() if term not in changed}, self.constant)
+        for term in changed:
+            result += term.substitute(values) * self.terms[term]
+        return result
+
+    def uses(self, *variables: Index) -> bool:
+        wanted = {term for variable in variables for term in variable.terms}
+        return any(not term.variables.isdisjoint(wanted) for term in self.terms)
+
+    def stride(self, variable: Index) -> int | None:
+        """What one step of `variable` adds, or None if that is not a constant."""
+        if not variable.terms:
+            return 0
+        wanted = variable.term
+        if any(term.operands and wanted in term.variables for term in self.terms):
+            return None
+        return self.terms.get(wanted, 0)
+
+
+def index(value: Int) -> Index:
+    return Index({}, value) if isinstance(value, int) else value
+
+
+def _term(operation: str, operands: tuple[Index, ...], low: int, high: int, label: str | tuple[int, ...] = "") -> Index:
+    return index(low) if low == high else Index({Term(operation, operands, low, high, label): 1})
+
+
+def variable(name: str, count: int, start: int = 0) -> Index:
+    """An unknown among the `count` integers from `start`. With only one to choose from, it is that constant."""
+    return _term("variable", (), start, start + max(count, 1) - 1, name)
+
+
+def assign(pairs: Iterable[tuple[Index, Int]]) -> dict[Term, Index]:
+    """The argument of `substitute` that gives each variable a value."""
+    return {name.term: index(value) for name, value in pairs if name.terms}
+
+
+def minimum(a: Int, b: Int) -> Index:
+    a, b = index(a), index(b)
+    gap = a - b
+    if gap.high <= 0 or gap.low >= 0:
+        return a if gap.high <= 0 else b
+    return _term("min", (a, b), min(a.low, b.low), min(a.high, b.high))
+
+
+def maximum(a: Int, b: Int) -> Index:
+    a, b = index(a), index(b)
+    gap = a - b
+    if gap.high <= 0 or gap.low >= 0:
+        return b if gap.high <= 0 else a
+    return _term("max", (a, b), max(a.low, b.low), max(a.high, b.high))
+
+
+def clamp(value: Int, low: Int, high: Int) -> Index:
+    return minimum(maximum(value, low), high)
+
+
+def lookup(table: Sequence[int], position: Index) -> Index:
+    """`table[position]`, as arithmetic where the entries are evenly spaced."""
+    table = tuple(table)
+    step = table[1] - table[0] if len(table) > 1 else 0
+    if all(entry == table[0] + i * step for i, entry in enumerate(table)):
+        return position * step + table[0]
+    if not position.terms:
+        return index(table[position.constant])
+    return _term("lookup", (position,), min(table), max(table), table)
+
+
+def unravel(position: Index, counts: Sequence[Int]) -> list[Index]:
+    """The digits of `position`, outermost first. Only the outermost count may be exceeded."""
+    digits = []
+    for count in reversed(counts[1:]):
+        position, digit = divmod(position, count)
+        digits.append(digit)
+    outermost = index(counts[0])
+    return [minimum(position, max(outermost.high, 1) - 1), *reversed(digits)]
+
+
+def ravel(digits: Sequence[Int], counts: Sequence[Int]) -> Index:
+    position = index(0)
+    for digit, count in zip(digits, counts, strict=True):
+        position = position * count + digit
+    return position
+
+
+def product(factors: Iterable[Int]) -> Index:
+    return math.prod(factors, start=index(1))  # type: ignore[return-value,arg-type]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+_OPERATIONS: dict[str, Callable[[Index, Index], Index]] = {
+    "div": Index.__floordiv__,
+    "mod": Index.__mod__,
+    "mul": Index.__mul__,
+    "min": minimum,
+    "max": maximum,
+}

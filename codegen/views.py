@@ -1,0 +1,51 @@
+"""Buffers seen as tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from convplan.codegen.index import Index, Int, index, ravel
+from convplan.codegen.program import Access, Buffer, Home, Range
+from convplan.layouts.elements import Element
+from convplan.layouts.layout import Placement, merged
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    axes: tuple[Placement, ...]
+    first_image: Index = field(default=index(0))  # added to the first index
+    zero_point: Buffer | None = None  # one for the tensor, or one for each output channel
+
+    @property
+    def element(self) -> Element:
+        return self.buffer.element
+
+    @cached_property
+    def bytes(self) -> int:
+        return math.prod(axis.size for axis in self.axes) * self.element.size
+
+    def at(self, *indices: Int) -> Access:
+        offset = index(0)
+        for axis, position in zip(self.axes, (self.first_image + indices[0], *indices[1:]), strict=True):
+            rest = index(position) + axis.halo
+            outermost, *blocks = merged(axis.factors) or axis.factors[-1:]
+            for extent, stride in reversed(blocks):
+                rest, digit = divmod(rest, extent)
+                offset += digit * stride
+            offset += rest * outermost[1]
+        return Access(self.buffer, offset)
+
+    def capacity(self, axis: int) -> int:
+        """The size of a channel axis with the unused lanes of its last block."""
+        return math.prod(extent for extent, _ in self.axes[axis].factors)
+
+
+def packed(name: str, element: Element, home: Home, spans: Sequence[Range]) -> Access:
+    """A new scratch buffer with one element for each point of `spans`, the last one innermost."""
+    counts = [max(span.count.high, 1) for span in spans]
+    buffer = Buffer(name, element, home, math.prod(counts))
+    return Access(buffer, ravel([span.local for span in spans], counts))

@@ -1,0 +1,61 @@
+"""Sees other libraries' arrays as NumPy arrays, without copying, and allocates aligned ones."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from convplan.codegen.program import CACHE_LINE
+from convplan.layouts.elements import ELEMENTS
+from convplan.layouts.errors import BindError
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+
+def as_array(value: Any, argument: str) -> Array:
+    """A view of `value` that no one else can reshape."""
+    if isinstance(value, np.ndarray):
+        return np.ndarray.view(value, np.ndarray)
+    if hasattr(value, "__cuda_array_interface__"):
+        raise BindError(f"{argument} is in GPU memory and this is CPU code; copy it to the host first")
+    try:
+        if any(kind.__module__ == "torch" for kind in type(value).__mro__):
+            return _from_torch(value)
+        return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
+    except (TypeError, ValueError, RuntimeError, BufferError, NotImplementedError) as error:
+        raise BindError(
+            f"{argument} is a {type(value).__name__} that cannot be seen as an array in host memory ({error}); "
+            "pass a convplan Tensor, a NumPy array or a dense CPU tensor"
+        ) from None
+
+
+def _from_torch(tensor: Any) -> Array:
+    # Unlike DLPack, numpy() also stops PyTorch from resizing the storage. NumPy learns the narrow floats from ml_dtypes.
+    import torch
+
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name in ELEMENTS and ELEMENTS[name].is_float and ELEMENTS[name].size < 4:
+        bits: Array = tensor.detach().view(torch.int16 if ELEMENTS[name].size == 2 else torch.uint8).numpy()
+        return bits.view(name)
+    return np.asarray(tensor.detach().numpy())
+
+
+def pin(array: Array) -> object:
+    """Keeps `array`'s memory where it is while the result lives: NumPy will not resize what has a weak reference."""
+    owner = array
+    while isinstance(base := getattr(owner.base, "obj", owner.base), np.ndarray):
+        owner = base
+    return array, weakref.ref(owner)
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    raw = (np.zeros if zeroed else np.empty)(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE)

@@ -1,0 +1,56 @@
+"""Reads the problem notation of oneDNN's benchdnn, such as `g1mb16ic64ih56oc64kh3ph1n"name"`."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from convplan.layouts.errors import DescriptorError
+
+_KEYS = ("g", "mb", "ic", "oc", *(kind + axis for axis in "dhw" for kind in "ioksdp"))
+_ENTRY = r"([a-mo-z]+)(-?[0-9]{1,15})_*"
+
+
+def geometry(text: str, transposed: bool) -> dict[str, Any]:
+    """The `ConvDescriptor` arguments that `text` stands for."""
+    match = re.fullmatch(rf"_*((?:{_ENTRY})+)(?:n.*)?", text.strip()) if isinstance(text, str) else None
+    if not match:
+        raise DescriptorError(f"{text!r:.200} is not benchdnn notation; write it like 'mb16ic64ih56oc64kh3ph1'")
+    values: dict[str, int] = {}
+    for key, number in re.findall(_ENTRY, match[1]):
+        if key not in _KEYS or key in values:
+            raise DescriptorError(f"{text!r} has an unknown or repeated {key!r}; use each of {' '.join(_KEYS)} once")
+        values[key] = int(number)
+    given = [axis for axis in "dhw" if any(kind + axis in values for kind in "ioksdp")] or ["w"]
+    if missing := [key for key in ("ic", "oc", *(kind + axis for axis in given for kind in "ik")) if key not in values]:
+        raise DescriptorError(f"{text!r} lacks {' and '.join(missing)}; write it like 'mb16ic64ih56oc64kh3ph1'")
+    groups, inputs, outputs = values.get("g", 1), values["ic"], values["oc"]
+    if groups < 1 or inputs % groups or outputs % groups:
+        raise DescriptorError(f"in {text!r}, g must be positive and divide both ic and oc")
+    # An inner axis that is left out copies the outermost one.
+    axes = [axis if axis in given else given[0] for axis in "dhw"["dhw".index(given[0]) :]]
+    sizes, kernel, stride, dilation, padding, extra = zip(*(_axis(values, a, transposed) for a in axes), strict=True)
+    return {
+        "input_shape": (values.get("mb", 2), inputs, *sizes),
+        "filter_shape": (inputs, outputs // groups, *kernel) if transposed else (outputs, inputs // groups, *kernel),
+        "stride": stride,
+        "dilation": dilation,
+        "padding": padding,
+        "output_padding": extra,
+        "groups": groups,
+    }
+
+
+def _axis(values: dict[str, int], axis: str, transposed: bool) -> tuple[int, int, int, int, tuple[int, int], int]:
+    size, taps, stride = values["i" + axis], values["k" + axis], values.get("s" + axis, 1)
+    dilation = values.get("d" + axis, 0) + 1  # benchdnn counts the gaps
+    reach, output = dilation * (taps - 1) + 1, values.get("o" + axis)
+    low = high = values.get("p" + axis, 0)
+    if output is not None:
+        # The output size implies the high padding. Where a stride leaves a choice, stay symmetric.
+        narrow, wide = (size, output) if transposed else (output, size)
+        total = (narrow - 1) * stride + reach - wide
+        low = values.get("p" + axis, int(total / 2))
+        high = low if not transposed and 0 <= 2 * low - total < stride else total - low
+    extra = max(-high, 0) if transposed else 0
+    return size, taps, stride, dilation, (low, high + extra), extra

@@ -1,0 +1,116 @@
+"""What happens to a finished sum on its way to memory: scale, bias, post-ops, rounding and statistics."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from convplan.codegen.index import Index, Int, index, ravel
+from convplan.codegen.postops import POST_OPS
+from convplan.codegen.program import (
+    FIRST_IMAGE,
+    IMAGES,
+    ITEM,
+    THREAD,
+    Access,
+    Buffer,
+    Guard,
+    Map,
+    Program,
+    Stage,
+    Step,
+    Store,
+    doubtful,
+    whole,
+)
+from convplan.codegen.views import packed
+from convplan.layouts.elements import FLOAT32, FLOAT64, INT32, Element
+
+_PEAK_LANES = 32  # per thread: the widest vector, and cache lines of its own
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    total: Element  # the type of the sums
+    accumulates: bool = False
+    bias: Buffer | None = None
+    scale: Buffer | None = None
+    zero_point: Buffer | None = None
+    residual: Buffer | None = None
+    post_ops: tuple[tuple[Any, ...], ...] = ()
+    batch_stats: Buffer | None = None
+    max_stats: Access | None = None  # this pass's entry
+    shape: tuple[int, ...] = (0, 0)  # images and channels, for the statistics
+    threads: int = 1
+
+    @property
+    def reads_destination(self) -> bool:
+        """Whether the destination's old contents can matter, so that unfinished sums must not go there."""
+        return self.accumulates or self.residual is not None
+
+    def store(
+        self, to: Access, exists: Guard, channel: Int = 0, image: Int = 0, part: Int = 0, parts: int = 1
+    ) -> Store:
+        """Finish the sum for `to`. Lanes where `exists` fails are past the last channel.
+
+        Work items that run at once must differ in `channel`, `image` or `part`: that is where they keep batch statistics.
+        """
+        written, steps = to.buffer.element, []
+
+        def per_channel(buffer: Buffer) -> Access:
+            return Access(buffer, index(channel)).guarded(exists)
+
+        zero_point = self.zero_point and Access(self.zero_point, index(0))
+        exact_bias = self.bias is not None and self.bias.element == INT32
+        if self.bias and exact_bias:
+            steps.append(Step("add", per_channel(self.bias)))
+        in_integers = written == INT32 and not self.scale
+        if not in_integers or zero_point or self.post_ops or (self.bias and not exact_bias):
+            # float64 holds every int32, so unscaled results stay exact.
+            steps.append(Step("cast", element=FLOAT64 if in_integers or self.total == FLOAT64 else FLOAT32))
+        if self.scale:
+            steps.append(Step("mul", per_channel(self.scale)))
+        if self.bias and not exact_bias:
+            steps.append(Step("add", per_channel(self.bias)))
+        if self.accumulates:
+            steps.append(Step("add", to, zero_point))
+        for name, *numbers in self.post_ops:
+            residual = to._replace(buffer=self.residual) if self.residual and POST_OPS[name].uses_residual else None
+            steps.append(Step(name, residual, residual and zero_point, tuple(numbers)))
+        if self.batch_stats:
+            for moment, name in enumerate(("sum", "sum_of_squares")):
+                steps.append(Step(name, self._moments(parts, part, moment, FIRST_IMAGE + image, channel).guarded(exists)))
+        if zero_point:
+            steps += [Step("rint"), *[Step("cast", element=FLOAT64)] * (written == INT32), Step("add", zero_point)]
+        if self.max_stats:
+            steps += [Step("cast", element=written), Step("magnitude", Access(self._peaks, THREAD * _PEAK_LANES))]
+        return Store(to, tuple(steps), () if exists in to.guards else doubtful([exists]))
+
+    def around(self, program: Program, parts: int = 1) -> Program:
+        """`program` between the stages that clear the partial statistics and combine them."""
+        if self.batch_stats:
+            part, moment, channel = whole("part", parts), whole("moment", 2), whole("channel", self.shape[1])
+            slot = self._moments(parts, part.variable, moment.variable, ITEM, channel.variable)
+            result = Access(self.batch_stats, ravel([moment.variable, ITEM, channel.variable], [2, *self.shape]))
+            program = program.around(
+                [Stage("clear_moments", IMAGES, [Map([part, moment, channel], None, Store(slot), FLOAT64)], "start")],
+                [Stage("moments", IMAGES, [Map([moment, channel], slot, Store(result), FLOAT64, [part])], "end")],
+            )
+        if self.max_stats:
+            lane = whole("lane", self._peaks.size)
+            slot = packed("peaks", FLOAT32, "shared", [lane])
+            combine = Map([whole("entry", 1)], slot, Store(self.max_stats), FLOAT32, [lane], "max")
+            program = program.around(
+                [Stage("clear_peaks", 1, [Map([lane], None, Store(slot), FLOAT32)], "start")],
+                [Stage("peak", 1, [combine], "end")],
+            )
+        return program
+
+    @property
+    def _peaks(self) -> Buffer:
+        return Buffer("peaks", FLOAT32, "shared", self.threads * _PEAK_LANES)
+
+    def _moments(self, parts: int, part: Int, moment: Int, image: Index, channel: Int) -> Access:
+        images, channels = self.shape
+        buffer = Buffer("moments", FLOAT64, "shared", images * parts * 2 * channels)
+        return Access(buffer, ravel([image, part, moment, channel], [images, parts, 2, channels]))

@@ -1,0 +1,276 @@
+"""`create_layer` and the `Layer` handle."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from convplan.arrays import address, allocate
+from convplan.binding import Binding, bind_role, bind_scratch, check_overlap
+from convplan.codegen.cpu.kernel import Call, Kernel
+from convplan.codegen.cpu.pool import MAX_THREADS, Job, default_threads
+from convplan.codegen.program import CACHE_LINE, Program
+from convplan.codegen.target import Target, host_target
+from convplan.descriptor import PASSES, ConvDescriptor, flag, one_of, some_of
+from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError
+from convplan.layouts.layout import Layout, whole_number
+from convplan.plan import Plan
+from convplan.planner import ALGORITHMS, PassPlanner
+from convplan.roles import Role, allowed_passes, roles
+from convplan.team import Team
+from convplan.tensor import Tensor, new_tensor
+
+_PARTS = {"fwd": ("fwd",), "bwd": ("bwd",), "upd": ("upd",), "bwdupd": ("bwd", "upd")}
+
+
+def create_layer(
+    desc: ConvDescriptor,
+    *,
+    passes: str | Collection[str] | None = None,
+    device: str = "cpu",
+    threads: int | None = None,
+    isa: str | None = None,
+    algorithm: str = "auto",
+    constant_filter: bool = False,
+    flush_subnormals: bool = False,
+    plan: Plan | str | None = None,
+) -> Layer:
+    """Plan the passes of `desc` and compile them."""
+    if not isinstance(desc, ConvDescriptor):
+        raise DescriptorError(f"desc is a {type(desc).__name__}; pass ConvDescriptor(input_shape, filter_shape, ...)")
+    if str(device).partition(":")[0] == "cuda":
+        raise UnsupportedError(f"device={device!r}: this build has no CUDA back end; use device='cpu'")
+    one_of(str(device), "device", ("cpu",))
+    asked = allowed_passes(desc) if passes is None else some_of(passes, "passes", tuple(_PARTS))
+    names = [name for name in PASSES if any(name in _PARTS[each] for each in asked)]
+    if not names or not set(names) <= set(allowed_passes(desc)):
+        why = "a layer with post_ops, scaled or zero_points has a forward pass only; " * bool(names)
+        raise DescriptorError(f"passes={passes!r}: {why}choose from {', '.join(allowed_passes(desc))}")
+    threads = default_threads() if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
+    target, algorithm = host_target(isa), one_of(algorithm, "algorithm", ALGORITHMS)
+    constant_filter = flag(constant_filter, "constant_filter")
+    planners = {name: PassPlanner(desc, name, target, threads, algorithm, constant_filter) for name in names}
+    if not isinstance(plan, Plan):
+        one_of("heuristic" if plan is None else plan, "plan", ("heuristic",))
+        plan = Plan({name: planner.best() for name, planner in planners.items()})
+    if missing := [name for name in names if name not in plan.passes]:
+        raise DescriptorError(f"plan has nothing for {', '.join(missing)}; ask only for passes={plan.passes}")
+    return Layer(desc, planners, plan, target, threads, flag(flush_subnormals, "flush_subnormals"))
+
+
+class Layer:
+    """Compiled passes and the memory bound to them. `create_layer` makes one."""
+
+    def __init__(
+        self, desc: ConvDescriptor, planners: Mapping[str, PassPlanner], plan: Plan, target: Target, threads: int, flushes: bool
+    ) -> None:
+        self._desc, self._planners, self._target, self._threads, self._flushes = desc, planners, target, threads, flushes
+        self._plan = Plan({name: plan.knobs(name) for name in planners})
+        self._roles = roles(desc, target)
+        programs = {name: planner.lower(plan.knobs(name)) for name, planner in planners.items()}
+        self._passes = {name: _Pass(program, target, threads) for name, program in programs.items()}
+        self._bindings: dict[str, Binding] = {}
+        self._own_scratch: Binding | None = None
+        self._jobs: dict[tuple[str, bool], Job] = {}
+        self._ready: dict[str, Job] = {}  # the passes whose bindings have been checked since they last changed
+        self._lock = threading.Lock()
+        self._team = Team(threads, self._lock)
+        self._own_scratch = self._new_scratch()
+
+    @property
+    def descriptor(self) -> ConvDescriptor:
+        return self._desc
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return tuple(self._planners)
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    def layout(self, role: str) -> Layout:
+        return self._role(role).layout
+
+    def tensor(self, role: str, data: Any = None) -> Tensor:
+        """A new tensor for `role`: zeros, or `data` converted."""
+        spec = self._role(role)
+        return new_tensor(spec.shape, spec.element, spec.layout, data, f"data for {role}")
+
+    def wrap(self, role: str, array: Any) -> Tensor:
+        """A tensor over memory that already has the role's physical shape. Its halos and unused lanes must be zero."""
+        spec = self._role(role)
+        try:
+            tensor = Tensor(array, spec.layout, spec.shape)
+        except BindError as error:
+            raise BindError(f"cannot wrap {role}: {error}") from None
+        if tensor.dtype != spec.element.dtype:
+            raise BindError(f"cannot wrap {role}: the array has type {tensor.dtype}; it must be {spec.element.name}")
+        return tensor
+
+    def bind(self, **memory: Any) -> None:
+        """Use this memory for these roles, or as `scratch`. Nothing is copied; on an error nothing changes."""
+        with self._lock:
+            self._check_open()
+            checked = {
+                name: bind_scratch(value, self.scratch_size()) if name == "scratch" else bind_role(name, self._role(name), value)
+                for name, value in memory.items()
+            }
+            self._ready.clear()
+            self._bindings |= checked
+            if "scratch" in checked:
+                self._own_scratch = None
+            for name, compiled in self._passes.items():
+                if not compiled.prepared_from.isdisjoint(checked) and compiled.prepared_from <= self._bindings.keys():
+                    compiled.call.point(compiled.addresses(self._bindings, 0))
+                    Job(compiled.call.steps(0, at_bind=True), self._pool_threads([name]), self._flushes).run()
+
+    def bound(self, role: str) -> Any:
+        """What was bound to `role`, or None."""
+        binding = self._bindings.get(self._bindable(role))
+        return binding and binding.given
+
+    def release(self, *roles: str) -> None:
+        """Let go of what is bound to these roles, or with none given, to all."""
+        names = [self._bindable(role) for role in roles]
+        with self._lock:
+            self._ready.clear()
+            self._bindings = {name: kept for name, kept in self._bindings.items() if names and name not in names}
+
+    def scratch_size(self, pass_name: str | None = None) -> int:
+        """Bytes of scratch for one pass, or enough for every pass."""
+        self._check_open()
+        names = self._passes if pass_name is None else self._parts(pass_name)
+        return max(self._passes[name].scratch_size for name in names)
+
+    def execute(self, pass_name: str, *, thread: int | None = None) -> None:
+        """Run a pass on the pool or, given `thread`, as that one of `threads` concurrent callers."""
+        if thread is not None:
+            index = whole_number(thread, "thread", 0, self._threads - 1)
+            self._parts(pass_name)
+            self._team.execute(pass_name, index, lambda: self._job(pass_name, own_threads=True))
+            return
+        with self._lock:
+            try:
+                job = self._ready[pass_name]
+            except (KeyError, TypeError):
+                job = None
+            (job or self._job(pass_name, own_threads=False)).run()
+
+    def explain(self) -> str:
+        """The plan in words, with its reasons."""
+        self._check_open()
+        layouts = ", ".join(f"{role} {self.layout(role)}" for role in ("input", "filter", "output"))
+        lines = [repr(self._desc), f"target: {self._target}", f"layouts: {layouts}"]
+        for name, planner in self._planners.items():
+            lines += [*planner.explain(self._plan.knobs(name)), f"  scratch: {self.scratch_size(name)} bytes"]
+        return "\n".join(lines)
+
+    def llvm_ir(self, pass_name: str) -> str:
+        return "\n".join(self._passes[name].call.kernel.ir for name in self._parts(pass_name))
+
+    def assembly(self, pass_name: str) -> str:
+        return "\n".join(self._passes[name].call.kernel.assembly() for name in self._parts(pass_name))
+
+    def close(self) -> None:
+        """Free the code and the scratch, and let go of all bound memory. Waits for a pass that is running."""
+        with self._lock:
+            self._ready, self._jobs, self._passes, self._bindings, self._own_scratch = {}, {}, {}, {}, None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise UnsupportedError("a Layer holds machine code and cannot be copied; keep its descriptor and plan instead")
+
+    def __repr__(self) -> str:
+        return f"<{'Layer' if self._passes else 'closed Layer'} {'/'.join(self.passes)} of {self._desc!r}>"
+
+    def _job(self, pass_name: str, own_threads: bool) -> Job:
+        parts = self._parts(pass_name)
+        if (pass_name, own_threads) not in self._jobs:
+            steps = [step for name in parts for step in self._passes[name].call.steps(self._desc.input_shape[0])]
+            threads = self._threads if own_threads else self._pool_threads(parts)
+            self._jobs[pass_name, own_threads] = Job(steps, threads, self._flushes)
+        if pass_name not in self._ready:
+            self._point(pass_name, parts)
+        if not own_threads:
+            self._ready[pass_name] = self._jobs[pass_name, False]
+        return self._jobs[pass_name, own_threads]
+
+    def _point(self, pass_name: str, parts: tuple[str, ...]) -> None:
+        """Check the bindings of a pass, and hand their addresses to its kernels."""
+        written = [name for name, role in self._roles.items() if any(part in role.written_by for part in parts)]
+        read = [name for name, role in self._roles.items() if any(part in role.read_by for part in parts)]
+        if missing := [name for name in (*read, *written) if name not in self._bindings]:
+            example = ", ".join(f"{name}=layer.tensor({name!r})" for name in missing)
+            raise BindError(f"{pass_name} needs {', '.join(missing)}; call layer.bind({example})")
+        scratch = self._bindings.get("scratch") or self._own_scratch
+        if scratch is None:
+            scratch = self._own_scratch = self._new_scratch()
+        used = {name: self._bindings[name] for name in (*read, *written)} | {"scratch": scratch}
+        check_overlap(pass_name, used, [*written, "scratch"])
+        for name in parts:
+            self._passes[name].call.point(self._passes[name].addresses(used, scratch.start))
+
+    def _pool_threads(self, names: Collection[str]) -> int:
+        return min(self._threads, max(int(self._plan.knobs(name).get("threads", 1)) for name in names))
+
+    def _new_scratch(self) -> Binding:
+        return bind_scratch(np.empty(self.scratch_size(), np.uint8), self.scratch_size())
+
+    def _role(self, name: str) -> Role:
+        if not isinstance(name, str) or name not in self._roles:
+            raise BindError(f"{name!r} is not a role of this layer; its descriptor calls for {', '.join(self._roles)}")
+        return self._roles[name]
+
+    def _bindable(self, name: str) -> str:
+        if not isinstance(name, str) or name != "scratch":
+            self._role(name)
+        return name
+
+    def _parts(self, pass_name: str) -> tuple[str, ...]:
+        self._check_open()
+        available = [name for name, parts in _PARTS.items() if all(part in self._passes for part in parts)]
+        if not isinstance(pass_name, str) or pass_name not in available:
+            raise BindError(f"pass {pass_name!r} is not among this layer's ({', '.join(available)}); see create_layer's passes")
+        return _PARTS[pass_name]
+
+    def _check_open(self) -> None:
+        if not self._passes:
+            raise BindError("this layer is closed; make another with create_layer")
+
+
+class _Pass:
+    """One compiled pass, with the places of its scratch buffers and the memory of its prepared ones."""
+
+    def __init__(self, program: Program, target: Target, threads: int) -> None:
+        self.call = Call(Kernel(program, target))
+        self._offsets, size = {}, 0
+        for buffer in program.buffers:
+            if buffer.home in ("shared", "private"):
+                self._offsets[buffer.name] = size
+                size += buffer.bytes * (threads if buffer.home == "private" else 1)
+        self.scratch_size = size and size + CACHE_LINE - 1  # with room to align it
+        prepared = [buffer for buffer in program.buffers if buffer.home == "prepared"]
+        self._prepared = {buffer.name: allocate((buffer.bytes,), np.dtype("uint8"), zeroed=False) for buffer in prepared}
+        at_bind = Program([stage for stage in program.stages if stage.when == "bind"])
+        self.prepared_from = {buffer.name for buffer in at_bind.buffers if buffer.home == "bound"}
+
+    def addresses(self, bindings: Mapping[str, Binding], scratch: int) -> dict[str, int]:
+        scratch += -scratch % CACHE_LINE
+        return (
+            {name: binding.start for name, binding in bindings.items()}
+            | {name: scratch + offset for name, offset in self._offsets.items()}
+            | {name: address(array) for name, array in self._prepared.items()}
+        )

@@ -1,0 +1,99 @@
+"""Chooses a solver and its knobs for one pass, and lowers the choice to a program."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from convplan.codegen.program import Buffer, Program
+from convplan.codegen.target import Target
+from convplan.contraction import contraction
+from convplan.descriptor import ConvDescriptor
+from convplan.layouts.errors import UnsupportedError
+from convplan.roles import roles
+from convplan.solvers import SOLVERS, around
+from convplan.solvers.base import Solver, require, require_choice
+
+ALGORITHMS = ("auto", *dict.fromkeys(solver.algorithm for solver in SOLVERS))
+_NO_WORK = {"solver": "none"}
+
+
+class Choice(NamedTuple):
+    solver: Solver[Any]
+    knobs: Any
+
+    @property
+    def cycles(self) -> float:
+        return self.solver.estimate(self.knobs).cycles
+
+    def as_mapping(self) -> dict[str, Any]:
+        return {"solver": self.solver.name, **dataclasses.asdict(self.knobs)}
+
+
+class PassPlanner:
+    """Nothing here compiles, so it works for any target."""
+
+    def __init__(
+        self, desc: ConvDescriptor, pass_name: str, target: Target, threads: int, algorithm: str, constant_filter: bool
+    ) -> None:
+        self.desc, self.pass_name, self.threads, self.algorithm = desc, pass_name, threads, algorithm
+        self.roles = roles(desc, target)
+        self.problem = problem = contraction(desc, self.roles, pass_name, threads, constant_filter)
+        solved = around.unfolded(problem) if around.needs_folding(problem) else problem
+        self.solvers = {solver.name: solver(solved, target, threads) for solver in SOLVERS}
+
+    def choices(self) -> list[Choice]:
+        """Everything that the solvers propose, fastest estimate first."""
+        willing = [solver for solver in self.solvers.values() if not self._objection(solver)]
+        if not willing:
+            asked = [s for s in self.solvers.values() if self.algorithm in ("auto", s.algorithm)]
+            reasons = "; ".join(f"{solver.name}: {solver.declines()}" for solver in asked)
+            fix = "" if self.algorithm == "auto" else "; use algorithm='auto'"
+            raise UnsupportedError(f"algorithm={self.algorithm!r} cannot compute {self.pass_name} here ({reasons}){fix}")
+        found = [Choice(solver, knobs) for solver in willing for knobs in solver.candidates()]
+        return sorted(found, key=lambda choice: choice.cycles)
+
+    def best(self) -> Mapping[str, Any]:
+        return self.choices()[0].as_mapping() if self.problem.batch else _NO_WORK
+
+    def lower(self, knobs: Mapping[str, Any]) -> Program:
+        problem = self.problem
+        if not problem.batch:
+            program = around.empty_batch(problem)
+        else:
+            choice = self._checked(knobs)
+            program = choice.solver.lower(choice.knobs)
+            program = around.folded(problem, program) if around.needs_folding(problem) else program
+        if self.pass_name == "upd" and self.desc.bias:
+            gradient = problem.wide if self.desc.transposed else problem.narrow
+            result = Buffer("grad_bias", self.roles["grad_bias"].element)
+            program = program.around(after=around.bias_gradient(gradient, result, problem.epilogue.accumulates, knobs.get("threads", 1)))
+        return program
+
+    def explain(self, knobs: Mapping[str, Any]) -> list[str]:
+        if not self.problem.batch:
+            return [f"{self.pass_name}: the batch is empty"]
+        solver, chosen = self._checked(knobs)
+        estimate = solver.estimate(chosen)
+        lines = [
+            *solver.reasons(chosen),
+            f"threads: {min(estimate.threads, self.threads)} of {self.threads} share {estimate.items} work items",
+            f"estimate: {estimate.cycles:.3g} cycles, from {estimate.arithmetic:.3g} of arithmetic, "
+            f"{estimate.copying:.3g} of copying and {estimate.traffic:.3g} of cache traffic",
+        ]
+        for other in self.solvers.values():
+            if other is not solver:
+                objection = self._objection(other)
+                lost = objection or f"its best estimate is {min(other.estimate(k).cycles for k in other.candidates()):.3g} cycles"
+                lines.append(f"not {other.name}: {lost}")
+        return [f"{self.pass_name}: {solver.name} ({solver.algorithm})", *(f"  {line}" for line in lines)]
+
+    def _objection(self, solver: Solver[Any]) -> str | None:
+        return solver.declines() or (None if self.algorithm in ("auto", solver.algorithm) else f"algorithm is {self.algorithm!r}")
+
+    def _checked(self, knobs: Mapping[str, Any]) -> Choice:
+        require_choice("solver", knobs.get("solver"), self.solvers)
+        solver = self.solvers[knobs["solver"]]
+        require(not (objection := self._objection(solver)), f"the {solver.name} solver declines {self.pass_name}: {objection}")
+        return Choice(solver, solver.knobs_from({name: value for name, value in knobs.items() if name != "solver"}))

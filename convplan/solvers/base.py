@@ -1,0 +1,77 @@
+"""What every solver provides."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+from convplan.codegen.program import Program
+from convplan.codegen.target import Target
+from convplan.contraction import Contraction
+from convplan.layouts.errors import DescriptorError
+from convplan.solvers.costs import Costs, Estimate
+
+Knobs = TypeVar("Knobs")
+
+
+class Solver(ABC, Generic[Knobs]):
+    """One way to compute a contraction. Its methods are pure and compile nothing."""
+
+    name: ClassVar[str]
+    algorithm: ClassVar[str]
+    knob_type: type[Knobs]  # a frozen dataclass
+
+    def __init__(self, problem: Contraction, target: Target, threads: int) -> None:
+        self.problem, self.target, self.threads = problem, target, threads
+        self.costs = Costs(target, threads)
+
+    @abstractmethod
+    def declines(self) -> str | None:
+        """Why this solver cannot take the problem, if it cannot."""
+
+    @abstractmethod
+    def candidates(self) -> Iterator[Knobs]:
+        """Valid knobs that are worth estimating."""
+
+    @abstractmethod
+    def check(self, knobs: Knobs) -> None:
+        """Raise unless `lower` can take these knobs."""
+
+    @abstractmethod
+    def estimate(self, knobs: Knobs) -> Estimate: ...
+
+    @abstractmethod
+    def lower(self, knobs: Knobs) -> Program: ...
+
+    @abstractmethod
+    def reasons(self, knobs: Knobs) -> list[str]:
+        """The choices in words."""
+
+    def knobs_from(self, values: Mapping[str, Any]) -> Knobs:
+        names = [field.name for field in dataclasses.fields(self.knob_type)]  # type: ignore[arg-type]
+        require(sorted(values) == sorted(names), f"the {self.name} solver's knobs are {', '.join(names)}")
+        knobs = self.knob_type(**values)
+        self.check(knobs)
+        return knobs
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise DescriptorError(f"plan is not valid for this layer: {reason}")
+
+
+def require_count(name: str, value: Any, most: int, least: int = 1) -> None:
+    require(type(value) is int and least <= value <= most, f"{name} is {value!r}; use {least} to {most}")
+
+
+def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
+    fits = any(type(value) is type(option) and value == option for option in allowed)
+    require(fits, f"{name} is {value!r}; use {' or '.join(map(repr, allowed))}")
+
+
+def require_block(value: Any, sizes: Collection[int]) -> None:
+    require(isinstance(value, tuple) and len(value) == len(sizes), f"block is {value!r}; give {len(sizes)} sizes")
+    for size, most in zip(value, sizes, strict=True):
+        require_count("a size in block", size, most)

@@ -1,0 +1,120 @@
+"""Which channels run along a vector's lanes, and where that puts each operand's elements."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from convplan.codegen.atoms import Atom
+from convplan.codegen.index import Index, Int, ceil_div, index, variable
+from convplan.codegen.program import Access, Guard, Range, Tile, whole
+from convplan.codegen.target import Target
+from convplan.codegen.views import View
+from convplan.contraction import Contraction
+from convplan.layouts.layout import default_block
+
+
+class Place(NamedTuple):
+    """A group, a channel along the lanes, and a channel of the other activation tensor within that group."""
+
+    group: Index
+    along: Index
+    other: Index
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The lanes run along the channels of one activation tensor.
+
+    Ordinarily they stay within a group, so all lanes meet the same element of the other tensor. `across_groups`, they
+    run through all its channels as if there were one group, and each lane meets its own: that is how depthwise layers
+    and narrow groups fill a vector.
+    """
+
+    problem: Contraction
+    target: Target
+    along_narrow: bool
+    across_groups: bool
+
+    @cached_property
+    def per_group(self) -> int:
+        return (self.problem.narrow if self.along_narrow else self.problem.wide).axes[1].size // self.problem.groups
+
+    @cached_property
+    def others(self) -> int:
+        return (self.problem.wide if self.along_narrow else self.problem.narrow).axes[1].size // self.problem.groups
+
+    @cached_property
+    def groups(self) -> int:
+        return 1 if self.across_groups else self.problem.groups
+
+    @cached_property
+    def along(self) -> int:
+        return self.per_group * self.problem.groups // self.groups
+
+    @cached_property
+    def lanes(self) -> int:
+        return default_block(self.along, self.target.vector_bytes // self.problem.total.size)
+
+    @cached_property
+    def vectors(self) -> int:
+        return ceil_div(self.along, self.lanes)
+
+    def tile(self, atom: Atom, height: int, width: int) -> Tile:
+        return Tile(atom, height, whole("vector", width), whole("lane", self.lanes))
+
+    def flat(self, place: Place) -> Index:
+        """The lanes' channel, counted through all groups."""
+        return place.group * self.along + place.along
+
+    def exists(self, place: Place) -> Guard:
+        return Guard(place.along, self.along)
+
+    def along_at(self, view: View, place: Place, image: Int, *position: Int) -> Access:
+        """An element of the tensor that the lanes run along. Unused lanes of its last block may be touched."""
+        room = view.capacity(1) if self.groups == 1 else self.along
+        return view.at(image, self.flat(place), *position).guarded(Guard(place.along, room))
+
+    def other_at(self, view: View, place: Place, image: Int, *position: Int) -> Access:
+        access = view.at(image, self._group(place) * self.others + place.other, *position)
+        room = view.capacity(1) // self.others * self.per_group
+        return access.guarded(Guard(place.along, room)) if self.across_groups else access
+
+    def filter_at(self, view: View, place: Place, *taps: Int) -> Access:
+        if self.along_narrow:
+            room = view.capacity(0) if self.groups == 1 else self.along
+            return view.at(self.flat(place), place.other, *taps).guarded(Guard(place.along, room))
+        within = place.along % self.per_group if self.across_groups else place.along
+        room = view.capacity(0) // self.others * self.per_group if self.across_groups else view.capacity(1)
+        return view.at(self._group(place) * self.others + place.other, within, *taps).guarded(Guard(place.along, room))
+
+    def _group(self, place: Place) -> Index:
+        return place.along // self.per_group if self.across_groups else place.group
+
+
+def along(column: Range, tile: Tile) -> Index:
+    """The channel in one lane of one vector of a column of tiles."""
+    return (column.variable * tile.vector.count + tile.vector.variable) * tile.lane.count + tile.lane.variable
+
+
+class Probe:
+    """Asks how an operand lies under a tile, by building its access for any group, column and channel."""
+
+    def __init__(self, channels: Channels, width: int, inner: int = 1, depth: int = 1) -> None:
+        self.lane, self.inner, self.member = variable("lane", channels.lanes), variable("inner", inner), variable("member", depth)
+        vector = variable("vector", ceil_div(channels.vectors, width) * width)
+        other = (variable("outer", ceil_div(channels.others, inner * depth)) * inner + self.inner) * depth + self.member
+        self.place = Place(variable("group", channels.groups), vector * channels.lanes + self.lane, other)
+        self.origin = [index(0)] * len(channels.problem.axes)
+
+    def is_contiguous(self, access: Access, depth: int = 1) -> bool:
+        return not self.lane.terms or access.offset.stride(self.lane) == depth
+
+    def copy_kind(self, access: Access, view: View, lane: Index | None = None) -> str:
+        """How a Map moves vectors between `access`, which is into `view`, and a packed buffer."""
+        lane = self.lane if lane is None else lane
+        if not lane.terms or access.offset.stride(lane) in (0, 1, 2, 4):
+            return "straight"
+        long_runs = any(axis.factors[-1][1] == 1 and axis.factors[-1][0] >= 4 for axis in view.axes)
+        return "transposed" if long_runs and access.offset.stride(lane) is not None else "scattered"

@@ -1,0 +1,108 @@
+"""The machine model behind every estimate: cycles from registers, ports, caches and threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from convplan.codegen.atoms import Atom
+from convplan.codegen.index import ceil_div, round_up
+from convplan.codegen.program import CACHE_LINE
+from convplan.codegen.target import Target
+
+_LOADS_PER_CYCLE = 2
+_L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 14, 5  # for each core
+_EXPOSED = 0.4  # of the shorter of arithmetic and traffic, the share that the longer does not hide
+_CYCLES_PER_THREAD = 6000  # with less work than this for each, another thread costs more than it brings
+ITEM_CYCLES, CALL_CYCLES = 120, 25  # to take a work item; to start a Contract
+
+
+class Estimate(NamedTuple):
+    """Cycles, summed over all threads."""
+
+    arithmetic: float
+    copying: float
+    traffic: float
+    items: int
+    threads: int
+
+    @property
+    def cycles(self) -> float:
+        """Until the last thread is done."""
+        longer, shorter = max(self.arithmetic, self.traffic), min(self.arithmetic, self.traffic)
+        total = longer + _EXPOSED * shorter + self.copying + ITEM_CYCLES * self.items
+        # Threads run unevenly, so on average they end part of an item apart.
+        return total / self.items * (ceil_div(self.items, self.threads) + 0.15 * (self.threads > 1))
+
+
+class Costs(NamedTuple):
+    target: Target
+    threads: int
+
+    @property
+    def l2_room(self) -> int:
+        """What a work item can count on keeping in L2 while other data streams through it."""
+        return self.target.l2 * 5 // 8
+
+    def useful_threads(self, cycles: float) -> int:
+        return max(1, min(self.threads, int(cycles / _CYCLES_PER_THREAD)))
+
+    def fetch(self, size: float, footprint: float) -> float:
+        """Moving `size` bytes between L2 and wherever data with this total footprint lives."""
+        in_l3 = min(1.0, self.target.l3 / 2 / max(footprint, 1))
+        return size * (in_l3 / _L3_BYTES_PER_CYCLE + (1 - in_l3) / _MEMORY_BYTES_PER_CYCLE)
+
+    def copy(self, elements: float, lanes: int, how: str) -> float:
+        """Shuffling `elements` that are in cache. `how` is straight, transposed or scattered."""
+        return elements * {"straight": 1.3 / lanes, "transposed": 0.45, "scattered": 2.0}[how]
+
+    def step(self, atom: Atom, height: float, width: int, loads: float) -> float:
+        """One multiply-accumulate into each accumulator of a tile."""
+        return max(height * width / atom.per_cycle, loads / _LOADS_PER_CYCLE, atom.latency) + 0.03 * loads
+
+    def sweep(self, atom: Atom, rows: int, height: int, width: int, shares_a: bool) -> tuple[float, float]:
+        """For a column of tiles: (cycles for each step of the sum, cycles to start and finish the tiles)."""
+        tiles = ceil_div(rows, height)
+        even = max(rows / tiles, min(rows, ceil_div(2 * height, 3)))
+        loads = even + width if shares_a else even * width + width
+        return tiles * self.step(atom, even, width, loads), tiles * 12 + rows * (1 + 1.5 * width)
+
+    def stride_penalty(self, stride: int) -> float:
+        """The slowdown of an inner loop whose operand moves `stride` bytes a step, defeating prefetch or L1's sets."""
+        return 0 if stride <= 4 * CACHE_LINE else 0.4 if stride % 1024 == 0 else 0.15
+
+    def tiles(self, atom: Atom, vectors: int, shares_a: bool, rows: int) -> list[tuple[int, int]]:
+        """The (height, width) of the register tiles that do most for their loads, best first."""
+        rated = []
+        for width in range(1, min(vectors, 8) + 1):
+            spare = self.target.registers - 1 - (not atom.accumulates)
+            height = min((spare - width) // width, self.target.pointer_registers, rows)
+            if height >= 1:
+                cycles = self.sweep(atom, rows, height, width, shares_a)[0] * ceil_div(vectors, width)
+                rated.append((cycles, height, width))
+        best = min(rated)[0]
+        return [(height, width) for cycles, height, width in sorted(rated)[:2] if cycles < 1.06 * best]
+
+
+def even_sizes(total: int, wishes: Sequence[float]) -> list[int]:
+    """For each wish, the nearest smaller size that cuts `total` into nearly equal blocks."""
+    return list(dict.fromkeys(ceil_div(total, ceil_div(total, max(int(wish), 1))) for wish in wishes))
+
+
+def doublings(first: float, last: float, factor: float = 2) -> list[float]:
+    """From `first` up to at least `last`."""
+    return [first * factor**i for i in range(max(math.ceil(math.log(last / first, factor)), 0) + 1)]
+
+
+def boxes(sizes: Sequence[int], wishes: Sequence[float], multiple: int = 1) -> Iterator[tuple[int, ...]]:
+    """Blocks of about each wished number of points, filled from the innermost axis."""
+    seen = set()
+    for wish in wishes:
+        box: list[int] = []
+        for size in reversed(sizes):
+            (even,) = even_sizes(size, [wish / math.prod(box)])
+            box.insert(0, even if box or even == size else min(round_up(even, multiple), size))
+        if tuple(box) not in seen:
+            seen.add(tuple(box))
+            yield tuple(box)

@@ -1,0 +1,211 @@
+"""How one spatial axis of a source is read as the points of a destination go by.
+
+Going backward (writing the wide tensor), the outputs fall into `stride` phases, each a dense convolution with its own
+taps, so no inserted zero is ever multiplied. Borders are handled the same way: a piece is a run of points, in one
+phase, that all use the same run of taps.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from convplan.codegen.index import Index, assign, ceil_div, clamp, index, maximum, minimum
+from convplan.codegen.program import IMAGES, Access, Guard, Map, Range, Step, Store, whole
+from convplan.codegen.views import packed
+from convplan.contraction import Axis
+from convplan.layouts.elements import Element
+from convplan.layouts.layout import MAX_EXTENT
+
+Whole = TypeVar("Whole", int, Index)
+
+
+class Piece(NamedTuple):
+    phase: int
+    first: int  # point
+    stop: int
+    tap: int  # the first one
+    taps: int
+    shift: int  # of the first tap
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Point j of a phase writes `j * out_step + phase`, and for tap t reads `j * step + shift(t)`."""
+
+    axis: Axis
+    backward: bool = False
+
+    @property
+    def source_size(self) -> int:
+        return self.axis.narrow if self.backward else self.axis.wide
+
+    @property
+    def out_size(self) -> int:
+        return self.axis.wide if self.backward else self.axis.narrow
+
+    @property
+    def out_step(self) -> int:
+        return self.axis.stride if self.backward else 1
+
+    @property
+    def step(self) -> int:
+        return 1 if self.backward else self.axis.stride
+
+    @property
+    def points(self) -> int:
+        return ceil_div(self.out_size, self.out_step)
+
+    @property
+    def tap_step(self) -> int:
+        """Between the taps of one phase."""
+        return self.out_step // math.gcd(self.out_step, self.axis.dilation)
+
+    @property
+    def shift_step(self) -> int:
+        return self.shift(self.tap_step) - self.shift(0)
+
+    def shift(self, tap: Whole) -> Whole:
+        reach = tap * self.axis.dilation - self.axis.pad
+        return -(reach // self.axis.stride) if self.backward else reach
+
+    def span(self, points: int) -> int:
+        """How far apart the first and last source positions of this many points lie, plus one."""
+        return (points - 1) * self.step + abs(self.shift(self.axis.taps - 1) - self.shift(0)) + 1
+
+    def unfolds(self, points: int) -> bool:
+        """Whether a copy for each tap is smaller than the span, as under a large stride or dilation."""
+        return points * self.axis.taps < self.span(points)
+
+    def window(self, points: int) -> int:
+        return min(self.span(points), points * self.axis.taps)
+
+    @property
+    def is_padded(self) -> bool:
+        return any(len(self._inside(piece, j)) < piece.taps for piece in self.pieces(False) for j in (0, piece.stop - 1))
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019  (walks are small values)
+    def pieces(self, skip_padding: bool) -> tuple[Piece, ...]:
+        if skip_padding:
+            return tuple(part for piece in self.pieces(False) for part in self._without_padding(piece))
+        axis = self.axis
+        firsts = {(t * axis.dilation - axis.pad) % self.out_step: t for t in range(min(self.tap_step, axis.taps))}
+        found = []
+        for phase in range(min(self.out_step, self.out_size)):
+            tap = firsts.get(phase, 0)
+            taps = ceil_div(axis.taps - tap, self.tap_step) if phase in firsts else 0
+            found.append(Piece(phase, 0, ceil_div(self.out_size - phase, self.out_step), tap, taps, self.shift(tap)))
+        return tuple(found)
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
+    def census(self, block: int, skip_padding: bool) -> dict[int, tuple[int, int]]:
+        """Cut the pieces at the edges of blocks. For each length: how many runs have it, and their taps in all."""
+        runs, taps = Counter[int](), Counter[int]()
+        for piece in self.pieces(skip_padding):
+            head = min(-piece.first % block, piece.stop - piece.first)
+            whole_blocks, tail = divmod(piece.stop - piece.first - head, block)
+            for length, count in ((head, 1), (block, whole_blocks), (tail, 1)):
+                if length and count:
+                    runs[length] += count
+                    taps[length] += count * piece.taps
+        return {length: (runs[length], taps[length]) for length in runs}
+
+    def _inside(self, piece: Piece, point: int) -> range:
+        """Which of the piece's taps read inside the source at `point`."""
+        position, step = point * self.step + piece.shift, self.shift_step
+        if step < 0:
+            position, step = self.source_size - 1 - position, -step
+        return range(max(ceil_div(-position, step), 0), min(ceil_div(self.source_size - position, step), piece.taps))
+
+    def _without_padding(self, piece: Piece) -> list[Piece]:
+        shifts = range(piece.shift, piece.shift + piece.taps * self.shift_step, self.shift_step)
+        edges = {ceil_div(edge - shift, self.step) for shift in shifts for edge in (0, self.source_size)}
+        cuts = [0, *sorted(edge for edge in edges if 0 < edge < piece.stop), piece.stop]
+        parts = []
+        for first, stop in itertools.pairwise(cuts):
+            inside = self._inside(piece, first)
+            tap = piece.tap + inside.start * self.tap_step if inside else 0
+            parts.append(Piece(piece.phase, first, stop, tap, len(inside), self.shift(tap)))
+        return parts
+
+
+def padded_position(position: Index, size: int, mode: str) -> Index:
+    """Where a padding mode finds the value for a position outside the tensor."""
+    if mode == "reflect":
+        mirrored = maximum(position, -position)
+        return minimum(mirrored, 2 * (size - 1) - mirrored)
+    return clamp(position, 0, size - 1) if mode == "replicate" else position % size if mode == "circular" else position
+
+
+class Window(NamedTuple):
+    """What a block of `points` reads along one axis, and the `tap` and source `position` that a contraction asks for."""
+
+    walk: Walk
+    points: Range
+    tap: Index
+    position: Index
+    group: Range | None = None  # if set, a point stands for this many neighbours, which are packed side by side
+
+
+def batch_window(images: Range) -> Window:
+    """The batch as one more axis, which the filter does not move along."""
+    return Window(Walk(Axis(MAX_EXTENT, MAX_EXTENT, 1)), images, index(0), images.variable)
+
+
+def pack_windows(
+    name: str,
+    element: Element,
+    read: Callable[..., Access],
+    windows: Sequence[Window],
+    channels: tuple[Sequence[Range], Sequence[Range]],
+    mode: str = "zeros",
+    zero_point: Access | None = None,
+) -> tuple[Map, Access]:
+    """Copy what a block reads, padding included, to a private buffer. Returns the copy, and how to read from it.
+
+    `read(*positions)` is the source. The buffer has the first `channels` outside the windows and the second inside.
+    """
+    spans: list[Range] = []
+    positions, guards, asked = [], [], []
+    for number, (walk, points, tap, position, group) in enumerate(windows):
+        if group or walk.unfolds(points.count.high):
+            taps = whole(f"{name} tap {number}", walk.axis.taps)
+            point = points.variable * group.count + group.variable if group else points.variable
+            spans += [taps, points]
+            asked.append((taps.variable, tap))
+            guards.append(Guard(point, IMAGES if walk.points == MAX_EXTENT else walk.points))
+            position = point * walk.step + walk.shift(taps.variable)
+        else:
+            origin = points.start * walk.step + min(walk.shift(0), walk.shift(walk.axis.taps - 1))
+            spans.append(whole(f"{name} offset {number}", (points.count - 1) * walk.step + walk.span(1)))
+            asked.append((spans[-1].variable, position - origin))
+            position = origin + spans[-1].variable
+        if walk.is_padded and mode != "zeros":
+            position = padded_position(position, walk.source_size, mode)
+        elif walk.is_padded or walk.backward:
+            guards.append(Guard(position, walk.source_size))
+        positions.append(position)
+    groups = [window.group for window in windows if window.group]
+    spans = [*channels[0], *spans, *channels[1], *groups]
+    source, copy = read(*positions).guarded(*guards), packed(name, element, "private", spans)
+    steps = (Step("sub", zero_point.guarded(*source.guards)),) if zero_point else ()
+    statement = Map(in_order_of(source, spans[: len(spans) - len(groups)]) + groups, source, Store(copy, steps), element)
+    return statement, copy.where(assign([*asked, *((group.variable, 0) for group in groups)]))
+
+
+def in_order_of(access: Access, spans: Sequence[Range]) -> list[Range]:
+    """The loop order that walks through the memory of `access` most nearly in sequence."""
+    origin = {name: index(name.low) for name in access.offset.variables}
+    first = access.offset.substitute(origin)
+
+    def stride(span: Range) -> float:
+        if span.count.high <= 1:
+            return math.inf
+        return abs((access.offset.substitute(origin | assign([(span.variable, 1)])) - first).constant)
+
+    return sorted(spans, key=stride, reverse=True)

@@ -1,0 +1,136 @@
+"""`Tensor`: an array with its layout, and `convert`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from convplan import copying
+from convplan.arrays import Array, address, allocate, as_array, pin
+from convplan.layouts.elements import ELEMENTS, Element, element
+from convplan.layouts.errors import BindError
+from convplan.layouts.layout import Layout, Placement, arrange, resolve, whole_number
+
+_PLAIN = Layout("channels_first")
+
+
+class Tensor:
+    """Memory in a layout. `Layer.tensor`, `Layer.wrap` and `convert` make them."""
+
+    def __init__(self, data: Any, layout: Layout, shape: Sequence[int]) -> None:
+        """A tensor of logical `shape` over `data`, which has the layout's physical shape."""
+        self._shape = tuple(whole_number(size, "shape", 0) for size in shape)
+        self._layout = resolve(layout if isinstance(layout, Layout) else Layout(layout), self._shape)
+        self._arrangement = arrange(self._layout, self._shape)
+        array, physical = as_array(data, "data"), self._arrangement.physical_shape
+        if array.shape != physical or not array.flags.c_contiguous:
+            raise BindError(
+                f"a {self._layout!r} tensor of shape {self._shape} needs a C-contiguous array of shape {physical}, not "
+                f"shape {array.shape} with strides {array.strides}; to rearrange data, use layer.tensor or convplan.convert"
+            )
+        self._element, self._data, self._pin, self._address = native_element(array, "data"), array, pin(array), address(array)
+
+    @property
+    def data(self) -> Array:
+        """The physical array."""
+        return self._data.view()
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._data.dtype
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, dtype={self.dtype}, layout={self.layout!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self._data, self._layout, self._shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise BindError("a Tensor becomes a logical array only by copying; its memory is tensor.data")
+        return self.numpy().astype(dtype or self.dtype, copy=False)
+
+    def numpy(self) -> Array:
+        """A copy in logical order."""
+        return convert(self, _PLAIN).data
+
+    def copy_from(self, source: Any) -> None:
+        """Overwrite this tensor with an array or tensor of the same logical shape, of any layout and type."""
+        self._fill(*_readable(source, "source"), "source")
+
+    def _fill(self, array: Array, side: copying.Side, argument: str) -> None:
+        shape = tuple(axis.size for axis in side.axes)
+        if shape != self._shape:
+            raise BindError(f"{argument} has shape {shape}; give it the logical shape {self._shape}")
+        if not self._data.flags.writeable:
+            raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
+        if np.may_share_memory(array, self._data):
+            spare = _empty(self._shape, self._element, self._layout)
+            spare._fill(array, side, argument)
+            array, side = _readable(spare, argument)
+        copying.copy(side, address(array), copying.Side(self._element, self._arrangement.axes), self._address)
+
+
+def convert(source: Any, layout: Layout | str, dtype: Any = None) -> Tensor:
+    """A new tensor with the values of an array or tensor, in `layout` and, if given, of type `dtype`."""
+    array, side = _readable(source, "source")
+    layout = layout if isinstance(layout, Layout) else Layout(layout)
+    if dtype is None and not isinstance(source, Tensor | list | tuple):
+        dtype = as_array(source, "source").dtype
+    result = _empty(tuple(axis.size for axis in side.axes), side.element if dtype is None else element(dtype), layout)
+    result._fill(array, side, "source")
+    return result
+
+
+def new_tensor(shape: tuple[int, ...], kind: Element, layout: Layout, data: Any, argument: str) -> Tensor:
+    """Zeros, or `data` converted."""
+    if data is None:
+        return Tensor(allocate(arrange(layout, shape).physical_shape, kind.dtype, zeroed=True), layout, shape)
+    result = _empty(shape, kind, layout)
+    result._fill(*_readable(data, argument), argument)
+    return result
+
+
+def native_element(array: Array, argument: str) -> Element:
+    """The element type of an array that kernels can use as it is."""
+    kind = _BY_DTYPE.get(array.dtype)
+    if kind is None or not array.flags.aligned:
+        problem = "is not aligned to its elements" if kind else f"has type {array.dtype}"
+        raise BindError(f"{argument} {problem}, which kernels cannot use; copy it with layer.tensor(role, array)")
+    return kind
+
+
+_BY_DTYPE = {each.dtype: each for each in ELEMENTS.values()}
+
+
+def _empty(shape: tuple[int, ...], kind: Element, layout: Layout) -> Tensor:
+    arrangement = arrange(layout, shape)
+    has_halo = any(axis.halo for axis in arrangement.axes)
+    return Tensor(allocate(arrangement.physical_shape, kind.dtype, zeroed=has_halo), layout, shape)
+
+
+def _readable(source: Any, argument: str) -> tuple[Array, copying.Side]:
+    """The memory of a tensor or of an array with any strides, and how its elements lie there."""
+    if isinstance(source, Tensor):
+        return source._data, copying.Side(source._element, source._arrangement.axes)
+    try:
+        array = np.array(source, np.float64) if isinstance(source, list | tuple) else None
+    except (TypeError, ValueError) as error:
+        raise BindError(f"{argument} is not an array of numbers: {error}") from None
+    array = as_array(source, argument) if array is None else array
+    if array.dtype.name not in ELEMENTS and array.dtype.kind not in "biuf":
+        raise BindError(f"{argument} has type {array.dtype}; pass real numbers")
+    if array.dtype not in _BY_DTYPE or any(stride % array.itemsize for stride in array.strides):
+        array = array.astype(array.dtype.name if array.dtype.name in ELEMENTS else np.float64)
+    axes = (Placement(n, 0, ((n, stride // array.itemsize),)) for n, stride in zip(array.shape, array.strides, strict=True))
+    return array, copying.Side(_BY_DTYPE[array.dtype], tuple(axes))

@@ -1,0 +1,186 @@
+"""Memory layouts: what a tag means, and where it puts each element."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from convplan.layouts.errors import DescriptorError
+
+MAX_RANK = 5
+MAX_BLOCK = 4096
+MAX_EXTENT = 2**40
+# The letters of the logical axes. A tensor with r spatial axes takes the first two and the last r.
+ACTIVATION, FILTER = "NCUVDHW", "KCPQTRS"
+_WORDS = ("channels_first", "channels_last")
+_EXAMPLES = "channels_first, channels_last, NCHW, NHWC, NCHW16c, NCHWc, KCRS, KRSC, RSCK, KCRSck or KCRS8c16k2c"
+
+
+class Placement(NamedTuple):
+    """Where one logical axis lies: `index + halo` is split into digits, one per (extent, stride), outermost first."""
+
+    size: int
+    halo: int
+    factors: tuple[tuple[int, int], ...]
+
+    @property
+    def block(self) -> int:
+        return math.prod(extent for extent, _ in self.factors[1:])
+
+
+class _Tag(NamedTuple):
+    letters: str  # in logical order
+    order: tuple[int, ...]  # the logical axes, outermost first
+    blocks: tuple[tuple[int, int], ...]  # then (axis, size); size 0 is still to be chosen
+
+    def __str__(self) -> str:
+        blocks = (f"{size or ''}{self.letters[axis].lower()}" for axis, size in self.blocks)
+        return "".join([*(self.letters[axis] for axis in self.order), *blocks])
+
+
+def axis_letters(family: str, rank: int) -> str:
+    return family[:2] + family[len(family) - rank :]
+
+
+def default_block(channels: int, most: int = 16) -> int:
+    """`most`, or for fewer channels the power of two that just holds them."""
+    return min(most, 1 << max(channels - 1, 0).bit_length())
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(tag: str) -> _Tag:
+    match = re.fullmatch(r"([A-Z]{3,7})((?:(?:[1-9][0-9]{0,5})?[a-z]){0,4})", tag)
+    letters = axis_letters(FILTER if "K" in tag else ACTIVATION, len(match[1]) - 2) if match else ""
+    if not match or sorted(match[1]) != sorted(letters):
+        raise DescriptorError(f"{tag!r} is not a layout; use a tag such as {_EXAMPLES}")
+    blocks = [(letters.find(name.upper()), int(size or 0)) for size, name in re.findall(r"(\d*)([a-z])", match[2])]
+    for axis in {axis for axis, _ in blocks}:
+        sizes = [size for other, size in blocks if other == axis]
+        if axis < 0 or letters[axis] not in "CK":
+            raise DescriptorError(f"layout {tag!r} blocks an axis that is not one of its channels; block only c or k")
+        if math.prod(sizes) > MAX_BLOCK or (len(sizes) > 1 and 0 in sizes):
+            raise DescriptorError(f"layout {tag!r} needs explicit blocks of at most {MAX_BLOCK} channels in all")
+    return _Tag(letters, tuple(map(letters.index, match[1])), tuple(blocks))
+
+
+def whole_number(value: Any, argument: str, least: int = -MAX_EXTENT, most: int = MAX_EXTENT) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not least <= number <= most:
+        raise DescriptorError(f"{argument} has {value!r}; use an integer from {least} to {most}")
+    return number
+
+
+def is_sequence(value: Any) -> bool:
+    return (isinstance(value, Sequence) and not isinstance(value, str | bytes)) or getattr(value, "ndim", 0) > 0
+
+
+def per_axis(value: Any, argument: str, rank: int, least: int) -> tuple[int, ...]:
+    """One integer for each spatial axis, from one for all or a sequence."""
+    values = value if is_sequence(value) else [value] * rank
+    if len(values) != rank:
+        raise DescriptorError(f"{argument}={value!r} has {len(values)} entries; give an int, or {rank}: one per axis")
+    return tuple(whole_number(item, argument, least) for item in values)
+
+
+@dataclass(frozen=True, init=False)
+class Layout:
+    """How a tensor lies in memory: a tag, and a border of zeros on both sides of each spatial axis."""
+
+    tag: str
+    halo: int | tuple[int, ...]  # per axis, unless the tag fits any rank and one number was given
+
+    def __init__(self, tag: str, halo: int | Sequence[int] = 0) -> None:
+        if not isinstance(tag, str):
+            raise DescriptorError(f"{tag!r} is not a layout; use a tag such as {_EXAMPLES}")
+        object.__setattr__(self, "tag", tag)
+        if tag in _WORDS and not is_sequence(halo):
+            object.__setattr__(self, "halo", whole_number(halo, "halo", 0))
+        else:
+            rank = len(halo) if tag in _WORDS else len(_parse(tag).order) - 2  # type: ignore[arg-type]
+            object.__setattr__(self, "halo", per_axis(halo, "halo", rank, 0))
+        if "K" in tag and self._has_halo:
+            raise DescriptorError(f"the filter layout {tag} was given halo={halo!r}; only activations have halos")
+
+    def __str__(self) -> str:
+        return self.tag
+
+    def __repr__(self) -> str:
+        return f"Layout({self.tag!r}, halo={self.halo})" if self._has_halo else f"Layout({self.tag!r})"
+
+    def physical_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the C-contiguous array that holds a tensor of logical `shape`."""
+        return arrange(self, tuple(whole_number(size, "shape", 0) for size in shape)).physical_shape
+
+    @property
+    def _has_halo(self) -> bool:
+        return any(self.halo) if isinstance(self.halo, tuple) else self.halo > 0
+
+
+class Arrangement(NamedTuple):
+    """A layout applied to a shape."""
+
+    physical_shape: tuple[int, ...]
+    axes: tuple[Placement, ...]
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether there are halos or unused lanes."""
+        return math.prod(self.physical_shape) != math.prod(axis.size for axis in self.axes)
+
+    @property
+    def addressing(self) -> tuple[Any, ...]:
+        """Equal for two arrangements that put every element in the same place, whatever their tags."""
+        return tuple((axis.halo, merged(axis.factors)) for axis in self.axes)
+
+
+def merged(factors: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    """The same addressing in the fewest factors."""
+    fewest: list[tuple[int, int]] = []
+    for extent, stride in factors:
+        if fewest and fewest[-1][1] == extent * stride:
+            fewest[-1] = (fewest[-1][0] * extent, stride)
+        elif extent != 1:
+            fewest.append((extent, stride))
+    return tuple(fewest)
+
+
+def _tag_for(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -> _Tag:
+    if layout.tag in _WORDS:
+        order = tuple(range(len(shape)))
+        moved = order[:1] + order[2:] + order[1:2]
+        return _Tag(axis_letters(family, len(shape) - 2), order if layout.tag == "channels_first" else moved, ())
+    tag = _parse(layout.tag)
+    if len(tag.order) != len(shape):
+        raise DescriptorError(
+            f"layout {layout} has {len(tag.order)} axes but the shape {shape} has {len(shape)}; "
+            "use a tag with one capital letter per axis, or channels_first or channels_last"
+        )
+    return tag._replace(blocks=tuple((axis, size or default_block(shape[axis])) for axis, size in tag.blocks))
+
+
+def resolve(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -> Layout:
+    """The same layout with its rank and block sizes spelt out."""
+    return Layout(str(_tag_for(layout, shape, family)), layout.halo) if 2 < len(shape) <= MAX_RANK + 2 else layout
+
+
+@functools.lru_cache(maxsize=1024)
+def arrange(layout: Layout, shape: tuple[int, ...]) -> Arrangement:
+    tag = _tag_for(layout, shape)
+    halos = (0, 0, *per_axis(layout.halo, "halo", max(len(shape) - 2, 0), 0))
+    blocks = [math.prod(size for other, size in tag.blocks if other == axis) for axis in range(len(shape))]
+    digits = [(axis, -(-(shape[axis] + 2 * halos[axis]) // blocks[axis])) for axis in tag.order] + list(tag.blocks)
+    extents = tuple(extent for _, extent in digits)
+    placed = [(axis, (extent, math.prod(extents[i + 1 :]))) for i, (axis, extent) in enumerate(digits)]
+    axes = (
+        Placement(size, halos[axis], tuple(factor for other, factor in placed if other == axis))
+        for axis, size in enumerate(shape)
+    )
+    return Arrangement(extents, tuple(axes))
