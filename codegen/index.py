@@ -120,7 +120,7 @@ class Index:
         other = index(other)
         if other.terms:
             return _term("div", (self, other), 0, self.high), _term("mod", (self, other), 0, other.high - 1)
-        divisor = other.constant
+        divisor = other.constant or 1  # a count of blocks can be zero where there is nothing to run
         whole, rest = self._multiples(divisor)
         if rest.low // divisor == rest.high // divisor:
             return whole + rest.low // divisor, rest - rest.low // divisor * divisor

@@ -62,7 +62,7 @@ class PassPlanner:
         if not problem.batch:
             program = around.empty_batch(problem)
         else:
-            choice = self._checked(knobs)
+            choice = self.checked(knobs)
             program = choice.solver.lower(choice.knobs)
             program = around.folded(problem, program) if around.needs_folding(problem) else program
         if self.pass_name == "upd" and self.desc.bias:
@@ -74,7 +74,7 @@ class PassPlanner:
     def explain(self, knobs: Mapping[str, Any]) -> list[str]:
         if not self.problem.batch:
             return [f"{self.pass_name}: the batch is empty"]
-        solver, chosen = self._checked(knobs)
+        solver, chosen = self.checked(knobs)
         estimate = solver.estimate(chosen)
         lines = [
             *solver.reasons(chosen),
@@ -92,7 +92,7 @@ class PassPlanner:
     def _objection(self, solver: Solver[Any]) -> str | None:
         return solver.declines() or (None if self.algorithm in ("auto", solver.algorithm) else f"algorithm is {self.algorithm!r}")
 
-    def _checked(self, knobs: Mapping[str, Any]) -> Choice:
+    def checked(self, knobs: Mapping[str, Any]) -> Choice:
         require_choice("solver", knobs.get("solver"), self.solvers)
         solver = self.solvers[knobs["solver"]]
         require(not (objection := self._objection(solver)), f"the {solver.name} solver declines {self.pass_name}: {objection}")
