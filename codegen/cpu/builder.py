@@ -262,10 +262,12 @@ class Function:
         """Count from 0 while below `stop`. `runs` promises at least one iteration."""
         stop = self.constant("i64", stop) if isinstance(stop, int) else stop
         index, phis = self._fresh("i64", 0), [self._fresh(v.kind, v.lanes) for v in carried]
-        loop, head, done = Loop(index, list(phis)), self._label(), self._label()
+        head, done = self._label(), self._label()
         self.scopes.append(Scope(head))
+        # Hides the index from loop strength reduction, which would take most of the compile time and gain nothing.
+        loop = Loop(self.emit("i64", 0, f"freeze {index}"), list(phis))
         yield loop
-        following = self.emit("i64", 0, f"add nsw {index}, {index.like(loop.step).name}")
+        following = self.emit("i64", 0, f"add {loop.index}, {index.like(loop.step).name}")
         self.do(f"br {following < stop}, label %{head}, label %{done}")
         body = self.scopes.pop()
         before = self.scopes[-1].block

@@ -14,7 +14,7 @@ from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish, is_light
 from convplan.codegen.cpu.rows import Rows, tile_heights
 from convplan.codegen.cpu.vectors import Vectors, across_lanes, lane_count
-from convplan.codegen.index import Index, Term, assign, ceil_div, index, minimum
+from convplan.codegen.index import Index, Term, assign, ceil_div, index, maximum, minimum
 from convplan.codegen.program import Access, Contract, Range, Store
 from convplan.layouts.elements import BFLOAT16, Element
 
@@ -127,12 +127,17 @@ class _Contraction:
         body: Callable[[list[Value]], list[Value]] = partial(steps, unrolled)
         if loops and room >= 4 and math.prod(span.count.constant for span in unrolled) < 4 <= loops[-1].count.high:
             span = loops.pop()
-            fours = Range(memory.fresh(0, span.count.high // 4 - 1), span.count // 4)
-            four = Range(span.variable, index(4), span.start + fours.variable * 4)
-            rest = Range(span.variable, span.count % 4, span.start + fours.count * 4)
+            count = maximum(span.count, 0)
+            fours = Range(memory.fresh(0, count.high // 4 - 1), count // 4)
+            rest = Range(span.variable, count % 4, span.start + fours.count * 4)
+
+            def four(totals: list[Value]) -> list[Value]:
+                # One new variable for the start, so that this loop and the remainder share their pointers.
+                start = memory.fresh(span.variable.low, span.variable.high - 3, memory.value(span.start + fours.variable * 4))
+                return steps([Range(span.variable, index(4), start), *unrolled], totals)
 
             def body(totals: list[Value]) -> list[Value]:
-                totals = memory.fold([fours], totals, partial(steps, [four, *unrolled]))
+                totals = memory.fold([fours], totals, four)
                 return totals if rest.count == 0 else memory.fold([rest], totals, partial(steps, unrolled))
 
         memory.pivot, pivot = len(self.fn.scopes) - 1, memory.pivot

@@ -59,7 +59,8 @@ class Costs(NamedTuple):
 
     def step(self, atom: Atom, height: float, width: int, loads: float) -> float:
         """One multiply-accumulate into each accumulator of a tile."""
-        return max(height * width / atom.per_cycle, loads / _LOADS_PER_CYCLE, atom.latency) + 0.03 * loads
+        busiest = max(height * width / atom.per_cycle, loads / _LOADS_PER_CYCLE, 1.1 * atom.latency)
+        return busiest + 0.01 * loads + 0.05 * width  # the vectors come from further away than what is broadcast
 
     def sweep(self, atom: Atom, rows: int, height: int, width: int, shares_a: bool) -> tuple[float, float]:
         """For a column of tiles: (cycles for each step of the sum, cycles to start and finish the tiles)."""
