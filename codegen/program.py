@@ -1,4 +1,4 @@
-"""The small IR between solvers and emitters: stages of loops, maps and contractions over named buffers."""
+"""The small IR between solvers and emitters: stages of loops, maps, contractions and transforms over named buffers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.index import Index, Int, Term, index, minimum, round_up, variable
+from convplan.codegen.index import Index, Int, Term, index, minimum, product, round_up, unravel, variable
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import MAX_EXTENT
 
@@ -22,6 +22,8 @@ FIRST_IMAGE = variable("first image", MAX_EXTENT)
 IMAGES = variable("images", MAX_EXTENT + 1)
 
 Home: TypeAlias = Literal["bound", "shared", "private", "prepared"]
+When: TypeAlias = Literal["bind", "start", "round", "end"]
+Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 Rewrite: TypeAlias = Callable[[Index], Index]
 
 
@@ -193,6 +195,29 @@ class Contract:
         return [self.a, self.b, *self.store.accesses, *(self.unfinished.accesses if self.unfinished else ())]
 
 
+class Mixing(NamedTuple):
+    """For each value of `outputs`, the sum over `inputs` weighted by that row of `matrix`."""
+
+    matrix: Matrix
+    inputs: Range
+    outputs: Range
+
+
+@dataclass(frozen=True)
+class Transform:
+    """Read a small block of vectors as `element`, multiply it by a matrix along each of its axes, and store it."""
+
+    axes: Sequence[Mixing]
+    lane: Index
+    source: Access
+    store: Store
+    element: Element
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.source, *self.store.accesses]
+
+
 @dataclass(frozen=True)
 class Loop:
     ranges: Sequence[Range]
@@ -203,7 +228,7 @@ class Loop:
         return [access for statement in self.body for access in statement.accesses]
 
 
-Statement: TypeAlias = Loop | Map | Contract
+Statement: TypeAlias = Loop | Map | Contract | Transform
 
 
 @dataclass(frozen=True)
@@ -213,7 +238,14 @@ class Stage:
     name: str
     items: Int
     body: Sequence[Statement]
-    when: Literal["bind", "start", "round", "end"] = "round"
+    when: When = "round"
+
+
+def each_item(name: str, spans: Sequence[Range], body: Sequence[Statement], when: When = "round") -> Stage:
+    """A stage with one work item for each point of `spans`."""
+    counts = [span.count for span in spans]
+    point = [Range(span.variable, index(1), digit) for span, digit in zip(spans, unravel(ITEM, counts), strict=True)]
+    return Stage(name, product(counts), [Loop(point, body)], when)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from convplan.codegen.index import Index, Int, index, ravel
-from convplan.codegen.program import Access, Buffer, Home, Range
+from convplan.codegen.index import Index, Int, ceil_div, index
+from convplan.codegen.program import CACHE_LINE, Access, Buffer, Home, Range
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement, merged
 
@@ -44,8 +44,13 @@ class View:
         return math.prod(extent for extent, _ in self.axes[axis].factors)
 
 
-def packed(name: str, element: Element, home: Home, spans: Sequence[Range]) -> Access:
-    """A new scratch buffer with one element for each point of `spans`, the last one innermost."""
-    counts = [max(span.count.high, 1) for span in spans]
-    buffer = Buffer(name, element, home, math.prod(counts))
-    return Access(buffer, ravel([span.local for span in spans], counts))
+def packed(name: str, element: Element, home: Home, spans: Sequence[Range], staggered: Range | None = None) -> Access:
+    """A new scratch buffer with one element for each point of `spans`, the last one innermost.
+
+    The stride of `staggered` is an odd number of cache lines, so that its points fall in different cache sets.
+    """
+    offset, size, line = index(0), 1, CACHE_LINE // element.size
+    for span in reversed(spans):
+        size = (ceil_div(size, line) | 1) * line if span is staggered else size
+        offset, size = span.local * size + offset, size * max(span.count.high, 1)
+    return Access(Buffer(name, element, home, size), offset)

@@ -129,7 +129,8 @@ class Layer:
                 self._own_scratch = None
             for name, compiled in self._passes.items():
                 if not compiled.prepared_from.isdisjoint(checked) and compiled.prepared_from <= self._bindings.keys():
-                    compiled.call.point(compiled.addresses(self._bindings, 0))
+                    scratch = self._new_scratch()  # bound scratch may be shared with a layer that is running
+                    compiled.call.point(compiled.addresses(self._bindings, scratch.start))
                     Job(compiled.call.steps(0, at_bind=True), self._pool_threads([name]), self._flushes).run()
 
     def bound(self, role: str) -> Any:

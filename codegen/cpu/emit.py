@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from convplan.codegen.cpu.builder import Function, Module, Value
 from convplan.codegen.cpu.contract import emit_contract
 from convplan.codegen.cpu.maps import emit_map
+from convplan.codegen.cpu.transforms import emit_transform
 from convplan.codegen.cpu.vectors import Vectors
-from convplan.codegen.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Buffer, Contract, Map, Program, Stage, Statement
+from convplan.codegen.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Buffer, Contract, Map, Program, Stage, Statement, Transform
 from convplan.codegen.target import Target
 
 
@@ -48,6 +49,8 @@ def _emit_statements(memory: Vectors, statements: Sequence[Statement]) -> None:
             emit_map(memory, statement)
         elif isinstance(statement, Contract):
             emit_contract(memory, statement)
+        elif isinstance(statement, Transform):
+            emit_transform(memory, statement)
         else:
             with memory.nest(statement.ranges):
                 _emit_statements(memory, statement.body)

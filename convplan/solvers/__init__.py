@@ -5,5 +5,7 @@ from typing import Any
 from convplan.solvers.base import Solver
 from convplan.solvers.correlate import Correlate
 from convplan.solvers.gather import Gather
+from convplan.solvers.winograd_correlate import WinogradCorrelate
+from convplan.solvers.winograd_gather import WinogradGather
 
-SOLVERS: tuple[type[Solver[Any]], ...] = (Gather, Correlate)
+SOLVERS: tuple[type[Solver[Any]], ...] = (Gather, Correlate, WinogradGather, WinogradCorrelate)

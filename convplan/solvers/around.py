@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from convplan.codegen.index import Index, ceil_div, clamp, index, lookup, maximum, minimum, unravel, variable
-from convplan.codegen.program import IMAGES, ITEM, Access, Buffer, Guard, Loop, Map, Program, Range, Stage, Store, block, whole
+from convplan.codegen.program import IMAGES, ITEM, Access, Buffer, Guard, Map, Program, Range, Stage, Store, block, each_item, whole
 from convplan.codegen.views import View, packed
 from convplan.contraction import Axis, Contraction
 from convplan.epilogue import Epilogue
@@ -77,7 +77,6 @@ def bias_gradient(gradient: View, result: Buffer, accumulates: bool, threads: in
     along_pixels = gradient.axes[-1].factors[0][1] == 1 and sizes[-1] > 1
     lane, blocks = whole("lane", _BIAS_LANES), channels if along_pixels else ceil_div(channels, _BIAS_LANES)
     part, channel_block = whole("part", ceil_div(4 * threads, blocks)), whole("block", blocks)
-    item = [Range(span.variable, index(1), digit) for span, digit in zip((part, channel_block), unravel(ITEM, [part.count, blocks]), strict=True)]
     inner = [whole(f"pixel {i}", size) for i, size in enumerate(sizes)]
     pixels, channel = [span.variable for span in inner], channel_block.variable * _BIAS_LANES + lane.variable
     if along_pixels:
@@ -94,7 +93,7 @@ def bias_gradient(gradient: View, result: Buffer, accumulates: bool, threads: in
     store = Epilogue(total, accumulates).store(to, Guard(channel, channels))
     spread, summed = ([channel_block], [part, lane]) if along_pixels else ([channel_block, lane], [part])
     return [
-        Stage("sum_bias", part.count * blocks, [Loop(item, [Map([lane], source, Store(partial), total, spans)])], "end"),
+        each_item("sum_bias", [part, channel_block], [Map([lane], source, Store(partial), total, spans)], "end"),
         Stage("add_biases", 1, [Map(spread, partial, store, total, summed)], "end"),
     ]
 

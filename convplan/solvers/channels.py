@@ -61,6 +61,15 @@ class Channels:
     def vectors(self) -> int:
         return ceil_div(self.along, self.lanes)
 
+    @cached_property
+    def block(self) -> int:
+        """How many of the other tensor's channels are kept together."""
+        return min(self.others, 16)
+
+    @cached_property
+    def blocks(self) -> int:
+        return ceil_div(self.others, self.block)
+
     def tile(self, atom: Atom, height: int, width: int) -> Tile:
         return Tile(atom, height, whole("vector", width), whole("lane", self.lanes))
 

@@ -86,15 +86,14 @@ class Correlate(Solver[CorrelateKnobs]):
             paired = self._paired_axis(block, depth)
             block = tuple(round_up(size, depth) if i == paired else size for i, size in enumerate(block))
             pixel_blocks = math.prod(map(ceil_div, self.sizes, block))
-            rows = min(MAX_ROWS // fit.block, fit.blocks)
+            rows = min(MAX_ROWS // fit.channels.block, fit.channels.blocks)
             for chunk, per_item in itertools.product(
-                costs.even_sizes(fit.blocks, [min(rows, n) for n in (32, 16, 8, 4, 1)]),
+                costs.even_sizes(fit.channels.blocks, [min(rows, n) for n in (32, 16, 8, 4, 1)]),
                 costs.even_sizes(columns, [32, 16, 8, 4, 1]),
             ):
-                filter_blocks = channels.groups * ceil_div(fit.blocks, chunk) * ceil_div(columns, per_item)
-                wishes = [threads // math.gcd(threads, filter_blocks), ceil_div(4 * threads, filter_blocks)]
+                filter_blocks = channels.groups * ceil_div(fit.channels.blocks, chunk) * ceil_div(columns, per_item)
                 for parts, pack_wide, pack_narrow in itertools.product(
-                    dict.fromkeys(min(n, pixel_blocks) for n in ([1, *wishes] if threads > 1 else [1])), wides, narrows
+                    costs.part_counts(threads, filter_blocks, pixel_blocks), wides, narrows
                 ):
                     yield CorrelateKnobs(lanes, height, width, block, per_item, chunk, parts, pack_wide, pack_narrow, paired, threads)
 
@@ -117,7 +116,7 @@ class Correlate(Solver[CorrelateKnobs]):
         require_block(knobs.block, [MAX_ROWS, *(round_up(size, depth) for size in self.sizes[1:])])
         require(math.prod(knobs.block) <= 4 * MAX_ROWS, f"block has more than {4 * MAX_ROWS} points")
         require_count("columns", knobs.columns, ceil_div(fit.channels.vectors, knobs.tile_width))
-        require_count("chunk", knobs.chunk, min(fit.blocks, MAX_ROWS // fit.block))
+        require_count("chunk", knobs.chunk, min(fit.channels.blocks, MAX_ROWS // fit.channels.block))
         require_count("parts", knobs.parts, math.prod(map(ceil_div, self.sizes, knobs.block)))
         require_choice("pack_wide", knobs.pack_wide, [True] + [False] * (depth == 1 and self.problem.padding_mode == "zeros"))
         require_choice("pack_narrow", knobs.pack_narrow, [True] + [False] * (depth == 1))
@@ -130,7 +129,7 @@ class Correlate(Solver[CorrelateKnobs]):
         channels, atom, width, across = fit.channels, fit.atom, knobs.tile_width, knobs.lanes == "groups"
         pack_a, pack_b = (knobs.pack_narrow, knobs.pack_wide) if knobs.lanes == "wide" else (knobs.pack_wide, knobs.pack_narrow)
         columns, pixel_blocks = ceil_div(channels.vectors, width), math.prod(map(ceil_div, self.sizes, knobs.block))
-        column_blocks, chunks = ceil_div(columns, knobs.columns), ceil_div(fit.blocks, knobs.chunk)
+        column_blocks, chunks = ceil_div(columns, knobs.columns), ceil_div(fit.channels.blocks, knobs.chunk)
         row_taps = math.prod(axis.taps for axis in problem.axes[self._first_row_axis(knobs) :])
         rows = ceil_div(channels.others, chunks) * row_taps
         step, ends = model.sweep(atom, rows, knobs.tile_height, width, not across)
@@ -147,7 +146,7 @@ class Correlate(Solver[CorrelateKnobs]):
         a_points, b_points = (points, window) if knobs.lanes == "wide" else (window, points)
         a_view, b_view = self._operands(knobs.lanes)
         own_along = knobs.columns * width * channels.lanes
-        own_a = a_points * min(knobs.chunk * fit.block, channels.others) * (own_along if across else 1)
+        own_a = a_points * min(knobs.chunk * fit.channels.block, channels.others) * (own_along if across else 1)
         own_b = b_points * own_along
         filter_blocks = channels.groups * chunks * column_blocks
         weights = problem.filter.bytes / problem.filter.element.size * problem.total.size
@@ -181,7 +180,7 @@ class Correlate(Solver[CorrelateKnobs]):
             f"tile: {knobs.tile_height} channels{' and taps' * taps} by {knobs.tile_width} vectors of {channels.lanes} "
             f"channels, so {knobs.tile_height * knobs.tile_width} {fit.atom.name} sums stay in "
             f"{self.target.registers} registers",
-            f"work item: {min(knobs.chunk * fit.block, channels.others)} channels by {knobs.columns} columns of tiles, "
+            f"work item: {min(knobs.chunk * fit.channels.block, channels.others)} channels by {knobs.columns} columns of tiles, "
             f"summed over {'x'.join(map(str, knobs.block))} images and pixels at a time, which are reused from L2",
             f"partial filter gradients: {knobs.parts} of {size / 1024:.0f} KiB; more would balance the threads "
             "better but take longer to add",
@@ -191,7 +190,7 @@ class Correlate(Solver[CorrelateKnobs]):
     def _first_row_axis(self, knobs: CorrelateKnobs) -> int:
         """From this axis on, taps are rows of a tile. They can be if they all see the same pixels and fit the table."""
         axes, fit = self.problem.axes, self.fit(knobs.lanes, knobs.tile_width)
-        first, rows = len(axes), knobs.chunk * fit.block
+        first, rows = len(axes), knobs.chunk * fit.channels.block
         while first and knobs.lanes != "wide" and (knobs.pack_wide or not axes[first - 1].is_padded):
             if (rows := rows * axes[first - 1].taps) > MAX_ROWS:
                 break
@@ -209,8 +208,8 @@ class Correlate(Solver[CorrelateKnobs]):
 
     def _fit(self, lanes: str, width: int) -> Fit:
         problem, channels, atom, across = self.problem, self._channels(lanes), self._atom(lanes), lanes == "groups"
-        (a_view, b_view), inner = self._operands(lanes), min(16, channels.others)
-        probe = Probe(channels, width, inner)
+        a_view, b_view = self._operands(lanes)
+        probe = Probe(channels, width, channels.block)
         a = channels.other_at(a_view, probe.place, 0, *probe.origin)
         b = channels.along_at(b_view, probe.place, 0, *probe.origin)
         result = channels.filter_at(problem.filter, probe.place, *probe.origin)
@@ -225,7 +224,6 @@ class Correlate(Solver[CorrelateKnobs]):
         return Fit(
             channels,
             atom,
-            inner,
             a_penalty=pixel_penalty(a_view) + (vector_penalty(a) if across else 0) + (a_view.element != atom.a) * (0.2 if across else 1),
             b_penalty=pixel_penalty(b_view) + vector_penalty(b) + 0.15 * (b_view.element != atom.b),
             a_copy=probe.copy_kind(a, a_view, probe.lane if across else probe.inner),

@@ -107,3 +107,9 @@ def boxes(sizes: Sequence[int], wishes: Sequence[float], multiple: int = 1) -> I
         if tuple(box) not in seen:
             seen.add(tuple(box))
             yield tuple(box)
+
+
+def part_counts(threads: int, blocks: int, most: int) -> list[int]:
+    """Into how many parts to cut a sum that has only `blocks` independent results."""
+    wishes = [1, threads // math.gcd(threads, blocks), ceil_div(4 * threads, blocks)] if threads > 1 else [1]
+    return list(dict.fromkeys(min(wish, most) for wish in wishes))

@@ -25,6 +25,7 @@ from convplan.codegen.program import (
     Step,
     Store,
     block,
+    each_item,
     whole,
 )
 from convplan.codegen.views import View, packed
@@ -203,10 +204,7 @@ class _Lowering:
         outer = [group, whole("column", self.all_columns), whole("block", self.fit.blocks)]
         constant = self.problem.constant_filter
         copy, access = repack(outer, "prepared" if constant else "shared", 2)
-        digits = unravel(ITEM, [channels.groups, self.all_columns])
-        item = [Range(span.variable, index(1), digit) for span, digit in zip(outer, digits, strict=False)]
-        stage = Stage("pack_filter", channels.groups * self.all_columns, [Loop(item, [copy])], "bind" if constant else "start")
-        return [stage], [], access
+        return [each_item("pack_filter", outer[:2], [copy], "bind" if constant else "start")], [], access
 
     def _result(self) -> tuple[list[Map], Store, Store | None]:
         """The copy from the private block if there is one, and where finished and unfinished sums go."""
