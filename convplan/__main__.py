@@ -1,0 +1,3 @@
+from convplan.cli import main
+
+raise SystemExit(main())

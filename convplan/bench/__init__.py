@@ -1,0 +1,1 @@
+"""The benchmark behind `convplan bench`."""

@@ -1,0 +1,122 @@
+"""The convolution layers of published networks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+
+class Entry(NamedTuple):
+    name: str
+    geometry: str  # benchdnn notation, without the batch
+    repeats: int = 1
+    transposed: bool = False
+
+
+Entries: TypeAlias = Iterator[Entry]
+
+
+def _layer(inputs: int, outputs: int, size: int, taps: int, stride: int = 1, groups: int = 1, axis: str = "h") -> str:
+    return f"g{groups}ic{inputs}oc{outputs}i{axis}{size}k{axis}{taps}s{axis}{stride}p{axis}{taps // 2}"
+
+
+def _bottlenecks(depths: tuple[int, ...], width: int, groups: int) -> Entries:
+    yield Entry("stem", _layer(3, 64, 224, 7, 2))
+    inputs, size = 64, 56
+    for stage, blocks in enumerate(depths, 2):
+        inner, outputs, stride = width << (stage - 2), 256 << (stage - 2), 1 if stage == 2 else 2
+        yield Entry(f"stage{stage} shortcut", _layer(inputs, outputs, size, 1, stride))
+        yield Entry(f"stage{stage} first 1x1", _layer(inputs, inner, size, 1))
+        if stride > 1:
+            yield Entry(f"stage{stage} 3x3/2", _layer(inner, inner, size, 3, stride, groups))
+        inputs, size = outputs, size // stride
+        yield Entry(f"stage{stage} 3x3", _layer(inner, inner, size, 3, 1, groups), blocks - (stride > 1))
+        yield Entry(f"stage{stage} expand", _layer(inner, outputs, size, 1), blocks)
+        yield Entry(f"stage{stage} reduce", _layer(outputs, inner, size, 1), blocks - 1)
+
+
+def _vgg19() -> Entries:
+    inputs = 3
+    for stage, (outputs, layers) in enumerate([(64, 2), (128, 2), (256, 4), (512, 4), (512, 4)], 1):
+        size = 448 >> stage
+        if inputs != outputs:
+            yield Entry(f"stage{stage} first", _layer(inputs, outputs, size, 3))
+        yield Entry(f"stage{stage}", _layer(outputs, outputs, size, 3), layers - (inputs != outputs))
+        inputs = outputs
+
+
+def _mobilenet() -> Entries:
+    size = 112
+    for channels, plain in [(32, 1), (64, 0), (128, 1), (256, 1), (512, 5), (1024, 1)]:
+        if plain:
+            yield Entry(f"{channels} at {size}", _layer(channels, channels, size, 3, 1, channels), plain)
+        if 32 < channels < 1024:
+            yield Entry(f"{channels} at {size}/2", _layer(channels, channels, size, 3, 2, channels))
+            size //= 2
+
+
+def _unet3d() -> Entries:
+    inputs, size = 1, 64
+    for level, outputs in enumerate((32, 64, 128, 256), 1):
+        stride = 1 if level == 1 else 2
+        yield Entry(f"level{level} in", _layer(inputs, outputs, size, 3, stride, axis="d"))
+        inputs, size = outputs, size // stride
+        yield Entry(f"level{level}", _layer(outputs, outputs, size, 3, axis="d"))
+
+
+def _decoders() -> Entries:
+    for i, outputs in enumerate((512, 256, 128, 3)):
+        yield Entry(f"dcgan {i + 1}", f"ic{1024 >> i}oc{outputs}ih{4 << i}kh4sh2ph1", transposed=True)
+    for i in (1, 3):
+        yield Entry(f"unet {i + 1}", f"ic{1024 >> i}oc{512 >> i}ih{16 << i}kh2sh2", transposed=True)
+    frames = 32
+    for i, stride in enumerate((8, 8, 2, 2)):
+        shape = f"ic{512 >> i}oc{256 >> i}iw{frames}kw{2 * stride}sw{stride}pw{stride // 2}"
+        yield Entry(f"hifi-gan {i + 1}", shape, transposed=True)
+        frames *= stride
+
+
+def _wavenet() -> Entries:
+    for dilation in (1, 8, 64, 512):
+        yield Entry(f"dilation {dilation}", f"ic32oc64iw16000kw2dw{dilation - 1}")
+    yield Entry("residual", "ic32oc32iw16000kw1", 4)
+    yield Entry("skip", "ic32oc256iw16000kw1", 4)
+    yield Entry("head", "ic256oc256iw16000kw1")
+
+
+def _assorted() -> Entries:
+    yield Entry("vit patches", "ic3oc768ih224kh16sh16")
+    yield Entry("convnext stem", "ic3oc96ih224kh4sh4")
+    yield Entry("convnext 7x7", _layer(192, 192, 28, 7, groups=192))
+    yield Entry("replknet 31x31", _layer(128, 128, 56, 31, groups=128))
+    yield Entry("resnext-50 32x4d", _layer(128, 128, 56, 3, groups=32))
+    yield Entry("x3d depthwise", "g108ic108oc108id16kd3pd1ih28kh3ph1")
+    yield Entry("inception 1x7", "ic160oc160ih17kh1iw17kw7pw3")
+    yield Entry("inception 5x5", _layer(48, 64, 35, 5))
+    yield Entry("deeplab dilated", "ic512oc512ih33kh3dh1ph2")
+    yield Entry("diffusion u-net", _layer(320, 320, 64, 3))
+    yield Entry("diffusion head", _layer(128, 3, 256, 3))
+    yield Entry("whisper 1", _layer(80, 384, 3000, 3, axis="w"))
+    yield Entry("whisper 2", _layer(384, 384, 3000, 3, 2, axis="w"))
+    yield Entry("hifi-gan 7 taps", "ic128oc128iw2048kw7dw2pw9")
+    yield Entry("conformer", _layer(512, 512, 500, 31, groups=512, axis="w"))
+
+
+class Suite(NamedTuple):
+    about: str
+    batch: int
+    entries: Callable[[], Entries]
+
+
+SUITES = {
+    "resnet50": Suite("ResNet-50 v1.5", 16, lambda: _bottlenecks((3, 4, 6, 3), 64, 1)),
+    "vgg19": Suite("VGG-19", 2, _vgg19),
+    "resnext101": Suite(
+        "the grouped layers of ResNeXt-101 32x16d", 4, lambda: (e for e in _bottlenecks((3, 4, 23, 3), 512, 32) if "3x3" in e.name)
+    ),
+    "mobilenet": Suite("the depthwise layers of MobileNet v1", 16, _mobilenet),
+    "unet3d": Suite("a 3-D U-Net encoder", 1, _unet3d),
+    "decoders": Suite("transposed layers of DCGAN, U-Net and HiFi-GAN", 4, _decoders),
+    "wavenet": Suite("WaveNet on a second of audio", 2, _wavenet),
+    "assorted": Suite("stems, heads and large or odd kernels from vision, diffusion and audio", 2, _assorted),
+}

@@ -1,0 +1,120 @@
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from harness import run, small_integers
+from reference import expected
+
+import convplan
+from convplan import ConvDescriptor
+from convplan.codegen.cpu.pool import MAX_THREADS, cgroup_quota
+
+DESC = ConvDescriptor((4, 48, 20, 20), (48, 48, 3, 3), padding=1, bias=True)
+
+
+def ready(pass_name, **options):
+    layer, data = convplan.create_layer(DESC, passes=pass_name, algorithm="direct", **options), small_integers(DESC, pass_name)
+    layer.bind(**{role: layer.tensor(role, values) for role, values in data.items()})
+    return layer, expected(DESC, pass_name, data)
+
+
+@pytest.mark.parametrize("pass_name, role", [("fwd", "output"), ("bwd", "grad_input"), ("upd", "grad_filter")])
+def test_every_caller_returns_to_a_complete_result(pass_name, role):
+    layer, want = ready(pass_name, threads=3)
+
+    def call(thread):
+        layer.execute(pass_name, thread=thread)
+        return layer.bound(role).numpy()
+
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(10):
+            layer.bound(role).copy_from(np.full(want[role].shape, np.nan))
+            for seen in list(pool.map(call, range(3))):
+                np.testing.assert_array_equal(seen, want[role])
+
+
+def test_callers_that_run_ahead_do_each_pass_once():
+    desc = ConvDescriptor((2, 16, 30, 30), (16, 16, 1, 1), accumulate=True)
+    layer = convplan.create_layer(desc, passes="fwd", threads=3)
+    ones = {role: layer.tensor(role, np.ones(shape)) for role, shape in (("input", desc.input_shape), ("filter", desc.filter_shape))}
+    layer.bind(**ones, output=layer.tensor("output"))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda thread: [layer.execute("fwd", thread=thread) for _ in range(200)], range(3)))
+    assert set(layer.bound("output").numpy().ravel()) == {16 * 200}
+    with pytest.raises(convplan.DescriptorError, match="thread has 3"):
+        layer.execute("fwd", thread=3)
+
+
+def test_python_threads_share_the_pool_and_a_layer():
+    layers = [ready("fwd", threads=threads) for threads in (2, 5)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: [layers[i % 2][0].execute("fwd") for _ in range(20)], range(4)))
+    for layer, want in layers:
+        np.testing.assert_array_equal(layer.bound("output").numpy(), want["output"])
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+def test_a_plan_gives_the_same_bits_on_any_number_of_threads(algorithm):
+    rng = np.random.default_rng(0)
+    data = {role: rng.standard_normal(values.shape, "f") for role, values in small_integers(DESC, "upd").items()}
+    plan = convplan.create_layer(DESC, passes="upd", threads=4, algorithm=algorithm).plan
+    results = [run(convplan.create_layer(DESC, passes="upd", threads=n, plan=plan), "upd", data) for n in (1, 4, 4, 7)]
+    assert len({each["grad_filter"].tobytes() + each["grad_bias"].tobytes() for each in results}) == 1
+
+
+def in_new_process(body):
+    start = """
+        import os, time, numpy, convplan
+        layer = convplan.create_layer(convplan.ConvDescriptor((4, 32, 30, 30), (32, 32, 1, 1)), passes="fwd", threads=3)
+        y = layer.tensor("output")
+        layer.bind(input=layer.tensor("input", numpy.ones(y.shape)), filter=layer.tensor("filter", numpy.ones((32, 32, 1, 1))), output=y)
+        layer.execute("fwd")
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(start) + textwrap.dedent(body)], check=True, timeout=120)
+
+
+def test_idle_workers_sleep():
+    in_new_process("""
+        time.sleep(0.5)
+        before = time.process_time()
+        time.sleep(0.5)
+        assert time.process_time() - before < 0.05
+    """)
+
+
+def test_a_forked_child_starts_its_own_workers():
+    in_new_process("""
+        if os.fork() == 0:
+            y.data[...] = 0
+            layer.execute("fwd")
+            os._exit(0 if (y.numpy() == 32).all() else 1)
+        assert os.wait()[1] == 0
+    """)
+
+
+def test_the_default_follows_affinity():
+    in_new_process("""
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+            assert convplan.create_layer(layer.descriptor, passes="fwd").threads == 1
+    """)
+
+
+@pytest.mark.parametrize(
+    "groups, files, cores",
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("3:memory:/m\n2:cpu,cpuacct:/gone", {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"}, 4),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, MAX_THREADS),
+        ("", {}, MAX_THREADS),
+    ],
+)
+def test_cgroup_quota(tmp_path, groups, files, cores):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cgroup_quota(tmp_path) == cores

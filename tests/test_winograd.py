@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from geometries import descriptors, geometries
+from harness import relative_error, some_plan
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import convplan
+from convplan import ConvDescriptor
+from convplan.solvers.toom_cook import MAX_PRODUCTS, filtering
+
+PASSES = ("fwd", "bwd", "upd")
+SHAPES = geometries(taps=(3, 3, 2, 1, 4, 5, 7), strides=(1, 1, 1, 2, 3), ranks=(1, 2, 2, 2, 3))
+
+
+@pytest.mark.parametrize("outputs, taps", [(m, r) for r in range(2, MAX_PRODUCTS) for m in range(2, MAX_PRODUCTS + 2 - r)])
+def test_matrices_describe_a_convolution(outputs, taps):
+    a, g, b = map(np.array, filtering(outputs, taps)[:3])
+    i, t, j = np.indices((outputs, taps, outputs + taps - 1))
+    np.testing.assert_allclose(np.einsum("pi,pt,pj->itj", a, g, b), i + t == j, atol=1e-12)
+
+
+@pytest.mark.parametrize("pass_name", PASSES)
+@settings(max_examples=50)
+@given(descriptors(shapes=SHAPES), st.integers(0, 999))
+def test_any_valid_plan(pass_name, desc, seed):
+    try:
+        plan = some_plan(desc, pass_name, np.random.default_rng(seed), algorithm="winograd")
+    except convplan.UnsupportedError:
+        assume(False)
+    assert relative_error(desc, pass_name, plan=plan, constant_filter=seed % 3 == 0) < 1e-5
+
+
+@pytest.mark.parametrize("pass_name", PASSES)
+@pytest.mark.parametrize("text", ["mb2ic256ih24oc32kh3ph1", "mb1ic64id12oc16kd3pd1", "mb2ic64ih16oc16kh5ph2"])
+def test_accuracy_on_non_negative_activations(pass_name, text):
+    desc, role = ConvDescriptor.parse(text), "grad_output" if pass_name == "bwd" else "input"
+    shape = desc.output_shape if pass_name == "bwd" else desc.input_shape
+    after_relu = np.maximum(np.random.default_rng(1).standard_normal(shape, "f") + 1, 0)
+    assert relative_error(desc, pass_name, {role: after_relu}, algorithm="winograd") < 1e-5
+
+
+@pytest.mark.parametrize("pass_name", PASSES)
+@pytest.mark.parametrize("dtype, bound", [("float64", 5e-14), ("float16", 0.6 * 2**-11), ("bfloat16", 0.6 * 2**-8)])
+def test_other_floats(pass_name, dtype, bound):
+    desc = ConvDescriptor.parse("mb2ic40ih18oc24kh3ph1", dtype=dtype, bias=True)
+    assert relative_error(desc, pass_name, algorithm="winograd") < bound
+
+
+@pytest.mark.parametrize("layout", ["auto", "channels_first", "channels_last"])
+def test_epilogue_runs_in_the_output_transform(layout):
+    fused = {"bias": True, "scaled": True, "accumulate": True, "post_ops": ["add", "sigmoid"], "stats": "max"}
+    desc = ConvDescriptor.parse("mb2ic8ih13oc21kh3ph1", output_layout=layout, output_halo=1, **fused)
+    assert relative_error(desc, "fwd", algorithm="winograd") < 1e-5
+
+
+@pytest.mark.parametrize("pass_name", PASSES)
+def test_auto_takes_it_where_it_pays(pass_name):
+    def solver(text):
+        return convplan.create_layer(ConvDescriptor.parse(text), passes=pass_name).plan.knobs(pass_name)["solver"]
+
+    assert solver("mb8ic128ih28oc128kh3ph1").startswith("winograd")
+    assert not solver("g128mb8ic128ih28oc128kh3ph1").startswith("winograd")
+
+
+@pytest.mark.parametrize(
+    "text, keywords, reason",
+    [("ic8ih8oc8kh1", {}, "share an input"), ("ic8ih8oc8kh3", {"dtype": "int8"}, "exact"), ("ic8iw40oc8kw11", {}, "too many taps")],
+)
+def test_a_refusal_says_why(text, keywords, reason):
+    with pytest.raises(convplan.UnsupportedError, match=f"{reason}.*algorithm='auto'"):
+        convplan.create_layer(ConvDescriptor.parse(text, **keywords), algorithm="winograd")
