@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convplan.codegen.target import Target
 from convplan.layouts.elements import BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, Element
@@ -23,6 +23,11 @@ class Atom:
     accumulates: bool = True  # False: a separate addition follows, through one more register
     per_cycle: float = 2
     latency: int = 4
+    folds: bool = False  # one lane: the `depth` products have a lane each until the sum is over
+
+    def folded(self, target: Target) -> Atom:
+        """This plain multiply-add as a dot product of whole vectors, for results too narrow to fill one."""
+        return replace(self, name=f"{self.name} across lanes", depth=target.vector_bytes // self.total.size, folds=True)
 
 
 # Best first.

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.index import Index, Int, Term, index, minimum, product, round_up, unravel, variable
+from convplan.codegen.index import Index, Int, Term, assign, index, minimum, product, round_up, unravel, variable
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import MAX_EXTENT
 
@@ -92,6 +92,11 @@ class Access(NamedTuple):
     def guarded(self, *guards: Guard) -> Access:
         return self._replace(guards=self.guards + doubtful(guards))
 
+    def is_compact(self, lane: Index) -> bool:
+        """Whether the lanes lie so close, and always alike, that a few whole vectors and a shuffle read them."""
+        first, last = (self.offset.substitute(assign([(lane, end)])) for end in (0, lane.high))
+        return not (last - first).terms and 0 <= (last - first).constant < 4 * (lane.high + 1)
+
     def rewrite(self, rewrite: Rewrite) -> Access:
         return Access(self.buffer, rewrite(self.offset), _rewrite_guards(self.guards, rewrite))
 
@@ -119,6 +124,7 @@ class Store(NamedTuple):
     to: Access
     steps: tuple[Step, ...] = ()
     live: tuple[Guard, ...] = ()
+    streams: bool = False  # bypass the caches where alignment allows
 
     def after(self, *steps: Step) -> Store:
         return self._replace(steps=steps + self.steps)
@@ -128,7 +134,7 @@ class Store(NamedTuple):
             step._replace(operand=step.operand and change(step.operand), zero_point=step.zero_point and change(step.zero_point))
             for step in self.steps
         )
-        return Store(change(self.to), tuple(steps), self.live)
+        return self._replace(to=change(self.to), steps=tuple(steps))
 
     def rewrite(self, rewrite: Rewrite) -> Store:
         changed = self.with_accesses(lambda access: access.rewrite(rewrite))
@@ -175,8 +181,7 @@ class Contract:
     """For every row, column, vector and lane: store the sum of `a * b` over `sums`. A batch-reduce GEMM.
 
     The points of `rows` are taken as one flat list and cut into tiles. An operand that does not depend on the lane is
-    broadcast. For an atom of depth d, `a` and `b` name the first of d neighbouring elements. If the destination does not
-    depend on the lane, the lanes are summed too.
+    broadcast. For an atom of depth d, `a` and `b` name the first of d neighbouring elements.
     """
 
     tile: Tile
@@ -188,7 +193,6 @@ class Contract:
     store: Store
     unfinished: Store | None = None  # takes the place of `store` while `remaining` is above zero
     remaining: Index = field(default=index(0))
-    rows_outside: bool = False
 
     @property
     def accesses(self) -> list[Access]:

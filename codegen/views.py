@@ -44,13 +44,13 @@ class View:
         return math.prod(extent for extent, _ in self.axes[axis].factors)
 
 
-def packed(name: str, element: Element, home: Home, spans: Sequence[Range], staggered: Range | None = None) -> Access:
+def packed(name: str, element: Element, home: Home, spans: Sequence[Range], *staggered: Range) -> Access:
     """A new scratch buffer with one element for each point of `spans`, the last one innermost.
 
-    The stride of `staggered` is an odd number of cache lines, so that its points fall in different cache sets.
+    The stride of each of `staggered` is an odd number of cache lines, so that its points fall in different cache sets.
     """
     offset, size, line = index(0), 1, CACHE_LINE // element.size
     for span in reversed(spans):
-        size = (ceil_div(size, line) | 1) * line if span is staggered else size
+        size = (ceil_div(size, line) | 1) * line if span in staggered and span.count.high > 1 else size
         offset, size = span.local * size + offset, size * max(span.count.high, 1)
     return Access(Buffer(name, element, home, size), offset)

@@ -44,7 +44,7 @@ class Addresses:
             yield Loop(self.value(0), list(carried))
             return
         start = self.value(span.start)
-        with self.fn.loop(self.value(span.count), carried, runs=span.count.low > 0) as loop:
+        with self.fn.loop(self.value(span.count), carried, span.count.low > 0, span.count.high) as loop:
             self.bind(span.variable, loop.index if span.start == 0 else loop.index + start)
             yield loop
 

@@ -258,8 +258,11 @@ class Function:
         self.scopes += inner
 
     @contextmanager
-    def loop(self, stop: Value | int, carried: Sequence[Value] = (), runs: bool = False) -> Iterator[Loop]:
-        """Count from 0 while below `stop`. `runs` promises at least one iteration."""
+    def loop(self, stop: Value | int, carried: Sequence[Value] = (), runs: bool = False, usual: int = 4) -> Iterator[Loop]:
+        """Count from 0 while below `stop`. `runs` promises at least one iteration.
+
+        `usual` is about how many there are. Without it LLVM would give registers to the deepest loop, not the busiest.
+        """
         stop = self.constant("i64", stop) if isinstance(stop, int) else stop
         index, phis = self._fresh("i64", 0), [self._fresh(v.kind, v.lanes) for v in carried]
         head, done = self._label(), self._label()
@@ -267,11 +270,12 @@ class Function:
         # Hides the index from loop strength reduction, which would take most of the compile time and gain nothing.
         loop = Loop(self.emit("i64", 0, f"freeze {index}"), list(phis))
         yield loop
+        weights = f'!{{!"branch_weights", i32 {min(max(usual, 2), 64) - 1}, i32 1}}'
         following = self.emit("i64", 0, f"add {loop.index}, {index.like(loop.step).name}")
-        self.do(f"br {following < stop}, label %{head}, label %{done}")
+        self.do(f"br {following < stop}, label %{head}, label %{done}, !prof {weights}")
         body = self.scopes.pop()
         before = self.scopes[-1].block
-        self.do(f"br label %{head}" if runs else f"br {stop > 0}, label %{head}, label %{done}")
+        self.do(f"br label %{head}" if runs else f"br {stop > 0}, label %{head}, label %{done}, !prof {weights}")
         self._begin(head)
         for phi, first, last in zip([index, *phis], [index.constant(0), *carried], [following, *loop.values], strict=True):
             self.do(f"{phi.name} = phi {phi.type} [{first.name}, %{before}], [{last.name}, %{body.block}]")

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from convplan.codegen.atoms import Atom, is_available
 from convplan.codegen.casts import storage_kind
@@ -44,22 +44,22 @@ class _Contraction:
         )
         self.atom, self.lane = op.tile.atom, op.tile.lane.variable
         self.width, self.kind = op.tile.vector.count.constant, storage_kind(self.atom.total)
-        self.vector_bytes = lane_count(self.lane) * self.atom.total.size
+        self.lanes = self.atom.depth if self.atom.folds else lane_count(self.lane)  # of an accumulator
+        self.vector_bytes = self.lanes * self.atom.total.size
         short = math.prod(span.count.high for span in op.sums) <= _SHORT_SUM
         self.unrolls_epilogue = short and not op.unfinished and is_light(op.store, self.lane)
 
     def emit(self) -> None:
         op, memory = self.op, self.memory
         count = self.rows.fill()
-        with memory.nest([] if op.rows_outside else [op.columns]):
-            with self.fn.loop(memory.value(count), runs=count.low > 0) as tiles:
+        with memory.over(op.columns):
+            with self.fn.loop(memory.value(count), runs=count.low > 0, usual=count.high // op.tile.height) as tiles:
                 first = memory.fresh(0, count.high - 1, tiles.index)
                 # Equal tiles of nearly full height beat full ones and a short one that waits on its own sums.
                 balanced = tuple(ceil_div(n, ceil_div(n, op.tile.height) or 1) for n in range(op.tile.height**2 + 1))
                 left = memory.value(minimum(count - first, len(balanced) - 1))
                 tiles.step = self.fn.table(balanced).at(left, "i64").load("i64")
-                with memory.nest([op.columns] if op.rows_outside else []):
-                    self._tile(first, tiles.step, count)
+                self._tile(first, tiles.step, count)
 
     def _tile(self, first: Index, rows: Value, count: Index) -> None:
         heights = tile_heights(self.op.tile.height, count)
@@ -87,7 +87,7 @@ class _Contraction:
             with self.fn.loop(waiting) as loop:
                 place = first + self.memory.fresh(0, heights[0][0] - 1, loop.index)
                 row = spill.at(loop.index * (self.width * self.vector_bytes))
-                totals = [row.at(j * self.vector_bytes).load(self.kind, lane_count(self.lane)) for j in range(self.width)]
+                totals = [row.at(j * self.vector_bytes).load(self.kind, self.lanes) for j in range(self.width)]
                 self._finish(store, self.rows.at(place), totals)
 
         (waiting,) = choose(heights)
@@ -100,10 +100,8 @@ class _Contraction:
     def _finish(self, store: Store, row: Mapping[Term, Index], totals: Sequence[Value]) -> None:
         store = store.where(row)
         for j, total in enumerate(totals):
-            lane = self.lane
-            if lane.terms and not store.to.offset.uses(lane) and not any(g.position.uses(lane) for g in store.to.guards):
-                total, lane = across_lanes(total, Value.__add__), index(0)
-            finish(self.memory, store.where(assign([(self.op.tile.vector.variable, j)])), lane, total, self.atom.total)
+            total = across_lanes(total, Value.__add__) if self.atom.folds else total
+            finish(self.memory, store.where(assign([(self.op.tile.vector.variable, j)])), self.lane, total, self.atom.total)
 
     def _sums(self, places: Sequence[Index], budget: int) -> list[Value]:
         op, memory = self.op, self.memory
@@ -111,52 +109,55 @@ class _Contraction:
         cells = [{**row, **assign([(op.tile.vector.variable, j)])} for row in rows for j in range(self.width)]
         pairs = [(op.a.where(cell), op.b.where(cell)) for cell in cells]
         loops, unrolled = list(op.sums), list[Range]()
-        room = max(budget // len(pairs), 1)
-        while loops and not loops[-1].count.terms and loops[-1].count.constant <= room:
+        room, slides = max(budget // len(pairs), 1), False
+        while loops and not slides:
+            span, done = loops[-1], math.prod(span.count.constant for span in unrolled)
+            if slides := _slides(pairs, span):
+                # Each element of `a` then serves several steps, whose vectors of `b` all need registers.
+                room = min(room, (memory.target.registers - len(pairs) - 1) // self.width) if done == 1 else 1
+            if span.count.terms or span.count.constant > room:
+                break
             unrolled.insert(0, loops.pop())
-            room //= max(unrolled[0].count.constant, 1)
+            room //= max(span.count.constant, 1)
 
         def steps(spans: Sequence[Range], totals: list[Value]) -> list[Value]:
+            products = []
             for point in itertools.product(*(range(span.count.constant) for span in spans)):
                 values: dict[Term, Index] = {}
                 for span, i in zip(spans, point, strict=True):
                     values |= assign([(span.variable, span.start.substitute(values) + i)])
-                totals = self._step(pairs, values, totals)
-            return totals
+                here = {access: access.where(values) for access in {access for pair in pairs for access in pair}}
+                products += [(cell, here[a], here[b]) for cell, (a, b) in enumerate(pairs)]
+            return self._accumulate(sorted(products, key=lambda p: p[1].offset.constant) if slides else products, totals)
 
         body: Callable[[list[Value]], list[Value]] = partial(steps, unrolled)
-        if loops and room >= 4 and math.prod(span.count.constant for span in unrolled) < 4 <= loops[-1].count.high:
+        factor = min(room, 4)
+        if loops and math.prod(span.count.constant for span in unrolled) < 4 and 1 < factor <= loops[-1].count.high:
             span = loops.pop()
             count = maximum(span.count, 0)
-            fours = Range(memory.fresh(0, count.high // 4 - 1), count // 4)
-            rest = Range(span.variable, count % 4, span.start + fours.count * 4)
+            runs = Range(memory.fresh(0, count.high // factor - 1), count // factor)
+            rest = Range(span.variable, count % factor, span.start + runs.count * factor)
 
-            def four(totals: list[Value]) -> list[Value]:
+            def run(totals: list[Value]) -> list[Value]:
                 # One new variable for the start, so that this loop and the remainder share their pointers.
-                start = memory.fresh(span.variable.low, span.variable.high - 3, memory.value(span.start + fours.variable * 4))
-                return steps([Range(span.variable, index(4), start), *unrolled], totals)
+                start = memory.value(span.start + runs.variable * factor)
+                name = memory.fresh(span.variable.low, span.variable.high - factor + 1, start)
+                return steps([Range(span.variable, index(factor), name), *unrolled], totals)
 
             def body(totals: list[Value]) -> list[Value]:
-                totals = memory.fold([fours], totals, four)
+                totals = memory.fold([runs], totals, run)
                 return totals if rest.count == 0 else memory.fold([rest], totals, partial(steps, unrolled))
 
         memory.pivot, pivot = len(self.fn.scopes) - 1, memory.pivot
-        totals = memory.fold(loops, [self.fn.constant(self.kind, 0, lane_count(self.lane))] * len(pairs), body)
+        totals = memory.fold(loops, [self.fn.constant(self.kind, 0, self.lanes)] * len(pairs), body)
         memory.pivot = pivot
         return totals
 
-    def _step(self, pairs: Sequence[tuple[Access, Access]], point: Mapping[Term, Index], totals: list[Value]) -> list[Value]:
-        loaded: dict[Access, Value] = {}
-
-        def operand(access: Access, element: Element) -> Value:
-            if access not in loaded:
-                loaded[access] = self._operand(access.where(point), element)
-            return loaded[access]
-
-        return [
-            _multiply_add(self.memory, self.atom, total, operand(a, self.atom.a), operand(b, self.atom.b))
-            for total, (a, b) in zip(totals, pairs, strict=True)
-        ]
+    def _accumulate(self, products: Sequence[tuple[int, Access, Access]], totals: list[Value]) -> list[Value]:
+        operand, totals = cache(self._operand), list(totals)
+        for cell, a, b in products:
+            totals[cell] = _multiply_add(self.memory, self.atom, totals[cell], operand(a, self.atom.a), operand(b, self.atom.b))
+        return totals
 
     def _operand(self, access: Access, element: Element) -> Value:
         memory, depth, lanes, stored = self.memory, self.atom.depth, lane_count(self.lane), access.buffer.element
@@ -164,15 +165,22 @@ class _Contraction:
             return memory.read(access, self.lane, element)
         assert not access.guards and access.offset.stride(self.lane) in (0, depth)
         pointer, kind = memory.pointer(access.where(assign([(self.lane, 0)]))), storage_kind(stored)
-        if access.offset.uses(self.lane):
+        if access.offset.uses(self.lane) or self.atom.folds:
             return memory.cast(pointer.load(kind, lanes * depth), stored, element)
         word = pointer.load(f"i{8 * depth * stored.size}")
         return memory.cast(word.splat(lanes).bitcast(kind, lanes * depth), stored, element)
 
 
+def _slides(pairs: Sequence[tuple[Access, Access]], span: Range) -> bool:
+    """Whether a step along `span` makes one row read what another row read before, as neighbouring taps do."""
+    stride, offsets = pairs[0][0].offset.stride(span.variable), {a.offset for a, _ in pairs}
+    steps = range(1, min(span.count.high, 5)) if stride else ()
+    return any(offset + (stride or 0) * step in offsets for offset in offsets for step in steps)
+
+
 def _multiply_add(memory: Vectors, atom: Atom, total: Value, a: Value, b: Value) -> Value:
-    if atom.depth == 1:
-        return a.fma(b, total)
+    if atom.depth == 1 or atom.folds:
+        return _in_order(memory, a.fma(b, total))
     if not atom.intrinsic:
         for i in range(atom.depth):
             picks = range(i, a.lanes, atom.depth)
@@ -187,4 +195,12 @@ def _multiply_add(memory: Vectors, atom: Atom, total: Value, a: Value, b: Value)
     operands = [full(v.bitcast("bf16") if atom.a == BFLOAT16 else v, lanes * atom.depth) for v in (a, b)]
     addend = [full(total, lanes)] if atom.accumulates else []
     result = full(memory.fn.call("llvm." + atom.intrinsic, total.kind, lanes, *addend, *operands), total.lanes)
-    return result if atom.accumulates else total + result
+    return result if atom.accumulates else _in_order(memory, total + result)
+
+
+def _in_order(memory: Vectors, total: Value) -> Value:
+    """Emits nothing, but keeps LLVM from regrouping or reordering the sums, which would spill the tile."""
+    if not (memory.target.is_x86 or memory.target.is_arm) or total.lanes < 4:
+        return total
+    register = "v" if memory.target.is_x86 else "w"
+    return memory.fn.emit(total.kind, total.lanes, f'call {total.type} asm sideeffect "", "={register},0"({total})')

@@ -26,7 +26,7 @@ def is_light(store: Store, *lanes: Index) -> bool:
 def finish(memory: Vectors, store: Store, lane: Index, value: Value, element: Element) -> None:
     uniform = split_guards(store.to.guards, lane)[0]
     with memory.fn.when(memory.holds(uniform)) if uniform else nullcontext():
-        memory.store(store.to, lane, rounded(memory, store, lane, value, element))
+        memory.store(store.to, lane, rounded(memory, store, lane, value, element), store.streams)
 
 
 def rounded(memory: Vectors, store: Store, lane: Index, value: Value, element: Element) -> Value:

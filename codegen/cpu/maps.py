@@ -40,7 +40,7 @@ def emit_map(memory: Vectors, op: Map) -> None:
     # Lanes that are read together must share the bounds of their sums.
     readable = [s for s in spans if not any(e.uses(s.variable) for r in op.sums for e in (r.start, r.count))]
     reading = None
-    if op.source and not (writing and _is_compact(_apply_to(op.source, writing), writing.lane)):
+    if op.source and not (writing and _apply_to(op.source, writing).is_compact(writing.lane)):
         others = [span for span in readable if not writing or span is not writing.span]
         strides = (1, 2, 4) if writing else (1,)
         reading = _contiguous(memory, op.source, others, lane_count(writing.lane) if writing else most, strides)
@@ -97,11 +97,6 @@ def _interleaved(memory: Vectors, op: Map, most: int) -> tuple[Range | None, _Sp
         if split and not _apply(op, split).store.to.guards:
             return group, split
     return None, None
-
-
-def _is_compact(access: Access, lane: Index) -> bool:
-    first, last = (access.offset.substitute(assign([(lane, end)])) for end in (0, lane.high))
-    return not (last - first).terms and 0 <= (last - first).constant < 4 * lane_count(lane)
 
 
 def _apply_to(access: Access, split: _Split) -> Access:

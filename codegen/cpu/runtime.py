@@ -56,6 +56,8 @@ def _emit_work(fn: Function, target: Target) -> None:
                 taking.step = (item >= stop).to("i64", signed=False)
             turns.values = taking.values
         finished = counters.at(threads * COUNTER_WORDS, "i64")
+        if target.is_x86:
+            fn.call("llvm.x86.sse.sfence", "void", 0)  # streaming stores are not otherwise ordered
         _add(finished, turns.values[0])
         _spin(fn, target, lambda: _peek(finished) >= items)
     _set_float_mode(fn, target, own_mode)

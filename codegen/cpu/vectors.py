@@ -13,7 +13,6 @@ from convplan.codegen.program import Access, Guard, doubtful
 from convplan.layouts.elements import Element
 
 _ZEROS = (0,) * 64  # what a load reads where its guard fails; as long as the widest vector
-_MAX_SPREAD = 4  # lanes spread over more vectors than this are cheaper to load one by one
 
 
 def lane_count(lane: Index) -> int:
@@ -74,7 +73,7 @@ class Vectors(Addresses):
             return some()[0]
         return self.fn.either(self.holds(ends), lambda: [self._load_all(access._replace(guards=uniform), lane)], some)[0]
 
-    def store(self, access: Access, lane: Index, value: Value) -> None:
+    def store(self, access: Access, lane: Index, value: Value, streams: bool = False) -> None:
         """Store every lane that its guards allow. The caller has tested the guards that all lanes share."""
         varying = split_guards(access.guards, lane)[1]
         ends = at_ends(varying, lane)
@@ -90,6 +89,11 @@ class Vectors(Addresses):
             self._scatter(access._replace(guards=varying), lane, value)
         elif varying:  # a masked store is many times slower than a plain one on AMD's AVX2
             self.fn.either(self.holds(ends or ()), lambda: self._first(access, lane).store(value), some)
+        elif streams and (size := value.lanes * access.buffer.element.size) >= 16:
+            pointer = self._first(access, lane)
+            aligned = (self.fn.emit("i64", 0, f"ptrtoint {pointer} to i64") & (size - 1)).eq(0)
+            past_caches = f"store {value}, {pointer}, align {size}, !nontemporal !{{i32 1}}"
+            self.fn.either(aligned, lambda: self.fn.do(past_caches), lambda: pointer.store(value))
         else:
             self._first(access, lane).store(value)
 
@@ -134,7 +138,7 @@ class Vectors(Addresses):
             return self._or_zeros(first).load(kind, lanes)
         gaps = [access.offset.substitute(assign([(lane, i)])) - first.offset for i in range(lanes)]
         span = max(gap.constant for gap in gaps) + 1
-        if any(gap.terms or gap.constant < 0 for gap in gaps) or span > _MAX_SPREAD * lanes:
+        if not access.is_compact(lane) or any(gap.terms or not 0 <= gap.constant <= gaps[-1].constant for gap in gaps):
             return self._gather(access, lane)
         # Cover the span with whole vectors, the last ones overlapping, so that nothing outside it is read.
         width, pointer = min(lanes, 1 << (span.bit_length() - 1)), self._or_zeros(first)

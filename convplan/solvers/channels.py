@@ -36,6 +36,7 @@ class Channels:
     target: Target
     along_narrow: bool
     across_groups: bool
+    one_lane: bool = False  # for an atom that fills its vectors from the sum
 
     @cached_property
     def per_group(self) -> int:
@@ -55,7 +56,7 @@ class Channels:
 
     @cached_property
     def lanes(self) -> int:
-        return default_block(self.along, self.target.vector_bytes // self.problem.total.size)
+        return 1 if self.one_lane else default_block(self.along, self.target.vector_bytes // self.problem.total.size)
 
     @cached_property
     def vectors(self) -> int:
@@ -123,7 +124,7 @@ class Probe:
     def copy_kind(self, access: Access, view: View, lane: Index | None = None) -> str:
         """How a Map moves vectors between `access`, which is into `view`, and a packed buffer."""
         lane = self.lane if lane is None else lane
-        if not lane.terms or access.offset.stride(lane) in (0, 1, 2, 4):
+        if access.is_compact(lane):
             return "straight"
         long_runs = any(axis.factors[-1][1] == 1 and axis.factors[-1][0] >= 4 for axis in view.axes)
         return "transposed" if long_runs and access.offset.stride(lane) is not None else "scattered"

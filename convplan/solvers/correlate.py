@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from convplan.codegen.atoms import Atom
@@ -95,7 +96,14 @@ class Correlate(Solver[CorrelateKnobs]):
                 for parts, pack_wide, pack_narrow in itertools.product(
                     costs.part_counts(threads, filter_blocks, pixel_blocks), wides, narrows
                 ):
-                    yield CorrelateKnobs(lanes, height, width, block, per_item, chunk, parts, pack_wide, pack_narrow, paired, threads)
+                    knobs = CorrelateKnobs(lanes, height, width, block, per_item, chunk, parts, pack_wide, pack_narrow, False, paired, threads)
+                    yield knobs
+                    if self.padded and channels.others < 2 * height and self._can_cut_pixels(knobs):
+                        yield replace(knobs, by_piece=True)
+
+    def _can_cut_pixels(self, knobs: CorrelateKnobs) -> bool:
+        rows = knobs.chunk * self.fit(knobs.lanes, knobs.tile_width).channels.block * self.problem.taps
+        return not knobs.pack_wide and knobs.lanes != "wide" and rows <= MAX_ROWS
 
     def _paired_axis(self, block: tuple[int, ...], depth: int) -> int:
         """The axis along which an atom's neighbours are taken: with least waste, and without a copy for each tap."""
@@ -120,6 +128,7 @@ class Correlate(Solver[CorrelateKnobs]):
         require_count("parts", knobs.parts, math.prod(map(ceil_div, self.sizes, knobs.block)))
         require_choice("pack_wide", knobs.pack_wide, [True] + [False] * (depth == 1 and self.problem.padding_mode == "zeros"))
         require_choice("pack_narrow", knobs.pack_narrow, [True] + [False] * (depth == 1))
+        require_choice("by_piece", knobs.by_piece, [False] + [True] * self._can_cut_pixels(knobs))
         require_count("paired_axis", knobs.paired_axis, len(self.walks), 0)
         require(knobs.block[knobs.paired_axis] % depth == 0, f"block must be a multiple of {depth} along paired_axis")
         require_count("threads", knobs.threads, MAX_EXTENT)
@@ -142,6 +151,11 @@ class Correlate(Solver[CorrelateKnobs]):
         sweeps = channels.groups * chunks * problem.taps / row_taps
         arithmetic = sweeps * (columns * (step * steps + 1.5 * ends * pixel_blocks) + pixel_blocks * (costs.CALL_CYCLES + 2 * rows))
 
+        if knobs.by_piece:  # more and shorter sums, and borders leave tiles part empty
+            visits = math.prod(sum(count for count, _ in w.census(size, True).values()) for w, size in zip(self.walks, knobs.block[1:], strict=True))
+            arithmetic += sweeps * columns * visits * ceil_div(problem.batch, knobs.block[0]) * (2 * ends + costs.CALL_CYCLES + 2 * rows)
+            arithmetic += sweeps * columns * step * pixels * (1 - self.inside)
+
         window = knobs.block[0] * math.prod(w.window(size) for w, size in zip(self.walks, knobs.block[1:], strict=True))
         a_points, b_points = (points, window) if knobs.lanes == "wide" else (window, points)
         a_view, b_view = self._operands(knobs.lanes)
@@ -155,6 +169,8 @@ class Correlate(Solver[CorrelateKnobs]):
         for own, view, packs, how in ((own_a, a_view, pack_a, fit.a_copy), (own_b, b_view, pack_b, fit.b_copy)):
             elements = own * filter_blocks * pixel_blocks
             fetch = model.fetch(elements * view.element.size, footprint) * (1 + 16 / points)
+            if across or view is b_view:
+                fetch *= model.waste(own_along if packs else width * channels.lanes, view)
             traffic += fetch * (not packs)
             copying += (fetch + model.copy(elements, channels.lanes, how)) * packs
         reused = own_a * atom.a.size + own_b * atom.b.size
@@ -191,7 +207,7 @@ class Correlate(Solver[CorrelateKnobs]):
         """From this axis on, taps are rows of a tile. They can be if they all see the same pixels and fit the table."""
         axes, fit = self.problem.axes, self.fit(knobs.lanes, knobs.tile_width)
         first, rows = len(axes), knobs.chunk * fit.channels.block
-        while first and knobs.lanes != "wide" and (knobs.pack_wide or not axes[first - 1].is_padded):
+        while first and knobs.lanes != "wide" and (knobs.pack_wide or knobs.by_piece or not axes[first - 1].is_padded):
             if (rows := rows * axes[first - 1].taps) > MAX_ROWS:
                 break
             first -= 1

@@ -29,7 +29,7 @@ from convplan.contraction import Axis, Contraction
 from convplan.layouts.layout import default_block
 from convplan.solvers.channels import Channels, Place, along
 from convplan.solvers.filter_parts import FilterItem
-from convplan.solvers.walks import Walk, Window, batch_window, in_order_of, pack_windows
+from convplan.solvers.walks import Walk, Window, batch_window, in_order_of, pack_windows, runs
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class CorrelateKnobs:
     parts: int  # partial filter gradients
     pack_wide: bool
     pack_narrow: bool
+    by_piece: bool  # borders are cut from the pixels, not from each tap, so that taps can share a tile without a copy
     paired_axis: int  # where an atom takes several pixels at once, they are neighbours along this axis of `block`
     threads: int
 
@@ -84,12 +85,20 @@ class _Lowering:
         wide_copy, wide = self._operand("wide", axes, knobs.pack_wide)
         narrow_copy, narrow = self._operand("narrow", tuple(Axis(a.narrow, a.narrow, 1) for a in axes), knobs.pack_narrow)
         a, b = (narrow, wide) if knobs.lanes == "wide" else (wide, narrow)
-        sums = [self.pixels[0], *map(self._clipped, axes, self.pixels[1:], item.taps)]
-        rows = [item.blocks, *item.taps[first_row_axis:], item.inner]
-        finished, unfinished, copies, stages = item.route(self.fit.stores_in_place)
-        contract = Contract(self.tile, rows, item.columns, sums, a, b, finished, unfinished, item.remaining)
-        steps = Loop([item.step], [*wide_copy, *narrow_copy, Loop(item.taps[:first_row_axis], [contract])])
-        return self.problem.epilogue.around(Program([Stage("correlate", item.count, [steps, *copies]), *stages]))
+        route, columns = item.route(self.fit.stores_in_place, knobs.by_piece), item.columns
+        if knobs.by_piece:
+            cut = [runs(str(i), Walk(axis), Walk(axis).pieces(True), self.pixels[i + 1]) for i, axis in enumerate(axes)]
+            taps = assign((tap.variable, run.tap) for tap, run in zip(item.taps, cut, strict=True))
+            rows, sums = [item.blocks, *(run.taps for run in cut), item.inner], [self.pixels[0], *(run.points for run in cut)]
+            a, store = a.where(taps), route.finished.where(taps)
+            sweep = Loop([columns, *(run.piece for run in cut)], [Contract(self.tile, rows, whole("one column", 1), sums, a, b, store)])
+        else:
+            sums = [self.pixels[0], *map(self._clipped, axes, self.pixels[1:], item.taps)]
+            rows = [item.blocks, *item.taps[first_row_axis:], item.inner]
+            contract = Contract(self.tile, rows, columns, sums, a, b, route.finished, route.unfinished, item.remaining)
+            sweep = Loop(item.taps[:first_row_axis], [contract])
+        body = [*route.clear, Loop([item.step], [*wide_copy, *narrow_copy, sweep]), *route.copies]
+        return self.problem.epilogue.around(Program([Stage("correlate", item.count, body), *route.stages]))
 
     def _clipped(self, axis: Axis, pixels: Range, tap: Range) -> Range:
         """The pixels for which this tap does not fall in padding."""

@@ -10,6 +10,8 @@ from convplan.codegen.atoms import Atom
 from convplan.codegen.index import ceil_div, round_up
 from convplan.codegen.program import CACHE_LINE
 from convplan.codegen.target import Target
+from convplan.codegen.views import View
+from convplan.contraction import Contraction
 
 _LOADS_PER_CYCLE = 2
 _L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 14, 5  # for each core
@@ -69,6 +71,22 @@ class Costs(NamedTuple):
         loads = even + width if shares_a else even * width + width
         return tiles * self.step(atom, even, width, loads), tiles * 12 + rows * (1 + 1.5 * width)
 
+    def waste(self, channels: int, view: View) -> float:
+        """How much slower it is to sweep a tensor `channels` at a time, if that takes only part of each cache line."""
+        line = min(CACHE_LINE // view.element.size, view.axes[1].factors[-1][0])
+        return 1.0 if channels >= line else 1.4
+
+    def is_worth_streaming(self, problem: Contraction, source: View) -> bool:
+        """Whether a result would push itself out of L3 before anything reads it, so that fetching its lines is waste."""
+        result = problem.destination
+        return not problem.epilogue.accumulates and 2 * result.bytes + source.bytes > self.target.l3
+
+    def sliding_tile(self, atom: Atom, vectors: int, taps: int) -> tuple[int, int]:
+        """(height, width) for a tile of whole cache lines that leaves registers for a few taps of the filter."""
+        width = min(vectors, self._line_vectors)
+        held = min(taps, 3 if self.target.registers // width < 16 else 7)
+        return min((self.target.registers - 1 - (not atom.accumulates)) // width - held, 14), width
+
     def stride_penalty(self, stride: int) -> float:
         """The slowdown of an inner loop whose operand moves `stride` bytes a step, defeating prefetch or L1's sets."""
         return 0 if stride <= 4 * CACHE_LINE else 0.4 if stride % 1024 == 0 else 0.15
@@ -83,7 +101,14 @@ class Costs(NamedTuple):
                 cycles = self.sweep(atom, rows, height, width, shares_a)[0] * ceil_div(vectors, width)
                 rated.append((cycles, height, width))
         best = min(rated)[0]
-        return [(height, width) for cycles, height, width in sorted(rated)[:2] if cycles < 1.06 * best]
+        found = [(height, width) for cycles, height, width in sorted(rated)[:2] if cycles < 1.06 * best]
+        # Without reuse memory is the limit, and a tile that reads whole cache lines may beat a better one.
+        lines = [(height, width) for _, height, width in rated if width == self._line_vectors and not shares_a]
+        return list(dict.fromkeys(found + lines))
+
+    @property
+    def _line_vectors(self) -> int:
+        return max(CACHE_LINE // self.target.vector_bytes, 1)
 
 
 def even_sizes(total: int, wishes: Sequence[float]) -> list[int]:

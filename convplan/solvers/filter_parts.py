@@ -18,6 +18,7 @@ class Route(NamedTuple):
     unfinished: Store | None  # for the others, if it differs
     copies: list[Map]  # at the end of a work item
     stages: list[Stage]  # after all of them
+    clear: list[Map]  # at the start of a work item
 
 
 class FilterItem:
@@ -39,8 +40,8 @@ class FilterItem:
         self.step = Range(variable("step", steps.high), stop - first, first)
         self.remaining = self.step.count - 1 - self.step.local
 
-    def route(self, in_place: bool) -> Route:
-        """`in_place`: whether vectors can be stored where they belong in the result."""
+    def route(self, in_place: bool, from_zero: bool = False) -> Route:
+        """`in_place`: vectors can be stored where they belong in the result. `from_zero`: a step may add many times."""
         problem, channels, place = self.channels.problem, self.channels, self.place
         panel = [*self.taps, Range(self.inner.variable, index(channels.block)), self.tile.vector, self.tile.lane]
 
@@ -53,13 +54,17 @@ class FilterItem:
             return Map(in_order_of(store.to, spans), source, store, problem.total, sums)
 
         def summing(finished: Store, unfinished: Store, copies: list[Map], stages: list[Stage]) -> Route:
+            if from_zero:
+                clear = Map([self.columns, self.blocks, *panel], None, unfinished, problem.total)
+                return Route(finished.after(Step("add", finished.to)), None, copies, stages, [clear])
             so_far = Step("add", unfinished.to.guarded(Guard(self.step.local - 1, self.step.variable.high + 1)))
-            return Route(finished.after(so_far), None if finished == unfinished else unfinished.after(so_far), copies, stages)
+            earlier = None if finished == unfinished else unfinished.after(so_far)
+            return Route(finished.after(so_far), earlier, copies, stages, [])
 
         if self.parts == 1:
             spans, store = [self.columns, self.blocks, *panel], result(place.group)
             private = Store(packed("result_block", problem.total, "private", spans))
-            if in_place and problem.filter.element == problem.total and not problem.epilogue.reads_destination:
+            if in_place and not from_zero and problem.filter.element == problem.total and not problem.epilogue.reads_destination:
                 return summing(store, Store(store.to, live=store.live), [], [])
             return summing(private, private, [copy(spans, private.to, store)], [])
         part, group = whole("part", self.parts), whole("group", channels.groups)

@@ -13,7 +13,7 @@ from functools import cached_property
 
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import ceil_div
-from convplan.codegen.program import MAX_ROWS, Program
+from convplan.codegen.program import CACHE_LINE, MAX_ROWS, Program
 from convplan.codegen.views import View
 from convplan.contraction import Axis, Contraction
 from convplan.codegen.target import Target
@@ -26,6 +26,7 @@ from convplan.solvers.gather_program import Fit, GatherKnobs, gather_program
 from convplan.solvers.walks import Walk
 
 _MAX_PHASES = 2**20
+_MAX_LINE_PIECES = 7  # that are worth compiling one by one
 _MAX_PIECES = 1000  # that a work item is worth looping through
 
 
@@ -56,25 +57,29 @@ class Gather(Solver[GatherKnobs]):
         return None
 
     def candidates(self) -> Iterator[GatherKnobs]:
-        problem = self.problem
-        for across_groups in (False, True)[: 1 + (problem.groups > 1)]:
-            channels, atom = self._channels(across_groups), self._atom(across_groups)
-            if across_groups and channels.per_group >= channels.lanes:
-                continue
-            if problem.groups > 1 and not across_groups and channels.per_group == channels.others == 1:
-                continue
+        plain, options = self._channels("channels"), ["channels"]
+        full = self.target.vector_bytes // self.problem.total.size
+        if self.problem.groups > 1 and plain.along < full:
+            options = ["groups"] + options * (plain.along * plain.others > 1)
+        for lanes in options + ["sum"] * (plain.along < full <= 2 * plain.others):
+            channels, atom, across_groups = self._channels(lanes), self._atom(lanes), lanes == "groups"
             rows = min(math.prod(self.sizes), 1000)
             for height, width in self.costs.tiles(atom, channels.vectors, not across_groups, rows):
-                yield from self._schedules(self.fit(across_groups, width), height, width)
+                yield from self._schedules(lanes, height, width, by_line=False)
+            if across_groups:
+                height, width = self.costs.sliding_tile(atom, channels.vectors, self.walks[-1].axis.taps)
+                yield from self._schedules(lanes, height, width, by_line=True)
 
-    def _schedules(self, fit: Fit, height: int, width: int) -> Iterator[GatherKnobs]:
+    def _schedules(self, lanes: str, height: int, width: int, by_line: bool) -> Iterator[GatherKnobs]:
+        fit = self.fit(lanes, width)
         problem, channels, rank = self.problem, fit.channels, len(self.walks)
-        threads = self.costs.useful_threads(problem.products / channels.lanes / fit.atom.per_cycle)
+        threads = self.costs.useful_threads(problem.products / channels.lanes / fit.atom.depth / fit.atom.per_cycle)
         columns, padded = ceil_div(channels.vectors, width), any(walk.is_padded for walk in self.walks)
-        can_skip = problem.padding_mode == "zeros" and math.prod(len(w.pieces(True)) for w in self.walks) <= _MAX_PIECES
+        can_skip = problem.padding_mode == "zeros" and math.prod(self._pieces(rank)) <= _MAX_PIECES
         sources = [(False, rank if padded else 0)] if fit.source_in_place and can_skip else []
         if not sources or padded or fit.source_penalty:
             sources += [(True, 0)] + [(True, rank)] * (padded and can_skip and not fit.source_in_place)
+        sources = [(packs, n) for packs, n in sources if not by_line or self._pieces(n)[-1] <= _MAX_LINE_PIECES]
         if fit.filter_in_place and not fit.filter_penalty:
             filters = ["in place"]
         else:
@@ -89,9 +94,18 @@ class Gather(Solver[GatherKnobs]):
                     sources, filters, costs.even_sizes(columns, [columns, columns / 2, columns / 4, columns / 8, 1])
                 ):
                     yield GatherKnobs(
-                        channels.across_groups, height, width, block, per_item, chunk, packs, skipped, filter_mode,
-                        problem.filter.bytes > self.source.bytes, fit.rows_outside, threads,
+                        lanes, height, width, block, per_item, chunk, packs, skipped, filter_mode,
+                        problem.filter.bytes > self.source.bytes, by_line, self._streams(fit, width), threads,
                     )  # fmt: skip
+
+    def _pieces(self, skipped_axes: int) -> list[int]:
+        return [len(walk.pieces(i < skipped_axes)) for i, walk in enumerate(self.walks)]
+
+    def _streams(self, fit: Fit, width: int) -> bool:
+        """Whether tiles write whole cache lines of a result that would not stay in the caches anyway."""
+        result = self.problem.destination
+        whole_lines = width * fit.channels.lanes * result.element.size % CACHE_LINE == 0 and not fit.result_copy
+        return whole_lines and self.costs.is_worth_streaming(self.problem, self.source)
 
     def _chunks(self, fit: Fit, block: tuple[int, ...], width: int) -> list[int]:
         """The most channels at a time that keep a block of the source and a panel of the filter in L2."""
@@ -99,11 +113,12 @@ class Gather(Solver[GatherKnobs]):
         return costs.even_sizes(fit.blocks, [fit.blocks if fit.channels.across_groups else self.costs.l2_room / each])
 
     def check(self, knobs: GatherKnobs) -> None:
-        for name in ("across_groups", "pack_source", "filter_outside", "rows_outside"):
+        require_choice("lanes", knobs.lanes, ("channels", "groups", "sum"))
+        for name in ("pack_source", "filter_outside", "by_line", "stream"):
             require_choice(name, getattr(knobs, name), (False, True))
         require_count("tile_height", knobs.tile_height, 32)
-        require_count("tile_width", knobs.tile_width, min(self._channels(knobs.across_groups).vectors, 8))
-        fit = self.fit(knobs.across_groups, knobs.tile_width)
+        require_count("tile_width", knobs.tile_width, min(self._channels(knobs.lanes).vectors, 8))
+        fit = self.fit(knobs.lanes, knobs.tile_width)
         require_block(knobs.block, [MAX_ROWS, *self.sizes[1:]])
         require(math.prod(knobs.block) <= MAX_ROWS, f"block has more than {MAX_ROWS} points")
         require_count("columns", knobs.columns, ceil_div(fit.channels.vectors, knobs.tile_width))
@@ -111,41 +126,44 @@ class Gather(Solver[GatherKnobs]):
         require_count("skipped_axes", knobs.skipped_axes, len(self.walks) * (self.problem.padding_mode == "zeros"), 0)
         require_choice("filter", knobs.filter, ["in place"] * fit.filter_in_place + ["per item", "shared"])
         require_count("threads", knobs.threads, MAX_EXTENT)
+        require(not knobs.by_line or self._pieces(knobs.skipped_axes)[-1] <= 4 * _MAX_LINE_PIECES, "too many pieces for by_line")
         padded = any(walk.is_padded for walk in self.walks[knobs.skipped_axes :])
         in_place = fit.source_in_place and not (padded and fit.atom.depth > 1)
         require(knobs.pack_source or in_place, "this source cannot be read in place; set pack_source")
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
-        problem, model, fit = self.problem, self.costs, self.fit(knobs.across_groups, knobs.tile_width)
+        problem, model, fit = self.problem, self.costs, self.fit(knobs.lanes, knobs.tile_width)
         channels, atom, width = fit.channels, fit.atom, knobs.tile_width
         columns = ceil_div(channels.vectors, width)
         pixel_blocks = math.prod(map(ceil_div, self.sizes, knobs.block))
         channel_blocks, chunks = ceil_div(columns, knobs.columns), ceil_div(fit.blocks, knobs.chunk)
-        per_step, per_chunk = self._sweeps(knobs.across_groups, knobs.tile_height, width, knobs.block, knobs.skipped_axes)
+        per_step, per_chunk = self._sweeps(knobs.lanes, knobs.tile_height, width, knobs.block, knobs.skipped_axes, knobs.by_line)
         penalty = fit.source_penalty * (not knobs.pack_source) + fit.filter_penalty * (knobs.filter == "in place")
-        steps = ceil_div(channels.others, atom.depth) * (1 + penalty) + 0.5 * fit.blocks
+        steps = ceil_div(channels.others, atom.depth) * (1 + penalty) + 0.3 * fit.blocks * (fit.block > 1)
         arithmetic = channels.groups * columns * (per_step * steps + per_chunk * (2 * chunks - 1))
 
         source, weights, result = self.source.bytes, problem.filter.bytes, problem.destination.bytes
         footprint = source + weights + result
-        window = self._window(knobs.block) * channels.others * (channels.along if knobs.across_groups else 1)
-        read = window * pixel_blocks * channels.groups * (1 if knobs.across_groups else channel_blocks)
+        window = self._window(knobs.block) * channels.others * (channels.along if channels.across_groups else 1)
+        read = window * pixel_blocks * channels.groups * (1 if channels.across_groups else channel_blocks)
         own_weights = weights / channels.groups / channel_blocks
         own_result = result / channels.groups / channel_blocks / pixel_blocks
-        own_source = window * self.source.element.size / (channel_blocks if knobs.across_groups else 1)
+        own_source = window * self.source.element.size / (channel_blocks if channels.across_groups else 1)
         stays = own_source + own_result + (own_weights if knobs.filter_outside else weights) <= model.l2_room
         filter_traffic = model.fetch(weights * (min(knobs.threads, pixel_blocks) if stays else pixel_blocks), weights)
         source_traffic = model.fetch(read * self.source.element.size, footprint)
         if not knobs.filter_outside and own_source + own_weights + own_result <= model.l2_room:
-            source_traffic /= 1 if knobs.across_groups else (1 + channel_blocks) / 2
+            source_traffic /= 1 if channels.across_groups else (1 + channel_blocks) / 2
         # Short runs give the hardware prefetcher no time to start.
         source_traffic *= 1 + 4 / math.prod(knobs.block)
+        if channels.across_groups:
+            source_traffic *= model.waste(width * channels.lanes * (knobs.columns if knobs.pack_source else 1), self.source)
         spills = chunks > 1 and own_result + own_source / chunks > model.l2_room
-        traffic = filter_traffic + model.fetch(1.5 * result * (2 * chunks - 1 if spills else 1), footprint)
+        traffic = filter_traffic + model.fetch((1 if knobs.stream else 1.5) * model.waste(width * channels.lanes, problem.destination) * result * (2 * chunks - 1 if spills else 1), footprint)
 
         copying = 0.0
         if knobs.pack_source:
-            copying += model.copy(read, channels.lanes, fit.source_copy) + source_traffic
+            copying += model.copy(read, channels.lanes if channels.across_groups else min(fit.block, 8), fit.source_copy) + source_traffic
         else:
             traffic += source_traffic
         filter_copy = model.copy(weights / problem.filter.element.size, channels.lanes, fit.filter_copy)
@@ -159,17 +177,17 @@ class Gather(Solver[GatherKnobs]):
         return Estimate(arithmetic, copying, traffic, pixel_blocks * channel_blocks * channels.groups, knobs.threads)
 
     def lower(self, knobs: GatherKnobs) -> Program:
-        return gather_program(self.problem, self.source, self.walks, self.fit(knobs.across_groups, knobs.tile_width), knobs)
+        return gather_program(self.problem, self.source, self.walks, self.fit(knobs.lanes, knobs.tile_width), knobs)
 
     def reasons(self, knobs: GatherKnobs) -> list[str]:
-        fit = self.fit(knobs.across_groups, knobs.tile_width)
+        fit = self.fit(knobs.lanes, knobs.tile_width)
         channels, accumulators = fit.channels, knobs.tile_height * knobs.tile_width
         chunk = min(knobs.chunk * fit.block, channels.others)
         window = self._window(knobs.block) * chunk * fit.atom.a.size
-        pieces = math.prod(len(walk.pieces(i < knobs.skipped_axes)) for i, walk in enumerate(self.walks))
+        pieces = math.prod(self._pieces(knobs.skipped_axes))
         return [
             f"tile: {knobs.tile_height} pixels by {knobs.tile_width} vectors of {channels.lanes} channels"
-            f"{' across groups' * knobs.across_groups}, so {accumulators} {fit.atom.name} sums stay in "
+            f"{' across groups' * channels.across_groups}, so {accumulators} {fit.atom.name} sums stay in "
             f"{self.target.registers} registers",
             f"work item: {'x'.join(map(str, knobs.block))} images and pixels by {knobs.columns} columns of tiles, "
             f"{chunk} channels at a time, so {window / 1024:.0f} KiB of source and "
@@ -181,18 +199,21 @@ class Gather(Solver[GatherKnobs]):
             "result: " + (f"{fit.result_copy} from a private block" if fit.result_copy else "stored from registers"),
         ]
 
-    def _channels(self, across_groups: bool) -> Channels:
-        return Channels(self.problem, self.target, self.problem.result == "narrow", across_groups)
+    def _channels(self, lanes: str) -> Channels:
+        return Channels(self.problem, self.target, self.problem.result == "narrow", lanes == "groups", lanes == "sum")
 
-    def _atom(self, across_groups: bool) -> Atom:
+    def _atom(self, lanes: str) -> Atom:
         atoms = self.problem.atoms(self.target, self.source, self.problem.filter)
-        return next(a for a in atoms if a.depth == 1 or not (across_groups or self._channels(False).others == 1))
+        if lanes == "channels" and self._channels(lanes).others > 1:
+            return atoms[0]
+        return atoms[-1].folded(self.target) if lanes == "sum" else atoms[-1]
 
-    def _fit(self, across_groups: bool, width: int) -> Fit:
-        problem, source, channels, atom = self.problem, self.source, self._channels(across_groups), self._atom(across_groups)
+    def _fit(self, lanes: str, width: int) -> Fit:
+        problem, source, channels, atom = self.problem, self.source, self._channels(lanes), self._atom(lanes)
+        across_groups = channels.across_groups
         depth, weights = atom.depth, problem.filter
         # Sum over blocks of channels within which both operands step evenly, if there are any.
-        for inner in [min(16 // depth, ceil_div(channels.others, depth)), *(n // depth for n in (8, 4) if n < channels.others)]:
+        for inner in [min(16 // depth, ceil_div(channels.others, depth)), *(n // depth for n in (8, 4) if depth <= n < channels.others)]:
             probe = Probe(channels, width, inner, depth)
             a = channels.other_at(source, probe.place, 0, *probe.origin)
             b = channels.filter_at(weights, probe.place, *probe.origin)
@@ -217,28 +238,33 @@ class Gather(Solver[GatherKnobs]):
             inner * depth,
             source_in_place=not source.zero_point and problem.padding_mode == "zeros" and (depth == 1 or paired_a),
             filter_in_place=not weights.zero_point and (depth == 1 or paired_b),
-            source_penalty=source_penalty + (source.element != atom.a) * (0.2 if across_groups else 1),
+            source_penalty=source_penalty + (source.element != atom.a) * (0.2 if across_groups or atom.folds else 1),
             filter_penalty=filter_penalty + 0.15 * (weights.element != atom.b),
-            source_copy=probe.copy_kind(a, source, probe.lane if across_groups else probe.inner),
+            source_copy=probe.copy_kind(a, source, probe.lane if across_groups else probe.member if depth > 1 else probe.inner),
             filter_copy=probe.copy_kind(b, weights),
             result_copy="" if probe.is_contiguous(result) else probe.copy_kind(result, problem.destination),
-            rows_outside=False,
         )
 
-    def _count_sweeps(self, across_groups: bool, height: int, width: int, block: tuple[int, ...], skipped: int) -> tuple[float, float]:
+    def _count_sweeps(self, lanes: str, height: int, width: int, block: tuple[int, ...], skipped: int, by_line: bool) -> tuple[float, float]:
         """For one column of tiles over all pixels: (cycles for each channel summed, cycles for each chunk)."""
         runs = {1: (1, 1)}
         for i, walk in enumerate([Walk(Axis(self.sizes[0], self.sizes[0], 1)), *self.walks]):
             grown: dict[int, tuple[int, int]] = {}
             for (rows, (count, taps)), (length, more) in itertools.product(runs.items(), walk.census(block[i], 0 < i <= skipped).items()):
-                known = grown.get(rows * length, (0, 0))
-                grown[rows * length] = (known[0] + count * more[0], known[1] + taps * more[1])
+                lines, longer = (length, 1) if by_line and i < len(self.walks) else (1, rows * length)
+                known = grown.get(longer, (0, 0))
+                grown[longer] = (known[0] + count * more[0] * lines, known[1] + taps * more[1] * lines)
             runs = grown
-        atom, per_step, per_chunk = self.fit(across_groups, width).atom, 0.0, 0.0
+        atom, per_step, per_chunk = self.fit(lanes, width).atom, 0.0, 0.0
         for rows, (count, taps) in runs.items():
-            step, ends = self.costs.sweep(atom, rows, height, width, not across_groups)
-            per_step += step * taps
-            per_chunk += count * (ends + costs.CALL_CYCLES + 2 * rows * (sum(size > 1 for size in block) > 1))
+            step, ends = self.costs.sweep(atom, rows, height, width, by_line or lanes != "groups")
+            if by_line:  # short unrolled sums, which overlap each other
+                step, ends = min(step, 1.2 * rows * width / atom.per_cycle + 0.5), ends / 3
+            else:
+                step += ceil_div(rows, height) * 2 * (self.fit(lanes, width).block == 1)
+                ends += costs.CALL_CYCLES + 2 * rows * (sum(size > 1 for size in block) > 1)
+            ends += 3 * rows * width * atom.folds
+            per_step, per_chunk = per_step + step * taps, per_chunk + ends * count
         return per_step, per_chunk
 
     def _window(self, block: tuple[int, ...]) -> int:

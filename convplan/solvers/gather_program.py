@@ -32,12 +32,12 @@ from convplan.codegen.views import View, packed
 from convplan.contraction import Contraction
 from convplan.layouts.layout import default_block
 from convplan.solvers.channels import Channels, Place, along
-from convplan.solvers.walks import Walk, Window, batch_window, in_order_of, pack_windows
+from convplan.solvers.walks import Run, Walk, Window, batch_window, in_order_of, pack_windows, runs
 
 
 @dataclass(frozen=True)
 class GatherKnobs:
-    across_groups: bool  # lanes run through all groups' channels, as a depthwise layer needs
+    lanes: str  # run along the result's "channels" in a group, across "groups", or along the "sum" over channels
     tile_height: int  # pixels in a register tile
     tile_width: int  # vectors in a register tile
     block: tuple[int, ...]  # images, then points along each axis, in a work item
@@ -47,7 +47,8 @@ class GatherKnobs:
     skipped_axes: int  # along this many leading axes, taps that fall in padding are left out
     filter: str  # "in place", or repacked "per item" or once, "shared"
     filter_outside: bool  # neighbouring work items share their filter, not their source
-    rows_outside: bool  # a row of tiles is finished before the next, not a column
+    by_line: bool  # a tile stays within one image row, whose pieces each get code of their own
+    stream: bool  # results bypass the caches
     threads: int
 
 
@@ -64,22 +65,10 @@ class Fit(NamedTuple):
     source_copy: str  # what kind of copy packs it
     filter_copy: str
     result_copy: str  # empty if tiles can be stored where they belong
-    rows_outside: bool
 
     @property
     def blocks(self) -> int:
         return ceil_div(self.channels.others, self.block)
-
-
-class _Piecewise(NamedTuple):
-    """One axis of a work item, as a loop over its pieces."""
-
-    piece: Range
-    points: Range
-    taps: Range
-    tap: Index
-    source: Index
-    out: Index
 
 
 def gather_program(problem: Contraction, source: View, walks: Sequence[Walk], fit: Fit, knobs: GatherKnobs) -> Program:
@@ -111,7 +100,8 @@ class _Lowering:
         self.images = block("image", IMAGES, knobs.block[0], image_block)
         places = zip(walks, knobs.block[1:], unravel(self.pixel_block.variable, counts), strict=True)
         self.points = [block(f"point {i}", walk.points, size, place) for i, (walk, size, place) in enumerate(places)]
-        self.axes = [self._piecewise(i) for i in range(len(walks))]
+        self.pieces = [walk.pieces(i < knobs.skipped_axes) for i, walk in enumerate(walks)]
+        self.axes = [runs(str(i), *axis) for i, axis in enumerate(zip(walks, self.pieces, self.points, strict=True))]
         self.columns = block("column", self.all_columns, knobs.columns, channel_block)
         self.chunk = whole("chunk", ceil_div(fit.blocks, knobs.chunk))
         self.blocks = block("block", fit.blocks, knobs.chunk, self.chunk.variable)
@@ -121,42 +111,37 @@ class _Lowering:
         self.place = Place(group, along(self.columns, self.tile), self.blocks.variable * fit.block + self.inner.variable * depth)
 
     def program(self) -> Program:
-        knobs, axes = self.knobs, self.axes
-        source_copy, a = self._source()
-        filter_stages, filter_copy, b = self._filter()
-        result_copy, store, unfinished = self._result()
-        rows, sums = [self.images, *(axis.points for axis in axes)], [self.blocks, *(axis.taps for axis in axes), self.inner]
-        # A panel of the filter should serve all its pieces while it is in cache.
-        by_column = not knobs.rows_outside and (bool(filter_copy) or any(axis.piece.count != 1 for axis in axes))
-        columns = Range(index(0), index(1)) if by_column or filter_copy else self.columns
-        remaining = self.chunk.count - 1 - self.chunk.variable
-        contract = Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, knobs.rows_outside)
-        sweep: list[Statement] = [*filter_copy, Loop([axis.piece for axis in axes], [contract])]
-        chunk = Loop([self.chunk], [*source_copy, Loop([] if columns is self.columns else [self.columns], sweep)])
-        stage = Stage("gather", self.items, [Loop([self.pixel_block], [chunk, *result_copy])])
-        return self.problem.epilogue.around(Program([*filter_stages, stage]), self.parts)
+        *leading, last = self.axes
+        source_copy, _ = self._source(self.axes)
+        filter_stages, filter_copy, _ = self._filter(self.axes)
+        result_copy, *_ = self._result(self.axes)
+        if self.knobs.by_line:
+            lines = [runs("last", self.walks[-1], [piece], self.points[-1]) for piece in self.pieces[-1]]
+            loops = [self.images, *(span for axis in leading for span in (axis.piece, axis.points))]
+            sweep = Loop(loops, [self._contract([*leading, line], [line.points]) for line in lines])
+        else:
+            rows = [self.images, *(axis.points for axis in self.axes)]
+            sweep = Loop([axis.piece for axis in self.axes], [self._contract(self.axes, rows)])
+        # A panel of the filter serves all its pieces while it is in cache.
+        columns = Loop([self.columns], [*filter_copy, sweep]) if self._by_column else sweep
+        item = Loop([self.pixel_block], [Loop([self.chunk], [*source_copy, columns]), *result_copy])
+        return self.problem.epilogue.around(Program([*filter_stages, Stage("gather", self.items, [item])]), self.parts)
 
-    def _piecewise(self, i: int) -> _Piecewise:
-        walk, points = self.walks[i], self.points[i]
-        pieces = walk.pieces(i < self.knobs.skipped_axes)
-        piece = whole(f"piece {i}", len(pieces))
-        phase, first, stop, tap, taps, shift = (lookup(column, piece.variable) for column in zip(*pieces, strict=True))
-        if points.count == walk.points:
-            points = Range(points.variable, lookup([p.stop - p.first for p in pieces], piece.variable), first)
-        elif any(p.stop - p.first < walk.points for p in pieces):
-            start = maximum(first, points.start)
-            count = minimum(minimum(stop, points.start + points.count) - start, points.count.high)
-            points = Range(points.variable, count, start)
-        step = whole(f"tap {i}", taps)
-        source = points.variable * walk.step + shift + step.variable * walk.shift_step
-        out = points.variable * walk.out_step + phase
-        return _Piecewise(piece, points, step, tap + step.variable * walk.tap_step, source, out)
+    @property
+    def _by_column(self) -> bool:
+        return self.knobs.by_line or self.knobs.filter == "per item" or any(len(pieces) > 1 for pieces in self.pieces)
 
-    def _source(self) -> tuple[list[Map], Access]:
+    def _contract(self, axes: Sequence[Run], rows: Sequence[Range]) -> Contract:
+        a, b, (_, store, unfinished) = self._source(axes)[1], self._filter(axes)[2], self._result(axes)
+        columns = whole("one column", 1) if self._by_column else self.columns
+        sums, remaining = [self.blocks, *(axis.taps for axis in axes), self.inner], self.chunk.count - 1 - self.chunk.variable
+        return Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining)
+
+    def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
         channels, source, place, fit = self.channels, self.source, self.place, self.fit
         if not self.knobs.pack_source:
-            padded = [(w, a) for w, a in zip(self.walks, self.axes, strict=True)][self.knobs.skipped_axes :]
-            access = channels.other_at(source, place, self.images.variable, *(axis.source for axis in self.axes))
+            padded = [(w, a) for w, a in zip(self.walks, axes, strict=True)][self.knobs.skipped_axes :]
+            access = channels.other_at(source, place, self.images.variable, *(axis.source for axis in axes))
             return [], access.guarded(*(Guard(a.source, w.source_size) for w, a in padded if w.is_padded))
         if channels.across_groups:
             inner = whole("channel", fit.block)
@@ -166,7 +151,7 @@ class _Lowering:
             spans = [self.blocks], [inner]
         copied = place._replace(other=self.blocks.variable * fit.block + inner.variable)
         exists = Guard(copied.other, source.capacity(1) if self.problem.groups == 1 and not source.zero_point else channels.others)
-        windows = [Window(w, p, a.tap, a.source) for w, p, a in zip(self.walks, self.points, self.axes, strict=True)]
+        windows = [Window(w, p, a.tap, a.source) for w, p, a in zip(self.walks, self.points, axes, strict=True)]
         copy, access = pack_windows(
             "source_block",
             fit.atom.a,
@@ -178,10 +163,10 @@ class _Lowering:
         )
         return [copy], access.where(assign([(inner.variable, self.inner.variable * fit.atom.depth)]))
 
-    def _filter(self) -> tuple[list[Stage], list[Map], Access]:
+    def _filter(self, axes: Sequence[Run]) -> tuple[list[Stage], list[Map], Access]:
         channels, weights, atom = self.channels, self.problem.filter, self.fit.atom
         if self.knobs.filter == "in place":
-            return [], [], channels.filter_at(weights, self.place, *(axis.tap for axis in self.axes))
+            return [], [], channels.filter_at(weights, self.place, *(axis.tap for axis in axes))
         taps = [whole(f"filter tap {i}", walk.axis.taps) for i, walk in enumerate(self.walks)]
         member, group = whole("member", atom.depth), whole("group", channels.groups)
         panel = [*taps, whole("inner", self.inner.variable.high + 1), self.tile.vector, self.tile.lane, member]
@@ -190,7 +175,7 @@ class _Lowering:
         source = channels.filter_at(weights, place, *(tap.variable for tap in taps)).guarded(Guard(place.other, channels.others))
         zero_point = weights.zero_point and Access(weights.zero_point, channels.flat(place), source.guards)
         steps = (Step("sub", zero_point.guarded(channels.exists(place))),) if zero_point else ()
-        asked = [*zip((t.variable for t in taps), (a.tap for a in self.axes), strict=True), (member.variable, 0)]
+        asked = [*zip((t.variable for t in taps), (a.tap for a in axes), strict=True), (member.variable, 0)]
 
         def repack(outer: list[Range], home: Home, inside: int) -> tuple[Map, Access]:
             to = packed("filter_panels", atom.b, home, [*outer, *panel])
@@ -206,7 +191,7 @@ class _Lowering:
         copy, access = repack(outer, "prepared" if constant else "shared", 2)
         return [each_item("pack_filter", outer[:2], [copy], "bind" if constant else "start")], [], access
 
-    def _result(self) -> tuple[list[Map], Store, Store | None]:
+    def _result(self, axes: Sequence[Run]) -> tuple[list[Map], Store, Store | None]:
         """The copy from the private block if there is one, and where finished and unfinished sums go."""
         problem, channels, place = self.problem, self.channels, self.place
         epilogue, destination, image = problem.epilogue, problem.destination, self.images.variable
@@ -218,12 +203,12 @@ class _Lowering:
         private = packed("result_block", problem.total, "private", spans)
         to = channels.along_at(destination, place, image, *(out.variable for out in outs))
         store = epilogue.store(to, channels.exists(place), channels.flat(place), image, self.part, self.parts)
-        copies, unfinished = [], Store(private)
+        copies, store, unfinished = [], store._replace(streams=self.knobs.stream), Store(private)
         if self.fit.result_copy:
             copies, store = [Map(in_order_of(to, spans), private, store, problem.total)], Store(private)
-        elif destination.element == problem.total and not epilogue.reads_destination:
+        elif destination.element == problem.total and not epilogue.reads_destination and not self.knobs.stream:
             unfinished = Store(to, live=store.live)
-        here = assign((out.variable, axis.out) for out, axis in zip(outs, self.axes, strict=True))
+        here = assign((out.variable, axis.out) for out, axis in zip(outs, axes, strict=True))
         if self.chunk.count == 1:
             return copies, store.where(here), None
         so_far = Step("add", unfinished.to.guarded(Guard(self.chunk.variable - 1, self.chunk.count)))

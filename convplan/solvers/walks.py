@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from convplan.codegen.index import Index, assign, ceil_div, clamp, index, maximum, minimum
+from convplan.codegen.index import Index, assign, ceil_div, clamp, index, lookup, maximum, minimum
 from convplan.codegen.program import IMAGES, Access, Guard, Map, Range, Step, Store, whole
 from convplan.codegen.views import packed
 from convplan.contraction import Axis
@@ -132,6 +132,32 @@ class Walk:
             tap = piece.tap + inside.start * self.tap_step if inside else 0
             parts.append(Piece(piece.phase, first, stop, tap, len(inside), self.shift(tap)))
         return parts
+
+
+class Run(NamedTuple):
+    """The part of a block of points that lies in one piece."""
+
+    piece: Range
+    points: Range
+    taps: Range  # counted within the piece
+    tap: Index
+    source: Index
+    out: Index
+
+
+def runs(name: str, walk: Walk, pieces: Sequence[Piece], points: Range) -> Run:
+    """One axis of a work item as a loop over `pieces`, whose bounds come from tables."""
+    piece = whole(f"piece {name}", len(pieces))
+    phase, first, stop, tap, taps, shift = (lookup(column, piece.variable) for column in zip(*pieces, strict=True))
+    if points.count == walk.points:
+        points = Range(points.variable, lookup([p.stop - p.first for p in pieces], piece.variable), first)
+    elif any(p.stop - p.first < walk.points for p in pieces):
+        start, longest = maximum(first, points.start), max(p.stop - p.first for p in pieces)
+        count = minimum(minimum(stop, points.start + points.count) - start, min(points.count.high, longest))
+        points = Range(points.variable, count, start)
+    step = whole(f"piece tap {name}", taps)
+    source = points.variable * walk.step + shift + step.variable * walk.shift_step
+    return Run(piece, points, step, tap + step.variable * walk.tap_step, source, points.variable * walk.out_step + phase)
 
 
 def padded_position(position: Index, size: int, mode: str) -> Index:

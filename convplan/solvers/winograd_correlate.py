@@ -103,7 +103,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         panel = Range(item.blocks.variable, minimum(knobs.panel, item.blocks.count - first), item.blocks.start + first)
 
         # The inputs lie panel by panel, in the order in which they are read.
-        a = packed("transformed_inputs", total, "private", [panels, phase, point, panel, tiles, self.channel_range], point)
+        a = packed("transformed_inputs", total, "private", [panels, phase, point, panel, tiles, self.channel_range], point, panel)
         inputs = self.transform_inputs(tiling, item.place.group, tiles, panel, phase.variable, panel.variable, a)
 
         b = packed("transformed_outputs", total, "private", [point, tiles, *vector], point)

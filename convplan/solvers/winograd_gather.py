@@ -203,7 +203,7 @@ class _Lowering:
         shared, solver = self.knobs.shared_images > 0, self.solver
         outer = [self.tile_blocks, self.groups, self.chunks] * shared
         spans = [*outer, self.point, self.blocks, self.tiles, solver.channel_range]
-        to = packed("transformed_inputs", self.problem.total, "shared" if shared else "private", spans, self.point)
+        to = packed("transformed_inputs", self.problem.total, "shared" if shared else "private", spans, self.point, self.blocks)
         transform = solver.transform_inputs(self.tiling, self.groups.variable, self.tiles, self.blocks, self.phase * (not self.tiling.backward), self.block, to)
         access = to.where(assign([(solver.channel_range.variable, self.inner.variable)]))
         return ([each_item("transform_inputs", outer, [transform])], [], access) if shared else ([], [transform], access)
