@@ -131,7 +131,9 @@ class Store(NamedTuple):
 
     def with_accesses(self, change: Callable[[Access], Access]) -> Store:
         steps = (
-            step._replace(operand=step.operand and change(step.operand), zero_point=step.zero_point and change(step.zero_point))
+            step._replace(
+                operand=step.operand and change(step.operand), zero_point=step.zero_point and change(step.zero_point)
+            )
             for step in self.steps
         )
         return self._replace(to=change(self.to), steps=tuple(steps))

@@ -57,6 +57,12 @@ class Target:
     def converts_half(self) -> bool:
         return "f16c" in self.features or self.is_arm
 
+    def has_register(self, size: int) -> bool:
+        """Whether `size` bytes are exactly one vector register."""
+        if size == 16:
+            return self.is_x86 or "neon" in self.features
+        return {32: "avx", 64: "avx512f"}.get(size) in self.features
+
     def __str__(self) -> str:
         return (
             f"{self.isa}, {self.registers} registers of {self.vector_bytes} bytes, "

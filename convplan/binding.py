@@ -55,13 +55,23 @@ def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Collecti
         ours = used[name]
         for other, theirs in used.items():
             in_place = (name, other) == ("output", "residual") and ours.start == theirs.start
-            if other != name and not in_place and max(ours.start, theirs.start) < min(ours.start + ours.size, theirs.start + theirs.size):
+            if (
+                other != name
+                and not in_place
+                and max(ours.start, theirs.start) < min(ours.start + ours.size, theirs.start + theirs.size)
+            ):
                 raise BindError(f"{pass_name} writes {name}, whose memory overlaps {other}; bind separate memory")
 
 
 def _has_strides(array: Array, role: Role) -> bool:
     # A logical array cannot vouch for the memory of a halo or of unused lanes.
-    for axis, (_, factors), stride in zip(role.arrangement.axes, role.arrangement.addressing, array.strides, strict=True):
-        if axis.halo or axis.size % axis.block or (axis.size > 1 and factors != ((axis.size, stride / array.itemsize),)):
+    for axis, (_, factors), stride in zip(
+        role.arrangement.axes, role.arrangement.addressing, array.strides, strict=True
+    ):
+        if (
+            axis.halo
+            or axis.size % axis.block
+            or (axis.size > 1 and factors != ((axis.size, stride / array.itemsize),))
+        ):
             return False
     return True

@@ -35,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="suites:\n" + "\n".join(f"  {name:12}{s.about}, batch {s.batch}" for name, s in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    bench.add_argument("suites", nargs="*", default=["resnet50"], metavar="suite", help="or a layer, like mb8ic64ih56oc64kh3ph1")
+    bench.add_argument(
+        "suites", nargs="*", default=["resnet50"], metavar="suite", help="or a layer, like mb8ic64ih56oc64kh3ph1"
+    )
     bench.add_argument("--batch", type=int, help="instead of the suite's own")
     bench.add_argument("--match", default="", help="only layers with this in their name")
     bench.add_argument("--passes", default=",".join(PASSES), help="default: %(default)s")
@@ -54,13 +56,25 @@ def _bench(name: str, options: argparse.Namespace) -> bool:
     layers, threads = _layers(name, options), default_threads() if options.threads is None else options.threads
     passes = ("fwd",) if options.inference else some_of(options.passes.split(","), "--passes", PASSES)
     # Training takes no gradient of the image.
-    work = [(e, desc, p) for p in passes for e, desc in layers if p != "bwd" or desc.input_shape[1] > 3 or name not in SUITES]
+    work = [
+        (e, desc, p)
+        for p in passes
+        for e, desc in layers
+        if p != "bwd" or desc.input_shape[1] > 3 or name not in SUITES
+    ]
     if not work:
         raise DescriptorError(f"--match {options.match!r} and --passes leave no layer of {name} to run")
     about = SUITES[name].about if name in SUITES else name
-    print(f"{about}, batch {layers[0][1].input_shape[0]}, {options.dtype}, {threads} threads on {host_target(options.isa)}")
+    print(
+        f"{about}, batch {layers[0][1].input_shape[0]}, {options.dtype}, {threads} threads on {host_target(options.isa)}"
+    )
     print(f"{'':8}{'layer':24}{'pass':5}{'ms':>9}{'GFLOP/s':>9}{'PyTorch':>9}{'ratio':>7}  {'share of roof':15}solver")
-    settings = {"threads": threads, "isa": options.isa, "algorithm": options.algorithm, "constant_filter": options.inference}
+    settings = {
+        "threads": threads,
+        "isa": options.isa,
+        "algorithm": options.algorithm,
+        "constant_filter": options.inference,
+    }
     done: list[tuple[int, int, Measurement]] = []
     for number, (entry, desc, pass_name) in enumerate(work, 1):
         result = measure(desc, pass_name, has_pytorch() and not options.alone, **settings)
@@ -68,7 +82,10 @@ def _bench(name: str, options: argparse.Namespace) -> bool:
         label = entry.name + f" x{entry.repeats}" * (entry.repeats > 1)
         roof = f"{result.roof_seconds / result.seconds:4.0%} {result.roof}"
         speeds = _speeds([(1, desc.flops, result)])
-        print(f"{f'{number}/{len(work)}':8}{label[:23]:24}{pass_name:5}{speeds}  {roof:15}{result.solver}{'  WRONG' * (not result.is_right)}", flush=True)
+        print(
+            f"{f'{number}/{len(work)}':8}{label[:23]:24}{pass_name:5}{speeds}  {roof:15}{result.solver}{'  WRONG' * (not result.is_right)}",
+            flush=True,
+        )
     wrong = sum(not result.is_right for *_, result in done)
     print(f"{'':8}{'total':29}{_speeds(done)}  {f'{wrong} WRONG' if wrong else 'all checked'}\n")
     return not wrong
@@ -76,17 +93,31 @@ def _bench(name: str, options: argparse.Namespace) -> bool:
 
 def _layers(name: str, options: argparse.Namespace) -> list[tuple[Entry, ConvDescriptor]]:
     if name not in SUITES and "ic" not in name:
-        raise DescriptorError(f"{name!r} is neither a suite ({', '.join(SUITES)}) nor a layer like mb8ic64ih56oc64kh3ph1")
+        raise DescriptorError(
+            f"{name!r} is neither a suite ({', '.join(SUITES)}) nor a layer like mb8ic64ih56oc64kh3ph1"
+        )
     if options.batch is not None and options.batch < 1:
         raise DescriptorError(f"--batch {options.batch} leaves nothing to time; use 1 or more")
-    suite = SUITES.get(name) or Suite(name, ConvDescriptor.parse(name).input_shape[0] or 1, lambda: iter([Entry("layer", name)]))
-    keywords = dict.fromkeys(("input_layout", "output_layout", "filter_layout"), options.layout) | {"dtype": options.dtype}
+    suite = SUITES.get(name) or Suite(
+        name, ConvDescriptor.parse(name).input_shape[0] or 1, lambda: iter([Entry("layer", name)])
+    )
+    keywords = dict.fromkeys(("input_layout", "output_layout", "filter_layout"), options.layout) | {
+        "dtype": options.dtype
+    }
     keywords |= {"output_dtype": "float32"} if options.dtype.startswith("float8") else {}
     found = []
     for entry in suite.entries():
-        shape = (options.batch or suite.batch, *ConvDescriptor.parse(entry.geometry, transposed=entry.transposed).input_shape[1:])
+        shape = (
+            options.batch or suite.batch,
+            *ConvDescriptor.parse(entry.geometry, transposed=entry.transposed).input_shape[1:],
+        )
         if options.match in entry.name:
-            found.append((entry, ConvDescriptor.parse(entry.geometry, transposed=entry.transposed, input_shape=shape, **keywords)))
+            found.append(
+                (
+                    entry,
+                    ConvDescriptor.parse(entry.geometry, transposed=entry.transposed, input_shape=shape, **keywords),
+                )
+            )
     return found
 
 

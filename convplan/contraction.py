@@ -85,7 +85,9 @@ class Contraction:
 def contraction(
     desc: ConvDescriptor, roles: dict[str, Role], pass_name: str, threads: int, constant_filter: bool
 ) -> Contraction:
-    used = {name: Buffer(name, role.element) for name, role in roles.items() if pass_name in role.read_by + role.written_by}
+    used = {
+        name: Buffer(name, role.element) for name, role in roles.items() if pass_name in role.read_by + role.written_by
+    }
 
     def view(name: str) -> View:
         role = name if name in used else f"grad_{name}"
@@ -94,7 +96,9 @@ def contraction(
 
     x, y = view("input"), view("output")
     wide, narrow = (y, x) if desc.transposed else (x, y)
-    geometry = zip(wide.axes[2:], narrow.axes[2:], desc.filter_shape[2:], desc.stride, desc.dilation, desc.padding, strict=True)
+    geometry = zip(
+        wide.axes[2:], narrow.axes[2:], desc.filter_shape[2:], desc.stride, desc.dilation, desc.padding, strict=True
+    )
     # A dilation that is never stepped would only complicate the solvers' arithmetic.
     axes = tuple(Axis(w.size, n.size, taps, s, d if taps > 1 else 1, low) for w, n, taps, s, d, (low, _) in geometry)
     epilogue = Epilogue(

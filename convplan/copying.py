@@ -39,9 +39,9 @@ class _Form(NamedTuple):
 def copy(source: Side, source_address: int, destination: Side, destination_address: int) -> None:
     """Also writes zeros to the destination's unused lanes. Halos are not touched."""
     if all(axis.size for axis in source.axes):
-        call, job, lock = _prepared(source, destination)
+        call, job, lock, origins = _prepared(source, destination)
         with lock:
-            call.point({"source": source_address + _origin(source), "destination": destination_address + _origin(destination)})
+            call.point({"source": source_address + origins[0], "destination": destination_address + origins[1]})
             job.run()
 
 
@@ -50,10 +50,13 @@ def _origin(side: Side) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _prepared(source: Side, destination: Side) -> tuple[Call, Job, threading.Lock]:
+def _prepared(source: Side, destination: Side) -> tuple[Call, Job, threading.Lock, tuple[int, int]]:
     axes = _simplified(list(zip(source.axes, destination.axes, strict=True)))
     forms = tuple(tuple(_form(axis, [pair[side] for pair in axes]) for side, axis in enumerate(pair)) for pair in axes)
-    counts = [ceil_div(to.block * to.factors[0][0] if to.factors[1:] else to.size, math.prod(_digits(*form))) for (_, to), form in zip(axes, forms, strict=True)]
+    counts = [
+        ceil_div(to.block * to.factors[0][0] if to.factors[1:] else to.size, math.prod(_digits(*form)))
+        for (_, to), form in zip(axes, forms, strict=True)
+    ]
     inside = math.prod(math.prod(_digits(*form)) for form in forms) * max(source.element.size, destination.element.size)
     # A work item runs far along the innermost axis of both sides, then grows in the destination's order.
     chunks, nearest = [1] * len(axes), min(range(len(axes)), key=lambda i: abs(axes[i][0].factors[0][1]) or math.inf)
@@ -68,7 +71,7 @@ def _prepared(source: Side, destination: Side) -> tuple[Call, Job, threading.Loc
         parameters += [to.size, count, chunk, ceil_div(count, chunk), start.factors[0][1], to.factors[0][1]]
     call = Call(_kernel(source.element, destination.element, forms), parameters)
     threads = max(1, min(default_threads(), inside * math.prod(counts) // _THREAD_BYTES))
-    return call, Job(call.steps(1), threads), threading.Lock()
+    return call, Job(call.steps(1), threads), threading.Lock(), (_origin(source), _origin(destination))
 
 
 def _simplified(axes: list[tuple[Placement, Placement]]) -> list[tuple[Placement, Placement]]:
@@ -78,9 +81,14 @@ def _simplified(axes: list[tuple[Placement, Placement]]) -> list[tuple[Placement
     joined: list[tuple[Placement, Placement]] = []
     for pair in sorted(kept, key=lambda pair: -pair[1].factors[0][1]):
         neighbours = list(zip(joined[-1], pair, strict=True)) if joined else []
-        if neighbours and all(a.block == b.block == 1 and a.factors[0][1] == b.size * b.factors[0][1] for a, b in neighbours):
+        if neighbours and all(
+            a.block == b.block == 1 and a.factors[0][1] == b.size * b.factors[0][1] for a, b in neighbours
+        ):
             size = joined.pop()[0].size * pair[0].size
-            pair = (Placement(size, 0, ((size, pair[0].factors[0][1]),)), Placement(size, 0, ((size, pair[1].factors[0][1]),)))
+            pair = (
+                Placement(size, 0, ((size, pair[0].factors[0][1]),)),
+                Placement(size, 0, ((size, pair[1].factors[0][1]),)),
+            )
         joined.append(pair)
     return joined
 
@@ -112,7 +120,9 @@ def _kernel(source: Element, destination: Element, forms: tuple[tuple[_Form, ...
     spans: list[tuple[float, Range]] = []  # each with its stride in the destination
     offsets, reads, writes = [index(0), index(0)], [], []
     for i, (pair, (size, count, chunk, _, *strides)) in enumerate(zip(forms, parameters, strict=True)):
-        outer = Range(variable(f"outer {i}", MAX_EXTENT**2), minimum(chunk, count - places[i] * chunk), places[i] * chunk)
+        outer = Range(
+            variable(f"outer {i}", MAX_EXTENT**2), minimum(chunk, count - places[i] * chunk), places[i] * chunk
+        )
         inner = [whole(f"inner {i} {j}", extent) for j, extent in enumerate(_digits(*pair))]
         position = ravel([span.variable for span in (outer, *inner)], [1, *(span.count for span in inner)])
         for side, form in enumerate(pair):
@@ -121,14 +131,15 @@ def _kernel(source: Element, destination: Element, forms: tuple[tuple[_Form, ...
                 rest, digit = divmod(rest, extent)
                 offsets[side] += digit * stride
             offsets[side] += rest * (strides[side] if form.stride is None else form.stride)
-        for span in (outer, *inner):  # a stride known only at run time is larger than any block's
-            in_block = span is not outer and offsets[1].stride(span.variable)
-            spans.append((in_block or math.inf, span))
-        if inner:
-            block = math.prod(extent for extent, _ in pair[1].blocks)
+        for loop in (outer, *inner):  # a stride known only at run time is larger than any block's
+            in_block = loop is not outer and offsets[1].stride(loop.variable)
+            spans.append((in_block or math.inf, loop))
+        source_block, block = (math.prod(extent for extent, _ in form.blocks) for form in pair)
+        digits = math.prod(_digits(*pair))
+        if block > 1 or source_block < digits:  # else unused lanes are read, and never written
             reads.append(Guard(position, size))
-            if block < math.prod(_digits(*pair)):
-                writes.append(Guard(position, (size + (block - 1)) // block * block))
+        if block < digits:
+            writes.append(Guard(position, (size + (block - 1)) // block * block))
     ranges = [span for _, span in sorted(spans, key=lambda entry: -entry[0])]
     read = Access(Buffer("source", source), offsets[0], tuple(reads))
     write = Store(Access(Buffer("destination", destination), offsets[1], tuple(writes)))

@@ -102,7 +102,9 @@ class ConvDescriptor:
         accumulate: bool | Collection[str] = False,
         stats: Collection[str] = (),
     ) -> None:
-        self._set(input_shape=_shape(input_shape, "input_shape", 0), filter_shape=_shape(filter_shape, "filter_shape", 1))
+        self._set(
+            input_shape=_shape(input_shape, "input_shape", 0), filter_shape=_shape(filter_shape, "filter_shape", 1)
+        )
         rank = len(self.input_shape) - 2
         if len(self.filter_shape) != rank + 2:
             raise DescriptorError(
@@ -224,7 +226,9 @@ class ConvDescriptor:
                     "and an axis or a dilated kernel at most 2**40"
                 )
         if self.transposed and self.padding_mode != "zeros":
-            raise DescriptorError(f"padding_mode={self.padding_mode!r} cannot be used with transposed=True; use 'zeros'")
+            raise DescriptorError(
+                f"padding_mode={self.padding_mode!r} cannot be used with transposed=True; use 'zeros'"
+            )
         for size, pads in zip(self.input_shape[2:], self.padding, strict=True):
             most = {"reflect": size - 1, "circular": size}.get(self.padding_mode, MAX_EXTENT)
             if max(pads) > most:
@@ -256,7 +260,9 @@ class ConvDescriptor:
         if self.zero_points and is_float:
             raise DescriptorError(f"zero_points={self.zero_points} need an integer dtype, not {self.dtype!r}")
         if "output" in self.zero_points and self.output_dtype in _FLOATS:
-            raise DescriptorError(f"zero_points has 'output', which needs an integer output_dtype, not {self.output_dtype!r}")
+            raise DescriptorError(
+                f"zero_points has 'output', which needs an integer output_dtype, not {self.output_dtype!r}"
+            )
 
     def _set_layout(self, name: str, given: Any, halo: Any, shape: tuple[int, ...]) -> None:
         layout = _layout(given, f"{name}_layout", shape, ACTIVATION)
@@ -267,7 +273,10 @@ class ConvDescriptor:
                 raise DescriptorError(f"{name}_halo={halo} contradicts {name}_layout={layout!r}; give the halo once")
             halo = own if any(own) else halo
             layout = Layout(layout.tag, halo)
-        if math.prod(size + 2 * h for size, h in zip(shape[2:], halo, strict=True)) * shape[0] * shape[1] > MAX_ELEMENTS:
+        if (
+            math.prod(size + 2 * h for size, h in zip(shape[2:], halo, strict=True)) * shape[0] * shape[1]
+            > MAX_ELEMENTS
+        ):
             raise DescriptorError(f"{name}_halo={halo} is too large; a tensor has at most 2**48 elements")
         self._set(**{f"{name}_layout": layout, f"{name}_halo": halo})
 
@@ -294,7 +303,9 @@ def some_of(values: Any, argument: str, allowed: Sequence[str]) -> tuple[str, ..
 def _shape(shape: Any, argument: str, least_first: int) -> tuple[int, ...]:
     if not is_sequence(shape) or not 3 <= len(shape) <= MAX_RANK + 2:
         raise DescriptorError(f"{argument}={shape!r} must be two sizes followed by 1 to {MAX_RANK} spatial sizes")
-    return tuple(whole_number(size, f"{argument}={tuple(shape)}", 1 if i else least_first) for i, size in enumerate(shape))
+    return tuple(
+        whole_number(size, f"{argument}={tuple(shape)}", 1 if i else least_first) for i, size in enumerate(shape)
+    )
 
 
 def _layout(given: Any, argument: str, shape: tuple[int, ...], family: str) -> Layout | str:

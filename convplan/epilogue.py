@@ -79,7 +79,9 @@ class Epilogue:
             steps.append(Step(name, residual, residual and zero_point, tuple(numbers)))
         if self.batch_stats:
             for moment, name in enumerate(("sum", "sum_of_squares")):
-                steps.append(Step(name, self._moments(parts, part, moment, FIRST_IMAGE + image, channel).guarded(exists)))
+                steps.append(
+                    Step(name, self._moments(parts, part, moment, FIRST_IMAGE + image, channel).guarded(exists))
+                )
         if zero_point:
             steps += [Step("rint"), *[Step("cast", element=FLOAT64)] * (written == INT32), Step("add", zero_point)]
         if self.max_stats:

@@ -65,9 +65,21 @@ class Layer:
     """Compiled passes and the memory bound to them. `create_layer` makes one."""
 
     def __init__(
-        self, desc: ConvDescriptor, planners: Mapping[str, PassPlanner], plan: Plan, target: Target, threads: int, flushes: bool
+        self,
+        desc: ConvDescriptor,
+        planners: Mapping[str, PassPlanner],
+        plan: Plan,
+        target: Target,
+        threads: int,
+        flushes: bool,
     ) -> None:
-        self._desc, self._planners, self._target, self._threads, self._flushes = desc, planners, target, threads, flushes
+        self._desc, self._planners, self._target, self._threads, self._flushes = (
+            desc,
+            planners,
+            target,
+            threads,
+            flushes,
+        )
         self._plan = Plan({name: plan.knobs(name) for name in planners})
         self._roles = roles(desc, target)
         programs = {name: planner.lower(plan.knobs(name)) for name, planner in planners.items()}
@@ -120,7 +132,9 @@ class Layer:
         with self._lock:
             self._check_open()
             checked = {
-                name: bind_scratch(value, self.scratch_size()) if name == "scratch" else bind_role(name, self._role(name), value)
+                name: bind_scratch(value, self.scratch_size())
+                if name == "scratch"
+                else bind_role(name, self._role(name), value)
                 for name, value in memory.items()
             }
             self._ready.clear()
@@ -244,7 +258,9 @@ class Layer:
         self._check_open()
         available = [name for name, parts in _PARTS.items() if all(part in self._passes for part in parts)]
         if not isinstance(pass_name, str) or pass_name not in available:
-            raise BindError(f"pass {pass_name!r} is not among this layer's ({', '.join(available)}); see create_layer's passes")
+            raise BindError(
+                f"pass {pass_name!r} is not among this layer's ({', '.join(available)}); see create_layer's passes"
+            )
         return _PARTS[pass_name]
 
     def _check_open(self) -> None:
@@ -264,7 +280,9 @@ class _Pass:
                 size += buffer.bytes * (threads if buffer.home == "private" else 1)
         self.scratch_size = size and size + CACHE_LINE - 1  # with room to align it
         prepared = [buffer for buffer in program.buffers if buffer.home == "prepared"]
-        self._prepared = {buffer.name: allocate((buffer.bytes,), np.dtype("uint8"), zeroed=False) for buffer in prepared}
+        self._prepared = {
+            buffer.name: allocate((buffer.bytes,), np.dtype("uint8"), zeroed=False) for buffer in prepared
+        }
         at_bind = Program([stage for stage in program.stages if stage.when == "bind"])
         self.prepared_from = {buffer.name for buffer in at_bind.buffers if buffer.home == "bound"}
 

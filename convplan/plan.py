@@ -58,7 +58,9 @@ class Plan:
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise DescriptorError(f"this is not a plan as Plan.to_json writes it: {error!r}") from None
         if version != FORMAT_VERSION:
-            raise DescriptorError(f"the plan has version {version!r} and this convplan reads {FORMAT_VERSION}; upgrade convplan")
+            raise DescriptorError(
+                f"the plan has version {version!r} and this convplan reads {FORMAT_VERSION}; upgrade convplan"
+            )
         return cls(passes)
 
     def _as_dict(self) -> dict[str, dict[str, Any]]:

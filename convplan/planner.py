@@ -50,7 +50,9 @@ class PassPlanner:
             asked = [s for s in self.solvers.values() if self.algorithm in ("auto", s.algorithm)]
             reasons = "; ".join(f"{solver.name}: {solver.declines()}" for solver in asked)
             fix = "" if self.algorithm == "auto" else "; use algorithm='auto'"
-            raise UnsupportedError(f"algorithm={self.algorithm!r} cannot compute {self.pass_name} here ({reasons}){fix}")
+            raise UnsupportedError(
+                f"algorithm={self.algorithm!r} cannot compute {self.pass_name} here ({reasons}){fix}"
+            )
         found = [Choice(solver, knobs) for solver in willing for knobs in solver.candidates()]
         return sorted(found, key=lambda choice: choice.cycles)
 
@@ -68,7 +70,9 @@ class PassPlanner:
         if self.pass_name == "upd" and self.desc.bias:
             gradient = problem.wide if self.desc.transposed else problem.narrow
             result = Buffer("grad_bias", self.roles["grad_bias"].element)
-            program = program.around(after=around.bias_gradient(gradient, result, problem.epilogue.accumulates, knobs.get("threads", 1)))
+            program = program.around(
+                after=around.bias_gradient(gradient, result, problem.epilogue.accumulates, knobs.get("threads", 1))
+            )
         return program
 
     def explain(self, knobs: Mapping[str, Any]) -> list[str]:
@@ -85,15 +89,23 @@ class PassPlanner:
         for other in self.solvers.values():
             if other is not solver:
                 objection = self._objection(other)
-                lost = objection or f"its best estimate is {min(other.estimate(k).cycles for k in other.candidates()):.3g} cycles"
+                lost = (
+                    objection
+                    or f"its best estimate is {min(other.estimate(k).cycles for k in other.candidates()):.3g} cycles"
+                )
                 lines.append(f"not {other.name}: {lost}")
         return [f"{self.pass_name}: {solver.name} ({solver.algorithm})", *(f"  {line}" for line in lines)]
 
     def _objection(self, solver: Solver[Any]) -> str | None:
-        return solver.declines() or (None if self.algorithm in ("auto", solver.algorithm) else f"algorithm is {self.algorithm!r}")
+        return solver.declines() or (
+            None if self.algorithm in ("auto", solver.algorithm) else f"algorithm is {self.algorithm!r}"
+        )
 
     def checked(self, knobs: Mapping[str, Any]) -> Choice:
         require_choice("solver", knobs.get("solver"), self.solvers)
         solver = self.solvers[knobs["solver"]]
-        require(not (objection := self._objection(solver)), f"the {solver.name} solver declines {self.pass_name}: {objection}")
+        require(
+            not (objection := self._objection(solver)),
+            f"the {solver.name} solver declines {self.pass_name}: {objection}",
+        )
         return Choice(solver, solver.knobs_from({name: value for name, value in knobs.items() if name != "solver"}))

@@ -66,7 +66,9 @@ class Team:
                     raise
                 self._round = _Round(number, pass_name, job)
             if self._round.pass_name != pass_name:
-                raise BindError(f"thread={thread} asks for {pass_name} while others run {self._round.pass_name}; all must call the same passes")
+                raise BindError(
+                    f"thread={thread} asks for {pass_name} while others run {self._round.pass_name}; all must call the same passes"
+                )
             self._calls[thread] += 1
             self._active.add(thread)
             self._round.inside += 1

@@ -30,7 +30,12 @@ class Tensor:
                 f"a {self._layout!r} tensor of shape {self._shape} needs a C-contiguous array of shape {physical}, not "
                 f"shape {array.shape} with strides {array.strides}; to rearrange data, use layer.tensor or convplan.convert"
             )
-        self._element, self._data, self._pin, self._address = native_element(array, "data"), array, pin(array), address(array)
+        self._element, self._data, self._pin, self._address = (
+            native_element(array, "data"),
+            array,
+            pin(array),
+            address(array),
+        )
 
     @property
     def data(self) -> Array:
@@ -86,7 +91,8 @@ def convert(source: Any, layout: Layout | str, dtype: Any = None) -> Tensor:
     array, side = _readable(source, "source")
     layout = layout if isinstance(layout, Layout) else Layout(layout)
     if dtype is None and not isinstance(source, Tensor | list | tuple):
-        dtype = as_array(source, "source").dtype
+        given = as_array(source, "source").dtype
+        dtype = None if given in _BY_DTYPE else given
     result = _empty(tuple(axis.size for axis in side.axes), side.element if dtype is None else element(dtype), layout)
     result._fill(array, side, "source")
     return result
@@ -128,9 +134,11 @@ def _readable(source: Any, argument: str) -> tuple[Array, copying.Side]:
     except (TypeError, ValueError) as error:
         raise BindError(f"{argument} is not an array of numbers: {error}") from None
     array = as_array(source, argument) if array is None else array
-    if array.dtype.name not in ELEMENTS and array.dtype.kind not in "biuf":
+    if array.dtype not in _BY_DTYPE and array.dtype.kind not in "biuf":
         raise BindError(f"{argument} has type {array.dtype}; pass real numbers")
     if array.dtype not in _BY_DTYPE or any(stride % array.itemsize for stride in array.strides):
         array = array.astype(array.dtype.name if array.dtype.name in ELEMENTS else np.float64)
-    axes = (Placement(n, 0, ((n, stride // array.itemsize),)) for n, stride in zip(array.shape, array.strides, strict=True))
+    axes = (
+        Placement(n, 0, ((n, stride // array.itemsize),)) for n, stride in zip(array.shape, array.strides, strict=True)
+    )
     return array, copying.Side(_BY_DTYPE[array.dtype], tuple(axes))

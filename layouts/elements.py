@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (registers bfloat16 and float8 with NumPy)
 import numpy as np
@@ -11,8 +10,7 @@ import numpy as np
 from convplan.layouts.errors import DescriptorError
 
 
-@dataclass(frozen=True)
-class Element:
+class Element(NamedTuple):
     name: str
     size: int  # bytes
     exponent_bits: int = 0  # 0 for integers

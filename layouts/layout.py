@@ -166,6 +166,7 @@ def _tag_for(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -
     return tag._replace(blocks=tuple((axis, size or default_block(shape[axis])) for axis, size in tag.blocks))
 
 
+@functools.lru_cache(maxsize=1024)
 def resolve(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -> Layout:
     """The same layout with its rank and block sizes spelt out."""
     return Layout(str(_tag_for(layout, shape, family)), layout.halo) if 2 < len(shape) <= MAX_RANK + 2 else layout

@@ -23,7 +23,11 @@ def geometries(draw, taps=(1, 2, 3, 5), strides=(1, 1, 2, 3), ranks=(1, 1, 2, 2,
         size = pick(1, 2, 5, 7, 14, 29) if rank < 3 else pick(1, 2, 3, 6)
         kernel, stride, dilation = pick(*(taps if rank < 4 else taps[:2])), pick(*strides), pick(1, 1, 1, 2, 3)
         most = {"reflect": size - 1, "circular": size}.get(mode, 9)
-        low, high, extra = min(pick(0, 1, 1, 2, 4, -1), most), min(pick(0, 1, 1, 3, -2), most), pick(0, 0, 1, 3) * transposed
+        low, high, extra = (
+            min(pick(0, 1, 1, 2, 4, -1), most),
+            min(pick(0, 1, 1, 3, -2), most),
+            pick(0, 0, 1, 3) * transposed,
+        )
         reach = dilation * (kernel - 1) + 1
         short = low + high + 1 - (size - 1) * stride - reach - extra if transposed else reach - size - low - high
         axes.append((size + max(short, 0), kernel, stride, dilation, (low, high), extra))
@@ -48,7 +52,16 @@ def geometries(draw, taps=(1, 2, 3, 5), strides=(1, 1, 2, 3), ranks=(1, 1, 2, 2,
 def layouts(draw, rank):
     space, taps = "UVDHW"[-rank:], "PQTRS"[-rank:]
     activations = ["auto", "auto", "channels_first", "channels_last", f"NC{space}8c", f"NC{space}3c", f"C{space}N32c"]
-    filters = ["auto", "auto", "channels_first", "channels_last", f"{taps}CK", f"KC{taps}ck", f"KC{taps}4c8k2c", f"CK{taps}5k"]
+    filters = [
+        "auto",
+        "auto",
+        "channels_first",
+        "channels_last",
+        f"{taps}CK",
+        f"KC{taps}ck",
+        f"KC{taps}4c8k2c",
+        f"CK{taps}5k",
+    ]
     halos = st.one_of(st.just(0), st.just(0), st.tuples(*[st.integers(0, 2)] * rank))
     return {
         "input_layout": draw(st.sampled_from(activations)),
@@ -68,13 +81,21 @@ def types(draw):
         return {"dtype": dtype, "output_dtype": draw(st.sampled_from(["int32", "float32"]))}
     filters = [dtype, *FLOATS] if dtype in FLOATS else ["int8", "uint8"]
     outputs = [dtype, *FLOATS] if dtype in FLOATS else ["int32", "int32", "float32", "int8", "uint8"]
-    return {"dtype": dtype, "filter_dtype": draw(st.sampled_from(filters)), "output_dtype": draw(st.sampled_from(outputs))}
+    return {
+        "dtype": dtype,
+        "filter_dtype": draw(st.sampled_from(filters)),
+        "output_dtype": draw(st.sampled_from(outputs)),
+    }
 
 
 @st.composite
 def fusions(draw, keywords):
     """Forward-only epilogues whose results are exact on small integers."""
-    points = ["input", "filter"] + ["output"] * ("int" in keywords.get("output_dtype", "")) if "int" in keywords["dtype"] else []
+    points = (
+        ["input", "filter"] + ["output"] * ("int" in keywords.get("output_dtype", ""))
+        if "int" in keywords["dtype"]
+        else []
+    )
     ops = st.sampled_from(["relu", "add", "sub", "max", "abs", "neg", ("clamp", -5, 9), ("leaky_relu", 0.5)])
     return {
         "scaled": draw(st.booleans()),

@@ -17,7 +17,10 @@ def fenced(size, at_end):
     pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
     for fence in (0, pages + mmap.PAGESIZE):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        assert (
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(mmap.PAGESIZE), 0)
+            == 0
+        )
     start = mmap.PAGESIZE + (pages - size) * at_end
     return memory[start : start + size]
 
@@ -56,7 +59,9 @@ def run(layer, pass_name, data, at_end=True):
     results = {role: tensor.numpy() for role, tensor in tensors.items()}
     for role, tensor in tensors.items():
         clean = layer.tensor(role, results[role]).data
-        assert clean.tobytes() == tensor.data.tobytes(), f"{role} has dirty halos or unused lanes"
+        assert clean.tobytes() == tensor.data.tobytes(), (
+            f"{role} has dirty halos or unused lanes: {layer}, {layer.plan}"
+        )
     return results
 
 
@@ -92,7 +97,13 @@ def some_plan(desc, pass_name, rng, threads=2, algorithm="direct", isa=None):
         if isinstance(old, tuple):
             new = tuple(int(rng.integers(1, size + 2)) for size in old)
         else:
-            new = not old if isinstance(old, bool) else str(rng.choice(words)) if isinstance(old, str) else int(rng.integers(0, 5))
+            new = (
+                not old
+                if isinstance(old, bool)
+                else str(rng.choice(words))
+                if isinstance(old, str)
+                else int(rng.integers(0, 5))
+            )
         try:
             planner.checked(knobs | {str(name): new})
         except convplan.DescriptorError:

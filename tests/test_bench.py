@@ -22,7 +22,9 @@ def test_bench_prints_every_pass_beside_pytorch(capsys):
     assert "all checked" in total
 
 
-@pytest.mark.parametrize("arguments", [["resnet"], ["--match", "nothing"], ["--dtype", "half"], ["--batch", "0"], ["--passes", "all"]])
+@pytest.mark.parametrize(
+    "arguments", [["resnet"], ["--match", "nothing"], ["--dtype", "half"], ["--batch", "0"], ["--passes", "all"]]
+)
 def test_bench_refuses(arguments, capsys):
     assert main(["bench", *arguments]) == 2
     assert capsys.readouterr().err.startswith("convplan: ")

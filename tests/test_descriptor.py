@@ -13,7 +13,12 @@ X, W = (2, 8, 10, 12), (6, 8, 3, 3)
 
 def test_equal_layers_are_equal_however_they_are_spelt():
     plain = ConvDescriptor(X, W, stride=2, padding=1, dtype="bfloat16", input_layout="NHWC", post_ops=["relu"])
-    spelt = {"stride": [np.int64(2), 2], "padding": [(1, 1), 1], "input_layout": "channels_last", "post_ops": [("relu",)]}
+    spelt = {
+        "stride": [np.int64(2), 2],
+        "padding": [(1, 1), 1],
+        "input_layout": "channels_last",
+        "post_ops": [("relu",)],
+    }
     for dtype in (ml_dtypes.bfloat16, np.dtype("bfloat16"), torch.bfloat16):
         other = ConvDescriptor(torch.Size(X), np.array(W), dtype=dtype, **spelt)
         assert other == plain and hash(other) == hash(plain)
@@ -74,7 +79,9 @@ def test_parse(text, transposed, arguments):
     assert ConvDescriptor.parse(text, transposed=transposed, bias=True) == want
 
 
-@pytest.mark.parametrize("text", ["", "conv", "ic3oc3", "ic3ic3oc3iw3kw1", "ic3oc3iw3kw1zz2", "g2ic3oc3iw3kw1", "ic1oc1iw3kw1sw0ow3", 5])
+@pytest.mark.parametrize(
+    "text", ["", "conv", "ic3oc3", "ic3ic3oc3iw3kw1", "ic3oc3iw3kw1zz2", "g2ic3oc3iw3kw1", "ic1oc1iw3kw1sw0ow3", 5]
+)
 def test_parse_refuses(text):
     with pytest.raises(DescriptorError):
         ConvDescriptor.parse(text)

@@ -40,7 +40,9 @@ def test_passes_are_adjoint(keywords):
     layer.bind(**results, **{role: layer.tensor(role, values) for role, values in given_.items()})
     layer.execute("fwd")
     layer.execute("bwdupd")
-    dots = [np.vdot(result.numpy().astype("d"), other) for result, other in zip(results.values(), (dy, x, w), strict=True)]
+    dots = [
+        np.vdot(result.numpy().astype("d"), other) for result, other in zip(results.values(), (dy, x, w), strict=True)
+    ]
     assert np.ptp(dots) <= 2e-5 * np.sqrt(desc.flops)
 
 
@@ -60,6 +62,10 @@ def test_passes_are_adjoint(keywords):
         ("mb2ic600ih7oc40kh3ph1", {}),  # more channels than stay in cache
         ("mb3ic20iw5000oc20kw2dw511", {"padding": "causal"}),
         ("mb1ic4iw3oc4kw2sw9pw20", {}),  # padding wider than everything else
+        (
+            "mb2ic8id3oc8kd1ih2kh1sh3ph1iw2kw2",
+            {"padding_mode": "reflect", "input_layout": "NCDHW", "input_halo": (1, 0, 0)},
+        ),
         ("mb40ic16ih48oc4kh3ph1", {"padding_mode": "reflect"}),  # several rounds of padded gradients
     ],
 )

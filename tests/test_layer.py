@@ -43,7 +43,10 @@ def test_bind_does_not_copy(layer, data):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_pytorch_channels_last_in_place(dtype):
-    x, w = (torch.randint(-2, 3, s).to(dtype).contiguous(memory_format=torch.channels_last) for s in ((2, 5, 6, 7), (4, 5, 3, 3)))
+    x, w = (
+        torch.randint(-2, 3, s).to(dtype).contiguous(memory_format=torch.channels_last)
+        for s in ((2, 5, 6, 7), (4, 5, 3, 3))
+    )
     want = torch.nn.functional.conv2d(x.float(), w.float())
     y = torch.empty_like(want, dtype=dtype, memory_format=torch.channels_last)
     desc = ConvDescriptor(x.shape, w.shape, dtype=dtype, **dict.fromkeys(PLAIN, "channels_last"))

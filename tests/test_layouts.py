@@ -31,14 +31,21 @@ def test_paired_filters():
     np.testing.assert_array_equal(convert(w, "KCRS8c16k2c").data, want)
 
 
-@pytest.mark.parametrize("tag, order", [("NHWC", (0, 2, 3, 1)), ("channels_last", (0, 2, 3, 1)), ("RSCK", (2, 3, 1, 0))])
+@pytest.mark.parametrize(
+    "tag, order", [("NHWC", (0, 2, 3, 1)), ("channels_last", (0, 2, 3, 1)), ("RSCK", (2, 3, 1, 0))]
+)
 def test_permutations(tag, order):
     x = numbered(9, 21, 3, 10)
     np.testing.assert_array_equal(convert(x, tag).data, x.transpose(order))
 
 
 @settings(max_examples=60)
-@given(st.tuples(*[st.sampled_from([1, 2, 3, 17, 40])] * 4), st.sampled_from(TAGS), st.sampled_from(TAGS), st.integers(0, 2))
+@given(
+    st.tuples(*[st.sampled_from([1, 2, 3, 17, 40])] * 4),
+    st.sampled_from(TAGS),
+    st.sampled_from(TAGS),
+    st.integers(0, 2),
+)
 def test_between_any_two(shape, first, second, halo):
     x, layouts = numbered(*shape), [Layout(tag, halo * ("N" in tag)) for tag in (first, second)]
     result = convert(convert(x, layouts[0]), layouts[1])
@@ -61,7 +68,9 @@ def test_between_any_two(shape, first, second, halo):
 )
 def test_any_strides(view):
     source = view(numbered(3, 20, 9, 18))
-    np.testing.assert_array_equal(convert(source, "NCHW16c").numpy(), source.detach() if torch.is_tensor(source) else source)
+    np.testing.assert_array_equal(
+        convert(source, "NCHW16c").numpy(), source.detach() if torch.is_tensor(source) else source
+    )
 
 
 def test_large_tensors_are_cut_between_threads():
@@ -69,7 +78,9 @@ def test_large_tensors_are_cut_between_threads():
     np.testing.assert_array_equal(convert(convert(x, "NCHWc"), "NHWC").data, x.transpose(0, 2, 3, 1))
 
 
-@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8", "int16", "int32"])
+@pytest.mark.parametrize(
+    "dtype", ["float64", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8", "int16", "int32"]
+)
 def test_type_and_layout_at_once(dtype):
     x = np.random.default_rng(0).standard_normal((2, 19, 5, 9), "f") * 200
     result = convert(x, "NCHW16c", dtype)
@@ -102,7 +113,9 @@ def test_auto_depends_only_on_the_channels():
     second.bind(input=first.tensor("output"))
 
 
-@pytest.mark.parametrize("tag", ["", "nchw", "NCHH", "NCHW16", "NCHW0c", "NCHW16k", "NCHW4h", "NCHW8cc", "NCHW9999c", "KCHW", 3])
+@pytest.mark.parametrize(
+    "tag", ["", "nchw", "NCHH", "NCHW16", "NCHW0c", "NCHW16k", "NCHW4h", "NCHW8cc", "NCHW9999c", "KCHW", 3]
+)
 def test_bad_tags(tag):
     with pytest.raises(DescriptorError, match="layout"):
         Layout(tag)

@@ -43,14 +43,19 @@ def test_an_invalid_plan_is_refused(knobs, message):
         convplan.create_layer(DESC, passes="fwd", plan=plan.replace("fwd", **knobs))
 
 
-@pytest.mark.parametrize("text", ["", "[]", "{}", '{"version": 2, "passes": {}}', '{"version": 1, "passes": {"fwd": 1}}', None])
+@pytest.mark.parametrize(
+    "text", ["", "[]", "{}", '{"version": 2, "passes": {}}', '{"version": 1, "passes": {"fwd": 1}}', None]
+)
 def test_bad_json(text):
     with pytest.raises(DescriptorError):
         Plan.from_json(text)
 
 
 def layers(suite, batch):
-    return [ConvDescriptor.parse(f"mb{batch}{entry.geometry}", transposed=entry.transposed) for entry in SUITES[suite].entries()]
+    return [
+        ConvDescriptor.parse(f"mb{batch}{entry.geometry}", transposed=entry.transposed)
+        for entry in SUITES[suite].entries()
+    ]
 
 
 @pytest.mark.parametrize("threads", [16, 64])

@@ -16,7 +16,10 @@ DESC = ConvDescriptor((4, 48, 20, 20), (48, 48, 3, 3), padding=1, bias=True)
 
 
 def ready(pass_name, **options):
-    layer, data = convplan.create_layer(DESC, passes=pass_name, algorithm="direct", **options), small_integers(DESC, pass_name)
+    layer, data = (
+        convplan.create_layer(DESC, passes=pass_name, algorithm="direct", **options),
+        small_integers(DESC, pass_name),
+    )
     layer.bind(**{role: layer.tensor(role, values) for role, values in data.items()})
     return layer, expected(DESC, pass_name, data)
 
@@ -39,7 +42,10 @@ def test_every_caller_returns_to_a_complete_result(pass_name, role):
 def test_callers_that_run_ahead_do_each_pass_once():
     desc = ConvDescriptor((2, 16, 30, 30), (16, 16, 1, 1), accumulate=True)
     layer = convplan.create_layer(desc, passes="fwd", threads=3)
-    ones = {role: layer.tensor(role, np.ones(shape)) for role, shape in (("input", desc.input_shape), ("filter", desc.filter_shape))}
+    ones = {
+        role: layer.tensor(role, np.ones(shape))
+        for role, shape in (("input", desc.input_shape), ("filter", desc.filter_shape))
+    }
     layer.bind(**ones, output=layer.tensor("output"))
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda thread: [layer.execute("fwd", thread=thread) for _ in range(200)], range(3)))
@@ -108,7 +114,11 @@ def test_the_default_follows_affinity():
     [
         ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
         ("0::/", {"cpu.max": "50000 100000"}, 1),
-        ("3:memory:/m\n2:cpu,cpuacct:/gone", {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"}, 4),
+        (
+            "3:memory:/m\n2:cpu,cpuacct:/gone",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"},
+            4,
+        ),
         ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, MAX_THREADS),
         ("", {}, MAX_THREADS),
     ],

@@ -87,9 +87,23 @@ def test_each_target_gets_its_instruction_and_spills_nothing(pass_name, target, 
     desc = ConvDescriptor.parse("mb4ic128ih28oc128kh3ph1", dtype=dtype)
     planner = PassPlanner(desc, pass_name, target, 2, "direct", False)
     assembly = jit.assembly(emit_program(planner.lower(planner.best()), target), target)
-    hottest = max(re.split(r"\n\.LBB|\n\t(?:j[a-z]+|b\.[a-z]+)\t", assembly), key=lambda block: len(re.findall(instruction, block)))
+    hottest = max(
+        re.split(r"\n\.LBB|\n\t(?:j[a-z]+|b\.[a-z]+)\t", assembly),
+        key=lambda block: len(re.findall(instruction, block)),
+    )
     assert len(re.findall(instruction, hottest)) >= 40
     assert not re.search(r"[yz]mm\d+, -?\d*\(%r[sb]p\)|st[rp]\tq.*\[sp", hottest)
+
+
+@pytest.mark.parametrize(
+    "target", [target_for("avx512", "avx512vnni", "avx512bf16"), target_for("neon")], ids=["avx512", "neon"]
+)
+@settings(max_examples=40)
+@given(descriptors(typed=True), st.sampled_from(PASSES))
+def test_other_targets_compile_without_run_time_helpers(target, desc, pass_name):
+    planner = PassPlanner(desc, pass_name, target, 2, "auto", False)
+    assembly = jit.assembly(emit_program(planner.lower(planner.best()), target), target)
+    assert set(re.findall(r"\t(?:callq|bl)\t(\w+)", assembly)) <= {"memset", "memcpy"}
 
 
 def everywhere(desc, pass_name, role, **values):
@@ -121,7 +135,9 @@ def test_bfloat16_training_writes_float32_gradients():
 
 
 def test_an_int32_bias_is_added_before_the_scale():
-    desc = ConvDescriptor((1, 1, 4), (3, 1, 1), dtype="int8", output_dtype="int8", bias=True, bias_dtype="int32", scaled=True)
+    desc = ConvDescriptor(
+        (1, 1, 4), (3, 1, 1), dtype="int8", output_dtype="int8", bias=True, bias_dtype="int32", scaled=True
+    )
     assert everywhere(desc, "fwd", "output", input=3, filter=5, bias=10, scale=0.5) == {12}  # 12.5 goes to even
 
 

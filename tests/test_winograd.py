@@ -13,7 +13,9 @@ PASSES = ("fwd", "bwd", "upd")
 SHAPES = geometries(taps=(3, 3, 2, 1, 4, 5, 7), strides=(1, 1, 1, 2, 3), ranks=(1, 2, 2, 2, 3))
 
 
-@pytest.mark.parametrize("outputs, taps", [(m, r) for r in range(2, MAX_PRODUCTS) for m in range(2, MAX_PRODUCTS + 2 - r)])
+@pytest.mark.parametrize(
+    "outputs, taps", [(m, r) for r in range(2, MAX_PRODUCTS) for m in range(2, MAX_PRODUCTS + 2 - r)]
+)
 def test_matrices_describe_a_convolution(outputs, taps):
     a, g, b = map(np.array, filtering(outputs, taps)[:3])
     i, t, j = np.indices((outputs, taps, outputs + taps - 1))
@@ -65,7 +67,11 @@ def test_auto_takes_it_where_it_pays(pass_name):
 
 @pytest.mark.parametrize(
     "text, keywords, reason",
-    [("ic8ih8oc8kh1", {}, "share an input"), ("ic8ih8oc8kh3", {"dtype": "int8"}, "exact"), ("ic8iw40oc8kw11", {}, "too many taps")],
+    [
+        ("ic8ih8oc8kh1", {}, "share an input"),
+        ("ic8ih8oc8kh3", {"dtype": "int8"}, "exact"),
+        ("ic8iw40oc8kw11", {}, "too many taps"),
+    ],
 )
 def test_a_refusal_says_why(text, keywords, reason):
     with pytest.raises(convplan.UnsupportedError, match=f"{reason}.*algorithm='auto'"):

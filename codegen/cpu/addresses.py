@@ -55,7 +55,9 @@ class Addresses:
                 loops.enter_context(self.over(span))
             yield
 
-    def fold(self, spans: Sequence[Range], carried: list[Value], body: Callable[[list[Value]], list[Value]]) -> list[Value]:
+    def fold(
+        self, spans: Sequence[Range], carried: list[Value], body: Callable[[list[Value]], list[Value]]
+    ) -> list[Value]:
         """Carry values through a loop nest."""
         if not spans:
             return body(carried)

@@ -212,7 +212,9 @@ class Function:
 
     def __str__(self) -> str:
         # Without the width attribute LLVM splits 512-bit vectors on CPUs that prefer 256.
-        head = f'define void @{self.name}({", ".join(map(str, self.arguments))}) nounwind "min-legal-vector-width"="512"'
+        head = (
+            f'define void @{self.name}({", ".join(map(str, self.arguments))}) nounwind "min-legal-vector-width"="512"'
+        )
         return "\n".join([head + " {", "entry:", *self._stack, *self.scopes[0].lines, "  ret void", "}"])
 
     def do(self, instruction: str) -> None:
@@ -258,7 +260,9 @@ class Function:
         self.scopes += inner
 
     @contextmanager
-    def loop(self, stop: Value | int, carried: Sequence[Value] = (), runs: bool = False, usual: int = 4) -> Iterator[Loop]:
+    def loop(
+        self, stop: Value | int, carried: Sequence[Value] = (), runs: bool = False, usual: int = 4
+    ) -> Iterator[Loop]:
         """Count from 0 while below `stop`. `runs` promises at least one iteration.
 
         `usual` is about how many there are. Without it LLVM would give registers to the deepest loop, not the busiest.
@@ -277,7 +281,9 @@ class Function:
         before = self.scopes[-1].block
         self.do(f"br label %{head}" if runs else f"br {stop > 0}, label %{head}, label %{done}, !prof {weights}")
         self._begin(head)
-        for phi, first, last in zip([index, *phis], [index.constant(0), *carried], [following, *loop.values], strict=True):
+        for phi, first, last in zip(
+            [index, *phis], [index.constant(0), *carried], [following, *loop.values], strict=True
+        ):
             self.do(f"{phi.name} = phi {phi.type} [{first.name}, %{before}], [{last.name}, %{body.block}]")
         self.scopes[-1].lines += body.lines
         self._begin(done)
@@ -285,7 +291,10 @@ class Function:
             loop.values = self._merge(carried, before, loop.values, body.block)
 
     def either(
-        self, condition: Value, if_true: Callable[[], Sequence[Value] | None], if_false: Callable[[], Sequence[Value] | None]
+        self,
+        condition: Value,
+        if_true: Callable[[], Sequence[Value] | None],
+        if_false: Callable[[], Sequence[Value] | None],
     ) -> list[Value]:
         """Branch, and return the values of whichever side ran."""
         labels, done, sides = (self._label(), self._label()), self._label(), []

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from convplan.codegen.atoms import Atom, is_available
 from convplan.codegen.casts import storage_kind
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import Value, bits_of
 from convplan.codegen.cpu.epilogue import finish, is_light
 from convplan.codegen.cpu.rows import Rows, tile_heights
 from convplan.codegen.cpu.vectors import Vectors, across_lanes, lane_count
@@ -52,6 +52,8 @@ class _Contraction:
     def emit(self) -> None:
         op, memory = self.op, self.memory
         count = self.rows.fill()
+        if count.high < 1:
+            return
         with memory.over(op.columns):
             with self.fn.loop(memory.value(count), runs=count.low > 0, usual=count.high // op.tile.height) as tiles:
                 first = memory.fresh(0, count.high - 1, tiles.index)
@@ -101,7 +103,9 @@ class _Contraction:
         store = store.where(row)
         for j, total in enumerate(totals):
             total = across_lanes(total, Value.__add__) if self.atom.folds else total
-            finish(self.memory, store.where(assign([(self.op.tile.vector.variable, j)])), self.lane, total, self.atom.total)
+            finish(
+                self.memory, store.where(assign([(self.op.tile.vector.variable, j)])), self.lane, total, self.atom.total
+            )
 
     def _sums(self, places: Sequence[Index], budget: int) -> list[Value]:
         op, memory = self.op, self.memory
@@ -128,7 +132,9 @@ class _Contraction:
                     values |= assign([(span.variable, span.start.substitute(values) + i)])
                 here = {access: access.where(values) for access in {access for pair in pairs for access in pair}}
                 products += [(cell, here[a], here[b]) for cell, (a, b) in enumerate(pairs)]
-            return self._accumulate(sorted(products, key=lambda p: p[1].offset.constant) if slides else products, totals)
+            return self._accumulate(
+                sorted(products, key=lambda p: p[1].offset.constant) if slides else products, totals
+            )
 
         body: Callable[[list[Value]], list[Value]] = partial(steps, unrolled)
         factor = min(room, 4)
@@ -156,7 +162,9 @@ class _Contraction:
     def _accumulate(self, products: Sequence[tuple[int, Access, Access]], totals: list[Value]) -> list[Value]:
         operand, totals = cache(self._operand), list(totals)
         for cell, a, b in products:
-            totals[cell] = _multiply_add(self.memory, self.atom, totals[cell], operand(a, self.atom.a), operand(b, self.atom.b))
+            totals[cell] = _multiply_add(
+                self.memory, self.atom, totals[cell], operand(a, self.atom.a), operand(b, self.atom.b)
+            )
         return totals
 
     def _operand(self, access: Access, element: Element) -> Value:
@@ -195,12 +203,12 @@ def _multiply_add(memory: Vectors, atom: Atom, total: Value, a: Value, b: Value)
     operands = [full(v.bitcast("bf16") if atom.a == BFLOAT16 else v, lanes * atom.depth) for v in (a, b)]
     addend = [full(total, lanes)] if atom.accumulates else []
     result = full(memory.fn.call("llvm." + atom.intrinsic, total.kind, lanes, *addend, *operands), total.lanes)
-    return result if atom.accumulates else _in_order(memory, total + result)
+    return _in_order(memory, result if atom.accumulates else total + result)
 
 
 def _in_order(memory: Vectors, total: Value) -> Value:
     """Emits nothing, but keeps LLVM from regrouping or reordering the sums, which would spill the tile."""
-    if not (memory.target.is_x86 or memory.target.is_arm) or total.lanes < 4:
-        return total
+    if not memory.target.has_register(total.lanes * bits_of(total.kind) // 8):
+        return total  # LLVM would abort the process
     register = "v" if memory.target.is_x86 else "w"
     return memory.fn.emit(total.kind, total.lanes, f'call {total.type} asm sideeffect "", "={register},0"({total})')

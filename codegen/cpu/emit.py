@@ -9,7 +9,19 @@ from convplan.codegen.cpu.contract import emit_contract
 from convplan.codegen.cpu.maps import emit_map
 from convplan.codegen.cpu.transforms import emit_transform
 from convplan.codegen.cpu.vectors import Vectors
-from convplan.codegen.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Buffer, Contract, Map, Program, Stage, Statement, Transform
+from convplan.codegen.program import (
+    FIRST_IMAGE,
+    IMAGES,
+    ITEM,
+    THREAD,
+    Buffer,
+    Contract,
+    Map,
+    Program,
+    Stage,
+    Statement,
+    Transform,
+)
 from convplan.codegen.target import Target
 
 

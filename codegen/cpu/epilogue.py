@@ -19,7 +19,9 @@ _STATISTICS = {"sum": (None, "add"), "sum_of_squares": ("square", "add"), "magni
 def is_light(store: Store, *lanes: Index) -> bool:
     """Whether the code is short enough to be repeated for every accumulator."""
     masked = any(guard.position.uses(*lanes) for guard in store.to.guards)
-    steps = (step.name in ("cast", "rint") or (step.name in POST_OPS and POST_OPS[step.name].light) for step in store.steps)
+    steps = (
+        step.name in ("cast", "rint") or (step.name in POST_OPS and POST_OPS[step.name].light) for step in store.steps
+    )
     return not masked and all(steps)
 
 

@@ -16,7 +16,9 @@ from convplan.codegen.target import Target
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling._at_fork_reinit  # type: ignore[attr-defined]
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling._at_fork_reinit,  # type: ignore[attr-defined]
     )
 
 
@@ -25,7 +27,8 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # Features alone say what may be emitted: a CPU's name can promise more than a virtual machine gives.
-    features = ",".join("+" + feature for feature in sorted(target.features))
+    tuning = ["fast-dpwssd"] * target.is_x86  # or LLVM splits that instruction in two
+    features = ",".join("+" + feature for feature in [*sorted(target.features), *tuning])
     return llvm.Target.from_triple(target.triple).create_target_machine(
         features=features, opt=2, reloc="pic", codemodel="small"
     )

@@ -10,7 +10,7 @@ from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish, is_light, rounded
 from convplan.codegen.cpu.vectors import Vectors, at_ends, concatenate, lane_count, split_guards
-from convplan.codegen.index import Index, assign, index
+from convplan.codegen.index import Index, assign, index, maximum, minimum
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.program import Access, Guard, Map, Range, Store
 from convplan.layouts.layout import default_block
@@ -25,22 +25,24 @@ class _Split(NamedTuple):
     span: Range
     outer: Range
     lane: Index
+    overlaps: bool = False  # the last vector steps back to end with the range, and so needs no mask
 
     @property
     def local(self) -> Index:
-        return self.outer.variable * lane_count(self.lane) + self.lane
+        first, lanes = self.outer.variable * lane_count(self.lane), lane_count(self.lane)
+        return (minimum(first, maximum(self.span.count - lanes, 0)) if self.overlaps else first) + self.lane
 
 
 def emit_map(memory: Vectors, op: Map) -> None:
     size = max(op.element.size, op.store.to.buffer.element.size)
     most = min(memory.target.vector_bytes // size, _MAX_LANES)
-    group, writing = _interleaved(memory, op, most)
-    spans = [span for span in op.ranges if span is not group]
-    writing = writing or _contiguous(memory, op.store.to, spans, most)
     # Lanes that are read together must share the bounds of their sums.
-    readable = [s for s in spans if not any(e.uses(s.variable) for r in op.sums for e in (r.start, r.count))]
+    readable = [s for s in op.ranges if not any(e.uses(s.variable) for r in op.sums for e in (r.start, r.count))]
+    group, writing = _interleaved(memory, op, most) if len(readable) == len(op.ranges) else (None, None)
+    spans, readable = ([span for span in each if span is not group] for each in (op.ranges, readable))
+    writing = writing or _contiguous(memory, op.store.to, spans, most)
     reading = None
-    if op.source and not (writing and _apply_to(op.source, writing).is_compact(writing.lane)):
+    if op.source and not (writing and _is_dense(_apply_to(op.source, writing), writing.lane)):
         others = [span for span in readable if not writing or span is not writing.span]
         strides = (1, 2, 4) if writing else (1,)
         reading = _contiguous(memory, op.source, others, lane_count(writing.lane) if writing else most, strides)
@@ -51,7 +53,7 @@ def emit_map(memory: Vectors, op: Map) -> None:
     if reading:
         writing = _split(memory, writing.span, lane_count(reading.lane))
     for split in filter(None, (writing, reading)):
-        op = _apply(op, split)
+        op = _apply(op, split._replace(overlaps=_may_overlap(op, split.span)))
     members = [op] if group is None else [_fix(op, group.variable, i) for i in range(group.count.constant)]
     _walk(memory, [span for span in op.ranges if span is not group], members, writing.lane, reading and reading.lane)
 
@@ -97,6 +99,16 @@ def _interleaved(memory: Vectors, op: Map, most: int) -> tuple[Range | None, _Sp
         if split and not _apply(op, split).store.to.guards:
             return group, split
     return None, None
+
+
+def _is_dense(source: Access, lane: Index) -> bool:
+    return source.is_compact(lane) and source.offset.stride(lane) != 4  # 4 apart, a transpose takes fewer shuffles
+
+
+def _may_overlap(op: Map, span: Range) -> bool:
+    """Whether doing some points twice is harmless, and a vector may start at any of them."""
+    even = all(access.offset.stride(span.variable) is not None for access in op.accesses)
+    return even and not any(step.operand for step in op.store.steps)
 
 
 def _apply_to(access: Access, split: _Split) -> Access:

@@ -79,7 +79,9 @@ class _Pool:
         target = host_target("generic")
         library = Library(runtime.runtime_ir(target), target, ("begin", "work", "run", "worker"))
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
-        self.begin, self.work, self.run = (ctypes.CFUNCTYPE(None)(library.addresses[n]) for n in ("begin", "work", "run"))
+        self.begin, self.work, self.run = (
+            ctypes.CFUNCTYPE(None)(library.addresses[n]) for n in ("begin", "work", "run")
+        )
         self._worker, self._library = ctypes.c_void_p(library.addresses["worker"]), library
 
     def _start_worker(self, thread: int) -> None:

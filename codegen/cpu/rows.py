@@ -24,7 +24,9 @@ def tile_heights(most: int, count: Index) -> list[tuple[int, bool]]:
 class Rows:
     """Evenly spaced rows are addressed by arithmetic. Any others get a table of what each adds to the indices."""
 
-    def __init__(self, memory: Addresses, spans: Sequence[Range], accesses: Sequence[Access], guards: Sequence[Guard]) -> None:
+    def __init__(
+        self, memory: Addresses, spans: Sequence[Range], accesses: Sequence[Access], guards: Sequence[Guard]
+    ) -> None:
         self._memory = memory
         self._spans = [span for span in spans if span.count != 1]
         for span in spans:

@@ -108,7 +108,9 @@ def _emit_worker(fn: Function, target: Target) -> None:
             _add(asleep, zero.constant(-1))
         offer = _peek(slot)
         with fn.when(offer.ne(0)), fn.when(_swap(slot, offer, offer + 1)):
-            fn.call("work", "void", 0, fn.emit("ptr", 0, f"inttoptr {offer} to ptr"), _word(box, BOX_THREAD).load("i64"))
+            fn.call(
+                "work", "void", 0, fn.emit("ptr", 0, f"inttoptr {offer} to ptr"), _word(box, BOX_THREAD).load("i64")
+            )
             fn.do(f"store atomic {zero}, {slot} seq_cst, align 8")
 
 

@@ -71,7 +71,9 @@ class Vectors(Addresses):
 
         if ends is None or (contiguous and self._has_masks(access.buffer.element)):
             return some()[0]
-        return self.fn.either(self.holds(ends), lambda: [self._load_all(access._replace(guards=uniform), lane)], some)[0]
+        return self.fn.either(self.holds(ends), lambda: [self._load_all(access._replace(guards=uniform), lane)], some)[
+            0
+        ]
 
     def store(self, access: Access, lane: Index, value: Value, streams: bool = False) -> None:
         """Store every lane that its guards allow. The caller has tested the guards that all lanes share."""

@@ -16,7 +16,11 @@ from convplan.layer import create_layer
 from convplan.layouts.elements import ELEMENTS
 from convplan.roles import total_element
 
-_ROLES = {"fwd": ("input", "filter", "output"), "bwd": ("grad_output", "filter", "grad_input"), "upd": ("input", "grad_output", "grad_filter")}
+_ROLES = {
+    "fwd": ("input", "filter", "output"),
+    "bwd": ("grad_output", "filter", "grad_input"),
+    "upd": ("input", "grad_output", "grad_filter"),
+}
 
 
 class Measurement(NamedTuple):
@@ -33,17 +37,23 @@ def measure(desc: ConvDescriptor, pass_name: str, beside_pytorch: bool, **option
     with create_layer(desc, passes=pass_name, **options) as layer:
         tensors = {role: layer.tensor(role) for role in _ROLES[pass_name]}
         for role in reads:
-            tensors[role].copy_from(rng.standard_normal(tensors[role].shape, np.float32) * (30 if "int" in desc.dtype else 1))
+            tensors[role].copy_from(
+                rng.standard_normal(tensors[role].shape, np.float32) * (30 if "int" in desc.dtype else 1)
+            )
         layer.bind(**tensors)
         target, data = host_target(options.get("isa")), ELEMENTS[desc.dtype]
         atom = atoms_for(target, data, ELEMENTS[desc.filter_dtype], total_element(data))[0]
         peak, operations = timing.arithmetic_roof(target, atom, layer.threads)
         copy = timing.bandwidth_roof(target, sum(tensor.data.nbytes for tensor in tensors.values()), layer.threads)
         peer = _pytorch(desc, pass_name, layer.threads) if beside_pytorch else None
-        seconds, peak_seconds, copy_seconds, *peers = timing.race([lambda: layer.execute(pass_name), peak, copy, *filter(None, [peer])])
+        seconds, peak_seconds, copy_seconds, *peers = timing.race(
+            [lambda: layer.execute(pass_name), peak, copy, *filter(None, [peer])]
+        )
         roof_seconds, roof = max((peak_seconds * desc.flops / operations, "FMA"), (copy_seconds, "memory"))
         is_right = spot_check.is_right(desc, writes, {role: tensor.numpy() for role, tensor in tensors.items()})
-        return Measurement(seconds, peers[0] if peers else None, roof, roof_seconds, layer.plan.knobs(pass_name)["solver"], is_right)
+        return Measurement(
+            seconds, peers[0] if peers else None, roof, roof_seconds, layer.plan.knobs(pass_name)["solver"], is_right
+        )
 
 
 def has_pytorch() -> bool:
@@ -61,7 +71,16 @@ def _pytorch(desc: ConvDescriptor, pass_name: str, threads: int) -> Callable[[],
         torch.randn(shape, dtype=getattr(torch, desc.dtype)).contiguous(memory_format=order)
         for shape in (desc.input_shape, desc.filter_shape, desc.output_shape)
     )
-    geometry = (desc.stride, [low for low, _ in desc.padding], desc.dilation, desc.transposed, desc.output_padding, desc.groups)
+    geometry = (
+        desc.stride,
+        [low for low, _ in desc.padding],
+        desc.dilation,
+        desc.transposed,
+        desc.output_padding,
+        desc.groups,
+    )
     if pass_name == "fwd":
         return lambda: torch.convolution(x, w, None, *geometry)
-    return lambda: torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, [pass_name == "bwd", pass_name == "upd", False])
+    return lambda: torch.ops.aten.convolution_backward(
+        dy, x, w, None, *geometry, [pass_name == "bwd", pass_name == "upd", False]
+    )

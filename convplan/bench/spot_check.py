@@ -47,7 +47,13 @@ def _element(desc: ConvDescriptor, sides: Mapping[str, Array], result: str, plac
         keep &= (position >= 0) & (position < wide.shape[axis])
         meetings.append(np.stack([position, pixel, tap])[:, keep])
     image, k, c, *picks = np.ix_(*map(np.asarray, choices), *(np.arange(each.shape[1]) for each in meetings))
-    positions, pixels, taps = ([each[row][pick] for each, pick in zip(meetings, picks, strict=True)] for row in range(3))
-    indices = {"wide": (image, k // per_group * wide_per_group + c, *positions), "narrow": (image, k, *pixels), "filter": (k, c, *taps)}
+    positions, pixels, taps = (
+        [each[row][pick] for each, pick in zip(meetings, picks, strict=True)] for row in range(3)
+    )
+    indices = {
+        "wide": (image, k // per_group * wide_per_group + c, *positions),
+        "narrow": (image, k, *pixels),
+        "filter": (k, c, *taps),
+    }
     a, b = (sides[side][indices[side]].astype(np.float64) for side in sides if side != result)
     return float((a * b).sum())

@@ -112,7 +112,9 @@ SUITES = {
     "resnet50": Suite("ResNet-50 v1.5", 16, lambda: _bottlenecks((3, 4, 6, 3), 64, 1)),
     "vgg19": Suite("VGG-19", 2, _vgg19),
     "resnext101": Suite(
-        "the grouped layers of ResNeXt-101 32x16d", 4, lambda: (e for e in _bottlenecks((3, 4, 23, 3), 512, 32) if "3x3" in e.name)
+        "the grouped layers of ResNeXt-101 32x16d",
+        4,
+        lambda: (e for e in _bottlenecks((3, 4, 23, 3), 512, 32) if "3x3" in e.name),
     ),
     "mobilenet": Suite("the depthwise layers of MobileNet v1", 16, _mobilenet),
     "unet3d": Suite("a 3-D U-Net encoder", 1, _unet3d),

@@ -45,14 +45,23 @@ def arithmetic_roof(target: Target, atom: Atom, threads: int) -> tuple[Callable[
     """A run of register tiles whose operands stay in L1, and its number of operations."""
     height, width = Costs(target, threads).tiles(atom, 8, True, 1000)[0]
     tile = Tile(atom, height, whole("vector", width), whole("lane", target.vector_bytes // atom.total.size))
-    rows, steps, member, again = whole("row", height), whole("step", 32), whole("member", atom.depth), whole("again", 128)
+    rows, steps, member, again = (
+        whole("row", height),
+        whole("step", 32),
+        whole("member", atom.depth),
+        whole("again", 128),
+    )
     a = packed("a", atom.a, "private", [rows, steps, member])
     b = packed("b", atom.b, "private", [steps, tile.vector, tile.lane, member])
     a, b = (access._replace(offset=access.offset - member.variable) for access in (a, b))
     sums = Store(packed("sums", atom.total, "private", [rows, tile.vector, tile.lane]))
     item = whole("work", 32 * threads)
-    program = Program([each_item("peak", [item], [Contract(tile, [rows], whole("column", 1), [again, steps], a, b, sums)])])
-    operations = 2 * math.prod(span.count.constant for span in (item, rows, steps, member, again, tile.vector, tile.lane))
+    program = Program(
+        [each_item("peak", [item], [Contract(tile, [rows], whole("column", 1), [again, steps], a, b, sums)])]
+    )
+    operations = 2 * math.prod(
+        span.count.constant for span in (item, rows, steps, member, again, tile.vector, tile.lane)
+    )
     return _runner(program, target, threads, max(buffer.bytes for buffer in program.buffers) * threads), operations
 
 

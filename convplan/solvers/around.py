@@ -6,7 +6,21 @@ import math
 from dataclasses import replace
 
 from convplan.codegen.index import Index, ceil_div, clamp, index, lookup, maximum, minimum, unravel, variable
-from convplan.codegen.program import IMAGES, ITEM, Access, Buffer, Guard, Map, Program, Range, Stage, Store, block, each_item, whole
+from convplan.codegen.program import (
+    IMAGES,
+    ITEM,
+    Access,
+    Buffer,
+    Guard,
+    Map,
+    Program,
+    Range,
+    Stage,
+    Store,
+    block,
+    each_item,
+    whole,
+)
 from convplan.codegen.views import View, packed
 from convplan.contraction import Axis, Contraction
 from convplan.epilogue import Epilogue
@@ -43,7 +57,9 @@ def folded(problem: Contraction, inner: Program) -> Program:
     channel = channel_block * lane.count + lane.variable
     pixels = [block("pixel 0", problem.axes[0].wide, 16, band)]
     pixels += [whole(f"pixel {i}", axis.wide) for i, axis in enumerate(problem.axes) if i]
-    copies = [_copies(f"copy {i}", axis, pixels[i].variable, problem.padding_mode) for i, axis in enumerate(problem.axes)]
+    copies = [
+        _copies(f"copy {i}", axis, pixels[i].variable, problem.padding_mode) for i, axis in enumerate(problem.axes)
+    ]
     source = padded.at(image, channel, *(position for _, position in copies))
     source = source.guarded(*(Guard(position, a.extent) for (_, position), a in zip(copies, problem.axes, strict=True)))
     to = problem.wide.at(image, channel, *(pixel.variable for pixel in pixels)).guarded(Guard(channel, channels))
@@ -87,7 +103,9 @@ def bias_gradient(gradient: View, result: Buffer, accumulates: bool, threads: in
     spans, cut = [images, *inner], int(gradient.axes[0].size < part.count.constant)
     first, stop = (spans[cut].count * each // part.count for each in (part.variable, part.variable + 1))
     spans[cut] = Range(spans[cut].variable, stop - first, first)
-    source = gradient.at(images.variable, channel, *pixels).guarded(Guard(channel, gradient.capacity(1)), Guard(pixels[-1], sizes[-1]))
+    source = gradient.at(images.variable, channel, *pixels).guarded(
+        Guard(channel, gradient.capacity(1)), Guard(pixels[-1], sizes[-1])
+    )
     partial = packed("partial_biases", total, "shared", [part, channel_block, lane])
     to = Access(result, channel).guarded(Guard(channel, channels))
     store = Epilogue(total, accumulates).store(to, Guard(channel, channels))

@@ -112,7 +112,11 @@ class Probe:
     """Asks how an operand lies under a tile, by building its access for any group, column and channel."""
 
     def __init__(self, channels: Channels, width: int, inner: int = 1, depth: int = 1) -> None:
-        self.lane, self.inner, self.member = variable("lane", channels.lanes), variable("inner", inner), variable("member", depth)
+        self.lane, self.inner, self.member = (
+            variable("lane", channels.lanes),
+            variable("inner", inner),
+            variable("member", depth),
+        )
         vector = variable("vector", ceil_div(channels.vectors, width) * width)
         other = (variable("outer", ceil_div(channels.others, inner * depth)) * inner + self.inner) * depth + self.member
         self.place = Place(variable("group", channels.groups), vector * channels.lanes + self.lane, other)

@@ -28,7 +28,7 @@ from convplan.solvers.costs import Estimate
 from convplan.solvers.walks import Walk
 
 _LANES = ("narrow", "wide", "groups")
-_LONGEST_SUM = 2048  # pixels added in one chain; rounding errors grow with its length
+_LONGEST_SUM = 800  # pixels added in one chain; rounding errors grow with its length
 
 
 class Correlate(Solver[CorrelateKnobs]):
@@ -78,12 +78,13 @@ class Correlate(Solver[CorrelateKnobs]):
         channels, depth = fit.channels, fit.atom.depth
         threads = self.costs.useful_threads(problem.products / channels.lanes / fit.atom.per_cycle)
         columns, must_pack = ceil_div(channels.vectors, width), depth > 1
-        wide_penalty, narrow_penalty = (fit.b_penalty, fit.a_penalty) if lanes == "wide" else (fit.a_penalty, fit.b_penalty)
+        wide_penalty, narrow_penalty = (
+            (fit.b_penalty, fit.a_penalty) if lanes == "wide" else (fit.a_penalty, fit.b_penalty)
+        )
         wides = [False] * (not must_pack and problem.padding_mode == "zeros")
         wides += [True] * (not wides or self.padded or wide_penalty > 0)
         narrows = [False] * (not must_pack) + [True] * (must_pack or narrow_penalty > 0)
-        most = min(math.prod(self.sizes), _LONGEST_SUM)
-        for block in costs.boxes(self.sizes, costs.doublings(min(64, most), most)[:4]):
+        for block in costs.boxes(self.sizes, costs.shares(math.prod(self.sizes), threads, 48, _LONGEST_SUM)):
             paired = self._paired_axis(block, depth)
             block = tuple(round_up(size, depth) if i == paired else size for i, size in enumerate(block))
             pixel_blocks = math.prod(map(ceil_div, self.sizes, block))
@@ -96,7 +97,20 @@ class Correlate(Solver[CorrelateKnobs]):
                 for parts, pack_wide, pack_narrow in itertools.product(
                     costs.part_counts(threads, filter_blocks, pixel_blocks), wides, narrows
                 ):
-                    knobs = CorrelateKnobs(lanes, height, width, block, per_item, chunk, parts, pack_wide, pack_narrow, False, paired, threads)
+                    knobs = CorrelateKnobs(
+                        lanes,
+                        height,
+                        width,
+                        block,
+                        per_item,
+                        chunk,
+                        parts,
+                        pack_wide,
+                        pack_narrow,
+                        False,
+                        paired,
+                        threads,
+                    )
                     yield knobs
                     if self.padded and channels.others < 2 * height and self._can_cut_pixels(knobs):
                         yield replace(knobs, by_piece=True)
@@ -126,7 +140,9 @@ class Correlate(Solver[CorrelateKnobs]):
         require_count("columns", knobs.columns, ceil_div(fit.channels.vectors, knobs.tile_width))
         require_count("chunk", knobs.chunk, min(fit.channels.blocks, MAX_ROWS // fit.channels.block))
         require_count("parts", knobs.parts, math.prod(map(ceil_div, self.sizes, knobs.block)))
-        require_choice("pack_wide", knobs.pack_wide, [True] + [False] * (depth == 1 and self.problem.padding_mode == "zeros"))
+        require_choice(
+            "pack_wide", knobs.pack_wide, [True] + [False] * (depth == 1 and self.problem.padding_mode == "zeros")
+        )
         require_choice("pack_narrow", knobs.pack_narrow, [True] + [False] * (depth == 1))
         require_choice("by_piece", knobs.by_piece, [False] + [True] * self._can_cut_pixels(knobs))
         require_count("paired_axis", knobs.paired_axis, len(self.walks), 0)
@@ -136,7 +152,9 @@ class Correlate(Solver[CorrelateKnobs]):
     def estimate(self, knobs: CorrelateKnobs) -> Estimate:
         problem, model, fit = self.problem, self.costs, self.fit(knobs.lanes, knobs.tile_width)
         channels, atom, width, across = fit.channels, fit.atom, knobs.tile_width, knobs.lanes == "groups"
-        pack_a, pack_b = (knobs.pack_narrow, knobs.pack_wide) if knobs.lanes == "wide" else (knobs.pack_wide, knobs.pack_narrow)
+        pack_a, pack_b = (
+            (knobs.pack_narrow, knobs.pack_wide) if knobs.lanes == "wide" else (knobs.pack_wide, knobs.pack_narrow)
+        )
         columns, pixel_blocks = ceil_div(channels.vectors, width), math.prod(map(ceil_div, self.sizes, knobs.block))
         column_blocks, chunks = ceil_div(columns, knobs.columns), ceil_div(fit.channels.blocks, knobs.chunk)
         row_taps = math.prod(axis.taps for axis in problem.axes[self._first_row_axis(knobs) :])
@@ -149,11 +167,22 @@ class Correlate(Solver[CorrelateKnobs]):
         if points * (CACHE_LINE + width * channels.lanes * atom.b.size) > self.target.l1:
             steps *= 1.04
         sweeps = channels.groups * chunks * problem.taps / row_taps
-        arithmetic = sweeps * (columns * (step * steps + 1.5 * ends * pixel_blocks) + pixel_blocks * (costs.CALL_CYCLES + 2 * rows))
+        arithmetic = sweeps * (
+            columns * (step * steps + 1.5 * ends * pixel_blocks) + pixel_blocks * (costs.CALL_CYCLES + 2 * rows)
+        )
 
         if knobs.by_piece:  # more and shorter sums, and borders leave tiles part empty
-            visits = math.prod(sum(count for count, _ in w.census(size, True).values()) for w, size in zip(self.walks, knobs.block[1:], strict=True))
-            arithmetic += sweeps * columns * visits * ceil_div(problem.batch, knobs.block[0]) * (2 * ends + costs.CALL_CYCLES + 2 * rows)
+            visits = math.prod(
+                sum(count for count, _ in w.census(size, True).values())
+                for w, size in zip(self.walks, knobs.block[1:], strict=True)
+            )
+            arithmetic += (
+                sweeps
+                * columns
+                * visits
+                * ceil_div(problem.batch, knobs.block[0])
+                * (2 * ends + costs.CALL_CYCLES + 2 * rows)
+            )
             arithmetic += sweeps * columns * step * pixels * (1 - self.inside)
 
         window = knobs.block[0] * math.prod(w.window(size) for w, size in zip(self.walks, knobs.block[1:], strict=True))
@@ -185,7 +214,9 @@ class Correlate(Solver[CorrelateKnobs]):
         return Estimate(arithmetic, copying, traffic, filter_blocks * knobs.parts, knobs.threads)
 
     def lower(self, knobs: CorrelateKnobs) -> Program:
-        return correlate_program(self.problem, self.fit(knobs.lanes, knobs.tile_width), knobs, self._first_row_axis(knobs))
+        return correlate_program(
+            self.problem, self.fit(knobs.lanes, knobs.tile_width), knobs, self._first_row_axis(knobs)
+        )
 
     def reasons(self, knobs: CorrelateKnobs) -> list[str]:
         fit = self.fit(knobs.lanes, knobs.tile_width)
@@ -220,7 +251,9 @@ class Correlate(Solver[CorrelateKnobs]):
         return (self.problem.narrow, self.problem.wide) if lanes == "wide" else (self.problem.wide, self.problem.narrow)
 
     def _atom(self, lanes: str) -> Atom:
-        return next(a for a in self.problem.atoms(self.target, *self._operands(lanes)) if a.depth == 1 or lanes != "groups")
+        return next(
+            a for a in self.problem.atoms(self.target, *self._operands(lanes)) if a.depth == 1 or lanes != "groups"
+        )
 
     def _fit(self, lanes: str, width: int) -> Fit:
         problem, channels, atom, across = self.problem, self._channels(lanes), self._atom(lanes), lanes == "groups"
@@ -240,7 +273,9 @@ class Correlate(Solver[CorrelateKnobs]):
         return Fit(
             channels,
             atom,
-            a_penalty=pixel_penalty(a_view) + (vector_penalty(a) if across else 0) + (a_view.element != atom.a) * (0.2 if across else 1),
+            a_penalty=pixel_penalty(a_view)
+            + (vector_penalty(a) if across else 0)
+            + (a_view.element != atom.a) * (0.2 if across else 1),
             b_penalty=pixel_penalty(b_view) + vector_penalty(b) + 0.15 * (b_view.element != atom.b),
             a_copy=probe.copy_kind(a, a_view, probe.lane if across else probe.inner),
             b_copy=probe.copy_kind(b, b_view),

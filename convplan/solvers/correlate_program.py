@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.index import Index, Int, assign, ceil_div, index, maximum, minimum, unravel, variable
+from convplan.codegen.index import Index, assign, index, maximum, minimum, unravel
 from convplan.codegen.program import (
     IMAGES,
-    ITEM,
     Access,
     Contract,
     Guard,
@@ -19,17 +18,14 @@ from convplan.codegen.program import (
     Program,
     Range,
     Stage,
-    Step,
-    Store,
     block,
     whole,
 )
-from convplan.codegen.views import packed
 from convplan.contraction import Axis, Contraction
 from convplan.layouts.layout import default_block
-from convplan.solvers.channels import Channels, Place, along
+from convplan.solvers.channels import Channels
 from convplan.solvers.filter_parts import FilterItem
-from convplan.solvers.walks import Walk, Window, batch_window, in_order_of, pack_windows, runs
+from convplan.solvers.walks import Walk, Window, batch_window, pack_windows, runs
 
 
 @dataclass(frozen=True)
@@ -78,20 +74,30 @@ class _Lowering:
         self.pixels = []
         for i, position in enumerate(unravel(self.item.step.variable, block_counts)):
             depth = fit.atom.depth if i == knobs.paired_axis else 1
-            self.pixels.append(block(f"pixel {i}", (sizes[i] + (depth - 1)) // depth, knobs.block[i] // depth, position))
+            self.pixels.append(
+                block(f"pixel {i}", (sizes[i] + (depth - 1)) // depth, knobs.block[i] // depth, position)
+            )
 
     def program(self, first_row_axis: int) -> Program:
         knobs, axes, item = self.knobs, self.problem.axes, self.item
         wide_copy, wide = self._operand("wide", axes, knobs.pack_wide)
-        narrow_copy, narrow = self._operand("narrow", tuple(Axis(a.narrow, a.narrow, 1) for a in axes), knobs.pack_narrow)
+        narrow_copy, narrow = self._operand(
+            "narrow", tuple(Axis(a.narrow, a.narrow, 1) for a in axes), knobs.pack_narrow
+        )
         a, b = (narrow, wide) if knobs.lanes == "wide" else (wide, narrow)
         route, columns = item.route(self.fit.stores_in_place, knobs.by_piece), item.columns
         if knobs.by_piece:
             cut = [runs(str(i), Walk(axis), Walk(axis).pieces(True), self.pixels[i + 1]) for i, axis in enumerate(axes)]
             taps = assign((tap.variable, run.tap) for tap, run in zip(item.taps, cut, strict=True))
-            rows, sums = [item.blocks, *(run.taps for run in cut), item.inner], [self.pixels[0], *(run.points for run in cut)]
+            rows, sums = (
+                [item.blocks, *(run.taps for run in cut), item.inner],
+                [self.pixels[0], *(run.points for run in cut)],
+            )
             a, store = a.where(taps), route.finished.where(taps)
-            sweep = Loop([columns, *(run.piece for run in cut)], [Contract(self.tile, rows, whole("one column", 1), sums, a, b, store)])
+            sweep = Loop(
+                [columns, *(run.piece for run in cut)],
+                [Contract(self.tile, rows, whole("one column", 1), sums, a, b, store)],
+            )
         else:
             sums = [self.pixels[0], *map(self._clipped, axes, self.pixels[1:], item.taps)]
             rows = [item.blocks, *item.taps[first_row_axis:], item.inner]
@@ -122,12 +128,17 @@ class _Lowering:
         if fit.atom.depth > 1:
             windows[self.knobs.paired_axis] = windows[self.knobs.paired_axis]._replace(group=self.member)
         inner = whole("channel", channels.block if channels.across_groups else default_block(channels.block))
-        place, vector = item.place._replace(other=item.blocks.variable * channels.block + inner.variable), [self.tile.vector, self.tile.lane]
+        place, vector = (
+            item.place._replace(other=item.blocks.variable * channels.block + inner.variable),
+            [self.tile.vector, self.tile.lane],
+        )
         if gives_lanes:
             spans, exists = ([item.columns], vector), []
         else:
             spans = ([item.columns, item.blocks, inner], vector) if channels.across_groups else ([item.blocks], [inner])
             exists = [Guard(place.other, view.capacity(1) if problem.groups == 1 else channels.others)]
         element, mode = fit.atom.b if gives_lanes else fit.atom.a, problem.padding_mode
-        copy, access = pack_windows(f"{name}_block", element, lambda *p: at(view, place, *p).guarded(*exists), windows, spans, mode)
+        copy, access = pack_windows(
+            f"{name}_block", element, lambda *p: at(view, place, *p).guarded(*exists), windows, spans, mode
+        )
         return [copy], access.where(assign([(inner.variable, item.inner.variable)]))

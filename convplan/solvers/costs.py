@@ -83,9 +83,13 @@ class Costs(NamedTuple):
 
     def sliding_tile(self, atom: Atom, vectors: int, taps: int) -> tuple[int, int]:
         """(height, width) for a tile of whole cache lines that leaves registers for a few taps of the filter."""
-        width = min(vectors, self._line_vectors)
+        width = min(vectors, self._line_vectors, self.target.registers // 8)
         held = min(taps, 3 if self.target.registers // width < 16 else 7)
         return min((self.target.registers - 1 - (not atom.accumulates)) // width - held, 14), width
+
+    def crowding(self, private_bytes: int) -> float:
+        """A slight slowdown for each thread's scratch, which pushes other layers' data out of L3."""
+        return 1 + 0.01 * private_bytes / self.target.l2
 
     def stride_penalty(self, stride: int) -> float:
         """The slowdown of an inner loop whose operand moves `stride` bytes a step, defeating prefetch or L1's sets."""
@@ -112,13 +116,14 @@ class Costs(NamedTuple):
 
 
 def even_sizes(total: int, wishes: Sequence[float]) -> list[int]:
-    """For each wish, the nearest smaller size that cuts `total` into nearly equal blocks."""
-    return list(dict.fromkeys(ceil_div(total, ceil_div(total, max(int(wish), 1))) for wish in wishes))
+    """For each wish, the nearest size that cuts `total` into nearly equal blocks."""
+    return list(dict.fromkeys(ceil_div(total, ceil_div(total, max(math.ceil(wish), 1))) for wish in wishes))
 
 
-def doublings(first: float, last: float, factor: float = 2) -> list[float]:
-    """From `first` up to at least `last`."""
-    return [first * factor**i for i in range(max(math.ceil(math.log(last / first, factor)), 0) + 1)]
+def shares(total: int, threads: int, least: int, most: int) -> list[float]:
+    """Sizes, each twice the last, that cut `total` into a number of blocks that suits `threads`."""
+    sizes = [total / threads * 2.0**i for i in range(-48, threads.bit_length() + 1)]
+    return [size for size in sizes if min(least, total) <= size <= most] or [min(least, total)]
 
 
 def boxes(sizes: Sequence[int], wishes: Sequence[float], multiple: int = 1) -> Iterator[tuple[int, ...]]:

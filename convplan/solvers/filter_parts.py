@@ -64,7 +64,12 @@ class FilterItem:
         if self.parts == 1:
             spans, store = [self.columns, self.blocks, *panel], result(place.group)
             private = Store(packed("result_block", problem.total, "private", spans))
-            if in_place and not from_zero and problem.filter.element == problem.total and not problem.epilogue.reads_destination:
+            if (
+                in_place
+                and not from_zero
+                and problem.filter.element == problem.total
+                and not problem.epilogue.reads_destination
+            ):
                 return summing(store, Store(store.to, live=store.live), [], [])
             return summing(private, private, [copy(spans, private.to, store)], [])
         part, group = whole("part", self.parts), whole("group", channels.groups)

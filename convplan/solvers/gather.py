@@ -14,9 +14,9 @@ from functools import cached_property
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import CACHE_LINE, MAX_ROWS, Program
+from convplan.codegen.target import Target
 from convplan.codegen.views import View
 from convplan.contraction import Axis, Contraction
-from convplan.codegen.target import Target
 from convplan.layouts.layout import MAX_EXTENT
 from convplan.solvers import costs
 from convplan.solvers.base import Solver, require, require_block, require_choice, require_count
@@ -85,8 +85,9 @@ class Gather(Solver[GatherKnobs]):
         else:
             widens = fit.atom.b.size > problem.filter.element.size and not problem.constant_filter
             filters = ["per item"] if widens else ["shared"] if problem.constant_filter else ["shared", "per item"]
-        most = min(math.prod(self.sizes), MAX_ROWS // 2)
-        for block in costs.boxes(self.sizes, costs.doublings(min(4 * height, most), most), height):
+        for block in costs.boxes(
+            self.sizes, costs.shares(math.prod(self.sizes), threads, 2 * height, MAX_ROWS // 2), height
+        ):
             if math.prod(block) > MAX_ROWS:
                 continue
             for chunk in self._chunks(fit, block, width):
@@ -126,7 +127,10 @@ class Gather(Solver[GatherKnobs]):
         require_count("skipped_axes", knobs.skipped_axes, len(self.walks) * (self.problem.padding_mode == "zeros"), 0)
         require_choice("filter", knobs.filter, ["in place"] * fit.filter_in_place + ["per item", "shared"])
         require_count("threads", knobs.threads, MAX_EXTENT)
-        require(not knobs.by_line or self._pieces(knobs.skipped_axes)[-1] <= 4 * _MAX_LINE_PIECES, "too many pieces for by_line")
+        require(
+            not knobs.by_line or self._pieces(knobs.skipped_axes)[-1] <= 4 * _MAX_LINE_PIECES,
+            "too many pieces for by_line",
+        )
         padded = any(walk.is_padded for walk in self.walks[knobs.skipped_axes :])
         in_place = fit.source_in_place and not (padded and fit.atom.depth > 1)
         require(knobs.pack_source or in_place, "this source cannot be read in place; set pack_source")
@@ -137,7 +141,9 @@ class Gather(Solver[GatherKnobs]):
         columns = ceil_div(channels.vectors, width)
         pixel_blocks = math.prod(map(ceil_div, self.sizes, knobs.block))
         channel_blocks, chunks = ceil_div(columns, knobs.columns), ceil_div(fit.blocks, knobs.chunk)
-        per_step, per_chunk = self._sweeps(knobs.lanes, knobs.tile_height, width, knobs.block, knobs.skipped_axes, knobs.by_line)
+        per_step, per_chunk = self._sweeps(
+            knobs.lanes, knobs.tile_height, width, knobs.block, knobs.skipped_axes, knobs.by_line
+        )
         penalty = fit.source_penalty * (not knobs.pack_source) + fit.filter_penalty * (knobs.filter == "in place")
         steps = ceil_div(channels.others, atom.depth) * (1 + penalty) + 0.3 * fit.blocks * (fit.block > 1)
         arithmetic = channels.groups * columns * (per_step * steps + per_chunk * (2 * chunks - 1))
@@ -157,13 +163,24 @@ class Gather(Solver[GatherKnobs]):
         # Short runs give the hardware prefetcher no time to start.
         source_traffic *= 1 + 4 / math.prod(knobs.block)
         if channels.across_groups:
-            source_traffic *= model.waste(width * channels.lanes * (knobs.columns if knobs.pack_source else 1), self.source)
+            source_traffic *= model.waste(
+                width * channels.lanes * (knobs.columns if knobs.pack_source else 1), self.source
+            )
         spills = chunks > 1 and own_result + own_source / chunks > model.l2_room
-        traffic = filter_traffic + model.fetch((1 if knobs.stream else 1.5) * model.waste(width * channels.lanes, problem.destination) * result * (2 * chunks - 1 if spills else 1), footprint)
+        traffic = filter_traffic + model.fetch(
+            (1 if knobs.stream else 1.5)
+            * model.waste(width * channels.lanes, problem.destination)
+            * result
+            * (2 * chunks - 1 if spills else 1),
+            footprint,
+        )
 
         copying = 0.0
         if knobs.pack_source:
-            copying += model.copy(read, channels.lanes if channels.across_groups else min(fit.block, 8), fit.source_copy) + source_traffic
+            copying += (
+                model.copy(read, channels.lanes if channels.across_groups else min(fit.block, 8), fit.source_copy)
+                + source_traffic
+            )
         else:
             traffic += source_traffic
         filter_copy = model.copy(weights / problem.filter.element.size, channels.lanes, fit.filter_copy)
@@ -213,17 +230,24 @@ class Gather(Solver[GatherKnobs]):
         across_groups = channels.across_groups
         depth, weights = atom.depth, problem.filter
         # Sum over blocks of channels within which both operands step evenly, if there are any.
-        for inner in [min(16 // depth, ceil_div(channels.others, depth)), *(n // depth for n in (8, 4) if depth <= n < channels.others)]:
+        for inner in [
+            min(16 // depth, ceil_div(channels.others, depth)),
+            *(n // depth for n in (8, 4) if depth <= n < channels.others),
+        ]:
             probe = Probe(channels, width, inner, depth)
             a = channels.other_at(source, probe.place, 0, *probe.origin)
             b = channels.filter_at(weights, probe.place, *probe.origin)
             if a.offset.stride(probe.inner) is not None:
                 break
         whole_groups = channels.others % depth == 0
-        paired_a = a.offset.stride(probe.member) == 1 and (whole_groups or (problem.groups == 1 and source.capacity(1) % depth == 0))
+        paired_a = a.offset.stride(probe.member) == 1 and (
+            whole_groups or (problem.groups == 1 and source.capacity(1) % depth == 0)
+        )
         paired_b = b.offset.stride(probe.member) == 1 and probe.is_contiguous(b, depth) and not b.guards
         summed_axis = 1 if channels.along_narrow else 0
-        paired_b &= whole_groups or ((summed_axis == 1 or problem.groups == 1) and weights.capacity(summed_axis) % depth == 0)
+        paired_b &= whole_groups or (
+            (summed_axis == 1 or problem.groups == 1) and weights.capacity(summed_axis) % depth == 0
+        )
         result = channels.along_at(problem.destination, probe.place, 0, *probe.origin)
         a_step, b_step = a.offset.stride(probe.inner), b.offset.stride(probe.inner)
         if across_groups:
@@ -240,17 +264,23 @@ class Gather(Solver[GatherKnobs]):
             filter_in_place=not weights.zero_point and (depth == 1 or paired_b),
             source_penalty=source_penalty + (source.element != atom.a) * (0.2 if across_groups or atom.folds else 1),
             filter_penalty=filter_penalty + 0.15 * (weights.element != atom.b),
-            source_copy=probe.copy_kind(a, source, probe.lane if across_groups else probe.member if depth > 1 else probe.inner),
+            source_copy=probe.copy_kind(
+                a, source, probe.lane if across_groups else probe.member if depth > 1 else probe.inner
+            ),
             filter_copy=probe.copy_kind(b, weights),
             result_copy="" if probe.is_contiguous(result) else probe.copy_kind(result, problem.destination),
         )
 
-    def _count_sweeps(self, lanes: str, height: int, width: int, block: tuple[int, ...], skipped: int, by_line: bool) -> tuple[float, float]:
+    def _count_sweeps(
+        self, lanes: str, height: int, width: int, block: tuple[int, ...], skipped: int, by_line: bool
+    ) -> tuple[float, float]:
         """For one column of tiles over all pixels: (cycles for each channel summed, cycles for each chunk)."""
         runs = {1: (1, 1)}
         for i, walk in enumerate([Walk(Axis(self.sizes[0], self.sizes[0], 1)), *self.walks]):
             grown: dict[int, tuple[int, int]] = {}
-            for (rows, (count, taps)), (length, more) in itertools.product(runs.items(), walk.census(block[i], 0 < i <= skipped).items()):
+            for (rows, (count, taps)), (length, more) in itertools.product(
+                runs.items(), walk.census(block[i], 0 < i <= skipped).items()
+            ):
                 lines, longer = (length, 1) if by_line and i < len(self.walks) else (1, rows * length)
                 known = grown.get(longer, (0, 0))
                 grown[longer] = (known[0] + count * more[0] * lines, known[1] + taps * more[1] * lines)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.index import Index, assign, ceil_div, index, lookup, maximum, minimum, unravel, variable
+from convplan.codegen.index import assign, ceil_div, index, minimum, unravel, variable
 from convplan.codegen.program import (
     IMAGES,
     ITEM,
@@ -21,7 +21,6 @@ from convplan.codegen.program import (
     Program,
     Range,
     Stage,
-    Statement,
     Step,
     Store,
     block,
@@ -82,7 +81,10 @@ class _Lowering:
         self.tile = channels.tile(fit.atom, knobs.tile_height, knobs.tile_width)
         self.all_columns = ceil_div(channels.vectors, knobs.tile_width)
         counts = [ceil_div(walk.points, size) for walk, size in zip(walks, knobs.block[1:], strict=True)]
-        image_blocks, channel_blocks = (IMAGES + (knobs.block[0] - 1)) // knobs.block[0], ceil_div(self.all_columns, knobs.columns)
+        image_blocks, channel_blocks = (
+            (IMAGES + (knobs.block[0] - 1)) // knobs.block[0],
+            ceil_div(self.all_columns, knobs.columns),
+        )
 
         # An item is normally one block of pixels. Batch statistics need memory for each, so there it is a longer part.
         self.parts = pixel_blocks = math.prod(counts)
@@ -90,9 +92,13 @@ class _Lowering:
             others = ceil_div(problem.batch, knobs.block[0]) * channel_blocks * channels.groups
             self.parts = min(pixel_blocks, ceil_div(8 * knobs.threads, others))
         if knobs.filter_outside:
-            group, channel_block, image_block, self.part = unravel(ITEM, [channels.groups, channel_blocks, image_blocks, self.parts])
+            group, channel_block, image_block, self.part = unravel(
+                ITEM, [channels.groups, channel_blocks, image_blocks, self.parts]
+            )
         else:
-            image_block, group, self.part, channel_block = unravel(ITEM, [image_blocks, channels.groups, self.parts, channel_blocks])
+            image_block, group, self.part, channel_block = unravel(
+                ITEM, [image_blocks, channels.groups, self.parts, channel_blocks]
+            )
         self.items = image_blocks * (self.parts * channels.groups * channel_blocks)
         first, stop = (pixel_blocks * part // self.parts for part in (self.part, self.part + 1))
         self.pixel_block = Range(variable("pixel block", pixel_blocks), stop - first, first)
@@ -107,8 +113,12 @@ class _Lowering:
         self.blocks = block("block", fit.blocks, knobs.chunk, self.chunk.variable)
         depth = fit.atom.depth
         inner = fit.block // depth
-        self.inner = Range(variable("inner", inner), minimum(inner, ceil_div(channels.others, depth) - self.blocks.variable * inner))
-        self.place = Place(group, along(self.columns, self.tile), self.blocks.variable * fit.block + self.inner.variable * depth)
+        self.inner = Range(
+            variable("inner", inner), minimum(inner, ceil_div(channels.others, depth) - self.blocks.variable * inner)
+        )
+        self.place = Place(
+            group, along(self.columns, self.tile), self.blocks.variable * fit.block + self.inner.variable * depth
+        )
 
     def program(self) -> Program:
         *leading, last = self.axes
@@ -134,7 +144,10 @@ class _Lowering:
     def _contract(self, axes: Sequence[Run], rows: Sequence[Range]) -> Contract:
         a, b, (_, store, unfinished) = self._source(axes)[1], self._filter(axes)[2], self._result(axes)
         columns = whole("one column", 1) if self._by_column else self.columns
-        sums, remaining = [self.blocks, *(axis.taps for axis in axes), self.inner], self.chunk.count - 1 - self.chunk.variable
+        sums, remaining = (
+            [self.blocks, *(axis.taps for axis in axes), self.inner],
+            self.chunk.count - 1 - self.chunk.variable,
+        )
         return Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining)
 
     def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
@@ -150,7 +163,9 @@ class _Lowering:
             inner = whole("channel", default_block(fit.block))
             spans = [self.blocks], [inner]
         copied = place._replace(other=self.blocks.variable * fit.block + inner.variable)
-        exists = Guard(copied.other, source.capacity(1) if self.problem.groups == 1 and not source.zero_point else channels.others)
+        exists = Guard(
+            copied.other, source.capacity(1) if self.problem.groups == 1 and not source.zero_point else channels.others
+        )
         windows = [Window(w, p, a.tap, a.source) for w, p, a in zip(self.walks, self.points, axes, strict=True)]
         copy, access = pack_windows(
             "source_block",
@@ -171,8 +186,12 @@ class _Lowering:
         member, group = whole("member", atom.depth), whole("group", channels.groups)
         panel = [*taps, whole("inner", self.inner.variable.high + 1), self.tile.vector, self.tile.lane, member]
         shared = self.knobs.filter == "shared"
-        place = Place(group.variable if shared else self.place.group, self.place.along, self.place.other + member.variable)
-        source = channels.filter_at(weights, place, *(tap.variable for tap in taps)).guarded(Guard(place.other, channels.others))
+        place = Place(
+            group.variable if shared else self.place.group, self.place.along, self.place.other + member.variable
+        )
+        source = channels.filter_at(weights, place, *(tap.variable for tap in taps)).guarded(
+            Guard(place.other, channels.others)
+        )
         zero_point = weights.zero_point and Access(weights.zero_point, channels.flat(place), source.guards)
         steps = (Step("sub", zero_point.guarded(channels.exists(place))),) if zero_point else ()
         asked = [*zip((t.variable for t in taps), (a.tap for a in axes), strict=True), (member.variable, 0)]
@@ -181,7 +200,9 @@ class _Lowering:
             to = packed("filter_panels", atom.b, home, [*outer, *panel])
             spans = [*outer[inside:], *panel]
             order = [*in_order_of(source, spans[:-4]), *spans[-4:]]
-            return Map(order, source, Store(to, steps), atom.b), to.where(assign([*asked, (group.variable, self.place.group)]))
+            return Map(order, source, Store(to, steps), atom.b), to.where(
+                assign([*asked, (group.variable, self.place.group)])
+            )
 
         if not shared:
             copy, access = repack([self.blocks], "private", 0)
@@ -196,7 +217,11 @@ class _Lowering:
         problem, channels, place = self.problem, self.channels, self.place
         epilogue, destination, image = problem.epilogue, problem.destination, self.images.variable
         outs = [
-            Range(variable(f"out {i}", w.out_size), minimum(p.count * w.out_step, w.out_size - p.start * w.out_step), p.start * w.out_step)
+            Range(
+                variable(f"out {i}", w.out_size),
+                minimum(p.count * w.out_step, w.out_size - p.start * w.out_step),
+                p.start * w.out_step,
+            )
             for i, (w, p) in enumerate(zip(self.walks, self.points, strict=True))
         ]
         spans = [self.columns, self.images, *outs, self.tile.vector, self.tile.lane]

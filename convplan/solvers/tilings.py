@@ -102,7 +102,9 @@ class Tiling:
         for i, (axis, points) in enumerate(zip(self.axes, self.point_ranges, strict=True)):
             matrix: Matrix = getattr(axis.matrices, side)
             plain = whole(f"{side} {i}", len(matrix[0]))
-            found.append(Mixing(tuple(zip(*matrix, strict=True)), points, plain) if inverse else Mixing(matrix, plain, points))
+            found.append(
+                Mixing(tuple(zip(*matrix, strict=True)), points, plain) if inverse else Mixing(matrix, plain, points)
+            )
         return found
 
     def positions(self, side: str, tile: Index, phase: Int) -> tuple[list[Index], list[Guard]]:
@@ -179,7 +181,9 @@ def tilings(problem: Contraction) -> Iterator[Tiling]:
 
 
 def checked_tiling(problem: Contraction, sizes: object) -> Tiling:
-    require(isinstance(sizes, tuple) and len(sizes) == len(problem.axes), f"outputs is {sizes!r}; give a size for each axis")
+    require(
+        isinstance(sizes, tuple) and len(sizes) == len(problem.axes), f"outputs is {sizes!r}; give a size for each axis"
+    )
     assert isinstance(sizes, tuple)
     for size, axis in zip(sizes, problem.axes, strict=True):
         taps = ceil_div(axis.taps, axis.stride)

@@ -47,7 +47,6 @@ def filtering(outputs: int, taps: int) -> Filtering:
     return Filtering(a, g, b, math.sqrt(energy / (outputs * taps)))
 
 
-
 def _polynomial(roots: list[Fraction], size: int) -> tuple[float, ...]:
     coefficients = [Fraction(1)] + [Fraction(0)] * (size - 1)
     for root in roots:

@@ -87,7 +87,9 @@ class Walk:
 
     @property
     def is_padded(self) -> bool:
-        return any(len(self._inside(piece, j)) < piece.taps for piece in self.pieces(False) for j in (0, piece.stop - 1))
+        return any(
+            len(self._inside(piece, j)) < piece.taps for piece in self.pieces(False) for j in (0, piece.stop - 1)
+        )
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  (walks are small values)
     def pieces(self, skip_padding: bool) -> tuple[Piece, ...]:
@@ -157,7 +159,9 @@ def runs(name: str, walk: Walk, pieces: Sequence[Piece], points: Range) -> Run:
         points = Range(points.variable, count, start)
     step = whole(f"piece tap {name}", taps)
     source = points.variable * walk.step + shift + step.variable * walk.shift_step
-    return Run(piece, points, step, tap + step.variable * walk.tap_step, source, points.variable * walk.out_step + phase)
+    return Run(
+        piece, points, step, tap + step.variable * walk.tap_step, source, points.variable * walk.out_step + phase
+    )
 
 
 def padded_position(position: Index, size: int, mode: str) -> Index:
@@ -220,7 +224,9 @@ def pack_windows(
     spans = [*channels[0], *spans, *channels[1], *groups]
     source, copy = read(*positions).guarded(*guards), packed(name, element, "private", spans)
     steps = (Step("sub", zero_point.guarded(*source.guards)),) if zero_point else ()
-    statement = Map(in_order_of(source, spans[: len(spans) - len(groups)]) + groups, source, Store(copy, steps), element)
+    statement = Map(
+        in_order_of(source, spans[: len(spans) - len(groups)]) + groups, source, Store(copy, steps), element
+    )
     return statement, copy.where(assign([*asked, *((group.variable, 0) for group in groups)]))
 
 

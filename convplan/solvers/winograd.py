@@ -48,7 +48,8 @@ class Winograd(Solver[Knobs]):
         problem, channels, probe = self.problem, self.channels, Probe(self.channels, 1, self.source_lanes)
         along = problem.wide if problem.result == "wide" else problem.narrow
         return {
-            "inputs": channels.other_at(self.source, probe.place, 0, *probe.origin).offset.stride(probe.inner) not in (0, 1),
+            "inputs": channels.other_at(self.source, probe.place, 0, *probe.origin).offset.stride(probe.inner)
+            not in (0, 1),
             "outputs": not probe.is_contiguous(channels.along_at(along, probe.place, 0, *probe.origin)),
             "taps": not probe.is_contiguous(channels.filter_at(problem.filter, probe.place, *probe.origin)),
         }
@@ -70,9 +71,13 @@ class Winograd(Solver[Knobs]):
     def transform_cycles(self, tiling: Tiling, side: str) -> float:
         """For one vector of one tile."""
         lanes = self.source_lanes if side == "inputs" else self.channels.lanes
-        return 25 + 1.5 * tiling.work(side) + 0.5 * tiling.points + self.scattered[side] * tiling.plain(side) * lanes * 1.2
+        return (
+            25 + 1.5 * tiling.work(side) + 0.5 * tiling.points + self.scattered[side] * tiling.plain(side) * lanes * 1.2
+        )
 
-    def transform_inputs(self, tiling: Tiling, group: Index, tiles: Range, blocks: Range, phase: Index, block: Index, to: Access) -> Loop:
+    def transform_inputs(
+        self, tiling: Tiling, group: Index, tiles: Range, blocks: Range, phase: Index, block: Index, to: Access
+    ) -> Loop:
         """Write the points of `tiles` for `blocks`, which stand for a `block` of channels in a `phase`.
 
         `to` is in terms of `point_range`, `channel_range` and those ranges.

@@ -6,12 +6,23 @@ Each block of tiles is transformed back at once, so what accumulates has the fil
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convplan.codegen.index import assign, ceil_div, index, minimum, variable
-from convplan.codegen.program import IMAGES, MAX_ROWS, Contract, Loop, Program, Range, Stage, Store, Transform, block, whole
+from convplan.codegen.index import assign, ceil_div, index, minimum
+from convplan.codegen.program import (
+    IMAGES,
+    MAX_ROWS,
+    Contract,
+    Loop,
+    Program,
+    Range,
+    Stage,
+    Store,
+    Transform,
+    block,
+    whole,
+)
 from convplan.codegen.views import packed
 from convplan.solvers import costs
 from convplan.solvers.base import require_count
@@ -52,7 +63,9 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
             ):
                 filter_blocks = channels.groups * ceil_div(channels.blocks, chunk) * ceil_div(columns, per_item)
                 for parts in costs.part_counts(threads, filter_blocks, ceil_div(total, tiles)):
-                    knobs = WinogradCorrelateKnobs(tiling.sizes, height, width, tiles, per_item, chunk, min(chunk, 2), parts, threads)
+                    knobs = WinogradCorrelateKnobs(
+                        tiling.sizes, height, width, tiles, per_item, chunk, min(chunk, 2), parts, threads
+                    )
                     if sum(self._private_bytes(knobs)) <= _MAX_PRIVATE_BYTES or (chunk == chunks[0] and tiles <= 32):
                         yield knobs
 
@@ -74,7 +87,9 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         sweeps = channels.groups * columns * tiling.phases * tiling.points * channels.others / rows
         arithmetic = sweeps * (step * tiles + (ends + costs.CALL_CYCLES + 2 * rows) * steps)
 
-        input_vectors = channels.groups * tiles * tiling.phases * channels.blocks * ceil_div(channels.block, self.source_lanes)
+        input_vectors = (
+            channels.groups * tiles * tiling.phases * channels.blocks * ceil_div(channels.block, self.source_lanes)
+        )
         vectors, weights = channels.groups * columns * width, problem.filter.bytes / problem.filter.element.size * size
         footprint = problem.wide.bytes + problem.narrow.bytes + weights
         copying = input_vectors * column_blocks * self.transform_cycles(tiling, "inputs")
@@ -85,40 +100,72 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         filter_blocks = channels.groups * chunks * column_blocks
         inputs = input_vectors * self.source_lanes * tiling.points * size
         spilled = min(max(sum(own) / model.l2_room - 0.8, 0), 1)
-        copying += spilled * model.fetch(inputs * column_blocks + 1.5 * weights * steps, own[0] * knobs.threads + weights)
+        copying += spilled * model.fetch(
+            inputs * column_blocks + 1.5 * weights * steps, own[0] * knobs.threads + weights
+        )
         copying += min(max(sum(own[1:]) / model.l2_room - 0.8, 0), 1) * 0.2 * arithmetic
         if knobs.parts > 1 or self.scattered["taps"]:
             copying += model.fetch(weights * (knobs.parts + 1.5), weights * knobs.parts) + 2000 * knobs.threads
         traffic = spilled * model.fetch(inputs * columns, own[0] * knobs.threads)
-        return Estimate(arithmetic, copying, traffic, filter_blocks * knobs.parts, knobs.threads)
+        return Estimate(
+            arithmetic * model.crowding(sum(own)), copying, traffic, filter_blocks * knobs.parts, knobs.threads
+        )
 
     def lower(self, knobs: WinogradCorrelateKnobs) -> Program:
         problem, channels, tiling, total = self.problem, self.channels, self.tiling(knobs.outputs), self.problem.total
         tile, all_tiles = channels.tile(self.atom, knobs.tile_height, knobs.tile_width), IMAGES * tiling.per_image
-        item = FilterItem(channels, tile, knobs.columns, knobs.chunk, knobs.parts, (all_tiles + (knobs.tiles - 1)) // knobs.tiles)
-        tiles, point, phase = block("tile", all_tiles, knobs.tiles, item.step.variable), point_range(tiling), whole("phase", tiling.phases)
+        item = FilterItem(
+            channels, tile, knobs.columns, knobs.chunk, knobs.parts, (all_tiles + (knobs.tiles - 1)) // knobs.tiles
+        )
+        tiles, point, phase = (
+            block("tile", all_tiles, knobs.tiles, item.step.variable),
+            point_range(tiling),
+            whole("phase", tiling.phases),
+        )
         lane, vector = tile.lane.variable, [tile.vector, tile.lane]
         panels = whole("panel", (item.blocks.count + (knobs.panel - 1)) // knobs.panel)
         first = panels.variable * knobs.panel
         panel = Range(item.blocks.variable, minimum(knobs.panel, item.blocks.count - first), item.blocks.start + first)
 
         # The inputs lie panel by panel, in the order in which they are read.
-        a = packed("transformed_inputs", total, "private", [panels, phase, point, panel, tiles, self.channel_range], point, panel)
+        a = packed(
+            "transformed_inputs",
+            total,
+            "private",
+            [panels, phase, point, panel, tiles, self.channel_range],
+            point,
+            panel,
+        )
         inputs = self.transform_inputs(tiling, item.place.group, tiles, panel, phase.variable, panel.variable, a)
 
         b = packed("transformed_outputs", total, "private", [point, tiles, *vector], point)
         positions, guards = tiling.positions("outputs", tiles.variable, 0)
         narrow = channels.along_at(problem.narrow, item.place, *positions).guarded(*guards)
-        outputs = Loop([tiles, tile.vector], [Transform(tiling.mixings("outputs"), lane, narrow, Store(at_points(tiling, b)), total)])
+        outputs = Loop(
+            [tiles, tile.vector],
+            [Transform(tiling.mixings("outputs"), lane, narrow, Store(at_points(tiling, b)), total)],
+        )
 
-        sums = packed("transformed_filter", total, "private", [point, panel, Range(item.inner.variable, index(channels.block)), *vector], point)
+        sums = packed(
+            "transformed_filter",
+            total,
+            "private",
+            [point, panel, Range(item.inner.variable, index(channels.block)), *vector],
+            point,
+        )
         a = a.where(assign([(self.channel_range.variable, item.inner.variable)]))
         contract = Contract(tile, [panel, item.inner], whole("one column", 1), [tiles], a, b, Store(sums))
 
         route = item.route(not self.scattered["taps"] and not problem.epilogue.max_stats)
         positions, guards = tiling.positions("taps", index(0), phase.variable)
         store = route.finished.where(assign(zip((tap.variable for tap in item.taps), positions, strict=True)))
-        back = Transform(tiling.mixings("taps", inverse=True), lane, at_points(tiling, sums), store._replace(to=store.to.guarded(*guards)), total)
+        back = Transform(
+            tiling.mixings("taps", inverse=True),
+            lane,
+            at_points(tiling, sums),
+            store._replace(to=store.to.guarded(*guards)),
+            total,
+        )
         products = Loop([panels, phase], [Loop([point], [contract]), Loop([panel, item.inner, tile.vector], [back])])
         steps = Loop([item.step], [Loop([panels, phase], [inputs]), Loop([item.columns], [outputs, products])])
         return problem.epilogue.around(Program([Stage("winograd", item.count, [steps, *route.copies]), *route.stages]))
@@ -137,4 +184,8 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         """Of transformed inputs, outputs and filter."""
         tiling, block = self.tiling(knobs.outputs), self.channels.block
         each, wide = tiling.points * self.problem.total.size, knobs.tile_width * self.channels.lanes
-        return each * knobs.tiles * knobs.chunk * block * tiling.phases, each * knobs.tiles * wide, each * knobs.panel * block * wide
+        return (
+            each * knobs.tiles * knobs.chunk * block * tiling.phases,
+            each * knobs.tiles * wide,
+            each * knobs.panel * block * wide,
+        )

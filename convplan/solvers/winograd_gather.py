@@ -10,10 +10,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convplan.codegen.index import Index, assign, ceil_div, index, minimum, round_up, unravel, variable
+from convplan.codegen.index import assign, ceil_div, index, minimum, round_up, variable
 from convplan.codegen.program import (
     IMAGES,
-    ITEM,
     MAX_ROWS,
     Access,
     Contract,
@@ -35,7 +34,7 @@ from convplan.codegen.program import (
 from convplan.codegen.views import packed
 from convplan.layouts.layout import MAX_EXTENT
 from convplan.solvers import costs
-from convplan.solvers.base import require, require_choice, require_count
+from convplan.solvers.base import require_choice, require_count
 from convplan.solvers.channels import Place, along
 from convplan.solvers.costs import Estimate
 from convplan.solvers.tilings import Tiling
@@ -78,16 +77,29 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
             threads = self.costs.useful_threads(problem.products / channels.lanes / 4)
             modes = [(0, "shared")]
             if (images := min(problem.batch, self._shareable(tiling, blocks), ceil_div(96, tiling.per_image))) > 0:
-                modes.append((costs.even_sizes(problem.batch, [images])[0], "shared" if problem.constant_filter else "per item"))
+                modes.append(
+                    (costs.even_sizes(problem.batch, [images])[0], "shared" if problem.constant_filter else "per item")
+                )
             for shared, filter_mode in modes:
                 total = (shared or problem.batch) * tiling.per_image
-                wishes = [8, 16, 32] if shared else [2, 3, 4, 8, 16]
-                sizes = dict.fromkeys(min(round_up(n, height), total) for n in costs.even_sizes(total, [height * n for n in wishes]))
-                per_item = costs.even_sizes(columns, [1, 2] if shared else [columns, columns / 2, columns / 4, columns / 8])
+                wishes = (
+                    costs.shares(total, threads, 4 * height, 24 * height)
+                    if shared
+                    else costs.shares(total, threads, height, 12 * height)
+                )
+                sizes = costs.even_sizes(total, wishes)
+                per_item = costs.even_sizes(
+                    columns, [1, 2] if shared else [columns, columns / 2, columns / 4, columns / 8]
+                )
                 chunks = costs.even_sizes(blocks, [2, 4, 8] if shared else [8, 32])
                 for tiles, count, chunk in itertools.product(sizes, per_item, chunks):
-                    knobs = WinogradGatherKnobs(tiling.sizes, height, width, tiles, count, chunk, shared, filter_mode, threads)
-                    if sum(self._private_bytes(knobs)) <= _MAX_PRIVATE_BYTES or (count, chunk) == (per_item[-1], chunks[0]):
+                    knobs = WinogradGatherKnobs(
+                        tiling.sizes, height, width, tiles, count, chunk, shared, filter_mode, threads
+                    )
+                    if sum(self._private_bytes(knobs)) <= _MAX_PRIVATE_BYTES or (count, chunk) == (
+                        per_item[-1],
+                        chunks[0],
+                    ):
                         yield knobs
 
     def check(self, knobs: WinogradGatherKnobs) -> None:
@@ -105,18 +117,28 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         rounds = ceil_div(problem.batch, knobs.shared_images or problem.batch)
         tiles = problem.batch * tiling.per_image
         per_round = ceil_div((knobs.shared_images or problem.batch) * tiling.per_image, knobs.tiles)
-        tile_blocks, channel_blocks, chunks = rounds * per_round, ceil_div(columns, knobs.columns), ceil_div(blocks, knobs.chunk)
+        tile_blocks, channel_blocks, chunks = (
+            rounds * per_round,
+            ceil_div(columns, knobs.columns),
+            ceil_div(blocks, knobs.chunk),
+        )
         summed = channels.others * blocks // channels.blocks
         step, ends = model.sweep(self.atom, ceil_div(tiles, tile_blocks), knobs.tile_height, width, True)
         sweeps = channels.groups * tile_blocks * tiling.points
-        arithmetic = sweeps * (columns * (step * (summed + 0.3 * blocks) + ends * chunks) + channel_blocks * chunks * costs.CALL_CYCLES)
+        arithmetic = sweeps * (
+            columns * (step * (summed + 0.3 * blocks) + ends * chunks) + channel_blocks * chunks * costs.CALL_CYCLES
+        )
 
         readers = 1 if knobs.shared_images else channel_blocks
         input_vectors = channels.groups * tiles * blocks * ceil_div(channels.block, self.source_lanes)
         output_vectors, filter_vectors = (channels.groups * columns * width * n for n in (tiles, summed))
         inputs, outputs, weights = (
             vectors * lanes * tiling.points * size
-            for vectors, lanes in ((input_vectors, self.source_lanes), (output_vectors, channels.lanes), (filter_vectors, channels.lanes))
+            for vectors, lanes in (
+                (input_vectors, self.source_lanes),
+                (output_vectors, channels.lanes),
+                (filter_vectors, channels.lanes),
+            )
         )
         own_inputs, own_filter, own_outputs = self._private_bytes(knobs)
         shared_filter = weights * (knobs.filter == "shared")
@@ -136,10 +158,20 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
             copying += model.fetch(inputs, inputs / rounds) + 4000 * knobs.threads * rounds
         own = own_inputs + own_filter + own_outputs
         spilled = min(max(own / model.l2_room - 0.8, 0), 1)
-        own_traffic = inputs * readers * (not knobs.shared_images) + outputs * (2 * chunks - 1) + weights * tile_blocks * (not shared_filter)
+        own_traffic = (
+            inputs * readers * (not knobs.shared_images)
+            + outputs * (2 * chunks - 1)
+            + weights * tile_blocks * (not shared_filter)
+        )
         copying += spilled * model.fetch(own_traffic, own * knobs.threads)
         items = per_round * channel_blocks * channels.groups
-        return Estimate(arithmetic, copying, traffic, rounds * round_up(items, knobs.threads if rounds > 1 else 1), knobs.threads)
+        return Estimate(
+            arithmetic * model.crowding(own),
+            copying,
+            traffic,
+            rounds * round_up(items, knobs.threads if rounds > 1 else 1),
+            knobs.threads,
+        )
 
     def lower(self, knobs: WinogradGatherKnobs) -> Program:
         return _Lowering(self, knobs).program()
@@ -162,7 +194,11 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         """Of transformed inputs, filter and outputs."""
         each = self.tiling(knobs.outputs).points * self.problem.total.size
         summed, wide = knobs.chunk * self.channels.block, knobs.columns * knobs.tile_width * self.channels.lanes
-        return each * knobs.tiles * summed, each * summed * wide * (knobs.filter == "per item"), each * knobs.tiles * wide
+        return (
+            each * knobs.tiles * summed,
+            each * summed * wide * (knobs.filter == "per item"),
+            each * knobs.tiles * wide,
+        )
 
 
 class _Lowering:
@@ -174,7 +210,10 @@ class _Lowering:
         columns, blocks = solver.extents(tiling, knobs.tile_width)
         images = minimum(IMAGES, knobs.shared_images or MAX_EXTENT)
         self.tile_blocks = whole("tile block", (images * tiling.per_image + (knobs.tiles - 1)) // knobs.tiles)
-        self.groups, self.channel_blocks = whole("group", channels.groups), whole("channel block", ceil_div(columns, knobs.columns))
+        self.groups, self.channel_blocks = (
+            whole("group", channels.groups),
+            whole("channel block", ceil_div(columns, knobs.columns)),
+        )
         self.chunks = whole("chunk", ceil_div(blocks, knobs.chunk))
         self.tiles = block("tile", images * tiling.per_image, knobs.tiles, self.tile_blocks.variable)
         self.columns = block("column", columns, knobs.columns, self.channel_blocks.variable)
@@ -183,16 +222,28 @@ class _Lowering:
         column, out_phase = divmod(self.columns.variable, tiling.phases if tiling.backward else 1)
         self.block, in_phase = divmod(self.blocks.variable, 1 if tiling.backward else tiling.phases)
         self.phase = out_phase + in_phase
-        self.inner = Range(variable("inner", channels.block), minimum(channels.block, channels.others - self.block * channels.block))
+        self.inner = Range(
+            variable("inner", channels.block), minimum(channels.block, channels.others - self.block * channels.block)
+        )
         other = self.block * channels.block + self.inner.variable
         self.place = Place(self.groups.variable, along(Range(column, index(1)), self.tile), other)
 
     def program(self) -> Program:
         tile, total = self.tile, self.problem.total
         (input_stages, inputs, a), (filter_stages, weights, b) = self._inputs(), self._filter()
-        sums = packed("transformed_outputs", total, "private", [self.point, self.columns, self.tiles, tile.vector, tile.lane], self.point)
-        so_far = [Step("add", sums.guarded(Guard(self.chunks.variable - 1, self.chunks.count)))] * (self.chunks.count != 1)
-        contract = Contract(tile, [self.tiles], self.columns, [self.blocks, self.inner], a, b, Store(sums).after(*so_far))
+        sums = packed(
+            "transformed_outputs",
+            total,
+            "private",
+            [self.point, self.columns, self.tiles, tile.vector, tile.lane],
+            self.point,
+        )
+        so_far = [Step("add", sums.guarded(Guard(self.chunks.variable - 1, self.chunks.count)))] * (
+            self.chunks.count != 1
+        )
+        contract = Contract(
+            tile, [self.tiles], self.columns, [self.blocks, self.inner], a, b, Store(sums).after(*so_far)
+        )
         chunks = Loop([self.chunks], [*inputs, *weights, Loop([self.point], [contract])])
         items = [self.tile_blocks, self.groups, self.channel_blocks]
         stage = each_item("winograd", items, [chunks, self._outputs(sums)])
@@ -203,10 +254,22 @@ class _Lowering:
         shared, solver = self.knobs.shared_images > 0, self.solver
         outer = [self.tile_blocks, self.groups, self.chunks] * shared
         spans = [*outer, self.point, self.blocks, self.tiles, solver.channel_range]
-        to = packed("transformed_inputs", self.problem.total, "shared" if shared else "private", spans, self.point, self.blocks)
-        transform = solver.transform_inputs(self.tiling, self.groups.variable, self.tiles, self.blocks, self.phase * (not self.tiling.backward), self.block, to)
+        to = packed(
+            "transformed_inputs", self.problem.total, "shared" if shared else "private", spans, self.point, self.blocks
+        )
+        transform = solver.transform_inputs(
+            self.tiling,
+            self.groups.variable,
+            self.tiles,
+            self.blocks,
+            self.phase * (not self.tiling.backward),
+            self.block,
+            to,
+        )
         access = to.where(assign([(solver.channel_range.variable, self.inner.variable)]))
-        return ([each_item("transform_inputs", outer, [transform])], [], access) if shared else ([], [transform], access)
+        return (
+            ([each_item("transform_inputs", outer, [transform])], [], access) if shared else ([], [transform], access)
+        )
 
     def _filter(self) -> tuple[list[Stage], list[Statement], Access]:
         problem, channels, tile, shared = self.problem, self.channels, self.tile, self.knobs.filter == "shared"
@@ -228,7 +291,9 @@ class _Lowering:
         if not shared:
             return [], [Loop([self.columns, self.blocks], body)], to
         local = whole("local column", self.knobs.columns)
-        column = Range(self.columns.variable, minimum(self.columns.count - local.variable, 1), self.columns.start + local.variable)
+        column = Range(
+            self.columns.variable, minimum(self.columns.count - local.variable, 1), self.columns.start + local.variable
+        )
         when = "bind" if problem.constant_filter else "start"
         return [each_item("transform_filter", [*outer, local], [Loop([column, self.blocks], body)], when)], [], to
 

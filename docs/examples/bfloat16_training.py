@@ -5,9 +5,13 @@ import numpy as np
 import convplan
 
 rng = np.random.default_rng(0)
-desc = convplan.ConvDescriptor((8, 16, 12, 12), (32, 16, 3, 3), padding=1, dtype="bfloat16", grad_filter_dtype="float32")
+desc = convplan.ConvDescriptor(
+    (8, 16, 12, 12), (32, 16, 3, 3), padding=1, dtype="bfloat16", grad_filter_dtype="float32"
+)
 layer = convplan.create_layer(desc)
-tensors = {role: layer.tensor(role) for role in ("input", "filter", "output", "grad_output", "grad_input", "grad_filter")}
+tensors = {
+    role: layer.tensor(role) for role in ("input", "filter", "output", "grad_output", "grad_input", "grad_filter")
+}
 layer.bind(**tensors)
 
 tensors["input"].copy_from(rng.standard_normal(desc.input_shape))
