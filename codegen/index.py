@@ -227,7 +227,7 @@ def ravel(digits: Sequence[Int], counts: Sequence[Int]) -> Index:
 
 
 def product(factors: Iterable[Int]) -> Index:
-    return math.prod(factors, start=index(1))  # type: ignore[return-value,arg-type]
+    return math.prod(factors, start=index(1))  # type: ignore[return-value]
 
 
 def ceil_div(a: int, b: int) -> int:

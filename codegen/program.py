@@ -45,7 +45,7 @@ class Range(NamedTuple):
     """`variable` takes the `count` values from `start`. A count below one means none."""
 
     variable: Index
-    count: Index
+    count: Index  # type: ignore[assignment]  # hides tuple.count
     start: Index = index(0)
 
     @property
@@ -61,6 +61,12 @@ def block(name: str, total: Int, size: int, position: Index) -> Range:
     """The block at `position` when `total` values are cut into blocks of `size`."""
     count = index(1) if size == 1 else minimum(size, total - position * size)
     return Range(variable(name, index(total).high), count, position * size)
+
+
+def share(name: str, total: Int, parts: Range) -> Range:
+    """One of `parts` nearly equal stretches of `total` values."""
+    first, stop = (total * part // parts.count for part in (parts.variable, parts.variable + 1))
+    return Range(variable(name, index(total).high), stop - first, first)
 
 
 class Guard(NamedTuple):
@@ -107,8 +113,9 @@ class Access(NamedTuple):
 class Step(NamedTuple):
     """One operation on a value on its way to memory.
 
-    `name` is a post-op, which takes `numbers`, or `operand` less `zero_point`; or `cast` (to `element`); or `rint`;
-    or a statistic that is folded into `operand` and leaves the value alone: `sum`, `sum_of_squares`, `magnitude`.
+    `name` is a post-op, which takes `numbers`, or `operand` less `zero_point`; `cast` (to `element`); `rint`;
+    `divide_exactly` (a wrapped multiple of the number); or a statistic that is folded into `operand` and leaves the
+    value alone: `sum`, `sum_of_squares`, `magnitude`.
     """
 
     name: str
@@ -218,10 +225,11 @@ class Transform:
     source: Access
     store: Store
     element: Element
+    zero_point: Access | None = None  # taken from each element that is read
 
     @property
     def accesses(self) -> list[Access]:
-        return [self.source, *self.store.accesses]
+        return [self.source, *filter(None, [self.zero_point]), *self.store.accesses]
 
 
 @dataclass(frozen=True)

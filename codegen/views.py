@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from convplan.codegen.index import Index, Int, ceil_div, index
+from convplan.codegen.index import Index, Int, assign, ceil_div, index
 from convplan.codegen.program import CACHE_LINE, Access, Buffer, Home, Range
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement, merged
@@ -25,8 +25,12 @@ class View:
         return self.buffer.element
 
     @cached_property
+    def elements(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    @property
     def bytes(self) -> int:
-        return math.prod(axis.size for axis in self.axes) * self.element.size
+        return self.elements * self.element.size
 
     def at(self, *indices: Int) -> Access:
         offset = index(0)
@@ -38,6 +42,9 @@ class View:
                 offset += digit * stride
             offset += rest * outermost[1]
         return Access(self.buffer, offset)
+
+    def zero_point_at(self, channel: Int = 0) -> Access | None:
+        return Access(self.zero_point, index(channel)) if self.zero_point else None
 
     def capacity(self, axis: int) -> int:
         """The size of a channel axis with the unused lanes of its last block."""
@@ -54,3 +61,16 @@ def packed(name: str, element: Element, home: Home, spans: Sequence[Range], *sta
         size = (ceil_div(size, line) | 1) * line if span in staggered and span.count.high > 1 else size
         offset, size = span.local * size + offset, size * max(span.count.high, 1)
     return Access(Buffer(name, element, home, size), offset)
+
+
+def in_order_of(access: Access, spans: Sequence[Range]) -> list[Range]:
+    """The loop order that walks through the memory of `access` most nearly in sequence."""
+    origin = {name: index(name.low) for name in access.offset.variables}
+    first = access.offset.substitute(origin)
+
+    def stride(span: Range) -> float:
+        if span.count.high <= 1:
+            return math.inf
+        return abs((access.offset.substitute(origin | assign([(span.variable, 1)])) - first).constant)
+
+    return sorted(spans, key=stride, reverse=True)

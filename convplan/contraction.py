@@ -75,7 +75,14 @@ class Contraction:
         pixels = math.prod(axis.narrow for axis in self.axes)
         return self.batch * pixels * math.prod(axis.size for axis in self.filter.axes)
 
+    @property
+    def can_sum_in_place(self) -> bool:
+        """Whether unfinished sums can wait in the destination: it has their type, and its old contents do not matter."""
+        return self.destination.element == self.total and not (self.epilogue.accumulates or self.epilogue.residual)
+
     def atoms(self, target: Target, a: View, b: View) -> list[Atom]:
+        """Best first. The last is a plain multiply-add."""
+
         def needed(view: View) -> Element:  # a value less its zero point needs one more bit
             return view.element if not view.zero_point else INT16 if view.element.size == 1 else INT32
 
@@ -104,7 +111,10 @@ def contraction(
     epilogue = Epilogue(
         total_element(roles["input"].element),
         pass_name in desc.accumulate,
-        *(used.get(name) for name in ("bias", "scale", "output_zero_point", "residual")),
+        bias=used.get("bias"),
+        scale=used.get("scale"),
+        zero_point=used.get("output_zero_point"),
+        residual=used.get("residual"),
         post_ops=desc.post_ops,
         batch_stats=used.get("batch_stats"),
         max_stats=Access(used["max_stats"], index(PASSES.index(pass_name))) if "max_stats" in used else None,

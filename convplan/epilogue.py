@@ -17,6 +17,7 @@ from convplan.codegen.program import (
     Guard,
     Map,
     Program,
+    Range,
     Stage,
     Step,
     Store,
@@ -26,6 +27,7 @@ from convplan.codegen.program import (
 from convplan.codegen.views import packed
 from convplan.layouts.elements import FLOAT32, FLOAT64, INT32, Element
 
+_ONE_PART = whole("part", 1)
 _PEAK_LANES = 32  # per thread: the widest vector, and cache lines of its own
 
 
@@ -43,24 +45,17 @@ class Epilogue:
     shape: tuple[int, ...] = (0, 0)  # images and channels, for the statistics
     threads: int = 1
 
-    @property
-    def reads_destination(self) -> bool:
-        """Whether the destination's old contents can matter, so that unfinished sums must not go there."""
-        return self.accumulates or self.residual is not None
-
-    def store(
-        self, to: Access, exists: Guard, channel: Int = 0, image: Int = 0, part: Int = 0, parts: int = 1
-    ) -> Store:
+    def store(self, to: Access, exists: Guard, channel: Int = 0, image: Int = 0, parts: Range = _ONE_PART) -> Store:
         """Finish the sum for `to`. Lanes where `exists` fails are past the last channel.
 
-        Work items that run at once must differ in `channel`, `image` or `part`: that is where they keep batch statistics.
+        Batch statistics are kept by channel, image and part, so work items must differ in one of those.
         """
         written, steps = to.buffer.element, []
 
         def per_channel(buffer: Buffer) -> Access:
             return Access(buffer, index(channel)).guarded(exists)
 
-        zero_point = self.zero_point and Access(self.zero_point, index(0))
+        zero_point = Access(self.zero_point, index(0)) if self.zero_point else None
         exact_bias = self.bias is not None and self.bias.element == INT32
         if self.bias and exact_bias:
             steps.append(Step("add", per_channel(self.bias)))
@@ -76,12 +71,10 @@ class Epilogue:
             steps.append(Step("add", to, zero_point))
         for name, *numbers in self.post_ops:
             residual = to._replace(buffer=self.residual) if self.residual and POST_OPS[name].uses_residual else None
-            steps.append(Step(name, residual, residual and zero_point, tuple(numbers)))
+            steps.append(Step(name, residual, zero_point if residual else None, tuple(numbers)))
         if self.batch_stats:
             for moment, name in enumerate(("sum", "sum_of_squares")):
-                steps.append(
-                    Step(name, self._moments(parts, part, moment, FIRST_IMAGE + image, channel).guarded(exists))
-                )
+                steps.append(Step(name, self._moments(parts, moment, FIRST_IMAGE + image, channel).guarded(exists)))
         if zero_point:
             steps += [Step("rint"), *[Step("cast", element=FLOAT64)] * (written == INT32), Step("add", zero_point)]
         if self.max_stats:
@@ -92,7 +85,7 @@ class Epilogue:
         """`program` between the stages that clear the partial statistics and combine them."""
         if self.batch_stats:
             part, moment, channel = whole("part", parts), whole("moment", 2), whole("channel", self.shape[1])
-            slot = self._moments(parts, part.variable, moment.variable, ITEM, channel.variable)
+            slot = self._moments(part, moment.variable, ITEM, channel.variable)
             result = Access(self.batch_stats, ravel([moment.variable, ITEM, channel.variable], [2, *self.shape]))
             program = program.around(
                 [Stage("clear_moments", IMAGES, [Map([part, moment, channel], None, Store(slot), FLOAT64)], "start")],
@@ -112,7 +105,7 @@ class Epilogue:
     def _peaks(self) -> Buffer:
         return Buffer("peaks", FLOAT32, "shared", self.threads * _PEAK_LANES)
 
-    def _moments(self, parts: int, part: Int, moment: Int, image: Index, channel: Int) -> Access:
+    def _moments(self, parts: Range, moment: Int, image: Index, channel: Int) -> Access:
         images, channels = self.shape
-        buffer = Buffer("moments", FLOAT64, "shared", images * parts * 2 * channels)
-        return Access(buffer, ravel([image, part, moment, channel], [images, parts, 2, channels]))
+        buffer = Buffer("moments", FLOAT64, "shared", images * parts.count.constant * 2 * channels)
+        return Access(buffer, ravel([image, parts.variable, moment, channel], [images, parts.count, 2, channels]))

@@ -12,7 +12,7 @@ from convplan.contraction import contraction
 from convplan.descriptor import ConvDescriptor
 from convplan.layouts.errors import UnsupportedError
 from convplan.roles import roles
-from convplan.solvers import SOLVERS, around
+from convplan.solvers import SOLVERS, folding, reductions
 from convplan.solvers.base import Solver, require, require_choice
 
 ALGORITHMS = ("auto", *dict.fromkeys(solver.algorithm for solver in SOLVERS))
@@ -40,7 +40,7 @@ class PassPlanner:
         self.desc, self.pass_name, self.threads, self.algorithm = desc, pass_name, threads, algorithm
         self.roles = roles(desc, target)
         self.problem = problem = contraction(desc, self.roles, pass_name, threads, constant_filter)
-        solved = around.unfolded(problem) if around.needs_folding(problem) else problem
+        solved = folding.unfolded(problem) if folding.needs_folding(problem) else problem
         self.solvers = {solver.name: solver(solved, target, threads) for solver in SOLVERS}
 
     def choices(self) -> list[Choice]:
@@ -62,16 +62,16 @@ class PassPlanner:
     def lower(self, knobs: Mapping[str, Any]) -> Program:
         problem = self.problem
         if not problem.batch:
-            program = around.empty_batch(problem)
+            program = reductions.empty_batch(problem)
         else:
             choice = self.checked(knobs)
             program = choice.solver.lower(choice.knobs)
-            program = around.folded(problem, program) if around.needs_folding(problem) else program
+            program = folding.folded(problem, program) if folding.needs_folding(problem) else program
         if self.pass_name == "upd" and self.desc.bias:
             gradient = problem.wide if self.desc.transposed else problem.narrow
             result = Buffer("grad_bias", self.roles["grad_bias"].element)
             program = program.around(
-                after=around.bias_gradient(gradient, result, problem.epilogue.accumulates, knobs.get("threads", 1))
+                after=reductions.bias_gradient(gradient, result, problem.epilogue.accumulates, knobs.get("threads", 1))
             )
         return program
 

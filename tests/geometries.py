@@ -73,8 +73,8 @@ def layouts(draw, rank):
 
 
 @st.composite
-def types(draw):
-    dtype = draw(st.sampled_from([*FLOATS, "float64", "int8", "uint8", "uint8", "int16"]))
+def types(draw, dtypes):
+    dtype = draw(st.sampled_from(dtypes))
     if dtype == "float64":
         return {"dtype": dtype}
     if dtype == "int16":
@@ -105,10 +105,12 @@ def fusions(draw, keywords):
 
 
 @st.composite
-def descriptors(draw, typed=False, fused=False, shapes=None):
+def descriptors(
+    draw, typed=False, fused=False, shapes=None, dtypes=(*FLOATS, "float64", "int8", "uint8", "uint8", "int16")
+):
     keywords = draw(geometries() if shapes is None else shapes)
     keywords |= draw(layouts(len(keywords["stride"])))
     keywords |= {"bias": draw(st.booleans()), "accumulate": draw(st.sampled_from([False, False, True]))}
     if typed:
-        keywords |= draw(types()) | {"stats": draw(st.sampled_from([(), (), ("max",), ("batch", "max")]))}
+        keywords |= draw(types(dtypes)) | {"stats": draw(st.sampled_from([(), (), ("max",), ("batch", "max")]))}
     return convplan.ConvDescriptor(**keywords | (draw(fusions(keywords)) if fused else {}))

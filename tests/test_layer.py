@@ -101,7 +101,7 @@ def test_wrap():
     layer = convplan.create_layer(ConvDescriptor((1, 20, 4), (3, 20, 1), input_halo=1), passes="fwd")
     memory = np.zeros((1, 2, 6, 16), "f")
     assert np.shares_memory(layer.wrap("input", memory).data, memory)
-    with pytest.raises(BindError, match="layer.wrap"):
+    with pytest.raises(BindError, match=r"layer\.wrap"):
         layer.bind(input=memory)
     for wrong in (memory[:, :, 1:], memory.astype("d"), np.zeros((1, 2, 6, 32), "f")[..., ::2]):
         with pytest.raises(BindError, match="cannot wrap input"):

@@ -1,25 +1,47 @@
 import numpy as np
 import pytest
 from geometries import descriptors, geometries
-from harness import relative_error, some_plan
+from harness import check_exact, relative_error, run, small_integers, some_plan
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.solvers.toom_cook import MAX_PRODUCTS, filtering
+from convplan.roles import allowed_passes
+from convplan.solvers.toom_cook import filtering, most_products
 
 PASSES = ("fwd", "bwd", "upd")
 SHAPES = geometries(taps=(3, 3, 2, 1, 4, 5, 7), strides=(1, 1, 1, 2, 3), ranks=(1, 2, 2, 2, 3))
 
 
-@pytest.mark.parametrize(
-    "outputs, taps", [(m, r) for r in range(2, MAX_PRODUCTS) for m in range(2, MAX_PRODUCTS + 2 - r)]
-)
-def test_matrices_describe_a_convolution(outputs, taps):
-    a, g, b = map(np.array, filtering(outputs, taps)[:3])
-    i, t, j = np.indices((outputs, taps, outputs + taps - 1))
-    np.testing.assert_allclose(np.einsum("pi,pt,pj->itj", a, g, b), i + t == j, atol=1e-12)
+@pytest.mark.parametrize("integer", [False, True])
+def test_matrices_describe_a_convolution(integer):
+    for taps in range(2, most_products(integer)):
+        for outputs in range(2, most_products(integer) + 2 - taps):
+            found = filtering(outputs, taps, integer)
+            a, g, b = (np.array(matrix, int if integer else float) for matrix in found[:3])
+            i, t, j = np.indices((outputs, taps, outputs + taps - 1))
+            np.testing.assert_allclose(np.einsum("pi,pt,pj->itj", a, g, b) / found.divisor, i + t == j, atol=1e-12)
+
+
+@settings(max_examples=50)
+@given(descriptors(typed=True, fused=True, shapes=SHAPES, dtypes=["int8", "uint8"]), st.integers(0, 999))
+def test_bytes_stay_exact(desc, seed):
+    pass_name = allowed_passes(desc)[:2][-(seed % 2)]
+    try:
+        plan = some_plan(desc, pass_name, np.random.default_rng(seed), algorithm="winograd")
+    except convplan.UnsupportedError:
+        assume(False)
+    check_exact(desc, pass_name, seed, plan=plan, constant_filter=seed % 3 == 0)
+
+
+@pytest.mark.parametrize("filter_value", [-128, 127])
+def test_bytes_stay_exact_up_to_the_most_channels_allowed(filter_value):
+    desc = ConvDescriptor((1, 1827, 8, 8), (16, 1827, 3, 3), dtype="uint8")
+    data = small_integers(desc, "fwd")
+    data["input"][:], data["filter"][:] = 255, filter_value
+    output = run(convplan.create_layer(desc, passes="fwd", algorithm="winograd"), "fwd", data)["output"]
+    assert set(output.ravel()) == {1827 * 9 * 255 * filter_value}
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
@@ -69,7 +91,7 @@ def test_auto_takes_it_where_it_pays(pass_name):
     "text, keywords, reason",
     [
         ("ic8ih8oc8kh1", {}, "share an input"),
-        ("ic8ih8oc8kh3", {"dtype": "int8"}, "exact"),
+        ("ic1828ih8oc8kh3", {"dtype": "uint8"}, "channels or bits"),
         ("ic8iw40oc8kw11", {}, "too many taps"),
     ],
 )

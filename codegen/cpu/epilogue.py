@@ -38,6 +38,10 @@ def rounded(memory: Vectors, store: Store, lane: Index, value: Value, element: E
             value, element = memory.cast(value, element, step.element), step.element
         elif step.name == "rint":
             value = rint(value)
+        elif step.name == "divide_exactly":
+            divisor = int(step.numbers[0])
+            twos = (divisor & -divisor).bit_length() - 1
+            value = value * pow(divisor >> twos, -1, 2**32) >> twos
         elif step.name in _STATISTICS:
             guards = store.live + store.to.guards
             _record(memory, step, lane, memory.mask(guards, lane).select(value, 0) if guards else value, element)

@@ -24,13 +24,20 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
         place = ravel([span.variable for span in spans], [span.count for span in spans]).substitute(assign([(own, i)]))
         return stack.at(memory.value((place - place.constant) * lanes), kind).at(place.constant * lanes, kind)
 
+    def read(own: Index, i: int) -> Value:
+        source = op.source.where(assign([(own, i)]))
+        value = memory.read(source, op.lane, op.element)
+        return (
+            value - memory.read(op.zero_point.guarded(*source.guards), op.lane, op.element) if op.zero_point else value
+        )
+
     for number, (matrix, inputs, outputs) in enumerate(axes):
         done, waiting = [axis.outputs for axis in axes[:number]], [axis.inputs for axis in axes[number + 1 :]]
         with memory.nest([*done, *waiting]):
             values = [
                 slot(stacks[(number - 1) % 2], [*done, inputs, *waiting], inputs.variable, i).load(kind, lanes)
                 if done
-                else memory.read(op.source.where(assign([(inputs.variable, i)])), op.lane, op.element)
+                else read(inputs.variable, i)
                 for i in range(len(matrix[0]))
             ]
             for i, value in enumerate(_product(matrix, values)):
@@ -54,7 +61,7 @@ def _product(matrix: Matrix, values: list[Value]) -> list[Value]:
             results.append(_dot(rows[i], values))
             continue
         same, opposite = ([(a + sign * b) / 2 for a, b in zip(*rows[i : i + 2], strict=True)] for sign in (1, -1))
-        scale = next(weight for weight in reversed(opposite) if weight)
+        scale = next(weight for weight in reversed(opposite) if weight) if values[0].is_float else 1
         even, odd = _dot(same, values), _dot([weight / scale for weight in opposite], values)
         results += [_add(even, odd, scale), _add(even, odd, -scale)]
     return results

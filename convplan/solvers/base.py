@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
+from convplan.codegen.cpu.pool import MAX_THREADS
 from convplan.codegen.program import Program
 from convplan.codegen.target import Target
 from convplan.contraction import Contraction
@@ -52,6 +54,7 @@ class Solver(ABC, Generic[Knobs]):
     def knobs_from(self, values: Mapping[str, Any]) -> Knobs:
         names = [field.name for field in dataclasses.fields(self.knob_type)]  # type: ignore[arg-type]
         require(sorted(values) == sorted(names), f"the {self.name} solver's knobs are {', '.join(names)}")
+        require_count("threads", values["threads"], MAX_THREADS)
         knobs = self.knob_type(**values)
         self.check(knobs)
         return knobs
@@ -71,7 +74,13 @@ def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
     require(fits, f"{name} is {value!r}; use {' or '.join(map(repr, allowed))}")
 
 
-def require_block(value: Any, sizes: Collection[int]) -> None:
+def require_tile(knobs: Any, vectors: int) -> None:
+    require_count("tile_height", knobs.tile_height, 32)
+    require_count("tile_width", knobs.tile_width, min(vectors, 8))
+
+
+def require_block(value: Any, sizes: Collection[int], points: int) -> None:
     require(isinstance(value, tuple) and len(value) == len(sizes), f"block is {value!r}; give {len(sizes)} sizes")
     for size, most in zip(value, sizes, strict=True):
         require_count("a size in block", size, most)
+    require(math.prod(value) <= points, f"block is {value!r}; use at most {points} points in all")

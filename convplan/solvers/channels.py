@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import Index, Int, ceil_div, index, variable
-from convplan.codegen.program import Access, Guard, Range, Tile, whole
+from convplan.codegen.program import Access, Guard, Map, Range, Step, Store, Tile, whole
 from convplan.codegen.target import Target
 from convplan.codegen.views import View
 from convplan.contraction import Contraction
@@ -74,6 +75,13 @@ class Channels:
     def tile(self, atom: Atom, height: int, width: int) -> Tile:
         return Tile(atom, height, whole("vector", width), whole("lane", self.lanes))
 
+    def describe_tile(self, atom: Atom, height: int, width: int, rows: str) -> str:
+        lanes = f"{atom.depth} summed channels" if atom.folds else f"{self.lanes} channels"
+        return (
+            f"tile: {height} {rows} by {width} vectors of {lanes}{' across groups' * self.across_groups}, "
+            f"so {height * width} {atom.name} sums stay in {self.target.registers} registers"
+        )
+
     def flat(self, place: Place) -> Index:
         """The lanes' channel, counted through all groups."""
         return place.group * self.along + place.along
@@ -98,6 +106,17 @@ class Channels:
         within = place.along % self.per_group if self.across_groups else place.along
         room = view.capacity(0) // self.others * self.per_group if self.across_groups else view.capacity(1)
         return view.at(self._group(place) * self.others + place.other, within, *taps).guarded(Guard(place.along, room))
+
+    def filter_copy(self, place: Place, source: Access, spans: Sequence[Range], to: Access) -> Map:
+        """Copy the filter less its zero point, with zeros past the last of the other tensor's channels."""
+        source = source.guarded(Guard(place.other, self.others))
+        zero_point = self.problem.filter.zero_point_at(self.flat(place))
+        steps = (Step("sub", zero_point.guarded(*source.guards, self.exists(place))),) if zero_point else ()
+        return Map(spans, source, Store(to, steps), to.buffer.element)
+
+    def room_for_others(self, view: View) -> int:
+        """How many of the other tensor's channels can be read in a group. Past the real ones they are zero."""
+        return view.capacity(1) if self.problem.groups == 1 and not view.zero_point else self.others
 
     def _group(self, place: Place) -> Index:
         return place.along // self.per_group if self.across_groups else place.group
@@ -124,6 +143,10 @@ class Probe:
 
     def is_contiguous(self, access: Access, depth: int = 1) -> bool:
         return not self.lane.terms or access.offset.stride(self.lane) == depth
+
+    def vector_penalty(self, access: Access, depth: int = 1) -> float:
+        """The slowdown of an inner loop that has to mask or gather this vector."""
+        return 0.5 * bool(access.guards) + 5 * (not self.is_contiguous(access, depth))
 
     def copy_kind(self, access: Access, view: View, lane: Index | None = None) -> str:
         """How a Map moves vectors between `access`, which is into `view`, and a packed buffer."""

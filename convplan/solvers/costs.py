@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.index import ceil_div, round_up
+from convplan.codegen.index import ceil_div
 from convplan.codegen.program import CACHE_LINE
 from convplan.codegen.target import Target
 from convplan.codegen.views import View
@@ -17,7 +16,9 @@ _LOADS_PER_CYCLE = 2
 _L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 14, 5  # for each core
 _EXPOSED = 0.4  # of the shorter of arithmetic and traffic, the share that the longer does not hide
 _CYCLES_PER_THREAD = 6000  # with less work than this for each, another thread costs more than it brings
+_WAY_BYTES = 64 << 10  # addresses this far apart compete for the same set of L2
 ITEM_CYCLES, CALL_CYCLES = 120, 25  # to take a work item; to start a Contract
+STAGE_CYCLES = 2000  # that each thread loses to one more stage
 
 
 class Estimate(NamedTuple):
@@ -50,6 +51,14 @@ class Costs(NamedTuple):
     def useful_threads(self, cycles: float) -> int:
         return max(1, min(self.threads, int(cycles / _CYCLES_PER_THREAD)))
 
+    def resident(self, view: View, channels: int, pixels: int) -> int:
+        """How much of L2 a block of an activation takes where it lies. Strides of a large power of two waste sets."""
+        size, axis = view.element.size, view.axes[1]
+        runs, length, stride = ceil_div(channels, axis.block), pixels * axis.block, axis.factors[0][1]
+        if stride <= axis.block:  # channels are innermost
+            runs, length, stride = pixels, channels, view.axes[-1].factors[0][1]
+        return runs * max(length * size, math.gcd(stride * size, _WAY_BYTES) * (runs > 1))
+
     def fetch(self, size: float, footprint: float) -> float:
         """Moving `size` bytes between L2 and wherever data with this total footprint lives."""
         in_l3 = min(1.0, self.target.l3 / 2 / max(footprint, 1))
@@ -77,7 +86,7 @@ class Costs(NamedTuple):
         return 1.0 if channels >= line else 1.4
 
     def is_worth_streaming(self, problem: Contraction, source: View) -> bool:
-        """Whether a result would push itself out of L3 before anything reads it, so that fetching its lines is waste."""
+        """Whether a result would push itself out of L3 before anything reads it, so that caching it is waste."""
         result = problem.destination
         return not problem.epilogue.accumulates and 2 * result.bytes + source.bytes > self.target.l3
 
@@ -86,6 +95,10 @@ class Costs(NamedTuple):
         width = min(vectors, self._line_vectors, self.target.registers // 8)
         held = min(taps, 3 if self.target.registers // width < 16 else 7)
         return min((self.target.registers - 1 - (not atom.accumulates)) // width - held, 14), width
+
+    def overflow(self, size: float) -> float:
+        """The share of a working set that has to leave L2 between uses."""
+        return min(max(size / self.l2_room - 0.8, 0), 1)
 
     def crowding(self, private_bytes: int) -> float:
         """A slight slowdown for each thread's scratch, which pushes other layers' data out of L3."""
@@ -106,6 +119,8 @@ class Costs(NamedTuple):
                 rated.append((cycles, height, width))
         best = min(rated)[0]
         found = [(height, width) for cycles, height, width in sorted(rated)[:2] if cycles < 1.06 * best]
+        if ceil_div(rows, found[0][0]) * ceil_div(vectors, found[0][1]) < 4 * self.threads:
+            found += [(height, width) for _, height, width in rated if width <= 2]  # more columns to share out
         # Without reuse memory is the limit, and a tile that reads whole cache lines may beat a better one.
         lines = [(height, width) for _, height, width in rated if width == self._line_vectors and not shares_a]
         return list(dict.fromkeys(found + lines))
@@ -113,33 +128,3 @@ class Costs(NamedTuple):
     @property
     def _line_vectors(self) -> int:
         return max(CACHE_LINE // self.target.vector_bytes, 1)
-
-
-def even_sizes(total: int, wishes: Sequence[float]) -> list[int]:
-    """For each wish, the nearest size that cuts `total` into nearly equal blocks."""
-    return list(dict.fromkeys(ceil_div(total, ceil_div(total, max(math.ceil(wish), 1))) for wish in wishes))
-
-
-def shares(total: int, threads: int, least: int, most: int) -> list[float]:
-    """Sizes, each twice the last, that cut `total` into a number of blocks that suits `threads`."""
-    sizes = [total / threads * 2.0**i for i in range(-48, threads.bit_length() + 1)]
-    return [size for size in sizes if min(least, total) <= size <= most] or [min(least, total)]
-
-
-def boxes(sizes: Sequence[int], wishes: Sequence[float], multiple: int = 1) -> Iterator[tuple[int, ...]]:
-    """Blocks of about each wished number of points, filled from the innermost axis."""
-    seen = set()
-    for wish in wishes:
-        box: list[int] = []
-        for size in reversed(sizes):
-            (even,) = even_sizes(size, [wish / math.prod(box)])
-            box.insert(0, even if box or even == size else min(round_up(even, multiple), size))
-        if tuple(box) not in seen:
-            seen.add(tuple(box))
-            yield tuple(box)
-
-
-def part_counts(threads: int, blocks: int, most: int) -> list[int]:
-    """Into how many parts to cut a sum that has only `blocks` independent results."""
-    wishes = [1, threads // math.gcd(threads, blocks), ceil_div(4 * threads, blocks)] if threads > 1 else [1]
-    return list(dict.fromkeys(min(wish, most) for wish in wishes))

@@ -9,170 +9,154 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from typing import Literal, TypeAlias
 
-from convplan.codegen.index import Index, Int, ceil_div, index, unravel
-from convplan.codegen.program import Guard, Matrix, Mixing, Range, whole
+from convplan.codegen.index import Index, Int, assign, ceil_div, index, ravel, unravel
+from convplan.codegen.program import Access, Guard, Matrix, Mixing, whole
+from convplan.codegen.views import View
 from convplan.contraction import Axis, Contraction
-from convplan.solvers.base import require, require_count
-from convplan.solvers.toom_cook import MAX_PRODUCTS, Filtering, filtering
-from convplan.solvers.walks import padded_position
+from convplan.solvers.base import require, require_choice
+from convplan.solvers.toom_cook import filtering, most_products
+from convplan.solvers.windows import padded_position
 
-# The relative L2 error is about 1.5e-7 times a tiling's amplification in float32, and must stay well under 2e-5.
+Side: TypeAlias = Literal["inputs", "outputs", "taps"]
+
+# In float32 the relative L2 error is up to about 1.5e-7 times a tiling's amplification. This keeps it under 1e-5.
 _MAX_AMPLIFICATION = 48
 _MAX_POINTS = 512
 _MAX_PHASES = 64
 
 
-@dataclass(frozen=True)
 class AxisTiling:
-    axis: Axis
-    backward: bool
-    size: int  # outputs of one tile, in one phase
-
-    @cached_property
-    def taps(self) -> int:
-        """In one phase."""
-        return ceil_div(self.axis.taps, self.axis.stride)
-
-    @cached_property
-    def phases(self) -> int:
-        return self.axis.stride if self.backward else min(self.axis.stride, self.axis.taps)
-
-    @cached_property
-    def points(self) -> int:
-        return self.size + self.taps - 1
-
-    @cached_property
-    def count(self) -> int:
-        axis = self.axis
+    def __init__(self, problem: Contraction, axis: Axis, size: int) -> None:
+        """`size` is the number of outputs of one tile, in one phase."""
+        self.axis, self.size, self.backward = axis, size, problem.result == "wide"
+        self.taps = ceil_div(axis.taps, axis.stride)  # in one phase
+        self.phases = axis.stride if self.backward else min(axis.stride, axis.taps)
+        self.points = size + self.taps - 1
+        self.matrices = filtering(size, self.taps, not problem.total.is_float)
+        self._first = axis.pad // axis.stride if self.backward else 0
         outputs = (axis.wide - 1 + axis.pad) // axis.stride + 1 - self._first if self.backward else axis.narrow
-        whole_runs, rest = divmod(outputs, self.size * axis.dilation)
-        return whole_runs * axis.dilation + min(rest, axis.dilation)
+        whole_runs, rest = divmod(outputs, size * axis.dilation)
+        self.count = whole_runs * axis.dilation + min(rest, axis.dilation)
 
-    @property
-    def matrices(self) -> Filtering:
-        return filtering(self.size, self.taps)
+    def matrix(self, side: Side) -> Matrix:
+        return {"inputs": self.matrices.inputs, "outputs": self.matrices.outputs, "taps": self.matrices.taps}[side]
 
-    def input(self, tile: Index, i: Index, phase: Int) -> Index:
-        """The position of input `i` of a tile."""
-        if self.backward:
-            return self._position(tile, i - (self.taps - 1))
-        return self._position(tile, i) * self.axis.stride + phase - self.axis.pad
-
-    def output(self, tile: Index, i: Index, phase: Int) -> Index:
-        position = self._position(tile, i)
-        return position * self.axis.stride + phase - self.axis.pad if self.backward else position
-
-    def tap(self, i: Index, phase: Int) -> Index:
-        return ((self.taps - 1 - i) if self.backward else i) * self.axis.stride + phase
-
-    @property
-    def _first(self) -> int:
-        return self.axis.pad // self.axis.stride if self.backward else 0
-
-    def _position(self, tile: Index, i: Index) -> Index:
-        run, residue = divmod(tile, self.axis.dilation)
-        return (run * self.size + i) * self.axis.dilation + residue + self._first
+    def position(self, side: Side, tile: Index, i: Index, phase: Index) -> tuple[Index, int]:
+        """Where element `i` of one side of a tile lies along its tensor's axis, and the size of that axis."""
+        axis = self.axis
+        if side == "taps":
+            return ((self.taps - 1 - i) if self.backward else i) * axis.stride + phase, axis.taps
+        run, residue = divmod(tile, axis.dilation)
+        behind = self.taps - 1 if self.backward and side == "inputs" else 0
+        point = (run * self.size + i - behind) * axis.dilation + residue + self._first
+        if (side == "inputs") == self.backward:
+            return point, axis.narrow
+        return point * axis.stride + phase - axis.pad, axis.wide
 
 
 class Tiling:
     """All axes of one choice of tile sizes, with the variables that its transforms run over."""
 
     def __init__(self, problem: Contraction, sizes: Sequence[int]) -> None:
-        self.problem, self.backward = problem, problem.result == "wide"
-        self.sizes = tuple(sizes)
-        self.axes = [AxisTiling(axis, self.backward, size) for axis, size in zip(problem.axes, sizes, strict=True)]
+        self.problem, self.sizes = problem, tuple(sizes)
+        self.axes = [AxisTiling(problem, axis, size) for axis, size in zip(problem.axes, sizes, strict=True)]
         self.points = math.prod(axis.points for axis in self.axes)
         self.phases = math.prod(axis.phases for axis in self.axes)
+        self.source_phases, self.result_phases = (1, self.phases) if problem.result == "wide" else (self.phases, 1)
         self.per_image = math.prod(axis.count for axis in self.axes)
+        self.amplification = math.prod(axis.matrices.amplification for axis in self.axes)
+        self.divisor = math.prod(axis.matrices.divisor for axis in self.axes)
+        self.point = whole("point", self.points)
 
-    @property
-    def amplification(self) -> float:
-        return math.prod(axis.matrices.amplification for axis in self.axes)
+    def __str__(self) -> str:
+        return f"F({'x'.join(str(a.size) for a in self.axes)}, {'x'.join(str(a.taps) for a in self.axes)})"
 
-    @cached_property
-    def point_ranges(self) -> list[Range]:
-        return [whole(f"point {i}", axis.points) for i, axis in enumerate(self.axes)]
+    def summary(self) -> str:
+        direct = math.prod(axis.narrow * axis.taps for axis in self.problem.axes)
+        gain = direct / (self.per_image * self.points * self.phases)
+        phases = f" in {self.phases} phases" if self.phases > 1 else ""
+        error = f"{self.amplification:.0f} times the rounding error" if self.amplification else "exact"
+        return f"{self}{phases}: {gain:.2f} times fewer products, and {error}"
 
-    def mixings(self, side: str, inverse: bool = False) -> list[Mixing]:
-        """From the "inputs", "outputs" or "taps" of a tile to its points, or back."""
+    def mixings(self, side: Side, inverse: bool = False) -> list[Mixing]:
+        """From one side of a tile to its points, or back."""
         found = []
-        for i, (axis, points) in enumerate(zip(self.axes, self.point_ranges, strict=True)):
-            matrix: Matrix = getattr(axis.matrices, side)
-            plain = whole(f"{side} {i}", len(matrix[0]))
+        for i, axis in enumerate(self.axes):
+            matrix = axis.matrix(side)
+            plain, points = whole(f"{side} {i}", len(matrix[0])), whole(f"point {i}", axis.points)
             found.append(
                 Mixing(tuple(zip(*matrix, strict=True)), points, plain) if inverse else Mixing(matrix, plain, points)
             )
         return found
 
-    def positions(self, side: str, tile: Index, phase: Int) -> tuple[list[Index], list[Guard]]:
+    def by_axis(self, access: Access) -> Access:
+        """An access in terms of `point`, in terms of each axis's points."""
+        spans = [mixing.outputs for mixing in self.mixings("inputs")]
+        flat = ravel([span.variable for span in spans], [span.count for span in spans])
+        return access.where(assign([(self.point.variable, flat)]))
+
+    def positions(self, side: Side, tile: Index, phase: Int) -> tuple[list[Index], list[Guard]]:
         """Where the elements of one side of a tile lie, and the guards that keep them inside their tensor.
 
         For activations the image comes first. `tile` counts through the images.
         """
         image, *tiles = unravel(tile, [tile.high // self.per_image + 1, *(axis.count for axis in self.axes)])
         phases = unravel(index(phase), [axis.phases for axis in self.axes])
-        positions, guards = [] if side == "taps" else [image], []
-        for axis, own, each, mixing in zip(self.axes, tiles, phases, self.mixings(side), strict=True):
-            i = mixing.inputs.variable
-            if side == "taps":
-                position, size = axis.tap(i, each), axis.axis.taps
-            else:
-                position = axis.input(own, i, each) if side == "inputs" else axis.output(own, i, each)
-                size = axis.axis.wide if (side == "inputs") != self.backward else axis.axis.narrow
-            if side == "inputs":
-                position = padded_position(position, size, self.problem.padding_mode)
-            positions.append(position)
-            guards.append(Guard(position, size))
-        return positions, guards
+        guards = []
+        for axis, own_tile, own_phase, mixing in zip(self.axes, tiles, phases, self.mixings(side), strict=True):
+            position, size = axis.position(side, own_tile, mixing.inputs.variable, own_phase)
+            mode = self.problem.padding_mode if side == "inputs" else "zeros"
+            guards.append(Guard(padded_position(position, size, mode), size))
+        return [image] * (side != "taps") + [guard.position for guard in guards], guards
 
-    def plain(self, side: str) -> int:
+    def plain(self, side: Side) -> int:
         """How many elements one side of a tile has."""
-        return math.prod(len(getattr(axis.matrices, side)[0]) for axis in self.axes)
+        return math.prod(len(axis.matrix(side)[0]) for axis in self.axes)
 
-    def summary(self) -> str:
-        direct = math.prod(axis.narrow * axis.taps for axis in self.problem.axes)
-        return (
-            f"{self}{f' in {self.phases} phases' * (self.phases > 1)}: {direct / (self.per_image * self.points * self.phases):.2f} "
-            f"times fewer products, and {self.amplification:.0f} times the rounding error"
-        )
-
-    def work(self, side: str) -> float:
+    def work(self, side: Side) -> int:
         """Vectors written by the passes of one transform between a side and the points, in either direction."""
-        plain = [len(getattr(axis.matrices, side)[0]) for axis in self.axes]
-        points = [axis.points for axis in self.axes]
-        moved = (math.prod(points[: i + 1]) * math.prod(plain[i + 1 :]) for i in range(len(points)) if points[i] > 1)
-        return sum(moved)
+        plain, points = [len(axis.matrix(side)[0]) for axis in self.axes], [axis.points for axis in self.axes]
+        return sum(math.prod(points[: i + 1] + plain[i + 1 :]) for i in range(len(points)) if points[i] > 1)
 
-    def __str__(self) -> str:
-        return f"F({'x'.join(str(a.size) for a in self.axes)}, {'x'.join(str(a.taps) for a in self.axes)})"
+    def is_sound(self) -> bool:
+        """Whether it is small enough to emit, and accurate enough or, for integers, exact on any data."""
+        problem, small = self.problem, self.points <= _MAX_POINTS and self.phases <= _MAX_PHASES
+        if problem.total.is_float:
+            return small and self.amplification <= _MAX_AMPLIFICATION
+        source = problem.narrow if problem.result == "wide" else problem.wide
+        x, w = _magnitude(source), _magnitude(problem.filter)
+        largest_sum = x * w * problem.taps * source.axes[1].size // problem.groups
+        # Sums may wrap on the way. The odd part of the divisor has an inverse; its factors of two cost a bit each.
+        recoverable = largest_sum * (self.divisor & -self.divisor) < 2**31
+        return small and recoverable and max(x * self._growth("inputs"), w * self._growth("taps")) < 2**15
+
+    def _growth(self, side: Side) -> float:
+        return math.prod(max(sum(map(abs, row)) for row in axis.matrix(side)) for axis in self.axes)
 
 
 def objection(problem: Contraction) -> str | None:
     """Why no tiling fits."""
-    taps = [ceil_div(axis.taps, axis.stride) for axis in problem.axes]
-    if not problem.total.is_float:
-        return "integer sums must be exact"
     if any(axis.stride > 1 and axis.dilation > 1 for axis in problem.axes):
         return "an axis has both a stride and a dilation"
-    if max(taps) == 1:
+    if all(axis.taps <= axis.stride for axis in problem.axes):
         return "no two outputs share an input"
-    if max(taps) >= MAX_PRODUCTS or not _is_sound(Tiling(problem, [min(each, 2) for each in taps])):
-        return "the filter has too many taps or phases to transform accurately"
+    options = [_sizes(problem, axis) for axis in problem.axes]
+    if not all(options) or not Tiling(problem, [sizes[0] for sizes in options]).is_sound():
+        what = "too many taps or phases" if problem.total.is_float else "too many taps, channels or bits"
+        return f"the filter has {what} to transform accurately"
     return None
 
 
 def tilings(problem: Contraction) -> Iterator[Tiling]:
-    """The few that need the fewest products, and the smallest, whose filter takes the least memory."""
+    """From the smallest, whose filter takes least memory, to the one with the fewest products."""
     options = []
     for axis in problem.axes:
-        taps = ceil_div(axis.taps, axis.stride)
-        sizes = [AxisTiling(axis, problem.result == "wide", m) for m in range(2, MAX_PRODUCTS + 2 - taps)]
-        best = [t.size for t in sizes if all(t.count * t.points < s.count * s.points for s in sizes[: t.size - 2])]
-        options.append(best if taps > 1 else [1])
-    found = filter(_is_sound, (Tiling(problem, sizes) for sizes in itertools.product(*options)))
+        each = [AxisTiling(problem, axis, size) for size in _sizes(problem, axis)]
+        products = [tiling.count * tiling.points for tiling in each]
+        options.append([tiling.size for i, tiling in enumerate(each) if all(products[i] < n for n in products[:i])])
+    found = filter(Tiling.is_sound, (Tiling(problem, sizes) for sizes in itertools.product(*options)))
     fewest = math.inf
     for tiling in sorted(found, key=lambda tiling: (tiling.points, tiling.per_image, tiling.amplification)):
         if tiling.points * tiling.per_image < 0.95 * fewest:
@@ -180,18 +164,21 @@ def tilings(problem: Contraction) -> Iterator[Tiling]:
             yield tiling
 
 
-def checked_tiling(problem: Contraction, sizes: object) -> Tiling:
-    require(
-        isinstance(sizes, tuple) and len(sizes) == len(problem.axes), f"outputs is {sizes!r}; give a size for each axis"
-    )
-    assert isinstance(sizes, tuple)
+def checked_tiling(problem: Contraction, sizes: tuple[int, ...]) -> Tiling:
+    require(isinstance(sizes, tuple) and len(sizes) == len(problem.axes), f"outputs is {sizes!r}; give one per axis")
     for size, axis in zip(sizes, problem.axes, strict=True):
-        taps = ceil_div(axis.taps, axis.stride)
-        require_count("a size in outputs", size, MAX_PRODUCTS + 1 - taps if taps > 1 else 1, min(taps, 2))
+        require_choice("a size in outputs", size, _sizes(problem, axis))
     tiling = Tiling(problem, sizes)
-    require(_is_sound(tiling), f"{tiling} would amplify rounding errors too much; use smaller outputs")
+    require(tiling.is_sound(), f"{tiling} would not be accurate enough; use smaller outputs")
     return tiling
 
 
-def _is_sound(tiling: Tiling) -> bool:
-    return tiling.points <= _MAX_POINTS and tiling.phases <= _MAX_PHASES and tiling.amplification <= _MAX_AMPLIFICATION
+def _sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
+    taps = ceil_div(axis.taps, axis.stride)
+    return range(2, most_products(not problem.total.is_float) + 2 - taps) if taps > 1 else [1]
+
+
+def _magnitude(view: View) -> int:
+    """The most that an integer operand can be from zero, or from a zero point of its own type."""
+    bits = 8 * view.element.size
+    return int(2 ** (bits - 1) if view.element.signed and not view.zero_point else 2**bits - 1)

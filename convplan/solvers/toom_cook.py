@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -18,9 +19,9 @@ from convplan.codegen.program import Matrix
 
 # For each number of products, the positive points. Each stands with its negative, which halves the additions, and
 # infinity joins them; so does zero if the number is even. They have few bits, so A and B are exact, and were found by
-# searching such numbers for the least `amplification`.
+# searching multiples of 1/8 for the least `amplification`.
 _POINTS = {1: (), 2: (), 3: (1,), 4: (1,), 5: (0.375, 1.25), 6: (0.625, 1.5), 7: (0.25, 0.875, 1.75), 8: (0.5, 1, 2)}
-MAX_PRODUCTS = max(_POINTS)
+_INTEGER_POINTS = (0, 1, -1, 2)  # with more, transformed bytes would not fit in 16 bits
 
 
 class Filtering(NamedTuple):
@@ -28,27 +29,37 @@ class Filtering(NamedTuple):
     taps: Matrix  # G
     inputs: Matrix  # B
     amplification: float  # of rounding errors in the products, over the plain algorithm's, on random data
+    divisor: int  # integer matrices give this multiple of the result
+
+
+def most_products(integer: bool) -> int:
+    return len(_INTEGER_POINTS) + 1 if integer else max(_POINTS)
 
 
 @functools.cache
-def filtering(outputs: int, taps: int) -> Filtering:
+def filtering(outputs: int, taps: int, integer: bool = False) -> Filtering:
     size = outputs + taps - 1
-    points = [Fraction(0)] * (1 - size % 2) + [sign * Fraction(p) for p in _POINTS[size] for sign in (1, -1)]
-
-    def powers(count: int, scales: list[Fraction]) -> Matrix:
-        finite = (tuple(float(p**i / scale) for i in range(count)) for p, scale in zip(points, scales, strict=True))
-        return (*finite, (0.0,) * (count - 1) + (1.0,))
-
+    real = [0] * (1 - size % 2) + [sign * point for point in _POINTS[size] for sign in (1, -1)]
+    points = [Fraction(point) for point in (_INTEGER_POINTS[: size - 1] if integer else real)]
     others = [[q for q in points if q != p] for p in points]
     scales = [math.prod((p - q for q in rest), start=Fraction(1)) for p, rest in zip(points, others, strict=True)]
-    a, g = powers(outputs, [Fraction(1)] * len(points)), powers(taps, scales)
+
+    def powers(count: int, factors: Sequence[Fraction]) -> Matrix:
+        rows = [*([p**i for i in range(count)] for p in points), [Fraction(i == count - 1) for i in range(count)]]
+        return tuple(tuple(float(x * factor) for x in row) for row, factor in zip(rows, factors, strict=True))
+
+    # The divisions of the interpolation go to the filter, where they are done least often. Integers put them off.
+    divisor = math.lcm(*map(int, scales)) if integer else 1
+    plain, divided = [Fraction(1)] * size, [divisor / scale for scale in (*scales, Fraction(1))]
+    a, g = powers(outputs, divided if integer else plain), powers(taps, plain if integer else divided)
     b = tuple(_polynomial(roots, size) for roots in (*others, points))
     energy = sum(math.prod(sum(x * x for x in row) for row in rows) for rows in zip(a, g, b, strict=True))
-    return Filtering(a, g, b, math.sqrt(energy / (outputs * taps)))
+    return Filtering(a, g, b, 0 if integer else math.sqrt(energy / (outputs * taps)), divisor)
 
 
 def _polynomial(roots: list[Fraction], size: int) -> tuple[float, ...]:
     coefficients = [Fraction(1)] + [Fraction(0)] * (size - 1)
     for root in roots:
-        coefficients = [lower - root * own for lower, own in zip([0, *coefficients], coefficients, strict=False)]
+        shifted = [Fraction(0), *coefficients[:-1]]
+        coefficients = [lower - root * own for lower, own in zip(shifted, coefficients, strict=True)]
     return tuple(map(float, coefficients))

@@ -11,16 +11,13 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from convplan.codegen.index import Index, assign, ceil_div, clamp, index, lookup, maximum, minimum
-from convplan.codegen.program import IMAGES, Access, Guard, Map, Range, Step, Store, whole
-from convplan.codegen.views import packed
+from convplan.codegen.index import Index, ceil_div, lookup, maximum, minimum
+from convplan.codegen.program import Range, whole
 from convplan.contraction import Axis
-from convplan.layouts.elements import Element
-from convplan.layouts.layout import MAX_EXTENT
 
 Whole = TypeVar("Whole", int, Index)
 
@@ -85,7 +82,7 @@ class Walk:
     def window(self, points: int) -> int:
         return min(self.span(points), points * self.axis.taps)
 
-    @property
+    @functools.cached_property
     def is_padded(self) -> bool:
         return any(
             len(self._inside(piece, j)) < piece.taps for piece in self.pieces(False) for j in (0, piece.stop - 1)
@@ -136,6 +133,11 @@ class Walk:
         return parts
 
 
+def window(walks: Sequence[Walk], block: Sequence[int]) -> int:
+    """How many pixels a block of (images, *points) reads."""
+    return block[0] * math.prod(walk.window(size) for walk, size in zip(walks, block[1:], strict=True))
+
+
 class Run(NamedTuple):
     """The part of a block of points that lies in one piece."""
 
@@ -162,82 +164,3 @@ def runs(name: str, walk: Walk, pieces: Sequence[Piece], points: Range) -> Run:
     return Run(
         piece, points, step, tap + step.variable * walk.tap_step, source, points.variable * walk.out_step + phase
     )
-
-
-def padded_position(position: Index, size: int, mode: str) -> Index:
-    """Where a padding mode finds the value for a position outside the tensor."""
-    if mode == "reflect":
-        mirrored = maximum(position, -position)
-        return minimum(mirrored, 2 * (size - 1) - mirrored)
-    return clamp(position, 0, size - 1) if mode == "replicate" else position % size if mode == "circular" else position
-
-
-class Window(NamedTuple):
-    """What a block of `points` reads along one axis, and the `tap` and source `position` that a contraction asks for."""
-
-    walk: Walk
-    points: Range
-    tap: Index
-    position: Index
-    group: Range | None = None  # if set, a point stands for this many neighbours, which are packed side by side
-
-
-def batch_window(images: Range) -> Window:
-    """The batch as one more axis, which the filter does not move along."""
-    return Window(Walk(Axis(MAX_EXTENT, MAX_EXTENT, 1)), images, index(0), images.variable)
-
-
-def pack_windows(
-    name: str,
-    element: Element,
-    read: Callable[..., Access],
-    windows: Sequence[Window],
-    channels: tuple[Sequence[Range], Sequence[Range]],
-    mode: str = "zeros",
-    zero_point: Access | None = None,
-) -> tuple[Map, Access]:
-    """Copy what a block reads, padding included, to a private buffer. Returns the copy, and how to read from it.
-
-    `read(*positions)` is the source. The buffer has the first `channels` outside the windows and the second inside.
-    """
-    spans: list[Range] = []
-    positions, guards, asked = [], [], []
-    for number, (walk, points, tap, position, group) in enumerate(windows):
-        if group or walk.unfolds(points.count.high):
-            taps = whole(f"{name} tap {number}", walk.axis.taps)
-            point = points.variable * group.count + group.variable if group else points.variable
-            spans += [taps, points]
-            asked.append((taps.variable, tap))
-            guards.append(Guard(point, IMAGES if walk.points == MAX_EXTENT else walk.points))
-            position = point * walk.step + walk.shift(taps.variable)
-        else:
-            origin = points.start * walk.step + min(walk.shift(0), walk.shift(walk.axis.taps - 1))
-            spans.append(whole(f"{name} offset {number}", (points.count - 1) * walk.step + walk.span(1)))
-            asked.append((spans[-1].variable, position - origin))
-            position = origin + spans[-1].variable
-        if walk.is_padded and mode != "zeros":
-            position = padded_position(position, walk.source_size, mode)
-        elif walk.is_padded or walk.backward:
-            guards.append(Guard(position, walk.source_size))
-        positions.append(position)
-    groups = [window.group for window in windows if window.group]
-    spans = [*channels[0], *spans, *channels[1], *groups]
-    source, copy = read(*positions).guarded(*guards), packed(name, element, "private", spans)
-    steps = (Step("sub", zero_point.guarded(*source.guards)),) if zero_point else ()
-    statement = Map(
-        in_order_of(source, spans[: len(spans) - len(groups)]) + groups, source, Store(copy, steps), element
-    )
-    return statement, copy.where(assign([*asked, *((group.variable, 0) for group in groups)]))
-
-
-def in_order_of(access: Access, spans: Sequence[Range]) -> list[Range]:
-    """The loop order that walks through the memory of `access` most nearly in sequence."""
-    origin = {name: index(name.low) for name in access.offset.variables}
-    first = access.offset.substitute(origin)
-
-    def stride(span: Range) -> float:
-        if span.count.high <= 1:
-            return math.inf
-        return abs((access.offset.substitute(origin | assign([(span.variable, 1)])) - first).constant)
-
-    return sorted(spans, key=stride, reverse=True)

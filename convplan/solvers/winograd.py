@@ -8,51 +8,62 @@ from functools import cached_property
 from typing import Any
 
 from convplan.codegen.atoms import Atom, atoms_for
-from convplan.codegen.index import Index, assign, ceil_div, ravel
+from convplan.codegen.index import Index, Int, assign, ceil_div, index, round_up
 from convplan.codegen.program import Access, Guard, Loop, Range, Store, Transform, whole
-from convplan.codegen.views import View
-from convplan.layouts.layout import MAX_EXTENT, default_block
-from convplan.solvers.base import Knobs, Solver, require_count
+from convplan.codegen.target import Target
+from convplan.contraction import Contraction
+from convplan.layouts.elements import INT16
+from convplan.layouts.layout import default_block
+from convplan.solvers.base import Knobs, Solver, require_tile
 from convplan.solvers.channels import Channels, Place, Probe
-from convplan.solvers.tilings import Tiling, checked_tiling, objection, tilings
+from convplan.solvers.tilings import Side, Tiling, checked_tiling, objection, tilings
+
+MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
 
 
 class Winograd(Solver[Knobs]):
     algorithm = "winograd"
 
-    @cached_property
-    def channels(self) -> Channels:
-        return Channels(self.problem, self.target, self.problem.result != "wide", across_groups=False)
+    def __init__(self, problem: Contraction, target: Target, threads: int) -> None:
+        super().__init__(problem, target, threads)
+        self.channels = Channels(problem, target, problem.result != "wide", across_groups=False)
+        self.source = problem.narrow if problem.result == "wide" else problem.wide  # whose tiles overlap
+        self.tiling = functools.cache(functools.partial(Tiling, problem))
 
     @cached_property
     def atom(self) -> Atom:
-        total = self.problem.total
-        return atoms_for(self.target, total, total, total)[0]
+        transformed = self.problem.total if self.problem.total.is_float else INT16
+        return atoms_for(self.target, transformed, transformed, self.problem.total)[0]
 
     @cached_property
-    def source(self) -> View:
-        """The tensor whose tiles overlap."""
-        return self.problem.narrow if self.problem.result == "wide" else self.problem.wide
+    def block(self) -> int:
+        """Source channels that are transformed and summed together."""
+        return round_up(self.channels.block, self.atom.depth)
 
     @cached_property
     def source_lanes(self) -> int:
-        return default_block(self.channels.block, self.target.vector_bytes // self.problem.total.size)
+        return default_block(self.block, self.target.vector_bytes // self.atom.a.size)
 
     @cached_property
-    def tiling(self) -> functools._lru_cache_wrapper[Tiling]:
-        return functools.cache(functools.partial(Tiling, self.problem))
+    def channel(self) -> Range:
+        """The channels of one block in a buffer of transformed inputs, which holds whole vectors."""
+        return whole("channel", round_up(self.block, self.source_lanes))
 
     @cached_property
-    def scattered(self) -> dict[str, bool]:
-        """Whether the lanes of the "inputs", "outputs" or "taps" have to be moved one by one."""
+    def scattered(self) -> dict[Side, bool]:
+        """Whether the lanes of each side have to be moved one by one."""
         problem, channels, probe = self.problem, self.channels, Probe(self.channels, 1, self.source_lanes)
+        source = channels.other_at(self.source, probe.place, 0, *probe.origin)
         along = problem.wide if problem.result == "wide" else problem.narrow
         return {
-            "inputs": channels.other_at(self.source, probe.place, 0, *probe.origin).offset.stride(probe.inner)
-            not in (0, 1),
+            "inputs": source.offset.stride(probe.inner) not in (0, 1),
             "outputs": not probe.is_contiguous(channels.along_at(along, probe.place, 0, *probe.origin)),
             "taps": not probe.is_contiguous(channels.filter_at(problem.filter, probe.place, *probe.origin)),
         }
+
+    @cached_property
+    def useful_threads(self) -> int:
+        return self.costs.useful_threads(self.problem.products / self.channels.lanes / 4)
 
     def declines(self) -> str | None:
         return objection(self.problem)
@@ -63,48 +74,33 @@ class Winograd(Solver[Knobs]):
         return ((tiling, height, width) for tiling in tilings(self.problem))
 
     def check_shape(self, knobs: Any) -> Tiling:
-        require_count("tile_height", knobs.tile_height, 32)
-        require_count("tile_width", knobs.tile_width, min(self.channels.vectors, 8))
-        require_count("threads", knobs.threads, MAX_EXTENT)
+        require_tile(knobs, self.channels.vectors)
         return checked_tiling(self.problem, knobs.outputs)
 
-    def transform_cycles(self, tiling: Tiling, side: str) -> float:
+    def transform_cycles(self, tiling: Tiling, side: Side) -> float:
         """For one vector of one tile."""
         lanes = self.source_lanes if side == "inputs" else self.channels.lanes
-        return (
-            25 + 1.5 * tiling.work(side) + 0.5 * tiling.points + self.scattered[side] * tiling.plain(side) * lanes * 1.2
+        one_by_one = 1.2 * tiling.plain(side) * lanes * self.scattered[side]
+        return 25 + 1.5 * tiling.work(side) + 0.5 * tiling.points + one_by_one
+
+    def input_vectors(self, tiling: Tiling, phases: int) -> int:
+        """How many input transforms cover the source once."""
+        per_tile = self.channels.groups * phases * self.channels.blocks * ceil_div(self.block, self.source_lanes)
+        return self.problem.batch * tiling.per_image * per_tile
+
+    def transform_inputs(self, tiling: Tiling, tile: Index, group: Index, block: Index, phase: Int, to: Access) -> Loop:
+        """Write the points of one tile for one block of channels. `to` is in terms of `tiling.point` and `channel`."""
+        lane, vector = (
+            whole("source lane", self.source_lanes),
+            whole("source vector", self.channel.count // self.source_lanes),
         )
-
-    def transform_inputs(
-        self, tiling: Tiling, group: Index, tiles: Range, blocks: Range, phase: Index, block: Index, to: Access
-    ) -> Loop:
-        """Write the points of `tiles` for `blocks`, which stand for a `block` of channels in a `phase`.
-
-        `to` is in terms of `point_range`, `channel_range` and those ranges.
-        """
-        channels, lane = self.channels, whole("source lane", self.source_lanes)
-        vector = whole("source vector", ceil_div(channels.block, self.source_lanes))
         inner = vector.variable * lane.count + lane.variable
-        place = Place(group, inner * 0, block * channels.block + inner)
-        positions, guards = tiling.positions("inputs", tiles.variable, phase)
-        room = self.source.capacity(1) if self.problem.groups == 1 else channels.others
-        source = channels.other_at(self.source, place, *positions).guarded(*guards, Guard(place.other, room))
-        store = Store(at_points(tiling, to).where(assign([(self.channel_range.variable, inner)])))
-        transform = Transform(tiling.mixings("inputs"), lane.variable, source, store, self.problem.total)
-        return Loop([blocks, tiles, vector], [transform])
-
-    @cached_property
-    def channel_range(self) -> Range:
-        """The channels of one block in a buffer of transformed inputs, which holds whole vectors."""
-        return whole("channel", ceil_div(self.channels.block, self.source_lanes) * self.source_lanes)
-
-
-def point_range(tiling: Tiling) -> Range:
-    return whole("point", tiling.points)
-
-
-def at_points(tiling: Tiling, access: Access) -> Access:
-    """An access in terms of `point_range`, in terms of each axis's points."""
-    spans = tiling.point_ranges
-    flat = ravel([span.variable for span in spans], [span.count for span in spans])
-    return access.where(assign([(point_range(tiling).variable, flat)]))
+        place = Place(group, index(0), block * self.block + inner)
+        positions, guards = tiling.positions("inputs", tile, phase)
+        exists = Guard(place.other, self.channels.room_for_others(self.source))
+        source = self.channels.other_at(self.source, place, *positions).guarded(*guards, exists)
+        store = Store(tiling.by_axis(to).where(assign([(self.channel.variable, inner)])))
+        zero_point = self.source.zero_point_at()
+        return Loop(
+            [vector], [Transform(tiling.mixings("inputs"), lane.variable, source, store, self.atom.a, zero_point)]
+        )

@@ -1,6 +1,13 @@
 """Winograd filter gradient: transform both activations, sum their products over tiles, transform to taps.
 
 Each block of tiles is transformed back at once, so what accumulates has the filter's own size.
+
+for each work item (part, group, columns, chunk of channels):
+    for each block of tiles in the part:
+        transform the wide tensor's tiles
+        for each column:
+            transform the narrow tensor's tiles
+            for each panel of channels: contract each point, transform to taps and add them
 """
 
 from __future__ import annotations
@@ -13,27 +20,26 @@ from convplan.codegen.index import assign, ceil_div, index, minimum
 from convplan.codegen.program import (
     IMAGES,
     MAX_ROWS,
+    Access,
     Contract,
     Loop,
     Program,
     Range,
-    Stage,
     Store,
     Transform,
     block,
     whole,
 )
 from convplan.codegen.views import packed
-from convplan.solvers import costs
 from convplan.solvers.base import require_count
-from convplan.solvers.costs import Estimate
+from convplan.solvers.blocking import even_sizes, part_counts
+from convplan.solvers.costs import CALL_CYCLES, STAGE_CYCLES, Estimate
 from convplan.solvers.filter_parts import FilterItem
-from convplan.solvers.winograd import Winograd, at_points, point_range
+from convplan.solvers.tilings import Tiling
+from convplan.solvers.winograd import MAX_PRIVATE_BYTES, Winograd
 
-_MAX_PRIVATE_BYTES = 8 << 20
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WinogradCorrelateKnobs:
     outputs: tuple[int, ...]  # of one Winograd tile, along each axis
     tile_height: int  # channels in a register tile
@@ -50,23 +56,31 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
     name, knob_type = "winograd_correlate", WinogradCorrelateKnobs
 
     def declines(self) -> str | None:
-        return super().declines() if self.problem.result == "filter" else "it computes only filter gradients"
+        if self.problem.result != "filter":
+            return "it computes only filter gradients"
+        return super().declines() if self.problem.total.is_float else "integer sums this long could not stay exact"
 
     def candidates(self) -> Iterator[WinogradCorrelateKnobs]:
         channels = self.channels
-        threads = self.costs.useful_threads(self.problem.products / channels.lanes / 4)
         for tiling, height, width in self.shapes():
             columns, total = ceil_div(channels.vectors, width), self.problem.batch * tiling.per_image
-            chunks = costs.even_sizes(channels.blocks, [2, 4, 8, 32])
-            for tiles, chunk, per_item in itertools.product(
-                costs.even_sizes(total, [32, 64, 128]), chunks, costs.even_sizes(columns, [columns, columns / 2, 4])
-            ):
+            wishes = [32, 64, 128], [2, 4, 8, 32], [columns, ceil_div(columns, 2), 4]
+            sizes = itertools.product(*map(even_sizes, (total, channels.blocks, columns), wishes))
+            for i, (tiles, chunk, per_item) in enumerate(sizes):
                 filter_blocks = channels.groups * ceil_div(channels.blocks, chunk) * ceil_div(columns, per_item)
-                for parts in costs.part_counts(threads, filter_blocks, ceil_div(total, tiles)):
+                for parts in part_counts(self.useful_threads, filter_blocks, ceil_div(total, tiles)):
                     knobs = WinogradCorrelateKnobs(
-                        tiling.sizes, height, width, tiles, per_item, chunk, min(chunk, 2), parts, threads
+                        outputs=tiling.sizes,
+                        tile_height=height,
+                        tile_width=width,
+                        tiles=tiles,
+                        columns=per_item,
+                        chunk=chunk,
+                        panel=min(chunk, 2),
+                        parts=parts,
+                        threads=self.useful_threads,
                     )
-                    if sum(self._private_bytes(knobs)) <= _MAX_PRIVATE_BYTES or (chunk == chunks[0] and tiles <= 32):
+                    if i == 0 or sum(self._private_bytes(knobs)) <= MAX_PRIVATE_BYTES:
                         yield knobs
 
     def check(self, knobs: WinogradCorrelateKnobs) -> None:
@@ -74,118 +88,96 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         require_count("tiles", knobs.tiles, MAX_ROWS)
         require_count("columns", knobs.columns, ceil_div(self.channels.vectors, knobs.tile_width))
         require_count("chunk", knobs.chunk, self.channels.blocks)
-        require_count("panel", knobs.panel, min(knobs.chunk, MAX_ROWS // self.channels.block))
+        require_count("panel", knobs.panel, min(knobs.chunk, MAX_ROWS // self.block))
         require_count("parts", knobs.parts, ceil_div(self.problem.batch * tiling.per_image, knobs.tiles))
 
     def estimate(self, knobs: WinogradCorrelateKnobs) -> Estimate:
         problem, model, channels, tiling = self.problem, self.costs, self.channels, self.tiling(knobs.outputs)
-        width, size, tiles = knobs.tile_width, problem.total.size, problem.batch * tiling.per_image
-        columns, steps = ceil_div(channels.vectors, width), ceil_div(tiles, knobs.tiles)
+        tiles, columns = problem.batch * tiling.per_image, ceil_div(channels.vectors, knobs.tile_width)
+        steps = ceil_div(tiles, knobs.tiles)
         column_blocks, chunks = ceil_div(columns, knobs.columns), ceil_div(channels.blocks, knobs.chunk)
-        rows = min(knobs.panel * channels.block, channels.others)
-        step, ends = model.sweep(self.atom, rows, knobs.tile_height, width, True)
-        sweeps = channels.groups * columns * tiling.phases * tiling.points * channels.others / rows
-        arithmetic = sweeps * (step * tiles + (ends + costs.CALL_CYCLES + 2 * rows) * steps)
 
-        input_vectors = (
-            channels.groups * tiles * tiling.phases * channels.blocks * ceil_div(channels.block, self.source_lanes)
-        )
-        vectors, weights = channels.groups * columns * width, problem.filter.bytes / problem.filter.element.size * size
+        rows = min(knobs.panel * self.block, channels.others)
+        step, ends = model.sweep(self.atom, rows, knobs.tile_height, knobs.tile_width, True)
+        sweeps = channels.groups * columns * tiling.phases * tiling.points * channels.others / rows
+        arithmetic = sweeps * (step * tiles + (ends + CALL_CYCLES + 2 * rows) * steps)
+
+        input_vectors, vectors = self.input_vectors(tiling, tiling.phases), channels.groups * columns * knobs.tile_width
+        inputs = input_vectors * self.source_lanes * tiling.points * problem.total.size
+        weights = problem.filter.elements * problem.total.size
         footprint = problem.wide.bytes + problem.narrow.bytes + weights
         copying = input_vectors * column_blocks * self.transform_cycles(tiling, "inputs")
         copying += vectors * tiles * chunks * self.transform_cycles(tiling, "outputs")
         copying += vectors * channels.others * tiling.phases * steps * self.transform_cycles(tiling, "taps")
         copying += 0.7 * model.fetch(problem.wide.bytes * column_blocks + problem.narrow.bytes * chunks, footprint)
-        own = self._private_bytes(knobs)
-        filter_blocks = channels.groups * chunks * column_blocks
-        inputs = input_vectors * self.source_lanes * tiling.points * size
-        spilled = min(max(sum(own) / model.l2_room - 0.8, 0), 1)
-        copying += spilled * model.fetch(
-            inputs * column_blocks + 1.5 * weights * steps, own[0] * knobs.threads + weights
-        )
-        copying += min(max(sum(own[1:]) / model.l2_room - 0.8, 0), 1) * 0.2 * arithmetic
         if knobs.parts > 1 or self.scattered["taps"]:
-            copying += model.fetch(weights * (knobs.parts + 1.5), weights * knobs.parts) + 2000 * knobs.threads
-        traffic = spilled * model.fetch(inputs * columns, own[0] * knobs.threads)
-        return Estimate(
-            arithmetic * model.crowding(sum(own)), copying, traffic, filter_blocks * knobs.parts, knobs.threads
-        )
+            copying += model.fetch(weights * (knobs.parts + 1.5), weights * knobs.parts) + STAGE_CYCLES * knobs.threads
+
+        own_inputs, per_column = self._private_bytes(knobs)
+        overflow, in_l3 = model.overflow(own_inputs + per_column), own_inputs * knobs.threads
+        copying += overflow * model.fetch(inputs * column_blocks + 1.5 * weights * steps, in_l3 + weights)
+        copying += model.overflow(per_column) * 0.2 * arithmetic
+        traffic, items = overflow * model.fetch(inputs * columns, in_l3), channels.groups * chunks * column_blocks
+        arithmetic *= model.crowding(own_inputs + per_column)
+        return Estimate(arithmetic, copying, traffic, items * knobs.parts, knobs.threads)
 
     def lower(self, knobs: WinogradCorrelateKnobs) -> Program:
-        problem, channels, tiling, total = self.problem, self.channels, self.tiling(knobs.outputs), self.problem.total
-        tile, all_tiles = channels.tile(self.atom, knobs.tile_height, knobs.tile_width), IMAGES * tiling.per_image
-        item = FilterItem(
-            channels, tile, knobs.columns, knobs.chunk, knobs.parts, (all_tiles + (knobs.tiles - 1)) // knobs.tiles
-        )
-        tiles, point, phase = (
-            block("tile", all_tiles, knobs.tiles, item.step.variable),
-            point_range(tiling),
+        tiling, total = self.tiling(knobs.outputs), self.problem.total
+        tile = self.channels.tile(self.atom, knobs.tile_height, knobs.tile_width)
+        steps = (IMAGES * tiling.per_image + (knobs.tiles - 1)) // knobs.tiles
+        item = FilterItem(self.channels, tile, knobs.columns, knobs.chunk, knobs.parts, steps)
+        tiles = block("tile", IMAGES * tiling.per_image, knobs.tiles, item.step.variable)
+        panels, phases = (
+            whole("panel", (item.blocks.count + (knobs.panel - 1)) // knobs.panel),
             whole("phase", tiling.phases),
         )
-        lane, vector = tile.lane.variable, [tile.vector, tile.lane]
-        panels = whole("panel", (item.blocks.count + (knobs.panel - 1)) // knobs.panel)
         first = panels.variable * knobs.panel
         panel = Range(item.blocks.variable, minimum(knobs.panel, item.blocks.count - first), item.blocks.start + first)
 
         # The inputs lie panel by panel, in the order in which they are read.
-        a = packed(
-            "transformed_inputs",
-            total,
-            "private",
-            [panels, phase, point, panel, tiles, self.channel_range],
-            point,
-            panel,
-        )
-        inputs = self.transform_inputs(tiling, item.place.group, tiles, panel, phase.variable, panel.variable, a)
+        spans = [panels, phases, tiling.point, panel, tiles, self.channel]
+        a = packed("transformed_inputs", total, "private", spans, tiling.point, panel)
+        inputs = self.transform_inputs(tiling, tiles.variable, item.place.group, panel.variable, phases.variable, a)
+        a = a.where(assign([(self.channel.variable, item.inner.variable)]))
+        outputs, b = self._transform_outputs(tiling, item, tiles)
 
-        b = packed("transformed_outputs", total, "private", [point, tiles, *vector], point)
-        positions, guards = tiling.positions("outputs", tiles.variable, 0)
-        narrow = channels.along_at(problem.narrow, item.place, *positions).guarded(*guards)
-        outputs = Loop(
-            [tiles, tile.vector],
-            [Transform(tiling.mixings("outputs"), lane, narrow, Store(at_points(tiling, b)), total)],
-        )
-
-        sums = packed(
-            "transformed_filter",
-            total,
-            "private",
-            [point, panel, Range(item.inner.variable, index(channels.block)), *vector],
-            point,
-        )
-        a = a.where(assign([(self.channel_range.variable, item.inner.variable)]))
+        spans = [tiling.point, panel, whole("inner", self.block), tile.vector, tile.lane]
+        sums = packed("transformed_filter", total, "private", spans, tiling.point)
         contract = Contract(tile, [panel, item.inner], whole("one column", 1), [tiles], a, b, Store(sums))
 
-        route = item.route(not self.scattered["taps"] and not problem.epilogue.max_stats)
-        positions, guards = tiling.positions("taps", index(0), phase.variable)
+        # A transform has one destination, so a statistic would see unfinished sums if they were stored in place.
+        route = item.route(in_place=not self.scattered["taps"] and not self.problem.epilogue.max_stats)
+        positions, guards = tiling.positions("taps", index(0), phases.variable)
         store = route.finished.where(assign(zip((tap.variable for tap in item.taps), positions, strict=True)))
-        back = Transform(
-            tiling.mixings("taps", inverse=True),
-            lane,
-            at_points(tiling, sums),
-            store._replace(to=store.to.guarded(*guards)),
-            total,
+        store = store._replace(to=store.to.guarded(*guards))
+        taps = Transform(tiling.mixings("taps", inverse=True), tile.lane.variable, tiling.by_axis(sums), store, total)
+        products = Loop(
+            [panels, phases], [Loop([tiling.point], [contract]), Loop([panel, item.inner, tile.vector], [taps])]
         )
-        products = Loop([panels, phase], [Loop([point], [contract]), Loop([panel, item.inner, tile.vector], [back])])
-        steps = Loop([item.step], [Loop([panels, phase], [inputs]), Loop([item.columns], [outputs, products])])
-        return problem.epilogue.around(Program([Stage("winograd", item.count, [steps, *route.copies]), *route.stages]))
+        step = [Loop([panels, phases, panel, tiles], [inputs]), Loop([item.columns], [outputs, products])]
+        return item.program("winograd", step, route)
 
     def reasons(self, knobs: WinogradCorrelateKnobs) -> list[str]:
-        tiling = self.tiling(knobs.outputs)
+        private = sum(self._private_bytes(knobs))
         return [
-            tiling.summary(),
-            f"tile: {knobs.tile_height} channels by {knobs.tile_width} vectors of {self.channels.lanes} channels",
-            f"work item: {min(knobs.chunk * self.channels.block, self.channels.others)} channels by {knobs.columns} "
-            f"columns, summed over {knobs.tiles} Winograd tiles at a time in {sum(self._private_bytes(knobs)) >> 10} KiB",
+            self.tiling(knobs.outputs).summary(),
+            self.channels.describe_tile(self.atom, knobs.tile_height, knobs.tile_width, "channels"),
+            f"work item: {min(knobs.chunk * self.block, self.channels.others)} channels by {knobs.columns} columns, "
+            f"summed over {knobs.tiles} Winograd tiles at a time in {private >> 10} KiB",
             f"partial filter gradients: {knobs.parts}",
         ]
 
-    def _private_bytes(self, knobs: WinogradCorrelateKnobs) -> tuple[int, int, int]:
-        """Of transformed inputs, outputs and filter."""
-        tiling, block = self.tiling(knobs.outputs), self.channels.block
+    def _transform_outputs(self, tiling: Tiling, item: FilterItem, tiles: Range) -> tuple[Loop, Access]:
+        total, vector, lane = self.problem.total, item.tile.vector, item.tile.lane
+        to = packed("transformed_outputs", total, "private", [tiling.point, tiles, vector, lane], tiling.point)
+        positions, guards = tiling.positions("outputs", tiles.variable, 0)
+        source = self.channels.along_at(self.problem.narrow, item.place, *positions).guarded(*guards)
+        transform = Transform(tiling.mixings("outputs"), lane.variable, source, Store(tiling.by_axis(to)), total)
+        return Loop([tiles, vector], [transform]), to
+
+    def _private_bytes(self, knobs: WinogradCorrelateKnobs) -> tuple[int, int]:
+        """(of transformed inputs, of what one column adds to them)"""
+        tiling = self.tiling(knobs.outputs)
         each, wide = tiling.points * self.problem.total.size, knobs.tile_width * self.channels.lanes
-        return (
-            each * knobs.tiles * knobs.chunk * block * tiling.phases,
-            each * knobs.tiles * wide,
-            each * knobs.panel * block * wide,
-        )
+        inputs = knobs.tiles * knobs.chunk * self.block * tiling.phases
+        return each * inputs, each * wide * (knobs.tiles + knobs.panel * self.block)

@@ -1,0 +1,72 @@
+"""Estimates for the correlate solver."""
+
+from __future__ import annotations
+
+import math
+
+from convplan.codegen.index import ceil_div, round_up
+from convplan.codegen.program import CACHE_LINE
+from convplan.solvers.correlate_fit import CorrelateFit, CorrelateKnobs
+from convplan.solvers.costs import CALL_CYCLES, STAGE_CYCLES, Estimate
+from convplan.solvers.walks import window
+
+
+def estimate(fit: CorrelateFit, knobs: CorrelateKnobs) -> Estimate:
+    problem, model, channels = fit.problem, fit.costs, fit.channels
+    pixel_blocks, points = math.prod(map(ceil_div, fit.sizes, knobs.block)), math.prod(knobs.block)
+    filter_blocks = channels.groups * ceil_div(channels.blocks, knobs.chunk) * ceil_div(fit.columns, knobs.columns)
+    tile_channels, own_others = fit.width * channels.lanes, min(knobs.chunk * channels.block, channels.others)
+    own_along, weights = knobs.columns * tile_channels, problem.filter.elements * problem.total.size
+    footprint = problem.wide.bytes + problem.narrow.bytes + weights
+
+    traffic = copying = reused = rows_bytes = 0.0
+    operands = (fit.wide, knobs.pack_wide, window(fit.walks, knobs.block)), (fit.narrow, knobs.pack_narrow, points)
+    for (view, gives_lanes, _, _, copy), packs, pixels in operands:
+        own = own_along if gives_lanes else own_others * (own_along if channels.across_groups else 1)
+        elements = own * pixels * filter_blocks * pixel_blocks
+        fetch = model.fetch(elements * view.element.size, footprint) * (1 + 16 / points)
+        if gives_lanes or channels.across_groups:
+            fetch *= model.waste(own_along if packs else tile_channels, view)
+        if packs:
+            copying += fetch + model.copy(elements, channels.lanes, copy)
+        else:
+            traffic += fetch
+        if gives_lanes:  # each column is done with before the next, unless it was packed or taps come back to it
+            reused += pixels * (own if packs or problem.taps > 1 else tile_channels) * fit.atom.b.size
+        elif not channels.across_groups:
+            rows_bytes = pixels * own * fit.atom.a.size
+            reused += rows_bytes if packs else model.resident(view, own, pixels)
+    if reused > model.l2_room:
+        traffic += model.fetch(rows_bytes * knobs.columns * filter_blocks * pixel_blocks, reused)
+
+    sums_stay = reused + weights / filter_blocks <= model.l2_room
+    traffic += model.fetch(2 * weights * (knobs.parts if sums_stay else pixel_blocks), weights * knobs.parts)
+    if knobs.parts > 1:
+        copying += model.fetch(weights * (knobs.parts + 1.5), weights * knobs.parts) + STAGE_CYCLES * knobs.threads
+    if knobs.parts > 1 or not fit.stores_in_place:
+        copying += model.copy(problem.filter.elements * knobs.parts, channels.lanes, fit.result_copy)
+    return Estimate(_arithmetic(fit, knobs, pixel_blocks), copying, traffic, filter_blocks * knobs.parts, knobs.threads)
+
+
+def _arithmetic(fit: CorrelateFit, knobs: CorrelateKnobs, pixel_blocks: int) -> float:
+    problem, channels, atom = fit.problem, fit.channels, fit.atom
+    chunks = ceil_div(channels.blocks, knobs.chunk)
+    row_taps = math.prod(axis.taps for axis in problem.axes[fit.first_row_axis(knobs) :])
+    rows = ceil_div(channels.others, chunks) * row_taps
+    step, ends = fit.costs.sweep(atom, rows, knobs.tile_height, fit.width, not channels.across_groups)
+
+    paired = fit.sizes[knobs.paired_axis]
+    steps = math.prod(fit.sizes) / paired * round_up(paired, atom.depth) / atom.depth
+    if not knobs.pack_wide and not knobs.by_piece:  # pieces skip padding too, but leave tiles part empty
+        steps *= fit.inside
+    penalty = fit.wide.penalty * (not knobs.pack_wide) + fit.narrow.penalty * (not knobs.pack_narrow)
+    spills_l1 = math.prod(knobs.block) * (CACHE_LINE + fit.width * channels.lanes * atom.b.size) > fit.costs.target.l1
+    steps *= 1 + penalty + 0.4 / knobs.block[-1] + 0.04 * spills_l1
+
+    start = CALL_CYCLES + 2 * rows  # with its table of rows
+    overhead = pixel_blocks * (1.5 * ends * fit.columns + start)
+    if knobs.by_piece:
+        runs = (walk.census(size, True).values() for walk, size in zip(fit.walks, knobs.block[1:], strict=True))
+        visits = ceil_div(problem.batch, knobs.block[0]) * math.prod(sum(count for count, _ in axis) for axis in runs)
+        overhead += visits * fit.columns * (2 * ends + start)
+    return channels.groups * chunks * problem.taps / row_taps * (fit.columns * step * steps + overhead)
