@@ -202,6 +202,7 @@ class Contract:
     store: Store
     unfinished: Store | None = None  # takes the place of `store` while `remaining` is above zero
     remaining: Index = field(default=index(0))
+    prefetch: int = 0  # if not zero, the next column's `b` is this many elements on, and is fetched meanwhile
 
     @property
     def accesses(self) -> list[Access]:

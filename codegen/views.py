@@ -74,3 +74,12 @@ def in_order_of(access: Access, spans: Sequence[Range]) -> list[Range]:
         return abs((access.offset.substitute(origin | assign([(span.variable, 1)])) - first).constant)
 
     return sorted(spans, key=stride, reverse=True)
+
+
+def period(access: Access, span: Range) -> int:
+    """How far `access` moves in the fewest steps of `span` that always move it equally far, or zero."""
+    for steps in (1, 2, 4):
+        moved = access.offset.substitute(assign([(span.variable, span.variable + steps)])) - access.offset
+        if not moved.terms:
+            return moved.constant
+    return 0

@@ -14,8 +14,8 @@ from convplan.codegen.cpu.builder import Value, bits_of
 from convplan.codegen.cpu.epilogue import finish, is_light
 from convplan.codegen.cpu.rows import Rows, tile_heights
 from convplan.codegen.cpu.vectors import Vectors, across_lanes, lane_count
-from convplan.codegen.index import Index, Term, assign, ceil_div, index, maximum, minimum
-from convplan.codegen.program import Access, Contract, Range, Store
+from convplan.codegen.index import Index, Term, assign, ceil_div, index, lookup, maximum, minimum
+from convplan.codegen.program import CACHE_LINE, Access, Contract, Range, Store
 from convplan.layouts.elements import BFLOAT16, Element
 
 # Multiply-accumulates in one loop body: enough to hide the loop in the tile that does most of the work, fewer in the
@@ -71,7 +71,7 @@ class _Contraction:
             """Compute a tile, and return how many of its rows wait on the stack."""
             last = first + (height - 1) if exact else count - 1
             places = [first + i if exact else minimum(first + i, last) for i in range(height)]
-            totals = self._sums(places, _UNROLL_MAIN if height == heights[0][0] else _UNROLL_OTHER)
+            totals = self._sums(places, count, _UNROLL_MAIN if height == heights[0][0] else _UNROLL_OTHER)
             if exact and self.unrolls_epilogue:
                 for i, place in enumerate(places):
                     self._finish(self.op.store, self.rows.at(place), totals[i * self.width : (i + 1) * self.width])
@@ -107,7 +107,7 @@ class _Contraction:
                 self.memory, store.where(assign([(self.op.tile.vector.variable, j)])), self.lane, total, self.atom.total
             )
 
-    def _sums(self, places: Sequence[Index], budget: int) -> list[Value]:
+    def _sums(self, places: Sequence[Index], count: Index, budget: int) -> list[Value]:
         op, memory = self.op, self.memory
         rows = [self.rows.at(place) for place in places]
         cells = [{**row, **assign([(op.tile.vector.variable, j)])} for row in rows for j in range(self.width)]
@@ -132,6 +132,8 @@ class _Contraction:
                     values |= assign([(span.variable, span.start.substitute(values) + i)])
                 here = {access: access.where(values) for access in {access for pair in pairs for access in pair}}
                 products += [(cell, here[a], here[b]) for cell, (a, b) in enumerate(pairs)]
+            if op.prefetch:
+                self._prefetch([b for _, _, b in products], places[0], count)
             return self._accumulate(
                 sorted(products, key=lambda p: p[1].offset.constant) if slides else products, totals
             )
@@ -159,12 +161,33 @@ class _Contraction:
         memory.pivot = pivot
         return totals
 
+    def _prefetch(self, loads: Sequence[Access], first: Index, rows: Index) -> None:
+        """Each tile of a column fetches a different few of the next column's lines, so the traffic is spread out."""
+        memory, (buffer, offset, _), height = self.memory, loads[0], self.op.tile.height
+        line = CACHE_LINE // buffer.element.size
+        lines = sorted({(load.offset - offset).constant // line * line for load in loads})
+        ahead = memory.pointer(Access(buffer, offset.substitute(assign([(self.lane, 0)])) + self.op.prefetch))
+        each = ceil_div(len(lines), ceil_div(rows.high, height))
+        read_into_l2 = [self.fn.constant("i32", number) for number in (0, 2, 1)]
+        for i in range(each):
+            own = lookup(lines, (first // max(height - 1, 1) * each + i) % len(lines))
+            self.fn.call(
+                "llvm.prefetch.p0", "void", 0, ahead.at(memory.value(own * buffer.element.size)), *read_into_l2
+            )
+
     def _accumulate(self, products: Sequence[tuple[int, Access, Access]], totals: list[Value]) -> list[Value]:
         operand, totals = cache(self._operand), list(totals)
-        for cell, a, b in products:
-            totals[cell] = _multiply_add(
-                self.memory, self.atom, totals[cell], operand(a, self.atom.a), operand(b, self.atom.b)
-            )
+        atom = self.atom
+        for a, row in itertools.groupby(products, lambda product: product[1]):
+            waiting = []  # where the addition is separate, a row's products come first: that packs the ports best
+            for cell, _, b in row:
+                result = _apply(self.memory, atom, totals[cell], operand(a, atom.a), operand(b, atom.b))
+                if atom.accumulates:
+                    totals[cell] = result
+                else:
+                    waiting.append((cell, result))
+            for cell, result in waiting:
+                totals[cell] = _in_order(self.memory, totals[cell] + result)
         return totals
 
     def _operand(self, access: Access, element: Element) -> Value:
@@ -186,24 +209,23 @@ def _slides(pairs: Sequence[tuple[Access, Access]], span: Range) -> bool:
     return any(offset + (stride or 0) * step in offsets for offset in offsets for step in steps)
 
 
-def _multiply_add(memory: Vectors, atom: Atom, total: Value, a: Value, b: Value) -> Value:
-    if atom.depth == 1 or atom.folds:
-        return _in_order(memory, a.fma(b, total))
-    if not atom.intrinsic:
-        for i in range(atom.depth):
-            picks = range(i, a.lanes, atom.depth)
-            left, right = (memory.cast(v.shuffle(picks), e, atom.total) for v, e in ((a, atom.a), (b, atom.b)))
-            total = left.fma(right, total)
-        return total
-    lanes = atom.vector_bytes // atom.total.size
+def _apply(memory: Vectors, atom: Atom, total: Value, a: Value, b: Value) -> Value:
+    """The new total or, for an atom that does not accumulate, what to add to it."""
+    if atom.intrinsic:
+        lanes = atom.vector_bytes // atom.total.size
+        operands = [_resized(v.bitcast("bf16") if atom.a == BFLOAT16 else v, lanes * atom.depth) for v in (a, b)]
+        addend = [_resized(total, lanes)] if atom.accumulates else []
+        result = memory.fn.call("llvm." + atom.intrinsic, total.kind, lanes, *addend, *operands)
+        return _in_order(memory, _resized(result, total.lanes))
+    depth, result = 1 if atom.folds else atom.depth, total if atom.accumulates else total.constant(0)
+    for i in range(depth):
+        left, right = (v.shuffle(range(i, v.lanes, depth)) if depth > 1 else v for v in (a, b))
+        result = memory.cast(left, atom.a, atom.total).fma(memory.cast(right, atom.b, atom.total), result)
+    return _in_order(memory, result)
 
-    def full(value: Value, count: int) -> Value:
-        return value if value.lanes == count else value.shuffle([min(i, value.lanes) for i in range(count)])
 
-    operands = [full(v.bitcast("bf16") if atom.a == BFLOAT16 else v, lanes * atom.depth) for v in (a, b)]
-    addend = [full(total, lanes)] if atom.accumulates else []
-    result = full(memory.fn.call("llvm." + atom.intrinsic, total.kind, lanes, *addend, *operands), total.lanes)
-    return _in_order(memory, result if atom.accumulates else total + result)
+def _resized(value: Value, lanes: int) -> Value:
+    return value if value.lanes == lanes else value.shuffle([min(i, value.lanes) for i in range(lanes)])
 
 
 def _in_order(memory: Vectors, total: Value) -> Value:

@@ -63,10 +63,14 @@ def _arithmetic(fit: CorrelateFit, knobs: CorrelateKnobs, pixel_blocks: int) -> 
     spills_l1 = math.prod(knobs.block) * (CACHE_LINE + fit.width * channels.lanes * atom.b.size) > fit.costs.target.l1
     steps *= 1 + penalty + 0.4 / knobs.block[-1] + 0.04 * spills_l1
 
+    if channels.across_groups and rows > knobs.tile_height:  # every tile reads all of the block, from L1 if it fits
+        pixels = math.prod(knobs.block) + window(fit.walks, knobs.block)
+        steps *= 1 + 0.15 * min(pixels * fit.width * channels.lanes * atom.b.size / fit.costs.target.l1, 4)
+
     start = CALL_CYCLES + 2 * rows  # with its table of rows
     overhead = pixel_blocks * (1.5 * ends * fit.columns + start)
     if knobs.by_piece:
         runs = (walk.census(size, True).values() for walk, size in zip(fit.walks, knobs.block[1:], strict=True))
         visits = ceil_div(problem.batch, knobs.block[0]) * math.prod(sum(count for count, _ in axis) for axis in runs)
-        overhead += visits * fit.columns * (2 * ends + start)
+        overhead += visits * fit.columns * (ends + start) / 2
     return channels.groups * chunks * problem.taps / row_taps * (fit.columns * step * steps + overhead)

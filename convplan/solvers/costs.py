@@ -85,6 +85,10 @@ class Costs(NamedTuple):
         line = min(CACHE_LINE // view.element.size, view.axes[1].factors[-1][0])
         return 1.0 if channels >= line else 1.4
 
+    def comes_from_memory(self, size: int) -> bool:
+        """Whether a filter is too large to count on finding in L3. Prefetching one that is there only costs."""
+        return size > self.target.l3 // 3
+
     def is_worth_streaming(self, problem: Contraction, source: View) -> bool:
         """Whether a result would push itself out of L3 before anything reads it, so that caching it is waste."""
         result = problem.destination

@@ -59,7 +59,7 @@ class Gather(Solver[GatherKnobs]):
 
     def check(self, knobs: GatherKnobs) -> None:
         require_choice("lanes", knobs.lanes, ("channels", "groups", "sum"))
-        for name in ("pack_source", "filter_outside", "by_line", "stream"):
+        for name in ("pack_source", "filter_outside", "by_line", "prefetch", "stream"):
             require_choice(name, getattr(knobs, name), (False, True))
         require_tile(knobs, self._fit(knobs.lanes, 1).channels.vectors)
         fit = self._fit(knobs.lanes, knobs.tile_width)
@@ -124,6 +124,7 @@ class Gather(Solver[GatherKnobs]):
                         skipped_axes=skipped,
                         filter=filter_mode,
                         filter_outside=self.problem.filter.bytes > fit.source.bytes,
+                        prefetch=filter_mode != "per item" and self.costs.comes_from_memory(self.problem.filter.bytes),
                         stream=stream,
                         threads=threads,
                     )

@@ -30,6 +30,7 @@ class GatherKnobs:
     skipped_axes: int  # along this many leading axes, taps that fall in padding are left out
     filter: str  # "in place", or repacked "per item" or once, "shared"
     filter_outside: bool  # neighbouring work items share their filter, not their source
+    prefetch: bool  # the filter's next panel is fetched while this one is in use
     stream: bool  # results bypass the caches
     threads: int
 

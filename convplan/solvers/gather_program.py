@@ -31,7 +31,7 @@ from convplan.codegen.program import (
     share,
     whole,
 )
-from convplan.codegen.views import in_order_of, packed
+from convplan.codegen.views import in_order_of, packed, period
 from convplan.layouts.layout import default_block
 from convplan.solvers.channels import Place, along
 from convplan.solvers.gather_fit import GatherFit, GatherKnobs
@@ -101,8 +101,9 @@ class GatherLowering:
         _, store, unfinished = self._result(axes)
         columns = whole("one column", 1) if self._by_column else self.columns
         sums = [self.blocks, *(axis.taps for axis in axes), self.inner]
+        prefetch = period(b, self.columns) if self.knobs.prefetch else 0
         remaining = self.chunks.count - 1 - self.chunks.variable
-        return Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining)
+        return Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, prefetch)
 
     def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
         """The copy that packs it, if any, and how to read it."""

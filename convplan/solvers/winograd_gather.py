@@ -47,6 +47,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         require_count("chunk", knobs.chunk, blocks)
         require_count("shared_images", knobs.shared_images, self._shareable(tiling), 0)
         require_choice("filter", knobs.filter, ("per item", "shared"))
+        require_choice("prefetch", knobs.prefetch, (False, True))
 
     def estimate(self, knobs: WinogradGatherKnobs) -> Estimate:
         problem, model, channels, atom = self.problem, self.costs, self.channels, self.atom
@@ -74,7 +75,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         copying += 0.7 * model.fetch(self.source.bytes * readers + 1.5 * problem.destination.bytes, footprint)
         to_filter = vectors * summed / atom.depth * self.transform_cycles(tiling, "taps")
         if not shared_filter:
-            copying += tile_blocks * (to_filter + 0.7 * model.fetch(problem.filter.bytes, footprint))
+            copying += tile_blocks * (to_filter + 1.2 * model.fetch(problem.filter.bytes, footprint))
         elif not problem.constant_filter:
             copying += to_filter + model.fetch(2 * weights + problem.filter.bytes, footprint)
             copying += STAGE_CYCLES * knobs.threads
@@ -113,6 +114,8 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
             wishes = shares(total, threads, 4 * height, 24 * height), [1, 2], [2, 4, 8]
         else:  # a few tiles against much of it
             wishes = shares(total, threads, height, 12 * height), [ceil_div(columns, n) for n in (8, 4, 2, 1)], [8, 32]
+        shared_filter = not shared_images or self.problem.constant_filter
+        weights = self.problem.filter.elements // self.problem.taps * tiling.points * tiling.phases * self.atom.b.size
         sizes = itertools.product(*map(even_sizes, (total, columns, blocks), wishes))
         for i, (tiles, per_item, chunk) in enumerate(sizes):
             knobs = WinogradGatherKnobs(
@@ -123,7 +126,8 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
                 columns=per_item,
                 chunk=chunk,
                 shared_images=shared_images,
-                filter="per item" if shared_images and not self.problem.constant_filter else "shared",
+                filter="shared" if shared_filter else "per item",
+                prefetch=shared_filter and self.costs.comes_from_memory(weights),
                 threads=threads,
             )
             if i == 0 or self._private_bytes(knobs) <= MAX_PRIVATE_BYTES:

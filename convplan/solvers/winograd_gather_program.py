@@ -32,7 +32,7 @@ from convplan.codegen.program import (
     each_item,
     whole,
 )
-from convplan.codegen.views import packed
+from convplan.codegen.views import packed, period
 from convplan.layouts.layout import MAX_EXTENT
 from convplan.solvers.channels import Channels, Place, along
 from convplan.solvers.tilings import Tiling
@@ -49,6 +49,7 @@ class WinogradGatherKnobs:
     chunk: int  # blocks of source channels summed at a time
     shared_images: int  # if not zero, inputs are transformed once for all items, this many images at a time
     filter: str  # transformed "per item" or once, "shared"
+    prefetch: bool  # the filter's next panel is fetched while this one is in use
     threads: int
 
 
@@ -88,7 +89,8 @@ class WinogradGatherLowering:
         sums = packed("transformed_outputs", self.problem.total, "private", spans, point)
         so_far = Step("add", sums.guarded(Guard(self.chunks.variable - 1, self.chunks.count)))
         store = Store(sums) if self.chunks.count == 1 else Store(sums).after(so_far)
-        contract = Contract(tile, [self.tiles], self.columns, [self.blocks, self.inner], a, b, store)
+        ahead = (period(b, self.columns) or period(b, point)) if self.knobs.prefetch else 0
+        contract = Contract(tile, [self.tiles], self.columns, [self.blocks, self.inner], a, b, store, prefetch=ahead)
         item = [Loop([self.chunks], [*inputs, *weights, Loop([point], [contract])]), self._outputs(sums)]
         stage = each_item("winograd", [self.tile_blocks, self.groups, self.channel_blocks], item)
         program = Program([*filter_stages, *input_stages, stage], self.knobs.shared_images or MAX_EXTENT)
