@@ -33,7 +33,7 @@ def as_array(value: Any, argument: str) -> Array:
 
 
 def _from_torch(tensor: Any) -> Array:
-    # Unlike DLPack, numpy() also stops PyTorch from resizing the storage. NumPy learns the narrow floats from ml_dtypes.
+    # Unlike DLPack, numpy() also stops PyTorch from resizing the storage.
     import torch
 
     name = str(tensor.dtype).removeprefix("torch.")

@@ -64,10 +64,8 @@ def _bench(name: str, options: argparse.Namespace) -> bool:
     ]
     if not work:
         raise DescriptorError(f"--match {options.match!r} and --passes leave no layer of {name} to run")
-    about = SUITES[name].about if name in SUITES else name
-    print(
-        f"{about}, batch {layers[0][1].input_shape[0]}, {options.dtype}, {threads} threads on {host_target(options.isa)}"
-    )
+    about, batch = SUITES[name].about if name in SUITES else name, layers[0][1].input_shape[0]
+    print(f"{about}, batch {batch}, {options.dtype}, {threads} threads on {host_target(options.isa)}")
     print(f"{'':8}{'layer':24}{'pass':5}{'ms':>9}{'GFLOP/s':>9}{'PyTorch':>9}{'ratio':>7}  {'share of roof':15}solver")
     settings = {
         "threads": threads,
@@ -81,11 +79,9 @@ def _bench(name: str, options: argparse.Namespace) -> bool:
         done.append((entry.repeats, desc.flops, result))
         label = entry.name + f" x{entry.repeats}" * (entry.repeats > 1)
         roof = f"{result.roof_seconds / result.seconds:4.0%} {result.roof}"
-        speeds = _speeds([(1, desc.flops, result)])
-        print(
-            f"{f'{number}/{len(work)}':8}{label[:23]:24}{pass_name:5}{speeds}  {roof:15}{result.solver}{'  WRONG' * (not result.is_right)}",
-            flush=True,
-        )
+        progress, speeds = f"{number}/{len(work)}", _speeds([(1, desc.flops, result)])
+        verdict = "" if result.is_right else "  WRONG"
+        print(f"{progress:8}{label[:23]:24}{pass_name:5}{speeds}  {roof:15}{result.solver}{verdict}", flush=True)
     wrong = sum(not result.is_right for *_, result in done)
     print(f"{'':8}{'total':29}{_speeds(done)}  {f'{wrong} WRONG' if wrong else 'all checked'}\n")
     return not wrong

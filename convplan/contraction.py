@@ -77,7 +77,7 @@ class Contraction:
 
     @property
     def can_sum_in_place(self) -> bool:
-        """Whether unfinished sums can wait in the destination: it has their type, and its old contents do not matter."""
+        """Whether unfinished sums can wait in the destination: it has their type, and nothing reads it first."""
         return self.destination.element == self.total and not (self.epilogue.accumulates or self.epilogue.residual)
 
     def atoms(self, target: Target, a: View, b: View) -> list[Atom]:
@@ -152,7 +152,7 @@ def _coalesced(problem: Contraction) -> Contraction:
 
 def _joined(view: View, axis: int) -> View | None:
     outer, inner = view.axes[axis : axis + 2]
-    size, stride = outer.size * inner.size, inner.factors[0][1]
-    if outer.halo or inner.halo or (outer.size > 1 and outer.factors[0][1] != inner.size * stride):
+    if outer.halo or inner.halo or not (outer.size == 1 or outer.continues(inner)):
         return None
-    return replace(view, axes=(*view.axes[:axis], Placement(size, 0, ((size, stride),)), *view.axes[axis + 2 :]))
+    joined = Placement.plain(outer.size * inner.size, inner.stride)
+    return replace(view, axes=(*view.axes[:axis], joined, *view.axes[axis + 2 :]))

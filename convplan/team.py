@@ -67,7 +67,8 @@ class Team:
                 self._round = _Round(number, pass_name, job)
             if self._round.pass_name != pass_name:
                 raise BindError(
-                    f"thread={thread} asks for {pass_name} while others run {self._round.pass_name}; all must call the same passes"
+                    f"thread={thread} asks for {pass_name} while others run {self._round.pass_name}; "
+                    "all must call the same passes in the same order"
                 )
             self._calls[thread] += 1
             self._active.add(thread)

@@ -27,8 +27,8 @@ class Tensor:
         array, physical = as_array(data, "data"), self._arrangement.physical_shape
         if array.shape != physical or not array.flags.c_contiguous:
             raise BindError(
-                f"a {self._layout!r} tensor of shape {self._shape} needs a C-contiguous array of shape {physical}, not "
-                f"shape {array.shape} with strides {array.strides}; to rearrange data, use layer.tensor or convplan.convert"
+                f"a {self._layout!r} tensor of shape {self._shape} needs a C-contiguous array of shape {physical}, "
+                f"not shape {array.shape} with strides {array.strides}; to rearrange data, use layer.tensor or convert"
             )
         self._element, self._data, self._pin, self._address = (
             native_element(array, "data"),
@@ -138,7 +138,5 @@ def _readable(source: Any, argument: str) -> tuple[Array, copying.Side]:
         raise BindError(f"{argument} has type {array.dtype}; pass real numbers")
     if array.dtype not in _BY_DTYPE or any(stride % array.itemsize for stride in array.strides):
         array = array.astype(array.dtype.name if array.dtype.name in ELEMENTS else np.float64)
-    axes = (
-        Placement(n, 0, ((n, stride // array.itemsize),)) for n, stride in zip(array.shape, array.strides, strict=True)
-    )
+    axes = (Placement.plain(n, stride // array.itemsize) for n, stride in zip(array.shape, array.strides, strict=True))
     return array, copying.Side(_BY_DTYPE[array.dtype], tuple(axes))

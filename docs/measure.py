@@ -72,8 +72,8 @@ def conversion():
         old = race(
             [partial(np.copyto, plain.data, x), partial(blocked.copy_from, x), partial(plain.copy_from, blocked)]
         )
-        print(f"{shape} to NCHWc and back, over NumPy's copy: into new memory {new[0] / new[1]:.2f}, {new[0] / new[2]:.2f};"
-              f" into old {old[0] / old[1]:.2f}, {old[0] / old[2]:.2f}")  # fmt: skip
+        ratios = [f"{times[0] / times[1]:.2f} and {times[0] / times[2]:.2f}" for times in (new, old)]
+        print(f"{shape} to NCHWc and back, over NumPy's copy: {ratios[0]} into new memory, {ratios[1]} into old")
 
 
 def threads():
@@ -132,9 +132,8 @@ def growth():
             runs = [runner(desc, name) for desc in descs]
             base, *larger = (s / desc.flops for s, desc in zip(race(runs), descs, strict=True))
             scratch = "/".join(f"{run.func.__self__.scratch_size() / 2**20:.1f}" for run in runs)
-            print(
-                f"{text} {name}: time per FLOP at 10x batch {larger[0] / base:.2f}, 10x area {larger[1] / base:.2f}; scratch {scratch} MiB"
-            )
+            batch, area = (each / base for each in larger)
+            print(f"{text} {name}: time per FLOP at 10x batch {batch:.2f}, 10x area {area:.2f}; scratch {scratch} MiB")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,19 @@ class Placement(NamedTuple):
     halo: int
     factors: tuple[tuple[int, int], ...]
 
+    @classmethod
+    def plain(cls, size: int, stride: int) -> Placement:
+        return cls(size, 0, ((size, stride),))
+
+    @property
+    def stride(self) -> int:
+        """Of the outermost factor."""
+        return self.factors[0][1]
+
+    def continues(self, inner: Placement) -> bool:
+        """Whether one step along this axis goes on where a whole run along `inner` ends."""
+        return self.block == inner.block == 1 and self.stride == inner.size * inner.stride
+
     @property
     def block(self) -> int:
         return math.prod(extent for extent, _ in self.factors[1:])
@@ -129,11 +142,6 @@ class Arrangement(NamedTuple):
 
     physical_shape: tuple[int, ...]
     axes: tuple[Placement, ...]
-
-    @property
-    def has_gaps(self) -> bool:
-        """Whether there are halos or unused lanes."""
-        return math.prod(self.physical_shape) != math.prod(axis.size for axis in self.axes)
 
     @property
     def addressing(self) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Plans as values, and what can be seen from them without running anything."""
 
+import ctypes
 import dataclasses
 import pickle
 
@@ -10,6 +11,9 @@ from hypothesis import strategies as st
 import convplan
 from convplan import ConvDescriptor, DescriptorError, Plan
 from convplan.bench.suites import SUITES
+from convplan.codegen.cpu.addresses import Addresses
+from convplan.codegen.cpu.builder import Module
+from convplan.codegen.cpu.jit import Library
 from convplan.codegen.index import assign, maximum, minimum, variable
 from convplan.codegen.target import Target, host_target
 from convplan.planner import PassPlanner
@@ -103,3 +107,17 @@ def test_index_arithmetic_is_integer_arithmetic(weights, divisor, i, j):
     symbolic, want = formula(x, y, minimum, maximum), formula(i, j, min, max)
     assert symbolic.substitute(assign([(x, i), (y, j)])) == want
     assert symbolic.low <= want <= symbolic.high
+
+
+@pytest.mark.parametrize("divisor", [1, 3, 8])
+def test_emitted_division_rounds_down_whatever_the_bounds(divisor):
+    x, module = variable("x", 2**90, -(2**89)), Module()
+    fn = module.function("divide", "ptr", "i64")
+    addresses = Addresses(fn, host_target(), None)
+    addresses.bind(x, fn.arguments[1])
+    for i, expression in enumerate(divmod(x, divisor)):
+        fn.arguments[0].at(i, "i64").store(addresses.value(expression))
+    library, result = Library(str(module), host_target(), ["divide"]), (ctypes.c_int64 * 2)()
+    for number in (-(2**62), -9, -8, -1, 0, 7, 2**62):
+        ctypes.CFUNCTYPE(None)(library.addresses["divide"])(result, ctypes.c_int64(number))
+        assert tuple(result) == divmod(number, divisor)

@@ -76,7 +76,8 @@ def in_new_process(body):
         import os, time, numpy, convplan
         layer = convplan.create_layer(convplan.ConvDescriptor((4, 32, 30, 30), (32, 32, 1, 1)), passes="fwd", threads=3)
         y = layer.tensor("output")
-        layer.bind(input=layer.tensor("input", numpy.ones(y.shape)), filter=layer.tensor("filter", numpy.ones((32, 32, 1, 1))), output=y)
+        layer.bind(input=layer.tensor("input", numpy.ones(y.shape)), output=y)
+        layer.bind(filter=layer.tensor("filter", numpy.ones((32, 32, 1, 1))))
         layer.execute("fwd")
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(start) + textwrap.dedent(body)], check=True, timeout=120)

@@ -13,21 +13,22 @@ from convplan.codegen.index import Index, Int, Term, index, variable
 from convplan.codegen.program import Access, Buffer, Guard, Range
 from convplan.codegen.target import Target
 
+_NEVER = 2**30
+
 
 class Addresses:
     def __init__(self, fn: Function, target: Target, base: Callable[[Buffer], Value]) -> None:
         self.fn, self.target, self._base = fn, target, base
         self._bindings: dict[Term, tuple[Value, int]] = {}  # with the depth of the scope that defines each
         self._numbers = itertools.count()
-        # Terms from scopes deeper than this become one integer that several pointers can share.
-        self.pivot = 2**30
+        self._pivot = _NEVER
 
     def bind(self, name: Index, value: Value) -> None:
         if not name.terms:
             return
         if name.term in self._bindings:
             for scope in self.fn.scopes:
-                scope.known = {key: known for key, known in scope.known.items() if not key[1].uses(name)}  # type: ignore[index]
+                scope.known = {key: known for key, known in scope.known.items() if not key[1].uses(name)}
         self._bindings[name.term] = value, len(self.fn.scopes) - 1
 
     def fresh(self, low: int, high: int, value: Value | None = None) -> Index:
@@ -55,6 +56,13 @@ class Addresses:
                 loops.enter_context(self.over(span))
             yield
 
+    @contextmanager
+    def sharing_offsets(self) -> Iterator[None]:
+        """What loops opened from here add to an address becomes one integer, which several pointers can share."""
+        self._pivot = len(self.fn.scopes) - 1
+        yield
+        self._pivot = _NEVER
+
     def fold(
         self, spans: Sequence[Range], carried: list[Value], body: Callable[[list[Value]], list[Value]]
     ) -> list[Value]:
@@ -79,7 +87,7 @@ class Addresses:
 
     def pointer(self, access: Access) -> Value:
         kind, offset = storage_kind(access.buffer.element), access.offset
-        outer = Index({term: weight for term, weight in offset.terms.items() if self._depth(term) <= self.pivot})
+        outer = Index({term: weight for term, weight in offset.terms.items() if self._depth(term) <= self._pivot})
         inner = Index(offset.terms) - outer
         pointer = self._once(access.buffer.name, index(0), 0, partial(self._base, access.buffer))
         steps = [*self._by_depth(outer), *([(self.depth(inner), outer + inner, inner)] if inner.terms else [])]
@@ -140,10 +148,11 @@ class Addresses:
         if isinstance(term.label, tuple):
             return self.fn.table(term.label).at(self.value(term.operands[0]), "i64").load("i64")
         left, right = term.operands
-        if term.operation in ("div", "mod"):
-            # Lifting the dividend by whole divisors makes unsigned division round down.
-            lift = 0 if right.terms else max(0, -(left.low // right.constant))
-            dividend, divisor = self.value(left + right * lift), self.value(right)
-            return dividend % divisor if term.operation == "mod" else dividend / divisor - lift
         a, b = self.value(left), self.value(right)
-        return a * b if term.operation == "mul" else a.intrinsic("s" + term.operation, b)
+        if term.operation not in ("div", "mod"):
+            return a * b if term.operation == "mul" else a.intrinsic("s" + term.operation, b)
+        if left.low >= 0:
+            return a % b if term.operation == "mod" else a / b
+        sign = a >> 63  # floor(a / b) is the complement of (the complement of a) / b when a is negative
+        quotient = ((a ^ sign) / b) ^ sign
+        return a - quotient * b if term.operation == "mod" else quotient

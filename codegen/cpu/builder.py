@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from convplan.codegen.index import Index
 
 _SCALARS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double"}
 
@@ -167,7 +169,7 @@ class Scope:
 
     block: str
     lines: list[str] = field(default_factory=list)
-    known: dict[Hashable, Value] = field(default_factory=dict)  # values that later code in this scope may reuse
+    known: dict[tuple[str, Index], Value] = field(default_factory=dict)  # for later code in this scope to reuse
 
 
 @dataclass

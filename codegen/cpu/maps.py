@@ -210,7 +210,7 @@ def _without(op: Map, guards: Sequence[Guard]) -> Map:
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
-    """A square block, transposed: first within each 4 by 4 tile, where x86 shuffles are cheapest, then between tiles."""
+    """A square block, transposed within each 4 by 4 tile, where x86 shuffles are cheapest, then between tiles."""
     count = len(rows)
     halves = [[q + half + i // 2 + count * (i % 2) for q in range(0, count, 4) for i in range(4)] for half in (0, 2)]
     for _ in range(2):

@@ -91,7 +91,7 @@ class CorrelateFit:
             at(view, probe.place, 0, *probe.origin),
             view.element != (self.atom.b if gives_lanes else self.atom.a),
         )
-        penalty = self.costs.stride_penalty(view.axes[-1].factors[0][1] * view.element.size * step)
+        penalty = self.costs.stride_penalty(view.axes[-1].stride * view.element.size * step)
         penalty += probe.vector_penalty(access) + 0.15 * converts if is_vector else converts
         copy = probe.copy_kind(access, view, probe.lane if is_vector else probe.inner)
         return Operand(view, gives_lanes, self.atom.depth == 1, penalty, copy)

@@ -54,9 +54,9 @@ class Costs(NamedTuple):
     def resident(self, view: View, channels: int, pixels: int) -> int:
         """How much of L2 a block of an activation takes where it lies. Strides of a large power of two waste sets."""
         size, axis = view.element.size, view.axes[1]
-        runs, length, stride = ceil_div(channels, axis.block), pixels * axis.block, axis.factors[0][1]
+        runs, length, stride = ceil_div(channels, axis.block), pixels * axis.block, axis.stride
         if stride <= axis.block:  # channels are innermost
-            runs, length, stride = pixels, channels, view.axes[-1].factors[0][1]
+            runs, length, stride = pixels, channels, view.axes[-1].stride
         return runs * max(length * size, math.gcd(stride * size, _WAY_BYTES) * (runs > 1))
 
     def fetch(self, size: float, footprint: float) -> float:

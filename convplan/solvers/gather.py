@@ -92,7 +92,7 @@ class Gather(Solver[GatherKnobs]):
             f"work item: {'x'.join(map(str, knobs.block))} images and pixels by {knobs.columns} columns of tiles, "
             f"{chunk} channels at a time, so {source >> 10} KiB of source and {panel >> 10} KiB of filter stay in L2",
             f"order: neighbouring items share their {'filter' if knobs.filter_outside else 'source'}, the larger",
-            f"source: {'packed per item' if knobs.pack_source else 'read in place'}, in {pieces} pieces (phases{borders})",
+            f"source: {'packed' if knobs.pack_source else 'read in place'}, in {pieces} pieces (phases{borders})",
             "filter: "
             + ("read in place" if knobs.filter == "in place" else f"repacked along the lanes, {knobs.filter}"),
             "result: " + (f"{fit.result_copy} from a private block" if fit.result_copy else stored),

@@ -28,7 +28,7 @@ def bias_gradient(gradient: View, result: Buffer, accumulates: bool, threads: in
     """Sum the output's gradient over images and pixels, in parts that are then added in a fixed order."""
     total = INT32 if result.element == INT32 else FLOAT64  # memory is the limit, so the wide sum is free
     channels, sizes = gradient.axes[1].size, [axis.size for axis in gradient.axes[2:]]
-    along_pixels = gradient.axes[-1].factors[0][1] == 1 and sizes[-1] > 1
+    along_pixels = gradient.axes[-1].stride == 1 and sizes[-1] > 1
     lane, blocks = whole("lane", _BIAS_LANES), channels if along_pixels else ceil_div(channels, _BIAS_LANES)
     part, channel_block = whole("part", ceil_div(4 * threads, blocks)), whole("block", blocks)
     inner = [whole(f"pixel {i}", size) for i, size in enumerate(sizes)]

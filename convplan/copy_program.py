@@ -1,0 +1,93 @@
+"""The loop nest that copies between two arrangements of one logical shape.
+
+Sizes and outer strides are run-time parameters, so a kernel serves every tensor with the same blocks and axis order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from convplan.codegen.index import Index, index, minimum, ravel, variable
+from convplan.codegen.program import Access, Buffer, Guard, Map, Program, Range, Store, each_item, whole
+from convplan.layouts.elements import Element
+
+LONGEST_RUN = 2**16
+_HUGE = 2**60
+Known = TypeVar("Known", int, Index)
+
+
+class Form(NamedTuple):
+    """What the code must know of one axis on one side."""
+
+    blocks: tuple[tuple[int, int], ...]  # the inner (extent, stride) factors
+    stride: int | None  # of the outermost factor, if no other axis's is smaller
+
+    @property
+    def block(self) -> int:
+        return math.prod(extent for extent, _ in self.blocks)
+
+    def offset(self, position: Index, stride: Index) -> Index:
+        offset = index(0)
+        for extent, inner_stride in reversed(self.blocks):
+            position, digit = divmod(position, extent)
+            offset += digit * inner_stride
+        return offset + position * (stride if self.stride is None else self.stride)
+
+
+class AxisForms(NamedTuple):
+    source: Form
+    destination: Form
+
+    @property
+    def digits(self) -> list[int]:
+        """The inner loops, outermost first: the destination's blocks, cut further where the source's fit them."""
+        cuts = {1}
+        for form in (self.destination, self.source):
+            for cut in itertools.accumulate((extent for extent, _ in reversed(form.blocks)), int.__mul__):
+                if all(cut % other == 0 or other % cut == 0 for other in cuts):
+                    cuts.add(cut)
+        return [larger // smaller for larger, smaller in itertools.pairwise(sorted(cuts, reverse=True))]
+
+    @property
+    def step(self) -> int:
+        """Elements in one step of the outer loop."""
+        return math.prod(self.digits)
+
+
+class AxisParameters(NamedTuple, Generic[Known]):
+    size: Known
+    steps: Known  # of the outer loop
+    run: Known  # how many of them a work item takes
+    runs: Known
+    source_stride: Known
+    destination_stride: Known
+
+
+def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms]) -> Program:
+    """`axes` are in the destination's order. The parameters are each one's `AxisParameters` in turn."""
+    read, write = Access(Buffer("source", source), index(0)), Access(Buffer("destination", destination), index(0))
+    parameters: list[Index] = []
+    items, loops = [], []
+    for i, forms in enumerate(axes):
+        limits = [(_HUGE, 1), (_HUGE, 1), (LONGEST_RUN, 1), (_HUGE, 1), (2 * _HUGE, -_HUGE), (_HUGE, 0)]
+        given = AxisParameters(*(variable(f"parameter {i} {j}", *limit) for j, limit in enumerate(limits)))
+        parameters += given
+        items.append(whole(f"run {i}", given.runs))
+        start = items[-1].variable * given.run
+        outer = Range(variable(f"outer {i}", _HUGE), minimum(given.run, given.steps - start), start)
+        inner = [whole(f"inner {i} {j}", extent) for j, extent in enumerate(forms.digits)]
+        position = ravel([span.variable for span in (outer, *inner)], [1, *forms.digits])
+        read = read._replace(offset=read.offset + forms.source.offset(position, given.source_stride))
+        write = write._replace(offset=write.offset + forms.destination.offset(position, given.destination_stride))
+        # A stride known only at run time is larger than any block's.
+        loops += [(math.inf, outer), *((write.offset.stride(span.variable) or math.inf, span) for span in inner)]
+        block = forms.destination.block
+        if block > 1 or forms.source.block < forms.step:  # else unused lanes may be read, and are never written
+            read = read.guarded(Guard(position, given.size))
+        if block < forms.step:
+            write = write.guarded(Guard(position, (given.size + (block - 1)) // block * block))
+    ranges = [span for _, span in sorted(loops, key=lambda loop: -loop[0])]
+    return Program([each_item("copy", items, [Map(ranges, read, Store(write), source)])], parameters=parameters)
