@@ -30,7 +30,7 @@ def emit_contract(memory: Vectors, op: Contract) -> None:
 class _Contraction:
     def __init__(self, memory: Vectors, op: Contract) -> None:
         self.memory, self.fn = memory, memory.fn
-        self.rows = Rows(memory, op.rows, [*op.accesses], [*op.store.live])
+        self.rows = Rows(memory, op)
         tabulate = self.rows.tabulate
         self.op = op = replace(
             op,
@@ -51,7 +51,7 @@ class _Contraction:
             return
         with memory.over(op.columns):
             with self.fn.loop(memory.value(count), runs=count.low > 0, usual=count.high // op.tile.height) as tiles:
-                first = memory.fresh(0, count.high - 1, tiles.index)
+                first = memory.fresh(0, count.high - 1 if count.high > op.tile.height else 0, tiles.index)
                 # Equal tiles of nearly full height beat full ones and a short one that waits on its own sums.
                 balanced = tuple(ceil_div(n, ceil_div(n, op.tile.height) or 1) for n in range(op.tile.height**2 + 1))
                 left = memory.value(minimum(count - first, len(balanced) - 1))

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from convplan.codegen.cpu.addresses import Addresses
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.index import Index, Term, assign, ceil_div, index, maximum
-from convplan.codegen.program import MAX_ROWS, Access, Guard, Range
+from convplan.codegen.index import Index, Term, assign, ceil_div, maximum, product, unravel
+from convplan.codegen.program import MAX_ROWS, Contract
 
 
 def tile_heights(most: int, count: Index) -> list[tuple[int, bool]]:
@@ -22,27 +21,26 @@ def tile_heights(most: int, count: Index) -> list[tuple[int, bool]]:
 
 
 class Rows:
-    """Evenly spaced rows are addressed by arithmetic. Any others get a table of what each adds to the indices."""
+    """Evenly spaced rows, or a known few, are addressed by arithmetic. Others get a table of their indices' parts."""
 
-    def __init__(
-        self, memory: Addresses, spans: Sequence[Range], accesses: Sequence[Access], guards: Sequence[Guard]
-    ) -> None:
+    def __init__(self, memory: Addresses, op: Contract) -> None:
+        spans = op.rows
         self._memory = memory
         self._spans = [span for span in spans if span.count != 1]
         for span in spans:
             if span.count == 1:
                 memory.bind(span.variable, memory.value(span.start))
         self._names = frozenset(name for span in self._spans for name in span.variable.terms)
-        indices = [access.offset for access in accesses] + [g.position for a in accesses for g in a.guards]
-        indices += [guard.position for guard in guards]
-        self._even = len(self._spans) <= 1 and all(
-            expression.stride(span.variable) is not None for span in self._spans for expression in indices
-        )
+        guards = [*op.store.live, *(guard for access in op.accesses for guard in access.guards)]
+        indices = [access.offset for access in op.accesses] + [guard.position for guard in guards]
+        even = len(self._spans) <= 1 and all(e.stride(s.variable) is not None for s in self._spans for e in indices)
+        self._count = product(maximum(span.count, 0) for span in self._spans)
+        self._computed = even or (not self._count.terms and self._count.constant <= op.tile.height)
         self._columns: dict[Index, Index] = {}  # a part of an index -> the variable that stands for it
 
     def tabulate(self, expression: Index) -> Index:
         """`expression` in terms of the table's columns."""
-        if self._even:
+        if self._computed:
             return expression
         own = Index({term: weight for term, weight in expression.terms.items() if term.variables <= self._names})
         rest = expression - own
@@ -52,8 +50,8 @@ class Rows:
     def fill(self) -> Index:
         """Fill the table, and return the number of rows."""
         memory = self._memory
-        if self._even:
-            return maximum(self._spans[0].count, 0) if self._spans else index(1)
+        if self._computed:
+            return self._count
         self._most = math.prod(max(span.count.high, 1) for span in self._spans)
         assert self._most <= MAX_ROWS
         self._table = memory.fn.stack(8 * self._most * max(len(self._columns), 1))
@@ -65,14 +63,14 @@ class Rows:
             return [count[0] + 1]
 
         (count,) = memory.fold(self._spans, [memory.value(0)], append)
-        known = not any(span.count.terms for span in self._spans)
-        return index(math.prod(s.count.constant for s in self._spans)) if known else memory.fresh(0, self._most, count)
+        return memory.fresh(0, self._most, count) if self._count.terms else self._count
 
     def at(self, place: Index) -> dict[Term, Index]:
         """The substitution that gives the row at `place` in the list."""
         memory = self._memory
-        if self._even:
-            return assign((span.variable, span.start + place) for span in self._spans)
+        if self._computed:
+            digits = unravel(place, [span.count for span in self._spans]) if len(self._spans) > 1 else [place]
+            return assign((span.variable, span.start + digit) for span, digit in zip(self._spans, digits, strict=False))
         entry = self._table.at(memory.value(place * len(self._columns)), "i64")
         return assign(
             (name, memory.fresh(name.low, name.high, entry.at(i, "i64").load("i64")))

@@ -19,14 +19,17 @@ def estimate(fit: CorrelateFit, knobs: CorrelateKnobs) -> Estimate:
     own_along, weights = knobs.columns * tile_channels, problem.filter.elements * problem.total.size
     footprint = problem.wide.bytes + problem.narrow.bytes + weights
 
+    # Short runs give the hardware prefetcher no time to start. One whole image runs on into the next column's.
+    runs_on = channels.across_groups and knobs.block == (1, *fit.sizes[1:])
+    run = points * knobs.columns if runs_on else points / knobs.block[0]
     traffic = copying = reused = rows_bytes = 0.0
     operands = (fit.wide, knobs.pack_wide, window(fit.walks, knobs.block)), (fit.narrow, knobs.pack_narrow, points)
     for (view, gives_lanes, _, _, copy), packs, pixels in operands:
         own = own_along if gives_lanes else own_others * (own_along if channels.across_groups else 1)
         elements = own * pixels * filter_blocks * pixel_blocks
-        fetch = model.fetch(elements * view.element.size, footprint) * (1 + 16 / points)
+        fetch = model.fetch(elements * view.element.size, footprint) * (1 + 24 / run)
         if gives_lanes or channels.across_groups:
-            fetch *= model.waste(own_along if packs else tile_channels, view)
+            fetch *= model.waste(own_along, view)
         if packs:
             copying += fetch + model.copy(elements, channels.lanes, copy)
         else:
@@ -63,14 +66,15 @@ def _arithmetic(fit: CorrelateFit, knobs: CorrelateKnobs, pixel_blocks: int) -> 
     spills_l1 = math.prod(knobs.block) * (CACHE_LINE + fit.width * channels.lanes * atom.b.size) > fit.costs.target.l1
     steps *= 1 + penalty + 0.4 / knobs.block[-1] + 0.04 * spills_l1
 
-    if channels.across_groups and rows > knobs.tile_height:  # every tile reads all of the block, from L1 if it fits
+    # Without reuse in registers, a second tile reads the block again, from L1 if it fits.
+    if channels.across_groups and (rows > knobs.tile_height or fit.width * channels.lanes * atom.b.size < CACHE_LINE):
         pixels = math.prod(knobs.block) + window(fit.walks, knobs.block)
-        steps *= 1 + 0.15 * min(pixels * fit.width * channels.lanes * atom.b.size / fit.costs.target.l1, 4)
+        steps *= 1 + 0.1 * min(pixels * CACHE_LINE / fit.costs.target.l1, 4)
 
     start = CALL_CYCLES + 2 * rows  # with its table of rows
     overhead = pixel_blocks * (1.5 * ends * fit.columns + start)
     if knobs.by_piece:
         runs = (walk.census(size, True).values() for walk, size in zip(fit.walks, knobs.block[1:], strict=True))
         visits = ceil_div(problem.batch, knobs.block[0]) * math.prod(sum(count for count, _ in axis) for axis in runs)
-        overhead += visits * fit.columns * (ends + start) / 2
+        overhead += visits * fit.columns * (ends + start) / 5
     return channels.groups * chunks * problem.taps / row_taps * (fit.columns * step * steps + overhead)

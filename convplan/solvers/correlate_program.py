@@ -8,6 +8,7 @@ for each work item (part, group, columns, chunk of channels):
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from convplan.codegen.index import Index, assign, index, maximum, minimum, unravel
@@ -18,6 +19,8 @@ from convplan.solvers.correlate_fit import CorrelateFit, CorrelateKnobs, Operand
 from convplan.solvers.filter_parts import FilterItem, Route
 from convplan.solvers.walks import Walk, runs
 from convplan.solvers.windows import Window, batch_window, pack_windows
+
+_FEW_PIECES = 9
 
 
 class CorrelateLowering:
@@ -53,13 +56,19 @@ class CorrelateLowering:
         return Loop(item.taps[:first], [contract])
 
     def _by_piece(self, a: Access, b: Access, route: Route) -> Loop:
-        item = self.item
-        axes = [runs(str(i), walk, walk.pieces(True), self.pixels[i + 1]) for i, walk in enumerate(self.fit.walks)]
-        taps = assign((tap.variable, axis.tap) for tap, axis in zip(item.taps, axes, strict=True))
-        rows = [item.blocks, *(axis.taps for axis in axes), item.inner]
-        sums = [self.pixels[0], *(axis.points for axis in axes)]
-        contract = Contract(self.tile, rows, whole("one column", 1), sums, a.where(taps), b, route.finished.where(taps))
-        return Loop([item.columns, *(axis.piece for axis in axes)], [contract])
+        """A few pieces each get code of their own, in which taps are constants. More share it, through tables."""
+        item, pieces = self.item, [walk.pieces(True) for walk in self.fit.walks]
+        few = math.prod(map(len, pieces)) <= _FEW_PIECES
+        body = []
+        for chosen in itertools.product(*([(piece,) for piece in each] if few else [each] for each in pieces)):
+            axes = [runs(str(i), walk, chosen[i], self.pixels[i + 1]) for i, walk in enumerate(self.fit.walks)]
+            taps = assign((tap.variable, axis.tap) for tap, axis in zip(item.taps, axes, strict=True))
+            rows = [item.blocks, *(axis.taps for axis in axes), item.inner]
+            sums = [self.pixels[0], *(axis.points for axis in axes)]
+            store = route.finished.where(taps)
+            contract = Contract(self.tile, rows, whole("one column", 1), sums, a.where(taps), b, store)
+            body.append(Loop([axis.piece for axis in axes], [contract]))
+        return Loop([item.columns], body)
 
     def _clipped(self, axis: Axis, pixels: Range, tap: Range) -> Range:
         """The pixels for which this tap does not fall in padding."""
