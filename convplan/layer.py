@@ -8,12 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from convplan.arrays import address, allocate
 from convplan.binding import Binding, bind_role, bind_scratch, check_overlap
-from convplan.codegen.cpu.kernel import Call, Kernel
 from convplan.codegen.cpu.pool import MAX_THREADS, Job, default_threads
-from convplan.codegen.program import CACHE_LINE, Program
 from convplan.codegen.target import Target, host_target
+from convplan.compiled_pass import CompiledPass
 from convplan.descriptor import PASSES, ConvDescriptor, flag, one_of, some_of
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError
 from convplan.layouts.layout import Layout, whole_number
@@ -73,24 +71,20 @@ class Layer:
         threads: int,
         flushes: bool,
     ) -> None:
-        self._desc, self._planners, self._target, self._threads, self._flushes = (
-            desc,
-            planners,
-            target,
-            threads,
-            flushes,
-        )
-        self._plan = Plan({name: plan.knobs(name) for name in planners})
-        self._roles = roles(desc, target)
+        self._desc, self._planners, self._target = desc, planners, target
+        self._threads, self._flushes = threads, flushes
+        self._plan, self._roles = Plan({name: plan.knobs(name) for name in planners}), roles(desc, target)
         programs = {name: planner.lower(plan.knobs(name)) for name, planner in planners.items()}
-        self._passes = {name: _Pass(program, target, threads) for name, program in programs.items()}
+        self._passes = {
+            name: CompiledPass(program, target, threads, planners[name].useful_threads(plan.knobs(name)))
+            for name, program in programs.items()
+        }
         self._bindings: dict[str, Binding] = {}
-        self._own_scratch: Binding | None = None
-        self._jobs: dict[tuple[str, bool], Job] = {}
-        self._ready: dict[str, Job] = {}  # the passes whose bindings have been checked since they last changed
+        self._own_scratch: Binding | None = self._new_scratch()
+        self._jobs: dict[tuple[str, bool], Job] = {}  # by pass, and whether the caller's threads run it
+        self._ready: dict[tuple[str, bool], Job] = {}  # those whose bindings have been checked since they changed
         self._lock = threading.Lock()
         self._team = Team(threads, self._lock)
-        self._own_scratch = self._new_scratch()
 
     @property
     def descriptor(self) -> ConvDescriptor:
@@ -131,21 +125,13 @@ class Layer:
         """Use this memory for these roles, or as `scratch`. Nothing is copied; on an error nothing changes."""
         with self._lock:
             self._check_open()
-            checked = {
-                name: bind_scratch(value, self.scratch_size())
-                if name == "scratch"
-                else bind_role(name, self._role(name), value)
-                for name, value in memory.items()
-            }
+            checked = {name: self._binding(name, value) for name, value in memory.items()}
             self._ready.clear()
             self._bindings |= checked
             if "scratch" in checked:
                 self._own_scratch = None
-            for name, compiled in self._passes.items():
-                if not compiled.prepared_from.isdisjoint(checked) and compiled.prepared_from <= self._bindings.keys():
-                    scratch = self._new_scratch()  # bound scratch may be shared with a layer that is running
-                    compiled.call.point(compiled.addresses(self._bindings, scratch.start))
-                    Job(compiled.call.steps(0, at_bind=True), self._pool_threads([name]), self._flushes).run()
+            for compiled in self._passes.values():
+                compiled.prepare(_addresses(self._bindings), checked, self._flushes)
 
     def bound(self, role: str) -> Any:
         """What was bound to `role`, or None."""
@@ -167,17 +153,13 @@ class Layer:
 
     def execute(self, pass_name: str, *, thread: int | None = None) -> None:
         """Run a pass on the pool or, given `thread`, as that one of `threads` concurrent callers."""
-        if thread is not None:
+        if thread is None:
+            with self._lock:
+                self._job(pass_name, False).run()
+        else:
             index = whole_number(thread, "thread", 0, self._threads - 1)
             self._parts(pass_name)
-            self._team.execute(pass_name, index, lambda: self._job(pass_name, own_threads=True))
-            return
-        with self._lock:
-            try:
-                job = self._ready[pass_name]
-            except (KeyError, TypeError):
-                job = None
-            (job or self._job(pass_name, own_threads=False)).run()
+            self._team.execute(pass_name, index, lambda: self._job(pass_name, True))
 
     def explain(self) -> str:
         """The plan in words, with its reasons."""
@@ -212,16 +194,16 @@ class Layer:
         return f"<{'Layer' if self._passes else 'closed Layer'} {'/'.join(self.passes)} of {self._desc!r}>"
 
     def _job(self, pass_name: str, own_threads: bool) -> Job:
+        key = pass_name, own_threads
+        if type(pass_name) is str and key in self._ready:
+            return self._ready[key]
         parts = self._parts(pass_name)
-        if (pass_name, own_threads) not in self._jobs:
+        self._point(pass_name, parts)
+        if key not in self._jobs:
             steps = [step for name in parts for step in self._passes[name].call.steps(self._desc.input_shape[0])]
-            threads = self._threads if own_threads else self._pool_threads(parts)
-            self._jobs[pass_name, own_threads] = Job(steps, threads, self._flushes)
-        if pass_name not in self._ready:
-            self._point(pass_name, parts)
-        if not own_threads:
-            self._ready[pass_name] = self._jobs[pass_name, False]
-        return self._jobs[pass_name, own_threads]
+            threads = self._threads if own_threads else max(self._passes[name].threads for name in parts)
+            self._jobs[key] = Job(steps, threads, self._flushes)
+        return self._ready.setdefault(key, self._jobs[key])
 
     def _point(self, pass_name: str, parts: tuple[str, ...]) -> None:
         """Check the bindings of a pass, and hand their addresses to its kernels."""
@@ -236,10 +218,12 @@ class Layer:
         used = {name: self._bindings[name] for name in (*read, *written)} | {"scratch": scratch}
         check_overlap(pass_name, used, [*written, "scratch"])
         for name in parts:
-            self._passes[name].call.point(self._passes[name].addresses(used, scratch.start))
+            self._passes[name].point(_addresses(used), scratch.start)
 
-    def _pool_threads(self, names: Collection[str]) -> int:
-        return min(self._threads, max(int(self._plan.knobs(name).get("threads", 1)) for name in names))
+    def _binding(self, name: str, value: Any) -> Binding:
+        if name == "scratch":
+            return bind_scratch(value, self.scratch_size())
+        return bind_role(name, self._role(name), value)
 
     def _new_scratch(self) -> Binding:
         return bind_scratch(np.empty(self.scratch_size(), np.uint8), self.scratch_size())
@@ -268,28 +252,5 @@ class Layer:
             raise BindError("this layer is closed; make another with create_layer")
 
 
-class _Pass:
-    """One compiled pass, with the places of its scratch buffers and the memory of its prepared ones."""
-
-    def __init__(self, program: Program, target: Target, threads: int) -> None:
-        self.call = Call(Kernel(program, target))
-        self._offsets, size = {}, 0
-        for buffer in program.buffers:
-            if buffer.home in ("shared", "private"):
-                self._offsets[buffer.name] = size
-                size += buffer.bytes * (threads if buffer.home == "private" else 1)
-        self.scratch_size = size and size + CACHE_LINE - 1  # with room to align it
-        prepared = [buffer for buffer in program.buffers if buffer.home == "prepared"]
-        self._prepared = {
-            buffer.name: allocate((buffer.bytes,), np.dtype("uint8"), zeroed=False) for buffer in prepared
-        }
-        at_bind = Program([stage for stage in program.stages if stage.when == "bind"])
-        self.prepared_from = {buffer.name for buffer in at_bind.buffers if buffer.home == "bound"}
-
-    def addresses(self, bindings: Mapping[str, Binding], scratch: int) -> dict[str, int]:
-        scratch += -scratch % CACHE_LINE
-        return (
-            {name: binding.start for name, binding in bindings.items()}
-            | {name: scratch + offset for name, offset in self._offsets.items()}
-            | {name: address(array) for name, array in self._prepared.items()}
-        )
+def _addresses(bindings: Mapping[str, Binding]) -> dict[str, int]:
+    return {name: binding.start for name, binding in bindings.items()}

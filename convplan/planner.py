@@ -71,9 +71,15 @@ class PassPlanner:
             gradient = problem.wide if self.desc.transposed else problem.narrow
             result = Buffer("grad_bias", self.roles["grad_bias"].element)
             program = program.around(
-                after=reductions.bias_gradient(gradient, result, problem.epilogue.accumulates, knobs.get("threads", 1))
+                after=reductions.bias_gradient(
+                    gradient, result, problem.epilogue.accumulates, self.useful_threads(knobs)
+                )
             )
         return program
+
+    def useful_threads(self, knobs: Mapping[str, Any]) -> int:
+        """For knobs that have been checked, which an empty batch's never are."""
+        return int(knobs["threads"]) if self.problem.batch else 1
 
     def explain(self, knobs: Mapping[str, Any]) -> list[str]:
         if not self.problem.batch:
