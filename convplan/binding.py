@@ -46,8 +46,8 @@ def bind_scratch(value: Any, needed: int) -> Binding:
     if not (array.flags.writeable and array.flags.forc) or array.dtype.hasobject:
         raise BindError(f"scratch must be writable, contiguous plain memory, such as numpy.empty({needed}, 'uint8')")
     if array.nbytes < needed:
-        raise BindError(f"scratch has {array.nbytes} bytes; this layer needs scratch_size() = {needed}")
-    return Binding(value, address(array), needed, pin(array))
+        raise BindError(f"scratch has {array.nbytes} bytes; no pass needs less than {needed}; see layer.scratch_size")
+    return Binding(value, address(array), array.nbytes, pin(array))
 
 
 def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Collection[str]) -> None:

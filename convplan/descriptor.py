@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -321,6 +322,10 @@ def _layout(given: Any, argument: str, shape: tuple[int, ...], family: str) -> L
     return layout
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and (abs(value) <= sys.float_info.max or value in (math.inf, -math.inf))
+
+
 def _post_ops(given: Any) -> tuple[tuple[Any, ...], ...]:
     entries = given if is_sequence(given) else [given]
     if len(entries) > MAX_POST_OPS:
@@ -329,7 +334,7 @@ def _post_ops(given: Any) -> tuple[tuple[Any, ...], ...]:
     for entry in entries:
         name, *values = entry if is_sequence(entry) and len(entry) else [entry]
         parameters = POST_OPS[one_of(name, "post_ops", POST_OPS)].parameters
-        if len(values) != len(parameters) or not all(isinstance(v, numbers.Real) and v == v for v in values):
+        if len(values) != len(parameters) or not all(map(_is_number, values)):
             form = f"({', '.join([repr(name), *parameters])}) with numbers" if parameters else repr(name)
             raise DescriptorError(f"post_ops has {entry!r}; write it as {form}, inside the list of post-ops")
         if name == "clamp" and values[0] > values[1]:

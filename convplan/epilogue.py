@@ -60,6 +60,8 @@ class Epilogue:
         if self.bias and exact_bias:
             steps.append(Step("add", per_channel(self.bias)))
         in_integers = written == INT32 and not self.scale
+        old = [Step("add", to, zero_point)] * self.accumulates
+        steps += old if in_integers else []  # part of the integer sum, so it wraps
         if not in_integers or zero_point or self.post_ops or (self.bias and not exact_bias):
             # float64 holds every int32, so unscaled results stay exact.
             steps.append(Step("cast", element=FLOAT64 if in_integers or self.total == FLOAT64 else FLOAT32))
@@ -67,8 +69,7 @@ class Epilogue:
             steps.append(Step("mul", per_channel(self.scale)))
         if self.bias and not exact_bias:
             steps.append(Step("add", per_channel(self.bias)))
-        if self.accumulates:
-            steps.append(Step("add", to, zero_point))
+        steps += [] if in_integers else old
         for name, *numbers in self.post_ops:
             residual = to._replace(buffer=self.residual) if self.residual and POST_OPS[name].uses_residual else None
             steps.append(Step(name, residual, zero_point if residual else None, tuple(numbers)))

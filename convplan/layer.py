@@ -121,7 +121,7 @@ class Layer:
             raise BindError(f"cannot wrap {role}: the array has type {tensor.dtype}; it must be {spec.element.name}")
         return tensor
 
-    def bind(self, **memory: Any) -> None:
+    def bind(self, /, **memory: Any) -> None:
         """Use this memory for these roles, or as `scratch`. Nothing is copied; on an error nothing changes."""
         with self._lock:
             self._check_open()
@@ -158,7 +158,6 @@ class Layer:
                 self._job(pass_name, False).run()
         else:
             index = whole_number(thread, "thread", 0, self._threads - 1)
-            self._parts(pass_name)
             self._team.execute(pass_name, index, lambda: self._job(pass_name, True))
 
     def explain(self) -> str:
@@ -215,6 +214,9 @@ class Layer:
         scratch = self._bindings.get("scratch") or self._own_scratch
         if scratch is None:
             scratch = self._own_scratch = self._new_scratch()
+        if scratch.size < (needed := self.scratch_size(pass_name)):
+            raise BindError(f"scratch has {scratch.size} bytes and {pass_name} needs {needed}; see layer.scratch_size")
+        scratch = scratch._replace(size=needed)
         used = {name: self._bindings[name] for name in (*read, *written)} | {"scratch": scratch}
         check_overlap(pass_name, used, [*written, "scratch"])
         for name in parts:
@@ -222,7 +224,7 @@ class Layer:
 
     def _binding(self, name: str, value: Any) -> Binding:
         if name == "scratch":
-            return bind_scratch(value, self.scratch_size())
+            return bind_scratch(value, min(compiled.scratch_size for compiled in self._passes.values()))
         return bind_role(name, self._role(name), value)
 
     def _new_scratch(self) -> Binding:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,7 @@ class Plan:
 
 def _frozen(knob: str, value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple) and all(hasattr(item, "__index__") for item in value):
+    if isinstance(value, list | tuple) and all(isinstance(item, numbers.Integral) for item in value):
         return tuple(map(int, value))
     if not isinstance(value, bool | int | str):
         raise DescriptorError(f"knob {knob} is {value!r:.200}; use a bool, an int, a string or a sequence of ints")

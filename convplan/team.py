@@ -4,73 +4,89 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from convplan.codegen.cpu.pool import Job
 from convplan.layouts.errors import BindError
 
+_PATIENCE_SECONDS = 60  # for a caller that has not arrived, once the work is done
+
 
 @dataclass
 class _Round:
-    number: int
     pass_name: str
-    job: Job
-    inside: int = 0
+    job: Job | None  # None once the pass is complete
+    arrived: set[int] = field(default_factory=set)
+    working: int = 0
+    failure: str = ""
 
 
 class Team:
-    """The n-th call with each index belongs to round n.
-
-    Callers take work from each other, so a round never waits for one that has not arrived: a latecomer finds it over.
-    """
+    """Callers start work as they arrive, but none returns before all have: that keeps their calls in step."""
 
     def __init__(self, threads: int, layer_lock: threading.Lock) -> None:
-        self._layer_lock = layer_lock  # held from a round's first arrival to its last departure
+        self._threads = threads
+        self._layer_lock = layer_lock  # held while any caller works
         self._changed = threading.Condition(threading.Lock())
-        self._calls, self._finished = [0] * threads, 0
-        self._active: set[int] = set()
         self._round: _Round | None = None
 
     def execute(self, pass_name: str, thread: int, ready: Callable[[], Job]) -> None:
-        current = self._join(pass_name, thread, ready)
-        if current is None:
-            return
-        try:
-            current.job.work(thread)
-        finally:
-            with self._changed:
-                self._active.discard(thread)
-                self._finished = current.number + 1
-                current.inside -= 1
-                if not current.inside:
-                    self._round = None
-                    self._layer_lock.release()
-                    self._changed.notify_all()
-
-    def _join(self, pass_name: str, thread: int, ready: Callable[[], Job]) -> _Round | None:
         with self._changed:
-            number = self._calls[thread]
-            self._changed.wait_for(lambda: not self._round or self._round.number >= number)
-            if thread in self._active or number != self._calls[thread]:
-                raise BindError(f"thread={thread} is already executing this layer; give each caller its own index")
-            if number < self._finished:
-                self._calls[thread] += 1
-                return None
-            if not self._round:
-                self._layer_lock.acquire()
-                try:
-                    job = ready()
-                    job.begin()
-                except BaseException:
-                    self._layer_lock.release()
-                    raise
-                self._round = _Round(number, pass_name, job)
-            if self._round.pass_name != pass_name:
-                raise BindError(
-                    f"thread={thread} asks for {pass_name} while others run {self._round.pass_name}; "
-                    "all must call the same passes in the same order"
-                )
-            self._calls[thread] += 1
-            self._active.add(thread)
-            self._round.inside += 1
-            return self._round
+            current = self._join(pass_name, thread, ready)
+            job = current.job
+            current.working += job is not None
+        try:
+            if job:
+                job.work(thread)
+        finally:
+            self._leave(current, worked=job is not None)
+        if current.failure:
+            raise BindError(current.failure)
+
+    def _join(self, pass_name: str, thread: int, ready: Callable[[], Job]) -> _Round:
+        self._changed.wait_for(lambda: not (self._round and self._round.failure))
+        if not self._round:
+            self._layer_lock.acquire()
+            try:
+                job = ready()
+                job.begin()
+            except BaseException:
+                self._layer_lock.release()
+                raise
+            self._round = _Round(pass_name, job)
+        current = self._round
+        if thread in current.arrived or pass_name != current.pass_name:
+            current.failure = (
+                f"thread={thread} asked for {pass_name!r} while threads {sorted(current.arrived)} ran "
+                f"{current.pass_name}; each caller needs its own index, and all the same pass"
+            )
+            self._settle(current)
+            raise BindError(current.failure)
+        current.arrived.add(thread)
+        return current
+
+    def _leave(self, current: _Round, worked: bool) -> None:
+        with self._changed:
+            current.working -= worked
+            if worked and not current.working:
+                current.job = None
+                self._layer_lock.release()
+            self._settle(current)
+            try:
+                self._changed.wait_for(lambda: self._round is not current, _PATIENCE_SECONDS)
+            finally:
+                if self._round is current and not current.failure:
+                    current.failure = (
+                        f"only threads {sorted(current.arrived)} called execute; with thread=, all {self._threads} "
+                        "callers must run concurrently"
+                    )
+                    self._settle(current)
+
+    def _settle(self, current: _Round) -> None:
+        if (
+            self._round is current
+            and not current.working
+            and (current.failure or len(current.arrived) == self._threads)
+        ):
+            self._round = None
+            self._changed.notify_all()

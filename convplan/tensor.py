@@ -10,7 +10,7 @@ import numpy as np
 from convplan import copying
 from convplan.arrays import Array, address, allocate, as_array, pin
 from convplan.layouts.elements import ELEMENTS, Element, element
-from convplan.layouts.errors import BindError
+from convplan.layouts.errors import BindError, DescriptorError
 from convplan.layouts.layout import Layout, Placement, arrange, resolve, whole_number
 
 _PLAIN = Layout("channels_first")
@@ -92,7 +92,10 @@ def convert(source: Any, layout: Layout | str, dtype: Any = None) -> Tensor:
     layout = layout if isinstance(layout, Layout) else Layout(layout)
     if dtype is None and not isinstance(source, Tensor | list | tuple):
         given = as_array(source, "source").dtype
-        dtype = None if given in _BY_DTYPE else given
+        if given not in _BY_DTYPE and given.name not in ELEMENTS:
+            raise DescriptorError(
+                f"source has type {given}, which a Tensor cannot; pass dtype= one of {', '.join(ELEMENTS)}"
+            )
     result = _empty(tuple(axis.size for axis in side.axes), side.element if dtype is None else element(dtype), layout)
     result._fill(array, side, "source")
     return result
@@ -130,7 +133,7 @@ def _readable(source: Any, argument: str) -> tuple[Array, copying.Side]:
     if isinstance(source, Tensor):
         return source._data, copying.Side(source._element, source._arrangement.axes)
     try:
-        array = np.array(source, np.float64) if isinstance(source, list | tuple) else None
+        array = np.array(source) if isinstance(source, list | tuple) else None
     except (TypeError, ValueError) as error:
         raise BindError(f"{argument} is not an array of numbers: {error}") from None
     array = as_array(source, argument) if array is None else array

@@ -87,7 +87,8 @@ def whole_number(value: Any, argument: str, least: int = -MAX_EXTENT, most: int 
     except TypeError:
         number = None
     if number is None or not least <= number <= most:
-        raise DescriptorError(f"{argument} has {value!r}; use an integer from {least} to {most}")
+        shown = "a huge integer" if number and number.bit_length() > 200 else repr(value)
+        raise DescriptorError(f"{argument} has {shown}; use an integer from {least} to {most}")
     return number
 
 
@@ -130,6 +131,8 @@ class Layout:
 
     def physical_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the C-contiguous array that holds a tensor of logical `shape`."""
+        if not is_sequence(shape):
+            raise DescriptorError(f"shape={shape!r} must be a sequence of sizes")
         return arrange(self, tuple(whole_number(size, "shape", 0) for size in shape)).physical_shape
 
     @property

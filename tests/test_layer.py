@@ -200,3 +200,19 @@ def test_a_fused_layer_has_only_a_forward_pass():
     assert convplan.create_layer(desc).passes == ("fwd",)
     with pytest.raises(DescriptorError, match="forward pass only"):
         convplan.create_layer(desc, passes="bwd")
+
+
+def test_scratch_for_one_pass_serves_only_that_pass():
+    layer = convplan.create_layer(ConvDescriptor.parse("mb1ic32ih8oc32kh1"), passes=("fwd", "bwd"))
+    layer.bind(**{role: layer.tensor(role) for role in ("input", "filter", "output", "grad_output", "grad_input")})
+    layer.bind(scratch=bytearray(layer.scratch_size("fwd")))
+    layer.execute("fwd")
+    with pytest.raises(BindError, match=f"bwd needs {layer.scratch_size('bwd')}"):
+        layer.execute("bwd")
+
+
+def test_a_gradient_that_is_nearly_all_padding_is_refused():
+    desc = ConvDescriptor((1, 2, 3, 3), (2, 2, 3, 3), dilation=10**5, padding="same", padding_mode="replicate")
+    with pytest.raises(UnsupportedError, match="passes="):
+        convplan.create_layer(desc)
+    assert convplan.create_layer(desc, passes=("fwd", "upd")).scratch_size() < 1 << 20

@@ -128,5 +128,7 @@ def test_bad_conversions():
         convert(np.zeros((2, 3, 4), "int64"), "NCW")
     with pytest.raises(BindError, match="real numbers"):
         convert(np.zeros((2, 3, 4), "complex64"), "NCW", "float32")
+    with pytest.raises(BindError, match="real numbers"):
+        convert([[[None, 10**400]]], "NCW")
     with pytest.raises(BindError, match="logical shape"):
         convert(numbered(1, 2, 3), "NCW").copy_from(numbered(1, 3, 2))

@@ -39,7 +39,7 @@ def test_every_caller_returns_to_a_complete_result(pass_name, role):
                 np.testing.assert_array_equal(seen, want[role])
 
 
-def test_callers_that_run_ahead_do_each_pass_once():
+def test_each_round_of_calls_does_the_pass_once():
     desc = ConvDescriptor((2, 16, 30, 30), (16, 16, 1, 1), accumulate=True)
     layer = convplan.create_layer(desc, passes="fwd", threads=3)
     ones = {
@@ -52,6 +52,20 @@ def test_callers_that_run_ahead_do_each_pass_once():
     assert set(layer.bound("output").numpy().ravel()) == {16 * 200}
     with pytest.raises(convplan.DescriptorError, match="thread has 3"):
         layer.execute("fwd", thread=3)
+
+
+@pytest.mark.parametrize("calls", [[("fwd", 0), ("bwd", 1)], [("fwd", 0), ("fwd", 0)], [("fwd", 1)]])
+def test_callers_out_of_step_are_all_told_and_can_start_again(calls, monkeypatch):
+    monkeypatch.setattr("convplan.team._PATIENCE_SECONDS", 30 if len(calls) > 1 else 0.1)
+    layer, data = convplan.create_layer(DESC, threads=2, algorithm="direct"), small_integers(DESC, "fwd")
+    layer.bind(**{role: layer.tensor(role, v) for role, v in (small_integers(DESC, "bwd") | data).items()})
+    with ThreadPoolExecutor(2) as pool:
+        for call in [pool.submit(layer.execute, name, thread=thread) for name, thread in calls]:
+            assert isinstance(call.exception(), convplan.BindError)
+        monkeypatch.undo()
+        layer.bind(output=layer.tensor("output"))
+        list(pool.map(lambda thread: layer.execute("fwd", thread=thread), range(2)))
+    np.testing.assert_array_equal(layer.bound("output").numpy(), expected(DESC, "fwd", data)["output"])
 
 
 def test_python_threads_share_the_pool_and_a_layer():

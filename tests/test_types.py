@@ -122,6 +122,12 @@ def test_integer_sums_wrap():
     assert everywhere(desc, "fwd", "output", input=-32768, filter=-32768) == {-(2**31)}
 
 
+@pytest.mark.parametrize("post_ops, want", [([], -(2**31)), (["relu"], 0)])
+def test_an_accumulated_integer_sum_wraps_too(post_ops, want):
+    desc = ConvDescriptor((1, 1, 1), (1, 1, 1), dtype="int8", accumulate=True, post_ops=post_ops)
+    assert everywhere(desc, "fwd", "output", input=1, filter=1, output=2**31 - 1) == {want}
+
+
 @pytest.mark.parametrize("bias_dtype", ["float32", "bfloat16"])
 def test_sums_are_never_kept_in_a_narrow_type(bias_dtype):
     desc = ConvDescriptor((1, 1, 80, 80), (2, 1, 1, 1), stride=2, dtype="bfloat16", bias=True, bias_dtype=bias_dtype)

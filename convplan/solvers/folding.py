@@ -20,10 +20,12 @@ from convplan.codegen.program import (
 from convplan.codegen.views import View, in_order_of
 from convplan.contraction import Axis, Contraction
 from convplan.epilogue import Epilogue
+from convplan.layouts.errors import UnsupportedError
 from convplan.layouts.layout import arrange, default_block
 from convplan.roles import blocked_layout
 
 _ROUND_BYTES = 4 << 20  # of padded gradients at a time
+_MOST_PADDED = 2**24  # elements, for an image that is nearly all padding
 _BAND = 16  # rows that one work item folds
 
 
@@ -34,6 +36,13 @@ def needs_folding(problem: Contraction) -> bool:
 def unfolded(problem: Contraction) -> Contraction:
     """The gradient of the padded input, a few images at a time. Its borders belong to pixels of the real input."""
     shape = (problem.wide.axes[1].size, *(axis.extent for axis in problem.axes))
+    if math.prod(shape) > max(
+        _MOST_PADDED, 64 * (problem.wide.elements + problem.narrow.elements) // (problem.batch or 1)
+    ):
+        raise UnsupportedError(
+            f"bwd with padding_mode={problem.padding_mode!r} holds one padded image, and {shape} is far larger than "
+            "the tensors; use less padding, or passes=('fwd', 'upd')"
+        )
     images = max(1, min(problem.batch, _ROUND_BYTES // (math.prod(shape) * problem.total.size)))
     arrangement = arrange(blocked_layout((images, *shape)), (images, *shape))
     buffer = Buffer("padded_gradient", problem.total, "shared", math.prod(arrangement.physical_shape))

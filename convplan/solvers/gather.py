@@ -21,7 +21,7 @@ from convplan.solvers.gather_fit import GatherFit, GatherKnobs
 from convplan.solvers.gather_program import GatherLowering
 from convplan.solvers.walks import window
 
-_MAX_PHASES = 2**20
+_MAX_PHASES = 2**16
 _MAX_LINE_PIECES = 7  # that are worth compiling one by one
 _MAX_PIECES = 1000  # that a work item is worth looping through
 
