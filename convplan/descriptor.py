@@ -323,7 +323,8 @@ def _layout(given: Any, argument: str, shape: tuple[int, ...], family: str) -> L
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and (abs(value) <= sys.float_info.max or value in (math.inf, -math.inf))
+    is_real: bool = isinstance(value, numbers.Real)
+    return is_real and (abs(value) <= sys.float_info.max or abs(value) == math.inf)
 
 
 def _post_ops(given: Any) -> tuple[tuple[Any, ...], ...]:

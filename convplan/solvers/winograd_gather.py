@@ -109,11 +109,11 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
     def _schedules(self, tiling: Tiling, height: int, width: int, shared_images: int) -> Iterator[WinogradGatherKnobs]:
         columns, blocks = extents(self.channels, tiling, width)
         total, threads = (shared_images or self.problem.batch) * tiling.per_image, self.useful_threads
-        wishes: tuple[Sequence[float], ...]
+        wishes: list[Sequence[float]]
         if shared_images:  # many tiles against a sliver of the filter
-            wishes = shares(total, threads, 4 * height, 24 * height), [1, 2], [2, 4, 8]
+            wishes = [shares(total, threads, 4 * height, 24 * height), [1, 2], [2, 4, 8]]
         else:  # a few tiles against much of it
-            wishes = shares(total, threads, height, 12 * height), [ceil_div(columns, n) for n in (8, 4, 2, 1)], [8, 32]
+            wishes = [shares(total, threads, height, 12 * height), [columns / n for n in (8, 4, 2, 1)], [8, 32]]
         shared_filter = not shared_images or self.problem.constant_filter
         weights = self.problem.filter.elements // self.problem.taps * tiling.points * tiling.phases * self.atom.b.size
         sizes = itertools.product(*map(even_sizes, (total, columns, blocks), wishes))
