@@ -135,6 +135,8 @@ def _fix(op: Map, name: Index, value: Index | int) -> Map:
 
 def _read(memory: Vectors, op: Map, lane: Index) -> Value:
     source, zero = op.source, memory.fn.constant(storage_kind(op.element), 0, lane_count(lane))
+    if source and op.prefetch:
+        memory.prefetch(source._replace(offset=source.offset + op.prefetch), lane)
     if not source or not op.sums:
         return memory.read(source, lane, op.element) if source else zero
     combine = POST_OPS[op.combine].apply

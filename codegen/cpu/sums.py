@@ -79,9 +79,7 @@ class TileSums:
         """Each tile of a column fetches a different few of the next column's lines, so the traffic is spread out."""
         memory, tile, (buffer, offset, _) = self.memory, self.op.tile, loads[0]
         lines = sorted({(load.offset - offset).constant * buffer.element.size // CACHE_LINE for load in loads})
-        ahead = memory.pointer(Access(buffer, offset.substitute(assign([(tile.lane.variable, 0)])) + self.op.prefetch))
         each, number = ceil_div(len(lines), self.tiles), self.first // max(tile.height - 1, 1)
-        read_into_l2 = [memory.fn.constant("i32", code) for code in (0, 2, 1)]
         for i in range(each):
-            line = memory.value(lookup(lines, (number * each + i) % len(lines)) * CACHE_LINE)
-            memory.fn.call("llvm.prefetch.p0", "void", 0, ahead.at(line), *read_into_l2)
+            line = lookup(lines, (number * each + i) % len(lines))
+            memory.prefetch(Access(buffer, offset + self.op.prefetch), tile.lane.variable, line * CACHE_LINE)

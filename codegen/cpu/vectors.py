@@ -8,7 +8,7 @@ from functools import reduce
 from convplan.codegen.casts import cast, storage_kind
 from convplan.codegen.cpu.addresses import Addresses
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.index import Index, assign, index
+from convplan.codegen.index import Index, Int, assign, index
 from convplan.codegen.program import Access, Guard, doubtful
 from convplan.layouts.elements import Element
 
@@ -98,6 +98,11 @@ class Vectors(Addresses):
             self.fn.either(aligned, lambda: self.fn.do(past_caches), lambda: pointer.store(value))
         else:
             self._first(access, lane).store(value)
+
+    def prefetch(self, access: Access, lane: Index, skip: Int = 0) -> None:
+        """Fetch into L2 the line `skip` bytes past the first lane. It need not exist."""
+        pointer = self._first(access, lane).at(self.value(skip))
+        self.fn.call("llvm.prefetch.p0", "void", 0, pointer, *(self.fn.constant("i32", code) for code in (0, 2, 1)))
 
     def mask(self, guards: Sequence[Guard], lane: Index) -> Value:
         return reduce(Value.__and__, (self._mask(guard, lane) for guard in guards))

@@ -107,12 +107,12 @@ class Channels:
         room = view.capacity(0) // self.others * self.per_group if self.across_groups else view.capacity(1)
         return view.at(self._group(place) * self.others + place.other, within, *taps).guarded(Guard(place.along, room))
 
-    def filter_copy(self, place: Place, source: Access, spans: Sequence[Range], to: Access) -> Map:
+    def filter_copy(self, place: Place, source: Access, spans: Sequence[Range], to: Access, prefetch: int) -> Map:
         """Copy the filter less its zero point, with zeros past the last of the other tensor's channels."""
         source = source.guarded(Guard(place.other, self.others))
         zero_point = self.problem.filter.zero_point_at(self.flat(place))
         steps = (Step("sub", zero_point.guarded(*source.guards, self.exists(place))),) if zero_point else ()
-        return Map(spans, source, Store(to, steps), to.buffer.element)
+        return Map(spans, source, Store(to, steps), to.buffer.element, prefetch=prefetch)
 
     def room_for_others(self, view: View) -> int:
         """How many of the other tensor's channels can be read in a group. Past the real ones they are zero."""

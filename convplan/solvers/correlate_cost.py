@@ -63,8 +63,11 @@ def _arithmetic(fit: CorrelateFit, knobs: CorrelateKnobs, pixel_blocks: int) -> 
     if not knobs.pack_wide and not knobs.by_piece:  # pieces skip padding too, but leave tiles part empty
         steps *= fit.inside
     penalty = fit.wide.penalty * (not knobs.pack_wide) + fit.narrow.penalty * (not knobs.pack_narrow)
-    spills_l1 = math.prod(knobs.block) * (CACHE_LINE + fit.width * channels.lanes * atom.b.size) > fit.costs.target.l1
-    steps *= 1 + penalty + 0.4 / knobs.block[-1] + 0.04 * spills_l1
+    spills_l1 = (
+        math.prod(knobs.block) * (channels.block * atom.a.size + fit.width * channels.lanes * atom.b.size)
+        > fit.costs.target.l1
+    )
+    steps *= 1 + penalty + 0.4 / knobs.block[-1] + 0.07 * spills_l1
 
     # Without reuse in registers, a second tile reads the block again, from L1 if it fits.
     if channels.across_groups and (rows > knobs.tile_height or fit.width * channels.lanes * atom.b.size < CACHE_LINE):
@@ -72,7 +75,7 @@ def _arithmetic(fit: CorrelateFit, knobs: CorrelateKnobs, pixel_blocks: int) -> 
         steps *= 1 + 0.1 * min(pixels * CACHE_LINE / fit.costs.target.l1, 4)
 
     start = CALL_CYCLES + 2 * rows  # with its table of rows
-    overhead = pixel_blocks * (1.5 * ends * fit.columns + start)
+    overhead = pixel_blocks * (1.2 * ends * fit.columns + start)
     if knobs.by_piece:
         runs = (walk.census(size, True).values() for walk, size in zip(fit.walks, knobs.block[1:], strict=True))
         visits = ceil_div(problem.batch, knobs.block[0]) * math.prod(sum(count for count, _ in axis) for axis in runs)

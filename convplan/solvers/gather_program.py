@@ -146,7 +146,8 @@ class GatherLowering:
         outer = [whole("block", self.fit.blocks) if shared else self.blocks, *taps]
         inner = [whole("inner", self.inner.variable.high + 1), self.tile.vector, self.tile.lane, member]
         panels = packed("filter_panels", atom.b, home, [*items, *outer, *inner])
-        copy = channels.filter_copy(place, source, [*in_order_of(source, outer), *inner], panels)
+        ahead = 0 if channels.along_narrow else 2 * period(source, self.blocks)  # going backward, blocks lie far apart
+        copy = channels.filter_copy(place, source, [*in_order_of(source, outer), *inner], panels, ahead)
         asked: list[tuple[Index, Int]] = [(tap.variable, axis.tap) for tap, axis in zip(taps, axes, strict=True)]
         access = panels.where(assign([*asked, (member.variable, 0)]))
         if not shared:

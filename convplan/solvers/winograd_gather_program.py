@@ -149,7 +149,9 @@ class WinogradGatherLowering:
             return [], source.where(assign([(lane.variable, panel[-1].variable)]))
         taps = [mixing.inputs for mixing in self.tiling.mixings("taps")]
         spans = [*taps, *panel[:-1], lane, member]
-        copy = channels.filter_copy(place, source, spans, packed("filter_panel", atom.b, "private", spans))
+        copy = channels.filter_copy(
+            place, source, spans, packed("filter_panel", atom.b, "private", spans), period(source, self.blocks)
+        )
         return [copy], packed("filter_panel", atom.b, "private", [*taps, *panel])
 
     def _outputs(self, sums: Access) -> Loop:
