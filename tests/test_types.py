@@ -17,6 +17,7 @@ from convplan import ConvDescriptor
 from convplan.codegen import atoms
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.emit import emit_program
+from convplan.codegen.cpu.runtime import runtime_ir
 from convplan.codegen.target import ISAS, Target, host_target
 from convplan.planner import PassPlanner
 
@@ -104,6 +105,11 @@ def test_other_targets_compile_without_run_time_helpers(target, desc, pass_name)
     planner = PassPlanner(desc, pass_name, target, 2, "auto", False)
     assembly = jit.assembly(emit_program(planner.lower(planner.best()), target), target)
     assert set(re.findall(r"\t(?:callq|bl)\t(\w+)", assembly)) <= {"memset", "memcpy"}
+
+
+def test_the_thread_runtime_compiles_for_arm():
+    assembly = jit.assembly(runtime_ir(target_for("neon")), target_for("neon")).lower()
+    assert "msr\tfpcr" in assembly and "msr\tfpsr" in assembly
 
 
 def everywhere(desc, pass_name, role, **values):

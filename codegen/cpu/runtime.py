@@ -139,7 +139,9 @@ def _float_mode(fn: Function, target: Target) -> Value:
         slot = fn.stack(4)
         fn.call("llvm.x86.sse.stmxcsr", "void", 0, slot)
         return slot.load("i32").to("i64", signed=False)
-    return fn.call("llvm.aarch64.get.fpcr", "i64", 0) if target.is_arm else fn.constant("i64", 0)
+    if target.is_arm:  # the flags have a register of their own
+        return fn.call("llvm.aarch64.get.fpsr", "i64", 0) << 32 | fn.call("llvm.aarch64.get.fpcr", "i64", 0)
+    return fn.constant("i64", 0)
 
 
 def _set_float_mode(fn: Function, target: Target, mode: Value) -> None:
@@ -148,7 +150,8 @@ def _set_float_mode(fn: Function, target: Target, mode: Value) -> None:
         slot.store(mode.to("i32"))
         fn.call("llvm.x86.sse.ldmxcsr", "void", 0, slot)
     elif target.is_arm:
-        fn.call("llvm.aarch64.set.fpcr", "void", 0, mode)
+        fn.call("llvm.aarch64.set.fpcr", "void", 0, mode & 0xFFFFFFFF)
+        fn.call("llvm.aarch64.set.fpsr", "void", 0, mode >> 32 & 0xFFFFFFFF)
 
 
 @contextmanager
