@@ -84,8 +84,9 @@ def target_for(isa, *extras):
     ],
     ids=lambda value: value.isa if isinstance(value, Target) else value,
 )
-def test_each_target_gets_its_instruction_and_spills_nothing(pass_name, target, dtype, instruction):
-    desc = ConvDescriptor.parse("mb4ic128ih28oc128kh3ph1", dtype=dtype)
+@pytest.mark.parametrize("text", ["mb4ic128ih28oc128kh3ph1", "mb1ic64iw9000oc64kw3"])
+def test_each_target_gets_its_instruction_and_spills_nothing(pass_name, target, dtype, instruction, text):
+    desc = ConvDescriptor.parse(text, dtype=dtype)
     planner = PassPlanner(desc, pass_name, target, 2, "direct", False)
     assembly = jit.assembly(emit_program(planner.lower(planner.best()), target), target)
     hottest = max(

@@ -30,10 +30,12 @@ class TileSums:
         memory, loops, unrolled = self.memory, list(self.op.sums), list[Range]()
         room, steps = max(budget // len(self.products), 1), 1
         while loops and not self.slides:
-            span, self.slides = loops[-1], self._slides(loops[-1])
-            if self.slides:  # each element of `a` then serves several steps, whose vectors of `b` all need registers
+            span = loops[-1]
+            if self._slides(span):
+                # Each element of `a` can serve several steps if registers hold all their vectors of `b`.
+                self.slides = steps == 1
                 spare = memory.target.registers - len(self.products) - 1
-                room = min(room, spare // self.width) if steps == 1 else 1
+                room = min(room, spare // self.width) if self.slides else 1
             if span.count.terms or span.count.constant > room:
                 break
             unrolled.insert(0, loops.pop())
