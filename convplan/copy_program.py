@@ -40,6 +40,7 @@ class Form(NamedTuple):
 class AxisForms(NamedTuple):
     source: Form
     destination: Form
+    ragged: bool = True  # False promises that the size is a multiple of `step`
 
     @property
     def digits(self) -> list[int]:
@@ -84,6 +85,8 @@ def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms
         write = write._replace(offset=write.offset + forms.destination.offset(position, given.destination_stride))
         # A stride known only at run time is larger than any block's.
         loops += [(math.inf, outer), *((write.offset.stride(span.variable) or math.inf, span) for span in inner)]
+        if not forms.ragged:
+            continue
         block = forms.destination.block
         if block > 1 or forms.source.block < forms.step:  # else unused lanes may be read, and are never written
             read = read.guarded(Guard(position, given.size))

@@ -39,6 +39,7 @@ class _Copier:
         ]
         reads, writes = zip(*_simplified(source.axes, destination.axes), strict=True)
         forms = tuple(AxisForms(_form(a, reads), _form(b, writes)) for a, b in zip(reads, writes, strict=True))
+        forms = tuple(f._replace(ragged=axis.size % f.step > 0) for axis, f in zip(writes, forms, strict=True))
         steps = [ceil_div(axis.size, form.step) for axis, form in zip(writes, forms, strict=True)]
         step_bytes = math.prod(form.step for form in forms) * max(source.element.size, destination.element.size)
         parameters = [

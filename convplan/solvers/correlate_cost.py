@@ -27,10 +27,13 @@ def estimate(fit: CorrelateFit, knobs: CorrelateKnobs) -> Estimate:
     for (view, gives_lanes, _, _, copy), packs, pixels in operands:
         own = own_along if gives_lanes else own_others * (own_along if channels.across_groups else 1)
         elements = own * pixels * filter_blocks * pixel_blocks
-        fetch = model.fetch(elements * view.element.size, footprint) * (1 + 24 / run / (pixels / points if channels.across_groups else 1))
+        fetch = model.fetch(elements * view.element.size, footprint)
+        if channels.across_groups and pixels > 2 * points:  # strided: mostly traffic, hidden only if blocks fit L1
+            fetch *= (1 if packs or pixels * CACHE_LINE <= model.target.l1 else 1.4) * (1 + 24 / run * points / pixels)
+        else:
+            fetch *= 1 + 24 / run
         if gives_lanes or channels.across_groups:
-            in_l1 = packs or not channels.across_groups or pixels * CACHE_LINE <= model.target.l1
-            fetch *= model.waste(own_along if in_l1 else tile_channels, view)
+            fetch *= model.waste(own_along, view)
         if packs:
             copying += fetch + model.copy(elements, channels.lanes, copy)
         else:
