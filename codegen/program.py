@@ -170,7 +170,7 @@ class Map:
     element: Element
     sums: Sequence[Range] = ()
     combine: str = "add"
-    prefetch: int = 0  # if not zero, the source is also fetched this many elements ahead
+    prefetch: Int = 0  # if not zero, the source is also fetched this many elements ahead
 
     @property
     def accesses(self) -> list[Access]:

@@ -16,6 +16,7 @@ from convplan.layouts.elements import Element
 
 LONGEST_RUN = 2**16
 _HUGE = 2**60
+_AHEAD = variable("ahead", 2 * _HUGE, -_HUGE)
 Known = TypeVar("Known", int, Index)
 
 
@@ -68,7 +69,9 @@ class AxisParameters(NamedTuple, Generic[Known]):
 
 
 def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms]) -> Program:
-    """`axes` are in the destination's order. The parameters are each one's `AxisParameters` in turn."""
+    """`axes` are in the destination's order. The parameters are each one's `AxisParameters`, then how many
+    elements ahead to prefetch the source.
+    """
     read, write = Access(Buffer("source", source), index(0)), Access(Buffer("destination", destination), index(0))
     parameters: list[Index] = []
     items, loops = [], []
@@ -93,4 +96,6 @@ def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms
         if block < forms.step:
             write = write.guarded(Guard(position, (given.size + (block - 1)) // block * block))
     ranges = [span for _, span in sorted(loops, key=lambda loop: -loop[0])]
-    return Program([each_item("copy", items, [Map(ranges, read, Store(write), source)])], parameters=parameters)
+    blocks_plain = any(forms.source.block < forms.destination.block for forms in axes)
+    copy = Map(ranges, read, Store(write), source, prefetch=_AHEAD if blocks_plain else 0)
+    return Program([each_item("copy", items, [copy])], parameters=[*parameters, _AHEAD])

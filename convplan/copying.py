@@ -46,7 +46,12 @@ class _Copier:
             AxisParameters(b.size, count, run, ceil_div(count, run), a.stride, b.stride)
             for a, b, count, run in zip(reads, writes, steps, _runs(reads, forms, steps, step_bytes), strict=True)
         ]
-        self._call = Call(_kernel(source.element, destination.element, forms), [n for axis in parameters for n in axis])
+        # The planes of small images are too short for the hardware prefetcher, so fetch the next block's.
+        blocked = (
+            axis.source_stride * f.step for axis, f in zip(parameters, forms, strict=True) if min(f.step, axis.run) > 1
+        )
+        numbers = [*(number for axis in parameters for number in axis), next(blocked, 0)]
+        self._call = Call(_kernel(source.element, destination.element, forms), numbers)
         threads = max(1, min(default_threads(), step_bytes * math.prod(steps) // _THREAD_BYTES))
         self._job, self._lock = Job(self._call.steps(1), threads), threading.Lock()
 
