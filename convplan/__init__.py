@@ -8,8 +8,9 @@ if not all((_Path(__file__).parent / name / "__init__.py").is_file() for name in
         "clone it with `git clone -c core.symlinks=true` on a file system that has links, and install again."
     )
 
+from convplan.create import create_layer
 from convplan.descriptor import ConvDescriptor
-from convplan.layer import Layer, create_layer
+from convplan.layer import Layer
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError
 from convplan.layouts.layout import Layout
 from convplan.plan import Plan

@@ -1,62 +1,27 @@
-"""`create_layer` and the `Layer` handle."""
+"""The `Layer` handle."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from convplan.binding import Binding, bind_role, bind_scratch, check_overlap
-from convplan.codegen.cpu.pool import MAX_THREADS, Job, default_threads
-from convplan.codegen.target import Target, host_target
+from convplan.codegen.cpu.pool import Job
 from convplan.compiled_pass import CompiledPass
-from convplan.descriptor import PASSES, ConvDescriptor, flag, one_of, some_of
-from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError
+from convplan.descriptor import ConvDescriptor
+from convplan.devices import Device
+from convplan.layouts.errors import BindError, UnsupportedError
 from convplan.layouts.layout import Layout, whole_number
 from convplan.plan import Plan
-from convplan.planner import ALGORITHMS, PassPlanner
-from convplan.roles import Role, allowed_passes, roles
+from convplan.planner import PassPlanner
+from convplan.roles import Role, roles
 from convplan.team import Team
 from convplan.tensor import Tensor, new_tensor
 
-_PARTS = {"fwd": ("fwd",), "bwd": ("bwd",), "upd": ("upd",), "bwdupd": ("bwd", "upd")}
-
-
-def create_layer(
-    desc: ConvDescriptor,
-    *,
-    passes: str | Collection[str] | None = None,
-    device: str = "cpu",
-    threads: int | None = None,
-    isa: str | None = None,
-    algorithm: str = "auto",
-    constant_filter: bool = False,
-    flush_subnormals: bool = False,
-    plan: Plan | str | None = None,
-) -> Layer:
-    """Plan the passes of `desc` and compile them."""
-    if not isinstance(desc, ConvDescriptor):
-        raise DescriptorError(f"desc is a {type(desc).__name__}; pass ConvDescriptor(input_shape, filter_shape, ...)")
-    if str(device).partition(":")[0] == "cuda":
-        raise UnsupportedError(f"device={device!r}: this build has no CUDA back end; use device='cpu'")
-    one_of(str(device), "device", ("cpu",))
-    asked = allowed_passes(desc) if passes is None else some_of(passes, "passes", tuple(_PARTS))
-    names = [name for name in PASSES if any(name in _PARTS[each] for each in asked)]
-    if not names or not set(names) <= set(allowed_passes(desc)):
-        why = "a layer with post_ops, scaled or zero_points has a forward pass only; " * bool(names)
-        raise DescriptorError(f"passes={passes!r}: {why}choose from {', '.join(allowed_passes(desc))}")
-    threads = default_threads() if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
-    target, algorithm = host_target(isa), one_of(algorithm, "algorithm", ALGORITHMS)
-    constant_filter = flag(constant_filter, "constant_filter")
-    planners = {name: PassPlanner(desc, name, target, threads, algorithm, constant_filter) for name in names}
-    if not isinstance(plan, Plan):
-        one_of("heuristic" if plan is None else plan, "plan", ("heuristic",))
-        plan = Plan({name: planner.best() for name, planner in planners.items()})
-    if missing := [name for name in names if name not in plan.passes]:
-        raise DescriptorError(f"plan has nothing for {', '.join(missing)}; ask only for passes={plan.passes}")
-    return Layer(desc, planners, plan, target, threads, flag(flush_subnormals, "flush_subnormals"))
+PARTS = {"fwd": ("fwd",), "bwd": ("bwd",), "upd": ("upd",), "bwdupd": ("bwd", "upd")}
 
 
 class Layer:
@@ -67,10 +32,11 @@ class Layer:
         desc: ConvDescriptor,
         planners: Mapping[str, PassPlanner],
         plan: Plan,
-        target: Target,
+        device: Device,
         threads: int,
         flushes: bool,
     ) -> None:
+        target = device.target
         self._desc, self._planners, self._target = desc, planners, target
         self._threads, self._flushes = threads, flushes
         self._plan, self._roles = Plan({name: plan.knobs(name) for name in planners}), roles(desc, target)
@@ -160,6 +126,9 @@ class Layer:
             index = whole_number(thread, "thread", 0, self._threads - 1)
             self._team.execute(pass_name, index, lambda: self._job(pass_name, True))
 
+    def synchronize(self) -> None:
+        """Wait until every pass that has been enqueued is complete. On a CPU, `execute` has already waited."""
+
     def explain(self) -> str:
         """The plan in words, with its reasons."""
         self._check_open()
@@ -242,12 +211,12 @@ class Layer:
 
     def _parts(self, pass_name: str) -> tuple[str, ...]:
         self._check_open()
-        available = [name for name, parts in _PARTS.items() if all(part in self._passes for part in parts)]
+        available = [name for name, parts in PARTS.items() if all(part in self._passes for part in parts)]
         if not isinstance(pass_name, str) or pass_name not in available:
             raise BindError(
                 f"pass {pass_name!r} is not among this layer's ({', '.join(available)}); see create_layer's passes"
             )
-        return _PARTS[pass_name]
+        return PARTS[pass_name]
 
     def _check_open(self) -> None:
         if not self._passes:

@@ -11,8 +11,8 @@ import numpy as np
 from convplan.bench import spot_check, timing
 from convplan.codegen.atoms import atoms_for
 from convplan.codegen.target import host_target
+from convplan.create import create_layer
 from convplan.descriptor import ConvDescriptor
-from convplan.layer import create_layer
 from convplan.layouts.elements import ELEMENTS
 from convplan.roles import total_element
 

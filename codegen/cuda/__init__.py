@@ -1,0 +1,1 @@
+"""CUDA C in, cubins out."""
