@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
 from convplan.arrays import address, allocate
-from convplan.codegen.cpu.kernel import Call, Kernel
+from convplan.codegen.cache import cached
+from convplan.codegen.cpu import jit
+from convplan.codegen.cpu.emit import emit_program
+from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image
 from convplan.codegen.cpu.pool import Job
 from convplan.codegen.program import CACHE_LINE, Program
 from convplan.codegen.target import Target
@@ -16,19 +19,31 @@ _BYTE = np.dtype("uint8")
 
 
 class CompiledPass:
-    def __init__(self, program: Program, target: Target, threads: int, useful_threads: int) -> None:
-        """Up to `threads` may work on it, but it is worth waking only `useful_threads`."""
-        self.call, self.threads = Call(Kernel(program, target)), min(threads, useful_threads)
+    def __init__(
+        self, key: Sequence[object], lower: Callable[[], Program], target: Target, threads: int, useful_threads: int
+    ) -> None:
+        """Up to `threads` may work on it, but it is worth waking only `useful_threads`.
+
+        `key` stands for the program that `lower` returns, so a pass that is in the cache is never lowered.
+        """
+        kernel = Kernel(cached(("pass", jit.COMPILER, key), lambda: kernel_image(lower(), target)), target)
+        self.call, self.threads = Call(kernel), min(threads, useful_threads)
+        self._lower, self._target = lower, target
         self._offsets, size = {}, 0
-        for buffer in program.buffers:
+        for buffer in kernel.buffers:
             if buffer.home in ("shared", "private"):
                 self._offsets[buffer.name] = size
                 size += buffer.bytes * (threads if buffer.home == "private" else 1)
         self.scratch_size = size and size + CACHE_LINE - 1  # with room to align it
-        prepared = [buffer for buffer in program.buffers if buffer.home == "prepared"]
+        prepared = [buffer for buffer in kernel.buffers if buffer.home == "prepared"]
         self._prepared = {buffer.name: allocate((buffer.bytes,), _BYTE, zeroed=False) for buffer in prepared}
-        at_bind = Program([stage for stage in program.stages if stage.when == "bind"])
-        self._prepared_from = {buffer.name for buffer in at_bind.buffers if buffer.home == "bound"}
+        self._prepared_from = {b.name for b in kernel.buffers if b.home == "bound" and b.is_used_at_bind}
+
+    def source(self) -> str:
+        return emit_program(self._lower(), self._target)
+
+    def assembly(self) -> str:
+        return jit.assembly(self.source(), self._target)
 
     def point(self, bound: Mapping[str, int], scratch: int) -> None:
         """Give the kernel the addresses of its roles and of its scratch."""

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from convplan.codegen.cpu.pool import MAX_THREADS, default_threads
-from convplan.descriptor import PASSES, ConvDescriptor, flag, one_of, some_of
-from convplan.devices import open_device
-from convplan.layer import PARTS, Layer
-from convplan.layouts.errors import DescriptorError
-from convplan.layouts.layout import whole_number
+from convplan.compiled_pass import CompiledPass
+from convplan.descriptor import ConvDescriptor, flag
+from convplan.devices import Device, open_device
+from convplan.layer import Layer
 from convplan.plan import Plan
-from convplan.planner import ALGORITHMS, PassPlanner
-from convplan.roles import allowed_passes
+from convplan.planner import PassPlanner
+from convplan.planning.decide import Decided, Heuristic, decide
+from convplan.planning.request import checked_request
 
 
 def create_layer(
@@ -26,23 +26,20 @@ def create_layer(
     constant_filter: bool = False,
     flush_subnormals: bool = False,
     plan: Plan | str | None = None,
+    heuristic: Heuristic | None = None,
 ) -> Layer:
     """Plan the passes of `desc` and compile them."""
-    if not isinstance(desc, ConvDescriptor):
-        raise DescriptorError(f"desc is a {type(desc).__name__}; pass ConvDescriptor(input_shape, filter_shape, ...)")
-    place = open_device(device, isa)
-    asked = allowed_passes(desc) if passes is None else some_of(passes, "passes", tuple(PARTS))
-    names = [name for name in PASSES if any(name in PARTS[each] for each in asked)]
-    if not names or not set(names) <= set(allowed_passes(desc)):
-        why = "a layer with post_ops, scaled or zero_points has a forward pass only; " * bool(names)
-        raise DescriptorError(f"passes={passes!r}: {why}choose from {', '.join(allowed_passes(desc))}")
-    threads = default_threads() if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
-    target, algorithm = place.target, one_of(algorithm, "algorithm", ALGORITHMS)
-    constant_filter = flag(constant_filter, "constant_filter")
-    planners = {name: PassPlanner(desc, name, target, threads, algorithm, constant_filter) for name in names}
-    if not isinstance(plan, Plan):
-        one_of("heuristic" if plan is None else plan, "plan", ("heuristic",))
-        plan = Plan({name: planner.best() for name, planner in planners.items()})
-    if missing := [name for name in names if name not in plan.passes]:
-        raise DescriptorError(f"plan has nothing for {', '.join(missing)}; ask only for passes={plan.passes}")
-    return Layer(desc, planners, plan, place, threads, flag(flush_subnormals, "flush_subnormals"))
+    place, flushes = open_device(device, isa), flag(flush_subnormals, "flush_subnormals")
+    request = checked_request(desc, place.target, passes, threads, algorithm, constant_filter)
+    return build_layer(decide(request, plan, heuristic), place, flushes)
+
+
+def build_layer(decided: Decided, device: Device, flushes: bool) -> Layer:
+    (desc, _, threads, planners), plan, _ = decided
+    passes = {name: _compile(planner, plan.knobs(name), device) for name, planner in planners.items()}
+    return Layer(desc, device, threads, flushes, plan, passes, decided.explain)
+
+
+def _compile(planner: PassPlanner, knobs: Mapping[str, Any], device: Device) -> CompiledPass:
+    key, threads = (planner.key, knobs), planner.useful_threads(knobs)
+    return CompiledPass(key, lambda: planner.lower(knobs), device.target, planner.threads, threads)

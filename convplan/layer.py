@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +16,6 @@ from convplan.devices import Device
 from convplan.layouts.errors import BindError, UnsupportedError
 from convplan.layouts.layout import Layout, whole_number
 from convplan.plan import Plan
-from convplan.planner import PassPlanner
 from convplan.roles import Role, roles
 from convplan.team import Team
 from convplan.tensor import Tensor, new_tensor
@@ -30,21 +29,17 @@ class Layer:
     def __init__(
         self,
         desc: ConvDescriptor,
-        planners: Mapping[str, PassPlanner],
-        plan: Plan,
         device: Device,
         threads: int,
         flushes: bool,
+        plan: Plan,
+        passes: Mapping[str, CompiledPass],
+        explain: Callable[[Mapping[str, int]], str],
     ) -> None:
-        target = device.target
-        self._desc, self._planners, self._target = desc, planners, target
-        self._threads, self._flushes = threads, flushes
-        self._plan, self._roles = Plan({name: plan.knobs(name) for name in planners}), roles(desc, target)
-        programs = {name: planner.lower(plan.knobs(name)) for name, planner in planners.items()}
-        self._passes = {
-            name: CompiledPass(program, target, threads, planners[name].useful_threads(plan.knobs(name)))
-            for name, program in programs.items()
-        }
+        """`explain` is given the bytes of scratch of each pass."""
+        self._desc, self._threads, self._flushes = desc, threads, flushes
+        self._plan, self._passes, self._explain = plan, passes, explain
+        self._roles = roles(desc, device.target)
         self._bindings: dict[str, Binding] = {}
         self._own_scratch: Binding | None = self._new_scratch()
         self._jobs: dict[tuple[str, bool], Job] = {}  # by pass, and whether the caller's threads run it
@@ -62,7 +57,7 @@ class Layer:
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return tuple(self._planners)
+        return self._plan.passes
 
     @property
     def threads(self) -> int:
@@ -132,17 +127,13 @@ class Layer:
     def explain(self) -> str:
         """The plan in words, with its reasons."""
         self._check_open()
-        layouts = ", ".join(f"{role} {self.layout(role)}" for role in ("input", "filter", "output"))
-        lines = [repr(self._desc), f"target: {self._target}", f"layouts: {layouts}"]
-        for name, planner in self._planners.items():
-            lines += [*planner.explain(self._plan.knobs(name)), f"  scratch: {self.scratch_size(name)} bytes"]
-        return "\n".join(lines)
+        return self._explain({name: compiled.scratch_size for name, compiled in self._passes.items()})
 
     def llvm_ir(self, pass_name: str) -> str:
-        return "\n".join(self._passes[name].call.kernel.ir for name in self._parts(pass_name))
+        return "\n".join(self._passes[name].source() for name in self._parts(pass_name))
 
     def assembly(self, pass_name: str) -> str:
-        return "\n".join(self._passes[name].call.kernel.assembly() for name in self._parts(pass_name))
+        return "\n".join(self._passes[name].assembly() for name in self._parts(pass_name))
 
     def close(self) -> None:
         """Free the code and the scratch, and let go of all bound memory. Waits for a pass that is running."""

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from convplan.codegen.program import Buffer, Program
 from convplan.codegen.target import Target
-from convplan.contraction import contraction
+from convplan.contraction import Contraction, contraction
 from convplan.descriptor import ConvDescriptor
 from convplan.layouts.errors import UnsupportedError
-from convplan.roles import roles
-from convplan.solvers import SOLVERS, folding, reductions
+from convplan.roles import Role, roles
+from convplan.solvers import SOLVERS, folding, reductions, solvers_for
 from convplan.solvers.base import Solver, require, require_choice
 
 ALGORITHMS = ("auto", *dict.fromkeys(solver.algorithm for solver in SOLVERS))
@@ -28,7 +28,7 @@ class Choice(NamedTuple):
         return self.solver.estimate(self.knobs).cycles
 
     def as_mapping(self) -> dict[str, Any]:
-        return {"solver": self.solver.name, **dataclasses.asdict(self.knobs)}
+        return {"solver": self.solver.name, **vars(self.knobs)}
 
 
 class PassPlanner:
@@ -38,17 +38,30 @@ class PassPlanner:
         self, desc: ConvDescriptor, pass_name: str, target: Target, threads: int, algorithm: str, constant_filter: bool
     ) -> None:
         self.desc, self.pass_name, self.threads, self.algorithm = desc, pass_name, threads, algorithm
-        self.roles = roles(desc, target)
-        self.problem = problem = contraction(desc, self.roles, pass_name, threads, constant_filter)
-        solved = folding.unfolded(problem) if folding.needs_folding(problem) else problem
-        self.solvers = {solver.name: solver(solved, target, threads) for solver in SOLVERS}
+        self.target, self.constant_filter = target, constant_filter and pass_name != "upd"
+        self.is_empty = not desc.input_shape[0]
+        self.key = (desc, pass_name, target, threads, algorithm, self.constant_filter)  # all that its answers depend on
+
+    # These are made on demand, because a pass that is in the cache needs none of them.
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        return roles(self.desc, self.target)
+
+    @cached_property
+    def problem(self) -> Contraction:
+        return contraction(self.desc, self.roles, self.pass_name, self.threads, self.constant_filter)
+
+    @cached_property
+    def solvers(self) -> dict[str, Solver[Any]]:
+        solved = folding.unfolded(self.problem) if folding.needs_folding(self.problem) else self.problem
+        return {solver.name: solver(solved, self.target, self.threads) for solver in solvers_for(self.target)}
 
     def choices(self) -> list[Choice]:
         """Everything that the solvers propose, fastest estimate first."""
         willing = [solver for solver in self.solvers.values() if not self._objection(solver)]
         if not willing:
             asked = [s for s in self.solvers.values() if self.algorithm in ("auto", s.algorithm)]
-            reasons = "; ".join(f"{solver.name}: {solver.declines()}" for solver in asked)
+            reasons = "; ".join(f"{solver.name}: {solver.declines()}" for solver in asked) or "no solver has it"
             fix = "" if self.algorithm == "auto" else "; use algorithm='auto'"
             raise UnsupportedError(
                 f"algorithm={self.algorithm!r} cannot compute {self.pass_name} here ({reasons}){fix}"
@@ -57,11 +70,11 @@ class PassPlanner:
         return sorted(found, key=lambda choice: choice.cycles)
 
     def best(self) -> Mapping[str, Any]:
-        return self.choices()[0].as_mapping() if self.problem.batch else _NO_WORK
+        return _NO_WORK if self.is_empty else self.choices()[0].as_mapping()
 
     def lower(self, knobs: Mapping[str, Any]) -> Program:
         problem = self.problem
-        if not problem.batch:
+        if self.is_empty:
             program = reductions.empty_batch(problem)
         else:
             choice = self.checked(knobs)
@@ -78,17 +91,19 @@ class PassPlanner:
         return program
 
     def useful_threads(self, knobs: Mapping[str, Any]) -> int:
-        """For knobs that have been checked, which an empty batch's never are."""
-        return int(knobs["threads"]) if self.problem.batch else 1
+        """It may be asked before the knobs have been checked, and an empty batch's never are."""
+        threads = knobs.get("threads")
+        return threads if type(threads) is int and not self.is_empty else 1
 
     def explain(self, knobs: Mapping[str, Any]) -> list[str]:
-        if not self.problem.batch:
+        if self.is_empty:
             return [f"{self.pass_name}: the batch is empty"]
         solver, chosen = self.checked(knobs)
         estimate = solver.estimate(chosen)
+        sharing = f"threads: {min(estimate.threads, self.threads)} of {self.threads} share {estimate.items} work items"
         lines = [
             *solver.reasons(chosen),
-            f"threads: {min(estimate.threads, self.threads)} of {self.threads} share {estimate.items} work items",
+            *[sharing] * ("threads" in knobs),
             f"estimate: {estimate.cycles:.3g} cycles, from {estimate.arithmetic:.3g} of arithmetic, "
             f"{estimate.copying:.3g} of copying and {estimate.traffic:.3g} of cache traffic",
         ]

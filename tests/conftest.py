@@ -1,3 +1,6 @@
+import os
+
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 # Seeded, and without shrinking: every example compiles kernels.
@@ -10,3 +13,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache_folder(tmp_path_factory):
+    """Keeps fixtures of any scope away from the user's own cache."""
+    os.environ["CONVPLAN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("CONVPLAN_CACHE_MB", None)
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """No test sees the kernels or the tuning of another."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("CONVPLAN_CACHE_DIR", str(folder))
+    return folder

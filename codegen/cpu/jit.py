@@ -8,9 +8,16 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from convplan.codegen.cache import cached
 from convplan.codegen.target import Target
+
+COMPILER = (llvmlite.__version__, llvm.llvm_version_info)
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
 
 # A child forked in the middle of a compilation would inherit LLVM's lock held, so a fork waits for this one.
 _compiling = threading.RLock()
@@ -44,7 +51,7 @@ def _translate(ir: str, target: Target, emitter: str) -> Any:
 
 
 def object_code(ir: str, target: Target) -> bytes:
-    return bytes(_translate(ir, target, "emit_object"))
+    return cached(("object", COMPILER, target, ir), lambda: bytes(_translate(ir, target, "emit_object")))
 
 
 def assembly(ir: str, target: Target) -> str:
@@ -54,8 +61,10 @@ def assembly(ir: str, target: Target) -> str:
 class Library:
     """Loaded machine code. It is unmapped when the last reference to this object goes."""
 
-    def __init__(self, ir: str, target: Target, symbols: Sequence[str]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(object_code(ir, target)).add_current_process()
+    def __init__(self, source: str | bytes, target: Target, symbols: Sequence[str]) -> None:
+        """`source` is IR, or the object code made from it."""
+        code = object_code(source, target) if isinstance(source, str) else source
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)
         with _compiling:

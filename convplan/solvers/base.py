@@ -54,7 +54,7 @@ class Solver(ABC, Generic[Knobs]):
     def knobs_from(self, values: Mapping[str, Any]) -> Knobs:
         names = [field.name for field in dataclasses.fields(self.knob_type)]  # type: ignore[arg-type]
         require(sorted(values) == sorted(names), f"the {self.name} solver's knobs are {', '.join(names)}")
-        require_count("threads", values["threads"], MAX_THREADS)
+        require_count("threads", values.get("threads", 1), MAX_THREADS)  # a GPU solver has no such knob
         knobs = self.knob_type(**values)
         self.check(knobs)
         return knobs

@@ -1,0 +1,97 @@
+"""Who decides each pass: the caller's plan, the caller's heuristic, saved tuning or our heuristics."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from convplan.codegen.cache import cached
+from convplan.descriptor import one_of
+from convplan.layouts.errors import DescriptorError
+from convplan.plan import Plan
+from convplan.planner import Choice, PassPlanner
+from convplan.planning import saved
+from convplan.planning.request import Request
+from convplan.roles import roles
+
+
+class Candidate(dict[str, Any]):
+    """The knobs of one way to compute a pass, with the cost model's estimate in cycles."""
+
+    def __init__(self, choice: Choice) -> None:
+        super().__init__(choice.as_mapping())
+        estimate = choice.solver.estimate(choice.knobs)
+        self.cycles, self.work_items = estimate.cycles, estimate.items
+        self.arithmetic, self.copying, self.traffic = estimate.arithmetic, estimate.copying, estimate.traffic
+
+
+class Decision:
+    """What a heuristic is asked: how to compute one pass of one layer on one target."""
+
+    def __init__(self, planner: PassPlanner) -> None:
+        self.descriptor, self.pass_name = planner.desc, planner.pass_name
+        self.target, self.threads, self.constant_filter = planner.target, planner.threads, planner.constant_filter
+        self._planner = planner
+
+    @cached_property
+    def candidates(self) -> list[Candidate]:
+        """What the solvers propose, lowest estimate first."""
+        return [Candidate(choice) for choice in self._planner.choices()]
+
+    def check(self, knobs: Mapping[str, Any]) -> Candidate:
+        """Any knobs with their estimate. Invalid ones raise `DescriptorError`."""
+        return Candidate(self._planner.checked(Plan({self.pass_name: knobs}).knobs(self.pass_name)))
+
+
+Heuristic: TypeAlias = Callable[[Decision], Mapping[str, Any] | None]
+
+
+class Decided(NamedTuple):
+    request: Request
+    plan: Plan
+    origins: dict[str, str]  # by pass
+
+    def explain(self, scratch: Mapping[str, int] | None = None) -> str:
+        desc, target, _, planners = self.request
+        layouts = ", ".join(f"{role} {roles(desc, target)[role].layout}" for role in ("input", "filter", "output"))
+        lines = [repr(desc), f"target: {target}", f"layouts: {layouts}"]
+        for name, planner in planners.items():
+            lines += [*planner.explain(self.plan.knobs(name)), f"  chosen by: {self.origins[name]}"]
+            lines += [f"  scratch: {scratch[name]} bytes"] if scratch else []
+        return "\n".join(lines)
+
+
+def decide(request: Request, plan: Plan | str | None, heuristic: Heuristic | None) -> Decided:
+    """A given plan is not checked here: lowering it does that."""
+    if heuristic is not None and not callable(heuristic):
+        raise DescriptorError(f"heuristic={heuristic!r:.60} is not callable; pass a function of a convplan.Decision")
+    if isinstance(plan, Plan):
+        if heuristic is not None:
+            raise DescriptorError("plan= leaves nothing for heuristic= to decide; pass only one of them")
+        if missing := [name for name in request.planners if name not in plan.passes]:
+            raise DescriptorError(f"plan has nothing for {', '.join(missing)}; ask only for passes={plan.passes}")
+    elif plan is not None:
+        one_of(plan, "plan", ("heuristic",))
+    knobs, origins = {}, {}
+    for name, planner in request.planners.items():
+        knobs[name], origins[name] = _decide_pass(planner, plan, heuristic)
+    return Decided(request, Plan(knobs), origins)
+
+
+def _decide_pass(
+    planner: PassPlanner, plan: Plan | str | None, heuristic: Heuristic | None
+) -> tuple[Mapping[str, Any], str]:
+    if isinstance(plan, Plan):
+        return plan.knobs(planner.pass_name), "the plan that was passed"
+    if heuristic is not None and not planner.is_empty:
+        decision, name = Decision(planner), getattr(heuristic, "__name__", type(heuristic).__name__)
+        if (answer := heuristic(decision)) is not None:
+            try:
+                return decision.check(answer), f"the heuristic {name}"
+            except DescriptorError as error:
+                raise DescriptorError(f"the heuristic {name} gave bad knobs for {planner.pass_name}: {error}") from None
+    elif plan is None and (entry := saved.find(planner)):
+        return entry.knobs, f"saved tuning, which found it {entry.speedup:.2f} times as fast as the heuristics' choice"
+    return json.loads(cached(("plan", planner.key), lambda: json.dumps(planner.best()).encode())), "the heuristics"

@@ -1,0 +1,168 @@
+"""Saved tuning: one JSON file of measured plans, keyed by problem, target and threads."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from convplan.codegen import cache
+from convplan.descriptor import ConvDescriptor
+from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError
+from convplan.plan import Plan
+from convplan.planner import PassPlanner
+
+FORMAT_VERSION = 1
+MAX_BYTES = 16 << 20
+_LOCK_SECONDS = 30
+_KEY = {"problem": dict, "pass": str, "algorithm": str, "constant_filter": bool, "target": dict, "threads": int}
+_TARGET = ("isa", "features", "l1", "l2", "l3", "multiprocessors")
+
+
+class TuningWarning(UserWarning):
+    """Saved tuning could not be used or written, or the tuner had to leave out a plan."""
+
+
+class Entry(NamedTuple):
+    key: Mapping[str, Any]
+    knobs: Mapping[str, Any]
+    seconds: float
+    speedup: float  # over the heuristics' choice, timed in turns with it
+
+    @property
+    def identity(self) -> str:
+        return _identity(self.key)
+
+
+def path() -> Path:
+    return cache.folder() / "tuning.json"
+
+
+def key_for(planner: PassPlanner) -> dict[str, Any]:
+    desc, ones = planner.desc, (1,) * len(planner.desc.input_shape)
+    plain = vars(ConvDescriptor(ones, ones)) | {"input_shape": None, "filter_shape": None}
+    # Defaults are left out, so that a later keyword changes no key.
+    problem = {f.name: getattr(desc, f.name) for f in dataclasses.fields(desc) if vars(desc)[f.name] != plain[f.name]}
+    target = {name: getattr(planner.target, name) for name in _TARGET if hasattr(planner.target, name)}
+    target["features"] = " ".join(sorted(target["features"]))
+    values = problem, planner.pass_name, planner.algorithm, planner.constant_filter, target, planner.threads
+    return dict(zip(_KEY, values, strict=True))
+
+
+def find(planner: PassPlanner) -> Entry | None:
+    """What was saved for this pass. If that cannot be used, a warning says why."""
+    file = path()
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    entries = _remembered(file, status.st_ino, status.st_mtime_ns, status.st_size)
+    if isinstance(entries, str):
+        warn(f"{entries}. The heuristics take over")
+    elif entries and (entry := entries.get(_identity(key_for(planner)))):
+        try:
+            cache.cached(("is valid", planner.key, entry.knobs), lambda: planner.checked(entry.knobs) and b"")
+        except ConvPlanError as error:
+            warn(f"{file} is stale for {planner.pass_name} of {planner.desc} ({error}); tune that layer again")
+        else:
+            return entry
+    return None
+
+
+def read(file: Path) -> list[Entry]:
+    try:
+        with file.open("rb") as stream:
+            text = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise DescriptorError(f"{file} cannot be read: {error.strerror}") from None
+    if len(text) > MAX_BYTES:
+        raise DescriptorError(f"{file} is larger than the {MAX_BYTES >> 20} MiB that saved tuning may take")
+    try:
+        stored = json.loads(text)
+        if (version := stored["version"]) == FORMAT_VERSION:
+            return [_entry(number, each) for number, each in enumerate(stored["entries"], 1)]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise DescriptorError(f"{file} is damaged or is not saved tuning ({cause}); mend or remove it") from None
+    fix = "upgrade convplan" if isinstance(version, int) and version > FORMAT_VERSION else "remove it and tune again"
+    raise DescriptorError(f"{file} has version {version!r:.20} and this convplan reads {FORMAT_VERSION}; {fix}")
+
+
+def merge(file: Path, entries: Iterable[Entry], *, replace: bool = False) -> int:
+    """Add entries to a file, and count those that went in. Of two with one key, the larger speed-up stays."""
+    import filelock  # slow to import, and only writers need it
+
+    file = Path(os.path.realpath(file))
+    try:
+        cache.make_folder(cache.folder())
+        with filelock.FileLock(cache.folder() / "tuning.lock", _LOCK_SECONDS):
+            kept, changed = {entry.identity: entry for entry in (read(file) if file.exists() else [])}, 0
+            for entry in entries:
+                if replace or entry.identity not in kept or entry.speedup > kept[entry.identity].speedup:
+                    kept[entry.identity], changed = entry, changed + 1
+            text = _written(kept[identity] for identity in sorted(kept))
+            if len(text) > MAX_BYTES:
+                raise DescriptorError(f"{file} would outgrow {MAX_BYTES >> 20} MiB; move it away to start another")
+            cache.write_whole(file, text, mode=0o644, durable=True)
+    except OSError as error:  # which a lock's timeout is too
+        raise UnsupportedError(f"{file} cannot be written: {error.strerror or error}") from None
+    return changed
+
+
+def export_tuning(file: str | os.PathLike[str]) -> int:
+    """Merge the saved tuning into `file`, and return how many entries that added or improved."""
+    return merge(_as_path(file), read(path()) if path().exists() else [])
+
+
+def import_tuning(*files: str | os.PathLike[str]) -> int:
+    """Merge exported files into the saved tuning, and return how many entries that added or improved."""
+    return merge(path(), [entry for file in files for entry in read(_as_path(file))])
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, TuningWarning, stacklevel=2)
+
+
+@functools.lru_cache(maxsize=1)
+def _remembered(file: Path, *signature: int) -> dict[str, Entry] | str:
+    """The entries of one state of a file, or what is wrong with it."""
+    try:
+        return {entry.identity: entry for entry in read(file)}
+    except ConvPlanError as error:
+        return str(error)
+
+
+def _identity(key: Mapping[str, Any]) -> str:
+    return json.dumps(key, sort_keys=True, default=str)  # a Layout is written as its tag
+
+
+def _entry(number: int, stored: Any) -> Entry:
+    for name, kind in (_KEY | {"knobs": dict}).items():
+        if type(stored[name]) is not kind:
+            raise ValueError(f"entry {number} has {name} {stored[name]!r:.60}")
+    for name in ("seconds", "speedup"):
+        if type(stored[name]) not in (int, float) or not 0 < stored[name] < math.inf:
+            raise ValueError(f"entry {number} has {name} {stored[name]!r:.60}")
+    knobs = Plan({stored["pass"]: stored["knobs"]}).knobs(stored["pass"])
+    return Entry({name: stored[name] for name in _KEY}, knobs, stored["seconds"], stored["speedup"])
+
+
+def _written(entries: Iterable[Entry]) -> bytes:
+    """An entry to a line, which suits grep and diff."""
+    lines = (
+        json.dumps({**key, "knobs": knobs, "seconds": seconds, "speedup": speedup}, default=str)
+        for key, knobs, seconds, speedup in entries
+    )
+    return (f'{{"version": {FORMAT_VERSION}, "entries": [\n' + ",\n".join(lines) + "\n]}\n").encode()
+
+
+def _as_path(file: Any) -> Path:
+    if not isinstance(file, str | os.PathLike) or "\0" in str(file):
+        raise DescriptorError(f"{file!r:.60} is not the name of a file; pass a string or a Path")
+    return Path(file).expanduser()
