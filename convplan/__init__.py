@@ -1,5 +1,7 @@
 """Planned, JIT-compiled convolution layers."""
 
+import importlib as _importlib
+import typing as _typing
 from pathlib import Path as _Path
 
 if not all((_Path(__file__).parent / name / "__init__.py").is_file() for name in ("codegen", "layouts")):
@@ -14,18 +16,47 @@ from convplan.layer import Layer
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError
 from convplan.layouts.layout import Layout
 from convplan.plan import Plan
+from convplan.planning.decide import Candidate, Decision
+from convplan.planning.explore import candidates, describe_target, explain, make_plan
+from convplan.planning.saved import TuningWarning, export_tuning, import_tuning
 from convplan.tensor import Tensor, convert
+
+# Imported on first use. Each name's module, or None for a submodule that needs an extra.
+_LAZY: dict[str, str | None] = {
+    **dict.fromkeys(("onnx", "torch")),
+}
 
 __all__ = [
     "BindError",
+    "Candidate",
     "ConvDescriptor",
     "ConvPlanError",
+    "Decision",
     "DescriptorError",
     "Layer",
     "Layout",
     "Plan",
     "Tensor",
+    "TuningWarning",
     "UnsupportedError",
+    "candidates",
     "convert",
     "create_layer",
+    "describe_target",
+    "explain",
+    "export_tuning",
+    "import_tuning",
+    "make_plan",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'convplan' has no attribute {name!r}")
+        module = _importlib.import_module(f"convplan.{_LAZY[name] or name}")
+        globals()[name] = getattr(module, name) if _LAZY[name] else module
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -44,7 +44,11 @@ class Plan:
         known = self.knobs(pass_name)
         for name in knobs:
             one_of(name, "knob", known)
-        return Plan(self._as_dict() | {pass_name: known | knobs})
+        return self.with_pass(pass_name, known | knobs)
+
+    def with_pass(self, pass_name: str, knobs: Mapping[str, Any]) -> Plan:
+        """A copy with all of one pass's knobs given anew, which may name another solver."""
+        return Plan({**self._as_dict(), one_of(pass_name, "pass_name", PASSES): knobs})
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, "passes": self._as_dict()})

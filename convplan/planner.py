@@ -66,7 +66,7 @@ class PassPlanner:
             raise UnsupportedError(
                 f"algorithm={self.algorithm!r} cannot compute {self.pass_name} here ({reasons}){fix}"
             )
-        found = [Choice(solver, knobs) for solver in willing for knobs in solver.candidates()]
+        found = [Choice(solver, knobs) for solver in willing for knobs in dict.fromkeys(solver.candidates())]
         return sorted(found, key=lambda choice: choice.cycles)
 
     def best(self) -> Mapping[str, Any]:
