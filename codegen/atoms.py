@@ -24,6 +24,14 @@ class Atom:
     per_cycle: float = 2
     latency: int = 4
     folds: bool = False  # one lane: the `depth` products have a lane each until the sum is over
+    flips: bool = False  # the instruction wants the other signedness of `a`, so its top bit is flipped on the way in
+    indexed: bool = False  # the instruction takes `a` from any lane of a register, so one load serves several steps
+
+    def tallest(self, registers: int, width: int) -> int:
+        """How many rows of `width` vectors fit in the registers beside their operands."""
+        spare = registers - self.flips - (not self.accumulates)
+        # Indexed, each row keeps its `a` and `b` passes through. Otherwise it is the other way round.
+        return (spare - 2) // (width + 1) if self.indexed else (spare - 1 - width) // width
 
     def folded(self, target: Target) -> Atom:
         """This plain multiply-add as a dot product of whole vectors, for results too narrow to fill one."""

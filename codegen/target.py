@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
-import llvmlite.binding as llvm
-
+from convplan.codegen import system
 from convplan.layouts.errors import DescriptorError, UnsupportedError
 
 
@@ -20,12 +20,31 @@ class Isa:
 
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512, _AVX512_DOTS = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"), ("avx512vnni", "avx512bf16")
 # Best first.
 ISAS = {
-    "avx512": Isa(64, 32, (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"), ("avx512vnni", "avx512bf16")),
+    "amx": Isa(64, 32, (*_AVX512, *_AVX512_DOTS, "amx-tile", "amx-bf16", "amx-int8")),
+    "avx512": Isa(64, 32, _AVX512, _AVX512_DOTS),
     "avx2": Isa(32, 16, _AVX2, ("avxvnni",)),
-    "neon": Isa(16, 32, ("neon",)),
+    "neon": Isa(16, 32, ("neon",), ("dotprod", "i8mm", "bf16")),
     "generic": Isa(16, 16, ()),
+}
+# What every general-purpose CPU of an architecture has. Without its part LLVM calls helpers even for plain arithmetic.
+_BASELINES = {
+    "x86_64": ("sse2",),
+    "aarch64": ("neon",),
+    "arm64": ("neon",),
+    "riscv64": ("m", "a", "f", "d"),
+    "loongarch64": ("f", "d"),
+}
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+# The triple, optional features and KiB of L1, L2 and L3 of a common CPU with each instruction set.
+_TYPICAL = {
+    "amx": (_X86, (), (48, 2048, 60 << 10)),
+    "avx512": (_X86, _AVX512_DOTS, (32, 1024, 32 << 10)),
+    "avx2": (_X86, (), (32, 512, 32 << 10)),
+    "neon": (_ARM, ("dotprod", "i8mm", "bf16"), (64, 1024, 32 << 10)),
+    "generic": (_X86, (), (32, 512, 8 << 10)),
 }
 
 
@@ -70,12 +89,27 @@ class Target:
         )
 
 
+def described_cpu(isa: str, triple: str, optional: Iterable[str] = (), **caches: int) -> Target:
+    """A CPU that has `isa`, and uses those of the `optional` features that go with it."""
+    spec = ISAS[isa]
+    features = {*_baseline(triple), *spec.needs, *set(spec.may_use).intersection(optional)}
+    return Target(isa, triple, frozenset(features), spec.vector_bytes, spec.registers, **caches)
+
+
+def typical_cpu(isa: str) -> Target:
+    """A common CPU with this instruction set, to plan and compile for. This machine may be unable to run its code."""
+    if not isinstance(isa, str) or isa not in ISAS:
+        raise DescriptorError(f"isa={isa!r} is not an instruction set; use one of {', '.join(ISAS)}")
+    triple, optional, (l1, l2, l3) = _TYPICAL[isa]
+    return described_cpu(isa, triple, optional, l1=l1 << 10, l2=l2 << 10, l3=l3 << 10)
+
+
 def host_target(isa: str | None = None) -> Target:
     """This machine, held to `isa` or at its best."""
     targets = host_targets()
     if isa is None:
         return next(iter(targets.values()))
-    if isa not in (*ISAS, "amx"):
+    if not isinstance(isa, str) or isa not in ISAS:
         raise DescriptorError(f"isa={isa!r} is not an instruction set; this machine has {', '.join(targets)}")
     if isa not in targets:
         raise UnsupportedError(f"isa={isa!r} is not available here; use one of {', '.join(targets)}")
@@ -85,28 +119,16 @@ def host_target(isa: str | None = None) -> Target:
 @functools.cache
 def host_targets() -> dict[str, Target]:
     """Every instruction set that this machine can run, best first."""
-    triple = llvm.get_process_triple()
-    try:
-        present = {name for name, on in llvm.get_host_cpu_features().items() if on}
-    except RuntimeError:
-        present = set()
-    if triple.startswith(("aarch64", "arm64")):
-        present.add("neon")  # part of the architecture, and not every system lists it
-    caches = _cache_sizes()
+    if sys.maxsize < 2**32:
+        raise UnsupportedError("this is a 32-bit Python; convplan's kernels need a 64-bit one")
+    triple, caches = system.triple(), system.cache_sizes()
+    present = {*_baseline(triple), *system.feature_flags(arm="neon" in _baseline(triple))}
     return {
-        name: Target(name, triple, frozenset({*i.needs, *i.may_use} & present), i.vector_bytes, i.registers, **caches)
-        for name, i in ISAS.items()
-        if present.issuperset(i.needs)
+        isa: described_cpu(isa, triple, present, **caches)
+        for isa, spec in ISAS.items()
+        if present.issuperset(spec.needs) and isa != "amx"
     }
 
 
-def _cache_sizes() -> dict[str, int]:
-    sizes = {}
-    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
-            if kind != "Instruction" and level in ("1", "2", "3") and (kib := int(size.removesuffix("K"))) >= 8:
-                sizes["l" + level] = kib << 10
-        except (OSError, ValueError):
-            continue
-    return sizes
+def _baseline(triple: str) -> tuple[str, ...]:
+    return _BASELINES.get(triple.partition("-")[0], ())

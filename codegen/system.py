@@ -1,0 +1,96 @@
+"""What the operating system says about this machine's processor."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class _ArmFlag(NamedTuple):
+    linux: tuple[int, int]  # an entry of the auxiliary vector, and a bit in it
+    macos: str
+    windows: int
+
+
+# LLVM does not look for these.
+_ARM_FLAGS = {
+    "dotprod": _ArmFlag((16, 20), "hw.optional.arm.FEAT_DotProd", 43),
+    "i8mm": _ArmFlag((26, 13), "hw.optional.arm.FEAT_I8MM", 66),
+    "bf16": _ArmFlag((26, 14), "hw.optional.arm.FEAT_BF16", 68),
+}
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+_SMALLEST_CACHE, _LARGEST_CACHE = 8 << 10, 4 << 30  # virtual machines report all sorts of sizes
+
+
+@functools.cache
+def c_function(name: str) -> Any:
+    """A function of the system's C library, or None."""
+    return getattr(ctypes.CDLL("kernel32" if sys.platform == "win32" else None), name, None)
+
+
+def triple() -> str:
+    return str(llvm.get_process_triple())
+
+
+def feature_flags(arm: bool) -> set[str]:
+    """What the processor has and the system has enabled, by LLVM's names."""
+    try:
+        flags = {name for name, on in llvm.get_host_cpu_features().items() if on}
+    except RuntimeError:
+        flags = set()
+    return flags | {name for name, flag in _ARM_FLAGS.items() if arm and _is_set(flag)}
+
+
+def permit_tiles() -> bool:
+    """Ask Linux to let every thread of this process use AMX. Until it agrees, a tile instruction is illegal."""
+    words = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return sys.platform == "linux" and not c_function("syscall")(*words)
+
+
+def cache_sizes(root: Path = Path("/")) -> dict[str, int]:
+    """Bytes of `l1`, `l2` and `l3`, as far as they are known. Cores that share an L2 each get their part of it."""
+    found = [*_macos_caches(), *_linux_caches(root)]
+    sizes = {f"l{level}": size for level, size in found if level <= 3 and _SMALLEST_CACHE <= size <= _LARGEST_CACHE}
+    return sizes | {"l3": sizes["l2"] * 4} if "l2" in sizes and "l3" not in sizes else sizes
+
+
+def _is_set(flag: _ArmFlag) -> bool:
+    if getauxval := c_function("getauxval"):
+        return bool(getauxval(ctypes.c_ulong(flag.linux[0])) >> flag.linux[1] & 1)
+    is_present = c_function("IsProcessorFeaturePresent")
+    return bool(is_present(flag.windows) if is_present else _sysctl(flag.macos))
+
+
+def _sysctl(name: str) -> int:
+    value, size = ctypes.c_int64(), ctypes.c_size_t(8)
+    if read := c_function("sysctlbyname"):
+        read(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
+
+
+def _macos_caches() -> Iterator[tuple[int, int]]:
+    for level, name in enumerate(("l1dcachesize", "l2cachesize", "l3cachesize"), 1):
+        sharers = _sysctl("hw.perflevel0.cpusperl2") if level == 2 else 1  # level 0 is the fastest kind of core
+        yield level, (_sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}")) // max(sharers, 1)
+
+
+def _linux_caches(root: Path) -> Iterator[tuple[int, int]]:
+    cpu = root / "sys/devices/system/cpu/cpu0"
+    for cache in cpu.glob("cache/index*"):
+        try:
+            level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
+            cores = _cpus(cache / "shared_cpu_map") // _cpus(cpu / "topology/thread_siblings") if level == "2" else 1
+            if kind != "Instruction":
+                yield int(level), (int(size.removesuffix("K")) << 10) // max(cores, 1)
+        except (OSError, ValueError):
+            continue
+
+
+def _cpus(mask: Path) -> int:
+    return max(int(mask.read_text().replace(",", ""), 16).bit_count(), 1) if mask.exists() else 1
