@@ -66,9 +66,11 @@ def explain(desc: ConvDescriptor, **keywords: Any) -> str:
 
 def candidates(desc: ConvDescriptor, pass_name: str, **keywords: Any) -> Iterator[Plan]:
     """Whole plans that differ in one pass: the heuristics' choice, then the other proposals by their estimates."""
-    request, plan, _ = decided_for(desc, **keywords | {"plan": keywords.get("plan") or "heuristic"})
+    if keywords.get("plan") is None:
+        keywords["plan"] = "heuristic"
+    request, plan, _ = decided_for(desc, **keywords)
     planner = request.planners[one_of(pass_name, "pass_name", request.planners)]
-    first = planner.best() if isinstance(keywords.get("plan"), Plan) else plan.knobs(pass_name)
+    first = planner.best() if isinstance(keywords["plan"], Plan) else plan.knobs(pass_name)
     others = [] if planner.is_empty else (choice.as_mapping() for choice in planner.choices())
     return (plan.with_pass(pass_name, knobs) for knobs in itertools.chain([first], (k for k in others if k != first)))
 
