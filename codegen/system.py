@@ -1,4 +1,4 @@
-"""What the operating system says about this machine's processor."""
+"""What the operating system offers, and what it says about the processor."""
 
 from __future__ import annotations
 
@@ -32,6 +32,10 @@ _SMALLEST_CACHE, _LARGEST_CACHE = 8 << 10, 4 << 30  # virtual machines report al
 def c_function(name: str) -> Any:
     """A function of the system's C library, or None."""
     return getattr(ctypes.CDLL("kernel32" if sys.platform == "win32" else None), name, None)
+
+
+def has_posix_threads() -> bool:
+    return all(map(c_function, ("pthread_create", "pthread_sigmask", "pthread_cond_wait", "sched_yield")))
 
 
 def triple() -> str:

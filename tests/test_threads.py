@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +12,10 @@ from reference import expected
 
 import convplan
 from convplan import ConvDescriptor
+from convplan.codegen.cpu import pool
 from convplan.codegen.cpu.pool import MAX_THREADS, cgroup_quota
+from convplan.codegen.cpu.runtime import runtime_ir
+from convplan.codegen.target import host_target
 
 DESC = ConvDescriptor((4, 48, 20, 20), (48, 48, 3, 3), padding=1, bias=True)
 
@@ -32,10 +37,10 @@ def test_every_caller_returns_to_a_complete_result(pass_name, role):
         layer.execute(pass_name, thread=thread)
         return layer.bound(role).numpy()
 
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(3) as callers:
         for _ in range(10):
             layer.bound(role).copy_from(np.full(want[role].shape, np.nan))
-            for seen in list(pool.map(call, range(3))):
+            for seen in list(callers.map(call, range(3))):
                 np.testing.assert_array_equal(seen, want[role])
 
 
@@ -47,8 +52,8 @@ def test_each_round_of_calls_does_the_pass_once():
         for role, shape in (("input", desc.input_shape), ("filter", desc.filter_shape))
     }
     layer.bind(**ones, output=layer.tensor("output"))
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda thread: [layer.execute("fwd", thread=thread) for _ in range(200)], range(3)))
+    with ThreadPoolExecutor(3) as callers:
+        list(callers.map(lambda thread: [layer.execute("fwd", thread=thread) for _ in range(200)], range(3)))
     assert set(layer.bound("output").numpy().ravel()) == {16 * 200}
     with pytest.raises(convplan.DescriptorError, match="thread has 3"):
         layer.execute("fwd", thread=3)
@@ -59,19 +64,19 @@ def test_callers_out_of_step_are_all_told_and_can_start_again(calls, monkeypatch
     monkeypatch.setattr("convplan.team._PATIENCE_SECONDS", 30 if len(calls) > 1 else 0.1)
     layer, data = convplan.create_layer(DESC, threads=2, algorithm="direct"), small_integers(DESC, "fwd")
     layer.bind(**{role: layer.tensor(role, v) for role, v in (small_integers(DESC, "bwd") | data).items()})
-    with ThreadPoolExecutor(2) as pool:
-        for call in [pool.submit(layer.execute, name, thread=thread) for name, thread in calls]:
+    with ThreadPoolExecutor(2) as callers:
+        for call in [callers.submit(layer.execute, name, thread=thread) for name, thread in calls]:
             assert isinstance(call.exception(), convplan.BindError)
         monkeypatch.undo()
         layer.bind(output=layer.tensor("output"))
-        list(pool.map(lambda thread: layer.execute("fwd", thread=thread), range(2)))
+        list(callers.map(lambda thread: layer.execute("fwd", thread=thread), range(2)))
     np.testing.assert_array_equal(layer.bound("output").numpy(), expected(DESC, "fwd", data)["output"])
 
 
 def test_python_threads_share_the_pool_and_a_layer():
     layers = [ready("fwd", threads=threads) for threads in (2, 5)]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda i: [layers[i % 2][0].execute("fwd") for _ in range(20)], range(4)))
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(lambda i: [layers[i % 2][0].execute("fwd") for _ in range(20)], range(4)))
     for layer, want in layers:
         np.testing.assert_array_equal(layer.bound("output").numpy(), want["output"])
 
@@ -83,6 +88,23 @@ def test_a_plan_gives_the_same_bits_on_any_number_of_threads(algorithm):
     plan = convplan.create_layer(DESC, passes="upd", threads=4, algorithm=algorithm).plan
     results = [run(convplan.create_layer(DESC, passes="upd", threads=n, plan=plan), "upd", data) for n in (1, 4, 4, 7)]
     assert len({each["grad_filter"].tobytes() + each["grad_bias"].tobytes() for each in results}) == 1
+
+
+@pytest.mark.parametrize("refuses_threads", [False, True])
+def test_python_threads_stand_in_where_posix_threads_are_missing(monkeypatch, refuses_threads):
+    monkeypatch.setattr(pool, "has_posix_threads", lambda: False)
+    monkeypatch.setattr(pool, "_POOL", pool._Pool())
+    pool._POOL.grow(1)  # for the jobs that were made earlier
+    if refuses_threads:
+        pool._POOL.python_threads.shutdown()
+    layer, want = ready("upd", threads=3)
+    for _ in range(20):
+        layer.bound("grad_filter").data[...] = np.nan
+        layer.execute("upd")
+        np.testing.assert_array_equal(layer.bound("grad_filter").numpy(), want["grad_filter"])
+    assert any(thread.name.startswith("convplan") for thread in threading.enumerate()) != refuses_threads
+    assert not re.search("pthread|sched_yield", runtime_ir(host_target(), posix=False))
+    pool._POOL.python_threads.shutdown()
 
 
 def in_new_process(body):

@@ -1,4 +1,4 @@
-"""Jobs, and the native threads that help to run them."""
+"""Jobs, and the threads that help to run them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import os
 import signal
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ import numpy as np
 
 from convplan.codegen.cpu import runtime
 from convplan.codegen.cpu.jit import Library
+from convplan.codegen.system import has_posix_threads
 from convplan.codegen.target import host_target
 
 MAX_THREADS = 1024
@@ -26,6 +29,14 @@ class JobStep(NamedTuple):
     items: int
     first_image: int
     images: int
+
+
+class _Guest(threading.local):
+    openmp: tuple[object, object] | None = None  # GOMP_parallel and omp_get_thread_num
+
+
+# A thread that sets `openmp` has its jobs run by that runtime's team, whose idle threads spin and would fight the pool.
+GUEST = _Guest()
 
 
 class Job:
@@ -42,10 +53,15 @@ class Job:
         _POOL.grow(1)
 
     def run(self) -> None:
-        """Run on the calling thread and the pool."""
-        if _POOL.threads < self.threads:
-            _POOL.grow(self.threads)
-        _POOL.run(self._header, _POOL.first_box)
+        """Run on the calling thread and the pool, or the calling thread's OpenMP team."""
+        if self.threads > 1 and GUEST.openmp:
+            _POOL.run_openmp(self._header, *GUEST.openmp)
+        elif _POOL.is_native:
+            if _POOL.threads < self.threads:
+                _POOL.grow(self.threads)
+            _POOL.run(self._header, _POOL.first_box)
+        else:
+            self._run_on_python_threads()
 
     def begin(self) -> None:
         """Start a run that the caller's own threads carry out through `work`."""
@@ -54,17 +70,45 @@ class Job:
     def work(self, thread: int) -> None:
         _POOL.work(self._header, ctypes.c_int64(thread))
 
+    def _run_on_python_threads(self) -> None:
+        self.begin()
+        helpers: list[Future[None]] = []
+        try:
+            with suppress(RuntimeError):  # no thread can be started; the others take its share
+                for thread in range(1, self.threads):
+                    helpers.append(Future())
+                    _POOL.python_threads.submit(self._help, thread, helpers[-1])
+            self.work(0)
+        finally:
+            # Even when interrupted: a helper that stayed inside would run on into freed memory, or into the next run.
+            _wait_out([helper for helper in helpers if not helper.cancel()])
+
+    def _help(self, thread: int, helper: Future[None]) -> None:
+        if helper.set_running_or_notify_cancel():
+            self.work(thread)
+            helper.set_result(None)
+
+
+def _wait_out(helpers: Sequence[Future[None]]) -> None:
+    try:
+        wait(helpers)
+    except BaseException:
+        _wait_out(helpers)
+        raise
+
 
 class _Pool:
     """The workers of this process. They are started on demand and never stopped, so their memory is never freed."""
 
     def __init__(self) -> None:
         self._library: Library | None = None
+        self.is_native = has_posix_threads()
         self.forget_workers()
 
     def forget_workers(self) -> None:
         self.threads, self.first_box, self._lock = 0, ctypes.c_void_p(), threading.Lock()
         self._link = ctypes.addressof(self.first_box)  # where the next mailbox's address goes
+        self.python_threads = ThreadPoolExecutor(MAX_THREADS, "convplan")  # stand in where it is not native
 
     def grow(self, threads: int) -> None:
         with self._lock:
@@ -77,12 +121,14 @@ class _Pool:
 
     def _load(self) -> None:
         target = host_target("generic")
-        library = Library(runtime.runtime_ir(target), target, ("begin", "work", "run", "worker"))
+        entries = ["begin", "work", "run_openmp", *["run", "worker"] * self.is_native]
+        library = Library(runtime.runtime_ir(target, self.is_native), target, entries)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
-        self.begin, self.work, self.run = (
-            ctypes.CFUNCTYPE(None)(library.addresses[n]) for n in ("begin", "work", "run")
-        )
-        self._worker, self._library = ctypes.c_void_p(library.addresses["worker"]), library
+        functions = {name: ctypes.CFUNCTYPE(None)(address) for name, address in library.addresses.items()}
+        self.begin, self.work, self.run_openmp = functions["begin"], functions["work"], functions["run_openmp"]
+        if self.is_native:
+            self.run, self._worker = functions["run"], functions["worker"]
+        self._library = library
 
     def _start_worker(self, thread: int) -> None:
         libc, box = ctypes.CDLL(None), (ctypes.c_int64 * runtime.BOX_WORDS)()
@@ -102,7 +148,8 @@ class _Pool:
 
 
 _POOL = _Pool()
-os.register_at_fork(after_in_child=_POOL.forget_workers)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_POOL.forget_workers)
 
 
 def default_threads() -> int:

@@ -13,7 +13,7 @@ from convplan.codegen.cpu.builder import Function, Module, Value
 from convplan.codegen.target import Target
 
 # Positions of 64-bit words. A job is this header; a step is (function, arguments, items, first image, images).
-JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WORDS = range(7)
+JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WHO, JOB_WORDS = range(8)
 STEP_WORDS = 5
 # Each step has a counter of the items taken from each thread's share, then one of the items finished.
 COUNTER_WORDS = 16  # two cache lines, because hardware prefetches them in pairs
@@ -24,16 +24,20 @@ _PAUSES = 48  # between two yields of the processor
 _YIELDS = 256  # before a worker sleeps: a few hundred microseconds
 
 
-def runtime_ir(target: Target) -> str:
+def runtime_ir(target: Target, posix: bool = True) -> str:
+    """Without `posix` there is no `run` and no `worker`, and so no call to POSIX threads."""
     module = Module()
-    _emit_work(module.function("work", "ptr", "i64"), target)
+    give_way = "sched_yield" if posix else "SwitchToThread" if "windows" in target.triple else None
+    _emit_work(module.function("work", "ptr", "i64"), target, give_way)
     _emit_begin(module.function("begin", "ptr"), target)
-    _emit_run(module.function("run", "ptr", "ptr"), target)
-    _emit_worker(module.function("worker", "ptr"), target)
+    if posix:
+        _emit_run(module.function("run", "ptr", "ptr"), target)
+        _emit_worker(module.function("worker", "ptr"), target)
+    _emit_run_openmp(module.function("run_openmp", "ptr", "ptr", "ptr"), module.function("member", "ptr"))
     return str(module)
 
 
-def _emit_work(fn: Function, target: Target) -> None:
+def _emit_work(fn: Function, target: Target, give_way: str | None) -> None:
     """work(job, thread): take items from this thread's share, then from the others', step by step."""
     job, thread = fn.arguments
     threads = _word(job, JOB_THREADS).load("i64")
@@ -59,7 +63,7 @@ def _emit_work(fn: Function, target: Target) -> None:
         if target.is_x86:
             fn.call("llvm.x86.sse.sfence", "void", 0)  # streaming stores are not otherwise ordered
         _add(finished, turns.values[0])
-        _spin(fn, target, lambda: _peek(finished) >= items)
+        _spin(fn, target, lambda: _peek(finished) >= items, give_way=give_way)
     _set_float_mode(fn, target, own_mode)
 
 
@@ -94,6 +98,19 @@ def _emit_run(fn: Function, target: Target) -> None:
         _spin(fn, target, lambda: _peek(_word(box, BOX_JOB)).ne(offer + 1))
 
 
+def _emit_run_openmp(fn: Function, member: Function) -> None:
+    """run_openmp(job, GOMP_parallel, omp_get_thread_num): have the calling thread's OpenMP team do the job."""
+    job, parallel, who = fn.arguments
+    fn.call("begin", "void", 0, job)
+    _word(job, JOB_WHO).store(who)
+    # Always the whole team: libgomp ends the threads that a smaller one leaves out.
+    fn.do(f"call void {parallel.name}(ptr @{member.name}, {job}, i32 0, i32 0)")
+    (job,) = member.arguments
+    thread = member.emit("i32", 0, f"call i32 {_word(job, JOB_WHO).load('ptr').name}()").to("i64")
+    with member.when(thread < _word(job, JOB_THREADS).load("i64")):
+        member.call("work", "void", 0, job, thread)
+
+
 def _emit_worker(fn: Function, target: Target) -> None:
     """worker(mailbox): the life of a pool thread."""
     (box,) = fn.arguments
@@ -114,7 +131,9 @@ def _emit_worker(fn: Function, target: Target) -> None:
             fn.do(f"store atomic {zero}, {slot} seq_cst, align 8")
 
 
-def _spin(fn: Function, target: Target, ready: Callable[[], Value], yields: int = 2**50) -> Value:
+def _spin(
+    fn: Function, target: Target, ready: Callable[[], Value], yields: int = 2**50, give_way: str | None = "sched_yield"
+) -> Value:
     """Wait until `ready`, giving way to other threads now and then. Returns whether it came true in time."""
     with fn.loop(yields * _PAUSES, [fn.constant("i1", 0)], runs=True) as loop:
         done = ready()
@@ -123,8 +142,9 @@ def _spin(fn: Function, target: Target, ready: Callable[[], Value], yields: int 
                 fn.call("llvm.x86.sse2.pause", "void", 0)
             elif target.is_arm:
                 fn.call("llvm.aarch64.isb", "void", 0, fn.constant("i32", 15))
-            with fn.when((loop.index % _PAUSES).eq(_PAUSES - 1)):
-                fn.call("sched_yield", "i32", 0)
+            if give_way:
+                with fn.when((loop.index % _PAUSES).eq(_PAUSES - 1)):
+                    fn.call(give_way, "i32", 0)
         loop.values, loop.step = [done], done.select(loop.index.constant(yields * _PAUSES), 1)
     return loop.values[0]
 
