@@ -18,6 +18,7 @@ from typing import Any
 
 import platformdirs
 
+from convplan.codegen.index import Index
 from convplan.layouts.errors import DescriptorError
 
 _DEFAULT_MEGABYTES = 256
@@ -28,13 +29,13 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def _library_digest() -> bytes:
-    digest, root = hashlib.sha256(), os.path.dirname(os.path.dirname(__file__))
+    total, root = hashlib.sha256(), os.path.dirname(os.path.dirname(__file__))
     for path, subfolders, names in os.walk(root, followlinks=True):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         for name in sorted(names):
             with contextlib.suppress(OSError), open(os.path.join(path, name), "rb") as file:
-                digest.update(name.encode() + file.read())
-    return digest.digest()
+                total.update(name.encode() + file.read())
+    return total.digest()
 
 
 # Taken on import, so that an upgrade under a running process cannot pass its old code off as new.
@@ -57,13 +58,12 @@ def limit() -> int:
 def cached(key: Sequence[object], make: Callable[[], bytes]) -> bytes:
     """What `make` returns, or returned before under an equal key and the same source of this library.
 
-    The key holds everything else that shapes the result, the compiler's version included, as JSON values, sets and
-    dataclasses.
+    The key holds everything else that shapes the result, the compiler's version included.
     """
     room = limit() // len(_SHARDS)
     if not room:
         return make()
-    name = hashlib.sha256(_LIBRARY + json.dumps(key, default=_plain, sort_keys=True).encode()).hexdigest()
+    name = digest(key)
     path = folder() / "kernels" / name[0] / name
     data = _read(path, room)
     if data is None:
@@ -71,6 +71,11 @@ def cached(key: Sequence[object], make: Callable[[], bytes]) -> bytes:
         with contextlib.suppress(OSError):
             _write(path, data, room)
     return data
+
+
+def digest(key: Sequence[object]) -> str:
+    """The same in every process. A key is made of JSON values, sets, indices and dataclasses, such as programs."""
+    return hashlib.sha256(_LIBRARY + json.dumps(key, default=plain, sort_keys=True).encode()).hexdigest()
 
 
 def usage() -> tuple[int, int]:
@@ -104,7 +109,10 @@ def write_whole(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = F
         draft.unlink(missing_ok=True)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """What stands in JSON for a value that it lacks."""
+    if isinstance(value, Index):
+        return [value.constant, *((weight, *term.key) for term, weight in value.terms.items())]
     if isinstance(value, set | frozenset):
         return sorted(value)
     return [type(value).__name__, *(getattr(value, field.name) for field in dataclasses.fields(value))]

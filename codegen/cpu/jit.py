@@ -51,7 +51,7 @@ def _translate(ir: str, target: Target, emitter: str) -> Any:
 
 
 def object_code(ir: str, target: Target) -> bytes:
-    return cached(("object", COMPILER, target, ir), lambda: bytes(_translate(ir, target, "emit_object")))
+    return bytes(_translate(ir, target, "emit_object"))
 
 
 def assembly(ir: str, target: Target) -> str:
@@ -63,8 +63,9 @@ class Library:
 
     def __init__(self, source: str | bytes, target: Target, symbols: Sequence[str]) -> None:
         """`source` is IR, or the object code made from it."""
-        code = object_code(source, target) if isinstance(source, str) else source
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        if isinstance(source, str):
+            source = cached(("object", COMPILER, target, source), functools.partial(object_code, source, target))
+        builder = llvm.JITLibraryBuilder().add_object_img(source).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)
         with _compiling:

@@ -8,15 +8,13 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from convplan.codegen import cache
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.emit import emit_program, stage_symbols
 from convplan.codegen.cpu.pool import JobStep
-from convplan.codegen.index import Index, Int, Term, assign, index
+from convplan.codegen.index import Index, Term, assign, index
 from convplan.codegen.program import IMAGES, Home, Program, Stage
 from convplan.codegen.target import Target
-
-# Live kernels with the same machine code load it once.
-_libraries: weakref.WeakValueDictionary[bytes, jit.Library] = weakref.WeakValueDictionary()
 
 
 class Argument(NamedTuple):
@@ -28,30 +26,48 @@ class Argument(NamedTuple):
     is_used_at_bind: bool
 
 
+class _Code:
+    """An image, loaded."""
+
+    def __init__(self, image: bytes, target: Target, symbols: Sequence[str]) -> None:
+        self.image, self.library = image, jit.Library(image.partition(b"\n")[2], target, symbols)
+
+
+# Live kernels of equal programs share their machine code, even without a cache on disk.
+_live: weakref.WeakValueDictionary[str, _Code] = weakref.WeakValueDictionary()
+
+
 def kernel_image(program: Program, target: Target) -> bytes:
     """A line of JSON with all that it takes to run the program, then its object code."""
-    at_bind = Program([stage for stage in program.stages if stage.when == "bind"]).buffers
-    header = {
-        "buffers": [Argument(buffer.name, buffer.home, buffer.bytes, buffer in at_bind) for buffer in program.buffers],
-        "stages": [(stage.name, _written(stage.items), stage.when) for stage in program.stages],
-        "images_per_round": program.images_per_round,
-        "parameters": [_written(parameter) for parameter in program.parameters],
-    }
-    return json.dumps(header).encode() + b"\n" + jit.object_code(emit_program(program, target), target)
+    name = cache.digest((jit.COMPILER, target, program))
+
+    def compile_image() -> bytes:
+        at_bind = Program([stage for stage in program.stages if stage.when == "bind"]).buffers
+        header = {
+            "name": name,
+            "buffers": [Argument(each.name, each.home, each.bytes, each in at_bind) for each in program.buffers],
+            "stages": [(stage.name, index(stage.items), stage.when) for stage in program.stages],
+            "images_per_round": program.images_per_round,
+            "parameters": program.parameters,
+        }
+        code = jit.object_code(emit_program(program, target), target)
+        return json.dumps(header, default=cache.plain).encode() + b"\n" + code
+
+    return live.image if (live := _live.get(name)) else cache.cached(("kernel", name), compile_image)
 
 
 class Kernel:
     def __init__(self, source: Program | bytes, target: Target) -> None:
         """`source` is a program, or its `kernel_image`."""
-        line, _, code = (source if isinstance(source, bytes) else kernel_image(source, target)).partition(b"\n")
-        header = json.loads(line)
+        image = source if isinstance(source, bytes) else kernel_image(source, target)
+        header = json.loads(image.partition(b"\n")[0])
         self.buffers = [Argument(*buffer) for buffer in header["buffers"]]
-        stages = [Stage(name, _read(items), (), when) for name, items, when in header["stages"]]
+        stages = [Stage(name, _index(items), (), when) for name, items, when in header["stages"]]
         # The program without its statements.
-        self.outline = Program(stages, header["images_per_round"], [_read(each) for each in header["parameters"]])
-        symbols = stage_symbols(self.outline)
-        self._library = _libraries[code] = _libraries.get(code) or jit.Library(code, target, symbols)
-        self.functions = [self._library.addresses[symbol] for symbol in symbols]
+        self.outline = Program(stages, header["images_per_round"], [_index(each) for each in header["parameters"]])
+        name, symbols = header["name"], stage_symbols(self.outline)
+        self._code = _live[name] = _live.get(name) or _Code(image, target, symbols)
+        self.functions = [self._code.library.addresses[symbol] for symbol in symbols]
 
 
 class Call:
@@ -76,17 +92,10 @@ class Call:
         return steps
 
 
-def _written(value: Int) -> list[Any]:
-    terms = [
-        (weight, term.operation, [_written(operand) for operand in term.operands], term.low, term.high, term.label)
-        for term, weight in index(value).terms.items()
-    ]
-    return [index(value).constant, *terms]
-
-
-def _read(stored: list[Any]) -> Index:
+def _index(stored: list[Any]) -> Index:
+    """Undoes `cache.plain`."""
     terms = {
-        Term(operation, tuple(map(_read, operands)), low, high, label if type(label) is str else tuple(label)): weight
-        for weight, operation, operands, low, high, label in stored[1:]
+        Term(operation, tuple(map(_index, operands)), low, high, label if type(label) is str else tuple(label)): weight
+        for weight, operation, operands, label, low, high in stored[1:]
     }
     return Index(terms, stored[0])

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from convplan.codegen.cuda.target import GPU_ISAS, typical_gpu
-from convplan.codegen.target import ISAS, Target, host_target
+from convplan.codegen.target import ISAS, Target, typical_cpu
 from convplan.descriptor import ConvDescriptor, flag, one_of, some_of
 from convplan.devices import open_device
 from convplan.layouts.errors import DescriptorError
@@ -37,11 +37,9 @@ def describe_target(isa: str, *, features: Collection[str] | None = None, **size
         target: Target = typical_gpu(isa)
         some_of(features or (), "features", ())
     else:
-        known = ISAS[isa]
-        optional = known.may_use if features is None else some_of(features, "features", known.may_use)
-        triple = f"{'aarch64' if 'neon' in known.needs else 'x86_64'}-unknown-linux-gnu"
-        triple = triple if known.needs else host_target().triple
-        target = Target(isa, triple, frozenset({*known.needs, *optional}), known.vector_bytes, known.registers)
+        target, optional = typical_cpu(isa), ISAS[isa].may_use
+        missing = set(optional) - set(optional if features is None else some_of(features, "features", optional))
+        target = dataclasses.replace(target, features=target.features - missing)
     allowed = [name for name in _LIMITS if hasattr(target, name)]
     changes: dict[str, Any] = {
         one_of(name, f"a size of {isa}", allowed): whole_number(size, name, *_LIMITS[name])

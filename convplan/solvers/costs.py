@@ -77,7 +77,7 @@ class Costs(NamedTuple):
         """For a column of tiles: (cycles for each step of the sum, cycles to start and finish the tiles)."""
         tiles = ceil_div(rows, height)
         even = max(rows / tiles, min(rows, ceil_div(2 * height, 3)))
-        loads = even + width if shares_a else even * width + width
+        loads = even / (4 if atom.indexed else 1) + width if shares_a else even * width + width
         return tiles * self.step(atom, even, width, loads), tiles * 12 + rows * (1 + 1.5 * width)
 
     def waste(self, channels: int, view: View) -> float:
@@ -116,8 +116,7 @@ class Costs(NamedTuple):
         """The (height, width) of the register tiles that do most for their loads, best first."""
         rated = []
         for width in range(1, min(vectors, 8) + 1):
-            spare = self.target.registers - 1 - (not atom.accumulates)
-            height = min((spare - width) // width, self.target.pointer_registers, rows)
+            height = min(atom.tallest(self.target.registers, width), self.target.pointer_registers, rows)
             if height >= 1:
                 cycles = self.sweep(atom, rows, height, width, shares_a)[0] * ceil_div(vectors, width)
                 rated.append((cycles, height, width))
