@@ -21,8 +21,12 @@ from convplan.planning.explore import candidates, describe_target, explain, make
 from convplan.planning.saved import TuningWarning, export_tuning, import_tuning
 from convplan.tensor import Tensor, convert
 
+if _typing.TYPE_CHECKING:
+    from convplan.tuning.tuner import Trial, Tuning, TuningInterrupted, tune
+
 # Imported on first use. Each name's module, or None for a submodule that needs an extra.
 _LAZY: dict[str, str | None] = {
+    **dict.fromkeys(("Trial", "Tuning", "TuningInterrupted", "tune"), "tuning.tuner"),
     **dict.fromkeys(("onnx", "torch")),
 }
 
@@ -37,6 +41,9 @@ __all__ = [
     "Layout",
     "Plan",
     "Tensor",
+    "Trial",
+    "Tuning",
+    "TuningInterrupted",
     "TuningWarning",
     "UnsupportedError",
     "candidates",
@@ -47,6 +54,7 @@ __all__ = [
     "export_tuning",
     "import_tuning",
     "make_plan",
+    "tune",
 ]
 
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name

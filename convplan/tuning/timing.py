@@ -1,0 +1,67 @@
+"""Timing on a noisy machine: contenders take turns, and only times from the same round are compared."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+_BATCH_SECONDS = 0.0005  # long enough to hide the clock, and the wait for a GPU
+_TURN_SECONDS = 0.004
+_LEAST_GAIN = 0.02
+_LEAST_ROUNDS = 5
+
+
+class Contender:
+    def __init__(self, run: Callable[[], object], synchronize: Callable[[], object] = lambda: None) -> None:
+        """`run` may only enqueue its work, if `synchronize` waits for it."""
+        self._run, self._synchronize, self._repeats = run, synchronize, 1
+
+    def turn(self) -> float:
+        """Seconds for one run: the best of a few batches, after one that warms the caches and sizes the others."""
+        best, deadline = self._batch(), time.perf_counter() + _TURN_SECONDS
+        while True:
+            self._repeats = math.ceil(_BATCH_SECONDS / best)
+            best = min(best, self._batch())
+            if time.perf_counter() >= deadline:
+                return best
+
+    def _batch(self) -> float:
+        self._synchronize()
+        start = time.perf_counter()
+        for _ in range(self._repeats):
+            self._run()
+        self._synchronize()
+        return max(time.perf_counter() - start, 1e-7) / self._repeats
+
+
+def race(
+    contenders: Sequence[Contender], rounds: int, *, deadline: float = math.inf, rest: float = 0
+) -> list[list[float]]:
+    """Each contender's turns, for one round and as many more as end before the deadline, by `time.perf_counter`."""
+    turns: list[list[float]] = [[] for _ in contenders]
+    for number in range(rounds):
+        start = time.perf_counter()
+        # The order rotates, so that nobody always follows the same rival.
+        for i in (place % len(contenders) for place in range(number, number + len(contenders))):
+            if rest:
+                time.sleep(rest)
+            turns[i].append(contenders[i].turn())
+        if 2 * time.perf_counter() - start > deadline:
+            break
+    return turns
+
+
+def ratio(turns: Sequence[float], baseline: Sequence[float]) -> float:
+    """How many times as long a contender takes as the baseline."""
+    return statistics.median(ours / theirs for ours, theirs in zip(turns, baseline, strict=True))
+
+
+def is_clear_gain(turns: Sequence[float], baseline: Sequence[float]) -> bool:
+    """Whether a contender is faster by enough to matter, and by more than the rounds' scatter can explain."""
+    gains = [math.log(theirs / ours) for ours, theirs in zip(turns, baseline, strict=True)]
+    gain = statistics.median(gains)
+    scatter = statistics.median(abs(each - gain) for each in gains)
+    # A median's standard error is about 1.9 median deviations over the root of the count. This asks for 2.5 of them.
+    return len(gains) >= _LEAST_ROUNDS and gain > max(_LEAST_GAIN, 4.7 * scatter / math.sqrt(len(gains)))

@@ -1,0 +1,150 @@
+"""`tune`: shares a time budget among the passes of a layer, and saves what wins."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from convplan.create import build_layer
+from convplan.descriptor import ConvDescriptor, flag
+from convplan.devices import open_device
+from convplan.layer import Layer
+from convplan.layouts.errors import ConvPlanError, DescriptorError
+from convplan.plan import Plan
+from convplan.planning import saved
+from convplan.planning.decide import Decided, decide
+from convplan.planning.explore import decided_for
+from convplan.tuning.contest import Contest
+from convplan.tuning.search import Knobs
+
+_GRACE_SECONDS = 1.0  # for the final of a pass that Ctrl-C cuts short
+
+
+class Trial(NamedTuple):
+    pass_name: str
+    plan: Plan  # the heuristics' in the other passes
+    seconds: float
+    cycles: float  # the cost model's estimate
+
+
+@dataclass(frozen=True)
+class Tuning:
+    plan: Plan
+    trials: tuple[Trial, ...]  # each pass's first is the heuristics' choice
+    speedups: Mapping[str, float]  # of `plan` over the heuristics' choice, for each pass that was tuned
+
+
+class TuningInterrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `tune`. What it had found is in `result`, and has been saved if that was asked for."""
+
+    result: Tuning
+
+
+def tune(
+    desc: ConvDescriptor,
+    budget: float = 10.0,
+    save: bool = True,
+    *,
+    progress: bool | Callable[[str], object] = True,
+    **keywords: Any,
+) -> Tuning:
+    """Time plans for about `budget` seconds in all, and return the fastest. `keywords` are those of `create_layer`.
+
+    `progress` is shown on standard error, or is a function that is given a line of text after each trial.
+    """
+    start, save = time.perf_counter(), flag(save, "save")
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 <= float(budget) < math.inf:
+        raise DescriptorError(f"budget={budget!r:.60} is not a time; give a number of seconds")
+    if "target" in keywords:
+        raise DescriptorError("tune runs on this machine, so it takes no target=; choose with device= and isa=")
+    report = progress if callable(progress) else show_progress if flag(progress, "progress") else lambda line: None
+    tuner, interrupted = _Tuner(desc, keywords, report), False
+    try:
+        for done, name in enumerate(tuner.passes):
+            now = time.perf_counter()
+            tuner.tune_pass(name, now + (start + float(budget) - now) / (len(tuner.passes) - done), save)
+    except KeyboardInterrupt:
+        interrupted = True
+    result = Tuning(tuner.plan, tuple(tuner.trials), tuner.speedups)
+    if progress is True:
+        show_progress(tuner.summary(), last=True)
+    if interrupted:
+        error = TuningInterrupted()
+        error.result = result
+        raise error
+    return result
+
+
+def show_progress(line: str, last: bool = False) -> None:
+    """A terminal shows each line in place of the one before. Anything else gets only the last."""
+    if sys.stderr and sys.stderr.isatty():
+        print(f"\r{line}\033[K", end="\n" * last, file=sys.stderr, flush=True)
+    elif last and sys.stderr:
+        print(line, file=sys.stderr, flush=True)
+
+
+class _Tuner:
+    def __init__(self, desc: ConvDescriptor, keywords: Mapping[str, Any], report: Callable[[str], object]) -> None:
+        given, keywords = keywords.get("plan"), {**keywords, "plan": "heuristic"}
+        self._request, self._default, _ = decided_for(desc, **keywords)
+        # What create_layer would use today, or the caller's plan, always competes.
+        self._incumbent = decide(self._request, given, None).plan
+        self._device = open_device(keywords.get("device", "cpu"), keywords.get("isa"))
+        self._flushes, self._report = bool(keywords.get("flush_subnormals")), report
+        self.passes = [name for name, planner in self._request.planners.items() if not planner.is_empty]
+        self.plan = self._default
+        self.trials: list[Trial] = []
+        self.speedups: dict[str, float] = {}
+
+    def tune_pass(self, name: str, deadline: float, save: bool) -> None:
+        planner, incumbent = self._request.planners[name], self._incumbent.knobs(name)
+        planner.checked(incumbent)
+        contest = Contest(planner, self._default.knobs(name), lambda knobs: self._build(name, knobs))
+
+        def report() -> None:
+            self._report(
+                f"{name}: {len(contest.entrants)} plans timed, best {1 / contest.leader.ratio:.2f}x, "
+                f"{max(deadline - time.perf_counter(), 0):.0f} s left"
+            )
+
+        try:
+            try:
+                report()
+                contest.run_heats([incumbent], deadline, report)
+                contest.run_final(deadline)
+            except KeyboardInterrupt:
+                contest.run_final(time.perf_counter() + _GRACE_SECONDS)
+                raise
+        finally:
+            contest.close()
+            self._record(name, contest, save)
+
+    def summary(self) -> str:
+        gains = ", ".join(f"{name} {speedup:.2f}x" for name, speedup in self.speedups.items())
+        return f"timed {len(self.trials)} plans; over the heuristics: {gains or 'nothing to compare'}"
+
+    def _build(self, name: str, knobs: Knobs) -> Layer:
+        request = self._request._replace(planners={name: self._request.planners[name]})
+        return build_layer(Decided(request, Plan({name: knobs}), {name: "the tuner"}), self._device, self._flushes)
+
+    def _record(self, name: str, contest: Contest, save: bool) -> None:
+        planner, winner, seconds = self._request.planners[name], contest.winner, contest.default_seconds
+        for entrant in contest.entrants:
+            plan, cycles = self._default.with_pass(name, entrant.knobs), planner.checked(entrant.knobs).cycles
+            self.trials.append(Trial(name, plan, seconds * entrant.ratio, cycles))
+        self.plan, self.speedups[name] = self.plan.with_pass(name, winner.knobs), 1 / winner.ratio
+        if save:
+            entry = saved.Entry(
+                saved.key_for(planner), winner.knobs, float(f"{seconds * winner.ratio:.4g}"), round(1 / winner.ratio, 3)
+            )
+            # A run that is too short to show anything must not undo an earlier one.
+            outdone = any(e.knobs == self._incumbent.knobs(name) and e.ratio >= winner.ratio for e in contest.entrants)
+            try:
+                saved.merge(saved.path(), [entry], replace=outdone)
+            except ConvPlanError as error:
+                saved.warn(f"the tuning was not saved: {error}")
