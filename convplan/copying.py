@@ -62,7 +62,8 @@ class _Copier:
 
 
 _copier = functools.lru_cache(maxsize=256)(_Copier)
-os.register_at_fork(after_in_child=_copier.cache_clear)  # another thread may hold one's lock
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_copier.cache_clear)  # another thread may hold one's lock
 
 
 @functools.lru_cache(maxsize=128)

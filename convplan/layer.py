@@ -152,6 +152,16 @@ class Layer:
     def __repr__(self) -> str:
         return f"<{'Layer' if self._passes else 'closed Layer'} {'/'.join(self.passes)} of {self._desc!r}>"
 
+    def _execute_at(self, pass_name: str, addresses: Mapping[str, int]) -> None:
+        """Repeat an earlier `execute` on a CPU with other memory for every role and `scratch`, without any check.
+
+        For `convplan.oneshot`, which knows that the memory has the very form that `bind` accepted before.
+        """
+        with self._lock:
+            self._ready.clear()
+            self._passes[pass_name].point(addresses, addresses["scratch"])
+            self._jobs[pass_name, False].run()
+
     def _job(self, pass_name: str, own_threads: bool) -> Job:
         key = pass_name, own_threads
         if type(pass_name) is str and key in self._ready:
