@@ -1,0 +1,175 @@
+"""From the arguments of a one-shot call to a `Request`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from convplan.codegen.target import host_target
+from convplan.descriptor import ConvDescriptor
+from convplan.layouts.elements import ELEMENTS, element
+from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError
+from convplan.layouts.layout import ACTIVATION, FILTER, axis_letters
+from convplan.oneshot.libraries import NUMPY, NumPy, dense_strides, library_of
+from convplan.oneshot.request import REQUESTS, Request, is_channels_last
+from convplan.roles import Role, roles
+
+_PER_CHANNEL = ("scale", "input_zero_point", "filter_zero_point", "output_zero_point")  # one number may stand for all
+_OPERANDS = ("residual", *_PER_CHANNEL)
+_OPTIONS = ("threads", "isa", "algorithm", "flush_subnormals", "plan")
+_FOR_LAYERS = ("accumulate", "stats", "input_halo", "output_halo")
+_LAYOUTS = ("input_layout", "filter_layout", "output_layout")
+_KEYWORDS = (*(field.name for field in dataclasses.fields(ConvDescriptor)[2:]), *_OPERANDS, *_OPTIONS)
+_NAMES = {"input": "x", "filter": "w"}
+
+
+def compute(pass_name: str, values: dict[str, Any], keywords: dict[str, Any], shape: Any = None) -> Any:
+    """One pass over `values`, by role. `shape` is that of the gradient to compute."""
+    values |= {role: value for role in _OPERANDS if (value := keywords.pop(role, None)) is not None}
+    library, arrays = _arrays(values)
+    # By their text, since keywords may be lists, and 1.0 or True must not pass for 1.
+    key = (
+        pass_name,
+        repr((shape, keywords)),
+        *arrays,
+        *map(library.form, arrays.values()),
+        library,
+        library.settings(next(iter(arrays.values()))),
+    )
+    request = REQUESTS.get(key) or REQUESTS.put(key, make_request(library, pass_name, arrays, keywords, shape))
+    return request.run(arrays)
+
+
+def make_request(
+    library: NumPy, pass_name: str, arrays: Mapping[str, Any], keywords: Mapping[str, Any], shape: Any = None
+) -> Request:
+    """Check a call. The request serves every call whose arrays have the same forms."""
+    for name in keywords:
+        if name not in _KEYWORDS:
+            raise DescriptorError(f"{name!r} is not a keyword of one-shot calls; use {', '.join(_KEYWORDS)}")
+    threads, repeatable, tf32 = library.settings(next(iter(arrays.values())))
+    options: dict[str, Any] = {"passes": pass_name, "device": _device(library, arrays), "threads": threads}
+    options |= {name: keywords[name] for name in _OPTIONS if keywords.get(name) is not None}
+    given = {name: value for name, value in keywords.items() if name not in _OPTIONS and not _is_default(name, value)}
+    given = {"tf32": True} | given if tf32 else given
+    desc = ConvDescriptor(
+        tuple(arrays["input"].shape) if "input" in arrays else shape,
+        tuple(arrays["filter"].shape) if "filter" in arrays else shape,
+        **_layouts(library, arrays) | _types(library, arrays, given.get("dtype")) | _fusions(arrays) | given,
+    )
+    _check_plain(desc)
+    read = {name: role for name, role in roles(desc, host_target()).items() if pass_name in role.read_by}
+    for name in read.keys() ^ arrays.keys():
+        problem = f"these keywords need {name}=array" if name in read else f"{name} was given but nothing reads it"
+        raise DescriptorError(f"{problem}; see bias, scaled, zero_points and post_ops, which only conv takes")
+    copied = [name for name, role in read.items() if _needs_copy(library, name, role, arrays[name], "dtype" in given)]
+    return Request(library, pass_name, desc, options, copied, exact=repeatable or "plan" in options)
+
+
+def runs_along_channels(shape: Sequence[int], strides: Sequence[float]) -> bool:
+    """Whether an array with these strides is nearer to channels-last than to channels-first."""
+    steps = [abs(stride) for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1 and stride]
+    return bool(steps) and shape[1] > 1 and 0 < abs(strides[1]) < min(steps)
+
+
+def has_strides(shape: tuple[int, ...], strides: Sequence[float], channels_last: bool) -> bool:
+    wanted = dense_strides(shape, channels_last)
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True))
+
+
+def _is_default(name: str, value: Any) -> bool:
+    return (name.endswith("dtype") and value is None) or (name in _LAYOUTS and str(value) == "auto")
+
+
+def _arrays(values: Mapping[str, Any]) -> tuple[NumPy, dict[str, Any]]:
+    """The library of the first value, and every value as one of its arrays."""
+    (first, like), arrays = next(iter(values.items())), {}
+    library = library_of(type(like)) or NUMPY  # type: ignore[arg-type]
+    for role, value in values.items():
+        own = library_of(type(value))  # type: ignore[arg-type]
+        if own not in (library, None):
+            raise BindError(
+                f"{_NAMES.get(role, role)} is a {own.name} and {_NAMES.get(first, first)} a {library.name}; "
+                "pass arrays of one library"
+            )
+        arrays[role] = library.plain(value) if own else library.from_host(_numbers(role, value), like)
+    return library, arrays
+
+
+def _numbers(role: str, value: Any) -> Any:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.dtype.kind in "OSU":
+        raise BindError(f"{_NAMES.get(role, role)} is {value!r:.60}; pass a NumPy, CuPy or PyTorch array of numbers")
+    return array
+
+
+def _device(library: NumPy, arrays: Mapping[str, Any]) -> str:
+    devices = {_NAMES.get(role, role): library.device(array) for role, array in arrays.items()}
+    device, *others = set(devices.values())
+    if others:
+        raise BindError(f"{', '.join(f'{name} is on {d}' for name, d in devices.items())}; move them to one device")
+    if device.partition(":")[0] not in ("cpu", "cuda"):
+        raise UnsupportedError(f"the arrays are on {device}; move them to a CPU or a CUDA device")
+    return device
+
+
+def _layouts(library: NumPy, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Each array keeps its own order of axes, and an activation that is written takes that of the one that is read."""
+    last = {role: runs_along_channels(array.shape, library.strides(array)) for role, array in arrays.items()}
+    source = last.get("input", last.get("grad_output"))
+    chosen = {"input": source, "output": last.get("grad_output", source), "filter": last.get("filter")}
+    return {f"{role}_layout": "channels_last" if each else "channels_first" for role, each in chosen.items()}
+
+
+def _types(library: NumPy, arrays: Mapping[str, Any], given: Any) -> dict[str, Any]:
+    names = {role: library.dtype(array) for role, array in arrays.items()}
+    types = {"dtype": element(given).name} if given is not None else {}
+    for keyword, role in () if types else (("dtype", next(iter(names))), ("filter_dtype", "filter")):
+        if role in names:
+            if names[role] not in ELEMENTS:
+                raise DescriptorError(
+                    f"{_NAMES.get(role, role)} has type {names[role]}, which cannot be convolved; convert it, or pass "
+                    "for example dtype='float32'"
+                )
+            types[keyword] = names[role]
+    if "bias" in names and not ELEMENTS[types["dtype"]].is_float:
+        types["bias_dtype"] = "float32" if "float" in names["bias"] else "int32"
+    elif names.get("bias") == types["dtype"]:
+        types["bias_dtype"] = names["bias"]
+    return types
+
+
+def _fusions(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    zero_points = [role.removesuffix("_zero_point") for role in arrays if role.endswith("_zero_point")]
+    return {"bias": "bias" in arrays, "scaled": "scale" in arrays, "zero_points": zero_points}
+
+
+def _check_plain(desc: ConvDescriptor) -> None:
+    for name in _FOR_LAYERS:
+        if any(getattr(desc, name)):
+            raise DescriptorError(f"{name}={getattr(desc, name)} needs memory of your own; use create_layer")
+    for name in _LAYOUTS:
+        first = axis_letters(FILTER if name == "filter_layout" else ACTIVATION, len(desc.stride))
+        if str(getattr(desc, name)) not in (first, first[0] + first[2:] + first[1]):
+            raise DescriptorError(
+                f"{name}={str(getattr(desc, name))!r} is not the layout of an array; use 'channels_first' or "
+                "'channels_last', or create_layer for the others"
+            )
+
+
+def _needs_copy(library: NumPy, name: str, role: Role, array: Any, converts: bool) -> bool:
+    shape, dtype, shown = tuple(array.shape), library.dtype(array), _NAMES.get(name, name)
+    if shape != role.shape and not (name in _PER_CHANNEL and shape in ((), (1,))):
+        raise BindError(f"{shown} has shape {shape}; this convolution needs {role.shape}")
+    is_real, is_whole = "float" in dtype, "int" in dtype or dtype == "bool"
+    may_convert = (converts or len(role.shape) == 1) and (is_whole or (is_real and role.element.is_float))
+    if dtype != role.element.name and not may_convert:
+        raise BindError(f"{shown} has type {dtype} and this convolution needs {role.element.name}; convert it")
+    same = shape == role.shape and dtype == role.element.name
+    return not (same and has_strides(shape, library.strides(array), is_channels_last(role)))

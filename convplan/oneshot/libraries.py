@@ -1,0 +1,205 @@
+"""What differs between NumPy, CuPy and PyTorch arrays. Slicing and assignment are the same in all three."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convplan.arrays import allocate
+from convplan.codegen.cpu.pool import GUEST
+from convplan.layouts.errors import BindError
+
+
+def memory_order(axes: int, channels_last: bool) -> tuple[int, ...]:
+    return (0, *range(2, axes), 1) if channels_last and axes > 2 else tuple(range(axes))
+
+
+@functools.lru_cache(maxsize=1024)
+def dense_strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:
+    """In elements."""
+    order = memory_order(len(shape), channels_last)
+    return tuple(math.prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape)))
+
+
+class Settings(NamedTuple):
+    """What the user has told the array library."""
+
+    threads: int | None = None
+    repeatable: bool = False  # a result's last bits must not depend on earlier calls
+    tf32: bool = False
+
+
+class NumPy:
+    """The base of the others too."""
+
+    name = "NumPy array"
+    module: Any = np
+
+    def plain(self, array: Any) -> Any:
+        """The same memory, without subclass or gradient."""
+        return np.asarray(array)
+
+    def from_host(self, array: Any, like: Any) -> Any:
+        return array
+
+    def form(self, array: Any) -> tuple[Any, ...]:
+        """Equal for arrays that differ only in their address."""
+        return array.shape, array.strides, array.dtype
+
+    def device(self, array: Any) -> str:
+        return "cpu"
+
+    def dtype(self, array: Any) -> str:
+        return str(array.dtype.name)
+
+    def strides(self, array: Any) -> Sequence[float]:
+        """In elements, if they are in this machine's byte order."""
+        return [stride / array.itemsize if array.dtype.isnative else math.nan for stride in array.strides]
+
+    def address(self, array: Any) -> int:
+        return int(array.__array_interface__["data"][0])
+
+    def bindable(self, array: Any) -> Any:
+        return array
+
+    def empty(self, shape: tuple[int, ...], dtype: str, channels_last: bool, like: Any) -> Any:
+        order = memory_order(len(shape), channels_last)
+        memory = self._allocate(tuple(shape[axis] for axis in order), np.dtype(dtype))
+        return memory.transpose([order.index(axis) for axis in range(len(shape))])
+
+    def settings(self, like: Any) -> Settings:
+        return Settings()
+
+    def at_work(self, like: Any) -> AbstractContextManager[Any]:
+        """The context in which to allocate and run kernels."""
+        return contextlib.nullcontext()
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return allocate(shape, dtype, zeroed=False)
+
+
+class CuPy(NumPy):
+    name = "CuPy array"
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def plain(self, array: Any) -> Any:
+        return array
+
+    def from_host(self, array: Any, like: Any) -> Any:
+        with like.device:
+            return self.module.asarray(array)
+
+    def form(self, array: Any) -> tuple[Any, ...]:
+        return *super().form(array), array.device.id
+
+    def device(self, array: Any) -> str:
+        return f"cuda:{array.device.id}"
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def at_work(self, like: Any) -> Any:
+        return like.device
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return self.module.empty(shape, dtype)
+
+
+class PyTorch(NumPy):
+    name = "PyTorch tensor"
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self._process, self._openmp = os.getpid(), None
+        with contextlib.suppress(OSError, AttributeError):
+            runtime = ctypes.CDLL(module._C.__file__)  # finds the symbols of whichever OpenMP it was linked with
+            self._openmp = runtime.GOMP_parallel, runtime.omp_get_thread_num
+
+    def plain(self, array: Any) -> Any:
+        if array.layout != self.module.strided or array.is_nested or array.is_quantized:
+            raise BindError("sparse, nested and quantized tensors cannot be convolved; pass a dense tensor")
+        return (array.detach() if array.requires_grad else array).resolve_neg()
+
+    def from_host(self, array: Any, like: Any) -> Any:
+        return self.module.tensor(array, device=like.device)
+
+    def form(self, array: Any) -> tuple[Any, ...]:
+        return array.shape, array.stride(), array.dtype, array.device
+
+    def device(self, array: Any) -> str:
+        return str(array.device)
+
+    def dtype(self, array: Any) -> str:
+        return str(array.dtype).removeprefix("torch.")
+
+    def strides(self, array: Any) -> Sequence[float]:
+        return tuple(array.stride())
+
+    def address(self, array: Any) -> int:
+        try:
+            return int(array.data_ptr())
+        except RuntimeError:
+            return 0
+
+    def bindable(self, array: Any) -> Any:
+        # `bind` itself would stop the storage from ever being resized, which sharded training relies on.
+        if not array.is_cpu:
+            return array
+        bits = getattr(self.module, f"int{8 * array.itemsize}")
+        return np.from_dlpack(array.detach().view(bits)).view(self.dtype(array))
+
+    def empty(self, shape: tuple[int, ...], dtype: str, channels_last: bool, like: Any) -> Any:
+        strides = dense_strides(shape, channels_last)
+        return self.module.empty_strided(shape, strides, dtype=getattr(self.module, dtype), device=like.device)
+
+    def settings(self, like: Any) -> Settings:
+        torch = self.module
+        repeatable = torch.are_deterministic_algorithms_enabled()
+        if like.is_cpu:
+            return Settings(torch.get_num_threads(), repeatable)
+        return Settings(None, repeatable, torch.backends.cudnn.conv.fp32_precision == "tf32")
+
+    def at_work(self, like: Any) -> AbstractContextManager[Any]:
+        # A forked child would wait for ever on its parent's team.
+        return _OnTeam(self._openmp if os.getpid() == self._process else None)
+
+
+class _OnTeam:
+    """Inside this context kernels run on PyTorch's threads, which spin while idle and would fight ours for cores."""
+
+    def __init__(self, openmp: tuple[object, object] | None) -> None:
+        self._openmp = openmp
+
+    def __enter__(self) -> None:
+        GUEST.openmp, self._openmp = self._openmp, GUEST.openmp
+
+    def __exit__(self, *exception: object) -> None:
+        GUEST.openmp = self._openmp
+
+
+NUMPY = NumPy()
+
+
+@functools.lru_cache(maxsize=64)
+def library_of(kind: type) -> NumPy | None:
+    """None for what is not an array, such as a list."""
+    for module, name, library in (("torch", "Tensor", PyTorch), ("cupy", "ndarray", CuPy)):
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            return _opened(library, sys.modules[module])
+    return NUMPY if issubclass(kind, np.ndarray) else None
+
+
+@functools.cache
+def _opened(library: Callable[[Any], NumPy], module: Any) -> NumPy:
+    return library(module)

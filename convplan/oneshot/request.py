@@ -1,0 +1,148 @@
+"""Runs one kind of one-shot call, and decides when it deserves machine code of its own.
+
+Compiling costs as much as about 1e10 operations on a CPU. So a new batch size starts on another batch's plan, which
+needs no new code, and an image size that keeps changing starts in a bucket (`buckets.py`). Either gets its own layer
+once it has done enough work to pay for one. Work is counted, not timed, so a program gives the same bits on every run.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from convplan.codegen.target import host_target
+from convplan.descriptor import ConvDescriptor
+from convplan.layer import Layer
+from convplan.layouts.errors import BindError
+from convplan.oneshot import buckets
+from convplan.oneshot.cache import FIRST_SIZES, LAYERS, PLANS, Layers, Recent
+from convplan.oneshot.libraries import NumPy
+from convplan.roles import Role, roles
+
+RESULTS = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}
+# In operations, of which a call's overhead and an element's traffic count as this many.
+_OWN_PLAN_AFTER, _OWN_SIZE_AFTER, _PER_CALL, _PER_ELEMENT = 5e9, 5e10, 5e6, 20
+_GPU_SPEEDUP = 100
+_EXACT_SIZES = 3  # a filter meets this many image sizes before they count as ever-changing
+
+REQUESTS: Recent[Request] = Recent(2048)
+_thread = threading.local()
+
+
+class Request:
+    """One pass of a descriptor with plain layouts. The arrays of the roles in `copied` do not have their form yet."""
+
+    def __init__(
+        self,
+        library: NumPy,
+        pass_name: str,
+        desc: ConvDescriptor,
+        options: Mapping[str, Any],
+        copied: Collection[str] = (),
+        exact: bool = False,
+    ) -> None:
+        self.library, self.pass_name, self.desc, self._options = library, pass_name, desc, options
+        self._copied, self._exact, self.result = copied, exact, RESULTS[pass_name]
+        self._forms = {
+            name: (role.shape, role.element.name, is_channels_last(role))
+            for name, role in roles(desc, host_target()).items()
+            if pass_name in role.read_by or name == self.result
+        }
+        self._on_cpu = options["device"] == "cpu"
+        # Strings keep their hashes. Padding is left out of the first because "same" depends on the size.
+        others = [value for name, value in vars(desc).items() if name not in ("input_shape", "padding")]
+        self._any_size = repr((pass_name, sorted(options.items()), others))
+        self._any_batch = f"{self._any_size}{desc.padding}{desc.input_shape[1:]}"
+        self._key = f"{self._any_batch}{desc.input_shape[0]}"
+        work = desc.flops + _PER_ELEMENT * (math.prod(desc.input_shape) + math.prod(desc.output_shape))
+        self._work, self._done = work / (1 if self._on_cpu else _GPU_SPEEDUP) + _PER_CALL, 0.0
+
+    def run(self, arrays: dict[str, Any]) -> Any:
+        """The result for these arrays, by role."""
+        like = next(iter(arrays.values()))
+        with self.library.at_work(like):
+            for role, array in arrays.items():
+                address = self.library.address(array)
+                if not address and 0 not in array.shape:
+                    raise BindError(f"{role} has no memory behind it; pass a real, dense {self.library.name}")
+                if role in self._copied or address % array.itemsize:
+                    arrays[role] = self.empty(role, like)
+                    arrays[role][...] = array
+            self._done += self._work
+            if self._bucket and self._done - self._work < _OWN_SIZE_AFTER:
+                self._bucket._done += self._bucket._work
+                result = buckets.run(self, self._bucket, arrays)
+                if result is not None:
+                    return result
+            return self.execute(arrays)
+
+    def execute(self, arrays: Mapping[str, Any]) -> Any:
+        """Like `run`, for arrays that have their roles' forms, and never in a bucket."""
+        like, layers = next(iter(arrays.values())), self._layers()
+        result = self.empty(self.result, like)
+        arrays = {**arrays, self.result: result}
+        layer, has_run = layers.take()
+        if has_run and self._on_cpu:
+            addresses = {role: self.library.address(array) for role, array in arrays.items()}
+            addresses["scratch"] = host_scratch(layers.scratch_size)[1]
+            layer._execute_at(self.pass_name, addresses)
+        else:
+            self._bind_and_execute(layer, arrays, like)
+        layers.give_back(layer)
+        return result
+
+    def empty(self, role: str, like: Any, dtype: str | None = None) -> Any:
+        shape, usual, channels_last = self._forms[role]
+        return self.library.empty(shape, dtype or usual, channels_last, like)
+
+    def _bind_and_execute(self, layer: Layer, arrays: Mapping[str, Any], like: Any) -> None:
+        # A GPU's allocator knows which stream may reuse memory, so scratch comes from it each time.
+        size = layer.scratch_size()
+        scratch = host_scratch(size)[0] if self._on_cpu else self.library.empty((size,), "uint8", False, like)
+        layer.bind(scratch=scratch, **{role: self.library.bindable(array) for role, array in arrays.items()})
+        layer.execute(self.pass_name)
+        layer.release()
+
+    def _layers(self) -> Layers:
+        layers = LAYERS.get(self._key)
+        deserves_plan = self._exact or self._done - self._work >= _OWN_PLAN_AFTER
+        if layers is None or (deserves_plan and not layers.has_own_plan):
+            layers = Layers(self.desc, self._options, None if deserves_plan else PLANS.get(self._any_batch))
+            if layers.has_own_plan and self.desc.input_shape[0]:
+                PLANS.put(self._any_batch, layers.plan)
+            LAYERS.put(self._key, layers)
+        return layers
+
+    @functools.cached_property
+    def _bucket(self) -> Request | None:
+        """A request for larger images to run this one in, unless it is better compiled as it is."""
+        size = self.desc.input_shape[2:]
+        if self._exact or PLANS.get(self._any_batch):
+            return None
+        first = FIRST_SIZES.get(self._any_size) or ()
+        if len(first) < _EXACT_SIZES:
+            FIRST_SIZES.put(self._any_size, (*first, size))
+            return None
+        changing = [len(set(axis)) > 1 for axis in zip(size, *first, strict=True)]
+        if not (larger := buckets.enlarged(self.desc, self.pass_name, changing)):
+            return None
+        bucket = Request(self.library, self.pass_name, larger, self._options)
+        return REQUESTS.get(key := (self.library, bucket._key)) or REQUESTS.put(key, bucket)
+
+
+def is_channels_last(role: Role) -> bool:
+    return role.layout.tag.endswith("C")
+
+
+def host_scratch(size: int) -> tuple[Any, int]:
+    """This thread's scratch, which all layers share, and its address."""
+    scratch: tuple[Any, int] | None = getattr(_thread, "scratch", None)
+    if scratch is None or scratch[0].size < size:
+        memory = np.empty(size, np.uint8)
+        scratch = _thread.scratch = memory, memory.ctypes.data
+    return scratch

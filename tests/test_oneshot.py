@@ -1,0 +1,243 @@
+import concurrent.futures
+import dataclasses
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from geometries import geometries
+from harness import small_integers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import WRITES, expected
+
+import convplan
+from convplan.codegen.cpu import jit
+from convplan.oneshot import buckets, cache, conv, conv_grad_filter, conv_grad_input, conv_transpose, request
+
+GEOMETRY = ("stride", "dilation", "padding", "padding_mode", "groups", "transposed", "output_padding")
+
+
+@pytest.fixture(autouse=True)
+def empty_caches():
+    for recent in (cache.LAYERS, cache.PLANS, cache.FIRST_SIZES, request.REQUESTS):
+        recent.clear()
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """Weak references to the machine code that is loaded from here on."""
+    conv(np.ones((1, 1, 1)), np.ones((1, 1, 1)))  # loads the thread runtime
+    found, load = [], jit.Library.__init__
+    monkeypatch.setattr(jit.Library, "__init__", lambda self, *a: (found.append(weakref.ref(self)), load(self, *a))[1])
+    return found
+
+
+def call(desc, pass_name, data, **keywords):
+    keywords |= {name: getattr(desc, name) for name in GEOMETRY}
+    if pass_name == "fwd":
+        return conv(data["input"], data["filter"], data.get("bias"), **keywords)
+    if pass_name == "bwd":
+        return conv_grad_input(desc.input_shape, data["filter"], data["grad_output"], **keywords)
+    return conv_grad_filter(data["input"], desc.filter_shape, data["grad_output"], **keywords)
+
+
+def check(desc, pass_name, prepare=lambda array: array):
+    data = small_integers(desc, pass_name)
+    found = call(desc, pass_name, {role: prepare(array) for role, array in data.items()}, algorithm="direct")
+    assert type(found) is type(prepare(np.ones(1)))
+    np.testing.assert_array_equal(np.asarray(found), expected(desc, pass_name, data)[WRITES[pass_name]])
+
+
+def channels_last(array):
+    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1) if array.ndim > 2 else array
+
+
+def unaligned(array):
+    moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    moved[...] = array
+    return moved
+
+
+FORMS = {
+    "channels_first": lambda array: array,
+    "channels_last": channels_last,
+    "fortran": np.asfortranarray,
+    "reversed": lambda array: array[..., ::-1].copy()[..., ::-1],
+    "sliced": lambda array: np.repeat(array, 2, -1)[..., ::2],
+    "read_only": lambda array: np.broadcast_to(array, array.shape),
+    "swapped_bytes": lambda array: array.astype(array.dtype.newbyteorder()),
+    "unaligned": unaligned,
+    "torch": torch.from_numpy,
+    "torch_channels_last": lambda array: torch.from_numpy(channels_last(array)),
+    "torch_sliced": lambda array: torch.from_numpy(np.repeat(array, 2, -1))[..., ::2],
+    "torch_negated_lazily": lambda array: torch._neg_view(torch.from_numpy(-array)),
+}
+
+
+@settings(max_examples=25)
+@given(geometries(), st.sampled_from(list(WRITES)), st.sampled_from(list(FORMS)), st.booleans())
+def test_any_geometry(geometry, pass_name, form, bias):
+    check(convplan.ConvDescriptor(**geometry, bias=bias and pass_name == "fwd"), pass_name, FORMS[form])
+
+
+@pytest.mark.parametrize("pass_name", WRITES)
+def test_any_strides(pass_name):
+    desc = convplan.ConvDescriptor((2, 3, 5, 4), (4, 3, 2, 3), padding=1, bias=pass_name == "fwd")
+    for prepare in [*FORMS.values()] * 2:  # the second call takes a shorter way
+        check(desc, pass_name, prepare)
+
+
+def test_results_are_new_and_follow_the_input_and_the_filter_is_read_each_time():
+    x, w = channels_last(np.ones((1, 2, 3, 3), "float32")), np.ones((2, 2, 2, 2), "float32")
+    first = conv_transpose(x, w, stride=2)
+    w *= 3
+    assert (conv_transpose(x, w, stride=2) == 6).all() and (first == 2).all()
+    assert first.strides[1] == 4 and first.shape == (1, 2, 6, 6)
+
+
+def test_nothing_is_kept_alive_or_frozen():
+    x, w = torch.ones(1, 2, 5), torch.ones(3, 2, 2, dtype=torch.float32, requires_grad=True)
+    y = conv(x, w)
+    assert not y.requires_grad
+    x.resize_(100)
+    gone = [weakref.ref(each) for each in (x, w, y)]
+    del x, w, y
+    assert [each() for each in gone] == [None] * 3
+
+
+def test_types_and_operands():
+    x, w = np.arange(6).reshape(1, 2, 3), np.ones((2, 2, 1))
+    assert conv(x, w, [1, 2], dtype="float32", post_ops=["add"], residual=-x).tolist() == [[[4, 5, 6], [2, 3, 4]]]
+    assert conv(torch.ones(1, 2, 3).bfloat16(), torch.ones(1, 2, 3).bfloat16()).dtype == torch.bfloat16
+    quantised = conv(x.astype("uint8"), w.astype("int8"), scale=[1, 2], input_zero_point=2, output_dtype="int8")
+    assert quantised.dtype == np.int8 and quantised.tolist() == [[[-1, 1, 3], [-2, 2, 6]]]
+    assert conv(np.ones((0, 2, 3)), w).shape == (0, 2, 3)
+    assert not conv_grad_filter(np.ones((0, 2, 3)), w.shape, np.ones((0, 2, 3))).any()
+
+
+X, W = np.ones((1, 2, 4), "float32"), np.ones((3, 2, 2), "float32")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda: conv(X, torch.ones(3, 2, 2)), "w is a PyTorch tensor and x a NumPy array"),
+        (lambda: conv(X.astype(int), W), "x has type int64.*dtype='float32'"),
+        (lambda: conv(X.astype(complex), W, dtype="float32"), "x has type complex128"),
+        (lambda: conv(X, W, dtype="int8"), "x has type float32"),
+        (lambda: conv(None, W), "x is None"),
+        (lambda: conv(X, W, np.ones(2)), r"bias has shape \(2,\).*\(3,\)"),
+        (lambda: conv(X, W, strides=2), "'strides' is not a keyword"),
+        (lambda: (conv(X, W, stride=1), conv(X, W, stride=True)), "stride has True"),
+        (lambda: conv(X, W, post_ops=["add"]), "need residual="),
+        (lambda: conv(X, W, residual=X), "nothing reads it"),
+        (lambda: conv(X, W, accumulate=True), "use create_layer"),
+        (lambda: conv(X, W, output_layout="NCW16c"), "not the layout of an array"),
+        (lambda: conv_transpose(X, W, transposed=False), "call conv"),
+        (lambda: conv_grad_input(X.shape, W, X), r"grad_output has shape.*\(1, 3, 3\)"),
+        (lambda: conv_grad_filter(X, W.shape, np.ones((1, 3, 3))), "grad_output has type float64"),
+        (lambda: conv(torch.ones(1, 2, 4), torch.ones(3, 2, 2, device="meta")), "w is on meta"),
+        (lambda: conv(torch.ones(1, 2, 4).to_sparse(), torch.ones(3, 2, 2)), "dense"),
+        (lambda: conv(torch._efficientzerotensor(1, 2, 4), torch.ones(3, 2, 2)), "no memory"),
+    ],
+)
+def test_mistakes_are_named(mistake, words):
+    with pytest.raises(convplan.ConvPlanError, match=words):
+        mistake()
+
+
+@pytest.mark.parametrize("pass_name", WRITES)
+def test_a_new_batch_reuses_machine_code(pass_name, loaded):
+    for batch in (2, 1, 3, 7, 40):
+        check(convplan.ConvDescriptor((batch, 8, 9, 9), (16, 8, 3, 3), padding=1), pass_name)
+    assert len(loaded) == 1
+
+
+@pytest.mark.parametrize("pass_name", WRITES)
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"padding": "same", "stride": 2},
+        {"padding": [(3, -1)], "stride": 2, "transposed": True, "output_padding": 1},
+        *({"padding": [(4, 2)], "dilation": 2, "padding_mode": mode} for mode in ("reflect", "replicate", "circular")),
+        {"padding": [(-2, 3)], "padding_mode": "circular"},
+    ],
+    ids=str,
+)
+def test_changing_lengths_share_machine_code(pass_name, keywords, loaded, monkeypatch):
+    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    for length in range(97, 120):
+        check(
+            convplan.ConvDescriptor((2, 2, length), (2, 2, 3), **keywords),
+            pass_name,
+            FORMS["torch"] if length % 3 else np.array,
+        )
+    assert len(loaded) <= 6  # for each library the first, and a bucket for each parity
+
+
+@pytest.mark.parametrize("pass_name", WRITES)
+def test_changing_images_with_corners(pass_name, monkeypatch):
+    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    for size in ((5, 5), (7, 10), (8, 11)):
+        desc = convplan.ConvDescriptor((1, 2, *size), (3, 2, 3, 3), padding=[(2, 1), (1, 2)], padding_mode="reflect")
+        check(desc, pass_name, channels_last)
+
+
+@pytest.mark.parametrize(("pass_name", "role"), [("fwd", "input"), ("bwd", "filter"), ("upd", "input")])
+def test_a_bucket_spreads_no_infinity(pass_name, role, monkeypatch):
+    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    check(desc := convplan.ConvDescriptor((1, 1, 9), (1, 1, 3)), pass_name)
+    desc = dataclasses.replace(desc, input_shape=(1, 1, 13))
+    data = {name: np.ones_like(array) for name, array in small_integers(desc, pass_name).items()}
+    data[role][..., 0 if role == "filter" else -1] = np.inf
+    found = call(desc, pass_name, data, algorithm="direct")
+    np.testing.assert_array_equal(found, call(desc, pass_name, data, algorithm="direct", plan="heuristic"))
+    assert np.isinf(found).sum() == (11 if role == "filter" else 1)
+
+
+def test_a_bucket_is_filled_with_the_zero_point(monkeypatch):
+    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    for length in (4, 5):
+        y = conv(np.full((1, 1, length), 9, "uint8"), np.ones((1, 1, 2), "int8"), padding=1, input_zero_point=7)
+        assert y.tolist() == [[[2, *[4] * (length - 1), 2]]]
+
+
+def test_buckets_are_few_and_tight():
+    sizes = {size: buckets.bucket_size(size) for size in range(1, 4097)}
+    assert all(size <= bucket < 1.5 * size for size, bucket in sizes.items()) and len(set(sizes.values())) == 24
+
+
+def test_a_shape_that_keeps_coming_gets_its_own_layer(monkeypatch):
+    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    monkeypatch.setattr(request, "_PER_CALL", 1e10)
+    made, create = [], cache.create_layer
+    monkeypatch.setattr(
+        cache, "create_layer", lambda d, **k: (made.append((d.input_shape, "plan" in k)), create(d, **k))[1]
+    )
+    for shape in [(1, 2, 4), *[(2, 2, 4)] * 3, *[(1, 2, 7)] * 8]:
+        assert (conv(np.ones(shape, "float32"), W) == 4).all()
+    assert made == [((1, 2, 4), False), ((2, 2, 4), True), ((2, 2, 4), False), ((1, 2, 8), False), ((1, 2, 7), False)]
+
+
+def test_eviction_frees_machine_code(loaded, monkeypatch):
+    monkeypatch.setattr(cache.LAYERS, "capacity", 2)
+    gc.disable()
+    try:
+        for channels in range(1, 6):
+            conv(np.ones((1, channels, 3)), np.ones((1, channels, 1)))
+        assert [code() is not None for code in loaded] == [False, False, False, True, True]
+    finally:
+        gc.enable()
+
+
+def test_threads_share_the_cache_while_it_evicts(monkeypatch):
+    monkeypatch.setattr(cache.LAYERS, "capacity", 2)
+
+    def work(number):
+        x = np.full((1 + number // 100, 2, 300), number, "float32")
+        return (conv(torch.from_numpy(x), torch.from_numpy(W)) if number % 2 else conv(x, W)).min() == 4 * number
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(300)))
