@@ -1,0 +1,11 @@
+"""Layers from the convolutions of ONNX models."""
+
+import importlib.util
+
+if importlib.util.find_spec("onnx") is None:
+    raise ModuleNotFoundError("convplan.onnx needs the onnx package: pip install 'convplan[onnx]'", name="onnx")
+
+from convplan.onnx.model import convolutions
+from convplan.onnx.node import layer_from_node, run_node
+
+__all__ = ["convolutions", "layer_from_node", "run_node"]
