@@ -192,6 +192,9 @@ class Contract:
 
     The points of `rows` are taken as one flat list and cut into tiles. An operand that does not depend on the lane is
     broadcast. For an atom of depth d, `a` and `b` name the first of d neighbouring elements.
+
+    A matrix atom takes the whole of the last of `sums` at once, along which `a` is contiguous and `b` evenly spaced.
+    It reads the atom's number of rows of `a`, `row_stride` apart, from any row on, so its buffer needs room for that.
     """
 
     tile: Tile
@@ -204,10 +207,17 @@ class Contract:
     unfinished: Store | None = None  # takes the place of `store` while `remaining` is above zero
     remaining: Index = field(default=index(0))
     prefetch: int = 0  # if not zero, the next column's `b` is this many elements on, and is fetched meanwhile
+    zero_point: Access | None = None  # taken from each element of `a`; for atoms that multiply bytes
 
     @property
     def accesses(self) -> list[Access]:
-        return [self.a, self.b, *self.store.accesses, *(self.unfinished.accesses if self.unfinished else ())]
+        stores = [*self.store.accesses, *(self.unfinished.accesses if self.unfinished else ())]
+        return [self.a, self.b, *filter(None, [self.zero_point]), *stores]
+
+
+def row_stride(a: Access, rows: Sequence[Range]) -> int:
+    """How many elements lie between neighbours along the innermost of `rows` that has any."""
+    return next((a.offset.stride(span.variable) or 0 for span in reversed(rows) if span.count.high > 1), 0)
 
 
 class Mixing(NamedTuple):

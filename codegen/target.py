@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -123,11 +124,18 @@ def host_targets() -> dict[str, Target]:
         raise UnsupportedError("this is a 32-bit Python; convplan's kernels need a 64-bit one")
     triple, caches = system.triple(), system.cache_sizes()
     present = {*_baseline(triple), *system.feature_flags(arm="neon" in _baseline(triple))}
-    return {
-        isa: described_cpu(isa, triple, present, **caches)
-        for isa, spec in ISAS.items()
-        if present.issuperset(spec.needs) and isa != "amx"
-    }
+    found = (described_cpu(isa, triple, present, **caches) for isa in ISAS if present.issuperset(ISAS[isa].needs))
+    return {target.isa: target for target in found if target.isa != "amx" or _tiles_work(target)}
+
+
+def _tiles_work(target: Target) -> bool:
+    from convplan.codegen.cpu.known_answers import gives_known_answers  # the emitters import this module
+
+    if not system.permit_tiles():
+        return False
+    if not (passed := gives_known_answers(target)):
+        warnings.warn("convplan's AMX kernels failed their known-answer test, so it will not use AMX", stacklevel=1)
+    return passed
 
 
 def _baseline(triple: str) -> tuple[str, ...]:

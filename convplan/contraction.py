@@ -80,13 +80,14 @@ class Contraction:
         """Whether unfinished sums can wait in the destination: it has their type, and nothing reads it first."""
         return self.destination.element == self.total and not (self.epilogue.accumulates or self.epilogue.residual)
 
-    def atoms(self, target: Target, a: View, b: View) -> list[Atom]:
-        """Best first. The last is a plain multiply-add."""
+    def atoms(self, target: Target, a: View, b: View, matrix: bool = False) -> list[Atom]:
+        """Best first. The last vector atom is a plain multiply-add."""
 
         def needed(view: View) -> Element:  # a value less its zero point needs one more bit
             return view.element if not view.zero_point else INT16 if view.element.size == 1 else INT32
 
-        return atoms_for(target, needed(a), needed(b), self.total)
+        # An atom that takes bytes leaves the zero point of `a` to the Contract.
+        return atoms_for(target, a.element if a.element.size == 1 else needed(a), needed(b), self.total, matrix)
 
 
 def contraction(

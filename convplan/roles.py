@@ -81,8 +81,10 @@ def _filter_layout(desc: ConvDescriptor, target: Target) -> Layout:
     # Filters of one type share a layout whatever their inputs' type, so take the deepest atom that could read this one.
     weights = ELEMENTS[desc.filter_dtype]
     partner = UINT8 if weights == INT8 else weights
-    depth = atoms_for(target, partner, weights, total_element(weights))[0].depth if inputs > 1 else 1
-    inner = max(default_block(inputs) // depth, 1)
+    types = partner, weights, total_element(weights)
+    atom = (atoms_for(target, *types, matrix=True) or atoms_for(target, *types))[0]
+    depth = atom.depth if inputs > 1 else 1
+    inner = max(default_block(inputs, max(atom.rows * depth, 16)) // depth, 1)
     return Layout(f"{letters}{inner}{summed}{default_block(outputs)}{along}{f'{depth}{summed}' if depth > 1 else ''}")
 
 

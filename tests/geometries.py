@@ -11,12 +11,19 @@ FLOATS = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
 
 
 @st.composite
-def geometries(draw, taps=(1, 2, 3, 5), strides=(1, 1, 2, 3), ranks=(1, 1, 2, 2, 2, 2, 3, 4, 5)):
+def geometries(
+    draw,
+    taps=(1, 2, 3, 5),
+    strides=(1, 1, 2, 3),
+    ranks=(1, 1, 2, 2, 2, 2, 3, 4, 5),
+    channels=(1, 2, 3, 8, 15, 16, 17, 33, 48, 70),
+    groups=(1, 1, 1, 2, 3, 19, 32),
+):
     def pick(*options):
         return draw(st.sampled_from(options))
 
-    rank, transposed, groups = pick(*ranks), pick(False, False, True), pick(1, 1, 1, 2, 3, 19, 32)
-    c, k = (pick(1, 1, 2, 3, 4) if groups > 3 else pick(1, 2, 3, 8, 15, 16, 17, 33, 48, 70) for _ in range(2))
+    rank, transposed, groups = pick(*ranks), pick(False, False, True), pick(*groups)
+    c, k = (pick(1, 1, 2, 3, 4) if groups > 3 else pick(*channels) for _ in range(2))
     mode = "zeros" if transposed else pick("zeros", "zeros", "zeros", "reflect", "replicate", "circular")
     axes = []
     for _ in range(rank):

@@ -27,19 +27,20 @@ def fenced(size, at_end):
 
 def small_integers(desc, pass_name, seed=0):
     """Contents for every role of a pass, on which sums are exact. What the pass must overwrite is poisoned."""
-    rng, data = np.random.default_rng(seed), {}
-    for name, role in roles(desc, host_target()).items():
+    rng, data, found = np.random.default_rng(seed), {}, roles(desc, host_target())
+    for name, role in found.items():
         if pass_name not in role.read_by + role.written_by:
             continue
         dtype = role.element.dtype
+        element = found["input"].element if name == "input_zero_point" else role.element  # whose range it must lie in
         if name == "scale":
             values = 2.0 ** rng.integers(-6, 0, role.shape)
         elif role.written_by and (pass_name not in desc.accumulate or "stats" in name):
             values = np.full(role.shape, np.nan if role.element.is_float else 77)
-        elif role.element.size == 1 and not role.element.is_float and "int" in desc.output_dtype:
-            values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, role.shape)
+        elif element.size == 1 and not element.is_float and "int" in desc.output_dtype:
+            values = rng.integers(np.iinfo(element.dtype).min, np.iinfo(element.dtype).max + 1, role.shape)
         else:
-            values = rng.integers(-3 * role.element.signed, 4, role.shape)
+            values = rng.integers(-3 * element.signed, 4, role.shape)
         data[name] = values.astype(dtype)
     return data
 
@@ -56,23 +57,29 @@ def run(layer, pass_name, data, at_end=True):
     scratch[:] = 255  # NaN in every floating type
     layer.bind(**tensors, scratch=scratch)
     layer.execute(pass_name)
+    return logical(tensors, f"{layer}, {layer.plan}")
+
+
+def logical(tensors, context):
+    """The contents of tensors whose gaps must be zero."""
     results = {role: tensor.numpy() for role, tensor in tensors.items()}
     for role, tensor in tensors.items():
-        clean = layer.tensor(role, results[role]).data
-        assert clean.tobytes() == tensor.data.tobytes(), (
-            f"{role} has dirty halos or unused lanes: {layer}, {layer.plan}"
-        )
+        clean = convplan.convert(results[role], tensor.layout).data
+        assert clean.tobytes() == tensor.data.tobytes(), f"{role} has dirty halos or unused lanes: {context}"
     return results
 
 
 def check_exact(desc, pass_name, seed=0, **options):
     data = small_integers(desc, pass_name, seed)
     with convplan.create_layer(desc, passes=pass_name, **options) as layer:
-        got = run(layer, pass_name, data, at_end=seed % 2 == 0)
-        context = f"{pass_name} of {desc} with {layer.plan}"
+        assert_exact(desc, pass_name, data, run(layer, pass_name, data, at_end=seed % 2 == 0), layer.plan)
+
+
+def assert_exact(desc, pass_name, data, got, plan):
     for role, want in (data | expected(desc, pass_name, data)).items():
         if role != "value":
-            np.testing.assert_array_equal(got[role].astype("d"), want.astype("d"), err_msg=f"{role} after {context}")
+            context = f"{role} after {pass_name} of {desc} with {plan}"
+            np.testing.assert_array_equal(got[role].astype("d"), want.astype("d"), err_msg=context)
 
 
 def relative_error(desc, pass_name, data=None, **options):
@@ -86,13 +93,19 @@ def relative_error(desc, pass_name, data=None, **options):
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1)
 
 
-def some_plan(desc, pass_name, rng, threads=2, algorithm="direct", isa=None):
+def some_plan(desc, pass_name, rng, threads=2, algorithm="direct", isa=None, solver=""):
     """A valid plan that the heuristics would hardly choose: any candidate, with some knobs moved at random."""
     planner = PassPlanner(desc, pass_name, host_target(isa), threads, algorithm, False)
+    return convplan.Plan({pass_name: some_knobs(planner, rng, solver)})
+
+
+def some_knobs(planner, rng, solver=""):
+    """`solver` is how the solver's name should begin, if one such will take the pass."""
     choices = planner.choices()
-    knobs = choices[rng.integers(len(choices))].as_mapping() | {"threads": threads}
+    choices = [choice for choice in choices if choice.solver.name.startswith(solver)] or choices
+    knobs = choices[rng.integers(len(choices))].as_mapping() | {"threads": planner.threads}
     words = ["in place", "per item", "shared", "narrow", "wide", "groups"]
-    for name in rng.choice([name for name in knobs if name != "solver"], 10):
+    for name in rng.choice([name for name in knobs if name != "solver"], rng.choice([0, 3, 10, 10])):
         old = knobs[name]
         if isinstance(old, tuple):
             new = tuple(int(rng.integers(1, size + 2)) for size in old)
@@ -102,11 +115,11 @@ def some_plan(desc, pass_name, rng, threads=2, algorithm="direct", isa=None):
                 if isinstance(old, bool)
                 else str(rng.choice(words))
                 if isinstance(old, str)
-                else int(rng.integers(0, 5))
+                else int(rng.choice([0, 1, 2, 3, 4, 16]))
             )
         try:
             planner.checked(knobs | {str(name): new})
         except convplan.DescriptorError:
             continue
         knobs[name] = new
-    return convplan.Plan({pass_name: knobs})
+    return knobs

@@ -1,8 +1,6 @@
 """Element types, atoms and epilogues in whole layers."""
 
 import ctypes
-import dataclasses
-import re
 
 import numpy as np
 import pytest
@@ -14,12 +12,6 @@ from reference import BINARY_OPS, POST_OPS
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen import atoms
-from convplan.codegen.cpu import jit
-from convplan.codegen.cpu.emit import emit_program
-from convplan.codegen.cpu.runtime import runtime_ir
-from convplan.codegen.target import ISAS, Target, host_target
-from convplan.planner import PassPlanner
 
 PASSES = ("fwd", "bwd", "upd")
 SEEDS = st.integers(0, 999)
@@ -41,76 +33,6 @@ def test_every_type(pass_name, desc, seed):
 @given(descriptors(typed=True, fused=True), SEEDS)
 def test_fused_epilogues(desc, seed):
     check_some_plan(desc, "fwd", seed)
-
-
-@pytest.mark.parametrize("pass_name", PASSES)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8", "int8"])
-@settings(max_examples=12)
-@given(descriptors(), SEEDS)
-def test_code_for_avx512_with_its_atoms_spelt_out(pass_name, dtype, desc, seed):
-    """Any host can run 512-bit code and dot products in pieces, which checks all but the instructions themselves."""
-    wide = dataclasses.replace(host_target(), vector_bytes=64, registers=32)
-    plain = tuple(dataclasses.replace(atom, intrinsic="") for atom in atoms.ATOMS)
-    fields = {name: value for name, value in vars(desc).items() if "dtype" not in name}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(atoms, "ATOMS", plain)
-        patch.setattr("convplan.codegen.target.host_targets", lambda: {"wide": wide, "generic": host_target_generic})
-        check_some_plan(ConvDescriptor(**fields, dtype=dtype), pass_name, seed)
-
-
-host_target_generic = host_target("generic")
-
-
-def target_for(isa, *extras):
-    triple = "aarch64-unknown-linux-gnu" if isa == "neon" else "x86_64-unknown-linux-gnu"
-    return Target(isa, triple, frozenset([*ISAS[isa].needs, *extras]), ISAS[isa].vector_bytes, ISAS[isa].registers)
-
-
-@pytest.mark.parametrize("pass_name", PASSES)
-@pytest.mark.parametrize(
-    "target, dtype, instruction",
-    [
-        (target_for("avx512"), "float32", r"vfmadd\d+ps.*zmm"),
-        (target_for("avx512"), "float64", r"vfmadd\d+pd.*zmm"),
-        (target_for("avx512"), "bfloat16", r"vfmadd\d+ps.*zmm"),
-        (target_for("avx512", "avx512bf16"), "bfloat16", r"vdpbf16ps.*zmm"),
-        (target_for("avx512"), "uint8", r"vpmaddwd.*zmm"),
-        (target_for("avx512", "avx512vnni"), "uint8", r"vpdp(busd|wssd).*zmm"),
-        (target_for("avx512", "avx512vnni"), "int16", r"vpdpwssd.*zmm"),
-        (target_for("avx2"), "float32", r"vfmadd\d+ps.*ymm"),
-        (target_for("avx2"), "int8", r"vpmaddwd.*ymm"),
-        (target_for("avx2", "avxvnni"), "uint8", r"vpdp(busd|wssd).*ymm"),
-        (target_for("neon"), "float32", r"fmla"),
-    ],
-    ids=lambda value: value.isa if isinstance(value, Target) else value,
-)
-@pytest.mark.parametrize("text", ["mb4ic128ih28oc128kh3ph1", "mb1ic64iw9000oc64kw3"])
-def test_each_target_gets_its_instruction_and_spills_nothing(pass_name, target, dtype, instruction, text):
-    desc = ConvDescriptor.parse(text, dtype=dtype)
-    planner = PassPlanner(desc, pass_name, target, 2, "direct", False)
-    assembly = jit.assembly(emit_program(planner.lower(planner.best()), target), target)
-    hottest = max(
-        re.split(r"\n\.LBB|\n\t(?:j[a-z]+|b\.[a-z]+)\t", assembly),
-        key=lambda block: len(re.findall(instruction, block)),
-    )
-    assert len(re.findall(instruction, hottest)) >= 40
-    assert not re.search(r"[yz]mm\d+, -?\d*\(%r[sb]p\)|st[rp]\tq.*\[sp", hottest)
-
-
-@pytest.mark.parametrize(
-    "target", [target_for("avx512", "avx512vnni", "avx512bf16"), target_for("neon")], ids=["avx512", "neon"]
-)
-@settings(max_examples=40)
-@given(descriptors(typed=True), st.sampled_from(PASSES))
-def test_other_targets_compile_without_run_time_helpers(target, desc, pass_name):
-    planner = PassPlanner(desc, pass_name, target, 2, "auto", False)
-    assembly = jit.assembly(emit_program(planner.lower(planner.best()), target), target)
-    assert set(re.findall(r"\t(?:callq|bl)\t(\w+)", assembly)) <= {"memset", "memcpy"}
-
-
-def test_the_thread_runtime_compiles_for_arm():
-    assembly = jit.assembly(runtime_ir(target_for("neon")), target_for("neon")).lower()
-    assert "msr\tfpcr" in assembly and "msr\tfpsr" in assembly
 
 
 def everywhere(desc, pass_name, role, **values):

@@ -14,6 +14,7 @@ from convplan.codegen.program import Access, Buffer, Guard, Range
 from convplan.codegen.target import Target
 
 _NEVER = 2**30
+_PAGE = 4096
 
 
 class Addresses:
@@ -89,11 +90,15 @@ class Addresses:
         kind, offset = storage_kind(access.buffer.element), access.offset
         outer = Index({term: weight for term, weight in offset.terms.items() if self._depth(term) <= self._pivot})
         inner = Index(offset.terms) - outer
-        pointer = self._once(access.buffer.name, index(0), 0, partial(self._base, access.buffer))
+        size, name = access.buffer.element.size, access.buffer.name
+        # An Arm load reaches far ahead of its register but hardly behind it, so there the register starts further back.
+        is_behind = self.target.is_arm and offset.constant * size < -256
+        back = offset.constant - offset.constant % (_PAGE // size) if is_behind else 0
+        pointer = self._once(name, index(back), 0, lambda: self._base(access.buffer).at(back, kind))
         steps = [*self._by_depth(outer), *([(self.depth(inner), outer + inner, inner)] if inner.terms else [])]
         for depth, so_far, group in steps:
-            pointer = self._once(access.buffer.name, so_far, depth, partial(self._move, pointer, group, kind))
-        return pointer.at(offset.constant, kind)
+            pointer = self._once(name, so_far + back, depth, partial(self._move, pointer, group, kind))
+        return pointer.at(offset.constant - back, kind)
 
     def holds(self, guards: Sequence[Guard]) -> Value:
         return reduce(Value.__and__, map(self._holds, guards)) if guards else self.fn.constant("i1", 1)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from convplan.codegen.cpu.amx import AmxEmitter, configured_tiles
 from convplan.codegen.cpu.builder import Function, Module, Value
-from convplan.codegen.cpu.contract import emit_contract
+from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.maps import emit_map
 from convplan.codegen.cpu.transforms import emit_transform
 from convplan.codegen.cpu.vectors import Vectors
@@ -52,7 +53,8 @@ def _emit_stage(fn: Function, stage: Stage, program: Program, target: Target) ->
         memory.bind(name, value)
     for i, name in enumerate(program.parameters, len(program.buffers)):
         memory.bind(name, arguments.at(i, "i64").load("i64"))
-    _emit_statements(memory, stage.body)
+    with configured_tiles(fn, stage.body):
+        _emit_statements(memory, stage.body)
 
 
 def _emit_statements(memory: Vectors, statements: Sequence[Statement]) -> None:
@@ -60,7 +62,7 @@ def _emit_statements(memory: Vectors, statements: Sequence[Statement]) -> None:
         if isinstance(statement, Map):
             emit_map(memory, statement)
         elif isinstance(statement, Contract):
-            emit_contract(memory, statement)
+            (AmxEmitter if statement.tile.atom.rows > 1 else ContractEmitter)(memory, statement).emit()
         elif isinstance(statement, Transform):
             emit_transform(memory, statement)
         else:

@@ -24,6 +24,8 @@ class TileSums:
         self.width, self.slides = op.tile.vector.count.constant, False
         cells = [{**row, **assign([(op.tile.vector.variable, j)])} for row in rows for j in range(self.width)]
         self.products = [Product(i, op.a.where(cell), op.b.where(cell)) for i, cell in enumerate(cells)]
+        if op.tile.atom.indexed:  # every row's `a` has a register, so each vector of `b` is done with in turn
+            self.products.sort(key=lambda product: product.cell % self.width)
 
     def emit(self, budget: int) -> list[Value]:
         """The accumulators, row by row. A loop body holds at most about `budget` products."""

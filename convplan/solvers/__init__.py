@@ -4,6 +4,8 @@ from typing import Any
 
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.target import Target
+from convplan.solvers.amx_correlate import AmxCorrelate
+from convplan.solvers.amx_gather import AmxGather
 from convplan.solvers.base import Solver
 from convplan.solvers.correlate import Correlate
 from convplan.solvers.gather import Gather
@@ -11,9 +13,10 @@ from convplan.solvers.winograd_correlate import WinogradCorrelate
 from convplan.solvers.winograd_gather import WinogradGather
 
 SOLVERS: tuple[type[Solver[Any]], ...] = (Gather, Correlate, WinogradGather, WinogradCorrelate)
+AMX_SOLVERS: tuple[type[Solver[Any]], ...] = (*SOLVERS, AmxGather, AmxCorrelate)
 
 GPU_SOLVERS: tuple[type[Solver[Any]], ...] = ()
 
 
 def solvers_for(target: Target) -> tuple[type[Solver[Any]], ...]:
-    return GPU_SOLVERS if isinstance(target, GpuTarget) else SOLVERS
+    return GPU_SOLVERS if isinstance(target, GpuTarget) else AMX_SOLVERS if target.isa == "amx" else SOLVERS

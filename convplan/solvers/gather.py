@@ -28,10 +28,11 @@ _MAX_PIECES = 1000  # that a work item is worth looping through
 
 class Gather(Solver[GatherKnobs]):
     name, algorithm, knob_type = "gather", "direct", GatherKnobs
+    fit_type = GatherFit
 
     def __init__(self, problem: Contraction, target: Target, threads: int) -> None:
         super().__init__(problem, target, threads)
-        self._fit = functools.cache(functools.partial(GatherFit, problem, self.costs))
+        self._fit = functools.cache(functools.partial(self.fit_type, problem, self.costs))
         self._cost = functools.cache(GatherCost)
 
     def declines(self) -> str | None:

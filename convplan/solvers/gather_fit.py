@@ -73,18 +73,19 @@ class GatherFit:
         return [len(walk.pieces(i < skipped_axes)) for i, walk in enumerate(self.walks)]
 
     @cached_property
+    def keeps_zero_point(self) -> bool:
+        """Whether the source reaches the atom with its zero point still in it, if it has one."""
+        return self.atom.a == self.source.element
+
+    @cached_property
     def source_in_place(self) -> bool:
         """Whether it can be read without a copy."""
-        plain = not self.source.zero_point and self.problem.padding_mode == "zeros"
-        return plain and self._has_neighbours(self._a, self.source, 1, self.problem.groups > 1)
+        plain = (self.keeps_zero_point or not self.source.zero_point) and self.problem.padding_mode == "zeros"
+        return plain and self._has_neighbours(self._a, self.source, 1, self.problem.groups > 1, self.atom.depth)
 
     @cached_property
     def filter_in_place(self) -> bool:
-        weights, b, depth = self.problem.filter, self._b, self.atom.depth
-        axis = 1 if self.channels.along_narrow else 0
-        whole_vectors = depth == 1 or (self._probe.is_contiguous(b, depth) and not b.guards)
-        grouped = axis == 0 and self.problem.groups > 1
-        return not weights.zero_point and whole_vectors and self._has_neighbours(b, weights, axis, grouped)
+        return self._filter_has_whole(self.atom.depth)
 
     @cached_property
     def source_penalty(self) -> float:
@@ -142,8 +143,15 @@ class GatherFit:
     def _b(self) -> Access:
         return self.channels.filter_at(self.problem.filter, self._probe.place, *self._probe.origin)
 
-    def _has_neighbours(self, access: Access, view: View, axis: int, grouped: bool) -> bool:
-        """Whether the channels that the atom takes at once lie together, and zeros complete the last of them."""
-        depth = self.atom.depth
-        complete = self.channels.others % depth == 0 or (not grouped and view.capacity(axis) % depth == 0)
-        return depth == 1 or (complete and access.offset.stride(self._probe.member) == 1)
+    def _filter_has_whole(self, run: int) -> bool:
+        """Whether the atom can read the filter where it lies, `run` channels at a time."""
+        weights, b, depth = self.problem.filter, self._b, self.atom.depth
+        axis = 1 if self.channels.along_narrow else 0
+        whole_vectors = depth == 1 or (self._probe.is_contiguous(b, depth) and not b.guards)
+        grouped = axis == 0 and self.problem.groups > 1
+        return not weights.zero_point and whole_vectors and self._has_neighbours(b, weights, axis, grouped, run)
+
+    def _has_neighbours(self, access: Access, view: View, axis: int, grouped: bool, run: int) -> bool:
+        """Whether the channels that the atom takes at once lie together, and zeros complete the last `run`."""
+        complete = self.channels.others % run == 0 or (not grouped and view.capacity(axis) % run == 0)
+        return self.atom.depth == 1 or (complete and access.offset.stride(self._probe.member) == 1)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from convplan.codegen.index import Index, Int, assign, ceil_div, minimum, unravel, variable
 from convplan.codegen.program import (
+    CACHE_LINE,
     IMAGES,
     Access,
     Contract,
@@ -103,7 +104,8 @@ class GatherLowering:
         sums = [self.blocks, *(axis.taps for axis in axes), self.inner]
         prefetch = period(b, self.columns) if self.knobs.prefetch else 0
         remaining = self.chunks.count - 1 - self.chunks.variable
-        return Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, prefetch)
+        zero_point = self.fit.source.zero_point_at() if self.fit.keeps_zero_point else None
+        return Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, prefetch, zero_point)
 
     def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
         """The copy that packs it, if any, and how to read it."""
@@ -116,7 +118,7 @@ class GatherLowering:
             inner = whole("channel", fit.block)
             spans = [self.columns, self.blocks, inner], [self.tile.vector, self.tile.lane]
         else:
-            inner = whole("channel", default_block(fit.block))
+            inner = whole("channel", default_block(fit.block, CACHE_LINE))
             spans = [self.blocks], [inner]
         place = self.place._replace(other=self.blocks.variable * fit.block + inner.variable)
 

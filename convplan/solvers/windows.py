@@ -49,6 +49,7 @@ def pack_windows(
     """Copy what a block reads, padding included, to a private buffer. Returns the copy, and how to read from it.
 
     `read(*positions)` is the source. The buffer has the first `channels` outside the windows and the second inside.
+    A copy that widens takes `zero_point` out. Any other keeps it, and has it for padding.
     """
     spans: list[Range] = []
     positions, guards, asked = [], [], []
@@ -73,7 +74,10 @@ def pack_windows(
     groups = [window.group for window in windows if window.group]
     spans = [*channels[0], *spans, *channels[1], *groups]
     source, copy = read(*positions).guarded(*guards), packed(name, element, "private", spans)
-    steps = (Step("sub", zero_point.guarded(*source.guards)),) if zero_point else ()
+    steps: tuple[Step, ...] = ()
+    if zero_point:
+        inside = zero_point.guarded(*source.guards)
+        steps = (Step("add", zero_point, inside) if element == source.buffer.element else Step("sub", inside),)
     statement = Map(
         in_order_of(source, spans[: len(spans) - len(groups)]) + groups, source, Store(copy, steps), element
     )

@@ -1,0 +1,52 @@
+"""Runs each matrix atom on a small product with a known answer, before the planner may use any."""
+
+from __future__ import annotations
+
+import ctypes
+
+import numpy as np
+
+from convplan.codegen.atoms import ATOMS, Atom, is_available
+from convplan.codegen.cpu.emit import emit_program, stage_symbols
+from convplan.codegen.cpu.jit import Library
+from convplan.codegen.index import assign
+from convplan.codegen.program import Contract, Program, Range, Stage, Store, Tile, whole
+from convplan.codegen.target import Target
+from convplan.codegen.views import packed
+
+_ROWS, _BLOCKS, _VECTORS, _LANES = 48, 2, 2, 16  # rows for both registers of `a`, and then for one
+_STAGE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 4)
+
+
+def gives_known_answers(target: Target) -> bool:
+    """The process must already be allowed to use tiles."""
+    atoms = [atom for atom in ATOMS if atom.rows > 1 and is_available(atom, target)]
+    # Whole tiles for some, and narrow ones for the others.
+    products = [_product(atom, atom.rows if i % 2 == 0 else 3) for i, atom in enumerate(atoms)]
+    program = Program([Stage("product", 1, [product]) for product in products])
+    symbols, rng = stage_symbols(program), np.random.default_rng(0)
+    library = Library(emit_program(program, target), target, symbols)
+    # Negative numbers wrap in an unsigned type, so a mistake of signedness shows.
+    memory = {buffer: rng.integers(-9, 10, buffer.size).astype(buffer.element.dtype) for buffer in program.buffers}
+    arguments = np.array([array.ctypes.data for array in memory.values()], np.uint64)
+    for symbol, product in zip(symbols, products, strict=True):
+        _STAGE(library.addresses[symbol])(arguments.ctypes.data, 0, 0, 0, 0)
+        a, b, result = (memory[access.buffer].astype(np.int64) for access in (product.a, product.b, product.store.to))
+        b = b.reshape(-1, _VECTORS * _LANES, product.tile.atom.depth).transpose(0, 2, 1)
+        if not np.array_equal(result, (a.reshape(_ROWS, -1) @ b.reshape(-1, _VECTORS * _LANES)).ravel()):
+            return False
+    return True
+
+
+def _product(atom: Atom, steps: int) -> Contract:
+    rows, member, sums = (
+        whole("row", _ROWS),
+        whole("member", atom.depth),
+        [whole("block", _BLOCKS), whole("step", steps)],
+    )
+    tile = Tile(atom, 2 * atom.rows, whole("vector", _VECTORS), whole("lane", _LANES))
+    across: list[Range] = [tile.vector, tile.lane]
+    a = packed(f"{atom.name} a", atom.a, "bound", [rows, *sums, member])
+    b = packed(f"{atom.name} b", atom.b, "bound", [*sums, *across, member])
+    result, first = packed(f"{atom.name} sums", atom.total, "bound", [rows, *across]), assign([(member.variable, 0)])
+    return Contract(tile, [rows], whole("column", 1), sums, a.where(first), b.where(first), Store(result))

@@ -1,0 +1,89 @@
+"""Runs a pass that was compiled for Arm as a bare static program under qemu-user."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import convplan
+from convplan.codegen.cpu import jit
+from convplan.codegen.cpu.builder import Module
+from convplan.codegen.cpu.emit import emit_program, stage_symbols
+from convplan.codegen.index import assign, index, round_up
+from convplan.codegen.program import IMAGES
+
+_BASE, _PAGE = 1 << 32, 1 << 16  # where the memory goes, and the largest page that an Arm host may have
+
+# Standard input is a file with all the memory. There is no C library, so any other call fails to link.
+_START = """
+        .global _start, map, memcpy, memset
+_start: bl main
+        mov x0, #0
+        mov x8, #93     // exit
+        svc #0
+map:    mov x5, x2      // (address, size, offset)
+        mov x2, #3      // read and write
+        mov x3, #0x11   // shared and fixed
+        mov x4, #0
+        mov x8, #222    // mmap
+        svc #0
+        ret
+memcpy: subs x2, x2, #1
+        b.lo 1f
+        ldrb w3, [x1, x2]
+        strb w3, [x0, x2]
+        b memcpy
+memset: subs x2, x2, #1
+        b.lo 1f
+        strb w1, [x0, x2]
+        b memset
+1:      ret
+"""
+
+
+def run(planner, knobs, data, cpu, at_end=True):
+    """The logical contents of all roles after the pass. Each buffer lies against unmapped memory."""
+    program, threads = planner.lower(knobs), planner.threads
+    tensors = {role: convplan.convert(values, planner.roles[role].layout) for role, values in data.items()}
+    contents = [
+        tensors[buffer.name].data.tobytes()
+        if buffer.home == "bound"
+        else b"\xff" * buffer.bytes * (threads if buffer.home == "private" else 1)
+        for buffer in program.buffers
+    ]
+    module, image, starts = Module(), bytearray(), []
+    main = module.function("main")
+    for content in contents:
+        size = round_up(len(content) + 1, _PAGE)
+        main.call("map", "void", 0, *(main.constant("i64", n) for n in (_BASE + len(image), size, len(image))))
+        starts.append(len(image) + (size - len(content)) * at_end)
+        image += bytes(starts[-1] - len(image)) + content + bytes((size - len(content)) * (not at_end) + _PAGE)
+    arguments = main.stack(8 * len(starts) + 8)
+    for i, start in enumerate(starts):
+        arguments.at(i, "i64").store(main.constant("i64", _BASE + start))
+    for number, first, images in [*program.schedule(0, at_bind=True), *program.schedule(planner.problem.batch)]:
+        module.declarations[symbol := stage_symbols(program)[number]] = ""
+        items = index(program.stages[number].items).substitute(assign([(IMAGES, images)])).constant
+        with main.loop(items) as loop:
+            batch = (main.constant("i64", n) for n in (first, images))
+            main.call(symbol, "void", 0, arguments, loop.index, loop.index % threads, *batch)
+
+    image = _execute(jit.object_code(f"{emit_program(program, planner.target)}\n{module}", planner.target), image, cpu)
+    for buffer, start in zip(program.buffers, starts, strict=True):
+        if buffer.home == "bound":
+            physical = tensors[buffer.name].data
+            physical[...] = np.frombuffer(image, physical.dtype, physical.size, start).reshape(physical.shape)
+    return tensors
+
+
+def _execute(code, image, cpu):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "kernel.o").write_bytes(code)
+        (folder / "memory").write_bytes(image)
+        subprocess.run(["aarch64-linux-gnu-as", "-o", "start.o"], input=_START, text=True, cwd=folder, check=True)
+        subprocess.run(["aarch64-linux-gnu-ld", "-o", "layer", "start.o", "kernel.o"], cwd=folder, check=True)
+        with open(folder / "memory", "r+b") as memory:
+            subprocess.run(["qemu-aarch64", "-cpu", cpu, "./layer"], stdin=memory, cwd=folder, check=True)
+        return (folder / "memory").read_bytes()
