@@ -1,4 +1,4 @@
-"""Reads the problem notation of oneDNN's benchdnn, such as `g1mb16ic64ih56oc64kh3ph1n"name"`."""
+"""Reads and writes the problem notation of oneDNN's benchdnn, such as `g1mb16ic64ih56oc64kh3ph1n"name"`."""
 
 from __future__ import annotations
 
@@ -39,6 +39,19 @@ def geometry(text: str, transposed: bool) -> dict[str, Any]:
         "output_padding": extra,
         "groups": groups,
     }
+
+
+def notation(desc: Any) -> str | None:
+    """The text for a descriptor's shapes, if the notation has enough axes for them."""
+    (batch, inputs, *sizes), (_, outputs, *results) = desc.input_shape, desc.output_shape
+    if len(sizes) > 3:
+        return None
+    text: str = f"g{desc.groups}" * (desc.groups > 1) + f"mb{batch}ic{inputs}oc{outputs}"
+    axes = zip(sizes, results, desc.filter_shape[2:], desc.stride, desc.dilation, desc.padding, strict=True)
+    for a, (size, result, taps, stride, dilation, (low, _)) in zip("dhw"[-len(sizes) :], axes, strict=True):
+        text += f"_i{a}{size}o{a}{result}k{a}{taps}" + f"s{a}{stride}" * (stride > 1)
+        text += f"d{a}{dilation - 1}" * (dilation > 1) + f"p{a}{low}"
+    return text
 
 
 def _axis(values: dict[str, int], axis: str, transposed: bool) -> tuple[int, int, int, int, tuple[int, int], int]:

@@ -3,56 +3,59 @@
 from __future__ import annotations
 
 import importlib.util
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from convplan.bench import spot_check, timing
 from convplan.codegen.atoms import atoms_for
-from convplan.codegen.target import host_target
+from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.target import Target
 from convplan.create import create_layer
 from convplan.descriptor import ConvDescriptor
+from convplan.devices import open_device
 from convplan.layouts.elements import ELEMENTS
-from convplan.roles import total_element
-
-_ROLES = {
-    "fwd": ("input", "filter", "output"),
-    "bwd": ("grad_output", "filter", "grad_input"),
-    "upd": ("input", "grad_output", "grad_filter"),
-}
+from convplan.roles import roles, total_element
+from convplan.tuning.rig import Rig
+from convplan.tuning.timing import Contender
 
 
 class Measurement(NamedTuple):
-    seconds: float
-    pytorch_seconds: float | None
-    roof: str  # "FMA" or "memory", whichever limits a direct convolution more
-    roof_seconds: float
     solver: str
     is_right: bool
+    bytes: int  # of the pass's three tensors
+    seconds: float
+    pytorch_seconds: float | None
+    # What a direct convolution's arithmetic takes at the peak, and what a plain copy of its bytes takes. CPU only.
+    arithmetic_seconds: float | None
+    memory_seconds: float | None
 
 
 def measure(desc: ConvDescriptor, pass_name: str, beside_pytorch: bool, **options: Any) -> Measurement:
-    rng, (*reads, writes) = np.random.default_rng(0), _ROLES[pass_name]
+    """`desc` is a bare, zero-padded convolution, and `options` are for `create_layer`."""
+    device = open_device(options.get("device", "cpu"), options.get("isa"))
+    on_gpu, layer_roles = isinstance(device.target, GpuTarget), roles(desc, device.target)
     with create_layer(desc, passes=pass_name, **options) as layer:
-        tensors = {role: layer.tensor(role) for role in _ROLES[pass_name]}
-        for role in reads:
-            tensors[role].copy_from(
-                rng.standard_normal(tensors[role].shape, np.float32) * (30 if "int" in desc.dtype else 1)
-            )
-        layer.bind(**tensors)
-        target, data = host_target(options.get("isa")), ELEMENTS[desc.dtype]
-        atom = atoms_for(target, data, ELEMENTS[desc.filter_dtype], total_element(data))[0]
-        peak, operations = timing.arithmetic_roof(target, atom, layer.threads)
-        copy = timing.bandwidth_roof(target, sum(tensor.data.nbytes for tensor in tensors.values()), layer.threads)
-        peer = _pytorch(desc, pass_name, layer.threads) if beside_pytorch else None
-        seconds, peak_seconds, copy_seconds, *peers = timing.race(
-            [lambda: layer.execute(pass_name), peak, copy, *filter(None, [peer])]
-        )
-        roof_seconds, roof = max((peak_seconds * desc.flops / operations, "FMA"), (copy_seconds, "memory"))
-        is_right = spot_check.is_right(desc, writes, {role: tensor.numpy() for role, tensor in tensors.items()})
+        rig = Rig(layer, pass_name, layer_roles)
+        size = sum(tensor.data.nbytes for tensor in rig.tensors.values())
+        peak, operations = (None, 0) if on_gpu else _arithmetic_roof(desc, device.target, layer.threads)
+        runs = {
+            "ours": rig.contender(layer),
+            "peer": _pytorch(desc, pass_name, layer.threads, device.name) if beside_pytorch else None,
+            "peak": peak,
+            "copy": None if on_gpu else timing.bandwidth_roof(device.target, size, layer.threads),
+        }
+        present = {name: run for name, run in runs.items() if run}
+        seconds = dict(zip(present, timing.race(list(present.values())), strict=True))
+        written = next(role for role in rig.tensors if layer_roles[role].written_by)
         return Measurement(
-            seconds, peers[0] if peers else None, roof, roof_seconds, layer.plan.knobs(pass_name)["solver"], is_right
+            layer.plan.knobs(pass_name)["solver"],
+            spot_check.is_right(desc, written, {role: tensor.numpy() for role, tensor in rig.tensors.items()}),
+            size,
+            seconds["ours"],
+            seconds.get("peer"),
+            seconds["peak"] * desc.flops / operations if peak else None,
+            seconds.get("copy"),
         )
 
 
@@ -60,27 +63,38 @@ def has_pytorch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
-def _pytorch(desc: ConvDescriptor, pass_name: str, threads: int) -> Callable[[], object] | None:
+def _arithmetic_roof(desc: ConvDescriptor, target: Target, threads: int) -> tuple[Callable[[], None], float]:
+    data = ELEMENTS[desc.dtype]
+    atom = atoms_for(target, data, ELEMENTS[desc.filter_dtype], total_element(data))[0]
+    return timing.arithmetic_roof(target, atom, threads)
+
+
+def _pytorch(desc: ConvDescriptor, pass_name: str, threads: int, device: str) -> Contender | None:
     import torch
 
-    if desc.dtype not in ("float32", "float64") or any(low != high or low < 0 for low, high in desc.padding):
-        return None  # its narrow floats are many times slower on most processors, which would only flatter us
+    # On most CPUs its narrow floats are many times slower, which would only flatter us.
+    types = ("float32", "float64") + ("bfloat16", "float16") * (device != "cpu")
+    # It pads both sides alike, which a transposed layer can make up for with its output padding.
+    lows = [low for low, _ in desc.padding]
+    extras = [extra + low - high for extra, (low, high) in zip(desc.output_padding, desc.padding, strict=True)]
+    rooms = [stride if desc.transposed else 1 for stride in desc.stride]
+    is_plain = len(lows) <= 3 and min(lows + extras) >= 0 and all(map(operator.lt, extras, rooms))
+    if desc.dtype not in types or not is_plain or (device != "cpu" and not torch.cuda.is_available()):
+        return None
     torch.set_num_threads(threads)
+    torch.backends.cudnn.benchmark = True
     order = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(desc.input_shape), torch.contiguous_format)
     x, w, dy = (
-        torch.randn(shape, dtype=getattr(torch, desc.dtype)).contiguous(memory_format=order)
+        torch.randn(shape, dtype=getattr(torch, desc.dtype), device=device).contiguous(memory_format=order)
         for shape in (desc.input_shape, desc.filter_shape, desc.output_shape)
     )
-    geometry = (
-        desc.stride,
-        [low for low, _ in desc.padding],
-        desc.dilation,
-        desc.transposed,
-        desc.output_padding,
-        desc.groups,
-    )
-    if pass_name == "fwd":
-        return lambda: torch.convolution(x, w, None, *geometry)
-    return lambda: torch.ops.aten.convolution_backward(
-        dy, x, w, None, *geometry, [pass_name == "bwd", pass_name == "upd", False]
-    )
+    geometry = desc.stride, lows, desc.dilation, desc.transposed, extras, desc.groups
+    wanted = [pass_name == "bwd", pass_name == "upd", False]
+
+    def run() -> None:
+        if pass_name == "fwd":
+            torch.convolution(x, w, None, *geometry)
+        else:
+            torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, wanted)
+
+    return Contender(run) if device == "cpu" else Contender(run, lambda: torch.cuda.synchronize(device))

@@ -1,11 +1,10 @@
-"""Timing on a noisy machine, and the machine's own limits."""
+"""Timing beside other libraries, and beside a CPU's own limits."""
 
 from __future__ import annotations
 
 import functools
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,25 +18,16 @@ from convplan.codegen.target import Target
 from convplan.codegen.views import packed
 from convplan.layouts.elements import FLOAT32
 from convplan.solvers.costs import Costs
+from convplan.tuning import timing
 
-_ROUNDS, _TURN_SECONDS = 5, 0.005
+_ROUNDS = 5
 _REST_SECONDS = 0.01  # lets the previous contender's spinning threads fall asleep
 
 
-def race(contenders: Sequence[Callable[[], object]]) -> list[float]:
-    """Seconds for each. They take turns; a turn's time is its best run, and the result is the median turn."""
-    turns: list[list[float]] = [[] for _ in contenders]
-    for _ in range(_ROUNDS):
-        for run, times in zip(contenders, turns, strict=True):
-            time.sleep(_REST_SECONDS)
-            run()
-            best, deadline = math.inf, time.perf_counter() + _TURN_SECONDS
-            while best == math.inf or time.perf_counter() < deadline:
-                start = time.perf_counter()
-                run()
-                best = min(best, time.perf_counter() - start)
-            times.append(best)
-    return [statistics.median(times) for times in turns]
+def race(runs: Sequence[Callable[[], object] | timing.Contender]) -> list[float]:
+    """Seconds for each, which may be from different libraries: its median turn."""
+    contenders = [run if isinstance(run, timing.Contender) else timing.Contender(run) for run in runs]
+    return [statistics.median(turns) for turns in timing.race(contenders, _ROUNDS, rest=_REST_SECONDS)]
 
 
 @functools.cache

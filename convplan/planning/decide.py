@@ -58,9 +58,15 @@ class Decided(NamedTuple):
         layouts = ", ".join(f"{role} {roles(desc, target)[role].layout}" for role in ("input", "filter", "output"))
         lines = [repr(desc), f"target: {target}", f"layouts: {layouts}"]
         for name, planner in planners.items():
-            lines += [*planner.explain(self.plan.knobs(name)), f"  chosen by: {self.origins[name]}"]
+            knobs = self.plan.knobs(name)
+            lines += [*planner.explain(knobs), f"  chosen by: {self.origins[name]}"]
+            lines += [f"  knobs: {knobs_in_words(knobs)}"]
             lines += [f"  scratch: {scratch[name]} bytes"] if scratch else []
         return "\n".join(lines)
+
+
+def knobs_in_words(knobs: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={knobs[name]!r}" for name in sorted(knobs, key=lambda name: (name != "solver", name)))
 
 
 def decide(request: Request, plan: Plan | str | None, heuristic: Heuristic | None) -> Decided:

@@ -62,10 +62,10 @@ def find(planner: PassPlanner) -> Entry | None:
         status = file.stat()
     except OSError:
         return None
-    entries = _remembered(file, status.st_ino, status.st_mtime_ns, status.st_size)
-    if isinstance(entries, str):
-        warn(f"{entries}. The heuristics take over")
-    elif entries and (entry := entries.get(_identity(key_for(planner)))):
+    known = _remembered(file, status.st_ino, status.st_mtime_ns, status.st_size)
+    if isinstance(known, str):
+        warn(f"{known}. The heuristics take over")
+    elif known and (entry := known.get(_identity(key_for(planner)))):
         try:
             cache.cached(("is valid", planner.key, entry.knobs), lambda: planner.checked(entry.knobs) and b"")
         except ConvPlanError as error:
@@ -73,6 +73,10 @@ def find(planner: PassPlanner) -> Entry | None:
         else:
             return entry
     return None
+
+
+def entries() -> list[Entry]:
+    return read(path()) if os.path.exists(path()) else []
 
 
 def read(file: Path) -> list[Entry]:
@@ -94,7 +98,7 @@ def read(file: Path) -> list[Entry]:
     raise DescriptorError(f"{file} has version {version!r:.20} and this convplan reads {FORMAT_VERSION}; {fix}")
 
 
-def merge(file: Path, entries: Iterable[Entry], *, replace: bool = False) -> int:
+def merge(file: Path, added: Iterable[Entry], *, replace: bool = False) -> int:
     """Add entries to a file, and count those that went in. Of two with one key, the larger speed-up stays."""
     import filelock  # slow to import, and only writers need it
 
@@ -103,7 +107,7 @@ def merge(file: Path, entries: Iterable[Entry], *, replace: bool = False) -> int
         cache.make_folder(cache.folder())
         with filelock.FileLock(cache.folder() / "tuning.lock", _LOCK_SECONDS):
             kept, changed = {entry.identity: entry for entry in (read(file) if file.exists() else [])}, 0
-            for entry in entries:
+            for entry in added:
                 if replace or entry.identity not in kept or entry.speedup > kept[entry.identity].speedup:
                     kept[entry.identity], changed = entry, changed + 1
             text = _written(kept[identity] for identity in sorted(kept))
@@ -117,7 +121,7 @@ def merge(file: Path, entries: Iterable[Entry], *, replace: bool = False) -> int
 
 def export_tuning(file: str | os.PathLike[str]) -> int:
     """Merge the saved tuning into `file`, and return how many entries that added or improved."""
-    return merge(_as_path(file), read(path()) if path().exists() else [])
+    return merge(_as_path(file), entries())
 
 
 def import_tuning(*files: str | os.PathLike[str]) -> int:
@@ -153,11 +157,11 @@ def _entry(number: int, stored: Any) -> Entry:
     return Entry({name: stored[name] for name in _KEY}, knobs, stored["seconds"], stored["speedup"])
 
 
-def _written(entries: Iterable[Entry]) -> bytes:
+def _written(listed: Iterable[Entry]) -> bytes:
     """An entry to a line, which suits grep and diff."""
     lines = (
         json.dumps({**key, "knobs": knobs, "seconds": seconds, "speedup": speedup}, default=str)
-        for key, knobs, seconds, speedup in entries
+        for key, knobs, seconds, speedup in listed
     )
     return (f'{{"version": {FORMAT_VERSION}, "entries": [\n' + ",\n".join(lines) + "\n]}\n").encode()
 

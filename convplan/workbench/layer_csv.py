@@ -1,0 +1,179 @@
+"""Reads a table of layers, as a spreadsheet saves it."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from convplan.descriptor import PASSES, ConvDescriptor, some_of
+from convplan.layouts.errors import DescriptorError
+from convplan.workbench.named_layer import NamedLayer, at_line, count, type_keywords
+from convplan.workbench.onednn_files import read_problem
+
+_HEADER_WITHIN = 200  # lines
+_PER_AXIS = {"size": "i", "kernel": "k", "stride": "s", "padding": "p", "dilation": "dil"}
+_AXES = {"d": "depth", "h": "height", "w": "width"}
+_GEOMETRY = {
+    "batch": "mb n batchsize",
+    "in_channels": "ic c cin inputchannels",
+    "out_channels": "oc k cout outputchannels filters",
+    "groups": "g",
+    "size": "inputsize imagesize",
+    "kernel": "kernelsize filtersize",
+    "stride": "strides",
+    "padding": "pad",
+    "dilation": "dilations",
+    "output_padding": "",
+    **{f"{field}_{a}": f"{short}{a} {field}{word}" for field, short in _PER_AXIS.items() for a, word in _AXES.items()},
+    **{"size_d": "id d depth", "size_h": "ih h height", "size_w": "iw w width length"},
+    **{"kernel_h": "kh r kernelheight", "kernel_w": "kw s kernelwidth"},
+    **{f"padding_{a}": f"p{a} pad{a}" for a in _AXES},
+}
+_OTHERS = {
+    "name": "layer layername",
+    "problem": "benchdnn",
+    "transposed": "",
+    "dtype": "type",
+    "repeats": "count",
+    "pass": "passes",
+    "notes": "note comment comments",
+}
+_FLAGS = {**dict.fromkeys(("true", "yes", "y", "1"), True), **dict.fromkeys(("false", "no", "n", "0"), False)}
+
+
+def _squeezed(heading: str) -> str:
+    return re.sub(r"[\s_-]", "", heading.lower())
+
+
+_COLUMNS = {_squeezed(h): name for name, others in (_GEOMETRY | _OTHERS).items() for h in (name, *others.split())}
+
+
+def find_header(lines: Sequence[str]) -> tuple[int, str] | None:
+    """The header's index, and the delimiter."""
+    for i, line in enumerate(lines[:_HEADER_WITHIN]):
+        for delimiter in ",;\t|":
+            known = {_COLUMNS.get(_squeezed(cell).strip('"')) for cell in line[:4096].split(delimiter)} - {None}
+            if ("problem" in known or len(known) >= 3) and not line.lstrip().startswith("#"):
+                return i, delimiter
+    return None
+
+
+def read_table(lines: Sequence[str], start: int, delimiter: str, transposed: bool | None) -> Iterator[NamedLayer]:
+    text = ("\n" if line.lstrip(' "').startswith("#") else line + "\n" for line in lines[start:])
+    rows = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
+    try:
+        with at_line(start + 1):
+            headings = [cell.strip() for cell in next(rows)]
+            columns = _columns(headings)
+        for row in rows:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and cells != headings:
+                with at_line(start + rows.line_num):
+                    if any(cells[len(columns) :]):
+                        raise DescriptorError(f"it has more cells than the header; quote any that has a {delimiter!r}")
+                    if len(cells) <= max(i for i, name in enumerate(columns) if name in ("problem", *_GEOMETRY)):
+                        raise DescriptorError(f"it has {len(cells)} of the {len(columns)} cells; start a remark with #")
+                    yield _layer({name: cell for name, cell in zip(columns, cells, strict=False) if cell}, transposed)
+    except csv.Error as error:
+        raise DescriptorError(f"line {start + rows.line_num}: {error}") from None
+
+
+def _columns(headings: Sequence[str]) -> list[str]:
+    """Our name for each column, or "" for one that is passed over."""
+    columns = [_COLUMNS.get(_squeezed(heading), "") for heading in headings]
+    for i, (heading, name) in enumerate(zip(headings, columns, strict=True)):
+        if name and name != "notes" and name in columns[:i]:
+            raise DescriptorError(f"the columns {headings[columns.index(name)]!r} and {heading!r} both give the {name}")
+        if name in _GEOMETRY and "problem" in columns:
+            raise DescriptorError(f"the problem column already gives the geometry; remove the column {heading!r}")
+        # It could be a misspelt stride. Beside a problem column, as in our own reports, it cannot.
+        if not name and heading and not heading.startswith("#") and "problem" not in columns:
+            raise DescriptorError(
+                f"the column {heading!r:.60} is not known; start its heading with # to pass over it, or use one of "
+                f"{', '.join([*list(_GEOMETRY)[:10], *_OTHERS])}"
+            )
+    if "problem" not in columns and not {"in_channels", "out_channels"} <= set(columns):
+        raise DescriptorError("the header needs a problem column, or in_channels, out_channels, size and kernel")
+    return columns
+
+
+def _layer(row: Mapping[str, str], transposed: bool | None) -> NamedLayer:
+    if "transposed" in row:
+        if row["transposed"].lower() not in _FLAGS:
+            raise DescriptorError(f"transposed is {row['transposed']!r:.60}; use true or false")
+        transposed = _FLAGS[row["transposed"].lower()]
+    dtype = row.get("dtype", "float32")
+    if "problem" in row:
+        layer = read_problem(row["problem"], transposed, dtype)
+    else:
+        desc = ConvDescriptor(**_geometry(row, bool(transposed)), **type_keywords(dtype))
+        shapes = ("x".join(map(str, shape)) for shape in (desc.input_shape, desc.filter_shape))
+        layer = NamedLayer(" by ".join(shapes), desc)
+    return NamedLayer(
+        row.get("name", layer.name).removeprefix("'"),  # the mark that keeps it text in a spreadsheet
+        layer.descriptor,
+        _count(row, "repeats", layer.repeats),
+        some_of(re.findall(r"\w+", row.get("pass", "").lower()) or PASSES, "pass", PASSES),
+    )
+
+
+def _geometry(row: Mapping[str, str], transposed: bool) -> dict[str, Any]:
+    inputs, outputs, groups = _count(row, "in_channels"), _count(row, "out_channels"), _count(row, "groups", 1)
+    if inputs % groups or outputs % groups:
+        raise DescriptorError(f"groups is {groups}, which must divide both {inputs} and {outputs} channels")
+    axes = "".join(a for a in _AXES if f"size_{a}" in row)
+    if "size" in row and not axes:
+        rank = max(len(_numbers(row[name], name)) for name in ("size", "kernel") if name in row)
+        if rank == 1:
+            raise DescriptorError(
+                f"size {row['size']} could be a line or a square; write {row['size']}x{row['size']}, or give a "
+                "line's size in a column named length"
+            )
+        axes = ("??" + "".join(_AXES))[-rank:]
+    if not axes or not "??dhw".endswith(axes):
+        raise DescriptorError("the size is missing or incomplete; give size (as in 56x56), height and width, or length")
+    size, kernel = (_per_axis(row, name, axes, None) for name in ("size", "kernel"))
+    word = row.get("padding", "").lower()
+    return {
+        "input_shape": (_count(row, "batch", 1), inputs, *size),
+        "filter_shape": (inputs, outputs // groups, *kernel) if transposed else (outputs, inputs // groups, *kernel),
+        "stride": _per_axis(row, "stride", axes, 1),
+        "dilation": _per_axis(row, "dilation", axes, 1),
+        "padding": word if word in ("same", "valid", "causal") else _per_axis(row, "padding", axes, 0),
+        "output_padding": _per_axis(row, "output_padding", axes, 0),
+        "groups": groups,
+        "transposed": transposed,
+    }
+
+
+def _per_axis(row: Mapping[str, str], name: str, axes: str, default: int | None) -> list[int]:
+    own = {a: _numbers(row[f"{name}_{a}"], f"{name}_{a}") for a in _AXES if f"{name}_{a}" in row}
+    if own and (name in row or set(own) != set(axes) or any(len(numbers) > 1 for numbers in own.values())):
+        raise DescriptorError(f"give {name} in one cell, or as one number in a column for each of the {len(axes)} axes")
+    if own:
+        return [own[a][0] for a in axes]
+    if name not in row and default is None:
+        raise DescriptorError(f"{name} is missing")
+    numbers = _numbers(row.get(name, str(default)), name)
+    if len(numbers) not in (1, len(axes)):
+        raise DescriptorError(f"{name} is {row[name]!r:.60}; give one number, or one for each of the {len(axes)} axes")
+    return numbers * (len(axes) // len(numbers))
+
+
+def _numbers(cell: str, name: str) -> list[int]:
+    """From 3, 3.0, 3x3 or (3, 3)."""
+    is_tuple = cell[0] + cell[-1] in ("()", "[]")
+    parts = re.split(r"[,;]" if is_tuple else r"[xX*\u00d7]", cell[1:-1].rstrip(",") if is_tuple else cell)
+    # Three digits after a mark are left out, because 16.000 and 16,000 each have two meanings.
+    found = [re.fullmatch(r"([+-]?\d{1,15})(?:[.,]00?)?", part.strip()) for part in parts]
+    if not all(found) or len(found) > 5:
+        raise DescriptorError(f"{name} is {cell!r:.60}; write whole numbers without separators, as in 16000 or 3x3")
+    return [int(match[1]) for match in found if match]
+
+
+def _count(row: Mapping[str, str], name: str, default: int | None = None) -> int:
+    if name not in row and default is None:
+        raise DescriptorError(f"{name} is missing")
+    return count("x".join(map(str, _numbers(row.get(name, str(default)), name))), name)

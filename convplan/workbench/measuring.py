@@ -1,0 +1,145 @@
+"""The commands that run layers: `bench` and `tune`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from convplan.bench.layers import Measurement, has_pytorch, measure
+from convplan.bench.suites import SUITES
+from convplan.descriptor import ConvDescriptor
+from convplan.devices import open_device
+from convplan.planning import saved
+from convplan.tuning.tuner import show_progress
+from convplan.workbench import options as given
+from convplan.workbench import plots
+from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords
+from convplan.workbench.regret import OURS, Comparison, compare_heuristics, mean_regret
+from convplan.workbench.report import Column, Report, Row
+
+_SPEEDS = [
+    Column("ms", "ms", 9, ".3f"),
+    Column("gflops", "GFLOP/s", 8, ".1f"),
+    Column("pytorch_gflops", "PyTorch", 8, ".1f"),
+    Column("ratio", "ratio", 6, ".2f"),
+    Column("share_of_roof", "of roof", 7, ".0%"),
+    Column("roof", "", 6),
+    Column("outcome", "solver", 0),
+]
+
+
+def bench(options: Namespace) -> int:
+    sources = {source: given.work(source, options) for source in options.layers}
+    keywords, folder = given.choosing_keywords(options), given.plot_folder(options)
+    machine = given.machine(open_device(options.device, options.isa).target, options)
+    with Report(options.style, machine=machine) as report:
+        for source, work in sources.items():
+            report.say(_title(source, work, machine))
+            report.begin([*given.first_columns(work), *_SPEEDS])
+            for number, (layer, name) in enumerate(work, 1):
+                result = measure(_bare(layer.descriptor), name, has_pytorch() and not options.alone, **keywords)
+                row = given.identity(layer, name) | _bench_cells(layer.descriptor, result)
+                outcome = result.solver + "  WRONG" * (not result.is_right)
+                report.add(row, step=f"{number}/{len(work)}", label=given.label(layer), outcome=outcome)
+            report.show(_total(report.rows[-len(work) :]))
+            report.say("")
+    if folder:
+        title = f"{', '.join(sources)}\n{machine}"
+        plots.plot_speed(report.rows, title, folder / "speed.png")
+        plots.plot_roofline(report.rows, title, folder / "roofline.png")
+        report.say(f"wrote {folder / 'speed.png'} and {folder / 'roofline.png'}")
+    return int(not all(row["correct"] for row in report.rows))
+
+
+def tune(options: Namespace) -> int:
+    sources = {source: given.work(source, options) for source in options.layers}
+    rules, folder = given.heuristics(options), given.plot_folder(options)
+    machine = given.machine(open_device(options.device, options.isa).target, options)
+    regrets = [Column(f"regret_{who}", who, max(len(who), 7), "+.1%") for who in (OURS, *rules)]
+    columns = [Column("trials", "plans", 5, "d"), Column("ms", "tuned ms", 9, ".3f"), *regrets]
+    keywords = given.keywords(options) | {"budget": options.budget, "save": not options.no_save}
+    done: list[Comparison] = []
+    with Report(options.style, machine=machine) as report:
+        for source, work in sources.items():
+            report.say(f"{_title(source, work, machine)}\nA heuristic's column is how much longer its choice takes.")
+            report.begin([*given.first_columns(work), *columns, Column("solver", "solver", 0)])
+            for number, (layer, name) in enumerate(work, 1):
+                step = f"{number}/{len(work)}"
+                try:
+                    done += compare_heuristics([layer], rules, passes=name, progress=partial(_show, step), **keywords)
+                finally:
+                    show_progress("")
+                report.add(given.identity(layer, name) | _tune_cells(done[-1]), step=step, label=given.label(layer))
+            means = {f"regret_{who}": mean_regret(done[-len(work) :], who) for who in (OURS, *rules)}
+            report.show({"label": "mean", **means, "solver": "(geometric)"})
+            report.say("")
+        report.facts["mean_regret"] = {who: mean_regret(done, who) for who in (OURS, *rules)}
+    if not options.no_save and saved.path().exists():
+        report.say(f"saved tuning: {saved.path()}")
+    if folder:
+        plots.plot_regret(done, folder / "regret.png")
+        plots.plot_estimates(done, folder / "estimates.png")
+        report.say(f"wrote {folder / 'regret.png'} and {folder / 'estimates.png'}")
+    return 0
+
+
+def _show(step: str, line: str) -> None:
+    show_progress(f"{step} {line}")
+
+
+def _title(source: str, work: Sequence[tuple[NamedLayer, str]], machine: str) -> str:
+    batches = sorted({layer.descriptor.input_shape[0] for layer, _ in work})
+    types = sorted({layer.descriptor.dtype for layer, _ in work})
+    about = SUITES[source].about if source in SUITES else source
+    return f"{about}, batch {'/'.join(map(str, batches))}, {'/'.join(types)}, {machine}"
+
+
+def _bare(desc: ConvDescriptor) -> ConvDescriptor:
+    """Without a model's fused steps, which neither the peer nor the check has."""
+    layouts = {name: getattr(desc, name) for name in LAYOUTS}
+    return ConvDescriptor(**geometry_of(desc), **layouts, **type_keywords(desc.dtype))
+
+
+def _speeds(flops: int, seconds: float, theirs: float | None) -> dict[str, Any]:
+    return {
+        "ms": seconds * 1e3,
+        "gflops": flops / seconds / 1e9,
+        "pytorch_gflops": theirs and flops / theirs / 1e9,
+        "ratio": theirs and theirs / seconds,
+    }
+
+
+def _bench_cells(desc: ConvDescriptor, result: Measurement) -> dict[str, Any]:
+    arithmetic, memory = result.arithmetic_seconds, result.memory_seconds
+    least, roof = max((arithmetic, "FMA"), (memory, "memory")) if arithmetic and memory else (None, None)
+    return _speeds(desc.flops, result.seconds, result.pytorch_seconds) | {
+        "share_of_roof": least and least / result.seconds,
+        "roof": roof,
+        "solver": result.solver,
+        "correct": result.is_right,
+        "flops": desc.flops,
+        "bytes": result.bytes,
+        "peak_gflops": arithmetic and desc.flops / arithmetic / 1e9,
+        "copy_gbps": memory and result.bytes / memory / 1e9,
+    }
+
+
+def _total(rows: Sequence[Row]) -> Row:
+    seconds = [row["repeats"] * row["ms"] / 1e3 for row in rows]
+    ratios, wrong = [row["ratio"] for row in rows], sum(not row["correct"] for row in rows)
+    theirs = sum(own * ratio for own, ratio in zip(seconds, ratios, strict=True)) if all(ratios) else None
+    speeds = _speeds(sum(row["repeats"] * row["flops"] for row in rows), sum(seconds), theirs)
+    return {"label": "total", **speeds, "outcome": f"{wrong} WRONG" if wrong else "all checked"}
+
+
+def _tune_cells(result: Comparison) -> dict[str, Any]:
+    knobs = result.plan.knobs(result.pass_name)
+    return {
+        "trials": len(result.trials),
+        "ms": result.seconds * 1e3,
+        **{f"regret_{who}": regret for who, regret in result.regret.items()},
+        "solver": knobs["solver"],
+        "knobs": knobs,
+    }

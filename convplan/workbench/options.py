@@ -1,0 +1,119 @@
+"""From the command line's options to layers, heuristics and `create_layer`'s keywords."""
+
+from __future__ import annotations
+
+import ast
+import runpy
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from convplan import benchdnn
+from convplan.codegen.cpu.pool import default_threads
+from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.target import Target
+from convplan.layouts.errors import DescriptorError
+from convplan.planning.decide import Decision, Heuristic
+from convplan.workbench import plots
+from convplan.workbench.named_layer import NamedLayer
+from convplan.workbench.regret import layer_passes
+from convplan.workbench.report import Column
+from convplan.workbench.sources import read_layers
+
+
+def work(source: str, options: Namespace) -> list[tuple[NamedLayer, str]]:
+    changes = {name: getattr(options, name) for name in ("batch", "dtype", "layout", "transposed")}
+    layers = [layer for layer in read_layers(source, **changes) if options.match.lower() in layer.name.lower()]
+    passes = "fwd" if options.inference else options.passes.lower().replace(",", " ").split()
+    if not (found := layer_passes(layers, passes)):
+        raise DescriptorError(f"--match {options.match!r} and --passes leave no layer of {source} to run")
+    return found
+
+
+def keywords(options: Namespace) -> dict[str, Any]:
+    names = ("device", "threads", "isa", "algorithm")
+    return {name: getattr(options, name) for name in names} | {"constant_filter": options.inference}
+
+
+def choosing_keywords(options: Namespace) -> dict[str, Any]:
+    """With who is to choose the plan."""
+    rules = list(heuristics(options).values())
+    if len(rules) > 1:
+        raise DescriptorError("this command takes one --heuristic, or --set; compare several with convplan tune")
+    return keywords(options) | {"heuristic": next(iter(rules), None), "plan": "heuristic" if options.untuned else None}
+
+
+def heuristics(options: Namespace) -> dict[str, Heuristic]:
+    found = {}
+    for text in options.heuristic:
+        file, _, name = text.rpartition(":")
+        if not file or not Path(file).is_file():
+            raise DescriptorError(f"--heuristic {text}: give a Python file and a function in it, as in rules.py:wide")
+        if not callable(rule := runpy.run_path(file).get(name)):
+            raise DescriptorError(f"--heuristic {text}: {file} has no function {name!r}")
+        found[text if name in found else name] = rule
+    return found | ({" ".join(options.set): _setter(options.set)} if options.set else {})
+
+
+def machine(target: Target, options: Namespace) -> str:
+    threads = default_threads() if options.threads is None else options.threads
+    return str(target) if isinstance(target, GpuTarget) else f"{threads} thread{'s' * (threads > 1)} on {target}"
+
+
+def plot_folder(options: Namespace) -> Path | None:
+    """Checked before anything is measured."""
+    if options.plot is None:
+        return None
+    plots.require_matplotlib()
+    folder = Path(options.plot)
+    if folder.suffix.lower() in (".png", ".svg", ".pdf"):
+        raise DescriptorError(f"--plot {folder} names a picture, and there are two; give a folder for them")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DescriptorError(f"--plot {folder} cannot be made a folder: {error.strerror}") from None
+    return folder
+
+
+def identity(layer: NamedLayer, pass_name: str) -> dict[str, Any]:
+    """The first cells of a row, from which `read_layers` can read the layer back."""
+    desc = layer.descriptor
+    return {
+        "name": layer.name,
+        "problem": benchdnn.notation(desc),
+        "transposed": desc.transposed,
+        "dtype": desc.dtype,
+        "repeats": layer.repeats,
+        "pass": pass_name,
+    }
+
+
+def label(layer: NamedLayer) -> str:
+    return layer.name + f" x{layer.repeats}" * (layer.repeats > 1)
+
+
+def first_columns(found: list[tuple[NamedLayer, str]]) -> list[Column]:
+    width = min(max(5, *(len(label(layer)) for layer, _ in found)), 32)
+    step = Column("step", "", 2 * len(str(len(found))) + 1)
+    return [step, Column("label", "layer", width), Column("pass", "pass", 4)]
+
+
+def _setter(assignments: list[str]) -> Heuristic:
+    changes = {}
+    for text in assignments:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise DescriptorError(f"--set {text}: write a knob and its value, as in tile_height=4 or block=1,8,8")
+        try:
+            changes[name] = ast.literal_eval(value.capitalize())
+        except (ValueError, SyntaxError):
+            changes[name] = value
+
+    def changed(decision: Decision) -> dict[str, Any]:
+        solver = changes.get("solver")
+        start = next((each for each in decision.candidates if each["solver"] == solver), decision.candidates[0])
+        tuples = {name: (v,) for name, v in changes.items() if type(v) is int and type(start.get(name)) is tuple}
+        return start | changes | tuples
+
+    changed.__name__ = "--set"
+    return changed

@@ -1,0 +1,141 @@
+"""Pictures of a benchmark's rows and of comparisons. They need the `plot` extra."""
+
+from __future__ import annotations
+
+import os
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from convplan.layouts.errors import DescriptorError, UnsupportedError
+from convplan.workbench.regret import Comparison, mean_regret
+from convplan.workbench.report import Row
+
+File: TypeAlias = str | os.PathLike[str]
+
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # told apart without red or green
+_MARKERS = "os^Dv"
+_MOST_BARS = 60  # layers in one picture
+
+
+def require_matplotlib() -> Any:
+    try:
+        import matplotlib.figure
+        import matplotlib.ticker
+    except ImportError:
+        raise UnsupportedError("plots need matplotlib; pip install 'convplan[plot]'") from None
+    return matplotlib
+
+
+def plot_speed(rows: Sequence[Row], title: str, file: File) -> None:
+    """Each layer's speed beside PyTorch's, with a panel for each pass."""
+    passes = list(dict.fromkeys(row["pass"] for row in rows))
+    layers = list(dict.fromkeys((row["name"], row["problem"]) for row in rows))[:_MOST_BARS]
+    figure, panels = _figure(title, 3 + 3 * len(passes), 1.8 + 0.3 * len(layers), len(passes))
+    for axes, name in zip(panels, passes, strict=True):
+        found = {(row["name"], row["problem"]): row for row in rows if row["pass"] == name}
+        keys = {"convplan": "gflops"} | ({"PyTorch": "pytorch_gflops"} if any(row["ratio"] for row in rows) else {})
+        series = {label: [found.get(layer, {}).get(key) or 0 for layer in layers] for label, key in keys.items()}
+        _bars(axes, [label for label, _ in layers], series)
+        axes.set(title=name, xlabel="GFLOP/s, counted as a direct convolution")
+    _save(figure, file)
+
+
+def plot_roofline(rows: Sequence[Row], title: str, file: File) -> None:
+    """Speed against operations for each byte, under the roofs that were measured in the same turns."""
+    figure, (axes,) = _figure(title, 8, 5.5)
+    _scatter(axes, ((f"{row['pass']}, {row['solver']}", row["flops"] / row["bytes"], row["gflops"]) for row in rows))
+    if roofed := [row for row in rows if row["peak_gflops"]]:
+        peak, copies = statistics.median(row["peak_gflops"] for row in roofed), [row["copy_gbps"] for row in roofed]
+        low, high = axes.get_xlim()
+        roofs = {max(copies): ("-", "fastest"), min(copies): ("--", "slowest")}
+        for speed, (style, which) in roofs.items():
+            x = [min(low, peak / max(copies) / 2), peak / speed, max(high, 2 * peak / speed)]
+            label = f"{peak:.0f} GFLOP/s, {which} copy {speed:.0f} GB/s"
+            axes.plot(x, [min(peak, speed * each) for each in x], style, color="0.3", label=label, zorder=1)
+    axes.set(xlabel="operations for each byte of the pass's tensors", ylabel="GFLOP/s, counted as a direct convolution")
+    _save(figure, file)
+
+
+def plot_estimates(comparisons: Iterable[Comparison], file: File) -> None:
+    """Every trial's estimate against its time, as they are and relative to the heuristics' choice for its pass."""
+    trials = [(trial, each.trials[0]) for each in _listed(comparisons) for trial in each.trials]
+    solvers = [trial.plan.knobs(trial.pass_name)["solver"] for trial, _ in trials]
+    figure, (plain, relative) = _figure("Estimated against measured time", 11, 5.5, 2, shared=False)
+    rate = statistics.median(trial.cycles / trial.seconds for trial, _ in trials)
+    pairs = list(zip(solvers, trials, strict=True))
+    _scatter(plain, ((solver, t.cycles / rate * 1e3, t.seconds * 1e3) for solver, (t, _) in pairs))
+    _scatter(relative, ((solver, t.cycles / to.cycles, t.seconds / to.seconds) for solver, (t, to) in pairs))
+    plain.set(title="every trial", xlabel=f"estimated ms, at the median {rate / 1e9:.2f} GHz", ylabel="measured ms")
+    relative.set(title="over the heuristics' choice: below 1 is a miss", xlabel="estimated", ylabel="measured")
+    relative.axhline(1, color="0.3", linewidth=0.8, linestyle=":")
+    for axes in (plain, relative):
+        ends = axes.get_xlim()
+        axes.plot(ends, ends, color="0.3", linewidth=0.8, label="a perfect model")
+    _save(figure, file)
+
+
+def plot_regret(comparisons: Iterable[Comparison], file: File) -> None:
+    """How much longer each heuristic's choice takes than the tuned plan. Of many layers, the worst are shown."""
+    every = _listed(comparisons)
+    shown = sorted(every, key=lambda each: -max(each.regret.values()))[:_MOST_BARS]
+    title = "Regret" + f": the worst {len(shown)} of {len(every)}" * (len(shown) < len(every))
+    names = list(every[0].regret)
+    figure, (axes,) = _figure(title, 8, 1.8 + (0.12 + 0.1 * len(names)) * len(shown))
+    series = {f"{who}: {mean_regret(every, who):.1%}": [100 * each.regret[who] for each in shown] for who in names}
+    _bars(axes, [f"{each.layer.name}, {each.pass_name}" for each in shown], series)
+    axes.axvline(0, color="0.3", linewidth=0.8)
+    axes.set(xlabel="% longer than the tuned plan; the legend has geometric means")
+    _save(figure, file)
+
+
+def _listed(comparisons: Iterable[Comparison]) -> list[Comparison]:
+    if not (found := list(comparisons)):
+        raise DescriptorError("there is nothing to plot; keep what compare_heuristics yields in a list")
+    return found
+
+
+def _figure(title: str, width: float, height: float, panels: int = 1, shared: bool = True) -> tuple[Any, Any]:
+    figure = require_matplotlib().figure.Figure((width, height), layout="constrained")
+    figure.suptitle(title, parse_math=False, wrap=True)
+    (row,) = figure.subplots(1, panels, sharex=shared, sharey=shared, squeeze=False)
+    for axes in row:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_axisbelow(True)
+    return figure, row
+
+
+def _bars(axes: Any, labels: Sequence[str], series: dict[str, list[float]]) -> None:
+    height = 0.8 / len(series)
+    for i, (label, values) in enumerate(series.items()):
+        places = [place - 0.4 + (i + 0.5) * height for place in range(len(labels))]
+        axes.barh(places, values, height, label=label, color=_COLOURS[i % len(_COLOURS)])
+    axes.set_yticks(range(len(labels)), [label[-40:] for label in labels], parse_math=False)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    axes.grid(axis="x", color="0.9")
+
+
+def _scatter(axes: Any, points: Iterable[tuple[str, float, float]]) -> None:
+    groups: dict[str, list[tuple[float, float]]] = {}
+    for label, x, y in points:
+        groups.setdefault(label, []).append((x, y))
+    for i, label in enumerate(sorted(groups)):
+        style = {"color": _COLOURS[i % len(_COLOURS)], "marker": _MARKERS[i % len(_MARKERS)]}
+        axes.scatter(*zip(*groups[label], strict=True), 22, label=label, alpha=0.7, linewidths=0, **style)
+    axes.set(xscale="log", yscale="log")
+    ticker = require_matplotlib().ticker
+    for axis, (low, high) in ((axes.xaxis, axes.get_xlim()), (axes.yaxis, axes.get_ylim())):
+        steps = (1,) if high > 300 * low else (1, 2, 5) if high > 6 * low else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 7, 8, 9)
+        axis.set_major_locator(ticker.LogLocator(subs=steps))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_locator(ticker.NullLocator())
+    axes.grid(color="0.9")
+
+
+def _save(figure: Any, file: File) -> None:
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=min(len(labels), 3), frameon=False)
+    try:
+        figure.savefig(file, dpi=110)
+    except (OSError, ValueError) as error:
+        raise DescriptorError(f"the plot cannot be written to {file}: {error}") from None

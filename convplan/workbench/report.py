@@ -1,0 +1,82 @@
+"""A command's rows, as a table for a terminal, as CSV or as JSON."""
+
+from __future__ import annotations
+
+import csv
+import json
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+Row: TypeAlias = Mapping[str, Any]
+
+FORMAT_VERSION = 1
+# A spreadsheet takes for a formula, a number or a date what starts with no letter, and what looks like "dec1".
+_NOT_TEXT = re.compile(
+    r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/., ]*\d[-/.,\d ]*$", re.IGNORECASE
+)
+
+
+class Column(NamedTuple):
+    """What a terminal shows of a row. CSV and JSON have every key."""
+
+    key: str
+    heading: str
+    width: int
+    number: str = ""  # the format of a number, which is set to the right
+
+    def cell(self, value: Any) -> str:
+        if self.number:
+            text = value if isinstance(value, str) else "-" if value is None else format(value, self.number)
+            return text.rjust(self.width)
+        text = "".join(letter if letter.isprintable() else " " for letter in str(value or ""))
+        return (text if not self.width or len(text) <= self.width else "..." + text[3 - self.width :]).ljust(self.width)
+
+
+class Report:
+    """Tables and CSV appear row by row. JSON appears at the end, with the rows so far if the command is stopped."""
+
+    def __init__(self, style: str, **facts: Any) -> None:
+        self.style, self.facts = style, facts
+        self.rows: list[Row] = []
+        self._columns: Sequence[Column] = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        if self.style == "json" and (self.rows or kind is None):
+            print(json.dumps({"version": FORMAT_VERSION, **self.facts, "rows": self.rows}, indent=1))
+
+    def say(self, text: str) -> None:
+        """Words that only a terminal gets."""
+        if self.style == "table":
+            print(text, flush=True)
+
+    def begin(self, columns: Sequence[Column]) -> None:
+        self._columns = columns
+        self.show({column.key: column.heading for column in columns})
+
+    def show(self, row: Row) -> None:
+        if self._columns:
+            self.say("  ".join(column.cell(row.get(column.key, "")) for column in self._columns).rstrip())
+
+    def add(self, row: Row, **shown: Any) -> None:
+        """`shown` is for the terminal alone."""
+        self.show({**row, **shown})
+        if self.style == "csv":
+            writer = csv.writer(sys.stdout, lineterminator="\n")
+            writer.writerows([list(row)] * (not self.rows) + [[_csv_cell(value) for value in row.values()]])
+            sys.stdout.flush()
+        self.rows.append(row)
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    text = json.dumps(value) if isinstance(value, dict | list | tuple) else value
+    if isinstance(value, str):
+        text = " ".join(value.splitlines()) if "\r" in value else value
+        return "'" * bool(_NOT_TEXT.match(text) and not text.startswith("/")) + text
+    return text

@@ -1,0 +1,113 @@
+"""Where layers come from: a suite, a benchdnn string, or a file whose contents show its kind."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from convplan.bench.suites import SUITES
+from convplan.descriptor import PASSES, ConvDescriptor
+from convplan.layouts.errors import DescriptorError
+from convplan.layouts.layout import whole_number
+from convplan.roles import allowed_passes
+from convplan.workbench import layer_csv, onednn_files
+from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords
+
+MAX_BYTES, MAX_LAYERS, _MAX_LINE = 32 << 20, 10_000, 20_000
+
+
+def read_layers(
+    source: str | os.PathLike[str],
+    *,
+    batch: int | None = None,
+    dtype: str | None = None,
+    layout: str | None = None,
+    transposed: bool | None = None,
+) -> list[NamedLayer]:
+    """The layers of a suite, a benchdnn string or list, an ONEDNN_VERBOSE log, a CSV table or an ONNX model.
+
+    `batch`, `dtype` and `layout` override the source. `transposed` applies where the source does not say.
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise DescriptorError(f"source={source!r:.60} must be the name of a suite or a file, or a benchdnn string")
+    text = os.fspath(source)
+    if isinstance(source, str) and text.lower() in SUITES:
+        layers = list(_suite(text.lower()))
+    elif os.path.exists(text):
+        layers = _file(Path(text), transposed)
+    elif onednn_files.is_problem(text) and not re.search(r"[./\\]", text.partition('"')[0]):
+        layers = [onednn_files.read_problem(text, transposed)]
+    else:
+        raise DescriptorError(
+            f"{text!r:.200} is not a file, a suite ({', '.join(SUITES)}) or a layer like mb8ic64ih56oc64kh3ph1"
+        )
+    batch = None if batch is None else whole_number(batch, "batch", 1)
+    return [layer._replace(descriptor=_changed(layer.descriptor, batch, dtype, layout)) for layer in layers]
+
+
+def _changed(desc: ConvDescriptor, batch: int | None, dtype: str | None, layout: str | None) -> ConvDescriptor:
+    changes: dict[str, Any] = dict.fromkeys(LAYOUTS, layout) if layout else {}
+    if dtype:
+        kept = {name: getattr(desc, name) for name in ("padding_mode", "bias", "post_ops")}
+        desc = ConvDescriptor(**geometry_of(desc), **kept, **type_keywords(str(dtype)))
+    return dataclasses.replace(desc, input_shape=(batch or desc.input_shape[0], *desc.input_shape[1:]), **changes)
+
+
+def _suite(name: str) -> Iterator[NamedLayer]:
+    for entry in SUITES[name].entries():
+        desc = ConvDescriptor.parse(f"mb{SUITES[name].batch}{entry.geometry}", transposed=entry.transposed)
+        # Training takes no gradient of the image.
+        yield NamedLayer(entry.name, desc, entry.repeats, PASSES if desc.input_shape[1] > 3 else ("fwd", "upd"))
+
+
+def _file(path: Path, transposed: bool | None) -> list[NamedLayer]:
+    try:
+        found = _model(path) if path.suffix.lower() == ".onnx" else _text(path, transposed)
+        layers = list(itertools.islice(found, MAX_LAYERS + 1))
+    except OSError as error:
+        raise DescriptorError(f"{path} cannot be read: {error.strerror}") from None
+    except DescriptorError as error:
+        raise DescriptorError(f"{path}: {error}") from None
+    if len(layers) > MAX_LAYERS:
+        raise DescriptorError(f"{path} has more than {MAX_LAYERS} layers; split it")
+    if not layers:
+        raise DescriptorError(
+            f"{path} has no convolution; give a benchdnn list, an ONEDNN_VERBOSE log, an ONNX model, or a CSV table "
+            "with a header such as name,batch,in_channels,out_channels,size,kernel"
+        )
+    return layers
+
+
+def _model(path: Path) -> Iterator[NamedLayer]:
+    merged: dict[ConvDescriptor, NamedLayer] = {}
+    for name, desc in importlib.import_module("convplan.onnx").convolutions(path):
+        known = merged.get(desc) or NamedLayer(name, desc, 0, allowed_passes(desc))
+        merged[desc] = known._replace(repeats=known.repeats + 1)
+    return iter(merged.values())
+
+
+def _text(path: Path, transposed: bool | None) -> Iterator[NamedLayer]:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise DescriptorError(f"it is larger than {MAX_BYTES >> 20} MiB; keep a part, such as one training step")
+    text = data.decode(json.detect_encoding(data), "replace")  # any of Unicode's encodings, with or without a BOM
+    if "\0" in text:
+        raise DescriptorError("it is not text; save a spreadsheet as CSV")
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    if onednn_files.is_log(text):
+        return onednn_files.read_log(lines)
+    if max(map(len, lines)) > _MAX_LINE:
+        number = next(i for i, line in enumerate(lines, 1) if len(line) > _MAX_LINE)
+        raise DescriptorError(f"line {number}: it has more than {_MAX_LINE} characters; give each layer a line")
+    if header := layer_csv.find_header(lines):
+        return layer_csv.read_table(lines, *header, transposed)
+    # That is how benchdnn's own lists tell.
+    return onednn_files.read_list(lines, True if transposed is None and "deconv" in path.name.lower() else transposed)
