@@ -47,7 +47,8 @@ def test_the_spot_check_tells_right_from_wrong(pass_name, transposed):
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda path: path.stem)
-def test_examples_check_themselves(example, capsys):
+def test_examples_check_themselves(example, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out
 

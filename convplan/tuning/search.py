@@ -42,12 +42,13 @@ class Search:
     def next(self, leader: Knobs) -> Knobs | None:
         """None when nothing is left."""
         wants_neighbour = len(self._tried) > 4 and len(self._tried) % 2
-        return (self._neighbour(leader) if wants_neighbour else None) or self._proposal() or self._neighbour(leader)
+        return (self.neighbour(leader) if wants_neighbour else None) or self._proposal() or self.neighbour(leader)
 
     def _proposal(self) -> Knobs | None:
         return self._proposals[min(self._scores, key=self._scores.__getitem__)][0] if self._scores else None
 
-    def _neighbour(self, leader: Knobs) -> Knobs | None:
+    def neighbour(self, leader: Knobs) -> Knobs | None:
+        """An untried change to the knob that has been changed least."""
         found, ceiling = [], _HOPELESS_NEIGHBOUR * self._planner.checked(leader).cycles
         for name in sorted(leader.keys() - {"solver"}):
             for value in self._steps(name, leader[name]):

@@ -1,0 +1,98 @@
+"""The commands, as a shell would run them."""
+
+import csv
+import json
+
+import pytest
+
+import convplan
+from convplan.cli import main
+from convplan.workbench import read_layers
+
+LAYER = "mb2ic16ih8oc16kh3ph1"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(command):
+        assert main(command.split()) == 0
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in command else output
+
+    return run
+
+
+@pytest.mark.parametrize("command", ["info", "explain", "bench", "tune", "cache", "cache export"])
+def test_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*command.split(), "--help"])
+    assert "--json | --csv" in capsys.readouterr().out
+
+
+def test_info_in_three_styles(run):
+    (facts,), (row,) = run("info --json")["rows"], csv.DictReader(run("info --csv").splitlines())
+    assert facts["cpu"] == row["cpu"] and facts["cpu"] in run("info") and "generic" in facts["isas"]
+
+
+def test_explain_for_another_machine(run):
+    command = "explain resnet50 --match stem --passes fwd --target avx512 --l2 2M --threads 64 --candidates 2"
+    assert "L2 2048 KiB" in run(command) and "not winograd_correlate" in run(command)
+    chosen, *others = run(f"{command} --set tile_height=2 --set stream=false --json")["rows"]
+    assert (chosen["knobs"]["tile_height"], chosen["knobs"]["threads"], len(others)) == (2, 64, 2)
+    assert chosen["cycles"] > others[0]["cycles"] and chosen["chosen_by"] == "the heuristic --set"
+
+
+def test_names_stay_text_in_a_spreadsheet_and_read_back(run, tmp_path):
+    names = ["=1+1", "@sum", "-x", "007", "3-1", "dec1", "TRUE", "'quoted", "/model/conv", "a,b", "decoder", "#1"]
+    with open("layers.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("problem", "name"), *((LAYER, name.replace("'", "''")) for name in names)])
+    (tmp_path / "out.csv").write_text(run("explain layers.csv --passes fwd --csv"))
+    written = [row["name"] for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())]
+    assert written == [*(f"'{name}" for name in names[:8]), *names[8:11], "'#1"]
+    assert read_layers("out.csv") == [layer._replace(passes=("fwd",)) for layer in read_layers("layers.csv")]
+
+
+def test_bench_writes_rows_and_plots(run, tmp_path):
+    (row,) = run(f"bench {LAYER} --inference --alone --json --plot plots")["rows"]
+    assert row["correct"] and row["gflops"] == pytest.approx(2 * 2 * 16 * 16 * 64 * 9 / row["ms"] / 1e6)
+    assert all((tmp_path / "plots" / name).read_bytes()[1:4] == b"PNG" for name in ("speed.png", "roofline.png"))
+
+
+def test_tune_rates_a_rule_and_cache_moves_its_result(run, tmp_path):
+    (tmp_path / "rules.py").write_text("def last(decision):\n    return decision.candidates[-1]\n")
+    report = run(f"tune {LAYER} --passes upd --budget 0.3 --heuristic rules.py:last --json --plot .")
+    assert list(report["mean_regret"]) == ["convplan", "last"] and (tmp_path / "regret.png").exists()
+    assert "input_shape=[2,16,8,8]" in run("cache list") and "saved tuning" in run(f"explain {LAYER}")
+    assert run("cache export out.json --json")["rows"][0]["exported"] == 1
+    assert run("cache --json clear")["rows"][0]["tuned_passes"] == 1
+    (cleared,) = run("cache clear --tuning --json")["rows"]
+    assert cleared["cached_files"] == cleared["tuned_passes"] == 0
+    run("cache import out.json")
+    plan = convplan.make_plan(convplan.ConvDescriptor.parse(LAYER))
+    assert plan == plan.with_pass("upd", report["rows"][0]["knobs"]) and "saved tuning" in run(f"explain {LAYER}")
+
+
+@pytest.mark.parametrize(
+    "command, message",
+    [
+        ("explain missing_ic3.csv", "is not a file"),
+        ("explain .", "cannot be read"),
+        (f"explain {LAYER} --l2 1M", "add --target"),
+        (f"explain {LAYER} --target neon --l2 big", "such as 48K"),
+        (f"explain {LAYER} --set tile_height=77", "tile_height is 77"),
+        (f"explain {LAYER} --heuristic rules.py", "rules.py:wide"),
+        (f"bench {LAYER} --plot speed.png", "give a folder"),
+        (f"bench {LAYER} --device tpu", "tpu"),
+        (f"tune {LAYER} --budget -1", "budget"),
+        (f"tune {LAYER} --threads 0", "threads"),
+        ("cache import none.json", "cannot be read"),
+        ("cache export no/folder.json", "cannot be written"),
+    ],
+)
+def test_refusals(command, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(command.split()) == 2
+    output = capsys.readouterr()
+    assert output.err.startswith("convplan: ") and message in output.err and not output.out
