@@ -22,12 +22,14 @@ from convplan.planning.saved import TuningWarning, export_tuning, import_tuning
 from convplan.tensor import Tensor, convert
 
 if _typing.TYPE_CHECKING:
+    from convplan.oneshot import conv, conv_grad_filter, conv_grad_input, conv_transpose
     from convplan.tuning.tuner import Trial, Tuning, TuningInterrupted, tune
 
-# Imported on first use. Each name's module, or None for a submodule that needs an extra.
+# Imported on first use. Each name's module, or None for a submodule.
 _LAZY: dict[str, str | None] = {
+    **dict.fromkeys(("conv", "conv_grad_filter", "conv_grad_input", "conv_transpose"), "oneshot"),
     **dict.fromkeys(("Trial", "Tuning", "TuningInterrupted", "tune"), "tuning.tuner"),
-    **dict.fromkeys(("onnx", "torch")),
+    **dict.fromkeys(("onnx", "torch", "workbench")),
 }
 
 __all__ = [
@@ -47,6 +49,10 @@ __all__ = [
     "TuningWarning",
     "UnsupportedError",
     "candidates",
+    "conv",
+    "conv_grad_filter",
+    "conv_grad_input",
+    "conv_transpose",
     "convert",
     "create_layer",
     "describe_target",

@@ -104,6 +104,7 @@ def _layer_command(
     add("--batch", type=int, metavar="N", help="instead of the layers' own")
     add("--dtype", help="instead of the layers' own, which is float32 unless they say")
     add("--layout", choices=("auto", "channels_first", "channels_last"))
+    add("--size", action="append", default=[], metavar="AXIS=N", help="of a named input axis of an ONNX model")
     add("--transposed", action="store_true", default=None, help="for layers that do not say")
     add = command.add_argument_group("how to plan them").add_argument
     add("--device", default="cpu", help="cpu, cuda or cuda:N; default: %(default)s")

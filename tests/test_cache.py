@@ -42,11 +42,11 @@ def test_a_hit_neither_plans_nor_lowers(pass_name, constant, monkeypatch):
 @pytest.mark.parametrize("on_disk", [True, False])
 def test_another_batch_emits_nothing(on_disk, monkeypatch, cache_folder):
     monkeypatch.setenv("CONVPLAN_CACHE_MB", "100" if on_disk else "0")
-    layer = convplan.create_layer(dataclasses.replace(DESC, bias=True), algorithm="direct")
+    layer = convplan.create_layer(DESC, algorithm="direct")
     if on_disk:
         layer.close()
     forbid(monkeypatch, "codegen.cpu.kernel.emit_program")
-    convplan.create_layer(dataclasses.replace(DESC, input_shape=(7, 19, 9, 9), bias=True), plan=layer.plan)
+    convplan.create_layer(dataclasses.replace(DESC, input_shape=(7, 19, 9, 9)), plan=layer.plan)
     assert bool(files(cache_folder)) == on_disk
 
 

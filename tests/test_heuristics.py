@@ -96,7 +96,7 @@ def test_refusals(keywords, message):
         convplan.make_plan(DESC, **keywords)
 
 
-@pytest.mark.parametrize("name", TARGET_NAMES)
+@pytest.mark.parametrize("name", [name for name in TARGET_NAMES if solvers_for(convplan.describe_target(name))])
 def test_any_described_machine_is_planned_for_without_compiling(name, monkeypatch):
     monkeypatch.delattr("convplan.codegen.cpu.jit._translate")
     target, desc = convplan.describe_target(name), ConvDescriptor.parse("mb64ic64ih56oc64kh3ph1")

@@ -111,6 +111,17 @@ def test_what_is_unclear_names_its_file_line_and_cause(text, message, tmp_path, 
         read(tmp_path, text)
 
 
+def test_an_onnx_model(tmp_path):
+    from onnx import TensorProto, helper, save
+
+    nodes = [helper.make_node("Conv", [x, "w"], [y], f"to {y}", pads=[1, 1]) for x, y in ("xy", "yz")]
+    x, z = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 2, "time"]) for name in "xz")
+    weights = helper.make_tensor("w", TensorProto.FLOAT, (2, 2, 3), range(12))
+    save(helper.make_model(helper.make_graph(nodes, "two", [x], [z], [weights])), tmp_path / "two.onnx")
+    (layer,) = read_layers(tmp_path / "two.onnx", batch=4, sizes={"time": 50})
+    assert (layer.name, layer.repeats, layer.descriptor.output_shape) == ("to y", 2, (4, 2, 50))
+
+
 def test_a_file_without_end_is_refused():
     with pytest.raises(DescriptorError, match="larger than 32 MiB"):
         read_layers("/dev/zero")

@@ -77,7 +77,7 @@ class Costs(NamedTuple):
         """For a column of tiles: (cycles for each step of the sum, cycles to start and finish the tiles)."""
         tiles = ceil_div(rows, height)
         even = max(rows / tiles, min(rows, ceil_div(2 * height, 3)))
-        loads = even / (4 if atom.indexed else 1) + width if shares_a else even * width + width
+        loads = even + width if shares_a else even * width + width
         return tiles * self.step(atom, even, width, loads), tiles * 12 + rows * (1 + 1.5 * width)
 
     def waste(self, channels: int, view: View) -> float:

@@ -57,9 +57,7 @@ def tune(
 
     `progress` is shown on standard error, or is a function that is given a line of text after each trial.
     """
-    start, save = time.perf_counter(), flag(save, "save")
-    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 <= float(budget) < math.inf:
-        raise DescriptorError(f"budget={budget!r:.60} is not a time; give a number of seconds")
+    end, save = time.perf_counter() + checked_budget(budget), flag(save, "save")
     if "target" in keywords:
         raise DescriptorError("tune runs on this machine, so it takes no target=; choose with device= and isa=")
     report = progress if callable(progress) else show_progress if flag(progress, "progress") else lambda line: None
@@ -67,7 +65,7 @@ def tune(
     try:
         for done, name in enumerate(tuner.passes):
             now = time.perf_counter()
-            tuner.tune_pass(name, now + (start + float(budget) - now) / (len(tuner.passes) - done), save)
+            tuner.tune_pass(name, now + (end - now) / (len(tuner.passes) - done), save)
     except KeyboardInterrupt:
         interrupted = True
     result = Tuning(tuner.plan, tuple(tuner.trials), tuner.speedups)
@@ -78,6 +76,12 @@ def tune(
         error.result = result
         raise error
     return result
+
+
+def checked_budget(budget: Any) -> float:
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 <= float(budget) < math.inf:
+        raise DescriptorError(f"budget={budget!r:.60} is not a time; give a number of seconds")
+    return float(budget)
 
 
 def show_progress(line: str, last: bool = False) -> None:

@@ -12,7 +12,7 @@ from convplan.bench.suites import SUITES
 from convplan.descriptor import ConvDescriptor
 from convplan.devices import open_device
 from convplan.planning import saved
-from convplan.tuning.tuner import show_progress
+from convplan.tuning.tuner import checked_budget, show_progress
 from convplan.workbench import options as given
 from convplan.workbench import plots
 from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords
@@ -59,7 +59,8 @@ def tune(options: Namespace) -> int:
     machine = given.machine(open_device(options.device, options.isa).target, options)
     regrets = [Column(f"regret_{who}", who, max(len(who), 7), "+.1%") for who in (OURS, *rules)]
     columns = [Column("trials", "plans", 5, "d"), Column("ms", "tuned ms", 9, ".3f"), *regrets]
-    keywords = given.keywords(options) | {"budget": options.budget, "save": not options.no_save}
+    keywords = given.keywords(options)
+    keywords.update(budget=checked_budget(options.budget), save=not options.no_save)
     done: list[Comparison] = []
     with Report(options.style, machine=machine) as report:
         for source, work in sources.items():

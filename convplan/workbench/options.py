@@ -13,9 +13,10 @@ from convplan.codegen.cpu.pool import default_threads
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.target import Target
 from convplan.layouts.errors import DescriptorError
+from convplan.layouts.layout import whole_number
 from convplan.planning.decide import Decision, Heuristic
 from convplan.workbench import plots
-from convplan.workbench.named_layer import NamedLayer
+from convplan.workbench.named_layer import NamedLayer, count
 from convplan.workbench.regret import layer_passes
 from convplan.workbench.report import Column
 from convplan.workbench.sources import read_layers
@@ -23,6 +24,7 @@ from convplan.workbench.sources import read_layers
 
 def work(source: str, options: Namespace) -> list[tuple[NamedLayer, str]]:
     changes = {name: getattr(options, name) for name in ("batch", "dtype", "layout", "transposed")}
+    changes["sizes"] = {name: count(size, f"--size {name}") for name, size in _assignments("--size", options.size)}
     layers = [layer for layer in read_layers(source, **changes) if options.match.lower() in layer.name.lower()]
     passes = "fwd" if options.inference else options.passes.lower().replace(",", " ").split()
     if not (found := layer_passes(layers, passes)):
@@ -56,7 +58,7 @@ def heuristics(options: Namespace) -> dict[str, Heuristic]:
 
 
 def machine(target: Target, options: Namespace) -> str:
-    threads = default_threads() if options.threads is None else options.threads
+    threads = default_threads() if options.threads is None else whole_number(options.threads, "threads", 1)
     return str(target) if isinstance(target, GpuTarget) else f"{threads} thread{'s' * (threads > 1)} on {target}"
 
 
@@ -98,20 +100,24 @@ def first_columns(found: list[tuple[NamedLayer, str]]) -> list[Column]:
     return [step, Column("label", "layer", width), Column("pass", "pass", 4)]
 
 
+def _assignments(option: str, texts: list[str]) -> list[tuple[str, str]]:
+    if bare := [text for text in texts if "=" not in text]:
+        raise DescriptorError(f"{option} {bare[0]}: write a name, = and a value")
+    return [(name.strip(), value.strip()) for name, value in (text.split("=", 1) for text in texts)]
+
+
 def _setter(assignments: list[str]) -> Heuristic:
     changes = {}
-    for text in assignments:
-        name, equals, value = (part.strip() for part in text.partition("="))
-        if not equals:
-            raise DescriptorError(f"--set {text}: write a knob and its value, as in tile_height=4 or block=1,8,8")
+    for name, value in _assignments("--set", assignments):
         try:
             changes[name] = ast.literal_eval(value.capitalize())
         except (ValueError, SyntaxError):
             changes[name] = value
 
     def changed(decision: Decision) -> dict[str, Any]:
-        solver = changes.get("solver")
-        start = next((each for each in decision.candidates if each["solver"] == solver), decision.candidates[0])
+        """From the best proposal of a solver that has these knobs."""
+        able = (each for each in decision.candidates if changes.keys() <= each.keys())
+        start = next((each for each in able if changes.get("solver") in (None, each["solver"])), decision.candidates[0])
         tuples = {name: (v,) for name, v in changes.items() if type(v) is int and type(start.get(name)) is tuple}
         return start | changes | tuples
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from convplan.bench.suites import SUITES
 from convplan.descriptor import PASSES, ConvDescriptor
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, UnsupportedError
 from convplan.layouts.layout import whole_number
 from convplan.roles import allowed_passes
 from convplan.workbench import layer_csv, onednn_files
@@ -30,10 +29,12 @@ def read_layers(
     dtype: str | None = None,
     layout: str | None = None,
     transposed: bool | None = None,
+    sizes: Mapping[str, int] | None = None,
 ) -> list[NamedLayer]:
     """The layers of a suite, a benchdnn string or list, an ONEDNN_VERBOSE log, a CSV table or an ONNX model.
 
-    `batch`, `dtype` and `layout` override the source. `transposed` applies where the source does not say.
+    `batch`, `dtype` and `layout` override the source. `transposed` applies where the source does not say, and
+    `sizes` are those of a model's named input axes.
     """
     if not isinstance(source, str | os.PathLike):
         raise DescriptorError(f"source={source!r:.60} must be the name of a suite or a file, or a benchdnn string")
@@ -41,7 +42,7 @@ def read_layers(
     if isinstance(source, str) and text.lower() in SUITES:
         layers = list(_suite(text.lower()))
     elif os.path.exists(text):
-        layers = _file(Path(text), transposed)
+        layers = _file(Path(text), transposed, sizes)
     elif onednn_files.is_problem(text) and not re.search(r"[./\\]", text.partition('"')[0]):
         layers = [onednn_files.read_problem(text, transposed)]
     else:
@@ -67,9 +68,9 @@ def _suite(name: str) -> Iterator[NamedLayer]:
         yield NamedLayer(entry.name, desc, entry.repeats, PASSES if desc.input_shape[1] > 3 else ("fwd", "upd"))
 
 
-def _file(path: Path, transposed: bool | None) -> list[NamedLayer]:
+def _file(path: Path, transposed: bool | None, sizes: Mapping[str, int] | None) -> list[NamedLayer]:
     try:
-        found = _model(path) if path.suffix.lower() == ".onnx" else _text(path, transposed)
+        found = _model(path, sizes) if path.suffix.lower() == ".onnx" else _text(path, transposed)
         layers = list(itertools.islice(found, MAX_LAYERS + 1))
     except OSError as error:
         raise DescriptorError(f"{path} cannot be read: {error.strerror}") from None
@@ -85,9 +86,13 @@ def _file(path: Path, transposed: bool | None) -> list[NamedLayer]:
     return layers
 
 
-def _model(path: Path) -> Iterator[NamedLayer]:
+def _model(path: Path, sizes: Mapping[str, int] | None) -> Iterator[NamedLayer]:
+    try:
+        from convplan.onnx import convolutions
+    except ImportError as error:
+        raise UnsupportedError(str(error)) from None
     merged: dict[ConvDescriptor, NamedLayer] = {}
-    for name, desc in importlib.import_module("convplan.onnx").convolutions(path):
+    for name, desc in convolutions(path, sizes):
         known = merged.get(desc) or NamedLayer(name, desc, 0, allowed_passes(desc))
         merged[desc] = known._replace(repeats=known.repeats + 1)
     return iter(merged.values())
