@@ -1,0 +1,217 @@
+"""The two ways to run a fused step: as a one-shot call, or on a layer that was prepared for its shapes and weights."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from convplan.arrays import Array, address, allocate
+from convplan.create import create_layer
+from convplan.descriptor import ConvDescriptor
+from convplan.layer import Layer
+from convplan.layouts.errors import BindError
+from convplan.oneshot import conv
+from convplan.oneshot.arguments import has_strides, runs_along_channels
+from convplan.oneshot.libraries import dense_strides, memory_order
+from convplan.oneshot.request import host_scratch
+from convplan.tensor import Tensor
+from convplan.torch.fusion import Fusion
+from convplan.torch.geometry import layout_word
+from convplan.torch.ops import TENSORS
+
+_SAMPLES = 32
+
+
+def run_once(fusion: Fusion, x: Any, w: Any, residual: Any, *vectors: Any) -> Any:
+    return conv(
+        x,
+        w.to(x.dtype),
+        **_folded(fusion, vectors, x.dtype),
+        residual=residual,
+        post_ops=fusion.post_ops,
+        output_layout=layout_word(fusion.channels_last),
+        **fusion.geometry.keywords(),
+    )
+
+
+class Memory:
+    """Holds the private results of one graph. Its steps always run in one order, so each keeps what it first took."""
+
+    def __init__(self) -> None:
+        self._free: list[tuple[object, Array]] = []
+        self._taken: dict[Tensor, tuple[object, Array]] = {}
+
+    def take(self, layer: Layer) -> Tensor:
+        desc = layer.descriptor
+        physical, dtype = layer.layout("output").physical_shape(desc.output_shape), np.dtype(desc.output_dtype)
+        size = math.prod(physical) * dtype.itemsize
+        # Unused lanes must stay zero, so their memory serves one shape only.
+        kind = (desc.output_shape, dtype) if math.prod(physical) > math.prod(desc.output_shape) else None
+        fitting = [(block.size, i) for i, (each, block) in enumerate(self._free) if each == kind and block.size >= size]
+        block = self._free.pop(min(fitting)[1])[1] if fitting else allocate((size,), np.dtype("uint8"), zeroed=True)
+        tensor = layer.wrap("output", block[:size].view(dtype).reshape(physical))
+        self._taken[tensor] = kind, block
+        return tensor
+
+    def give_back(self, tensor: Tensor) -> None:
+        self._free.append(self._taken.pop(tensor))
+
+
+class PreparedStep:
+    """Its first call makes the layer. A private operand is always the same `Tensor`; the others are PyTorch's."""
+
+    def __init__(self, fusion: Fusion, memory: Memory) -> None:
+        self._fusion, self._memory = fusion, memory
+        self._layer: Any = None
+        self._addresses: dict[str, int] = {}  # of every role, once the layer has run
+        self._filter, self._vectors = _FilterWatch(), [b"not folded yet"]
+
+    def __call__(self, x: Any, w: Any, residual: Any, *vectors: Any) -> Any:
+        operands = {"input": x, "filter": w, "residual": residual}
+        layer = self._layer or self._make(operands, vectors)
+        if self._fusion.constant_filter and self._filter.has_changed(w):
+            layer.bound("filter").copy_from(TENSORS.bindable(w.to(self._dtype)))
+            layer.bind(filter=layer.bound("filter"))
+        if self._vectors != (contents := [_contents(vector) for vector in vectors if vector is not None]):
+            for role, values in _folded(self._fusion, vectors, self._dtype).items():
+                layer.bound(role).copy_from(TENSORS.bindable(values))
+            self._vectors = contents
+        foreign = {role: _in_form(operands[role], role, *form) for role, form in self._forms.items()}
+        output = self._output or foreign.setdefault("output", _empty(*self._output_form))
+        if self._moves_residual:
+            self._move_residual(residual, output, foreign)
+        scratch, scratch_address = host_scratch(self._scratch_size)
+        if self._addresses:
+            self._addresses |= {role: tensor.data_ptr() for role, tensor in foreign.items()}
+            self._addresses["scratch"] = scratch_address
+            layer._execute_at("fwd", self._addresses)
+        else:
+            layer.bind(scratch=scratch, **{role: TENSORS.bindable(tensor) for role, tensor in foreign.items()})
+            layer.execute("fwd")
+            layer.release("scratch", *foreign)
+            self._addresses = {role: address(layer.bound(role).data) for role in self._own_roles}
+        return output
+
+    def _make(self, operands: dict[str, Any], vectors: Sequence[Any]) -> Layer:
+        fusion, (x, w, residual) = self._fusion, operands.values()
+        self._dtype = getattr(torch, x.dtype.name) if isinstance(x, Tensor) else x.dtype
+        private = {role: each for role, each in operands.items() if isinstance(each, Tensor)}
+        self._moves_residual = residual is not None and ("residual" in private) != fusion.is_private
+        last = {} if "input" in private else {"input": runs_along_channels(x.shape, x.stride())}
+        last |= {} if fusion.constant_filter else {"filter": runs_along_channels(w.shape, w.stride())}
+        last |= {} if fusion.is_private else {"output": fusion.channels_last}
+        folded = _folded(fusion, vectors, self._dtype)
+        layouts: dict[str, Any] = {f"{role}_layout": layout_word(each) for role, each in last.items()}
+        desc = ConvDescriptor(
+            x.shape,
+            w.shape,
+            dtype=self._dtype,
+            bias="bias" in folded,
+            scaled="scale" in folded,
+            post_ops=fusion.post_ops,
+            **fusion.geometry.keywords() | layouts,
+        )
+        layer = create_layer(
+            desc, passes="fwd", threads=torch.get_num_threads(), constant_filter=fusion.constant_filter
+        )
+        shapes = {"input": desc.input_shape, "filter": desc.filter_shape, "output": desc.output_shape}
+        self._forms = {role: (shapes[role], self._dtype, each) for role, each in last.items() if role != "output"}
+        self._output_form = desc.output_shape, self._dtype, fusion.channels_last
+        if residual is not None and not self._moves_residual and not fusion.is_private:
+            self._forms["residual"] = self._output_form
+        dead = {private[role] for role in fusion.last_use_of}
+        self._output = None
+        if fusion.is_private:
+            in_place = "residual" in fusion.last_use_of and residual is not x
+            self._output = private["output"] = residual if in_place else self._memory.take(layer)
+        for tensor in dead - {self._output}:
+            self._memory.give_back(tensor)
+        if self._moves_residual:
+            private.pop("residual", None)
+            private |= {"residual": self._output} if self._output else {}
+        own = private | {role: layer.tensor(role) for role in (*folded, *["filter"] * fusion.constant_filter)}
+        layer.bind(**own)
+        self._layer, self._own_roles, self._scratch_size = layer, list(own), layer.scratch_size()
+        return layer
+
+    def _move_residual(self, residual: Any, output: Any, foreign: dict[str, Any]) -> None:
+        """A residual in another layout than the result is copied to where the result will replace it."""
+        if isinstance(output, Tensor):
+            output.copy_from(TENSORS.bindable(residual))
+        else:
+            physical = output.permute(memory_order(output.dim(), self._fusion.channels_last))
+            self._layer.wrap("output", TENSORS.bindable(physical)).copy_from(residual)
+            foreign["residual"] = output
+
+
+class _FilterWatch:
+    """Notices another tensor, an operation in place, and a write through `.data` that touches one of a few samples."""
+
+    def __init__(self) -> None:
+        self._mark: tuple[Any, ...] = ()
+        self._samples = np.empty(0)
+
+    def has_changed(self, w: Any) -> bool:
+        mark = id(w), w.data_ptr(), w.stride(), 0 if w.is_inference() else w._version
+        if mark == self._mark[:-1] and self._samples.tobytes() == self._mark[-1]:
+            return False
+        _check_memory(w, "filter")
+        # The view also keeps the storage, and so its address, from being used for another.
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(w.shape, w.stride(), strict=True))
+        self._samples = TENSORS.bindable(w.detach().as_strided([extent], [1]))[:: extent // _SAMPLES | 1]
+        self._mark = *mark, self._samples.tobytes()
+        return True
+
+
+def _contents(vector: Any) -> bytes:
+    dense = vector.contiguous()
+    _check_memory(dense, "a bias or a statistic")
+    return ctypes.string_at(dense.data_ptr(), dense.nbytes)
+
+
+def _folded(fusion: Fusion, vectors: Sequence[Any], dtype: Any) -> dict[str, Any]:
+    """`scale` and `bias`, if needed, that do the work of all of `fusion.affine`."""
+    total = torch.promote_types(dtype, torch.float32)
+    waiting: Any = iter([each if each is None else each.detach().reshape(-1).to(total) for each in vectors])
+    folded: dict[str, Any] = {}
+
+    def apply(operation: str, operand: Any) -> None:
+        if operand is not None and operation == "add":
+            folded["bias"] = folded["bias"] + operand if "bias" in folded else operand
+        elif operand is not None:
+            folded.update({"scale": operand} | {role: values * operand for role, values in folded.items()})
+
+    for operation, epsilon in fusion.affine:
+        if operation == "norm":
+            weight, bias, mean, variance = itertools.islice(waiting, 4)
+            for each in (("add", -mean), ("mul", (variance + epsilon).rsqrt()), ("mul", weight), ("add", bias)):
+                apply(*each)
+        else:
+            apply(operation, next(waiting))
+    return folded
+
+
+def _in_form(tensor: Any, role: str, shape: tuple[int, ...], dtype: Any, channels_last: bool) -> Any:
+    """`tensor`, or a copy of it, such that the layer can read it without a check."""
+    _check_memory(tensor, role)
+    fits = tensor.shape == shape and tensor.dtype == dtype and has_strides(shape, tensor.stride(), channels_last)
+    return (
+        tensor
+        if fits and not tensor.data_ptr() % tensor.itemsize
+        else _empty(shape, dtype, channels_last).copy_(tensor)
+    )
+
+
+def _empty(shape: tuple[int, ...], dtype: Any, channels_last: bool) -> Any:
+    return torch.empty_strided(shape, dense_strides(shape, channels_last), dtype=dtype, device="cpu")
+
+
+def _check_memory(tensor: Any, name: str) -> None:
+    if not tensor.data_ptr():
+        raise BindError(f"{name} has no memory behind it; pass a real, dense tensor")
