@@ -18,6 +18,7 @@ def geometries(
     ranks=(1, 1, 2, 2, 2, 2, 3, 4, 5),
     channels=(1, 2, 3, 8, 15, 16, 17, 33, 48, 70),
     groups=(1, 1, 1, 2, 3, 19, 32),
+    sizes=(1, 2, 5, 7, 14, 29),
 ):
     def pick(*options):
         return draw(st.sampled_from(options))
@@ -27,7 +28,7 @@ def geometries(
     mode = "zeros" if transposed else pick("zeros", "zeros", "zeros", "reflect", "replicate", "circular")
     axes = []
     for _ in range(rank):
-        size = pick(1, 2, 5, 7, 14, 29) if rank < 3 else pick(1, 2, 3, 6)
+        size = pick(*sizes) if rank < 3 else pick(1, 2, 3, 6)
         kernel, stride, dilation = pick(*(taps if rank < 4 else taps[:2])), pick(*strides), pick(1, 1, 1, 2, 3)
         most = {"reflect": size - 1, "circular": size}.get(mode, 9)
         low, high, extra = (

@@ -11,6 +11,7 @@ from reference import expected
 
 import convplan
 from convplan import BindError, ConvDescriptor, DescriptorError, UnsupportedError
+from convplan.codegen.target import host_targets
 
 PLAIN = dict.fromkeys(("input_layout", "output_layout", "filter_layout"), "channels_first")
 DESC = ConvDescriptor((2, 20, 8, 8), (20, 20, 3, 3), padding=1, **PLAIN)
@@ -183,7 +184,7 @@ def test_generated_code_and_reasons_can_be_read(layer):
         ({"passes": []}, DescriptorError, "passes"),
         ({"threads": 0}, DescriptorError, "threads"),
         ({"isa": "sse9"}, DescriptorError, "isa.*generic"),
-        ({"isa": "amx"}, UnsupportedError, "isa.*generic"),
+        ({"isa": "avx2" if "neon" in host_targets() else "neon"}, UnsupportedError, "isa.*generic"),
         ({"algorithm": "fft"}, DescriptorError, "direct, winograd"),
         ({"device": "cuda:1"}, UnsupportedError, "device='cpu'"),
         ({"device": "tpu"}, DescriptorError, "device"),

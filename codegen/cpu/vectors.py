@@ -69,7 +69,7 @@ class Vectors(Addresses):
             pointer, mask = self._first(access, lane), self.mask(access.guards, lane)
             return [self.fn.call(f"llvm.masked.load.{zero.suffix}.p0", kind, lanes, pointer, mask, zero)]
 
-        if ends is None or (contiguous and self._has_masks(access.buffer.element)):
+        if ends is None or (contiguous and self._has_masks(access.buffer.element) and not self._sweeps(varying, lane)):
             return some()[0]
         return self.fn.either(self.holds(ends), lambda: [self._load_all(access._replace(guards=uniform), lane)], some)[
             0
@@ -125,6 +125,11 @@ class Vectors(Addresses):
 
             mask = steps < bound(index(guard.size))
             return mask if guard.position.low >= 0 else mask & (steps >= bound(index(0)))
+
+    def _sweeps(self, guards: Sequence[Guard], lane: Index) -> bool:
+        """Whether the innermost loop would make a new mask for each of many vectors, most of which need none."""
+        ends = [guard.position.substitute(assign([(lane, 0)])) for guard in guards]
+        return any(self.depth(end) == len(self.fn.scopes) - 1 and end.high - end.low > 3 * lane.high for end in ends)
 
     def _has_masks(self, element: Element) -> bool:
         return "avx512bw" in self.target.features or ("avx2" in self.target.features and element.size >= 4)

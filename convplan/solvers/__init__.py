@@ -9,10 +9,19 @@ from convplan.solvers.amx_gather import AmxGather
 from convplan.solvers.base import Solver
 from convplan.solvers.correlate import Correlate
 from convplan.solvers.gather import Gather
+from convplan.solvers.pixel_correlate import PixelCorrelate
+from convplan.solvers.pixel_gather import PixelGather
 from convplan.solvers.winograd_correlate import WinogradCorrelate
 from convplan.solvers.winograd_gather import WinogradGather
 
-SOLVERS: tuple[type[Solver[Any]], ...] = (Gather, Correlate, WinogradGather, WinogradCorrelate)
+SOLVERS: tuple[type[Solver[Any]], ...] = (
+    Gather,
+    Correlate,
+    PixelGather,
+    PixelCorrelate,
+    WinogradGather,
+    WinogradCorrelate,
+)
 AMX_SOLVERS: tuple[type[Solver[Any]], ...] = (*SOLVERS, AmxGather, AmxCorrelate)
 
 GPU_SOLVERS: tuple[type[Solver[Any]], ...] = ()

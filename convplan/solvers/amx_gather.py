@@ -24,6 +24,7 @@ from convplan.solvers.gather import Gather
 from convplan.solvers.gather_fit import GatherFit, GatherKnobs
 from convplan.solvers.gather_program import GatherLowering
 from convplan.solvers.walks import Run, Walk
+from convplan.solvers.windows import with_room
 
 
 class _Fit(GatherFit):
@@ -54,10 +55,8 @@ class _Lowering(GatherLowering):
 
     def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
         (copy,), a = super()._source(axes)
-        beyond = (self.fit.atom.rows - 1) * row_stride(a, [self.images, *(axis.points for axis in axes)])
-        roomy = replace(a.buffer, size=a.buffer.size + beyond)
-        store = copy.store._replace(to=copy.store.to._replace(buffer=roomy))
-        return [replace(copy, store=store)], a._replace(buffer=roomy)
+        stride = row_stride(a, [self.images, *(axis.points for axis in axes)])
+        return with_room(copy, a, (self.fit.atom.rows - 1) * stride)
 
 
 class AmxGather(Gather):

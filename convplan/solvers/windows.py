@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from convplan.codegen.index import Index, assign, clamp, index, maximum, minimum
@@ -82,3 +83,11 @@ def pack_windows(
         in_order_of(source, spans[: len(spans) - len(groups)]) + groups, source, Store(copy, steps), element
     )
     return statement, copy.where(assign([*asked, *((group.variable, 0) for group in groups)]))
+
+
+def with_room(copy: Map, access: Access, elements: int) -> tuple[list[Map], Access]:
+    """The results of `pack_windows`, for a reader that runs this far past what it needs."""
+    roomy = replace(access.buffer, size=access.buffer.size + elements)
+    return [replace(copy, store=copy.store._replace(to=copy.store.to._replace(buffer=roomy)))], access._replace(
+        buffer=roomy
+    )
