@@ -1,4 +1,4 @@
-"""Sees other libraries' arrays as NumPy arrays, without copying, and allocates aligned ones."""
+"""Sees other libraries' arrays without copying, those in host memory as NumPy arrays, and allocates aligned ones."""
 
 from __future__ import annotations
 
@@ -8,19 +8,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.program import CACHE_LINE
+from convplan.gpu_arrays import GpuArray, allocate_on, as_gpu_array
 from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.errors import BindError
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Memory: TypeAlias = Array | GpuArray
 
 
-def as_array(value: Any, argument: str) -> Array:
+def as_array(value: Any, argument: str) -> Memory:
     """A view of `value` that no one else can reshape."""
     if isinstance(value, np.ndarray):
         return np.ndarray.view(value, np.ndarray)
-    if hasattr(value, "__cuda_array_interface__"):
-        raise BindError(f"{argument} is in GPU memory and this is CPU code; copy it to the host first")
+    if on_gpu := as_gpu_array(value, argument):
+        return on_gpu
     try:
         if any(kind.__module__ == "torch" for kind in type(value).__mro__):
             return _from_torch(value)
@@ -43,16 +46,26 @@ def _from_torch(tensor: Any) -> Array:
     return np.asarray(tensor.detach().numpy())
 
 
-def pin(array: Array) -> object:
+def gpu_of(array: Memory) -> Gpu | None:
+    return array.gpu if isinstance(array, GpuArray) else None
+
+
+def pin(array: Memory) -> object:
     """Keeps `array`'s memory where it is while the result lives: NumPy will not resize what has a weak reference."""
+    if isinstance(array, GpuArray):
+        return array
     owner = array
     while isinstance(base := getattr(owner.base, "obj", owner.base), np.ndarray):
         owner = base
     return array, weakref.ref(owner)
 
 
-def address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+def address(array: Memory) -> int:
+    return array.address if isinstance(array, GpuArray) else int(array.__array_interface__["data"][0])
+
+
+def allocate_bytes(size: int, gpu: Gpu | None) -> Memory:
+    return allocate_on(gpu, (size,), np.dtype("uint8"), zeroed=False) if gpu else np.empty(size, np.uint8)
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> Array:

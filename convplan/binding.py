@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from convplan.arrays import Array, address, as_array, pin
+from convplan.arrays import Memory, address, as_array, gpu_of, pin
+from convplan.codegen.cuda.gpu import Gpu
 from convplan.layouts.errors import BindError
 from convplan.roles import Role
 from convplan.tensor import Tensor, native_element
@@ -18,9 +19,9 @@ class Binding(NamedTuple):
     keeps_alive: object = None
 
 
-def bind_role(name: str, role: Role, value: Any) -> Binding:
+def bind_role(name: str, role: Role, value: Any, gpu: Gpu | None) -> Binding:
     fix = f"convert it with layer.tensor({name!r}, value)"
-    array = value._data if isinstance(value, Tensor) else as_array(value, name)
+    array = _memory(name, value, gpu, fix)
     shape, arrangement = value.shape if isinstance(value, Tensor) else array.shape, role.arrangement
     if shape != role.shape:
         if shape == arrangement.physical_shape and not isinstance(value, Tensor):
@@ -41,10 +42,11 @@ def bind_role(name: str, role: Role, value: Any) -> Binding:
     return Binding(value, address(array), array.nbytes, pin(array))
 
 
-def bind_scratch(value: Any, needed: int) -> Binding:
-    array = value._data if isinstance(value, Tensor) else as_array(value, "scratch")
+def bind_scratch(value: Any, needed: int, gpu: Gpu | None) -> Binding:
+    example = f"{'cupy' if gpu else 'numpy'}.empty({needed}, 'uint8')"
+    array = _memory("scratch", value, gpu, f"bind memory of that device, such as {example}")
     if not (array.flags.writeable and array.flags.forc) or array.dtype.hasobject:
-        raise BindError(f"scratch must be writable, contiguous plain memory, such as numpy.empty({needed}, 'uint8')")
+        raise BindError(f"scratch must be writable, contiguous plain memory, such as {example}")
     if array.nbytes < needed:
         raise BindError(f"scratch has {array.nbytes} bytes; no pass needs less than {needed}; see layer.scratch_size")
     return Binding(value, address(array), array.nbytes, pin(array))
@@ -63,7 +65,15 @@ def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Collecti
                 raise BindError(f"{pass_name} writes {name}, whose memory overlaps {other}; bind separate memory")
 
 
-def _has_strides(array: Array, role: Role) -> bool:
+def _memory(name: str, value: Any, gpu: Gpu | None, fix: str) -> Memory:
+    array = value._data if isinstance(value, Tensor) else as_array(value, name)
+    if (holder := gpu_of(array)) is not gpu:
+        here, there = (f"on {each.name}" if each else "on the host" for each in (gpu, holder))
+        raise BindError(f"{name} is in memory {there} and this layer runs {here}; {fix}")
+    return array
+
+
+def _has_strides(array: Memory, role: Role) -> bool:
     # A logical array cannot vouch for the memory of a halo or of unused lanes.
     for axis, (_, factors), stride in zip(
         role.arrangement.axes, role.arrangement.addressing, array.strides, strict=True

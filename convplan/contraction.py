@@ -57,6 +57,7 @@ class Contraction:
     padding_mode: str
     epilogue: Epilogue
     constant_filter: bool = False
+    tf32: bool = False  # whether float32 operands may be rounded to 11 bits
 
     @property
     def destination(self) -> View:
@@ -135,6 +136,7 @@ def contraction(
         mode,
         epilogue,
         constant_filter and pass_name != "upd",
+        desc.tf32,
     )
     return _coalesced(whole)
 

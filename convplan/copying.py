@@ -25,6 +25,11 @@ class Side(NamedTuple):
     element: Element
     axes: tuple[Placement, ...]
 
+    @property
+    def origin(self) -> int:
+        """The bytes of halo before the first element."""
+        return sum(axis.halo * axis.stride for axis in self.axes) * self.element.size
+
 
 def copy(source: Side, source_address: int, destination: Side, destination_address: int) -> None:
     """Also writes zeros to the destination's unused lanes. Halos are not touched."""
@@ -34,10 +39,8 @@ def copy(source: Side, source_address: int, destination: Side, destination_addre
 
 class _Copier:
     def __init__(self, source: Side, destination: Side) -> None:
-        self._origins = [
-            sum(a.halo * a.stride for a in side.axes) * side.element.size for side in (source, destination)
-        ]
-        reads, writes = zip(*_simplified(source.axes, destination.axes), strict=True)
+        self._origins = source.origin, destination.origin
+        reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
         forms = tuple(AxisForms(_form(a, reads), _form(b, writes)) for a, b in zip(reads, writes, strict=True))
         forms = tuple(f._replace(ragged=axis.size % f.step > 0) for axis, f in zip(writes, forms, strict=True))
         steps = [ceil_div(axis.size, form.step) for axis, form in zip(writes, forms, strict=True)]
@@ -71,7 +74,7 @@ def _kernel(source: Element, destination: Element, forms: tuple[AxisForms, ...])
     return Kernel(copy_program(source, destination, forms), host_target())
 
 
-def _simplified(source: Sequence[Placement], destination: Sequence[Placement]) -> list[tuple[Placement, Placement]]:
+def simplified(source: Sequence[Placement], destination: Sequence[Placement]) -> list[tuple[Placement, Placement]]:
     """Drop axes of one element, order the rest as the destination does, and join those that both keep together."""
     kept = [(a, b) for a, b in zip(source, destination, strict=True) if a.size > 1 or b.block > 1]
     joined: list[tuple[Placement, Placement]] = []

@@ -8,6 +8,8 @@ from typing import Any
 from convplan.compiled_pass import CompiledPass
 from convplan.descriptor import ConvDescriptor, flag
 from convplan.devices import Device, open_device
+from convplan.gpu_layer import GpuLayer
+from convplan.gpu_pass import GpuPass
 from convplan.layer import Layer
 from convplan.plan import Plan
 from convplan.planner import PassPlanner
@@ -36,10 +38,12 @@ def create_layer(
 
 def build_layer(decided: Decided, device: Device, flushes: bool) -> Layer:
     (desc, _, threads, planners), plan, _ = decided
-    passes = {name: _compile(planner, plan.knobs(name), device) for name, planner in planners.items()}
-    return Layer(desc, device, threads, flushes, plan, passes, decided.explain)
+    passes = {name: _compile(planner, plan.knobs(name), device, flushes) for name, planner in planners.items()}
+    return (GpuLayer if device.gpu else Layer)(desc, device, threads, flushes, plan, passes, decided.explain)
 
 
-def _compile(planner: PassPlanner, knobs: Mapping[str, Any], device: Device) -> CompiledPass:
+def _compile(planner: PassPlanner, knobs: Mapping[str, Any], device: Device, flushes: bool) -> CompiledPass | GpuPass:
+    if device.gpu:
+        return GpuPass(planner.lower(knobs), device.gpu, planner.desc.input_shape[0], flushes)
     key, threads = (planner.key, knobs), planner.useful_threads(knobs)
     return CompiledPass(key, lambda: planner.lower(knobs), device.target, planner.threads, threads)

@@ -72,6 +72,7 @@ class ConvDescriptor:
     post_ops: tuple[tuple[Any, ...], ...]
     accumulate: tuple[str, ...]
     stats: tuple[str, ...]
+    tf32: bool
 
     def __init__(
         self,
@@ -102,6 +103,7 @@ class ConvDescriptor:
         post_ops: Sequence[str | Sequence[Any]] = (),
         accumulate: bool | Collection[str] = False,
         stats: Collection[str] = (),
+        tf32: bool = False,
     ) -> None:
         self._set(
             input_shape=_shape(input_shape, "input_shape", 0), filter_shape=_shape(filter_shape, "filter_shape", 1)
@@ -123,6 +125,7 @@ class ConvDescriptor:
             zero_points=some_of(zero_points, "zero_points", ("input", "filter", "output")),
             post_ops=_post_ops(post_ops),
             stats=some_of(stats, "stats", ("batch", "max")),
+            tf32=flag(tf32, "tf32"),
         )
         if not isinstance(accumulate, Collection):
             accumulate = PASSES if flag(accumulate, "accumulate") else ()

@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import numpy as np
-
+from convplan.arrays import allocate_bytes
 from convplan.binding import Binding, bind_role, bind_scratch, check_overlap
 from convplan.codegen.cpu.pool import Job
 from convplan.compiled_pass import CompiledPass
 from convplan.descriptor import ConvDescriptor
 from convplan.devices import Device
+from convplan.gpu_arrays import as_gpu_array
+from convplan.gpu_pass import GpuPass
 from convplan.layouts.errors import BindError, UnsupportedError
 from convplan.layouts.layout import Layout, whole_number
 from convplan.plan import Plan
@@ -33,17 +34,19 @@ class Layer:
         threads: int,
         flushes: bool,
         plan: Plan,
-        passes: Mapping[str, CompiledPass],
+        passes: Mapping[str, CompiledPass | GpuPass],
         explain: Callable[[Mapping[str, int]], str],
     ) -> None:
         """`explain` is given the bytes of scratch of each pass."""
         self._desc, self._threads, self._flushes = desc, threads, flushes
         self._plan, self._passes, self._explain = plan, passes, explain
-        self._roles = roles(desc, device.target)
+        self._device, self._gpu, self._roles = device.name, device.gpu, roles(desc, device.target)
         self._bindings: dict[str, Binding] = {}
-        self._own_scratch: Binding | None = self._new_scratch()
+        self._own_scratch: Binding | None = None
+        self._scratch()
         self._jobs: dict[tuple[str, bool], Job] = {}  # by pass, and whether the caller's threads run it
-        self._ready: dict[tuple[str, bool], Job] = {}  # those whose bindings have been checked since they changed
+        self._ready: dict[tuple[str, bool], Job] = {}  # those of the checked passes
+        self._checked: set[str] = set()  # passes whose bindings have been checked since they changed
         self._lock = threading.Lock()
         self._team = Team(threads, self._lock)
 
@@ -63,19 +66,24 @@ class Layer:
     def threads(self) -> int:
         return self._threads
 
+    @property
+    def device(self) -> str:
+        return self._device
+
     def layout(self, role: str) -> Layout:
         return self._role(role).layout
 
     def tensor(self, role: str, data: Any = None) -> Tensor:
         """A new tensor for `role`: zeros, or `data` converted."""
         spec = self._role(role)
-        return new_tensor(spec.shape, spec.element, spec.layout, data, f"data for {role}")
+        return new_tensor(spec.shape, spec.element, spec.layout, self._gpu, data, f"data for {role}")
 
     def wrap(self, role: str, array: Any) -> Tensor:
         """A tensor over memory that already has the role's physical shape. Its halos and unused lanes must be zero."""
         spec = self._role(role)
         try:
-            tensor = Tensor(array, spec.layout, spec.shape)
+            on_gpu = as_gpu_array(array, "data")
+            tensor = Tensor(on_gpu.holding(spec.element.dtype) if on_gpu else array, spec.layout, spec.shape)
         except BindError as error:
             raise BindError(f"cannot wrap {role}: {error}") from None
         if tensor.dtype != spec.element.dtype:
@@ -87,7 +95,7 @@ class Layer:
         with self._lock:
             self._check_open()
             checked = {name: self._binding(name, value) for name, value in memory.items()}
-            self._ready.clear()
+            self._forget_checks()
             self._bindings |= checked
             if "scratch" in checked:
                 self._own_scratch = None
@@ -103,7 +111,7 @@ class Layer:
         """Let go of what is bound to these roles, or with none given, to all."""
         names = [self._bindable(role) for role in roles]
         with self._lock:
-            self._ready.clear()
+            self._forget_checks()
             self._bindings = {name: kept for name, kept in self._bindings.items() if names and name not in names}
 
     def scratch_size(self, pass_name: str | None = None) -> int:
@@ -112,8 +120,13 @@ class Layer:
         names = self._passes if pass_name is None else self._parts(pass_name)
         return max(self._passes[name].scratch_size for name in names)
 
-    def execute(self, pass_name: str, *, thread: int | None = None) -> None:
-        """Run a pass on the pool or, given `thread`, as that one of `threads` concurrent callers."""
+    def execute(self, pass_name: str, *, thread: int | None = None, stream: Any = None) -> None:
+        """Run a pass on the pool or, given `thread`, as that one of `threads` concurrent callers.
+
+        On a GPU the pass is enqueued on `stream`, or on the current one.
+        """
+        if stream is not None:
+            raise BindError("stream is for layers on a GPU, and this one is on the CPU; leave it out")
         if thread is None:
             with self._lock:
                 self._job(pass_name, False).run()
@@ -138,7 +151,8 @@ class Layer:
     def close(self) -> None:
         """Free the code and the scratch, and let go of all bound memory. Waits for a pass that is running."""
         with self._lock:
-            self._ready, self._jobs, self._passes, self._bindings, self._own_scratch = {}, {}, {}, {}, None
+            self._forget_checks()
+            self._jobs, self._passes, self._bindings, self._own_scratch = {}, {}, {}, None
 
     def __enter__(self) -> Self:
         return self
@@ -158,7 +172,7 @@ class Layer:
         For `convplan.oneshot`, which knows that the memory has the very form that `bind` accepted before.
         """
         with self._lock:
-            self._ready.clear()
+            self._forget_checks()
             self._passes[pass_name].point(addresses, addresses["scratch"])
             self._jobs[pass_name, False].run()
 
@@ -166,13 +180,23 @@ class Layer:
         key = pass_name, own_threads
         if type(pass_name) is str and key in self._ready:
             return self._ready[key]
-        parts = self._parts(pass_name)
-        self._point(pass_name, parts)
+        passes = [compiled for compiled in self._pointed(pass_name) if isinstance(compiled, CompiledPass)]
         if key not in self._jobs:
-            steps = [step for name in parts for step in self._passes[name].call.steps(self._desc.input_shape[0])]
-            threads = self._threads if own_threads else max(self._passes[name].threads for name in parts)
+            steps = [step for compiled in passes for step in compiled.call.steps(self._desc.input_shape[0])]
+            threads = self._threads if own_threads else max(compiled.threads for compiled in passes)
             self._jobs[key] = Job(steps, threads, self._flushes)
         return self._ready.setdefault(key, self._jobs[key])
+
+    def _pointed(self, pass_name: str) -> list[CompiledPass | GpuPass]:
+        parts = self._parts(pass_name)
+        if pass_name not in self._checked:
+            self._point(pass_name, parts)
+            self._checked.add(pass_name)
+        return [self._passes[name] for name in parts]
+
+    def _forget_checks(self) -> None:
+        self._ready.clear()
+        self._checked.clear()
 
     def _point(self, pass_name: str, parts: tuple[str, ...]) -> None:
         """Check the bindings of a pass, and hand their addresses to its kernels."""
@@ -181,9 +205,7 @@ class Layer:
         if missing := [name for name in (*read, *written) if name not in self._bindings]:
             example = ", ".join(f"{name}=layer.tensor({name!r})" for name in missing)
             raise BindError(f"{pass_name} needs {', '.join(missing)}; call layer.bind({example})")
-        scratch = self._bindings.get("scratch") or self._own_scratch
-        if scratch is None:
-            scratch = self._own_scratch = self._new_scratch()
+        scratch = self._scratch()
         if scratch.size < (needed := self.scratch_size(pass_name)):
             raise BindError(f"scratch has {scratch.size} bytes and {pass_name} needs {needed}; see layer.scratch_size")
         scratch = scratch._replace(size=needed)
@@ -194,11 +216,16 @@ class Layer:
 
     def _binding(self, name: str, value: Any) -> Binding:
         if name == "scratch":
-            return bind_scratch(value, min(compiled.scratch_size for compiled in self._passes.values()))
-        return bind_role(name, self._role(name), value)
+            return bind_scratch(value, min(compiled.scratch_size for compiled in self._passes.values()), self._gpu)
+        return bind_role(name, self._role(name), value, self._gpu)
 
-    def _new_scratch(self) -> Binding:
-        return bind_scratch(np.empty(self.scratch_size(), np.uint8), self.scratch_size())
+    def _scratch(self) -> Binding:
+        """The bound scratch, or else the layer's own."""
+        if "scratch" in self._bindings:
+            return self._bindings["scratch"]
+        if self._own_scratch is None:
+            self._own_scratch = bind_scratch(allocate_bytes(self.scratch_size(), self._gpu), 0, self._gpu)
+        return self._own_scratch
 
     def _role(self, name: str) -> Role:
         if not isinstance(name, str) or name not in self._roles:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.program import Buffer, Program
 from convplan.codegen.target import Target
 from convplan.contraction import Contraction, contraction
@@ -83,11 +84,9 @@ class PassPlanner:
         if self.pass_name == "upd" and self.desc.bias:
             gradient = problem.wide if self.desc.transposed else problem.narrow
             result = Buffer("grad_bias", self.roles["grad_bias"].element)
-            program = program.around(
-                after=reductions.bias_gradient(
-                    gradient, result, problem.epilogue.accumulates, self.useful_threads(knobs)
-                )
-            )
+            workers = self.target.multiprocessors if isinstance(self.target, GpuTarget) else self.useful_threads(knobs)
+            stages = reductions.bias_gradient(gradient, result, problem.epilogue.accumulates, workers)
+            program = program.around(after=stages)
         return program
 
     def useful_threads(self, knobs: Mapping[str, Any]) -> int:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from convplan.codegen.atoms import atoms_for
+from convplan.codegen.cuda.statements import lanes_for
+from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.target import Target
 from convplan.descriptor import PASSES, ConvDescriptor
@@ -37,9 +39,11 @@ def total_element(element: Element) -> Element:
 
 def roles(desc: ConvDescriptor, target: Target) -> dict[str, Role]:
     data, weights, written = (ELEMENTS[name] for name in (desc.dtype, desc.filter_dtype, desc.output_dtype))
-    x = _chosen(desc.input_layout, blocked_layout(desc.input_shape, desc.input_halo))
-    y = _chosen(desc.output_layout, blocked_layout(desc.output_shape, desc.output_halo))
-    w = _chosen(desc.filter_layout, _filter_layout(desc, target))
+    x = _chosen(desc.input_layout, _activation_layout(desc.input_shape, desc.input_halo, data, target))
+    y = _chosen(desc.output_layout, _activation_layout(desc.output_shape, desc.output_halo, written, target))
+    w = _chosen(
+        desc.filter_layout, _gpu_filter_layout(desc) if isinstance(target, GpuTarget) else _filter_layout(desc, target)
+    )
     batch, channels = desc.output_shape[:2]
     found = {
         "input": Role(desc.input_shape, data, x, ("fwd", "upd")),
@@ -68,6 +72,27 @@ def roles(desc: ConvDescriptor, target: Target) -> dict[str, Role]:
 def blocked_layout(shape: tuple[int, ...], halo: int | tuple[int, ...] = 0) -> Layout:
     """What "auto" gives an activation: a block of float32 fills one cache line and whole vectors of any width."""
     return Layout(f"{axis_letters(ACTIVATION, len(shape) - 2)}{default_block(shape[1])}c", halo)
+
+
+def _activation_layout(shape: tuple[int, ...], halo: tuple[int, ...], kind: Element, target: Target) -> Layout:
+    if not isinstance(target, GpuTarget):
+        return blocked_layout(shape, halo)
+    return Layout(f"N{axis_letters(ACTIVATION, len(shape) - 2)[2:]}{_gpu_channels('C', shape[1], kind)}", halo)
+
+
+def _gpu_filter_layout(desc: ConvDescriptor) -> Layout:
+    """As PyTorch's channels-last, except that a depthwise filter has its groups innermost."""
+    (first, second, *kernel), kind = desc.filter_shape, ELEMENTS[desc.filter_dtype]
+    taps = axis_letters(FILTER, len(kernel))[2:]
+    if second == 1 and desc.groups > 1:
+        return Layout(f"{taps}C{_gpu_channels('K', first, kind)}")
+    return Layout(f"K{taps}{_gpu_channels('C', second, kind)}")
+
+
+def _gpu_channels(letter: str, channels: int, kind: Element) -> str:
+    """Innermost, and padded to whole accesses."""
+    block = default_block(channels, lanes_for(kind))
+    return letter + f"{block}{letter.lower()}" * (channels % block > 0)
 
 
 def _filter_layout(desc: ConvDescriptor, target: Target) -> Layout:

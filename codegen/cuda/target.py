@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from convplan.codegen.target import Target
 
 OLDEST_CAPABILITY = 80
+INSTALL = "run pip install 'convplan[cuda13]', or 'convplan[cuda12]' for a CUDA 12 driver"
 # By compute capability: multiprocessors of a typical card, KiB of shared memory for one block, MiB of L2.
 _TYPICAL = {80: (108, 163, 40), 86: (82, 99, 6), 89: (128, 99, 72), 90: (132, 227, 50), 100: (148, 227, 126)}
 GPU_ISAS = tuple(f"sm_{capability}" for capability in _TYPICAL)
@@ -20,6 +21,11 @@ class GpuTarget(Target):
     def shared_memory(self) -> int:
         """The most bytes that one block may have."""
         return self.l1
+
+    @property
+    def busy_threads(self) -> int:
+        """About as many as hide the latency of memory."""
+        return 1024 * self.multiprocessors
 
     def __str__(self) -> str:
         return (

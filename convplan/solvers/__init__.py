@@ -9,6 +9,8 @@ from convplan.solvers.amx_gather import AmxGather
 from convplan.solvers.base import Solver
 from convplan.solvers.correlate import Correlate
 from convplan.solvers.gather import Gather
+from convplan.solvers.gpu.depthwise import Depthwise
+from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
 from convplan.solvers.pixel_correlate import PixelCorrelate
 from convplan.solvers.pixel_gather import PixelGather
 from convplan.solvers.winograd_correlate import WinogradCorrelate
@@ -24,7 +26,7 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
 )
 AMX_SOLVERS: tuple[type[Solver[Any]], ...] = (*SOLVERS, AmxGather, AmxCorrelate)
 
-GPU_SOLVERS: tuple[type[Solver[Any]], ...] = ()
+GPU_SOLVERS: tuple[type[Solver[Any]], ...] = (ImplicitGemm, Depthwise)
 
 
 def solvers_for(target: Target) -> tuple[type[Solver[Any]], ...]:

@@ -1,0 +1,46 @@
+"""Lays a statement's ranges over a one-dimensional grid, which is not limited to 65,535 blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convplan.codegen.cuda.writer import Writer
+from convplan.codegen.index import Index, ceil_div, round_up, unravel, variable
+from convplan.codegen.program import Guard, Range
+from convplan.layouts.errors import UnsupportedError
+
+_MOST_BLOCKS = 2**31 - 1
+
+
+class Grid(NamedTuple):
+    points: Index  # resolved, so it depends on nothing but the number of images
+    points_per_block: int
+    threads: int
+    shared_bytes: int
+
+
+def most_points(code: Writer, spans: Sequence[Range]) -> list[int]:
+    """An upper bound on each count. A count may depend on the ranges before it."""
+    counts = []
+    for span in spans:
+        counts.append(max(code.resolve(span.count).high, 1))
+        code.enter(span, variable(code.name("any"), counts[-1]))
+    return counts
+
+
+def spread(code: Writer, spans: Sequence[Range], points_per_block: int) -> tuple[Index, list[Guard]]:
+    """Give this thread a point. Returns how many there are to launch, and the guards for it to be a real one."""
+    counts = most_points(code, spans)
+    if ceil_div(math.prod(counts), points_per_block) > _MOST_BLOCKS:
+        raise UnsupportedError(f"this layer needs over {_MOST_BLOCKS} blocks of threads; run it a part at a time")
+    number = f"i64(block_index()) * {points_per_block} + u32(thread_index()) % {points_per_block}"
+    point = code.fresh(round_up(math.prod(counts), points_per_block), number)
+    points = code.resolve(spans[0].count) * math.prod(counts[1:])
+    guards = [Guard(point, points)] * (points_per_block > 1)
+    for span, count, digit in zip(spans, counts, unravel(point, counts), strict=True):
+        position = code.fresh(count, code.integer(digit))
+        guards += [Guard(position, code.resolve(span.count))] * (span is not spans[0])
+        code.enter(span, position)
+    return points, guards

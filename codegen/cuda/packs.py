@@ -1,0 +1,109 @@
+"""Loads and stores a thread's lanes through any access, in pieces as wide as its addresses allow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from convplan.codegen.casts import storage_kind
+from convplan.codegen.cuda.scalars import Scalar
+from convplan.codegen.cuda.statements import lanes_for
+from convplan.codegen.cuda.writer import Writer
+from convplan.codegen.index import Index, Int, assign, index, variable
+from convplan.codegen.program import Access, Buffer
+from convplan.layouts.elements import Element
+
+
+class Pack(NamedTuple):
+    """A C variable with one element for each lane."""
+
+    name: str
+    element: Element
+
+
+def pack_type(element: Element, lanes: int) -> str:
+    return f"Pack<{storage_kind(element)}, {lanes}>"
+
+
+class Packs(Writer):
+    """Accesses are resolved here. Their `lane` is a variable that is bound to nothing."""
+
+    def __init__(self, tables: dict[tuple[int, ...], str], pointers: Mapping[Buffer, str], aligned: bool) -> None:
+        super().__init__(tables)
+        self.pointers, self._aligned = dict(pointers), aligned
+
+    def width(self, access: Access, along: Index, most: int) -> int:
+        """The most neighbours along a variable that are always adjacent, aligned, and all present or all absent."""
+        width = min(most, lanes_for(access.buffer.element)) if self._aligned or access.buffer.home != "bound" else 1
+        while width > 1 and not self._moves_whole(self.resolve_access(access), along, width):
+            width //= 2
+        return width
+
+    def pack(self, element: Element, lane: Index) -> Pack:
+        """Zeros."""
+        return Pack(self.declare(pack_type(element, lane.high + 1)), element)
+
+    def pointer(self, access: Access) -> str:
+        return f"{self.pointers[access.buffer]} + {self.integer(access.offset)}"
+
+    def load(self, access: Access, lane: Index) -> Pack:
+        """Repeats cost nothing, so the memory must not change within the scope."""
+        access, element = self.resolve_access(access), access.buffer.element
+        if (access, lane) not in self.known:
+            name = self.pack(element, lane).name
+            with self._pieces(access, lane) as (piece, first, width):
+                self.line(f"put({name}, {first}, load<{pack_type(element, width)}>({self.pointer(piece)}));")
+            self.known[access, lane] = name
+        return Pack(self.known[access, lane], element)
+
+    def store(self, access: Access, lane: Index, pack: Pack) -> None:
+        with self._pieces(self.resolve_access(access), lane) as (piece, first, width):
+            self.line(f"store({self.pointer(piece)}, get<{width}>({pack.name}, {first}));")
+
+    def read(self, access: Access, lane: Index, element: Element, zero_point: Access | None = None) -> Pack:
+        """Load, convert and take away the zero point, where there is something to take it from."""
+        loaded = self.load(access, lane)
+        zero = zero_point and self.load(zero_point.guarded(*access.guards), lane)
+        if loaded.element == element and not zero:
+            return loaded
+        if (loaded, zero, element) not in self.known:
+            result = self.pack(element, lane)
+            with self.each(lane) as i:
+                value = self.get(loaded, i, element)
+                self.set(result, i, value - self.get(zero, i, element) if zero else value)
+            self.known[loaded, zero, element] = result.name
+        return Pack(self.known[loaded, zero, element], element)
+
+    @contextmanager
+    def each(self, lane: Index) -> Iterator[Index]:
+        with self.scope(""), self.loop(lane.high + 1, unroll=lane.high + 1) as i:
+            yield i
+
+    def get(self, pack: Pack, i: Int, element: Element | None = None) -> Scalar:
+        value = Scalar(self, storage_kind(pack.element), f"{pack.name}.at[{self.integer(i)}]")
+        return value.cast(pack.element, element or pack.element)
+
+    def set(self, pack: Pack, i: Int, value: Scalar) -> None:
+        self.line(f"{pack.name}.at[{self.integer(i)}] = {value};")
+
+    @contextmanager
+    def _pieces(self, access: Access, lane: Index) -> Iterator[tuple[Access, str, int]]:
+        """For each piece that exists: where it is, its first lane and its width."""
+        width = self.width(access, lane, lane.high + 1)
+        with self.loop((lane.high + 1) // width, unroll=(lane.high + 1) // width) as number:
+            piece = access.where(assign([(lane, number * width)]))
+            with self.when(self.holds(piece.guards)):
+                yield piece, self.integer(number * width), width
+
+    @staticmethod
+    def _moves_whole(access: Access, along: Index, width: int) -> bool:
+        within = variable("within", width)
+        access = access.where(assign([(along, variable("piece", (along.high + 1) // width) * width + within)]))
+        varying = [guard for guard in access.guards if guard.position.uses(within)]
+        rests = [access.offset - within, *(part for g in varying for part in (g.position - within, index(g.size)))]
+        return _are_multiples(rests, width) and not any(rest.uses(within) for rest in rests)
+
+
+def _are_multiples(values: Sequence[Index], factor: int) -> bool:
+    return not any(number % factor for value in values for number in (value.constant, *value.terms.values()))

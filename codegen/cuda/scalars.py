@@ -1,0 +1,142 @@
+"""`Number` for CUDA: one value of one thread, as the name of a C constant."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from convplan.codegen import casts
+from convplan.codegen.cuda.writer import Writer
+from convplan.layouts.elements import BFLOAT16, FLOAT32, Element
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    code: Writer
+    kind: str
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __add__(self, other: Self | float) -> Self:
+        return self._arithmetic("+", other)
+
+    def __sub__(self, other: Self | float) -> Self:
+        return self._arithmetic("-", other)
+
+    def __mul__(self, other: Self | float) -> Self:
+        return self._arithmetic("*", other)
+
+    def __truediv__(self, other: Self | float) -> Self:
+        return self._binary("/", other)
+
+    def __neg__(self) -> Self:
+        return self._new(f"-{self}") if self._is_float else self.constant(0) - self
+
+    def __abs__(self) -> Self:
+        return self.library("fabs") if self._is_float else (self < 0).select(-self, self)
+
+    def __and__(self, other: Self | int) -> Self:
+        return self._binary("&", other)
+
+    def __or__(self, other: Self | int) -> Self:
+        return self._binary("|", other)
+
+    def __xor__(self, other: Self | int) -> Self:
+        return self._binary("^", other)
+
+    def __lshift__(self, other: Self | int) -> Self:
+        return self._arithmetic("<<", other)
+
+    def __rshift__(self, other: Self | int) -> Self:
+        return self._binary(">>", other)
+
+    def __lt__(self, other: Self | float) -> Self:
+        return self._binary("<", other, "i1")
+
+    def __le__(self, other: Self | float) -> Self:
+        return self._binary("<=", other, "i1")
+
+    def __gt__(self, other: Self | float) -> Self:
+        return self._binary(">", other, "i1")
+
+    def __ge__(self, other: Self | float) -> Self:
+        return self._binary(">=", other, "i1")
+
+    def eq(self, other: Self | float) -> Self:
+        return self._binary("==", other, "i1")
+
+    def ne(self, other: Self | float) -> Self:
+        return self._binary("!=", other, "i1")
+
+    def sqrt(self) -> Self:
+        return self.library("sqrt")
+
+    def constant(self, number: float) -> Self:
+        bits = self.kind[1:]
+        if self._is_float:
+            with np.errstate(over="ignore"):
+                rounded = np.array(number, f"float{bits}")
+            exact = (
+                float(rounded).hex()
+                if np.isfinite(rounded)
+                else f"same_bits<{self.kind}>(u{bits}({rounded.view(f'uint{bits}')}u))"
+            )
+        else:
+            exact = f"{int(number) % 2**64}ull" if abs(number) >= 2**31 else str(int(number))
+        return type(self)(self.code, self.kind, f"{self.kind}({exact})")
+
+    def fma(self, factor: Self | float, addend: Self | float) -> Self:
+        return self._new(f"multiply_add({self}, {self._like(factor)}, {self._like(addend)})")
+
+    def select(self, if_true: Self | float, if_false: Self | float) -> Self:
+        model = if_true if isinstance(if_true, Scalar) else if_false
+        assert isinstance(model, Scalar)
+        return self._new(f"{self} ? {model._like(if_true)} : {model._like(if_false)}", model.kind)
+
+    def to(self, kind: str, signed: bool = True) -> Self:
+        if kind == self.kind:
+            return self
+        if "f16" in (kind, self.kind):
+            return self._new(f"{'to' if kind == 'f16' else 'from'}_half({self})", kind)
+        return self._new(f"{self}" if signed or self._is_float else f"u{self.kind[1:]}({self})", kind)
+
+    def bitcast(self, kind: str) -> Self:
+        return self._new(f"same_bits<{kind}>({self})", kind)
+
+    def patched(self, where: Self, rare: Callable[[], Self]) -> Self:
+        name = self.code.declare(self.kind, self.text)
+        with self.code.when(where.text):
+            self.code.line(f"{name} = {rare()};")
+        return self._new(name)
+
+    def library(self, name: str) -> Self:
+        return self._new(f"{name}{'f' * (self.kind == 'f32')}({self})")
+
+    def cast(self, source: Element, destination: Element) -> Self:
+        if (source, destination) == (FLOAT32, BFLOAT16):
+            return self._new(f"to_bfloat16({self})", "i16")
+        return casts.cast(self, source, destination, hardware_half=True)
+
+    @property
+    def _is_float(self) -> bool:
+        return self.kind.startswith("f")
+
+    def _new(self, expression: str, kind: str | None = None) -> Self:
+        return type(self)(self.code, kind or self.kind, self.code.define(kind or self.kind, expression))
+
+    def _like(self, other: Scalar | float) -> Scalar:
+        return other if isinstance(other, Scalar) else self.constant(other)
+
+    def _binary(self, operator: str, other: Self | float, kind: str | None = None) -> Self:
+        return self._new(f"{self} {operator} {self._like(other)}", kind)
+
+    def _arithmetic(self, operator: str, other: Self | float) -> Self:
+        if self._is_float:
+            return self._binary(operator, other)
+        unsigned = "u64" if self.kind == "i64" else "u32"  # only unsigned arithmetic may wrap in C
+        return self._new(f"{unsigned}({self}) {operator} {unsigned}({self._like(other)})")

@@ -1,0 +1,93 @@
+"""Maps of products, with the way that a GPU's threads share them. Each is a whole stage, and so one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from convplan.codegen.cuda.atoms import WarpAtom
+from convplan.codegen.index import Index
+from convplan.codegen.program import Access, Map, Range, whole
+from convplan.layouts.elements import Element
+
+WARP = 32
+VECTOR_BYTES = 16  # the widest access
+ONCE = whole("once", 1)
+
+
+def lanes_for(*elements: Element) -> int:
+    """How many neighbours one thread takes, so that the widest of these types fills an access."""
+    return VECTOR_BYTES // max(element.size for element in elements)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Products(Map):
+    """Sums `source * factor`, each less its zero point. Where either's guard fails, the term is zero."""
+
+    factor: Access | None = None
+    source_zero: Access | None = None
+    factor_zero: Access | None = None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*super().accesses, *filter(None, [self.factor, self.source_zero, self.factor_zero])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(Products):
+    """A thread for each point of `ranges`, which reads global memory directly. Only the first count may vary freely."""
+
+    lane: Range = ONCE
+    held: Sequence[Range] = ()  # results that a thread sums side by side, so that they share loads
+    unrolled: Sequence[Range] = ()  # the innermost sums, likewise
+    serial: Range = ONCE  # results that a thread works out in turn
+
+
+class BlockTile(NamedTuple):
+    atom: WarpAtom
+    rows: int
+    columns: int
+    depth: int
+    warp_rows: int
+    warp_columns: int
+    stages: int
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.warp_rows * self.warp_columns
+
+    @property
+    def sums_per_thread(self) -> int:
+        return self.rows * self.columns // self.threads
+
+    @property
+    def padding(self) -> int:
+        """Elements after each line of results in shared memory, which spread the lines over the banks."""
+        return 2 * VECTOR_BYTES // self.atom.total.size
+
+    @property
+    def shared_bytes(self) -> int:
+        panels = self.stages * (self.rows + self.columns) * self.depth * self.atom.a.size
+        results = self.rows * self.columns + max(self.rows, self.columns) * self.padding
+        return max(panels, results * self.atom.total.size)
+
+    def run(self, written: Element) -> int:
+        """How many neighbouring lines of results one thread finishes."""
+        return self.sums_per_thread // self.lanes(written)
+
+    def lanes(self, written: Element) -> int:
+        return min(lanes_for(written), self.sums_per_thread, self.rows, self.columns)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm(Products):
+    """A block for each point of `ranges`. It sums over the one range in `sums` and, within each step, over `depth`.
+
+    `source` does not depend on `column` nor `factor` on `row`. Statistics may be kept for each `tile.run` rows.
+    """
+
+    tile: BlockTile
+    row: Index
+    column: Index
+    depth: Index

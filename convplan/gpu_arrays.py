@@ -1,0 +1,126 @@
+"""Sees CuPy's, PyTorch's and other libraries' GPU arrays without copying, and allocates new ones."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convplan.codegen.cuda.gpu import Gpu, gpu_holding, load_cupy, open_gpu
+from convplan.layouts.elements import ELEMENTS
+from convplan.layouts.errors import BindError
+
+_DLPACK_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+
+class Flags(NamedTuple):
+    c_contiguous: bool
+    forc: bool
+    aligned: bool
+    writeable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class GpuArray:
+    """Has those attributes of a NumPy array that say where its elements are."""
+
+    gpu: Gpu
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    owner: Any
+    writeable: bool = True
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The address of the first byte, and of that after the last."""
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        before, after = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        return self.address + before, self.address + after + self.itemsize
+
+    @property
+    def flags(self) -> Flags:
+        steps = zip(self.shape, self.strides, _dense_strides(self.shape, self.itemsize), strict=True)
+        dense = not self.size or all(size == 1 or stride == wanted for size, stride, wanted in steps)
+        aligned = not any(number % self.itemsize for number in (self.address, *self.strides))
+        return Flags(dense, dense, aligned, self.writeable)
+
+    def view(self) -> Any:
+        """As a CuPy array. CuPy has no 8-bit floats, so their bits appear as uint8."""
+        cuda = self.gpu.cupy.cuda
+        memory = cuda.MemoryPointer(cuda.UnownedMemory(self.address, self.nbytes, self.owner, self.gpu.number), 0)
+        dtype = np.uint8 if self.dtype.name.startswith("float8") else self.dtype
+        return self.gpu.cupy.ndarray(self.shape, dtype, memory)
+
+    def holding(self, dtype: np.dtype[Any]) -> GpuArray:
+        """The reverse of `view`: bytes are taken for the 8-bit floats that are wanted."""
+        return replace(self, dtype=dtype) if self.dtype == np.uint8 and dtype.name.startswith("float8") else self
+
+
+def allocate_on(gpu: Gpu, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> GpuArray:
+    memory = gpu.allocate(math.prod(shape) * dtype.itemsize, zeroed)
+    return GpuArray(gpu, memory.ptr, shape, _dense_strides(shape, dtype.itemsize), dtype, memory)
+
+
+def as_gpu_array(value: Any, argument: str) -> GpuArray | None:
+    """None if `value` is not on a GPU."""
+    if isinstance(value, GpuArray):
+        return value
+    try:
+        if hasattr(value, "is_cuda"):
+            return _from_torch(value) if value.is_cuda else None
+        if hasattr(value, "__cuda_array_interface__"):
+            return _from_interface(value)
+        if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPU:
+            return _from_interface(load_cupy().from_dlpack(value))
+    except (TypeError, ValueError, KeyError, RuntimeError, BufferError) as error:
+        raise BindError(
+            f"{argument} is a {type(value).__name__} that cannot be seen as an array in GPU memory ({error}); "
+            "pass a convplan Tensor, a CuPy array or a dense CUDA tensor"
+        ) from None
+    return None
+
+
+def _from_torch(tensor: Any) -> GpuArray:
+    # Its array interface lacks the narrow floats, and refuses tensors that need gradients.
+    if tensor.is_neg():
+        raise ValueError("its sign is pending; call resolve_neg()")
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    return GpuArray(
+        open_gpu(tensor.device.index), tensor.data_ptr(), tuple(tensor.shape), strides, dtype, tensor.detach()
+    )
+
+
+def _from_interface(value: Any) -> GpuArray:
+    interface = value.__cuda_array_interface__
+    (address, read_only), shape = interface["data"], tuple(interface["shape"])
+    gpu = gpu_holding(address)
+    if gpu is None or interface.get("mask") is not None:
+        raise ValueError("it is masked" if gpu else "its address is not on a GPU")
+    name = str(getattr(value, "dtype", ""))  # type strings cannot tell the narrow floats apart
+    dtype = np.dtype(name if name in ELEMENTS else interface["typestr"])
+    if interface.get("stream") and not isinstance(value, gpu.cupy.ndarray):
+        with gpu.current():
+            gpu.runtime.streamSynchronize(interface["stream"])  # its maker may still be writing it there
+    strides = tuple(interface.get("strides") or _dense_strides(shape, dtype.itemsize))
+    return GpuArray(gpu, address, shape, strides, dtype, value, not read_only)
+
+
+def _dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

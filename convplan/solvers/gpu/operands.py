@@ -1,0 +1,75 @@
+"""The three tensors of a contraction, addressed alike for every pass.
+
+Three groups of indices meet: a *pixel* (an image and a point on each axis), an *own* channel, and a *window* (a tap on
+each axis, and a channel of the source). The source has a pixel and a window, the filter an own channel and a window,
+and the dense tensor a pixel and an own channel. A pass sums over the group that its result lacks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from convplan.codegen.cuda.statements import lanes_for
+from convplan.codegen.index import Index, lookup, round_up
+from convplan.codegen.program import Access, Guard, whole
+from convplan.codegen.views import View
+from convplan.contraction import Contraction
+from convplan.layouts.layout import default_block
+from convplan.solvers.walks import Walk
+from convplan.solvers.windows import padded_position
+
+
+class Operands:
+    """Going backward, each point stands for one pixel of every stride phase, and each phase has its own taps."""
+
+    def __init__(self, problem: Contraction) -> None:
+        self.problem, self.backward, self.updates = problem, problem.result == "wide", problem.result == "filter"
+        self.source, self.dense = (problem.narrow, problem.wide) if self.backward else (problem.wide, problem.narrow)
+        self.source_channels, self.own_channels = (v.axes[1].size // problem.groups for v in (self.source, self.dense))
+        self.walks = [Walk(axis, self.backward) for axis in problem.axes]
+        self.points = [walk.points for walk in self.walks]
+        self.phases = [whole(f"phase {i}", len(walk.pieces(False))) for i, walk in enumerate(self.walks)]
+        self.taps, self._first_taps, self._shifts = (self._of_phase(name) for name in ("taps", "tap", "shift"))
+
+    @property
+    def padded_source_channels(self) -> int:
+        """Rounded up so that no vector spans two taps."""
+        return round_up(self.source_channels, default_block(self.source_channels, lanes_for(self.source.element)))
+
+    def source_at(
+        self, image: Index, points: Sequence[Index], group: Index, channel: Index, taps: Sequence[Index]
+    ) -> Access:
+        positions, guards = [], []
+        for walk, point, shift, tap in zip(self.walks, points, self._shifts, taps, strict=True):
+            position = point * walk.step + shift + tap * walk.shift_step
+            positions.append(padded_position(position, walk.source_size, self.problem.padding_mode))
+            guards.append(Guard(positions[-1], walk.source_size))
+        access = self.source.at(image, group * self.source_channels + channel, *positions)
+        return access.guarded(*guards, self._stored(self.source, 1, channel, self.source_channels))
+
+    def dense_at(self, image: Index, points: Sequence[Index], group: Index, own: Index) -> Access:
+        positions = [
+            p * w.out_step + phase.variable for w, p, phase in zip(self.walks, points, self.phases, strict=True)
+        ]
+        guards = [Guard(position, walk.out_size) for position, walk in zip(positions, self.walks, strict=True)]
+        access = self.dense.at(image, group * self.own_channels + own, *positions)
+        return access.guarded(*guards, self._stored(self.dense, 1, own, self.own_channels))
+
+    def filter_at(self, group: Index, own: Index, channel: Index, taps: Sequence[Index]) -> Access:
+        view, pair = self.problem.filter, [(own, self.own_channels), (channel, self.source_channels)]
+        (first, firsts), (second, seconds) = reversed(pair) if self.backward else pair
+        taps = [start + tap * w.tap_step for w, start, tap in zip(self.walks, self._first_taps, taps, strict=True)]
+        access = view.at(group * firsts + first, second, *taps)
+        return access.guarded(self._stored(view, 0, first, firsts), self._stored(view, 1, second, seconds))
+
+    def _of_phase(self, field: str) -> list[Index]:
+        return [
+            lookup([getattr(piece, field) for piece in walk.pieces(False)], phase.variable)
+            for walk, phase in zip(self.walks, self.phases, strict=True)
+        ]
+
+    @staticmethod
+    def _stored(view: View, axis: int, channel: Index, channels: int) -> Guard:
+        """Unused lanes hold zeros, so whole vectors may cover them, unless a zero point makes zero count."""
+        is_whole = view.axes[axis].size == channels and not view.zero_point
+        return Guard(channel, view.capacity(axis) if is_whole else channels)

@@ -1,0 +1,195 @@
+// Runs a CUDA grid on one host thread: a block at a time, each of its threads a fiber.
+//
+// It is as unkind as the hardware may be, so that missing synchronisation changes results. A warp runs until it has to
+// wait for the others. Shared memory starts as NaN, and so does the target of a copy until that is waited for.
+#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
+#include "blocks.h"
+
+#include <setjmp.h>
+#include <stdint.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <deque>
+#include <vector>
+
+namespace {
+
+constexpr int WARP = 32, MOST_THREADS = 1024, STACK = 1 << 18, MOST_SHARED = 256 << 10, MARGIN = 1 << 20;
+
+enum State { READY, AT_WARP, AT_BARRIER, DONE };
+
+struct Copy {
+    void* to;
+    const void* from;
+    int size;
+};
+
+struct Fiber {
+    jmp_buf place;
+    State state;
+    std::deque<std::vector<Copy>> groups;  // the last is still open
+    void (*collective)(Fiber* warp);
+    void* result;
+    const void *a, *b;
+    int a_format, b_format;
+};
+
+Fiber fibers[MOST_THREADS];
+jmp_buf scheduler;
+alignas(128) char arena[MARGIN + MOST_SHARED + MARGIN];
+void (*kernel)(const void*);
+const void* arguments;
+const char* fault;
+int started, threads, shared_bytes, thread, block;
+
+void yield(State state) {
+    fibers[thread].state = state;
+    if (!_setjmp(fibers[thread].place)) _longjmp(scheduler, 1);
+}
+
+void resume(int number) {
+    thread = number;
+    if (!_setjmp(scheduler)) _longjmp(fibers[number].place, 1);
+}
+
+void fiber_main() {
+    for (;;) {
+        yield(DONE);
+        kernel(arguments);
+    }
+}
+
+void start_fiber(int number) {
+    static char* stacks[MOST_THREADS];
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {};
+    context.uc_stack.ss_sp = stacks[number] = stacks[number] ? stacks[number] : new char[STACK];
+    context.uc_stack.ss_size = STACK;
+    makecontext(&context, fiber_main, 0);
+    thread = number;
+    if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+// Until it is done or at a barrier.
+State run_warp(Fiber* warp) {
+    for (;;) {
+        for (int lane = 0; lane < WARP && !fault; ++lane) resume(warp - fibers + lane);
+        for (int lane = 0; lane < WARP && !fault; ++lane)
+            if (warp[lane].state != warp->state) fault = "the lanes of a warp diverge at a barrier or a collective";
+        if (fault || warp->state != AT_WARP) return warp->state;
+        warp->collective(warp);
+    }
+}
+
+void run_block() {
+    memset(shared_memory(), 0xff, shared_bytes);
+    for (int i = 0; i < threads; ++i) fibers[i].groups.assign(1, {});
+    for (int done = 0; !done && !fault;) {
+        for (int i = 0; i < threads && !fault; i += WARP) done += WARP * (run_warp(fibers + i) == DONE);
+        if (done && done < threads && !fault) fault = "some warps never reach a barrier";
+    }
+}
+
+bool is_shared(const void* address) { return address >= arena && address < arena + sizeof arena; }
+
+double decode(const void* words, int index, int format) {
+    float value = 0;
+    const uint16_t half = format <= F16 ? static_cast<const uint16_t*>(words)[index] : 0;
+    const uint32_t bits = format == TF32 ? static_cast<const uint32_t*>(words)[index] & ~0x1fffu : uint32_t(half) << 16;
+    memcpy(&value, &bits, 4);
+    if (format == F16) return *reinterpret_cast<const Half*>(&half);
+    if (format == S8) return static_cast<const int8_t*>(words)[index];
+    return format == U8 ? static_cast<const uint8_t*>(words)[index] : value;
+}
+
+void multiply(Fiber* warp) {
+    const bool integers = warp->a_format >= S8;
+    const int e = integers ? 4 : warp->a_format == TF32 ? 1 : 2;  // elements in a register
+    double a[16][32], b[8][32];
+    for (int lane = 0; lane < WARP; ++lane)
+        for (int j = 0; j < e; ++j) {
+            const int g = lane / 4, t = lane % 4;
+            for (int r = 0; r < 4; ++r)
+                a[g + 8 * (r % 2)][e * (t + 4 * (r / 2)) + j] = decode(warp[lane].a, r * e + j, warp->a_format);
+            for (int r = 0; r < 2; ++r) b[g][e * (t + 4 * r) + j] = decode(warp[lane].b, r * e + j, warp->b_format);
+        }
+    for (int lane = 0; lane < WARP; ++lane)
+        for (int i = 0; i < 4; ++i) {
+            double sum = 0;
+            for (int k = 0; k < 8 * e; ++k) sum += a[lane / 4 + 8 * (i / 2)][k] * b[2 * (lane % 4) + i % 2][k];
+            if (integers) static_cast<uint32_t*>(warp[lane].result)[i] += int32_t(sum);
+            else static_cast<float*>(warp[lane].result)[i] += sum;
+        }
+}
+
+template <bool TRANSPOSED> void load(Fiber* warp) {
+    for (int lane = 0; lane < WARP; ++lane)
+        for (int q = 0; q < 4; ++q)
+            for (int j = 0; j < 2; ++j) {
+                const int g = lane / 4, pair = 2 * (lane % 4) + j;
+                const auto* row = static_cast<const uint16_t*>(warp[8 * q + (TRANSPOSED ? pair : g)].a);
+                static_cast<uint16_t*>(warp[lane].result)[2 * q + j] = row[TRANSPOSED ? g : pair];
+            }
+}
+
+void meet(void (*collective)(Fiber*), void* result, const void* a, const void* b, int a_format, int b_format) {
+    Fiber& own = fibers[thread];
+    own.collective = collective, own.result = result, own.a = a, own.b = b;
+    own.a_format = a_format, own.b_format = b_format;
+    yield(AT_WARP);
+}
+
+}  // namespace
+
+int thread_index() { return thread; }
+int block_index() { return block; }
+int block_threads() { return threads; }
+char* shared_memory() { return arena + MARGIN; }
+void barrier() { yield(AT_BARRIER); }
+
+void require(bool condition, const char* what) {
+    if (!condition) fault = what, yield(DONE);
+}
+
+void check_access(const void* address, int size) {
+    require(size <= 16 && reinterpret_cast<uintptr_t>(address) % size == 0, "a misaligned access");
+    const bool inside = address >= shared_memory() && static_cast<const char*>(address) + size <= shared_memory() + shared_bytes;
+    require(inside || !is_shared(address), "an access outside the block's shared memory");
+}
+
+void start_copy(void* to, const void* from, int size, bool valid) {
+    require(is_shared(to) && !is_shared(from), "cp.async goes from global to shared memory");
+    check_access(to, size);
+    check_access(from, size);
+    memset(to, 0xff, size);
+    fibers[thread].groups.back().push_back({to, valid ? from : nullptr, size});
+}
+
+void commit_copies() { fibers[thread].groups.emplace_back(); }
+
+void finish_copies(unsigned pending) {
+    for (auto& groups = fibers[thread].groups; groups.size() > pending + 1; groups.pop_front())
+        for (const Copy& copy : groups.front()) copy.from ? memcpy(copy.to, copy.from, copy.size) : memset(copy.to, 0, copy.size);
+}
+
+void warp_load(unsigned* to, const void* row, bool transposed) {
+    require(is_shared(row), "ldmatrix reads shared memory");
+    check_access(row, 16);
+    meet(transposed ? load<true> : load<false>, to, row, nullptr, 0, 0);
+}
+
+void warp_multiply(void* sums, const unsigned* a, const unsigned* b, Format a_format, Format b_format) {
+    meet(multiply, sums, a, b, a_format, b_format);
+}
+
+// Returns what went wrong, if anything. Blocks run last to first, since a kernel may not count on their order.
+extern "C" const char* launch(void (*function)(const void*), int blocks, int size, int shared, void** parameters) {
+    kernel = function, arguments = parameters[0], threads = size, shared_bytes = shared;
+    if (fault) started = 0;  // those fibers are stuck in a kernel
+    fault = nullptr;
+    while (started < threads) start_fiber(started++);
+    for (block = blocks - 1; block >= 0 && !fault; --block) run_block();
+    return fault;
+}

@@ -1,0 +1,23 @@
+// What emulated kernels call in blocks.cpp.
+#pragma once
+
+#ifdef __aarch64__
+using Half = __fp16;
+#else
+using Half = _Float16;
+#endif
+
+enum Format { BF16, F16, TF32, S8, U8 };
+
+int thread_index();
+int block_index();
+int block_threads();
+char* shared_memory();
+void barrier();
+void require(bool condition, const char* fault);
+void check_access(const void* address, int size);
+void start_copy(void* to, const void* from, int size, bool valid);
+void commit_copies();
+void finish_copies(unsigned pending);
+void warp_load(unsigned* to, const void* row, bool transposed);
+void warp_multiply(void* sums, const unsigned* a, const unsigned* b, Format a_format, Format b_format);

@@ -1,0 +1,61 @@
+"""Runs layers on a GPU, real or emulated, and compares them with the reference."""
+
+import numpy as np
+from harness import small_integers
+from reference import expected
+
+import convplan
+from convplan.codegen.cuda.gpu import load_cupy, open_gpu
+from convplan.planner import PassPlanner
+
+
+def shifted(layer, role, tensor):
+    """A copy of `tensor` that is aligned only to its elements."""
+    data = tensor.data.get()
+    padded = np.concatenate([data.ravel()[:1], data.ravel()])
+    return layer.wrap(role, load_cupy().asarray(padded)[1:].reshape(data.shape))
+
+
+def run(layer, pass_name, data, aligned=True):
+    """The logical contents of all roles after a pass. Their halos and unused lanes must stay zero."""
+    tensors = {role: layer.tensor(role, values) for role, values in data.items()}
+    tensors = tensors if aligned else {role: shifted(layer, role, tensor) for role, tensor in tensors.items()}
+    layer.bind(**tensors, scratch=load_cupy().asarray(np.full(layer.scratch_size(), 255, np.uint8)))
+    layer.execute(pass_name)
+    results = {}
+    for role, tensor in tensors.items():
+        physical = tensor.data.get().view(tensor.dtype)
+        results[role] = convplan.Tensor(physical, tensor.layout, tensor.shape).numpy()
+        clean = convplan.convert(results[role], tensor.layout).data
+        assert clean.tobytes() == physical.tobytes(), f"{role} has dirty halos or unused lanes: {layer}, {layer.plan}"
+    return results
+
+
+def check_exact(desc, pass_name, seed=0, aligned=True, **options):
+    data = small_integers(desc, pass_name, seed)
+    for name, dtype in (("input_zero_point", desc.dtype), ("filter_zero_point", desc.filter_dtype)):
+        if name in data:  # from all over the type's range
+            data[name] = (data[name] * 41).astype(dtype).astype("int32")
+    with convplan.create_layer(desc, passes=pass_name, device="cuda", **options) as layer:
+        got = run(layer, pass_name, data, aligned)
+        context = f"{pass_name} of {desc} with {layer.plan}"
+    for role, want in (data | expected(desc, pass_name, data)).items():
+        if role != "value":
+            np.testing.assert_array_equal(got[role].astype("d"), want.astype("d"), err_msg=f"{role} after {context}")
+
+
+def some_plan(desc, pass_name, rng):
+    """A valid plan that the heuristics would hardly choose: any candidate, with some knobs moved at random."""
+    planner = PassPlanner(desc, pass_name, open_gpu().target, 1, "auto", False)
+    choices = planner.choices()
+    solver = rng.choice(sorted({choice.solver.name for choice in choices}))
+    knobs = rng.choice([choice.as_mapping() for choice in choices if choice.solver.name == solver])
+    for name in rng.choice([name for name in knobs if name != "solver"], 10):
+        old = knobs[name]
+        new = "fma" if name == "atom" else int(rng.choice([2 * old, old // 2, old + 1, 1]))
+        try:
+            planner.checked(knobs | {str(name): new})
+        except convplan.DescriptorError:
+            continue
+        knobs[name] = new
+    return convplan.Plan({pass_name: knobs})
