@@ -35,7 +35,7 @@ WARP_ATOMS = (
     WarpAtom("mma bfloat16", BFLOAT16, BFLOAT16, FLOAT32, 1024, "mma_bf16"),
     WarpAtom("mma tf32", FLOAT32, FLOAT32, FLOAT32, 512, "mma_tf32"),
     *(WarpAtom("mma 8-bit", _BYTES[a], _BYTES[b], INT32, 2048, f"mma_{a}{b}") for a in _BYTES for b in _BYTES),
-    WarpAtom("fma", FLOAT32, FLOAT32, FLOAT32, 64),
+    WarpAtom("fma", FLOAT32, FLOAT32, FLOAT32, 128),
     WarpAtom("fma", FLOAT64, FLOAT64, FLOAT64, 32),
     WarpAtom("fma", INT32, INT32, INT32, 64),
 )

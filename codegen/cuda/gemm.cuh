@@ -38,7 +38,7 @@ template <class T> struct Fma {
         return P::place(side + (FIRST ? row(lane, 0) : column(lane, 0)), 0);
     }
 
-    template <class P> static DEVICE Fragment fetch(const char* panel, u32 start, int side, int depth) {
+    template <class P, bool FIRST> static DEVICE Fragment fetch(const char* panel, u32 start, int side, int depth) {
         Fragment fragment;
 #pragma unroll
         for (int i = 0; i < DEPTH; ++i) {
@@ -65,19 +65,23 @@ template <class Instruction, class T, class Total_> struct Mma {
     using Total = Total_;
     static constexpr int PER_WORD = 4 / sizeof(T), DEPTH = 8 * PER_WORD, ROWS = 16, COLUMNS = 16, SUMS = 8;
     struct Fragment {
-        u32 words[4];  // the halves of the side, then the same for the second half of the depth
+        u32 words[4];  // one from each quarter
     };
+
+    // Where quarter `q` starts. The order is such that an instruction's operands arrive in adjacent registers.
+    template <bool FIRST> static DEVICE int side_of(int q) { return (FIRST ? q % 2 : q / 2) * 8; }
+    template <bool FIRST> static DEVICE int depth_of(int q) { return (FIRST ? q / 2 : q % 2) * DEPTH / 2; }
 
     static DEVICE int row(int lane, int i) { return lane / 4 + i / 2 % 2 * 8; }
     static DEVICE int column(int lane, int i) { return lane % 4 * 2 + i % 2 + i / 4 * 8; }
 
-    template <class P, bool> static DEVICE u32 start(int side, int lane) {
-        if (P::DEPTH_INNER) return P::place(side + lane % 16, lane / 16 * DEPTH / 2);
-        if (sizeof(T) == 2) return P::place(side + lane / 8 % 2 * 8, lane % 8 + lane / 16 * 8);
+    template <class P, bool FIRST> static DEVICE u32 start(int side, int lane) {
+        if (P::DEPTH_INNER) return P::place(side + side_of<FIRST>(lane / 8) + lane % 8, depth_of<FIRST>(lane / 8));
+        if (sizeof(T) == 2) return P::place(side + side_of<FIRST>(lane / 8), depth_of<FIRST>(lane / 8) + lane % 8);
         return P::place(side + lane / 4, lane % 4 * PER_WORD);
     }
 
-    template <class P> static DEVICE Fragment fetch(const char* panel, u32 start, int side, int depth) {
+    template <class P, bool FIRST> static DEVICE Fragment fetch(const char* panel, u32 start, int side, int depth) {
         Fragment fragment;
         if constexpr (P::DEPTH_INNER || sizeof(T) == 2) {
             load_matrices<!P::DEPTH_INNER>(fragment.words, panel + P::joined(start, P::place(side, depth)));
@@ -86,8 +90,10 @@ template <class Instruction, class T, class Total_> struct Mma {
             for (int q = 0; q < 4; ++q) {
                 Pack<T, PER_WORD> word;
 #pragma unroll
-                for (int j = 0; j < PER_WORD; ++j)
-                    word.at[j] = load<T>(panel + P::joined(start, P::place(side + q % 2 * 8, depth + q / 2 * DEPTH / 2 + j)));
+                for (int j = 0; j < PER_WORD; ++j) {
+                    const u32 place = P::place(side + side_of<FIRST>(q), depth + depth_of<FIRST>(q) + j);
+                    word.at[j] = load<T>(panel + P::joined(start, place));
+                }
                 fragment.words[q] = same_bits<u32>(word);
             }
         }
@@ -101,8 +107,8 @@ template <class Instruction, class T, class Total_> struct Mma {
     static DEVICE Fragment ones() { return same_bits<Fragment>(filled<4 * PER_WORD>(T(1))); }
 
     static DEVICE void multiply(Total (&sums)[SUMS], const Fragment& a, const Fragment& b) {
-        Instruction::run(sums, a.words, b.words[0], b.words[2]);
-        Instruction::run(sums + 4, a.words, b.words[1], b.words[3]);
+        Instruction::run(sums, a.words, b.words[0], b.words[1]);
+        Instruction::run(sums + 4, a.words, b.words[2], b.words[3]);
     }
 };
 
@@ -123,16 +129,22 @@ template <class Atom, class A, class B, int WARP_ROWS, int WARP_COLUMNS, bool A_
     template <int STAGES, class Step, class Fill> DEVICE void run(Step steps, Fill fill) {
         const u32 a_start = Atom::template start<A, true>(first_row(), lane());
         const u32 b_start = Atom::template start<B, false>(first_column(), lane());
-        int slot = 0;
+        const auto panels = [](int slot) { return shared_memory() + slot * (A::BYTES + B::BYTES); };
+        const auto start = [&](Step step, int slot) {
+            if (step < steps) fill(step, panels(slot), panels(slot) + A::BYTES);
+            commit_copies();
+        };
 #pragma unroll 1
-        for (Step step = 1 - STAGES; step < steps; ++step) {
+        for (int slot = 0; slot < STAGES - 1; ++slot) start(slot, slot);
+        int slot = 0, spare = STAGES - 1;
+#pragma unroll 1
+        for (Step step = 0; step < steps; ++step) {
             await_copies<STAGES - 2>();
             barrier();  // this step's panels have arrived, and the last step's are free
-            char* panels = shared_memory() + slot * (A::BYTES + B::BYTES);
-            if (step < steps - (STAGES - 1)) fill(step + (STAGES - 1), panels, panels + A::BYTES);
-            commit_copies();
+            start(step + (STAGES - 1), spare);
+            add(panels(slot), a_start, b_start);
+            spare = slot;
             slot = slot == STAGES - 1 ? 0 : slot + 1;
-            if (step >= 0) add(shared_memory() + slot * (A::BYTES + B::BYTES), a_start, b_start);
         }
         barrier();  // the results will overwrite the panels
     }
@@ -143,12 +155,12 @@ template <class Atom, class A, class B, int WARP_ROWS, int WARP_COLUMNS, bool A_
             typename Atom::Fragment b[ACROSS];
 #pragma unroll
             for (int n = 0; n < ACROSS; ++n) {
-                b[n] = Atom::template fetch<B>(panels + A::BYTES, b_start, n * Atom::COLUMNS, depth);
+                b[n] = Atom::template fetch<B, false>(panels + A::BYTES, b_start, n * Atom::COLUMNS, depth);
                 if constexpr (A_ZERO) Atom::multiply(b_sums[n], Atom::ones(), b[n]);
             }
 #pragma unroll
             for (int m = 0; m < DOWN; ++m) {
-                const auto a = Atom::template fetch<A>(panels, a_start, m * Atom::ROWS, depth);
+                const auto a = Atom::template fetch<A, true>(panels, a_start, m * Atom::ROWS, depth);
                 if constexpr (B_ZERO) Atom::multiply(a_sums[m], a, Atom::ones());
 #pragma unroll
                 for (int n = 0; n < ACROSS; ++n) Atom::multiply(sums[m][n], a, b[n]);

@@ -35,7 +35,9 @@ def spread(code: Writer, spans: Sequence[Range], points_per_block: int) -> tuple
     counts = most_points(code, spans)
     if ceil_div(math.prod(counts), points_per_block) > _MOST_BLOCKS:
         raise UnsupportedError(f"this layer needs over {_MOST_BLOCKS} blocks of threads; run it a part at a time")
-    number = f"i64(block_index()) * {points_per_block} + u32(thread_index()) % {points_per_block}"
+    number = "block_index()"
+    if points_per_block > 1:
+        number = f"i64({number}) * {points_per_block} + u32(thread_index()) % {points_per_block}"
     point = code.fresh(round_up(math.prod(counts), points_per_block), number)
     points = code.resolve(spans[0].count) * math.prod(counts[1:])
     guards = [Guard(point, points)] * (points_per_block > 1)

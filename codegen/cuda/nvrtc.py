@@ -11,7 +11,7 @@ from convplan.codegen.cuda.target import INSTALL, GpuTarget
 from convplan.layouts.errors import UnsupportedError
 
 # Multiplications and additions are fused only where the source says so, and subnormals are kept unless asked.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
+_OPTIONS = ("--std=c++17", "--fmad=false", "--disable-warnings", "--ptxas-options=-v")
 
 
 class Compiled(NamedTuple):

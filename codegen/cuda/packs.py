@@ -53,13 +53,15 @@ class Packs(Writer):
         if (access, lane) not in self.known:
             name = self.pack(element, lane).name
             with self._pieces(access, lane) as (piece, first, width):
-                self.line(f"put({name}, {first}, load<{pack_type(element, width)}>({self.pointer(piece)}));")
+                value = f"load_if<{pack_type(element, width)}>({self.holds(piece.guards)}, {self.pointer(piece)})"
+                self.line(f"put({name}, {first}, {value});")
             self.known[access, lane] = name
         return Pack(self.known[access, lane], element)
 
     def store(self, access: Access, lane: Index, pack: Pack) -> None:
         with self._pieces(self.resolve_access(access), lane) as (piece, first, width):
-            self.line(f"store({self.pointer(piece)}, get<{width}>({pack.name}, {first}));")
+            with self.when(self.holds(piece.guards)):
+                self.line(f"store({self.pointer(piece)}, get<{width}>({pack.name}, {first}));")
 
     def read(self, access: Access, lane: Index, element: Element, zero_point: Access | None = None) -> Pack:
         """Load, convert and take away the zero point, where there is something to take it from."""
@@ -89,12 +91,10 @@ class Packs(Writer):
 
     @contextmanager
     def _pieces(self, access: Access, lane: Index) -> Iterator[tuple[Access, str, int]]:
-        """For each piece that exists: where it is, its first lane and its width."""
+        """For each piece: where it is, its first lane and its width."""
         width = self.width(access, lane, lane.high + 1)
         with self.loop((lane.high + 1) // width, unroll=(lane.high + 1) // width) as number:
-            piece = access.where(assign([(lane, number * width)]))
-            with self.when(self.holds(piece.guards)):
-                yield piece, self.integer(number * width), width
+            yield access.where(assign([(lane, number * width)])), self.integer(number * width), width
 
     @staticmethod
     def _moves_whole(access: Access, along: Index, width: int) -> bool:

@@ -34,6 +34,17 @@ template <int N, class T> DEVICE Pack<T, N> filled(T value) {
     return pack;
 }
 
+// Zeros, if not `valid`. The choice is made between whole words, or the compiler would take them apart for it.
+template <class T> DEVICE T load_if(bool valid, const void* from) {
+    if constexpr (sizeof(T) >= 4) {
+        Pack<u32, sizeof(T) / 4> words = {};
+        if (valid) words = load<decltype(words)>(from);
+        return same_bits<T>(words);
+    } else {
+        return valid ? load<T>(from) : T{};
+    }
+}
+
 // The N elements of `whole` from `first`.
 template <int N, class T, int ALL> DEVICE Pack<T, N> get(const Pack<T, ALL>& whole, int first) {
     Pack<T, N> piece;

@@ -39,7 +39,7 @@ class Writer:
 
     @contextmanager
     def scope(self, header: str, closing: str = "}") -> Iterator[None]:
-        self.line(f"{header} {{")
+        self.line(f"{header} {{".lstrip())
         self.known = self.known.new_child()
         yield
         self.known = self.known.parents
@@ -72,7 +72,7 @@ class Writer:
 
     def fresh(self, count: int, expression: str) -> Index:
         """A variable whose value, below `count`, is a C expression."""
-        return variable(self.declare(f"const {kind_of(index(count))}", expression, "n"), count)
+        return variable(self.declare(f"const {kind_of(index(count))}", expression, "n"), count) if count > 1 else index(0)
 
     def bind(self, name: Index, value: Int) -> None:
         self._values |= assign([(name, value)])
@@ -81,7 +81,7 @@ class Writer:
         self.bind(span.variable, self.resolve(span.start) + position)
 
     def resolve(self, value: Int) -> Index:
-        return index(value).substitute(self._values)
+        return _rejoined(index(value).substitute(self._values))
 
     def resolve_guards(self, guards: Sequence[Guard]) -> tuple[Guard, ...]:
         return doubtful([Guard(self.resolve(guard.position), self.resolve(guard.size)) for guard in guards])
@@ -129,6 +129,21 @@ class Writer:
         return self.define(
             kind, f"{a} % {b}" if term.operation == "mod" else f"{a} / {b}" + f" - {raised}" * (raised > 0)
         )
+
+
+def _rejoined(value: Index) -> Index:
+    """`x // d * d + x % d` as `x`: where a tensor is dense, a flat position need not be divided into coordinates."""
+    for term, weight in value.terms.items():
+        if term.operation == "mod" and not term.operands[1].terms:
+            number, divisor = term.operands
+            shorter = value + (number - number // divisor * divisor - Index({term: 1})) * weight
+            if _divisions(shorter) < _divisions(value):
+                return _rejoined(shorter)
+    return value
+
+
+def _divisions(value: Index) -> int:
+    return sum(term.operation in ("div", "mod") for term in value.terms)
 
 
 def kind_of(value: Index) -> str:

@@ -25,7 +25,8 @@ _SIDES = (16, 32, 64, 128, 256)
 _MOST_SUM_REGISTERS, _MOST_WARPS = 128, 8
 _REGISTER_FILE = 1 << 16
 _WARPS_TO_HIDE_LATENCY = 8
-_STEP_CYCLES, _BLOCK_CYCLES = 40, 600  # a barrier; filling the pipeline
+_EXPOSED = 0.3  # of the lesser demands on arithmetic, shared memory and L2, the share that the greatest does not hide
+_STEP_CYCLES, _BLOCK_CYCLES, _LATENCY_CYCLES = 40, 1000, 700  # a barrier; filling the pipeline; global memory
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,11 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         heights = {_fitted(side, rows, atom.rows) for side in _SIDES[1:]}
         widths = {_fitted(side, columns, atom.columns) for side in _SIDES[1:]}
         for shape in itertools.product(sorted(heights), sorted(widths), sorted(depths)):
-            tiles = (BlockTile(atom, *shape, *_warps(atom, *shape[:2], self._sum_registers), n) for n in (4, 3, 2))
-            fitting = [tile for tile in tiles if not self._fault(tile)]
-            # The deepest pipeline that still lets two blocks share a multiprocessor.
-            for tile in [tile for tile in fitting if 2 * tile.shared_bytes <= self.target.shared_memory][:1] or fitting[
-                :1
-            ]:
+            warps, deepest = _warps(atom, *shape[:2], self._sum_registers), min(ceil_div(depth, shape[2]) + 1, 4)
+            tiles = [BlockTile(atom, *shape, *warps, stages) for stages in range(deepest, 1, -1)]
+            tiles = [tile for tile in tiles if not self._fault(tile)]
+            # The deepest pipeline that fits, and the deepest that lets two blocks share a multiprocessor.
+            for tile in tiles[:1] + [each for each in tiles if 2 * each.shared_bytes <= self.target.shared_memory][:1]:
                 blocks, most = self._blocks(tile), self.most_parts(*self._extent(tile))
                 splits = {min(max(waves * self.target.multiprocessors // blocks, 1), most) for waves in (0, 1, 2, 4)}
                 yield from (GemmKnobs(atom.name, *tile[1:], split) for split in sorted(splits))
@@ -78,11 +78,12 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         blocks, steps = self._blocks(tile) * knobs.split, ceil_div(self._extent(tile)[1], knobs.split)
         panels = (tile.rows + tile.columns) * tile.depth * atom.a.size
         fragments = (tile.rows * tile.warp_columns + tile.columns * tile.warp_rows) * tile.depth * atom.a.size
-        step = max(
+        demands = (
             tile.rows * tile.columns * tile.depth / atom.per_cycle,
             (panels + fragments) / base.L1_BYTES_PER_CYCLE,
             panels / base.L2_BYTES_PER_CYCLE,
         )
+        step = max(demands) + _EXPOSED * (sum(demands) - max(demands))
         registers = 2 * tile.sums_per_thread * atom.total.size // 4 + 32
         resident = min(
             target.shared_memory // tile.shared_bytes,
@@ -90,8 +91,11 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
             ceil_div(blocks, target.multiprocessors),
         )
         busy = min(resident * tile.threads / WARP / _WARPS_TO_HIDE_LATENCY, 1) ** 0.5
-        finish = 8 * tile.rows * tile.columns / base.INSTRUCTIONS_PER_CYCLE + _BLOCK_CYCLES / resident
-        arithmetic = blocks * steps * (step + _STEP_CYCLES / resident) / busy
+        # What a block does before and after its loop is hidden only by the loops of other blocks.
+        written = tile.rows * tile.columns * self.problem.destination.element.size / base.L2_BYTES_PER_CYCLE
+        finish = 4 * tile.rows * tile.columns / base.INSTRUCTIONS_PER_CYCLE + (written + _BLOCK_CYCLES) / resident
+        stall = _STEP_CYCLES + max(_LATENCY_CYCLES / (tile.stages - 1) - resident * step, 0)
+        arithmetic = blocks * steps * (step / busy + stall / resident)
         return Estimate(arithmetic, blocks * finish, self.traffic(knobs.split), blocks, target.multiprocessors)
 
     def lower(self, knobs: GemmKnobs) -> Program:

@@ -1,0 +1,74 @@
+"""Real NVRTC compiles every kind of kernel, and what it makes of them is sound."""
+
+import re
+
+import pytest
+
+from convplan import ConvDescriptor
+from convplan.bench.suites import SUITES
+from convplan.codegen.cuda.emit import emit_program
+from convplan.codegen.cuda.nvrtc import compile_source, cubin
+from convplan.codegen.cuda.target import typical_gpu
+from convplan.copying import Side
+from convplan.gpu_copying import copy_program
+from convplan.layouts.elements import BFLOAT16, FLOAT32
+from convplan.layouts.layout import Layout, arrange
+from convplan.planner import PassPlanner
+
+ISAS = ("sm_80", "sm_90")
+WIDE, DEPTHWISE = "mb4ic64ih14oc64kh3ph1", "g64mb4ic64ih14oc64kh3ph1"
+FUSED = {"scaled": True, "bias": True, "post_ops": ["add", "gelu", "sin"], "stats": ("batch", "max")}
+QUANTISED = {"dtype": "uint8", "output_dtype": "uint8", "scaled": True, "zero_points": ("input", "filter", "output")}
+# name: (layer, options, pass, what the PTX must have)
+FAMILIES = {
+    "bfloat16": (WIDE, {"dtype": "bfloat16"}, "fwd", ["m16n8k16.row.col.f32.bf16", "ldmatrix", "cp.async.cg"]),
+    "float16": (WIDE, {"dtype": "float16", "bias": True}, "upd", ["m16n8k16.row.col.f32.f16", "x4.trans"]),
+    "float8": (WIDE, {"dtype": "float8_e4m3fn"}, "bwd", ["m16n8k16.row.col.f32.f16"]),
+    "tf32": (WIDE, {"tf32": True}, "bwd", ["m16n8k8.row.col.f32.tf32", "cvt.rna"]),
+    "int8": (WIDE, {"dtype": "int8"}, "upd", ["m16n8k32.row.col.s32.s8.s8"]),
+    "quantised": (WIDE, QUANTISED, "fwd", ["m16n8k32.row.col.s32.u8.s8"]),
+    "int16": (WIDE, {"dtype": "int16"}, "fwd", ["mad.lo"]),
+    "float32": (WIDE, {"input_layout": "NCHW", "padding_mode": "reflect"}, "bwd", ["fma.rn.f32", "cp.async"]),
+    "float64": (WIDE, {"dtype": "float64", **FUSED}, "fwd", ["fma.rn.f64"]),
+    "fused": (WIDE, {"dtype": "bfloat16", **FUSED}, "fwd", ["mma.sync", "atom.global.max"]),
+    "depthwise": (DEPTHWISE, {"dtype": "bfloat16", **FUSED}, "fwd", ["ld.global.v"]),
+    "depthwise upd": (DEPTHWISE, {}, "upd", ["ld.global.v"]),
+}
+
+
+def source_of(desc, pass_name, isa, aligned=True):
+    planner = PassPlanner(desc, pass_name, typical_gpu(isa), 1, "auto", False)
+    return emit_program(planner.lower(planner.best()), planner.target, desc.input_shape[0], aligned).text
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cuda_family_compiles(family, isa):
+    layer, options, pass_name, instructions = FAMILIES[family]
+    compiled = compile_source(source_of(ConvDescriptor.parse(layer, **options), pass_name, isa), typical_gpu(isa))
+    assert compiled.cubin.startswith(b"\x7fELF") and f".target {isa}" in compiled.ptx
+    assert [each for each in instructions if each not in compiled.ptx] == []
+    assert ("mma.sync" in compiled.ptx) == any("m16n8" in each or "mma" in each for each in instructions)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_cuda_conversion_and_unaligned_code_compile(isa, cache_folder):
+    sides = (Side(kind, arrange(Layout(tag), (4, 40, 9, 9)).axes) for kind, tag in ((FLOAT32, "NCHW"), (BFLOAT16, "NHWC")))
+    conversion = emit_program(copy_program(*sides), typical_gpu(isa), 1, True).text
+    for source in (conversion, source_of(ConvDescriptor.parse(WIDE, dtype="float16"), "fwd", isa, aligned=False)):
+        assert cubin(source, typical_gpu(isa), flush_subnormals=True).startswith(b"\x7fELF")
+    assert sum(path.is_file() for path in cache_folder.rglob("*")) == 2
+
+
+@pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
+@pytest.mark.parametrize(("isa", "dtype"), [("sm_80", "float32"), ("sm_90", "bfloat16")])
+def test_cuda_resnet50_spills_nothing(isa, dtype, pass_name):
+    for layer in {entry.text for entry in SUITES["resnet50"].entries()}:
+        desc = ConvDescriptor.parse(f"mb128{layer}", dtype=dtype)
+        log = compile_source(source_of(desc, pass_name, isa), typical_gpu(isa)).log
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{layer}: {log}"
+
+
+def test_cuda_code_serves_neighbouring_batch_sizes():
+    descs = (ConvDescriptor.parse(f"mb{batch}ic256ih56oc256kh3ph1", dtype="bfloat16") for batch in (120, 128))
+    assert len({source_of(desc, "fwd", "sm_90") for desc in descs}) == 1
