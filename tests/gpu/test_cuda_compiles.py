@@ -63,7 +63,7 @@ def test_cuda_conversion_and_unaligned_code_compile(isa, cache_folder):
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
 @pytest.mark.parametrize(("isa", "dtype"), [("sm_80", "float32"), ("sm_90", "bfloat16")])
 def test_cuda_resnet50_spills_nothing(isa, dtype, pass_name):
-    for layer in {entry.text for entry in SUITES["resnet50"].entries()}:
+    for layer in {entry.geometry for entry in SUITES["resnet50"].entries()}:
         desc = ConvDescriptor.parse(f"mb128{layer}", dtype=dtype)
         log = compile_source(source_of(desc, pass_name, isa), typical_gpu(isa)).log
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{layer}: {log}"

@@ -218,7 +218,7 @@ def test_cuda_grid_past_65535_blocks(cupy):
     ],
 )
 def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monkeypatch, right, wrong):
-    desc = ConvDescriptor((1, 64, 64), (64, 64, 3), padding=1, dtype="float16")
+    desc = ConvDescriptor((1, 32, 64), (64, 32, 7), padding=3, dtype="float16")
     shape = {"tile_rows": 64, "tile_columns": 64, "tile_depth": 32, "warp_rows": 2, "warp_columns": 2}
     plan = convplan.Plan({"fwd": {"solver": "implicit gemm", "atom": "mma float16", **shape, "stages": 3, "split": 1}})
     check_exact(desc, "fwd", plan=plan)

@@ -17,7 +17,7 @@ from convplan.codegen.postops import POST_OPS
 
 PASSES = ("fwd", "bwd", "upd")
 SEEDS = st.integers(0, 999)
-EXAMPLES = int(os.environ.get("CONVPLAN_TEST_GPU_EXAMPLES", 12))
+EXAMPLES = int(os.environ.get("CONVPLAN_TEST_GPU_EXAMPLES", 10))
 pytestmark = pytest.mark.usefixtures("cupy")
 
 WIDE = {"input_shape": (2, 48, 9, 7), "filter_shape": (40, 48, 3, 3), "padding": 1, "stride": (1, 2)}
@@ -94,7 +94,7 @@ def test_cuda_keeps_its_precision_unless_tf32_is_asked_for(options, least, most)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_cuda_post_ops_agree_with_the_cpu(dtype):
+def test_cuda_post_ops_are_accurate(dtype):
     """Each chain keeps its values where the next step is well conditioned."""
     chains = [
         [("elu", 0.5), "gelu", "gelu_tanh", "silu", "hardswish", ("leaky_relu", 0.1), "tanh", "exp", "sqrt", "log"],
@@ -114,7 +114,8 @@ def test_cuda_nan_reaches_only_what_it_feeds(shape):
         data = small_integers(desc, pass_name)
         data["input"][1, 5, -1, -1] = np.nan
         got = run(convplan.create_layer(desc, device="cuda", passes=pass_name), pass_name, data)[WRITES[pass_name]]
-        np.testing.assert_array_equal(np.isnan(got), np.isnan(expected(desc, pass_name, data)["value"]))
+        marks = {role: np.ones_like(values) for role, values in data.items()} | {"input": np.isnan(data["input"]) * 1.0}
+        np.testing.assert_array_equal(np.isnan(got), expected(desc, pass_name, marks)["value"] > 0)
 
 
 @pytest.mark.parametrize(

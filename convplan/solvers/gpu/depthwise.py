@@ -20,6 +20,7 @@ from convplan.solvers.gpu import base
 
 _MOST_CHANNELS = 4  # on the narrower side of a group
 _MOST_LANES, _MOST_UNROLLED_TAPS = 8, 9
+_SLICES = 4  # threads of a block that share one part of the sum for one tap, about
 _STATISTICS_RUN = 8  # strips that share one slot of batch statistics
 
 
@@ -37,10 +38,10 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
         return f"a group has more than {_MOST_CHANNELS} channels on both sides" if narrowest > _MOST_CHANNELS else None
 
     def candidates(self) -> Iterator[DepthwiseKnobs]:
-        for points in {min(size, self.operands.points[-1]) for size in (1, 2, 4)}:
+        for points in sorted({min(size, self.operands.points[-1]) for size in (1, 2, 4)}):
             results, terms = self._extent(points)
-            wanted = ceil_div(self.target.busy_threads * self._lanes, 16 * results) if self.operands.updates else 1
-            yield DepthwiseKnobs(points, min(wanted, self.most_parts(results, terms)))
+            wanted = ceil_div(self.target.busy_threads * self._lanes, _SLICES * results)
+            yield from (DepthwiseKnobs(points, min(split, self.most_parts(results, terms))) for split in (1, wanted))
 
     def check(self, knobs: DepthwiseKnobs) -> None:
         require_choice("points", knobs.points, range(1, 9))
@@ -56,6 +57,8 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
         instructions = 1 + loads * (1 + 6 / (self._lanes if is_vector else 1))
         cycles = problem.products * rounding * instructions / base.INSTRUCTIONS_PER_CYCLE
         blocks = ceil_div(operands.dense.elements, self._lanes * knobs.points * THREADS)
+        if operands.updates:
+            blocks = knobs.split * ceil_div(problem.filter.elements * _SLICES, self._lanes * THREADS)
         return Estimate(cycles, 0, self.traffic(knobs.split), blocks, self.target.multiprocessors)
 
     def reasons(self, knobs: DepthwiseKnobs) -> list[str]:

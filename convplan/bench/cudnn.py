@@ -1,0 +1,102 @@
+"""`python -m convplan.bench.cudnn`: whole networks' layers on a GPU, beside cuDNN through PyTorch."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from convplan.bench.suites import SUITES
+from convplan.create import create_layer
+from convplan.descriptor import ConvDescriptor
+from convplan.devices import open_device
+from convplan.layouts.errors import ConvPlanError
+
+Run: TypeAlias = Callable[[], Any]
+
+_FUSED = {"scaled": True, "bias": True, "post_ops": ("add", "relu")}
+# name: (suite, descriptor keywords)
+_CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "bfloat16": ("resnet50", {"dtype": "bfloat16"}),
+    "float32": ("resnet50", {}),
+    "depthwise": ("mobilenet", {"dtype": "bfloat16"}),
+    "fused": ("resnet50", {"dtype": "bfloat16", **_FUSED}),
+}
+_RESULTS = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}
+_ROUNDS, _RUNS = 5, 10
+
+
+def _contenders(torch: Any, desc: ConvDescriptor) -> Iterator[tuple[str, Run, Run]]:
+    """(pass, ours, cuDNN's) on the same data, once their results are seen to agree."""
+    layer, channels = create_layer(desc, device="cuda"), desc.output_shape[1]
+    x, w, dy = (
+        torch.randn(shape, dtype=getattr(torch, desc.dtype), device="cuda").to(memory_format=torch.channels_last)
+        for shape in (desc.input_shape, desc.filter_shape, desc.output_shape)
+    )
+    geometry = desc.stride, [low for low, _ in desc.padding], desc.dilation, False, [0, 0], desc.groups
+    forward = partial(torch.convolution, x, w, None, *geometry)
+    backward = partial(torch.ops.aten.convolution_backward, dy, x, w, None, *geometry)
+    theirs: dict[str, Run] = {
+        "fwd": forward,
+        "bwd": lambda: backward([True, False, False])[0],
+        "upd": lambda: backward([False, True, False])[1],
+    }
+    data = {"input": x, "filter": w, "grad_output": dy}
+    if desc.post_ops:
+        scale, bias = (torch.randn(channels, 1, 1, dtype=x.dtype, device="cuda") for _ in range(2))
+        data = {"input": x, "filter": w, "residual": dy, "scale": scale.flatten(), "bias": bias.flatten()}
+        theirs["fwd"] = lambda: torch.addcmul(bias, forward(), scale).add_(dy).relu_()
+    layer.bind(**{role: layer.tensor(role, values) for role, values in data.items()})
+    for name in layer.passes:
+        layer.bind(**{_RESULTS[name]: (result := layer.tensor(_RESULTS[name]))})
+        layer.execute(name)
+        got, want = torch.from_numpy(result.numpy().astype("float32")).cuda(), theirs[name]().float()
+        if not (error := float((got - want).norm() / want.norm())) < max(4 * torch.finfo(x.dtype).eps, 1e-3):
+            raise ConvPlanError(f"{name} of {desc} differs from cuDNN's by {error:.2g}")
+        yield name, partial(layer.execute, name), theirs[name]
+
+
+def _race(torch: Any, runs: Sequence[Run]) -> list[float]:
+    """The median milliseconds of each, taking turns."""
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(_ROUNDS):
+        for run, turns in zip(runs, times, strict=True):
+            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            for _ in range(_RUNS):
+                run()
+            stop.record()
+            stop.synchronize()
+            turns.append(start.elapsed_time(stop) / _RUNS)
+    return [statistics.median(turns) for turns in times]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", action="append", choices=_CASES, help="may be repeated; by default, all")
+    parser.add_argument("--batch", type=int, default=128)
+    options = parser.parse_args()
+    try:
+        target = open_device("cuda").target
+        import torch
+    except (ConvPlanError, ImportError) as error:
+        parser.error(str(error))
+    if not torch.cuda.is_available():
+        parser.error("this PyTorch has no CUDA; install a build that has")
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    print(f"{torch.cuda.get_device_name()}: {target}; cuDNN {torch.backends.cudnn.version()}")
+    for case in options.case or _CASES:
+        (suite, keywords), our_total, their_total = _CASES[case], 0.0, 0.0
+        for entry in SUITES[suite].entries():
+            desc = ConvDescriptor.parse(f"mb{options.batch}{entry.geometry}", **keywords)
+            for name, *runs in _contenders(torch, desc):
+                ours, theirs = _race(torch, runs)
+                our_total, their_total = our_total + ours * entry.repeats, their_total + theirs * entry.repeats
+                print(f"  {entry.name:24} {name} {ours:8.3f} ms, cuDNN {theirs:8.3f} ms, {theirs / ours:5.2f}x")
+        print(f"{case}: {our_total:.2f} ms, cuDNN {their_total:.2f} ms, {their_total / our_total:.2f}x")
+
+
+if __name__ == "__main__":
+    main()
