@@ -3,7 +3,8 @@
 
 #define DEVICE __device__ __forceinline__
 #define TABLE __device__ const
-#define KERNEL(name, threads) extern "C" __global__ void __launch_bounds__(threads) name(const Arguments arguments)
+// Without the bound of one block, the assembler spills registers to make room for more.
+#define KERNEL(name, threads) extern "C" __global__ void __launch_bounds__(threads, 1) name(const Arguments arguments)
 
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }

@@ -72,7 +72,9 @@ class Writer:
 
     def fresh(self, count: int, expression: str) -> Index:
         """A variable whose value, below `count`, is a C expression."""
-        return variable(self.declare(f"const {kind_of(index(count))}", expression, "n"), count) if count > 1 else index(0)
+        return (
+            variable(self.declare(f"const {kind_of(index(count))}", expression, "n"), count) if count > 1 else index(0)
+        )
 
     def bind(self, name: Index, value: Int) -> None:
         self._values |= assign([(name, value)])

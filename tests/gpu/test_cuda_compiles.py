@@ -53,7 +53,9 @@ def test_cuda_family_compiles(family, isa):
 
 @pytest.mark.parametrize("isa", ISAS)
 def test_cuda_conversion_and_unaligned_code_compile(isa, cache_folder):
-    sides = (Side(kind, arrange(Layout(tag), (4, 40, 9, 9)).axes) for kind, tag in ((FLOAT32, "NCHW"), (BFLOAT16, "NHWC")))
+    sides = (
+        Side(kind, arrange(Layout(tag), (4, 40, 9, 9)).axes) for kind, tag in ((FLOAT32, "NCHW"), (BFLOAT16, "NHWC"))
+    )
     conversion = emit_program(copy_program(*sides), typical_gpu(isa), 1, True).text
     for source in (conversion, source_of(ConvDescriptor.parse(WIDE, dtype="float16"), "fwd", isa, aligned=False)):
         assert cubin(source, typical_gpu(isa), flush_subnormals=True).startswith(b"\x7fELF")

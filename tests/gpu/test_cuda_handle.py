@@ -191,7 +191,9 @@ def test_cuda_offsets_past_32_bits(cupy, request, groups):
     for row in range(rows):
         window = convplan.Tensor(image[:, row * step : row * step + 2], layer.layout("input"), (1, 8, 2))
         window.copy_from(data["input"][..., 2 * row : 2 * row + 2])
-    layer.bind(input=layer.wrap("input", image), filter=layer.tensor("filter", data["filter"]), output=layer.tensor("output"))
+    layer.bind(
+        input=layer.wrap("input", image), filter=layer.tensor("filter", data["filter"]), output=layer.tensor("output")
+    )
     layer.execute("fwd")
     np.testing.assert_array_equal(layer.bound("output").numpy(), expected(small, "fwd", data)["output"])
 
@@ -225,6 +227,8 @@ def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monke
     header = (compiler.folder / "gemm.cuh").read_text()
     assert header.count(right) == 1
     broken = header.replace(right, wrong).replace("#pragma once", "")
-    monkeypatch.setattr(nvrtc, "cubin", lambda source, *_: compiler.build(source.replace('#include "gemm.cuh"', broken)))
+    monkeypatch.setattr(
+        nvrtc, "cubin", lambda source, *_: compiler.build(source.replace('#include "gemm.cuh"', broken))
+    )
     with pytest.raises((AssertionError, RuntimeError), match=r"output after fwd|never reach a barrier"):
         check_exact(desc, "fwd", plan=plan)

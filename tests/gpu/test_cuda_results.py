@@ -126,6 +126,9 @@ def test_cuda_nan_reaches_only_what_it_feeds(shape):
 def test_cuda_convert_agrees_with_the_host(cupy, layout, dtype):
     values = np.random.default_rng(0).standard_normal((3, 21, 10, 7), "f") * 50
     view = np.s_[::-1, :, 1::2]
-    tensor, want = convplan.convert(cupy.asarray(values)[view], layout, dtype), convplan.convert(values[view], layout, dtype)
+    tensor, want = (
+        convplan.convert(cupy.asarray(values)[view], layout, dtype),
+        convplan.convert(values[view], layout, dtype),
+    )
     assert tensor.device == "cuda:0" and tensor.data.get().tobytes() == want.data.tobytes()
     assert tensor.numpy().tobytes() == want.numpy().tobytes()

@@ -23,7 +23,9 @@ KERNEL(wrapper, 32) {{
     for (int i = 0; i < 4; ++i) arguments.out[4 * lane + i] = out[i];
 }}"""
 _MMA = "{} sums[4] = {{1, 2, 3, 4}}; {}::run(sums, a, in[4], in[5]); memcpy(out, sums, 16);"
-_LOAD = "store(mine, load<Pack<u32, 4>>(in)); barrier(); load_matrices<{}>(out, shared_memory() + 16 * (lane * 5 % 32));"
+_LOAD = (
+    "store(mine, load<Pack<u32, 4>>(in)); barrier(); load_matrices<{}>(out, shared_memory() + 16 * (lane * 5 % 32));"
+)
 _COPY = "copy_async<{0}>(mine, in, lane % 3); commit_copies(); await_copies<0>(); memcpy(out, mine, {0});"
 # name: (the type of the data, the code)
 WRAPPERS = {
@@ -33,7 +35,10 @@ WRAPPERS = {
     **{f"mma_{a}{b}": ("int8", _MMA.format("i32", f"mma_{a}{b}")) for a in ("s8", "u8") for b in ("s8", "u8")},
     **{f"load_matrices_{flag}": ("int8", _LOAD.format(flag)) for flag in ("false", "true")},
     **{f"copy_async_{size}": ("int8", _COPY.format(size)) for size in (4, 8, 16)},
-    "rounding": ("float32", "const f32 y = x * 1.2345f; out[0] = to_tf32(y); out[1] = to_bfloat16(y); out[2] = to_half(y);"),
+    "rounding": (
+        "float32",
+        "const f32 y = x * 1.2345f; out[0] = to_tf32(y); out[1] = to_bfloat16(y); out[2] = to_half(y);",
+    ),
     "from_half": ("float16", "out[0] = same_bits<u32>(from_half(in[0]));"),
     "raise_to": ("int8", "raise_to(arguments.out, in[0]); barrier(); out[0] = arguments.out[0]; barrier();"),
 }
