@@ -142,7 +142,7 @@ class Layer:
         self._check_open()
         return self._explain({name: compiled.scratch_size for name, compiled in self._passes.items()})
 
-    def llvm_ir(self, pass_name: str) -> str:
+    def source(self, pass_name: str) -> str:
         return "\n".join(self._passes[name].source() for name in self._parts(pass_name))
 
     def assembly(self, pass_name: str) -> str:

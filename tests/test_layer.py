@@ -172,7 +172,7 @@ def test_a_constant_filter_is_read_at_bind(data, algorithm):
 
 
 def test_generated_code_and_reasons_can_be_read(layer):
-    assert "fmuladd" in layer.llvm_ir("fwd") and "correlate" in layer.assembly("bwdupd")
+    assert "fmuladd" in layer.source("fwd") and "correlate" in layer.assembly("bwdupd")
     for words in ("registers", "work item", "partial filter gradients", "threads", "scratch", "not winograd_gather"):
         assert words in layer.explain()
 
