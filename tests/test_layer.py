@@ -186,7 +186,7 @@ def test_generated_code_and_reasons_can_be_read(layer):
         ({"isa": "sse9"}, DescriptorError, "isa.*generic"),
         ({"isa": "avx2" if "neon" in host_targets() else "neon"}, UnsupportedError, "isa.*generic"),
         ({"algorithm": "fft"}, DescriptorError, "direct, winograd"),
-        ({"device": "cuda:1"}, UnsupportedError, "device='cpu'"),
+        ({"device": "cuda:99"}, UnsupportedError, "GPU"),
         ({"device": "tpu"}, DescriptorError, "device"),
         ({"plan": "fast"}, DescriptorError, "heuristic"),
     ],
