@@ -81,7 +81,7 @@ def _sysctl(name: str) -> int:
 def _macos_caches() -> Iterator[tuple[int, int]]:
     for level, name in enumerate(("l1dcachesize", "l2cachesize", "l3cachesize"), 1):
         sharers = _sysctl("hw.perflevel0.cpusperl2") if level == 2 else 1  # level 0 is the fastest kind of core
-        yield level, (_sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}")) // max(sharers, 1)
+        yield level, _own_part(_sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}"), sharers)
 
 
 def _linux_caches(root: Path) -> Iterator[tuple[int, int]]:
@@ -91,9 +91,14 @@ def _linux_caches(root: Path) -> Iterator[tuple[int, int]]:
             level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
             cores = _cpus(cache / "shared_cpu_map") // _cpus(cpu / "topology/thread_siblings") if level == "2" else 1
             if kind != "Instruction":
-                yield int(level), (int(size.removesuffix("K")) << 10) // max(cores, 1)
+                yield int(level), _own_part(int(size.removesuffix("K")) << 10, cores)
         except (OSError, ValueError):
             continue
+
+
+def _own_part(size: int, cores: int) -> int:
+    """No real core gets less than 256 KiB of a shared cache, but a virtual machine may say that all cores share one."""
+    return max(size // max(cores, 1), min(size, 256 << 10))
 
 
 def _cpus(mask: Path) -> int:

@@ -6,6 +6,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 import convplan
+from convplan.roles import allowed_passes
 
 FLOATS = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
 
@@ -122,3 +123,10 @@ def descriptors(
     if typed:
         keywords |= draw(types(dtypes)) | {"stats": draw(st.sampled_from([(), (), ("max",), ("batch", "max")]))}
     return convplan.ConvDescriptor(**keywords | (draw(fusions(keywords)) if fused else {}))
+
+
+@st.composite
+def cases(draw, **options):
+    """(descriptor, pass, seed) in any type, some with epilogues and zero points."""
+    desc = draw(descriptors(typed=True, fused=draw(st.sampled_from([False, False, True])), **options))
+    return desc, draw(st.sampled_from(allowed_passes(desc))), draw(st.integers(0, 999))

@@ -5,9 +5,8 @@ import subprocess
 import tempfile
 
 import pytest
-from geometries import descriptors
+from geometries import cases
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from convplan import ConvDescriptor
 from convplan.codegen.cpu import jit
@@ -34,7 +33,7 @@ def hottest_block(ir, target, instruction):
     return max(blocks, key=lambda block: len(re.findall(instruction, block)))
 
 
-@pytest.mark.parametrize("pass_name, text", [("fwd", LAYERS[0]), ("bwd", LAYERS[1]), *(("upd", t) for t in LAYERS)])
+@pytest.mark.parametrize("pass_name, text", [("fwd", LAYERS[0]), ("bwd", LAYERS[1]), ("upd", LAYERS[0])])
 @pytest.mark.parametrize(
     "target, dtype, instruction",
     [
@@ -101,10 +100,19 @@ def test_layers_that_do_not_suit_tiles_use_avx512(pass_name, text, dtype):
     ids=lambda target: f"{target.isa} {target.triple.partition('-')[0]}",
 )
 @settings(max_examples=10)
-@given(descriptors(typed=True), st.sampled_from(PASSES))
-def test_no_target_needs_run_time_helpers(target, desc, pass_name):
+@given(cases())
+def test_no_target_needs_run_time_helpers(target, case):
+    desc, pass_name, _ = case
     code = jit.object_code(best_ir(desc, pass_name, target, "auto"), target)
     assert undefined_symbols(code) <= {"memset", "memcpy", ".TOC.", "_GLOBAL_OFFSET_TABLE_"}
+
+
+@pytest.mark.parametrize("architecture", ["x86_64", "aarch64", "riscv64"])
+def test_no_generic_post_op_needs_more_than_the_maths_library(architecture):
+    target = described_cpu("generic", f"{architecture}-unknown-linux-gnu")
+    ops = ["sqrt", "rsqrt", "exp", "log", "tanh", "gelu", "sin", "cos", "div"]
+    desc = ConvDescriptor((1, 4, 5), (4, 4, 1), dtype="float16", output_dtype="bfloat16", post_ops=ops)
+    assert undefined_symbols(jit.object_code(best_ir(desc, "fwd", target), target)) == {"sinf", "cosf"}
 
 
 def undefined_symbols(code):

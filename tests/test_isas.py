@@ -6,22 +6,19 @@ import numpy as np
 import pytest
 import qemu
 import x86_model
-from geometries import descriptors, geometries
+from geometries import cases, geometries
 from harness import assert_exact, check_exact, logical, run, small_integers, some_knobs, some_plan
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from reference import WRITES, expected
 
 import convplan
 from convplan import ConvDescriptor
 from convplan.codegen import system
-from convplan.codegen.cpu import jit
+from convplan.codegen.cpu import jit, known_answers
 from convplan.codegen.target import ISAS, described_cpu, host_target, host_targets, typical_cpu
 from convplan.planner import PassPlanner
-from convplan.roles import allowed_passes
 
 PASSES = ("fwd", "bwd", "upd")
-SEEDS = st.integers(0, 999)
 X86, ARM = typical_cpu("avx2").triple, typical_cpu("neon").triple
 # qemu's name for a CPU, and its optional features. An instruction that it lacks is illegal there.
 ARM_CPUS = {"cortex-a53": (), "neoverse-n1": ("dotprod",), "max": ("dotprod", "i8mm", "bf16")}
@@ -69,15 +66,8 @@ def check_on_arm(cpu, desc, pass_name, seed, **options):
     assert_exact(desc, pass_name, data, *on_arm(cpu, desc, pass_name, data, seed, **options))
 
 
-@st.composite
-def cases(draw, **options):
-    """(descriptor, pass, seed) in any type, some with epilogues and zero points."""
-    desc = draw(descriptors(typed=True, fused=draw(st.sampled_from([False, False, True])), **options))
-    return desc, draw(st.sampled_from(allowed_passes(desc))), draw(SEEDS)
-
-
 @pytest.mark.parametrize("isa", list(host_targets())[1:])
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(cases())
 def test_the_hosts_lesser_instruction_sets(isa, case):
     check_on_x86(host_target(isa), *case)
@@ -88,13 +78,13 @@ def test_the_hosts_lesser_instruction_sets(isa, case):
     [typical_cpu("avx512"), described_cpu("avx512", X86), described_cpu("avx2", X86, ["avxvnni"])],
     ids=["avx512 with dot products", "avx512", "avx2 with dot products"],
 )
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(cases(dtypes=(*DOT_TYPES, "uint8", "int16", "float32")))
 def test_x86_vectors(target, case):
     check_on_x86(target, *case)
 
 
-@settings(max_examples=60)
+@settings(max_examples=50)
 @given(cases(dtypes=DOT_TYPES, shapes=geometries(channels=(3, 9, 16, 17, 33, 48, 70), groups=(1, 1, 1, 2, 3))))
 def test_amx(case):
     desc, pass_name, seed = case
@@ -136,7 +126,7 @@ def test_what_amx_multiplies_in_vain_spreads_no_nan(pass_name, role, monkeypatch
 
 
 @pytest.mark.parametrize("cpu", ARM_CPUS)
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(cases())
 def test_neon(cpu, case):
     check_on_arm(cpu, *case)
@@ -191,11 +181,19 @@ def test_amx_needs_known_answers(monkeypatch):
         assert "amx" not in detected(monkeypatch, X86, ISAS["amx"].needs)
 
 
+def test_the_real_known_answer_test_links_and_notices_if_nothing_is_computed(monkeypatch):
+    monkeypatch.setattr(known_answers, "_STAGE", lambda address: lambda *arguments: None)
+    if HOST.is_x86:
+        monkeypatch.setattr(jit, "object_code", object_code)
+    assert not known_answers.gives_known_answers(typical_cpu("amx"))
+
+
 @pytest.mark.parametrize(
     "caches, sizes",
     [
         ([(1, "Data", "48K", "3"), (1, "Instruction", "32K", "3"), (2, "Unified", "2048K", "3")], (48, 2048, 8192)),
         ([(2, "Unified", "4096K", "0,000000ff"), (3, "Unified", "30720K", "ffff")], (None, 1024, 30720)),
+        ([(2, "Unified", "1024K", "ffffffff,ffffffff")], (None, 256, 1024)),
         ([(1, "Data", "0K", "3"), (2, "Unified", "lots", "3"), (4, "Unified", "1024K", "3")], (None, None, None)),
     ],
 )

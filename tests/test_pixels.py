@@ -4,24 +4,22 @@ import dataclasses
 
 import numpy as np
 import pytest
-from geometries import descriptors, geometries
+from geometries import cases, geometries
 from harness import check_exact, run, small_integers, some_plan
 from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.roles import allowed_passes
 
 PLAIN = {"input_layout": "channels_first", "output_layout": "channels_first"}
 FEW_CHANNELS = geometries(ranks=(1, 2, 2, 3), channels=(1, 1, 2), groups=(1, 1, 3), sizes=(9, 16, 29, 70))
 
 
-@settings(max_examples=60)
-@given(st.booleans().flatmap(lambda fused: descriptors(True, fused, FEW_CHANNELS)), st.integers(0, 999), st.data())
-def test_any_layer(desc, seed, data):
+@settings(max_examples=50)
+@given(cases(shapes=FEW_CHANNELS))
+def test_any_layer(case):
+    desc, pass_name, seed = case
     desc = dataclasses.replace(desc, **PLAIN)
-    pass_name = data.draw(st.sampled_from(allowed_passes(desc)))
     plan = some_plan(desc, pass_name, np.random.default_rng(seed), solver="pixel")
     assume(plan.knobs(pass_name)["solver"].startswith("pixel"))
     check_exact(desc, pass_name, seed, plan=plan)

@@ -72,7 +72,7 @@ class Job:
 
     def _run_on_python_threads(self) -> None:
         self.begin()
-        helpers: list[Future[None]] = []
+        helpers: list[Future[None]] = []  # our own, because `submit` can queue its task and then raise
         try:
             with suppress(RuntimeError):  # no thread can be started; the others take its share
                 for thread in range(1, self.threads):
