@@ -10,7 +10,7 @@ from convplan.codegen.atoms import ATOMS, Atom, is_available
 from convplan.codegen.cpu.emit import emit_program, stage_symbols
 from convplan.codegen.cpu.jit import Library
 from convplan.codegen.index import assign
-from convplan.codegen.program import Contract, Program, Range, Stage, Store, Tile, whole
+from convplan.codegen.program import Contract, Program, Stage, Store, Tile, whole
 from convplan.codegen.target import Target
 from convplan.codegen.views import packed
 
@@ -39,13 +39,10 @@ def gives_known_answers(target: Target) -> bool:
 
 
 def _product(atom: Atom, steps: int) -> Contract:
-    rows, member, sums = (
-        whole("row", _ROWS),
-        whole("member", atom.depth),
-        [whole("block", _BLOCKS), whole("step", steps)],
-    )
+    rows, member = whole("row", _ROWS), whole("member", atom.depth)
+    sums = [whole("block", _BLOCKS), whole("step", steps)]
     tile = Tile(atom, 2 * atom.rows, whole("vector", _VECTORS), whole("lane", _LANES))
-    across: list[Range] = [tile.vector, tile.lane]
+    across = [tile.vector, tile.lane]
     a = packed(f"{atom.name} a", atom.a, "bound", [rows, *sums, member])
     b = packed(f"{atom.name} b", atom.b, "bound", [*sums, *across, member])
     result, first = packed(f"{atom.name} sums", atom.total, "bound", [rows, *across]), assign([(member.variable, 0)])

@@ -63,7 +63,7 @@ class PixelGather(Solver[PixelGatherKnobs]):
 
     @property
     def _most_points(self) -> int:
-        """Whose source channels all fit in L2."""
+        """How many points fit in L2 with all their source channels."""
         return self.costs.l2_room // (self.fit.channels.others * self.fit.atom.a.size)
 
     def declines(self) -> str | None:
@@ -99,9 +99,8 @@ class PixelGather(Solver[PixelGatherKnobs]):
         arithmetic = items * fit.channels.along * (per_channel + phases * stretches * CALL_CYCLES)
         footprint = fit.source.bytes + problem.destination.bytes
         copying = items * fit.channels.others * packing_cycles(model, fit.source, fit.walks, knobs.block, footprint)
-        return Estimate(
-            arithmetic, copying, model.fetch(1.5 * problem.destination.bytes, footprint), items, knobs.threads
-        )
+        traffic = model.fetch(1.5 * problem.destination.bytes, footprint)
+        return Estimate(arithmetic, copying, traffic, items, knobs.threads)
 
     def lower(self, knobs: PixelGatherKnobs) -> Program:
         fit = self.fit
