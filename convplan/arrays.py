@@ -50,14 +50,24 @@ def gpu_of(array: Memory) -> Gpu | None:
     return array.gpu if isinstance(array, GpuArray) else None
 
 
-def pin(array: Memory) -> object:
-    """Keeps `array`'s memory where it is while the result lives: NumPy will not resize what has a weak reference."""
-    if isinstance(array, GpuArray):
-        return array
-    owner = array
-    while isinstance(base := getattr(owner.base, "obj", owner.base), np.ndarray):
-        owner = base
-    return array, weakref.ref(owner)
+class Pin:
+    """Keeps an array's memory where it is: NumPy will not resize what has a weak reference.
+
+    PyTorch can move a tensor's storage regardless, as `share_memory_` does. That can only be noticed.
+    """
+
+    def __init__(self, array: Memory) -> None:
+        owner: Any = array
+        while isinstance(base := getattr(base := getattr(owner, "base", None), "obj", base), np.ndarray):
+            owner = base
+        self._held = array, weakref.ref(owner)
+        tensor = array.owner if isinstance(array, GpuArray) else base
+        self.storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else None
+        self._start = self.storage is not None and self.storage.data_ptr()
+
+    def check(self, name: str) -> None:
+        if self.storage is not None and self.storage.data_ptr() != self._start:
+            raise BindError(f"PyTorch has moved the memory of {name}; bind or wrap the tensor again")
 
 
 def address(array: Memory) -> int:

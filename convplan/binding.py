@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from convplan.arrays import Memory, address, as_array, gpu_of, pin
+from convplan.arrays import Memory, Pin, address, as_array, gpu_of
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.layouts.errors import BindError
 from convplan.roles import Role
@@ -16,7 +16,7 @@ class Binding(NamedTuple):
     given: Any
     start: int
     size: int  # bytes
-    keeps_alive: object = None
+    pin: Pin
 
 
 def bind_role(name: str, role: Role, value: Any, gpu: Gpu | None) -> Binding:
@@ -39,7 +39,7 @@ def bind_role(name: str, role: Role, value: Any, gpu: Gpu | None) -> Binding:
         )
     if role.written_by and not array.flags.writeable:
         raise BindError(f"{name} is read-only but is written by {', '.join(role.written_by)}; bind writable memory")
-    return Binding(value, address(array), array.nbytes, pin(array))
+    return Binding(value, address(array), array.nbytes, _pin(value, array))
 
 
 def bind_scratch(value: Any, needed: int, gpu: Gpu | None) -> Binding:
@@ -49,7 +49,7 @@ def bind_scratch(value: Any, needed: int, gpu: Gpu | None) -> Binding:
         raise BindError(f"scratch must be writable, contiguous plain memory, such as {example}")
     if array.nbytes < needed:
         raise BindError(f"scratch has {array.nbytes} bytes; no pass needs less than {needed}; see layer.scratch_size")
-    return Binding(value, address(array), array.nbytes, pin(array))
+    return Binding(value, address(array), array.nbytes, _pin(value, array))
 
 
 def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Collection[str]) -> None:
@@ -66,11 +66,15 @@ def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Collecti
 
 
 def _memory(name: str, value: Any, gpu: Gpu | None, fix: str) -> Memory:
-    array = value._data if isinstance(value, Tensor) else as_array(value, name)
+    array = value._memory(name) if isinstance(value, Tensor) else as_array(value, name)
     if (holder := gpu_of(array)) is not gpu:
         here, there = (f"on {each.name}" if each else "on the host" for each in (gpu, holder))
         raise BindError(f"{name} is in memory {there} and this layer runs {here}; {fix}")
     return array
+
+
+def _pin(value: Any, array: Memory) -> Pin:
+    return value._pin if isinstance(value, Tensor) else Pin(array)
 
 
 def _has_strides(array: Memory, role: Role) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from convplan import benchdnn
 from convplan.codegen.postops import POST_OPS
 from convplan.layouts.elements import ELEMENTS, element
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import (
     ACTIVATION,
     FILTER,
@@ -27,6 +27,7 @@ from convplan.layouts.layout import (
 
 PASSES = ("fwd", "bwd", "upd")
 MAX_ELEMENTS = 2**48
+MAX_TAPS, MAX_STRIDE = 2**20, 2**16  # of one axis: planning takes time in proportion to them
 MAX_POST_OPS = 32
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _FLOATS = tuple(name for name, each in ELEMENTS.items() if each.is_float)
@@ -114,7 +115,7 @@ class ConvDescriptor:
                 f"filter_shape={self.filter_shape} must have {rank + 2} axes, like input_shape={self.input_shape}"
             )
         self._set(
-            stride=per_axis(stride, "stride", rank, 1),
+            stride=per_axis(stride, "stride", rank, 1, MAX_STRIDE),
             dilation=per_axis(dilation, "dilation", rank, 1),
             padding_mode=one_of(padding_mode, "padding_mode", _PADDING_MODES),
             groups=whole_number(groups, "groups", 1),
@@ -180,7 +181,7 @@ class ConvDescriptor:
         entries = padding if is_sequence(padding) else [padding] * rank
         if len(entries) != rank or any(is_sequence(entry) and len(entry) != 2 for entry in entries):
             raise DescriptorError(
-                f"padding={padding!r} does not fit {rank} spatial axes; give an int, or for each axis an int or "
+                f"padding={shown(padding)} does not fit {rank} spatial axes; give an int, or for each axis an int or "
                 f"(low, high), as in {[(0, 1)] * rank}"
             )
         return tuple(per_axis(entry, "padding", 2, -MAX_EXTENT) for entry in entries)
@@ -216,6 +217,10 @@ class ConvDescriptor:
     def _check_extents(self) -> None:
         if any(self.output_padding) and not self.transposed:
             raise DescriptorError(f"output_padding={self.output_padding} needs transposed=True")
+        if max(self.filter_shape[2:]) > MAX_TAPS:
+            raise DescriptorError(
+                f"filter_shape={self.filter_shape} is too large; a kernel axis has at most 2**20 taps"
+            )
         if min(self.output_shape[2:]) < 1:
             fix = "use less padding" if self.transposed else "use more padding, or a smaller kernel or dilation"
             raise DescriptorError(
@@ -250,7 +255,7 @@ class ConvDescriptor:
             name = default if given is None else element(given, argument).name
             if name not in allowed:
                 raise DescriptorError(
-                    f"{argument}={name!r} does not go with dtype={self.dtype!r}; use one of {', '.join(allowed)}"
+                    f"{argument}={shown(name)} does not go with dtype={self.dtype!r}; use one of {', '.join(allowed)}"
                 )
             self._set(**{argument: name})
 
@@ -286,14 +291,14 @@ class ConvDescriptor:
 
 
 def flag(value: Any, argument: str) -> bool:
-    if getattr(value, "ndim", 0) or value not in (False, True):
-        raise DescriptorError(f"{argument} must be True or False, not {type(value).__name__} {value!r:.60}")
+    if is_sequence(value) or value not in (False, True):
+        raise DescriptorError(f"{argument} must be True or False, not {type(value).__name__} {shown(value)}")
     return bool(value)
 
 
 def one_of(value: Any, argument: str, allowed: Collection[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
-        raise DescriptorError(f"{argument}={value!r} is not known; use one of {', '.join(allowed)}")
+        raise DescriptorError(f"{argument}={shown(value)} is not known; use one of {', '.join(allowed)}")
     return value
 
 
@@ -306,9 +311,9 @@ def some_of(values: Any, argument: str, allowed: Sequence[str]) -> tuple[str, ..
 
 def _shape(shape: Any, argument: str, least_first: int) -> tuple[int, ...]:
     if not is_sequence(shape) or not 3 <= len(shape) <= MAX_RANK + 2:
-        raise DescriptorError(f"{argument}={shape!r} must be two sizes followed by 1 to {MAX_RANK} spatial sizes")
+        raise DescriptorError(f"{argument}={shown(shape)} must be two sizes followed by 1 to {MAX_RANK} spatial sizes")
     return tuple(
-        whole_number(size, f"{argument}={tuple(shape)}", 1 if i else least_first) for i, size in enumerate(shape)
+        whole_number(size, f"{argument}={shown(tuple(shape))}", 1 if i else least_first) for i, size in enumerate(shape)
     )
 
 
@@ -340,8 +345,8 @@ def _post_ops(given: Any) -> tuple[tuple[Any, ...], ...]:
         parameters = POST_OPS[one_of(name, "post_ops", POST_OPS)].parameters
         if len(values) != len(parameters) or not all(map(_is_number, values)):
             form = f"({', '.join([repr(name), *parameters])}) with numbers" if parameters else repr(name)
-            raise DescriptorError(f"post_ops has {entry!r}; write it as {form}, inside the list of post-ops")
+            raise DescriptorError(f"post_ops has {shown(entry)}; write it as {form}, inside the list of post-ops")
         if name == "clamp" and values[0] > values[1]:
-            raise DescriptorError(f"post_ops has {entry!r}; give the lower bound first")
-        found.append((name, *map(float, values)))
+            raise DescriptorError(f"post_ops has {shown(entry)}; give the lower bound first")
+        found.append((name, *(float(value) + 0.0 for value in values)))  # -0.0 would be an equal key for other code
     return tuple(found)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from convplan.codegen.cuda.gpu import Gpu, open_gpu
 from convplan.codegen.target import Target, host_target
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 
 
 class Device(NamedTuple):
@@ -17,12 +17,17 @@ class Device(NamedTuple):
 
 
 def open_device(device: object, isa: str | None = None) -> Device:
-    match = re.fullmatch(r"cpu|(cuda)(?::([0-9]{1,4}))?", str(device))
+    name = str(device) if isinstance(device, str) or type(device).__module__ == "torch" else ""
+    match = re.fullmatch(r"cpu|(cuda)(?::([0-9]{1,4}))?", name)
     if not match:
-        raise DescriptorError(f"device={device!r:.100} is not a device; use 'cpu', 'cuda' or, say, 'cuda:1'")
+        raise DescriptorError(f"device={shown(device)} is not a device; use 'cpu', 'cuda' or, say, 'cuda:1'")
+    if not (isa is None or isinstance(isa, str)):
+        raise DescriptorError(
+            f"isa={shown(isa)} is not the name of an instruction set; use one such as 'avx2', or None"
+        )
     if not match[1]:
         return Device("cpu", host_target(isa))
     gpu = open_gpu(int(match[2]) if match[2] else None)
     if isa not in (None, gpu.target.isa):
-        raise DescriptorError(f"isa={isa!r:.100} is for CPUs, and {gpu.name} is {gpu.target.isa}; leave isa out")
+        raise DescriptorError(f"isa={shown(isa)} is for CPUs, and {gpu.name} is {gpu.target.isa}; leave isa out")
     return Device(gpu.name, gpu.target, gpu)

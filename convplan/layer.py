@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from convplan.arrays import allocate_bytes
+from convplan.arrays import Pin, allocate_bytes
 from convplan.binding import Binding, bind_role, bind_scratch, check_overlap
 from convplan.codegen.cpu.pool import Job
 from convplan.compiled_pass import CompiledPass
@@ -14,7 +16,7 @@ from convplan.descriptor import ConvDescriptor
 from convplan.devices import Device
 from convplan.gpu_arrays import as_gpu_array
 from convplan.gpu_pass import GpuPass
-from convplan.layouts.errors import BindError, UnsupportedError
+from convplan.layouts.errors import BindError, UnsupportedError, shown
 from convplan.layouts.layout import Layout, whole_number
 from convplan.plan import Plan
 from convplan.roles import Role, roles
@@ -47,8 +49,10 @@ class Layer:
         self._jobs: dict[tuple[str, bool], Job] = {}  # by pass, and whether the caller's threads run it
         self._ready: dict[tuple[str, bool], Job] = {}  # those of the checked passes
         self._checked: set[str] = set()  # passes whose bindings have been checked since they changed
-        self._lock = threading.Lock()
-        self._team = Team(threads, self._lock)
+        self._movable: list[tuple[str, Pin]] = []  # bindings of PyTorch's memory
+        self._unprepared: set[str] = set()  # roles that were bound after the last complete preparation
+        self._new_locks()
+        _LAYERS.add(self)
 
     @property
     def descriptor(self) -> ConvDescriptor:
@@ -95,12 +99,11 @@ class Layer:
         with self._lock:
             self._check_open()
             checked = {name: self._binding(name, value) for name, value in memory.items()}
-            self._forget_checks()
-            self._bindings |= checked
+            self._unprepared |= checked.keys()
+            self._rebind(self._bindings | checked)
             if "scratch" in checked:
                 self._own_scratch = None
-            for compiled in self._passes.values():
-                compiled.prepare(_addresses(self._bindings), checked, self._flushes)
+            self._prepare()
 
     def bound(self, role: str) -> Any:
         """What was bound to `role`, or None."""
@@ -111,8 +114,7 @@ class Layer:
         """Let go of what is bound to these roles, or with none given, to all."""
         names = [self._bindable(role) for role in roles]
         with self._lock:
-            self._forget_checks()
-            self._bindings = {name: kept for name, kept in self._bindings.items() if names and name not in names}
+            self._rebind({name: kept for name, kept in self._bindings.items() if names and name not in names})
 
     def scratch_size(self, pass_name: str | None = None) -> int:
         """Bytes of scratch for one pass, or enough for every pass."""
@@ -151,8 +153,8 @@ class Layer:
     def close(self) -> None:
         """Free the code and the scratch, and let go of all bound memory. Waits for a pass that is running."""
         with self._lock:
-            self._forget_checks()
-            self._jobs, self._passes, self._bindings, self._own_scratch = {}, {}, {}, None
+            self._rebind({})
+            self._jobs, self._passes, self._own_scratch = {}, {}, None
 
     def __enter__(self) -> Self:
         return self
@@ -178,7 +180,7 @@ class Layer:
 
     def _job(self, pass_name: str, own_threads: bool) -> Job:
         key = pass_name, own_threads
-        if type(pass_name) is str and key in self._ready:
+        if type(pass_name) is str and key in self._ready and not self._movable:
             return self._ready[key]
         passes = [compiled for compiled in self._pointed(pass_name) if isinstance(compiled, CompiledPass)]
         if key not in self._jobs:
@@ -189,7 +191,9 @@ class Layer:
 
     def _pointed(self, pass_name: str) -> list[CompiledPass | GpuPass]:
         parts = self._parts(pass_name)
+        self._check_in_place()
         if pass_name not in self._checked:
+            self._prepare()  # in case a bind was interrupted
             self._point(pass_name, parts)
             self._checked.add(pass_name)
         return [self._passes[name] for name in parts]
@@ -197,6 +201,25 @@ class Layer:
     def _forget_checks(self) -> None:
         self._ready.clear()
         self._checked.clear()
+
+    def _rebind(self, bindings: dict[str, Binding]) -> None:
+        self._forget_checks()
+        movable = [(name, binding.pin) for name, binding in bindings.items() if binding.pin.storage is not None]
+        self._bindings, self._movable = bindings, movable
+
+    def _check_in_place(self) -> None:
+        for name, pin in self._movable:
+            pin.check(name)
+
+    def _prepare(self) -> None:
+        if self._unprepared:
+            for compiled in self._passes.values():
+                compiled.prepare(_addresses(self._bindings), self._unprepared, self._flushes)
+            self._unprepared = set()
+
+    def _new_locks(self) -> None:
+        self._lock = threading.Lock()
+        self._team = Team(self._threads, self._lock)
 
     def _point(self, pass_name: str, parts: tuple[str, ...]) -> None:
         """Check the bindings of a pass, and hand their addresses to its kernels."""
@@ -229,7 +252,9 @@ class Layer:
 
     def _role(self, name: str) -> Role:
         if not isinstance(name, str) or name not in self._roles:
-            raise BindError(f"{name!r} is not a role of this layer; its descriptor calls for {', '.join(self._roles)}")
+            raise BindError(
+                f"{shown(name)} is not a role of this layer; its descriptor calls for {', '.join(self._roles)}"
+            )
         return self._roles[name]
 
     def _bindable(self, name: str) -> str:
@@ -242,13 +267,24 @@ class Layer:
         available = [name for name, parts in PARTS.items() if all(part in self._passes for part in parts)]
         if not isinstance(pass_name, str) or pass_name not in available:
             raise BindError(
-                f"pass {pass_name!r} is not among this layer's ({', '.join(available)}); see create_layer's passes"
+                f"pass {shown(pass_name)} is not among this layer's ({', '.join(available)}); see create_layer's passes"
             )
         return PARTS[pass_name]
 
     def _check_open(self) -> None:
         if not self._passes:
             raise BindError("this layer is closed; make another with create_layer")
+
+
+def _after_fork() -> None:
+    """The threads that were using a layer do not exist in the child."""
+    for layer in _LAYERS:
+        layer._new_locks()
+
+
+_LAYERS: weakref.WeakSet[Layer] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _addresses(bindings: Mapping[str, Binding]) -> dict[str, int]:

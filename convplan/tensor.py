@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convplan import copying, gpu_copying
-from convplan.arrays import Array, Memory, address, allocate, as_array, gpu_of, pin
+from convplan.arrays import Array, Memory, Pin, address, allocate, as_array, gpu_of
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.gpu_arrays import GpuArray, allocate_on
 from convplan.layouts.elements import ELEMENTS, Element, element
@@ -33,12 +33,12 @@ class Tensor:
                 f"not shape {array.shape} with strides {array.strides}; to rearrange data, use layer.tensor or convert"
             )
         self._element, self._data, self._gpu = native_element(array, "data"), array, gpu_of(array)
-        self._pin, self._address = pin(array), address(array)
+        self._pin, self._address = Pin(array), address(array)
 
     @property
     def data(self) -> Any:
         """The physical array: NumPy's, or on a GPU CuPy's."""
-        return self._data.view()
+        return self._memory("this tensor").view()
 
     @property
     def device(self) -> str:
@@ -64,7 +64,7 @@ class Tensor:
         if self._gpu:
             form = self._shape, self._element, self._layout
             return new_tensor, (*form, self._gpu, new_tensor(*form, None, self, "tensor"), "tensor")
-        return Tensor, (self._data, self._layout, self._shape)
+        return Tensor, (self.data, self._layout, self._shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -79,11 +79,15 @@ class Tensor:
         """Overwrite this tensor with an array or tensor of the same logical shape, of any layout and type."""
         self._fill(*_readable(source, "source"), "source")
 
+    def _memory(self, name: str) -> Memory:
+        self._pin.check(name)
+        return self._data
+
     def _fill(self, array: Memory, side: copying.Side, argument: str) -> None:
         shape = tuple(axis.size for axis in side.axes)
         if shape != self._shape:
             raise BindError(f"{argument} has shape {shape}; give it the logical shape {self._shape}")
-        if not self._data.flags.writeable:
+        if not self._memory("this tensor").flags.writeable:
             raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
         elsewhere = gpu_of(array) is not self._gpu
         if elsewhere or _may_overlap(array, self._data):
@@ -161,7 +165,7 @@ def _may_overlap(a: Memory, b: Memory) -> bool:
 def _readable(source: Any, argument: str) -> tuple[Memory, copying.Side]:
     """The memory of a tensor or of an array with any strides, and how its elements lie there."""
     if isinstance(source, Tensor):
-        return source._data, copying.Side(source._element, source._arrangement.axes)
+        return source._memory(argument), copying.Side(source._element, source._arrangement.axes)
     try:
         array: Memory | None = np.array(source) if isinstance(source, list | tuple) else None
     except (TypeError, ValueError) as error:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import ml_dtypes  # noqa: F401  (registers bfloat16 and float8 with NumPy)
 import numpy as np
 
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 
 
 class Element(NamedTuple):
@@ -53,5 +53,5 @@ def element(dtype: Any, argument: str = "dtype") -> Element:
     else:
         name = np.dtype(dtype).name if isinstance(dtype, np.dtype | type) and dtype is not np.generic else ""
     if name not in ELEMENTS:
-        raise DescriptorError(f"{argument}={dtype!r} is not an element type; use one of {', '.join(ELEMENTS)}")
+        raise DescriptorError(f"{argument}={shown(dtype)} is not an element type; use one of {', '.join(ELEMENTS)}")
     return ELEMENTS[name]

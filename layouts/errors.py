@@ -15,3 +15,12 @@ class BindError(ConvPlanError, ValueError):
 
 class UnsupportedError(ConvPlanError):
     """A valid request that this machine or this build cannot serve."""
+
+
+def shown(value: object) -> str:
+    """`repr(value)` for a message: never long, whatever a caller has passed."""
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):  # an integer of thousands of digits, or nesting without end
+        return f"<a huge {type(value).__name__}>"
+    return text if len(text) <= 200 else f"{text[:200]}..."

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 
 MAX_RANK = 5
 MAX_BLOCK = 4096
 MAX_EXTENT = 2**40
 # The letters of the logical axes. A tensor with r spatial axes takes the first two and the last r.
 ACTIVATION, FILTER = "NCUVDHW", "KCPQTRS"
+_LONGEST_RANGE = 1000  # as an argument; unlike a list, a longer one costs its maker nothing
 _WORDS = ("channels_first", "channels_last")
 _EXAMPLES = "channels_first, channels_last, NCHW, NHWC, NCHW16c, NCHWc, KCRS, KRSC, RSCK, KCRSck or KCRS8c16k2c"
 
@@ -70,14 +71,16 @@ def _parse(tag: str) -> _Tag:
     match = re.fullmatch(r"([A-Z]{3,7})((?:(?:[1-9][0-9]{0,5})?[a-z]){0,4})", tag)
     letters = axis_letters(FILTER if "K" in tag else ACTIVATION, len(match[1]) - 2) if match else ""
     if not match or sorted(match[1]) != sorted(letters):
-        raise DescriptorError(f"{tag!r} is not a layout; use a tag such as {_EXAMPLES}")
+        raise DescriptorError(f"{shown(tag)} is not a layout; use a tag such as {_EXAMPLES}")
     blocks = [(letters.find(name.upper()), int(size or 0)) for size, name in re.findall(r"(\d*)([a-z])", match[2])]
     for axis in {axis for axis, _ in blocks}:
         sizes = [size for other, size in blocks if other == axis]
         if axis < 0 or letters[axis] not in "CK":
-            raise DescriptorError(f"layout {tag!r} blocks an axis that is not one of its channels; block only c or k")
+            raise DescriptorError(
+                f"layout {shown(tag)} blocks an axis that is not one of its channels; block only c or k"
+            )
         if math.prod(sizes) > MAX_BLOCK or (len(sizes) > 1 and 0 in sizes):
-            raise DescriptorError(f"layout {tag!r} needs explicit blocks of at most {MAX_BLOCK} channels in all")
+            raise DescriptorError(f"layout {shown(tag)} needs explicit blocks of at most {MAX_BLOCK} channels in all")
     return _Tag(letters, tuple(map(letters.index, match[1])), tuple(blocks))
 
 
@@ -87,21 +90,26 @@ def whole_number(value: Any, argument: str, least: int = -MAX_EXTENT, most: int 
     except TypeError:
         number = None
     if number is None or not least <= number <= most:
-        shown = "a huge integer" if number and number.bit_length() > 200 else repr(value)
-        raise DescriptorError(f"{argument} has {shown}; use an integer from {least} to {most}")
+        raise DescriptorError(f"{argument} has {shown(value)}; use an integer from {least} to {most}")
     return number
 
 
 def is_sequence(value: Any) -> bool:
-    return (isinstance(value, Sequence) and not isinstance(value, str | bytes)) or getattr(value, "ndim", 0) > 0
+    if isinstance(value, range):
+        return not value[_LONGEST_RANGE:]
+    if isinstance(value, str | bytes | type):
+        return False
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
-def per_axis(value: Any, argument: str, rank: int, least: int) -> tuple[int, ...]:
+def per_axis(value: Any, argument: str, rank: int, least: int, most: int = MAX_EXTENT) -> tuple[int, ...]:
     """One integer for each spatial axis, from one for all or a sequence."""
     values = value if is_sequence(value) else [value] * rank
     if len(values) != rank:
-        raise DescriptorError(f"{argument}={value!r} has {len(values)} entries; give an int, or {rank}: one per axis")
-    return tuple(whole_number(item, argument, least) for item in values)
+        raise DescriptorError(
+            f"{argument}={shown(value)} has {len(values)} entries; give an int, or {rank}: one per axis"
+        )
+    return tuple(whole_number(item, argument, least, most) for item in values)
 
 
 @dataclass(frozen=True, init=False)
@@ -113,7 +121,7 @@ class Layout:
 
     def __init__(self, tag: str, halo: int | Sequence[int] = 0) -> None:
         if not isinstance(tag, str):
-            raise DescriptorError(f"{tag!r} is not a layout; use a tag such as {_EXAMPLES}")
+            raise DescriptorError(f"{shown(tag)} is not a layout; use a tag such as {_EXAMPLES}")
         object.__setattr__(self, "tag", tag)
         if tag in _WORDS and not is_sequence(halo):
             object.__setattr__(self, "halo", whole_number(halo, "halo", 0))
@@ -121,7 +129,7 @@ class Layout:
             rank = len(halo) if tag in _WORDS else len(_parse(tag).order) - 2  # type: ignore[arg-type]
             object.__setattr__(self, "halo", per_axis(halo, "halo", rank, 0))
         if "K" in tag and self._has_halo:
-            raise DescriptorError(f"the filter layout {tag} was given halo={halo!r}; only activations have halos")
+            raise DescriptorError(f"the filter layout {tag} was given halo={shown(halo)}; only activations have halos")
 
     def __str__(self) -> str:
         return self.tag
@@ -132,7 +140,7 @@ class Layout:
     def physical_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the C-contiguous array that holds a tensor of logical `shape`."""
         if not is_sequence(shape):
-            raise DescriptorError(f"shape={shape!r} must be a sequence of sizes")
+            raise DescriptorError(f"shape={shown(shape)} must be a sequence of sizes")
         return arrange(self, tuple(whole_number(size, "shape", 0) for size in shape)).physical_shape
 
     @property

@@ -177,10 +177,12 @@ def test_cuda_stand_in_has_only_what_cupy_has(compiler):
 
 @pytest.mark.parametrize("groups", [1, 8], ids=["wide", "depthwise"])
 def test_cuda_offsets_past_32_bits(cupy, request, groups):
-    """A stride skips most of a 5 GB image, of which the emulation maps only what is touched."""
+    """A dilation skips most of a 5 GB image, of which the emulation maps only what is touched."""
     step, rows = 160_000_001, 5
-    desc = ConvDescriptor((1, 8, (rows - 1) * step + 2), (8, 8 // groups, 2), stride=step, groups=groups, dtype="int8")
-    small = ConvDescriptor((1, 8, 2 * rows), desc.filter_shape, stride=2, groups=groups, dtype="int8")
+    desc = ConvDescriptor(
+        (1, 8, (rows - 1) * step + 2), (8, 8 // groups, rows), dilation=step, groups=groups, dtype="int8"
+    )
+    small = ConvDescriptor((1, 8, 2 * rows), desc.filter_shape, dilation=2, groups=groups, dtype="int8")
     layer, data = convplan.create_layer(desc, passes="fwd", device="cuda"), small_integers(small, "fwd")
     shape = layer.layout("input").physical_shape(desc.input_shape)
     if "machine" in request.fixturenames:

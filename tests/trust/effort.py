@@ -1,0 +1,39 @@
+"""How much each test does: a seeded sample in CI, and everything in the long form."""
+
+import os
+import random
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+LONG = os.environ.get("CONVPLAN_TRUST") == "long"
+PASSES = ("fwd", "bwd", "upd")
+
+
+def either(quick, long):
+    return long if LONG else quick
+
+
+def batches(cases, quick, size=200):
+    """Parametrises a test over lists of cases: `quick` of them, or all in lists of `size`."""
+    cases = list(cases)
+    random.Random(0).shuffle(cases)
+    lists = either([cases[:quick]], [cases[i : i + size] for i in range(0, len(cases), size)])
+    return pytest.mark.parametrize("cases", lists, ids=map(str, range(len(lists))))
+
+
+def in_new_process(*bodies, seconds=240):
+    """Runs code where a crash, a hang or a limit on memory harms nothing else. It must leave stderr empty."""
+    code = "".join(map(textwrap.dedent, bodies))
+    paths = [str(Path(__file__).parent), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    result = subprocess.run(
+        [sys.executable, "-X", "faulthandler", "-W", "ignore::DeprecationWarning", "-c", code],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+        capture_output=True,
+        text=True,
+        timeout=either(seconds, 10 * seconds),
+    )
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout[-2000:] + result.stderr[-4000:]

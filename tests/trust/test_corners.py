@@ -1,0 +1,99 @@
+"""Out-of-bounds accesses and geometry corners. Every check is exact, with all memory against an unreadable page."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+from effort import PASSES, batches, either
+from geometries import descriptors, geometries
+from harness import assert_exact, check_exact, run, small_integers, some_knobs
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from reference import WRITES, expected
+
+import convplan
+from convplan import ConvDescriptor
+from convplan.codegen.target import host_target, host_targets
+from convplan.planner import PassPlanner
+
+PLAIN = {"input_layout": "channels_first", "output_layout": "channels_first"}
+LAYOUTS = ("auto", "channels_first", "channels_last")
+
+
+def small_1d_geometries():
+    forms = [{"padding_mode": mode} for mode in ("zeros", "reflect", "replicate", "circular")]
+    forms += [{"transposed": True, "output_padding": extra} for extra in (0, 2)]
+    kernels = [(1, 1), (2, 1), (3, 1), (2, 2), (3, 2)]
+    pads = list(itertools.product((-1, 0, 1, 4), (-1, 0, 1, 2, 4)))
+    for size, (taps, dilation), stride, padding, form in itertools.product(
+        range(1, 5), kernels, range(1, 5), pads, forms
+    ):
+        keywords = {"stride": stride, "dilation": dilation, "padding": [padding], **form}
+        try:
+            ConvDescriptor((2, 2, size), (2, 2, taps), **keywords)
+        except convplan.DescriptorError:
+            continue
+        yield from ((size, taps, keywords, pass_name) for pass_name in PASSES)
+
+
+@batches(small_1d_geometries(), quick=90)
+def test_every_small_1d_geometry(cases):
+    """Among them are padding wider than the kernel, cropping, and strides above the kernel."""
+    for number, (size, taps, keywords, pass_name) in enumerate(cases):
+        layouts = dict.fromkeys(("input_layout", "output_layout"), LAYOUTS[number % 3])
+        desc = ConvDescriptor((2, 2, size), (2, 2, taps), **keywords, **layouts)
+        check_exact(desc, pass_name, number, algorithm="direct", threads=1)
+
+
+@batches(itertools.product(range(1, 34), range(1, 34)), quick=30, size=100)
+def test_channels_per_group_up_to_two_blocks_and_one(cases):
+    for number, (inputs, outputs) in enumerate(cases):
+        groups, layout = 1 + number % 2 * 2, LAYOUTS[number % 5 % 3]
+        keywords = {"groups": groups, "input_layout": layout, "output_layout": layout, "bias": True}
+        desc = ConvDescriptor((1, groups * inputs, 5), (groups * outputs, inputs, 2), **keywords)
+        for pass_name in either([PASSES[number % 3]], PASSES):
+            check_exact(desc, pass_name, number // 2, algorithm="direct", threads=2)
+
+
+@pytest.mark.parametrize("isa", host_targets())
+@pytest.mark.parametrize("round_number", range(either(1, 12)))
+def test_every_solver_stays_inside_its_memory(isa, round_number):
+    """On any type, layout and knobs, with the fence at one end and then the other, and scratch of the declared size."""
+    seen = dict.fromkeys(
+        PassPlanner(ConvDescriptor((1, 1, 1), (1, 1, 1)), "fwd", host_target(isa), 1, "auto", False).solvers, 0
+    )
+    general = st.one_of(geometries(), geometries(taps=(3, 3, 2, 5), strides=(1, 1, 1, 2), ranks=(1, 2, 2, 3)))
+    thin = geometries(strides=(1, 1, 2), ranks=(1, 2), channels=(1, 1, 2), groups=(1, 3), sizes=(16, 29, 70))
+    plain = descriptors(typed=True, shapes=thin).map(lambda desc: dataclasses.replace(desc, **PLAIN))
+
+    @seed(round_number)
+    @settings(max_examples=either(25, 80), derandomize=False)
+    @given(
+        st.one_of(plain, descriptors(shapes=general), descriptors(typed=True, shapes=general)), st.integers(0, 10**6)
+    )
+    def check(desc, number):
+        options = {"threads": 1 + number % 3, "algorithm": "auto", "constant_filter": number % 4 == 0}
+        planners = [PassPlanner(desc, name, host_target(isa), *options.values()) for name in PASSES]
+        willing = [(name, each) for each in planners for name, solver in each.solvers.items() if not solver.declines()]
+        name, planner = min(willing[number % len(willing) :] + willing, key=lambda pair: seen[pair[0]])
+        seen[name] += 1
+        pass_name, plan = (
+            planner.pass_name,
+            convplan.Plan({planner.pass_name: some_knobs(planner, np.random.default_rng(number), name)}),
+        )
+        layer = convplan.create_layer(desc, passes=pass_name, isa=isa, plan=plan, **options)
+        data = small_integers(desc, pass_name, number)
+        got, again = (run(layer, pass_name, data, at_end) for at_end in (True, False))
+        assert all(got[role].tobytes() == again[role].tobytes() for role in got), "two runs differ"
+        if planner.solvers[name].algorithm == "direct" or "int" in desc.dtype:
+            assert_exact(desc, pass_name, data, got, plan)
+        else:
+            want, written = expected(desc, pass_name, data)[WRITES[pass_name]].astype("d"), got[WRITES[pass_name]]
+            step = {1: 0.25, 2: 2**-7}.get(written.itemsize, 0)  # a sum may round to the neighbour
+            np.testing.assert_allclose(
+                written.astype("d"), want, rtol=step, atol=1e-4 * np.abs(want).max() + 1e-2, err_msg=f"{desc} {plan}"
+            )
+
+    check()
+    assert min(seen.values()) > 0, seen
