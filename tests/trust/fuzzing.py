@@ -201,7 +201,8 @@ def layer_files(rng, count):
         "name,mb,ic,oc,ih,kh,sh,ph\nstem,2,3,8,9,3,2,1\nnext,2,8,8,5,1,1,0\n",
         '# a list\n--dt=bf16 --mb=2\ng2ic6ih9oc4kh3sh2ph1n"first*2"\nic4iw9oc4kw3\n',
         "onednn_verbose,v1,primitive,exec,cpu,convolution,jit:avx2,forward_training,src:f32::blocked:abcd::f0 "
-        "wei:f32::blocked:abcd::f0 dst:f32::blocked:abcd::f0,,alg:convolution_direct,mb2_ic3oc8_ih9oh7kh3sh1dh0ph0,0.1\n",
+        "wei:f32::blocked:abcd::f0 dst:f32::blocked:abcd::f0,,alg:convolution_direct,"
+        "mb2_ic3oc8_ih9oh7kh3sh1dh0ph0,0.1\n",
     ]
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(count):

@@ -29,8 +29,11 @@ def test_many_threads_create_and_execute_on_more_threads_than_cores():
     in_new_process(
         START,
         """
+        def use(i):
+            check(make(1 + i % 5, (1, 2, 5, 64)[i % 4], constant_filter=i % 3 == 0))
+
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda i: check(make(1 + i % 5, (1, 2, 5, 64)[i % 4], constant_filter=i % 3 == 0)), range(24 * TIMES)))
+            list(pool.map(use, range(24 * TIMES)))
         """,
     )
 
@@ -156,8 +159,8 @@ def test_memory_and_mappings_level_off():
                 return int(pages.read().split()[1]) * resource.getpagesize(), len(maps.readlines())
 
         count = 500 * TIMES
-        (resident, mappings), (resident_later, mappings_later) = usage(0, count), usage(count, count)
-        assert resident_later - resident < 10 << 20 and mappings_later - mappings < 20, (resident, resident_later, mappings, mappings_later)
+        before, after = usage(0, count), usage(count, count)
+        assert after[0] - before[0] < 10 << 20 and after[1] - before[1] < 20, (before, after)
         """,
     )
 

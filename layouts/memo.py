@@ -1,0 +1,15 @@
+"""`cached_property` without a lock. It lives in the lowest package so that every package can use it."""
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    cached_property = functools.cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Python 3.11's holds a lock for the whole class while it computes, which a forked child would inherit held."""
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
