@@ -61,7 +61,7 @@ class Pin:
         while isinstance(base := getattr(base := getattr(owner, "base", None), "obj", base), np.ndarray):
             owner = base
         self._held = array, weakref.ref(owner)
-        tensor = array.owner if isinstance(array, GpuArray) else base
+        tensor: Any = array.owner if isinstance(array, GpuArray) else base
         self.storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else None
         self._start = self.storage is not None and self.storage.data_ptr()
 

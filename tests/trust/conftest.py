@@ -6,6 +6,11 @@ from effort import LONG
 from convplan import Layer
 
 
+def pytest_collection_modifyitems(items):
+    for item in items if LONG else ():
+        item.add_marker(pytest.mark.timeout(0))
+
+
 @pytest.fixture(autouse=True)
 def count_layer_passes(monkeypatch, record_property):
     """Counts each pass of each layer once, however often it runs in this process."""

@@ -21,7 +21,7 @@ START = f"""
         assert (y.numpy() == 32).all()
 
     def forever(action):
-        threading.Thread(target=lambda: [action(i) and None for i in itertools.count()], daemon=True).start()
+        threading.Thread(target=lambda: any(action(i) is ... for i in itertools.count()), daemon=True).start()
 """
 
 
