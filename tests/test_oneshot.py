@@ -113,6 +113,8 @@ def test_types_and_operands():
     assert conv(torch.ones(1, 2, 3).bfloat16(), torch.ones(1, 2, 3).bfloat16()).dtype == torch.bfloat16
     quantised = conv(x.astype("uint8"), w.astype("int8"), scale=[1, 2], input_zero_point=2, output_dtype="int8")
     assert quantised.dtype == np.int8 and quantised.tolist() == [[[-1, 1, 3], [-2, 2, 6]]]
+    assert conv(x, np.full((1, 2, 3), 200, "uint8"), dtype="uint8").item() == 3000
+    assert conv_grad_input(x.shape, w, x * 1.0, bias=True).tolist() == [[[3, 5, 7]] * 2]
     assert conv(np.ones((0, 2, 3)), w).shape == (0, 2, 3)
     assert not conv_grad_filter(np.ones((0, 2, 3)), w.shape, np.ones((0, 2, 3))).any()
 

@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import convplan
 import convplan.torch as ours
@@ -136,6 +138,16 @@ def test_autocast(dtype):
     assert_close(found, wanted, rtol=0.03, atol=0.06)
 
 
+def test_operations_are_counted_as_pytorchs():
+    model, counts = nn.Sequential(nn.Conv1d(2, 4, 3, stride=2), nn.ConvTranspose1d(4, 3, 2, stride=2)), []
+    for _ in range(2):
+        with FlopCounterMode(display=False) as counter:
+            model(torch.ones(2, 2, 9, requires_grad=True)).sum().backward()
+        counts.append(counter.get_total_flops())
+        ours.convert(model)
+    assert counts[0] == counts[1] > 0
+
+
 def test_changed_weights_are_always_noticed():
     module, x = ours.Conv1d(2, 2, 3).eval(), torch.randn(1, 2, 8)
     for change in (
@@ -191,6 +203,8 @@ def test_pytorch_keeps_the_calls_that_are_not_ours():
         assert_close(torch.autograd.forward_ad.unpack_dual(dual).tangent, wanted - module.bias[:, None])
     assert_close(torch.fx.symbolic_trace(module)(x), wanted)
     assert_close(torch.export.export(module, (x,)).module()(x), wanted)
+    with pytest.raises(convplan.UnsupportedError, match="TorchScript"), warnings.catch_warnings(action="ignore"):
+        torch.jit.script(nn.Sequential(module))
     assert module.to("meta")(x.to("meta")).shape == wanted.shape
 
 

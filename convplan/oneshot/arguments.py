@@ -29,6 +29,7 @@ _NAMES = {"input": "x", "filter": "w"}
 def compute(pass_name: str, values: dict[str, Any], keywords: dict[str, Any], shape: Any = None) -> Any:
     """One pass over `values`, by role. `shape` is that of the gradient to compute."""
     values |= {role: value for role in _OPERANDS if (value := keywords.pop(role, None)) is not None}
+    keywords.pop("bias", None)  # it changes neither gradient
     library, arrays = _arrays(values)
     # By their text, since keywords may be lists, and 1.0 or True must not pass for 1.
     key = (
@@ -64,8 +65,9 @@ def make_request(
     read = {name: role for name, role in roles(desc, host_target()).items() if pass_name in role.read_by}
     for name in read.keys() ^ arrays.keys():
         problem = f"these keywords need {name}=array" if name in read else f"{name} was given but nothing reads it"
-        raise DescriptorError(f"{problem}; see bias, scaled, zero_points and post_ops, which only conv takes")
-    copied = [name for name, role in read.items() if _needs_copy(library, name, role, arrays[name], "dtype" in given)]
+        raise DescriptorError(f"{problem}; see scaled, zero_points and post_ops, which only conv takes")
+    converts = "dtype" in given or "filter_dtype" in given
+    copied = [name for name, role in read.items() if _needs_copy(library, name, role, arrays[name], converts)]
     return Request(library, pass_name, desc, options, copied, exact=repeatable or "plan" in options)
 
 
@@ -129,19 +131,24 @@ def _layouts(library: NumPy, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 def _types(library: NumPy, arrays: Mapping[str, Any], given: Any) -> dict[str, Any]:
     names = {role: library.dtype(array) for role, array in arrays.items()}
-    types = {"dtype": element(given).name} if given is not None else {}
-    for keyword, role in () if types else (("dtype", next(iter(names))), ("filter_dtype", "filter")):
-        if role in names:
-            if names[role] not in ELEMENTS:
-                raise DescriptorError(
-                    f"{_NAMES.get(role, role)} has type {names[role]}, which cannot be convolved; convert it, or pass "
-                    "for example dtype='float32'"
-                )
-            types[keyword] = names[role]
-    if "bias" in names and not ELEMENTS[types["dtype"]].is_float:
+
+    def own(role: str) -> str:
+        if names[role] not in ELEMENTS:
+            raise DescriptorError(
+                f"{_NAMES.get(role, role)} has type {names[role]}, which cannot be convolved; convert it, or pass for "
+                "example dtype='float32'"
+            )
+        return names[role]
+
+    dtype = element(own(next(iter(names))) if given is None else given)
+    types = {"dtype": dtype.name}
+    # A type that was asked for is the filter's too, except that bytes keep their sign.
+    if "filter" in names and (given is None or {dtype.name, names["filter"]} <= {"int8", "uint8"}):
+        types["filter_dtype"] = own("filter")
+    if "bias" in names and not dtype.is_float:
         types["bias_dtype"] = "float32" if "float" in names["bias"] else "int32"
-    elif names.get("bias") == types["dtype"]:
-        types["bias_dtype"] = names["bias"]
+    elif names.get("bias") == dtype.name:
+        types["bias_dtype"] = dtype.name
     return types
 
 

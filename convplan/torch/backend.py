@@ -81,7 +81,7 @@ class _Inference:
         self._forward, self._fusions = module.forward, list(found.values())
         self._one_shot = [functools.partial(run_once, fusion) for fusion in self._fusions]
         self._can_prepare = bool(found) and all(_can_prepare(node.meta["val"]) for node in found)
-        self._sizes = [i for i, node in enumerate(inputs) if isinstance(node.meta.get("val"), torch.SymInt)]
+        self._sizes = [i for i, node in enumerate(inputs) if _is_symbolic(node.meta.get("val"))]
         # One graph serves all models of a class. Each is known by its first filter, and is forgotten with it.
         filters = [inputs.index(node.args[3]) for node, fusion in found.items() if fusion.constant_filter]
         self._owner: Callable[[Any], Any] = (lambda values: values[filters[0]]) if filters else lambda values: module
@@ -89,7 +89,7 @@ class _Inference:
         self._calls: collections.Counter[Any] = collections.Counter()
 
     def __call__(self, *values: Any) -> Any:
-        key = torch.get_num_threads(), *(values[i] for i in self._sizes)
+        key = torch.get_num_threads(), *(getattr(values[i], "shape", values[i]) for i in self._sizes)
         known = self._prepared.setdefault(self._owner(values), {})
         if not (prepared := known.get(key)):
             if not (self._can_prepare and len(known) < _MOST_PREPARED and self._has_recurred(key)):
@@ -109,6 +109,10 @@ class _Inference:
             self._calls.clear()
         self._calls[key] += 1
         return self._calls[key] >= _CALLS_BEFORE_PREPARING
+
+
+def _is_symbolic(value: Any) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in getattr(value, "shape", [value]))
 
 
 def _can_prepare(result: Any) -> bool:

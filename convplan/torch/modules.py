@@ -7,15 +7,19 @@ from typing import Any
 
 from torch import nn
 
+from convplan.layouts.errors import UnsupportedError
 from convplan.torch.functional import convolve, takes
 
 
-class _Marked:
+class _Module:
     def _get_name(self) -> str:
         return f"convplan.{type(self).__name__}"
 
+    def __prepare_scriptable__(self) -> None:
+        raise UnsupportedError("TorchScript cannot compile convplan's modules; script the model without converting it")
 
-class _Ordinary(_Marked, nn.modules.conv._ConvNd):
+
+class _Ordinary(_Module, nn.modules.conv._ConvNd):
     def _conv_forward(self, input: Any, weight: Any, bias: Any) -> Any:
         if not takes(input, weight):
             return super()._conv_forward(input, weight, bias)
@@ -23,7 +27,7 @@ class _Ordinary(_Marked, nn.modules.conv._ConvNd):
         return convolve(len(self.kernel_size), input, weight, bias, *geometry)
 
 
-class _Transposed(_Marked, nn.modules.conv._ConvTransposeNd):
+class _Transposed(_Module, nn.modules.conv._ConvTransposeNd):
     def forward(self, input: Any, output_size: list[int] | None = None) -> Any:
         weight, rank = self.weight, len(self.kernel_size)
         if self.padding_mode != "zeros" or not takes(input, weight):

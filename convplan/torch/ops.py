@@ -5,10 +5,12 @@ A convolution and its two gradients are each linear in both operands, so the der
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
 from convplan.layouts.errors import BindError, DescriptorError
 from convplan.oneshot.arguments import make_request
@@ -125,11 +127,23 @@ def _autocast(device: str) -> Callable[..., Any]:
     return run
 
 
-for _op, _real, _fake, _derive in (
-    (conv, _run_conv, _fake_conv, _derive_conv),
-    (conv_grad_input, _run_grad_input, _fake_result, _derive_grad_input),
-    (conv_grad_weight, _run_grad_weight, _fake_result, _derive_grad_weight),
+def _flop_formula(order: str) -> Callable[..., int]:
+    """`order` spells the two operands and the result of an operator, with x for input, w for weight and y for output."""
+
+    def count(*arguments: Any, out_shape: Sequence[int]) -> int:
+        shapes = dict(zip(order, (*arguments[:2], out_shape), strict=True))
+        narrow = shapes["x" if Geometry(*arguments[-len(Geometry._fields) :]).transposed else "y"]
+        return 2 * math.prod([narrow[0], *narrow[2:], *shapes["w"]])
+
+    return count
+
+
+for _op, _real, _fake, _derive, _order in (
+    (conv, _run_conv, _fake_conv, _derive_conv, "xwy"),
+    (conv_grad_input, _run_grad_input, _fake_result, _derive_grad_input, "ywx"),
+    (conv_grad_weight, _run_grad_weight, _fake_result, _derive_grad_weight, "xyw"),
 ):
+    register_flop_formula(_op.overloadpacket)(_flop_formula(_order))
     for _device in DEVICES:
         _library.impl(_op, _real, _device.upper())
     torch.library.register_fake(_op, _fake, lib=_library)

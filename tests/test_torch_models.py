@@ -1,0 +1,101 @@
+"""Whole models. The pretrained ones are downloaded from Hugging Face on first use."""
+
+import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.testing import assert_close
+
+from convplan.torch import benchmark, convert, unconverted
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def test_pretrained_resnet_50():
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    model, x = (
+        model.to(memory_format=torch.channels_last),
+        torch.randn(1, 3, 224, 224).to(memory_format=torch.channels_last),
+    )
+    with torch.no_grad():
+        wanted = model(x).logits
+        assert_close(torch.compile(model, backend="convplan", fullgraph=True)(x).logits, wanted, rtol=0, atol=1e-3)
+        assert_close(convert(model)(x).logits, wanted, rtol=0, atol=1e-3)
+    assert not unconverted(model)
+
+
+def test_pretrained_whisper_encoder():
+    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder.eval()
+    time = torch.linspace(0, 30, 30 * 16000)
+    chirp = (torch.sin(500 * time**2) + torch.randn_like(time) / 10).numpy()
+    extract = transformers.WhisperFeatureExtractor.from_pretrained("openai/whisper-tiny")
+    x = extract(chirp, sampling_rate=16000, return_tensors="pt").input_features
+    with torch.no_grad():
+        wanted = encoder(x).last_hidden_state
+        assert_close(torch.compile(encoder, backend="convplan")(x).last_hidden_state, wanted, rtol=0, atol=1e-3)
+        assert_close(convert(encoder)(x).last_hidden_state, wanted, rtol=0, atol=1e-3)
+    assert not unconverted(encoder)
+
+
+def autoencoder():
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, stride=2, padding=1),
+        nn.GroupNorm(2, 16),
+        nn.SiLU(),
+        nn.Conv2d(16, 16, 3, padding=1, groups=16),
+        nn.Tanh(),
+        nn.ConvTranspose2d(16, 1, 4, stride=2, padding=1),
+    )
+
+
+def test_training_follows_pytorchs_loss_curve():
+    def curve(model):
+        optimiser, losses = torch.optim.SGD(model.parameters(), 0.04, momentum=0.8), []
+        for x in batches:
+            optimiser.zero_grad()
+            loss = nn.functional.mse_loss(model(x), x)
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+        return losses
+
+    model, batches = autoencoder(), torch.randn(60, 4, 1, 12, 12)
+    found, wanted = curve(convert(copy.deepcopy(model))), curve(model)
+    assert found == pytest.approx(wanted, rel=1e-4) and found[-1] < found[0] / 2
+
+
+def test_two_gloo_processes_give_the_gradients_of_one(tmp_path):
+    model, x = autoencoder(), torch.randn(6, 1, 12, 12)
+    torch.save((convert(copy.deepcopy(model)), x), tmp_path / "work")
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    script = Path(__file__).with_name("ddp_rank.py")
+    ranks = [subprocess.Popen([sys.executable, script, tmp_path, str(rank)], env=environment) for rank in (0, 1)]
+    try:
+        assert [rank.wait(240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    wanted = torch.autograd.grad(nn.functional.mse_loss(model(x), x), list(model.parameters()))
+    for rank in (0, 1):
+        assert_close(torch.load(tmp_path / f"gradients{rank}"), wanted)
+
+
+def test_the_benchmark_runs(tmp_path, capsys):
+    settings = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
+    transformers.ResNetForImageClassification(settings).save_pretrained(tmp_path)
+    benchmark.main(["--model", str(tmp_path), "--size", "16", "--rounds", "1"])
+    rows = [line[:14].strip() for line in capsys.readouterr().out.splitlines() if "batch" not in line]
+    assert rows == ["", "eager", "ONNX Runtime", "convert", "compile", "", "eager", "convert"]
