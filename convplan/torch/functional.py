@@ -62,9 +62,26 @@ def convolve(
         pads = [each for total in totals for each in (total // 2, total - total // 2)]
     extra = _per_axis(output_padding if transposed else 0, "output_padding", rank)
     geometry = stride, pads, dilation, groups, transposed, extra, padding_mode
+    run = ops.conv if _needs_dispatcher(input, weight, bias) else ops.run_conv
     if input.dim() == rank + 2:
-        return ops.conv(input, weight, bias, *geometry)
-    return ops.conv(input.unsqueeze(0), weight, bias, *geometry).squeeze(0)
+        return run(input, weight, bias, *geometry)
+    return run(input.unsqueeze(0), weight, bias, *geometry).squeeze(0)
+
+
+def _needs_dispatcher(input: Any, weight: Any, bias: Any) -> bool:
+    """Its two trips back into Python cost a small network several percent, and plain inference needs neither."""
+    if torch.compiler.is_compiling() or (bias is not None and type(bias) not in _PLAIN):
+        return True
+    return bool(
+        (torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias))
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._autograd._profiler_enabled()
+        or input.is_neg()
+        or weight.is_neg()
+        or (bias is not None and bias.is_neg())
+    )
 
 
 def _per_axis(value: Any, argument: str, rank: int) -> Any:

@@ -43,7 +43,8 @@ def gradients(dy: Any, x: Any, w: Any, geometry: Sequence[Any], wanted: Sequence
     )
 
 
-def _run_conv(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
+def run_conv(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
+    """`conv`, without the dispatcher."""
     arrays = {"input": x, "filter": w} if bias is None else {"input": x, "filter": w, "bias": bias}
     return _run("fwd", arrays, geometry)
 
@@ -139,7 +140,7 @@ def _flop_formula(order: str) -> Callable[..., int]:
 
 
 for _op, _real, _fake, _derive, _order in (
-    (conv, _run_conv, _fake_conv, _derive_conv, "xwy"),
+    (conv, run_conv, _fake_conv, _derive_conv, "xwy"),
     (conv_grad_input, _run_grad_input, _fake_result, _derive_grad_input, "ywx"),
     (conv_grad_weight, _run_grad_weight, _fake_result, _derive_grad_weight, "xyw"),
 ):
