@@ -25,7 +25,8 @@ class Recent(Generic[Value]):
         self.capacity = capacity
         self._values: OrderedDict[Hashable, Value] = OrderedDict()
         self._new_lock()
-        os.register_at_fork(after_in_child=self._new_lock)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._new_lock)
 
     def get(self, key: Hashable) -> Value | None:
         with self._lock:

@@ -65,7 +65,7 @@ class NumPy:
         """In elements, if they are in this machine's byte order."""
         return [stride / array.itemsize if array.dtype.isnative else math.nan for stride in array.strides]
 
-    def address(self, array: Any) -> int:
+    def address(self, array: Any, role: str) -> int:
         return int(array.__array_interface__["data"][0])
 
     def bindable(self, array: Any) -> Any:
@@ -78,6 +78,9 @@ class NumPy:
 
     def settings(self, like: Any) -> Settings:
         return Settings()
+
+    def stream(self, like: Any) -> Any:
+        """None stands for a layer's default."""
 
     def at_work(self, like: Any) -> AbstractContextManager[Any]:
         """The context in which to allocate and run kernels."""
@@ -97,7 +100,7 @@ class CuPy(NumPy):
         return array
 
     def from_host(self, array: Any, like: Any) -> Any:
-        with like.device:
+        with self.at_work(like):
             return self.module.asarray(array)
 
     def form(self, array: Any) -> tuple[Any, ...]:
@@ -106,11 +109,11 @@ class CuPy(NumPy):
     def device(self, array: Any) -> str:
         return f"cuda:{array.device.id}"
 
-    def address(self, array: Any) -> int:
+    def address(self, array: Any, role: str) -> int:
         return int(array.data.ptr)
 
     def at_work(self, like: Any) -> Any:
-        return like.device
+        return self.module.cuda.Device(like.device.id)
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return self.module.empty(shape, dtype)
@@ -121,10 +124,12 @@ class PyTorch(NumPy):
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self._process, self._openmp = os.getpid(), None
+        self._openmp = None
         with contextlib.suppress(OSError, AttributeError):
             runtime = ctypes.CDLL(module._C.__file__)  # finds the symbols of whichever OpenMP it was linked with
             self._openmp = runtime.GOMP_parallel, runtime.omp_get_thread_num
+            # A forked child would wait for ever on its parent's team.
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_openmp", None))
 
     def plain(self, array: Any) -> Any:
         if array.layout != self.module.strided or array.is_nested or array.is_quantized:
@@ -146,11 +151,14 @@ class PyTorch(NumPy):
     def strides(self, array: Any) -> Sequence[float]:
         return tuple(array.stride())
 
-    def address(self, array: Any) -> int:
+    def address(self, array: Any, role: str) -> int:
         try:
-            return int(array.data_ptr())
+            address: int = array.data_ptr()
         except RuntimeError:
-            return 0
+            address = 0
+        if not address and array.numel():
+            raise BindError(f"{role} has no memory behind it; pass a real, dense tensor")
+        return address
 
     def bindable(self, array: Any) -> Any:
         # `bind` itself would stop the storage from ever being resized, which sharded training relies on.
@@ -170,9 +178,11 @@ class PyTorch(NumPy):
             return Settings(torch.get_num_threads(), repeatable)
         return Settings(None, repeatable, torch.backends.cudnn.conv.fp32_precision == "tf32")
 
+    def stream(self, like: Any) -> Any:
+        return self.module.cuda.current_stream(like.device) if like.is_cuda else None
+
     def at_work(self, like: Any) -> AbstractContextManager[Any]:
-        # A forked child would wait for ever on its parent's team.
-        return _OnTeam(self._openmp if os.getpid() == self._process else None)
+        return _OnTeam(self._openmp)
 
 
 class _OnTeam:

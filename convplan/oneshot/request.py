@@ -18,7 +18,6 @@ import numpy as np
 from convplan.codegen.target import host_target
 from convplan.descriptor import ConvDescriptor
 from convplan.layer import Layer
-from convplan.layouts.errors import BindError
 from convplan.oneshot import buckets
 from convplan.oneshot.cache import FIRST_SIZES, LAYERS, PLANS, Layers, Recent
 from convplan.oneshot.libraries import NumPy
@@ -67,10 +66,7 @@ class Request:
         like = next(iter(arrays.values()))
         with self.library.at_work(like):
             for role, array in arrays.items():
-                address = self.library.address(array)
-                if not address and 0 not in array.shape:
-                    raise BindError(f"{role} has no memory behind it; pass a real, dense {self.library.name}")
-                if role in self._copied or address % array.itemsize:
+                if self.library.address(array, role) % array.itemsize or role in self._copied:
                     arrays[role] = self.empty(role, like)
                     arrays[role][...] = array
             self._done += self._work
@@ -88,7 +84,7 @@ class Request:
         arrays = {**arrays, self.result: result}
         layer, has_run = layers.take()
         if has_run and self._on_cpu:
-            addresses = {role: self.library.address(array) for role, array in arrays.items()}
+            addresses = {role: self.library.address(array, role) for role, array in arrays.items()}
             addresses["scratch"] = host_scratch(layers.scratch_size)[1]
             layer._execute_at(self.pass_name, addresses)
         else:
@@ -105,7 +101,7 @@ class Request:
         size = layer.scratch_size()
         scratch = host_scratch(size)[0] if self._on_cpu else self.library.empty((size,), "uint8", False, like)
         layer.bind(scratch=scratch, **{role: self.library.bindable(array) for role, array in arrays.items()})
-        layer.execute(self.pass_name)
+        layer.execute(self.pass_name, stream=self.library.stream(like))
         layer.release()
 
     def _layers(self) -> Layers:

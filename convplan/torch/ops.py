@@ -129,7 +129,7 @@ def _autocast(device: str) -> Callable[..., Any]:
 
 
 def _flop_formula(order: str) -> Callable[..., int]:
-    """`order` spells the two operands and the result of an operator, with x for input, w for weight and y for output."""
+    """`order` spells the two operands and the result of an operator: x for input, w for weight, y for output."""
 
     def count(*arguments: Any, out_shape: Sequence[int]) -> int:
         shapes = dict(zip(order, (*arguments[:2], out_shape), strict=True))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +13,6 @@ from convplan.arrays import Array, address, allocate
 from convplan.create import create_layer
 from convplan.descriptor import ConvDescriptor
 from convplan.layer import Layer
-from convplan.layouts.errors import BindError
 from convplan.oneshot import conv
 from convplan.oneshot.arguments import has_strides, runs_along_channels
 from convplan.oneshot.libraries import dense_strides, memory_order
@@ -24,15 +21,14 @@ from convplan.tensor import Tensor
 from convplan.torch.fusion import Fusion
 from convplan.torch.geometry import layout_word
 from convplan.torch.ops import TENSORS
-
-_SAMPLES = 32
+from convplan.torch.weights import FilterWatch, contents, fold
 
 
 def run_once(fusion: Fusion, x: Any, w: Any, residual: Any, *vectors: Any) -> Any:
     return conv(
         x,
         w.to(x.dtype),
-        **_folded(fusion, vectors, x.dtype),
+        **fold(fusion, vectors, x.dtype),
         residual=residual,
         post_ops=fusion.post_ops,
         output_layout=layout_word(fusion.channels_last),
@@ -70,7 +66,7 @@ class PreparedStep:
         self._fusion, self._memory = fusion, memory
         self._layer: Any = None
         self._addresses: dict[str, int] = {}  # of every role, once the layer has run
-        self._filter, self._vectors = _FilterWatch(), [b"not folded yet"]
+        self._filter, self._vectors = FilterWatch(), [b"not folded yet"]
 
     def __call__(self, x: Any, w: Any, residual: Any, *vectors: Any) -> Any:
         operands = {"input": x, "filter": w, "residual": residual}
@@ -78,10 +74,10 @@ class PreparedStep:
         if self._fusion.constant_filter and self._filter.has_changed(w):
             layer.bound("filter").copy_from(TENSORS.bindable(w.to(self._dtype)))
             layer.bind(filter=layer.bound("filter"))
-        if self._vectors != (contents := [_contents(vector) for vector in vectors if vector is not None]):
-            for role, values in _folded(self._fusion, vectors, self._dtype).items():
+        if self._vectors != (vectors_now := [contents(vector) for vector in vectors if vector is not None]):
+            for role, values in fold(self._fusion, vectors, self._dtype).items():
                 layer.bound(role).copy_from(TENSORS.bindable(values))
-            self._vectors = contents
+            self._vectors = vectors_now
         foreign = {role: _in_form(operands[role], role, *form) for role, form in self._forms.items()}
         output = self._output or foreign.setdefault("output", _empty(*self._output_form))
         if self._moves_residual:
@@ -106,7 +102,7 @@ class PreparedStep:
         last = {} if "input" in private else {"input": runs_along_channels(x.shape, x.stride())}
         last |= {} if fusion.constant_filter else {"filter": runs_along_channels(w.shape, w.stride())}
         last |= {} if fusion.is_private else {"output": fusion.channels_last}
-        folded = _folded(fusion, vectors, self._dtype)
+        folded = fold(fusion, vectors, self._dtype)
         layouts: dict[str, Any] = {f"{role}_layout": layout_word(each) for role, each in last.items()}
         desc = ConvDescriptor(
             x.shape,
@@ -150,68 +146,12 @@ class PreparedStep:
             foreign["residual"] = output
 
 
-class _FilterWatch:
-    """Notices another tensor, an operation in place, and a write through `.data` that touches one of a few samples."""
-
-    def __init__(self) -> None:
-        self._mark: tuple[Any, ...] = ()
-        self._samples = np.empty(0)
-
-    def has_changed(self, w: Any) -> bool:
-        mark = id(w), w.data_ptr(), w.stride(), 0 if w.is_inference() else w._version
-        if mark == self._mark[:-1] and self._samples.tobytes() == self._mark[-1]:
-            return False
-        _check_memory(w, "filter")
-        # The view also keeps the storage, and so its address, from being used for another.
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(w.shape, w.stride(), strict=True))
-        self._samples = TENSORS.bindable(w.detach().as_strided([extent], [1]))[:: extent // _SAMPLES | 1]
-        self._mark = *mark, self._samples.tobytes()
-        return True
-
-
-def _contents(vector: Any) -> bytes:
-    dense = vector.contiguous()
-    _check_memory(dense, "a bias or a statistic")
-    return ctypes.string_at(dense.data_ptr(), dense.nbytes)
-
-
-def _folded(fusion: Fusion, vectors: Sequence[Any], dtype: Any) -> dict[str, Any]:
-    """`scale` and `bias`, if needed, that do the work of all of `fusion.affine`."""
-    total = torch.promote_types(dtype, torch.float32)
-    waiting: Any = iter([each if each is None else each.detach().reshape(-1).to(total) for each in vectors])
-    folded: dict[str, Any] = {}
-
-    def apply(operation: str, operand: Any) -> None:
-        if operand is not None and operation == "add":
-            folded["bias"] = folded["bias"] + operand if "bias" in folded else operand
-        elif operand is not None:
-            folded.update({"scale": operand} | {role: values * operand for role, values in folded.items()})
-
-    for operation, epsilon in fusion.affine:
-        if operation == "norm":
-            weight, bias, mean, variance = itertools.islice(waiting, 4)
-            for each in (("add", -mean), ("mul", (variance + epsilon).rsqrt()), ("mul", weight), ("add", bias)):
-                apply(*each)
-        else:
-            apply(operation, next(waiting))
-    return folded
-
-
 def _in_form(tensor: Any, role: str, shape: tuple[int, ...], dtype: Any, channels_last: bool) -> Any:
     """`tensor`, or a copy of it, such that the layer can read it without a check."""
-    _check_memory(tensor, role)
+    misaligned = TENSORS.address(tensor, role) % tensor.itemsize
     fits = tensor.shape == shape and tensor.dtype == dtype and has_strides(shape, tensor.stride(), channels_last)
-    return (
-        tensor
-        if fits and not tensor.data_ptr() % tensor.itemsize
-        else _empty(shape, dtype, channels_last).copy_(tensor)
-    )
+    return tensor if fits and not misaligned else _empty(shape, dtype, channels_last).copy_(tensor)
 
 
 def _empty(shape: tuple[int, ...], dtype: Any, channels_last: bool) -> Any:
     return torch.empty_strided(shape, dense_strides(shape, channels_last), dtype=dtype, device="cpu")
-
-
-def _check_memory(tensor: Any, name: str) -> None:
-    if not tensor.data_ptr():
-        raise BindError(f"{name} has no memory behind it; pass a real, dense tensor")

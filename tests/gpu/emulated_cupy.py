@@ -178,6 +178,14 @@ def module(machine):
             machine.wait()
             return self._host.copy()
 
+        itemsize = property(lambda self: self._host.itemsize)
+        data = property(lambda self: space(ptr=self._host.ctypes.data))
+        device = property(lambda self: space(id=machine.attributes(self._owner.ptr).device))
+
+        def __setitem__(self, where, values):
+            source = values._host if isinstance(values, ndarray) else float(values)
+            machine.enqueue("copy", machine.stream.ptr, lambda: (self, values, self._host.__setitem__(where, source)))
+
     def asarray(values):
         array = ndarray(values.shape, values.dtype)
         array._host[...] = values
@@ -212,6 +220,7 @@ def module(machine):
     )
     cupy = types.ModuleType("cupy")
     ndarray.__module__, cupy.ndarray, cupy.asarray = "cupy", ndarray, asarray
+    cupy.empty, cupy.isfinite = ndarray, lambda array: np.isfinite(array.get())
     cupy.cuda = space(
         runtime=runtime,
         driver=driver,

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+from harness import small_integers
+from reference import WRITES, expected
+from test_oneshot import call, empty_caches  # noqa: F401
+
+import convplan
+from convplan.oneshot import cache, request
+
+
+@pytest.mark.parametrize("pass_name", ["fwd", "upd"])
+def test_cupy_arrays_of_changing_lengths_and_any_strides(cupy, pass_name, monkeypatch):
+    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    for length in (4, 13, 14):
+        desc = convplan.ConvDescriptor((1, 2, length), (3, 2, 2), bias=pass_name == "fwd")
+        data = small_integers(desc, pass_name)
+        found = call(desc, pass_name, {role: cupy.asarray(np.repeat(a, 2, -1))[..., ::2] for role, a in data.items()})
+        assert isinstance(found, cupy.ndarray)
+        np.testing.assert_array_equal(found.get(), expected(desc, pass_name, data)[WRITES[pass_name]])
+    assert len(cache.LAYERS._values) == 2
+
+
+def test_a_call_runs_on_its_arrays_card_and_does_not_wait(machine):
+    import cupy
+
+    with cupy.cuda.Device(1):
+        x, w = cupy.asarray(np.ones((1, 2, 4), "float32")), cupy.asarray(np.ones((3, 2, 2), "float32"))
+    convplan.conv(x, w, [1, 2, 3])
+    machine.log.clear()
+    y = convplan.conv(x, w, [1, 2, 3])
+    assert {entry[:2] for entry in machine.log} == {("alloc", 1), ("copy", 1), ("launch", 1)}
+    assert y.get().tolist() == [[[5] * 3, [6] * 3, [7] * 3]]
+    with pytest.raises(convplan.BindError, match="x is on cuda:1, w is on cuda:0"):
+        convplan.conv(x, cupy.asarray(w.get()))
