@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,15 +14,11 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
+from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan
 import convplan.torch as ours
 from convplan.codegen.cpu import pool
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 class Operators(TorchDispatchMode):
@@ -247,22 +244,13 @@ def test_a_missing_extra_says_what_to_install(extra):
     )
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def large_enough_for_two():
-    assert (ours.conv2d(torch.from_numpy(ONES), torch.from_numpy(ONES[..., :1, :1])).numpy() == 64).all()
+    ones = np.ones((64, 64, 12, 12), "float32")  # PyTorch's own operators would hang in a forked child
+    assert (ours.conv2d(torch.from_numpy(ones), torch.from_numpy(ones[..., :1, :1].copy())).numpy() == 64).all()
 
 
-ONES = torch.ones(64, 64, 12, 12).numpy()
-
-
-def test_kernels_run_on_pytorchs_threads(two_threads, monkeypatch):
+def test_kernels_run_on_pytorchs_threads(monkeypatch):
+    torch.set_num_threads(2)
     large_enough_for_two()
     teams, run = [], pool._POOL.run_openmp
     monkeypatch.setattr(pool._POOL, "run_openmp", lambda *arguments: teams.append(run(*arguments)))
@@ -271,7 +259,8 @@ def test_kernels_run_on_pytorchs_threads(two_threads, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_does_not_wait_for_its_parents_threads(two_threads):
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    torch.set_num_threads(2)
     large_enough_for_two()
     child = multiprocessing.get_context("fork").Process(target=large_enough_for_two, daemon=True)
     child.start()

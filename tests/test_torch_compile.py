@@ -8,15 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan.torch
 from convplan.torch import steps
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.manual_seed(0)
-    torch.compiler.reset()
 
 
 @pytest.fixture

@@ -11,14 +11,9 @@ import torch
 import transformers
 from torch import nn
 from torch.testing import assert_close
+from torch_fixtures import fresh_torch  # noqa: F401
 
 from convplan.torch import benchmark, convert, unconverted
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.manual_seed(0)
-    torch.compiler.reset()
 
 
 def test_pretrained_resnet_50():
@@ -34,17 +29,27 @@ def test_pretrained_resnet_50():
     assert not unconverted(model)
 
 
+def whisper_features(x):
+    """From PyTorch, the back end and `convert`, and the encoder."""
+    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder.eval().requires_grad_(False)
+    models = encoder, torch.compile(encoder, backend="convplan"), convert(copy.deepcopy(encoder))
+    assert not unconverted(models[2])
+    return [model(x).last_hidden_state for model in models], encoder
+
+
 def test_pretrained_whisper_encoder():
-    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder.eval()
-    time = torch.linspace(0, 30, 30 * 16000)
-    chirp = (torch.sin(500 * time**2) + torch.randn_like(time) / 10).numpy()
-    extract = transformers.WhisperFeatureExtractor.from_pretrained("openai/whisper-tiny")
-    x = extract(chirp, sampling_rate=16000, return_tensors="pt").input_features
-    with torch.no_grad():
-        wanted = encoder(x).last_hidden_state
-        assert_close(torch.compile(encoder, backend="convplan")(x).last_hidden_state, wanted, rtol=0, atol=1e-3)
-        assert_close(convert(encoder)(x).last_hidden_state, wanted, rtol=0, atol=1e-3)
-    assert not unconverted(encoder)
+    (wanted, *found), _ = whisper_features(torch.randn(1, 80, 3000))
+    assert_close(found, [wanted] * 2, rtol=0, atol=1e-3)
+
+
+def test_whisper_on_audio_is_as_accurate_as_pytorch():
+    # Here attention magnifies rounding so much that PyTorch's own float32 features are off by about 1e-3.
+    chirp = torch.sin(torch.linspace(0, 400, 5 * 16000) ** 2).numpy()
+    x = transformers.WhisperFeatureExtractor()(chirp, sampling_rate=16000, return_tensors="pt").input_features
+    results, encoder = whisper_features(x)
+    exact = encoder.double()(x.double()).last_hidden_state
+    theirs, *found = [(result - exact).norm() for result in results]
+    assert max(found) < 2 * theirs
 
 
 def autoencoder():

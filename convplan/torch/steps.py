@@ -97,44 +97,39 @@ class PreparedStep:
     def _make(self, operands: dict[str, Any], vectors: Sequence[Any]) -> Layer:
         fusion, (x, w, residual) = self._fusion, operands.values()
         self._dtype = getattr(torch, x.dtype.name) if isinstance(x, Tensor) else x.dtype
-        private = {role: each for role, each in operands.items() if isinstance(each, Tensor)}
-        self._moves_residual = residual is not None and ("residual" in private) != fusion.is_private
-        last = {} if "input" in private else {"input": runs_along_channels(x.shape, x.stride())}
+        self._moves_residual = residual is not None and isinstance(residual, Tensor) != fusion.is_private
+        # Whether each role that lies in a PyTorch tensor is channels-last. The layer chooses for the others.
+        last = {} if isinstance(x, Tensor) else {"input": runs_along_channels(x.shape, x.stride())}
         last |= {} if fusion.constant_filter else {"filter": runs_along_channels(w.shape, w.stride())}
         last |= {} if fusion.is_private else {"output": fusion.channels_last}
         folded = fold(fusion, vectors, self._dtype)
-        layouts: dict[str, Any] = {f"{role}_layout": layout_word(each) for role, each in last.items()}
-        desc = ConvDescriptor(
-            x.shape,
-            w.shape,
-            dtype=self._dtype,
-            bias="bias" in folded,
-            scaled="scale" in folded,
-            post_ops=fusion.post_ops,
-            **fusion.geometry.keywords() | layouts,
-        )
-        layer = create_layer(
-            desc, passes="fwd", threads=torch.get_num_threads(), constant_filter=fusion.constant_filter
-        )
-        shapes = {"input": desc.input_shape, "filter": desc.filter_shape, "output": desc.output_shape}
-        self._forms = {role: (shapes[role], self._dtype, each) for role, each in last.items() if role != "output"}
-        self._output_form = desc.output_shape, self._dtype, fusion.channels_last
-        if residual is not None and not self._moves_residual and not fusion.is_private:
+        keywords: dict[str, Any] = {f"{role}_layout": layout_word(each) for role, each in last.items()}
+        keywords |= fusion.geometry.keywords()
+        keywords |= {"bias": "bias" in folded, "scaled": "scale" in folded, "post_ops": fusion.post_ops}
+        desc, threads = ConvDescriptor(x.shape, w.shape, dtype=self._dtype, **keywords), torch.get_num_threads()
+        layer = create_layer(desc, passes="fwd", threads=threads, constant_filter=fusion.constant_filter)
+
+        self._forms = {role: (getattr(desc, f"{role}_shape"), self._dtype, each) for role, each in last.items()}
+        self._output_form: Any = self._forms.pop("output", None)
+        if self._output_form and residual is not None and not self._moves_residual:
             self._forms["residual"] = self._output_form
-        dead = {private[role] for role in fusion.last_use_of}
-        self._output = None
-        if fusion.is_private:
-            in_place = "residual" in fusion.last_use_of and residual is not x
-            self._output = private["output"] = residual if in_place else self._memory.take(layer)
-        for tensor in dead - {self._output}:
-            self._memory.give_back(tensor)
-        if self._moves_residual:
-            private.pop("residual", None)
-            private |= {"residual": self._output} if self._output else {}
-        own = private | {role: layer.tensor(role) for role in (*folded, *["filter"] * fusion.constant_filter)}
+        own = self._private_tensors(layer, x, residual)
+        own |= {role: layer.tensor(role) for role in (*folded, *["filter"] * fusion.constant_filter)}
         layer.bind(**own)
-        self._layer, self._own_roles, self._scratch_size = layer, list(own), layer.scratch_size()
+        self._output, self._own_roles = own.get("output"), list(own)
+        self._layer, self._scratch_size = layer, layer.scratch_size()
         return layer
+
+    def _private_tensors(self, layer: Layer, x: Any, residual: Any) -> dict[str, Tensor]:
+        """By role. The memory of those that no later step reads is given back."""
+        found, ending = {"input": x} if isinstance(x, Tensor) else {}, self._fusion.last_use_of
+        if self._fusion.is_private:
+            found["output"] = residual if "residual" in ending and residual is not x else self._memory.take(layer)
+            if residual is not None:
+                found["residual"] = found["output"] if self._moves_residual else residual
+        for tensor in {x if role == "input" else residual for role in ending} - {found.get("output")}:
+            self._memory.give_back(tensor)
+        return found
 
     def _move_residual(self, residual: Any, output: Any, foreign: dict[str, Any]) -> None:
         """A residual in another layout than the result is copied to where the result will replace it."""
@@ -150,7 +145,9 @@ def _in_form(tensor: Any, role: str, shape: tuple[int, ...], dtype: Any, channel
     """`tensor`, or a copy of it, such that the layer can read it without a check."""
     misaligned = TENSORS.address(tensor, role) % tensor.itemsize
     fits = tensor.shape == shape and tensor.dtype == dtype and has_strides(shape, tensor.stride(), channels_last)
-    return tensor if fits and not misaligned else _empty(shape, dtype, channels_last).copy_(tensor)
+    return (
+        tensor if fits and not misaligned and not tensor.is_neg() else _empty(shape, dtype, channels_last).copy_(tensor)
+    )
 
 
 def _empty(shape: tuple[int, ...], dtype: Any, channels_last: bool) -> Any:
