@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -25,6 +26,8 @@ _SOURCES = (
 def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status is 1 for a wrong result, 2 for a refusal and 130 after Ctrl-C."""
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a layer's name may not fit the locale
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"convplan: warning: {message}", file=sys.stderr)
         try:

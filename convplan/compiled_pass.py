@@ -12,8 +12,9 @@ from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image
 from convplan.codegen.cpu.pool import Job
-from convplan.codegen.program import CACHE_LINE, Program
+from convplan.codegen.program import Program
 from convplan.codegen.target import Target
+from convplan.scratch import ScratchMap
 
 _BYTE = np.dtype("uint8")
 
@@ -29,12 +30,8 @@ class CompiledPass:
         kernel = Kernel(cached(("pass", jit.COMPILER, key), lambda: kernel_image(lower(), target)), target)
         self.call, self.threads = Call(kernel), min(threads, useful_threads)
         self._lower, self._target = lower, target
-        self._offsets, size = {}, 0
-        for buffer in kernel.buffers:
-            if buffer.home in ("shared", "private"):
-                self._offsets[buffer.name] = size
-                size += buffer.bytes * (threads if buffer.home == "private" else 1)
-        self.scratch_size = size and size + CACHE_LINE - 1  # with room to align it
+        self._scratch = ScratchMap(kernel.buffers, threads)
+        self.scratch_size = self._scratch.size
         prepared = [buffer for buffer in kernel.buffers if buffer.home == "prepared"]
         self._prepared = {buffer.name: allocate((buffer.bytes,), _BYTE, zeroed=False) for buffer in prepared}
         self._prepared_from = {b.name for b in kernel.buffers if b.home == "bound" and b.is_used_at_bind}
@@ -47,9 +44,8 @@ class CompiledPass:
 
     def point(self, bound: Mapping[str, int], scratch: int) -> None:
         """Give the kernel the addresses of its roles and of its scratch."""
-        scratch += -scratch % CACHE_LINE
-        own = {name: scratch + offset for name, offset in self._offsets.items()}
-        self.call.point({**bound, **own, **{name: address(array) for name, array in self._prepared.items()}})
+        prepared = {name: address(array) for name, array in self._prepared.items()}
+        self.call.point({**bound, **self._scratch.addresses(scratch), **prepared})
 
     def prepare(self, bound: Mapping[str, int], changed: Collection[str], flush_subnormals: bool) -> None:
         """Make again what is derived from a constant filter, if its roles are all bound and one has changed."""

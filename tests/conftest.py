@@ -1,5 +1,6 @@
 import os
 
+import ml_dtypes  # noqa: F401  (lets tests name bfloat16 and float8 to NumPy)
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-import ml_dtypes
 import numpy as np
 
 from convplan.arrays import Array
 from convplan.descriptor import ConvDescriptor
 from convplan.layer import Layer
+from convplan.layouts.elements import ELEMENTS
 from convplan.roles import Role
 from convplan.tuning.timing import Contender
 
@@ -62,7 +62,8 @@ def _share_apart(desc: ConvDescriptor, got: Array, want: Array) -> float:
     if want.dtype.kind in "iu":
         rounds = desc.scaled or bool(desc.post_ops)
         return float(np.mean(np.abs(got.astype(np.int64) - want) > rounds))
-    tolerance = max(2 * float(ml_dtypes.finfo(want.dtype).eps), 1e-10 if desc.dtype == "float64" else 3e-4)
+    summing = 1e-10 if desc.dtype == "float64" else 5e-3 if desc.tf32 else 3e-4
+    tolerance = max(2.0 ** (1 - ELEMENTS[want.dtype.name].mantissa_bits), summing)
     got, want = (array.astype(f"f{max(array.itemsize, 4)}", copy=False) for array in (got, want))
     with np.errstate(all="ignore"):
         typical = np.abs(np.nan_to_num(want.ravel()[:: want.size // _PERIOD + 1], posinf=0, neginf=0)).mean()

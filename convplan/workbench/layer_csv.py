@@ -38,7 +38,7 @@ _OTHERS = {
     "dtype": "type",
     "repeats": "count",
     "pass": "passes",
-    "notes": "note comment comments",
+    "notes": "note comment comments remark remarks description",
 }
 _FLAGS = {**dict.fromkeys(("true", "yes", "y", "1"), True), **dict.fromkeys(("false", "no", "n", "0"), False)}
 
