@@ -8,8 +8,6 @@ from typing import Any
 from convplan.compiled_pass import CompiledPass
 from convplan.descriptor import ConvDescriptor, flag
 from convplan.devices import Device, open_device
-from convplan.gpu_layer import GpuLayer
-from convplan.gpu_pass import GpuPass
 from convplan.layer import Layer
 from convplan.plan import Plan
 from convplan.planner import PassPlanner
@@ -38,12 +36,17 @@ def create_layer(
 
 def build_layer(decided: Decided, device: Device, flushes: bool) -> Layer:
     (desc, _, threads, planners), plan, _ = decided
-    passes = {name: _compile(planner, plan.knobs(name), device, flushes) for name, planner in planners.items()}
-    return (GpuLayer if device.gpu else Layer)(desc, device, threads, flushes, plan, passes, decided.explain)
-
-
-def _compile(planner: PassPlanner, knobs: Mapping[str, Any], device: Device, flushes: bool) -> CompiledPass | GpuPass:
     if device.gpu:
-        return GpuPass(planner.lower(knobs), device.gpu, planner.desc.input_shape[0], flushes)
+        from convplan.gpu_layer import GpuLayer  # a process without a GPU need not import its emitters
+        from convplan.gpu_pass import GpuPass
+
+        programs = {name: planner.lower(plan.knobs(name)) for name, planner in planners.items()}
+        on_gpu = {name: GpuPass(each, device.gpu, desc.input_shape[0], flushes) for name, each in programs.items()}
+        return GpuLayer(desc, device, threads, flushes, plan, on_gpu, decided.explain)
+    passes = {name: _compile(planner, plan.knobs(name)) for name, planner in planners.items()}
+    return Layer(desc, device, threads, flushes, plan, passes, decided.explain)
+
+
+def _compile(planner: PassPlanner, knobs: Mapping[str, Any]) -> CompiledPass:
     key, threads = (planner.key, knobs), planner.useful_threads(knobs)
-    return CompiledPass(key, lambda: planner.lower(knobs), device.target, planner.threads, threads)
+    return CompiledPass(key, lambda: planner.lower(knobs), planner.target, planner.threads, threads)
