@@ -7,7 +7,7 @@ import math
 from convplan.codegen.index import ceil_div, round_up
 from convplan.codegen.program import CACHE_LINE
 from convplan.solvers.correlate_fit import CorrelateFit, CorrelateKnobs
-from convplan.solvers.costs import CALL_CYCLES, STAGE_CYCLES, Estimate
+from convplan.solvers.costs import CALL_CYCLES, Estimate
 from convplan.solvers.walks import window
 
 
@@ -29,11 +29,14 @@ def estimate(fit: CorrelateFit, knobs: CorrelateKnobs) -> Estimate:
         elements = own * pixels * filter_blocks * pixel_blocks
         fetch = model.fetch(elements * view.element.size, footprint)
         if channels.across_groups and pixels > 2 * points:  # strided: mostly traffic, hidden only if blocks fit L1
-            fetch *= (1 if packs or pixels * CACHE_LINE <= model.target.l1 else 1.4) * (1 + 24 / run * points / pixels)
+            fetch *= (1 if packs or pixels * CACHE_LINE <= model.target.l1 else 1.2) * (1 + 24 / run * points / pixels)
         else:
-            fetch *= 1 + 24 / run
+            fetch *= 1 + 56 / run
         if gives_lanes or channels.across_groups:
             fetch *= model.waste(own_along, view)
+        if channels.across_groups and not packs and tile_channels * view.element.size < CACHE_LINE:
+            # The first column waits for whole lines, and the next fetches them again unless L1 has kept them.
+            copying += 0.12 * fetch * min(pixels * CACHE_LINE / model.target.l1, 2)
         if packs:
             copying += fetch + model.copy(elements, channels.lanes, copy)
         else:
@@ -43,13 +46,12 @@ def estimate(fit: CorrelateFit, knobs: CorrelateKnobs) -> Estimate:
         elif not channels.across_groups:
             rows_bytes = pixels * own * fit.atom.a.size
             reused += rows_bytes if packs else model.resident(view, own, pixels)
-    if reused > model.l2_room:
-        traffic += model.fetch(rows_bytes * knobs.columns * filter_blocks * pixel_blocks, reused)
+    traffic += model.overflow(reused) * model.fetch(rows_bytes * knobs.columns * filter_blocks * pixel_blocks, reused)
 
     sums_stay = reused + weights / filter_blocks <= model.l2_room
     traffic += model.fetch(2 * weights * (knobs.parts if sums_stay else pixel_blocks), weights * knobs.parts)
     if knobs.parts > 1:
-        copying += model.fetch(weights * (knobs.parts + 1.5), weights * knobs.parts) + STAGE_CYCLES * knobs.threads
+        copying += model.adding(weights, knobs.parts, footprint, knobs.threads)
     if knobs.parts > 1 or not fit.stores_in_place:
         copying += model.copy(problem.filter.elements * knobs.parts, channels.lanes, fit.result_copy)
     return Estimate(_arithmetic(fit, knobs, pixel_blocks), copying, traffic, filter_blocks * knobs.parts, knobs.threads)
@@ -67,21 +69,25 @@ def _arithmetic(fit: CorrelateFit, knobs: CorrelateKnobs, pixel_blocks: int) -> 
     if not knobs.pack_wide and not knobs.by_piece:  # pieces skip padding too, but leave tiles part empty
         steps *= fit.inside
     penalty = fit.wide.penalty * (not knobs.pack_wide) + fit.narrow.penalty * (not knobs.pack_narrow)
+    penalty += 0.05 * (not knobs.pack_wide and not channels.across_groups and problem.axes[-1].stride > 1)
     spills_l1 = (
         math.prod(knobs.block) * (channels.block * atom.a.size + fit.width * channels.lanes * atom.b.size)
         > fit.costs.target.l1
     )
-    steps *= 1 + penalty + 0.4 / knobs.block[-1] + 0.07 * spills_l1
+    steps *= 1 + penalty + 1.3 / knobs.block[-1] + 0.05 * spills_l1
 
     # Without reuse in registers, a second tile reads the block again, from L1 if it fits.
-    if channels.across_groups and (rows > knobs.tile_height or fit.width * channels.lanes * atom.b.size < CACHE_LINE):
+    several_tiles, part_lines = rows > knobs.tile_height, fit.width * channels.lanes * atom.b.size < CACHE_LINE
+    if channels.across_groups and (several_tiles or part_lines):
         pixels = math.prod(knobs.block) + window(fit.walks, knobs.block)
-        steps *= 1 + 0.1 * min(pixels * CACHE_LINE / fit.costs.target.l1, 4)
+        steps *= 1 + 0.07 * min(pixels * CACHE_LINE / fit.costs.target.l1, 6)
+        steps *= 1 + 0.25 * (several_tiles and part_lines)
 
-    start = CALL_CYCLES + 2 * rows  # with its table of rows
-    overhead = pixel_blocks * (1.2 * ends * fit.columns + start)
+    start = CALL_CYCLES + 2.4 * rows  # with its table of rows
+    overhead = pixel_blocks * (1.4 * ends * fit.columns + start)
     if knobs.by_piece:
         runs = (walk.census(size, True).values() for walk, size in zip(fit.walks, knobs.block[1:], strict=True))
         visits = ceil_div(problem.batch, knobs.block[0]) * math.prod(sum(count for count, _ in axis) for axis in runs)
-        overhead += visits * fit.columns * (ends + start) / 5
+        overhead += visits * fit.columns * (ends + start) * 0.28
+        steps *= 1 + 0.4 * several_tiles  # whose rows then come from a table, piece by piece
     return channels.groups * chunks * problem.taps / row_taps * (fit.columns * step * steps + overhead)

@@ -1,4 +1,7 @@
-"""The machine model behind every estimate: cycles from registers, ports, caches and threads."""
+"""The machine model behind every estimate: cycles from registers, ports, caches and threads.
+
+The plain factors here and in the solvers' estimates are fitted to timings of many plans, so that they rank plans well.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from convplan.codegen.views import View
 from convplan.contraction import Contraction
 
 _LOADS_PER_CYCLE = 2
-_L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 14, 5  # for each core
+_L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 22, 4  # for each core
 _EXPOSED = 0.4  # of the shorter of arithmetic and traffic, the share that the longer does not hide
 _CYCLES_PER_THREAD = 6000  # with less work than this for each, another thread costs more than it brings
 _WAY_BYTES = 64 << 10  # addresses this far apart compete for the same set of L2
@@ -36,7 +39,7 @@ class Estimate(NamedTuple):
         longer, shorter = max(self.arithmetic, self.traffic), min(self.arithmetic, self.traffic)
         total = longer + _EXPOSED * shorter + self.copying + ITEM_CYCLES * self.items
         # Threads run unevenly, so on average they end part of an item apart.
-        return total / self.items * (ceil_div(self.items, self.threads) + 0.15 * (self.threads > 1))
+        return total / self.items * (ceil_div(self.items, self.threads) + 0.05 * (self.threads > 1))
 
 
 class Costs(NamedTuple):
@@ -64,13 +67,18 @@ class Costs(NamedTuple):
         in_l3 = min(1.0, self.target.l3 / 2 / max(footprint, 1))
         return size * (in_l3 / _L3_BYTES_PER_CYCLE + (1 - in_l3) / _MEMORY_BYTES_PER_CYCLE)
 
+    def adding(self, size: int, parts: int, footprint: float, threads: int) -> float:
+        """A stage that adds up partial results of `size` bytes each, most of which another core wrote."""
+        return self.fetch(size * (2 * parts + 1.5), footprint + size * parts) + STAGE_CYCLES * threads
+
     def copy(self, elements: float, lanes: int, how: str) -> float:
         """Shuffling `elements` that are in cache. `how` is straight, transposed or scattered."""
-        return elements * {"straight": 1.3 / lanes, "transposed": 0.45, "scattered": 2.0}[how]
+        return elements * {"straight": 3.2 / lanes, "transposed": 0.6, "scattered": 2.0}[how]
 
     def step(self, atom: Atom, height: float, width: int, loads: float) -> float:
         """One multiply-accumulate into each accumulator of a tile."""
         busiest = max(height * width / atom.per_cycle, loads / _LOADS_PER_CYCLE, 1.1 * atom.latency)
+        busiest *= 1 + min(0.3 * max(height - atom.tallest(self.target.registers, width), 0), 1)  # sums that spill
         return busiest + 0.01 * loads + 0.05 * width  # the vectors come from further away than what is broadcast
 
     def sweep(self, atom: Atom, rows: int, height: int, width: int, shares_a: bool) -> tuple[float, float]:
@@ -78,12 +86,12 @@ class Costs(NamedTuple):
         tiles = ceil_div(rows, height)
         even = max(rows / tiles, min(rows, ceil_div(2 * height, 3)))
         loads = even + width if shares_a else even * width + width
-        return tiles * self.step(atom, even, width, loads), tiles * 12 + rows * (1 + 1.5 * width)
+        return tiles * self.step(atom, even, width, loads), tiles * 4 + rows * (1 + 0.9 * width)
 
     def waste(self, channels: int, view: View) -> float:
         """How much slower it is to sweep a tensor `channels` at a time, if that takes only part of each cache line."""
         line = min(CACHE_LINE // view.element.size, view.axes[1].factors[-1][0])
-        return 1.0 if channels >= line else 1.4
+        return 1.0 if channels >= line else 1.5
 
     def comes_from_memory(self, size: int) -> bool:
         """Whether a filter is too large to count on finding in L3. Prefetching one that is there only costs."""
@@ -102,11 +110,11 @@ class Costs(NamedTuple):
 
     def overflow(self, size: float) -> float:
         """The share of a working set that has to leave L2 between uses."""
-        return min(max(size / self.l2_room - 0.8, 0), 1)
+        return min(max(size / self.l2_room - 1.5, 0), 1)
 
     def crowding(self, private_bytes: int) -> float:
         """A slight slowdown for each thread's scratch, which pushes other layers' data out of L3."""
-        return 1 + 0.01 * private_bytes / self.target.l2
+        return 1 + 0.005 * private_bytes / self.target.l2
 
     def stride_penalty(self, stride: int) -> float:
         """The slowdown of an inner loop whose operand moves `stride` bytes a step, defeating prefetch or L1's sets."""

@@ -41,6 +41,7 @@ class GatherCost:
         source_elements *= min(knobs.columns * tile_channels, channels.along) if channels.across_groups else 1
         own_source, own_result = source_elements * fit.source.element.size, result.bytes / items
         own_filter = problem.filter.bytes / channels.groups / channel_blocks
+        resident = source_footprint(fit, knobs.block, knobs.pack_source)
         footprint = fit.source.bytes + problem.filter.bytes + result.bytes
 
         kept_filter = own_filter if knobs.filter_outside else problem.filter.bytes
@@ -52,12 +53,13 @@ class GatherCost:
         source_traffic = model.fetch(own_source * items, footprint) * (1 + 4 / math.prod(knobs.block))
         if channels.across_groups:
             source_traffic *= model.waste(tile_channels * (knobs.columns if knobs.pack_source else 1), fit.source)
-        elif not knobs.filter_outside and own_source + own_filter + own_result <= model.l2_room:
+        elif not knobs.filter_outside and resident + own_filter + own_result <= model.l2_room:
             source_traffic /= (1 + channel_blocks) / 2  # the next item often finds it in cache
 
         sweeps = 2 * chunks - 1 if own_result + own_source / chunks > model.l2_room else 1
-        written = result.bytes * sweeps * model.waste(tile_channels, result) * (1 if knobs.stream else 1.5)
-        traffic, copying = filter_traffic + model.fetch(written, footprint), 0.0
+        written = result.bytes * sweeps * model.waste(tile_channels, result)
+        storing = model.fetch(written, math.inf) * 0.55 if knobs.stream else model.fetch(1.7 * written, footprint)
+        traffic, copying = filter_traffic + storing, 0.0
 
         if knobs.pack_source:
             lanes = channels.lanes if channels.across_groups else min(fit.block, 8)
@@ -72,13 +74,17 @@ class GatherCost:
         if fit.result_copy:
             copying += model.copy(result.elements, channels.lanes, fit.result_copy)
             copying += model.fetch(result.bytes, footprint) * (own_result > model.l2_room / 2)
-        return Estimate(self._arithmetic(knobs, chunks), copying, traffic, items, knobs.threads)
+        # L2 is neither fully associative nor strictly LRU, so misses begin well before it is full.
+        in_use = (resident + own_filter / knobs.columns) / chunks
+        arithmetic = self._arithmetic(knobs, chunks) * (1 + 0.03 * in_use / model.l2_room)
+        return Estimate(arithmetic, copying, traffic, items, knobs.threads)
 
     def _arithmetic(self, knobs: GatherKnobs, chunks: int) -> float:
         fit = self.fit
         per_step, per_chunk = self._sweeps(knobs.tile_height, knobs.block, knobs.skipped_axes, knobs.by_line)
         penalty = fit.source_penalty * (not knobs.pack_source) + fit.filter_penalty * (knobs.filter == "in place")
-        steps = ceil_div(fit.channels.others, fit.atom.depth) * (1 + penalty) + 0.3 * fit.blocks * (fit.block > 1)
+        penalty += 0.03 * (not knobs.pack_source and fit.walks[-1].step > 1)  # half of L1's sets go unused
+        steps = ceil_div(fit.channels.others, fit.atom.depth) * (1 + penalty) + 0.2 * fit.blocks * (fit.block > 1)
         return fit.channels.groups * fit.columns * (per_step * steps + per_chunk * (2 * chunks - 1))
 
     def _count_sweeps(self, height: int, block: tuple[int, ...], skipped: int, by_line: bool) -> tuple[float, float]:
@@ -87,11 +93,11 @@ class GatherCost:
         for rows, (count, taps) in self._contractions(block, skipped, by_line).items():
             step, ends = self.model.sweep(fit.atom, rows, height, fit.width, by_line or fit.lanes != "groups")
             if by_line:  # short unrolled sums, which overlap each other
-                step, ends = min(step, 1.2 * rows * fit.width / fit.atom.per_cycle + 0.5), ends / 3
+                step, ends = min(step, 1.4 * rows * fit.width / fit.atom.per_cycle + 0.5), ends / 3
             else:
                 has_table = sum(size > 1 for size in block) > 1
                 step += 2 * ceil_div(rows, height) * (fit.block == 1)  # a loop over taps with nothing inside
-                ends += CALL_CYCLES + 2 * rows * has_table
+                ends += CALL_CYCLES + 2.4 * rows * has_table
             per_step += step * taps
             per_chunk += (ends + 3 * rows * fit.width * fit.atom.folds) * count
         return per_step, per_chunk

@@ -9,7 +9,7 @@ from typing import Any
 
 from convplan.codegen.atoms import Atom, atoms_for
 from convplan.codegen.index import Index, Int, assign, ceil_div, index, round_up
-from convplan.codegen.program import Access, Guard, Loop, Range, Store, Transform, whole
+from convplan.codegen.program import CACHE_LINE, Access, Guard, Loop, Range, Store, Transform, whole
 from convplan.codegen.target import Target
 from convplan.contraction import Contraction
 from convplan.layouts.elements import INT16
@@ -80,8 +80,15 @@ class Winograd(Solver[Knobs]):
     def transform_cycles(self, tiling: Tiling, side: Side) -> float:
         """For one vector of one tile."""
         lanes = self.source_lanes if side == "inputs" else self.channels.lanes
-        one_by_one = 1.2 * tiling.plain(side) * lanes * self.scattered[side]
-        return 25 + 1.5 * tiling.work(side) + 0.5 * tiling.points + one_by_one
+        one_by_one = (0.5 if side == "taps" else 1) * tiling.plain(side) * lanes * self.scattered[side]
+        per_vector = {"inputs": 1.8, "outputs": 2.9, "taps": 1.3}[side]
+        # A point is in a cache line of its own, and many of those push each other out of L1.
+        per_point = 0.45 + 0.6 * tiling.points * CACHE_LINE / self.target.l1
+        return 5 + per_vector * tiling.work(side) + per_point * tiling.points + one_by_one
+
+    def source_bytes(self, tiling: Tiling) -> float:
+        """What one transform of the source costs to fetch. Tiles overlap, and their short rows defeat prefetching."""
+        return self.source.bytes * (1 + 1.7 * (tiling.plain("inputs") / tiling.plain("outputs") - 1))
 
     def input_vectors(self, tiling: Tiling, phases: int) -> int:
         """How many input transforms cover the source once."""

@@ -33,7 +33,7 @@ from convplan.codegen.program import (
 from convplan.codegen.views import packed
 from convplan.solvers.base import require_count
 from convplan.solvers.blocking import even_sizes, part_counts
-from convplan.solvers.costs import CALL_CYCLES, STAGE_CYCLES, Estimate
+from convplan.solvers.costs import CALL_CYCLES, Estimate
 from convplan.solvers.filter_parts import FilterItem
 from convplan.solvers.tilings import Tiling
 from convplan.solvers.winograd import MAX_PRIVATE_BYTES, Winograd
@@ -109,15 +109,17 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         copying = input_vectors * column_blocks * self.transform_cycles(tiling, "inputs")
         copying += vectors * tiles * chunks * self.transform_cycles(tiling, "outputs")
         copying += vectors * channels.others * tiling.phases * steps * self.transform_cycles(tiling, "taps")
-        copying += 0.7 * model.fetch(problem.wide.bytes * column_blocks + problem.narrow.bytes * chunks, footprint)
+        read = self.source_bytes(tiling) * column_blocks + 1.3 * problem.narrow.bytes * chunks
+        copying += 0.7 * model.fetch(read, footprint)
         if knobs.parts > 1 or self.scattered["taps"]:
-            copying += model.fetch(weights * (knobs.parts + 1.5), weights * knobs.parts) + STAGE_CYCLES * knobs.threads
+            copying += model.adding(weights, knobs.parts, footprint, knobs.threads)
 
         own_inputs, per_column = self._private_bytes(knobs)
         overflow, in_l3 = model.overflow(own_inputs + per_column), own_inputs * knobs.threads
         copying += overflow * model.fetch(inputs * column_blocks + 1.5 * weights * steps, in_l3 + weights)
-        copying += model.overflow(per_column) * 0.2 * arithmetic
-        traffic, items = overflow * model.fetch(inputs * columns, in_l3), channels.groups * chunks * column_blocks
+        copying += model.overflow(per_column) * 0.08 * arithmetic
+        traffic = 0.35 * overflow * model.fetch(inputs * columns, in_l3)
+        items = channels.groups * chunks * column_blocks
         arithmetic *= model.crowding(own_inputs + per_column)
         return Estimate(arithmetic, copying, traffic, items * knobs.parts, knobs.threads)
 

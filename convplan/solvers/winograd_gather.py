@@ -72,23 +72,25 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
 
         copying = input_vectors * readers * self.transform_cycles(tiling, "inputs")
         copying += vectors * tiles * self.transform_cycles(tiling, "outputs")
-        copying += 0.7 * model.fetch(self.source.bytes * readers + 1.5 * problem.destination.bytes, footprint)
+        copying += 0.75 * model.fetch(self.source_bytes(tiling) * readers + 1.5 * problem.destination.bytes, footprint)
         to_filter = vectors * summed / atom.depth * self.transform_cycles(tiling, "taps")
         if not shared_filter:
-            copying += tile_blocks * (to_filter + 1.2 * model.fetch(problem.filter.bytes, footprint))
+            copying += tile_blocks * (to_filter + 1.4 * model.fetch(problem.filter.bytes, footprint))
         elif not problem.constant_filter:
             copying += to_filter + model.fetch(2 * weights + problem.filter.bytes, footprint)
             copying += STAGE_CYCLES * knobs.threads
         # The first reading finds the filter cold, as it is in a whole network.
         traffic = model.fetch(shared_filter, MAX_EXTENT) + model.fetch(shared_filter * (tile_blocks - 1), shared_filter)
-        if knobs.shared_images:
-            traffic += model.fetch(inputs * channel_blocks, inputs / rounds)
-            copying += model.fetch(inputs, inputs / rounds) + 2 * STAGE_CYCLES * knobs.threads * rounds
+        if not knobs.prefetch and shared_filter > model.target.l2:  # the products wait for each panel
+            copying += 0.3 * traffic
+        if knobs.shared_images:  # they pass from one core's cache to the others'
+            traffic += 3 * model.fetch(inputs * channel_blocks, inputs / rounds)
+            copying += 2.6 * model.fetch(inputs, inputs / rounds) + 2 * STAGE_CYCLES * knobs.threads * rounds
 
         private = self._private_bytes(knobs)
         through_private = outputs * (2 * chunks - 1) + inputs * readers * (not knobs.shared_images)
         through_private += weights * tile_blocks * (not shared_filter)
-        copying += model.overflow(private) * model.fetch(through_private, private * knobs.threads)
+        copying += 0.3 * model.overflow(private) * model.fetch(through_private, private * knobs.threads)
         items = per_round * channel_blocks * channels.groups
         items = items if rounds == 1 else rounds * round_up(items, knobs.threads)
         return Estimate(arithmetic * model.crowding(private), copying, traffic, items, knobs.threads)
@@ -127,7 +129,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
                 chunk=chunk,
                 shared_images=shared_images,
                 filter="shared" if shared_filter else "per item",
-                prefetch=shared_filter and self.costs.comes_from_memory(weights),
+                prefetch=shared_filter and weights > 2 * self.target.l2,
                 threads=threads,
             )
             if i == 0 or self._private_bytes(knobs) <= MAX_PRIVATE_BYTES:
