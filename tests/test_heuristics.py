@@ -17,6 +17,7 @@ from convplan.planning.explore import TARGET_NAMES
 from convplan.solvers import solvers_for
 from convplan.tuning.search import Search
 
+DOCS = Path(__file__).parent.parent / "docs"
 DESC = ConvDescriptor.parse("mb4ic32ih14oc32kh3ph1")
 
 
@@ -120,8 +121,15 @@ def test_a_description_changes_the_plan():
             convplan.describe_target("avx2", **keywords)
 
 
+def test_the_manuals_examples_run(capsys):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (DOCS / "tuning.md").read_text(), re.DOTALL):
+        exec(block, names)
+    assert "saved tuning" in names["layer"].explain() and "target: avx512" in capsys.readouterr().out
+
+
 def test_every_knob_is_documented():
-    manual = "".join(page.read_text() for page in (Path(__file__).parent.parent / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE))
     solvers = {solver for name in TARGET_NAMES for solver in solvers_for(convplan.describe_target(name))}
     knobs = {field.name for solver in solvers for field in dataclasses.fields(solver.knob_type)}

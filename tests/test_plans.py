@@ -94,7 +94,7 @@ def test_the_tile_follows_the_registers():
 def test_another_batch_reuses_the_code():
     first = convplan.create_layer(DESC, algorithm="direct")
     second = convplan.create_layer(ConvDescriptor.parse("mb9ic32ih14oc32kh3ph1"), plan=first.plan)
-    assert all(first.source(name) == second.llvm_ir(name) for name in first.passes)
+    assert all(first.source(name) == second.source(name) for name in first.passes)
 
 
 @given(st.tuples(*[st.integers(-20, 20)] * 3), st.integers(1, 17), st.integers(0, 8), st.integers(0, 3))

@@ -65,8 +65,8 @@ def test_a_clear_gain_wins_within_the_budget_and_is_used(clock):
     layer = convplan.create_layer(DESC, threads=1)
     assert layer.plan == result.plan and "saved tuning, which found it 2.00 times" in layer.explain()
     assert convplan.make_plan(DESC, threads=1, plan="heuristic") == next(convplan.candidates(DESC, "fwd", threads=1))
-    convplan.tune(DESC, budget=0, threads=1)  # which shows nothing, and so undoes nothing
-    assert convplan.make_plan(DESC, threads=1) == result.plan
+    brief = convplan.tune(DESC, budget=0, threads=1)  # which shows nothing, and so undoes nothing
+    assert convplan.make_plan(DESC, threads=1) == brief.plan == result.plan
 
 
 def test_noise_and_drift_do_not_unseat_the_default(clock):

@@ -64,7 +64,7 @@ class Contest:
             if knobs is None:
                 break
             search.exclude(knobs)
-            self._heat(knobs, deadline)
+            self._heat(knobs, deadline, knobs in seeds)
             self._heat_seconds = max(time.perf_counter() - start, 0.8 * self._heat_seconds)
             report()
 
@@ -94,7 +94,7 @@ class Contest:
         for entrant in self.entrants:
             entrant.layer.close()
 
-    def _heat(self, knobs: Knobs, deadline: float) -> None:
+    def _heat(self, knobs: Knobs, deadline: float, is_seed: bool) -> None:
         try:
             layer = self._build(knobs)
             contender = self._rig.contender(layer)
@@ -102,7 +102,7 @@ class Contest:
             return
         pair = [self.default.contender, contender]
         baseline, own = timing.race(pair, 1)
-        if timing.ratio(own, baseline) < _CLOSE * self.leader.ratio:
+        if is_seed or timing.ratio(own, baseline) < _CLOSE * self.leader.ratio:
             for turns, more in zip((baseline, own), timing.race(pair, 2, deadline=deadline), strict=True):
                 turns += more
         self._default_turns += baseline

@@ -143,12 +143,16 @@ class _Tuner:
             self.trials.append(Trial(name, plan, seconds * entrant.ratio, cycles))
         self.plan, self.speedups[name] = self.plan.with_pass(name, winner.knobs), 1 / winner.ratio
         if save:
-            entry = saved.Entry(
-                saved.key_for(planner), winner.knobs, float(f"{seconds * winner.ratio:.4g}"), round(1 / winner.ratio, 3)
-            )
-            # A run that is too short to show anything must not undo an earlier one.
-            outdone = any(e.knobs == self._incumbent.knobs(name) and e.ratio >= winner.ratio for e in contest.entrants)
-            try:
-                saved.merge(saved.path(), [entry], replace=outdone)
-            except ConvPlanError as error:
-                saved.warn(f"the tuning was not saved: {error}")
+            self._save(name, contest)
+
+    def _save(self, name: str, contest: Contest) -> None:
+        planner, winner = self._request.planners[name], contest.winner
+        seconds = float(f"{contest.default_seconds * winner.ratio:.4g}")
+        entry = saved.Entry(saved.key_for(planner), winner.knobs, seconds, round(1 / winner.ratio, 3))
+        # A run that is too short or too noisy to show anything must not undo an earlier one.
+        outdone = any(e.knobs == self._incumbent.knobs(name) and e.ratio >= winner.ratio for e in contest.entrants)
+        try:
+            if not saved.merge(saved.path(), [entry], replace=outdone) and (kept := saved.find(planner)):
+                self.plan, self.speedups[name] = self.plan.with_pass(name, kept.knobs), kept.speedup
+        except ConvPlanError as error:
+            saved.warn(f"the tuning was not saved: {error}")
