@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convplan.codegen.atoms import ATOMS, Atom, is_available
 from convplan.codegen.cpu.emit import emit_program, stage_symbols
@@ -13,6 +15,7 @@ from convplan.codegen.index import assign
 from convplan.codegen.program import Contract, Program, Stage, Store, Tile, whole
 from convplan.codegen.target import Target
 from convplan.codegen.views import packed
+from convplan.layouts.elements import BFLOAT16, Element
 
 _ROWS, _BLOCKS, _VECTORS, _LANES = 48, 2, 2, 16  # rows for both registers of `a`, and then for one
 _STAGE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 4)
@@ -26,16 +29,27 @@ def gives_known_answers(target: Target) -> bool:
     program = Program([Stage("product", 1, [product]) for product in products])
     symbols, rng = stage_symbols(program), np.random.default_rng(0)
     library = Library(emit_program(program, target), target, symbols)
-    # Negative numbers wrap in an unsigned type, so a mistake of signedness shows.
-    memory = {buffer: rng.integers(-9, 10, buffer.size).astype(buffer.element.dtype) for buffer in program.buffers}
+    memory = {buffer: _stored(rng.integers(-9, 10, buffer.size), buffer.element) for buffer in program.buffers}
     arguments = np.array([array.ctypes.data for array in memory.values()], np.uint64)
     for symbol, product in zip(symbols, products, strict=True):
         _STAGE(library.addresses[symbol])(arguments.ctypes.data, 0, 0, 0, 0)
-        a, b, result = (memory[access.buffer].astype(np.int64) for access in (product.a, product.b, product.store.to))
+        a, b, result = (_values(memory[access.buffer]) for access in (product.a, product.b, product.store.to))
         b = b.reshape(-1, _VECTORS * _LANES, product.tile.atom.depth).transpose(0, 2, 1)
         if not np.array_equal(result, (a.reshape(_ROWS, -1) @ b.reshape(-1, _VECTORS * _LANES)).ravel()):
             return False
     return True
+
+
+def _stored(values: NDArray[Any], element: Element) -> NDArray[Any]:
+    """Negative numbers wrap in an unsigned type, so a mistake of signedness shows."""
+    if element == BFLOAT16:  # as bits, because ml_dtypes is slow to import
+        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(element.dtype)
+
+
+def _values(stored: NDArray[Any]) -> NDArray[np.int64]:
+    widened = (stored.astype(np.uint32) << 16).view(np.float32) if stored.dtype == np.uint16 else stored
+    return widened.astype(np.int64)
 
 
 def _product(atom: Atom, steps: int) -> Contract:
