@@ -39,7 +39,7 @@ class Estimate(NamedTuple):
         longer, shorter = max(self.arithmetic, self.traffic), min(self.arithmetic, self.traffic)
         total = longer + _EXPOSED * shorter + self.copying + ITEM_CYCLES * self.items
         # Threads run unevenly, so on average they end part of an item apart.
-        return total / self.items * (ceil_div(self.items, self.threads) + 0.05 * (self.threads > 1))
+        return total / self.items * (ceil_div(self.items, self.threads) + 0.12 * (self.threads > 1))
 
 
 class Costs(NamedTuple):

@@ -47,7 +47,8 @@ class GatherCost:
         kept_filter = own_filter if knobs.filter_outside else problem.filter.bytes
         filter_stays = own_source + own_result + kept_filter <= model.l2_room
         filter_reads = min(knobs.threads, pixel_blocks) if filter_stays else pixel_blocks
-        filter_traffic = model.fetch(problem.filter.bytes * filter_reads, problem.filter.bytes)
+        weights = problem.filter.elements * fit.atom.b.size if knobs.filter == "shared" else problem.filter.bytes
+        filter_traffic = model.fetch(weights * filter_reads, weights)
 
         # Short runs give the hardware prefetcher no time to start.
         source_traffic = model.fetch(own_source * items, footprint) * (1 + 4 / math.prod(knobs.block))
@@ -84,6 +85,7 @@ class GatherCost:
         per_step, per_chunk = self._sweeps(knobs.tile_height, knobs.block, knobs.skipped_axes, knobs.by_line)
         penalty = fit.source_penalty * (not knobs.pack_source) + fit.filter_penalty * (knobs.filter == "in place")
         penalty += 0.03 * (not knobs.pack_source and fit.walks[-1].step > 1)  # half of L1's sets go unused
+        penalty += 0.3 * (fit.width == 1 and fit.lanes == "channels")  # a load for each product never runs at peak
         steps = ceil_div(fit.channels.others, fit.atom.depth) * (1 + penalty) + 0.2 * fit.blocks * (fit.block > 1)
         return fit.channels.groups * fit.columns * (per_step * steps + per_chunk * (2 * chunks - 1))
 
@@ -99,7 +101,7 @@ class GatherCost:
                 step += 2 * ceil_div(rows, height) * (fit.block == 1)  # a loop over taps with nothing inside
                 ends += CALL_CYCLES + 2.4 * rows * has_table
             per_step += step * taps
-            per_chunk += (ends + 3 * rows * fit.width * fit.atom.folds) * count
+            per_chunk += (ends + 2 * rows * fit.width * fit.atom.folds) * count
         return per_step, per_chunk
 
     def _contractions(self, block: tuple[int, ...], skipped: int, by_line: bool) -> dict[int, tuple[int, int]]:
