@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.index import Index, Int, ceil_div, index, variable
+from convplan.codegen.index import Index, Int, ceil_div, index, minimum, variable
 from convplan.codegen.program import Access, Guard, Map, Range, Step, Store, Tile, whole
 from convplan.codegen.target import Target
 from convplan.codegen.views import View
@@ -38,6 +38,7 @@ class Channels:
     along_narrow: bool
     across_groups: bool
     one_lane: bool = False  # for an atom that fills its vectors from the sum
+    overlaps: bool = False  # the last column of tiles starts early, so that it is full and needs no masks
 
     @cached_property
     def per_group(self) -> int:
@@ -82,6 +83,16 @@ class Channels:
             f"so {height * width} {atom.name} sums stay in {self.target.registers} registers"
         )
 
+    def in_column(self, column: Index, tile: Tile) -> Index:
+        """The channel in one lane of one vector of a column of tiles."""
+        return (
+            self.first_of(column, tile.vector.count.constant) + tile.vector.variable * self.lanes + tile.lane.variable
+        )
+
+    def first_of(self, column: Index, width: int) -> Index:
+        first = column * width * self.lanes
+        return minimum(first, self.along - width * self.lanes) if self.overlaps else first
+
     def flat(self, place: Place) -> Index:
         """The lanes' channel, counted through all groups."""
         return place.group * self.along + place.along
@@ -122,11 +133,6 @@ class Channels:
         return place.along // self.per_group if self.across_groups else place.group
 
 
-def along(column: Range, tile: Tile) -> Index:
-    """The channel in one lane of one vector of a column of tiles."""
-    return (column.variable * tile.vector.count + tile.vector.variable) * tile.lane.count + tile.lane.variable
-
-
 class Probe:
     """Asks how an operand lies under a tile, by building its access for any group, column and channel."""
 
@@ -136,9 +142,10 @@ class Probe:
             variable("inner", inner),
             variable("member", depth),
         )
-        vector = variable("vector", ceil_div(channels.vectors, width) * width)
+        first = channels.first_of(variable("column", ceil_div(channels.vectors, width)), width)
         other = (variable("outer", ceil_div(channels.others, inner * depth)) * inner + self.inner) * depth + self.member
-        self.place = Place(variable("group", channels.groups), vector * channels.lanes + self.lane, other)
+        along = first + variable("vector", width) * channels.lanes + self.lane
+        self.place = Place(variable("group", channels.groups), along, other)
         self.origin = [index(0)] * len(channels.problem.axes)
 
     def is_contiguous(self, access: Access, depth: int = 1) -> bool:

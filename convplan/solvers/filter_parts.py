@@ -24,7 +24,7 @@ from convplan.codegen.program import (
     whole,
 )
 from convplan.codegen.views import in_order_of, packed
-from convplan.solvers.channels import Channels, Place, along
+from convplan.solvers.channels import Channels, Place
 
 
 class Route(NamedTuple):
@@ -49,7 +49,7 @@ class FilterItem:
         self.blocks = block("block", channels.blocks, chunk, chunks.variable)
         start = self.blocks.variable * channels.block
         self.inner = Range(variable("inner", channels.block), minimum(channels.block, channels.others - start))
-        self.place = Place(group.variable, along(self.columns, tile), start + self.inner.variable)
+        self.place = Place(group.variable, channels.in_column(self.columns.variable, tile), start + self.inner.variable)
         self.taps = [whole(f"tap {i}", axis.taps) for i, axis in enumerate(channels.problem.axes)]
         self.step = share("step", steps, self.part)
         self.remaining = self.step.count - 1 - self.step.local

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from convplan.codegen.atoms import Atom
@@ -45,6 +45,7 @@ class GatherFit:
         self.walks = [Walk(axis, backward) for axis in problem.axes]
         self.sizes = [problem.batch, *(walk.points for walk in self.walks)]
         self.channels = Channels(problem, costs.target, not backward, lanes == "groups", lanes == "sum")
+        self.channels = replace(self.channels, overlaps=self._can_overlap())
         self.columns = ceil_div(self.channels.vectors, width)
 
     @cached_property
@@ -142,6 +143,16 @@ class GatherFit:
     @cached_property
     def _b(self) -> Access:
         return self.channels.filter_at(self.problem.filter, self._probe.place, *self._probe.origin)
+
+    def _can_overlap(self) -> bool:
+        """Depthwise channels may be computed twice, if they lie in one run and nothing counts or rereads the result."""
+        channels, epilogue = self.channels, self.problem.epilogue
+        is_depthwise = channels.across_groups and channels.per_group == channels.others == 1
+        in_one_run = all(
+            len(view.axes[1].factors) == view.axes[1].stride == 1 for view in (self.source, self.problem.destination)
+        )
+        repeatable = not (epilogue.accumulates or epilogue.residual or epilogue.batch_stats)
+        return is_depthwise and in_one_run and repeatable and channels.along > self.width * channels.lanes
 
     def _filter_has_whole(self, run: int) -> bool:
         """Whether the atom can read the filter where it lies, `run` channels at a time."""

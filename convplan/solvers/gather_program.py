@@ -34,7 +34,7 @@ from convplan.codegen.program import (
 )
 from convplan.codegen.views import in_order_of, packed, period
 from convplan.layouts.layout import default_block
-from convplan.solvers.channels import Place, along
+from convplan.solvers.channels import Place
 from convplan.solvers.gather_fit import GatherFit, GatherKnobs
 from convplan.solvers.walks import Run, runs
 from convplan.solvers.windows import Window, batch_window, pack_windows
@@ -71,7 +71,7 @@ class GatherLowering:
         left = ceil_div(fit.channels.others, depth) - self.blocks.variable * steps
         self.inner = Range(variable("inner", steps), minimum(steps, left))
         summed = self.blocks.variable * fit.block + self.inner.variable * depth
-        self.place = Place(self.groups.variable, along(self.columns, self.tile), summed)
+        self.place = Place(self.groups.variable, fit.channels.in_column(self.columns.variable, self.tile), summed)
 
     def program(self) -> Program:
         walks = self.fit.walks

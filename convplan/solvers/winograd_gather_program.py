@@ -34,7 +34,7 @@ from convplan.codegen.program import (
 )
 from convplan.codegen.views import packed, period
 from convplan.layouts.layout import MAX_EXTENT
-from convplan.solvers.channels import Channels, Place, along
+from convplan.solvers.channels import Channels, Place
 from convplan.solvers.tilings import Tiling
 from convplan.solvers.winograd import Winograd
 
@@ -79,7 +79,7 @@ class WinogradGatherLowering:
         left = ceil_div(self.channels.others, depth) - self.block * steps
         self.inner = Range(variable("inner", steps), minimum(steps, left))
         summed = self.block * solver.block + self.inner.variable * depth
-        self.place = Place(self.groups.variable, along(Range(column, index(1)), self.tile), summed)
+        self.place = Place(self.groups.variable, self.channels.in_column(column, self.tile), summed)
 
     def program(self) -> Program:
         point, tile = self.tiling.point, self.tile

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from effort import PASSES, batches, either
 from geometries import descriptors, geometries
-from harness import assert_exact, check_exact, run, small_integers, some_knobs
+from harness import assert_exact, check_exact, run, small_integers, some_knobs, some_plan
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from reference import WRITES, expected
@@ -97,3 +97,13 @@ def test_every_solver_stays_inside_its_memory(isa, round_number):
 
     check()
     assert min(seen.values()) > 0, seen
+
+
+@pytest.mark.parametrize("pass_name", ["fwd", "bwd"])
+@pytest.mark.parametrize("keywords", [{"bias": True, "stats": ["max"]}, {"accumulate": True}, {"stats": ["batch"]}])
+def test_depthwise_channels_that_do_not_fill_the_last_vector(pass_name, keywords):
+    """The last column of tiles overlaps the one before, unless that would count something twice."""
+    layouts = dict.fromkeys(PLAIN, "channels_last")
+    desc = ConvDescriptor((2, 37, 6, 9), (37, 1, 3, 3), padding=1, groups=37, **layouts, **keywords)
+    for number in range(either(2, 20)):
+        check_exact(desc, pass_name, number, plan=some_plan(desc, pass_name, np.random.default_rng(number)))
