@@ -30,7 +30,7 @@ def bind_role(name: str, role: Role, value: Any, gpu: Gpu | None) -> Binding:
     if native_element(array, name) != role.element:
         raise BindError(f"{name} has type {array.dtype} and this layer needs {role.element.name}; {fix}")
     if isinstance(value, Tensor):
-        if array.size and value._arrangement.addressing != arrangement.addressing:
+        if array.size and value._form.arrangement.addressing != arrangement.addressing:
             raise BindError(f"{name} has {value.layout!r} and this layer needs {role.layout!r}; {fix}")
     elif array.size and not _has_strides(array, role):
         raise BindError(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,27 @@ from convplan.codegen.cuda.gpu import Gpu
 from convplan.gpu_arrays import GpuArray, allocate_on
 from convplan.layouts.elements import ELEMENTS, Element, element
 from convplan.layouts.errors import BindError, DescriptorError
-from convplan.layouts.layout import Layout, Placement, arrange, resolve, whole_number
+from convplan.layouts.layout import Arrangement, Layout, Placement, arrange, resolve, sizes
 
 _PLAIN = Layout("channels_first")
+
+
+class _Form(NamedTuple):
+    """All of a tensor but its memory."""
+
+    shape: tuple[int, ...]
+    layout: Layout
+    arrangement: Arrangement
+    side: copying.Side
+    has_halo: bool
+
+
+@functools.lru_cache(maxsize=1024)  # or a small conversion would spend most of its time here
+def _form(shape: tuple[int, ...], kind: Element, layout: Layout | str) -> _Form:
+    layout = resolve(layout if isinstance(layout, Layout) else Layout(layout), shape)
+    arrangement = arrange(layout, shape)
+    has_halo = any(axis.halo for axis in arrangement.axes)
+    return _Form(shape, layout, arrangement, copying.Side(kind, arrangement.axes), has_halo)
 
 
 class Tensor:
@@ -23,17 +42,14 @@ class Tensor:
 
     def __init__(self, data: Any, layout: Layout, shape: Sequence[int]) -> None:
         """A tensor of logical `shape` over `data`, which has the layout's physical shape."""
-        self._shape = tuple(whole_number(size, "shape", 0) for size in shape)
-        self._layout = resolve(layout if isinstance(layout, Layout) else Layout(layout), self._shape)
-        self._arrangement = arrange(self._layout, self._shape)
-        array, physical = as_array(data, "data"), self._arrangement.physical_shape
-        if array.shape != physical or not array.flags.c_contiguous:
+        array = as_array(data, "data")
+        form = _form(sizes(shape), native_element(array, "data"), _checked(layout))
+        if array.shape != (physical := form.arrangement.physical_shape) or not array.flags.c_contiguous:
             raise BindError(
-                f"a {self._layout!r} tensor of shape {self._shape} needs a C-contiguous array of shape {physical}, "
+                f"a {form.layout!r} tensor of shape {form.shape} needs a C-contiguous array of shape {physical}, "
                 f"not shape {array.shape} with strides {array.strides}; to rearrange data, use layer.tensor or convert"
             )
-        self._element, self._data, self._gpu = native_element(array, "data"), array, gpu_of(array)
-        self._pin, self._address = Pin(array), address(array)
+        self._hold(form, array)
 
     @property
     def data(self) -> Any:
@@ -46,11 +62,11 @@ class Tensor:
 
     @property
     def layout(self) -> Layout:
-        return self._layout
+        return self._form.layout
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._shape
+        return self._form.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -62,9 +78,9 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._gpu:
-            form = self._shape, self._element, self._layout
+            form = self.shape, self._form.side.element, self.layout
             return new_tensor, (*form, self._gpu, new_tensor(*form, None, self, "tensor"), "tensor")
-        return Tensor, (self.data, self._layout, self._shape)
+        return Tensor, (self.data, self.layout, self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -73,31 +89,36 @@ class Tensor:
 
     def numpy(self) -> Array:
         """A copy on the host, in logical order."""
-        return np.asarray(new_tensor(self._shape, self._element, _PLAIN, None, self, "tensor").data)
+        return np.asarray(new_tensor(self.shape, self._form.side.element, _PLAIN, None, self, "tensor").data)
 
     def copy_from(self, source: Any) -> None:
         """Overwrite this tensor with an array or tensor of the same logical shape, of any layout and type."""
-        self._fill(*_readable(source, "source"), "source")
+        array, side = _readable(source, "source")
+        if not self._memory("this tensor").flags.writeable:
+            raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
+        if gpu_of(array) is self._gpu and _may_overlap(array, self._data):
+            array, side = _readable(_empty(self._form, self._gpu)._fill(array, side, "source"), "source")
+        self._fill(array, side, "source")
+
+    def _hold(self, form: _Form, array: Memory) -> None:
+        self._form, self._data, self._gpu = form, array, gpu_of(array)
+        self._pin, self._address = Pin(array), address(array)
 
     def _memory(self, name: str) -> Memory:
         self._pin.check(name)
         return self._data
 
-    def _fill(self, array: Memory, side: copying.Side, argument: str) -> None:
-        shape = tuple(axis.size for axis in side.axes)
-        if shape != self._shape:
-            raise BindError(f"{argument} has shape {shape}; give it the logical shape {self._shape}")
-        if not self._memory("this tensor").flags.writeable:
-            raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
-        elsewhere = gpu_of(array) is not self._gpu
-        if elsewhere or _may_overlap(array, self._data):
-            spare = _empty(self._shape, self._element, self._layout, gpu_of(array))
-            spare._fill(array, side, argument)
-            if elsewhere:
-                return self._receive(spare)
-            array, side = _readable(spare, argument)
-        sides = side, address(array), copying.Side(self._element, self._arrangement.axes), self._address
-        return gpu_copying.copy(self._gpu, *sides) if self._gpu else copying.copy(*sides)
+    def _fill(self, array: Memory, side: copying.Side, argument: str) -> Tensor:
+        """From memory that does not overlap this tensor's."""
+        if (shape := tuple([axis.size for axis in side.axes])) != self._form.shape:
+            raise BindError(f"{argument} has shape {shape}; give it the logical shape {self.shape}")
+        if gpu_of(array) is not self._gpu:
+            self._receive(_empty(self._form, gpu_of(array))._fill(array, side, argument))
+        elif self._gpu:
+            gpu_copying.copy(self._gpu, side, address(array), self._form.side, self._address)
+        else:
+            copying.copy(side, address(array), self._form.side, self._address)
+        return self
 
     def _receive(self, twin: Tensor) -> None:
         """Take the bytes of an equal tensor on another device."""
@@ -114,27 +135,23 @@ def convert(source: Any, layout: Layout | str, dtype: Any = None) -> Tensor:
     It is on the device of the source.
     """
     array, side = _readable(source, "source")
-    layout = layout if isinstance(layout, Layout) else Layout(layout)
     if dtype is None and not isinstance(source, Tensor | list | tuple):
         given = as_array(source, "source").dtype
         if given not in _BY_DTYPE and given.name not in ELEMENTS:
             raise DescriptorError(
                 f"source has type {given}, which a Tensor cannot; pass dtype= one of {', '.join(ELEMENTS)}"
             )
-    shape = tuple(axis.size for axis in side.axes)
-    result = _empty(shape, side.element if dtype is None else element(dtype), layout, gpu_of(array))
-    result._fill(array, side, "source")
-    return result
+    kind = side.element if dtype is None else element(dtype)
+    form = _form(tuple([axis.size for axis in side.axes]), kind, _checked(layout))
+    return _empty(form, gpu_of(array))._fill(array, side, "source")
 
 
 def new_tensor(
     shape: tuple[int, ...], kind: Element, layout: Layout, gpu: Gpu | None, data: Any, argument: str
 ) -> Tensor:
     """Zeros, or `data` converted."""
-    result = _empty(shape, kind, layout, gpu, zeroed=data is None)
-    if data is not None:
-        result._fill(*_readable(data, argument), argument)
-    return result
+    result = _empty(_form(shape, kind, layout), gpu, zeroed=data is None)
+    return result if data is None else result._fill(*_readable(data, argument), argument)
 
 
 def native_element(array: Memory, argument: str) -> Element:
@@ -149,10 +166,15 @@ def native_element(array: Memory, argument: str) -> Element:
 _BY_DTYPE = {each.dtype: each for each in ELEMENTS.values()}
 
 
-def _empty(shape: tuple[int, ...], kind: Element, layout: Layout, gpu: Gpu | None, zeroed: bool = False) -> Tensor:
-    arrangement = arrange(layout, shape)
-    form = arrangement.physical_shape, kind.dtype, zeroed or any(axis.halo for axis in arrangement.axes)
-    return Tensor(allocate_on(gpu, *form) if gpu else allocate(*form), layout, shape)
+def _checked(layout: Any) -> Layout | str:
+    return layout if isinstance(layout, Layout | str) else Layout(layout)
+
+
+def _empty(form: _Form, gpu: Gpu | None, zeroed: bool = False) -> Tensor:
+    request = form.arrangement.physical_shape, form.side.element.dtype, zeroed or form.has_halo
+    tensor = Tensor.__new__(Tensor)
+    tensor._hold(form, allocate_on(gpu, *request) if gpu else allocate(*request))
+    return tensor
 
 
 def _may_overlap(a: Memory, b: Memory) -> bool:
@@ -165,7 +187,7 @@ def _may_overlap(a: Memory, b: Memory) -> bool:
 def _readable(source: Any, argument: str) -> tuple[Memory, copying.Side]:
     """The memory of a tensor or of an array with any strides, and how its elements lie there."""
     if isinstance(source, Tensor):
-        return source._memory(argument), copying.Side(source._element, source._arrangement.axes)
+        return source._memory(argument), source._form.side
     try:
         array: Memory | None = np.array(source) if isinstance(source, list | tuple) else None
     except (TypeError, ValueError) as error:
@@ -176,7 +198,12 @@ def _readable(source: Any, argument: str) -> tuple[Memory, copying.Side]:
     if isinstance(array, GpuArray):
         if array.dtype not in _BY_DTYPE or not array.flags.aligned:
             raise BindError(f"{argument} is misaligned or has type {array.dtype}; on a GPU, copy it to float32 first")
-    elif array.dtype not in _BY_DTYPE or any(stride % array.itemsize for stride in array.strides):
+    elif array.dtype not in _BY_DTYPE or not array.flags.aligned:
         array = array.astype(array.dtype.name if array.dtype.name in ELEMENTS else np.float64)
-    axes = (Placement.plain(n, stride // array.itemsize) for n, stride in zip(array.shape, array.strides, strict=True))
-    return array, copying.Side(_BY_DTYPE[array.dtype], tuple(axes))
+    return array, _strided(array.shape, array.strides, array.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> copying.Side:
+    axes = (Placement.plain(size, stride // dtype.itemsize) for size, stride in zip(shape, strides, strict=True))
+    return copying.Side(_BY_DTYPE[dtype], tuple(axes))

@@ -102,6 +102,12 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
+def sizes(shape: Any) -> tuple[int, ...]:
+    if not is_sequence(shape):
+        raise DescriptorError(f"shape={shown(shape)} must be a sequence of sizes")
+    return tuple(whole_number(size, "shape", 0) for size in shape)
+
+
 def per_axis(value: Any, argument: str, rank: int, least: int, most: int = MAX_EXTENT) -> tuple[int, ...]:
     """One integer for each spatial axis, from one for all or a sequence."""
     values = value if is_sequence(value) else [value] * rank
@@ -139,9 +145,7 @@ class Layout:
 
     def physical_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the C-contiguous array that holds a tensor of logical `shape`."""
-        if not is_sequence(shape):
-            raise DescriptorError(f"shape={shown(shape)} must be a sequence of sizes")
-        return arrange(self, tuple(whole_number(size, "shape", 0) for size in shape)).physical_shape
+        return arrange(self, sizes(shape)).physical_shape
 
     @property
     def _has_halo(self) -> bool:
