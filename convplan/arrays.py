@@ -42,7 +42,7 @@ def _from_torch(tensor: Any) -> Array:
     name = str(tensor.dtype).removeprefix("torch.")
     if name in ELEMENTS and ELEMENTS[name].is_float and ELEMENTS[name].size < 4:
         bits: Array = tensor.detach().view(torch.int16 if ELEMENTS[name].size == 2 else torch.uint8).numpy()
-        return bits.view(name)
+        return bits.view(ELEMENTS[name].dtype)
     return np.asarray(tensor.detach().numpy())
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.codegen.cuda.gpu import Gpu, gpu_holding, load_cupy, open_gpu
-from convplan.layouts.elements import ELEMENTS
+from convplan.layouts.elements import ELEMENTS, numpy_dtype
 from convplan.layouts.errors import BindError
 
 _DLPACK_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged
@@ -100,7 +100,7 @@ def _from_torch(tensor: Any) -> GpuArray:
     # Its array interface lacks the narrow floats, and refuses tensors that need gradients.
     if tensor.is_neg():
         raise ValueError("its sign is pending; call resolve_neg()")
-    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
     strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
     return GpuArray(
         open_gpu(tensor.device.index), tensor.data_ptr(), tuple(tensor.shape), strides, dtype, tensor.detach()
@@ -114,7 +114,7 @@ def _from_interface(value: Any) -> GpuArray:
     if gpu is None or interface.get("mask") is not None:
         raise ValueError("it is masked" if gpu else "its address is not on a GPU")
     name = str(getattr(value, "dtype", ""))  # type strings cannot tell the narrow floats apart
-    dtype = np.dtype(name if name in ELEMENTS else interface["typestr"])
+    dtype = numpy_dtype(name if name in ELEMENTS else interface["typestr"])
     if interface.get("stream") and not isinstance(value, gpu.cupy.ndarray):
         with gpu.current():
             gpu.runtime.streamSynchronize(interface["stream"])  # its maker may still be writing it there

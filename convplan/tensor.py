@@ -137,7 +137,7 @@ def convert(source: Any, layout: Layout | str, dtype: Any = None) -> Tensor:
     array, side = _readable(source, "source")
     if dtype is None and not isinstance(source, Tensor | list | tuple):
         given = as_array(source, "source").dtype
-        if given not in _BY_DTYPE and given.name not in ELEMENTS:
+        if not _element_of(given) and given.name not in ELEMENTS:
             raise DescriptorError(
                 f"source has type {given}, which a Tensor cannot; pass dtype= one of {', '.join(ELEMENTS)}"
             )
@@ -156,14 +156,16 @@ def new_tensor(
 
 def native_element(array: Memory, argument: str) -> Element:
     """The element type of an array that kernels can use as it is."""
-    kind = _BY_DTYPE.get(array.dtype)
+    kind = _element_of(array.dtype)
     if kind is None or not array.flags.aligned:
         problem = "is not aligned to its elements" if kind else f"has type {array.dtype}"
         raise BindError(f"{argument} {problem}, which kernels cannot use; copy it with layer.tensor(role, array)")
     return kind
 
 
-_BY_DTYPE = {each.dtype: each for each in ELEMENTS.values()}
+@functools.lru_cache(maxsize=64)
+def _element_of(dtype: np.dtype[Any]) -> Element | None:
+    return ELEMENTS.get(dtype.name) if dtype.isnative else None
 
 
 def _checked(layout: Any) -> Layout | str:
@@ -193,12 +195,12 @@ def _readable(source: Any, argument: str) -> tuple[Memory, copying.Side]:
     except (TypeError, ValueError) as error:
         raise BindError(f"{argument} is not an array of numbers: {error}") from None
     array = as_array(source, argument) if array is None else array
-    if array.dtype not in _BY_DTYPE and array.dtype.kind not in "biuf":
+    if not _element_of(array.dtype) and array.dtype.kind not in "biuf":
         raise BindError(f"{argument} has type {array.dtype}; pass real numbers")
     if isinstance(array, GpuArray):
-        if array.dtype not in _BY_DTYPE or not array.flags.aligned:
+        if not _element_of(array.dtype) or not array.flags.aligned:
             raise BindError(f"{argument} is misaligned or has type {array.dtype}; on a GPU, copy it to float32 first")
-    elif array.dtype not in _BY_DTYPE or not array.flags.aligned:
+    elif not _element_of(array.dtype) or not array.flags.aligned:
         array = array.astype(array.dtype.name if array.dtype.name in ELEMENTS else np.float64)
     return array, _strided(array.shape, array.strides, array.dtype)
 
@@ -206,4 +208,4 @@ def _readable(source: Any, argument: str) -> tuple[Memory, copying.Side]:
 @functools.lru_cache(maxsize=1024)
 def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> copying.Side:
     axes = (Placement.plain(size, stride // dtype.itemsize) for size, stride in zip(shape, strides, strict=True))
-    return copying.Side(_BY_DTYPE[dtype], tuple(axes))
+    return copying.Side(element(dtype), tuple(axes))

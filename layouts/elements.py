@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (registers bfloat16 and float8 with NumPy)
 import numpy as np
 
 from convplan.layouts.errors import DescriptorError, shown
@@ -27,7 +27,7 @@ class Element(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.name)
+        return numpy_dtype(self.name)
 
 
 FLOAT64 = Element("float64", 8, 11)
@@ -44,6 +44,14 @@ UINT8 = Element("uint8", 1, signed=False)
 ELEMENTS = {
     e.name: e for e in (FLOAT64, FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3FN, FLOAT8_E5M2, INT32, INT16, INT8, UINT8)
 }
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Use this for any name that may be a narrow float's, which NumPy knows only once ml_dtypes is imported."""
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401  (put off, because it can take most of a second)
+    return np.dtype(name)
 
 
 def element(dtype: Any, argument: str = "dtype") -> Element:

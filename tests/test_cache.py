@@ -131,7 +131,13 @@ print(all(cached([i % 97], lambda: bytes([i % 97]) * 30000) == bytes([i % 97]) *
 
 
 def test_importing_loads_no_extra():
-    code = "import sys, convplan; print({'cupy', 'torch', 'onnx', 'matplotlib', 'filelock'} & set(sys.modules))"
+    slow = {"cupy", "torch", "onnx", "matplotlib", "filelock", "ml_dtypes"}
+    code = f"import sys, convplan; print({slow} & set(sys.modules))"
     assert python(code).communicate()[0] == "set()\n"
     assert all(hasattr(convplan, name) and name in dir(convplan) for name in convplan.__all__)
     assert not hasattr(convplan, "convolve")
+
+
+def test_narrow_floats_work_before_ml_dtypes_is_imported():
+    code = "import convplan; print(convplan.convert([[[1.5]]], 'NWC', 'bfloat16').numpy().astype('f').item())"
+    assert python(code).communicate()[0] == "1.5\n"

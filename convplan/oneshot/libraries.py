@@ -16,6 +16,7 @@ import numpy as np
 
 from convplan.arrays import allocate
 from convplan.codegen.cpu.pool import GUEST
+from convplan.layouts.elements import element
 from convplan.layouts.errors import BindError
 
 
@@ -73,7 +74,7 @@ class NumPy:
 
     def empty(self, shape: tuple[int, ...], dtype: str, channels_last: bool, like: Any) -> Any:
         order = memory_order(len(shape), channels_last)
-        memory = self._allocate(tuple(shape[axis] for axis in order), np.dtype(dtype))
+        memory = self._allocate(tuple(shape[axis] for axis in order), element(dtype).dtype)
         return memory.transpose([order.index(axis) for axis in range(len(shape))])
 
     def settings(self, like: Any) -> Settings:
@@ -165,7 +166,7 @@ class PyTorch(NumPy):
         if not array.is_cpu:
             return array
         bits = getattr(self.module, f"int{8 * array.itemsize}")
-        return np.from_dlpack(array.detach().view(bits)).view(self.dtype(array))
+        return np.from_dlpack(array.detach().view(bits)).view(element(self.dtype(array)).dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: str, channels_last: bool, like: Any) -> Any:
         strides = dense_strides(shape, channels_last)

@@ -13,6 +13,11 @@ from convplan.arrays import Array, address, allocate
 from convplan.create import create_layer
 from convplan.descriptor import ConvDescriptor
 from convplan.layer import Layer
+<<<<<<< ours
+=======
+from convplan.layouts.elements import element
+from convplan.layouts.errors import BindError
+>>>>>>> theirs
 from convplan.oneshot import conv
 from convplan.oneshot.arguments import has_strides, runs_along_channels
 from convplan.oneshot.libraries import dense_strides, memory_order
@@ -45,7 +50,7 @@ class Memory:
 
     def take(self, layer: Layer) -> Tensor:
         desc = layer.descriptor
-        physical, dtype = layer.layout("output").physical_shape(desc.output_shape), np.dtype(desc.output_dtype)
+        physical, dtype = layer.layout("output").physical_shape(desc.output_shape), element(desc.output_dtype).dtype
         size = math.prod(physical) * dtype.itemsize
         # Unused lanes must stay zero, so their memory serves one shape only.
         kind = (desc.output_shape, dtype) if math.prod(physical) > math.prod(desc.output_shape) else None
