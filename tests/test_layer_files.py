@@ -32,7 +32,7 @@ HABITS = {
     "capitals": lambda text: text.upper().encode(),
     "blank rows": lambda text: text.replace("\n", "\n\n,,,\n").encode(),
     "comments": lambda text: ('# ic3, oc4, "size\n' + text.replace("\n", "\n# it's \"odd\n", 2)).encode(),
-    "title": lambda text: ("Layers of our network, März\n\n" + text.rstrip()).encode("cp1252"),
+    "title": lambda text: ("Topic 2: layers of our network, März\n\n" + text.rstrip()).encode("cp1252"),
 }
 
 
@@ -101,9 +101,10 @@ def test_a_verbose_log(tmp_path):
         ("", "has no convolution"),
         (b"PK\3\4\0\0 a workbook", "not text"),
         ("ic1oc1iw4kw1\n" * 51, "more than 50 layers"),
+        ("\n" * 600_000, "more than 500000 lines"),
         (" " * 30000, "line 1: it has more than"),
     ],
-    ids=lambda value: value[:24] if isinstance(value, str) and "\n" not in value else "",
+    ids=lambda value: value[:24] if isinstance(value, str) and "\n" not in value else "file",
 )
 def test_what_is_unclear_names_its_file_line_and_cause(text, message, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "MAX_LAYERS", 50)

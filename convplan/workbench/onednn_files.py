@@ -13,7 +13,7 @@ from convplan.layouts.errors import DescriptorError
 from convplan.workbench.named_layer import NamedLayer, at_line, count, type_keywords
 
 _LOG_MARK = re.compile(r"dnnl?_verbose,")
-_CHANNELS = re.compile(r"[io]c\s*\d", re.IGNORECASE)
+_CHANNELS = re.compile(r"(?<![a-z])[io]c\s*\d", re.IGNORECASE)
 _DIRECTIONS = {
     **dict.fromkeys(("fwd_b", "fwd_d", "fwd_i", "forward_training", "forward_inference"), "fwd"),
     **dict.fromkeys(("bwd_d", "backward_data"), "bwd"),

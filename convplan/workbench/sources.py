@@ -19,7 +19,8 @@ from convplan.roles import allowed_passes
 from convplan.workbench import layer_csv, onednn_files
 from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords
 
-MAX_BYTES, MAX_LAYERS, _MAX_LINE = 32 << 20, 10_000, 20_000
+MAX_BYTES, MAX_LINES, MAX_LAYERS = 32 << 20, 500_000, 10_000
+_LONGEST_LINE = 20_000
 
 
 def read_layers(
@@ -106,12 +107,14 @@ def _text(path: Path, transposed: bool | None) -> Iterator[NamedLayer]:
     text = data.decode(json.detect_encoding(data), "replace")  # any of Unicode's encodings, with or without a BOM
     if "\0" in text:
         raise DescriptorError("it is not text; save a spreadsheet as CSV")
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n", MAX_LINES)
+    if len(lines) > MAX_LINES:
+        raise DescriptorError(f"it has more than {MAX_LINES} lines; keep a part, such as one training step")
     if onednn_files.is_log(text):
         return onednn_files.read_log(lines)
-    if max(map(len, lines)) > _MAX_LINE:
-        number = next(i for i, line in enumerate(lines, 1) if len(line) > _MAX_LINE)
-        raise DescriptorError(f"line {number}: it has more than {_MAX_LINE} characters; give each layer a line")
+    if max(map(len, lines)) > _LONGEST_LINE:
+        number = next(i for i, line in enumerate(lines, 1) if len(line) > _LONGEST_LINE)
+        raise DescriptorError(f"line {number}: it has more than {_LONGEST_LINE} characters; give each layer a line")
     if header := layer_csv.find_header(lines):
         return layer_csv.read_table(lines, *header, transposed)
     # That is how benchdnn's own lists tell.
