@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ class _Form(NamedTuple):
 def _form(shape: tuple[int, ...], kind: Element, layout: Layout | str) -> _Form:
     layout = resolve(layout if isinstance(layout, Layout) else Layout(layout), shape)
     arrangement = arrange(layout, shape)
+    if math.prod(size or 1 for size in arrangement.physical_shape) * kind.size > 2**62:
+        raise DescriptorError(f"no memory holds shape {shape} in {layout!r}; use a smaller shape or halo")
     has_halo = any(axis.halo for axis in arrangement.axes)
     return _Form(shape, layout, arrangement, copying.Side(kind, arrangement.axes), has_halo)
 

@@ -13,11 +13,7 @@ from convplan.arrays import Array, address, allocate
 from convplan.create import create_layer
 from convplan.descriptor import ConvDescriptor
 from convplan.layer import Layer
-<<<<<<< ours
-=======
 from convplan.layouts.elements import element
-from convplan.layouts.errors import BindError
->>>>>>> theirs
 from convplan.oneshot import conv
 from convplan.oneshot.arguments import has_strides, runs_along_channels
 from convplan.oneshot.libraries import dense_strides, memory_order

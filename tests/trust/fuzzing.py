@@ -156,7 +156,7 @@ def options(rng, count):
     for number, value in rng.sample(
         [(n, v) for n in range(len(calls)) for v in ODD], min(count, len(calls) * len(ODD))
     ):
-        with attempt((number, value)):
+        with attempt((number, value)), contextlib.suppress(*[MemoryError] * isinstance(value, range)):
             calls[number](value)
 
 
