@@ -60,6 +60,16 @@ class Contraction:
     tf32: bool = False  # whether float32 operands may be rounded to 11 bits
 
     @property
+    def is_backward(self) -> bool:
+        """Whether it writes the wide tensor, as bwd and a transposed fwd do."""
+        return self.result == "wide"
+
+    @property
+    def source(self) -> View:
+        """The activation tensor that the filter slides over."""
+        return self.narrow if self.is_backward else self.wide
+
+    @property
     def destination(self) -> View:
         return {"wide": self.wide, "narrow": self.narrow, "filter": self.filter}[self.result]
 

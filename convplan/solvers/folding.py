@@ -30,7 +30,7 @@ _BAND = 16  # rows that one work item folds
 
 
 def needs_folding(problem: Contraction) -> bool:
-    return problem.result == "wide" and problem.padding_mode != "zeros"
+    return problem.is_backward and problem.padding_mode != "zeros"
 
 
 def unfolded(problem: Contraction) -> Contraction:

@@ -21,7 +21,6 @@ from convplan.solvers.gather_fit import GatherFit, GatherKnobs
 from convplan.solvers.gather_program import GatherLowering
 from convplan.solvers.walks import window
 
-_MAX_PHASES = 2**16
 _MAX_LINE_PIECES = 7  # that are worth compiling one by one
 _MAX_PIECES = 1000  # that a work item is worth looping through
 
@@ -36,11 +35,7 @@ class Gather(Solver[GatherKnobs]):
         self._cost = functools.cache(GatherCost)
 
     def declines(self) -> str | None:
-        if self.problem.result == "filter":
-            return "it does not compute filter gradients"
-        if self.problem.result == "wide" and any(min(a.stride, a.wide) > _MAX_PHASES for a in self.problem.axes):
-            return f"a stride above {_MAX_PHASES} has too many phases"
-        return None
+        return "it does not compute filter gradients" if self.problem.result == "filter" else None
 
     def candidates(self) -> Iterator[GatherKnobs]:
         channels, options = self._fit("channels", 1).channels, ["channels"]

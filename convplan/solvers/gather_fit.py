@@ -40,8 +40,7 @@ class GatherFit:
 
     def __init__(self, problem: Contraction, costs: Costs, lanes: str, width: int) -> None:
         self.problem, self.costs, self.lanes, self.width = problem, costs, lanes, width
-        backward = problem.result == "wide"
-        self.source = problem.narrow if backward else problem.wide
+        self.source, backward = problem.source, problem.is_backward
         self.walks = [Walk(axis, backward) for axis in problem.axes]
         self.sizes = [problem.batch, *(walk.points for walk in self.walks)]
         self.channels = Channels(problem, costs.target, not backward, lanes == "groups", lanes == "sum")

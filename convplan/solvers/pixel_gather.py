@@ -18,7 +18,6 @@ from convplan.solvers.base import Solver, require_block, require_tile
 from convplan.solvers.blocking import boxes, shares
 from convplan.solvers.channels import Probe
 from convplan.solvers.costs import CALL_CYCLES, Estimate
-from convplan.solvers.gather import Gather
 from convplan.solvers.gather_fit import GatherFit, GatherKnobs
 from convplan.solvers.gather_program import GatherLowering
 from convplan.solvers.pixels import objection, packing_cycles
@@ -67,8 +66,8 @@ class PixelGather(Solver[PixelGatherKnobs]):
         return self.costs.l2_room // (self.fit.channels.others * self.fit.atom.a.size)
 
     def declines(self) -> str | None:
-        if reason := Gather(self.problem, self.target, self.threads).declines():
-            return reason
+        if self.problem.result == "filter":
+            return "it does not compute filter gradients"
         if self._most_points < _FEWEST_POINTS:
             return "a block of pixels would not stay in cache with all its source channels"
         return objection(self.problem.destination, self.fit.sizes[-1], self.fit.channels.along, self.lanes)
