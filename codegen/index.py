@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 Int: TypeAlias = "Index | int"
 
@@ -160,6 +160,9 @@ class Index:
         return self.terms.get(wanted, 0)
 
 
+Whole = TypeVar("Whole", int, Index)
+
+
 def index(value: Int) -> Index:
     return Index({}, value) if isinstance(value, int) else value
 
@@ -226,15 +229,24 @@ def ravel(digits: Sequence[Int], counts: Sequence[Int]) -> Index:
     return position
 
 
+def blocked_offset(position: Index, stride: Int, blocks: Sequence[tuple[int, int]]) -> Index:
+    """Where `position` lies, given the (extent, stride) of its inner digits and the `stride` of what is left."""
+    offset = index(0)
+    for extent, inner_stride in reversed(blocks):
+        position, digit = divmod(position, extent)
+        offset += digit * inner_stride
+    return offset + position * stride
+
+
 def product(factors: Iterable[Int]) -> Index:
     return math.prod(factors, start=index(1))  # type: ignore[return-value]
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def ceil_div(a: Whole, b: int) -> Whole:
+    return (a + (b - 1)) // b
 
 
-def round_up(a: int, multiple: int) -> int:
+def round_up(a: Whole, multiple: int) -> Whole:
     return ceil_div(a, multiple) * multiple
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from convplan.codegen.index import Index, Int, assign, ceil_div, index
+from convplan.codegen.index import Index, Int, assign, blocked_offset, ceil_div, index
 from convplan.codegen.program import CACHE_LINE, Access, Buffer, Home, Range
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement, merged
@@ -35,12 +35,8 @@ class View:
     def at(self, *indices: Int) -> Access:
         offset = index(0)
         for axis, position in zip(self.axes, (self.first_image + indices[0], *indices[1:]), strict=True):
-            rest = index(position) + axis.halo
-            outermost, *blocks = merged(axis.factors) or axis.factors[-1:]
-            for extent, stride in reversed(blocks):
-                rest, digit = divmod(rest, extent)
-                offset += digit * stride
-            offset += rest * outermost[1]
+            (_, stride), *blocks = merged(axis.factors) or axis.factors[-1:]
+            offset += blocked_offset(index(position) + axis.halo, stride, blocks)
         return Access(self.buffer, offset)
 
     def zero_point_at(self, channel: Int = 0) -> Access | None:

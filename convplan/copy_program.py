@@ -8,16 +8,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
-from convplan.codegen.index import Index, index, minimum, ravel, variable
+from convplan.codegen.index import Index, Whole, blocked_offset, index, minimum, ravel, round_up, variable
 from convplan.codegen.program import Access, Buffer, Guard, Map, Program, Range, Store, each_item, whole
 from convplan.layouts.elements import Element
 
 LONGEST_RUN = 2**16
 _HUGE = 2**60
 _AHEAD = variable("ahead", 2 * _HUGE, -_HUGE)
-Known = TypeVar("Known", int, Index)
 
 
 class Form(NamedTuple):
@@ -31,11 +30,7 @@ class Form(NamedTuple):
         return math.prod(extent for extent, _ in self.blocks)
 
     def offset(self, position: Index, stride: Index) -> Index:
-        offset = index(0)
-        for extent, inner_stride in reversed(self.blocks):
-            position, digit = divmod(position, extent)
-            offset += digit * inner_stride
-        return offset + position * (stride if self.stride is None else self.stride)
+        return blocked_offset(position, stride if self.stride is None else self.stride, self.blocks)
 
 
 class AxisForms(NamedTuple):
@@ -59,13 +54,13 @@ class AxisForms(NamedTuple):
         return math.prod(self.digits)
 
 
-class AxisParameters(NamedTuple, Generic[Known]):
-    size: Known
-    steps: Known  # of the outer loop
-    run: Known  # how many of them a work item takes
-    runs: Known
-    source_stride: Known
-    destination_stride: Known
+class AxisParameters(NamedTuple, Generic[Whole]):
+    size: Whole
+    steps: Whole  # of the outer loop
+    run: Whole  # how many of them a work item takes
+    runs: Whole
+    source_stride: Whole
+    destination_stride: Whole
 
 
 def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms]) -> Program:
@@ -94,7 +89,7 @@ def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms
         if block > 1 or forms.source.block < forms.step:  # else unused lanes may be read, and are never written
             read = read.guarded(Guard(position, given.size))
         if block < forms.step:
-            write = write.guarded(Guard(position, (given.size + (block - 1)) // block * block))
+            write = write.guarded(Guard(position, round_up(given.size, block)))
     ranges = [span for _, span in sorted(loops, key=lambda loop: -loop[0])]
     blocks_plain = any(forms.source.block < forms.destination.block for forms in axes)
     copy = Map(ranges, read, Store(write), source, prefetch=_AHEAD if blocks_plain else 0)

@@ -10,7 +10,7 @@ from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish, is_light, rounded
 from convplan.codegen.cpu.vectors import Vectors, at_ends, concatenate, lane_count, split_guards
-from convplan.codegen.index import Index, assign, index, maximum, minimum
+from convplan.codegen.index import Index, assign, ceil_div, index, maximum, minimum
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.program import Access, Guard, Map, Range, Store
 from convplan.layouts.layout import default_block
@@ -73,7 +73,7 @@ def _walk(memory: Vectors, spans: list[Range], members: list[Map], lane: Index, 
 
 def _split(memory: Vectors, span: Range, most: int) -> _Split:
     lanes = default_block(span.count.high, most)
-    count = (span.count + (lanes - 1)) // lanes
+    count = ceil_div(span.count, lanes)
     return _Split(span, Range(memory.fresh(0, count.high - 1), count), memory.fresh(0, lanes - 1))
 
 

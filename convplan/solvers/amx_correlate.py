@@ -151,8 +151,8 @@ class _Lowering:
         self.fit, self.problem, self.channels, self.pixels = fit, fit.problem, fit.channels, pixels
         self.atom, self.run = solver.atom, solver.run
         self.tile = fit.channels.tile(self.atom, knobs.tile_height, knobs.tile_width)
-        runs = (pixels + (self.run - 1)) // self.run
-        steps = (runs + (knobs.runs - 1)) // knobs.runs
+        runs = ceil_div(pixels, self.run)
+        steps = ceil_div(runs, knobs.runs)
         self.item = FilterItem(fit.channels, self.tile, knobs.columns, knobs.chunk, knobs.parts, steps)
         self.runs, self.words = block("run", runs, knobs.runs, self.item.step.variable), whole("word", self.atom.rows)
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from convplan.codegen.index import Index, assign, index, maximum, minimum, unravel
+from convplan.codegen.index import Index, assign, ceil_div, index, maximum, minimum, unravel
 from convplan.codegen.program import IMAGES, Access, Contract, Guard, Loop, Map, Program, Range, block, whole
 from convplan.contraction import Axis
 from convplan.layouts.layout import default_block
@@ -28,15 +28,13 @@ class CorrelateLowering:
         self.fit, self.knobs, self.problem, self.channels = fit, knobs, fit.problem, fit.channels
         self.tile = fit.channels.tile(fit.atom, knobs.tile_height, knobs.tile_width)
         sizes = [IMAGES, *map(index, fit.sizes[1:])]
-        counts = [(size + (each - 1)) // each for size, each in zip(sizes, knobs.block, strict=True)]
+        counts = [ceil_div(size, each) for size, each in zip(sizes, knobs.block, strict=True)]
         steps = counts[0] * math.prod(count.constant for count in counts[1:])
         self.item = FilterItem(fit.channels, self.tile, knobs.columns, knobs.chunk, knobs.parts, steps)
         self.pixels = []
         for i, position in enumerate(unravel(self.item.step.variable, counts)):
             depth = fit.atom.depth if i == knobs.paired_axis else 1
-            self.pixels.append(
-                block(f"pixel {i}", (sizes[i] + (depth - 1)) // depth, knobs.block[i] // depth, position)
-            )
+            self.pixels.append(block(f"pixel {i}", ceil_div(sizes[i], depth), knobs.block[i] // depth, position))
 
     def program(self) -> Program:
         fit, knobs = self.fit, self.knobs

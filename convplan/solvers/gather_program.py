@@ -44,7 +44,7 @@ class GatherLowering:
     def __init__(self, fit: GatherFit, knobs: GatherKnobs) -> None:
         self.fit, self.knobs, self.problem, self.channels = fit, knobs, fit.problem, fit.channels
         self.tile = fit.channels.tile(fit.atom, knobs.tile_height, knobs.tile_width)
-        image_blocks = whole("image block", (IMAGES + (knobs.block[0] - 1)) // knobs.block[0])
+        image_blocks = whole("image block", ceil_div(IMAGES, knobs.block[0]))
         channel_blocks = whole("channel block", ceil_div(fit.columns, knobs.columns))
         counts = [ceil_div(walk.points, size) for walk, size in zip(fit.walks, knobs.block[1:], strict=True)]
 

@@ -96,7 +96,7 @@ class PixelCorrelate(Solver[PixelCorrelateKnobs]):
     def lower(self, knobs: PixelCorrelateKnobs) -> Program:
         problem, channels, sizes = self.problem, self.channels, [IMAGES, *map(index, self.sizes[1:])]
         tile = channels.tile(self.atom, knobs.tile_height, 1)
-        counts = [(size + (each - 1)) // each for size, each in zip(sizes, knobs.block, strict=True)]
+        counts = [ceil_div(size, each) for size, each in zip(sizes, knobs.block, strict=True)]
         item = FilterItem(channels, tile, channels.vectors, channels.blocks, knobs.parts, product(counts))
         places = zip(sizes, knobs.block, unravel(item.step.variable, counts), strict=True)
         pixels = [block(f"pixel {i}", *place) for i, place in enumerate(places)]

@@ -149,7 +149,7 @@ class _Lowering(GatherLowering):
 
     def _contract(self, axes: Sequence[Run], rows: Sequence[Range]) -> Contract:
         op, tile, (*lines, points) = super()._contract(axes, rows), self.pixels, rows
-        stretches = whole("stretch", (points.count + (self.stretch - 1)) // self.stretch)
+        stretches = whole("stretch", ceil_div(points.count, self.stretch))
         local = stretches.variable * self.stretch + tile.vector.variable * tile.lane.count + tile.lane.variable
         pixel, inside = assign([(points.variable, points.start + local)]), Guard(local, points.count)
         store = op.store.with_accesses(lambda to: to.guarded(inside) if to.offset.uses(points.variable) else to)

@@ -13,13 +13,11 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from convplan.codegen.index import Index, ceil_div, lookup, maximum, minimum
+from convplan.codegen.index import Index, Whole, ceil_div, lookup, maximum, minimum
 from convplan.codegen.program import Range, whole
 from convplan.contraction import Axis
-
-Whole = TypeVar("Whole", int, Index)
 
 
 class Piece(NamedTuple):
