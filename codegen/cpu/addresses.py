@@ -108,15 +108,11 @@ class Addresses:
 
     def _holds(self, guard: Guard) -> Value:
         position, size = guard.position, index(guard.size)
-
-        def compare() -> Value:
+        with self.fn.hoisted(self.depth(position, size)):
             value, limit = self.value(position), self.value(size)
             if size.low >= 0:
                 return value.below(limit)
             return value < limit if position.low >= 0 else (value < limit) & (value >= 0)
-
-        with self.fn.hoisted(self.depth(position, size)):
-            return compare()
 
     def _depth(self, term: Term) -> int:
         return max(self._bindings[name][1] for name in term.variables)

@@ -71,9 +71,8 @@ class Vectors(Addresses):
 
         if ends is None or (contiguous and self._has_masks(access.buffer.element) and not self._sweeps(varying, lane)):
             return some()[0]
-        return self.fn.either(self.holds(ends), lambda: [self._load_all(access._replace(guards=uniform), lane)], some)[
-            0
-        ]
+        unmasked = access._replace(guards=uniform)
+        return self.fn.either(self.holds(ends), lambda: [self._load_all(unmasked, lane)], some)[0]
 
     def store(self, access: Access, lane: Index, value: Value, streams: bool = False) -> None:
         """Store every lane that its guards allow. The caller has tested the guards that all lanes share."""

@@ -77,7 +77,7 @@ class AmxCorrelate(Solver[AmxCorrelateKnobs]):
             threads = self.costs.useful_threads(self.problem.products / self.run / self.atom.rows)
             sizes = (self._steps(1), _RUNS), (fit.columns, _ITEM_SIZES), (fit.channels.blocks, _ITEM_SIZES)
             for runs, columns, chunk in itertools.product(*itertools.starmap(even_sizes, sizes)):
-                for parts in part_counts(threads, _filter_blocks(fit, columns, chunk), self._steps(runs)):
+                for parts in part_counts(threads, fit.filter_blocks(columns, chunk), self._steps(runs)):
                     yield AmxCorrelateKnobs(
                         lanes=lanes,
                         tile_height=2 * self.atom.rows,
@@ -100,7 +100,7 @@ class AmxCorrelate(Solver[AmxCorrelateKnobs]):
 
     def estimate(self, knobs: AmxCorrelateKnobs) -> Estimate:
         problem, model, fit = self.problem, self.costs, self._fit(knobs.lanes, knobs.tile_width)
-        channels, steps, blocks = fit.channels, self._steps(knobs.runs), _filter_blocks(fit, knobs.columns, knobs.chunk)
+        channels, steps, blocks = fit.channels, self._steps(knobs.runs), fit.filter_blocks(knobs.columns, knobs.chunk)
         pixels, weights = self._steps(1) * self.run, problem.filter.elements * problem.total.size
         footprint = problem.wide.bytes + problem.narrow.bytes + weights
 
@@ -140,10 +140,6 @@ class AmxCorrelate(Solver[AmxCorrelateKnobs]):
 
     def _steps(self, runs: int) -> int:
         return ceil_div(self.problem.batch * self._per_image, runs * self.run)
-
-
-def _filter_blocks(fit: CorrelateFit, columns: int, chunk: int) -> int:
-    return fit.channels.groups * ceil_div(fit.channels.blocks, chunk) * ceil_div(fit.columns, columns)
 
 
 class _Lowering:
@@ -193,8 +189,8 @@ class _Lowering:
         image, *points = unravel(pixel, [IMAGES, *(axis.narrow for axis in problem.axes)])
         guards = [Guard(pixel, self.pixels)]
         if view is problem.wide:
-            for i, (axis, tap) in enumerate(zip(problem.axes, self.item.taps, strict=True)):
-                padded = points[i] * axis.stride + tap.variable * axis.dilation - axis.pad
-                points[i] = padded_position(padded, axis.wide, problem.padding_mode)
-                guards.append(Guard(points[i], axis.wide))
+            for i, (walk, tap) in enumerate(zip(self.fit.walks, self.item.taps, strict=True)):
+                padded = walk.position(points[i], tap.variable)
+                points[i] = padded_position(padded, walk.source_size, problem.padding_mode)
+                guards.append(Guard(points[i], walk.source_size))
         return [image, *points], guards

@@ -93,10 +93,10 @@ class Correlate(Solver[CorrelateKnobs]):
         for box in boxes(fit.sizes, shares(math.prod(fit.sizes), threads, _SHORTEST_SUM, _LONGEST_SUM)):
             paired = min(range(len(box)), key=functools.partial(_pairing_waste, fit, box)) if depth > 1 else 0
             block = tuple(round_up(size, depth) if i == paired else size for i, size in enumerate(box))
+            steps = math.prod(map(ceil_div, fit.sizes, block))
             packings = [self._packings(fit.wide, block, padded), self._packings(fit.narrow, block, False)]
             for chunk, columns, pack_wide, pack_narrow in itertools.product(chunks, column_counts, *packings):
-                filter_blocks = channels.groups * ceil_div(channels.blocks, chunk) * ceil_div(fit.columns, columns)
-                for parts in part_counts(threads, filter_blocks, math.prod(map(ceil_div, fit.sizes, block))):
+                for parts in part_counts(threads, fit.filter_blocks(columns, chunk), steps):
                     knobs = CorrelateKnobs(
                         lanes=fit.lanes,
                         tile_height=height,

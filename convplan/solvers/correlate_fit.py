@@ -70,6 +70,10 @@ class CorrelateFit:
         products = (sum((piece.stop - piece.first) * piece.taps for piece in walk.pieces(True)) for walk in self.walks)
         return math.prod(products) / math.prod(self.sizes[1:]) / self.problem.taps
 
+    def filter_blocks(self, columns: int, chunk: int) -> int:
+        """How many work items each part of the pixels has."""
+        return self.channels.groups * ceil_div(self.channels.blocks, chunk) * ceil_div(self.columns, columns)
+
     def can_cut_pixels(self, knobs: CorrelateKnobs) -> bool:
         rows = knobs.chunk * self.channels.block * self.problem.taps
         return not knobs.pack_wide and self.lanes != "wide" and rows <= MAX_ROWS

@@ -84,7 +84,7 @@ class CorrelateLowering:
         windows = [batch_window(self.pixels[0])]
         for walk, pixels, taps in zip(walks, self.pixels[1:], item.taps, strict=True):
             tap = taps.variable if walk.axis.taps > 1 else index(0)
-            windows.append(Window(walk, pixels, tap, pixels.variable * walk.step + walk.shift(tap)))
+            windows.append(Window(walk, pixels, tap, walk.position(pixels.variable, tap)))
         if not packs:
             return [], at(view, item.place, *(window.position for window in windows))
         if atom.depth > 1:

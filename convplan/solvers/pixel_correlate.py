@@ -103,7 +103,7 @@ class PixelCorrelate(Solver[PixelCorrelateKnobs]):
 
         windows = [batch_window(pixels[0])]
         for walk, points, tap in zip(map(Walk, problem.axes), pixels[1:], item.taps, strict=True):
-            windows.append(Window(walk, points, tap.variable, points.variable * walk.step + walk.shift(tap.variable)))
+            windows.append(Window(walk, points, tap.variable, walk.position(points.variable, tap.variable)))
         read = functools.partial(channels.other_at, problem.wide, item.place)
         copy, a = pack_windows("wide_block", self.atom.a, read, windows, ([item.blocks], []), problem.padding_mode)
         b = channels.along_at(problem.narrow, item.place, *(span.variable for span in pixels))

@@ -10,10 +10,10 @@ from convplan.codegen.program import (
     Guard,
     Map,
     Program,
-    Range,
     Stage,
     Store,
     each_item,
+    share,
     whole,
 )
 from convplan.codegen.views import View, in_order_of, packed
@@ -39,8 +39,7 @@ def bias_gradient(gradient: View, result: Buffer, accumulates: bool, threads: in
     # Each part takes the same stretch of every image along its first axis, or whole images if there are enough.
     images = whole("image", IMAGES)
     spans, cut = [images, *inner], int(gradient.axes[0].size < part.count.constant)
-    first, stop = (spans[cut].count * each // part.count for each in (part.variable, part.variable + 1))
-    spans[cut] = Range(spans[cut].variable, stop - first, first)
+    spans[cut] = share("stretch", spans[cut].count, part)._replace(variable=spans[cut].variable)
     source = gradient.at(images.variable, channel, *pixels).guarded(
         Guard(channel, gradient.capacity(1)), Guard(pixels[-1], sizes[-1])
     )

@@ -69,6 +69,10 @@ class Walk:
         reach = tap * self.axis.dilation - self.axis.pad
         return -(reach // self.axis.stride) if self.backward else reach
 
+    def position(self, point: Index, tap: Index) -> Index:
+        """Where `point` reads the source for `tap`."""
+        return point * self.step + self.shift(tap)
+
     def span(self, points: int) -> int:
         """How far apart the first and last source positions of this many points lie, plus one."""
         return (points - 1) * self.step + abs(self.shift(self.axis.taps - 1) - self.shift(0)) + 1

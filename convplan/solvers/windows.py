@@ -61,7 +61,7 @@ def pack_windows(
             spans += [taps, points]
             asked.append((taps.variable, tap))
             guards.append(Guard(point, IMAGES if walk.points == MAX_EXTENT else walk.points))
-            position = point * walk.step + walk.shift(taps.variable)
+            position = walk.position(point, taps.variable)
         else:
             origin = points.start * walk.step + min(walk.shift(0), walk.shift(walk.axis.taps - 1))
             spans.append(whole(f"{name} offset {number}", (points.count - 1) * walk.step + walk.span(1)))
@@ -88,6 +88,5 @@ def pack_windows(
 def with_room(copy: Map, access: Access, elements: int) -> tuple[list[Map], Access]:
     """The results of `pack_windows`, for a reader that runs this far past what it needs."""
     roomy = replace(access.buffer, size=access.buffer.size + elements)
-    return [replace(copy, store=copy.store._replace(to=copy.store.to._replace(buffer=roomy)))], access._replace(
-        buffer=roomy
-    )
+    store = copy.store._replace(to=copy.store.to._replace(buffer=roomy))
+    return [replace(copy, store=store)], access._replace(buffer=roomy)
