@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from convplan.codegen.index import Index, Int, assign, ceil_div, minimum, unravel, variable
 from convplan.codegen.program import (
@@ -38,6 +39,16 @@ from convplan.solvers.channels import Place
 from convplan.solvers.gather_fit import GatherFit, GatherKnobs
 from convplan.solvers.walks import Run, runs
 from convplan.solvers.windows import Window, batch_window, pack_windows
+
+
+class Nest(NamedTuple):
+    """A contraction over some pieces, and the copies around it, which are the same for all pieces."""
+
+    contract: Contract
+    filter_stages: list[Stage]
+    source_copy: list[Map]
+    filter_copy: list[Map]
+    result_copy: list[Map]
 
 
 class GatherLowering:
@@ -76,17 +87,16 @@ class GatherLowering:
     def program(self) -> Program:
         walks = self.fit.walks
         axes = [runs(str(i), *axis) for i, axis in enumerate(zip(walks, self.pieces, self.points, strict=True))]
-        source_copy, _ = self._source(axes)
-        filter_stages, filter_copy, _ = self._filter(axes)
-        result_copy, _, _ = self._result(axes)
         if self.knobs.by_line:
             lines = [runs("last", walks[-1], [piece], self.points[-1]) for piece in self.pieces[-1]]
             loops = [self.images, *(span for axis in axes[:-1] for span in (axis.piece, axis.points))]
-            sweep = Loop(loops, [self._contract([*axes[:-1], line], [line.points]) for line in lines])
+            nests = [self._nest([*axes[:-1], line], [line.points]) for line in lines]
         else:
-            rows = [self.images, *(axis.points for axis in axes)]
-            sweep = Loop([axis.piece for axis in axes], [self._contract(axes, rows)])
-        columns = Loop([self.columns], [*filter_copy, sweep]) if self._by_column else sweep
+            loops = [axis.piece for axis in axes]
+            nests = [self._nest(axes, [self.images, *(axis.points for axis in axes)])]
+        _, filter_stages, source_copy, filter_copy, result_copy = nests[0]
+        pieces = Loop(loops, [nest.contract for nest in nests])
+        columns = Loop([self.columns], [*filter_copy, pieces]) if self._by_column else pieces
         item = Loop([self.pixel_blocks], [Loop([self.chunks], [*source_copy, columns]), *result_copy])
         program = Program([*filter_stages, each_item("gather", self.items, [item])])
         return self.problem.epilogue.around(program, self.parts.count.constant)
@@ -96,16 +106,17 @@ class GatherLowering:
         """Whether a panel of the filter has several contractions to serve while it is in cache."""
         return self.knobs.by_line or self.knobs.filter == "per item" or any(len(pieces) > 1 for pieces in self.pieces)
 
-    def _contract(self, axes: Sequence[Run], rows: Sequence[Range]) -> Contract:
-        _, a = self._source(axes)
-        _, _, b = self._filter(axes)
-        _, store, unfinished = self._result(axes)
+    def _nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
+        source_copy, a = self._source(axes)
+        filter_stages, filter_copy, b = self._filter(axes)
+        result_copy, store, unfinished = self._result(axes)
         columns = whole("one column", 1) if self._by_column else self.columns
         sums = [self.blocks, *(axis.taps for axis in axes), self.inner]
         prefetch = period(b, self.columns) if self.knobs.prefetch else 0
         remaining = self.chunks.count - 1 - self.chunks.variable
         zero_point = self.fit.source.zero_point_at() if self.fit.keeps_zero_point else None
-        return Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, prefetch, zero_point)
+        contract = Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, prefetch, zero_point)
+        return Nest(contract, filter_stages, source_copy, filter_copy, result_copy)
 
     def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
         """The copy that packs it, if any, and how to read it."""

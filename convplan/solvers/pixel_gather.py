@@ -19,7 +19,7 @@ from convplan.solvers.blocking import boxes, shares
 from convplan.solvers.channels import Probe
 from convplan.solvers.costs import CALL_CYCLES, Estimate
 from convplan.solvers.gather_fit import GatherFit, GatherKnobs
-from convplan.solvers.gather_program import GatherLowering
+from convplan.solvers.gather_program import GatherLowering, Nest
 from convplan.solvers.pixels import objection, packing_cycles
 from convplan.solvers.walks import Run
 from convplan.solvers.windows import with_room
@@ -103,7 +103,7 @@ class PixelGather(Solver[PixelGatherKnobs]):
 
     def lower(self, knobs: PixelGatherKnobs) -> Program:
         fit = self.fit
-        nest = GatherKnobs(
+        as_gather = GatherKnobs(
             lanes=fit.lanes,
             tile_height=knobs.tile_height,
             tile_width=1,
@@ -120,7 +120,7 @@ class PixelGather(Solver[PixelGatherKnobs]):
             threads=knobs.threads,
         )
         tile = Tile(fit.atom, knobs.tile_height, whole("pixel vector", knobs.tile_width), whole("pixel", self.lanes))
-        return _Lowering(fit, nest, tile).program()
+        return _Lowering(fit, as_gather, tile).program()
 
     def reasons(self, knobs: PixelGatherKnobs) -> list[str]:
         return [
@@ -147,8 +147,12 @@ class _Lowering(GatherLowering):
         (copy,), a = super()._source(axes)
         return with_room(copy, a, self.stretch * self.fit.walks[-1].step)  # the last vector may run past its row
 
-    def _contract(self, axes: Sequence[Run], rows: Sequence[Range]) -> Contract:
-        op, tile, (*lines, points) = super()._contract(axes, rows), self.pixels, rows
+    def _nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
+        nest = super()._nest(axes, rows)
+        return nest._replace(contract=self._along_pixels(nest.contract, axes))
+
+    def _along_pixels(self, op: Contract, axes: Sequence[Run]) -> Contract:
+        tile, (*lines, points) = self.pixels, op.rows
         stretches = whole("stretch", ceil_div(points.count, self.stretch))
         local = stretches.variable * self.stretch + tile.vector.variable * tile.lane.count + tile.lane.variable
         pixel, inside = assign([(points.variable, points.start + local)]), Guard(local, points.count)
