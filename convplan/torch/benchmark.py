@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from convplan.oneshot.cache import PLANS
 from convplan.torch import convert
 from convplan.torch.backend import compile_graph
 
@@ -40,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.manual_seed(0)
     for name, make, batch, rounds, runs in (("inference", _inference, 1, 30, 4), ("training", _training, 8, 7, 1)):
         if options.only in (None, name):
+            PLANS.clear()  # as in a process of its own, which has no other batch's plans to start on
             images = torch.randn(options.batch or batch, 3, options.size, options.size)
             print(f"{name}, batch {len(images)}, float32, channels-last, {torch.get_num_threads()} threads")
             with torch.set_grad_enabled(name == "training"):

@@ -22,7 +22,7 @@ from convplan.tensor import Tensor
 from convplan.torch.fusion import Fusion
 from convplan.torch.geometry import layout_word
 from convplan.torch.ops import TENSORS
-from convplan.torch.weights import FilterWatch, contents, fold
+from convplan.torch.weights import FilterWatch, VectorWatch, fold
 
 
 def run_once(fusion: Fusion, x: Any, w: Any, residual: Any, *vectors: Any) -> Any:
@@ -67,7 +67,7 @@ class PreparedStep:
         self._fusion, self._memory = fusion, memory
         self._layer: Any = None
         self._addresses: dict[str, int] = {}  # of every role, once the layer has run
-        self._filter, self._vectors = FilterWatch(), [b"not folded yet"]
+        self._filter, self._vectors = FilterWatch(), VectorWatch()
 
     def __call__(self, x: Any, w: Any, residual: Any, *vectors: Any) -> Any:
         operands = {"input": x, "filter": w, "residual": residual}
@@ -75,10 +75,9 @@ class PreparedStep:
         if self._fusion.constant_filter and self._filter.has_changed(w):
             layer.bound("filter").copy_from(TENSORS.bindable(w.to(self._dtype)))
             layer.bind(filter=layer.bound("filter"))
-        if self._vectors != (vectors_now := [contents(vector) for vector in vectors if vector is not None]):
+        if self._vectors.has_changed(vectors):
             for role, values in fold(self._fusion, vectors, self._dtype).items():
                 layer.bound(role).copy_from(TENSORS.bindable(values))
-            self._vectors = vectors_now
         foreign = {role: _in_form(operands[role], role, *form) for role, form in self._forms.items()}
         output = self._output or foreign.setdefault("output", _empty(*self._output_form))
         if self._moves_residual:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -21,22 +20,42 @@ class FilterWatch:
 
     def __init__(self) -> None:
         self._mark: tuple[Any, ...] = ()
-        self._samples = np.empty(0)
+        self._samples, self._seen = np.empty(0), b""
 
     def has_changed(self, w: Any) -> bool:
-        mark = id(w), TENSORS.address(w, "filter"), w.stride(), 0 if w.is_inference() else w._version
-        if mark == self._mark[:-1] and self._samples.tobytes() == self._mark[-1]:
+        mark = id(w), w.data_ptr(), w.stride(), 0 if w.is_inference() else w._version
+        if mark == self._mark and self._samples.tobytes() == self._seen:
             return False
-        # The view also keeps the storage, and so its address, from being used for another.
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(w.shape, w.stride(), strict=True))
-        self._samples = TENSORS.bindable(w.detach().as_strided([extent], [1]))[:: extent // _SAMPLES | 1]
-        self._mark = *mark, self._samples.tobytes()
+        memory = _memory(w, "filter")
+        self._samples = memory[:: memory.size // _SAMPLES | 1]
+        self._mark, self._seen = mark, self._samples.tobytes()
         return True
 
 
-def contents(vector: Any) -> bytes:
-    dense = vector.contiguous()
-    return ctypes.string_at(TENSORS.address(dense, "a bias or a statistic"), dense.nbytes)
+class VectorWatch:
+    """Notices any change in a few small tensors."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] | None = None
+        self._views: list[memoryview] = []
+        self._seen = b""
+
+    def has_changed(self, vectors: Sequence[Any]) -> bool:
+        addresses = [each.data_ptr() for each in vectors if each is not None]
+        if addresses == self._addresses and b"".join(self._views) == self._seen:
+            return False
+        self._views = [
+            _memory(each, "a per-channel operand").view("uint8").data for each in vectors if each is not None
+        ]
+        self._addresses, self._seen = addresses, b"".join(self._views)
+        return True
+
+
+def _memory(tensor: Any, name: str) -> Any:
+    """A flat view of all that `tensor` spans. It keeps the storage, and so its address, from being used for another."""
+    TENSORS.address(tensor, name)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return TENSORS.bindable(tensor.detach().as_strided([extent], [1]))
 
 
 def fold(fusion: Fusion, vectors: Sequence[Any], dtype: Any) -> dict[str, Any]:
