@@ -180,6 +180,14 @@ def test_changing_lengths_share_machine_code(pass_name, keywords, loaded, monkey
 
 
 @pytest.mark.parametrize("pass_name", WRITES)
+def test_same_padding_with_a_long_stride_needs_one_bucket(pass_name, loaded, monkeypatch):
+    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    for length in range(97, 110):
+        check(convplan.ConvDescriptor((1, 1, length), (2, 1, 9), stride=7, padding="same"), pass_name)
+    assert len(loaded) <= 2
+
+
+@pytest.mark.parametrize("pass_name", WRITES)
 def test_changing_images_with_corners(pass_name, monkeypatch):
     monkeypatch.setattr(request, "_EXACT_SIZES", 1)
     for size in ((5, 5), (7, 10), (8, 11)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from convplan.descriptor import flag
 from convplan.layouts.errors import DescriptorError
 from convplan.oneshot.arguments import compute
 
@@ -18,7 +19,7 @@ def conv(x: Any, w: Any, bias: Any = None, **keywords: Any) -> Any:
 
 def conv_transpose(x: Any, w: Any, bias: Any = None, **keywords: Any) -> Any:
     """The transposed convolution of `x` (N, C, *spatial) with `w` (C, K/groups, *kernel)."""
-    if keywords.setdefault("transposed", True) is False:
+    if not flag(keywords.setdefault("transposed", True), "transposed"):
         raise DescriptorError("conv_transpose was given transposed=False; call conv instead")
     return conv(x, w, bias, **keywords)
 

@@ -93,8 +93,9 @@ def _fold(gradient: Any, desc: ConvDescriptor) -> None:
 
 
 def _borders(desc: ConvDescriptor) -> list[tuple[int, int]]:
-    """The padding that is written out."""
-    return [(0, 0) if desc.padding_mode == "zeros" else (max(low, 0), max(high, 0)) for low, high in desc.padding]
+    """The padding that is written out: a mode's, and zeros where "same" would give a long stride many paddings."""
+    written = [desc.padding_mode != "zeros" or (stride > 2 and not desc.transposed) for stride in desc.stride]
+    return [(max(low, 0) * out, max(high, 0) * out) for (low, high), out in zip(desc.padding, written, strict=True)]
 
 
 def _copies(desc: ConvDescriptor) -> Iterator[tuple[tuple[slice, ...], slice, list[int]]]:
@@ -102,6 +103,6 @@ def _copies(desc: ConvDescriptor) -> Iterator[tuple[tuple[slice, ...], slice, li
     for axis, (low, high) in enumerate(_borders(desc), 2):
         size = desc.input_shape[axis]
         for border in (slice(0, low), slice(low + size, low + size + high)):
-            if border.stop > border.start:
+            if border.stop > border.start and desc.padding_mode != "zeros":
                 mode: Any = _NUMPY_MODES[desc.padding_mode]
                 yield (slice(None),) * axis, border, np.pad(low + np.arange(size), (low, high), mode)[border].tolist()

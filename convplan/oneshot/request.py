@@ -92,9 +92,9 @@ class Request:
         layers.give_back(layer)
         return result
 
-    def empty(self, role: str, like: Any, dtype: str | None = None) -> Any:
-        shape, usual, channels_last = self._forms[role]
-        return self.library.empty(shape, dtype or usual, channels_last, like)
+    def empty(self, role: str, like: Any) -> Any:
+        shape, dtype, channels_last = self._forms[role]
+        return self.library.empty(shape, dtype, channels_last, like)
 
     def _bind_and_execute(self, layer: Layer, arrays: Mapping[str, Any], like: Any) -> None:
         # A GPU's allocator knows which stream may reuse memory, so scratch comes from it each time.
