@@ -3,6 +3,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -127,6 +128,20 @@ def test_convolutions_of_a_file(tmp_path):
         ("y", convplan.ConvDescriptor((1, 4, 4), (4, 2, 3), transposed=True)),
     ]
     assert convolutions(two_layers("time"), {"batch": 3, "time": 21})[1][1].input_shape == (3, 4, 10)
+
+
+def test_convolutions_inside_branches_and_functions():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21, "local": 1]>
+        main (float[1, 2, 9] x, float[4, 2, 3] w, bool flag) => (float[?, ?, ?] y) {
+            y = If (flag) <
+                then_branch = first () => (float[?, ?, ?] a) { a = Conv (x, w) },
+                else_branch = second () => (float[?, ?, ?] b) { b = local.Strided (x, w) }>
+        }
+        <domain: "local", opset_import: ["": 21]>
+        Strided (x, w) => (y) { y = Conv <strides = [2]> (x, w) }
+    """)
+    assert sorted(desc.output_shape for _, desc in convolutions(model)) == [(1, 4, 4), (1, 4, 7)]
 
 
 X, W = np.ones((1, 2, 4), "float32"), np.ones((3, 2, 2), "float32")
