@@ -61,7 +61,7 @@ class GpuArray:
         return Flags(dense, dense, aligned, self.writeable)
 
     def view(self) -> Any:
-        """As a CuPy array. CuPy has no 8-bit floats, so their bits appear as uint8."""
+        """As a CuPy array. CuPy cannot compute with 8-bit floats, so their bits appear as uint8."""
         cuda = self.gpu.cupy.cuda
         memory = cuda.MemoryPointer(cuda.UnownedMemory(self.address, self.nbytes, self.owner, self.gpu.number), 0)
         dtype = np.uint8 if self.dtype.name.startswith("float8") else self.dtype
@@ -102,20 +102,24 @@ def _from_torch(tensor: Any) -> GpuArray:
         raise ValueError("its sign is pending; call resolve_neg()")
     dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
     strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
-    return GpuArray(
-        open_gpu(tensor.device.index), tensor.data_ptr(), tuple(tensor.shape), strides, dtype, tensor.detach()
-    )
+    gpu, storage = open_gpu(tensor.device.index), tensor.untyped_storage()
+    array = GpuArray(gpu, tensor.data_ptr(), tuple(tensor.shape), strides, dtype, tensor.detach())
+    if array.size and not (storage.data_ptr() and array.bounds[1] <= storage.data_ptr() + storage.nbytes()):
+        raise ValueError("its storage does not hold its elements")
+    return array
 
 
 def _from_interface(value: Any) -> GpuArray:
     interface = value.__cuda_array_interface__
     (address, read_only), shape = interface["data"], tuple(interface["shape"])
-    gpu = gpu_holding(address)
+    from_cupy = isinstance(value, load_cupy().ndarray)
+    # An array without elements has no address to tell its card by.
+    gpu = open_gpu(value.device.id) if from_cupy else gpu_holding(address) if math.prod(shape) else open_gpu()
     if gpu is None or interface.get("mask") is not None:
         raise ValueError("it is masked" if gpu else "its address is not on a GPU")
     name = str(getattr(value, "dtype", ""))  # type strings cannot tell the narrow floats apart
     dtype = numpy_dtype(name if name in ELEMENTS else interface["typestr"])
-    if interface.get("stream") and not isinstance(value, gpu.cupy.ndarray):
+    if interface.get("stream") and not from_cupy:
         with gpu.current():
             gpu.runtime.streamSynchronize(interface["stream"])  # its maker may still be writing it there
     strides = tuple(interface.get("strides") or _dense_strides(shape, dtype.itemsize))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from convplan.binding import Binding
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.gpu_pass import GpuPass
 from convplan.layer import Layer
@@ -12,6 +13,11 @@ from convplan.layouts.layout import whole_number
 
 class GpuLayer(Layer):
     _gpu: Gpu
+    _used_scratch: Binding | None = None  # the layer's own, kept until `close` because a stream or a graph may need it
+
+    def bind(self, /, **memory: Any) -> None:
+        super().bind(**memory)
+        self._provide_scratch()
 
     def execute(self, pass_name: str, *, thread: int | None = None, stream: Any = None) -> None:
         if thread is not None:
@@ -19,13 +25,12 @@ class GpuLayer(Layer):
         with self._lock, self._gpu.current(stream) as handle:
             for compiled in self._pointed(pass_name):
                 assert isinstance(compiled, GpuPass)
+                self._used_scratch = self._used_scratch or self._own_scratch
                 compiled.enqueue(handle)
 
     def release(self, *roles: str) -> None:
         super().release(*roles)
-        with self._lock:
-            if self._passes:
-                self._scratch()  # or `execute` would have to allocate it
+        self._provide_scratch()
 
     def synchronize(self) -> None:
         self._gpu.synchronize()
@@ -34,3 +39,11 @@ class GpuLayer(Layer):
         if self._passes:
             self.synchronize()
         super().close()
+        self._used_scratch = None
+
+    def _provide_scratch(self) -> None:
+        """So that `execute` need not allocate. With nothing bound, another `bind` has to come first."""
+        with self._lock:
+            if self._bindings and "scratch" not in self._bindings:
+                self._own_scratch = self._own_scratch or self._used_scratch
+                self._scratch()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import sys
-import weakref
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +14,7 @@ from convplan.codegen.cuda.target import INSTALL, OLDEST_CAPABILITY, gpu_target
 from convplan.layouts.errors import BindError, UnsupportedError
 
 _DEVICE_MEMORY = (2, 3)  # cudaMemoryTypeDevice, cudaMemoryTypeManaged
+_opening = threading.Lock()  # cards are compared by identity, and opening one lets other threads run
 
 
 def load_cupy() -> Any:
@@ -21,6 +22,8 @@ def load_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise UnsupportedError(f"GPUs need CuPy, which cannot be imported ({error}); {INSTALL}") from None
+    if not hasattr(cupy.cuda.Stream, "from_external"):
+        raise UnsupportedError(f"GPUs need CuPy 14 or later; {INSTALL}")
     return cupy
 
 
@@ -35,17 +38,17 @@ def open_gpu(number: int | None = None) -> Gpu:
         ) from None
     if number >= count:
         raise UnsupportedError(f"there is no cuda:{number}; this process sees {count} GPUs, numbered from 0")
-    return _opened(number)
+    with _opening:
+        return _opened(number)
 
 
 def gpu_holding(address: int) -> Gpu | None:
-    current, runtime = open_gpu(), load_cupy().cuda.runtime
-    if not address:  # an array without elements
-        return current
-    with suppress(RuntimeError):
-        if (found := runtime.pointerGetAttributes(address)).type in _DEVICE_MEMORY:
-            return open_gpu(found.device)
-    return None
+    try:
+        found = load_cupy().cuda.runtime.pointerGetAttributes(address)
+    except RuntimeError:
+        open_gpu()  # says so, if the driver is what is missing
+        return None
+    return open_gpu(found.device) if found.type in _DEVICE_MEMORY else None
 
 
 class Gpu:
@@ -61,6 +64,7 @@ class Gpu:
             )
         sizes = card["multiProcessorCount"], card["sharedMemPerBlockOptin"], card["l2CacheSize"]
         self.target = gpu_target(capability, *sizes)
+        self._modules: dict[bytes, int] = {}
         with self.cupy.cuda.Device(number):
             self.runtime.free(0)  # creates the context
             self._context = self.driver.ctxGetCurrent()
@@ -78,7 +82,23 @@ class Gpu:
                 stream, torch = self.cupy.cuda.get_current_stream(), sys.modules.get("torch")
                 if not stream.ptr and torch and torch.cuda.is_initialized():
                     stream = torch.cuda.current_stream(self.number)
-            yield _handle(stream)
+            yield self._handle(stream)
+
+    def load(self, cubin: bytes, shared_bytes: dict[str, int]) -> list[int]:
+        """The kernels that `shared_bytes` names. Code is never unloaded, since a stream or a graph may still run it."""
+        driver = self.driver
+        with self.current():
+            if cubin not in self._modules:
+                try:
+                    self._modules[cubin] = driver.moduleLoadData(cubin)
+                except RuntimeError as error:
+                    raise UnsupportedError(
+                        f"the driver refuses code for {self.name} ({error}); if NVRTC is newer than it, {INSTALL}"
+                    ) from None
+            functions = [driver.moduleGetFunction(self._modules[cubin], name) for name in shared_bytes]
+            for function, size in zip(functions, shared_bytes.values(), strict=True):
+                driver.funcSetAttribute(function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
+        return functions
 
     def allocate(self, size: int, zeroed: bool) -> Any:
         """A pointer into CuPy's pool, for use on the current stream."""
@@ -103,33 +123,16 @@ class Gpu:
         with self.current():
             self.runtime.deviceSynchronize()
 
-
-class Module:
-    """Loaded code. It is unloaded when the last reference to this object goes."""
-
-    def __init__(self, gpu: Gpu, cubin: bytes, shared_bytes: dict[str, int]) -> None:
-        """`shared_bytes` is by kernel."""
-        driver = gpu.driver
-        with gpu.current():
-            handle = driver.moduleLoadData(cubin)
-            weakref.finalize(self, _unload, gpu, handle).atexit = False
-            self.functions: list[int] = [driver.moduleGetFunction(handle, name) for name in shared_bytes]
-            for function, size in zip(self.functions, shared_bytes.values(), strict=True):
-                driver.funcSetAttribute(function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
+    def _handle(self, stream: Any) -> int:
+        # A bare number is refused, because the driver would crash on a wrong one.
+        if isinstance(stream, type) or not (hasattr(stream, "__cuda_stream__") or hasattr(stream, "cuda_stream")):
+            raise BindError(
+                f"stream is a {type(stream).__name__}; pass a CuPy or PyTorch stream, or None for the current one"
+            )
+        home = getattr(stream, "device_id", getattr(stream, "device_index", -1))  # CuPy's, PyTorch's
+        if home not in (-1, self.number):
+            raise BindError(f"stream is on cuda:{home} and this layer runs on {self.name}; pass a stream of that card")
+        return int(stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.__cuda_stream__()[1])
 
 
 _opened = functools.cache(Gpu)
-
-
-def _unload(gpu: Gpu, handle: int) -> None:
-    with suppress(RuntimeError), gpu.current():  # the context may be lost, as in a forked child
-        gpu.driver.moduleUnload(handle)
-
-
-def _handle(stream: Any) -> int:
-    # A bare number is refused, because the driver would crash on a wrong one.
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    if hasattr(stream, "cuda_stream"):
-        return int(stream.cuda_stream)
-    raise BindError(f"stream is a {type(stream).__name__}; pass a CuPy or PyTorch stream, or None for the current one")

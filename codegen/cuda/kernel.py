@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convplan.codegen.cuda import nvrtc
 from convplan.codegen.cuda.emit import emit_program
-from convplan.codegen.cuda.gpu import Gpu, Module
+from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.program import Program
 
 
@@ -28,9 +28,9 @@ class GpuKernel:
         source = emit_program(program, gpu.target, batch, aligned)
         self.source, self._driver, grids = source.text, gpu.driver, list(source.grids.values())
         cubin = nvrtc.cubin(source.text, gpu.target, flush_subnormals)
-        self._module = Module(gpu, cubin, {name: grid.shared_bytes for name, grid in source.grids.items()})
+        functions = gpu.load(cubin, {name: grid.shared_bytes for name, grid in source.grids.items()})
         self._launches = [
-            _Launch(self._module.functions[n], blocks, grids[n].threads, grids[n].shared_bytes, first, images)
+            _Launch(functions[n], blocks, grids[n].threads, grids[n].shared_bytes, first, images)
             for n, first, images in program.schedule(batch)
             if (blocks := source.blocks(grids[n], images))
         ]

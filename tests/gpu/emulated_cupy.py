@@ -20,6 +20,8 @@ import convplan.codegen.cuda
 
 EMULATION = Path(__file__).parent / "emulation"
 _FLAGS = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"]
+# Undefined behaviour that NVRTC may exploit where g++ does not. Like a stray access, it ends the process.
+_TRAPS = ["-fsanitize=signed-integer-overflow,integer-divide-by-zero,bounds", "-fsanitize-undefined-trap-on-error"]
 
 
 class Compiler:
@@ -38,7 +40,7 @@ class Compiler:
     def build(self, source):
         """In place of a cubin, the path of the library."""
         path = self.folder / f"kernel{next(self._numbers)}.so"
-        command = [*_FLAGS, "-I", self.folder, "-x", "c++", "-", "-x", "none", self.runtime, "-o", path]
+        command = [*_FLAGS, *_TRAPS, "-I", self.folder, "-x", "c++", "-", "-x", "none", self.runtime, "-o", path]
         result = subprocess.run(command, input=source, text=True, capture_output=True)
         assert result.returncode == 0, result.stderr + source
         return bytes(path)
@@ -51,13 +53,15 @@ class Machine:
         self.compiler, self.device, self.stream = compiler, 0, None
         self.card = {"major": capability[0], "minor": capability[1], "multiProcessorCount": multiprocessors}
         self.card |= {"sharedMemPerBlockOptin": 99 << 10, "l2CacheSize": 4 << 20}
-        self.log = []  # (call, device, stream) of all that allocates, launches or waits
+        self.log = []  # (call, device, stream) of all that allocates, loads, launches or waits
         self._queue, self._memory, self._modules, self._shared = [], {}, {}, {}
 
     def note(self, call, stream=None):
         self.log.append((call, self.device, stream))
 
     def alloc(self, size):
+        if not size:
+            return Pointer(0, None, self.device)
         self.note("alloc", self.stream.ptr)
         memory = fenced(size + -size % 16, at_end=len(self.log) % 2)
         memory[:] = 255
@@ -65,7 +69,7 @@ class Machine:
 
     def adopt(self, memory):
         """Declare a NumPy array to be memory of the current card."""
-        pointer = Pointer(memory.ctypes.data, memory)
+        pointer = Pointer(memory.ctypes.data, memory, self.device)
         self._memory[pointer.ptr] = (memory.nbytes, self.device)
         weakref.finalize(pointer, self._free, pointer.ptr, memory)
         return pointer
@@ -89,6 +93,7 @@ class Machine:
             action()
 
     def load(self, path):
+        self.note("load")
         library = ctypes.CDLL(path.decode())
         self._modules[id(library)] = library
         return id(library)
@@ -123,8 +128,8 @@ class Machine:
 
 
 class Pointer:
-    def __init__(self, ptr, owner):
-        self.ptr, self.owner = ptr, owner
+    def __init__(self, ptr, owner, device):
+        self.ptr, self.owner, self.device = ptr, owner, device
 
 
 def module(machine):
@@ -133,7 +138,7 @@ def module(machine):
 
     class Stream:
         def __init__(self, ptr=None, non_blocking=False):
-            self.ptr = next(handles) if ptr is None else ptr
+            self.ptr, self.device_id = (next(handles), machine.device) if ptr is None else (ptr, -1)
 
         @classmethod
         def from_external(cls, other):
@@ -172,7 +177,8 @@ def module(machine):
 
         @property
         def __cuda_array_interface__(self):
-            return self._host.__array_interface__ | {"stream": machine.stream.ptr or 1}
+            data = self._host.ctypes.data if self._host.size else 0, False
+            return self._host.__array_interface__ | {"data": data, "stream": machine.stream.ptr or 1}
 
         def get(self):
             machine.wait()
@@ -180,7 +186,7 @@ def module(machine):
 
         itemsize = property(lambda self: self._host.itemsize)
         data = property(lambda self: space(ptr=self._host.ctypes.data))
-        device = property(lambda self: space(id=machine.attributes(self._owner.ptr).device))
+        device = property(lambda self: space(id=self._owner.device))
 
         def __setitem__(self, where, values):
             source = values._host if isinstance(values, ndarray) else float(values)
@@ -213,7 +219,6 @@ def module(machine):
         ctxSetCurrent=lambda context: None,
         moduleLoadData=machine.load,
         moduleGetFunction=machine.function,
-        moduleUnload=lambda handle: machine.note("unload"),
         funcSetAttribute=machine.allow_shared,
         CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8,
         launchKernel=machine.launch,
@@ -228,7 +233,7 @@ def module(machine):
         Stream=Stream,
         get_current_stream=lambda: machine.stream,
         alloc=machine.alloc,
-        UnownedMemory=lambda ptr, size, owner, device_id: Pointer(ptr, owner),
-        MemoryPointer=lambda memory, offset: Pointer(memory.ptr + offset, memory),
+        UnownedMemory=lambda ptr, size, owner, device_id: Pointer(ptr, owner, device_id),
+        MemoryPointer=lambda memory, offset: Pointer(memory.ptr + offset, memory, memory.device),
     )
     return cupy

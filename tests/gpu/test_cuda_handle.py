@@ -1,10 +1,14 @@
 """The handle on a GPU: memory, streams, devices and bad input."""
 
+import dataclasses
 import mmap
 import pickle
 import subprocess
 import sys
+import time
 import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import emulated_cupy
 import numpy as np
@@ -15,7 +19,7 @@ from reference import expected
 
 import convplan
 from convplan import BindError, ConvDescriptor, DescriptorError, UnsupportedError
-from convplan.codegen.cuda import nvrtc
+from convplan.codegen.cuda import gpu, nvrtc
 
 DESC = ConvDescriptor((2, 16, 6, 6), (16, 16, 3, 3), padding=1, dtype="float16")
 
@@ -36,7 +40,8 @@ def test_cuda_binds_channels_last_arrays_in_place(cupy):
 
 def test_cuda_execute_only_launches_on_the_chosen_stream_and_device(machine):
     layer, want = bound_layer(device="cuda:1")
-    streams = [sys.modules["cupy"].cuda.Stream() for _ in range(2)]
+    with machine.using("device", 1):
+        streams = [sys.modules["cupy"].cuda.Stream() for _ in range(2)]
     layer.bind(scratch=convplan.convert(layer.tensor("output"), "NCHW512c"))
     layer.release("scratch")
     machine.log.clear()
@@ -67,6 +72,51 @@ def test_cuda_follows_pytorchs_stream_and_binds_its_tensors(machine, monkeypatch
     assert machine.log[-2:] == [("alloc", 0, 77), ("set", 0, 77)]
     layer.synchronize()
     np.testing.assert_array_equal(tensors["output"].numpy(), expected(DESC, "fwd", data)["output"])
+    for size in (0, 16):
+        shrunk = tensors["input"].clone().as_subclass(Posing)
+        shrunk.untyped_storage().resize_(size)
+        with pytest.raises(BindError, match="storage does not hold"):
+            layer.bind(input=shrunk)
+
+
+def test_cuda_scratch_outlives_its_work_and_release_allocates_none(machine):
+    layer, _ = bound_layer(dataclasses.replace(DESC, stats=("max",)))
+    memory = {role: layer.bound(role) for role in ("input", "filter", "output", "max_stats")}
+    shared = sys.modules["cupy"].empty(layer.scratch_size(), "uint8")
+    layer.bind(scratch=shared)
+    machine.log.clear()
+    layer.release()
+    assert not machine.log
+    layer.bind(**memory)
+    own = weakref.ref(layer._own_scratch.given)
+    machine.log.clear()
+    for _ in range(2):
+        layer.execute("fwd")
+        layer.bind(scratch=shared)
+        assert own()
+        layer.release("scratch")
+    assert {call for call, *_ in machine.log} == {"launch"}
+    layer.close()
+    assert not own()
+
+
+def test_cuda_code_is_loaded_once(machine):
+    for _ in range(2):
+        convplan.create_layer(DESC, passes="fwd", device="cuda").close()
+    assert machine.log.count(("load", 0, None)) == 1
+
+
+def test_cuda_threads_open_one_and_the_same_card(machine):
+    sys.modules["cupy"].cuda.runtime.free = lambda address: time.sleep(0.05)  # making a context takes a while
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(gpu.open_gpu, [0, 0])
+    assert first is second
+
+
+def test_cuda_empty_arrays_belong_to_their_card(machine):
+    with machine.using("device", 1):
+        empty = sys.modules["cupy"].empty((0, 3), "float32")
+    assert convplan.convert(empty, "channels_first").device == "cuda:1"
 
 
 def test_cuda_graph_captures_a_pass(card):
@@ -96,6 +146,8 @@ def test_cuda_refuses_memory_of_another_device(machine):
         second.execute("fwd")
     with pytest.raises(BindError, match="CuPy or PyTorch stream"):
         first.execute("fwd", stream=12345)
+    with pytest.raises(BindError, match="stream is on cuda:0"):
+        second.execute("fwd", stream=sys.modules["cupy"].cuda.Stream())
     with pytest.raises(BindError, match="on the CPU"):
         host.execute("fwd", stream=machine.stream)
 
@@ -122,14 +174,18 @@ def test_cuda_says_what_the_machine_lacks(machine, monkeypatch):
             convplan.create_layer(DESC, device=device)
         return str(caught.value)
 
-    def no_driver():
+    def no_driver(*arguments):
         raise RuntimeError("cudaErrorInsufficientDriver")
 
     assert "sees 2 GPUs" in refusal("cuda:2")
+    sys.modules["cupy"].cuda.driver.moduleLoadData = no_driver
+    assert "the driver refuses code" in refusal()
     machine.card["major"] = 7
-    assert "Ampere" in refusal()
+    assert "Ampere" in refusal("cuda:1")
     sys.modules["cupy"].cuda.runtime.getDeviceCount = no_driver
     assert "install an NVIDIA driver" in refusal()
+    del sys.modules["cupy"].cuda.Stream.from_external
+    assert "CuPy 14" in refusal()
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert "pip install 'convplan[cuda13]'" in refusal()
 

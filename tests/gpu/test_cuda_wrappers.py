@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from convplan.codegen.cuda import nvrtc
-from convplan.codegen.cuda.gpu import Module
 from convplan.codegen.cuda.target import typical_gpu
 
 # One warp turns 8 words a lane into 4.
@@ -64,9 +63,9 @@ def test_cuda_wrapper_checks_compile_both_ways(compiler):
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_cuda_wrapper_matches_its_emulation(card, compiler, name):
     given, source = words(WRAPPERS[name][0]), _KERNEL.format(WRAPPERS[name][1])
-    module = Module(card, nvrtc.cubin(source, card.target), {"wrapper": 512})
+    (function,) = card.load(nvrtc.cubin(source, card.target), {"wrapper": 512})
     arrays = card.cupy.asarray(given), card.cupy.asarray(np.zeros(128, "uint32"))
     arguments = ctypes.pointer((ctypes.c_uint64 * 2)(*(array.data.ptr for array in arrays)))
     with card.current() as stream:
-        card.driver.launchKernel(module.functions[0], 1, 1, 1, 32, 1, 1, 512, stream, ctypes.addressof(arguments), 0)
+        card.driver.launchKernel(function, 1, 1, 1, 32, 1, 1, 512, stream, ctypes.addressof(arguments), 0)
     np.testing.assert_array_equal(arrays[1].get(), emulated(compiler, source, given))
