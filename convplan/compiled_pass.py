@@ -34,6 +34,7 @@ class CompiledPass:
         self.scratch_size = self._scratch.size
         prepared = [buffer for buffer in kernel.buffers if buffer.home == "prepared"]
         self._prepared = {buffer.name: allocate((buffer.bytes,), _BYTE, zeroed=False) for buffer in prepared}
+        self._prepared_at = {name: address(array) for name, array in self._prepared.items()}
         self._prepared_from = {b.name for b in kernel.buffers if b.home == "bound" and b.is_used_at_bind}
 
     def source(self) -> str:
@@ -44,8 +45,7 @@ class CompiledPass:
 
     def point(self, bound: Mapping[str, int], scratch: int) -> None:
         """Give the kernel the addresses of its roles and of its scratch."""
-        prepared = {name: address(array) for name, array in self._prepared.items()}
-        self.call.point({**bound, **self._scratch.addresses(scratch), **prepared})
+        self.call.point({**bound, **self._scratch.addresses(scratch), **self._prepared_at})
 
     def prepare(self, bound: Mapping[str, int], changed: Collection[str], flush_subnormals: bool) -> None:
         """Make again what is derived from a constant filter, if its roles are all bound and one has changed."""

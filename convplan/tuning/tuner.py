@@ -22,6 +22,7 @@ from convplan.planning.explore import decided_for
 from convplan.tuning.contest import Contest
 from convplan.tuning.search import Knobs
 
+_AIM = 0.95  # of the budget, because the length of the last steps is only a guess
 _GRACE_SECONDS = 1.0  # for the final of a pass that Ctrl-C cuts short
 
 
@@ -57,7 +58,7 @@ def tune(
 
     `progress` is shown on standard error, or is a function that is given a line of text after each trial.
     """
-    end, save = time.perf_counter() + checked_budget(budget), flag(save, "save")
+    end, save = time.perf_counter() + _AIM * checked_budget(budget), flag(save, "save")
     if "target" in keywords:
         raise DescriptorError("tune runs on this machine, so it takes no target=; choose with device= and isa=")
     report = progress if callable(progress) else show_progress if flag(progress, "progress") else lambda line: None
