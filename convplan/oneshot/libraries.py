@@ -81,7 +81,7 @@ class NumPy:
         return Settings()
 
     def stream(self, like: Any) -> Any:
-        """None stands for a layer's default."""
+        """The GPU stream that this library allocates and copies on."""
 
     def at_work(self, like: Any) -> AbstractContextManager[Any]:
         """The context in which to allocate and run kernels."""
@@ -112,6 +112,9 @@ class CuPy(NumPy):
 
     def address(self, array: Any, role: str) -> int:
         return int(array.data.ptr)
+
+    def stream(self, like: Any) -> Any:
+        return self.module.cuda.get_current_stream()  # a layer's default may be PyTorch's
 
     def at_work(self, like: Any) -> Any:
         return self.module.cuda.Device(like.device.id)

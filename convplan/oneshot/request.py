@@ -30,6 +30,7 @@ _GPU_SPEEDUP = 100
 _EXACT_SIZES = 3  # a filter meets this many image sizes before they count as ever-changing
 
 REQUESTS: Recent[Request] = Recent(2048)
+_GPU_SCRATCH: Recent[Any] = Recent(16)
 _thread = threading.local()
 
 
@@ -97,12 +98,19 @@ class Request:
         return self.library.empty(shape, dtype, channels_last, like)
 
     def _bind_and_execute(self, layer: Layer, arrays: Mapping[str, Any], like: Any) -> None:
-        # A GPU's allocator knows which stream may reuse memory, so scratch comes from it each time.
-        size = layer.scratch_size()
-        scratch = host_scratch(size)[0] if self._on_cpu else self.library.empty((size,), "uint8", False, like)
+        size, stream = layer.scratch_size(), self.library.stream(like)
+        scratch = host_scratch(size)[0] if self._on_cpu else self._gpu_scratch(size, stream, like)
         layer.bind(scratch=scratch, **{role: self.library.bindable(array) for role, array in arrays.items()})
-        layer.execute(self.pass_name, stream=self.library.stream(like))
-        layer.release()
+        layer.execute(self.pass_name, stream=stream)
+        layer.release(*arrays, *["scratch"] * self._on_cpu)  # on a GPU, a layer without scratch allocates its own
+
+    def _gpu_scratch(self, size: int, stream: Any, like: Any) -> Any:
+        """Shared by the layers that this thread runs one after another on one stream."""
+        key = threading.get_ident(), self.library, self._options["device"], stream.__cuda_stream__()
+        scratch = _GPU_SCRATCH.get(key)
+        if scratch is None or scratch.shape[0] < size:
+            scratch = _GPU_SCRATCH.put(key, self.library.empty((size,), "uint8", False, like))
+        return scratch
 
     def _layers(self) -> Layers:
         layers = LAYERS.get(self._key)

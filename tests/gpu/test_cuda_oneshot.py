@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from harness import small_integers
 from reference import WRITES, expected
 from test_oneshot import call, empty_caches  # noqa: F401
@@ -20,15 +21,17 @@ def test_cupy_arrays_of_changing_lengths_and_any_strides(cupy, pass_name, monkey
     assert len(cache.LAYERS._values) == 2
 
 
-def test_a_call_runs_on_its_arrays_card_and_does_not_wait(machine):
+def test_a_call_runs_on_its_arrays_card_and_stream_and_does_not_wait(machine, monkeypatch):
     import cupy
 
     with cupy.cuda.Device(1):
         x, w = cupy.asarray(np.ones((1, 2, 4), "float32")), cupy.asarray(np.ones((3, 2, 2), "float32"))
     convplan.conv(x, w, [1, 2, 3])
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda card: cupy.cuda.Stream())
     machine.log.clear()
     y = convplan.conv(x, w, [1, 2, 3])
-    assert {entry[:2] for entry in machine.log} == {("alloc", 1), ("copy", 1), ("launch", 1)}
+    assert set(machine.log) == {("alloc", 1, 0), ("copy", 1, 0), ("launch", 1, 0)}
     assert y.get().tolist() == [[[5] * 3, [6] * 3, [7] * 3]]
     with pytest.raises(convplan.BindError, match="x is on cuda:1, w is on cuda:0"):
         convplan.conv(x, cupy.asarray(w.get()))
