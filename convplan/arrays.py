@@ -65,8 +65,11 @@ class Pin:
         self.storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else None
         self._start = self.storage is not None and self.storage.data_ptr()
 
+    def has_moved(self) -> bool:
+        return self.storage is not None and bool(self.storage.data_ptr() != self._start)
+
     def check(self, name: str) -> None:
-        if self.storage is not None and self.storage.data_ptr() != self._start:
+        if self.has_moved():
             raise BindError(f"PyTorch has moved the memory of {name}; bind or wrap the tensor again")
 
 

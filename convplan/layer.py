@@ -213,8 +213,10 @@ class Layer:
 
     def _prepare(self) -> None:
         if self._unprepared:
+            # Moved memory counts as unbound. `execute` refuses until it is bound again, which prepares anew.
+            in_place = {name: binding for name, binding in self._bindings.items() if not binding.pin.has_moved()}
             for compiled in self._passes.values():
-                compiled.prepare(_addresses(self._bindings), self._unprepared, self._flushes)
+                compiled.prepare(_addresses(in_place), self._unprepared, self._flushes)
             self._unprepared = set()
 
     def _new_locks(self) -> None:

@@ -158,3 +158,19 @@ def test_an_owner_cannot_take_bound_memory_away(action, wraps):
         layer.bind(output=layer.tensor("output"))
         layer.execute("fwd")
         assert (layer.bound("output").numpy() == 2).all()
+
+
+def test_a_constant_filter_that_pytorch_has_moved_is_not_read():
+    torch = pytest.importorskip("torch")
+    types = {"dtype": "int8", "zero_points": ["filter"], "filter_layout": "channels_first"}
+    desc = convplan.ConvDescriptor((1, 2048, 3, 3), (2048, 2048, 3, 3), **types)  # so large that freeing unmaps it
+    layer = convplan.create_layer(desc, constant_filter=True)
+    w, y = torch.full(desc.filter_shape, 3, dtype=torch.int8), layer.tensor("output")
+    layer.bind(filter=w, input=layer.tensor("input", np.ones(desc.input_shape)), output=y)
+    w.share_memory_()
+    layer.bind(filter_zero_point=np.ones(2048, np.int32))
+    with pytest.raises(convplan.BindError, match="moved the memory of filter"):
+        layer.execute("fwd")
+    layer.bind(filter=w)
+    layer.execute("fwd")
+    assert (y.numpy() == 2 * 2048 * 9).all()
