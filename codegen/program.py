@@ -287,6 +287,11 @@ class Program:
         accesses = (access for stage in self.stages for statement in stage.body for access in statement.accesses)
         return tuple(dict.fromkeys(access.buffer for access in accesses))
 
+    @property
+    def symbols(self) -> list[str]:
+        """What each stage's function is called."""
+        return [f"{stage.name}{number}" for number, stage in enumerate(self.stages)]
+
     def around(self, before: Sequence[Stage] = (), after: Sequence[Stage] = ()) -> Program:
         return replace(self, stages=[*before, *self.stages, *after])
 

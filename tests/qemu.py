@@ -9,7 +9,7 @@ import numpy as np
 import convplan
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.builder import Module
-from convplan.codegen.cpu.emit import emit_program, stage_symbols
+from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.index import assign, index, round_up
 from convplan.codegen.program import IMAGES
 
@@ -63,7 +63,7 @@ def run(planner, knobs, data, cpu, at_end=True):
     for i, start in enumerate(starts):
         arguments.at(i, "i64").store(main.constant("i64", _BASE + start))
     for number, first, images in [*program.schedule(0, at_bind=True), *program.schedule(planner.problem.batch)]:
-        module.declarations[symbol := stage_symbols(program)[number]] = ""
+        module.declarations[symbol := program.symbols[number]] = ""
         items = index(program.stages[number].items).substitute(assign([(IMAGES, images)])).constant
         with main.loop(items) as loop:
             batch = (main.constant("i64", n) for n in (first, images))

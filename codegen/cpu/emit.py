@@ -26,17 +26,13 @@ from convplan.codegen.program import (
 from convplan.codegen.target import Target
 
 
-def stage_symbols(program: Program) -> list[str]:
-    return [f"{stage.name}{number}" for number, stage in enumerate(program.stages)]
-
-
 def emit_program(program: Program, target: Target) -> str:
     """Each function takes (arguments, item, thread, first image, images).
 
     The arguments are 64-bit words: the address of each of the program's buffers, then its parameters.
     """
     module = Module()
-    for stage, symbol in zip(program.stages, stage_symbols(program), strict=True):
+    for stage, symbol in zip(program.stages, program.symbols, strict=True):
         _emit_stage(module.function(symbol, "ptr", "i64", "i64", "i64", "i64"), stage, program, target)
     return str(module)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from convplan.codegen import cache
 from convplan.codegen.cpu import jit
-from convplan.codegen.cpu.emit import emit_program, stage_symbols
+from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.pool import JobStep
 from convplan.codegen.index import Index, Term, assign, index
 from convplan.codegen.program import IMAGES, Home, Program, Stage
@@ -65,7 +65,7 @@ class Kernel:
         stages = [Stage(name, _index(items), (), when) for name, items, when in header["stages"]]
         # The program without its statements.
         self.outline = Program(stages, header["images_per_round"], [_index(each) for each in header["parameters"]])
-        name, symbols = header["name"], stage_symbols(self.outline)
+        name, symbols = header["name"], self.outline.symbols
         self._code = _live[name] = _live.get(name) or _Code(image, target, symbols)
         self.functions = [self._code.library.addresses[symbol] for symbol in symbols]
 

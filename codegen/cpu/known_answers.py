@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convplan.codegen.atoms import ATOMS, Atom, is_available
-from convplan.codegen.cpu.emit import emit_program, stage_symbols
+from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.jit import Library
 from convplan.codegen.index import assign
 from convplan.codegen.program import Contract, Program, Stage, Store, Tile, whole
@@ -27,7 +27,7 @@ def gives_known_answers(target: Target) -> bool:
     # Whole tiles for some, and narrow ones for the others.
     products = [_product(atom, atom.rows if i % 2 == 0 else 3) for i, atom in enumerate(atoms)]
     program = Program([Stage("product", 1, [product]) for product in products])
-    symbols, rng = stage_symbols(program), np.random.default_rng(0)
+    symbols, rng = program.symbols, np.random.default_rng(0)
     library = Library(emit_program(program, target), target, symbols)
     memory = {buffer: _stored(rng.integers(-9, 10, buffer.size), buffer.element) for buffer in program.buffers}
     arguments = np.array([array.ctypes.data for array in memory.values()], np.uint64)

@@ -32,14 +32,14 @@ def emit_program(program: Program, target: GpuTarget, batch: int, aligned: bool)
     images = variable("arguments.images", most + 1)
     tables: dict[tuple[int, ...], str] = {}
     grids, kernels = {}, []
-    for number, stage in enumerate(program.stages):
+    for stage, symbol in zip(program.stages, program.symbols, strict=True):
         code = Packs(tables, {buffer: f"arguments.{buffer.name}" for buffer in program.buffers}, aligned)
         in_rounds = stage.when == "round" and program.images_per_round < batch
         code.bind(FIRST_IMAGE, variable("arguments.first_image", most if in_rounds else 1))
         code.bind(IMAGES, images)
         code.bind(THREAD, 0)
-        grid = grids[f"{stage.name}{number}"] = _emit_stage(code, stage, target)
-        kernels += ["", f"KERNEL({stage.name}{number}, {grid.threads}) {{", *code.lines, "}"]
+        grid = grids[symbol] = _emit_stage(code, stage, target)
+        kernels += ["", f"KERNEL({symbol}, {grid.threads}) {{", *code.lines, "}"]
     kind = "i32" if most < 2**31 else "i64"
     fields = [f"{storage_kind(buffer.element)}* {buffer.name}" for buffer in program.buffers]
     lines = [

@@ -14,7 +14,7 @@ from convplan.solvers.walks import window
 def estimate(fit: CorrelateFit, knobs: CorrelateKnobs) -> Estimate:
     problem, model, channels = fit.problem, fit.costs, fit.channels
     pixel_blocks, points = math.prod(map(ceil_div, fit.sizes, knobs.block)), math.prod(knobs.block)
-    filter_blocks = channels.groups * ceil_div(channels.blocks, knobs.chunk) * ceil_div(fit.columns, knobs.columns)
+    filter_blocks = fit.filter_blocks(knobs.columns, knobs.chunk)
     tile_channels, own_others = fit.width * channels.lanes, min(knobs.chunk * channels.block, channels.others)
     own_along, weights = knobs.columns * tile_channels, problem.filter.elements * problem.total.size
     footprint = problem.wide.bytes + problem.narrow.bytes + weights

@@ -30,7 +30,7 @@ _MAX_PHASES = 64
 class AxisTiling:
     def __init__(self, problem: Contraction, axis: Axis, size: int) -> None:
         """`size` is the number of outputs of one tile, in one phase."""
-        self.axis, self.size, self.backward = axis, size, problem.result == "wide"
+        self.axis, self.size, self.backward = axis, size, problem.is_backward
         self.taps = ceil_div(axis.taps, axis.stride)  # in one phase
         self.phases = axis.stride if self.backward else min(axis.stride, axis.taps)
         self.points = size + self.taps - 1
@@ -64,7 +64,7 @@ class Tiling:
         self.axes = [AxisTiling(problem, axis, size) for axis, size in zip(problem.axes, sizes, strict=True)]
         self.points = math.prod(axis.points for axis in self.axes)
         self.phases = math.prod(axis.phases for axis in self.axes)
-        self.source_phases, self.result_phases = (1, self.phases) if problem.result == "wide" else (self.phases, 1)
+        self.source_phases, self.result_phases = (1, self.phases) if problem.is_backward else (self.phases, 1)
         self.per_image = math.prod(axis.count for axis in self.axes)
         self.amplification = math.prod(axis.matrices.amplification for axis in self.axes)
         self.divisor = math.prod(axis.matrices.divisor for axis in self.axes)
@@ -125,9 +125,8 @@ class Tiling:
         problem, small = self.problem, self.points <= _MAX_POINTS and self.phases <= _MAX_PHASES
         if problem.total.is_float:
             return small and self.amplification <= _MAX_AMPLIFICATION
-        source = problem.narrow if problem.result == "wide" else problem.wide
-        x, w = _magnitude(source), _magnitude(problem.filter)
-        largest_sum = x * w * problem.taps * source.axes[1].size // problem.groups
+        x, w = _magnitude(problem.source), _magnitude(problem.filter)
+        largest_sum = x * w * problem.taps * problem.source.axes[1].size // problem.groups
         # Sums may wrap on the way. The odd part of the divisor has an inverse; its factors of two cost a bit each.
         recoverable = largest_sum * (self.divisor & -self.divisor) < 2**31
         return small and recoverable and max(x * self._growth("inputs"), w * self._growth("taps")) < 2**15

@@ -26,8 +26,8 @@ class Winograd(Solver[Knobs]):
 
     def __init__(self, problem: Contraction, target: Target, threads: int) -> None:
         super().__init__(problem, target, threads)
-        self.channels = Channels(problem, target, problem.result != "wide", across_groups=False)
-        self.source = problem.narrow if problem.result == "wide" else problem.wide  # whose tiles overlap
+        self.channels = Channels(problem, target, not problem.is_backward, across_groups=False)
+        self.source = problem.source  # whose tiles overlap
         self.tiling = functools.cache(functools.partial(Tiling, problem))
 
     @cached_property
@@ -54,7 +54,7 @@ class Winograd(Solver[Knobs]):
         """Whether the lanes of each side have to be moved one by one."""
         problem, channels, probe = self.problem, self.channels, Probe(self.channels, 1, self.source_lanes)
         source = channels.other_at(self.source, probe.place, 0, *probe.origin)
-        along = problem.wide if problem.result == "wide" else problem.narrow
+        along = problem.wide if problem.is_backward else problem.narrow
         return {
             "inputs": source.offset.stride(probe.inner) not in (0, 1),
             "outputs": not probe.is_contiguous(channels.along_at(along, probe.place, 0, *probe.origin)),

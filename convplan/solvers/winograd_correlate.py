@@ -126,13 +126,10 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
     def lower(self, knobs: WinogradCorrelateKnobs) -> Program:
         tiling, total = self.tiling(knobs.outputs), self.problem.total
         tile = self.channels.tile(self.atom, knobs.tile_height, knobs.tile_width)
-        steps = (IMAGES * tiling.per_image + (knobs.tiles - 1)) // knobs.tiles
+        steps = ceil_div(IMAGES * tiling.per_image, knobs.tiles)
         item = FilterItem(self.channels, tile, knobs.columns, knobs.chunk, knobs.parts, steps)
         tiles = block("tile", IMAGES * tiling.per_image, knobs.tiles, item.step.variable)
-        panels, phases = (
-            whole("panel", (item.blocks.count + (knobs.panel - 1)) // knobs.panel),
-            whole("phase", tiling.phases),
-        )
+        panels, phases = whole("panel", ceil_div(item.blocks.count, knobs.panel)), whole("phase", tiling.phases)
         first = panels.variable * knobs.panel
         panel = Range(item.blocks.variable, minimum(knobs.panel, item.blocks.count - first), item.blocks.start + first)
 

@@ -65,7 +65,7 @@ class WinogradGatherLowering:
         self.tile = self.channels.tile(solver.atom, knobs.tile_height, knobs.tile_width)
         columns, blocks = extents(self.channels, tiling, knobs.tile_width)
         tiles = minimum(IMAGES, knobs.shared_images or MAX_EXTENT) * tiling.per_image
-        self.tile_blocks = whole("tile block", (tiles + (knobs.tiles - 1)) // knobs.tiles)
+        self.tile_blocks = whole("tile block", ceil_div(tiles, knobs.tiles))
         self.groups = whole("group", self.channels.groups)
         self.channel_blocks = whole("channel block", ceil_div(columns, knobs.columns))
         self.chunks = whole("chunk", ceil_div(blocks, knobs.chunk))

@@ -23,8 +23,8 @@ class Operands:
     """Going backward, each point stands for one pixel of every stride phase, and each phase has its own taps."""
 
     def __init__(self, problem: Contraction) -> None:
-        self.problem, self.backward, self.updates = problem, problem.result == "wide", problem.result == "filter"
-        self.source, self.dense = (problem.narrow, problem.wide) if self.backward else (problem.wide, problem.narrow)
+        self.problem, self.backward, self.updates = problem, problem.is_backward, problem.result == "filter"
+        self.source, self.dense = problem.source, problem.wide if self.backward else problem.narrow
         self.source_channels, self.own_channels = (v.axes[1].size // problem.groups for v in (self.source, self.dense))
         self.walks = [Walk(axis, self.backward) for axis in problem.axes]
         self.points = [walk.points for walk in self.walks]
