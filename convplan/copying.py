@@ -9,8 +9,9 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cpu.kernel import Call, Kernel
-from convplan.codegen.cpu.pool import Job, default_threads
+from convplan.codegen.cpu.pool import Job
 from convplan.codegen.index import ceil_div
 from convplan.codegen.target import host_target
 from convplan.copy_program import LONGEST_RUN, AxisForms, AxisParameters, Form, copy_program

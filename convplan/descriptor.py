@@ -26,6 +26,7 @@ from convplan.layouts.layout import (
 )
 
 PASSES = ("fwd", "bwd", "upd")
+PARTS = {"fwd": ("fwd",), "bwd": ("bwd",), "upd": ("upd",), "bwdupd": ("bwd", "upd")}
 MAX_ELEMENTS = 2**48
 MAX_TAPS, MAX_STRIDE = 2**20, 2**16  # of one axis: planning takes time in proportion to them
 MAX_POST_OPS = 32

@@ -12,7 +12,7 @@ from convplan.arrays import Pin, allocate_bytes
 from convplan.binding import Binding, bind_role, bind_scratch, check_overlap
 from convplan.codegen.cpu.pool import Job
 from convplan.compiled_pass import CompiledPass
-from convplan.descriptor import ConvDescriptor
+from convplan.descriptor import PARTS, ConvDescriptor
 from convplan.devices import Device
 from convplan.gpu_arrays import as_gpu_array
 from convplan.gpu_pass import GpuPass
@@ -22,8 +22,6 @@ from convplan.plan import Plan
 from convplan.roles import Role, roles
 from convplan.team import Team
 from convplan.tensor import Tensor, new_tensor
-
-PARTS = {"fwd": ("fwd",), "bwd": ("bwd",), "upd": ("upd",), "bwdupd": ("bwd", "upd")}
 
 
 class Layer:

@@ -13,7 +13,7 @@ from reference import expected
 import convplan
 from convplan import ConvDescriptor
 from convplan.codegen.cpu import pool
-from convplan.codegen.cpu.pool import MAX_THREADS, cgroup_quota
+from convplan.codegen.cpu.cores import MAX_THREADS, cgroup_quota
 from convplan.codegen.cpu.runtime import runtime_ir
 from convplan.codegen.target import host_target
 

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 import signal
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from convplan.codegen.cpu import runtime
+from convplan.codegen.cpu.cores import MAX_THREADS
 from convplan.codegen.cpu.jit import Library
 from convplan.codegen.system import has_posix_threads
 from convplan.codegen.target import host_target
-
-MAX_THREADS = 1024
 
 
 class JobStep(NamedTuple):
@@ -150,32 +147,3 @@ class _Pool:
 _POOL = _Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_POOL.forget_workers)
-
-
-def default_threads() -> int:
-    """The cores that this process may use: its affinity, held to its control group's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, cgroup_quota(), MAX_THREADS)
-
-
-def cgroup_quota(root: Path = Path("/")) -> int:
-    """The tightest CPU quota, in cores, of this process's control groups and their ancestors."""
-    cores = MAX_THREADS
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
-            version1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-            words = (_read(folder / "cpu.max") or version1).split()
-            if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
-                cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
-    return cores
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

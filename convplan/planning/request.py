@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
-from convplan.codegen.cpu.pool import MAX_THREADS, default_threads
+from convplan.codegen.cpu.cores import MAX_THREADS, default_threads
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.target import Target
-from convplan.descriptor import PASSES, ConvDescriptor, flag, one_of, some_of
-from convplan.layer import PARTS
+from convplan.descriptor import PARTS, PASSES, ConvDescriptor, flag, one_of, some_of
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import whole_number
 from convplan.planner import ALGORITHMS, PassPlanner

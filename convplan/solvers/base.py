@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
-from convplan.codegen.cpu.pool import MAX_THREADS
+from convplan.codegen.cpu.cores import MAX_THREADS
 from convplan.codegen.program import Program
 from convplan.codegen.target import Target
 from convplan.contraction import Contraction

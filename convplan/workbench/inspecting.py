@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from convplan.codegen import cache
-from convplan.codegen.cpu.pool import default_threads
+from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.target import host_target, host_targets
 from convplan.devices import open_device
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from convplan import benchdnn
-from convplan.codegen.cpu.pool import default_threads
+from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.target import Target
 from convplan.layouts.errors import DescriptorError

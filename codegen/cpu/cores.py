@@ -1,0 +1,38 @@
+"""How many threads this process should use."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+MAX_THREADS = 1024
+
+
+def default_threads() -> int:
+    """The cores that this process may use: its affinity, held to its control group's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cgroup_quota(), MAX_THREADS)
+
+
+def cgroup_quota(root: Path = Path("/")) -> int:
+    """The tightest CPU quota, in cores, of this process's control groups and their ancestors."""
+    cores = MAX_THREADS
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
+            version1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+            words = (_read(folder / "cpu.max") or version1).split()
+            if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
+                cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
+    return cores
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
