@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from convplan.arrays import Pin, allocate_bytes
 from convplan.binding import Binding, bind_role, bind_scratch, check_overlap
@@ -15,13 +15,15 @@ from convplan.compiled_pass import CompiledPass
 from convplan.descriptor import PARTS, ConvDescriptor
 from convplan.devices import Device
 from convplan.gpu_arrays import as_gpu_array
-from convplan.gpu_pass import GpuPass
 from convplan.layouts.errors import BindError, UnsupportedError, shown
 from convplan.layouts.layout import Layout, whole_number
 from convplan.plan import Plan
 from convplan.roles import Role, roles
 from convplan.team import Team
 from convplan.tensor import Tensor, new_tensor
+
+if TYPE_CHECKING:
+    from convplan.gpu_pass import GpuPass
 
 
 class Layer:
@@ -43,7 +45,8 @@ class Layer:
         self._device, self._gpu, self._roles = device.name, device.gpu, roles(desc, device.target)
         self._bindings: dict[str, Binding] = {}
         self._own_scratch: Binding | None = None
-        self._scratch()
+        if not self._gpu:  # which allocates at `bind`, if none is given by then
+            self._scratch()
         self._jobs: dict[tuple[str, bool], Job] = {}  # by pass, and whether the caller's threads run it
         self._ready: dict[tuple[str, bool], Job] = {}  # those of the checked passes
         self._checked: set[str] = set()  # passes whose bindings have been checked since they changed

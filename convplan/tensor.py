@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan import copying, gpu_copying
+from convplan import copying
 from convplan.arrays import Array, Memory, Pin, address, allocate, as_array, gpu_of
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.gpu_arrays import GpuArray, allocate_on
@@ -118,6 +118,8 @@ class Tensor:
         if gpu_of(array) is not self._gpu:
             self._receive(_empty(self._form, gpu_of(array))._fill(array, side, argument))
         elif self._gpu:
+            from convplan import gpu_copying  # a process without a GPU need not import its emitters
+
             gpu_copying.copy(self._gpu, side, address(array), self._form.side, self._address)
         else:
             copying.copy(side, address(array), self._form.side, self._address)

@@ -259,7 +259,7 @@ def test_cuda_offsets_past_32_bits(cupy, request, groups):
 def test_cuda_grid_past_65535_blocks(cupy):
     desc = ConvDescriptor((1, 66000, 1), (66000, 1, 1), groups=66000)
     shape = {"tile_rows": 32, "tile_columns": 16, "tile_depth": 4, "warp_rows": 1, "warp_columns": 1}
-    plan = convplan.Plan({"fwd": {"solver": "implicit gemm", "atom": "fma", **shape, "stages": 2, "split": 1}})
+    plan = convplan.Plan({"fwd": {"solver": "implicit_gemm", "atom": "fma", **shape, "stages": 2, "split": 1}})
     layer, values = convplan.create_layer(desc, passes="fwd", device="cuda", plan=plan), np.arange(66000.0) % 1000
     given = {"input": values.reshape(1, -1, 1), "filter": values.reshape(-1, 1, 1), "output": None}
     layer.bind(**{role: layer.tensor(role, each) for role, each in given.items()})
@@ -280,7 +280,7 @@ def test_cuda_grid_past_65535_blocks(cupy):
 def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monkeypatch, right, wrong):
     desc = ConvDescriptor((1, 32, 64), (64, 32, 7), padding=3, dtype="float16")
     shape = {"tile_rows": 64, "tile_columns": 64, "tile_depth": 32, "warp_rows": 2, "warp_columns": 2}
-    plan = convplan.Plan({"fwd": {"solver": "implicit gemm", "atom": "mma float16", **shape, "stages": 3, "split": 1}})
+    plan = convplan.Plan({"fwd": {"solver": "implicit_gemm", "atom": "mma float16", **shape, "stages": 3, "split": 1}})
     check_exact(desc, "fwd", plan=plan)
     header = (compiler.folder / "gemm.cuh").read_text()
     assert header.count(right) == 1

@@ -42,7 +42,7 @@ class GemmKnobs:
 
 
 class ImplicitGemm(base.GpuSolver[GemmKnobs]):
-    name, knob_type = "implicit gemm", GemmKnobs
+    name, knob_type = "implicit_gemm", GemmKnobs
 
     def declines(self) -> str | None:
         return None
