@@ -19,7 +19,7 @@ from typing import Any
 import platformdirs
 
 from convplan.codegen.index import Index
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 
 _DEFAULT_MEGABYTES = 256
 # Each subfolder keeps to its own share of the limit, so a write lists only a part of the cache.
@@ -51,7 +51,7 @@ def limit() -> int:
     """The most bytes that compiled kernels may take."""
     text = os.environ.get("CONVPLAN_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
     if not text.isdecimal() or len(text) > 12:
-        raise DescriptorError(f"CONVPLAN_CACHE_MB is {text!r:.60}; use a whole number of megabytes, or 0 for no cache")
+        raise DescriptorError(f"CONVPLAN_CACHE_MB is {shown(text)}; use a whole number of megabytes, or 0 for no cache")
     return int(text) << 20
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import Index, Int, Term, assign, index, minimum, product, round_up, unravel, variable
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import MAX_EXTENT
+from convplan.layouts.memo import cached_property
 
 CACHE_LINE = 64
 MAX_ROWS = 4096  # of one Contract, whose table of row addresses lives on the stack

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from convplan.codegen import system
-from convplan.layouts.errors import DescriptorError, UnsupportedError
+from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def described_cpu(isa: str, triple: str, optional: Iterable[str] = (), **caches:
 def typical_cpu(isa: str) -> Target:
     """A common CPU with this instruction set, to plan and compile for. This machine may be unable to run its code."""
     if not isinstance(isa, str) or isa not in ISAS:
-        raise DescriptorError(f"isa={isa!r} is not an instruction set; use one of {', '.join(ISAS)}")
+        raise DescriptorError(f"isa={shown(isa)} is not an instruction set; use one of {', '.join(ISAS)}")
     triple, optional, (l1, l2, l3) = _TYPICAL[isa]
     return described_cpu(isa, triple, optional, l1=l1 << 10, l2=l2 << 10, l3=l3 << 10)
 
@@ -111,9 +111,9 @@ def host_target(isa: str | None = None) -> Target:
     if isa is None:
         return next(iter(targets.values()))
     if not isinstance(isa, str) or isa not in ISAS:
-        raise DescriptorError(f"isa={isa!r} is not an instruction set; this machine has {', '.join(targets)}")
+        raise DescriptorError(f"isa={shown(isa)} is not an instruction set; this machine has {', '.join(targets)}")
     if isa not in targets:
-        raise UnsupportedError(f"isa={isa!r} is not available here; use one of {', '.join(targets)}")
+        raise UnsupportedError(f"isa={shown(isa)} is not available here; use one of {', '.join(targets)}")
     return targets[isa]
 
 

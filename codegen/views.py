@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from convplan.codegen.index import Index, Int, assign, blocked_offset, ceil_div, index
 from convplan.codegen.program import CACHE_LINE, Access, Buffer, Home, Range
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement, merged
+from convplan.layouts.memo import cached_property
 
 
 @dataclass(frozen=True)

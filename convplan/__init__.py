@@ -13,7 +13,7 @@ if not all((_Path(__file__).parent / name / "__init__.py").is_file() for name in
 from convplan.create import create_layer
 from convplan.descriptor import ConvDescriptor
 from convplan.layer import Layer
-from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError
+from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import Layout
 from convplan.plan import Plan
 from convplan.planning.decide import Candidate, Decision
@@ -67,7 +67,7 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name):
         if name not in _LAZY:
-            raise AttributeError(f"module 'convplan' has no attribute {name!r}")
+            raise AttributeError(f"module 'convplan' has no attribute {shown(name)}")
         module = _importlib.import_module(f"convplan.{_LAZY[name] or name}")
         globals()[name] = getattr(module, name) if _LAZY[name] else module
         return globals()[name]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 
 _KEYS = ("g", "mb", "ic", "oc", *(kind + axis for axis in "dhw" for kind in "ioksdp"))
 _ENTRY = r"([a-mo-z]+)(-?[0-9]{1,15})_*"
@@ -15,18 +15,20 @@ def geometry(text: str, transposed: bool) -> dict[str, Any]:
     """The `ConvDescriptor` arguments that `text` stands for."""
     match = re.fullmatch(rf"_*((?:{_ENTRY})+)(?:n.*)?", text.strip()) if isinstance(text, str) else None
     if not match:
-        raise DescriptorError(f"{text!r:.200} is not benchdnn notation; write it like 'mb16ic64ih56oc64kh3ph1'")
+        raise DescriptorError(f"{shown(text)} is not benchdnn notation; write it like 'mb16ic64ih56oc64kh3ph1'")
     values: dict[str, int] = {}
     for key, number in re.findall(_ENTRY, match[1]):
         if key not in _KEYS or key in values:
-            raise DescriptorError(f"{text!r} has an unknown or repeated {key!r}; use each of {' '.join(_KEYS)} once")
+            raise DescriptorError(
+                f"{shown(text)} has an unknown or repeated {key!r}; use each of {' '.join(_KEYS)} once"
+            )
         values[key] = int(number)
     given = [axis for axis in "dhw" if any(kind + axis in values for kind in "ioksdp")] or ["w"]
     if missing := [key for key in ("ic", "oc", *(kind + axis for axis in given for kind in "ik")) if key not in values]:
-        raise DescriptorError(f"{text!r} lacks {' and '.join(missing)}; write it like 'mb16ic64ih56oc64kh3ph1'")
+        raise DescriptorError(f"{shown(text)} lacks {' and '.join(missing)}; write it like 'mb16ic64ih56oc64kh3ph1'")
     groups, inputs, outputs = values.get("g", 1), values["ic"], values["oc"]
     if groups < 1 or inputs % groups or outputs % groups:
-        raise DescriptorError(f"in {text!r}, g must be positive and divide both ic and oc")
+        raise DescriptorError(f"in {shown(text)}, g must be positive and divide both ic and oc")
     # An inner axis that is left out copies the outermost one.
     axes = [axis if axis in given else given[0] for axis in "dhw"["dhw".index(given[0]) :]]
     sizes, kernel, stride, dilation, padding, extra = zip(*(_axis(values, a, transposed) for a in axes), strict=True)

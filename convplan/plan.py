@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from convplan.descriptor import PASSES, one_of
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 
 FORMAT_VERSION = 1
 _MAX_JSON = 1 << 16
@@ -23,7 +23,7 @@ class Plan:
 
     def __init__(self, passes: Mapping[str, Mapping[str, Any]]) -> None:
         if not isinstance(passes, Mapping) or not all(isinstance(knobs, Mapping) for knobs in passes.values()):
-            raise DescriptorError(f"a plan maps pass names to mappings of knobs, not {passes!r:.200}")
+            raise DescriptorError(f"a plan maps pass names to mappings of knobs, not {shown(passes)}")
         frozen = {
             one_of(name, "pass_name", PASSES): tuple(sorted((str(knob), _frozen(knob, v)) for knob, v in knobs.items()))
             for name, knobs in passes.items()
@@ -64,7 +64,7 @@ class Plan:
             raise DescriptorError(f"this is not a plan as Plan.to_json writes it: {error!r}") from None
         if version != FORMAT_VERSION:
             raise DescriptorError(
-                f"the plan has version {version!r} and this convplan reads {FORMAT_VERSION}; upgrade convplan"
+                f"the plan has version {shown(version)} and this convplan reads {FORMAT_VERSION}; upgrade convplan"
             )
         return cls(passes)
 
@@ -77,5 +77,5 @@ def _frozen(knob: str, value: Any) -> Any:
     if isinstance(value, list | tuple) and all(isinstance(item, numbers.Integral) for item in value):
         return tuple(map(int, value))
     if not isinstance(value, bool | int | str):
-        raise DescriptorError(f"knob {knob} is {value!r:.200}; use a bool, an int, a string or a sequence of ints")
+        raise DescriptorError(f"knob {knob} is {shown(value)}; use a bool, an int, a string or a sequence of ints")
     return value

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from convplan.codegen.cuda.target import GpuTarget
@@ -12,6 +11,7 @@ from convplan.codegen.target import Target
 from convplan.contraction import Contraction, contraction
 from convplan.descriptor import ConvDescriptor
 from convplan.layouts.errors import UnsupportedError
+from convplan.layouts.memo import cached_property
 from convplan.roles import Role, roles
 from convplan.solvers import SOLVERS, folding, reductions, solvers_for
 from convplan.solvers.base import Solver, require, require_choice
@@ -68,6 +68,10 @@ class PassPlanner:
                 f"algorithm={self.algorithm!r} cannot compute {self.pass_name} here ({reasons}){fix}"
             )
         found = [Choice(solver, knobs) for solver in willing for knobs in dict.fromkeys(solver.candidates())]
+        if not found:
+            raise UnsupportedError(
+                f"no plan for {self.pass_name} fits the target ({self.target}); describe a larger one"
+            )
         return sorted(found, key=lambda choice: choice.cycles)
 
     def best(self) -> Mapping[str, Any]:

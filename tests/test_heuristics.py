@@ -134,3 +134,17 @@ def test_every_knob_is_documented():
     solvers = {solver for name in TARGET_NAMES for solver in solvers_for(convplan.describe_target(name))}
     knobs = {field.name for solver in solvers for field in dataclasses.fields(solver.knob_type)}
     assert {knob for knob in knobs if f"`{knob}`" not in first_cells} == set()
+
+
+@pytest.mark.parametrize(
+    "mistake, words",
+    [
+        (lambda desc: convplan.make_plan(desc, thread=2), "thread is not a keyword"),
+        (lambda desc: convplan.make_plan(desc, target=convplan.describe_target("sm_90", l1=4096)), "no plan for"),
+        (lambda desc: convplan.describe_target("sm_90", features=["avxvnni"]), "no optional ones"),
+        (lambda desc: convplan.describe_target("sm_90", l3=1 << 20), "l3"),
+    ],
+)
+def test_mistakes_in_planning_are_named(mistake, words):
+    with pytest.raises(convplan.ConvPlanError, match=words):
+        mistake(convplan.ConvDescriptor.parse("mb8ic64ih28oc64kh3"))

@@ -36,7 +36,7 @@ def test_a_plan_is_a_value():
         ({"tile_height": 0}, "tile_height is 0; use 1 to"),
         ({"tile_width": "2"}, "tile_width"),
         ({"block": (1, 2)}, "give 3 sizes"),
-        ({"filter": "cached"}, "filter is 'cached'"),
+        ({"pack_filter": "cached"}, "pack_filter is 'cached'"),
         ({"solver": "correlate"}, "declines fwd"),
         ({"solver": "fft"}, "solver is 'fft'"),
     ],

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,13 +18,12 @@ COMPILER = (llvmlite.__version__, llvm.llvm_version_info)
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
-# A child forked in the middle of a compilation would inherit LLVM's lock held, so a fork waits for this one.
-_compiling = threading.RLock()
+# llvmlite holds this lock in every call, those of its finalisers too. A fork waits for it, or a child could inherit it
+# held, and LLVM's state half changed.
+_compiling = llvm.ffi.lib._lock._lock
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling._at_fork_reinit,  # type: ignore[attr-defined]
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling._at_fork_reinit
     )
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from convplan.codegen.cache import cached
 from convplan.descriptor import one_of
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
+from convplan.layouts.memo import cached_property
 from convplan.plan import Plan
 from convplan.planner import Choice, PassPlanner
 from convplan.planning import saved
@@ -72,7 +72,7 @@ def knobs_in_words(knobs: Mapping[str, Any]) -> str:
 def decide(request: Request, plan: Plan | str | None, heuristic: Heuristic | None) -> Decided:
     """A given plan is not checked here: lowering it does that."""
     if heuristic is not None and not callable(heuristic):
-        raise DescriptorError(f"heuristic={heuristic!r:.60} is not callable; pass a function of a convplan.Decision")
+        raise DescriptorError(f"heuristic={shown(heuristic)} is not callable; pass a function of a convplan.Decision")
     if isinstance(plan, Plan):
         if heuristic is not None:
             raise DescriptorError("plan= leaves nothing for heuristic= to decide; pass only one of them")

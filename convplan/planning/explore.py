@@ -11,7 +11,7 @@ from convplan.codegen.cuda.target import GPU_ISAS, typical_gpu
 from convplan.codegen.target import ISAS, Target, typical_cpu
 from convplan.descriptor import ConvDescriptor, flag, one_of, some_of
 from convplan.devices import open_device
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import whole_number
 from convplan.plan import Plan
 from convplan.planning.decide import Decided, Heuristic, decide
@@ -35,12 +35,15 @@ def describe_target(isa: str, *, features: Collection[str] | None = None, **size
     """
     if one_of(isa, "isa", TARGET_NAMES) in GPU_ISAS:
         target: Target = typical_gpu(isa)
-        some_of(features or (), "features", ())
+        optional: tuple[str, ...] = ()
     else:
         target, optional = typical_cpu(isa), ISAS[isa].may_use
-        missing = set(optional) - set(optional if features is None else some_of(features, "features", optional))
+    if features is not None:
+        if features and not optional:
+            raise DescriptorError(f"features={shown(features)}, but {isa} has no optional ones; leave it out")
+        missing = set(optional) - set(some_of(features, "features", optional))
         target = dataclasses.replace(target, features=target.features - missing)
-    allowed = [name for name in _LIMITS if hasattr(target, name)]
+    allowed = [name for name in _LIMITS if getattr(target, name, 0)]
     changes: dict[str, Any] = {
         one_of(name, f"a size of {isa}", allowed): whole_number(size, name, *_LIMITS[name])
         for name, size in sizes.items()
@@ -86,8 +89,11 @@ def decided_for(
     flush_subnormals: bool = False,
     plan: Plan | str | None = None,
     heuristic: Heuristic | None = None,
+    **unknown: Any,
 ) -> Decided:
     """`create_layer` up to the point where it compiles."""
+    if unknown:
+        raise DescriptorError(f"{', '.join(unknown)} is not a keyword here; use target or those of create_layer")
     flag(flush_subnormals, "flush_subnormals")
     if target is None:
         target = open_device(device, isa).target

@@ -9,7 +9,7 @@ from convplan.codegen.cpu.cores import MAX_THREADS, default_threads
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.target import Target
 from convplan.descriptor import PARTS, PASSES, ConvDescriptor, flag, one_of, some_of
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import whole_number
 from convplan.planner import ALGORITHMS, PassPlanner
 from convplan.roles import allowed_passes
@@ -36,7 +36,7 @@ def checked_request(
     names = [name for name in PASSES if any(name in PARTS[each] for each in asked)]
     if not names or not set(names) <= set(allowed_passes(desc)):
         why = "a layer with post_ops, scaled or zero_points has a forward pass only; " * bool(names)
-        raise DescriptorError(f"passes={passes!r}: {why}choose from {', '.join(allowed_passes(desc))}")
+        raise DescriptorError(f"passes={shown(passes)}: {why}choose from {', '.join(allowed_passes(desc))}")
     threads = default_threads() if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
     threads = 1 if isinstance(target, GpuTarget) else threads  # one thread enqueues all of a GPU's work
     options = one_of(algorithm, "algorithm", ALGORITHMS), flag(constant_filter, "constant_filter")

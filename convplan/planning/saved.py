@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from convplan.codegen import cache
 from convplan.descriptor import ConvDescriptor
-from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError
+from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError, shown
 from convplan.plan import Plan
 from convplan.planner import PassPlanner
 
@@ -95,7 +95,7 @@ def read(file: Path) -> list[Entry]:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise DescriptorError(f"{file} is damaged or is not saved tuning ({cause}); mend or remove it") from None
     fix = "upgrade convplan" if isinstance(version, int) and version > FORMAT_VERSION else "remove it and tune again"
-    raise DescriptorError(f"{file} has version {version!r:.20} and this convplan reads {FORMAT_VERSION}; {fix}")
+    raise DescriptorError(f"{file} has version {shown(version)} and this convplan reads {FORMAT_VERSION}; {fix}")
 
 
 def merge(file: Path, added: Iterable[Entry], *, replace: bool = False) -> int:

@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Access, Map, Program, row_stride, whole
 from convplan.contraction import Axis
 from convplan.layouts.layout import default_block
+from convplan.layouts.memo import cached_property
 from convplan.solvers import amx
 from convplan.solvers.base import require, require_choice
 from convplan.solvers.channels import Probe

@@ -12,7 +12,7 @@ from convplan.codegen.cpu.cores import MAX_THREADS
 from convplan.codegen.program import Program
 from convplan.codegen.target import Target
 from convplan.contraction import Contraction
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 from convplan.solvers.costs import Costs, Estimate
 
 Knobs = TypeVar("Knobs")
@@ -66,12 +66,12 @@ def require(condition: object, reason: str) -> None:
 
 
 def require_count(name: str, value: Any, most: int, least: int = 1) -> None:
-    require(type(value) is int and least <= value <= most, f"{name} is {value!r}; use {least} to {most}")
+    require(type(value) is int and least <= value <= most, f"{name} is {shown(value)}; use {least} to {most}")
 
 
 def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
     fits = any(type(value) is type(option) and value == option for option in allowed)
-    require(fits, f"{name} is {value!r}; use {' or '.join(map(repr, allowed))}")
+    require(fits, f"{name} is {shown(value)}; use {' or '.join(map(repr, allowed))}")
 
 
 def require_tile(knobs: Any, vectors: int) -> None:
@@ -80,7 +80,7 @@ def require_tile(knobs: Any, vectors: int) -> None:
 
 
 def require_block(value: Any, sizes: Collection[int], points: int) -> None:
-    require(isinstance(value, tuple) and len(value) == len(sizes), f"block is {value!r}; give {len(sizes)} sizes")
+    require(isinstance(value, tuple) and len(value) == len(sizes), f"block is {shown(value)}; give {len(sizes)} sizes")
     for size, most in zip(value, sizes, strict=True):
         require_count("a size in block", size, most)
-    require(math.prod(value) <= points, f"block is {value!r}; use at most {points} points in all")
+    require(math.prod(value) <= points, f"block is {shown(value)}; use at most {points} points in all")

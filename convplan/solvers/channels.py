@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
@@ -14,6 +13,7 @@ from convplan.codegen.target import Target
 from convplan.codegen.views import View
 from convplan.contraction import Contraction
 from convplan.layouts.layout import default_block
+from convplan.layouts.memo import cached_property
 
 
 class Place(NamedTuple):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import MAX_ROWS
 from convplan.codegen.views import View
 from convplan.contraction import Contraction
+from convplan.layouts.memo import cached_property
 from convplan.solvers.channels import Channels, Probe
 from convplan.solvers.costs import Costs
 from convplan.solvers.walks import Walk

@@ -55,7 +55,7 @@ class Gather(Solver[GatherKnobs]):
 
     def check(self, knobs: GatherKnobs) -> None:
         require_choice("lanes", knobs.lanes, ("channels", "groups", "sum"))
-        for name in ("pack_source", "filter_outside", "by_line", "prefetch", "stream"):
+        for name in ("pack_source", "filter_outside", "by_line", "prefetch", "bypass_cache"):
             require_choice(name, getattr(knobs, name), (False, True))
         require_tile(knobs, self._fit(knobs.lanes, 1).channels.vectors)
         fit = self._fit(knobs.lanes, knobs.tile_width)
@@ -63,7 +63,7 @@ class Gather(Solver[GatherKnobs]):
         require_count("columns", knobs.columns, fit.columns)
         require_count("chunk", knobs.chunk, fit.blocks)
         require_count("skipped_axes", knobs.skipped_axes, len(fit.walks) * (self.problem.padding_mode == "zeros"), 0)
-        require_choice("filter", knobs.filter, ["in place"] * fit.filter_in_place + ["per item", "shared"])
+        require_choice("pack_filter", knobs.pack_filter, ["in place"] * fit.filter_in_place + ["per item", "shared"])
         few_pieces = fit.pieces(knobs.skipped_axes)[-1] <= 4 * _MAX_LINE_PIECES
         require(few_pieces or not knobs.by_line, "a line has too many pieces; clear by_line")
         meets_padding = any(walk.is_padded for walk in fit.walks[knobs.skipped_axes :])
@@ -82,7 +82,7 @@ class Gather(Solver[GatherKnobs]):
         source, panel = window(fit.walks, knobs.block) * chunk * fit.atom.a.size, fit.panel_bytes * chunk
         pieces = math.prod(fit.pieces(knobs.skipped_axes))
         borders = " and borders, whose padding is skipped" if knobs.skipped_axes else ""
-        stored = "streamed past the caches, which it would overflow" if knobs.stream else "stored from registers"
+        stored = "streamed past the caches, which it would overflow" if knobs.bypass_cache else "stored from registers"
         return [
             fit.channels.describe_tile(fit.atom, knobs.tile_height, knobs.tile_width, "pixels"),
             f"work item: {'x'.join(map(str, knobs.block))} images and pixels by {knobs.columns} columns of tiles, "
@@ -90,7 +90,9 @@ class Gather(Solver[GatherKnobs]):
             f"order: neighbouring items share their {'filter' if knobs.filter_outside else 'source'}, the larger",
             f"source: {'packed' if knobs.pack_source else 'read in place'}, in {pieces} pieces (phases{borders})",
             "filter: "
-            + ("read in place" if knobs.filter == "in place" else f"repacked along the lanes, {knobs.filter}"),
+            + (
+                "read in place" if knobs.pack_filter == "in place" else f"repacked along the lanes, {knobs.pack_filter}"
+            ),
             "result: " + (f"{fit.result_copy} from a private block" if fit.result_copy else stored),
         ]
 
@@ -118,10 +120,10 @@ class Gather(Solver[GatherKnobs]):
                         chunk=chunk,
                         pack_source=packs,
                         skipped_axes=skipped,
-                        filter=filter_mode,
+                        pack_filter=filter_mode,
                         filter_outside=self.problem.filter.bytes > fit.source.bytes,
                         prefetch=filter_mode != "per item" and self.costs.comes_from_memory(self.problem.filter.bytes),
-                        stream=stream,
+                        bypass_cache=stream,
                         threads=threads,
                     )
 

@@ -47,7 +47,7 @@ class GatherCost:
         kept_filter = own_filter if knobs.filter_outside else problem.filter.bytes
         filter_stays = own_source + own_result + kept_filter <= model.l2_room
         filter_reads = min(knobs.threads, pixel_blocks) if filter_stays else pixel_blocks
-        weights = problem.filter.elements * fit.atom.b.size if knobs.filter == "shared" else problem.filter.bytes
+        weights = problem.filter.elements * fit.atom.b.size if knobs.pack_filter == "shared" else problem.filter.bytes
         filter_traffic = model.fetch(weights * filter_reads, weights)
 
         # Short runs give the hardware prefetcher no time to start.
@@ -59,7 +59,7 @@ class GatherCost:
 
         sweeps = 2 * chunks - 1 if own_result + own_source / chunks > model.l2_room else 1
         written = result.bytes * sweeps * model.waste(tile_channels, result)
-        storing = model.fetch(written, math.inf) * 0.55 if knobs.stream else model.fetch(1.7 * written, footprint)
+        storing = model.fetch(written, math.inf) * 0.55 if knobs.bypass_cache else model.fetch(1.7 * written, footprint)
         traffic, copying = filter_traffic + storing, 0.0
 
         if knobs.pack_source:
@@ -68,9 +68,9 @@ class GatherCost:
         else:
             traffic += source_traffic
         repacking = model.copy(problem.filter.elements, max(channels.lanes, fit.atom.depth), fit.filter_copy)
-        if knobs.filter == "per item":
+        if knobs.pack_filter == "per item":
             copying += repacking * pixel_blocks + 0.5 * filter_traffic
-        elif knobs.filter == "shared" and not problem.constant_filter:
+        elif knobs.pack_filter == "shared" and not problem.constant_filter:
             copying += repacking + model.fetch(2.5 * problem.filter.bytes, footprint) + STAGE_CYCLES * knobs.threads
         if fit.result_copy:
             copying += model.copy(result.elements, channels.lanes, fit.result_copy)
@@ -83,7 +83,7 @@ class GatherCost:
     def _arithmetic(self, knobs: GatherKnobs, chunks: int) -> float:
         fit = self.fit
         per_step, per_chunk = self._sweeps(knobs.tile_height, knobs.block, knobs.skipped_axes, knobs.by_line)
-        penalty = fit.source_penalty * (not knobs.pack_source) + fit.filter_penalty * (knobs.filter == "in place")
+        penalty = fit.source_penalty * (not knobs.pack_source) + fit.filter_penalty * (knobs.pack_filter == "in place")
         penalty += 0.03 * (not knobs.pack_source and fit.walks[-1].step > 1)  # half of L1's sets go unused
         penalty += 0.3 * (fit.width == 1 and fit.lanes == "channels")  # a load for each product never runs at peak
         steps = ceil_div(fit.channels.others, fit.atom.depth) * (1 + penalty) + 0.2 * fit.blocks * (fit.block > 1)

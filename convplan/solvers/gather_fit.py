@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Access
 from convplan.codegen.views import View
 from convplan.contraction import Contraction
+from convplan.layouts.memo import cached_property
 from convplan.solvers.channels import Channels, Probe
 from convplan.solvers.costs import Costs
 from convplan.solvers.walks import Walk
@@ -28,10 +28,10 @@ class GatherKnobs:
     chunk: int  # blocks of source channels summed at a time
     pack_source: bool
     skipped_axes: int  # along this many leading axes, taps that fall in padding are left out
-    filter: str  # "in place", or repacked "per item" or once, "shared"
+    pack_filter: str  # "in place", or repacked "per item" or once, "shared"
     filter_outside: bool  # neighbouring work items share their filter, not their source
     prefetch: bool  # the filter's next panel is fetched while this one is in use
-    stream: bool  # results bypass the caches
+    bypass_cache: bool  # results go straight to memory
     threads: int
 
 

@@ -104,7 +104,9 @@ class GatherLowering:
     @property
     def _by_column(self) -> bool:
         """Whether a panel of the filter has several contractions to serve while it is in cache."""
-        return self.knobs.by_line or self.knobs.filter == "per item" or any(len(pieces) > 1 for pieces in self.pieces)
+        return (
+            self.knobs.by_line or self.knobs.pack_filter == "per item" or any(len(pieces) > 1 for pieces in self.pieces)
+        )
 
     def _nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
         source_copy, a = self._source(axes)
@@ -146,14 +148,14 @@ class GatherLowering:
     def _filter(self, axes: Sequence[Run]) -> tuple[list[Stage], list[Map], Access]:
         """The stage or the copy that repacks it, if any, and how to read it."""
         channels, weights, atom = self.channels, self.problem.filter, self.fit.atom
-        if self.knobs.filter == "in place":
+        if self.knobs.pack_filter == "in place":
             return [], [], channels.filter_at(weights, self.place, *(axis.tap for axis in axes))
         taps = [whole(f"filter tap {i}", walk.axis.taps) for i, walk in enumerate(self.fit.walks)]
         member = whole("member", atom.depth)
         place = self.place._replace(other=self.place.other + member.variable)
         source = channels.filter_at(weights, place, *(tap.variable for tap in taps))
 
-        shared, constant = self.knobs.filter == "shared", self.problem.constant_filter
+        shared, constant = self.knobs.pack_filter == "shared", self.problem.constant_filter
         home: Home = "private" if not shared else "prepared" if constant else "shared"
         items = [self.groups, whole("column", self.fit.columns)] if shared else []
         outer = [whole("block", self.fit.blocks) if shared else self.blocks, *taps]
@@ -179,10 +181,10 @@ class GatherLowering:
         private = packed("result_block", problem.total, "private", spans)
         to = channels.along_at(problem.destination, place, image, *(out.variable for out in outs))
         store = problem.epilogue.store(to, channels.exists(place), channels.flat(place), image, self.parts)
-        copies, store, unfinished = [], store._replace(streams=self.knobs.stream), Store(private)
+        copies, store, unfinished = [], store._replace(streams=self.knobs.bypass_cache), Store(private)
         if self.fit.result_copy:
             copies, store = [Map(in_order_of(to, spans), private, store, problem.total)], Store(private)
-        elif problem.can_sum_in_place and not self.knobs.stream:
+        elif problem.can_sum_in_place and not self.knobs.bypass_cache:
             unfinished = Store(to, live=store.live)
         here = assign((out.variable, axis.out) for out, axis in zip(outs, axes, strict=True))
         if self.chunks.count == 1:

@@ -14,11 +14,11 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import assign, ceil_div, index, product, unravel
 from convplan.codegen.program import IMAGES, MAX_ROWS, Contract, Program, Range, block, whole
+from convplan.layouts.memo import cached_property
 from convplan.solvers.base import Solver, require_block, require_count
 from convplan.solvers.blocking import boxes, part_counts, shares
 from convplan.solvers.channels import Channels

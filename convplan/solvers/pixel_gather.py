@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import assign, ceil_div
 from convplan.codegen.program import MAX_ROWS, Access, Contract, Guard, Map, Program, Range, Tile, whole
+from convplan.layouts.memo import cached_property
 from convplan.solvers.base import Solver, require_block, require_tile
 from convplan.solvers.blocking import boxes, shares
 from convplan.solvers.channels import Probe
@@ -113,10 +113,10 @@ class PixelGather(Solver[PixelGatherKnobs]):
             chunk=fit.blocks,
             pack_source=True,
             skipped_axes=0,
-            filter="in place" if fit.filter_in_place and self.problem.filter.element == fit.atom.b else "per item",
+            pack_filter="in place" if fit.filter_in_place and self.problem.filter.element == fit.atom.b else "per item",
             filter_outside=False,
             prefetch=False,
-            stream=False,
+            bypass_cache=False,
             threads=knobs.threads,
         )
         tile = Tile(fit.atom, knobs.tile_height, whole("pixel vector", knobs.tile_width), whole("pixel", self.lanes))

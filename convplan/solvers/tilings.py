@@ -164,11 +164,13 @@ def tilings(problem: Contraction) -> Iterator[Tiling]:
 
 
 def checked_tiling(problem: Contraction, sizes: tuple[int, ...]) -> Tiling:
-    require(isinstance(sizes, tuple) and len(sizes) == len(problem.axes), f"outputs is {sizes!r}; give one per axis")
+    require(
+        isinstance(sizes, tuple) and len(sizes) == len(problem.axes), f"tile_outputs is {sizes!r}; give one per axis"
+    )
     for size, axis in zip(sizes, problem.axes, strict=True):
-        require_choice("a size in outputs", size, _sizes(problem, axis))
+        require_choice("a size in tile_outputs", size, _sizes(problem, axis))
     tiling = Tiling(problem, sizes)
-    require(tiling.is_sound(), f"{tiling} would not be accurate enough; use smaller outputs")
+    require(tiling.is_sound(), f"{tiling} would not be accurate enough; use smaller tile_outputs")
     return tiling
 
 

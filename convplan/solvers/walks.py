@@ -18,6 +18,7 @@ from typing import NamedTuple
 from convplan.codegen.index import Index, Whole, ceil_div, lookup, maximum, minimum
 from convplan.codegen.program import Range, whole
 from convplan.contraction import Axis
+from convplan.layouts.memo import cached_property
 
 
 class Piece(NamedTuple):
@@ -84,7 +85,7 @@ class Walk:
     def window(self, points: int) -> int:
         return min(self.span(points), points * self.axis.taps)
 
-    @functools.cached_property
+    @cached_property
     def is_padded(self) -> bool:
         return any(
             len(self._inside(piece, j)) < piece.taps for piece in self.pieces(False) for j in (0, piece.stop - 1)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 from convplan.codegen.atoms import Atom, atoms_for
@@ -14,6 +13,7 @@ from convplan.codegen.target import Target
 from convplan.contraction import Contraction
 from convplan.layouts.elements import INT16
 from convplan.layouts.layout import default_block
+from convplan.layouts.memo import cached_property
 from convplan.solvers.base import Knobs, Solver, require_tile
 from convplan.solvers.channels import Channels, Place, Probe
 from convplan.solvers.tilings import Side, Tiling, checked_tiling, objection, tilings
@@ -75,7 +75,7 @@ class Winograd(Solver[Knobs]):
 
     def check_shape(self, knobs: Any) -> Tiling:
         require_tile(knobs, self.channels.vectors)
-        return checked_tiling(self.problem, knobs.outputs)
+        return checked_tiling(self.problem, knobs.tile_outputs)
 
     def transform_cycles(self, tiling: Tiling, side: Side) -> float:
         """For one vector of one tile."""

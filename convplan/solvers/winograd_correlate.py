@@ -41,7 +41,7 @@ from convplan.solvers.winograd import MAX_PRIVATE_BYTES, Winograd
 
 @dataclass(frozen=True, kw_only=True)
 class WinogradCorrelateKnobs:
-    outputs: tuple[int, ...]  # of one Winograd tile, along each axis
+    tile_outputs: tuple[int, ...]  # of one Winograd tile, along each axis
     tile_height: int  # channels in a register tile
     tile_width: int  # vectors in a register tile
     tiles: int  # Winograd tiles summed at a time
@@ -70,7 +70,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
                 filter_blocks = channels.groups * ceil_div(channels.blocks, chunk) * ceil_div(columns, per_item)
                 for parts in part_counts(self.useful_threads, filter_blocks, ceil_div(total, tiles)):
                     knobs = WinogradCorrelateKnobs(
-                        outputs=tiling.sizes,
+                        tile_outputs=tiling.sizes,
                         tile_height=height,
                         tile_width=width,
                         tiles=tiles,
@@ -92,7 +92,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         require_count("parts", knobs.parts, ceil_div(self.problem.batch * tiling.per_image, knobs.tiles))
 
     def estimate(self, knobs: WinogradCorrelateKnobs) -> Estimate:
-        problem, model, channels, tiling = self.problem, self.costs, self.channels, self.tiling(knobs.outputs)
+        problem, model, channels, tiling = self.problem, self.costs, self.channels, self.tiling(knobs.tile_outputs)
         tiles, columns = problem.batch * tiling.per_image, ceil_div(channels.vectors, knobs.tile_width)
         steps = ceil_div(tiles, knobs.tiles)
         column_blocks, chunks = ceil_div(columns, knobs.columns), ceil_div(channels.blocks, knobs.chunk)
@@ -124,7 +124,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         return Estimate(arithmetic, copying, traffic, items * knobs.parts, knobs.threads)
 
     def lower(self, knobs: WinogradCorrelateKnobs) -> Program:
-        tiling, total = self.tiling(knobs.outputs), self.problem.total
+        tiling, total = self.tiling(knobs.tile_outputs), self.problem.total
         tile = self.channels.tile(self.atom, knobs.tile_height, knobs.tile_width)
         steps = ceil_div(IMAGES * tiling.per_image, knobs.tiles)
         item = FilterItem(self.channels, tile, knobs.columns, knobs.chunk, knobs.parts, steps)
@@ -159,7 +159,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
     def reasons(self, knobs: WinogradCorrelateKnobs) -> list[str]:
         private = sum(self._private_bytes(knobs))
         return [
-            self.tiling(knobs.outputs).summary(),
+            self.tiling(knobs.tile_outputs).summary(),
             self.channels.describe_tile(self.atom, knobs.tile_height, knobs.tile_width, "channels"),
             f"work item: {min(knobs.chunk * self.block, self.channels.others)} channels by {knobs.columns} columns, "
             f"summed over {knobs.tiles} Winograd tiles at a time in {private >> 10} KiB",
@@ -176,7 +176,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
 
     def _private_bytes(self, knobs: WinogradCorrelateKnobs) -> tuple[int, int]:
         """(of transformed inputs, of what one column adds to them)"""
-        tiling = self.tiling(knobs.outputs)
+        tiling = self.tiling(knobs.tile_outputs)
         each, wide = tiling.points * self.problem.total.size, knobs.tile_width * self.channels.lanes
         inputs = knobs.tiles * knobs.chunk * self.block * tiling.phases
         return each * inputs, each * wide * (knobs.tiles + knobs.panel * self.block)

@@ -46,12 +46,16 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         require_count("columns", knobs.columns, columns)
         require_count("chunk", knobs.chunk, blocks)
         require_count("shared_images", knobs.shared_images, self._shareable(tiling), 0)
-        require_choice("filter", knobs.filter, ("per item", "shared"))
+        require_choice("pack_filter", knobs.pack_filter, ("per item", "shared"))
         require_choice("prefetch", knobs.prefetch, (False, True))
 
     def estimate(self, knobs: WinogradGatherKnobs) -> Estimate:
         problem, model, channels, atom = self.problem, self.costs, self.channels, self.atom
-        tiling, width, images = self.tiling(knobs.outputs), knobs.tile_width, knobs.shared_images or self.problem.batch
+        tiling, width, images = (
+            self.tiling(knobs.tile_outputs),
+            knobs.tile_width,
+            knobs.shared_images or self.problem.batch,
+        )
         columns, blocks = extents(channels, tiling, width)
         tiles, summed = problem.batch * tiling.per_image, channels.others * tiling.source_phases
         rounds, per_round = ceil_div(problem.batch, images), ceil_div(images * tiling.per_image, knobs.tiles)
@@ -67,7 +71,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         inputs = input_vectors * self.source_lanes * tiling.points * atom.a.size
         outputs = vectors * tiles * channels.lanes * tiling.points * atom.total.size
         weights = vectors * summed * channels.lanes * tiling.points * atom.b.size
-        shared_filter, readers = weights * (knobs.filter == "shared"), 1 if knobs.shared_images else channel_blocks
+        shared_filter, readers = weights * (knobs.pack_filter == "shared"), 1 if knobs.shared_images else channel_blocks
         footprint = self.source.bytes + problem.destination.bytes + problem.filter.bytes + shared_filter
 
         copying = input_vectors * readers * self.transform_cycles(tiling, "inputs")
@@ -102,10 +106,10 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         inputs = f"once, {knobs.shared_images} images at a time" if knobs.shared_images else "per item"
         private = self._private_bytes(knobs)
         return [
-            self.tiling(knobs.outputs).summary(),
+            self.tiling(knobs.tile_outputs).summary(),
             self.channels.describe_tile(self.atom, knobs.tile_height, knobs.tile_width, "Winograd tiles"),
             f"work item: {knobs.tiles} Winograd tiles by {knobs.columns} columns, in {private >> 10} KiB",
-            f"transforms: inputs {inputs}; filter {knobs.filter}",
+            f"transforms: inputs {inputs}; filter {knobs.pack_filter}",
         ]
 
     def _schedules(self, tiling: Tiling, height: int, width: int, shared_images: int) -> Iterator[WinogradGatherKnobs]:
@@ -121,14 +125,14 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         sizes = itertools.product(*map(even_sizes, (total, columns, blocks), wishes))
         for i, (tiles, per_item, chunk) in enumerate(sizes):
             knobs = WinogradGatherKnobs(
-                outputs=tiling.sizes,
+                tile_outputs=tiling.sizes,
                 tile_height=height,
                 tile_width=width,
                 tiles=tiles,
                 columns=per_item,
                 chunk=chunk,
                 shared_images=shared_images,
-                filter="shared" if shared_filter else "per item",
+                pack_filter="shared" if shared_filter else "per item",
                 prefetch=shared_filter and weights > 2 * self.target.l2,
                 threads=threads,
             )
@@ -143,5 +147,5 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
     def _private_bytes(self, knobs: WinogradGatherKnobs) -> int:
         """Of the transformed inputs, filter and outputs that a work item has in use."""
         summed, wide = knobs.chunk * self.block, knobs.columns * knobs.tile_width * self.channels.lanes
-        operands = summed * (knobs.tiles + wide * (knobs.filter == "per item")) * self.atom.a.size
-        return self.tiling(knobs.outputs).points * (operands + knobs.tiles * wide * self.atom.total.size)
+        operands = summed * (knobs.tiles + wide * (knobs.pack_filter == "per item")) * self.atom.a.size
+        return self.tiling(knobs.tile_outputs).points * (operands + knobs.tiles * wide * self.atom.total.size)

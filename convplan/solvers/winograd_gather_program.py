@@ -41,14 +41,14 @@ from convplan.solvers.winograd import Winograd
 
 @dataclass(frozen=True, kw_only=True)
 class WinogradGatherKnobs:
-    outputs: tuple[int, ...]  # of one Winograd tile, along each axis
+    tile_outputs: tuple[int, ...]  # of one Winograd tile, along each axis
     tile_height: int  # Winograd tiles in a register tile
     tile_width: int  # vectors in a register tile
     tiles: int  # Winograd tiles in a work item
     columns: int  # columns of register tiles in a work item
     chunk: int  # blocks of source channels summed at a time
     shared_images: int  # if not zero, inputs are transformed once for all items, this many images at a time
-    filter: str  # transformed "per item" or once, "shared"
+    pack_filter: str  # transformed "per item" or once, "shared"
     prefetch: bool  # the filter's next panel is fetched while this one is in use
     threads: int
 
@@ -61,7 +61,7 @@ def extents(channels: Channels, tiling: Tiling, width: int) -> tuple[int, int]:
 class WinogradGatherLowering:
     def __init__(self, solver: Winograd[Any], knobs: WinogradGatherKnobs) -> None:
         self.solver, self.knobs, self.problem, self.channels = solver, knobs, solver.problem, solver.channels
-        self.tiling = tiling = solver.tiling(knobs.outputs)
+        self.tiling = tiling = solver.tiling(knobs.tile_outputs)
         self.tile = self.channels.tile(solver.atom, knobs.tile_height, knobs.tile_width)
         columns, blocks = extents(self.channels, tiling, knobs.tile_width)
         tiles = minimum(IMAGES, knobs.shared_images or MAX_EXTENT) * tiling.per_image
@@ -113,7 +113,7 @@ class WinogradGatherLowering:
 
     def _filter(self) -> tuple[list[Stage], list[Statement], Access]:
         """The stage or the statement that transforms it, and how to read the result."""
-        shared, constant = self.knobs.filter == "shared", self.problem.constant_filter
+        shared, constant = self.knobs.pack_filter == "shared", self.problem.constant_filter
         home: Home = "private" if not shared else "prepared" if constant else "shared"
         items = [self.groups, self.channel_blocks, self.chunks] if shared else []
         atom, point = self.solver.atom, self.tiling.point

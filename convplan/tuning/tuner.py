@@ -14,7 +14,7 @@ from convplan.create import build_layer
 from convplan.descriptor import ConvDescriptor, flag
 from convplan.devices import open_device
 from convplan.layer import Layer
-from convplan.layouts.errors import ConvPlanError, DescriptorError
+from convplan.layouts.errors import ConvPlanError, DescriptorError, shown
 from convplan.plan import Plan
 from convplan.planning import saved
 from convplan.planning.decide import Decided, decide
@@ -81,7 +81,7 @@ def tune(
 
 def checked_budget(budget: Any) -> float:
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 <= float(budget) < math.inf:
-        raise DescriptorError(f"budget={budget!r:.60} is not a time; give a number of seconds")
+        raise DescriptorError(f"budget={shown(budget)} is not a time; give a number of seconds")
     return float(budget)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from convplan.descriptor import PASSES, ConvDescriptor, some_of
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 from convplan.workbench.named_layer import NamedLayer, at_line, count, type_keywords
 from convplan.workbench.onednn_files import read_problem
 
@@ -169,7 +169,7 @@ def _numbers(cell: str, name: str) -> list[int]:
     # Three digits after a mark are left out, because 16.000 and 16,000 each have two meanings.
     found = [re.fullmatch(r"([+-]?\d{1,15})(?:[.,]00?)?", part.strip()) for part in parts]
     if not all(found) or len(found) > 5:
-        raise DescriptorError(f"{name} is {cell!r:.60}; write whole numbers without separators, as in 16000 or 3x3")
+        raise DescriptorError(f"{name} is {shown(cell)}; write whole numbers without separators, as in 16000 or 3x3")
     return [int(match[1]) for match in found if match]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from convplan.descriptor import PASSES, ConvDescriptor
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 
 LAYOUTS = ("input_layout", "output_layout", "filter_layout")
 _GEOMETRY = ("input_shape", "filter_shape", "stride", "dilation", "padding", "groups", "transposed", "output_padding")
@@ -37,7 +37,7 @@ def type_keywords(name: str) -> dict[str, Any]:
 
 def count(text: str, what: str) -> int:
     if not (text.isdecimal() and len(text) < 16 and int(text)):
-        raise DescriptorError(f"{what} is {text!r:.60}; use a whole number above 0")
+        raise DescriptorError(f"{what} is {shown(text)}; use a whole number above 0")
     return int(text)
 
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from convplan.descriptor import PASSES, ConvDescriptor, one_of
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 from convplan.workbench.named_layer import NamedLayer, at_line, count, type_keywords
 
 _LOG_MARK = re.compile(r"dnnl?_verbose,")
@@ -35,7 +35,7 @@ def read_problem(text: str, transposed: bool | None, dtype: str = "float32", bat
     shape, name = "".join(shape.lower().split()), "".join(label).strip().strip("\"'\u201c\u201d")
     name, repeats = name.rsplit("*", 1) if re.search(r"\*\s*\d+$", name) else (name, "1")
     if re.search(r'\dn"[^"]*"\s*\S', text):
-        raise DescriptorError(f"{text!r:.200} goes on after its name; give each problem a line, and a remark a #")
+        raise DescriptorError(f"{shown(text)} goes on after its name; give each problem a line, and a remark a #")
     desc = ConvDescriptor.parse(shape, transposed=bool(transposed), **type_keywords(dtype))
     sizes = zip(desc.input_shape[2:], desc.output_shape[2:], desc.stride, desc.padding, strict=True)
     if transposed is None and any(output > size and s > 1 and high > low + s for size, output, s, (low, high) in sizes):

@@ -12,7 +12,7 @@ from convplan import benchdnn
 from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.target import Target
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import whole_number
 from convplan.planning.decide import Decision, Heuristic
 from convplan.workbench import plots
@@ -52,7 +52,7 @@ def heuristics(options: Namespace) -> dict[str, Heuristic]:
         if not file or not Path(file).is_file():
             raise DescriptorError(f"--heuristic {text}: give a Python file and a function in it, as in rules.py:wide")
         if not callable(rule := runpy.run_path(file).get(name)):
-            raise DescriptorError(f"--heuristic {text}: {file} has no function {name!r}")
+            raise DescriptorError(f"--heuristic {text}: {file} has no function {shown(name)}")
         found[text if name in found else name] = rule
     return found | ({" ".join(options.set): _setter(options.set)} if options.set else {})
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from convplan.bench.suites import SUITES
 from convplan.descriptor import PASSES, ConvDescriptor
-from convplan.layouts.errors import DescriptorError, UnsupportedError
+from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import whole_number
 from convplan.roles import allowed_passes
 from convplan.workbench import layer_csv, onednn_files
@@ -48,7 +48,7 @@ def read_layers(
         layers = [onednn_files.read_problem(text, transposed)]
     else:
         raise DescriptorError(
-            f"{text!r:.200} is not a file, a suite ({', '.join(SUITES)}) or a layer like mb8ic64ih56oc64kh3ph1"
+            f"{shown(text)} is not a file, a suite ({', '.join(SUITES)}) or a layer like mb8ic64ih56oc64kh3ph1"
         )
     batch = None if batch is None else whole_number(batch, "batch", 1)
     return [layer._replace(descriptor=_changed(layer.descriptor, batch, dtype, layout)) for layer in layers]

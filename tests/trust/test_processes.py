@@ -93,6 +93,36 @@ def test_fork_from_any_thread_while_others_plan_compile_convert_and_execute():
     )
 
 
+def test_fork_while_another_thread_holds_a_lock():
+    in_new_process(
+        START,
+        """
+        import faulthandler, llvmlite.binding
+        from convplan.solvers.gather_fit import GatherFit
+        inside, real = threading.Semaphore(0), GatherFit.atom.func
+
+        def linger():
+            if threading.current_thread() is not threading.main_thread():
+                inside.release(), time.sleep(0.5)
+
+        def in_llvm():
+            with llvmlite.binding.ffi.lib._lock:
+                linger()
+
+        GatherFit.atom.func = lambda fit: linger() or real(fit)
+        for number, hold in enumerate([in_llvm, lambda: make(9)]):
+            threading.Thread(target=hold, daemon=True).start()
+            inside.acquire()
+            if (child := os.fork()) == 0:
+                faulthandler.dump_traceback_later(100, exit=True)
+                check(make(1 + number))
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        os._exit(0)
+        """,
+    )
+
+
 def test_exit_with_layers_alive_and_running():
     for _ in range(either(2, 20)):
         in_new_process(

@@ -10,12 +10,12 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 from convplan.codegen.cuda.atoms import WarpAtom, warp_atoms
 from convplan.codegen.cuda.statements import WARP, BlockTile
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Program
+from convplan.layouts.memo import cached_property
 from convplan.solvers.base import require, require_choice
 from convplan.solvers.costs import Estimate
 from convplan.solvers.gpu import base
