@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import Index, Int, Term, assign, index, minimum, product, round_up, unravel, variable
+from convplan.layouts.checks import MAX_EXTENT
 from convplan.layouts.elements import Element
-from convplan.layouts.layout import MAX_EXTENT
 from convplan.layouts.memo import cached_property
 
 CACHE_LINE = 64

@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from convplan.compiled_pass import CompiledPass
-from convplan.descriptor import ConvDescriptor, flag
+from convplan.descriptor import ConvDescriptor
 from convplan.devices import Device, open_device
 from convplan.layer import Layer
+from convplan.layouts.checks import flag
 from convplan.plan import Plan
 from convplan.planner import PassPlanner
 from convplan.planning.decide import Decided, Heuristic, decide

@@ -11,19 +11,10 @@ from typing import Any
 
 from convplan import benchdnn
 from convplan.codegen.postops import POST_OPS
+from convplan.layouts.checks import MAX_EXTENT, flag, is_sequence, one_of, per_axis, some_of, whole_number
 from convplan.layouts.elements import ELEMENTS, element
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.layouts.layout import (
-    ACTIVATION,
-    FILTER,
-    MAX_EXTENT,
-    MAX_RANK,
-    Layout,
-    is_sequence,
-    per_axis,
-    resolve,
-    whole_number,
-)
+from convplan.layouts.layout import ACTIVATION, FILTER, MAX_RANK, Layout, resolve
 
 PASSES = ("fwd", "bwd", "upd")
 PARTS = {"fwd": ("fwd",), "bwd": ("bwd",), "upd": ("upd",), "bwdupd": ("bwd", "upd")}
@@ -289,25 +280,6 @@ class ConvDescriptor:
         ):
             raise DescriptorError(f"{name}_halo={halo} is too large; a tensor has at most 2**48 elements")
         self._set(**{f"{name}_layout": layout, f"{name}_halo": halo})
-
-
-def flag(value: Any, argument: str) -> bool:
-    if is_sequence(value) or value not in (False, True):
-        raise DescriptorError(f"{argument} must be True or False, not {type(value).__name__} {shown(value)}")
-    return bool(value)
-
-
-def one_of(value: Any, argument: str, allowed: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in allowed:
-        raise DescriptorError(f"{argument}={shown(value)} is not known; use one of {', '.join(allowed)}")
-    return value
-
-
-def some_of(values: Any, argument: str, allowed: Sequence[str]) -> tuple[str, ...]:
-    """A name or a collection of names, in the order of `allowed`."""
-    listed = values if is_sequence(values) or isinstance(values, set | frozenset) else [values]
-    chosen = {one_of(value, argument, allowed) for value in listed}
-    return tuple(name for name in allowed if name in chosen)
 
 
 def _shape(shape: Any, argument: str, least_first: int) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from convplan.binding import Binding
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.gpu_pass import GpuPass
 from convplan.layer import Layer
-from convplan.layouts.layout import whole_number
+from convplan.layouts.checks import whole_number
 
 
 class GpuLayer(Layer):

@@ -15,8 +15,9 @@ from convplan.compiled_pass import CompiledPass
 from convplan.descriptor import PARTS, ConvDescriptor
 from convplan.devices import Device
 from convplan.gpu_arrays import as_gpu_array
+from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import BindError, UnsupportedError, shown
-from convplan.layouts.layout import Layout, whole_number
+from convplan.layouts.layout import Layout
 from convplan.plan import Plan
 from convplan.roles import Role, roles
 from convplan.team import Team

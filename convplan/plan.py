@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.descriptor import PASSES, one_of
+from convplan.descriptor import PASSES
+from convplan.layouts.checks import one_of
 from convplan.layouts.errors import DescriptorError, shown
 
 FORMAT_VERSION = 1

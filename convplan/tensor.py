@@ -13,9 +13,10 @@ from convplan import copying
 from convplan.arrays import Array, Memory, Pin, address, allocate, as_array, gpu_of
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.gpu_arrays import GpuArray, allocate_on
+from convplan.layouts.checks import sizes
 from convplan.layouts.elements import ELEMENTS, Element, element
 from convplan.layouts.errors import BindError, DescriptorError
-from convplan.layouts.layout import Arrangement, Layout, Placement, arrange, resolve, sizes
+from convplan.layouts.layout import Arrangement, Layout, Placement, arrange, resolve
 
 _PLAIN = Layout("channels_first")
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from convplan.layouts.checks import is_sequence, per_axis, sizes, whole_number
 from convplan.layouts.errors import DescriptorError, shown
 
 MAX_RANK = 5
 MAX_BLOCK = 4096
-MAX_EXTENT = 2**40
 # The letters of the logical axes. A tensor with r spatial axes takes the first two and the last r.
 ACTIVATION, FILTER = "NCUVDHW", "KCPQTRS"
-_LONGEST_RANGE = 1000  # as an argument; unlike a list, a longer one costs its maker nothing
 _WORDS = ("channels_first", "channels_last")
 _EXAMPLES = "channels_first, channels_last, NCHW, NHWC, NCHW16c, NCHWc, KCRS, KRSC, RSCK, KCRSck or KCRS8c16k2c"
 
@@ -82,40 +80,6 @@ def _parse(tag: str) -> _Tag:
         if math.prod(sizes) > MAX_BLOCK or (len(sizes) > 1 and 0 in sizes):
             raise DescriptorError(f"layout {shown(tag)} needs explicit blocks of at most {MAX_BLOCK} channels in all")
     return _Tag(letters, tuple(map(letters.index, match[1])), tuple(blocks))
-
-
-def whole_number(value: Any, argument: str, least: int = -MAX_EXTENT, most: int = MAX_EXTENT) -> int:
-    try:
-        number = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or not least <= number <= most:
-        raise DescriptorError(f"{argument} has {shown(value)}; use an integer from {least} to {most}")
-    return number
-
-
-def is_sequence(value: Any) -> bool:
-    if isinstance(value, range):
-        return not value[_LONGEST_RANGE:]
-    if isinstance(value, str | bytes | type):
-        return False
-    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
-
-
-def sizes(shape: Any) -> tuple[int, ...]:
-    if not is_sequence(shape):
-        raise DescriptorError(f"shape={shown(shape)} must be a sequence of sizes")
-    return tuple(whole_number(size, "shape", 0) for size in shape)
-
-
-def per_axis(value: Any, argument: str, rank: int, least: int, most: int = MAX_EXTENT) -> tuple[int, ...]:
-    """One integer for each spatial axis, from one for all or a sequence."""
-    values = value if is_sequence(value) else [value] * rank
-    if len(values) != rank:
-        raise DescriptorError(
-            f"{argument}={shown(value)} has {len(values)} entries; give an int, or {rank}: one per axis"
-        )
-    return tuple(whole_number(item, argument, least, most) for item in values)
 
 
 @dataclass(frozen=True, init=False)

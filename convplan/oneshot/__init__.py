@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from convplan.descriptor import flag
+from convplan.layouts.checks import flag
 from convplan.layouts.errors import DescriptorError
 from convplan.oneshot.arguments import compute
 

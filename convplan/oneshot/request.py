@@ -7,7 +7,6 @@ once it has done enough work to pay for one. Work is counted, not timed, so a pr
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
 from collections.abc import Collection, Mapping
@@ -18,6 +17,7 @@ import numpy as np
 from convplan.codegen.target import host_target
 from convplan.descriptor import ConvDescriptor
 from convplan.layer import Layer
+from convplan.layouts.memo import cached_property
 from convplan.oneshot import buckets
 from convplan.oneshot.cache import FIRST_SIZES, LAYERS, PLANS, Layers, Recent
 from convplan.oneshot.libraries import NumPy
@@ -122,7 +122,7 @@ class Request:
             LAYERS.put(self._key, layers)
         return layers
 
-    @functools.cached_property
+    @cached_property
     def _bucket(self) -> Request | None:
         """A request for larger images to run this one in, unless it is better compiled as it is."""
         size = self.desc.input_shape[2:]

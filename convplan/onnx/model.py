@@ -13,8 +13,8 @@ import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from convplan.descriptor import ConvDescriptor
+from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError
-from convplan.layouts.layout import whole_number
 from convplan.onnx.node import Operand, describe, input_names, is_convolution
 
 

@@ -11,8 +11,9 @@ import onnx
 
 from convplan.arrays import Array
 from convplan.create import create_layer
-from convplan.descriptor import ConvDescriptor, one_of
+from convplan.descriptor import ConvDescriptor
 from convplan.layer import Layer
+from convplan.layouts.checks import one_of
 from convplan.layouts.errors import BindError, DescriptorError
 
 # Each operator's inputs, in order, and how many of them it must have.

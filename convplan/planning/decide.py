@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from convplan.codegen.cache import cached
-from convplan.descriptor import one_of
+from convplan.layouts.checks import one_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.memo import cached_property
 from convplan.plan import Plan

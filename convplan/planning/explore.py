@@ -9,10 +9,10 @@ from typing import Any
 
 from convplan.codegen.cuda.target import GPU_ISAS, typical_gpu
 from convplan.codegen.target import ISAS, Target, typical_cpu
-from convplan.descriptor import ConvDescriptor, flag, one_of, some_of
+from convplan.descriptor import ConvDescriptor
 from convplan.devices import open_device
+from convplan.layouts.checks import flag, one_of, some_of, whole_number
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.layouts.layout import whole_number
 from convplan.plan import Plan
 from convplan.planning.decide import Decided, Heuristic, decide
 from convplan.planning.request import checked_request

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from convplan.codegen.cpu.cores import MAX_THREADS, default_threads
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.target import Target
-from convplan.descriptor import PARTS, PASSES, ConvDescriptor, flag, one_of, some_of
+from convplan.descriptor import PARTS, PASSES, ConvDescriptor
+from convplan.layouts.checks import flag, one_of, some_of, whole_number
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.layouts.layout import whole_number
 from convplan.planner import ALGORITHMS, PassPlanner
 from convplan.roles import allowed_passes
 

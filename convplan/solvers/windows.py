@@ -10,8 +10,8 @@ from convplan.codegen.index import Index, assign, clamp, index, maximum, minimum
 from convplan.codegen.program import IMAGES, Access, Guard, Map, Range, Step, Store, whole
 from convplan.codegen.views import in_order_of, packed
 from convplan.contraction import Axis
+from convplan.layouts.checks import MAX_EXTENT
 from convplan.layouts.elements import Element
-from convplan.layouts.layout import MAX_EXTENT
 from convplan.solvers.walks import Walk
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from convplan.codegen.index import ceil_div, round_up
 from convplan.codegen.program import MAX_ROWS, Program
-from convplan.layouts.layout import MAX_EXTENT
+from convplan.layouts.checks import MAX_EXTENT
 from convplan.solvers.base import require_choice, require_count
 from convplan.solvers.blocking import even_sizes, shares
 from convplan.solvers.costs import CALL_CYCLES, STAGE_CYCLES, Estimate

@@ -33,7 +33,7 @@ from convplan.codegen.program import (
     whole,
 )
 from convplan.codegen.views import packed, period
-from convplan.layouts.layout import MAX_EXTENT
+from convplan.layouts.checks import MAX_EXTENT
 from convplan.solvers.channels import Channels, Place
 from convplan.solvers.tilings import Tiling
 from convplan.solvers.winograd import Winograd

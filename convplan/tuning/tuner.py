@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from convplan.create import build_layer
-from convplan.descriptor import ConvDescriptor, flag
+from convplan.descriptor import ConvDescriptor
 from convplan.devices import open_device
 from convplan.layer import Layer
+from convplan.layouts.checks import flag
 from convplan.layouts.errors import ConvPlanError, DescriptorError, shown
 from convplan.plan import Plan
 from convplan.planning import saved

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from convplan.descriptor import PASSES, ConvDescriptor, some_of
+from convplan.descriptor import PASSES, ConvDescriptor
+from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.workbench.named_layer import NamedLayer, at_line, count, type_keywords
 from convplan.workbench.onednn_files import read_problem

@@ -8,7 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from convplan.descriptor import PASSES, ConvDescriptor, one_of
+from convplan.descriptor import PASSES, ConvDescriptor
+from convplan.layouts.checks import one_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.workbench.named_layer import NamedLayer, at_line, count, type_keywords
 

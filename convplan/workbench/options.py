@@ -12,8 +12,8 @@ from convplan import benchdnn
 from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.target import Target
+from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.layouts.layout import whole_number
 from convplan.planning.decide import Decision, Heuristic
 from convplan.workbench import plots
 from convplan.workbench.named_layer import NamedLayer, count

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from convplan.create import create_layer
-from convplan.descriptor import PASSES, some_of
+from convplan.descriptor import PASSES
 from convplan.devices import open_device
+from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError
 from convplan.plan import Plan
 from convplan.planning.decide import Heuristic

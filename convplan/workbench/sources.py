@@ -13,8 +13,8 @@ from typing import Any
 
 from convplan.bench.suites import SUITES
 from convplan.descriptor import PASSES, ConvDescriptor
+from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
-from convplan.layouts.layout import whole_number
 from convplan.roles import allowed_passes
 from convplan.workbench import layer_csv, onednn_files
 from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords
