@@ -25,7 +25,7 @@ class GpuLayer(Layer):
         with self._lock, self._gpu.current(stream) as handle:
             for compiled in self._pointed(pass_name):
                 assert isinstance(compiled, GpuPass)
-                self._used_scratch = self._used_scratch or self._own_scratch
+                self._used_scratch = self._used_scratch or self._memory.own_scratch
                 compiled.enqueue(handle)
 
     def release(self, *roles: str) -> None:
@@ -44,6 +44,6 @@ class GpuLayer(Layer):
     def _provide_scratch(self) -> None:
         """So that `execute` need not allocate. With nothing bound, another `bind` has to come first."""
         with self._lock:
-            if self._bindings and "scratch" not in self._bindings:
-                self._own_scratch = self._own_scratch or self._used_scratch
-                self._scratch()
+            if self._memory.bindings and "scratch" not in self._memory.bindings:
+                self._memory.own_scratch = self._memory.own_scratch or self._used_scratch
+                self._memory.scratch()

@@ -8,18 +8,17 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from convplan.arrays import Pin, allocate_bytes
-from convplan.binding import Binding, bind_role, bind_scratch, check_overlap
+from convplan.bound_memory import BoundMemory
 from convplan.codegen.cpu.pool import Job
 from convplan.compiled_pass import CompiledPass
 from convplan.descriptor import PARTS, ConvDescriptor
 from convplan.devices import Device
 from convplan.gpu_arrays import as_gpu_array
 from convplan.layouts.checks import whole_number
-from convplan.layouts.errors import BindError, UnsupportedError, shown
+from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError, shown
 from convplan.layouts.layout import Layout
 from convplan.plan import Plan
-from convplan.roles import Role, roles
+from convplan.roles import roles
 from convplan.team import Team
 from convplan.tensor import Tensor, new_tensor
 
@@ -43,15 +42,13 @@ class Layer:
         """`explain` is given the bytes of scratch of each pass."""
         self._desc, self._threads, self._flushes = desc, threads, flushes
         self._plan, self._passes, self._explain = plan, passes, explain
-        self._device, self._gpu, self._roles = device.name, device.gpu, roles(desc, device.target)
-        self._bindings: dict[str, Binding] = {}
-        self._own_scratch: Binding | None = None
+        self._device, self._gpu = device.name, device.gpu
+        self._memory = BoundMemory(roles(desc, device.target), device.gpu, [p.scratch_size for p in passes.values()])
         if not self._gpu:  # which allocates at `bind`, if none is given by then
-            self._scratch()
+            self._memory.scratch()
         self._jobs: dict[tuple[str, bool], Job] = {}  # by pass, and whether the caller's threads run it
         self._ready: dict[tuple[str, bool], Job] = {}  # those of the checked passes
         self._checked: set[str] = set()  # passes whose bindings have been checked since they changed
-        self._movable: list[tuple[str, Pin]] = []  # bindings of PyTorch's memory
         self._unprepared: set[str] = set()  # roles that were bound after the last complete preparation
         self._new_locks()
         _LAYERS.add(self)
@@ -77,16 +74,16 @@ class Layer:
         return self._device
 
     def layout(self, role: str) -> Layout:
-        return self._role(role).layout
+        return self._memory.role(role).layout
 
     def tensor(self, role: str, data: Any = None) -> Tensor:
         """A new tensor for `role`: zeros, or `data` converted."""
-        spec = self._role(role)
+        spec = self._memory.role(role)
         return new_tensor(spec.shape, spec.element, spec.layout, self._gpu, data, f"data for {role}")
 
     def wrap(self, role: str, array: Any) -> Tensor:
         """A tensor over memory that already has the role's physical shape. Its halos and unused lanes must be zero."""
-        spec = self._role(role)
+        spec = self._memory.role(role)
         try:
             on_gpu = as_gpu_array(array, "data")
             tensor = Tensor(on_gpu.holding(spec.element.dtype) if on_gpu else array, spec.layout, spec.shape)
@@ -100,23 +97,24 @@ class Layer:
         """Use this memory for these roles, or as `scratch`. Nothing is copied; on an error nothing changes."""
         with self._lock:
             self._check_open()
-            checked = {name: self._binding(name, value) for name, value in memory.items()}
-            self._unprepared |= checked.keys()
-            self._rebind(self._bindings | checked)
-            if "scratch" in checked:
-                self._own_scratch = None
+            self._forget_checks()
+            before, self._unprepared = self._unprepared, self._unprepared | memory.keys()
+            try:
+                self._memory.bind(memory)
+            except ConvPlanError:
+                self._unprepared = before
+                raise
             self._prepare()
 
     def bound(self, role: str) -> Any:
         """What was bound to `role`, or None."""
-        binding = self._bindings.get(self._bindable(role))
-        return binding and binding.given
+        return self._memory.given(role)
 
     def release(self, *roles: str) -> None:
         """Let go of what is bound to these roles, or with none given, to all."""
-        names = [self._bindable(role) for role in roles]
         with self._lock:
-            self._rebind({name: kept for name, kept in self._bindings.items() if names and name not in names})
+            self._forget_checks()
+            self._memory.release(roles)
 
     def scratch_size(self, pass_name: str | None = None) -> int:
         """Bytes of scratch for one pass, or enough for every pass."""
@@ -155,8 +153,9 @@ class Layer:
     def close(self) -> None:
         """Free the code and the scratch, and let go of all bound memory. Waits for a pass that is running."""
         with self._lock:
-            self._rebind({})
-            self._jobs, self._passes, self._own_scratch = {}, {}, None
+            self._forget_checks()
+            self._memory.release(())
+            self._jobs, self._passes, self._memory.own_scratch = {}, {}, None
 
     def __enter__(self) -> Self:
         return self
@@ -182,7 +181,8 @@ class Layer:
 
     def _job(self, pass_name: str, own_threads: bool) -> Job:
         key = pass_name, own_threads
-        if type(pass_name) is str and key in self._ready and not self._movable:
+        if type(pass_name) is str and key in self._ready:
+            self._memory.check_in_place()
             return self._ready[key]
         passes = [compiled for compiled in self._pointed(pass_name) if isinstance(compiled, CompiledPass)]
         if key not in self._jobs:
@@ -193,10 +193,12 @@ class Layer:
 
     def _pointed(self, pass_name: str) -> list[CompiledPass | GpuPass]:
         parts = self._parts(pass_name)
-        self._check_in_place()
+        self._memory.check_in_place()
         if pass_name not in self._checked:
             self._prepare()  # in case a bind was interrupted
-            self._point(pass_name, parts)
+            addresses = self._memory.for_pass(pass_name, parts, self.scratch_size(pass_name))
+            for name in parts:
+                self._passes[name].point(addresses, addresses["scratch"])
             self._checked.add(pass_name)
         return [self._passes[name] for name in parts]
 
@@ -204,67 +206,16 @@ class Layer:
         self._ready.clear()
         self._checked.clear()
 
-    def _rebind(self, bindings: dict[str, Binding]) -> None:
-        self._forget_checks()
-        movable = [(name, binding.pin) for name, binding in bindings.items() if binding.pin.storage is not None]
-        self._bindings, self._movable = bindings, movable
-
-    def _check_in_place(self) -> None:
-        for name, pin in self._movable:
-            pin.check(name)
-
     def _prepare(self) -> None:
         if self._unprepared:
             # Moved memory counts as unbound. `execute` refuses until it is bound again, which prepares anew.
-            in_place = {name: binding for name, binding in self._bindings.items() if not binding.pin.has_moved()}
             for compiled in self._passes.values():
-                compiled.prepare(_addresses(in_place), self._unprepared, self._flushes)
+                compiled.prepare(self._memory.in_place(), self._unprepared, self._flushes)
             self._unprepared = set()
 
     def _new_locks(self) -> None:
         self._lock = threading.Lock()
         self._team = Team(self._threads, self._lock)
-
-    def _point(self, pass_name: str, parts: tuple[str, ...]) -> None:
-        """Check the bindings of a pass, and hand their addresses to its kernels."""
-        written = [name for name, role in self._roles.items() if any(part in role.written_by for part in parts)]
-        read = [name for name, role in self._roles.items() if any(part in role.read_by for part in parts)]
-        if missing := [name for name in (*read, *written) if name not in self._bindings]:
-            example = ", ".join(f"{name}=layer.tensor({name!r})" for name in missing)
-            raise BindError(f"{pass_name} needs {', '.join(missing)}; call layer.bind({example})")
-        scratch = self._scratch()
-        if scratch.size < (needed := self.scratch_size(pass_name)):
-            raise BindError(f"scratch has {scratch.size} bytes and {pass_name} needs {needed}; see layer.scratch_size")
-        scratch = scratch._replace(size=needed)
-        used = {name: self._bindings[name] for name in (*read, *written)} | {"scratch": scratch}
-        check_overlap(pass_name, used, [*written, "scratch"])
-        for name in parts:
-            self._passes[name].point(_addresses(used), scratch.start)
-
-    def _binding(self, name: str, value: Any) -> Binding:
-        if name == "scratch":
-            return bind_scratch(value, min(compiled.scratch_size for compiled in self._passes.values()), self._gpu)
-        return bind_role(name, self._role(name), value, self._gpu)
-
-    def _scratch(self) -> Binding:
-        """The bound scratch, or else the layer's own."""
-        if "scratch" in self._bindings:
-            return self._bindings["scratch"]
-        if self._own_scratch is None:
-            self._own_scratch = bind_scratch(allocate_bytes(self.scratch_size(), self._gpu), 0, self._gpu)
-        return self._own_scratch
-
-    def _role(self, name: str) -> Role:
-        if not isinstance(name, str) or name not in self._roles:
-            raise BindError(
-                f"{shown(name)} is not a role of this layer; its descriptor calls for {', '.join(self._roles)}"
-            )
-        return self._roles[name]
-
-    def _bindable(self, name: str) -> str:
-        if not isinstance(name, str) or name != "scratch":
-            self._role(name)
-        return name
 
     def _parts(self, pass_name: str) -> tuple[str, ...]:
         self._check_open()
@@ -289,7 +240,3 @@ def _after_fork() -> None:
 _LAYERS: weakref.WeakSet[Layer] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _addresses(bindings: Mapping[str, Binding]) -> dict[str, int]:
-    return {name: binding.start for name, binding in bindings.items()}

@@ -99,7 +99,7 @@ def test_parse_refuses(text):
         ({"filter_shape": (6, 8, 11, 3)}, "no output; use more padding"),
         ({"groups": 4}, "groups=4 must divide"),
         ({"stride": 0}, "stride has 0"),
-        ({"stride": 10**5000}, "stride has a huge"),
+        ({"stride": 10**5000}, "stride has <a huge"),
         ({"post_ops": [("elu", 10**400)]}, "numbers"),
         ({"stride": True}, "stride has True"),
         ({"dilation": (1, 1, 1)}, "dilation.*3 entries"),

@@ -94,6 +94,15 @@ def test_filters_are_prepared_once_and_again_when_they_change(monkeypatch):
         agree(fast, model, x)
 
 
+def test_a_filter_made_in_inference_mode_is_never_stale():
+    with torch.inference_mode():
+        model, x = nn.Conv2d(16, 16, 3), torch.randn(1, 16, 6, 6)
+        fast = compiled(model)
+        for place in range(1, 4):
+            model.weight.view(-1)[place] = 50
+            torch.testing.assert_close(fast(x), model(x), atol=1e-2, rtol=1e-3)
+
+
 class Awkward(nn.Module):
     """Results that several nodes read, and neighbours that must not be fused."""
 

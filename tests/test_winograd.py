@@ -98,3 +98,9 @@ def test_auto_takes_it_where_it_pays(pass_name):
 def test_a_refusal_says_why(text, keywords, reason):
     with pytest.raises(convplan.UnsupportedError, match=f"{reason}.*algorithm='auto'"):
         convplan.create_layer(ConvDescriptor.parse(text, **keywords), algorithm="winograd")
+
+
+def test_a_result_that_is_all_padding_is_exactly_zero():
+    desc = ConvDescriptor((3, 32, 2, 30), (32, 64, 2, 3), padding=[(-1, 3), 0], transposed=True)
+    assert "every tap falls in padding" in convplan.explain(desc, passes="fwd")
+    assert relative_error(desc, "fwd") == 0

@@ -17,6 +17,7 @@ from convplan.codegen.views import View
 from convplan.contraction import Axis, Contraction
 from convplan.solvers.base import require, require_choice
 from convplan.solvers.toom_cook import filtering, most_products
+from convplan.solvers.walks import Walk
 from convplan.solvers.windows import padded_position
 
 Side: TypeAlias = Literal["inputs", "outputs", "taps"]
@@ -145,6 +146,8 @@ def objection(problem: Contraction) -> str | None:
     if not all(options) or not Tiling(problem, [sizes[0] for sizes in options]).is_sound():
         what = "too many taps or phases" if problem.total.is_float else "too many taps, channels or bits"
         return f"the filter has {what} to transform accurately"
+    if not all(any(piece.taps for piece in Walk(axis).pieces(skip_padding=True)) for axis in problem.axes):
+        return "every tap falls in padding, so the result would be nothing but rounding errors"
     return None
 
 

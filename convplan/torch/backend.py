@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -89,7 +90,8 @@ class _Inference:
         self._calls: collections.Counter[Any] = collections.Counter()
 
     def __call__(self, *values: Any) -> Any:
-        key = torch.get_num_threads(), *(getattr(values[i], "shape", values[i]) for i in self._sizes)
+        # A forked child prepares anew: another thread may have been in the middle of a call.
+        key = os.getpid(), torch.get_num_threads(), *(getattr(values[i], "shape", values[i]) for i in self._sizes)
         known = self._prepared.setdefault(self._owner(values), {})
         if not (prepared := known.get(key)):
             if not (self._can_prepare and len(known) < _MOST_PREPARED and self._has_recurred(key)):

@@ -23,8 +23,10 @@ class FilterWatch:
         self._samples, self._seen = np.empty(0), b""
 
     def has_changed(self, w: Any) -> bool:
-        mark = id(w), w.data_ptr(), w.stride(), 0 if w.is_inference() else w._version
-        if mark == self._mark and self._samples.tobytes() == self._seen:
+        mark = (
+            () if w.is_inference() else (id(w), w.data_ptr(), w.stride(), w._version)
+        )  # inference tensors have no version
+        if mark and mark == self._mark and self._samples.tobytes() == self._seen:
             return False
         memory = _memory(w, "filter")
         self._samples = memory[:: memory.size // _SAMPLES | 1]

@@ -88,7 +88,7 @@ def test_cuda_scratch_outlives_its_work_and_release_allocates_none(machine):
     layer.release()
     assert not machine.log
     layer.bind(**memory)
-    own = weakref.ref(layer._own_scratch.given)
+    own = weakref.ref(layer._memory.own_scratch.given)
     machine.log.clear()
     for _ in range(2):
         layer.execute("fwd")
