@@ -36,4 +36,5 @@ def in_new_process(*bodies, seconds=240):
         text=True,
         timeout=either(seconds, 10 * seconds),
     )
-    assert (result.returncode, result.stderr) == (0, ""), result.stdout[-2000:] + result.stderr[-4000:]
+    print(result.stdout[-2000:])
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr[-4000:]

@@ -8,8 +8,8 @@ START = f"""
     import numpy as np, convplan
     TIMES = {either(1, 10)}
 
-    def make(size=30, threads=3, **options):
-        desc = convplan.ConvDescriptor((4, 32, size, 30), (32, 32, 1, 1))
+    def make(size=30, threads=3, post_ops=(), **options):
+        desc = convplan.ConvDescriptor((4, 32, size, 30), (32, 32, 1, 1), post_ops=post_ops)
         layer = convplan.create_layer(desc, passes="fwd", threads=threads, **options)
         ones = {{"input": np.ones(desc.input_shape), "filter": np.ones(desc.filter_shape), "output": None}}
         layer.bind(**{{role: layer.tensor(role, values) for role, values in ones.items()}})
@@ -183,13 +183,14 @@ def test_memory_and_mappings_level_off():
 
         def usage(start, count):
             for i in range(start, start + count):  # every layer loads its code; one in 20 is also compiled
-                check(make(1 + i // 20 * (i % 20 == 0), 2))
+                check(make(3, 2, [("clamp", -i * (i % 20 == 0), 99)]))
             gc.collect()
             with open("/proc/self/statm") as pages, open("/proc/self/maps") as maps:
                 return int(pages.read().split()[1]) * resource.getpagesize(), len(maps.readlines())
 
         count = 500 * TIMES
         before, after = usage(0, count), usage(count, count)
+        print(before, after)
         assert after[0] - before[0] < 10 << 20 and after[1] - before[1] < 20, (before, after)
         """,
     )
