@@ -11,7 +11,7 @@ import numpy as np
 from convplan.codegen.target import host_target
 from convplan.descriptor import ConvDescriptor
 from convplan.layouts.elements import ELEMENTS, element
-from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError
+from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, axis_letters
 from convplan.oneshot.libraries import NUMPY, NumPy, dense_strides, library_of
 from convplan.oneshot.request import REQUESTS, Request, is_channels_last
@@ -32,9 +32,13 @@ def compute(pass_name: str, values: dict[str, Any], keywords: dict[str, Any], sh
     keywords.pop("bias", None)  # it changes neither gradient
     library, arrays = _arrays(values)
     # By their text, since keywords may be lists, and 1.0 or True must not pass for 1.
+    try:
+        text = repr((shape, keywords))
+    except (ValueError, RecursionError):
+        raise DescriptorError("a shape or a keyword holds a huge or endlessly nested value; pass plain sizes") from None
     key = (
         pass_name,
-        repr((shape, keywords)),
+        text,
         *arrays,
         *map(library.form, arrays.values()),
         library,
@@ -107,7 +111,7 @@ def _numbers(role: str, value: Any) -> Any:
     except (TypeError, ValueError):
         array = np.asarray(None)
     if array.dtype.kind in "OSU":
-        raise BindError(f"{_NAMES.get(role, role)} is {value!r:.60}; pass a NumPy, CuPy or PyTorch array of numbers")
+        raise BindError(f"{_NAMES.get(role, role)} is {shown(value)}; pass a NumPy, CuPy or PyTorch array of numbers")
     return array
 
 
@@ -171,12 +175,12 @@ def _check_plain(desc: ConvDescriptor) -> None:
 
 
 def _needs_copy(library: NumPy, name: str, role: Role, array: Any, converts: bool) -> bool:
-    shape, dtype, shown = tuple(array.shape), library.dtype(array), _NAMES.get(name, name)
+    shape, dtype, argument = tuple(array.shape), library.dtype(array), _NAMES.get(name, name)
     if shape != role.shape and not (name in _PER_CHANNEL and shape in ((), (1,))):
-        raise BindError(f"{shown} has shape {shape}; this convolution needs {role.shape}")
+        raise BindError(f"{argument} has shape {shape}; this convolution needs {role.shape}")
     is_real, is_whole = "float" in dtype, "int" in dtype or dtype == "bool"
     may_convert = (converts or len(role.shape) == 1) and (is_whole or (is_real and role.element.is_float))
     if dtype != role.element.name and not may_convert:
-        raise BindError(f"{shown} has type {dtype} and this convolution needs {role.element.name}; convert it")
+        raise BindError(f"{argument} has type {dtype} and this convolution needs {role.element.name}; convert it")
     same = shape == role.shape and dtype == role.element.name
     return not (same and has_strides(shape, library.strides(array), is_channels_last(role)))

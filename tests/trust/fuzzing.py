@@ -152,6 +152,7 @@ def options(rng, count):
     calls += [convplan.Plan, convplan.Plan.from_json, convplan.create_layer, ConvDescriptor.parse, convplan.Layout]
     calls += [lambda v: convplan.convert(v, "NCW"), lambda v: convplan.convert(np.ones(3), "channels_last", v)]
     calls += [lambda v: convplan.Tensor(np.ones(3), "channels_first", v), lambda v: convplan.conv(v, v)]
+    calls += [lambda v: convplan.conv(np.ones((1, 1, 3), "f"), np.ones((1, 1, 1), "f"), dilation=v)]
     calls += [lambda v, name=name: convplan.create_layer(DESC, **{"passes": "fwd", name: v}) for name in names]
     for number, value in rng.sample(
         [(n, v) for n in range(len(calls)) for v in ODD], min(count, len(calls) * len(ODD))
