@@ -67,6 +67,8 @@ class CorrelateFit:
     @cached_property
     def inside(self) -> float:
         """The share of products that do not fall in padding."""
+        if not all(walk.can_be_cut for walk in self.walks):
+            return 1.0
         products = (sum((piece.stop - piece.first) * piece.taps for piece in walk.pieces(True)) for walk in self.walks)
         return math.prod(products) / math.prod(self.sizes[1:]) / self.problem.taps
 

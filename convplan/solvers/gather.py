@@ -62,7 +62,7 @@ class Gather(Solver[GatherKnobs]):
         require_block(knobs.block, [MAX_ROWS, *fit.sizes[1:]], MAX_ROWS)
         require_count("columns", knobs.columns, fit.columns)
         require_count("chunk", knobs.chunk, fit.blocks)
-        require_count("skipped_axes", knobs.skipped_axes, len(fit.walks) * (self.problem.padding_mode == "zeros"), 0)
+        require_count("skipped_axes", knobs.skipped_axes, len(fit.walks) * fit.can_skip_padding, 0)
         require_choice("pack_filter", knobs.pack_filter, ["in place"] * fit.filter_in_place + ["per item", "shared"])
         few_pieces = fit.pieces(knobs.skipped_axes)[-1] <= 4 * _MAX_LINE_PIECES
         require(few_pieces or not knobs.by_line, "a line has too many pieces; clear by_line")
@@ -130,7 +130,7 @@ class Gather(Solver[GatherKnobs]):
     def _source_modes(self, fit: GatherFit, block: tuple[int, ...]) -> list[tuple[bool, int]]:
         """(pack_source, skipped_axes)"""
         skipped = len(fit.walks) * any(walk.is_padded for walk in fit.walks)
-        can_skip = self.problem.padding_mode == "zeros" and math.prod(fit.pieces(skipped)) <= _MAX_PIECES
+        can_skip = fit.can_skip_padding and math.prod(fit.pieces(skipped)) <= _MAX_PIECES
         modes = [(False, skipped)] if fit.source_in_place and (can_skip or not skipped) else []
         awkward = fit.source_penalty or source_footprint(fit, block, False) > 1.5 * source_footprint(fit, block, True)
         if not modes or awkward:

@@ -69,6 +69,10 @@ class GatherFit:
         """What one column of tiles reads of the filter for each channel summed."""
         return self.problem.taps * self.width * self.channels.lanes * self.atom.b.size
 
+    @property
+    def can_skip_padding(self) -> bool:
+        return self.problem.padding_mode == "zeros" and all(walk.can_be_cut for walk in self.walks)
+
     def pieces(self, skipped_axes: int) -> list[int]:
         return [len(walk.pieces(i < skipped_axes)) for i, walk in enumerate(self.walks)]
 

@@ -20,6 +20,8 @@ from convplan.codegen.program import Range, whole
 from convplan.contraction import Axis
 from convplan.layouts.memo import cached_property
 
+_MOST_TAPS_TO_CUT = 2**14  # each tap may cut its axis twice
+
 
 class Piece(NamedTuple):
     phase: int
@@ -65,6 +67,11 @@ class Walk:
     @property
     def shift_step(self) -> int:
         return self.shift(self.tap_step) - self.shift(0)
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether `pieces` may be asked to skip padding."""
+        return self.axis.taps <= _MOST_TAPS_TO_CUT
 
     def shift(self, tap: Whole) -> Whole:
         reach = tap * self.axis.dilation - self.axis.pad

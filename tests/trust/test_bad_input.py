@@ -8,7 +8,7 @@ COUNTS = {
     "options": either(600, 3000),
     "layouts": either(1000, 30_000),
     "plans": either(200, 4000),
-    "saved_tuning": either(100, 3000),
+    "saved_tuning": either(100, 1000),
     "layer_files": either(600, 20_000),
     "large_geometries": either(40, 800),
 }

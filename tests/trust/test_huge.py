@@ -12,6 +12,7 @@ from reference import WRITES, expected
 
 import convplan
 from convplan import ConvDescriptor
+from convplan.solvers.walks import Walk
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
@@ -78,3 +79,10 @@ def test_one_axis_longer_than_32_bits(pass_name):
     layer.execute(pass_name)
     role = WRITES[pass_name]
     np.testing.assert_array_equal(layer.bound(role).numpy(), expected(small, pass_name, data)[role])
+
+
+@pytest.mark.parametrize("pass_name", PASSES)
+def test_a_million_taps_are_not_planned_one_by_one(pass_name, monkeypatch):
+    monkeypatch.delattr(Walk, "_without_padding")
+    desc = ConvDescriptor((1, 3, 2**21), (2, 3, 2**20), padding="same")
+    assert convplan.create_layer(desc, passes=pass_name).passes == (pass_name,)
