@@ -3,6 +3,7 @@ import os
 import ml_dtypes  # noqa: F401  (lets tests name bfloat16 and float8 to NumPy)
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
 
 # Seeded, and without shrinking: every example compiles kernels.
 settings.register_profile(
@@ -14,6 +15,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis would mix in the constants of whatever modules are imported, making examples depend on the order of tests.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(scope="session", autouse=True)
