@@ -209,8 +209,9 @@ class Layer:
     def _prepare(self) -> None:
         if self._unprepared:
             # Moved memory counts as unbound. `execute` refuses until it is bound again, which prepares anew.
+            addresses = self._memory.in_place()
             for compiled in self._passes.values():
-                compiled.prepare(self._memory.in_place(), self._unprepared, self._flushes)
+                compiled.prepare(addresses, self._unprepared, self._flushes)
             self._unprepared = set()
 
     def _new_locks(self) -> None:

@@ -13,6 +13,7 @@ from convplan.create import create_layer
 from convplan.descriptor import ConvDescriptor
 from convplan.devices import open_device
 from convplan.layouts.errors import ConvPlanError
+from convplan.oneshot.request import RESULTS
 
 Run: TypeAlias = Callable[[], Any]
 
@@ -24,7 +25,6 @@ _CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "depthwise": ("mobilenet", {"dtype": "bfloat16"}),
     "fused": ("resnet50", {"dtype": "bfloat16", **_FUSED}),
 }
-_RESULTS = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}
 _ROUNDS, _RUNS = 5, 10
 
 
@@ -50,7 +50,7 @@ def _contenders(torch: Any, desc: ConvDescriptor) -> Iterator[tuple[str, Run, Ru
         theirs["fwd"] = lambda: torch.addcmul(bias, forward(), scale).add_(dy).relu_()
     layer.bind(**{role: layer.tensor(role, values) for role, values in data.items()})
     for name in layer.passes:
-        layer.bind(**{_RESULTS[name]: (result := layer.tensor(_RESULTS[name]))})
+        layer.bind(**{RESULTS[name]: (result := layer.tensor(RESULTS[name]))})
         layer.execute(name)
         got, want = torch.from_numpy(result.numpy().astype("float32")).cuda(), theirs[name]().float()
         if not (error := float((got - want).norm() / want.norm())) < max(4 * torch.finfo(x.dtype).eps, 1e-3):

@@ -1,8 +1,7 @@
 """Runs layers on a GPU, real or emulated, and compares them with the reference."""
 
 import numpy as np
-from harness import small_integers
-from reference import expected
+from harness import assert_exact, logical, small_integers
 
 import convplan
 from convplan.codegen.cuda.gpu import load_cupy, open_gpu
@@ -22,13 +21,8 @@ def run(layer, pass_name, data, aligned=True):
     tensors = tensors if aligned else {role: shifted(layer, role, tensor) for role, tensor in tensors.items()}
     layer.bind(**tensors, scratch=load_cupy().asarray(np.full(layer.scratch_size(), 255, np.uint8)))
     layer.execute(pass_name)
-    results = {}
-    for role, tensor in tensors.items():
-        physical = tensor.data.get().view(tensor.dtype)
-        results[role] = convplan.Tensor(physical, tensor.layout, tensor.shape).numpy()
-        clean = convplan.convert(results[role], tensor.layout).data
-        assert clean.tobytes() == physical.tobytes(), f"{role} has dirty halos or unused lanes: {layer}, {layer.plan}"
-    return results
+    on_host = {role: convplan.Tensor(t.data.get().view(t.dtype), t.layout, t.shape) for role, t in tensors.items()}
+    return logical(on_host, f"{layer}, {layer.plan}")
 
 
 def check_exact(desc, pass_name, seed=0, aligned=True, **options):
@@ -37,11 +31,7 @@ def check_exact(desc, pass_name, seed=0, aligned=True, **options):
         if name in data:  # from all over the type's range
             data[name] = (data[name] * 41).astype(dtype).astype("int32")
     with convplan.create_layer(desc, passes=pass_name, device="cuda", **options) as layer:
-        got = run(layer, pass_name, data, aligned)
-        context = f"{pass_name} of {desc} with {layer.plan}"
-    for role, want in (data | expected(desc, pass_name, data)).items():
-        if role != "value":
-            np.testing.assert_array_equal(got[role].astype("d"), want.astype("d"), err_msg=f"{role} after {context}")
+        assert_exact(desc, pass_name, data, run(layer, pass_name, data, aligned), layer.plan)
 
 
 def some_plan(desc, pass_name, rng):
