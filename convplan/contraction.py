@@ -8,6 +8,7 @@ input is the wide tensor; a transposed layer's is the narrow one.
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -30,6 +31,7 @@ class Axis(NamedTuple):
     stride: int = 1
     dilation: int = 1
     pad: int = 0
+    local: bool = False  # along this axis, a result should depend only on what it reads by definition
 
     @property
     def extent(self) -> int:
@@ -102,7 +104,12 @@ class Contraction:
 
 
 def contraction(
-    desc: ConvDescriptor, roles: dict[str, Role], pass_name: str, threads: int, constant_filter: bool
+    desc: ConvDescriptor,
+    roles: dict[str, Role],
+    pass_name: str,
+    threads: int,
+    constant_filter: bool,
+    local_axes: Collection[int] = (),
 ) -> Contraction:
     used = {
         name: Buffer(name, role.element) for name, role in roles.items() if pass_name in role.read_by + role.written_by
@@ -115,11 +122,18 @@ def contraction(
 
     x, y = view("input"), view("output")
     wide, narrow = (y, x) if desc.transposed else (x, y)
-    geometry = zip(
-        wide.axes[2:], narrow.axes[2:], desc.filter_shape[2:], desc.stride, desc.dilation, desc.padding, strict=True
+    axes = tuple(
+        Axis(
+            wide=wide.axes[2 + i].size,
+            narrow=narrow.axes[2 + i].size,
+            taps=taps,
+            stride=desc.stride[i],
+            dilation=desc.dilation[i] if taps > 1 else 1,  # one that is never stepped would only complicate the solvers
+            pad=desc.padding[i][0],
+            local=i in local_axes,
+        )
+        for i, taps in enumerate(desc.filter_shape[2:])
     )
-    # A dilation that is never stepped would only complicate the solvers' arithmetic.
-    axes = tuple(Axis(w.size, n.size, taps, s, d if taps > 1 else 1, low) for w, n, taps, s, d, (low, _) in geometry)
     epilogue = Epilogue(
         total_element(roles["input"].element),
         pass_name in desc.accumulate,

@@ -12,11 +12,13 @@ from convplan.contraction import Contraction, contraction
 from convplan.descriptor import ConvDescriptor
 from convplan.layouts.errors import UnsupportedError
 from convplan.layouts.memo import cached_property
+from convplan.locality import is_one_sided
 from convplan.roles import Role, roles
 from convplan.solvers import SOLVERS, folding, reductions, solvers_for
 from convplan.solvers.base import Solver, require, require_choice
 
-ALGORITHMS = ("auto", *dict.fromkeys(solver.algorithm for solver in SOLVERS))
+_ANY_SOLVER = ("auto", "local")
+ALGORITHMS = (*_ANY_SOLVER, *dict.fromkeys(solver.algorithm for solver in SOLVERS))
 _NO_WORK = {"solver": "none"}
 
 
@@ -50,7 +52,9 @@ class PassPlanner:
 
     @cached_property
     def problem(self) -> Contraction:
-        return contraction(self.desc, self.roles, self.pass_name, self.threads, self.constant_filter)
+        return contraction(
+            self.desc, self.roles, self.pass_name, self.threads, self.constant_filter, self._local_axes()
+        )
 
     @cached_property
     def solvers(self) -> dict[str, Solver[Any]]:
@@ -61,9 +65,9 @@ class PassPlanner:
         """Everything that the solvers propose, fastest estimate first."""
         willing = [solver for solver in self.solvers.values() if not self._objection(solver)]
         if not willing:
-            asked = [s for s in self.solvers.values() if self.algorithm in ("auto", s.algorithm)]
+            asked = [s for s in self.solvers.values() if self._allows(s)]
             reasons = "; ".join(f"{solver.name}: {solver.declines()}" for solver in asked) or "no solver has it"
-            fix = "" if self.algorithm == "auto" else "; use algorithm='auto'"
+            fix = "" if self.algorithm in _ANY_SOLVER else "; use algorithm='auto'"
             raise UnsupportedError(
                 f"algorithm={self.algorithm!r} cannot compute {self.pass_name} here ({reasons}){fix}"
             )
@@ -112,17 +116,41 @@ class PassPlanner:
         ]
         for other in self.solvers.values():
             if other is not solver:
-                objection = self._objection(other)
-                lost = (
-                    objection
-                    or f"its best estimate is {min(other.estimate(k).cycles for k in other.candidates()):.3g} cycles"
-                )
-                lines.append(f"not {other.name}: {lost}")
+                lines.append(f"not {other.name}: {self._why_it_lost(other)}")
+        if local := self._local_axes():
+            kept = "is kept" if solver.is_local(chosen) else "would be kept, but for this plan,"
+            lines.append(f"local: each result {kept} to its own window along spatial axes {local}")
         return [f"{self.pass_name}: {solver.name} ({solver.algorithm})", *(f"  {line}" for line in lines)]
 
+    def _local_axes(self) -> list[int]:
+        axes = range(len(self.desc.padding))
+        if self.algorithm == "auto":
+            return [axis for axis in axes if is_one_sided(self.desc.padding[axis])]
+        return list(axes) if self.algorithm == "local" else []
+
+    def _allows(self, solver: Solver[Any]) -> bool:
+        return self.algorithm in (*_ANY_SOLVER, solver.algorithm)
+
     def _objection(self, solver: Solver[Any]) -> str | None:
-        return solver.declines() or (
-            None if self.algorithm in ("auto", solver.algorithm) else f"algorithm is {self.algorithm!r}"
+        return solver.declines() or (None if self._allows(solver) else f"algorithm is {self.algorithm!r}")
+
+    def _why_it_lost(self, solver: Solver[Any]) -> str:
+        if objection := self._objection(solver):
+            return objection
+        if estimates := [solver.estimate(knobs).cycles for knobs in solver.candidates()]:
+            return f"its best estimate is {min(estimates):.3g} cycles"
+        return "none of its plans is local" if self._local_axes() else "none of its plans fits the target"
+
+    def eligible(self, knobs: Mapping[str, Any]) -> Choice:
+        """Like `checked`, for knobs that the user has not asked for by name: under "auto" too, they must be local."""
+        choice = self.checked(knobs)
+        self._require_local(choice)
+        return choice
+
+    def _require_local(self, choice: Choice) -> None:
+        require(
+            choice.solver.is_local(choice.knobs),
+            f"its tiles mix neighbouring windows along spatial axes {self._local_axes()}, which are to stay local",
         )
 
     def checked(self, knobs: Mapping[str, Any]) -> Choice:
@@ -132,4 +160,7 @@ class PassPlanner:
             not (objection := self._objection(solver)),
             f"the {solver.name} solver declines {self.pass_name}: {objection}",
         )
-        return Choice(solver, solver.knobs_from({name: value for name, value in knobs.items() if name != "solver"}))
+        choice = Choice(solver, solver.knobs_from({name: value for name, value in knobs.items() if name != "solver"}))
+        if self.algorithm == "local":
+            self._require_local(choice)
+        return choice

@@ -67,7 +67,7 @@ def find(planner: PassPlanner) -> Entry | None:
         warn(f"{known}. The heuristics take over")
     elif known and (entry := known.get(_identity(key_for(planner)))):
         try:
-            cache.cached(("is valid", planner.key, entry.knobs), lambda: planner.checked(entry.knobs) and b"")
+            cache.cached(("is valid", planner.key, entry.knobs), lambda: planner.eligible(entry.knobs) and b"")
         except ConvPlanError as error:
             warn(f"{file} is stale for {planner.pass_name} of {planner.desc} ({error}); tune that layer again")
         else:

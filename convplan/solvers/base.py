@@ -35,7 +35,7 @@ class Solver(ABC, Generic[Knobs]):
 
     @abstractmethod
     def candidates(self) -> Iterator[Knobs]:
-        """Valid knobs that are worth estimating."""
+        """Valid and local knobs that are worth estimating."""
 
     @abstractmethod
     def check(self, knobs: Knobs) -> None:
@@ -50,6 +50,10 @@ class Solver(ABC, Generic[Knobs]):
     @abstractmethod
     def reasons(self, knobs: Knobs) -> list[str]:
         """The choices in words."""
+
+    def is_local(self, knobs: Knobs) -> bool:
+        """Whether each result depends only on what it reads by definition, along the axes that ask for that."""
+        return True
 
     def knobs_from(self, values: Mapping[str, Any]) -> Knobs:
         names = [field.name for field in dataclasses.fields(self.knob_type)]  # type: ignore[arg-type]

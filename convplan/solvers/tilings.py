@@ -35,7 +35,7 @@ class AxisTiling:
         self.taps = ceil_div(axis.taps, axis.stride)  # in one phase
         self.phases = axis.stride if self.backward else min(axis.stride, axis.taps)
         self.points = size + self.taps - 1
-        self.matrices = filtering(size, self.taps, not problem.total.is_float)
+        self.matrices = filtering(size, self.taps, not problem.total.is_float, with_zero=axis.local and size == 2)
         self._first = axis.pad // axis.stride if self.backward else 0
         outputs = (axis.wide - 1 + axis.pad) // axis.stride + 1 - self._first if self.backward else axis.narrow
         whole_runs, rest = divmod(outputs, size * axis.dilation)
@@ -132,6 +132,10 @@ class Tiling:
         recoverable = largest_sum * (self.divisor & -self.divisor) < 2**31
         return small and recoverable and max(x * self._growth("inputs"), w * self._growth("taps")) < 2**15
 
+    def is_local(self) -> bool:
+        """Whether it keeps each result to its own window, along the axes that ask for that."""
+        return all(_is_local(self.problem, axis.axis, axis.size) for axis in self.axes)
+
     def _growth(self, side: Side) -> float:
         return math.prod(max(sum(map(abs, row)) for row in axis.matrix(side)) for axis in self.axes)
 
@@ -142,7 +146,7 @@ def objection(problem: Contraction) -> str | None:
         return "an axis has both a stride and a dilation"
     if all(axis.taps <= axis.stride for axis in problem.axes):
         return "no two outputs share an input"
-    options = [_sizes(problem, axis) for axis in problem.axes]
+    options = [_mixing_sizes(problem, axis) for axis in problem.axes]
     if not all(options) or not Tiling(problem, [sizes[0] for sizes in options]).is_sound():
         what = "too many taps or phases" if problem.total.is_float else "too many taps, channels or bits"
         return f"the filter has {what} to transform accurately"
@@ -155,10 +159,11 @@ def tilings(problem: Contraction) -> Iterator[Tiling]:
     """From the smallest, whose filter takes least memory, to the one with the fewest products."""
     options = []
     for axis in problem.axes:
-        each = [AxisTiling(problem, axis, size) for size in _sizes(problem, axis)]
+        each = [AxisTiling(problem, axis, size) for size in _sizes(problem, axis) if _is_local(problem, axis, size)]
         products = [tiling.count * tiling.points for tiling in each]
         options.append([tiling.size for i, tiling in enumerate(each) if all(products[i] < n for n in products[:i])])
-    found = filter(Tiling.is_sound, (Tiling(problem, sizes) for sizes in itertools.product(*options)))
+    mixing = [sizes for sizes in itertools.product(*options) if max(sizes) > 1]
+    found = filter(Tiling.is_sound, (Tiling(problem, sizes) for sizes in mixing))
     fewest = math.inf
     for tiling in sorted(found, key=lambda tiling: (tiling.points, tiling.per_image, tiling.amplification)):
         if tiling.points * tiling.per_image < 0.95 * fewest:
@@ -172,14 +177,31 @@ def checked_tiling(problem: Contraction, sizes: tuple[int, ...]) -> Tiling:
     )
     for size, axis in zip(sizes, problem.axes, strict=True):
         require_choice("a size in tile_outputs", size, _sizes(problem, axis))
+    require(max(sizes) > 1, "tiles of one output save nothing; use larger tile_outputs, or a direct solver")
     tiling = Tiling(problem, sizes)
     require(tiling.is_sound(), f"{tiling} would not be accurate enough; use smaller tile_outputs")
     return tiling
 
 
 def _sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
+    """How many outputs a tile can have along an axis. A local one may also be left as it is."""
+    sizes = _mixing_sizes(problem, axis)
+    return sorted({1, *sizes}) if axis.local and problem.total.is_float else sizes
+
+
+def _mixing_sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
     taps = ceil_div(axis.taps, axis.stride)
     return range(2, most_products(not problem.total.is_float) + 2 - taps) if taps > 1 else [1]
+
+
+def _is_local(problem: Contraction, axis: Axis, size: int) -> bool:
+    if not axis.local or not problem.total.is_float:  # integer tiles are exact, so what they mix cancels wholly
+        return True
+    if problem.result == "filter":
+        return size == 1  # the taps are the results, and any larger tile mixes them
+    # Zeros fill up the phases that have fewer taps than the first, and would be multiplied by what lies beyond.
+    has_short_phases = axis.taps % axis.stride > 0 and (problem.is_backward or axis.taps > axis.stride)
+    return size <= 2 and not has_short_phases
 
 
 def _magnitude(view: View) -> int:

@@ -21,6 +21,9 @@ from convplan.codegen.program import Matrix
 # infinity joins them; so does zero if the number is even. They have few bits, so A and B are exact, and were found by
 # searching multiples of 1/8 for the least `amplification`.
 _POINTS = {1: (), 2: (), 3: (1,), 4: (1,), 5: (0.375, 1.25), 6: (0.625, 1.5), 7: (0.25, 0.875, 1.75), 8: (0.5, 1, 2)}
+# With zero among its points, F(2, r) is local: each of its outputs reads only its own window. For an odd number of
+# products, that takes the points of the number before, and this one more.
+_UNPAIRED_POINTS = {3: 1, 5: 2, 7: 3}
 _INTEGER_POINTS = (0, 1, -1, 2)  # with more, transformed bytes would not fit in 16 bits
 
 
@@ -37,10 +40,12 @@ def most_products(integer: bool) -> int:
 
 
 @functools.cache
-def filtering(outputs: int, taps: int, integer: bool = False) -> Filtering:
+def filtering(outputs: int, taps: int, integer: bool = False, with_zero: bool = False) -> Filtering:
+    """F(outputs, taps). `with_zero` asks for zero among the points."""
+    if outputs == 1 and taps > 1:
+        return _plain_products(taps)
     size = outputs + taps - 1
-    real = [0] * (1 - size % 2) + [sign * point for point in _POINTS[size] for sign in (1, -1)]
-    points = [Fraction(point) for point in (_INTEGER_POINTS[: size - 1] if integer else real)]
+    points = [Fraction(point) for point in (_INTEGER_POINTS[: size - 1] if integer else _real_points(size, with_zero))]
     others = [[q for q in points if q != p] for p in points]
     scales = [math.prod((p - q for q in rest), start=Fraction(1)) for p, rest in zip(points, others, strict=True)]
 
@@ -55,6 +60,19 @@ def filtering(outputs: int, taps: int, integer: bool = False) -> Filtering:
     b = tuple(_polynomial(roots, size) for roots in (*others, points))
     energy = sum(math.prod(sum(x * x for x in row) for row in rows) for rows in zip(a, g, b, strict=True))
     return Filtering(a, g, b, 0 if integer else math.sqrt(energy / (outputs * taps)), divisor)
+
+
+def _real_points(size: int, with_zero: bool) -> list[float]:
+    if with_zero and size in _UNPAIRED_POINTS:
+        return [*_real_points(size - 1, with_zero), _UNPAIRED_POINTS[size]]
+    pairs = [sign * point for point in _POINTS[size] for sign in (1, -1)]
+    return pairs if size % 2 else [0, *pairs]
+
+
+def _plain_products(taps: int) -> Filtering:
+    """F(1, r), which transforms nothing: it lets a tile be direct along one of its axes."""
+    identity = tuple(tuple(float(i == j) for j in range(taps)) for i in range(taps))
+    return Filtering(((1.0,),) * taps, identity, identity, amplification=1, divisor=1)
 
 
 def _polynomial(roots: list[Fraction], size: int) -> tuple[float, ...]:

@@ -68,6 +68,9 @@ class Winograd(Solver[Knobs]):
     def declines(self) -> str | None:
         return objection(self.problem)
 
+    def is_local(self, knobs: Any) -> bool:
+        return self.tiling(knobs.tile_outputs).is_local()
+
     def shapes(self) -> Iterator[tuple[Tiling, int, int]]:
         """(tiling, tile height, tile width)"""
         height, width = self.costs.tiles(self.atom, self.channels.vectors, True, 1000)[0]

@@ -54,7 +54,7 @@ class Search:
             for value in self._steps(name, leader[name]):
                 knobs = {**leader, name: value}
                 with contextlib.suppress(ConvPlanError):
-                    if knobs not in self._tried and (cycles := self._planner.checked(knobs).cycles) <= ceiling:
+                    if knobs not in self._tried and (cycles := self._planner.eligible(knobs).cycles) <= ceiling:
                         found.append((self._changes[name], cycles, name, knobs))
         if not found:
             return None
