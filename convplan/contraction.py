@@ -60,6 +60,7 @@ class Contraction:
     epilogue: Epilogue
     constant_filter: bool = False
     tf32: bool = False  # whether float32 operands may be rounded to 11 bits
+    crops: bool = False  # padding cuts the wide tensor short, as in a transposed layer, and so stands for no zeros
 
     @property
     def is_backward(self) -> bool:
@@ -87,6 +88,10 @@ class Contraction:
     def products(self) -> int:
         pixels = math.prod(axis.narrow for axis in self.axes)
         return self.batch * pixels * math.prod(axis.size for axis in self.filter.axes)
+
+    def must_skip_padding(self, axis: Axis) -> bool:
+        """Whether zeros for this axis's padding would carry a NaN in the narrow tensor to taps that it never meets."""
+        return self.result == "filter" and self.crops and self.total.is_float and axis.is_padded
 
     @property
     def can_sum_in_place(self) -> bool:
@@ -161,6 +166,7 @@ def contraction(
         epilogue,
         constant_filter and pass_name != "upd",
         desc.tf32,
+        desc.transposed,
     )
     return _coalesced(whole)
 

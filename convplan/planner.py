@@ -139,7 +139,7 @@ class PassPlanner:
             return objection
         if estimates := [solver.estimate(knobs).cycles for knobs in solver.candidates()]:
             return f"its best estimate is {min(estimates):.3g} cycles"
-        return "none of its plans is local" if self._local_axes() else "none of its plans fits the target"
+        return "none of its plans is local, or fits the target"
 
     def eligible(self, knobs: Mapping[str, Any]) -> Choice:
         """Like `checked`, for knobs that the user has not asked for by name: under "auto" too, they must be local."""
@@ -150,7 +150,7 @@ class PassPlanner:
     def _require_local(self, choice: Choice) -> None:
         require(
             choice.solver.is_local(choice.knobs),
-            f"its tiles mix neighbouring windows along spatial axes {self._local_axes()}, which are to stay local",
+            "it is not local: a result would depend on elements that it does not read by definition",
         )
 
     def checked(self, knobs: Mapping[str, Any]) -> Choice:

@@ -9,7 +9,7 @@ import x86_model
 from geometries import cases, geometries
 from harness import assert_exact, check_exact, logical, run, small_integers, some_knobs, some_plan
 from hypothesis import given, settings
-from reference import WRITES, expected
+from reference import WRITES, contract, expected
 
 import convplan
 from convplan import ConvDescriptor
@@ -102,6 +102,33 @@ def test_every_dot_product_in_every_pass(pass_name, dtype, filter_dtype):
     desc = ConvDescriptor.parse("mb2ic80ih7oc48kh3ph1", dtype=dtype, filter_dtype=filter_dtype)
     assert check_on_x86(typical_cpu("amx"), desc, pass_name, 1, "amx").startswith("amx")
     check_on_arm("max", desc, pass_name, 2)
+
+
+@pytest.mark.parametrize("isa, dtype", [("avx2", "float32"), ("avx512", "bfloat16"), ("amx", "bfloat16")])
+@pytest.mark.parametrize(
+    "input_shape, filter_shape, keywords",
+    [
+        ((1, 16, 5, 7), (16, 20, 4, 4), {"stride": 2, "padding": 1}),
+        ((3, 20, 6, 5), (20, 3, 3, 3), {"padding": (0, 2), "input_layout": "NCHW", "output_layout": "NCHW"}),
+        ((2, 2, 40), (2, 1, 5), {"padding": 2, "groups": 2, "input_layout": "NCW", "output_layout": "NCW"}),
+    ],
+)
+def test_a_nan_does_not_meet_what_a_transposed_layer_crops(
+    monkeypatch, isa, dtype, input_shape, filter_shape, keywords
+):
+    desc = ConvDescriptor(input_shape, filter_shape, transposed=True, dtype=dtype, output_dtype="float32", **keywords)
+    as_host(monkeypatch, typical_cpu(isa))
+    data = small_integers(desc, "upd")
+    marked = np.zeros(input_shape)
+    marked[0, 0].flat[0] = marked[-1, -1].flat[-1] = 1
+    spoilt = contract(desc, "upd", marked, None, np.ones(desc.output_shape)) > 0
+    want = np.where(spoilt, np.nan, expected(desc, "upd", data)["value"])
+    data["input"][marked > 0] = np.nan
+    plans = convplan.candidates(desc, "upd", passes="upd", algorithm="direct", isa=isa)
+    kinds = {tuple(map(plan.knobs("upd").get, ("solver", "lanes", "pack_wide", "by_piece"))): plan for plan in plans}
+    for plan in kinds.values():
+        layer = convplan.create_layer(desc, passes="upd", plan=plan, isa=isa)
+        np.testing.assert_array_equal(run(layer, "upd", data)["grad_filter"], want, err_msg=str(plan))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])

@@ -118,7 +118,7 @@ def large_tiles():
 
 def test_a_given_plan_is_followed_under_auto_and_refused_under_local():
     assert convplan.create_layer(CAUSAL, passes="fwd", plan=large_tiles()).plan == large_tiles()
-    with pytest.raises(convplan.DescriptorError, match="mix neighbouring windows"):
+    with pytest.raises(convplan.DescriptorError, match="is not local"):
         convplan.create_layer(CAUSAL, passes="fwd", plan=large_tiles(), algorithm="local")
 
 
@@ -132,7 +132,7 @@ def test_saved_tuning_that_is_not_local_is_passed_over(cache_folder):
     stored = json.loads((cache_folder / "tuning.json").read_text())
     stored["entries"][0]["knobs"] = large_tiles().knobs("fwd")
     (cache_folder / "tuning.json").write_text(json.dumps(stored))
-    with pytest.warns(convplan.TuningWarning, match="mix neighbouring windows"):
+    with pytest.warns(convplan.TuningWarning, match="is not local"):
         assert convplan.make_plan(CAUSAL, passes="fwd") != large_tiles()
 
 

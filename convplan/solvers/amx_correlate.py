@@ -109,7 +109,7 @@ class AmxCorrelate(Solver[AmxCorrelateKnobs]):
         arithmetic = blocks * (knobs.columns * problem.taps * column + knobs.parts * amx.CONFIGURE_CYCLES)
 
         copying = held = 0.0
-        for operand, copies in ((fit.wide, problem.taps), (fit.narrow, 1)):
+        for operand, copies in ((fit.wide, problem.taps), (fit.narrow, problem.taps if fit.must_skip_padding else 1)):
             own = (knobs.columns * fit.width if operand.gives_lanes else knobs.chunk) * channels.lanes
             # The list of pixels has no even stride, so only a tensor with its channels together moves as vectors.
             how = "scattered" if operand.copy != "straight" else "straight" if operand.gives_lanes else "transposed"
@@ -160,6 +160,8 @@ class _Lowering:
             (wide, a), (narrow, b) = self._rows(problem.wide), self._lanes(problem.narrow)
         rows, sums = [item.blocks, item.inner], [self.runs, self.words]
         contract = Contract(self.tile, rows, item.columns, sums, a, b, route.finished, route.unfinished, item.remaining)
+        if self.fit.must_skip_padding:
+            return item.program("correlate", [Loop(item.taps, [narrow, wide, contract])], route)
         return item.program("correlate", [narrow, Loop(item.taps, [wide, contract])], route)
 
     def _rows(self, view: View) -> tuple[Map, Access]:
@@ -188,9 +190,10 @@ class _Lowering:
         problem, pixel = self.problem, self.runs.variable * self.run + within_run
         image, *points = unravel(pixel, [IMAGES, *(axis.narrow for axis in problem.axes)])
         guards = [Guard(pixel, self.pixels)]
-        if view is problem.wide:
-            for i, (walk, tap) in enumerate(zip(self.fit.walks, self.item.taps, strict=True)):
-                padded = walk.position(points[i], tap.variable)
-                points[i] = padded_position(padded, walk.source_size, problem.padding_mode)
-                guards.append(Guard(points[i], walk.source_size))
+        for i, (walk, tap) in enumerate(zip(self.fit.walks, self.item.taps, strict=True)):
+            in_wide = padded_position(walk.position(points[i], tap.variable), walk.source_size, problem.padding_mode)
+            if view is problem.wide:
+                points[i] = in_wide
+            if view is problem.wide or problem.must_skip_padding(walk.axis):
+                guards.append(Guard(in_wide, walk.source_size))
         return [image, *points], guards

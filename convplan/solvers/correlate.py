@@ -65,6 +65,10 @@ class Correlate(Solver[CorrelateKnobs]):
         require_count("paired_axis", knobs.paired_axis, len(fit.walks), 0)
         require(knobs.block[knobs.paired_axis] % depth == 0, f"block must be a multiple of {depth} along paired_axis")
 
+    def is_local(self, knobs: CorrelateKnobs) -> bool:
+        fit = self._fit(knobs.lanes, knobs.tile_width)
+        return fit.atom.depth == 1 or fit.can_pair(knobs.paired_axis)
+
     def estimate(self, knobs: CorrelateKnobs) -> Estimate:
         return correlate_cost.estimate(self._fit(knobs.lanes, knobs.tile_width), knobs)
 
@@ -91,7 +95,8 @@ class Correlate(Solver[CorrelateKnobs]):
         threads = self.costs.useful_threads(self.problem.products / channels.lanes / depth / 2)
         chunks, column_counts = even_sizes(channels.blocks, _ITEM_SIZES), even_sizes(fit.columns, _ITEM_SIZES)
         for box in boxes(fit.sizes, shares(math.prod(fit.sizes), threads, _SHORTEST_SUM, _LONGEST_SUM)):
-            paired = min(range(len(box)), key=functools.partial(_pairing_waste, fit, box)) if depth > 1 else 0
+            pairable = filter(fit.can_pair, range(len(box)))
+            paired = min(pairable, key=functools.partial(_pairing_waste, fit, box)) if depth > 1 else 0
             block = tuple(round_up(size, depth) if i == paired else size for i, size in enumerate(box))
             steps = math.prod(map(ceil_div, fit.sizes, block))
             packings = [self._packings(fit.wide, block, padded), self._packings(fit.narrow, block, False)]

@@ -78,13 +78,30 @@ class CorrelateFit:
 
     def can_cut_pixels(self, knobs: CorrelateKnobs) -> bool:
         rows = knobs.chunk * self.channels.block * self.problem.taps
-        return not knobs.pack_wide and self.lanes != "wide" and rows <= MAX_ROWS
+        pairs_pixels = self.atom.depth > 1 and knobs.paired_axis > 0
+        skips = self.must_skip_padding and not pairs_pixels if knobs.pack_wide else True
+        return skips and self.lanes != "wide" and rows <= MAX_ROWS
+
+    @cached_property
+    def must_skip_padding(self) -> bool:
+        return any(map(self.problem.must_skip_padding, self.problem.axes))
+
+    def can_pair(self, block_axis: int) -> bool:
+        """Whether an atom may take neighbours along this axis of a block at once. It cannot skip just one of them."""
+        return block_axis == 0 or not self.problem.must_skip_padding(self.problem.axes[block_axis - 1])
+
+    def skips_padding(self, knobs: CorrelateKnobs, axis: int) -> bool:
+        """Whether each tap leaves out the pixels for which it falls in the padding of a spatial axis."""
+        if not knobs.pack_wide:
+            return self.problem.axes[axis].is_padded
+        is_paired = self.atom.depth > 1 and knobs.paired_axis == axis + 1
+        return self.problem.must_skip_padding(self.problem.axes[axis]) and not is_paired
 
     def first_row_axis(self, knobs: CorrelateKnobs) -> int:
         """From this axis on, taps are rows of a tile. They can be if they all see the same pixels and fit the table."""
         axes = self.problem.axes
         first, rows = len(axes), knobs.chunk * self.channels.block
-        while first and self.lanes != "wide" and (knobs.pack_wide or knobs.by_piece or not axes[first - 1].is_padded):
+        while first and self.lanes != "wide" and (knobs.by_piece or not self.skips_padding(knobs, first - 1)):
             if (rows := rows * axes[first - 1].taps) > MAX_ROWS:
                 break
             first -= 1

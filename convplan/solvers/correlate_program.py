@@ -49,7 +49,7 @@ class CorrelateLowering:
     def _by_tap(self, a: Access, b: Access, route: Route) -> Loop:
         item, first = self.item, self.fit.first_row_axis(self.knobs)
         rows = [item.blocks, *item.taps[first:], item.inner]
-        sums = [self.pixels[0], *map(self._clipped, self.problem.axes, self.pixels[1:], item.taps)]
+        sums = [self.pixels[0], *map(self._clipped, range(len(self.problem.axes)))]
         contract = Contract(self.tile, rows, item.columns, sums, a, b, route.finished, route.unfinished, item.remaining)
         return Loop(item.taps[:first], [contract])
 
@@ -68,9 +68,10 @@ class CorrelateLowering:
             body.append(Loop([axis.piece for axis in axes], [contract]))
         return Loop([item.columns], body)
 
-    def _clipped(self, axis: Axis, pixels: Range, tap: Range) -> Range:
-        """The pixels for which this tap does not fall in padding."""
-        if self.knobs.pack_wide or not axis.is_padded:
+    def _clipped(self, number: int) -> Range:
+        """The pixels along one spatial axis that the current tap sums over."""
+        axis, pixels, tap = self.problem.axes[number], self.pixels[number + 1], self.item.taps[number]
+        if not self.fit.skips_padding(self.knobs, number):
             return pixels
         shift = tap.variable * axis.dilation - axis.pad
         start = maximum(pixels.start, -(shift // axis.stride))

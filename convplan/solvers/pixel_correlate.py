@@ -75,7 +75,12 @@ class PixelCorrelate(Solver[PixelCorrelateKnobs]):
         height = min(self.atom.tallest(self.target.registers, 1), self.target.pointer_registers)
         for box in boxes(self.sizes, shares(math.prod(self.sizes), threads, 256, MAX_ROWS), self.lanes):
             for parts in part_counts(threads, self.channels.groups, self._steps(box)):
-                yield PixelCorrelateKnobs(tile_height=height, block=box, parts=parts, threads=threads)
+                knobs = PixelCorrelateKnobs(tile_height=height, block=box, parts=parts, threads=threads)
+                if self.is_local(knobs):
+                    yield knobs
+
+    def is_local(self, knobs: PixelCorrelateKnobs) -> bool:
+        return not any(map(self.problem.must_skip_padding, self.problem.axes))  # it always packs padding as zeros
 
     def check(self, knobs: PixelCorrelateKnobs) -> None:
         require_count("tile_height", knobs.tile_height, 32)
