@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from geometries import descriptors, geometries
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 import convplan
 from convplan import ConvDescriptor
+from convplan.planner import PassPlanner
 from convplan.roles import allowed_passes
 from convplan.solvers.toom_cook import filtering, most_products
 
@@ -104,3 +107,23 @@ def test_a_result_that_is_all_padding_is_exactly_zero():
     desc = ConvDescriptor((3, 32, 2, 30), (32, 64, 2, 3), padding=[(-1, 3), 0], transposed=True)
     assert "every tap falls in padding" in convplan.explain(desc, passes="fwd")
     assert relative_error(desc, "fwd") == 0
+
+
+@pytest.mark.parametrize("pass_name", PASSES)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mb8ic2048id32oc2048kd3pd1",
+        "mb64ic64id32oc2048kd12sd4pd4",
+        "mb1ic4096ih256oc4096kh3ph1",
+        "g64mb8ic4096id24oc4096kd5pd2",
+    ],
+)
+@pytest.mark.parametrize("algorithm, constant_filter", [("auto", False), ("winograd", True)])
+def test_memory_is_bounded(pass_name, text, algorithm, constant_filter):
+    desc, threads = ConvDescriptor.parse(text), 4
+    planner = PassPlanner(desc, pass_name, convplan.describe_target("avx512"), threads, algorithm, constant_filter)
+    buffers = planner.lower(planner.best()).buffers
+    taken = sum(buffer.bytes * (threads if buffer.home == "private" else 1) for buffer in buffers)
+    sums_in_progress = 4 * math.prod(desc.filter_shape) if pass_name == "upd" else 0
+    assert taken <= (300 + 10 * threads << 20) + sums_in_progress

@@ -18,7 +18,8 @@ from convplan.solvers.base import Knobs, Solver, require_tile
 from convplan.solvers.channels import Channels, Place, Probe
 from convplan.solvers.tilings import Side, Tiling, checked_tiling, objection, tilings
 
-MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
+# What a candidate may take: for each thread, and for a transformed filter or the partial gradients of one.
+MAX_PRIVATE_BYTES, MAX_FILTER_BYTES = 8 << 20, 256 << 20
 
 
 class Winograd(Solver[Knobs]):

@@ -36,7 +36,7 @@ from convplan.solvers.blocking import even_sizes, part_counts
 from convplan.solvers.costs import CALL_CYCLES, Estimate
 from convplan.solvers.filter_parts import FilterItem
 from convplan.solvers.tilings import Tiling
-from convplan.solvers.winograd import MAX_PRIVATE_BYTES, Winograd
+from convplan.solvers.winograd import MAX_FILTER_BYTES, MAX_PRIVATE_BYTES, Winograd
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,27 +61,16 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         return super().declines() if self.problem.total.is_float else "integer sums this long could not stay exact"
 
     def candidates(self) -> Iterator[WinogradCorrelateKnobs]:
-        channels = self.channels
         for tiling, height, width in self.shapes():
-            columns, total = ceil_div(channels.vectors, width), self.problem.batch * tiling.per_image
-            wishes = [32, 64, 128], [2, 4, 8, 32], [columns, ceil_div(columns, 2), 4]
-            sizes = itertools.product(*map(even_sizes, (total, channels.blocks, columns), wishes))
-            for i, (tiles, chunk, per_item) in enumerate(sizes):
-                filter_blocks = channels.groups * ceil_div(channels.blocks, chunk) * ceil_div(columns, per_item)
-                for parts in part_counts(self.useful_threads, filter_blocks, ceil_div(total, tiles)):
-                    knobs = WinogradCorrelateKnobs(
-                        tile_outputs=tiling.sizes,
-                        tile_height=height,
-                        tile_width=width,
-                        tiles=tiles,
-                        columns=per_item,
-                        chunk=chunk,
-                        panel=min(chunk, 2),
-                        parts=parts,
-                        threads=self.useful_threads,
-                    )
-                    if i == 0 or sum(self._private_bytes(knobs)) <= MAX_PRIVATE_BYTES:
-                        yield knobs
+            columns, total = ceil_div(self.channels.vectors, width), self.problem.batch * tiling.per_image
+            sizes = itertools.product(
+                even_sizes(total, [32, 64, 128]),
+                even_sizes(self.channels.blocks, [2, 4, 8, 32]),
+                even_sizes(columns, [columns, ceil_div(columns, 2), 4]),
+            )
+            wished = [knobs for size in sizes for knobs in self._schedules(tiling, height, width, *size)]
+            fitting = [knobs for knobs in wished if sum(self._private_bytes(knobs)) <= MAX_PRIVATE_BYTES]
+            yield from fitting or self._schedules(tiling, height, width, self._most_tiles(tiling), 1, 1)
 
     def check(self, knobs: WinogradCorrelateKnobs) -> None:
         tiling = self.check_shape(knobs)
@@ -165,6 +154,33 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
             f"summed over {knobs.tiles} Winograd tiles at a time in {private >> 10} KiB",
             f"partial filter gradients: {knobs.parts}",
         ]
+
+    def _schedules(
+        self, tiling: Tiling, height: int, width: int, tiles: int, chunk: int, columns: int
+    ) -> Iterator[WinogradCorrelateKnobs]:
+        """One for each number of parts that is worth trying."""
+        problem, channels = self.problem, self.channels
+        column_blocks = ceil_div(ceil_div(channels.vectors, width), columns)
+        filter_blocks = channels.groups * ceil_div(channels.blocks, chunk) * column_blocks
+        steps = ceil_div(problem.batch * tiling.per_image, tiles)
+        parts_that_fit = max(MAX_FILTER_BYTES // (problem.filter.elements * problem.total.size), 1)
+        for parts in part_counts(self.useful_threads, filter_blocks, min(steps, parts_that_fit)):
+            yield WinogradCorrelateKnobs(
+                tile_outputs=tiling.sizes,
+                tile_height=height,
+                tile_width=width,
+                tiles=tiles,
+                columns=columns,
+                chunk=chunk,
+                panel=min(chunk, 2),
+                parts=parts,
+                threads=self.useful_threads,
+            )
+
+    def _most_tiles(self, tiling: Tiling) -> int:
+        """How many tiles of one block of channels fill half of a thread's room."""
+        each = tiling.points * tiling.phases * self.block * self.problem.total.size
+        return min(max(MAX_PRIVATE_BYTES // 2 // each, 1), 32)
 
     def _transform_outputs(self, tiling: Tiling, item: FilterItem, tiles: Range) -> tuple[Loop, Access]:
         total, vector, lane = self.problem.total, item.tile.vector, item.tile.lane

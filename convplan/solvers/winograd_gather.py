@@ -16,7 +16,7 @@ from convplan.solvers.base import require_choice, require_count
 from convplan.solvers.blocking import even_sizes, shares
 from convplan.solvers.costs import CALL_CYCLES, STAGE_CYCLES, Estimate
 from convplan.solvers.tilings import Tiling
-from convplan.solvers.winograd import MAX_PRIVATE_BYTES, Winograd
+from convplan.solvers.winograd import MAX_FILTER_BYTES, MAX_PRIVATE_BYTES, Winograd
 from convplan.solvers.winograd_gather_program import WinogradGatherKnobs, WinogradGatherLowering, extents
 
 _MAX_SHARED_BYTES = 16 << 20  # of transformed inputs
@@ -112,7 +112,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
             f"transforms: inputs {inputs}; filter {knobs.pack_filter}",
         ]
 
-    def _schedules(self, tiling: Tiling, height: int, width: int, shared_images: int) -> Iterator[WinogradGatherKnobs]:
+    def _schedules(self, tiling: Tiling, height: int, width: int, shared_images: int) -> list[WinogradGatherKnobs]:
         columns, blocks = extents(self.channels, tiling, width)
         total, threads = (shared_images or self.problem.batch) * tiling.per_image, self.useful_threads
         wishes: list[Sequence[float]]
@@ -120,11 +120,13 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
             wishes = [shares(total, threads, 4 * height, 24 * height), [1, 2], [2, 4, 8]]
         else:  # a few tiles against much of it
             wishes = [shares(total, threads, height, 12 * height), [columns / n for n in (8, 4, 2, 1)], [8, 32]]
-        shared_filter = not shared_images or self.problem.constant_filter
+        panel_bytes = tiling.points * self.block * width * self.channels.lanes * self.atom.b.size
+        can_share_filter = self.channels.groups * columns * blocks * panel_bytes <= MAX_FILTER_BYTES
+        shared_filter = can_share_filter and (not shared_images or self.problem.constant_filter)
         weights = self.problem.filter.elements // self.problem.taps * tiling.points * tiling.phases * self.atom.b.size
-        sizes = itertools.product(*map(even_sizes, (total, columns, blocks), wishes))
-        for i, (tiles, per_item, chunk) in enumerate(sizes):
-            knobs = WinogradGatherKnobs(
+
+        def schedule(tiles: int, per_item: int, chunk: int) -> WinogradGatherKnobs:
+            return WinogradGatherKnobs(
                 tile_outputs=tiling.sizes,
                 tile_height=height,
                 tile_width=width,
@@ -136,8 +138,10 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
                 prefetch=shared_filter and weights > 2 * self.target.l2,
                 threads=threads,
             )
-            if i == 0 or self._private_bytes(knobs) <= MAX_PRIVATE_BYTES:
-                yield knobs
+
+        wished = itertools.starmap(schedule, itertools.product(*map(even_sizes, (total, columns, blocks), wishes)))
+        fitting = [knobs for knobs in wished if self._private_bytes(knobs) <= MAX_PRIVATE_BYTES]
+        return fitting or [schedule(min(height, total), 1, 1)]
 
     def _shareable(self, tiling: Tiling) -> int:
         """How many images' transformed inputs may be kept at once."""
