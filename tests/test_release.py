@@ -7,9 +7,12 @@ import argparse
 import importlib
 import inspect
 import json
+import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from harness import relative_error
 
 import convplan
@@ -95,3 +98,39 @@ def test_released_tuning_opens_whole_and_is_used(recwarn):
     plan = convplan.make_plan(desc, target=target, threads=2)
     assert convplan.explain(desc, target=target, threads=2).count("saved tuning") == 3 and not recwarn
     assert all(json.loads(plan.to_json())["passes"][entry["pass"]] == entry["knobs"] for entry in entries)
+
+
+def unpickled(name):
+    return pickle.loads((RELEASED / "pickles-v1" / f"{name}.pickle").read_bytes())
+
+
+def test_a_released_descriptor_plan_and_layout_unpickle():
+    fused = {"bias": True, "post_ops": ["relu", ("clamp", 0, 6)], "stats": "max"}
+    geometry = {"groups": 2, "stride": (1, 2), "padding": [(2, 0), 1], "input_layout": "NCHW8c", "output_halo": 1}
+    desc, plan = unpickled("descriptor"), unpickled("plan")
+    assert desc == ConvDescriptor((2, 8, 9, 9), (12, 4, 3, 3), **geometry, **fused)
+    assert type(plan) is Plan and relative_error(desc, "fwd", plan=plan, isa="generic", threads=2) < 1e-5
+    assert unpickled("layout") == convplan.Layout("NCHW16c", (1, 2))
+
+
+def test_a_released_tensor_unpickles():
+    tensor = unpickled("tensor")
+    assert (type(tensor), tensor.layout, tensor.dtype) == (convplan.Tensor, convplan.Layout("NCHW4c", 1), "bfloat16")
+    np.testing.assert_array_equal(tensor.numpy(), np.arange(120).reshape(2, 5, 3, 4))
+
+
+def test_a_released_converted_model_unpickles():
+    model, x = unpickled("model"), torch.randn(2, 3, 6, 6)
+    first, _, last = model
+    assert (type(first), type(last)) == (convplan.torch.Conv2d, convplan.torch.ConvTranspose2d)
+    hidden = torch.conv2d(torch.nn.functional.pad(x, (1, 1, 1, 1), "reflect"), first.weight, first.bias).relu()
+    torch.testing.assert_close(model(x), torch.conv_transpose2d(hidden, last.weight, last.bias, 2))
+
+
+def test_what_released_experiments_returned_unpickles():
+    gpu = convplan.describe_target("sm_90", l1=99 << 10, multiprocessors=10)
+    assert unpickled("targets") == [convplan.describe_target("avx2", l2=1 << 20), gpu]
+    tuning, (layer,) = unpickled("tuning"), unpickled("layers")
+    assert type(tuning) is convplan.Tuning and type(tuning.trials[0]) is convplan.Trial
+    assert tuning.plan == tuning.trials[0].plan
+    assert layer == convplan.workbench.NamedLayer("small", ConvDescriptor.parse("mb1ic8ih8oc8kh3ph1"), 2)

@@ -9,8 +9,10 @@ import time
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import emulated_cupy
+import harness
 import numpy as np
 import pytest
 from gpu_harness import check_exact
@@ -290,3 +292,9 @@ def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monke
     )
     with pytest.raises((AssertionError, RuntimeError), match=r"output after fwd|never reach a barrier"):
         check_exact(desc, "fwd", plan=plan)
+
+
+def test_a_released_gpu_tensor_unpickles(cupy):
+    tensor = pickle.loads((Path(harness.__file__).parent / "released/pickles-v1/gpu-tensor.pickle").read_bytes())
+    assert (tensor.device, tensor.layout) == ("cuda:0", convplan.Layout("NHWC"))
+    np.testing.assert_array_equal(tensor.numpy(), np.arange(120).reshape(2, 5, 3, 4))
