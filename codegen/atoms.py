@@ -24,7 +24,7 @@ class Atom:
     accumulates: bool = True  # False: a separate addition follows, through one more register
     per_cycle: float = 2
     latency: int = 4
-    folds: bool = False  # one lane: the `depth` products have a lane each until the sum is over
+    sums_across_lanes: bool = False  # the `depth` products get a lane each, and the lanes are added at the end
     flips: bool = False  # the instruction wants the other signedness of `a`, so its top bit is flipped on the way in
     indexed: bool = False  # the instruction takes `a` from any lane of a register, so one load serves several steps
     rows: int = 1  # above one, a matrix instruction: it takes this many rows, and up to as many steps of the sum
@@ -41,9 +41,10 @@ class Atom:
             return min((spare - 2) // (width + 1), 8)
         return (spare - 1 - width) // width
 
-    def folded(self, target: Target) -> Atom:
+    def across_lanes(self, target: Target) -> Atom:
         """This plain multiply-add as a dot product of whole vectors, for results too narrow to fill one."""
-        return replace(self, name=f"{self.name} across lanes", depth=target.vector_bytes // self.total.size, folds=True)
+        lanes = target.vector_bytes // self.total.size
+        return replace(self, name=f"{self.name} across lanes", depth=lanes, sums_across_lanes=True)
 
     def flipped(self) -> Atom:
         """This byte atom for an `a` of the other signedness. Flipping adds 128 to it, which `Contract` takes out."""

@@ -114,7 +114,7 @@ class Step(NamedTuple):
     """One operation on a value on its way to memory.
 
     `name` is a post-op, which takes `numbers`, or `operand` less `zero_point`; `cast` (to `element`); `rint`;
-    `divide_exactly` (a wrapped multiple of the number); or a statistic that is folded into `operand` and leaves the
+    `divide_exactly` (a wrapped multiple of the number); or a statistic that is gathered in `operand` and leaves the
     value alone: `sum`, `sum_of_squares`, `magnitude`.
     """
 

@@ -47,6 +47,6 @@ def apply_steps(
     return cast(value, element, store.to.buffer.element)
 
 
-def folded_in(statistic: str, so_far: N, value: N) -> N:
+def updated_statistic(statistic: str, so_far: N, value: N) -> N:
     prepare, combine = STATISTICS[statistic]
     return POST_OPS[combine].apply(so_far, POST_OPS[prepare].apply(value) if prepare else value)

@@ -64,14 +64,14 @@ class Addresses:
         yield
         self._pivot = _NEVER
 
-    def fold(
+    def carry(
         self, spans: Sequence[Range], carried: list[Value], body: Callable[[list[Value]], list[Value]]
     ) -> list[Value]:
         """Carry values through a loop nest."""
         if not spans:
             return body(carried)
         with self.over(spans[0], carried) as loop:
-            loop.values = self.fold(spans[1:], loop.values, body)
+            loop.values = self.carry(spans[1:], loop.values, body)
         return loop.values
 
     def value(self, expression: Int) -> Value:

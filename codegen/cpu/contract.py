@@ -117,6 +117,6 @@ class ContractEmitter:
         if self.excess:
             totals = [total - excess for total, excess in zip(totals, self._spilled(self.excess), strict=True)]
         for j, total in enumerate(totals):
-            total = across_lanes(total, Value.__add__) if tile.atom.folds else total
+            total = across_lanes(total, Value.__add__) if tile.atom.sums_across_lanes else total
             own = store.where(assign([(tile.vector.variable, j)]))
             finish(self.memory, own, tile.lane.variable, total, tile.atom.total)

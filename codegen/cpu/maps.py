@@ -140,7 +140,7 @@ def _read(memory: Vectors, op: Map, lane: Index) -> Value:
     if not source or not op.sums:
         return memory.read(source, lane, op.element) if source else zero
     combine = POST_OPS[op.combine].apply
-    return memory.fold(op.sums, [zero], lambda total: [combine(total[0], memory.read(source, lane, op.element))])[0]
+    return memory.carry(op.sums, [zero], lambda total: [combine(total[0], memory.read(source, lane, op.element))])[0]
 
 
 def _write(memory: Vectors, members: list[Map], lane: Index, values: Sequence[Value]) -> None:

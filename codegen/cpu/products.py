@@ -23,7 +23,7 @@ class Product(NamedTuple):
 
 
 def zero_total(memory: Vectors, tile: Tile) -> Value:
-    lanes = tile.atom.depth if tile.atom.folds else lane_count(tile.lane.variable)
+    lanes = tile.atom.depth if tile.atom.sums_across_lanes else lane_count(tile.lane.variable)
     return memory.fn.constant(storage_kind(tile.atom.total), 0, lanes)
 
 
@@ -45,7 +45,7 @@ def sums_of_zero(memory: Vectors, op: Contract) -> list[Value]:
         operands = (_operand(memory, tile, b, atom.b) for b in vectors)
         return [_apply(memory, atom, total, a, b) for total, b in zip(totals, operands, strict=True)]
 
-    return memory.fold(op.sums, [zero] * len(vectors), step)
+    return memory.carry(op.sums, [zero] * len(vectors), step)
 
 
 def accumulate(memory: Vectors, tile: Tile, products: Sequence[Product], totals: Sequence[Value]) -> list[Value]:
@@ -117,7 +117,7 @@ def _operand(memory: Vectors, tile: Tile, access: Access, element: Element) -> V
         return memory.read(access, lane, element)
     assert not access.guards and access.offset.stride(lane) in (0, depth)
     pointer, kind, lanes = memory.pointer(access.where(assign([(lane, 0)]))), storage_kind(stored), lane_count(lane)
-    if access.offset.uses(lane) or tile.atom.folds:
+    if access.offset.uses(lane) or tile.atom.sums_across_lanes:
         return memory.cast(pointer.load(kind, lanes * depth), stored, element)
     word = pointer.load(f"i{8 * depth * stored.size}")
     return memory.cast(word.splat(lanes).bitcast(kind, lanes * depth), stored, element)

@@ -62,7 +62,7 @@ class Rows:
                 entry.at(i, "i64").store(memory.value(part))
             return [count[0] + 1]
 
-        (count,) = memory.fold(self._spans, [memory.value(0)], append)
+        (count,) = memory.carry(self._spans, [memory.value(0)], append)
         return memory.fresh(0, self._most, count) if self._count.terms else self._count
 
     def at(self, place: Index) -> dict[Term, Index]:

@@ -46,7 +46,7 @@ class TileSums:
         if loops and steps < _PARTIAL_UNROLL and 1 < factor <= loops[-1].count.high:
             body = partial(self._partly_unrolled, loops.pop(), factor, unrolled)
         with memory.sharing_offsets():
-            return memory.fold(loops, [zero_total(memory, self.op.tile)] * len(self.products), body)
+            return memory.carry(loops, [zero_total(memory, self.op.tile)] * len(self.products), body)
 
     def _slides(self, span: Range) -> bool:
         """Whether a step along `span` makes one row read what another row read before, as neighbouring taps do."""
@@ -63,7 +63,7 @@ class TileSums:
             name = memory.fresh(span.variable.low, span.variable.high - factor + 1, start)
             loop.values = self._steps([Range(span.variable, index(factor), name), *inner], loop.values)
         rest = Range(span.variable, count % factor, span.start + runs.count * factor)
-        return loop.values if rest.count == 0 else memory.fold([rest], loop.values, partial(self._steps, inner))
+        return loop.values if rest.count == 0 else memory.carry([rest], loop.values, partial(self._steps, inner))
 
     def _steps(self, spans: Sequence[Range], totals: list[Value]) -> list[Value]:
         accesses, products = {access for _, *pair in self.products for access in pair}, []

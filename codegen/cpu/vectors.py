@@ -41,7 +41,7 @@ def concatenate(vectors: Sequence[Value]) -> Value:
 
 
 def across_lanes(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Fold a vector to one lane, halving it in a fixed order."""
+    """Reduce a vector to one lane, halving it in a fixed order."""
     while value.lanes > 1:
         half = value.lanes // 2
         value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))

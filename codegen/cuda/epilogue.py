@@ -10,7 +10,7 @@ from convplan.codegen.cuda.scalars import Scalar
 from convplan.codegen.cuda.statements import WARP
 from convplan.codegen.index import Index, assign, index
 from convplan.codegen.program import Access, Store
-from convplan.codegen.steps import STATISTICS, apply_steps, folded_in
+from convplan.codegen.steps import STATISTICS, apply_steps, updated_statistic
 from convplan.layouts.elements import Element
 
 
@@ -44,7 +44,7 @@ class Epilogue:
                     kept = self._statistics[name][1]
                     slot = i if self._lanes_of(name).terms else 0
                     value = holds(store.to).select(value.cast(element, kept.element), 0)
-                    code.set(kept, slot, folded_in(name, code.get(kept, slot), value))
+                    code.set(kept, slot, updated_statistic(name, code.get(kept, slot), value))
 
                 value = apply_steps(
                     store,

@@ -77,7 +77,7 @@ class Channels:
         return Tile(atom, height, whole("vector", width), whole("lane", self.lanes))
 
     def describe_tile(self, atom: Atom, height: int, width: int, rows: str) -> str:
-        lanes = f"{atom.depth} summed channels" if atom.folds else f"{self.lanes} channels"
+        lanes = f"{atom.depth} summed channels" if atom.sums_across_lanes else f"{self.lanes} channels"
         return (
             f"tile: {height} {rows} by {width} vectors of {lanes}{' across groups' * self.across_groups}, "
             f"so {height * width} {atom.name} sums stay in {self.target.registers} registers"

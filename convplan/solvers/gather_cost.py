@@ -101,7 +101,7 @@ class GatherCost:
                 step += 2 * ceil_div(rows, height) * (fit.block == 1)  # a loop over taps with nothing inside
                 ends += CALL_CYCLES + 2.4 * rows * has_table
             per_step += step * taps
-            per_chunk += (ends + 2 * rows * fit.width * fit.atom.folds) * count
+            per_chunk += (ends + 2 * rows * fit.width * fit.atom.sums_across_lanes) * count
         return per_step, per_chunk
 
     def _contractions(self, block: tuple[int, ...], skipped: int, by_line: bool) -> dict[int, tuple[int, int]]:

@@ -52,7 +52,7 @@ class GatherFit:
         atoms = self.problem.atoms(self.costs.target, self.source, self.problem.filter)
         best, plain = atoms[0], atoms[-1]
         if self.lanes == "sum":
-            return plain.folded(self.costs.target)
+            return plain.across_lanes(self.costs.target)
         return best if self.lanes == "channels" and self.channels.others > 1 else plain
 
     @cached_property
@@ -99,7 +99,7 @@ class GatherFit:
             return 2.0 * bool(a.guards or not self._probe.is_contiguous(a)) + 0.2 * converts
         step = a.offset.stride(self._probe.inner)
         scattered = 1.0 if step is None else self.costs.stride_penalty(step * self.source.element.size)
-        return scattered + converts * (0.2 if self.atom.folds else 1)
+        return scattered + converts * (0.2 if self.atom.sums_across_lanes else 1)
 
     @cached_property
     def filter_penalty(self) -> float:

@@ -60,7 +60,7 @@ class PixelCorrelate(Solver[PixelCorrelateKnobs]):
 
     @property
     def lanes(self) -> int:
-        return self.atom.folded(self.target).depth
+        return self.atom.across_lanes(self.target).depth
 
     def declines(self) -> str | None:
         problem = self.problem
@@ -117,9 +117,11 @@ class PixelCorrelate(Solver[PixelCorrelateKnobs]):
         vectors = whole("pixel vector", last.count // self.lanes)
         first = assign([(last.variable, last.start + vectors.variable * self.lanes)])
         rest = Range(last.variable, last.count % self.lanes, last.start + vectors.count * self.lanes)
-        folded = tile._replace(atom=self.atom.folded(self.target))
+        across_lanes = tile._replace(atom=self.atom.across_lanes(self.target))
         body = [
-            Contract(folded, rows, item.columns, [*lines, vectors], a.where(first), b.where(first), route.finished),
+            Contract(
+                across_lanes, rows, item.columns, [*lines, vectors], a.where(first), b.where(first), route.finished
+            ),
             Contract(tile, rows, item.columns, [*lines, rest], a, b, route.finished),
         ]
         return item.program("correlate", [copy, *(op for op in body if op.sums[-1].count != 0)], route)
