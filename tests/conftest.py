@@ -2,6 +2,7 @@ import os
 
 import ml_dtypes  # noqa: F401  (lets tests name bfloat16 and float8 to NumPy)
 import pytest
+import system_packages
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
@@ -17,6 +18,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Hypothesis would mix in the constants of whatever modules are imported, making examples depend on the order of tests.
 providers._get_local_constants = lambda: providers._local_constants
+
+
+def pytest_terminal_summary(terminalreporter):
+    packages = system_packages.missing(system_packages.PACKAGES)
+    if packages and terminalreporter.stats.get("skipped"):
+        terminalreporter.write_line(f"Tests that need these missing system packages skip: {' '.join(packages)}")
 
 
 @pytest.fixture(scope="session", autouse=True)

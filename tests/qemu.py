@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import system_packages
 
 import convplan
 from convplan.codegen.cpu import jit
@@ -46,19 +47,15 @@ def run(planner, knobs, data, cpu, at_end=True):
     """The logical contents of all roles after the pass. Each buffer lies against unmapped memory."""
     program, threads = planner.lower(knobs), planner.threads
     tensors = {role: convplan.convert(values, planner.roles[role].layout) for role, values in data.items()}
-    contents = [
-        tensors[buffer.name].data.tobytes()
-        if buffer.home == "bound"
-        else b"\xff" * buffer.bytes * (threads if buffer.home == "private" else 1)
-        for buffer in program.buffers
-    ]
+    contents = [_first_contents(buffer, tensors, threads) for buffer in program.buffers]
     module, image, starts = Module(), bytearray(), []
     main = module.function("main")
     for content in contents:
         size = round_up(len(content) + 1, _PAGE)
         main.call("map", "void", 0, *(main.constant("i64", n) for n in (_BASE + len(image), size, len(image))))
-        starts.append(len(image) + (size - len(content)) * at_end)
-        image += bytes(starts[-1] - len(image)) + content + bytes((size - len(content)) * (not at_end) + _PAGE)
+        pages = content.rjust(size, b"\0") if at_end else content.ljust(size, b"\0")
+        starts.append(len(image) + size - len(content) if at_end else len(image))
+        image += pages + bytes(_PAGE)
     arguments = main.stack(8 * len(starts) + 8)
     for i, start in enumerate(starts):
         arguments.at(i, "i64").store(main.constant("i64", _BASE + start))
@@ -77,7 +74,15 @@ def run(planner, knobs, data, cpu, at_end=True):
     return tensors
 
 
+def _first_contents(buffer, tensors, threads):
+    if buffer.home == "bound":
+        return tensors[buffer.name].data.tobytes()
+    copies = threads if buffer.home == "private" else 1
+    return b"\xff" * buffer.bytes * copies  # NaN in every floating type
+
+
 def _execute(code, image, cpu):
+    system_packages.require("aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "kernel.o").write_bytes(code)

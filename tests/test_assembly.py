@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 
 import pytest
+import system_packages
 from geometries import cases
 from hypothesis import given, settings
 
@@ -116,6 +117,7 @@ def test_no_generic_post_op_needs_more_than_the_maths_library(architecture):
 
 
 def undefined_symbols(code):
+    system_packages.require("aarch64-linux-gnu-readelf")
     with tempfile.NamedTemporaryFile() as file:
         file.write(code)
         file.flush()

@@ -14,6 +14,7 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+import system_packages
 from harness import fenced
 
 import convplan.codegen.cuda
@@ -28,6 +29,7 @@ class Compiler:
     """Builds generated sources, with convplan's own headers, as host libraries."""
 
     def __init__(self, folder):
+        system_packages.require("g++")
         self.folder, self._numbers, self.runtime = folder, itertools.count(), folder / "blocks.so"
         for header in [*Path(convplan.codegen.cuda.__file__).parent.glob("*.cuh"), *EMULATION.iterdir()]:
             shutil.copy(header, folder)
