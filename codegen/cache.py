@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import glob
 import hashlib
 import json
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +29,8 @@ _DEFAULT_MEGABYTES = 256
 _SHARDS = "0123456789abcdef"
 _DISK_BLOCK = 4096
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_DRAFT_DIGITS = 12
+_REPLACE_TRIES, _REPLACE_PAUSE_SECONDS = 40, 0.05
 
 
 def _library_digest() -> bytes:
@@ -80,7 +85,9 @@ def digest(key: Sequence[object]) -> str:
 
 def usage() -> tuple[int, int]:
     """(entries, bytes)"""
-    sizes = [size for shard in _SHARDS for _, size, _ in _entries(folder() / "kernels" / shard)]
+    sizes: list[int] = []
+    for shard in _SHARDS:
+        sizes += [size for _, size, _ in _entries(folder() / "kernels" / shard)]
     return len(sizes), sum(sizes)
 
 
@@ -96,17 +103,22 @@ def make_folder(path: Path) -> None:
 
 
 def write_whole(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = False) -> None:
-    """Readers see the old file or the new one, never a part. If `durable`, that holds after a power cut too."""
-    draft = path.with_name(f"{path.name}.{os.urandom(6).hex()}.tmp")
+    """Readers see the old file or the new one, never a part. If `durable`, that holds after a power cut too.
+
+    Drafts that killed writers left of this file are removed. So of two writers at once, the earlier may get an OSError.
+    """
+    for abandoned in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * _DRAFT_DIGITS}.tmp"):
+        _remove(abandoned)
+    draft = path.with_name(f"{path.name}.{os.urandom(_DRAFT_DIGITS // 2).hex()}.tmp")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             file.write(data)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        draft.replace(path)
+        _replace(draft, path, tries=_REPLACE_TRIES if durable else 1)
     finally:
-        draft.unlink(missing_ok=True)
+        _remove(draft)
 
 
 def plain(value: Any) -> Any:
@@ -122,12 +134,39 @@ def _checksum(path: Path, data: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + data).digest()
 
 
+def _replace(draft: Path, path: Path, tries: int) -> None:
+    """Windows refuses while a reader has the old file open."""
+    for _ in range(tries - 1):
+        try:
+            draft.replace(path)
+            return
+        except PermissionError:
+            time.sleep(_REPLACE_PAUSE_SECONDS)
+    draft.replace(path)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):  # it is gone already, or on Windows another process has it open
+        path.unlink()
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """A named pipe in an entry's place would wait for a writer. Windows has neither such pipes nor the flag."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """An entry is code that will be run, so nobody else may have been able to write it."""
+    if not hasattr(os, "geteuid"):
+        return True  # Windows has no owner or mode bits to read here; the folder's access list guards its files
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def _read(path: Path, room: int) -> bytes | None:
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(path, "rb", opener=_open_without_waiting) as file:
             status = os.fstat(file.fileno())
-            # This is code that will be run, so nobody else may have been able to write it.
-            if status.st_uid != os.geteuid() or status.st_mode & 0o022 or not stat.S_ISREG(status.st_mode):
+            if not stat.S_ISREG(status.st_mode) or not _is_private(status):
                 return None
             checksum, data = file.read(_CHECKSUM_BYTES), file.read(min(status.st_size, room))
     except OSError:
@@ -150,7 +189,7 @@ def _trim(shard: Path, room: int) -> None:
     for _, size, path in sorted(_entries(shard), reverse=True):
         room -= size
         if room < 0:
-            Path(path).unlink(missing_ok=True)
+            _remove(Path(path))
 
 
 def _entries(shard: Path) -> Iterator[tuple[int, int, str]]:

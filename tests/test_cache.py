@@ -92,6 +92,17 @@ def test_a_bad_entry_is_made_again(damage, cache_folder):
     assert cache.cached(["key"], lambda: b"newer") == (b"newer" if damage == "folder" else b"new")
 
 
+def test_the_next_write_clears_what_a_killed_one_left(cache_folder):
+    code = """
+import os, convplan.codegen.cache as c
+os.replace = lambda *_: os._exit(9)
+c.cached(["key"], lambda: b"lost")"""
+    assert python(code).wait() == 9
+    assert [path.suffix for path in files(cache_folder)] == [".tmp"]
+    assert cache.cached(["key"], lambda: b"kept") == b"kept"
+    assert [path.suffix for path in files(cache_folder)] == [""]
+
+
 def test_it_is_private(monkeypatch, tmp_path):
     monkeypatch.setenv("CONVPLAN_CACHE_DIR", str(tmp_path / "a/b"))
     cache.cached(["key"], lambda: b"ours")

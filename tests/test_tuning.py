@@ -203,6 +203,20 @@ def test_a_crash_leaves_the_old_file_whole(monkeypatch):
     assert height() == 2
 
 
+@pytest.mark.parametrize("dies_in", ["fsync", "replace"])
+@pytest.mark.parametrize("exports", [False, True])
+def test_the_next_write_clears_what_a_killed_one_left(dies_in, exports, tmp_path):
+    saved.merge(saved.path(), [entry()])
+    file = tmp_path / "tuned[1].json" if exports else saved.path()
+    bystander = file.with_name(f"{file.name}.mine.tmp")
+    bystander.touch()
+    code = f"import os, convplan; os.{dies_in} = lambda *_: os._exit(9); convplan.export_tuning({str(file)!r})"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 9
+    assert len(list(file.parent.glob("*.tmp"))) == 2
+    convplan.export_tuning(file)
+    assert list(file.parent.glob("*.tmp")) == [bystander] and len(saved.read(file)) == 1
+
+
 def test_concurrent_writers_lose_nothing():
     code = f"""
 import sys

@@ -67,7 +67,7 @@ def find(planner: PassPlanner) -> Entry | None:
         warn(f"{known}. The heuristics take over")
     elif known and (entry := known.get(_identity(key_for(planner)))):
         try:
-            cache.cached(("is valid", planner.key, entry.knobs), lambda: planner.eligible(entry.knobs) and b"")
+            _check(planner, entry.knobs)
         except ConvPlanError as error:
             warn(f"{file} is stale for {planner.pass_name} of {planner.desc} ({error}); tune that layer again")
         else:
@@ -126,11 +126,24 @@ def export_tuning(file: str | os.PathLike[str]) -> int:
 
 def import_tuning(*files: str | os.PathLike[str]) -> int:
     """Merge exported files into the saved tuning, and return how many entries that added or improved."""
-    return merge(path(), [entry for file in files for entry in read(_as_path(file))])
+    added = []
+    for file in files:
+        added += read(_as_path(file))
+    return merge(path(), added)
 
 
 def warn(message: str) -> None:
     warnings.warn(message, TuningWarning, stacklevel=2)
+
+
+def _check(planner: PassPlanner, knobs: Mapping[str, Any]) -> None:
+    """Checking needs the solvers, which a cached pass otherwise does without. So a success is cached, as no bytes."""
+
+    def check() -> bytes:
+        planner.eligible(knobs)
+        return b""
+
+    cache.cached(("is valid", planner.key, knobs), check)
 
 
 @functools.lru_cache(maxsize=1)
