@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from convplan.codegen.headroom import require_headroom
+
 
 class _ArmFlag(NamedTuple):
     linux: tuple[int, int]  # an entry of the auxiliary vector, and a bit in it
@@ -39,6 +41,7 @@ def has_posix_threads() -> bool:
 
 
 def triple() -> str:
+    require_headroom("start the compiler")
     return str(llvm.get_process_triple())
 
 
@@ -48,7 +51,9 @@ def feature_flags(arm: bool) -> set[str]:
         flags = {name for name, on in llvm.get_host_cpu_features().items() if on}
     except RuntimeError:
         flags = set()
-    return flags | {name for name, flag in _ARM_FLAGS.items() if arm and _is_set(flag)}
+    if arm:
+        flags |= {name for name, flag in _ARM_FLAGS.items() if _is_set(flag)}
+    return flags
 
 
 def permit_tiles() -> bool:
@@ -61,7 +66,9 @@ def cache_sizes(root: Path = Path("/")) -> dict[str, int]:
     """Bytes of `l1`, `l2` and `l3`, as far as they are known. Cores that share an L2 each get their part of it."""
     found = [*_macos_caches(), *_linux_caches(root)]
     sizes = {f"l{level}": size for level, size in found if level <= 3 and _SMALLEST_CACHE <= size <= _LARGEST_CACHE}
-    return sizes | {"l3": sizes["l2"] * 4} if "l2" in sizes and "l3" not in sizes else sizes
+    if "l2" in sizes:
+        sizes.setdefault("l3", 4 * sizes["l2"])
+    return sizes
 
 
 def _is_set(flag: _ArmFlag) -> bool:

@@ -119,11 +119,17 @@ class Value:
     def to(self, kind: str, signed: bool = True) -> Value:
         if kind == self.kind:
             return self
-        grows, sign = bits_of(kind) > bits_of(self.kind), "s" if signed else "u"
-        if self.is_float:
-            opcode = f"fpto{sign}i" if kind[0] == "i" else "fpext" if grows else "fptrunc"
+        grows = bits_of(kind) > bits_of(self.kind)
+        if self.is_float and kind[0] == "i":
+            opcode = "fptosi" if signed else "fptoui"
+        elif self.is_float:
+            opcode = "fpext" if grows else "fptrunc"
+        elif kind[0] == "f":
+            opcode = "sitofp" if signed else "uitofp"
+        elif grows:
+            opcode = "sext" if signed else "zext"
         else:
-            opcode = f"{sign}itofp" if kind[0] == "f" else ("sext" if signed else "zext") if grows else "trunc"
+            opcode = "trunc"
         return self.fn.emit(kind, self.lanes, f"{opcode} {self} to {type_name(kind, self.lanes)}")
 
     def bitcast(self, kind: str, lanes: int | None = None) -> Value:

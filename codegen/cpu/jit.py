@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from convplan.codegen.cache import cached
+from convplan.codegen.cpu import windows
+from convplan.codegen.headroom import has_room_to_unload, require_headroom
 from convplan.codegen.target import Target
 
 COMPILER = (llvmlite.__version__, llvm.llvm_version_info)
@@ -26,26 +29,32 @@ if hasattr(os, "register_at_fork"):
         before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling._at_fork_reinit
     )
 
+# LLVM's objects for each library. They are held here so that only `_unload` decides when they go.
+_loaded: dict[int, tuple[Any, Any]] = {}
+
 
 @functools.cache
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # Features alone say what may be emitted: a CPU's name can promise more than a virtual machine gives.
-    tuning = ["fast-dpwssd"] * target.is_x86  # or LLVM splits that instruction in two
-    features = ",".join("+" + feature for feature in [*sorted(target.features), *tuning])
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        features=features, opt=2, reloc="pic", codemodel="small"
+    features = sorted(target.features)
+    if target.is_x86:
+        features.append("fast-dpwssd")  # or LLVM splits that instruction in two
+    return llvm.Target.from_triple(windows.object_triple(target)).create_target_machine(
+        features=",".join("+" + feature for feature in features), opt=2, reloc="pic", codemodel="small"
     )
 
 
 def _translate(ir: str, target: Target, emitter: str) -> Any:
-    # The emitters write final vector code, so no IR pass is run. A context of its own frees a module's constants.
-    with _compiling, llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
-        machine = _machine(target)
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        module.verify()
-        return getattr(machine, emitter)(module)
+    with _compiling:
+        require_headroom("compile a kernel", len(ir))
+        machine, ir = _machine(target), windows.with_stack_probe(ir, target)
+        # The emitters write final vector code, so no IR pass is run. A context of its own frees a module's constants.
+        with llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
+            module.triple, module.data_layout = windows.object_triple(target), str(machine.target_data)
+            module.verify()
+            return getattr(machine, emitter)(module)
 
 
 def object_code(ir: str, target: Target) -> bytes:
@@ -67,6 +76,19 @@ class Library:
         for symbol in symbols:
             builder.export_symbol(symbol)
         with _compiling:
-            self._jit = llvm.create_lljit_compiler()
-            self._tracker = builder.link(self._jit, "convplan")
-        self.addresses: dict[str, int] = {symbol: self._tracker[symbol] for symbol in symbols}
+            require_headroom("load a kernel", len(source))
+            # JITLink maps code and constants as one block. The default linker maps them apart, and aborts if a large
+            # array lies between them, because the code reaches only 2 GB.
+            linker = llvm.create_lljit_compiler(use_jit_link=True)
+            tracker = builder.link(linker, "convplan")
+            _loaded[id(tracker)] = linker, tracker
+        weakref.finalize(self, _unload, id(tracker)).atexit = False  # other threads may still run it at exit
+        self.addresses: dict[str, int] = {symbol: tracker[symbol] for symbol in symbols}
+
+
+def _unload(key: int) -> None:
+    with _compiling:
+        if has_room_to_unload():  # or else the code stays, which is better than an abort
+            linker, tracker = _loaded.pop(key)
+            tracker.close()
+            linker.close()

@@ -53,7 +53,9 @@ def kernel_image(program: Program, target: Target) -> bytes:
         code = jit.object_code(emit_program(program, target), target)
         return json.dumps(header, default=cache.plain).encode() + b"\n" + code
 
-    return live.image if (live := _live.get(name)) else cache.cached(("kernel", name), compile_image)
+    if live := _live.get(name):
+        return live.image
+    return cache.cached(("kernel", name), compile_image)
 
 
 class Kernel:
@@ -94,8 +96,9 @@ class Call:
 
 def _index(stored: list[Any]) -> Index:
     """Undoes `cache.plain`."""
-    terms = {
-        Term(operation, tuple(map(_index, operands)), low, high, label if type(label) is str else tuple(label)): weight
-        for weight, operation, operands, label, low, high in stored[1:]
-    }
+    terms = {}
+    for weight, operation, operands, label, low, high in stored[1:]:
+        if isinstance(label, list):  # JSON has no tuples
+            label = tuple(label)
+        terms[Term(operation, tuple(map(_index, operands)), low, high, label)] = weight
     return Index(terms, stored[0])

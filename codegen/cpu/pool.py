@@ -118,7 +118,9 @@ class _Pool:
 
     def _load(self) -> None:
         target = host_target("generic")
-        entries = ["begin", "work", "run_openmp", *["run", "worker"] * self.is_native]
+        entries = ["begin", "work", "run_openmp"]
+        if self.is_native:
+            entries += ["run", "worker"]
         library = Library(runtime.runtime_ir(target, self.is_native), target, entries)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
         functions = {name: ctypes.CFUNCTYPE(None)(address) for name, address in library.addresses.items()}

@@ -27,7 +27,11 @@ _YIELDS = 256  # before a worker sleeps: a few hundred microseconds
 def runtime_ir(target: Target, posix: bool = True) -> str:
     """Without `posix` there is no `run` and no `worker`, and so no call to POSIX threads."""
     module = Module()
-    give_way = "sched_yield" if posix else "SwitchToThread" if "windows" in target.triple else None
+    give_way = None
+    if posix:
+        give_way = "sched_yield"
+    elif "windows" in target.triple:
+        give_way = "SwitchToThread"
     _emit_work(module.function("work", "ptr", "i64"), target, give_way)
     _emit_begin(module.function("begin", "ptr"), target)
     if posix:
@@ -151,7 +155,9 @@ def _spin(
 
 def flush_bits(target: Target) -> int:
     """The bits of the floating-point control register that treat subnormal numbers as zero."""
-    return 0x8040 if target.is_x86 else 1 << 24 if target.is_arm else 0
+    if target.is_x86:
+        return 0x8040
+    return 1 << 24 if target.is_arm else 0
 
 
 def _float_mode(fn: Function, target: Target) -> Value:

@@ -1,0 +1,43 @@
+"""What code for Windows needs so that it loads as it does everywhere else."""
+
+from __future__ import annotations
+
+import llvmlite.binding as llvm
+
+from convplan.codegen.target import Target
+
+# Windows grows a stack one page at a time, so LLVM calls this before it takes a frame of %rax bytes. A C compiler
+# would supply it. It reads each page from the caller's stack pointer down, and may change only %r10 and %r11.
+_STACK_PROBE = """
+        .text
+__chkstk:
+        lea 8(%rsp), %r10
+        mov %r10, %r11
+        sub %rax, %r11
+1:      sub $4096, %r10
+        cmp %r11, %r10
+        cmovb %r11, %r10
+        testb $0, (%r10)
+        cmp %r11, %r10
+        ja 1b
+        ret
+"""
+
+
+def object_triple(target: Target) -> str:
+    """For Windows, its calling convention in an ELF object.
+
+    A COFF object would refer to `_fltused` and to an image base, which only a linked program has.
+    """
+    if "windows" not in target.triple:
+        return target.triple
+    architecture = target.triple.partition("-")[0]
+    return f"{architecture}-pc-windows-msvc-elf"
+
+
+def with_stack_probe(ir: str, target: Target) -> str:
+    if "windows" not in target.triple or not target.is_x86:
+        return ir
+    llvm.initialize_native_asmparser()
+    lines = [f'module asm "{line}"' for line in _STACK_PROBE.splitlines()]
+    return "\n".join([*lines, ir])
