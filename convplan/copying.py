@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 import threading
@@ -32,32 +33,32 @@ class Side(NamedTuple):
         return sum(axis.halo * axis.stride for axis in self.axes) * self.element.size
 
 
-def copy(source: Side, source_address: int, destination: Side, destination_address: int) -> None:
-    """Also writes zeros to the destination's unused lanes. Halos are not touched."""
+def copy(source: Side, source_address: int, destination: Side, destination_address: int, threads: int | None) -> None:
+    """Also writes zeros to the destination's unused lanes. Halos are not touched.
+
+    At most `threads` work on it, or with None, all that the process may use.
+    """
     if all(axis.size for axis in source.axes):
-        _copier(source, destination).run(source_address, destination_address)
+        _copier(source, destination, threads).run(source_address, destination_address)
 
 
 class _Copier:
-    def __init__(self, source: Side, destination: Side) -> None:
+    def __init__(self, source: Side, destination: Side, threads: int | None) -> None:
         self._origins = source.origin, destination.origin
         reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
-        forms = tuple(AxisForms(_form(a, reads), _form(b, writes)) for a, b in zip(reads, writes, strict=True))
-        forms = tuple(f._replace(ragged=axis.size % f.step > 0) for axis, f in zip(writes, forms, strict=True))
+        forms = _axis_forms(reads, writes)
         steps = [ceil_div(axis.size, form.step) for axis, form in zip(writes, forms, strict=True)]
         step_bytes = math.prod(form.step for form in forms) * max(source.element.size, destination.element.size)
         parameters = [
             AxisParameters(b.size, count, run, ceil_div(count, run), a.stride, b.stride)
             for a, b, count, run in zip(reads, writes, steps, _runs(reads, forms, steps, step_bytes), strict=True)
         ]
-        # The planes of small images are too short for the hardware prefetcher, so fetch the next block's.
-        blocked = (
-            axis.source_stride * f.step for axis, f in zip(parameters, forms, strict=True) if min(f.step, axis.run) > 1
-        )
-        numbers = [*(number for axis in parameters for number in axis), next(blocked, 0)]
+        numbers = [*itertools.chain.from_iterable(parameters), _prefetch_distance(parameters, forms)]
         self._call = Call(_kernel(source.element, destination.element, forms), numbers)
-        threads = max(1, min(default_threads(), step_bytes * math.prod(steps) // _THREAD_BYTES))
-        self._job, self._lock = Job(self._call.steps(1), threads), threading.Lock()
+        allowed = default_threads() if threads is None else min(threads, default_threads())
+        worth_waking = max(1, step_bytes * math.prod(steps) // _THREAD_BYTES)
+        self._job = Job(self._call.steps(1), min(worth_waking, allowed))
+        self._lock = threading.Lock()
 
     def run(self, source: int, destination: int) -> None:
         with self._lock:
@@ -85,6 +86,22 @@ def simplified(source: Sequence[Placement], destination: Sequence[Placement]) ->
             a, b = Placement.plain(size, a.stride), Placement.plain(size, b.stride)
         joined.append((a, b))
     return joined or [(Placement.plain(1, 1), Placement.plain(1, 1))]
+
+
+def _axis_forms(reads: Sequence[Placement], writes: Sequence[Placement]) -> tuple[AxisForms, ...]:
+    forms = []
+    for read, write in zip(reads, writes, strict=True):
+        form = AxisForms(_form(read, reads), _form(write, writes))
+        forms.append(form._replace(ragged=write.size % form.step > 0))
+    return tuple(forms)
+
+
+def _prefetch_distance(parameters: Sequence[AxisParameters[int]], forms: Sequence[AxisForms]) -> int:
+    """The planes of small images are too short for the hardware prefetcher, so the next block's are fetched."""
+    for axis, form in zip(parameters, forms, strict=True):
+        if form.step > 1 and axis.run > 1:
+            return axis.source_stride * form.step
+    return 0
 
 
 def _form(axis: Placement, side: Sequence[Placement]) -> Form:

@@ -79,7 +79,7 @@ class Layer:
     def tensor(self, role: str, data: Any = None) -> Tensor:
         """A new tensor for `role`: zeros, or `data` converted."""
         spec = self._memory.role(role)
-        return new_tensor(spec.shape, spec.element, spec.layout, self._gpu, data, f"data for {role}")
+        return new_tensor(spec.shape, spec.element, spec.layout, self._gpu, data, f"data for {role}", self._threads)
 
     def wrap(self, role: str, array: Any) -> Tensor:
         """A tensor over memory that already has the role's physical shape. Its halos and unused lanes must be zero."""
@@ -91,6 +91,7 @@ class Layer:
             raise BindError(f"cannot wrap {role}: {error}") from None
         if tensor.dtype != spec.element.dtype:
             raise BindError(f"cannot wrap {role}: the array has type {tensor.dtype}; it must be {spec.element.name}")
+        tensor._threads = self._threads
         return tensor
 
     def bind(self, /, **memory: Any) -> None:
@@ -186,7 +187,9 @@ class Layer:
             return self._ready[key]
         passes = [compiled for compiled in self._pointed(pass_name) if isinstance(compiled, CompiledPass)]
         if key not in self._jobs:
-            steps = [step for compiled in passes for step in compiled.call.steps(self._desc.input_shape[0])]
+            steps = []
+            for compiled in passes:
+                steps += compiled.call.steps(self._desc.input_shape[0])
             threads = self._threads if own_threads else max(compiled.threads for compiled in passes)
             self._jobs[key] = Job(steps, threads, self._flushes)
         return self._ready.setdefault(key, self._jobs[key])

@@ -11,9 +11,10 @@ import numpy as np
 
 from convplan import copying
 from convplan.arrays import Array, Memory, Pin, address, allocate, as_array, gpu_of
+from convplan.codegen.cpu.cores import MAX_THREADS
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.gpu_arrays import GpuArray, allocate_on
-from convplan.layouts.checks import sizes
+from convplan.layouts.checks import sizes, whole_number
 from convplan.layouts.elements import ELEMENTS, Element, element
 from convplan.layouts.errors import BindError, DescriptorError
 from convplan.layouts.layout import Arrangement, Layout, Placement, arrange, resolve
@@ -53,7 +54,7 @@ class Tensor:
                 f"a {form.layout!r} tensor of shape {form.shape} needs a C-contiguous array of shape {physical}, "
                 f"not shape {array.shape} with strides {array.strides}; to rearrange data, use layer.tensor or convert"
             )
-        self._hold(form, array)
+        self._hold(form, array, None)
 
     @property
     def data(self) -> Any:
@@ -86,6 +87,15 @@ class Tensor:
             return new_tensor, (*form, self._gpu, new_tensor(*form, None, self, "tensor"), "tensor")
         return Tensor, (self.data, self.layout, self.shape)
 
+    def __copy__(self) -> Tensor:
+        """As with a pickle, the memory is shared on the host only. Unlike a pickle, it keeps its thread count."""
+        return self.__deepcopy__({}) if self._gpu else self._over(self.data)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if self._gpu:
+            return convert(self, self.layout)
+        return self._over(self.data.copy())
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise BindError("a Tensor becomes a logical array only by copying; its memory is tensor.data")
@@ -93,37 +103,46 @@ class Tensor:
 
     def numpy(self) -> Array:
         """A copy on the host, in logical order."""
-        return np.asarray(new_tensor(self.shape, self._form.side.element, _PLAIN, None, self, "tensor").data)
+        plain = new_tensor(self.shape, self._form.side.element, _PLAIN, None, self, "tensor", self._threads)
+        return np.asarray(plain.data)
 
     def copy_from(self, source: Any) -> None:
         """Overwrite this tensor with an array or tensor of the same logical shape, of any layout and type."""
         array, side = _readable(source, "source")
         if not self._memory("this tensor").flags.writeable:
             raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
+        threads = self._threads or _threads_of(source)
         if gpu_of(array) is self._gpu and _may_overlap(array, self._data):
-            array, side = _readable(_empty(self._form, self._gpu)._fill(array, side, "source"), "source")
-        self._fill(array, side, "source")
+            apart = _empty(self._form, self._gpu, threads)._fill(array, side, "source", threads)
+            array, side = _readable(apart, "source")
+        self._fill(array, side, "source", threads)
 
-    def _hold(self, form: _Form, array: Memory) -> None:
+    def _hold(self, form: _Form, array: Memory, threads: int | None) -> None:
         self._form, self._data, self._gpu = form, array, gpu_of(array)
         self._pin, self._address = Pin(array), address(array)
+        self._threads = threads  # the most that its conversions may use; None for all
+
+    def _over(self, array: Memory) -> Tensor:
+        tensor = Tensor.__new__(Tensor)
+        tensor._hold(self._form, array, self._threads)
+        return tensor
 
     def _memory(self, name: str) -> Memory:
         self._pin.check(name)
         return self._data
 
-    def _fill(self, array: Memory, side: copying.Side, argument: str) -> Tensor:
+    def _fill(self, array: Memory, side: copying.Side, argument: str, threads: int | None) -> Tensor:
         """From memory that does not overlap this tensor's."""
         if (shape := tuple([axis.size for axis in side.axes])) != self._form.shape:
             raise BindError(f"{argument} has shape {shape}; give it the logical shape {self.shape}")
         if gpu_of(array) is not self._gpu:
-            self._receive(_empty(self._form, gpu_of(array))._fill(array, side, argument))
+            self._receive(_empty(self._form, gpu_of(array), threads)._fill(array, side, argument, threads))
         elif self._gpu:
             from convplan import gpu_copying  # a process without a GPU need not import its emitters
 
             gpu_copying.copy(self._gpu, side, address(array), self._form.side, self._address)
         else:
-            copying.copy(side, address(array), self._form.side, self._address)
+            copying.copy(side, address(array), self._form.side, self._address, threads)
         return self
 
     def _receive(self, twin: Tensor) -> None:
@@ -135,11 +154,12 @@ class Tensor:
         gpu.transfer(self._address, twin._address, self._data.nbytes)
 
 
-def convert(source: Any, layout: Layout | str, dtype: Any = None) -> Tensor:
+def convert(source: Any, layout: Layout | str, dtype: Any = None, *, threads: int | None = None) -> Tensor:
     """A new tensor with the values of an array or tensor, in `layout` and, if given, of type `dtype`.
 
-    It is on the device of the source.
+    It is on the device of the source. This conversion and the tensor's later ones use at most `threads`.
     """
+    threads = _threads_of(source) if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
     array, side = _readable(source, "source")
     if dtype is None and not isinstance(source, Tensor | list | tuple):
         given = as_array(source, "source").dtype
@@ -149,15 +169,21 @@ def convert(source: Any, layout: Layout | str, dtype: Any = None) -> Tensor:
             )
     kind = side.element if dtype is None else element(dtype)
     form = _form(tuple([axis.size for axis in side.axes]), kind, _checked(layout))
-    return _empty(form, gpu_of(array))._fill(array, side, "source")
+    return _empty(form, gpu_of(array), threads)._fill(array, side, "source", threads)
 
 
 def new_tensor(
-    shape: tuple[int, ...], kind: Element, layout: Layout, gpu: Gpu | None, data: Any, argument: str
+    shape: tuple[int, ...],
+    kind: Element,
+    layout: Layout,
+    gpu: Gpu | None,
+    data: Any,
+    argument: str,
+    threads: int | None = None,
 ) -> Tensor:
     """Zeros, or `data` converted."""
-    result = _empty(_form(shape, kind, layout), gpu, zeroed=data is None)
-    return result if data is None else result._fill(*_readable(data, argument), argument)
+    result = _empty(_form(shape, kind, layout), gpu, threads, zeroed=data is None)
+    return result if data is None else result._fill(*_readable(data, argument), argument, threads)
 
 
 def native_element(array: Memory, argument: str) -> Element:
@@ -178,10 +204,14 @@ def _checked(layout: Any) -> Layout | str:
     return layout if isinstance(layout, Layout | str) else Layout(layout)
 
 
-def _empty(form: _Form, gpu: Gpu | None, zeroed: bool = False) -> Tensor:
+def _threads_of(source: Any) -> int | None:
+    return source._threads if isinstance(source, Tensor) else None
+
+
+def _empty(form: _Form, gpu: Gpu | None, threads: int | None, zeroed: bool = False) -> Tensor:
     request = form.arrangement.physical_shape, form.side.element.dtype, zeroed or form.has_halo
     tensor = Tensor.__new__(Tensor)
-    tensor._hold(form, allocate_on(gpu, *request) if gpu else allocate(*request))
+    tensor._hold(form, allocate_on(gpu, *request) if gpu else allocate(*request), threads)
     return tensor
 
 

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import re
 import subprocess
 import sys
@@ -117,6 +119,53 @@ def in_new_process(body):
         layer.execute("fwd")
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(start) + textwrap.dedent(body)], check=True, timeout=120)
+
+
+ONE_THREAD = """
+import copy, os, numpy as np, convplan
+x, w = np.arange(2**21, dtype="f").reshape(8, 64, 64, 64) % 7, np.ones((64, 64, 1, 1), "f")
+threads_before = os.listdir("/proc/self/task")
+
+layer = convplan.create_layer(convplan.ConvDescriptor(x.shape, w.shape), passes="fwd", threads=1)
+made = layer.tensor("input", x)
+wrapped = layer.wrap("input", np.zeros_like(made.data))
+wrapped.copy_from(x)
+wrapped.copy_from(wrapped)
+plain = convplan.Tensor(np.empty_like(x), convplan.Layout("NCHW"), x.shape)
+plain.copy_from(made)
+assert (plain.data == x).all()
+converted = [convplan.convert(made, "NHWC"), convplan.convert(x, "NHWC", threads=1)]
+for tensor in (made, wrapped, copy.copy(made), copy.deepcopy(made), *converted):
+    assert (tensor.numpy() == x).all() and (np.asarray(tensor) == x).all()
+assert (convplan.conv(x[..., ::-1], w, threads=1) == x[..., ::-1].sum(1, keepdims=True)).all()
+assert os.listdir("/proc/self/task") == threads_before
+
+convplan.convert(x, "NHWC")
+assert os.listdir("/proc/self/task") != threads_before or len(os.sched_getaffinity(0)) == 1
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_a_program_on_one_thread_starts_none_to_convert():
+    subprocess.run([sys.executable, "-c", ONE_THREAD], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("threads", [0, -1, 1.5, "2", MAX_THREADS + 1])
+def test_convert_refuses_a_bad_thread_count(threads):
+    with pytest.raises(convplan.DescriptorError, match="threads"):
+        convplan.convert(np.ones((1, 1, 1), "f"), "NWC", threads=threads)
+
+
+def test_a_pickle_holds_no_thread_count():
+    x = np.ones((1, 2, 3), "f")
+    assert pickle.dumps(convplan.convert(x, "NWC", threads=1)) == pickle.dumps(convplan.convert(x, "NWC"))
+
+
+def test_only_a_shallow_copy_shares_memory():
+    tensor = convplan.convert(np.ones((1, 2, 3), "f"), "NWC", threads=1)
+    shallow, deep = copy.copy(tensor), copy.deepcopy(tensor)
+    tensor.data[...] = 2
+    assert (shallow.numpy() == 2).all() and (deep.numpy() == 1).all()
 
 
 def test_idle_workers_sleep():
