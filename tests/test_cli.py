@@ -44,6 +44,31 @@ def test_explain_for_another_machine(run):
     assert chosen["cycles"] > others[0]["cycles"] and chosen["chosen_by"] == "the heuristic --set"
 
 
+@pytest.mark.parametrize(
+    "solver, family", [("gather", ""), ("correlate", ""), ("winograd_gather", "winograd_"), ("pixel_gather", "pixel_")]
+)
+def test_a_set_solver_stands_for_its_counterpart_in_other_passes(solver, family, run):
+    command = "explain mb2ic2ih32oc2kh3ph1 --layout channels_first"
+    rows = run(f"{command} --set solver={solver} --set tile_height=3 --json")["rows"]
+    assert [row["knobs"]["solver"] for row in rows] == [f"{family}gather", f"{family}gather", f"{family}correlate"]
+    assert [row["knobs"]["tile_height"] for row in rows] == [3, 3, 3]
+
+
+def test_a_pass_takes_the_set_knobs_that_it_has(run):
+    own = [row["knobs"] for row in run(f"explain {LAYER} --json")["rows"]]
+    fwd, bwd, upd = [row["knobs"] for row in run(f"explain {LAYER} --set parts=1 --json")["rows"]]
+    assert [fwd, bwd] == own[:2] and upd["parts"] == 1
+    fwd, _, upd = [row["knobs"] for row in run(f"explain {LAYER} --set parts=1 --set pack_source=true --json")["rows"]]
+    assert fwd["pack_source"] is True and upd["parts"] == 1
+
+
+def test_a_set_solver_that_declines_a_layer_is_reported(capsys):
+    assert main(["explain", "mb2ic64ih8oc64kh1", "--passes", "fwd", "--set", "solver=pixel_gather", "--json"]) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out)["rows"][0]["knobs"]["solver"] == "gather"
+    assert "pixel_gather does not take fwd" in output.err
+
+
 def test_names_stay_text_in_a_spreadsheet_and_read_back(run, tmp_path):
     names = ["=1+1", "@sum", "-x", "007", "3-1", "dec1", "TRUE", "'quoted", "/model/conv", "a,b", "decoder", "#1"]
     with open("layers.csv", "w", newline="") as file:
@@ -82,6 +107,10 @@ def test_tune_rates_a_rule_and_cache_moves_its_result(run, tmp_path):
         (f"explain {LAYER} --l2 1M", "add --target"),
         (f"explain {LAYER} --target neon --l2 big", "such as 48K"),
         (f"explain {LAYER} --set tile_height=77", "tile_height is 77"),
+        (f"explain {LAYER} --set tile_hieght=4", "tile_height"),
+        (f"explain {LAYER} --set solver=gahter", "winograd_gather"),
+        (f"explain {LAYER} --set solver=[]", "winograd_gather"),
+        (f"explain {LAYER} --set solver", "write a name, = and a value"),
         (f"explain {LAYER} --heuristic rules.py", "rules.py:wide"),
         (f"bench {LAYER} --plot speed.png", "give a folder"),
         (f"bench {LAYER} --device tpu", "tpu"),

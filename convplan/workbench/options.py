@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import runpy
 from argparse import Namespace
 from pathlib import Path
@@ -14,8 +13,9 @@ from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.target import Target
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.planning.decide import Decision, Heuristic
+from convplan.planning.decide import Heuristic
 from convplan.workbench import plots
+from convplan.workbench.knob_setter import knob_setter
 from convplan.workbench.named_layer import NamedLayer, count
 from convplan.workbench.regret import layer_passes
 from convplan.workbench.report import Column
@@ -54,12 +54,16 @@ def heuristics(options: Namespace) -> dict[str, Heuristic]:
         if not callable(rule := runpy.run_path(file).get(name)):
             raise DescriptorError(f"--heuristic {text}: {file} has no function {shown(name)}")
         found[text if name in found else name] = rule
-    return found | ({" ".join(options.set): _setter(options.set)} if options.set else {})
+    if options.set:
+        found[" ".join(options.set)] = knob_setter(dict(_assignments("--set", options.set)))
+    return found
 
 
 def machine(target: Target, options: Namespace) -> str:
     threads = default_threads() if options.threads is None else whole_number(options.threads, "threads", 1)
-    return str(target) if isinstance(target, GpuTarget) else f"{threads} thread{'s' * (threads > 1)} on {target}"
+    if isinstance(target, GpuTarget):
+        return str(target)
+    return f"1 thread on {target}" if threads == 1 else f"{threads} threads on {target}"
 
 
 def plot_folder(options: Namespace) -> Path | None:
@@ -91,7 +95,7 @@ def identity(layer: NamedLayer, pass_name: str) -> dict[str, Any]:
 
 
 def label(layer: NamedLayer) -> str:
-    return layer.name + f" x{layer.repeats}" * (layer.repeats > 1)
+    return f"{layer.name} x{layer.repeats}" if layer.repeats > 1 else layer.name
 
 
 def first_columns(found: list[tuple[NamedLayer, str]]) -> list[Column]:
@@ -101,25 +105,10 @@ def first_columns(found: list[tuple[NamedLayer, str]]) -> list[Column]:
 
 
 def _assignments(option: str, texts: list[str]) -> list[tuple[str, str]]:
-    if bare := [text for text in texts if "=" not in text]:
-        raise DescriptorError(f"{option} {bare[0]}: write a name, = and a value")
-    return [(name.strip(), value.strip()) for name, value in (text.split("=", 1) for text in texts)]
-
-
-def _setter(assignments: list[str]) -> Heuristic:
-    changes = {}
-    for name, value in _assignments("--set", assignments):
-        try:
-            changes[name] = ast.literal_eval(value.capitalize())
-        except (ValueError, SyntaxError):
-            changes[name] = value
-
-    def changed(decision: Decision) -> dict[str, Any]:
-        """From the best proposal of a solver that has these knobs."""
-        able = (each for each in decision.candidates if changes.keys() <= each.keys())
-        start = next((each for each in able if changes.get("solver") in (None, each["solver"])), decision.candidates[0])
-        tuples = {name: (v,) for name, v in changes.items() if type(v) is int and type(start.get(name)) is tuple}
-        return start | changes | tuples
-
-    changed.__name__ = "--set"
-    return changed
+    pairs = []
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise DescriptorError(f"{option} {text}: write a name, = and a value")
+        pairs.append((name.strip(), value.strip()))
+    return pairs
