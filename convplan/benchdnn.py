@@ -8,6 +8,8 @@ from typing import Any
 from convplan.layouts.errors import DescriptorError, shown
 
 _KEYS = ("g", "mb", "ic", "oc", *(kind + axis for axis in "dhw" for kind in "ioksdp"))
+# An axis that has only these values is not there: a 1-D problem may say "pd0".
+_UNSET = {"i": 0, "o": 0, "k": 0, "s": 1, "d": 0, "p": 0}
 _ENTRY = r"([a-mo-z]+)(-?[0-9]{1,15})_*"
 
 
@@ -23,8 +25,11 @@ def geometry(text: str, transposed: bool) -> dict[str, Any]:
                 f"{shown(text)} has an unknown or repeated {key!r}; use each of {' '.join(_KEYS)} once"
             )
         values[key] = int(number)
-    given = [axis for axis in "dhw" if any(kind + axis in values for kind in "ioksdp")] or ["w"]
-    if missing := [key for key in ("ic", "oc", *(kind + axis for axis in given for kind in "ik")) if key not in values]:
+    given = [axis for axis in "dhw" if _is_given(values, axis)] or ["w"]
+    needed = ["ic", "oc"]
+    for axis in given:
+        needed += ["i" + axis, "k" + axis]
+    if missing := [key for key in needed if key not in values]:
         raise DescriptorError(f"{shown(text)} lacks {' and '.join(missing)}; write it like 'mb16ic64ih56oc64kh3ph1'")
     groups, inputs, outputs = values.get("g", 1), values["ic"], values["oc"]
     if groups < 1 or inputs % groups or outputs % groups:
@@ -48,12 +53,21 @@ def notation(desc: Any) -> str | None:
     (batch, inputs, *sizes), (_, outputs, *results) = desc.input_shape, desc.output_shape
     if len(sizes) > 3:
         return None
-    text: str = f"g{desc.groups}" * (desc.groups > 1) + f"mb{batch}ic{inputs}oc{outputs}"
+    text = f"g{desc.groups}" if desc.groups > 1 else ""
+    text += f"mb{batch}ic{inputs}oc{outputs}"
     axes = zip(sizes, results, desc.filter_shape[2:], desc.stride, desc.dilation, desc.padding, strict=True)
     for a, (size, result, taps, stride, dilation, (low, _)) in zip("dhw"[-len(sizes) :], axes, strict=True):
-        text += f"_i{a}{size}o{a}{result}k{a}{taps}" + f"s{a}{stride}" * (stride > 1)
-        text += f"d{a}{dilation - 1}" * (dilation > 1) + f"p{a}{low}"
+        text += f"_i{a}{size}o{a}{result}k{a}{taps}"
+        if stride > 1:
+            text += f"s{a}{stride}"
+        if dilation > 1:
+            text += f"d{a}{dilation - 1}"
+        text += f"p{a}{low}"
     return text
+
+
+def _is_given(values: dict[str, int], axis: str) -> bool:
+    return any(values.get(kind + axis, unset) != unset for kind, unset in _UNSET.items())
 
 
 def _axis(values: dict[str, int], axis: str, transposed: bool) -> tuple[int, int, int, int, tuple[int, int], int]:
@@ -61,7 +75,7 @@ def _axis(values: dict[str, int], axis: str, transposed: bool) -> tuple[int, int
     dilation = values.get("d" + axis, 0) + 1  # benchdnn counts the gaps
     reach, output = dilation * (taps - 1) + 1, values.get("o" + axis)
     low = high = values.get("p" + axis, 0)
-    if output is not None:
+    if output:
         # The output size implies the high padding. Where a stride leaves a choice, stay symmetric.
         narrow, wide = (size, output) if transposed else (output, size)
         total = (narrow - 1) * stride + reach - wide

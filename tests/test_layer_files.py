@@ -25,14 +25,13 @@ STEM_RECORD = RECORD.format("convolution", "forward_training", "f32", benchdnn.n
 HABITS = {
     "clean": lambda text: text.encode(),
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "semicolons": lambda text: text.replace(",", ";").encode(),
     "tabs": lambda text: text.replace(",", "\t").encode(),
     "spaces": lambda text: text.replace(",", " , ").replace("\n", "  \n  ").encode(),
     "capitals": lambda text: text.upper().encode(),
     "blank rows": lambda text: text.replace("\n", "\n\n,,,\n").encode(),
     "comments": lambda text: ('# ic3, oc4, "size\n' + text.replace("\n", "\n# it's \"odd\n", 2)).encode(),
-    "title": lambda text: ("Topic 2: layers of our network, März\n\n" + text.rstrip()).encode("cp1252"),
+    "title": lambda text: ("Topic 2: layers of our network, März\n\n" + text.rstrip()).encode(),
 }
 
 
@@ -55,6 +54,24 @@ def test_other_ways_to_write_a_table(tmp_path):
     assert line[1:] == (ConvDescriptor((1, 4, 100), (8, 4, 3), dtype="bfloat16"), 1, ("fwd", "upd"))
 
 
+@pytest.mark.parametrize("cell", ["1.6E+01", "1.60E+01", "1,600e1", "160E-1", "16.0000", "16,00"])
+def test_a_spreadsheets_ways_to_write_16(cell, tmp_path):
+    (layer,) = read(tmp_path, f"name;ic;oc;length;kernel;count\ngröße;{cell};4;{cell};3;{cell}")
+    assert layer == NamedLayer("größe", ConvDescriptor((1, 16, 16), (4, 16, 3)), 16)
+
+
+def test_a_number_that_may_have_been_rounded_is_named(tmp_path):
+    with pytest.warns(UserWarning, match=r"rounded.*1\.02E\+03 \(line 2\)"):
+        (layer,) = read(tmp_path, "ic,oc,length,kernel\n1.02E+03,4,9,3")
+    assert layer.descriptor.input_shape == (1, 1020, 9)
+
+
+def test_a_log_gives_all_three_types(tmp_path):
+    record = STEM_RECORD.replace("src:f32", "src_u8").replace("wei:f32", "dst_s8::blocked:acdb:f0 wei_s8")
+    desc = read(tmp_path, f"onednn_verbose,exec,{record}")[0].descriptor
+    assert (desc.dtype, desc.filter_dtype, desc.output_dtype) == ("uint8", "int8", "int8")
+
+
 def test_benchdnn_options_hold_until_reset(tmp_path):
     layers = read(tmp_path, "--mb=1,4 --dir=BWD_W --dt=u8:s8:u8 --stag=axb\nic4oc4iw9kw3\n--reset ic4oc4iw9kw3 # last")
     found = [(layer.descriptor.input_shape[0], layer.descriptor.dtype, len(layer.passes)) for layer in layers]
@@ -73,7 +90,8 @@ def test_a_verbose_log(tmp_path):
         "onednn_verbose,exec," + RECORD.format("deconvolution", "backward_weights", "bf16", benchdnn.notation(UP)),
         f"onednn_verbose,v1,primitive,exec,{STEM_RECORD}"[:-20],
     ]
-    stem, up = read(tmp_path, "\n".join(lines))
+    with pytest.warns(UserWarning, match="cut short.*line 9"):
+        stem, up = read(tmp_path, "\n".join(lines))
     assert stem == NamedLayer("conv 1", STEM, 2, ("fwd",))
     assert (up.descriptor.output_shape, up.descriptor.dtype, up.passes) == (UP.output_shape, "bfloat16", ("upd",))
     assert read(tmp_path, "\n".join(lines[:4])) == [stem._replace(repeats=1)]
@@ -95,13 +113,20 @@ def test_a_verbose_log(tmp_path):
         ("problem,batch\nic1oc1iw4kw1,4", "line 1: the problem column already gives"),
         (LIST.replace("--deconv", ""), "line 4: .* If it is transposed"),
         (LIST.replace("oc32", ""), "line 2: .* lacks oc"),
-        (LIST.replace('"\ng32', '" g32'), "line 1: .* goes on after its name"),
-        (LIST + "--batch=more", "line 5: --batch=more names another file"),
+        (LIST.replace('"\ng32', '" of ResNet\ng32'), "line 1: .* goes on after its name"),
+        (LIST + "--batch=more", "line 5: --batch names 'more', which is no file"),
         (f"onednn_verbose,exec,{STEM_RECORD[:50]}\n\n", "line 1: .* incomplete"),
+        (TABLE.replace("dw 1", "größe").encode("cp1252"), "line 3: it is not UTF-8 text; save it as UTF-8"),
+        (TABLE.encode("utf-16"), "line 1: it is not UTF-8"),
+        (TABLE.encode("utf-16-le"), "not UTF-8"),
+        (TABLE.replace("stem,8", "stem,1.65E+01"), "line 2: batch is '1.65E"),
+        (TABLE.replace("stem,8", "stem,8.000"), "line 2: batch is '8.000'"),
+        (TABLE.replace("stem,8", "stem,1E+999"), "line 2: batch is '1E"),
+        ('ic,oc,w,kw,notes\n1,1,8,3,"open\n2,2,8,3,\n', "close its quote"),
         ("", "has no convolution"),
         (b"PK\3\4\0\0 a workbook", "not text"),
         ("ic1oc1iw4kw1\n" * 51, "more than 50 layers"),
-        ("\n" * 600_000, "more than 500000 lines"),
+        ("\n" * 2_000_001, "more than 2000000 lines"),
         (" " * 30000, "line 1: it has more than"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) and "\n" not in value else "file",
@@ -124,7 +149,7 @@ def test_an_onnx_model(tmp_path):
 
 
 def test_a_file_without_end_is_refused():
-    with pytest.raises(DescriptorError, match="larger than 32 MiB"):
+    with pytest.raises(DescriptorError, match="larger than 64 MiB"):
         read_layers("/dev/zero")
 
 

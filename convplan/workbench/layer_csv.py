@@ -5,13 +5,14 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from convplan.descriptor import PASSES, ConvDescriptor
 from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.workbench.named_layer import NamedLayer, at_line, count, type_keywords
-from convplan.workbench.onednn_files import read_problem
+from convplan.workbench.named_layer import NamedLayer, Remarks, at_line, count, type_keywords
+from convplan.workbench.problems import is_problem, read_problem
 
 _HEADER_WITHIN = 200  # lines
 _PER_AXIS = {"size": "i", "kernel": "k", "stride": "s", "padding": "p", "dilation": "dil"}
@@ -41,6 +42,8 @@ _OTHERS = {
     "pass": "passes",
     "notes": "note comment comments remark remarks description",
 }
+_NUMERIC = ("repeats", *_GEOMETRY)
+_SCIENTIFIC = re.compile(r"[+-]?\d{1,15}(?:[.,]\d{1,30})?[eE][+-]?\d{1,3}")
 _FLAGS = {**dict.fromkeys(("true", "yes", "y", "1"), True), **dict.fromkeys(("false", "no", "n", "0"), False)}
 
 
@@ -61,24 +64,46 @@ def find_header(lines: Sequence[str]) -> tuple[int, str] | None:
     return None
 
 
-def read_table(lines: Sequence[str], start: int, delimiter: str, transposed: bool | None) -> Iterator[NamedLayer]:
+def read_table(
+    lines: Sequence[str], start: int, delimiter: str, transposed: bool | None, remarks: Remarks
+) -> Iterator[NamedLayer]:
+    # Comments are blanked first, because a quote in one would swallow the rows below it.
     text = ("\n" if line.lstrip(' "').startswith("#") else line + "\n" for line in lines[start:])
     rows = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
     try:
         with at_line(start + 1):
             headings = [cell.strip() for cell in next(rows)]
             columns = _columns(headings)
-        for row in rows:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and cells != headings:
-                with at_line(start + rows.line_num):
-                    if any(cells[len(columns) :]):
-                        raise DescriptorError(f"it has more cells than the header; quote any that has a {delimiter!r}")
-                    if len(cells) <= max(i for i, name in enumerate(columns) if name in ("problem", *_GEOMETRY)):
-                        raise DescriptorError(f"it has {len(cells)} of the {len(columns)} cells; start a remark with #")
-                    yield _layer({name: cell for name, cell in zip(columns, cells, strict=False) if cell}, transposed)
+        last_needed = max(i for i, name in enumerate(columns) if name == "problem" or name in _GEOMETRY)
+        for raw in rows:
+            cells, line = [cell.strip() for cell in raw], start + rows.line_num
+            if not any(cells) or cells == headings:
+                continue
+            with at_line(line):
+                if any(cells[len(columns) :]):
+                    raise DescriptorError(f"it has more cells than the header; quote any that has a {delimiter!r}")
+                if len(cells) <= last_needed:
+                    raise DescriptorError(f"it has {len(cells)} of the {len(columns)} cells; start a remark with #")
+                if any(_swallows_a_row(cell, delimiter, last_needed) for cell in cells):
+                    raise DescriptorError("a quoted cell that ends here takes in other rows; close its quote")
+                row = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
+                yield _layer(row, transposed)
+            for name in _NUMERIC:
+                if _may_be_rounded(row.get(name, "")):
+                    remarks.add("a spreadsheet may have rounded these numbers", f"{row[name]} (line {line})")
     except csv.Error as error:
         raise DescriptorError(f"line {start + rows.line_num}: {error}") from None
+
+
+def _swallows_a_row(cell: str, delimiter: str, delimiters_in_a_row: int) -> bool:
+    """A note may have several lines, but not ones that look like rows."""
+    later_lines = cell.split("\n")[1:]
+    return any(line.count(delimiter) >= max(delimiters_in_a_row, 1) or is_problem(line) for line in later_lines)
+
+
+def _may_be_rounded(cell: str) -> bool:
+    """1024 is saved as 1.02E+03, whose digits do not reach the units."""
+    return bool(_SCIENTIFIC.fullmatch(cell)) and int(Decimal(cell.replace(",", ".")).as_tuple().exponent) > 0
 
 
 def _columns(headings: Sequence[str]) -> list[str]:
@@ -107,7 +132,7 @@ def _layer(row: Mapping[str, str], transposed: bool | None) -> NamedLayer:
         transposed = _FLAGS[row["transposed"].lower()]
     dtype = row.get("dtype", "float32")
     if "problem" in row:
-        layer = read_problem(row["problem"], transposed, dtype)
+        layer = read_problem(row["problem"], transposed, **type_keywords(dtype))
     else:
         desc = ConvDescriptor(**_geometry(row, bool(transposed)), **type_keywords(dtype))
         shapes = ("x".join(map(str, shape)) for shape in (desc.input_shape, desc.filter_shape))
@@ -164,14 +189,25 @@ def _per_axis(row: Mapping[str, str], name: str, axes: str, default: int | None)
 
 
 def _numbers(cell: str, name: str) -> list[int]:
-    """From 3, 3.0, 3x3 or (3, 3)."""
-    is_tuple = cell[0] + cell[-1] in ("()", "[]")
-    parts = re.split(r"[,;]" if is_tuple else r"[xX*\u00d7]", cell[1:-1].rstrip(",") if is_tuple else cell)
-    # Three digits after a mark are left out, because 16.000 and 16,000 each have two meanings.
-    found = [re.fullmatch(r"([+-]?\d{1,15})(?:[.,]00?)?", part.strip()) for part in parts]
-    if not all(found) or len(found) > 5:
+    """From 3, 3.0, 1.6E+01, 3x3 or (3, 3)."""
+    if cell[0] + cell[-1] in ("()", "[]"):
+        parts = re.split("[,;]", cell[1:-1].rstrip(","))
+    else:
+        parts = re.split(r"[xX*\u00d7]", cell)
+    found = [_whole(part.strip()) for part in parts]
+    if None in found or len(found) > 5:
         raise DescriptorError(f"{name} is {shown(cell)}; write whole numbers without separators, as in 16000 or 3x3")
-    return [int(match[1]) for match in found if match]
+    return [number for number in found if number is not None]
+
+
+def _whole(text: str) -> int | None:
+    if _SCIENTIFIC.fullmatch(text):
+        number = Decimal(text.replace(",", "."))
+        return int(number) if abs(number) < 10**15 and number == int(number) else None
+    match = re.fullmatch(r"([+-]?\d{1,15})(?:[.,](0+))?", text)
+    if not match or match[2] == "000":  # 16.000 and 16,000 each have two meanings
+        return None
+    return int(match[1])
 
 
 def _count(row: Mapping[str, str], name: str, default: int | None = None) -> int:

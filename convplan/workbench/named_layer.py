@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ from convplan.layouts.errors import DescriptorError, shown
 
 LAYOUTS = ("input_layout", "output_layout", "filter_layout")
 _GEOMETRY = ("input_shape", "filter_shape", "stride", "dilation", "padding", "groups", "transposed", "output_padding")
+_PLACES_NAMED = 5
 _SHORT_TYPES = {
     **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
-    **{"bf16": "bfloat16", "s8": "int8", "u8": "uint8", "s16": "int16"},
+    **{"bf16": "bfloat16", "s8": "int8", "u8": "uint8", "s16": "int16", "s32": "int32"},
     **{"f8_e4m3": "float8_e4m3fn", "f8_e5m2": "float8_e5m2"},
 }
 
@@ -29,10 +31,35 @@ def geometry_of(desc: ConvDescriptor) -> dict[str, Any]:
     return {name: getattr(desc, name) for name in _GEOMETRY}
 
 
+class Remarks:
+    """What a reader left out or changed. Each cause becomes one warning, however many layers it touches."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._places: dict[str, list[str]] = {}
+
+    def add(self, cause: str, place: str) -> None:
+        self._counts[cause] += 1
+        if self._counts[cause] <= _PLACES_NAMED:
+            self._places.setdefault(cause, []).append(place[:200])
+
+    def messages(self) -> Iterator[str]:
+        for cause, places in self._places.items():
+            others = self._counts[cause] - len(places)
+            yield f"{cause}: {', '.join(places)}" + (f" and {others} more" if others else "")
+
+
+def type_name(name: str) -> str:
+    """Ours, for a type that is named in our way or in oneDNN's."""
+    return _SHORT_TYPES.get(name.lower(), name.lower())
+
+
 def type_keywords(name: str) -> dict[str, Any]:
-    """For a layer that reads this type, named in our way or in oneDNN's."""
-    dtype = _SHORT_TYPES.get(name.lower(), name.lower())
-    return {"dtype": dtype} | ({"output_dtype": "float32"} if dtype.startswith("float8") else {})
+    """For a layer that reads this type."""
+    dtype = type_name(name)
+    if dtype.startswith("float8"):
+        return {"dtype": dtype, "output_dtype": "float32"}
+    return {"dtype": dtype}
 
 
 def count(text: str, what: str) -> int:

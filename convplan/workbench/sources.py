@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import json
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,10 @@ from convplan.descriptor import PASSES, ConvDescriptor
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.roles import allowed_passes
-from convplan.workbench import layer_csv, onednn_files
-from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords
+from convplan.workbench import benchdnn_lists, layer_csv, onednn_log, problems, text_files
+from convplan.workbench.named_layer import LAYOUTS, NamedLayer, Remarks, geometry_of, type_keywords
 
-MAX_BYTES, MAX_LINES, MAX_LAYERS = 32 << 20, 500_000, 10_000
-_LONGEST_LINE = 20_000
+MAX_LAYERS = 1_000_000  # the largest list of oneDNN 3.7 has 250,000
 
 
 def read_layers(
@@ -35,7 +34,7 @@ def read_layers(
     """The layers of a suite, a benchdnn string or list, an ONEDNN_VERBOSE log, a CSV table or an ONNX model.
 
     `batch`, `dtype` and `layout` override the source. `transposed` applies where the source does not say, and
-    `sizes` are those of a model's named input axes.
+    `sizes` are those of a model's open axes. Whatever is left out or changed is named in a warning.
     """
     if not isinstance(source, str | os.PathLike):
         raise DescriptorError(f"source={source!r:.60} must be the name of a suite or a file, or a benchdnn string")
@@ -44,12 +43,14 @@ def read_layers(
         layers = list(_suite(text.lower()))
     elif os.path.exists(text):
         layers = _file(Path(text), transposed, sizes)
-    elif onednn_files.is_problem(text) and not re.search(r"[./\\]", text.partition('"')[0]):
-        layers = [onednn_files.read_problem(text, transposed)]
+    elif problems.is_problem(text) and not re.search(r"[./\\]", text.partition('"')[0]):
+        layers = [problems.read_problem(text, transposed)]
     else:
         raise DescriptorError(
             f"{shown(text)} is not a file, a suite ({', '.join(SUITES)}) or a layer like mb8ic64ih56oc64kh3ph1"
         )
+    if batch is None and not dtype and not layout:
+        return layers
     batch = None if batch is None else whole_number(batch, "batch", 1)
     return [layer._replace(descriptor=_changed(layer.descriptor, batch, dtype, layout)) for layer in layers]
 
@@ -70,8 +71,9 @@ def _suite(name: str) -> Iterator[NamedLayer]:
 
 
 def _file(path: Path, transposed: bool | None, sizes: Mapping[str, int] | None) -> list[NamedLayer]:
+    remarks = Remarks()
     try:
-        found = _model(path, sizes) if path.suffix.lower() == ".onnx" else _text(path, transposed)
+        found = _model(path, sizes) if path.suffix.lower() == ".onnx" else _text(path, transposed, remarks)
         layers = list(itertools.islice(found, MAX_LAYERS + 1))
     except OSError as error:
         raise DescriptorError(f"{path} cannot be read: {error.strerror}") from None
@@ -79,6 +81,10 @@ def _file(path: Path, transposed: bool | None, sizes: Mapping[str, int] | None) 
         raise DescriptorError(f"{path}: {error}") from None
     if len(layers) > MAX_LAYERS:
         raise DescriptorError(f"{path} has more than {MAX_LAYERS} layers; split it")
+    for message in remarks.messages():
+        if not layers:
+            raise DescriptorError(f"{path} has no convolution left: {message}")
+        warnings.warn(f"{path}: {message}", stacklevel=3)
     if not layers:
         raise DescriptorError(
             f"{path} has no convolution; give a benchdnn list, an ONEDNN_VERBOSE log, an ONNX model, or a CSV table "
@@ -99,23 +105,11 @@ def _model(path: Path, sizes: Mapping[str, int] | None) -> Iterator[NamedLayer]:
     return iter(merged.values())
 
 
-def _text(path: Path, transposed: bool | None) -> Iterator[NamedLayer]:
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise DescriptorError(f"it is larger than {MAX_BYTES >> 20} MiB; keep a part, such as one training step")
-    text = data.decode(json.detect_encoding(data), "replace")  # any of Unicode's encodings, with or without a BOM
-    if "\0" in text:
-        raise DescriptorError("it is not text; save a spreadsheet as CSV")
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n", MAX_LINES)
-    if len(lines) > MAX_LINES:
-        raise DescriptorError(f"it has more than {MAX_LINES} lines; keep a part, such as one training step")
-    if onednn_files.is_log(text):
-        return onednn_files.read_log(lines)
-    if max(map(len, lines)) > _LONGEST_LINE:
-        number = next(i for i, line in enumerate(lines, 1) if len(line) > _LONGEST_LINE)
-        raise DescriptorError(f"line {number}: it has more than {_LONGEST_LINE} characters; give each layer a line")
+def _text(path: Path, transposed: bool | None, remarks: Remarks) -> Iterator[NamedLayer]:
+    lines = text_files.read_lines(path)
+    if onednn_log.is_log(lines):
+        return onednn_log.read_log(lines, remarks)
+    text_files.refuse_long_lines(lines)
     if header := layer_csv.find_header(lines):
-        return layer_csv.read_table(lines, *header, transposed)
-    # That is how benchdnn's own lists tell.
-    return onednn_files.read_list(lines, True if transposed is None and "deconv" in path.name.lower() else transposed)
+        return layer_csv.read_table(lines, *header, transposed, remarks)
+    return benchdnn_lists.read_list(path, lines, transposed, remarks)
