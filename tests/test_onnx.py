@@ -112,6 +112,33 @@ def test_a_layer_runs_again_on_new_input():
     assert layer.bound("output").numpy().tolist() == [[[9, 15]]]
 
 
+def test_no_later_sample_reaches_an_unpadded_lines_output():
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((4, 128, 400), "float32"), rng.standard_normal((128, 128, 3), "float32")
+    node = helper.make_node("Conv", ["x", "w"], ["y"])
+    before = run_node(node, [x, w])
+    for start, later in [(200, 1e6), (201, np.nan), (202, 1e6), (203, np.nan)]:
+        changed = x.copy()
+        changed[..., start:] = later
+        np.testing.assert_array_equal(run_node(node, [changed, w])[..., : start - 2], before[..., : start - 2])
+
+
+@pytest.mark.parametrize("keywords", [{}, {"algorithm": "auto"}, {"plan": "heuristic"}], ids=str)
+def test_a_whole_number_filter_gives_exact_results(keywords):
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(0, 2, (2, 64, 28, 28)), rng.integers(-3, 4, (64, 64, 3, 3))
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+    node = helper.make_node("Conv", ["x", "w"], ["y"], pads=[1] * 4)
+    result = run_node(node, [x.astype("float32"), w.astype("float32")], **keywords)
+    np.testing.assert_array_equal(result, np.einsum("ncpqrs,kcrs->nkpq", windows, w))
+
+
+def test_the_callers_algorithm_is_kept():
+    node = helper.make_node("Conv", ["x", "w"], ["y"], pads=[1] * 4)
+    inputs = [np.ones((1, 16, 12, 12), "float32"), np.ones((16, 16, 3, 3), "float32")]
+    assert layer_from_node(node, inputs, algorithm="winograd").plan.knobs("fwd")["solver"] == "winograd_gather"
+
+
 def two_layers(length):
     nodes = [
         helper.make_node("Conv", ["x", "w"], ["a"], name="first", strides=[2]),

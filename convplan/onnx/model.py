@@ -1,11 +1,12 @@
-"""Finds the convolutions of a whole model, and their shapes."""
+"""Finds the convolutions of a whole model."""
 
 from __future__ import annotations
 
-import contextlib
 import os
+import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import onnx
@@ -13,47 +14,66 @@ import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from convplan.descriptor import ConvDescriptor
-from convplan.layouts.checks import whole_number
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
+from convplan.onnx.control_flow import graphs_of
+from convplan.onnx.inference import INVALID
 from convplan.onnx.node import Operand, describe, input_names, is_convolution
+from convplan.onnx.qdq import NotEightBit, Qdq
+from convplan.onnx.shapes import infer_shapes
+from convplan.onnx.stand_ins import stand_in
+from convplan.onnx.tensors import Cause, Step, name_of, operator_of
+
+
+class _LeftOut(Exception):
+    """A convolution that cannot be described. The message says why."""
 
 
 def convolutions(model: Any, sizes: Mapping[str, int] | None = None) -> list[tuple[str, ConvDescriptor]]:
     """The name and descriptor of each convolution in a .onnx file or a ModelProto, in the graph's order.
 
-    `sizes` gives values to the named axes of the model's inputs. A first axis without one is 1.
+    `sizes` gives values to the model's open axes. An input's first axis without one is 1. A warning names each
+    convolution that is left out, and the axes that it needs.
     """
-    model = _loaded(model)
-    unsized = _fix_sizes(model.graph, sizes or {})
-    try:
-        model = onnx.inliner.inline_local_functions(model) if model.functions else model
-        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError) as error:
-        raise DescriptorError(f"this is not a valid ONNX model: {error}") from None
-    found, unknown = [], []
-    for node, operands in _nodes(graph, {}):
-        name = node.name or "/".join(node.output)
-        if any(each.dtype is None for each in operands.values()) or not (operands["x"].shape and operands["w"].shape):
-            unknown.append(name)
+    if not isinstance(sizes or {}, Mapping):
+        raise DescriptorError(f"sizes={shown(sizes)} must map the names of axes to their sizes")
+    folder = os.path.dirname(os.path.abspath(model)) if isinstance(model, str | os.PathLike) else None
+    shapes = infer_shapes(_loaded(model), sizes or {}, folder)
+    qdq = Qdq(shapes)
+    found = []
+    left_out, left_float = defaultdict(list), defaultdict(list)
+    for step in shapes.steps:
+        if not _is_any_convolution(step.node):
+            continue
+        name = name_of(step.node)
+        try:
+            desc = _described(step)
+        except _LeftOut as reason:
+            left_out[str(reason)].append(name)
+            continue
+        except DescriptorError as error:
+            if not step.is_nested:
+                raise DescriptorError(f"node {name}: {error}") from None
+            left_out[str(error)].append(name)  # its branch may be meant for other sizes
             continue
         try:
-            found.append((name, describe(node, operands)))
-        except DescriptorError as error:
-            raise DescriptorError(f"node {name}: {error}") from None
-    if unknown:
-        fix = f"give sizes to its axes {', '.join(unsized)}" if unsized else "export it with constant shapes"
-        problem = f"the model does not fix the shapes of {len(unknown)} convolutions, such as {unknown[0]}; {fix}"
+            found.append((name, qdq.layer(step, desc) if desc.dtype not in ("int8", "uint8") else desc))
+        except NotEightBit as reason:
+            left_float[str(reason)].append(name)
+            found.append((name, desc))
+    if left_out:
+        problem = _listed("are left out", left_out)
         if not found:
             raise DescriptorError(problem)
         warnings.warn(problem, stacklevel=2)
+    if left_float:
+        warnings.warn(_listed("are quantised, but are read as float layers", left_float), stacklevel=2)
     return found
 
 
 def _loaded(source: Any) -> Any:
-    """A model that may be changed. Weights in other files are not read."""
-    model = onnx.ModelProto()
+    """With its local functions written out. Weights in other files are not read."""
     if isinstance(source, onnx.ModelProto):
-        model.CopyFrom(source)
+        model = source
     elif not isinstance(source, str | os.PathLike):
         raise DescriptorError(f"model is a {type(source).__name__}; pass the path of a .onnx file, or a ModelProto")
     else:
@@ -63,48 +83,55 @@ def _loaded(source: Any) -> Any:
             raise DescriptorError(f"cannot read {source} as an ONNX model: {error}") from None
     if not model.HasField("graph"):
         raise DescriptorError("this is not an ONNX model: it has no graph")
+    if not model.functions:
+        return model
+    try:
+        model = onnx.inliner.inline_local_functions(model, convert_version=True)
+    except INVALID as error:
+        raise DescriptorError(f"this is not a valid ONNX model: {error}") from None
+    if any(_holds_convolution(function) for function in model.functions):
+        names = ", ".join(function.name for function in model.functions)
+        raise DescriptorError(f"the functions {names} cannot be inlined; export them with the model's opsets")
     return model
 
 
-def _fix_sizes(graph: Any, sizes: Mapping[str, int]) -> list[str]:
-    """Returns the axes of the inputs that are left without a size."""
-    axes = [
-        (axis.dim_param or f"{value.name}[{number}]", number, axis)
-        for value in graph.input
-        for number, axis in enumerate(value.type.tensor_type.shape.dim)
-        if axis.dim_value <= 0
-    ]
-    names = list(dict.fromkeys(name for name, _, _ in axes))
-    if strangers := sizes.keys() - names:
-        raise DescriptorError(f"sizes has {sorted(strangers)}; the model's open axes are {names}")
-    chosen = {name: 1 for name, number, _ in axes if not number}
-    chosen |= {name: whole_number(size, f"sizes[{name!r}]", 1) for name, size in sizes.items()}
-    for name, _, axis in axes:
-        if name in chosen:
-            axis.dim_value = chosen[name]
-    return [name for name in names if name not in chosen]
+def _is_any_convolution(node: Any) -> bool:
+    """Also those that convplan does not read, which must be named."""
+    return bool(re.search("Conv(?!er)", node.op_type))
 
 
-def _nodes(graph: Any, outer: Mapping[str, Operand]) -> Iterator[tuple[Any, dict[str, Operand]]]:
-    """Each convolution, those of branches and loops too, with what is known of its inputs."""
-    known = dict(outer)
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        shape = tuple(axis.dim_value for axis in value.type.tensor_type.shape.dim)
-        known[value.name] = Operand(
-            shape if min(shape, default=0) > 0 else (), _dtype(value.type.tensor_type.elem_type)
-        )
-    for tensor in graph.initializer:
-        is_at_hand = len(tensor.dims) <= 1 and not onnx.external_data_helper.uses_external_data(tensor)
-        value = onnx.numpy_helper.to_array(tensor) if is_at_hand else None
-        known[tensor.name] = Operand(tuple(tensor.dims), _dtype(tensor.data_type), value)
-    for node in graph.node:
-        if is_convolution(node):
-            yield node, {name: known.get(source, Operand((), None)) for name, source in input_names(node).items()}
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nodes(attribute.g, known)
+def _holds_convolution(graph: Any) -> bool:
+    return any(_is_any_convolution(node) or any(map(_holds_convolution, graphs_of(node))) for node in graph.node)
 
 
-def _dtype(code: int) -> Any:
-    with contextlib.suppress(KeyError):
-        return onnx.helper.tensor_dtype_to_np_dtype(code)
+def _described(step: Step) -> ConvDescriptor:
+    node, inputs = step.node, step.inputs
+    causes = frozenset[Cause]().union(*(each.causes for each in inputs if each and each.sizes is None))
+    if standard := stand_in(node, inputs):
+        node, inputs = standard.node, standard.inputs
+    if not is_convolution(node):
+        raise _LeftOut(f"convplan does not read {operator_of(node)} nodes; export the model with standard operators")
+    tensors = dict(zip(node.input, inputs, strict=True))
+    operands = {}
+    for role, source in input_names(node).items():
+        tensor = tensors[source]
+        if tensor is None or tensor.dtype is None or (role in ("x", "w") and tensor.sizes is None):
+            raise _LeftOut(_advice(causes))
+        operands[role] = Operand(tensor.sizes or (), tensor.dtype, tensor.value)
+    return describe(node, operands)
+
+
+def _advice(causes: Collection[Cause]) -> str:
+    parts = [cause.text for cause in sorted(causes) if cause.text]
+    axes = sorted(axis for cause in causes for axis in cause.axes)
+    if axes:
+        parts.append(f"give sizes to its axes {', '.join(axes)}")
+    return "; ".join(parts) or "the type of an input is not known; check the model with onnx.checker"
+
+
+def _listed(fate: str, names_by_reason: Mapping[str, list[str]]) -> str:
+    count = sum(map(len, names_by_reason.values()))
+    lines = [f"{count} of the model's convolutions {fate}:"]
+    for reason, names in names_by_reason.items():
+        lines += [f"- {reason}. This concerns {', '.join(names)}"]
+    return "\n".join(lines)

@@ -15,6 +15,8 @@ from convplan.descriptor import ConvDescriptor
 from convplan.layer import Layer
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import BindError, DescriptorError
+from convplan.locality import algorithm_for_model
+from convplan.onnx.tensors import attributes_of
 
 # Each operator's inputs, in order, and how many of them it must have.
 OPERATORS = {
@@ -51,12 +53,15 @@ def layer_from_node(node: Any, inputs: Mapping[str, Any] | Sequence[Any], **keyw
     if desc.bias:
         data["bias"] = values["bias"]
     if desc.scaled:
-        x, w, y = (_spread(values, f"{name}_scale", channels).astype(np.float32) for name in "xwy")
+        x, w, y = (_spread(values, name, channels).astype(np.float32) for name in ("x_scale", "w_scale", "y_scale"))
         data["scale"] = x * w / y
     for name, role in _ZERO_POINTS.items():
         if role in desc.zero_points:
             data[f"{role}_zero_point"] = _spread(values, name, channels)
     keywords = {"passes": "fwd", "constant_filter": True, **keywords}
+    is_planned_here = keywords.get("plan") in (None, "heuristic")
+    if is_planned_here and keywords.get("algorithm", "auto") == "auto" and node.op_type in ("Conv", "ConvTranspose"):
+        keywords["algorithm"] = algorithm_for_model(desc.filter_shape[2:], desc.padding, desc.dilation, values["w"])
     layer = create_layer(desc, **keywords)
     layer.bind(**{role: layer.tensor(role, value) for role, value in data.items()})
     return layer
@@ -86,7 +91,7 @@ def input_names(node: Any) -> dict[str, str]:
 
 def describe(node: Any, operands: Mapping[str, Operand]) -> ConvDescriptor:
     """`operands` go by the keys of `input_names`."""
-    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    attributes = attributes_of(node)
     x, w, transposed = operands["x"], operands["w"], node.op_type == "ConvTranspose"
     if tuple(attributes.get("kernel_shape", w.shape[2:])) != w.shape[2:]:
         raise DescriptorError(f"kernel_shape={attributes['kernel_shape']} contradicts the filter's shape {w.shape}")
@@ -132,14 +137,16 @@ def _padding(same: ConvDescriptor, attributes: Mapping[str, Any]) -> Any:
             raise DescriptorError(f"pads={pads} does not fit {rank} spatial axes; give all the starts, then the ends")
         return list(zip(pads[:rank], pads[rank:], strict=True))
     # A transposed output that is larger than its products reach grows at the high end.
-    lows = [max(total + (auto != "SAME_UPPER"), 0) // 2 for total in totals]
+    odd_one_low = 0 if auto == "SAME_UPPER" else 1
+    lows = [max(total + odd_one_low, 0) // 2 for total in totals]
     return [(low, total - low) for low, total in zip(lows, totals, strict=True)]
 
 
 def _values(node: Any, inputs: Mapping[str, Any] | Sequence[Any]) -> dict[str, Array]:
     names = input_names(node)
     if not isinstance(inputs, Mapping):
-        inputs = dict(zip(node.input if len(inputs) == len(node.input) else names.values(), inputs, strict=False))
+        has_gaps = len(inputs) == len(node.input)  # for the optional inputs that the node leaves out
+        inputs = dict(zip(node.input if has_gaps else names.values(), inputs, strict=False))
     if missing := [name for name in names.values() if inputs.get(name) is None]:
         raise BindError(f"inputs lacks {', '.join(missing)}; give an array for each of {', '.join(names.values())}")
     given = {name: inputs[source] for name, source in names.items()}
@@ -153,6 +160,6 @@ def _spread(values: Mapping[str, Array], name: str, channels: int) -> Array:
     """One number, or for the filter one for each output channel."""
     count = channels if name.startswith("w") else 1
     if values[name].size not in (1, count):
-        choice = f" or {count}, one for each output channel" * (count > 1)
+        choice = f" or {count}, one for each output channel" if count > 1 else ""
         raise BindError(f"{name} has shape {values[name].shape}; give one number{choice}")
     return np.broadcast_to(values[name].ravel(), count)

@@ -44,12 +44,10 @@ def _continued_lines(lines: Sequence[str]) -> Iterator[list[Word]]:
     for number, line in enumerate(lines, 1):
         for text in _WORD.findall(_KEPT_OR_COMMENT.sub(r"\1", line)):
             piece = text.removesuffix("\\")
-            if goes_on and words and not _starts_anew(piece, words[-1][1][0]):
+            if goes_on and words and not _starts_anew(piece, words[-1][1]):
                 words[-1][1].append(piece)
-            else:
+            elif piece:
                 words.append((number, [piece]))
-            if not piece and not goes_on and len(words) > 1:  # a backslash alone continues the word before it
-                words.pop()
             goes_on = text.endswith("\\")
         if words and (not goes_on or number == len(lines)):
             joined = (Word(start, "".join(pieces).strip(",;")) for start, pieces in words)
@@ -57,11 +55,11 @@ def _continued_lines(lines: Sequence[str]) -> Iterator[list[Word]]:
             words = []
 
 
-def _starts_anew(text: str, before: str) -> bool:
+def _starts_anew(text: str, before: list[str]) -> bool:
     """benchdnn joins whatever follows a backslash, which would lose an option or a problem."""
     if is_option(text):
         return True
-    return _has_channels(text, "ic") and (is_option(before) or _has_channels(before, "ic"))
+    return _has_channels(text, "ic") and (is_option(before[0]) or _has_channels("".join(before), "ic"))
 
 
 def _problems(words: list[Word]) -> list[Word]:

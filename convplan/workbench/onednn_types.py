@@ -16,7 +16,7 @@ DIRECTIONS = {
     **dict.fromkeys(("bwd_d", "backward_data"), "bwd"),
     **dict.fromkeys(("bwd_w", "bwd_wb", "backward_weights"), "upd"),
 }
-TYPE_PATTERN = r"f[48]_e\dm\d|(?:bf|[fsu])\d+"
+TYPE_PATTERN = r"f[48]_e\dm\d|(?:bf|[fsu])\d{1,2}"
 _ONLY_IN_ONEDNN = ("f4_e2m1", "f4_e3m0", "e8m0", "s4", "u4")
 
 

@@ -201,18 +201,18 @@ def layer_files(rng, count):
     texts = [
         "name,mb,ic,oc,ih,kh,sh,ph\nstem,2,3,8,9,3,2,1\nnext,2,8,8,5,1,1,0\n",
         '# a list\n--dt=bf16 --mb=2\ng2ic6ih9oc4kh3sh2ph1n"first*2"\nic4iw9oc4kw3\n',
+        '--cfg=u8s8f32,\\\n  f16 --dir=BWD_D --match=.*kw3.* ic4iw9oc4kw3pd0 ic2iw5oc2kw3n"b"\n--batch=a.txt\n',
+        "ic;oc;length;kernel\n1,6E+01;4;1.02E+03;3\n",
         "onednn_verbose,v1,primitive,exec,cpu,convolution,jit:avx2,forward_training,src:f32::blocked:abcd::f0 "
         "wei:f32::blocked:abcd::f0 dst:f32::blocked:abcd::f0,,alg:convolution_direct,"
         "mb2_ic3oc8_ih9oh7kh3sh1dh0ph0,0.1\n",
     ]
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(count):
-            path, text = (
-                Path(folder, rng.choice(["a.csv", "a.txt", "a.log", "a.onnx"])),
-                mutated_text(rng, rng.choice(texts)),
-            )
+            path = Path(folder, rng.choice(["a.csv", "a.txt", "a.log", "a.onnx"]))
+            text = mutated_text(rng, rng.choice(texts))
             path.write_bytes(text.encode(rng.choice(["utf-8", "utf-8", "utf-16", "latin-1"]), "replace"))
-            with attempt((path.name, text)):
+            with attempt((path.name, text)), warnings.catch_warnings(action="ignore"):
                 read_layers(str(path))
 
 
