@@ -64,15 +64,16 @@ def typing_of(types: Types, pass_name: str) -> Typing:
     keywords = {"dtype": read, "filter_dtype": weights}
     if not _exists(keywords):
         return Typing((), f"convplan has no {pass_name} pass for {types}, so these are left out")
-    remark = ""
+    changes = []
     if pass_name == "upd" and source != destination:
-        remark = f"convplan has no upd pass for {types}, so these read a {source} gradient"
+        changes.append(f"read a {source} gradient")
     if not _exists(keywords | {"output_dtype": written}):
-        remark = f"convplan has no {pass_name} pass for {types}, so these write float32"
+        changes.append("write float32")
         written = "float32"
     keywords["output_dtype"] = written
     if pass_name == "upd" and weights != written:
         keywords["grad_filter_dtype"] = weights if _exists(keywords | {"grad_filter_dtype": weights}) else written
+    remark = f"convplan has no {pass_name} pass for {types}, so these {' and '.join(changes)}" if changes else ""
     return Typing(tuple(keywords.items()), remark)
 
 
