@@ -1,5 +1,6 @@
 import concurrent.futures
 import dataclasses
+import functools
 import gc
 import weakref
 
@@ -21,8 +22,9 @@ GEOMETRY = ("stride", "dilation", "padding", "padding_mode", "groups", "transpos
 
 @pytest.fixture(autouse=True)
 def empty_caches():
-    for recent in (cache.LAYERS, cache.PLANS, cache.FIRST_SIZES, request.REQUESTS):
-        recent.clear()
+    for cached in (cache.layers_slot, cache.first_sizes, cache.call_slot):
+        cached.cache_clear()
+    cache.PLANS.clear()
 
 
 @pytest.fixture
@@ -214,6 +216,20 @@ def test_a_bucket_is_filled_with_the_zero_point(monkeypatch):
         assert y.tolist() == [[[2, *[4] * (length - 1), 2]]]
 
 
+@pytest.mark.parametrize("mode", ["replicate", "reflect"])
+def test_a_bucket_keeps_causal_padding_causal(mode, monkeypatch):
+    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    random = np.random.default_rng(0)
+    w = random.standard_normal((64, 64, 3), "float32")
+    for length in (500, 501):
+        x = random.standard_normal((1, 64, length), "float32")
+        wanted = conv(x, w, padding="causal", padding_mode=mode)
+        for now in range(260, 250, -1):
+            x[..., now] = np.nan
+            found = conv(x, w, padding="causal", padding_mode=mode)
+            np.testing.assert_array_equal(found[..., :now], wanted[..., :now])
+
+
 def test_buckets_are_few_and_tight():
     sizes = {size: buckets.bucket_size(size) for size in range(1, 4097)}
     assert all(size <= bucket < 1.5 * size for size, bucket in sizes.items()) and len(set(sizes.values())) == 24
@@ -232,7 +248,7 @@ def test_a_shape_that_keeps_coming_gets_its_own_layer(monkeypatch):
 
 
 def test_eviction_frees_machine_code(loaded, monkeypatch):
-    monkeypatch.setattr(cache.LAYERS, "capacity", 2)
+    monkeypatch.setattr(cache, "layers_slot", functools.lru_cache(2)(cache.layers_slot.__wrapped__))
     gc.disable()
     try:
         for channels in range(1, 6):
@@ -243,7 +259,7 @@ def test_eviction_frees_machine_code(loaded, monkeypatch):
 
 
 def test_threads_share_the_cache_while_it_evicts(monkeypatch):
-    monkeypatch.setattr(cache.LAYERS, "capacity", 2)
+    monkeypatch.setattr(cache, "layers_slot", functools.lru_cache(2)(cache.layers_slot.__wrapped__))
 
     def work(number):
         x = np.full((1 + number // 100, 2, 300), number, "float32")

@@ -45,7 +45,6 @@ LAYERS = [
     ("Conv1d", (4, 11), {"kernel_size": 3, "padding": 2, "padding_mode": "circular", "stride": 2}),
     ("Conv2d", (2, 4, 7, 6), {"kernel_size": (3, 2), "padding": "same", "padding_mode": "reflect"}),
     ("Conv2d", (2, 4, 7, 6), {"kernel_size": 1, "stride": (2, 1), "padding": "valid", "bias": False}),
-    ("Conv2d", (0, 4, 7, 6), {"kernel_size": 3}),
     ("Conv3d", (1, 4, 3, 4, 5), {"kernel_size": 2, "padding": (1, 0, 2), "padding_mode": "replicate"}),
     ("ConvTranspose1d", (4, 5), {"kernel_size": 3, "stride": 3, "padding": 1, "output_padding": 2}),
     ("ConvTranspose2d", (2, 4, 3, 4), {"kernel_size": 3, "stride": 2, "dilation": (1, 2), "groups": 2}),
@@ -71,8 +70,7 @@ def test_memory_formats_follow_pytorchs(input_last, weight_last):
     theirs.to(memory_format=torch.channels_last if weight_last else torch.contiguous_format)
     x = x.to(memory_format=torch.channels_last) if input_last else x
     found, wanted = with_gradients(ours.convert(copy.deepcopy(theirs)), x), with_gradients(theirs, x)
-    assert_close(found[:2], wanted[:2], check_stride=True)
-    assert found[2].stride() == theirs.weight.stride()
+    assert_close(found, wanted, check_stride=True)
 
 
 def test_channels_last_tensors_are_used_in_place(monkeypatch):
@@ -170,25 +168,59 @@ def test_copies_and_pickles():
     assert repr(module) == f"convplan.{nn.Conv1d(2, 2, 3)}"
 
 
-def test_convert_takes_what_it_can_and_names_the_rest():
-    class Doubling(nn.Conv1d):
-        def forward(self, x):
-            return 2 * super().forward(x)
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "padding"),
+    [((0, 4, 7, 6), (6, 4, 3, 3), 0), ((3, 0, 6, 6), (8, 0, 3, 3), 0), ((0, 3, 0, 4), (4, 3, 3, 3), 2)],
+)
+def test_empty_tensors(x_shape, w_shape, padding):
+    x, w = torch.randn(x_shape, requires_grad=True), torch.randn(w_shape, requires_grad=True)
+    found, wanted = ours.conv2d(x, w, padding=padding), F.conv2d(x, w, padding=padding)
+    assert_close(found, wanted, check_stride=True)
+    assert_close(torch.autograd.grad(found.sum(), [x, w]), torch.autograd.grad(wanted.sum(), [x, w]))
 
-    normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 2, 3))
-    model, x = nn.Sequential(nn.Conv1d(2, 2, 1), normed, Doubling(2, 2, 1)), torch.randn(1, 2, 8)
-    twin, parameters = copy.deepcopy(model), list(model.parameters())
-    with pytest.warns(UserWarning, match="1 convolutions stay on PyTorch, such as '2'"):
-        assert ours.convert(model) is model
-    assert [isinstance(each, ours.Conv1d) for each in (*model, *twin)] == [True, True] + [False] * 4
-    assert list(map(id, model.parameters())) == list(map(id, parameters))
-    assert_close(with_gradients(model, x), with_gradients(twin, x))
-    others = nn.ModuleList([nn.LazyConv1d(2, 1), nn.Conv1d(1, 1, 1, dtype=torch.cfloat), nn.Conv1d(1, 1, 1), model])
-    reasons = ours.unconverted(others)
-    assert list(reasons) == ["0", "1", "2", "3.2"]
-    assert all(
-        word in why for word, why in zip(("lazy", "complex", "not been", "Doubling"), reasons.values(), strict=True)
-    )
+
+@pytest.mark.parametrize(
+    ("mode", "edits"),
+    [
+        ("replicate", {"_reversed_padding_repeated_twice": (2, 0, 3, 0)}),
+        ("replicate", {"_reversed_padding_repeated_twice": [2, -1, 0, 1]}),
+        ("reflect", {"padding": (2, 2), "dilation": (2, 2)}),
+        ("zeros", {"padding_mode": "constant", "_reversed_padding_repeated_twice": (2, 0)}),
+        ("zeros", {"padding_mode": "circular", "padding": 3}),
+        ("circular", {"padding_mode": "zeros", "padding": "same"}),
+        ("zeros", {"stride": 2, "padding": [0, 2], "kernel_size": 5, "out_channels": 1}),
+    ],
+    ids=str,
+)
+def test_attributes_that_were_edited(mode, edits):
+    theirs, x = nn.Conv2d(6, 4, 3, padding=1, padding_mode=mode), torch.randn(1, 6, 9, 8)
+    module = ours.convert(copy.deepcopy(theirs))
+    vars(theirs).update(edits)
+    vars(module).update(edits)
+    with Operators() as names:
+        found = with_gradients(module, x)
+    assert_close(found, with_gradients(theirs, x), rtol=1e-4, atol=1e-4, check_stride=True)
+    assert all(name.startswith("convplan") for name in names)
+
+
+def test_a_large_volume_has_pytorchs_format_on_either_side_of_its_choice_of_kernel():
+    theirs = nn.Conv3d(3, 4, (3, 1, 1))
+    for height in (8, 900):
+        x = torch.randn(1, 8, height, 2, 3).permute(0, 4, 1, 2, 3)
+        assert_close(ours.convert(copy.deepcopy(theirs))(x), theirs(x), check_stride=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_graph_holds_pytorchs_operators(strict):
+    model, x = ours.convert(nn.Sequential(nn.Conv1d(2, 2, 3), nn.ConvTranspose1d(2, 2, 3))), torch.randn(1, 2, 8)
+    exported = torch.export.export(model, (x,), strict=strict)
+    targets = [str(node.target) for node in exported.graph.nodes if node.op == "call_function"]
+    assert targets == ["aten.conv1d.default", "aten.conv_transpose1d.default"]
+    assert_close(exported.module()(x), model(x))
+
+
+def test_modules_can_skip_their_initialisation():
+    assert nn.utils.skip_init(ours.ConvTranspose1d, 2, 3, 1, algorithm="direct").algorithm == "direct"
 
 
 def test_pytorch_keeps_the_calls_that_are_not_ours():
@@ -199,7 +231,6 @@ def test_pytorch_keeps_the_calls_that_are_not_ours():
         dual = module(torch.autograd.forward_ad.make_dual(x, x))
         assert_close(torch.autograd.forward_ad.unpack_dual(dual).tangent, wanted - module.bias[:, None])
     assert_close(torch.fx.symbolic_trace(module)(x), wanted)
-    assert_close(torch.export.export(module, (x,)).module()(x), wanted)
     with pytest.raises(convplan.UnsupportedError, match="TorchScript"), warnings.catch_warnings(action="ignore"):
         torch.jit.script(nn.Sequential(module))
     assert module.to("meta")(x.to("meta")).shape == wanted.shape

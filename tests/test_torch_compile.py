@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
@@ -56,10 +57,10 @@ def agree(fast, model, *inputs, tolerance=1e-4):
     return found
 
 
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_inference_is_fused_and_stays_in_our_layouts(memory_format, layers):
+@pytest.mark.parametrize(("memory_format", "freeze"), [(torch.contiguous_format, True), (torch.channels_last, False)])
+def test_inference_is_fused_and_stays_in_our_layouts(memory_format, freeze, layers):
     model, x = network().to(memory_format=memory_format), torch.randn(2, 3, 12, 14).to(memory_format=memory_format)
-    fast = compiled(model)
+    fast = compiled(model, options={"freeze": freeze})
     first = agree(fast, model, x)
     kept = first.clone()
     with torch.profiler.profile() as profile, torch.no_grad():
@@ -74,24 +75,142 @@ def test_inference_is_fused_and_stays_in_our_layouts(memory_format, layers):
     assert len({layer.bound("output").data.ctypes.data for layer in layers[1:-1]}) == 2
 
 
-def test_filters_are_prepared_once_and_again_when_they_change(monkeypatch):
-    model, x = nn.Sequential(nn.Conv2d(3, 8, 3), norm(8)).eval(), torch.randn(1, 3, 6, 6)
-    fast, (conv, batch_norm) = compiled(model), model
+def fused_step(parameter):
+    parameter.grad = torch.zeros_like(parameter)
+    parameter.grad[5] = 1
+    torch.optim.SGD([parameter], 0.5, fused=True).step()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_every_call_sees_the_current_weights(dynamic):
+    model, x = nn.Sequential(nn.Conv2d(16, 24, 3), norm(24)).eval(), torch.randn(1, 16, 6, 6)
+    fast, (conv, batch_norm) = compiled(model, dynamic=dynamic), model
     agree(fast, model, x)
-    with monkeypatch.context() as patch:
-        patch.delattr(convplan.Tensor, "copy_from")
-        agree(fast, model, x)
     for change in (
         lambda: conv.weight[3, 1, 2, 0].fill_(7),
-        lambda: conv.weight.data.mul_(2),
-        lambda: setattr(conv.weight, "data", torch.randn(8, 3, 3, 3)),
-        lambda: setattr(conv, "weight", nn.Parameter(torch.randn(8, 3, 3, 3))),
+        lambda: conv.weight.data[20, 11, 1, 1].fill_(-3),
+        lambda: conv.weight.detach().numpy()[7, 5, 0].fill(2),
+        lambda: fused_step(conv.weight),
+        lambda: fused_step(conv.bias),
+        lambda: setattr(conv.weight, "data", torch.randn(24, 16, 3, 3)),
+        lambda: setattr(conv, "weight", nn.Parameter(torch.randn(24, 16, 3, 3))),
         lambda: batch_norm.running_var.data[5].fill_(9),
-        lambda: conv.load_state_dict(nn.Conv2d(3, 8, 3).state_dict()),
+        lambda: setattr(batch_norm, "running_mean", torch.randn(24)),
+        lambda: conv.load_state_dict(nn.Conv2d(16, 24, 3).state_dict()),
     ):
         with torch.no_grad():
             change()
         agree(fast, model, x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_frozen_model_derives_its_weights_once(dynamic, monkeypatch):
+    conv = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 8, 3))
+    model, x = nn.Sequential(conv, norm(8)).eval(), torch.randn(2, 3, 6, 6)
+    fast = compiled(model, dynamic=dynamic, options={"freeze": True})
+    for _ in range(3):
+        wanted = agree(fast, model, x)
+    for name in ("resolve", "scale_and_bias"):
+        monkeypatch.delattr(steps, name)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        for tensor in (*model.parameters(), model[1].running_mean):
+            tensor.fill_(torch.nan)
+        assert torch.equal(fast(x), wanted)
+    assert not [each.key for each in profile.key_averages() if "norm" in each.key]
+
+
+@pytest.mark.parametrize(("setting", "options"), [(True, {}), (False, {}), (True, {"freeze": False})], ids=str)
+def test_freeze_defaults_to_inductors_setting(setting, options):
+    model, x = nn.Sequential(nn.Conv1d(2, 2, 1, bias=False)), torch.randn(1, 2, 5)
+    with torch._inductor.config.patch(freezing=setting), torch.no_grad():
+        fast = compiled(model, options=options)
+        before = agree(fast, model, x)
+        model[0].weight.data.mul_(2)
+        assert_close(fast(x), before if options.get("freeze", setting) else 2 * before)
+
+
+def test_frozen_models_that_share_some_weights_keep_the_others_apart():
+    first, x = Block(4).eval(), torch.randn(1, 4, 5, 5)
+    models = [first, copy.deepcopy(first), copy.deepcopy(first)]
+    for model in models:
+        model.first = first.first
+    models[1].second[0].weight.data.normal_()
+    models[2].second[0] = first.second[0]
+    models[2].second[1].running_mean.normal_()
+    for model in models * 2:
+        agree(compiled(model, options={"freeze": True}), model, x)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("growing", torch.ones(2, 2, 1))
+        self.plain = torch.ones(2, 1)
+
+    def forward(self, x, w):
+        y = F.conv1d(F.conv1d(x, self.growing), w) * self.plain
+        self.growing += 1
+        return y
+
+
+def test_freezing_spares_arguments_plain_attributes_and_what_the_graph_writes():
+    model, twin, x, w = Stateful(), Stateful(), torch.randn(1, 2, 5), torch.randn(2, 2, 1)
+    fast = compiled(model, options={"freeze": True})
+    for _ in range(3):
+        assert_close(fast(x, w), twin(x, w))
+        for tensor in (w, model.plain, twin.plain):
+            tensor *= 2
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ({"options": {"frozen": True}}, "no option 'frozen'; its options are algorithm and freeze"),
+        ({"options": {"freeze": "no"}}, "freeze must be True or False"),
+        ({"options": {"algorithm": "fft"}}, "use one of auto, local, direct"),
+        ({"mode": "max-autotune"}, "no mode='max-autotune', only 'default'; its options are algorithm and freeze"),
+    ],
+)
+def test_bad_options_are_refused(keywords, words):
+    with pytest.raises(RuntimeError, match=words):
+        compiled(nn.Conv1d(1, 1, 1), **keywords)(torch.ones(1, 1, 1))
+
+
+class Cast(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.register_buffer("kernel", torch.tensor([[[1, 0, 3]], [[0, 2, 1]]]).to(dtype))
+        self.register_buffer("gain", torch.tensor([[0], [2]]).to(dtype))
+
+    def forward(self, x):
+        return F.conv1d(x, self.kernel.float(), self.gain.float()[:, 0]) * self.gain
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool, torch.float64], ids=str)
+def test_buffers_of_other_types(dtype, freeze):
+    model = Cast(dtype)
+    agree(compiled(model, options={"freeze": freeze}), model, torch.randn(1, 1, 9))
+
+
+@pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv_transpose3d"])
+def test_our_functions_compile_with_dynamic_sizes_and_arguments(name):
+    rank, function = int(name[-2]), getattr(convplan.torch, name)
+    fast = compiled(function, dynamic=True)
+    for size, stride, padding in ((5, 2, 1), (7, 2, 2)):
+        x, w = torch.randn(2, 4, *[size] * rank), torch.randn(4, 2, *[3] * rank, requires_grad=True)
+        found, wanted = (
+            fast(x, w, None, stride, padding, groups=2),
+            getattr(F, name)(x, w, None, stride, padding, groups=2),
+        )
+        assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+        assert_close(torch.autograd.grad(found.sum(), w), torch.autograd.grad(wanted.sum(), w), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_a_padded_volume_has_eager_pytorchs_format(mode):
+    model, x = nn.Conv3d(2, 2, 2, padding=1, padding_mode=mode), torch.randn(2, 2, 3, 3, 3)
+    agree(compiled(model), model, x.to(memory_format=torch.channels_last_3d))
 
 
 def test_a_filter_made_in_inference_mode_is_never_stale():
@@ -125,10 +244,10 @@ class Awkward(nn.Module):
         return weighted, as_filter, turned, F.elu(self.b(x)) + x[:1], self.a(x) + x.double(), self.b(x[..., ::2]) * 2
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_awkward_graphs(dynamic):
+@pytest.mark.parametrize(("dynamic", "freeze"), [(False, False), (True, False), (False, True)])
+def test_awkward_graphs(dynamic, freeze):
     model = Awkward().eval()
-    fast = compiled(model, dynamic=dynamic)
+    fast = compiled(model, dynamic=dynamic, options={"freeze": freeze})
     for _ in range(4):
         agree(fast, model, torch.randn(2, 4, 9))
 
@@ -144,10 +263,11 @@ def test_changing_sizes_are_prepared_only_when_they_recur(layers):
     assert [layer.descriptor.input_shape for layer in layers] == [(5, 2, 40), (5, 4, 38)]
 
 
-def test_models_of_one_class_keep_their_own_layers_until_they_die(layers):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_models_of_one_class_keep_their_own_layers_until_they_die(freeze, layers):
     models, x = [Block(4).eval(), Block(4).eval()], torch.randn(1, 4, 5, 5)
     for index in (0, 1, 0, 1):
-        agree(compiled(models[index]), models[index], x)
+        agree(compiled(models[index], options={"freeze": freeze}), models[index], x)
     alive = [weakref.ref(layer) for layer in layers]
     layers.clear()
     del models[1]
@@ -159,7 +279,7 @@ def test_autocast_inference_mode_and_an_empty_batch(layers):
     model, x = Block(4).eval(), torch.randn(1, 4, 5, 5).bfloat16()
     with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
         agree(compiled(model), model, x, tolerance=0.05)
-    assert all(layer.bound("filter").dtype == "bfloat16" for layer in layers) and len(layers) == 2
+    assert all(layer.descriptor.dtype == "bfloat16" for layer in layers) and len(layers) == 2
     with torch.no_grad():
         assert compiled(model)(torch.ones(0, 4, 5, 5)).shape == (0, 4, 5, 5)
 

@@ -103,4 +103,4 @@ def test_the_benchmark_runs(tmp_path, capsys):
     transformers.ResNetForImageClassification(settings).save_pretrained(tmp_path)
     benchmark.main(["--model", str(tmp_path), "--size", "16", "--rounds", "1"])
     rows = [line[:14].strip() for line in capsys.readouterr().out.splitlines() if "batch" not in line]
-    assert rows == ["", "eager", "ONNX Runtime", "convert", "compile", "", "eager", "convert"]
+    assert rows == ["", "eager", "ONNX Runtime", "convert", "compile", "frozen", "", "eager", "convert"]

@@ -14,7 +14,10 @@ __all__ = ["conv", "conv_grad_filter", "conv_grad_input", "conv_transpose"]
 
 def conv(x: Any, w: Any, bias: Any = None, **keywords: Any) -> Any:
     """Convolve `x` (N, C, *spatial) with `w` (K, C/groups, *kernel). Keywords are those of `ConvDescriptor`."""
-    return compute("fwd", {"input": x, "filter": w} | ({} if bias is None else {"bias": bias}), keywords)
+    values = {"input": x, "filter": w}
+    if bias is not None:
+        values["bias"] = bias
+    return compute("fwd", values, keywords)
 
 
 def conv_transpose(x: Any, w: Any, bias: Any = None, **keywords: Any) -> Any:

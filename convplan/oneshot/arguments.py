@@ -1,4 +1,4 @@
-"""From the arguments of a one-shot call to a `Request`."""
+"""From the arguments of a one-shot call to a `CheckedCall`."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from convplan.descriptor import ConvDescriptor
 from convplan.layouts.elements import ELEMENTS, element
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, axis_letters
+from convplan.oneshot import cache
 from convplan.oneshot.libraries import NUMPY, NumPy, dense_strides, library_of
-from convplan.oneshot.request import REQUESTS, Request, is_channels_last
+from convplan.oneshot.request import CheckedCall, is_channels_last
 from convplan.roles import Role, roles
 
 _PER_CHANNEL = ("scale", "input_zero_point", "filter_zero_point", "output_zero_point")  # one number may stand for all
@@ -44,14 +45,16 @@ def compute(pass_name: str, values: dict[str, Any], keywords: dict[str, Any], sh
         library,
         library.settings(next(iter(arrays.values()))),
     )
-    request = REQUESTS.get(key) or REQUESTS.put(key, make_request(library, pass_name, arrays, keywords, shape))
-    return request.run(arrays)
+    slot = cache.call_slot(key)
+    if slot.value is None:
+        slot.value = check_call(library, pass_name, arrays, keywords, shape)
+    return slot.value.run(arrays)
 
 
-def make_request(
+def check_call(
     library: NumPy, pass_name: str, arrays: Mapping[str, Any], keywords: Mapping[str, Any], shape: Any = None
-) -> Request:
-    """Check a call. The request serves every call whose arrays have the same forms."""
+) -> CheckedCall:
+    """Raises on any mistake in the call, before anything is compiled."""
     for name in keywords:
         if name not in _KEYWORDS:
             raise DescriptorError(f"{name!r} is not a keyword of one-shot calls; use {', '.join(_KEYWORDS)}")
@@ -59,7 +62,8 @@ def make_request(
     options: dict[str, Any] = {"passes": pass_name, "device": _device(library, arrays), "threads": threads}
     options |= {name: keywords[name] for name in _OPTIONS if keywords.get(name) is not None}
     given = {name: value for name, value in keywords.items() if name not in _OPTIONS and not _is_default(name, value)}
-    given = {"tf32": True} | given if tf32 else given
+    if tf32:
+        given.setdefault("tf32", True)
     desc = ConvDescriptor(
         tuple(arrays["input"].shape) if "input" in arrays else shape,
         tuple(arrays["filter"].shape) if "filter" in arrays else shape,
@@ -72,7 +76,7 @@ def make_request(
         raise DescriptorError(f"{problem}; see scaled, zero_points and post_ops, which only conv takes")
     converts = "dtype" in given or "filter_dtype" in given
     copied = [name for name, role in read.items() if _needs_copy(library, name, role, arrays[name], converts)]
-    return Request(library, pass_name, desc, options, copied, exact=repeatable or "plan" in options)
+    return CheckedCall(library, pass_name, desc, options, copied, exact=repeatable or "plan" in options)
 
 
 def runs_along_channels(shape: Sequence[int], strides: Sequence[float]) -> bool:
@@ -92,7 +96,8 @@ def _is_default(name: str, value: Any) -> bool:
 
 def _arrays(values: Mapping[str, Any]) -> tuple[NumPy, dict[str, Any]]:
     """The library of the first value, and every value as one of its arrays."""
-    (first, like), arrays = next(iter(values.items())), {}
+    first, like = next(iter(values.items()))
+    arrays = {}
     library = library_of(type(like)) or NUMPY  # type: ignore[arg-type]
     for role, value in values.items():
         own = library_of(type(value))  # type: ignore[arg-type]
@@ -119,7 +124,8 @@ def _device(library: NumPy, arrays: Mapping[str, Any]) -> str:
     devices = {_NAMES.get(role, role): library.device(array) for role, array in arrays.items()}
     device, *others = set(devices.values())
     if others:
-        raise BindError(f"{', '.join(f'{name} is on {d}' for name, d in devices.items())}; move them to one device")
+        places = ", ".join(f"{name} is on {place}" for name, place in devices.items())
+        raise BindError(f"{places}; move them to one device")
     if device.partition(":")[0] not in ("cpu", "cuda"):
         raise UnsupportedError(f"the arrays are on {device}; move them to a CPU or a CUDA device")
     return device

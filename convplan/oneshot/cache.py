@@ -1,13 +1,13 @@
-"""The bounded cache of layers behind one-shot calls."""
+"""The bounded caches behind one-shot calls."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import threading
-from collections import OrderedDict
+import functools
+import weakref
 from collections.abc import Hashable, Mapping
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 from convplan.create import create_layer
 from convplan.descriptor import ConvDescriptor
@@ -15,38 +15,30 @@ from convplan.layer import Layer
 from convplan.layouts.errors import DescriptorError
 from convplan.plan import Plan
 
-Value = TypeVar("Value")
+
+@dataclass
+class Slot:
+    """An entry of a cache, which its first user fills. What that takes, such as arrays, must stay out of the key."""
+
+    value: Any = None
 
 
-class Recent(Generic[Value]):
-    """A thread-safe mapping that forgets what was used least recently."""
+def _empty_slot(key: Hashable) -> Slot:
+    return Slot()
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._values: OrderedDict[Hashable, Value] = OrderedDict()
-        self._new_lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._new_lock)
 
-    def get(self, key: Hashable) -> Value | None:
-        with self._lock:
-            if (value := self._values.get(key)) is not None:
-                self._values.move_to_end(key)
-            return value
+call_slot = functools.lru_cache(maxsize=2048)(_empty_slot)
+layers_slot = functools.lru_cache(maxsize=512)(_empty_slot)
+gpu_scratch_slot = functools.lru_cache(maxsize=16)(_empty_slot)
 
-    def put(self, key: Hashable, value: Value) -> Value:
-        with self._lock:
-            self._values[key] = value
-            while len(self._values) > self.capacity:
-                self._values.popitem(last=False)
-        return value
+# The latest plan made for each layer, whatever its batch, for as long as a cached layer has it.
+PLANS: weakref.WeakValueDictionary[str, Plan] = weakref.WeakValueDictionary()
 
-    def clear(self) -> None:
-        with self._lock:
-            self._values.clear()
 
-    def _new_lock(self) -> None:
-        self._lock = threading.RLock()
+@functools.lru_cache(maxsize=512)
+def first_sizes(key: str) -> list[tuple[int, ...]]:
+    """The first image sizes that a filter has met. Callers add to the list."""
+    return []
 
 
 class Layers:
@@ -56,13 +48,17 @@ class Layers:
     """
 
     def __init__(self, desc: ConvDescriptor, options: Mapping[str, Any], borrowed: Plan | None) -> None:
-        self._desc, self._options, self._unused = desc, options, []
+        self._desc, self._options = desc, options
+        first = None
         if borrowed:
             with contextlib.suppress(DescriptorError):  # it does not suit this batch
-                self._unused.append(create_layer(desc, **{**options, "plan": borrowed}))
-        self.has_own_plan = not self._unused
-        self._unused = self._unused or [create_layer(desc, **options)]
-        self.plan, self.scratch_size = self._unused[0].plan, self._unused[0].scratch_size()
+                first = create_layer(desc, **{**options, "plan": borrowed})
+        self.has_own_plan = first is None
+        if first is None:
+            first = create_layer(desc, **options)
+        self.plan, self.scratch_size = first.plan, first.scratch_size()
+        self._borrowed = borrowed  # keeps it in PLANS
+        self._unused = [first]
         self._used: list[Layer] = []
 
     def take(self) -> tuple[Layer, bool]:
@@ -70,15 +66,10 @@ class Layers:
         for layers in (self._used, self._unused):
             try:
                 return layers.pop(), layers is self._used
-            except IndexError:
+            except IndexError:  # a test before `pop` would race with other threads
                 pass
         return create_layer(self._desc, **{**self._options, "plan": self.plan}), False
 
     def give_back(self, layer: Layer) -> None:
         """After it has run."""
         self._used.append(layer)
-
-
-LAYERS: Recent[Layers] = Recent(512)
-PLANS: Recent[Plan] = Recent(512)  # the latest one made for each layer, whatever its batch
-FIRST_SIZES: Recent[tuple[tuple[int, ...], ...]] = Recent(512)  # of the images that each filter has met

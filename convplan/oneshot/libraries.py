@@ -27,8 +27,11 @@ def memory_order(axes: int, channels_last: bool) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=1024)
 def dense_strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:
     """In elements."""
-    order = memory_order(len(shape), channels_last)
-    return tuple(math.prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape)))
+    strides, step = {}, 1
+    for axis in reversed(memory_order(len(shape), channels_last)):
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides[axis] for axis in range(len(shape)))
 
 
 class Settings(NamedTuple):
@@ -196,10 +199,11 @@ class _OnTeam:
         self._openmp = openmp
 
     def __enter__(self) -> None:
-        GUEST.openmp, self._openmp = self._openmp, GUEST.openmp
+        self._before = GUEST.openmp
+        GUEST.openmp = self._openmp
 
     def __exit__(self, *exception: object) -> None:
-        GUEST.openmp = self._openmp
+        GUEST.openmp = self._before
 
 
 NUMPY = NumPy()

@@ -17,9 +17,9 @@ import numpy as np
 from convplan.codegen.target import host_target
 from convplan.descriptor import ConvDescriptor
 from convplan.layer import Layer
+from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.memo import cached_property
-from convplan.oneshot import buckets
-from convplan.oneshot.cache import FIRST_SIZES, LAYERS, PLANS, Layers, Recent
+from convplan.oneshot import buckets, cache
 from convplan.oneshot.libraries import NumPy
 from convplan.roles import Role, roles
 
@@ -29,13 +29,14 @@ _OWN_PLAN_AFTER, _OWN_SIZE_AFTER, _PER_CALL, _PER_ELEMENT = 5e9, 5e10, 5e6, 20
 _GPU_SPEEDUP = 100
 _EXACT_SIZES = 3  # a filter meets this many image sizes before they count as ever-changing
 
-REQUESTS: Recent[Request] = Recent(2048)
-_GPU_SCRATCH: Recent[Any] = Recent(16)
 _thread = threading.local()
 
 
-class Request:
-    """One pass of a descriptor with plain layouts. The arrays of the roles in `copied` do not have their form yet."""
+class CheckedCall:
+    """One pass of a descriptor with plain layouts. It serves every call whose arrays have the same forms.
+
+    The arrays of the roles in `copied` must first be copied into the form that the descriptor gives them.
+    """
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class Request:
             if pass_name in role.read_by or name == self.result
         }
         self._on_cpu = options["device"] == "cpu"
-        # Strings keep their hashes. Padding is left out of the first because "same" depends on the size.
+        # Keys are strings, which hash only once. The first leaves out the padding, since "same" depends on the size.
         others = [value for name, value in vars(desc).items() if name not in ("input_shape", "padding")]
         self._any_size = repr((pass_name, sorted(options.items()), others))
         self._any_batch = f"{self._any_size}{desc.padding}{desc.input_shape[1:]}"
@@ -68,20 +69,37 @@ class Request:
         with self.library.at_work(like):
             for role, array in arrays.items():
                 if self.library.address(array, role) % array.itemsize or role in self._copied:
-                    arrays[role] = self.empty(role, like)
+                    arrays[role] = self._empty(role, like)
                     arrays[role][...] = array
             self._done += self._work
             if self._bucket and self._done - self._work < _OWN_SIZE_AFTER:
-                self._bucket._done += self._bucket._work
-                result = buckets.run(self, self._bucket, arrays)
+                result = self._run_in_bucket(self._bucket, arrays)
                 if result is not None:
                     return result
-            return self.execute(arrays)
+            return self._execute(arrays)
 
-    def execute(self, arrays: Mapping[str, Any]) -> Any:
+    def _run_in_bucket(self, bucket: CheckedCall, arrays: Mapping[str, Any]) -> Any:
+        """The result, or None if an added zero may have met an infinity or a NaN."""
+        like, larger = next(iter(arrays.values())), dict(arrays)
+        for role in arrays.keys() & {"input", "grad_output", "residual"}:
+            larger[role] = bucket._empty(role, like)
+            buckets.extend(self.desc, role, arrays[role], larger[role], zero=arrays.get(f"{role}_zero_point", 0))
+        bucket._done += bucket._work
+        whole = bucket._execute(larger)
+        # Added zeros multiply the filter or, in a filter gradient, the other activation, which then spoils the result.
+        suspect = arrays.get("filter", whole)
+        if ELEMENTS[self.desc.dtype].is_float and not self.library.module.isfinite(suspect).all():
+            return None
+        if self.pass_name == "upd":
+            return whole
+        result = self._empty(self.result, like)
+        buckets.crop(self.desc, self.result, whole, result)
+        return result
+
+    def _execute(self, arrays: Mapping[str, Any]) -> Any:
         """Like `run`, for arrays that have their roles' forms, and never in a bucket."""
         like, layers = next(iter(arrays.values())), self._layers()
-        result = self.empty(self.result, like)
+        result = self._empty(self.result, like)
         arrays = {**arrays, self.result: result}
         layer, has_run = layers.take()
         if has_run and self._on_cpu:
@@ -93,7 +111,7 @@ class Request:
         layers.give_back(layer)
         return result
 
-    def empty(self, role: str, like: Any) -> Any:
+    def _empty(self, role: str, like: Any) -> Any:
         shape, dtype, channels_last = self._forms[role]
         return self.library.empty(shape, dtype, channels_last, like)
 
@@ -102,41 +120,48 @@ class Request:
         scratch = host_scratch(size)[0] if self._on_cpu else self._gpu_scratch(size, stream, like)
         layer.bind(scratch=scratch, **{role: self.library.bindable(array) for role, array in arrays.items()})
         layer.execute(self.pass_name, stream=stream)
-        layer.release(*arrays, *["scratch"] * self._on_cpu)  # on a GPU, a layer without scratch allocates its own
+        layer.release(*arrays)
+        if self._on_cpu:  # on a GPU, a layer without scratch would allocate its own
+            layer.release("scratch")
 
     def _gpu_scratch(self, size: int, stream: Any, like: Any) -> Any:
         """Shared by the layers that this thread runs one after another on one stream."""
         key = threading.get_ident(), self.library, self._options["device"], stream.__cuda_stream__()
-        scratch = _GPU_SCRATCH.get(key)
-        if scratch is None or scratch.shape[0] < size:
-            scratch = _GPU_SCRATCH.put(key, self.library.empty((size,), "uint8", False, like))
-        return scratch
+        slot = cache.gpu_scratch_slot(key)
+        if slot.value is None or slot.value.shape[0] < size:
+            slot.value = self.library.empty((size,), "uint8", False, like)
+        return slot.value
 
-    def _layers(self) -> Layers:
-        layers = LAYERS.get(self._key)
+    def _layers(self) -> cache.Layers:
+        slot = cache.layers_slot(self._key)
+        layers: cache.Layers | None = slot.value
         deserves_plan = self._exact or self._done - self._work >= _OWN_PLAN_AFTER
         if layers is None or (deserves_plan and not layers.has_own_plan):
-            layers = Layers(self.desc, self._options, None if deserves_plan else PLANS.get(self._any_batch))
+            borrowed = None if deserves_plan else cache.PLANS.get(self._any_batch)
+            layers = slot.value = cache.Layers(self.desc, self._options, borrowed)
             if layers.has_own_plan and self.desc.input_shape[0]:
-                PLANS.put(self._any_batch, layers.plan)
-            LAYERS.put(self._key, layers)
+                cache.PLANS[self._any_batch] = layers.plan
         return layers
 
     @cached_property
-    def _bucket(self) -> Request | None:
-        """A request for larger images to run this one in, unless it is better compiled as it is."""
-        size = self.desc.input_shape[2:]
-        if self._exact or PLANS.get(self._any_batch):
+    def _bucket(self) -> CheckedCall | None:
+        """A call on larger images to run this one in, unless it is better compiled as it is."""
+        if self._exact or self._any_batch in cache.PLANS:
             return None
-        first = FIRST_SIZES.get(self._any_size) or ()
+        size, first = self.desc.input_shape[2:], cache.first_sizes(self._any_size)
         if len(first) < _EXACT_SIZES:
-            FIRST_SIZES.put(self._any_size, (*first, size))
+            first.append(size)
             return None
         changing = [len(set(axis)) > 1 for axis in zip(size, *first, strict=True)]
         if not (larger := buckets.enlarged(self.desc, self.pass_name, changing)):
             return None
-        bucket = Request(self.library, self.pass_name, larger, self._options)
-        return REQUESTS.get(key := (self.library, bucket._key)) or REQUESTS.put(key, bucket)
+        options = dict(self._options)
+        if options.get("algorithm", "auto") == "auto" and buckets.loses_one_sided_padding(self.desc):
+            options["algorithm"] = "local"
+        bucket = CheckedCall(self.library, self.pass_name, larger, options)
+        slot = cache.call_slot((self.library, bucket._key))  # all the sizes in a bucket count its work together
+        slot.value = bucket = slot.value or bucket
+        return bucket
 
 
 def is_channels_last(role: Role) -> bool:

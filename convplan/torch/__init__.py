@@ -5,7 +5,8 @@ import importlib.util
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError("convplan.torch needs PyTorch: pip install 'convplan[torch]'", name="torch")
 
-from convplan.torch.conversion import convert, unconverted
+from convplan.torch import quantisation
+from convplan.torch.conversion import convert, revert, unconverted
 from convplan.torch.functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from convplan.torch.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 
@@ -23,5 +24,8 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "revert",
     "unconverted",
 ]
+
+quantisation.register()

@@ -1,121 +1,147 @@
-"""`torch.compile(model, backend="convplan")`."""
+"""`torch.compile(model, backend="convplan")`: checks its options, and moves convolutions onto our operators."""
 
 from __future__ import annotations
 
-import collections
 import functools
-import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from convplan.torch import ops
-from convplan.torch.fusion import fuse
-from convplan.torch.geometry import DEVICES, FLOATS, Geometry
-from convplan.torch.steps import Memory, PreparedStep, run_once
+from convplan.descriptor import MAX_STRIDE, MAX_TAPS
+from convplan.layouts.errors import shown
+from convplan.locality import is_one_sided
+from convplan.torch import ops, private
+from convplan.torch.algorithm import checked_algorithm
+from convplan.torch.formats import looks_channels_last
+from convplan.torch.geometry import DEVICES, FLOATS, ArgumentError, Geometry, on_both_sides
+from convplan.torch.inference import InferenceGraph
 
-# A graph with symbolic sizes is prepared for the first few sets of them that it meets this often.
-_CALLS_BEFORE_PREPARING, _MOST_PREPARED, _MOST_COUNTED = 3, 4, 1024
+aten = torch.ops.aten
 
-
-def compile_graph(graph_module: Any, example_inputs: Sequence[Any], **options: Any) -> Any:
-    """The back end. It has no modes or options."""
-    backend = aot_autograd(
-        fw_compiler=lambda module, inputs: make_boxed_func(module.forward),
-        inference_compiler=_for_inference,
-        keep_inference_input_mutations=True,
-        decompositions={
-            torch.ops.aten.convolution.default: _convolution,
-            torch.ops.aten.convolution_backward.default: _convolution_backward,
-        },
-    )
-    return backend(graph_module, example_inputs)
+_OPTIONS = ("algorithm", "freeze")
+_PADS = (
+    aten.constant_pad_nd.default,
+    aten.reflection_pad2d.default,
+    aten.reflection_pad3d.default,
+    aten.replication_pad2d.default,
+    aten.replication_pad3d.default,
+)
 
 
-def _geometry(
-    x: Any, w: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
+def compile_graph(
+    graph_module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
 ) -> Any:
-    """From the arguments of `aten.convolution`. None if the call is not ours."""
-    if x.dtype not in FLOATS or x.device.type not in DEVICES or not all(map(bool, (*w.shape, *x.shape[1:]))):
-        return None
-    stride, padding, dilation, extra = (
-        [*each] * ((x.dim() - 2) // len(each)) for each in (stride, padding, dilation, extra)
+    """The back end."""
+    algorithm, freeze = _checked_options(mode, options or {})
+    places = private.parameter_and_buffer_places(graph_module, example_inputs)
+    for node in graph_module.graph.nodes:
+        if node.target is private.PAD:
+            node.target = _pad
+    graph_module.recompile()
+
+    def compile_inference(module: Any) -> InferenceGraph:
+        _set_algorithms(algorithm, module.graph)
+        inputs = module.graph.find_nodes(op="placeholder")
+        return InferenceGraph(module, [node for node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
+
+    return private.compile_ahead_of_time(
+        graph_module,
+        example_inputs,
+        decompositions={aten.convolution.default: _convolution, aten.convolution_backward.default: _gradients},
+        edit_training=functools.partial(_set_algorithms, algorithm),
+        compile_inference=compile_inference,
     )
-    pads = [each for each in padding for _ in "lh"]
-    return Geometry([*map(int, stride)], pads, [*map(int, dilation)], int(groups), transposed, extra, "zeros")
+
+
+def _checked_options(mode: Any, options: Any) -> tuple[str, bool]:
+    """The algorithm, and whether to freeze."""
+    valid = f"its options are {' and '.join(_OPTIONS)}, as in options={{'freeze': True}}"
+    if mode not in (None, "default"):
+        raise ArgumentError(f"the convplan back end has no mode={shown(mode)}, only 'default'; {valid}")
+    if not isinstance(options, Mapping):
+        raise ArgumentError(f"the convplan back end needs a dict, not options={shown(options)}; {valid}")
+    for name in options:
+        if name not in _OPTIONS:
+            raise ArgumentError(f"the convplan back end has no option {shown(name)}; {valid}")
+    freeze = options.get("freeze", private.is_freezing())
+    if not isinstance(freeze, bool):
+        raise ArgumentError(f"the option freeze must be True or False, not {shown(freeze)}")
+    return checked_algorithm(options.get("algorithm", "auto")), freeze
+
+
+def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+    """Eager PyTorch keeps a volume channels-last here, and a convolution follows that. Its tracer does not."""
+    padded = private.PAD(input, pad, mode, value)
+    if mode in ("reflect", "replicate") and input.dim() == 5 and looks_channels_last(input):
+        return padded.clone(memory_format=torch.channels_last_3d)
+    return padded
 
 
 def _convolution(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
-    geometry = _geometry(x, w, *arguments)
+    geometry = _geometry(x, w, bias, *arguments)
     return ops.conv(x, w, bias, *geometry) if geometry else NotImplemented
 
 
-def _convolution_backward(dy: Any, x: Any, w: Any, bias_shape: Any, *arguments: Any) -> Any:
-    geometry = _geometry(x, w, *arguments[:-1])
-    return ops.gradients(dy, x, w, geometry, arguments[-1]) if geometry else NotImplemented
+def _gradients(dy: Any, x: Any, w: Any, bias_shape: Any, *arguments: Any) -> Any:
+    *numbers, wanted = arguments
+    geometry = _geometry(x, w, None, *numbers)
+    return ops.gradients(dy, x, w, geometry, wanted) if geometry else NotImplemented
 
 
-def _for_inference(module: Any, example_inputs: Sequence[Any]) -> Any:
-    return make_boxed_func(_Inference(module))
+def _geometry(
+    x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
+) -> Geometry | None:
+    """From the arguments of `aten.convolution`. None leaves the call to PyTorch, to run or to refuse."""
+    if x.dtype not in FLOATS or x.device.type not in DEVICES:
+        return None
+    if guard_or_false(x.numel() == 0) or guard_or_false(w.numel() == 0):
+        return None
+    rank = x.dim() - 2
+
+    def per_axis(values: Sequence[Any]) -> list[Any]:
+        return list(values) * rank if len(values) == 1 else list(values)
+
+    geometry = Geometry(
+        stride=[int(each) for each in per_axis(stride)],
+        padding=on_both_sides(per_axis(padding)),
+        dilation=[int(each) for each in per_axis(dilation)],
+        groups=int(groups),
+        transposed=transposed,
+        output_padding=per_axis(extra if transposed else [0]),
+        padding_mode="zeros",
+    )
+    if max(geometry.stride) > MAX_STRIDE or any(guard_or_false(taps > MAX_TAPS) for taps in w.shape[2:]):
+        return None
+    try:
+        geometry.output_shape(x, w, bias)
+    except ArgumentError:
+        return None
+    return geometry
 
 
-class _Prepared:
-    """A graph's layers and memory for one set of sizes and one model's weights. Calls take turns."""
-
-    def __init__(self, fusions: Sequence[Any]) -> None:
-        memory = Memory()
-        self.steps, self.lock = [PreparedStep(fusion, memory) for fusion in fusions], threading.Lock()
-
-
-class _Inference:
-    def __init__(self, module: Any) -> None:
-        inputs = module.graph.find_nodes(op="placeholder")
-        parameters = torch._guards.TracingContext.get().fw_metadata.static_input_indices
-        found = fuse(module.graph, {inputs[number] for number in parameters})
-        module.recompile()
-        self._forward, self._fusions = module.forward, list(found.values())
-        self._one_shot = [functools.partial(run_once, fusion) for fusion in self._fusions]
-        self._can_prepare = bool(found) and all(_can_prepare(node.meta["val"]) for node in found)
-        self._sizes = [i for i, node in enumerate(inputs) if _is_symbolic(node.meta.get("val"))]
-        # One graph serves all models of a class. Each is known by its first filter, and is forgotten with it.
-        filters = [inputs.index(node.args[3]) for node, fusion in found.items() if fusion.constant_filter]
-        self._owner: Callable[[Any], Any] = (lambda values: values[filters[0]]) if filters else lambda values: module
-        self._prepared = WeakIdKeyDictionary()
-        self._calls: collections.Counter[Any] = collections.Counter()
-
-    def __call__(self, *values: Any) -> Any:
-        # A forked child prepares anew: another thread may have been in the middle of a call.
-        key = os.getpid(), torch.get_num_threads(), *(getattr(values[i], "shape", values[i]) for i in self._sizes)
-        known = self._prepared.setdefault(self._owner(values), {})
-        if not (prepared := known.get(key)):
-            if not (self._can_prepare and len(known) < _MOST_PREPARED and self._has_recurred(key)):
-                return self._forward(self._one_shot, *values)
-            prepared = known[key] = _Prepared(self._fusions)
-        with prepared.lock, ops.TENSORS.at_work(None):
-            try:
-                return self._forward(prepared.steps, *values)
-            except BaseException:
-                known.pop(key, None)  # it may be half made
-                raise
-
-    def _has_recurred(self, key: Any) -> bool:
-        if not self._sizes or torch.are_deterministic_algorithms_enabled():
-            return not self._sizes
-        if len(self._calls) > _MOST_COUNTED:
-            self._calls.clear()
-        self._calls[key] += 1
-        return self._calls[key] >= _CALLS_BEFORE_PREPARING
+def _set_algorithms(algorithm: str, graph: Any) -> None:
+    """Give `algorithm` to the operators that have none of their own, and mark those that follow one-sided padding."""
+    causal_filters = set()  # a convolution comes before its gradients, which know it by its filter
+    for node in graph.nodes:
+        if start := ops.GEOMETRY_STARTS.get(node.target):
+            geometry = Geometry(*node.args[start:])
+            if node.target is ops.conv and _is_padded_on_one_side(node.args[0]):
+                causal_filters.add(node.args[1])
+            if node.args[1] in causal_filters:
+                geometry = geometry._replace(may_be_causal=True)
+            if geometry.algorithm == "auto":
+                geometry = geometry._replace(algorithm=algorithm)
+            node.args = (*node.args[:start], *geometry)
 
 
-def _is_symbolic(value: Any) -> bool:
-    return any(isinstance(size, torch.SymInt) for size in getattr(value, "shape", [value]))
-
-
-def _can_prepare(result: Any) -> bool:
-    return result.is_cpu and not free_unbacked_symbols(result) and not statically_known_true(result.shape[0] == 0)
+def _is_padded_on_one_side(node: Any) -> bool:
+    while node.target in private.COPIES_AND_CASTS:
+        node = node.args[0]
+    if node.target not in _PADS:
+        return False
+    pads = node.args[1]
+    if not all(isinstance(each, int) for each in pads):
+        return True  # they are computed from the sizes, and so may be
+    return any(is_one_sided(pair) for pair in zip(pads[::2], pads[1::2], strict=True))

@@ -49,11 +49,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _inference(model: Any, images: Any) -> Contenders:
-    converted, compiled = convert(copy.deepcopy(model.eval())), torch.compile(model, backend=compile_graph)
+    converted = convert(copy.deepcopy(model.eval()))
+    compiled = torch.compile(model, backend=compile_graph, options={"freeze": False})
+    frozen = torch.compile(model, backend=compile_graph, options={"freeze": True})
     found = {"eager": lambda: model(images).logits}
     if importlib.util.find_spec("onnxruntime") and importlib.util.find_spec("onnx"):
         found["ONNX Runtime"] = _onnx_runtime(model, images)
-    return found | {"convert": lambda: converted(images).logits, "compile": lambda: compiled(images).logits}
+    found["convert"] = lambda: converted(images).logits
+    found["compile"] = lambda: compiled(images).logits
+    found["frozen"] = lambda: frozen(images).logits
+    return found
 
 
 def _onnx_runtime(model: Any, images: Any) -> Callable[[], Any]:
@@ -94,14 +99,17 @@ def _race(contenders: Contenders, rounds: int, runs: int) -> None:
         for name, run in contenders.items():
             time.sleep(_REST_SECONDS)
             turns[name].append(min(_seconds(run) for _ in range(runs)))
-    peers = [name for name in turns if name not in ("convert", "compile")]
+    peers = [name for name in turns if name in ("eager", "ONNX Runtime")]
     print("ms".rjust(23) + "".join(f"over {peer}".rjust(20) for peer in peers) + "difference".rjust(13))
     for name, times in turns.items():
-        ratios = [statistics.median(a / b for a, b in zip(turns[peer], times, strict=True)) for peer in peers]
-        cells = "".join(f"{ratio:20.2f}" for ratio in ratios)
+        cells = "".join(f"{_speed_up(turns[peer], times):20.2f}" for peer in peers)
         print(f"{name:14}{1e3 * statistics.median(times):9.1f}{cells}{errors[name]:13.1e}")
     if not all(error < _TOLERANCE for error in errors.values()):
         raise SystemExit(f"a result differs from eager PyTorch's by more than {_TOLERANCE}")
+
+
+def _speed_up(theirs: Sequence[float], ours: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
 
 
 def _seconds(run: Callable[[], Any]) -> float:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._prims_common import suggest_memory_format
 
 from convplan.layouts.errors import DescriptorError
 
@@ -14,7 +13,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 DEVICES = ("cpu", "cuda")
 SCHEMA = (
     "int[] stride, SymInt[] padding, int[] dilation, int groups, bool transposed, SymInt[] output_padding, "
-    "str padding_mode"
+    "str padding_mode, str algorithm='auto', bool may_be_causal=False"
 )
 
 
@@ -30,10 +29,25 @@ class Geometry(NamedTuple):
     transposed: bool
     output_padding: Sequence[int]
     padding_mode: str
+    algorithm: str = "auto"
+    may_be_causal: bool = False  # the input may have been padded on one side before it came here
+
+    @property
+    def pads(self) -> list[tuple[int, int]]:
+        """(low, high) for each axis."""
+        return list(zip(self.padding[::2], self.padding[1::2], strict=False))
 
     def keywords(self) -> dict[str, Any]:
         """For `ConvDescriptor`."""
-        return self._asdict() | {"padding": list(zip(self.padding[::2], self.padding[1::2], strict=False))}
+        return {
+            "stride": self.stride,
+            "padding": self.pads,
+            "dilation": self.dilation,
+            "groups": self.groups,
+            "transposed": self.transposed,
+            "output_padding": self.output_padding,
+            "padding_mode": self.padding_mode,
+        }
 
     def output_shape(self, input: Any, weight: Any, bias: Any) -> list[int]:
         """Raises on whatever PyTorch's own convolution would refuse."""
@@ -48,8 +62,10 @@ class Geometry(NamedTuple):
             raise mistake("the same number of dimensions in both")
         if self.groups < 1 or weight.shape[0] % self.groups:
             raise mistake("groups to be positive and to divide the weight's dimension 0")
-        sides = weight.shape[0], weight.shape[1] * self.groups
-        reads, writes = sides if self.transposed else sides[::-1]
+        if self.transposed:
+            reads, writes = weight.shape[0], weight.shape[1] * self.groups
+        else:
+            reads, writes = weight.shape[1] * self.groups, weight.shape[0]
         if input.shape[1] != reads:
             raise mistake(f"input to have {reads} channels, but got {input.shape[1]}")
         if bias is not None and bias.shape != (writes,):
@@ -85,9 +101,12 @@ class Geometry(NamedTuple):
         return result
 
 
-def any_channels_last(*tensors: Any) -> bool:
-    """PyTorch makes a convolution's result channels-last if either operand is."""
-    return any(suggest_memory_format(tensor) != torch.contiguous_format for tensor in tensors)
+def on_both_sides(padding: Sequence[int]) -> list[int]:
+    """`Geometry.padding` from one number for each axis."""
+    pads = []
+    for each in padding:
+        pads += [each, each]
+    return pads
 
 
 def layout_word(channels_last: bool) -> str:

@@ -13,12 +13,17 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from convplan.layouts.errors import BindError, DescriptorError
-from convplan.oneshot.arguments import make_request
+from convplan.oneshot import cache
+from convplan.oneshot.arguments import check_call
 from convplan.oneshot.libraries import library_of, memory_order
-from convplan.oneshot.request import REQUESTS, Request
-from convplan.torch.geometry import DEVICES, SCHEMA, ArgumentError, Geometry, any_channels_last, layout_word
+from convplan.oneshot.request import CheckedCall
+from convplan.torch import private
+from convplan.torch.algorithm import checked_algorithm, resolve
+from convplan.torch.formats import result_formats
+from convplan.torch.geometry import DEVICES, SCHEMA, ArgumentError, Geometry, layout_word
 
 TENSORS: Any = library_of(torch.Tensor)
+_RESULT_LAYOUTS = {"fwd": "output_layout", "bwd": "input_layout", "upd": "filter_layout"}
 
 _library = torch.library.Library("convplan", "DEF")
 
@@ -32,13 +37,15 @@ conv = _define("conv", "Tensor input, Tensor weight, Tensor? bias")
 # The two gradients are told the shape and the memory format of their result.
 conv_grad_input = _define("conv_grad_input", "Tensor grad_output, Tensor weight, SymInt[] shape, bool channels_last")
 conv_grad_weight = _define("conv_grad_weight", "Tensor input, Tensor grad_output, SymInt[] shape, bool channels_last")
+GEOMETRY_STARTS = {conv: 3, conv_grad_input: 4, conv_grad_weight: 4}  # its place among each operator's arguments
 
 
-def gradients(dy: Any, x: Any, w: Any, geometry: Sequence[Any], wanted: Sequence[bool]) -> tuple[Any, Any, Any]:
+def gradients(dy: Any, x: Any, w: Any, geometry: Geometry, wanted: Sequence[bool]) -> tuple[Any, Any, Any]:
     """Those of input, weight and bias that are wanted."""
+    last = result_formats(x, w, dy.shape, geometry)
     return (
-        conv_grad_input(dy, w, x.shape, any_channels_last(x, w), *geometry) if wanted[0] else None,
-        conv_grad_weight(x, dy, w.shape, any_channels_last(w), *geometry) if wanted[1] else None,
+        conv_grad_input(dy, w, x.shape, last.grad_input, *geometry) if wanted[0] else None,
+        conv_grad_weight(x, dy, w.shape, last.grad_weight, *geometry) if wanted[1] else None,
         dy.sum([0, *range(2, dy.dim())]) if wanted[2] else None,
     )
 
@@ -46,45 +53,66 @@ def gradients(dy: Any, x: Any, w: Any, geometry: Sequence[Any], wanted: Sequence
 def run_conv(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
     """`conv`, without the dispatcher."""
     arrays = {"input": x, "filter": w} if bias is None else {"input": x, "filter": w, "bias": bias}
-    return _run("fwd", arrays, geometry)
+    return _run("fwd", arrays, Geometry(*geometry))
 
 
 def _run_grad_input(dy: Any, w: Any, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Any:
-    return _run("bwd", {"grad_output": dy, "filter": w}, geometry, shape, channels_last)
+    return _run("bwd", {"grad_output": dy, "filter": w}, Geometry(*geometry), shape, channels_last)
 
 
 def _run_grad_weight(x: Any, dy: Any, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Any:
-    return _run("upd", {"input": x, "grad_output": dy}, geometry, shape, channels_last)
+    return _run("upd", {"input": x, "grad_output": dy}, Geometry(*geometry), shape, channels_last)
 
 
-def _run(pass_name: str, arrays: dict[str, Any], geometry: Sequence[Any], *result: Any) -> Any:
+def _run(pass_name: str, arrays: dict[str, Any], geometry: Geometry, *result: Any) -> Any:
     key = (
         pass_name,
-        repr((geometry, result)),
+        repr((*geometry, result)),
         TENSORS.settings(next(iter(arrays.values()))),
+        private.backend_switches(),
         *map(TENSORS.form, arrays.values()),
     )
-    request = REQUESTS.get(key) or REQUESTS.put(key, _request(pass_name, arrays, Geometry(*geometry), *result))
-    return request.run(arrays)
+    slot = cache.call_slot(key)
+    if slot.value is None:
+        slot.value = _Call(pass_name, arrays, geometry, *result)
+    return slot.value.run(arrays)
 
 
-def _request(
-    pass_name: str, arrays: dict[str, Any], geometry: Geometry, shape: Any = None, channels_last: bool = False
-) -> Request:
-    if pass_name == "fwd":
-        geometry.output_shape(arrays["input"], arrays["filter"], arrays.get("bias"))
-        channels_last = any_channels_last(arrays["input"], arrays["filter"])
-    layout = {"fwd": "output_layout", "bwd": "input_layout", "upd": "filter_layout"}[pass_name]
-    try:
-        return make_request(
-            TENSORS, pass_name, arrays, geometry.keywords() | {layout: layout_word(channels_last)}, shape
-        )
-    except (DescriptorError, BindError) as error:
-        raise ArgumentError(str(error)) from None
+class _Call:
+    """One pass on tensors of given forms. Its algorithm follows the filter's values, and so may change."""
+
+    def __init__(
+        self, pass_name: str, arrays: dict[str, Any], geometry: Geometry, shape: Any = None, channels_last: bool = False
+    ) -> None:
+        if pass_name == "fwd":
+            channels_last = _output_form(arrays["input"], arrays["filter"], arrays.get("bias"), geometry)[1]
+        self._pass_name, self._geometry, self._shape = pass_name, geometry, shape
+        self._keywords = geometry.keywords() | {_RESULT_LAYOUTS[pass_name]: layout_word(channels_last)}
+        first = self._check(arrays, checked_algorithm(geometry.algorithm))
+        self._kernel = first.desc.filter_shape[2:]
+        self._by_algorithm = {geometry.algorithm: first}
+
+    def run(self, arrays: dict[str, Any]) -> Any:
+        algorithm = resolve(self._geometry, self._kernel, arrays.get("filter"))
+        if algorithm not in self._by_algorithm:
+            self._by_algorithm[algorithm] = self._check(arrays, algorithm)
+        return self._by_algorithm[algorithm].run(arrays)
+
+    def _check(self, arrays: dict[str, Any], algorithm: str) -> CheckedCall:
+        try:
+            return check_call(TENSORS, self._pass_name, arrays, self._keywords | {"algorithm": algorithm}, self._shape)
+        except (DescriptorError, BindError) as error:
+            raise ArgumentError(str(error)) from None
+
+
+def _output_form(x: Any, w: Any, bias: Any, geometry: Geometry) -> tuple[list[int], bool]:
+    """The output's shape, and whether it is channels-last."""
+    shape = geometry.output_shape(x, w, bias)
+    return shape, result_formats(x, w, shape, geometry).output
 
 
 def _fake_conv(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
-    return _fake_result(x, w, Geometry(*geometry).output_shape(x, w, bias), any_channels_last(x, w))
+    return _fake_result(x, w, *_output_form(x, w, bias, Geometry(*geometry)))
 
 
 def _fake_result(first: Any, second: Any, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Any:
@@ -93,47 +121,57 @@ def _fake_result(first: Any, second: Any, shape: Sequence[int], channels_last: b
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.geometry = inputs[-len(Geometry._fields) :]
+    ctx.geometry = Geometry(*inputs[-len(Geometry._fields) :])  # PyTorch has filled in the defaults
 
 
 def _derive_conv(ctx: Any, dy: Any) -> tuple[Any, ...]:
     x, w = ctx.saved_tensors
-    return *gradients(dy, x, w, ctx.geometry, ctx.needs_input_grad), *[None] * len(ctx.geometry)
+    return _for_each_argument(ctx, *gradients(dy, x, w, ctx.geometry, ctx.needs_input_grad))
 
 
 def _derive_grad_input(ctx: Any, x: Any) -> tuple[Any, ...]:
-    (dy, w), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    dw = gradients(dy, x, w, ctx.geometry, (False, wanted[1], False))[1]
-    return conv(x, w, None, *ctx.geometry) if wanted[0] else None, dw, *[None] * (len(wanted) - 2)
+    dy, w = ctx.saved_tensors
+    wants_dy, wants_w = ctx.needs_input_grad[:2]
+    _, for_w, _ = gradients(dy, x, w, ctx.geometry, (False, wants_w, False))
+    for_dy = conv(x, w, None, *ctx.geometry) if wants_dy else None
+    return _for_each_argument(ctx, for_dy, for_w)
 
 
 def _derive_grad_weight(ctx: Any, w: Any) -> tuple[Any, ...]:
-    (x, dy), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    dx = gradients(dy, x, w, ctx.geometry, (wanted[0], False, False))[0]
-    return dx, conv(x, w, None, *ctx.geometry) if wanted[1] else None, *[None] * (len(wanted) - 2)
+    x, dy = ctx.saved_tensors
+    wants_x, wants_dy = ctx.needs_input_grad[:2]
+    for_x, _, _ = gradients(dy, x, w, ctx.geometry, (wants_x, False, False))
+    for_dy = conv(x, w, None, *ctx.geometry) if wants_dy else None
+    return _for_each_argument(ctx, for_x, for_dy)
+
+
+def _for_each_argument(ctx: Any, *first: Any) -> tuple[Any, ...]:
+    """The gradients of the first arguments, and None for all the others."""
+    return first + tuple(None for _ in ctx.needs_input_grad[len(first) :])
 
 
 def _autocast(device: str) -> Callable[..., Any]:
     """`torch.library.register_autocast` would fix the type, which is for the caller's context to choose."""
 
-    def run(*arguments: Any) -> Any:
-        dtype = torch.get_autocast_dtype(device)
-        tensors = [
-            each.to(dtype) if each is not None and each.is_floating_point() and each.dtype != torch.float64 else each
-            for each in arguments[:3]
-        ]
+    def cast(tensor: Any) -> Any:
+        if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+            return tensor
+        return tensor.to(torch.get_autocast_dtype(device))
+
+    def run(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
+        x, w, bias = cast(x), cast(w), cast(bias)
         with torch.autocast(device, enabled=False):
-            return conv(*tensors, *arguments[3:])
+            return conv(x, w, bias, *geometry)
 
     return run
 
 
-def _flop_formula(order: str) -> Callable[..., int]:
-    """`order` spells the two operands and the result of an operator: x for input, w for weight, y for output."""
+def _flop_formula(operator: Any, order: str) -> Callable[..., int]:
+    """`order` spells the two operands and the result of `operator`: x for input, w for weight, y for output."""
 
     def count(*arguments: Any, out_shape: Sequence[int]) -> int:
         shapes = dict(zip(order, (*arguments[:2], out_shape), strict=True))
-        narrow = shapes["x" if Geometry(*arguments[-len(Geometry._fields) :]).transposed else "y"]
+        narrow = shapes["x" if Geometry(*arguments[GEOMETRY_STARTS[operator] :]).transposed else "y"]
         return 2 * math.prod([narrow[0], *narrow[2:], *shapes["w"]])
 
     return count
@@ -144,7 +182,7 @@ for _op, _real, _fake, _derive, _order in (
     (conv_grad_input, _run_grad_input, _fake_result, _derive_grad_input, "ywx"),
     (conv_grad_weight, _run_grad_weight, _fake_result, _derive_grad_weight, "xyw"),
 ):
-    register_flop_formula(_op.overloadpacket)(_flop_formula(_order))
+    register_flop_formula(_op.overloadpacket)(_flop_formula(_op, _order))
     for _device in DEVICES:
         _library.impl(_op, _real, _device.upper())
     torch.library.register_fake(_op, _fake, lib=_library)

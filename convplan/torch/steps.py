@@ -1,10 +1,13 @@
-"""The two ways to run a fused step: as a one-shot call, or on a layer that was prepared for its shapes and weights."""
+"""The two ways to run a fused step: as a one-shot call, or on a layer that was prepared for its shapes.
+
+Either reads the filter on every call, unless it is frozen. Comparing it with a kept copy would move more bytes.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,29 +22,46 @@ from convplan.oneshot.arguments import has_strides, runs_along_channels
 from convplan.oneshot.libraries import dense_strides, memory_order
 from convplan.oneshot.request import host_scratch
 from convplan.tensor import Tensor
+from convplan.torch.algorithm import resolve
 from convplan.torch.fusion import Fusion
 from convplan.torch.geometry import layout_word
 from convplan.torch.ops import TENSORS
-from convplan.torch.weights import FilterWatch, VectorWatch, fold
+from convplan.torch.weights import VectorWatch, scale_and_bias
 
 
-def run_once(fusion: Fusion, x: Any, w: Any, residual: Any, *vectors: Any) -> Any:
-    return conv(
-        x,
-        w.to(x.dtype),
-        **fold(fusion, vectors, x.dtype),
-        residual=residual,
-        post_ops=fusion.post_ops,
-        output_layout=layout_word(fusion.channels_last),
-        **fusion.geometry.keywords(),
-    )
+class OneShotStep:
+    """Serves any sizes, and any number of threads at once."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self._fusion = fusion
+        self._frozen_algorithm: str | None = None
+        self._frozen_vectors: dict[str, Any] | None = None
+
+    def __call__(self, x: Any, w: Any, residual: Any, *vectors: Any) -> Any:
+        fusion = self._fusion
+        algorithm = self._frozen_algorithm or resolve(fusion.geometry, w.shape[2:], w)
+        merged = self._frozen_vectors or scale_and_bias(fusion, vectors, x.dtype)
+        if fusion.frozen_filter:
+            self._frozen_algorithm = algorithm
+        if fusion.frozen_vectors:
+            self._frozen_vectors = merged
+        return conv(
+            x,
+            w,
+            **merged,
+            residual=residual,
+            post_ops=fusion.post_ops,
+            output_layout=layout_word(fusion.channels_last),
+            algorithm=algorithm,
+            **fusion.geometry.keywords(),
+        )
 
 
 class Memory:
     """Holds the private results of one graph. Its steps always run in one order, so each keeps what it first took."""
 
     def __init__(self) -> None:
-        self._free: list[tuple[object, Array]] = []
+        self._free: dict[object, list[Array]] = {}  # blocks, by what they may hold
         self._taken: dict[Tensor, tuple[object, Array]] = {}
 
     def take(self, layer: Layer) -> Tensor:
@@ -50,84 +70,152 @@ class Memory:
         size = math.prod(physical) * dtype.itemsize
         # Unused lanes must stay zero, so their memory serves one shape only.
         kind = (desc.output_shape, dtype) if math.prod(physical) > math.prod(desc.output_shape) else None
-        fitting = [(block.size, i) for i, (each, block) in enumerate(self._free) if each == kind and block.size >= size]
-        block = self._free.pop(min(fitting)[1])[1] if fitting else allocate((size,), np.dtype("uint8"), zeroed=True)
+        block = self._smallest_free(kind, size)
         tensor = layer.wrap("output", block[:size].view(dtype).reshape(physical))
         self._taken[tensor] = kind, block
         return tensor
 
     def give_back(self, tensor: Tensor) -> None:
-        self._free.append(self._taken.pop(tensor))
+        kind, block = self._taken.pop(tensor)
+        self._free[kind].append(block)
+
+    def _smallest_free(self, kind: object, size: int) -> Array:
+        free = self._free.setdefault(kind, [])
+        free.sort(key=len)
+        for place, block in enumerate(free):
+            if len(block) >= size:
+                return free.pop(place)
+        return allocate((size,), np.dtype("uint8"), zeroed=True)
+
+
+class _Form(NamedTuple):
+    """What a layer expects of a PyTorch tensor."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    channels_last: bool
+
+    def empty(self) -> Any:
+        strides = dense_strides(self.shape, self.channels_last)
+        return torch.empty_strided(self.shape, strides, dtype=self.dtype, device="cpu")
+
+    def fitted(self, tensor: Any, role: str) -> Any:
+        """`tensor`, or a copy of it, such that the layer can read it without a check."""
+        fits = (
+            TENSORS.address(tensor, role) % tensor.itemsize == 0
+            and tensor.shape == self.shape
+            and tensor.dtype == self.dtype
+            and has_strides(self.shape, tensor.stride(), self.channels_last)
+            and not tensor.is_neg()
+        )
+        return tensor if fits else self.empty().copy_(tensor)
 
 
 class PreparedStep:
-    """Its first call makes the layer. A private operand is always the same `Tensor`; the others are PyTorch's."""
+    """Its first call sets it up. A private operand is always the same `Tensor`; the others are PyTorch's."""
 
     def __init__(self, fusion: Fusion, memory: Memory) -> None:
         self._fusion, self._memory = fusion, memory
-        self._layer: Any = None
-        self._addresses: dict[str, int] = {}  # of every role, once the layer has run
-        self._filter, self._vectors = FilterWatch(), VectorWatch()
+        self._layers: dict[str, Layer] = {}  # by algorithm, which follows the filter's values
+        self._has_run: set[str] = set()
+        self._algorithm = ""  # of the last call
+        self._watch = VectorWatch()
 
     def __call__(self, x: Any, w: Any, residual: Any, *vectors: Any) -> Any:
-        operands = {"input": x, "filter": w, "residual": residual}
-        layer = self._layer or self._make(operands, vectors)
-        if self._fusion.constant_filter and self._filter.has_changed(w):
-            layer.bound("filter").copy_from(TENSORS.bindable(w.to(self._dtype)))
-            layer.bind(filter=layer.bound("filter"))
-        if self._vectors.has_changed(vectors):
-            for role, values in fold(self._fusion, vectors, self._dtype).items():
-                layer.bound(role).copy_from(TENSORS.bindable(values))
-        foreign = {role: _in_form(operands[role], role, *form) for role, form in self._forms.items()}
-        output = self._output or foreign.setdefault("output", _empty(*self._output_form))
+        fusion, is_first = self._fusion, not self._layers
+        if is_first or not fusion.frozen_filter:
+            self._algorithm = resolve(fusion.geometry, w.shape[2:], w)
+        if is_first:
+            self._set_up(x, w, residual, vectors)
+        if (not fusion.frozen_vectors and self._watch.has_changed(vectors)) or is_first:
+            for role, values in scale_and_bias(fusion, vectors, self._dtype).items():
+                self._own[role].copy_from(TENSORS.bindable(values))
+        given = {"input": x, "filter": w, "residual": residual}
+        foreign = {role: form.fitted(given[role], role) for role, form in self._forms.items()}
+        if fusion.is_private:
+            output = self._own["output"]
+        else:
+            output = foreign["output"] = self._output_form.empty()
         if self._moves_residual:
             self._move_residual(residual, output, foreign)
-        scratch, scratch_address = host_scratch(self._scratch_size)
-        if self._addresses:
-            self._addresses |= {role: tensor.data_ptr() for role, tensor in foreign.items()}
-            self._addresses["scratch"] = scratch_address
-            layer._execute_at("fwd", self._addresses)
-        else:
-            layer.bind(scratch=scratch, **{role: TENSORS.bindable(tensor) for role, tensor in foreign.items()})
-            layer.execute("fwd")
-            layer.release("scratch", *foreign)
-            self._addresses = {role: address(layer.bound(role).data) for role in self._own_roles}
+        self._execute(foreign)
         return output
 
-    def _make(self, operands: dict[str, Any], vectors: Sequence[Any]) -> Layer:
-        fusion, (x, w, residual) = self._fusion, operands.values()
-        self._dtype = getattr(torch, x.dtype.name) if isinstance(x, Tensor) else x.dtype
-        self._moves_residual = residual is not None and isinstance(residual, Tensor) != fusion.is_private
-        # Whether each role that lies in a PyTorch tensor is channels-last. The layer chooses for the others.
-        last = {} if isinstance(x, Tensor) else {"input": runs_along_channels(x.shape, x.stride())}
-        last |= {} if fusion.constant_filter else {"filter": runs_along_channels(w.shape, w.stride())}
-        last |= {} if fusion.is_private else {"output": fusion.channels_last}
-        folded = fold(fusion, vectors, self._dtype)
-        keywords: dict[str, Any] = {f"{role}_layout": layout_word(each) for role, each in last.items()}
-        keywords |= fusion.geometry.keywords()
-        keywords |= {"bias": "bias" in folded, "scaled": "scale" in folded, "post_ops": fusion.post_ops}
-        desc, threads = ConvDescriptor(x.shape, w.shape, dtype=self._dtype, **keywords), torch.get_num_threads()
-        layer = create_layer(desc, passes="fwd", threads=threads, constant_filter=fusion.constant_filter)
+    def _execute(self, foreign: dict[str, Any]) -> None:
+        if self._algorithm not in self._layers:
+            self._new_layer()
+        layer = self._layers[self._algorithm]
+        scratch, scratch_address = host_scratch(self._scratch_size)
+        if self._algorithm in self._has_run:
+            addresses = {role: tensor.data_ptr() for role, tensor in foreign.items()}
+            layer._execute_at("fwd", {**self._own_addresses, **addresses, "scratch": scratch_address})
+        else:
+            arrays = {role: TENSORS.bindable(tensor) for role, tensor in foreign.items()}
+            layer.bind(scratch=scratch, **self._own, **arrays)
+            layer.execute("fwd")
+            layer.release("scratch", *foreign)
+            self._has_run.add(self._algorithm)
 
-        self._forms = {role: (getattr(desc, f"{role}_shape"), self._dtype, each) for role, each in last.items()}
-        self._output_form: Any = self._forms.pop("output", None)
-        if self._output_form and residual is not None and not self._moves_residual:
+    def _set_up(self, x: Any, w: Any, residual: Any, vectors: Sequence[Any]) -> None:
+        fusion = self._fusion
+        self._dtype = w.dtype
+        self._moves_residual = residual is not None and isinstance(residual, Tensor) != fusion.is_private
+        last = self._foreign_formats(x, w)
+        merged = scale_and_bias(fusion, vectors, self._dtype)
+        keywords = fusion.geometry.keywords() | {f"{role}_layout": layout_word(each) for role, each in last.items()}
+        keywords |= {"bias": "bias" in merged, "scaled": "scale" in merged, "post_ops": fusion.post_ops}
+        self._desc = ConvDescriptor(x.shape, w.shape, dtype=self._dtype, **keywords)
+        layer = self._new_layer()
+
+        shapes = {"input": self._desc.input_shape, "filter": self._desc.filter_shape}
+        self._forms = {role: _Form(shape, self._dtype, last[role]) for role, shape in shapes.items() if role in last}
+        self._output_form = _Form(self._desc.output_shape, self._dtype, fusion.channels_last)
+        if residual is not None and not fusion.is_private and not self._moves_residual:
             self._forms["residual"] = self._output_form
-        own = self._private_tensors(layer, x, residual)
-        own |= {role: layer.tensor(role) for role in (*folded, *["filter"] * fusion.constant_filter)}
-        layer.bind(**own)
-        self._output, self._own_roles = own.get("output"), list(own)
-        self._layer, self._scratch_size = layer, layer.scratch_size()
+
+        self._own = self._private_tensors(layer, x, residual)
+        for role in merged:
+            self._own[role] = layer.tensor(role)
+        if fusion.frozen_filter:
+            self._own["filter"] = layer.tensor("filter", TENSORS.bindable(w.resolve_neg()))
+        self._own_addresses = {role: address(tensor.data) for role, tensor in self._own.items()}
+
+    def _foreign_formats(self, x: Any, w: Any) -> dict[str, bool]:
+        """Whether each role that lies in a PyTorch tensor is channels-last. The layer chooses for the others."""
+        last = {}
+        if not isinstance(x, Tensor):
+            last["input"] = runs_along_channels(x.shape, x.stride())
+        if not self._fusion.frozen_filter:
+            last["filter"] = runs_along_channels(w.shape, w.stride())
+        if not self._fusion.is_private:
+            last["output"] = self._fusion.channels_last
+        return last
+
+    def _new_layer(self) -> Layer:
+        """For the current algorithm. Layouts never depend on it, so all of a step's layers share their tensors."""
+        layer = self._layers[self._algorithm] = create_layer(
+            self._desc,
+            passes="fwd",
+            threads=torch.get_num_threads(),
+            algorithm=self._algorithm,
+            constant_filter=self._fusion.frozen_filter,
+        )
+        self._scratch_size = max(each.scratch_size() for each in self._layers.values())
         return layer
 
     def _private_tensors(self, layer: Layer, x: Any, residual: Any) -> dict[str, Tensor]:
         """By role. The memory of those that no later step reads is given back."""
-        found, ending = {"input": x} if isinstance(x, Tensor) else {}, self._fusion.last_use_of
+        found = {"input": x} if isinstance(x, Tensor) else {}
+        ending = {x if role == "input" else residual for role in self._fusion.last_use_of}
         if self._fusion.is_private:
-            found["output"] = residual if "residual" in ending and residual is not x else self._memory.take(layer)
+            if "residual" in self._fusion.last_use_of and residual is not x:
+                found["output"] = residual
+                ending.remove(residual)
+            else:
+                found["output"] = self._memory.take(layer)
             if residual is not None:
                 found["residual"] = found["output"] if self._moves_residual else residual
-        for tensor in {x if role == "input" else residual for role in ending} - {found.get("output")}:
+        for tensor in ending:
             self._memory.give_back(tensor)
         return found
 
@@ -137,18 +225,6 @@ class PreparedStep:
             output.copy_from(TENSORS.bindable(residual))
         else:
             physical = output.permute(memory_order(output.dim(), self._fusion.channels_last))
-            self._layer.wrap("output", TENSORS.bindable(physical)).copy_from(residual)
+            any_layer = next(iter(self._layers.values()))
+            any_layer.wrap("output", TENSORS.bindable(physical)).copy_from(residual)
             foreign["residual"] = output
-
-
-def _in_form(tensor: Any, role: str, shape: tuple[int, ...], dtype: Any, channels_last: bool) -> Any:
-    """`tensor`, or a copy of it, such that the layer can read it without a check."""
-    misaligned = TENSORS.address(tensor, role) % tensor.itemsize
-    fits = tensor.shape == shape and tensor.dtype == dtype and has_strides(shape, tensor.stride(), channels_last)
-    return (
-        tensor if fits and not misaligned and not tensor.is_neg() else _empty(shape, dtype, channels_last).copy_(tensor)
-    )
-
-
-def _empty(shape: tuple[int, ...], dtype: Any, channels_last: bool) -> Any:
-    return torch.empty_strided(shape, dense_strides(shape, channels_last), dtype=dtype, device="cpu")

@@ -1,0 +1,152 @@
+"""Which memory format eager PyTorch gives the results of a convolution. Sizes may be symbolic.
+
+It depends on the operands' strides, on the kernel that PyTorch would choose, and on the copies that it would make on
+the way. A program can see it: `view` works on one format and raises on the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, guard_or_true
+
+from convplan.oneshot.libraries import memory_order
+from convplan.torch import private
+from convplan.torch.geometry import Geometry
+
+_KERNELS_THAT_FOLLOW = ("Mkldnn", "MkldnnTranspose", "Cudnn", "CudnnTranspose")
+_KERNELS_FOR_ONE_GROUP = ("Slow2d", "SlowDilated2d", "SlowTranspose2d")  # on a CPU these follow too, group by group
+
+
+class ChannelsLast(NamedTuple):
+    """Whether each result is channels-last."""
+
+    output: bool = False
+    grad_input: bool = False
+    grad_weight: bool = False
+
+
+class _Form(NamedTuple):
+    """A tensor without memory. The methods follow PyTorch's, and cost no operator that a tracer would see."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+
+    @staticmethod
+    def dense(shape: Sequence[int], channels_last: bool) -> _Form:
+        strides, step = list(shape), 1
+        for axis in reversed(memory_order(len(shape), channels_last)):
+            strides[axis] = step
+            step = step * shape[axis]
+        return _Form(shape, strides)
+
+    def looks_channels_last(self) -> bool:
+        """As `Tensor::suggest_memory_format`: the strides never shrink in the order of that format."""
+        least = self.strides[1]
+        if len(self.shape) not in (4, 5) or guard_or_false(least == 0):
+            return False
+        for axis in reversed(memory_order(len(self.shape), channels_last=True)):
+            if guard_or_true(self.strides[axis] < least):
+                return False
+            if axis == 0 and guard_or_true(least == self.strides[1]):
+                return False  # one element in each image, which fits both formats
+            least = self.strides[axis] * self.shape[axis]
+        return True
+
+    def contiguous(self, channels_last: bool) -> _Form:
+        """An axis of size 1 may have any stride, which it keeps if no copy is needed."""
+        dense = _Form.dense(self.shape, channels_last)
+        for size, stride, wanted in zip(self.shape, self.strides, dense.strides, strict=True):
+            if guard_or_true(size != 1) and guard_or_true(stride != wanted):
+                return dense
+        return self
+
+    def one_group(self, axis: int, groups: int) -> _Form:
+        shape = list(self.shape)
+        shape[axis] = shape[axis] // groups
+        return _Form(shape, self.strides).contiguous(self.looks_channels_last())
+
+    def as_image(self) -> _Form:
+        """A row of height 1, as `unsqueeze(2)` makes it."""
+        (first, second, length), strides = self
+        return _Form([first, second, 1, length], [strides[0], strides[1], length * strides[2], strides[2]])
+
+
+def looks_channels_last(tensor: Any) -> bool:
+    return _Form(tensor.shape, tensor.stride()).looks_channels_last()
+
+
+def result_formats(x: Any, w: Any, output_shape: Sequence[int], geometry: Geometry) -> ChannelsLast:
+    """For a convolution whose arguments have been checked."""
+    given, weight = _Form(x.shape, x.stride()), _Form(w.shape, w.stride())
+    padded, padding = _padded(given, geometry)
+    if x.dim() == 3:  # PyTorch makes the input contiguous, then runs a 2-D convolution
+        image, weight = padded.contiguous(channels_last=False).as_image(), weight.as_image()
+        output_shape = [*output_shape[:2], 1, output_shape[2]]
+    else:
+        image = padded
+    if not _either_looks_channels_last(image, weight):
+        return ChannelsLast()
+
+    kernel = _kernel(x, w, padded.shape, padding, geometry)
+    image, weight = (form.contiguous(channels_last=kernel != "NnpackSpatial") for form in (image, weight))
+    if kernel in _KERNELS_THAT_FOLLOW and x.dtype != torch.float64 and _either_looks_channels_last(image, weight):
+        found = ChannelsLast(True, True, True)
+    elif kernel in _KERNELS_FOR_ONE_GROUP and x.is_cpu:
+        found = _group_by_group(kernel, image, weight, output_shape, geometry.groups)
+    elif kernel == "NnpackSpatial":  # it borrows another kernel's gradients
+        found = _group_by_group("SlowDilated2d", image, weight, output_shape, geometry.groups)._replace(output=False)
+    else:
+        found = ChannelsLast()
+    if geometry.padding_mode == "zeros":
+        return found
+    return found._replace(grad_input=_padding_is_channels_last(given, geometry))
+
+
+def _either_looks_channels_last(x: _Form, w: _Form) -> bool:
+    return x.looks_channels_last() or w.looks_channels_last()
+
+
+def _padded(x: _Form, geometry: Geometry) -> tuple[_Form, list[int]]:
+    """The input after `F.pad`, and the padding that is left. PyTorch's kernels add only zeros, and evenly."""
+    if geometry.padding_mode != "zeros":
+        left = [0 for _ in geometry.pads]
+    elif geometry.transposed or all(low == high for low, high in geometry.pads):
+        return x, [low for low, _ in geometry.pads]
+    else:
+        left = [min(pads) for pads in geometry.pads]
+    shape = list(x.shape)
+    for axis, (low, high) in enumerate(geometry.pads):
+        shape[2 + axis] += low + high - 2 * left[axis]
+    return _Form.dense(shape, _padding_is_channels_last(x, geometry)), left
+
+
+def _padding_is_channels_last(x: _Form, geometry: Geometry) -> bool:
+    return geometry.padding_mode != "circular" and x.looks_channels_last()
+
+
+def _kernel(x: Any, w: Any, padded_shape: Sequence[int], padding: Sequence[int], geometry: Geometry) -> str:
+    if free_unbacked_symbols((x, w)) or guard_or_false(x.numel() == 0):
+        return "Mkldnn"  # there are no sizes to choose by, and this is the usual choice
+    x = x.as_strided(padded_shape, [0 for _ in padded_shape])
+    stride, dilation, extra = geometry.stride, geometry.dilation, geometry.output_padding
+    if x.dim() == 3:  # given a row, PyTorch would copy it
+        x, w = x.unsqueeze(2), w.unsqueeze(2)
+        stride, padding, dilation, extra = [1, *stride], [0, *padding], [1, *dilation], [0, *extra]
+    return private.conv_backend(x, w, stride, padding, dilation, geometry.transposed, extra, geometry.groups)
+
+
+def _group_by_group(kernel: str, x: _Form, w: _Form, output_shape: Sequence[int], groups: int) -> ChannelsLast:
+    """Each group is copied out and convolved alone, and the parts are joined in the format that they look like."""
+    if groups > 1:
+        x, w = x.one_group(1, groups), w.one_group(0, groups)
+    if not _either_looks_channels_last(x, w):
+        return ChannelsLast()
+    found = ChannelsLast(True, True, grad_weight=kernel == "SlowDilated2d" or w.looks_channels_last())
+    if groups == 1:
+        return found
+    shapes = [output_shape[0], output_shape[1] // groups, *output_shape[2:]], x.shape, w.shape
+    parts = map(_Form.dense, shapes, found)
+    return ChannelsLast(*[part.looks_channels_last() for part in parts])
