@@ -27,6 +27,8 @@ def long_rows(draw, pass_name, lanes):
     keywords = draw(shapes)
     if pass_name == "upd":
         keywords["stride"] = (*keywords["stride"][:-1], 1)
+    if pass_name == "upd" and keywords["transposed"]:  # whose padding crops, which needs a solver that skips it
+        keywords["padding"] = [(min(low, 0), min(high, 0)) for low, high in keywords["padding"]]
     if pass_name == "bwd":
         keywords["padding_mode"] = "zeros"  # the others are folded from a blocked buffer
     stride, reach = keywords["stride"][-1], keywords["dilation"][-1] * keywords["filter_shape"][-1]
