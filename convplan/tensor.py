@@ -61,6 +61,24 @@ class Tensor:
         """The physical array: NumPy's, or on a GPU CuPy's."""
         return self._memory("this tensor").view()
 
+    @data.setter
+    def data(self, physical: Any) -> None:
+        """Copies, so layers stay bound. Python also comes here at the end of `tensor.data -= 1`."""
+        array = as_array(physical, "data")
+        if isinstance(array, GpuArray):
+            array = array.holding(self.dtype)
+        if array.shape != self._data.shape:
+            raise BindError(
+                f"data has shape {array.shape}, not the physical shape {self._data.shape}; "
+                "to assign values in logical order, use copy_from"
+            )
+        memory = Tensor(self._data, _PLAIN, self._data.shape)
+        memory._threads = self._threads
+        if (address(array), array.strides, array.dtype) != (self._address, self._data.strides, self.dtype):
+            memory.copy_from(array)
+        if self._data.size != math.prod(self.shape):
+            self._clear_padding()
+
     @property
     def device(self) -> str:
         return self._gpu.name if self._gpu else "cpu"
@@ -121,6 +139,11 @@ class Tensor:
         self._form, self._data, self._gpu = form, array, gpu_of(array)
         self._pin, self._address = Pin(array), address(array)
         self._threads = threads  # the most that its conversions may use; None for all
+
+    def _clear_padding(self) -> None:
+        """Kernels count on zeros in halos and unused lanes."""
+        clean = convert(self, self.layout)
+        self.data[...] = clean.data
 
     def _over(self, array: Memory) -> Tensor:
         tensor = Tensor.__new__(Tensor)

@@ -101,6 +101,20 @@ def test_tensors_pickle_and_cannot_be_reshaped_from_outside():
     assert tensor.data.shape == (1, 1, 2, 2, 4) and tensor.data.ctypes.data % 64 == 0
 
 
+@pytest.mark.parametrize("layout", [Layout("NCHW"), Layout("NCHW4c"), Layout("NHWC", 1), Layout("NCHW8c", (1, 2))])
+def test_arithmetic_on_data_changes_the_values_and_keeps_the_padding_zero(layout):
+    x = np.arange(120, dtype="float32").reshape(2, 5, 3, 4)
+    tensor = convert(x, layout)
+    memory = tensor.data
+    tensor.data -= 1
+    np.testing.assert_array_equal(memory, convert(x - 1, layout).data)
+    tensor.data = 2.0 * tensor.data.astype("float64") + 1
+    np.testing.assert_array_equal(memory, convert(2 * x - 1, layout).data)
+    with pytest.raises(BindError, match="copy_from"):
+        tensor.data = np.zeros(3)
+    np.testing.assert_array_equal(tensor.numpy(), 2 * x - 1)
+
+
 def test_layouts_are_values():
     assert Layout("NCHW16c", 1) == Layout("NCHW16c", (1, 1)) != Layout("NCHW16c")
     assert (str(Layout("NHWC", 2)), Layout("NHWC", 2).halo) == ("NHWC", (2, 2))
