@@ -1,6 +1,6 @@
 """What a release promises: its public names, and that the files it wrote open in every later one.
 
-The files in released/ are never changed. A new name adds a line to interface.txt, and a new format a new file.
+The files in released/ are never changed: a release adds its own. interface.txt, beside this file, lists today's names.
 """
 
 import argparse
@@ -59,7 +59,26 @@ def interface():
 
 
 def test_the_public_interface_is_the_listed_one():
-    assert sorted(interface()) == sorted((RELEASED / "interface.txt").read_text().splitlines())
+    assert sorted(interface()) == sorted((RELEASED.parent / "interface.txt").read_text().splitlines())
+
+
+def only_adds_keywords(old, new):
+    """Whether the signature `new` is `old` with more keyword-only parameters, each with a default."""
+    (name, _, before), (new_name, _, after) = old.partition("("), new.partition("(")
+    if name != new_name or name.startswith("class ") or not (before and after):
+        return False
+    was, now = (inspect.signature(eval(f"lambda {text[:-1]}: 0")).parameters for text in (before, after))
+    added = [each for each in now.values() if each.name not in was]
+    kept = [each for each in now.values() if each.name in was]
+    optional = all(each.kind is each.KEYWORD_ONLY and each.default is not each.empty for each in added)
+    return optional and kept == list(was.values())
+
+
+@pytest.mark.parametrize("listing", sorted(RELEASED.glob("interface*.txt")), ids=lambda path: path.stem)
+def test_every_released_call_is_still_accepted(listing):
+    today = set(interface())
+    changed = set(listing.read_text().splitlines()) - today
+    assert [old for old in changed if not any(only_adds_keywords(old, new) for new in today)] == []
 
 
 def test_what_a_heuristic_is_told():
