@@ -93,7 +93,7 @@ def _has_fixed_geometry(conv: Any) -> bool:
 
 
 def _mark_last_uses(steps: dict[Any, Fusion]) -> None:
-    read_later = set()
+    read_later: set[Any] = set()
     for node, fusion in reversed(steps.items()):
         sources = {"input": operands(node).input, "residual": operands(node).residual}
         for role, source in sources.items():

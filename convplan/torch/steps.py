@@ -162,7 +162,8 @@ class PreparedStep:
         self._moves_residual = residual is not None and isinstance(residual, Tensor) != fusion.is_private
         last = self._foreign_formats(x, w)
         merged = scale_and_bias(fusion, vectors, self._dtype)
-        keywords = fusion.geometry.keywords() | {f"{role}_layout": layout_word(each) for role, each in last.items()}
+        keywords: dict[str, Any] = fusion.geometry.keywords()
+        keywords |= {f"{role}_layout": layout_word(each) for role, each in last.items()}
         keywords |= {"bias": "bias" in merged, "scaled": "scale" in merged, "post_ops": fusion.post_ops}
         self._desc = ConvDescriptor(x.shape, w.shape, dtype=self._dtype, **keywords)
         layer = self._new_layer()

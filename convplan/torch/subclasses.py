@@ -30,7 +30,7 @@ def on_convplan(subclass: type) -> type:
 
     def reduce(module: Any, protocol: int) -> Any:
         # The new class cannot be imported, so a pickle names the user's, and the function that extends it.
-        make, arguments, *state = super(made, module).__reduce_ex__(max(protocol, 2))  # type: ignore[misc]
+        make, arguments, *state = super(made, module).__reduce_ex__(max(protocol, 2))
         if arguments == (made,):
             make, arguments = blank_module, (subclass,)
         return make, arguments, *state

@@ -39,7 +39,7 @@ def _memory(tensor: Any) -> Any:
 def scale_and_bias(fusion: Fusion, vectors: Sequence[Any], dtype: Any) -> dict[str, Any]:
     """`scale` and `bias`, each if needed, that do the work of all of `fusion.affine`."""
     total = torch.promote_types(dtype, torch.float32)
-    waiting = [None if each is None else each.detach().reshape(-1).to(total) for each in vectors]
+    waiting: list[Any] = [None if each is None else each.detach().reshape(-1).to(total) for each in vectors]
     merged: dict[str, Any] = {}
 
     def add(operand: Any) -> None:
