@@ -8,6 +8,8 @@ from functools import partial
 from convplan.codegen.target import Target
 from convplan.layouts.elements import BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, Element
 
+_MOST_INDEXED_ROWS = 8  # some indexed instructions can name only a few of the registers
+
 
 @dataclass(frozen=True)
 class Atom:
@@ -22,8 +24,8 @@ class Atom:
     vector_bytes: int = 0  # the instruction's width, if it has only one
     needs: str = ""  # the instruction's feature
     accumulates: bool = True  # False: a separate addition follows, through one more register
-    per_cycle: float = 2
-    latency: int = 4
+    per_cycle: float = 2  # instructions
+    latency: int = 4  # cycles
     sums_across_lanes: bool = False  # the `depth` products get a lane each, and the lanes are added at the end
     flips: bool = False  # the instruction wants the other signedness of `a`, so its top bit is flipped on the way in
     indexed: bool = False  # the instruction takes `a` from any lane of a register, so one load serves several steps
@@ -36,10 +38,14 @@ class Atom:
 
     def tallest(self, registers: int, width: int) -> int:
         """How many rows of `width` vectors fit in the registers beside their operands."""
-        spare = registers - self.flips - (not self.accumulates)
-        if self.indexed:  # each row keeps its `a`, in the few registers that every form can index; `b` passes through
-            return min((spare - 2) // (width + 1), 8)
-        return (spare - 1 - width) // width
+        spare = registers
+        if self.flips:
+            spare -= 1  # for the sign bits
+        if not self.accumulates:
+            spare -= 1  # for a product on its way to the sum
+        if self.indexed:  # each row keeps its `a` in a register, and `b` passes through two
+            return min((spare - 2) // (width + 1), _MOST_INDEXED_ROWS)
+        return (spare - 1 - width) // width  # one register for `a`, and a row of them for `b`
 
     def across_lanes(self, target: Target) -> Atom:
         """This plain multiply-add as a dot product of whole vectors, for results too narrow to fill one."""
@@ -48,13 +54,14 @@ class Atom:
 
     def flipped(self) -> Atom:
         """This byte atom for an `a` of the other signedness. Flipping adds 128 to it, which `Contract` takes out."""
-        rate = self.per_cycle * (0.95 if self.indexed else 0.8)
+        rate = self.per_cycle * (0.95 if self.indexed else 0.8)  # an indexed atom flips several steps' `a` at once
         return replace(self, a=INT8 if self.a == UINT8 else UINT8, flips=True, per_cycle=rate)
 
 
 _amx = partial(Atom, vector_bytes=64, per_cycle=1 / 16, latency=52, rows=16)
 _arm = partial(Atom, vector_bytes=16, needs="neon", indexed=True)
-_pairs = partial(Atom, "vpmaddwd", INT16, INT16, INT32, 2, accumulates=False, latency=2)
+_vpmaddwd = partial(Atom, "vpmaddwd", INT16, INT16, INT32, 2, accumulates=False, latency=2)
+# Dot products of four bytes.
 _QUADS = (
     Atom("vpdpbusd", UINT8, INT8, INT32, 4, "x86.avx512.vpdpbusd.512", 64, "avx512vnni"),
     Atom("vpdpbusd", UINT8, INT8, INT32, 4, "x86.avx512.vpdpbusd.256", 32, "avxvnni"),
@@ -77,9 +84,9 @@ ATOMS = (
     Atom("vpdpwssd", INT16, INT16, INT32, 2, "x86.avx512.vpdpwssd.512", 64, "avx512vnni"),
     Atom("vpdpwssd", INT16, INT16, INT32, 2, "x86.avx512.vpdpwssd.256", 32, "avxvnni"),
     # vpmaddubsw would take bytes as they are, but it saturates: 255 * 127 twice does not fit its 16 bits.
-    _pairs("x86.avx512.pmaddw.d.512", 64, "avx512bw"),
-    _pairs("x86.avx2.pmadd.wd", 32, "avx2"),
-    _pairs("x86.sse2.pmadd.wd", 16, "sse2"),
+    _vpmaddwd("x86.avx512.pmaddw.d.512", 64, "avx512bw"),
+    _vpmaddwd("x86.avx2.pmadd.wd", 32, "avx2"),
+    _vpmaddwd("x86.sse2.pmadd.wd", 16, "sse2"),
     _arm("smlal", INT16, INT16, INT32),
     _arm("fmla", FLOAT32, FLOAT32, FLOAT32),
     _arm("fmla", FLOAT64, FLOAT64, FLOAT64),
@@ -100,4 +107,5 @@ def is_available(atom: Atom, target: Target) -> bool:
 
 
 def _holds(wide: Element, narrow: Element) -> bool:
+    """Whether every value of `narrow` converts exactly to `wide`."""
     return wide == narrow or (wide.size > narrow.size and (not wide.is_float or wide.size >= 4))

@@ -49,7 +49,8 @@ def cast(value: N, source: Element, destination: Element, hardware_half: bool) -
 def rint(value: N) -> N:
     """The nearest whole number, ties to even, as a float of the same kind and sign."""
     # Floats from `whole` up have no fraction bits, so the addition does the rounding. SSE2 has no instruction for it.
-    whole, magnitude = 2.0 ** WIDE_FLOATS[value.kind].mantissa_bits, absolute(value)
+    whole = 2.0 ** WIDE_FLOATS[value.kind].mantissa_bits
+    magnitude = absolute(value)
     return (magnitude < whole).select(times_sign(magnitude + whole - whole, value), value)
 
 
@@ -83,7 +84,9 @@ def _sign_bit(element: Element) -> int:
 
 def _first_special(element: Element) -> int:
     """The bits that follow the largest finite value: infinity or, in a type without one, its only NaN."""
-    return _sign_bit(element) - (1 << element.mantissa_bits if element.has_infinity else 1)
+    if element.has_infinity:
+        return _sign_bit(element) - (1 << element.mantissa_bits)
+    return _sign_bit(element) - 1
 
 
 def _integer_range(element: Element) -> tuple[int, int]:
@@ -100,7 +103,9 @@ def _kind_between(integer: Element, real: Element) -> str:
 
 
 def _resize_integer(value: N, source: Element, destination: Element) -> N:
-    (source_low, source_high), (low, high) = _integer_range(source), _integer_range(destination)
+    """Saturates."""
+    source_low, source_high = _integer_range(source)
+    low, high = _integer_range(destination)
     if source_low < low:
         value = at_least(value, low)
     if source_high > high:
@@ -110,19 +115,23 @@ def _resize_integer(value: N, source: Element, destination: Element) -> N:
 
 
 def _round_to_integer(value: N, destination: Element) -> N:
-    source, kind, (low, high) = WIDE_FLOATS[value.kind], storage_kind(destination), _integer_range(destination)
-    value = value.eq(value).select(value, 0.0)
+    source, kind = WIDE_FLOATS[value.kind], storage_kind(destination)
+    low, high = _integer_range(destination)
+    value = value.eq(value).select(value, 0.0)  # NaN becomes zero
     if 8 * destination.size < source.mantissa_bits:
-        # The addition rounds, and leaves the integer in the low bits in two's complement.
-        return (clamp(value, low, high) + 1.5 * 2.0**source.mantissa_bits).bitcast(bits_kind(source)).to(kind)
+        # The anchor's last place is 1. Adding it rounds, and leaves the integer in the low bits in two's complement.
+        anchor = 1.5 * 2.0**source.mantissa_bits
+        return (clamp(value, low, high) + anchor).bitcast(bits_kind(source)).to(kind)
     # `high` is not a float of this kind, so it is put in after the conversion.
     overflows = value >= high + 1
-    return overflows.select(high, rint(overflows.select(0.0, at_least(value, low))).to(kind))
+    in_range = overflows.select(0.0, at_least(value, low))
+    return overflows.select(high, rint(in_range).to(kind))
 
 
 def _widen(bits: N, source: Element, hardware_half: bool) -> N:
     """A narrow float as f32, exactly, without arithmetic on f32 subnormals."""
-    shift, bias = FLOAT32.mantissa_bits - source.mantissa_bits, exponent_bias(source)
+    shift = FLOAT32.mantissa_bits - source.mantissa_bits
+    bias = exponent_bias(source)
     if source.exponent_bits == FLOAT32.exponent_bits:
         return (bits.to("i32", signed=False) << shift).bitcast("f32")
     if hardware_half:
@@ -132,12 +141,13 @@ def _widen(bits: N, source: Element, hardware_half: bool) -> N:
     aligned = magnitude << shift
     normal = aligned + ((exponent_bias(FLOAT32) - bias) << FLOAT32.mantissa_bits)
     subnormal = (magnitude.to("f32") * 2.0 ** (1 - bias - source.mantissa_bits)).bitcast("i32")
-    finite = (magnitude < 1 << source.mantissa_bits).select(subnormal, normal)
+    finite = (magnitude < (1 << source.mantissa_bits)).select(subnormal, normal)
     unsigned = (magnitude < _first_special(source)).select(finite, aligned | _first_special(FLOAT32))
     return (unsigned | (extended & _sign_bit(FLOAT32))).bitcast("f32")
 
 
 def _widen_through_half(bits: N, source: Element) -> N:
+    """A narrow float as f32, by moving its bits into an f16, which the hardware converts."""
     shift = FLOAT16.mantissa_bits - source.mantissa_bits
     half = bits.to("i16") << shift if shift else bits
     if source.exponent_bits == FLOAT16.exponent_bits:
@@ -154,13 +164,16 @@ def _narrow(value: N, destination: Element, hardware_half: bool) -> N:
     source, kind = WIDE_FLOATS[value.kind], storage_kind(destination)
     if hardware_half and (source, destination) == (FLOAT32, FLOAT16):
         return value.to("f16").bitcast(kind)
-    wide, shift = bits_kind(source), source.mantissa_bits - destination.mantissa_bits
-    bias, nan = exponent_bias(destination), _sign_bit(destination) - 1
+    wide = bits_kind(source)
+    shift = source.mantissa_bits - destination.mantissa_bits
+    bias = exponent_bias(destination)
+    nan = _sign_bit(destination) - 1
     rebias = (exponent_bias(source) - bias) << source.mantissa_bits
 
     def rounded(bits: N) -> N:
-        # Just under half a step, and one more if the result would be odd. A carry moves on into the exponent.
-        return (bits + ((1 << (shift - 1)) - 1 - rebias) + ((bits >> shift) & 1)) >> shift
+        # Add just under half a step, and one more if the result would be odd. A carry moves on into the exponent.
+        under_half = (1 << (shift - 1)) - 1
+        return (bits + (under_half - rebias) + ((bits >> shift) & 1)) >> shift
 
     if not rebias:  # the same range: the sign, subnormals and overflow need no care
         return value.ne(value).select(nan, rounded(value.bitcast(wide))).to(kind)
@@ -170,6 +183,9 @@ def _narrow(value: N, destination: Element, hardware_half: bool) -> N:
     subnormal = (magnitude + anchor).bitcast(wide) - anchor.bitcast(wide)
     largest = _first_special(destination) - (0 if destination.has_infinity else 1)
     normal = at_most(rounded(magnitude.bitcast(wide)), largest)
-    unsigned = value.ne(value).select(nan, (magnitude < 2.0 ** (1 - bias)).select(subnormal, normal))
-    sign = (value.bitcast(wide) >> 8 * (source.size - destination.size)) & -_sign_bit(destination)
+    is_nan = value.ne(value)
+    is_subnormal = magnitude < 2.0 ** (1 - bias)
+    unsigned = is_nan.select(nan, is_subnormal.select(subnormal, normal))
+    dropped_bits = 8 * (source.size - destination.size)
+    sign = (value.bitcast(wide) >> dropped_bits) & -_sign_bit(destination)
     return (unsigned | sign).to(kind)

@@ -23,6 +23,10 @@ _DIGITS = decimal.Context(prec=60, rounding=decimal.ROUND_HALF_EVEN, traps=[])  
 _PI = Decimal("3.14159265358979323846264338327950288419716939937510582097494")
 _LN2 = Fraction(_DIGITS.ln(2))
 _TAIL_CENTRE = 3  # the argument that `_scaled_normal_tail` maps to the middle of its range
+# The intervals on which polynomials are fitted, each a little wider than what the range reduction leaves.
+_EXP_INTERVAL = (-0.35, 0.35)  # ln(2) / 2
+_LOG_INTERVAL = (0.0, 0.0295)  # ((sqrt(2) - 1) / (sqrt(2) + 1))^2
+_SINE_INTERVAL = (0.0, 0.62)  # (pi / 4)^2
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,14 @@ class _Precision:
     quadrant_bits: int  # sin and cos reduce arguments of up to 2 ** quadrant_bits themselves
 
 
-_PRECISIONS = {"f32": _Precision(5, 3, 3, 11, 112.0, 20.0, 12), "f64": _Precision(11, 7, 6, 24, 760.0, 40.0, 20)}
+_PRECISIONS = {
+    "f32": _Precision(
+        exp_terms=5, log_terms=3, sine_terms=3, tail_terms=11, underflow=112.0, saturation=20.0, quadrant_bits=12
+    ),
+    "f64": _Precision(
+        exp_terms=11, log_terms=7, sine_terms=6, tail_terms=24, underflow=760.0, saturation=40.0, quadrant_bits=20
+    ),
+}
 
 
 def exp(x: N) -> N:
@@ -76,9 +87,12 @@ def gelu_tanh(x: N) -> N:
 
     In the negative tail the rounding of z is magnified |2 z| times, much as that of x itself is.
     """
-    precision, linear = _PRECISIONS[x.kind], math.sqrt(8 / math.pi)
+    precision = _PRECISIONS[x.kind]
+    linear = math.sqrt(8 / math.pi)
     cubic = 0.044715 * linear
-    low, high = (round((limit / cubic) ** (1 / 3), 1) for limit in (precision.underflow, precision.saturation))
+    # Beyond these the cubic term alone makes the sigmoid 0 or 1.
+    low = round((precision.underflow / cubic) ** (1 / 3), 1)
+    high = round((precision.saturation / cubic) ** (1 / 3), 1)
     distance = absolute(clamp(x, -low, high))
     return _ramp(x) - _logistic_shortfall(distance, (distance * distance).fma(-cubic, -linear) * distance)
 
@@ -89,7 +103,8 @@ def gelu(x: N) -> N:
     low, high = math.sqrt(2 * precision.underflow), math.sqrt(2 * precision.saturation)
     distance = absolute(clamp(x, -low, high))
     # exp would magnify the rounding of the square, so square the leading bits exactly and pass the rest separately.
-    leading = (distance.bitcast(bits_kind(element)) & -(1 << (element.mantissa_bits // 2 + 1))).bitcast(x.kind)
+    leading_mask = -(1 << (element.mantissa_bits // 2 + 1))
+    leading = (distance.bitcast(bits_kind(element)) & leading_mask).bitcast(x.kind)
     head, scale = _exp_factors(leading * leading * -0.5, (leading - distance) * (leading + distance) * 0.5)
     ratio = distance / (distance + _TAIL_CENTRE)
     tail = _fit(_scaled_normal_tail, -0.5, low / (low + _TAIL_CENTRE) - 0.5, precision.tail_terms)
@@ -108,7 +123,7 @@ def log(x: N) -> N:
     # log(1 + excess) = 2 atanh(ratio), and 2 ratio = excess - ratio * excess leaves the leading term exact.
     ratio = excess / (excess + 2.0)
     square = ratio * ratio
-    series = _polynomial(square, _fit(_atanh_remainder, 0.0, 0.0295, _PRECISIONS[x.kind].log_terms))
+    series = _polynomial(square, _fit(_atanh_remainder, *_LOG_INTERVAL, _PRECISIONS[x.kind].log_terms))
     ln2_high, ln2_low = _split(_LN2, width - element.exponent_bits, 2)
     result = twos.fma(ln2_high, ratio.fma(series.fma(square, -excess), twos * ln2_low) + excess)
     special = x.eq(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
@@ -124,6 +139,7 @@ def cos(x: N) -> N:
 
 
 def _with_huge_arguments(result: N, x: N, name: str) -> N:
+    """`result`, except that the maths library takes over where `x` is too large for our range reduction."""
     return result.patched(absolute(x) > 2.0 ** _PRECISIONS[x.kind].quadrant_bits, lambda: x.library(name))
 
 
@@ -135,9 +151,13 @@ def _shifted_sine(x: N, quadrants: int) -> N:
     for part in _split(Fraction(_PI) / 2, element.mantissa_bits + 1 - precision.quadrant_bits, 4):
         x = count.fma(-part, x)
     square = x * x
-    sine = (x * square).fma(_polynomial(square, _fit(_sine_remainder, 0.0, 0.62, precision.sine_terms)), x)
-    cosine = _polynomial(square, (1.0, -0.5, *_fit(_cosine_remainder, 0.0, 0.62, precision.sine_terms)))
-    quadrant = quadrant + quadrants if quadrants else quadrant
+    sine_series = _fit(_sine_remainder, *_SINE_INTERVAL, precision.sine_terms)
+    cosine_series = _fit(_cosine_remainder, *_SINE_INTERVAL, precision.sine_terms)
+    sine = (x * square).fma(_polynomial(square, sine_series), x)
+    cosine = _polynomial(square, (1.0, -0.5, *cosine_series))
+    if quadrants:
+        quadrant = quadrant + quadrants
+    # Bit 1 of the quadrant is the sign, and bit 0 chooses between sine and cosine.
     sign = (quadrant << (8 * element.size - 2)).bitcast(x.kind)
     return times_sign((quadrant & 1).eq(0).select(sine, cosine), sign)
 
@@ -168,7 +188,7 @@ def _reduce_exp(x: N, correction: N | None = None) -> tuple[N, N]:
     ln2_high, ln2_low = _split(_LN2, element.mantissa_bits - element.exponent_bits, 2)
     rest = twos.fma(-ln2_high, x)
     rest = twos.fma(-ln2_low, rest) if correction is None else rest + twos.fma(-ln2_low, correction)
-    series = _polynomial(rest, _fit(_exp_remainder, -0.35, 0.35, _PRECISIONS[x.kind].exp_terms))
+    series = _polynomial(rest, _fit(_exp_remainder, *_EXP_INTERVAL, _PRECISIONS[x.kind].exp_terms))
     return exponent, (rest * rest).fma(series, rest)
 
 
@@ -210,11 +230,13 @@ def _fit(function: Callable[[Decimal], Decimal], low: float, high: float, terms:
     """
     with decimal.localcontext(_DIGITS):
         angles = (math.pi * (i + 0.5) / terms for i in range(terms))
-        nodes = [Decimal(f"{(low + high + (high - low) * math.cos(angle)) / 2:.6f}") for angle in angles]
+        points = [(low + high + (high - low) * math.cos(angle)) / 2 for angle in angles]
+        nodes = [Decimal(f"{point:.6f}") for point in points]
         differences = [function(node) for node in nodes]
         for order in range(1, terms):  # Newton's divided differences
             for i in reversed(range(order, terms)):
                 differences[i] = (differences[i] - differences[i - 1]) / (nodes[i] - nodes[i - order])
+        # Expand Newton's form: each step multiplies by (x - node) and adds the difference.
         coefficients: list[Decimal] = []
         for node, difference in zip(reversed(nodes), reversed(differences), strict=True):
             pairs = zip([difference, *coefficients], [*coefficients, Decimal(0)], strict=True)
@@ -223,6 +245,7 @@ def _fit(function: Callable[[Decimal], Decimal], low: float, high: float, terms:
 
 
 def _series(x: Decimal, divisor: Callable[[int], int], terms: int = 24) -> Decimal:
+    """The sum of x^k / divisor(k) over the first `terms` values of k."""
     total = Decimal(0)
     for k in reversed(range(terms)):
         total = total * x + Decimal(1) / divisor(k)

@@ -14,17 +14,24 @@ Int: TypeAlias = "Index | int"
 
 
 class Term:
-    """A variable, or an operation that is not linear: div, mod, mul, min, max or lookup."""
+    """A variable, or an operation that is not linear: div, mod, mul, min, max or lookup.
+
+    Its value lies between `low` and `high`, inclusive. `label` is a variable's name or a lookup's table.
+    """
 
     __slots__ = ("_hash", "high", "key", "label", "low", "operands", "operation", "variables")
 
     def __init__(
         self, operation: str, operands: tuple[Index, ...], low: int, high: int, label: str | tuple[int, ...] = ""
     ) -> None:
-        self.operation, self.operands, self.low, self.high, self.label = operation, operands, low, high, label
+        self.operation = operation
+        self.operands = operands
+        self.low, self.high = low, high
+        self.label = label
         self.key = (operation, operands, label, low, high)
         self._hash = hash(self.key)
-        self.variables: frozenset[Term] = frozenset().union(*(o.variables for o in operands)) or frozenset([self])
+        inner: frozenset[Term] = frozenset().union(*(operand.variables for operand in operands))
+        self.variables = inner if inner else frozenset([self])
 
     def __hash__(self) -> int:
         return self._hash
@@ -45,10 +52,14 @@ class Term:
 
 
 class Index:
+    """`constant` plus each of `terms` times its weight, which is never zero. Treat it as immutable."""
+
     __slots__ = ("_hash", "constant", "high", "low", "terms")
 
     def __init__(self, terms: dict[Term, int], constant: int = 0) -> None:
-        self.terms, self.constant, self._hash = terms, constant, 0
+        self.terms = terms
+        self.constant = constant
+        self._hash = 0  # computed on first use
         low = high = constant
         for term, weight in terms.items():
             low += weight * (term.low if weight > 0 else term.high)
@@ -56,7 +67,8 @@ class Index:
         self.low, self.high = low, high
 
     def __hash__(self) -> int:
-        self._hash = self._hash or hash((frozenset(self.terms.items()), self.constant))
+        if not self._hash:
+            self._hash = hash((frozenset(self.terms.items()), self.constant))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -65,7 +77,8 @@ class Index:
         return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
 
     def __repr__(self) -> str:
-        return " + ".join([*(f"{weight}*{term}" for term, weight in self.terms.items()), str(self.constant)])
+        terms = [f"{weight}*{term}" for term, weight in self.terms.items()]
+        return " + ".join([*terms, str(self.constant)])
 
     @property
     def variables(self) -> frozenset[Term]:
@@ -73,7 +86,7 @@ class Index:
 
     @property
     def term(self) -> Term:
-        """The variable that this index is."""
+        """The only term of an index that is a plain variable."""
         (term,) = self.terms
         return term
 
@@ -82,7 +95,8 @@ class Index:
             return Index(self.terms, self.constant + other) if other else self
         terms = dict(self.terms)
         for term, weight in other.terms.items():
-            if total := terms.get(term, 0) + weight:
+            total = terms.get(term, 0) + weight
+            if total:
                 terms[term] = total
             else:
                 del terms[term]
@@ -90,11 +104,13 @@ class Index:
 
     def __mul__(self, other: Int) -> Index:
         if isinstance(other, int):
-            return Index({t: w * other for t, w in self.terms.items()} if other else {}, self.constant * other)
+            if other == 0:
+                return Index({})
+            return Index({term: weight * other for term, weight in self.terms.items()}, self.constant * other)
         product = self * other.constant + Index(other.terms) * self.constant
         for a, weight in self.terms.items():
             for b, factor in other.terms.items():
-                corners = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
+                corners = (a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high)
                 product += _term("mul", (Index({a: 1}), Index({b: 1})), min(corners), max(corners)) * (weight * factor)
         return product
 
@@ -122,17 +138,21 @@ class Index:
             return _term("div", (self, other), 0, self.high), _term("mod", (self, other), 0, other.high - 1)
         divisor = other.constant or 1  # a count of blocks can be zero where there is nothing to run
         whole, rest = self._multiples(divisor)
-        if rest.low // divisor == rest.high // divisor:
-            return whole + rest.low // divisor, rest - rest.low // divisor * divisor
-        for factor in sorted({math.gcd(weight, divisor) for weight in rest.terms.values()} - {1}, reverse=True):
+        least, most = rest.low // divisor, rest.high // divisor
+        if least == most:  # the bounds settle the quotient
+            return whole + least, rest - least * divisor
+        # Try to divide in two stages. For example (4 * i + j) // 8 is i // 2 if j lies in 0..3.
+        common_factors = {math.gcd(weight, divisor) for weight in rest.terms.values()} - {1}
+        for factor in sorted(common_factors, reverse=True):
             coarse, fine = rest._multiples(factor)
             if fine.low >= 0 and fine.high < factor:  # `fine` never carries into the quotient
                 quotient, remainder = divmod(coarse, divisor // factor)
                 return whole + quotient, remainder * factor + fine
-        quotient = _term("div", (rest, other), rest.low // divisor, rest.high // divisor)
+        quotient = _term("div", (rest, other), least, most)
         return whole + quotient, _term("mod", (rest, other), 0, divisor - 1)
 
     def _multiples(self, divisor: int) -> tuple[Index, Index]:
+        """(whole, rest) such that this is `whole * divisor + rest`, with as many terms as possible in `whole`."""
         whole = {term: weight // divisor for term, weight in self.terms.items() if weight % divisor == 0}
         rest = {term: weight for term, weight in self.terms.items() if weight % divisor}
         return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
@@ -146,7 +166,12 @@ class Index:
             result += term.substitute(values) * self.terms[term]
         return result
 
+    def given(self, variable: Index, value: Int) -> Index:
+        """This index with `value` in place of one variable."""
+        return self.substitute(assign([(variable, value)]))
+
     def uses(self, *variables: Index) -> bool:
+        """Whether this index depends on any of `variables`."""
         wanted = {term for variable in variables for term in variable.terms}
         return any(not term.variables.isdisjoint(wanted) for term in self.terms)
 
@@ -184,16 +209,20 @@ def assign(pairs: Iterable[tuple[Index, Int]]) -> dict[Term, Index]:
 def minimum(a: Int, b: Int) -> Index:
     a, b = index(a), index(b)
     gap = a - b
-    if gap.high <= 0 or gap.low >= 0:
-        return a if gap.high <= 0 else b
+    if gap.high <= 0:
+        return a
+    if gap.low >= 0:
+        return b
     return _term("min", (a, b), min(a.low, b.low), min(a.high, b.high))
 
 
 def maximum(a: Int, b: Int) -> Index:
     a, b = index(a), index(b)
     gap = a - b
-    if gap.high <= 0 or gap.low >= 0:
-        return b if gap.high <= 0 else a
+    if gap.high <= 0:
+        return b
+    if gap.low >= 0:
+        return a
     return _term("max", (a, b), max(a.low, b.low), max(a.high, b.high))
 
 
@@ -213,7 +242,7 @@ def lookup(table: Sequence[int], position: Index) -> Index:
 
 
 def unravel(position: Index, counts: Sequence[Int]) -> list[Index]:
-    """The digits of `position`, outermost first. Only the outermost count may be exceeded."""
+    """The digits of `position`, outermost first. The outermost is capped, so that its bounds are tight."""
     digits = []
     for count in reversed(counts[1:]):
         position, digit = divmod(position, count)
@@ -223,6 +252,7 @@ def unravel(position: Index, counts: Sequence[Int]) -> list[Index]:
 
 
 def ravel(digits: Sequence[Int], counts: Sequence[Int]) -> Index:
+    """The position that has these digits, outermost first."""
     position = index(0)
     for digit, count in zip(digits, counts, strict=True):
         position = position * count + digit
@@ -248,6 +278,15 @@ def ceil_div(a: Whole, b: int) -> Whole:
 
 def round_up(a: Whole, multiple: int) -> Whole:
     return ceil_div(a, multiple) * multiple
+
+
+def power_of_two_at_least(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def power_of_two_at_most(number: int) -> int:
+    """One, for a number below one."""
+    return 1 << (max(number, 1).bit_length() - 1)
 
 
 _OPERATIONS: dict[str, Callable[[Index, Index], Index]] = {

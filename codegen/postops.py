@@ -45,10 +45,12 @@ def _hardswish(x: N) -> N:
 
 
 def _maximum(x: N, residual: N) -> N:
+    """NaN if either is NaN."""
     return x.ne(x).select(x, (x > residual).select(x, residual))
 
 
 def _minimum(x: N, residual: N) -> N:
+    """NaN if either is NaN."""
     return x.ne(x).select(x, (x < residual).select(x, residual))
 
 

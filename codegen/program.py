@@ -1,4 +1,7 @@
-"""The small IR between solvers and emitters: stages of loops, maps, contractions and transforms over named buffers."""
+"""The small IR between solvers and emitters: stages of loops, maps, contractions and transforms over named buffers.
+
+tests/test_statements.py has a short example of each.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from convplan.layouts.memo import cached_property
 
 CACHE_LINE = 64
 MAX_ROWS = 4096  # of one Contract, whose table of row addresses lives on the stack
+_COMPACT_VECTORS = 4  # the most that are loaded in order to pick one vector's lanes from them
 
 # What every stage is told at run time. The batch is not compiled in, so a new batch size can reuse code.
 ITEM = variable("item", 2**56)
@@ -22,6 +26,7 @@ FIRST_IMAGE = variable("first image", MAX_EXTENT)
 IMAGES = variable("images", MAX_EXTENT + 1)
 
 Home: TypeAlias = Literal["bound", "shared", "private", "prepared"]
+# When a stage runs: as memory is bound, at the start of a run, for each round of images, or at the end of a run.
 When: TypeAlias = Literal["bind", "start", "round", "end"]
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 Rewrite: TypeAlias = Callable[[Index], Index]
@@ -50,10 +55,16 @@ class Range(NamedTuple):
 
     @property
     def local(self) -> Index:
+        """The variable, counted from `start`."""
         return self.variable - self.start
+
+    def bounds_any(self, spans: Sequence[Range]) -> bool:
+        """Whether the start or the count of any of `spans` depends on this range's variable."""
+        return any(span.start.uses(self.variable) or span.count.uses(self.variable) for span in spans)
 
 
 def whole(name: str, count: Int) -> Range:
+    """A new variable that takes the values from 0 to `count - 1`."""
     return Range(variable(name, index(count).high), index(count))
 
 
@@ -65,7 +76,8 @@ def block(name: str, total: Int, size: int, position: Index) -> Range:
 
 def share(name: str, total: Int, parts: Range) -> Range:
     """One of `parts` nearly equal stretches of `total` values."""
-    first, stop = (total * part // parts.count for part in (parts.variable, parts.variable + 1))
+    first = total * parts.variable // parts.count
+    stop = total * (parts.variable + 1) // parts.count
     return Range(variable(name, index(total).high), stop - first, first)
 
 
@@ -79,8 +91,12 @@ class Guard(NamedTuple):
     def is_certain(self) -> bool:
         return self.position.low >= 0 and (self.size - self.position).low > 0
 
+    def given(self, name: Index, value: Int) -> Guard:
+        return Guard(self.position.given(name, value), self.size)
+
 
 def doubtful(guards: Sequence[Guard]) -> tuple[Guard, ...]:
+    """The guards that can fail, and so need a test at run time."""
     return tuple(guard for guard in guards if not guard.is_certain)
 
 
@@ -99,23 +115,34 @@ class Access(NamedTuple):
         return self._replace(guards=self.guards + doubtful(guards))
 
     def is_compact(self, lane: Index) -> bool:
-        """Whether the lanes lie so close, and always alike, that a few whole vectors and a shuffle read them."""
-        first, last = (self.offset.substitute(assign([(lane, end)])) for end in (0, lane.high))
-        return not (last - first).terms and 0 <= (last - first).constant < 4 * (lane.high + 1)
+        """Whether the end lanes are a constant distance apart, so short that a few vectors and a shuffle read all."""
+        distance = self.offset.given(lane, lane.high) - self.offset.given(lane, 0)
+        return not distance.terms and 0 <= distance.constant < _COMPACT_VECTORS * (lane.high + 1)
 
     def rewrite(self, rewrite: Rewrite) -> Access:
         return Access(self.buffer, rewrite(self.offset), _rewrite_guards(self.guards, rewrite))
 
     def where(self, values: Mapping[Term, Index]) -> Access:
+        """This access with `values` in place of their variables. Guards that become certain are dropped."""
         return self.rewrite(lambda expression: expression.substitute(values))
+
+    def given(self, name: Index, value: Int) -> Access:
+        """`where`, for one variable."""
+        return self.where(assign([(name, value)]))
+
+
+def present(*accesses: Access | None) -> list[Access]:
+    return [access for access in accesses if access]
 
 
 class Step(NamedTuple):
-    """One operation on a value on its way to memory.
+    """One operation on a value on its way to memory. `name` is one of:
 
-    `name` is a post-op, which takes `numbers`, or `operand` less `zero_point`; `cast` (to `element`); `rint`;
-    `divide_exactly` (a wrapped multiple of the number); or a statistic that is gathered in `operand` and leaves the
-    value alone: `sum`, `sum_of_squares`, `magnitude`.
+    - a post-op, which takes `numbers`, or else `operand` less `zero_point`;
+    - `cast`, to `element`;
+    - `rint`, to the nearest whole number;
+    - `divide_exactly`, by the one number, of which the value is a multiple that may have wrapped around;
+    - `sum`, `sum_of_squares` or `magnitude`, which update that statistic in `operand` and leave the value alone.
     """
 
     name: str
@@ -134,15 +161,16 @@ class Store(NamedTuple):
     streams: bool = False  # bypass the caches where alignment allows
 
     def after(self, *steps: Step) -> Store:
+        """This store with `steps` in front of its own."""
         return self._replace(steps=steps + self.steps)
 
     def with_accesses(self, change: Callable[[Access], Access]) -> Store:
-        steps = (
-            step._replace(
-                operand=step.operand and change(step.operand), zero_point=step.zero_point and change(step.zero_point)
-            )
-            for step in self.steps
-        )
+        """This store with `change` applied to its destination and to the operands of its steps."""
+        steps = []
+        for step in self.steps:
+            operand = change(step.operand) if step.operand else None
+            zero_point = change(step.zero_point) if step.zero_point else None
+            steps.append(step._replace(operand=operand, zero_point=zero_point))
         return self._replace(to=change(self.to), steps=tuple(steps))
 
     def rewrite(self, rewrite: Rewrite) -> Store:
@@ -152,9 +180,15 @@ class Store(NamedTuple):
     def where(self, values: Mapping[Term, Index]) -> Store:
         return self.rewrite(lambda expression: expression.substitute(values))
 
+    def given(self, name: Index, value: Int) -> Store:
+        return self.where(assign([(name, value)]))
+
     @property
     def accesses(self) -> list[Access]:
-        return [self.to, *(access for step in self.steps for access in (step.operand, step.zero_point) if access)]
+        accesses = [self.to]
+        for step in self.steps:
+            accesses += present(step.operand, step.zero_point)
+        return accesses
 
 
 @dataclass(frozen=True)
@@ -174,7 +208,7 @@ class Map:
 
     @property
     def accesses(self) -> list[Access]:
-        return [*filter(None, [self.source]), *self.store.accesses]
+        return present(self.source) + self.store.accesses
 
 
 class Tile(NamedTuple):
@@ -207,17 +241,22 @@ class Contract:
     unfinished: Store | None = None  # takes the place of `store` while `remaining` is above zero
     remaining: Index = field(default=index(0))
     prefetch: int = 0  # if not zero, the next column's `b` is this many elements on, and is fetched meanwhile
-    zero_point: Access | None = None  # taken from each element of `a`; for atoms that multiply bytes
+    zero_point: Access | None = None  # subtracted from each element of `a`; for atoms that multiply bytes
 
     @property
     def accesses(self) -> list[Access]:
-        stores = [*self.store.accesses, *(self.unfinished.accesses if self.unfinished else ())]
-        return [self.a, self.b, *filter(None, [self.zero_point]), *stores]
+        accesses = present(self.a, self.b, self.zero_point) + self.store.accesses
+        if self.unfinished:
+            accesses += self.unfinished.accesses
+        return accesses
 
 
 def row_stride(a: Access, rows: Sequence[Range]) -> int:
-    """How many elements lie between neighbours along the innermost of `rows` that has any."""
-    return next((a.offset.stride(span.variable) or 0 for span in reversed(rows) if span.count.high > 1), 0)
+    """The stride of `a` along the innermost of `rows` that has several values. Zero if there is no constant one."""
+    for span in reversed(rows):
+        if span.count.high > 1:
+            return a.offset.stride(span.variable) or 0
+    return 0
 
 
 class Mixing(NamedTuple):
@@ -237,15 +276,17 @@ class Transform:
     source: Access
     store: Store
     element: Element
-    zero_point: Access | None = None  # taken from each element that is read
+    zero_point: Access | None = None  # subtracted from each element that is read
 
     @property
     def accesses(self) -> list[Access]:
-        return [self.source, *filter(None, [self.zero_point]), *self.store.accesses]
+        return present(self.source, self.zero_point) + self.store.accesses
 
 
 @dataclass(frozen=True)
 class Loop:
+    """Run `body` for every point of `ranges`, the last one innermost."""
+
     ranges: Sequence[Range]
     body: Sequence[Statement]
 
@@ -284,8 +325,12 @@ class Program:
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        accesses = (access for stage in self.stages for statement in stage.body for access in statement.accesses)
-        return tuple(dict.fromkeys(access.buffer for access in accesses))
+        """In the order of their first use, which is also that of the kernel's arguments."""
+        used: list[Buffer] = []
+        for stage in self.stages:
+            for statement in stage.body:
+                used += [access.buffer for access in statement.accesses]
+        return tuple(dict.fromkeys(used))
 
     @property
     def symbols(self) -> list[str]:
@@ -297,6 +342,14 @@ class Program:
 
     def schedule(self, batch: int, at_bind: bool = False) -> Iterator[tuple[int, int, int]]:
         """(stage number, first image, images) for each step of one run."""
-        rounds = [("round", n, min(self.images_per_round, batch - n)) for n in range(0, batch, self.images_per_round)]
-        for when, first, images in [("bind", 0, 0)] if at_bind else [("start", 0, batch), *rounds, ("end", 0, batch)]:
-            yield from ((number, first, images) for number, stage in enumerate(self.stages) if stage.when == when)
+        if at_bind:
+            phases = [("bind", 0, 0)]
+        else:
+            phases = [("start", 0, batch)]
+            for first in range(0, batch, self.images_per_round):
+                phases.append(("round", first, min(self.images_per_round, batch - first)))
+            phases.append(("end", 0, batch))
+        for when, first, images in phases:
+            for number, stage in enumerate(self.stages):
+                if stage.when == when:
+                    yield number, first, images

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from convplan.codegen.arithmetic import Number
 from convplan.codegen.casts import rint
@@ -13,8 +13,25 @@ from convplan.layouts.elements import Element
 
 N = TypeVar("N", bound=Number)
 
-# The post-ops with which each statistic takes something from a value, and combines it with the rest.
-STATISTICS = {"sum": (None, "add"), "sum_of_squares": ("square", "add"), "magnitude": ("abs", "max")}
+
+class Statistic(NamedTuple):
+    """A reduction over the values that are stored, given by the names of two post-ops."""
+
+    term_op: str | None
+    combine_op: str
+
+    def term(self, value: N) -> N:
+        return POST_OPS[self.term_op].apply(value) if self.term_op else value
+
+    def combine(self, so_far: N, term: N) -> N:
+        return POST_OPS[self.combine_op].apply(so_far, term)
+
+
+STATISTICS = {
+    "sum": Statistic(None, "add"),
+    "sum_of_squares": Statistic("square", "add"),
+    "magnitude": Statistic("abs", "max"),
+}
 
 
 def apply_steps(
@@ -28,25 +45,26 @@ def apply_steps(
     """The bits to store for `value`, which has type `element`. `record` is told of each statistic."""
     for step in store.steps:
         if step.element:
-            value, element = cast(value, element, step.element), step.element
+            value = cast(value, element, step.element)
+            element = step.element
         elif step.name == "rint":
             value = rint(value)
         elif step.name == "divide_exactly":
-            divisor = int(step.numbers[0])
-            twos = (divisor & -divisor).bit_length() - 1
-            value = value * pow(divisor >> twos, -1, 2**32) >> twos
+            value = _divide_exactly(value, int(step.numbers[0]))
         elif not step.operand:
             value = POST_OPS[step.name].apply(value, *step.numbers)
         elif step.name in STATISTICS:
             record(step.name, step.operand, value, element)
         else:
             operand = read(step.operand, element)
-            value = POST_OPS[step.name].apply(
-                value, operand - read(step.zero_point, element) if step.zero_point else operand
-            )
+            if step.zero_point:
+                operand = operand - read(step.zero_point, element)
+            value = POST_OPS[step.name].apply(value, operand)
     return cast(value, element, store.to.buffer.element)
 
 
-def updated_statistic(statistic: str, so_far: N, value: N) -> N:
-    prepare, combine = STATISTICS[statistic]
-    return POST_OPS[combine].apply(so_far, POST_OPS[prepare].apply(value) if prepare else value)
+def _divide_exactly(multiple: N, divisor: int) -> N:
+    """Multiply by the inverse of the odd factor modulo 2^32, which survives wrapping, then shift out the twos."""
+    twos = (divisor & -divisor).bit_length() - 1
+    inverse = pow(divisor >> twos, -1, 2**32)
+    return (multiple * inverse) >> twos

@@ -15,6 +15,8 @@ from convplan.layouts.memo import cached_property
 
 @dataclass(frozen=True)
 class View:
+    """A buffer with the placement of each logical axis, so that elements can be named by their indices."""
+
     buffer: Buffer
     axes: tuple[Placement, ...]
     first_image: Index = field(default=index(0))  # added to the first index
@@ -33,9 +35,11 @@ class View:
         return self.elements * self.element.size
 
     def at(self, *indices: Int) -> Access:
+        positions = (self.first_image + indices[0], *indices[1:])
         offset = index(0)
-        for axis, position in zip(self.axes, (self.first_image + indices[0], *indices[1:]), strict=True):
-            (_, stride), *blocks = merged(axis.factors) or axis.factors[-1:]
+        for axis, position in zip(self.axes, positions, strict=True):
+            factors = merged(axis.factors) or axis.factors[-1:]  # merging leaves nothing of an axis of one element
+            (_, stride), *blocks = factors
             offset += blocked_offset(index(position) + axis.halo, stride, blocks)
         return Access(self.buffer, offset)
 
@@ -52,10 +56,14 @@ def packed(name: str, element: Element, home: Home, spans: Sequence[Range], *sta
 
     The stride of each of `staggered` is an odd number of cache lines, so that its points fall in different cache sets.
     """
-    offset, size, line = index(0), 1, CACHE_LINE // element.size
+    line = CACHE_LINE // element.size
+    offset = index(0)
+    size = 1  # of the spans so far, and so the stride of the next
     for span in reversed(spans):
-        size = (ceil_div(size, line) | 1) * line if span in staggered and span.count.high > 1 else size
-        offset, size = span.local * size + offset, size * max(span.count.high, 1)
+        if span in staggered and span.count.high > 1:
+            size = (ceil_div(size, line) | 1) * line
+        offset = span.local * size + offset
+        size *= max(span.count.high, 1)
     return Access(Buffer(name, element, home, size), offset)
 
 
@@ -67,15 +75,16 @@ def in_order_of(access: Access, spans: Sequence[Range]) -> list[Range]:
     def stride(span: Range) -> float:
         if span.count.high <= 1:
             return math.inf
-        return abs((access.offset.substitute(origin | assign([(span.variable, 1)])) - first).constant)
+        second = access.offset.substitute(origin | assign([(span.variable, 1)]))
+        return abs((second - first).constant)
 
     return sorted(spans, key=stride, reverse=True)
 
 
 def period(access: Access, span: Range) -> int:
-    """How far `access` moves in the fewest steps of `span` that always move it equally far, or zero."""
+    """The constant by which one step of `span` moves `access`, or else two or four steps. Zero if there is none."""
     for steps in (1, 2, 4):
-        moved = access.offset.substitute(assign([(span.variable, span.variable + steps)])) - access.offset
+        moved = access.offset.given(span.variable, span.variable + steps) - access.offset
         if not moved.terms:
             return moved.constant
     return 0

@@ -9,7 +9,7 @@ from typing import Any
 from convplan.layouts.errors import DescriptorError, shown
 
 MAX_EXTENT = 2**40
-_LONGEST_RANGE = 1000  # as an argument; unlike a list, a longer one costs its maker nothing
+_LONGEST_RANGE = 1000  # a longer `range` is refused: it is free to make, but walking it could take for ever
 
 
 def whole_number(value: Any, argument: str, least: int = -MAX_EXTENT, most: int = MAX_EXTENT) -> int:
@@ -23,8 +23,9 @@ def whole_number(value: Any, argument: str, least: int = -MAX_EXTENT, most: int 
 
 
 def is_sequence(value: Any) -> bool:
+    """Whether `value` lists several values, as a tuple or an array does and a string does not."""
     if isinstance(value, range):
-        return not value[_LONGEST_RANGE:]
+        return not value[_LONGEST_RANGE:]  # `len` would overflow on a huge one
     if isinstance(value, str | bytes | type):
         return False
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0

@@ -48,7 +48,7 @@ ELEMENTS = {
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """Use this for any name that may be a narrow float's, which NumPy knows only once ml_dtypes is imported."""
+    """`np.dtype(name)`, also for the narrow floats, which NumPy knows only once ml_dtypes is imported."""
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # noqa: F401  (put off, because it can take most of a second)
     return np.dtype(name)
@@ -58,8 +58,10 @@ def element(dtype: Any, argument: str = "dtype") -> Element:
     """The element type that a name, or a NumPy, ml_dtypes or PyTorch dtype, stands for."""
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
         name = str(dtype).removeprefix("torch.")
+    elif isinstance(dtype, np.dtype | type) and dtype is not np.generic:
+        name = np.dtype(dtype).name
     else:
-        name = np.dtype(dtype).name if isinstance(dtype, np.dtype | type) and dtype is not np.generic else ""
+        name = ""
     if name not in ELEMENTS:
         raise DescriptorError(f"{argument}={shown(dtype)} is not an element type; use one of {', '.join(ELEMENTS)}")
     return ELEMENTS[name]

@@ -17,10 +17,13 @@ class UnsupportedError(ConvPlanError):
     """A valid request that this machine or this build cannot serve."""
 
 
+_LONGEST_SHOWN = 200  # characters
+
+
 def shown(value: object) -> str:
     """`repr(value)` for a message: never long, whatever a caller has passed."""
     try:
         text = repr(value)
     except (ValueError, RecursionError):  # an integer of thousands of digits, or nesting without end
         return f"<a huge {type(value).__name__}>"
-    return text if len(text) <= 200 else f"{text[:200]}..."
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."

@@ -17,6 +17,8 @@ MAX_BLOCK = 4096
 # The letters of the logical axes. A tensor with r spatial axes takes the first two and the last r.
 ACTIVATION, FILTER = "NCUVDHW", "KCPQTRS"
 _WORDS = ("channels_first", "channels_last")
+# A capital for each axis, outermost first, then up to four blocks: each a small letter, with or without a size.
+_TAG_PATTERN = r"(?P<axes>[A-Z]{3,7})(?P<blocks>(?:(?:[1-9][0-9]{0,5})?[a-z]){0,4})"
 _EXAMPLES = "channels_first, channels_last, NCHW, NHWC, NCHW16c, NCHWc, KCRS, KRSC, RSCK, KCRSck or KCRS8c16k2c"
 
 
@@ -42,6 +44,7 @@ class Placement(NamedTuple):
 
     @property
     def block(self) -> int:
+        """How many indices one step of the outermost factor covers."""
         return math.prod(extent for extent, _ in self.factors[1:])
 
 
@@ -51,11 +54,16 @@ class _Tag(NamedTuple):
     blocks: tuple[tuple[int, int], ...]  # then (axis, size); size 0 is still to be chosen
 
     def __str__(self) -> str:
-        blocks = (f"{size or ''}{self.letters[axis].lower()}" for axis, size in self.blocks)
-        return "".join([*(self.letters[axis] for axis in self.order), *blocks])
+        axes = [self.letters[axis] for axis in self.order]
+        blocks = [f"{size or ''}{self.letters[axis].lower()}" for axis, size in self.blocks]
+        return "".join(axes + blocks)
+
+    def block_sizes(self, axis: int) -> list[int]:
+        return [size for blocked, size in self.blocks if blocked == axis]
 
 
 def axis_letters(family: str, rank: int) -> str:
+    """The letters, in logical order, of an `ACTIVATION` or a `FILTER` with `rank` spatial axes."""
     return family[:2] + family[len(family) - rank :]
 
 
@@ -66,20 +74,24 @@ def default_block(channels: int, most: int = 16) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _parse(tag: str) -> _Tag:
-    match = re.fullmatch(r"([A-Z]{3,7})((?:(?:[1-9][0-9]{0,5})?[a-z]){0,4})", tag)
-    letters = axis_letters(FILTER if "K" in tag else ACTIVATION, len(match[1]) - 2) if match else ""
-    if not match or sorted(match[1]) != sorted(letters):
+    match = re.fullmatch(_TAG_PATTERN, tag)
+    family = FILTER if "K" in tag else ACTIVATION
+    letters = axis_letters(family, len(match["axes"]) - 2) if match else ""
+    if not match or sorted(match["axes"]) != sorted(letters):
         raise DescriptorError(f"{shown(tag)} is not a layout; use a tag such as {_EXAMPLES}")
-    blocks = [(letters.find(name.upper()), int(size or 0)) for size, name in re.findall(r"(\d*)([a-z])", match[2])]
+    order = tuple(letters.index(letter) for letter in match["axes"])
+    written_blocks = re.findall(r"(\d*)([a-z])", match["blocks"])
+    blocks = tuple((letters.find(letter.upper()), int(size or 0)) for size, letter in written_blocks)
+    parsed = _Tag(letters, order, blocks)
     for axis in {axis for axis, _ in blocks}:
-        sizes = [size for other, size in blocks if other == axis]
+        sizes = parsed.block_sizes(axis)
         if axis < 0 or letters[axis] not in "CK":
             raise DescriptorError(
                 f"layout {shown(tag)} blocks an axis that is not one of its channels; block only c or k"
             )
         if math.prod(sizes) > MAX_BLOCK or (len(sizes) > 1 and 0 in sizes):
             raise DescriptorError(f"layout {shown(tag)} needs explicit blocks of at most {MAX_BLOCK} channels in all")
-    return _Tag(letters, tuple(map(letters.index, match[1])), tuple(blocks))
+    return parsed
 
 
 @dataclass(frozen=True, init=False)
@@ -140,10 +152,12 @@ def merged(factors: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
 
 
 def _tag_for(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -> _Tag:
+    """The tag of `layout` for this shape, with every block's size chosen."""
     if layout.tag in _WORDS:
         order = tuple(range(len(shape)))
-        moved = order[:1] + order[2:] + order[1:2]
-        return _Tag(axis_letters(family, len(shape) - 2), order if layout.tag == "channels_first" else moved, ())
+        if layout.tag == "channels_last":
+            order = order[:1] + order[2:] + order[1:2]
+        return _Tag(axis_letters(family, len(shape) - 2), order, ())
     tag = _parse(layout.tag)
     if len(tag.order) != len(shape):
         raise DescriptorError(
@@ -156,19 +170,29 @@ def _tag_for(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -
 @functools.lru_cache(maxsize=1024)
 def resolve(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -> Layout:
     """The same layout with its rank and block sizes spelt out."""
-    return Layout(str(_tag_for(layout, shape, family)), layout.halo) if 2 < len(shape) <= MAX_RANK + 2 else layout
+    if not 1 <= len(shape) - 2 <= MAX_RANK:  # no tag has that many letters
+        return layout
+    return Layout(str(_tag_for(layout, shape, family)), layout.halo)
 
 
 @functools.lru_cache(maxsize=1024)
 def arrange(layout: Layout, shape: tuple[int, ...]) -> Arrangement:
+    """Where `layout` puts each axis of a tensor of logical `shape`."""
     tag = _tag_for(layout, shape)
     halos = (0, 0, *per_axis(layout.halo, "halo", max(len(shape) - 2, 0), 0))
-    blocks = [math.prod(size for other, size in tag.blocks if other == axis) for axis in range(len(shape))]
-    digits = [(axis, -(-(shape[axis] + 2 * halos[axis]) // blocks[axis])) for axis in tag.order] + list(tag.blocks)
-    extents = tuple(extent for _, extent in digits)
-    placed = [(axis, (extent, math.prod(extents[i + 1 :]))) for i, (axis, extent) in enumerate(digits)]
-    axes = (
-        Placement(size, halos[axis], tuple(factor for other, factor in placed if other == axis))
-        for axis, size in enumerate(shape)
-    )
-    return Arrangement(extents, tuple(axes))
+
+    # The axes of the physical array, outermost first, each as (logical axis, extent).
+    physical = []
+    for axis in tag.order:
+        block = math.prod(tag.block_sizes(axis))
+        with_halo = shape[axis] + 2 * halos[axis]
+        physical.append((axis, (with_halo + block - 1) // block))
+    physical += tag.blocks
+    extents = tuple(extent for _, extent in physical)
+
+    factors: list[list[tuple[int, int]]] = [[] for _ in shape]
+    for i, (axis, extent) in enumerate(physical):
+        stride = math.prod(extents[i + 1 :])
+        factors[axis].append((extent, stride))
+    axes = tuple(Placement(size, halos[axis], tuple(factors[axis])) for axis, size in enumerate(shape))
+    return Arrangement(extents, axes)

@@ -12,4 +12,6 @@ else:
         """Python 3.11's holds a lock for the whole class while it computes, which a forked child would inherit held."""
 
         def __get__(self, instance: Any, owner: Any = None) -> Any:
-            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))

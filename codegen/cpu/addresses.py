@@ -13,18 +13,29 @@ from convplan.codegen.index import Index, Int, Term, index, variable
 from convplan.codegen.program import Access, Buffer, Guard, Range
 from convplan.codegen.target import Target
 
-_NEVER = 2**30
+_NEVER = 2**30  # deeper than any scope
 _PAGE = 4096
+_ARM_REACH_BEHIND = 256  # bytes before its register that an Arm load can address. It reaches a page ahead
 
 
 class Addresses:
+    """Gives values to indices and pointers to accesses.
+
+    The depth of a scope is how many loops and branches are open around it. Each part of an index is computed once, in
+    the scope of its deepest variable.
+    """
+
     def __init__(self, fn: Function, target: Target, base: Callable[[Buffer], Value]) -> None:
-        self.fn, self.target, self._base = fn, target, base
+        """`base` emits the pointer to the start of a buffer."""
+        self.fn = fn
+        self.target = target
+        self._base = base
         self._bindings: dict[Term, tuple[Value, int]] = {}  # with the depth of the scope that defines each
         self._numbers = itertools.count()
-        self._pivot = _NEVER
+        self._shared_below = _NEVER  # the depth at which `sharing_offsets` was entered
 
     def bind(self, name: Index, value: Value) -> None:
+        """Give the variable `name` a value, and forget what was computed from its last one."""
         if not name.terms:
             return
         if name.term in self._bindings:
@@ -41,12 +52,13 @@ class Addresses:
 
     @contextmanager
     def over(self, span: Range, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+        """A loop over `span`, with its variable bound. A single iteration needs no loop."""
         if span.count == 1:
             self.bind(span.variable, self.value(span.start))
             yield Loop(self.value(0), list(carried))
             return
         start = self.value(span.start)
-        with self.fn.loop(self.value(span.count), carried, span.count.low > 0, span.count.high) as loop:
+        with self.fn.loop(self.value(span.count), carried, runs=span.count.low > 0, usual=span.count.high) as loop:
             self.bind(span.variable, loop.index if span.start == 0 else loop.index + start)
             yield loop
 
@@ -60,14 +72,14 @@ class Addresses:
     @contextmanager
     def sharing_offsets(self) -> Iterator[None]:
         """What loops opened from here add to an address becomes one integer, which several pointers can share."""
-        self._pivot = len(self.fn.scopes) - 1
+        self._shared_below = len(self.fn.scopes) - 1
         yield
-        self._pivot = _NEVER
+        self._shared_below = _NEVER
 
     def carry(
         self, spans: Sequence[Range], carried: list[Value], body: Callable[[list[Value]], list[Value]]
     ) -> list[Value]:
-        """Carry values through a loop nest."""
+        """Carry values through a loop nest. `body` is given those of one iteration and returns those of the next."""
         if not spans:
             return body(carried)
         with self.over(spans[0], carried) as loop:
@@ -87,24 +99,39 @@ class Addresses:
         return total
 
     def pointer(self, access: Access) -> Value:
-        kind, offset = storage_kind(access.buffer.element), access.offset
-        outer = Index({term: weight for term, weight in offset.terms.items() if self._depth(term) <= self._pivot})
+        """The address of `access`, moved on loop by loop. Its guards are not tested."""
+        buffer, offset = access.buffer, access.offset
+        kind = storage_kind(buffer.element)
+        outer = Index(
+            {term: weight for term, weight in offset.terms.items() if self._depth(term) <= self._shared_below}
+        )
         inner = Index(offset.terms) - outer
-        size, name = access.buffer.element.size, access.buffer.name
-        # An Arm load reaches far ahead of its register but hardly behind it, so there the register starts further back.
-        is_behind = self.target.is_arm and offset.constant * size < -256
-        back = offset.constant - offset.constant % (_PAGE // size) if is_behind else 0
-        pointer = self._once(name, index(back), 0, lambda: self._base(access.buffer).at(back, kind))
-        steps = [*self._by_depth(outer), *([(self.depth(inner), outer + inner, inner)] if inner.terms else [])]
-        for depth, so_far, group in steps:
-            pointer = self._once(name, so_far + back, depth, partial(self._move, pointer, group, kind))
-        return pointer.at(offset.constant - back, kind)
+        moves = list(self._by_depth(outer))
+        if inner.terms:
+            moves.append((self.depth(inner), outer + inner, inner))
+
+        start = self._starting_offset(access)
+        pointer = self._once(buffer.name, index(start), 0, lambda: self._base(buffer).at(start, kind))
+        for depth, so_far, group in moves:
+            pointer = self._once(buffer.name, so_far + start, depth, partial(self._move, pointer, group, kind))
+        return pointer.at(offset.constant - start, kind)
 
     def holds(self, guards: Sequence[Guard]) -> Value:
-        return reduce(Value.__and__, map(self._holds, guards)) if guards else self.fn.constant("i1", 1)
+        """Whether all of `guards` hold."""
+        if not guards:
+            return self.fn.constant("i1", 1)
+        return reduce(Value.__and__, map(self._holds, guards))
 
     def depth(self, *expressions: Index) -> int:
+        """The outermost scope in which all of `expressions` can be computed."""
         return max((self._depth(term) for expression in expressions for term in expression.terms), default=0)
+
+    def _starting_offset(self, access: Access) -> int:
+        """The part of a constant offset that goes into the pointer, so that the rest fits in the instruction."""
+        constant, size = access.offset.constant, access.buffer.element.size
+        if self.target.is_arm and constant * size < -_ARM_REACH_BEHIND:
+            return constant - constant % (_PAGE // size)
+        return 0
 
     def _holds(self, guard: Guard) -> Value:
         position, size = guard.position, index(guard.size)
@@ -112,7 +139,9 @@ class Addresses:
             value, limit = self.value(position), self.value(size)
             if size.low >= 0:
                 return value.below(limit)
-            return value < limit if position.low >= 0 else (value < limit) & (value >= 0)
+            if position.low >= 0:
+                return value < limit
+            return (value < limit) & (value >= 0)
 
     def _depth(self, term: Term) -> int:
         return max(self._bindings[name][1] for name in term.variables)
@@ -126,6 +155,7 @@ class Addresses:
             yield depth, so_far, group
 
     def _once(self, purpose: str, expression: Index, depth: int, emit: Callable[[], Value]) -> Value:
+        """Call `emit` in the scope at `depth`, unless that scope has the value for this purpose and expression."""
         known = self.fn.scopes[depth].known
         if (purpose, expression) not in known:
             with self.fn.hoisted(depth):
@@ -138,22 +168,26 @@ class Addresses:
     def _add(self, total: Value | None, group: Index) -> Value:
         for term, weight in group.terms.items():
             value = self._once("term", Index({term: 1}), self._depth(term), partial(self._term, term))
-            value = value if weight == 1 else value * weight
+            if weight != 1:
+                value = value * weight
             total = total + value if total else value
         assert total
         return total
 
     def _term(self, term: Term) -> Value:
         if not term.operands:
-            return self._bindings[term][0]
-        if isinstance(term.label, tuple):
+            value, _ = self._bindings[term]
+            return value
+        if isinstance(term.label, tuple):  # a lookup
             return self.fn.table(term.label).at(self.value(term.operands[0]), "i64").load("i64")
         left, right = term.operands
         a, b = self.value(left), self.value(right)
-        if term.operation not in ("div", "mod"):
-            return a * b if term.operation == "mul" else a.intrinsic("s" + term.operation, b)
+        if term.operation == "mul":
+            return a * b
+        if term.operation in ("min", "max"):
+            return a.intrinsic("s" + term.operation, b)
         if left.low >= 0:
             return a % b if term.operation == "mod" else a / b
-        sign = a >> 63  # floor(a / b) is the complement of (the complement of a) / b when a is negative
+        sign = a >> 63  # for a negative a, floor(a / b) is ~(~a / b)
         quotient = ((a ^ sign) / b) ^ sign
         return a - quotient * b if term.operation == "mod" else quotient

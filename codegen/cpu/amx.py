@@ -1,7 +1,8 @@
 """Emits a `Contract` whose atom is one of AMX's matrix instructions.
 
-A tile register is loaded from evenly spaced rows of memory. So each takes the next rows of the list for as long as
-they lie on its grid. What lies between them, such as the padding between two image rows, is multiplied and dropped.
+A tile register is loaded from 16 evenly spaced rows of memory, but the rows of a `Contract` may have gaps, such as
+the padding between two image rows. So each register starts at the next row of the list and serves as many of the
+following ones as it happens to hold. Its other rows are multiplied too, and their sums are dropped.
 """
 
 from __future__ import annotations
@@ -21,7 +22,12 @@ from convplan.codegen.index import Index, assign, minimum
 from convplan.codegen.program import Access, Contract, Loop, Statement, row_stride
 
 _ROWS, _ROW_BYTES = 16, 64  # of the largest tile
-_SUMS, _A, _B = ((0, 1), (2, 3)), (4, 5), (6, 7)  # the eight tile registers
+# The eight tile registers. _SUMS[i][j] gains the product of _A[i] and _B[j].
+_SUMS = ((0, 1), (2, 3))
+_A = (4, 5)
+_B = (6, 7)
+_PALETTE = 1  # the only one that has tiles
+_CONFIG = struct.Struct("<B15x8H16x8B8x")  # for ldtilecfg: the palette, each tile's bytes in a row, each tile's rows
 
 
 @contextmanager
@@ -33,9 +39,10 @@ def configured_tiles(fn: Function, body: Sequence[Statement]) -> Iterator[None]:
     lengths = set(_sum_lengths(body))
     if lengths:
         (steps,) = lengths
-        row_bytes = [_ROW_BYTES] * 4 + [4 * steps] * 2 + [_ROW_BYTES] * 2
-        palette, rows = 1, [_ROWS] * 6 + [steps] * 2
-        config = struct.pack("<B15x8H16x8B8x", palette, *row_bytes, *rows)
+        # A step of the sum is four bytes of each row of `a`, and one row of `b`.
+        row_bytes = [4 * steps if tile in _A else _ROW_BYTES for tile in range(8)]
+        rows = [steps if tile in _B else _ROWS for tile in range(8)]
+        config = _CONFIG.pack(_PALETTE, *row_bytes, *rows)
         fn.call("llvm.x86.ldtilecfg", "void", 0, fn.table(struct.unpack("<8q", config)))
     yield
     if lengths:
@@ -43,6 +50,7 @@ def configured_tiles(fn: Function, body: Sequence[Statement]) -> Iterator[None]:
 
 
 def _sum_lengths(body: Sequence[Statement]) -> Iterator[int]:
+    """For each matrix `Contract` in `body`, how many steps of the sum one instruction takes."""
     for statement in body:
         if isinstance(statement, Loop):
             yield from _sum_lengths(statement.body)
@@ -60,51 +68,59 @@ class AmxEmitter(ContractEmitter):
         assert last.count == 1 or op.a.offset.stride(last.variable) == atom.depth
         b_stride = op.b.offset.stride(last.variable)
         assert b_stride is not None
-        self.a_stride, self.b_bytes = row_stride(op.a, op.rows), b_stride * atom.b.size
-        self.origin = assign([(lane, 0), (last.variable, last.start)])
+        self.a_stride = row_stride(op.a, op.rows)  # elements between the rows of a tile of `a`
+        self.b_bytes = b_stride * atom.b.size  # and bytes between those of `b`
+        self.origin = assign([(lane, 0), (last.variable, last.start)])  # gives a tile's first element
 
     def _sums_of_zero(self) -> Value:
-        row, spill = self.fn.stack(_ROW_BYTES), self.fn.stack(_ROWS * self.width * _ROW_BYTES)
+        row = self.fn.stack(_ROW_BYTES)
+        spill = self.fn.stack(_ROWS * self.width * _ROW_BYTES)
         row.store(zero_operand(self.memory, self.op, _ROW_BYTES))
-        self._multiply([row], 0, spill)
+        self._multiply([row], a_bytes=0, spill=spill)  # every row of the tile is that one
         return spill
 
     def _column(self, count: Index) -> None:
         memory, height = self.memory, self.op.tile.height
-        spill, slots = self.fn.stack(height * self.width * _ROW_BYTES), self.fn.stack(8 * height)
+        spill = self.fn.stack(height * self.width * _ROW_BYTES)
+        slots = self.fn.stack(8 * height)  # for each row that is taken, where in `spill` its sums will be
+        multiply = partial(self._multiply, a_bytes=self.a_stride * self.op.tile.atom.a.size, spill=spill)
         with self.fn.loop(memory.value(count), runs=count.low > 0, usual=count.high // height) as loop:
-            first, taken = memory.fresh(0, count.high - 1, loop.index), memory.value(0)
-            starts = []
+            first = memory.fresh(0, count.high - 1, loop.index)
+            taken = memory.value(0)
+            tops = []
             for tile in range(height // _ROWS):
                 start = first + memory.fresh(0, tile * _ROWS, taken)
-                starts.append(self._a_at(minimum(start, count - 1)))
-                before, taken = taken, taken + self._take(start, count, starts[-1], slots.at(taken, "i64"), tile)
-            multiply = partial(self._multiply, a_bytes=self.a_stride * self.op.tile.atom.a.size, spill=spill)
-            if len(starts) == 1:
-                multiply(starts)
-            else:
-                self.fn.either(taken > before, partial(multiply, starts), partial(multiply, starts[:1]))
-            self._drain(first, taken, height, spill, lambda i: slots.at(i, "i64").load("i64"))
+                top = self._a_at(minimum(start, count - 1))
+                tops.append(top)
+                taken_before = taken
+                taken = taken + self._take(start, count, top, slots.at(taken, "i64"), tile)
+            if len(tops) == 1:
+                multiply(tops)
+            else:  # the second register is skipped if no row was left for it
+                self.fn.either(taken > taken_before, partial(multiply, tops), partial(multiply, tops[:1]))
+            self._drain(first, taken, height, spill, slot=lambda i: slots.at(i, "i64").load("i64"))
             loop.step = taken
 
     def _a_at(self, place: Index) -> Access:
         return self.op.a.where(self.rows.at(place)).where(self.origin)
 
     def _take(self, start: Index, count: Index, top: Access, slots: Value, tile: int) -> Value:
-        """How many rows from `start` on lie in a tile loaded from `top`. Writes each one's row of sums to `slots`."""
+        """How many rows from `start` on lie in a tile loaded from `top`. Notes their places in `slots`."""
         memory, stride = self.memory, self.a_stride
         with self.fn.loop(memory.value(minimum(count - start, _ROWS)), [memory.value(0)], usual=_ROWS) as loop:
-            distance = memory.value(self._a_at(start + memory.fresh(0, _ROWS - 1, loop.index)).offset - top.offset)
+            place = start + memory.fresh(0, _ROWS - 1, loop.index)
+            distance = memory.value(self._a_at(place).offset - top.offset)
             row = distance / max(stride, 1)
             inside = row.below(_ROWS) & (row * stride).eq(distance)
             slots.at(loop.index, "i64").store(row + tile * _ROWS)
             loop.values = [loop.values[0] + inside.to("i64", signed=False)]
-            loop.step = inside.select(memory.value(1), _ROWS)
+            loop.step = inside.select(memory.value(1), _ROWS)  # the first row outside ends the loop
         return loop.values[0]
 
     def _multiply(self, tops: Sequence[Access | Value], a_bytes: int, spill: Value) -> None:
         """Sum the tiles of `a` that start at `tops` against this column of `b`, and leave their rows in `spill`."""
-        memory, op, row_bytes = self.memory, self.op, self.width * _ROW_BYTES
+        memory, op = self.memory, self.op
+        row_bytes = self.width * _ROW_BYTES
         cells = list(itertools.product(range(len(tops)), range(self.width)))
         for i, j in cells:
             self._instruction("x86.tilezero", [_SUMS[i][j]])
@@ -123,4 +139,5 @@ class AmxEmitter(ContractEmitter):
             self._instruction("x86.tilestored64", [_SUMS[i][j]], corner, memory.value(row_bytes))
 
     def _instruction(self, name: str, tiles: Sequence[int], *operands: Value) -> None:
-        self.fn.call("llvm." + name, "void", 0, *(self.fn.constant("i8", tile) for tile in tiles), *operands)
+        registers = [self.fn.constant("i8", tile) for tile in tiles]
+        self.fn.call("llvm." + name, "void", 0, *registers, *operands)

@@ -17,25 +17,29 @@ from convplan.codegen.target import Target
 from convplan.codegen.views import packed
 from convplan.layouts.elements import BFLOAT16, Element
 
-_ROWS, _BLOCKS, _VECTORS, _LANES = 48, 2, 2, 16  # rows for both registers of `a`, and then for one
+_ROWS = 48  # enough for both registers of `a`, and then for one
+_BLOCKS, _VECTORS, _LANES = 2, 2, 16
+_FEW_STEPS = 3  # of the sum, in a tile that is not full
 _STAGE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 4)
 
 
 def gives_known_answers(target: Target) -> bool:
     """The process must already be allowed to use tiles."""
     atoms = [atom for atom in ATOMS if atom.rows > 1 and is_available(atom, target)]
-    # Whole tiles for some, and narrow ones for the others.
-    products = [_product(atom, atom.rows if i % 2 == 0 else 3) for i, atom in enumerate(atoms)]
+    # Every other atom gets narrow tiles, so that both shapes are tested.
+    products = [_product(atom, atom.rows if i % 2 == 0 else _FEW_STEPS) for i, atom in enumerate(atoms)]
     program = Program([Stage("product", 1, [product]) for product in products])
-    symbols, rng = program.symbols, np.random.default_rng(0)
+    symbols = program.symbols
     library = Library(emit_program(program, target), target, symbols)
+    rng = np.random.default_rng(0)
     memory = {buffer: _stored(rng.integers(-9, 10, buffer.size), buffer.element) for buffer in program.buffers}
     arguments = np.array([array.ctypes.data for array in memory.values()], np.uint64)
     for symbol, product in zip(symbols, products, strict=True):
         _STAGE(library.addresses[symbol])(arguments.ctypes.data, 0, 0, 0, 0)
         a, b, result = (_values(memory[access.buffer]) for access in (product.a, product.b, product.store.to))
         b = b.reshape(-1, _VECTORS * _LANES, product.tile.atom.depth).transpose(0, 2, 1)
-        if not np.array_equal(result, (a.reshape(_ROWS, -1) @ b.reshape(-1, _VECTORS * _LANES)).ravel()):
+        expected = a.reshape(_ROWS, -1) @ b.reshape(-1, _VECTORS * _LANES)
+        if not np.array_equal(result, expected.ravel()):
             return False
     return True
 
@@ -48,16 +52,19 @@ def _stored(values: NDArray[Any], element: Element) -> NDArray[Any]:
 
 
 def _values(stored: NDArray[Any]) -> NDArray[np.int64]:
+    """Undoes `_stored`."""
     widened = (stored.astype(np.uint32) << 16).view(np.float32) if stored.dtype == np.uint16 else stored
     return widened.astype(np.int64)
 
 
 def _product(atom: Atom, steps: int) -> Contract:
+    """A matrix product whose instruction takes `steps` steps of the sum at once."""
     rows, member = whole("row", _ROWS), whole("member", atom.depth)
     sums = [whole("block", _BLOCKS), whole("step", steps)]
     tile = Tile(atom, 2 * atom.rows, whole("vector", _VECTORS), whole("lane", _LANES))
     across = [tile.vector, tile.lane]
     a = packed(f"{atom.name} a", atom.a, "bound", [rows, *sums, member])
     b = packed(f"{atom.name} b", atom.b, "bound", [*sums, *across, member])
-    result, first = packed(f"{atom.name} sums", atom.total, "bound", [rows, *across]), assign([(member.variable, 0)])
+    result = packed(f"{atom.name} sums", atom.total, "bound", [rows, *across])
+    first = assign([(member.variable, 0)])
     return Contract(tile, [rows], whole("column", 1), sums, a.where(first), b.where(first), Store(result))

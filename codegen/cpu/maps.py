@@ -1,77 +1,122 @@
-"""Emits a `Map`: vector copies, sums and in-register transposes."""
+"""Emits a `Map`: vector copies, sums and in-register transposes.
+
+One range is cut into vectors, if possible the one along which the destination is contiguous. If the source is
+contiguous along another, that is cut too, and square blocks are transposed between reading and writing.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish, is_light, rounded
-from convplan.codegen.cpu.vectors import Vectors, at_ends, concatenate, lane_count, split_guards
+from convplan.codegen.cpu.shuffles import SMALLEST_TRANSPOSE, interleave, transpose
+from convplan.codegen.cpu.vectors import Vectors, at_ends, lane_count, split_guards
 from convplan.codegen.index import Index, assign, ceil_div, index, maximum, minimum
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.program import Access, Guard, Map, Range, Store
 from convplan.layouts.layout import default_block
 
 _MAX_LANES = 16
-_MAX_UNROLLED = 4
+_MAX_UNROLLED = 4  # iterations of the innermost loop
 
 
 class _Split(NamedTuple):
     """A range cut into vectors."""
 
     span: Range
-    outer: Range
+    outer: Range  # counts the vectors
     lane: Index
     overlaps: bool = False  # the last vector steps back to end with the range, and so needs no mask
 
     @property
     def local(self) -> Index:
-        first, lanes = self.outer.variable * lane_count(self.lane), lane_count(self.lane)
-        return (minimum(first, maximum(self.span.count - lanes, 0)) if self.overlaps else first) + self.lane
+        """The lane's distance from the start of `span`."""
+        lanes = lane_count(self.lane)
+        first = self.outer.variable * lanes
+        if self.overlaps:
+            first = minimum(first, maximum(self.span.count - lanes, 0))
+        return first + self.lane
+
+
+class _Vectorisation(NamedTuple):
+    writing: _Split
+    reading: _Split | None  # if vectors are read along another range, and transposed
+    group: Range | None  # if the destination interleaves two or four vectors: the range that counts them
 
 
 def emit_map(memory: Vectors, op: Map) -> None:
+    writing, reading, group = _vectorisation(memory, op)
+    for split in (writing, reading):
+        if split:
+            op = _apply(op, split._replace(overlaps=_may_overlap(op, split.span)))
+    # One map for each of the vectors that are interleaved.
+    members = [op] if group is None else [_fix(op, group.variable, i) for i in range(group.count.constant)]
+    spans = _except(op.ranges, group)
+    if reading:
+        with memory.nest(spans):
+            _transpose_block(memory, members, writing.lane, reading.lane)
+    else:
+        _copy_vectors(memory, spans, members, writing.lane)
+
+
+def _vectorisation(memory: Vectors, op: Map) -> _Vectorisation:
+    """Choose the ranges to cut into vectors."""
     size = max(op.element.size, op.store.to.buffer.element.size)
     most = min(memory.target.vector_bytes // size, _MAX_LANES)
     # Lanes that are read together must share the bounds of their sums.
-    readable = [s for s in op.ranges if not any(e.uses(s.variable) for r in op.sums for e in (r.start, r.count))]
-    group, writing = _interleaved(memory, op, most) if len(readable) == len(op.ranges) else (None, None)
-    spans, readable = ([span for span in each if span is not group] for each in (op.ranges, readable))
-    writing = writing or _contiguous(memory, op.store.to, spans, most)
+    readable = [span for span in op.ranges if not span.bounds_any(op.sums)]
+
+    group, writing = None, None
+    if len(readable) == len(op.ranges):
+        group, writing = _interleaved(memory, op, most)
+        readable = _except(readable, group)
+    if not writing:
+        writing = _contiguous(memory, op.store.to, op.ranges, most)
+
     reading = None
-    if op.source and not (writing and _is_dense(_apply_to(op.source, writing), writing.lane)):
-        others = [span for span in readable if not writing or span is not writing.span]
-        strides = (1, 2, 4) if writing else (1,)
-        reading = _contiguous(memory, op.source, others, lane_count(writing.lane) if writing else most, strides)
-    if not (writing and reading and lane_count(reading.lane) >= 4):
-        if not writing or writing.span not in readable:
-            writing = reading or _split(memory, max(readable, key=lambda span: span.count.high), most)
-        reading = None
+    if op.source and not writing:
+        reading = _contiguous(memory, op.source, readable, most)
+    elif op.source and writing and not _is_dense(_apply_to(op.source, writing), writing.lane):
+        others = _except(readable, writing.span)
+        reading = _contiguous(memory, op.source, others, lane_count(writing.lane), strides=(1, 2, 4))
+
+    if writing and reading and lane_count(reading.lane) >= SMALLEST_TRANSPOSE:
+        equally_wide = _split(memory, writing.span, lane_count(reading.lane))
+        return _Vectorisation(equally_wide, reading, group)
+    if writing and writing.span in readable:
+        return _Vectorisation(writing, None, group)
     if reading:
-        writing = _split(memory, writing.span, lane_count(reading.lane))
-    for split in filter(None, (writing, reading)):
-        op = _apply(op, split._replace(overlaps=_may_overlap(op, split.span)))
-    members = [op] if group is None else [_fix(op, group.variable, i) for i in range(group.count.constant)]
-    _walk(memory, [span for span in op.ranges if span is not group], members, writing.lane, reading and reading.lane)
+        return _Vectorisation(reading, None, group)
+    longest = max(readable, key=lambda span: span.count.high)
+    return _Vectorisation(_split(memory, longest, most), None, group)
 
 
-def _walk(memory: Vectors, spans: list[Range], members: list[Map], lane: Index, across: Index | None) -> None:
-    last, op = spans[-1], members[0]
-    plain = not across and not op.sums and is_light(op.store, lane)
-    unrolled = plain and not last.count.terms and last.count.constant <= _MAX_UNROLLED
-    with memory.nest(spans[:-1] if unrolled else spans):
-        if across:
-            _transpose_block(memory, members, lane, across)
-            return
-        for i in range(last.count.constant if unrolled else 1):
-            each = [_fix(member, last.variable, last.start + i) for member in members] if unrolled else members
-            _write(memory, each, lane, [_read(memory, member, lane) for member in each])
+def _except(spans: Sequence[Range], left_out: Range | None) -> list[Range]:
+    return [span for span in spans if span is not left_out]
+
+
+def _copy_vectors(memory: Vectors, spans: list[Range], members: list[Map], lane: Index) -> None:
+    def copy(members: list[Map]) -> None:
+        _write(memory, members, lane, [_read(memory, member, lane) for member in members])
+
+    op, innermost = members[0], spans[-1]
+    is_short = not innermost.count.terms and innermost.count.constant <= _MAX_UNROLLED
+    if is_short and not op.sums and is_light(op.store, lane):
+        with memory.nest(spans[:-1]):
+            for i in range(innermost.count.constant):
+                copy([_fix(member, innermost.variable, innermost.start + i) for member in members])
+    else:
+        with memory.nest(spans):
+            copy(members)
 
 
 def _split(memory: Vectors, span: Range, most: int) -> _Split:
+    """`span` in vectors of at most `most` lanes."""
     lanes = default_block(span.count.high, most)
     count = ceil_div(span.count, lanes)
     return _Split(span, Range(memory.fresh(0, count.high - 1), count), memory.fresh(0, lanes - 1))
@@ -102,7 +147,8 @@ def _interleaved(memory: Vectors, op: Map, most: int) -> tuple[Range | None, _Sp
 
 
 def _is_dense(source: Access, lane: Index) -> bool:
-    return source.is_compact(lane) and source.offset.stride(lane) != 4  # 4 apart, a transpose takes fewer shuffles
+    """Whether reading these lanes as they lie beats a transpose. At four apart the transpose takes fewer shuffles."""
+    return source.is_compact(lane) and source.offset.stride(lane) != 4
 
 
 def _may_overlap(op: Map, span: Range) -> bool:
@@ -117,110 +163,116 @@ def _apply_to(access: Access, split: _Split) -> Access:
 
 
 def _apply(op: Map, split: _Split) -> Map:
+    """`op` with the range of `split` replaced by a loop over vectors, and the lanes past its end guarded."""
     fixed = _fix(op, split.span.variable, split.span.start + split.local)
     inside = Guard(split.local, split.span.count)
-    return replace(
-        fixed,
-        ranges=[split.outer if span is split.span else span for span in op.ranges],
-        source=fixed.source and fixed.source.guarded(inside),
-        store=fixed.store.with_accesses(lambda access: access.guarded(inside)),
-    )
+    ranges = [split.outer if span is split.span else span for span in op.ranges]
+    return _with_accesses(replace(fixed, ranges=ranges), lambda access: access.guarded(inside))
 
 
 def _fix(op: Map, name: Index, value: Index | int) -> Map:
+    """`op` with `value` in place of the variable `name`."""
     values = assign([(name, value)])
     sums = [Range(span.variable, span.count.substitute(values), span.start.substitute(values)) for span in op.sums]
-    return replace(op, source=op.source and op.source.where(values), store=op.store.where(values), sums=sums)
+    source = op.source.where(values) if op.source else None
+    return replace(op, source=source, store=op.store.where(values), sums=sums)
+
+
+def _with_accesses(op: Map, change: Callable[[Access], Access]) -> Map:
+    source = change(op.source) if op.source else None
+    return replace(op, source=source, store=op.store.with_accesses(change))
 
 
 def _read(memory: Vectors, op: Map, lane: Index) -> Value:
-    source, zero = op.source, memory.fn.constant(storage_kind(op.element), 0, lane_count(lane))
-    if source and op.prefetch:
+    """One vector of the source, combined over the sums."""
+    source = op.source
+    zero = memory.fn.constant(storage_kind(op.element), 0, lane_count(lane))
+    if not source:
+        return zero
+    if op.prefetch:
         memory.prefetch(source._replace(offset=source.offset + op.prefetch), lane)
-    if not source or not op.sums:
-        return memory.read(source, lane, op.element) if source else zero
-    combine = POST_OPS[op.combine].apply
-    return memory.carry(op.sums, [zero], lambda total: [combine(total[0], memory.read(source, lane, op.element))])[0]
+    if not op.sums:
+        return memory.read(source, lane, op.element)
+
+    def combine(totals: list[Value]) -> list[Value]:
+        return [POST_OPS[op.combine].apply(totals[0], memory.read(source, lane, op.element))]
+
+    return memory.carry(op.sums, [zero], combine)[0]
 
 
 def _write(memory: Vectors, members: list[Map], lane: Index, values: Sequence[Value]) -> None:
+    """Store one vector for each member. Several are interleaved, and stored as one."""
     op = members[0]
     if len(members) == 1:
         finish(memory, op.store, lane, values[0], op.element)
         return
-    parts = [rounded(memory, m.store, lane, value, op.element) for m, value in zip(members, values, strict=True)]
-    lanes = lane_count(lane)
-    woven = concatenate(parts).shuffle([part * lanes + i for i in range(lanes) for part in range(len(parts))])
-    first = Store(op.store.to.where(assign([(lane, 0)])))
-    finish(memory, first, index(0), woven, first.to.buffer.element)
+    parts = [
+        rounded(memory, member.store, lane, value, op.element) for member, value in zip(members, values, strict=True)
+    ]
+    first = op.store.to.given(lane, 0)
+    finish(memory, Store(first), index(0), interleave(parts), first.buffer.element)
 
 
 def _transpose_block(memory: Vectors, members: list[Map], lane: Index, across: Index) -> None:
-    """Read vectors that run along `across` and write vectors that run along `lane`."""
-    lanes, op = lane_count(lane), members[0]
+    """Read vectors that run along `across` and write vectors that run along `lane`.
 
-    def unrolled(members: list[Map]) -> None:
-        blocks = [_transposed([_read(memory, _fix(m, lane, i), across) for i in range(lanes)]) for m in members]
-        for i, values in enumerate(zip(*blocks, strict=True)):
-            _write(memory, [_fix(member, across, i) for member in members], lane, values)
-
-    def rolled() -> None:
-        kind, size = storage_kind(op.element), lanes * op.element.size
-        blocks = [memory.fn.stack(lanes * size) for _ in members]
-        row = Range(memory.fresh(0, lanes - 1), index(lanes))
-        with memory.over(row) as loop:
-            for member, block in zip(members, blocks, strict=True):
-                block.at(loop.index * size).store(_read(memory, _fix(member, lane, row.variable), across))
-        for block in blocks:
-            for i, value in enumerate(_transposed([block.at(i * size).load(kind, lanes) for i in range(lanes)])):
-                block.at(i * size).store(value)
-        with memory.over(row) as loop:
-            values = [block.at(loop.index * size).load(kind, lanes) for block in blocks]
-            _write(memory, [_fix(member, across, row.variable) for member in members], lane, values)
-
-    # Most blocks need no mask. Test their corners once, and leave the rest to compact loops.
+    Most blocks need no mask. A test of the corners finds those, and they get unrolled code. The rest share a loop.
+    """
     masks: list[Guard] = []
 
-    def unmasked(along: Index) -> Callable[[Access], Access]:
-        def strip(access: Access) -> Access:
-            uniform, varying = split_guards(access.guards, along)
-            masks.extend(varying)
-            return access._replace(guards=uniform)
+    def unmasked(access: Access, along: Index) -> Access:
+        uniform, varying = split_guards(access.guards, along)
+        masks.extend(varying)
+        return access._replace(guards=uniform)
 
-        return strip
-
-    inner = [
-        replace(m, source=m.source and unmasked(across)(m.source), store=m.store.with_accesses(unmasked(lane)))
-        for m in members
-    ]
+    inner = []
+    for member in members:
+        source = unmasked(member.source, across) if member.source else None
+        store = member.store.with_accesses(partial(unmasked, along=lane))
+        inner.append(replace(member, source=source, store=store))
     edges = at_ends(masks, lane)
     corners = None if edges is None else at_ends(edges, across)
-    if corners is None or op.sums or not is_light(inner[0].store, lane):
-        rolled()
+
+    in_loops = partial(_transpose_in_loops, memory, members, lane, across)
+    if corners is None or members[0].sums or not is_light(inner[0].store, lane):
+        in_loops()
     elif corners:
         certain = [_without(member, masks) for member in inner]
-        memory.fn.either(memory.holds(corners), lambda: unrolled(certain), rolled)
+        memory.fn.either(memory.holds(corners), partial(_transpose_unrolled, memory, certain, lane, across), in_loops)
     else:
-        unrolled(inner)
+        _transpose_unrolled(memory, inner, lane, across)
+
+
+def _transpose_unrolled(memory: Vectors, members: list[Map], lane: Index, across: Index) -> None:
+    blocks = []
+    for member in members:
+        rows = [_read(memory, _fix(member, lane, i), across) for i in range(lane_count(lane))]
+        blocks.append(transpose(rows))
+    for i, values in enumerate(zip(*blocks, strict=True)):
+        _write(memory, [_fix(member, across, i) for member in members], lane, values)
+
+
+def _transpose_in_loops(memory: Vectors, members: list[Map], lane: Index, across: Index) -> None:
+    """Through the stack, so that the code that reads a row, and the code that writes one, are emitted once."""
+    element, lanes = members[0].element, lane_count(lane)
+    kind = storage_kind(element)
+    row_bytes = lanes * element.size
+    blocks = [memory.fn.stack(lanes * row_bytes) for _ in members]
+    row = Range(memory.fresh(0, lanes - 1), index(lanes))
+    with memory.over(row) as loop:
+        for member, block in zip(members, blocks, strict=True):
+            block.at(loop.index * row_bytes).store(_read(memory, _fix(member, lane, row.variable), across))
+    for block in blocks:
+        rows = [block.at(i * row_bytes).load(kind, lanes) for i in range(lanes)]
+        for i, value in enumerate(transpose(rows)):
+            block.at(i * row_bytes).store(value)
+    with memory.over(row) as loop:
+        values = [block.at(loop.index * row_bytes).load(kind, lanes) for block in blocks]
+        _write(memory, [_fix(member, across, row.variable) for member in members], lane, values)
 
 
 def _without(op: Map, guards: Sequence[Guard]) -> Map:
     def strip(access: Access) -> Access:
         return access._replace(guards=tuple(guard for guard in access.guards if guard not in guards))
 
-    return replace(op, source=op.source and strip(op.source), store=op.store.with_accesses(strip))
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """A square block, transposed within each 4 by 4 tile, where x86 shuffles are cheapest, then between tiles."""
-    count = len(rows)
-    halves = [[q + half + i // 2 + count * (i % 2) for q in range(0, count, 4) for i in range(4)] for half in (0, 2)]
-    for _ in range(2):
-        rows = [rows[q + i].shuffle(h, rows[q + i + 2]) for q in range(0, count, 4) for i in (0, 1) for h in halves]
-    bit = 4
-    while bit < count:
-        low = [count + i - bit if i & bit else i for i in range(count)]
-        high = [count + i if i & bit else i + bit for i in range(count)]
-        rows = [rows[i & ~bit].shuffle(high if i & bit else low, rows[i | bit]) for i in range(count)]
-        bit *= 2
-    return rows
+    return _with_accesses(op, strip)

@@ -11,9 +11,10 @@ from convplan.codegen.atoms import Atom, is_available
 from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value, bits_of
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import assign
 from convplan.codegen.program import Access, Contract, Tile
 from convplan.layouts.elements import BFLOAT16, Element
+
+_SIGN_BIT = 0x80  # of a byte
 
 
 class Product(NamedTuple):
@@ -23,6 +24,7 @@ class Product(NamedTuple):
 
 
 def zero_total(memory: Vectors, tile: Tile) -> Value:
+    """An accumulator before its first product."""
     lanes = tile.atom.depth if tile.atom.sums_across_lanes else lane_count(tile.lane.variable)
     return memory.fn.constant(storage_kind(tile.atom.total), 0, lanes)
 
@@ -36,14 +38,17 @@ def zero_operand(memory: Vectors, op: Contract, count: int) -> Value:
 
 
 def sums_of_zero(memory: Vectors, op: Contract) -> list[Value]:
-    """What a row gets if its `a` stands for zero throughout, and so what every row has too much."""
-    tile, atom, zero = op.tile, op.tile.atom, zero_total(memory, op.tile)
+    """The sums of a row whose `a` stands for zero throughout. A zero point or a flipped sign adds them to every row."""
+    tile, atom = op.tile, op.tile.atom
+    zero = zero_total(memory, tile)
     a = _flipped(atom, zero_operand(memory, op, zero.lanes * atom.depth))
-    vectors = [op.b.where(assign([(tile.vector.variable, j)])) for j in range(tile.vector.count.constant)]
+    vectors = [op.b.given(tile.vector.variable, j) for j in range(tile.vector.count.constant)]
 
     def step(totals: list[Value]) -> list[Value]:
-        operands = (_operand(memory, tile, b, atom.b) for b in vectors)
-        return [_apply(memory, atom, total, a, b) for total, b in zip(totals, operands, strict=True)]
+        return [
+            _apply(memory, atom, total, a, _operand(memory, tile, b, atom.b))
+            for total, b in zip(totals, vectors, strict=True)
+        ]
 
     return memory.carry(op.sums, [zero] * len(vectors), step)
 
@@ -52,12 +57,12 @@ def accumulate(memory: Vectors, tile: Tile, products: Sequence[Product], totals:
     """Add the products in the order given, loading each operand once."""
     atom, totals = tile.atom, list(totals)
     assert is_available(atom, memory.target)  # LLVM would abort the process
-    left = functools.cache(_LeftOperands(memory, tile, products).load)
-    right = functools.cache(lambda b: _operand(memory, tile, b, atom.b))
+    load_a = functools.cache(_LeftOperands(memory, tile, products).load)
+    load_b = functools.cache(lambda b: _operand(memory, tile, b, atom.b))
     for a, row in itertools.groupby(products, lambda product: product.a):
-        waiting = []  # where the addition is separate, a row's products come first: that packs the ports best
+        waiting = []  # separate additions follow all the multiplications of a row, which keeps the ports busiest
         for cell, _, b in row:
-            result = _apply(memory, atom, totals[cell], left(a), right(b))
+            result = _apply(memory, atom, totals[cell], load_a(a), load_b(b))
             if atom.accumulates:
                 totals[cell] = result
             else:
@@ -71,9 +76,11 @@ class _LeftOperands:
     """Loads `a`. For an indexed atom, the neighbours that a row takes in turn come into one register together."""
 
     def __init__(self, memory: Vectors, tile: Tile, products: Sequence[Product]) -> None:
-        self.memory, self.tile, self.atom = memory, tile, tile.atom
-        self._word = self.atom.depth * self.atom.a.size  # bytes that all lanes share
-        self._runs: dict[Access, tuple[Access, ...]] = {}
+        self.memory = memory
+        self.tile = tile
+        self.atom = tile.atom
+        self._word = self.atom.depth * self.atom.a.size  # the bytes of `a` in one product, which all lanes share
+        self._runs: dict[Access, tuple[Access, ...]] = {}  # for each word, all the words in its register
         self._register = functools.cache(self._load_run)
         if self.atom.indexed and self._can_index(products):
             for cell in dict.fromkeys(product.cell for product in products):
@@ -91,36 +98,47 @@ class _LeftOperands:
         return all(not a.guards and a.buffer.element == self.atom.a and not a.offset.uses(lane) for _, a, _ in products)
 
     def _find_runs(self, row: list[Access]) -> None:
+        """Cut `row` into the longest runs of adjacent words that fill a register, or a half, a quarter and so on."""
         while row:
             count = self.atom.vector_bytes // self._word
-            while [a.offset - row[0].offset for a in row[:count]] != [i * self.atom.depth for i in range(count)]:
+            while not self._starts_with_run(row, count):
                 count //= 2
-            self._runs |= dict.fromkeys(row[:count], tuple(row[:count]))
-            row = row[count:]
+            run, row = tuple(row[:count]), row[count:]
+            self._runs |= dict.fromkeys(run, run)
+
+    def _starts_with_run(self, row: list[Access], count: int) -> bool:
+        return len(row) >= count and all(row[i].offset - row[0].offset == i * self.atom.depth for i in range(count))
 
     def _load_run(self, run: tuple[Access, ...]) -> Value:
-        atom, kind = self.atom, storage_kind(self.atom.a) if self.atom.depth == 1 else f"i{8 * self._word}"
+        atom = self.atom
+        kind = storage_kind(atom.a) if atom.depth == 1 else f"i{8 * self._word}"
         words = _resized(self.memory.pointer(run[0]).load(kind, len(run)), atom.vector_bytes // self._word)
         if atom.flips:
             words = _flipped(atom, words.bitcast("i8", atom.vector_bytes)).bitcast(kind, words.lanes)
-        # Without this LLVM would broadcast each from memory. Only the low 16 registers can be indexed by halfword.
-        return _in_order(self.memory, words, "x" if self._word == 2 else "")
+        # Only the low 16 registers, which the constraint "x" asks for, can be indexed by halfword.
+        constraint = "x" if self._word == 2 else ""
+        return _in_order(self.memory, words, constraint)  # or LLVM would broadcast each word from memory
 
 
 def _flipped(atom: Atom, a: Value) -> Value:
-    return a ^ 0x80 if atom.flips else a
+    return a ^ _SIGN_BIT if atom.flips else a
 
 
 def _operand(memory: Vectors, tile: Tile, access: Access, element: Element) -> Value:
-    depth, lane, stored = tile.atom.depth, tile.lane.variable, access.buffer.element
+    """A vector with the atom's depth of elements in each lane, as `element`."""
+    depth, lane = tile.atom.depth, tile.lane.variable
     if depth == 1:
         return memory.read(access, lane, element)
     assert not access.guards and access.offset.stride(lane) in (0, depth)
-    pointer, kind, lanes = memory.pointer(access.where(assign([(lane, 0)]))), storage_kind(stored), lane_count(lane)
+    stored = access.buffer.element
+    kind, lanes = storage_kind(stored), lane_count(lane)
+    pointer = memory.pointer(access.given(lane, 0))
     if access.offset.uses(lane) or tile.atom.sums_across_lanes:
-        return memory.cast(pointer.load(kind, lanes * depth), stored, element)
-    word = pointer.load(f"i{8 * depth * stored.size}")
-    return memory.cast(word.splat(lanes).bitcast(kind, lanes * depth), stored, element)
+        vector = pointer.load(kind, lanes * depth)
+    else:
+        word = pointer.load(f"i{8 * depth * stored.size}")
+        vector = word.splat(lanes).bitcast(kind, lanes * depth)
+    return memory.cast(vector, stored, element)
 
 
 def _apply(memory: Vectors, atom: Atom, total: Value, a: Value, b: Value) -> Value:
@@ -128,21 +146,31 @@ def _apply(memory: Vectors, atom: Atom, total: Value, a: Value, b: Value) -> Val
     if not atom.intrinsic:
         a, b = memory.cast(a, atom.a, atom.total), memory.cast(b, atom.b, atom.total)
         return _in_order(memory, a.fma(b, total) if atom.accumulates else a * b)
+    if atom.indexed and atom.commutes:
+        a, b = b, a  # LLVM indexes only the last operand
     lanes = atom.vector_bytes // atom.total.size
-    a, b = (b, a) if atom.indexed and atom.commutes else (a, b)  # LLVM indexes only the last operand
-    operands = [_resized(v.bitcast("bf16") if atom.a == BFLOAT16 else v, lanes * atom.depth) for v in (a, b)]
-    addend = [_resized(total, lanes)] if atom.accumulates else []
-    result = memory.fn.call("llvm." + atom.intrinsic, total.kind, lanes, *addend, *operands)
+    operands = []
+    for factor in (a, b):
+        if atom.a == BFLOAT16:
+            factor = factor.bitcast("bf16")
+        operands.append(_resized(factor, lanes * atom.depth))
+    if atom.accumulates:
+        operands.insert(0, _resized(total, lanes))
+    result = memory.fn.call("llvm." + atom.intrinsic, total.kind, lanes, *operands)
     return _in_order(memory, _resized(result, total.lanes))
 
 
 def _resized(value: Value, lanes: int) -> Value:
-    return value if value.lanes == lanes else value.shuffle([min(i, value.lanes) for i in range(lanes)])
+    """`value` cut short, or extended with undefined lanes."""
+    if value.lanes == lanes:
+        return value
+    return value.shuffle([min(i, value.lanes) for i in range(lanes)])
 
 
-def _in_order(memory: Vectors, total: Value, register: str = "") -> Value:
-    """Emits nothing, but keeps LLVM from regrouping or reordering the sums, which would spill the tile."""
+def _in_order(memory: Vectors, total: Value, constraint: str = "") -> Value:
+    """An empty inline assembly. It keeps LLVM from regrouping or reordering the sums, which would spill the tile."""
     if not memory.target.has_register(total.lanes * bits_of(total.kind) // 8):
         return total  # LLVM would abort the process
-    register = register or ("v" if memory.target.is_x86 else "w")
-    return memory.fn.emit(total.kind, total.lanes, f'call {total.type} asm sideeffect "", "={register},0"({total})')
+    if not constraint:
+        constraint = "v" if memory.target.is_x86 else "w"  # any vector register
+    return memory.fn.emit(total.kind, total.lanes, f'call {total.type} asm sideeffect "", "={constraint},0"({total})')

@@ -11,7 +11,7 @@ from convplan.codegen.cuda.packs import Packs
 from convplan.codegen.cuda.statements import Gemm, Sweep
 from convplan.codegen.cuda.sweep import as_sweep, emit_sweep
 from convplan.codegen.cuda.target import GpuTarget
-from convplan.codegen.index import Index, assign, ceil_div, index, variable
+from convplan.codegen.index import Index, ceil_div, index, power_of_two_at_least, variable
 from convplan.codegen.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Loop, Map, Program, Range, Stage
 
 
@@ -23,32 +23,40 @@ class Source(NamedTuple):
     images: Index
 
     def blocks(self, grid: Grid, images: int) -> int:
-        return ceil_div(grid.points.substitute(assign([(self.images, images)])).constant, grid.points_per_block)
+        """How many blocks to launch for this many images."""
+        points = grid.points.given(self.images, images).constant
+        return ceil_div(points, grid.points_per_block)
 
 
 def emit_program(program: Program, target: GpuTarget, batch: int, aligned: bool) -> Source:
     """`aligned` promises 16-byte alignment of all bound memory. The code suits batches up to the next power of two."""
-    most = 1 << max(batch - 1, 0).bit_length()
-    images = variable("arguments.images", most + 1)
-    tables: dict[tuple[int, ...], str] = {}
-    grids, kernels = {}, []
+    most_images = power_of_two_at_least(batch)
+    images = variable("arguments.images", most_images + 1)
+    pointers = {buffer: f"arguments.{buffer.name}" for buffer in program.buffers}
+    tables: dict[tuple[int, ...], str] = {}  # filled by the kernels, which share them
+    grids = {}
+    kernels = []
     for stage, symbol in zip(program.stages, program.symbols, strict=True):
-        code = Packs(tables, {buffer: f"arguments.{buffer.name}" for buffer in program.buffers}, aligned)
+        code = Packs(tables, pointers, aligned)
         in_rounds = stage.when == "round" and program.images_per_round < batch
-        code.bind(FIRST_IMAGE, variable("arguments.first_image", most if in_rounds else 1))
+        code.bind(FIRST_IMAGE, variable("arguments.first_image", most_images) if in_rounds else 0)
         code.bind(IMAGES, images)
         code.bind(THREAD, 0)
         grid = grids[symbol] = _emit_stage(code, stage, target)
         kernels += ["", f"KERNEL({symbol}, {grid.threads}) {{", *code.lines, "}"]
-    kind = "i32" if most < 2**31 else "i64"
-    fields = [f"{storage_kind(buffer.element)}* {buffer.name}" for buffer in program.buffers]
-    lines = [
-        '#include "gemm.cuh"\n\nstruct Arguments {',
-        *(f"    alignas(8) {field};" for field in [*fields, f"{kind} first_image", f"{kind} images"]),
-        "};",
-        *(f"TABLE i64 {name}[] = {{{', '.join(map(str, table))}}};" for table, name in tables.items()),
-    ]
+
+    lines = ['#include "gemm.cuh"', "", *_arguments_struct(program, most_images)]
+    for table, name in tables.items():
+        entries = ", ".join(map(str, table))
+        lines.append(f"TABLE i64 {name}[] = {{{entries}}};")
     return Source("\n".join([*lines, *kernels, ""]), grids, images)
+
+
+def _arguments_struct(program: Program, most_images: int) -> list[str]:
+    kind = "i32" if most_images < 2**31 else "i64"
+    fields = [f"{storage_kind(buffer.element)}* {buffer.name}" for buffer in program.buffers]
+    fields += [f"{kind} first_image", f"{kind} images"]
+    return ["struct Arguments {", *(f"    alignas(8) {field};" for field in fields), "};"]
 
 
 def _emit_stage(code: Packs, stage: Stage, target: GpuTarget) -> Grid:
@@ -57,8 +65,10 @@ def _emit_stage(code: Packs, stage: Stage, target: GpuTarget) -> Grid:
         return emit_gemm(code, statement)
     if isinstance(statement, Sweep):
         return emit_sweep(code, statement, target)
+    # A plain map. Its work items, and any loop around it, become threads too.
     outer = [Range(ITEM, index(stage.items))]
     if isinstance(statement, Loop):
-        outer, (statement,) = [*outer, *statement.ranges], statement.body
+        outer += statement.ranges
+        (statement,) = statement.body
     assert isinstance(statement, Map)
     return emit_sweep(code, as_sweep(statement, outer), target)

@@ -9,19 +9,21 @@ template <class T, int SIDE_, int DEPTH_, bool DEPTH_INNER_> struct Panel {
     static constexpr int SIDE = SIDE_, DEPTH = DEPTH_, BYTES = SIDE * DEPTH * sizeof(T);
     static constexpr int PITCH = (DEPTH_INNER ? DEPTH : SIDE) * sizeof(T);
 
-    // Shuffles the 16-byte chunks of every 128 bytes, so that one chunk from each of eight lines meets no bank twice.
+    // The byte at which an element lies. The 16-byte chunks of every 128 bytes are swizzled, so that reading the same
+    // chunk of eight lines causes no bank conflict.
     static DEVICE u32 place(u32 element) {
         const u32 byte = element * sizeof(T);
         return byte ^ (byte / (PITCH > 128 ? PITCH : 128) % 8 * 16);
     }
     static DEVICE u32 place(int side, int depth) { return place(DEPTH_INNER ? side * DEPTH + depth : depth * SIDE + side); }
 
-    // The place of the sum of two positions that share no bits. A constant one mostly becomes an immediate offset.
+    // place(p + q) from place(p) and place(q), if p and q share no bits. Most of `constant` becomes an immediate offset.
     static DEVICE u32 joined(u32 own, u32 constant) { return (own ^ (constant & 127)) + (constant & ~127u); }
 };
 
 // An atom says how a warp multiplies ROWS x DEPTH by DEPTH x COLUMNS: where a lane starts in a panel (`start`), what it
-// reads from there (`fetch`), and which of the results its SUMS are (`row`, `column`).
+// reads from there (`fetch`), and which of the results its SUMS are (`row`, `column`). P is a Panel, and FIRST says that
+// it is the first operand's.
 
 // Each lane multiplies small squares of 16-byte sides on the ordinary arithmetic units.
 template <class T> struct Fma {

@@ -40,9 +40,12 @@ def spread(code: Writer, spans: Sequence[Range], points_per_block: int) -> tuple
         number = f"i64({number}) * {points_per_block} + u32(thread_index()) % {points_per_block}"
     point = code.fresh(round_up(math.prod(counts), points_per_block), number)
     points = code.resolve(spans[0].count) * math.prod(counts[1:])
-    guards = [Guard(point, points)] * (points_per_block > 1)
+    guards = []
+    if points_per_block > 1:  # the last block may have threads to spare
+        guards.append(Guard(point, points))
     for span, count, digit in zip(spans, counts, unravel(point, counts), strict=True):
         position = code.fresh(count, code.integer(digit))
-        guards += [Guard(position, code.resolve(span.count))] * (span is not spans[0])
+        if span is not spans[0]:  # only the first range is launched with its true count
+            guards.append(Guard(position, code.resolve(span.count)))
         code.enter(span, position)
     return points, guards

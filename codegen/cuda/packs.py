@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from convplan.codegen.casts import storage_kind
 from convplan.codegen.cuda.scalars import Scalar
 from convplan.codegen.cuda.statements import lanes_for
 from convplan.codegen.cuda.writer import Writer
-from convplan.codegen.index import Index, Int, assign, index, variable
+from convplan.codegen.index import Index, Int, index, variable
 from convplan.codegen.program import Access, Buffer
 from convplan.layouts.elements import Element
 
@@ -31,24 +31,27 @@ class Packs(Writer):
 
     def __init__(self, tables: dict[tuple[int, ...], str], pointers: Mapping[Buffer, str], aligned: bool) -> None:
         super().__init__(tables)
-        self.pointers, self._aligned = dict(pointers), aligned
+        self.pointers = dict(pointers)
+        self._aligned = aligned
 
     def width(self, access: Access, along: Index, most: int) -> int:
         """The most neighbours along a variable that are always adjacent, aligned, and all present or all absent."""
-        width = min(most, lanes_for(access.buffer.element)) if self._aligned or access.buffer.home != "bound" else 1
+        if access.buffer.home == "bound" and not self._aligned:
+            return 1
+        width = min(most, lanes_for(access.buffer.element))
         while width > 1 and not self._moves_whole(self.resolve_access(access), along, width):
             width //= 2
         return width
 
     def pack(self, element: Element, lane: Index) -> Pack:
-        """Zeros."""
+        """Declare a pack of zeros."""
         return Pack(self.declare(pack_type(element, lane.high + 1)), element)
 
     def pointer(self, access: Access) -> str:
         return f"{self.pointers[access.buffer]} + {self.integer(access.offset)}"
 
     def load(self, access: Access, lane: Index) -> Pack:
-        """Repeats cost nothing, so the memory must not change within the scope."""
+        """A repeated load reuses the first, so the memory must not change within the scope."""
         access, element = self.resolve_access(access), access.buffer.element
         if (access, lane) not in self.known:
             name = self.pack(element, lane).name
@@ -64,21 +67,24 @@ class Packs(Writer):
                 self.line(f"store({self.pointer(piece)}, get<{width}>({pack.name}, {first}));")
 
     def read(self, access: Access, lane: Index, element: Element, zero_point: Access | None = None) -> Pack:
-        """Load, convert and take away the zero point, where there is something to take it from."""
+        """Load, convert to `element` and subtract the zero point. Lanes whose guards fail stay zero."""
         loaded = self.load(access, lane)
-        zero = zero_point and self.load(zero_point.guarded(*access.guards), lane)
+        zero = self.load(zero_point.guarded(*access.guards), lane) if zero_point else None
         if loaded.element == element and not zero:
             return loaded
         if (loaded, zero, element) not in self.known:
             result = self.pack(element, lane)
             with self.each(lane) as i:
                 value = self.get(loaded, i, element)
-                self.set(result, i, value - self.get(zero, i, element) if zero else value)
+                if zero:
+                    value = value - self.get(zero, i, element)
+                self.set(result, i, value)
             self.known[loaded, zero, element] = result.name
         return Pack(self.known[loaded, zero, element], element)
 
     @contextmanager
     def each(self, lane: Index) -> Iterator[Index]:
+        """An unrolled loop over the lanes."""
         with self.scope(""), self.loop(lane.high + 1, unroll=lane.high + 1) as i:
             yield i
 
@@ -91,19 +97,24 @@ class Packs(Writer):
 
     @contextmanager
     def _pieces(self, access: Access, lane: Index) -> Iterator[tuple[Access, str, int]]:
-        """For each piece: where it is, its first lane and its width."""
+        """A loop over the pieces of an access. Gives each one's place, its first lane and its width."""
         width = self.width(access, lane, lane.high + 1)
-        with self.loop((lane.high + 1) // width, unroll=(lane.high + 1) // width) as number:
-            yield access.where(assign([(lane, number * width)])), self.integer(number * width), width
+        pieces = (lane.high + 1) // width
+        with self.loop(pieces, unroll=pieces) as number:
+            yield access.given(lane, number * width), self.integer(number * width), width
 
     @staticmethod
     def _moves_whole(access: Access, along: Index, width: int) -> bool:
+        """Whether each piece of `width` neighbours is adjacent and aligned, and no guard cuts through it."""
+        piece = variable("piece", (along.high + 1) // width)
         within = variable("within", width)
-        access = access.where(assign([(along, variable("piece", (along.high + 1) // width) * width + within)]))
-        varying = [guard for guard in access.guards if guard.position.uses(within)]
-        rests = [access.offset - within, *(part for g in varying for part in (g.position - within, index(g.size)))]
-        return _are_multiples(rests, width) and not any(rest.uses(within) for rest in rests)
+        access = access.given(along, piece * width + within)
+        boundaries = [access.offset - within]
+        for guard in access.guards:
+            if guard.position.uses(within):
+                boundaries += [guard.position - within, index(guard.size)]
+        return all(_is_multiple(each, width) and not each.uses(within) for each in boundaries)
 
 
-def _are_multiples(values: Sequence[Index], factor: int) -> bool:
-    return not any(number % factor for value in values for number in (value.constant, *value.terms.values()))
+def _is_multiple(value: Index, factor: int) -> bool:
+    return all(number % factor == 0 for number in (value.constant, *value.terms.values()))

@@ -77,18 +77,8 @@ class Scalar:
         return self.library("sqrt")
 
     def constant(self, number: float) -> Self:
-        bits = self.kind[1:]
-        if self._is_float:
-            with np.errstate(over="ignore"):
-                rounded = np.array(number, f"float{bits}")
-            exact = (
-                float(rounded).hex()
-                if np.isfinite(rounded)
-                else f"same_bits<{self.kind}>(u{bits}({rounded.view(f'uint{bits}')}u))"
-            )
-        else:
-            exact = f"{int(number) % 2**64}ull" if abs(number) >= 2**31 else str(int(number))
-        return type(self)(self.code, self.kind, f"{self.kind}({exact})")
+        literal = _float_literal(self.kind, number) if self._is_float else _integer_literal(int(number))
+        return type(self)(self.code, self.kind, f"{self.kind}({literal})")
 
     def fma(self, factor: Self | float, addend: Self | float) -> Self:
         return self._new(f"multiply_add({self}, {self._like(factor)}, {self._like(addend)})")
@@ -101,9 +91,13 @@ class Scalar:
     def to(self, kind: str, signed: bool = True) -> Self:
         if kind == self.kind:
             return self
-        if "f16" in (kind, self.kind):
-            return self._new(f"{'to' if kind == 'f16' else 'from'}_half({self})", kind)
-        return self._new(f"{self}" if signed or self._is_float else f"u{self.kind[1:]}({self})", kind)
+        if kind == "f16":
+            return self._new(f"to_half({self})", kind)
+        if self.kind == "f16":
+            return self._new(f"from_half({self})", kind)
+        if signed or self._is_float:
+            return self._new(self.text, kind)  # the declaration converts it
+        return self._new(f"u{self.kind[1:]}({self})", kind)
 
     def bitcast(self, kind: str) -> Self:
         return self._new(f"same_bits<{kind}>({self})", kind)
@@ -115,7 +109,8 @@ class Scalar:
         return self._new(name)
 
     def library(self, name: str) -> Self:
-        return self._new(f"{name}{'f' * (self.kind == 'f32')}({self})")
+        suffix = "f" if self.kind == "f32" else ""
+        return self._new(f"{name}{suffix}({self})")
 
     def cast(self, source: Element, destination: Element) -> Self:
         if (source, destination) == (FLOAT32, BFLOAT16):
@@ -127,7 +122,8 @@ class Scalar:
         return self.kind.startswith("f")
 
     def _new(self, expression: str, kind: str | None = None) -> Self:
-        return type(self)(self.code, kind or self.kind, self.code.define(kind or self.kind, expression))
+        kind = kind or self.kind
+        return type(self)(self.code, kind, self.code.define(kind, expression))
 
     def _like(self, other: Scalar | float) -> Scalar:
         return other if isinstance(other, Scalar) else self.constant(other)
@@ -140,3 +136,18 @@ class Scalar:
             return self._binary(operator, other)
         unsigned = "u64" if self.kind == "i64" else "u32"  # only unsigned arithmetic may wrap in C
         return self._new(f"{unsigned}({self}) {operator} {unsigned}({self._like(other)})")
+
+
+def _float_literal(kind: str, number: float) -> str:
+    """Exact. C has no literal for an infinity or a NaN, so those are given by their bits."""
+    size = kind[1:]
+    with np.errstate(over="ignore"):
+        rounded = np.array(number, f"float{size}")
+    if np.isfinite(rounded):
+        return float(rounded).hex()
+    bits = rounded.view(f"uint{size}")
+    return f"same_bits<{kind}>(u{size}({bits}u))"
+
+
+def _integer_literal(number: int) -> str:
+    return str(number) if abs(number) < 2**31 else f"{number % 2**64}ull"

@@ -1,4 +1,4 @@
-"""Maps of products, with the way that a GPU's threads share them. Each is a whole stage, and so one launch."""
+"""The GPU's statements: sums of products, and how threads share the work. Each is a whole stage, and so one launch."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convplan.codegen.cuda.atoms import WarpAtom
 from convplan.codegen.index import Index
-from convplan.codegen.program import Access, Map, Range, whole
+from convplan.codegen.program import Access, Map, Range, present, whole
 from convplan.layouts.elements import Element
 
 WARP = 32
@@ -31,27 +31,32 @@ class Products(Map):
 
     @property
     def accesses(self) -> list[Access]:
-        return [*super().accesses, *filter(None, [self.factor, self.source_zero, self.factor_zero])]
+        return super().accesses + present(self.factor, self.source_zero, self.factor_zero)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep(Products):
-    """A thread for each point of `ranges`, which reads global memory directly. Only the first count may vary freely."""
+    """A thread for each point of `ranges`, which reads global memory directly.
+
+    Only the first range is launched with its true count. The others are launched to their upper bounds, and guarded.
+    """
 
     lane: Range = ONCE
     held: Sequence[Range] = ()  # results that a thread sums side by side, so that they share loads
-    unrolled: Sequence[Range] = ()  # the innermost sums, likewise
+    unrolled: Sequence[Range] = ()  # the innermost sums, unrolled so that their terms share loads too
     serial: Range = ONCE  # results that a thread works out in turn
 
 
 class BlockTile(NamedTuple):
+    """The results of one block of threads, and the grid of warps that share them."""
+
     atom: WarpAtom
     rows: int
     columns: int
-    depth: int
+    depth: int  # terms of the sum in one step
     warp_rows: int
     warp_columns: int
-    stages: int
+    stages: int  # steps whose panels shared memory holds at once
 
     @property
     def threads(self) -> int:
@@ -77,6 +82,7 @@ class BlockTile(NamedTuple):
         return self.sums_per_thread // self.lanes(written)
 
     def lanes(self, written: Element) -> int:
+        """How many neighbouring results one thread writes at once."""
         return min(lanes_for(written), self.sums_per_thread, self.rows, self.columns)
 
 

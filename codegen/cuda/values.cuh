@@ -34,7 +34,7 @@ template <int N, class T> DEVICE Pack<T, N> filled(T value) {
     return pack;
 }
 
-// Zeros, if not `valid`. The choice is made between whole words, or the compiler would take them apart for it.
+// Zeros, if not `valid`. It loads whole words, or the compiler would make that choice for each narrow element in turn.
 template <class T> DEVICE T load_if(bool valid, const void* from) {
     if constexpr (sizeof(T) >= 4) {
         Pack<u32, sizeof(T) / 4> words = {};
@@ -62,7 +62,8 @@ DEVICE f32 multiply_add(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
 DEVICE f64 multiply_add(f64 a, f64 b, f64 c) { return fma(a, b, c); }
 DEVICE i32 multiply_add(i32 a, i32 b, i32 c) { return u32(a) * u32(b) + u32(c); }
 
-// A block has SLICES slices of POINTS threads, and each thread a Pack. Those of slice 0 get all slices combined.
+// A block has SLICES slices of POINTS threads, each with a Pack in `value`. Combines the slices' values in a tree, and
+// leaves the results with the threads of slice 0.
 template <int SLICES, int POINTS, class Value, class Combine> DEVICE void across_slices(Value& value, Combine combine) {
     Value* values = reinterpret_cast<Value*>(shared_memory());
     const int thread = thread_index();

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from convplan.codegen.index import Index, Int, Term, assign, index, variable
 from convplan.codegen.program import Access, Guard, Range, doubtful
 
 
 class Writer:
-    """Variables of the program are replaced by indices over C variables, whose tight bounds choose 32 or 64 bits."""
+    """The lines of one kernel, and the names of what they have worked out.
+
+    To resolve an index is to replace the program's variables by indices over C variables. Those have tight bounds,
+    which decide between 32-bit and 64-bit arithmetic.
+    """
 
     def __init__(self, tables: dict[tuple[int, ...], str]) -> None:
         self.lines: list[str] = []
         self.known: ChainMap[Hashable, str] = ChainMap()  # the names of what is already worked out in this scope
         self._values: dict[Term, Index] = {}
-        self._tables, self._names = tables, 0
+        self._tables = tables
+        self._numbers = itertools.count(1)
 
     def line(self, text: str) -> None:
-        self.lines.append(text if text.startswith("#") else "    " * len(self.known.maps) + text)
+        depth = 0 if text.startswith("#") else len(self.known.maps)
+        self.lines.append("    " * depth + text)
 
     def declare(self, kind: str, value: str = "{}", prefix: str = "v") -> str:
         name = self.name(prefix)
@@ -34,8 +41,7 @@ class Writer:
         return self.known[kind, expression]
 
     def name(self, prefix: str) -> str:
-        self._names += 1
-        return f"{prefix}{self._names}"
+        return f"{prefix}{next(self._numbers)}"
 
     @contextmanager
     def scope(self, header: str, closing: str = "}") -> Iterator[None]:
@@ -47,17 +53,19 @@ class Writer:
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
-        with self.scope(f"if ({condition})") if condition != "true" else ExitStack():
+        with self.scope(f"if ({condition})") if condition != "true" else nullcontext():
             yield
 
     @contextmanager
     def loop(self, count: Int, unroll: int | None = None, first: Int = 0, step: int = 1) -> Iterator[Index]:
         """`unroll=None` leaves that to the compiler."""
-        count, name = index(count), self.name("n")
+        count = index(count)
+        name = self.name("n")
         if count == 1 and first == 0:
             yield index(0)
             return
-        kind, start, stop = kind_of(count + step), self.integer(first), self.integer(count)
+        kind = kind_of(count + step)
+        start, stop = self.integer(first), self.integer(count)
         if unroll:
             self.line(f"#pragma unroll {unroll}")
         with self.scope(f"for ({kind} {name} = {start}; {name} < {stop}; {name} += {step})"):
@@ -72,14 +80,16 @@ class Writer:
 
     def fresh(self, count: int, expression: str) -> Index:
         """A variable whose value, below `count`, is a C expression."""
-        return (
-            variable(self.declare(f"const {kind_of(index(count))}", expression, "n"), count) if count > 1 else index(0)
-        )
+        if count <= 1:
+            return index(0)
+        name = self.declare(f"const {kind_of(index(count))}", expression, prefix="n")
+        return variable(name, count)
 
     def bind(self, name: Index, value: Int) -> None:
         self._values |= assign([(name, value)])
 
     def enter(self, span: Range, position: Int) -> None:
+        """Bind the variable of `span` to its value at `position`, counted from its start."""
         self.bind(span.variable, self.resolve(span.start) + position)
 
     def resolve(self, value: Int) -> Index:
@@ -95,8 +105,11 @@ class Writer:
         """The C condition for resolved guards."""
         tests = []
         for position, size in doubtful(guards):
-            tests += [f"{self.integer(position)} >= 0"] * (position.low < 0)
-            tests += [f"{self.integer(position)} < {self.integer(size)}"] * ((size - position).low <= 0)
+            value, limit = self.integer(position), self.integer(size)
+            if position.low < 0:
+                tests.append(f"{value} >= 0")
+            if (size - position).low <= 0:
+                tests.append(f"{value} < {limit}")
         return self.define("bool", " && ".join(tests)) if tests else "true"
 
     def integer(self, value: Int) -> str:
@@ -104,33 +117,43 @@ class Writer:
         value = index(value)
         kind = kind_of(value)
         if not value.terms:
-            return f"{value.constant}{'LL' * (kind == 'i64')}"
+            return f"{value.constant}LL" if kind == "i64" else str(value.constant)
         if value.constant == 0 and list(value.terms.values()) == [1]:
             return self._term(value.term)
-        parts = [f"{kind}({self._term(term)})" + f" * {weight}" * (weight != 1) for term, weight in value.terms.items()]
-        return self.define(kind, " + ".join(parts + [str(value.constant)] * bool(value.constant)))
+        parts = []
+        for term, weight in value.terms.items():
+            part = f"{kind}({self._term(term)})"
+            parts.append(part if weight == 1 else f"{part} * {weight}")
+        if value.constant:
+            parts.append(str(value.constant))
+        return self.define(kind, " + ".join(parts))
 
     def _term(self, term: Term) -> str:
         if not term.operands:
             return str(term.label)
-        kind = max(map(kind_of, [Index({term: 1}), *term.operands]))
-        if isinstance(term.label, tuple):
+        kind = _wider(kind_of(Index({term: 1})), *map(kind_of, term.operands))
+        if isinstance(term.label, tuple):  # a lookup
             table = self._tables.setdefault(term.label, f"table{len(self._tables)}")
             return self.define(kind, f"{table}[{self.integer(term.operands[0])}]")
         left, right = term.operands
+        if term.operation in ("div", "mod"):
+            return self.define(kind, self._division(term.operation, left, right, kind))
+        a, b = self.integer(left), self.integer(right)
         if term.operation == "mul":
-            return self.define(kind, f"{kind}({self.integer(left)}) * {self.integer(right)}")
-        if term.operation in ("min", "max"):
-            a, b = self.integer(left), self.integer(right)
-            return self.define(kind, f"{a} {'<' if term.operation == 'min' else '>'} {b} ? {a} : {b}")
-        # Division rounds down, so a dividend that may be negative is first raised by whole divisors.
-        raised = 0 if right.terms else max(-(left.low // right.constant), 0)
-        left += right * raised
-        unsigned = "u" + max(kind, kind_of(left))[1:]
-        a, b = f"{unsigned}({self.integer(left)})", f"{unsigned}({self.integer(right)})"
-        return self.define(
-            kind, f"{a} % {b}" if term.operation == "mod" else f"{a} / {b}" + f" - {raised}" * (raised > 0)
-        )
+            return self.define(kind, f"{kind}({a}) * {b}")
+        comparison = "<" if term.operation == "min" else ">"
+        return self.define(kind, f"{a} {comparison} {b} ? {a} : {b}")
+
+    def _division(self, operation: str, dividend: Index, divisor: Index, kind: str) -> str:
+        """Ours rounds down and C's towards zero, so a dividend that may be negative is raised by whole divisors."""
+        raised = 0 if divisor.terms else max(-(dividend.low // divisor.constant), 0)
+        dividend += divisor * raised
+        unsigned = "u64" if _wider(kind, kind_of(dividend)) == "i64" else "u32"
+        a = f"{unsigned}({self.integer(dividend)})"
+        b = f"{unsigned}({self.integer(divisor)})"
+        if operation == "mod":
+            return f"{a} % {b}"
+        return f"{a} / {b} - {raised}" if raised else f"{a} / {b}"
 
 
 def _rejoined(value: Index) -> Index:
@@ -150,5 +173,11 @@ def _divisions(value: Index) -> int:
 
 def kind_of(value: Index) -> str:
     """The integer type in which no partial sum of `value` overflows."""
-    reach = abs(value.constant) + sum(abs(w) * max(abs(t.low), abs(t.high)) for t, w in value.terms.items())
+    reach = abs(value.constant)
+    for term, weight in value.terms.items():
+        reach += abs(weight) * max(abs(term.low), abs(term.high))
     return "i32" if reach < 2**31 else "i64"
+
+
+def _wider(*kinds: str) -> str:
+    return "i64" if "i64" in kinds else "i32"
