@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
-from convplan.codegen.target import Target
+from convplan.codegen.cpu.target import Target
 from convplan.layouts.elements import BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, Element
 
 _MOST_INDEXED_ROWS = 8  # some indexed instructions can name only a few of the registers

@@ -10,16 +10,16 @@ if not all((_Path(__file__).parent / name / "__init__.py").is_file() for name in
         "clone it with `git clone -c core.symlinks=true` on a file system that has links, and install again."
     )
 
-from convplan.create import create_layer
-from convplan.descriptor import ConvDescriptor
-from convplan.layer import Layer
+from convplan.execution.create import create_layer
+from convplan.execution.layer import Layer
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import Layout
-from convplan.plan import Plan
+from convplan.memory.tensor import Tensor, convert
 from convplan.planning.decide import Candidate, Decision
 from convplan.planning.explore import candidates, describe_target, explain, make_plan
+from convplan.planning.plan import Plan
 from convplan.planning.saved import TuningWarning, export_tuning, import_tuning
-from convplan.tensor import Tensor, convert
+from convplan.problem.conv_descriptor import ConvDescriptor
 
 if _typing.TYPE_CHECKING:
     from convplan.oneshot import conv, conv_grad_filter, conv_grad_input, conv_transpose

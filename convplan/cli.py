@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from convplan.bench.suites import SUITES
-from convplan.descriptor import PASSES
 from convplan.layouts.errors import ConvPlanError
-from convplan.planner import ALGORITHMS
 from convplan.planning.explore import TARGET_NAMES
+from convplan.planning.planner import ALGORITHMS
+from convplan.problem.conv_descriptor import PASSES
 from convplan.workbench import inspecting, measuring
 
 _SOURCES = (

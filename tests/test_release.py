@@ -17,7 +17,7 @@ from harness import relative_error
 
 import convplan
 from convplan import ConvDescriptor, Plan, cli
-from convplan.codegen.target import host_targets
+from convplan.codegen.cpu.target import host_targets
 from convplan.solvers import AMX_SOLVERS, GPU_SOLVERS
 
 RELEASED = Path(__file__).parent / "released"

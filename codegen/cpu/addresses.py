@@ -9,9 +9,9 @@ from functools import partial, reduce
 
 from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Function, Loop, Value
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.index import Index, Int, Term, index, variable
 from convplan.codegen.program import Access, Buffer, Guard, Range
-from convplan.codegen.target import Target
 
 _NEVER = 2**30  # deeper than any scope
 _PAGE = 4096

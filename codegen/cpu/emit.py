@@ -8,6 +8,7 @@ from convplan.codegen.cpu.amx import AmxEmitter, configured_tiles
 from convplan.codegen.cpu.builder import Function, Module, Value
 from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.maps import emit_map
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.cpu.transforms import emit_transform
 from convplan.codegen.cpu.vectors import Vectors
 from convplan.codegen.program import (
@@ -23,7 +24,6 @@ from convplan.codegen.program import (
     Statement,
     Transform,
 )
-from convplan.codegen.target import Target
 
 
 def emit_program(program: Program, target: Target) -> str:

@@ -13,8 +13,8 @@ import llvmlite.binding as llvm
 
 from convplan.codegen.cache import cached
 from convplan.codegen.cpu import windows
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.headroom import has_room_to_unload, require_headroom
-from convplan.codegen.target import Target
 
 COMPILER = (llvmlite.__version__, llvm.llvm_version_info)
 

@@ -12,9 +12,9 @@ from convplan.codegen import cache
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.pool import JobStep
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.index import Index, Term, assign, index
 from convplan.codegen.program import IMAGES, Home, Program, Stage
-from convplan.codegen.target import Target
 
 
 class Argument(NamedTuple):

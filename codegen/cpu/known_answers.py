@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from convplan.codegen.atoms import ATOMS, Atom, is_available
 from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.jit import Library
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.index import assign
 from convplan.codegen.program import Contract, Program, Stage, Store, Tile, whole
-from convplan.codegen.target import Target
 from convplan.codegen.views import packed
 from convplan.layouts.elements import BFLOAT16, Element
 

@@ -16,8 +16,8 @@ import numpy as np
 from convplan.codegen.cpu import runtime
 from convplan.codegen.cpu.cores import MAX_THREADS
 from convplan.codegen.cpu.jit import Library
-from convplan.codegen.system import has_posix_threads
-from convplan.codegen.target import host_target
+from convplan.codegen.cpu.system import has_posix_threads
+from convplan.codegen.cpu.target import host_target
 
 
 class JobStep(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from convplan.codegen.cpu.builder import Function, Module, Value
-from convplan.codegen.target import Target
+from convplan.codegen.cpu.target import Target
 
 # Positions of 64-bit words. A job is this header; a step is (function, arguments, items, first image, images).
 JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WHO, JOB_WORDS = range(8)

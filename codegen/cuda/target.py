@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from convplan.codegen.target import Target
+from convplan.codegen.cpu.target import Target
 
 OLDEST_CAPABILITY = 80
 INSTALL = "run pip install 'convplan[cuda13]', or 'convplan[cuda12]' for a CUDA 12 driver"

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from convplan.bench.suites import SUITES
-from convplan.create import create_layer
-from convplan.descriptor import ConvDescriptor
-from convplan.devices import open_device
+from convplan.execution.create import create_layer
 from convplan.layouts.errors import ConvPlanError
+from convplan.memory.devices import open_device
 from convplan.oneshot.request import RESULTS
+from convplan.problem.conv_descriptor import ConvDescriptor
 
 Run: TypeAlias = Callable[[], Any]
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from convplan.bench import spot_check, timing
 from convplan.codegen.atoms import atoms_for
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.cuda.target import GpuTarget
-from convplan.codegen.target import Target
-from convplan.create import create_layer
-from convplan.descriptor import ConvDescriptor
-from convplan.devices import open_device
+from convplan.execution.create import create_layer
 from convplan.layouts.elements import ELEMENTS
-from convplan.roles import roles, total_element
-from convplan.tuning.rig import Rig
+from convplan.memory.devices import open_device
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.roles import roles, total_element
 from convplan.tuning.timing import Contender
+from convplan.tuning.trial_tensors import Rig
 
 
 class Measurement(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from convplan.arrays import Array
-from convplan.descriptor import ConvDescriptor
+from convplan.memory.arrays import Array
+from convplan.problem.conv_descriptor import ConvDescriptor
 
 _SAMPLES = 24
 # The error allowed, relative to the largest sample, by the type written.

@@ -9,15 +9,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from convplan.arrays import address, allocate
 from convplan.codegen.atoms import Atom
 from convplan.codegen.cpu.kernel import Call, Kernel
 from convplan.codegen.cpu.pool import Job
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.program import Access, Buffer, Contract, Map, Program, Store, Tile, each_item, whole
-from convplan.codegen.target import Target
 from convplan.codegen.views import packed
 from convplan.layouts.elements import FLOAT32
-from convplan.solvers.costs import Costs
+from convplan.memory.arrays import address, allocate
+from convplan.solvers.cost.cpu import Costs
 from convplan.tuning import timing
 
 _ROUNDS = 5

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.target import host_target
-from convplan.descriptor import ConvDescriptor
+from convplan.codegen.cpu.target import host_target
 from convplan.layouts.elements import ELEMENTS, element
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, axis_letters
 from convplan.oneshot import cache
 from convplan.oneshot.libraries import NUMPY, NumPy, dense_strides, library_of
 from convplan.oneshot.request import CheckedCall, is_channels_last
-from convplan.roles import Role, roles
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.roles import Role, roles
 
 _PER_CHANNEL = ("scale", "input_zero_point", "filter_zero_point", "output_zero_point")  # one number may stand for all
 _OPERANDS = ("residual", *_PER_CHANNEL)

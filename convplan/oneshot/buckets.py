@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from convplan.descriptor import ConvDescriptor
 from convplan.layouts.elements import ELEMENTS
-from convplan.locality import is_one_sided
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.locality import is_one_sided
 
 _MOST_GROWTH = 2.5
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}

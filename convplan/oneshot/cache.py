@@ -9,11 +9,11 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.create import create_layer
-from convplan.descriptor import ConvDescriptor
-from convplan.layer import Layer
+from convplan.execution.create import create_layer
+from convplan.execution.layer import Layer
 from convplan.layouts.errors import DescriptorError
-from convplan.plan import Plan
+from convplan.planning.plan import Plan
+from convplan.problem.conv_descriptor import ConvDescriptor
 
 
 @dataclass

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.arrays import allocate
 from convplan.codegen.cpu.pool import GUEST
 from convplan.layouts.elements import element
 from convplan.layouts.errors import BindError
+from convplan.memory.arrays import allocate
 
 
 def memory_order(axes: int, channels_last: bool) -> tuple[int, ...]:

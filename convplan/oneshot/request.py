@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.target import host_target
-from convplan.descriptor import ConvDescriptor
-from convplan.layer import Layer
+from convplan.codegen.cpu.target import host_target
+from convplan.execution.layer import Layer
 from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.memo import cached_property
 from convplan.oneshot import buckets, cache
 from convplan.oneshot.libraries import NumPy
-from convplan.roles import Role, roles
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.roles import Role, roles
 
 RESULTS = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}
 # In operations, of which a call's overhead and an element's traffic count as this many.

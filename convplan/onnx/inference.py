@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx.reference
 
-from convplan.arrays import Array
+from convplan.memory.arrays import Array
 from convplan.onnx import stand_ins
 from convplan.onnx.tensors import MOST_CONSTANT_ELEMENTS, Tensor, attributes_of, operator_of
 

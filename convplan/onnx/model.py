@@ -13,7 +13,6 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from convplan.descriptor import ConvDescriptor
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.onnx.control_flow import graphs_of
 from convplan.onnx.inference import INVALID
@@ -22,6 +21,7 @@ from convplan.onnx.qdq import NotEightBit, Qdq
 from convplan.onnx.shapes import infer_shapes
 from convplan.onnx.stand_ins import stand_in
 from convplan.onnx.tensors import Cause, Step, name_of, operator_of
+from convplan.problem.conv_descriptor import ConvDescriptor
 
 
 class _LeftOut(Exception):

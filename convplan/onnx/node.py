@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from convplan.arrays import Array
-from convplan.create import create_layer
-from convplan.descriptor import ConvDescriptor
-from convplan.layer import Layer
+from convplan.execution.create import create_layer
+from convplan.execution.layer import Layer
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import BindError, DescriptorError
-from convplan.locality import algorithm_for_model
+from convplan.memory.arrays import Array
 from convplan.onnx.tensors import attributes_of
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.locality import algorithm_for_model
 
 # Each operator's inputs, in order, and how many of them it must have.
 OPERATORS = {

@@ -6,9 +6,9 @@ import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from convplan.descriptor import ConvDescriptor
 from convplan.onnx.shapes import Shapes
 from convplan.onnx.tensors import Step, Tensor, attributes_of, operator_of
+from convplan.problem.conv_descriptor import ConvDescriptor
 
 _INTEGERS, _FLOATS = ("int8", "uint8"), ("float8_e4m3fn", "float8_e5m2")
 _GEOMETRY = ("input_shape", "filter_shape", "stride", "dilation", "padding", "groups", "transposed", "output_padding")

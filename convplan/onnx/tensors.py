@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from convplan.arrays import Array
+from convplan.memory.arrays import Array
 
 Shape = tuple[int | None, ...]  # None is an axis of unknown size
 MOST_CONSTANT_ELEMENTS = 1 << 16  # enough for a scale per channel; larger tensors are never computed or read

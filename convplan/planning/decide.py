@@ -10,11 +10,11 @@ from convplan.codegen.cache import cached
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.memo import cached_property
-from convplan.plan import Plan
-from convplan.planner import Choice, PassPlanner
 from convplan.planning import saved
-from convplan.planning.request import Request
-from convplan.roles import roles
+from convplan.planning.layer_planner import Request
+from convplan.planning.plan import Plan
+from convplan.planning.planner import Choice, PassPlanner
+from convplan.problem.roles import roles
 
 
 class Candidate(dict[str, Any]):

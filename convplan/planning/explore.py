@@ -7,15 +7,15 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from convplan.codegen.cpu.target import ISAS, Target, typical_cpu
 from convplan.codegen.cuda.target import GPU_ISAS, typical_gpu
-from convplan.codegen.target import ISAS, Target, typical_cpu
-from convplan.descriptor import ConvDescriptor
-from convplan.devices import open_device
 from convplan.layouts.checks import flag, one_of, some_of, whole_number
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.plan import Plan
+from convplan.memory.devices import open_device
 from convplan.planning.decide import Decided, Heuristic, decide
-from convplan.planning.request import checked_request
+from convplan.planning.layer_planner import checked_request
+from convplan.planning.plan import Plan
+from convplan.problem.conv_descriptor import ConvDescriptor
 
 TARGET_NAMES = (*ISAS, *GPU_ISAS)
 _LIMITS = {

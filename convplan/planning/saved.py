@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from convplan.codegen import cache
-from convplan.descriptor import ConvDescriptor
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError, shown
-from convplan.plan import Plan
-from convplan.planner import PassPlanner
+from convplan.planning.plan import Plan
+from convplan.planning.planner import PassPlanner
+from convplan.problem.conv_descriptor import ConvDescriptor
 
 FORMAT_VERSION = 1
 MAX_BYTES = 16 << 20

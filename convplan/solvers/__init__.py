@@ -2,19 +2,19 @@
 
 from typing import Any
 
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.cuda.target import GpuTarget
-from convplan.codegen.target import Target
-from convplan.solvers.amx_correlate import AmxCorrelate
-from convplan.solvers.amx_gather import AmxGather
 from convplan.solvers.base import Solver
-from convplan.solvers.correlate import Correlate
-from convplan.solvers.gather import Gather
+from convplan.solvers.direct.amx_correlate import AmxCorrelate
+from convplan.solvers.direct.amx_gather import AmxGather
+from convplan.solvers.direct.correlate import Correlate
+from convplan.solvers.direct.gather import Gather
+from convplan.solvers.direct.pixel_correlate import PixelCorrelate
+from convplan.solvers.direct.pixel_gather import PixelGather
 from convplan.solvers.gpu.depthwise import Depthwise
 from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
-from convplan.solvers.pixel_correlate import PixelCorrelate
-from convplan.solvers.pixel_gather import PixelGather
-from convplan.solvers.winograd_correlate import WinogradCorrelate
-from convplan.solvers.winograd_gather import WinogradGather
+from convplan.solvers.winograd.correlate import WinogradCorrelate
+from convplan.solvers.winograd.gather import WinogradGather
 
 SOLVERS: tuple[type[Solver[Any]], ...] = (
     Gather,

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 from convplan.codegen.cpu.cores import MAX_THREADS
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.program import Program
-from convplan.codegen.target import Target
-from convplan.contraction import Contraction
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.solvers.costs import Costs, Estimate
+from convplan.problem.contraction import Contraction
+from convplan.solvers.cost.cpu import Costs, Estimate
 
 Knobs = TypeVar("Knobs")
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from convplan.layouts.errors import shown
-from convplan.locality import algorithm_for_model
 from convplan.oneshot.libraries import library_of
-from convplan.planner import ALGORITHMS
+from convplan.planning.planner import ALGORITHMS
+from convplan.problem.locality import algorithm_for_model
 from convplan.torch.geometry import ArgumentError, Geometry
 
 

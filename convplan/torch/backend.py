@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from convplan.descriptor import MAX_STRIDE, MAX_TAPS
 from convplan.layouts.errors import shown
-from convplan.locality import is_one_sided
+from convplan.problem.conv_descriptor import MAX_STRIDE, MAX_TAPS
+from convplan.problem.locality import is_one_sided
 from convplan.torch import ops, private
 from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.formats import looks_channels_last

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
-from convplan.devices import open_device
 from convplan.layouts.errors import ConvPlanError, DescriptorError
+from convplan.memory.devices import open_device
 from convplan.torch import private, subclasses
 from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.geometry import FLOATS

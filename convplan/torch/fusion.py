@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from convplan.descriptor import MAX_POST_OPS
 from convplan.oneshot.libraries import memory_order
+from convplan.problem.conv_descriptor import MAX_POST_OPS
 from convplan.torch import ops, private
 from convplan.torch.geometry import Geometry
 

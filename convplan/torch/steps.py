@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from convplan.arrays import Array, address, allocate
-from convplan.create import create_layer
-from convplan.descriptor import ConvDescriptor
-from convplan.layer import Layer
+from convplan.execution.create import create_layer
+from convplan.execution.layer import Layer
 from convplan.layouts.elements import element
+from convplan.memory.arrays import Array, address, allocate
+from convplan.memory.tensor import Tensor
 from convplan.oneshot import conv
 from convplan.oneshot.arguments import has_strides, runs_along_channels
 from convplan.oneshot.libraries import dense_strides, memory_order
 from convplan.oneshot.request import host_scratch
-from convplan.tensor import Tensor
+from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.torch.algorithm import resolve
 from convplan.torch.fusion import Fusion
 from convplan.torch.geometry import layout_word

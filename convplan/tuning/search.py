@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from convplan.layouts.errors import ConvPlanError
-from convplan.planner import PassPlanner
+from convplan.planning.planner import PassPlanner
 
 Knobs: TypeAlias = Mapping[str, Any]
 

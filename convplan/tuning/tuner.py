@@ -10,17 +10,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convplan.create import build_layer
-from convplan.descriptor import ConvDescriptor
-from convplan.devices import open_device
-from convplan.layer import Layer
+from convplan.execution.create import build_layer
+from convplan.execution.layer import Layer
 from convplan.layouts.checks import flag
 from convplan.layouts.errors import ConvPlanError, DescriptorError, shown
-from convplan.plan import Plan
+from convplan.memory.devices import open_device
 from convplan.planning import saved
 from convplan.planning.decide import Decided, decide
 from convplan.planning.explore import decided_for
-from convplan.tuning.contest import Contest
+from convplan.planning.plan import Plan
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.tuning.pass_tuner import Contest
 from convplan.tuning.search import Knobs
 
 _AIM = 0.95  # of the budget, because the length of the last steps is only a guess

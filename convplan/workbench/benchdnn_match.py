@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from convplan.descriptor import ConvDescriptor
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.problem.conv_descriptor import ConvDescriptor
 
 _MOST_STARS = 3  # a search takes time to their power
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from convplan.codegen import cache
 from convplan.codegen.cpu.cores import default_threads
-from convplan.codegen.target import host_target, host_targets
-from convplan.devices import open_device
+from convplan.codegen.cpu.target import host_target, host_targets
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError
+from convplan.memory.devices import open_device
 from convplan.planning import saved
 from convplan.planning.decide import Decided, Decision, knobs_in_words
 from convplan.planning.explore import decided_for, describe_target

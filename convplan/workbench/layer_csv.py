@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from convplan.descriptor import PASSES, ConvDescriptor
 from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.problem.conv_descriptor import PASSES, ConvDescriptor
 from convplan.workbench.named_layer import NamedLayer, Remarks, at_line, count, type_keywords
 from convplan.workbench.problems import is_problem, read_problem
 

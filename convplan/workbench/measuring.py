@@ -9,9 +9,9 @@ from typing import Any
 
 from convplan.bench.layers import Measurement, has_pytorch, measure
 from convplan.bench.suites import SUITES
-from convplan.descriptor import ConvDescriptor
-from convplan.devices import open_device
+from convplan.memory.devices import open_device
 from convplan.planning import saved
+from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.tuning.tuner import checked_budget, show_progress
 from convplan.workbench import options as given
 from convplan.workbench import plots

@@ -6,9 +6,9 @@ import functools
 import re
 from typing import NamedTuple
 
-from convplan.descriptor import ConvDescriptor
 from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.workbench.named_layer import type_name
 
 DIRECTIONS = {

@@ -7,13 +7,13 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from convplan import benchdnn
 from convplan.codegen.cpu.cores import default_threads
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.cuda.target import GpuTarget
-from convplan.codegen.target import Target
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.planning.decide import Heuristic
+from convplan.problem import benchdnn
 from convplan.workbench import plots
 from convplan.workbench.knob_setter import knob_setter
 from convplan.workbench.named_layer import NamedLayer, count

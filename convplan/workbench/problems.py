@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from convplan import benchdnn
-from convplan.descriptor import ConvDescriptor
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.problem import benchdnn
+from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.workbench.named_layer import NamedLayer, count
 
 SAY_WHICH = "If it is transposed, say so with --transposed, or in a list with a line --deconv; if not, with --conv"

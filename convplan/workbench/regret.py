@@ -7,17 +7,17 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from convplan.create import create_layer
-from convplan.descriptor import PASSES
-from convplan.devices import open_device
+from convplan.execution.create import create_layer
 from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError
-from convplan.plan import Plan
+from convplan.memory.devices import open_device
 from convplan.planning.decide import Heuristic
 from convplan.planning.explore import make_plan
-from convplan.roles import allowed_passes, roles
+from convplan.planning.plan import Plan
+from convplan.problem.conv_descriptor import PASSES
+from convplan.problem.roles import allowed_passes, roles
 from convplan.tuning import timing
-from convplan.tuning.rig import Rig
+from convplan.tuning.trial_tensors import Rig
 from convplan.tuning.tuner import Trial, tune
 from convplan.workbench.named_layer import NamedLayer
 

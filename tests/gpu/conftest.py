@@ -3,8 +3,9 @@ import sys
 import emulated_cupy
 import pytest
 
-from convplan import UnsupportedError, gpu_copying
+from convplan import UnsupportedError
 from convplan.codegen.cuda import gpu, nvrtc
+from convplan.memory import gpu_copy as gpu_copying
 
 
 @pytest.fixture(scope="session")

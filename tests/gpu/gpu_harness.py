@@ -5,7 +5,7 @@ from harness import assert_exact, logical, small_integers
 
 import convplan
 from convplan.codegen.cuda.gpu import load_cupy, open_gpu
-from convplan.planner import PassPlanner
+from convplan.planning.planner import PassPlanner
 
 
 def shifted(layer, role, tensor):

@@ -9,11 +9,11 @@ from convplan.bench.suites import SUITES
 from convplan.codegen.cuda.emit import emit_program
 from convplan.codegen.cuda.nvrtc import compile_source, cubin
 from convplan.codegen.cuda.target import typical_gpu
-from convplan.copying import Side
-from convplan.gpu_copying import copy_program
 from convplan.layouts.elements import BFLOAT16, FLOAT32
 from convplan.layouts.layout import Layout, arrange
-from convplan.planner import PassPlanner
+from convplan.memory.cpu_copy import Side
+from convplan.memory.gpu_copy import copy_program
+from convplan.planning.planner import PassPlanner
 
 ISAS = ("sm_80", "sm_90")
 WIDE, DEPTHWISE = "mb4ic64ih14oc64kh3ph1", "g64mb4ic64ih14oc64kh3ph1"

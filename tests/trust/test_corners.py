@@ -14,8 +14,8 @@ from reference import WRITES, expected
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.target import host_target, host_targets
-from convplan.planner import PassPlanner
+from convplan.codegen.cpu.target import host_target, host_targets
+from convplan.planning.planner import PassPlanner
 
 PLAIN = {"input_layout": "channels_first", "output_layout": "channels_first"}
 LAYOUTS = ("auto", "channels_first", "channels_last")

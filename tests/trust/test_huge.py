@@ -12,7 +12,7 @@ from reference import WRITES, expected
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.solvers.walks import Walk
+from convplan.solvers.common.walks import Walk
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 

@@ -98,7 +98,7 @@ def test_fork_while_another_thread_holds_a_lock():
         START,
         """
         import faulthandler, llvmlite.binding
-        from convplan.solvers.gather_fit import GatherFit
+        from convplan.solvers.direct.gather_operands import GatherFit
         inside, real = threading.Semaphore(0), GatherFit.atom.func
 
         def linger():

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from convplan.codegen.cpu.target import Target
 from convplan.codegen.cuda.statements import Sweep
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.program import Range, Stage, Store
-from convplan.codegen.target import Target
 from convplan.codegen.views import packed
-from convplan.contraction import Contraction
+from convplan.problem.contraction import Contraction
 from convplan.solvers.base import Knobs, Solver, require_count
 from convplan.solvers.gpu.operands import Operands
 

@@ -15,7 +15,7 @@ from convplan.codegen.index import ceil_div, index, ravel, unravel
 from convplan.codegen.program import IMAGES, Guard, Program, Range, Stage, share, whole
 from convplan.layouts.layout import default_block
 from convplan.solvers.base import require_choice
-from convplan.solvers.costs import Estimate
+from convplan.solvers.cost.cpu import Estimate
 from convplan.solvers.gpu import base
 
 _MOST_CHANNELS = 4  # on the narrower side of a group

@@ -17,7 +17,7 @@ from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Program
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import require, require_choice
-from convplan.solvers.costs import Estimate
+from convplan.solvers.cost.cpu import Estimate
 from convplan.solvers.gpu import base
 from convplan.solvers.gpu.implicit_gemm_program import lower_gemm
 

@@ -13,10 +13,10 @@ from convplan.codegen.cuda.statements import lanes_for
 from convplan.codegen.index import Index, lookup, round_up
 from convplan.codegen.program import Access, Guard, whole
 from convplan.codegen.views import View
-from convplan.contraction import Contraction
 from convplan.layouts.layout import default_block
-from convplan.solvers.walks import Walk
-from convplan.solvers.windows import padded_position
+from convplan.problem.contraction import Contraction
+from convplan.solvers.common.walks import Walk
+from convplan.solvers.common.windows import padded_position
 
 
 class Operands:

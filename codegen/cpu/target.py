@@ -1,0 +1,142 @@
+"""What the planner and the emitters know about a processor, and how the host's is found."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from convplan.codegen.cpu import system
+from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
+
+
+@dataclass(frozen=True)
+class Isa:
+    vector_bytes: int
+    registers: int
+    needs: tuple[str, ...]
+    may_use: tuple[str, ...] = ()
+
+
+_AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512, _AVX512_DOTS = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"), ("avx512vnni", "avx512bf16")
+# Best first.
+ISAS = {
+    "amx": Isa(64, 32, (*_AVX512, *_AVX512_DOTS, "amx-tile", "amx-bf16", "amx-int8")),
+    "avx512": Isa(64, 32, _AVX512, _AVX512_DOTS),
+    "avx2": Isa(32, 16, _AVX2, ("avxvnni",)),
+    "neon": Isa(16, 32, ("neon",), ("dotprod", "i8mm", "bf16")),
+    "generic": Isa(16, 16, ()),
+}
+# What every general-purpose CPU of an architecture has. Without its part LLVM calls helpers even for plain arithmetic.
+_BASELINES = {
+    "x86_64": ("sse2",),
+    "aarch64": ("neon",),
+    "arm64": ("neon",),
+    "riscv64": ("m", "a", "f", "d"),
+    "loongarch64": ("f", "d"),
+}
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+# The triple, optional features and KiB of L1, L2 and L3 of a common CPU with each instruction set.
+_TYPICAL = {
+    "amx": (_X86, (), (48, 2048, 60 << 10)),
+    "avx512": (_X86, _AVX512_DOTS, (32, 1024, 32 << 10)),
+    "avx2": (_X86, (), (32, 512, 32 << 10)),
+    "neon": (_ARM, ("dotprod", "i8mm", "bf16"), (64, 1024, 32 << 10)),
+    "generic": (_X86, (), (32, 512, 8 << 10)),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    isa: str
+    triple: str
+    features: frozenset[str]
+    vector_bytes: int
+    registers: int
+    l1: int = 32 << 10  # bytes of data cache, per core
+    l2: int = 512 << 10
+    l3: int = 8 << 20  # shared
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def pointer_registers(self) -> int:
+        """How many addresses an inner loop can hold beside its counters."""
+        return 10 if self.is_x86 else 20
+
+    @property
+    def converts_half(self) -> bool:
+        return "f16c" in self.features or self.is_arm
+
+    def has_register(self, size: int) -> bool:
+        """Whether `size` bytes are exactly one vector register."""
+        if size == 16:
+            return self.is_x86 or "neon" in self.features
+        return {32: "avx", 64: "avx512f"}.get(size) in self.features
+
+    def __str__(self) -> str:
+        return (
+            f"{self.isa}, {self.registers} registers of {self.vector_bytes} bytes, "
+            f"L1 {self.l1 >> 10} KiB, L2 {self.l2 >> 10} KiB, L3 {self.l3 >> 10} KiB"
+        )
+
+
+def described_cpu(isa: str, triple: str, optional: Iterable[str] = (), **caches: int) -> Target:
+    """A CPU that has `isa`, and uses those of the `optional` features that go with it."""
+    spec = ISAS[isa]
+    features = {*_baseline(triple), *spec.needs, *set(spec.may_use).intersection(optional)}
+    return Target(isa, triple, frozenset(features), spec.vector_bytes, spec.registers, **caches)
+
+
+def typical_cpu(isa: str) -> Target:
+    """A common CPU with this instruction set, to plan and compile for. This machine may be unable to run its code."""
+    if not isinstance(isa, str) or isa not in ISAS:
+        raise DescriptorError(f"isa={shown(isa)} is not an instruction set; use one of {', '.join(ISAS)}")
+    triple, optional, (l1, l2, l3) = _TYPICAL[isa]
+    return described_cpu(isa, triple, optional, l1=l1 << 10, l2=l2 << 10, l3=l3 << 10)
+
+
+def host_target(isa: str | None = None) -> Target:
+    """This machine, held to `isa` or at its best."""
+    targets = host_targets()
+    if isa is None:
+        return next(iter(targets.values()))
+    if not isinstance(isa, str) or isa not in ISAS:
+        raise DescriptorError(f"isa={shown(isa)} is not an instruction set; this machine has {', '.join(targets)}")
+    if isa not in targets:
+        raise UnsupportedError(f"isa={shown(isa)} is not available here; use one of {', '.join(targets)}")
+    return targets[isa]
+
+
+@functools.cache
+def host_targets() -> dict[str, Target]:
+    """Every instruction set that this machine can run, best first."""
+    if sys.maxsize < 2**32:
+        raise UnsupportedError("this is a 32-bit Python; convplan's kernels need a 64-bit one")
+    triple, caches = system.triple(), system.cache_sizes()
+    present = {*_baseline(triple), *system.feature_flags(arm="neon" in _baseline(triple))}
+    found = (described_cpu(isa, triple, present, **caches) for isa in ISAS if present.issuperset(ISAS[isa].needs))
+    return {target.isa: target for target in found if target.isa != "amx" or _tiles_work(target)}
+
+
+def _tiles_work(target: Target) -> bool:
+    from convplan.codegen.cpu.known_answers import gives_known_answers  # the emitters import this module
+
+    if not system.permit_tiles():
+        return False
+    if not (passed := gives_known_answers(target)):
+        warnings.warn("convplan's AMX kernels failed their known-answer test, so it will not use AMX", stacklevel=1)
+    return passed
+
+
+def _baseline(triple: str) -> tuple[str, ...]:
+    return _BASELINES.get(triple.partition("-")[0], ())

@@ -1,0 +1,1 @@
+"""Where data lies: devices, tensors, other libraries' arrays, conversion and scratch."""

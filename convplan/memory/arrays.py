@@ -1,0 +1,87 @@
+"""Sees other libraries' arrays without copying, those in host memory as NumPy arrays, and allocates aligned ones."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from convplan.codegen.cuda.gpu import Gpu
+from convplan.codegen.program import CACHE_LINE
+from convplan.layouts.elements import ELEMENTS
+from convplan.layouts.errors import BindError
+from convplan.memory.gpu_arrays import GpuArray, allocate_on, as_gpu_array
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Memory: TypeAlias = Array | GpuArray
+
+
+def as_array(value: Any, argument: str) -> Memory:
+    """A view of `value` that no one else can reshape."""
+    if isinstance(value, np.ndarray):
+        return np.ndarray.view(value, np.ndarray)
+    if on_gpu := as_gpu_array(value, argument):
+        return on_gpu
+    try:
+        if any(kind.__module__ == "torch" for kind in type(value).__mro__):
+            return _from_torch(value)
+        return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
+    except (TypeError, ValueError, RuntimeError, BufferError, NotImplementedError) as error:
+        raise BindError(
+            f"{argument} is a {type(value).__name__} that cannot be seen as an array in host memory ({error}); "
+            "pass a convplan Tensor, a NumPy array or a dense CPU tensor"
+        ) from None
+
+
+def _from_torch(tensor: Any) -> Array:
+    # Unlike DLPack, numpy() also stops PyTorch from resizing the storage.
+    import torch
+
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name in ELEMENTS and ELEMENTS[name].is_float and ELEMENTS[name].size < 4:
+        bits: Array = tensor.detach().view(torch.int16 if ELEMENTS[name].size == 2 else torch.uint8).numpy()
+        return bits.view(ELEMENTS[name].dtype)
+    return np.asarray(tensor.detach().numpy())
+
+
+def gpu_of(array: Memory) -> Gpu | None:
+    return array.gpu if isinstance(array, GpuArray) else None
+
+
+class Pin:
+    """Keeps an array's memory where it is: NumPy will not resize what has a weak reference.
+
+    PyTorch can move a tensor's storage regardless, as `share_memory_` does. That can only be noticed.
+    """
+
+    def __init__(self, array: Memory) -> None:
+        owner: Any = array
+        while isinstance(base := getattr(base := getattr(owner, "base", None), "obj", base), np.ndarray):
+            owner = base
+        self._held = array, weakref.ref(owner)
+        tensor: Any = array.owner if isinstance(array, GpuArray) else base
+        self.storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else None
+        self._start = self.storage is not None and self.storage.data_ptr()
+
+    def has_moved(self) -> bool:
+        return self.storage is not None and bool(self.storage.data_ptr() != self._start)
+
+    def check(self, name: str) -> None:
+        if self.has_moved():
+            raise BindError(f"PyTorch has moved the memory of {name}; bind or wrap the tensor again")
+
+
+def address(array: Memory) -> int:
+    return array.address if isinstance(array, GpuArray) else int(array.__array_interface__["data"][0])
+
+
+def allocate_bytes(size: int, gpu: Gpu | None) -> Memory:
+    return allocate_on(gpu, (size,), np.dtype("uint8"), zeroed=False) if gpu else np.empty(size, np.uint8)
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    raw = (np.zeros if zeroed else np.empty)(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE)

@@ -1,0 +1,121 @@
+"""Copies between any two arrangements of one logical shape, converting the type on the way."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import os
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convplan.codegen.cpu.cores import default_threads
+from convplan.codegen.cpu.kernel import Call, Kernel
+from convplan.codegen.cpu.pool import Job
+from convplan.codegen.cpu.target import host_target
+from convplan.codegen.index import ceil_div
+from convplan.layouts.elements import Element
+from convplan.layouts.layout import Placement
+from convplan.memory.cpu_copy_program import LONGEST_RUN, AxisForms, AxisParameters, Form, copy_program
+
+_ITEM_BYTES = 96 << 10
+_THREAD_BYTES = 128 << 10
+
+
+class Side(NamedTuple):
+    element: Element
+    axes: tuple[Placement, ...]
+
+    @property
+    def origin(self) -> int:
+        """The bytes of halo before the first element."""
+        return sum(axis.halo * axis.stride for axis in self.axes) * self.element.size
+
+
+def copy(source: Side, source_address: int, destination: Side, destination_address: int, threads: int | None) -> None:
+    """Also writes zeros to the destination's unused lanes. Halos are not touched.
+
+    At most `threads` work on it, or with None, all that the process may use.
+    """
+    if all(axis.size for axis in source.axes):
+        _copier(source, destination, threads).run(source_address, destination_address)
+
+
+class _Copier:
+    def __init__(self, source: Side, destination: Side, threads: int | None) -> None:
+        self._origins = source.origin, destination.origin
+        reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
+        forms = _axis_forms(reads, writes)
+        steps = [ceil_div(axis.size, form.step) for axis, form in zip(writes, forms, strict=True)]
+        step_bytes = math.prod(form.step for form in forms) * max(source.element.size, destination.element.size)
+        parameters = [
+            AxisParameters(b.size, count, run, ceil_div(count, run), a.stride, b.stride)
+            for a, b, count, run in zip(reads, writes, steps, _runs(reads, forms, steps, step_bytes), strict=True)
+        ]
+        numbers = [*itertools.chain.from_iterable(parameters), _prefetch_distance(parameters, forms)]
+        self._call = Call(_kernel(source.element, destination.element, forms), numbers)
+        allowed = default_threads() if threads is None else min(threads, default_threads())
+        worth_waking = max(1, step_bytes * math.prod(steps) // _THREAD_BYTES)
+        self._job = Job(self._call.steps(1), min(worth_waking, allowed))
+        self._lock = threading.Lock()
+
+    def run(self, source: int, destination: int) -> None:
+        with self._lock:
+            self._call.point({"source": source + self._origins[0], "destination": destination + self._origins[1]})
+            self._job.run()
+
+
+_copier = functools.lru_cache(maxsize=256)(_Copier)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_copier.cache_clear)  # another thread may hold one's lock
+
+
+@functools.lru_cache(maxsize=128)
+def _kernel(source: Element, destination: Element, forms: tuple[AxisForms, ...]) -> Kernel:
+    return Kernel(copy_program(source, destination, forms), host_target())
+
+
+def simplified(source: Sequence[Placement], destination: Sequence[Placement]) -> list[tuple[Placement, Placement]]:
+    """Drop axes of one element, order the rest as the destination does, and join those that both keep together."""
+    kept = [(a, b) for a, b in zip(source, destination, strict=True) if a.size > 1 or b.block > 1]
+    joined: list[tuple[Placement, Placement]] = []
+    for a, b in sorted(kept, key=lambda pair: -pair[1].stride):
+        if joined and joined[-1][0].continues(a) and joined[-1][1].continues(b):
+            size = joined.pop()[0].size * a.size
+            a, b = Placement.plain(size, a.stride), Placement.plain(size, b.stride)
+        joined.append((a, b))
+    return joined or [(Placement.plain(1, 1), Placement.plain(1, 1))]
+
+
+def _axis_forms(reads: Sequence[Placement], writes: Sequence[Placement]) -> tuple[AxisForms, ...]:
+    forms = []
+    for read, write in zip(reads, writes, strict=True):
+        form = AxisForms(_form(read, reads), _form(write, writes))
+        forms.append(form._replace(ragged=write.size % form.step > 0))
+    return tuple(forms)
+
+
+def _prefetch_distance(parameters: Sequence[AxisParameters[int]], forms: Sequence[AxisForms]) -> int:
+    """The planes of small images are too short for the hardware prefetcher, so the next block's are fetched."""
+    for axis, form in zip(parameters, forms, strict=True):
+        if form.step > 1 and axis.run > 1:
+            return axis.source_stride * form.step
+    return 0
+
+
+def _form(axis: Placement, side: Sequence[Placement]) -> Form:
+    innermost = axis.stride == math.prod(other.block for other in side)
+    return Form(tuple(factor for factor in axis.factors[1:] if factor[0] > 1), axis.stride if innermost else None)
+
+
+def _runs(source: Sequence[Placement], forms: Sequence[AxisForms], steps: Sequence[int], step_bytes: int) -> list[int]:
+    """A work item runs some way along the source's innermost axis, then grows in the destination's order."""
+    runs, nearest = [1] * len(steps), min(range(len(steps)), key=lambda i: abs(source[i].stride) or math.inf)
+    if forms[nearest].step == 1:
+        runs[nearest] = min(steps[nearest], 64)
+    for i in reversed(range(len(steps))):
+        room = _ITEM_BYTES * runs[i] // (step_bytes * math.prod(runs))
+        whole_vectors = room - room % 16 or room
+        runs[i] = min(steps[i] if room >= steps[i] else max(runs[i], whole_vectors), LONGEST_RUN)
+    return runs

@@ -1,0 +1,54 @@
+"""Copies between any two arrangements of one logical shape on a GPU, converting the type on the way."""
+
+from __future__ import annotations
+
+import functools
+import threading
+
+from convplan.codegen.cuda.gpu import Gpu
+from convplan.codegen.cuda.kernel import GpuKernel
+from convplan.codegen.cuda.statements import VECTOR_BYTES, Sweep, lanes_for
+from convplan.codegen.index import ceil_div
+from convplan.codegen.program import Buffer, Guard, Program, Stage, Store, whole
+from convplan.codegen.views import View
+from convplan.layouts.layout import default_block
+from convplan.memory.cpu_copy import Side, simplified
+
+_SECTOR_BYTES = 32  # what memory reads or writes at least
+_launching = threading.Lock()
+
+
+def copy(gpu: Gpu, source: Side, source_address: int, destination: Side, destination_address: int) -> None:
+    """On the current stream. Also writes zeros to the destination's unused lanes. Halos are not touched."""
+    if all(axis.size for axis in source.axes):
+        addresses = {"source": source_address + source.origin, "destination": destination_address + destination.origin}
+        kernel = _kernel(gpu, source, destination, not any(address % VECTOR_BYTES for address in addresses.values()))
+        with _launching, gpu.current() as stream:
+            kernel.point(addresses)
+            kernel.enqueue(stream)
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(gpu: Gpu, source: Side, destination: Side, aligned: bool) -> GpuKernel:
+    return GpuKernel(copy_program(source, destination), gpu, 1, aligned)
+
+
+def copy_program(source: Side, destination: Side) -> Program:
+    """A thread writes one vector. Its neighbours complete that sector, then go on where the source does."""
+    reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
+    read = View(Buffer("source", source.element), tuple(axis._replace(halo=0) for axis in reads))
+    written = View(Buffer("destination", destination.element), tuple(axis._replace(halo=0) for axis in writes))
+    nearest, along = (
+        min(range(len(side)), key=lambda i: abs(side[i].factors[-1][1]) or 2**63) for side in (reads, writes)
+    )
+    sizes = [written.capacity(i) if axis.block > 1 else axis.size for i, axis in enumerate(writes)]
+    lane = whole("lane", default_block(sizes[along], lanes_for(source.element, destination.element)))
+    sector = default_block(sizes[along], _SECTOR_BYTES // destination.element.size)
+    pack = whole("pack", sector // lane.count.constant)
+    spans = [whole(f"axis {i}", ceil_div(size, sector if i == along else 1)) for i, size in enumerate(sizes)]
+    point = [span.variable for span in spans]
+    point[along] = point[along] * sector + pack.variable * lane.count + lane.variable
+    value = read.at(*point).guarded(*(Guard(p, axis.size) for p, axis in zip(point, reads, strict=True)))
+    store = Store(written.at(*point).guarded(Guard(point[along], sizes[along])))
+    spans.append(spans.pop(nearest))
+    return Program([Stage("copy", 1, [Sweep([*spans, pack], value, store, source.element, lane=lane)])])

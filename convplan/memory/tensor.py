@@ -1,0 +1,270 @@
+"""`Tensor`: an array with its layout, and `convert`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convplan.codegen.cpu.cores import MAX_THREADS
+from convplan.codegen.cuda.gpu import Gpu
+from convplan.layouts.checks import sizes, whole_number
+from convplan.layouts.elements import ELEMENTS, Element, element
+from convplan.layouts.errors import BindError, DescriptorError
+from convplan.layouts.layout import Arrangement, Layout, Placement, arrange, resolve
+from convplan.memory import cpu_copy
+from convplan.memory.arrays import Array, Memory, Pin, address, allocate, as_array, gpu_of
+from convplan.memory.gpu_arrays import GpuArray, allocate_on
+
+_PLAIN = Layout("channels_first")
+
+
+class _Form(NamedTuple):
+    """All of a tensor but its memory."""
+
+    shape: tuple[int, ...]
+    layout: Layout
+    arrangement: Arrangement
+    side: cpu_copy.Side
+    has_halo: bool
+
+
+@functools.lru_cache(maxsize=1024)  # or a small conversion would spend most of its time here
+def _form(shape: tuple[int, ...], kind: Element, layout: Layout | str) -> _Form:
+    layout = resolve(layout if isinstance(layout, Layout) else Layout(layout), shape)
+    arrangement = arrange(layout, shape)
+    if math.prod(size or 1 for size in arrangement.physical_shape) * kind.size > 2**62:
+        raise DescriptorError(f"no memory holds shape {shape} in {layout!r}; use a smaller shape or halo")
+    has_halo = any(axis.halo for axis in arrangement.axes)
+    return _Form(shape, layout, arrangement, cpu_copy.Side(kind, arrangement.axes), has_halo)
+
+
+class Tensor:
+    """Memory in a layout. `Layer.tensor`, `Layer.wrap` and `convert` make them."""
+
+    def __init__(self, data: Any, layout: Layout, shape: Sequence[int]) -> None:
+        """A tensor of logical `shape` over `data`, which has the layout's physical shape."""
+        array = as_array(data, "data")
+        form = _form(sizes(shape), native_element(array, "data"), _checked(layout))
+        if array.shape != (physical := form.arrangement.physical_shape) or not array.flags.c_contiguous:
+            raise BindError(
+                f"a {form.layout!r} tensor of shape {form.shape} needs a C-contiguous array of shape {physical}, "
+                f"not shape {array.shape} with strides {array.strides}; to rearrange data, use layer.tensor or convert"
+            )
+        self._hold(form, array, None)
+
+    @property
+    def data(self) -> Any:
+        """The physical array: NumPy's, or on a GPU CuPy's."""
+        return self._memory("this tensor").view()
+
+    @data.setter
+    def data(self, physical: Any) -> None:
+        """Copies, so layers stay bound. Python also comes here at the end of `tensor.data -= 1`."""
+        array = as_array(physical, "data")
+        if isinstance(array, GpuArray):
+            array = array.holding(self.dtype)
+        if array.shape != self._data.shape:
+            raise BindError(
+                f"data has shape {array.shape}, not the physical shape {self._data.shape}; "
+                "to assign values in logical order, use copy_from"
+            )
+        memory = Tensor(self._data, _PLAIN, self._data.shape)
+        memory._threads = self._threads
+        if (address(array), array.strides, array.dtype) != (self._address, self._data.strides, self.dtype):
+            memory.copy_from(array)
+        if self._data.size != math.prod(self.shape):
+            self._clear_padding()
+
+    @property
+    def device(self) -> str:
+        return self._gpu.name if self._gpu else "cpu"
+
+    @property
+    def layout(self) -> Layout:
+        return self._form.layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._form.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._data.dtype
+
+    def __repr__(self) -> str:
+        device = f", device={self.device!r}" if self._gpu else ""
+        return f"Tensor(shape={self.shape}, dtype={self.dtype}, layout={self.layout!r}{device})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._gpu:
+            form = self.shape, self._form.side.element, self.layout
+            return new_tensor, (*form, self._gpu, new_tensor(*form, None, self, "tensor"), "tensor")
+        return Tensor, (self.data, self.layout, self.shape)
+
+    def __copy__(self) -> Tensor:
+        """As with a pickle, the memory is shared on the host only. Unlike a pickle, it keeps its thread count."""
+        return self.__deepcopy__({}) if self._gpu else self._over(self.data)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if self._gpu:
+            return convert(self, self.layout)
+        return self._over(self.data.copy())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise BindError("a Tensor becomes a logical array only by copying; its memory is tensor.data")
+        return self.numpy().astype(dtype or self.dtype, copy=False)
+
+    def numpy(self) -> Array:
+        """A copy on the host, in logical order."""
+        plain = new_tensor(self.shape, self._form.side.element, _PLAIN, None, self, "tensor", self._threads)
+        return np.asarray(plain.data)
+
+    def copy_from(self, source: Any) -> None:
+        """Overwrite this tensor with an array or tensor of the same logical shape, of any layout and type."""
+        array, side = _readable(source, "source")
+        if not self._memory("this tensor").flags.writeable:
+            raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
+        threads = self._threads or _threads_of(source)
+        if gpu_of(array) is self._gpu and _may_overlap(array, self._data):
+            apart = _empty(self._form, self._gpu, threads)._fill(array, side, "source", threads)
+            array, side = _readable(apart, "source")
+        self._fill(array, side, "source", threads)
+
+    def _hold(self, form: _Form, array: Memory, threads: int | None) -> None:
+        self._form, self._data, self._gpu = form, array, gpu_of(array)
+        self._pin, self._address = Pin(array), address(array)
+        self._threads = threads  # the most that its conversions may use; None for all
+
+    def _clear_padding(self) -> None:
+        """Kernels count on zeros in halos and unused lanes."""
+        clean = convert(self, self.layout)
+        self.data[...] = clean.data
+
+    def _over(self, array: Memory) -> Tensor:
+        tensor = Tensor.__new__(Tensor)
+        tensor._hold(self._form, array, self._threads)
+        return tensor
+
+    def _memory(self, name: str) -> Memory:
+        self._pin.check(name)
+        return self._data
+
+    def _fill(self, array: Memory, side: cpu_copy.Side, argument: str, threads: int | None) -> Tensor:
+        """From memory that does not overlap this tensor's."""
+        if (shape := tuple([axis.size for axis in side.axes])) != self._form.shape:
+            raise BindError(f"{argument} has shape {shape}; give it the logical shape {self.shape}")
+        if gpu_of(array) is not self._gpu:
+            self._receive(_empty(self._form, gpu_of(array), threads)._fill(array, side, argument, threads))
+        elif self._gpu:
+            from convplan.memory import gpu_copy  # a process without a GPU need not import its emitters
+
+            gpu_copy.copy(self._gpu, side, address(array), self._form.side, self._address)
+        else:
+            cpu_copy.copy(side, address(array), self._form.side, self._address, threads)
+        return self
+
+    def _receive(self, twin: Tensor) -> None:
+        """Take the bytes of an equal tensor on another device."""
+        if self._gpu and twin._gpu:
+            twin._gpu.synchronize()
+        gpu = self._gpu or twin._gpu
+        assert gpu
+        gpu.transfer(self._address, twin._address, self._data.nbytes)
+
+
+def convert(source: Any, layout: Layout | str, dtype: Any = None, *, threads: int | None = None) -> Tensor:
+    """A new tensor with the values of an array or tensor, in `layout` and, if given, of type `dtype`.
+
+    It is on the device of the source. This conversion and the tensor's later ones use at most `threads`.
+    """
+    threads = _threads_of(source) if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
+    array, side = _readable(source, "source")
+    if dtype is None and not isinstance(source, Tensor | list | tuple):
+        given = as_array(source, "source").dtype
+        if not _element_of(given) and given.name not in ELEMENTS:
+            raise DescriptorError(
+                f"source has type {given}, which a Tensor cannot; pass dtype= one of {', '.join(ELEMENTS)}"
+            )
+    kind = side.element if dtype is None else element(dtype)
+    form = _form(tuple([axis.size for axis in side.axes]), kind, _checked(layout))
+    return _empty(form, gpu_of(array), threads)._fill(array, side, "source", threads)
+
+
+def new_tensor(
+    shape: tuple[int, ...],
+    kind: Element,
+    layout: Layout,
+    gpu: Gpu | None,
+    data: Any,
+    argument: str,
+    threads: int | None = None,
+) -> Tensor:
+    """Zeros, or `data` converted."""
+    result = _empty(_form(shape, kind, layout), gpu, threads, zeroed=data is None)
+    return result if data is None else result._fill(*_readable(data, argument), argument, threads)
+
+
+def native_element(array: Memory, argument: str) -> Element:
+    """The element type of an array that kernels can use as it is."""
+    kind = _element_of(array.dtype)
+    if kind is None or not array.flags.aligned:
+        problem = "is not aligned to its elements" if kind else f"has type {array.dtype}"
+        raise BindError(f"{argument} {problem}, which kernels cannot use; copy it with layer.tensor(role, array)")
+    return kind
+
+
+@functools.lru_cache(maxsize=64)
+def _element_of(dtype: np.dtype[Any]) -> Element | None:
+    return ELEMENTS.get(dtype.name) if dtype.isnative else None
+
+
+def _checked(layout: Any) -> Layout | str:
+    return layout if isinstance(layout, Layout | str) else Layout(layout)
+
+
+def _threads_of(source: Any) -> int | None:
+    return source._threads if isinstance(source, Tensor) else None
+
+
+def _empty(form: _Form, gpu: Gpu | None, threads: int | None, zeroed: bool = False) -> Tensor:
+    request = form.arrangement.physical_shape, form.side.element.dtype, zeroed or form.has_halo
+    tensor = Tensor.__new__(Tensor)
+    tensor._hold(form, allocate_on(gpu, *request) if gpu else allocate(*request), threads)
+    return tensor
+
+
+def _may_overlap(a: Memory, b: Memory) -> bool:
+    if not (isinstance(a, GpuArray) and isinstance(b, GpuArray)):
+        return bool(np.may_share_memory(a, b))
+    (a_start, a_stop), (b_start, b_stop) = a.bounds, b.bounds
+    return max(a_start, b_start) < min(a_stop, b_stop)
+
+
+def _readable(source: Any, argument: str) -> tuple[Memory, cpu_copy.Side]:
+    """The memory of a tensor or of an array with any strides, and how its elements lie there."""
+    if isinstance(source, Tensor):
+        return source._memory(argument), source._form.side
+    try:
+        array: Memory | None = np.array(source) if isinstance(source, list | tuple) else None
+    except (TypeError, ValueError) as error:
+        raise BindError(f"{argument} is not an array of numbers: {error}") from None
+    array = as_array(source, argument) if array is None else array
+    if not _element_of(array.dtype) and array.dtype.kind not in "biuf":
+        raise BindError(f"{argument} has type {array.dtype}; pass real numbers")
+    if isinstance(array, GpuArray):
+        if not _element_of(array.dtype) or not array.flags.aligned:
+            raise BindError(f"{argument} is misaligned or has type {array.dtype}; on a GPU, copy it to float32 first")
+    elif not _element_of(array.dtype) or not array.flags.aligned:
+        array = array.astype(array.dtype.name if array.dtype.name in ELEMENTS else np.float64)
+    return array, _strided(array.shape, array.strides, array.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> cpu_copy.Side:
+    axes = (Placement.plain(size, stride // dtype.itemsize) for size, stride in zip(shape, strides, strict=True))
+    return cpu_copy.Side(element(dtype), tuple(axes))

@@ -1,0 +1,1 @@
+"""What to compute: descriptors, their roles, and each pass as a problem for the solvers."""

@@ -1,0 +1,1 @@
+"""Pieces that several solvers build their programs from."""

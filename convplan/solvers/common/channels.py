@@ -1,0 +1,164 @@
+"""Which channels run along a vector's lanes, and where that puts each operand's elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from convplan.codegen.atoms import Atom
+from convplan.codegen.cpu.target import Target
+from convplan.codegen.index import Index, Int, ceil_div, index, minimum, variable
+from convplan.codegen.program import Access, Guard, Map, Range, Step, Store, Tile, whole
+from convplan.codegen.views import View
+from convplan.layouts.layout import default_block
+from convplan.layouts.memo import cached_property
+from convplan.problem.contraction import Contraction
+
+
+class Place(NamedTuple):
+    """A group, a channel along the lanes, and a channel of the other activation tensor within that group."""
+
+    group: Index
+    along: Index
+    other: Index
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The lanes run along the channels of one activation tensor.
+
+    Ordinarily they stay within a group, so all lanes meet the same element of the other tensor. `across_groups`, they
+    run through all its channels as if there were one group, and each lane meets its own: that is how depthwise layers
+    and narrow groups fill a vector.
+    """
+
+    problem: Contraction
+    target: Target
+    along_narrow: bool
+    across_groups: bool
+    one_lane: bool = False  # for an atom that fills its vectors from the sum
+    overlaps: bool = False  # the last column of tiles starts early, so that it is full and needs no masks
+
+    @cached_property
+    def per_group(self) -> int:
+        return (self.problem.narrow if self.along_narrow else self.problem.wide).axes[1].size // self.problem.groups
+
+    @cached_property
+    def others(self) -> int:
+        return (self.problem.wide if self.along_narrow else self.problem.narrow).axes[1].size // self.problem.groups
+
+    @cached_property
+    def groups(self) -> int:
+        return 1 if self.across_groups else self.problem.groups
+
+    @cached_property
+    def along(self) -> int:
+        return self.per_group * self.problem.groups // self.groups
+
+    @cached_property
+    def lanes(self) -> int:
+        return 1 if self.one_lane else default_block(self.along, self.target.vector_bytes // self.problem.total.size)
+
+    @cached_property
+    def vectors(self) -> int:
+        return ceil_div(self.along, self.lanes)
+
+    @cached_property
+    def block(self) -> int:
+        """How many of the other tensor's channels are kept together."""
+        return min(self.others, 16)
+
+    @cached_property
+    def blocks(self) -> int:
+        return ceil_div(self.others, self.block)
+
+    def tile(self, atom: Atom, height: int, width: int) -> Tile:
+        return Tile(atom, height, whole("vector", width), whole("lane", self.lanes))
+
+    def describe_tile(self, atom: Atom, height: int, width: int, rows: str) -> str:
+        lanes = f"{atom.depth} summed channels" if atom.sums_across_lanes else f"{self.lanes} channels"
+        return (
+            f"tile: {height} {rows} by {width} vectors of {lanes}{' across groups' * self.across_groups}, "
+            f"so {height * width} {atom.name} sums stay in {self.target.registers} registers"
+        )
+
+    def in_column(self, column: Index, tile: Tile) -> Index:
+        """The channel in one lane of one vector of a column of tiles."""
+        return (
+            self.first_of(column, tile.vector.count.constant) + tile.vector.variable * self.lanes + tile.lane.variable
+        )
+
+    def first_of(self, column: Index, width: int) -> Index:
+        first = column * width * self.lanes
+        return minimum(first, self.along - width * self.lanes) if self.overlaps else first
+
+    def flat(self, place: Place) -> Index:
+        """The lanes' channel, counted through all groups."""
+        return place.group * self.along + place.along
+
+    def exists(self, place: Place) -> Guard:
+        return Guard(place.along, self.along)
+
+    def along_at(self, view: View, place: Place, image: Int, *position: Int) -> Access:
+        """An element of the tensor that the lanes run along. Unused lanes of its last block may be touched."""
+        room = view.capacity(1) if self.groups == 1 else self.along
+        return view.at(image, self.flat(place), *position).guarded(Guard(place.along, room))
+
+    def other_at(self, view: View, place: Place, image: Int, *position: Int) -> Access:
+        access = view.at(image, self._group(place) * self.others + place.other, *position)
+        room = view.capacity(1) // self.others * self.per_group
+        return access.guarded(Guard(place.along, room)) if self.across_groups else access
+
+    def filter_at(self, view: View, place: Place, *taps: Int) -> Access:
+        if self.along_narrow:
+            room = view.capacity(0) if self.groups == 1 else self.along
+            return view.at(self.flat(place), place.other, *taps).guarded(Guard(place.along, room))
+        within = place.along % self.per_group if self.across_groups else place.along
+        room = view.capacity(0) // self.others * self.per_group if self.across_groups else view.capacity(1)
+        return view.at(self._group(place) * self.others + place.other, within, *taps).guarded(Guard(place.along, room))
+
+    def filter_copy(self, place: Place, source: Access, spans: Sequence[Range], to: Access, prefetch: int) -> Map:
+        """Copy the filter less its zero point, with zeros past the last of the other tensor's channels."""
+        source = source.guarded(Guard(place.other, self.others))
+        zero_point = self.problem.filter.zero_point_at(self.flat(place))
+        steps = (Step("sub", zero_point.guarded(*source.guards, self.exists(place))),) if zero_point else ()
+        return Map(spans, source, Store(to, steps), to.buffer.element, prefetch=prefetch)
+
+    def room_for_others(self, view: View) -> int:
+        """How many of the other tensor's channels can be read in a group. Past the real ones they are zero."""
+        return view.capacity(1) if self.problem.groups == 1 and not view.zero_point else self.others
+
+    def _group(self, place: Place) -> Index:
+        return place.along // self.per_group if self.across_groups else place.group
+
+
+class Probe:
+    """Asks how an operand lies under a tile, by building its access for any group, column and channel."""
+
+    def __init__(self, channels: Channels, width: int, inner: int = 1, depth: int = 1) -> None:
+        self.lane, self.inner, self.member = (
+            variable("lane", channels.lanes),
+            variable("inner", inner),
+            variable("member", depth),
+        )
+        first = channels.first_of(variable("column", ceil_div(channels.vectors, width)), width)
+        other = (variable("outer", ceil_div(channels.others, inner * depth)) * inner + self.inner) * depth + self.member
+        along = first + variable("vector", width) * channels.lanes + self.lane
+        self.place = Place(variable("group", channels.groups), along, other)
+        self.origin = [index(0)] * len(channels.problem.axes)
+
+    def is_contiguous(self, access: Access, depth: int = 1) -> bool:
+        return not self.lane.terms or access.offset.stride(self.lane) == depth
+
+    def vector_penalty(self, access: Access, depth: int = 1) -> float:
+        """The slowdown of an inner loop that has to mask or gather this vector."""
+        return 0.5 * bool(access.guards) + 5 * (not self.is_contiguous(access, depth))
+
+    def copy_kind(self, access: Access, view: View, lane: Index | None = None) -> str:
+        """How a Map moves vectors between `access`, which is into `view`, and a packed buffer."""
+        lane = self.lane if lane is None else lane
+        if access.is_compact(lane):
+            return "straight"
+        long_runs = any(axis.factors[-1][1] == 1 and axis.factors[-1][0] >= 4 for axis in view.axes)
+        return "transposed" if long_runs and access.offset.stride(lane) is not None else "scattered"

@@ -1,0 +1,90 @@
+"""Where the sums of a filter gradient go: straight to the result, through a private block, or into parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convplan.codegen.index import Index, ceil_div, index, minimum, variable
+from convplan.codegen.program import (
+    Access,
+    Guard,
+    Loop,
+    Map,
+    Program,
+    Range,
+    Stage,
+    Statement,
+    Step,
+    Store,
+    Tile,
+    block,
+    each_item,
+    share,
+    whole,
+)
+from convplan.codegen.views import in_order_of, packed
+from convplan.solvers.common.channels import Channels, Place
+
+
+class Route(NamedTuple):
+    finished: Store  # for the last step of a work item
+    unfinished: Store | None  # for the others, if it differs
+    copies: list[Map]  # at the end of a work item
+    stages: list[Stage]  # after all of them
+    clear: list[Map]  # at the start of a work item
+
+
+class FilterItem:
+    """A work item of a filter gradient: a block of the filter, and one part of the steps that sum into it."""
+
+    def __init__(self, channels: Channels, tile: Tile, columns: int, chunk: int, parts: int, steps: Index) -> None:
+        self.channels, self.tile = channels, tile
+        self.all_columns = ceil_div(channels.vectors, tile.vector.count.constant)
+        self.part, group = whole("part", parts), whole("group", channels.groups)
+        column_blocks = whole("column block", ceil_div(self.all_columns, columns))
+        chunks = whole("chunk", ceil_div(channels.blocks, chunk))
+        self.items = [self.part, group, column_blocks, chunks]
+        self.columns = block("column", self.all_columns, columns, column_blocks.variable)
+        self.blocks = block("block", channels.blocks, chunk, chunks.variable)
+        start = self.blocks.variable * channels.block
+        self.inner = Range(variable("inner", channels.block), minimum(channels.block, channels.others - start))
+        self.place = Place(group.variable, channels.in_column(self.columns.variable, tile), start + self.inner.variable)
+        self.taps = [whole(f"tap {i}", axis.taps) for i, axis in enumerate(channels.problem.axes)]
+        self.step = share("step", steps, self.part)
+        self.remaining = self.step.count - 1 - self.step.local
+
+    def program(self, name: str, step: Sequence[Statement], route: Route) -> Program:
+        """The whole program, given what one step does."""
+        stage = each_item(name, self.items, [*route.clear, Loop([self.step], step), *route.copies])
+        return self.channels.problem.epilogue.around(Program([stage, *route.stages]))
+
+    def route(self, in_place: bool, from_zero: bool = False) -> Route:
+        """`in_place`: vectors can be stored where they belong in the result. `from_zero`: a step may add many times."""
+        problem, channels, place = self.channels.problem, self.channels, self.place
+        panel = [*self.taps, Range(self.inner.variable, index(channels.block)), self.tile.vector, self.tile.lane]
+
+        to = channels.filter_at(problem.filter, place, *(tap.variable for tap in self.taps))
+        result = problem.epilogue.store(to, channels.exists(place))
+
+        def copy(spans: Sequence[Range], source: Access, sums: Sequence[Range] = ()) -> Map:
+            store = result.with_accesses(lambda access: access.guarded(Guard(place.other, channels.others)))
+            return Map(in_order_of(to, spans), source, store, problem.total, sums)
+
+        def summing(finished: Store, unfinished: Store, copies: list[Map], stages: list[Stage]) -> Route:
+            if from_zero:
+                clear = Map([self.columns, self.blocks, *panel], None, unfinished, problem.total)
+                return Route(finished.after(Step("add", finished.to)), None, copies, stages, [clear])
+            so_far = Step("add", unfinished.to.guarded(Guard(self.step.local - 1, self.step.variable.high + 1)))
+            earlier = None if finished == unfinished else unfinished.after(so_far)
+            return Route(finished.after(so_far), earlier, copies, stages, [])
+
+        if self.part.count == 1:
+            if in_place and not from_zero and problem.can_sum_in_place:
+                return summing(result, Store(to, live=result.live), [], [])
+            spans = [self.columns, self.blocks, *panel]
+            private = Store(packed("result_block", problem.total, "private", spans))
+            return summing(private, private, [copy(spans, private.to)], [])
+        outer = [whole("group", channels.groups), whole("column", self.all_columns), whole("block", channels.blocks)]
+        partial = Store(packed("partial_filters", problem.total, "shared", [self.part, *outer, *panel]))
+        return summing(partial, partial, [], [each_item("add_parts", outer, [copy(panel, partial.to, [self.part])])])

@@ -1,0 +1,1 @@
+"""Solvers that turn a problem into a simpler one, and leave that to a child plan."""

@@ -1,0 +1,1 @@
+"""Solvers that add plain products."""

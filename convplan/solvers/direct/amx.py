@@ -1,0 +1,45 @@
+"""What the two AMX solvers share: which layers suit tiles, and what tiles cost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from convplan.codegen.atoms import Atom
+from convplan.solvers.base import require_choice, require_count
+from convplan.solvers.common.channels import Channels
+
+CONFIGURE_CYCLES = 300  # to shape the tiles and release them, in each work item
+_LOAD_CYCLES = 20  # for a tile, much of which comes from L2
+
+
+def objection(atoms: Sequence[Atom], channels: Channels) -> str | None:
+    if not atoms:
+        return "tiles multiply only bfloat16, and bytes without a filter zero point"
+    if channels.lanes < atoms[0].rows or channels.others == 1:
+        return "a group has too few channels for a tile"
+    return None
+
+
+def check_tile(knobs: Any, atom: Atom, channels: Channels) -> None:
+    require_choice("tile_height", knobs.tile_height, (atom.rows, 2 * atom.rows))
+    require_count("tile_width", knobs.tile_width, widest(channels))
+
+
+def widest(channels: Channels) -> int:
+    return min(channels.vectors, 2)
+
+
+def sweep(atom: Atom, knobs: Any, tiles: float, rows: float, products: float, sums: float) -> float:
+    """Cycles for a column of `rows` rows that fill `tiles` tiles, each with `products` products in `sums` sums."""
+    high, wide = min(knobs.tile_height // atom.rows, tiles), knobs.tile_width
+    step = max(high * wide / atom.per_cycle, (high + wide) * _LOAD_CYCLES)
+    ends = tiles / high * 2 * atom.latency + tiles * wide * _LOAD_CYCLES + rows * (4 + 2 * wide)
+    return float(tiles / high * step * products + ends * sums)
+
+
+def describe_tile(atom: Atom, knobs: Any, rows: str, summed: int) -> str:
+    return (
+        f"tile: {knobs.tile_height} {rows} by {knobs.tile_width * atom.rows} channels in AMX registers; "
+        f"each {atom.name} sums {summed} products"
+    )

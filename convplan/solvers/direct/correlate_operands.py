@@ -1,0 +1,120 @@
+"""The correlate solver's knobs, and what follows from the layouts before any blocking is chosen."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from convplan.codegen.index import ceil_div
+from convplan.codegen.program import MAX_ROWS
+from convplan.codegen.views import View
+from convplan.layouts.memo import cached_property
+from convplan.problem.contraction import Contraction
+from convplan.solvers.common.channels import Channels, Probe
+from convplan.solvers.common.walks import Walk
+from convplan.solvers.cost.cpu import Costs
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorrelateKnobs:
+    lanes: str  # run along the "narrow" or "wide" tensor's channels, or the narrow one's across "groups"
+    tile_height: int  # channels and taps in a register tile
+    tile_width: int  # vectors in a register tile
+    block: tuple[int, ...]  # images, then pixels along each axis, summed at a time
+    columns: int  # columns of tiles in a work item
+    chunk: int  # blocks of the other tensor's channels in a work item
+    parts: int  # partial filter gradients
+    pack_wide: bool
+    pack_narrow: bool
+    by_piece: bool  # borders are cut from the pixels, not from each tap, so that taps can share a tile without a copy
+    paired_axis: int  # where an atom takes several pixels at once, they are neighbours along this axis of `block`
+    threads: int
+
+
+class Operand(NamedTuple):
+    view: View
+    gives_lanes: bool  # or else rows
+    in_place: bool  # whether it can be read without a copy
+    penalty: float  # the slowdown if it is
+    copy: str  # what kind of copy packs it
+
+
+class CorrelateFit:
+    """How the operands lie under tiles of one width."""
+
+    def __init__(self, problem: Contraction, costs: Costs, lanes: str, width: int) -> None:
+        self.problem, self.costs, self.lanes, self.width = problem, costs, lanes, width
+        self.walks = [Walk(axis) for axis in problem.axes]
+        self.sizes = [problem.batch, *(axis.narrow for axis in problem.axes)]
+        self.channels = channels = Channels(problem, costs.target, lanes != "wide", lanes == "groups")
+        self.columns = ceil_div(channels.vectors, width)
+        a, b = (problem.narrow, problem.wide) if lanes == "wide" else (problem.wide, problem.narrow)
+        self.atom = problem.atoms(costs.target, a, b)[-1 if lanes == "groups" else 0]
+        self._probe = probe = Probe(channels, width, channels.block)
+        result = channels.filter_at(problem.filter, probe.place, *probe.origin)
+        self.stores_in_place, self.result_copy = probe.is_contiguous(result), probe.copy_kind(result, problem.filter)
+
+    @cached_property
+    def wide(self) -> Operand:
+        operand = self._operand(self.problem.wide, self.lanes == "wide", self.problem.axes[-1].stride)
+        return operand._replace(in_place=operand.in_place and self.problem.padding_mode == "zeros")
+
+    @cached_property
+    def narrow(self) -> Operand:
+        return self._operand(self.problem.narrow, self.lanes != "wide", 1)
+
+    @cached_property
+    def inside(self) -> float:
+        """The share of products that do not fall in padding."""
+        if not all(walk.can_be_cut for walk in self.walks):
+            return 1.0
+        products = (sum((piece.stop - piece.first) * piece.taps for piece in walk.pieces(True)) for walk in self.walks)
+        return math.prod(products) / math.prod(self.sizes[1:]) / self.problem.taps
+
+    def filter_blocks(self, columns: int, chunk: int) -> int:
+        """How many work items each part of the pixels has."""
+        return self.channels.groups * ceil_div(self.channels.blocks, chunk) * ceil_div(self.columns, columns)
+
+    def can_cut_pixels(self, knobs: CorrelateKnobs) -> bool:
+        rows = knobs.chunk * self.channels.block * self.problem.taps
+        pairs_pixels = self.atom.depth > 1 and knobs.paired_axis > 0
+        skips = self.must_skip_padding and not pairs_pixels if knobs.pack_wide else True
+        return skips and self.lanes != "wide" and rows <= MAX_ROWS
+
+    @cached_property
+    def must_skip_padding(self) -> bool:
+        return any(map(self.problem.must_skip_padding, self.problem.axes))
+
+    def can_pair(self, block_axis: int) -> bool:
+        """Whether an atom may take neighbours along this axis of a block at once. It cannot skip just one of them."""
+        return block_axis == 0 or not self.problem.must_skip_padding(self.problem.axes[block_axis - 1])
+
+    def skips_padding(self, knobs: CorrelateKnobs, axis: int) -> bool:
+        """Whether each tap leaves out the pixels for which it falls in the padding of a spatial axis."""
+        if not knobs.pack_wide:
+            return self.problem.axes[axis].is_padded
+        is_paired = self.atom.depth > 1 and knobs.paired_axis == axis + 1
+        return self.problem.must_skip_padding(self.problem.axes[axis]) and not is_paired
+
+    def first_row_axis(self, knobs: CorrelateKnobs) -> int:
+        """From this axis on, taps are rows of a tile. They can be if they all see the same pixels and fit the table."""
+        axes = self.problem.axes
+        first, rows = len(axes), knobs.chunk * self.channels.block
+        while first and self.lanes != "wide" and (knobs.by_piece or not self.skips_padding(knobs, first - 1)):
+            if (rows := rows * axes[first - 1].taps) > MAX_ROWS:
+                break
+            first -= 1
+        return first
+
+    def _operand(self, view: View, gives_lanes: bool, step: int) -> Operand:
+        probe, is_vector = self._probe, gives_lanes or self.lanes == "groups"
+        at = self.channels.along_at if gives_lanes else self.channels.other_at
+        access, converts = (
+            at(view, probe.place, 0, *probe.origin),
+            view.element != (self.atom.b if gives_lanes else self.atom.a),
+        )
+        penalty = self.costs.stride_penalty(view.axes[-1].stride * view.element.size * step)
+        penalty += probe.vector_penalty(access) + 0.15 * converts if is_vector else converts
+        copy = probe.copy_kind(access, view, probe.lane if is_vector else probe.inner)
+        return Operand(view, gives_lanes, self.atom.depth == 1, penalty, copy)

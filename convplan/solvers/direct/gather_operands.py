@@ -1,0 +1,171 @@
+"""The gather solver's knobs, and what follows from the layouts before any blocking is chosen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from convplan.codegen.atoms import Atom
+from convplan.codegen.index import ceil_div
+from convplan.codegen.program import Access
+from convplan.codegen.views import View
+from convplan.layouts.memo import cached_property
+from convplan.problem.contraction import Contraction
+from convplan.solvers.common.channels import Channels, Probe
+from convplan.solvers.common.walks import Walk
+from convplan.solvers.cost.cpu import Costs
+
+_BLOCKS = (16, 8, 4)  # source channels in the innermost loop
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatherKnobs:
+    lanes: str  # run along the result's "channels" in a group, across "groups", or along the "sum" over channels
+    tile_height: int  # pixels in a register tile
+    tile_width: int  # vectors in a register tile
+    by_line: bool  # a tile stays within one image row, whose pieces each get code of their own
+    block: tuple[int, ...]  # images, then points along each axis, in a work item
+    columns: int  # columns of tiles in a work item
+    chunk: int  # blocks of source channels summed at a time
+    pack_source: bool
+    skipped_axes: int  # along this many leading axes, taps that fall in padding are left out
+    pack_filter: str  # "in place", or repacked "per item" or once, "shared"
+    filter_outside: bool  # neighbouring work items share their filter, not their source
+    prefetch: bool  # the filter's next panel is fetched while this one is in use
+    bypass_cache: bool  # results go straight to memory
+    threads: int
+
+
+class GatherFit:
+    """How the operands lie under tiles of one width."""
+
+    def __init__(self, problem: Contraction, costs: Costs, lanes: str, width: int) -> None:
+        self.problem, self.costs, self.lanes, self.width = problem, costs, lanes, width
+        self.source, backward = problem.source, problem.is_backward
+        self.walks = [Walk(axis, backward) for axis in problem.axes]
+        self.sizes = [problem.batch, *(walk.points for walk in self.walks)]
+        self.channels = Channels(problem, costs.target, not backward, lanes == "groups", lanes == "sum")
+        self.channels = replace(self.channels, overlaps=self._can_overlap())
+        self.columns = ceil_div(self.channels.vectors, width)
+
+    @cached_property
+    def atom(self) -> Atom:
+        atoms = self.problem.atoms(self.costs.target, self.source, self.problem.filter)
+        best, plain = atoms[0], atoms[-1]
+        if self.lanes == "sum":
+            return plain.across_lanes(self.costs.target)
+        return best if self.lanes == "channels" and self.channels.others > 1 else plain
+
+    @cached_property
+    def block(self) -> int:
+        """Source channels in the innermost loop."""
+        return (self._probe.inner.high + 1) * self.atom.depth
+
+    @cached_property
+    def blocks(self) -> int:
+        return ceil_div(self.channels.others, self.block)
+
+    @cached_property
+    def panel_bytes(self) -> int:
+        """What one column of tiles reads of the filter for each channel summed."""
+        return self.problem.taps * self.width * self.channels.lanes * self.atom.b.size
+
+    @property
+    def can_skip_padding(self) -> bool:
+        return self.problem.padding_mode == "zeros" and all(walk.can_be_cut for walk in self.walks)
+
+    def pieces(self, skipped_axes: int) -> list[int]:
+        return [len(walk.pieces(i < skipped_axes)) for i, walk in enumerate(self.walks)]
+
+    @cached_property
+    def keeps_zero_point(self) -> bool:
+        """Whether the source reaches the atom with its zero point still in it, if it has one."""
+        return self.atom.a == self.source.element
+
+    @cached_property
+    def source_in_place(self) -> bool:
+        """Whether it can be read without a copy."""
+        plain = (self.keeps_zero_point or not self.source.zero_point) and self.problem.padding_mode == "zeros"
+        return plain and self._has_neighbours(self._a, self.source, 1, self.problem.groups > 1, self.atom.depth)
+
+    @cached_property
+    def filter_in_place(self) -> bool:
+        return self._filter_has_whole(self.atom.depth)
+
+    @cached_property
+    def source_penalty(self) -> float:
+        """The slowdown if it is read in place."""
+        a, converts = self._a, self.source.element != self.atom.a
+        if self.channels.across_groups:
+            return 2.0 * bool(a.guards or not self._probe.is_contiguous(a)) + 0.2 * converts
+        step = a.offset.stride(self._probe.inner)
+        scattered = 1.0 if step is None else self.costs.stride_penalty(step * self.source.element.size)
+        return scattered + converts * (0.2 if self.atom.sums_across_lanes else 1)
+
+    @cached_property
+    def filter_penalty(self) -> float:
+        b, stored = self._b, self.problem.filter.element
+        step = b.offset.stride(self._probe.inner)
+        scattered = 0.3 if step is None else self.costs.stride_penalty(step * stored.size)
+        return scattered + self._probe.vector_penalty(b, self.atom.depth) + 0.15 * (stored != self.atom.b)
+
+    @cached_property
+    def source_copy(self) -> str:
+        """What kind of copy packs it."""
+        probe = self._probe
+        lane = probe.lane if self.channels.across_groups else probe.member if self.atom.depth > 1 else probe.inner
+        return probe.copy_kind(self._a, self.source, lane)
+
+    @cached_property
+    def filter_copy(self) -> str:
+        return self._probe.copy_kind(self._b, self.problem.filter)
+
+    @cached_property
+    def result_copy(self) -> str | None:
+        """None if tiles can be stored where they belong."""
+        probe, result = self._probe, self.problem.destination
+        access = self.channels.along_at(result, probe.place, 0, *probe.origin)
+        return None if probe.is_contiguous(access) else probe.copy_kind(access, result)
+
+    @cached_property
+    def _probe(self) -> Probe:
+        """For the longest block of channels within which the source steps evenly."""
+        depth, others = self.atom.depth, self.channels.others
+        for size in (size for size in _BLOCKS if size >= depth):
+            probe = Probe(self.channels, self.width, min(size // depth, ceil_div(others, depth)), depth)
+            if (
+                self.channels.other_at(self.source, probe.place, 0, *probe.origin).offset.stride(probe.inner)
+                is not None
+            ):
+                return probe
+        return Probe(self.channels, self.width, min(_BLOCKS[0] // depth, ceil_div(others, depth)), depth)
+
+    @cached_property
+    def _a(self) -> Access:
+        return self.channels.other_at(self.source, self._probe.place, 0, *self._probe.origin)
+
+    @cached_property
+    def _b(self) -> Access:
+        return self.channels.filter_at(self.problem.filter, self._probe.place, *self._probe.origin)
+
+    def _can_overlap(self) -> bool:
+        """Depthwise channels may be computed twice, if they lie in one run and nothing counts or rereads the result."""
+        channels, epilogue = self.channels, self.problem.epilogue
+        is_depthwise = channels.across_groups and channels.per_group == channels.others == 1
+        in_one_run = all(
+            len(view.axes[1].factors) == view.axes[1].stride == 1 for view in (self.source, self.problem.destination)
+        )
+        repeatable = not (epilogue.accumulates or epilogue.residual or epilogue.batch_stats)
+        return is_depthwise and in_one_run and repeatable and channels.along > self.width * channels.lanes
+
+    def _filter_has_whole(self, run: int) -> bool:
+        """Whether the atom can read the filter where it lies, `run` channels at a time."""
+        weights, b, depth = self.problem.filter, self._b, self.atom.depth
+        axis = 1 if self.channels.along_narrow else 0
+        whole_vectors = depth == 1 or (self._probe.is_contiguous(b, depth) and not b.guards)
+        grouped = axis == 0 and self.problem.groups > 1
+        return not weights.zero_point and whole_vectors and self._has_neighbours(b, weights, axis, grouped, run)
+
+    def _has_neighbours(self, access: Access, view: View, axis: int, grouped: bool, run: int) -> bool:
+        """Whether the channels that the atom takes at once lie together, and zeros complete the last `run`."""
+        complete = self.channels.others % run == 0 or (not grouped and view.capacity(axis) % run == 0)
+        return self.atom.depth == 1 or (complete and access.offset.stride(self._probe.member) == 1)

@@ -1,0 +1,26 @@
+"""What the two solvers with pixels along the lanes share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from convplan.codegen.views import View
+from convplan.solvers.common.walks import Walk, window
+from convplan.solvers.cost.cpu import Costs
+
+_LINE_CYCLES = 30  # for the two masked ends of an image row
+
+
+def objection(view: View, pixels: int, channels: int, lanes: int) -> str | None:
+    """Why vectors should not run along the rows of `view`, which have this many `pixels`."""
+    if view.axes[-1].stride != 1 or pixels < lanes:
+        return "no whole vector of pixels lies side by side"
+    return "a group's channels fill most of a vector" if 2 * channels > lanes else None
+
+
+def packing_cycles(model: Costs, source: View, walks: Sequence[Walk], block: Sequence[int], footprint: int) -> float:
+    """To fetch and pack what a block reads of one channel."""
+    pixels, lanes = window(walks, block), model.target.vector_bytes // 4
+    how = "straight" if source.axes[-1].stride == 1 else "scattered"
+    ends = _LINE_CYCLES * window(walks[:-1], block[:-1])
+    return model.copy(2 * pixels, lanes, how) + ends + model.fetch(pixels * source.element.size, footprint)

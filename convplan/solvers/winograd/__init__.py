@@ -1,0 +1,1 @@
+"""Solvers that use Winograd's algorithm."""

@@ -1,0 +1,117 @@
+"""What the two Winograd solvers share: their register tiles, and the transform of an activation's input tiles."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from convplan.codegen.atoms import Atom, atoms_for
+from convplan.codegen.cpu.target import Target
+from convplan.codegen.index import Index, Int, assign, ceil_div, index, round_up
+from convplan.codegen.program import CACHE_LINE, Access, Guard, Loop, Range, Store, Transform, whole
+from convplan.layouts.elements import INT16
+from convplan.layouts.layout import default_block
+from convplan.layouts.memo import cached_property
+from convplan.problem.contraction import Contraction
+from convplan.solvers.base import Knobs, Solver, require_tile
+from convplan.solvers.common.channels import Channels, Place, Probe
+from convplan.solvers.winograd.tilings import Side, Tiling, checked_tiling, objection, tilings
+
+# What a candidate may take: for each thread, and for a transformed filter or the partial gradients of one.
+MAX_PRIVATE_BYTES, MAX_FILTER_BYTES = 8 << 20, 256 << 20
+
+
+class Winograd(Solver[Knobs]):
+    algorithm = "winograd"
+
+    def __init__(self, problem: Contraction, target: Target, threads: int) -> None:
+        super().__init__(problem, target, threads)
+        self.channels = Channels(problem, target, not problem.is_backward, across_groups=False)
+        self.source = problem.source  # whose tiles overlap
+        self.tiling = functools.cache(functools.partial(Tiling, problem))
+
+    @cached_property
+    def atom(self) -> Atom:
+        transformed = self.problem.total if self.problem.total.is_float else INT16
+        return atoms_for(self.target, transformed, transformed, self.problem.total)[0]
+
+    @cached_property
+    def block(self) -> int:
+        """Source channels that are transformed and summed together."""
+        return round_up(self.channels.block, self.atom.depth)
+
+    @cached_property
+    def source_lanes(self) -> int:
+        return default_block(self.block, self.target.vector_bytes // self.atom.a.size)
+
+    @cached_property
+    def channel(self) -> Range:
+        """The channels of one block in a buffer of transformed inputs, which holds whole vectors."""
+        return whole("channel", round_up(self.block, self.source_lanes))
+
+    @cached_property
+    def scattered(self) -> dict[Side, bool]:
+        """Whether the lanes of each side have to be moved one by one."""
+        problem, channels, probe = self.problem, self.channels, Probe(self.channels, 1, self.source_lanes)
+        source = channels.other_at(self.source, probe.place, 0, *probe.origin)
+        along = problem.wide if problem.is_backward else problem.narrow
+        return {
+            "inputs": source.offset.stride(probe.inner) not in (0, 1),
+            "outputs": not probe.is_contiguous(channels.along_at(along, probe.place, 0, *probe.origin)),
+            "taps": not probe.is_contiguous(channels.filter_at(problem.filter, probe.place, *probe.origin)),
+        }
+
+    @cached_property
+    def useful_threads(self) -> int:
+        return self.costs.useful_threads(self.problem.products / self.channels.lanes / 4)
+
+    def declines(self) -> str | None:
+        return objection(self.problem)
+
+    def is_local(self, knobs: Any) -> bool:
+        return self.tiling(knobs.tile_outputs).is_local()
+
+    def shapes(self) -> Iterator[tuple[Tiling, int, int]]:
+        """(tiling, tile height, tile width)"""
+        height, width = self.costs.tiles(self.atom, self.channels.vectors, True, 1000)[0]
+        return ((tiling, height, width) for tiling in tilings(self.problem))
+
+    def check_shape(self, knobs: Any) -> Tiling:
+        require_tile(knobs, self.channels.vectors)
+        return checked_tiling(self.problem, knobs.tile_outputs)
+
+    def transform_cycles(self, tiling: Tiling, side: Side) -> float:
+        """For one vector of one tile."""
+        lanes = self.source_lanes if side == "inputs" else self.channels.lanes
+        one_by_one = (0.5 if side == "taps" else 1) * tiling.plain(side) * lanes * self.scattered[side]
+        per_vector = {"inputs": 1.8, "outputs": 2.9, "taps": 1.3}[side]
+        # A point is in a cache line of its own, and many of those push each other out of L1.
+        per_point = 0.45 + 0.6 * tiling.points * CACHE_LINE / self.target.l1
+        return 5 + per_vector * tiling.work(side) + per_point * tiling.points + one_by_one
+
+    def source_bytes(self, tiling: Tiling) -> float:
+        """What one transform of the source costs to fetch. Tiles overlap, and their short rows defeat prefetching."""
+        return self.source.bytes * (1 + 1.7 * (tiling.plain("inputs") / tiling.plain("outputs") - 1))
+
+    def input_vectors(self, tiling: Tiling, phases: int) -> int:
+        """How many input transforms cover the source once."""
+        per_tile = self.channels.groups * phases * self.channels.blocks * ceil_div(self.block, self.source_lanes)
+        return self.problem.batch * tiling.per_image * per_tile
+
+    def transform_inputs(self, tiling: Tiling, tile: Index, group: Index, block: Index, phase: Int, to: Access) -> Loop:
+        """Write the points of one tile for one block of channels. `to` is in terms of `tiling.point` and `channel`."""
+        lane, vector = (
+            whole("source lane", self.source_lanes),
+            whole("source vector", self.channel.count // self.source_lanes),
+        )
+        inner = vector.variable * lane.count + lane.variable
+        place = Place(group, index(0), block * self.block + inner)
+        positions, guards = tiling.positions("inputs", tile, phase)
+        exists = Guard(place.other, self.channels.room_for_others(self.source))
+        source = self.channels.other_at(self.source, place, *positions).guarded(*guards, exists)
+        store = Store(tiling.by_axis(to).where(assign([(self.channel.variable, inner)])))
+        zero_point = self.source.zero_point_at()
+        return Loop(
+            [vector], [Transform(tiling.mixings("inputs"), lane.variable, source, store, self.atom.a, zero_point)]
+        )

@@ -1,0 +1,198 @@
+"""Winograd filter gradient: transform both activations, sum their products over tiles, transform to taps.
+
+Each block of tiles is transformed back at once, so what accumulates has the filter's own size.
+
+for each work item (part, group, columns, chunk of channels):
+    for each block of tiles in the part:
+        transform the wide tensor's tiles
+        for each column:
+            transform the narrow tensor's tiles
+            for each panel of channels: contract each point, transform to taps and add them
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from convplan.codegen.index import assign, ceil_div, index, minimum
+from convplan.codegen.program import (
+    IMAGES,
+    MAX_ROWS,
+    Access,
+    Contract,
+    Loop,
+    Program,
+    Range,
+    Store,
+    Transform,
+    block,
+    whole,
+)
+from convplan.codegen.views import packed
+from convplan.solvers.base import require_count
+from convplan.solvers.common.blocking import even_sizes, part_counts
+from convplan.solvers.common.filter_parts import FilterItem
+from convplan.solvers.cost.cpu import CALL_CYCLES, Estimate
+from convplan.solvers.winograd.base import MAX_FILTER_BYTES, MAX_PRIVATE_BYTES, Winograd
+from convplan.solvers.winograd.tilings import Tiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class WinogradCorrelateKnobs:
+    tile_outputs: tuple[int, ...]  # of one Winograd tile, along each axis
+    tile_height: int  # channels in a register tile
+    tile_width: int  # vectors in a register tile
+    tiles: int  # Winograd tiles summed at a time
+    columns: int  # columns of register tiles in a work item
+    chunk: int  # blocks of the wide tensor's channels in a work item
+    panel: int  # of those, how many are multiplied and transformed back at a time
+    parts: int  # partial filter gradients
+    threads: int
+
+
+class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
+    name, knob_type = "winograd_correlate", WinogradCorrelateKnobs
+
+    def declines(self) -> str | None:
+        if self.problem.result != "filter":
+            return "it computes only filter gradients"
+        return super().declines() if self.problem.total.is_float else "integer sums this long could not stay exact"
+
+    def candidates(self) -> Iterator[WinogradCorrelateKnobs]:
+        for tiling, height, width in self.shapes():
+            columns, total = ceil_div(self.channels.vectors, width), self.problem.batch * tiling.per_image
+            sizes = itertools.product(
+                even_sizes(total, [32, 64, 128]),
+                even_sizes(self.channels.blocks, [2, 4, 8, 32]),
+                even_sizes(columns, [columns, ceil_div(columns, 2), 4]),
+            )
+            wished = [knobs for size in sizes for knobs in self._schedules(tiling, height, width, *size)]
+            fitting = [knobs for knobs in wished if sum(self._private_bytes(knobs)) <= MAX_PRIVATE_BYTES]
+            yield from fitting or self._schedules(tiling, height, width, self._most_tiles(tiling), 1, 1)
+
+    def check(self, knobs: WinogradCorrelateKnobs) -> None:
+        tiling = self.check_shape(knobs)
+        require_count("tiles", knobs.tiles, MAX_ROWS)
+        require_count("columns", knobs.columns, ceil_div(self.channels.vectors, knobs.tile_width))
+        require_count("chunk", knobs.chunk, self.channels.blocks)
+        require_count("panel", knobs.panel, min(knobs.chunk, MAX_ROWS // self.block))
+        require_count("parts", knobs.parts, ceil_div(self.problem.batch * tiling.per_image, knobs.tiles))
+
+    def estimate(self, knobs: WinogradCorrelateKnobs) -> Estimate:
+        problem, model, channels, tiling = self.problem, self.costs, self.channels, self.tiling(knobs.tile_outputs)
+        tiles, columns = problem.batch * tiling.per_image, ceil_div(channels.vectors, knobs.tile_width)
+        steps = ceil_div(tiles, knobs.tiles)
+        column_blocks, chunks = ceil_div(columns, knobs.columns), ceil_div(channels.blocks, knobs.chunk)
+
+        rows = min(knobs.panel * self.block, channels.others)
+        step, ends = model.sweep(self.atom, rows, knobs.tile_height, knobs.tile_width, True)
+        sweeps = channels.groups * columns * tiling.phases * tiling.points * channels.others / rows
+        arithmetic = sweeps * (step * tiles + (ends + CALL_CYCLES + 2 * rows) * steps)
+
+        input_vectors, vectors = self.input_vectors(tiling, tiling.phases), channels.groups * columns * knobs.tile_width
+        inputs = input_vectors * self.source_lanes * tiling.points * problem.total.size
+        weights = problem.filter.elements * problem.total.size
+        footprint = problem.wide.bytes + problem.narrow.bytes + weights
+        copying = input_vectors * column_blocks * self.transform_cycles(tiling, "inputs")
+        copying += vectors * tiles * chunks * self.transform_cycles(tiling, "outputs")
+        copying += vectors * channels.others * tiling.phases * steps * self.transform_cycles(tiling, "taps")
+        read = self.source_bytes(tiling) * column_blocks + 1.3 * problem.narrow.bytes * chunks
+        copying += 0.7 * model.fetch(read, footprint)
+        if knobs.parts > 1 or self.scattered["taps"]:
+            copying += model.adding(weights, knobs.parts, footprint, knobs.threads)
+
+        own_inputs, per_column = self._private_bytes(knobs)
+        overflow, in_l3 = model.overflow(own_inputs + per_column), own_inputs * knobs.threads
+        copying += overflow * model.fetch(inputs * column_blocks + 1.5 * weights * steps, in_l3 + weights)
+        copying += model.overflow(per_column) * 0.08 * arithmetic
+        traffic = 0.35 * overflow * model.fetch(inputs * columns, in_l3)
+        items = channels.groups * chunks * column_blocks
+        arithmetic *= model.crowding(own_inputs + per_column)
+        return Estimate(arithmetic, copying, traffic, items * knobs.parts, knobs.threads)
+
+    def lower(self, knobs: WinogradCorrelateKnobs) -> Program:
+        tiling, total = self.tiling(knobs.tile_outputs), self.problem.total
+        tile = self.channels.tile(self.atom, knobs.tile_height, knobs.tile_width)
+        steps = ceil_div(IMAGES * tiling.per_image, knobs.tiles)
+        item = FilterItem(self.channels, tile, knobs.columns, knobs.chunk, knobs.parts, steps)
+        tiles = block("tile", IMAGES * tiling.per_image, knobs.tiles, item.step.variable)
+        panels, phases = whole("panel", ceil_div(item.blocks.count, knobs.panel)), whole("phase", tiling.phases)
+        first = panels.variable * knobs.panel
+        panel = Range(item.blocks.variable, minimum(knobs.panel, item.blocks.count - first), item.blocks.start + first)
+
+        # The inputs lie panel by panel, in the order in which they are read.
+        spans = [panels, phases, tiling.point, panel, tiles, self.channel]
+        a = packed("transformed_inputs", total, "private", spans, tiling.point, panel)
+        inputs = self.transform_inputs(tiling, tiles.variable, item.place.group, panel.variable, phases.variable, a)
+        a = a.where(assign([(self.channel.variable, item.inner.variable)]))
+        outputs, b = self._transform_outputs(tiling, item, tiles)
+
+        spans = [tiling.point, panel, whole("inner", self.block), tile.vector, tile.lane]
+        sums = packed("transformed_filter", total, "private", spans, tiling.point)
+        contract = Contract(tile, [panel, item.inner], whole("one column", 1), [tiles], a, b, Store(sums))
+
+        # A transform has one destination, so a statistic would see unfinished sums if they were stored in place.
+        route = item.route(in_place=not self.scattered["taps"] and not self.problem.epilogue.max_stats)
+        positions, guards = tiling.positions("taps", index(0), phases.variable)
+        store = route.finished.where(assign(zip((tap.variable for tap in item.taps), positions, strict=True)))
+        store = store._replace(to=store.to.guarded(*guards))
+        taps = Transform(tiling.mixings("taps", inverse=True), tile.lane.variable, tiling.by_axis(sums), store, total)
+        products = Loop(
+            [panels, phases], [Loop([tiling.point], [contract]), Loop([panel, item.inner, tile.vector], [taps])]
+        )
+        step = [Loop([panels, phases, panel, tiles], [inputs]), Loop([item.columns], [outputs, products])]
+        return item.program("winograd", step, route)
+
+    def reasons(self, knobs: WinogradCorrelateKnobs) -> list[str]:
+        private = sum(self._private_bytes(knobs))
+        return [
+            self.tiling(knobs.tile_outputs).summary(),
+            self.channels.describe_tile(self.atom, knobs.tile_height, knobs.tile_width, "channels"),
+            f"work item: {min(knobs.chunk * self.block, self.channels.others)} channels by {knobs.columns} columns, "
+            f"summed over {knobs.tiles} Winograd tiles at a time in {private >> 10} KiB",
+            f"partial filter gradients: {knobs.parts}",
+        ]
+
+    def _schedules(
+        self, tiling: Tiling, height: int, width: int, tiles: int, chunk: int, columns: int
+    ) -> Iterator[WinogradCorrelateKnobs]:
+        """One for each number of parts that is worth trying."""
+        problem, channels = self.problem, self.channels
+        column_blocks = ceil_div(ceil_div(channels.vectors, width), columns)
+        filter_blocks = channels.groups * ceil_div(channels.blocks, chunk) * column_blocks
+        steps = ceil_div(problem.batch * tiling.per_image, tiles)
+        parts_that_fit = max(MAX_FILTER_BYTES // (problem.filter.elements * problem.total.size), 1)
+        for parts in part_counts(self.useful_threads, filter_blocks, min(steps, parts_that_fit)):
+            yield WinogradCorrelateKnobs(
+                tile_outputs=tiling.sizes,
+                tile_height=height,
+                tile_width=width,
+                tiles=tiles,
+                columns=columns,
+                chunk=chunk,
+                panel=min(chunk, 2),
+                parts=parts,
+                threads=self.useful_threads,
+            )
+
+    def _most_tiles(self, tiling: Tiling) -> int:
+        """How many tiles of one block of channels fill half of a thread's room."""
+        each = tiling.points * tiling.phases * self.block * self.problem.total.size
+        return min(max(MAX_PRIVATE_BYTES // 2 // each, 1), 32)
+
+    def _transform_outputs(self, tiling: Tiling, item: FilterItem, tiles: Range) -> tuple[Loop, Access]:
+        total, vector, lane = self.problem.total, item.tile.vector, item.tile.lane
+        to = packed("transformed_outputs", total, "private", [tiling.point, tiles, vector, lane], tiling.point)
+        positions, guards = tiling.positions("outputs", tiles.variable, 0)
+        source = self.channels.along_at(self.problem.narrow, item.place, *positions).guarded(*guards)
+        transform = Transform(tiling.mixings("outputs"), lane.variable, source, Store(tiling.by_axis(to)), total)
+        return Loop([tiles, vector], [transform]), to
+
+    def _private_bytes(self, knobs: WinogradCorrelateKnobs) -> tuple[int, int]:
+        """(of transformed inputs, of what one column adds to them)"""
+        tiling = self.tiling(knobs.tile_outputs)
+        each, wide = tiling.points * self.problem.total.size, knobs.tile_width * self.channels.lanes
+        inputs = knobs.tiles * knobs.chunk * self.block * tiling.phases
+        return each * inputs, each * wide * (knobs.tiles + knobs.panel * self.block)

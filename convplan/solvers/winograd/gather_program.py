@@ -1,0 +1,165 @@
+"""The loop nest of the winograd_gather solver.
+
+for each work item (tiles, group, columns):
+    for each chunk of source channels:
+        transform the inputs and the filter, unless they are shared
+        for each point: contract
+    transform the outputs, and finish them
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from convplan.codegen.index import assign, ceil_div, index, minimum, variable
+from convplan.codegen.program import (
+    IMAGES,
+    Access,
+    Contract,
+    Guard,
+    Home,
+    Loop,
+    Map,
+    Program,
+    Range,
+    Stage,
+    Statement,
+    Step,
+    Store,
+    Transform,
+    block,
+    each_item,
+    whole,
+)
+from convplan.codegen.views import packed, period
+from convplan.layouts.checks import MAX_EXTENT
+from convplan.solvers.common.channels import Channels, Place
+from convplan.solvers.winograd.base import Winograd
+from convplan.solvers.winograd.tilings import Tiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class WinogradGatherKnobs:
+    tile_outputs: tuple[int, ...]  # of one Winograd tile, along each axis
+    tile_height: int  # Winograd tiles in a register tile
+    tile_width: int  # vectors in a register tile
+    tiles: int  # Winograd tiles in a work item
+    columns: int  # columns of register tiles in a work item
+    chunk: int  # blocks of source channels summed at a time
+    shared_images: int  # if not zero, inputs are transformed once for all items, this many images at a time
+    pack_filter: str  # transformed "per item" or once, "shared"
+    prefetch: bool  # the filter's next panel is fetched while this one is in use
+    threads: int
+
+
+def extents(channels: Channels, tiling: Tiling, width: int) -> tuple[int, int]:
+    """(columns, blocks of source channels). The phases of the wide tensor count as more of its channels."""
+    return ceil_div(channels.vectors, width) * tiling.result_phases, channels.blocks * tiling.source_phases
+
+
+class WinogradGatherLowering:
+    def __init__(self, solver: Winograd[Any], knobs: WinogradGatherKnobs) -> None:
+        self.solver, self.knobs, self.problem, self.channels = solver, knobs, solver.problem, solver.channels
+        self.tiling = tiling = solver.tiling(knobs.tile_outputs)
+        self.tile = self.channels.tile(solver.atom, knobs.tile_height, knobs.tile_width)
+        columns, blocks = extents(self.channels, tiling, knobs.tile_width)
+        tiles = minimum(IMAGES, knobs.shared_images or MAX_EXTENT) * tiling.per_image
+        self.tile_blocks = whole("tile block", ceil_div(tiles, knobs.tiles))
+        self.groups = whole("group", self.channels.groups)
+        self.channel_blocks = whole("channel block", ceil_div(columns, knobs.columns))
+        self.chunks = whole("chunk", ceil_div(blocks, knobs.chunk))
+        self.tiles = block("tile", tiles, knobs.tiles, self.tile_blocks.variable)
+        self.columns = block("column", columns, knobs.columns, self.channel_blocks.variable)
+        self.blocks = block("block", blocks, knobs.chunk, self.chunks.variable)
+
+        column, self.result_phase = divmod(self.columns.variable, tiling.result_phases)
+        self.block, self.source_phase = divmod(self.blocks.variable, tiling.source_phases)
+        depth, steps = solver.atom.depth, solver.block // solver.atom.depth
+        left = ceil_div(self.channels.others, depth) - self.block * steps
+        self.inner = Range(variable("inner", steps), minimum(steps, left))
+        summed = self.block * solver.block + self.inner.variable * depth
+        self.place = Place(self.groups.variable, self.channels.in_column(column, self.tile), summed)
+
+    def program(self) -> Program:
+        point, tile = self.tiling.point, self.tile
+        input_stages, inputs, a = self._inputs()
+        filter_stages, weights, b = self._filter()
+        spans = [point, self.columns, self.tiles, tile.vector, tile.lane]
+        sums = packed("transformed_outputs", self.problem.total, "private", spans, point)
+        so_far = Step("add", sums.guarded(Guard(self.chunks.variable - 1, self.chunks.count)))
+        store = Store(sums) if self.chunks.count == 1 else Store(sums).after(so_far)
+        ahead = (period(b, self.columns) or period(b, point)) if self.knobs.prefetch else 0
+        contract = Contract(tile, [self.tiles], self.columns, [self.blocks, self.inner], a, b, store, prefetch=ahead)
+        item = [Loop([self.chunks], [*inputs, *weights, Loop([point], [contract])]), self._outputs(sums)]
+        stage = each_item("winograd", [self.tile_blocks, self.groups, self.channel_blocks], item)
+        program = Program([*filter_stages, *input_stages, stage], self.knobs.shared_images or MAX_EXTENT)
+        return self.problem.epilogue.around(program)
+
+    def _inputs(self) -> tuple[list[Stage], list[Statement], Access]:
+        """The stage or the statement that transforms them, and how to read the result."""
+        solver, point, shared = self.solver, self.tiling.point, self.knobs.shared_images > 0
+        items = [self.tile_blocks, self.groups, self.chunks] if shared else []
+        spans = [*items, point, self.blocks, self.tiles, solver.channel]
+        to = packed("transformed_inputs", solver.atom.a, "shared" if shared else "private", spans, point, self.blocks)
+        one = solver.transform_inputs(
+            self.tiling, self.tiles.variable, self.groups.variable, self.block, self.source_phase, to
+        )
+        transform = Loop([self.blocks, self.tiles], [one])
+        access = to.where(assign([(solver.channel.variable, self.inner.variable * solver.atom.depth)]))
+        return (
+            ([each_item("transform_inputs", items, [transform])], [], access) if shared else ([], [transform], access)
+        )
+
+    def _filter(self) -> tuple[list[Stage], list[Statement], Access]:
+        """The stage or the statement that transforms it, and how to read the result."""
+        shared, constant = self.knobs.pack_filter == "shared", self.problem.constant_filter
+        home: Home = "private" if not shared else "prepared" if constant else "shared"
+        items = [self.groups, self.channel_blocks, self.chunks] if shared else []
+        atom, point = self.solver.atom, self.tiling.point
+        # The transform treats every channel alike, so an atom's neighbours can pass through it as more lanes.
+        lanes = whole("filter lane", self.tile.lane.count * atom.depth)
+        panel = [whole("inner", self.inner.variable.high + 1), self.tile.vector, lanes]
+        to = packed("transformed_filter", atom.b, home, [*items, point, self.columns, self.blocks, *panel], point)
+        copies, source = self._filter_panel(panel)
+        transform = Transform(
+            self.tiling.mixings("taps"), lanes.variable, source, Store(self.tiling.by_axis(to)), atom.b
+        )
+        body: list[Statement] = [*copies, Loop([self.inner, self.tile.vector], [transform])]
+        access = to.where(assign([(lanes.variable, self.tile.lane.variable * atom.depth)]))
+        if not shared:
+            return [], [Loop([self.columns, self.blocks], body)], access
+        local = whole("local column", self.knobs.columns)
+        column = Range(
+            self.columns.variable, minimum(self.columns.count - local.variable, 1), self.columns.start + local.variable
+        )
+        stage = each_item(
+            "transform_filter", [*items, local], [Loop([column, self.blocks], body)], "bind" if constant else "start"
+        )
+        return [stage], [], access
+
+    def _filter_panel(self, panel: list[Range]) -> tuple[list[Map], Access]:
+        """The taps of one column and block in terms of `panel`, and the copy that lines them up if they need one."""
+        channels, weights, atom, lane = self.channels, self.problem.filter, self.solver.atom, self.tile.lane
+        member = whole("member", atom.depth)
+        place = self.place._replace(other=self.place.other + member.variable)
+        positions, guards = self.tiling.positions("taps", index(0), self.result_phase + self.source_phase)
+        source = channels.filter_at(weights, place, *positions).guarded(*guards)
+        if atom.depth == 1 and not self.solver.scattered["taps"] and not weights.zero_point:
+            return [], source.where(assign([(lane.variable, panel[-1].variable)]))
+        taps = [mixing.inputs for mixing in self.tiling.mixings("taps")]
+        spans = [*taps, *panel[:-1], lane, member]
+        copy = channels.filter_copy(
+            place, source, spans, packed("filter_panel", atom.b, "private", spans), period(source, self.blocks)
+        )
+        return [copy], packed("filter_panel", atom.b, "private", [*taps, *panel])
+
+    def _outputs(self, sums: Access) -> Loop:
+        problem, channels, place, tiling = self.problem, self.channels, self.place, self.tiling
+        positions, guards = tiling.positions("outputs", self.tiles.variable, self.result_phase)
+        to = channels.along_at(problem.destination, place, *positions).guarded(*guards)
+        store = problem.epilogue.store(to, channels.exists(place), channels.flat(place))
+        store = store.after(Step("divide_exactly", numbers=(tiling.divisor,))) if tiling.divisor > 1 else store
+        mixings = tiling.mixings("outputs", inverse=True)
+        transform = Transform(mixings, self.tile.lane.variable, tiling.by_axis(sums), store, problem.total)
+        return Loop([self.columns, self.tiles, self.tile.vector], [transform])

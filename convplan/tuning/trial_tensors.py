@@ -1,0 +1,70 @@
+"""Private tensors on which any number of plans for one pass are run and compared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from convplan.execution.layer import Layer
+from convplan.layouts.elements import ELEMENTS
+from convplan.memory.arrays import Array
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.roles import Role
+from convplan.tuning.timing import Contender
+
+_PERIOD = 65521  # of the random data: a prime, so that no stride repeats it
+_STEEP_POST_OPS = ("log", "sqrt", "rsqrt", "div")  # which magnify rounding without bound near zero
+
+
+class Rig:
+    def __init__(self, layer: Layer, pass_name: str, roles: Mapping[str, Role]) -> None:
+        self._desc, self._pass_name = layer.descriptor, pass_name
+        self._roles = {name: role for name, role in roles.items() if pass_name in role.read_by + role.written_by}
+        self._written = [name for name, role in self._roles.items() if role.written_by]
+        self.tensors = {
+            name: layer.tensor(name, None if role.written_by else self._data(name))
+            for name, role in self._roles.items()
+        }
+
+    def contender(self, layer: Layer) -> Contender:
+        layer.bind(**self.tensors)
+        return Contender(lambda: layer.execute(self._pass_name), layer.synchronize)
+
+    def results(self, layer: Layer) -> dict[str, Array]:
+        """What a layer that is a contender writes, over values that show what it leaves out."""
+        for name in self._written:
+            self.tensors[name].copy_from(self._data(name))
+        layer.execute(self._pass_name)
+        return {name: self.tensors[name].numpy() for name in self._written}
+
+    def agree(self, results: Mapping[str, Array], expected: Mapping[str, Array]) -> bool:
+        """Whether two plans' results differ by no more than rounding."""
+        strays = 0.02 * any(name in _STEEP_POST_OPS for name, *_ in self._desc.post_ops)
+        return all(_share_apart(self._desc, results[name], want) <= strays for name, want in expected.items())
+
+    def _data(self, name: str) -> Array:
+        desc, role = self._desc, self._roles[name]
+        rng, size = np.random.default_rng(list(name.encode())), math.prod(role.shape)
+        spread = math.sqrt(math.prod(desc.filter_shape) / desc.output_shape[1])  # of a forward sum of unit products
+        values: Array = rng.standard_normal(min(size, _PERIOD), np.float32)
+        if not role.element.is_float:
+            values = np.rint(4 * (values if role.element.signed else np.abs(values)))
+        elif name == "filter":
+            values /= min(spread, 16)  # keeps sums, and the weights too, in the range of the narrowest types
+        elif name == "scale" and "int" in desc.dtype:
+            values /= spread
+        return np.resize(values, role.shape)
+
+
+def _share_apart(desc: ConvDescriptor, got: Array, want: Array) -> float:
+    if want.dtype.kind in "iu":
+        rounds = desc.scaled or bool(desc.post_ops)
+        return float(np.mean(np.abs(got.astype(np.int64) - want) > rounds))
+    summing = 1e-10 if desc.dtype == "float64" else 5e-3 if desc.tf32 else 3e-4
+    tolerance = max(2.0 ** (1 - ELEMENTS[want.dtype.name].mantissa_bits), summing)
+    got, want = (array.astype(f"f{max(array.itemsize, 4)}", copy=False) for array in (got, want))
+    with np.errstate(all="ignore"):
+        typical = np.abs(np.nan_to_num(want.ravel()[:: want.size // _PERIOD + 1], posinf=0, neginf=0)).mean()
+        return float(np.mean(~np.isclose(got, want, tolerance, tolerance * typical, equal_nan=True)))
