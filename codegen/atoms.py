@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.layouts.elements import BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, Element
 
 _MOST_INDEXED_ROWS = 8  # some indexed instructions can name only a few of the registers
@@ -47,7 +47,7 @@ class Atom:
             return min((spare - 2) // (width + 1), _MOST_INDEXED_ROWS)
         return (spare - 1 - width) // width  # one register for `a`, and a row of them for `b`
 
-    def across_lanes(self, target: Target) -> Atom:
+    def across_lanes(self, target: CpuTarget) -> Atom:
         """This plain multiply-add as a dot product of whole vectors, for results too narrow to fill one."""
         lanes = target.vector_bytes // self.total.size
         return replace(self, name=f"{self.name} across lanes", depth=lanes, sums_across_lanes=True)
@@ -96,13 +96,13 @@ ATOMS = (
 )
 
 
-def atoms_for(target: Target, a: Element, b: Element, total: Element, matrix: bool = False) -> list[Atom]:
+def atoms_for(target: CpuTarget, a: Element, b: Element, total: Element, matrix: bool = False) -> list[Atom]:
     """The target's vector atoms, or its `matrix` ones, that multiply types `a` and `b` exactly. Best first."""
     exact = (atom for atom in ATOMS if atom.total == total and _holds(atom.a, a) and _holds(atom.b, b))
     return [atom for atom in exact if (atom.rows > 1) == matrix and is_available(atom, target)]
 
 
-def is_available(atom: Atom, target: Target) -> bool:
+def is_available(atom: Atom, target: CpuTarget) -> bool:
     return not atom.needs or (atom.needs in target.features and atom.vector_bytes == target.vector_bytes)
 
 

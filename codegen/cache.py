@@ -21,6 +21,7 @@ from typing import Any
 
 import platformdirs
 
+from convplan import layouts
 from convplan.codegen.index import Index
 from convplan.layouts.errors import DescriptorError, shown
 
@@ -33,18 +34,26 @@ _DRAFT_DIGITS = 12
 _REPLACE_TRIES, _REPLACE_PAUSE_SECONDS = 40, 0.05
 
 
-def _library_digest() -> bytes:
-    total, root = hashlib.sha256(), os.path.dirname(os.path.dirname(__file__))
-    for path, subfolders, names in os.walk(root, followlinks=True):
-        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-        for name in sorted(names):
-            with contextlib.suppress(OSError), open(os.path.join(path, name), "rb") as file:
-                total.update(name.encode() + file.read())
-    return total.digest()
+def source_digest(*places: Path) -> str:
+    """Of the source in these files and folders. Take it on import, or an upgrade could pass old code off as new."""
+    total = hashlib.sha256()
+    for place in places:
+        for path in sorted(_source_files(place)):
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                total.update(os.path.basename(path).encode() + file.read())
+    return total.hexdigest()
 
 
-# Taken on import, so that an upgrade under a running process cannot pass its old code off as new.
-_LIBRARY = _library_digest()
+def _source_files(place: Path) -> Iterator[str]:
+    if place.is_file():
+        yield str(place)
+    for folder, _, names in os.walk(place):
+        if os.path.basename(folder) != "__pycache__":
+            yield from (os.path.join(folder, name) for name in names)
+
+
+# All the source between a program and machine code. What makes a program is for the caller's key to cover.
+_EMITTERS = source_digest(Path(__file__).parent, Path(layouts.__file__).parent).encode()
 
 
 def folder() -> Path:
@@ -61,7 +70,7 @@ def limit() -> int:
 
 
 def cached(key: Sequence[object], make: Callable[[], bytes]) -> bytes:
-    """What `make` returns, or returned before under an equal key and the same source of this library.
+    """What `make` returns, or returned before under an equal key and the same source of the emitters.
 
     The key holds everything else that shapes the result, the compiler's version included.
     """
@@ -80,7 +89,7 @@ def cached(key: Sequence[object], make: Callable[[], bytes]) -> bytes:
 
 def digest(key: Sequence[object]) -> str:
     """The same in every process. A key is made of JSON values, sets, indices and dataclasses, such as programs."""
-    return hashlib.sha256(_LIBRARY + json.dumps(key, default=plain, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(_EMITTERS + json.dumps(key, default=plain, sort_keys=True).encode()).hexdigest()
 
 
 def usage() -> tuple[int, int]:

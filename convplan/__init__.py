@@ -10,6 +10,7 @@ if not all((_Path(__file__).parent / name / "__init__.py").is_file() for name in
         "clone it with `git clone -c core.symlinks=true` on a file system that has links, and install again."
     )
 
+from convplan import old_modules as _old_modules
 from convplan.execution.create import create_layer
 from convplan.execution.layer import Layer
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError, shown
@@ -24,6 +25,8 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 if _typing.TYPE_CHECKING:
     from convplan.oneshot import conv, conv_grad_filter, conv_grad_input, conv_transpose
     from convplan.tuning.tuner import Trial, Tuning, TuningInterrupted, tune
+
+_old_modules.register()
 
 # Imported on first use. Each name's module, or None for a submodule.
 _LAZY: dict[str, str | None] = {

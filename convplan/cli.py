@@ -14,7 +14,7 @@ from convplan.bench.suites import SUITES
 from convplan.layouts.errors import ConvPlanError
 from convplan.planning.explore import TARGET_NAMES
 from convplan.planning.planner import ALGORITHMS
-from convplan.problem.conv_descriptor import PASSES
+from convplan.problem.passes import PASSES
 from convplan.workbench import inspecting, measuring
 
 _SOURCES = (

@@ -18,7 +18,7 @@ from harness import relative_error
 import convplan
 from convplan import ConvDescriptor, Plan, cli
 from convplan.codegen.cpu.target import host_targets
-from convplan.solvers import AMX_SOLVERS, GPU_SOLVERS
+from convplan.solvers import SOLVERS
 
 RELEASED = Path(__file__).parent / "released"
 MODULES = ("convplan", "convplan.torch", "convplan.onnx", "convplan.workbench")
@@ -106,7 +106,7 @@ def test_a_released_plan_opens_whole_and_computes(case):
 
 
 def test_every_solver_has_a_released_plan():
-    assert {case["solver"] for case in PLANS} == {solver.name for solver in (*AMX_SOLVERS, *GPU_SOLVERS)}
+    assert {case["solver"] for case in PLANS} == {solver.name for solver in SOLVERS}
 
 
 def test_released_tuning_opens_whole_and_is_used(recwarn):

@@ -9,7 +9,7 @@ from functools import partial, reduce
 
 from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Function, Loop, Value
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import Index, Int, Term, index, variable
 from convplan.codegen.program import Access, Buffer, Guard, Range
 
@@ -25,7 +25,7 @@ class Addresses:
     the scope of its deepest variable.
     """
 
-    def __init__(self, fn: Function, target: Target, base: Callable[[Buffer], Value]) -> None:
+    def __init__(self, fn: Function, target: CpuTarget, base: Callable[[Buffer], Value]) -> None:
         """`base` emits the pointer to the start of a buffer."""
         self.fn = fn
         self.target = target

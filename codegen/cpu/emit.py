@@ -8,7 +8,7 @@ from convplan.codegen.cpu.amx import AmxEmitter, configured_tiles
 from convplan.codegen.cpu.builder import Function, Module, Value
 from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.maps import emit_map
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.cpu.transforms import emit_transform
 from convplan.codegen.cpu.vectors import Vectors
 from convplan.codegen.program import (
@@ -26,7 +26,7 @@ from convplan.codegen.program import (
 )
 
 
-def emit_program(program: Program, target: Target) -> str:
+def emit_program(program: Program, target: CpuTarget) -> str:
     """Each function takes (arguments, item, thread, first image, images).
 
     The arguments are 64-bit words: the address of each of the program's buffers, then its parameters.
@@ -37,7 +37,7 @@ def emit_program(program: Program, target: Target) -> str:
     return str(module)
 
 
-def _emit_stage(fn: Function, stage: Stage, program: Program, target: Target) -> None:
+def _emit_stage(fn: Function, stage: Stage, program: Program, target: CpuTarget) -> None:
     arguments, *numbers = fn.arguments
 
     def base(buffer: Buffer) -> Value:

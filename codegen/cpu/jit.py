@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 
 from convplan.codegen.cache import cached
 from convplan.codegen.cpu import windows
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.headroom import has_room_to_unload, require_headroom
 
 COMPILER = (llvmlite.__version__, llvm.llvm_version_info)
@@ -34,7 +34,7 @@ _loaded: dict[int, tuple[Any, Any]] = {}
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: CpuTarget) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # Features alone say what may be emitted: a CPU's name can promise more than a virtual machine gives.
@@ -46,7 +46,7 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _translate(ir: str, target: Target, emitter: str) -> Any:
+def _translate(ir: str, target: CpuTarget, emitter: str) -> Any:
     with _compiling:
         require_headroom("compile a kernel", len(ir))
         machine, ir = _machine(target), windows.with_stack_probe(ir, target)
@@ -57,18 +57,18 @@ def _translate(ir: str, target: Target, emitter: str) -> Any:
             return getattr(machine, emitter)(module)
 
 
-def object_code(ir: str, target: Target) -> bytes:
+def object_code(ir: str, target: CpuTarget) -> bytes:
     return bytes(_translate(ir, target, "emit_object"))
 
 
-def assembly(ir: str, target: Target) -> str:
+def assembly(ir: str, target: CpuTarget) -> str:
     return str(_translate(ir, target, "emit_assembly"))
 
 
 class Library:
     """Loaded machine code. It is unmapped when the last reference to this object goes."""
 
-    def __init__(self, source: str | bytes, target: Target, symbols: Sequence[str]) -> None:
+    def __init__(self, source: str | bytes, target: CpuTarget, symbols: Sequence[str]) -> None:
         """`source` is IR, or the object code made from it."""
         if isinstance(source, str):
             source = cached(("object", COMPILER, target, source), functools.partial(object_code, source, target))

@@ -12,7 +12,7 @@ from convplan.codegen import cache
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.pool import JobStep
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import Index, Term, assign, index
 from convplan.codegen.program import IMAGES, Home, Program, Stage
 
@@ -29,7 +29,7 @@ class Argument(NamedTuple):
 class _Code:
     """An image, loaded."""
 
-    def __init__(self, image: bytes, target: Target, symbols: Sequence[str]) -> None:
+    def __init__(self, image: bytes, target: CpuTarget, symbols: Sequence[str]) -> None:
         self.image, self.library = image, jit.Library(image.partition(b"\n")[2], target, symbols)
 
 
@@ -37,7 +37,7 @@ class _Code:
 _live: weakref.WeakValueDictionary[str, _Code] = weakref.WeakValueDictionary()
 
 
-def kernel_image(program: Program, target: Target) -> bytes:
+def kernel_image(program: Program, target: CpuTarget) -> bytes:
     """A line of JSON with all that it takes to run the program, then its object code."""
     name = cache.digest((jit.COMPILER, target, program))
 
@@ -59,7 +59,7 @@ def kernel_image(program: Program, target: Target) -> bytes:
 
 
 class Kernel:
-    def __init__(self, source: Program | bytes, target: Target) -> None:
+    def __init__(self, source: Program | bytes, target: CpuTarget) -> None:
         """`source` is a program, or its `kernel_image`."""
         image = source if isinstance(source, bytes) else kernel_image(source, target)
         header = json.loads(image.partition(b"\n")[0])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from convplan.codegen.atoms import ATOMS, Atom, is_available
 from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.jit import Library
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import assign
 from convplan.codegen.program import Contract, Program, Stage, Store, Tile, whole
 from convplan.codegen.views import packed
@@ -23,7 +23,7 @@ _FEW_STEPS = 3  # of the sum, in a tile that is not full
 _STAGE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 4)
 
 
-def gives_known_answers(target: Target) -> bool:
+def gives_known_answers(target: CpuTarget) -> bool:
     """The process must already be allowed to use tiles."""
     atoms = [atom for atom in ATOMS if atom.rows > 1 and is_available(atom, target)]
     # Every other atom gets narrow tiles, so that both shapes are tested.

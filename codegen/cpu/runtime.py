@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from convplan.codegen.cpu.builder import Function, Module, Value
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 
 # Positions of 64-bit words. A job is this header; a step is (function, arguments, items, first image, images).
 JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WHO, JOB_WORDS = range(8)
@@ -24,7 +24,7 @@ _PAUSES = 48  # between two yields of the processor
 _YIELDS = 256  # before a worker sleeps: a few hundred microseconds
 
 
-def runtime_ir(target: Target, posix: bool = True) -> str:
+def runtime_ir(target: CpuTarget, posix: bool = True) -> str:
     """Without `posix` there is no `run` and no `worker`, and so no call to POSIX threads."""
     module = Module()
     give_way = None
@@ -41,7 +41,7 @@ def runtime_ir(target: Target, posix: bool = True) -> str:
     return str(module)
 
 
-def _emit_work(fn: Function, target: Target, give_way: str | None) -> None:
+def _emit_work(fn: Function, target: CpuTarget, give_way: str | None) -> None:
     """work(job, thread): take items from this thread's share, then from the others', step by step."""
     job, thread = fn.arguments
     threads = _word(job, JOB_THREADS).load("i64")
@@ -71,7 +71,7 @@ def _emit_work(fn: Function, target: Target, give_way: str | None) -> None:
     _set_float_mode(fn, target, own_mode)
 
 
-def _emit_begin(fn: Function, target: Target) -> None:
+def _emit_begin(fn: Function, target: CpuTarget) -> None:
     """begin(job): clear its counters, and have all its threads round as the calling one does."""
     (job,) = fn.arguments
     threads, counters = _word(job, JOB_THREADS).load("i64"), _word(job, JOB_COUNTERS).load("ptr")
@@ -80,7 +80,7 @@ def _emit_begin(fn: Function, target: Target) -> None:
     _word(job, JOB_FLOAT_MODE).store(_float_mode(fn, target) | _word(job, JOB_FLUSHES).load("i64"))
 
 
-def _emit_run(fn: Function, target: Target) -> None:
+def _emit_run(fn: Function, target: CpuTarget) -> None:
     """run(job, first mailbox): offer the job to the workers, work on it, and return once none of them is inside."""
     job, boxes = fn.arguments
     threads = _word(job, JOB_THREADS).load("i64")
@@ -115,7 +115,7 @@ def _emit_run_openmp(fn: Function, member: Function) -> None:
         member.call("work", "void", 0, job, thread)
 
 
-def _emit_worker(fn: Function, target: Target) -> None:
+def _emit_worker(fn: Function, target: CpuTarget) -> None:
     """worker(mailbox): the life of a pool thread."""
     (box,) = fn.arguments
     slot, asleep, zero = _word(box, BOX_JOB), _word(box, BOX_ASLEEP), fn.constant("i64", 0)
@@ -136,7 +136,11 @@ def _emit_worker(fn: Function, target: Target) -> None:
 
 
 def _spin(
-    fn: Function, target: Target, ready: Callable[[], Value], yields: int = 2**50, give_way: str | None = "sched_yield"
+    fn: Function,
+    target: CpuTarget,
+    ready: Callable[[], Value],
+    yields: int = 2**50,
+    give_way: str | None = "sched_yield",
 ) -> Value:
     """Wait until `ready`, giving way to other threads now and then. Returns whether it came true in time."""
     with fn.loop(yields * _PAUSES, [fn.constant("i1", 0)], runs=True) as loop:
@@ -153,14 +157,14 @@ def _spin(
     return loop.values[0]
 
 
-def flush_bits(target: Target) -> int:
+def flush_bits(target: CpuTarget) -> int:
     """The bits of the floating-point control register that treat subnormal numbers as zero."""
     if target.is_x86:
         return 0x8040
     return 1 << 24 if target.is_arm else 0
 
 
-def _float_mode(fn: Function, target: Target) -> Value:
+def _float_mode(fn: Function, target: CpuTarget) -> Value:
     if target.is_x86:
         slot = fn.stack(4)
         fn.call("llvm.x86.sse.stmxcsr", "void", 0, slot)
@@ -170,7 +174,7 @@ def _float_mode(fn: Function, target: Target) -> Value:
     return fn.constant("i64", 0)
 
 
-def _set_float_mode(fn: Function, target: Target, mode: Value) -> None:
+def _set_float_mode(fn: Function, target: CpuTarget, mode: Value) -> None:
     if target.is_x86:
         slot = fn.stack(4)
         slot.store(mode.to("i32"))

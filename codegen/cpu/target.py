@@ -50,7 +50,7 @@ _TYPICAL = {
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     isa: str
     triple: str
     features: frozenset[str]
@@ -90,14 +90,14 @@ class Target:
         )
 
 
-def described_cpu(isa: str, triple: str, optional: Iterable[str] = (), **caches: int) -> Target:
+def described_cpu(isa: str, triple: str, optional: Iterable[str] = (), **caches: int) -> CpuTarget:
     """A CPU that has `isa`, and uses those of the `optional` features that go with it."""
     spec = ISAS[isa]
     features = {*_baseline(triple), *spec.needs, *set(spec.may_use).intersection(optional)}
-    return Target(isa, triple, frozenset(features), spec.vector_bytes, spec.registers, **caches)
+    return CpuTarget(isa, triple, frozenset(features), spec.vector_bytes, spec.registers, **caches)
 
 
-def typical_cpu(isa: str) -> Target:
+def typical_cpu(isa: str) -> CpuTarget:
     """A common CPU with this instruction set, to plan and compile for. This machine may be unable to run its code."""
     if not isinstance(isa, str) or isa not in ISAS:
         raise DescriptorError(f"isa={shown(isa)} is not an instruction set; use one of {', '.join(ISAS)}")
@@ -105,7 +105,7 @@ def typical_cpu(isa: str) -> Target:
     return described_cpu(isa, triple, optional, l1=l1 << 10, l2=l2 << 10, l3=l3 << 10)
 
 
-def host_target(isa: str | None = None) -> Target:
+def host_target(isa: str | None = None) -> CpuTarget:
     """This machine, held to `isa` or at its best."""
     targets = host_targets()
     if isa is None:
@@ -118,7 +118,7 @@ def host_target(isa: str | None = None) -> Target:
 
 
 @functools.cache
-def host_targets() -> dict[str, Target]:
+def host_targets() -> dict[str, CpuTarget]:
     """Every instruction set that this machine can run, best first."""
     if sys.maxsize < 2**32:
         raise UnsupportedError("this is a 32-bit Python; convplan's kernels need a 64-bit one")
@@ -128,7 +128,7 @@ def host_targets() -> dict[str, Target]:
     return {target.isa: target for target in found if target.isa != "amx" or _tiles_work(target)}
 
 
-def _tiles_work(target: Target) -> bool:
+def _tiles_work(target: CpuTarget) -> bool:
     from convplan.codegen.cpu.known_answers import gives_known_answers  # the emitters import this module
 
     if not system.permit_tiles():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import llvmlite.binding as llvm
 
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 
 # Windows grows a stack one page at a time, so LLVM calls this before it takes a frame of %rax bytes. A C compiler
 # would supply it. It reads each page from the caller's stack pointer down, and may change only %r10 and %r11.
@@ -24,7 +24,7 @@ __chkstk:
 """
 
 
-def object_triple(target: Target) -> str:
+def object_triple(target: CpuTarget) -> str:
     """For Windows, its calling convention in an ELF object.
 
     A COFF object would refer to `_fltused` and to an image base, which only a linked program has.
@@ -35,7 +35,7 @@ def object_triple(target: Target) -> str:
     return f"{architecture}-pc-windows-msvc-elf"
 
 
-def with_stack_probe(ir: str, target: Target) -> str:
+def with_stack_probe(ir: str, target: CpuTarget) -> str:
     if "windows" not in target.triple or not target.is_x86:
         return ir
     llvm.initialize_native_asmparser()

@@ -82,7 +82,7 @@ class Gpu:
                 stream, torch = self.cupy.cuda.get_current_stream(), sys.modules.get("torch")
                 if not stream.ptr and torch and torch.cuda.is_initialized():
                     stream = torch.cuda.current_stream(self.number)
-            yield self._handle(stream)
+            yield self.handle_of(stream)
 
     def load(self, cubin: bytes, shared_bytes: dict[str, int]) -> list[int]:
         """The kernels that `shared_bytes` names. Code is never unloaded, since a stream or a graph may still run it."""
@@ -123,7 +123,7 @@ class Gpu:
         with self.current():
             self.runtime.deviceSynchronize()
 
-    def _handle(self, stream: Any) -> int:
+    def handle_of(self, stream: Any) -> int:
         # A bare number is refused, because the driver would crash on a wrong one.
         if isinstance(stream, type) or not (hasattr(stream, "__cuda_stream__") or hasattr(stream, "cuda_stream")):
             raise BindError(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from convplan.codegen.cpu.target import Target
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
 OLDEST_CAPABILITY = 80
 INSTALL = "run pip install 'convplan[cuda13]', or 'convplan[cuda12]' for a CUDA 12 driver"
@@ -14,18 +13,31 @@ GPU_ISAS = tuple(f"sm_{capability}" for capability in _TYPICAL)
 
 
 @dataclass(frozen=True)
-class GpuTarget(Target):
-    multiprocessors: int = 1
+class GpuTarget:
+    isa: str  # such as "sm_90"
+    multiprocessors: int
+    shared_memory: int  # the most bytes that one block may have
+    l2: int
+    registers: int = 255  # of one thread
+
+    # A heuristic may ask any target for these, and saved tuning is keyed by them.
+    features: ClassVar[frozenset[str]] = frozenset()
+    vector_bytes: ClassVar[int] = 16
+    l3: ClassVar[int] = 0
 
     @property
-    def shared_memory(self) -> int:
-        """The most bytes that one block may have."""
-        return self.l1
+    def l1(self) -> int:
+        return self.shared_memory
 
     @property
     def busy_threads(self) -> int:
         """About as many as hide the latency of memory."""
         return 1024 * self.multiprocessors
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of the first release have a CPU's fields, with the shared memory as `l1`."""
+        state = {"shared_memory": state.get("l1"), **state}
+        vars(self).update({field.name: state[field.name] for field in fields(self)})
 
     def __str__(self) -> str:
         return (
@@ -35,7 +47,7 @@ class GpuTarget(Target):
 
 
 def gpu_target(capability: int, multiprocessors: int, shared_memory: int, l2: int) -> GpuTarget:
-    return GpuTarget(f"sm_{capability}", "nvptx64", frozenset(), 16, 255, shared_memory, l2, 0, multiprocessors)
+    return GpuTarget(f"sm_{capability}", multiprocessors, shared_memory, l2)
 
 
 def typical_gpu(isa: str) -> GpuTarget:

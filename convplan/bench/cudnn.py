@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 from convplan.bench.suites import SUITES
 from convplan.execution.create import create_layer
 from convplan.layouts.errors import ConvPlanError
-from convplan.memory.devices import open_device
-from convplan.oneshot.request import RESULTS
+from convplan.memory.device import open_device
+from convplan.oneshot.checked_call import RESULTS
 from convplan.problem.conv_descriptor import ConvDescriptor
 
 Run: TypeAlias = Callable[[], Any]
@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=128)
     options = parser.parse_args()
     try:
-        target = open_device("cuda").target
+        target = open_device("cuda").target()
         import torch
     except (ConvPlanError, ImportError) as error:
         parser.error(str(error))

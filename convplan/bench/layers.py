@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from convplan.bench import spot_check, timing
 from convplan.codegen.atoms import atoms_for
-from convplan.codegen.cpu.target import Target
-from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.execution.create import create_layer
 from convplan.layouts.elements import ELEMENTS
-from convplan.memory.devices import open_device
+from convplan.planning.explore import target_of
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.problem.roles import roles, total_element
+from convplan.problem.conv_roles import roles
+from convplan.problem.roles import total_element
 from convplan.tuning.timing import Contender
-from convplan.tuning.trial_tensors import Rig
+from convplan.tuning.trial_tensors import TrialTensors
 
 
 class Measurement(NamedTuple):
@@ -33,24 +33,27 @@ class Measurement(NamedTuple):
 
 def measure(desc: ConvDescriptor, pass_name: str, beside_pytorch: bool, **options: Any) -> Measurement:
     """`desc` is a bare, zero-padded convolution, and `options` are for `create_layer`."""
-    device = open_device(options.get("device", "cpu"), options.get("isa"))
-    on_gpu, layer_roles = isinstance(device.target, GpuTarget), roles(desc, device.target)
+    target = target_of(options.get("device", "cpu"), options.get("isa"))
+    layer_roles = roles(desc, target)
     with create_layer(desc, passes=pass_name, **options) as layer:
-        rig = Rig(layer, pass_name, layer_roles)
-        size = sum(tensor.data.nbytes for tensor in rig.tensors.values())
-        peak, operations = (None, 0) if on_gpu else _arithmetic_roof(desc, device.target, layer.threads)
+        trial = TrialTensors(layer, pass_name, layer_roles)
+        size = sum(tensor.data.nbytes for tensor in trial.tensors.values())
+        peak, copy, operations = None, None, 0.0
+        if isinstance(target, CpuTarget):
+            peak, operations = _arithmetic_roof(desc, target, layer.threads)
+            copy = timing.bandwidth_roof(target, size, layer.threads)
         runs = {
-            "ours": rig.contender(layer),
-            "peer": _pytorch(desc, pass_name, layer.threads, device.name) if beside_pytorch else None,
+            "ours": trial.contender(layer),
+            "peer": _pytorch(desc, pass_name, layer.threads, layer.device) if beside_pytorch else None,
             "peak": peak,
-            "copy": None if on_gpu else timing.bandwidth_roof(device.target, size, layer.threads),
+            "copy": copy,
         }
         present = {name: run for name, run in runs.items() if run}
         seconds = dict(zip(present, timing.race(list(present.values())), strict=True))
-        written = next(role for role in rig.tensors if layer_roles[role].written_by)
+        written = next(role for role in trial.tensors if layer_roles[role].written_by)
         return Measurement(
             layer.plan.knobs(pass_name)["solver"],
-            spot_check.is_right(desc, written, {role: tensor.numpy() for role, tensor in rig.tensors.items()}),
+            spot_check.is_right(desc, written, {role: tensor.numpy() for role, tensor in trial.tensors.items()}),
             size,
             seconds["ours"],
             seconds.get("peer"),
@@ -63,7 +66,7 @@ def has_pytorch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
-def _arithmetic_roof(desc: ConvDescriptor, target: Target, threads: int) -> tuple[Callable[[], None], float]:
+def _arithmetic_roof(desc: ConvDescriptor, target: CpuTarget, threads: int) -> tuple[Callable[[], None], float]:
     data = ELEMENTS[desc.dtype]
     atom = atoms_for(target, data, ELEMENTS[desc.filter_dtype], total_element(data))[0]
     return timing.arithmetic_roof(target, atom, threads)

@@ -12,7 +12,7 @@ import numpy as np
 from convplan.codegen.atoms import Atom
 from convplan.codegen.cpu.kernel import Call, Kernel
 from convplan.codegen.cpu.pool import Job
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.program import Access, Buffer, Contract, Map, Program, Store, Tile, each_item, whole
 from convplan.codegen.views import packed
 from convplan.layouts.elements import FLOAT32
@@ -31,7 +31,7 @@ def race(runs: Sequence[Callable[[], object] | timing.Contender]) -> list[float]
 
 
 @functools.cache
-def arithmetic_roof(target: Target, atom: Atom, threads: int) -> tuple[Callable[[], None], float]:
+def arithmetic_roof(target: CpuTarget, atom: Atom, threads: int) -> tuple[Callable[[], None], float]:
     """A run of register tiles whose operands stay in L1, and its number of operations."""
     height, width = Costs(target, threads).tiles(atom, 8, True, 1000)[0]
     tile = Tile(atom, height, whole("vector", width), whole("lane", target.vector_bytes // atom.total.size))
@@ -56,7 +56,7 @@ def arithmetic_roof(target: Target, atom: Atom, threads: int) -> tuple[Callable[
 
 
 @functools.lru_cache(maxsize=2)
-def bandwidth_roof(target: Target, size: int, threads: int) -> Callable[[], None]:
+def bandwidth_roof(target: CpuTarget, size: int, threads: int) -> Callable[[], None]:
     """A plain copy that reads and writes `size` bytes in all."""
     item, element = whole("work", 4 * threads), whole("element", max(size // (8 * 4 * threads) // 16 * 16, 16))
     offset = item.variable * element.count + element.variable
@@ -65,7 +65,7 @@ def bandwidth_roof(target: Target, size: int, threads: int) -> Callable[[], None
     return _runner(program, target, threads, 4 * (offset.high + 1))
 
 
-def _runner(program: Program, target: Target, threads: int, size: int) -> Callable[[], None]:
+def _runner(program: Program, target: CpuTarget, threads: int, size: int) -> Callable[[], None]:
     call = Call(Kernel(program, target))
     memory = {buffer.name: allocate((size,), np.dtype("uint8"), zeroed=False) for buffer in program.buffers}
     for array in memory.values():

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from convplan.codegen.cuda.gpu import Gpu
+from convplan.execution.compiled_layer import CompiledLayer
 from convplan.layouts.errors import BindError
-from convplan.memory.arrays import Memory, Pin, address, as_array, gpu_of
+from convplan.memory.arrays import Memory, Pin, address, as_array
+from convplan.memory.device import Device, device_of
 from convplan.memory.tensor import Tensor, native_element
 from convplan.problem.roles import Role
 
@@ -18,10 +19,13 @@ class Binding(NamedTuple):
     size: int  # bytes
     pin: Pin
 
+    def overlaps(self, other: Binding) -> bool:
+        return max(self.start, other.start) < min(self.start + self.size, other.start + other.size)
 
-def bind_role(name: str, role: Role, value: Any, gpu: Gpu | None) -> Binding:
+
+def bind_role(name: str, role: Role, value: Any, device: Device) -> Binding:
     fix = f"convert it with layer.tensor({name!r}, value)"
-    array = _memory(name, value, gpu, fix)
+    array = _memory(name, value, device, fix)
     shape, arrangement = value.shape if isinstance(value, Tensor) else array.shape, role.arrangement
     if shape != role.shape:
         if shape == arrangement.physical_shape and not isinstance(value, Tensor):
@@ -42,9 +46,9 @@ def bind_role(name: str, role: Role, value: Any, gpu: Gpu | None) -> Binding:
     return Binding(value, address(array), array.nbytes, _pin(value, array))
 
 
-def bind_scratch(value: Any, needed: int, gpu: Gpu | None) -> Binding:
-    example = f"{'cupy' if gpu else 'numpy'}.empty({needed}, 'uint8')"
-    array = _memory("scratch", value, gpu, f"bind memory of that device, such as {example}")
+def bind_scratch(value: Any, needed: int, device: Device) -> Binding:
+    example = f"{device.array_library}.empty({needed}, 'uint8')"
+    array = _memory("scratch", value, device, f"bind memory of that device, such as {example}")
     if not (array.flags.writeable and array.flags.forc) or array.dtype.hasobject:
         raise BindError(f"scratch must be writable, contiguous plain memory, such as {example}")
     if array.nbytes < needed:
@@ -52,24 +56,25 @@ def bind_scratch(value: Any, needed: int, gpu: Gpu | None) -> Binding:
     return Binding(value, address(array), array.nbytes, _pin(value, array))
 
 
-def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Collection[str]) -> None:
-    for name in written:
+def checked_addresses(layer: CompiledLayer, memory: Mapping[str, Any]) -> dict[str, int]:
+    """For `run_at`. The caller keeps the memory alive, and what is written apart from the rest."""
+    return {name: bind_role(name, layer.roles[name], value, layer.device).start for name, value in memory.items()}
+
+
+def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Mapping[str, str | None]) -> None:
+    """`written` gives, for each name that the pass writes, the one whose very memory it may be written to."""
+    for name, may_replace in written.items():
         ours = used[name]
         for other, theirs in used.items():
-            in_place = (name, other) == ("output", "residual") and ours.start == theirs.start
-            if (
-                other != name
-                and not in_place
-                and max(ours.start, theirs.start) < min(ours.start + ours.size, theirs.start + theirs.size)
-            ):
+            is_in_place = other == may_replace and ours.start == theirs.start
+            if other != name and not is_in_place and ours.overlaps(theirs):
                 raise BindError(f"{pass_name} writes {name}, whose memory overlaps {other}; bind separate memory")
 
 
-def _memory(name: str, value: Any, gpu: Gpu | None, fix: str) -> Memory:
+def _memory(name: str, value: Any, device: Device, fix: str) -> Memory:
     array = value._memory(name) if isinstance(value, Tensor) else as_array(value, name)
-    if (holder := gpu_of(array)) is not gpu:
-        here, there = (f"on {each.name}" if each else "on the host" for each in (gpu, holder))
-        raise BindError(f"{name} is in memory {there} and this layer runs {here}; {fix}")
+    if (home := device_of(array)) is not device:
+        raise BindError(f"{name} is in memory {home.place} and this layer runs {device.place}; {fix}")
     return array
 
 
@@ -79,13 +84,10 @@ def _pin(value: Any, array: Memory) -> Pin:
 
 def _has_strides(array: Memory, role: Role) -> bool:
     # A logical array cannot vouch for the memory of a halo or of unused lanes.
-    for axis, (_, factors), stride in zip(
-        role.arrangement.axes, role.arrangement.addressing, array.strides, strict=True
-    ):
-        if (
-            axis.halo
-            or axis.size % axis.block
-            or (axis.size > 1 and factors != ((axis.size, stride / array.itemsize),))
-        ):
+    arrangement = role.arrangement
+    if any(axis.halo or axis.size % axis.block for axis in arrangement.axes):
+        return False
+    for size, stride, (_, factors) in zip(array.shape, array.strides, arrangement.addressing, strict=True):
+        if size > 1 and factors != ((size, stride / array.itemsize),):
             return False
     return True

@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from convplan.codegen.cuda.gpu import Gpu
+import numpy as np
+
 from convplan.execution.binding import Binding, bind_role, bind_scratch, check_overlap
 from convplan.layouts.errors import BindError, shown
-from convplan.memory.arrays import Pin, allocate_bytes
+from convplan.memory.arrays import Pin
+from convplan.memory.device import Device
 from convplan.problem.roles import Role
 
 
 class BoundMemory:
     """Its layer's lock guards it."""
 
-    def __init__(self, roles: Mapping[str, Role], gpu: Gpu | None, scratch_sizes: Collection[int]) -> None:
+    def __init__(self, roles: Mapping[str, Role], device: Device, scratch_sizes: Collection[int]) -> None:
         """`scratch_sizes` are those of the layer's passes."""
-        self._roles, self._gpu, self._scratch_sizes = roles, gpu, scratch_sizes
+        self._roles, self._device, self._scratch_sizes = roles, device, scratch_sizes
         self.bindings: dict[str, Binding] = {}
         self.own_scratch: Binding | None = None
+        self._is_own_scratch_in_use = False  # a stream or a captured graph may need it at any time until `close`
         self._movable: list[tuple[str, Pin]] = []  # bindings of PyTorch's memory
 
     def role(self, name: str) -> Role:
@@ -35,21 +38,14 @@ class BoundMemory:
     def bind(self, memory: Mapping[str, Any]) -> None:
         """All of it, or on an error none."""
         self._replace(self.bindings | {name: self._binding(name, value) for name, value in memory.items()})
-        if "scratch" in memory:
-            self.own_scratch = None
 
     def release(self, names: Collection[str]) -> None:
         """With no names, everything."""
         names = [self._bindable(name) for name in names]
         self._replace({name: kept for name, kept in self.bindings.items() if names and name not in names})
 
-    def scratch(self) -> Binding:
-        """The bound scratch, or else the layer's own."""
-        if "scratch" in self.bindings:
-            return self.bindings["scratch"]
-        if self.own_scratch is None:
-            self.own_scratch = bind_scratch(allocate_bytes(max(self._scratch_sizes), self._gpu), 0, self._gpu)
-        return self.own_scratch
+    def close(self) -> None:
+        self.bindings, self._movable, self.own_scratch = {}, [], None
 
     def check_in_place(self) -> None:
         for name, pin in self._movable:
@@ -66,23 +62,37 @@ class BoundMemory:
         if missing := [name for name in (*read, *written) if name not in self.bindings]:
             example = ", ".join(f"{name}=layer.tensor({name!r})" for name in missing)
             raise BindError(f"{pass_name} needs {', '.join(missing)}; call layer.bind({example})")
-        if (scratch := self.scratch()).size < scratch_size:
+        scratch = self.bindings.get("scratch") or self.own_scratch
+        assert scratch
+        if scratch.size < scratch_size:
             raise BindError(
                 f"scratch has {scratch.size} bytes and {pass_name} needs {scratch_size}; see layer.scratch_size"
             )
         used = {name: self.bindings[name] for name in (*read, *written)}
         used["scratch"] = scratch._replace(size=scratch_size)
-        check_overlap(pass_name, used, [*written, "scratch"])
+        check_overlap(pass_name, used, {**{name: self._roles[name].may_replace for name in written}, "scratch": None})
+        if scratch is self.own_scratch and self._device.runs_later:
+            self._is_own_scratch_in_use = True
         return {name: binding.start for name, binding in used.items()}
 
     def _replace(self, bindings: dict[str, Binding]) -> None:
+        if "scratch" in bindings:
+            own = self.own_scratch if self._is_own_scratch_in_use else None
+        elif bindings:  # made now, so that `execute` need not allocate
+            own = self.own_scratch or self._new_scratch()
+        else:
+            own = self.own_scratch
         movable = [(name, binding.pin) for name, binding in bindings.items() if binding.pin.storage is not None]
-        self.bindings, self._movable = bindings, movable
+        self.bindings, self._movable, self.own_scratch = bindings, movable, own
+
+    def _new_scratch(self) -> Binding:
+        memory = self._device.allocate((max(self._scratch_sizes),), np.dtype("uint8"), zeroed=False)
+        return bind_scratch(memory, 0, self._device)
 
     def _binding(self, name: str, value: Any) -> Binding:
         if name == "scratch":
-            return bind_scratch(value, min(self._scratch_sizes), self._gpu)
-        return bind_role(name, self.role(name), value, self._gpu)
+            return bind_scratch(value, min(self._scratch_sizes), self._device)
+        return bind_role(name, self.role(name), value, self._device)
 
     def _bindable(self, name: str) -> str:
         if not isinstance(name, str) or name != "scratch":

@@ -21,7 +21,7 @@ class _Round:
     failure: str = ""
 
 
-class Team:
+class CallerThreads:
     """Callers start work as they arrive, but none returns before all have: that keeps their calls in step."""
 
     def __init__(self, threads: int, layer_lock: threading.Lock) -> None:

@@ -1,8 +1,9 @@
-"""One compiled pass, with the places of its scratch buffers and the memory of its prepared ones."""
+"""A pass compiled for a CPU, with the places of its scratch buffers and the memory of its prepared ones."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,46 +11,72 @@ from convplan.codegen.cache import cached
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image
-from convplan.codegen.cpu.pool import Job
-from convplan.codegen.cpu.target import Target
-from convplan.codegen.program import Program
+from convplan.codegen.cpu.pool import Job, JobStep
+from convplan.codegen.cpu.target import CpuTarget
+from convplan.execution.compiled_pass import Addresses, CompiledPass
+from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import address, allocate
 from convplan.memory.scratch import ScratchMap
+from convplan.planning.planner import PassPlanner
 
 _BYTE = np.dtype("uint8")
 
 
-class CompiledPass:
-    def __init__(
-        self, key: Sequence[object], lower: Callable[[], Program], target: Target, threads: int, useful_threads: int
-    ) -> None:
-        """Up to `threads` may work on it, but it is worth waking only `useful_threads`.
+class CpuPass(CompiledPass):
+    def __init__(self, planner: PassPlanner, knobs: Mapping[str, Any], target: CpuTarget, flushes: bool) -> None:
+        self._planner, self._knobs, self._target = planner, knobs, target
+        # The planner's key stands for the program, so a pass that is in the cache is never lowered.
+        image = cached(("pass", jit.COMPILER, planner.key, knobs), lambda: kernel_image(planner.lower(knobs), target))
+        kernel = Kernel(image, target)
+        self._call, self.flushes = Call(kernel), flushes
+        self.most_threads = planner.threads
+        self.useful_threads = min(planner.threads, planner.useful_threads(knobs))
 
-        `key` stands for the program that `lower` returns, so a pass that is in the cache is never lowered.
-        """
-        kernel = Kernel(cached(("pass", jit.COMPILER, key), lambda: kernel_image(lower(), target)), target)
-        self.call, self.threads = Call(kernel), min(threads, useful_threads)
-        self._lower, self._target = lower, target
-        self._scratch = ScratchMap(kernel.buffers, threads)
+        self._scratch = ScratchMap(kernel.buffers, planner.threads)
         self.scratch_size = self._scratch.size
         prepared = [buffer for buffer in kernel.buffers if buffer.home == "prepared"]
         self._prepared = {buffer.name: allocate((buffer.bytes,), _BYTE, zeroed=False) for buffer in prepared}
         self._prepared_at = {name: address(array) for name, array in self._prepared.items()}
-        self._prepared_from = {b.name for b in kernel.buffers if b.home == "bound" and b.is_used_at_bind}
+        self._prepared_from = {each.name for each in kernel.buffers if each.home == "bound" and each.is_used_at_bind}
 
     def source(self) -> str:
-        return emit_program(self._lower(), self._target)
+        return emit_program(self._planner.lower(self._knobs), self._target)
 
     def assembly(self) -> str:
         return jit.assembly(self.source(), self._target)
 
-    def point(self, bound: Mapping[str, int], scratch: int) -> None:
-        """Give the kernel the addresses of its roles and of its scratch."""
-        self.call.point({**bound, **self._scratch.addresses(scratch), **self._prepared_at})
-
-    def prepare(self, bound: Mapping[str, int], changed: Collection[str], flush_subnormals: bool) -> None:
+    def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
         """Make again what is derived from a constant filter, if its roles are all bound and one has changed."""
-        if self._prepared_from <= bound.keys() and not self._prepared_from.isdisjoint(changed):
+        if self._prepared_from <= addresses.keys() and not self._prepared_from.isdisjoint(changed):
             scratch = np.empty(self.scratch_size, _BYTE)  # bound scratch may be shared with a layer that is running
-            self.point(bound, address(scratch))
-            Job(self.call.steps(0, at_bind=True), self.threads, flush_subnormals).run()
+            self.point({**addresses, "scratch": address(scratch)})
+            Job(self._call.steps(0, at_bind=True), self.useful_threads, self.flushes).run()
+
+    def point(self, addresses: Addresses) -> None:
+        self._call.point({**addresses, **self._scratch.addresses(addresses["scratch"]), **self._prepared_at})
+
+    def steps(self) -> list[JobStep]:
+        return self._call.steps(self._planner.operation.batch)
+
+    @classmethod
+    def chain(cls, passes: Sequence[CpuPass]) -> CpuLaunch:
+        return CpuLaunch(passes)
+
+
+class CpuLaunch:
+    """One dispatch to the threads, however many passes there are. Their owner keeps them alive."""
+
+    def __init__(self, passes: Sequence[CpuPass]) -> None:
+        self._steps: list[JobStep] = []
+        for each in passes:
+            self._steps += each.steps()
+        self._most_threads, self._flushes = passes[0].most_threads, passes[0].flushes
+        self._job = Job(self._steps, max(each.useful_threads for each in passes), self._flushes)
+
+    def run(self, stream: Any = None) -> None:
+        self._job.run()
+
+    @cached_property
+    def job_for_callers(self) -> Job:
+        """The same work, for all of the layer's threads to carry out themselves."""
+        return Job(self._steps, self._most_threads, self._flushes)

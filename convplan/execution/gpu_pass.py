@@ -1,42 +1,58 @@
-"""One pass compiled for a GPU."""
+"""A pass compiled for a GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from convplan.codegen.cuda import nvrtc
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
 from convplan.codegen.cuda.statements import VECTOR_BYTES
-from convplan.codegen.program import Program
+from convplan.execution.compiled_pass import Addresses, CompiledPass
 from convplan.memory.scratch import ScratchMap
+from convplan.planning.planner import PassPlanner
 
 
-class GpuPass:
-    def __init__(self, program: Program, gpu: Gpu, batch: int, flush_subnormals: bool) -> None:
-        self._program, self._gpu, self._batch = program, gpu, batch
-        self._kernel = GpuKernel(program, gpu, batch, True, flush_subnormals)
-        self._kernels = {True: self._kernel}  # by whether all bound memory is aligned to vectors
-        self._scratch = ScratchMap(program.buffers, 1)
+class GpuPass(CompiledPass):
+    def __init__(self, planner: PassPlanner, knobs: Mapping[str, Any], gpu: Gpu, flushes: bool) -> None:
+        self._program, self._batch = planner.lower(knobs), planner.operation.batch
+        self.gpu, self._flushes = gpu, flushes
+        self._kernels: dict[bool, GpuKernel] = {}  # by whether all bound memory is aligned to vectors
+        self.kernel = self._kernel_for({})
+        self._scratch = ScratchMap(self._program.buffers, 1)
         self.scratch_size = self._scratch.size
 
     def source(self) -> str:
-        return self._kernel.source
+        return self.kernel.source
 
     def assembly(self) -> str:
-        return nvrtc.compile_source(self.source(), self._gpu.target).ptx
+        return nvrtc.compile_source(self.source(), self.gpu.target).ptx
 
-    def prepare(self, bound: Mapping[str, int], changed: Collection[str], flush_subnormals: bool) -> None:
+    def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
+        self._kernel_for(addresses)  # so that `point` need not compile
+
+    def point(self, addresses: Addresses) -> None:
+        self.kernel = self._kernel_for(addresses)
+        self.kernel.point({**addresses, **self._scratch.addresses(addresses["scratch"])})
+
+    @classmethod
+    def chain(cls, passes: Sequence[GpuPass]) -> GpuLaunch:
+        return GpuLaunch(passes)
+
+    def _kernel_for(self, addresses: Addresses) -> GpuKernel:
         """Memory that is aligned only to its elements needs slower code, which is compiled on first need."""
-        if not self._is_aligned(bound) and False not in self._kernels:
-            self._kernels[False] = GpuKernel(self._program, self._gpu, self._batch, False, flush_subnormals)
+        is_aligned = not any(addresses.get(buffer.name, 0) % VECTOR_BYTES for buffer in self._program.buffers)
+        if is_aligned not in self._kernels:
+            self._kernels[is_aligned] = GpuKernel(self._program, self.gpu, self._batch, is_aligned, self._flushes)
+        return self._kernels[is_aligned]
 
-    def point(self, bound: Mapping[str, int], scratch: int) -> None:
-        self._kernel = self._kernels[self._is_aligned(bound)]
-        self._kernel.point({**bound, **self._scratch.addresses(scratch)})
 
-    def enqueue(self, stream: int) -> None:
-        self._kernel.enqueue(stream)
+class GpuLaunch:
+    def __init__(self, passes: Sequence[GpuPass]) -> None:
+        self._passes, self._gpu = passes, passes[0].gpu
 
-    def _is_aligned(self, bound: Mapping[str, int]) -> bool:
-        return not any(bound.get(buffer.name, 0) % VECTOR_BYTES for buffer in self._program.buffers)
+    def run(self, stream: Any = None) -> None:
+        with self._gpu.current(stream) as handle:
+            for each in self._passes:
+                each.kernel.enqueue(handle)

@@ -8,11 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.program import CACHE_LINE
 from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.errors import BindError
-from convplan.memory.gpu_arrays import GpuArray, allocate_on, as_gpu_array
+from convplan.memory.gpu_arrays import GpuArray, as_gpu_array
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Memory: TypeAlias = Array | GpuArray
@@ -46,10 +45,6 @@ def _from_torch(tensor: Any) -> Array:
     return np.asarray(tensor.detach().numpy())
 
 
-def gpu_of(array: Memory) -> Gpu | None:
-    return array.gpu if isinstance(array, GpuArray) else None
-
-
 class Pin:
     """Keeps an array's memory where it is: NumPy will not resize what has a weak reference.
 
@@ -58,10 +53,10 @@ class Pin:
 
     def __init__(self, array: Memory) -> None:
         owner: Any = array
-        while isinstance(base := getattr(base := getattr(owner, "base", None), "obj", base), np.ndarray):
-            owner = base
+        while isinstance(_base(owner), np.ndarray):
+            owner = _base(owner)
         self._held = array, weakref.ref(owner)
-        tensor: Any = array.owner if isinstance(array, GpuArray) else base
+        tensor = array.owner if isinstance(array, GpuArray) else _base(owner)
         self.storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else None
         self._start = self.storage is not None and self.storage.data_ptr()
 
@@ -73,12 +68,22 @@ class Pin:
             raise BindError(f"PyTorch has moved the memory of {name}; bind or wrap the tensor again")
 
 
+def _base(array: Any) -> Any:
+    """What an array is a view of, looking through a memoryview."""
+    base = getattr(array, "base", None)
+    return getattr(base, "obj", base)
+
+
 def address(array: Memory) -> int:
     return array.address if isinstance(array, GpuArray) else int(array.__array_interface__["data"][0])
 
 
-def allocate_bytes(size: int, gpu: Gpu | None) -> Memory:
-    return allocate_on(gpu, (size,), np.dtype("uint8"), zeroed=False) if gpu else np.empty(size, np.uint8)
+def may_overlap(a: Memory, b: Memory) -> bool:
+    """For two arrays on one device."""
+    if not (isinstance(a, GpuArray) and isinstance(b, GpuArray)):
+        return bool(np.may_share_memory(a, b))
+    (a_start, a_stop), (b_start, b_stop) = a.bounds, b.bounds
+    return max(a_start, b_start) < min(a_stop, b_stop)
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> Array:

@@ -1,4 +1,4 @@
-"""Copies between any two arrangements of one logical shape, converting the type on the way."""
+"""Copies between any two arrangements of one logical shape on the host, converting the type on the way."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import math
 import os
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cpu.kernel import Call, Kernel
@@ -18,19 +17,10 @@ from convplan.codegen.index import ceil_div
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
 from convplan.memory.cpu_copy_program import LONGEST_RUN, AxisForms, AxisParameters, Form, copy_program
+from convplan.memory.sides import Side, simplified
 
 _ITEM_BYTES = 96 << 10
 _THREAD_BYTES = 128 << 10
-
-
-class Side(NamedTuple):
-    element: Element
-    axes: tuple[Placement, ...]
-
-    @property
-    def origin(self) -> int:
-        """The bytes of halo before the first element."""
-        return sum(axis.halo * axis.stride for axis in self.axes) * self.element.size
 
 
 def copy(source: Side, source_address: int, destination: Side, destination_address: int, threads: int | None) -> None:
@@ -74,18 +64,6 @@ if hasattr(os, "register_at_fork"):
 @functools.lru_cache(maxsize=128)
 def _kernel(source: Element, destination: Element, forms: tuple[AxisForms, ...]) -> Kernel:
     return Kernel(copy_program(source, destination, forms), host_target())
-
-
-def simplified(source: Sequence[Placement], destination: Sequence[Placement]) -> list[tuple[Placement, Placement]]:
-    """Drop axes of one element, order the rest as the destination does, and join those that both keep together."""
-    kept = [(a, b) for a, b in zip(source, destination, strict=True) if a.size > 1 or b.block > 1]
-    joined: list[tuple[Placement, Placement]] = []
-    for a, b in sorted(kept, key=lambda pair: -pair[1].stride):
-        if joined and joined[-1][0].continues(a) and joined[-1][1].continues(b):
-            size = joined.pop()[0].size * a.size
-            a, b = Placement.plain(size, a.stride), Placement.plain(size, b.stride)
-        joined.append((a, b))
-    return joined or [(Placement.plain(1, 1), Placement.plain(1, 1))]
 
 
 def _axis_forms(reads: Sequence[Placement], writes: Sequence[Placement]) -> tuple[AxisForms, ...]:

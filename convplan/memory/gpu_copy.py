@@ -12,7 +12,7 @@ from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Buffer, Guard, Program, Stage, Store, whole
 from convplan.codegen.views import View
 from convplan.layouts.layout import default_block
-from convplan.memory.cpu_copy import Side, simplified
+from convplan.memory.sides import Side, simplified
 
 _SECTOR_BYTES = 32  # what memory reads or writes at least
 _launching = threading.Lock()

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.codegen.cpu.cores import MAX_THREADS
-from convplan.codegen.cuda.gpu import Gpu
 from convplan.layouts.checks import sizes, whole_number
 from convplan.layouts.elements import ELEMENTS, Element, element
 from convplan.layouts.errors import BindError, DescriptorError
 from convplan.layouts.layout import Arrangement, Layout, Placement, arrange, resolve
-from convplan.memory import cpu_copy
-from convplan.memory.arrays import Array, Memory, Pin, address, allocate, as_array, gpu_of
-from convplan.memory.gpu_arrays import GpuArray, allocate_on
+from convplan.memory.arrays import Array, Memory, Pin, address, as_array, may_overlap
+from convplan.memory.device import HOST, Device, device_of, open_device, transfer
+from convplan.memory.gpu_arrays import GpuArray
+from convplan.memory.sides import Side
 
 _PLAIN = Layout("channels_first")
 
@@ -28,7 +28,7 @@ class _Form(NamedTuple):
     shape: tuple[int, ...]
     layout: Layout
     arrangement: Arrangement
-    side: cpu_copy.Side
+    side: Side
     has_halo: bool
 
 
@@ -39,7 +39,7 @@ def _form(shape: tuple[int, ...], kind: Element, layout: Layout | str) -> _Form:
     if math.prod(size or 1 for size in arrangement.physical_shape) * kind.size > 2**62:
         raise DescriptorError(f"no memory holds shape {shape} in {layout!r}; use a smaller shape or halo")
     has_halo = any(axis.halo for axis in arrangement.axes)
-    return _Form(shape, layout, arrangement, cpu_copy.Side(kind, arrangement.axes), has_halo)
+    return _Form(shape, layout, arrangement, Side(kind, arrangement.axes), has_halo)
 
 
 class Tensor:
@@ -81,7 +81,7 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        return self._gpu.name if self._gpu else "cpu"
+        return self._device.name
 
     @property
     def layout(self) -> Layout:
@@ -96,23 +96,20 @@ class Tensor:
         return self._data.dtype
 
     def __repr__(self) -> str:
-        device = f", device={self.device!r}" if self._gpu else ""
+        device = f", device={self.device!r}" if self._device is not HOST else ""
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, layout={self.layout!r}{device})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._gpu:
-            form = self.shape, self._form.side.element, self.layout
-            return new_tensor, (*form, self._gpu, new_tensor(*form, None, self, "tensor"), "tensor")
-        return Tensor, (self.data, self.layout, self.shape)
+        if self._device is HOST:
+            return Tensor, (self.data, self.layout, self.shape)
+        return copied_to, (self.device, copied_to("cpu", self))
 
     def __copy__(self) -> Tensor:
         """As with a pickle, the memory is shared on the host only. Unlike a pickle, it keeps its thread count."""
-        return self.__deepcopy__({}) if self._gpu else self._over(self.data)
+        return self._over(self.data) if self._device is HOST else self.__deepcopy__({})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if self._gpu:
-            return convert(self, self.layout)
-        return self._over(self.data.copy())
+        return self._over(self.data.copy()) if self._device is HOST else convert(self, self.layout)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -121,7 +118,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """A copy on the host, in logical order."""
-        plain = new_tensor(self.shape, self._form.side.element, _PLAIN, None, self, "tensor", self._threads)
+        plain = new_tensor(self.shape, self._form.side.element, _PLAIN, HOST, self, "tensor", self._threads)
         return np.asarray(plain.data)
 
     def copy_from(self, source: Any) -> None:
@@ -130,13 +127,13 @@ class Tensor:
         if not self._memory("this tensor").flags.writeable:
             raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
         threads = self._threads or _threads_of(source)
-        if gpu_of(array) is self._gpu and _may_overlap(array, self._data):
-            apart = _empty(self._form, self._gpu, threads)._fill(array, side, "source", threads)
+        if device_of(array) is self._device and may_overlap(array, self._data):
+            apart = _empty(self._form, self._device, threads)._fill(array, side, "source", threads)
             array, side = _readable(apart, "source")
         self._fill(array, side, "source", threads)
 
     def _hold(self, form: _Form, array: Memory, threads: int | None) -> None:
-        self._form, self._data, self._gpu = form, array, gpu_of(array)
+        self._form, self._data, self._device = form, array, device_of(array)
         self._pin, self._address = Pin(array), address(array)
         self._threads = threads  # the most that its conversions may use; None for all
 
@@ -154,27 +151,17 @@ class Tensor:
         self._pin.check(name)
         return self._data
 
-    def _fill(self, array: Memory, side: cpu_copy.Side, argument: str, threads: int | None) -> Tensor:
+    def _fill(self, array: Memory, side: Side, argument: str, threads: int | None) -> Tensor:
         """From memory that does not overlap this tensor's."""
-        if (shape := tuple([axis.size for axis in side.axes])) != self._form.shape:
-            raise BindError(f"{argument} has shape {shape}; give it the logical shape {self.shape}")
-        if gpu_of(array) is not self._gpu:
-            self._receive(_empty(self._form, gpu_of(array), threads)._fill(array, side, argument, threads))
-        elif self._gpu:
-            from convplan.memory import gpu_copy  # a process without a GPU need not import its emitters
-
-            gpu_copy.copy(self._gpu, side, address(array), self._form.side, self._address)
+        if side.shape != self.shape:
+            raise BindError(f"{argument} has shape {side.shape}; give it the logical shape {self.shape}")
+        home = device_of(array)
+        if home is self._device:
+            home.copy(side, address(array), self._form.side, self._address, threads)
         else:
-            cpu_copy.copy(side, address(array), self._form.side, self._address, threads)
+            twin = _empty(self._form, home, threads)._fill(array, side, argument, threads)
+            transfer(home, twin._address, self._device, self._address, self._data.nbytes)
         return self
-
-    def _receive(self, twin: Tensor) -> None:
-        """Take the bytes of an equal tensor on another device."""
-        if self._gpu and twin._gpu:
-            twin._gpu.synchronize()
-        gpu = self._gpu or twin._gpu
-        assert gpu
-        gpu.transfer(self._address, twin._address, self._data.nbytes)
 
 
 def convert(source: Any, layout: Layout | str, dtype: Any = None, *, threads: int | None = None) -> Tensor:
@@ -191,21 +178,26 @@ def convert(source: Any, layout: Layout | str, dtype: Any = None, *, threads: in
                 f"source has type {given}, which a Tensor cannot; pass dtype= one of {', '.join(ELEMENTS)}"
             )
     kind = side.element if dtype is None else element(dtype)
-    form = _form(tuple([axis.size for axis in side.axes]), kind, _checked(layout))
-    return _empty(form, gpu_of(array), threads)._fill(array, side, "source", threads)
+    form = _form(side.shape, kind, _checked(layout))
+    return _empty(form, device_of(array), threads)._fill(array, side, "source", threads)
+
+
+def copied_to(device: str, tensor: Tensor) -> Tensor:
+    """Pickles of tensors on a GPU name this function."""
+    return _empty(tensor._form, open_device(device), None)._fill(*_readable(tensor, "tensor"), "tensor", None)
 
 
 def new_tensor(
     shape: tuple[int, ...],
     kind: Element,
     layout: Layout,
-    gpu: Gpu | None,
+    device: Device,
     data: Any,
     argument: str,
     threads: int | None = None,
 ) -> Tensor:
     """Zeros, or `data` converted."""
-    result = _empty(_form(shape, kind, layout), gpu, threads, zeroed=data is None)
+    result = _empty(_form(shape, kind, layout), device, threads, zeroed=data is None)
     return result if data is None else result._fill(*_readable(data, argument), argument, threads)
 
 
@@ -231,21 +223,14 @@ def _threads_of(source: Any) -> int | None:
     return source._threads if isinstance(source, Tensor) else None
 
 
-def _empty(form: _Form, gpu: Gpu | None, threads: int | None, zeroed: bool = False) -> Tensor:
-    request = form.arrangement.physical_shape, form.side.element.dtype, zeroed or form.has_halo
+def _empty(form: _Form, device: Device, threads: int | None, zeroed: bool = False) -> Tensor:
+    memory = device.allocate(form.arrangement.physical_shape, form.side.element.dtype, zeroed or form.has_halo)
     tensor = Tensor.__new__(Tensor)
-    tensor._hold(form, allocate_on(gpu, *request) if gpu else allocate(*request), threads)
+    tensor._hold(form, memory, threads)
     return tensor
 
 
-def _may_overlap(a: Memory, b: Memory) -> bool:
-    if not (isinstance(a, GpuArray) and isinstance(b, GpuArray)):
-        return bool(np.may_share_memory(a, b))
-    (a_start, a_stop), (b_start, b_stop) = a.bounds, b.bounds
-    return max(a_start, b_start) < min(a_stop, b_stop)
-
-
-def _readable(source: Any, argument: str) -> tuple[Memory, cpu_copy.Side]:
+def _readable(source: Any, argument: str) -> tuple[Memory, Side]:
     """The memory of a tensor or of an array with any strides, and how its elements lie there."""
     if isinstance(source, Tensor):
         return source._memory(argument), source._form.side
@@ -265,6 +250,6 @@ def _readable(source: Any, argument: str) -> tuple[Memory, cpu_copy.Side]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> cpu_copy.Side:
+def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Side:
     axes = (Placement.plain(size, stride // dtype.itemsize) for size, stride in zip(shape, strides, strict=True))
-    return cpu_copy.Side(element(dtype), tuple(axes))
+    return Side(element(dtype), tuple(axes))

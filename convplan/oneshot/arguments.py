@@ -13,10 +13,11 @@ from convplan.layouts.elements import ELEMENTS, element
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, axis_letters
 from convplan.oneshot import cache
+from convplan.oneshot.checked_call import CheckedCall, is_channels_last
 from convplan.oneshot.libraries import NUMPY, NumPy, dense_strides, library_of
-from convplan.oneshot.request import CheckedCall, is_channels_last
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.problem.roles import Role, roles
+from convplan.problem.conv_roles import roles
+from convplan.problem.roles import Role
 
 _PER_CHANNEL = ("scale", "input_zero_point", "filter_zero_point", "output_zero_point")  # one number may stand for all
 _OPERANDS = ("residual", *_PER_CHANNEL)

@@ -9,8 +9,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.execution.create import create_layer
-from convplan.execution.layer import Layer
+from convplan.execution.compiled_layer import CompiledLayer, compile_layer
 from convplan.layouts.errors import DescriptorError
 from convplan.planning.plan import Plan
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -52,24 +51,24 @@ class Layers:
         first = None
         if borrowed:
             with contextlib.suppress(DescriptorError):  # it does not suit this batch
-                first = create_layer(desc, **{**options, "plan": borrowed})
+                first = compile_layer(desc, **{**options, "plan": borrowed})
         self.has_own_plan = first is None
         if first is None:
-            first = create_layer(desc, **options)
-        self.plan, self.scratch_size = first.plan, first.scratch_size()
+            first = compile_layer(desc, **options)
+        self.plan, self.scratch_size = first.plan, first.scratch_size
         self._borrowed = borrowed  # keeps it in PLANS
         self._unused = [first]
-        self._used: list[Layer] = []
+        self._used: list[CompiledLayer] = []
 
-    def take(self) -> tuple[Layer, bool]:
+    def take(self) -> tuple[CompiledLayer, bool]:
         """A layer for this thread alone, and whether it has run before."""
         for layers in (self._used, self._unused):
             try:
                 return layers.pop(), layers is self._used
             except IndexError:  # a test before `pop` would race with other threads
                 pass
-        return create_layer(self._desc, **{**self._options, "plan": self.plan}), False
+        return compile_layer(self._desc, **{**self._options, "plan": self.plan}), False
 
-    def give_back(self, layer: Layer) -> None:
+    def give_back(self, layer: CompiledLayer) -> None:
         """After it has run."""
         self._used.append(layer)

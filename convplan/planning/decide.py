@@ -11,10 +11,9 @@ from convplan.layouts.checks import one_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.memo import cached_property
 from convplan.planning import saved
-from convplan.planning.layer_planner import Request
+from convplan.planning.layer_planner import LayerPlanner
 from convplan.planning.plan import Plan
 from convplan.planning.planner import Choice, PassPlanner
-from convplan.problem.roles import roles
 
 
 class Candidate(dict[str, Any]):
@@ -31,7 +30,7 @@ class Decision:
     """What a heuristic is asked: how to compute one pass of one layer on one target."""
 
     def __init__(self, planner: PassPlanner) -> None:
-        self.descriptor, self.pass_name = planner.desc, planner.pass_name
+        self.descriptor, self.pass_name = planner.operation.descriptor, planner.pass_name
         self.target, self.threads, self.constant_filter = planner.target, planner.threads, planner.constant_filter
         self._planner = planner
 
@@ -49,19 +48,23 @@ Heuristic: TypeAlias = Callable[[Decision], Mapping[str, Any] | None]
 
 
 class Decided(NamedTuple):
-    request: Request
+    """A layer's plan, with what it was made for and who chose it."""
+
+    planner: LayerPlanner
     plan: Plan
     origins: dict[str, str]  # by pass
 
     def explain(self, scratch: Mapping[str, int] | None = None) -> str:
-        desc, target, _, planners = self.request
-        layouts = ", ".join(f"{role} {roles(desc, target)[role].layout}" for role in ("input", "filter", "output"))
-        lines = [repr(desc), f"target: {target}", f"layouts: {layouts}"]
-        for name, planner in planners.items():
+        operation, target = self.planner.operation, self.planner.options.target
+        layouts = ", ".join(f"{role} {operation.roles(target)[role].layout}" for role in operation.main_roles)
+        lines = [repr(operation.descriptor), f"target: {target}", f"layouts: {layouts}"]
+        for name, planner in self.planner.passes.items():
             knobs = self.plan.knobs(name)
-            lines += [*planner.explain(knobs), f"  chosen by: {self.origins[name]}"]
-            lines += [f"  knobs: {knobs_in_words(knobs)}"]
-            lines += [f"  scratch: {scratch[name]} bytes"] if scratch else []
+            lines += planner.explain(knobs)
+            lines.append(f"  chosen by: {self.origins[name]}")
+            lines.append(f"  knobs: {knobs_in_words(knobs)}")
+            if scratch:
+                lines.append(f"  scratch: {scratch[name]} bytes")
         return "\n".join(lines)
 
 
@@ -69,21 +72,21 @@ def knobs_in_words(knobs: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={knobs[name]!r}" for name in sorted(knobs, key=lambda name: (name != "solver", name)))
 
 
-def decide(request: Request, plan: Plan | str | None, heuristic: Heuristic | None) -> Decided:
+def decide(layer: LayerPlanner, plan: Plan | str | None, heuristic: Heuristic | None) -> Decided:
     """A given plan is not checked here: lowering it does that."""
     if heuristic is not None and not callable(heuristic):
         raise DescriptorError(f"heuristic={shown(heuristic)} is not callable; pass a function of a convplan.Decision")
     if isinstance(plan, Plan):
         if heuristic is not None:
             raise DescriptorError("plan= leaves nothing for heuristic= to decide; pass only one of them")
-        if missing := [name for name in request.planners if name not in plan.passes]:
+        if missing := [name for name in layer.passes if name not in plan.passes]:
             raise DescriptorError(f"plan has nothing for {', '.join(missing)}; ask only for passes={plan.passes}")
     elif plan is not None:
         one_of(plan, "plan", ("heuristic",))
     knobs, origins = {}, {}
-    for name, planner in request.planners.items():
+    for name, planner in layer.passes.items():
         knobs[name], origins[name] = _decide_pass(planner, plan, heuristic)
-    return Decided(request, Plan(knobs), origins)
+    return Decided(layer, Plan(knobs), origins)
 
 
 def _decide_pass(
@@ -100,4 +103,5 @@ def _decide_pass(
                 raise DescriptorError(f"the heuristic {name} gave bad knobs for {planner.pass_name}: {error}") from None
     elif plan is None and (entry := saved.find(planner)):
         return entry.knobs, f"saved tuning, which found it {entry.speedup:.2f} times as fast as the heuristics' choice"
-    return json.loads(cached(("plan", planner.key), lambda: json.dumps(planner.best()).encode())), "the heuristics"
+    best = cached(("plan", planner.key), lambda: json.dumps(planner.best()).encode())
+    return json.loads(best), "the heuristics"

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from convplan.codegen.cpu.target import ISAS, Target, typical_cpu
+from convplan.codegen.cpu.target import ISAS, typical_cpu
 from convplan.codegen.cuda.target import GPU_ISAS, typical_gpu
+from convplan.codegen.targets import Target
 from convplan.layouts.checks import flag, one_of, some_of, whole_number
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.memory.devices import open_device
+from convplan.memory.device import open_device
 from convplan.planning.decide import Decided, Heuristic, decide
-from convplan.planning.layer_planner import checked_request
+from convplan.planning.layer_planner import planner_for
 from convplan.planning.plan import Plan
-from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.kinds import Descriptor
 
 TARGET_NAMES = (*ISAS, *GPU_ISAS)
 _LIMITS = {
@@ -34,50 +34,68 @@ def describe_target(isa: str, *, features: Collection[str] | None = None, **size
     optional extensions that it has, by default all.
     """
     if one_of(isa, "isa", TARGET_NAMES) in GPU_ISAS:
-        target: Target = typical_gpu(isa)
-        optional: tuple[str, ...] = ()
-    else:
-        target, optional = typical_cpu(isa), ISAS[isa].may_use
-    if features is not None:
-        if features and not optional:
-            raise DescriptorError(f"features={shown(features)}, but {isa} has no optional ones; leave it out")
-        missing = set(optional) - set(some_of(features, "features", optional))
-        target = dataclasses.replace(target, features=target.features - missing)
-    allowed = [name for name in _LIMITS if getattr(target, name, 0)]
-    changes: dict[str, Any] = {
-        one_of(name, f"a size of {isa}", allowed): whole_number(size, name, *_LIMITS[name])
-        for name, size in sizes.items()
-    }
-    return dataclasses.replace(target, **changes)
+        _checked_features(isa, features, ())
+        changes = _checked_sizes(isa, sizes, ("registers", "l1", "l2", "multiprocessors"))
+        if "l1" in changes:
+            changes["shared_memory"] = changes.pop("l1")
+        return dataclasses.replace(typical_gpu(isa), **changes)
+    cpu, optional = typical_cpu(isa), ISAS[isa].may_use
+    missing = set(optional) - set(_checked_features(isa, features, optional))
+    changes = _checked_sizes(isa, sizes, ("registers", "l1", "l2", "l3"))
+    return dataclasses.replace(cpu, features=cpu.features - missing, **changes)
 
 
-def make_plan(desc: ConvDescriptor, **keywords: Any) -> Plan:
+def _checked_features(isa: str, features: Collection[str] | None, optional: tuple[str, ...]) -> tuple[str, ...]:
+    if features is None:
+        return optional
+    if features and not optional:
+        raise DescriptorError(f"features={shown(features)}, but {isa} has no optional ones; leave it out")
+    return some_of(features, "features", optional)
+
+
+def _checked_sizes(isa: str, sizes: Mapping[str, int], allowed: tuple[str, ...]) -> dict[str, Any]:
+    for name in sizes:
+        one_of(name, f"a size of {isa}", allowed)
+    return {name: whole_number(size, name, *_LIMITS[name]) for name, size in sizes.items()}
+
+
+def target_of(device: object, isa: str | None) -> Target:
+    """What `create_layer` plans for, given these two of its keywords."""
+    if not (isa is None or isinstance(isa, str)):
+        raise DescriptorError(
+            f"isa={shown(isa)} is not the name of an instruction set; use one such as 'avx2', or None"
+        )
+    return open_device(device).target(isa)
+
+
+def make_plan(desc: Descriptor, **keywords: Any) -> Plan:
     """The plan that `create_layer` would make with these keywords, or would make on the machine given as `target`."""
-    request, plan, _ = decided_for(desc, **keywords)
-    for name, planner in request.planners.items():
-        if isinstance(keywords.get("plan"), Plan) and not planner.is_empty:
+    layer, plan, _ = decided_for(desc, **keywords)
+    if isinstance(keywords.get("plan"), Plan):
+        for name, planner in layer.passes.items():
             planner.checked(plan.knobs(name))
     return plan
 
 
-def explain(desc: ConvDescriptor, **keywords: Any) -> str:
+def explain(desc: Descriptor, **keywords: Any) -> str:
     """`make_plan`'s result in words, with its reasons and the solvers that lost or declined."""
     return decided_for(desc, **keywords).explain()
 
 
-def candidates(desc: ConvDescriptor, pass_name: str, **keywords: Any) -> Iterator[Plan]:
+def candidates(desc: Descriptor, pass_name: str, **keywords: Any) -> Iterator[Plan]:
     """Whole plans that differ in one pass: the heuristics' choice, then the other proposals by their estimates."""
     if keywords.get("plan") is None:
         keywords["plan"] = "heuristic"
-    request, plan, _ = decided_for(desc, **keywords)
-    planner = request.planners[one_of(pass_name, "pass_name", request.planners)]
+    layer, plan, _ = decided_for(desc, **keywords)
+    planner = layer.passes[one_of(pass_name, "pass_name", layer.passes)]
     first = planner.best() if isinstance(keywords["plan"], Plan) else plan.knobs(pass_name)
-    others = [] if planner.is_empty else (choice.as_mapping() for choice in planner.choices())
-    return (plan.with_pass(pass_name, knobs) for knobs in itertools.chain([first], (k for k in others if k != first)))
+    proposals = [choice.as_mapping() for choice in planner.choices()]
+    ordered = [first, *(knobs for knobs in proposals if knobs != first)]
+    return (plan.with_pass(pass_name, knobs) for knobs in ordered)
 
 
 def decided_for(
-    desc: ConvDescriptor,
+    desc: Descriptor,
     *,
     target: Target | str | None = None,
     passes: str | Collection[str] | None = None,
@@ -96,9 +114,9 @@ def decided_for(
         raise DescriptorError(f"{', '.join(unknown)} is not a keyword here; use target or those of create_layer")
     flag(flush_subnormals, "flush_subnormals")
     if target is None:
-        target = open_device(device, isa).target
+        target = target_of(device, isa)
     elif isa is not None or str(device) != "cpu":
         raise DescriptorError("target= describes the machine, so leave out device= and isa=")
     elif not isinstance(target, Target):
         target = describe_target(one_of(target, "target", TARGET_NAMES))
-    return decide(checked_request(desc, target, passes, threads, algorithm, constant_filter), plan, heuristic)
+    return decide(planner_for(desc, target, passes, threads, algorithm, constant_filter), plan, heuristic)

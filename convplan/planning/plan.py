@@ -10,7 +10,7 @@ from typing import Any
 
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.problem.conv_descriptor import PASSES
+from convplan.problem.passes import PASSES
 
 FORMAT_VERSION = 1
 _MAX_JSON = 1 << 16

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
 import math
@@ -16,7 +15,6 @@ from convplan.codegen import cache
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError, shown
 from convplan.planning.plan import Plan
 from convplan.planning.planner import PassPlanner
-from convplan.problem.conv_descriptor import ConvDescriptor
 
 FORMAT_VERSION = 1
 MAX_BYTES = 16 << 20
@@ -45,12 +43,9 @@ def path() -> Path:
 
 
 def key_for(planner: PassPlanner) -> dict[str, Any]:
-    desc, ones = planner.desc, (1,) * len(planner.desc.input_shape)
-    plain = vars(ConvDescriptor(ones, ones)) | {"input_shape": None, "filter_shape": None}
-    # Defaults are left out, so that a later keyword changes no key.
-    problem = {f.name: getattr(desc, f.name) for f in dataclasses.fields(desc) if vars(desc)[f.name] != plain[f.name]}
     target = {name: getattr(planner.target, name) for name in _TARGET if hasattr(planner.target, name)}
     target["features"] = " ".join(sorted(target["features"]))
+    problem = planner.operation.key()
     values = problem, planner.pass_name, planner.algorithm, planner.constant_filter, target, planner.threads
     return dict(zip(_KEY, values, strict=True))
 
@@ -69,7 +64,8 @@ def find(planner: PassPlanner) -> Entry | None:
         try:
             _check(planner, entry.knobs)
         except ConvPlanError as error:
-            warn(f"{file} is stale for {planner.pass_name} of {planner.desc} ({error}); tune that layer again")
+            layer = planner.operation.descriptor
+            warn(f"{file} is stale for {planner.pass_name} of {layer} ({error}); tune that layer again")
         else:
             return entry
     return None

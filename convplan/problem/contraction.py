@@ -8,20 +8,18 @@ input is the wide tensor; a transposed layer's is the narrow one.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from convplan.codegen.atoms import Atom, atoms_for
-from convplan.codegen.cpu.target import Target
-from convplan.codegen.index import index
-from convplan.codegen.program import FIRST_IMAGE, Access, Buffer
+from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.program import Buffer
 from convplan.codegen.views import View
 from convplan.layouts.elements import INT16, INT32, Element
 from convplan.layouts.layout import Placement
-from convplan.problem.conv_descriptor import PASSES, ConvDescriptor
 from convplan.problem.epilogue import Epilogue
-from convplan.problem.roles import Role, total_element
+
+Result: TypeAlias = Literal["wide", "narrow", "filter"]
 
 
 class Axis(NamedTuple):
@@ -32,6 +30,11 @@ class Axis(NamedTuple):
     dilation: int = 1
     pad: int = 0
     local: bool = False  # along this axis, a result should depend only on what it reads by definition
+
+    @classmethod
+    def pointwise(cls, size: int) -> Axis:
+        """An axis that the filter does not move along."""
+        return cls(wide=size, narrow=size, taps=1)
 
     @property
     def extent(self) -> int:
@@ -44,7 +47,7 @@ class Axis(NamedTuple):
 
     @property
     def is_pointwise(self) -> bool:
-        return (self.wide, self.taps, self.stride, self.pad) == (self.narrow, 1, 1, 0)
+        return self.wide == self.narrow and self.taps == 1 and self.stride == 1 and self.pad == 0
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Contraction:
     wide: View
     narrow: View
     filter: View  # (narrow channels, wide channels of one group, *taps)
-    result: Literal["wide", "narrow", "filter"]
+    result: Result
     batch: int
     groups: int
     axes: tuple[Axis, ...]
@@ -60,7 +63,8 @@ class Contraction:
     epilogue: Epilogue
     constant_filter: bool = False
     tf32: bool = False  # whether float32 operands may be rounded to 11 bits
-    crops: bool = False  # padding cuts the wide tensor short, as in a transposed layer, and so stands for no zeros
+    transposed: bool = False  # the wide tensor is the layer's output, so padding crops it and stands for no zeros
+    bias_gradient: Buffer | None = None  # also wanted: the sum of each channel of the output's gradient
 
     @property
     def is_backward(self) -> bool:
@@ -89,101 +93,59 @@ class Contraction:
         pixels = math.prod(axis.narrow for axis in self.axes)
         return self.batch * pixels * math.prod(axis.size for axis in self.filter.axes)
 
+    @property
+    def filter_sum_bytes(self) -> int:
+        """The size of a filter gradient while it has the type of the sums."""
+        return self.filter.elements * self.total.size
+
     def must_skip_padding(self, axis: Axis) -> bool:
-        """Whether zeros for this axis's padding would carry a NaN in the narrow tensor to taps that it never meets."""
-        return self.result == "filter" and self.crops and self.total.is_float and axis.is_padded
+        """Whether multiplying by zeros in place of this axis's padding could give a wrong result.
+
+        A transposed layer's padding only crops. Zeros there would spread a NaN in the narrow tensor to taps that it
+        never meets.
+        """
+        return self.result == "filter" and self.transposed and self.total.is_float and axis.is_padded
+
+    @property
+    def must_skip_any_padding(self) -> bool:
+        return any(self.must_skip_padding(axis) for axis in self.axes)
 
     @property
     def can_sum_in_place(self) -> bool:
         """Whether unfinished sums can wait in the destination: it has their type, and nothing reads it first."""
         return self.destination.element == self.total and not (self.epilogue.accumulates or self.epilogue.residual)
 
-    def atoms(self, target: Target, a: View, b: View, matrix: bool = False) -> list[Atom]:
-        """Best first. The last vector atom is a plain multiply-add."""
-
-        def needed(view: View) -> Element:  # a value less its zero point needs one more bit
-            return view.element if not view.zero_point else INT16 if view.element.size == 1 else INT32
-
-        # An atom that takes bytes leaves the zero point of `a` to the Contract.
-        return atoms_for(target, a.element if a.element.size == 1 else needed(a), needed(b), self.total, matrix)
+    def atoms(self, target: CpuTarget, a: View, b: View, matrix: bool = False) -> list[Atom]:
+        """The instructions that can multiply `a` by `b`, best first. The last vector atom is a plain multiply-add."""
+        # Bytes of `a` keep their zero point, because a Contract corrects the sum for it afterwards.
+        a_element = a.element if a.element.size == 1 else _type_without_zero_point(a)
+        return atoms_for(target, a_element, _type_without_zero_point(b), self.total, matrix)
 
 
-def contraction(
-    desc: ConvDescriptor,
-    roles: dict[str, Role],
-    pass_name: str,
-    threads: int,
-    constant_filter: bool,
-    local_axes: Collection[int] = (),
-) -> Contraction:
-    used = {
-        name: Buffer(name, role.element) for name, role in roles.items() if pass_name in role.read_by + role.written_by
-    }
-
-    def view(name: str) -> View:
-        role = name if name in used else f"grad_{name}"
-        first_image = index(0) if name == "filter" else FIRST_IMAGE
-        return View(used[role], roles[role].arrangement.axes, first_image, used.get(f"{name}_zero_point"))
-
-    x, y = view("input"), view("output")
-    wide, narrow = (y, x) if desc.transposed else (x, y)
-    axes = tuple(
-        Axis(
-            wide=wide.axes[2 + i].size,
-            narrow=narrow.axes[2 + i].size,
-            taps=taps,
-            stride=desc.stride[i],
-            dilation=desc.dilation[i] if taps > 1 else 1,  # one that is never stepped would only complicate the solvers
-            pad=desc.padding[i][0],
-            local=i in local_axes,
-        )
-        for i, taps in enumerate(desc.filter_shape[2:])
-    )
-    epilogue = Epilogue(
-        total_element(roles["input"].element),
-        pass_name in desc.accumulate,
-        bias=used.get("bias"),
-        scale=used.get("scale"),
-        zero_point=used.get("output_zero_point"),
-        residual=used.get("residual"),
-        post_ops=desc.post_ops,
-        batch_stats=used.get("batch_stats"),
-        max_stats=Access(used["max_stats"], index(PASSES.index(pass_name))) if "max_stats" in used else None,
-        shape=desc.output_shape[:2],
-        threads=threads,
-    )
-    writes_narrow = (pass_name == "fwd") != desc.transposed
-    mode = desc.padding_mode if any(axis.is_padded for axis in axes) else "zeros"
-    whole = Contraction(
-        wide,
-        narrow,
-        view("filter"),
-        "filter" if pass_name == "upd" else "narrow" if writes_narrow else "wide",
-        desc.input_shape[0],
-        desc.groups,
-        axes,
-        mode,
-        epilogue,
-        constant_filter and pass_name != "upd",
-        desc.tf32,
-        desc.transposed,
-    )
-    return _coalesced(whole)
+def _type_without_zero_point(view: View) -> Element:
+    """Subtracting a zero point needs one more bit, and so the next wider type."""
+    if not view.zero_point:
+        return view.element
+    return INT16 if view.element.size == 1 else INT32
 
 
-def _coalesced(problem: Contraction) -> Contraction:
+def with_joined_axes(problem: Contraction) -> Contraction:
     """Join neighbouring axes that the filter does not move along, where memory allows: longer rows tile better."""
     for i in reversed(range(len(problem.axes) - 1)):
         outer, inner = problem.axes[i : i + 2]
-        views = [_joined(view, i + 2) for view in (problem.wide, problem.narrow, problem.filter)]
-        if outer.is_pointwise and inner.is_pointwise and views[0] and views[1] and views[2]:
-            size = outer.wide * inner.wide
-            axes = (*problem.axes[:i], Axis(size, size, 1), *problem.axes[i + 2 :])
-            problem = replace(problem, wide=views[0], narrow=views[1], filter=views[2], axes=axes)
+        if not (outer.is_pointwise and inner.is_pointwise):
+            continue
+        wide = _joined(problem.wide, i + 2)
+        narrow = _joined(problem.narrow, i + 2)
+        weights = _joined(problem.filter, i + 2)
+        if wide and narrow and weights:
+            axes = (*problem.axes[:i], Axis.pointwise(outer.wide * inner.wide), *problem.axes[i + 2 :])
+            problem = replace(problem, wide=wide, narrow=narrow, filter=weights, axes=axes)
     return problem
 
 
 def _joined(view: View, axis: int) -> View | None:
+    """`view` with this axis and the next as one, if they lie that way in memory."""
     outer, inner = view.axes[axis : axis + 2]
     if outer.halo or inner.halo or not (outer.size == 1 or outer.continues(inner)):
         return None

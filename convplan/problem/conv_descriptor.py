@@ -15,9 +15,8 @@ from convplan.layouts.elements import ELEMENTS, element
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, MAX_RANK, Layout, resolve
 from convplan.problem import benchdnn
+from convplan.problem.passes import PASSES
 
-PASSES = ("fwd", "bwd", "upd")
-PARTS = {"fwd": ("fwd",), "bwd": ("bwd",), "upd": ("upd",), "bwdupd": ("bwd", "upd")}
 MAX_ELEMENTS = 2**48
 MAX_TAPS, MAX_STRIDE = 2**20, 2**16  # of one axis: planning takes time in proportion to them
 MAX_POST_OPS = 32
@@ -98,9 +97,8 @@ class ConvDescriptor:
         stats: Collection[str] = (),
         tf32: bool = False,
     ) -> None:
-        self._set(
-            input_shape=_shape(input_shape, "input_shape", 0), filter_shape=_shape(filter_shape, "filter_shape", 1)
-        )
+        self._set(input_shape=_shape(input_shape, "input_shape", least_first=0))
+        self._set(filter_shape=_shape(filter_shape, "filter_shape", least_first=1))
         rank = len(self.input_shape) - 2
         if len(self.filter_shape) != rank + 2:
             raise DescriptorError(
@@ -134,7 +132,8 @@ class ConvDescriptor:
     @classmethod
     def parse(cls, text: str, **keywords: Any) -> ConvDescriptor:
         """Read benchdnn notation, such as `mb16ic64ih56oc64kh3ph1`. Keywords add to it or override it."""
-        return cls(**benchdnn.geometry(text, flag(keywords.get("transposed", False), "transposed")) | keywords)
+        transposed = flag(keywords.get("transposed", False), "transposed")
+        return cls(**(benchdnn.geometry(text, transposed) | keywords))
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -160,9 +159,11 @@ class ConvDescriptor:
 
     @property
     def _reach(self) -> list[int]:
+        """How many elements the dilated kernel spans along each axis."""
         return [dilation * (taps - 1) + 1 for taps, dilation in zip(self.filter_shape[2:], self.dilation, strict=True)]
 
     def _set(self, **values: Any) -> None:
+        """Set attributes, which the frozen dataclass would otherwise refuse."""
         vars(self).update(values)
 
     def _padding(self, padding: Any) -> tuple[tuple[int, ...], ...]:
@@ -179,7 +180,9 @@ class ConvDescriptor:
         return tuple(per_axis(entry, "padding", 2, -MAX_EXTENT) for entry in entries)
 
     def _named_padding(self, word: str, axis: int) -> tuple[int, int]:
-        size, reach, stride = self.input_shape[2 + axis], self._reach[axis], self.stride[axis]
+        size = self.input_shape[2 + axis]
+        reach = self._reach[axis]
+        stride = self.stride[axis]
         if word == "valid":
             return 0, 0
         if self.transposed:
@@ -193,13 +196,16 @@ class ConvDescriptor:
         return low, total - low
 
     def _check_channels(self) -> None:
-        channels, (first, second), groups = self.input_shape[1], self.filter_shape[:2], self.groups
+        channels = self.input_shape[1]
+        groups = self.groups
+        first, second = self.filter_shape[:2]
         form = "(C, K/groups, *kernel)" if self.transposed else "(K, C/groups, *kernel)"
         if channels % groups or first % groups:
             raise DescriptorError(
                 f"groups={groups} must divide both the input's {channels} channels and filter_shape[0]={first}"
             )
-        if (first if self.transposed else second * groups) != channels:
+        filter_inputs = first if self.transposed else second * groups
+        if filter_inputs != channels:
             fitting = (channels, second) if self.transposed else (first, channels // groups)
             raise DescriptorError(
                 f"filter_shape={self.filter_shape} does not fit an input of {channels} channels with groups={groups}; "
@@ -221,7 +227,8 @@ class ConvDescriptor:
             )
         for name in ("input_shape", "filter_shape", "output_shape"):
             shape = getattr(self, name)
-            if math.prod(size or 1 for size in shape) > MAX_ELEMENTS or max(*shape, *self._reach) > MAX_EXTENT:
+            elements = math.prod(max(size, 1) for size in shape)  # an empty batch counts as one image
+            if elements > MAX_ELEMENTS or max(*shape, *self._reach) > MAX_EXTENT:
                 raise DescriptorError(
                     f"{name}={shape} with dilation={self.dilation} is too large; a tensor has at most 2**48 elements, "
                     "and an axis or a dilated kernel at most 2**40"
@@ -255,9 +262,13 @@ class ConvDescriptor:
         choose("output_dtype", output, self.dtype if is_float else "int32", outputs)
         choose("grad_input_dtype", grad_input, self.output_dtype, outputs)
         choose("grad_filter_dtype", grad_filter, self.output_dtype, outputs)
-        exact = self.output_dtype == "int32" and not self.scaled
-        usual = "float64" if self.dtype == "float64" else "int32" if exact else "float32"
-        choose("bias_dtype", bias, usual, outputs if is_float else ("int32", "float32"))
+        if self.dtype == "float64":
+            usual_bias = "float64"
+        elif self.output_dtype == "int32" and not self.scaled:
+            usual_bias = "int32"
+        else:
+            usual_bias = "float32"
+        choose("bias_dtype", bias, usual_bias, outputs if is_float else ("int32", "float32"))
         if self.zero_points and is_float:
             raise DescriptorError(f"zero_points={self.zero_points} need an integer dtype, not {self.dtype!r}")
         if "output" in self.zero_points and self.output_dtype in _FLOATS:
@@ -274,10 +285,8 @@ class ConvDescriptor:
                 raise DescriptorError(f"{name}_halo={halo} contradicts {name}_layout={layout!r}; give the halo once")
             halo = own if any(own) else halo
             layout = Layout(layout.tag, halo)
-        if (
-            math.prod(size + 2 * h for size, h in zip(shape[2:], halo, strict=True)) * shape[0] * shape[1]
-            > MAX_ELEMENTS
-        ):
+        pixels = math.prod(size + 2 * border for size, border in zip(shape[2:], halo, strict=True))
+        if shape[0] * shape[1] * pixels > MAX_ELEMENTS:
             raise DescriptorError(f"{name}_halo={halo} is too large; a tensor has at most 2**48 elements")
         self._set(**{f"{name}_layout": layout, f"{name}_halo": halo})
 
@@ -285,9 +294,9 @@ class ConvDescriptor:
 def _shape(shape: Any, argument: str, least_first: int) -> tuple[int, ...]:
     if not is_sequence(shape) or not 3 <= len(shape) <= MAX_RANK + 2:
         raise DescriptorError(f"{argument}={shown(shape)} must be two sizes followed by 1 to {MAX_RANK} spatial sizes")
-    return tuple(
-        whole_number(size, f"{argument}={shown(tuple(shape))}", 1 if i else least_first) for i, size in enumerate(shape)
-    )
+    label = f"{argument}={shown(tuple(shape))}"
+    first, *rest = shape
+    return (whole_number(first, label, least_first), *(whole_number(size, label, 1) for size in rest))
 
 
 def _layout(given: Any, argument: str, shape: tuple[int, ...], family: str) -> Layout | str:
@@ -304,6 +313,7 @@ def _layout(given: Any, argument: str, shape: tuple[int, ...], family: str) -> L
 
 
 def _is_number(value: Any) -> bool:
+    """Whether a float can hold it. Infinities count, and NaN does not."""
     is_real: bool = isinstance(value, numbers.Real)
     return is_real and (abs(value) <= sys.float_info.max or abs(value) == math.inf)
 
@@ -314,12 +324,14 @@ def _post_ops(given: Any) -> tuple[tuple[Any, ...], ...]:
         raise DescriptorError(f"post_ops has {len(entries)} entries; use at most {MAX_POST_OPS}")
     found = []
     for entry in entries:
-        name, *values = entry if is_sequence(entry) and len(entry) else [entry]
+        is_bare_name = not is_sequence(entry) or len(entry) == 0
+        name, *values = [entry] if is_bare_name else entry
         parameters = POST_OPS[one_of(name, "post_ops", POST_OPS)].parameters
-        if len(values) != len(parameters) or not all(map(_is_number, values)):
+        if len(values) != len(parameters) or not all(_is_number(value) for value in values):
             form = f"({', '.join([repr(name), *parameters])}) with numbers" if parameters else repr(name)
             raise DescriptorError(f"post_ops has {shown(entry)}; write it as {form}, inside the list of post-ops")
         if name == "clamp" and values[0] > values[1]:
             raise DescriptorError(f"post_ops has {shown(entry)}; give the lower bound first")
-        found.append((name, *(float(value) + 0.0 for value in values)))  # -0.0 would be an equal key for other code
+        # Adding 0.0 turns -0.0 into 0.0. The two are equal as cache keys, so they must give the same code.
+        found.append((name, *(float(value) + 0.0 for value in values)))
     return tuple(found)

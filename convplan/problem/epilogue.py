@@ -28,7 +28,7 @@ from convplan.codegen.views import packed
 from convplan.layouts.elements import FLOAT32, FLOAT64, INT32, Element
 
 _ONE_PART = whole("part", 1)
-_PEAK_LANES = 32  # per thread: the widest vector, and cache lines of its own
+_PEAK_LANES = 32  # for each thread: enough for the widest vector, and to share no cache line with another thread
 
 
 @dataclass(frozen=True)
@@ -50,42 +50,62 @@ class Epilogue:
 
         Batch statistics are kept by channel, image and part, so work items must differ in one of those.
         """
-        written, steps = to.buffer.element, []
-
-        def per_channel(buffer: Buffer) -> Access:
-            return Access(buffer, index(channel)).guarded(exists)
-
+        written = to.buffer.element
         zero_point = Access(self.zero_point, index(0)) if self.zero_point else None
-        exact_bias = self.bias is not None and self.bias.element == INT32
-        if self.bias and exact_bias:
-            steps.append(Step("add", per_channel(self.bias)))
-        in_integers = written == INT32 and not self.scale
-        old = [Step("add", to, zero_point)] * self.accumulates
-        steps += old if in_integers else []  # part of the integer sum, so it wraps
-        if not in_integers or zero_point or self.post_ops or (self.bias and not exact_bias):
-            # float64 holds every int32, so unscaled results stay exact.
-            steps.append(Step("cast", element=FLOAT64 if in_integers or self.total == FLOAT64 else FLOAT32))
-        if self.scale:
-            steps.append(Step("mul", per_channel(self.scale)))
-        if self.bias and not exact_bias:
-            steps.append(Step("add", per_channel(self.bias)))
-        steps += [] if in_integers else old
+        steps = self._linear_steps(to, zero_point, channel, exists)
         for name, *numbers in self.post_ops:
-            residual = to._replace(buffer=self.residual) if self.residual and POST_OPS[name].uses_residual else None
-            steps.append(Step(name, residual, zero_point if residual else None, tuple(numbers)))
+            if self.residual and POST_OPS[name].uses_residual:
+                steps.append(Step(name, to._replace(buffer=self.residual), zero_point, tuple(numbers)))
+            else:
+                steps.append(Step(name, numbers=tuple(numbers)))
         if self.batch_stats:
             for moment, name in enumerate(("sum", "sum_of_squares")):
                 steps.append(Step(name, self._moments(parts, moment, FIRST_IMAGE + image, channel).guarded(exists)))
         if zero_point:
-            steps += [Step("rint"), *[Step("cast", element=FLOAT64)] * (written == INT32), Step("add", zero_point)]
+            steps.append(Step("rint"))
+            if written == INT32:
+                steps.append(Step("cast", element=FLOAT64))
+            steps.append(Step("add", zero_point))
         if self.max_stats:
-            steps += [Step("cast", element=written), Step("magnitude", Access(self._peaks, THREAD * _PEAK_LANES))]
-        return Store(to, tuple(steps), () if exists in to.guards else doubtful([exists]))
+            steps.append(Step("cast", element=written))
+            steps.append(Step("magnitude", Access(self._peaks, THREAD * _PEAK_LANES)))
+        live = () if exists in to.guards else doubtful([exists])
+        return Store(to, tuple(steps), live)
+
+    def _linear_steps(self, to: Access, zero_point: Access | None, channel: Int, exists: Guard) -> list[Step]:
+        """What comes before the post-ops: the scale, the bias, and the old result if the pass accumulates."""
+
+        def per_channel(buffer: Buffer) -> Access:
+            return Access(buffer, index(channel)).guarded(exists)
+
+        in_integers = to.buffer.element == INT32 and not self.scale
+        float_bias = self.bias if self.bias and self.bias.element != INT32 else None
+        add_old_result = Step("add", to, zero_point)
+
+        # These are part of the integer sum, so they are exact and wrap as it does.
+        steps = []
+        if self.bias and not float_bias:
+            steps.append(Step("add", per_channel(self.bias)))
+        if self.accumulates and in_integers:
+            steps.append(add_old_result)
+
+        if not in_integers or zero_point or self.post_ops or float_bias:
+            # float64 holds every int32, so unscaled results stay exact.
+            steps.append(Step("cast", element=FLOAT64 if in_integers or self.total == FLOAT64 else FLOAT32))
+        if self.scale:
+            steps.append(Step("mul", per_channel(self.scale)))
+        if float_bias:
+            steps.append(Step("add", per_channel(float_bias)))
+        if self.accumulates and not in_integers:
+            steps.append(add_old_result)
+        return steps
 
     def around(self, program: Program, parts: int = 1) -> Program:
         """`program` between the stages that clear the partial statistics and combine them."""
         if self.batch_stats:
-            part, moment, channel = whole("part", parts), whole("moment", 2), whole("channel", self.shape[1])
+            part = whole("part", parts)
+            moment = whole("moment", 2)
+            channel = whole("channel", self.shape[1])
             slot = self._moments(part, moment.variable, ITEM, channel.variable)
             result = Access(self.batch_stats, ravel([moment.variable, ITEM, channel.variable], [2, *self.shape]))
             program = program.around(

@@ -1,21 +1,25 @@
-"""The ways to compute a contraction. Each solver declines, proposes knobs, estimates them and lowers them."""
+"""The ways to compute a problem. Each solver declines, proposes knobs, estimates them and lowers them."""
 
 from typing import Any
 
-from convplan.codegen.cpu.target import Target
-from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.targets import Target
 from convplan.solvers.base import Solver
+from convplan.solvers.composite.base import Composite
+from convplan.solvers.composite.bias_gradient import WithBiasGradient
+from convplan.solvers.composite.padded_gradient import PaddedGradient
 from convplan.solvers.direct.amx_correlate import AmxCorrelate
 from convplan.solvers.direct.amx_gather import AmxGather
 from convplan.solvers.direct.correlate import Correlate
 from convplan.solvers.direct.gather import Gather
 from convplan.solvers.direct.pixel_correlate import PixelCorrelate
 from convplan.solvers.direct.pixel_gather import PixelGather
+from convplan.solvers.empty_batch import EmptyBatch
 from convplan.solvers.gpu.depthwise import Depthwise
 from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
 from convplan.solvers.winograd.correlate import WinogradCorrelate
 from convplan.solvers.winograd.gather import WinogradGather
 
+# Where two plans have the same estimate, the earlier solver's wins.
 SOLVERS: tuple[type[Solver[Any]], ...] = (
     Gather,
     Correlate,
@@ -23,11 +27,20 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     PixelCorrelate,
     WinogradGather,
     WinogradCorrelate,
+    AmxGather,
+    AmxCorrelate,
+    ImplicitGemm,
+    Depthwise,
 )
-AMX_SOLVERS: tuple[type[Solver[Any]], ...] = (*SOLVERS, AmxGather, AmxCorrelate)
-
-GPU_SOLVERS: tuple[type[Solver[Any]], ...] = (ImplicitGemm, Depthwise)
+COMPOSITES: tuple[type[Composite], ...] = (WithBiasGradient, PaddedGradient)
 
 
-def solvers_for(target: Target) -> tuple[type[Solver[Any]], ...]:
-    return GPU_SOLVERS if isinstance(target, GpuTarget) else AMX_SOLVERS if target.isa == "amx" else SOLVERS
+def solvers_for(problem: Any, target: Target, threads: int) -> list[Solver[Any]]:
+    """Every way to compute a problem. Where a composite applies, those are the ways to compute its child."""
+    for composite in COMPOSITES:
+        if composite.serves(problem, target):
+            children = solvers_for(composite.child_problem(problem), target, threads)
+            return [composite(problem, child) for child in children]
+    if EmptyBatch.serves(problem, target):
+        return [EmptyBatch(problem, target, threads)]
+    return [solver(problem, target, threads) for solver in SOLVERS if solver.serves(problem, target)]

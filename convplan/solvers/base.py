@@ -3,31 +3,43 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, TypeVar
 
 from convplan.codegen.cpu.cores import MAX_THREADS
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.program import Program
-from convplan.layouts.errors import DescriptorError, shown
+from convplan.codegen.targets import Target
 from convplan.problem.contraction import Contraction
-from convplan.solvers.cost.cpu import Costs, Estimate
+from convplan.solvers.cost.cpu import Costs
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.knobs import require, require_count
 
 Knobs = TypeVar("Knobs")
 
 
 class Solver(ABC, Generic[Knobs]):
-    """One way to compute a contraction. Its methods are pure and compile nothing."""
+    """One way to compute a problem. Its methods are pure and compile nothing."""
 
-    name: ClassVar[str]
-    algorithm: ClassVar[str]
+    name: str  # as plans store it
+    algorithm: str
+    problem_type: type
     knob_type: type[Knobs]  # a frozen dataclass
 
-    def __init__(self, problem: Contraction, target: Target, threads: int) -> None:
-        self.problem, self.target, self.threads = problem, target, threads
-        self.costs = Costs(target, threads)
+    def __init__(self, problem: Any, target: Target, threads: int) -> None:
+        self.problem = problem
+        self.target = target
+        self.threads = threads
+
+    @classmethod
+    def serves(cls, problem: object, target: Target) -> bool:
+        """Whether it is meant for this kind of problem and processor at all. If so, it may still decline."""
+        return isinstance(problem, cls.problem_type) and cls.runs_on(target)
+
+    @classmethod
+    def runs_on(cls, target: Target) -> bool:
+        return True
 
     @abstractmethod
     def declines(self) -> str | None:
@@ -35,7 +47,7 @@ class Solver(ABC, Generic[Knobs]):
 
     @abstractmethod
     def candidates(self) -> Iterator[Knobs]:
-        """Valid and local knobs that are worth estimating."""
+        """The knobs that are worth estimating. All of them pass `check` and `is_local`."""
 
     @abstractmethod
     def check(self, knobs: Knobs) -> None:
@@ -64,27 +76,30 @@ class Solver(ABC, Generic[Knobs]):
         return knobs
 
 
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise DescriptorError(f"plan is not valid for this layer: {reason}")
+class CpuSolver(Solver[Knobs]):
+    """Computes a contraction on a CPU."""
 
+    problem_type = Contraction
+    problem: Contraction
+    target: CpuTarget
+    for_filter_gradients: bool  # a CPU solver computes either those, or fwd and bwd
 
-def require_count(name: str, value: Any, most: int, least: int = 1) -> None:
-    require(type(value) is int and least <= value <= most, f"{name} is {shown(value)}; use {least} to {most}")
+    def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
+        super().__init__(problem, target, threads)
+        self.costs = Costs(target, threads)
 
+    @classmethod
+    def runs_on(cls, target: Target) -> bool:
+        return isinstance(target, CpuTarget)
 
-def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
-    fits = any(type(value) is type(option) and value == option for option in allowed)
-    require(fits, f"{name} is {shown(value)}; use {' or '.join(map(repr, allowed))}")
+    def declines(self) -> str | None:
+        is_filter_gradient = self.problem.result == "filter"
+        if self.for_filter_gradients and not is_filter_gradient:
+            return "it computes only filter gradients"
+        if is_filter_gradient and not self.for_filter_gradients:
+            return "it does not compute filter gradients"
+        return self.limitation()
 
-
-def require_tile(knobs: Any, vectors: int) -> None:
-    require_count("tile_height", knobs.tile_height, 32)
-    require_count("tile_width", knobs.tile_width, min(vectors, 8))
-
-
-def require_block(value: Any, sizes: Collection[int], points: int) -> None:
-    require(isinstance(value, tuple) and len(value) == len(sizes), f"block is {shown(value)}; give {len(sizes)} sizes")
-    for size, most in zip(value, sizes, strict=True):
-        require_count("a size in block", size, most)
-    require(math.prod(value) <= points, f"block is {shown(value)}; use at most {points} points in all")
+    def limitation(self) -> str | None:
+        """Why this solver cannot take the problem even though it is the right kind of pass, if it cannot."""
+        return None

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from convplan.layouts.errors import ConvPlanError, DescriptorError
-from convplan.memory.devices import open_device
+from convplan.memory.device import open_device
 from convplan.torch import private, subclasses
 from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.geometry import FLOATS

@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from convplan.execution.create import create_layer
+from convplan.execution.binding import checked_addresses
+from convplan.execution.compiled_layer import CompiledLayer, compile_layer
 from convplan.execution.layer import Layer
 from convplan.layouts.elements import element
 from convplan.memory.arrays import Array, address, allocate
 from convplan.memory.tensor import Tensor
 from convplan.oneshot import conv
 from convplan.oneshot.arguments import has_strides, runs_along_channels
+from convplan.oneshot.checked_call import host_scratch
 from convplan.oneshot.libraries import dense_strides, memory_order
-from convplan.oneshot.request import host_scratch
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.torch.algorithm import resolve
 from convplan.torch.fusion import Fusion
@@ -116,7 +117,7 @@ class PreparedStep:
 
     def __init__(self, fusion: Fusion, memory: Memory) -> None:
         self._fusion, self._memory = fusion, memory
-        self._layers: dict[str, Layer] = {}  # by algorithm, which follows the filter's values
+        self._layers: dict[str, CompiledLayer] = {}  # by algorithm, which follows the filter's values
         self._has_run: set[str] = set()
         self._algorithm = ""  # of the last call
         self._watch = VectorWatch()
@@ -144,17 +145,17 @@ class PreparedStep:
     def _execute(self, foreign: dict[str, Any]) -> None:
         if self._algorithm not in self._layers:
             self._new_layer()
-        layer = self._layers[self._algorithm]
-        scratch, scratch_address = host_scratch(self._scratch_size)
+        compiled = self._layers[self._algorithm]
+        forward = compiled.passes["fwd"]
         if self._algorithm in self._has_run:
-            addresses = {role: tensor.data_ptr() for role, tensor in foreign.items()}
-            layer._execute_at("fwd", {**self._own_addresses, **addresses, "scratch": scratch_address})
+            addresses = self._own_addresses | {role: tensor.data_ptr() for role, tensor in foreign.items()}
         else:
             arrays = {role: TENSORS.bindable(tensor) for role, tensor in foreign.items()}
-            layer.bind(scratch=scratch, **self._own, **arrays)
-            layer.execute("fwd")
-            layer.release("scratch", *foreign)
+            addresses = checked_addresses(compiled, self._own | arrays)
+            forward.prepare(addresses, addresses)
             self._has_run.add(self._algorithm)
+        addresses["scratch"] = host_scratch(self._scratch_size)
+        forward.run_at(addresses)
 
     def _set_up(self, x: Any, w: Any, residual: Any, vectors: Sequence[Any]) -> None:
         fusion = self._fusion
@@ -166,7 +167,7 @@ class PreparedStep:
         keywords |= {f"{role}_layout": layout_word(each) for role, each in last.items()}
         keywords |= {"bias": "bias" in merged, "scaled": "scale" in merged, "post_ops": fusion.post_ops}
         self._desc = ConvDescriptor(x.shape, w.shape, dtype=self._dtype, **keywords)
-        layer = self._new_layer()
+        layer = self._tensor_maker = Layer(self._new_layer())  # it is never bound
 
         shapes = {"input": self._desc.input_shape, "filter": self._desc.filter_shape}
         self._forms = {role: _Form(shape, self._dtype, last[role]) for role, shape in shapes.items() if role in last}
@@ -192,16 +193,16 @@ class PreparedStep:
             last["output"] = self._fusion.channels_last
         return last
 
-    def _new_layer(self) -> Layer:
+    def _new_layer(self) -> CompiledLayer:
         """For the current algorithm. Layouts never depend on it, so all of a step's layers share their tensors."""
-        layer = self._layers[self._algorithm] = create_layer(
+        layer = self._layers[self._algorithm] = compile_layer(
             self._desc,
             passes="fwd",
             threads=torch.get_num_threads(),
             algorithm=self._algorithm,
             constant_filter=self._fusion.frozen_filter,
         )
-        self._scratch_size = max(each.scratch_size() for each in self._layers.values())
+        self._scratch_size = max(each.scratch_size for each in self._layers.values())
         return layer
 
     def _private_tensors(self, layer: Layer, x: Any, residual: Any) -> dict[str, Tensor]:
@@ -226,6 +227,5 @@ class PreparedStep:
             output.copy_from(TENSORS.bindable(residual))
         else:
             physical = output.permute(memory_order(output.dim(), self._fusion.channels_last))
-            any_layer = next(iter(self._layers.values()))
-            any_layer.wrap("output", TENSORS.bindable(physical)).copy_from(residual)
+            self._tensor_maker.wrap("output", TENSORS.bindable(physical)).copy_from(residual)
             foreign["residual"] = output

@@ -13,7 +13,7 @@ from convplan.planning.planner import PassPlanner
 from convplan.planning.saved import warn
 from convplan.tuning import timing
 from convplan.tuning.search import Knobs, Search
-from convplan.tuning.trial_tensors import Rig
+from convplan.tuning.trial_tensors import TrialTensors
 
 _FINALISTS = 3
 _FINAL_ROUNDS = 25
@@ -22,23 +22,23 @@ _CLOSE = 1.1  # times the leader's time: worth more rounds
 
 
 @dataclass(eq=False)
-class Entrant:
+class TimedPlan:
     knobs: Knobs
     ratio: float  # of its time to that of the heuristics' choice
     layer: Layer
     contender: timing.Contender
 
 
-class Contest:
+class PassTuner:
     def __init__(self, planner: PassPlanner, default: Knobs, build: Callable[[Knobs], Layer]) -> None:
         self._planner, self._build = planner, build
         start, layer = time.perf_counter(), build(default)
         built = time.perf_counter()
-        self._rig = Rig(layer, planner.pass_name, planner.roles)
-        self.default = self.winner = Entrant(default, 1.0, layer, self._rig.contender(layer))
+        self._tensors = TrialTensors(layer, planner.pass_name, planner.roles)
+        self.default = self.winner = TimedPlan(default, 1.0, layer, self._tensors.contender(layer))
         filled = time.perf_counter()
-        self.entrants, self._default_turns = [self.default], [self.default.contender.turn()]
-        self._finalists: list[Entrant] = []
+        self.timed, self._default_turns = [self.default], [self.default.contender.turn()]
+        self._finalists: list[TimedPlan] = []
         # First guesses at how long things take.
         self._turn_seconds, self._check_seconds = time.perf_counter() - filled, 4 * (filled - built)
         self._heat_seconds = built - start + 3 * self._turn_seconds
@@ -48,8 +48,8 @@ class Contest:
         return statistics.median(self._default_turns)
 
     @property
-    def leader(self) -> Entrant:
-        return min(self.entrants, key=lambda entrant: entrant.ratio)
+    def leader(self) -> TimedPlan:
+        return min(self.timed, key=lambda plan: plan.ratio)
 
     def run_heats(self, seeds: Sequence[Knobs], deadline: float, report: Callable[[], None]) -> None:
         """Time `seeds` and then what the search offers, leaving room for the final before the deadline."""
@@ -75,29 +75,29 @@ class Contest:
         finalists = self._finalists[: max(places, 1)]
         if not finalists:
             return
-        contenders = [entrant.contender for entrant in (self.default, *finalists)]
+        contenders = [plan.contender for plan in (self.default, *finalists)]
         baseline, *turns = timing.race(contenders, _FINAL_ROUNDS, deadline=deadline)
-        for entrant, own in zip(finalists, turns, strict=True):
-            entrant.ratio = timing.ratio(own, baseline)
-        clear = [entrant for entrant, own in zip(finalists, turns, strict=True) if timing.is_clear_gain(own, baseline)]
-        expected = self._rig.results(self.default.layer) if clear else {}
-        for entrant in sorted(clear, key=lambda entrant: entrant.ratio):
-            if self._rig.agree(self._rig.results(entrant.layer), expected):
-                self.winner = entrant
+        for plan, own in zip(finalists, turns, strict=True):
+            plan.ratio = timing.ratio(own, baseline)
+        clear = [plan for plan, own in zip(finalists, turns, strict=True) if timing.is_clear_gain(own, baseline)]
+        expected = self._tensors.results(self.default.layer) if clear else {}
+        for plan in sorted(clear, key=lambda plan: plan.ratio):
+            if self._tensors.agree(self._tensors.results(plan.layer), expected):
+                self.winner = plan
                 return
-            self.entrants.remove(entrant)
-            self._finalists.remove(entrant)
-            warn(f"{entrant.layer.plan} is left out: on {self._planner.desc} it disagrees with the default plan")
-            entrant.layer.close()
+            self.timed.remove(plan)
+            self._finalists.remove(plan)
+            warn(f"{plan.layer.plan} is left out: on {plan.layer.descriptor} it disagrees with the default plan")
+            plan.layer.close()
 
     def close(self) -> None:
-        for entrant in self.entrants:
-            entrant.layer.close()
+        for plan in self.timed:
+            plan.layer.close()
 
     def _heat(self, knobs: Knobs, deadline: float, is_seed: bool) -> None:
         try:
             layer = self._build(knobs)
-            contender = self._rig.contender(layer)
+            contender = self._tensors.contender(layer)
         except (UnsupportedError, MemoryError):  # valid, but more than this machine can take
             return
         pair = [self.default.contender, contender]
@@ -106,8 +106,8 @@ class Contest:
             for turns, more in zip((baseline, own), timing.race(pair, 2, deadline=deadline), strict=True):
                 turns += more
         self._default_turns += baseline
-        self.entrants.append(Entrant(knobs, timing.ratio(own, baseline), layer, contender))
-        rivals = sorted([*self._finalists, self.entrants[-1]], key=lambda entrant: entrant.ratio)
-        self._finalists = [entrant for entrant in rivals if entrant.ratio < 1][:_FINALISTS]
-        for entrant in rivals[len(self._finalists) :]:
-            entrant.layer.close()
+        self.timed.append(TimedPlan(knobs, timing.ratio(own, baseline), layer, contender))
+        rivals = sorted([*self._finalists, self.timed[-1]], key=lambda plan: plan.ratio)
+        self._finalists = [plan for plan in rivals if plan.ratio < 1][:_FINALISTS]
+        for plan in rivals[len(self._finalists) :]:
+            plan.layer.close()

@@ -18,7 +18,7 @@ _PERIOD = 65521  # of the random data: a prime, so that no stride repeats it
 _STEEP_POST_OPS = ("log", "sqrt", "rsqrt", "div")  # which magnify rounding without bound near zero
 
 
-class Rig:
+class TrialTensors:
     def __init__(self, layer: Layer, pass_name: str, roles: Mapping[str, Role]) -> None:
         self._desc, self._pass_name = layer.descriptor, pass_name
         self._roles = {name: role for name, role in roles.items() if pass_name in role.read_by + role.written_by}
@@ -50,7 +50,8 @@ class Rig:
         spread = math.sqrt(math.prod(desc.filter_shape) / desc.output_shape[1])  # of a forward sum of unit products
         values: Array = rng.standard_normal(min(size, _PERIOD), np.float32)
         if not role.element.is_float:
-            values = np.rint(4 * (values if role.element.signed else np.abs(values)))
+            may_be_negative = role.element.signed and not name.endswith("zero_point")  # whose tensor may be unsigned
+            values = np.rint(4 * (values if may_be_negative else np.abs(values)))
         elif name == "filter":
             values /= min(spread, 16)  # keeps sums, and the weights too, in the range of the narrowest types
         elif name == "scale" and "int" in desc.dtype:

@@ -10,17 +10,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convplan.execution.create import build_layer
+from convplan.execution.compiled_layer import CompiledLayer
 from convplan.execution.layer import Layer
 from convplan.layouts.checks import flag
 from convplan.layouts.errors import ConvPlanError, DescriptorError, shown
-from convplan.memory.devices import open_device
+from convplan.memory.device import open_device
 from convplan.planning import saved
 from convplan.planning.decide import Decided, decide
 from convplan.planning.explore import decided_for
 from convplan.planning.plan import Plan
-from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.tuning.pass_tuner import Contest
+from convplan.problem.kinds import Descriptor
+from convplan.tuning.pass_tuner import PassTuner
 from convplan.tuning.search import Knobs
 
 _AIM = 0.95  # of the budget, because the length of the last steps is only a guess
@@ -48,7 +48,7 @@ class TuningInterrupted(KeyboardInterrupt):
 
 
 def tune(
-    desc: ConvDescriptor,
+    desc: Descriptor,
     budget: float = 10.0,
     save: bool = True,
     *,
@@ -62,8 +62,7 @@ def tune(
     end, save = time.perf_counter() + _AIM * checked_budget(budget), flag(save, "save")
     if "target" in keywords:
         raise DescriptorError("tune runs on this machine, so it takes no target=; choose with device= and isa=")
-    report = progress if callable(progress) else show_progress if flag(progress, "progress") else lambda line: None
-    tuner, interrupted = _Tuner(desc, keywords, report), False
+    tuner, interrupted = _Tuner(desc, keywords, _reporter(progress)), False
     try:
         for done, name in enumerate(tuner.passes):
             now = time.perf_counter()
@@ -86,73 +85,81 @@ def checked_budget(budget: Any) -> float:
     return float(budget)
 
 
+def _reporter(progress: bool | Callable[[str], object]) -> Callable[[str], object]:
+    if callable(progress):
+        return progress
+    return show_progress if flag(progress, "progress") else lambda line: None
+
+
 def show_progress(line: str, last: bool = False) -> None:
     """A terminal shows each line in place of the one before. Anything else gets only the last."""
     if sys.stderr and sys.stderr.isatty():
-        print(f"\r{line}\033[K", end="\n" * last, file=sys.stderr, flush=True)
+        print(f"\r{line}\033[K", end="\n" if last else "", file=sys.stderr, flush=True)
     elif last and sys.stderr:
         print(line, file=sys.stderr, flush=True)
 
 
 class _Tuner:
-    def __init__(self, desc: ConvDescriptor, keywords: Mapping[str, Any], report: Callable[[str], object]) -> None:
+    def __init__(self, desc: Descriptor, keywords: Mapping[str, Any], report: Callable[[str], object]) -> None:
         given, keywords = keywords.get("plan"), {**keywords, "plan": "heuristic"}
-        self._request, self._default, _ = decided_for(desc, **keywords)
+        self._planner, self._default, _ = decided_for(desc, **keywords)
         # What create_layer would use today, or the caller's plan, always competes.
-        self._incumbent = decide(self._request, given, None).plan
-        self._device = open_device(keywords.get("device", "cpu"), keywords.get("isa"))
+        self._incumbent = decide(self._planner, given, None).plan
+        self._device = open_device(keywords.get("device", "cpu"))
         self._flushes, self._report = bool(keywords.get("flush_subnormals")), report
-        self.passes = [name for name, planner in self._request.planners.items() if not planner.is_empty]
+        self.passes = [name for name, planner in self._planner.passes.items() if not planner.is_empty]
         self.plan = self._default
         self.trials: list[Trial] = []
         self.speedups: dict[str, float] = {}
 
     def tune_pass(self, name: str, deadline: float, save: bool) -> None:
-        planner, incumbent = self._request.planners[name], self._incumbent.knobs(name)
+        planner, incumbent = self._planner.passes[name], self._incumbent.knobs(name)
         planner.checked(incumbent)
-        contest = Contest(planner, self._default.knobs(name), lambda knobs: self._build(name, knobs))
+        tuning = PassTuner(planner, self._default.knobs(name), lambda knobs: self._build(name, knobs))
 
         def report() -> None:
             self._report(
-                f"{name}: {len(contest.entrants)} plans timed, best {1 / contest.leader.ratio:.2f}x, "
+                f"{name}: {len(tuning.timed)} plans timed, best {1 / tuning.leader.ratio:.2f}x, "
                 f"{max(deadline - time.perf_counter(), 0):.0f} s left"
             )
 
         try:
             try:
                 report()
-                contest.run_heats([incumbent], deadline, report)
-                contest.run_final(deadline)
+                tuning.run_heats([incumbent], deadline, report)
+                tuning.run_final(deadline)
             except KeyboardInterrupt:
-                contest.run_final(time.perf_counter() + _GRACE_SECONDS)
+                tuning.run_final(time.perf_counter() + _GRACE_SECONDS)
                 raise
         finally:
-            contest.close()
-            self._record(name, contest, save)
+            tuning.close()
+            self._record(name, tuning, save)
 
     def summary(self) -> str:
         gains = ", ".join(f"{name} {speedup:.2f}x" for name, speedup in self.speedups.items())
         return f"timed {len(self.trials)} plans; over the heuristics: {gains or 'nothing to compare'}"
 
     def _build(self, name: str, knobs: Knobs) -> Layer:
-        request = self._request._replace(planners={name: self._request.planners[name]})
-        return build_layer(Decided(request, Plan({name: knobs}), {name: "the tuner"}), self._device, self._flushes)
+        one_pass = self._planner._replace(passes={name: self._planner.passes[name]})
+        decided = Decided(one_pass, Plan({name: knobs}), {name: "the tuner"})
+        return Layer(CompiledLayer(decided, self._device, self._flushes))
 
-    def _record(self, name: str, contest: Contest, save: bool) -> None:
-        planner, winner, seconds = self._request.planners[name], contest.winner, contest.default_seconds
-        for entrant in contest.entrants:
-            plan, cycles = self._default.with_pass(name, entrant.knobs), planner.checked(entrant.knobs).cycles
-            self.trials.append(Trial(name, plan, seconds * entrant.ratio, cycles))
+    def _record(self, name: str, tuning: PassTuner, save: bool) -> None:
+        planner, winner, seconds = self._planner.passes[name], tuning.winner, tuning.default_seconds
+        for timed in tuning.timed:
+            plan, cycles = self._default.with_pass(name, timed.knobs), planner.checked(timed.knobs).cycles
+            self.trials.append(Trial(name, plan, seconds * timed.ratio, cycles))
         self.plan, self.speedups[name] = self.plan.with_pass(name, winner.knobs), 1 / winner.ratio
         if save:
-            self._save(name, contest)
+            self._save(name, tuning)
 
-    def _save(self, name: str, contest: Contest) -> None:
-        planner, winner = self._request.planners[name], contest.winner
-        seconds = float(f"{contest.default_seconds * winner.ratio:.4g}")
+    def _save(self, name: str, tuning: PassTuner) -> None:
+        planner, winner = self._planner.passes[name], tuning.winner
+        seconds = float(f"{tuning.default_seconds * winner.ratio:.4g}")
         entry = saved.Entry(saved.key_for(planner), winner.knobs, seconds, round(1 / winner.ratio, 3))
         # A run that is too short or too noisy to show anything must not undo an earlier one.
-        outdone = any(e.knobs == self._incumbent.knobs(name) and e.ratio >= winner.ratio for e in contest.entrants)
+        incumbent = self._incumbent.knobs(name)
+        outdone = any(plan.knobs == incumbent and plan.ratio >= winner.ratio for plan in tuning.timed)
         try:
             if not saved.merge(saved.path(), [entry], replace=outdone) and (kept := saved.find(planner)):
                 self.plan, self.speedups[name] = self.plan.with_pass(name, kept.knobs), kept.speedup

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.problem.conv_descriptor import PASSES, ConvDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.passes import PASSES
 from convplan.workbench import benchdnn_match, onednn_types, text_files
 from convplan.workbench.benchdnn_words import Word, is_option, options_and_problems
 from convplan.workbench.named_layer import NamedLayer, Remarks, at_line, count

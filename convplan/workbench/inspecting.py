@@ -13,11 +13,11 @@ from convplan.codegen import cache
 from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cpu.target import host_target, host_targets
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError
-from convplan.memory.devices import open_device
+from convplan.memory.device import open_device
 from convplan.planning import saved
 from convplan.planning.decide import Decided, Decision, knobs_in_words
 from convplan.planning.explore import decided_for, describe_target
-from convplan.solvers import solvers_for
+from convplan.solvers import SOLVERS
 from convplan.workbench import options as given
 from convplan.workbench.report import Column, Report
 
@@ -26,7 +26,7 @@ _PACKAGES = ("convplan", "numpy", "llvmlite", "torch", "onnx", "matplotlib")
 
 def info(options: Namespace) -> int:
     try:
-        gpu = str(open_device("cuda").target)
+        gpu = str(open_device("cuda").target())
     except UnsupportedError as error:
         gpu = f"none ({error})"
     target = host_target()
@@ -37,7 +37,7 @@ def info(options: Namespace) -> int:
         "features": " ".join(sorted(target.features)),
         "isas": " ".join(host_targets()),
         "threads": default_threads(),
-        "solvers": " ".join(solver.name for solver in solvers_for(target)),
+        "solvers": " ".join(solver.name for solver in SOLVERS if solver.runs_on(target)),
         "gpu": gpu,
         "cache_folder": str(cache.folder()),
     }
@@ -54,7 +54,7 @@ def explain(options: Namespace) -> int:
         for work in sources:
             for layer in dict.fromkeys(layer for layer, _ in work):
                 decided = decided_for(layer.descriptor, passes=[p for each, p in work if each == layer], **keywords)
-                report.facts["machine"] = given.machine(decided.request.target, options)
+                report.facts["machine"] = given.machine(decided.planner.options.target, options)
                 report.say(f"{given.label(layer)}: {decided.explain()}")
                 for name in decided.plan.passes:
                     for row in _plan_rows(decided, name, options.candidates):
@@ -67,7 +67,7 @@ def explain(options: Namespace) -> int:
 
 def _plan_rows(decided: Decided, pass_name: str, rivals: int) -> Iterator[dict[str, Any]]:
     """The chosen plan, then the best of the others."""
-    planner = decided.request.planners[pass_name]
+    planner = decided.planner.passes[pass_name]
     decision = Decision(planner)
     chosen = decision.check(decided.plan.knobs(pass_name))
     others = [each for each in decision.candidates if each != chosen][:rivals] if rivals > 0 else []

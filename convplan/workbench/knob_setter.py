@@ -10,9 +10,9 @@ from typing import Any
 
 from convplan.layouts.errors import DescriptorError
 from convplan.planning.decide import Candidate, Decision, Heuristic
-from convplan.solvers import AMX_SOLVERS, GPU_SOLVERS
+from convplan.solvers import SOLVERS
 
-_SOLVERS = {solver.name: solver for solver in (*AMX_SOLVERS, *GPU_SOLVERS)}
+_SOLVERS = {solver.name: solver for solver in SOLVERS}
 
 
 def knob_setter(texts: Mapping[str, str]) -> Heuristic:

@@ -10,7 +10,8 @@ from typing import Any
 
 from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.problem.conv_descriptor import PASSES, ConvDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.passes import PASSES
 from convplan.workbench.named_layer import NamedLayer, Remarks, at_line, count, type_keywords
 from convplan.workbench.problems import is_problem, read_problem
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from convplan.bench.layers import Measurement, has_pytorch, measure
 from convplan.bench.suites import SUITES
-from convplan.memory.devices import open_device
 from convplan.planning import saved
+from convplan.planning.explore import target_of
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.tuning.tuner import checked_budget, show_progress
 from convplan.workbench import options as given
@@ -33,7 +33,7 @@ _SPEEDS = [
 def bench(options: Namespace) -> int:
     sources = {source: given.work(source, options) for source in options.layers}
     keywords, folder = given.choosing_keywords(options), given.plot_folder(options)
-    machine = given.machine(open_device(options.device, options.isa).target, options)
+    machine = given.machine(target_of(options.device, options.isa), options)
     with Report(options.style, machine=machine) as report:
         for source, work in sources.items():
             report.say(_title(source, work, machine))
@@ -56,7 +56,7 @@ def bench(options: Namespace) -> int:
 def tune(options: Namespace) -> int:
     sources = {source: given.work(source, options) for source in options.layers}
     rules, folder = given.heuristics(options), given.plot_folder(options)
-    machine = given.machine(open_device(options.device, options.isa).target, options)
+    machine = given.machine(target_of(options.device, options.isa), options)
     regrets = [Column(f"regret_{who}", who, max(len(who), 7), "+.1%") for who in (OURS, *rules)]
     columns = [Column("trials", "plans", 5, "d"), Column("ms", "tuned ms", 9, ".3f"), *regrets]
     keywords = given.keywords(options)

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.problem.conv_descriptor import PASSES, ConvDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.passes import PASSES
 
 LAYOUTS = ("input_layout", "output_layout", "filter_layout")
 _GEOMETRY = ("input_shape", "filter_shape", "stride", "dilation", "padding", "groups", "transposed", "output_padding")

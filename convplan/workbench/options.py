@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from convplan.codegen.cpu.cores import default_threads
-from convplan.codegen.cpu.target import Target
 from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.targets import Target
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.planning.decide import Heuristic

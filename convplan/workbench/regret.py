@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 from convplan.execution.create import create_layer
 from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError
-from convplan.memory.devices import open_device
 from convplan.planning.decide import Heuristic
-from convplan.planning.explore import make_plan
+from convplan.planning.explore import make_plan, target_of
 from convplan.planning.plan import Plan
-from convplan.problem.conv_descriptor import PASSES
-from convplan.problem.roles import allowed_passes, roles
+from convplan.problem.conv_roles import allowed_passes, roles
+from convplan.problem.passes import PASSES
 from convplan.tuning import timing
-from convplan.tuning.trial_tensors import Rig
+from convplan.tuning.trial_tensors import TrialTensors
 from convplan.tuning.tuner import Trial, tune
 from convplan.workbench.named_layer import NamedLayer
 
@@ -79,9 +78,9 @@ def mean_regret(comparisons: Iterable[Comparison], heuristic: str) -> float:
 
 
 def _race(named: NamedLayer, name: str, plans: Iterable[Plan], options: Mapping[str, Any]) -> dict[Plan, list[float]]:
-    target = open_device(options.get("device", "cpu"), options.get("isa")).target
+    target = target_of(options.get("device", "cpu"), options.get("isa"))
     with contextlib.ExitStack() as stack:
         layers = {plan: stack.enter_context(create_layer(named.descriptor, plan=plan, **options)) for plan in plans}
-        rig = Rig(next(iter(layers.values())), name, roles(named.descriptor, target))
-        turns = timing.race([rig.contender(layer) for layer in layers.values()], _ROUNDS if len(layers) > 1 else 3)
+        trial = TrialTensors(next(iter(layers.values())), name, roles(named.descriptor, target))
+        turns = timing.race([trial.contender(layer) for layer in layers.values()], _ROUNDS if len(layers) > 1 else 3)
     return dict(zip(layers, turns, strict=True))

@@ -14,8 +14,9 @@ from typing import Any
 from convplan.bench.suites import SUITES
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
-from convplan.problem.conv_descriptor import PASSES, ConvDescriptor
-from convplan.problem.roles import allowed_passes
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.conv_roles import allowed_passes
+from convplan.problem.passes import PASSES
 from convplan.workbench import benchdnn_lists, layer_csv, onednn_log, problems, text_files
 from convplan.workbench.named_layer import LAYOUTS, NamedLayer, Remarks, geometry_of, type_keywords
 

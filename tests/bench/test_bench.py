@@ -11,7 +11,7 @@ from convplan.bench.spot_check import is_right
 from convplan.bench.suites import SUITES
 from convplan.cli import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def test_bench_prints_every_pass_beside_pytorch(capsys):

@@ -7,6 +7,7 @@ import tempfile
 import pytest
 import system_packages
 from geometries import cases
+from harness import pass_planner
 from hypothesis import given, settings
 
 from convplan import ConvDescriptor
@@ -14,7 +15,6 @@ from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.runtime import runtime_ir
 from convplan.codegen.cpu.target import described_cpu, typical_cpu
-from convplan.planning.planner import PassPlanner
 
 PASSES = ("fwd", "bwd", "upd")
 LAYERS = ("mb4ic128ih28oc128kh3ph1", "mb1ic64iw9000oc64kw3")
@@ -25,7 +25,7 @@ def cpu(isa, *optional):
 
 
 def best_ir(desc, pass_name, target, algorithm="direct"):
-    planner = PassPlanner(desc, pass_name, target, 2, algorithm, False)
+    planner = pass_planner(desc, pass_name, target, 2, algorithm, False)
     return emit_program(planner.lower(planner.best()), target)
 
 

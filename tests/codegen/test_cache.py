@@ -35,7 +35,7 @@ def python(code, **options):
 @pytest.mark.parametrize("pass_name, constant", [("fwd", False), ("bwd", True), ("upd", False)])
 def test_a_hit_neither_plans_nor_lowers(pass_name, constant, monkeypatch):
     check_exact(DESC, pass_name, algorithm="direct", constant_filter=constant)
-    forbid(monkeypatch, "planner.contraction")
+    forbid(monkeypatch, "problem.convolution.Convolution.problem")
     check_exact(DESC, pass_name, algorithm="direct", constant_filter=constant)
 
 
@@ -71,6 +71,30 @@ print(c.cached([t.host_target()], lambda: str(os.getpid()).encode()))"""
     with (tmp_path / "convplan/codegen/cpu/emit.py").open("a") as file:
         file.write("# changed\n")
     assert answers[0] == answers[1] != python(code, cwd=tmp_path).communicate()[0] != ""
+
+
+@pytest.mark.parametrize(
+    "edited, matters",
+    [
+        ("layouts/layout.py", True),
+        ("codegen/cuda/gemm.cuh", True),
+        ("problem/epilogue.py", True),
+        ("solvers/direct/gather.py", True),
+        ("planning/planner.py", True),
+        ("workbench/report.py", False),
+        ("execution/layer.py", False),
+    ],
+)
+def test_a_pass_is_keyed_by_the_source_that_decides_its_code(tmp_path, edited, matters):
+    shutil.copytree(Path(convplan.__file__).parent, tmp_path / "convplan")
+    code = """
+import convplan, convplan.codegen.cache as c
+decided = convplan.planning.explore.decided_for(convplan.ConvDescriptor.parse("ic4ih4oc4kh1"), plan=None)
+print(c.digest(decided.planner.passes["fwd"].key))"""
+    before = python(code, cwd=tmp_path).communicate()[0]
+    with (tmp_path / "convplan" / edited).open("a") as file:
+        file.write("\n")
+    assert before and (python(code, cwd=tmp_path).communicate()[0] != before) == matters
 
 
 @pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "swapped", "writable by others", "pipe", "folder"])

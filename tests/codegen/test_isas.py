@@ -7,15 +7,14 @@ import pytest
 import qemu
 import x86_model
 from geometries import cases, geometries
-from harness import assert_exact, check_exact, logical, run, small_integers, some_knobs, some_plan
-from hypothesis import given, settings
+from harness import assert_exact, check_exact, logical, offers, pass_planner, run, small_integers, some_knobs, some_plan
+from hypothesis import assume, given, settings
 from reference import WRITES, contract, expected
 
 import convplan
 from convplan import ConvDescriptor
 from convplan.codegen.cpu import jit, known_answers, system
 from convplan.codegen.cpu.target import ISAS, described_cpu, host_target, host_targets, typical_cpu
-from convplan.planning.planner import PassPlanner
 
 PASSES = ("fwd", "bwd", "upd")
 X86, ARM = typical_cpu("avx2").triple, typical_cpu("neon").triple
@@ -55,7 +54,7 @@ def check_on_x86(target, desc, pass_name, seed, solver=""):
 
 def on_arm(cpu, desc, pass_name, data, seed=0, algorithm="direct", isa="neon"):
     """The results and the knobs, which are the heuristics' for an even seed."""
-    planner = PassPlanner(desc, pass_name, described_cpu(isa, ARM, ARM_CPUS[cpu]), 2, algorithm, seed % 3 == 0)
+    planner = pass_planner(desc, pass_name, described_cpu(isa, ARM, ARM_CPUS[cpu]), 2, algorithm, seed % 3 == 0)
     knobs = some_knobs(planner, np.random.default_rng(seed)) if seed % 2 else planner.best()
     return logical(qemu.run(planner, knobs, data, cpu, at_end=seed % 4 < 2), f"{desc}, {knobs}"), knobs
 
@@ -89,6 +88,8 @@ def test_amx(case):
     desc, pass_name, seed = case
     if desc.dtype == "bfloat16":
         desc = dataclasses.replace(desc, filter_dtype="bfloat16")
+    takes_it = offers(pass_planner(desc, pass_name, typical_cpu("amx"), 2, "direct"), "amx")
+    assume(takes_it)
     check_on_x86(typical_cpu("amx"), desc, pass_name, seed, "amx")
 
 

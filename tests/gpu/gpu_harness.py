@@ -1,11 +1,10 @@
 """Runs layers on a GPU, real or emulated, and compares them with the reference."""
 
 import numpy as np
-from harness import assert_exact, logical, small_integers
+from harness import assert_exact, logical, pass_planner, small_integers
 
 import convplan
 from convplan.codegen.cuda.gpu import load_cupy, open_gpu
-from convplan.planning.planner import PassPlanner
 
 
 def shifted(layer, role, tensor):
@@ -36,7 +35,7 @@ def check_exact(desc, pass_name, seed=0, aligned=True, **options):
 
 def some_plan(desc, pass_name, rng):
     """A valid plan that the heuristics would hardly choose: any candidate, with some knobs moved at random."""
-    planner = PassPlanner(desc, pass_name, open_gpu().target, 1, "auto", False)
+    planner = pass_planner(desc, pass_name, open_gpu().target, 1, "auto", False)
     choices = planner.choices()
     solver = rng.choice(sorted({choice.solver.name for choice in choices}))
     knobs = rng.choice([choice.as_mapping() for choice in choices if choice.solver.name == solver])

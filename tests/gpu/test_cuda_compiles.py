@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from harness import pass_planner
 
 from convplan import ConvDescriptor
 from convplan.bench.suites import SUITES
@@ -13,7 +14,6 @@ from convplan.layouts.elements import BFLOAT16, FLOAT32
 from convplan.layouts.layout import Layout, arrange
 from convplan.memory.cpu_copy import Side
 from convplan.memory.gpu_copy import copy_program
-from convplan.planning.planner import PassPlanner
 
 ISAS = ("sm_80", "sm_90")
 WIDE, DEPTHWISE = "mb4ic64ih14oc64kh3ph1", "g64mb4ic64ih14oc64kh3ph1"
@@ -37,7 +37,7 @@ FAMILIES = {
 
 
 def source_of(desc, pass_name, isa, aligned=True):
-    planner = PassPlanner(desc, pass_name, typical_gpu(isa), 1, "auto", False)
+    planner = pass_planner(desc, pass_name, typical_gpu(isa), 1, "auto", False)
     return emit_program(planner.lower(planner.best()), planner.target, desc.input_shape[0], aligned).text
 
 

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import emulated_cupy
-import harness
 import numpy as np
 import pytest
 from gpu_harness import check_exact
@@ -295,6 +294,6 @@ def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monke
 
 
 def test_a_released_gpu_tensor_unpickles(cupy):
-    tensor = pickle.loads((Path(harness.__file__).parent / "released/pickles-v1/gpu-tensor.pickle").read_bytes())
+    tensor = pickle.loads((Path(__file__).parents[1] / "released/pickles-v1/gpu-tensor.pickle").read_bytes())
     assert (tensor.device, tensor.layout) == ("cuda:0", convplan.Layout("NHWC"))
     np.testing.assert_array_equal(tensor.numpy(), np.arange(120).reshape(2, 5, 3, 4))

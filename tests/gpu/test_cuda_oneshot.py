@@ -2,23 +2,23 @@ import numpy as np
 import pytest
 import torch
 from harness import small_integers
+from oneshot_calls import call, empty_caches  # noqa: F401
 from reference import WRITES, expected
-from test_oneshot import call, empty_caches  # noqa: F401
 
 import convplan
-from convplan.oneshot import cache, request
+from convplan.oneshot import cache, checked_call
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "upd"])
 def test_cupy_arrays_of_changing_lengths_and_any_strides(cupy, pass_name, monkeypatch):
-    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
     for length in (4, 13, 14):
         desc = convplan.ConvDescriptor((1, 2, length), (3, 2, 2), bias=pass_name == "fwd")
         data = small_integers(desc, pass_name)
         found = call(desc, pass_name, {role: cupy.asarray(np.repeat(a, 2, -1))[..., ::2] for role, a in data.items()})
         assert isinstance(found, cupy.ndarray)
         np.testing.assert_array_equal(found.get(), expected(desc, pass_name, data)[WRITES[pass_name]])
-    assert len(cache.LAYERS._values) == 2
+    assert cache.layers_slot.cache_info().currsize == 2
 
 
 def test_a_call_runs_on_its_arrays_card_and_stream_and_does_not_wait(machine, monkeypatch):

@@ -11,20 +11,12 @@ from geometries import geometries
 from harness import small_integers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oneshot_calls import GEOMETRY, call, empty_caches  # noqa: F401
 from reference import WRITES, expected
 
 import convplan
 from convplan.codegen.cpu import jit
-from convplan.oneshot import buckets, cache, conv, conv_grad_filter, conv_grad_input, conv_transpose, request
-
-GEOMETRY = ("stride", "dilation", "padding", "padding_mode", "groups", "transposed", "output_padding")
-
-
-@pytest.fixture(autouse=True)
-def empty_caches():
-    for cached in (cache.layers_slot, cache.first_sizes, cache.call_slot):
-        cached.cache_clear()
-    cache.PLANS.clear()
+from convplan.oneshot import buckets, cache, checked_call, conv, conv_grad_filter, conv_grad_input, conv_transpose
 
 
 @pytest.fixture
@@ -34,15 +26,6 @@ def loaded(monkeypatch):
     found, load = [], jit.Library.__init__
     monkeypatch.setattr(jit.Library, "__init__", lambda self, *a: (found.append(weakref.ref(self)), load(self, *a))[1])
     return found
-
-
-def call(desc, pass_name, data, **keywords):
-    keywords |= {name: getattr(desc, name) for name in GEOMETRY}
-    if pass_name == "fwd":
-        return conv(data["input"], data["filter"], data.get("bias"), **keywords)
-    if pass_name == "bwd":
-        return conv_grad_input(desc.input_shape, data["filter"], data["grad_output"], **keywords)
-    return conv_grad_filter(data["input"], desc.filter_shape, data["grad_output"], **keywords)
 
 
 def check(desc, pass_name, prepare=lambda array: array):
@@ -171,7 +154,7 @@ def test_a_new_batch_reuses_machine_code(pass_name, loaded):
     ids=str,
 )
 def test_changing_lengths_share_machine_code(pass_name, keywords, loaded, monkeypatch):
-    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
     for length in range(97, 120):
         check(
             convplan.ConvDescriptor((2, 2, length), (2, 2, 3), **keywords),
@@ -183,7 +166,7 @@ def test_changing_lengths_share_machine_code(pass_name, keywords, loaded, monkey
 
 @pytest.mark.parametrize("pass_name", WRITES)
 def test_same_padding_with_a_long_stride_needs_one_bucket(pass_name, loaded, monkeypatch):
-    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
     for length in range(97, 110):
         check(convplan.ConvDescriptor((1, 1, length), (2, 1, 9), stride=7, padding="same"), pass_name)
     assert len(loaded) <= 2
@@ -191,7 +174,7 @@ def test_same_padding_with_a_long_stride_needs_one_bucket(pass_name, loaded, mon
 
 @pytest.mark.parametrize("pass_name", WRITES)
 def test_changing_images_with_corners(pass_name, monkeypatch):
-    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
     for size in ((5, 5), (7, 10), (8, 11)):
         desc = convplan.ConvDescriptor((1, 2, *size), (3, 2, 3, 3), padding=[(2, 1), (1, 2)], padding_mode="reflect")
         check(desc, pass_name, channels_last)
@@ -199,7 +182,7 @@ def test_changing_images_with_corners(pass_name, monkeypatch):
 
 @pytest.mark.parametrize(("pass_name", "role"), [("fwd", "input"), ("bwd", "filter"), ("upd", "input")])
 def test_a_bucket_spreads_no_infinity(pass_name, role, monkeypatch):
-    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
     check(desc := convplan.ConvDescriptor((1, 1, 9), (1, 1, 3)), pass_name)
     desc = dataclasses.replace(desc, input_shape=(1, 1, 13))
     data = {name: np.ones_like(array) for name, array in small_integers(desc, pass_name).items()}
@@ -210,7 +193,7 @@ def test_a_bucket_spreads_no_infinity(pass_name, role, monkeypatch):
 
 
 def test_a_bucket_is_filled_with_the_zero_point(monkeypatch):
-    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
     for length in (4, 5):
         y = conv(np.full((1, 1, length), 9, "uint8"), np.ones((1, 1, 2), "int8"), padding=1, input_zero_point=7)
         assert y.tolist() == [[[2, *[4] * (length - 1), 2]]]
@@ -218,7 +201,7 @@ def test_a_bucket_is_filled_with_the_zero_point(monkeypatch):
 
 @pytest.mark.parametrize("mode", ["replicate", "reflect"])
 def test_a_bucket_keeps_causal_padding_causal(mode, monkeypatch):
-    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
+    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
     random = np.random.default_rng(0)
     w = random.standard_normal((64, 64, 3), "float32")
     for length in (500, 501):
@@ -236,11 +219,11 @@ def test_buckets_are_few_and_tight():
 
 
 def test_a_shape_that_keeps_coming_gets_its_own_layer(monkeypatch):
-    monkeypatch.setattr(request, "_EXACT_SIZES", 1)
-    monkeypatch.setattr(request, "_PER_CALL", 1e10)
-    made, create = [], cache.create_layer
+    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
+    monkeypatch.setattr(checked_call, "_PER_CALL", 1e10)
+    made, create = [], cache.compile_layer
     monkeypatch.setattr(
-        cache, "create_layer", lambda d, **k: (made.append((d.input_shape, "plan" in k)), create(d, **k))[1]
+        cache, "compile_layer", lambda d, **k: (made.append((d.input_shape, "plan" in k)), create(d, **k))[1]
     )
     for shape in [(1, 2, 4), *[(2, 2, 4)] * 3, *[(1, 2, 7)] * 8]:
         assert (conv(np.ones(shape, "float32"), W) == 4).all()

@@ -7,17 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import relative_error
+from harness import pass_planner, relative_error, solvers_on
 
 import convplan
 from convplan import ConvDescriptor, DescriptorError
 from convplan.codegen.cpu.target import host_target
 from convplan.planning.explore import TARGET_NAMES
-from convplan.planning.planner import PassPlanner
-from convplan.solvers import solvers_for
 from convplan.tuning.search import Search
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 DESC = ConvDescriptor.parse("mb4ic32ih14oc32kh3ph1")
 
 
@@ -33,7 +31,7 @@ DESC = ConvDescriptor.parse("mb4ic32ih14oc32kh3ph1")
 )
 def test_sampled_candidates_of_every_solver_are_right(text, keywords, pass_name):
     desc, rng = ConvDescriptor.parse(text, **keywords), np.random.default_rng(list((text + pass_name).encode()))
-    options, planner = {"threads": 3}, PassPlanner(desc, pass_name, host_target(), 3, "auto", False)
+    options, planner = {"threads": 3}, pass_planner(desc, pass_name, host_target(), 3, "auto", False)
     plans = list(convplan.candidates(desc, pass_name, passes=pass_name, **options))
     willing = [name for name, solver in planner.solvers.items() if not solver.declines()]
     assert len(willing) >= 2
@@ -97,13 +95,13 @@ def test_refusals(keywords, message):
         convplan.make_plan(DESC, **keywords)
 
 
-@pytest.mark.parametrize("name", [name for name in TARGET_NAMES if solvers_for(convplan.describe_target(name))])
+@pytest.mark.parametrize("name", [name for name in TARGET_NAMES if solvers_on(convplan.describe_target(name))])
 def test_any_described_machine_is_planned_for_without_compiling(name, monkeypatch):
     monkeypatch.delattr("convplan.codegen.cpu.jit._translate")
     target, desc = convplan.describe_target(name), ConvDescriptor.parse("mb64ic64ih56oc64kh3ph1")
     plan, text = convplan.make_plan(desc, target=name, threads=64), convplan.explain(desc, target=target, threads=64)
     assert f"target: {name}" in text and all(plan.knobs(each).get("threads", 64) == 64 for each in plan.passes)
-    for pass_name, solver in itertools.product(plan.passes, solvers_for(target)):
+    for pass_name, solver in itertools.product(plan.passes, solvers_on(target)):
         section = text.partition(f"\n{pass_name}: ")[2].partition("chosen by")[0]
         assert section.startswith(f"{solver.name} (") or f"not {solver.name}: " in section
 
@@ -131,7 +129,7 @@ def test_the_manuals_examples_run(capsys):
 def test_every_knob_is_documented():
     manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE))
-    solvers = {solver for name in TARGET_NAMES for solver in solvers_for(convplan.describe_target(name))}
+    solvers = {solver for name in TARGET_NAMES for solver in solvers_on(convplan.describe_target(name))}
     knobs = {field.name for solver in solvers for field in dataclasses.fields(solver.knob_type)}
     assert {knob for knob in knobs if f"`{knob}`" not in first_cells} == set()
 

@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 
 import pytest
+from harness import pass_planner
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,12 +15,11 @@ from convplan.bench.suites import SUITES
 from convplan.codegen.cpu.addresses import Addresses
 from convplan.codegen.cpu.builder import Module
 from convplan.codegen.cpu.jit import Library
-from convplan.codegen.cpu.target import Target, host_target
+from convplan.codegen.cpu.target import CpuTarget, host_target
 from convplan.codegen.index import assign, maximum, minimum, variable
-from convplan.planning.planner import PassPlanner
 
 DESC = ConvDescriptor.parse("mb4ic32ih14oc32kh3ph1")
-SERVER = Target("avx512", "x86_64-unknown-linux-gnu", frozenset(), 64, 32, 48 << 10, 1 << 20, 64 << 20)
+SERVER = CpuTarget("avx512", "x86_64-unknown-linux-gnu", frozenset(), 64, 32, 48 << 10, 1 << 20, 64 << 20)
 
 
 def test_a_plan_is_a_value():
@@ -66,7 +66,7 @@ def layers(suite, batch):
 @pytest.mark.parametrize("batch, pass_name", [(1, "fwd"), (16, "fwd"), (16, "bwd"), (16, "upd")])
 def test_work_divides_evenly_over_many_threads(threads, batch, pass_name):
     for desc in layers("resnet50", batch):
-        solver, knobs = PassPlanner(desc, pass_name, SERVER, threads, "auto", batch == 1).choices()[0]
+        solver, knobs = pass_planner(desc, pass_name, SERVER, threads, "auto", batch == 1).choices()[0]
         items = solver.estimate(knobs).items
         assert knobs.threads == threads
         assert items / (-(-items // threads) * threads) >= 0.75, (desc, knobs)
@@ -77,15 +77,15 @@ def test_work_divides_evenly_over_many_threads(threads, batch, pass_name):
 def test_scratch_does_not_grow_with_the_batch_or_the_image(pass_name, text):
     for batch, size in ((16, 56), (1600, 56), (16, 560)):
         desc = ConvDescriptor.parse(f"mb{batch}ih{size}{text}")
-        planner = PassPlanner(desc, pass_name, host_target(), 2, "auto", False)
+        planner = pass_planner(desc, pass_name, host_target(), 2, "auto", False)
         scratch = sum(b.bytes * (1 + (b.home == "private")) for b in planner.lower(planner.best()).buffers)
-        assert scratch <= (32 << 20) + 8 * planner.problem.filter.bytes
+        assert scratch <= (32 << 20) + 8 * planner.operation.problem(pass_name, planner.options).filter.bytes
 
 
 def test_the_tile_follows_the_registers():
     def accumulators(registers):
         target = dataclasses.replace(SERVER, registers=registers)
-        knobs = PassPlanner(ConvDescriptor.parse("mb8ic256ih28oc256kh1"), "fwd", target, 1, "direct", False).best()
+        knobs = pass_planner(ConvDescriptor.parse("mb8ic256ih28oc256kh1"), "fwd", target, 1, "direct", False).best()
         return knobs["tile_height"] * knobs["tile_width"]
 
     assert 10 <= accumulators(16) <= 14 < accumulators(32) <= 30

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import convplan
 from convplan import ConvDescriptor
 from convplan.codegen.cpu.target import host_targets
-from convplan.problem.roles import allowed_passes
+from convplan.problem.conv_roles import allowed_passes
 
 EXAMPLES = 400 if os.environ.get("CONVPLAN_TRUST") == "long" else 40
 SOLVERS = {"fwd": "pixel_gather", "bwd": "pixel_gather", "upd": "pixel_correlate"}

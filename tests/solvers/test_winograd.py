@@ -3,14 +3,13 @@ import math
 import numpy as np
 import pytest
 from geometries import descriptors, geometries
-from harness import check_exact, relative_error, run, small_integers, some_plan
+from harness import check_exact, pass_planner, relative_error, run, small_integers, some_plan
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.planning.planner import PassPlanner
-from convplan.problem.roles import allowed_passes
+from convplan.problem.conv_roles import allowed_passes
 from convplan.solvers.winograd.toom_cook import filtering, most_products
 
 PASSES = ("fwd", "bwd", "upd")
@@ -122,7 +121,7 @@ def test_a_result_that_is_all_padding_is_exactly_zero():
 @pytest.mark.parametrize("algorithm, constant_filter", [("auto", False), ("winograd", True)])
 def test_memory_is_bounded(pass_name, text, algorithm, constant_filter):
     desc, threads = ConvDescriptor.parse(text), 4
-    planner = PassPlanner(desc, pass_name, convplan.describe_target("avx512"), threads, algorithm, constant_filter)
+    planner = pass_planner(desc, pass_name, convplan.describe_target("avx512"), threads, algorithm, constant_filter)
     buffers = planner.lower(planner.best()).buffers
     taken = sum(buffer.bytes * (threads if buffer.home == "private" else 1) for buffer in buffers)
     sums_in_progress = 4 * math.prod(desc.filter_shape) if pass_name == "upd" else 0

@@ -6,7 +6,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 import convplan
-from convplan.problem.roles import allowed_passes
+from convplan.problem.conv_roles import allowed_passes
 
 FLOATS = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
 

@@ -9,7 +9,10 @@ from reference import WRITES, expected
 import convplan
 from convplan.codegen.cpu.target import host_target
 from convplan.planning.planner import PassPlanner
-from convplan.problem.roles import roles
+from convplan.problem.conv_roles import roles
+from convplan.problem.kinds import operation_of
+from convplan.problem.operation import PlanOptions
+from convplan.solvers import SOLVERS
 
 
 def fenced(size, at_end):
@@ -93,30 +96,42 @@ def relative_error(desc, pass_name, data=None, **options):
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1)
 
 
+def pass_planner(desc, pass_name, target, *options):
+    """`options` are the threads, the algorithm and whether the filter is constant."""
+    return PassPlanner(operation_of(desc), pass_name, PlanOptions(target, *options))
+
+
+def solvers_on(target):
+    return [solver for solver in SOLVERS if solver.runs_on(target)]
+
+
+def offers(planner, solver):
+    """The proposals of the solvers whose names begin with `solver`."""
+    return [choice for choice in planner.choices() if choice.solver.name.startswith(solver)]
+
+
 def some_plan(desc, pass_name, rng, threads=2, algorithm="direct", isa=None, solver=""):
     """A valid plan that the heuristics would hardly choose: any candidate, with some knobs moved at random."""
-    planner = PassPlanner(desc, pass_name, host_target(isa), threads, algorithm, False)
+    planner = pass_planner(desc, pass_name, host_target(isa), threads, algorithm, False)
     return convplan.Plan({pass_name: some_knobs(planner, rng, solver)})
 
 
 def some_knobs(planner, rng, solver=""):
-    """`solver` is how the solver's name should begin, if one such will take the pass."""
-    choices = planner.choices()
-    choices = [choice for choice in choices if choice.solver.name.startswith(solver)] or choices
+    """`solver` is how the solver's name must begin."""
+    choices = offers(planner, solver)
+    assert choices, f"no {solver} solver takes {planner.pass_name} of {planner.operation.descriptor}"
     knobs = choices[rng.integers(len(choices))].as_mapping() | {"threads": planner.threads}
     words = ["in place", "per item", "shared", "narrow", "wide", "groups"]
     for name in rng.choice([name for name in knobs if name != "solver"], rng.choice([0, 3, 10, 10])):
         old = knobs[name]
         if isinstance(old, tuple):
             new = tuple(int(rng.integers(1, size + 2)) for size in old)
+        elif isinstance(old, bool):
+            new = not old
+        elif isinstance(old, str):
+            new = str(rng.choice(words))
         else:
-            new = (
-                not old
-                if isinstance(old, bool)
-                else str(rng.choice(words))
-                if isinstance(old, str)
-                else int(rng.choice([0, 1, 2, 3, 4, 16]))
-            )
+            new = int(rng.choice([0, 1, 2, 3, 4, 16]))
         try:
             planner.checked(knobs | {str(name): new})
         except convplan.DescriptorError:

@@ -7,14 +7,14 @@ import numpy as np
 from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Module
 from convplan.codegen.cpu.jit import Library
-from convplan.codegen.cpu.target import Target, host_target
+from convplan.codegen.cpu.target import CpuTarget, host_target
 from convplan.layouts.elements import element
 
 # The host at its best, and without fused multiply-add, rounding or half-precision instructions on x86.
 TARGETS = {"host": host_target(), "generic": host_target("generic")}
 # For reading assembly only, whatever the host is.
-SSE2 = Target("generic", "x86_64-unknown-linux-gnu", frozenset(), 16, 16)
-NEON = Target("neon", "aarch64-unknown-linux-gnu", frozenset({"neon"}), 16, 32)
+SSE2 = CpuTarget("generic", "x86_64-unknown-linux-gnu", frozenset(), 16, 16)
+NEON = CpuTarget("neon", "aarch64-unknown-linux-gnu", frozenset({"neon"}), 16, 32)
 
 
 def lanewise_ir(function, dtypes, lanes):

@@ -59,7 +59,7 @@ def run(planner, knobs, data, cpu, at_end=True):
     arguments = main.stack(8 * len(starts) + 8)
     for i, start in enumerate(starts):
         arguments.at(i, "i64").store(main.constant("i64", _BASE + start))
-    for number, first, images in [*program.schedule(0, at_bind=True), *program.schedule(planner.problem.batch)]:
+    for number, first, images in [*program.schedule(0, at_bind=True), *program.schedule(planner.operation.batch)]:
         module.declarations[symbol := program.symbols[number]] = ""
         items = index(program.stages[number].items).substitute(assign([(IMAGES, images)])).constant
         with main.loop(items) as loop:

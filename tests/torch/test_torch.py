@@ -19,6 +19,7 @@ from torch_fixtures import fresh_torch  # noqa: F401
 import convplan
 import convplan.torch as ours
 from convplan.codegen.cpu import pool
+from convplan.execution.compiled_pass import CompiledPass
 
 
 class Operators(TorchDispatchMode):
@@ -76,8 +77,8 @@ def test_memory_formats_follow_pytorchs(input_last, weight_last):
 def test_channels_last_tensors_are_used_in_place(monkeypatch):
     module, x = ours.Conv2d(4, 6, 3), torch.randn(2, 4, 5, 5).to(memory_format=torch.channels_last)
     module.to(memory_format=torch.channels_last)(x)
-    seen, execute = {}, convplan.Layer._execute_at
-    monkeypatch.setattr(convplan.Layer, "_execute_at", lambda *a: (seen.update(a[2]), execute(*a)))
+    seen, execute = {}, CompiledPass.run_at
+    monkeypatch.setattr(CompiledPass, "run_at", lambda *a: (seen.update(a[1]), execute(*a)))
     y = module(x)
     assert [seen[role] for role in ("input", "filter", "output")] == [t.data_ptr() for t in (x, module.weight, y)]
 

@@ -11,6 +11,7 @@ from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan
 import convplan.torch as ours
+from convplan.execution.compiled_layer import compile_layer
 from convplan.oneshot import cache
 from convplan.torch import steps
 
@@ -33,12 +34,12 @@ def asked(monkeypatch):
 
     def create_layer(desc, **keywords):
         found.append((keywords["passes"], keywords["algorithm"]))
-        return convplan.create_layer(desc, **keywords)
+        return compile_layer(desc, **keywords)
 
     found = []
     cache.layers_slot.cache_clear()
-    monkeypatch.setattr(cache, "create_layer", create_layer)
-    monkeypatch.setattr(steps, "create_layer", create_layer)
+    monkeypatch.setattr(cache, "compile_layer", create_layer)
+    monkeypatch.setattr(steps, "compile_layer", create_layer)
     return found
 
 

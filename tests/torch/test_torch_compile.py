@@ -18,8 +18,8 @@ from convplan.torch import steps
 @pytest.fixture
 def layers(monkeypatch):
     """The layers that the back end prepares."""
-    made, create = [], steps.create_layer
-    monkeypatch.setattr(steps, "create_layer", lambda *a, **k: (made.append(create(*a, **k)), made[-1])[1])
+    made, create = [], steps.compile_layer
+    monkeypatch.setattr(steps, "compile_layer", lambda *a, **k: (made.append(create(*a, **k)), made[-1])[1])
     return made
 
 
@@ -71,7 +71,7 @@ def test_inference_is_fused_and_stays_in_our_layouts(memory_format, freeze, laye
     agree(fast, model, torch.randn_like(x))
     assert torch.equal(first, kept)
     assert [layer.descriptor.post_ops for layer in layers] == [(), *[(("relu",),), (("add",), ("relu",))] * 3]
-    assert [str(layer.layout("output")).endswith("c") for layer in layers] == [False, *[True] * 5, False]
+    assert [str(layer.roles["output"].layout).endswith("c") for layer in layers] == [False, *[True] * 5, False]
     assert len({layer.bound("output").data.ctypes.data for layer in layers[1:-1]}) == 2
 
 

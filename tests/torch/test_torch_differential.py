@@ -169,7 +169,9 @@ def test_functions_modules_and_convert(seed):
 @pytest.mark.parametrize("first", range(0, 1600 * FACTOR, 200))
 def test_strides_and_exceptions_of_many_more(first, monkeypatch):
     """Without kernels, which take all the time."""
-    monkeypatch.setattr("convplan.oneshot.request.CheckedCall.run", lambda self, a: self._empty(self.result, a[min(a)]))
+    monkeypatch.setattr(
+        "convplan.oneshot.checked_call.CheckedCall.run", lambda self, a: self._empty(self.result, a[min(a)])
+    )
     for seed in range(10_000 + first, 10_200 + first):
         case = draw(seed)
         with torch.backends.mkldnn.flags(enabled=seed % 5 > 0, allow_tf32=None):

@@ -86,7 +86,7 @@ def test_two_gloo_processes_give_the_gradients_of_one(tmp_path):
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    script = Path(__file__).with_name("ddp_rank.py")
+    script = Path(__file__).parents[1] / "support/ddp_rank.py"
     ranks = [subprocess.Popen([sys.executable, script, tmp_path, str(rank)], env=environment) for rank in (0, 1)]
     try:
         assert [rank.wait(240) for rank in ranks] == [0, 0]

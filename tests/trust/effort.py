@@ -28,7 +28,7 @@ def batches(cases, quick, size=200):
 def in_new_process(*bodies, seconds=240):
     """Runs code where a crash, a hang or a limit on memory harms nothing else. It must leave stderr empty."""
     code = "".join(map(textwrap.dedent, bodies))
-    paths = [str(Path(__file__).parent), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    paths = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "support"), os.environ.get("PYTHONPATH", "")]
     result = subprocess.run(
         [sys.executable, "-X", "faulthandler", "-W", "ignore::DeprecationWarning", "-c", code],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},

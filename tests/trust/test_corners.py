@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 from effort import PASSES, batches, either
 from geometries import descriptors, geometries
-from harness import assert_exact, check_exact, run, small_integers, some_knobs, some_plan
-from hypothesis import given, seed, settings
+from harness import assert_exact, check_exact, offers, pass_planner, run, small_integers, some_knobs, some_plan
+from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 from reference import WRITES, expected
 
 import convplan
 from convplan import ConvDescriptor
 from convplan.codegen.cpu.target import host_target, host_targets
-from convplan.planning.planner import PassPlanner
 
 PLAIN = {"input_layout": "channels_first", "output_layout": "channels_first"}
 LAYOUTS = ("auto", "channels_first", "channels_last")
@@ -61,7 +60,7 @@ def test_channels_per_group_up_to_two_blocks_and_one(cases):
 def test_every_solver_stays_inside_its_memory(isa, round_number):
     """On any type, layout and knobs, with the fence at one end and then the other, and scratch of the declared size."""
     seen = dict.fromkeys(
-        PassPlanner(ConvDescriptor((1, 1, 1), (1, 1, 1)), "fwd", host_target(isa), 1, "auto", False).solvers, 0
+        pass_planner(ConvDescriptor((1, 1, 1), (1, 1, 1)), "fwd", host_target(isa), 1, "auto", False).solvers, 0
     )
     general = st.one_of(geometries(), geometries(taps=(3, 3, 2, 5), strides=(1, 1, 1, 2), ranks=(1, 2, 2, 3)))
     thin = geometries(strides=(1, 1, 2), ranks=(1, 2), channels=(1, 1, 2), groups=(1, 3), sizes=(16, 29, 70))
@@ -72,11 +71,15 @@ def test_every_solver_stays_inside_its_memory(isa, round_number):
     @given(
         st.one_of(plain, descriptors(shapes=general), descriptors(typed=True, shapes=general)), st.integers(0, 10**6)
     )
+    @example(ConvDescriptor((2, 1, 5, 37), (1, 1, 3, 3), padding=1, **PLAIN), 1)
+    @example(ConvDescriptor((2, 3, 70), (3, 1, 5), groups=3, **PLAIN), 2)
     def check(desc, number):
         options = {"threads": 1 + number % 3, "algorithm": "auto", "constant_filter": number % 4 == 0}
-        planners = [PassPlanner(desc, name, host_target(isa), *options.values()) for name in PASSES]
-        willing = [(name, each) for each in planners for name, solver in each.solvers.items() if not solver.declines()]
-        name, planner = min(willing[number % len(willing) :] + willing, key=lambda pair: seen[pair[0]])
+        planners = [pass_planner(desc, name, host_target(isa), *options.values()) for name in PASSES]
+        willing = [(name, each) for each in planners for name in each.solvers if offers(each, name)]
+        name, planner = min(
+            willing[number % len(willing) :] + willing, key=lambda pair: (seen[pair[0]], "pixel" not in pair[0])
+        )
         seen[name] += 1
         pass_name, plan = (
             planner.pass_name,

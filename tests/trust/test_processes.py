@@ -98,8 +98,8 @@ def test_fork_while_another_thread_holds_a_lock():
         START,
         """
         import faulthandler, llvmlite.binding
-        from convplan.solvers.direct.gather_operands import GatherFit
-        inside, real = threading.Semaphore(0), GatherFit.atom.func
+        from convplan.solvers.direct.gather_operands import GatherOperands
+        inside, real = threading.Semaphore(0), GatherOperands.atom.func
 
         def linger():
             if threading.current_thread() is not threading.main_thread():
@@ -109,7 +109,7 @@ def test_fork_while_another_thread_holds_a_lock():
             with llvmlite.binding.ffi.lib._lock:
                 linger()
 
-        GatherFit.atom.func = lambda fit: linger() or real(fit)
+        GatherOperands.atom.func = lambda fit: linger() or real(fit)
         for number, hold in enumerate([in_llvm, lambda: make(9)]):
             threading.Thread(target=hold, daemon=True).start()
             inside.acquire()
@@ -202,13 +202,13 @@ def test_a_failed_allocation_is_a_memory_error():
         """
         small = make()
         big = convplan.create_layer(convplan.ConvDescriptor((2**16, 64, 256, 256), (64, 64, 1, 1)), passes="fwd")
-        wide = convplan.ConvDescriptor((1, 2**17, 4, 4), (2**17, 2**17, 3, 3))
+        wide = convplan.ConvDescriptor((1, 2**17, 4, 4), (2**17, 2**17, 3, 3), filter_layout="channels_first")
         resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
         for attempt in [
             lambda: big.tensor("input"),
             lambda: convplan.convert(np.broadcast_to(np.float32(1), (2**20, 64, 2**20)), "NCWc"),
             lambda: convplan.conv(np.ones((1, 1, 1, 1), "f"), np.ones((1, 1, 1, 1), "f"), padding=10**5),
-            lambda: convplan.create_layer(wide, passes="fwd", algorithm="winograd", constant_filter=True),
+            lambda: convplan.create_layer(wide, passes="fwd", constant_filter=True),
         ]:
             try:
                 attempt()

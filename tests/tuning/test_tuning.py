@@ -8,17 +8,15 @@ import types
 
 import numpy as np
 import pytest
-from harness import relative_error
+from harness import pass_planner, relative_error
 
 import convplan
 from convplan import ConvDescriptor, DescriptorError, TuningWarning
 from convplan.codegen.cpu.target import host_target
 from convplan.planning import saved
-from convplan.planning.planner import PassPlanner
-from convplan.problem.roles import roles
-from convplan.tuning import pass_tuner as contest
-from convplan.tuning import timing, tuner
-from convplan.tuning.trial_tensors import Rig
+from convplan.problem.conv_roles import roles
+from convplan.tuning import pass_tuner, timing, tuner
+from convplan.tuning.trial_tensors import TrialTensors
 
 DESC = ConvDescriptor.parse("mb2ic16ih8oc16kh3ph1")
 FORWARD = {"passes": "fwd", "threads": 1}
@@ -27,7 +25,7 @@ FORWARD = {"passes": "fwd", "threads": 1}
 @pytest.fixture
 def clock(monkeypatch):
     """Building a layer takes a second, and a run takes `clock.seconds(is_default)`. Nothing else takes any time."""
-    clock, execute, build = types.SimpleNamespace(now=0.0), convplan.Layer.execute, tuner.build_layer
+    clock, execute, build = types.SimpleNamespace(now=0.0), convplan.Layer.execute, tuner.CompiledLayer
     clock.perf_counter, clock.seconds = lambda: clock.now, lambda is_default: 0.01 if is_default else 0.005
 
     def timed_execute(layer, name):
@@ -39,15 +37,15 @@ def clock(monkeypatch):
         clock.now += 1
         return build(*arguments)
 
-    for module in (contest, timing, tuner):
+    for module in (pass_tuner, timing, tuner):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(convplan.Layer, "execute", timed_execute)
-    monkeypatch.setattr(tuner, "build_layer", timed_build)
+    monkeypatch.setattr(tuner, "CompiledLayer", timed_build)
     return clock
 
 
 def entry(desc=DESC, speedup=1.5, **changes):
-    planner = PassPlanner(desc, "fwd", host_target(), 1, "auto", False)
+    planner = pass_planner(desc, "fwd", host_target(), 1, "auto", False)
     return saved.Entry(saved.key_for(planner), planner.best() | {"tile_height": 2} | changes, 1e-3, speedup)
 
 
@@ -112,7 +110,7 @@ def test_a_fast_plan_with_wrong_results_cannot_win(clock, monkeypatch):
 def test_right_plans_agree_and_one_that_writes_nothing_does_not(pass_name, keywords):
     desc = ConvDescriptor.parse("mb2ic16ih8oc16kh3ph1", **keywords)
     layers = [convplan.create_layer(desc, passes=pass_name, algorithm=each) for each in ("direct", "winograd")]
-    rig = Rig(layers[0], pass_name, roles(desc, host_target()))
+    rig = TrialTensors(layers[0], pass_name, roles(desc, host_target()))
     for layer in layers:
         rig.contender(layer).turn()
     direct, winograd = map(rig.results, layers)

@@ -8,25 +8,50 @@ from collections.abc import Iterator, Sequence
 from convplan.codegen.index import ceil_div, round_up
 
 
+def count_blocks(sizes: Sequence[int], block: Sequence[int]) -> int:
+    """How many blocks cover a box of these sizes."""
+    count = 1
+    for size, each in zip(sizes, block, strict=True):
+        count *= ceil_div(size, each)
+    return count
+
+
+def describe_block(block: Sequence[int]) -> str:
+    return "x".join(str(size) for size in block)
+
+
+def even_size(total: int, wish: float) -> int:
+    """The size near `wish` that cuts `total` into nearly equal blocks."""
+    blocks = ceil_div(total, max(math.ceil(wish), 1))
+    return ceil_div(total, blocks)
+
+
 def even_sizes(total: int, wishes: Sequence[float]) -> list[int]:
-    """For each wish, the nearest size that cuts `total` into nearly equal blocks."""
-    return list(dict.fromkeys(ceil_div(total, ceil_div(total, max(math.ceil(wish), 1))) for wish in wishes))
+    """The `even_size` for each wish, without repeats."""
+    return list(dict.fromkeys(even_size(total, wish) for wish in wishes))
 
 
 def shares(total: int, threads: int, least: int, most: int) -> list[float]:
     """Sizes, each twice the last, that cut `total` into a number of blocks that suits `threads`."""
     sizes = [total / threads * 2.0**i for i in range(-48, threads.bit_length() + 1)]
-    return [size for size in sizes if min(least, total) <= size <= most] or [min(least, total)]
+    in_range = [size for size in sizes if min(least, total) <= size <= most]
+    return in_range or [min(least, total)]
 
 
 def boxes(sizes: Sequence[int], wishes: Sequence[float], multiple: int = 1) -> Iterator[tuple[int, ...]]:
-    """Blocks of about each wished number of points, filled from the innermost axis."""
+    """Blocks of about each wished number of points, filled from the innermost axis.
+
+    Where a block cuts the innermost axis, it takes a multiple of `multiple` points.
+    """
     seen = set()
     for wish in wishes:
         box: list[int] = []
         for size in reversed(sizes):
-            (even,) = even_sizes(size, [wish / math.prod(box)])
-            box.insert(0, even if box or even == size else min(round_up(even, multiple), size))
+            length = even_size(size, wish / math.prod(box))
+            is_innermost = not box
+            if is_innermost:
+                length = min(round_up(length, multiple), size)
+            box.insert(0, length)
         if tuple(box) not in seen:
             seen.add(tuple(box))
             yield tuple(box)
@@ -34,5 +59,8 @@ def boxes(sizes: Sequence[int], wishes: Sequence[float], multiple: int = 1) -> I
 
 def part_counts(threads: int, blocks: int, most: int) -> list[int]:
     """Into how many parts to cut a sum that has only `blocks` independent results."""
-    wishes = [1, threads // math.gcd(threads, blocks), ceil_div(4 * threads, blocks)] if threads > 1 else [1]
+    wishes = [1]
+    if threads > 1:
+        wishes.append(threads // math.gcd(threads, blocks))  # the fewest that give all threads equally many items
+        wishes.append(ceil_div(4 * threads, blocks))  # about four items for each thread
     return list(dict.fromkeys(min(wish, most) for wish in wishes))

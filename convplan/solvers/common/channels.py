@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import Index, Int, ceil_div, index, minimum, variable
 from convplan.codegen.program import Access, Guard, Map, Range, Step, Store, Tile, whole
 from convplan.codegen.views import View
@@ -34,7 +34,7 @@ class Channels:
     """
 
     problem: Contraction
-    target: Target
+    target: CpuTarget
     along_narrow: bool
     across_groups: bool
     one_lane: bool = False  # for an atom that fills its vectors from the sum
@@ -42,18 +42,24 @@ class Channels:
 
     @cached_property
     def per_group(self) -> int:
-        return (self.problem.narrow if self.along_narrow else self.problem.wide).axes[1].size // self.problem.groups
+        """Channels in one group of the tensor that the lanes run along."""
+        view = self.problem.narrow if self.along_narrow else self.problem.wide
+        return view.axes[1].size // self.problem.groups
 
     @cached_property
     def others(self) -> int:
-        return (self.problem.wide if self.along_narrow else self.problem.narrow).axes[1].size // self.problem.groups
+        """Channels in one group of the other tensor."""
+        view = self.problem.wide if self.along_narrow else self.problem.narrow
+        return view.axes[1].size // self.problem.groups
 
     @cached_property
     def groups(self) -> int:
+        """The groups that are left to loop over."""
         return 1 if self.across_groups else self.problem.groups
 
     @cached_property
     def along(self) -> int:
+        """Channels that the lanes run through in each of `groups`."""
         return self.per_group * self.problem.groups // self.groups
 
     @cached_property
@@ -73,21 +79,33 @@ class Channels:
     def blocks(self) -> int:
         return ceil_div(self.others, self.block)
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.per_group == 1 and self.others == 1
+
     def tile(self, atom: Atom, height: int, width: int) -> Tile:
         return Tile(atom, height, whole("vector", width), whole("lane", self.lanes))
 
     def describe_tile(self, atom: Atom, height: int, width: int, rows: str) -> str:
         lanes = f"{atom.depth} summed channels" if atom.sums_across_lanes else f"{self.lanes} channels"
+        if self.across_groups:
+            lanes += " across groups"
         return (
-            f"tile: {height} {rows} by {width} vectors of {lanes}{' across groups' * self.across_groups}, "
+            f"tile: {height} {rows} by {width} vectors of {lanes}, "
             f"so {height * width} {atom.name} sums stay in {self.target.registers} registers"
         )
 
     def in_column(self, column: Index, tile: Tile) -> Index:
         """The channel in one lane of one vector of a column of tiles."""
-        return (
-            self.first_of(column, tile.vector.count.constant) + tile.vector.variable * self.lanes + tile.lane.variable
-        )
+        first = self.first_of(column, tile.vector.count.constant)
+        return first + tile.vector.variable * self.lanes + tile.lane.variable
+
+    def in_block(self, block: Index, size: int, depth: int) -> tuple[Range, Index]:
+        """The loop over a block of `size` channels of the other tensor, `depth` at a time, and the channel it is at."""
+        steps = size // depth
+        steps_left = ceil_div(self.others, depth) - block * steps
+        inner = Range(variable("inner", steps), minimum(steps, steps_left))
+        return inner, block * size + inner.variable * depth
 
     def first_of(self, column: Index, width: int) -> Index:
         first = column * width * self.lanes
@@ -106,16 +124,23 @@ class Channels:
         return view.at(image, self.flat(place), *position).guarded(Guard(place.along, room))
 
     def other_at(self, view: View, place: Place, image: Int, *position: Int) -> Access:
+        """An element of the other activation tensor."""
         access = view.at(image, self._group(place) * self.others + place.other, *position)
+        if not self.across_groups:
+            return access
         room = view.capacity(1) // self.others * self.per_group
-        return access.guarded(Guard(place.along, room)) if self.across_groups else access
+        return access.guarded(Guard(place.along, room))
 
     def filter_at(self, view: View, place: Place, *taps: Int) -> Access:
         if self.along_narrow:
             room = view.capacity(0) if self.groups == 1 else self.along
             return view.at(self.flat(place), place.other, *taps).guarded(Guard(place.along, room))
-        within = place.along % self.per_group if self.across_groups else place.along
-        room = view.capacity(0) // self.others * self.per_group if self.across_groups else view.capacity(1)
+        if self.across_groups:
+            within = place.along % self.per_group
+            room = view.capacity(0) // self.others * self.per_group
+        else:
+            within = place.along
+            room = view.capacity(1)
         return view.at(self._group(place) * self.others + place.other, within, *taps).guarded(Guard(place.along, room))
 
     def filter_copy(self, place: Place, source: Access, spans: Sequence[Range], to: Access, prefetch: int) -> Map:
@@ -137,28 +162,31 @@ class Probe:
     """Asks how an operand lies under a tile, by building its access for any group, column and channel."""
 
     def __init__(self, channels: Channels, width: int, inner: int = 1, depth: int = 1) -> None:
-        self.lane, self.inner, self.member = (
-            variable("lane", channels.lanes),
-            variable("inner", inner),
-            variable("member", depth),
-        )
-        first = channels.first_of(variable("column", ceil_div(channels.vectors, width)), width)
-        other = (variable("outer", ceil_div(channels.others, inner * depth)) * inner + self.inner) * depth + self.member
-        along = first + variable("vector", width) * channels.lanes + self.lane
+        self.lane = variable("lane", channels.lanes)
+        self.inner = variable("inner", inner)  # a step of the innermost loop over the other tensor's channels
+        self.member = variable("member", depth)  # one of the channels that an atom takes in a step
+        column = variable("column", ceil_div(channels.vectors, width))
+        outer = variable("outer", ceil_div(channels.others, inner * depth))
+        other = (outer * inner + self.inner) * depth + self.member
+        along = channels.first_of(column, width) + variable("vector", width) * channels.lanes + self.lane
         self.place = Place(variable("group", channels.groups), along, other)
         self.origin = [index(0)] * len(channels.problem.axes)
 
     def is_contiguous(self, access: Access, depth: int = 1) -> bool:
-        return not self.lane.terms or access.offset.stride(self.lane) == depth
+        has_one_lane = not self.lane.terms
+        return has_one_lane or access.offset.stride(self.lane) == depth
 
     def vector_penalty(self, access: Access, depth: int = 1) -> float:
         """The slowdown of an inner loop that has to mask or gather this vector."""
-        return 0.5 * bool(access.guards) + 5 * (not self.is_contiguous(access, depth))
+        masking = 0.5 if access.guards else 0.0
+        gathering = 0 if self.is_contiguous(access, depth) else 5
+        return masking + gathering
 
     def copy_kind(self, access: Access, view: View, lane: Index | None = None) -> str:
         """How a Map moves vectors between `access`, which is into `view`, and a packed buffer."""
         lane = self.lane if lane is None else lane
         if access.is_compact(lane):
             return "straight"
-        long_runs = any(axis.factors[-1][1] == 1 and axis.factors[-1][0] >= 4 for axis in view.axes)
+        innermost = [axis.factors[-1] for axis in view.axes]
+        long_runs = any(stride == 1 and extent >= 4 for extent, stride in innermost)
         return "transposed" if long_runs and access.offset.stride(lane) is not None else "scattered"

@@ -28,6 +28,8 @@ from convplan.solvers.common.channels import Channels, Place
 
 
 class Route(NamedTuple):
+    """How the sums of a work item reach the result."""
+
     finished: Store  # for the last step of a work item
     unfinished: Store | None  # for the others, if it differs
     copies: list[Map]  # at the end of a work item
@@ -39,9 +41,11 @@ class FilterItem:
     """A work item of a filter gradient: a block of the filter, and one part of the steps that sum into it."""
 
     def __init__(self, channels: Channels, tile: Tile, columns: int, chunk: int, parts: int, steps: Index) -> None:
-        self.channels, self.tile = channels, tile
+        self.channels = channels
+        self.tile = tile
         self.all_columns = ceil_div(channels.vectors, tile.vector.count.constant)
-        self.part, group = whole("part", parts), whole("group", channels.groups)
+        self.part = whole("part", parts)
+        group = whole("group", channels.groups)
         column_blocks = whole("column block", ceil_div(self.all_columns, columns))
         chunks = whole("chunk", ceil_div(channels.blocks, chunk))
         self.items = [self.part, group, column_blocks, chunks]
@@ -60,8 +64,13 @@ class FilterItem:
         return self.channels.problem.epilogue.around(Program([stage, *route.stages]))
 
     def route(self, in_place: bool, from_zero: bool = False) -> Route:
-        """`in_place`: vectors can be stored where they belong in the result. `from_zero`: a step may add many times."""
-        problem, channels, place = self.channels.problem, self.channels, self.place
+        """`in_place`: vectors can be stored where they belong in the result.
+
+        `from_zero`: one step may add to a sum several times or never, so the sums are cleared first.
+        """
+        channels = self.channels
+        problem = channels.problem
+        place = self.place
         panel = [*self.taps, Range(self.inner.variable, index(channels.block)), self.tile.vector, self.tile.lane]
 
         to = channels.filter_at(problem.filter, place, *(tap.variable for tap in self.taps))
@@ -75,7 +84,8 @@ class FilterItem:
             if from_zero:
                 clear = Map([self.columns, self.blocks, *panel], None, unfinished, problem.total)
                 return Route(finished.after(Step("add", finished.to)), None, copies, stages, [clear])
-            so_far = Step("add", unfinished.to.guarded(Guard(self.step.local - 1, self.step.variable.high + 1)))
+            after_first_step = Guard(self.step.local - 1, self.step.variable.high + 1)
+            so_far = Step("add", unfinished.to.guarded(after_first_step))
             earlier = None if finished == unfinished else unfinished.after(so_far)
             return Route(finished.after(so_far), earlier, copies, stages, [])
 
@@ -87,4 +97,5 @@ class FilterItem:
             return summing(private, private, [copy(spans, private.to)], [])
         outer = [whole("group", channels.groups), whole("column", self.all_columns), whole("block", channels.blocks)]
         partial = Store(packed("partial_filters", problem.total, "shared", [self.part, *outer, *panel]))
-        return summing(partial, partial, [], [each_item("add_parts", outer, [copy(panel, partial.to, [self.part])])])
+        add_parts = each_item("add_parts", outer, [copy(panel, partial.to, [self.part])])
+        return summing(partial, partial, [], [add_parts])

@@ -24,11 +24,13 @@ _MOST_TAPS_TO_CUT = 2**14  # each tap may cut its axis twice
 
 
 class Piece(NamedTuple):
+    """The points from `first` to `stop` of one phase, which all use the same taps."""
+
     phase: int
-    first: int  # point
+    first: int
     stop: int
     tap: int  # the first one
-    taps: int
+    taps: int  # how many
     shift: int  # of the first tap
 
 
@@ -61,11 +63,12 @@ class Walk:
 
     @property
     def tap_step(self) -> int:
-        """Between the taps of one phase."""
+        """How far apart the taps of one phase are."""
         return self.out_step // math.gcd(self.out_step, self.axis.dilation)
 
     @property
     def shift_step(self) -> int:
+        """How far the source position moves from one tap of a phase to the next."""
         return self.shift(self.tap_step) - self.shift(0)
 
     @property
@@ -85,30 +88,40 @@ class Walk:
         """How far apart the first and last source positions of this many points lie, plus one."""
         return (points - 1) * self.step + abs(self.shift(self.axis.taps - 1) - self.shift(0)) + 1
 
-    def unfolds(self, points: int) -> bool:
+    def copies_each_tap(self, points: int) -> bool:
         """Whether a copy for each tap is smaller than the span, as under a large stride or dilation."""
         return points * self.axis.taps < self.span(points)
 
     def window(self, points: int) -> int:
+        """How many source positions a packed copy for this many points holds."""
         return min(self.span(points), points * self.axis.taps)
 
     @cached_property
     def is_padded(self) -> bool:
-        return any(
-            len(self._inside(piece, j)) < piece.taps for piece in self.pieces(False) for j in (0, piece.stop - 1)
-        )
+        """Whether any tap falls outside the source. If one does, it does so at the first or last point."""
+        for piece in self.pieces(skip_padding=False):
+            for point in (0, piece.stop - 1):
+                if len(self._inside(piece, point)) < piece.taps:
+                    return True
+        return False
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  (walks are small values)
     def pieces(self, skip_padding: bool) -> tuple[Piece, ...]:
-        if skip_padding:
-            return tuple(part for piece in self.pieces(False) for part in self._without_padding(piece))
-        axis = self.axis
-        firsts = {(t * axis.dilation - axis.pad) % self.out_step: t for t in range(min(self.tap_step, axis.taps))}
+        """One piece for each phase or, to skip padding, one for each run of points whose taps all fall inside."""
         found = []
+        if skip_padding:
+            for piece in self.pieces(False):
+                found += self._without_padding(piece)
+            return tuple(found)
+        axis = self.axis
+        first_taps = {}  # by phase
+        for tap in range(min(self.tap_step, axis.taps)):
+            first_taps[(tap * axis.dilation - axis.pad) % self.out_step] = tap
         for phase in range(min(self.out_step, self.out_size)):
-            tap = firsts.get(phase, 0)
-            taps = ceil_div(axis.taps - tap, self.tap_step) if phase in firsts else 0
-            found.append(Piece(phase, 0, ceil_div(self.out_size - phase, self.out_step), tap, taps, self.shift(tap)))
+            tap = first_taps.get(phase, 0)
+            taps = ceil_div(axis.taps - tap, self.tap_step) if phase in first_taps else 0
+            points = ceil_div(self.out_size - phase, self.out_step)
+            found.append(Piece(phase, 0, points, tap, taps, self.shift(tap)))
         return tuple(found)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019
@@ -126,14 +139,20 @@ class Walk:
 
     def _inside(self, piece: Piece, point: int) -> range:
         """Which of the piece's taps read inside the source at `point`."""
-        position, step = point * self.step + piece.shift, self.shift_step
-        if step < 0:
-            position, step = self.source_size - 1 - position, -step
-        return range(max(ceil_div(-position, step), 0), min(ceil_div(self.source_size - position, step), piece.taps))
+        position = point * self.step + piece.shift
+        step = self.shift_step
+        if step < 0:  # mirror the axis, so that the taps move forward
+            position = self.source_size - 1 - position
+            step = -step
+        first = max(ceil_div(-position, step), 0)
+        stop = min(ceil_div(self.source_size - position, step), piece.taps)
+        return range(first, stop)
 
     def _without_padding(self, piece: Piece) -> list[Piece]:
+        """Cut a phase at each point where one of its taps enters or leaves the source."""
         shifts = range(piece.shift, piece.shift + piece.taps * self.shift_step, self.shift_step)
-        edges = {ceil_div(edge - shift, self.step) for shift in shifts for edge in (0, self.source_size)}
+        edges = {ceil_div(-shift, self.step) for shift in shifts}
+        edges |= {ceil_div(self.source_size - shift, self.step) for shift in shifts}
         cuts = [0, *sorted(edge for edge in edges if 0 < edge < piece.stop), piece.stop]
         parts = []
         for first, stop in itertools.pairwise(cuts):
@@ -154,23 +173,28 @@ class Run(NamedTuple):
     piece: Range
     points: Range
     taps: Range  # counted within the piece
-    tap: Index
-    source: Index
-    out: Index
+    tap: Index  # counted within the filter
+    source: Index  # the position that is read
+    out: Index  # the position that is written
 
 
 def runs(name: str, walk: Walk, pieces: Sequence[Piece], points: Range) -> Run:
     """One axis of a work item as a loop over `pieces`, whose bounds come from tables."""
     piece = whole(f"piece {name}", len(pieces))
     phase, first, stop, tap, taps, shift = (lookup(column, piece.variable) for column in zip(*pieces, strict=True))
-    if points.count == walk.points:
-        points = Range(points.variable, lookup([p.stop - p.first for p in pieces], piece.variable), first)
-    elif any(p.stop - p.first < walk.points for p in pieces):
-        start, longest = maximum(first, points.start), max(p.stop - p.first for p in pieces)
-        count = minimum(minimum(stop, points.start + points.count) - start, min(points.count.high, longest))
-        points = Range(points.variable, count, start)
-    step = whole(f"piece tap {name}", taps)
-    source = points.variable * walk.step + shift + step.variable * walk.shift_step
+    lengths = [each.stop - each.first for each in pieces]
+    if points.count == walk.points:  # the block is the whole axis, so it holds every piece whole
+        points = Range(points.variable, lookup(lengths, piece.variable), first)
+    elif min(lengths) < walk.points:  # take what the block and the piece have in common
+        start = maximum(first, points.start)
+        overlap = minimum(stop, points.start + points.count) - start
+        points = Range(points.variable, minimum(overlap, min(points.count.high, max(lengths))), start)
+    piece_taps = whole(f"piece tap {name}", taps)
     return Run(
-        piece, points, step, tap + step.variable * walk.tap_step, source, points.variable * walk.out_step + phase
+        piece=piece,
+        points=points,
+        taps=piece_taps,
+        tap=tap + piece_taps.variable * walk.tap_step,
+        source=points.variable * walk.step + shift + piece_taps.variable * walk.shift_step,
+        out=points.variable * walk.out_step + phase,
     )

@@ -20,7 +20,11 @@ def padded_position(position: Index, size: int, mode: str) -> Index:
     if mode == "reflect":
         mirrored = maximum(position, -position)
         return minimum(mirrored, 2 * (size - 1) - mirrored)
-    return clamp(position, 0, size - 1) if mode == "replicate" else position % size if mode == "circular" else position
+    if mode == "replicate":
+        return clamp(position, 0, size - 1)
+    if mode == "circular":
+        return position % size
+    return position
 
 
 class Window(NamedTuple):
@@ -35,7 +39,7 @@ class Window(NamedTuple):
 
 def batch_window(images: Range) -> Window:
     """The batch as one more axis, which the filter does not move along."""
-    return Window(Walk(Axis(MAX_EXTENT, MAX_EXTENT, 1)), images, index(0), images.variable)
+    return Window(Walk(Axis.pointwise(MAX_EXTENT)), images, index(0), images.variable)
 
 
 def pack_windows(
@@ -50,39 +54,43 @@ def pack_windows(
     """Copy what a block reads, padding included, to a private buffer. Returns the copy, and how to read from it.
 
     `read(*positions)` is the source. The buffer has the first `channels` outside the windows and the second inside.
-    A copy that widens takes `zero_point` out. Any other keeps it, and has it for padding.
+    A copy to a wider type subtracts `zero_point`. One to the same type keeps it, and fills the padding with it.
     """
     spans: list[Range] = []
-    positions, guards, asked = [], [], []
+    positions, guards = [], []
+    asked = []  # each variable of the copy, and the value that the reader wants for it
     for number, (walk, points, tap, position, group) in enumerate(windows):
-        if group or walk.unfolds(points.count.high):
+        if group or walk.copies_each_tap(points.count.high):  # each tap gets its own copy of the points
             taps = whole(f"{name} tap {number}", walk.axis.taps)
             point = points.variable * group.count + group.variable if group else points.variable
             spans += [taps, points]
             asked.append((taps.variable, tap))
             guards.append(Guard(point, IMAGES if walk.points == MAX_EXTENT else walk.points))
             position = walk.position(point, taps.variable)
-        else:
+        else:  # all taps share one copy of the stretch that they read
             origin = points.start * walk.step + min(walk.shift(0), walk.shift(walk.axis.taps - 1))
-            spans.append(whole(f"{name} offset {number}", (points.count - 1) * walk.step + walk.span(1)))
-            asked.append((spans[-1].variable, position - origin))
-            position = origin + spans[-1].variable
+            offsets = whole(f"{name} offset {number}", (points.count - 1) * walk.step + walk.span(1))
+            spans.append(offsets)
+            asked.append((offsets.variable, position - origin))
+            position = origin + offsets.variable
         if walk.is_padded and mode != "zeros":
             position = padded_position(position, walk.source_size, mode)
         elif walk.is_padded or walk.backward:
             guards.append(Guard(position, walk.source_size))
         positions.append(position)
     groups = [window.group for window in windows if window.group]
-    spans = [*channels[0], *spans, *channels[1], *groups]
-    source, copy = read(*positions).guarded(*guards), packed(name, element, "private", spans)
+    outer_channels, inner_channels = channels
+    spans = [*outer_channels, *spans, *inner_channels]
+    source = read(*positions).guarded(*guards)
+    copy = packed(name, element, "private", [*spans, *groups])
     steps: tuple[Step, ...] = ()
     if zero_point:
-        inside = zero_point.guarded(*source.guards)
-        steps = (Step("add", zero_point, inside) if element == source.buffer.element else Step("sub", inside),)
-    statement = Map(
-        in_order_of(source, spans[: len(spans) - len(groups)]) + groups, source, Store(copy, steps), element
-    )
-    return statement, copy.where(assign([*asked, *((group.variable, 0) for group in groups)]))
+        inside = zero_point.guarded(*source.guards)  # reads as zero in the padding
+        keeps_zero_point = element == source.buffer.element
+        steps = (Step("add", zero_point, inside) if keeps_zero_point else Step("sub", inside),)
+    statement = Map([*in_order_of(source, spans), *groups], source, Store(copy, steps), element)
+    asked += [(group.variable, index(0)) for group in groups]
+    return statement, copy.where(assign(asked))
 
 
 def with_room(copy: Map, access: Access, elements: int) -> tuple[list[Map], Access]:

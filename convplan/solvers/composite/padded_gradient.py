@@ -1,9 +1,15 @@
-"""The input gradient under a padding mode: compute it for the padded input, then fold the borders back."""
+"""Reduces an input gradient under a padding mode to one with no padding.
+
+A child plan computes the gradient of the padded input. Each pixel of the border is a copy of a real one, so
+
+    input_gradient[x] = sum over the positions p that hold a copy of x of padded_gradient[p]
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from convplan.codegen.index import Index, ceil_div, clamp, lookup, maximum, minimum, variable
 from convplan.codegen.program import (
@@ -13,32 +19,50 @@ from convplan.codegen.program import (
     Map,
     Program,
     Range,
+    Stage,
     block,
     each_item,
     whole,
 )
+from convplan.codegen.targets import Target
 from convplan.codegen.views import View, in_order_of
 from convplan.layouts.errors import UnsupportedError
 from convplan.layouts.layout import arrange, default_block
 from convplan.problem.contraction import Axis, Contraction
 from convplan.problem.epilogue import Epilogue
 from convplan.problem.roles import blocked_layout
+from convplan.solvers.composite.base import Composite
 
 _ROUND_BYTES = 4 << 20  # of padded gradients at a time
 _MOST_PADDED = 2**24  # elements, for an image that is nearly all padding
-_BAND = 16  # rows that one work item folds
+_BAND = 16  # rows of one work item
 
 
-def needs_folding(problem: Contraction) -> bool:
-    return problem.is_backward and problem.padding_mode != "zeros"
+class PaddedGradient(Composite):
+    problem: Contraction
+
+    @classmethod
+    def serves(cls, problem: object, target: Target) -> bool:
+        if not isinstance(problem, Contraction) or problem.batch == 0:
+            return False
+        return problem.is_backward and problem.padding_mode != "zeros"
+
+    @classmethod
+    def child_problem(cls, problem: Contraction) -> Contraction:
+        return _for_padded_input(problem)
+
+    def around(self, child_program: Program, knobs: Any) -> Program:
+        padded = self.child.problem.wide
+        program = child_program.around(after=[_add_borders(self.problem, padded)])
+        images = min(padded.axes[0].size, child_program.images_per_round)
+        return self.problem.epilogue.around(replace(program, images_per_round=images))
 
 
-def unfolded(problem: Contraction) -> Contraction:
+def _for_padded_input(problem: Contraction) -> Contraction:
     """The gradient of the padded input, a few images at a time. Its borders belong to pixels of the real input."""
     shape = (problem.wide.axes[1].size, *(axis.extent for axis in problem.axes))
-    if math.prod(shape) > max(
-        _MOST_PADDED, 64 * (problem.wide.elements + problem.narrow.elements) // (problem.batch or 1)
-    ):
+    real_elements = problem.wide.elements + problem.narrow.elements
+    if math.prod(shape) > max(_MOST_PADDED, 64 * real_elements // problem.batch):
         raise UnsupportedError(
             f"bwd with padding_mode={problem.padding_mode!r} holds one padded image, and {shape} is far larger than "
             "the tensors; use less padding, or passes=('fwd', 'upd')"
@@ -51,40 +75,51 @@ def unfolded(problem: Contraction) -> Contraction:
     return replace(problem, wide=wide, batch=images, axes=axes, padding_mode="zeros", epilogue=Epilogue(problem.total))
 
 
-def folded(problem: Contraction, inner: Program) -> Program:
-    """`inner`, which computes `unfolded(problem)`, then the sum of each pixel's copies."""
-    padded, channels = unfolded(problem).wide, problem.wide.axes[1].size
+def _add_borders(problem: Contraction, padded: View) -> Stage:
+    """Each pixel's gradient is the sum over its copies in `padded`."""
+    channels = problem.wide.axes[1].size
     lane = whole("lane", default_block(channels))
-    items = [whole("image", IMAGES), whole("block", ceil_div(channels, lane.count.constant))]
-    items.append(whole("band", ceil_div(problem.axes[0].wide, _BAND)))
-    image, channel_block, band = (span.variable for span in items)
-    channel = channel_block * lane.count + lane.variable
-    pixels = [block("pixel 0", problem.axes[0].wide, _BAND, band)]
-    pixels += [whole(f"pixel {i}", axis.wide) for i, axis in enumerate(problem.axes) if i]
-    copies = [
-        _copies(f"copy {i}", axis, pixels[i].variable, problem.padding_mode) for i, axis in enumerate(problem.axes)
-    ]
-    source = padded.at(image, channel, *(position for _, position in copies))
-    source = source.guarded(*(Guard(position, a.extent) for (_, position), a in zip(copies, problem.axes, strict=True)))
-    to = problem.wide.at(image, channel, *(pixel.variable for pixel in pixels)).guarded(Guard(channel, channels))
-    store = problem.epilogue.store(to, Guard(channel, channels))
-    fold = Map(in_order_of(to, [*pixels, lane]), source, store, problem.total, [span for span, _ in copies])
-    program = inner.around(after=[each_item("fold", items, [fold])])
-    return problem.epilogue.around(replace(program, images_per_round=min(padded.axes[0].size, inner.images_per_round)))
+    images = whole("image", IMAGES)
+    channel_blocks = whole("block", ceil_div(channels, lane.count.constant))
+    bands = whole("band", ceil_div(problem.axes[0].wide, _BAND))
+    channel = channel_blocks.variable * lane.count + lane.variable
+    exists = Guard(channel, channels)
+    pixels = [block("pixel 0", problem.axes[0].wide, _BAND, bands.variable)]
+    pixels += [whole(f"pixel {i}", axis.wide) for i, axis in enumerate(problem.axes[1:], start=1)]
+
+    copies, positions, guards = [], [], []
+    for i, axis in enumerate(problem.axes):
+        span, position = _copies(f"copy {i}", axis, pixels[i].variable, problem.padding_mode)
+        copies.append(span)
+        positions.append(position)
+        guards.append(Guard(position, axis.extent))
+    source = padded.at(images.variable, channel, *positions).guarded(*guards)
+    to = problem.wide.at(images.variable, channel, *(pixel.variable for pixel in pixels)).guarded(exists)
+    total = Map(in_order_of(to, [*pixels, lane]), source, problem.epilogue.store(to, exists), problem.total, copies)
+    return each_item("add_borders", [images, channel_blocks, bands], [total])
 
 
 def _copies(name: str, axis: Axis, pixel: Index, mode: str) -> tuple[Range, Index]:
-    """The positions along the padded axis that hold a copy of `pixel`."""
-    size, own = axis.wide, pixel + axis.pad
-    if mode == "circular":
+    """A loop over the copies of `pixel` along the padded axis, and the position of each.
+
+    An index has no conditionals, so each condition here is an index that is 1 if it holds and 0 if not.
+    """
+    size = axis.wide
+    own = pixel + axis.pad
+    if mode == "circular":  # the copies lie `size` apart
         span = whole(name, (axis.extent - 1 - own % size) // size + 1)
         return span, own % size + span.variable * size
-    if mode == "replicate":
-        start = maximum(own * minimum(pixel, 1), 0)
-        stop = minimum(own + 1 + maximum(pixel + 2 - size, 0) * (axis.extent + abs(axis.pad)), axis.extent)
+    if mode == "replicate":  # the first pixel also fills the low border, and the last one the high border
+        is_not_first = minimum(pixel, 1)
+        is_last = maximum(pixel + 2 - size, 0)
+        start = maximum(own * is_not_first, 0)
+        stop = minimum(own + 1 + is_last * (axis.extent + abs(axis.pad)), axis.extent)
         span = Range(variable(name, axis.extent), stop - start, start)
         return span, span.variable
-    low = clamp(minimum(pixel, axis.pad - pixel + 1), 0, 1)
-    high = clamp(minimum(size - 1 - pixel, axis.extent - axis.pad - 2 * (size - 1) + pixel), 0, 1)
-    span = Range(variable(name, 3), low + high + 1, 1 - low)
-    return span, lookup((0, 0, 2 * size - 2), span.variable) + lookup((-1, 1, -1), span.variable) * pixel + axis.pad
+    # Reflect: copy 0 is the mirror image in the low border, 1 the pixel itself, and 2 the image in the high border.
+    has_low = clamp(minimum(pixel, axis.pad - pixel + 1), 0, 1)
+    has_high = clamp(minimum(size - 1 - pixel, axis.extent - axis.pad - 2 * (size - 1) + pixel), 0, 1)
+    span = Range(variable(name, 3), has_low + has_high + 1, 1 - has_low)
+    origin = lookup((0, 0, 2 * size - 2), span.variable)
+    direction = lookup((-1, 1, -1), span.variable)
+    return span, origin + direction * pixel + axis.pad

@@ -1,4 +1,4 @@
-"""The machine model behind every estimate: cycles from registers, ports, caches and threads.
+"""The model of a CPU behind every estimate: cycles from registers, ports, caches and threads.
 
 The plain factors here and in the solvers' estimates are fitted to timings of many plans, so that they rank plans well.
 """
@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import CACHE_LINE
 from convplan.codegen.views import View
@@ -17,33 +17,14 @@ from convplan.problem.contraction import Contraction
 
 _LOADS_PER_CYCLE = 2
 _L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 22, 4  # for each core
-_EXPOSED = 0.4  # of the shorter of arithmetic and traffic, the share that the longer does not hide
 _CYCLES_PER_THREAD = 6000  # with less work than this for each, another thread costs more than it brings
 _WAY_BYTES = 64 << 10  # addresses this far apart compete for the same set of L2
-ITEM_CYCLES, CALL_CYCLES = 120, 25  # to take a work item; to start a Contract
+CALL_CYCLES = 25  # to start a Contract
 STAGE_CYCLES = 2000  # that each thread loses to one more stage
 
 
-class Estimate(NamedTuple):
-    """Cycles, summed over all threads."""
-
-    arithmetic: float
-    copying: float
-    traffic: float
-    items: int
-    threads: int
-
-    @property
-    def cycles(self) -> float:
-        """Until the last thread is done."""
-        longer, shorter = max(self.arithmetic, self.traffic), min(self.arithmetic, self.traffic)
-        total = longer + _EXPOSED * shorter + self.copying + ITEM_CYCLES * self.items
-        # Threads run unevenly, so on average they end part of an item apart.
-        return total / self.items * (ceil_div(self.items, self.threads) + 0.12 * (self.threads > 1))
-
-
 class Costs(NamedTuple):
-    target: Target
+    target: CpuTarget
     threads: int
 
     @property
@@ -56,37 +37,47 @@ class Costs(NamedTuple):
 
     def resident(self, view: View, channels: int, pixels: int) -> int:
         """How much of L2 a block of an activation takes where it lies. Strides of a large power of two waste sets."""
-        size, axis = view.element.size, view.axes[1]
-        runs, length, stride = ceil_div(channels, axis.block), pixels * axis.block, axis.stride
-        if stride <= axis.block:  # channels are innermost
+        size = view.element.size
+        axis = view.axes[1]
+        if axis.stride <= axis.block:  # channels are innermost, so each pixel is one contiguous run
             runs, length, stride = pixels, channels, view.axes[-1].stride
-        return runs * max(length * size, math.gcd(stride * size, _WAY_BYTES) * (runs > 1))
+        else:  # each block of channels is
+            runs, length, stride = ceil_div(channels, axis.block), pixels * axis.block, axis.stride
+        if runs <= 1:
+            return runs * length * size
+        return runs * max(length * size, math.gcd(stride * size, _WAY_BYTES))
 
     def fetch(self, size: float, footprint: float) -> float:
-        """Moving `size` bytes between L2 and wherever data with this total footprint lives."""
+        """Cycles to move `size` bytes between L2 and wherever data with this total footprint lives."""
         in_l3 = min(1.0, self.target.l3 / 2 / max(footprint, 1))
         return size * (in_l3 / _L3_BYTES_PER_CYCLE + (1 - in_l3) / _MEMORY_BYTES_PER_CYCLE)
 
     def adding(self, size: int, parts: int, footprint: float, threads: int) -> float:
-        """A stage that adds up partial results of `size` bytes each, most of which another core wrote."""
+        """Cycles for a stage that adds up partial results of `size` bytes each, most of which another core wrote."""
         return self.fetch(size * (2 * parts + 1.5), footprint + size * parts) + STAGE_CYCLES * threads
 
     def copy(self, elements: float, lanes: int, how: str) -> float:
-        """Shuffling `elements` that are in cache. `how` is straight, transposed or scattered."""
+        """Cycles to copy `elements` that are in cache. `how` is straight, transposed or scattered."""
         return elements * {"straight": 3.2 / lanes, "transposed": 0.6, "scattered": 2.0}[how]
 
     def step(self, atom: Atom, height: float, width: int, loads: float) -> float:
-        """One multiply-accumulate into each accumulator of a tile."""
+        """Cycles for one multiply-accumulate into each accumulator of a tile."""
         busiest = max(height * width / atom.per_cycle, loads / _LOADS_PER_CYCLE, 1.1 * atom.latency)
-        busiest *= 1 + min(0.3 * max(height - atom.tallest(self.target.registers, width), 0), 1)  # sums that spill
-        return busiest + 0.01 * loads + 0.05 * width  # the vectors come from further away than what is broadcast
+        spilled_rows = max(height - atom.tallest(self.target.registers, width), 0)
+        busiest *= 1 + min(0.3 * spilled_rows, 1)
+        return busiest + 0.01 * loads + 0.05 * width  # vectors cost more, as they come from a further cache
 
     def sweep(self, atom: Atom, rows: int, height: int, width: int, shares_a: bool) -> tuple[float, float]:
-        """For a column of tiles: (cycles for each step of the sum, cycles to start and finish the tiles)."""
+        """For a column of tiles: (cycles for each step of the sum, cycles to start and finish the tiles).
+
+        `shares_a`: one load of `a` serves a whole row of a tile.
+        """
         tiles = ceil_div(rows, height)
-        even = max(rows / tiles, min(rows, ceil_div(2 * height, 3)))
-        loads = even + width if shares_a else even * width + width
-        return tiles * self.step(atom, even, width, loads), tiles * 4 + rows * (1 + 0.9 * width)
+        mean_height = max(rows / tiles, min(rows, ceil_div(2 * height, 3)))
+        a_loads = mean_height if shares_a else mean_height * width
+        per_step = tiles * self.step(atom, mean_height, width, a_loads + width)
+        ends = tiles * 4 + rows * (1 + 0.9 * width)
+        return per_step, ends
 
     def waste(self, channels: int, view: View) -> float:
         """How much slower it is to sweep a tensor `channels` at a time, if that takes only part of each cache line."""
@@ -105,8 +96,10 @@ class Costs(NamedTuple):
     def sliding_tile(self, atom: Atom, vectors: int, taps: int) -> tuple[int, int]:
         """(height, width) for a tile of whole cache lines that leaves registers for a few taps of the filter."""
         width = min(vectors, self._line_vectors, self.target.registers // 8)
-        held = min(taps, 3 if self.target.registers // width < 16 else 7)
-        return min((self.target.registers - 1 - (not atom.accumulates)) // width - held, 14), width
+        held_taps = min(taps, 3 if self.target.registers // width < 16 else 7)
+        temporaries = 1 if atom.accumulates else 2
+        height = (self.target.registers - temporaries) // width - held_taps
+        return min(height, 14), width
 
     def overflow(self, size: float) -> float:
         """The share of a working set that has to leave L2 between uses."""
@@ -118,7 +111,9 @@ class Costs(NamedTuple):
 
     def stride_penalty(self, stride: int) -> float:
         """The slowdown of an inner loop whose operand moves `stride` bytes a step, defeating prefetch or L1's sets."""
-        return 0 if stride <= 4 * CACHE_LINE else 0.4 if stride % 1024 == 0 else 0.15
+        if stride <= 4 * CACHE_LINE:
+            return 0
+        return 0.4 if stride % 1024 == 0 else 0.15
 
     def tiles(self, atom: Atom, vectors: int, shares_a: bool, rows: int) -> list[tuple[int, int]]:
         """The (height, width) of the register tiles that do most for their loads, best first."""
@@ -126,15 +121,17 @@ class Costs(NamedTuple):
         for width in range(1, min(vectors, 8) + 1):
             height = min(atom.tallest(self.target.registers, width), self.target.pointer_registers, rows)
             if height >= 1:
-                cycles = self.sweep(atom, rows, height, width, shares_a)[0] * ceil_div(vectors, width)
-                rated.append((cycles, height, width))
-        best = min(rated)[0]
-        found = [(height, width) for cycles, height, width in sorted(rated)[:2] if cycles < 1.06 * best]
-        if ceil_div(rows, found[0][0]) * ceil_div(vectors, found[0][1]) < 4 * self.threads:
-            found += [(height, width) for _, height, width in rated if width <= 2]  # more columns to share out
-        # Without reuse memory is the limit, and a tile that reads whole cache lines may beat a better one.
-        lines = [(height, width) for _, height, width in rated if width == self._line_vectors and not shares_a]
-        return list(dict.fromkeys(found + lines))
+                per_step, _ = self.sweep(atom, rows, height, width, shares_a)
+                rated.append((per_step * ceil_div(vectors, width), height, width))
+        best_cycles, best_height, best_width = min(rated)
+        found = [(height, width) for cycles, height, width in sorted(rated)[:2] if cycles < 1.06 * best_cycles]
+        if ceil_div(rows, best_height) * ceil_div(vectors, best_width) < 4 * self.threads:
+            # Too few tiles for the threads. Narrow ones give more columns to share out.
+            found += [(height, width) for _, height, width in rated if width <= 2]
+        if not shares_a:
+            # Without reuse memory is the limit, and a tile that reads whole cache lines may beat a better one.
+            found += [(height, width) for _, height, width in rated if width == self._line_vectors]
+        return list(dict.fromkeys(found))
 
     @property
     def _line_vectors(self) -> int:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from convplan.codegen.atoms import Atom
-from convplan.solvers.base import require_choice, require_count
 from convplan.solvers.common.channels import Channels
+from convplan.solvers.knobs import require_choice, require_count
 
 CONFIGURE_CYCLES = 300  # to shape the tiles and release them, in each work item
 _LOAD_CYCLES = 20  # for a tile, much of which comes from L2
@@ -32,7 +32,8 @@ def widest(channels: Channels) -> int:
 
 def sweep(atom: Atom, knobs: Any, tiles: float, rows: float, products: float, sums: float) -> float:
     """Cycles for a column of `rows` rows that fill `tiles` tiles, each with `products` products in `sums` sums."""
-    high, wide = min(knobs.tile_height // atom.rows, tiles), knobs.tile_width
+    high = min(knobs.tile_height // atom.rows, tiles)  # tile registers, down and across
+    wide = knobs.tile_width
     step = max(high * wide / atom.per_cycle, (high + wide) * _LOAD_CYCLES)
     ends = tiles / high * 2 * atom.latency + tiles * wide * _LOAD_CYCLES + rows * (4 + 2 * wide)
     return float(tiles / high * step * products + ends * sums)

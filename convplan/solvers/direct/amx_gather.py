@@ -1,7 +1,9 @@
-"""The gather solver on AMX tiles.
+"""Reduces fwd and bwd to the gather solver's GEMMs, in the form that AMX tiles need:
 
-The source is always packed, with its padding, and with as many channels innermost as one row of a tile holds. Pixels
-then lie evenly spaced, often from one image row or image right into the next.
+    result[pixel, k] = sum over taps t and channels c of packed_source[pixel + offset(t), c] * filter[t, c, k]
+
+A tile loads rows that are evenly spaced. So the source is always packed, with its padding, and with as many channels
+innermost as one row of a tile holds. The even spacing often runs on from one image row or image into the next.
 """
 
 from __future__ import annotations
@@ -13,21 +15,23 @@ from dataclasses import replace
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Access, Map, Program, row_stride, whole
+from convplan.codegen.targets import Target
 from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis
-from convplan.solvers.base import require, require_choice
+from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.channels import Probe
 from convplan.solvers.common.walks import Run, Walk
 from convplan.solvers.common.windows import with_room
-from convplan.solvers.cost.cpu import Estimate
+from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct import amx
 from convplan.solvers.direct.gather import Gather
-from convplan.solvers.direct.gather_operands import GatherFit, GatherKnobs
+from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
+from convplan.solvers.knobs import require, require_choice
 
 
-class _Fit(GatherFit):
+class _Operands(GatherOperands):
     @cached_property
     def atom(self) -> Atom:
         return self.problem.atoms(self.costs.target, self.source, self.problem.filter, matrix=True)[0]
@@ -49,66 +53,85 @@ class _Fit(GatherFit):
 
 
 class _Lowering(GatherLowering):
-    def __init__(self, fit: GatherFit, knobs: GatherKnobs) -> None:
-        super().__init__(fit, knobs)
-        self.inner = whole("inner", fit.block // fit.atom.depth)  # zeros complete the last block
+    def __init__(self, operands: GatherOperands, knobs: GatherKnobs) -> None:
+        super().__init__(operands, knobs)
+        self.inner = whole("inner", operands.block // operands.atom.depth)  # zeros complete the last block
 
     def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
         (copy,), a = super()._source(axes)
         stride = row_stride(a, [self.images, *(axis.points for axis in axes)])
-        return with_room(copy, a, (self.fit.atom.rows - 1) * stride)
+        return with_room(copy, a, (self.operands.atom.rows - 1) * stride)
 
 
 class AmxGather(Gather):
-    name, fit_type = "amx_gather", _Fit
+    name = "amx_gather"
+    operands_type = _Operands
 
-    def declines(self) -> str | None:
-        if objection := super().declines():
-            return objection
-        fit = self._fit("channels", 1)
-        return amx.objection(self.problem.atoms(self.target, fit.source, self.problem.filter, True), fit.channels)
+    @classmethod
+    def runs_on(cls, target: Target) -> bool:
+        return target.isa == "amx"
+
+    def limitation(self) -> str | None:
+        atoms = self.problem.atoms(self.target, self.problem.source, self.problem.filter, matrix=True)
+        return amx.objection(atoms, self._operands("channels", 1).channels)
 
     def candidates(self) -> Iterator[GatherKnobs]:
-        fit = self._fit("channels", amx.widest(self._fit("channels", 1).channels))
-        return self._schedules(fit, 2 * fit.atom.rows, by_line=False)
+        width = amx.widest(self._operands("channels", 1).channels)
+        operands = self._operands("channels", width)
+        return self._schedules(operands, 2 * operands.atom.rows, by_line=False)
 
     def check(self, knobs: GatherKnobs) -> None:
-        fit = self._fit("channels", 1)
+        operands = self._operands("channels", 1)
         require_choice("lanes", knobs.lanes, ("channels",))
-        amx.check_tile(knobs, fit.atom, fit.channels)
+        amx.check_tile(knobs, operands.atom, operands.channels)
         require(not (knobs.by_line or knobs.skipped_axes or knobs.prefetch), "clear by_line, skipped_axes and prefetch")
         super().check(knobs)
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
-        fit, estimate = self._fit("channels", knobs.tile_width), super().estimate(knobs)
-        blocks = math.prod(map(ceil_div, fit.sizes, knobs.block))
-        sums = math.prod(fit.pieces(0)) * ceil_div(fit.blocks, knobs.chunk)
-        tiles, rows = _tiles(fit, knobs.block) + bool(fit.source.zero_point), math.prod(fit.sizes) / blocks
-        column = amx.sweep(fit.atom, knobs, tiles, rows, self.problem.taps * fit.blocks, sums)
-        cycles = fit.channels.groups * blocks * fit.columns * column + estimate.items * amx.CONFIGURE_CYCLES
+        """The gather solver's copying and traffic, with the arithmetic of tiles."""
+        operands = self._operands("channels", knobs.tile_width)
+        estimate = super().estimate(knobs)
+        blocks = count_blocks(operands.sizes, knobs.block)
+        sums = math.prod(operands.pieces(0)) * ceil_div(operands.blocks, knobs.chunk)
+        rows = math.prod(operands.sizes) / blocks
+        tiles = _tiles(operands, knobs.block)
+        if operands.source.zero_point:
+            tiles += 1  # to compute the correction for it
+        column = amx.sweep(operands.atom, knobs, tiles, rows, self.problem.taps * operands.blocks, sums)
+        cycles = operands.channels.groups * blocks * operands.columns * column + estimate.items * amx.CONFIGURE_CYCLES
         return estimate._replace(arithmetic=cycles)
 
     def lower(self, knobs: GatherKnobs) -> Program:
-        return _Lowering(self._fit("channels", knobs.tile_width), knobs).program()
+        return _Lowering(self._operands("channels", knobs.tile_width), knobs).program()
 
     def reasons(self, knobs: GatherKnobs) -> list[str]:
-        fit = self._fit("channels", knobs.tile_width)
-        return [amx.describe_tile(fit.atom, knobs, "pixels", fit.block), *super().reasons(knobs)[1:]]
+        operands = self._operands("channels", knobs.tile_width)
+        return [amx.describe_tile(operands.atom, knobs, "pixels", operands.block), *super().reasons(knobs)[1:]]
 
-    def _schedules(self, fit: GatherFit, height: int, by_line: bool) -> Iterator[GatherKnobs]:
-        return (replace(knobs, prefetch=False) for knobs in super()._schedules(fit, height, by_line))
+    def _schedules(self, operands: GatherOperands, height: int, by_line: bool) -> Iterator[GatherKnobs]:
+        return (replace(knobs, prefetch=False) for knobs in super()._schedules(operands, height, by_line))
 
-    def _source_modes(self, fit: GatherFit, block: tuple[int, ...]) -> list[tuple[bool, int]]:
+    def _source_modes(self, operands: GatherOperands, block: tuple[int, ...]) -> list[tuple[bool, int]]:
         return [(True, 0)]  # to skip padding would break the even spacing
 
 
-def _tiles(fit: GatherFit, block: Sequence[int]) -> int:
-    """About how many tiles cover a block. Along each axis they start afresh, or run on through the gaps."""
-    tiles, pitch, spacing, extent = 1, 1, 0, 0
-    for walk, points in reversed(list(zip([Walk(Axis(1, 1, 1)), *fit.walks], block, strict=True))):
-        step = pitch * (1 if walk.unfolds(points) else walk.step)
+def _tiles(operands: GatherOperands, block: Sequence[int]) -> int:
+    """About how many tiles cover a block.
+
+    Along each axis, tiles either start afresh at every point or run on through the gaps, whichever takes fewer.
+    """
+    walks = [Walk(Axis.pointwise(1)), *operands.walks]
+    tiles = 1
+    pitch = 1  # packed pixels between neighbouring positions of this axis
+    spacing = 0  # between the rows of a tile: the step of the innermost axis that has several points
+    extent = 0  # from the first point to the last, over the axes so far
+    for walk, points in zip(reversed(walks), reversed(block), strict=True):
+        step = pitch if walk.copies_each_tap(points) else pitch * walk.step
         if points > 1:
-            spacing, extent = spacing or step, extent + (points - 1) * step
-            tiles = min(tiles * points, extent // spacing // fit.atom.rows + 1)
+            if not spacing:
+                spacing = step
+            extent += (points - 1) * step
+            running_on = extent // spacing // operands.atom.rows + 1
+            tiles = min(tiles * points, running_on)
         pitch *= walk.window(points)
     return tiles

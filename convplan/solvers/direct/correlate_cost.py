@@ -6,88 +6,152 @@ import math
 
 from convplan.codegen.index import ceil_div, round_up
 from convplan.codegen.program import CACHE_LINE
+from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import window
-from convplan.solvers.cost.cpu import CALL_CYCLES, Estimate
-from convplan.solvers.direct.correlate_operands import CorrelateFit, CorrelateKnobs
+from convplan.solvers.cost.cpu import CALL_CYCLES
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands, Operand
 
 
-def estimate(fit: CorrelateFit, knobs: CorrelateKnobs) -> Estimate:
-    problem, model, channels = fit.problem, fit.costs, fit.channels
-    pixel_blocks, points = math.prod(map(ceil_div, fit.sizes, knobs.block)), math.prod(knobs.block)
-    filter_blocks = fit.filter_blocks(knobs.columns, knobs.chunk)
-    tile_channels, own_others = fit.width * channels.lanes, min(knobs.chunk * channels.block, channels.others)
-    own_along, weights = knobs.columns * tile_channels, problem.filter.elements * problem.total.size
-    footprint = problem.wide.bytes + problem.narrow.bytes + weights
+class CorrelateCost:
+    """The terms of one plan's estimate."""
 
-    # Short runs give the hardware prefetcher no time to start. One whole image runs on into the next column's.
-    runs_on = channels.across_groups and knobs.block == (1, *fit.sizes[1:])
-    run = points * knobs.columns if runs_on else points / knobs.block[0]
-    traffic = copying = reused = rows_bytes = 0.0
-    operands = (fit.wide, knobs.pack_wide, window(fit.walks, knobs.block)), (fit.narrow, knobs.pack_narrow, points)
-    for (view, gives_lanes, _, _, copy), packs, pixels in operands:
-        own = own_along if gives_lanes else own_others * (own_along if channels.across_groups else 1)
-        elements = own * pixels * filter_blocks * pixel_blocks
-        fetch = model.fetch(elements * view.element.size, footprint)
-        if channels.across_groups and pixels > 2 * points:  # strided: mostly traffic, hidden only if blocks fit L1
-            fetch *= (1 if packs or pixels * CACHE_LINE <= model.target.l1 else 1.2) * (1 + 24 / run * points / pixels)
+    def __init__(self, operands: CorrelateOperands, knobs: CorrelateKnobs) -> None:
+        self.operands = operands
+        self.knobs = knobs
+        self.model = operands.costs
+        self.problem = problem = operands.problem
+        self.channels = channels = operands.channels
+        self.pixel_blocks = count_blocks(operands.sizes, knobs.block)
+        self.filter_blocks = operands.filter_blocks(knobs.columns, knobs.chunk)
+        self.points = math.prod(knobs.block)  # the pixels of the narrow tensor in one block
+        self.window = window(operands.walks, knobs.block)  # and of the wide one
+        self.tile_channels = operands.width * channels.lanes
+        self.item_along = knobs.columns * self.tile_channels  # a work item's channels along the lanes
+        self.sum_bytes = problem.filter_sum_bytes
+        self.footprint = problem.wide.bytes + problem.narrow.bytes + self.sum_bytes
+
+    def estimate(self) -> Estimate:
+        operands, knobs, model, channels = self.operands, self.knobs, self.model, self.channels
+        traffic = copying = 0.0
+        reused = 0.0  # bytes of a block of pixels that are read more than once
+        rows_bytes = 0.0  # those of them that every column reads
+        sides = ((operands.wide, knobs.pack_wide, self.window), (operands.narrow, knobs.pack_narrow, self.points))
+        for operand, packs, pixels in sides:
+            own = self._item_channels(operand)
+            elements = own * pixels * self.filter_blocks * self.pixel_blocks
+            fetch = self._fetch(operand, packs, pixels, elements)
+            if packs:
+                copying += fetch + model.copy(elements, channels.lanes, operand.copy)
+            else:
+                traffic += fetch
+                if channels.across_groups and self.tile_channels * operand.view.element.size < CACHE_LINE:
+                    # The first column waits for whole lines, and the next fetches them again unless L1 has kept them.
+                    copying += 0.12 * fetch * min(pixels * CACHE_LINE / model.target.l1, 2)
+            if operand.gives_lanes:  # one column is kept at a time, unless all were packed or taps come back to them
+                kept = own if packs or self.problem.taps > 1 else self.tile_channels
+                reused += pixels * kept * operands.atom.b.size
+            elif not channels.across_groups:
+                rows_bytes = pixels * own * operands.atom.a.size
+                reused += rows_bytes if packs else model.resident(operand.view, own, pixels)
+        reread = rows_bytes * knobs.columns * self.filter_blocks * self.pixel_blocks
+        traffic += model.overflow(reused) * model.fetch(reread, reused)
+        traffic += self._sum_traffic(reused)
+
+        if knobs.parts > 1:
+            copying += model.adding(self.sum_bytes, knobs.parts, self.footprint, knobs.threads)
+        if knobs.parts > 1 or not operands.stores_in_place:
+            copying += model.copy(self.problem.filter.elements * knobs.parts, channels.lanes, operands.result_copy)
+        return Estimate(self._arithmetic(), copying, traffic, self.filter_blocks * knobs.parts, knobs.threads)
+
+    def _item_channels(self, operand: Operand) -> int:
+        """How many channels of an operand a work item reads."""
+        if operand.gives_lanes:
+            return self.item_along
+        others = min(self.knobs.chunk * self.channels.block, self.channels.others)
+        return others * self.item_along if self.channels.across_groups else others
+
+    def _fetch(self, operand: Operand, packs: bool, pixels: int, elements: int) -> float:
+        """Cycles to bring all that the work items read of one operand into L2."""
+        block = self.knobs.block
+        across_groups = self.channels.across_groups
+        fetch = self.model.fetch(elements * operand.view.element.size, self.footprint)
+
+        # Short runs give the hardware prefetcher no time to start. A whole image runs on into the next column's.
+        runs_on = across_groups and block == (1, *self.operands.sizes[1:])
+        run = self.points * self.knobs.columns if runs_on else self.points / block[0]
+        if across_groups and pixels > 2 * self.points:  # strided: mostly traffic, hidden only if blocks fit L1
+            is_hidden = packs or pixels * CACHE_LINE <= self.model.target.l1
+            exposure = 1 if is_hidden else 1.2
+            fetch *= exposure * (1 + 24 / run * self.points / pixels)
         else:
             fetch *= 1 + 56 / run
-        if gives_lanes or channels.across_groups:
-            fetch *= model.waste(own_along, view)
-        if channels.across_groups and not packs and tile_channels * view.element.size < CACHE_LINE:
-            # The first column waits for whole lines, and the next fetches them again unless L1 has kept them.
-            copying += 0.12 * fetch * min(pixels * CACHE_LINE / model.target.l1, 2)
-        if packs:
-            copying += fetch + model.copy(elements, channels.lanes, copy)
-        else:
-            traffic += fetch
-        if gives_lanes:  # each column is done with before the next, unless it was packed or taps come back to it
-            reused += pixels * (own if packs or problem.taps > 1 else tile_channels) * fit.atom.b.size
-        elif not channels.across_groups:
-            rows_bytes = pixels * own * fit.atom.a.size
-            reused += rows_bytes if packs else model.resident(view, own, pixels)
-    traffic += model.overflow(reused) * model.fetch(rows_bytes * knobs.columns * filter_blocks * pixel_blocks, reused)
+        if operand.gives_lanes or across_groups:
+            fetch *= self.model.waste(self.item_along, operand.view)
+        return fetch
 
-    sums_stay = reused + weights / filter_blocks <= model.l2_room
-    traffic += model.fetch(2 * weights * (knobs.parts if sums_stay else pixel_blocks), weights * knobs.parts)
-    if knobs.parts > 1:
-        copying += model.adding(weights, knobs.parts, footprint, knobs.threads)
-    if knobs.parts > 1 or not fit.stores_in_place:
-        copying += model.copy(problem.filter.elements * knobs.parts, channels.lanes, fit.result_copy)
-    return Estimate(_arithmetic(fit, knobs, pixel_blocks), copying, traffic, filter_blocks * knobs.parts, knobs.threads)
+    def _sum_traffic(self, reused: float) -> float:
+        """Sums that stay in L2 are moved once for each part, and any others once for each block of pixels."""
+        parts = self.knobs.parts
+        stay = reused + self.sum_bytes / self.filter_blocks <= self.model.l2_room
+        sweeps = parts if stay else self.pixel_blocks
+        return self.model.fetch(2 * self.sum_bytes * sweeps, self.sum_bytes * parts)
 
+    def _arithmetic(self) -> float:
+        operands, knobs, channels = self.operands, self.knobs, self.channels
+        chunks = ceil_div(channels.blocks, knobs.chunk)
+        row_taps = math.prod(axis.taps for axis in self.problem.axes[operands.first_row_axis(knobs) :])
+        rows = ceil_div(channels.others, chunks) * row_taps
+        step, ends = self.model.sweep(
+            operands.atom, rows, knobs.tile_height, operands.width, not channels.across_groups
+        )
+        summing = operands.columns * step * self._steps(several_tiles=rows > knobs.tile_height)
 
-def _arithmetic(fit: CorrelateFit, knobs: CorrelateKnobs, pixel_blocks: int) -> float:
-    problem, channels, atom = fit.problem, fit.channels, fit.atom
-    chunks = ceil_div(channels.blocks, knobs.chunk)
-    row_taps = math.prod(axis.taps for axis in problem.axes[fit.first_row_axis(knobs) :])
-    rows = ceil_div(channels.others, chunks) * row_taps
-    step, ends = fit.costs.sweep(atom, rows, knobs.tile_height, fit.width, not channels.across_groups)
+        start = CALL_CYCLES + 2.4 * rows  # with its table of rows
+        overhead = self.pixel_blocks * (1.4 * ends * operands.columns + start)
+        if knobs.by_piece:
+            overhead += self._piece_visits() * operands.columns * (ends + start) * 0.28
+        sweeps = channels.groups * chunks * self.problem.taps / row_taps
+        return sweeps * (summing + overhead)
 
-    paired = fit.sizes[knobs.paired_axis]
-    steps = math.prod(fit.sizes) / paired * round_up(paired, atom.depth) / atom.depth
-    if not knobs.pack_wide and not knobs.by_piece:  # pieces skip padding too, but leave tiles part empty
-        steps *= fit.inside
-    penalty = fit.wide.penalty * (not knobs.pack_wide) + fit.narrow.penalty * (not knobs.pack_narrow)
-    penalty += 0.05 * (not knobs.pack_wide and not channels.across_groups and problem.axes[-1].stride > 1)
-    spills_l1 = (
-        math.prod(knobs.block) * (channels.block * atom.a.size + fit.width * channels.lanes * atom.b.size)
-        > fit.costs.target.l1
-    )
-    steps *= 1 + penalty + 1.3 / knobs.block[-1] + 0.05 * spills_l1
+    def _steps(self, several_tiles: bool) -> float:
+        """The steps of one sum over all pixels, scaled by what slows them down."""
+        operands, knobs, channels = self.operands, self.knobs, self.channels
+        atom = operands.atom
+        l1 = self.model.target.l1
+        paired = operands.sizes[knobs.paired_axis]
+        steps = math.prod(operands.sizes) / paired * round_up(paired, atom.depth) / atom.depth
+        if not knobs.pack_wide and not knobs.by_piece:  # pieces skip padding too, but leave tiles part empty
+            steps *= operands.inside
 
-    # Without reuse in registers, a second tile reads the block again, from L1 if it fits.
-    several_tiles, part_lines = rows > knobs.tile_height, fit.width * channels.lanes * atom.b.size < CACHE_LINE
-    if channels.across_groups and (several_tiles or part_lines):
-        pixels = math.prod(knobs.block) + window(fit.walks, knobs.block)
-        steps *= 1 + 0.07 * min(pixels * CACHE_LINE / fit.costs.target.l1, 6)
-        steps *= 1 + 0.25 * (several_tiles and part_lines)
+        tile_bytes = self.tile_channels * atom.b.size
+        short_lines = 1.3 / knobs.block[-1]
+        l1_misses = 0.05 if self.points * (channels.block * atom.a.size + tile_bytes) > l1 else 0
+        steps *= 1 + self._in_place_penalty() + short_lines + l1_misses
 
-    start = CALL_CYCLES + 2.4 * rows  # with its table of rows
-    overhead = pixel_blocks * (1.4 * ends * fit.columns + start)
-    if knobs.by_piece:
-        runs = (walk.census(size, True).values() for walk, size in zip(fit.walks, knobs.block[1:], strict=True))
-        visits = ceil_div(problem.batch, knobs.block[0]) * math.prod(sum(count for count, _ in axis) for axis in runs)
-        overhead += visits * fit.columns * (ends + start) * 0.28
-        steps *= 1 + 0.4 * several_tiles  # whose rows then come from a table, piece by piece
-    return channels.groups * chunks * problem.taps / row_taps * (fit.columns * step * steps + overhead)
+        # Without reuse in registers, a second tile reads the block again, from L1 if it fits.
+        part_lines = tile_bytes < CACHE_LINE
+        if channels.across_groups and (several_tiles or part_lines):
+            steps *= 1 + 0.07 * min((self.points + self.window) * CACHE_LINE / l1, 6)
+            if several_tiles and part_lines:
+                steps *= 1.25
+        if knobs.by_piece and several_tiles:  # their rows come from a table, piece by piece
+            steps *= 1.4
+        return steps
+
+    def _in_place_penalty(self) -> float:
+        knobs = self.knobs
+        penalty = 0.0 if knobs.pack_wide else self.operands.wide.penalty
+        if not knobs.pack_narrow:
+            penalty += self.operands.narrow.penalty
+        if not knobs.pack_wide and not self.channels.across_groups and self.problem.axes[-1].stride > 1:
+            penalty += 0.05
+        return penalty
+
+    def _piece_visits(self) -> int:
+        """How many runs the blocks of pixels cut the pieces into."""
+        images, *block = self.knobs.block
+        visits = ceil_div(self.problem.batch, images)
+        for walk, size in zip(self.operands.walks, block, strict=True):
+            visits *= sum(count for count, _ in walk.census(size, True).values())
+        return visits

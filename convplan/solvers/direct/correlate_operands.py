@@ -27,7 +27,7 @@ class CorrelateKnobs:
     parts: int  # partial filter gradients
     pack_wide: bool
     pack_narrow: bool
-    by_piece: bool  # borders are cut from the pixels, not from each tap, so that taps can share a tile without a copy
+    by_piece: bool  # pixels are cut into pieces that use the same taps, so padding is skipped with all taps in one tile
     paired_axis: int  # where an atom takes several pixels at once, they are neighbours along this axis of `block`
     threads: int
 
@@ -40,51 +40,62 @@ class Operand(NamedTuple):
     copy: str  # what kind of copy packs it
 
 
-class CorrelateFit:
+class CorrelateOperands:
     """How the operands lie under tiles of one width."""
 
     def __init__(self, problem: Contraction, costs: Costs, lanes: str, width: int) -> None:
-        self.problem, self.costs, self.lanes, self.width = problem, costs, lanes, width
+        self.problem = problem
+        self.costs = costs
+        self.lanes = lanes
+        self.width = width
         self.walks = [Walk(axis) for axis in problem.axes]
         self.sizes = [problem.batch, *(axis.narrow for axis in problem.axes)]
-        self.channels = channels = Channels(problem, costs.target, lanes != "wide", lanes == "groups")
+        channels = Channels(problem, costs.target, along_narrow=lanes != "wide", across_groups=lanes == "groups")
+        self.channels = channels
         self.columns = ceil_div(channels.vectors, width)
         a, b = (problem.narrow, problem.wide) if lanes == "wide" else (problem.wide, problem.narrow)
-        self.atom = problem.atoms(costs.target, a, b)[-1 if lanes == "groups" else 0]
+        atoms = problem.atoms(costs.target, a, b)
+        self.atom = atoms[-1] if lanes == "groups" else atoms[0]
         self._probe = probe = Probe(channels, width, channels.block)
         result = channels.filter_at(problem.filter, probe.place, *probe.origin)
-        self.stores_in_place, self.result_copy = probe.is_contiguous(result), probe.copy_kind(result, problem.filter)
+        self.stores_in_place = probe.is_contiguous(result)
+        self.result_copy = probe.copy_kind(result, problem.filter)
 
     @cached_property
     def wide(self) -> Operand:
-        operand = self._operand(self.problem.wide, self.lanes == "wide", self.problem.axes[-1].stride)
+        operand = self._operand(self.problem.wide, gives_lanes=self.lanes == "wide", step=self.problem.axes[-1].stride)
         return operand._replace(in_place=operand.in_place and self.problem.padding_mode == "zeros")
 
     @cached_property
     def narrow(self) -> Operand:
-        return self._operand(self.problem.narrow, self.lanes != "wide", 1)
+        return self._operand(self.problem.narrow, gives_lanes=self.lanes != "wide", step=1)
 
     @cached_property
     def inside(self) -> float:
         """The share of products that do not fall in padding."""
         if not all(walk.can_be_cut for walk in self.walks):
             return 1.0
-        products = (sum((piece.stop - piece.first) * piece.taps for piece in walk.pieces(True)) for walk in self.walks)
-        return math.prod(products) / math.prod(self.sizes[1:]) / self.problem.taps
+        products = 1
+        for walk in self.walks:
+            products *= sum((piece.stop - piece.first) * piece.taps for piece in walk.pieces(True))
+        return products / math.prod(self.sizes[1:]) / self.problem.taps
 
     def filter_blocks(self, columns: int, chunk: int) -> int:
         """How many work items each part of the pixels has."""
         return self.channels.groups * ceil_div(self.channels.blocks, chunk) * ceil_div(self.columns, columns)
 
     def can_cut_pixels(self, knobs: CorrelateKnobs) -> bool:
+        """Whether `by_piece` may be set."""
         rows = knobs.chunk * self.channels.block * self.problem.taps
         pairs_pixels = self.atom.depth > 1 and knobs.paired_axis > 0
-        skips = self.must_skip_padding and not pairs_pixels if knobs.pack_wide else True
-        return skips and self.lanes != "wide" and rows <= MAX_ROWS
+        # A packed wide tensor holds its padding, so it is cut only if that must be skipped and no atom spans a cut.
+        if knobs.pack_wide and (pairs_pixels or not self.must_skip_padding):
+            return False
+        return self.lanes != "wide" and rows <= MAX_ROWS
 
     @cached_property
     def must_skip_padding(self) -> bool:
-        return any(map(self.problem.must_skip_padding, self.problem.axes))
+        return self.problem.must_skip_any_padding
 
     def can_pair(self, block_axis: int) -> bool:
         """Whether an atom may take neighbours along this axis of a block at once. It cannot skip just one of them."""
@@ -100,21 +111,25 @@ class CorrelateFit:
     def first_row_axis(self, knobs: CorrelateKnobs) -> int:
         """From this axis on, taps are rows of a tile. They can be if they all see the same pixels and fit the table."""
         axes = self.problem.axes
-        first, rows = len(axes), knobs.chunk * self.channels.block
-        while first and self.lanes != "wide" and (knobs.by_piece or not self.skips_padding(knobs, first - 1)):
-            if (rows := rows * axes[first - 1].taps) > MAX_ROWS:
-                break
-            first -= 1
-        return first
+        if self.lanes == "wide":
+            return len(axes)
+        rows = knobs.chunk * self.channels.block
+        for axis in reversed(range(len(axes))):
+            rows *= axes[axis].taps
+            if rows > MAX_ROWS or (not knobs.by_piece and self.skips_padding(knobs, axis)):
+                return axis + 1
+        return 0
 
     def _operand(self, view: View, gives_lanes: bool, step: int) -> Operand:
-        probe, is_vector = self._probe, gives_lanes or self.lanes == "groups"
+        probe = self._probe
         at = self.channels.along_at if gives_lanes else self.channels.other_at
-        access, converts = (
-            at(view, probe.place, 0, *probe.origin),
-            view.element != (self.atom.b if gives_lanes else self.atom.a),
-        )
+        access = at(view, probe.place, 0, *probe.origin)
+        converts = view.element != (self.atom.b if gives_lanes else self.atom.a)
         penalty = self.costs.stride_penalty(view.axes[-1].stride * view.element.size * step)
-        penalty += probe.vector_penalty(access) + 0.15 * converts if is_vector else converts
-        copy = probe.copy_kind(access, view, probe.lane if is_vector else probe.inner)
-        return Operand(view, gives_lanes, self.atom.depth == 1, penalty, copy)
+        if gives_lanes or self.lanes == "groups":  # it is loaded as vectors
+            penalty += probe.vector_penalty(access) + (0.15 if converts else 0)
+            copy = probe.copy_kind(access, view, probe.lane)
+        else:  # its elements are broadcast
+            penalty += 1 if converts else 0
+            copy = probe.copy_kind(access, view, probe.inner)
+        return Operand(view, gives_lanes, in_place=self.atom.depth == 1, penalty=penalty, copy=copy)

@@ -18,48 +18,58 @@ from convplan.problem.contraction import Axis
 from convplan.solvers.common.filter_parts import FilterItem, Route
 from convplan.solvers.common.walks import Walk, runs
 from convplan.solvers.common.windows import Window, batch_window, pack_windows
-from convplan.solvers.direct.correlate_operands import CorrelateFit, CorrelateKnobs, Operand
+from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands, Operand
 
 _FEW_PIECES = 9
 
 
 class CorrelateLowering:
-    def __init__(self, fit: CorrelateFit, knobs: CorrelateKnobs) -> None:
-        self.fit, self.knobs, self.problem, self.channels = fit, knobs, fit.problem, fit.channels
-        self.tile = fit.channels.tile(fit.atom, knobs.tile_height, knobs.tile_width)
-        sizes = [IMAGES, *map(index, fit.sizes[1:])]
+    def __init__(self, operands: CorrelateOperands, knobs: CorrelateKnobs) -> None:
+        self.operands = operands
+        self.knobs = knobs
+        self.problem = operands.problem
+        self.channels = operands.channels
+        self.tile = operands.channels.tile(operands.atom, knobs.tile_height, knobs.tile_width)
+        sizes = [IMAGES, *(index(size) for size in operands.sizes[1:])]
         counts = [ceil_div(size, each) for size, each in zip(sizes, knobs.block, strict=True)]
         steps = counts[0] * math.prod(count.constant for count in counts[1:])
-        self.item = FilterItem(fit.channels, self.tile, knobs.columns, knobs.chunk, knobs.parts, steps)
+        self.item = FilterItem(operands.channels, self.tile, knobs.columns, knobs.chunk, knobs.parts, steps)
         self.pixels = []
         for i, position in enumerate(unravel(self.item.step.variable, counts)):
-            depth = fit.atom.depth if i == knobs.paired_axis else 1
+            depth = operands.atom.depth if i == knobs.paired_axis else 1
             self.pixels.append(block(f"pixel {i}", ceil_div(sizes[i], depth), knobs.block[i] // depth, position))
 
     def program(self) -> Program:
-        fit, knobs = self.fit, self.knobs
-        unmoved = [Walk(Axis(size, size, 1)) for size in fit.sizes[1:]]
-        wide_copy, wide = self._operand("wide_block", fit.wide, fit.walks, knobs.pack_wide)
-        narrow_copy, narrow = self._operand("narrow_block", fit.narrow, unmoved, knobs.pack_narrow)
-        a, b = (narrow, wide) if fit.wide.gives_lanes else (wide, narrow)
-        route = self.item.route(fit.stores_in_place, from_zero=knobs.by_piece)
+        operands, knobs = self.operands, self.knobs
+        unmoved = [Walk(Axis.pointwise(size)) for size in operands.sizes[1:]]
+        wide_copy, wide = self._operand("wide_block", operands.wide, operands.walks, knobs.pack_wide)
+        narrow_copy, narrow = self._operand("narrow_block", operands.narrow, unmoved, knobs.pack_narrow)
+        a, b = (narrow, wide) if operands.wide.gives_lanes else (wide, narrow)
+        route = self.item.route(operands.stores_in_place, from_zero=knobs.by_piece)
         sweep = self._by_piece(a, b, route) if knobs.by_piece else self._by_tap(a, b, route)
         return self.item.program("correlate", [*wide_copy, *narrow_copy, sweep], route)
 
     def _by_tap(self, a: Access, b: Access, route: Route) -> Loop:
-        item, first = self.item, self.fit.first_row_axis(self.knobs)
+        """Loop over the taps that are not rows of a tile. Each sums over the pixels that it meets."""
+        item = self.item
+        first = self.operands.first_row_axis(self.knobs)
         rows = [item.blocks, *item.taps[first:], item.inner]
-        sums = [self.pixels[0], *map(self._clipped, range(len(self.problem.axes)))]
+        sums = [self.pixels[0], *(self._clipped(number) for number in range(len(self.problem.axes)))]
         contract = Contract(self.tile, rows, item.columns, sums, a, b, route.finished, route.unfinished, item.remaining)
         return Loop(item.taps[:first], [contract])
 
     def _by_piece(self, a: Access, b: Access, route: Route) -> Loop:
-        """A few pieces each get code of their own, in which taps are constants. More share it, through tables."""
-        item, pieces = self.item, [walk.pieces(True) for walk in self.fit.walks]
-        few = math.prod(map(len, pieces)) <= _FEW_PIECES
+        """Loop over the pieces. Each sums over its own pixels, with all its taps as rows."""
+        item = self.item
+        pieces = [walk.pieces(True) for walk in self.operands.walks]
+        contractions = [pieces]  # the pieces along each axis that one contraction loops over, through tables
+        if math.prod(len(each) for each in pieces) <= _FEW_PIECES:  # each gets its own code, with constant taps
+            contractions = []
+            for combination in itertools.product(*pieces):
+                contractions.append([(piece,) for piece in combination])
         body = []
-        for chosen in itertools.product(*([(piece,) for piece in each] if few else [each] for each in pieces)):
-            axes = [runs(str(i), walk, chosen[i], self.pixels[i + 1]) for i, walk in enumerate(self.fit.walks)]
+        for chosen in contractions:
+            axes = [runs(str(i), walk, chosen[i], self.pixels[i + 1]) for i, walk in enumerate(self.operands.walks)]
             taps = assign((tap.variable, axis.tap) for tap, axis in zip(item.taps, axes, strict=True))
             rows = [item.blocks, *(axis.taps for axis in axes), item.inner]
             sums = [self.pixels[0], *(axis.points for axis in axes)]
@@ -70,8 +80,10 @@ class CorrelateLowering:
 
     def _clipped(self, number: int) -> Range:
         """The pixels along one spatial axis that the current tap sums over."""
-        axis, pixels, tap = self.problem.axes[number], self.pixels[number + 1], self.item.taps[number]
-        if not self.fit.skips_padding(self.knobs, number):
+        axis = self.problem.axes[number]
+        pixels = self.pixels[number + 1]
+        tap = self.item.taps[number]
+        if not self.operands.skips_padding(self.knobs, number):
             return pixels
         shift = tap.variable * axis.dilation - axis.pad
         start = maximum(pixels.start, -(shift // axis.stride))
@@ -80,7 +92,9 @@ class CorrelateLowering:
 
     def _operand(self, name: str, operand: Operand, walks: list[Walk], packs: bool) -> tuple[list[Map], Access]:
         """The copy that packs it, if any, and how to read it."""
-        channels, item, atom, view = self.channels, self.item, self.fit.atom, operand.view
+        channels, item = self.channels, self.item
+        atom = self.operands.atom
+        view = operand.view
         at = channels.along_at if operand.gives_lanes else channels.other_at
         windows = [batch_window(self.pixels[0])]
         for walk, pixels, taps in zip(walks, self.pixels[1:], item.taps, strict=True):
@@ -95,13 +109,15 @@ class CorrelateLowering:
         place = item.place._replace(other=item.blocks.variable * channels.block + inner.variable)
         vector = [self.tile.vector, self.tile.lane]
         if operand.gives_lanes:
-            spans, exists = ([item.columns], vector), []
+            spans = [item.columns], vector
+        elif channels.across_groups:
+            spans = [item.columns, item.blocks, inner], vector
         else:
-            spans = ([item.columns, item.blocks, inner], vector) if channels.across_groups else ([item.blocks], [inner])
-            exists = [Guard(place.other, channels.room_for_others(view))]
+            spans = [item.blocks], [inner]
 
         def read(*position: Index) -> Access:
-            return at(view, place, *position).guarded(*exists)
+            access = at(view, place, *position)
+            return access if operand.gives_lanes else access.guarded(Guard(place.other, channels.room_for_others(view)))
 
         element = atom.b if operand.gives_lanes else atom.a
         copy, access = pack_windows(name, element, read, windows, spans, self.problem.padding_mode)

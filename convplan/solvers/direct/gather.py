@@ -1,6 +1,9 @@
-"""Direct forward and backward-data: each output gathers its sum over channels and taps.
+"""Reduces fwd and bwd to batch-reduce GEMMs, in which each result gathers its own sum:
 
-Rows of a tile are output pixels, lanes are output channels. A work item is a block of pixels by a block of channels.
+    result[n, k, p] = sum over channels c and taps t of source[n, c, position(p, t)] * filter[k, c, t]
+
+Each axis is cut into pieces, which are runs of pixels that use the same taps. One piece is one GEMM: its rows are
+pixels, its lanes are result channels, and it sums over (c, t). A work item is a block of pixels by a block of channels.
 """
 
 from __future__ import annotations
@@ -10,110 +13,125 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.program import CACHE_LINE, MAX_ROWS, Program
 from convplan.problem.contraction import Contraction
-from convplan.solvers.base import Solver, require, require_block, require_choice, require_count, require_tile
-from convplan.solvers.common.blocking import boxes, even_sizes, shares
+from convplan.solvers.base import CpuSolver
+from convplan.solvers.common.blocking import boxes, describe_block, even_size, even_sizes, shares
 from convplan.solvers.common.walks import window
-from convplan.solvers.cost.cpu import Estimate
+from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather_cost import GatherCost, source_footprint
-from convplan.solvers.direct.gather_operands import GatherFit, GatherKnobs
+from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
+from convplan.solvers.knobs import require, require_block, require_choice, require_count, require_tile
 
 _MAX_LINE_PIECES = 7  # that are worth compiling one by one
 _MAX_PIECES = 1000  # that a work item is worth looping through
 
 
-class Gather(Solver[GatherKnobs]):
+class Gather(CpuSolver[GatherKnobs]):
     name, algorithm, knob_type = "gather", "direct", GatherKnobs
-    fit_type = GatherFit
+    for_filter_gradients = False
+    operands_type = GatherOperands
 
-    def __init__(self, problem: Contraction, target: Target, threads: int) -> None:
+    def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)
-        self._fit = functools.cache(functools.partial(self.fit_type, problem, self.costs))
+        self._operands = functools.cache(lambda lanes, width: self.operands_type(problem, self.costs, lanes, width))
         self._cost = functools.cache(GatherCost)
 
-    def declines(self) -> str | None:
-        return "it does not compute filter gradients" if self.problem.result == "filter" else None
-
     def candidates(self) -> Iterator[GatherKnobs]:
-        channels, options = self._fit("channels", 1).channels, ["channels"]
-        full = self.target.vector_bytes // self.problem.total.size
-        if self.problem.groups > 1 and channels.along < full:
-            options = ["groups"] + options * (channels.along * channels.others > 1)
-        if channels.along < full <= 2 * channels.others:
-            options.append("sum")
-        for lanes in options:
-            fit = self._fit(lanes, 1)
-            atom, vectors = fit.atom, fit.channels.vectors
-            for height, width in self.costs.tiles(atom, vectors, lanes != "groups", math.prod(fit.sizes)):
-                yield from self._schedules(self._fit(lanes, width), height, by_line=False)
+        for lanes in self._lane_options():
+            operands = self._operands(lanes, 1)
+            atom = operands.atom
+            vectors = operands.channels.vectors
+            rows = math.prod(operands.sizes)
+            for height, width in self.costs.tiles(atom, vectors, shares_a=lanes != "groups", rows=rows):
+                yield from self._schedules(self._operands(lanes, width), height, by_line=False)
             if lanes == "groups":
                 height, width = self.costs.sliding_tile(atom, vectors, self.problem.axes[-1].taps)
-                yield from self._schedules(self._fit(lanes, width), height, by_line=True)
+                yield from self._schedules(self._operands(lanes, width), height, by_line=True)
 
     def check(self, knobs: GatherKnobs) -> None:
         require_choice("lanes", knobs.lanes, ("channels", "groups", "sum"))
         for name in ("pack_source", "filter_outside", "by_line", "prefetch", "bypass_cache"):
             require_choice(name, getattr(knobs, name), (False, True))
-        require_tile(knobs, self._fit(knobs.lanes, 1).channels.vectors)
-        fit = self._fit(knobs.lanes, knobs.tile_width)
-        require_block(knobs.block, [MAX_ROWS, *fit.sizes[1:]], MAX_ROWS)
-        require_count("columns", knobs.columns, fit.columns)
-        require_count("chunk", knobs.chunk, fit.blocks)
-        require_count("skipped_axes", knobs.skipped_axes, len(fit.walks) * fit.can_skip_padding, 0)
-        require_choice("pack_filter", knobs.pack_filter, ["in place"] * fit.filter_in_place + ["per item", "shared"])
-        few_pieces = fit.pieces(knobs.skipped_axes)[-1] <= 4 * _MAX_LINE_PIECES
+        require_tile(knobs, self._operands(knobs.lanes, 1).channels.vectors)
+        operands = self._operands(knobs.lanes, knobs.tile_width)
+        require_block(knobs.block, [MAX_ROWS, *operands.sizes[1:]], MAX_ROWS)
+        require_count("columns", knobs.columns, operands.columns)
+        require_count("chunk", knobs.chunk, operands.blocks)
+        skippable_axes = len(operands.walks) if operands.can_skip_padding else 0
+        require_count("skipped_axes", knobs.skipped_axes, skippable_axes, least=0)
+        filter_modes = ["in place", "per item", "shared"] if operands.filter_in_place else ["per item", "shared"]
+        require_choice("pack_filter", knobs.pack_filter, filter_modes)
+        few_pieces = operands.pieces(knobs.skipped_axes)[-1] <= 4 * _MAX_LINE_PIECES
         require(few_pieces or not knobs.by_line, "a line has too many pieces; clear by_line")
-        meets_padding = any(walk.is_padded for walk in fit.walks[knobs.skipped_axes :])
-        in_place = fit.source_in_place and not (meets_padding and fit.atom.depth > 1)
+        meets_padding = any(walk.is_padded for walk in operands.walks[knobs.skipped_axes :])
+        in_place = operands.source_in_place and not (meets_padding and operands.atom.depth > 1)
         require(knobs.pack_source or in_place, "this source cannot be read in place; set pack_source")
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
-        return self._cost(self._fit(knobs.lanes, knobs.tile_width)).estimate(knobs)
+        return self._cost(self._operands(knobs.lanes, knobs.tile_width)).estimate(knobs)
 
     def lower(self, knobs: GatherKnobs) -> Program:
-        return GatherLowering(self._fit(knobs.lanes, knobs.tile_width), knobs).program()
+        return GatherLowering(self._operands(knobs.lanes, knobs.tile_width), knobs).program()
 
     def reasons(self, knobs: GatherKnobs) -> list[str]:
-        fit = self._fit(knobs.lanes, knobs.tile_width)
-        chunk = min(knobs.chunk * fit.block, fit.channels.others)
-        source, panel = window(fit.walks, knobs.block) * chunk * fit.atom.a.size, fit.panel_bytes * chunk
-        pieces = math.prod(fit.pieces(knobs.skipped_axes))
+        operands = self._operands(knobs.lanes, knobs.tile_width)
+        chunk = min(knobs.chunk * operands.block, operands.channels.others)
+        source = window(operands.walks, knobs.block) * chunk * operands.atom.a.size
+        panel = operands.panel_bytes * chunk
+        pieces = math.prod(operands.pieces(knobs.skipped_axes))
         borders = " and borders, whose padding is skipped" if knobs.skipped_axes else ""
-        stored = "streamed past the caches, which it would overflow" if knobs.bypass_cache else "stored from registers"
+        if knobs.pack_filter == "in place":
+            weights = "read in place"
+        else:
+            weights = f"repacked along the lanes, {knobs.pack_filter}"
+        if operands.result_copy:
+            result = f"{operands.result_copy} from a private block"
+        elif knobs.bypass_cache:
+            result = "streamed past the caches, which it would overflow"
+        else:
+            result = "stored from registers"
         return [
-            fit.channels.describe_tile(fit.atom, knobs.tile_height, knobs.tile_width, "pixels"),
-            f"work item: {'x'.join(map(str, knobs.block))} images and pixels by {knobs.columns} columns of tiles, "
+            operands.channels.describe_tile(operands.atom, knobs.tile_height, knobs.tile_width, "pixels"),
+            f"work item: {describe_block(knobs.block)} images and pixels by {knobs.columns} columns of tiles, "
             f"{chunk} channels at a time, so {source >> 10} KiB of source and {panel >> 10} KiB of filter stay in L2",
             f"order: neighbouring items share their {'filter' if knobs.filter_outside else 'source'}, the larger",
             f"source: {'packed' if knobs.pack_source else 'read in place'}, in {pieces} pieces (phases{borders})",
-            "filter: "
-            + (
-                "read in place" if knobs.pack_filter == "in place" else f"repacked along the lanes, {knobs.pack_filter}"
-            ),
-            "result: " + (f"{fit.result_copy} from a private block" if fit.result_copy else stored),
+            f"filter: {weights}",
+            f"result: {result}",
         ]
 
-    def _schedules(self, fit: GatherFit, height: int, by_line: bool) -> Iterator[GatherKnobs]:
-        threads = self.costs.useful_threads(self.problem.products / fit.channels.lanes / fit.atom.depth / 2)
-        result, filters = self.problem.destination, self._filter_modes(fit)
-        whole_lines = fit.width * fit.channels.lanes * result.element.size % CACHE_LINE == 0 and not fit.result_copy
-        stream = whole_lines and self.costs.is_worth_streaming(self.problem, fit.source)
-        column_counts = even_sizes(fit.columns, [fit.columns / 2**i for i in range(4)] + [1])
-        for block in boxes(fit.sizes, shares(math.prod(fit.sizes), threads, 2 * height, MAX_ROWS // 4), height):
-            for packs, skipped in self._source_modes(fit, block):
-                if math.prod(block) > MAX_ROWS or (by_line and fit.pieces(skipped)[-1] > _MAX_LINE_PIECES):
+    def _lane_options(self) -> list[str]:
+        """Where a group's result channels do not fill a vector, the lanes may run along something else."""
+        channels = self._operands("channels", 1).channels
+        full = self.target.vector_bytes // self.problem.total.size
+        options = ["channels"]
+        if self.problem.groups > 1 and channels.along < full:
+            options = ["groups"] if channels.is_depthwise else ["groups", "channels"]
+        if channels.along < full <= 2 * channels.others:
+            options.append("sum")
+        return options
+
+    def _schedules(self, operands: GatherOperands, height: int, by_line: bool) -> Iterator[GatherKnobs]:
+        threads = self.costs.useful_threads(self.problem.products / operands.channels.lanes / operands.atom.depth / 2)
+        filters = self._filter_modes(operands)
+        tile_bytes = operands.width * operands.channels.lanes * self.problem.destination.element.size
+        stores_whole_lines = tile_bytes % CACHE_LINE == 0 and not operands.result_copy
+        stream = stores_whole_lines and self.costs.is_worth_streaming(self.problem, operands.source)
+        column_counts = even_sizes(operands.columns, [operands.columns / 2**i for i in range(4)] + [1])
+        wishes = shares(math.prod(operands.sizes), threads, 2 * height, MAX_ROWS // 4)
+        for block in boxes(operands.sizes, wishes, height):
+            for packs, skipped in self._source_modes(operands, block):
+                if math.prod(block) > MAX_ROWS or (by_line and operands.pieces(skipped)[-1] > _MAX_LINE_PIECES):
                     continue
-                # The most channels that keep a block of the source and a panel of the filter in L2.
-                each = (source_footprint(fit, block, packs) + fit.panel_bytes * fit.channels.others) / fit.blocks
-                (chunk,) = even_sizes(fit.blocks, [fit.blocks if fit.lanes == "groups" else self.costs.l2_room // each])
+                chunk = self._chunk(operands, block, packs)
                 for filter_mode, columns in itertools.product(filters, column_counts):
                     yield GatherKnobs(
-                        lanes=fit.lanes,
+                        lanes=operands.lanes,
                         tile_height=height,
-                        tile_width=fit.width,
+                        tile_width=operands.width,
                         by_line=by_line,
                         block=block,
                         columns=columns,
@@ -121,26 +139,45 @@ class Gather(Solver[GatherKnobs]):
                         pack_source=packs,
                         skipped_axes=skipped,
                         pack_filter=filter_mode,
-                        filter_outside=self.problem.filter.bytes > fit.source.bytes,
+                        filter_outside=self.problem.filter.bytes > operands.source.bytes,
                         prefetch=filter_mode != "per item" and self.costs.comes_from_memory(self.problem.filter.bytes),
                         bypass_cache=stream,
                         threads=threads,
                     )
 
-    def _source_modes(self, fit: GatherFit, block: tuple[int, ...]) -> list[tuple[bool, int]]:
-        """(pack_source, skipped_axes)"""
-        skipped = len(fit.walks) * any(walk.is_padded for walk in fit.walks)
-        can_skip = fit.can_skip_padding and math.prod(fit.pieces(skipped)) <= _MAX_PIECES
-        modes = [(False, skipped)] if fit.source_in_place and (can_skip or not skipped) else []
-        awkward = fit.source_penalty or source_footprint(fit, block, False) > 1.5 * source_footprint(fit, block, True)
-        if not modes or awkward:
-            modes += [(True, skipped)] * bool(skipped and can_skip)
-        return modes + [(True, 0)] * bool(not modes or awkward or skipped)
+    def _chunk(self, operands: GatherOperands, block: tuple[int, ...], packs: bool) -> int:
+        """The most blocks of channels that keep a block of the source and a panel of the filter in L2."""
+        if operands.lanes == "groups":
+            return operands.blocks
+        footprint = source_footprint(operands, block, packs) + operands.panel_bytes * operands.channels.others
+        per_block = footprint / operands.blocks
+        return even_size(operands.blocks, self.costs.l2_room // per_block)
 
-    def _filter_modes(self, fit: GatherFit) -> list[str]:
-        if fit.filter_in_place and not fit.filter_penalty:
+    def _source_modes(self, operands: GatherOperands, block: tuple[int, ...]) -> list[tuple[bool, int]]:
+        """The pairs of (pack_source, skipped_axes) that are worth trying."""
+        is_padded = any(walk.is_padded for walk in operands.walks)
+        skipped = len(operands.walks) if is_padded else 0
+        can_skip = operands.can_skip_padding and math.prod(operands.pieces(skipped)) <= _MAX_PIECES
+        in_place = operands.source_in_place and (can_skip or not is_padded)
+        worth_packing = (
+            not in_place
+            or operands.source_penalty > 0
+            or source_footprint(operands, block, packed=False) > 1.5 * source_footprint(operands, block, packed=True)
+        )
+        modes = []
+        if in_place:
+            modes.append((False, skipped))
+        if worth_packing and is_padded and can_skip:
+            modes.append((True, skipped))
+        if worth_packing or is_padded:
+            modes.append((True, 0))
+        return modes
+
+    def _filter_modes(self, operands: GatherOperands) -> list[str]:
+        if operands.filter_in_place and not operands.filter_penalty:
             return ["in place"]
         if self.problem.constant_filter:
             return ["shared"]
-        widens = fit.atom.b.size > self.problem.filter.element.size  # a whole widened copy would undo a narrow type
-        return ["per item"] if widens else ["shared", "per item"]
+        if operands.atom.b.size > self.problem.filter.element.size:
+            return ["per item"]  # a widened copy of the whole filter would lose what the narrow type saves
+        return ["shared", "per item"]

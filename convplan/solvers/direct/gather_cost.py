@@ -3,116 +3,204 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from convplan.codegen.index import ceil_div
 from convplan.problem.contraction import Axis
+from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import Walk, window
-from convplan.solvers.cost.cpu import CALL_CYCLES, STAGE_CYCLES, Estimate
-from convplan.solvers.direct.gather_operands import GatherFit, GatherKnobs
+from convplan.solvers.cost.cpu import CALL_CYCLES, STAGE_CYCLES
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
 
-def source_footprint(fit: GatherFit, block: Sequence[int], packed: bool) -> int:
+def source_footprint(operands: GatherOperands, block: Sequence[int], packed: bool) -> int:
     """How much of L2 a block of the source takes, with all the channels that are summed."""
-    pixels, channels = window(fit.walks, block), fit.channels.others
-    if packed or fit.lanes == "groups":
-        return pixels * channels * fit.atom.a.size
-    last = fit.walks[-1]
+    pixels = window(operands.walks, block)
+    channels = operands.channels.others
+    if packed or operands.lanes == "groups":
+        return pixels * channels * operands.atom.a.size
+    last = operands.walks[-1]
     skipped_over = last.span(block[-1]) / last.window(block[-1])  # a stride leaves cache sets unused
-    return fit.costs.resident(fit.source, channels, int(pixels * min(skipped_over, 2)))
+    return operands.costs.resident(operands.source, channels, int(pixels * min(skipped_over, 2)))
+
+
+class _Items(NamedTuple):
+    """How a plan cuts the work into items, and the bytes that one of them touches."""
+
+    total: int
+    pixel_blocks: int
+    channel_blocks: int
+    chunks: int
+    source_elements: int
+    source_bytes: int
+    source_in_l2: int  # what those take of L2, with the sets that they waste
+    filter_bytes: float
+    result_bytes: float
 
 
 class GatherCost:
-    def __init__(self, fit: GatherFit) -> None:
-        self.fit, self.model = fit, fit.costs
+    def __init__(self, operands: GatherOperands) -> None:
+        self.operands = operands
+        self.model = operands.costs
+        self.problem = problem = operands.problem
+        self.tile_channels = operands.width * operands.channels.lanes
+        self.result = problem.destination
+        self.footprint = operands.source.bytes + problem.filter.bytes + self.result.bytes
         self._sweeps = functools.cache(self._count_sweeps)
+        self._source_sizes = functools.cache(self._measure_source)
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
-        fit, model, problem, channels = self.fit, self.model, self.fit.problem, self.fit.channels
-        pixel_blocks = math.prod(map(ceil_div, fit.sizes, knobs.block))
-        channel_blocks, chunks = ceil_div(fit.columns, knobs.columns), ceil_div(fit.blocks, knobs.chunk)
-        items = channels.groups * pixel_blocks * channel_blocks
-        tile_channels, result = fit.width * channels.lanes, problem.destination
-
-        # Bytes that one work item touches, and that all of them do.
-        source_elements = window(fit.walks, knobs.block) * channels.others
-        source_elements *= min(knobs.columns * tile_channels, channels.along) if channels.across_groups else 1
-        own_source, own_result = source_elements * fit.source.element.size, result.bytes / items
-        own_filter = problem.filter.bytes / channels.groups / channel_blocks
-        resident = source_footprint(fit, knobs.block, knobs.pack_source)
-        footprint = fit.source.bytes + problem.filter.bytes + result.bytes
-
-        kept_filter = own_filter if knobs.filter_outside else problem.filter.bytes
-        filter_stays = own_source + own_result + kept_filter <= model.l2_room
-        filter_reads = min(knobs.threads, pixel_blocks) if filter_stays else pixel_blocks
-        weights = problem.filter.elements * fit.atom.b.size if knobs.pack_filter == "shared" else problem.filter.bytes
-        filter_traffic = model.fetch(weights * filter_reads, weights)
-
-        # Short runs give the hardware prefetcher no time to start.
-        source_traffic = model.fetch(own_source * items, footprint) * (1 + 4 / math.prod(knobs.block))
-        if channels.across_groups:
-            source_traffic *= model.waste(tile_channels * (knobs.columns if knobs.pack_source else 1), fit.source)
-        elif not knobs.filter_outside and resident + own_filter + own_result <= model.l2_room:
-            source_traffic /= (1 + channel_blocks) / 2  # the next item often finds it in cache
-
-        sweeps = 2 * chunks - 1 if own_result + own_source / chunks > model.l2_room else 1
-        written = result.bytes * sweeps * model.waste(tile_channels, result)
-        storing = model.fetch(written, math.inf) * 0.55 if knobs.bypass_cache else model.fetch(1.7 * written, footprint)
-        traffic, copying = filter_traffic + storing, 0.0
-
-        if knobs.pack_source:
-            lanes = channels.lanes if channels.across_groups else min(fit.block, 8)
-            copying += model.copy(source_elements * items, lanes, fit.source_copy) + source_traffic
+        items = self._items(knobs)
+        source_traffic = self._source_traffic(knobs, items)
+        filter_traffic = self._filter_traffic(knobs, items)
+        traffic = filter_traffic + self._result_traffic(knobs, items)
+        copying = 0.0
+        if knobs.pack_source:  # the copy waits for its loads, so no arithmetic hides them
+            copying += self._source_packing(items) + source_traffic
         else:
             traffic += source_traffic
-        repacking = model.copy(problem.filter.elements, max(channels.lanes, fit.atom.depth), fit.filter_copy)
-        if knobs.pack_filter == "per item":
-            copying += repacking * pixel_blocks + 0.5 * filter_traffic
-        elif knobs.pack_filter == "shared" and not problem.constant_filter:
-            copying += repacking + model.fetch(2.5 * problem.filter.bytes, footprint) + STAGE_CYCLES * knobs.threads
-        if fit.result_copy:
-            copying += model.copy(result.elements, channels.lanes, fit.result_copy)
-            copying += model.fetch(result.bytes, footprint) * (own_result > model.l2_room / 2)
-        # L2 is neither fully associative nor strictly LRU, so misses begin well before it is full.
-        in_use = (resident + own_filter / knobs.columns) / chunks
-        arithmetic = self._arithmetic(knobs, chunks) * (1 + 0.03 * in_use / model.l2_room)
-        return Estimate(arithmetic, copying, traffic, items, knobs.threads)
+        copying += self._filter_packing(knobs, items, filter_traffic)
+        if self.operands.result_copy:
+            copying += self.model.copy(self.result.elements, self.operands.channels.lanes, self.operands.result_copy)
+            if items.result_bytes > self.model.l2_room / 2:  # the private block does not stay in L2
+                copying += self.model.fetch(self.result.bytes, self.footprint)
+        return Estimate(self._arithmetic(knobs, items), copying, traffic, items.total, knobs.threads)
 
-    def _arithmetic(self, knobs: GatherKnobs, chunks: int) -> float:
-        fit = self.fit
+    def _items(self, knobs: GatherKnobs) -> _Items:
+        operands = self.operands
+        channels = operands.channels
+        pixel_blocks = count_blocks(operands.sizes, knobs.block)
+        channel_blocks = ceil_div(operands.columns, knobs.columns)
+        count = channels.groups * pixel_blocks * channel_blocks
+        source_elements, source_in_l2 = self._source_sizes(knobs.block, knobs.pack_source)
+        if channels.across_groups:
+            source_elements *= min(knobs.columns * self.tile_channels, channels.along)
+        return _Items(
+            total=count,
+            pixel_blocks=pixel_blocks,
+            channel_blocks=channel_blocks,
+            chunks=ceil_div(operands.blocks, knobs.chunk),
+            source_elements=source_elements,
+            source_bytes=source_elements * operands.source.element.size,
+            source_in_l2=source_in_l2,
+            filter_bytes=self.problem.filter.bytes / channels.groups / channel_blocks,
+            result_bytes=self.result.bytes / count,
+        )
+
+    def _measure_source(self, block: tuple[int, ...], packed: bool) -> tuple[int, int]:
+        """What a block reads of one group of the source: (elements, bytes of L2)."""
+        elements = window(self.operands.walks, block) * self.operands.channels.others
+        return elements, source_footprint(self.operands, block, packed)
+
+    def _source_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
+        model = self.model
+        traffic = model.fetch(items.source_bytes * items.total, self.footprint)
+        traffic *= 1 + 4 / math.prod(knobs.block)  # short runs give the hardware prefetcher no time to start
+        if self.operands.channels.across_groups:
+            columns_at_once = knobs.columns if knobs.pack_source else 1
+            traffic *= model.waste(self.tile_channels * columns_at_once, self.operands.source)
+        elif not knobs.filter_outside and items.source_in_l2 + items.filter_bytes + items.result_bytes <= model.l2_room:
+            traffic /= (1 + items.channel_blocks) / 2  # the next item often finds it in cache
+        return traffic
+
+    def _filter_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
+        """A filter that stays in L2 is read once by each thread, and any other once for each block of pixels."""
+        weights = self.problem.filter
+        kept = items.filter_bytes if knobs.filter_outside else weights.bytes
+        stays = items.source_bytes + items.result_bytes + kept <= self.model.l2_room
+        reads = min(knobs.threads, items.pixel_blocks) if stays else items.pixel_blocks
+        size = weights.elements * self.operands.atom.b.size if knobs.pack_filter == "shared" else weights.bytes
+        return self.model.fetch(size * reads, size)
+
+    def _result_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
+        """Sums that do not stay in L2 are written after each chunk, and read again for the next."""
+        model = self.model
+        stays = items.result_bytes + items.source_bytes / items.chunks <= model.l2_room
+        sweeps = 1 if stays else 2 * items.chunks - 1
+        written = self.result.bytes * sweeps * model.waste(self.tile_channels, self.result)
+        if knobs.bypass_cache:
+            return model.fetch(written, math.inf) * 0.55
+        return model.fetch(1.7 * written, self.footprint)
+
+    def _source_packing(self, items: _Items) -> float:
+        operands = self.operands
+        lanes = operands.channels.lanes if operands.channels.across_groups else min(operands.block, 8)
+        return self.model.copy(items.source_elements * items.total, lanes, operands.source_copy)
+
+    def _filter_packing(self, knobs: GatherKnobs, items: _Items, filter_traffic: float) -> float:
+        if knobs.pack_filter == "in place" or (knobs.pack_filter == "shared" and self.problem.constant_filter):
+            return 0.0
+        operands = self.operands
+        weights = self.problem.filter
+        lanes = max(operands.channels.lanes, operands.atom.depth)
+        once = self.model.copy(weights.elements, lanes, operands.filter_copy)
+        if knobs.pack_filter == "per item":
+            return once * items.pixel_blocks + 0.5 * filter_traffic
+        return once + self.model.fetch(2.5 * weights.bytes, self.footprint) + STAGE_CYCLES * knobs.threads
+
+    def _arithmetic(self, knobs: GatherKnobs, items: _Items) -> float:
+        operands = self.operands
         per_step, per_chunk = self._sweeps(knobs.tile_height, knobs.block, knobs.skipped_axes, knobs.by_line)
-        penalty = fit.source_penalty * (not knobs.pack_source) + fit.filter_penalty * (knobs.pack_filter == "in place")
-        penalty += 0.03 * (not knobs.pack_source and fit.walks[-1].step > 1)  # half of L1's sets go unused
-        penalty += 0.3 * (fit.width == 1 and fit.lanes == "channels")  # a load for each product never runs at peak
-        steps = ceil_div(fit.channels.others, fit.atom.depth) * (1 + penalty) + 0.2 * fit.blocks * (fit.block > 1)
-        return fit.channels.groups * fit.columns * (per_step * steps + per_chunk * (2 * chunks - 1))
+        steps = ceil_div(operands.channels.others, operands.atom.depth) * (1 + self._penalty(knobs))
+        if operands.block > 1:
+            steps += 0.2 * operands.blocks  # to start the innermost loop
+        per_column = per_step * steps + per_chunk * (2 * items.chunks - 1)
+        # L2 is neither fully associative nor strictly LRU, so misses begin well before it is full.
+        in_use = (items.source_in_l2 + items.filter_bytes / knobs.columns) / items.chunks
+        misses = 0.03 * in_use / self.model.l2_room
+        return operands.channels.groups * operands.columns * per_column * (1 + misses)
+
+    def _penalty(self, knobs: GatherKnobs) -> float:
+        """The slowdown of the innermost loop."""
+        operands = self.operands
+        penalty = 0.0 if knobs.pack_source else operands.source_penalty
+        if knobs.pack_filter == "in place":
+            penalty += operands.filter_penalty
+        if not knobs.pack_source and operands.walks[-1].step > 1:
+            penalty += 0.03  # half of L1's sets go unused
+        if operands.width == 1 and operands.lanes == "channels":
+            penalty += 0.3  # a loop with a load for each product never runs at peak
+        return penalty
 
     def _count_sweeps(self, height: int, block: tuple[int, ...], skipped: int, by_line: bool) -> tuple[float, float]:
         """For one column of tiles over all pixels: (cycles for each channel summed, cycles for each chunk)."""
-        fit, per_step, per_chunk = self.fit, 0.0, 0.0
+        operands = self.operands
+        shares_a = by_line or operands.lanes != "groups"
+        has_row_table = len([size for size in block if size > 1]) > 1
+        per_step = per_chunk = 0.0
         for rows, (count, taps) in self._contractions(block, skipped, by_line).items():
-            step, ends = self.model.sweep(fit.atom, rows, height, fit.width, by_line or fit.lanes != "groups")
-            if by_line:  # short unrolled sums, which overlap each other
-                step, ends = min(step, 1.4 * rows * fit.width / fit.atom.per_cycle + 0.5), ends / 3
+            step, ends = self.model.sweep(operands.atom, rows, height, operands.width, shares_a)
+            if by_line:  # the sums are short and unrolled, so one overlaps the next
+                step = min(step, 1.4 * rows * operands.width / operands.atom.per_cycle + 0.5)
+                ends /= 3
             else:
-                has_table = sum(size > 1 for size in block) > 1
-                step += 2 * ceil_div(rows, height) * (fit.block == 1)  # a loop over taps with nothing inside
-                ends += CALL_CYCLES + 2.4 * rows * has_table
+                if operands.block == 1:  # the loop over taps has no loop inside to hide its overhead
+                    step += 2 * ceil_div(rows, height)
+                row_table = 2.4 * rows if has_row_table else 0
+                ends += CALL_CYCLES + row_table
+            if operands.atom.sums_across_lanes:
+                ends += 2 * rows * operands.width
             per_step += step * taps
-            per_chunk += (ends + 2 * rows * fit.width * fit.atom.sums_across_lanes) * count
+            per_chunk += ends * count
         return per_step, per_chunk
 
     def _contractions(self, block: tuple[int, ...], skipped: int, by_line: bool) -> dict[int, tuple[int, int]]:
         """For each number of rows: how many contractions of one column have it, and their taps in all."""
-        batch, walks = self.fit.sizes[0], self.fit.walks
+        walks = [Walk(Axis.pointwise(self.problem.batch)), *self.operands.walks]
         found = {1: (1, 1)}
-        for i, walk in enumerate([Walk(Axis(batch, batch, 1)), *walks]):
-            before, found, runs = found, {}, walk.census(block[i], 0 < i <= skipped)
-            for rows, length in itertools.product(before, runs):
-                lines, longer = (length, 1) if by_line and i < len(walks) else (1, rows * length)
-                count, taps = (a * b * lines for a, b in zip(before[rows], runs[length], strict=True))
-                known = found.get(longer, (0, 0))
-                found[longer] = (known[0] + count, known[1] + taps)
+        for i, walk in enumerate(walks):  # combine what the axes so far give with each run of the next
+            skips_padding = 0 < i <= skipped
+            runs = walk.census(block[i], skips_padding)
+            is_looped = by_line and i < len(walks) - 1  # its points give more contractions, not more rows
+            combined: dict[int, tuple[int, int]] = {}
+            for rows, (count, taps) in found.items():
+                for length, (run_count, run_taps) in runs.items():
+                    repeats = length if is_looped else 1
+                    new_rows = 1 if is_looped else rows * length
+                    old_count, old_taps = combined.get(new_rows, (0, 0))
+                    combined[new_rows] = (old_count + count * run_count * repeats, old_taps + taps * run_taps * repeats)
+            found = combined
         return found

@@ -35,15 +35,24 @@ class GatherKnobs:
     threads: int
 
 
-class GatherFit:
+class GatherOperands:
     """How the operands lie under tiles of one width."""
 
     def __init__(self, problem: Contraction, costs: Costs, lanes: str, width: int) -> None:
-        self.problem, self.costs, self.lanes, self.width = problem, costs, lanes, width
-        self.source, backward = problem.source, problem.is_backward
-        self.walks = [Walk(axis, backward) for axis in problem.axes]
+        self.problem = problem
+        self.costs = costs
+        self.lanes = lanes
+        self.width = width
+        self.source = problem.source
+        self.walks = [Walk(axis, problem.is_backward) for axis in problem.axes]
         self.sizes = [problem.batch, *(walk.points for walk in self.walks)]
-        self.channels = Channels(problem, costs.target, not backward, lanes == "groups", lanes == "sum")
+        self.channels = Channels(
+            problem,
+            costs.target,
+            along_narrow=not problem.is_backward,
+            across_groups=lanes == "groups",
+            one_lane=lanes == "sum",
+        )
         self.channels = replace(self.channels, overlaps=self._can_overlap())
         self.columns = ceil_div(self.channels.vectors, width)
 
@@ -74,6 +83,7 @@ class GatherFit:
         return self.problem.padding_mode == "zeros" and all(walk.can_be_cut for walk in self.walks)
 
     def pieces(self, skipped_axes: int) -> list[int]:
+        """How many pieces each axis has."""
         return [len(walk.pieces(i < skipped_axes)) for i, walk in enumerate(self.walks)]
 
     @cached_property
@@ -84,8 +94,9 @@ class GatherFit:
     @cached_property
     def source_in_place(self) -> bool:
         """Whether it can be read without a copy."""
-        plain = (self.keeps_zero_point or not self.source.zero_point) and self.problem.padding_mode == "zeros"
-        return plain and self._has_neighbours(self._a, self.source, 1, self.problem.groups > 1, self.atom.depth)
+        if self.problem.padding_mode != "zeros" or (self.source.zero_point and not self.keeps_zero_point):
+            return False
+        return self._has_neighbours(self._a, self.source, axis=1, grouped=self.problem.groups > 1, run=self.atom.depth)
 
     @cached_property
     def filter_in_place(self) -> bool:
@@ -94,25 +105,38 @@ class GatherFit:
     @cached_property
     def source_penalty(self) -> float:
         """The slowdown if it is read in place."""
-        a, converts = self._a, self.source.element != self.atom.a
+        a = self._a
+        converts = self.source.element != self.atom.a
         if self.channels.across_groups:
-            return 2.0 * bool(a.guards or not self._probe.is_contiguous(a)) + 0.2 * converts
-        step = a.offset.stride(self._probe.inner)
-        scattered = 1.0 if step is None else self.costs.stride_penalty(step * self.source.element.size)
-        return scattered + converts * (0.2 if self.atom.sums_across_lanes else 1)
+            is_masked_or_gathered = a.guards or not self._probe.is_contiguous(a)
+            penalty = 2.0 if is_masked_or_gathered else 0.0
+        else:
+            step = a.offset.stride(self._probe.inner)
+            penalty = 1.0 if step is None else self.costs.stride_penalty(step * self.source.element.size)
+        if converts:
+            loads_vectors = self.channels.across_groups or self.atom.sums_across_lanes
+            penalty += 0.2 if loads_vectors else 1
+        return penalty
 
     @cached_property
     def filter_penalty(self) -> float:
-        b, stored = self._b, self.problem.filter.element
-        step = b.offset.stride(self._probe.inner)
-        scattered = 0.3 if step is None else self.costs.stride_penalty(step * stored.size)
-        return scattered + self._probe.vector_penalty(b, self.atom.depth) + 0.15 * (stored != self.atom.b)
+        """The slowdown if it is read in place."""
+        stored = self.problem.filter.element
+        step = self._b.offset.stride(self._probe.inner)
+        scattering = 0.3 if step is None else self.costs.stride_penalty(step * stored.size)
+        converting = 0.15 if stored != self.atom.b else 0
+        return scattering + self._probe.vector_penalty(self._b, self.atom.depth) + converting
 
     @cached_property
     def source_copy(self) -> str:
         """What kind of copy packs it."""
         probe = self._probe
-        lane = probe.lane if self.channels.across_groups else probe.member if self.atom.depth > 1 else probe.inner
+        if self.channels.across_groups:
+            lane = probe.lane
+        elif self.atom.depth > 1:
+            lane = probe.member
+        else:
+            lane = probe.inner
         return probe.copy_kind(self._a, self.source, lane)
 
     @cached_property
@@ -121,23 +145,27 @@ class GatherFit:
 
     @cached_property
     def result_copy(self) -> str | None:
-        """None if tiles can be stored where they belong."""
-        probe, result = self._probe, self.problem.destination
+        """What kind of copy moves it from a private block, or None if tiles can be stored where they belong."""
+        probe = self._probe
+        result = self.problem.destination
         access = self.channels.along_at(result, probe.place, 0, *probe.origin)
         return None if probe.is_contiguous(access) else probe.copy_kind(access, result)
 
     @cached_property
     def _probe(self) -> Probe:
-        """For the longest block of channels within which the source steps evenly."""
-        depth, others = self.atom.depth, self.channels.others
-        for size in (size for size in _BLOCKS if size >= depth):
-            probe = Probe(self.channels, self.width, min(size // depth, ceil_div(others, depth)), depth)
-            if (
-                self.channels.other_at(self.source, probe.place, 0, *probe.origin).offset.stride(probe.inner)
-                is not None
-            ):
-                return probe
-        return Probe(self.channels, self.width, min(_BLOCKS[0] // depth, ceil_div(others, depth)), depth)
+        """For the longest block of channels within which the source steps evenly, or else the longest of all."""
+        for size in _BLOCKS:
+            if size >= self.atom.depth:
+                probe = self._probe_for(size)
+                access = self.channels.other_at(self.source, probe.place, 0, *probe.origin)
+                if access.offset.stride(probe.inner) is not None:
+                    return probe
+        return self._probe_for(_BLOCKS[0])
+
+    def _probe_for(self, block: int) -> Probe:
+        depth = self.atom.depth
+        steps = min(block // depth, ceil_div(self.channels.others, depth))
+        return Probe(self.channels, self.width, steps, depth)
 
     @cached_property
     def _a(self) -> Access:
@@ -149,17 +177,19 @@ class GatherFit:
 
     def _can_overlap(self) -> bool:
         """Depthwise channels may be computed twice, if they lie in one run and nothing counts or rereads the result."""
-        channels, epilogue = self.channels, self.problem.epilogue
-        is_depthwise = channels.across_groups and channels.per_group == channels.others == 1
-        in_one_run = all(
-            len(view.axes[1].factors) == view.axes[1].stride == 1 for view in (self.source, self.problem.destination)
-        )
+        channels = self.channels
+        epilogue = self.problem.epilogue
+        is_depthwise = channels.across_groups and channels.is_depthwise
+        channel_axes = (self.source.axes[1], self.problem.destination.axes[1])
+        in_one_run = all(len(axis.factors) == 1 and axis.stride == 1 for axis in channel_axes)
         repeatable = not (epilogue.accumulates or epilogue.residual or epilogue.batch_stats)
         return is_depthwise and in_one_run and repeatable and channels.along > self.width * channels.lanes
 
     def _filter_has_whole(self, run: int) -> bool:
         """Whether the atom can read the filter where it lies, `run` channels at a time."""
-        weights, b, depth = self.problem.filter, self._b, self.atom.depth
+        weights = self.problem.filter
+        b = self._b
+        depth = self.atom.depth
         axis = 1 if self.channels.along_narrow else 0
         whole_vectors = depth == 1 or (self._probe.is_contiguous(b, depth) and not b.guards)
         grouped = axis == 0 and self.problem.groups > 1

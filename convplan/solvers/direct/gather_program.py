@@ -20,7 +20,6 @@ from convplan.codegen.program import (
     Access,
     Contract,
     Guard,
-    Home,
     Loop,
     Map,
     Program,
@@ -36,9 +35,10 @@ from convplan.codegen.program import (
 from convplan.codegen.views import in_order_of, packed, period
 from convplan.layouts.layout import default_block
 from convplan.solvers.common.channels import Place
+from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.common.walks import Run, runs
 from convplan.solvers.common.windows import Window, batch_window, pack_windows
-from convplan.solvers.direct.gather_operands import GatherFit, GatherKnobs
+from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
 
 class Nest(NamedTuple):
@@ -52,46 +52,51 @@ class Nest(NamedTuple):
 
 
 class GatherLowering:
-    def __init__(self, fit: GatherFit, knobs: GatherKnobs) -> None:
-        self.fit, self.knobs, self.problem, self.channels = fit, knobs, fit.problem, fit.channels
-        self.tile = fit.channels.tile(fit.atom, knobs.tile_height, knobs.tile_width)
+    def __init__(self, operands: GatherOperands, knobs: GatherKnobs) -> None:
+        self.operands = operands
+        self.knobs = knobs
+        self.problem = operands.problem
+        self.channels = channels = operands.channels
+        self.tile = channels.tile(operands.atom, knobs.tile_height, knobs.tile_width)
         image_blocks = whole("image block", ceil_div(IMAGES, knobs.block[0]))
-        channel_blocks = whole("channel block", ceil_div(fit.columns, knobs.columns))
-        counts = [ceil_div(walk.points, size) for walk, size in zip(fit.walks, knobs.block[1:], strict=True)]
+        channel_blocks = whole("channel block", ceil_div(operands.columns, knobs.columns))
+        counts = [ceil_div(walk.points, size) for walk, size in zip(operands.walks, knobs.block[1:], strict=True)]
 
-        # An item is normally one block of pixels. Batch statistics need memory for each, so there it is a longer part.
+        # An item is normally one block of an image's pixels. Batch statistics need memory for each item, so with them
+        # an image is cut into only as many parts as keep the threads busy.
         parts = pixel_blocks = math.prod(counts)
         if self.problem.epilogue.batch_stats:
-            others = ceil_div(self.problem.batch, knobs.block[0]) * channel_blocks.count.constant * fit.channels.groups
-            parts = min(pixel_blocks, ceil_div(8 * knobs.threads, others))
-        self.parts, self.groups = whole("part", parts), whole("group", fit.channels.groups)
-        self.items = [image_blocks, self.groups, self.parts, channel_blocks]
+            per_part = ceil_div(self.problem.batch, knobs.block[0]) * channel_blocks.count.constant * channels.groups
+            parts = min(pixel_blocks, ceil_div(8 * knobs.threads, per_part))
+        self.parts = whole("part", parts)
+        self.groups = whole("group", channels.groups)
         if knobs.filter_outside:
             self.items = [self.groups, channel_blocks, image_blocks, self.parts]
+        else:
+            self.items = [image_blocks, self.groups, self.parts, channel_blocks]
         self.pixel_blocks = share("pixel block", pixel_blocks, self.parts)
 
         self.images = block("image", IMAGES, knobs.block[0], image_blocks.variable)
-        places = zip(fit.walks, knobs.block[1:], unravel(self.pixel_blocks.variable, counts), strict=True)
+        places = zip(operands.walks, knobs.block[1:], unravel(self.pixel_blocks.variable, counts), strict=True)
         self.points = [block(f"point {i}", walk.points, size, place) for i, (walk, size, place) in enumerate(places)]
-        self.pieces = [walk.pieces(i < knobs.skipped_axes) for i, walk in enumerate(fit.walks)]
+        self.pieces = [walk.pieces(i < knobs.skipped_axes) for i, walk in enumerate(operands.walks)]
 
-        self.columns = block("column", fit.columns, knobs.columns, channel_blocks.variable)
-        self.chunks = whole("chunk", ceil_div(fit.blocks, knobs.chunk))
-        self.blocks = block("block", fit.blocks, knobs.chunk, self.chunks.variable)
-        depth, steps = fit.atom.depth, fit.block // fit.atom.depth
-        left = ceil_div(fit.channels.others, depth) - self.blocks.variable * steps
-        self.inner = Range(variable("inner", steps), minimum(steps, left))
-        summed = self.blocks.variable * fit.block + self.inner.variable * depth
-        self.place = Place(self.groups.variable, fit.channels.in_column(self.columns.variable, self.tile), summed)
+        self.columns = block("column", operands.columns, knobs.columns, channel_blocks.variable)
+        self.chunks = whole("chunk", ceil_div(operands.blocks, knobs.chunk))
+        self.blocks = block("block", operands.blocks, knobs.chunk, self.chunks.variable)
+        self.inner, summed = channels.in_block(self.blocks.variable, operands.block, operands.atom.depth)
+        self.place = Place(self.groups.variable, channels.in_column(self.columns.variable, self.tile), summed)
 
     def program(self) -> Program:
-        walks = self.fit.walks
-        axes = [runs(str(i), *axis) for i, axis in enumerate(zip(walks, self.pieces, self.points, strict=True))]
-        if self.knobs.by_line:
+        walks = self.operands.walks
+        axes = [runs(str(i), walk, self.pieces[i], self.points[i]) for i, walk in enumerate(walks)]
+        if self.knobs.by_line:  # loop over the outer axes, with a contraction for each piece of the last
+            loops = [self.images]
+            for axis in axes[:-1]:
+                loops += [axis.piece, axis.points]
             lines = [runs("last", walks[-1], [piece], self.points[-1]) for piece in self.pieces[-1]]
-            loops = [self.images, *(span for axis in axes[:-1] for span in (axis.piece, axis.points))]
             nests = [self._nest([*axes[:-1], line], [line.points]) for line in lines]
-        else:
+        else:  # loop over the pieces, with one contraction whose rows are all their pixels
             loops = [axis.piece for axis in axes]
             nests = [self._nest(axes, [self.images, *(axis.points for axis in axes)])]
         _, filter_stages, source_copy, filter_copy, result_copy = nests[0]
@@ -103,10 +108,9 @@ class GatherLowering:
 
     @property
     def _by_column(self) -> bool:
-        """Whether a panel of the filter has several contractions to serve while it is in cache."""
-        return (
-            self.knobs.by_line or self.knobs.pack_filter == "per item" or any(len(pieces) > 1 for pieces in self.pieces)
-        )
+        """Whether the loop over columns goes outside the contractions, so that they share a panel of the filter."""
+        several_pieces = any(len(pieces) > 1 for pieces in self.pieces)
+        return self.knobs.by_line or self.knobs.pack_filter == "per item" or several_pieces
 
     def _nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
         source_copy, a = self._source(axes)
@@ -116,64 +120,78 @@ class GatherLowering:
         sums = [self.blocks, *(axis.taps for axis in axes), self.inner]
         prefetch = period(b, self.columns) if self.knobs.prefetch else 0
         remaining = self.chunks.count - 1 - self.chunks.variable
-        zero_point = self.fit.source.zero_point_at() if self.fit.keeps_zero_point else None
+        zero_point = self.operands.source.zero_point_at() if self.operands.keeps_zero_point else None
         contract = Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, prefetch, zero_point)
         return Nest(contract, filter_stages, source_copy, filter_copy, result_copy)
 
     def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
         """The copy that packs it, if any, and how to read it."""
-        channels, fit, source = self.channels, self.fit, self.fit.source
+        channels = self.channels
+        operands = self.operands
+        source = operands.source
         if not self.knobs.pack_source:
-            unskipped = list(zip(fit.walks, axes, strict=True))[self.knobs.skipped_axes :]
             access = channels.other_at(source, self.place, self.images.variable, *(axis.source for axis in axes))
-            return [], access.guarded(*(Guard(a.source, w.source_size) for w, a in unskipped if w.is_padded))
+            for i, walk in enumerate(operands.walks):
+                if i >= self.knobs.skipped_axes and walk.is_padded:
+                    access = access.guarded(Guard(axes[i].source, walk.source_size))
+            return [], access
         if channels.across_groups:
-            inner = whole("channel", fit.block)
+            inner = whole("channel", operands.block)
             spans = [self.columns, self.blocks, inner], [self.tile.vector, self.tile.lane]
         else:
-            inner = whole("channel", default_block(fit.block, CACHE_LINE))
+            inner = whole("channel", default_block(operands.block, CACHE_LINE))
             spans = [self.blocks], [inner]
-        place = self.place._replace(other=self.blocks.variable * fit.block + inner.variable)
+        place = self.place._replace(other=self.blocks.variable * operands.block + inner.variable)
 
         def read(*position: Index) -> Access:
             exists = Guard(place.other, channels.room_for_others(source))
             return channels.other_at(source, place, *position).guarded(exists)
 
         windows = [batch_window(self.images)]
-        windows += [Window(w, p, a.tap, a.source) for w, p, a in zip(fit.walks, self.points, axes, strict=True)]
-        mode, zero_point = self.problem.padding_mode, source.zero_point_at()
-        copy, access = pack_windows("source_block", fit.atom.a, read, windows, spans, mode, zero_point)
-        return [copy], access.where(assign([(inner.variable, self.inner.variable * fit.atom.depth)]))
+        for walk, points, axis in zip(operands.walks, self.points, axes, strict=True):
+            windows.append(Window(walk, points, axis.tap, axis.source))
+        mode = self.problem.padding_mode
+        copy, access = pack_windows("source_block", operands.atom.a, read, windows, spans, mode, source.zero_point_at())
+        return [copy], access.where(assign([(inner.variable, self.inner.variable * operands.atom.depth)]))
 
     def _filter(self, axes: Sequence[Run]) -> tuple[list[Stage], list[Map], Access]:
         """The stage or the copy that repacks it, if any, and how to read it."""
-        channels, weights, atom = self.channels, self.problem.filter, self.fit.atom
+        channels = self.channels
+        weights = self.problem.filter
+        atom = self.operands.atom
         if self.knobs.pack_filter == "in place":
             return [], [], channels.filter_at(weights, self.place, *(axis.tap for axis in axes))
-        taps = [whole(f"filter tap {i}", walk.axis.taps) for i, walk in enumerate(self.fit.walks)]
+        taps = [whole(f"filter tap {i}", walk.axis.taps) for i, walk in enumerate(self.operands.walks)]
         member = whole("member", atom.depth)
         place = self.place._replace(other=self.place.other + member.variable)
         source = channels.filter_at(weights, place, *(tap.variable for tap in taps))
 
-        shared, constant = self.knobs.pack_filter == "shared", self.problem.constant_filter
-        home: Home = "private" if not shared else "prepared" if constant else "shared"
-        items = [self.groups, whole("column", self.fit.columns)] if shared else []
-        outer = [whole("block", self.fit.blocks) if shared else self.blocks, *taps]
+        home = FilterHome(self.knobs.pack_filter, self.problem.constant_filter)
+        if home.is_shared:
+            items = [self.groups, whole("column", self.operands.columns)]
+            outer = [whole("block", self.operands.blocks), *taps]
+        else:
+            items = []
+            outer = [self.blocks, *taps]
         inner = [whole("inner", self.inner.variable.high + 1), self.tile.vector, self.tile.lane, member]
-        panels = packed("filter_panels", atom.b, home, [*items, *outer, *inner])
-        ahead = 0 if channels.along_narrow else 2 * period(source, self.blocks)  # going backward, blocks lie far apart
+        panels = packed("filter_panels", atom.b, home.memory, [*items, *outer, *inner])
+        # Going backward, the filter's blocks lie far apart, so the copy prefetches them.
+        ahead = 0 if channels.along_narrow else 2 * period(source, self.blocks)
         copy = channels.filter_copy(place, source, [*in_order_of(source, outer), *inner], panels, ahead)
         asked: list[tuple[Index, Int]] = [(tap.variable, axis.tap) for tap, axis in zip(taps, axes, strict=True)]
         access = panels.where(assign([*asked, (member.variable, 0)]))
-        if not shared:
-            return [], [copy], access
-        return [each_item("pack_filter", items, [copy], "bind" if constant else "start")], [], access
+        if home.is_shared:
+            return [home.stage("pack_filter", items, [copy])], [], access
+        return [], [copy], access
 
     def _result(self, axes: Sequence[Run]) -> tuple[list[Map], Store, Store | None]:
         """The copy from the private block, if any, and where finished and unfinished sums go."""
-        problem, channels, place, image = self.problem, self.channels, self.place, self.images.variable
+        problem = self.problem
+        channels = self.channels
+        place = self.place
+        image = self.images.variable
         outs = []
-        for i, (walk, points) in enumerate(zip(self.fit.walks, self.points, strict=True)):
+        for i, (walk, points) in enumerate(zip(self.operands.walks, self.points, strict=True)):
             start = points.start * walk.out_step
             count = minimum(points.count * walk.out_step, walk.out_size - start)
             outs.append(Range(variable(f"out {i}", walk.out_size), count, start))
@@ -181,14 +199,19 @@ class GatherLowering:
         private = packed("result_block", problem.total, "private", spans)
         to = channels.along_at(problem.destination, place, image, *(out.variable for out in outs))
         store = problem.epilogue.store(to, channels.exists(place), channels.flat(place), image, self.parts)
-        copies, store, unfinished = [], store._replace(streams=self.knobs.bypass_cache), Store(private)
-        if self.fit.result_copy:
-            copies, store = [Map(in_order_of(to, spans), private, store, problem.total)], Store(private)
+        store = store._replace(streams=self.knobs.bypass_cache)
+        unfinished = Store(private)
+        copies = []
+        if self.operands.result_copy:
+            copies.append(Map(in_order_of(to, spans), private, store, problem.total))
+            store = Store(private)
         elif problem.can_sum_in_place and not self.knobs.bypass_cache:
             unfinished = Store(to, live=store.live)
         here = assign((out.variable, axis.out) for out, axis in zip(outs, axes, strict=True))
         if self.chunks.count == 1:
             return copies, store.where(here), None
-        so_far = Step("add", unfinished.to.guarded(Guard(self.chunks.variable - 1, self.chunks.count)))
-        last, earlier = store.after(so_far).where(here), unfinished.after(so_far).where(here)
+        after_first_chunk = Guard(self.chunks.variable - 1, self.chunks.count)
+        so_far = Step("add", unfinished.to.guarded(after_first_chunk))
+        last = store.after(so_far).where(here)
+        earlier = unfinished.after(so_far).where(here)
         return copies, last, None if last == earlier else earlier

@@ -1,4 +1,6 @@
-"""Direct filter gradient with neighbouring pixels along the lanes, which are added together last.
+"""Reduces a filter gradient to dot products of image rows, with neighbouring pixels along the lanes:
+
+    filter[k, c, t] = sum over lanes of (sum over vectors v of pixels of narrow[k, v] * wide[c, v shifted by t])
 
 It is for plain layouts with too few channels in a group to fill a vector. Rows of a tile are wide channels and taps.
 
@@ -10,23 +12,24 @@ for each work item (part, group):
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.index import assign, ceil_div, index, product, unravel
-from convplan.codegen.program import IMAGES, MAX_ROWS, Contract, Program, Range, block, whole
+from convplan.codegen.index import Index, assign, ceil_div, index, product, unravel
+from convplan.codegen.program import IMAGES, MAX_ROWS, Access, Contract, Program, Range, Statement, block, whole
 from convplan.layouts.memo import cached_property
-from convplan.solvers.base import Solver, require_block, require_count
-from convplan.solvers.common.blocking import boxes, part_counts, shares
+from convplan.solvers.base import CpuSolver
+from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, part_counts, shares
 from convplan.solvers.common.channels import Channels
 from convplan.solvers.common.filter_parts import FilterItem
 from convplan.solvers.common.walks import Walk
 from convplan.solvers.common.windows import Window, batch_window, pack_windows
-from convplan.solvers.cost.cpu import CALL_CYCLES, STAGE_CYCLES, Estimate
+from convplan.solvers.cost.cpu import CALL_CYCLES, STAGE_CYCLES
+from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.pixels import objection, packing_cycles
+from convplan.solvers.knobs import require_block, require_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +41,16 @@ class PixelCorrelateKnobs:
 
 
 class _Planes(Channels):
+    """Channels that are each a plane of their own, so none are kept together."""
+
     @cached_property
     def block(self) -> int:
         return 1
 
 
-class PixelCorrelate(Solver[PixelCorrelateKnobs]):
+class PixelCorrelate(CpuSolver[PixelCorrelateKnobs]):
     name, algorithm, knob_type = "pixel_correlate", "direct", PixelCorrelateKnobs
+    for_filter_gradients = True
 
     @cached_property
     def channels(self) -> Channels:
@@ -62,10 +68,8 @@ class PixelCorrelate(Solver[PixelCorrelateKnobs]):
     def lanes(self) -> int:
         return self.atom.across_lanes(self.target).depth
 
-    def declines(self) -> str | None:
+    def limitation(self) -> str | None:
         problem = self.problem
-        if problem.result != "filter":
-            return "it computes only filter gradients"
         if problem.axes[-1].stride > 1 or self.channels.others * problem.taps > MAX_ROWS:
             return "the last axis has a stride, or there are too many taps"
         return objection(problem.narrow, self.sizes[-1], max(self.channels.along, self.channels.others), self.lanes)
@@ -73,65 +77,80 @@ class PixelCorrelate(Solver[PixelCorrelateKnobs]):
     def candidates(self) -> Iterator[PixelCorrelateKnobs]:
         threads = self.costs.useful_threads(self.problem.products / self.lanes)
         height = min(self.atom.tallest(self.target.registers, 1), self.target.pointer_registers)
-        for box in boxes(self.sizes, shares(math.prod(self.sizes), threads, 256, MAX_ROWS), self.lanes):
-            for parts in part_counts(threads, self.channels.groups, self._steps(box)):
+        wishes = shares(math.prod(self.sizes), threads, 256, MAX_ROWS)
+        for box in boxes(self.sizes, wishes, self.lanes):
+            for parts in part_counts(threads, self.channels.groups, count_blocks(self.sizes, box)):
                 knobs = PixelCorrelateKnobs(tile_height=height, block=box, parts=parts, threads=threads)
                 if self.is_local(knobs):
                     yield knobs
 
     def is_local(self, knobs: PixelCorrelateKnobs) -> bool:
-        return not any(map(self.problem.must_skip_padding, self.problem.axes))  # it always packs padding as zeros
+        return not self.problem.must_skip_any_padding  # it always packs padding as zeros
 
     def check(self, knobs: PixelCorrelateKnobs) -> None:
         require_count("tile_height", knobs.tile_height, 32)
         require_block(knobs.block, [MAX_ROWS, *self.sizes[1:]], 4 * MAX_ROWS)
-        require_count("parts", knobs.parts, self._steps(knobs.block))
+        require_count("parts", knobs.parts, count_blocks(self.sizes, knobs.block))
 
     def estimate(self, knobs: PixelCorrelateKnobs) -> Estimate:
-        problem, channels, (*lines, length) = self.problem, self.channels, knobs.block
-        steps, rows = channels.groups * self._steps(knobs.block), channels.others * problem.taps
+        problem, channels = self.problem, self.channels
+        blocks = channels.groups * count_blocks(self.sizes, knobs.block)
+
+        rows = channels.others * problem.taps
         step = max(0.9 * rows, self.atom.latency)  # each product loads a vector
-        column = math.prod(lines) * (sum(divmod(length, self.lanes)) + 1) * step + 20 * rows + CALL_CYCLES
+        lines = math.prod(knobs.block[:-1])
+        vectors, left_over = divmod(knobs.block[-1], self.lanes)
+        column = lines * (vectors + left_over + 1) * step + 20 * rows + CALL_CYCLES
+        arithmetic = blocks * channels.along * column
+
         footprint = problem.wide.bytes + problem.narrow.bytes + problem.filter.bytes
-        packing = packing_cycles(self.costs, problem.wide, [*map(Walk, problem.axes)], knobs.block, footprint)
-        copying = steps * channels.others * packing + STAGE_CYCLES * knobs.threads * (knobs.parts > 1)
+        walks = [Walk(axis) for axis in problem.axes]
+        copying = blocks * channels.others * packing_cycles(self.costs, problem.wide, walks, knobs.block, footprint)
+        if knobs.parts > 1:
+            copying += STAGE_CYCLES * knobs.threads
         traffic = self.costs.fetch(problem.narrow.bytes, footprint)
-        return Estimate(steps * channels.along * column, copying, traffic, channels.groups * knobs.parts, knobs.threads)
+        return Estimate(arithmetic, copying, traffic, channels.groups * knobs.parts, knobs.threads)
 
     def lower(self, knobs: PixelCorrelateKnobs) -> Program:
-        problem, channels, sizes = self.problem, self.channels, [IMAGES, *map(index, self.sizes[1:])]
+        problem, channels = self.problem, self.channels
         tile = channels.tile(self.atom, knobs.tile_height, 1)
+        sizes = [IMAGES, *(index(axis.narrow) for axis in problem.axes)]
         counts = [ceil_div(size, each) for size, each in zip(sizes, knobs.block, strict=True)]
         item = FilterItem(channels, tile, channels.vectors, channels.blocks, knobs.parts, product(counts))
-        places = zip(sizes, knobs.block, unravel(item.step.variable, counts), strict=True)
-        pixels = [block(f"pixel {i}", *place) for i, place in enumerate(places)]
+        places = unravel(item.step.variable, counts)
+        pixels = [block(f"pixel {i}", sizes[i], knobs.block[i], place) for i, place in enumerate(places)]
 
         windows = [batch_window(pixels[0])]
-        for walk, points, tap in zip(map(Walk, problem.axes), pixels[1:], item.taps, strict=True):
+        for axis, points, tap in zip(problem.axes, pixels[1:], item.taps, strict=True):
+            walk = Walk(axis)
             windows.append(Window(walk, points, tap.variable, walk.position(points.variable, tap.variable)))
-        read = functools.partial(channels.other_at, problem.wide, item.place)
+
+        def read(*position: Index) -> Access:
+            return channels.other_at(problem.wide, item.place, *position)
+
         copy, a = pack_windows("wide_block", self.atom.a, read, windows, ([item.blocks], []), problem.padding_mode)
         b = channels.along_at(problem.narrow, item.place, *(span.variable for span in pixels))
 
-        (*lines, last), rows, route = pixels, [item.blocks, *item.taps], item.route(True, from_zero=True)
+        *lines, last = pixels
+        rows = [item.blocks, *item.taps]
+        route = item.route(in_place=True, from_zero=True)
+        step: list[Statement] = [copy]
         vectors = whole("pixel vector", last.count // self.lanes)
-        first = assign([(last.variable, last.start + vectors.variable * self.lanes)])
-        rest = Range(last.variable, last.count % self.lanes, last.start + vectors.count * self.lanes)
-        across_lanes = tile._replace(atom=self.atom.across_lanes(self.target))
-        body = [
-            Contract(
-                across_lanes, rows, item.columns, [*lines, vectors], a.where(first), b.where(first), route.finished
-            ),
-            Contract(tile, rows, item.columns, [*lines, rest], a, b, route.finished),
-        ]
-        return item.program("correlate", [copy, *(op for op in body if op.sums[-1].count != 0)], route)
+        if vectors.count != 0:
+            vector_tile = tile._replace(atom=self.atom.across_lanes(self.target))
+            first_pixel = assign([(last.variable, last.start + vectors.variable * self.lanes)])
+            a_vector, b_vector = a.where(first_pixel), b.where(first_pixel)
+            step.append(
+                Contract(vector_tile, rows, item.columns, [*lines, vectors], a_vector, b_vector, route.finished)
+            )
+        left_over = Range(last.variable, last.count % self.lanes, last.start + vectors.count * self.lanes)
+        if left_over.count != 0:
+            step.append(Contract(tile, rows, item.columns, [*lines, left_over], a, b, route.finished))
+        return item.program("correlate", step, route)
 
     def reasons(self, knobs: PixelCorrelateKnobs) -> list[str]:
         return [
             f"tile: {knobs.tile_height} channels and taps, each summed in a vector of {self.lanes} neighbouring pixels",
-            f"work item: one group, summed over {'x'.join(map(str, knobs.block))} images and pixels at a time, in "
+            f"work item: one group, summed over {describe_block(knobs.block)} images and pixels at a time, in "
             f"{knobs.parts} parts",
         ]
-
-    def _steps(self, box: tuple[int, ...]) -> int:
-        return math.prod(map(ceil_div, self.sizes, box))

@@ -19,8 +19,9 @@ def objection(view: View, pixels: int, channels: int, lanes: int) -> str | None:
 
 
 def packing_cycles(model: Costs, source: View, walks: Sequence[Walk], block: Sequence[int], footprint: int) -> float:
-    """To fetch and pack what a block reads of one channel."""
-    pixels, lanes = window(walks, block), model.target.vector_bytes // 4
+    """Cycles to fetch and pack what a block reads of one channel."""
+    pixels = window(walks, block)
+    lanes = model.target.vector_bytes // 4
     how = "straight" if source.axes[-1].stride == 1 else "scattered"
     ends = _LINE_CYCLES * window(walks[:-1], block[:-1])
     return model.copy(2 * pixels, lanes, how) + ends + model.fetch(pixels * source.element.size, footprint)

@@ -1,6 +1,10 @@
-"""Groups too narrow for a matrix product. Memory is the limit, so threads read it directly, a vector of channels each.
+"""Reduces a pass whose groups are too narrow for a matrix product to independent sums, a vector of channels a thread:
 
-A thread takes a few neighbouring points of the last axis, whose windows overlap, and loads what they share once.
+    fwd, bwd:  dense[pixel, own] = sum over the window of source[pixel, window] * filter[own, window]
+    upd:       filter[own, window] = sum over pixels of source[pixel, window] * dense[pixel, own]
+
+Memory is the limit, so threads read it directly. A thread takes a strip: a few neighbouring points of the last axis.
+Their windows overlap, and it loads what they share once. `operands.py` explains the other names.
 """
 
 from __future__ import annotations
@@ -14,20 +18,21 @@ from convplan.codegen.cuda.sweep import THREADS
 from convplan.codegen.index import ceil_div, index, ravel, unravel
 from convplan.codegen.program import IMAGES, Guard, Program, Range, Stage, share, whole
 from convplan.layouts.layout import default_block
-from convplan.solvers.base import require_choice
-from convplan.solvers.cost.cpu import Estimate
+from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu import base
+from convplan.solvers.knobs import require_choice
 
 _MOST_CHANNELS = 4  # on the narrower side of a group
-_MOST_LANES, _MOST_UNROLLED_TAPS = 8, 9
+_MOST_LANES = 8
+_MOST_UNROLLED_TAPS = 9
 _SLICES = 4  # threads of a block that share one part of the sum for one tap, about
 _STATISTICS_RUN = 8  # strips that share one slot of batch statistics
 
 
 @dataclass(frozen=True)
 class DepthwiseKnobs:
-    points: int
-    split: int
+    points: int  # in a strip
+    split: int  # parts of a filter gradient's sum
 
 
 class Depthwise(base.GpuSolver[DepthwiseKnobs]):
@@ -41,53 +46,71 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
         for points in sorted({min(size, self.operands.points[-1]) for size in (1, 2, 4)}):
             results, terms = self._extent(points)
             wanted = ceil_div(self.target.busy_threads * self._lanes, _SLICES * results)
-            yield from (DepthwiseKnobs(points, min(split, self.most_parts(results, terms))) for split in (1, wanted))
+            for split in (1, wanted):
+                yield DepthwiseKnobs(points, min(split, self.most_parts(results, terms)))
 
     def check(self, knobs: DepthwiseKnobs) -> None:
         require_choice("points", knobs.points, range(1, 9))
         self.check_split(knobs.split, *self._extent(knobs.points))
 
     def estimate(self, knobs: DepthwiseKnobs) -> Estimate:
-        problem, operands, walk = self.problem, self.operands, self.operands.walks[-1]
-        rounding = ceil_div(walk.points, knobs.points) * knobs.points / walk.points
+        problem, operands = self.problem, self.operands
+        walk = operands.walks[-1]
+        rounding = ceil_div(walk.points, knobs.points) * knobs.points / walk.points  # the last strip is part empty
         loads = (walk.window(knobs.points) + walk.axis.taps) / (knobs.points * walk.axis.taps)  # for each product
-        is_vector = (
-            operands.own_channels == operands.source_channels == 1 and operands.source.axes[1].factors[-1][1] == 1
-        )
-        instructions = 1 + loads * (1 + 6 / (self._lanes if is_vector else 1))
+        _, channel_stride = operands.source.axes[1].factors[-1]
+        loads_vectors = operands.own_channels == 1 and operands.source_channels == 1 and channel_stride == 1
+        lanes_per_load = self._lanes if loads_vectors else 1
+        instructions = 1 + loads * (1 + 6 / lanes_per_load)
         cycles = problem.products * rounding * instructions / base.INSTRUCTIONS_PER_CYCLE
-        blocks = ceil_div(operands.dense.elements, self._lanes * knobs.points * THREADS)
         if operands.updates:
             blocks = knobs.split * ceil_div(problem.filter.elements * _SLICES, self._lanes * THREADS)
+        else:
+            blocks = ceil_div(operands.dense.elements, self._lanes * knobs.points * THREADS)
         return Estimate(cycles, 0, self.traffic(knobs.split), blocks, self.target.multiprocessors)
 
     def reasons(self, knobs: DepthwiseKnobs) -> list[str]:
         return [f"a thread takes {self._lanes} channels of {knobs.points} points", f"split: {knobs.split}"]
 
     def lower(self, knobs: DepthwiseKnobs) -> Program:
-        problem, operands, epilogue = self.problem, self.operands, self.problem.epilogue
-        channels, point = operands.dense.axes[1].size, whole("point", knobs.points)
-        lane, pack = whole("lane", self._lanes), whole("pack", ceil_div(channels, self._lanes))
-        result_channel, channel = pack.variable * lane.count + lane.variable, whole("channel", operands.source_channels)
+        problem, operands = self.problem, self.operands
+        epilogue = problem.epilogue
+
+        # The loops over channels and taps.
+        channels = operands.dense.axes[1].size
+        lane = whole("lane", self._lanes)
+        pack = whole("pack", ceil_div(channels, self._lanes))
+        result_channel = pack.variable * lane.count + lane.variable
+        channel = whole("channel", operands.source_channels)
         taps = [whole(f"tap {i}", count) for i, count in enumerate(operands.taps)]
+
+        # The loops over pixels.
+        point = whole("point", knobs.points)
         strips = [*operands.points[:-1], ceil_div(operands.points[-1], knobs.points)]
-        images, part = whole("image", IMAGES), whole("part", knobs.split)
+        images = whole("image", IMAGES)
+        part = whole("part", knobs.split)
         serial = whole("serial", _STATISTICS_RUN) if epilogue.batch_stats else ONCE
         run = whole("run", ceil_div(math.prod(strips), serial.count.constant))
         if operands.updates:
             summed = share("strip", IMAGES * math.prod(strips), part)
             image, strip = divmod(summed.variable, math.prod(strips))
         else:
-            image, strip = images.variable, run.variable * serial.count + serial.variable
+            image = images.variable
+            strip = run.variable * serial.count + serial.variable
         *points, last = unravel(strip, strips)
         points.append(last * knobs.points + point.variable)
 
-        group, own = divmod(result_channel, operands.own_channels) if problem.groups > 1 else (index(0), result_channel)
-        exists, inside = Guard(result_channel, channels), Guard(points[-1], operands.points[-1])
-        window = channel.variable, [tap.variable for tap in taps]
-        source = operands.source_at(image, points, group, *window).guarded(*[exists] * (problem.groups > 1))
+        exists = Guard(result_channel, channels)
+        inside = Guard(points[-1], operands.points[-1])
+        tap_indices = [tap.variable for tap in taps]
+        if problem.groups > 1:
+            group, own = divmod(result_channel, operands.own_channels)
+            source = operands.source_at(image, points, group, channel.variable, tap_indices).guarded(exists)
+        else:
+            group, own = index(0), result_channel
+            source = operands.source_at(image, points, group, channel.variable, tap_indices)
         dense = operands.dense_at(image, points, group, own).guarded(inside, Guard(strip, math.prod(strips)), exists)
-        weights = operands.filter_at(group, own, *window).guarded(exists)
+        weights = operands.filter_at(group, own, channel.variable, tap_indices).guarded(exists)
 
         if operands.updates:
             held = _trailing(taps)
@@ -106,8 +129,11 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
                 unrolled=[point],
             )
             return epilogue.around(Program([Stage("depthwise", 1, [sweep]), *adding]))
-        runs, unrolled = [*operands.phases, run], _trailing(taps[-1:])
-        parts = Range(ravel([r.variable for r in runs], [r.count for r in runs]), index(base.points_in(runs)))
+
+        unrolled = _trailing(taps[-1:])
+        runs = [*operands.phases, run]  # each has its own slot of batch statistics
+        slot = ravel([span.variable for span in runs], [span.count for span in runs])
+        parts = Range(slot, index(base.points_in(runs)))
         factor_zero = problem.filter.zero_point_at(result_channel)
         sweep = Sweep(
             [images, run, *operands.phases, pack],
@@ -127,17 +153,18 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
 
     @property
     def _lanes(self) -> int:
-        return default_block(
-            self.operands.dense.axes[1].size, min(lanes_for(self.operands.source.element), _MOST_LANES)
-        )
+        most = min(lanes_for(self.operands.source.element), _MOST_LANES)
+        return default_block(self.operands.dense.axes[1].size, most)
 
     def _extent(self, points: int) -> tuple[int, int]:
-        """The results of a sum that can be split, and its terms."""
+        """(results, terms of each) for splitting the sum. Only a filter gradient's has more than one term to split."""
         pixels = self.problem.batch * math.prod(self.operands.points)
-        return self.problem.filter.elements, ceil_div(pixels, points) if self.operands.updates else 1
+        terms = ceil_div(pixels, points) if self.operands.updates else 1
+        return self.problem.filter.elements, terms
 
 
 def _trailing(taps: list[Range]) -> list[Range]:
     """The innermost taps that are few enough to unroll."""
-    fits = not any(tap.count.terms for tap in taps) and base.points_in(taps) <= _MOST_UNROLLED_TAPS
+    are_constant = not any(tap.count.terms for tap in taps)
+    fits = are_constant and base.points_in(taps) <= _MOST_UNROLLED_TAPS
     return taps if fits else _trailing(taps[1:])

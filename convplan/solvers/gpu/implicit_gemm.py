@@ -1,7 +1,9 @@
-"""A convolution as a matrix product whose operands are gathered on their way into shared memory.
+"""Reduces any pass to a matrix product for each group and stride phase:
 
-fwd and bwd have a row for each pixel and a column for each own channel, and sum over the window. upd has a row for
-each own channel and a column for each place in the window, and sums over the pixels.
+    fwd, bwd:  dense[pixel, own] = sum over the window of source[pixel, window] * filter[own, window]
+    upd:       filter[own, window] = sum over pixels of dense[pixel, own] * source[pixel, window]
+
+The matrices are never stored: they are gathered on their way into shared memory. `operands.py` explains the names.
 """
 
 from __future__ import annotations
@@ -16,17 +18,20 @@ from convplan.codegen.cuda.statements import WARP, BlockTile
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Program
 from convplan.layouts.memo import cached_property
-from convplan.solvers.base import require, require_choice
-from convplan.solvers.cost.cpu import Estimate
+from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu import base
 from convplan.solvers.gpu.implicit_gemm_program import lower_gemm
+from convplan.solvers.knobs import require, require_choice
 
 _SIDES = (16, 32, 64, 128, 256)
-_MOST_SUM_REGISTERS, _MOST_WARPS = 128, 8
+_MOST_SUM_REGISTERS = 128
+_MOST_WARPS = 8
 _REGISTER_FILE = 1 << 16
 _WARPS_TO_HIDE_LATENCY = 8
 _EXPOSED = 0.3  # of the lesser demands on arithmetic, shared memory and L2, the share that the greatest does not hide
-_STEP_CYCLES, _BLOCK_CYCLES, _LATENCY_CYCLES = 40, 1000, 700  # a barrier; filling the pipeline; global memory
+_STEP_CYCLES = 40  # for a barrier
+_BLOCK_CYCLES = 1000  # to fill the pipeline
+_LATENCY_CYCLES = 700  # of global memory
 
 
 @dataclass(frozen=True)
@@ -48,19 +53,43 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         return None
 
     def candidates(self) -> Iterator[GemmKnobs]:
-        atom, (rows, columns, depth) = next(iter(self._atoms.values())), self._matrix
-        depths = {_fitted(size // atom.a.size, depth, atom.depth) for size in (64, 128)[: 1 + bool(atom.instruction)]}
+        atom = self._best_atom
+        rows, columns, depth = self._matrix
+        depth_bytes = (64, 128) if atom.instruction else (64,)
+        depths = {_fitted(size // atom.a.size, depth, atom.depth) for size in depth_bytes}
         heights = {_fitted(side, rows, atom.rows) for side in _SIDES[1:]}
         widths = {_fitted(side, columns, atom.columns) for side in _SIDES[1:]}
-        for shape in itertools.product(sorted(heights), sorted(widths), sorted(depths)):
-            warps, deepest = _warps(atom, *shape[:2], self._sum_registers), min(ceil_div(depth, shape[2]) + 1, 4)
-            tiles = [BlockTile(atom, *shape, *warps, stages) for stages in range(deepest, 1, -1)]
-            tiles = [tile for tile in tiles if not self._fault(tile)]
-            # The deepest pipeline that fits, and the deepest that lets two blocks share a multiprocessor.
-            for tile in tiles[:1] + [each for each in tiles if 2 * each.shared_bytes <= self.target.shared_memory][:1]:
-                blocks, most = self._blocks(tile), self.most_parts(*self._extent(tile))
-                splits = {min(max(waves * self.target.multiprocessors // blocks, 1), most) for waves in (0, 1, 2, 4)}
-                yield from (GemmKnobs(atom.name, *tile[1:], split) for split in sorted(splits))
+        for tile_rows, tile_columns, tile_depth in itertools.product(sorted(heights), sorted(widths), sorted(depths)):
+            for tile in self._pipelines(tile_rows, tile_columns, tile_depth):
+                for split in self._splits(tile):
+                    yield GemmKnobs(
+                        atom=atom.name,
+                        tile_rows=tile.rows,
+                        tile_columns=tile.columns,
+                        tile_depth=tile.depth,
+                        warp_rows=tile.warp_rows,
+                        warp_columns=tile.warp_columns,
+                        stages=tile.stages,
+                        split=split,
+                    )
+
+    def _pipelines(self, rows: int, columns: int, depth: int) -> list[BlockTile]:
+        """The deepest pipeline that fits, and the deepest that lets two blocks share a multiprocessor."""
+        atom = self._best_atom
+        warps = _warps(atom, rows, columns, self._sum_registers)
+        _, _, matrix_depth = self._matrix
+        deepest = min(ceil_div(matrix_depth, depth) + 1, 4)
+        tiles = [BlockTile(atom, rows, columns, depth, *warps, stages) for stages in range(deepest, 1, -1)]
+        fitting = [tile for tile in tiles if not self._fault(tile)]
+        fitting_twice = [tile for tile in fitting if 2 * tile.shared_bytes <= self.target.shared_memory]
+        return fitting[:1] + fitting_twice[:1]
+
+    def _splits(self, tile: BlockTile) -> list[int]:
+        """No split, and those that give each multiprocessor about one, two and four blocks."""
+        blocks = self._blocks(tile)
+        most = self.most_parts(*self._extent(tile))
+        wishes = [waves * self.target.multiprocessors // blocks for waves in (1, 2, 4)]
+        return sorted({1, *(min(wish, most) for wish in wishes if wish)})
 
     def check(self, knobs: GemmKnobs) -> None:
         require_choice("atom", knobs.atom, self._atoms)
@@ -70,39 +99,44 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         require_choice("warp_rows", knobs.warp_rows, (1, 2, 4, 8))
         require_choice("warp_columns", knobs.warp_columns, (1, 2, 4, 8))
         require_choice("stages", knobs.stages, range(2, 7))
-        require(not (fault := self._fault(self._tile(knobs))), str(fault))
-        self.check_split(knobs.split, *self._extent(self._tile(knobs)))
+        tile = self._tile(knobs)
+        fault = self._fault(tile)
+        require(fault is None, str(fault))
+        self.check_split(knobs.split, *self._extent(tile))
 
     def estimate(self, knobs: GemmKnobs) -> Estimate:
-        tile, atom, target = self._tile(knobs), self._atoms[knobs.atom], self.target
-        blocks, steps = self._blocks(tile) * knobs.split, ceil_div(self._extent(tile)[1], knobs.split)
-        panels = (tile.rows + tile.columns) * tile.depth * atom.a.size
-        fragments = (tile.rows * tile.warp_columns + tile.columns * tile.warp_rows) * tile.depth * atom.a.size
-        demands = (
-            tile.rows * tile.columns * tile.depth / atom.per_cycle,
-            (panels + fragments) / base.L1_BYTES_PER_CYCLE,
-            panels / base.L2_BYTES_PER_CYCLE,
-        )
-        step = max(demands) + _EXPOSED * (sum(demands) - max(demands))
-        registers = 2 * tile.sums_per_thread * atom.total.size // 4 + 32
-        resident = min(
+        tile = self._tile(knobs)
+        blocks = self._blocks(tile) * knobs.split
+        _, all_steps = self._extent(tile)
+        steps = ceil_div(all_steps, knobs.split)
+        resident = self._resident(tile, blocks)
+
+        step = _step_cycles(tile)
+        busy = min(resident * tile.threads / WARP / _WARPS_TO_HIDE_LATENCY, 1) ** 0.5
+        stall = _STEP_CYCLES + max(_LATENCY_CYCLES / (tile.stages - 1) - resident * step, 0)
+        arithmetic = blocks * steps * (step / busy + stall / resident)
+
+        # What a block does before and after its loop is hidden only by the loops of other blocks.
+        written = tile.rows * tile.columns * self.problem.destination.element.size / base.L2_BYTES_PER_CYCLE
+        finish = 4 * tile.rows * tile.columns / base.INSTRUCTIONS_PER_CYCLE + (written + _BLOCK_CYCLES) / resident
+        return Estimate(arithmetic, blocks * finish, self.traffic(knobs.split), blocks, self.target.multiprocessors)
+
+    def _resident(self, tile: BlockTile, blocks: int) -> int:
+        """How many blocks a multiprocessor runs at once."""
+        target = self.target
+        registers = 2 * tile.sums_per_thread * tile.atom.total.size // 4 + 32
+        return min(
             target.shared_memory // tile.shared_bytes,
             _REGISTER_FILE // (min(registers, target.registers) * tile.threads),
             ceil_div(blocks, target.multiprocessors),
         )
-        busy = min(resident * tile.threads / WARP / _WARPS_TO_HIDE_LATENCY, 1) ** 0.5
-        # What a block does before and after its loop is hidden only by the loops of other blocks.
-        written = tile.rows * tile.columns * self.problem.destination.element.size / base.L2_BYTES_PER_CYCLE
-        finish = 4 * tile.rows * tile.columns / base.INSTRUCTIONS_PER_CYCLE + (written + _BLOCK_CYCLES) / resident
-        stall = _STEP_CYCLES + max(_LATENCY_CYCLES / (tile.stages - 1) - resident * step, 0)
-        arithmetic = blocks * steps * (step / busy + stall / resident)
-        return Estimate(arithmetic, blocks * finish, self.traffic(knobs.split), blocks, target.multiprocessors)
 
     def lower(self, knobs: GemmKnobs) -> Program:
         return lower_gemm(self, self._tile(knobs), knobs.split)
 
     def reasons(self, knobs: GemmKnobs) -> list[str]:
-        tile, (rows, columns, depth) = self._tile(knobs), self._matrix
+        tile = self._tile(knobs)
+        rows, columns, depth = self._matrix
         return [
             f"matrix: {rows} x {columns}, summed over {depth}, with {knobs.atom}",
             f"tile: {tile.rows} x {tile.columns} x {tile.depth} for {tile.warp_rows} x {tile.warp_columns} warps; "
@@ -118,19 +152,23 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         return {atom.name: atom for atom in warp_atoms(a.element, b.element, problem.total, problem.tf32)}
 
     @cached_property
+    def _best_atom(self) -> WarpAtom:
+        return next(iter(self._atoms.values()))
+
+    @cached_property
     def _matrix(self) -> tuple[int, int, int]:
         """Rows, columns and depth, for one group and an average phase."""
         operands = self.operands
-        pixels, own = self.problem.batch * math.prod(operands.points), operands.own_channels
+        pixels = self.problem.batch * math.prod(operands.points)
+        own = operands.own_channels
         window = ceil_div(self.problem.taps, base.points_in(operands.phases)) * operands.padded_source_channels
         return (own, window, pixels) if operands.updates else (pixels, own, window)
 
     @property
     def _sum_registers(self) -> int:
         """For one thread of a good tile. Zero points need sums of their own, and FMA units larger fragments."""
-        is_lean = next(iter(self._atoms.values())).instruction and not (
-            self.operands.source.zero_point or self.problem.filter.zero_point
-        )
+        has_zero_point = self.operands.source.zero_point or self.problem.filter.zero_point
+        is_lean = self._best_atom.instruction and not has_zero_point
         return _MOST_SUM_REGISTERS if is_lean else _MOST_SUM_REGISTERS // 2
 
     def _tile(self, knobs: GemmKnobs) -> BlockTile:
@@ -147,7 +185,9 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         return self._blocks(tile) * tile.rows * tile.columns, ceil_div(self._matrix[2], tile.depth)
 
     def _fault(self, tile: BlockTile) -> str | None:
-        atom, warps = tile.atom, tile.warp_rows * tile.warp_columns
+        """Why a tile cannot be used, if it cannot."""
+        atom = tile.atom
+        warps = tile.warp_rows * tile.warp_columns
         if tile.rows < tile.warp_rows * atom.rows or tile.columns < tile.warp_columns * atom.columns:
             return f"each warp needs at least {atom.rows} rows and {atom.columns} columns of the tile; use fewer warps"
         if warps > _MOST_WARPS or tile.sums_per_thread * atom.total.size > 4 * _MOST_SUM_REGISTERS:
@@ -159,6 +199,18 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         return None
 
 
+def _step_cycles(tile: BlockTile) -> float:
+    """To load and multiply one pair of panels, if nothing stalls."""
+    size = tile.atom.a.size
+    panel_bytes = (tile.rows + tile.columns) * tile.depth * size
+    fragment_bytes = (tile.rows * tile.warp_columns + tile.columns * tile.warp_rows) * tile.depth * size
+    arithmetic = tile.rows * tile.columns * tile.depth / tile.atom.per_cycle
+    shared_memory = (panel_bytes + fragment_bytes) / base.L1_BYTES_PER_CYCLE
+    l2 = panel_bytes / base.L2_BYTES_PER_CYCLE
+    demands = (arithmetic, shared_memory, l2)
+    return max(demands) + _EXPOSED * (sum(demands) - max(demands))
+
+
 def _fitted(size: int, needed: int, least: int) -> int:
     """`size`, or the power of two that just holds what is needed."""
     return max(min(size, 1 << (needed - 1).bit_length()), least)
@@ -166,12 +218,16 @@ def _fitted(size: int, needed: int, least: int) -> int:
 
 def _warps(atom: WarpAtom, rows: int, columns: int, registers: int) -> tuple[int, int]:
     """Four warps, or as many as hold the sums. Each gets a part that is nearly square, which has the fewest loads."""
+    wanted = max(4, rows * columns * atom.total.size // (4 * WARP * registers))
     down = across = 1
-    while down * across < max(4, rows * columns * atom.total.size // (4 * WARP * registers)):
-        tall, wide = rows // down > atom.rows, columns // across > atom.columns
-        if not (tall or wide):
+    while down * across < wanted:
+        height, width = rows // down, columns // across
+        can_cut_rows = height > atom.rows
+        can_cut_columns = width > atom.columns
+        if can_cut_rows and (height > width or not can_cut_columns):
+            down *= 2
+        elif can_cut_columns:
+            across *= 2
+        else:
             break
-        down, across = (
-            (2 * down, across) if tall and (rows // down > columns // across or not wide) else (down, 2 * across)
-        )
     return down, across

@@ -23,13 +23,19 @@ class Operands:
     """Going backward, each point stands for one pixel of every stride phase, and each phase has its own taps."""
 
     def __init__(self, problem: Contraction) -> None:
-        self.problem, self.backward, self.updates = problem, problem.is_backward, problem.result == "filter"
-        self.source, self.dense = problem.source, problem.wide if self.backward else problem.narrow
-        self.source_channels, self.own_channels = (v.axes[1].size // problem.groups for v in (self.source, self.dense))
+        self.problem = problem
+        self.backward = problem.is_backward
+        self.updates = problem.result == "filter"
+        self.source = problem.source
+        self.dense = problem.wide if self.backward else problem.narrow
+        self.source_channels = self.source.axes[1].size // problem.groups
+        self.own_channels = self.dense.axes[1].size // problem.groups
         self.walks = [Walk(axis, self.backward) for axis in problem.axes]
         self.points = [walk.points for walk in self.walks]
         self.phases = [whole(f"phase {i}", len(walk.pieces(False))) for i, walk in enumerate(self.walks)]
-        self.taps, self._first_taps, self._shifts = (self._of_phase(name) for name in ("taps", "tap", "shift"))
+        self.taps = self._of_phase("taps")
+        self._first_taps = self._of_phase("tap")
+        self._shifts = self._of_phase("shift")
 
     @property
     def padded_source_channels(self) -> int:
@@ -48,28 +54,39 @@ class Operands:
         return access.guarded(*guards, self._stored(self.source, 1, channel, self.source_channels))
 
     def dense_at(self, image: Index, points: Sequence[Index], group: Index, own: Index) -> Access:
-        positions = [
-            p * w.out_step + phase.variable for w, p, phase in zip(self.walks, points, self.phases, strict=True)
-        ]
-        guards = [Guard(position, walk.out_size) for position, walk in zip(positions, self.walks, strict=True)]
+        positions, guards = [], []
+        for walk, point, phase in zip(self.walks, points, self.phases, strict=True):
+            positions.append(point * walk.out_step + phase.variable)
+            guards.append(Guard(positions[-1], walk.out_size))
         access = self.dense.at(image, group * self.own_channels + own, *positions)
         return access.guarded(*guards, self._stored(self.dense, 1, own, self.own_channels))
 
     def filter_at(self, group: Index, own: Index, channel: Index, taps: Sequence[Index]) -> Access:
-        view, pair = self.problem.filter, [(own, self.own_channels), (channel, self.source_channels)]
-        (first, firsts), (second, seconds) = reversed(pair) if self.backward else pair
-        taps = [start + tap * w.tap_step for w, start, tap in zip(self.walks, self._first_taps, taps, strict=True)]
-        access = view.at(group * firsts + first, second, *taps)
-        return access.guarded(self._stored(view, 0, first, firsts), self._stored(view, 1, second, seconds))
+        if self.backward:
+            narrow, narrow_channels = channel, self.source_channels
+            wide, wide_channels = own, self.own_channels
+        else:
+            narrow, narrow_channels = own, self.own_channels
+            wide, wide_channels = channel, self.source_channels
+        positions = []
+        for walk, first, tap in zip(self.walks, self._first_taps, taps, strict=True):
+            positions.append(first + tap * walk.tap_step)
+        view = self.problem.filter
+        access = view.at(group * narrow_channels + narrow, wide, *positions)
+        return access.guarded(
+            self._stored(view, 0, narrow, narrow_channels), self._stored(view, 1, wide, wide_channels)
+        )
 
     def _of_phase(self, field: str) -> list[Index]:
-        return [
-            lookup([getattr(piece, field) for piece in walk.pieces(False)], phase.variable)
-            for walk, phase in zip(self.walks, self.phases, strict=True)
-        ]
+        """For each axis, one field of the current phase's `Piece`."""
+        found = []
+        for walk, phase in zip(self.walks, self.phases, strict=True):
+            table = [getattr(piece, field) for piece in walk.pieces(False)]
+            found.append(lookup(table, phase.variable))
+        return found
 
     @staticmethod
     def _stored(view: View, axis: int, channel: Index, channels: int) -> Guard:
-        """Unused lanes hold zeros, so whole vectors may cover them, unless a zero point makes zero count."""
+        """The guard for a channel. It may run into unused lanes, which hold zeros, unless there is a zero point."""
         is_whole = view.axes[axis].size == channels and not view.zero_point
         return Guard(channel, view.capacity(axis) if is_whole else channels)

@@ -7,29 +7,30 @@ from collections.abc import Iterator
 from typing import Any
 
 from convplan.codegen.atoms import Atom, atoms_for
-from convplan.codegen.cpu.target import Target
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import Index, Int, assign, ceil_div, index, round_up
 from convplan.codegen.program import CACHE_LINE, Access, Guard, Loop, Range, Store, Transform, whole
 from convplan.layouts.elements import INT16
 from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
-from convplan.solvers.base import Knobs, Solver, require_tile
+from convplan.solvers.base import CpuSolver, Knobs
 from convplan.solvers.common.channels import Channels, Place, Probe
+from convplan.solvers.knobs import require_tile
 from convplan.solvers.winograd.tilings import Side, Tiling, checked_tiling, objection, tilings
 
-# What a candidate may take: for each thread, and for a transformed filter or the partial gradients of one.
-MAX_PRIVATE_BYTES, MAX_FILTER_BYTES = 8 << 20, 256 << 20
+MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
+MAX_FILTER_BYTES = 256 << 20  # and for a transformed filter, or the partial gradients of one
 
 
-class Winograd(Solver[Knobs]):
+class Winograd(CpuSolver[Knobs]):
     algorithm = "winograd"
 
-    def __init__(self, problem: Contraction, target: Target, threads: int) -> None:
+    def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)
-        self.channels = Channels(problem, target, not problem.is_backward, across_groups=False)
-        self.source = problem.source  # whose tiles overlap
-        self.tiling = functools.cache(functools.partial(Tiling, problem))
+        self.channels = Channels(problem, target, along_narrow=not problem.is_backward, across_groups=False)
+        self.source = problem.source  # the tensor that input tiles are cut from
+        self.tiling = functools.cache(lambda sizes: Tiling(problem, sizes))
 
     @cached_property
     def atom(self) -> Atom:
@@ -53,7 +54,8 @@ class Winograd(Solver[Knobs]):
     @cached_property
     def scattered(self) -> dict[Side, bool]:
         """Whether the lanes of each side have to be moved one by one."""
-        problem, channels, probe = self.problem, self.channels, Probe(self.channels, 1, self.source_lanes)
+        problem, channels = self.problem, self.channels
+        probe = Probe(channels, 1, self.source_lanes)
         source = channels.other_at(self.source, probe.place, 0, *probe.origin)
         along = problem.wide if problem.is_backward else problem.narrow
         return {
@@ -66,15 +68,15 @@ class Winograd(Solver[Knobs]):
     def useful_threads(self) -> int:
         return self.costs.useful_threads(self.problem.products / self.channels.lanes / 4)
 
-    def declines(self) -> str | None:
+    def limitation(self) -> str | None:
         return objection(self.problem)
 
     def is_local(self, knobs: Any) -> bool:
         return self.tiling(knobs.tile_outputs).is_local()
 
     def shapes(self) -> Iterator[tuple[Tiling, int, int]]:
-        """(tiling, tile height, tile width)"""
-        height, width = self.costs.tiles(self.atom, self.channels.vectors, True, 1000)[0]
+        """Each tiling that is worth trying, with the height and width of the best register tile."""
+        height, width = self.costs.tiles(self.atom, self.channels.vectors, shares_a=True, rows=1000)[0]
         return ((tiling, height, width) for tiling in tilings(self.problem))
 
     def check_shape(self, knobs: Any) -> Tiling:
@@ -82,9 +84,12 @@ class Winograd(Solver[Knobs]):
         return checked_tiling(self.problem, knobs.tile_outputs)
 
     def transform_cycles(self, tiling: Tiling, side: Side) -> float:
-        """For one vector of one tile."""
-        lanes = self.source_lanes if side == "inputs" else self.channels.lanes
-        one_by_one = (0.5 if side == "taps" else 1) * tiling.plain(side) * lanes * self.scattered[side]
+        """Cycles to transform one vector of one tile."""
+        one_by_one = 0.0
+        if self.scattered[side]:
+            lanes = self.source_lanes if side == "inputs" else self.channels.lanes
+            per_lane = 0.5 if side == "taps" else 1
+            one_by_one = per_lane * tiling.plain(side) * lanes
         per_vector = {"inputs": 1.8, "outputs": 2.9, "taps": 1.3}[side]
         # A point is in a cache line of its own, and many of those push each other out of L1.
         per_point = 0.45 + 0.6 * tiling.points * CACHE_LINE / self.target.l1
@@ -101,10 +106,8 @@ class Winograd(Solver[Knobs]):
 
     def transform_inputs(self, tiling: Tiling, tile: Index, group: Index, block: Index, phase: Int, to: Access) -> Loop:
         """Write the points of one tile for one block of channels. `to` is in terms of `tiling.point` and `channel`."""
-        lane, vector = (
-            whole("source lane", self.source_lanes),
-            whole("source vector", self.channel.count // self.source_lanes),
-        )
+        lane = whole("source lane", self.source_lanes)
+        vector = whole("source vector", self.channel.count // self.source_lanes)
         inner = vector.variable * lane.count + lane.variable
         place = Place(group, index(0), block * self.block + inner)
         positions, guards = tiling.positions("inputs", tile, phase)
@@ -112,6 +115,5 @@ class Winograd(Solver[Knobs]):
         source = self.channels.other_at(self.source, place, *positions).guarded(*guards, exists)
         store = Store(tiling.by_axis(to).where(assign([(self.channel.variable, inner)])))
         zero_point = self.source.zero_point_at()
-        return Loop(
-            [vector], [Transform(tiling.mixings("inputs"), lane.variable, source, store, self.atom.a, zero_point)]
-        )
+        transform = Transform(tiling.mixings("inputs"), lane.variable, source, store, self.atom.a, zero_point)
+        return Loop([vector], [transform])

@@ -1,4 +1,7 @@
-"""Winograd filter gradient: transform both activations, sum their products over tiles, transform to taps.
+"""Reduces a filter gradient to one GEMM for each point of a Winograd tile, between transforms:
+
+    sums[point, c, k] = sum over tiles of (B wide)[point, tile, c] * (A narrow)[point, tile, k]
+    filter[k, c] = transpose(G) sums[:, c, k]
 
 Each block of tiles is transformed back at once, so what accumulates has the filter's own size.
 
@@ -31,10 +34,11 @@ from convplan.codegen.program import (
     whole,
 )
 from convplan.codegen.views import packed
-from convplan.solvers.base import require_count
 from convplan.solvers.common.blocking import even_sizes, part_counts
 from convplan.solvers.common.filter_parts import FilterItem
-from convplan.solvers.cost.cpu import CALL_CYCLES, Estimate
+from convplan.solvers.cost.cpu import CALL_CYCLES
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.knobs import require_count
 from convplan.solvers.winograd.base import MAX_FILTER_BYTES, MAX_PRIVATE_BYTES, Winograd
 from convplan.solvers.winograd.tilings import Tiling
 
@@ -54,21 +58,22 @@ class WinogradCorrelateKnobs:
 
 class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
     name, knob_type = "winograd_correlate", WinogradCorrelateKnobs
+    for_filter_gradients = True
 
-    def declines(self) -> str | None:
-        if self.problem.result != "filter":
-            return "it computes only filter gradients"
-        return super().declines() if self.problem.total.is_float else "integer sums this long could not stay exact"
+    def limitation(self) -> str | None:
+        if not self.problem.total.is_float:
+            return "integer sums this long could not stay exact"
+        return super().limitation()
 
     def candidates(self) -> Iterator[WinogradCorrelateKnobs]:
         for tiling, height, width in self.shapes():
-            columns, total = ceil_div(self.channels.vectors, width), self.problem.batch * tiling.per_image
-            sizes = itertools.product(
-                even_sizes(total, [32, 64, 128]),
-                even_sizes(self.channels.blocks, [2, 4, 8, 32]),
-                even_sizes(columns, [columns, ceil_div(columns, 2), 4]),
-            )
-            wished = [knobs for size in sizes for knobs in self._schedules(tiling, height, width, *size)]
+            all_columns = ceil_div(self.channels.vectors, width)
+            tile_counts = even_sizes(self.problem.batch * tiling.per_image, [32, 64, 128])
+            chunks = even_sizes(self.channels.blocks, [2, 4, 8, 32])
+            column_counts = even_sizes(all_columns, [all_columns, ceil_div(all_columns, 2), 4])
+            wished: list[WinogradCorrelateKnobs] = []
+            for tiles, chunk, columns in itertools.product(tile_counts, chunks, column_counts):
+                wished += self._schedules(tiling, height, width, tiles, chunk, columns)
             fitting = [knobs for knobs in wished if sum(self._private_bytes(knobs)) <= MAX_PRIVATE_BYTES]
             yield from fitting or self._schedules(tiling, height, width, self._most_tiles(tiling), 1, 1)
 
@@ -81,44 +86,54 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         require_count("parts", knobs.parts, ceil_div(self.problem.batch * tiling.per_image, knobs.tiles))
 
     def estimate(self, knobs: WinogradCorrelateKnobs) -> Estimate:
-        problem, model, channels, tiling = self.problem, self.costs, self.channels, self.tiling(knobs.tile_outputs)
-        tiles, columns = problem.batch * tiling.per_image, ceil_div(channels.vectors, knobs.tile_width)
+        problem, model, channels = self.problem, self.costs, self.channels
+        tiling = self.tiling(knobs.tile_outputs)
+        tiles = problem.batch * tiling.per_image
         steps = ceil_div(tiles, knobs.tiles)
-        column_blocks, chunks = ceil_div(columns, knobs.columns), ceil_div(channels.blocks, knobs.chunk)
+        columns = ceil_div(channels.vectors, knobs.tile_width)
+        column_blocks = ceil_div(columns, knobs.columns)
+        chunks = ceil_div(channels.blocks, knobs.chunk)
+        sum_bytes = problem.filter_sum_bytes
+        footprint = problem.wide.bytes + problem.narrow.bytes + sum_bytes
 
         rows = min(knobs.panel * self.block, channels.others)
-        step, ends = model.sweep(self.atom, rows, knobs.tile_height, knobs.tile_width, True)
+        step, ends = model.sweep(self.atom, rows, knobs.tile_height, knobs.tile_width, shares_a=True)
         sweeps = channels.groups * columns * tiling.phases * tiling.points * channels.others / rows
         arithmetic = sweeps * (step * tiles + (ends + CALL_CYCLES + 2 * rows) * steps)
 
-        input_vectors, vectors = self.input_vectors(tiling, tiling.phases), channels.groups * columns * knobs.tile_width
-        inputs = input_vectors * self.source_lanes * tiling.points * problem.total.size
-        weights = problem.filter.elements * problem.total.size
-        footprint = problem.wide.bytes + problem.narrow.bytes + weights
-        copying = input_vectors * column_blocks * self.transform_cycles(tiling, "inputs")
-        copying += vectors * tiles * chunks * self.transform_cycles(tiling, "outputs")
-        copying += vectors * channels.others * tiling.phases * steps * self.transform_cycles(tiling, "taps")
-        read = self.source_bytes(tiling) * column_blocks + 1.3 * problem.narrow.bytes * chunks
-        copying += 0.7 * model.fetch(read, footprint)
+        # Each block of columns transforms the wide tensor again, and each chunk the narrow one.
+        input_vectors = self.input_vectors(tiling, tiling.phases)
+        vectors = channels.groups * columns * knobs.tile_width
+        input_transforms = input_vectors * column_blocks * self.transform_cycles(tiling, "inputs")
+        output_transforms = vectors * tiles * chunks * self.transform_cycles(tiling, "outputs")
+        tap_transforms = vectors * channels.others * tiling.phases * steps * self.transform_cycles(tiling, "taps")
+        read_bytes = self.source_bytes(tiling) * column_blocks + 1.3 * problem.narrow.bytes * chunks
+        copying = input_transforms + output_transforms + tap_transforms + 0.7 * model.fetch(read_bytes, footprint)
         if knobs.parts > 1 or self.scattered["taps"]:
-            copying += model.adding(weights, knobs.parts, footprint, knobs.threads)
+            copying += model.adding(sum_bytes, knobs.parts, footprint, knobs.threads)
 
+        # What it costs if a work item's buffers do not stay in L2.
         own_inputs, per_column = self._private_bytes(knobs)
-        overflow, in_l3 = model.overflow(own_inputs + per_column), own_inputs * knobs.threads
-        copying += overflow * model.fetch(inputs * column_blocks + 1.5 * weights * steps, in_l3 + weights)
+        overflow = model.overflow(own_inputs + per_column)
+        in_l3 = own_inputs * knobs.threads
+        input_bytes = input_vectors * self.source_lanes * tiling.points * problem.total.size
+        copying += overflow * model.fetch(input_bytes * column_blocks + 1.5 * sum_bytes * steps, in_l3 + sum_bytes)
         copying += model.overflow(per_column) * 0.08 * arithmetic
-        traffic = 0.35 * overflow * model.fetch(inputs * columns, in_l3)
-        items = channels.groups * chunks * column_blocks
+        traffic = 0.35 * overflow * model.fetch(input_bytes * columns, in_l3)
         arithmetic *= model.crowding(own_inputs + per_column)
-        return Estimate(arithmetic, copying, traffic, items * knobs.parts, knobs.threads)
+
+        items = channels.groups * chunks * column_blocks * knobs.parts
+        return Estimate(arithmetic, copying, traffic, items, knobs.threads)
 
     def lower(self, knobs: WinogradCorrelateKnobs) -> Program:
-        tiling, total = self.tiling(knobs.tile_outputs), self.problem.total
+        tiling = self.tiling(knobs.tile_outputs)
+        total = self.problem.total
         tile = self.channels.tile(self.atom, knobs.tile_height, knobs.tile_width)
         steps = ceil_div(IMAGES * tiling.per_image, knobs.tiles)
         item = FilterItem(self.channels, tile, knobs.columns, knobs.chunk, knobs.parts, steps)
         tiles = block("tile", IMAGES * tiling.per_image, knobs.tiles, item.step.variable)
-        panels, phases = whole("panel", ceil_div(item.blocks.count, knobs.panel)), whole("phase", tiling.phases)
+        phases = whole("phase", tiling.phases)
+        panels = whole("panel", ceil_div(item.blocks.count, knobs.panel))
         first = panels.variable * knobs.panel
         panel = Range(item.blocks.variable, minimum(knobs.panel, item.blocks.count - first), item.blocks.start + first)
 
@@ -139,9 +154,8 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         store = route.finished.where(assign(zip((tap.variable for tap in item.taps), positions, strict=True)))
         store = store._replace(to=store.to.guarded(*guards))
         taps = Transform(tiling.mixings("taps", inverse=True), tile.lane.variable, tiling.by_axis(sums), store, total)
-        products = Loop(
-            [panels, phases], [Loop([tiling.point], [contract]), Loop([panel, item.inner, tile.vector], [taps])]
-        )
+        to_taps = Loop([panel, item.inner, tile.vector], [taps])
+        products = Loop([panels, phases], [Loop([tiling.point], [contract]), to_taps])
         step = [Loop([panels, phases, panel, tiles], [inputs]), Loop([item.columns], [outputs, products])]
         return item.program("winograd", step, route)
 
@@ -163,7 +177,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         column_blocks = ceil_div(ceil_div(channels.vectors, width), columns)
         filter_blocks = channels.groups * ceil_div(channels.blocks, chunk) * column_blocks
         steps = ceil_div(problem.batch * tiling.per_image, tiles)
-        parts_that_fit = max(MAX_FILTER_BYTES // (problem.filter.elements * problem.total.size), 1)
+        parts_that_fit = max(MAX_FILTER_BYTES // problem.filter_sum_bytes, 1)
         for parts in part_counts(self.useful_threads, filter_blocks, min(steps, parts_that_fit)):
             yield WinogradCorrelateKnobs(
                 tile_outputs=tiling.sizes,
@@ -183,7 +197,9 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         return min(max(MAX_PRIVATE_BYTES // 2 // each, 1), 32)
 
     def _transform_outputs(self, tiling: Tiling, item: FilterItem, tiles: Range) -> tuple[Loop, Access]:
-        total, vector, lane = self.problem.total, item.tile.vector, item.tile.lane
+        """The loop that transforms the narrow tensor's tiles for one column, and how to read the result."""
+        total = self.problem.total
+        vector, lane = item.tile.vector, item.tile.lane
         to = packed("transformed_outputs", total, "private", [tiling.point, tiles, vector, lane], tiling.point)
         positions, guards = tiling.positions("outputs", tiles.variable, 0)
         source = self.channels.along_at(self.problem.narrow, item.place, *positions).guarded(*guards)
@@ -191,8 +207,9 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         return Loop([tiles, vector], [transform]), to
 
     def _private_bytes(self, knobs: WinogradCorrelateKnobs) -> tuple[int, int]:
-        """(of transformed inputs, of what one column adds to them)"""
+        """A work item's buffers: (its transformed inputs, the transformed outputs and sums of one column)."""
         tiling = self.tiling(knobs.tile_outputs)
-        each, wide = tiling.points * self.problem.total.size, knobs.tile_width * self.channels.lanes
+        tile_bytes = tiling.points * self.problem.total.size  # for one channel
         inputs = knobs.tiles * knobs.chunk * self.block * tiling.phases
-        return each * inputs, each * wide * (knobs.tiles + knobs.panel * self.block)
+        per_column = knobs.tile_width * self.channels.lanes * (knobs.tiles + knobs.panel * self.block)
+        return tile_bytes * inputs, tile_bytes * per_column

@@ -12,13 +12,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.codegen.index import assign, ceil_div, index, minimum, variable
+from convplan.codegen.index import assign, ceil_div, index, minimum
 from convplan.codegen.program import (
     IMAGES,
     Access,
     Contract,
     Guard,
-    Home,
     Loop,
     Map,
     Program,
@@ -35,6 +34,7 @@ from convplan.codegen.program import (
 from convplan.codegen.views import packed, period
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.solvers.common.channels import Channels, Place
+from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.winograd.base import Winograd
 from convplan.solvers.winograd.tilings import Tiling
 
@@ -60,7 +60,10 @@ def extents(channels: Channels, tiling: Tiling, width: int) -> tuple[int, int]:
 
 class WinogradGatherLowering:
     def __init__(self, solver: Winograd[Any], knobs: WinogradGatherKnobs) -> None:
-        self.solver, self.knobs, self.problem, self.channels = solver, knobs, solver.problem, solver.channels
+        self.solver = solver
+        self.knobs = knobs
+        self.problem = solver.problem
+        self.channels = solver.channels
         self.tiling = tiling = solver.tiling(knobs.tile_outputs)
         self.tile = self.channels.tile(solver.atom, knobs.tile_height, knobs.tile_width)
         columns, blocks = extents(self.channels, tiling, knobs.tile_width)
@@ -75,21 +78,23 @@ class WinogradGatherLowering:
 
         column, self.result_phase = divmod(self.columns.variable, tiling.result_phases)
         self.block, self.source_phase = divmod(self.blocks.variable, tiling.source_phases)
-        depth, steps = solver.atom.depth, solver.block // solver.atom.depth
-        left = ceil_div(self.channels.others, depth) - self.block * steps
-        self.inner = Range(variable("inner", steps), minimum(steps, left))
-        summed = self.block * solver.block + self.inner.variable * depth
+        self.inner, summed = self.channels.in_block(self.block, solver.block, solver.atom.depth)
         self.place = Place(self.groups.variable, self.channels.in_column(column, self.tile), summed)
 
     def program(self) -> Program:
-        point, tile = self.tiling.point, self.tile
+        point = self.tiling.point
+        tile = self.tile
         input_stages, inputs, a = self._inputs()
         filter_stages, weights, b = self._filter()
         spans = [point, self.columns, self.tiles, tile.vector, tile.lane]
         sums = packed("transformed_outputs", self.problem.total, "private", spans, point)
-        so_far = Step("add", sums.guarded(Guard(self.chunks.variable - 1, self.chunks.count)))
-        store = Store(sums) if self.chunks.count == 1 else Store(sums).after(so_far)
-        ahead = (period(b, self.columns) or period(b, point)) if self.knobs.prefetch else 0
+        store = Store(sums)
+        if self.chunks.count != 1:
+            after_first_chunk = Guard(self.chunks.variable - 1, self.chunks.count)
+            store = store.after(Step("add", sums.guarded(after_first_chunk)))
+        ahead = 0
+        if self.knobs.prefetch:  # the next column's panel or, if there is only one column, the next point's
+            ahead = period(b, self.columns) or period(b, point)
         contract = Contract(tile, [self.tiles], self.columns, [self.blocks, self.inner], a, b, store, prefetch=ahead)
         item = [Loop([self.chunks], [*inputs, *weights, Loop([point], [contract])]), self._outputs(sums)]
         stage = each_item("winograd", [self.tile_blocks, self.groups, self.channel_blocks], item)
@@ -98,7 +103,9 @@ class WinogradGatherLowering:
 
     def _inputs(self) -> tuple[list[Stage], list[Statement], Access]:
         """The stage or the statement that transforms them, and how to read the result."""
-        solver, point, shared = self.solver, self.tiling.point, self.knobs.shared_images > 0
+        solver = self.solver
+        point = self.tiling.point
+        shared = self.knobs.shared_images > 0
         items = [self.tile_blocks, self.groups, self.chunks] if shared else []
         spans = [*items, point, self.blocks, self.tiles, solver.channel]
         to = packed("transformed_inputs", solver.atom.a, "shared" if shared else "private", spans, point, self.blocks)
@@ -107,40 +114,40 @@ class WinogradGatherLowering:
         )
         transform = Loop([self.blocks, self.tiles], [one])
         access = to.where(assign([(solver.channel.variable, self.inner.variable * solver.atom.depth)]))
-        return (
-            ([each_item("transform_inputs", items, [transform])], [], access) if shared else ([], [transform], access)
-        )
+        if shared:
+            return [each_item("transform_inputs", items, [transform])], [], access
+        return [], [transform], access
 
     def _filter(self) -> tuple[list[Stage], list[Statement], Access]:
         """The stage or the statement that transforms it, and how to read the result."""
-        shared, constant = self.knobs.pack_filter == "shared", self.problem.constant_filter
-        home: Home = "private" if not shared else "prepared" if constant else "shared"
-        items = [self.groups, self.channel_blocks, self.chunks] if shared else []
-        atom, point = self.solver.atom, self.tiling.point
+        home = FilterHome(self.knobs.pack_filter, self.problem.constant_filter)
+        items = [self.groups, self.channel_blocks, self.chunks] if home.is_shared else []
+        atom = self.solver.atom
+        point = self.tiling.point
         # The transform treats every channel alike, so an atom's neighbours can pass through it as more lanes.
         lanes = whole("filter lane", self.tile.lane.count * atom.depth)
         panel = [whole("inner", self.inner.variable.high + 1), self.tile.vector, lanes]
-        to = packed("transformed_filter", atom.b, home, [*items, point, self.columns, self.blocks, *panel], point)
+        spans = [*items, point, self.columns, self.blocks, *panel]
+        to = packed("transformed_filter", atom.b, home.memory, spans, point)
         copies, source = self._filter_panel(panel)
-        transform = Transform(
-            self.tiling.mixings("taps"), lanes.variable, source, Store(self.tiling.by_axis(to)), atom.b
-        )
+        store = Store(self.tiling.by_axis(to))
+        transform = Transform(self.tiling.mixings("taps"), lanes.variable, source, store, atom.b)
         body: list[Statement] = [*copies, Loop([self.inner, self.tile.vector], [transform])]
         access = to.where(assign([(lanes.variable, self.tile.lane.variable * atom.depth)]))
-        if not shared:
+        if not home.is_shared:
             return [], [Loop([self.columns, self.blocks], body)], access
+        # Each column is a work item of its own, which does nothing if it lies past the last one.
         local = whole("local column", self.knobs.columns)
-        column = Range(
-            self.columns.variable, minimum(self.columns.count - local.variable, 1), self.columns.start + local.variable
-        )
-        stage = each_item(
-            "transform_filter", [*items, local], [Loop([column, self.blocks], body)], "bind" if constant else "start"
-        )
-        return [stage], [], access
+        one_or_none = minimum(self.columns.count - local.variable, 1)
+        column = Range(self.columns.variable, one_or_none, self.columns.start + local.variable)
+        return [home.stage("transform_filter", [*items, local], [Loop([column, self.blocks], body)])], [], access
 
     def _filter_panel(self, panel: list[Range]) -> tuple[list[Map], Access]:
         """The taps of one column and block in terms of `panel`, and the copy that lines them up if they need one."""
-        channels, weights, atom, lane = self.channels, self.problem.filter, self.solver.atom, self.tile.lane
+        channels = self.channels
+        weights = self.problem.filter
+        atom = self.solver.atom
+        lane = self.tile.lane
         member = whole("member", atom.depth)
         place = self.place._replace(other=self.place.other + member.variable)
         positions, guards = self.tiling.positions("taps", index(0), self.result_phase + self.source_phase)
@@ -149,9 +156,8 @@ class WinogradGatherLowering:
             return [], source.where(assign([(lane.variable, panel[-1].variable)]))
         taps = [mixing.inputs for mixing in self.tiling.mixings("taps")]
         spans = [*taps, *panel[:-1], lane, member]
-        copy = channels.filter_copy(
-            place, source, spans, packed("filter_panel", atom.b, "private", spans), period(source, self.blocks)
-        )
+        to = packed("filter_panel", atom.b, "private", spans)
+        copy = channels.filter_copy(place, source, spans, to, prefetch=period(source, self.blocks))
         return [copy], packed("filter_panel", atom.b, "private", [*taps, *panel])
 
     def _outputs(self, sums: Access) -> Loop:
@@ -159,7 +165,8 @@ class WinogradGatherLowering:
         positions, guards = tiling.positions("outputs", self.tiles.variable, self.result_phase)
         to = channels.along_at(problem.destination, place, *positions).guarded(*guards)
         store = problem.epilogue.store(to, channels.exists(place), channels.flat(place))
-        store = store.after(Step("divide_exactly", numbers=(tiling.divisor,))) if tiling.divisor > 1 else store
+        if tiling.divisor > 1:
+            store = store.after(Step("divide_exactly", numbers=(tiling.divisor,)))
         mixings = tiling.mixings("outputs", inverse=True)
         transform = Transform(mixings, self.tile.lane.variable, tiling.by_axis(sums), store, problem.total)
         return Loop([self.columns, self.tiles, self.tile.vector], [transform])

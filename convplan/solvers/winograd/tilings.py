@@ -15,9 +15,10 @@ from convplan.codegen.index import Index, Int, assign, ceil_div, index, ravel, u
 from convplan.codegen.program import Access, Guard, Matrix, Mixing, whole
 from convplan.codegen.views import View
 from convplan.problem.contraction import Axis, Contraction
-from convplan.solvers.base import require, require_choice
+from convplan.solvers.common.blocking import describe_block
 from convplan.solvers.common.walks import Walk
 from convplan.solvers.common.windows import padded_position
+from convplan.solvers.knobs import require, require_choice
 from convplan.solvers.winograd.toom_cook import filtering, most_products
 
 Side: TypeAlias = Literal["inputs", "outputs", "taps"]
@@ -31,15 +32,27 @@ _MAX_PHASES = 64
 class AxisTiling:
     def __init__(self, problem: Contraction, axis: Axis, size: int) -> None:
         """`size` is the number of outputs of one tile, in one phase."""
-        self.axis, self.size, self.backward = axis, size, problem.is_backward
+        self.axis = axis
+        self.size = size
+        self.backward = problem.is_backward
         self.taps = ceil_div(axis.taps, axis.stride)  # in one phase
         self.phases = axis.stride if self.backward else min(axis.stride, axis.taps)
         self.points = size + self.taps - 1
-        self.matrices = filtering(size, self.taps, not problem.total.is_float, with_zero=axis.local and size == 2)
-        self._first = axis.pad // axis.stride if self.backward else 0
-        outputs = (axis.wide - 1 + axis.pad) // axis.stride + 1 - self._first if self.backward else axis.narrow
+        is_integer = not problem.total.is_float
+        self.matrices = filtering(size, self.taps, is_integer, with_zero=axis.local and size == 2)
+        if self.backward:  # outputs that lie wholly in the low padding are left out
+            self._first = axis.pad // axis.stride
+            outputs = (axis.wide - 1 + axis.pad) // axis.stride + 1 - self._first
+        else:
+            self._first = 0
+            outputs = axis.narrow
+        # A run of `size * dilation` outputs is covered by `dilation` interleaved tiles.
         whole_runs, rest = divmod(outputs, size * axis.dilation)
         self.count = whole_runs * axis.dilation + min(rest, axis.dilation)
+
+    def plain(self, side: Side) -> int:
+        """How many elements one side of a tile has."""
+        return len(self.matrix(side)[0])
 
     def matrix(self, side: Side) -> Matrix:
         return {"inputs": self.matrices.inputs, "outputs": self.matrices.outputs, "taps": self.matrices.taps}[side]
@@ -48,11 +61,13 @@ class AxisTiling:
         """Where element `i` of one side of a tile lies along its tensor's axis, and the size of that axis."""
         axis = self.axis
         if side == "taps":
-            return ((self.taps - 1 - i) if self.backward else i) * axis.stride + phase, axis.taps
+            tap = self.taps - 1 - i if self.backward else i
+            return tap * axis.stride + phase, axis.taps
         run, residue = divmod(tile, axis.dilation)
         behind = self.taps - 1 if self.backward and side == "inputs" else 0
         point = (run * self.size + i - behind) * axis.dilation + residue + self._first
-        if (side == "inputs") == self.backward:
+        narrow_side = "inputs" if self.backward else "outputs"
+        if side == narrow_side:
             return point, axis.narrow
         return point * axis.stride + phase - axis.pad, axis.wide
 
@@ -61,18 +76,21 @@ class Tiling:
     """All axes of one choice of tile sizes, with the variables that its transforms run over."""
 
     def __init__(self, problem: Contraction, sizes: Sequence[int]) -> None:
-        self.problem, self.sizes = problem, tuple(sizes)
+        self.problem = problem
+        self.sizes = tuple(sizes)
         self.axes = [AxisTiling(problem, axis, size) for axis, size in zip(problem.axes, sizes, strict=True)]
         self.points = math.prod(axis.points for axis in self.axes)
         self.phases = math.prod(axis.phases for axis in self.axes)
-        self.source_phases, self.result_phases = (1, self.phases) if problem.is_backward else (self.phases, 1)
+        self.source_phases = 1 if problem.is_backward else self.phases
+        self.result_phases = self.phases if problem.is_backward else 1
         self.per_image = math.prod(axis.count for axis in self.axes)
         self.amplification = math.prod(axis.matrices.amplification for axis in self.axes)
         self.divisor = math.prod(axis.matrices.divisor for axis in self.axes)
         self.point = whole("point", self.points)
 
     def __str__(self) -> str:
-        return f"F({'x'.join(str(a.size) for a in self.axes)}, {'x'.join(str(a.taps) for a in self.axes)})"
+        taps = [axis.taps for axis in self.axes]
+        return f"F({describe_block(self.sizes)}, {describe_block(taps)})"
 
     def summary(self) -> str:
         direct = math.prod(axis.narrow * axis.taps for axis in self.problem.axes)
@@ -86,14 +104,17 @@ class Tiling:
         found = []
         for i, axis in enumerate(self.axes):
             matrix = axis.matrix(side)
-            plain, points = whole(f"{side} {i}", len(matrix[0])), whole(f"point {i}", axis.points)
-            found.append(
-                Mixing(tuple(zip(*matrix, strict=True)), points, plain) if inverse else Mixing(matrix, plain, points)
-            )
+            plain = whole(f"{side} {i}", axis.plain(side))
+            points = whole(f"point {i}", axis.points)
+            if inverse:
+                transposed = tuple(zip(*matrix, strict=True))
+                found.append(Mixing(transposed, points, plain))
+            else:
+                found.append(Mixing(matrix, plain, points))
         return found
 
     def by_axis(self, access: Access) -> Access:
-        """An access in terms of `point`, in terms of each axis's points."""
+        """Rewrite an access that uses the flat `point` to use the point along each axis."""
         spans = [mixing.outputs for mixing in self.mixings("inputs")]
         flat = ravel([span.variable for span in spans], [span.count for span in spans])
         return access.where(assign([(self.point.variable, flat)]))
@@ -110,34 +131,50 @@ class Tiling:
             position, size = axis.position(side, own_tile, mixing.inputs.variable, own_phase)
             mode = self.problem.padding_mode if side == "inputs" else "zeros"
             guards.append(Guard(padded_position(position, size, mode), size))
-        return [image] * (side != "taps") + [guard.position for guard in guards], guards
+        positions = [guard.position for guard in guards]
+        if side != "taps":
+            positions.insert(0, image)
+        return positions, guards
 
     def plain(self, side: Side) -> int:
         """How many elements one side of a tile has."""
-        return math.prod(len(axis.matrix(side)[0]) for axis in self.axes)
+        return math.prod(axis.plain(side) for axis in self.axes)
 
     def work(self, side: Side) -> int:
         """Vectors written by the passes of one transform between a side and the points, in either direction."""
-        plain, points = [len(axis.matrix(side)[0]) for axis in self.axes], [axis.points for axis in self.axes]
-        return sum(math.prod(points[: i + 1] + plain[i + 1 :]) for i in range(len(points)) if points[i] > 1)
+        shape = [axis.plain(side) for axis in self.axes]
+        written = 0
+        for i, axis in enumerate(self.axes):  # each pass turns one more axis into points
+            shape[i] = axis.points
+            if axis.points > 1:
+                written += math.prod(shape)
+        return written
 
     def is_sound(self) -> bool:
         """Whether it is small enough to emit, and accurate enough or, for integers, exact on any data."""
-        problem, small = self.problem, self.points <= _MAX_POINTS and self.phases <= _MAX_PHASES
+        problem = self.problem
+        if self.points > _MAX_POINTS or self.phases > _MAX_PHASES:
+            return False
         if problem.total.is_float:
-            return small and self.amplification <= _MAX_AMPLIFICATION
-        x, w = _magnitude(problem.source), _magnitude(problem.filter)
-        largest_sum = x * w * problem.taps * problem.source.axes[1].size // problem.groups
+            return self.amplification <= _MAX_AMPLIFICATION
+        largest_input = _magnitude(problem.source)
+        largest_tap = _magnitude(problem.filter)
+        largest_sum = largest_input * largest_tap * problem.taps * problem.source.axes[1].size // problem.groups
         # Sums may wrap on the way. The odd part of the divisor has an inverse; its factors of two cost a bit each.
-        recoverable = largest_sum * (self.divisor & -self.divisor) < 2**31
-        return small and recoverable and max(x * self._growth("inputs"), w * self._growth("taps")) < 2**15
+        power_of_two = self.divisor & -self.divisor
+        largest_transformed = max(largest_input * self._growth("inputs"), largest_tap * self._growth("taps"))
+        return largest_sum * power_of_two < 2**31 and largest_transformed < 2**15
 
     def is_local(self) -> bool:
         """Whether it keeps each result to its own window, along the axes that ask for that."""
         return all(_is_local(self.problem, axis.axis, axis.size) for axis in self.axes)
 
     def _growth(self, side: Side) -> float:
-        return math.prod(max(sum(map(abs, row)) for row in axis.matrix(side)) for axis in self.axes)
+        """The most that the transform of one side can multiply a magnitude by."""
+        growth = 1.0
+        for axis in self.axes:
+            growth *= max(_absolute_sum(row) for row in axis.matrix(side))
+        return growth
 
 
 def objection(problem: Contraction) -> str | None:
@@ -150,20 +187,17 @@ def objection(problem: Contraction) -> str | None:
     if not all(options) or not Tiling(problem, [sizes[0] for sizes in options]).is_sound():
         what = "too many taps or phases" if problem.total.is_float else "too many taps, channels or bits"
         return f"the filter has {what} to transform accurately"
-    if not all(any(piece.taps for piece in Walk(axis).pieces(skip_padding=True)) for axis in problem.axes):
-        return "every tap falls in padding, so the result would be nothing but rounding errors"
+    for axis in problem.axes:
+        if not any(piece.taps for piece in Walk(axis).pieces(skip_padding=True)):
+            return "every tap falls in padding, so the result would be nothing but rounding errors"
     return None
 
 
 def tilings(problem: Contraction) -> Iterator[Tiling]:
     """From the smallest, whose filter takes least memory, to the one with the fewest products."""
-    options = []
-    for axis in problem.axes:
-        each = [AxisTiling(problem, axis, size) for size in _sizes(problem, axis) if _is_local(problem, axis, size)]
-        products = [tiling.count * tiling.points for tiling in each]
-        options.append([tiling.size for i, tiling in enumerate(each) if all(products[i] < n for n in products[:i])])
-    mixing = [sizes for sizes in itertools.product(*options) if max(sizes) > 1]
-    found = filter(Tiling.is_sound, (Tiling(problem, sizes) for sizes in mixing))
+    options = [_useful_sizes(problem, axis) for axis in problem.axes]
+    every = [Tiling(problem, sizes) for sizes in itertools.product(*options) if max(sizes) > 1]
+    found = [tiling for tiling in every if tiling.is_sound()]
     fewest = math.inf
     for tiling in sorted(found, key=lambda tiling: (tiling.points, tiling.per_image, tiling.amplification)):
         if tiling.points * tiling.per_image < 0.95 * fewest:
@@ -172,15 +206,27 @@ def tilings(problem: Contraction) -> Iterator[Tiling]:
 
 
 def checked_tiling(problem: Contraction, sizes: tuple[int, ...]) -> Tiling:
-    require(
-        isinstance(sizes, tuple) and len(sizes) == len(problem.axes), f"tile_outputs is {sizes!r}; give one per axis"
-    )
+    has_all_axes = isinstance(sizes, tuple) and len(sizes) == len(problem.axes)
+    require(has_all_axes, f"tile_outputs is {sizes!r}; give one per axis")
     for size, axis in zip(sizes, problem.axes, strict=True):
         require_choice("a size in tile_outputs", size, _sizes(problem, axis))
     require(max(sizes) > 1, "tiles of one output save nothing; use larger tile_outputs, or a direct solver")
     tiling = Tiling(problem, sizes)
     require(tiling.is_sound(), f"{tiling} would not be accurate enough; use smaller tile_outputs")
     return tiling
+
+
+def _useful_sizes(problem: Contraction, axis: Axis) -> list[int]:
+    """The sizes along an axis that are local if need be, and take fewer products than every smaller one."""
+    found = []
+    fewest = math.inf
+    for size in _sizes(problem, axis):
+        if _is_local(problem, axis, size):
+            tiling = AxisTiling(problem, axis, size)
+            if tiling.count * tiling.points < fewest:
+                fewest = tiling.count * tiling.points
+                found.append(size)
+    return found
 
 
 def _sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
@@ -190,8 +236,12 @@ def _sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
 
 
 def _mixing_sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
+    """The sizes at which outputs share products. With one tap in a phase none do, and a tile has one output."""
     taps = ceil_div(axis.taps, axis.stride)
-    return range(2, most_products(not problem.total.is_float) + 2 - taps) if taps > 1 else [1]
+    if taps == 1:
+        return [1]
+    largest = most_products(integer=not problem.total.is_float) + 1 - taps
+    return range(2, largest + 1)
 
 
 def _is_local(problem: Contraction, axis: Axis, size: int) -> bool:
@@ -202,6 +252,10 @@ def _is_local(problem: Contraction, axis: Axis, size: int) -> bool:
     # Zeros fill up the phases that have fewer taps than the first, and would be multiplied by what lies beyond.
     has_short_phases = axis.taps % axis.stride > 0 and (problem.is_backward or axis.taps > axis.stride)
     return size <= 2 and not has_short_phases
+
+
+def _absolute_sum(row: Sequence[float]) -> float:
+    return sum(abs(weight) for weight in row)
 
 
 def _magnitude(view: View) -> int:

@@ -45,27 +45,49 @@ def filtering(outputs: int, taps: int, integer: bool = False, with_zero: bool = 
     if outputs == 1 and taps > 1:
         return _plain_products(taps)
     size = outputs + taps - 1
-    points = [Fraction(point) for point in (_INTEGER_POINTS[: size - 1] if integer else _real_points(size, with_zero))]
-    others = [[q for q in points if q != p] for p in points]
-    scales = [math.prod((p - q for q in rest), start=Fraction(1)) for p, rest in zip(points, others, strict=True)]
+    finite = _INTEGER_POINTS[: size - 1] if integer else _real_points(size, with_zero)
+    points = [Fraction(point) for point in finite]  # the last product is for the point at infinity
 
-    def powers(count: int, factors: Sequence[Fraction]) -> Matrix:
-        rows = [*([p**i for i in range(count)] for p in points), [Fraction(i == count - 1) for i in range(count)]]
-        return tuple(tuple(float(x * factor) for x in row) for row, factor in zip(rows, factors, strict=True))
+    # Lagrange interpolation: for each point, the polynomial that is zero at the others, and its value at that point.
+    polynomials, scales = [], []
+    for point in points:
+        others = [other for other in points if other != point]
+        polynomials.append(_polynomial(others, size))
+        scales.append(math.prod((point - other for other in others), start=Fraction(1)))
+    b = (*polynomials, _polynomial(points, size))
+    scales.append(Fraction(1))
 
-    # The divisions of the interpolation go to the filter, where they are done least often. Integers put them off.
-    divisor = math.lcm(*map(int, scales)) if integer else 1
-    plain, divided = [Fraction(1)] * size, [divisor / scale for scale in (*scales, Fraction(1))]
-    a, g = powers(outputs, divided if integer else plain), powers(taps, plain if integer else divided)
-    b = tuple(_polynomial(roots, size) for roots in (*others, points))
-    energy = sum(math.prod(sum(x * x for x in row) for row in rows) for rows in zip(a, g, b, strict=True))
-    return Filtering(a, g, b, 0 if integer else math.sqrt(energy / (outputs * taps)), divisor)
+    ones = [Fraction(1)] * size
+    if integer:  # scale A so that it holds whole numbers, and divide the result at the very end
+        divisor = math.lcm(*(int(scale) for scale in scales))
+        a = _powers(points, outputs, [divisor / scale for scale in scales])
+        return Filtering(a, _powers(points, taps, ones), b, amplification=0, divisor=divisor)
+    # The divisions go to the filter, where they are done least often.
+    a = _powers(points, outputs, ones)
+    g = _powers(points, taps, [1 / scale for scale in scales])
+    energy = sum(_energy(a[p]) * _energy(g[p]) * _energy(b[p]) for p in range(size))
+    return Filtering(a, g, b, amplification=math.sqrt(energy / (outputs * taps)), divisor=1)
+
+
+def _powers(points: Sequence[Fraction], count: int, factors: Sequence[Fraction]) -> Matrix:
+    """A row of `count` powers for each point and then for infinity, each row times its factor."""
+    rows = []
+    for point, factor in zip(points, factors[:-1], strict=True):
+        rows.append(tuple(float(point**i * factor) for i in range(count)))
+    at_infinity = [0.0] * (count - 1) + [float(factors[-1])]
+    return (*rows, tuple(at_infinity))
+
+
+def _energy(row: Sequence[float]) -> float:
+    return sum(x * x for x in row)
 
 
 def _real_points(size: int, with_zero: bool) -> list[float]:
     if with_zero and size in _UNPAIRED_POINTS:
         return [*_real_points(size - 1, with_zero), _UNPAIRED_POINTS[size]]
-    pairs = [sign * point for point in _POINTS[size] for sign in (1, -1)]
+    pairs: list[float] = []
+    for point in _POINTS[size]:
+        pairs += [point, -point]
     return pairs if size % 2 else [0, *pairs]
 
 
@@ -76,8 +98,9 @@ def _plain_products(taps: int) -> Filtering:
 
 
 def _polynomial(roots: list[Fraction], size: int) -> tuple[float, ...]:
+    """The coefficients of the product of (x - root), lowest power first."""
     coefficients = [Fraction(1)] + [Fraction(0)] * (size - 1)
     for root in roots:
         shifted = [Fraction(0), *coefficients[:-1]]
         coefficients = [lower - root * own for lower, own in zip(shifted, coefficients, strict=True)]
-    return tuple(map(float, coefficients))
+    return tuple(float(coefficient) for coefficient in coefficients)

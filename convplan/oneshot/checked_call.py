@@ -15,13 +15,15 @@ from typing import Any
 import numpy as np
 
 from convplan.codegen.cpu.target import host_target
-from convplan.execution.layer import Layer
+from convplan.execution.binding import checked_addresses
 from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.memo import cached_property
+from convplan.memory.arrays import Array
 from convplan.oneshot import buckets, cache
 from convplan.oneshot.libraries import NumPy
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.problem.roles import Role, roles
+from convplan.problem.conv_roles import roles
+from convplan.problem.roles import Role
 
 RESULTS = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}
 # In operations, of which a call's overhead and an element's traffic count as this many.
@@ -29,7 +31,13 @@ _OWN_PLAN_AFTER, _OWN_SIZE_AFTER, _PER_CALL, _PER_ELEMENT = 5e9, 5e10, 5e6, 20
 _GPU_SPEEDUP = 100
 _EXACT_SIZES = 3  # a filter meets this many image sizes before they count as ever-changing
 
-_thread = threading.local()
+
+class _ThreadScratch(threading.local):
+    scratch: Array = np.empty(0, np.uint8)
+    address = 0
+
+
+_thread = _ThreadScratch()
 
 
 class CheckedCall:
@@ -102,12 +110,13 @@ class CheckedCall:
         result = self._empty(self.result, like)
         arrays = {**arrays, self.result: result}
         layer, has_run = layers.take()
-        if has_run and self._on_cpu:
+        if has_run and self._on_cpu:  # these arrays differ only in their addresses from some that `bind_role` took
             addresses = {role: self.library.address(array, role) for role, array in arrays.items()}
-            addresses["scratch"] = host_scratch(layers.scratch_size)[1]
-            layer._execute_at(self.pass_name, addresses)
         else:
-            self._bind_and_execute(layer, arrays, like)
+            addresses = checked_addresses(layer, {role: self.library.bindable(array) for role, array in arrays.items()})
+        stream, size = self.library.stream(like), layers.scratch_size
+        addresses["scratch"] = host_scratch(size) if self._on_cpu else self._gpu_scratch(size, stream, like)
+        layer.passes[self.pass_name].run_at(addresses, stream)
         layers.give_back(layer)
         return result
 
@@ -115,22 +124,13 @@ class CheckedCall:
         shape, dtype, channels_last = self._forms[role]
         return self.library.empty(shape, dtype, channels_last, like)
 
-    def _bind_and_execute(self, layer: Layer, arrays: Mapping[str, Any], like: Any) -> None:
-        size, stream = layer.scratch_size(), self.library.stream(like)
-        scratch = host_scratch(size)[0] if self._on_cpu else self._gpu_scratch(size, stream, like)
-        layer.bind(scratch=scratch, **{role: self.library.bindable(array) for role, array in arrays.items()})
-        layer.execute(self.pass_name, stream=stream)
-        layer.release(*arrays)
-        if self._on_cpu:  # on a GPU, a layer without scratch would allocate its own
-            layer.release("scratch")
-
-    def _gpu_scratch(self, size: int, stream: Any, like: Any) -> Any:
-        """Shared by the layers that this thread runs one after another on one stream."""
+    def _gpu_scratch(self, size: int, stream: Any, like: Any) -> int:
+        """The address of memory that is shared by the layers that this thread runs one after another on one stream."""
         key = threading.get_ident(), self.library, self._options["device"], stream.__cuda_stream__()
         slot = cache.gpu_scratch_slot(key)
         if slot.value is None or slot.value.shape[0] < size:
             slot.value = self.library.empty((size,), "uint8", False, like)
-        return slot.value
+        return self.library.address(slot.value, "scratch") if size else 0
 
     def _layers(self) -> cache.Layers:
         slot = cache.layers_slot(self._key)
@@ -168,10 +168,9 @@ def is_channels_last(role: Role) -> bool:
     return role.layout.tag.endswith("C")
 
 
-def host_scratch(size: int) -> tuple[Any, int]:
-    """This thread's scratch, which all layers share, and its address."""
-    scratch: tuple[Any, int] | None = getattr(_thread, "scratch", None)
-    if scratch is None or scratch[0].size < size:
-        memory = np.empty(size, np.uint8)
-        scratch = _thread.scratch = memory, memory.ctypes.data
-    return scratch
+def host_scratch(size: int) -> int:
+    """The address of this thread's scratch, which all layers share."""
+    if size > _thread.scratch.size:
+        _thread.scratch = np.empty(size, np.uint8)
+        _thread.address = _thread.scratch.ctypes.data
+    return _thread.address

@@ -1,0 +1,45 @@
+"""A layer's plan and machine code, without any memory. `Layer` adds checked binding to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from convplan.codegen.cpu.target import CpuTarget
+from convplan.execution.compiled_pass import CompiledPass
+from convplan.execution.cpu_pass import CpuPass
+from convplan.memory.device import Card, Device, open_device
+from convplan.planning.decide import Decided
+from convplan.planning.explore import decided_for
+from convplan.planning.planner import PassPlanner
+
+
+class CompiledLayer:
+    def __init__(self, decided: Decided, device: Device, flushes: bool) -> None:
+        planner = decided.planner
+        self.decided, self.plan, self.device = decided, decided.plan, device
+        self.descriptor, self.threads = planner.operation.descriptor, planner.options.threads
+        self.roles = planner.operation.roles(planner.options.target)
+        self.passes = {
+            name: _compile(each, self.plan.knobs(name), device, flushes) for name, each in planner.passes.items()
+        }
+
+    @property
+    def scratch_size(self) -> int:
+        """Enough for any of its passes."""
+        return max(each.scratch_size for each in self.passes.values())
+
+
+def compile_layer(desc: Any, **keywords: Any) -> CompiledLayer:
+    """The keywords are those of `create_layer`."""
+    decided = decided_for(desc, **keywords)
+    return CompiledLayer(decided, open_device(keywords.get("device", "cpu")), bool(keywords.get("flush_subnormals")))
+
+
+def _compile(planner: PassPlanner, knobs: Mapping[str, Any], device: Device, flushes: bool) -> CompiledPass:
+    if isinstance(device, Card):
+        from convplan.execution.gpu_pass import GpuPass  # a process without a GPU need not import its emitters
+
+        return GpuPass(planner, knobs, device.gpu, flushes)
+    assert isinstance(planner.target, CpuTarget)
+    return CpuPass(planner, knobs, planner.target, flushes)

@@ -1,0 +1,51 @@
+"""The protocol of a compiled pass, which `cpu_pass.py` and `gpu_pass.py` implement."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol, Self, TypeAlias
+
+from convplan.layouts.memo import cached_property
+
+Addresses: TypeAlias = Mapping[str, int]  # by role, and of "scratch"
+
+
+class Launch(Protocol):
+    """Passes that run one after another, on the memory that each was last pointed at."""
+
+    def run(self, stream: Any = None) -> None:
+        """A CPU returns when they are complete. A GPU enqueues them on `stream`, or on the current one."""
+
+
+class CompiledPass(ABC):
+    """Machine code for one pass. It trusts every address that it is given, and serves one caller at a time."""
+
+    scratch_size: int
+
+    @abstractmethod
+    def source(self) -> str: ...
+
+    @abstractmethod
+    def assembly(self) -> str: ...
+
+    @abstractmethod
+    def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
+        """Do what need be done only once for the memory of the `changed` roles. Some roles may have none yet."""
+
+    @abstractmethod
+    def point(self, addresses: Addresses) -> None:
+        """Use this memory from the next launch on."""
+
+    @classmethod
+    @abstractmethod
+    def chain(cls, passes: Sequence[Self]) -> Launch: ...
+
+    def run_at(self, addresses: Addresses, stream: Any = None) -> None:
+        """Point and launch, for a caller that has checked the memory itself."""
+        self.point(addresses)
+        self._alone.run(stream)
+
+    @cached_property
+    def _alone(self) -> Launch:
+        return self.chain([self])

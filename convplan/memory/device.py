@@ -1,0 +1,121 @@
+"""A device owns memory. The host and each GPU implement one small protocol, so tensors and layers know neither."""
+
+from __future__ import annotations
+
+import functools
+import re
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from convplan.codegen.cpu.target import CpuTarget, host_target
+from convplan.codegen.cuda.gpu import Gpu, open_gpu
+from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.targets import Target
+from convplan.layouts.errors import BindError, DescriptorError, shown
+from convplan.memory import cpu_copy
+from convplan.memory.arrays import Array, Memory, allocate
+from convplan.memory.gpu_arrays import GpuArray, allocate_on
+from convplan.memory.sides import Side
+
+
+class Device(ABC):
+    """There is one object for each device, so they compare by identity."""
+
+    name: str
+    place: str  # for messages: "on the host"
+    array_library: str  # for messages: the module that makes arrays here
+    runs_later: bool  # whether work is only enqueued, so that its memory must be kept until `synchronize`
+
+    @abstractmethod
+    def target(self, isa: str | None = None) -> Target:
+        """Its processor, held to `isa` or at its best."""
+
+    @abstractmethod
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> Memory: ...
+
+    @abstractmethod
+    def copy(self, source: Side, source_at: int, destination: Side, destination_at: int, threads: int | None) -> None:
+        """Rearrange and convert within this device. Unused lanes get zeros, and halos are not touched."""
+
+    @abstractmethod
+    def check_stream(self, stream: Any) -> None:
+        """Raise unless work can be enqueued on `stream`, which is not None."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all the work that has been enqueued."""
+
+
+class Host(Device):
+    name, place, array_library, runs_later = "cpu", "on the host", "numpy", False
+
+    def target(self, isa: str | None = None) -> CpuTarget:
+        return host_target(isa)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> Array:
+        return allocate(shape, dtype, zeroed)
+
+    def copy(self, source: Side, source_at: int, destination: Side, destination_at: int, threads: int | None) -> None:
+        cpu_copy.copy(source, source_at, destination, destination_at, threads)
+
+    def check_stream(self, stream: Any) -> None:
+        raise BindError("stream is for layers on a GPU, and this one is on the CPU; leave it out")
+
+    def synchronize(self) -> None:
+        """All work here is complete when its call returns."""
+
+
+class Card(Device):
+    array_library, runs_later = "cupy", True
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.name, self.place = gpu, gpu.name, f"on {gpu.name}"
+
+    def target(self, isa: str | None = None) -> GpuTarget:
+        target = self.gpu.target
+        if isa not in (None, target.isa):
+            raise DescriptorError(f"isa={shown(isa)} is for CPUs, and {self.name} is {target.isa}; leave isa out")
+        return target
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> GpuArray:
+        return allocate_on(self.gpu, shape, dtype, zeroed)
+
+    def copy(self, source: Side, source_at: int, destination: Side, destination_at: int, threads: int | None) -> None:
+        from convplan.memory import gpu_copy  # a process without a GPU need not import its emitters
+
+        gpu_copy.copy(self.gpu, source, source_at, destination, destination_at)
+
+    def check_stream(self, stream: Any) -> None:
+        self.gpu.handle_of(stream)
+
+    def synchronize(self) -> None:
+        self.gpu.synchronize()
+
+
+HOST = Host()
+_card = functools.cache(Card)
+
+
+def open_device(device: object) -> Device:
+    name = str(device) if isinstance(device, str) or type(device).__module__ == "torch" else ""
+    if name == "cpu":
+        return HOST
+    match = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)
+    if not match:
+        raise DescriptorError(f"device={shown(device)} is not a device; use 'cpu', 'cuda' or, say, 'cuda:1'")
+    return _card(open_gpu(int(match[1]) if match[1] else None))
+
+
+def device_of(array: Memory) -> Device:
+    return _card(array.gpu) if isinstance(array, GpuArray) else HOST
+
+
+def transfer(source: Device, source_at: int, destination: Device, destination_at: int, size: int) -> None:
+    """Copy bytes from one device to another, and wait."""
+    if isinstance(destination, Card):
+        source.synchronize()
+        destination.gpu.transfer(destination_at, source_at, size)
+    elif isinstance(source, Card):
+        source.gpu.transfer(destination_at, source_at, size)

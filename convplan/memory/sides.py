@@ -1,0 +1,35 @@
+"""The two sides of a copy: how the elements of one logical shape lie in each of two stretches of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convplan.layouts.elements import Element
+from convplan.layouts.layout import Placement
+
+
+class Side(NamedTuple):
+    element: Element
+    axes: tuple[Placement, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple([axis.size for axis in self.axes])
+
+    @property
+    def origin(self) -> int:
+        """The bytes of halo before the first element."""
+        return sum(axis.halo * axis.stride for axis in self.axes) * self.element.size
+
+
+def simplified(source: Sequence[Placement], destination: Sequence[Placement]) -> list[tuple[Placement, Placement]]:
+    """Drop axes of one element, order the rest as the destination does, and join those that both keep together."""
+    kept = [(a, b) for a, b in zip(source, destination, strict=True) if a.size > 1 or b.block > 1]
+    joined: list[tuple[Placement, Placement]] = []
+    for a, b in sorted(kept, key=lambda pair: -pair[1].stride):
+        if joined and joined[-1][0].continues(a) and joined[-1][1].continues(b):
+            size = joined.pop()[0].size * a.size
+            a, b = Placement.plain(size, a.stride), Placement.plain(size, b.stride)
+        joined.append((a, b))
+    return joined or [(Placement.plain(1, 1), Placement.plain(1, 1))]

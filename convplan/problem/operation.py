@@ -1,0 +1,53 @@
+"""What every kind of layer offers to planning, binding, saved tuning and the kernel cache."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+from convplan.codegen.targets import Target
+from convplan.problem.roles import Role
+
+
+class PlanOptions(NamedTuple):
+    """All that shapes a plan, beside the layer itself."""
+
+    target: Target
+    threads: int
+    algorithm: str = "auto"
+    constant_filter: bool = False
+
+
+class Operation(ABC):
+    """The meaning of a descriptor. The descriptor itself is only the user's value: a frozen dataclass."""
+
+    main_roles: ClassVar[tuple[str, ...]]  # those whose layouts `explain` shows
+    why_fewer_passes: ClassVar[str]  # for the user who asks for a pass that is not in `passes`
+
+    def __init__(self, descriptor: Any) -> None:
+        self.descriptor = descriptor
+
+    @property
+    @abstractmethod
+    def batch(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def passes(self) -> tuple[str, ...]:
+        """Those that this layer can have."""
+
+    @abstractmethod
+    def roles(self, target: Target) -> dict[str, Role]:
+        """Every tensor that a pass reads or writes, by name."""
+
+    @abstractmethod
+    def key(self) -> dict[str, Any]:
+        """What saved tuning knows this layer by. It is stored, so it must stay the same in every release."""
+
+    @abstractmethod
+    def problem(self, pass_name: str, options: PlanOptions) -> Any:
+        """One pass, as a value that solvers take."""
+
+    def local_axes(self, algorithm: str) -> list[int]:
+        """The spatial axes along which a result must depend only on what it reads by definition."""
+        return []

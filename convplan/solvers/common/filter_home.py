@@ -1,0 +1,29 @@
+"""Where a repacked or transformed filter lives, and when it is made."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convplan.codegen.program import Home, Range, Stage, Statement, each_item
+
+
+class FilterHome(NamedTuple):
+    """Each work item makes its own copy of what it needs, or a stage makes one that all of them share."""
+
+    pack_filter: str  # the knob: "per item" or "shared"
+    constant_filter: bool  # if so, a shared copy is made once when the filter is bound, and not at each run
+
+    @property
+    def is_shared(self) -> bool:
+        return self.pack_filter == "shared"
+
+    @property
+    def memory(self) -> Home:
+        if not self.is_shared:
+            return "private"
+        return "prepared" if self.constant_filter else "shared"
+
+    def stage(self, name: str, items: Sequence[Range], body: Sequence[Statement]) -> Stage:
+        """The stage that makes a shared copy."""
+        return each_item(name, items, body, "bind" if self.constant_filter else "start")

@@ -1,0 +1,52 @@
+"""What the composite solvers share."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from convplan.codegen.program import Program
+from convplan.solvers.base import Solver
+from convplan.solvers.cost.estimate import Estimate
+
+
+class Composite(Solver[Any]):
+    """Puts stages of its own around a child's program. It has no knobs, so its plans are written as the child's."""
+
+    def __init__(self, problem: Any, child: Solver[Any]) -> None:
+        super().__init__(problem, child.target, child.threads)
+        self.child = child
+        self.name = child.name
+        self.algorithm = child.algorithm
+        self.knob_type = child.knob_type
+
+    @classmethod
+    @abstractmethod
+    def child_problem(cls, problem: Any) -> Any:
+        """The simpler problem, which this composite does not serve."""
+
+    @abstractmethod
+    def around(self, child_program: Program, knobs: Any) -> Program: ...
+
+    def lower(self, knobs: Any) -> Program:
+        return self.around(self.child.lower(knobs), knobs)
+
+    def declines(self) -> str | None:
+        return self.child.declines()
+
+    def candidates(self) -> Iterator[Any]:
+        return self.child.candidates()
+
+    def check(self, knobs: Any) -> None:
+        self.child.check(knobs)
+
+    def is_local(self, knobs: Any) -> bool:
+        return self.child.is_local(knobs)
+
+    def estimate(self, knobs: Any) -> Estimate:
+        """The composite's own stages cost every candidate the same, and are left out."""
+        return self.child.estimate(knobs)
+
+    def reasons(self, knobs: Any) -> list[str]:
+        return self.child.reasons(knobs)

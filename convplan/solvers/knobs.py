@@ -1,0 +1,36 @@
+"""Checks of knobs. Each raises an error that says which values would do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from convplan.layouts.errors import DescriptorError, shown
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise DescriptorError(f"plan is not valid for this layer: {reason}")
+
+
+def require_count(name: str, value: Any, most: int, least: int = 1) -> None:
+    require(type(value) is int and least <= value <= most, f"{name} is {shown(value)}; use {least} to {most}")
+
+
+def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
+    fits = any(type(value) is type(option) and value == option for option in allowed)  # 1 must not pass for True
+    options = " or ".join(repr(option) for option in allowed)
+    require(fits, f"{name} is {shown(value)}; use {options}")
+
+
+def require_tile(knobs: Any, vectors: int) -> None:
+    require_count("tile_height", knobs.tile_height, 32)
+    require_count("tile_width", knobs.tile_width, min(vectors, 8))
+
+
+def require_block(value: Any, sizes: Collection[int], points: int) -> None:
+    require(isinstance(value, tuple) and len(value) == len(sizes), f"block is {shown(value)}; give {len(sizes)} sizes")
+    for size, most in zip(value, sizes, strict=True):
+        require_count("a size in block", size, most)
+    require(math.prod(value) <= points, f"block is {shown(value)}; use at most {points} points in all")

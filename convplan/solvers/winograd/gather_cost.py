@@ -1,0 +1,121 @@
+"""Estimates for the winograd_gather solver."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from convplan.codegen.index import ceil_div, round_up
+from convplan.layouts.checks import MAX_EXTENT
+from convplan.solvers.cost.cpu import CALL_CYCLES, STAGE_CYCLES
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.winograd.base import Winograd
+from convplan.solvers.winograd.gather_program import WinogradGatherKnobs, extents
+
+
+def private_bytes(solver: Winograd[Any], knobs: WinogradGatherKnobs) -> int:
+    """The size of the transformed inputs, filter and outputs that a work item has in use."""
+    summed = knobs.chunk * solver.block
+    result_channels = knobs.columns * knobs.tile_width * solver.channels.lanes
+    inputs = summed * knobs.tiles * solver.atom.a.size
+    weights = summed * result_channels * solver.atom.a.size if knobs.pack_filter == "per item" else 0
+    outputs = knobs.tiles * result_channels * solver.atom.total.size
+    return solver.tiling(knobs.tile_outputs).points * (inputs + weights + outputs)
+
+
+class WinogradGatherCost:
+    """The terms of one plan's estimate."""
+
+    def __init__(self, solver: Winograd[Any], knobs: WinogradGatherKnobs) -> None:
+        self.solver = solver
+        self.knobs = knobs
+        self.model = solver.costs
+        self.problem = problem = solver.problem
+        self.tiling = tiling = solver.tiling(knobs.tile_outputs)
+        channels, atom = solver.channels, solver.atom
+
+        # How the work is cut.
+        images = knobs.shared_images or problem.batch
+        self.rounds = ceil_div(problem.batch, images)
+        self.tiles = problem.batch * tiling.per_image
+        self.tile_blocks = self.rounds * ceil_div(images * tiling.per_image, knobs.tiles)
+        self.columns, self.blocks = extents(channels, tiling, knobs.tile_width)
+        self.channel_blocks = ceil_div(self.columns, knobs.columns)
+        self.chunks = ceil_div(self.blocks, knobs.chunk)
+        self.summed = channels.others * tiling.source_phases
+        self.input_repeats = 1 if knobs.shared_images else self.channel_blocks  # how often each is transformed
+
+        # Vectors to transform, and their bytes once transformed.
+        self.input_vectors = solver.input_vectors(tiling, tiling.source_phases)
+        self.result_vectors = channels.groups * self.columns * knobs.tile_width
+        result_points = self.result_vectors * channels.lanes * tiling.points
+        self.input_bytes = self.input_vectors * solver.source_lanes * tiling.points * atom.a.size
+        self.output_bytes = result_points * self.tiles * atom.total.size
+        self.filter_bytes = result_points * self.summed * atom.b.size
+        self.shares_filter = knobs.pack_filter == "shared"
+        self.footprint = solver.source.bytes + problem.destination.bytes + problem.filter.bytes
+        if self.shares_filter:
+            self.footprint += self.filter_bytes
+
+    def estimate(self) -> Estimate:
+        knobs, model = self.knobs, self.model
+        copying = self._activation_transforms() + self._filter_transforms()
+        traffic = 0.0
+        if self.shares_filter:
+            traffic += self._shared_filter_traffic()
+            if not self.problem.constant_filter:
+                copying += STAGE_CYCLES * knobs.threads
+            if not knobs.prefetch and self.filter_bytes > model.target.l2:  # the products wait for each panel
+                copying += 0.3 * traffic
+        if knobs.shared_images:  # the inputs pass from one core's cache to the others'
+            per_round = self.input_bytes / self.rounds
+            traffic += 3 * model.fetch(self.input_bytes * self.channel_blocks, per_round)
+            copying += 2.6 * model.fetch(self.input_bytes, per_round) + 2 * STAGE_CYCLES * knobs.threads * self.rounds
+        private = private_bytes(self.solver, knobs)
+        copying += self._private_overflow(private)
+        arithmetic = self._arithmetic() * model.crowding(private)
+        return Estimate(arithmetic, copying, traffic, self._items(), knobs.threads)
+
+    def _arithmetic(self) -> float:
+        atom = self.solver.atom
+        rows = ceil_div(self.tiles, self.tile_blocks)
+        step, ends = self.model.sweep(atom, rows, self.knobs.tile_height, self.knobs.tile_width, shares_a=True)
+        per_column = step * (self.summed / atom.depth + 0.3 * self.blocks) + ends * self.chunks
+        per_point = self.columns * per_column + self.channel_blocks * self.chunks * CALL_CYCLES
+        return self.solver.channels.groups * self.tile_blocks * self.tiling.points * per_point
+
+    def _activation_transforms(self) -> float:
+        solver, tiling = self.solver, self.tiling
+        inputs = self.input_vectors * self.input_repeats * solver.transform_cycles(tiling, "inputs")
+        outputs = self.result_vectors * self.tiles * solver.transform_cycles(tiling, "outputs")
+        moved = solver.source_bytes(tiling) * self.input_repeats + 1.5 * self.problem.destination.bytes
+        return inputs + outputs + 0.75 * self.model.fetch(moved, self.footprint)
+
+    def _filter_transforms(self) -> float:
+        if self.shares_filter and self.problem.constant_filter:
+            return 0.0
+        vectors = self.result_vectors * self.summed / self.solver.atom.depth
+        once = vectors * self.solver.transform_cycles(self.tiling, "taps")
+        if self.shares_filter:
+            return once + self.model.fetch(2 * self.filter_bytes + self.problem.filter.bytes, self.footprint)
+        return self.tile_blocks * (once + 1.4 * self.model.fetch(self.problem.filter.bytes, self.footprint))
+
+    def _shared_filter_traffic(self) -> float:
+        """The first block of tiles finds the filter in memory, as it does in a whole network."""
+        first = self.model.fetch(self.filter_bytes, MAX_EXTENT)
+        later = self.model.fetch(self.filter_bytes * (self.tile_blocks - 1), self.filter_bytes)
+        return first + later
+
+    def _private_overflow(self, private: int) -> float:
+        """What it costs if a work item's `private` bytes do not stay in L2."""
+        moved = self.output_bytes * (2 * self.chunks - 1)
+        if not self.knobs.shared_images:
+            moved += self.input_bytes * self.input_repeats
+        if not self.shares_filter:
+            moved += self.filter_bytes * self.tile_blocks
+        return 0.3 * self.model.overflow(private) * self.model.fetch(moved, private * self.knobs.threads)
+
+    def _items(self) -> int:
+        per_round = self.tile_blocks // self.rounds * self.channel_blocks * self.solver.channels.groups
+        if self.rounds == 1:
+            return per_round
+        return self.rounds * round_up(per_round, self.knobs.threads)  # idle threads wait for each round to end
