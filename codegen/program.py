@@ -1,6 +1,6 @@
 """The small IR between solvers and emitters: stages of loops, maps, contractions and transforms over named buffers.
 
-tests/test_statements.py has a short example of each.
+tests/codegen/test_statements.py has a short example of each.
 """
 
 from __future__ import annotations

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan.torch
+from convplan.execution.compiled_pass import CompiledPass
 from convplan.torch import steps
 
 
@@ -21,6 +22,19 @@ def layers(monkeypatch):
     made, create = [], steps.compile_layer
     monkeypatch.setattr(steps, "compile_layer", lambda *a, **k: (made.append(create(*a, **k)), made[-1])[1])
     return made
+
+
+@pytest.fixture
+def output_addresses(monkeypatch):
+    """Where each compiled pass last wrote."""
+
+    def recording(compiled_pass, addresses):
+        found[compiled_pass] = addresses["output"]
+        run_at(compiled_pass, addresses)
+
+    found, run_at = {}, CompiledPass.run_at
+    monkeypatch.setattr(CompiledPass, "run_at", recording)
+    return found
 
 
 def norm(channels, **keywords):
@@ -58,7 +72,7 @@ def agree(fast, model, *inputs, tolerance=1e-4):
 
 
 @pytest.mark.parametrize(("memory_format", "freeze"), [(torch.contiguous_format, True), (torch.channels_last, False)])
-def test_inference_is_fused_and_stays_in_our_layouts(memory_format, freeze, layers):
+def test_inference_is_fused_and_stays_in_our_layouts(output_addresses, memory_format, freeze, layers):
     model, x = network().to(memory_format=memory_format), torch.randn(2, 3, 12, 14).to(memory_format=memory_format)
     fast = compiled(model, options={"freeze": freeze})
     first = agree(fast, model, x)
@@ -72,7 +86,7 @@ def test_inference_is_fused_and_stays_in_our_layouts(memory_format, freeze, laye
     assert torch.equal(first, kept)
     assert [layer.descriptor.post_ops for layer in layers] == [(), *[(("relu",),), (("add",), ("relu",))] * 3]
     assert [str(layer.roles["output"].layout).endswith("c") for layer in layers] == [False, *[True] * 5, False]
-    assert len({layer.bound("output").data.ctypes.data for layer in layers[1:-1]}) == 2
+    assert len({output_addresses[layer.passes["fwd"]] for layer in layers[1:-1]}) == 2
 
 
 def fused_step(parameter):
