@@ -107,7 +107,8 @@ def clear() -> None:
 
 def make_folder(path: Path) -> None:
     """Unlike `Path.mkdir`, this keeps the parents that it makes private too."""
-    for part in reversed([part for part in (path, *path.parents) if not part.exists()]):
+    missing = [part for part in (path, *path.parents) if not part.exists()]
+    for part in reversed(missing):
         part.mkdir(0o700, exist_ok=True)
 
 
@@ -131,7 +132,7 @@ def write_whole(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = F
 
 
 def plain(value: Any) -> Any:
-    """What stands in JSON for a value that it lacks."""
+    """The JSON form of a value that `json` cannot write by itself."""
     if isinstance(value, Index):
         return [value.constant, *((weight, *term.key) for term, weight in value.terms.items())]
     if isinstance(value, set | frozenset):
@@ -177,7 +178,8 @@ def _read(path: Path, room: int) -> bytes | None:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode) or not _is_private(status):
                 return None
-            checksum, data = file.read(_CHECKSUM_BYTES), file.read(min(status.st_size, room))
+            checksum = file.read(_CHECKSUM_BYTES)
+            data = file.read(min(status.st_size, room))
     except OSError:
         return None
     if checksum != _checksum(path, data):

@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 2
         except KeyboardInterrupt:
             return 130
-        except BrokenPipeError:  # the reader has seen enough, and the flush at exit must not complain
+        except BrokenPipeError:  # as under `| head`; the flush at exit would raise it again
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
 
@@ -69,9 +69,8 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--plot", metavar="FOLDER", help="write regret.png and estimates.png there")
 
     run = inspecting.manage_cache
-    actions = _command(commands, "cache", "show compiled kernels and saved tuning, or manage them", run).add_subparsers(
-        dest="action", metavar="action"
-    )
+    cache = _command(commands, "cache", "show compiled kernels and saved tuning, or manage them", run)
+    actions = cache.add_subparsers(dest="action", metavar="action")
     _command(actions, "list", "list the saved tuning", run)
     _command(actions, "export", "merge the saved tuning into a file", run).add_argument("file")
     _command(actions, "import", "merge files into the saved tuning", run).add_argument("files", nargs="+")

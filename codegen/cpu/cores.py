@@ -23,11 +23,13 @@ def cgroup_quota(root: Path = Path("/")) -> int:
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
+        for part in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / part
             version1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
             words = (_read(folder / "cpu.max") or version1).split()
             if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
-                cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
+                quota, period = map(int, words)
+                cores = min(cores, math.ceil(quota / period))
     return cores
 
 

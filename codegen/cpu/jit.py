@@ -49,10 +49,12 @@ def _machine(target: CpuTarget) -> Any:
 def _translate(ir: str, target: CpuTarget, emitter: str) -> Any:
     with _compiling:
         require_headroom("compile a kernel", len(ir))
-        machine, ir = _machine(target), windows.with_stack_probe(ir, target)
+        machine = _machine(target)
+        ir = windows.with_stack_probe(ir, target)
         # The emitters write final vector code, so no IR pass is run. A context of its own frees a module's constants.
         with llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
-            module.triple, module.data_layout = windows.object_triple(target), str(machine.target_data)
+            module.triple = windows.object_triple(target)
+            module.data_layout = str(machine.target_data)
             module.verify()
             return getattr(machine, emitter)(module)
 

@@ -30,7 +30,9 @@ class _Code:
     """An image, loaded."""
 
     def __init__(self, image: bytes, target: CpuTarget, symbols: Sequence[str]) -> None:
-        self.image, self.library = image, jit.Library(image.partition(b"\n")[2], target, symbols)
+        self.image = image
+        _, _, object_code = image.partition(b"\n")
+        self.library = jit.Library(object_code, target, symbols)
 
 
 # Live kernels of equal programs share their machine code, even without a cache on disk.
@@ -67,7 +69,8 @@ class Kernel:
         stages = [Stage(name, _index(items), (), when) for name, items, when in header["stages"]]
         # The program without its statements.
         self.outline = Program(stages, header["images_per_round"], [_index(each) for each in header["parameters"]])
-        name, symbols = header["name"], self.outline.symbols
+        name = header["name"]
+        symbols = self.outline.symbols
         self._code = _live[name] = _live.get(name) or _Code(image, target, symbols)
         self.functions = [self._code.library.addresses[symbol] for symbol in symbols]
 
@@ -79,14 +82,17 @@ class Call:
         self.kernel = kernel
         self._parameters = assign(zip(kernel.outline.parameters, parameters, strict=True))
         self._names = [buffer.name for buffer in kernel.buffers]
-        self._arguments = (ctypes.c_int64 * (len(self._names) + len(parameters)))(*[0] * len(self._names), *parameters)
+        # The address of each buffer, which `point` fills in, and then the parameters.
+        self._arguments = (ctypes.c_int64 * (len(self._names) + len(parameters)))()
+        self._arguments[len(self._names) :] = list(parameters)
 
     def point(self, addresses: Mapping[str, int]) -> None:
         for slot, name in enumerate(self._names):
             self._arguments[slot] = addresses.get(name, 0)
 
     def steps(self, batch: int, at_bind: bool = False) -> list[JobStep]:
-        outline, steps = self.kernel.outline, []
+        outline = self.kernel.outline
+        steps = []
         for number, first, images in outline.schedule(batch, at_bind):
             items = index(outline.stages[number].items).substitute(self._parameters | assign([(IMAGES, images)]))
             function = self.kernel.functions[number]

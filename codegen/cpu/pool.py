@@ -44,8 +44,10 @@ class Job:
         self._steps = np.array(steps, np.int64)
         self._counters = np.zeros(len(steps) * (threads + 1) * runtime.COUNTER_WORDS, np.int64)
         self._header = header = (ctypes.c_int64 * runtime.JOB_WORDS)()
-        header[runtime.JOB_STEP_COUNT], header[runtime.JOB_THREADS] = len(steps), threads
-        header[runtime.JOB_STEPS], header[runtime.JOB_COUNTERS] = self._steps.ctypes.data, self._counters.ctypes.data
+        header[runtime.JOB_STEP_COUNT] = len(steps)
+        header[runtime.JOB_THREADS] = threads
+        header[runtime.JOB_STEPS] = self._steps.ctypes.data
+        header[runtime.JOB_COUNTERS] = self._counters.ctypes.data
         header[runtime.JOB_FLUSHES] = runtime.flush_bits(host_target()) if flush_subnormals else 0
         _POOL.grow(1)
 
@@ -87,6 +89,7 @@ class Job:
 
 
 def _wait_out(helpers: Sequence[Future[None]]) -> None:
+    """Wait for all of `helpers`, and only then let an interruption such as Ctrl-C through."""
     try:
         wait(helpers)
     except BaseException:
@@ -103,7 +106,9 @@ class _Pool:
         self.forget_workers()
 
     def forget_workers(self) -> None:
-        self.threads, self.first_box, self._lock = 0, ctypes.c_void_p(), threading.Lock()
+        self.threads = 0
+        self.first_box = ctypes.c_void_p()
+        self._lock = threading.Lock()
         self._link = ctypes.addressof(self.first_box)  # where the next mailbox's address goes
         self.python_threads = ThreadPoolExecutor(MAX_THREADS, "convplan")  # stand in where it is not native
 
@@ -124,14 +129,17 @@ class _Pool:
         library = Library(runtime.runtime_ir(target, self.is_native), target, entries)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
         functions = {name: ctypes.CFUNCTYPE(None)(address) for name, address in library.addresses.items()}
-        self.begin, self.work, self.run_openmp = functions["begin"], functions["work"], functions["run_openmp"]
+        self.begin = functions["begin"]
+        self.work = functions["work"]
+        self.run_openmp = functions["run_openmp"]
         if self.is_native:
             self.run, self._worker = functions["run"], functions["worker"]
         self._library = library
 
     def _start_worker(self, thread: int) -> None:
-        libc, box = ctypes.CDLL(None), (ctypes.c_int64 * runtime.BOX_WORDS)()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
+        libc = ctypes.CDLL(None)
+        box = (ctypes.c_int64 * runtime.BOX_WORDS)()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))  # the worker reads it until the process ends
         box[runtime.BOX_THREAD] = thread
         libc.pthread_mutex_init(ctypes.byref(box, 8 * runtime.BOX_MUTEX), None)
         libc.pthread_cond_init(ctypes.byref(box, 8 * runtime.BOX_CONDITION), None)

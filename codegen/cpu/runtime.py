@@ -17,8 +17,14 @@ JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_FLUSHES, JOB_FLOAT_MOD
 STEP_WORDS = 5
 # Each step has a counter of the items taken from each thread's share, then one of the items finished.
 COUNTER_WORDS = 16  # two cache lines, because hardware prefetches them in pairs
-# A worker's mailbox: a job's address (plus one once taken), and room for any platform's mutex and condition.
-BOX_JOB, BOX_ASLEEP, BOX_THREAD, BOX_NEXT, BOX_MUTEX, BOX_CONDITION, BOX_WORDS = 0, 1, 2, 16, 32, 48, 64
+# A worker's mailbox.
+BOX_JOB = 0  # the address of the job on offer, plus one once the worker has taken it
+BOX_ASLEEP = 1
+BOX_THREAD = 2
+BOX_NEXT = 16  # the next worker's mailbox
+BOX_MUTEX = 32  # this and the condition have room for any platform's
+BOX_CONDITION = 48
+BOX_WORDS = 64
 
 _PAUSES = 48  # between two yields of the processor
 _YIELDS = 256  # before a worker sleeps: a few hundred microseconds
@@ -49,14 +55,19 @@ def _emit_work(fn: Function, target: CpuTarget, give_way: str | None) -> None:
     _set_float_mode(fn, target, _word(job, JOB_FLOAT_MODE).load("i64"))
     with fn.loop(_word(job, JOB_STEP_COUNT).load("i64")) as steps:
         step = _word(job, JOB_STEPS).load("ptr").at(steps.index * STEP_WORDS, "i64")
-        function, arguments = step.load("ptr"), _word(step, 1).load("ptr")
+        function = step.load("ptr")
+        arguments = _word(step, 1).load("ptr")
         items, first, images = (_word(step, i).load("i64") for i in (2, 3, 4))
         counters = _word(job, JOB_COUNTERS).load("ptr").at(steps.index * (threads + 1) * COUNTER_WORDS, "i64")
+        # Both loops carry the number of items that this thread has done.
         with fn.loop(threads, [thread.constant(0)]) as turns:
             owner = (thread + turns.index) % threads
-            start, stop = items * owner / threads, items * (owner + 1) / threads
+            start = items * owner / threads
+            stop = items * (owner + 1) / threads
             taken = counters.at(owner * COUNTER_WORDS, "i64")
-            with fn.loop((start + _peek(taken) < stop).to("i64", signed=False), turns.values) as taking:
+            # A while loop: its count is one if any item is left, and its index stays at zero until none is.
+            any_left = (start + _peek(taken) < stop).to("i64", signed=False)
+            with fn.loop(any_left, turns.values) as taking:
                 item = start + _add(taken, thread.constant(1))
                 with fn.when(item < stop):
                     fn.do(f"call void {function.name}({arguments}, {item}, {thread}, {first}, {images})")
@@ -74,7 +85,8 @@ def _emit_work(fn: Function, target: CpuTarget, give_way: str | None) -> None:
 def _emit_begin(fn: Function, target: CpuTarget) -> None:
     """begin(job): clear its counters, and have all its threads round as the calling one does."""
     (job,) = fn.arguments
-    threads, counters = _word(job, JOB_THREADS).load("i64"), _word(job, JOB_COUNTERS).load("ptr")
+    threads = _word(job, JOB_THREADS).load("i64")
+    counters = _word(job, JOB_COUNTERS).load("ptr")
     with fn.loop(_word(job, JOB_STEP_COUNT).load("i64") * (threads + 1)) as each:
         counters.at(each.index * COUNTER_WORDS, "i64").store(threads.constant(0))
     _word(job, JOB_FLOAT_MODE).store(_float_mode(fn, target) | _word(job, JOB_FLUSHES).load("i64"))
@@ -85,7 +97,8 @@ def _emit_run(fn: Function, target: CpuTarget) -> None:
     job, boxes = fn.arguments
     threads = _word(job, JOB_THREADS).load("i64")
     fn.call("begin", "void", 0, job)
-    offer, empty = fn.emit("i64", 0, f"ptrtoint {job} to i64"), threads.constant(0)
+    offer = fn.emit("i64", 0, f"ptrtoint {job} to i64")
+    empty = threads.constant(0)
 
     @contextmanager
     def each_box() -> Iterator[Value]:
@@ -97,6 +110,7 @@ def _emit_run(fn: Function, target: CpuTarget) -> None:
         with fn.when(_peek(_word(box, BOX_ASLEEP)).ne(0)), _locked(box):
             fn.call("pthread_cond_signal", "i32", 0, _word(box, BOX_CONDITION))
     fn.call("work", "void", 0, job, empty)
+    # Withdraw the offers that no worker took, and wait for the workers that took theirs.
     with each_box() as box:
         _swap(_word(box, BOX_JOB), offer, empty)
         _spin(fn, target, lambda: _peek(_word(box, BOX_JOB)).ne(offer + 1))
@@ -118,7 +132,9 @@ def _emit_run_openmp(fn: Function, member: Function) -> None:
 def _emit_worker(fn: Function, target: CpuTarget) -> None:
     """worker(mailbox): the life of a pool thread."""
     (box,) = fn.arguments
-    slot, asleep, zero = _word(box, BOX_JOB), _word(box, BOX_ASLEEP), fn.constant("i64", 0)
+    slot = _word(box, BOX_JOB)
+    asleep = _word(box, BOX_ASLEEP)
+    zero = fn.constant("i64", 0)
     with fn.loop(1) as forever:
         forever.step = 0
         with fn.when(_spin(fn, target, lambda: _peek(slot).ne(0), _YIELDS).eq(0)), _locked(box):
@@ -129,9 +145,8 @@ def _emit_worker(fn: Function, target: CpuTarget) -> None:
             _add(asleep, zero.constant(-1))
         offer = _peek(slot)
         with fn.when(offer.ne(0)), fn.when(_swap(slot, offer, offer + 1)):
-            fn.call(
-                "work", "void", 0, fn.emit("ptr", 0, f"inttoptr {offer} to ptr"), _word(box, BOX_THREAD).load("i64")
-            )
+            job = fn.emit("ptr", 0, f"inttoptr {offer} to ptr")
+            fn.call("work", "void", 0, job, _word(box, BOX_THREAD).load("i64"))
             fn.do(f"store atomic {zero}, {slot} seq_cst, align 8")
 
 
@@ -153,7 +168,8 @@ def _spin(
             if give_way:
                 with fn.when((loop.index % _PAUSES).eq(_PAUSES - 1)):
                     fn.call(give_way, "i32", 0)
-        loop.values, loop.step = [done], done.select(loop.index.constant(yields * _PAUSES), 1)
+        loop.values = [done]
+        loop.step = done.select(loop.index.constant(yields * _PAUSES), 1)  # a step past the end leaves the loop
     return loop.values[0]
 
 

@@ -26,7 +26,10 @@ _ARM_FLAGS = {
     "i8mm": _ArmFlag((26, 13), "hw.optional.arm.FEAT_I8MM", 66),
     "bf16": _ArmFlag((26, 14), "hw.optional.arm.FEAT_BF16", 68),
 }
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+# Linux's system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
+_ARCH_PRCTL = 158
+_REQUEST_PERMISSION = 0x1023
+_TILE_DATA = 18
 _SMALLEST_CACHE, _LARGEST_CACHE = 8 << 10, 4 << 30  # virtual machines report all sorts of sizes
 
 
@@ -73,9 +76,11 @@ def cache_sizes(root: Path = Path("/")) -> dict[str, int]:
 
 def _is_set(flag: _ArmFlag) -> bool:
     if getauxval := c_function("getauxval"):
-        return bool(getauxval(ctypes.c_ulong(flag.linux[0])) >> flag.linux[1] & 1)
-    is_present = c_function("IsProcessorFeaturePresent")
-    return bool(is_present(flag.windows) if is_present else _sysctl(flag.macos))
+        entry, bit = flag.linux
+        return bool(getauxval(ctypes.c_ulong(entry)) >> bit & 1)
+    if is_present := c_function("IsProcessorFeaturePresent"):
+        return bool(is_present(flag.windows))
+    return bool(_sysctl(flag.macos))
 
 
 def _sysctl(name: str) -> int:
@@ -96,7 +101,9 @@ def _linux_caches(root: Path) -> Iterator[tuple[int, int]]:
     for cache in cpu.glob("cache/index*"):
         try:
             level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
-            cores = _cpus(cache / "shared_cpu_map") // _cpus(cpu / "topology/thread_siblings") if level == "2" else 1
+            cores = 1
+            if level == "2":
+                cores = _cpus(cache / "shared_cpu_map") // _cpus(cpu / "topology/thread_siblings")
             if kind != "Instruction":
                 yield int(level), _own_part(int(size.removesuffix("K")) << 10, cores)
         except (OSError, ValueError):
@@ -109,4 +116,8 @@ def _own_part(size: int, cores: int) -> int:
 
 
 def _cpus(mask: Path) -> int:
-    return max(int(mask.read_text().replace(",", ""), 16).bit_count(), 1) if mask.exists() else 1
+    """How many CPUs a file with a hexadecimal mask names. At least one."""
+    if not mask.exists():
+        return 1
+    bits = int(mask.read_text().replace(",", ""), 16)
+    return max(bits.bit_count(), 1)

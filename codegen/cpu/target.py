@@ -21,7 +21,8 @@ class Isa:
 
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
-_AVX512, _AVX512_DOTS = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"), ("avx512vnni", "avx512bf16")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX512_DOTS = ("avx512vnni", "avx512bf16")
 # Best first.
 ISAS = {
     "amx": Isa(64, 32, (*_AVX512, *_AVX512_DOTS, "amx-tile", "amx-bf16", "amx-int8")),
@@ -30,7 +31,7 @@ ISAS = {
     "neon": Isa(16, 32, ("neon",), ("dotprod", "i8mm", "bf16")),
     "generic": Isa(16, 16, ()),
 }
-# What every general-purpose CPU of an architecture has. Without its part LLVM calls helpers even for plain arithmetic.
+# What every general-purpose CPU of an architecture has. Without these, LLVM calls helpers even for plain arithmetic.
 _BASELINES = {
     "x86_64": ("sse2",),
     "aarch64": ("neon",),
@@ -122,10 +123,16 @@ def host_targets() -> dict[str, CpuTarget]:
     """Every instruction set that this machine can run, best first."""
     if sys.maxsize < 2**32:
         raise UnsupportedError("this is a 32-bit Python; convplan's kernels need a 64-bit one")
-    triple, caches = system.triple(), system.cache_sizes()
+    triple = system.triple()
+    caches = system.cache_sizes()
     present = {*_baseline(triple), *system.feature_flags(arm="neon" in _baseline(triple))}
-    found = (described_cpu(isa, triple, present, **caches) for isa in ISAS if present.issuperset(ISAS[isa].needs))
-    return {target.isa: target for target in found if target.isa != "amx" or _tiles_work(target)}
+    targets = {}
+    for isa, spec in ISAS.items():
+        if present.issuperset(spec.needs):
+            target = described_cpu(isa, triple, present, **caches)
+            if isa != "amx" or _tiles_work(target):
+                targets[isa] = target
+    return targets
 
 
 def _tiles_work(target: CpuTarget) -> bool:
@@ -133,7 +140,8 @@ def _tiles_work(target: CpuTarget) -> bool:
 
     if not system.permit_tiles():
         return False
-    if not (passed := gives_known_answers(target)):
+    passed = gives_known_answers(target)
+    if not passed:
         warnings.warn("convplan's AMX kernels failed their known-answer test, so it will not use AMX", stacklevel=1)
     return passed
 

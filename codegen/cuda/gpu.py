@@ -31,7 +31,9 @@ def open_gpu(number: int | None = None) -> Gpu:
     """The card with this number, or the current one."""
     runtime = load_cupy().cuda.runtime
     try:
-        count, number = runtime.getDeviceCount(), runtime.getDevice() if number is None else number
+        count = runtime.getDeviceCount()
+        if number is None:
+            number = runtime.getDevice()
     except RuntimeError as error:
         raise UnsupportedError(
             f"CUDA finds no GPU ({error}); install an NVIDIA driver as new as CuPy's CUDA, or use device='cpu'"
@@ -46,14 +48,16 @@ def gpu_holding(address: int) -> Gpu | None:
     try:
         found = load_cupy().cuda.runtime.pointerGetAttributes(address)
     except RuntimeError:
-        open_gpu()  # says so, if the driver is what is missing
+        open_gpu()  # raises a clearer error if the cause is a missing driver
         return None
     return open_gpu(found.device) if found.type in _DEVICE_MEMORY else None
 
 
 class Gpu:
     def __init__(self, number: int) -> None:
-        self.number, self.name, self.cupy = number, f"cuda:{number}", load_cupy()
+        self.number = number
+        self.name = f"cuda:{number}"
+        self.cupy = load_cupy()
         self.runtime, self.driver = self.cupy.cuda.runtime, self.cupy.cuda.driver
         card = self.runtime.getDeviceProperties(number)
         capability = 10 * card["major"] + card["minor"]
@@ -79,7 +83,8 @@ class Gpu:
             if not self.driver.ctxGetCurrent():  # a thread that has not used CUDA yet
                 self.driver.ctxSetCurrent(self._context)
             if stream is None:
-                stream, torch = self.cupy.cuda.get_current_stream(), sys.modules.get("torch")
+                stream = self.cupy.cuda.get_current_stream()
+                torch = sys.modules.get("torch")
                 if not stream.ptr and torch and torch.cuda.is_initialized():
                     stream = torch.cuda.current_stream(self.number)
             yield self.handle_of(stream)

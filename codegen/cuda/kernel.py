@@ -26,15 +26,18 @@ class GpuKernel:
 
     def __init__(self, program: Program, gpu: Gpu, batch: int, aligned: bool, flush_subnormals: bool = False) -> None:
         source = emit_program(program, gpu.target, batch, aligned)
-        self.source, self._driver, grids = source.text, gpu.driver, list(source.grids.values())
+        self.source = source.text
+        self._driver = gpu.driver
         cubin = nvrtc.cubin(source.text, gpu.target, flush_subnormals)
         functions = gpu.load(cubin, {name: grid.shared_bytes for name, grid in source.grids.items()})
-        self._launches = [
-            _Launch(functions[n], blocks, grids[n].threads, grids[n].shared_bytes, first, images)
-            for n, first, images in program.schedule(batch)
-            if (blocks := source.blocks(grids[n], images))
-        ]
+        grids = list(source.grids.values())
+        self._launches = []
+        for stage, first, images in program.schedule(batch):
+            grid = grids[stage]
+            if blocks := source.blocks(grid, images):
+                self._launches.append(_Launch(functions[stage], blocks, grid.threads, grid.shared_bytes, first, images))
         self._names = [buffer.name for buffer in program.buffers]
+        # The address of each buffer, then the first image and the number of images.
         self._arguments = (ctypes.c_uint64 * (len(self._names) + 2))()
         self._parameters = ctypes.c_void_p(ctypes.addressof(self._arguments))
 

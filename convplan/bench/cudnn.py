@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from convplan.bench.pytorch_passes import PyTorchPasses
 from convplan.bench.suites import SUITES
 from convplan.execution.create import create_layer
 from convplan.layouts.errors import ConvPlanError
@@ -30,30 +31,25 @@ _ROUNDS, _RUNS = 5, 10
 
 def _contenders(torch: Any, desc: ConvDescriptor) -> Iterator[tuple[str, Run, Run]]:
     """(pass, ours, cuDNN's) on the same data, once their results are seen to agree."""
-    layer, channels = create_layer(desc, device="cuda"), desc.output_shape[1]
-    x, w, dy = (
-        torch.randn(shape, dtype=getattr(torch, desc.dtype), device="cuda").to(memory_format=torch.channels_last)
-        for shape in (desc.input_shape, desc.filter_shape, desc.output_shape)
-    )
-    geometry = desc.stride, [low for low, _ in desc.padding], desc.dilation, False, [0, 0], desc.groups
-    forward = partial(torch.convolution, x, w, None, *geometry)
-    backward = partial(torch.ops.aten.convolution_backward, dy, x, w, None, *geometry)
-    theirs: dict[str, Run] = {
-        "fwd": forward,
-        "bwd": lambda: backward([True, False, False])[0],
-        "upd": lambda: backward([False, True, False])[1],
-    }
+    layer = create_layer(desc, device="cuda")
+    cudnn = PyTorchPasses(desc, "cuda")
+    x, w, dy = cudnn.input, cudnn.filter, cudnn.grad_output
+    theirs: dict[str, Run] = {"fwd": cudnn.fwd, "bwd": cudnn.bwd, "upd": cudnn.upd}
     data = {"input": x, "filter": w, "grad_output": dy}
     if desc.post_ops:
-        scale, bias = (torch.randn(channels, 1, 1, dtype=x.dtype, device="cuda") for _ in range(2))
+        scale = torch.randn(desc.output_shape[1], 1, 1, dtype=x.dtype, device="cuda")
+        bias = torch.randn_like(scale)
         data = {"input": x, "filter": w, "residual": dy, "scale": scale.flatten(), "bias": bias.flatten()}
-        theirs["fwd"] = lambda: torch.addcmul(bias, forward(), scale).add_(dy).relu_()
+        theirs["fwd"] = lambda: torch.addcmul(bias, cudnn.fwd(), scale).add_(dy).relu_()
     layer.bind(**{role: layer.tensor(role, values) for role, values in data.items()})
     for name in layer.passes:
-        layer.bind(**{RESULTS[name]: (result := layer.tensor(RESULTS[name]))})
+        result = layer.tensor(RESULTS[name])
+        layer.bind(**{RESULTS[name]: result})
         layer.execute(name)
-        got, want = torch.from_numpy(result.numpy().astype("float32")).cuda(), theirs[name]().float()
-        if not (error := float((got - want).norm() / want.norm())) < max(4 * torch.finfo(x.dtype).eps, 1e-3):
+        got = torch.from_numpy(result.numpy().astype("float32")).cuda()
+        want = theirs[name]().float()
+        error = float((got - want).norm() / want.norm())
+        if not error < max(4 * torch.finfo(x.dtype).eps, 1e-3):  # a NaN fails too
             raise ConvPlanError(f"{name} of {desc} differs from cuDNN's by {error:.2g}")
         yield name, partial(layer.execute, name), theirs[name]
 
@@ -63,7 +59,8 @@ def _race(torch: Any, runs: Sequence[Run]) -> list[float]:
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(_ROUNDS):
         for run, turns in zip(runs, times, strict=True):
-            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start = torch.cuda.Event(enable_timing=True)
+            stop = torch.cuda.Event(enable_timing=True)
             start.record()
             for _ in range(_RUNS):
                 run()
@@ -85,15 +82,18 @@ def main() -> None:
         parser.error(str(error))
     if not torch.cuda.is_available():
         parser.error("this PyTorch has no CUDA; install a build that has")
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
     print(f"{torch.cuda.get_device_name()}: {target}; cuDNN {torch.backends.cudnn.version()}")
     for case in options.case or _CASES:
-        (suite, keywords), our_total, their_total = _CASES[case], 0.0, 0.0
+        suite, keywords = _CASES[case]
+        our_total = their_total = 0.0
         for entry in SUITES[suite].entries():
             desc = ConvDescriptor.parse(f"mb{options.batch}{entry.geometry}", **keywords)
             for name, *runs in _contenders(torch, desc):
                 ours, theirs = _race(torch, runs)
-                our_total, their_total = our_total + ours * entry.repeats, their_total + theirs * entry.repeats
+                our_total += ours * entry.repeats
+                their_total += theirs * entry.repeats
                 print(f"  {entry.name:24} {name} {ours:8.3f} ms, cuDNN {theirs:8.3f} ms, {theirs / ours:5.2f}x")
         print(f"{case}: {our_total:.2f} ms, cuDNN {their_total:.2f} ms, {their_total / our_total:.2f}x")
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from convplan.bench import spot_check, timing
+from convplan.bench import pytorch_passes, spot_check, timing
 from convplan.codegen.atoms import atoms_for
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.execution.create import create_layer
@@ -38,7 +37,8 @@ def measure(desc: ConvDescriptor, pass_name: str, beside_pytorch: bool, **option
     with create_layer(desc, passes=pass_name, **options) as layer:
         trial = TrialTensors(layer, pass_name, layer_roles)
         size = sum(tensor.data.nbytes for tensor in trial.tensors.values())
-        peak, copy, operations = None, None, 0.0
+        peak = copy = None
+        operations = 0.0
         if isinstance(target, CpuTarget):
             peak, operations = _arithmetic_roof(desc, target, layer.threads)
             copy = timing.bandwidth_roof(target, size, layer.threads)
@@ -76,28 +76,14 @@ def _pytorch(desc: ConvDescriptor, pass_name: str, threads: int, device: str) ->
     import torch
 
     # On most CPUs its narrow floats are many times slower, which would only flatter us.
-    types = ("float32", "float64") + ("bfloat16", "float16") * (device != "cpu")
-    # It pads both sides alike, which a transposed layer can make up for with its output padding.
-    lows = [low for low, _ in desc.padding]
-    extras = [extra + low - high for extra, (low, high) in zip(desc.output_padding, desc.padding, strict=True)]
-    rooms = [stride if desc.transposed else 1 for stride in desc.stride]
-    is_plain = len(lows) <= 3 and min(lows + extras) >= 0 and all(map(operator.lt, extras, rooms))
-    if desc.dtype not in types or not is_plain or (device != "cpu" and not torch.cuda.is_available()):
+    types = ["float32", "float64"]
+    if device != "cpu":
+        if not torch.cuda.is_available():
+            return None
+        types += ["bfloat16", "float16"]
+    if desc.dtype not in types or not pytorch_passes.can_express(desc):
         return None
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
-    order = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(desc.input_shape), torch.contiguous_format)
-    x, w, dy = (
-        torch.randn(shape, dtype=getattr(torch, desc.dtype), device=device).contiguous(memory_format=order)
-        for shape in (desc.input_shape, desc.filter_shape, desc.output_shape)
-    )
-    geometry = desc.stride, lows, desc.dilation, desc.transposed, extras, desc.groups
-    wanted = [pass_name == "bwd", pass_name == "upd", False]
-
-    def run() -> None:
-        if pass_name == "fwd":
-            torch.convolution(x, w, None, *geometry)
-        else:
-            torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, wanted)
-
+    run = getattr(pytorch_passes.PyTorchPasses(desc, device), pass_name)
     return Contender(run) if device == "cpu" else Contender(run, lambda: torch.cuda.synchronize(device))

@@ -22,7 +22,9 @@ def is_right(desc: ConvDescriptor, written: str, arrays: Mapping[str, Array]) ->
         sides["wide"], sides["narrow"] = sides["narrow"], sides["wide"]
     result = next(side for side, array in sides.items() if array is arrays[written])
     rng = np.random.default_rng(0)
-    places = [tuple(int(rng.integers(size)) for size in sides[result].shape) for _ in range(_SAMPLES)]
+    places = []
+    for _ in range(_SAMPLES):
+        places.append(tuple(int(rng.integers(size)) for size in sides[result].shape))
     want = np.array([_element(desc, sides, result, place) for place in places])
     got = np.array([float(sides[result][place]) for place in places])
     return bool(np.abs(got - want).max() <= _TOLERANCE[arrays[written].dtype.name] * np.abs(want).max())
@@ -32,6 +34,7 @@ def _element(desc: ConvDescriptor, sides: Mapping[str, Array], result: str, plac
     """List every (image, k, c, narrow pixel, tap) that meets at `place`, and sum the products there."""
     wide, narrow, weights = sides["wide"], sides["narrow"], sides["filter"]
     per_group, wide_per_group = weights.shape[0] // desc.groups, weights.shape[1]
+    # The images, the narrow channels, and the wide channels within a group.
     if result == "filter":
         choices = [np.arange(len(wide)), [place[0]], [place[1]]]
     elif result == "narrow":
@@ -39,7 +42,7 @@ def _element(desc: ConvDescriptor, sides: Mapping[str, Array], result: str, plac
     else:
         group, within = divmod(place[1], wide_per_group)
         choices = [[place[0]], np.arange(group * per_group, (group + 1) * per_group), [within]]
-    meetings = []
+    meetings = []  # for each axis, a column of (wide position, narrow pixel, tap) for every product
     for axis, (stride, dilation, (low, _)) in enumerate(zip(desc.stride, desc.dilation, desc.padding, strict=True), 2):
         pixel, tap = np.indices((narrow.shape[axis], weights.shape[axis])).reshape(2, -1)
         position = pixel * stride + tap * dilation - low
@@ -47,9 +50,11 @@ def _element(desc: ConvDescriptor, sides: Mapping[str, Array], result: str, plac
         keep &= (position >= 0) & (position < wide.shape[axis])
         meetings.append(np.stack([position, pixel, tap])[:, keep])
     image, k, c, *picks = np.ix_(*map(np.asarray, choices), *(np.arange(each.shape[1]) for each in meetings))
-    positions, pixels, taps = (
-        [each[row][pick] for each, pick in zip(meetings, picks, strict=True)] for row in range(3)
-    )
+    positions, pixels, taps = [], [], []
+    for (position, pixel, tap), pick in zip(meetings, picks, strict=True):
+        positions.append(position[pick])
+        pixels.append(pixel[pick])
+        taps.append(tap[pick])
     indices = {
         "wide": (image, k // per_group * wide_per_group + c, *positions),
         "narrow": (image, k, *pixels),

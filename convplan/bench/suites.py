@@ -24,13 +24,17 @@ def _bottlenecks(depths: tuple[int, ...], width: int, groups: int) -> Entries:
     yield Entry("stem", _layer(3, 64, 224, 7, 2))
     inputs, size = 64, 56
     for stage, blocks in enumerate(depths, 2):
-        inner, outputs, stride = width << (stage - 2), 256 << (stage - 2), 1 if stage == 2 else 2
+        inner = width << (stage - 2)
+        outputs = 256 << (stage - 2)
+        stride = 1 if stage == 2 else 2
         yield Entry(f"stage{stage} shortcut", _layer(inputs, outputs, size, 1, stride))
         yield Entry(f"stage{stage} first 1x1", _layer(inputs, inner, size, 1))
+        unstrided = blocks
         if stride > 1:
+            unstrided -= 1
             yield Entry(f"stage{stage} 3x3/2", _layer(inner, inner, size, 3, stride, groups))
         inputs, size = outputs, size // stride
-        yield Entry(f"stage{stage} 3x3", _layer(inner, inner, size, 3, 1, groups), blocks - (stride > 1))
+        yield Entry(f"stage{stage} 3x3", _layer(inner, inner, size, 3, 1, groups), unstrided)
         yield Entry(f"stage{stage} expand", _layer(inner, outputs, size, 1), blocks)
         yield Entry(f"stage{stage} reduce", _layer(outputs, inner, size, 1), blocks - 1)
 
@@ -39,9 +43,11 @@ def _vgg19() -> Entries:
     inputs = 3
     for stage, (outputs, layers) in enumerate([(64, 2), (128, 2), (256, 4), (512, 4), (512, 4)], 1):
         size = 448 >> stage
+        repeats = layers
         if inputs != outputs:
+            repeats -= 1
             yield Entry(f"stage{stage} first", _layer(inputs, outputs, size, 3))
-        yield Entry(f"stage{stage}", _layer(outputs, outputs, size, 3), layers - (inputs != outputs))
+        yield Entry(f"stage{stage}", _layer(outputs, outputs, size, 3), repeats)
         inputs = outputs
 
 

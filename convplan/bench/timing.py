@@ -35,32 +35,33 @@ def arithmetic_roof(target: CpuTarget, atom: Atom, threads: int) -> tuple[Callab
     """A run of register tiles whose operands stay in L1, and its number of operations."""
     height, width = Costs(target, threads).tiles(atom, 8, True, 1000)[0]
     tile = Tile(atom, height, whole("vector", width), whole("lane", target.vector_bytes // atom.total.size))
-    rows, steps, member, again = (
-        whole("row", height),
-        whole("step", 32),
-        whole("member", atom.depth),
-        whole("again", 128),
-    )
+    rows = whole("row", height)
+    steps = whole("step", 32)
+    member = whole("member", atom.depth)
+    again = whole("again", 128)  # sums the same operands many times, so that the stores do not count
     a = packed("a", atom.a, "private", [rows, steps, member])
     b = packed("b", atom.b, "private", [steps, tile.vector, tile.lane, member])
-    a, b = (access._replace(offset=access.offset - member.variable) for access in (a, b))
+    a = a.given(member.variable, 0)
+    b = b.given(member.variable, 0)
     sums = Store(packed("sums", atom.total, "private", [rows, tile.vector, tile.lane]))
     item = whole("work", 32 * threads)
-    program = Program(
-        [each_item("peak", [item], [Contract(tile, [rows], whole("column", 1), [again, steps], a, b, sums)])]
-    )
-    operations = 2 * math.prod(
-        span.count.constant for span in (item, rows, steps, member, again, tile.vector, tile.lane)
-    )
+    contract = Contract(tile, [rows], whole("column", 1), [again, steps], a, b, sums)
+    program = Program([each_item("peak", [item], [contract])])
+    spans = (item, rows, steps, member, again, tile.vector, tile.lane)
+    operations = 2 * math.prod(span.count.constant for span in spans)
     return _runner(program, target, threads, max(buffer.bytes for buffer in program.buffers) * threads), operations
 
 
 @functools.lru_cache(maxsize=2)
 def bandwidth_roof(target: CpuTarget, size: int, threads: int) -> Callable[[], None]:
     """A plain copy that reads and writes `size` bytes in all."""
-    item, element = whole("work", 4 * threads), whole("element", max(size // (8 * 4 * threads) // 16 * 16, 16))
+    items = 4 * threads
+    per_item = size // (2 * FLOAT32.size * items)  # each element is read and written
+    item = whole("work", items)
+    element = whole("element", max(per_item // 16 * 16, 16))
     offset = item.variable * element.count + element.variable
-    source, to = (Access(Buffer(name, FLOAT32), offset) for name in ("source", "destination"))
+    source = Access(Buffer("source", FLOAT32), offset)
+    to = Access(Buffer("destination", FLOAT32), offset)
     program = Program([each_item("copy", [item], [Map([element], source, Store(to), FLOAT32)])])
     return _runner(program, target, threads, 4 * (offset.high + 1))
 

@@ -26,7 +26,8 @@ class Binding(NamedTuple):
 def bind_role(name: str, role: Role, value: Any, device: Device) -> Binding:
     fix = f"convert it with layer.tensor({name!r}, value)"
     array = _memory(name, value, device, fix)
-    shape, arrangement = value.shape if isinstance(value, Tensor) else array.shape, role.arrangement
+    shape = value.shape if isinstance(value, Tensor) else array.shape
+    arrangement = role.arrangement
     if shape != role.shape:
         if shape == arrangement.physical_shape and not isinstance(value, Tensor):
             raise BindError(f"{name} has the physical shape {shape} of {role.layout}; pass layer.wrap({name!r}, value)")
@@ -57,12 +58,12 @@ def bind_scratch(value: Any, needed: int, device: Device) -> Binding:
 
 
 def checked_addresses(layer: CompiledLayer, memory: Mapping[str, Any]) -> dict[str, int]:
-    """For `run_at`. The caller keeps the memory alive, and what is written apart from the rest."""
+    """For `run_at`. The caller must keep the memory alive, and see that what is written overlaps nothing."""
     return {name: bind_role(name, layer.roles[name], value, layer.device).start for name, value in memory.items()}
 
 
 def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Mapping[str, str | None]) -> None:
-    """`written` gives, for each name that the pass writes, the one whose very memory it may be written to."""
+    """`written` maps each name that the pass writes to the one that it may overwrite in place, if any."""
     for name, may_replace in written.items():
         ours = used[name]
         for other, theirs in used.items():
@@ -83,7 +84,7 @@ def _pin(value: Any, array: Memory) -> Pin:
 
 
 def _has_strides(array: Memory, role: Role) -> bool:
-    # A logical array cannot vouch for the memory of a halo or of unused lanes.
+    # Kernels also touch halos and unused lanes, which lie outside an array of the logical shape.
     arrangement = role.arrangement
     if any(axis.halo or axis.size % axis.block for axis in arrangement.axes):
         return False

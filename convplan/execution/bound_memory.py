@@ -15,11 +15,13 @@ from convplan.problem.roles import Role
 
 
 class BoundMemory:
-    """Its layer's lock guards it."""
+    """Not thread-safe: the layer holds its lock around every change."""
 
     def __init__(self, roles: Mapping[str, Role], device: Device, scratch_sizes: Collection[int]) -> None:
         """`scratch_sizes` are those of the layer's passes."""
-        self._roles, self._device, self._scratch_sizes = roles, device, scratch_sizes
+        self._roles = roles
+        self._device = device
+        self._scratch_sizes = scratch_sizes
         self.bindings: dict[str, Binding] = {}
         self.own_scratch: Binding | None = None
         self._is_own_scratch_in_use = False  # a stream or a captured graph may need it at any time until `close`
@@ -33,19 +35,21 @@ class BoundMemory:
 
     def given(self, name: str) -> Any:
         binding = self.bindings.get(self._bindable(name))
-        return binding and binding.given
+        return binding.given if binding else None
 
     def bind(self, memory: Mapping[str, Any]) -> None:
-        """All of it, or on an error none."""
+        """Bind all of `memory`. On an error nothing changes."""
         self._replace(self.bindings | {name: self._binding(name, value) for name, value in memory.items()})
 
     def release(self, names: Collection[str]) -> None:
-        """With no names, everything."""
-        names = [self._bindable(name) for name in names]
-        self._replace({name: kept for name, kept in self.bindings.items() if names and name not in names})
+        """Let go of the bindings with these names or, with none given, of all."""
+        released = [self._bindable(name) for name in names] or list(self.bindings)
+        self._replace({name: binding for name, binding in self.bindings.items() if name not in released})
 
     def close(self) -> None:
-        self.bindings, self._movable, self.own_scratch = {}, [], None
+        self._movable = []
+        self.bindings = {}
+        self.own_scratch = None
 
     def check_in_place(self) -> None:
         for name, pin in self._movable:
@@ -57,8 +61,9 @@ class BoundMemory:
 
     def for_pass(self, pass_name: str, parts: Collection[str], scratch_size: int) -> dict[str, int]:
         """The addresses of its roles and of "scratch", if they are all there and apart."""
-        written = [name for name, role in self._roles.items() if any(part in role.written_by for part in parts)]
-        read = [name for name, role in self._roles.items() if any(part in role.read_by for part in parts)]
+        passes = set(parts)
+        written = [name for name, role in self._roles.items() if passes.intersection(role.written_by)]
+        read = [name for name, role in self._roles.items() if passes.intersection(role.read_by)]
         if missing := [name for name in (*read, *written) if name not in self.bindings]:
             example = ", ".join(f"{name}=layer.tensor({name!r})" for name in missing)
             raise BindError(f"{pass_name} needs {', '.join(missing)}; call layer.bind({example})")
@@ -70,7 +75,9 @@ class BoundMemory:
             )
         used = {name: self.bindings[name] for name in (*read, *written)}
         used["scratch"] = scratch._replace(size=scratch_size)
-        check_overlap(pass_name, used, {**{name: self._roles[name].may_replace for name in written}, "scratch": None})
+        may_replace = {name: self._roles[name].may_replace for name in written}
+        may_replace["scratch"] = None
+        check_overlap(pass_name, used, may_replace)
         if scratch is self.own_scratch and self._device.runs_later:
             self._is_own_scratch_in_use = True
         return {name: binding.start for name, binding in used.items()}
@@ -95,6 +102,7 @@ class BoundMemory:
         return bind_role(name, self.role(name), value, self._device)
 
     def _bindable(self, name: str) -> str:
+        """`name`, if it is "scratch" or a role. Raises otherwise."""
         if not isinstance(name, str) or name != "scratch":
             self.role(name)
         return name

@@ -34,7 +34,8 @@ class CallerThreads:
         with self._changed:
             current = self._join(pass_name, thread, ready)
             job = current.job
-            current.working += job is not None
+            if job:
+                current.working += 1
         try:
             if job:
                 job.work(thread)
@@ -67,10 +68,11 @@ class CallerThreads:
 
     def _leave(self, current: _Round, worked: bool) -> None:
         with self._changed:
-            current.working -= worked
-            if worked and not current.working:
-                current.job = None
-                self._layer_lock.release()
+            if worked:
+                current.working -= 1
+                if not current.working:
+                    current.job = None
+                    self._layer_lock.release()
             self._settle(current)
             try:
                 self._changed.wait_for(lambda: self._round is not current, _PATIENCE_SECONDS)
@@ -83,10 +85,8 @@ class CallerThreads:
                     self._settle(current)
 
     def _settle(self, current: _Round) -> None:
-        if (
-            self._round is current
-            and not current.working
-            and (current.failure or len(current.arrived) == self._threads)
-        ):
+        """End the round and wake its callers, if none is working and no more are expected."""
+        expects_more = not current.failure and len(current.arrived) != self._threads
+        if self._round is current and not current.working and not expects_more:
             self._round = None
             self._changed.notify_all()

@@ -17,8 +17,11 @@ from convplan.planning.planner import PassPlanner
 class CompiledLayer:
     def __init__(self, decided: Decided, device: Device, flushes: bool) -> None:
         planner = decided.planner
-        self.decided, self.plan, self.device = decided, decided.plan, device
-        self.descriptor, self.threads = planner.operation.descriptor, planner.options.threads
+        self.decided = decided
+        self.plan = decided.plan
+        self.device = device
+        self.descriptor = planner.operation.descriptor
+        self.threads = planner.options.threads
         self.roles = planner.operation.roles(planner.options.target)
         self.passes = {
             name: _compile(each, self.plan.knobs(name), device, flushes) for name, each in planner.passes.items()

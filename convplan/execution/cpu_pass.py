@@ -24,11 +24,14 @@ _BYTE = np.dtype("uint8")
 
 class CpuPass(CompiledPass):
     def __init__(self, planner: PassPlanner, knobs: Mapping[str, Any], target: CpuTarget, flushes: bool) -> None:
-        self._planner, self._knobs, self._target = planner, knobs, target
+        self._planner = planner
+        self._knobs = knobs
+        self._target = target
         # The planner's key stands for the program, so a pass that is in the cache is never lowered.
         image = cached(("pass", jit.COMPILER, planner.key, knobs), lambda: kernel_image(planner.lower(knobs), target))
         kernel = Kernel(image, target)
-        self._call, self.flushes = Call(kernel), flushes
+        self._call = Call(kernel)
+        self.flushes = flushes
         self.most_threads = planner.threads
         self.useful_threads = min(planner.threads, planner.useful_threads(knobs))
 
@@ -70,7 +73,8 @@ class CpuLaunch:
         self._steps: list[JobStep] = []
         for each in passes:
             self._steps += each.steps()
-        self._most_threads, self._flushes = passes[0].most_threads, passes[0].flushes
+        self._most_threads = passes[0].most_threads
+        self._flushes = passes[0].flushes
         self._job = Job(self._steps, max(each.useful_threads for each in passes), self._flushes)
 
     def run(self, stream: Any = None) -> None:

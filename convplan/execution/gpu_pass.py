@@ -16,8 +16,10 @@ from convplan.planning.planner import PassPlanner
 
 class GpuPass(CompiledPass):
     def __init__(self, planner: PassPlanner, knobs: Mapping[str, Any], gpu: Gpu, flushes: bool) -> None:
-        self._program, self._batch = planner.lower(knobs), planner.operation.batch
-        self.gpu, self._flushes = gpu, flushes
+        self._program = planner.lower(knobs)
+        self._batch = planner.operation.batch
+        self.gpu = gpu
+        self._flushes = flushes
         self._kernels: dict[bool, GpuKernel] = {}  # by whether all bound memory is aligned to vectors
         self.kernel = self._kernel_for({})
         self._scratch = ScratchMap(self._program.buffers, 1)

@@ -28,8 +28,11 @@ class Layer:
 
     def __init__(self, compiled: CompiledLayer) -> None:
         self._desc: Descriptor = compiled.descriptor
-        self._decided, self._plan, self._passes = compiled.decided, compiled.plan, compiled.passes
-        self._device, self._threads = compiled.device, compiled.threads
+        self._decided = compiled.decided
+        self._plan = compiled.plan
+        self._passes = compiled.passes
+        self._device = compiled.device
+        self._threads = compiled.threads
         scratch_sizes = [each.scratch_size for each in self._passes.values()]
         self._memory = BoundMemory(compiled.roles, compiled.device, scratch_sizes)
         self._launches: dict[str, Launch] = {}  # by the name that `execute` was given
@@ -84,7 +87,8 @@ class Layer:
         with self._lock:
             self._check_open()
             self._ready.clear()
-            before, self._unprepared = self._unprepared, self._unprepared | memory.keys()
+            before = self._unprepared
+            self._unprepared = before | memory.keys()
             try:
                 self._memory.bind(memory)
             except ConvPlanError:
@@ -159,7 +163,7 @@ class Layer:
         return f"<{'Layer' if self._passes else 'closed Layer'} {'/'.join(self.passes)} of {self._desc!r}>"
 
     def _launch(self, pass_name: str) -> Launch:
-        """With its passes pointed at memory that has been checked."""
+        """What runs `pass_name`, pointed at memory that has been checked."""
         if type(pass_name) is str and pass_name in self._ready:
             self._memory.check_in_place()
             return self._ready[pass_name]
@@ -194,7 +198,7 @@ class Layer:
 
     def _parts(self, pass_name: str) -> tuple[str, ...]:
         self._check_open()
-        available = [name for name, parts in PARTS.items() if all(part in self._passes for part in parts)]
+        available = [name for name, parts in PARTS.items() if set(parts) <= self._passes.keys()]
         if not isinstance(pass_name, str) or pass_name not in available:
             raise BindError(
                 f"pass {shown(pass_name)} is not among this layer's ({', '.join(available)}); see create_layer's passes"
@@ -207,7 +211,7 @@ class Layer:
 
 
 def _after_fork() -> None:
-    """The threads that were using a layer do not exist in the child."""
+    """A thread that held a layer's lock does not exist in the child, and so would never release it."""
     for layer in _LAYERS:
         layer._new_locks()
 

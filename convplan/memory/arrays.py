@@ -26,7 +26,9 @@ def as_array(value: Any, argument: str) -> Memory:
     try:
         if any(kind.__module__ == "torch" for kind in type(value).__mro__):
             return _from_torch(value)
-        return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
+        if hasattr(value, "__dlpack__"):
+            return np.from_dlpack(value)
+        return np.asarray(memoryview(value))
     except (TypeError, ValueError, RuntimeError, BufferError, NotImplementedError) as error:
         raise BindError(
             f"{argument} is a {type(value).__name__} that cannot be seen as an array in host memory ({error}); "
@@ -40,6 +42,7 @@ def _from_torch(tensor: Any) -> Array:
 
     name = str(tensor.dtype).removeprefix("torch.")
     if name in ELEMENTS and ELEMENTS[name].is_float and ELEMENTS[name].size < 4:
+        # numpy() refuses bfloat16 and the 8-bit floats, so narrow floats cross as integers.
         bits: Array = tensor.detach().view(torch.int16 if ELEMENTS[name].size == 2 else torch.uint8).numpy()
         return bits.view(ELEMENTS[name].dtype)
     return np.asarray(tensor.detach().numpy())
@@ -58,7 +61,7 @@ class Pin:
         self._held = array, weakref.ref(owner)
         tensor = array.owner if isinstance(array, GpuArray) else _base(owner)
         self.storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else None
-        self._start = self.storage is not None and self.storage.data_ptr()
+        self._start = None if self.storage is None else self.storage.data_ptr()
 
     def has_moved(self) -> bool:
         return self.storage is not None and bool(self.storage.data_ptr() != self._start)
@@ -87,6 +90,7 @@ def may_overlap(a: Memory, b: Memory) -> bool:
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> Array:
+    """An array that starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
     raw = (np.zeros if zeroed else np.empty)(size + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE)

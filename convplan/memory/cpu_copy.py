@@ -39,9 +39,10 @@ class _Copier:
         forms = _axis_forms(reads, writes)
         steps = [ceil_div(axis.size, form.step) for axis, form in zip(writes, forms, strict=True)]
         step_bytes = math.prod(form.step for form in forms) * max(source.element.size, destination.element.size)
+        runs = _runs(reads, forms, steps, step_bytes)
         parameters = [
-            AxisParameters(b.size, count, run, ceil_div(count, run), a.stride, b.stride)
-            for a, b, count, run in zip(reads, writes, steps, _runs(reads, forms, steps, step_bytes), strict=True)
+            AxisParameters(write.size, count, run, ceil_div(count, run), read.stride, write.stride)
+            for read, write, count, run in zip(reads, writes, steps, runs, strict=True)
         ]
         numbers = [*itertools.chain.from_iterable(parameters), _prefetch_distance(parameters, forms)]
         self._call = Call(_kernel(source.element, destination.element, forms), numbers)
@@ -83,17 +84,27 @@ def _prefetch_distance(parameters: Sequence[AxisParameters[int]], forms: Sequenc
 
 
 def _form(axis: Placement, side: Sequence[Placement]) -> Form:
-    innermost = axis.stride == math.prod(other.block for other in side)
-    return Form(tuple(factor for factor in axis.factors[1:] if factor[0] > 1), axis.stride if innermost else None)
+    is_innermost = axis.stride == math.prod(other.block for other in side)
+    blocks = tuple((extent, stride) for extent, stride in axis.factors[1:] if extent > 1)
+    return Form(blocks, axis.stride if is_innermost else None)
 
 
 def _runs(source: Sequence[Placement], forms: Sequence[AxisForms], steps: Sequence[int], step_bytes: int) -> list[int]:
-    """A work item runs some way along the source's innermost axis, then grows in the destination's order."""
-    runs, nearest = [1] * len(steps), min(range(len(steps)), key=lambda i: abs(source[i].stride) or math.inf)
-    if forms[nearest].step == 1:
-        runs[nearest] = min(steps[nearest], 64)
+    """How many steps a work item takes along each axis.
+
+    It goes some way along the source's innermost axis, so that reads use whole cache lines. Then it grows to
+    `_ITEM_BYTES`, from the destination's innermost axis outward.
+    """
+    runs = [1] * len(steps)
+    innermost = min(range(len(steps)), key=lambda i: abs(source[i].stride) or math.inf)
+    if forms[innermost].step == 1:
+        runs[innermost] = min(steps[innermost], 64)
     for i in reversed(range(len(steps))):
         room = _ITEM_BYTES * runs[i] // (step_bytes * math.prod(runs))
-        whole_vectors = room - room % 16 or room
-        runs[i] = min(steps[i] if room >= steps[i] else max(runs[i], whole_vectors), LONGEST_RUN)
+        if room >= steps[i]:
+            run = steps[i]
+        else:
+            whole_vectors = room - room % 16
+            run = max(runs[i], whole_vectors or room)
+        runs[i] = min(run, LONGEST_RUN)
     return runs

@@ -40,10 +40,12 @@ class AxisForms(NamedTuple):
 
     @property
     def digits(self) -> list[int]:
-        """The inner loops, outermost first: the destination's blocks, cut further where the source's fit them."""
+        """The inner loops, outermost first: the destination's blocks, and those of the source that nest with them."""
         cuts = {1}
         for form in (self.destination, self.source):
-            for cut in itertools.accumulate((extent for extent, _ in reversed(form.blocks)), int.__mul__):
+            cut = 1
+            for extent, _ in reversed(form.blocks):
+                cut *= extent
                 if all(cut % other == 0 or other % cut == 0 for other in cuts):
                     cuts.add(cut)
         return [larger // smaller for larger, smaller in itertools.pairwise(sorted(cuts, reverse=True))]
@@ -63,16 +65,28 @@ class AxisParameters(NamedTuple, Generic[Whole]):
     destination_stride: Whole
 
 
+def _axis_variables(axis: int) -> AxisParameters[Index]:
+    return AxisParameters(
+        size=variable(f"parameter {axis} 0", _HUGE, 1),
+        steps=variable(f"parameter {axis} 1", _HUGE, 1),
+        run=variable(f"parameter {axis} 2", LONGEST_RUN, 1),
+        runs=variable(f"parameter {axis} 3", _HUGE, 1),
+        source_stride=variable(f"parameter {axis} 4", 2 * _HUGE, -_HUGE),
+        destination_stride=variable(f"parameter {axis} 5", _HUGE),
+    )
+
+
 def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms]) -> Program:
     """`axes` are in the destination's order. The parameters are each one's `AxisParameters`, then how many
     elements ahead to prefetch the source.
     """
-    read, write = Access(Buffer("source", source), index(0)), Access(Buffer("destination", destination), index(0))
+    read = Access(Buffer("source", source), index(0))
+    write = Access(Buffer("destination", destination), index(0))
     parameters: list[Index] = []
-    items, loops = [], []
+    items = []
+    loops: list[tuple[float, Range]] = []  # each with its stride in the destination
     for i, forms in enumerate(axes):
-        limits = [(_HUGE, 1), (_HUGE, 1), (LONGEST_RUN, 1), (_HUGE, 1), (2 * _HUGE, -_HUGE), (_HUGE, 0)]
-        given = AxisParameters(*(variable(f"parameter {i} {j}", *limit) for j, limit in enumerate(limits)))
+        given = _axis_variables(i)
         parameters += given
         items.append(whole(f"run {i}", given.runs))
         start = items[-1].variable * given.run
@@ -82,15 +96,18 @@ def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms
         read = read._replace(offset=read.offset + forms.source.offset(position, given.source_stride))
         write = write._replace(offset=write.offset + forms.destination.offset(position, given.destination_stride))
         # A stride known only at run time is larger than any block's.
-        loops += [(math.inf, outer), *((write.offset.stride(span.variable) or math.inf, span) for span in inner)]
+        loops.append((math.inf, outer))
+        for span in inner:
+            loops.append((write.offset.stride(span.variable) or math.inf, span))
         if not forms.ragged:
             continue
         block = forms.destination.block
-        if block > 1 or forms.source.block < forms.step:  # else unused lanes may be read, and are never written
+        # Otherwise a read past the end stays inside the source's last block, and its value is never written.
+        if block > 1 or forms.source.block < forms.step:
             read = read.guarded(Guard(position, given.size))
         if block < forms.step:
             write = write.guarded(Guard(position, round_up(given.size, block)))
     ranges = [span for _, span in sorted(loops, key=lambda loop: -loop[0])]
-    blocks_plain = any(forms.source.block < forms.destination.block for forms in axes)
-    copy = Map(ranges, read, Store(write), source, prefetch=_AHEAD if blocks_plain else 0)
+    makes_blocks = any(forms.source.block < forms.destination.block for forms in axes)
+    copy = Map(ranges, read, Store(write), source, prefetch=_AHEAD if makes_blocks else 0)
     return Program([each_item("copy", items, [copy])], parameters=[*parameters, _AHEAD])

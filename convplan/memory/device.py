@@ -49,7 +49,10 @@ class Device(ABC):
 
 
 class Host(Device):
-    name, place, array_library, runs_later = "cpu", "on the host", "numpy", False
+    name = "cpu"
+    place = "on the host"
+    array_library = "numpy"
+    runs_later = False
 
     def target(self, isa: str | None = None) -> CpuTarget:
         return host_target(isa)
@@ -68,10 +71,13 @@ class Host(Device):
 
 
 class Card(Device):
-    array_library, runs_later = "cupy", True
+    array_library = "cupy"
+    runs_later = True
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.name, self.place = gpu, gpu.name, f"on {gpu.name}"
+        self.gpu = gpu
+        self.name = gpu.name
+        self.place = f"on {gpu.name}"
 
     def target(self, isa: str | None = None) -> GpuTarget:
         target = self.gpu.target

@@ -11,6 +11,7 @@ import numpy as np
 from convplan.codegen.cuda.gpu import Gpu, gpu_holding, load_cupy, open_gpu
 from convplan.layouts.elements import ELEMENTS, numpy_dtype
 from convplan.layouts.errors import BindError
+from convplan.memory.strides import dense_strides
 
 _DLPACK_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
@@ -50,12 +51,14 @@ class GpuArray:
     def bounds(self) -> tuple[int, int]:
         """The address of the first byte, and of that after the last."""
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        before, after = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        before = sum(min(reach, 0) for reach in reaches)
+        after = sum(max(reach, 0) for reach in reaches)
         return self.address + before, self.address + after + self.itemsize
 
     @property
     def flags(self) -> Flags:
-        steps = zip(self.shape, self.strides, _dense_strides(self.shape, self.itemsize), strict=True)
+        dense_steps = dense_strides(self.shape, channels_last=False, itemsize=self.itemsize)
+        steps = zip(self.shape, self.strides, dense_steps, strict=True)
         dense = not self.size or all(size == 1 or stride == wanted for size, stride, wanted in steps)
         aligned = not any(number % self.itemsize for number in (self.address, *self.strides))
         return Flags(dense, dense, aligned, self.writeable)
@@ -74,7 +77,8 @@ class GpuArray:
 
 def allocate_on(gpu: Gpu, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> GpuArray:
     memory = gpu.allocate(math.prod(shape) * dtype.itemsize, zeroed)
-    return GpuArray(gpu, memory.ptr, shape, _dense_strides(shape, dtype.itemsize), dtype, memory)
+    strides = dense_strides(shape, channels_last=False, itemsize=dtype.itemsize)
+    return GpuArray(gpu, memory.ptr, shape, strides, dtype, memory)
 
 
 def as_gpu_array(value: Any, argument: str) -> GpuArray | None:
@@ -102,7 +106,8 @@ def _from_torch(tensor: Any) -> GpuArray:
         raise ValueError("its sign is pending; call resolve_neg()")
     dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
     strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
-    gpu, storage = open_gpu(tensor.device.index), tensor.untyped_storage()
+    gpu = open_gpu(tensor.device.index)
+    storage = tensor.untyped_storage()
     array = GpuArray(gpu, tensor.data_ptr(), tuple(tensor.shape), strides, dtype, tensor.detach())
     if array.size and not (storage.data_ptr() and array.bounds[1] <= storage.data_ptr() + storage.nbytes()):
         raise ValueError("its storage does not hold its elements")
@@ -111,20 +116,24 @@ def _from_torch(tensor: Any) -> GpuArray:
 
 def _from_interface(value: Any) -> GpuArray:
     interface = value.__cuda_array_interface__
-    (address, read_only), shape = interface["data"], tuple(interface["shape"])
+    address, read_only = interface["data"]
+    shape = tuple(interface["shape"])
     from_cupy = isinstance(value, load_cupy().ndarray)
-    # An array without elements has no address to tell its card by.
-    gpu = open_gpu(value.device.id) if from_cupy else gpu_holding(address) if math.prod(shape) else open_gpu()
-    if gpu is None or interface.get("mask") is not None:
-        raise ValueError("it is masked" if gpu else "its address is not on a GPU")
+    gpu: Gpu | None
+    if from_cupy:
+        gpu = open_gpu(value.device.id)
+    elif math.prod(shape):
+        gpu = gpu_holding(address)
+    else:  # an array without elements has no address to tell its card by
+        gpu = open_gpu()
+    if gpu is None:
+        raise ValueError("its address is not on a GPU")
+    if interface.get("mask") is not None:
+        raise ValueError("it is masked")
     name = str(getattr(value, "dtype", ""))  # type strings cannot tell the narrow floats apart
     dtype = numpy_dtype(name if name in ELEMENTS else interface["typestr"])
     if interface.get("stream") and not from_cupy:
         with gpu.current():
             gpu.runtime.streamSynchronize(interface["stream"])  # its maker may still be writing it there
-    strides = tuple(interface.get("strides") or _dense_strides(shape, dtype.itemsize))
+    strides = tuple(interface.get("strides") or dense_strides(shape, channels_last=False, itemsize=dtype.itemsize))
     return GpuArray(gpu, address, shape, strides, dtype, value, not read_only)
-
-
-def _dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
+from collections.abc import Sequence
 
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
@@ -11,7 +13,7 @@ from convplan.codegen.cuda.statements import VECTOR_BYTES, Sweep, lanes_for
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Buffer, Guard, Program, Stage, Store, whole
 from convplan.codegen.views import View
-from convplan.layouts.layout import default_block
+from convplan.layouts.layout import Placement, default_block
 from convplan.memory.sides import Side, simplified
 
 _SECTOR_BYTES = 32  # what memory reads or writes at least
@@ -22,7 +24,8 @@ def copy(gpu: Gpu, source: Side, source_address: int, destination: Side, destina
     """On the current stream. Also writes zeros to the destination's unused lanes. Halos are not touched."""
     if all(axis.size for axis in source.axes):
         addresses = {"source": source_address + source.origin, "destination": destination_address + destination.origin}
-        kernel = _kernel(gpu, source, destination, not any(address % VECTOR_BYTES for address in addresses.values()))
+        aligned = all(address % VECTOR_BYTES == 0 for address in addresses.values())
+        kernel = _kernel(gpu, source, destination, aligned)
         with _launching, gpu.current() as stream:
             kernel.point(addresses)
             kernel.enqueue(stream)
@@ -34,13 +37,14 @@ def _kernel(gpu: Gpu, source: Side, destination: Side, aligned: bool) -> GpuKern
 
 
 def copy_program(source: Side, destination: Side) -> Program:
-    """A thread writes one vector. Its neighbours complete that sector, then go on where the source does."""
+    """A thread writes one vector, and its neighbours the rest of that sector.
+
+    The threads after them step along the source's innermost axis, so that reads use whole sectors too.
+    """
     reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
     read = View(Buffer("source", source.element), tuple(axis._replace(halo=0) for axis in reads))
     written = View(Buffer("destination", destination.element), tuple(axis._replace(halo=0) for axis in writes))
-    nearest, along = (
-        min(range(len(side)), key=lambda i: abs(side[i].factors[-1][1]) or 2**63) for side in (reads, writes)
-    )
+    along = _innermost(writes)
     sizes = [written.capacity(i) if axis.block > 1 else axis.size for i, axis in enumerate(writes)]
     lane = whole("lane", default_block(sizes[along], lanes_for(source.element, destination.element)))
     sector = default_block(sizes[along], _SECTOR_BYTES // destination.element.size)
@@ -50,5 +54,11 @@ def copy_program(source: Side, destination: Side) -> Program:
     point[along] = point[along] * sector + pack.variable * lane.count + lane.variable
     value = read.at(*point).guarded(*(Guard(p, axis.size) for p, axis in zip(point, reads, strict=True)))
     store = Store(written.at(*point).guarded(Guard(point[along], sizes[along])))
-    spans.append(spans.pop(nearest))
+    spans.append(spans.pop(_innermost(reads)))
     return Program([Stage("copy", 1, [Sweep([*spans, pack], value, store, source.element, lane=lane)])])
+
+
+def _innermost(axes: Sequence[Placement]) -> int:
+    """The axis whose neighbouring elements are closest in memory. A broadcast axis, of stride zero, comes last."""
+    strides = [abs(axis.factors[-1][1]) or math.inf for axis in axes]
+    return strides.index(min(strides))

@@ -10,12 +10,13 @@ from convplan.codegen.program import CACHE_LINE, Buffer
 
 class ScratchMap:
     def __init__(self, buffers: Iterable[Buffer | Argument], threads: int) -> None:
-        self._offsets, size = {}, 0
+        self._offsets = {}
+        size = 0
         for buffer in buffers:
             if buffer.home in ("shared", "private"):
                 self._offsets[buffer.name] = size
                 size += buffer.bytes * (threads if buffer.home == "private" else 1)
-        self.size = size and size + CACHE_LINE - 1  # with room to align it
+        self.size = size + CACHE_LINE - 1 if size else 0  # with room to align it
 
     def addresses(self, scratch: int) -> dict[str, int]:
         scratch += -scratch % CACHE_LINE

@@ -25,11 +25,12 @@ class Side(NamedTuple):
 
 def simplified(source: Sequence[Placement], destination: Sequence[Placement]) -> list[tuple[Placement, Placement]]:
     """Drop axes of one element, order the rest as the destination does, and join those that both keep together."""
-    kept = [(a, b) for a, b in zip(source, destination, strict=True) if a.size > 1 or b.block > 1]
+    kept = [(read, write) for read, write in zip(source, destination, strict=True) if read.size > 1 or write.block > 1]
     joined: list[tuple[Placement, Placement]] = []
-    for a, b in sorted(kept, key=lambda pair: -pair[1].stride):
-        if joined and joined[-1][0].continues(a) and joined[-1][1].continues(b):
-            size = joined.pop()[0].size * a.size
-            a, b = Placement.plain(size, a.stride), Placement.plain(size, b.stride)
-        joined.append((a, b))
+    for read, write in sorted(kept, key=lambda pair: -pair[1].stride):
+        if joined and joined[-1][0].continues(read) and joined[-1][1].continues(write):
+            size = joined[-1][0].size * read.size
+            joined[-1] = Placement.plain(size, read.stride), Placement.plain(size, write.stride)
+        else:
+            joined.append((read, write))
     return joined or [(Placement.plain(1, 1), Placement.plain(1, 1))]

@@ -49,7 +49,8 @@ class Tensor:
         """A tensor of logical `shape` over `data`, which has the layout's physical shape."""
         array = as_array(data, "data")
         form = _form(sizes(shape), native_element(array, "data"), _checked(layout))
-        if array.shape != (physical := form.arrangement.physical_shape) or not array.flags.c_contiguous:
+        physical = form.arrangement.physical_shape
+        if array.shape != physical or not array.flags.c_contiguous:
             raise BindError(
                 f"a {form.layout!r} tensor of shape {form.shape} needs a C-contiguous array of shape {physical}, "
                 f"not shape {array.shape} with strides {array.strides}; to rearrange data, use layer.tensor or convert"
@@ -133,8 +134,11 @@ class Tensor:
         self._fill(array, side, "source", threads)
 
     def _hold(self, form: _Form, array: Memory, threads: int | None) -> None:
-        self._form, self._data, self._device = form, array, device_of(array)
-        self._pin, self._address = Pin(array), address(array)
+        self._form = form
+        self._data = array
+        self._device = device_of(array)
+        self._pin = Pin(array)
+        self._address = address(array)
         self._threads = threads  # the most that its conversions may use; None for all
 
     def _clear_padding(self) -> None:
@@ -184,7 +188,9 @@ def convert(source: Any, layout: Layout | str, dtype: Any = None, *, threads: in
 
 def copied_to(device: str, tensor: Tensor) -> Tensor:
     """Pickles of tensors on a GPU name this function."""
-    return _empty(tensor._form, open_device(device), None)._fill(*_readable(tensor, "tensor"), "tensor", None)
+    result = _empty(tensor._form, open_device(device), threads=None)
+    array, side = _readable(tensor, "tensor")
+    return result._fill(array, side, "tensor", threads=None)
 
 
 def new_tensor(
@@ -198,7 +204,10 @@ def new_tensor(
 ) -> Tensor:
     """Zeros, or `data` converted."""
     result = _empty(_form(shape, kind, layout), device, threads, zeroed=data is None)
-    return result if data is None else result._fill(*_readable(data, argument), argument, threads)
+    if data is None:
+        return result
+    array, side = _readable(data, argument)
+    return result._fill(array, side, argument, threads)
 
 
 def native_element(array: Memory, argument: str) -> Element:
@@ -234,17 +243,19 @@ def _readable(source: Any, argument: str) -> tuple[Memory, Side]:
     """The memory of a tensor or of an array with any strides, and how its elements lie there."""
     if isinstance(source, Tensor):
         return source._memory(argument), source._form.side
-    try:
-        array: Memory | None = np.array(source) if isinstance(source, list | tuple) else None
-    except (TypeError, ValueError) as error:
-        raise BindError(f"{argument} is not an array of numbers: {error}") from None
-    array = as_array(source, argument) if array is None else array
+    array: Memory
+    if isinstance(source, list | tuple):
+        try:
+            array = np.array(source)
+        except (TypeError, ValueError) as error:
+            raise BindError(f"{argument} is not an array of numbers: {error}") from None
+    else:
+        array = as_array(source, argument)
     if not _element_of(array.dtype) and array.dtype.kind not in "biuf":
         raise BindError(f"{argument} has type {array.dtype}; pass real numbers")
-    if isinstance(array, GpuArray):
-        if not _element_of(array.dtype) or not array.flags.aligned:
+    if not _element_of(array.dtype) or not array.flags.aligned:
+        if isinstance(array, GpuArray):
             raise BindError(f"{argument} is misaligned or has type {array.dtype}; on a GPU, copy it to float32 first")
-    elif not _element_of(array.dtype) or not array.flags.aligned:
         array = array.astype(array.dtype.name if array.dtype.name in ELEMENTS else np.float64)
     return array, _strided(array.shape, array.strides, array.dtype)
 

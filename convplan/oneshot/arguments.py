@@ -12,9 +12,10 @@ from convplan.codegen.cpu.target import host_target
 from convplan.layouts.elements import ELEMENTS, element
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, axis_letters
+from convplan.memory.strides import dense_strides
 from convplan.oneshot import cache
 from convplan.oneshot.checked_call import CheckedCall, is_channels_last
-from convplan.oneshot.libraries import NUMPY, NumPy, dense_strides, library_of
+from convplan.oneshot.libraries import NUMPY, NumPy, library_of
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.conv_roles import roles
 from convplan.problem.roles import Role
@@ -30,10 +31,13 @@ _NAMES = {"input": "x", "filter": "w"}
 
 def compute(pass_name: str, values: dict[str, Any], keywords: dict[str, Any], shape: Any = None) -> Any:
     """One pass over `values`, by role. `shape` is that of the gradient to compute."""
-    values |= {role: value for role in _OPERANDS if (value := keywords.pop(role, None)) is not None}
+    for role in _OPERANDS:
+        operand = keywords.pop(role, None)
+        if operand is not None:
+            values[role] = operand
     keywords.pop("bias", None)  # it changes neither gradient
     library, arrays = _arrays(values)
-    # By their text, since keywords may be lists, and 1.0 or True must not pass for 1.
+    # Keywords enter the key as text, since they may be lists, and 1.0 or True must not pass for 1.
     try:
         text = repr((shape, keywords))
     except (ValueError, RecursionError):
@@ -65,10 +69,11 @@ def check_call(
     given = {name: value for name, value in keywords.items() if name not in _OPTIONS and not _is_default(name, value)}
     if tf32:
         given.setdefault("tf32", True)
+    implied = _layouts(library, arrays) | _types(library, arrays, given.get("dtype")) | _fusions(arrays)
     desc = ConvDescriptor(
         tuple(arrays["input"].shape) if "input" in arrays else shape,
         tuple(arrays["filter"].shape) if "filter" in arrays else shape,
-        **_layouts(library, arrays) | _types(library, arrays, given.get("dtype")) | _fusions(arrays) | given,
+        **(implied | given),
     )
     _check_plain(desc)
     read = {name: role for name, role in roles(desc, host_target()).items() if pass_name in role.read_by}
@@ -173,8 +178,9 @@ def _check_plain(desc: ConvDescriptor) -> None:
         if any(getattr(desc, name)):
             raise DescriptorError(f"{name}={getattr(desc, name)} needs memory of your own; use create_layer")
     for name in _LAYOUTS:
-        first = axis_letters(FILTER if name == "filter_layout" else ACTIVATION, len(desc.stride))
-        if str(getattr(desc, name)) not in (first, first[0] + first[2:] + first[1]):
+        channels_first = axis_letters(FILTER if name == "filter_layout" else ACTIVATION, len(desc.stride))
+        channels_last = channels_first[0] + channels_first[2:] + channels_first[1]
+        if str(getattr(desc, name)) not in (channels_first, channels_last):
             raise DescriptorError(
                 f"{name}={str(getattr(desc, name))!r} is not the layout of an array; use 'channels_first' or "
                 "'channels_last', or create_layer for the others"
@@ -182,10 +188,13 @@ def _check_plain(desc: ConvDescriptor) -> None:
 
 
 def _needs_copy(library: NumPy, name: str, role: Role, array: Any, converts: bool) -> bool:
-    shape, dtype, argument = tuple(array.shape), library.dtype(array), _NAMES.get(name, name)
+    shape = tuple(array.shape)
+    dtype = library.dtype(array)
+    argument = _NAMES.get(name, name)
     if shape != role.shape and not (name in _PER_CHANNEL and shape in ((), (1,))):
         raise BindError(f"{argument} has shape {shape}; this convolution needs {role.shape}")
-    is_real, is_whole = "float" in dtype, "int" in dtype or dtype == "bool"
+    is_real = "float" in dtype
+    is_whole = "int" in dtype or dtype == "bool"
     may_convert = (converts or len(role.shape) == 1) and (is_whole or (is_real and role.element.is_float))
     if dtype != role.element.name and not may_convert:
         raise BindError(f"{argument} has type {dtype} and this convolution needs {role.element.name}; convert it")

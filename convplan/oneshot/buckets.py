@@ -35,7 +35,7 @@ def enlarged(desc: ConvDescriptor, pass_name: str, changing: Sequence[bool]) -> 
     sums_borders = pass_name == "bwd" and desc.padding_mode != "zeros"
     types = (desc.dtype, desc.filter_dtype, desc.output_dtype, desc.grad_input_dtype, desc.grad_filter_dtype)
     if (
-        (*sizes,) == desc.input_shape[2:]
+        tuple(sizes) == desc.input_shape[2:]
         or math.prod(sizes) > _MOST_GROWTH * math.prod(padded)
         or any(name.startswith("float8") for name in types)  # array libraries can do little with these
         or (sums_borders and not ELEMENTS[desc.dtype].is_float)
@@ -96,7 +96,11 @@ def _add_borders_to_origins(gradient: Any, desc: ConvDescriptor) -> None:
 
 
 def _borders(desc: ConvDescriptor) -> list[tuple[int, int]]:
-    """The padding that is written out: a mode's, and zeros where "same" would give a long stride many paddings."""
+    """The padding that is written into the extended input, and not left to the layer.
+
+    That is all of a padding mode's. Under a long stride it is zeros too, because "same" padding then varies with the
+    size, and each amount would need a bucket of its own.
+    """
     borders = []
     for (low, high), stride in zip(desc.padding, desc.stride, strict=True):
         is_written = desc.padding_mode != "zeros" or (stride > 2 and not desc.transposed)
@@ -105,7 +109,7 @@ def _borders(desc: ConvDescriptor) -> list[tuple[int, int]]:
 
 
 def _copies(desc: ConvDescriptor) -> Iterator[tuple[tuple[slice, ...], slice, list[int]]]:
-    """For each border of the padded input: all of the earlier axes, its place, and the places that it copies."""
+    """For each border of the padded input: slices over the earlier axes, its own slice, and the indices it copies."""
     if desc.padding_mode == "zeros":
         return
     mode: Any = _NUMPY_MODES[desc.padding_mode]

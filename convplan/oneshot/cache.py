@@ -17,7 +17,10 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 
 @dataclass
 class Slot:
-    """An entry of a cache, which its first user fills. What that takes, such as arrays, must stay out of the key."""
+    """A cache entry that its first user fills in.
+
+    Making the value takes arguments, such as arrays, that `lru_cache` would hash and keep alive if it saw them.
+    """
 
     value: Any = None
 
@@ -55,7 +58,8 @@ class Layers:
         self.has_own_plan = first is None
         if first is None:
             first = compile_layer(desc, **options)
-        self.plan, self.scratch_size = first.plan, first.scratch_size
+        self.plan = first.plan
+        self.scratch_size = first.scratch_size
         self._borrowed = borrowed  # keeps it in PLANS
         self._unused = [first]
         self._used: list[CompiledLayer] = []
@@ -70,5 +74,5 @@ class Layers:
         return compile_layer(self._desc, **{**self._options, "plan": self.plan}), False
 
     def give_back(self, layer: CompiledLayer) -> None:
-        """After it has run."""
+        """Return a layer from `take`, once it has run."""
         self._used.append(layer)

@@ -26,8 +26,11 @@ from convplan.problem.conv_roles import roles
 from convplan.problem.roles import Role
 
 RESULTS = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}
-# In operations, of which a call's overhead and an element's traffic count as this many.
-_OWN_PLAN_AFTER, _OWN_SIZE_AFTER, _PER_CALL, _PER_ELEMENT = 5e9, 5e10, 5e6, 20
+# Work is counted in arithmetic operations.
+_OWN_PLAN_AFTER = 5e9
+_OWN_SIZE_AFTER = 5e10
+_PER_CALL = 5e6  # what the overhead of a call counts as
+_PER_ELEMENT = 20  # what reading or writing an element counts as
 _GPU_SPEEDUP = 100
 _EXACT_SIZES = 3  # a filter meets this many image sizes before they count as ever-changing
 
@@ -55,8 +58,13 @@ class CheckedCall:
         copied: Collection[str] = (),
         exact: bool = False,
     ) -> None:
-        self.library, self.pass_name, self.desc, self._options = library, pass_name, desc, options
-        self._copied, self._exact, self.result = copied, exact, RESULTS[pass_name]
+        self.library = library
+        self.pass_name = pass_name
+        self.desc = desc
+        self.result = RESULTS[pass_name]
+        self._options = options
+        self._copied = copied
+        self._exact = exact
         self._forms = {
             name: (role.shape, role.element.name, is_channels_last(role))
             for name, role in roles(desc, host_target()).items()
@@ -68,8 +76,11 @@ class CheckedCall:
         self._any_size = repr((pass_name, sorted(options.items()), others))
         self._any_batch = f"{self._any_size}{desc.padding}{desc.input_shape[1:]}"
         self._key = f"{self._any_batch}{desc.input_shape[0]}"
-        work = desc.flops + _PER_ELEMENT * (math.prod(desc.input_shape) + math.prod(desc.output_shape))
-        self._work, self._done = work / (1 if self._on_cpu else _GPU_SPEEDUP) + _PER_CALL, 0.0
+        work: float = desc.flops + _PER_ELEMENT * (math.prod(desc.input_shape) + math.prod(desc.output_shape))
+        if not self._on_cpu:
+            work /= _GPU_SPEEDUP
+        self._work = work + _PER_CALL  # of one call
+        self._done = 0.0  # of all calls, the running one included
 
     def run(self, arrays: dict[str, Any]) -> Any:
         """The result for these arrays, by role."""
@@ -88,7 +99,8 @@ class CheckedCall:
 
     def _run_in_bucket(self, bucket: CheckedCall, arrays: Mapping[str, Any]) -> Any:
         """The result, or None if an added zero may have met an infinity or a NaN."""
-        like, larger = next(iter(arrays.values())), dict(arrays)
+        like = next(iter(arrays.values()))
+        larger = dict(arrays)
         for role in arrays.keys() & {"input", "grad_output", "residual"}:
             larger[role] = bucket._empty(role, like)
             buckets.extend(self.desc, role, arrays[role], larger[role], zero=arrays.get(f"{role}_zero_point", 0))
@@ -106,7 +118,8 @@ class CheckedCall:
 
     def _execute(self, arrays: Mapping[str, Any]) -> Any:
         """Like `run`, for arrays that have their roles' forms, and never in a bucket."""
-        like, layers = next(iter(arrays.values())), self._layers()
+        like = next(iter(arrays.values()))
+        layers = self._layers()
         result = self._empty(self.result, like)
         arrays = {**arrays, self.result: result}
         layer, has_run = layers.take()
@@ -114,7 +127,8 @@ class CheckedCall:
             addresses = {role: self.library.address(array, role) for role, array in arrays.items()}
         else:
             addresses = checked_addresses(layer, {role: self.library.bindable(array) for role, array in arrays.items()})
-        stream, size = self.library.stream(like), layers.scratch_size
+        stream = self.library.stream(like)
+        size = layers.scratch_size
         addresses["scratch"] = host_scratch(size) if self._on_cpu else self._gpu_scratch(size, stream, like)
         layer.passes[self.pass_name].run_at(addresses, stream)
         layers.give_back(layer)
@@ -148,12 +162,14 @@ class CheckedCall:
         """A call on larger images to run this one in, unless it is better compiled as it is."""
         if self._exact or self._any_batch in cache.PLANS:
             return None
-        size, first = self.desc.input_shape[2:], cache.first_sizes(self._any_size)
+        size = self.desc.input_shape[2:]
+        first = cache.first_sizes(self._any_size)
         if len(first) < _EXACT_SIZES:
             first.append(size)
             return None
         changing = [len(set(axis)) > 1 for axis in zip(size, *first, strict=True)]
-        if not (larger := buckets.enlarged(self.desc, self.pass_name, changing)):
+        larger = buckets.enlarged(self.desc, self.pass_name, changing)
+        if larger is None:
             return None
         options = dict(self._options)
         if options.get("algorithm", "auto") == "auto" and buckets.loses_one_sided_padding(self.desc):

@@ -18,20 +18,7 @@ from convplan.codegen.cpu.pool import GUEST
 from convplan.layouts.elements import element
 from convplan.layouts.errors import BindError
 from convplan.memory.arrays import allocate
-
-
-def memory_order(axes: int, channels_last: bool) -> tuple[int, ...]:
-    return (0, *range(2, axes), 1) if channels_last and axes > 2 else tuple(range(axes))
-
-
-@functools.lru_cache(maxsize=1024)
-def dense_strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:
-    """In elements."""
-    strides, step = {}, 1
-    for axis in reversed(memory_order(len(shape), channels_last)):
-        strides[axis] = step
-        step *= shape[axis]
-    return tuple(strides[axis] for axis in range(len(shape)))
+from convplan.memory.strides import dense_strides, memory_order
 
 
 class Settings(NamedTuple):
@@ -43,7 +30,7 @@ class Settings(NamedTuple):
 
 
 class NumPy:
-    """The base of the others too."""
+    """How to inspect and allocate NumPy's arrays. The other libraries override what differs."""
 
     name = "NumPy array"
     module: Any = np
@@ -66,7 +53,7 @@ class NumPy:
         return str(array.dtype.name)
 
     def strides(self, array: Any) -> Sequence[float]:
-        """In elements, if they are in this machine's byte order."""
+        """In elements. An array in the other byte order gets NaN, which matches no layout, so it is copied."""
         return [stride / array.itemsize if array.dtype.isnative else math.nan for stride in array.strides]
 
     def address(self, array: Any, role: str) -> int:
@@ -135,7 +122,7 @@ class PyTorch(NumPy):
         with contextlib.suppress(OSError, AttributeError):
             runtime = ctypes.CDLL(module._C.__file__)  # finds the symbols of whichever OpenMP it was linked with
             self._openmp = runtime.GOMP_parallel, runtime.omp_get_thread_num
-            # A forked child would wait for ever on its parent's team.
+            # A forked child would wait for ever on its parent's OpenMP team.
             os.register_at_fork(after_in_child=lambda: setattr(self, "_openmp", None))
 
     def plain(self, array: Any) -> Any:

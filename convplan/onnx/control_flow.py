@@ -23,7 +23,8 @@ def graphs_of(node: Any) -> list[Any]:
 def infer_control_flow(node: Any, inputs: Sequence[Tensor | None], walk: Walk) -> list[Tensor]:
     """Raises ValueError or LookupError for a node that is malformed."""
     given = [each or Tensor() for each in inputs]
-    attributes, operator = attributes_of(node), operator_of(node)
+    attributes = attributes_of(node)
+    operator = operator_of(node)
     if operator == "If":
         return _if(given[0], walk(attributes["then_branch"], []), walk(attributes["else_branch"], []))
     if operator == "Loop":

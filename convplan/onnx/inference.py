@@ -149,7 +149,9 @@ def _items(node: Any, inputs: Inputs) -> tuple[Tensor, ...] | None:
     """ONNX gives a sequence one shape, which loses the sizes of an uneven split."""
     if node.op_type == "SequenceConstruct":
         return tuple(each for each in inputs if each is not None)
-    whole, split, attributes = inputs[0], _values(inputs[1:]), attributes_of(node)
+    whole = inputs[0]
+    split = _values(inputs[1:])
+    attributes = attributes_of(node)
     if whole is None or not whole.shape or split is None:
         return None
     axis = attributes.get("axis", 0) % len(whole.shape)

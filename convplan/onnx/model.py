@@ -123,9 +123,11 @@ def _described(step: Step) -> ConvDescriptor:
 
 def _advice(causes: Collection[Cause]) -> str:
     parts = [cause.text for cause in sorted(causes) if cause.text]
-    axes = sorted(axis for cause in causes for axis in cause.axes)
+    axes: list[str] = []
+    for cause in causes:
+        axes += cause.axes
     if axes:
-        parts.append(f"give sizes to its axes {', '.join(axes)}")
+        parts.append(f"give sizes to its axes {', '.join(sorted(axes))}")
     return "; ".join(parts) or "the type of an input is not known; check the model with onnx.checker"
 
 

@@ -92,7 +92,8 @@ def input_names(node: Any) -> dict[str, str]:
 def describe(node: Any, operands: Mapping[str, Operand]) -> ConvDescriptor:
     """`operands` go by the keys of `input_names`."""
     attributes = attributes_of(node)
-    x, w, transposed = operands["x"], operands["w"], node.op_type == "ConvTranspose"
+    x, w = operands["x"], operands["w"]
+    transposed = node.op_type == "ConvTranspose"
     if tuple(attributes.get("kernel_shape", w.shape[2:])) != w.shape[2:]:
         raise DescriptorError(f"kernel_shape={attributes['kernel_shape']} contradicts the filter's shape {w.shape}")
     # A zero point that is known to be 0 is left out, because layers without are faster.
@@ -123,7 +124,8 @@ def _padding(same: ConvDescriptor, attributes: Mapping[str, Any]) -> Any:
     """`same` is the node with padding="same"."""
     word = attributes.get("auto_pad") or b"NOTSET"
     auto = one_of(word.decode(errors="replace"), "auto_pad", ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"))
-    rank, totals = len(same.stride), [sum(pads) for pads in same.padding]
+    rank = len(same.stride)
+    totals = [sum(pads) for pads in same.padding]
     if same.transposed and "output_shape" in attributes:
         wanted = attributes["output_shape"]
         if len(wanted) not in (rank, rank + 2):

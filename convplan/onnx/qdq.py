@@ -83,7 +83,8 @@ class Qdq:
 
     def _destination(self, tensor: Tensor) -> _Quantised | None:
         """How the tensor is stored, if only QuantizeLinear nodes read it, and they agree."""
-        found, waiting = set(), [tensor]
+        found = set()
+        waiting = [tensor]
         while waiting:
             tensor = waiting.pop()
             if tensor in self._results:

@@ -260,8 +260,11 @@ def _look_up(scope: Scope, name: str) -> Tensor:
 def _in_order(nodes: Iterable[Any]) -> list[Any]:
     """Each node after those that feed it. ONNX demands that, but edited models break it and ONNX Runtime lets them."""
     nodes = list(nodes)
-    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
-    ordered, seen = [], set()
+    makers = {}
+    for number, node in enumerate(nodes):
+        makers.update({name: number for name in node.output if name})
+    ordered = []
+    seen = set()
     stack = [(number, False) for number in reversed(range(len(nodes)))]
     while stack:
         number, is_ready = stack.pop()

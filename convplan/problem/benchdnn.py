@@ -7,7 +7,13 @@ from typing import Any
 
 from convplan.layouts.errors import DescriptorError, shown
 
-_KEYS = ("g", "mb", "ic", "oc", *(kind + axis for axis in "dhw" for kind in "ioksdp"))
+_KEYS = (
+    *("g", "mb", "ic", "oc"),
+    # For each axis: input size, output size, kernel size, stride, dilation and padding.
+    *("id", "od", "kd", "sd", "dd", "pd"),
+    *("ih", "oh", "kh", "sh", "dh", "ph"),
+    *("iw", "ow", "kw", "sw", "dw", "pw"),
+)
 # An axis that has only these values is not there: a 1-D problem may say "pd0".
 _UNSET = {"i": 0, "o": 0, "k": 0, "s": 1, "d": 0, "p": 0}
 _ENTRY = r"([a-mo-z]+)(-?[0-9]{1,15})_*"
@@ -31,12 +37,15 @@ def geometry(text: str, transposed: bool) -> dict[str, Any]:
         needed += ["i" + axis, "k" + axis]
     if missing := [key for key in needed if key not in values]:
         raise DescriptorError(f"{shown(text)} lacks {' and '.join(missing)}; write it like 'mb16ic64ih56oc64kh3ph1'")
-    groups, inputs, outputs = values.get("g", 1), values["ic"], values["oc"]
+    groups = values.get("g", 1)
+    inputs, outputs = values["ic"], values["oc"]
     if groups < 1 or inputs % groups or outputs % groups:
         raise DescriptorError(f"in {shown(text)}, g must be positive and divide both ic and oc")
     # An inner axis that is left out copies the outermost one.
-    axes = [axis if axis in given else given[0] for axis in "dhw"["dhw".index(given[0]) :]]
-    sizes, kernel, stride, dilation, padding, extra = zip(*(_axis(values, a, transposed) for a in axes), strict=True)
+    outermost = given[0]
+    letters = "dhw"["dhw".index(outermost) :]
+    axes = [_axis(values, letter if letter in given else outermost, transposed) for letter in letters]
+    sizes, kernel, stride, dilation, padding, extra = zip(*axes, strict=True)
     return {
         "input_shape": (values.get("mb", 2), inputs, *sizes),
         "filter_shape": (inputs, outputs // groups, *kernel) if transposed else (outputs, inputs // groups, *kernel),
@@ -50,7 +59,8 @@ def geometry(text: str, transposed: bool) -> dict[str, Any]:
 
 def notation(desc: Any) -> str | None:
     """The text for a descriptor's shapes, if the notation has enough axes for them."""
-    (batch, inputs, *sizes), (_, outputs, *results) = desc.input_shape, desc.output_shape
+    batch, inputs, *sizes = desc.input_shape
+    _, outputs, *results = desc.output_shape
     if len(sizes) > 3:
         return None
     text = f"g{desc.groups}" if desc.groups > 1 else ""
@@ -71,15 +81,20 @@ def _is_given(values: dict[str, int], axis: str) -> bool:
 
 
 def _axis(values: dict[str, int], axis: str, transposed: bool) -> tuple[int, int, int, int, tuple[int, int], int]:
-    size, taps, stride = values["i" + axis], values["k" + axis], values.get("s" + axis, 1)
+    """(input size, taps, stride, dilation, padding, output padding)"""
+    size = values["i" + axis]
+    taps = values["k" + axis]
+    stride = values.get("s" + axis, 1)
     dilation = values.get("d" + axis, 0) + 1  # benchdnn counts the gaps
-    reach, output = dilation * (taps - 1) + 1, values.get("o" + axis)
+    reach = dilation * (taps - 1) + 1
+    output = values.get("o" + axis)
     low = high = values.get("p" + axis, 0)
     if output:
         # The output size implies the high padding. Where a stride leaves a choice, stay symmetric.
         narrow, wide = (size, output) if transposed else (output, size)
         total = (narrow - 1) * stride + reach - wide
         low = values.get("p" + axis, int(total / 2))
-        high = low if not transposed and 0 <= 2 * low - total < stride else total - low
+        may_be_symmetric = not transposed and 0 <= 2 * low - total < stride
+        high = low if may_be_symmetric else total - low
     extra = max(-high, 0) if transposed else 0
     return size, taps, stride, dilation, (low, high + extra), extra

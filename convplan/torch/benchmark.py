@@ -64,9 +64,11 @@ def _inference(model: Any, images: Any) -> Contenders:
 def _onnx_runtime(model: Any, images: Any) -> Callable[[], Any]:
     import onnxruntime
 
-    exported, settings, plain = io.BytesIO(), onnxruntime.SessionOptions(), images.contiguous()
+    exported = io.BytesIO()
+    plain = images.contiguous()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model, (plain,), exported, input_names=["images"], dynamo=False)
+    settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(exported.getvalue(), settings, ["CPUExecutionProvider"])
     return lambda: torch.from_numpy(session.run(None, {"images": plain.numpy()})[0])

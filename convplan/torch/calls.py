@@ -105,7 +105,8 @@ def _on_convplan(input: Any, weight: Any, bias: Any, arguments: Arguments) -> An
 
 def _geometry(arguments: Arguments, kernel: Sequence[int]) -> Geometry:
     rank = arguments.rank
-    stride, dilation = _per_axis(arguments.stride, "stride", rank), _per_axis(arguments.dilation, "dilation", rank)
+    stride = _per_axis(arguments.stride, "stride", rank)
+    dilation = _per_axis(arguments.dilation, "dilation", rank)
     if arguments.padding_mode != "zeros":
         padding = [_plain(each) for each in arguments.padding]
     elif isinstance(arguments.padding, str):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, guard_or_true
 
-from convplan.oneshot.libraries import memory_order
+from convplan.memory.strides import memory_order
 from convplan.torch import private
 from convplan.torch.geometry import Geometry
 
@@ -36,7 +36,9 @@ class _Form(NamedTuple):
 
     @staticmethod
     def dense(shape: Sequence[int], channels_last: bool) -> _Form:
-        strides, step = list(shape), 1
+        # `dense_strides` hashes the shape for its cache, which a symbolic size does not allow.
+        strides = list(shape)
+        step = 1
         for axis in reversed(memory_order(len(shape), channels_last)):
             strides[axis] = step
             step = step * shape[axis]
@@ -83,7 +85,8 @@ def result_formats(x: Any, w: Any, output_shape: Sequence[int], geometry: Geomet
     given, weight = _Form(x.shape, x.stride()), _Form(w.shape, w.stride())
     padded, padding = _padded(given, geometry)
     if x.dim() == 3:  # PyTorch makes the input contiguous, then runs a 2-D convolution
-        image, weight = padded.contiguous(channels_last=False).as_image(), weight.as_image()
+        image = padded.contiguous(channels_last=False).as_image()
+        weight = weight.as_image()
         output_shape = [*output_shape[:2], 1, output_shape[2]]
     else:
         image = padded

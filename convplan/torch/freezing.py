@@ -26,7 +26,8 @@ def constant_nodes(graph: Any, weights: Collection[Any]) -> set[Any]:
 
 def ancestors(graph: Any, nodes: Sequence[Any]) -> list[Any]:
     """`nodes` and all that they are computed from, in the graph's order."""
-    found, waiting = set(), list(nodes)
+    found = set()
+    waiting = list(nodes)
     while waiting:
         node = waiting.pop()
         if node not in found:
@@ -40,7 +41,8 @@ def hoist(module: Any, derived: Sequence[Any], readers: Sequence[Any]) -> Any:
 
     Returns a module that computes that list from the old arguments.
     """
-    graph, once = module.graph, torch.fx.Graph()
+    graph = module.graph
+    once = torch.fx.Graph()
     needed = ancestors(graph, derived)
     copies = {node: once.placeholder(node.name) for node in graph.find_nodes(op="placeholder")}
     for node in needed:

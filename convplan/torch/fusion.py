@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from convplan.oneshot.libraries import memory_order
+from convplan.memory.strides import memory_order
 from convplan.problem.conv_descriptor import MAX_POST_OPS
 from convplan.torch import ops, private
 from convplan.torch.geometry import Geometry
@@ -153,7 +153,9 @@ class _Chain:
     def _take_binary(self, node: Any, others: Sequence[Any]) -> bool:
         if node.target not in _COMMUTATIVE or len(others) != 1 or len(node.args) != 2 or node.kwargs:
             return False
-        name, value, other = _COMMUTATIVE[node.target], self.nodes[-1].meta["val"], others[0].meta.get("val")
+        name = _COMMUTATIVE[node.target]
+        value = self.nodes[-1].meta["val"]
+        other = others[0].meta.get("val")
         if not isinstance(other, torch.Tensor) or (other.dtype, other.device) != (value.dtype, value.device):
             return False
         if not self.fusion.post_ops and _is_per_channel(other, value):

@@ -75,7 +75,8 @@ class Geometry(NamedTuple):
 
     def _check_numbers(self, rank: int) -> None:
         for name, least in (("stride", 1), ("dilation", 1), ("padding", 0), ("output_padding", 0)):
-            values, count = getattr(self, name), 2 * rank if name == "padding" else rank
+            values = getattr(self, name)
+            count = 2 * rank if name == "padding" else rank
             if len(values) != count:
                 raise ArgumentError(f"{name} must have {count} entries for {rank} spatial axes, but got {values}")
             if any(value < least for value in values):
@@ -83,7 +84,8 @@ class Geometry(NamedTuple):
 
     def _output_size(self, axis: int, size: int, taps: int) -> int:
         stride, dilation, extra = self.stride[axis], self.dilation[axis], self.output_padding[axis]
-        padding, reach = self.padding[2 * axis] + self.padding[2 * axis + 1], dilation * (taps - 1) + 1
+        padding = self.padding[2 * axis] + self.padding[2 * axis + 1]
+        reach = dilation * (taps - 1) + 1
         if not self.transposed:
             if size + padding < reach:
                 raise ArgumentError(
@@ -96,7 +98,8 @@ class Geometry(NamedTuple):
                 f"output padding must be smaller than either stride or dilation, but got output_padding={extra}, "
                 f"stride={stride} and dilation={dilation}"
             )
-        if (result := (size - 1) * stride + reach - padding + extra) < 1:
+        result = (size - 1) * stride + reach - padding + extra
+        if result < 1:
             raise ArgumentError(f"output size {result} along spatial axis {axis} is too small; use less padding")
         return result
 

@@ -16,8 +16,9 @@ from convplan.torch import freezing, ops
 from convplan.torch.fusion import Fusion, fuse, operands
 from convplan.torch.steps import Memory, OneShotStep, PreparedStep
 
-# A graph with symbolic sizes is prepared for the first few sets of them that it meets this often.
-_CALLS_BEFORE_PREPARING, _MOST_PREPARED, _MOST_COUNTED = 3, 4, 1024
+_CALLS_BEFORE_PREPARING = 3  # with the same values of a graph's symbolic sizes
+_MOST_PREPARED = 4  # sets of sizes for one model
+_MOST_COUNTED = 1024  # sets of sizes whose calls are counted
 
 
 class _Prepared:
@@ -57,7 +58,8 @@ class InferenceGraph:
         self._derive = freezing.hoist(module, [node for node in frozen if node not in weights], list(found))
         module.recompile()
 
-        self._forward, self._fusions = module.forward, list(found.values())
+        self._forward = module.forward
+        self._fusions = list(found.values())
         self._can_prepare = bool(found) and all(_can_prepare(node.meta["val"]) for node in found)
         self._owners = [inputs.index(node) for node in owners]
         self._sizes = [place for place, node in enumerate(inputs) if _is_symbolic(node.meta.get("val"))]
@@ -69,7 +71,8 @@ class InferenceGraph:
         sizes = [getattr(values[place], "shape", values[place]) for place in self._sizes]
         # A forked child prepares anew: another thread may have been in the middle of a call.
         key = os.getpid(), torch.get_num_threads(), *sizes
-        if not (prepared := model.prepared.get(key)):
+        prepared = model.prepared.get(key)
+        if prepared is None:
             if not (self._can_prepare and len(model.prepared) < _MOST_PREPARED and self._has_recurred(key)):
                 return self._forward(model.derived, model.one_shot, *values)
             prepared = model.prepared[key] = _Prepared(self._fusions)
@@ -81,10 +84,12 @@ class InferenceGraph:
                 raise
 
     def _model(self, values: Sequence[Any]) -> _Model:
-        """It is forgotten when any of the weights that it is known by dies, before another can take that id."""
-        owners, models = [values[place] for place in self._owners], self._models
+        """The model with these weights. It is keyed by their ids, so it is dropped as soon as any of them dies."""
+        owners = [values[place] for place in self._owners]
+        models = self._models  # so that the callbacks do not keep `self` alive
         key = tuple(map(id, owners))
-        if not (model := models.get(key)):
+        model = models.get(key)
+        if model is None:
             watchers = [weakref.ref(owner, lambda _: models.pop(key, None)) for owner in owners]
             model = models[key] = _Model(self._fusions, self._derive(None, *values), watchers)
         return model

@@ -57,14 +57,18 @@ class _Ordinary(_Module):
         theirs = super()._conv_forward
         if not takes(input, weight, bias):
             return theirs(input, weight, bias)
-        padded, mode, may_be_causal = input, self.padding_mode, self._may_pad_before
+        padded = input
+        mode = self.padding_mode
+        may_be_causal = self._may_pad_before
         if mode == "zeros":
             padding = self.padding
         elif mode in _PADDING_MODES and self._widens_every_axis():
             padding = _first_axis_first(self._reversed_padding_repeated_twice)
         else:  # the attributes were edited into a padding that only `F.pad` has
             padded = nn.functional.pad(input, self._reversed_padding_repeated_twice, mode=mode)
-            padding, mode, may_be_causal = 0, "zeros", True
+            padding = 0
+            mode = "zeros"
+            may_be_causal = True
         arguments = Arguments(
             self._spatial_axes,
             self.stride,

@@ -13,10 +13,11 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from convplan.layouts.errors import BindError, DescriptorError
+from convplan.memory.strides import memory_order
 from convplan.oneshot import cache
 from convplan.oneshot.arguments import check_call
 from convplan.oneshot.checked_call import CheckedCall
-from convplan.oneshot.libraries import library_of, memory_order
+from convplan.oneshot.libraries import library_of
 from convplan.torch import private
 from convplan.torch.algorithm import checked_algorithm, resolve
 from convplan.torch.formats import result_formats

@@ -17,11 +17,11 @@ from convplan.execution.compiled_layer import CompiledLayer, compile_layer
 from convplan.execution.layer import Layer
 from convplan.layouts.elements import element
 from convplan.memory.arrays import Array, address, allocate
+from convplan.memory.strides import dense_strides, memory_order
 from convplan.memory.tensor import Tensor
 from convplan.oneshot import conv
 from convplan.oneshot.arguments import has_strides, runs_along_channels
 from convplan.oneshot.checked_call import host_scratch
-from convplan.oneshot.libraries import dense_strides, memory_order
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.torch.algorithm import resolve
 from convplan.torch.fusion import Fusion
@@ -67,7 +67,8 @@ class Memory:
 
     def take(self, layer: Layer) -> Tensor:
         desc = layer.descriptor
-        physical, dtype = layer.layout("output").physical_shape(desc.output_shape), element(desc.output_dtype).dtype
+        physical = layer.layout("output").physical_shape(desc.output_shape)
+        dtype = element(desc.output_dtype).dtype
         size = math.prod(physical) * dtype.itemsize
         # Unused lanes must stay zero, so their memory serves one shape only.
         kind = (desc.output_shape, dtype) if math.prod(physical) > math.prod(desc.output_shape) else None

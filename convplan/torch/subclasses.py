@@ -99,8 +99,11 @@ def _callees(subclass: Any, function: Any, owner: Any) -> Iterator[Any]:
             yield getattr(super(owner, subclass), name, None)
         elif holder == "self":
             yield getattr(subclass, name, None)
-        elif holder in bases and (method := getattr(bases[holder], name, None)) is not _replaced_method(subclass):
-            yield method  # a call such as `nn.Conv2d._conv_forward(self, ...)` goes past convplan's module
+        elif holder in bases:
+            method = getattr(bases[holder], name, None)
+            # A call such as `nn.Conv2d._conv_forward(self, ...)` goes past convplan's module.
+            if method is not _replaced_method(subclass):
+                yield method
     for cell in function.__closure__ or ():  # such as the function that a decorator wraps
         with contextlib.suppress(ValueError):  # the variable has no value
             yield cell.cell_contents

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -21,8 +22,13 @@ _FINAL_SHARE = 0.3  # of the time, at most
 _CLOSE = 1.1  # times the leader's time: worth more rounds
 
 
+_by_ratio = operator.attrgetter("ratio")
+
+
 @dataclass(eq=False)
 class TimedPlan:
+    """A plan for the pass, with the layer that runs it."""
+
     knobs: Knobs
     ratio: float  # of its time to that of the heuristics' choice
     layer: Layer
@@ -31,16 +37,20 @@ class TimedPlan:
 
 class PassTuner:
     def __init__(self, planner: PassPlanner, default: Knobs, build: Callable[[Knobs], Layer]) -> None:
-        self._planner, self._build = planner, build
-        start, layer = time.perf_counter(), build(default)
+        self._planner = planner
+        self._build = build
+        start = time.perf_counter()
+        layer = build(default)
         built = time.perf_counter()
         self._tensors = TrialTensors(layer, planner.pass_name, planner.roles)
         self.default = self.winner = TimedPlan(default, 1.0, layer, self._tensors.contender(layer))
         filled = time.perf_counter()
-        self.timed, self._default_turns = [self.default], [self.default.contender.turn()]
+        self.candidates = [self.default]  # all that have been timed
+        self._default_turns = [self.default.contender.turn()]
         self._finalists: list[TimedPlan] = []
         # First guesses at how long things take.
-        self._turn_seconds, self._check_seconds = time.perf_counter() - filled, 4 * (filled - built)
+        self._turn_seconds = time.perf_counter() - filled
+        self._check_seconds = 4 * (filled - built)
         self._heat_seconds = built - start + 3 * self._turn_seconds
 
     @property
@@ -49,7 +59,7 @@ class PassTuner:
 
     @property
     def leader(self) -> TimedPlan:
-        return min(self.timed, key=lambda plan: plan.ratio)
+        return min(self.candidates, key=_by_ratio)
 
     def run_heats(self, seeds: Sequence[Knobs], deadline: float, report: Callable[[], None]) -> None:
         """Time `seeds` and then what the search offers, leaving room for the final before the deadline."""
@@ -57,9 +67,11 @@ class PassTuner:
         deadline -= max(final, 12 * self._turn_seconds) + self._check_seconds
         if time.perf_counter() + self._heat_seconds > deadline:
             return
-        search, waiting = Search(self._planner), [knobs for knobs in seeds if knobs != self.default.knobs]
+        search = Search(self._planner)
+        waiting = [knobs for knobs in seeds if knobs != self.default.knobs]
         search.exclude(self.default.knobs)
-        while (start := time.perf_counter()) + self._heat_seconds < deadline:
+        while time.perf_counter() + self._heat_seconds < deadline:
+            start = time.perf_counter()
             knobs = waiting.pop() if waiting else search.next(self.leader.knobs)
             if knobs is None:
                 break
@@ -75,26 +87,32 @@ class PassTuner:
         finalists = self._finalists[: max(places, 1)]
         if not finalists:
             return
-        contenders = [plan.contender for plan in (self.default, *finalists)]
+        contenders = [candidate.contender for candidate in (self.default, *finalists)]
         baseline, *turns = timing.race(contenders, _FINAL_ROUNDS, deadline=deadline)
-        for plan, own in zip(finalists, turns, strict=True):
-            plan.ratio = timing.ratio(own, baseline)
-        clear = [plan for plan, own in zip(finalists, turns, strict=True) if timing.is_clear_gain(own, baseline)]
-        expected = self._tensors.results(self.default.layer) if clear else {}
-        for plan in sorted(clear, key=lambda plan: plan.ratio):
-            if self._tensors.agree(self._tensors.results(plan.layer), expected):
-                self.winner = plan
+        clearly_faster = []
+        for finalist, own in zip(finalists, turns, strict=True):
+            finalist.ratio = timing.ratio(own, baseline)
+            if timing.is_clear_gain(own, baseline):
+                clearly_faster.append(finalist)
+        if not clearly_faster:
+            return
+        expected = self._tensors.results(self.default.layer)
+        for finalist in sorted(clearly_faster, key=_by_ratio):
+            layer = finalist.layer
+            if self._tensors.agree(self._tensors.results(layer), expected):
+                self.winner = finalist
                 return
-            self.timed.remove(plan)
-            self._finalists.remove(plan)
-            warn(f"{plan.layer.plan} is left out: on {plan.layer.descriptor} it disagrees with the default plan")
-            plan.layer.close()
+            self.candidates.remove(finalist)
+            self._finalists.remove(finalist)
+            warn(f"{layer.plan} is left out: on {layer.descriptor} it disagrees with the default plan")
+            layer.close()
 
     def close(self) -> None:
-        for plan in self.timed:
-            plan.layer.close()
+        for candidate in self.candidates:
+            candidate.layer.close()
 
     def _heat(self, knobs: Knobs, deadline: float, is_seed: bool) -> None:
+        """Time one plan against the default. Only the finalists keep their layers open."""
         try:
             layer = self._build(knobs)
             contender = self._tensors.contender(layer)
@@ -103,11 +121,13 @@ class PassTuner:
         pair = [self.default.contender, contender]
         baseline, own = timing.race(pair, 1)
         if is_seed or timing.ratio(own, baseline) < _CLOSE * self.leader.ratio:
-            for turns, more in zip((baseline, own), timing.race(pair, 2, deadline=deadline), strict=True):
-                turns += more
+            more_baseline, more_own = timing.race(pair, 2, deadline=deadline)
+            baseline += more_baseline
+            own += more_own
         self._default_turns += baseline
-        self.timed.append(TimedPlan(knobs, timing.ratio(own, baseline), layer, contender))
-        rivals = sorted([*self._finalists, self.timed[-1]], key=lambda plan: plan.ratio)
-        self._finalists = [plan for plan in rivals if plan.ratio < 1][:_FINALISTS]
-        for plan in rivals[len(self._finalists) :]:
-            plan.layer.close()
+        candidate = TimedPlan(knobs, timing.ratio(own, baseline), layer, contender)
+        self.candidates.append(candidate)
+        rivals = sorted([*self._finalists, candidate], key=_by_ratio)
+        self._finalists = [rival for rival in rivals if rival.ratio < 1][:_FINALISTS]
+        for loser in rivals[len(self._finalists) :]:
+            loser.layer.close()

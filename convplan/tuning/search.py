@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -15,7 +15,7 @@ Knobs: TypeAlias = Mapping[str, Any]
 
 _HOPELESS = 2.5  # times the lowest estimate
 _HOPELESS_NEIGHBOUR = 1.3  # times the leader's
-_LIKENESS = 0.3  # what a tried plan adds to the logarithm of a twin's estimate; halved for each knob that differs
+_LIKENESS = 0.3  # the penalty on the score of a plan like one that was tried, halved for each knob that differs
 
 
 class Search:
@@ -23,9 +23,18 @@ class Search:
 
     def __init__(self, planner: PassPlanner) -> None:
         self._planner = planner
-        self._proposals = proposals = [(choice.as_mapping(), choice.cycles) for choice in planner.choices()]
-        self._scores = {i: math.log(c) for i, (_, c) in enumerate(proposals) if c <= _HOPELESS * proposals[0][1]}
-        self._words = {(name, value) for knobs, _ in proposals for name, value in knobs.items() if type(value) is str}
+        choices = planner.choices()  # lowest estimate first
+        self._proposals: list[Knobs] = [choice.as_mapping() for choice in choices]
+        # For each untried proposal, by its place: the logarithm of its estimate, plus penalties. The lowest is next.
+        self._scores: dict[int, float] = {}
+        for i, choice in enumerate(choices):
+            if choice.cycles <= _HOPELESS * choices[0].cycles:
+                self._scores[i] = math.log(choice.cycles)
+        self._words: defaultdict[str, set[str]] = defaultdict(set)  # the values proposed for each knob that is a word
+        for knobs in self._proposals:
+            for name, value in knobs.items():
+                if type(value) is str:
+                    self._words[name].add(value)
         self._tried: list[Knobs] = []
         self._changes: Counter[str] = Counter()
 
@@ -33,28 +42,38 @@ class Search:
         """Never offer these knobs again, and offer those like them later: a model errs alike on like plans."""
         self._tried.append(knobs)
         for i in list(self._scores):
-            other = self._proposals[i][0]
+            other = self._proposals[i]
             if other == knobs:
                 del self._scores[i]
             elif other["solver"] == knobs["solver"]:
-                self._scores[i] += _LIKENESS / 2 ** sum(other[name] != knobs[name] for name in knobs)
+                differences = sum(other[name] != knobs[name] for name in knobs)
+                self._scores[i] += _LIKENESS / 2**differences
 
     def next(self, leader: Knobs) -> Knobs | None:
-        """None when nothing is left."""
-        wants_neighbour = len(self._tried) > 4 and len(self._tried) % 2
-        return (self.neighbour(leader) if wants_neighbour else None) or self._proposal() or self.neighbour(leader)
+        """The knobs to time next, or None when nothing is left."""
+        wants_neighbour = len(self._tried) > 4 and len(self._tried) % 2 == 1
+        if wants_neighbour:
+            return self.neighbour(leader) or self._proposal()
+        return self._proposal() or self.neighbour(leader)
 
     def _proposal(self) -> Knobs | None:
-        return self._proposals[min(self._scores, key=self._scores.__getitem__)][0] if self._scores else None
+        if not self._scores:
+            return None
+        best = min(self._scores, key=lambda i: self._scores[i])
+        return self._proposals[best]
 
     def neighbour(self, leader: Knobs) -> Knobs | None:
         """An untried change to the knob that has been changed least."""
-        found, ceiling = [], _HOPELESS_NEIGHBOUR * self._planner.checked(leader).cycles
+        ceiling = _HOPELESS_NEIGHBOUR * self._planner.checked(leader).cycles
+        found = []
         for name in sorted(leader.keys() - {"solver"}):
             for value in self._steps(name, leader[name]):
                 knobs = {**leader, name: value}
-                with contextlib.suppress(ConvPlanError):
-                    if knobs not in self._tried and (cycles := self._planner.eligible(knobs).cycles) <= ceiling:
+                if knobs in self._tried:
+                    continue
+                with contextlib.suppress(ConvPlanError):  # the solver refuses this value
+                    cycles = self._planner.eligible(knobs).cycles
+                    if cycles <= ceiling:
                         found.append((self._changes[name], cycles, name, knobs))
         if not found:
             return None
@@ -63,13 +82,17 @@ class Search:
         return knobs
 
     def _steps(self, name: str, value: Any) -> Iterator[Any]:
+        """The values that are one step from `value`, for the knob `name`."""
         if isinstance(value, bool):
             yield not value
         elif isinstance(value, str):
-            yield from sorted(word for knob, word in self._words if knob == name)
+            yield from sorted(self._words[name])
         elif isinstance(value, tuple):
             for i, size in enumerate(value):
-                yield from ((*value[:i], step, *value[i + 1 :]) for step in self._steps(name, size))
+                for step in self._steps(name, size):
+                    yield (*value[:i], step, *value[i + 1 :])
         else:
-            steps = {2 * value, (value + 1) // 2, *([value - 1, value + 1] if value < 16 else [])}
+            steps = {2 * value, (value + 1) // 2}
+            if value < 16:
+                steps |= {value - 1, value + 1}
             yield from sorted(step for step in steps if name != "threads" or step <= self._planner.threads)

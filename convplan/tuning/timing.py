@@ -16,11 +16,14 @@ _LEAST_ROUNDS = 5
 class Contender:
     def __init__(self, run: Callable[[], object], synchronize: Callable[[], object] = lambda: None) -> None:
         """`run` may only enqueue its work, if `synchronize` waits for it."""
-        self._run, self._synchronize, self._repeats = run, synchronize, 1
+        self._run = run
+        self._synchronize = synchronize
+        self._repeats = 1  # runs in a batch
 
     def turn(self) -> float:
         """Seconds for one run: the best of a few batches, after one that warms the caches and sizes the others."""
-        best, deadline = self._batch(), time.perf_counter() + _TURN_SECONDS
+        best = self._batch()
+        deadline = time.perf_counter() + _TURN_SECONDS
         while True:
             self._repeats = math.ceil(_BATCH_SECONDS / best)
             best = min(best, self._batch())
@@ -44,11 +47,14 @@ def race(
     for number in range(rounds):
         start = time.perf_counter()
         # The order rotates, so that nobody always follows the same rival.
-        for i in (place % len(contenders) for place in range(number, number + len(contenders))):
+        for place in range(len(contenders)):
+            i = (number + place) % len(contenders)
             if rest:
                 time.sleep(rest)
             turns[i].append(contenders[i].turn())
-        if 2 * time.perf_counter() - start > deadline:
+        now = time.perf_counter()
+        round_seconds = now - start
+        if now + round_seconds > deadline:
             break
     return turns
 

@@ -59,10 +59,12 @@ def tune(
 
     `progress` is shown on standard error, or is a function that is given a line of text after each trial.
     """
-    end, save = time.perf_counter() + _AIM * checked_budget(budget), flag(save, "save")
+    end = time.perf_counter() + _AIM * checked_budget(budget)
+    save = flag(save, "save")
     if "target" in keywords:
         raise DescriptorError("tune runs on this machine, so it takes no target=; choose with device= and isa=")
-    tuner, interrupted = _Tuner(desc, keywords, _reporter(progress)), False
+    tuner = _Tuner(desc, keywords, _reporter(progress))
+    interrupted = False
     try:
         for done, name in enumerate(tuner.passes):
             now = time.perf_counter()
@@ -101,25 +103,28 @@ def show_progress(line: str, last: bool = False) -> None:
 
 class _Tuner:
     def __init__(self, desc: Descriptor, keywords: Mapping[str, Any], report: Callable[[str], object]) -> None:
-        given, keywords = keywords.get("plan"), {**keywords, "plan": "heuristic"}
+        given = keywords.get("plan")
+        keywords = {**keywords, "plan": "heuristic"}
         self._planner, self._default, _ = decided_for(desc, **keywords)
         # What create_layer would use today, or the caller's plan, always competes.
         self._incumbent = decide(self._planner, given, None).plan
         self._device = open_device(keywords.get("device", "cpu"))
-        self._flushes, self._report = bool(keywords.get("flush_subnormals")), report
+        self._flushes = bool(keywords.get("flush_subnormals"))
+        self._report = report
         self.passes = [name for name, planner in self._planner.passes.items() if not planner.is_empty]
         self.plan = self._default
         self.trials: list[Trial] = []
         self.speedups: dict[str, float] = {}
 
     def tune_pass(self, name: str, deadline: float, save: bool) -> None:
-        planner, incumbent = self._planner.passes[name], self._incumbent.knobs(name)
+        planner = self._planner.passes[name]
+        incumbent = self._incumbent.knobs(name)
         planner.checked(incumbent)
         tuning = PassTuner(planner, self._default.knobs(name), lambda knobs: self._build(name, knobs))
 
         def report() -> None:
             self._report(
-                f"{name}: {len(tuning.timed)} plans timed, best {1 / tuning.leader.ratio:.2f}x, "
+                f"{name}: {len(tuning.candidates)} plans timed, best {1 / tuning.leader.ratio:.2f}x, "
                 f"{max(deadline - time.perf_counter(), 0):.0f} s left"
             )
 
@@ -145,23 +150,32 @@ class _Tuner:
         return Layer(CompiledLayer(decided, self._device, self._flushes))
 
     def _record(self, name: str, tuning: PassTuner, save: bool) -> None:
-        planner, winner, seconds = self._planner.passes[name], tuning.winner, tuning.default_seconds
-        for timed in tuning.timed:
-            plan, cycles = self._default.with_pass(name, timed.knobs), planner.checked(timed.knobs).cycles
-            self.trials.append(Trial(name, plan, seconds * timed.ratio, cycles))
-        self.plan, self.speedups[name] = self.plan.with_pass(name, winner.knobs), 1 / winner.ratio
+        planner = self._planner.passes[name]
+        default_seconds = tuning.default_seconds
+        for candidate in tuning.candidates:
+            plan = self._default.with_pass(name, candidate.knobs)
+            cycles = planner.checked(candidate.knobs).cycles
+            self.trials.append(Trial(name, plan, default_seconds * candidate.ratio, cycles))
+        self._adopt(name, tuning.winner.knobs, 1 / tuning.winner.ratio)
         if save:
             self._save(name, tuning)
 
+    def _adopt(self, name: str, knobs: Knobs, speedup: float) -> None:
+        self.plan = self.plan.with_pass(name, knobs)
+        self.speedups[name] = speedup
+
     def _save(self, name: str, tuning: PassTuner) -> None:
-        planner, winner = self._planner.passes[name], tuning.winner
+        planner = self._planner.passes[name]
+        winner = tuning.winner
         seconds = float(f"{tuning.default_seconds * winner.ratio:.4g}")
         entry = saved.Entry(saved.key_for(planner), winner.knobs, seconds, round(1 / winner.ratio, 3))
         # A run that is too short or too noisy to show anything must not undo an earlier one.
         incumbent = self._incumbent.knobs(name)
-        outdone = any(plan.knobs == incumbent and plan.ratio >= winner.ratio for plan in tuning.timed)
+        outdone = any(each.knobs == incumbent and each.ratio >= winner.ratio for each in tuning.candidates)
         try:
-            if not saved.merge(saved.path(), [entry], replace=outdone) and (kept := saved.find(planner)):
-                self.plan, self.speedups[name] = self.plan.with_pass(name, kept.knobs), kept.speedup
+            was_saved = saved.merge(saved.path(), [entry], replace=outdone)
+            earlier = None if was_saved else saved.find(planner)
+            if earlier:
+                self._adopt(name, earlier.knobs, earlier.speedup)
         except ConvPlanError as error:
             saved.warn(f"the tuning was not saved: {error}")

@@ -173,7 +173,7 @@ def _typings(settings: _Settings) -> dict[Typing, tuple[str, ...]]:
     for types in settings.types:
         for name in settings.passes:
             found.setdefault(typing_of(types, name), set()).add(name)
-    return {typing: tuple(name for name in PASSES if name in names) for typing, names in found.items()}
+    return {typing: tuple(sorted(names, key=PASSES.index)) for typing, names in found.items()}
 
 
 def _transposed_by_place(path: Path) -> bool | None:

@@ -46,7 +46,8 @@ def info(options: Namespace) -> int:
 
 def explain(options: Namespace) -> int:
     sources = [given.work(source, options) for source in options.layers]
-    keywords, sizes = given.choosing_keywords(options), _sizes(options)
+    keywords = given.choosing_keywords(options)
+    sizes = _sizes(options)
     if sizes and not options.target:
         raise DescriptorError(f"--{next(iter(sizes))} changes a described machine; add --target {host_target().isa}")
     keywords["target"] = describe_target(options.target, **sizes) if options.target else None
@@ -130,10 +131,13 @@ def _show_facts(facts: Mapping[str, Any], style: str) -> int:
 def _sizes(options: Namespace) -> dict[str, Any]:
     sizes = {}
     for name in ("registers", "l1", "l2", "l3", "multiprocessors"):
-        if (text := getattr(options, name)) is not None:
-            if not (match := re.fullmatch(r"(\d{1,15}) ?([kmg]?)i?b?", text.lower())):
-                raise DescriptorError(f"--{name} {text}: write a whole number, or a size such as 48K or 2M")
-            sizes[name] = int(match[1]) << {"": 0, "k": 10, "m": 20, "g": 30}[match[2]]
+        text = getattr(options, name)
+        if text is None:
+            continue
+        match = re.fullmatch(r"(\d{1,15}) ?([kmg]?)i?b?", text.lower())
+        if not match:
+            raise DescriptorError(f"--{name} {text}: write a whole number, or a size such as 48K or 2M")
+        sizes[name] = int(match[1]) << {"": 0, "k": 10, "m": 20, "g": 30}[match[2]]
     return sizes
 
 

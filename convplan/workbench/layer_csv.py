@@ -16,8 +16,8 @@ from convplan.workbench.named_layer import NamedLayer, Remarks, at_line, count, 
 from convplan.workbench.problems import is_problem, read_problem
 
 _HEADER_WITHIN = 200  # lines
-_PER_AXIS = {"size": "i", "kernel": "k", "stride": "s", "padding": "p", "dilation": "dil"}
-_AXES = {"d": "depth", "h": "height", "w": "width"}
+_AXES = ("d", "h", "w")
+# Each column, with the other headings that it goes by.
 _GEOMETRY = {
     "batch": "mb n batchsize",
     "in_channels": "ic c cin inputchannels",
@@ -29,10 +29,21 @@ _GEOMETRY = {
     "padding": "pad",
     "dilation": "dilations",
     "output_padding": "",
-    **{f"{field}_{a}": f"{short}{a} {field}{word}" for field, short in _PER_AXIS.items() for a, word in _AXES.items()},
-    **{"size_d": "id d depth", "size_h": "ih h height", "size_w": "iw w width length"},
-    **{"kernel_h": "kh r kernelheight", "kernel_w": "kw s kernelwidth"},
-    **{f"padding_{a}": f"p{a} pad{a}" for a in _AXES},
+    "size_d": "id d depth",
+    "size_h": "ih h height",
+    "size_w": "iw w width length",
+    "kernel_d": "kd kerneldepth",
+    "kernel_h": "kh r kernelheight",
+    "kernel_w": "kw s kernelwidth",
+    "stride_d": "sd stridedepth",
+    "stride_h": "sh strideheight",
+    "stride_w": "sw stridewidth",
+    "padding_d": "pd padd",
+    "padding_h": "ph padh",
+    "padding_w": "pw padw",
+    "dilation_d": "dild dilationdepth",
+    "dilation_h": "dilh dilationheight",
+    "dilation_w": "dilw dilationwidth",
 }
 _OTHERS = {
     "name": "layer layername",
@@ -52,7 +63,15 @@ def _squeezed(heading: str) -> str:
     return re.sub(r"[\s_-]", "", heading.lower())
 
 
-_COLUMNS = {_squeezed(h): name for name, others in (_GEOMETRY | _OTHERS).items() for h in (name, *others.split())}
+def _columns_by_heading() -> dict[str, str]:
+    columns = {}
+    for name, others in (_GEOMETRY | _OTHERS).items():
+        for heading in (name, *others.split()):
+            columns[_squeezed(heading)] = name
+    return columns
+
+
+_COLUMNS = _columns_by_heading()
 
 
 def find_header(lines: Sequence[str]) -> tuple[int, str] | None:
@@ -77,7 +96,8 @@ def read_table(
             columns = _columns(headings)
         last_needed = max(i for i, name in enumerate(columns) if name == "problem" or name in _GEOMETRY)
         for raw in rows:
-            cells, line = [cell.strip() for cell in raw], start + rows.line_num
+            cells = [cell.strip() for cell in raw]
+            line = start + rows.line_num
             if not any(cells) or cells == headings:
                 continue
             with at_line(line):
@@ -147,7 +167,9 @@ def _layer(row: Mapping[str, str], transposed: bool | None) -> NamedLayer:
 
 
 def _geometry(row: Mapping[str, str], transposed: bool) -> dict[str, Any]:
-    inputs, outputs, groups = _count(row, "in_channels"), _count(row, "out_channels"), _count(row, "groups", 1)
+    inputs = _count(row, "in_channels")
+    outputs = _count(row, "out_channels")
+    groups = _count(row, "groups", 1)
     if inputs % groups or outputs % groups:
         raise DescriptorError(f"groups is {groups}, which must divide both {inputs} and {outputs} channels")
     axes = "".join(a for a in _AXES if f"size_{a}" in row)

@@ -32,7 +32,8 @@ _SPEEDS = [
 
 def bench(options: Namespace) -> int:
     sources = {source: given.work(source, options) for source in options.layers}
-    keywords, folder = given.choosing_keywords(options), given.plot_folder(options)
+    keywords = given.choosing_keywords(options)
+    folder = given.plot_folder(options)
     machine = given.machine(target_of(options.device, options.isa), options)
     with Report(options.style, machine=machine) as report:
         for source, work in sources.items():
@@ -41,7 +42,7 @@ def bench(options: Namespace) -> int:
             for number, (layer, name) in enumerate(work, 1):
                 result = measure(_bare(layer.descriptor), name, has_pytorch() and not options.alone, **keywords)
                 row = given.identity(layer, name) | _bench_cells(layer.descriptor, result)
-                outcome = result.solver + "  WRONG" * (not result.is_right)
+                outcome = result.solver if result.is_right else f"{result.solver}  WRONG"
                 report.add(row, step=f"{number}/{len(work)}", label=given.label(layer), outcome=outcome)
             report.show(_total(report.rows[-len(work) :]))
             report.say("")
@@ -55,7 +56,8 @@ def bench(options: Namespace) -> int:
 
 def tune(options: Namespace) -> int:
     sources = {source: given.work(source, options) for source in options.layers}
-    rules, folder = given.heuristics(options), given.plot_folder(options)
+    rules = given.heuristics(options)
+    folder = given.plot_folder(options)
     machine = given.machine(target_of(options.device, options.isa), options)
     regrets = [Column(f"regret_{who}", who, max(len(who), 7), "+.1%") for who in (OURS, *rules)]
     columns = [Column("trials", "plans", 5, "d"), Column("ms", "tuned ms", 9, ".3f"), *regrets]
@@ -129,7 +131,8 @@ def _bench_cells(desc: ConvDescriptor, result: Measurement) -> dict[str, Any]:
 
 def _total(rows: Sequence[Row]) -> Row:
     seconds = [row["repeats"] * row["ms"] / 1e3 for row in rows]
-    ratios, wrong = [row["ratio"] for row in rows], sum(not row["correct"] for row in rows)
+    ratios = [row["ratio"] for row in rows]
+    wrong = sum(not row["correct"] for row in rows)
     theirs = sum(own * ratio for own, ratio in zip(seconds, ratios, strict=True)) if all(ratios) else None
     speeds = _speeds(sum(row["repeats"] * row["flops"] for row in rows), sum(seconds), theirs)
     return {"label": "total", **speeds, "outcome": f"{wrong} WRONG" if wrong else "all checked"}

@@ -15,9 +15,19 @@ LAYOUTS = ("input_layout", "output_layout", "filter_layout")
 _GEOMETRY = ("input_shape", "filter_shape", "stride", "dilation", "padding", "groups", "transposed", "output_padding")
 _PLACES_NAMED = 5
 _SHORT_TYPES = {
-    **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
-    **{"bf16": "bfloat16", "s8": "int8", "u8": "uint8", "s16": "int16", "s32": "int32"},
-    **{"f8_e4m3": "float8_e4m3fn", "f8_e5m2": "float8_e5m2"},
+    "f16": "float16",
+    "f32": "float32",
+    "f64": "float64",
+    "fp16": "float16",
+    "fp32": "float32",
+    "fp64": "float64",
+    "bf16": "bfloat16",
+    "s8": "int8",
+    "u8": "uint8",
+    "s16": "int16",
+    "s32": "int32",
+    "f8_e4m3": "float8_e4m3fn",
+    "f8_e5m2": "float8_e5m2",
 }
 
 

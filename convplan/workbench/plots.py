@@ -32,10 +32,14 @@ def plot_speed(rows: Sequence[Row], title: str, file: File) -> None:
     passes = list(dict.fromkeys(row["pass"] for row in rows))
     layers = list(dict.fromkeys((row["name"], row["problem"]) for row in rows))[:_MOST_BARS]
     figure, panels = _figure(title, 3 + 3 * len(passes), 1.8 + 0.3 * len(layers), len(passes))
+    keys = {"convplan": "gflops"}
+    if any(row["ratio"] for row in rows):
+        keys["PyTorch"] = "pytorch_gflops"
     for axes, name in zip(panels, passes, strict=True):
         found = {(row["name"], row["problem"]): row for row in rows if row["pass"] == name}
-        keys = {"convplan": "gflops"} | ({"PyTorch": "pytorch_gflops"} if any(row["ratio"] for row in rows) else {})
-        series = {label: [found.get(layer, {}).get(key) or 0 for layer in layers] for label, key in keys.items()}
+        series = {}
+        for label, key in keys.items():
+            series[label] = [found.get(layer, {}).get(key) or 0 for layer in layers]
         _bars(axes, [label for label, _ in layers], series)
         axes.set(title=name, xlabel="GFLOP/s, counted as a direct convolution")
     _save(figure, file)
@@ -46,7 +50,8 @@ def plot_roofline(rows: Sequence[Row], title: str, file: File) -> None:
     figure, (axes,) = _figure(title, 8, 5.5)
     _scatter(axes, ((f"{row['pass']}, {row['solver']}", row["flops"] / row["bytes"], row["gflops"]) for row in rows))
     if roofed := [row for row in rows if row["peak_gflops"]]:
-        peak, copies = statistics.median(row["peak_gflops"] for row in roofed), [row["copy_gbps"] for row in roofed]
+        peak = statistics.median(row["peak_gflops"] for row in roofed)
+        copies = [row["copy_gbps"] for row in roofed]
         low, high = axes.get_xlim()
         roofs = {max(copies): ("-", "fastest"), min(copies): ("--", "slowest")}
         for speed, (style, which) in roofs.items():
@@ -59,13 +64,18 @@ def plot_roofline(rows: Sequence[Row], title: str, file: File) -> None:
 
 def plot_estimates(comparisons: Iterable[Comparison], file: File) -> None:
     """Every trial's estimate against its time, as they are and relative to the heuristics' choice for its pass."""
-    trials = [(trial, each.trials[0]) for each in _listed(comparisons) for trial in each.trials]
-    solvers = [trial.plan.knobs(trial.pass_name)["solver"] for trial, _ in trials]
+    trials = []  # each with the heuristics' choice for its pass
+    for each in _listed(comparisons):
+        trials += [(trial, each.trials[0]) for trial in each.trials]
     figure, (plain, relative) = _figure("Estimated against measured time", 11, 5.5, 2, shared=False)
     rate = statistics.median(trial.cycles / trial.seconds for trial, _ in trials)
-    pairs = list(zip(solvers, trials, strict=True))
-    _scatter(plain, ((solver, t.cycles / rate * 1e3, t.seconds * 1e3) for solver, (t, _) in pairs))
-    _scatter(relative, ((solver, t.cycles / to.cycles, t.seconds / to.seconds) for solver, (t, to) in pairs))
+    milliseconds, ratios = [], []
+    for trial, default in trials:
+        solver = trial.plan.knobs(trial.pass_name)["solver"]
+        milliseconds.append((solver, trial.cycles / rate * 1e3, trial.seconds * 1e3))
+        ratios.append((solver, trial.cycles / default.cycles, trial.seconds / default.seconds))
+    _scatter(plain, milliseconds)
+    _scatter(relative, ratios)
     plain.set(title="every trial", xlabel=f"estimated ms, at the median {rate / 1e9:.2f} GHz", ylabel="measured ms")
     relative.set(title="over the heuristics' choice: below 1 is a miss", xlabel="estimated", ylabel="measured")
     relative.axhline(1, color="0.3", linewidth=0.8, linestyle=":")
@@ -79,10 +89,14 @@ def plot_regret(comparisons: Iterable[Comparison], file: File) -> None:
     """How much longer each heuristic's choice takes than the tuned plan. Of many layers, the worst are shown."""
     every = _listed(comparisons)
     shown = sorted(every, key=lambda each: -max(each.regret.values()))[:_MOST_BARS]
-    title = "Regret" + f": the worst {len(shown)} of {len(every)}" * (len(shown) < len(every))
+    title = "Regret"
+    if len(shown) < len(every):
+        title += f": the worst {len(shown)} of {len(every)}"
     names = list(every[0].regret)
     figure, (axes,) = _figure(title, 8, 1.8 + (0.12 + 0.1 * len(names)) * len(shown))
-    series = {f"{who}: {mean_regret(every, who):.1%}": [100 * each.regret[who] for each in shown] for who in names}
+    series = {}
+    for who in names:
+        series[f"{who}: {mean_regret(every, who):.1%}"] = [100 * each.regret[who] for each in shown]
     _bars(axes, [f"{each.layer.name}, {each.pass_name}" for each in shown], series)
     axes.axvline(0, color="0.3", linewidth=0.8)
     axes.set(xlabel="% longer than the tuned plan; the legend has geometric means")
@@ -90,7 +104,8 @@ def plot_regret(comparisons: Iterable[Comparison], file: File) -> None:
 
 
 def _listed(comparisons: Iterable[Comparison]) -> list[Comparison]:
-    if not (found := list(comparisons)):
+    found = list(comparisons)
+    if not found:
         raise DescriptorError("there is nothing to plot; keep what compare_heuristics yields in a list")
     return found
 
@@ -125,11 +140,19 @@ def _scatter(axes: Any, points: Iterable[tuple[str, float, float]]) -> None:
     axes.set(xscale="log", yscale="log")
     ticker = require_matplotlib().ticker
     for axis, (low, high) in ((axes.xaxis, axes.get_xlim()), (axes.yaxis, axes.get_ylim())):
-        steps = (1,) if high > 300 * low else (1, 2, 5) if high > 6 * low else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 7, 8, 9)
-        axis.set_major_locator(ticker.LogLocator(subs=steps))
+        axis.set_major_locator(ticker.LogLocator(subs=_ticks_in_a_decade(low, high)))
         axis.set_major_formatter("{x:g}")
         axis.set_minor_locator(ticker.NullLocator())
     axes.grid(color="0.9")
+
+
+def _ticks_in_a_decade(low: float, high: float) -> tuple[float, ...]:
+    """The less that an axis spans, the more."""
+    if high > 300 * low:
+        return (1,)
+    if high > 6 * low:
+        return (1, 2, 5)
+    return (1, 1.2, 1.5, 2, 3, 4, 5, 6, 7, 8, 9)
 
 
 def _save(figure: Any, file: File) -> None:

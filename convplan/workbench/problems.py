@@ -26,10 +26,12 @@ def is_problem(text: str) -> bool:
 
 def split_problem(text: str) -> Problem:
     shape, *rest = re.split("[nN]", text, maxsplit=1)
-    shape, label = "".join(shape.lower().split()), "".join(rest).strip()
+    shape = "".join(shape.lower().split())
+    label = "".join(rest).strip()
     if re.match(r'"[^"]*"\s*\S', label):
         raise DescriptorError(f"{shown(text)} goes on after its name; start a remark with #")
-    name, repeats = label.strip("\"'\u201c\u201d"), "1"
+    name = label.strip("\"'\u201c\u201d")
+    repeats = "1"
     if re.search(r"\*\s*\d+$", name):
         name, repeats = name.rsplit("*", 1)
     return Problem(shape, name.strip() or shape, count(repeats.strip(), "the number after *"))
@@ -73,7 +75,8 @@ def _looks_transposed(desc: ConvDescriptor, shape: str) -> bool:
             return True
         reach = desc.dilation[axis] * (desc.filter_shape[2 + axis] - 1) + 1
         ends_in_padding = high >= reach
-        if ends_in_padding and (other := _as_transposed(shape)) and other.output_shape[2:] == desc.output_shape[2:]:
+        other = _as_transposed(shape) if ends_in_padding else None
+        if other and other.output_shape[2:] == desc.output_shape[2:]:
             other_low, other_high = other.padding[axis]
             if other_low >= 0 and abs(other_high - other_low) + other.output_padding[axis] < stride:
                 return True

@@ -64,12 +64,12 @@ def layer_passes(layers: Iterable[NamedLayer], passes: Any) -> list[tuple[NamedL
     layers = list(layers) if isinstance(layers, Iterable) else [layers]
     if not all(isinstance(layer, NamedLayer) for layer in layers):
         raise DescriptorError("layers must be a list of NamedLayer(name, descriptor), such as read_layers returns")
-    return [
-        (layer, name)
-        for name in some_of(passes, "passes", PASSES)
-        for layer in layers
-        if name in layer.passes and name in allowed_passes(layer.descriptor) and layer.descriptor.flops
-    ]
+    found = []
+    for name in some_of(passes, "passes", PASSES):
+        for layer in layers:
+            if name in layer.passes and name in allowed_passes(layer.descriptor) and layer.descriptor.flops:
+                found.append((layer, name))
+    return found
 
 
 def mean_regret(comparisons: Iterable[Comparison], heuristic: str) -> float:

@@ -28,10 +28,14 @@ class Column(NamedTuple):
 
     def cell(self, value: Any) -> str:
         if self.number:
-            text = value if isinstance(value, str) else "-" if value is None else format(value, self.number)
+            if value is None:
+                value = "-"
+            text = value if isinstance(value, str) else format(value, self.number)
             return text.rjust(self.width)
         text = "".join(letter if letter.isprintable() else " " for letter in str(value or ""))
-        return (text if not self.width or len(text) <= self.width else "..." + text[3 - self.width :]).ljust(self.width)
+        if self.width and len(text) > self.width:
+            text = "..." + text[3 - self.width :]
+        return text.ljust(self.width)
 
 
 class Report:
@@ -67,7 +71,9 @@ class Report:
         self.show({**row, **shown})
         if self.style == "csv":
             writer = csv.writer(sys.stdout, lineterminator="\n")
-            writer.writerows([list(row)] * (not self.rows) + [[_csv_cell(value) for value in row.values()]])
+            if not self.rows:
+                writer.writerow(row.keys())
+            writer.writerow([_csv_cell(value) for value in row.values()])
             sys.stdout.flush()
         self.rows.append(row)
 
@@ -75,8 +81,11 @@ class Report:
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.6g}"
-    text = json.dumps(value) if isinstance(value, dict | list | tuple) else value
-    if isinstance(value, str):
-        text = " ".join(value.splitlines()) if "\r" in value else value
-        return "'" * bool(_NOT_TEXT.match(text) and not text.startswith("/")) + text
+    if isinstance(value, dict | list | tuple):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        return value
+    text = " ".join(value.splitlines()) if "\r" in value else value
+    if _NOT_TEXT.match(text) and not text.startswith("/"):
+        return "'" + text  # which makes a spreadsheet keep it as text
     return text
