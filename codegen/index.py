@@ -259,6 +259,20 @@ def ravel(digits: Sequence[Int], counts: Sequence[Int]) -> Index:
     return position
 
 
+def recombined(expression: Index) -> Index:
+    """`expression` with each `(x // d) * d + x % d` put together again as `x`."""
+    for term, weight in expression.terms.items():
+        if term.operation == "mod" and not term.operands[1].terms:
+            dividend, divisor = term.operands
+            quotient = dividend // divisor
+            if quotient.terms and all(
+                expression.terms.get(each) == weight * divisor.constant for each in quotient.terms
+            ):
+                parts = quotient * divisor + Index({term: 1})
+                return recombined(expression + (dividend - parts) * weight)
+    return expression
+
+
 def blocked_offset(position: Index, stride: Int, blocks: Sequence[tuple[int, int]]) -> Index:
     """Where `position` lies, given the (extent, stride) of its inner digits and the `stride` of what is left."""
     offset = index(0)

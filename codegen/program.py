@@ -17,6 +17,7 @@ from convplan.layouts.memo import cached_property
 
 CACHE_LINE = 64
 MAX_ROWS = 4096  # of one Contract, whose table of row addresses lives on the stack
+WORD, WORD_BITS = Element("uint64", 8, signed=False), 64  # what a `Mark` writes
 _COMPACT_VECTORS = 4  # the most that are loaded in order to pick one vector's lanes from them
 
 # What every stage is told at run time. The batch is not compiled in, so a new batch size can reuse code.
@@ -229,6 +230,9 @@ class Contract:
 
     A matrix atom takes the whole of the last of `sums` at once, along which `a` is contiguous and `b` evenly spaced.
     It reads the atom's number of rows of `a`, `row_stride` apart, from any row on, so its buffer needs room for that.
+
+    With `nonzeros`, a row takes only those points of `sums` that have a bit in its word, as a `Mark` of `a` wrote it.
+    Its tile is then one row high.
     """
 
     tile: Tile
@@ -240,12 +244,13 @@ class Contract:
     store: Store
     unfinished: Store | None = None  # takes the place of `store` while `remaining` is above zero
     remaining: Index = field(default=index(0))
-    prefetch: int = 0  # if not zero, the next column's `b` is this many elements on, and is fetched meanwhile
+    prefetch: Int = 0  # if not zero, the `b` that is needed next is this many elements on, and is fetched meanwhile
     zero_point: Access | None = None  # subtracted from each element of `a`; for atoms that multiply bytes
+    nonzeros: Access | None = None
 
     @property
     def accesses(self) -> list[Access]:
-        accesses = present(self.a, self.b, self.zero_point) + self.store.accesses
+        accesses = present(self.a, self.b, self.zero_point, self.nonzeros) + self.store.accesses
         if self.unfinished:
             accesses += self.unfinished.accesses
         return accesses
@@ -295,7 +300,40 @@ class Loop:
         return [access for statement in self.body for access in statement.accesses]
 
 
-Statement: TypeAlias = Loop | Map | Contract | Transform
+@dataclass(frozen=True)
+class Mark:
+    """For every point of `ranges`, write a word with a bit for each point of `bits` at which `source` is not zero.
+
+    Bits are numbered as if each range had its greatest length. One stands for `depth` neighbouring elements.
+    """
+
+    ranges: Sequence[Range]
+    bits: Sequence[Range]
+    source: Access
+    to: Access
+    depth: int = 1
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.source, self.to]
+
+
+@dataclass(frozen=True)
+class Either:
+    """Run `few` if the words at all points of `ranges` have at most `most` bits set between them, and else `many`."""
+
+    ranges: Sequence[Range]
+    word: Access
+    most: Index
+    few: Sequence[Statement]
+    many: Sequence[Statement]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.word, *Loop((), [*self.few, *self.many]).accesses]
+
+
+Statement: TypeAlias = Loop | Map | Contract | Transform | Mark | Either
 
 
 @dataclass(frozen=True)

@@ -185,6 +185,15 @@ class Loop:
     step: Value | int = 1
 
 
+@dataclass
+class _Turn:
+    """One turn of a loop. Its body assigns the state and values of the next, and whether there is one."""
+
+    state: Value
+    values: list[Value]
+    again: Value | None = None
+
+
 class Module:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
@@ -276,27 +285,47 @@ class Function:
         `usual` is about how many there are. Without it LLVM would give registers to the deepest loop, not the busiest.
         """
         stop = self.constant("i64", stop) if isinstance(stop, int) else stop
-        index, phis = self._fresh("i64", 0), [self._fresh(v.kind, v.lanes) for v in carried]
+        with self._repeat(stop.constant(0), carried, None if runs else lambda: stop > 0, usual) as turn:
+            # Hides the index from loop strength reduction, which would take most of the compile time and gain nothing.
+            loop = Loop(self.emit("i64", 0, f"freeze {turn.state}"), turn.values)
+            yield loop
+            turn.state, turn.values = loop.index + loop.step, loop.values
+            turn.again = turn.state < stop
+        loop.values = turn.values
+
+    @contextmanager
+    def loop_over_bits(self, word: Value, carried: Sequence[Value]) -> Iterator[Loop]:
+        """The index is the number of each bit that is set in `word`, from the lowest."""
+        with self._repeat(word, carried, lambda: word.ne(0), usual=32) as turn:
+            never_zero = self.constant("i1", 1)
+            loop = Loop(self.call("llvm.cttz.i64", "i64", 0, turn.state, never_zero), turn.values)
+            yield loop
+            turn.state, turn.values = turn.state & (turn.state - 1), loop.values
+            turn.again = turn.state.ne(0)
+        loop.values = turn.values
+
+    @contextmanager
+    def _repeat(
+        self, start: Value, carried: Sequence[Value], enters: Callable[[], Value] | None, usual: int
+    ) -> Iterator[_Turn]:
+        """A loop that is tested at its end, and by `enters`, if given, before its first turn."""
+        phis = [self._fresh(value.kind, value.lanes) for value in (start, *carried)]
         head, done = self._label(), self._label()
         self.scopes.append(Scope(head))
-        # Hides the index from loop strength reduction, which would take most of the compile time and gain nothing.
-        loop = Loop(self.emit("i64", 0, f"freeze {index}"), list(phis))
-        yield loop
+        turn = _Turn(phis[0], phis[1:])
+        yield turn
         weights = f'!{{!"branch_weights", i32 {min(max(usual, 2), 64) - 1}, i32 1}}'
-        following = self.emit("i64", 0, f"add {loop.index}, {index.like(loop.step).name}")
-        self.do(f"br {following < stop}, label %{head}, label %{done}, !prof {weights}")
+        self.do(f"br {turn.again}, label %{head}, label %{done}, !prof {weights}")
         body = self.scopes.pop()
         before = self.scopes[-1].block
-        self.do(f"br label %{head}" if runs else f"br {stop > 0}, label %{head}, label %{done}, !prof {weights}")
+        self.do(f"br {enters()}, label %{head}, label %{done}, !prof {weights}" if enters else f"br label %{head}")
         self._begin(head)
-        for phi, first, last in zip(
-            [index, *phis], [index.constant(0), *carried], [following, *loop.values], strict=True
-        ):
+        for phi, first, last in zip(phis, [start, *carried], [turn.state, *turn.values], strict=True):
             self.do(f"{phi.name} = phi {phi.type} [{first.name}, %{before}], [{last.name}, %{body.block}]")
         self.scopes[-1].lines += body.lines
         self._begin(done)
-        if not runs:
-            loop.values = self._merge(carried, before, loop.values, body.block)
+        if enters:
+            turn.values = self._merge(carried, before, turn.values, body.block)
 
     def either(
         self,

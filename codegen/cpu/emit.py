@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from convplan.codegen.cpu.amx import AmxEmitter, configured_tiles
 from convplan.codegen.cpu.builder import Function, Module, Value
 from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.maps import emit_map
+from convplan.codegen.cpu.skipping import emit_mark, emit_skipping, has_few_bits
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.cpu.transforms import emit_transform
 from convplan.codegen.cpu.vectors import Vectors
@@ -18,7 +20,9 @@ from convplan.codegen.program import (
     THREAD,
     Buffer,
     Contract,
+    Either,
     Map,
+    Mark,
     Program,
     Stage,
     Statement,
@@ -58,9 +62,23 @@ def _emit_statements(memory: Vectors, statements: Sequence[Statement]) -> None:
         if isinstance(statement, Map):
             emit_map(memory, statement)
         elif isinstance(statement, Contract):
-            (AmxEmitter if statement.tile.atom.rows > 1 else ContractEmitter)(memory, statement).emit()
+            _emit_contract(memory, statement)
         elif isinstance(statement, Transform):
             emit_transform(memory, statement)
+        elif isinstance(statement, Mark):
+            emit_mark(memory, statement)
+        elif isinstance(statement, Either):
+            few, many = (partial(_emit_statements, memory, body) for body in (statement.few, statement.many))
+            memory.fn.either(has_few_bits(memory, statement), few, many)
         else:
             with memory.nest(statement.ranges):
                 _emit_statements(memory, statement.body)
+
+
+def _emit_contract(memory: Vectors, op: Contract) -> None:
+    if op.nonzeros:
+        emit_skipping(memory, op)
+    elif op.tile.atom.rows > 1:
+        AmxEmitter(memory, op).emit()
+    else:
+        ContractEmitter(memory, op).emit()

@@ -23,6 +23,7 @@ def create_layer(
     flush_subnormals: bool = False,
     plan: Plan | str | None = None,
     heuristic: Heuristic | None = None,
+    input_density: float | None = None,
 ) -> Layer:
     """Plan the passes of `desc` and compile them."""
     compiled = compile_layer(
@@ -36,5 +37,6 @@ def create_layer(
         flush_subnormals=flush_subnormals,
         plan=plan,
         heuristic=heuristic,
+        input_density=input_density,
     )
     return Layer(compiled)

@@ -32,6 +32,7 @@ class Decision:
     def __init__(self, planner: PassPlanner) -> None:
         self.descriptor, self.pass_name = planner.operation.descriptor, planner.pass_name
         self.target, self.threads, self.constant_filter = planner.target, planner.threads, planner.constant_filter
+        self.input_density = planner.input_density
         self._planner = planner
 
     @cached_property

@@ -107,6 +107,7 @@ def decided_for(
     flush_subnormals: bool = False,
     plan: Plan | str | None = None,
     heuristic: Heuristic | None = None,
+    input_density: float | None = None,
     **unknown: Any,
 ) -> Decided:
     """`create_layer` up to the point where it compiles."""
@@ -119,4 +120,5 @@ def decided_for(
         raise DescriptorError("target= describes the machine, so leave out device= and isa=")
     elif not isinstance(target, Target):
         target = describe_target(one_of(target, "target", TARGET_NAMES))
-    return decide(planner_for(desc, target, passes, threads, algorithm, constant_filter), plan, heuristic)
+    planner = planner_for(desc, target, passes, threads, algorithm, constant_filter, input_density)
+    return decide(planner, plan, heuristic)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ def planner_for(
     threads: int | None,
     algorithm: str,
     constant_filter: bool,
+    input_density: float | None,
 ) -> LayerPlanner:
     operation = operation_of(desc)
     names = _checked_passes(operation, passes)
@@ -37,6 +39,7 @@ def planner_for(
         _checked_threads(threads, target),
         one_of(algorithm, "algorithm", ALGORITHMS),
         flag(constant_filter, "constant_filter"),
+        _checked_density(input_density),
     )
     return LayerPlanner(operation, options, {name: PassPlanner(operation, name, options) for name in names})
 
@@ -50,6 +53,16 @@ def _checked_passes(operation: Operation, passes: str | Collection[str] | None) 
     if not set(names) <= set(operation.passes):
         raise DescriptorError(f"passes={shown(passes)}: {operation.why_fewer_passes}; {choice}")
     return names
+
+
+def _checked_density(density: object) -> float | None:
+    if density is None:
+        return None
+    if isinstance(density, bool) or not isinstance(density, numbers.Real) or not (density > 0 and density <= 1):
+        raise DescriptorError(
+            f"input_density={shown(density)} is not a share; give a number above 0 and at most 1, or None for dense data"
+        )
+    return float(density)
 
 
 def _checked_threads(threads: int | None, target: Target) -> int:

@@ -17,7 +17,7 @@ from convplan.solvers.base import Solver
 from convplan.solvers.knobs import require, require_choice
 
 _ANY_SOLVER = ("auto", "local")
-ALGORITHMS = (*_ANY_SOLVER, *dict.fromkeys(solver.algorithm for solver in solvers.SOLVERS))
+ALGORITHMS = (*_ANY_SOLVER, *"direct", "winograd")
 
 # All the source between a descriptor and a program. The cache itself adds that between a program and machine code.
 _SOURCE = source_digest(Path(problem.__file__).parent, Path(solvers.__file__).parent, Path(__file__))
@@ -39,8 +39,10 @@ class PassPlanner:
     def __init__(self, operation: Operation, pass_name: str, options: PlanOptions) -> None:
         if pass_name == "upd":  # which writes the filter's gradient, and reads no filter
             options = options._replace(constant_filter=False)
+        if pass_name == "bwd":  # which reads no input
+            options = options._replace(input_density=None)
         self.operation, self.pass_name, self.options = operation, pass_name, options
-        self.target, self.threads, self.algorithm, self.constant_filter = options
+        self.target, self.threads, self.algorithm, self.constant_filter, self.input_density = options
         self.is_empty = operation.batch == 0
         self.key = (_SOURCE, operation.descriptor, pass_name, options)  # all that its answers depend on
 
@@ -132,7 +134,7 @@ class PassPlanner:
             return objection
         if estimates := [solver.estimate(knobs).cycles for knobs in solver.candidates()]:
             return f"its best estimate is {min(estimates):.3g} cycles"
-        return "none of its plans is local, or fits the target"
+        return solver.why_no_candidates()
 
     def _refusal(self) -> UnsupportedError:
         asked = filter(self._allows, self.solvers.values())

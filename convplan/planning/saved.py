@@ -46,6 +46,8 @@ def key_for(planner: PassPlanner) -> dict[str, Any]:
     target = {name: getattr(planner.target, name) for name in _TARGET if hasattr(planner.target, name)}
     target["features"] = " ".join(sorted(target["features"]))
     problem = planner.operation.key()
+    if planner.input_density is not None:
+        problem["input_density"] = planner.input_density
     values = problem, planner.pass_name, planner.algorithm, planner.constant_filter, target, planner.threads
     return dict(zip(_KEY, values, strict=True))
 

@@ -62,6 +62,7 @@ class Contraction:
     padding_mode: str
     epilogue: Epilogue
     constant_filter: bool = False
+    input_density: float | None = None  # if given, the share of `input` that is expected not to be zero
     tf32: bool = False  # whether float32 operands may be rounded to 11 bits
     transposed: bool = False  # the wide tensor is the layer's output, so padding crops it and stands for no zeros
     bias_gradient: Buffer | None = None  # also wanted: the sum of each channel of the output's gradient
@@ -75,6 +76,11 @@ class Contraction:
     def source(self) -> View:
         """The activation tensor that the filter slides over."""
         return self.narrow if self.is_backward else self.wide
+
+    @property
+    def input(self) -> View:
+        """The layer's input, for the passes that read it."""
+        return self.narrow if self.transposed else self.wide
 
     @property
     def destination(self) -> View:

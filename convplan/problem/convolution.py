@@ -81,6 +81,7 @@ class Convolution(Operation):
             padding_mode=desc.padding_mode if is_padded else "zeros",
             epilogue=self._epilogue(pass_name, roles, buffers, options.threads),
             constant_filter=options.constant_filter,
+            input_density=options.input_density,
             tf32=desc.tf32,
             transposed=desc.transposed,
             bias_gradient=buffers.get("grad_bias"),

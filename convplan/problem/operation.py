@@ -16,6 +16,7 @@ class PlanOptions(NamedTuple):
     threads: int
     algorithm: str = "auto"
     constant_filter: bool = False
+    input_density: float | None = None  # the share of the input that is expected not to be zero
 
 
 class Operation(ABC):

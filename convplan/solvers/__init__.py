@@ -16,6 +16,8 @@ from convplan.solvers.direct.pixel_gather import PixelGather
 from convplan.solvers.empty_batch import EmptyBatch
 from convplan.solvers.gpu.depthwise import Depthwise
 from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
+from convplan.solvers.sparse.correlate import SparseCorrelate
+from convplan.solvers.sparse.gather import SparseGather
 from convplan.solvers.winograd.correlate import WinogradCorrelate
 from convplan.solvers.winograd.gather import WinogradGather
 
@@ -27,6 +29,8 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     PixelCorrelate,
     WinogradGather,
     WinogradCorrelate,
+    SparseGather,
+    SparseCorrelate,
     AmxGather,
     AmxCorrelate,
     ImplicitGemm,

@@ -67,6 +67,9 @@ class Solver(ABC, Generic[Knobs]):
         """Whether each result depends only on what it reads by definition, along the axes that ask for that."""
         return True
 
+    def why_no_candidates(self) -> str:
+        return "none of its plans is local, or fits the target"
+
     def knobs_from(self, values: Mapping[str, Any]) -> Knobs:
         names = [field.name for field in dataclasses.fields(self.knob_type)]  # type: ignore[arg-type]
         require(sorted(values) == sorted(names), f"the {self.name} solver's knobs are {', '.join(names)}")

@@ -38,6 +38,9 @@ class Composite(Solver[Any]):
     def candidates(self) -> Iterator[Any]:
         return self.child.candidates()
 
+    def why_no_candidates(self) -> str:
+        return self.child.why_no_candidates()
+
     def check(self, knobs: Any) -> None:
         self.child.check(knobs)
 

@@ -40,14 +40,22 @@ class CorrelateLowering:
             self.pixels.append(block(f"pixel {i}", ceil_div(sizes[i], depth), knobs.block[i] // depth, position))
 
     def program(self) -> Program:
+        copies, a, b = self.read_operands()
+        route = self.item.route(self.operands.stores_in_place, from_zero=self.knobs.by_piece)
+        return self.item.program("correlate", [*copies, self.sweep(a, b, route)], route)
+
+    def read_operands(self) -> tuple[list[Map], Access, Access]:
+        """The copies that pack them, if any, and how to read the one that gives rows and the one that gives lanes."""
         operands, knobs = self.operands, self.knobs
         unmoved = [Walk(Axis.pointwise(size)) for size in operands.sizes[1:]]
         wide_copy, wide = self._operand("wide_block", operands.wide, operands.walks, knobs.pack_wide)
         narrow_copy, narrow = self._operand("narrow_block", operands.narrow, unmoved, knobs.pack_narrow)
         a, b = (narrow, wide) if operands.wide.gives_lanes else (wide, narrow)
-        route = self.item.route(operands.stores_in_place, from_zero=knobs.by_piece)
-        sweep = self._by_piece(a, b, route) if knobs.by_piece else self._by_tap(a, b, route)
-        return self.item.program("correlate", [*wide_copy, *narrow_copy, sweep], route)
+        return [*wide_copy, *narrow_copy], a, b
+
+    def sweep(self, a: Access, b: Access, route: Route) -> Loop:
+        """The contractions of one block of pixels."""
+        return self._by_piece(a, b, route) if self.knobs.by_piece else self._by_tap(a, b, route)
 
     def _by_tap(self, a: Access, b: Access, route: Route) -> Loop:
         """Loop over the taps that are not rows of a tile. Each sums over the pixels that it meets."""

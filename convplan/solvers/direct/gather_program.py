@@ -25,6 +25,7 @@ from convplan.codegen.program import (
     Program,
     Range,
     Stage,
+    Statement,
     Step,
     Store,
     block,
@@ -88,23 +89,33 @@ class GatherLowering:
         self.place = Place(self.groups.variable, channels.in_column(self.columns.variable, self.tile), summed)
 
     def program(self) -> Program:
+        nest, products = self.products()
+        return self.assembled(nest, [Loop([self.chunks], [*nest.source_copy, products])])
+
+    def assembled(self, nest: Nest, body: Sequence[Statement]) -> Program:
+        """The whole program, given what computes one block of pixels."""
+        item = Loop([self.pixel_blocks], [*body, *nest.result_copy])
+        program = Program([*nest.filter_stages, each_item("gather", self.items, [item])])
+        return self.problem.epilogue.around(program, self.parts.count.constant)
+
+    def runs(self) -> list[Run]:
+        return [runs(str(i), walk, self.pieces[i], self.points[i]) for i, walk in enumerate(self.operands.walks)]
+
+    def products(self) -> tuple[Nest, Loop]:
+        """The contractions of one chunk, and the copies that go with them."""
         walks = self.operands.walks
-        axes = [runs(str(i), walk, self.pieces[i], self.points[i]) for i, walk in enumerate(walks)]
+        axes = self.runs()
         if self.knobs.by_line:  # loop over the outer axes, with a contraction for each piece of the last
             loops = [self.images]
             for axis in axes[:-1]:
                 loops += [axis.piece, axis.points]
             lines = [runs("last", walks[-1], [piece], self.points[-1]) for piece in self.pieces[-1]]
-            nests = [self._nest([*axes[:-1], line], [line.points]) for line in lines]
+            nests = [self.nest([*axes[:-1], line], [line.points]) for line in lines]
         else:  # loop over the pieces, with one contraction whose rows are all their pixels
             loops = [axis.piece for axis in axes]
-            nests = [self._nest(axes, [self.images, *(axis.points for axis in axes)])]
-        _, filter_stages, source_copy, filter_copy, result_copy = nests[0]
+            nests = [self.nest(axes, [self.images, *(axis.points for axis in axes)])]
         pieces = Loop(loops, [nest.contract for nest in nests])
-        columns = Loop([self.columns], [*filter_copy, pieces]) if self._by_column else pieces
-        item = Loop([self.pixel_blocks], [Loop([self.chunks], [*source_copy, columns]), *result_copy])
-        program = Program([*filter_stages, each_item("gather", self.items, [item])])
-        return self.problem.epilogue.around(program, self.parts.count.constant)
+        return nests[0], Loop([self.columns], [*nests[0].filter_copy, pieces]) if self._by_column else pieces
 
     @property
     def _by_column(self) -> bool:
@@ -112,7 +123,7 @@ class GatherLowering:
         several_pieces = any(len(pieces) > 1 for pieces in self.pieces)
         return self.knobs.by_line or self.knobs.pack_filter == "per item" or several_pieces
 
-    def _nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
+    def nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
         source_copy, a = self._source(axes)
         filter_stages, filter_copy, b = self._filter(axes)
         result_copy, store, unfinished = self._result(axes)

@@ -1,0 +1,168 @@
+"""Emits what skips zeros: a `Mark`, the count behind an `Either`, and a `Contract` that has `nonzeros`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.epilogue import finish, is_light
+from convplan.codegen.cpu.products import Product, accumulate, zero_total
+from convplan.codegen.cpu.vectors import Vectors, lane_count
+from convplan.codegen.index import Index, ceil_div, index, ravel, recombined, unravel
+from convplan.codegen.program import CACHE_LINE, WORD_BITS, Access, Contract, Either, Guard, Mark, Range, Store
+from convplan.layouts.layout import default_block
+
+_MOST_UNROLLED = 8  # vectors of one word
+
+
+def emit_mark(memory: Vectors, op: Mark) -> None:
+    """Vectors run along the bits of one word or, if the source lies that way, across neighbouring words."""
+    across = op.ranges[-1]
+    if op.source.offset.stride(across.variable) == op.depth != op.source.offset.stride(op.bits[-1].variable):
+        with memory.nest(op.ranges[:-1]):
+            _mark_across(memory, op, across)
+    else:
+        with memory.nest(op.ranges):
+            memory.pointer(op.to).store(_word(memory, op))
+
+
+def _word(memory: Vectors, op: Mark) -> Value:
+    vectors, lane, position = _in_vectors(memory, op, op.bits[-1])
+    source = _at(op.source, op.bits[-1], position)
+    first_bit = _place(op.bits).given(op.bits[-1].variable, op.bits[-1].start + position.given(lane, 0))
+
+    def gain(source: Access, first_bit: Index, word: list[Value]) -> list[Value]:
+        flags = _is_nonzero(memory, source, lane, op.depth).bitcast(f"i{lane_count(lane)}", 0)
+        return [word[0] | (flags.to("i64", signed=False) << memory.value(first_bit))]
+
+    def over(spans: Sequence[Range], source: Access, first_bit: Index, word: list[Value]) -> list[Value]:
+        if not spans:
+            return gain(source, first_bit, word)
+        span, *inner = spans
+        if any(each.count.terms for each in spans) or math.prod(each.count.high for each in spans) > _MOST_UNROLLED:
+            return memory.carry([span], word, partial(over, inner, source, first_bit))
+        for i in range(span.count.constant):
+            value = span.start + i
+            word = over(inner, source.given(span.variable, value), first_bit.given(span.variable, value), word)
+        return word
+
+    return over([*op.bits[:-1], vectors], source, first_bit, [memory.value(0)])[0]
+
+
+def _mark_across(memory: Vectors, op: Mark, across: Range) -> None:
+    vectors, lane, position = _in_vectors(memory, op, across)
+    source = _at(op.source, across, position)
+    zero = memory.fn.constant("i64", 0, lane_count(lane))
+
+    def gain(words: list[Value]) -> list[Value]:
+        bit = (memory.value(1) << memory.value(_place(op.bits))).splat(zero.lanes)
+        return [_is_nonzero(memory, source, lane, op.depth).select(words[0] | bit, words[0])]
+
+    with memory.over(vectors):
+        (words,) = memory.carry(op.bits, [zero], gain)
+        memory.store(_at(op.to, across, position), lane, words)
+
+
+def _in_vectors(memory: Vectors, op: Mark, span: Range) -> tuple[Range, Index, Index]:
+    """A loop over the vectors of `span`, their lane, and a lane's distance from the start of `span`."""
+    size = max(op.source.buffer.element.size * op.depth, 4)
+    lanes = default_block(span.count.high, max(memory.target.vector_bytes // size, 1))
+    count = ceil_div(span.count, lanes)
+    vectors, lane = Range(memory.fresh(0, count.high - 1), count), memory.fresh(0, lanes - 1)
+    return vectors, lane, vectors.variable * lanes + lane
+
+
+def _at(access: Access, span: Range, position: Index) -> Access:
+    return access.given(span.variable, span.start + position).guarded(Guard(position, span.count))
+
+
+def _place(spans: Sequence[Range]) -> Index:
+    """The number of a point, counted as if every range had its greatest length."""
+    return ravel([span.local for span in spans], [span.count.high for span in spans])
+
+
+def _is_nonzero(memory: Vectors, source: Access, lane: Index, depth: int) -> Value:
+    """A NaN is not zero, and -0.0 is."""
+    element = source.buffer.element
+    members = [memory.load(source._replace(offset=source.offset + i), lane) for i in range(depth)]
+    if members[0].is_float:
+        return reduce(Value.__or__, (member.ne(0) for member in members))
+    bits = reduce(Value.__or__, members)
+    return (bits << 1 if element.is_float else bits).ne(0)  # narrow floats come as integers; this drops the sign
+
+
+def has_few_bits(memory: Vectors, op: Either) -> Value:
+    def gain(total: list[Value]) -> list[Value]:
+        return [total[0] + memory.pointer(op.word).load("i64").intrinsic("ctpop")]
+
+    (total,) = memory.carry(op.ranges, [memory.value(0)], gain)
+    return total <= memory.value(op.most)
+
+
+def emit_skipping(memory: Vectors, op: Contract) -> None:
+    """One row at a time, since no two rows skip the same steps."""
+    assert op.nonzeros and op.tile.height == 1 and not (op.zero_point or op.tile.atom.flips)
+    with memory.nest([op.columns, *op.rows]):
+        if op.prefetch != 0:
+            _prefetch(memory, op)
+        totals = _sums(memory, op, memory.pointer(op.nonzeros).load("i64"))
+        if op.unfinished:
+            more = memory.value(op.remaining) > 0
+            finish_with = partial(_finish, memory, op, totals)
+            memory.fn.either(more, partial(finish_with, op.unfinished), partial(finish_with, op.store))
+        else:
+            _finish(memory, op, totals, op.store)
+
+
+def _at_step(access: Access, sums: Sequence[Range], step: Index) -> Access:
+    digits = unravel(step, [span.count.high for span in sums])
+    for span, digit in reversed(list(zip(sums, digits, strict=True))):  # a start may depend on the ranges before it
+        access = access.given(span.variable, span.start + digit)
+    return access.rewrite(recombined)
+
+
+def _vectors(op: Contract, access: Access) -> list[Access]:
+    return [access.given(op.tile.vector.variable, j) for j in range(op.tile.vector.count.constant)]
+
+
+def _sums(memory: Vectors, op: Contract, word: Value) -> list[Value]:
+    steps = math.prod(span.count.high for span in op.sums)
+    assert steps <= WORD_BITS
+    zeros = [zero_total(memory, op.tile)] * op.tile.vector.count.constant
+    with memory.fn.loop_over_bits(word, zeros) as loop:
+        step = memory.fresh(0, steps - 1, loop.index)
+        a = _at_step(op.a._replace(guards=()), op.sums, step)  # where a guard fails, `a` is zero and has no bit
+        products = [Product(j, a, b) for j, b in enumerate(_vectors(op, _at_step(op.b, op.sums, step)))]
+        loop.values = accumulate(memory, op.tile, products, loop.values)
+    return loop.values
+
+
+def _prefetch(memory: Vectors, op: Contract) -> None:
+    """Steps are visited at random, which defeats the hardware. So the first rows each fetch a few of the next panel."""
+    steps = math.prod(span.count.high for span in op.sums)
+    per_row = ceil_div(steps, math.prod(span.count.high for span in op.rows))
+    vector_bytes = lane_count(op.tile.lane.variable) * op.tile.atom.depth * op.b.buffer.element.size
+    first = memory.value(_place(op.rows) * per_row)
+    with memory.fn.when(first < steps):
+        own = Range(memory.fresh(0, steps - 1), index(per_row), memory.fresh(0, steps - 1, first))
+        with memory.over(own):
+            b = _at_step(Access(op.b.buffer, op.b.offset + op.prefetch), op.sums, own.variable)
+            for vector in _vectors(op, b)[:: max(CACHE_LINE // vector_bytes, 1)]:
+                memory.prefetch(vector, op.tile.lane.variable)
+
+
+def _finish(memory: Vectors, op: Contract, totals: Sequence[Value], store: Store) -> None:
+    vector, lane, element = op.tile.vector, op.tile.lane.variable, op.tile.atom.total
+    if is_light(store, lane):
+        for j, total in enumerate(totals):
+            finish(memory, store.given(vector.variable, j), lane, total, element)
+        return
+    # Through the stack, so that a long epilogue is emitted once.
+    size = totals[0].lanes * element.size
+    spill = memory.fn.stack(len(totals) * size)
+    for j, total in enumerate(totals):
+        spill.at(j * size).store(total)
+    with memory.over(vector) as loop:
+        finish(memory, store, lane, spill.at(loop.index * size).load(totals[0].kind, totals[0].lanes), element)

@@ -1,0 +1,1 @@
+"""Solvers that skip the zeros of a layer's input."""

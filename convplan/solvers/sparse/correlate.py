@@ -1,0 +1,124 @@
+"""Reduces a filter gradient to the correlate solver's GEMMs, less the products with a zero of the input:
+
+    filter[k, c, t] = sum over those images n and pixels q where input[n, c, position(q, t)] is not zero
+
+Each block of pixels is first marked. If it has many non-zeros, it runs the correlate solver's own code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from convplan.codegen.index import ceil_div
+from convplan.codegen.program import Contract, Guard, Program
+from convplan.solvers.common.blocking import count_blocks
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.direct.correlate import Correlate
+from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands
+from convplan.solvers.direct.correlate_program import CorrelateLowering
+from convplan.solvers.knobs import require, require_choice
+from convplan.solvers.sparse.cost import SkipCost, objection
+from convplan.solvers.sparse.skipping import SkipKnobs, Skipping, check_skip_knobs
+
+_MOST_WORDS = 1 << 20  # of marks, in one work item
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseCorrelateKnobs(CorrelateKnobs, SkipKnobs):
+    pass
+
+
+class SparseCorrelate(Correlate):
+    name, algorithm, knob_type = "sparse_correlate", "sparse", SparseCorrelateKnobs
+
+    def limitation(self) -> str | None:
+        if self.problem.transposed and self.problem.taps > 1:
+            return "in a transposed layer each tap would mark the input again, and read the gradient at a stride"
+        if self.problem.must_skip_any_padding:
+            return "its padding crops the gradient"
+        return objection(self.problem, self._operands(self._lanes, 1).atom)
+
+    def why_no_candidates(self) -> str:
+        return "input_density is not given" if self.problem.input_density is None else "too few products are zero"
+
+    def candidates(self) -> Iterator[SparseCorrelateKnobs]:
+        if self.problem.input_density is None:
+            return
+        for dense in super().candidates():
+            operands = self._operands(dense.lanes, dense.tile_width)
+            if dense.by_piece or not self._has_few_words(dense):
+                continue
+            dense_step = self.costs.step(operands.atom, dense.tile_height, operands.width, 0) / dense.tile_height
+            columns = math.gcd(operands.columns, dense.columns)
+            for skipping in self._skip_cost(operands, dense).proposals(columns, self._rows(dense), dense_step):
+                yield SparseCorrelateKnobs(**vars(dense), **vars(skipping))
+
+    def check(self, knobs: SparseCorrelateKnobs) -> None:  # type: ignore[override]
+        require_choice("lanes", knobs.lanes, (self._lanes,))
+        require_choice("by_piece", knobs.by_piece, (False,))
+        super().check(knobs)
+        require(self._has_few_words(knobs), "a work item would need too many marks; use a smaller block or chunk")
+        columns = self._operands(knobs.lanes, knobs.tile_width).columns
+        check_skip_knobs(knobs, knobs.tile_width, [columns, knobs.columns])
+
+    def estimate(self, knobs: SparseCorrelateKnobs) -> Estimate:  # type: ignore[override]
+        operands = self._operands(knobs.lanes, knobs.tile_width)
+        channels = operands.channels
+        cost, dense = self._skip_cost(operands, knobs), super().estimate(knobs)
+        rows = channels.groups * channels.others * self.problem.taps
+        blocks = math.prod(operands.sizes) / math.prod(knobs.block)
+        marked = rows * math.prod(operands.sizes) * ceil_div(operands.columns, knobs.columns)
+        copying = dense.copying + 1.3 * cost.marking(marked)
+        copying += self.costs.copy(self.problem.filter.elements * knobs.parts, channels.lanes, "straight")
+        if 100 * cost.taken > knobs.dense_above:
+            return dense._replace(copying=copying)
+        per_block = cost.per_column(knobs, self._rows(knobs), cost.taken * operands.inside)
+        empty = cost.per_column(knobs, self._rows(knobs), 0) * (count_blocks(operands.sizes, knobs.block) - blocks)
+        penalty = 0.0 if knobs.pack_wide else operands.wide.penalty
+        penalty += 0.0 if knobs.pack_narrow else operands.narrow.penalty + 0.04
+        arithmetic = rows * operands.columns * (blocks * per_block + empty) * (1 + penalty)
+        return dense._replace(arithmetic=arithmetic, copying=copying)
+
+    def lower(self, knobs: SparseCorrelateKnobs) -> Program:  # type: ignore[override]
+        operands = self._operands(knobs.lanes, knobs.tile_width)
+        dense = CorrelateLowering(operands, knobs)
+        item = dense.item
+        copies, a, b = dense.read_operands()
+        route = item.route(operands.stores_in_place, from_zero=True)
+
+        # Padding is all zeros, so it is skipped like any other.
+        marked = a
+        if not knobs.pack_wide and not operands.wide.gives_lanes:
+            for walk, pixels, tap in zip(operands.walks, dense.pixels[1:], item.taps, strict=True):
+                marked = marked.guarded(Guard(walk.position(pixels.variable, tap.variable), walk.source_size))
+        rows = [item.blocks, *item.taps, item.inner]
+        uncut = Contract(dense.tile, rows, item.columns, dense.pixels, marked, b, route.finished)
+        step = Skipping(uncut, knobs).statements([dense.sweep(a, b, route)], adds_to_result=True)
+        return item.program("correlate", [*copies, *step], route)
+
+    def reasons(self, knobs: SparseCorrelateKnobs) -> list[str]:  # type: ignore[override]
+        cost = self._skip_cost(self._operands(knobs.lanes, knobs.tile_width), knobs)
+        return [cost.describe(knobs), *super().reasons(knobs)]
+
+    @property
+    def _lanes(self) -> str:
+        """The input must give the rows."""
+        return "wide" if self.problem.transposed else "narrow"
+
+    def _lane_options(self) -> list[str]:
+        return [self._lanes]
+
+    def _rows(self, knobs: CorrelateKnobs) -> int:
+        channels = self._operands(knobs.lanes, knobs.tile_width).channels
+        return min(knobs.chunk * channels.block, channels.others) * self.problem.taps
+
+    def _has_few_words(self, knobs: CorrelateKnobs) -> bool:
+        return self._rows(knobs) * math.prod(knobs.block) <= 16 * _MOST_WORDS
+
+    def _skip_cost(self, operands: CorrelateOperands, knobs: CorrelateKnobs) -> SkipCost:
+        counts = list(knobs.block)
+        counts[knobs.paired_axis] //= operands.atom.depth
+        density = self.problem.input_density or 1
+        return SkipCost(self.costs, operands.atom, operands.width, operands.channels.lanes, counts, density)

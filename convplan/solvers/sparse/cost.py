@@ -1,0 +1,78 @@
+"""What skipping zeros costs, and the shapes of row that are worth trying."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from convplan.codegen.atoms import Atom
+from convplan.codegen.program import WORD_BITS
+from convplan.problem.contraction import Contraction
+from convplan.solvers.cost.cpu import Costs
+from convplan.solvers.sparse.skipping import MOST_VECTORS, SkipKnobs, cut_into_panels
+
+_BRANCH_CYCLES = 9  # of a mispredicted end of a row, what its last products do not hide
+_MARK_CYCLES = 2.2  # for a vector of the input
+
+
+def objection(problem: Contraction, atom: Atom) -> str | None:
+    if problem.input.zero_point or atom.flips:
+        return "a zero point, or an instruction that wants the other signedness, gives the input's zeros a value"
+    return None
+
+
+class SkipCost(NamedTuple):
+    """For rows whose sums run over ranges of these `counts`, `width` vectors to a dense column."""
+
+    costs: Costs
+    atom: Atom
+    width: int
+    lanes: int
+    counts: Sequence[int]
+    input_density: float
+
+    @property
+    def taken(self) -> float:
+        """The share of steps that are not skipped. A step is skipped only if all the atom's elements are zero."""
+        return 1 - (1 - self.input_density) ** self.atom.depth
+
+    def proposals(self, columns: int, rows: int, dense_step: float) -> Iterator[SkipKnobs]:
+        """`dense_step` is the dense kernel's cycles for one step of one row and column."""
+        most = min(self.costs.target.registers - 3, MOST_VECTORS) // self.width
+        options = []
+        for joined in (joined for joined in range(1, most + 1) if columns % joined == 0):
+            for steps in (WORD_BITS, 48, 32):
+                knobs = SkipKnobs(joined_columns=joined, panel_steps=steps, panel_prefetch=True, dense_above=0)
+                options.append((self.per_column(knobs, rows, self.taken), joined, steps, knobs))
+        *_, joined, steps, knobs = min(options)
+        empty, full = self.per_column(knobs, rows, 0), self.per_column(knobs, rows, 1)
+        even = (dense_step * self._steps - empty) / (full - empty)
+        if self.taken < even:
+            dense_above = min(round(100 * even), 100)
+            yield SkipKnobs(joined_columns=joined, panel_steps=steps, panel_prefetch=True, dense_above=dense_above)
+
+    def per_column(self, knobs: SkipKnobs, rows: float, taken: float) -> float:
+        """Cycles for one row's whole sum in one dense column, if `rows` share each panel."""
+        cut = cut_into_panels(self.counts, knobs.panel_steps)
+        vectors = knobs.joined_columns * self.width
+        step = max(self.costs.step(self.atom, 1, vectors, vectors + 1) - 0.05 * vectors, 3)
+        panel_bytes = cut.steps * vectors * self.lanes * self.atom.depth * self.atom.b.size
+        step *= 1 + 1.5 * min(max(panel_bytes / self.costs.target.l1 - 0.9, 0), 0.6)  # it spills from L1
+        ends = _BRANCH_CYCLES + 2 * vectors
+        first_touch = 0.5 * cut.steps * vectors / rows  # the panel comes from L2
+        return (step * taken * self._steps + cut.panels * (ends + first_touch)) / knobs.joined_columns
+
+    def marking(self, elements: float) -> float:
+        return _MARK_CYCLES * elements * self.atom.total.size / self.atom.depth / self.costs.target.vector_bytes
+
+    def describe(self, knobs: SkipKnobs) -> str:
+        cut = cut_into_panels(self.counts, knobs.panel_steps)
+        return (
+            f"skipping: one row by {knobs.joined_columns * self.width} vectors takes about {self.taken:.0%} of a "
+            f"panel's {cut.steps} steps; a block that needs over {knobs.dense_above}% takes the dense tile instead"
+        )
+
+    @property
+    def _steps(self) -> int:
+        return math.prod(self.counts)

@@ -1,0 +1,103 @@
+"""Reduces fwd to the gather solver's GEMMs, less the products with a zero of the input:
+
+    result[n, k, p] = sum over those channels c and taps t where input[n, c, position(p, t)] is not zero
+
+A work item first marks the non-zeros of its block of pixels. If there are many, it runs the gather solver's own code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from convplan.codegen.index import ceil_div
+from convplan.codegen.program import Loop, Program
+from convplan.solvers.common.blocking import count_blocks
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.direct.gather import Gather
+from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
+from convplan.solvers.direct.gather_program import GatherLowering
+from convplan.solvers.knobs import require, require_choice
+from convplan.solvers.sparse.cost import SkipCost, objection
+from convplan.solvers.sparse.skipping import SkipKnobs, Skipping, check_skip_knobs
+
+_MOST_WORDS = 1 << 20  # of marks, in one work item
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseGatherKnobs(GatherKnobs, SkipKnobs):
+    pass
+
+
+class SparseGather(Gather):
+    name, algorithm, knob_type = "sparse_gather", "sparse", SparseGatherKnobs
+
+    def limitation(self) -> str | None:
+        if self.problem.source is not self.problem.input:
+            return "this pass does not read the layer's input"
+        return objection(self.problem, self._operands("channels", 1).atom)
+
+    def why_no_candidates(self) -> str:
+        return "input_density is not given" if self.problem.input_density is None else "too few products are zero"
+
+    def candidates(self) -> Iterator[SparseGatherKnobs]:
+        if self.problem.input_density is None:
+            return
+        for dense in super().candidates():
+            operands = self._operands(dense.lanes, dense.tile_width)
+            if dense.lanes != "channels" or dense.pack_filter == "per item" or not self._can_skip(dense):
+                continue
+            dense_step = self.costs.step(operands.atom, dense.tile_height, operands.width, 0) / dense.tile_height
+            columns = math.gcd(operands.columns, dense.columns)
+            for skipping in self._skip_cost(operands).proposals(columns, math.prod(dense.block), dense_step):
+                yield SparseGatherKnobs(**vars(dense), **vars(skipping))
+
+    def check(self, knobs: SparseGatherKnobs) -> None:  # type: ignore[override]
+        require_choice("lanes", knobs.lanes, ("channels",))
+        require_choice("by_line", knobs.by_line, (False,))
+        super().check(knobs)
+        require(knobs.pack_filter != "per item", "pack_filter is 'per item'; use 'shared'")
+        require(self._can_skip(knobs), "a packed source needs all channels in one chunk, and a block fewer marks")
+        columns = self._operands("channels", knobs.tile_width).columns
+        check_skip_knobs(knobs, knobs.tile_width, [columns, knobs.columns])
+
+    def estimate(self, knobs: SparseGatherKnobs) -> Estimate:  # type: ignore[override]
+        operands = self._operands("channels", knobs.tile_width)
+        cost, dense = self._skip_cost(operands), super().estimate(knobs)
+        rows = math.prod(operands.sizes) * math.prod(operands.pieces(0)) * operands.channels.groups
+        marked = rows * math.prod(cost.counts) * operands.atom.depth * ceil_div(operands.columns, knobs.columns)
+        copying = dense.copying + cost.marking(marked)
+        if 100 * cost.taken > knobs.dense_above:
+            return dense._replace(copying=copying)
+        per_block = math.prod(operands.sizes) / count_blocks(operands.sizes, knobs.block)
+        penalty = 0.0 if knobs.pack_source else operands.source_penalty
+        if knobs.pack_filter == "in place":
+            penalty += operands.filter_penalty + 0.04
+        arithmetic = rows * operands.columns * cost.per_column(knobs, per_block, cost.taken) * (1 + penalty)
+        return dense._replace(arithmetic=arithmetic, copying=copying)
+
+    def lower(self, knobs: SparseGatherKnobs) -> Program:  # type: ignore[override]
+        operands = self._operands("channels", knobs.tile_width)
+        dense = GatherLowering(operands, knobs)
+        _, products = dense.products()
+        # Padding is all zeros, so it is skipped like any other and needs no pieces of its own.
+        uncut = GatherLowering(operands, replace(knobs, chunk=operands.blocks, skipped_axes=0))
+        axes = uncut.runs()
+        nest = uncut.nest(axes, [uncut.images, *(axis.points for axis in axes)])
+        skipping = Skipping(replace(nest.contract, columns=uncut.columns), knobs, [axis.piece for axis in axes])
+        return uncut.assembled(nest, [*nest.source_copy, *skipping.statements([Loop([dense.chunks], [products])])])
+
+    def reasons(self, knobs: SparseGatherKnobs) -> list[str]:  # type: ignore[override]
+        return [self._skip_cost(self._operands("channels", knobs.tile_width)).describe(knobs), *super().reasons(knobs)]
+
+    def _can_skip(self, knobs: GatherKnobs) -> bool:
+        operands = self._operands("channels", knobs.tile_width)
+        words = math.prod(knobs.block) * math.prod(operands.pieces(0)) * operands.blocks * self.problem.taps
+        return words <= _MOST_WORDS and (knobs.chunk == operands.blocks or not knobs.pack_source)
+
+    def _skip_cost(self, operands: GatherOperands) -> SkipCost:
+        taps = [max(max(piece.taps for piece in walk.pieces(False)), 1) for walk in operands.walks]
+        counts = [operands.blocks, *taps, operands.block // operands.atom.depth]
+        density = self.problem.input_density or 1
+        return SkipCost(self.costs, operands.atom, operands.width, operands.channels.lanes, counts, density)

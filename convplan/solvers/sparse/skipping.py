@@ -1,0 +1,163 @@
+"""Turns a dense `Contract` into one that skips the zeros of `a`:
+
+    mark, for each row and each panel of the sum, the steps at which `a` is not zero
+    if few are marked:
+        for each column and panel:    so that this panel of `b` stays in L1
+            for each row: add up the marked steps
+    else: the dense statements
+
+Rows share no loads of `b`, so a tile is one row high and several dense columns wide.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from convplan.codegen.index import Index, Term, assign, ceil_div, index, minimum, product, unravel
+from convplan.codegen.program import (
+    WORD,
+    WORD_BITS,
+    Contract,
+    Either,
+    Guard,
+    Loop,
+    Mark,
+    Range,
+    Statement,
+    Step,
+    Store,
+    whole,
+)
+from convplan.codegen.views import packed
+from convplan.solvers.common.blocking import even_size
+from convplan.solvers.knobs import require, require_choice, require_count
+
+MOST_VECTORS = 16  # in a row
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkipKnobs:
+    joined_columns: int  # dense columns of tiles that one row takes at once
+    panel_steps: int  # the most steps of the sum in a panel
+    panel_prefetch: bool  # the next panel is fetched while this one is in use
+    dense_above: int  # a block with more than this percentage of steps to take runs the dense kernel
+
+
+def check_skip_knobs(knobs: SkipKnobs, width: int, columns: Sequence[int]) -> None:
+    """`columns` are counts that the joined ones must divide."""
+    require_count("joined_columns", knobs.joined_columns, MOST_VECTORS // width)
+    for count in columns:
+        require(count % knobs.joined_columns == 0, f"joined_columns must divide {count} columns")
+    require_count("panel_steps", knobs.panel_steps, WORD_BITS)
+    require_choice("panel_prefetch", knobs.panel_prefetch, (False, True))
+    require_count("dense_above", knobs.dense_above, 100, least=0)
+
+
+class Cut(NamedTuple):
+    """Where a sum is cut into panels. The ranges after `axis` are whole in each, and those before it have one point."""
+
+    axis: int
+    size: int  # of a panel along `axis`
+    steps: int  # in a whole panel
+    panels: int
+
+
+def cut_into_panels(counts: Sequence[int], most_steps: int) -> Cut:
+    axis = len(counts) - 1
+    while axis > 0 and math.prod(counts[axis:]) <= most_steps:
+        axis -= 1
+    inner = math.prod(counts[axis + 1 :])
+    size = even_size(counts[axis], most_steps // inner)
+    return Cut(axis, size, size * inner, math.prod(counts[:axis]) * ceil_div(counts[axis], size))
+
+
+class Skipping:
+    def __init__(self, dense: Contract, knobs: SkipKnobs, loops: Sequence[Range] = ()) -> None:
+        """`loops` are those around `dense` that its rows or sums depend on."""
+        self.dense = dense
+        self.knobs = knobs
+        self.loops = loops
+        self._cut_sums()
+        self.word = packed("nonzeros", WORD, "private", [*loops, self.panel, *dense.rows])
+
+        width = dense.tile.vector.count.constant
+        self.vector = whole("joined vector", knobs.joined_columns * width)
+        self.column = whole("joined column", dense.columns.count // knobs.joined_columns)
+        within, vector = divmod(self.vector.variable, width)
+        column = dense.columns.start + self.column.variable * knobs.joined_columns + within
+        self.values |= assign([(dense.columns.variable, column), (dense.tile.vector.variable, vector)])
+
+    def _cut_sums(self) -> None:
+        sums = self.dense.sums
+        counts = [max(span.count.high, 1) for span in sums]
+        cut = cut_into_panels(counts, self.knobs.panel_steps)
+        self.panel = whole("panel", cut.panels)
+        *digits, part = unravel(self.panel.variable, [*counts[: cut.axis], ceil_div(counts[cut.axis], cut.size)])
+
+        self.values: dict[Term, Index] = {}  # for the dense contraction's variables
+        self.exists: list[Guard] = []  # a range may be shorter than its greatest length
+        for span, digit in zip(sums, digits, strict=False):
+            span = self._fixed(span)
+            self.values |= assign([(span.variable, span.start + digit)])
+            self.exists.append(Guard(digit, span.count))
+        span, *inner = map(self._fixed, sums[cut.axis :])
+        first = part * cut.size
+        self.steps = [Range(span.variable, minimum(cut.size, span.count - first), span.start + first), *inner]
+
+    def _fixed(self, span: Range) -> Range:
+        return Range(span.variable, span.count.substitute(self.values), span.start.substitute(self.values))
+
+    def statements(self, otherwise: Sequence[Statement], adds_to_result: bool = False) -> list[Statement]:
+        """`adds_to_result`: the dense store adds to what is there, so each panel can go straight through it."""
+        dense = self.dense
+        words = [*self.loops, self.panel, *dense.rows]
+        a = dense.a.where(self.values).guarded(*self.exists)
+        mark = Mark(words, self.steps, a, self.word, dense.tile.atom.depth)
+
+        store = dense.store.where(self.values)
+        unfinished = None
+        if self.panel.count != 1 and not adds_to_result:
+            store, unfinished = self._through_partial_sums(store)
+        b = dense.b.where(self.values)
+        sparse = Contract(
+            tile=dense.tile._replace(height=1, vector=self.vector),
+            rows=dense.rows,
+            columns=whole("one column", 1),
+            sums=self.steps,
+            a=a,
+            b=b,
+            store=store,
+            unfinished=unfinished,
+            remaining=self.panel.count - 1 - self.panel.variable,
+            prefetch=self._to_next_panel(b.offset) if self.knobs.panel_prefetch else 0,
+            nonzeros=self.word,
+        )
+        few = Loop([*self.loops, self.column, self.panel], [sparse])
+        return [mark, Either(words, self.word, self._most_steps(), [few], otherwise)]
+
+    def _through_partial_sums(self, store: Store) -> tuple[Store, Store]:
+        """The stores of the last panel and of the others."""
+        tile = self.dense.tile
+        partial = packed("partial_sums", tile.atom.total, "private", [*self.dense.rows, self.vector, tile.lane])
+        so_far = Step("add", partial.guarded(Guard(self.panel.variable - 1, self.panel.count)))
+        return store.after(Step("add", partial)), Store(partial).after(so_far)
+
+    def _to_next_panel(self, offset: Index) -> Index:
+        for span in reversed(self.steps):
+            offset = offset.given(span.variable, span.start)
+        offset = offset.given(self.vector.variable, 0).given(self.dense.tile.lane.variable, 0)
+        carry, panel = divmod(self.panel.variable + 1, self.panel.count.constant)
+        following = assign([(self.panel.variable, panel), (self.column.variable, self.column.variable + carry)])
+        return offset.substitute(following) - offset
+
+    def _most_steps(self) -> Index:
+        """For the whole block. A count that varies within the block is taken at its greatest."""
+        spans = [*self.loops, *self.dense.rows, *self.dense.sums]
+        counts = []
+        for span in spans:
+            varies = any(other.bounds_any([Range(span.variable, span.count)]) for other in spans)
+            counts.append(index(span.count.high) if varies else span.count)
+        return product(counts) * self.knobs.dense_above // 100
