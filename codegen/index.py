@@ -265,9 +265,7 @@ def recombined(expression: Index) -> Index:
         if term.operation == "mod" and not term.operands[1].terms:
             dividend, divisor = term.operands
             quotient = dividend // divisor
-            if quotient.terms and all(
-                expression.terms.get(each) == weight * divisor.constant for each in quotient.terms
-            ):
+            if {expression.terms.get(each) for each in quotient.terms} == {weight * divisor.constant}:
                 parts = quotient * divisor + Index({term: 1})
                 return recombined(expression + (dividend - parts) * weight)
     return expression

@@ -59,6 +59,11 @@ def feature_flags(arm: bool) -> set[str]:
     return flags
 
 
+def datapath_bytes() -> int:
+    """How wide its vector units are. No flag says so, and a wrong answer only misleads the cost model."""
+    return 32 if llvm.get_host_cpu_name() == "znver4" else 64
+
+
 def permit_tiles() -> bool:
     """Ask Linux to let every thread of this process use AMX. Until it agrees, a tile instruction is illegal."""
     words = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))

@@ -60,6 +60,7 @@ class CpuTarget:
     l1: int = 32 << 10  # bytes of data cache, per core
     l2: int = 512 << 10
     l3: int = 8 << 20  # shared
+    datapath_bytes: int = 64  # a wider vector takes several cycles in each unit
 
     @property
     def is_x86(self) -> bool:
@@ -68,6 +69,11 @@ class CpuTarget:
     @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def vector_cycles(self) -> int:
+        """For how many cycles an instruction on a whole vector holds its unit."""
+        return max(self.vector_bytes // self.datapath_bytes, 1)
 
     @property
     def pointer_registers(self) -> int:
@@ -91,11 +97,11 @@ class CpuTarget:
         )
 
 
-def described_cpu(isa: str, triple: str, optional: Iterable[str] = (), **caches: int) -> CpuTarget:
+def described_cpu(isa: str, triple: str, optional: Iterable[str] = (), **sizes: int) -> CpuTarget:
     """A CPU that has `isa`, and uses those of the `optional` features that go with it."""
     spec = ISAS[isa]
     features = {*_baseline(triple), *spec.needs, *set(spec.may_use).intersection(optional)}
-    return CpuTarget(isa, triple, frozenset(features), spec.vector_bytes, spec.registers, **caches)
+    return CpuTarget(isa, triple, frozenset(features), spec.vector_bytes, spec.registers, **sizes)
 
 
 def typical_cpu(isa: str) -> CpuTarget:
@@ -124,12 +130,12 @@ def host_targets() -> dict[str, CpuTarget]:
     if sys.maxsize < 2**32:
         raise UnsupportedError("this is a 32-bit Python; convplan's kernels need a 64-bit one")
     triple = system.triple()
-    caches = system.cache_sizes()
+    sizes = {**system.cache_sizes(), "datapath_bytes": system.datapath_bytes()}
     present = {*_baseline(triple), *system.feature_flags(arm="neon" in _baseline(triple))}
     targets = {}
     for isa, spec in ISAS.items():
         if present.issuperset(spec.needs):
-            target = described_cpu(isa, triple, present, **caches)
+            target = described_cpu(isa, triple, present, **sizes)
             if isa != "amx" or _tiles_work(target):
                 targets[isa] = target
     return targets

@@ -60,7 +60,7 @@ def _checked_density(density: object) -> float | None:
         return None
     if isinstance(density, bool) or not isinstance(density, numbers.Real) or not (density > 0 and density <= 1):
         raise DescriptorError(
-            f"input_density={shown(density)} is not a share; give a number above 0 and at most 1, or None for dense data"
+            f"input_density={shown(density)} is not a share; give a number above 0 and at most 1, or None"
         )
     return float(density)
 

@@ -58,11 +58,16 @@ class Costs(NamedTuple):
 
     def copy(self, elements: float, lanes: int, how: str) -> float:
         """Cycles to copy `elements` that are in cache. `how` is straight, transposed or scattered."""
-        return elements * {"straight": 3.2 / lanes, "transposed": 0.6, "scattered": 2.0}[how]
+        return elements * {"straight": 3.2 * self.target.vector_cycles / lanes, "transposed": 0.6, "scattered": 2.0}[how]
+
+    def products(self, atom: Atom, count: float) -> float:
+        """Cycles for this many multiply-accumulates, if nothing holds them up."""
+        return count / atom.per_cycle * self.target.vector_cycles
 
     def step(self, atom: Atom, height: float, width: int, loads: float) -> float:
         """Cycles for one multiply-accumulate into each accumulator of a tile."""
-        busiest = max(height * width / atom.per_cycle, loads / _LOADS_PER_CYCLE, 1.1 * atom.latency)
+        busiest = max(self.products(atom, height * width), loads / _LOADS_PER_CYCLE * self.target.vector_cycles)
+        busiest = max(busiest, 1.1 * atom.latency)
         spilled_rows = max(height - atom.tallest(self.target.registers, width), 0)
         busiest *= 1 + min(0.3 * spilled_rows, 1)
         return busiest + 0.01 * loads + 0.05 * width  # vectors cost more, as they come from a further cache
@@ -76,7 +81,7 @@ class Costs(NamedTuple):
         mean_height = max(rows / tiles, min(rows, ceil_div(2 * height, 3)))
         a_loads = mean_height if shares_a else mean_height * width
         per_step = tiles * self.step(atom, mean_height, width, a_loads + width)
-        ends = tiles * 4 + rows * (1 + 0.9 * width)
+        ends = tiles * 4 + rows * (1 + 0.9 * width * self.target.vector_cycles)
         return per_step, ends
 
     def waste(self, channels: int, view: View) -> float:

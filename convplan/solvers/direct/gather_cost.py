@@ -174,7 +174,7 @@ class GatherCost:
         for rows, (count, taps) in self._contractions(block, skipped, by_line).items():
             step, ends = self.model.sweep(operands.atom, rows, height, operands.width, shares_a)
             if by_line:  # the sums are short and unrolled, so one overlaps the next
-                step = min(step, 1.4 * rows * operands.width / operands.atom.per_cycle + 0.5)
+                step = min(step, 1.4 * self.model.products(operands.atom, rows * operands.width) + 0.5)
                 ends /= 3
             else:
                 if operands.block == 1:  # the loop over taps has no loop inside to hide its overhead

@@ -59,12 +59,13 @@ class SkipCost(NamedTuple):
         step = max(self.costs.step(self.atom, 1, vectors, vectors + 1) - 0.05 * vectors, 3)
         panel_bytes = cut.steps * vectors * self.lanes * self.atom.depth * self.atom.b.size
         step *= 1 + 1.5 * min(max(panel_bytes / self.costs.target.l1 - 0.9, 0), 0.6)  # it spills from L1
-        ends = _BRANCH_CYCLES + 2 * vectors
+        ends = _BRANCH_CYCLES + 1.5 * vectors * self.costs.target.vector_cycles
         first_touch = 0.5 * cut.steps * vectors / rows  # the panel comes from L2
         return (step * taken * self._steps + cut.panels * (ends + first_touch)) / knobs.joined_columns
 
     def marking(self, elements: float) -> float:
-        return _MARK_CYCLES * elements * self.atom.total.size / self.atom.depth / self.costs.target.vector_bytes
+        vectors = elements * self.atom.total.size / self.atom.depth / self.costs.target.vector_bytes
+        return _MARK_CYCLES * vectors
 
     def describe(self, knobs: SkipKnobs) -> str:
         cut = cut_into_panels(self.counts, knobs.panel_steps)

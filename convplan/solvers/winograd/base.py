@@ -93,7 +93,8 @@ class Winograd(CpuSolver[Knobs]):
         per_vector = {"inputs": 1.8, "outputs": 2.9, "taps": 1.3}[side]
         # A point is in a cache line of its own, and many of those push each other out of L1.
         per_point = 0.45 + 0.6 * tiling.points * CACHE_LINE / self.target.l1
-        return 5 + per_vector * tiling.work(side) + per_point * tiling.points + one_by_one
+        vector_work = per_vector * tiling.work(side) + per_point * tiling.points
+        return 5 + vector_work * self.target.vector_cycles + one_by_one
 
     def source_bytes(self, tiling: Tiling) -> float:
         """What one transform of the source costs to fetch. Tiles overlap, and their short rows defeat prefetching."""
