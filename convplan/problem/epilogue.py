@@ -45,6 +45,10 @@ class Epilogue:
     shape: tuple[int, ...] = (0, 0)  # images and channels, for the statistics
     threads: int = 1
 
+    @property
+    def is_per_channel(self) -> bool:
+        return bool(self.bias or self.scale or self.batch_stats)
+
     def store(self, to: Access, exists: Guard, channel: Int = 0, image: Int = 0, parts: Range = _ONE_PART) -> Store:
         """Finish the sum for `to`. Lanes where `exists` fails are past the last channel.
 

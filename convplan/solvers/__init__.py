@@ -3,14 +3,16 @@
 from typing import Any
 
 from convplan.codegen.targets import Target
-from convplan.solvers.base import Solver
+from convplan.solvers.base import CpuSolver, Solver
 from convplan.solvers.composite.base import Composite
 from convplan.solvers.composite.bias_gradient import WithBiasGradient
 from convplan.solvers.composite.padded_gradient import PaddedGradient
+from convplan.solvers.composite.reblocked import reblocked_if_needed
 from convplan.solvers.direct.amx_correlate import AmxCorrelate
 from convplan.solvers.direct.amx_gather import AmxGather
 from convplan.solvers.direct.correlate import Correlate
 from convplan.solvers.direct.gather import Gather
+from convplan.solvers.direct.patches import PatchCorrelate, PatchGather
 from convplan.solvers.direct.pixel_correlate import PixelCorrelate
 from convplan.solvers.direct.pixel_gather import PixelGather
 from convplan.solvers.empty_batch import EmptyBatch
@@ -27,6 +29,8 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     Correlate,
     PixelGather,
     PixelCorrelate,
+    PatchGather,
+    PatchCorrelate,
     WinogradGather,
     WinogradCorrelate,
     SparseGather,
@@ -47,4 +51,5 @@ def solvers_for(problem: Any, target: Target, threads: int) -> list[Solver[Any]]
             return [composite(problem, child) for child in children]
     if EmptyBatch.serves(problem, target):
         return [EmptyBatch(problem, target, threads)]
-    return [solver(problem, target, threads) for solver in SOLVERS if solver.serves(problem, target)]
+    found = [solver(problem, target, threads) for solver in SOLVERS if solver.serves(problem, target)]
+    return [reblocked_if_needed(each) if isinstance(each, CpuSolver) else each for each in found]

@@ -103,6 +103,10 @@ class CpuSolver(Solver[Knobs]):
             return "it does not compute filter gradients"
         return self.limitation()
 
+    def scattered_activations(self) -> list[str]:
+        """Those of "wide" and "narrow" whose lanes it would have to move one by one."""
+        return []
+
     def limitation(self) -> str | None:
         """Why this solver cannot take the problem even though it is the right kind of pass, if it cannot."""
         return None

@@ -11,7 +11,7 @@ from convplan.solvers.base import Solver
 from convplan.solvers.cost.estimate import Estimate
 
 
-class Composite(Solver[Any]):
+class Wrapper(Solver[Any]):
     """Puts stages of its own around a child's program. It has no knobs, so its plans are written as the child's."""
 
     def __init__(self, problem: Any, child: Solver[Any]) -> None:
@@ -20,11 +20,6 @@ class Composite(Solver[Any]):
         self.name = child.name
         self.algorithm = child.algorithm
         self.knob_type = child.knob_type
-
-    @classmethod
-    @abstractmethod
-    def child_problem(cls, problem: Any) -> Any:
-        """The simpler problem, which this composite does not serve."""
 
     @abstractmethod
     def around(self, child_program: Program, knobs: Any) -> Program: ...
@@ -48,8 +43,17 @@ class Composite(Solver[Any]):
         return self.child.is_local(knobs)
 
     def estimate(self, knobs: Any) -> Estimate:
-        """The composite's own stages cost every candidate the same, and are left out."""
+        """A wrapper's own stages cost every candidate the same, and are left out."""
         return self.child.estimate(knobs)
 
     def reasons(self, knobs: Any) -> list[str]:
         return self.child.reasons(knobs)
+
+
+class Composite(Wrapper):
+    """A wrapper that every solver needs for the problems that it serves."""
+
+    @classmethod
+    @abstractmethod
+    def child_problem(cls, problem: Any) -> Any:
+        """The simpler problem, which this composite does not serve."""

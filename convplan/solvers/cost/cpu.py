@@ -58,7 +58,9 @@ class Costs(NamedTuple):
 
     def copy(self, elements: float, lanes: int, how: str) -> float:
         """Cycles to copy `elements` that are in cache. `how` is straight, transposed or scattered."""
-        return elements * {"straight": 3.2 * self.target.vector_cycles / lanes, "transposed": 0.6, "scattered": 2.0}[how]
+        return (
+            elements * {"straight": 3.2 * self.target.vector_cycles / lanes, "transposed": 0.6, "scattered": 2.0}[how]
+        )
 
     def products(self, atom: Atom, count: float) -> float:
         """Cycles for this many multiply-accumulates, if nothing holds them up."""

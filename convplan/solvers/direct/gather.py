@@ -26,6 +26,7 @@ from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_block, require_choice, require_count, require_tile
 
 _MAX_LINE_PIECES = 7  # that are worth compiling one by one
+_FEW_PIXELS = 64
 _MAX_PIECES = 1000  # that a work item is worth looping through
 
 
@@ -110,7 +111,9 @@ class Gather(CpuSolver[GatherKnobs]):
         options = ["channels"]
         if self.problem.groups > 1 and channels.along < full:
             options = ["groups"] if channels.is_depthwise else ["groups", "channels"]
-        if channels.along < full <= 2 * channels.others:
+        # Going backward the filter lies along the sum, and repacking it does not pay for only a few pixels.
+        few_pixels = self.problem.is_backward and math.prod(self._operands("channels", 1).sizes) <= _FEW_PIXELS
+        if (channels.along < full or few_pixels) and full <= 2 * channels.others:
             options.append("sum")
         return options
 
@@ -157,7 +160,7 @@ class Gather(CpuSolver[GatherKnobs]):
         """The pairs of (pack_source, skipped_axes) that are worth trying."""
         is_padded = any(walk.is_padded for walk in operands.walks)
         skipped = len(operands.walks) if is_padded else 0
-        can_skip = operands.can_skip_padding and math.prod(operands.pieces(skipped)) <= _MAX_PIECES
+        can_skip = operands.can_skip_padding and math.prod(operands.pieces(skipped)) <= self._most_pieces
         in_place = operands.source_in_place and (can_skip or not is_padded)
         worth_packing = (
             not in_place
@@ -172,6 +175,14 @@ class Gather(CpuSolver[GatherKnobs]):
         if worth_packing or is_padded:
             modes.append((True, 0))
         return modes
+
+    @property
+    def _most_pieces(self) -> int:
+        """Where a kernel is far wider than the narrow tensor, nearly all products would be with padding."""
+        is_mostly_padding = self.problem.is_backward and any(
+            axis.wide > 4 * axis.narrow * axis.stride for axis in self.problem.axes
+        )
+        return 64 * _MAX_PIECES if is_mostly_padding else _MAX_PIECES
 
     def _filter_modes(self, operands: GatherOperands) -> list[str]:
         if operands.filter_in_place and not operands.filter_penalty:

@@ -71,6 +71,17 @@ class Winograd(CpuSolver[Knobs]):
     def limitation(self) -> str | None:
         return objection(self.problem)
 
+    def scattered_activations(self) -> list[str]:
+        inputs, outputs = ("narrow", "wide") if self.problem.is_backward else ("wide", "narrow")
+        sides: dict[str, Side] = {inputs: "inputs", outputs: "outputs"}
+        return [name for name, side in sides.items() if self.scattered[side] and self._is_plain(name)]
+
+    def _is_plain(self, name: str) -> bool:
+        """Blocking helps only if the layout is at fault, and not groups that straddle its blocks."""
+        channels = getattr(self.problem, name).axes[1]
+        per_group = channels.size // self.problem.groups
+        return channels.block == 1 and channels.stride > 1 and (self.problem.groups == 1 or per_group % 16 == 0)
+
     def is_local(self, knobs: Any) -> bool:
         return self.tiling(knobs.tile_outputs).is_local()
 
@@ -111,7 +122,7 @@ class Winograd(CpuSolver[Knobs]):
         vector = whole("source vector", self.channel.count // self.source_lanes)
         inner = vector.variable * lane.count + lane.variable
         place = Place(group, index(0), block * self.block + inner)
-        positions, guards = tiling.positions("inputs", tile, phase)
+        positions, guards = tiling.positions("inputs", tile, source_phase=phase)
         exists = Guard(place.other, self.channels.room_for_others(self.source))
         source = self.channels.other_at(self.source, place, *positions).guarded(*guards, exists)
         store = Store(tiling.by_axis(to).where(assign([(self.channel.variable, inner)])))

@@ -201,7 +201,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         total = self.problem.total
         vector, lane = item.tile.vector, item.tile.lane
         to = packed("transformed_outputs", total, "private", [tiling.point, tiles, vector, lane], tiling.point)
-        positions, guards = tiling.positions("outputs", tiles.variable, 0)
+        positions, guards = tiling.positions("outputs", tiles.variable)
         source = self.channels.along_at(self.problem.narrow, item.place, *positions).guarded(*guards)
         transform = Transform(tiling.mixings("outputs"), lane.variable, source, Store(tiling.by_axis(to)), total)
         return Loop([tiles, vector], [transform]), to

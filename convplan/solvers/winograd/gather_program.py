@@ -150,7 +150,7 @@ class WinogradGatherLowering:
         lane = self.tile.lane
         member = whole("member", atom.depth)
         place = self.place._replace(other=self.place.other + member.variable)
-        positions, guards = self.tiling.positions("taps", index(0), self.result_phase + self.source_phase)
+        positions, guards = self.tiling.positions("taps", index(0), self.source_phase, self.result_phase)
         source = channels.filter_at(weights, place, *positions).guarded(*guards)
         if atom.depth == 1 and not self.solver.scattered["taps"] and not weights.zero_point:
             return [], source.where(assign([(lane.variable, panel[-1].variable)]))
@@ -162,7 +162,7 @@ class WinogradGatherLowering:
 
     def _outputs(self, sums: Access) -> Loop:
         problem, channels, place, tiling = self.problem, self.channels, self.place, self.tiling
-        positions, guards = tiling.positions("outputs", self.tiles.variable, self.result_phase)
+        positions, guards = tiling.positions("outputs", self.tiles.variable, result_phase=self.result_phase)
         to = channels.along_at(problem.destination, place, *positions).guarded(*guards)
         store = problem.epilogue.store(to, channels.exists(place), channels.flat(place))
         if tiling.divisor > 1:

@@ -1,7 +1,8 @@
 """Cuts a contraction into Winograd tiles.
 
 Along each axis the layer is first made dense. A stride becomes phases of the wide tensor, which act as more of its
-channels under a shorter filter. A dilation becomes interleaved tiles.
+channels under a shorter filter. A dilation becomes interleaved tiles. A filter that is still too long is cut into
+segments of three or four taps, which also act as more channels, and so share one output transform.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ Side: TypeAlias = Literal["inputs", "outputs", "taps"]
 _MAX_AMPLIFICATION = 48
 _MAX_POINTS = 512
 _MAX_PHASES = 64
+_SEGMENT_TAPS = (3, 4)
 
 
 class AxisTiling:
@@ -35,8 +37,10 @@ class AxisTiling:
         self.axis = axis
         self.size = size
         self.backward = problem.is_backward
-        self.taps = ceil_div(axis.taps, axis.stride)  # in one phase
+        self.segments, self.taps = _segments(problem, axis)  # of one phase, and the taps in each
         self.phases = axis.stride if self.backward else min(axis.stride, axis.taps)
+        self.source_phases = self.segments * (1 if self.backward else self.phases)
+        self.result_phases = self.phases if self.backward else 1
         self.points = size + self.taps - 1
         is_integer = not problem.total.is_float
         self.matrices = filtering(size, self.taps, is_integer, with_zero=axis.local and size == 2)
@@ -57,15 +61,19 @@ class AxisTiling:
     def matrix(self, side: Side) -> Matrix:
         return {"inputs": self.matrices.inputs, "outputs": self.matrices.outputs, "taps": self.matrices.taps}[side]
 
-    def position(self, side: Side, tile: Index, i: Index, phase: Index) -> tuple[Index, int]:
+    def position(
+        self, side: Side, tile: Index, i: Index, source_phase: Index, result_phase: Index
+    ) -> tuple[Index, int]:
         """Where element `i` of one side of a tile lies along its tensor's axis, and the size of that axis."""
         axis = self.axis
+        segment, phase = (source_phase, result_phase) if self.backward else divmod(source_phase, self.phases)
         if side == "taps":
-            tap = self.taps - 1 - i if self.backward else i
+            tap = segment * self.taps + (self.taps - 1 - i if self.backward else i)
             return tap * axis.stride + phase, axis.taps
         run, residue = divmod(tile, axis.dilation)
-        behind = self.taps - 1 if self.backward and side == "inputs" else 0
-        point = (run * self.size + i - behind) * axis.dilation + residue + self._first
+        if side == "inputs":
+            i += 1 - (segment + 1) * self.taps if self.backward else segment * self.taps
+        point = (run * self.size + i) * axis.dilation + residue + self._first
         narrow_side = "inputs" if self.backward else "outputs"
         if side == narrow_side:
             return point, axis.narrow
@@ -80,9 +88,9 @@ class Tiling:
         self.sizes = tuple(sizes)
         self.axes = [AxisTiling(problem, axis, size) for axis, size in zip(problem.axes, sizes, strict=True)]
         self.points = math.prod(axis.points for axis in self.axes)
-        self.phases = math.prod(axis.phases for axis in self.axes)
-        self.source_phases = 1 if problem.is_backward else self.phases
-        self.result_phases = self.phases if problem.is_backward else 1
+        self.source_phases = math.prod(axis.source_phases for axis in self.axes)  # with the segments
+        self.result_phases = math.prod(axis.result_phases for axis in self.axes)
+        self.phases = self.source_phases * self.result_phases
         self.per_image = math.prod(axis.count for axis in self.axes)
         self.amplification = math.prod(axis.matrices.amplification for axis in self.axes)
         self.divisor = math.prod(axis.matrices.divisor for axis in self.axes)
@@ -95,7 +103,7 @@ class Tiling:
     def summary(self) -> str:
         direct = math.prod(axis.narrow * axis.taps for axis in self.problem.axes)
         gain = direct / (self.per_image * self.points * self.phases)
-        phases = f" in {self.phases} phases" if self.phases > 1 else ""
+        phases = f" in {self.phases} phases or segments" if self.phases > 1 else ""
         error = f"{self.amplification:.0f} times the rounding error" if self.amplification else "exact"
         return f"{self}{phases}: {gain:.2f} times fewer products, and {error}"
 
@@ -119,16 +127,19 @@ class Tiling:
         flat = ravel([span.variable for span in spans], [span.count for span in spans])
         return access.where(assign([(self.point.variable, flat)]))
 
-    def positions(self, side: Side, tile: Index, phase: Int) -> tuple[list[Index], list[Guard]]:
+    def positions(
+        self, side: Side, tile: Index, source_phase: Int = 0, result_phase: Int = 0
+    ) -> tuple[list[Index], list[Guard]]:
         """Where the elements of one side of a tile lie, and the guards that keep them inside their tensor.
 
         For activations the image comes first. `tile` counts through the images.
         """
         image, *tiles = unravel(tile, [tile.high // self.per_image + 1, *(axis.count for axis in self.axes)])
-        phases = unravel(index(phase), [axis.phases for axis in self.axes])
+        source_phases = unravel(index(source_phase), [axis.source_phases for axis in self.axes])
+        result_phases = unravel(index(result_phase), [axis.result_phases for axis in self.axes])
         guards = []
-        for axis, own_tile, own_phase, mixing in zip(self.axes, tiles, phases, self.mixings(side), strict=True):
-            position, size = axis.position(side, own_tile, mixing.inputs.variable, own_phase)
+        for i, (axis, mixing) in enumerate(zip(self.axes, self.mixings(side), strict=True)):
+            position, size = axis.position(side, tiles[i], mixing.inputs.variable, source_phases[i], result_phases[i])
             mode = self.problem.padding_mode if side == "inputs" else "zeros"
             guards.append(Guard(padded_position(position, size, mode), size))
         positions = [guard.position for guard in guards]
@@ -237,11 +248,26 @@ def _sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
 
 def _mixing_sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
     """The sizes at which outputs share products. With one tap in a phase none do, and a tile has one output."""
-    taps = ceil_div(axis.taps, axis.stride)
+    _, taps = _segments(problem, axis)
     if taps == 1:
         return [1]
     largest = most_products(integer=not problem.total.is_float) + 1 - taps
     return range(2, largest + 1)
+
+
+def _segments(problem: Contraction, axis: Axis) -> tuple[int, int]:
+    """Into how many segments one phase of the filter is cut, and the taps in each. Zeros fill up the last."""
+    taps = ceil_div(axis.taps, axis.stride)
+    products = most_products(integer=not problem.total.is_float)
+    if taps < products:
+        return 1, taps
+
+    def cost(length: int) -> tuple[bool, float]:
+        reads_too_far = axis.local and taps % length > 0
+        return reads_too_far, ceil_div(taps, length) / (products + 1 - length)
+
+    length = min(_SEGMENT_TAPS, key=cost)
+    return ceil_div(taps, length), length
 
 
 def _is_local(problem: Contraction, axis: Axis, size: int) -> bool:
@@ -251,7 +277,8 @@ def _is_local(problem: Contraction, axis: Axis, size: int) -> bool:
         return size == 1  # the taps are the results, and any larger tile mixes them
     # Zeros fill up the phases that have fewer taps than the first, and would be multiplied by what lies beyond.
     has_short_phases = axis.taps % axis.stride > 0 and (problem.is_backward or axis.taps > axis.stride)
-    return size <= 2 and not has_short_phases
+    segments, taps = _segments(problem, axis)
+    return size <= 2 and not has_short_phases and segments * taps == ceil_div(axis.taps, axis.stride)
 
 
 def _absolute_sum(row: Sequence[float]) -> float:

@@ -1,0 +1,129 @@
+"""Reduces a pass on plain layouts to one on blocked layouts, for solvers that would move their lanes one by one.
+
+A stage copies each such activation into blocked scratch, a child plan works there, and another stage copies the result
+out through the epilogue. Those copies transpose whole vectors, and touch each element once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from convplan.codegen.index import Index, ceil_div, power_of_two_at_least
+from convplan.codegen.program import IMAGES, Buffer, Guard, Map, Program, Range, Stage, Store, block, each_item, whole
+from convplan.codegen.views import View
+from convplan.layouts.elements import Element
+from convplan.layouts.layout import arrange, default_block
+from convplan.problem.contraction import Contraction
+from convplan.problem.epilogue import Epilogue
+from convplan.problem.roles import blocked_layout
+from convplan.solvers.base import CpuSolver
+from convplan.solvers.composite.base import Wrapper
+from convplan.solvers.cost.cpu import STAGE_CYCLES
+from convplan.solvers.cost.estimate import Estimate
+
+_ROUND_BYTES = 8 << 20  # of copies at a time, unless one image needs more
+_MOST_BYTES = 256 << 20
+_ITEM_PIXELS = 2048
+
+
+def reblocked_if_needed(solver: CpuSolver[Any]) -> Wrapper | CpuSolver[Any]:
+    names = solver.scattered_activations()
+    if not names or solver.declines():
+        return solver
+    problem = solver.problem
+    image_bytes = sum(getattr(problem, name).elements for name in names) // problem.batch * problem.total.size
+    if problem.result == "filter":  # which sums over all images in one stage
+        images = power_of_two_at_least(problem.batch)  # so that few batches need code of their own
+    else:
+        images = max(_ROUND_BYTES // image_bytes, 1)
+    return Reblocked(solver, names, images) if images * image_bytes <= _MOST_BYTES else solver
+
+
+class Reblocked(Wrapper):
+    problem: Contraction
+
+    def __init__(self, solver: CpuSolver[Any], names: Collection[str], images: int) -> None:
+        """`names` are "wide" or "narrow", and `images` is how many each copy has room for."""
+        problem = solver.problem
+        self.images = images
+        self.costs = solver.costs
+        self.copies: dict[str, View] = {}
+        for name in names:
+            view = getattr(problem, name)
+            element = problem.total if name == problem.result else view.element
+            self.copies[name] = _blocked(f"blocked_{name}", view, element, min(problem.batch, images), images)
+        changes: dict[str, Any] = {**self.copies, "batch": min(problem.batch, images)}
+        if problem.result in names:
+            changes["epilogue"] = Epilogue(problem.total)
+        super().__init__(problem, type(solver)(replace(problem, **changes), solver.target, solver.threads))
+
+    def around(self, child_program: Program, knobs: Any) -> Program:
+        problem = self.problem
+        before = [
+            _copy_in(getattr(problem, name), copy) for name, copy in self.copies.items() if name != problem.result
+        ]
+        program = replace(
+            child_program.around(before), images_per_round=min(self.images, child_program.images_per_round)
+        )
+        if problem.result not in self.copies:
+            return program
+        return problem.epilogue.around(program.around(after=[_copy_out(problem, self.copies[problem.result])]))
+
+    def estimate(self, knobs: Any) -> Estimate:
+        child = self.child.estimate(knobs)
+        scale = self.problem.batch / self.child.problem.batch
+        rounds = math.ceil(scale)
+        copying = child.copying * scale
+        for name in self.copies:
+            view = getattr(self.problem, name)
+            copying += self.costs.copy(view.elements, 1, "transposed") + self.costs.fetch(
+                2 * view.bytes, 2 * view.bytes
+            )
+            copying += STAGE_CYCLES * child.threads * rounds
+        return Estimate(child.arithmetic * scale, copying, child.traffic * scale, child.items * rounds, child.threads)
+
+    def reasons(self, knobs: Any) -> list[str]:
+        names = " and ".join(self.copies)
+        return [*self.child.reasons(knobs), f"layouts: the {names} tensor passes through a blocked copy"]
+
+
+def _blocked(name: str, view: View, element: Element, images: int, room: int) -> View:
+    shape = (images, *(axis.size for axis in view.axes[1:]))
+    arrangement = arrange(blocked_layout(shape), shape)
+    buffer = Buffer(name, element, "shared", math.prod(arrangement.physical_shape[1:]) * room)
+    return View(buffer, arrangement.axes, zero_point=view.zero_point)
+
+
+def _loops(view: View) -> tuple[list[Range], list[Range], list[Index]]:
+    """The work items of a copy, the ranges within one, and the indices of an element."""
+    channels, first, *others = (axis.size for axis in view.axes[1:])
+    lane = whole("lane", default_block(channels))
+    band = max(_ITEM_PIXELS // math.prod(others), 1)
+    image = whole("image", IMAGES)
+    channel_block = whole("channel block", ceil_div(channels, lane.count.constant))
+    bands = whole("band", ceil_div(first, band))
+    pixels = [block("pixel 0", first, band, bands.variable)]
+    pixels += [whole(f"pixel {i}", size) for i, size in enumerate(others, start=1)]
+    channel = channel_block.variable * lane.count + lane.variable
+    return (
+        [image, channel_block, bands],
+        [*pixels, lane],
+        [image.variable, channel, *(each.variable for each in pixels)],
+    )
+
+
+def _copy_in(view: View, copy: View) -> Stage:
+    items, spans, point = _loops(view)
+    source = view.at(*point).guarded(Guard(point[1], view.axes[1].size))  # unused lanes get zeros
+    return each_item("to_blocked", items, [Map(spans, source, Store(copy.at(*point)), view.element)])
+
+
+def _copy_out(problem: Contraction, copy: View) -> Stage:
+    result = problem.destination
+    items, spans, point = _loops(result)
+    exists = Guard(point[1], result.axes[1].size)
+    store = problem.epilogue.store(result.at(*point).guarded(exists), exists, point[1])
+    return each_item("from_blocked", items, [Map(spans, copy.at(*point), store, problem.total)])
