@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.index import Index, Int, Term, assign, index, minimum, product, round_up, unravel, variable
+from convplan.codegen.index import Index, Int, Term, assign, index, minimum, product, ravel, round_up, unravel, variable
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.layouts.elements import Element
 from convplan.layouts.memo import cached_property
@@ -196,7 +196,7 @@ class Store(NamedTuple):
 class Map:
     """For every point of `ranges`: read `source` as `element`, combine it over `sums`, and store it.
 
-    Without a source the value is zero. The emitter finds the ranges to vectorise and to transpose.
+    Combining starts from zero. Without a source the value is zero. The emitter finds the ranges to vectorise and to transpose.
     """
 
     ranges: Sequence[Range]
@@ -219,6 +219,26 @@ class Tile(NamedTuple):
     height: int
     vector: Range
     lane: Range
+
+
+class Fetch(NamedTuple):
+    """Cache lines that are needed soon, one for each point of `lines`. They need not exist.
+
+    Several runs of a `Contract` may share the work: this one is `turn` of `turns`.
+    """
+
+    lines: Sequence[Range]
+    access: Access
+    turn: Index = index(0)
+    turns: int = 1
+
+    def after(self, loops: Sequence[Range]) -> Fetch:
+        """The same lines, one step later in these nested loops."""
+        counts = [span.count for span in loops]
+        digits = unravel(ravel([span.local for span in loops], counts) + 1, counts)
+        values = assign((span.variable, span.start + digit) for span, digit in zip(loops, digits, strict=True))
+        lines = [span._replace(start=span.start.substitute(values)) for span in self.lines]
+        return self._replace(lines=lines, access=Access(self.access.buffer, self.access.offset.substitute(values)))
 
 
 @dataclass(frozen=True)
@@ -244,13 +264,15 @@ class Contract:
     store: Store
     unfinished: Store | None = None  # takes the place of `store` while `remaining` is above zero
     remaining: Index = field(default=index(0))
-    prefetch: Int = 0  # if not zero, the `b` that is needed next is this many elements on, and is fetched meanwhile
+    prefetch: int = 0  # if not zero, the next column's `b` is this many elements on, and is fetched meanwhile
     zero_point: Access | None = None  # subtracted from each element of `a`; for atoms that multiply bytes
     nonzeros: Access | None = None
+    meanwhile: Sequence[Fetch] = ()  # fetched while the products keep the processor busy
 
     @property
     def accesses(self) -> list[Access]:
         accesses = present(self.a, self.b, self.zero_point, self.nonzeros) + self.store.accesses
+        accesses += [fetch.access for fetch in self.meanwhile]
         if self.unfinished:
             accesses += self.unfinished.accesses
         return accesses
@@ -265,7 +287,10 @@ def row_stride(a: Access, rows: Sequence[Range]) -> int:
 
 
 class Mixing(NamedTuple):
-    """For each value of `outputs`, the sum over `inputs` weighted by that row of `matrix`."""
+    """For each value of `outputs`, the sum over `inputs` weighted by that row of `matrix`.
+
+    `outputs` is all the rows, or else one that is chosen at run time.
+    """
 
     matrix: Matrix
     inputs: Range
@@ -282,6 +307,7 @@ class Transform:
     store: Store
     element: Element
     zero_point: Access | None = None  # subtracted from each element that is read
+    prefetch: int = 0  # if not zero, the source is also fetched this many elements ahead
 
     @property
     def accesses(self) -> list[Access]:

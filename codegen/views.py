@@ -69,16 +69,17 @@ def packed(name: str, element: Element, home: Home, spans: Sequence[Range], *sta
 
 def in_order_of(access: Access, spans: Sequence[Range]) -> list[Range]:
     """The loop order that walks through the memory of `access` most nearly in sequence."""
+    return sorted(spans, key=lambda span: stride_along(access, span), reverse=True)
+
+
+def stride_along(access: Access, span: Range) -> float:
+    """How far the first step of `span` moves `access`. A range of one point counts as infinitely far."""
+    if span.count.high <= 1:
+        return math.inf
     origin = {name: index(name.low) for name in access.offset.variables}
     first = access.offset.substitute(origin)
-
-    def stride(span: Range) -> float:
-        if span.count.high <= 1:
-            return math.inf
-        second = access.offset.substitute(origin | assign([(span.variable, 1)]))
-        return abs((second - first).constant)
-
-    return sorted(spans, key=stride, reverse=True)
+    second = access.offset.substitute(origin | assign([(span.variable, 1)]))
+    return abs((second - first).constant)
 
 
 def period(access: Access, span: Range) -> int:

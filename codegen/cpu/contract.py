@@ -16,6 +16,7 @@ from functools import partial
 
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish, is_light
+from convplan.codegen.cpu.fetches import emit_fetch_share
 from convplan.codegen.cpu.products import sums_of_zero, zero_total
 from convplan.codegen.cpu.rows import Rows, TileHeight, balanced_heights, tile_heights
 from convplan.codegen.cpu.shuffles import across_lanes
@@ -28,7 +29,7 @@ from convplan.codegen.program import Contract, Store
 # others, which would only add compile time.
 _UNROLL_MAIN, _UNROLL_OTHER = 256, 64
 # A longer sum hides the cost of passing its tile through the stack to one compact epilogue.
-_SHORT_SUM = 100
+_SHORT_SUM = 300
 
 
 class ContractEmitter:
@@ -71,12 +72,22 @@ class ContractEmitter:
         """The loop over the tiles of `count` rows. Each step looks up its height from the rows that are left."""
         memory, height = self.memory, self.op.tile.height
         heights = balanced_heights(height)
-        with self.fn.loop(memory.value(count), runs=count.low > 0, usual=count.high // height) as tiles:
+        counter = [memory.value(0)] if self.op.meanwhile else []
+        with self.fn.loop(memory.value(count), counter, runs=count.low > 0, usual=count.high // height) as tiles:
+            if counter:
+                self._fetch(tiles.values[0], ceil_div(count.high, height))
+                tiles.values = [tiles.values[0] + 1]
             last_start = count.high - 1 if count.high > height else 0
             first = memory.fresh(0, last_start, tiles.index)
             left = memory.value(minimum(count - first, len(heights) - 1))
             tiles.step = self.fn.table(heights).at(left, "i64").load("i64")
             self._tile(first, tiles.step, count)
+
+    def _fetch(self, tile_number: Value, tiles: int) -> None:
+        columns = self.op.columns
+        slot = columns.local * tiles + self.memory.fresh(0, tiles - 1, tile_number)
+        for fetch in self.op.meanwhile:
+            emit_fetch_share(self.memory, fetch, slot, columns.count.high * tiles)
 
     def _tile(self, first: Index, rows: Value, count: Index) -> None:
         """Compute and store `rows` rows from `first` on, in the shortest of the compiled tiles that holds them."""

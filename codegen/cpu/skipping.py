@@ -8,10 +8,11 @@ from functools import partial, reduce
 
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish, is_light
+from convplan.codegen.cpu.fetches import at_point, emit_fetch_share
 from convplan.codegen.cpu.products import Product, accumulate, zero_total
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import Index, ceil_div, index, ravel, recombined, unravel
-from convplan.codegen.program import CACHE_LINE, WORD_BITS, Access, Contract, Either, Guard, Mark, Range, Store
+from convplan.codegen.index import Index, ceil_div, ravel, unravel
+from convplan.codegen.program import WORD_BITS, Access, Contract, Either, Guard, Mark, Range, Store
 from convplan.layouts.layout import default_block
 
 _MOST_UNROLLED = 8  # vectors of one word
@@ -105,8 +106,8 @@ def emit_skipping(memory: Vectors, op: Contract) -> None:
     """One row at a time, since no two rows skip the same steps."""
     assert op.nonzeros and op.tile.height == 1 and not (op.zero_point or op.tile.atom.flips)
     with memory.nest([op.columns, *op.rows]):
-        if op.prefetch != 0:
-            _prefetch(memory, op)
+        for fetch in op.meanwhile:
+            emit_fetch_share(memory, fetch, _place(op.rows), math.prod(span.count.high for span in op.rows))
         totals = _sums(memory, op, memory.pointer(op.nonzeros).load("i64"))
         if op.unfinished:
             more = memory.value(op.remaining) > 0
@@ -116,41 +117,17 @@ def emit_skipping(memory: Vectors, op: Contract) -> None:
             _finish(memory, op, totals, op.store)
 
 
-def _at_step(access: Access, sums: Sequence[Range], step: Index) -> Access:
-    digits = unravel(step, [span.count.high for span in sums])
-    for span, digit in reversed(list(zip(sums, digits, strict=True))):  # a start may depend on the ranges before it
-        access = access.given(span.variable, span.start + digit)
-    return access.rewrite(recombined)
-
-
-def _vectors(op: Contract, access: Access) -> list[Access]:
-    return [access.given(op.tile.vector.variable, j) for j in range(op.tile.vector.count.constant)]
-
-
 def _sums(memory: Vectors, op: Contract, word: Value) -> list[Value]:
     steps = math.prod(span.count.high for span in op.sums)
     assert steps <= WORD_BITS
     zeros = [zero_total(memory, op.tile)] * op.tile.vector.count.constant
     with memory.fn.loop_over_bits(word, zeros) as loop:
-        step = memory.fresh(0, steps - 1, loop.index)
-        a = _at_step(op.a._replace(guards=()), op.sums, step)  # where a guard fails, `a` is zero and has no bit
-        products = [Product(j, a, b) for j, b in enumerate(_vectors(op, _at_step(op.b, op.sums, step)))]
+        point = unravel(memory.fresh(0, steps - 1, loop.index), [span.count.high for span in op.sums])
+        a = at_point(op.a._replace(guards=()), op.sums, point)  # where a guard fails, `a` is zero and has no bit
+        b = at_point(op.b, op.sums, point)
+        products = [Product(j, a, b.given(op.tile.vector.variable, j)) for j in range(len(zeros))]
         loop.values = accumulate(memory, op.tile, products, loop.values)
     return loop.values
-
-
-def _prefetch(memory: Vectors, op: Contract) -> None:
-    """Steps are visited at random, which defeats the hardware. So the first rows each fetch a few of the next panel."""
-    steps = math.prod(span.count.high for span in op.sums)
-    per_row = ceil_div(steps, math.prod(span.count.high for span in op.rows))
-    vector_bytes = lane_count(op.tile.lane.variable) * op.tile.atom.depth * op.b.buffer.element.size
-    first = memory.value(_place(op.rows) * per_row)
-    with memory.fn.when(first < steps):
-        own = Range(memory.fresh(0, steps - 1), index(per_row), memory.fresh(0, steps - 1, first))
-        with memory.over(own):
-            b = _at_step(Access(op.b.buffer, op.b.offset + op.prefetch), op.sums, own.variable)
-            for vector in _vectors(op, b)[:: max(CACHE_LINE // vector_bytes, 1)]:
-                memory.prefetch(vector, op.tile.lane.variable)
 
 
 def _finish(memory: Vectors, op: Contract, totals: Sequence[Value], store: Store) -> None:

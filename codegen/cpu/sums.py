@@ -102,7 +102,7 @@ class TileSums:
                 values |= assign([(span.variable, span.start.substitute(values) + i)])
             here = {access: access.where(values) for access in accesses}
             products += [Product(cell, here[a], here[b]) for cell, a, b in self.products]
-        if self.op.prefetch != 0 and products:
+        if self.op.prefetch and products:
             self._prefetch([product.b for product in products])
         if self.slides:  # bring together the products that share an element of `a`
             products.sort(key=lambda product: product.a.offset.constant)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+import struct
 from collections.abc import Sequence
 
 from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import Index, ravel
+from convplan.codegen.index import Index, Int, ravel
 from convplan.codegen.program import Matrix, Range, Transform
 
 
@@ -21,13 +22,15 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
     # The passes between the first read and the last write alternate between two blocks on the stack.
     stacks = [memory.fn.stack(vectors * lanes * op.element.size) for _ in range(min(len(axes) - 1, 2))]
 
-    def slot(stack: Value, spans: Sequence[Range], own: Index, i: int) -> Value:
+    def slot(stack: Value, spans: Sequence[Range], own: Index, i: Int) -> Value:
         """A pointer into a block of shape `spans`, at `i` along `own`."""
-        place = ravel([span.variable for span in spans], [span.count for span in spans]).given(own, i)
+        place = ravel([span.local for span in spans], [span.count for span in spans]).given(own, i)
         return stack.at(memory.value((place - place.constant) * lanes), kind).at(place.constant * lanes, kind)
 
     def read(own: Index, i: int) -> Value:
         source = op.source.given(own, i)
+        if op.prefetch:
+            memory.prefetch(source._replace(offset=source.offset + op.prefetch), op.lane)
         value = memory.read(source, op.lane, op.element)
         if op.zero_point:
             value = value - memory.read(op.zero_point.guarded(*source.guards), op.lane, op.element)
@@ -43,11 +46,28 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
                 values = [slot(block, shape, inputs.variable, i).load(kind, lanes) for i in columns]
             else:
                 values = [read(inputs.variable, i) for i in columns]
-            for i, value in enumerate(_product(matrix, values)):
+            if outputs.count == len(matrix):
+                results = _product(matrix, values)
+            else:
+                results = [_row_product(memory, matrix, outputs.start, values)]
+            for i, value in enumerate(results):
+                row = outputs.start + i
                 if waiting:
-                    slot(stacks[number % 2], [*done, outputs, *waiting], outputs.variable, i).store(value)
+                    slot(stacks[number % 2], [*done, outputs, *waiting], outputs.variable, row).store(value)
                 else:
-                    finish(memory, op.store.given(outputs.variable, i), op.lane, value, op.element)
+                    finish(memory, op.store.given(outputs.variable, row), op.lane, value, op.element)
+
+
+def _row_product(memory: Vectors, matrix: Matrix, row: Index, values: Sequence[Value]) -> Value:
+    """One row of `matrix`, from a table, times `values`."""
+    total = None
+    for column, value in zip(zip(*matrix, strict=True), values, strict=True):
+        with memory.fn.hoisted(memory.depth(row)):
+            table = memory.fn.table(struct.unpack(f"{len(column)}q", struct.pack(f"{len(column)}d", *column)))
+            weight = table.at(memory.value(row), "f64").load("f64").to(value.kind).splat(value.lanes)
+        total = value.fma(weight, total) if total else value * weight
+    assert total
+    return total
 
 
 def _product(matrix: Matrix, values: list[Value]) -> list[Value]:

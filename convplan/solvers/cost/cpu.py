@@ -91,6 +91,10 @@ class Costs(NamedTuple):
         line = min(CACHE_LINE // view.element.size, view.axes[1].factors[-1][0])
         return 1.0 if channels >= line else 1.5
 
+    def is_worth_fetching(self, view: View) -> bool:
+        """Whether a tensor is too large to be waiting in L2, so that its next block should be fetched ahead."""
+        return view.bytes > self.target.l2
+
     def comes_from_memory(self, size: int) -> bool:
         """Whether a filter is too large to count on finding in L3. Prefetching one that is there only costs."""
         return size > self.target.l3 // 3

@@ -10,11 +10,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 
 from convplan.codegen.index import Index, assign, ceil_div, index, maximum, minimum, unravel
-from convplan.codegen.program import IMAGES, Access, Contract, Guard, Loop, Map, Program, Range, block, whole
+from convplan.codegen.program import IMAGES, Access, Contract, Fetch, Guard, Loop, Map, Program, Range, block, whole
 from convplan.layouts.layout import default_block
 from convplan.problem.contraction import Axis
+from convplan.solvers.common.fetching import lines_of, shared_by
 from convplan.solvers.common.filter_parts import FilterItem, Route
 from convplan.solvers.common.walks import Walk, runs
 from convplan.solvers.common.windows import Window, batch_window, pack_windows
@@ -64,7 +66,30 @@ class CorrelateLowering:
         rows = [item.blocks, *item.taps[first:], item.inner]
         sums = [self.pixels[0], *(self._clipped(number) for number in range(len(self.problem.axes)))]
         contract = Contract(self.tile, rows, item.columns, sums, a, b, route.finished, route.unfinished, item.remaining)
-        return Loop(item.taps[:first], [contract])
+        fetches = [shared_by(item.taps[:first], fetch) for fetch in self.fetches()]
+        return Loop(item.taps[:first], [replace(contract, meanwhile=fetches)])
+
+    def fetches(self) -> list[Fetch]:
+        """The next block of pixels. Its planes are short, and the hardware is slow to notice each one."""
+        item, channels = self.item, self.channels
+        found = []
+        for operand in (self.operands.wide, self.operands.narrow):
+            if channels.across_groups or not self.operands.costs.is_worth_fetching(operand.view):
+                continue
+            strides = [axis.stride if operand.view is self.problem.wide else 1 for axis in self.problem.axes]
+            pixels, positions = [self.pixels[0]], [self.pixels[0].variable]
+            for span, stride, axis in zip(self.pixels[1:], strides, self.problem.axes, strict=True):
+                read = min(stride, axis.taps)  # of each stride
+                pixels.append(Range(span.variable, span.count * read, span.start * read) if read == stride else span)
+                positions.append(span.variable if read == stride else span.variable * stride)
+            if operand.gives_lanes:
+                access = channels.along_at(operand.view, item.place, *positions)
+                spans = [item.columns, self.tile.vector, self.tile.lane]
+            else:
+                access = channels.other_at(operand.view, item.place, *positions)
+                spans = [item.blocks, item.inner]
+            found.append(lines_of(access, [*spans, *pixels]).after([item.step]))
+        return found
 
     def _by_piece(self, a: Access, b: Access, route: Route) -> Loop:
         """Loop over the pieces. Each sums over its own pixels, with all its taps as rows."""

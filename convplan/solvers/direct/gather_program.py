@@ -11,14 +11,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, Int, assign, ceil_div, minimum, unravel, variable
+from convplan.codegen.index import Index, Int, assign, ceil_div, index, minimum, unravel, variable
 from convplan.codegen.program import (
     CACHE_LINE,
     IMAGES,
     Access,
     Contract,
+    Fetch,
     Guard,
     Loop,
     Map,
@@ -36,6 +38,7 @@ from convplan.codegen.program import (
 from convplan.codegen.views import in_order_of, packed, period
 from convplan.layouts.layout import default_block
 from convplan.solvers.common.channels import Place
+from convplan.solvers.common.fetching import lines_of
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.common.walks import Run, runs
 from convplan.solvers.common.windows import Window, batch_window, pack_windows
@@ -133,7 +136,21 @@ class GatherLowering:
         remaining = self.chunks.count - 1 - self.chunks.variable
         zero_point = self.operands.source.zero_point_at() if self.operands.keeps_zero_point else None
         contract = Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, prefetch, zero_point)
+        contract = replace(contract, meanwhile=self._fetches())
         return Nest(contract, filter_stages, source_copy, filter_copy, result_copy)
+
+    def _fetches(self) -> list[Fetch]:
+        """What the next chunk or work item reads of the source, if its tiles meet that at a single pace."""
+        operands = self.operands
+        if self._by_column or self.channels.across_groups or not operands.costs.is_worth_fetching(operands.source):
+            return []
+        positions = [walk.position(points.variable, index(0)) for walk, points in zip(operands.walks, self.points)]
+        access = self.channels.other_at(operands.source, self.place, self.images.variable, *positions)
+        lines = lines_of(access, [self.images, self.blocks, *self.points, self.inner])
+        lines = lines._replace(
+            lines=[span._replace(start=span.start.given(self.pixel_blocks.variable, self.pixel_blocks.start)) for span in lines.lines],
+            access=lines.access.given(self.pixel_blocks.variable, self.pixel_blocks.start))
+        return [lines.after([*self.items, self.chunks])]
 
     def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
         """The copy that packs it, if any, and how to read it."""

@@ -20,8 +20,10 @@ from convplan.codegen.index import Index, Term, assign, ceil_div, index, minimum
 from convplan.codegen.program import (
     WORD,
     WORD_BITS,
+    Access,
     Contract,
     Either,
+    Fetch,
     Guard,
     Loop,
     Mark,
@@ -33,6 +35,7 @@ from convplan.codegen.program import (
 )
 from convplan.codegen.views import packed
 from convplan.solvers.common.blocking import even_size
+from convplan.solvers.common.fetching import lines_of, shared_by
 from convplan.solvers.knobs import require, require_choice, require_count
 
 MOST_VECTORS = 16  # in a row
@@ -132,7 +135,7 @@ class Skipping:
             store=store,
             unfinished=unfinished,
             remaining=self.panel.count - 1 - self.panel.variable,
-            prefetch=self._to_next_panel(b.offset) if self.knobs.panel_prefetch else 0,
+            meanwhile=self._fetches(b),
             nonzeros=self.word,
         )
         few = Loop([*self.loops, self.column, self.panel], [sparse])
@@ -145,13 +148,13 @@ class Skipping:
         so_far = Step("add", partial.guarded(Guard(self.panel.variable - 1, self.panel.count)))
         return store.after(Step("add", partial)), Store(partial).after(so_far)
 
-    def _to_next_panel(self, offset: Index) -> Index:
-        for span in reversed(self.steps):
-            offset = offset.given(span.variable, span.start)
-        offset = offset.given(self.vector.variable, 0).given(self.dense.tile.lane.variable, 0)
-        carry, panel = divmod(self.panel.variable + 1, self.panel.count.constant)
-        following = assign([(self.panel.variable, panel), (self.column.variable, self.column.variable + carry)])
-        return offset.substitute(following) - offset
+    def _fetches(self, b: Access) -> list[Fetch]:
+        """Steps are visited at random, which defeats the hardware, so the next panel is fetched too."""
+        loops = [*self.loops, self.column, self.panel]
+        fetches = [shared_by(loops, fetch) for fetch in self.dense.meanwhile]
+        if self.knobs.panel_prefetch:
+            fetches.append(lines_of(b, [*self.steps, self.vector, self.dense.tile.lane]).after([self.column, self.panel]))
+        return fetches
 
     def _most_steps(self) -> Index:
         """For the whole block. A count that varies within the block is taken at its greatest."""

@@ -19,6 +19,7 @@ from convplan.solvers.common.channels import Channels, Place, Probe
 from convplan.solvers.knobs import require_tile
 from convplan.solvers.winograd.tilings import Side, Tiling, checked_tiling, objection, tilings
 
+_TILES_AHEAD = 2  # of the one being transformed, the tile whose inputs are fetched
 MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
 MAX_FILTER_BYTES = 256 << 20  # and for a transformed filter, or the partial gradients of one
 
@@ -127,5 +128,10 @@ class Winograd(CpuSolver[Knobs]):
         source = self.channels.other_at(self.source, place, *positions).guarded(*guards, exists)
         store = Store(tiling.by_axis(to).where(assign([(self.channel.variable, inner)])))
         zero_point = self.source.zero_point_at()
-        transform = Transform(tiling.mixings("inputs"), lane.variable, source, store, self.atom.a, zero_point)
+        ahead = 0
+        if self.costs.is_worth_fetching(self.source) and not self.scattered["inputs"]:
+            axis = self.problem.axes[-1]
+            pixels = _TILES_AHEAD * tiling.sizes[-1] * (1 if self.problem.is_backward else axis.stride)
+            ahead = pixels * self.source.axes[-1].stride
+        transform = Transform(tiling.mixings("inputs"), lane.variable, source, store, self.atom.a, zero_point, ahead)
         return Loop([vector], [transform])

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import MAX_ROWS, Program
-from convplan.solvers.common.blocking import even_size, even_sizes, shares
+from convplan.solvers.common.blocking import even_sizes, shares
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require_choice, require_count
 from convplan.solvers.winograd.base import MAX_FILTER_BYTES, MAX_PRIVATE_BYTES, Winograd
@@ -23,7 +23,7 @@ from convplan.solvers.winograd.gather_program import WinogradGatherKnobs, Winogr
 from convplan.solvers.winograd.tilings import Tiling
 
 _MAX_SHARED_BYTES = 16 << 20  # of transformed inputs
-_SHARED_TILES = 96  # enough to pay for transforming the filter again
+_SHARED_TILES = (96, 192)  # enough to pay for transforming the filter again
 
 
 class WinogradGather(Winograd[WinogradGatherKnobs]):
@@ -38,9 +38,10 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
     def candidates(self) -> Iterator[WinogradGatherKnobs]:
         for tiling, height, width in self.shapes():
             yield from self._schedules(tiling, height, width, shared_images=0)
-            images = min(self._shareable(tiling), ceil_div(_SHARED_TILES, tiling.per_image))
-            if images:
-                yield from self._schedules(tiling, height, width, even_size(self.problem.batch, images))
+            if most := self._shareable(tiling):
+                wishes = [min(most, ceil_div(tiles, tiling.per_image)) for tiles in _SHARED_TILES]
+                for images in even_sizes(self.problem.batch, wishes):
+                    yield from self._schedules(tiling, height, width, images)
 
     def check(self, knobs: WinogradGatherKnobs) -> None:
         tiling = self.check_shape(knobs)
@@ -75,7 +76,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         if shared_images:  # an item takes many tiles and a sliver of the filter
             tile_counts = even_sizes(total, shares(total, threads, 4 * height, 24 * height))
             column_counts = even_sizes(columns, [1, 2])
-            chunks = even_sizes(blocks, [2, 4, 8])
+            chunks = even_sizes(blocks, [4, 8, 16, 32])
         else:  # it takes a few tiles and much of the filter
             tile_counts = even_sizes(total, shares(total, threads, height, 12 * height))
             column_counts = even_sizes(columns, [columns / n for n in (8, 4, 2, 1)])

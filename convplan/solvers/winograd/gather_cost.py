@@ -17,9 +17,13 @@ def private_bytes(solver: Winograd[Any], knobs: WinogradGatherKnobs) -> int:
     summed = knobs.chunk * solver.block
     result_channels = knobs.columns * knobs.tile_width * solver.channels.lanes
     inputs = summed * knobs.tiles * solver.atom.a.size
-    weights = summed * result_channels * solver.atom.a.size if knobs.pack_filter == "per item" else 0
+    tiling = solver.tiling(knobs.tile_outputs)
+    weights = 0
+    if knobs.pack_filter == "per item":
+        held = tiling.points // tiling.slices + (tiling.plain("taps") if tiling.slices > 1 else 0)
+        weights = held * summed * result_channels * solver.atom.a.size
     outputs = knobs.tiles * result_channels * solver.atom.total.size
-    return solver.tiling(knobs.tile_outputs).points * (inputs + weights + outputs)
+    return tiling.points * (inputs + outputs) + weights
 
 
 class WinogradGatherCost:

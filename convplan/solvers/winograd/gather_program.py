@@ -2,8 +2,10 @@
 
 for each work item (tiles, group, columns):
     for each chunk of source channels:
-        transform the inputs and the filter, unless they are shared
-        for each point: contract
+        transform the inputs, unless they are shared
+        for each slice of the points:        which keeps the transformed filter in cache
+            transform the filter, unless it is shared
+            for each point: contract
     transform the outputs, and finish them
 """
 
@@ -79,13 +81,16 @@ class WinogradGatherLowering:
         column, self.result_phase = divmod(self.columns.variable, tiling.result_phases)
         self.block, self.source_phase = divmod(self.blocks.variable, tiling.source_phases)
         self.inner, summed = self.channels.in_block(self.block, solver.block, solver.atom.depth)
+        slices = tiling.slices if knobs.pack_filter == "per item" else 1
+        self.slices = whole("slice", slices)
+        self.points = block("point", tiling.points, tiling.points // slices, self.slices.variable)
         self.place = Place(self.groups.variable, self.channels.in_column(column, self.tile), summed)
 
     def program(self) -> Program:
         point = self.tiling.point
         tile = self.tile
         input_stages, inputs, a = self._inputs()
-        filter_stages, weights, b = self._filter()
+        filter_stages, filter_copy, weights, b = self._filter()
         spans = [point, self.columns, self.tiles, tile.vector, tile.lane]
         sums = packed("transformed_outputs", self.problem.total, "private", spans, point)
         store = Store(sums)
@@ -96,7 +101,8 @@ class WinogradGatherLowering:
         if self.knobs.prefetch:  # the next column's panel or, if there is only one column, the next point's
             ahead = period(b, self.columns) or period(b, point)
         contract = Contract(tile, [self.tiles], self.columns, [self.blocks, self.inner], a, b, store, prefetch=ahead)
-        item = [Loop([self.chunks], [*inputs, *weights, Loop([point], [contract])]), self._outputs(sums)]
+        products = Loop([self.slices], [*weights, Loop([self.points], [contract])])
+        item = [Loop([self.chunks], [*inputs, *filter_copy, products]), self._outputs(sums)]
         stage = each_item("winograd", [self.tile_blocks, self.groups, self.channel_blocks], item)
         program = Program([*filter_stages, *input_stages, stage], self.knobs.shared_images or MAX_EXTENT)
         return self.problem.epilogue.around(program)
@@ -118,32 +124,43 @@ class WinogradGatherLowering:
             return [each_item("transform_inputs", items, [transform])], [], access
         return [], [transform], access
 
-    def _filter(self) -> tuple[list[Stage], list[Statement], Access]:
-        """The stage or the statement that transforms it, and how to read the result."""
+    def _filter(self) -> tuple[list[Stage], list[Statement], list[Statement], Access]:
+        """The stage that transforms it, or else the statements for a chunk and for a slice; and how to read it."""
         home = FilterHome(self.knobs.pack_filter, self.problem.constant_filter)
         items = [self.groups, self.channel_blocks, self.chunks] if home.is_shared else []
         atom = self.solver.atom
-        point = self.tiling.point
         # The transform treats every channel alike, so an atom's neighbours can pass through it as more lanes.
         lanes = whole("filter lane", self.tile.lane.count * atom.depth)
         panel = [whole("inner", self.inner.variable.high + 1), self.tile.vector, lanes]
-        spans = [*items, point, self.columns, self.blocks, *panel]
-        to = packed("transformed_filter", atom.b, home.memory, spans, point)
-        copies, source = self._filter_panel(panel)
-        store = Store(self.tiling.by_axis(to))
-        transform = Transform(self.tiling.mixings("taps"), lanes.variable, source, store, atom.b)
-        body: list[Statement] = [*copies, Loop([self.inner, self.tile.vector], [transform])]
+        spans = [*items, self.points, self.columns, self.blocks, *panel]
+        to = packed("transformed_filter", atom.b, home.memory, spans, self.points)
         access = to.where(assign([(lanes.variable, self.tile.lane.variable * atom.depth)]))
+
+        is_sliced = self.slices.count != 1
+        copies, source = self._filter_panel(panel, kept=[self.columns, self.blocks] if is_sliced else [])
+        mixings = self.tiling.mixings("taps")
+        if is_sliced:
+            mixings[0] = mixings[0]._replace(outputs=Range(mixings[0].outputs.variable, index(1), self.slices.variable))
+        ahead = 0 if copies or not self.solver.costs.is_worth_fetching(self.problem.filter) else period(source, self.blocks)
+        transform = Transform(mixings, lanes.variable, source, Store(self.tiling.by_axis(to)), atom.b, prefetch=ahead)
+        transforms = Loop([self.inner, self.tile.vector], [transform])
+        if is_sliced:
+            each = [self.columns, self.blocks]
+            return [], [Loop(each, copies)] if copies else [], [Loop(each, [transforms])], access
         if not home.is_shared:
-            return [], [Loop([self.columns, self.blocks], body)], access
+            return [], [], [Loop([self.columns, self.blocks], [*copies, transforms])], access
         # Each column is a work item of its own, which does nothing if it lies past the last one.
         local = whole("local column", self.knobs.columns)
         one_or_none = minimum(self.columns.count - local.variable, 1)
         column = Range(self.columns.variable, one_or_none, self.columns.start + local.variable)
-        return [home.stage("transform_filter", [*items, local], [Loop([column, self.blocks], body)])], [], access
+        stage = home.stage("transform_filter", [*items, local], [Loop([column, self.blocks], [*copies, transforms])])
+        return [stage], [], [], access
 
-    def _filter_panel(self, panel: list[Range]) -> tuple[list[Map], Access]:
-        """The taps of one column and block in terms of `panel`, and the copy that lines them up if they need one."""
+    def _filter_panel(self, panel: list[Range], kept: list[Range]) -> tuple[list[Map], Access]:
+        """The taps of one column and block in terms of `panel`, and the copy that lines them up if they need one.
+
+        The copies for all points of `kept` are held at once.
+        """
         channels = self.channels
         weights = self.problem.filter
         atom = self.solver.atom
@@ -156,9 +173,9 @@ class WinogradGatherLowering:
             return [], source.where(assign([(lane.variable, panel[-1].variable)]))
         taps = [mixing.inputs for mixing in self.tiling.mixings("taps")]
         spans = [*taps, *panel[:-1], lane, member]
-        to = packed("filter_panel", atom.b, "private", spans)
+        to = packed("filter_panel", atom.b, "private", [*kept, *spans])
         copy = channels.filter_copy(place, source, spans, to, prefetch=period(source, self.blocks))
-        return [copy], packed("filter_panel", atom.b, "private", [*taps, *panel])
+        return [copy], packed("filter_panel", atom.b, "private", [*kept, *taps, *panel])
 
     def _outputs(self, sums: Access) -> Loop:
         problem, channels, place, tiling = self.problem, self.channels, self.place, self.tiling

@@ -28,6 +28,7 @@ Side: TypeAlias = Literal["inputs", "outputs", "taps"]
 _MAX_AMPLIFICATION = 48
 _MAX_POINTS = 512
 _MAX_PHASES = 64
+_MAX_UNSLICED_POINTS = 12
 _SEGMENT_TAPS = (3, 4)
 
 
@@ -95,6 +96,11 @@ class Tiling:
         self.amplification = math.prod(axis.matrices.amplification for axis in self.axes)
         self.divisor = math.prod(axis.matrices.divisor for axis in self.axes)
         self.point = whole("point", self.points)
+
+    @property
+    def slices(self) -> int:
+        """Into how many parts a filter that is transformed per item is cut: one for each point of the first axis."""
+        return self.axes[0].points if self.points > _MAX_UNSLICED_POINTS else 1
 
     def __str__(self) -> str:
         taps = [axis.taps for axis in self.axes]
