@@ -308,6 +308,7 @@ class Transform:
     element: Element
     zero_point: Access | None = None  # subtracted from each element that is read
     prefetch: int = 0  # if not zero, the source is also fetched this many elements ahead
+    prefetch_store: int = 0  # and so is the destination
 
     @property
     def accesses(self) -> list[Access]:

@@ -12,7 +12,7 @@ from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish
 from convplan.codegen.cpu.vectors import Vectors, lane_count
 from convplan.codegen.index import Index, Int, ravel
-from convplan.codegen.program import Matrix, Range, Transform
+from convplan.codegen.program import Access, Matrix, Range, Transform
 
 
 def emit_transform(memory: Vectors, op: Transform) -> None:
@@ -27,10 +27,13 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
         place = ravel([span.local for span in spans], [span.count for span in spans]).given(own, i)
         return stack.at(memory.value((place - place.constant) * lanes), kind).at(place.constant * lanes, kind)
 
+    def fetch_ahead(access: Access, distance: int) -> None:
+        if distance:
+            memory.prefetch(access._replace(offset=access.offset + distance), op.lane)
+
     def read(own: Index, i: int) -> Value:
         source = op.source.given(own, i)
-        if op.prefetch:
-            memory.prefetch(source._replace(offset=source.offset + op.prefetch), op.lane)
+        fetch_ahead(source, op.prefetch)
         value = memory.read(source, op.lane, op.element)
         if op.zero_point:
             value = value - memory.read(op.zero_point.guarded(*source.guards), op.lane, op.element)
@@ -55,7 +58,9 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
                 if waiting:
                     slot(stacks[number % 2], [*done, outputs, *waiting], outputs.variable, row).store(value)
                 else:
-                    finish(memory, op.store.given(outputs.variable, row), op.lane, value, op.element)
+                    store = op.store.given(outputs.variable, row)
+                    fetch_ahead(store.to, op.prefetch_store)
+                    finish(memory, store, op.lane, value, op.element)
 
 
 def _row_product(memory: Vectors, matrix: Matrix, row: Index, values: Sequence[Value]) -> Value:

@@ -19,7 +19,7 @@ from convplan.solvers.common.channels import Channels, Place, Probe
 from convplan.solvers.knobs import require_tile
 from convplan.solvers.winograd.tilings import Side, Tiling, checked_tiling, objection, tilings
 
-_TILES_AHEAD = 2  # of the one being transformed, the tile whose inputs are fetched
+_TILES_AHEAD = 2  # a transform fetches what it will read and write this many tiles later
 MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
 MAX_FILTER_BYTES = 256 << 20  # and for a transformed filter, or the partial gradients of one
 
@@ -117,6 +117,21 @@ class Winograd(CpuSolver[Knobs]):
         per_tile = self.channels.groups * phases * self.channels.blocks * ceil_div(self.block, self.source_lanes)
         return self.problem.batch * tiling.per_image * per_tile
 
+    def ahead_in_tensor(self, tiling: Tiling, side: Side) -> int:
+        """How far ahead a transform fetches one side's activation, or zero if it should not."""
+        is_narrow = (side == "inputs") == self.problem.is_backward
+        view = self.problem.narrow if is_narrow else self.problem.wide
+        if self.scattered[side] or not self.costs.is_worth_fetching(view):
+            return 0
+        pixels = _TILES_AHEAD * tiling.sizes[-1] * (1 if is_narrow else self.problem.axes[-1].stride)
+        return pixels * view.axes[-1].stride
+
+    def ahead_in_scratch(self, points: Access, tile: Index) -> int:
+        """The same for a buffer of points. Each point is a stream of its own, more than the hardware can follow."""
+        if points.buffer.bytes <= self.target.l2 // 4:
+            return 0
+        return _TILES_AHEAD * (points.offset.stride(tile) or 0)
+
     def transform_inputs(self, tiling: Tiling, tile: Index, group: Index, block: Index, phase: Int, to: Access) -> Loop:
         """Write the points of one tile for one block of channels. `to` is in terms of `tiling.point` and `channel`."""
         lane = whole("source lane", self.source_lanes)
@@ -128,10 +143,6 @@ class Winograd(CpuSolver[Knobs]):
         source = self.channels.other_at(self.source, place, *positions).guarded(*guards, exists)
         store = Store(tiling.by_axis(to).where(assign([(self.channel.variable, inner)])))
         zero_point = self.source.zero_point_at()
-        ahead = 0
-        if self.costs.is_worth_fetching(self.source) and not self.scattered["inputs"]:
-            axis = self.problem.axes[-1]
-            pixels = _TILES_AHEAD * tiling.sizes[-1] * (1 if self.problem.is_backward else axis.stride)
-            ahead = pixels * self.source.axes[-1].stride
-        transform = Transform(tiling.mixings("inputs"), lane.variable, source, store, self.atom.a, zero_point, ahead)
+        ahead = self.ahead_in_tensor(tiling, "inputs"), self.ahead_in_scratch(to, tile)
+        transform = Transform(tiling.mixings("inputs"), lane.variable, source, store, self.atom.a, zero_point, *ahead)
         return Loop([vector], [transform])

@@ -33,7 +33,7 @@ from convplan.codegen.program import (
     block,
     whole,
 )
-from convplan.codegen.views import packed
+from convplan.codegen.views import packed, period
 from convplan.solvers.common.blocking import even_sizes, part_counts
 from convplan.solvers.common.filter_parts import FilterItem
 from convplan.solvers.cost.cpu import CALL_CYCLES
@@ -153,7 +153,9 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         positions, guards = tiling.positions("taps", index(0), phases.variable)
         store = route.finished.where(assign(zip((tap.variable for tap in item.taps), positions, strict=True)))
         store = store._replace(to=store.to.guarded(*guards))
-        taps = Transform(tiling.mixings("taps", inverse=True), tile.lane.variable, tiling.by_axis(sums), store, total)
+        ahead = period(store.to, panel) if self.costs.is_worth_fetching(self.problem.filter) else 0
+        mixings = tiling.mixings("taps", inverse=True)
+        taps = Transform(mixings, tile.lane.variable, tiling.by_axis(sums), store, total, prefetch_store=ahead)
         to_taps = Loop([panel, item.inner, tile.vector], [taps])
         products = Loop([panels, phases], [Loop([tiling.point], [contract]), to_taps])
         step = [Loop([panels, phases, panel, tiles], [inputs]), Loop([item.columns], [outputs, products])]
@@ -203,7 +205,9 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         to = packed("transformed_outputs", total, "private", [tiling.point, tiles, vector, lane], tiling.point)
         positions, guards = tiling.positions("outputs", tiles.variable)
         source = self.channels.along_at(self.problem.narrow, item.place, *positions).guarded(*guards)
-        transform = Transform(tiling.mixings("outputs"), lane.variable, source, Store(tiling.by_axis(to)), total)
+        ahead = self.ahead_in_tensor(tiling, "outputs"), self.ahead_in_scratch(to, tiles.variable)
+        store = Store(tiling.by_axis(to))
+        transform = Transform(tiling.mixings("outputs"), lane.variable, source, store, total, None, *ahead)
         return Loop([tiles, vector], [transform]), to
 
     def _private_bytes(self, knobs: WinogradCorrelateKnobs) -> tuple[int, int]:

@@ -185,5 +185,7 @@ class WinogradGatherLowering:
         if tiling.divisor > 1:
             store = store.after(Step("divide_exactly", numbers=(tiling.divisor,)))
         mixings = tiling.mixings("outputs", inverse=True)
-        transform = Transform(mixings, self.tile.lane.variable, tiling.by_axis(sums), store, problem.total)
+        ahead = self.solver.ahead_in_scratch(sums, self.tiles.variable), self.solver.ahead_in_tensor(tiling, "outputs")
+        lane = self.tile.lane.variable
+        transform = Transform(mixings, lane, tiling.by_axis(sums), store, problem.total, None, *ahead)
         return Loop([self.columns, self.tiles, self.tile.vector], [transform])
