@@ -28,6 +28,7 @@ class Atom:
     latency: int = 4  # cycles
     sums_across_lanes: bool = False  # the `depth` products get a lane each, and the lanes are added at the end
     flips: bool = False  # the instruction wants the other signedness of `a`, so its top bit is flipped on the way in
+    swaps: bool = False  # the instruction takes `b` as its first factor
     indexed: bool = False  # the instruction takes `a` from any lane of a register, so one load serves several steps
     rows: int = 1  # above one, a matrix instruction: it takes this many rows, and up to as many steps of the sum
 
@@ -69,6 +70,8 @@ _QUADS = (
     _arm("sdot", INT8, INT8, INT32, 4, "aarch64.neon.sdot.v4i32.v16i8", needs="dotprod"),
     _arm("udot", UINT8, UINT8, INT32, 4, "aarch64.neon.udot.v4i32.v16i8", needs="dotprod"),
 )
+# The same instructions for an unsigned `b`.
+_SWAPPED = tuple(replace(atom, a=INT8, b=UINT8, swaps=True) for atom in _QUADS if atom.name == "vpdpbusd")
 # Best first.
 ATOMS = (
     _amx("tdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, 2, "x86.tdpbf16ps", needs="amx-bf16"),
@@ -100,6 +103,14 @@ def atoms_for(target: CpuTarget, a: Element, b: Element, total: Element, matrix:
     """The target's vector atoms, or its `matrix` ones, that multiply types `a` and `b` exactly. Best first."""
     exact = (atom for atom in ATOMS if atom.total == total and _holds(atom.a, a) and _holds(atom.b, b))
     return [atom for atom in exact if (atom.rows > 1) == matrix and is_available(atom, target)]
+
+
+def byte_atom(target: CpuTarget, a: Element, b: Element) -> Atom | None:
+    """The best dot product of four bytes for these types, either way round."""
+    for atom in (*ATOMS, *_SWAPPED, *(each.flipped() for each in _SWAPPED)):
+        if (atom.a, atom.b, atom.depth, atom.rows) == (a, b, 4, 1) and is_available(atom, target):
+            return atom
+    return None
 
 
 def is_available(atom: Atom, target: CpuTarget) -> bool:

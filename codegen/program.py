@@ -140,6 +140,7 @@ class Step(NamedTuple):
     """One operation on a value on its way to memory. `name` is one of:
 
     - a post-op, which takes `numbers`, or else `operand` less `zero_point`;
+    - `mask`, which gives zero where `operand` is at most zero;
     - `cast`, to `element`;
     - `rint`, to the nearest whole number;
     - `divide_exactly`, by the one number, of which the value is a multiple that may have wrapped around;
@@ -236,7 +237,9 @@ class Fetch(NamedTuple):
         """The same lines, one step later in these nested loops."""
         counts = [span.count for span in loops]
         digits = unravel(ravel([span.local for span in loops], counts) + 1, counts)
-        values = assign((span.variable, span.start + digit) for span, digit in zip(loops, digits, strict=True))
+        return self.where(assign((span.variable, span.start + digit) for span, digit in zip(loops, digits, strict=True)))
+
+    def where(self, values: Mapping[Term, Index]) -> Fetch:
         lines = [span._replace(start=span.start.substitute(values)) for span in self.lines]
         return self._replace(lines=lines, access=Access(self.access.buffer, self.access.offset.substitute(values)))
 
@@ -266,12 +269,19 @@ class Contract:
     remaining: Index = field(default=index(0))
     prefetch: int = 0  # if not zero, the next column's `b` is this many elements on, and is fetched meanwhile
     zero_point: Access | None = None  # subtracted from each element of `a`; for atoms that multiply bytes
+    b_zero_point: Access | None = None  # likewise for each lane of `b`; it takes one more accumulator in each row
     nonzeros: Access | None = None
     meanwhile: Sequence[Fetch] = ()  # fetched while the products keep the processor busy
 
+    def right_factors(self) -> list[Access | None]:
+        """What each accumulator of a row multiplies `a` by. None stands for ones, which give the sum of `a` itself."""
+        vector = self.tile.vector
+        vectors: list[Access | None] = [self.b.given(vector.variable, j) for j in range(vector.count.constant)]
+        return [*vectors, None] if self.b_zero_point else vectors
+
     @property
     def accesses(self) -> list[Access]:
-        accesses = present(self.a, self.b, self.zero_point, self.nonzeros) + self.store.accesses
+        accesses = present(self.a, self.b, self.zero_point, self.b_zero_point, self.nonzeros) + self.store.accesses
         accesses += [fetch.access for fetch in self.meanwhile]
         if self.unfinished:
             accesses += self.unfinished.accesses
@@ -346,6 +356,28 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class Dots:
+    """For every row, and each point of `bits` that its word marks: add the dot product of `a` and `b` to `to`.
+
+    That runs over `held` vectors, in which the row's `a` stays in registers.
+    """
+
+    atom: Atom
+    rows: Sequence[Range]
+    bits: Sequence[Range]
+    held: Range
+    lane: Index
+    a: Access
+    b: Access
+    word: Access
+    to: Access
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.a, self.b, self.word, self.to]
+
+
+@dataclass(frozen=True)
 class Either:
     """Run `few` if the words at all points of `ranges` have at most `most` bits set between them, and else `many`."""
 
@@ -360,7 +392,7 @@ class Either:
         return [self.word, *Loop((), [*self.few, *self.many]).accesses]
 
 
-Statement: TypeAlias = Loop | Map | Contract | Transform | Mark | Either
+Statement: TypeAlias = Loop | Map | Contract | Transform | Mark | Dots | Either
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ def apply_steps(
             value = _divide_exactly(value, int(step.numbers[0]))
         elif not step.operand:
             value = POST_OPS[step.name].apply(value, *step.numbers)
+        elif step.name == "mask":
+            value = (read(step.operand, element) <= 0).select(0, value)
         elif step.name in STATISTICS:
             record(step.name, step.operand, value, element)
         else:

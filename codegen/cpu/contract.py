@@ -23,7 +23,7 @@ from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.sums import TileSums
 from convplan.codegen.cpu.vectors import Vectors
 from convplan.codegen.index import Index, Term, ceil_div, minimum
-from convplan.codegen.program import Contract, Store
+from convplan.codegen.program import Access, Contract, Store
 
 # Multiply-accumulates in one loop body: enough to hide the loop in the tile that does most of the work, fewer in the
 # others, which would only add compile time.
@@ -45,7 +45,7 @@ class ContractEmitter:
             store=op.store.rewrite(tabulate),
             unfinished=op.unfinished.rewrite(tabulate) if op.unfinished else None,
         )
-        self.width = op.tile.vector.count.constant  # vectors in a row
+        self.width = len(op.right_factors())  # accumulators in a row
         self.zero = zero_total(memory, op.tile)
         self.vector_bytes = self.zero.lanes * op.tile.atom.total.size
         is_short = math.prod(span.count.high for span in op.sums) <= _SHORT_SUM
@@ -143,12 +143,22 @@ class ContractEmitter:
         else:
             drain(self.op.store)
 
+    def _less_b_zero_point(self, zero_point: Access, totals: Sequence[Value]) -> list[Value]:
+        tile = self.op.tile
+        *products, sum_of_a = totals
+        return [
+            total - sum_of_a * self.memory.load(zero_point.given(tile.vector.variable, j), tile.lane.variable)
+            for j, total in enumerate(products)
+        ]
+
     def _finish(self, store: Store, row: Mapping[Term, Index], totals: Sequence[Value]) -> None:
         """Store the sums of one row."""
         tile = self.op.tile
         store = store.where(row)
         if self.excess:
             totals = [total - excess for total, excess in zip(totals, self._spilled(self.excess), strict=True)]
+        if self.op.b_zero_point:
+            totals = self._less_b_zero_point(self.op.b_zero_point, totals)
         for j, total in enumerate(totals):
             if tile.atom.sums_across_lanes:
                 total = across_lanes(total, Value.__add__)

@@ -9,7 +9,7 @@ from convplan.codegen.cpu.amx import AmxEmitter, configured_tiles
 from convplan.codegen.cpu.builder import Function, Module, Value
 from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.maps import emit_map
-from convplan.codegen.cpu.skipping import emit_mark, emit_skipping, has_few_bits
+from convplan.codegen.cpu.skipping import emit_dots, emit_mark, emit_skipping, has_few_bits
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.cpu.transforms import emit_transform
 from convplan.codegen.cpu.vectors import Vectors
@@ -20,6 +20,7 @@ from convplan.codegen.program import (
     THREAD,
     Buffer,
     Contract,
+    Dots,
     Either,
     Map,
     Mark,
@@ -67,6 +68,8 @@ def _emit_statements(memory: Vectors, statements: Sequence[Statement]) -> None:
             emit_transform(memory, statement)
         elif isinstance(statement, Mark):
             emit_mark(memory, statement)
+        elif isinstance(statement, Dots):
+            emit_dots(memory, statement)
         elif isinstance(statement, Either):
             few, many = (partial(_emit_statements, memory, body) for body in (statement.few, statement.many))
             memory.fn.either(has_few_bits(memory, statement), few, many)

@@ -20,7 +20,7 @@ _SIGN_BIT = 0x80  # of a byte
 class Product(NamedTuple):
     cell: int  # which accumulator gains it
     a: Access
-    b: Access
+    b: Access | None  # None stands for ones
 
 
 def zero_total(memory: Vectors, tile: Tile) -> Value:
@@ -42,11 +42,11 @@ def sums_of_zero(memory: Vectors, op: Contract) -> list[Value]:
     tile, atom = op.tile, op.tile.atom
     zero = zero_total(memory, tile)
     a = _flipped(atom, zero_operand(memory, op, zero.lanes * atom.depth))
-    vectors = [op.b.given(tile.vector.variable, j) for j in range(tile.vector.count.constant)]
+    vectors = op.right_factors()
 
     def step(totals: list[Value]) -> list[Value]:
         return [
-            _apply(memory, atom, total, a, _operand(memory, tile, b, atom.b))
+            _apply(memory, atom, total, a, _right_operand(memory, tile, b))
             for total, b in zip(totals, vectors, strict=True)
         ]
 
@@ -58,7 +58,7 @@ def accumulate(memory: Vectors, tile: Tile, products: Sequence[Product], totals:
     atom, totals = tile.atom, list(totals)
     assert is_available(atom, memory.target)  # LLVM would abort the process
     load_a = functools.cache(_LeftOperands(memory, tile, products).load)
-    load_b = functools.cache(lambda b: _operand(memory, tile, b, atom.b))
+    load_b = functools.cache(lambda b: _right_operand(memory, tile, b))
     for a, row in itertools.groupby(products, lambda product: product.a):
         waiting = []  # separate additions follow all the multiplications of a row, which keeps the ports busiest
         for cell, _, b in row:
@@ -124,6 +124,12 @@ def _flipped(atom: Atom, a: Value) -> Value:
     return a ^ _SIGN_BIT if atom.flips else a
 
 
+def _right_operand(memory: Vectors, tile: Tile, b: Access | None) -> Value:
+    if b is None:
+        return memory.fn.constant(storage_kind(tile.atom.b), 1, lane_count(tile.lane.variable) * tile.atom.depth)
+    return _operand(memory, tile, b, tile.atom.b)
+
+
 def _operand(memory: Vectors, tile: Tile, access: Access, element: Element) -> Value:
     """A vector with the atom's depth of elements in each lane, as `element`."""
     depth, lane = tile.atom.depth, tile.lane.variable
@@ -146,8 +152,8 @@ def _apply(memory: Vectors, atom: Atom, total: Value, a: Value, b: Value) -> Val
     if not atom.intrinsic:
         a, b = memory.cast(a, atom.a, atom.total), memory.cast(b, atom.b, atom.total)
         return _in_order(memory, a.fma(b, total) if atom.accumulates else a * b)
-    if atom.indexed and atom.commutes:
-        a, b = b, a  # LLVM indexes only the last operand
+    if atom.swaps or (atom.indexed and atom.commutes):  # LLVM indexes only the last operand
+        a, b = b, a
     lanes = atom.vector_bytes // atom.total.size
     operands = []
     for factor in (a, b):

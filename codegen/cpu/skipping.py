@@ -1,18 +1,19 @@
-"""Emits what skips zeros: a `Mark`, the count behind an `Either`, and a `Contract` that has `nonzeros`."""
+"""Emits what skips zeros: a `Mark`, the count behind an `Either`, a `Contract` that has `nonzeros`, and `Dots`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish, is_light
 from convplan.codegen.cpu.fetches import at_point, emit_fetch_share
 from convplan.codegen.cpu.products import Product, accumulate, zero_total
+from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.vectors import Vectors, lane_count
 from convplan.codegen.index import Index, ceil_div, ravel, unravel
-from convplan.codegen.program import WORD_BITS, Access, Contract, Either, Guard, Mark, Range, Store
+from convplan.codegen.program import WORD_BITS, Access, Contract, Dots, Either, Guard, Mark, Range, Store
 from convplan.layouts.layout import default_block
 
 _MOST_UNROLLED = 8  # vectors of one word
@@ -128,6 +129,26 @@ def _sums(memory: Vectors, op: Contract, word: Value) -> list[Value]:
         products = [Product(j, a, b.given(op.tile.vector.variable, j)) for j in range(len(zeros))]
         loop.values = accumulate(memory, op.tile, products, loop.values)
     return loop.values
+
+
+def emit_dots(memory: Vectors, op: Dots) -> None:
+    counts = [span.count.high for span in op.bits]
+    element = op.atom.total
+
+    def vectors(access: Access) -> Iterator[Value]:
+        for j in range(op.held.count.constant):
+            yield memory.read(access.given(op.held.variable, j), op.lane, element)
+
+    with memory.nest(op.rows):
+        held = list(vectors(op.a))
+        with memory.fn.loop_over_bits(memory.pointer(op.word).load("i64"), []) as loop:
+            point = unravel(memory.fresh(0, math.prod(counts) - 1, loop.index), counts)
+            chains: list[Value] = []  # two, so that each product need not wait for the last
+            for a, b in zip(held, vectors(at_point(op.b, op.bits, point)), strict=True):
+                chains.append(a.fma(b, chains.pop(0)) if len(chains) == 2 else a * b)
+            total = across_lanes(reduce(Value.__add__, chains), Value.__add__)
+            to = memory.pointer(at_point(op.to, op.bits, point))
+            to.store(to.load(total.kind, 1) + total)
 
 
 def _finish(memory: Vectors, op: Contract, totals: Sequence[Value], store: Store) -> None:

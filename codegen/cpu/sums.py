@@ -26,12 +26,13 @@ class TileSums:
         self.op = op
         self.first = first
         self.tiles = tiles
-        self.width = op.tile.vector.count.constant
+        factors = op.right_factors()
+        self.width = len(factors)
         self.slides = False  # whether the unrolled steps share elements of `a`, as neighbouring taps do
         self.products: list[Product] = []  # of one step
         for cell, (row, j) in enumerate(itertools.product(rows, range(self.width))):
-            values = {**row, **assign([(op.tile.vector.variable, j)])}
-            self.products.append(Product(cell, op.a.where(values), op.b.where(values)))
+            a, b = op.a.where({**row, **assign([(op.tile.vector.variable, j)])}), factors[j]
+            self.products.append(Product(cell, a, b.where(row) if b else None))
         if op.tile.atom.indexed:  # every row's `a` stays in a register, so take one vector of `b` at a time
             self.products.sort(key=lambda product: product.cell % self.width)
 
@@ -94,16 +95,16 @@ class TileSums:
 
     def _steps(self, spans: Sequence[Range], totals: list[Value]) -> list[Value]:
         """Add the products at every point of `spans`, unrolled."""
-        accesses = {product.a for product in self.products} | {product.b for product in self.products}
+        accesses = {product.a for product in self.products} | {product.b for product in self.products if product.b}
         products = []
         for point in itertools.product(*(range(span.count.constant) for span in spans)):
             values: dict[Term, Index] = {}
             for span, i in zip(spans, point, strict=True):
                 values |= assign([(span.variable, span.start.substitute(values) + i)])
             here = {access: access.where(values) for access in accesses}
-            products += [Product(cell, here[a], here[b]) for cell, a, b in self.products]
+            products += [Product(cell, here[a], here[b] if b else None) for cell, a, b in self.products]
         if self.op.prefetch and products:
-            self._prefetch([product.b for product in products])
+            self._prefetch([product.b for product in products if product.b])
         if self.slides:  # bring together the products that share an element of `a`
             products.sort(key=lambda product: product.a.offset.constant)
         return accumulate(self.memory, self.op.tile, products, totals)

@@ -23,7 +23,7 @@ from convplan.problem.roles import Role
 _PER_CHANNEL = ("scale", "input_zero_point", "filter_zero_point", "output_zero_point")  # one number may stand for all
 _OPERANDS = ("residual", *_PER_CHANNEL)
 _OPTIONS = ("threads", "isa", "algorithm", "flush_subnormals", "plan")
-_FOR_LAYERS = ("accumulate", "stats", "input_halo", "output_halo")
+_FOR_LAYERS = ("accumulate", "stats", "relu_mask", "input_halo", "output_halo")
 _LAYOUTS = ("input_layout", "filter_layout", "output_layout")
 _KEYWORDS = (*(field.name for field in dataclasses.fields(ConvDescriptor)[2:]), *_OPERANDS, *_OPTIONS)
 _NAMES = {"input": "x", "filter": "w"}
@@ -175,7 +175,7 @@ def _fusions(arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 def _check_plain(desc: ConvDescriptor) -> None:
     for name in _FOR_LAYERS:
-        if any(getattr(desc, name)):
+        if np.any(np.array(getattr(desc, name), bool)):
             raise DescriptorError(f"{name}={getattr(desc, name)} needs memory of your own; use create_layer")
     for name in _LAYOUTS:
         channels_first = axis_letters(FILTER if name == "filter_layout" else ACTIVATION, len(desc.stride))

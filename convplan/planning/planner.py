@@ -39,7 +39,7 @@ class PassPlanner:
     def __init__(self, operation: Operation, pass_name: str, options: PlanOptions) -> None:
         if pass_name == "upd":  # which writes the filter's gradient, and reads no filter
             options = options._replace(constant_filter=False)
-        if pass_name == "bwd":  # which reads no input
+        if not operation.roles(options.target)["input"].is_used_by(pass_name):
             options = options._replace(input_density=None)
         self.operation, self.pass_name, self.options = operation, pass_name, options
         self.target, self.threads, self.algorithm, self.constant_filter, self.input_density = options

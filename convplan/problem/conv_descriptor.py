@@ -65,6 +65,7 @@ class ConvDescriptor:
     accumulate: tuple[str, ...]
     stats: tuple[str, ...]
     tf32: bool
+    relu_mask: bool = False  # also for pickles that were written without it
 
     def __init__(
         self,
@@ -96,6 +97,7 @@ class ConvDescriptor:
         accumulate: bool | Collection[str] = False,
         stats: Collection[str] = (),
         tf32: bool = False,
+        relu_mask: bool = False,
     ) -> None:
         self._set(input_shape=_shape(input_shape, "input_shape", least_first=0))
         self._set(filter_shape=_shape(filter_shape, "filter_shape", least_first=1))
@@ -117,6 +119,7 @@ class ConvDescriptor:
             post_ops=_post_ops(post_ops),
             stats=some_of(stats, "stats", ("batch", "max")),
             tf32=flag(tf32, "tf32"),
+            relu_mask=flag(relu_mask, "relu_mask"),
         )
         if not isinstance(accumulate, Collection):
             accumulate = PASSES if flag(accumulate, "accumulate") else ()

@@ -24,7 +24,7 @@ def roles(desc: ConvDescriptor, target: Target) -> dict[str, Role]:
     w = _filter_layout(desc, target)
     batch, channels = desc.output_shape[:2]
     found = {
-        "input": Role(desc.input_shape, data, x, read_by=("fwd", "upd")),
+        "input": Role(desc.input_shape, data, x, read_by=PASSES if desc.relu_mask else ("fwd", "upd")),
         "filter": Role(desc.filter_shape, weights, w, read_by=("fwd", "bwd")),
         "output": Role(desc.output_shape, written, y, written_by=("fwd",), may_replace="residual"),
         "grad_output": Role(desc.output_shape, data, y, read_by=("bwd", "upd")),

@@ -63,7 +63,7 @@ class Convolution(Operation):
 
         def view(name: str) -> View:
             """The tensor of this name or its gradient, whichever the pass uses."""
-            role = name if name in buffers else f"grad_{name}"
+            role = f"grad_{name}" if f"grad_{name}" in buffers else name
             first_image = index(0) if name == "filter" else FIRST_IMAGE
             return View(buffers[role], roles[role].arrangement.axes, first_image, buffers.get(f"{name}_zero_point"))
 
@@ -121,6 +121,7 @@ class Convolution(Operation):
             scale=buffers.get("scale"),
             zero_point=buffers.get("output_zero_point"),
             residual=buffers.get("residual"),
+            relu_input=buffers.get("input") if pass_name == "bwd" else None,
             post_ops=desc.post_ops,
             batch_stats=buffers.get("batch_stats"),
             max_stats=Access(max_stats, index(PASSES.index(pass_name))) if max_stats else None,

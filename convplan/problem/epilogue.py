@@ -39,6 +39,7 @@ class Epilogue:
     scale: Buffer | None = None
     zero_point: Buffer | None = None
     residual: Buffer | None = None
+    relu_input: Buffer | None = None  # laid out as the result, which is zero where this is at most zero
     post_ops: tuple[tuple[Any, ...], ...] = ()
     batch_stats: Buffer | None = None
     max_stats: Access | None = None  # this pass's entry
@@ -62,6 +63,8 @@ class Epilogue:
                 steps.append(Step(name, to._replace(buffer=self.residual), zero_point, tuple(numbers)))
             else:
                 steps.append(Step(name, numbers=tuple(numbers)))
+        if self.relu_input:
+            steps.append(Step("mask", to._replace(buffer=self.relu_input)))
         if self.batch_stats:
             for moment, name in enumerate(("sum", "sum_of_squares")):
                 steps.append(Step(name, self._moments(parts, moment, FIRST_IMAGE + image, channel).guarded(exists)))

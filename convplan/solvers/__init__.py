@@ -10,6 +10,7 @@ from convplan.solvers.composite.padded_gradient import PaddedGradient
 from convplan.solvers.composite.reblocked import reblocked_if_needed
 from convplan.solvers.direct.amx_correlate import AmxCorrelate
 from convplan.solvers.direct.amx_gather import AmxGather
+from convplan.solvers.direct.byte_gather import ByteGather
 from convplan.solvers.direct.correlate import Correlate
 from convplan.solvers.direct.gather import Gather
 from convplan.solvers.direct.patches import PatchCorrelate, PatchGather
@@ -20,6 +21,7 @@ from convplan.solvers.gpu.depthwise import Depthwise
 from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
 from convplan.solvers.sparse.correlate import SparseCorrelate
 from convplan.solvers.sparse.gather import SparseGather
+from convplan.solvers.sparse.survivors import SparseSurvivors
 from convplan.solvers.winograd.correlate import WinogradCorrelate
 from convplan.solvers.winograd.gather import WinogradGather
 
@@ -29,12 +31,14 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     Correlate,
     PixelGather,
     PixelCorrelate,
+    ByteGather,
     PatchGather,
     PatchCorrelate,
     WinogradGather,
     WinogradCorrelate,
     SparseGather,
     SparseCorrelate,
+    SparseSurvivors,
     AmxGather,
     AmxCorrelate,
     ImplicitGemm,

@@ -125,6 +125,8 @@ def expected(desc, pass_name, data):
     if desc.scaled:
         value = value * given["scale"].reshape(-1, *spatial)
     value = value + bias + (given[role] - zero_point if pass_name in desc.accumulate else 0)
+    if pass_name == "bwd" and desc.relu_mask:
+        value = np.where(given["input"] <= 0, 0, value)
     for name, *numbers in desc.post_ops:
         value = value.astype(np.float64)
         binary = BINARY_OPS.get(name)

@@ -35,10 +35,9 @@ def reblocked_if_needed(solver: CpuSolver[Any]) -> Wrapper | CpuSolver[Any]:
         return solver
     problem = solver.problem
     image_bytes = sum(getattr(problem, name).elements for name in names) // problem.batch * problem.total.size
+    images = max(_ROUND_BYTES // image_bytes, 1)
     if problem.result == "filter":  # which sums over all images in one stage
-        images = power_of_two_at_least(problem.batch)  # so that few batches need code of their own
-    else:
-        images = max(_ROUND_BYTES // image_bytes, 1)
+        images = max(images, power_of_two_at_least(problem.batch))  # so that few batches need code of their own
     return Reblocked(solver, names, images) if images * image_bytes <= _MOST_BYTES else solver
 
 

@@ -126,13 +126,16 @@ class Costs(NamedTuple):
             return 0
         return 0.4 if stride % 1024 == 0 else 0.15
 
-    def tiles(self, atom: Atom, vectors: int, shares_a: bool, rows: int) -> list[tuple[int, int]]:
-        """The (height, width) of the register tiles that do most for their loads, best first."""
+    def tiles(self, atom: Atom, vectors: int, shares_a: bool, rows: int, spare: int = 0) -> list[tuple[int, int]]:
+        """The (height, width) of the register tiles that do most for their loads, best first.
+
+        Each row needs `spare` more accumulators than its width.
+        """
         rated = []
         for width in range(1, min(vectors, 8) + 1):
-            height = min(atom.tallest(self.target.registers, width), self.target.pointer_registers, rows)
+            height = min(atom.tallest(self.target.registers, width + spare), self.target.pointer_registers, rows)
             if height >= 1:
-                per_step, _ = self.sweep(atom, rows, height, width, shares_a)
+                per_step, _ = self.sweep(atom, rows, height, width + spare, shares_a)
                 rated.append((per_step * ceil_div(vectors, width), height, width))
         best_cycles, best_height, best_width = min(rated)
         found = [(height, width) for cycles, height, width in sorted(rated)[:2] if cycles < 1.06 * best_cycles]

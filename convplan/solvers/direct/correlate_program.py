@@ -23,6 +23,7 @@ from convplan.solvers.common.windows import Window, batch_window, pack_windows
 from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands, Operand
 
 _FEW_PIECES = 9
+_SHORT_PLANE = 256  # pixels; the hardware is slow to notice each new run, which matters if it ends soon
 
 
 class CorrelateLowering:
@@ -66,11 +67,12 @@ class CorrelateLowering:
         rows = [item.blocks, *item.taps[first:], item.inner]
         sums = [self.pixels[0], *(self._clipped(number) for number in range(len(self.problem.axes)))]
         contract = Contract(self.tile, rows, item.columns, sums, a, b, route.finished, route.unfinished, item.remaining)
-        fetches = [shared_by(item.taps[:first], fetch) for fetch in self.fetches()]
+        is_short = math.prod(self.knobs.block[1:]) <= _SHORT_PLANE
+        fetches = [shared_by(item.taps[:first], fetch) for fetch in self.fetches()] if is_short else []
         return Loop(item.taps[:first], [replace(contract, meanwhile=fetches)])
 
     def fetches(self) -> list[Fetch]:
-        """The next block of pixels. Its planes are short, and the hardware is slow to notice each one."""
+        """The next block of pixels."""
         item, channels = self.item, self.channels
         found = []
         for operand in (self.operands.wide, self.operands.narrow):

@@ -46,7 +46,7 @@ class Gather(CpuSolver[GatherKnobs]):
             atom = operands.atom
             vectors = operands.channels.vectors
             rows = math.prod(operands.sizes)
-            for height, width in self.costs.tiles(atom, vectors, shares_a=lanes != "groups", rows=rows):
+            for height, width in self.costs.tiles(atom, vectors, lanes != "groups", rows, operands.spare_vectors):
                 yield from self._schedules(self._operands(lanes, width), height, by_line=False)
             if lanes == "groups":
                 height, width = self.costs.sliding_tile(atom, vectors, self.problem.axes[-1].taps)

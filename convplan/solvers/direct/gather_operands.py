@@ -38,6 +38,8 @@ class GatherKnobs:
 class GatherOperands:
     """How the operands lie under tiles of one width."""
 
+    spare_vectors = 0  # accumulators that a row needs beside its results
+
     def __init__(self, problem: Contraction, costs: Costs, lanes: str, width: int) -> None:
         self.problem = problem
         self.costs = costs

@@ -44,6 +44,8 @@ from convplan.solvers.common.walks import Run, runs
 from convplan.solvers.common.windows import Window, batch_window, pack_windows
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
+_BUSY_CYCLES = 160  # for each cache line
+
 
 class Nest(NamedTuple):
     """A contraction over some pieces, and the copies around it, which are the same for all pieces."""
@@ -136,21 +138,30 @@ class GatherLowering:
         remaining = self.chunks.count - 1 - self.chunks.variable
         zero_point = self.operands.source.zero_point_at() if self.operands.keeps_zero_point else None
         contract = Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, prefetch, zero_point)
-        contract = replace(contract, meanwhile=self._fetches())
+        if self._waits_for_source:
+            contract = replace(contract, meanwhile=self.source_fetches())
         return Nest(contract, filter_stages, source_copy, filter_copy, result_copy)
 
-    def _fetches(self) -> list[Fetch]:
-        """What the next chunk or work item reads of the source, if its tiles meet that at a single pace."""
+    def source_fetches(self) -> list[Fetch]:
+        """What the next chunk or work item reads of the source, at each point's first tap."""
         operands = self.operands
-        if self._by_column or self.channels.across_groups or not operands.costs.is_worth_fetching(operands.source):
+        if self.pixel_blocks.count != 1 or not operands.costs.is_worth_fetching(operands.source):
             return []
-        positions = [walk.position(points.variable, index(0)) for walk, points in zip(operands.walks, self.points)]
+        places = zip(operands.walks, self.points, strict=True)
+        positions = [walk.position(points.variable, index(0)) for walk, points in places]
         access = self.channels.other_at(operands.source, self.place, self.images.variable, *positions)
         lines = lines_of(access, [self.images, self.blocks, *self.points, self.inner])
-        lines = lines._replace(
-            lines=[span._replace(start=span.start.given(self.pixel_blocks.variable, self.pixel_blocks.start)) for span in lines.lines],
-            access=lines.access.given(self.pixel_blocks.variable, self.pixel_blocks.start))
+        lines = lines.where(assign([(self.pixel_blocks.variable, self.pixel_blocks.start)]))
         return [lines.after([*self.items, self.chunks])]
+
+    @property
+    def _waits_for_source(self) -> bool:
+        """Whether a line of the source gives too little work for the hardware's own prefetching to keep up."""
+        atom = self.operands.atom
+        if self._by_column or self.knobs.lanes != "channels" or atom.rows > 1:
+            return False
+        steps = CACHE_LINE / self.operands.source.element.size / atom.depth * self.problem.taps
+        return self.operands.costs.products(atom, steps * self.knobs.columns * self.operands.width) <= _BUSY_CYCLES
 
     def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
         """The copy that packs it, if any, and how to read it."""

@@ -19,7 +19,7 @@ from convplan.solvers.direct.correlate import Correlate
 from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands
 from convplan.solvers.direct.correlate_program import CorrelateLowering
 from convplan.solvers.knobs import require, require_choice
-from convplan.solvers.sparse.cost import SkipCost, objection
+from convplan.solvers.sparse.cost import SkipCost, marking, objection, why_no_candidates
 from convplan.solvers.sparse.skipping import SkipKnobs, Skipping, check_skip_knobs
 
 _MOST_WORDS = 1 << 20  # of marks, in one work item
@@ -41,7 +41,7 @@ class SparseCorrelate(Correlate):
         return objection(self.problem, self._operands(self._lanes, 1).atom)
 
     def why_no_candidates(self) -> str:
-        return "input_density is not given" if self.problem.input_density is None else "too few products are zero"
+        return why_no_candidates(self.problem)
 
     def candidates(self) -> Iterator[SparseCorrelateKnobs]:
         if self.problem.input_density is None:
@@ -70,7 +70,7 @@ class SparseCorrelate(Correlate):
         rows = channels.groups * channels.others * self.problem.taps
         blocks = math.prod(operands.sizes) / math.prod(knobs.block)
         marked = rows * math.prod(operands.sizes) * ceil_div(operands.columns, knobs.columns)
-        copying = dense.copying + 1.3 * cost.marking(marked)
+        copying = dense.copying + 1.3 * marking(self.costs, operands.atom, marked)
         copying += self.costs.copy(self.problem.filter.elements * knobs.parts, channels.lanes, "straight")
         if 100 * cost.taken > knobs.dense_above:
             return dense._replace(copying=copying)

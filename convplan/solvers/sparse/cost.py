@@ -12,7 +12,7 @@ from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.sparse.skipping import MOST_VECTORS, SkipKnobs, cut_into_panels
 
-_BRANCH_CYCLES = 9  # of a mispredicted end of a row, what its last products do not hide
+BRANCH_CYCLES = 9  # of a mispredicted end of a row, what its last products do not hide
 _MARK_CYCLES = 2.2  # for a vector of the input
 
 
@@ -20,6 +20,19 @@ def objection(problem: Contraction, atom: Atom) -> str | None:
     if problem.input.zero_point or atom.flips:
         return "a zero point, or an instruction that wants the other signedness, gives the input's zeros a value"
     return None
+
+
+def why_no_candidates(problem: Contraction) -> str:
+    return "input_density is not given" if problem.input_density is None else "too few products are zero"
+
+
+def marking(costs: Costs, atom: Atom, elements: float) -> float:
+    return _MARK_CYCLES * elements * atom.total.size / atom.depth / costs.target.vector_bytes
+
+
+def spilling(costs: Costs, panel_bytes: int) -> float:
+    """The slowdown of a loop whose panel does not stay in L1."""
+    return 1 + 1.5 * min(max(panel_bytes / costs.target.l1 - 0.9, 0), 0.6)
 
 
 class SkipCost(NamedTuple):
@@ -58,14 +71,10 @@ class SkipCost(NamedTuple):
         vectors = knobs.joined_columns * self.width
         step = max(self.costs.step(self.atom, 1, vectors, vectors + 1) - 0.05 * vectors, 3)
         panel_bytes = cut.steps * vectors * self.lanes * self.atom.depth * self.atom.b.size
-        step *= 1 + 1.5 * min(max(panel_bytes / self.costs.target.l1 - 0.9, 0), 0.6)  # it spills from L1
-        ends = _BRANCH_CYCLES + 1.5 * vectors * self.costs.target.vector_cycles
+        step *= spilling(self.costs, panel_bytes)
+        ends = BRANCH_CYCLES + 1.5 * vectors * self.costs.target.vector_cycles
         first_touch = 0.5 * cut.steps * vectors / rows  # the panel comes from L2
         return (step * taken * self._steps + cut.panels * (ends + first_touch)) / knobs.joined_columns
-
-    def marking(self, elements: float) -> float:
-        vectors = elements * self.atom.total.size / self.atom.depth / self.costs.target.vector_bytes
-        return _MARK_CYCLES * vectors
 
     def describe(self, knobs: SkipKnobs) -> str:
         cut = cut_into_panels(self.counts, knobs.panel_steps)

@@ -19,7 +19,7 @@ from convplan.solvers.direct.gather import Gather
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_choice
-from convplan.solvers.sparse.cost import SkipCost, objection
+from convplan.solvers.sparse.cost import SkipCost, marking, objection, why_no_candidates
 from convplan.solvers.sparse.skipping import SkipKnobs, Skipping, check_skip_knobs
 
 _MOST_WORDS = 1 << 20  # of marks, in one work item
@@ -39,7 +39,7 @@ class SparseGather(Gather):
         return objection(self.problem, self._operands("channels", 1).atom)
 
     def why_no_candidates(self) -> str:
-        return "input_density is not given" if self.problem.input_density is None else "too few products are zero"
+        return why_no_candidates(self.problem)
 
     def candidates(self) -> Iterator[SparseGatherKnobs]:
         if self.problem.input_density is None:
@@ -67,7 +67,7 @@ class SparseGather(Gather):
         cost, dense = self._skip_cost(operands), super().estimate(knobs)
         rows = math.prod(operands.sizes) * math.prod(operands.pieces(0)) * operands.channels.groups
         marked = rows * math.prod(cost.counts) * operands.atom.depth * ceil_div(operands.columns, knobs.columns)
-        copying = dense.copying + cost.marking(marked)
+        copying = dense.copying + marking(self.costs, operands.atom, marked)
         if 100 * cost.taken > knobs.dense_above:
             return dense._replace(copying=copying)
         per_block = math.prod(operands.sizes) / count_blocks(operands.sizes, knobs.block)
@@ -85,7 +85,8 @@ class SparseGather(Gather):
         uncut = GatherLowering(operands, replace(knobs, chunk=operands.blocks, skipped_axes=0))
         axes = uncut.runs()
         nest = uncut.nest(axes, [uncut.images, *(axis.points for axis in axes)])
-        skipping = Skipping(replace(nest.contract, columns=uncut.columns), knobs, [axis.piece for axis in axes])
+        contract = replace(nest.contract, columns=uncut.columns, meanwhile=uncut.source_fetches())
+        skipping = Skipping(contract, knobs, [axis.piece for axis in axes])
         return uncut.assembled(nest, [*nest.source_copy, *skipping.statements([Loop([dense.chunks], [products])])])
 
     def reasons(self, knobs: SparseGatherKnobs) -> list[str]:  # type: ignore[override]

@@ -1,0 +1,178 @@
+"""Reduces bwd under a ReLU's mask to one dot product for each gradient that survives it:
+
+    grad_input[n, c, p] = sum over k of grad_output[n, k, p] * filter[k, c], only where input[n, c, p] is not zero
+
+It serves pointwise layers. A work item first marks its block of the input, and if much of that survives, it runs the
+gather solver's own code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from convplan.codegen.index import ceil_div, product
+from convplan.codegen.program import (
+    WORD,
+    WORD_BITS,
+    Access,
+    Dots,
+    Either,
+    Guard,
+    Loop,
+    Map,
+    Mark,
+    Program,
+    Range,
+    Stage,
+    Store,
+    whole,
+)
+from convplan.codegen.views import packed
+from convplan.solvers.common.channels import Place
+from convplan.solvers.common.filter_home import FilterHome
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.direct.gather import Gather
+from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
+from convplan.solvers.direct.gather_program import GatherLowering
+from convplan.solvers.knobs import require, require_choice, require_count
+from convplan.solvers.sparse import cost
+
+_MOST_HELD = 16
+_REDUCTION_CYCLES = 4  # to add a vector's lanes and store them, beside the next dot product
+
+
+@dataclass(frozen=True, kw_only=True)
+class SurvivorKnobs(GatherKnobs):
+    held_vectors: int  # of one pixel's grad_output, in registers
+    dense_above: int  # a block in which more than this percentage survives runs the dense kernel
+
+
+class SparseSurvivors(Gather):
+    name, algorithm, knob_type = "sparse_survivors", "sparse", SurvivorKnobs
+
+    def limitation(self) -> str | None:
+        problem = self.problem
+        if not problem.epilogue.relu_input:
+            return "it serves bwd with relu_mask"
+        if not all(axis.is_pointwise for axis in problem.axes):
+            return "the layer is not pointwise"
+        if self._operands("channels", 1).atom.depth > 1 or not problem.total.is_float:
+            return "it multiplies floats one by one"
+        return None
+
+    def why_no_candidates(self) -> str:
+        return cost.why_no_candidates(self.problem)
+
+    def candidates(self) -> Iterator[SurvivorKnobs]:
+        if self.problem.input_density is None:
+            return
+        for dense in super().candidates():
+            operands = self._operands(dense.lanes, dense.tile_width)
+            if dense.lanes == "channels" and dense.pack_filter != "per item" and self._fits_a_word(operands):
+                options = range(1, self._most_held + 1)
+                held = min(options, key=lambda held: self._column(operands, held, self._density))
+                in_full = self.costs.products(operands.atom, operands.channels.others * operands.width)
+                empty, full = self._column(operands, held, 0), self._column(operands, held, 1)
+                even = (in_full - empty) / (full - empty)
+                if self._density < even:
+                    yield SurvivorKnobs(**vars(dense), held_vectors=held, dense_above=min(round(100 * even), 100))
+
+    def check(self, knobs: SurvivorKnobs) -> None:  # type: ignore[override]
+        require_choice("lanes", knobs.lanes, ("channels",))
+        require_choice("by_line", knobs.by_line, (False,))
+        super().check(knobs)
+        require(self._fits_a_word(self._operands("channels", knobs.tile_width)), "use a smaller tile_width")
+        require_count("held_vectors", knobs.held_vectors, self._most_held)
+        require_count("dense_above", knobs.dense_above, 100, least=0)
+
+    def estimate(self, knobs: SurvivorKnobs) -> Estimate:  # type: ignore[override]
+        operands = self._operands("channels", knobs.tile_width)
+        dense, lanes = super().estimate(knobs), operands.channels.lanes
+        results = self.problem.destination.elements
+        copying = dense.copying + cost.marking(self.costs, operands.atom, results)
+        if not self.problem.constant_filter:
+            copying += self.costs.copy(self.problem.filter.elements, lanes, "straight")
+        if 100 * self._density > knobs.dense_above:
+            return dense._replace(copying=copying)
+        columns = math.prod(operands.sizes) * operands.channels.groups * operands.columns
+        arithmetic = columns * self._column(operands, knobs.held_vectors, self._density)
+        return dense._replace(arithmetic=arithmetic, copying=copying + 2 * self.costs.copy(results, lanes, "straight"))
+
+    def lower(self, knobs: SurvivorKnobs) -> Program:  # type: ignore[override]
+        return _Lowering(self._operands("channels", knobs.tile_width), knobs).program()
+
+    def reasons(self, knobs: SurvivorKnobs) -> list[str]:  # type: ignore[override]
+        skipping = (
+            f"skipping: a dot product of {knobs.held_vectors} vectors at a time for each gradient that survives; "
+            f"a block where over {knobs.dense_above}% do takes the dense tile instead"
+        )
+        return [skipping, *super().reasons(knobs)]
+
+    @property
+    def _density(self) -> float:
+        return self.problem.input_density or 1
+
+    @property
+    def _most_held(self) -> int:
+        return min(_MOST_HELD, self.target.registers - 4)
+
+    def _fits_a_word(self, operands: GatherOperands) -> bool:
+        return operands.width * operands.channels.lanes <= WORD_BITS
+
+    def _column(self, operands: GatherOperands, held: int, density: float) -> float:
+        """Cycles for one pixel of one column."""
+        channels = operands.width * operands.channels.lanes
+        parts = ceil_div(operands.channels.others * operands.atom.total.size, held * self.target.vector_bytes)
+        products = self.costs.products(operands.atom, held)
+        dot = (products + _REDUCTION_CYCLES) * cost.spilling(self.costs, channels * held * self.target.vector_bytes)
+        return parts * (cost.BRANCH_CYCLES + products + density * channels * dot)
+
+
+class _Lowering(GatherLowering):
+    knobs: SurvivorKnobs
+
+    def program(self) -> Program:
+        problem, tile = self.problem, self.tile
+        _, products = self.products()
+        uncut = GatherLowering(self.operands, replace(self.knobs, chunk=self.operands.blocks))
+        rows = [self.images, *self.points]
+        pixel = [span.variable for span in rows]
+        nest = uncut.nest(uncut.runs(), rows)
+        bits = [tile.vector, tile.lane]
+
+        mask = replace(problem.destination, buffer=problem.epilogue.relu_input or problem.destination.buffer)
+        word = packed("nonzeros", WORD, "private", [self.columns, *rows])
+        survives = self.channels.along_at(mask, self.place, *pixel).guarded(self.channels.exists(self.place))
+        mark = Mark([self.columns, *rows], bits, survives, word)
+
+        lane = whole("summed lane", self.operands.costs.target.vector_bytes // problem.total.size)
+        held = whole("held", self.knobs.held_vectors)
+        parts = whole("summed part", ceil_div(self.channels.others, held.count.constant * lane.count.constant))
+        summed = (parts.variable * held.count + held.variable) * lane.count + lane.variable
+        place = self.place._replace(other=summed)
+        exists = Guard(summed, self.channels.others)
+        a = self.channels.other_at(problem.source, place, *pixel).guarded(exists)
+        stage, b = self._filter_rows(place, exists, [parts, *bits, held, lane])
+
+        spans = [self.columns, *rows, *bits]
+        sums = packed("surviving_sums", problem.total, "private", spans)
+        few = [
+            Map(spans, None, Store(sums), problem.total),
+            Loop([self.columns, parts], [Dots(tile.atom, rows, bits, held, lane.variable, a, b, word, sums)]),
+            Map(spans, sums, nest.contract.store, problem.total),
+        ]
+        many = [Loop([self.chunks], [*self.nest(self.runs(), rows).source_copy, products])]
+        most = product(span.count for span in spans) * self.knobs.dense_above // 100
+        nest = nest._replace(filter_stages=[*nest.filter_stages, stage])
+        return self.assembled(nest, [mark, Either([self.columns, *rows], word, most, few, many)])
+
+    def _filter_rows(self, place: Place, exists: Guard, panel: list[Range]) -> tuple[Stage, Access]:
+        """The stage that copies the filter with each channel's weights together, and how to read the copy."""
+        home = FilterHome("shared", self.problem.constant_filter)
+        items = [self.groups, whole("column", self.operands.columns)]
+        taps = [0] * len(self.problem.axes)
+        source = self.channels.filter_at(self.problem.filter, place, *taps).guarded(exists)
+        rows = packed("filter_rows", self.problem.total, home.memory, [*items, *panel])
+        return home.stage("line_up_filter", items, [Map(panel, source, Store(rows), self.problem.total)]), rows

@@ -1,0 +1,142 @@
+"""The solvers that skip zeros are right for any data, whatever they were told of it."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import qemu
+from geometries import descriptors, geometries
+from harness import assert_exact, logical, offers, pass_planner, run, small_integers, some_knobs
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import convplan
+from convplan import ConvDescriptor, DescriptorError
+from convplan.codegen.cpu.target import described_cpu, host_target, host_targets
+from convplan.planning import saved
+from convplan.problem.conv_roles import allowed_passes
+
+SOLVERS = {"fwd": "sparse_gather", "bwd": "sparse_survivors", "upd": "sparse_correlate"}
+SHAPES = geometries(channels=(1, 5, 16, 33, 64, 80, 128), groups=(1, 1, 1, 2), ranks=(1, 2, 2, 3))
+BOTTLENECK = ConvDescriptor.parse("mb2ic256ih14oc256kh1", relu_mask=True)
+
+
+def sparse_knobs(planner, rng):
+    """Any valid knobs of the pass's sparse solver, or None if it takes none of several dense plans."""
+    for _ in range(6):
+        knobs = some_knobs(planner, rng, "correlate" if planner.pass_name == "upd" else "gather")
+        knobs |= {"solver": SOLVERS[planner.pass_name], "dense_above": int(rng.choice([100, 100, 40]))}
+        if planner.pass_name == "bwd":
+            options = [{"held_vectors": int(rng.integers(1, 10))}]
+        else:
+            panel = {"panel_steps": int(rng.choice([1, 7, 16, 48, 64])), "panel_prefetch": bool(rng.integers(2))}
+            options = [panel | {"joined_columns": joined} for joined in (4, 3, 2, 1)]
+        for option in options:
+            try:
+                return planner.checked(knobs | option).as_mapping()
+            except DescriptorError:
+                pass
+    return None
+
+
+def patchy(desc, pass_name, seed):
+    """Data whose input is dense in some images and stretches, and sparse or empty in others."""
+    data, rng = small_integers(desc, pass_name, seed), np.random.default_rng(seed)
+    shape = desc.input_shape
+    density = rng.choice([0, 0.1, 0.5, 0.5, 1], (shape[0], 1, shape[2], *[1] * (len(shape) - 3)))
+    data["input"][rng.random(shape) >= density] = 0
+    return data
+
+
+def check(desc, pass_name, seed, isa):
+    options = {"threads": 2, "algorithm": "auto", "constant_filter": seed % 3 == 0}
+    knobs = sparse_knobs(pass_planner(desc, pass_name, host_target(isa), *options.values()), np.random.default_rng(seed))
+    assume(knobs)
+    plan, data = convplan.Plan({pass_name: knobs}), patchy(desc, pass_name, seed)
+    with convplan.create_layer(desc, passes=pass_name, isa=isa, plan=plan, **options) as layer:
+        assert_exact(desc, pass_name, data, run(layer, pass_name, data, at_end=seed % 2 == 0), plan)
+
+
+@pytest.mark.parametrize("pass_name", ["fwd", "upd"])
+@settings(max_examples=45)
+@given(data=st.data(), seed=st.integers(0, 999), isa=st.sampled_from(list(host_targets())))
+def test_any_layer(pass_name, data, seed, isa):
+    fused = pass_name == "fwd" and seed % 2 == 1
+    desc = data.draw(descriptors(typed=seed % 4 < 3 or fused, fused=fused, shapes=SHAPES))
+    assume(pass_name in allowed_passes(desc))
+    check(desc, pass_name, seed, isa)
+
+
+@settings(max_examples=25)
+@given(
+    descriptors(typed=True, shapes=SHAPES, dtypes=("float32", "float32", "float64", "float16")),
+    st.integers(0, 999),
+    st.sampled_from(list(host_targets())),
+)
+def test_any_pointwise_layer_under_a_mask(desc, seed, isa):
+    ones = (1,) * len(desc.stride)
+    geometry = {"stride": 1, "padding": 0, "output_padding": 0, "padding_mode": "zeros"}
+    check(dataclasses.replace(desc, filter_shape=desc.filter_shape[:2] + ones, relu_mask=True, **geometry), "bwd", seed, isa)
+
+
+@pytest.mark.parametrize("pass_name", SOLVERS)
+@qemu.needed
+def test_on_arm(pass_name):
+    desc = ConvDescriptor.parse("mb2ic40ih6oc72kh1" if pass_name == "bwd" else "mb2ic40ih6oc72kh3sh2ph1", relu_mask=True)
+    planner = pass_planner(desc, pass_name, described_cpu("neon", "aarch64-unknown-linux-gnu"), 2, "auto", False)
+    knobs, data = sparse_knobs(planner, np.random.default_rng(1)) | {"dense_above": 60}, patchy(desc, pass_name, 1)
+    assert_exact(desc, pass_name, data, logical(qemu.run(planner, knobs, data, "cortex-a53"), str(knobs)), knobs)
+
+
+@pytest.mark.parametrize("target", ["avx512", "avx2", "neon"])
+@pytest.mark.parametrize("pass_name", SOLVERS)
+def test_the_hint_decides_whether_zeros_are_skipped(target, pass_name):
+    def solver(**keywords):
+        return convplan.make_plan(BOTTLENECK, passes=pass_name, target=target, threads=2, **keywords).knobs(pass_name)["solver"]
+
+    assert solver(input_density=0.1) == solver(input_density=0.1, algorithm="local") == SOLVERS[pass_name]
+    assert solver() == solver(input_density=1) == solver(input_density=0.1, algorithm="direct") != SOLVERS[pass_name]
+
+
+def test_a_sparse_block_drops_the_products_of_its_zeros_and_a_dense_one_keeps_them():
+    desc = ConvDescriptor.parse("mb2ic128iw64oc128kw1")
+    x, w = np.ones(desc.input_shape, "f"), np.ones(desc.filter_shape, "f")
+    x[:, 5], x[0, 8:], w[:, 5] = 0, -0.0, np.inf
+    x[0, 0, 7] = np.nan
+    plan = convplan.make_plan(desc, passes="fwd", input_density=0.1, threads=1).replace("fwd", block=(1, 64))
+    layer = convplan.create_layer(desc, passes="fwd", plan=plan)
+    y = run(layer, "fwd", {"input": x, "filter": w, "output": np.zeros(desc.output_shape, "f")})["output"]
+    assert np.isnan(y[1]).all() and np.isnan(y[0, :, 7]).all() and (np.delete(y[0], 7, 1) == 7).all()
+
+
+@pytest.mark.parametrize("density", [0, -0.5, 1.01, float("nan"), "0.5", True, [0.5], 10**400])
+def test_a_bad_density_is_refused(density):
+    with pytest.raises(DescriptorError, match="input_density"):
+        convplan.create_layer(BOTTLENECK, input_density=density)
+
+
+def test_explain_says_why_zeros_are_skipped_or_not():
+    assert "not sparse_gather: input_density is not given" in convplan.explain(BOTTLENECK)
+    assert "not sparse_gather: too few products are zero" in convplan.explain(BOTTLENECK, input_density=0.99)
+    assert "takes the dense tile instead" in convplan.explain(BOTTLENECK, input_density=np.float32(0.1))
+
+
+def test_tuning_is_kept_apart_by_density_and_runs_on_such_data(monkeypatch):
+    shares, bind = [], convplan.Layer.bind
+
+    def recording(layer, **memory):
+        shares.append(np.count_nonzero(memory["input"].numpy()) / np.prod(BOTTLENECK.input_shape))
+        bind(layer, **memory)
+
+    monkeypatch.setattr(convplan.Layer, "bind", recording)
+    convplan.tune(BOTTLENECK, budget=0, passes="fwd", input_density=0.25, progress=False)
+    assert shares == [pytest.approx(0.25, abs=0.02)]
+    assert json.loads(saved.path().read_text())["entries"][0]["problem"]["input_density"] == 0.25
+    assert "saved tuning" in convplan.explain(BOTTLENECK, passes="fwd", input_density=0.25)
+    assert "saved tuning" not in convplan.explain(BOTTLENECK, passes="fwd")
+
+
+def test_a_zero_point_is_declined():
+    desc = ConvDescriptor.parse("ic256ih14oc256kh1", dtype="uint8", zero_points="input")
+    assert not offers(pass_planner(desc, "fwd", convplan.describe_target("avx512"), 1, "auto", False, 0.01), "sparse")
