@@ -197,7 +197,8 @@ class Store(NamedTuple):
 class Map:
     """For every point of `ranges`: read `source` as `element`, combine it over `sums`, and store it.
 
-    Combining starts from zero. Without a source the value is zero. The emitter finds the ranges to vectorise and to transpose.
+    Combining starts from zero, which is also the value without a source. The emitter finds the ranges to vectorise and
+    to transpose.
     """
 
     ranges: Sequence[Range]
@@ -237,7 +238,9 @@ class Fetch(NamedTuple):
         """The same lines, one step later in these nested loops."""
         counts = [span.count for span in loops]
         digits = unravel(ravel([span.local for span in loops], counts) + 1, counts)
-        return self.where(assign((span.variable, span.start + digit) for span, digit in zip(loops, digits, strict=True)))
+        return self.where(
+            assign((span.variable, span.start + digit) for span, digit in zip(loops, digits, strict=True))
+        )
 
     def where(self, values: Mapping[Term, Index]) -> Fetch:
         lines = [span._replace(start=span.start.substitute(values)) for span in self.lines]

@@ -113,6 +113,7 @@ def _layer_command(
     add("--threads", type=int, metavar="N", help="default: every core that the process may use")
     add("--isa", help="default: the best of this machine")
     add("--algorithm", default="auto", choices=ALGORITHMS)
+    add("--input-density", type=float, metavar="SHARE", help="of the input that is not zero, in plans and in test data")
     add("--heuristic", action="append", default=[], metavar="FILE:FUNCTION", help="a rule of your own, in Python")
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="change a knob of the heuristics' choice")
     return command

@@ -1,7 +1,6 @@
 """Measures the figures in performance.md that `convplan bench` does not give. Name some, or none for all."""
 
 import itertools
-import math
 import statistics
 import sys
 import time
@@ -13,7 +12,6 @@ import numpy as np
 import convplan
 from convplan.bench.suites import SUITES
 from convplan.bench.timing import race
-from convplan.tuning import timing
 
 PASSES = {
     "fwd": ("input", "filter", "output"),
@@ -28,11 +26,14 @@ def resnet(batch, **keywords):
     ]
 
 
-def runner(desc, pass_name, extra=(), **options):
+def runner(desc, pass_name, extra=(), share=1, **options):
+    """`share` of the input is not zero."""
     layer, rng = convplan.create_layer(desc, passes=pass_name, **options), np.random.default_rng(0)
     tensors = {role: layer.tensor(role) for role in (*PASSES[pass_name], *extra)}
     for tensor in tensors.values():
         tensor.copy_from(rng.standard_normal(tensor.shape, np.float32))
+    if share < 1:
+        tensors["input"].copy_from(rng.random(desc.input_shape, np.float32) < share)
     layer.bind(**tensors)
     return partial(layer.execute, pass_name)
 
@@ -139,48 +140,20 @@ def growth():
             print(f"{text} {name}: time per FLOP at 10x batch {batch:.2f}, 10x area {area:.2f}; scratch {scratch} MiB")
 
 
-# Layers that differ in one number, and the values of it.
-NEIGHBOURS = {
-    "mb4ic{0}oc{0}ih28kh3ph1": (63, 64, 65),
-    "mb4ic{0}oc{0}ih14kh1": (255, 256, 257),
-    "mb4ic{0}oc64ih56kh3ph1": (1, 2, 3, 4, 5, 8, 9, 15, 16, 17),
-    "mb4ic64oc{0}ih56kh3ph1": (1, 2, 3, 4, 5, 8, 9, 15, 16, 17),
-    "mb4g{0}ic{0}oc{0}ih56kh3ph1": (63, 64, 65),
-    "mb4ic32oc32ih28kh7ph{0}": (2, 3, 4),
-    "mb1ic64oc64ih{0}kh3ph1": (127, 128, 129),
-    "mb1ic64oc64ih{0}kh1": (255, 256, 257),
-    "mb1ic64oc64iw{0}kw3pw1": (16383, 16384, 16385),
-    "mb{0}ic128oc128ih14kh3ph1": (1, 2, 3),
-    "mb2ic32oc32ih32kh{0}": (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17),
-    "mb2g64ic64oc64ih64kh{0}": (7, 8, 9, 30, 31, 32),
-    "mb2ic32oc64ih128kh4sh{0}": (1, 2, 3, 4, 5, 8, 9),
-    "mb4ic3oc128ih224kh{0}sh{0}": (14, 15, 16, 31, 32, 33),
-    "mb2ic1oc128iw65536kw{0}sw128": (511, 512, 513),
-    "mb2ic64oc64ih64kh3dh{0}": (0, 1, 2, 3, 7, 8),
-}
-
-
-def cliffs():
-    """A jump is how much more time a layer takes than its neighbour, both for each FLOP and for each byte."""
-    jumps = []
-    for (text, values), name, layout in itertools.product(NEIGHBOURS.items(), PASSES, ("auto", "channels_last")):
-        descs = [
-            convplan.ConvDescriptor.parse(text.format(v), input_layout=layout, output_layout=layout) for v in values
-        ]
-        seconds = np.min(timing.race([timing.Contender(runner(desc, name)) for desc in descs], 3), axis=1)
-        sizes = [(d.flops, sum(map(math.prod, (d.input_shape, d.filter_shape, d.output_shape)))) for d in descs]
-        costs = seconds[:, None] / np.array(sizes, float)
-        for i in range(len(values) - 1):
-            for slow, fast in [(i, i + 1), (i + 1, i)] * (values[i + 1] - values[i] == 1):
-                jumps.append(
-                    ((costs[slow] / costs[fast]).min(), f"{text.format(values[slow])} {name} {layout}", values[fast])
-                )
-    print(f"{len(jumps) // 2} pairs of neighbours; the largest jumps:")
-    for jump, layer, neighbour in sorted(jumps, reverse=True)[:20]:
-        print(f"  {jump:.2f}  {layer}, beside {neighbour}")
+def density():
+    """Each plan runs on data of each density, so the hint is right for some and wrong for others."""
+    print("time over the dense plan's, for ResNet-50's pointwise layers at batch 16")
+    for name, share in itertools.product(("fwd", "upd"), (0.1, 0.2, 0.3, 0.5, 0.7, 1)):
+        seconds = np.zeros(3)
+        for entry, desc in resnet(16):
+            if desc.filter_shape[2:] == (1, 1):
+                runs = [runner(desc, name, share=share, input_density=hint) for hint in (None, share, 0.5)]
+                seconds += entry.repeats * np.array(race(runs))
+        told, half = seconds[1:] / seconds[0]
+        print(f"{name} at density {share}: {told:.2f} if told so, {half:.2f} if told 0.5")
 
 
 if __name__ == "__main__":
-    for measure in (overheads, conversion, threads, types, fusion, growth, cliffs):
+    for measure in (overheads, conversion, threads, types, fusion, growth, density):
         if measure.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             measure()

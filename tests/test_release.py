@@ -23,7 +23,7 @@ from convplan.solvers import SOLVERS
 RELEASED = Path(__file__).parent / "released"
 MODULES = ("convplan", "convplan.torch", "convplan.onnx", "convplan.workbench")
 MADE_BY_US = ("Layer", "Decision", "Candidate", "Trial", "Tuning", "TuningInterrupted", "Comparison")
-PLANS = json.loads((RELEASED / "plans-v1.json").read_text())
+PLANS = [case for path in sorted(RELEASED.glob("plans-*.json")) for case in json.loads(path.read_text())]
 
 
 def signature(function):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
@@ -90,8 +91,8 @@ def _is_nonzero(memory: Vectors, source: Access, lane: Index, depth: int) -> Val
     element = source.buffer.element
     members = [memory.load(source._replace(offset=source.offset + i), lane) for i in range(depth)]
     if members[0].is_float:
-        return reduce(Value.__or__, (member.ne(0) for member in members))
-    bits = reduce(Value.__or__, members)
+        return reduce(operator.or_, (member.ne(0) for member in members))
+    bits: Value = reduce(operator.or_, members)
     return (bits << 1 if element.is_float else bits).ne(0)  # narrow floats come as integers; this drops the sign
 
 

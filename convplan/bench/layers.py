@@ -35,7 +35,7 @@ def measure(desc: ConvDescriptor, pass_name: str, beside_pytorch: bool, **option
     target = target_of(options.get("device", "cpu"), options.get("isa"))
     layer_roles = roles(desc, target)
     with create_layer(desc, passes=pass_name, **options) as layer:
-        trial = TrialTensors(layer, pass_name, layer_roles)
+        trial = TrialTensors(layer, pass_name, layer_roles, options.get("input_density"))
         size = sum(tensor.data.nbytes for tensor in trial.tensors.values())
         peak = copy = None
         operations = 0.0

@@ -175,8 +175,9 @@ def _fusions(arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 def _check_plain(desc: ConvDescriptor) -> None:
     for name in _FOR_LAYERS:
-        if np.any(np.array(getattr(desc, name), bool)):
-            raise DescriptorError(f"{name}={getattr(desc, name)} needs memory of your own; use create_layer")
+        value = getattr(desc, name)
+        if any(value) if isinstance(value, tuple) else value:
+            raise DescriptorError(f"{name}={value} needs memory of your own; use create_layer")
     for name in _LAYOUTS:
         channels_first = axis_letters(FILTER if name == "filter_layout" else ACTIVATION, len(desc.stride))
         channels_last = channels_first[0] + channels_first[2:] + channels_first[1]

@@ -58,7 +58,7 @@ def _checked_passes(operation: Operation, passes: str | Collection[str] | None) 
 def _checked_density(density: object) -> float | None:
     if density is None:
         return None
-    if isinstance(density, bool) or not isinstance(density, numbers.Real) or not (density > 0 and density <= 1):
+    if isinstance(density, bool) or not isinstance(density, numbers.Real) or density <= 0 or not density <= 1:
         raise DescriptorError(
             f"input_density={shown(density)} is not a share; give a number above 0 and at most 1, or None"
         )

@@ -42,7 +42,7 @@ class PassTuner:
         start = time.perf_counter()
         layer = build(default)
         built = time.perf_counter()
-        self._tensors = TrialTensors(layer, planner.pass_name, planner.roles)
+        self._tensors = TrialTensors(layer, planner.pass_name, planner.roles, planner.input_density)
         self.default = self.winner = TimedPlan(default, 1.0, layer, self._tensors.contender(layer))
         filled = time.perf_counter()
         self.candidates = [self.default]  # all that have been timed

@@ -19,8 +19,9 @@ _STEEP_POST_OPS = ("log", "sqrt", "rsqrt", "div")  # which magnify rounding with
 
 
 class TrialTensors:
-    def __init__(self, layer: Layer, pass_name: str, roles: Mapping[str, Role]) -> None:
+    def __init__(self, layer: Layer, pass_name: str, roles: Mapping[str, Role], input_density: float | None) -> None:
         self._desc, self._pass_name = layer.descriptor, pass_name
+        self._input_density = input_density
         self._roles = {name: role for name, role in roles.items() if pass_name in role.read_by + role.written_by}
         self._written = [name for name, role in self._roles.items() if role.written_by]
         self.tensors = {
@@ -41,7 +42,8 @@ class TrialTensors:
 
     def agree(self, results: Mapping[str, Array], expected: Mapping[str, Array]) -> bool:
         """Whether two plans' results differ by no more than rounding."""
-        strays = 0.02 * any(name in _STEEP_POST_OPS for name, *_ in self._desc.post_ops)
+        is_steep = any(name in _STEEP_POST_OPS for name, *_ in self._desc.post_ops)
+        strays = 0.02 if is_steep else 0
         return all(_share_apart(self._desc, results[name], want) <= strays for name, want in expected.items())
 
     def _data(self, name: str) -> Array:
@@ -56,6 +58,8 @@ class TrialTensors:
             values /= min(spread, 16)  # keeps sums, and the weights too, in the range of the narrowest types
         elif name == "scale" and "int" in desc.dtype:
             values /= spread
+        if name == "input" and self._input_density:  # as a ReLU leaves it
+            values = np.abs(values) * (rng.random(values.size) < self._input_density)
         return np.resize(values, role.shape)
 
 
@@ -63,7 +67,11 @@ def _share_apart(desc: ConvDescriptor, got: Array, want: Array) -> float:
     if want.dtype.kind in "iu":
         rounds = desc.scaled or bool(desc.post_ops)
         return float(np.mean(np.abs(got.astype(np.int64) - want) > rounds))
-    summing = 1e-10 if desc.dtype == "float64" else 5e-3 if desc.tf32 else 3e-4
+    summing = 3e-4
+    if desc.dtype == "float64":
+        summing = 1e-10
+    elif desc.tf32:
+        summing = 5e-3
     tolerance = max(2.0 ** (1 - ELEMENTS[want.dtype.name].mantissa_bits), summing)
     got, want = (array.astype(f"f{max(array.itemsize, 4)}", copy=False) for array in (got, want))
     with np.errstate(all="ignore"):

@@ -33,7 +33,7 @@ def work(source: str, options: Namespace) -> list[tuple[NamedLayer, str]]:
 
 
 def keywords(options: Namespace) -> dict[str, Any]:
-    names = ("device", "threads", "isa", "algorithm")
+    names = ("device", "threads", "isa", "algorithm", "input_density")
     return {name: getattr(options, name) for name in names} | {"constant_filter": options.inference}
 
 

@@ -81,6 +81,7 @@ def _race(named: NamedLayer, name: str, plans: Iterable[Plan], options: Mapping[
     target = target_of(options.get("device", "cpu"), options.get("isa"))
     with contextlib.ExitStack() as stack:
         layers = {plan: stack.enter_context(create_layer(named.descriptor, plan=plan, **options)) for plan in plans}
-        trial = TrialTensors(next(iter(layers.values())), name, roles(named.descriptor, target))
+        first = next(iter(layers.values()))
+        trial = TrialTensors(first, name, roles(named.descriptor, target), options.get("input_density"))
         turns = timing.race([trial.contender(layer) for layer in layers.values()], _ROUNDS if len(layers) > 1 else 3)
     return dict(zip(layers, turns, strict=True))

@@ -140,6 +140,28 @@ def test_byte_dot_products_take_an_input_zero_point(dtype, geometry):
     check_on_arm("neoverse-n1", desc, "fwd", 6)
 
 
+@pytest.mark.parametrize("geometry", ["kh1", "kh3ph1", "kh3ph1sh2"])
+@pytest.mark.parametrize(
+    "dtype, filter_dtype, zero_points",
+    [
+        ("int8", "uint8", []),
+        ("uint8", "uint8", ["input"]),
+        ("uint8", "int8", ["filter"]),
+        ("int8", "int8", ["input", "filter"]),
+        ("uint8", "uint8", ["input", "filter"]),
+    ],
+)
+def test_byte_dot_products_take_any_filter(dtype, filter_dtype, zero_points, geometry):
+    types = {"dtype": dtype, "filter_dtype": filter_dtype, "zero_points": zero_points}
+    desc = ConvDescriptor.parse(f"mb2ic24ih9oc37{geometry}", **types)
+    check_on_x86(typical_cpu("avx512"), desc, "fwd", 4, "byte")
+    check_on_x86(described_cpu("avx2", X86, ["avxvnni"]), desc, "fwd", 3, "byte")
+    if "filter" in zero_points:
+        planner = pass_planner(desc, "fwd", typical_cpu("neon"), 2, "direct")
+        knobs, data = some_knobs(planner, np.random.default_rng(0), "byte"), small_integers(desc, "fwd")
+        assert_exact(desc, "fwd", data, logical(qemu.run(planner, knobs, data, "max"), str(knobs)), knobs)
+
+
 @pytest.mark.parametrize("pass_name, role", [("fwd", "input"), ("bwd", "grad_output"), ("upd", "input")])
 def test_what_amx_multiplies_in_vain_spreads_no_nan(pass_name, role, monkeypatch):
     as_host(monkeypatch, typical_cpu("amx"))

@@ -9,12 +9,14 @@ from numpy.testing import assert_array_equal
 from programs import Runner, at, run, single_stage
 
 from convplan.codegen.atoms import atoms_for
+from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.target import host_targets
 from convplan.codegen.index import ceil_div, index, variable
 from convplan.codegen.program import (
     FIRST_IMAGE,
     IMAGES,
     Contract,
+    Fetch,
     Guard,
     Loop,
     Map,
@@ -213,6 +215,19 @@ def test_a_contract_over_several_rows_and_sums_is_a_convolution(target):
     assert_array_equal(y, sum(x[:, t : t + 5] @ w[t] for t in range(3)))
 
 
+def test_a_contract_may_fetch_lines_that_do_not_exist(target):
+    a, b, c = numbers(11, 7), numbers(7, 32), untouched(11, 32)
+    tile = float_tile(target)
+    columns, j = columns_of(tile, 32)
+    row, step, line = whole("row", 11), whole("step", 7), whole("line", 50)
+    far_away = Fetch([line], at("a", a, line.variable * 2**30, 0))
+    factors = at("a", a, row.variable, step.variable), at("b", b, step.variable, j)
+    product = Contract(tile, [row], columns, [step], *factors, Store(at("c", c, row.variable, j)), meanwhile=[far_away])
+    assert "llvm.prefetch" in emit_program(single_stage(product), target)
+    run(single_stage(product), target, {"a": a, "b": b, "c": c})
+    assert_array_equal(c, a @ b)
+
+
 def test_a_contract_keeps_unfinished_sums_apart_until_the_last_chunk(target):
     a, b, c, partial = numbers(6, 12), numbers(12, 32), untouched(6, 32), untouched(6, 32)
     tile = float_tile(target)
@@ -302,6 +317,18 @@ def test_a_transform_multiplies_a_block_by_a_matrix_along_each_axis(target):
     store = Store(at("y", y, down.outputs.variable, across.outputs.variable, lane))
     run(single_stage(Transform([down, across], lane, source, store, FLOAT32)), target, {"x": x, "y": y})
     assert_array_equal(y, np.einsum("ir,js,rsl->ijl", matrix, matrix, x))
+
+
+def test_a_transform_may_give_one_row_that_is_chosen_at_run_time(target):
+    matrix = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
+    lanes = target.vector_bytes // FLOAT32.size
+    x, y = numbers(3, lanes), untouched(4, lanes)
+    chosen, lane = variable("chosen", 4), variable("lane", lanes)
+    mixing = Mixing(matrix, inputs=whole("r", 3), outputs=block("i", 4, 1, chosen))
+    source, to = at("x", x, mixing.inputs.variable, lane), at("y", y, mixing.outputs.variable, lane)
+    stage = Stage("one_row", 1, [Transform([mixing], lane, source, Store(to), FLOAT32)])
+    run(Program([stage], parameters=[chosen]), target, {"x": x, "y": y}, parameters=[2])
+    assert_array_equal(y, np.where(np.arange(4)[:, None] == 2, matrix @ x, UNTOUCHED))
 
 
 # Loop

@@ -51,7 +51,9 @@ def patchy(desc, pass_name, seed):
 
 def check(desc, pass_name, seed, isa):
     options = {"threads": 2, "algorithm": "auto", "constant_filter": seed % 3 == 0}
-    knobs = sparse_knobs(pass_planner(desc, pass_name, host_target(isa), *options.values()), np.random.default_rng(seed))
+    knobs = sparse_knobs(
+        pass_planner(desc, pass_name, host_target(isa), *options.values()), np.random.default_rng(seed)
+    )
     assume(knobs)
     plan, data = convplan.Plan({pass_name: knobs}), patchy(desc, pass_name, seed)
     with convplan.create_layer(desc, passes=pass_name, isa=isa, plan=plan, **options) as layer:
@@ -77,13 +79,19 @@ def test_any_layer(pass_name, data, seed, isa):
 def test_any_pointwise_layer_under_a_mask(desc, seed, isa):
     ones = (1,) * len(desc.stride)
     geometry = {"stride": 1, "padding": 0, "output_padding": 0, "padding_mode": "zeros"}
-    check(dataclasses.replace(desc, filter_shape=desc.filter_shape[:2] + ones, relu_mask=True, **geometry), "bwd", seed, isa)
+    check(
+        dataclasses.replace(desc, filter_shape=desc.filter_shape[:2] + ones, relu_mask=True, **geometry),
+        "bwd",
+        seed,
+        isa,
+    )
 
 
 @pytest.mark.parametrize("pass_name", SOLVERS)
-@qemu.needed
 def test_on_arm(pass_name):
-    desc = ConvDescriptor.parse("mb2ic40ih6oc72kh1" if pass_name == "bwd" else "mb2ic40ih6oc72kh3sh2ph1", relu_mask=True)
+    desc = ConvDescriptor.parse(
+        "mb2ic40ih6oc72kh1" if pass_name == "bwd" else "mb2ic40ih6oc72kh3sh2ph1", relu_mask=True
+    )
     planner = pass_planner(desc, pass_name, described_cpu("neon", "aarch64-unknown-linux-gnu"), 2, "auto", False)
     knobs, data = sparse_knobs(planner, np.random.default_rng(1)) | {"dense_above": 60}, patchy(desc, pass_name, 1)
     assert_exact(desc, pass_name, data, logical(qemu.run(planner, knobs, data, "cortex-a53"), str(knobs)), knobs)
@@ -93,7 +101,9 @@ def test_on_arm(pass_name):
 @pytest.mark.parametrize("pass_name", SOLVERS)
 def test_the_hint_decides_whether_zeros_are_skipped(target, pass_name):
     def solver(**keywords):
-        return convplan.make_plan(BOTTLENECK, passes=pass_name, target=target, threads=2, **keywords).knobs(pass_name)["solver"]
+        return convplan.make_plan(BOTTLENECK, passes=pass_name, target=target, threads=2, **keywords).knobs(pass_name)[
+            "solver"
+        ]
 
     assert solver(input_density=0.1) == solver(input_density=0.1, algorithm="local") == SOLVERS[pass_name]
     assert solver() == solver(input_density=1) == solver(input_density=0.1, algorithm="direct") != SOLVERS[pass_name]

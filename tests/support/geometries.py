@@ -120,6 +120,7 @@ def descriptors(
     keywords = draw(geometries() if shapes is None else shapes)
     keywords |= draw(layouts(len(keywords["stride"])))
     keywords |= {"bias": draw(st.booleans()), "accumulate": draw(st.sampled_from([False, False, True]))}
+    keywords["relu_mask"] = draw(st.sampled_from([False, False, False, True]))
     if typed:
         keywords |= draw(types(dtypes)) | {"stats": draw(st.sampled_from([(), (), ("max",), ("batch", "max")]))}
     return convplan.ConvDescriptor(**keywords | (draw(fusions(keywords)) if fused else {}))

@@ -97,7 +97,7 @@ def relative_error(desc, pass_name, data=None, **options):
 
 
 def pass_planner(desc, pass_name, target, *options):
-    """`options` are the threads, the algorithm and whether the filter is constant."""
+    """`options` are the threads, the algorithm, whether the filter is constant and the input's density."""
     return PassPlanner(operation_of(desc), pass_name, PlanOptions(target, *options))
 
 

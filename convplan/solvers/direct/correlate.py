@@ -31,7 +31,8 @@ _ITEM_SIZES = (32, 16, 8, 4, 1)  # in blocks of channels, and in columns
 
 
 class Correlate(CpuSolver[CorrelateKnobs]):
-    name, algorithm, knob_type = "correlate", "direct", CorrelateKnobs
+    name, algorithm = "correlate", "direct"
+    knob_type: type[CorrelateKnobs] = CorrelateKnobs
     for_filter_gradients = True
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:

@@ -31,7 +31,8 @@ _MAX_PIECES = 1000  # that a work item is worth looping through
 
 
 class Gather(CpuSolver[GatherKnobs]):
-    name, algorithm, knob_type = "gather", "direct", GatherKnobs
+    name, algorithm = "gather", "direct"
+    knob_type: type[GatherKnobs] = GatherKnobs
     for_filter_gradients = False
     operands_type = GatherOperands
 

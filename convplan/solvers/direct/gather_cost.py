@@ -172,7 +172,9 @@ class GatherCost:
         has_row_table = len([size for size in block if size > 1]) > 1
         per_step = per_chunk = 0.0
         for rows, (count, taps) in self._contractions(block, skipped, by_line).items():
-            step, ends = self.model.sweep(operands.atom, rows, height, operands.width + operands.spare_vectors, shares_a)
+            step, ends = self.model.sweep(
+                operands.atom, rows, height, operands.width + operands.spare_vectors, shares_a
+            )
             if by_line:  # the sums are short and unrolled, so one overlaps the next
                 step = min(step, 1.4 * self.model.products(operands.atom, rows * operands.width) + 0.5)
                 ends /= 3

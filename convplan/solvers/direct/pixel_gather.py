@@ -172,8 +172,8 @@ class _Lowering(GatherLowering):
         (copy,), a = super()._source(axes)
         return with_room(copy, a, self.stretch * self.operands.walks[-1].step)  # the last vector may run past its row
 
-    def _nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
-        nest = super()._nest(axes, rows)
+    def nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
+        nest = super().nest(axes, rows)
         return nest._replace(contract=self._along_pixels(nest.contract, axes))
 
     def _along_pixels(self, op: Contract, axes: Sequence[Run]) -> Contract:

@@ -94,7 +94,9 @@ class SparseCorrelate(Correlate):
             for walk, pixels, tap in zip(operands.walks, dense.pixels[1:], item.taps, strict=True):
                 marked = marked.guarded(Guard(walk.position(pixels.variable, tap.variable), walk.source_size))
         rows = [item.blocks, *item.taps, item.inner]
-        uncut = Contract(dense.tile, rows, item.columns, dense.pixels, marked, b, route.finished, meanwhile=dense.fetches())
+        uncut = Contract(
+            dense.tile, rows, item.columns, dense.pixels, marked, b, route.finished, meanwhile=dense.fetches()
+        )
         step = Skipping(uncut, knobs).statements([dense.sweep(a, b, route)], adds_to_result=True)
         return item.program("correlate", [*copies, *step], route)
 

@@ -153,7 +153,9 @@ class Skipping:
         loops = [*self.loops, self.column, self.panel]
         fetches = [shared_by(loops, fetch) for fetch in self.dense.meanwhile]
         if self.knobs.panel_prefetch:
-            fetches.append(lines_of(b, [*self.steps, self.vector, self.dense.tile.lane]).after([self.column, self.panel]))
+            fetches.append(
+                lines_of(b, [*self.steps, self.vector, self.dense.tile.lane]).after([self.column, self.panel])
+            )
         return fetches
 
     def _most_steps(self) -> Index:

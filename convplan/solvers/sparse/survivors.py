@@ -26,6 +26,7 @@ from convplan.codegen.program import (
     Program,
     Range,
     Stage,
+    Statement,
     Store,
     whole,
 )
@@ -158,7 +159,7 @@ class _Lowering(GatherLowering):
 
         spans = [self.columns, *rows, *bits]
         sums = packed("surviving_sums", problem.total, "private", spans)
-        few = [
+        few: list[Statement] = [
             Map(spans, None, Store(sums), problem.total),
             Loop([self.columns, parts], [Dots(tile.atom, rows, bits, held, lane.variable, a, b, word, sums)]),
             Map(spans, sums, nest.contract.store, problem.total),

@@ -141,7 +141,9 @@ class WinogradGatherLowering:
         mixings = self.tiling.mixings("taps")
         if is_sliced:
             mixings[0] = mixings[0]._replace(outputs=Range(mixings[0].outputs.variable, index(1), self.slices.variable))
-        ahead = 0 if copies or not self.solver.costs.is_worth_fetching(self.problem.filter) else period(source, self.blocks)
+        ahead = (
+            0 if copies or not self.solver.costs.is_worth_fetching(self.problem.filter) else period(source, self.blocks)
+        )
         transform = Transform(mixings, lanes.variable, source, Store(self.tiling.by_axis(to)), atom.b, prefetch=ahead)
         transforms = Loop([self.inner, self.tile.vector], [transform])
         if is_sliced:
