@@ -258,7 +258,7 @@ class Contract:
     It reads the atom's number of rows of `a`, `row_stride` apart, from any row on, so its buffer needs room for that.
 
     With `nonzeros`, a row takes only those points of `sums` that have a bit in its word, as a `Mark` of `a` wrote it.
-    Its tile is then one row high.
+    Its tile is then one or two rows high.
     """
 
     tile: Tile

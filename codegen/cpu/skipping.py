@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
+from typing import NamedTuple
 
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish, is_light
@@ -13,11 +15,16 @@ from convplan.codegen.cpu.fetches import at_point, emit_fetch_share
 from convplan.codegen.cpu.products import Product, accumulate, zero_total
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import Index, ceil_div, ravel, unravel
+from convplan.codegen.index import Index, Term, assign, ceil_div, minimum, ravel, unravel
 from convplan.codegen.program import WORD_BITS, Access, Contract, Dots, Either, Guard, Mark, Range, Store
 from convplan.layouts.layout import default_block
 
 _MOST_UNROLLED = 8  # vectors of one word
+
+
+class _Row(NamedTuple):
+    values: Mapping[Term, Index]
+    exists: Value
 
 
 def emit_mark(memory: Vectors, op: Mark) -> None:
@@ -105,31 +112,65 @@ def has_few_bits(memory: Vectors, op: Either) -> Value:
 
 
 def emit_skipping(memory: Vectors, op: Contract) -> None:
-    """One row at a time, since no two rows skip the same steps."""
-    assert op.nonzeros and op.tile.height == 1 and not (op.zero_point or op.tile.atom.flips)
-    with memory.nest([op.columns, *op.rows]):
+    """A tile's rows are neighbours along the innermost range that has several."""
+    assert not (op.zero_point or op.tile.atom.flips)
+    height = op.tile.height
+    along = next((span for span in reversed(op.rows) if span.count.high > 1), op.rows[-1])
+    count = ceil_div(along.count, height)
+    tiles = Range(memory.fresh(0, count.high - 1), count)
+    loops = [tiles if span is along else span for span in op.rows]
+    with memory.nest([op.columns, *loops]):
         for fetch in op.meanwhile:
-            emit_fetch_share(memory, fetch, _place(op.rows), math.prod(span.count.high for span in op.rows))
-        totals = _sums(memory, op, memory.pointer(op.nonzeros).load("i64"))
-        if op.unfinished:
-            more = memory.value(op.remaining) > 0
-            finish_with = partial(_finish, memory, op, totals)
-            memory.fn.either(more, partial(finish_with, op.unfinished), partial(finish_with, op.store))
-        else:
-            _finish(memory, op, totals, op.store)
+            emit_fetch_share(memory, fetch, _place(loops), math.prod(span.count.high for span in loops))
+        rows = []
+        for i in range(height):
+            position = tiles.variable * height + i
+            # A row past the end stands in the last one's place, where it takes no steps and is not stored.
+            values = assign([(along.variable, along.start + minimum(position, along.count - 1))])
+            rows.append(_Row(values, memory.value(position) < memory.value(along.count)))
+        for row, totals in zip(rows, _sums(memory, op, rows), strict=True):
+            with memory.fn.when(row.exists):
+                _store_row(memory, op, row, totals)
 
 
-def _sums(memory: Vectors, op: Contract, word: Value) -> list[Value]:
-    steps = math.prod(span.count.high for span in op.sums)
-    assert steps <= WORD_BITS
-    zeros = [zero_total(memory, op.tile)] * op.tile.vector.count.constant
-    with memory.fn.loop_over_bits(word, zeros) as loop:
-        point = unravel(memory.fresh(0, steps - 1, loop.index), [span.count.high for span in op.sums])
-        a = at_point(op.a._replace(guards=()), op.sums, point)  # where a guard fails, `a` is zero and has no bit
-        b = at_point(op.b, op.sums, point)
-        products = [Product(j, a, b.given(op.tile.vector.variable, j)) for j in range(len(zeros))]
-        loop.values = accumulate(memory, op.tile, products, loop.values)
-    return loop.values
+def _sums(memory: Vectors, op: Contract, rows: Sequence[_Row]) -> list[list[Value]]:
+    """One loop for each set of rows, over the steps that just those rows take. They share its loads of `b`."""
+    assert op.nonzeros
+    words = []
+    for row in rows:
+        word = memory.pointer(op.nonzeros.where(row.values)).load("i64")
+        words.append(row.exists.select(word, word.constant(0)))
+    width = op.tile.vector.count.constant
+    totals = [zero_total(memory, op.tile)] * (len(rows) * width)
+    counts = [span.count.high for span in op.sums]
+    assert math.prod(counts) <= WORD_BITS
+    for takes in itertools.product((True, False), repeat=len(rows)):
+        if not any(takes):
+            continue
+        steps = reduce(operator.and_, (word if it else word ^ -1 for word, it in zip(words, takes, strict=True)))
+        with memory.fn.loop_over_bits(steps, totals) as loop:
+            point = unravel(memory.fresh(0, math.prod(counts) - 1, loop.index), counts)
+            a = at_point(op.a._replace(guards=()), op.sums, point)  # where a guard fails, `a` is zero and has no bit
+            b = at_point(op.b, op.sums, point)
+            products = [
+                Product(i * width + j, a.where(row.values), b.given(op.tile.vector.variable, j))
+                for j in range(width)
+                for i, row in enumerate(rows)
+                if takes[i]
+            ]
+            loop.values = accumulate(memory, op.tile, products, loop.values)
+        totals = loop.values
+    return [totals[i * width : (i + 1) * width] for i in range(len(rows))]
+
+
+def _store_row(memory: Vectors, op: Contract, row: _Row, totals: Sequence[Value]) -> None:
+    def store(to: Store) -> None:
+        _finish(memory, op, totals, to.where(row.values))
+
+    if op.unfinished:
+        memory.fn.either(memory.value(op.remaining) > 0, partial(store, op.unfinished), partial(store, op.store))
+    else:
+        store(op.store)
 
 
 def emit_dots(memory: Vectors, op: Dots) -> None:

@@ -46,11 +46,12 @@ def test_either_counts_the_bits_of_all_its_words(target, most, branch):
     assert [name for name in ("few", "many") if arrays[name] == 0] == [branch]
 
 
-def test_a_contract_takes_only_the_marked_steps(target):
+@pytest.mark.parametrize("height", [1, 2])
+def test_a_contract_takes_only_the_marked_steps(target, height):
     lanes = target.vector_bytes // FLOAT32.size
     a, b, c, taken = numbers(19, 40), numbers(40, 2 * lanes), numbers(19, 2 * lanes), numbers(19, 41)[:, :40] > 0
     taken[3] = False
-    tile = Tile(atoms_for(target, FLOAT32, FLOAT32, FLOAT32)[0], 1, whole("vector", 2), whole("lane", lanes))
+    tile = Tile(atoms_for(target, FLOAT32, FLOAT32, FLOAT32)[0], height, whole("vector", 2), whole("lane", lanes))
     step, j = whole("step", 40), tile.vector.variable * lanes + tile.lane.variable
     factors = at("a", a, ROW.variable, step.variable), at("b", b, step.variable, j)
     store = Store(at("c", c, ROW.variable, j))

@@ -31,6 +31,7 @@ def sparse_knobs(planner, rng):
             options = [{"held_vectors": int(rng.integers(1, 10))}]
         else:
             panel = {"panel_steps": int(rng.choice([1, 7, 16, 48, 64])), "panel_prefetch": bool(rng.integers(2))}
+            panel["joined_rows"] = int(rng.integers(1, 3))
             options = [panel | {"joined_columns": joined} for joined in (4, 3, 2, 1)]
         for option in options:
             try:

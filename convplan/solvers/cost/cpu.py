@@ -72,7 +72,7 @@ class Costs(NamedTuple):
         busiest = max(busiest, 1.1 * atom.latency)
         spilled_rows = max(height - atom.tallest(self.target.registers, width), 0)
         busiest *= 1 + min(0.3 * spilled_rows, 1)
-        return busiest + 0.01 * loads + 0.05 * width  # vectors cost more, as they come from a further cache
+        return busiest + 0.03 * loads + 0.05 * width  # vectors cost more, as they come from a further cache
 
     def sweep(self, atom: Atom, rows: int, height: int, width: int, shares_a: bool) -> tuple[float, float]:
         """For a column of tiles: (cycles for each step of the sum, cycles to start and finish the tiles).

@@ -41,7 +41,10 @@ class CorrelateCost:
             own = self._item_channels(operand)
             elements = own * pixels * self.filter_blocks * self.pixel_blocks
             fetch = self._fetch(operand, packs, pixels, elements)
-            if packs:
+            if operands.is_fetched_ahead(operand, knobs):
+                traffic += fetch
+                copying += model.copy(elements, channels.lanes, operand.copy) if packs else 0
+            elif packs:
                 copying += fetch + model.copy(elements, channels.lanes, operand.copy)
             else:
                 traffic += fetch
@@ -84,6 +87,8 @@ class CorrelateCost:
             is_hidden = packs or pixels * CACHE_LINE <= self.model.target.l1
             exposure = 1 if is_hidden else 1.2
             fetch *= exposure * (1 + 24 / run * self.points / pixels)
+        elif self.operands.is_fetched_ahead(operand, self.knobs):
+            fetch *= 0.8
         else:
             fetch *= 1 + 56 / run
         if operand.gives_lanes or across_groups:

@@ -15,6 +15,8 @@ from convplan.solvers.common.channels import Channels, Probe
 from convplan.solvers.common.walks import Walk
 from convplan.solvers.cost.cpu import Costs
 
+_SHORT_PLANE = 256  # pixels
+
 
 @dataclass(frozen=True, kw_only=True)
 class CorrelateKnobs:
@@ -83,6 +85,11 @@ class CorrelateOperands:
     def filter_blocks(self, columns: int, chunk: int) -> int:
         """How many work items each part of the pixels has."""
         return self.channels.groups * ceil_div(self.channels.blocks, chunk) * ceil_div(self.columns, columns)
+
+    def is_fetched_ahead(self, operand: Operand, knobs: CorrelateKnobs) -> bool:
+        """The hardware is slow to notice each new run of pixels, which matters if it ends soon."""
+        is_short = math.prod(knobs.block[1:]) <= _SHORT_PLANE
+        return is_short and not knobs.by_piece and self.lanes != "groups" and self.costs.is_worth_fetching(operand.view)
 
     def can_cut_pixels(self, knobs: CorrelateKnobs) -> bool:
         """Whether `by_piece` may be set."""

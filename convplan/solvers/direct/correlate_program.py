@@ -23,7 +23,6 @@ from convplan.solvers.common.windows import Window, batch_window, pack_windows
 from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands, Operand
 
 _FEW_PIECES = 9
-_SHORT_PLANE = 256  # pixels; the hardware is slow to notice each new run, which matters if it ends soon
 
 
 class CorrelateLowering:
@@ -67,8 +66,7 @@ class CorrelateLowering:
         rows = [item.blocks, *item.taps[first:], item.inner]
         sums = [self.pixels[0], *(self._clipped(number) for number in range(len(self.problem.axes)))]
         contract = Contract(self.tile, rows, item.columns, sums, a, b, route.finished, route.unfinished, item.remaining)
-        is_short = math.prod(self.knobs.block[1:]) <= _SHORT_PLANE
-        fetches = [shared_by(item.taps[:first], fetch) for fetch in self.fetches()] if is_short else []
+        fetches = [shared_by(item.taps[:first], fetch) for fetch in self.fetches()]
         return Loop(item.taps[:first], [replace(contract, meanwhile=fetches)])
 
     def fetches(self) -> list[Fetch]:
@@ -76,7 +74,7 @@ class CorrelateLowering:
         item, channels = self.item, self.channels
         found = []
         for operand in (self.operands.wide, self.operands.narrow):
-            if channels.across_groups or not self.operands.costs.is_worth_fetching(operand.view):
+            if not self.operands.is_fetched_ahead(operand, self.knobs):
                 continue
             strides = [axis.stride if operand.view is self.problem.wide else 1 for axis in self.problem.axes]
             pixels, positions = [self.pixels[0]], [self.pixels[0].variable]

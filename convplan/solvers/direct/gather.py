@@ -180,16 +180,17 @@ class Gather(CpuSolver[GatherKnobs]):
     @property
     def _most_pieces(self) -> int:
         """Where a kernel is far wider than the narrow tensor, nearly all products would be with padding."""
-        is_mostly_padding = self.problem.is_backward and any(
-            axis.wide > 4 * axis.narrow * axis.stride for axis in self.problem.axes
-        )
-        return 64 * _MAX_PIECES if is_mostly_padding else _MAX_PIECES
+        is_mostly_padding = any(axis.wide > 4 * axis.narrow * axis.stride for axis in self.problem.axes)
+        return 64 * _MAX_PIECES if is_mostly_padding and self.problem.is_backward else _MAX_PIECES
 
     def _filter_modes(self, operands: GatherOperands) -> list[str]:
         if operands.filter_in_place and not operands.filter_penalty:
             return ["in place"]
         if self.problem.constant_filter:
             return ["shared"]
+        modes = ["shared", "per item"]
         if operands.atom.b.size > self.problem.filter.element.size:
-            return ["per item"]  # a widened copy of the whole filter would lose what the narrow type saves
-        return ["shared", "per item"]
+            modes = ["per item"]  # a widened copy of the whole filter would lose what the narrow type saves
+        if operands.filter_in_place and math.prod(operands.sizes) <= _FEW_PIXELS:
+            modes.append("in place")  # too few products to pay for a copy
+        return modes

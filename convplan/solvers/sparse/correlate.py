@@ -52,7 +52,8 @@ class SparseCorrelate(Correlate):
                 continue
             dense_step = self.costs.step(operands.atom, dense.tile_height, operands.width, 0) / dense.tile_height
             columns = math.gcd(operands.columns, dense.columns)
-            for skipping in self._skip_cost(operands, dense).proposals(columns, self._rows(dense), dense_step):
+            cost = self._skip_cost(operands, dense)
+            for skipping in cost.proposals(columns, self._rows(dense), dense_step, prefetch=False):
                 yield SparseCorrelateKnobs(**vars(dense), **vars(skipping))
 
     def check(self, knobs: SparseCorrelateKnobs) -> None:  # type: ignore[override]

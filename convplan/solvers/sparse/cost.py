@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
@@ -13,6 +15,7 @@ from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.sparse.skipping import MOST_VECTORS, SkipKnobs, cut_into_panels
 
 BRANCH_CYCLES = 9  # of a mispredicted end of a row, what its last products do not hide
+_MOST_PERCENT = 80  # of steps; with more, skipping gains too little to be worth the risk
 _MARK_CYCLES = 2.2  # for a vector of the input
 
 
@@ -50,37 +53,44 @@ class SkipCost(NamedTuple):
         """The share of steps that are not skipped. A step is skipped only if all the atom's elements are zero."""
         return 1 - (1 - self.input_density) ** self.atom.depth
 
-    def proposals(self, columns: int, rows: int, dense_step: float) -> Iterator[SkipKnobs]:
+    def proposals(self, columns: int, rows: int, dense_step: float, prefetch: bool) -> Iterator[SkipKnobs]:
         """`dense_step` is the dense kernel's cycles for one step of one row and column."""
-        most = min(self.costs.target.registers - 3, MOST_VECTORS) // self.width
         options = []
-        for joined in (joined for joined in range(1, most + 1) if columns % joined == 0):
-            for steps in (WORD_BITS, 48, 32):
-                knobs = SkipKnobs(joined_columns=joined, panel_steps=steps, panel_prefetch=True, dense_above=0)
-                options.append((self.per_column(knobs, rows, self.taken), joined, steps, knobs))
-        *_, joined, steps, knobs = min(options)
-        empty, full = self.per_column(knobs, rows, 0), self.per_column(knobs, rows, 1)
-        even = (dense_step * self._steps - empty) / (full - empty)
-        if self.taken < even:
-            dense_above = min(round(100 * even), 100)
-            yield SkipKnobs(joined_columns=joined, panel_steps=steps, panel_prefetch=True, dense_above=dense_above)
+        for height, joined, steps in itertools.product((1, 2), range(1, MOST_VECTORS + 1), (WORD_BITS, 48, 32)):
+            vectors = joined * self.width
+            fits = vectors <= MOST_VECTORS and height * vectors <= self.costs.target.registers - 4
+            if fits and columns % joined == 0:
+                shape = {"joined_rows": height, "joined_columns": joined, "panel_steps": steps}
+                options.append(SkipKnobs(**shape, panel_prefetch=prefetch, dense_above=0))
+        if not options:
+            return
+        best = min(options, key=lambda knobs: self.per_column(knobs, rows, self.taken))
+        empty, full = self.per_column(best, rows, 0), self.per_column(best, rows, 1)
+        # The time is nearly linear in the share of steps taken, and equals the dense kernel's at this one.
+        break_even = (dense_step * self._steps - empty) / (full - empty)
+        if self.taken < break_even:
+            yield replace(best, dense_above=min(round(100 * break_even), _MOST_PERCENT))
 
     def per_column(self, knobs: SkipKnobs, rows: float, taken: float) -> float:
         """Cycles for one row's whole sum in one dense column, if `rows` share each panel."""
-        cut = cut_into_panels(self.counts, knobs.panel_steps)
+        costs, cut = self.costs, cut_into_panels(self.counts, knobs.panel_steps)
         vectors = knobs.joined_columns * self.width
-        step = max(self.costs.step(self.atom, 1, vectors, vectors + 1) - 0.05 * vectors, 3)
-        panel_bytes = cut.steps * vectors * self.lanes * self.atom.depth * self.atom.b.size
-        step *= spilling(self.costs, panel_bytes)
-        ends = BRANCH_CYCLES + 1.5 * vectors * self.costs.target.vector_cycles
+        alone = 1.1 * max(costs.step(self.atom, 1, vectors, vectors + 1), 3)  # a load for each product
+        if knobs.joined_rows == 1:
+            per_step, loops = taken * alone, 1.0
+        else:
+            shared = costs.step(self.atom, 2, vectors, vectors + 2) / 2
+            per_step, loops = taken * (taken * shared + (1 - taken) * alone), 1.5
+        per_step *= spilling(costs, cut.steps * vectors * self.lanes * self.atom.depth * self.atom.b.size)
+        ends = loops * BRANCH_CYCLES + 1.5 * vectors * costs.target.vector_cycles
         first_touch = 0.5 * cut.steps * vectors / rows  # the panel comes from L2
-        return (step * taken * self._steps + cut.panels * (ends + first_touch)) / knobs.joined_columns
+        return (per_step * self._steps + cut.panels * (ends + first_touch)) / knobs.joined_columns
 
     def describe(self, knobs: SkipKnobs) -> str:
         cut = cut_into_panels(self.counts, knobs.panel_steps)
         return (
-            f"skipping: one row by {knobs.joined_columns * self.width} vectors takes about {self.taken:.0%} of a "
-            f"panel's {cut.steps} steps; a block that needs over {knobs.dense_above}% takes the dense tile instead"
+            f"skipping: in a tile of {knobs.joined_rows} by {knobs.joined_columns * self.width} vectors, a row takes about "
+            f"{self.taken:.0%} of {cut.steps} steps; a block that needs over {knobs.dense_above}% takes the dense tile instead"
         )
 
     @property

@@ -46,11 +46,12 @@ class SparseGather(Gather):
             return
         for dense in super().candidates():
             operands = self._operands(dense.lanes, dense.tile_width)
-            if dense.lanes != "channels" or dense.pack_filter == "per item" or not self._can_skip(dense):
+            if dense.lanes != "channels" or not self._can_skip(dense):
                 continue
             dense_step = self.costs.step(operands.atom, dense.tile_height, operands.width, 0) / dense.tile_height
             columns = math.gcd(operands.columns, dense.columns)
-            for skipping in self._skip_cost(operands).proposals(columns, math.prod(dense.block), dense_step):
+            prefetch = self.costs.is_worth_fetching(self.problem.filter)
+            for skipping in self._skip_cost(operands).proposals(columns, math.prod(dense.block), dense_step, prefetch):
                 yield SparseGatherKnobs(**vars(dense), **vars(skipping))
 
     def check(self, knobs: SparseGatherKnobs) -> None:  # type: ignore[override]
@@ -91,6 +92,10 @@ class SparseGather(Gather):
 
     def reasons(self, knobs: SparseGatherKnobs) -> list[str]:  # type: ignore[override]
         return [self._skip_cost(self._operands("channels", knobs.tile_width)).describe(knobs), *super().reasons(knobs)]
+
+    def _filter_modes(self, operands: GatherOperands) -> list[str]:
+        """A row reads many vectors of each step, and does so faster if they lie together."""
+        return ["in place", "shared"] if "in place" in super()._filter_modes(operands) else ["shared"]
 
     def _can_skip(self, knobs: GatherKnobs) -> bool:
         operands = self._operands("channels", knobs.tile_width)

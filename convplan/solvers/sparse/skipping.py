@@ -6,7 +6,7 @@
             for each row: add up the marked steps
     else: the dense statements
 
-Rows share no loads of `b`, so a tile is one row high and several dense columns wide.
+Rows share few loads of `b`, so a tile is one or two rows high and several dense columns wide.
 """
 
 from __future__ import annotations
@@ -43,6 +43,7 @@ MOST_VECTORS = 16  # in a row
 
 @dataclass(frozen=True, kw_only=True)
 class SkipKnobs:
+    joined_rows: int  # one, or two that share the loads of the steps that both take
     joined_columns: int  # dense columns of tiles that one row takes at once
     panel_steps: int  # the most steps of the sum in a panel
     panel_prefetch: bool  # the next panel is fetched while this one is in use
@@ -51,6 +52,7 @@ class SkipKnobs:
 
 def check_skip_knobs(knobs: SkipKnobs, width: int, columns: Sequence[int]) -> None:
     """`columns` are counts that the joined ones must divide."""
+    require_count("joined_rows", knobs.joined_rows, 2)
     require_count("joined_columns", knobs.joined_columns, MOST_VECTORS // width)
     for count in columns:
         require(count % knobs.joined_columns == 0, f"joined_columns must divide {count} columns")
@@ -126,7 +128,7 @@ class Skipping:
             store, unfinished = self._through_partial_sums(store)
         b = dense.b.where(self.values)
         sparse = Contract(
-            tile=dense.tile._replace(height=1, vector=self.vector),
+            tile=dense.tile._replace(height=self.knobs.joined_rows, vector=self.vector),
             rows=dense.rows,
             columns=whole("one column", 1),
             sums=self.steps,
