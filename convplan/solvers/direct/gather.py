@@ -26,7 +26,7 @@ from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_block, require_choice, require_count, require_tile
 
 _MAX_LINE_PIECES = 7  # that are worth compiling one by one
-_FEW_PIXELS = 64
+_FEW_PIXELS = 32
 _MAX_PIECES = 1000  # that a work item is worth looping through
 
 

@@ -88,8 +88,9 @@ class Winograd(CpuSolver[Knobs]):
 
     def shapes(self) -> Iterator[tuple[Tiling, int, int]]:
         """Each tiling that is worth trying, with the height and width of the best register tile."""
-        tiles = self.costs.tiles(self.atom, self.channels.vectors, shares_a=True, rows=1000)
-        return ((tiling, height, width) for tiling in tilings(self.problem) for height, width in tiles)
+        # Of the best ones, the tallest reads the transformed filter least often.
+        height, width = max(self.costs.tiles(self.atom, self.channels.vectors, shares_a=True, rows=1000))
+        return ((tiling, height, width) for tiling in tilings(self.problem))
 
     def check_shape(self, knobs: Any) -> Tiling:
         require_tile(knobs, self.channels.vectors)

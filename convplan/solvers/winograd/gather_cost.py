@@ -104,10 +104,10 @@ class WinogradGatherCost:
         return self.tile_blocks * (once + 1.4 * self.model.fetch(self.problem.filter.bytes, self.footprint))
 
     def _shared_filter_traffic(self) -> float:
-        """The first block of tiles finds the filter in memory, as it does in a whole network."""
-        first = self.model.fetch(self.filter_bytes, MAX_EXTENT)
-        later = self.model.fetch(self.filter_bytes * (self.tile_blocks - 1), self.filter_bytes)
-        return first + later
+        """In a whole network any plan finds its filter in memory, so this one pays that for what it adds."""
+        added = max(self.filter_bytes - self.problem.filter.bytes, 0)
+        cached = self.filter_bytes * self.tile_blocks - added
+        return self.model.fetch(added, MAX_EXTENT) + self.model.fetch(cached, self.filter_bytes)
 
     def _private_overflow(self, private: int) -> float:
         """What it costs if a work item's `private` bytes do not stay in L2."""

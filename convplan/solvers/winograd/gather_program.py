@@ -11,7 +11,7 @@ for each work item (tiles, group, columns):
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from convplan.codegen.index import assign, ceil_div, index, minimum
@@ -36,6 +36,7 @@ from convplan.codegen.program import (
 from convplan.codegen.views import packed, period
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.solvers.common.channels import Channels, Place
+from convplan.solvers.common.fetching import lines_of
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.winograd.base import Winograd
 from convplan.solvers.winograd.tilings import Tiling
@@ -101,6 +102,9 @@ class WinogradGatherLowering:
         if self.knobs.prefetch:  # the next column's panel or, if there is only one column, the next point's
             ahead = period(b, self.columns) or period(b, point)
         contract = Contract(tile, [self.tiles], self.columns, [self.blocks, self.inner], a, b, store, prefetch=ahead)
+        if self.knobs.shared_images:  # another core may hold the next point's inputs
+            following = a.given(point.variable, point.variable + 1)
+            contract = replace(contract, meanwhile=[lines_of(following, [self.blocks, self.tiles, self.inner])])
         products = Loop([self.slices], [*weights, Loop([self.points], [contract])])
         item = [Loop([self.chunks], [*inputs, *filter_copy, products]), self._outputs(sums)]
         stage = each_item("winograd", [self.tile_blocks, self.groups, self.channel_blocks], item)
