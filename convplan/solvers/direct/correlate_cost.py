@@ -113,7 +113,7 @@ class CorrelateCost:
         summing = operands.columns * step * self._steps(several_tiles=rows > knobs.tile_height)
 
         start = CALL_CYCLES + 2.4 * rows  # with its table of rows
-        overhead = self.pixel_blocks * (1.4 * ends * operands.columns + start)
+        overhead = self.pixel_blocks * (1.15 * ends * operands.columns + start)
         if knobs.by_piece:
             overhead += self._piece_visits() * operands.columns * (ends + start) * 0.28
         sweeps = channels.groups * chunks * self.problem.taps / row_taps
@@ -130,7 +130,7 @@ class CorrelateCost:
             steps *= operands.inside
 
         tile_bytes = self.tile_channels * atom.b.size
-        short_lines = 1.3 / knobs.block[-1]
+        short_lines = 1.3 / knobs.block[-1] if knobs.block[-1] < self.points else 0
         l1_misses = 0.05 if self.points * (channels.block * atom.a.size + tile_bytes) > l1 else 0
         steps *= 1 + self._in_place_penalty() + short_lines + l1_misses
 

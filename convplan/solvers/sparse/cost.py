@@ -14,9 +14,9 @@ from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.sparse.skipping import MOST_VECTORS, SkipKnobs, cut_into_panels
 
-BRANCH_CYCLES = 9  # of a mispredicted end of a row, what its last products do not hide
+BRANCH_CYCLES = 7  # of a mispredicted end of a row, what its last products do not hide
 _MOST_PERCENT = 80  # of steps; with more, skipping gains too little to be worth the risk
-_MARK_CYCLES = 2.2  # for a vector of the input
+_MARK_CYCLES = 1.8  # for a vector of the input
 
 
 def objection(problem: Contraction, atom: Atom) -> str | None:
@@ -75,15 +75,15 @@ class SkipCost(NamedTuple):
         """Cycles for one row's whole sum in one dense column, if `rows` share each panel."""
         costs, cut = self.costs, cut_into_panels(self.counts, knobs.panel_steps)
         vectors = knobs.joined_columns * self.width
-        alone = 1.1 * max(costs.step(self.atom, 1, vectors, vectors + 1), 3)  # a load for each product
+        alone = 1.2 * max(costs.products(self.atom, vectors + 1), 3)  # with a load for each product, and one of `a`
         if knobs.joined_rows == 1:
             per_step, loops = taken * alone, 1.0
         else:
-            shared = costs.step(self.atom, 2, vectors, vectors + 2) / 2
+            shared = 1.15 * max(costs.products(self.atom, vectors), 2)
             per_step, loops = taken * (taken * shared + (1 - taken) * alone), 1.5
         per_step *= spilling(costs, cut.steps * vectors * self.lanes * self.atom.depth * self.atom.b.size)
         ends = loops * BRANCH_CYCLES + 1.5 * vectors * costs.target.vector_cycles
-        first_touch = 0.5 * cut.steps * vectors / rows  # the panel comes from L2
+        first_touch = 0.75 * cut.steps * vectors / rows  # the panel comes from L2
         return (per_step * self._steps + cut.panels * (ends + first_touch)) / knobs.joined_columns
 
     def describe(self, knobs: SkipKnobs) -> str:

@@ -20,6 +20,9 @@ from convplan.solvers.knobs import require_tile
 from convplan.solvers.winograd.tilings import Side, Tiling, checked_tiling, objection, tilings
 
 _TILES_AHEAD = 2  # a transform fetches what it will read and write this many tiles later
+# Cycles for each unit of a transform's work. They are more where every vector is a cache line of its own.
+_PER_PART_OF_LINE = {"inputs": 1.8, "outputs": 2.9, "taps": 1.3}
+_PER_WHOLE_LINE = {"inputs": 2.4, "outputs": 3.6, "taps": 2.6}
 MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
 MAX_FILTER_BYTES = 256 << 20  # and for a transformed filter, or the partial gradients of one
 
@@ -103,7 +106,7 @@ class Winograd(CpuSolver[Knobs]):
             lanes = self.source_lanes if side == "inputs" else self.channels.lanes
             per_lane = 0.5 if side == "taps" else 1
             one_by_one = per_lane * tiling.plain(side) * lanes
-        per_vector = {"inputs": 1.8, "outputs": 2.9, "taps": 1.3}[side]
+        per_vector = (_PER_WHOLE_LINE if self.target.vector_bytes >= CACHE_LINE else _PER_PART_OF_LINE)[side]
         # A point is in a cache line of its own, and many of those push each other out of L1.
         per_point = 0.45 + 0.6 * tiling.points * CACHE_LINE / self.target.l1
         vector_work = per_vector * tiling.work(side) + per_point * tiling.points

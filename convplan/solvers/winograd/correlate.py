@@ -108,7 +108,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         output_transforms = vectors * tiles * chunks * self.transform_cycles(tiling, "outputs")
         tap_transforms = vectors * channels.others * tiling.phases * steps * self.transform_cycles(tiling, "taps")
         read_bytes = self.source_bytes(tiling) * column_blocks + 1.3 * problem.narrow.bytes * chunks
-        copying = input_transforms + output_transforms + tap_transforms + 0.7 * model.fetch(read_bytes, footprint)
+        copying = input_transforms + output_transforms + tap_transforms + 0.9 * model.fetch(read_bytes, footprint)
         if knobs.parts > 1 or self.scattered["taps"]:
             copying += model.adding(sum_bytes, knobs.parts, footprint, knobs.threads)
 

@@ -72,8 +72,8 @@ class WinogradGatherCost:
                 copying += 0.3 * traffic
         if knobs.shared_images:  # the inputs pass from one core's cache to the others'
             per_round = self.input_bytes / self.rounds
-            traffic += 3 * model.fetch(self.input_bytes * self.channel_blocks, per_round)
-            copying += 2.6 * model.fetch(self.input_bytes, per_round) + 2 * STAGE_CYCLES * knobs.threads * self.rounds
+            traffic += 2.5 * model.fetch(self.input_bytes * self.channel_blocks, per_round)
+            copying += 2.3 * model.fetch(self.input_bytes, per_round) + 2 * STAGE_CYCLES * knobs.threads * self.rounds
         private = private_bytes(self.solver, knobs)
         copying += self._private_overflow(private)
         arithmetic = self._arithmetic() * model.crowding(private)
@@ -92,7 +92,7 @@ class WinogradGatherCost:
         inputs = self.input_vectors * self.input_repeats * solver.transform_cycles(tiling, "inputs")
         outputs = self.result_vectors * self.tiles * solver.transform_cycles(tiling, "outputs")
         moved = solver.source_bytes(tiling) * self.input_repeats + 1.5 * self.problem.destination.bytes
-        return inputs + outputs + 0.75 * self.model.fetch(moved, self.footprint)
+        return inputs + outputs + 0.9 * self.model.fetch(moved, self.footprint)
 
     def _filter_transforms(self) -> float:
         if self.shares_filter and self.problem.constant_filter:
@@ -101,7 +101,7 @@ class WinogradGatherCost:
         once = vectors * self.solver.transform_cycles(self.tiling, "taps")
         if self.shares_filter:
             return once + self.model.fetch(2 * self.filter_bytes + self.problem.filter.bytes, self.footprint)
-        return self.tile_blocks * (once + 1.4 * self.model.fetch(self.problem.filter.bytes, self.footprint))
+        return self.tile_blocks * (once + 1.9 * self.model.fetch(self.problem.filter.bytes, self.footprint))
 
     def _shared_filter_traffic(self) -> float:
         """In a whole network any plan finds its filter in memory, so this one pays that for what it adds."""
