@@ -89,8 +89,9 @@ class SkipCost(NamedTuple):
     def describe(self, knobs: SkipKnobs) -> str:
         cut = cut_into_panels(self.counts, knobs.panel_steps)
         return (
-            f"skipping: in a tile of {knobs.joined_rows} by {knobs.joined_columns * self.width} vectors, a row takes about "
-            f"{self.taken:.0%} of {cut.steps} steps; a block that needs over {knobs.dense_above}% takes the dense tile instead"
+            f"skipping: in a tile of {knobs.joined_rows} by {knobs.joined_columns * self.width} vectors, "
+            f"a row takes about {self.taken:.0%} of {cut.steps} steps; "
+            f"a block that needs over {knobs.dense_above}% takes the dense tile instead"
         )
 
     @property
