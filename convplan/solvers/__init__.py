@@ -13,6 +13,7 @@ from convplan.solvers.direct.amx_gather import AmxGather
 from convplan.solvers.direct.byte_gather import ByteGather
 from convplan.solvers.direct.correlate import Correlate
 from convplan.solvers.direct.gather import Gather
+from convplan.solvers.direct.overlap_gather import OverlapGather
 from convplan.solvers.direct.patches import PatchCorrelate, PatchGather
 from convplan.solvers.direct.pixel_correlate import PixelCorrelate
 from convplan.solvers.direct.pixel_gather import PixelGather
@@ -34,6 +35,7 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     ByteGather,
     PatchGather,
     PatchCorrelate,
+    OverlapGather,
     WinogradGather,
     WinogradCorrelate,
     SparseGather,

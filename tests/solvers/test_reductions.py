@@ -38,6 +38,42 @@ def test_taps_as_channels(desc, pass_name, seed):
     check_exact(desc, pass_name, seed, plan=some_plan(desc, pass_name, np.random.default_rng(seed), solver="patch"))
 
 
+def test_taps_as_channels_under_a_padding_mode():
+    desc = ConvDescriptor((2, 1, 6, 28), (11, 1, 3, 16), stride=(1, 16), padding=(1, 2), padding_mode="reflect")
+    check_exact(desc, "bwd", plan=some_plan(desc, "bwd", np.random.default_rng(0), solver="patch"))
+
+
+@st.composite
+def overlapping_layers(draw):
+    """The descriptor, and its pass that writes the wide tensor."""
+    channels, taps = draw(st.sampled_from([1, 1, 2, 5])), draw(st.sampled_from([16, 37, 100]))
+    stride, windows = draw(st.sampled_from([1, 3, 16, 40])), draw(st.sampled_from([1, 2, 9, 30]))
+    low, high = draw(st.integers(-3, 7)), draw(st.integers(-3, 7))
+    keywords = {"stride": (draw(st.integers(1, 2)), stride), "padding": (draw(st.integers(0, 1)), (low, high))}
+    keywords |= draw(layouts(2)) | {"dtype": draw(st.sampled_from(["float32", "bfloat16", "uint8"]))}
+    keywords |= {"accumulate": draw(st.booleans()), "stats": draw(st.sampled_from([(), "max"]))}
+    filter_shape = (11, channels, 3, taps)
+    if draw(st.booleans()):
+        fused = {"bias": draw(st.booleans()), "post_ops": draw(st.sampled_from([(), ["add", "relu"]]))}
+        return ConvDescriptor((3, 11, 2, windows), filter_shape, transposed=True, **keywords, **fused), "fwd"
+    width = (windows - 1) * stride + taps - low - high
+    return ConvDescriptor((3, channels, 4, width), filter_shape, relu_mask=draw(st.booleans()), **keywords), "bwd"
+
+
+@settings(max_examples=40)
+@given(overlapping_layers(), st.integers(0, 999))
+def test_windows_computed_apart_and_added(case, seed):
+    desc, pass_name = case
+    assume(offers(pass_planner(desc, pass_name, host_target(), 2, "direct"), "overlap"))
+    check_exact(desc, pass_name, seed, plan=some_plan(desc, pass_name, np.random.default_rng(seed), solver="overlap"))
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "reflect"])
+def test_windows_in_several_rounds(padding_mode):
+    desc = ConvDescriptor((5, 1, 16, 300), (4, 1, 2, 100), padding=(1, 9), padding_mode=padding_mode)
+    check_exact(desc, "bwd", plan=some_plan(desc, "bwd", np.random.default_rng(0), solver="overlap"))
+
+
 @pytest.mark.parametrize("width", [300, 301, 304])
 def test_a_kernel_about_as_wide_as_its_image_multiplies_no_padding(width):
     desc = ConvDescriptor((8, 1, 60, width), (100, 1, 4, 300))

@@ -52,7 +52,7 @@ class PaddedGradient(Composite):
         return _for_padded_input(problem)
 
     def around(self, child_program: Program, knobs: Any) -> Program:
-        padded = self.child.problem.wide
+        padded = self.child_problem(self.problem).wide  # the child may have restated its own problem
         program = child_program.around(after=[_add_borders(self.problem, padded)])
         images = min(padded.axes[0].size, child_program.images_per_round)
         return self.problem.epilogue.around(replace(program, images_per_round=images))

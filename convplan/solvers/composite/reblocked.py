@@ -72,17 +72,15 @@ class Reblocked(Wrapper):
         return problem.epilogue.around(program.around(after=[_copy_out(problem, self.copies[problem.result])]))
 
     def estimate(self, knobs: Any) -> Estimate:
-        child = self.child.estimate(knobs)
-        scale = self.problem.batch / self.child.problem.batch
-        rounds = math.ceil(scale)
-        copying = child.copying * scale
+        rounds = self.problem.batch / self.child.problem.batch
+        child = self.child.estimate(knobs).times(rounds)
+        copying = child.copying
         for name in self.copies:
             view = getattr(self.problem, name)
-            copying += self.costs.copy(view.elements, 1, "transposed") + self.costs.fetch(
-                2 * view.bytes, 2 * view.bytes
-            )
-            copying += STAGE_CYCLES * child.threads * rounds
-        return Estimate(child.arithmetic * scale, copying, child.traffic * scale, child.items * rounds, child.threads)
+            copying += self.costs.copy(view.elements, 1, "transposed")
+            copying += self.costs.fetch(2 * view.bytes, 2 * view.bytes)
+            copying += STAGE_CYCLES * child.threads * math.ceil(rounds)
+        return child._replace(copying=copying)
 
     def reasons(self, knobs: Any) -> list[str]:
         names = " and ".join(self.copies)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from convplan.codegen.index import ceil_div
@@ -28,3 +29,8 @@ class Estimate(NamedTuple):
         # Threads run unevenly, so on average they end part of an item apart.
         straggling = 0.12 if self.threads > 1 else 0
         return total / self.items * (ceil_div(self.items, self.threads) + straggling)
+
+    def times(self, rounds: float) -> Estimate:
+        """For a batch that takes this many rounds, if this is the estimate of a full one."""
+        items = self.items * math.ceil(rounds)
+        return Estimate(self.arithmetic * rounds, self.copying * rounds, self.traffic * rounds, items, self.threads)

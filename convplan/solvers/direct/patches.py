@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.views import View
 from convplan.layouts.layout import Placement, merged
 from convplan.problem.contraction import Axis, Contraction
 from convplan.solvers.direct.correlate import Correlate
@@ -20,17 +21,23 @@ _FEW_CHANNELS = 8
 
 
 def _objection(problem: Contraction) -> str | None:
-    axis, channels = problem.axes[-1], problem.wide.axes[1]
+    axis = problem.axes[-1]
     is_tiled = axis.wide == axis.narrow * axis.taps and (axis.narrow == 1 or axis.stride == axis.taps)
     if axis.taps == 1 or axis.dilation > 1 or axis.pad or not is_tiled:
         return "the windows along the last axis overlap, or leave gaps"
-    if problem.groups > 1 or channels.size > _FEW_CHANNELS:
-        return "it needs one group, and a wide tensor of few channels"
-    moved = (channels, problem.wide.axes[-1], problem.filter.axes[1], problem.filter.axes[-1])
-    if any(each.halo or _stride(each) is None for each in moved):
-        return "a layout cuts those channels or that axis into blocks, or gives it a halo"
-    if problem.result == "wide" and (problem.epilogue.is_per_channel or problem.filter.zero_point):
+    if problem.is_backward and problem.epilogue.is_per_channel:
         return "its epilogue differs by channel"
+    return objection_to_joining(problem, problem.wide, problem.filter)
+
+
+def objection_to_joining(problem: Contraction, *views: View) -> str | None:
+    """Why the last axis of these tensors cannot become part of their channels."""
+    if problem.groups > 1 or problem.wide.axes[1].size > _FEW_CHANNELS:
+        return "it needs one group, and a wide tensor of few channels"
+    if any(each.halo or _stride(each) is None for view in views for each in (view.axes[1], view.axes[-1])):
+        return "a layout cuts those channels or that axis into blocks, or gives it a halo"
+    if problem.is_backward and problem.filter.zero_point:
+        return "the filter's zero point differs by channel"
     return None
 
 
@@ -46,23 +53,21 @@ def _taps_as_channels(problem: Contraction) -> Contraction:
     if _objection(problem):
         return problem
     axis = problem.axes[-1]
-    wide, weights = list(problem.wide.axes), list(problem.filter.axes)
-    pixel_stride = _stride(wide[-1]) or 0
-    wide[1] = _joined(axis.taps, pixel_stride, wide[1])
-    wide[-1] = Placement.plain(axis.narrow, axis.taps * pixel_stride)
-    weights[1] = _joined(axis.taps, _stride(weights[-1]) or 0, weights[1])
-    weights[-1] = Placement.plain(1, 0)
     return replace(
         problem,
-        wide=replace(problem.wide, axes=tuple(wide)),
-        filter=replace(problem.filter, axes=tuple(weights)),
+        wide=joined_to_channels(problem.wide, axis.taps),
+        filter=joined_to_channels(problem.filter, axis.taps),
         axes=(*problem.axes[:-1], Axis.pointwise(axis.narrow)),
     )
 
 
-def _joined(taps: int, tap_stride: int, channels: Placement) -> Placement:
-    factors = ((taps, tap_stride), (channels.size, _stride(channels) or 0))
-    return Placement(taps * channels.size, 0, merged(factors))
+def joined_to_channels(view: View, taps: int) -> View:
+    """Each run of `taps` points along the last axis becomes one point, whose channels are (tap, channel)."""
+    first, channels, *between, last = view.axes
+    stride = _stride(last) or 0
+    factors = ((taps, stride), (channels.size, _stride(channels) or 0))
+    joined = Placement(taps * channels.size, 0, merged(factors))
+    return replace(view, axes=(first, joined, *between, Placement.plain(last.size // taps, taps * stride)))
 
 
 class PatchGather(Gather):
