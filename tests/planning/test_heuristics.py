@@ -34,6 +34,7 @@ def test_sampled_candidates_of_every_solver_are_right(text, keywords, pass_name)
     options, planner = {"threads": 3}, pass_planner(desc, pass_name, host_target(), 3, "auto", False)
     plans = list(convplan.candidates(desc, pass_name, passes=pass_name, **options))
     willing = [name for name, solver in planner.solvers.items() if not solver.declines()]
+    willing = [name for name in willing if not name.startswith("sparse")]  # which propose nothing for dense data
     assert len(willing) >= 2
     for solver in willing:
         own = [plan for plan in plans if plan.knobs(pass_name)["solver"] == solver]

@@ -94,7 +94,7 @@ def test_auto_takes_it_where_it_pays(pass_name):
     [
         ("ic8ih8oc8kh1", {}, "share an input"),
         ("ic1828ih8oc8kh3", {"dtype": "uint8"}, "channels or bits"),
-        ("ic8iw40oc8kw11", {}, "too many taps"),
+        ("ic8iw400oc8kw301", {}, "too many taps"),
     ],
 )
 def test_a_refusal_says_why(text, keywords, reason):

@@ -15,9 +15,12 @@ from reference import WRITES, expected
 import convplan
 from convplan import ConvDescriptor
 from convplan.codegen.cpu.target import host_target, host_targets
+from convplan.problem.conv_roles import allowed_passes
 
 PLAIN = {"input_layout": "channels_first", "output_layout": "channels_first"}
 LAYOUTS = ("auto", "channels_first", "channels_last")
+MASKED = ConvDescriptor((2, 70, 9), (130, 70, 1), relu_mask=True)
+UNSIGNED_FILTER = ConvDescriptor((2, 20, 9), (19, 20, 3), dtype="uint8", zero_points=["filter"], filter_dtype="uint8")
 
 
 def small_1d_geometries():
@@ -59,9 +62,9 @@ def test_channels_per_group_up_to_two_blocks_and_one(cases):
 @pytest.mark.parametrize("round_number", range(either(1, 12)))
 def test_every_solver_stays_inside_its_memory(isa, round_number):
     """On any type, layout and knobs, with the fence at one end and then the other, and scratch of the declared size."""
-    seen = dict.fromkeys(
-        pass_planner(ConvDescriptor((1, 1, 1), (1, 1, 1)), "fwd", host_target(isa), 1, "auto", False).solvers, 0
-    )
+    target = host_target(isa)
+    seen = dict.fromkeys(pass_planner(UNSIGNED_FILTER, "fwd", target, 1, "auto", False).solvers, 0)
+    takes_bytes = offers(pass_planner(UNSIGNED_FILTER, "fwd", target, 1, "auto", False), "byte_gather")
     general = st.one_of(geometries(), geometries(taps=(3, 3, 2, 5), strides=(1, 1, 1, 2), ranks=(1, 2, 2, 3)))
     thin = geometries(strides=(1, 1, 2), ranks=(1, 2), channels=(1, 1, 2), groups=(1, 3), sizes=(16, 29, 70))
     plain = descriptors(typed=True, shapes=thin).map(lambda desc: dataclasses.replace(desc, **PLAIN))
@@ -69,14 +72,25 @@ def test_every_solver_stays_inside_its_memory(isa, round_number):
     @seed(round_number)
     @settings(max_examples=either(25, 80), derandomize=False)
     @given(
-        st.one_of(plain, descriptors(shapes=general), descriptors(typed=True, shapes=general)), st.integers(0, 10**6)
+        st.one_of(plain, descriptors(shapes=general), descriptors(typed=True, shapes=general)),
+        st.integers(0, 10**6),
+        st.just(""),
     )
-    @example(ConvDescriptor((2, 1, 5, 37), (1, 1, 3, 3), padding=1, **PLAIN), 1)
-    @example(ConvDescriptor((2, 3, 70), (3, 1, 5), groups=3, **PLAIN), 2)
-    def check(desc, number):
+    @example(ConvDescriptor((2, 1, 5, 37), (1, 1, 3, 3), padding=1, **PLAIN), 1, "pixel_gather")
+    @example(ConvDescriptor((2, 3, 70), (3, 1, 5), groups=3, **PLAIN), 2, "pixel_correlate")
+    @example(ConvDescriptor((2, 3, 35), (9, 3, 7), stride=7), 3, "patch_gather")
+    @example(ConvDescriptor((2, 3, 35), (9, 3, 7), stride=7), 4, "patch_correlate")
+    @example(ConvDescriptor((2, 1, 90), (9, 1, 21), stride=4, padding=3), 5, "overlap_gather")
+    @example(MASKED, 6, "sparse_gather")
+    @example(MASKED, 7, "sparse_correlate")
+    @example(MASKED, 8, "sparse_survivors")
+    @example(UNSIGNED_FILTER, 9, "byte_gather" if takes_bytes else "")
+    def check(desc, number, wanted):
         options = {"threads": 1 + number % 3, "algorithm": "auto", "constant_filter": number % 4 == 0}
-        planners = [pass_planner(desc, name, host_target(isa), *options.values()) for name in PASSES]
+        options["input_density"] = 0.05
+        planners = [pass_planner(desc, name, target, *options.values()) for name in allowed_passes(desc)]
         willing = [(name, each) for each in planners for name in each.solvers if offers(each, name)]
+        willing = [(name, each) for name, each in willing if name.startswith(wanted)]
         name, planner = min(
             willing[number % len(willing) :] + willing, key=lambda pair: (seen[pair[0]], "pixel" not in pair[0])
         )
@@ -87,9 +101,11 @@ def test_every_solver_stays_inside_its_memory(isa, round_number):
         )
         layer = convplan.create_layer(desc, passes=pass_name, isa=isa, plan=plan, **options)
         data = small_integers(desc, pass_name, number)
+        if name.startswith("sparse"):
+            data["input"][np.random.default_rng(number).random(desc.input_shape) > 0.2] = 0
         got, again = (run(layer, pass_name, data, at_end) for at_end in (True, False))
         assert all(got[role].tobytes() == again[role].tobytes() for role in got), "two runs differ"
-        if planner.solvers[name].algorithm == "direct" or "int" in desc.dtype:
+        if planner.solvers[name].algorithm != "winograd" or "int" in desc.dtype:
             assert_exact(desc, pass_name, data, got, plan)
         else:
             want, written = expected(desc, pass_name, data)[WRITES[pass_name]].astype("d"), got[WRITES[pass_name]]
@@ -99,7 +115,7 @@ def test_every_solver_stays_inside_its_memory(isa, round_number):
             )
 
     check()
-    assert min(seen.values()) > 0, seen
+    assert {name for name, count in seen.items() if not count} == (set() if takes_bytes else {"byte_gather"})
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd"])

@@ -99,7 +99,7 @@ CHANGES = {
     **dict.fromkeys(("output_dtype", "grad_input_dtype", "grad_filter_dtype", "bias_dtype"), "float32"),
     **dict.fromkeys(("input_layout", "output_layout", "filter_layout"), "channels_last"),
     **dict.fromkeys(("input_halo", "output_halo"), 1),
-    **dict.fromkeys(("bias", "scaled", "accumulate", "tf32"), True),
+    **dict.fromkeys(("bias", "scaled", "accumulate", "tf32", "relu_mask"), True),
     **{"zero_points": ["input"], "post_ops": ["relu"], "stats": ["max"]},
 }
 

@@ -110,12 +110,12 @@ def test_a_fast_plan_with_wrong_results_cannot_win(clock, monkeypatch):
 def test_right_plans_agree_and_one_that_writes_nothing_does_not(pass_name, keywords):
     desc = ConvDescriptor.parse("mb2ic16ih8oc16kh3ph1", **keywords)
     layers = [convplan.create_layer(desc, passes=pass_name, algorithm=each) for each in ("direct", "winograd")]
-    rig = TrialTensors(layers[0], pass_name, roles(desc, host_target()))
+    trial = TrialTensors(layers[0], pass_name, roles(desc, host_target()), None)
     for layer in layers:
-        rig.contender(layer).turn()
-    direct, winograd = map(rig.results, layers)
-    assert rig.agree(winograd, direct)
-    assert not rig.agree(rig.results(types.SimpleNamespace(execute=lambda name: None)), direct)
+        trial.contender(layer).turn()
+    direct, winograd = map(trial.results, layers)
+    assert trial.agree(winograd, direct)
+    assert not trial.agree(trial.results(types.SimpleNamespace(execute=lambda name: None)), direct)
 
 
 def test_ctrl_c_keeps_what_was_learnt(clock):
