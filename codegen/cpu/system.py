@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,10 @@ _ARM_FLAGS = {
     "dotprod": _ArmFlag((16, 20), "hw.optional.arm.FEAT_DotProd", 43),
     "i8mm": _ArmFlag((26, 13), "hw.optional.arm.FEAT_I8MM", 66),
     "bf16": _ArmFlag((26, 14), "hw.optional.arm.FEAT_BF16", 68),
+}
+_QUIRKS: Mapping[str, Mapping[str, Any]] = {
+    "znver4": {"datapath_bytes": 32},
+    **dict.fromkeys(("skylake-avx512", "cascadelake", "cooperlake"), {"has_slow_l2": True}),  # one core design
 }
 # Linux's system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
 _ARCH_PRCTL = 158
@@ -59,9 +63,9 @@ def feature_flags(arm: bool) -> set[str]:
     return flags
 
 
-def datapath_bytes() -> int:
-    """How wide its vector units are. No flag says so, and a wrong answer only misleads the cost model."""
-    return 32 if llvm.get_host_cpu_name() == "znver4" else 64
+def quirks() -> Mapping[str, Any]:
+    """Fields of its target that no flag gives. They go by its name, as a wrong one only misleads the cost model."""
+    return _QUIRKS.get(llvm.get_host_cpu_name(), {})
 
 
 def permit_tiles() -> bool:

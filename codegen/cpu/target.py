@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from convplan.codegen.cpu import system
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
@@ -61,6 +62,7 @@ class CpuTarget:
     l2: int = 512 << 10
     l3: int = 8 << 20  # shared
     datapath_bytes: int = 64  # a wider vector takes several cycles in each unit
+    has_slow_l2: bool = False  # it cannot keep a register tile fed
 
     @property
     def is_x86(self) -> bool:
@@ -97,7 +99,7 @@ class CpuTarget:
         )
 
 
-def described_cpu(isa: str, triple: str, optional: Iterable[str] = (), **sizes: int) -> CpuTarget:
+def described_cpu(isa: str, triple: str, optional: Iterable[str] = (), **sizes: Any) -> CpuTarget:
     """A CPU that has `isa`, and uses those of the `optional` features that go with it."""
     spec = ISAS[isa]
     features = {*_baseline(triple), *spec.needs, *set(spec.may_use).intersection(optional)}
@@ -130,7 +132,7 @@ def host_targets() -> dict[str, CpuTarget]:
     if sys.maxsize < 2**32:
         raise UnsupportedError("this is a 32-bit Python; convplan's kernels need a 64-bit one")
     triple = system.triple()
-    sizes = {**system.cache_sizes(), "datapath_bytes": system.datapath_bytes()}
+    sizes = {**system.cache_sizes(), **system.quirks()}
     present = {*_baseline(triple), *system.feature_flags(arm="neon" in _baseline(triple))}
     targets = {}
     for isa, spec in ISAS.items():

@@ -28,6 +28,11 @@ class Costs(NamedTuple):
     threads: int
 
     @property
+    def l1_room(self) -> int:
+        """What a panel can count on keeping in L1 while the other operand streams through it."""
+        return self.target.l1 // 2
+
+    @property
     def l2_room(self) -> int:
         """What a work item can count on keeping in L2 while other data streams through it."""
         return self.target.l2 * 5 // 8

@@ -130,8 +130,8 @@ class Gather(CpuSolver[GatherKnobs]):
             for packs, skipped in self._source_modes(operands, block):
                 if math.prod(block) > MAX_ROWS or (by_line and operands.pieces(skipped)[-1] > _MAX_LINE_PIECES):
                     continue
-                chunk = self._chunk(operands, block, packs)
-                for filter_mode, columns in itertools.product(filters, column_counts):
+                chunks = self._chunks(operands, block, packs)
+                for chunk, filter_mode, columns in itertools.product(chunks, filters, column_counts):
                     yield GatherKnobs(
                         lanes=operands.lanes,
                         tile_height=height,
@@ -149,13 +149,20 @@ class Gather(CpuSolver[GatherKnobs]):
                         threads=threads,
                     )
 
-    def _chunk(self, operands: GatherOperands, block: tuple[int, ...], packs: bool) -> int:
-        """The most blocks of channels that keep a block of the source and a panel of the filter in L2."""
+    def _chunks(self, operands: GatherOperands, block: tuple[int, ...], packs: bool) -> list[int]:
+        """The most blocks of channels that keep a block of the source and a panel of the filter in L2.
+
+        If L2 is slow, also the most that keep the panel in L1.
+        """
         if operands.lanes == "groups":
-            return operands.blocks
+            return [operands.blocks]
         footprint = source_footprint(operands, block, packs) + operands.panel_bytes * operands.channels.others
         per_block = footprint / operands.blocks
-        return even_size(operands.blocks, self.costs.l2_room // per_block)
+        in_l2 = even_size(operands.blocks, self.costs.l2_room // per_block)
+        in_l1 = self.costs.l1_room // (operands.panel_bytes * operands.block)
+        if self.target.has_slow_l2 and 1 <= in_l1 < in_l2:
+            return [in_l2, even_size(operands.blocks, in_l1)]
+        return [in_l2]
 
     def _source_modes(self, operands: GatherOperands, block: tuple[int, ...]) -> list[tuple[bool, int]]:
         """The pairs of (pack_source, skipped_axes) that are worth trying."""
@@ -185,7 +192,7 @@ class Gather(CpuSolver[GatherKnobs]):
 
     def _filter_modes(self, operands: GatherOperands) -> list[str]:
         if operands.filter_in_place and not operands.filter_penalty:
-            return ["in place"]
+            return ["in place", "shared"] if self.target.has_slow_l2 else ["in place"]
         if self.problem.constant_filter:
             return ["shared"]
         modes = ["shared", "per item"]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convplan.codegen.index import ceil_div
+from convplan.codegen.program import CACHE_LINE
 from convplan.problem.contraction import Axis
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import Walk, window
@@ -163,7 +164,18 @@ class GatherCost:
             penalty += 0.03  # half of L1's sets go unused
         if operands.width == 1 and operands.lanes == "channels":
             penalty += 0.3  # a loop with a load for each product never runs at peak
-        return penalty
+        return penalty + self._waiting_for_l2(knobs)
+
+    def _waiting_for_l2(self, knobs: GatherKnobs) -> float:
+        """The slowdown where L2 is slow, beside a packed panel that comes from it, as in the other solvers."""
+        operands, target = self.operands, self.model.target
+        if not target.has_slow_l2 or operands.lanes != "channels":
+            return 0.0
+        usual = 0.13 * operands.width / max(knobs.tile_height, operands.width) * target.vector_bytes / CACHE_LINE
+        waiting = 2 * usual if knobs.pack_filter == "in place" else usual  # each vector is a stream of its own
+        if operands.panel_bytes * operands.block * knobs.chunk <= self.model.l1_room:  # only the first tile waits
+            waiting /= ceil_div(math.prod(knobs.block), knobs.tile_height)
+        return waiting - usual
 
     def _count_sweeps(self, height: int, block: tuple[int, ...], skipped: int, by_line: bool) -> tuple[float, float]:
         """For one column of tiles over all pixels: (cycles for each channel summed, cycles for each chunk)."""
