@@ -106,8 +106,10 @@ class Costs(NamedTuple):
 
     def is_worth_streaming(self, problem: Contraction, source: View) -> bool:
         """Whether a result would push itself out of L3 before anything reads it, so that caching it is waste."""
+        if problem.epilogue.accumulates or self.target.has_slow_streaming:
+            return False
         result = problem.destination
-        return not problem.epilogue.accumulates and 2 * result.bytes + source.bytes > self.target.l3
+        return 2 * result.bytes + source.bytes > self.target.l3
 
     def sliding_tile(self, atom: Atom, vectors: int, taps: int) -> tuple[int, int]:
         """(height, width) for a tile of whole cache lines that leaves registers for a few taps of the filter."""
