@@ -63,7 +63,7 @@ class CpuTarget:
     l3: int = 8 << 20  # shared
     datapath_bytes: int = 64  # a wider vector takes several cycles in each unit
     has_slow_l2: bool = False  # it cannot keep a register tile fed
-    has_slow_streaming: bool = False  # a core writes past the caches more slowly than through them
+    has_few_fill_buffers: bool = False  # streaming stores and bursts of prefetches hold up its loads
 
     @property
     def is_x86(self) -> bool:

@@ -100,13 +100,16 @@ class Costs(NamedTuple):
         """Whether a tensor is too large to be waiting in L2, so that its next block should be fetched ahead."""
         return view.bytes > self.target.l2
 
+    def is_worth_fetching_between_tiles(self, view: View) -> bool:
+        return self.is_worth_fetching(view) and not self.target.has_few_fill_buffers
+
     def comes_from_memory(self, size: int) -> bool:
         """Whether a filter is too large to count on finding in L3. Prefetching one that is there only costs."""
         return size > self.target.l3 // 3
 
     def is_worth_streaming(self, problem: Contraction, source: View) -> bool:
         """Whether a result would push itself out of L3 before anything reads it, so that caching it is waste."""
-        if problem.epilogue.accumulates or self.target.has_slow_streaming:
+        if problem.epilogue.accumulates or self.target.has_few_fill_buffers:
             return False
         result = problem.destination
         return 2 * result.bytes + source.bytes > self.target.l3

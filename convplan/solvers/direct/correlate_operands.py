@@ -89,7 +89,8 @@ class CorrelateOperands:
     def is_fetched_ahead(self, operand: Operand, knobs: CorrelateKnobs) -> bool:
         """The hardware is slow to notice each new run of pixels, which matters if it ends soon."""
         is_short = math.prod(knobs.block[1:]) <= _SHORT_PLANE
-        return is_short and not knobs.by_piece and self.lanes != "groups" and self.costs.is_worth_fetching(operand.view)
+        is_cold = self.costs.is_worth_fetching_between_tiles(operand.view)
+        return is_short and is_cold and not knobs.by_piece and self.lanes != "groups"
 
     def can_cut_pixels(self, knobs: CorrelateKnobs) -> bool:
         """Whether `by_piece` may be set."""

@@ -145,7 +145,7 @@ class GatherLowering:
     def source_fetches(self) -> list[Fetch]:
         """What the next chunk or work item reads of the source, at each point's first tap."""
         operands = self.operands
-        if self.pixel_blocks.count != 1 or not operands.costs.is_worth_fetching(operands.source):
+        if self.pixel_blocks.count != 1 or not operands.costs.is_worth_fetching_between_tiles(operands.source):
             return []
         places = zip(operands.walks, self.points, strict=True)
         positions = [walk.position(points.variable, index(0)) for walk, points in places]

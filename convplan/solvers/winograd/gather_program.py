@@ -102,7 +102,8 @@ class WinogradGatherLowering:
         if self.knobs.prefetch:  # the next column's panel or, if there is only one column, the next point's
             ahead = period(b, self.columns) or period(b, point)
         contract = Contract(tile, [self.tiles], self.columns, [self.blocks, self.inner], a, b, store, prefetch=ahead)
-        if self.knobs.shared_images:  # another core may hold the next point's inputs
+        # Another core may hold the next point's inputs.
+        if self.knobs.shared_images and not self.solver.target.has_few_fill_buffers:
             following = a.given(point.variable, point.variable + 1)
             contract = replace(contract, meanwhile=[lines_of(following, [self.blocks, self.tiles, self.inner])])
         products = Loop([self.slices], [*weights, Loop([self.points], [contract])])
