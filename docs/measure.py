@@ -143,14 +143,14 @@ def growth():
 def density():
     """Each plan runs on data of each density, so the hint is right for some and wrong for others."""
     print("time over the dense plan's, for ResNet-50's pointwise layers at batch 16")
-    for name, share in itertools.product(("fwd", "upd"), (0.1, 0.2, 0.3, 0.5, 0.7, 1)):
+    for name, share in itertools.product(("fwd", "upd"), (0.1, 0.3, 0.5, 1)):
         seconds = np.zeros(3)
         for entry, desc in resnet(16):
             if desc.filter_shape[2:] == (1, 1):
-                runs = [runner(desc, name, share=share, input_density=hint) for hint in (None, share, 0.5)]
+                runs = [runner(desc, name, share=share, input_density=hint) for hint in (None, share, 0.3)]
                 seconds += entry.repeats * np.array(race(runs))
-        told, half = seconds[1:] / seconds[0]
-        print(f"{name} at density {share}: {told:.2f} if told so, {half:.2f} if told 0.5")
+        told, wrong = seconds[1:] / seconds[0]
+        print(f"{name} at density {share}: {told:.2f} if told so, {wrong:.2f} if told 0.3")
 
 
 if __name__ == "__main__":

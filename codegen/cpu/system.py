@@ -26,7 +26,7 @@ _ARM_FLAGS = {
     "i8mm": _ArmFlag((26, 13), "hw.optional.arm.FEAT_I8MM", 66),
     "bf16": _ArmFlag((26, 14), "hw.optional.arm.FEAT_BF16", 68),
 }
-_SKYLAKE = {"has_slow_l2": True, "has_few_fill_buffers": True}
+_SKYLAKE = {"has_slow_l2": True, "has_few_fill_buffers": True, "shares_ports": True}
 _QUIRKS: Mapping[str, Mapping[str, Any]] = {
     "znver4": {"datapath_bytes": 32},
     **dict.fromkeys(("skylake-avx512", "cascadelake", "cooperlake"), _SKYLAKE),

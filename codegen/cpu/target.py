@@ -64,6 +64,7 @@ class CpuTarget:
     datapath_bytes: int = 64  # a wider vector takes several cycles in each unit
     has_slow_l2: bool = False  # it cannot keep a register tile fed
     has_few_fill_buffers: bool = False  # streaming stores and bursts of prefetches hold up its loads
+    shares_ports: bool = False  # scalar instructions and branches take turns with the multiply-adds
 
     @property
     def is_x86(self) -> bool:

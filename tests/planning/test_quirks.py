@@ -40,6 +40,17 @@ def test_skylake_keeps_its_panel_in_l1_and_streams_nothing(monkeypatch, name):
     assert panel_bytes(special) <= plain.l1 / 2 < panel_bytes(usual)
 
 
+def test_skylake_skips_zeros_only_in_sparser_data(monkeypatch):
+    plain = convplan.describe_target("avx512")
+    skylake, desc = named(monkeypatch, "skylake-avx512", plain), ConvDescriptor.parse("mb16ic256ih56oc64kh1")
+
+    def skips(target, density):
+        plan = convplan.make_plan(desc, passes="fwd", target=target, threads=2, input_density=density)
+        return plan.knobs("fwd")["solver"] == "sparse_gather"
+
+    assert skips(plain, 0.4) and not skips(skylake, 0.4) and skips(skylake, 0.1)
+
+
 @pytest.mark.parametrize("name", ["skylake-avx512", "znver4"])
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
 def test_plans_for_any_name_are_right_here(monkeypatch, name, pass_name):

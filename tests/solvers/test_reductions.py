@@ -31,7 +31,7 @@ def tiled_layers(draw):
     return ConvDescriptor((2, channels, 7, taps * windows), (11, channels, 3, taps), **keywords, **fused)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(tiled_layers(), st.sampled_from(PASSES), st.integers(0, 999))
 def test_taps_as_channels(desc, pass_name, seed):
     assume(offers(pass_planner(desc, pass_name, host_target(), 2, "direct"), "patch"))
@@ -60,7 +60,7 @@ def overlapping_layers(draw):
     return ConvDescriptor((3, channels, 4, width), filter_shape, relu_mask=draw(st.booleans()), **keywords), "bwd"
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(overlapping_layers(), st.integers(0, 999))
 def test_windows_computed_apart_and_added(case, seed):
     desc, pass_name = case

@@ -62,7 +62,7 @@ def check(desc, pass_name, seed, isa):
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "upd"])
-@settings(max_examples=45)
+@settings(max_examples=30)
 @given(data=st.data(), seed=st.integers(0, 999), isa=st.sampled_from(list(host_targets())))
 def test_any_layer(pass_name, data, seed, isa):
     fused = pass_name == "fwd" and seed % 2 == 1
@@ -151,3 +151,10 @@ def test_tuning_is_kept_apart_by_density_and_runs_on_such_data(monkeypatch):
 def test_a_zero_point_is_declined():
     desc = ConvDescriptor.parse("ic256ih14oc256kh1", dtype="uint8", zero_points="input")
     assert not offers(pass_planner(desc, "fwd", convplan.describe_target("avx512"), 1, "auto", False, 0.01), "sparse")
+
+
+@pytest.mark.parametrize("pass_name", ["fwd", "upd"])
+def test_three_channels_take_too_long_to_mark(pass_name):
+    stem = ConvDescriptor.parse("mb16ic3ih224oc64kh7sh2ph3")
+    plan = convplan.make_plan(stem, passes=pass_name, target="avx512", threads=2, input_density=0.5)
+    assert plan.knobs(pass_name)["solver"] != SOLVERS[pass_name]

@@ -71,7 +71,7 @@ class SparseCorrelate(Correlate):
         rows = channels.groups * channels.others * self.problem.taps
         blocks = math.prod(operands.sizes) / math.prod(knobs.block)
         marked = rows * math.prod(operands.sizes) * ceil_div(operands.columns, knobs.columns)
-        copying = dense.copying + 1.3 * marking(self.costs, operands.atom, marked)
+        copying = dense.copying + 1.3 * marking(self.costs, operands.atom, marked, channels.block)
         copying += self.costs.copy(self.problem.filter.elements * knobs.parts, channels.lanes, "straight")
         if 100 * cost.taken > knobs.dense_above:
             return dense._replace(copying=copying)

@@ -14,7 +14,6 @@ from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.sparse.skipping import MOST_VECTORS, SkipKnobs, cut_into_panels
 
-BRANCH_CYCLES = 7  # of a mispredicted end of a row, what its last products do not hide
 _MOST_PERCENT = 80  # of steps; with more, skipping gains too little to be worth the risk
 _MARK_CYCLES = 1.8  # for a vector of the input
 
@@ -29,8 +28,19 @@ def why_no_candidates(problem: Contraction) -> str:
     return "input_density is not given" if problem.input_density is None else "too few products are zero"
 
 
-def marking(costs: Costs, atom: Atom, elements: float) -> float:
-    return _MARK_CYCLES * elements * atom.total.size / atom.depth / costs.target.vector_bytes
+def marking(costs: Costs, atom: Atom, elements: float, run: int) -> float:
+    """`run` of the elements lie side by side, so a vector holds no more."""
+    return _MARK_CYCLES * elements / min(run, atom.depth * costs.target.vector_bytes // atom.total.size)
+
+
+def branching(costs: Costs) -> float:
+    """Of the mispredicted end of a row, the cycles that its last products do not hide."""
+    return 16 if costs.target.shares_ports else 7
+
+
+def finding(costs: Costs) -> float:
+    """The slowdown of a loop from finding its marked steps."""
+    return 1.45 if costs.target.shares_ports else 1
 
 
 def spilling(costs: Costs, panel_bytes: int) -> float:
@@ -82,7 +92,8 @@ class SkipCost(NamedTuple):
             shared = 1.15 * max(costs.products(self.atom, vectors), 2)
             per_step, loops = taken * (taken * shared + (1 - taken) * alone), 1.5
         per_step *= spilling(costs, cut.steps * vectors * self.lanes * self.atom.depth * self.atom.b.size)
-        ends = loops * BRANCH_CYCLES + 1.5 * vectors * costs.target.vector_cycles
+        per_step *= finding(costs)
+        ends = loops * branching(costs) + 1.5 * vectors * costs.target.vector_cycles
         first_touch = 0.75 * cut.steps * vectors / rows  # the panel comes from L2
         return (per_step * self._steps + cut.panels * (ends + first_touch)) / knobs.joined_columns
 

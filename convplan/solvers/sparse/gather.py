@@ -68,7 +68,7 @@ class SparseGather(Gather):
         cost, dense = self._skip_cost(operands), super().estimate(knobs)
         rows = math.prod(operands.sizes) * math.prod(operands.pieces(0)) * operands.channels.groups
         marked = rows * math.prod(cost.counts) * operands.atom.depth * ceil_div(operands.columns, knobs.columns)
-        copying = dense.copying + marking(self.costs, operands.atom, marked)
+        copying = dense.copying + marking(self.costs, operands.atom, marked, operands.block)
         if 100 * cost.taken > knobs.dense_above:
             return dense._replace(copying=copying)
         per_block = math.prod(operands.sizes) / count_blocks(operands.sizes, knobs.block)

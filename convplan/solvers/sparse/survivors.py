@@ -92,7 +92,7 @@ class SparseSurvivors(Gather):
         operands = self._operands("channels", knobs.tile_width)
         dense, lanes = super().estimate(knobs), operands.channels.lanes
         results = self.problem.destination.elements
-        copying = dense.copying + cost.marking(self.costs, operands.atom, results)
+        copying = dense.copying + cost.marking(self.costs, operands.atom, results, lanes)
         if not self.problem.constant_filter:
             copying += self.costs.copy(self.problem.filter.elements, lanes, "straight")
         if 100 * self._density > knobs.dense_above:
@@ -128,7 +128,8 @@ class SparseSurvivors(Gather):
         parts = ceil_div(operands.channels.others * operands.atom.total.size, held * self.target.vector_bytes)
         products = self.costs.products(operands.atom, held)
         dot = (products + _REDUCTION_CYCLES) * cost.spilling(self.costs, channels * held * self.target.vector_bytes)
-        return parts * (cost.BRANCH_CYCLES + products + density * channels * dot)
+        dot *= cost.finding(self.costs)
+        return parts * (cost.branching(self.costs) + products + density * channels * dot)
 
 
 class _Lowering(GatherLowering):
