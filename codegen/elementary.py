@@ -75,6 +75,14 @@ def sigmoid(x: N) -> N:
     return (x < 0.0).select(decay, 1.0) / (decay + 1.0)
 
 
+def sigmoid_and_slope(x: N) -> tuple[N, N]:
+    """The slope is not taken from 1 - sigmoid(x), which cancels."""
+    decay = exp(-absolute(x))
+    larger = x.constant(1.0) / (decay + 1.0)
+    smaller = decay * larger
+    return (x < 0.0).select(smaller, larger), smaller * larger
+
+
 def silu(x: N) -> N:
     """x * sigmoid(x)."""
     precision = _PRECISIONS[x.kind]
@@ -99,16 +107,35 @@ def gelu_tanh(x: N) -> N:
 
 def gelu(x: N) -> N:
     """x times the probability that a standard normal variable is below x."""
+    distance, head, scale = _bell(x)
+    ratio = distance / (distance + _TAIL_CENTRE)
+    return _ramp(x) - _tail_over_bell(ratio) * ratio * head * scale
+
+
+def gelu_slope(x: N) -> N:
+    distance, head, scale = _bell(x)
+    inverse = x.constant(1.0) / (distance + _TAIL_CENTRE)
+    tail = _tail_over_bell(distance * inverse) * inverse
+    on_the_left = distance.fma(-1 / math.sqrt(2 * math.pi), tail) * head * scale
+    return (x < 0.0).select(on_the_left, x.constant(1.0) - on_the_left)
+
+
+def _bell(x: N) -> tuple[N, N, N]:
+    """|x|, as far as it matters, and two factors of exp(-x^2 / 2)."""
     element, precision = WIDE_FLOATS[x.kind], _PRECISIONS[x.kind]
-    low, high = math.sqrt(2 * precision.underflow), math.sqrt(2 * precision.saturation)
-    distance = absolute(clamp(x, -low, high))
+    distance = absolute(clamp(x, -math.sqrt(2 * precision.underflow), math.sqrt(2 * precision.saturation)))
     # exp would magnify the rounding of the square, so square the leading bits exactly and pass the rest separately.
     leading_mask = -(1 << (element.mantissa_bits // 2 + 1))
     leading = (distance.bitcast(bits_kind(element)) & leading_mask).bitcast(x.kind)
-    head, scale = _exp_factors(leading * leading * -0.5, (leading - distance) * (leading + distance) * 0.5)
-    ratio = distance / (distance + _TAIL_CENTRE)
-    tail = _fit(_scaled_normal_tail, -0.5, low / (low + _TAIL_CENTRE) - 0.5, precision.tail_terms)
-    return _ramp(x) - _polynomial(ratio - 0.5, tail) * ratio * head * scale
+    return distance, *_exp_factors(leading * leading * -0.5, (leading - distance) * (leading + distance) * 0.5)
+
+
+def _tail_over_bell(ratio: N) -> N:
+    """`_scaled_normal_tail`, given x / (x + c)."""
+    precision = _PRECISIONS[ratio.kind]
+    furthest = math.sqrt(2 * precision.underflow)
+    tail = _fit(_scaled_normal_tail, -0.5, furthest / (furthest + _TAIL_CENTRE) - 0.5, precision.tail_terms)
+    return _polynomial(ratio - 0.5, tail)
 
 
 def log(x: N) -> N:

@@ -1,4 +1,4 @@
-"""The element-wise operations that can follow a convolution, on f32 or f64 values."""
+"""The element-wise operations that can end a layer, on f32 or f64 values."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from convplan.codegen import elementary
+from convplan.codegen import elementary, gradients
 from convplan.codegen.arithmetic import Number
 from convplan.codegen.casts import at_least, clamp
 
@@ -17,9 +17,14 @@ N = TypeVar("N", bound=Number)
 @dataclass(frozen=True)
 class PostOp:
     function: Callable[..., Any]
+    gradient: Callable[..., Any]
+    residual_gradient: Callable[..., Any] | None = None
     parameters: tuple[str, ...] = ()  # the names of its numbers
-    uses_residual: bool = False
     light: bool = False  # a few instructions, so it can be unrolled over a whole register tile
+
+    @property
+    def uses_residual(self) -> bool:
+        return self.residual_gradient is not None
 
     def apply(self, value: N, *operands: N | float) -> N:
         """`operands` is the residual if this operation uses it, and otherwise its numbers."""
@@ -55,29 +60,29 @@ def _minimum(x: N, residual: N) -> N:
 
 
 POST_OPS: dict[str, PostOp] = {
-    "relu": PostOp(_relu, light=True),
-    "clamp": PostOp(clamp, ("lo", "hi"), light=True),
-    "leaky_relu": PostOp(_leaky_relu, ("slope",), light=True),
-    "elu": PostOp(_elu, ("alpha",)),
-    "gelu": PostOp(elementary.gelu),
-    "gelu_tanh": PostOp(elementary.gelu_tanh),
-    "silu": PostOp(elementary.silu),
-    "sigmoid": PostOp(elementary.sigmoid),
-    "tanh": PostOp(elementary.tanh),
-    "hardswish": PostOp(_hardswish, light=True),
-    "abs": PostOp(abs, light=True),
-    "neg": PostOp(operator.neg, light=True),
-    "square": PostOp(lambda x: x * x, light=True),
-    "sqrt": PostOp(lambda x: x.sqrt(), light=True),
-    "rsqrt": PostOp(lambda x: x.constant(1.0) / x.sqrt(), light=True),
-    "exp": PostOp(elementary.exp),
-    "log": PostOp(elementary.log),
-    "sin": PostOp(elementary.sin),
-    "cos": PostOp(elementary.cos),
-    "add": PostOp(operator.add, uses_residual=True, light=True),
-    "sub": PostOp(operator.sub, uses_residual=True, light=True),
-    "mul": PostOp(operator.mul, uses_residual=True, light=True),
-    "div": PostOp(operator.truediv, uses_residual=True, light=True),
-    "max": PostOp(_maximum, uses_residual=True, light=True),
-    "min": PostOp(_minimum, uses_residual=True, light=True),
+    "relu": PostOp(_relu, gradients.relu, light=True),
+    "clamp": PostOp(clamp, gradients.clamp, parameters=("lo", "hi"), light=True),
+    "leaky_relu": PostOp(_leaky_relu, gradients.leaky_relu, parameters=("slope",), light=True),
+    "elu": PostOp(_elu, gradients.elu, parameters=("alpha",)),
+    "gelu": PostOp(elementary.gelu, gradients.gelu),
+    "gelu_tanh": PostOp(elementary.gelu_tanh, gradients.gelu_tanh),
+    "silu": PostOp(elementary.silu, gradients.silu),
+    "sigmoid": PostOp(elementary.sigmoid, gradients.sigmoid),
+    "tanh": PostOp(elementary.tanh, gradients.tanh),
+    "hardswish": PostOp(_hardswish, gradients.hardswish, light=True),
+    "abs": PostOp(abs, gradients.absolute, light=True),
+    "neg": PostOp(operator.neg, gradients.negated, light=True),
+    "square": PostOp(lambda x: x * x, gradients.square, light=True),
+    "sqrt": PostOp(lambda x: x.sqrt(), gradients.sqrt, light=True),
+    "rsqrt": PostOp(lambda x: x.constant(1.0) / x.sqrt(), gradients.rsqrt, light=True),
+    "exp": PostOp(elementary.exp, gradients.exp),
+    "log": PostOp(elementary.log, gradients.log),
+    "sin": PostOp(elementary.sin, gradients.sin),
+    "cos": PostOp(elementary.cos, gradients.cos),
+    "add": PostOp(operator.add, gradients.unchanged, gradients.unchanged, light=True),
+    "sub": PostOp(operator.sub, gradients.unchanged, gradients.negated, light=True),
+    "mul": PostOp(operator.mul, gradients.times_residual, gradients.times_value, light=True),
+    "div": PostOp(operator.truediv, gradients.of_dividend, gradients.of_divisor, light=True),
+    "max": PostOp(_maximum, gradients.unless_less, gradients.unless_greater, light=True),
+    "min": PostOp(_minimum, gradients.unless_greater, gradients.unless_less, light=True),
 }

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import Index, Int, Term, assign, index, minimum, product, ravel, round_up, unravel, variable
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.layouts.elements import Element
 from convplan.layouts.memo import cached_property
+
+if TYPE_CHECKING:
+    from convplan.codegen.routine import Routine
 
 CACHE_LINE = 64
 MAX_ROWS = 4096  # of one Contract, whose table of row addresses lives on the stack
@@ -139,7 +142,7 @@ def present(*accesses: Access | None) -> list[Access]:
 class Step(NamedTuple):
     """One operation on a value on its way to memory. `name` is one of:
 
-    - a post-op, which takes `numbers`, or else `operand` less `zero_point`;
+    - a post-op, which takes `numbers`, or else `operand` less `zero_point` times `scale`;
     - `mask`, which gives zero where `operand` is at most zero;
     - `cast`, to `element`;
     - `rint`, to the nearest whole number;
@@ -152,6 +155,11 @@ class Step(NamedTuple):
     zero_point: Access | None = None
     numbers: tuple[float, ...] = ()
     element: Element | None = None
+    scale: Access | None = None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return present(self.operand, self.zero_point, self.scale)
 
 
 class Store(NamedTuple):
@@ -170,9 +178,9 @@ class Store(NamedTuple):
         """This store with `change` applied to its destination and to the operands of its steps."""
         steps = []
         for step in self.steps:
-            operand = change(step.operand) if step.operand else None
-            zero_point = change(step.zero_point) if step.zero_point else None
-            steps.append(step._replace(operand=operand, zero_point=zero_point))
+            given = step.operand, step.zero_point, step.scale
+            operand, zero_point, scale = (change(access) if access else None for access in given)
+            steps.append(step._replace(operand=operand, zero_point=zero_point, scale=scale))
         return self._replace(to=change(self.to), steps=tuple(steps))
 
     def rewrite(self, rewrite: Rewrite) -> Store:
@@ -189,7 +197,7 @@ class Store(NamedTuple):
     def accesses(self) -> list[Access]:
         accesses = [self.to]
         for step in self.steps:
-            accesses += present(step.operand, step.zero_point)
+            accesses += step.accesses
         return accesses
 
 
@@ -395,7 +403,7 @@ class Either:
         return [self.word, *Loop((), [*self.few, *self.many]).accesses]
 
 
-Statement: TypeAlias = Loop | Map | Contract | Transform | Mark | Dots | Either
+Statement: TypeAlias = "Loop | Map | Contract | Transform | Mark | Dots | Either | Routine"
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,8 @@ def apply_steps(
             operand = read(step.operand, element)
             if step.zero_point:
                 operand = operand - read(step.zero_point, element)
+            if step.scale:
+                operand = operand * read(step.scale, element)
             value = POST_OPS[step.name].apply(value, operand)
     return cast(value, element, store.to.buffer.element)
 

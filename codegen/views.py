@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from convplan.codegen.index import Index, Int, assign, blocked_offset, ceil_div, index
 from convplan.codegen.program import CACHE_LINE, Access, Buffer, Home, Range
@@ -21,6 +21,7 @@ class View:
     axes: tuple[Placement, ...]
     first_image: Index = field(default=index(0))  # added to the first index
     zero_point: Buffer | None = None  # one for the tensor, or one for each output channel
+    start: int = 0  # where in the buffer it begins
 
     @property
     def element(self) -> Element:
@@ -36,12 +37,20 @@ class View:
 
     def at(self, *indices: Int) -> Access:
         positions = (self.first_image + indices[0], *indices[1:])
-        offset = index(0)
+        offset = index(self.start)
         for axis, position in zip(self.axes, positions, strict=True):
             factors = merged(axis.factors) or axis.factors[-1:]  # merging leaves nothing of an axis of one element
             (_, stride), *blocks = factors
             offset += blocked_offset(index(position) + axis.halo, stride, blocks)
         return Access(self.buffer, offset)
+
+    def joined(self, axis: int) -> View | None:
+        """With this axis and the next as one, if they lie that way in memory."""
+        outer, inner = self.axes[axis : axis + 2]
+        if outer.halo or inner.halo or not (outer.size == 1 or outer.continues(inner)):
+            return None
+        both = Placement.plain(outer.size * inner.size, inner.stride)
+        return replace(self, axes=(*self.axes[:axis], both, *self.axes[axis + 2 :]))
 
     def zero_point_at(self, channel: Int = 0) -> Access | None:
         return Access(self.zero_point, index(channel)) if self.zero_point else None

@@ -12,6 +12,7 @@ if not all((_Path(__file__).parent / name / "__init__.py").is_file() for name in
 
 from convplan import old_modules as _old_modules
 from convplan.execution.create import create_layer
+from convplan.execution.entry_point import EntryPoint
 from convplan.execution.layer import Layer
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import Layout
@@ -20,6 +21,11 @@ from convplan.planning.decide import Candidate, Decision
 from convplan.planning.explore import candidates, describe_target, explain, make_plan
 from convplan.planning.plan import Plan
 from convplan.planning.saved import TuningWarning, export_tuning, import_tuning
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.problem.companions.norm import NormDescriptor
+from convplan.problem.companions.pool import PoolDescriptor
+from convplan.problem.companions.resize import ResizeDescriptor
+from convplan.problem.companions.softmax import SoftmaxDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 
 if _typing.TYPE_CHECKING:
@@ -42,9 +48,15 @@ __all__ = [
     "ConvPlanError",
     "Decision",
     "DescriptorError",
+    "ElementwiseDescriptor",
+    "EntryPoint",
     "Layer",
     "Layout",
+    "NormDescriptor",
     "Plan",
+    "PoolDescriptor",
+    "ResizeDescriptor",
+    "SoftmaxDescriptor",
     "Tensor",
     "Trial",
     "Tuning",

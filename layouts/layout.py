@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convplan.layouts.checks import is_sequence, per_axis, sizes, whole_number
+from convplan.layouts.checks import MAX_EXTENT, is_sequence, per_axis, sizes, whole_number
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.layouts.onednn_names import respelt
 
 MAX_RANK = 5
 MAX_BLOCK = 4096
@@ -18,7 +19,7 @@ MAX_BLOCK = 4096
 ACTIVATION, FILTER = "NCUVDHW", "KCPQTRS"
 _WORDS = ("channels_first", "channels_last")
 # A capital for each axis, outermost first, then up to four blocks: each a small letter, with or without a size.
-_TAG_PATTERN = r"(?P<axes>[A-Z]{3,7})(?P<blocks>(?:(?:[1-9][0-9]{0,5})?[a-z]){0,4})"
+_TAG_PATTERN = r"(?P<axes>[A-Z]{2,7})(?P<blocks>(?:(?:[1-9][0-9]{0,5})?[a-z]){0,4})"
 _EXAMPLES = "channels_first, channels_last, NCHW, NHWC, NCHW16c, NCHWc, KCRS, KRSC, RSCK, KCRSck or KCRS8c16k2c"
 
 
@@ -72,6 +73,12 @@ def default_block(channels: int, most: int = 16) -> int:
     return min(most, 1 << max(channels - 1, 0).bit_length())
 
 
+def our_tag(name: str, family: str = ACTIVATION, transposed: bool = False) -> str:
+    """`name`, or our spelling if it is one of oneDNN's. The other arguments say what a name that fits either is for."""
+    rank = min(max(len(re.split("[0-9]", name)[0]) - 2, 0), MAX_RANK)
+    return respelt(name, axis_letters(ACTIVATION, rank), axis_letters(FILTER, rank), family == FILTER, transposed)
+
+
 @functools.lru_cache(maxsize=256)
 def _parse(tag: str) -> _Tag:
     match = re.fullmatch(_TAG_PATTERN, tag)
@@ -96,15 +103,21 @@ def _parse(tag: str) -> _Tag:
 
 @dataclass(frozen=True, init=False)
 class Layout:
-    """How a tensor lies in memory: a tag, and a border of zeros on both sides of each spatial axis."""
+    """How a tensor lies in memory: a tag, and a border of zeros on both sides of each spatial axis.
+
+    With `within`, it is a slice of the channels of a tensor that has so many.
+    """
 
     tag: str
     halo: int | tuple[int, ...]  # per axis, unless the tag fits any rank and one number was given
+    within: int | None = None  # also for pickles that were written without it
 
-    def __init__(self, tag: str, halo: int | Sequence[int] = 0) -> None:
+    def __init__(self, tag: str, halo: int | Sequence[int] = 0, *, within: int | None = None) -> None:
         if not isinstance(tag, str):
             raise DescriptorError(f"{shown(tag)} is not a layout; use a tag such as {_EXAMPLES}")
+        tag = our_tag(tag)
         object.__setattr__(self, "tag", tag)
+        object.__setattr__(self, "within", None if within is None else whole_number(within, "within", 1, MAX_EXTENT))
         if tag in _WORDS and not is_sequence(halo):
             object.__setattr__(self, "halo", whole_number(halo, "halo", 0))
         else:
@@ -112,15 +125,19 @@ class Layout:
             object.__setattr__(self, "halo", per_axis(halo, "halo", rank, 0))
         if "K" in tag and self._has_halo:
             raise DescriptorError(f"the filter layout {tag} was given halo={shown(halo)}; only activations have halos")
+        if "K" in tag and self.within:
+            raise DescriptorError(f"the filter layout {tag} was given within={within}; only activations have slices")
 
     def __str__(self) -> str:
-        return self.tag
+        return f"{self.tag} within {self.within}" if self.within else self.tag
 
     def __repr__(self) -> str:
-        return f"Layout({self.tag!r}, halo={self.halo})" if self._has_halo else f"Layout({self.tag!r})"
+        halo = f", halo={self.halo}" if self._has_halo else ""
+        within = f", within={self.within}" if self.within else ""
+        return f"Layout({self.tag!r}{halo}{within})"
 
     def physical_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape of the C-contiguous array that holds a tensor of logical `shape`."""
+        """The shape of the array that holds a tensor of logical `shape`. It is C-contiguous, unless it is a slice."""
         return arrange(self, sizes(shape)).physical_shape
 
     @property
@@ -133,6 +150,7 @@ class Arrangement(NamedTuple):
 
     physical_shape: tuple[int, ...]
     axes: tuple[Placement, ...]
+    channel_axis: int  # of the physical array: where the channels, or their blocks, are counted
 
     @property
     def addressing(self) -> tuple[Any, ...]:
@@ -164,35 +182,71 @@ def _tag_for(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -
             f"layout {layout} has {len(tag.order)} axes but the shape {shape} has {len(shape)}; "
             "use a tag with one capital letter per axis, or channels_first or channels_last"
         )
-    return tag._replace(blocks=tuple((axis, size or default_block(shape[axis])) for axis, size in tag.blocks))
+    whole = _whole_shape(layout, shape)
+    return tag._replace(blocks=tuple((axis, size or default_block(whole[axis])) for axis, size in tag.blocks))
+
+
+def _whole_shape(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """That of the tensor that holds a slice."""
+    return (shape[0], layout.within, *shape[2:]) if layout.within and len(shape) > 1 else shape
+
+
+def _check_slice(layout: Layout, shape: tuple[int, ...], tag: _Tag) -> None:
+    """Kernels write whole blocks, so a slice may end inside one only where the tensor does."""
+    if not layout.within:
+        return
+    if len(shape) < 2 or shape[1] > layout.within:
+        raise DescriptorError(f"a tensor of shape {shape} is no slice of {layout.within} channels; raise within")
+    block = math.prod(tag.block_sizes(1))
+    if shape[1] % block and (layout.within - shape[1]) % block:
+        raise DescriptorError(
+            f"a slice of {shape[1]} of {layout.within} channels would share a block of {block} with its neighbour; "
+            "use a block that divides it, or channels_last"
+        )
 
 
 @functools.lru_cache(maxsize=1024)
 def resolve(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -> Layout:
-    """The same layout with its rank and block sizes spelt out."""
-    if not 1 <= len(shape) - 2 <= MAX_RANK:  # no tag has that many letters
+    """`spelt_out`, except that a word stays one for a shape with no spatial axes, or with more than any tag has."""
+    if layout.tag in _WORDS and not 1 <= len(shape) - 2 <= MAX_RANK:
         return layout
-    return Layout(str(_tag_for(layout, shape, family)), layout.halo)
+    return spelt_out(layout, shape, family)
+
+
+def with_rank(layout: Layout, rank: int) -> Layout:
+    """For an activation of one pixel: the layout that puts it in the same memory with `rank` spatial axes."""
+    if layout.tag in _WORDS:
+        return Layout(layout.tag)
+    tag = _parse(layout.tag)
+    order = (*(axis for axis in tag.order if axis < 2), *range(2, rank + 2))
+    return Layout(str(_Tag(axis_letters(ACTIVATION, rank), order, tag.blocks)))
+
+
+def spelt_out(layout: Layout, shape: tuple[int, ...], family: str) -> Layout:
+    """The same layout with its rank and block sizes in its tag."""
+    tag = _tag_for(layout, shape, family)
+    _check_slice(layout, shape, tag)
+    return Layout(str(tag), layout.halo, within=layout.within)
 
 
 @functools.lru_cache(maxsize=1024)
 def arrange(layout: Layout, shape: tuple[int, ...]) -> Arrangement:
     """Where `layout` puts each axis of a tensor of logical `shape`."""
     tag = _tag_for(layout, shape)
+    _check_slice(layout, shape, tag)
     halos = (0, 0, *per_axis(layout.halo, "halo", max(len(shape) - 2, 0), 0))
 
-    # The axes of the physical array, outermost first, each as (logical axis, extent).
-    physical = []
-    for axis in tag.order:
-        block = math.prod(tag.block_sizes(axis))
-        with_halo = shape[axis] + 2 * halos[axis]
-        physical.append((axis, (with_halo + block - 1) // block))
-    physical += tag.blocks
-    extents = tuple(extent for _, extent in physical)
+    def extents_for(shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Of the physical array, outermost first."""
+        outer = []
+        for axis in tag.order:
+            block = math.prod(tag.block_sizes(axis))
+            outer.append((shape[axis] + 2 * halos[axis] + block - 1) // block)
+        return (*outer, *(size for _, size in tag.blocks))
 
+    extents, of_whole = extents_for(shape), extents_for(_whole_shape(layout, shape))
     factors: list[list[tuple[int, int]]] = [[] for _ in shape]
-    for i, (axis, extent) in enumerate(physical):
-        stride = math.prod(extents[i + 1 :])
-        factors[axis].append((extent, stride))
+    for i, axis in enumerate([*tag.order, *(axis for axis, _ in tag.blocks)]):
+        factors[axis].append((extents[i], math.prod(of_whole[i + 1 :])))
     axes = tuple(Placement(size, halos[axis], tuple(factors[axis])) for axis, size in enumerate(shape))
-    return Arrangement(extents, axes)
+    return Arrangement(extents, axes, tag.order.index(1) if len(shape) > 1 else 0)

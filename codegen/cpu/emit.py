@@ -9,6 +9,7 @@ from convplan.codegen.cpu.amx import AmxEmitter, configured_tiles
 from convplan.codegen.cpu.builder import Function, Module, Value
 from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.maps import emit_map
+from convplan.codegen.cpu.routines import emit_routine
 from convplan.codegen.cpu.skipping import emit_dots, emit_mark, emit_skipping, has_few_bits
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.cpu.transforms import emit_transform
@@ -29,6 +30,7 @@ from convplan.codegen.program import (
     Statement,
     Transform,
 )
+from convplan.codegen.routine import Routine
 
 
 def emit_program(program: Program, target: CpuTarget) -> str:
@@ -66,6 +68,8 @@ def _emit_statements(memory: Vectors, statements: Sequence[Statement]) -> None:
             _emit_contract(memory, statement)
         elif isinstance(statement, Transform):
             emit_transform(memory, statement)
+        elif isinstance(statement, Routine):
+            emit_routine(memory, statement)
         elif isinstance(statement, Mark):
             emit_mark(memory, statement)
         elif isinstance(statement, Dots):

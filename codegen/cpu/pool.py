@@ -69,6 +69,13 @@ class Job:
     def work(self, thread: int) -> None:
         _POOL.work(self._header, ctypes.c_int64(thread))
 
+    def native_entry(self) -> tuple[int, int]:
+        """The addresses of the runtime's `enter` and of its first argument. From now on, run the job only so."""
+        self._calls = np.zeros(self.threads * runtime.COUNTER_WORDS, np.int64)
+        self._header[runtime.JOB_CALLS] = self._calls.ctypes.data
+        self.begin()
+        return _POOL.enter_at, ctypes.addressof(self._header)
+
     def _run_on_python_threads(self) -> None:
         self.begin()
         helpers: list[Future[None]] = []  # our own, because `submit` can queue its task and then raise
@@ -123,7 +130,7 @@ class _Pool:
 
     def _load(self) -> None:
         target = host_target("generic")
-        entries = ["begin", "work", "run_openmp"]
+        entries = ["begin", "work", "enter", "run_openmp"]
         if self.is_native:
             entries += ["run", "worker"]
         library = Library(runtime.runtime_ir(target, self.is_native), target, entries)
@@ -131,6 +138,7 @@ class _Pool:
         functions = {name: ctypes.CFUNCTYPE(None)(address) for name, address in library.addresses.items()}
         self.begin = functions["begin"]
         self.work = functions["work"]
+        self.enter_at = library.addresses["enter"]
         self.run_openmp = functions["run_openmp"]
         if self.is_native:
             self.run, self._worker = functions["run"], functions["worker"]

@@ -13,7 +13,9 @@ from convplan.codegen.cpu.builder import Function, Module, Value
 from convplan.codegen.cpu.target import CpuTarget
 
 # Positions of 64-bit words. A job is this header; a step is (function, arguments, items, first image, images).
-JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WHO, JOB_WORDS = range(8)
+JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WHO = range(7)
+# For `enter`: where each thread counts its calls, the runs that all threads have left, and how many have left this one.
+JOB_CALLS, JOB_RUNS, JOB_LEFT, JOB_WORDS = range(7, 11)
 STEP_WORDS = 5
 # Each step has a counter of the items taken from each thread's share, then one of the items finished.
 COUNTER_WORDS = 16  # two cache lines, because hardware prefetches them in pairs
@@ -40,6 +42,7 @@ def runtime_ir(target: CpuTarget, posix: bool = True) -> str:
         give_way = "SwitchToThread"
     _emit_work(module.function("work", "ptr", "i64"), target, give_way)
     _emit_begin(module.function("begin", "ptr"), target)
+    _emit_enter(module.function("enter", "ptr", "i64"), target, give_way)
     if posix:
         _emit_run(module.function("run", "ptr", "ptr"), target)
         _emit_worker(module.function("worker", "ptr"), target)
@@ -85,11 +88,30 @@ def _emit_work(fn: Function, target: CpuTarget, give_way: str | None) -> None:
 def _emit_begin(fn: Function, target: CpuTarget) -> None:
     """begin(job): clear its counters, and have all its threads round as the calling one does."""
     (job,) = fn.arguments
+    _clear_counters(job)
+    _word(job, JOB_FLOAT_MODE).store(_float_mode(fn, target) | _word(job, JOB_FLUSHES).load("i64"))
+
+
+def _clear_counters(job: Value) -> None:
     threads = _word(job, JOB_THREADS).load("i64")
     counters = _word(job, JOB_COUNTERS).load("ptr")
-    with fn.loop(_word(job, JOB_STEP_COUNT).load("i64") * (threads + 1)) as each:
+    with job.fn.loop(_word(job, JOB_STEP_COUNT).load("i64") * (threads + 1)) as each:
         counters.at(each.index * COUNTER_WORDS, "i64").store(threads.constant(0))
-    _word(job, JOB_FLOAT_MODE).store(_float_mode(fn, target) | _word(job, JOB_FLUSHES).load("i64"))
+
+
+def _emit_enter(fn: Function, target: CpuTarget, give_way: str | None) -> None:
+    """enter(job, thread): `work`, for a job that needs no `begin` between runs. The last thread to leave resets it."""
+    job, thread = fn.arguments
+    threads = _word(job, JOB_THREADS).load("i64")
+    one = thread.constant(1)
+    with fn.when(thread.below(threads)):
+        run = _add(_word(job, JOB_CALLS).load("ptr").at(thread * COUNTER_WORDS, "i64"), one)
+        _spin(fn, target, lambda: _peek(_word(job, JOB_RUNS)) >= run, give_way=give_way)
+        fn.call("work", "void", 0, job, thread)
+        with fn.when((_add(_word(job, JOB_LEFT), one) + 1).eq(threads)):
+            _clear_counters(job)
+            _word(job, JOB_LEFT).store(thread.constant(0))
+            _add(_word(job, JOB_RUNS), one)
 
 
 def _emit_run(fn: Function, target: CpuTarget) -> None:

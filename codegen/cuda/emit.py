@@ -8,11 +8,13 @@ from convplan.codegen.casts import storage_kind
 from convplan.codegen.cuda.gemm import emit_gemm
 from convplan.codegen.cuda.grid import Grid
 from convplan.codegen.cuda.packs import Packs
+from convplan.codegen.cuda.routines import emit_routines
 from convplan.codegen.cuda.statements import Gemm, Sweep
 from convplan.codegen.cuda.sweep import as_sweep, emit_sweep
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.index import Index, ceil_div, index, power_of_two_at_least, variable
 from convplan.codegen.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Loop, Map, Program, Range, Stage
+from convplan.codegen.routine import Routine
 
 
 class Source(NamedTuple):
@@ -65,10 +67,15 @@ def _emit_stage(code: Packs, stage: Stage, target: GpuTarget) -> Grid:
         return emit_gemm(code, statement)
     if isinstance(statement, Sweep):
         return emit_sweep(code, statement, target)
-    # A plain map. Its work items, and any loop around it, become threads too.
-    outer = [Range(ITEM, index(stage.items))]
+    # A plain map, or routines. The work items, and any loop around them, become threads.
+    outer, body = [Range(ITEM, index(stage.items))], stage.body
     if isinstance(statement, Loop):
         outer += statement.ranges
-        (statement,) = statement.body
-    assert isinstance(statement, Map)
-    return emit_sweep(code, as_sweep(statement, outer), target)
+        body = statement.body
+    if isinstance(body[0], Map):
+        (only,) = body
+        assert isinstance(only, Map)
+        return emit_sweep(code, as_sweep(only, outer), target)
+    routines = [each for each in body if isinstance(each, Routine)]
+    assert len(routines) == len(body)
+    return emit_routines(code, routines, outer)

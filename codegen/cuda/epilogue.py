@@ -9,7 +9,7 @@ from convplan.codegen.cuda.packs import Pack, Packs
 from convplan.codegen.cuda.scalars import Scalar
 from convplan.codegen.cuda.statements import WARP
 from convplan.codegen.index import Index, index
-from convplan.codegen.program import Access, Guard, Store, present
+from convplan.codegen.program import Access, Guard, Store
 from convplan.codegen.steps import STATISTICS, apply_steps
 from convplan.layouts.elements import Element
 
@@ -33,7 +33,7 @@ class Epilogue:
             operands = {}
             for step in store.steps:
                 if step.name not in STATISTICS:
-                    for access in present(step.operand, step.zero_point):
+                    for access in step.accesses:
                         operands[access] = code.load(access, lane)
             result = code.pack(store.to.buffer.element, lane)
             with code.each(lane) as i:

@@ -50,10 +50,10 @@ class Packs(Writer):
     def pointer(self, access: Access) -> str:
         return f"{self.pointers[access.buffer]} + {self.integer(access.offset)}"
 
-    def load(self, access: Access, lane: Index) -> Pack:
-        """A repeated load reuses the first, so the memory must not change within the scope."""
+    def load(self, access: Access, lane: Index, reuses: bool = True) -> Pack:
+        """If it `reuses` an earlier load, the memory must not have changed within the scope."""
         access, element = self.resolve_access(access), access.buffer.element
-        if (access, lane) not in self.known:
+        if not reuses or (access, lane) not in self.known:
             name = self.pack(element, lane).name
             with self._pieces(access, lane) as (piece, first, width):
                 value = f"load_if<{pack_type(element, width)}>({self.holds(piece.guards)}, {self.pointer(piece)})"

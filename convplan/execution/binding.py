@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from convplan.codegen.index import ceil_div
 from convplan.execution.compiled_layer import CompiledLayer
 from convplan.layouts.errors import BindError
 from convplan.memory.arrays import Memory, Pin, address, as_array
@@ -16,11 +17,19 @@ from convplan.problem.roles import Role
 class Binding(NamedTuple):
     given: Any
     start: int
-    size: int  # bytes
+    size: int  # bytes, from the first to the last
     pin: Pin
+    # A slice of channels is only the first `run` bytes of every `period`.
+    run: int = 0
+    period: int = 0
 
     def overlaps(self, other: Binding) -> bool:
-        return max(self.start, other.start) < min(self.start + self.size, other.start + other.size)
+        if max(self.start, other.start) >= min(self.start + self.size, other.start + other.size):
+            return False
+        if not self.period or self.period != other.period:
+            return True
+        distance = (other.start - self.start) % self.period
+        return distance < self.run or distance + other.run > self.period
 
 
 def bind_role(name: str, role: Role, value: Any, device: Device) -> Binding:
@@ -36,6 +45,8 @@ def bind_role(name: str, role: Role, value: Any, device: Device) -> Binding:
         raise BindError(f"{name} has type {array.dtype} and this layer needs {role.element.name}; {fix}")
     if isinstance(value, Tensor):
         if array.size and value._form.arrangement.addressing != arrangement.addressing:
+            if value.layout.within:
+                fix += ", or give the descriptor the slice's layout"
             raise BindError(f"{name} has {value.layout!r} and this layer needs {role.layout!r}; {fix}")
     elif array.size and not _has_strides(array, role):
         raise BindError(
@@ -44,7 +55,17 @@ def bind_role(name: str, role: Role, value: Any, device: Device) -> Binding:
         )
     if role.written_by and not array.flags.writeable:
         raise BindError(f"{name} is read-only but is written by {', '.join(role.written_by)}; bind writable memory")
-    return Binding(value, address(array), array.nbytes, _pin(value, array))
+    binding = Binding(value, address(array), array.nbytes, _pin(value, array))
+    return _as_slice(binding, role) if role.layout.within and array.size else binding
+
+
+def _as_slice(binding: Binding, role: Role) -> Binding:
+    assert role.layout.within
+    channels = role.arrangement.axes[1]
+    block_bytes = channels.stride * role.element.size
+    run = ceil_div(channels.size, channels.block) * block_bytes
+    period = ceil_div(role.layout.within, channels.block) * block_bytes
+    return binding._replace(size=(binding.size // run - 1) * period + run, run=run, period=period)
 
 
 def bind_scratch(value: Any, needed: int, device: Device) -> Binding:
@@ -62,12 +83,12 @@ def checked_addresses(layer: CompiledLayer, memory: Mapping[str, Any]) -> dict[s
     return {name: bind_role(name, layer.roles[name], value, layer.device).start for name, value in memory.items()}
 
 
-def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Mapping[str, str | None]) -> None:
-    """`written` maps each name that the pass writes to the one that it may overwrite in place, if any."""
+def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Mapping[str, Collection[str]]) -> None:
+    """`written` maps each name that the pass writes to those that it may overwrite in place."""
     for name, may_replace in written.items():
         ours = used[name]
         for other, theirs in used.items():
-            is_in_place = other == may_replace and ours.start == theirs.start
+            is_in_place = other in may_replace and ours.start == theirs.start
             if other != name and not is_in_place and ours.overlaps(theirs):
                 raise BindError(f"{pass_name} writes {name}, whose memory overlaps {other}; bind separate memory")
 

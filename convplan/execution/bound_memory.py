@@ -75,12 +75,24 @@ class BoundMemory:
             )
         used = {name: self.bindings[name] for name in (*read, *written)}
         used["scratch"] = scratch._replace(size=scratch_size)
-        may_replace = {name: self._roles[name].may_replace for name in written}
-        may_replace["scratch"] = None
+        may_replace = {name: self._replaceable_by(name) for name in written}
+        may_replace["scratch"] = ()
         check_overlap(pass_name, used, may_replace)
+        if "fwd" not in passes:
+            self._check_not_replaced(pass_name, read)
         if scratch is self.own_scratch and self._device.runs_later:
             self._is_own_scratch_in_use = True
         return {name: binding.start for name, binding in used.items()}
+
+    def _replaceable_by(self, name: str) -> tuple[str, ...]:
+        role = self._roles[name]
+        return tuple(other for other in role.may_replace if other in self._roles and role.lies_as(self._roles[other]))
+
+    def _check_not_replaced(self, pass_name: str, read: Collection[str]) -> None:
+        output = self.bindings.get("output")
+        for name in self._roles["output"].may_replace:
+            if output and name in read and output.overlaps(self.bindings[name]):
+                raise BindError(f"{pass_name} reads {name}, which fwd overwrites with output; bind separate memory")
 
     def _replace(self, bindings: dict[str, Binding]) -> None:
         if "scratch" in bindings:

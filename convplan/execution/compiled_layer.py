@@ -26,6 +26,9 @@ class CompiledLayer:
         self.passes = {
             name: _compile(each, self.plan.knobs(name), device, flushes) for name, each in planner.passes.items()
         }
+        if planner.operation.joins_gradients and {"bwd", "upd"} <= self.passes.keys():
+            both = PassPlanner(planner.operation, "bwdupd", planner.options)
+            self.passes["bwdupd"] = _compile(both, self.plan.knobs("bwd"), device, flushes)
 
     @property
     def scratch_size(self) -> int:

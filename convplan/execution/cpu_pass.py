@@ -31,6 +31,7 @@ class CpuPass(CompiledPass):
         image = cached(("pass", jit.COMPILER, planner.key, knobs), lambda: kernel_image(planner.lower(knobs), target))
         kernel = Kernel(image, target)
         self._call = Call(kernel)
+        self.batch = planner.operation.batch
         self.flushes = flushes
         self.most_threads = planner.threads
         self.useful_threads = min(planner.threads, planner.useful_threads(knobs))
@@ -56,10 +57,19 @@ class CpuPass(CompiledPass):
             Job(self._call.steps(0, at_bind=True), self.useful_threads, self.flushes).run()
 
     def point(self, addresses: Addresses) -> None:
-        self._call.point({**addresses, **self._scratch.addresses(addresses["scratch"]), **self._prepared_at})
+        self._call.point(self._with_own_buffers(addresses))
+
+    def new_call(self, addresses: Addresses) -> Call:
+        """One that stays with this memory, wherever the pass is pointed later."""
+        call = Call(self._call.kernel)
+        call.point(self._with_own_buffers(addresses))
+        return call
 
     def steps(self) -> list[JobStep]:
-        return self._call.steps(self._planner.operation.batch)
+        return self._call.steps(self.batch)
+
+    def _with_own_buffers(self, addresses: Addresses) -> Addresses:
+        return {**addresses, **self._scratch.addresses(addresses["scratch"]), **self._prepared_at}
 
     @classmethod
     def chain(cls, passes: Sequence[CpuPass]) -> CpuLaunch:

@@ -8,7 +8,7 @@ from convplan.execution.compiled_layer import compile_layer
 from convplan.execution.layer import Layer
 from convplan.planning.decide import Heuristic
 from convplan.planning.plan import Plan
-from convplan.problem.kinds import Descriptor
+from convplan.problem.descriptor import Descriptor
 
 
 def create_layer(

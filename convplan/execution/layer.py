@@ -11,15 +11,15 @@ from convplan.codegen.cpu.pool import Job
 from convplan.execution.bound_memory import BoundMemory
 from convplan.execution.caller_threads import CallerThreads
 from convplan.execution.compiled_layer import CompiledLayer
-from convplan.execution.compiled_pass import Launch
-from convplan.execution.cpu_pass import CpuLaunch
+from convplan.execution.compiled_pass import Addresses, Launch
+from convplan.execution.cpu_pass import CpuLaunch, CpuPass
+from convplan.execution.entry_point import EntryPoint
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError, shown
 from convplan.layouts.layout import Layout
 from convplan.memory.gpu_arrays import as_gpu_array
 from convplan.memory.tensor import Tensor, new_tensor
 from convplan.planning.plan import Plan
-from convplan.problem.kinds import Descriptor
 from convplan.problem.passes import PARTS
 
 
@@ -27,22 +27,24 @@ class Layer:
     """Compiled passes and the memory bound to them. `create_layer` makes one."""
 
     def __init__(self, compiled: CompiledLayer) -> None:
-        self._desc: Descriptor = compiled.descriptor
+        self._desc = compiled.descriptor
         self._decided = compiled.decided
         self._plan = compiled.plan
         self._passes = compiled.passes
+        self._roles = tuple(name for name, role in compiled.roles.items() if any(map(role.is_used_by, self.passes)))
         self._device = compiled.device
         self._threads = compiled.threads
         scratch_sizes = [each.scratch_size for each in self._passes.values()]
         self._memory = BoundMemory(compiled.roles, compiled.device, scratch_sizes)
         self._launches: dict[str, Launch] = {}  # by the name that `execute` was given
         self._ready: dict[str, Launch] = {}  # those whose bindings have been checked since they last changed
+        self._entry_points: dict[str, EntryPoint] = {}  # for the present bindings
         self._unprepared: set[str] = set()  # roles that were bound after the last complete preparation
         self._new_locks()
         _LAYERS.add(self)
 
     @property
-    def descriptor(self) -> Descriptor:
+    def descriptor(self) -> Any:
         return self._desc
 
     @property
@@ -52,6 +54,11 @@ class Layer:
     @property
     def passes(self) -> tuple[str, ...]:
         return self._plan.passes
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """Those that its passes use."""
+        return self._roles
 
     @property
     def threads(self) -> int:
@@ -94,6 +101,7 @@ class Layer:
             except ConvPlanError:
                 self._unprepared = before
                 raise
+            self._entry_points.clear()
             self._prepare()
 
     def bound(self, role: str) -> Any:
@@ -105,6 +113,7 @@ class Layer:
         with self._lock:
             self._ready.clear()
             self._memory.release(roles)
+            self._entry_points.clear()
 
     def scratch_size(self, pass_name: str | None = None) -> int:
         """Bytes of scratch for one pass, or enough for every pass."""
@@ -127,6 +136,19 @@ class Layer:
         else:
             self._callers.execute(pass_name, thread, lambda: self._job_for_callers(pass_name))
 
+    def entry_point(self, pass_name: str) -> EntryPoint:
+        """The pass as a native function on the memory that is bound now, for the caller's own threads."""
+        with self._lock:
+            passes = [self._passes[name] for name in self._parts(pass_name)]
+            on_cpu = [each for each in passes if isinstance(each, CpuPass)]
+            if not on_cpu:
+                raise UnsupportedError("entry_point is for layers on the CPU; on a GPU, execute only enqueues the work")
+            addresses = self._addresses(pass_name)
+            if pass_name not in self._entry_points:
+                memory = self._memory.bindings, self._memory.own_scratch
+                self._entry_points[pass_name] = EntryPoint(on_cpu, addresses, memory)
+            return self._entry_points[pass_name]
+
     def synchronize(self) -> None:
         """Wait until every pass that has been enqueued is complete. On a CPU, `execute` has already waited."""
         self._device.synchronize()
@@ -147,7 +169,7 @@ class Layer:
         with self._lock:
             if self._passes:
                 self.synchronize()
-            self._ready, self._launches, self._passes = {}, {}, {}
+            self._ready, self._launches, self._entry_points, self._passes = {}, {}, {}, {}
             self._memory.close()
 
     def __enter__(self) -> Self:
@@ -167,17 +189,20 @@ class Layer:
         if type(pass_name) is str and pass_name in self._ready:
             self._memory.check_in_place()
             return self._ready[pass_name]
-        parts = self._parts(pass_name)
-        self._memory.check_in_place()
-        self._prepare()  # in case a bind was interrupted
-        addresses = self._memory.for_pass(pass_name, parts, self.scratch_size(pass_name))
-        passes = [self._passes[name] for name in parts]
+        passes = [self._passes[name] for name in self._parts(pass_name)]
+        addresses = self._addresses(pass_name)
         for compiled in passes:
             compiled.point(addresses)
         if pass_name not in self._launches:
             self._launches[pass_name] = passes[0].chain(passes)
         self._ready[pass_name] = self._launches[pass_name]
         return self._ready[pass_name]
+
+    def _addresses(self, pass_name: str) -> Addresses:
+        """Of all that a pass uses, checked and prepared."""
+        self._memory.check_in_place()
+        self._prepare()  # in case a bind was interrupted
+        return self._memory.for_pass(pass_name, PARTS[pass_name], self.scratch_size(pass_name))
 
     def _job_for_callers(self, pass_name: str) -> Job:
         launch = self._launch(pass_name)
@@ -197,13 +222,14 @@ class Layer:
         self._callers = CallerThreads(self._threads, self._lock)
 
     def _parts(self, pass_name: str) -> tuple[str, ...]:
+        """The compiled passes that `pass_name` runs."""
         self._check_open()
         available = [name for name, parts in PARTS.items() if set(parts) <= self._passes.keys()]
         if not isinstance(pass_name, str) or pass_name not in available:
             raise BindError(
                 f"pass {shown(pass_name)} is not among this layer's ({', '.join(available)}); see create_layer's passes"
             )
-        return PARTS[pass_name]
+        return (pass_name,) if pass_name in self._passes else PARTS[pass_name]
 
     def _check_open(self) -> None:
         if not self._passes:

@@ -63,6 +63,19 @@ class GpuArray:
         aligned = not any(number % self.itemsize for number in (self.address, *self.strides))
         return Flags(dense, dense, aligned, self.writeable)
 
+    def __getitem__(self, slices: tuple[slice, ...]) -> GpuArray:
+        """For slices of the first axes, without steps."""
+        address, shape = self.address, list(self.shape)
+        for axis, each in enumerate(slices):
+            start, stop, _ = each.indices(shape[axis])
+            address += start * self.strides[axis]
+            shape[axis] = stop - start
+        return replace(self, address=address, shape=tuple(shape))
+
+    def reshape(self, shape: tuple[int, ...]) -> GpuArray:
+        """For an array without gaps."""
+        return replace(self, shape=shape, strides=dense_strides(shape, channels_last=False, itemsize=self.itemsize))
+
     def view(self) -> Any:
         """As a CuPy array. CuPy cannot compute with 8-bit floats, so their bits appear as uint8."""
         cuda = self.gpu.cupy.cuda

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from convplan.codegen.cpu.cores import MAX_THREADS
 from convplan.layouts.checks import sizes, whole_number
 from convplan.layouts.elements import ELEMENTS, Element, element
 from convplan.layouts.errors import BindError, DescriptorError
-from convplan.layouts.layout import Arrangement, Layout, Placement, arrange, resolve
+from convplan.layouts.layout import MAX_RANK, Arrangement, Layout, Placement, arrange, resolve, with_rank
 from convplan.memory.arrays import Array, Memory, Pin, address, as_array, may_overlap
 from convplan.memory.device import HOST, Device, device_of, open_device, transfer
 from convplan.memory.gpu_arrays import GpuArray
@@ -30,6 +31,11 @@ class _Form(NamedTuple):
     arrangement: Arrangement
     side: Side
     has_halo: bool
+
+    @property
+    def alone(self) -> _Form:
+        """For a tensor that is no slice of another."""
+        return _form(self.shape, self.side.element, Layout(self.layout.tag, self.layout.halo))
 
 
 @functools.lru_cache(maxsize=1024)  # or a small conversion would spend most of its time here
@@ -49,6 +55,8 @@ class Tensor:
         """A tensor of logical `shape` over `data`, which has the layout's physical shape."""
         array = as_array(data, "data")
         form = _form(sizes(shape), native_element(array, "data"), _checked(layout))
+        if form.layout.within:
+            raise BindError(f"{form.layout!r} is that of a slice; wrap the whole tensor, and take its channels()")
         physical = form.arrangement.physical_shape
         if array.shape != physical or not array.flags.c_contiguous:
             raise BindError(
@@ -107,10 +115,12 @@ class Tensor:
 
     def __copy__(self) -> Tensor:
         """As with a pickle, the memory is shared on the host only. Unlike a pickle, it keeps its thread count."""
-        return self._over(self.data) if self._device is HOST else self.__deepcopy__({})
+        return _over(self._form, self.data, self._threads) if self._device is HOST else self.__deepcopy__({})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._over(self.data.copy()) if self._device is HOST else convert(self, self.layout)
+        if self._device is HOST:
+            return _over(self._form, self.data.copy(), self._threads)
+        return convert(self, self.layout)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -129,9 +139,39 @@ class Tensor:
             raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
         threads = self._threads or _threads_of(source)
         if device_of(array) is self._device and may_overlap(array, self._data):
-            apart = _empty(self._form, self._device, threads)._fill(array, side, "source", threads)
+            apart = _empty(self._form.alone, self._device, threads)._fill(array, side, "source", threads)
             array, side = _readable(apart, "source")
         self._fill(array, side, "source", threads)
+
+    def channels(self, start: int, stop: int) -> Tensor:
+        """The channels from `start` to before `stop`, in the same memory."""
+        if len(self.shape) < 2 or "K" in self.layout.tag:
+            raise BindError(f"{self!r} is no activation, so it has no slices of channels")
+        return _Slice(self, *self._checked_slice(start, stop))
+
+    def reshape(self, shape: Sequence[int]) -> Tensor:
+        """A tensor of one pixel with more or fewer spatial axes, in the same memory."""
+        shape = sizes(shape)
+        pixels = {*shape[2:], *self.shape[2:]}
+        is_plain = not (self._form.has_halo or self.layout.within or "K" in self.layout.tag)
+        if shape[:2] != self.shape[:2] or not 2 <= len(shape) <= MAX_RANK + 2 or pixels - {1} or not is_plain:
+            raise BindError(
+                f"{self!r} cannot be given shape {shape}; reshape only adds or drops spatial axes of size 1, in an "
+                "activation that has no halo and is no slice"
+            )
+        form = _form(shape, self._form.side.element, with_rank(self.layout, len(shape) - 2))
+        return _over(form, self._memory("this tensor").reshape(form.arrangement.physical_shape), self._threads)
+
+    def _checked_slice(self, start: int, stop: int) -> tuple[int, int]:
+        channels = self._form.arrangement.axes[1]
+        start = whole_number(start, "start", 0, channels.size - 1)
+        stop = whole_number(stop, "stop", start + 1, channels.size)
+        if start % channels.block or (stop % channels.block and stop < channels.size):
+            raise BindError(
+                f"channels {start} to {stop} would share a block of {self.layout} with their neighbours; cut at "
+                f"multiples of {channels.block}, or use a smaller block or channels_last"
+            )
+        return start, stop
 
     def _hold(self, form: _Form, array: Memory, threads: int | None) -> None:
         self._form = form
@@ -145,11 +185,6 @@ class Tensor:
         """Kernels count on zeros in halos and unused lanes."""
         clean = convert(self, self.layout)
         self.data[...] = clean.data
-
-    def _over(self, array: Memory) -> Tensor:
-        tensor = Tensor.__new__(Tensor)
-        tensor._hold(self._form, array, self._threads)
-        return tensor
 
     def _memory(self, name: str) -> Memory:
         self._pin.check(name)
@@ -166,6 +201,48 @@ class Tensor:
             twin = _empty(self._form, home, threads)._fill(array, side, argument, threads)
             transfer(home, twin._address, self._device, self._address, self._data.nbytes)
         return self
+
+
+class _Slice(Tensor):
+    """Some channels of another tensor. Its memory has gaps, so whatever moves bytes goes through a copy without."""
+
+    def __init__(self, whole: Tensor, start: int, stop: int) -> None:
+        self._whole, self._start, self._stop = whole, start, stop
+        layout = Layout(whole.layout.tag, whole.layout.halo, within=whole.shape[1])
+        form = _form((whole.shape[0], stop - start, *whole.shape[2:]), whole._form.side.element, layout)
+        physical, axes, channel_axis = form.arrangement
+        first = start // axes[1].block
+        self._blocks = (*[slice(None)] * channel_axis, slice(first, first + physical[channel_axis]))
+        self._hold(form, whole._memory("this tensor")[self._blocks], whole._threads)
+
+    @property
+    def data(self) -> Any:
+        return self._whole.data[self._blocks]
+
+    @data.setter
+    def data(self, physical: Any) -> None:
+        alone = convert(self, self._form.alone.layout)
+        alone.data = physical
+        self.data[...] = alone.data
+
+    def channels(self, start: int, stop: int) -> Tensor:
+        start, stop = self._checked_slice(start, stop)
+        return _Slice(self._whole, self._start + start, self._start + stop)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor.channels, (self._whole, self._start, self._stop)
+
+    def __copy__(self) -> Tensor:
+        return _Slice(copy.copy(self._whole), self._start, self._stop)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return _Slice(copy.deepcopy(self._whole, memo), self._start, self._stop)
+
+    def _fill(self, array: Memory, side: Side, argument: str, threads: int | None) -> Tensor:
+        if device_of(array) is not self._device:
+            here = _empty(self._form.alone, self._device, threads)._fill(array, side, argument, threads)
+            array, side = _readable(here, argument)
+        return super()._fill(array, side, argument, threads)
 
 
 def convert(source: Any, layout: Layout | str, dtype: Any = None, *, threads: int | None = None) -> Tensor:
@@ -233,7 +310,16 @@ def _threads_of(source: Any) -> int | None:
 
 
 def _empty(form: _Form, device: Device, threads: int | None, zeroed: bool = False) -> Tensor:
+    if within := form.layout.within:  # a slice needs a tensor around it, and only the last may end inside a block
+        batch, channels, *pixels = form.shape
+        around = _form((batch, within, *pixels), form.side.element, form.alone.layout)
+        start = within - channels if channels % form.arrangement.axes[1].block else 0
+        return _Slice(_empty(around, device, threads, zeroed=True), start, start + channels)
     memory = device.allocate(form.arrangement.physical_shape, form.side.element.dtype, zeroed or form.has_halo)
+    return _over(form, memory, threads)
+
+
+def _over(form: _Form, memory: Memory, threads: int | None) -> Tensor:
     tensor = Tensor.__new__(Tensor)
     tensor._hold(form, memory, threads)
     return tensor

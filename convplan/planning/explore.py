@@ -15,7 +15,7 @@ from convplan.memory.device import open_device
 from convplan.planning.decide import Decided, Heuristic, decide
 from convplan.planning.layer_planner import planner_for
 from convplan.planning.plan import Plan
-from convplan.problem.kinds import Descriptor
+from convplan.problem.descriptor import Descriptor
 
 TARGET_NAMES = (*ISAS, *GPU_ISAS)
 _LIMITS = {

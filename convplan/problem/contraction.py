@@ -16,7 +16,6 @@ from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.program import Buffer
 from convplan.codegen.views import View
 from convplan.layouts.elements import INT16, INT32, Element
-from convplan.layouts.layout import Placement
 from convplan.problem.epilogue import Epilogue
 
 Result: TypeAlias = Literal["wide", "narrow", "filter"]
@@ -141,19 +140,10 @@ def with_joined_axes(problem: Contraction) -> Contraction:
         outer, inner = problem.axes[i : i + 2]
         if not (outer.is_pointwise and inner.is_pointwise):
             continue
-        wide = _joined(problem.wide, i + 2)
-        narrow = _joined(problem.narrow, i + 2)
-        weights = _joined(problem.filter, i + 2)
+        wide = problem.wide.joined(i + 2)
+        narrow = problem.narrow.joined(i + 2)
+        weights = problem.filter.joined(i + 2)
         if wide and narrow and weights:
             axes = (*problem.axes[:i], Axis.pointwise(outer.wide * inner.wide), *problem.axes[i + 2 :])
             problem = replace(problem, wide=wide, narrow=narrow, filter=weights, axes=axes)
     return problem
-
-
-def _joined(view: View, axis: int) -> View | None:
-    """`view` with this axis and the next as one, if they lie that way in memory."""
-    outer, inner = view.axes[axis : axis + 2]
-    if outer.halo or inner.halo or not (outer.size == 1 or outer.continues(inner)):
-        return None
-    joined = Placement.plain(outer.size * inner.size, inner.stride)
-    return replace(view, axes=(*view.axes[:axis], joined, *view.axes[axis + 2 :]))

@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import math
-import numbers
-import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from convplan.codegen.postops import POST_OPS
-from convplan.layouts.checks import MAX_EXTENT, flag, is_sequence, one_of, per_axis, some_of, whole_number
-from convplan.layouts.elements import ELEMENTS, element
+from convplan.layouts.checks import MAX_EXTENT, flag, one_of, per_axis, some_of, whole_number
+from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.layouts.layout import ACTIVATION, FILTER, MAX_RANK, Layout, resolve
+from convplan.layouts.layout import FILTER, Layout
 from convplan.problem import benchdnn
+from convplan.problem.descriptor import (
+    FLOATS,
+    MAX_ELEMENTS,
+    MAX_STRIDE,
+    MAX_TAPS,
+    NARROW_FLOATS,
+    Descriptor,
+    checked_layout,
+    checked_padding,
+    checked_post_ops,
+    checked_shape,
+    require_residual,
+)
 from convplan.problem.passes import PASSES
 
-MAX_ELEMENTS = 2**48
-MAX_TAPS, MAX_STRIDE = 2**20, 2**16  # of one axis: planning takes time in proportion to them
-MAX_POST_OPS = 32
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
-_FLOATS = tuple(name for name, each in ELEMENTS.items() if each.is_float)
-_NARROW_FLOATS = tuple(name for name in _FLOATS if name != "float64")
 _QUANTISED = (("int8", "uint8"), ("int32", "float32", "int8", "uint8"))
 # input type: (filter types, types that a pass can write)
 _COMBINATIONS = {
-    "float64": (_FLOATS, _FLOATS),
-    **dict.fromkeys(_NARROW_FLOATS, (_NARROW_FLOATS, _NARROW_FLOATS)),
+    "float64": (FLOATS, FLOATS),
+    **dict.fromkeys(NARROW_FLOATS, (NARROW_FLOATS, NARROW_FLOATS)),
     "int16": (("int16",), ("int32", "float32")),
     "int8": _QUANTISED,
     "uint8": _QUANTISED,
@@ -35,8 +40,11 @@ _COMBINATIONS = {
 
 
 @dataclass(frozen=True, init=False)
-class ConvDescriptor:
-    """A convolution, in logical shapes and PyTorch's conventions. The attributes hold the arguments spelt out."""
+class ConvDescriptor(Descriptor):
+    """A convolution, in logical shapes and PyTorch's conventions. The attributes hold the arguments spelt out.
+
+    With no spatial axes it is a fully connected layer.
+    """
 
     input_shape: tuple[int, ...]
     filter_shape: tuple[int, ...]
@@ -65,7 +73,10 @@ class ConvDescriptor:
     accumulate: tuple[str, ...]
     stats: tuple[str, ...]
     tf32: bool
-    relu_mask: bool = False  # also for pickles that were written without it
+    # These defaults are for pickles that were written without them.
+    relu_mask: bool = False
+    tensor_scales: tuple[str, ...] = ()
+    residual_dtype: str | None = None  # None for the output's
 
     def __init__(
         self,
@@ -98,9 +109,11 @@ class ConvDescriptor:
         stats: Collection[str] = (),
         tf32: bool = False,
         relu_mask: bool = False,
+        tensor_scales: Collection[str] = (),
+        residual_dtype: Any = None,
     ) -> None:
-        self._set(input_shape=_shape(input_shape, "input_shape", least_first=0))
-        self._set(filter_shape=_shape(filter_shape, "filter_shape", least_first=1))
+        self._set(input_shape=checked_shape(input_shape, "input_shape", least_first=0))
+        self._set(filter_shape=checked_shape(filter_shape, "filter_shape", least_first=1))
         rank = len(self.input_shape) - 2
         if len(self.filter_shape) != rank + 2:
             raise DescriptorError(
@@ -115,8 +128,9 @@ class ConvDescriptor:
             output_padding=per_axis(output_padding, "output_padding", rank, 0),
             bias=flag(bias, "bias"),
             scaled=flag(scaled, "scaled"),
-            zero_points=some_of(zero_points, "zero_points", ("input", "filter", "output")),
-            post_ops=_post_ops(post_ops),
+            zero_points=some_of(zero_points, "zero_points", ("input", "filter", "residual", "output")),
+            tensor_scales=some_of(tensor_scales, "tensor_scales", ("residual", "output")),
+            post_ops=checked_post_ops(post_ops),
             stats=some_of(stats, "stats", ("batch", "max")),
             tf32=flag(tf32, "tf32"),
             relu_mask=flag(relu_mask, "relu_mask"),
@@ -130,7 +144,9 @@ class ConvDescriptor:
         self._set_types(dtype, filter_dtype, output_dtype, grad_input_dtype, grad_filter_dtype, bias_dtype)
         self._set_layout("input", input_layout, input_halo, self.input_shape)
         self._set_layout("output", output_layout, output_halo, self.output_shape)
-        self._set(filter_layout=_layout(filter_layout, "filter_layout", self.filter_shape, FILTER))
+        layout = checked_layout(filter_layout, "filter_layout", self.filter_shape, FILTER, self.transposed)
+        self._set(filter_layout=layout)
+        self._set_residual(residual_dtype)
 
     @classmethod
     def parse(cls, text: str, **keywords: Any) -> ConvDescriptor:
@@ -165,22 +181,12 @@ class ConvDescriptor:
         """How many elements the dilated kernel spans along each axis."""
         return [dilation * (taps - 1) + 1 for taps, dilation in zip(self.filter_shape[2:], self.dilation, strict=True)]
 
-    def _set(self, **values: Any) -> None:
-        """Set attributes, which the frozen dataclass would otherwise refuse."""
-        vars(self).update(values)
-
     def _padding(self, padding: Any) -> tuple[tuple[int, ...], ...]:
         rank = len(self.stride)
         if isinstance(padding, str):
             word = one_of(padding, "padding", ("valid", "same", "causal"))
             return tuple(self._named_padding(word, axis) for axis in range(rank))
-        entries = padding if is_sequence(padding) else [padding] * rank
-        if len(entries) != rank or any(is_sequence(entry) and len(entry) != 2 for entry in entries):
-            raise DescriptorError(
-                f"padding={shown(padding)} does not fit {rank} spatial axes; give an int, or for each axis an int or "
-                f"(low, high), as in {[(0, 1)] * rank}"
-            )
-        return tuple(per_axis(entry, "padding", 2, -MAX_EXTENT) for entry in entries)
+        return checked_padding(padding, rank, -MAX_EXTENT)
 
     def _named_padding(self, word: str, axis: int) -> tuple[int, int]:
         size = self.input_shape[2 + axis]
@@ -218,11 +224,11 @@ class ConvDescriptor:
     def _check_extents(self) -> None:
         if any(self.output_padding) and not self.transposed:
             raise DescriptorError(f"output_padding={self.output_padding} needs transposed=True")
-        if max(self.filter_shape[2:]) > MAX_TAPS:
+        if max(self.filter_shape[2:], default=1) > MAX_TAPS:
             raise DescriptorError(
                 f"filter_shape={self.filter_shape} is too large; a kernel axis has at most 2**20 taps"
             )
-        if min(self.output_shape[2:]) < 1:
+        if min(self.output_shape[2:], default=1) < 1:
             fix = "use less padding" if self.transposed else "use more padding, or a smaller kernel or dilation"
             raise DescriptorError(
                 f"input_shape={self.input_shape} and filter_shape={self.filter_shape} with padding={self.padding} "
@@ -251,7 +257,7 @@ class ConvDescriptor:
     def _set_types(self, dtype: Any, weights: Any, output: Any, grad_input: Any, grad_filter: Any, bias: Any) -> None:
         self._set(dtype=one_of(element(dtype).name, "dtype", _COMBINATIONS))
         filters, outputs = _COMBINATIONS[self.dtype]
-        is_float = self.dtype in _FLOATS
+        is_float = self.dtype in FLOATS
 
         def choose(argument: str, given: Any, default: str, allowed: Sequence[str]) -> None:
             name = default if given is None else element(given, argument).name
@@ -274,67 +280,17 @@ class ConvDescriptor:
         choose("bias_dtype", bias, usual_bias, outputs if is_float else ("int32", "float32"))
         if self.zero_points and is_float:
             raise DescriptorError(f"zero_points={self.zero_points} need an integer dtype, not {self.dtype!r}")
-        if "output" in self.zero_points and self.output_dtype in _FLOATS:
+        if "output" in self.zero_points and self.output_dtype in FLOATS:
             raise DescriptorError(
                 f"zero_points has 'output', which needs an integer output_dtype, not {self.output_dtype!r}"
             )
 
-    def _set_layout(self, name: str, given: Any, halo: Any, shape: tuple[int, ...]) -> None:
-        layout = _layout(given, f"{name}_layout", shape, ACTIVATION)
-        halo = per_axis(halo, f"{name}_halo", len(shape) - 2, 0)
-        if isinstance(layout, Layout):
-            own = per_axis(layout.halo, f"{name}_layout", len(halo), 0)
-            if any(own) and any(halo) and own != halo:
-                raise DescriptorError(f"{name}_halo={halo} contradicts {name}_layout={layout!r}; give the halo once")
-            halo = own if any(own) else halo
-            layout = Layout(layout.tag, halo)
-        pixels = math.prod(size + 2 * border for size, border in zip(shape[2:], halo, strict=True))
-        if shape[0] * shape[1] * pixels > MAX_ELEMENTS:
-            raise DescriptorError(f"{name}_halo={halo} is too large; a tensor has at most 2**48 elements")
-        self._set(**{f"{name}_layout": layout, f"{name}_halo": halo})
-
-
-def _shape(shape: Any, argument: str, least_first: int) -> tuple[int, ...]:
-    if not is_sequence(shape) or not 3 <= len(shape) <= MAX_RANK + 2:
-        raise DescriptorError(f"{argument}={shown(shape)} must be two sizes followed by 1 to {MAX_RANK} spatial sizes")
-    label = f"{argument}={shown(tuple(shape))}"
-    first, *rest = shape
-    return (whole_number(first, label, least_first), *(whole_number(size, label, 1) for size in rest))
-
-
-def _layout(given: Any, argument: str, shape: tuple[int, ...], family: str) -> Layout | str:
-    if isinstance(given, str) and given == "auto":
-        return given
-    try:
-        layout = resolve(given if isinstance(given, Layout) else Layout(given), shape, family)
-    except DescriptorError as error:
-        raise DescriptorError(f"{argument}: {error}") from None
-    if family[0] not in layout.tag:
-        fitting = "KCRS, RSCK or KCRSck" if family == FILTER else "NCHW, NHWC or NCHWc"
-        raise DescriptorError(f"{argument}={layout.tag!r} is for another kind of tensor; use a tag such as {fitting}")
-    return layout
-
-
-def _is_number(value: Any) -> bool:
-    """Whether a float can hold it. Infinities count, and NaN does not."""
-    is_real: bool = isinstance(value, numbers.Real)
-    return is_real and (abs(value) <= sys.float_info.max or abs(value) == math.inf)
-
-
-def _post_ops(given: Any) -> tuple[tuple[Any, ...], ...]:
-    entries = given if is_sequence(given) else [given]
-    if len(entries) > MAX_POST_OPS:
-        raise DescriptorError(f"post_ops has {len(entries)} entries; use at most {MAX_POST_OPS}")
-    found = []
-    for entry in entries:
-        is_bare_name = not is_sequence(entry) or len(entry) == 0
-        name, *values = [entry] if is_bare_name else entry
-        parameters = POST_OPS[one_of(name, "post_ops", POST_OPS)].parameters
-        if len(values) != len(parameters) or not all(_is_number(value) for value in values):
-            form = f"({', '.join([repr(name), *parameters])}) with numbers" if parameters else repr(name)
-            raise DescriptorError(f"post_ops has {shown(entry)}; write it as {form}, inside the list of post-ops")
-        if name == "clamp" and values[0] > values[1]:
-            raise DescriptorError(f"post_ops has {shown(entry)}; give the lower bound first")
-        # Adding 0.0 turns -0.0 into 0.0. The two are equal as cache keys, so they must give the same code.
-        found.append((name, *(float(value) + 0.0 for value in values)))
-    return tuple(found)
+    def _set_residual(self, given: Any) -> None:
+        if given is not None or "residual" in self.zero_points + self.tensor_scales:
+            require_residual(self.post_ops, "the residual is given a type, a scale or a zero point")
+        _, allowed = _COMBINATIONS[self.dtype]
+        name = self.output_dtype if given is None else element(given, "residual_dtype").name
+        one_of(name, "residual_dtype", allowed)
+        self._set(residual_dtype=None if name == self.output_dtype else name)
+        if "residual" in self.zero_points and name in FLOATS:
+            raise DescriptorError(f"zero_points has 'residual', which needs an integer residual_dtype, not {name!r}")

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from convplan.codegen.atoms import atoms_for
 from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.postops import POST_OPS
 from convplan.codegen.targets import Target
 from convplan.layouts.elements import ELEMENTS, FLOAT32, FLOAT64, INT8, INT32, UINT8
 from convplan.layouts.layout import FILTER, Layout, axis_letters, default_block
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import uses_residual
 from convplan.problem.passes import PASSES
 from convplan.problem.roles import PLAIN, Role, activation_layout, gpu_channels, total_element
 
 
 def allowed_passes(desc: ConvDescriptor) -> tuple[str, ...]:
-    return ("fwd",) if desc.post_ops or desc.scaled or desc.zero_points else PASSES
+    return ("fwd",) if desc.post_ops or desc.scaled or desc.tensor_scales or desc.zero_points else PASSES
 
 
 def roles(desc: ConvDescriptor, target: Target) -> dict[str, Role]:
@@ -26,7 +26,7 @@ def roles(desc: ConvDescriptor, target: Target) -> dict[str, Role]:
     found = {
         "input": Role(desc.input_shape, data, x, read_by=PASSES if desc.relu_mask else ("fwd", "upd")),
         "filter": Role(desc.filter_shape, weights, w, read_by=("fwd", "bwd")),
-        "output": Role(desc.output_shape, written, y, written_by=("fwd",), may_replace="residual"),
+        "output": Role(desc.output_shape, written, y, written_by=("fwd",), may_replace=("residual",)),
         "grad_output": Role(desc.output_shape, data, y, read_by=("bwd", "upd")),
         "grad_input": Role(desc.input_shape, ELEMENTS[desc.grad_input_dtype], x, written_by=("bwd",)),
         "grad_filter": Role(desc.filter_shape, ELEMENTS[desc.grad_filter_dtype], w, written_by=("upd",)),
@@ -34,10 +34,14 @@ def roles(desc: ConvDescriptor, target: Target) -> dict[str, Role]:
     if desc.bias:
         found["bias"] = Role((channels,), ELEMENTS[desc.bias_dtype], PLAIN, read_by=("fwd",))
         found["grad_bias"] = Role((channels,), ELEMENTS[desc.bias_dtype], PLAIN, written_by=("upd",))
+    real = FLOAT64 if data == FLOAT64 else FLOAT32
     if desc.scaled:
-        found["scale"] = Role((channels,), FLOAT64 if data == FLOAT64 else FLOAT32, PLAIN, read_by=("fwd",))
-    if any(POST_OPS[name].uses_residual for name, *_ in desc.post_ops):
-        found["residual"] = Role(desc.output_shape, written, y, read_by=("fwd",))
+        found["scale"] = Role((channels,), real, PLAIN, read_by=("fwd",))
+    if uses_residual(desc.post_ops):
+        element = ELEMENTS[desc.residual_dtype or desc.output_dtype]
+        found["residual"] = Role(desc.output_shape, element, y, read_by=("fwd",))
+    for name in desc.tensor_scales:
+        found[f"{name}_scale"] = Role((1,), real, PLAIN, read_by=("fwd",))
     for name in desc.zero_points:
         found[f"{name}_zero_point"] = Role((channels if name == "filter" else 1,), INT32, PLAIN, read_by=("fwd",))
     if "batch" in desc.stats:

@@ -10,6 +10,7 @@ from convplan.codegen.index import index
 from convplan.codegen.program import FIRST_IMAGE, Access, Buffer
 from convplan.codegen.targets import Target
 from convplan.codegen.views import View
+from convplan.layouts.layout import Placement
 from convplan.problem import conv_roles
 from convplan.problem.contraction import Axis, Contraction, Result, with_joined_axes
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -23,24 +24,14 @@ from convplan.problem.roles import Role, total_element
 class Convolution(Operation):
     descriptor: ConvDescriptor
     main_roles = ("input", "filter", "output")
-    why_fewer_passes = "a layer with post_ops, scaled or zero_points has a forward pass only"
-
-    def __init__(self, descriptor: ConvDescriptor) -> None:
-        super().__init__(descriptor)
-        self._roles: dict[Target, dict[str, Role]] = {}
-
-    @property
-    def batch(self) -> int:
-        return self.descriptor.input_shape[0]
+    why_fewer_passes = "a layer with post_ops, scaled, tensor_scales or zero_points has a forward pass only"
 
     @property
     def passes(self) -> tuple[str, ...]:
         return conv_roles.allowed_passes(self.descriptor)
 
-    def roles(self, target: Target) -> dict[str, Role]:
-        if target not in self._roles:
-            self._roles[target] = conv_roles.roles(self.descriptor, target)
-        return self._roles[target]
+    def new_roles(self, target: Target) -> dict[str, Role]:
+        return conv_roles.roles(self.descriptor, target)
 
     def key(self) -> dict[str, Any]:
         """Defaults are left out, so that a later keyword changes no key."""
@@ -61,14 +52,19 @@ class Convolution(Operation):
         desc, roles = self.descriptor, self.roles(options.target)
         buffers = {name: Buffer(name, role.element) for name, role in roles.items() if role.is_used_by(pass_name)}
 
+        is_fully_connected = len(desc.input_shape) == 2  # and so a convolution of one pixel
+
         def view(name: str) -> View:
             """The tensor of this name or its gradient, whichever the pass uses."""
             role = f"grad_{name}" if f"grad_{name}" in buffers else name
             first_image = index(0) if name == "filter" else FIRST_IMAGE
-            return View(buffers[role], roles[role].arrangement.axes, first_image, buffers.get(f"{name}_zero_point"))
+            axes = roles[role].arrangement.axes
+            if is_fully_connected:
+                axes += (Placement.plain(1, axes[1].block),)
+            return View(buffers[role], axes, first_image, buffers.get(f"{name}_zero_point"))
 
         wide, narrow = (view("output"), view("input")) if desc.transposed else (view("input"), view("output"))
-        axes = self._axes(wide, narrow, options.algorithm)
+        axes = (Axis.pointwise(1),) if is_fully_connected else self._axes(wide, narrow, options.algorithm)
         is_padded = any(axis.is_padded for axis in axes)
         contraction = Contraction(
             wide=wide,
@@ -120,7 +116,10 @@ class Convolution(Operation):
             bias=buffers.get("bias"),
             scale=buffers.get("scale"),
             zero_point=buffers.get("output_zero_point"),
+            output_scale=buffers.get("output_scale"),
             residual=buffers.get("residual"),
+            residual_scale=buffers.get("residual_scale"),
+            residual_zero_point=buffers.get("residual_zero_point"),
             relu_input=buffers.get("input") if pass_name == "bwd" else None,
             post_ops=desc.post_ops,
             batch_stats=buffers.get("batch_stats"),

@@ -38,7 +38,10 @@ class Epilogue:
     bias: Buffer | None = None
     scale: Buffer | None = None
     zero_point: Buffer | None = None
-    residual: Buffer | None = None
+    output_scale: Buffer | None = None  # divides the result, after the post-ops
+    residual: Buffer | None = None  # laid out as the result
+    residual_scale: Buffer | None = None
+    residual_zero_point: Buffer | None = None
     relu_input: Buffer | None = None  # laid out as the result, which is zero where this is at most zero
     post_ops: tuple[tuple[Any, ...], ...] = ()
     batch_stats: Buffer | None = None
@@ -56,11 +59,11 @@ class Epilogue:
         Batch statistics are kept by channel, image and part, so work items must differ in one of those.
         """
         written = to.buffer.element
-        zero_point = Access(self.zero_point, index(0)) if self.zero_point else None
-        steps = self._linear_steps(to, zero_point, channel, exists)
+        zero_point, output_scale = _single(self.zero_point), _single(self.output_scale)
+        steps = self._linear_steps(to, channel, exists)
         for name, *numbers in self.post_ops:
             if self.residual and POST_OPS[name].uses_residual:
-                steps.append(Step(name, to._replace(buffer=self.residual), zero_point, tuple(numbers)))
+                steps.append(self._residual_step(name, to._replace(buffer=self.residual), written))
             else:
                 steps.append(Step(name, numbers=tuple(numbers)))
         if self.relu_input:
@@ -68,6 +71,8 @@ class Epilogue:
         if self.batch_stats:
             for moment, name in enumerate(("sum", "sum_of_squares")):
                 steps.append(Step(name, self._moments(parts, moment, FIRST_IMAGE + image, channel).guarded(exists)))
+        if output_scale:
+            steps.append(Step("div", output_scale))
         if zero_point:
             steps.append(Step("rint"))
             if written == INT32:
@@ -79,15 +84,22 @@ class Epilogue:
         live = () if exists in to.guards else doubtful([exists])
         return Store(to, tuple(steps), live)
 
-    def _linear_steps(self, to: Access, zero_point: Access | None, channel: Int, exists: Guard) -> list[Step]:
+    def _residual_step(self, name: str, residual: Access, written: Element) -> Step:
+        """A residual of the result's type shares its scale and zero point, unless it has either of its own."""
+        zero_point, scale = self.residual_zero_point, self.residual_scale
+        if residual.buffer.element == written and not (zero_point or scale):
+            zero_point, scale = self.zero_point, self.output_scale
+        return Step(name, residual, _single(zero_point), scale=_single(scale))
+
+    def _linear_steps(self, to: Access, channel: Int, exists: Guard) -> list[Step]:
         """What comes before the post-ops: the scale, the bias, and the old result if the pass accumulates."""
 
         def per_channel(buffer: Buffer) -> Access:
             return Access(buffer, index(channel)).guarded(exists)
 
-        in_integers = to.buffer.element == INT32 and not self.scale
+        in_integers = to.buffer.element == INT32 and not (self.scale or self.output_scale)
         float_bias = self.bias if self.bias and self.bias.element != INT32 else None
-        add_old_result = Step("add", to, zero_point)
+        add_old_result = Step("add", to, _single(self.zero_point), scale=_single(self.output_scale))
 
         # These are part of the integer sum, so they are exact and wrap as it does.
         steps = []
@@ -96,7 +108,7 @@ class Epilogue:
         if self.accumulates and in_integers:
             steps.append(add_old_result)
 
-        if not in_integers or zero_point or self.post_ops or float_bias:
+        if not in_integers or self.zero_point or self.post_ops or float_bias:
             # float64 holds every int32, so unscaled results stay exact.
             steps.append(Step("cast", element=FLOAT64 if in_integers or self.total == FLOAT64 else FLOAT32))
         if self.scale:
@@ -137,3 +149,7 @@ class Epilogue:
         images, channels = self.shape
         buffer = Buffer("moments", FLOAT64, "shared", images * parts.count.constant * 2 * channels)
         return Access(buffer, ravel([image, parts.variable, moment, channel], [images, parts.count, 2, channels]))
+
+
+def _single(buffer: Buffer | None) -> Access | None:
+    return Access(buffer, index(0)) if buffer else None

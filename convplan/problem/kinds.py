@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
-
 from convplan.layouts.errors import DescriptorError
+from convplan.problem.companions.elementwise import Elementwise, ElementwiseDescriptor
+from convplan.problem.companions.norm import Normalisation, NormDescriptor
+from convplan.problem.companions.pool import PoolDescriptor, Pooling
+from convplan.problem.companions.resize import ResizeDescriptor, Resizing
+from convplan.problem.companions.softmax import Softmax, SoftmaxDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.convolution import Convolution
+from convplan.problem.descriptor import Descriptor
 from convplan.problem.operation import Operation
 
-Descriptor: TypeAlias = ConvDescriptor
-OPERATIONS: dict[type, type[Operation]] = {ConvDescriptor: Convolution}
+OPERATIONS: dict[type[Descriptor], type[Operation]] = {
+    ConvDescriptor: Convolution,
+    PoolDescriptor: Pooling,
+    NormDescriptor: Normalisation,
+    ResizeDescriptor: Resizing,
+    ElementwiseDescriptor: Elementwise,
+    SoftmaxDescriptor: Softmax,
+}
 
 
 def operation_of(desc: object) -> Operation:
     for descriptor_type, operation in OPERATIONS.items():
         if isinstance(desc, descriptor_type):
             return operation(desc)
-    raise DescriptorError(f"desc is a {type(desc).__name__}; pass ConvDescriptor(input_shape, filter_shape, ...)")
+    others = ", ".join(kind.__name__ for kind in OPERATIONS if kind is not ConvDescriptor)
+    raise DescriptorError(
+        f"desc is a {type(desc).__name__}; pass ConvDescriptor(input_shape, filter_shape, ...) or one of {others}"
+    )

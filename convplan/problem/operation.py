@@ -24,22 +24,29 @@ class Operation(ABC):
 
     main_roles: ClassVar[tuple[str, ...]]  # those whose layouts `explain` shows
     why_fewer_passes: ClassVar[str]  # for the user who asks for a pass that is not in `passes`
+    joins_gradients: ClassVar[bool] = False  # whether "bwdupd" is a problem of its own, which takes bwd's knobs
 
     def __init__(self, descriptor: Any) -> None:
         self.descriptor = descriptor
+        self._roles: dict[Target, dict[str, Role]] = {}
 
     @property
-    @abstractmethod
-    def batch(self) -> int: ...
+    def batch(self) -> int:
+        return int(self.descriptor.input_shape[0])
 
     @property
     @abstractmethod
     def passes(self) -> tuple[str, ...]:
         """Those that this layer can have."""
 
-    @abstractmethod
     def roles(self, target: Target) -> dict[str, Role]:
         """Every tensor that a pass reads or writes, by name."""
+        if target not in self._roles:
+            self._roles[target] = self.new_roles(target)
+        return self._roles[target]
+
+    @abstractmethod
+    def new_roles(self, target: Target) -> dict[str, Role]: ...
 
     @abstractmethod
     def key(self) -> dict[str, Any]:

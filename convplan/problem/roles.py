@@ -19,11 +19,16 @@ class Role(NamedTuple):
     layout: Layout
     read_by: tuple[str, ...] = ()  # passes
     written_by: tuple[str, ...] = ()
-    may_replace: str | None = None  # a role whose very memory this one may be written to
+    may_replace: tuple[str, ...] = ()  # roles whose very memory this one may be written to
 
     @property
     def arrangement(self) -> Arrangement:
         return arrange(self.layout, self.shape)
+
+    def lies_as(self, other: Role) -> bool:
+        """Whether each element takes the same bytes in both."""
+        ours, theirs = ((each.shape, each.element.size, each.arrangement.addressing) for each in (self, other))
+        return ours == theirs
 
     def is_used_by(self, pass_name: str) -> bool:
         return pass_name in self.read_by or pass_name in self.written_by

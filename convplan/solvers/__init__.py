@@ -4,6 +4,12 @@ from typing import Any
 
 from convplan.codegen.targets import Target
 from convplan.solvers.base import CpuSolver, Solver
+from convplan.solvers.companions.channel_norm import ChannelNorm
+from convplan.solvers.companions.elementwise import ElementwiseSolver
+from convplan.solvers.companions.point_norm import PointNorm
+from convplan.solvers.companions.pool import PoolSolver
+from convplan.solvers.companions.resize import ResizeSolver
+from convplan.solvers.companions.softmax import SoftmaxSolver
 from convplan.solvers.composite.base import Composite
 from convplan.solvers.composite.bias_gradient import WithBiasGradient
 from convplan.solvers.composite.padded_gradient import PaddedGradient
@@ -45,6 +51,12 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     AmxCorrelate,
     ImplicitGemm,
     Depthwise,
+    PoolSolver,
+    ChannelNorm,
+    PointNorm,
+    ResizeSolver,
+    ElementwiseSolver,
+    SoftmaxSolver,
 )
 COMPOSITES: tuple[type[Composite], ...] = (WithBiasGradient, PaddedGradient)
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from convplan.layouts.errors import shown
-from convplan.problem.conv_descriptor import MAX_STRIDE, MAX_TAPS
+from convplan.problem.descriptor import MAX_STRIDE, MAX_TAPS
 from convplan.problem.locality import is_one_sided
 from convplan.torch import ops, private
 from convplan.torch.algorithm import checked_algorithm

@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from convplan.memory.strides import memory_order
-from convplan.problem.conv_descriptor import MAX_POST_OPS
+from convplan.problem.descriptor import MAX_POST_OPS
 from convplan.torch import ops, private
 from convplan.torch.geometry import Geometry
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +23,10 @@ class TrialTensors:
     def __init__(self, layer: Layer, pass_name: str, roles: Mapping[str, Role], input_density: float | None) -> None:
         self._desc, self._pass_name = layer.descriptor, pass_name
         self._input_density = input_density
-        self._roles = {name: role for name, role in roles.items() if pass_name in role.read_by + role.written_by}
-        self._written = [name for name, role in self._roles.items() if role.written_by]
+        self._roles = {name: role for name, role in roles.items() if role.is_used_by(pass_name)}
+        self._written = [name for name, role in self._roles.items() if pass_name in role.written_by]
         self.tensors = {
-            name: layer.tensor(name, None if role.written_by else self._data(name))
+            name: layer.tensor(name, self._data(name) if pass_name in role.read_by else None)
             for name, role in self._roles.items()
         }
 
@@ -42,14 +43,16 @@ class TrialTensors:
 
     def agree(self, results: Mapping[str, Array], expected: Mapping[str, Array]) -> bool:
         """Whether two plans' results differ by no more than rounding."""
-        is_steep = any(name in _STEEP_POST_OPS for name, *_ in self._desc.post_ops)
+        is_steep = any(name in _STEEP_POST_OPS for name, *_ in getattr(self._desc, "post_ops", ()))
         strays = 0.02 if is_steep else 0
         return all(_share_apart(self._desc, results[name], want) <= strays for name, want in expected.items())
 
     def _data(self, name: str) -> Array:
         desc, role = self._desc, self._roles[name]
         rng, size = np.random.default_rng(list(name.encode())), math.prod(role.shape)
-        spread = math.sqrt(math.prod(desc.filter_shape) / desc.output_shape[1])  # of a forward sum of unit products
+        spread = 1.0  # of a forward sum of unit products
+        if isinstance(desc, ConvDescriptor):
+            spread = math.sqrt(math.prod(desc.filter_shape) / desc.output_shape[1])
         values: Array = rng.standard_normal(min(size, _PERIOD), np.float32)
         if not role.element.is_float:
             may_be_negative = role.element.signed and not name.endswith("zero_point")  # whose tensor may be unsigned
@@ -58,19 +61,21 @@ class TrialTensors:
             values /= min(spread, 16)  # keeps sums, and the weights too, in the range of the narrowest types
         elif name == "scale" and "int" in desc.dtype:
             values /= spread
+        elif name.endswith(("_scale", "_variance")):  # which divide
+            values = np.abs(values) + 0.5
         if name == "input" and self._input_density:  # as a ReLU leaves it
             values = np.abs(values) * (rng.random(values.size) < self._input_density)
         return np.resize(values, role.shape)
 
 
-def _share_apart(desc: ConvDescriptor, got: Array, want: Array) -> float:
+def _share_apart(desc: Any, got: Array, want: Array) -> float:
     if want.dtype.kind in "iu":
-        rounds = desc.scaled or bool(desc.post_ops)
+        rounds = not isinstance(desc, ConvDescriptor) or bool(desc.scaled or desc.tensor_scales or desc.post_ops)
         return float(np.mean(np.abs(got.astype(np.int64) - want) > rounds))
     summing = 3e-4
     if desc.dtype == "float64":
         summing = 1e-10
-    elif desc.tf32:
+    elif getattr(desc, "tf32", False):
         summing = 5e-3
     tolerance = max(2.0 ** (1 - ELEMENTS[want.dtype.name].mantissa_bits), summing)
     got, want = (array.astype(f"f{max(array.itemsize, 4)}", copy=False) for array in (got, want))

@@ -19,7 +19,7 @@ from convplan.planning import saved
 from convplan.planning.decide import Decided, decide
 from convplan.planning.explore import decided_for
 from convplan.planning.plan import Plan
-from convplan.problem.kinds import Descriptor
+from convplan.problem.descriptor import Descriptor
 from convplan.tuning.pass_tuner import PassTuner
 from convplan.tuning.search import Knobs
 

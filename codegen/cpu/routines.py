@@ -1,0 +1,107 @@
+"""Emits a `Routine` on vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from convplan.codegen import routine
+from convplan.codegen.casts import storage_kind
+from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.epilogue import finish
+from convplan.codegen.cpu.shuffles import across_lanes
+from convplan.codegen.cpu.vectors import Vectors, lane_count
+from convplan.codegen.index import Index, index
+from convplan.codegen.routine import OPERATIONS, Instruction, Routine, flattened, varies
+
+_NO_LANE = index(0)
+
+
+def emit_routine(memory: Vectors, op: Routine) -> None:
+    _Emitter(memory, op.lane).run(op.body)
+
+
+class _Emitter:
+    def __init__(self, memory: Vectors, lane: Index) -> None:
+        self.memory = memory
+        self.lane = lane
+        self.lanes = lane_count(lane)
+        self.values: dict[int, Value] = {}
+
+    def run(self, body: Sequence[Instruction]) -> None:
+        memory, values = self.memory, self.values
+        for each in body:
+            match each:
+                case routine.Repeat():
+                    self._repeat(each)
+                case routine.Branch():
+                    self._branch(each)
+                case routine.Locate(variable, operand):
+                    memory.bind(variable, values[operand].extract(0).to("i64"))
+                case routine.Prefetch(access):
+                    memory.prefetch(access, self.lane)
+                case routine.Write(store, operand, element):
+                    lane = self.lane if varies(store.to, self.lane) else _NO_LANE
+                    finish(memory, store, lane, _widened(values[operand], lane_count(lane)), element)
+                case routine.Constant(result, number, element):
+                    values[result] = memory.fn.constant(storage_kind(element), number, 1)
+                case routine.Position(result, position, element):
+                    values[result] = self._position(position, storage_kind(element))
+                case routine.Holds(result, guards):
+                    is_uniform = not any(guard.position.uses(self.lane) for guard in guards)
+                    values[result] = memory.holds(guards).splat(1) if is_uniform else memory.mask(guards, self.lane)
+                case routine.Load(result, access, element):
+                    values[result] = memory.read(access, self.lane if varies(access, self.lane) else _NO_LANE, element)
+                case routine.Cast(result, operand, source, destination):
+                    values[result] = memory.cast(values[operand], source, destination)
+                case routine.Compute(result, operation, operands, numbers):
+                    lanes = max(values[operand].lanes for operand in operands)
+                    given = [_widened(values[operand], lanes) for operand in operands]
+                    values[result] = OPERATIONS[operation](*given, *numbers)
+                case routine.Across(result, operand, operation):
+                    values[result] = across_lanes(_widened(values[operand], self.lanes), OPERATIONS[operation])
+                case routine.Copy(result, operand):
+                    values[result] = _widened(values[operand], self.lanes)
+
+    def _repeat(self, loop: routine.Repeat) -> None:
+        carried = self._reassigned(loop.body)
+        before = [self.values[name] for name in carried]
+        after = self.memory.carry([loop.span], before, lambda now: self._run_from(loop.body, carried, now))
+        self.values.update(zip(carried, after, strict=True))
+
+    def _branch(self, branch: routine.Branch) -> None:
+        carried = self._reassigned([branch])
+        before = [self.values[name] for name in carried]
+        after = self.memory.fn.either(
+            self.memory.holds(branch.guards),
+            lambda: self._run_from(branch.body, carried, before),
+            lambda: self._run_from(branch.otherwise, carried, before),
+        )
+        self.values.update(zip(carried, after, strict=True))
+
+    def _reassigned(self, body: Sequence[Instruction]) -> list[int]:
+        """The values that exist already, and that `body` changes."""
+        assigned = dict.fromkeys(each.result for each in flattened(body) if isinstance(each, routine.Copy))
+        return [name for name in assigned if name in self.values]
+
+    def _run_from(self, body: Sequence[Instruction], carried: Sequence[int], before: Sequence[Value]) -> list[Value]:
+        self.values.update(zip(carried, before, strict=True))
+        self.run(body)
+        return [self.values[name] for name in carried]
+
+    def _position(self, position: Index, kind: str) -> Value:
+        memory = self.memory
+        first = position.given(self.lane, 0)
+        value = memory.value(first).to(kind).splat(1)
+        if not position.uses(self.lane):
+            return value
+        value = _widened(value, self.lanes)
+        gaps = [position.given(self.lane, i) - first for i in range(self.lanes)]
+        if not any(gap.terms for gap in gaps):
+            return value + memory.fn.vector(kind, [gap.constant for gap in gaps])
+        for i, gap in enumerate(gaps):
+            value = value.insert(i, memory.value(first + gap).to(kind))
+        return value
+
+
+def _widened(value: Value, lanes: int) -> Value:
+    return value if value.lanes == lanes else value.shuffle([0] * lanes)

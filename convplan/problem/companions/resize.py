@@ -1,0 +1,62 @@
+"""Resizing: each output takes the nearest input, or interpolates between its neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from convplan.codegen.targets import Target
+from convplan.layouts.checks import flag, one_of, per_axis
+from convplan.layouts.errors import DescriptorError
+from convplan.layouts.layout import Layout
+from convplan.problem.companions.base import Companion, QuantisableDescriptor
+from convplan.problem.descriptor import checked_shape
+from convplan.problem.roles import Role
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ResizeDescriptor(QuantisableDescriptor):
+    """PyTorch's `interpolate`, given the size of its result."""
+
+    output_size: tuple[int, ...]
+    kind: str
+    align_corners: bool
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        output_size: int | Sequence[int],
+        *,
+        kind: str = "nearest",
+        align_corners: bool = False,
+        dtype: Any = "float32",
+        output_dtype: Any = None,
+        input_layout: Layout | str = "auto",
+        output_layout: Layout | str = "auto",
+        input_halo: int | Sequence[int] = 0,
+        output_halo: int | Sequence[int] = 0,
+        tensor_scales: Collection[str] = (),
+        zero_points: Collection[str] = (),
+    ) -> None:
+        self._set(input_shape=checked_shape(input_shape, "input_shape", least_first=0, least_rank=1))
+        self._set(
+            output_size=per_axis(output_size, "output_size", len(self.input_shape) - 2, 1),
+            kind=one_of(kind, "kind", ("nearest", "linear")),
+            align_corners=flag(align_corners, "align_corners"),
+        )
+        if self.align_corners and self.kind == "nearest":
+            raise DescriptorError("align_corners=True has no meaning for kind='nearest'; use kind='linear'")
+        self._set_tensors(dtype, output_dtype, input_layout, output_layout, input_halo, output_halo)
+        self._set_quantisation(tensor_scales, zero_points)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (*self.input_shape[:2], *self.output_size)
+
+
+class Resizing(Companion):
+    name = "resize"
+
+    def new_roles(self, target: Target) -> dict[str, Role]:
+        return self.usual_roles(target)

@@ -1,0 +1,129 @@
+"""What all descriptors share: the checks of shapes, layouts, halos and post-ops."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+from typing import Any
+
+from convplan.codegen.postops import POST_OPS
+from convplan.layouts.checks import is_sequence, one_of, per_axis, whole_number
+from convplan.layouts.elements import ELEMENTS
+from convplan.layouts.errors import DescriptorError, shown
+from convplan.layouts.layout import ACTIVATION, FILTER, MAX_RANK, Layout, our_tag, spelt_out
+
+MAX_ELEMENTS = 2**48
+MAX_TAPS, MAX_STRIDE = 2**20, 2**16  # of one axis: planning takes time in proportion to them
+MAX_POST_OPS = 32
+FLOATS = tuple(name for name, each in ELEMENTS.items() if each.is_float)
+NARROW_FLOATS = tuple(name for name in FLOATS if name != "float64")
+BYTES = ("int8", "uint8")
+
+PostOps = tuple[tuple[Any, ...], ...]
+
+
+class Descriptor:
+    """The base of the frozen dataclasses that describe layers."""
+
+    input_shape: tuple[int, ...]
+    dtype: str
+    output_dtype: str
+    input_layout: Layout | str
+    output_layout: Layout | str
+    input_halo: tuple[int, ...]
+    output_halo: tuple[int, ...]
+
+    def _set(self, **values: Any) -> None:
+        """Set attributes, which a frozen dataclass would otherwise refuse."""
+        vars(self).update(values)
+
+    def _set_layout(self, name: str, given: Any, halo: Any, shape: tuple[int, ...]) -> None:
+        layout = checked_layout(given, f"{name}_layout", shape, ACTIVATION)
+        halo = per_axis(halo, f"{name}_halo", len(shape) - 2, 0)
+        channels = shape[1]
+        if isinstance(layout, Layout):
+            own = per_axis(layout.halo, f"{name}_layout", len(halo), 0)
+            if any(own) and any(halo) and own != halo:
+                raise DescriptorError(f"{name}_halo={halo} contradicts {name}_layout={layout!r}; give the halo once")
+            halo = own if any(own) else halo
+            channels = layout.within or channels
+            layout = Layout(layout.tag, halo, within=layout.within)
+        pixels = math.prod(size + 2 * border for size, border in zip(shape[2:], halo, strict=True))
+        if shape[0] * channels * pixels > MAX_ELEMENTS:
+            cause = f"{name}_halo={halo}" if channels == shape[1] else f"{name}_layout={layout!r}"
+            raise DescriptorError(f"{cause} is too large; a tensor has at most 2**48 elements")
+        self._set(**{f"{name}_layout": layout, f"{name}_halo": halo})
+
+
+def checked_shape(shape: Any, argument: str, least_first: int, least_rank: int = 0) -> tuple[int, ...]:
+    if not is_sequence(shape) or not least_rank <= len(shape) - 2 <= MAX_RANK:
+        raise DescriptorError(
+            f"{argument}={shown(shape)} must be two sizes followed by {least_rank} to {MAX_RANK} spatial sizes"
+        )
+    label = f"{argument}={shown(tuple(shape))}"
+    first, *rest = shape
+    return (whole_number(first, label, least_first), *(whole_number(size, label, 1) for size in rest))
+
+
+def checked_layout(
+    given: Any, argument: str, shape: tuple[int, ...], family: str, transposed: bool = False
+) -> Layout | str:
+    if isinstance(given, str) and given == "auto":
+        return given
+    try:
+        if isinstance(given, str):
+            given = our_tag(given, family, transposed)
+        layout = spelt_out(given if isinstance(given, Layout) else Layout(given), shape, family)
+    except DescriptorError as error:
+        raise DescriptorError(f"{argument}: {error}") from None
+    if family[0] not in layout.tag:
+        fitting = "KCRS, RSCK or KCRSck" if family == FILTER else "NCHW, NHWC or NCHWc"
+        raise DescriptorError(f"{argument}={layout.tag!r} is for another kind of tensor; use a tag such as {fitting}")
+    return layout
+
+
+def checked_padding(padding: Any, rank: int, least: int) -> tuple[tuple[int, ...], ...]:
+    """(low, high) for each axis, from an int, or for each axis an int or a pair."""
+    entries = padding if is_sequence(padding) else [padding] * rank
+    if len(entries) != rank or any(is_sequence(entry) and len(entry) != 2 for entry in entries):
+        raise DescriptorError(
+            f"padding={shown(padding)} does not fit {rank} spatial axes; give an int, or for each axis an int or "
+            f"(low, high), as in {[(0, 1)] * rank}"
+        )
+    return tuple(per_axis(entry, "padding", 2, least) for entry in entries)
+
+
+def is_number(value: Any) -> bool:
+    """Whether a float can hold it. Infinities count, and NaN does not."""
+    is_real: bool = isinstance(value, numbers.Real)
+    return is_real and (abs(value) <= sys.float_info.max or abs(value) == math.inf)
+
+
+def checked_post_ops(given: Any) -> PostOps:
+    entries = given if is_sequence(given) else [given]
+    if len(entries) > MAX_POST_OPS:
+        raise DescriptorError(f"post_ops has {len(entries)} entries; use at most {MAX_POST_OPS}")
+    found = []
+    for entry in entries:
+        is_bare_name = not is_sequence(entry) or len(entry) == 0
+        name, *values = [entry] if is_bare_name else entry
+        parameters = POST_OPS[one_of(name, "post_ops", POST_OPS)].parameters
+        if len(values) != len(parameters) or not all(is_number(value) for value in values):
+            form = f"({', '.join([repr(name), *parameters])}) with numbers" if parameters else repr(name)
+            raise DescriptorError(f"post_ops has {shown(entry)}; write it as {form}, inside the list of post-ops")
+        if name == "clamp" and values[0] > values[1]:
+            raise DescriptorError(f"post_ops has {shown(entry)}; give the lower bound first")
+        # Adding 0.0 turns -0.0 into 0.0. The two are equal as cache keys, so they must give the same code.
+        found.append((name, *(float(value) + 0.0 for value in values)))
+    return tuple(found)
+
+
+def uses_residual(post_ops: PostOps) -> bool:
+    return any(POST_OPS[name].uses_residual for name, *_ in post_ops)
+
+
+def require_residual(post_ops: PostOps, what: str) -> None:
+    if not uses_residual(post_ops):
+        binary = ", ".join(name for name, post_op in POST_OPS.items() if post_op.uses_residual)
+        raise DescriptorError(f"{what}, but no post-op reads a residual; add one of {binary}, or leave that out")

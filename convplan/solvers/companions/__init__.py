@@ -1,0 +1,1 @@
+"""Lowerings of the layers beside a convolution. Each writes routines, which run on a CPU or on a GPU."""

@@ -1,0 +1,75 @@
+"""Post-ops on each element. The gradient of a broadcast residual is summed on the same pass over the data."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from convplan.codegen.program import Stage, When
+from convplan.codegen.recorder import Recorder, Traced
+from convplan.codegen.views import View
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.solvers.companions import post_ops
+from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
+from convplan.solvers.companions.space import IMAGE, Point, Region, Space
+from convplan.solvers.companions.sums import Sums
+from convplan.solvers.companions.tensors import Tensors, broadcast, with_joined_pixels
+
+
+class ElementwiseSolver(CompanionSolver):
+    name = "elementwise"
+    descriptor_type = ElementwiseDescriptor
+
+    def arranged(self, views: dict[str, View]) -> dict[str, View]:
+        sizes = [axis.size for axis in views["input"].axes]
+        return with_joined_pixels({role: broadcast(view, sizes) for role, view in views.items()})
+
+    @property
+    def summed(self) -> list[int]:
+        if "grad_residual" not in self.views:
+            return []
+        return [axis for axis, placement in enumerate(self.views["grad_residual"].axes) if placement.stride == 0]
+
+    def stages(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]:
+        if self.summed:
+            return self._with_summed_residual(space, tensors, knobs)
+
+        def each_point(code: Recorder, region: Region) -> None:
+            for point in space.points(code, region):
+                if self.is_forward:
+                    result = post_ops.forward(self.descriptor.post_ops, *_operands(code, tensors, point))
+                    tensors.write(code, "output", point, result)
+                else:
+                    for gradient in self._backward(code, tensors, point):
+                        tensors.write(code, "grad_residual", point, gradient)
+
+        return [space.stage("elementwise", self.block(space, knobs), each_point)]
+
+    def _with_summed_residual(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]:
+        sums, kept = Sums(space, self.summed, 1, knobs.parts), space.collapsed(self.summed)
+
+        def add_up(code: Recorder, region: Region) -> None:
+            for run in sums.runs(code, region):
+                sums.add_terms(code, run, self.problem.working, partial(self._backward, code, tensors))
+
+        def finish(code: Recorder, region: Region) -> None:
+            for point in kept.points(code, region):
+                (total,) = sums.totals(code, point)
+                tensors.write(code, "grad_residual", point, total)
+
+        when: When = "end" if IMAGE in self.summed else "round"  # an empty batch has no round, but its sums are zero
+        return [
+            space.stage("gradients", self.block(space, knobs), add_up, parts=[sums.part], when=when),
+            kept.stage("grad_residual", kept.block_of(knobs.item_vectors), finish, when=when),
+        ]
+
+    def _backward(self, code: Recorder, tensors: Tensors, point: Point) -> list[Traced]:
+        """Write the input's gradient, and return the residual's if there is one."""
+        gradient = tensors.read(code, "grad_output", point)
+        of_input, of_residual = post_ops.backward(self.descriptor.post_ops, *_operands(code, tensors, point), gradient)
+        tensors.write(code, "grad_input", point, of_input)
+        return [of_residual] if of_residual else []
+
+
+def _operands(code: Recorder, tensors: Tensors, point: Point) -> tuple[Traced, Traced | None]:
+    residual = tensors.read(code, "residual", point) if "residual" in tensors else None
+    return tensors.read(code, "input", point), residual

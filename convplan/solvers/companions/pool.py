@@ -1,0 +1,190 @@
+"""Pooling. Each result gathers what it needs, in bwd too, so no two work items write the same place.
+
+A test at each point sends those far from the borders to code that checks no bounds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from convplan.codegen.index import Index, Int, ceil_div, index, maximum, minimum, product, ravel
+from convplan.codegen.program import Guard, Range, Stage, whole
+from convplan.codegen.recorder import Recorder, Traced
+from convplan.layouts.elements import INT16, INT32
+from convplan.problem.companions.pool import PoolDescriptor, Window, windows
+from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
+from convplan.solvers.companions.space import Point, Region, Space
+from convplan.solvers.companions.tensors import Tensors
+
+_UNROLLED_TAPS = 32
+
+
+class PoolSolver(CompanionSolver):
+    name = "pool"
+    descriptor_type = PoolDescriptor
+
+    @property
+    def instructions(self) -> float:
+        spans = _taps(windows(self.descriptor)) if self.is_forward else _readers(windows(self.descriptor))
+        return 8 + 3 * math.prod(span.count.constant for span in spans)
+
+    def stages(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]:
+        def each_point(code: Recorder, region: Region) -> None:
+            pooling = _Pooling(code, space, tensors, self.descriptor)
+            for point in space.points(code, region):
+                (pooling.forward if self.is_forward else pooling.backward)(point)
+
+        return [space.stage("pool", self.block(space, knobs), each_point)]
+
+
+class _Reader(NamedTuple):
+    """Along one axis: an output whose window may hold a given input."""
+
+    output: Index
+    tap: Index
+    guards: tuple[Guard, ...]  # that it does
+
+
+class _Pooling:
+    def __init__(self, code: Recorder, space: Space, tensors: Tensors, descriptor: PoolDescriptor) -> None:
+        self.code = code
+        self.space = space
+        self.tensors = tensors
+        self.descriptor = descriptor
+        self.windows = windows(descriptor)
+        self.working = tensors.problem.working
+
+    def forward(self, point: Point) -> None:
+        starts = [output * window.stride - window.low for output, window in zip(point[2:], self.windows, strict=True)]
+        fits = [Guard(start, each.size - each.reach + 1) for start, each in zip(starts, self.windows, strict=True)]
+        for inside in self._cases(fits):
+            if self.descriptor.kind == "max":
+                self._maximum(point, starts, inside)
+            else:
+                self._average(point, starts, inside)
+
+    def backward(self, point: Point) -> None:
+        code, tensors = self.code, self.tensors
+        is_average = self.descriptor.kind == "average"
+        plain = []  # that every output that may read this point exists and, for an average, has the usual divisor
+        for position, window in zip(point[2:], self.windows, strict=True):
+            first, stop = self._full_windows(window) if is_average else (0, window.outputs)
+            for turn in (0, _reader_count(window) - 1):
+                plain.append(Guard(_reader(window, position, index(turn)).output - first, stop - first))
+        for inside in self._cases(plain):
+            total = code.cell(code.constant(-0.0 if is_average and inside else 0, self.working))
+            for turns in self._nest(_readers(self.windows)):
+                readers = [_reader(*each) for each in zip(self.windows, point[2:], turns, strict=True)]
+                outputs = [reader.output for reader in readers]
+                place = tensors.place("grad_output", [*point[:2], *outputs], inside)
+                gradient = code.load(place.guarded(*(g for reader in readers for g in reader.guards)), self.working)
+                if not is_average:
+                    winner = code.load(tensors.place("winners", [*point[:2], *outputs], inside), INT32)
+                    gradient = winner.eq(self._number([reader.tap for reader in readers])).select(gradient, 0)
+                elif not inside:
+                    gradient *= gradient.like(1) / self._divisor(outputs)
+                total.value += gradient
+            share = 1 / math.prod(self.descriptor.kernel)
+            tensors.write(code, "grad_input", point, total.value * share if is_average and inside else total.value)
+
+    def _maximum(self, point: Point, starts: Sequence[Index], inside: bool) -> None:
+        """As in PyTorch the first of equal values wins, and so does the last NaN."""
+        code, tensors = self.code, self.tensors
+        stored = tensors.element("input")
+        in_integers = not stored.is_float and not tensors.is_quantised
+        element, least = (INT16, -256) if in_integers else (self.working, -math.inf)
+        best = code.cell(code.constant(least, element))
+        first_taps = [_taps_before(0, start, each) for start, each in zip(starts, self.windows, strict=True)]
+        winner = code.cell(self._number([0] * len(starts) if inside else first_taps))
+        for taps in self._nest(_taps(self.windows)):
+            source = self._source(point, starts, taps)
+            place = tensors.place("input", source, inside)
+            value = code.load(place, element) if in_integers else tensors.read(code, "input", source, inside)
+            if not inside:
+                value = value.where(place.guards, least)
+            so_far = best.value
+            wins = so_far < value if in_integers else (so_far < value) | value.is_nan()
+            best.value = wins.select(value, so_far)
+            winner.value = wins.select(self._number(taps), winner.value)
+        tensors.write(code, "output", point, best.value)
+        if "winners" in tensors:
+            tensors.write(code, "winners", point, winner.value)
+
+    def _average(self, point: Point, starts: Sequence[Index], inside: bool) -> None:
+        """Summed a row at a time, which keeps a large window accurate."""
+        code = self.code
+        *rows, columns = _taps(self.windows)
+        total = code.cell(code.constant(0, self.working))
+        for row in code.nest(rows, self._unroll(_taps(self.windows))):
+            of_row = code.cell(code.constant(-0.0, self.working))
+            for column in code.loop(columns, _UNROLLED_TAPS // 4):
+                of_row.value += self.tensors.read(code, "input", self._source(point, starts, [*row, column]), inside)
+            total.value += of_row.value
+        divisor = total.value.like(math.prod(self.descriptor.kernel)) if inside else self._divisor(point[2:])
+        self.tensors.write(code, "output", point, total.value / divisor)
+
+    def _source(self, point: Point, starts: Sequence[Index], taps: Sequence[Index]) -> Point:
+        axes = zip(starts, taps, self.windows, strict=True)
+        return [*point[:2], *(start + tap * window.dilation for start, tap, window in axes)]
+
+    def _counted(self, window: Window) -> tuple[int, int]:
+        """The positions that count towards an average: from the first, to before the second."""
+        return (-window.low, window.size + window.high) if self.descriptor.count_padding else (0, window.size)
+
+    def _divisor(self, outputs: Sequence[Index]) -> Traced:
+        """At least one, so that a window wholly in padding gives zero."""
+        counts = []
+        for output, window in zip(outputs, self.windows, strict=True):
+            first, stop = self._counted(window)
+            start = output * window.stride - window.low
+            counts.append(maximum(_taps_before(stop, start, window) - _taps_before(first, start, window), 1))
+        return self.code.position(product(counts), self.working)
+
+    def _full_windows(self, window: Window) -> tuple[int, int]:
+        """The outputs whose taps all count: from the first, to before the second."""
+        first, stop = self._counted(window)
+        last = (stop + window.low - window.reach) // window.stride
+        return ceil_div(first + window.low, window.stride), min(last + 1, window.outputs)
+
+    def _number(self, taps: Sequence[Int]) -> Traced:
+        return self.code.position(ravel(taps, [window.tap_numbers for window in self.windows]), INT32)
+
+    def _cases(self, guards: Sequence[Guard]) -> Iterator[bool]:
+        if any(index(guard.size).high <= 0 for guard in guards):  # no point is far from the borders
+            return iter([False])
+        return self.code.cases(self.space.in_all_lanes(guards))
+
+    def _nest(self, spans: Sequence[Range]) -> Iterator[list[Index]]:
+        return self.code.nest(spans, self._unroll(spans))
+
+    def _unroll(self, spans: Sequence[Range]) -> int:
+        return _UNROLLED_TAPS if math.prod(span.count.constant for span in spans) <= _UNROLLED_TAPS else 1
+
+
+def _taps(each_axis: Sequence[Window]) -> list[Range]:
+    return [whole(f"tap {axis}", window.taps) for axis, window in enumerate(each_axis)]
+
+
+def _taps_before(limit: int, start: Index, window: Window) -> Index:
+    """How many taps of the window that begins at `start` lie below `limit`."""
+    return minimum(ceil_div(maximum(limit - start, 0), window.dilation), window.taps)
+
+
+def _readers(each_axis: Sequence[Window]) -> list[Range]:
+    return [whole(f"reader {axis}", _reader_count(window)) for axis, window in enumerate(each_axis)]
+
+
+def _reader_count(window: Window) -> int:
+    return ceil_div(window.taps, window.stride) if window.dilation == 1 else window.taps
+
+
+def _reader(window: Window, position: Index, turn: Index) -> _Reader:
+    padded = position + window.low
+    if window.dilation == 1:  # go through the outputs, which is shorter than going through the taps
+        output, phase = divmod(padded, window.stride)
+        tap = phase + turn * window.stride
+        return _Reader(output - turn, tap, (Guard(tap, window.taps),))
+    output, phase = divmod(padded - turn * window.dilation, window.stride)
+    return _Reader(output, turn, (Guard(phase, 1),))

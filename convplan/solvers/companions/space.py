@@ -1,0 +1,121 @@
+"""The points of a tensor, cut into vectors, and those into the blocks that are work items."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from convplan.codegen.index import Index, Int, ceil_div, index, variable
+from convplan.codegen.program import Guard, Range, Stage, When, block, doubtful, each_item, whole
+from convplan.codegen.recorder import Recorder
+
+IMAGE, CHANNEL = 0, 1  # axes; those of the pixels follow
+
+Point: TypeAlias = Sequence[Index]  # an element's indices, one of which holds the lane
+Region: TypeAlias = Sequence[Range]  # for each axis, a range of steps
+Phase: TypeAlias = Callable[[Recorder, Region], None]  # records what a work item does with its region
+
+
+@dataclass(frozen=True)
+class Space:
+    """A step along the lane axis is one vector, and along any other axis one element."""
+
+    sizes: tuple[int, ...]  # the first is the most images in a round
+    images: Int  # how many this round has
+    order: tuple[int, ...]  # the axes from outermost in memory to innermost, but always the images first
+    lane_axis: int
+    width: int
+
+    @property
+    def lane(self) -> Index:
+        return variable("lane", self.width)
+
+    @property
+    def steps(self) -> list[int]:
+        return [max(ceil_div(size, self.step(axis)), 1) for axis, size in enumerate(self.sizes)]
+
+    @property
+    def pixel_axes(self) -> range:
+        return range(CHANNEL + 1, len(self.sizes))
+
+    def step(self, axis: int) -> int:
+        return self.width if axis == self.lane_axis else 1
+
+    def extent(self, axis: int) -> Int:
+        """In steps, as the program runs."""
+        return self.images if axis == IMAGE else self.steps[axis]
+
+    def collapsed(self, axes: Collection[int]) -> Space:
+        """What is left after summing over `axes`."""
+        return replace(
+            self,
+            sizes=tuple(1 if axis in axes else size for axis, size in enumerate(self.sizes)),
+            images=1 if IMAGE in axes else self.images,
+            width=1 if self.lane_axis in axes else self.width,
+        )
+
+    def block_of(self, vectors: int, axes: Collection[int] | None = None) -> list[int]:
+        """The steps along each axis of a block of about this many vectors, grown along `axes` from the innermost."""
+        found = [1] * len(self.sizes)
+        for axis in reversed(self.order):
+            if axes is None or axis in axes:
+                steps = self.steps[axis]
+                found[axis] = ceil_div(steps, ceil_div(steps, max(vectors, 1)))  # so that the last is not short
+                vectors //= steps
+        return found
+
+    def blocks(self, sizes: Sequence[int]) -> int:
+        return math.prod(ceil_div(steps, size) for steps, size in zip(self.steps, sizes, strict=True))
+
+    def stage(
+        self, name: str, sizes: Sequence[int], *phases: Phase, parts: Sequence[Range] = (), when: When = "round"
+    ) -> Stage:
+        """A work item for each block of these sizes, and each point of `parts`. It runs `phases` in turn."""
+        places, region = self.cut(sizes)
+        routines = []
+        for phase in phases:
+            code = Recorder(self.lane)
+            phase(code, region)
+            routines.append(code.routine)
+        return each_item(name, [places[IMAGE], *parts, *(places[axis] for axis in self.order[1:])], routines, when)
+
+    def cut(self, sizes: Sequence[int]) -> tuple[list[Range], Region]:
+        """For each axis: the range that counts blocks of these sizes, and the steps of one block."""
+        places, region = [], []
+        for axis, size in enumerate(sizes):
+            extent = self.extent(axis)
+            is_whole = size >= self.steps[axis]
+            places.append(whole(f"block {axis}", 1 if is_whole else ceil_div(index(extent), size)))
+            name = f"step {axis}"
+            region.append(whole(name, extent) if is_whole else block(name, extent, size, places[-1].variable))
+        return places, region
+
+    def split(self, code: Recorder, region: Region, axes: Collection[int], unroll: int = 1) -> Iterator[Region]:
+        """Loop over `axes`, giving what is left of `region` at each of their steps."""
+        looped = [axis for axis in self.order if axis in axes]
+        for steps in code.nest([region[axis] for axis in looped], unroll):
+            rest = list(region)
+            for axis, step in zip(looped, steps, strict=True):
+                rest[axis] = Range(step, index(1), step)
+            yield rest
+
+    def points(self, code: Recorder, region: Region, unroll: int = 1) -> Iterator[Point]:
+        """Loop over all of `region`, in the order of memory."""
+        for rest in self.split(code, region, self.order, unroll):
+            yield self.first(rest)
+
+    def first(self, region: Region) -> Point:
+        point = [span.start for span in region]
+        point[self.lane_axis] = point[self.lane_axis] * self.width + self.lane
+        return point
+
+    def exists(self, point: Point) -> tuple[Guard, ...]:
+        """Fails for the lanes past the end of the lane axis."""
+        return doubtful([Guard(point[self.lane_axis], self.sizes[self.lane_axis])])
+
+    def in_all_lanes(self, guards: Sequence[Guard]) -> list[Guard]:
+        """For guards whose positions never fall from one lane to the next."""
+        ends = [guard.given(self.lane, lane) for guard in guards for lane in (0, self.width - 1)]
+        return list(dict.fromkeys(ends))

@@ -1,0 +1,97 @@
+"""Sums over some axes of a space, for each point of the others.
+
+Short runs are summed in the working type, and runs in float64. The runs are dealt out to parts, which are added in a
+fixed order, so the result does not depend on the threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from convplan.codegen.index import Int, assign, product, ravel, unravel
+from convplan.codegen.program import Access, Buffer, Guard, Range, Store, share, whole
+from convplan.codegen.recorder import Recorder, Traced
+from convplan.layouts.elements import FLOAT64, Element
+from convplan.solvers.companions.space import Point, Region, Space
+
+RUN = 64  # vectors: few enough to add up in float32
+_UNROLLED_PARTS = 4
+
+Terms = Callable[[Point], Sequence[Traced]]
+
+
+class Sums:
+    def __init__(self, space: Space, summed: Collection[int], count: int, parts: int) -> None:
+        """There are `count` sums for each point, each in `parts` parts."""
+        self.space = space
+        self.summed = summed
+        self.kept = [axis for axis in space.order if axis not in summed]
+        self.part = whole("part", parts)
+        self._count = count
+        self._axes = sorted(self.kept, key=lambda axis: axis == space.lane_axis)  # of the scratch: lanes innermost
+        self._sizes = [parts, count, *(space.steps[axis] * space.step(axis) for axis in self._axes)]
+        self._buffer = Buffer("partial_sums", FLOAT64, "shared", math.prod(self._sizes))
+
+    @property
+    def images(self) -> Range:
+        """Those that have sums of their own."""
+        return whole("image", self.space.collapsed(self.summed).images)
+
+    def runs(self, code: Recorder, region: Region, length: int = RUN) -> Iterator[Region]:
+        """Clear this part's sums for `region`, then loop over its runs."""
+        for column in self.columns(code, region):
+            for which in range(self._count):
+                code.write(Store(self._slot(self.part.variable, which, self.space.first(column))), _zero(code))
+        places, blocks = self.space.cut(self.space.block_of(length, self.summed))
+        axes = [axis for axis in self.space.order if axis in self.summed]
+        counts = [places[axis].count for axis in axes]
+        for number in code.loop(share("run", product(counts), self.part)):
+            values = assign(zip((places[axis].variable for axis in axes), unravel(number, counts), strict=True))
+            run = list(region)
+            for axis in axes:
+                span = blocks[axis]
+                run[axis] = Range(span.variable, span.count.substitute(values), span.start.substitute(values))
+            yield run
+
+    def columns(self, code: Recorder, region: Region) -> Iterator[Region]:
+        """Loop over the kept axes."""
+        return self.space.split(code, region, self.kept)
+
+    def counted(self, point: Point) -> tuple[Guard, ...]:
+        """Fails for lanes that would spoil a sum."""
+        return self.space.exists(point) if self.space.lane_axis in self.summed else ()
+
+    def add_terms(self, code: Recorder, run: Region, working: Element, terms: Terms) -> None:
+        """Add the terms of every point of a run."""
+        for column in self.columns(code, run):
+            self.add(code, column, self.per_lane(code, column, working, self._count, terms))
+
+    def per_lane(self, code: Recorder, column: Region, working: Element, count: int, terms: Terms) -> list[Traced]:
+        totals = [code.cell(code.constant(0, working)) for _ in range(count)]
+        for point in self.space.points(code, column):
+            for total, term in zip(totals, terms(point), strict=True):
+                total.value += term.where(self.counted(point))
+        return [total.value for total in totals]
+
+    def add(self, code: Recorder, column: Region, per_lane: Sequence[Traced]) -> None:
+        for which, value in enumerate(per_lane):
+            if self.space.lane_axis in self.summed:
+                value = value.across()
+            slot = self._slot(self.part.variable, which, self.space.first(column))
+            code.write(Store(slot), code.reload(slot, FLOAT64) + value.to(FLOAT64))
+
+    def totals(self, code: Recorder, point: Point) -> list[Traced]:
+        """Once all parts are done. Only the kept axes of `point` matter."""
+        totals = [code.cell(_zero(code)) for _ in range(self._count)]
+        for part in code.loop(whole("done part", self.part.count), _UNROLLED_PARTS):
+            for which, total in enumerate(totals):
+                total.value += code.load(self._slot(part, which, point), FLOAT64)
+        return [total.value for total in totals]
+
+    def _slot(self, part: Int, which: int, point: Point) -> Access:
+        return Access(self._buffer, ravel([part, which, *(point[axis] for axis in self._axes)], self._sizes))
+
+
+def _zero(code: Recorder) -> Traced:
+    return code.constant(0, FLOAT64)
