@@ -165,7 +165,10 @@ class Recorder:
         self.append(routine.Write(store, value.number, value.element))
 
     def prefetch(self, access: Access) -> None:
-        self.append(routine.Prefetch(access))
+        """Once for each place, however often it is asked for."""
+        scope, instruction = self._scopes[self._depth([access.offset])], routine.Prefetch(Access(*access[:2]))
+        if instruction not in scope.body:
+            scope.body.append(instruction)
 
     def loop(self, span: Range, unroll: int = 1) -> Iterator[Index]:
         """The points of `span`. Up to `unroll` of them are given one by one, and more as the variable of a loop."""
@@ -206,6 +209,8 @@ class Recorder:
         for scope in self._scopes:
             if key in scope.known:
                 return scope.known[key]
+        while depth + 1 < len(self._scopes) and self._scopes[depth + 1].is_branch:
+            depth += 1  # or the other branch would pay for it too
         result = Traced(self, next(self._numbers), element, depth)
         self._scopes[depth].body.append(kind(result.number, *fields))
         self._scopes[depth].known[key] = result

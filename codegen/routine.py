@@ -51,7 +51,10 @@ class Position:
 
 @dataclass(frozen=True)
 class Locate:
-    """The reverse of `Position`: `variable` becomes the whole part of a value of one lane, which is not negative."""
+    """The reverse of `Position`: `variable` becomes the whole part of a value of one lane.
+
+    It keeps to its bounds whatever the value, so that damaged scratch cannot send an access astray.
+    """
 
     variable: Index
     operand: int

@@ -36,7 +36,8 @@ class _Emitter:
                 case routine.Branch():
                     self._branch(each)
                 case routine.Locate(variable, operand):
-                    memory.bind(variable, values[operand].extract(0).to("i64"))
+                    found = memory.fn.emit("i64", 0, f"freeze {values[operand].extract(0).to('i64')}")
+                    memory.bind(variable, found.intrinsic("umin", variable.high))
                 case routine.Prefetch(access):
                     memory.prefetch(access, self.lane)
                 case routine.Write(store, operand, element):

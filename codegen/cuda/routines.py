@@ -47,7 +47,9 @@ class _Emitter:
                     with code.scope("else"):
                         self.run(otherwise)
                 case routine.Locate(variable, operand):
-                    code.bind(variable, code.fresh(variable.high + 1, values[operand][0].text))
+                    value, high = values[operand][0], variable.high
+                    within = f"{value} >= 0 && {value} < {high} ? i64({value}) : {high}"
+                    code.bind(variable, code.fresh(variable.high + 1, within))
                 case routine.Prefetch():
                     pass  # other threads hide the wait
                 case routine.Write():

@@ -41,6 +41,7 @@ class CompanionKnobs:
     item_vectors: int
     parts: int
     fused: bool
+    prefetch: bool
     streams: bool
     threads: int
 
@@ -108,16 +109,18 @@ class CompanionSolver(Solver[CompanionKnobs]):
         for lanes in self.lane_choices:
             space = self._space(lanes)
             if isinstance(self.target, GpuTarget):
-                threads, items, item_vectors, streams = 1, self.target.busy_threads, 1, False
+                threads, items, item_vectors = 1, self.target.busy_threads, 1
+                prefetch = streams = False
             else:
                 costs = Costs(self.target, self.threads)
                 threads = costs.useful_threads(self._arithmetic(space) + costs.fetch(self._bytes, self._bytes))
                 items = 1 if threads == 1 else _ITEMS_PER_THREAD * threads
                 item_vectors = min(ceil_div(math.prod(space.steps), items), _ITEM_VECTORS)
+                prefetch = self._bytes > self.target.l2 * threads
                 streams = self._bytes > self.target.l3 and not self.target.has_few_fill_buffers
             runs = ceil_div(math.prod(space.steps[axis] for axis in self.summed), _LEAST_PART)
             for fused in (False, True) if self.can_fuse and isinstance(self.target, CpuTarget) else (False,):
-                knobs = CompanionKnobs(lanes, item_vectors, 1, fused, streams, threads)
+                knobs = CompanionKnobs(lanes, item_vectors, 1, fused, prefetch, streams, threads)
                 parts = ceil_div(items, space.blocks(self.block(space, knobs)))
                 yield replace(knobs, parts=min(parts, runs, self.most_parts(fused)))
 
@@ -126,6 +129,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
         require_count("item_vectors", knobs.item_vectors, MAX_EXTENT)
         require_choice("fused", knobs.fused, (False, True) if self.can_fuse else (False,))
         require_count("parts", knobs.parts, self.most_parts(knobs.fused))
+        require_choice("prefetch", knobs.prefetch, (False, True))
         require_choice("streams", knobs.streams, (False, True))
 
     def estimate(self, knobs: CompanionKnobs) -> Estimate:
@@ -145,7 +149,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
         return Estimate(self._arithmetic(space), copying, traffic, items, knobs.threads)
 
     def lower(self, knobs: CompanionKnobs) -> Program:
-        tensors = Tensors(self.problem, self.views, knobs.streams)
+        tensors = Tensors(self.problem, self.views, knobs.prefetch, knobs.streams)
         return Program(self.stages(self._space(knobs.lanes), tensors, knobs), self._images_per_round)
 
     def reasons(self, knobs: CompanionKnobs) -> list[str]:

@@ -17,8 +17,8 @@ from convplan.problem.companions.norm import CHANNEL_KINDS
 from convplan.solvers.companions.base import CompanionKnobs
 from convplan.solvers.companions.groups import Groups
 from convplan.solvers.companions.moments import Moments
-from convplan.solvers.companions.norm import Formulas, NormSolver, at_points
-from convplan.solvers.companions.space import CHANNEL, IMAGE, Phase, Point, Region, Space
+from convplan.solvers.companions.norm import Formulas, NormSolver
+from convplan.solvers.companions.space import CHANNEL, IMAGE, Phase, Point, Region, Space, at_points
 from convplan.solvers.companions.sums import Sums
 from convplan.solvers.companions.tensors import Tensors, dense_along
 

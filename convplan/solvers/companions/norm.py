@@ -10,7 +10,7 @@ With g the gradient of `z * scale + bias`, and means taken over the elements tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from convplan.layouts.elements import FLOAT64
 from convplan.problem.companions.norm import NormDescriptor
 from convplan.solvers.companions import post_ops
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
-from convplan.solvers.companions.space import CHANNEL, IMAGE, Point, Region, Space
+from convplan.solvers.companions.space import CHANNEL, IMAGE, Point, Space, at_points
 from convplan.solvers.companions.sums import Sums
 from convplan.solvers.companions.tensors import Tensors, dense_along, with_joined_pixels
 
@@ -95,14 +95,6 @@ class NormSolver(CompanionSolver):
             channels.stage("add_round", sizes, at_points(channels, add_round)),
             channels.stage("parameters", sizes, at_points(channels, finish), when="end"),
         ]
-
-
-def at_points(space: Space, record: Callable[[Recorder, Point], None]) -> Callable[[Recorder, Region], None]:
-    def phase(code: Recorder, region: Region) -> None:
-        for point in space.points(code, region):
-            record(code, point)
-
-    return phase
 
 
 class Formulas:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from convplan.codegen.index import ceil_div
-from convplan.codegen.program import block, whole
+from convplan.codegen.index import Index, ceil_div
+from convplan.codegen.program import Range, block, whole
 from convplan.codegen.recorder import Recorder, Traced
 from convplan.layouts.elements import Element
-from convplan.solvers.companions.space import CHANNEL, Point, Region, Space
+from convplan.solvers.companions.space import CHANNEL, Point, Region, Space, fixed
 from convplan.solvers.companions.sums import RUN, Terms
 
-UNROLLED = 4  # vectors of channels. Up to this many stay in registers from one sweep to the next
+_TOGETHER = 2  # pixels
+
+
+def unrolled_steps(instructions: float) -> int:
+    """Up to this many vectors of channels stay in registers from one sweep to the next. Long code is repeated less."""
+    return 8 if instructions < 30 else 4
 
 
 def pixel_block(space: Space, vectors: int) -> list[int]:
@@ -25,11 +30,12 @@ def pixel_block(space: Space, vectors: int) -> list[int]:
 class Pixel:
     """All channels of one pixel or, if the lanes run along pixels, of one vector of them."""
 
-    def __init__(self, code: Recorder, space: Space, region: Region, working: Element) -> None:
+    def __init__(self, code: Recorder, space: Space, region: Region, working: Element, unroll: int) -> None:
         self._code = code
         self._space = space
         self._region = region
         self._working = working
+        self._unroll = unroll
         self._is_across_lanes = space.lane_axis == CHANNEL
 
     @property
@@ -38,7 +44,7 @@ class Pixel:
         return self._space.first(self._region)
 
     def points(self) -> Iterator[Point]:
-        return self._space.points(self._code, self._region, UNROLLED)
+        return self._space.points(self._code, self._region, self._unroll)
 
     def sums(self, count: int, terms: Terms) -> list[Traced]:
         """Of each of the `count` terms over the channels. A long sum goes in runs, which keeps it accurate."""
@@ -55,18 +61,17 @@ class Pixel:
             totals = [cell.value for cell in cells]
         return [total.across() if self._is_across_lanes else total for total in totals]
 
-    def greatest(self, terms: Terms) -> Traced:
+    def greatest(self, term: Callable[[Point], Traced]) -> Traced:
         """It may or may not notice a NaN."""
         best = self._code.cell(self._code.constant(float("-inf"), self._working))
         for point in self.points():
-            (term,) = terms(point)
-            best.value = best.value.apply("greater", self._if_real(term, point, float("-inf")))
+            best.value = best.value.apply("greater", self._if_real(term(point), point, float("-inf")))
         return best.value.across("greater") if self._is_across_lanes else best.value
 
     def _run(self, region: Region, count: int, terms: Terms) -> list[Traced]:
         # Adding to -0.0 changes nothing, so the compiler drops the first addition.
         cells = [self._code.cell(self._code.constant(-0.0, self._working)) for _ in range(count)]
-        for point in self._space.points(self._code, region, UNROLLED):
+        for point in self._space.points(self._code, region, self._unroll):
             for cell, term in zip(cells, terms(point), strict=True):
                 cell.value += self._if_real(term, point, 0)
         return [cell.value for cell in cells]
@@ -75,10 +80,25 @@ class Pixel:
         return value.where(self._space.exists(point), otherwise) if self._is_across_lanes else value
 
 
-def pixels(code: Recorder, space: Space, region: Region, working: Element) -> Iterator[Pixel]:
-    """Loop over the pixels of `region`, which has all channels."""
-    for rest in space.split(code, region, _other_axes(space)):
-        yield Pixel(code, space, rest, working)
+def pixels(code: Recorder, space: Space, region: Region, working: Element, unroll: int) -> Iterator[list[Pixel]]:
+    """Loop over the pixels of `region`, which has all channels, a few at a time.
+
+    Each pixel is one long chain of results. Taking a few through it side by side keeps the processor busy.
+    """
+    *outer, inner = _other_axes(space)
+    if space.steps[inner] == 1:
+        *outer, inner = inner, *outer
+    for line in space.split(code, region, outer):
+        span = line[inner]
+
+        def pixel(step: Index, line: Region = line) -> Pixel:
+            return Pixel(code, space, fixed(line, {inner: step}), working, unroll)
+
+        together, left = divmod(span.count, _TOGETHER)
+        for group in code.loop(whole("pixels together", together)):
+            yield [pixel(span.start + group * _TOGETHER + i) for i in range(_TOGETHER)]
+        for step in code.loop(Range(span.variable, left, span.start + span.count - left)):
+            yield [pixel(step)]
 
 
 def _other_axes(space: Space) -> list[int]:

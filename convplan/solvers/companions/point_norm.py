@@ -9,7 +9,7 @@ from convplan.codegen.recorder import Recorder, Traced
 from convplan.problem.companions.norm import POINT_KINDS
 from convplan.solvers.companions.base import CompanionKnobs
 from convplan.solvers.companions.norm import Formulas, NormSolver, Statistics
-from convplan.solvers.companions.over_channels import Pixel, pixel_block, pixels
+from convplan.solvers.companions.over_channels import Pixel, pixel_block, pixels, unrolled_steps
 from convplan.solvers.companions.space import CHANNEL, Point, Region, Space
 from convplan.solvers.companions.sums import RUN, Sums
 from convplan.solvers.companions.tensors import Tensors
@@ -44,8 +44,8 @@ class PointNorm(NormSolver):
 
         def each_pixel(code: Recorder, region: Region) -> None:
             record = self._forward if self.is_forward else self._backward
-            for pixel in pixels(code, space, region, self.problem.working):
-                record(Formulas(code, tensors, self.descriptor), pixel)
+            for some in pixels(code, space, region, self.problem.working, unrolled_steps(self.instructions)):
+                record(Formulas(code, tensors, self.descriptor), some)
 
         def add_up(code: Recorder, region: Region) -> None:
             terms = partial(_parameter_terms, Formulas(code, tensors, self.descriptor))
@@ -67,44 +67,51 @@ class PointNorm(NormSolver):
     def _statistics_axes(self) -> list[int]:
         return [axis for axis in range(len(self.leader.axes)) if axis != CHANNEL]
 
-    def _forward(self, formulas: Formulas, pixel: Pixel) -> None:
-        share = 1 / self.descriptor.input_shape[CHANNEL]
-        zero = formulas.code.constant(0, self.problem.working)
+    def _forward(self, formulas: Formulas, some: list[Pixel]) -> None:
+        means = [self._mean(formulas, pixel) for pixel in some]
+        found = [self._statistics(formulas, pixel, mean) for pixel, mean in zip(some, means, strict=True)]
+        for pixel, statistics in zip(some, found, strict=True):
+            formulas.save(pixel.place, statistics)
+            for point in pixel.points():
+                formulas.write_output(point, statistics)
 
+    def _mean(self, formulas: Formulas, pixel: Pixel) -> Traced:
+        if self.descriptor.kind == "rms":
+            return formulas.code.constant(0, self.problem.working)
+        (total,) = pixel.sums(1, lambda point: [formulas.read("input", point)])
+        return total * self._share
+
+    def _statistics(self, formulas: Formulas, pixel: Pixel, mean: Traced) -> Statistics:
         def powers(point: Point) -> list[Traced]:
             distance = formulas.read("input", point) - mean
-            return [distance * distance, distance]
+            return [distance, distance * distance]
 
-        mean = rest_of_mean = zero
+        rest_of_mean, mean_square = (total * self._share for total in pixel.sums(2, powers))
         if self.descriptor.kind == "rms":
-            (squares,) = pixel.sums(1, lambda point: powers(point)[:1])
-            variance = squares * share
-        else:
-            mean = pixel.sums(1, lambda point: [formulas.read("input", point)])[0] * share
-            squares, distances = pixel.sums(2, powers)
-            rest_of_mean = distances * share
-            variance = rest_of_mean.fma(-rest_of_mean, squares * share).apply("relu")
-        statistics = Statistics(mean, rest_of_mean, (variance + self.descriptor.epsilon).apply("rsqrt"))
-        formulas.save(pixel.place, statistics)
-        for point in pixel.points():
-            formulas.write_output(point, statistics)
+            rest_of_mean = mean.like(0)
+        variance = rest_of_mean.fma(-rest_of_mean, mean_square).apply("relu")
+        return Statistics(mean, rest_of_mean, (variance + self.descriptor.epsilon).apply("rsqrt"))
 
-    def _backward(self, formulas: Formulas, pixel: Pixel) -> None:
-        share = 1 / self.descriptor.input_shape[CHANNEL]
-        statistics = formulas.saved(pixel.place)
-
+    def _backward(self, formulas: Formulas, some: list[Pixel]) -> None:
         def terms(point: Point) -> list[Traced]:
-            scaled = formulas.gradients(point, statistics).of_value * formulas.read("scale", point)
-            return [scaled, scaled * formulas.normalised(point, statistics)]
+            g, product = _parameter_terms(formulas, point)
+            return [g * formulas.read("scale", point), product * formulas.read("scale", point)]
 
-        of_g, of_product = (total * share for total in pixel.sums(2, terms))
-        if self.descriptor.kind == "rms":  # which subtracts no mean
-            of_g = of_g.like(0)
-        for point in pixel.points():
-            gradients = formulas.gradients(point, statistics)
-            result = formulas.grad_input(point, statistics, gradients.of_value, [of_g, of_product])
-            formulas.tensors.write(formulas.code, "grad_input", point, result)
-            formulas.write_grad_residual(point, gradients)
+        sums = [pixel.sums(2, terms) for pixel in some]
+        for pixel, totals in zip(some, sums, strict=True):
+            of_g, of_product = (total * self._share for total in totals)
+            if self.descriptor.kind == "rms":  # which subtracts no mean
+                of_g = of_g.like(0)
+            statistics = formulas.saved(pixel.place)
+            for point in pixel.points():
+                gradients = formulas.gradients(point, statistics)
+                result = formulas.grad_input(point, statistics, gradients.of_value, [of_g, of_product])
+                formulas.tensors.write(formulas.code, "grad_input", point, result)
+                formulas.write_grad_residual(point, gradients)
+
+    @property
+    def _share(self) -> float:
+        return 1 / self.descriptor.input_shape[CHANNEL]
 
 
 def _run_length(space: Space, knobs: CompanionKnobs) -> int:

@@ -6,10 +6,12 @@ A test at each point sends those far from the borders to code that checks no bou
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, Int, ceil_div, index, maximum, minimum, product, ravel
+from convplan.codegen.index import Index, Int, ceil_div, index, maximum, minimum, ravel
 from convplan.codegen.program import Guard, Range, Stage, whole
 from convplan.codegen.recorder import Recorder, Traced
 from convplan.layouts.elements import INT16, INT32
@@ -59,6 +61,8 @@ class _Pooling:
     def forward(self, point: Point) -> None:
         starts = [output * window.stride - window.low for output, window in zip(point[2:], self.windows, strict=True)]
         fits = [Guard(start, each.size - each.reach + 1) for start, each in zip(starts, self.windows, strict=True)]
+        for row in self._new_rows():
+            self.tensors.fetch_ahead(self.code, "input", self._source(point, starts, [*row, index(0)]))
         for inside in self._cases(fits):
             if self.descriptor.kind == "max":
                 self._maximum(point, starts, inside)
@@ -73,6 +77,8 @@ class _Pooling:
             first, stop = self._full_windows(window) if is_average else (0, window.outputs)
             for turn in (0, _reader_count(window) - 1):
                 plain.append(Guard(_reader(window, position, index(turn)).output - first, stop - first))
+        last_readers = [_reader(*each, index(0)).output for each in zip(self.windows, point[2:], strict=True)]
+        tensors.fetch_ahead(code, "grad_output", [*point[:2], *last_readers])
         for inside in self._cases(plain):
             total = code.cell(code.constant(-0.0 if is_average and inside else 0, self.working))
             for turns in self._nest(_readers(self.windows)):
@@ -84,7 +90,7 @@ class _Pooling:
                     winner = code.load(tensors.place("winners", [*point[:2], *outputs], inside), INT32)
                     gradient = winner.eq(self._number([reader.tap for reader in readers])).select(gradient, 0)
                 elif not inside:
-                    gradient *= gradient.like(1) / self._divisor(outputs)
+                    gradient *= reduce(operator.mul, (gradient.like(1) / count for count in self._counts(outputs)))
                 total.value += gradient
             share = 1 / math.prod(self.descriptor.kernel)
             tensors.write(code, "grad_input", point, total.value * share if is_average and inside else total.value)
@@ -101,7 +107,7 @@ class _Pooling:
         for taps in self._nest(_taps(self.windows)):
             source = self._source(point, starts, taps)
             place = tensors.place("input", source, inside)
-            value = code.load(place, element) if in_integers else tensors.read(code, "input", source, inside)
+            value = code.load(place, element) if in_integers else tensors.read_tap(code, "input", source, inside)
             if not inside:
                 value = value.where(place.guards, least)
             so_far = best.value
@@ -120,10 +126,20 @@ class _Pooling:
         for row in code.nest(rows, self._unroll(_taps(self.windows))):
             of_row = code.cell(code.constant(-0.0, self.working))
             for column in code.loop(columns, _UNROLLED_TAPS // 4):
-                of_row.value += self.tensors.read(code, "input", self._source(point, starts, [*row, column]), inside)
+                of_row.value += self.tensors.read_tap(
+                    code, "input", self._source(point, starts, [*row, column]), inside
+                )
             total.value += of_row.value
-        divisor = total.value.like(math.prod(self.descriptor.kernel)) if inside else self._divisor(point[2:])
+        divisor = math.prod(self.descriptor.kernel) if inside else reduce(operator.mul, self._counts(point[2:]))
         self.tensors.write(code, "output", point, total.value / divisor)
+
+    def _new_rows(self) -> Iterator[list[Index]]:
+        """The taps, along all axes but the last, that the window before has not read."""
+        spans = []
+        for span, window in zip(_taps(self.windows)[:-1], self.windows, strict=False):
+            count = min(window.stride, window.taps)
+            spans.append(Range(span.variable, index(count), index(window.taps - count)))
+        return self._nest(spans)
 
     def _source(self, point: Point, starts: Sequence[Index], taps: Sequence[Index]) -> Point:
         axes = zip(starts, taps, self.windows, strict=True)
@@ -133,14 +149,13 @@ class _Pooling:
         """The positions that count towards an average: from the first, to before the second."""
         return (-window.low, window.size + window.high) if self.descriptor.count_padding else (0, window.size)
 
-    def _divisor(self, outputs: Sequence[Index]) -> Traced:
-        """At least one, so that a window wholly in padding gives zero."""
-        counts = []
+    def _counts(self, outputs: Sequence[Index]) -> Iterator[Traced]:
+        """Of the taps that count along each axis: at least one, so that a window wholly in padding gives zero."""
         for output, window in zip(outputs, self.windows, strict=True):
             first, stop = self._counted(window)
             start = output * window.stride - window.low
-            counts.append(maximum(_taps_before(stop, start, window) - _taps_before(first, start, window), 1))
-        return self.code.position(product(counts), self.working)
+            count = _taps_before(stop, start, window) - _taps_before(first, start, window)
+            yield self.code.position(maximum(count, 1), self.working)
 
     def _full_windows(self, window: Window) -> tuple[int, int]:
         """The outputs whose taps all count: from the first, to before the second."""

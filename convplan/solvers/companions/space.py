@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -96,10 +96,7 @@ class Space:
         """Loop over `axes`, giving what is left of `region` at each of their steps."""
         looped = [axis for axis in self.order if axis in axes]
         for steps in code.nest([region[axis] for axis in looped], unroll):
-            rest = list(region)
-            for axis, step in zip(looped, steps, strict=True):
-                rest[axis] = Range(step, index(1), step)
-            yield rest
+            yield fixed(region, dict(zip(looped, steps, strict=True)))
 
     def points(self, code: Recorder, region: Region, unroll: int = 1) -> Iterator[Point]:
         """Loop over all of `region`, in the order of memory."""
@@ -119,3 +116,18 @@ class Space:
         """For guards whose positions never fall from one lane to the next."""
         ends = [guard.given(self.lane, lane) for guard in guards for lane in (0, self.width - 1)]
         return list(dict.fromkeys(ends))
+
+
+def fixed(region: Region, steps: Mapping[int, Index]) -> Region:
+    """`region` with only one step along some axes."""
+    return [Range(steps[axis], index(1), steps[axis]) if axis in steps else span for axis, span in enumerate(region)]
+
+
+def at_points(space: Space, record: Callable[[Recorder, Point], None]) -> Phase:
+    """The phase that calls `record` for each point of its region."""
+
+    def phase(code: Recorder, region: Region) -> None:
+        for point in space.points(code, region):
+            record(code, point)
+
+    return phase

@@ -16,13 +16,15 @@ from convplan.solvers.companions.space import CHANNEL, Point
 
 ACTIVATIONS = ("input", "output", "residual", "winners", "grad_input", "grad_output", "grad_residual")
 _STREAMED = ("output", "grad_input")
+_AHEAD_BYTES = 2048
 
 
 @dataclass(frozen=True)
 class Tensors:
     problem: CompanionPass
     views: Mapping[str, View]  # all with the same axes: images, channels, and at least one of pixels
-    streams: bool = False  # whether the result bypasses the caches
+    prefetches: bool
+    streams: bool  # whether the result bypasses the caches
 
     def __contains__(self, role: str) -> bool:
         return role in self.problem.views
@@ -34,7 +36,18 @@ class Tensors:
         limits = {axis: view.capacity(axis) if axis == CHANNEL else view.axes[axis].size for axis in axes}
         return view.at(*point).guarded(*(Guard(point[a], size) for a, size in limits.items() if view.axes[a].stride))
 
-    def read(self, code: Recorder, role: str, point: Point, inside: bool = False) -> Traced:
+    def fetch_ahead(self, code: Recorder, role: str, point: Point) -> None:
+        """The hardware alone stops at each page, and looks too short a way ahead of a store."""
+        if self.prefetches and role in ACTIVATIONS:
+            place = self.views[role].at(*point)
+            code.prefetch(place._replace(offset=place.offset + _AHEAD_BYTES // place.buffer.element.size))
+
+    def read(self, code: Recorder, role: str, point: Point) -> Traced:
+        """For a tensor that is walked through in order."""
+        self.fetch_ahead(code, role, point)
+        return self.read_tap(code, role, point, inside=False)
+
+    def read_tap(self, code: Recorder, role: str, point: Point, inside: bool) -> Traced:
         """The real value, which is zero outside the tensor."""
         place = self.place(role, point, inside)
         value = code.load(place, self.problem.working)
@@ -53,7 +66,10 @@ class Tensors:
         place, channels = self.place(role, point), self.views[role].axes[CHANNEL]
         exists = Guard(point[CHANNEL], channels.size)
         live = doubtful([exists]) if channels.stride and exists not in place.guards else ()  # zeros in unused lanes
-        code.write(Store(place, live=live, streams=self.streams and is_final and role in _STREAMED), value)
+        streams = self.streams and is_final and role in _STREAMED
+        if not streams:
+            self.fetch_ahead(code, role, point)
+        code.write(Store(place, live=live, streams=streams), value)
 
     def element(self, role: str) -> Element:
         return self.problem.views[role].element

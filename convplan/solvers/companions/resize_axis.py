@@ -1,0 +1,124 @@
+"""Which elements each result of a resize reads along one axis, and with what weights.
+
+Output `q` lies at `(q + shift) * scale - shift` in the input. That is worked out in floating point as PyTorch does it,
+rounding included, once in each run, into a table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from convplan.codegen.index import Index, Int, minimum
+from convplan.codegen.program import Access, Buffer, Stage, Store, whole
+from convplan.codegen.recorder import Recorder, Traced
+from convplan.layouts.elements import FLOAT32, FLOAT64, Element
+from convplan.problem.companions.resize import ResizeDescriptor
+from convplan.solvers.companions.space import Point, Space, at_points
+
+_LONGEST_IN_FLOAT32 = 2**20  # beyond it, float32 would misplace an output by a good part of an element
+_FIRST, _COUNT = range(2)  # of the elements that a result reads
+
+
+class Term(NamedTuple):
+    position: Index
+    weight: Traced | None = None  # None for one
+
+
+class ResizeAxis:
+    def __init__(self, desc: ResizeDescriptor, number: int, working: Element, is_forward: bool) -> None:
+        self._number = number
+        self._is_forward = is_forward
+        self._working = working
+        self._inputs = inputs = desc.input_shape[2 + number]
+        self._outputs = outputs = desc.output_size[number]
+        self._results, self._sources = (outputs, inputs) if is_forward else (inputs, outputs)
+        self.is_nearest = desc.kind == "nearest" or inputs == outputs
+        ratio, rest = divmod(outputs, inputs)
+        # With a power of two the floating point is exact, so integers can take its place.
+        self.has_table = not (self.is_nearest and not rest and ratio & (ratio - 1) == 0)
+
+        self._element = FLOAT32 if self.is_nearest else working
+        if max(inputs, outputs) > _LONGEST_IN_FLOAT32:
+            self._element = FLOAT64
+        self._shift = 0.0 if self.is_nearest or desc.align_corners else 0.5
+        ends, real = int(desc.align_corners), np.dtype(self._element.name).type
+        self._scale = float(real(inputs - ends) / real(outputs - ends)) if outputs > ends else 0.0
+        self._most_terms = 2
+        if not is_forward:
+            self._most_terms = min(math.ceil(2 / self._scale) + 2, outputs) if self._scale else outputs
+
+    def terms(self, code: Recorder, result: Index) -> Iterator[Term]:
+        """What the sum for the result at this position is made of."""
+        if not self.has_table:
+            yield from self._of_copies(code, result)
+            return
+        first = code.locate(code.load(self._bound(result, _FIRST), FLOAT64), self._sources + (not self._is_forward))
+        if self._is_forward:
+            count: Int = 1 if self.is_nearest else 2
+        else:
+            count = code.locate(code.load(self._bound(result, _COUNT), FLOAT64), self._most_terms + 1)
+            count = minimum(count, self._sources - first)
+        for term in code.loop(whole(f"term {self._number}", count), unroll=2):
+            position = minimum(first + term, self._sources - 1) if self._is_forward else first + term
+            yield Term(position, None if self.is_nearest else code.load(self._weight(result, term), self._working))
+
+    def table_stage(self, item_size: int) -> Stage:
+        line = Space((1, self._results), images=1, order=(0, 1), lane_axis=1, width=1)
+
+        def fill(code: Recorder, point: Point) -> None:
+            (self._fill_for_output if self._is_forward else self._fill_for_input)(code, point[1])
+
+        return line.stage("weights", line.block_of(item_size), at_points(line, fill), when="start")
+
+    def _of_copies(self, code: Recorder, result: Index) -> Iterator[Term]:
+        copies = self._outputs // self._inputs
+        if self._is_forward:
+            yield Term(result // copies)
+        else:
+            for copy in code.loop(whole(f"term {self._number}", copies), unroll=2):
+                yield Term(result * copies + copy)
+
+    def _fill_for_output(self, code: Recorder, output: Index) -> None:
+        place = self._place(code.position(output, self._element))
+        code.write(Store(self._bound(output, _FIRST)), place)
+        if not self.is_nearest:
+            beyond = place - code.position(code.locate(place, self._inputs), self._element)
+            code.write(Store(self._weight(output, 0)), beyond.like(1) - beyond)
+            code.write(Store(self._weight(output, 1)), beyond)
+
+    def _fill_for_input(self, code: Recorder, position: Index) -> None:
+        here = code.position(position, self._element)
+        first = self._first_reaching(here if self.is_nearest else here - 1)
+        code.write(Store(self._bound(position, _FIRST)), first)
+        code.write(Store(self._bound(position, _COUNT)), self._first_reaching(here + 1) - first)
+        if not self.is_nearest:
+            for term in code.loop(whole("term", self._most_terms)):
+                distance = self._place(first + code.position(term, self._element)) - here
+                code.write(Store(self._weight(position, term)), distance.like(1) - distance.apply("abs"))
+
+    def _bound(self, result: Index, which: int) -> Access:
+        return Access(Buffer(f"bounds{self._number}", FLOAT64, "shared", 2 * self._results), 2 * result + which)
+
+    def _weight(self, result: Index, term: Int) -> Access:
+        buffer = Buffer(f"weights{self._number}", self._working, "shared", self._results * self._most_terms)
+        return Access(buffer, result * self._most_terms + term)
+
+    def _place(self, output: Traced) -> Traced:
+        return self._unclamped(output).apply("clamp", numbers=(0, self._inputs - 1))
+
+    def _unclamped(self, output: Traced) -> Traced:
+        return (output + self._shift).fma(self._scale, -self._shift) if self._shift else output * self._scale
+
+    def _first_reaching(self, position: Traced) -> Traced:
+        """The first output that lies at `position` or beyond. If none does, the number of outputs."""
+        first = position.like(self._outputs)
+        if self._scale:
+            # The inverse rounds too, but its nearest whole number is the answer or one short of it.
+            near = (position + self._shift).fma(1 / self._scale, -self._shift).apply("rint")
+            found = (self._unclamped(near) < position).select(near + 1, near)
+            first = (position < self._inputs).select(found.apply("clamp", numbers=(0, self._outputs)), first)
+        return (position.like(0) < position).select(first, 0)
