@@ -27,6 +27,10 @@ class Convolution(Operation):
     why_fewer_passes = "a layer with post_ops, scaled, tensor_scales or zero_points has a forward pass only"
 
     @property
+    def batch(self) -> int:
+        return 1 if self._has_images_as_pixels else super().batch
+
+    @property
     def passes(self) -> tuple[str, ...]:
         return conv_roles.allowed_passes(self.descriptor)
 
@@ -52,19 +56,20 @@ class Convolution(Operation):
         desc, roles = self.descriptor, self.roles(options.target)
         buffers = {name: Buffer(name, role.element) for name, role in roles.items() if role.is_used_by(pass_name)}
 
-        is_fully_connected = len(desc.input_shape) == 2  # and so a convolution of one pixel
-
         def view(name: str) -> View:
             """The tensor of this name or its gradient, whichever the pass uses."""
             role = f"grad_{name}" if f"grad_{name}" in buffers else name
             first_image = index(0) if name == "filter" else FIRST_IMAGE
             axes = roles[role].arrangement.axes
-            if is_fully_connected:
+            if self._has_images_as_pixels and name != "filter":
+                images, channels = axes
+                axes = Placement.plain(1, images.size * images.stride), channels, images
+            elif len(axes) == 2:  # a fully connected layer is a convolution of one pixel
                 axes += (Placement.plain(1, axes[1].block),)
             return View(buffers[role], axes, first_image, buffers.get(f"{name}_zero_point"))
 
         wide, narrow = (view("output"), view("input")) if desc.transposed else (view("input"), view("output"))
-        axes = (Axis.pointwise(1),) if is_fully_connected else self._axes(wide, narrow, options.algorithm)
+        axes = self._axes(wide, narrow, options.algorithm) or (Axis.pointwise(wide.axes[2].size),)
         is_padded = any(axis.is_padded for axis in axes)
         contraction = Contraction(
             wide=wide,
@@ -83,6 +88,12 @@ class Convolution(Operation):
             bias_gradient=buffers.get("grad_bias"),
         )
         return with_joined_axes(contraction)
+
+    @property
+    def _has_images_as_pixels(self) -> bool:
+        """A fully connected layer does, since the solvers are best along pixels. Statistics need the images apart."""
+        desc = self.descriptor
+        return len(desc.input_shape) == 2 and desc.input_shape[0] > 0 and "batch" not in desc.stats
 
     def _result(self, pass_name: str) -> Result:
         if pass_name == "upd":

@@ -32,6 +32,7 @@ class Operation(ABC):
 
     @property
     def batch(self) -> int:
+        """The images that its programs are run on."""
         return int(self.descriptor.input_shape[0])
 
     @property
