@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -20,6 +22,14 @@ def whole_number(value: Any, argument: str, least: int = -MAX_EXTENT, most: int 
     if number is None or not least <= number <= most:
         raise DescriptorError(f"{argument} has {shown(value)}; use an integer from {least} to {most}")
     return number
+
+
+def is_number(value: Any) -> bool:
+    """Whether a float can hold it. Infinities count, and NaN does not."""
+    try:
+        return isinstance(value, numbers.Real) and not math.isnan(value)
+    except OverflowError:
+        return False
 
 
 def is_sequence(value: Any) -> bool:

@@ -10,7 +10,8 @@ from convplan.execution.compiled_layer import CompiledLayer
 from convplan.layouts.errors import BindError
 from convplan.memory.arrays import Memory, Pin, address, as_array
 from convplan.memory.device import Device, device_of
-from convplan.memory.tensor import Tensor, native_element
+from convplan.memory.readable import native_element
+from convplan.memory.tensor import Tensor
 from convplan.problem.roles import Role
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import math
@@ -17,23 +18,22 @@ from convplan.codegen.index import ceil_div
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
 from convplan.memory.cpu_copy_program import LONGEST_RUN, AxisForms, AxisParameters, Form, copy_program
-from convplan.memory.sides import Side, simplified
+from convplan.memory.quantisation import FACTORS, Quantisation
+from convplan.memory.sides import Copy, Side, simplified
 
 _ITEM_BYTES = 96 << 10
 _THREAD_BYTES = 128 << 10
 
 
-def copy(source: Side, source_address: int, destination: Side, destination_address: int, threads: int | None) -> None:
-    """Also writes zeros to the destination's unused lanes. Halos are not touched.
-
-    At most `threads` work on it, or with None, all that the process may use.
-    """
-    if all(axis.size for axis in source.axes):
-        _copier(source, destination, threads).run(source_address, destination_address)
+def copy(job: Copy, source_address: int, destination_address: int) -> None:
+    """Also writes zeros to the destination's unused lanes. Halos are not touched."""
+    if all(axis.size for axis in job.source.axes):
+        copier = _copier(job.source, job.destination, job.quantisation is not None, job.threads)
+        copier.run(source_address, destination_address, job.quantisation)
 
 
 class _Copier:
-    def __init__(self, source: Side, destination: Side, threads: int | None) -> None:
+    def __init__(self, source: Side, destination: Side, rescales: bool, threads: int | None) -> None:
         self._origins = source.origin, destination.origin
         reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
         forms = _axis_forms(reads, writes)
@@ -45,15 +45,20 @@ class _Copier:
             for read, write, count, run in zip(reads, writes, steps, runs, strict=True)
         ]
         numbers = [*itertools.chain.from_iterable(parameters), _prefetch_distance(parameters, forms)]
-        self._call = Call(_kernel(source.element, destination.element, forms), numbers)
+        self._call = Call(_kernel(source.element, destination.element, forms, rescales), numbers)
+        self._factors = (ctypes.c_double * 2)()
         allowed = default_threads() if threads is None else min(threads, default_threads())
         worth_waking = max(1, step_bytes * math.prod(steps) // _THREAD_BYTES)
         self._job = Job(self._call.steps(1), min(worth_waking, allowed))
         self._lock = threading.Lock()
 
-    def run(self, source: int, destination: int) -> None:
+    def run(self, source: int, destination: int, quantisation: Quantisation | None) -> None:
+        addresses = {"source": source + self._origins[0], "destination": destination + self._origins[1]}
         with self._lock:
-            self._call.point({"source": source + self._origins[0], "destination": destination + self._origins[1]})
+            if quantisation:
+                self._factors[:] = list(quantisation)
+                addresses[FACTORS.name] = ctypes.addressof(self._factors)
+            self._call.point(addresses)
             self._job.run()
 
 
@@ -63,8 +68,8 @@ if hasattr(os, "register_at_fork"):
 
 
 @functools.lru_cache(maxsize=128)
-def _kernel(source: Element, destination: Element, forms: tuple[AxisForms, ...]) -> Kernel:
-    return Kernel(copy_program(source, destination, forms), host_target())
+def _kernel(source: Element, destination: Element, forms: tuple[AxisForms, ...], rescales: bool) -> Kernel:
+    return Kernel(copy_program(source, destination, forms, rescales), host_target())
 
 
 def _axis_forms(reads: Sequence[Placement], writes: Sequence[Placement]) -> tuple[AxisForms, ...]:

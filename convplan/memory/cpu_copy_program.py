@@ -13,6 +13,7 @@ from typing import Generic, NamedTuple
 from convplan.codegen.index import Index, Whole, blocked_offset, index, minimum, ravel, round_up, variable
 from convplan.codegen.program import Access, Buffer, Guard, Map, Program, Range, Store, each_item, whole
 from convplan.layouts.elements import Element
+from convplan.memory.quantisation import rescaling
 
 LONGEST_RUN = 2**16
 _HUGE = 2**60
@@ -76,7 +77,7 @@ def _axis_variables(axis: int) -> AxisParameters[Index]:
     )
 
 
-def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms]) -> Program:
+def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms], rescales: bool) -> Program:
     """`axes` are in the destination's order. The parameters are each one's `AxisParameters`, then how many
     elements ahead to prefetch the source.
     """
@@ -84,6 +85,7 @@ def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms
     write = Access(Buffer("destination", destination), index(0))
     parameters: list[Index] = []
     items = []
+    live = []  # fail in unused lanes
     loops: list[tuple[float, Range]] = []  # each with its stride in the destination
     for i, forms in enumerate(axes):
         given = _axis_variables(i)
@@ -105,9 +107,13 @@ def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms
         # Otherwise a read past the end stays inside the source's last block, and its value is never written.
         if block > 1 or forms.source.block < forms.step:
             read = read.guarded(Guard(position, given.size))
+        if block > 1:
+            live.append(Guard(position, given.size))
         if block < forms.step:
             write = write.guarded(Guard(position, round_up(given.size, block)))
     ranges = [span for _, span in sorted(loops, key=lambda loop: -loop[0])]
     makes_blocks = any(forms.source.block < forms.destination.block for forms in axes)
-    copy = Map(ranges, read, Store(write), source, prefetch=_AHEAD if makes_blocks else 0)
+    element, steps = rescaling(source, destination) if rescales else (source, ())
+    store = Store(write, steps, tuple(live) if rescales else ())
+    copy = Map(ranges, read, store, element, prefetch=_AHEAD if makes_blocks else 0)
     return Program([each_item("copy", items, [copy])], parameters=[*parameters, _AHEAD])

@@ -17,7 +17,7 @@ from convplan.layouts.errors import BindError, DescriptorError, shown
 from convplan.memory import cpu_copy
 from convplan.memory.arrays import Array, Memory, allocate
 from convplan.memory.gpu_arrays import GpuArray, allocate_on
-from convplan.memory.sides import Side
+from convplan.memory.sides import Copy
 
 
 class Device(ABC):
@@ -36,7 +36,7 @@ class Device(ABC):
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> Memory: ...
 
     @abstractmethod
-    def copy(self, source: Side, source_at: int, destination: Side, destination_at: int, threads: int | None) -> None:
+    def copy(self, job: Copy, source_at: int, destination_at: int) -> None:
         """Rearrange and convert within this device. Unused lanes get zeros, and halos are not touched."""
 
     @abstractmethod
@@ -60,8 +60,8 @@ class Host(Device):
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> Array:
         return allocate(shape, dtype, zeroed)
 
-    def copy(self, source: Side, source_at: int, destination: Side, destination_at: int, threads: int | None) -> None:
-        cpu_copy.copy(source, source_at, destination, destination_at, threads)
+    def copy(self, job: Copy, source_at: int, destination_at: int) -> None:
+        cpu_copy.copy(job, source_at, destination_at)
 
     def check_stream(self, stream: Any) -> None:
         raise BindError("stream is for layers on a GPU, and this one is on the CPU; leave it out")
@@ -88,10 +88,10 @@ class Card(Device):
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> GpuArray:
         return allocate_on(self.gpu, shape, dtype, zeroed)
 
-    def copy(self, source: Side, source_at: int, destination: Side, destination_at: int, threads: int | None) -> None:
+    def copy(self, job: Copy, source_at: int, destination_at: int) -> None:
         from convplan.memory import gpu_copy  # a process without a GPU need not import its emitters
 
-        gpu_copy.copy(self.gpu, source, source_at, destination, destination_at)
+        gpu_copy.copy(self.gpu, job, source_at, destination_at)
 
     def check_stream(self, stream: Any) -> None:
         self.gpu.handle_of(stream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import threading
@@ -11,32 +12,40 @@ from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
 from convplan.codegen.cuda.statements import VECTOR_BYTES, Sweep, lanes_for
 from convplan.codegen.index import ceil_div
-from convplan.codegen.program import Buffer, Guard, Program, Stage, Store, whole
+from convplan.codegen.program import Buffer, Guard, Program, Stage, Store, doubtful, whole
 from convplan.codegen.views import View
 from convplan.layouts.layout import Placement, default_block
-from convplan.memory.sides import Side, simplified
+from convplan.memory.quantisation import FACTORS, rescaling
+from convplan.memory.sides import Copy, Side, simplified
 
 _SECTOR_BYTES = 32  # what memory reads or writes at least
 _launching = threading.Lock()
 
 
-def copy(gpu: Gpu, source: Side, source_address: int, destination: Side, destination_address: int) -> None:
+def copy(gpu: Gpu, job: Copy, source_address: int, destination_address: int) -> None:
     """On the current stream. Also writes zeros to the destination's unused lanes. Halos are not touched."""
-    if all(axis.size for axis in source.axes):
-        addresses = {"source": source_address + source.origin, "destination": destination_address + destination.origin}
-        aligned = all(address % VECTOR_BYTES == 0 for address in addresses.values())
-        kernel = _kernel(gpu, source, destination, aligned)
-        with _launching, gpu.current() as stream:
-            kernel.point(addresses)
-            kernel.enqueue(stream)
+    source, destination, quantisation, _ = job
+    if not all(axis.size for axis in source.axes):
+        return
+    addresses = {"source": source_address + source.origin, "destination": destination_address + destination.origin}
+    aligned = all(address % VECTOR_BYTES == 0 for address in addresses.values())
+    if quantisation:
+        on_host = (ctypes.c_double * 2)(*quantisation)
+        factors = gpu.allocate(ctypes.sizeof(on_host), False)  # CuPy's pool reuses it only later on this stream
+        gpu.transfer(factors.ptr, ctypes.addressof(on_host), ctypes.sizeof(on_host))
+        addresses[FACTORS.name] = factors.ptr
+    kernel = _kernel(gpu, source, destination, quantisation is not None, aligned)
+    with _launching, gpu.current() as stream:
+        kernel.point(addresses)
+        kernel.enqueue(stream)
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(gpu: Gpu, source: Side, destination: Side, aligned: bool) -> GpuKernel:
-    return GpuKernel(copy_program(source, destination), gpu, 1, aligned)
+def _kernel(gpu: Gpu, source: Side, destination: Side, rescales: bool, aligned: bool) -> GpuKernel:
+    return GpuKernel(copy_program(source, destination, rescales), gpu, 1, aligned)
 
 
-def copy_program(source: Side, destination: Side) -> Program:
+def copy_program(source: Side, destination: Side, rescales: bool = False) -> Program:
     """A thread writes one vector, and its neighbours the rest of that sector.
 
     The threads after them step along the source's innermost axis, so that reads use whole sectors too.
@@ -52,10 +61,13 @@ def copy_program(source: Side, destination: Side) -> Program:
     spans = [whole(f"axis {i}", ceil_div(size, sector if i == along else 1)) for i, size in enumerate(sizes)]
     point = [span.variable for span in spans]
     point[along] = point[along] * sector + pack.variable * lane.count + lane.variable
-    value = read.at(*point).guarded(*(Guard(p, axis.size) for p, axis in zip(point, reads, strict=True)))
-    store = Store(written.at(*point).guarded(Guard(point[along], sizes[along])))
+    exists = [Guard(position, axis.size) for position, axis in zip(point, reads, strict=True)]
+    value = read.at(*point).guarded(*exists)
+    element, steps = rescaling(source.element, destination.element) if rescales else (source.element, ())
+    place = written.at(*point).guarded(Guard(point[along], sizes[along]))
+    store = Store(place, steps, doubtful(exists) if rescales else ())
     spans.append(spans.pop(_innermost(reads)))
-    return Program([Stage("copy", 1, [Sweep([*spans, pack], value, store, source.element, lane=lane)])])
+    return Program([Stage("copy", 1, [Sweep([*spans, pack], value, store, element, lane=lane)])])
 
 
 def _innermost(axes: Sequence[Placement]) -> int:

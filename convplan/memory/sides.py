@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
+from convplan.memory.quantisation import Quantisation
 
 
 class Side(NamedTuple):
@@ -21,6 +22,15 @@ class Side(NamedTuple):
     def origin(self) -> int:
         """The bytes of halo before the first element."""
         return sum(axis.halo * axis.stride for axis in self.axes) * self.element.size
+
+
+class Copy(NamedTuple):
+    """All of a copy but its two addresses."""
+
+    source: Side
+    destination: Side
+    quantisation: Quantisation | None
+    threads: int | None  # the most that work on it on the host; None for all
 
 
 def simplified(source: Sequence[Placement], destination: Sequence[Placement]) -> list[tuple[Placement, Placement]]:

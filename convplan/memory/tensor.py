@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,38 +13,16 @@ from convplan.codegen.cpu.cores import MAX_THREADS
 from convplan.layouts.checks import sizes, whole_number
 from convplan.layouts.elements import ELEMENTS, Element, element
 from convplan.layouts.errors import BindError, DescriptorError
-from convplan.layouts.layout import MAX_RANK, Arrangement, Layout, Placement, arrange, resolve, with_rank
+from convplan.layouts.layout import MAX_RANK, Layout, with_rank
 from convplan.memory.arrays import Array, Memory, Pin, address, as_array, may_overlap
 from convplan.memory.device import HOST, Device, device_of, open_device, transfer
+from convplan.memory.forms import Form, form_of
 from convplan.memory.gpu_arrays import GpuArray
-from convplan.memory.sides import Side
+from convplan.memory.quantisation import Quantisation, checked_quantisation
+from convplan.memory.readable import element_of, native_element, readable
+from convplan.memory.sides import Copy, Side
 
 _PLAIN = Layout("channels_first")
-
-
-class _Form(NamedTuple):
-    """All of a tensor but its memory."""
-
-    shape: tuple[int, ...]
-    layout: Layout
-    arrangement: Arrangement
-    side: Side
-    has_halo: bool
-
-    @property
-    def alone(self) -> _Form:
-        """For a tensor that is no slice of another."""
-        return _form(self.shape, self.side.element, Layout(self.layout.tag, self.layout.halo))
-
-
-@functools.lru_cache(maxsize=1024)  # or a small conversion would spend most of its time here
-def _form(shape: tuple[int, ...], kind: Element, layout: Layout | str) -> _Form:
-    layout = resolve(layout if isinstance(layout, Layout) else Layout(layout), shape)
-    arrangement = arrange(layout, shape)
-    if math.prod(size or 1 for size in arrangement.physical_shape) * kind.size > 2**62:
-        raise DescriptorError(f"no memory holds shape {shape} in {layout!r}; use a smaller shape or halo")
-    has_halo = any(axis.halo for axis in arrangement.axes)
-    return _Form(shape, layout, arrangement, Side(kind, arrangement.axes), has_halo)
 
 
 class Tensor:
@@ -54,7 +31,7 @@ class Tensor:
     def __init__(self, data: Any, layout: Layout, shape: Sequence[int]) -> None:
         """A tensor of logical `shape` over `data`, which has the layout's physical shape."""
         array = as_array(data, "data")
-        form = _form(sizes(shape), native_element(array, "data"), _checked(layout))
+        form = form_of(sizes(shape), native_element(array, "data"), _checked(layout))
         if form.layout.within:
             raise BindError(f"{form.layout!r} is that of a slice; wrap the whole tensor, and take its channels()")
         physical = form.arrangement.physical_shape
@@ -132,16 +109,20 @@ class Tensor:
         plain = new_tensor(self.shape, self._form.side.element, _PLAIN, HOST, self, "tensor", self._threads)
         return np.asarray(plain.data)
 
-    def copy_from(self, source: Any) -> None:
-        """Overwrite this tensor with an array or tensor of the same logical shape, of any layout and type."""
+    def copy_from(self, source: Any, *, scale: float | None = None, zero_point: int | None = None) -> None:
+        """Overwrite this tensor with an array or tensor of the same logical shape, of any layout and type.
+
+        `scale` and `zero_point` are those of whichever of the two is of 8-bit integers.
+        """
         array, side = _readable(source, "source")
+        quantisation = checked_quantisation(scale, zero_point, side.element, self._form.side.element)
         if not self._memory("this tensor").flags.writeable:
             raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
         threads = self._threads or _threads_of(source)
         if device_of(array) is self._device and may_overlap(array, self._data):
-            apart = _empty(self._form.alone, self._device, threads)._fill(array, side, "source", threads)
-            array, side = _readable(apart, "source")
-        self._fill(array, side, "source", threads)
+            self._fill_through(array, side, "source", threads, quantisation)
+        else:
+            self._fill(array, side, "source", threads, quantisation)
 
     def channels(self, start: int, stop: int) -> Tensor:
         """The channels from `start` to before `stop`, in the same memory."""
@@ -159,7 +140,7 @@ class Tensor:
                 f"{self!r} cannot be given shape {shape}; reshape only adds or drops spatial axes of size 1, in an "
                 "activation that has no halo and is no slice"
             )
-        form = _form(shape, self._form.side.element, with_rank(self.layout, len(shape) - 2))
+        form = form_of(shape, self._form.side.element, with_rank(self.layout, len(shape) - 2))
         return _over(form, self._memory("this tensor").reshape(form.arrangement.physical_shape), self._threads)
 
     def _checked_slice(self, start: int, stop: int) -> tuple[int, int]:
@@ -173,7 +154,7 @@ class Tensor:
             )
         return start, stop
 
-    def _hold(self, form: _Form, array: Memory, threads: int | None) -> None:
+    def _hold(self, form: Form, array: Memory, threads: int | None) -> None:
         self._form = form
         self._data = array
         self._device = device_of(array)
@@ -190,26 +171,37 @@ class Tensor:
         self._pin.check(name)
         return self._data
 
-    def _fill(self, array: Memory, side: Side, argument: str, threads: int | None) -> Tensor:
+    def _fill(
+        self, array: Memory, side: Side, argument: str, threads: int | None, quantisation: Quantisation | None = None
+    ) -> Tensor:
         """From memory that does not overlap this tensor's."""
         if side.shape != self.shape:
             raise BindError(f"{argument} has shape {side.shape}; give it the logical shape {self.shape}")
         home = device_of(array)
         if home is self._device:
-            home.copy(side, address(array), self._form.side, self._address, threads)
+            home.copy(Copy(side, self._form.side, quantisation, threads), address(array), self._address)
+        elif self.layout.within:  # its memory has gaps, which a transfer would overwrite
+            self._fill_through(array, side, argument, threads, quantisation)
         else:
-            twin = _empty(self._form, home, threads)._fill(array, side, argument, threads)
+            twin = _empty(self._form, home, threads)._fill(array, side, argument, threads, quantisation)
             transfer(home, twin._address, self._device, self._address, self._data.nbytes)
         return self
 
+    def _fill_through(
+        self, array: Memory, side: Side, argument: str, threads: int | None, quantisation: Quantisation | None
+    ) -> None:
+        """By way of a new tensor on this one's device."""
+        apart = _empty(self._form.alone, self._device, threads)._fill(array, side, argument, threads, quantisation)
+        self._fill(*_readable(apart, argument), argument, threads)
+
 
 class _Slice(Tensor):
-    """Some channels of another tensor. Its memory has gaps, so whatever moves bytes goes through a copy without."""
+    """Some channels of another tensor. Its memory has gaps."""
 
     def __init__(self, whole: Tensor, start: int, stop: int) -> None:
         self._whole, self._start, self._stop = whole, start, stop
         layout = Layout(whole.layout.tag, whole.layout.halo, within=whole.shape[1])
-        form = _form((whole.shape[0], stop - start, *whole.shape[2:]), whole._form.side.element, layout)
+        form = form_of((whole.shape[0], stop - start, *whole.shape[2:]), whole._form.side.element, layout)
         physical, axes, channel_axis = form.arrangement
         first = start // axes[1].block
         self._blocks = (*[slice(None)] * channel_axis, slice(first, first + physical[channel_axis]))
@@ -238,29 +230,33 @@ class _Slice(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return _Slice(copy.deepcopy(self._whole, memo), self._start, self._stop)
 
-    def _fill(self, array: Memory, side: Side, argument: str, threads: int | None) -> Tensor:
-        if device_of(array) is not self._device:
-            here = _empty(self._form.alone, self._device, threads)._fill(array, side, argument, threads)
-            array, side = _readable(here, argument)
-        return super()._fill(array, side, argument, threads)
 
-
-def convert(source: Any, layout: Layout | str, dtype: Any = None, *, threads: int | None = None) -> Tensor:
+def convert(
+    source: Any,
+    layout: Layout | str,
+    dtype: Any = None,
+    *,
+    threads: int | None = None,
+    scale: float | None = None,
+    zero_point: int | None = None,
+) -> Tensor:
     """A new tensor with the values of an array or tensor, in `layout` and, if given, of type `dtype`.
 
     It is on the device of the source. This conversion and the tensor's later ones use at most `threads`.
+    `scale` and `zero_point` are those of whichever of the two is of 8-bit integers.
     """
     threads = _threads_of(source) if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
     array, side = _readable(source, "source")
     if dtype is None and not isinstance(source, Tensor | list | tuple):
         given = as_array(source, "source").dtype
-        if not _element_of(given) and given.name not in ELEMENTS:
+        if not element_of(given) and given.name not in ELEMENTS:
             raise DescriptorError(
                 f"source has type {given}, which a Tensor cannot; pass dtype= one of {', '.join(ELEMENTS)}"
             )
     kind = side.element if dtype is None else element(dtype)
-    form = _form(side.shape, kind, _checked(layout))
-    return _empty(form, device_of(array), threads)._fill(array, side, "source", threads)
+    form = form_of(side.shape, kind, _checked(layout))
+    quantisation = checked_quantisation(scale, zero_point, side.element, kind)
+    return _empty(form, device_of(array), threads)._fill(array, side, "source", threads, quantisation)
 
 
 def copied_to(device: str, tensor: Tensor) -> Tensor:
@@ -280,25 +276,11 @@ def new_tensor(
     threads: int | None = None,
 ) -> Tensor:
     """Zeros, or `data` converted."""
-    result = _empty(_form(shape, kind, layout), device, threads, zeroed=data is None)
+    result = _empty(form_of(shape, kind, layout), device, threads, zeroed=data is None)
     if data is None:
         return result
     array, side = _readable(data, argument)
     return result._fill(array, side, argument, threads)
-
-
-def native_element(array: Memory, argument: str) -> Element:
-    """The element type of an array that kernels can use as it is."""
-    kind = _element_of(array.dtype)
-    if kind is None or not array.flags.aligned:
-        problem = "is not aligned to its elements" if kind else f"has type {array.dtype}"
-        raise BindError(f"{argument} {problem}, which kernels cannot use; copy it with layer.tensor(role, array)")
-    return kind
-
-
-@functools.lru_cache(maxsize=64)
-def _element_of(dtype: np.dtype[Any]) -> Element | None:
-    return ELEMENTS.get(dtype.name) if dtype.isnative else None
 
 
 def _checked(layout: Any) -> Layout | str:
@@ -309,44 +291,23 @@ def _threads_of(source: Any) -> int | None:
     return source._threads if isinstance(source, Tensor) else None
 
 
-def _empty(form: _Form, device: Device, threads: int | None, zeroed: bool = False) -> Tensor:
+def _empty(form: Form, device: Device, threads: int | None, zeroed: bool = False) -> Tensor:
     if within := form.layout.within:  # a slice needs a tensor around it, and only the last may end inside a block
         batch, channels, *pixels = form.shape
-        around = _form((batch, within, *pixels), form.side.element, form.alone.layout)
+        around = form_of((batch, within, *pixels), form.side.element, form.alone.layout)
         start = within - channels if channels % form.arrangement.axes[1].block else 0
         return _Slice(_empty(around, device, threads, zeroed=True), start, start + channels)
     memory = device.allocate(form.arrangement.physical_shape, form.side.element.dtype, zeroed or form.has_halo)
     return _over(form, memory, threads)
 
 
-def _over(form: _Form, memory: Memory, threads: int | None) -> Tensor:
+def _over(form: Form, memory: Memory, threads: int | None) -> Tensor:
     tensor = Tensor.__new__(Tensor)
     tensor._hold(form, memory, threads)
     return tensor
 
 
 def _readable(source: Any, argument: str) -> tuple[Memory, Side]:
-    """The memory of a tensor or of an array with any strides, and how its elements lie there."""
     if isinstance(source, Tensor):
         return source._memory(argument), source._form.side
-    array: Memory
-    if isinstance(source, list | tuple):
-        try:
-            array = np.array(source)
-        except (TypeError, ValueError) as error:
-            raise BindError(f"{argument} is not an array of numbers: {error}") from None
-    else:
-        array = as_array(source, argument)
-    if not _element_of(array.dtype) and array.dtype.kind not in "biuf":
-        raise BindError(f"{argument} has type {array.dtype}; pass real numbers")
-    if not _element_of(array.dtype) or not array.flags.aligned:
-        if isinstance(array, GpuArray):
-            raise BindError(f"{argument} is misaligned or has type {array.dtype}; on a GPU, copy it to float32 first")
-        array = array.astype(array.dtype.name if array.dtype.name in ELEMENTS else np.float64)
-    return array, _strided(array.shape, array.strides, array.dtype)
-
-
-@functools.lru_cache(maxsize=1024)
-def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Side:
-    axes = (Placement.plain(size, stride // dtype.itemsize) for size, stride in zip(shape, strides, strict=True))
-    return Side(element(dtype), tuple(axes))
+    return readable(source, argument)

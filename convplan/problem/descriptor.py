@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-import numbers
-import sys
 from typing import Any
 
 from convplan.codegen.postops import POST_OPS
-from convplan.layouts.checks import is_sequence, one_of, per_axis, whole_number
+from convplan.layouts.checks import is_number, is_sequence, one_of, per_axis, whole_number
 from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, MAX_RANK, Layout, our_tag, spelt_out
@@ -92,12 +90,6 @@ def checked_padding(padding: Any, rank: int, least: int) -> tuple[tuple[int, ...
             f"(low, high), as in {[(0, 1)] * rank}"
         )
     return tuple(per_axis(entry, "padding", 2, least) for entry in entries)
-
-
-def is_number(value: Any) -> bool:
-    """Whether a float can hold it. Infinities count, and NaN does not."""
-    is_real: bool = isinstance(value, numbers.Real)
-    return is_real and (abs(value) <= sys.float_info.max or abs(value) == math.inf)
 
 
 def checked_post_ops(given: Any) -> PostOps:

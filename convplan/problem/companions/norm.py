@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from convplan.codegen.targets import Target
-from convplan.layouts.checks import one_of, whole_number
+from convplan.layouts.checks import is_number, one_of, whole_number
 from convplan.layouts.elements import FLOAT64
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import Layout
 from convplan.problem.companions.base import Companion, CompanionDescriptor
-from convplan.problem.descriptor import PostOps, checked_post_ops, checked_shape, is_number, uses_residual
+from convplan.problem.descriptor import PostOps, checked_post_ops, checked_shape, uses_residual
 from convplan.problem.passes import PASSES
 from convplan.problem.roles import PLAIN, Role
 

@@ -1,0 +1,37 @@
+"""What is known of a tensor from its shape, type and layout."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from convplan.layouts.elements import Element
+from convplan.layouts.errors import DescriptorError
+from convplan.layouts.layout import Arrangement, Layout, arrange, resolve
+from convplan.memory.sides import Side
+
+
+class Form(NamedTuple):
+    """All of a tensor but its memory."""
+
+    shape: tuple[int, ...]
+    layout: Layout
+    arrangement: Arrangement
+    side: Side
+    has_halo: bool
+
+    @property
+    def alone(self) -> Form:
+        """For a tensor that is no slice of another."""
+        return form_of(self.shape, self.side.element, Layout(self.layout.tag, self.layout.halo))
+
+
+@functools.lru_cache(maxsize=1024)  # or a small conversion would spend most of its time here
+def form_of(shape: tuple[int, ...], kind: Element, layout: Layout | str) -> Form:
+    layout = resolve(layout if isinstance(layout, Layout) else Layout(layout), shape)
+    arrangement = arrange(layout, shape)
+    if math.prod(size or 1 for size in arrangement.physical_shape) * kind.size > 2**62:
+        raise DescriptorError(f"no memory holds shape {shape} in {layout!r}; use a smaller shape or halo")
+    has_halo = any(axis.halo for axis in arrangement.axes)
+    return Form(shape, layout, arrangement, Side(kind, arrangement.axes), has_halo)

@@ -1,0 +1,49 @@
+"""A conversion between floats and the 8-bit integers that stand for `(stored - zero point) * scale`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convplan.codegen.index import index
+from convplan.codegen.program import Access, Buffer, Step
+from convplan.layouts.checks import is_number, whole_number
+from convplan.layouts.elements import FLOAT32, FLOAT64, Element
+from convplan.layouts.errors import DescriptorError, shown
+
+FACTORS = Buffer("factors", FLOAT64)  # holds a `Quantisation`, so that one kernel serves them all
+
+
+class Quantisation(NamedTuple):
+    scale: float
+    zero_point: int
+
+
+def checked_quantisation(scale: Any, zero_point: Any, source: Element, destination: Element) -> Quantisation | None:
+    if scale is None and zero_point is None:
+        return None
+    real, stored = (source, destination) if source.is_float else (destination, source)
+    if not real.is_float or stored.is_float or stored.size != 1:
+        raise DescriptorError(
+            f"scale and zero_point convert between a float type and int8 or uint8, not from {source.name} to "
+            f"{destination.name}; change a type, or leave them out"
+        )
+    scales = np.finfo(_working(real).dtype)
+    if scale is not None and not (is_number(scale) and float(scales.tiny) <= float(scale) <= float(scales.max)):
+        raise DescriptorError(f"scale={shown(scale)}; give one positive, finite number for the whole tensor")
+    limits = np.iinfo(stored.dtype)
+    zero_point = 0 if zero_point is None else whole_number(zero_point, "zero_point", limits.min, limits.max)
+    return Quantisation(1.0 if scale is None else float(scale), zero_point)
+
+
+def rescaling(source: Element, destination: Element) -> tuple[Element, tuple[Step, ...]]:
+    """The type to read the source as, and the steps that it then takes."""
+    scale, zero_point = Access(FACTORS, index(0)), Access(FACTORS, index(1))
+    if source.is_float:
+        return _working(source), (Step("div", scale), Step("rint"), Step("add", zero_point))
+    return _working(destination), (Step("sub", zero_point), Step("mul", scale))
+
+
+def _working(real: Element) -> Element:
+    return FLOAT64 if real == FLOAT64 else FLOAT32

@@ -1,0 +1,54 @@
+"""Users' arrays, as memory that kernels can read."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from convplan.layouts.elements import ELEMENTS, Element, element
+from convplan.layouts.errors import BindError
+from convplan.layouts.layout import Placement
+from convplan.memory.arrays import Memory, as_array
+from convplan.memory.gpu_arrays import GpuArray
+from convplan.memory.sides import Side
+
+
+def native_element(array: Memory, argument: str) -> Element:
+    """The element type of an array that kernels can use as it is."""
+    kind = element_of(array.dtype)
+    if kind is None or not array.flags.aligned:
+        problem = "is not aligned to its elements" if kind else f"has type {array.dtype}"
+        raise BindError(f"{argument} {problem}, which kernels cannot use; copy it with layer.tensor(role, array)")
+    return kind
+
+
+@functools.lru_cache(maxsize=64)
+def element_of(dtype: np.dtype[Any]) -> Element | None:
+    return ELEMENTS.get(dtype.name) if dtype.isnative else None
+
+
+def readable(source: Any, argument: str) -> tuple[Memory, Side]:
+    """The memory of an array with any strides, copied if kernels could not read it, and how its elements lie there."""
+    array: Memory
+    if isinstance(source, list | tuple):
+        try:
+            array = np.array(source)
+        except (TypeError, ValueError) as error:
+            raise BindError(f"{argument} is not an array of numbers: {error}") from None
+    else:
+        array = as_array(source, argument)
+    if not element_of(array.dtype) and array.dtype.kind not in "biuf":
+        raise BindError(f"{argument} has type {array.dtype}; pass real numbers")
+    if not element_of(array.dtype) or not array.flags.aligned:
+        if isinstance(array, GpuArray):
+            raise BindError(f"{argument} is misaligned or has type {array.dtype}; on a GPU, copy it to float32 first")
+        array = array.astype(array.dtype.name if array.dtype.name in ELEMENTS else np.float64)
+    return array, _strided(array.shape, array.strides, array.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Side:
+    axes = (Placement.plain(size, stride // dtype.itemsize) for size, stride in zip(shape, strides, strict=True))
+    return Side(element(dtype), tuple(axes))
