@@ -28,7 +28,7 @@ def leaky_relu(g: N, x: N, slope: float) -> N:
 
 
 def elu(g: N, x: N, alpha: float) -> N:
-    return (x <= 0.0).select(g * (elementary.exp(x) * alpha), g)
+    return (x > 0.0).select(g, g * (elementary.exp(x) * alpha))
 
 
 def gelu(g: N, x: N) -> N:
@@ -57,7 +57,7 @@ def tanh(g: N, x: N) -> N:
 
 
 def hardswish(g: N, x: N) -> N:
-    return (x <= -3.0).select(0.0, (x < 3.0).select(g * x.fma(1 / 3, 0.5), g))
+    return (x <= -3.0).select(0.0, (x >= 3.0).select(g, g * x.fma(1 / 3, 0.5)))
 
 
 def absolute(g: N, x: N) -> N:

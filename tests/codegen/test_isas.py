@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import companion_harness as companions
 import numpy as np
 import pytest
 import qemu
@@ -9,12 +10,14 @@ import x86_model
 from geometries import cases, geometries
 from harness import assert_exact, check_exact, logical, offers, pass_planner, run, small_integers, some_knobs, some_plan
 from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from reference import WRITES, contract, expected
 
 import convplan
 from convplan import ConvDescriptor
 from convplan.codegen.cpu import jit, known_answers, system
 from convplan.codegen.cpu.target import ISAS, described_cpu, host_target, host_targets, typical_cpu
+from convplan.problem.kinds import operation_of
 
 PASSES = ("fwd", "bwd", "upd")
 X86, ARM = typical_cpu("avx2").triple, typical_cpu("neon").triple
@@ -179,6 +182,30 @@ def test_what_amx_multiplies_in_vain_spreads_no_nan(pass_name, role, monkeypatch
 @given(cases())
 def test_neon(cpu, case):
     check_on_arm(cpu, *case)
+
+
+@pytest.mark.parametrize("kind", companions.KINDS)
+@settings(max_examples=2)
+@given(data=st.data())
+def test_companions_on_arm(kind, data):
+    desc = data.draw(companions.descriptors(kind))
+    given = companions.operands(desc)
+    found = dict(given)
+    for name in operation_of(desc).passes:
+        planner = pass_planner(desc, name, described_cpu("neon", ARM, ()), 2, "auto", False)
+        used = {role: spec for role, spec in planner.roles.items() if spec.is_used_by(name)}
+        before = {role: found.get(role, np.ones(spec.shape, spec.element.dtype)) for role, spec in used.items()}
+        found |= logical(qemu.run(planner, planner.best(), before, "cortex-a53"), str(desc))
+    companions.assert_close(desc, found, companions.expected(desc, given), str(desc))
+
+
+@pytest.mark.parametrize("kind", companions.KINDS)
+@settings(max_examples=2)
+@given(data=st.data())
+def test_companions_on_avx512(kind, data):
+    with pytest.MonkeyPatch.context() as patch:
+        as_host(patch, typical_cpu("avx512"))
+        companions.check(data.draw(companions.descriptors(kind)), isa="avx512")
 
 
 @pytest.mark.parametrize("pass_name, dtype", [*((name, "float32") for name in PASSES), ("fwd", "uint8")])

@@ -32,6 +32,7 @@ from convplan.codegen.program import (
     share,
     whole,
 )
+from convplan.codegen.recorder import Recorder
 from convplan.codegen.views import packed
 from convplan.layouts.elements import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
 
@@ -433,3 +434,27 @@ def test_a_parameter_is_given_at_run_time(target, length):
     copy = Map([i], at("x", x, i.variable), Store(at("y", y, i.variable)), FLOAT32)
     run(Program([Stage("copy", 1, [copy])], parameters=[count]), target, {"x": x, "y": y}, parameters=[length])
     assert_array_equal(y, np.where(np.arange(40) < length, x, UNTOUCHED))
+
+
+# Routine
+
+
+def test_a_routine_spells_out_its_arithmetic(target):
+    """Each row less its greatest element. The last vector of a row is partly past its end."""
+    x, y = numbers(3, 20), untouched(3, 20)
+    code = Recorder(variable("lane", 8))
+
+    def places(name, array, row):
+        for step in code.loop(whole("step", 3)):
+            column = 8 * step + code.lane
+            yield at(name, array, row, column).guarded(Guard(column, 20))
+
+    for row in code.loop(whole("row", 3)):
+        greatest = code.cell(code.constant(-np.inf, FLOAT32))
+        for place in places("x", x, row):
+            greatest.value = greatest.value.apply("max", code.load(place, FLOAT32).where(place.guards, -np.inf))
+        of_row = greatest.value.across("max")
+        for place in places("x", x, row):
+            code.write(Store(place._replace(buffer=at("y", y, 0, 0).buffer)), code.load(place, FLOAT32) - of_row)
+    run(single_stage(code.routine), target, {"x": x, "y": y})
+    assert_array_equal(y, x - x.max(1, keepdims=True))

@@ -1,22 +1,146 @@
 """Random layers, layouts and plans against the reference, with every tensor against an unreadable page."""
 
-import os
+import pickle
+from functools import partial
 
+import harness
 import numpy as np
 import pytest
-from companion_harness import KINDS, check, descriptors, some_plan
+from companion_harness import KINDS, assert_close, check, descriptors, operands, results, some_plan
+from companion_reference import expected
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import convplan
+from convplan import ElementwiseDescriptor, NormDescriptor, PoolDescriptor, ResizeDescriptor, SoftmaxDescriptor
 from convplan.codegen.cpu.target import host_target, host_targets
-
-EXAMPLES = int(os.environ.get("N", 12))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=EXAMPLES)
+@settings(max_examples=12)
 @given(data=st.data(), seed=st.integers(0, 2**16))
 def test_any_layer_with_any_plan(kind, data, seed):
     desc, rng = data.draw(descriptors(kind)), np.random.default_rng(seed)
     isa = str(rng.choice(list(host_targets())))
     check(desc, seed, apart=seed % 3 == 0, plan=some_plan(desc, rng, host_target(isa)), isa=isa, threads=3)
+
+
+BYTE_LAYERS = {
+    "max": partial(PoolDescriptor, kernel=3, stride=2, padding=1),
+    "average": partial(PoolDescriptor, kernel=3, stride=2, padding=1, kind="average"),
+    "nearest": partial(ResizeDescriptor, output_size=(11, 4)),
+    "linear": partial(ResizeDescriptor, output_size=(11, 4), kind="linear"),
+    "relu": partial(ElementwiseDescriptor, post_ops=["relu"]),
+}
+BOTH = ("input", "output")
+
+
+@pytest.mark.parametrize("name", BYTE_LAYERS)
+@pytest.mark.parametrize(
+    "types",
+    [
+        {"dtype": "int8"},
+        {"dtype": "uint8", "input_layout": "NCHW", "output_layout": "NCHW"},
+        {"dtype": "uint8", "output_dtype": "int8", "tensor_scales": BOTH, "zero_points": BOTH},
+        {"dtype": "int8", "output_dtype": "float32", "tensor_scales": "input", "zero_points": "input"},
+        {"output_dtype": "uint8", "tensor_scales": "output", "zero_points": "output"},
+        {"dtype": "float8_e4m3fn"},
+    ],
+    ids=lambda types: "-".join(map(str, types.values())),
+)
+def test_8_bit_types(name, types):
+    check(BYTE_LAYERS[name]((2, 20, 7, 9), **types), passes="fwd")
+
+
+def test_a_quantised_sum_has_three_scales():
+    every = (*BOTH, "residual")
+    types = {"dtype": "uint8", "residual_dtype": "int8", "tensor_scales": every, "zero_points": every}
+    check(ElementwiseDescriptor((2, 20, 7, 9), ["add"], **types))
+
+
+@pytest.mark.parametrize("kind", ["instance", "group", "elementwise"])
+def test_a_batch_of_several_rounds(kind, monkeypatch):
+    monkeypatch.setattr("convplan.solvers.companions.base._ROUND_SUMS", 40)
+    shape = (5, 20, 6)
+    if kind == "elementwise":
+        check(ElementwiseDescriptor(shape, ["mul"], residual_shape=(5, 20, 1)))
+    else:
+        check(NormDescriptor(shape, kind=kind, groups=4 if kind == "group" else 1))
+
+
+@pytest.mark.parametrize("kind", ["instance", "batch", "layer"])
+def test_scratch_is_bounded_whatever_the_batch(kind):
+    def scratch(batch):
+        return convplan.create_layer(NormDescriptor((batch, 256, 8, 8), kind=kind), threads=2).scratch_size()
+
+    assert scratch(10**6) <= max(scratch(10**4), 1 << 20) <= 16 << 20
+
+
+@pytest.mark.parametrize("kind", ["batch", "instance", "layer"])
+def test_a_large_mean_loses_nothing_of_a_small_deviation(kind):
+    desc = NormDescriptor((4, 48, 40, 40), kind=kind, epsilon=0)
+    check(desc, data={"input": np.random.default_rng(0).normal(1000, 0.1, desc.input_shape).astype("f")})
+
+
+def test_an_outlier_in_first_place_spoils_no_statistics():
+    desc = NormDescriptor((4, 16, 100, 100))
+    x = np.random.default_rng(0).normal(0, 1, desc.input_shape).astype("f")
+    x[0, :, 0, 0] = 1e4
+    check(desc, data={"input": x})
+
+
+def test_a_norm_takes_the_statistics_of_the_convolution_before_it():
+    conv = convplan.create_layer(convplan.ConvDescriptor.parse("mb3ic8ih9oc20kh3", stats="batch"), passes="fwd")
+    desc = NormDescriptor(conv.descriptor.output_shape, statistics="batch_stats")
+    made = harness.run(conv, "fwd", harness.small_integers(conv.descriptor, "fwd"))
+    check(desc, data={"input": made["output"], "batch_stats": made["batch_stats"]})
+
+
+IN_PLACE = [
+    NormDescriptor((2, 20, 30), post_ops=["add", "relu"]),
+    NormDescriptor((2, 200, 30), kind="layer"),
+    ElementwiseDescriptor((2, 20, 30), ["mul", "silu"]),
+    SoftmaxDescriptor((2, 200, 30)),
+]
+
+
+@pytest.mark.parametrize("desc", IN_PLACE, ids=repr)
+def test_the_output_may_replace_an_operand(desc):
+    layer, data = convplan.create_layer(desc), operands(desc)
+    for role in data.keys() & {"input", "residual"}:
+        tensors = {name: layer.tensor(name, data.get(name)) for name in layer.roles}
+        layer.bind(**tensors | {"output": tensors[role]})
+        layer.execute("fwd")
+        assert_close(desc, {"output": tensors[role].numpy()}, expected(desc, data))
+        if isinstance(desc, SoftmaxDescriptor):  # which goes back from its output
+            layer.execute("bwd")
+            assert_close(desc, {"grad_input": tensors["grad_input"].numpy()}, expected(desc, data))
+        else:
+            with pytest.raises(convplan.BindError, match=role):
+                layer.execute("bwd")
+
+
+@pytest.mark.parametrize("desc", [IN_PLACE[0], PoolDescriptor((2, 20, 30), 3)], ids=repr)
+def test_results_do_not_depend_on_the_threads(desc):
+    plan, data = some_plan(desc, np.random.default_rng(1)), operands(desc)
+    found = [results(convplan.create_layer(desc, plan=plan, threads=threads), data) for threads in (3, 3, 4)]
+    assert all(each[role].tobytes() == found[0][role].tobytes() for each in found for role in each)
+
+
+@pytest.mark.parametrize(
+    "desc",
+    [
+        PoolDescriptor((2, 20, 30), 3),
+        NormDescriptor((2, 20, 30), momentum=0.1, post_ops=["relu"]),
+        ResizeDescriptor((2, 20, 30), 45, kind="linear"),
+    ],
+    ids=repr,
+)
+def test_plans_explain_and_the_tuner_serve_them(desc):
+    assert pickle.loads(pickle.dumps(desc)) == desc == eval(repr(desc), vars(convplan))
+    tuning = convplan.tune(desc, budget=0.6, progress=False, threads=2)
+    assert len(tuning.trials) > len(tuning.plan.passes)
+    layer = convplan.create_layer(desc, threads=2)
+    assert layer.plan == convplan.Plan.from_json(tuning.plan.to_json())
+    assert "saved tuning" in layer.explain() and "vectors: 16 " in layer.explain()
+    check(desc, plan=tuning.plan, threads=2)

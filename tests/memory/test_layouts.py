@@ -128,7 +128,7 @@ def test_auto_depends_only_on_the_channels():
 
 
 @pytest.mark.parametrize(
-    "tag", ["", "nchw", "NCHH", "NCHW16", "NCHW0c", "NCHW16k", "NCHW4h", "NCHW8cc", "NCHW9999c", "KCHW", 3]
+    "tag", ["", "nchx", "NCHH", "NCHW16", "NCHW0c", "NCHW16k", "NCHW4h", "NCHW8cc", "NCHW9999c", "KCHW", 3]
 )
 def test_bad_tags(tag):
     with pytest.raises(DescriptorError, match="layout"):
@@ -146,3 +146,39 @@ def test_bad_conversions():
         convert([[[None, 10**400]]], "NCW")
     with pytest.raises(BindError, match="logical shape"):
         convert(numbered(1, 2, 3), "NCW").copy_from(numbered(1, 3, 2))
+
+
+@pytest.mark.parametrize(
+    "theirs, ours",
+    [
+        ("nchw", "NCHW"),
+        ("nhwc", "NHWC"),
+        ("acdb", "NHWC"),
+        ("chwn", "CHWN"),
+        ("nChw16c", "NCHW16c"),
+        ("aBcd8b", "NCHW8c"),
+        ("oihw", "KCRS"),
+        ("hwio", "RSCK"),
+        ("OIhw16i16o", "KCRS16c16k"),
+        ("OIhw8i16o2i", "KCRS8c16k2c"),
+        ("Ohwi16o", "KRSC16k"),
+        ("ABcd16b16a", "KCRS16c16k"),
+        ("nCdhw16c", "NCDHW16c"),
+        ("nwc", "NWC"),
+        ("nc", "NC"),
+    ],
+)
+def test_onednn_names_are_spellings_of_ours(theirs, ours):
+    assert Layout(theirs) == Layout(ours) and str(Layout(theirs)) == ours
+
+
+def test_onednn_names_follow_the_role():
+    shapes = (2, 4, 9, 9), (4, 4, 3, 3)
+    plain = ConvDescriptor(*shapes, input_layout="acdb", filter_layout="acdb")
+    assert (plain.input_layout.tag, plain.filter_layout.tag) == ("NHWC", "KRSC")
+    # A transposed layer's filter has its input channels first.
+    assert ConvDescriptor(*shapes, transposed=True, filter_layout="OIhw16i16o").filter_layout.tag == "CKRS16k16c"
+    with pytest.raises(DescriptorError, match="leave the g out"):
+        Layout("gOIhw16i16o")
+    with pytest.raises(DescriptorError, match="another kind of tensor"):
+        ConvDescriptor(*shapes, input_layout="oihw")

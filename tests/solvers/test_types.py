@@ -108,3 +108,20 @@ def test_subnormals_and_the_callers_flags(flush):
     layer.execute("fwd")
     assert libm.fetestexcept(-1) == 0
     assert np.float32(2.0**-140) * np.float32(2) == 2.0**-139
+
+
+RESCALED = [
+    {"tensor_scales": ("residual", "output"), "zero_points": ("input", "residual", "output")},
+    {"tensor_scales": "output", "zero_points": "output"},  # which the residual shares
+    {"tensor_scales": "residual", "zero_points": "output"},
+    {"tensor_scales": ("residual", "output"), "zero_points": "residual", "residual_dtype": "int8"},
+    {"tensor_scales": "output", "zero_points": "output", "residual_dtype": "float32", "accumulate": True},
+]
+
+
+@pytest.mark.parametrize("keywords", RESCALED, ids=str)
+@pytest.mark.parametrize("geometry", ["ic24oc37kh3ph1", "g20ic20oc20kh3sh2", "ic24oc3kh1"])
+def test_a_residual_and_a_result_with_scales_of_their_own(geometry, keywords):
+    fused = {"scaled": True, "bias": True, "post_ops": ["add", ("clamp", -20, 90)]}
+    desc = ConvDescriptor.parse(f"mb2ih7{geometry}", dtype="uint8", output_dtype="uint8", **fused, **keywords)
+    check_exact(desc, "fwd", seed=len(geometry))

@@ -9,6 +9,7 @@ from reference import WRITES, expected
 import convplan
 from convplan.codegen.cpu.target import host_target
 from convplan.planning.planner import PassPlanner
+from convplan.problem.companions.base import CompanionPass
 from convplan.problem.conv_roles import roles
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import PlanOptions
@@ -38,6 +39,8 @@ def small_integers(desc, pass_name, seed=0):
         element = found["input"].element if name == "input_zero_point" else role.element  # whose range it must lie in
         if name == "scale":
             values = 2.0 ** rng.integers(-6, 0, role.shape)
+        elif name.endswith("_scale"):
+            values = 2.0 ** rng.integers(-2, 3, role.shape)
         elif role.written_by and (pass_name not in desc.accumulate or "stats" in name):
             values = np.full(role.shape, np.nan if role.element.is_float else 77)
         elif element.size == 1 and not element.is_float and "int" in desc.output_dtype:
@@ -102,7 +105,8 @@ def pass_planner(desc, pass_name, target, *options):
 
 
 def solvers_on(target):
-    return [solver for solver in SOLVERS if solver.runs_on(target)]
+    """Those of convolutions."""
+    return [solver for solver in SOLVERS if solver.runs_on(target) and solver.problem_type is not CompanionPass]
 
 
 def offers(planner, solver):

@@ -101,6 +101,12 @@ def stored(value, dtype, zero_point=0):
     return np.asarray(value, np.float64).astype(getattr(ml_dtypes, dtype, dtype))
 
 
+def _real_residual(desc, given):
+    has_own = desc.residual_dtype or "residual" in desc.zero_points + desc.tensor_scales
+    owner = "residual" if has_own else "output"
+    return (given["residual"] - given.get(f"{owner}_zero_point", 0)) * given.get(f"{owner}_scale", 1)
+
+
 @np.errstate(all="ignore")
 def expected(desc, pass_name, data):
     """Every role that a pass writes, from the contents of all roles before it. "value" is the main one unrounded."""
@@ -124,14 +130,18 @@ def expected(desc, pass_name, data):
         value = value.astype(np.int32)
     if desc.scaled:
         value = value * given["scale"].reshape(-1, *spatial)
-    value = value + bias + (given[role] - zero_point if pass_name in desc.accumulate else 0)
+    scale = given["output_scale"][0] if "output_scale" in given else 1
+    value = value + bias + ((given[role] - zero_point) * scale if pass_name in desc.accumulate else 0)
     if pass_name == "bwd" and desc.relu_mask:
         value = np.where(given["input"] <= 0, 0, value)
     for name, *numbers in desc.post_ops:
         value = value.astype(np.float64)
         binary = BINARY_OPS.get(name)
-        value = binary(value, given["residual"] - zero_point) if binary else POST_OPS[name](value, *numbers)
-    found["value"], found[role] = value, stored(value, data[role].dtype.name, zero_point)
+        value = binary(value, _real_residual(desc, given)) if binary else POST_OPS[name](value, *numbers)
+    found["value"], found[role] = (
+        value,
+        stored(value / scale if scale != 1 else value, data[role].dtype.name, zero_point),
+    )
     if pass_name == "upd" and desc.bias:
         total = dy.sum((0, *range(2, dy.ndim))) + (given["grad_bias"] if "upd" in desc.accumulate else 0)
         found["grad_bias"] = stored(total, desc.bias_dtype)

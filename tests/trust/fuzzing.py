@@ -134,6 +134,28 @@ def descriptors(rng, count):
             ConvDescriptor.parse(text)
 
 
+def companions(rng, count):
+    kinds = {
+        convplan.PoolDescriptor: {"kernel": 2},
+        convplan.NormDescriptor: {},
+        convplan.ResizeDescriptor: {"output_size": 5},
+        convplan.ElementwiseDescriptor: {"post_ops": ["add"]},
+        convplan.SoftmaxDescriptor: {},
+    }
+    for _ in range(count):
+        kind = rng.choice(list(kinds))
+        keywords = {"input_shape": [2, 4, 9, 9], **kinds[kind]}
+        for name in rng.sample(list(kind.__dataclass_fields__), rng.randint(1, 2)):
+            if name == "input_shape" and rng.random() < 0.8:
+                keywords[name][rng.randrange(4)] = rng.choice(ODD)
+            else:
+                keywords[name] = rng.choice(ODD)
+        with attempt((kind, keywords)):
+            desc = kind(**keywords)
+            assert desc == eval(repr(desc), vars(convplan))
+            convplan.make_plan(desc)
+
+
 def options(rng, count):
     names = [
         "passes",
@@ -153,6 +175,12 @@ def options(rng, count):
     calls += [lambda v: convplan.convert(v, "NCW"), lambda v: convplan.convert(np.ones(3), "channels_last", v)]
     calls += [lambda v: convplan.Tensor(np.ones(3), "channels_first", v), lambda v: convplan.conv(v, v)]
     calls += [lambda v: convplan.conv(np.ones((1, 1, 3), "f"), np.ones((1, 1, 1), "f"), dilation=v)]
+    floats, blocked = np.ones((1, 3, 2), "f"), layer.tensor("input")
+    calls += [
+        lambda v, name=name: convplan.convert(floats, "NWC", "int8", **{name: v}) for name in ("scale", "zero_point")
+    ]
+    calls += [lambda v: blocked.channels(v, 20), lambda v: blocked.channels(0, v), blocked.reshape, layer.entry_point]
+    calls += [lambda v: convplan.Layout("NHWC", within=v)]
     calls += [lambda v, name=name: convplan.create_layer(DESC, **{"passes": "fwd", name: v}) for name in names]
     for number, value in rng.sample(
         [(n, v) for n in range(len(calls)) for v in ODD], min(count, len(calls) * len(ODD))
@@ -250,6 +278,32 @@ def large_geometries(rng, count):
         keywords |= {"padding_mode": "zeros" if transposed else rng.choice(["zeros", "zeros", "replicate"])}
         with attempt((keywords, name := rng.choice(["fwd", "bwd", "upd"]))), contextlib.suppress(_ArrayMemoryError):
             convplan.create_layer(ConvDescriptor(**keywords), passes=name)
+
+
+def large_companions(rng, count):
+    sizes = [1, 2, 3, 7, 64, 1000, 4097, 65536, 2**20, 10**9]
+    for _ in range(count):
+        rank = rng.choice([1, 1, 2, 2, 3, 5])
+
+        def some(rank=rank):
+            return [rng.choice(sizes) if rng.random() < 0.8 / rank else rng.choice([1, 2, 3]) for _ in range(rank)]
+
+        shape = (rng.choice([1, 5, 10**7]), rng.choice([1, 3, 64, 100_000, 10**8]), *some())
+        taps = [min(pair) for pair in zip(some(), shape[2:], strict=True)]
+        pooling = {"kind": rng.choice(["max", "average"]), "stride": some(), "dilation": rng.choice([1, 1, some()])}
+        norm = rng.choice(["batch", "group", "instance", "layer", "rms"])
+        kind, arguments, keywords = rng.choice(
+            [
+                (convplan.PoolDescriptor, [taps], pooling | {"padding": [size // 2 for size in taps]}),
+                (convplan.NormDescriptor, [], {"kind": norm, "post_ops": rng.choice([[], ["add", "gelu"] * 16])}),
+                (convplan.ResizeDescriptor, [some()], {"kind": rng.choice(["nearest", "linear"])}),
+                (convplan.ElementwiseDescriptor, [["mul"]], {"residual_shape": [rng.choice([1, n]) for n in shape]}),
+                (convplan.SoftmaxDescriptor, [], {}),
+            ]
+        )
+        keywords |= {"input_layout": rng.choice(["auto", "channels_first", "channels_last"])}
+        with attempt((kind, shape, arguments, keywords)), contextlib.suppress(_ArrayMemoryError):
+            convplan.create_layer(kind(shape, *arguments, **keywords))
 
 
 _ArrayMemoryError = np._core._exceptions._ArrayMemoryError  # scratch may be too large; our own tables may not

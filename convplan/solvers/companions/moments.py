@@ -1,6 +1,6 @@
 """The mean and the variance of each group of channels, from one pass over the data.
 
-Sums of squares about zero would cancel where the mean is large. So each run is summed about its own first element, and
+Sums of squares about zero would cancel where the mean is large. So each run is summed about one of its own elements, and
 then moved, in float64, to be about the first element of its channel and at last of its group.
 """
 
@@ -15,7 +15,7 @@ from convplan.layouts.elements import FLOAT64
 from convplan.problem.companions.norm import NormDescriptor
 from convplan.solvers.companions.groups import Groups
 from convplan.solvers.companions.norm import Formulas, Statistics
-from convplan.solvers.companions.space import CHANNEL, IMAGE, Point, Region
+from convplan.solvers.companions.space import CHANNEL, IMAGE, Point, Region, fixed
 from convplan.solvers.companions.sums import Sums
 from convplan.solvers.companions.tensors import Tensors
 
@@ -68,7 +68,7 @@ class Moments:
 
     def _of_run(self, code: Recorder, column: Region) -> _Powers:
         """For each lane."""
-        origin = self._tensors.read(code, "input", self._sums.space.first(column))
+        origin = self._typical(code, column)
 
         def terms(point: Point) -> list[Traced]:
             distance = self._tensors.read(code, "input", point) - origin
@@ -76,6 +76,15 @@ class Moments:
 
         sums = self._sums.per_lane(code, column, origin.element, 3, terms)
         return _Powers(*(value.to(FLOAT64) for value in (origin, *sums)))
+
+    def _typical(self, code: Recorder, column: Region) -> Traced:
+        """The median of a run's first, middle and last elements. Any element would do, but an outlier costs digits."""
+        values = []
+        for halves in range(3):
+            steps = {axis: span.start + (span.count - 1) * halves // 2 for axis, span in enumerate(column)}
+            values.append(self._tensors.read_tap(code, "input", self._sums.space.first(fixed(column, steps)), False))
+        first, middle, last = values
+        return first.apply("min", middle).apply("max", first.apply("max", middle).apply("min", last))
 
     def _origin(self, code: Recorder, point: Point) -> Traced:
         """That of the sums of a channel."""
