@@ -18,8 +18,9 @@ from convplan.problem.passes import PASSES
 from convplan.workbench import inspecting, measuring
 
 _SOURCES = (
-    "layers are a benchdnn string such as mb8ic64ih56oc64kh3ph1, a file (a benchdnn list, an\n"
-    "ONEDNN_VERBOSE log, a CSV table or an ONNX model), or one of these suites:\n"
+    "layers are a benchdnn string such as mb8ic64ih56oc64kh3ph1, a descriptor such as\n"
+    "'Pool((8, 64, 56, 56), 2)', a file (a benchdnn list, an ONEDNN_VERBOSE log, a CSV table\n"
+    "or an ONNX model), or one of these suites:\n"
 ) + "\n".join(f"  {name:12}{suite.about}, batch {suite.batch}" for name, suite in SUITES.items())
 
 

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from convplan.bench import pytorch_passes, spot_check, timing
 from convplan.codegen.atoms import atoms_for
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.execution.create import create_layer
+from convplan.execution.layer import Layer
 from convplan.layouts.elements import ELEMENTS
+from convplan.memory.arrays import Array
 from convplan.planning.explore import target_of
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.problem.conv_roles import roles
-from convplan.problem.roles import total_element
+from convplan.problem.descriptor import Descriptor
+from convplan.problem.kinds import operation_of
+from convplan.problem.roles import Role, total_element
 from convplan.tuning.timing import Contender
 from convplan.tuning.trial_tensors import TrialTensors
+
+Check = Callable[[Mapping[str, Array]], bool]  # of the contents of a pass's roles, once it has run
+
+_WRITTEN = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}  # by a convolution
 
 
 class Measurement(NamedTuple):
     solver: str
-    is_right: bool
-    bytes: int  # of the pass's three tensors
+    is_right: bool | None  # None if nothing could check it
+    bytes: int  # of the pass's tensors
     seconds: float
     pytorch_seconds: float | None
     # What a direct convolution's arithmetic takes at the peak, and what a plain copy of its bytes takes. CPU only.
@@ -30,34 +38,34 @@ class Measurement(NamedTuple):
     memory_seconds: float | None
 
 
-def measure(desc: ConvDescriptor, pass_name: str, beside_pytorch: bool, **options: Any) -> Measurement:
-    """`desc` is a bare, zero-padded convolution, and `options` are for `create_layer`."""
+def measure(desc: Descriptor, pass_name: str, beside_pytorch: bool, **options: Any) -> Measurement:
+    """A convolution must be bare and zero-padded. `options` are for `create_layer`."""
     target = target_of(options.get("device", "cpu"), options.get("isa"))
-    layer_roles = roles(desc, target)
+    roles = operation_of(desc).roles(target)
     with create_layer(desc, passes=pass_name, **options) as layer:
-        trial = TrialTensors(layer, pass_name, layer_roles, options.get("input_density"))
+        trial = TrialTensors(layer, pass_name, roles, options.get("input_density"))
         size = sum(tensor.data.nbytes for tensor in trial.tensors.values())
-        peak = copy = None
-        operations = 0.0
+        if isinstance(desc, ConvDescriptor):
+            peer = _pytorch_convolution(desc, pass_name, layer) if beside_pytorch else None
+            check: Check | None = partial(spot_check.is_right, desc, _WRITTEN[pass_name])
+        else:
+            peer, check = _pytorch_companion(layer, pass_name, trial, roles) if beside_pytorch else (None, None)
+        runs: dict[str, Contender | Callable[[], None] | None] = {"ours": trial.contender(layer), "peer": peer}
+        peak_runs = 0.0  # that have as much arithmetic as the pass
         if isinstance(target, CpuTarget):
-            peak, operations = _arithmetic_roof(desc, target, layer.threads)
-            copy = timing.bandwidth_roof(target, size, layer.threads)
-        runs = {
-            "ours": trial.contender(layer),
-            "peer": _pytorch(desc, pass_name, layer.threads, layer.device) if beside_pytorch else None,
-            "peak": peak,
-            "copy": copy,
-        }
+            runs["copy"] = timing.bandwidth_roof(target, size, layer.threads)
+            if isinstance(desc, ConvDescriptor):
+                runs["peak"], operations = _arithmetic_roof(desc, target, layer.threads)
+                peak_runs = desc.flops / operations
         present = {name: run for name, run in runs.items() if run}
         seconds = dict(zip(present, timing.race(list(present.values())), strict=True))
-        written = next(role for role in trial.tensors if layer_roles[role].written_by)
         return Measurement(
             layer.plan.knobs(pass_name)["solver"],
-            spot_check.is_right(desc, written, {role: tensor.numpy() for role, tensor in trial.tensors.items()}),
+            check({role: tensor.numpy() for role, tensor in trial.tensors.items()}) if check else None,
             size,
             seconds["ours"],
             seconds.get("peer"),
-            seconds["peak"] * desc.flops / operations if peak else None,
+            seconds["peak"] * peak_runs if peak_runs else None,
             seconds.get("copy"),
         )
 
@@ -72,18 +80,46 @@ def _arithmetic_roof(desc: ConvDescriptor, target: CpuTarget, threads: int) -> t
     return timing.arithmetic_roof(target, atom, threads)
 
 
-def _pytorch(desc: ConvDescriptor, pass_name: str, threads: int, device: str) -> Contender | None:
+def _pytorch_convolution(desc: ConvDescriptor, pass_name: str, layer: Layer) -> Contender | None:
+    if not (_is_fair_to_pytorch(layer) and pytorch_passes.can_express(desc)):
+        return None
+    passes = pytorch_passes.PyTorchPasses if desc.stride else pytorch_passes.PyTorchProducts
+    return _pytorch_contender(getattr(passes(desc, layer.device), pass_name), layer)
+
+
+def _pytorch_companion(
+    layer: Layer, pass_name: str, trial: TrialTensors, roles: Mapping[str, Role]
+) -> tuple[Contender | None, Check | None]:
+    """Runs fwd first, so that the way back reads what it would in a network."""
+    from convplan.bench import pytorch_companions
+
+    desc = layer.descriptor
+    if not pytorch_companions.can_express(desc):
+        return None, None
+    with create_layer(desc, passes="fwd", device=layer.device) as forward:
+        tensors = TrialTensors(forward, "fwd", roles, None).tensors | trial.tensors
+        forward.bind(**{role: tensors[role] for role in forward.roles})
+        forward.execute("fwd")
+    before = {role: tensor.numpy() for role, tensor in tensors.items()}
+    peer = None
+    if _is_fair_to_pytorch(layer):
+        theirs = pytorch_companions.PyTorchCompanion(desc, pass_name, before, desc.dtype, layer.device)
+        peer = _pytorch_contender(theirs.run, layer)
+    return peer, lambda after: pytorch_companions.is_right(desc, pass_name, before | dict(after))
+
+
+def _is_fair_to_pytorch(layer: Layer) -> bool:
+    """On most CPUs its narrow floats are many times slower, which would only flatter us."""
     import torch
 
-    # On most CPUs its narrow floats are many times slower, which would only flatter us.
-    types = ["float32", "float64"]
-    if device != "cpu":
-        if not torch.cuda.is_available():
-            return None
-        types += ["bfloat16", "float16"]
-    if desc.dtype not in types or not pytorch_passes.can_express(desc):
-        return None
-    torch.set_num_threads(threads)
+    if layer.device == "cpu":
+        return layer.descriptor.dtype in ("float32", "float64")
+    return torch.cuda.is_available() and layer.descriptor.dtype in ("float32", "float64", "bfloat16", "float16")
+
+
+def _pytorch_contender(run: Callable[[], object], layer: Layer) -> Contender:
+    import torch
+
+    torch.set_num_threads(layer.threads)
     torch.backends.cudnn.benchmark = True
-    run = getattr(pytorch_passes.PyTorchPasses(desc, device), pass_name)
-    return Contender(run) if device == "cpu" else Contender(run, lambda: torch.cuda.synchronize(device))
+    return Contender(run) if layer.device == "cpu" else Contender(run, partial(torch.cuda.synchronize, layer.device))

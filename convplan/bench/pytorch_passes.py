@@ -10,6 +10,8 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 def can_express(desc: ConvDescriptor) -> bool:
     """Whether PyTorch's convolution takes this geometry without a separate step that pads."""
     padding, output_padding = _paddings(desc)
+    if not padding:
+        return desc.groups == 1 and not desc.transposed
     if len(padding) > 3 or min(padding + output_padding) < 0:
         return False
     if not desc.transposed:
@@ -50,6 +52,19 @@ class PyTorchPasses:
         """The gradients of the input, the filter and the bias, as far as they are `wanted`."""
         backward = self._torch.ops.aten.convolution_backward
         return backward(self.grad_output, self.input, self.filter, None, *self._geometry, wanted)
+
+
+class PyTorchProducts(PyTorchPasses):
+    """Those of a fully connected layer."""
+
+    def fwd(self) -> Any:
+        return self.input @ self.filter.T
+
+    def bwd(self) -> Any:
+        return self.grad_output @ self.filter
+
+    def upd(self) -> Any:
+        return self.grad_output.T @ self.input
 
 
 def _paddings(desc: ConvDescriptor) -> tuple[list[int], list[int]]:

@@ -1,4 +1,4 @@
-"""The convolution layers of published networks."""
+"""The layers of published networks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 class Entry(NamedTuple):
     name: str
-    geometry: str  # benchdnn notation, without the batch
+    geometry: str  # benchdnn notation without the batch, or a whole descriptor as Python spells it
     repeats: int = 1
     transposed: bool = False
 
@@ -108,6 +108,25 @@ def _assorted() -> Entries:
     yield Entry("conformer", _layer(512, 512, 500, 31, groups=512, axis="w"))
 
 
+def _companions() -> Entries:
+    yield Entry("resnet max pool", "Pool((4, 64, 112, 112), 3, stride=2, padding=1)")
+    yield Entry("densenet average pool", "Pool((4, 128, 56, 56), 2, kind='average')")
+    yield Entry("efficientnet global pool", "Pool((4, 144, 56, 56), 56, kind='average')")
+    yield Entry("resnet batch norm", "Norm((4, 64, 112, 112), post_ops=['relu'])")
+    yield Entry("resnet batch norm, add", "Norm((4, 256, 56, 56), post_ops=['add', 'relu'])")
+    yield Entry("resnet frozen batch norm", "Norm((4, 256, 56, 56), statistics='running', post_ops=['relu'])")
+    yield Entry("diffusion group norm", "Norm((4, 640, 32, 32), kind='group', groups=32, post_ops=['silu'])")
+    yield Entry("u-net instance norm", "Norm((4, 32, 24, 32, 32), kind='instance', post_ops=[('leaky_relu', 0.01)])")
+    yield Entry("convnext layer norm", "Norm((4, 192, 56, 56), kind='layer')")
+    yield Entry("transformer rms norm", "Norm((4, 1024, 512), kind='rms')")
+    yield Entry("yolo nearest", "Resize((4, 256, 40, 40), 80)")
+    yield Entry("deeplab bilinear", "Resize((4, 64, 33, 33), 129, kind='linear', align_corners=True)")
+    yield Entry("resnet add", "Elementwise((4, 256, 56, 56), ['add', 'relu'])")
+    yield Entry("efficientnet excite", "Elementwise((4, 144, 56, 56), ['mul'], residual_shape=(4, 144, 1, 1))")
+    yield Entry("ade20k softmax", "Softmax((4, 150, 64, 64))")
+    yield Entry("resnet classifier", "Conv((4, 2048), (1000, 2048))")
+
+
 class Suite(NamedTuple):
     about: str
     batch: int
@@ -127,4 +146,5 @@ SUITES = {
     "decoders": Suite("transposed layers of DCGAN, U-Net and HiFi-GAN", 4, _decoders),
     "wavenet": Suite("WaveNet on a second of audio", 2, _wavenet),
     "assorted": Suite("stems, heads and large or odd kernels from vision, diffusion and audio", 2, _assorted),
+    "companions": Suite("pooling, norms, resizing and the other layers beside a convolution", 4, _companions),
 }

@@ -58,10 +58,10 @@ def geometry(text: str, transposed: bool) -> dict[str, Any]:
 
 
 def notation(desc: Any) -> str | None:
-    """The text for a descriptor's shapes, if the notation has enough axes for them."""
+    """The text for a descriptor's shapes, if the notation has their number of axes."""
     batch, inputs, *sizes = desc.input_shape
     _, outputs, *results = desc.output_shape
-    if len(sizes) > 3:
+    if not 1 <= len(sizes) <= 3:
         return None
     text = f"g{desc.groups}" if desc.groups > 1 else ""
     text += f"mb{batch}ic{inputs}oc{outputs}"

@@ -11,8 +11,10 @@ from typing import Any
 from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import Descriptor
 from convplan.problem.passes import PASSES
-from convplan.workbench.named_layer import NamedLayer, Remarks, at_line, count, type_keywords
+from convplan.workbench.descriptor_text import is_descriptor, read_descriptor
+from convplan.workbench.named_layer import NamedLayer, Remarks, at_line, count, type_keywords, type_name
 from convplan.workbench.problems import is_problem, read_problem
 
 _HEADER_WITHIN = 200  # lines
@@ -152,7 +154,9 @@ def _layer(row: Mapping[str, str], transposed: bool | None) -> NamedLayer:
             raise DescriptorError(f"transposed is {row['transposed']!r:.60}; use true or false")
         transposed = _FLAGS[row["transposed"].lower()]
     dtype = row.get("dtype", "float32")
-    if "problem" in row:
+    if is_descriptor(row.get("problem", "")):
+        layer = NamedLayer(row["problem"], _described(row, transposed))
+    elif "problem" in row:
         layer = read_problem(row["problem"], transposed, **type_keywords(dtype))
     else:
         desc = ConvDescriptor(**_geometry(row, bool(transposed)), **type_keywords(dtype))
@@ -164,6 +168,16 @@ def _layer(row: Mapping[str, str], transposed: bool | None) -> NamedLayer:
         _count(row, "repeats", layer.repeats),
         some_of(re.findall(r"\w+", row.get("pass", "").lower()) or PASSES, "pass", PASSES),
     )
+
+
+def _described(row: Mapping[str, str], transposed: bool | None) -> Descriptor:
+    """A descriptor says everything, so the other cells can only agree with it."""
+    desc = read_descriptor(row["problem"])
+    if type_name(row.get("dtype", desc.dtype)) != desc.dtype:
+        raise DescriptorError(f"dtype is {shown(row['dtype'])} and the problem's is {desc.dtype}; give it once")
+    if "transposed" in row and transposed != getattr(desc, "transposed", False):
+        raise DescriptorError(f"transposed is {row['transposed']} and the problem says otherwise; give it once")
+    return desc
 
 
 def _geometry(row: Mapping[str, str], transposed: bool) -> dict[str, Any]:

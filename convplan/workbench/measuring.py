@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from convplan.bench.suites import SUITES
 from convplan.planning import saved
 from convplan.planning.explore import target_of
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import Descriptor
 from convplan.tuning.tuner import checked_budget, show_progress
 from convplan.workbench import options as given
 from convplan.workbench import plots
@@ -19,15 +21,15 @@ from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, typ
 from convplan.workbench.regret import OURS, Comparison, compare_heuristics, mean_regret
 from convplan.workbench.report import Column, Report, Row
 
-_SPEEDS = [
-    Column("ms", "ms", 9, ".3f"),
-    Column("gflops", "GFLOP/s", 8, ".1f"),
-    Column("pytorch_gflops", "PyTorch", 8, ".1f"),
+_ARITHMETIC_SPEEDS = [Column("gflops", "GFLOP/s", 8, ".1f"), Column("pytorch_gflops", "PyTorch", 8, ".1f")]
+_MEMORY_SPEEDS = [Column("gbps", "GB/s", 8, ".1f"), Column("pytorch_gbps", "PyTorch", 8, ".1f")]
+_VERDICTS = [
     Column("ratio", "ratio", 6, ".2f"),
     Column("share_of_roof", "of roof", 7, ".0%"),
     Column("roof", "", 6),
     Column("outcome", "solver", 0),
 ]
+_REMARKS = {True: "", False: "  WRONG", None: "  not checked"}
 
 
 def bench(options: Namespace) -> int:
@@ -38,20 +40,23 @@ def bench(options: Namespace) -> int:
     with Report(options.style, machine=machine) as report:
         for source, work in sources.items():
             report.say(_title(source, work, machine))
-            report.begin([*given.first_columns(work), *_SPEEDS])
+            speeds = _ARITHMETIC_SPEEDS if all(_flops(layer.descriptor) for layer, _ in work) else _MEMORY_SPEEDS
+            report.begin([*given.first_columns(work), Column("ms", "ms", 9, ".3f"), *speeds, *_VERDICTS])
             for number, (layer, name) in enumerate(work, 1):
                 result = measure(_bare(layer.descriptor), name, has_pytorch() and not options.alone, **keywords)
                 row = given.identity(layer, name) | _bench_cells(layer.descriptor, result)
-                outcome = result.solver if result.is_right else f"{result.solver}  WRONG"
+                outcome = result.solver + _REMARKS[result.is_right]
                 report.add(row, step=f"{number}/{len(work)}", label=given.label(layer), outcome=outcome)
             report.show(_total(report.rows[-len(work) :]))
             report.say("")
     if folder:
         title = f"{', '.join(sources)}\n{machine}"
         plots.plot_speed(report.rows, title, folder / "speed.png")
-        plots.plot_roofline(report.rows, title, folder / "roofline.png")
-        report.say(f"wrote {folder / 'speed.png'} and {folder / 'roofline.png'}")
-    return int(not all(row["correct"] for row in report.rows))
+        report.say(f"wrote {folder / 'speed.png'}")
+        if convolutions := [row for row in report.rows if row["flops"]]:
+            plots.plot_roofline(convolutions, title, folder / "roofline.png")
+            report.say(f"wrote {folder / 'roofline.png'}")
+    return int(any(row["correct"] is False for row in report.rows))
 
 
 def tune(options: Namespace) -> int:
@@ -99,43 +104,57 @@ def _title(source: str, work: Sequence[tuple[NamedLayer, str]], machine: str) ->
     return f"{about}, batch {'/'.join(map(str, batches))}, {'/'.join(types)}, {machine}"
 
 
-def _bare(desc: ConvDescriptor) -> ConvDescriptor:
-    """Without a model's fused steps, which neither the peer nor the check has."""
+def _bare(desc: Descriptor) -> Descriptor:
+    """A convolution without a model's fused steps, which neither the peer nor the check has."""
+    if not isinstance(desc, ConvDescriptor):
+        return desc
     layouts = {name: getattr(desc, name) for name in LAYOUTS}
     return ConvDescriptor(**geometry_of(desc), **layouts, **type_keywords(desc.dtype))
 
 
-def _speeds(flops: int, seconds: float, theirs: float | None) -> dict[str, Any]:
+def _flops(desc: Descriptor) -> int | None:
+    return desc.flops if isinstance(desc, ConvDescriptor) else None
+
+
+def _speeds(flops: int | None, size: int, seconds: float, theirs: float | None) -> dict[str, Any]:
     return {
         "ms": seconds * 1e3,
-        "gflops": flops / seconds / 1e9,
-        "pytorch_gflops": theirs and flops / theirs / 1e9,
+        "gflops": flops and flops / seconds / 1e9,
+        "pytorch_gflops": flops and theirs and flops / theirs / 1e9,
         "ratio": theirs and theirs / seconds,
+        "gbps": size / seconds / 1e9,
+        "pytorch_gbps": theirs and size / theirs / 1e9,
     }
 
 
-def _bench_cells(desc: ConvDescriptor, result: Measurement) -> dict[str, Any]:
-    arithmetic, memory = result.arithmetic_seconds, result.memory_seconds
-    least, roof = max((arithmetic, "FMA"), (memory, "memory")) if arithmetic and memory else (None, None)
-    return _speeds(desc.flops, result.seconds, result.pytorch_seconds) | {
+def _bench_cells(desc: Descriptor, result: Measurement) -> dict[str, Any]:
+    flops, arithmetic, memory = _flops(desc), result.arithmetic_seconds, result.memory_seconds
+    least, roof = max((arithmetic or 0, "FMA"), (memory, "memory")) if memory else (None, None)
+    speeds = _speeds(flops, result.bytes, result.seconds, result.pytorch_seconds)
+    # Columns that are added go last, so that the others keep their places in a CSV.
+    last = {name: speeds.pop(name) for name in ("gbps", "pytorch_gbps")}
+    return speeds | {
         "share_of_roof": least and least / result.seconds,
         "roof": roof,
         "solver": result.solver,
         "correct": result.is_right,
-        "flops": desc.flops,
+        "flops": flops,
         "bytes": result.bytes,
-        "peak_gflops": arithmetic and desc.flops / arithmetic / 1e9,
+        "peak_gflops": flops and arithmetic and flops / arithmetic / 1e9,
         "copy_gbps": memory and result.bytes / memory / 1e9,
+        **last,
     }
 
 
 def _total(rows: Sequence[Row]) -> Row:
     seconds = [row["repeats"] * row["ms"] / 1e3 for row in rows]
     ratios = [row["ratio"] for row in rows]
-    wrong = sum(not row["correct"] for row in rows)
     theirs = sum(own * ratio for own, ratio in zip(seconds, ratios, strict=True)) if all(ratios) else None
-    speeds = _speeds(sum(row["repeats"] * row["flops"] for row in rows), sum(seconds), theirs)
-    return {"label": "total", **speeds, "outcome": f"{wrong} WRONG" if wrong else "all checked"}
+    flops, size = (sum(row["repeats"] * (row[name] or 0) for row in rows) for name in ("flops", "bytes"))
+    verdicts = Counter(row["correct"] for row in rows)
+    remarks = [f"{verdicts[verdict]} {_REMARKS[verdict].strip()}" for verdict in (False, None) if verdicts[verdict]]
+    outcome = ", ".join(remarks) or "all checked"
+    return {"label": "total", **_speeds(flops, size, sum(seconds), theirs), "outcome": outcome}
 
 
 def _tune_cells(result: Comparison) -> dict[str, Any]:

@@ -33,7 +33,7 @@ _SHORT_TYPES = {
 
 class NamedLayer(NamedTuple):
     name: str
-    descriptor: ConvDescriptor
+    descriptor: Any  # of any kind of layer
     repeats: int = 1  # how often it occurs in its network
     passes: tuple[str, ...] = PASSES
 

@@ -14,6 +14,7 @@ from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.planning.decide import Heuristic
 from convplan.problem import benchdnn
+from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.workbench import plots
 from convplan.workbench.knob_setter import knob_setter
 from convplan.workbench.named_layer import NamedLayer, count
@@ -86,8 +87,8 @@ def identity(layer: NamedLayer, pass_name: str) -> dict[str, Any]:
     desc = layer.descriptor
     return {
         "name": layer.name,
-        "problem": benchdnn.notation(desc),
-        "transposed": desc.transposed,
+        "problem": (isinstance(desc, ConvDescriptor) and benchdnn.notation(desc)) or repr(desc),
+        "transposed": getattr(desc, "transposed", False),
         "dtype": desc.dtype,
         "repeats": layer.repeats,
         "pass": pass_name,

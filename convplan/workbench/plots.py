@@ -15,6 +15,7 @@ File: TypeAlias = str | os.PathLike[str]
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # told apart without red or green
 _MARKERS = "os^Dv"
+_UNITS = {"gflops": "GFLOP/s, counted as a direct convolution", "gbps": "GB/s, each tensor counted once"}
 _MOST_BARS = 60  # layers in one picture
 
 
@@ -32,16 +33,17 @@ def plot_speed(rows: Sequence[Row], title: str, file: File) -> None:
     passes = list(dict.fromkeys(row["pass"] for row in rows))
     layers = list(dict.fromkeys((row["name"], row["problem"]) for row in rows))[:_MOST_BARS]
     figure, panels = _figure(title, 3 + 3 * len(passes), 1.8 + 0.3 * len(layers), len(passes))
-    keys = {"convplan": "gflops"}
+    speed = "gflops" if all(row["flops"] for row in rows) else "gbps"
+    keys = {"convplan": speed}
     if any(row["ratio"] for row in rows):
-        keys["PyTorch"] = "pytorch_gflops"
+        keys["PyTorch"] = f"pytorch_{speed}"
     for axes, name in zip(panels, passes, strict=True):
         found = {(row["name"], row["problem"]): row for row in rows if row["pass"] == name}
         series = {}
         for label, key in keys.items():
             series[label] = [found.get(layer, {}).get(key) or 0 for layer in layers]
         _bars(axes, [label for label, _ in layers], series)
-        axes.set(title=name, xlabel="GFLOP/s, counted as a direct convolution")
+        axes.set(title=name, xlabel=_UNITS[speed])
     _save(figure, file)
 
 
@@ -58,7 +60,7 @@ def plot_roofline(rows: Sequence[Row], title: str, file: File) -> None:
             x = [min(low, peak / max(copies) / 2), peak / speed, max(high, 2 * peak / speed)]
             label = f"{peak:.0f} GFLOP/s, {which} copy {speed:.0f} GB/s"
             axes.plot(x, [min(peak, speed * each) for each in x], style, color="0.3", label=label, zorder=1)
-    axes.set(xlabel="operations for each byte of the pass's tensors", ylabel="GFLOP/s, counted as a direct convolution")
+    axes.set(xlabel="operations for each byte of the pass's tensors", ylabel=_UNITS["gflops"])
     _save(figure, file)
 
 

@@ -13,7 +13,7 @@ from convplan.layouts.errors import DescriptorError
 from convplan.planning.decide import Heuristic
 from convplan.planning.explore import make_plan, target_of
 from convplan.planning.plan import Plan
-from convplan.problem.conv_roles import allowed_passes, roles
+from convplan.problem.kinds import operation_of
 from convplan.problem.passes import PASSES
 from convplan.tuning import timing
 from convplan.tuning.trial_tensors import TrialTensors
@@ -67,7 +67,11 @@ def layer_passes(layers: Iterable[NamedLayer], passes: Any) -> list[tuple[NamedL
     found = []
     for name in some_of(passes, "passes", PASSES):
         for layer in layers:
-            if name in layer.passes and name in allowed_passes(layer.descriptor) and layer.descriptor.flops:
+            if (
+                name in layer.passes
+                and name in operation_of(layer.descriptor).passes
+                and layer.descriptor.input_shape[0]
+            ):
                 found.append((layer, name))
     return found
 
@@ -82,6 +86,6 @@ def _race(named: NamedLayer, name: str, plans: Iterable[Plan], options: Mapping[
     with contextlib.ExitStack() as stack:
         layers = {plan: stack.enter_context(create_layer(named.descriptor, plan=plan, **options)) for plan in plans}
         first = next(iter(layers.values()))
-        trial = TrialTensors(first, name, roles(named.descriptor, target), options.get("input_density"))
+        trial = TrialTensors(first, name, operation_of(named.descriptor).roles(target), options.get("input_density"))
         turns = timing.race([trial.contender(layer) for layer in layers.values()], _ROUNDS if len(layers) > 1 else 3)
     return dict(zip(layers, turns, strict=True))

@@ -1,4 +1,4 @@
-"""Where layers come from: a suite, a benchdnn string, or a file whose contents show its kind."""
+"""Where layers come from: a suite, a benchdnn string, a descriptor, or a file whose contents show its kind."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.conv_roles import allowed_passes
 from convplan.problem.passes import PASSES
 from convplan.workbench import benchdnn_lists, layer_csv, onednn_log, problems, text_files
-from convplan.workbench.named_layer import LAYOUTS, NamedLayer, Remarks, geometry_of, type_keywords
+from convplan.workbench.descriptor_text import is_descriptor, read_descriptor
+from convplan.workbench.named_layer import LAYOUTS, NamedLayer, Remarks, geometry_of, type_keywords, type_name
 
 MAX_LAYERS = 1_000_000  # the largest list of oneDNN 3.7 has 250,000
 
@@ -32,7 +33,7 @@ def read_layers(
     transposed: bool | None = None,
     sizes: Mapping[str, int] | None = None,
 ) -> list[NamedLayer]:
-    """The layers of a suite, a benchdnn string or list, an ONEDNN_VERBOSE log, a CSV table or an ONNX model.
+    """The layers of a suite, a descriptor's text, a benchdnn string or list, an ONEDNN_VERBOSE log, a CSV or ONNX file.
 
     `batch`, `dtype` and `layout` override the source. `transposed` applies where the source does not say, and
     `sizes` are those of a model's open axes. Whatever is left out or changed is named in a warning.
@@ -44,11 +45,14 @@ def read_layers(
         layers = list(_suite(text.lower()))
     elif os.path.exists(text):
         layers = _file(Path(text), transposed, sizes)
+    elif is_descriptor(text) and text.rstrip().endswith(")"):
+        layers = [NamedLayer(text.strip(), read_descriptor(text))]
     elif problems.is_problem(text) and not re.search(r"[./\\]", text.partition('"')[0]):
         layers = [problems.read_problem(text, transposed)]
     else:
         raise DescriptorError(
-            f"{shown(text)} is not a file, a suite ({', '.join(SUITES)}) or a layer like mb8ic64ih56oc64kh3ph1"
+            f"{shown(text)} is not a file, a suite ({', '.join(SUITES)}) or a layer like "
+            "mb8ic64ih56oc64kh3ph1 or 'Pool((8, 64, 56, 56), 2)'"
         )
     if batch is None and not dtype and not layout:
         return layers
@@ -56,16 +60,26 @@ def read_layers(
     return [layer._replace(descriptor=_changed(layer.descriptor, batch, dtype, layout)) for layer in layers]
 
 
-def _changed(desc: ConvDescriptor, batch: int | None, dtype: str | None, layout: str | None) -> ConvDescriptor:
-    changes: dict[str, Any] = dict.fromkeys(LAYOUTS, layout) if layout else {}
-    if dtype:
+def _changed(desc: Any, batch: int | None, dtype: str | None, layout: str | None) -> Any:
+    changes: dict[str, Any] = {name: layout for name in LAYOUTS if layout and hasattr(desc, name)}
+    if dtype and isinstance(desc, ConvDescriptor):
         kept = {name: getattr(desc, name) for name in ("padding_mode", "bias", "post_ops")}
         desc = ConvDescriptor(**geometry_of(desc), **kept, **type_keywords(str(dtype)))
-    return dataclasses.replace(desc, input_shape=(batch or desc.input_shape[0], *desc.input_shape[1:]), **changes)
+    elif dtype:
+        changes |= {name: None for name in ("output_dtype", "residual_dtype") if hasattr(desc, name)}
+        changes["dtype"] = type_name(str(dtype))
+    for name in ("input_shape", "residual_shape"):
+        shape = getattr(desc, name, None)
+        if batch and shape and shape[0] == desc.input_shape[0]:
+            changes[name] = (batch, *shape[1:])
+    return dataclasses.replace(desc, **changes)
 
 
 def _suite(name: str) -> Iterator[NamedLayer]:
     for entry in SUITES[name].entries():
+        if is_descriptor(entry.geometry):
+            yield NamedLayer(entry.name, read_descriptor(entry.geometry), entry.repeats)
+            continue
         desc = ConvDescriptor.parse(f"mb{SUITES[name].batch}{entry.geometry}", transposed=entry.transposed)
         # Training takes no gradient of the image.
         yield NamedLayer(entry.name, desc, entry.repeats, PASSES if desc.input_shape[1] > 3 else ("fwd", "upd"))

@@ -1,7 +1,7 @@
 """The mean and the variance of each group of channels, from one pass over the data.
 
-Sums of squares about zero would cancel where the mean is large. So each run is summed about one of its own elements, and
-then moved, in float64, to be about the first element of its channel and at last of its group.
+Sums of squares about zero would cancel where the mean is large. So each run is summed about one of its own elements,
+and then moved, in float64, to be about the first element of its channel and at last of its group.
 """
 
 from __future__ import annotations
