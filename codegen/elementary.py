@@ -52,7 +52,16 @@ _PRECISIONS = {
 
 def exp(x: N) -> N:
     limit = _PRECISIONS[x.kind].underflow
-    head, scale = _exp_factors(clamp(x, -limit, limit))
+    exponent, excess = _reduce_exp(clamp(x, -limit, limit))
+    # In two factors, so that only their product overflows or underflows.
+    half = exponent >> 1
+    power = _power_of_two(exponent - half, x.kind)
+    return power.fma(excess, power) * _power_of_two(half, x.kind)
+
+
+def decay(x: N) -> N:
+    """exp(x) for x <= 0."""
+    head, scale = _decay_factors(at_least(x, -_PRECISIONS[x.kind].underflow))
     return head * scale
 
 
@@ -70,16 +79,16 @@ def tanh(x: N) -> N:
 
 def sigmoid(x: N) -> N:
     precision = _PRECISIONS[x.kind]
-    head, scale = _exp_factors(-absolute(clamp(x, -precision.underflow, precision.saturation)))
-    decay = head * scale
-    return (x < 0.0).select(decay, 1.0) / (decay + 1.0)
+    head, scale = _decay_factors(-absolute(clamp(x, -precision.underflow, precision.saturation)))
+    small = head * scale
+    return (x < 0.0).select(small, 1.0) / (small + 1.0)
 
 
 def sigmoid_and_slope(x: N) -> tuple[N, N]:
     """The slope is not taken from 1 - sigmoid(x), which cancels."""
-    decay = exp(-absolute(x))
-    larger = x.constant(1.0) / (decay + 1.0)
-    smaller = decay * larger
+    small = decay(-absolute(x))
+    larger = x.constant(1.0) / (small + 1.0)
+    smaller = small * larger
     return (x < 0.0).select(smaller, larger), smaller * larger
 
 
@@ -127,7 +136,7 @@ def _bell(x: N) -> tuple[N, N, N]:
     # exp would magnify the rounding of the square, so square the leading bits exactly and pass the rest separately.
     leading_mask = -(1 << (element.mantissa_bits // 2 + 1))
     leading = (distance.bitcast(bits_kind(element)) & leading_mask).bitcast(x.kind)
-    return distance, *_exp_factors(leading * leading * -0.5, (leading - distance) * (leading + distance) * 0.5)
+    return distance, *_decay_factors(leading * leading * -0.5, (leading - distance) * (leading + distance) * 0.5)
 
 
 def _tail_over_bell(ratio: N) -> N:
@@ -196,16 +205,16 @@ def _ramp(x: N) -> N:
 
 def _logistic_shortfall(distance: N, argument: N) -> N:
     """distance * sigmoid(argument) for argument <= 0, accurate even where the sigmoid alone would be subnormal."""
-    head, scale = _exp_factors(argument)
+    head, scale = _decay_factors(argument)
     return distance * head / head.fma(scale, 1.0) * scale
 
 
-def _exp_factors(x: N, correction: N | None = None) -> tuple[N, N]:
-    """Two normal numbers whose product is exp(x + correction), so that only that product overflows or underflows."""
+def _decay_factors(x: N, correction: N | None = None) -> tuple[N, N]:
+    """Two normal numbers whose product is exp(x + correction) for x <= 0, so that only that product underflows."""
     exponent, excess = _reduce_exp(x, correction)
-    half = exponent >> 1
-    power = _power_of_two(exponent - half, x.kind)
-    return power.fma(excess, power), _power_of_two(half, x.kind)
+    lift = exponent_bias(WIDE_FLOATS[x.kind]) // 2
+    power = _power_of_two(exponent, x.kind, lift)
+    return power.fma(excess, power), x.constant(2.0**-lift)
 
 
 def _reduce_exp(x: N, correction: N | None = None) -> tuple[N, N]:
@@ -227,9 +236,9 @@ def _nearest_whole(x: N, factor: float) -> tuple[N, N]:
     return anchored - anchor, anchored.bitcast(bits_kind(element))
 
 
-def _power_of_two(exponent: N, kind: str) -> N:
+def _power_of_two(exponent: N, kind: str, more: int = 0) -> N:
     element = WIDE_FLOATS[kind]
-    return ((exponent + exponent_bias(element)) << element.mantissa_bits).bitcast(kind)
+    return ((exponent + (more + exponent_bias(element))) << element.mantissa_bits).bitcast(kind)
 
 
 def _polynomial(x: N, coefficients: tuple[float, ...]) -> N:

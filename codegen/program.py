@@ -29,6 +29,9 @@ THREAD = variable("thread", 2**16)
 FIRST_IMAGE = variable("first image", MAX_EXTENT)
 IMAGES = variable("images", MAX_EXTENT + 1)
 
+# Bytes after each thread's copy of a buffer. Without them its prefetcher takes lines that the next thread is writing.
+_PRIVATE_GAP = 4096
+
 Home: TypeAlias = Literal["bound", "shared", "private", "prepared"]
 # When a stage runs: as memory is bound, at the start of a run, for each round of images, or at the end of a run.
 When: TypeAlias = Literal["bind", "start", "round", "end"]
@@ -47,7 +50,7 @@ class Buffer:
 
     @property
     def bytes(self) -> int:
-        return round_up(self.size * self.element.size, CACHE_LINE)
+        return round_up(self.size * self.element.size, CACHE_LINE) + (_PRIVATE_GAP if self.home == "private" else 0)
 
 
 class Range(NamedTuple):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from convplan.codegen.casts import rint
+from convplan.codegen.elementary import decay
 from convplan.codegen.index import Index
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.program import Access, Guard, Range, Store
@@ -25,6 +26,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "less": operator.lt,
     "greater": lambda a, b: (a > b).select(a, b),  # one instruction, where "max" must look for NaN
     "rint": rint,
+    "decay": decay,
     "or": operator.or_,
     "equal": lambda a, b: a.eq(b),
     "unequal": lambda a, b: a.ne(b),

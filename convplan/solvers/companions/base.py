@@ -61,6 +61,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
         self.views = self.arranged(activations(problem))
         # The work is cut up as this tensor lies in memory.
         self.leader = next(self.views[role] for role in self._leaders if role in self.views)
+        self.has_private_scratch = isinstance(target, CpuTarget)
         self.batch = self.leader.axes[IMAGE].size
 
     @classmethod
@@ -150,7 +151,8 @@ class CompanionSolver(Solver[CompanionKnobs]):
 
     def lower(self, knobs: CompanionKnobs) -> Program:
         tensors = Tensors(self.problem, self.views, knobs.prefetch, knobs.streams)
-        return Program(self.stages(self._space(knobs.lanes), tensors, knobs), self._images_per_round)
+        space = self._space(knobs.lanes)
+        return Program(self.stages(space, tensors, knobs), space.steps[IMAGE])
 
     def reasons(self, knobs: CompanionKnobs) -> list[str]:
         space = self._space(knobs.lanes)

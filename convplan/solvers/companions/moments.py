@@ -82,7 +82,7 @@ class Moments:
         values = []
         for halves in range(3):
             steps = {axis: span.start + (span.count - 1) * halves // 2 for axis, span in enumerate(column)}
-            values.append(self._tensors.read_tap(code, "input", self._sums.space.first(fixed(column, steps)), False))
+            values.append(self._tensors.read_again(code, "input", self._sums.space.first(fixed(column, steps))))
         first, middle, last = values
         return first.apply("min", middle).apply("max", first.apply("max", middle).apply("min", last))
 

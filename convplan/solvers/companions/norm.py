@@ -100,13 +100,15 @@ class NormSolver(CompanionSolver):
 class Formulas:
     """Records the formulas above in one routine."""
 
-    def __init__(self, code: Recorder, tensors: Tensors, descriptor: NormDescriptor) -> None:
+    def __init__(self, code: Recorder, tensors: Tensors, descriptor: NormDescriptor, is_cached: bool = False) -> None:
+        """If the operands have just been read, they are `is_cached`, and none is fetched ahead."""
+        self._read = tensors.read_again if is_cached else tensors.read
         self.code = code
         self.tensors = tensors
         self._post_ops = descriptor.post_ops
 
     def read(self, role: str, point: Point) -> Traced:
-        return self.tensors.read(self.code, role, point)
+        return self._read(self.code, role, point)
 
     def saved(self, point: Point) -> Statistics:
         return Statistics(*(self.read(name, point) for name in Statistics._fields))

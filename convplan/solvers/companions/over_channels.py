@@ -1,104 +1,185 @@
-"""For layers that combine the channels of each pixel: softmax, and the layer and RMS norms."""
+"""For layers that combine the channels of each pixel: softmax, and the layer and RMS norms.
+
+They sweep over a patch of pixels several times, and only the first sweep reads from memory. Each goes in the order of
+memory, a few blocks of channels at a time. Taking all blocks of one pixel together would be several times slower
+wherever an image's size is a multiple of 64, because the blocks then share a cache set.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
-from convplan.codegen.index import Index, ceil_div
-from convplan.codegen.program import Range, block, whole
-from convplan.codegen.recorder import Recorder, Traced
+from convplan.codegen.index import index, ravel
+from convplan.codegen.program import Access, Buffer, Range, Store, whole
+from convplan.codegen.recorder import Cell, Recorder, Traced
 from convplan.layouts.elements import Element
 from convplan.solvers.companions.space import CHANNEL, Point, Region, Space, fixed
-from convplan.solvers.companions.sums import RUN, Terms
+from convplan.solvers.companions.sums import RUN
 
-_TOGETHER = 2  # pixels
+_LEAST_PIXELS, _MOST_PIXELS = 32, 256  # of a patch, as steps
+_STREAMS = 4  # blocks of channels that are walked side by side
+_MOST_CHUNKS = 256  # whose sums are added one after another
+# What each operation starts from. Adding to -0.0 changes nothing, so the compiler drops the first addition.
+_IDENTITY = {"add": -0.0, "greater": -math.inf}
+
+Values: TypeAlias = Sequence[Traced]
+Terms: TypeAlias = Iterator[tuple[Point, Values]]  # at each point of a piece
 
 
-def unrolled_steps(instructions: float) -> int:
-    """Up to this many vectors of channels stay in registers from one sweep to the next. Long code is repeated less."""
-    return 8 if instructions < 30 else 4
+class Piece(NamedTuple):
+    """Some channels of one pixel or, if the lanes run along pixels, of one vector of them."""
+
+    place: Point  # for what is the same in all channels
+    points: Iterator[Point]
 
 
-def pixel_block(space: Space, vectors: int) -> list[int]:
-    """For a work item that takes all channels of some pixels."""
+def patch_block(space: Space, vectors: int) -> list[int]:
+    """All channels of some pixels, about this many vectors in all."""
     channels = space.steps[CHANNEL]
-    sizes = space.block_of(vectors // channels, _other_axes(space))
+    least = 2 if _are_channels_innermost(space) else _LEAST_PIXELS
+    pixels = min(max(vectors // channels, min(least, vectors)), _MOST_PIXELS)
+    sizes = space.block_of(pixels, _other_axes(space))
     sizes[CHANNEL] = channels
     return sizes
 
 
-class Pixel:
-    """All channels of one pixel or, if the lanes run along pixels, of one vector of them."""
+def patches(code: Recorder, space: Space, region: Region, working: Element, has_scratch: bool) -> Iterator[Patch]:
+    """`region` has all channels. Without scratch, as on a GPU, each of its pixels is a patch."""
+    for part in [region] if has_scratch else space.split(code, region, _other_axes(space)):
+        yield Patch(code, space, part, working)
 
-    def __init__(self, code: Recorder, space: Space, region: Region, working: Element, unroll: int) -> None:
+
+class Patch:
+    def __init__(self, code: Recorder, space: Space, region: Region, working: Element) -> None:
         self._code = code
         self._space = space
         self._region = region
         self._working = working
-        self._unroll = unroll
+        self._axes = _other_axes(space)
         self._is_across_lanes = space.lane_axis == CHANNEL
+        self._buffer_names = (f"patch_{number}" for number in itertools.count())
+        # The steps along the channels that a piece has. A sweep that writes keeps to one stream, because a load from
+        # the next would wait for a streaming store at the same place in its page.
+        steps = space.steps[CHANNEL]
+        reading, writing = (RUN, RUN) if _are_channels_innermost(space) else (_STREAMS, 1)
+        self._reading_steps = min(max(reading, steps // _MOST_CHUNKS), steps)
+        self._writing_steps = min(writing, steps)
 
-    @property
-    def place(self) -> Point:
-        """For what is the same in all channels."""
-        return self._space.first(self._region)
+    def pieces(self) -> Iterator[Piece]:
+        """The sweep that writes the results."""
+        return self._sweep(self._writing_steps)
 
-    def points(self) -> Iterator[Point]:
-        return self._space.points(self._code, self._region, self._unroll)
+    def combined(
+        self,
+        count: int,
+        terms: Callable[[Piece], Terms],
+        finish: Callable[[Point, Values], Values] = lambda place, totals: totals,
+        operation: str = "add",
+    ) -> Callable[[Point], Values]:
+        """A sweep that combines each of `count` terms over the channels, and keeps what `finish` makes of the totals.
 
-    def sums(self, count: int, terms: Terms) -> list[Traced]:
-        """Of each of the `count` terms over the channels. A long sum goes in runs, which keeps it accurate."""
-        code, steps = self._code, self._space.steps[CHANNEL]
-        if steps <= RUN:
-            totals = self._run(self._region, count, terms)
-        else:
-            cells = [code.cell(code.constant(0, self._working)) for _ in range(count)]
-            for run in code.loop(whole("run of channels", ceil_div(steps, RUN))):
-                region = list(self._region)
-                region[CHANNEL] = block("step in run", steps, RUN, run)
-                for cell, total in zip(cells, self._run(region, count, terms), strict=True):
-                    cell.value += total
-            totals = [cell.value for cell in cells]
-        return [total.across() if self._is_across_lanes else total for total in totals]
+        The result gives that back, for a place in a later sweep.
+        """
+        code, space = self._code, self._space
+        identity = code.constant(_IDENTITY[operation], self._working)
+        so_far, finished = self._kept(in_lanes=True), self._kept(in_lanes=not self._is_across_lanes)
 
-    def greatest(self, term: Callable[[Point], Traced]) -> Traced:
-        """It may or may not notice a NaN."""
-        best = self._code.cell(self._code.constant(float("-inf"), self._working))
-        for point in self.points():
-            best.value = best.value.apply("greater", self._if_real(term(point), point, float("-inf")))
-        return best.value.across("greater") if self._is_across_lanes else best.value
+        def of_piece(piece: Piece) -> Values:
+            cells = [code.cell(identity) for _ in range(count)]
+            for point, values in terms(piece):
+                exists = space.exists(point) if self._is_across_lanes else ()
+                for cell, value in zip(cells, values, strict=True):
+                    cell.value = cell.value.apply(operation, value.where(exists, _IDENTITY[operation]))
+            return [cell.value for cell in cells]
 
-    def _run(self, region: Region, count: int, terms: Terms) -> list[Traced]:
-        # Adding to -0.0 changes nothing, so the compiler drops the first addition.
-        cells = [self._code.cell(self._code.constant(-0.0, self._working)) for _ in range(count)]
-        for point in self._space.points(self._code, region, self._unroll):
-            for cell, term in zip(cells, terms(point), strict=True):
-                cell.value += self._if_real(term, point, 0)
-        return [cell.value for cell in cells]
+        def end(place: Point, totals: Values) -> None:
+            totals = [total.across(operation) if self._is_across_lanes else total for total in totals]
+            finished.put(place, finish(place, totals))
 
-    def _if_real(self, value: Traced, point: Point, otherwise: float) -> Traced:
-        return value.where(self._space.exists(point), otherwise) if self._is_across_lanes else value
+        if self._reading_steps == space.steps[CHANNEL]:
+            for piece in self._sweep(self._reading_steps):
+                end(piece.place, of_piece(piece))
+            return finished.get
+        for place in self._places():
+            so_far.put(place, [identity] * count)
+        for piece in self._sweep(self._reading_steps):
+            pairs = zip(of_piece(piece), so_far.get(piece.place), strict=True)
+            so_far.put(piece.place, [new.apply(operation, old) for new, old in pairs])
+        for place in self._places():
+            end(place, so_far.get(place))
+        return finished.get
+
+    def _sweep(self, steps: int) -> Iterator[Piece]:
+        for chunk in self._chunks(steps):
+            region = [chunk if axis == CHANNEL else span for axis, span in enumerate(self._region)]
+            for pixel in self._space.split(self._code, region, self._axes):
+                yield Piece(self._space.first(pixel), self._space.points(self._code, pixel, _STREAMS))
+
+    def _chunks(self, size: int) -> Iterator[Range]:
+        """Of the channels. The last is apart from the loop, so that no other needs to mask its lanes."""
+        steps, name = self._space.steps[CHANNEL], self._region[CHANNEL].variable
+        before_last = (steps - 1) // size
+        for chunk in self._code.loop(whole("chunk", before_last)):
+            yield Range(name, index(size), chunk * size)
+        yield Range(name, index(steps - before_last * size), index(before_last * size))
+
+    def _places(self) -> Iterator[Point]:
+        return self._space.points(self._code, fixed(self._region, {CHANNEL: index(0)}))
+
+    def _kept(self, in_lanes: bool) -> _InRegisters | _InScratch:
+        space, region = self._space, self._region
+        sizes = [min(region[axis].count.high, space.steps[axis]) for axis in self._axes]
+        if math.prod(sizes) == 1:
+            return _InRegisters(self._code)
+        name, width = next(self._buffer_names), space.width if in_lanes else 1
+
+        def slot(which: int, place: Point) -> Access:
+            steps = [place[axis].given(space.lane, 0) // space.step(axis) - region[axis].start for axis in self._axes]
+            buffer = Buffer(f"{name}_{which}", self._working, "private", math.prod(sizes) * width)
+            return Access(buffer, ravel(steps, sizes) * width + (space.lane if in_lanes else 0))
+
+        return _InScratch(self._code, slot)
 
 
-def pixels(code: Recorder, space: Space, region: Region, working: Element, unroll: int) -> Iterator[list[Pixel]]:
-    """Loop over the pixels of `region`, which has all channels, a few at a time.
+class _InScratch:
+    """Some values for each pixel of a patch."""
 
-    Each pixel is one long chain of results. Taking a few through it side by side keeps the processor busy.
-    """
-    *outer, inner = _other_axes(space)
-    if space.steps[inner] == 1:
-        *outer, inner = inner, *outer
-    for line in space.split(code, region, outer):
-        span = line[inner]
+    def __init__(self, code: Recorder, slot: Callable[[int, Point], Access]) -> None:
+        self._code = code
+        self._slot = slot
+        self._count = 0
 
-        def pixel(step: Index, line: Region = line) -> Pixel:
-            return Pixel(code, space, fixed(line, {inner: step}), working, unroll)
+    def put(self, place: Point, values: Values) -> None:
+        self._count = len(values)
+        for which, value in enumerate(values):
+            self._code.write(Store(self._slot(which, place)), value)
 
-        together, left = divmod(span.count, _TOGETHER)
-        for group in code.loop(whole("pixels together", together)):
-            yield [pixel(span.start + group * _TOGETHER + i) for i in range(_TOGETHER)]
-        for step in code.loop(Range(span.variable, left, span.start + span.count - left)):
-            yield [pixel(step)]
+    def get(self, place: Point) -> Values:
+        slots = [self._slot(which, place) for which in range(self._count)]
+        return [self._code.reload(slot, slot.buffer.element) for slot in slots]
+
+
+class _InRegisters:
+    """The same, for a patch of one pixel."""
+
+    def __init__(self, code: Recorder) -> None:
+        self._code = code
+        self._cells: list[Cell] = []
+
+    def put(self, place: Point, values: Values) -> None:
+        self._cells = self._cells or [self._code.cell(value) for value in values]
+        for cell, value in zip(self._cells, values, strict=True):
+            cell.value = value
+
+    def get(self, place: Point) -> Values:
+        return [cell.value for cell in self._cells]
+
+
+def _are_channels_innermost(space: Space) -> bool:
+    return all(space.steps[axis] == 1 for axis in space.order[space.order.index(CHANNEL) + 1 :])
 
 
 def _other_axes(space: Space) -> list[int]:

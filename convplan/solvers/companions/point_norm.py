@@ -1,4 +1,4 @@
-"""The layer and RMS norms. The sweeps over a pixel's channels follow one another, so memory is read once."""
+"""The layer and RMS norms. Their sweeps over a patch of pixels follow one another, so memory is read once."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from convplan.codegen.recorder import Recorder, Traced
 from convplan.problem.companions.norm import POINT_KINDS
 from convplan.solvers.companions.base import CompanionKnobs
 from convplan.solvers.companions.norm import Formulas, NormSolver, Statistics
-from convplan.solvers.companions.over_channels import Pixel, pixel_block, pixels, unrolled_steps
+from convplan.solvers.companions.over_channels import Patch, Piece, Terms, Values, patch_block, patches
 from convplan.solvers.companions.space import CHANNEL, Point, Region, Space
 from convplan.solvers.companions.sums import RUN, Sums
 from convplan.solvers.companions.tensors import Tensors
 
 
 class PointNorm(NormSolver):
-    """Fused, each run of pixels goes into the parameters' sums and then, from the cache, gives its `grad_input`."""
+    """Fused, each run of pixels gives its `grad_input` and then, from the cache, goes into the parameters' sums."""
 
     name = "point_norm"
     kinds = POINT_KINDS
@@ -32,7 +32,7 @@ class PointNorm(NormSolver):
 
     def block(self, space: Space, knobs: CompanionKnobs) -> list[int]:
         if self.is_forward:
-            return pixel_block(space, knobs.item_vectors)
+            return patch_block(space, knobs.item_vectors)
         return space.steps if knobs.fused else super().block(space, knobs)
 
     def cached_vectors(self, space: Space, knobs: CompanionKnobs) -> int:
@@ -42,24 +42,25 @@ class PointNorm(NormSolver):
         tensors = self.with_statistics(tensors, self._statistics_axes)
         sums = Sums(space, self._statistics_axes, 2, knobs.parts)
 
-        def each_pixel(code: Recorder, region: Region) -> None:
-            record = self._forward if self.is_forward else self._backward
-            for some in pixels(code, space, region, self.problem.working, unrolled_steps(self.instructions)):
-                record(Formulas(code, tensors, self.descriptor), some)
+        def each_patch(code: Recorder, region: Region) -> None:
+            first = Formulas(code, tensors, self.descriptor)
+            again = Formulas(code, tensors, self.descriptor, is_cached=True)
+            for patch in patches(code, space, region, self.problem.working, self.has_private_scratch):
+                (self._forward if self.is_forward else self._backward)(first, again, patch)
 
         def add_up(code: Recorder, region: Region) -> None:
-            terms = partial(_parameter_terms, Formulas(code, tensors, self.descriptor))
+            formulas = Formulas(code, tensors, self.descriptor, is_cached=knobs.fused)
             for run in sums.runs(code, region, _run_length(space, knobs)):
-                sums.add_terms(code, run, self.problem.working, terms)
                 if knobs.fused:
-                    each_pixel(code, run)
+                    each_patch(code, run)
+                sums.add_terms(code, run, self.problem.working, partial(_parameter_terms, formulas))
 
         stages = []
         is_summing = "upd" in self.problem.passes
         if is_summing:
             stages.append(space.stage("sums", self.block(space, knobs), add_up, parts=[sums.part]))
         if self.problem.passes != ("upd",) and not (is_summing and knobs.fused):
-            stages.append(space.stage("pixels", pixel_block(space, knobs.item_vectors), each_pixel))
+            stages.append(space.stage("pixels", patch_block(space, knobs.item_vectors), each_patch))
         before, after = self.parameter_gradients(space, tensors, knobs, sums)
         return [*before, *stages, *after]
 
@@ -67,56 +68,71 @@ class PointNorm(NormSolver):
     def _statistics_axes(self) -> list[int]:
         return [axis for axis in range(len(self.leader.axes)) if axis != CHANNEL]
 
-    def _forward(self, formulas: Formulas, some: list[Pixel]) -> None:
-        means = [self._mean(formulas, pixel) for pixel in some]
-        found = [self._statistics(formulas, pixel, mean) for pixel, mean in zip(some, means, strict=True)]
-        for pixel, statistics in zip(some, found, strict=True):
-            formulas.save(pixel.place, statistics)
-            for point in pixel.points():
-                formulas.write_output(point, statistics)
+    def _forward(self, first: Formulas, again: Formulas, patch: Patch) -> None:
+        """`first` is for the sweep that reads from memory."""
+        is_rms = self.descriptor.kind == "rms"
 
-    def _mean(self, formulas: Formulas, pixel: Pixel) -> Traced:
-        if self.descriptor.kind == "rms":
-            return formulas.code.constant(0, self.problem.working)
-        (total,) = pixel.sums(1, lambda point: [formulas.read("input", point)])
-        return total * self._share
+        def values(piece: Piece) -> Terms:
+            for point in piece.points:
+                value = first.read("input", point)
+                yield point, [value * value if is_rms else value]
 
-    def _statistics(self, formulas: Formulas, pixel: Pixel, mean: Traced) -> Statistics:
-        def powers(point: Point) -> list[Traced]:
-            distance = formulas.read("input", point) - mean
-            return [distance, distance * distance]
+        def powers(piece: Piece) -> Terms:
+            (mean,) = means(piece.place)
+            for point in piece.points:
+                distance = again.read("input", point) - mean
+                yield point, [distance, distance * distance]
 
-        rest_of_mean, mean_square = (total * self._share for total in pixel.sums(2, powers))
-        if self.descriptor.kind == "rms":
-            rest_of_mean = mean.like(0)
-        variance = rest_of_mean.fma(-rest_of_mean, mean_square).apply("relu")
-        return Statistics(mean, rest_of_mean, (variance + self.descriptor.epsilon).apply("rsqrt"))
+        def statistics(place: Point, totals: Values) -> Values:
+            if is_rms:
+                (variance,) = self._means(place, totals)
+                mean = rest_of_mean = variance.like(0)
+            else:
+                (mean,) = means(place)
+                rest_of_mean, mean_square = self._means(place, totals)
+                variance = rest_of_mean.fma(-rest_of_mean, mean_square).apply("relu")
+            found = Statistics(mean, rest_of_mean, (variance + self.descriptor.epsilon).apply("rsqrt"))
+            again.save(place, found)
+            return found
 
-    def _backward(self, formulas: Formulas, some: list[Pixel]) -> None:
-        def terms(point: Point) -> list[Traced]:
-            g, product = _parameter_terms(formulas, point)
-            return [g * formulas.read("scale", point), product * formulas.read("scale", point)]
+        if is_rms:
+            kept = patch.combined(1, values, statistics)
+        else:
+            means = patch.combined(1, values, self._means)
+            kept = patch.combined(2, powers, statistics)
+        for piece in patch.pieces():
+            found = Statistics(*kept(piece.place))
+            for point in piece.points:
+                again.write_output(point, found)
 
-        sums = [pixel.sums(2, terms) for pixel in some]
-        for pixel, totals in zip(some, sums, strict=True):
-            of_g, of_product = (total * self._share for total in totals)
-            if self.descriptor.kind == "rms":  # which subtracts no mean
-                of_g = of_g.like(0)
-            statistics = formulas.saved(pixel.place)
-            for point in pixel.points():
-                gradients = formulas.gradients(point, statistics)
-                result = formulas.grad_input(point, statistics, gradients.of_value, [of_g, of_product])
-                formulas.tensors.write(formulas.code, "grad_input", point, result)
-                formulas.write_grad_residual(point, gradients)
+    def _backward(self, first: Formulas, again: Formulas, patch: Patch) -> None:
+        is_rms = self.descriptor.kind == "rms"  # which subtracts no mean
 
-    @property
-    def _share(self) -> float:
-        return 1 / self.descriptor.input_shape[CHANNEL]
+        def terms(piece: Piece) -> Terms:
+            for point in piece.points:
+                statistics = first.saved(point)
+                scaled = first.gradients(point, statistics).of_value * first.read("scale", point)
+                product = scaled * first.normalised(point, statistics)
+                yield point, [product] if is_rms else [scaled, product]
+
+        kept = patch.combined(1 if is_rms else 2, terms, self._means)
+        for piece in patch.pieces():
+            means = kept(piece.place)
+            means = [means[0].like(0), *means] if is_rms else means
+            statistics = again.saved(piece.place)
+            for point in piece.points:
+                gradients = again.gradients(point, statistics)
+                result = again.grad_input(point, statistics, gradients.of_value, means)
+                again.tensors.write(again.code, "grad_input", point, result)
+                again.write_grad_residual(point, gradients)
+
+    def _means(self, _: Point, totals: Values) -> Values:
+        return [total * (1 / self.descriptor.input_shape[CHANNEL]) for total in totals]
 
 
 def _run_length(space: Space, knobs: CompanionKnobs) -> int:
     """Fused, a run of all channels is about as large as any other work item."""
-    return min(max(knobs.item_vectors // space.steps[CHANNEL], RUN // 4), RUN) if knobs.fused else RUN
+    return min(max(knobs.item_vectors // space.steps[CHANNEL], RUN // 2), RUN) if knobs.fused else RUN
 
 
 def _parameter_terms(formulas: Formulas, point: Point) -> list[Traced]:

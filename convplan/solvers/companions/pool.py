@@ -83,17 +83,25 @@ class _Pooling:
             total = code.cell(code.constant(-0.0 if is_average and inside else 0, self.working))
             for turns in self._nest(_readers(self.windows)):
                 readers = [_reader(*each) for each in zip(self.windows, point[2:], turns, strict=True)]
-                outputs = [reader.output for reader in readers]
-                place = tensors.place("grad_output", [*point[:2], *outputs], inside)
-                gradient = code.load(place.guarded(*(g for reader in readers for g in reader.guards)), self.working)
-                if not is_average:
-                    winner = code.load(tensors.place("winners", [*point[:2], *outputs], inside), INT32)
-                    gradient = winner.eq(self._number([reader.tap for reader in readers])).select(gradient, 0)
-                elif not inside:
-                    gradient *= reduce(operator.mul, (gradient.like(1) / count for count in self._counts(outputs)))
-                total.value += gradient
+                guards = [guard for reader in readers for guard in reader.guards]
+                per_lane = [guard for guard in guards if guard.position.uses(self.space.lane)]
+                for holds in code.cases([guard for guard in guards if guard not in per_lane]):
+                    if holds:
+                        total.value += self._share_of(point, readers, per_lane, inside)
             share = 1 / math.prod(self.descriptor.kernel)
             tensors.write(code, "grad_input", point, total.value * share if is_average and inside else total.value)
+
+    def _share_of(self, point: Point, readers: Sequence[_Reader], guards: Sequence[Guard], inside: bool) -> Traced:
+        """What one output's gradient gives to `point`. Far from the borders an average divides later, and once."""
+        code, outputs = self.code, [reader.output for reader in readers]
+        place = self.tensors.place("grad_output", [*point[:2], *outputs], inside)
+        gradient = code.load(place.guarded(*guards), self.working)
+        if self.descriptor.kind == "max":
+            winner = code.load(self.tensors.place("winners", [*point[:2], *outputs], inside), INT32)
+            return winner.eq(self._number([reader.tap for reader in readers])).select(gradient, 0)
+        if inside:
+            return gradient
+        return gradient * reduce(operator.mul, (gradient.like(1) / count for count in self._counts(outputs)))
 
     def _maximum(self, point: Point, starts: Sequence[Index], inside: bool) -> None:
         """As in PyTorch the first of equal values wins, and so does the last NaN."""
@@ -107,7 +115,7 @@ class _Pooling:
         for taps in self._nest(_taps(self.windows)):
             source = self._source(point, starts, taps)
             place = tensors.place("input", source, inside)
-            value = code.load(place, element) if in_integers else tensors.read_tap(code, "input", source, inside)
+            value = code.load(place, element) if in_integers else tensors.read_again(code, "input", source, inside)
             if not inside:
                 value = value.where(place.guards, least)
             so_far = best.value
@@ -126,7 +134,7 @@ class _Pooling:
         for row in code.nest(rows, self._unroll(_taps(self.windows))):
             of_row = code.cell(code.constant(-0.0, self.working))
             for column in code.loop(columns, _UNROLLED_TAPS // 4):
-                of_row.value += self.tensors.read_tap(
+                of_row.value += self.tensors.read_again(
                     code, "input", self._source(point, starts, [*row, column]), inside
                 )
             total.value += of_row.value

@@ -29,7 +29,7 @@ class ResizeSolver(CompanionSolver):
             if not axes and is_copy:
                 return code.load(tensors.place(source, chosen, inside=True), tensors.element(source))
             if not axes:
-                return tensors.read_tap(code, source, chosen, inside=True)
+                return tensors.read_again(code, source, chosen, inside=True)
             terms = axes[0].terms(code, point[len(chosen)])
             if self.is_forward and axes[0].is_nearest:
                 ((position, _),) = terms

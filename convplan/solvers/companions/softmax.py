@@ -1,16 +1,17 @@
-"""Softmax: the sweeps over a pixel's channels follow one another, so memory is read once."""
+"""Softmax: a sweep for each pixel's greatest value, one for the sum of its exponentials, and one to divide."""
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 
 from convplan.codegen.program import Stage
 from convplan.codegen.recorder import Recorder, Traced
 from convplan.codegen.views import View
 from convplan.problem.companions.softmax import SoftmaxDescriptor
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
-from convplan.solvers.companions.over_channels import Pixel, pixel_block, pixels, unrolled_steps
-from convplan.solvers.companions.space import CHANNEL, Point, Region, Space
+from convplan.solvers.companions.over_channels import Patch, Piece, Terms, Values, patch_block, patches
+from convplan.solvers.companions.space import Point, Region, Space
 from convplan.solvers.companions.tensors import Tensors, with_joined_pixels
 
 
@@ -26,57 +27,62 @@ class SoftmaxSolver(CompanionSolver):
         return 30 if self.is_forward or self.descriptor.log else 8
 
     def block(self, space: Space, knobs: CompanionKnobs) -> list[int]:
-        return pixel_block(space, knobs.item_vectors)
+        return patch_block(space, knobs.item_vectors)
 
     def stages(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]:
-        unroll = unrolled_steps(self.instructions)
-        # Exponentials that do not stay in registers wait in the output, or else are computed again.
-        keeps = space.steps[CHANNEL] > unroll and tensors.is_exact("output") and not self.descriptor.log
+        def each_patch(code: Recorder, region: Region) -> None:
+            for patch in patches(code, space, region, self.problem.working, self.has_private_scratch):
+                (self._forward if self.is_forward else self._backward)(code, tensors, patch)
 
-        def each_pixel(code: Recorder, region: Region) -> None:
-            for some in pixels(code, space, region, self.problem.working, unroll):
-                if self.is_forward:
-                    self._forward(code, tensors, some, keeps)
-                else:
-                    self._backward(code, tensors, some)
+        return [space.stage("softmax", self.block(space, knobs), each_patch)]
 
-        return [space.stage("softmax", self.block(space, knobs), each_pixel)]
+    def _forward(self, code: Recorder, tensors: Tensors, patch: Patch) -> None:
+        is_log = self.descriptor.log
+        keeps = tensors.is_exact("output") and not is_log  # the exponentials wait in the output
 
-    def _forward(self, code: Recorder, tensors: Tensors, some: list[Pixel], keeps: bool) -> None:
-        def value(point: Point) -> Traced:
-            return tensors.read(code, "input", point)
+        def values(piece: Piece) -> Terms:
+            for point in piece.points:
+                yield point, [tensors.read(code, "input", point)]
 
-        def exponential(greatest: Traced, point: Point) -> list[Traced]:
-            result = (value(point) - greatest).apply("exp")
+        def shifted(piece: Piece) -> Iterator[tuple[Point, Traced]]:
+            (greatest,) = maxima(piece.place)
+            for point in piece.points:
+                yield point, tensors.read_again(code, "input", point) - greatest
+
+        def exponentials(piece: Piece) -> Terms:
+            for point, value in shifted(piece):
+                result = value.apply("decay")
+                if keeps:
+                    tensors.write(code, "output", point, result, is_final=False)
+                yield point, [result]
+
+        def log_or_inverse(_: Point, totals: Values) -> Values:
+            return [total.apply("log") if is_log else total.like(1) / total for total in totals]
+
+        maxima = patch.combined(1, values, operation="greater")  # which may miss a NaN, but the sum does not
+        norms = patch.combined(1, exponentials, log_or_inverse)
+        for piece in patch.pieces():
+            (norm,) = norms(piece.place)
             if keeps:
-                tensors.write(code, "output", point, result, is_final=False)
-            return [result]
+                for point in piece.points:
+                    kept = code.reload(tensors.place("output", point), norm.element)
+                    replace(tensors, prefetches=False).write(code, "output", point, kept * norm, is_final=False)
+            else:
+                for point, value in shifted(piece):
+                    tensors.write(code, "output", point, value - norm if is_log else value.apply("decay") * norm)
 
-        maxima = [pixel.greatest(value) for pixel in some]
-        sums = [pixel.sums(1, partial(exponential, greatest)) for pixel, greatest in zip(some, maxima, strict=True)]
-        for pixel, greatest, (total,) in zip(some, maxima, sums, strict=True):
-            for point in pixel.points():
-                if self.descriptor.log:
-                    result = value(point) - greatest - total.apply("log")
-                elif keeps:
-                    result = code.reload(tensors.place("output", point), total.element) * (total.like(1) / total)
-                else:
-                    result = (value(point) - greatest).apply("exp") * (total.like(1) / total)
-                tensors.write(code, "output", point, result, is_final=not keeps)
+    def _backward(self, code: Recorder, tensors: Tensors, patch: Patch) -> None:
+        is_log = self.descriptor.log
 
-    def _backward(self, code: Recorder, tensors: Tensors, some: list[Pixel]) -> None:
-        def operands(point: Point) -> tuple[Traced, Traced]:
-            return tensors.read(code, "grad_output", point), tensors.read(code, "output", point)
+        def terms(piece: Piece) -> Terms:
+            for point in piece.points:
+                gradient, output = (tensors.read(code, role, point) for role in ("grad_output", "output"))
+                yield point, [gradient if is_log else gradient * output]
 
-        def term(point: Point) -> list[Traced]:
-            gradient, output = operands(point)
-            return [gradient if self.descriptor.log else gradient * output]
-
-        sums = [pixel.sums(1, term) for pixel in some]
-        for pixel, (total,) in zip(some, sums, strict=True):
-            for point in pixel.points():
-                gradient, output = operands(point)
-                result = (
-                    output.apply("exp").fma(-total, gradient) if self.descriptor.log else (gradient - total) * output
-                )
+        sums = patch.combined(1, terms)
+        for piece in patch.pieces():
+            (total,) = sums(piece.place)
+            for point in piece.points:
+                gradient, output = (tensors.read_again(code, role, point) for role in ("grad_output", "output"))
+                result = output.apply("exp").fma(-total, gradient) if is_log else (gradient - total) * output
                 tensors.write(code, "grad_input", point, result)

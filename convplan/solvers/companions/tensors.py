@@ -45,10 +45,10 @@ class Tensors:
     def read(self, code: Recorder, role: str, point: Point) -> Traced:
         """For a tensor that is walked through in order."""
         self.fetch_ahead(code, role, point)
-        return self.read_tap(code, role, point, inside=False)
+        return self.read_again(code, role, point)
 
-    def read_tap(self, code: Recorder, role: str, point: Point, inside: bool) -> Traced:
-        """The real value, which is zero outside the tensor."""
+    def read_again(self, code: Recorder, role: str, point: Point, inside: bool = False) -> Traced:
+        """The real value, which is zero outside the tensor. Nothing is fetched ahead."""
         place = self.place(role, point, inside)
         value = code.load(place, self.problem.working)
         if zero_point := self._single(code, f"{role}_zero_point"):

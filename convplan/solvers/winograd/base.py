@@ -132,7 +132,7 @@ class Winograd(CpuSolver[Knobs]):
 
     def ahead_in_scratch(self, points: Access, tile: Index) -> int:
         """The same for a buffer of points. Each point is a stream of its own, more than the hardware can follow."""
-        if points.buffer.bytes <= self.target.l2 // 4:
+        if points.buffer.size * points.buffer.element.size <= self.target.l2 // 4:
             return 0
         return _TILES_AHEAD * (points.offset.stride(tile) or 0)
 
