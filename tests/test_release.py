@@ -10,6 +10,7 @@ import json
 import pickle
 from pathlib import Path
 
+import companion_harness
 import numpy as np
 import pytest
 import torch
@@ -22,8 +23,9 @@ from convplan.solvers import SOLVERS
 
 RELEASED = Path(__file__).parent / "released"
 MODULES = ("convplan", "convplan.torch", "convplan.onnx", "convplan.workbench")
-MADE_BY_US = ("Layer", "Decision", "Candidate", "Trial", "Tuning", "TuningInterrupted", "Comparison")
+MADE_BY_US = ("Layer", "EntryPoint", "Decision", "Candidate", "Trial", "Tuning", "TuningInterrupted", "Comparison")
 PLANS = [case for path in sorted(RELEASED.glob("plans-*.json")) for case in json.loads(path.read_text())]
+COMPANION_PLANS = json.loads((RELEASED / "companion-plans-v1.json").read_text())
 
 
 def signature(function):
@@ -105,8 +107,31 @@ def test_a_released_plan_opens_whole_and_computes(case):
         assert relative_error(desc, case["pass"], plan=plan, isa=case["target"], threads=2) < 1e-5
 
 
+@pytest.mark.parametrize("case", COMPANION_PLANS, ids=lambda case: case["solver"])
+def test_a_released_plan_of_a_companion_opens_whole_and_computes(case):
+    desc, plan = eval(case["layer"], vars(convplan)), Plan.from_json(case["plan"])
+    for name, knobs in json.loads(case["plan"])["passes"].items():
+        assert plan.knobs(name).items() >= knobs.items()
+    companion_harness.check(desc, plan=plan, threads=2)
+
+
+def test_released_companions_unpickle_and_find_their_tuning(recwarn):
+    descs = unpickled("companions")
+    assert descs == [eval(case["layer"], vars(convplan)) for case in COMPANION_PLANS]
+    convplan.import_tuning(RELEASED / "tuning-v1-companions.json")
+    target = convplan.describe_target("avx2", features=(), l1=32 << 10, l2=512 << 10, l3=32 << 20)
+    assert all("saved tuning" in convplan.explain(desc, passes="fwd", target=target, threads=2) for desc in descs)
+    assert not recwarn
+
+
+def test_a_released_slice_unpickles():
+    part = unpickled("slice")
+    assert part.layout == convplan.Layout("NCW4c", within=10)
+    np.testing.assert_array_equal(part.numpy(), np.arange(60).reshape(2, 10, 3)[:, 4:])
+
+
 def test_every_solver_has_a_released_plan():
-    assert {case["solver"] for case in PLANS} == {solver.name for solver in SOLVERS}
+    assert {case["solver"] for case in PLANS + COMPANION_PLANS} == {solver.name for solver in SOLVERS}
 
 
 def test_released_tuning_opens_whole_and_is_used(recwarn):

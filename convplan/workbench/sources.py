@@ -45,7 +45,7 @@ def read_layers(
         layers = list(_suite(text.lower()))
     elif os.path.exists(text):
         layers = _file(Path(text), transposed, sizes)
-    elif is_descriptor(text) and text.rstrip().endswith(")"):
+    elif is_descriptor(text) and not re.search(r"\.[A-Za-z]+$", text):  # unlike "layers (1).csv"
         layers = [NamedLayer(text.strip(), read_descriptor(text))]
     elif problems.is_problem(text) and not re.search(r"[./\\]", text.partition('"')[0]):
         layers = [problems.read_problem(text, transposed)]

@@ -230,6 +230,7 @@ def layer_files(rng, count):
         "name,mb,ic,oc,ih,kh,sh,ph\nstem,2,3,8,9,3,2,1\nnext,2,8,8,5,1,1,0\n",
         '# a list\n--dt=bf16 --mb=2\ng2ic6ih9oc4kh3sh2ph1n"first*2"\nic4iw9oc4kw3\n',
         '--cfg=u8s8f32,\\\n  f16 --dir=BWD_D --match=.*kw3.* ic4iw9oc4kw3pd0 ic2iw5oc2kw3n"b"\n--batch=a.txt\n',
+        "name;problem\npool;Pool((2, 8, 9), 2, input_layout=Layout('NWC', 1))\nsum;Elementwise([2, 8], [add])\n",
         "ic;oc;length;kernel\n1,6E+01;4;1.02E+03;3\n",
         "onednn_verbose,v1,primitive,exec,cpu,convolution,jit:avx2,forward_training,src:f32::blocked:abcd::f0 "
         "wei:f32::blocked:abcd::f0 dst:f32::blocked:abcd::f0,,alg:convolution_direct,"

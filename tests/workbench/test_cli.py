@@ -7,6 +7,7 @@ import pytest
 
 import convplan
 from convplan.cli import main
+from convplan.codegen.routine import OPERATIONS
 from convplan.workbench import read_layers
 
 LAYER = "mb2ic16ih8oc16kh3ph1"
@@ -125,3 +126,59 @@ def test_refusals(command, message, capsys, tmp_path, monkeypatch):
     assert main(command.split()) == 2
     output = capsys.readouterr()
     assert output.err.startswith("convplan: ") and message in output.err and not output.out
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "PoolDescriptor((2, 20, 9, 9), 3, stride=2, padding=1)",
+        "Pool((2, 20, 9), 2, kind=average, ceil_mode=true, dtype='uint8')",
+        "norm([2, 20, 5, 5], kind='group', groups=4, post_ops=['add', ('clamp', -1, inf)])",
+        "Norm((2, 20, 5), statistics='running', dtype='bfloat16')",
+        "convplan.NormDescriptor((2, 20, 5), kind='rms', input_layout=convplan.Layout('NWC', halo=1))",
+        "Resize((2, 20, 5, 5), (7, 9), kind='linear')",
+        "Elementwise((2, 20, 5), ['mul', 'gelu_tanh'], residual_shape=(2, 20, 1))",
+        "Softmax((2, 20), log=True, dtype='float16')",
+        "Conv((2, 20), (7, 20))",
+    ],
+)
+def test_any_kind_of_layer_is_timed_checked_and_read_back(text, capsys, tmp_path):
+    assert main(["bench", text, "--csv", "--batch", "3"]) == 0
+    (tmp_path / "rows.csv").write_text(output := capsys.readouterr().out)
+    rows = list(csv.DictReader(output.splitlines()))
+    assert all(row["correct"] == "True" and float(row["gbps"]) > 0 for row in rows)
+    (layer,) = read_layers(text, batch=3)
+    assert [each.descriptor for each in read_layers(tmp_path / "rows.csv")] == [layer.descriptor] * len(rows)
+
+
+def test_the_companions_suite(run, tmp_path):
+    assert "point_norm" in run("explain companions --layout channels_last --dtype bf16 --batch 2")
+    alone = run("bench companions --match softmax --batch 1 --alone --plot plots")
+    assert "GB/s" in alone and "2 not checked" in alone and (tmp_path / "plots/speed.png").exists()
+    assert (
+        run("tune companions --match yolo --batch 1 --inference --budget 0.2 --json")["rows"][0]["solver"] == "resize"
+    )
+
+
+def test_a_wrong_companion_is_noticed(capsys, monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "decay", OPERATIONS["sigmoid"])
+    assert main(["bench", "Softmax((2, 20))", "--passes", "fwd"]) == 1
+    assert "1 WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("Pool((2, 8, 9, 9))", "missing a required argument: 'kernel'"),
+        ("Pool((2, 8, 9, 9), 2, strides=2)", "unexpected keyword argument 'strides'"),
+        ("Pool((2, 8, 9, 9), 2, kind=max, KIND=average)", "repeated"),
+        ("Pool((2, 8, 9, 9), 1 + 1)", "not a number"),
+        ("Pool((2, 8, 9, 9), print('run'))", "one call of Layout"),
+        ("Pool((2, 8, 9, 9), 2", "never closed"),
+        ("Dropout((2, 8))", "one call of ConvDescriptor, PoolDescriptor"),
+    ],
+)
+def test_bad_descriptors(text, message, capsys):
+    assert main(["explain", text]) == 2
+    output = capsys.readouterr()
+    assert message in output.err and not output.out

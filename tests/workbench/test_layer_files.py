@@ -160,7 +160,7 @@ def test_arguments_override_the_source():
     assert (desc.input_shape[0], desc.filter_dtype, str(desc.output_layout)) == (5, "float16", "NHWC")
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", [name for name in SUITES if name != "companions"])
 def test_notation_reads_back(suite):
     for _, desc, *_ in read_layers(suite):
         assert ConvDescriptor.parse(benchdnn.notation(desc), transposed=desc.transposed) == desc
