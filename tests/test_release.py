@@ -36,6 +36,7 @@ def signature(function):
 def members(name, kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("convplan")]
     bases = [base for base in kind.__mro__[1:-1] if not base.__name__.startswith("_") and base is not BaseException]
+    bases = [base for base in bases if not base.__module__.startswith("convplan.problem")]  # which are not exported
     yield f"class {name}({', '.join(base.__name__ for base in bases)})"
     for member in sorted({each for base in ours for each in (*vars(base), *vars(base).get("__annotations__", ()))}):
         value = getattr(kind, member, None)

@@ -25,6 +25,14 @@ def test_any_layer_with_any_plan(kind, data, seed):
     check(desc, seed, apart=seed % 3 == 0, plan=some_plan(desc, rng, host_target(isa)), isa=isa, threads=3)
 
 
+@pytest.mark.parametrize("layout", ["auto", "NWC", "NCW"])
+@pytest.mark.parametrize("shape", [(1, 70, 1), (2, 1100, 3), (1, 17000, 2), (2, 70, 300)], ids=str)
+def test_any_number_of_channels_and_pixels_in_a_patch(shape, layout):
+    layouts = {"input_layout": layout, "output_layout": layout}
+    check(NormDescriptor(shape, kind="layer", **layouts))
+    check(SoftmaxDescriptor(shape, **layouts))
+
+
 BYTE_LAYERS = {
     "max": partial(PoolDescriptor, kernel=3, stride=2, padding=1),
     "average": partial(PoolDescriptor, kernel=3, stride=2, padding=1, kind="average"),

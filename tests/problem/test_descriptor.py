@@ -90,7 +90,7 @@ def test_parse_refuses(text):
 @pytest.mark.parametrize(
     "keywords, message",
     [
-        ({"input_shape": (2, 8)}, "input_shape.*1 to 5 spatial"),
+        ({"input_shape": (2,)}, "input_shape.*0 to 5 spatial"),
         ({"input_shape": (2, 8, 0, 3)}, "input_shape.*from 1"),
         ({"input_shape": (2, 8.0, 5, 5)}, "input_shape.*8.0"),
         ({"input_shape": (2**30, 8, 2**20, 5)}, "too large"),

@@ -92,15 +92,17 @@ def test_any_history(monkeypatch):
     run_state_machine_as_test(Life, settings=settings(max_examples=either(6, 60), stateful_step_count=30))
 
 
-BASE = {"input_shape": (2, 4, 8), "filter_shape": (4, 4, 3), "dtype": "int8", "transposed": True}
+BASE = {"input_shape": (2, 4, 8), "filter_shape": (4, 4, 3), "dtype": "int8", "transposed": True, "post_ops": ["add"]}
 CHANGES = {
     **{"input_shape": (3, 4, 8), "filter_shape": (4, 4, 2), "stride": 2, "dilation": 2, "padding": 1, "groups": 2},
     **{"padding_mode": "reflect", "transposed": False, "output_padding": 1, "dtype": "uint8", "filter_dtype": "uint8"},
-    **dict.fromkeys(("output_dtype", "grad_input_dtype", "grad_filter_dtype", "bias_dtype"), "float32"),
+    **dict.fromkeys(
+        ("output_dtype", "grad_input_dtype", "grad_filter_dtype", "bias_dtype", "residual_dtype"), "float32"
+    ),
     **dict.fromkeys(("input_layout", "output_layout", "filter_layout"), "channels_last"),
     **dict.fromkeys(("input_halo", "output_halo"), 1),
     **dict.fromkeys(("bias", "scaled", "accumulate", "tf32", "relu_mask"), True),
-    **{"zero_points": ["input"], "post_ops": ["relu"], "stats": ["max"]},
+    **{"zero_points": ["input"], "post_ops": ["relu"], "stats": ["max"], "tensor_scales": ["output"]},
 }
 
 

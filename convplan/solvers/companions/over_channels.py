@@ -131,9 +131,9 @@ class Patch:
 
     def _kept(self, in_lanes: bool) -> _InRegisters | _InScratch:
         space, region = self._space, self._region
-        sizes = [min(region[axis].count.high, space.steps[axis]) for axis in self._axes]
-        if math.prod(sizes) == 1:
+        if all(region[axis].count == 1 for axis in self._axes):
             return _InRegisters(self._code)
+        sizes = [min(region[axis].count.high, space.steps[axis]) for axis in self._axes]
         name, width = next(self._buffer_names), space.width if in_lanes else 1
 
         def slot(which: int, place: Point) -> Access:
