@@ -77,6 +77,7 @@ class BoundMemory:
         used["scratch"] = scratch._replace(size=scratch_size)
         may_replace = {name: self._replaceable_by(name) for name in written}
         may_replace["scratch"] = ()
+        self._check_lying_alike(pass_name, written)
         check_overlap(pass_name, used, may_replace)
         if "fwd" not in passes:
             self._check_not_replaced(pass_name, read)
@@ -87,6 +88,15 @@ class BoundMemory:
     def _replaceable_by(self, name: str) -> tuple[str, ...]:
         role = self._roles[name]
         return tuple(other for other in role.may_replace if other in self._roles and role.lies_as(self._roles[other]))
+
+    def _check_lying_alike(self, pass_name: str, written: Collection[str]) -> None:
+        for name in written:
+            for other in set(self._roles[name].may_replace) & self._roles.keys() - set(self._replaceable_by(name)):
+                if self.bindings[name].overlaps(self.bindings[other]):
+                    raise BindError(
+                        f"{pass_name} writes {name}, whose memory overlaps {other}; to work in place the two need the "
+                        "same shape, layout, halo and size of element, or else bind separate memory"
+                    )
 
     def _check_not_replaced(self, pass_name: str, read: Collection[str]) -> None:
         output = self.bindings.get("output")

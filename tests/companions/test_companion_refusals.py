@@ -66,7 +66,7 @@ def test_only_the_very_same_elements_may_be_replaced():
     layer = convplan.create_layer(Elementwise(SHAPE, ["relu"], input_layout="NCHW", output_layout="NHWC"))
     x = layer.tensor("input")
     layer.bind(input=x, output=layer.wrap("output", x.data.reshape(2, 8, 8, 6)))
-    with pytest.raises(BindError, match="overlaps input"):
+    with pytest.raises(BindError, match="overlaps input; to work in place"):
         layer.execute("fwd")
 
 

@@ -1,6 +1,7 @@
 """Random layers, layouts and plans against the reference, with every tensor against an unreadable page."""
 
 import pickle
+import re
 from functools import partial
 
 import harness
@@ -88,6 +89,34 @@ def test_scratch_is_bounded_whatever_the_batch(kind):
 def test_a_large_mean_loses_nothing_of_a_small_deviation(kind):
     desc = NormDescriptor((4, 48, 40, 40), kind=kind, epsilon=0)
     check(desc, data={"input": np.random.default_rng(0).normal(1000, 0.1, desc.input_shape).astype("f")})
+
+
+@pytest.mark.parametrize("sizes", [(300_000,), (300_000, 1)])
+@pytest.mark.parametrize("dtype, value", [("float32", 0.1), ("uint8", 201)])
+def test_a_long_average_stays_accurate(sizes, dtype, value):
+    desc = PoolDescriptor((1, 2, *sizes), sizes, kind="average", dtype=dtype, backward=False)
+    output = results(convplan.create_layer(desc), {"input": np.full(desc.input_shape, value, dtype)})["output"]
+    np.testing.assert_allclose(output, value, 2e-7)
+
+
+@pytest.mark.parametrize("geometry", [{"stride": 1}, {"stride": 1, "dilation": 2}, {"stride": 5000, "dilation": 2}])
+def test_the_way_back_through_a_huge_window_takes_few_steps(geometry):
+    size = 10_000 * geometry.get("dilation", 1) + geometry["stride"] ** 2
+    steps = convplan.explain(PoolDescriptor((1, 16, size), 10_000, **geometry), passes="bwd", threads=1)
+    assert float(re.search(r"from (\S+) of arithmetic", steps)[1]) < 200 * size
+
+
+def test_a_broadcast_residual_may_have_a_halo():
+    halo = convplan.Layout("NCHW16c", halo=1)
+    check(ElementwiseDescriptor((2, 16, 4, 4), ["mul"], residual_shape=(2, 16, 1, 1), residual_layout=halo))
+
+
+def test_a_large_residual_that_the_images_share_needs_little_scratch():
+    def shared(size):
+        return ElementwiseDescriptor((3, 40, size, size), ["mul"], residual_shape=(1, 40, size, size))
+
+    assert convplan.create_layer(shared(2048), threads=2).scratch_size() < 1 << 20
+    check(shared(70), threads=2)
 
 
 def test_an_outlier_in_first_place_spoils_no_statistics():

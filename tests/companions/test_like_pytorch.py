@@ -1,5 +1,7 @@
 """Where a definition leaves a choice, the result is PyTorch's: ties, NaN, kinks, borders and rounding."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -56,14 +58,24 @@ def test_a_window_wholly_in_padding():
     theirs = functional.max_pool1d(torch.ones(1, 2, 2, requires_grad=True), 2, 1, 1, 3)
     assert ours["output"].tolist() == theirs.tolist() == [[[-np.inf], [-np.inf]]]
     assert not ours["grad_input"].any()
+    of_bytes = dataclasses.replace(desc, dtype="int8", output_dtype="float32")
+    assert results(convplan.create_layer(of_bytes), operands(of_bytes))["output"].tolist() == theirs.tolist()
 
 
-@pytest.mark.parametrize("size, outputs", [(7, 20), (26, 22), (46, 14), (1, 5), (9, 1), (16000, 44100), (3001, 1003)])
+@pytest.mark.parametrize(
+    "size, outputs",
+    [(7, 20), (7, 224), (16, 97), (3, 2000), (26, 22), (46, 14), (1, 5), (9, 1), (16000, 44100), (3001, 1003)],
+)
 @pytest.mark.parametrize("how", [{}, {"kind": "linear"}, {"kind": "linear", "align_corners": True}], ids=str)
 def test_resizing_rounds_its_positions_alike(size, outputs, how):
     desc = ResizeDescriptor((1, 3, size), outputs, **how)
     theirs = {"mode": desc.kind, "align_corners": desc.align_corners or None}
     compare(desc, lambda x: functional.interpolate(x, outputs, **theirs))
+
+
+def test_an_infinity_at_the_border_is_resized_as_one():
+    desc = ResizeDescriptor((1, 1, 4), 8, kind="linear")
+    compare(desc, lambda x: functional.interpolate(x, 8, mode="linear"), input=[[[0, 1, 2, np.inf]]])
 
 
 def test_trilinear():

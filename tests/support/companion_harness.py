@@ -138,13 +138,13 @@ def descriptors(draw, kind):
         keywords["output_dtype"] = choose(None, None, "float32", "bfloat16")
     try:
         if kind == "pool":
-            kernel = each_axis(1, 4)
+            kernel = choose(each_axis(1, 4), each_axis(1, 4), [max(size - 2, 1) for size in sizes])
             padding = [(draw(st.integers(0, k // 2)), draw(st.integers(0, k // 2))) for k in kernel]
             keywords |= {"stride": each_axis(1, 3), "dilation": choose(1, 1, each_axis(1, 3)), "padding": padding}
             keywords |= {"ceil_mode": choose(False, True), "count_padding": choose(False, True)}
             return convplan.PoolDescriptor(shape, kernel, kind=choose("max", "average"), **keywords)
         if kind == "resize":
-            outputs = [choose(2 * size, draw(st.integers(1, 2 * size + 3)), size) for size in sizes]
+            outputs = [choose(2 * size, draw(st.integers(1, (24 // rank**2) * size + 3)), size) for size in sizes]
             how = choose({}, {"kind": "linear"}, {"kind": "linear", "align_corners": True})
             return convplan.ResizeDescriptor(shape, outputs, **how, **keywords)
         if kind == "softmax":
@@ -153,6 +153,7 @@ def descriptors(draw, kind):
         if kind == "elementwise":
             if "add" in post_ops or "mul" in post_ops:
                 keywords["residual_shape"] = [choose(size, 1) for size in shape]
+                keywords["residual_layout"] = choose(None, convplan.Layout(axis_letters(ACTIVATION, rank) + "8c", 1))
             return convplan.ElementwiseDescriptor(shape, post_ops, **keywords)
         if kind == "group":
             keywords["groups"] = choose(*(g for g in (2, 1, 4, 5, shape[1]) if shape[1] % g == 0))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convplan.codegen.index import ceil_div, round_up
+from convplan.codegen.index import ceil_div
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import MAX_EXTENT, flag, one_of, per_axis
 from convplan.layouts.elements import INT32, UINT8
@@ -43,11 +43,6 @@ class Window(NamedTuple):
         last = ceil_div(room, self.stride)
         starts_past_the_input = last * self.stride >= self.size + self.low
         return last if starts_past_the_input else last + 1
-
-    @property
-    def tap_numbers(self) -> int:
-        """How many the backward pass may ask about. It goes by whole strides, and so past the last tap."""
-        return round_up(self.taps, min(self.stride, self.taps)) if self.dilation == 1 else self.taps
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -121,7 +116,7 @@ class PoolDescriptor(QuantisableDescriptor):
                     f"input_shape={self.input_shape} and kernel={self.kernel} with padding={self.padding} and "
                     f"dilation={self.dilation} leave no output; use more padding, or a smaller kernel or dilation"
                 )
-        if math.prod(window.tap_numbers for window in windows(self)) > _MAX_WINDOW:
+        if math.prod(self.kernel) > _MAX_WINDOW:
             raise DescriptorError(f"kernel={self.kernel} is too large; a window has at most 2**30 taps")
 
 
@@ -143,7 +138,7 @@ class Pooling(Companion):
         found = self.usual_roles(target)
         if self.descriptor.kind == "max" and "bwd" in self.passes:
             output = found["output"]
-            fits_a_byte = math.prod(window.tap_numbers for window in windows(self.descriptor)) <= 256
+            fits_a_byte = math.prod(self.descriptor.kernel) <= 256
             layout = Layout(output.layout.tag)
             found["winners"] = Role(output.shape, UINT8 if fits_a_byte else INT32, layout, ("bwd",), ("fwd",))
         return found

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from functools import partial
 
+from convplan.codegen.index import index
 from convplan.codegen.program import Stage, When
 from convplan.codegen.recorder import Recorder, Traced
 from convplan.codegen.views import View
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.solvers.companions import post_ops
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
-from convplan.solvers.companions.space import IMAGE, Point, Region, Space
+from convplan.solvers.companions.space import IMAGE, Point, Region, Space, fixed
 from convplan.solvers.companions.sums import Sums
 from convplan.solvers.companions.tensors import Tensors, broadcast, with_joined_pixels
 
@@ -45,20 +46,24 @@ class ElementwiseSolver(CompanionSolver):
         return [space.stage("elementwise", self.block(space, knobs), each_point)]
 
     def _with_summed_residual(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]:
-        sums, kept = Sums(space, self.summed, 1, knobs.parts), space.collapsed(self.summed)
+        sizes, kept = self.block(space, knobs), space.collapsed(self.summed)
+        is_one_stage = knobs.parts == 1 and self.has_private_scratch
+        sums = Sums(space, self.summed, 1, knobs.parts, sizes if is_one_stage else None)
 
         def add_up(code: Recorder, region: Region) -> None:
             for run in sums.runs(code, region):
                 sums.add_terms(code, run, self.problem.working, partial(self._backward, code, tensors))
 
         def finish(code: Recorder, region: Region) -> None:
-            for point in kept.points(code, region):
+            for point in kept.points(code, fixed(region, dict.fromkeys(self.summed, index(0)))):
                 (total,) = sums.totals(code, point)
                 tensors.write(code, "grad_residual", point, total)
 
         when: When = "end" if IMAGE in self.summed else "round"  # an empty batch has no round, but its sums are zero
+        if is_one_stage:
+            return [space.stage("gradients", sizes, add_up, finish, when=when)]
         return [
-            space.stage("gradients", self.block(space, knobs), add_up, parts=[sums.part], when=when),
+            space.stage("gradients", sizes, add_up, parts=[sums.part], when=when),
             kept.stage("grad_residual", kept.block_of(knobs.item_vectors), finish, when=when),
         ]
 

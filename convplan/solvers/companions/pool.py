@@ -18,6 +18,7 @@ from convplan.layouts.elements import INT16, INT32
 from convplan.problem.companions.pool import PoolDescriptor, Window, windows
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
 from convplan.solvers.companions.space import Point, Region, Space
+from convplan.solvers.companions.sums import chain_element
 from convplan.solvers.companions.tensors import Tensors
 
 _UNROLLED_TAPS = 32
@@ -79,15 +80,16 @@ class _Pooling:
                 plain.append(Guard(_reader(window, position, index(turn)).output - first, stop - first))
         last_readers = [_reader(*each, index(0)).output for each in zip(self.windows, point[2:], strict=True)]
         tensors.fetch_ahead(code, "grad_output", [*point[:2], *last_readers])
+        adding = chain_element(self.working, math.prod(map(_reader_count, self.windows)))
         for inside in self._cases(plain):
-            total = code.cell(code.constant(-0.0 if is_average and inside else 0, self.working))
+            total = code.cell(code.constant(0, adding))
             for turns in self._nest(_readers(self.windows)):
                 readers = [_reader(*each) for each in zip(self.windows, point[2:], turns, strict=True)]
                 guards = [guard for reader in readers for guard in reader.guards]
                 per_lane = [guard for guard in guards if guard.position.uses(self.space.lane)]
                 for holds in code.cases([guard for guard in guards if guard not in per_lane]):
                     if holds:
-                        total.value += self._share_of(point, readers, per_lane, inside)
+                        total.value += self._share_of(point, readers, per_lane, inside).to(adding)
             share = 1 / math.prod(self.descriptor.kernel)
             tensors.write(code, "grad_input", point, total.value * share if is_average and inside else total.value)
 
@@ -106,8 +108,8 @@ class _Pooling:
     def _maximum(self, point: Point, starts: Sequence[Index], inside: bool) -> None:
         """As in PyTorch the first of equal values wins, and so does the last NaN."""
         code, tensors = self.code, self.tensors
-        stored = tensors.element("input")
-        in_integers = not stored.is_float and not tensors.is_quantised
+        has_floats = tensors.element("input").is_float or tensors.element("output").is_float
+        in_integers = not has_floats and not tensors.is_quantised
         element, least = (INT16, -256) if in_integers else (self.working, -math.inf)
         best = code.cell(code.constant(least, element))
         first_taps = [_taps_before(0, start, each) for start, each in zip(starts, self.windows, strict=True)]
@@ -130,16 +132,17 @@ class _Pooling:
         """Summed a row at a time, which keeps a large window accurate."""
         code = self.code
         *rows, columns = _taps(self.windows)
-        total = code.cell(code.constant(0, self.working))
+        *outer_taps, row_taps = self.descriptor.kernel
+        adding = chain_element(self.working, max(math.prod(outer_taps), row_taps))
+        total = code.cell(code.constant(0, adding))
         for row in code.nest(rows, self._unroll(_taps(self.windows))):
-            of_row = code.cell(code.constant(-0.0, self.working))
+            of_row = code.cell(code.constant(-0.0, adding))
             for column in code.loop(columns, _UNROLLED_TAPS // 4):
-                of_row.value += self.tensors.read_again(
-                    code, "input", self._source(point, starts, [*row, column]), inside
-                )
+                source = self._source(point, starts, [*row, column])
+                of_row.value += self.tensors.read_again(code, "input", source, inside).to(adding)
             total.value += of_row.value
         divisor = math.prod(self.descriptor.kernel) if inside else reduce(operator.mul, self._counts(point[2:]))
-        self.tensors.write(code, "output", point, total.value / divisor)
+        self.tensors.write(code, "output", point, total.value.to(self.working) / divisor)
 
     def _new_rows(self) -> Iterator[list[Index]]:
         """The taps, along all axes but the last, that the window before has not read."""
@@ -172,7 +175,7 @@ class _Pooling:
         return ceil_div(first + window.low, window.stride), min(last + 1, window.outputs)
 
     def _number(self, taps: Sequence[Int]) -> Traced:
-        return self.code.position(ravel(taps, [window.tap_numbers for window in self.windows]), INT32)
+        return self.code.position(ravel(taps, self.descriptor.kernel), INT32)
 
     def _cases(self, guards: Sequence[Guard]) -> Iterator[bool]:
         if any(index(guard.size).high <= 0 for guard in guards):  # no point is far from the borders
@@ -200,14 +203,19 @@ def _readers(each_axis: Sequence[Window]) -> list[Range]:
 
 
 def _reader_count(window: Window) -> int:
-    return ceil_div(window.taps, window.stride) if window.dilation == 1 else window.taps
+    """The shortest of three lists that have an input's readers: the outputs near it, all outputs, and the taps."""
+    return min(ceil_div(window.reach, window.stride), window.outputs, window.taps)
 
 
 def _reader(window: Window, position: Index, turn: Index) -> _Reader:
-    padded = position + window.low
-    if window.dilation == 1:  # go through the outputs, which is shorter than going through the taps
-        output, phase = divmod(padded, window.stride)
-        tap = phase + turn * window.stride
-        return _Reader(output - turn, tap, (Guard(tap, window.taps),))
-    output, phase = divmod(padded - turn * window.dilation, window.stride)
-    return _Reader(output, turn, (Guard(phase, 1),))
+    padded, count = position + window.low, _reader_count(window)
+    if count == ceil_div(window.reach, window.stride):
+        last, phase = divmod(padded, window.stride)
+        output, distance = last - turn, phase + turn * window.stride
+    elif count == window.outputs:
+        output, distance = turn, padded - turn * window.stride
+    else:
+        output, phase = divmod(padded - turn * window.dilation, window.stride)
+        return _Reader(output, turn, (Guard(phase, 1),))
+    tap, between_taps = divmod(distance, window.dilation)
+    return _Reader(output, tap, (Guard(tap, window.taps), Guard(between_taps, 1)))

@@ -10,6 +10,7 @@ from convplan.problem.companions.resize import ResizeDescriptor
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
 from convplan.solvers.companions.resize_axis import ResizeAxis
 from convplan.solvers.companions.space import Point, Space, at_points
+from convplan.solvers.companions.sums import chain_element
 from convplan.solvers.companions.tensors import Tensors
 
 
@@ -23,6 +24,7 @@ class ResizeSolver(CompanionSolver):
         source, result = ("input", "output") if self.is_forward else ("grad_output", "grad_input")
         is_copy = self.is_forward and desc.kind == "nearest" and not tensors.is_quantised
         every_axis = [ResizeAxis(desc, number, working, self.is_forward) for number in range(len(desc.output_size))]
+        adding = chain_element(working, max(axis.most_terms for axis in every_axis))
 
         def weighted_sum(code: Recorder, axes: Sequence[ResizeAxis], point: Point, chosen: Point) -> Traced:
             """`chosen` has the indices of the source along the axes that are done."""
@@ -34,10 +36,10 @@ class ResizeSolver(CompanionSolver):
             if self.is_forward and axes[0].is_nearest:
                 ((position, _),) = terms
                 return weighted_sum(code, axes[1:], point, [*chosen, position])
-            total = code.cell(code.constant(-0.0 if self.is_forward else 0, working))
+            total = code.cell(code.constant(-0.0 if self.is_forward else 0, adding))
             for position, weight in terms:
-                value = weighted_sum(code, axes[1:], point, [*chosen, position])
-                total.value = value.fma(weight, total.value) if weight else total.value + value
+                value = weighted_sum(code, axes[1:], point, [*chosen, position]).to(adding)
+                total.value = value.fma(weight.to(adding), total.value) if weight else total.value + value
             return total.value
 
         def each_point(code: Recorder, point: Point) -> None:

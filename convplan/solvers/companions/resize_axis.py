@@ -47,9 +47,9 @@ class ResizeAxis:
         self._shift = 0.0 if self.is_nearest or desc.align_corners else 0.5
         ends, real = int(desc.align_corners), np.dtype(self._element.name).type
         self._scale = float(real(inputs - ends) / real(outputs - ends)) if outputs > ends else 0.0
-        self._most_terms = 2
+        self.most_terms = 2
         if not is_forward:
-            self._most_terms = min(math.ceil(2 / self._scale) + 2, outputs) if self._scale else outputs
+            self.most_terms = min(math.ceil(2 / self._scale) + 2, outputs) if self._scale else outputs
 
     def terms(self, code: Recorder, result: Index) -> Iterator[Term]:
         """What the sum for the result at this position is made of."""
@@ -60,7 +60,7 @@ class ResizeAxis:
         if self._is_forward:
             count: Int = 1 if self.is_nearest else 2
         else:
-            count = code.locate(code.load(self._bound(result, _COUNT), FLOAT64), self._most_terms + 1)
+            count = code.locate(code.load(self._bound(result, _COUNT), FLOAT64), self.most_terms + 1)
             count = minimum(count, self._sources - first)
         for term in code.loop(whole(f"term {self._number}", count), unroll=2):
             position = minimum(first + term, self._sources - 1) if self._is_forward else first + term
@@ -83,7 +83,7 @@ class ResizeAxis:
                 yield Term(result * copies + copy)
 
     def _fill_for_output(self, code: Recorder, output: Index) -> None:
-        place = self._place(code.position(output, self._element))
+        place = self._unclamped(code.position(output, self._element)).apply("relu")  # `locate` limits the other end
         code.write(Store(self._bound(output, _FIRST)), place)
         if not self.is_nearest:
             beyond = place - code.position(code.locate(place, self._inputs), self._element)
@@ -96,16 +96,17 @@ class ResizeAxis:
         code.write(Store(self._bound(position, _FIRST)), first)
         code.write(Store(self._bound(position, _COUNT)), self._first_reaching(here + 1) - first)
         if not self.is_nearest:
-            for term in code.loop(whole("term", self._most_terms)):
+            for term in code.loop(whole("term", self.most_terms)):
                 distance = self._place(first + code.position(term, self._element)) - here
                 code.write(Store(self._weight(position, term)), distance.like(1) - distance.apply("abs"))
 
     def _bound(self, result: Index, which: int) -> Access:
-        return Access(Buffer(f"bounds{self._number}", FLOAT64, "shared", 2 * self._results), 2 * result + which)
+        each = 1 if self._is_forward else 2
+        return Access(Buffer(f"bounds{self._number}", FLOAT64, "shared", each * self._results), each * result + which)
 
     def _weight(self, result: Index, term: Int) -> Access:
-        buffer = Buffer(f"weights{self._number}", self._working, "shared", self._results * self._most_terms)
-        return Access(buffer, result * self._most_terms + term)
+        buffer = Buffer(f"weights{self._number}", self._working, "shared", self._results * self.most_terms)
+        return Access(buffer, result * self.most_terms + term)
 
     def _place(self, output: Traced) -> Traced:
         return self._unclamped(output).apply("clamp", numbers=(0, self._inputs - 1))
@@ -115,10 +116,9 @@ class ResizeAxis:
 
     def _first_reaching(self, position: Traced) -> Traced:
         """The first output that lies at `position` or beyond. If none does, the number of outputs."""
-        first = position.like(self._outputs)
-        if self._scale:
-            # The inverse rounds too, but its nearest whole number is the answer or one short of it.
-            near = (position + self._shift).fma(1 / self._scale, -self._shift).apply("rint")
-            found = (self._unclamped(near) < position).select(near + 1, near)
-            first = (position < self._inputs).select(found.apply("clamp", numbers=(0, self._outputs)), first)
-        return (position.like(0) < position).select(first, 0)
+        if not self._scale:  # all lie at zero
+            return (position.like(0) < position).select(position.like(self._outputs), 0)
+        # The inverse rounds too, but its nearest whole number is the answer or one short of it.
+        near = (position + self._shift).fma(1 / self._scale, -self._shift).apply("rint")
+        found = (self._unclamped(near) < position).select(near + 1, near)
+        return (position < self._inputs).select(found.apply("clamp", numbers=(0, self._outputs)), self._outputs)

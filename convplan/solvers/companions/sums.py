@@ -16,22 +16,35 @@ from convplan.layouts.elements import FLOAT64, Element
 from convplan.solvers.companions.space import Point, Region, Space
 
 RUN = 64  # vectors: few enough to add up in float32
+_LONGEST_CHAIN = 256
 _UNROLLED_PARTS = 4
 
 Terms = Callable[[Point], Sequence[Traced]]
 
 
+def chain_element(working: Element, terms: int) -> Element:
+    """The type in which so many terms can be added one after another."""
+    return working if terms <= _LONGEST_CHAIN else FLOAT64
+
+
 class Sums:
-    def __init__(self, space: Space, summed: Collection[int], count: int, parts: int) -> None:
-        """There are `count` sums for each point, each in `parts` parts."""
+    def __init__(
+        self, space: Space, summed: Collection[int], count: int, parts: int, own_block: Sequence[int] | None = None
+    ) -> None:
+        """There are `count` sums for each point, each in `parts` parts.
+
+        If the item that makes a block's sums is also the last to use them, `own_block` bounds the scratch by its sizes.
+        """
         self.space = space
         self.summed = summed
         self.kept = [axis for axis in space.order if axis not in summed]
         self.part = whole("part", parts)
         self._count = count
         self._axes = sorted(self.kept, key=lambda axis: axis == space.lane_axis)  # of the scratch: lanes innermost
-        self._sizes = [parts, count, *(space.steps[axis] * space.step(axis) for axis in self._axes)]
-        self._buffer = Buffer("partial_sums", FLOAT64, "shared", math.prod(self._sizes))
+        self._own_block = own_block
+        steps = own_block or space.steps
+        self._sizes = [parts, count, *(steps[axis] * space.step(axis) for axis in self._axes)]
+        self._buffer = Buffer("partial_sums", FLOAT64, "private" if own_block else "shared", math.prod(self._sizes))
 
     @property
     def images(self) -> Range:
@@ -90,7 +103,14 @@ class Sums:
         return [total.value for total in totals]
 
     def _slot(self, part: Int, which: int, point: Point) -> Access:
-        return Access(self._buffer, ravel([part, which, *(point[axis] for axis in self._axes)], self._sizes))
+        space, positions = self.space, []
+        for axis in self._axes:
+            position = point[axis]
+            if self._own_block:
+                step = position.given(space.lane, 0) // space.step(axis)
+                position += (step % self._own_block[axis] - step) * space.step(axis)
+            positions.append(position)
+        return Access(self._buffer, ravel([part, which, *positions], self._sizes))
 
 
 def _zero(code: Recorder) -> Traced:

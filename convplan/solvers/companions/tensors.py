@@ -100,8 +100,9 @@ def activations(problem: CompanionPass) -> dict[str, View]:
 
 def broadcast(view: View, sizes: Sequence[int]) -> View:
     """`view` with its axes of one element stretched to `sizes`."""
-    pairs = zip(view.axes, sizes, strict=True)
-    return replace(view, axes=tuple(axis if axis.size == size else Placement.plain(size, 0) for axis, size in pairs))
+    pairs = list(zip(view.axes, sizes, strict=True))
+    axes = tuple(axis if axis.size == size else Placement.plain(size, 0) for axis, size in pairs)
+    return replace(view, axes=axes, start=sum(axis.halo * axis.stride for axis, size in pairs if axis.size != size))
 
 
 def dense_along(buffer: Buffer, sizes: Sequence[int], axes: Collection[int], start: int = 0) -> View:
