@@ -9,7 +9,7 @@ from typing import NamedTuple
 from convplan.codegen.atoms import Atom
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import Index, Int, ceil_div, index, minimum, variable
-from convplan.codegen.program import Access, Guard, Map, Range, Step, Store, Tile, whole
+from convplan.codegen.program import Access, Guard, Map, Range, Step, Store, Tile, doubtful, whole
 from convplan.codegen.views import View
 from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
@@ -130,6 +130,17 @@ class Channels:
             return access
         room = view.capacity(1) // self.others * self.per_group
         return access.guarded(Guard(place.along, room))
+
+    def within_filter(self, view: View, place: Place) -> Place:
+        """For a tile that reads the filter in place. Its vectors past the last one read that one again.
+
+        Their sums are never stored, and masking them instead can cost hundreds of cycles a load.
+        """
+        room = view.capacity(0 if self.along_narrow else 1) if self.groups == 1 else self.along
+        if self.across_groups or room % self.lanes or not doubtful([Guard(place.along, room)]):
+            return place
+        vector, lane = divmod(place.along, self.lanes)
+        return place._replace(along=minimum(vector, room // self.lanes - 1) * self.lanes + lane)
 
     def filter_at(self, view: View, place: Place, *taps: Int) -> Access:
         if self.along_narrow:

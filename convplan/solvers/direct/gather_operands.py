@@ -175,7 +175,8 @@ class GatherOperands:
 
     @cached_property
     def _b(self) -> Access:
-        return self.channels.filter_at(self.problem.filter, self._probe.place, *self._probe.origin)
+        place = self.channels.within_filter(self.problem.filter, self._probe.place)
+        return self.channels.filter_at(self.problem.filter, place, *self._probe.origin)
 
     def _can_overlap(self) -> bool:
         """Depthwise channels may be computed twice, if they lie in one run and nothing counts or rereads the result."""

@@ -199,7 +199,8 @@ class GatherLowering:
         weights = self.problem.filter
         atom = self.operands.atom
         if self.knobs.pack_filter == "in place":
-            return [], [], channels.filter_at(weights, self.place, *(axis.tap for axis in axes))
+            place = channels.within_filter(weights, self.place)
+            return [], [], channels.filter_at(weights, place, *(axis.tap for axis in axes))
         taps = [whole(f"filter tap {i}", walk.axis.taps) for i, walk in enumerate(self.operands.walks)]
         member = whole("member", atom.depth)
         place = self.place._replace(other=self.place.other + member.variable)
