@@ -32,7 +32,7 @@ def sparse_knobs(planner, rng):
         else:
             panel = {"panel_steps": int(rng.choice([1, 7, 16, 48, 64])), "panel_prefetch": bool(rng.integers(2))}
             panel["joined_rows"] = int(rng.integers(1, 3))
-            options = [panel | {"joined_columns": joined} for joined in (4, 3, 2, 1)]
+            options = [panel | {"joined_columns": joined} for joined in (int(rng.integers(2, 6)), 2, 1)]
         for option in options:
             try:
                 return planner.checked(knobs | option).as_mapping()

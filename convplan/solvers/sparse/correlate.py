@@ -20,7 +20,7 @@ from convplan.solvers.direct.correlate_operands import CorrelateKnobs, Correlate
 from convplan.solvers.direct.correlate_program import CorrelateLowering
 from convplan.solvers.knobs import require, require_choice
 from convplan.solvers.sparse.cost import SkipCost, marking, objection, why_no_candidates
-from convplan.solvers.sparse.skipping import SkipKnobs, Skipping, check_skip_knobs
+from convplan.solvers.sparse.skipping import ColumnCut, SkipKnobs, Skipping, check_skip_knobs
 
 _MOST_WORDS = 1 << 20  # of marks, in one work item
 
@@ -51,9 +51,8 @@ class SparseCorrelate(Correlate):
             if dense.by_piece or not self._has_few_words(dense):
                 continue
             dense_step = self.costs.step(operands.atom, dense.tile_height, operands.width, 0) / dense.tile_height
-            columns = math.gcd(operands.columns, dense.columns)
             cost = self._skip_cost(operands, dense)
-            for skipping in cost.proposals(columns, self._rows(dense), dense_step, prefetch=False):
+            for skipping in cost.proposals(self._rows(dense), dense_step, prefetch=False):
                 yield SparseCorrelateKnobs(**vars(dense), **vars(skipping))
 
     def check(self, knobs: SparseCorrelateKnobs) -> None:  # type: ignore[override]
@@ -61,8 +60,7 @@ class SparseCorrelate(Correlate):
         require_choice("by_piece", knobs.by_piece, (False,))
         super().check(knobs)
         require(self._has_few_words(knobs), "a work item would need too many marks; use a smaller block or chunk")
-        columns = self._operands(knobs.lanes, knobs.tile_width).columns
-        check_skip_knobs(knobs, knobs.tile_width, [columns, knobs.columns])
+        check_skip_knobs(knobs, knobs.tile_width)
 
     def estimate(self, knobs: SparseCorrelateKnobs) -> Estimate:  # type: ignore[override]
         operands = self._operands(knobs.lanes, knobs.tile_width)
@@ -98,7 +96,8 @@ class SparseCorrelate(Correlate):
         uncut = Contract(
             dense.tile, rows, item.columns, dense.pixels, marked, b, route.finished, meanwhile=dense.fetches()
         )
-        step = Skipping(uncut, knobs).statements([dense.sweep(a, b, route)], adds_to_result=True)
+        skipping = Skipping(uncut, knobs, self._skip_cost(operands, knobs).columns)
+        step = skipping.statements([dense.sweep(a, b, route)], adds_to_result=True)
         return item.program("correlate", [*copies, *step], route)
 
     def reasons(self, knobs: SparseCorrelateKnobs) -> list[str]:  # type: ignore[override]
@@ -124,4 +123,5 @@ class SparseCorrelate(Correlate):
         counts = list(knobs.block)
         counts[knobs.paired_axis] //= operands.atom.depth
         density = self.problem.input_density or 1
-        return SkipCost(self.costs, operands.atom, operands.width, operands.channels.lanes, counts, density)
+        columns = ColumnCut(operands.columns, knobs.columns)
+        return SkipCost(self.costs, operands.atom, operands.width, operands.channels.lanes, counts, density, columns)

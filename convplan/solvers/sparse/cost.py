@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
-from convplan.codegen.program import WORD_BITS
+from convplan.codegen.program import CACHE_LINE, WORD_BITS
 from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.cpu import Costs
-from convplan.solvers.sparse.skipping import MOST_VECTORS, SkipKnobs, cut_into_panels
+from convplan.solvers.sparse.skipping import MOST_VECTORS, ColumnCut, SkipKnobs, cut_into_panels
 
 _MOST_PERCENT = 80  # of steps; with more, skipping gains too little to be worth the risk
+_MOST_OVERLAPPING_STEPS = 512
 _MARK_CYCLES = 1.8  # for a vector of the input
 
 
@@ -57,19 +58,19 @@ class SkipCost(NamedTuple):
     lanes: int
     counts: Sequence[int]
     input_density: float
+    columns: ColumnCut
 
     @property
     def taken(self) -> float:
         """The share of steps that are not skipped. A step is skipped only if all the atom's elements are zero."""
         return 1 - (1 - self.input_density) ** self.atom.depth
 
-    def proposals(self, columns: int, rows: int, dense_step: float, prefetch: bool) -> Iterator[SkipKnobs]:
+    def proposals(self, rows: int, dense_step: float, prefetch: bool) -> Iterator[SkipKnobs]:
         """`dense_step` is the dense kernel's cycles for one step of one row and column."""
         options = []
         for height, joined, steps in itertools.product((1, 2), range(1, MOST_VECTORS + 1), (WORD_BITS, 48, 32)):
             vectors = joined * self.width
-            fits = vectors <= MOST_VECTORS and height * vectors <= self.costs.target.registers - 4
-            if fits and columns % joined == 0:
+            if vectors <= MOST_VECTORS and height * vectors <= self.costs.target.registers - 4:
                 shape = {"joined_rows": height, "joined_columns": joined, "panel_steps": steps}
                 options.append(SkipKnobs(**shape, panel_prefetch=prefetch, dense_above=0))
         if not options:
@@ -91,11 +92,14 @@ class SkipCost(NamedTuple):
         else:
             shared = 1.15 * max(costs.products(self.atom, vectors), 2)
             per_step, loops = taken * (taken * shared + (1 - taken) * alone), 1.5
+            if self._pairs_overlap:
+                per_step *= 0.89
         per_step *= spilling(costs, cut.steps * vectors * self.lanes * self.atom.depth * self.atom.b.size)
         per_step *= finding(costs)
         ends = loops * branching(costs) + 1.5 * vectors * costs.target.vector_cycles
         first_touch = 0.75 * cut.steps * vectors / rows  # the panel comes from L2
-        return (per_step * self._steps + cut.panels * (ends + first_touch)) / knobs.joined_columns
+        share = self.columns.waste(knobs.joined_columns) / knobs.joined_columns
+        return (per_step * self._steps + cut.panels * (ends + first_touch)) * share
 
     def describe(self, knobs: SkipKnobs) -> str:
         cut = cut_into_panels(self.counts, knobs.panel_steps)
@@ -104,6 +108,13 @@ class SkipCost(NamedTuple):
             f"a row takes about {self.taken:.0%} of {cut.steps} steps; "
             f"a block that needs over {knobs.dense_above}% takes the dense tile instead"
         )
+
+    @property
+    def _pairs_overlap(self) -> bool:
+        """Whether one of a pair's loops hides the start of the next. They must be narrow, and not wait for operands."""
+        target = self.costs.target
+        takes_whole_lines = self.width * target.vector_bytes % CACHE_LINE == 0
+        return target.registers <= 16 and takes_whole_lines and self._steps <= _MOST_OVERLAPPING_STEPS
 
     @property
     def _steps(self) -> int:

@@ -20,7 +20,7 @@ from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_choice
 from convplan.solvers.sparse.cost import SkipCost, marking, objection, why_no_candidates
-from convplan.solvers.sparse.skipping import SkipKnobs, Skipping, check_skip_knobs
+from convplan.solvers.sparse.skipping import ColumnCut, SkipKnobs, Skipping, check_skip_knobs
 
 _MOST_WORDS = 1 << 20  # of marks, in one work item
 
@@ -49,9 +49,8 @@ class SparseGather(Gather):
             if dense.lanes != "channels" or not self._can_skip(dense):
                 continue
             dense_step = self.costs.step(operands.atom, dense.tile_height, operands.width, 0) / dense.tile_height
-            columns = math.gcd(operands.columns, dense.columns)
             prefetch = self.costs.is_worth_fetching(self.problem.filter)
-            for skipping in self._skip_cost(operands).proposals(columns, math.prod(dense.block), dense_step, prefetch):
+            for skipping in self._skip_cost(dense).proposals(math.prod(dense.block), dense_step, prefetch):
                 yield SparseGatherKnobs(**vars(dense), **vars(skipping))
 
     def check(self, knobs: SparseGatherKnobs) -> None:  # type: ignore[override]
@@ -60,12 +59,11 @@ class SparseGather(Gather):
         super().check(knobs)
         require(knobs.pack_filter != "per item", "pack_filter is 'per item'; use 'shared'")
         require(self._can_skip(knobs), "a packed source needs all channels in one chunk, and a block fewer marks")
-        columns = self._operands("channels", knobs.tile_width).columns
-        check_skip_knobs(knobs, knobs.tile_width, [columns, knobs.columns])
+        check_skip_knobs(knobs, knobs.tile_width)
 
     def estimate(self, knobs: SparseGatherKnobs) -> Estimate:  # type: ignore[override]
         operands = self._operands("channels", knobs.tile_width)
-        cost, dense = self._skip_cost(operands), super().estimate(knobs)
+        cost, dense = self._skip_cost(knobs), super().estimate(knobs)
         rows = math.prod(operands.sizes) * math.prod(operands.pieces(0)) * operands.channels.groups
         marked = rows * math.prod(cost.counts) * operands.atom.depth * ceil_div(operands.columns, knobs.columns)
         copying = dense.copying + marking(self.costs, operands.atom, marked, operands.block)
@@ -87,11 +85,11 @@ class SparseGather(Gather):
         axes = uncut.runs()
         nest = uncut.nest(axes, [uncut.images, *(axis.points for axis in axes)])
         contract = replace(nest.contract, columns=uncut.columns, meanwhile=uncut.source_fetches())
-        skipping = Skipping(contract, knobs, [axis.piece for axis in axes])
+        skipping = Skipping(contract, knobs, self._skip_cost(knobs).columns, [axis.piece for axis in axes])
         return uncut.assembled(nest, [*nest.source_copy, *skipping.statements([Loop([dense.chunks], [products])])])
 
     def reasons(self, knobs: SparseGatherKnobs) -> list[str]:  # type: ignore[override]
-        return [self._skip_cost(self._operands("channels", knobs.tile_width)).describe(knobs), *super().reasons(knobs)]
+        return [self._skip_cost(knobs).describe(knobs), *super().reasons(knobs)]
 
     def _filter_modes(self, operands: GatherOperands) -> list[str]:
         """A row reads many vectors of each step, and does so faster if they lie together."""
@@ -102,8 +100,10 @@ class SparseGather(Gather):
         words = math.prod(knobs.block) * math.prod(operands.pieces(0)) * operands.blocks * self.problem.taps
         return words <= _MOST_WORDS and (knobs.chunk == operands.blocks or not knobs.pack_source)
 
-    def _skip_cost(self, operands: GatherOperands) -> SkipCost:
+    def _skip_cost(self, knobs: GatherKnobs) -> SkipCost:
+        operands = self._operands("channels", knobs.tile_width)
         taps = [max(max(piece.taps for piece in walk.pieces(False)), 1) for walk in operands.walks]
         counts = [operands.blocks, *taps, operands.block // operands.atom.depth]
         density = self.problem.input_density or 1
-        return SkipCost(self.costs, operands.atom, operands.width, operands.channels.lanes, counts, density)
+        columns = ColumnCut(operands.columns, knobs.columns)
+        return SkipCost(self.costs, operands.atom, operands.width, operands.channels.lanes, counts, density, columns)

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, Term, assign, ceil_div, index, minimum, product, unravel
+from convplan.codegen.index import Index, Term, assign, ceil_div, index, minimum, product, round_up, unravel
 from convplan.codegen.program import (
     WORD,
     WORD_BITS,
@@ -36,7 +36,7 @@ from convplan.codegen.program import (
 from convplan.codegen.views import packed
 from convplan.solvers.common.blocking import even_size
 from convplan.solvers.common.fetching import lines_of, shared_by
-from convplan.solvers.knobs import require, require_choice, require_count
+from convplan.solvers.knobs import require_choice, require_count
 
 MOST_VECTORS = 16  # in a row
 
@@ -50,15 +50,24 @@ class SkipKnobs:
     dense_above: int  # a block with more than this percentage of steps to take runs the dense kernel
 
 
-def check_skip_knobs(knobs: SkipKnobs, width: int, columns: Sequence[int]) -> None:
-    """`columns` are counts that the joined ones must divide."""
+def check_skip_knobs(knobs: SkipKnobs, width: int) -> None:
     require_count("joined_rows", knobs.joined_rows, 2)
     require_count("joined_columns", knobs.joined_columns, MOST_VECTORS // width)
-    for count in columns:
-        require(count % knobs.joined_columns == 0, f"joined_columns must divide {count} columns")
     require_count("panel_steps", knobs.panel_steps, WORD_BITS)
     require_choice("panel_prefetch", knobs.panel_prefetch, (False, True))
     require_count("dense_above", knobs.dense_above, 100, least=0)
+
+
+class ColumnCut(NamedTuple):
+    """Of the dense columns."""
+
+    total: int
+    per_item: int
+
+    def waste(self, joined: int) -> float:
+        """How many times as many are computed, if so many are taken at once."""
+        full_items, rest = divmod(self.total, self.per_item)
+        return (full_items * round_up(self.per_item, joined) + round_up(rest, joined)) / self.total
 
 
 class Cut(NamedTuple):
@@ -80,7 +89,7 @@ def cut_into_panels(counts: Sequence[int], most_steps: int) -> Cut:
 
 
 class Skipping:
-    def __init__(self, dense: Contract, knobs: SkipKnobs, loops: Sequence[Range] = ()) -> None:
+    def __init__(self, dense: Contract, knobs: SkipKnobs, cut: ColumnCut, loops: Sequence[Range] = ()) -> None:
         """`loops` are those around `dense` that its rows or sums depend on."""
         self.dense = dense
         self.knobs = knobs
@@ -90,9 +99,14 @@ class Skipping:
 
         width = dense.tile.vector.count.constant
         self.vector = whole("joined vector", knobs.joined_columns * width)
-        self.column = whole("joined column", dense.columns.count // knobs.joined_columns)
+        self.column = whole("joined column", ceil_div(dense.columns.count, knobs.joined_columns))
         within, vector = divmod(self.vector.variable, width)
-        column = dense.columns.start + self.column.variable * knobs.joined_columns + within
+        local = self.column.variable * knobs.joined_columns + within
+        self.is_real: list[Guard] = []
+        if cut.waste(knobs.joined_columns) > 1:  # a column past the last repeats that one, and is not stored
+            self.is_real.append(Guard(local, dense.columns.count))
+            local = minimum(local, dense.columns.count - 1)
+        column = dense.columns.start + local
         self.values |= assign([(dense.columns.variable, column), (dense.tile.vector.variable, vector)])
 
     def _cut_sums(self) -> None:
@@ -123,6 +137,7 @@ class Skipping:
         mark = Mark(words, self.steps, a, self.word, dense.tile.atom.depth)
 
         store = dense.store.where(self.values)
+        store = store._replace(to=store.to.guarded(*self.is_real))
         unfinished = None
         if self.panel.count != 1 and not adds_to_result:
             store, unfinished = self._through_partial_sums(store)

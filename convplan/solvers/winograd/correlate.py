@@ -188,7 +188,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
                 tiles=tiles,
                 columns=columns,
                 chunk=chunk,
-                panel=min(chunk, 2),
+                panel=1,
                 parts=parts,
                 threads=self.useful_threads,
             )
