@@ -101,7 +101,10 @@ class Costs(NamedTuple):
         return view.bytes > self.target.l2
 
     def is_worth_fetching_between_tiles(self, view: View) -> bool:
-        return self.is_worth_fetching(view) and not self.target.has_few_fill_buffers
+        """A vector of half a line takes so long that the hardware keeps up, if the tensor is surely in L3."""
+        target = self.target
+        hardware_suffices = target.vector_bytes < CACHE_LINE and view.bytes <= target.l3 // 8
+        return self.is_worth_fetching(view) and not (target.has_few_fill_buffers or hardware_suffices)
 
     def comes_from_memory(self, size: int) -> bool:
         """Whether a filter is too large to count on finding in L3. Prefetching one that is there only costs."""

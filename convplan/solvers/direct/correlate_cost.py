@@ -100,7 +100,9 @@ class CorrelateCost:
         parts = self.knobs.parts
         stay = reused + self.sum_bytes / self.filter_blocks <= self.model.l2_room
         sweeps = parts if stay else self.pixel_blocks
-        return self.model.fetch(2 * self.sum_bytes * sweeps, self.sum_bytes * parts)
+        tile_bytes = self.tile_channels * self.problem.total.size
+        splitting = 1.3 if tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE else 1  # two columns share a line
+        return self.model.fetch(2 * self.sum_bytes * sweeps * splitting, self.sum_bytes * parts)
 
     def _arithmetic(self) -> float:
         operands, knobs, channels = self.operands, self.knobs, self.channels
