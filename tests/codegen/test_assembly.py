@@ -133,6 +133,6 @@ def test_the_thread_runtime_compiles_for_arm():
 
 def test_a_ragged_tile_reads_the_filter_in_place_without_masks():
     planner = pass_planner(ConvDescriptor.parse("mb1ic512iw3oc512kw3"), "fwd", cpu("avx2"), 2, "direct", False)
-    ragged = planner.checked(planner.best().as_mapping() | {"tile_width": 7, "columns": 1, "pack_filter": "in place"})
+    ragged = planner.best() | {"tile_width": 7, "columns": 1, "pack_filter": "in place"}
     assembly = jit.assembly(emit_program(planner.lower(ragged), planner.target), planner.target)
     assert assembly.count("vmaskmov") < assembly.count("vfmadd") / 3
