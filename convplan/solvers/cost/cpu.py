@@ -96,6 +96,10 @@ class Costs(NamedTuple):
         line = min(CACHE_LINE // view.element.size, view.axes[1].factors[-1][0])
         return 1.0 if channels >= line else 1.5
 
+    def splitting(self, tile_bytes: int) -> float:
+        """How much slower it is to sweep a tensor in tiles that end within a cache line, which the next then shares."""
+        return 1.3 if tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE else 1
+
     def is_worth_fetching(self, view: View) -> bool:
         """Whether a tensor is too large to be waiting in L2, so that its next block should be fetched ahead."""
         return view.bytes > self.target.l2
@@ -155,6 +159,8 @@ class Costs(NamedTuple):
         if ceil_div(rows, best_height) * ceil_div(vectors, best_width) < 4 * self.threads:
             # Too few tiles for the threads. Narrow ones give more columns to share out.
             found += [(height, width) for _, height, width in rated if width <= 2]
+        if rows <= best_height:  # each vector is used once, so one that takes whole cache lines may stream faster
+            found += [(height, width) for _, height, width in rated if width == best_width - 1]
         if not shares_a:
             # Without reuse memory is the limit, and a tile that reads whole cache lines may beat a better one.
             found += [(height, width) for _, height, width in rated if width == self._line_vectors]

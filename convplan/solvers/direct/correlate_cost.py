@@ -93,6 +93,7 @@ class CorrelateCost:
             fetch *= 1 + 56 / run
         if operand.gives_lanes or across_groups:
             fetch *= self.model.waste(self.item_along, operand.view)
+            fetch *= 1 if packs else self.model.splitting(self.tile_channels * operand.view.element.size)
         return fetch
 
     def _sum_traffic(self, reused: float) -> float:
@@ -100,8 +101,7 @@ class CorrelateCost:
         parts = self.knobs.parts
         stay = reused + self.sum_bytes / self.filter_blocks <= self.model.l2_room
         sweeps = parts if stay else self.pixel_blocks
-        tile_bytes = self.tile_channels * self.problem.total.size
-        splitting = 1.3 if tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE else 1  # two columns share a line
+        splitting = self.model.splitting(self.tile_channels * self.problem.total.size)
         return self.model.fetch(2 * self.sum_bytes * sweeps * splitting, self.sum_bytes * parts)
 
     def _arithmetic(self) -> float:

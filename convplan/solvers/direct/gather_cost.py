@@ -114,7 +114,9 @@ class GatherCost:
         stays = items.source_bytes + items.result_bytes + kept <= self.model.l2_room
         reads = min(knobs.threads, items.pixel_blocks) if stays else items.pixel_blocks
         size = weights.elements * self.operands.atom.b.size if knobs.pack_filter == "shared" else weights.bytes
-        return self.model.fetch(size * reads, size)
+        is_in_place = knobs.pack_filter == "in place"
+        splitting = self.model.splitting(self.tile_channels * weights.element.size) if is_in_place else 1
+        return self.model.fetch(size * reads * splitting, size)
 
     def _result_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
         """Sums that do not stay in L2 are written after each chunk, and read again for the next."""
