@@ -167,7 +167,12 @@ def _apply(op: Map, split: _Split) -> Map:
     fixed = _fix(op, split.span.variable, split.span.start + split.local)
     inside = Guard(split.local, split.span.count)
     ranges = [split.outer if span is split.span else span for span in op.ranges]
-    return _with_accesses(replace(fixed, ranges=ranges), lambda access: access.guarded(inside))
+
+    def guarded(access: Access) -> Access:
+        """A single element, such as a scale, is safe to read in any lane."""
+        return access.guarded(inside) if access.offset.terms or access == fixed.store.to else access
+
+    return _with_accesses(replace(fixed, ranges=ranges), guarded)
 
 
 def _fix(op: Map, name: Index, value: Index | int) -> Map:
