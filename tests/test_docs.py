@@ -62,7 +62,7 @@ def run_convplan(arguments, monkeypatch):
     every_pass = options.layer_passes
 
     def smallest(layers, passes):
-        return sorted(every_pass(layers, passes), key=lambda pair: pair[0].descriptor.flops)[:1]
+        return sorted(every_pass(layers, passes), key=lambda pair: getattr(pair[0].descriptor, "flops", 0))[:1]
 
     if arguments[0] in ("bench", "tune"):
         monkeypatch.setattr(options, "layer_passes", smallest)

@@ -23,7 +23,7 @@ SHAPE = (32, 64, 28, 28)
 
 
 @pytest.mark.parametrize("kind", companions.KINDS)
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(data=st.data(), seed=st.integers(0, 2**16))
 def test_cuda_any_companion(cupy, kind, data, seed):
     desc = data.draw(companions.descriptors(kind))

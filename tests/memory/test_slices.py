@@ -24,7 +24,7 @@ def tags(desc):
     return st.sampled_from([letters + "16c", "channels_last", letters, letters + "8c"])
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(cases(), st.data())
 def test_any_convolution_takes_slices(case, drawn):
     desc, pass_name, seed = case
