@@ -24,8 +24,6 @@ from convplan.tuning.trial_tensors import TrialTensors
 
 Check = Callable[[Mapping[str, Array]], bool]  # of the contents of a pass's roles, once it has run
 
-_WRITTEN = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}  # by a convolution
-
 
 class Measurement(NamedTuple):
     solver: str
@@ -47,7 +45,8 @@ def measure(desc: Descriptor, pass_name: str, beside_pytorch: bool, **options: A
         size = sum(tensor.data.nbytes for tensor in trial.tensors.values())
         if isinstance(desc, ConvDescriptor):
             peer = _pytorch_convolution(desc, pass_name, layer) if beside_pytorch else None
-            check: Check | None = partial(spot_check.is_right, desc, _WRITTEN[pass_name])
+            written = next(role for role in trial.tensors if roles[role].written_by)
+            check: Check | None = partial(spot_check.is_right, desc, written)
         else:
             peer, check = _pytorch_companion(layer, pass_name, trial, roles) if beside_pytorch else (None, None)
         runs: dict[str, Contender | Callable[[], None] | None] = {"ours": trial.contender(layer), "peer": peer}

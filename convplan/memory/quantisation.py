@@ -9,8 +9,9 @@ import numpy as np
 from convplan.codegen.index import index
 from convplan.codegen.program import Access, Buffer, Step
 from convplan.layouts.checks import is_number, whole_number
-from convplan.layouts.elements import FLOAT32, FLOAT64, Element
+from convplan.layouts.elements import FLOAT64, Element
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.problem.roles import total_element
 
 FACTORS = Buffer("factors", FLOAT64)  # holds a `Quantisation`, so that one kernel serves them all
 
@@ -29,7 +30,7 @@ def checked_quantisation(scale: Any, zero_point: Any, source: Element, destinati
             f"scale and zero_point convert between a float type and int8 or uint8, not from {source.name} to "
             f"{destination.name}; change a type, or leave them out"
         )
-    scales = np.finfo(_working(real).dtype)
+    scales = np.finfo(total_element(real).dtype)
     if scale is not None and not (is_number(scale) and float(scales.tiny) <= float(scale) <= float(scales.max)):
         raise DescriptorError(f"scale={shown(scale)}; give one positive, finite number for the whole tensor")
     limits = np.iinfo(stored.dtype)
@@ -41,9 +42,5 @@ def rescaling(source: Element, destination: Element) -> tuple[Element, tuple[Ste
     """The type to read the source as, and the steps that it then takes."""
     scale, zero_point = Access(FACTORS, index(0)), Access(FACTORS, index(1))
     if source.is_float:
-        return _working(source), (Step("div", scale), Step("rint"), Step("add", zero_point))
-    return _working(destination), (Step("sub", zero_point), Step("mul", scale))
-
-
-def _working(real: Element) -> Element:
-    return FLOAT64 if real == FLOAT64 else FLOAT32
+        return total_element(source), (Step("div", scale), Step("rint"), Step("add", zero_point))
+    return total_element(destination), (Step("sub", zero_point), Step("mul", scale))

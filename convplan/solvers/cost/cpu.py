@@ -159,7 +159,7 @@ class Costs(NamedTuple):
         if ceil_div(rows, best_height) * ceil_div(vectors, best_width) < 4 * self.threads:
             # Too few tiles for the threads. Narrow ones give more columns to share out.
             found += [(height, width) for _, height, width in rated if width <= 2]
-        if rows <= best_height:  # each vector is used once, so one that takes whole cache lines may stream faster
+        if rows <= best_height:  # each vector is used once, so an odd width may lose to the even one below it
             found += [(height, width) for _, height, width in rated if width == best_width - 1]
         if not shares_a:
             # Without reuse memory is the limit, and a tile that reads whole cache lines may beat a better one.
