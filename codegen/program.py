@@ -98,8 +98,11 @@ class Guard(NamedTuple):
     def is_certain(self) -> bool:
         return self.position.low >= 0 and (self.size - self.position).low > 0
 
+    def rewrite(self, rewrite: Rewrite) -> Guard:
+        return Guard(rewrite(self.position), rewrite(self.size) if isinstance(self.size, Index) else self.size)
+
     def given(self, name: Index, value: Int) -> Guard:
-        return Guard(self.position.given(name, value), self.size)
+        return self.rewrite(lambda expression: expression.given(name, value))
 
 
 def doubtful(guards: Sequence[Guard]) -> tuple[Guard, ...]:
@@ -108,7 +111,7 @@ def doubtful(guards: Sequence[Guard]) -> tuple[Guard, ...]:
 
 
 def _rewrite_guards(guards: Sequence[Guard], rewrite: Rewrite) -> tuple[Guard, ...]:
-    return doubtful([Guard(rewrite(guard.position), guard.size) for guard in guards])
+    return doubtful([guard.rewrite(rewrite) for guard in guards])
 
 
 class Access(NamedTuple):

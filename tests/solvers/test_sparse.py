@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import qemu
 from geometries import descriptors, geometries
-from harness import assert_exact, logical, offers, pass_planner, run, small_integers, some_knobs
+from harness import assert_exact, check_exact, logical, offers, pass_planner, run, small_integers, some_knobs
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -39,6 +39,13 @@ def sparse_knobs(planner, rng):
             except DescriptorError:
                 pass
     return None
+
+
+def test_a_last_block_of_fewer_channels_is_marked_where_the_blocks_are_unrolled():
+    desc = ConvDescriptor((1, 40, 7, 7), (240, 40, 1, 1), input_layout="NHWC")
+    plans = convplan.candidates(desc, "fwd", passes="fwd", input_density=0.1)
+    plan = next(plan for plan in plans if plan.knobs("fwd")["solver"] == "sparse_gather")
+    check_exact(desc, "fwd", plan=plan)
 
 
 def patchy(desc, pass_name, seed):
