@@ -27,6 +27,8 @@ _TAIL_CENTRE = 3  # the argument that `_scaled_normal_tail` maps to the middle o
 _EXP_INTERVAL = (-0.35, 0.35)  # ln(2) / 2
 _LOG_INTERVAL = (0.0, 0.0295)  # ((sqrt(2) - 1) / (sqrt(2) + 1))^2
 _SINE_INTERVAL = (0.0, 0.62)  # (pi / 4)^2
+_COARSE_TAIL_INTERVAL = (0.0, 3.0)  # beyond it the tail is so small that an extrapolation will do
+_COARSE_TAIL_END = 5.5  # from here on it is lost beside 1
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,21 @@ def gelu(x: N) -> N:
     distance, head, scale = _bell(x)
     ratio = distance / (distance + _TAIL_CENTRE)
     return _ramp(x) - _tail_over_bell(ratio) * ratio * head * scale
+
+
+def gelu_coarse(x: N) -> N:
+    """`gelu` to within a few ulp of x, not of the result. In float32 that halves the work.
+
+    Its negative tail ends in zeros, where `gelu` gives subnormal numbers that slow the next layer down.
+    """
+    if x.kind != "f32":
+        return gelu(x)
+    distance = absolute(x)
+    logarithm = _polynomial(distance, _fit(_log2_of_normal_tail, *_COARSE_TAIL_INTERVAL, 9))
+    twos, exponent = _nearest_whole(logarithm, 1.0)
+    power = _polynomial(logarithm - twos, _fit(_exp2, -0.5, 0.5, 6)) * _power_of_two(exponent, x.kind)
+    tail = (distance < _COARSE_TAIL_END).select(power, 0.0)
+    return x * (x < 0.0).select(tail, x.constant(1.0) - tail)
 
 
 def gelu_slope(x: N) -> N:
@@ -318,3 +335,12 @@ def _scaled_normal_tail(position: Decimal) -> Decimal:
     for k in range(100, 0, -1):
         fraction = x + k / fraction
     return (x + _TAIL_CENTRE) / fraction / (2 * _PI).sqrt()
+
+
+def _log2_of_normal_tail(x: Decimal) -> Decimal:
+    scaled = _scaled_normal_tail(x / (x + _TAIL_CENTRE) - Decimal("0.5"))
+    return ((scaled / (x + _TAIL_CENTRE)).ln() - x * x / 2) / Decimal(2).ln()
+
+
+def _exp2(x: Decimal) -> Decimal:
+    return Decimal(2) ** x

@@ -65,6 +65,7 @@ POST_OPS: dict[str, PostOp] = {
     "leaky_relu": PostOp(_leaky_relu, gradients.leaky_relu, parameters=("slope",), light=True),
     "elu": PostOp(_elu, gradients.elu, parameters=("alpha",)),
     "gelu": PostOp(elementary.gelu, gradients.gelu),
+    "gelu_coarse": PostOp(elementary.gelu_coarse, gradients.gelu),
     "gelu_tanh": PostOp(elementary.gelu_tanh, gradients.gelu_tanh),
     "silu": PostOp(elementary.silu, gradients.silu),
     "sigmoid": PostOp(elementary.sigmoid, gradients.sigmoid),

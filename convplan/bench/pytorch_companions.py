@@ -22,6 +22,7 @@ Operands = Mapping[str, torch.Tensor]  # by role
 
 _DIFFERENTIATED = {"fwd": (), "bwd": ("input", "residual"), "upd": ("scale", "bias")}
 _NAMED_OTHERWISE: dict[str, Callable[..., torch.Tensor]] = {
+    "gelu_coarse": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "max": torch.maximum,
     "min": torch.minimum,

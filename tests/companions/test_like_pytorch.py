@@ -87,6 +87,7 @@ THEIR_POST_OPS = {
     "clamp": lambda x: x.clamp(-1, 3),
     "leaky_relu": lambda x: functional.leaky_relu(x, 0.125),
     "elu": lambda x: functional.elu(x, 0.125),
+    "gelu_coarse": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "max": torch.maximum,
     "min": torch.minimum,

@@ -96,7 +96,7 @@ def ulp_errors(actual, exact):
 
 
 def test_every_post_op_is_tested():
-    assert set(POST_OPS) == {*APPROXIMATE, *EXACT, *BINARY}
+    assert set(POST_OPS) == {*APPROXIMATE, *EXACT, *BINARY, "gelu_coarse"}
     for name, post_op in POST_OPS.items():
         assert post_op.uses_residual == (name in BINARY)
         assert len(post_op.parameters) == len(NUMBERS.get(name, ()))
@@ -117,6 +117,17 @@ def test_error_bounds_and_special_values(name, dtype, target):
     x, errors = x[~special], ulp_errors(actual[~special], exact[~special])
     worst = np.argmax(errors / bound)
     assert (errors <= bound).all(), f"{errors[worst]} ulp at {x[worst]!r}"
+
+
+@on_each_target
+@in_each_precision
+def test_the_coarse_gelu_is_within_a_few_ulp_of_its_argument(dtype, target):
+    x, exact = inputs(dtype), reference("gelu", dtype)
+    actual, finite = lanewise(emitter("gelu_coarse"), target, x), np.isfinite(x)
+    assert_identical(actual[~finite], exact[~finite].astype(dtype), x[~finite])
+    assert (abs(actual - exact) <= (3 if dtype == "float32" else 4.5) * np.spacing(abs(x) / 2) * 2)[finite].all()
+    if dtype == "float32":
+        assert not actual[finite & (x <= -5.5)].any()
 
 
 @on_each_target
@@ -144,7 +155,7 @@ def test_operations_with_a_residual(name, dtype, target):
 
 @on_each_target
 @in_each_precision
-@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu", "hardswish"])
+@pytest.mark.parametrize("name", ["gelu", "gelu_coarse", "gelu_tanh", "silu", "hardswish"])
 def test_gates_pass_large_values_unchanged(name, dtype, target):
     x = np.geomspace(41, 1e38, 100).astype(dtype)
     assert_identical(lanewise(emitter(name), target, x), x, x)
