@@ -29,6 +29,8 @@ from convplan.problem.companions.softmax import SoftmaxDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 
 if _typing.TYPE_CHECKING:
+    from convplan.network.graph import Graph, Value
+    from convplan.network.handle import Network, create_network
     from convplan.oneshot import conv, conv_grad_filter, conv_grad_input, conv_transpose
     from convplan.tuning.tuner import Trial, Tuning, TuningInterrupted, tune
 
@@ -37,6 +39,8 @@ _old_modules.register()
 # Imported on first use. Each name's module, or None for a submodule.
 _LAZY: dict[str, str | None] = {
     **dict.fromkeys(("conv", "conv_grad_filter", "conv_grad_input", "conv_transpose"), "oneshot"),
+    **dict.fromkeys(("Graph", "Value"), "network.graph"),
+    **dict.fromkeys(("Network", "create_network"), "network.handle"),
     **dict.fromkeys(("Trial", "Tuning", "TuningInterrupted", "tune"), "tuning.tuner"),
     **dict.fromkeys(("onnx", "torch", "workbench")),
 }
@@ -50,8 +54,10 @@ __all__ = [
     "DescriptorError",
     "ElementwiseDescriptor",
     "EntryPoint",
+    "Graph",
     "Layer",
     "Layout",
+    "Network",
     "NormDescriptor",
     "Plan",
     "PoolDescriptor",
@@ -63,6 +69,7 @@ __all__ = [
     "TuningInterrupted",
     "TuningWarning",
     "UnsupportedError",
+    "Value",
     "candidates",
     "conv",
     "conv_grad_filter",
@@ -70,6 +77,7 @@ __all__ = [
     "conv_transpose",
     "convert",
     "create_layer",
+    "create_network",
     "describe_target",
     "explain",
     "export_tuning",

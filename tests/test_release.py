@@ -23,7 +23,19 @@ from convplan.solvers import SOLVERS
 
 RELEASED = Path(__file__).parent / "released"
 MODULES = ("convplan", "convplan.torch", "convplan.onnx", "convplan.workbench")
-MADE_BY_US = ("Layer", "EntryPoint", "Decision", "Candidate", "Trial", "Tuning", "TuningInterrupted", "Comparison")
+MADE_BY_US = (
+    "Layer",
+    "Network",
+    "Value",
+    "EntryPoint",
+    "Decision",
+    "Candidate",
+    "Trial",
+    "Tuning",
+    "TuningInterrupted",
+    "Comparison",
+)
+NOT_EXPORTED = ("convplan.problem", "convplan.execution", "typing")  # the modules of base classes
 PLANS = [case for path in sorted(RELEASED.glob("plans-*.json")) for case in json.loads(path.read_text())]
 COMPANION_PLANS = json.loads((RELEASED / "companion-plans-v1.json").read_text())
 
@@ -36,7 +48,7 @@ def signature(function):
 def members(name, kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("convplan")]
     bases = [base for base in kind.__mro__[1:-1] if not base.__name__.startswith("_") and base is not BaseException]
-    bases = [base for base in bases if not base.__module__.startswith("convplan.problem")]  # which are not exported
+    bases = [base for base in bases if not base.__module__.startswith(NOT_EXPORTED)]
     yield f"class {name}({', '.join(base.__name__ for base in bases)})"
     for member in sorted({each for base in ours for each in (*vars(base), *vars(base).get("__annotations__", ()))}):
         value = getattr(kind, member, None)

@@ -86,6 +86,10 @@ class Call:
         self._arguments = (ctypes.c_int64 * (len(self._names) + len(parameters)))()
         self._arguments[len(self._names) :] = list(parameters)
 
+    def twin(self) -> Call:
+        """One with the same parameters, to be pointed elsewhere."""
+        return Call(self.kernel, self._arguments[len(self._names) :])
+
     def point(self, addresses: Mapping[str, int]) -> None:
         for slot, name in enumerate(self._names):
             self._arguments[slot] = addresses.get(name, 0)

@@ -33,26 +33,28 @@ class Binding(NamedTuple):
         return distance < self.run or distance + other.run > self.period
 
 
-def bind_role(name: str, role: Role, value: Any, device: Device) -> Binding:
-    fix = f"convert it with layer.tensor({name!r}, value)"
-    array = _memory(name, value, device, fix)
+def bind_role(name: str, role: Role, value: Any, device: Device, kind: str = "layer") -> Binding:
+    fix = f"convert it with {kind}.tensor({name!r}, value)"
+    array = _memory(name, value, device, kind, fix)
     shape = value.shape if isinstance(value, Tensor) else array.shape
     arrangement = role.arrangement
     if shape != role.shape:
         if shape == arrangement.physical_shape and not isinstance(value, Tensor):
-            raise BindError(f"{name} has the physical shape {shape} of {role.layout}; pass layer.wrap({name!r}, value)")
-        raise BindError(f"{name} has shape {shape}; this layer needs {role.shape}, in logical order")
+            raise BindError(
+                f"{name} has the physical shape {shape} of {role.layout}; pass {kind}.wrap({name!r}, value)"
+            )
+        raise BindError(f"{name} has shape {shape}; this {kind} needs {role.shape}, in logical order")
     if native_element(array, name) != role.element:
-        raise BindError(f"{name} has type {array.dtype} and this layer needs {role.element.name}; {fix}")
+        raise BindError(f"{name} has type {array.dtype} and this {kind} needs {role.element.name}; {fix}")
     if isinstance(value, Tensor):
         if array.size and value._form.arrangement.addressing != arrangement.addressing:
             if value.layout.within:
                 fix += ", or give the descriptor the slice's layout"
-            raise BindError(f"{name} has {value.layout!r} and this layer needs {role.layout!r}; {fix}")
+            raise BindError(f"{name} has {value.layout!r} and this {kind} needs {role.layout!r}; {fix}")
     elif array.size and not _has_strides(array, role):
         raise BindError(
             f"{name} is an array with strides {array.strides}, which are not those of {role.layout!r}; {fix}, or use "
-            f"layer.wrap({name!r}, array) on memory of shape {arrangement.physical_shape}"
+            f"{kind}.wrap({name!r}, array) on memory of shape {arrangement.physical_shape}"
         )
     if role.written_by and not array.flags.writeable:
         raise BindError(f"{name} is read-only but is written by {', '.join(role.written_by)}; bind writable memory")
@@ -69,13 +71,13 @@ def _as_slice(binding: Binding, role: Role) -> Binding:
     return binding._replace(size=(binding.size // run - 1) * period + run, run=run, period=period)
 
 
-def bind_scratch(value: Any, needed: int, device: Device) -> Binding:
+def bind_scratch(value: Any, needed: int, device: Device, kind: str) -> Binding:
     example = f"{device.array_library}.empty({needed}, 'uint8')"
-    array = _memory("scratch", value, device, f"bind memory of that device, such as {example}")
+    array = _memory("scratch", value, device, kind, f"bind memory of that device, such as {example}")
     if not (array.flags.writeable and array.flags.forc) or array.dtype.hasobject:
         raise BindError(f"scratch must be writable, contiguous plain memory, such as {example}")
     if array.nbytes < needed:
-        raise BindError(f"scratch has {array.nbytes} bytes; no pass needs less than {needed}; see layer.scratch_size")
+        raise BindError(f"scratch has {array.nbytes} bytes; no pass needs less than {needed}; see {kind}.scratch_size")
     return Binding(value, address(array), array.nbytes, _pin(value, array))
 
 
@@ -94,10 +96,10 @@ def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Mapping[
                 raise BindError(f"{pass_name} writes {name}, whose memory overlaps {other}; bind separate memory")
 
 
-def _memory(name: str, value: Any, device: Device, fix: str) -> Memory:
+def _memory(name: str, value: Any, device: Device, kind: str, fix: str) -> Memory:
     array = value._memory(name) if isinstance(value, Tensor) else as_array(value, name)
     if (home := device_of(array)) is not device:
-        raise BindError(f"{name} is in memory {home.place} and this layer runs {device.place}; {fix}")
+        raise BindError(f"{name} is in memory {home.place} and this {kind} runs {device.place}; {fix}")
     return array
 
 

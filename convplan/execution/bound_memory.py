@@ -1,4 +1,4 @@
-"""All the memory that one layer has been given, and the scratch that it owns until it is given some."""
+"""All the memory that one layer or network has been given, and the scratch that it owns until it is given some."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from convplan.problem.roles import Role
 class BoundMemory:
     """Not thread-safe: the layer holds its lock around every change."""
 
-    def __init__(self, roles: Mapping[str, Role], device: Device, scratch_sizes: Collection[int]) -> None:
-        """`scratch_sizes` are those of the layer's passes."""
+    def __init__(self, roles: Mapping[str, Role], device: Device, scratch_sizes: Collection[int], kind: str) -> None:
+        """`scratch_sizes` are those of the passes. `kind` is "layer" or "network", for messages."""
+        self._kind = kind
         self._roles = roles
         self._device = device
         self._scratch_sizes = scratch_sizes
@@ -30,7 +31,7 @@ class BoundMemory:
     def role(self, name: str) -> Role:
         if not isinstance(name, str) or name not in self._roles:
             known = ", ".join(self._roles)
-            raise BindError(f"{shown(name)} is not a role of this layer; its descriptor calls for {known}")
+            raise BindError(f"{shown(name)} is not a role of this {self._kind}, which calls for {known}")
         return self._roles[name]
 
     def given(self, name: str) -> Any:
@@ -65,13 +66,13 @@ class BoundMemory:
         written = [name for name, role in self._roles.items() if passes.intersection(role.written_by)]
         read = [name for name, role in self._roles.items() if passes.intersection(role.read_by)]
         if missing := [name for name in (*read, *written) if name not in self.bindings]:
-            example = ", ".join(f"{name}=layer.tensor({name!r})" for name in missing)
-            raise BindError(f"{pass_name} needs {', '.join(missing)}; call layer.bind({example})")
+            example = ", ".join(f"{name}={self._kind}.tensor({name!r})" for name in missing)
+            raise BindError(f"{pass_name} needs {', '.join(missing)}; call {self._kind}.bind({example})")
         scratch = self.bindings.get("scratch") or self.own_scratch
         assert scratch
         if scratch.size < scratch_size:
             raise BindError(
-                f"scratch has {scratch.size} bytes and {pass_name} needs {scratch_size}; see layer.scratch_size"
+                f"scratch has {scratch.size} bytes and {pass_name} needs {scratch_size}; see {self._kind}.scratch_size"
             )
         used = {name: self.bindings[name] for name in (*read, *written)}
         used["scratch"] = scratch._replace(size=scratch_size)
@@ -100,7 +101,7 @@ class BoundMemory:
 
     def _check_not_replaced(self, pass_name: str, read: Collection[str]) -> None:
         output = self.bindings.get("output")
-        for name in self._roles["output"].may_replace:
+        for name in self._roles["output"].may_replace if output else ():
             if output and name in read and output.overlaps(self.bindings[name]):
                 raise BindError(f"{pass_name} reads {name}, which fwd overwrites with output; bind separate memory")
 
@@ -116,12 +117,12 @@ class BoundMemory:
 
     def _new_scratch(self) -> Binding:
         memory = self._device.allocate((max(self._scratch_sizes),), np.dtype("uint8"), zeroed=False)
-        return bind_scratch(memory, 0, self._device)
+        return bind_scratch(memory, 0, self._device, self._kind)
 
     def _binding(self, name: str, value: Any) -> Binding:
         if name == "scratch":
-            return bind_scratch(value, min(self._scratch_sizes), self._device)
-        return bind_role(name, self.role(name), value, self._device)
+            return bind_scratch(value, min(self._scratch_sizes), self._device, self._kind)
+        return bind_role(name, self.role(name), value, self._device, self._kind)
 
     def _bindable(self, name: str) -> str:
         """`name`, if it is "scratch" or a role. Raises otherwise."""

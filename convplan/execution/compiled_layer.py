@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from convplan.codegen.cpu.target import CpuTarget
-from convplan.execution.compiled_pass import CompiledPass
-from convplan.execution.cpu_pass import CpuPass
+from convplan.execution.compiled_pass import CompiledPass, LayerPass
+from convplan.execution.cpu_pass import CpuCopy, CpuPass
 from convplan.memory.device import Card, Device, open_device
+from convplan.memory.sides import Side
 from convplan.planning.decide import Decided
 from convplan.planning.explore import decided_for
 from convplan.planning.planner import PassPlanner
@@ -24,11 +25,11 @@ class CompiledLayer:
         self.threads = planner.options.threads
         self.roles = planner.operation.roles(planner.options.target)
         self.passes = {
-            name: _compile(each, self.plan.knobs(name), device, flushes) for name, each in planner.passes.items()
+            name: compile_pass(each, self.plan.knobs(name), device, flushes) for name, each in planner.passes.items()
         }
         if planner.operation.joins_gradients and {"bwd", "upd"} <= self.passes.keys():
             both = PassPlanner(planner.operation, "bwdupd", planner.options)
-            self.passes["bwdupd"] = _compile(both, self.plan.knobs("bwd"), device, flushes)
+            self.passes["bwdupd"] = compile_pass(both, self.plan.knobs("bwd"), device, flushes)
 
     @property
     def scratch_size(self) -> int:
@@ -42,10 +43,18 @@ def compile_layer(desc: Any, **keywords: Any) -> CompiledLayer:
     return CompiledLayer(decided, open_device(keywords.get("device", "cpu")), bool(keywords.get("flush_subnormals")))
 
 
-def _compile(planner: PassPlanner, knobs: Mapping[str, Any], device: Device, flushes: bool) -> CompiledPass:
+def compile_copy(source: Side, destination: Side, device: Device, threads: int, flushes: bool) -> CompiledPass:
+    if isinstance(device, Card):
+        from convplan.execution.gpu_pass import GpuCopy
+
+        return GpuCopy(source, destination, device.gpu, flushes)
+    return CpuCopy(source, destination, threads, flushes)
+
+
+def compile_pass(planner: PassPlanner, knobs: Mapping[str, Any], device: Device, flushes: bool) -> LayerPass:
     if isinstance(device, Card):
         from convplan.execution.gpu_pass import GpuPass  # a process without a GPU need not import its emitters
 
-        return GpuPass(planner, knobs, device.gpu, flushes)
+        return GpuPass(planner.lower(knobs), planner.operation.batch, device.gpu, flushes)
     assert isinstance(planner.target, CpuTarget)
     return CpuPass(planner, knobs, planner.target, flushes)

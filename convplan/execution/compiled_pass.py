@@ -17,20 +17,17 @@ class Launch(Protocol):
     def run(self, stream: Any = None) -> None:
         """A CPU returns when they are complete. A GPU enqueues them on `stream`, or on the current one."""
 
+    @property
+    def job_for_callers(self) -> Any:
+        """On a CPU: the same work as a `Job`, for all of the handle's threads to carry out themselves."""
+
 
 class CompiledPass(ABC):
     """Machine code for one pass. It trusts every address that it is given, and serves one caller at a time."""
 
     scratch_size: int
 
-    @abstractmethod
-    def source(self) -> str: ...
-
-    @abstractmethod
-    def assembly(self) -> str: ...
-
-    @abstractmethod
-    def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
+    def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:  # noqa: B027
         """Do what need be done only once for the memory of the `changed` roles. Some roles may have none yet."""
 
     @abstractmethod
@@ -41,6 +38,10 @@ class CompiledPass(ABC):
     @abstractmethod
     def chain(cls, passes: Sequence[Self]) -> Launch: ...
 
+    def parts(self, addresses: Addresses) -> list[tuple[CompiledPass, Addresses]]:
+        """The single kernels that it is made of, each with its own addresses."""
+        return [(self, addresses)]
+
     def run_at(self, addresses: Addresses, stream: Any = None) -> None:
         """Point and launch, for a caller that has checked the memory itself."""
         self.point(addresses)
@@ -49,3 +50,13 @@ class CompiledPass(ABC):
     @cached_property
     def _alone(self) -> Launch:
         return self.chain([self])
+
+
+class LayerPass(CompiledPass):
+    """One that a solver lowered, and whose code can be read."""
+
+    @abstractmethod
+    def source(self) -> str: ...
+
+    @abstractmethod
+    def assembly(self) -> str: ...

@@ -1,7 +1,8 @@
-"""A pass compiled for a CPU, with the places of its scratch buffers and the memory of its prepared ones."""
+"""Passes and copies compiled for a CPU, with the places of scratch buffers and the memory of prepared ones."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,16 +14,65 @@ from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image
 from convplan.codegen.cpu.pool import Job, JobStep
 from convplan.codegen.cpu.target import CpuTarget
-from convplan.execution.compiled_pass import Addresses, CompiledPass
+from convplan.execution.compiled_pass import Addresses, CompiledPass, LayerPass
 from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import address, allocate
+from convplan.memory.cpu_copy import copy_call
 from convplan.memory.scratch import ScratchMap
+from convplan.memory.sides import Side
 from convplan.planning.planner import PassPlanner
 
 _BYTE = np.dtype("uint8")
 
 
-class CpuPass(CompiledPass):
+class CpuCode(CompiledPass):
+    """One kernel, and its arguments."""
+
+    _call: Call
+    batch: int
+    flushes: bool
+    most_threads: int
+    useful_threads: int
+
+    @abstractmethod
+    def _buffer_addresses(self, addresses: Addresses) -> Addresses:
+        """Of every buffer that the kernel names."""
+
+    def point(self, addresses: Addresses) -> None:
+        self._call.point(self._buffer_addresses(addresses))
+
+    def new_call(self, addresses: Addresses) -> Call:
+        """One that stays with this memory, wherever the pass is pointed later."""
+        call = self._call.twin()
+        call.point(self._buffer_addresses(addresses))
+        return call
+
+    def steps(self) -> list[JobStep]:
+        return self._call.steps(self.batch)
+
+    @classmethod
+    def chain(cls, passes: Sequence[CpuCode]) -> CpuLaunch:
+        return CpuLaunch(passes)
+
+
+class CpuCopy(CpuCode):
+    """From the role "source" to "destination"."""
+
+    scratch_size = 0
+    batch = 1
+
+    def __init__(self, source: Side, destination: Side, threads: int, flushes: bool) -> None:
+        self._call, worth_waking = copy_call(source, destination, rescales=False)
+        self._origins = {"source": source.origin, "destination": destination.origin}
+        self.flushes = flushes
+        self.most_threads = threads
+        self.useful_threads = min(threads, worth_waking)
+
+    def _buffer_addresses(self, addresses: Addresses) -> Addresses:
+        return {name: addresses[name] + origin for name, origin in self._origins.items()}
+
+
+class CpuPass(CpuCode, LayerPass):
     def __init__(self, planner: PassPlanner, knobs: Mapping[str, Any], target: CpuTarget, flushes: bool) -> None:
         self._planner = planner
         self._knobs = knobs
@@ -56,30 +106,14 @@ class CpuPass(CompiledPass):
             self.point({**addresses, "scratch": address(scratch)})
             Job(self._call.steps(0, at_bind=True), self.useful_threads, self.flushes).run()
 
-    def point(self, addresses: Addresses) -> None:
-        self._call.point(self._with_own_buffers(addresses))
-
-    def new_call(self, addresses: Addresses) -> Call:
-        """One that stays with this memory, wherever the pass is pointed later."""
-        call = Call(self._call.kernel)
-        call.point(self._with_own_buffers(addresses))
-        return call
-
-    def steps(self) -> list[JobStep]:
-        return self._call.steps(self.batch)
-
-    def _with_own_buffers(self, addresses: Addresses) -> Addresses:
+    def _buffer_addresses(self, addresses: Addresses) -> Addresses:
         return {**addresses, **self._scratch.addresses(addresses["scratch"]), **self._prepared_at}
-
-    @classmethod
-    def chain(cls, passes: Sequence[CpuPass]) -> CpuLaunch:
-        return CpuLaunch(passes)
 
 
 class CpuLaunch:
     """One dispatch to the threads, however many passes there are. Their owner keeps them alive."""
 
-    def __init__(self, passes: Sequence[CpuPass]) -> None:
+    def __init__(self, passes: Sequence[CpuCode]) -> None:
         self._steps: list[JobStep] = []
         for each in passes:
             self._steps += each.steps()
@@ -92,5 +126,4 @@ class CpuLaunch:
 
     @cached_property
     def job_for_callers(self) -> Job:
-        """The same work, for all of the layer's threads to carry out themselves."""
         return Job(self._steps, self._most_threads, self._flushes)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from convplan.codegen.cpu.pool import Job
-from convplan.execution.compiled_pass import Addresses
-from convplan.execution.cpu_pass import CpuPass
+from convplan.execution.compiled_pass import Addresses, CompiledPass
+from convplan.execution.cpu_pass import CpuCode
 from convplan.layouts.errors import UnsupportedError
 
 
@@ -17,10 +17,15 @@ class EntryPoint:
     It keeps alive the code, and the memory that was bound when it was made.
     """
 
-    def __init__(self, passes: Sequence[CpuPass], addresses: Addresses, memory: object) -> None:
-        calls = [each.new_call(addresses) for each in passes]
-        steps = [step for each, call in zip(passes, calls, strict=True) for step in call.steps(each.batch)]
-        self._job = Job(steps, passes[0].most_threads, passes[0].flushes)
+    def __init__(self, passes: Sequence[CompiledPass], addresses: Addresses, memory: object) -> None:
+        calls, steps = [], []
+        for each in passes:
+            for code, own_addresses in each.parts(addresses):
+                assert isinstance(code, CpuCode)
+                calls.append(code.new_call(own_addresses))
+                steps += calls[-1].steps(code.batch)
+                threads, flushes = code.most_threads, code.flushes
+        self._job = Job(steps, threads, flushes)
         self._function, self._argument = self._job.native_entry()
         self._held = passes, calls, memory
 

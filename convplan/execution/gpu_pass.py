@@ -1,23 +1,25 @@
-"""A pass compiled for a GPU."""
+"""Passes and copies compiled for a GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from convplan.codegen.cuda import nvrtc
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
 from convplan.codegen.cuda.statements import VECTOR_BYTES
-from convplan.execution.compiled_pass import Addresses, CompiledPass
+from convplan.codegen.program import Program
+from convplan.execution.compiled_pass import Addresses, LayerPass
+from convplan.memory.gpu_copy import copy_program
 from convplan.memory.scratch import ScratchMap
-from convplan.planning.planner import PassPlanner
+from convplan.memory.sides import Side
 
 
-class GpuPass(CompiledPass):
-    def __init__(self, planner: PassPlanner, knobs: Mapping[str, Any], gpu: Gpu, flushes: bool) -> None:
-        self._program = planner.lower(knobs)
-        self._batch = planner.operation.batch
+class GpuPass(LayerPass):
+    def __init__(self, program: Program, batch: int, gpu: Gpu, flushes: bool) -> None:
+        self._program = program
+        self._batch = batch
         self.gpu = gpu
         self._flushes = flushes
         self._kernels: dict[bool, GpuKernel] = {}  # by whether all bound memory is aligned to vectors
@@ -50,7 +52,26 @@ class GpuPass(CompiledPass):
         return self._kernels[is_aligned]
 
 
+class GpuCopy(GpuPass):
+    """From the role "source" to "destination"."""
+
+    def __init__(self, source: Side, destination: Side, gpu: Gpu, flushes: bool) -> None:
+        super().__init__(copy_program(source, destination), 1, gpu, flushes)
+        self._origins = {"source": source.origin, "destination": destination.origin}
+
+    def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
+        super().prepare(self._first_elements(addresses), changed)
+
+    def point(self, addresses: Addresses) -> None:
+        super().point(self._first_elements(addresses))
+
+    def _first_elements(self, addresses: Addresses) -> Addresses:
+        return {name: start + self._origins.get(name, 0) for name, start in addresses.items()}
+
+
 class GpuLaunch:
+    job_for_callers = None  # one thread enqueues all the work
+
     def __init__(self, passes: Sequence[GpuPass]) -> None:
         self._passes, self._gpu = passes, passes[0].gpu
 

@@ -2,46 +2,26 @@
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
-from typing import Any, Self
+from typing import Any
 
-from convplan.codegen.cpu.pool import Job
-from convplan.execution.bound_memory import BoundMemory
-from convplan.execution.caller_threads import CallerThreads
 from convplan.execution.compiled_layer import CompiledLayer
-from convplan.execution.compiled_pass import Addresses, Launch
-from convplan.execution.cpu_pass import CpuLaunch, CpuPass
-from convplan.execution.entry_point import EntryPoint
-from convplan.layouts.checks import whole_number
-from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError, shown
-from convplan.layouts.layout import Layout
-from convplan.memory.gpu_arrays import as_gpu_array
-from convplan.memory.tensor import Tensor, new_tensor
+from convplan.execution.compiled_pass import LayerPass
+from convplan.execution.handle import Handle
+from convplan.layouts.errors import UnsupportedError
 from convplan.planning.plan import Plan
-from convplan.problem.passes import PARTS
 
 
-class Layer:
+class Layer(Handle[LayerPass]):
     """Compiled passes and the memory bound to them. `create_layer` makes one."""
 
+    _kind = "layer"
+    _for_more_passes = "see create_layer's passes"
+
     def __init__(self, compiled: CompiledLayer) -> None:
+        super().__init__(compiled.passes, compiled.roles, compiled.device, compiled.threads)
         self._desc = compiled.descriptor
         self._decided = compiled.decided
         self._plan = compiled.plan
-        self._passes = compiled.passes
-        self._roles = tuple(name for name, role in compiled.roles.items() if any(map(role.is_used_by, self.passes)))
-        self._device = compiled.device
-        self._threads = compiled.threads
-        scratch_sizes = [each.scratch_size for each in self._passes.values()]
-        self._memory = BoundMemory(compiled.roles, compiled.device, scratch_sizes)
-        self._launches: dict[str, Launch] = {}  # by the name that `execute` was given
-        self._ready: dict[str, Launch] = {}  # those whose bindings have been checked since they last changed
-        self._entry_points: dict[str, EntryPoint] = {}  # for the present bindings
-        self._unprepared: set[str] = set()  # roles that were bound after the last complete preparation
-        self._new_locks()
-        _LAYERS.add(self)
 
     @property
     def descriptor(self) -> Any:
@@ -50,108 +30,6 @@ class Layer:
     @property
     def plan(self) -> Plan:
         return self._plan
-
-    @property
-    def passes(self) -> tuple[str, ...]:
-        return self._plan.passes
-
-    @property
-    def roles(self) -> tuple[str, ...]:
-        """Those that its passes use."""
-        return self._roles
-
-    @property
-    def threads(self) -> int:
-        return self._threads
-
-    @property
-    def device(self) -> str:
-        return self._device.name
-
-    def layout(self, role: str) -> Layout:
-        return self._memory.role(role).layout
-
-    def tensor(self, role: str, data: Any = None) -> Tensor:
-        """A new tensor for `role`: zeros, or `data` converted."""
-        spec = self._memory.role(role)
-        return new_tensor(spec.shape, spec.element, spec.layout, self._device, data, f"data for {role}", self._threads)
-
-    def wrap(self, role: str, array: Any) -> Tensor:
-        """A tensor over memory that already has the role's physical shape. Its halos and unused lanes must be zero."""
-        spec = self._memory.role(role)
-        try:
-            on_gpu = as_gpu_array(array, "data")
-            tensor = Tensor(on_gpu.holding(spec.element.dtype) if on_gpu else array, spec.layout, spec.shape)
-        except BindError as error:
-            raise BindError(f"cannot wrap {role}: {error}") from None
-        if tensor.dtype != spec.element.dtype:
-            raise BindError(f"cannot wrap {role}: the array has type {tensor.dtype}; it must be {spec.element.name}")
-        tensor._threads = self._threads
-        return tensor
-
-    def bind(self, /, **memory: Any) -> None:
-        """Use this memory for these roles, or as `scratch`. Nothing is copied; on an error nothing changes."""
-        with self._lock:
-            self._check_open()
-            self._ready.clear()
-            before = self._unprepared
-            self._unprepared = before | memory.keys()
-            try:
-                self._memory.bind(memory)
-            except ConvPlanError:
-                self._unprepared = before
-                raise
-            self._entry_points.clear()
-            self._prepare()
-
-    def bound(self, role: str) -> Any:
-        """What was bound to `role`, or None."""
-        return self._memory.given(role)
-
-    def release(self, *roles: str) -> None:
-        """Let go of what is bound to these roles, or with none given, to all."""
-        with self._lock:
-            self._ready.clear()
-            self._memory.release(roles)
-            self._entry_points.clear()
-
-    def scratch_size(self, pass_name: str | None = None) -> int:
-        """Bytes of scratch for one pass, or enough for every pass."""
-        self._check_open()
-        names = self._passes if pass_name is None else self._parts(pass_name)
-        return max(self._passes[name].scratch_size for name in names)
-
-    def execute(self, pass_name: str, *, thread: int | None = None, stream: Any = None) -> None:
-        """Run a pass on the pool or, given `thread`, as that one of `threads` concurrent callers.
-
-        On a GPU the pass is enqueued on `stream`, or on the current one.
-        """
-        if stream is not None:
-            self._device.check_stream(stream)
-        if thread is not None:
-            thread = whole_number(thread, "thread", 0, self._threads - 1)
-        if thread is None or self._threads == 1:
-            with self._lock:
-                self._launch(pass_name).run(stream)
-        else:
-            self._callers.execute(pass_name, thread, lambda: self._job_for_callers(pass_name))
-
-    def entry_point(self, pass_name: str) -> EntryPoint:
-        """The pass as a native function on the memory that is bound now, for the caller's own threads."""
-        with self._lock:
-            passes = [self._passes[name] for name in self._parts(pass_name)]
-            on_cpu = [each for each in passes if isinstance(each, CpuPass)]
-            if not on_cpu:
-                raise UnsupportedError("entry_point is for layers on the CPU; on a GPU, execute only enqueues the work")
-            addresses = self._addresses(pass_name)
-            if pass_name not in self._entry_points:
-                memory = self._memory.bindings, self._memory.own_scratch
-                self._entry_points[pass_name] = EntryPoint(on_cpu, addresses, memory)
-            return self._entry_points[pass_name]
-
-    def synchronize(self) -> None:
-        """Wait until every pass that has been enqueued is complete. On a CPU, `execute` has already waited."""
-        self._device.synchronize()
 
     def explain(self) -> str:
         """The plan in words, with its reasons."""
@@ -164,84 +42,8 @@ class Layer:
     def assembly(self, pass_name: str) -> str:
         return "\n".join(self._passes[name].assembly() for name in self._parts(pass_name))
 
-    def close(self) -> None:
-        """Free the code and the scratch, and let go of all bound memory. Waits for a pass that is running."""
-        with self._lock:
-            if self._passes:
-                self.synchronize()
-            self._ready, self._launches, self._entry_points, self._passes = {}, {}, {}, {}
-            self._memory.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __reduce__(self) -> Any:
         raise UnsupportedError("a Layer holds machine code and cannot be copied; keep its descriptor and plan instead")
 
     def __repr__(self) -> str:
         return f"<{'Layer' if self._passes else 'closed Layer'} {'/'.join(self.passes)} of {self._desc!r}>"
-
-    def _launch(self, pass_name: str) -> Launch:
-        """What runs `pass_name`, pointed at memory that has been checked."""
-        if type(pass_name) is str and pass_name in self._ready:
-            self._memory.check_in_place()
-            return self._ready[pass_name]
-        passes = [self._passes[name] for name in self._parts(pass_name)]
-        addresses = self._addresses(pass_name)
-        for compiled in passes:
-            compiled.point(addresses)
-        if pass_name not in self._launches:
-            self._launches[pass_name] = passes[0].chain(passes)
-        self._ready[pass_name] = self._launches[pass_name]
-        return self._ready[pass_name]
-
-    def _addresses(self, pass_name: str) -> Addresses:
-        """Of all that a pass uses, checked and prepared."""
-        self._memory.check_in_place()
-        self._prepare()  # in case a bind was interrupted
-        return self._memory.for_pass(pass_name, PARTS[pass_name], self.scratch_size(pass_name))
-
-    def _job_for_callers(self, pass_name: str) -> Job:
-        launch = self._launch(pass_name)
-        assert isinstance(launch, CpuLaunch)  # on a GPU a layer has one thread
-        return launch.job_for_callers
-
-    def _prepare(self) -> None:
-        if self._unprepared:
-            # Moved memory counts as unbound. `execute` refuses until it is bound again, which prepares anew.
-            addresses = self._memory.in_place()
-            for compiled in self._passes.values():
-                compiled.prepare(addresses, self._unprepared)
-            self._unprepared = set()
-
-    def _new_locks(self) -> None:
-        self._lock = threading.Lock()
-        self._callers = CallerThreads(self._threads, self._lock)
-
-    def _parts(self, pass_name: str) -> tuple[str, ...]:
-        """The compiled passes that `pass_name` runs."""
-        self._check_open()
-        available = [name for name, parts in PARTS.items() if set(parts) <= self._passes.keys()]
-        if not isinstance(pass_name, str) or pass_name not in available:
-            raise BindError(
-                f"pass {shown(pass_name)} is not among this layer's ({', '.join(available)}); see create_layer's passes"
-            )
-        return (pass_name,) if pass_name in self._passes else PARTS[pass_name]
-
-    def _check_open(self) -> None:
-        if not self._passes:
-            raise BindError("this layer is closed; make another with create_layer")
-
-
-def _after_fork() -> None:
-    """A thread that held a layer's lock does not exist in the child, and so would never release it."""
-    for layer in _LAYERS:
-        layer._new_locks()
-
-
-_LAYERS: weakref.WeakSet[Layer] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

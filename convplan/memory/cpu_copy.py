@@ -32,23 +32,28 @@ def copy(job: Copy, source_address: int, destination_address: int) -> None:
         copier.run(source_address, destination_address, job.quantisation)
 
 
+def copy_call(source: Side, destination: Side, rescales: bool) -> tuple[Call, int]:
+    """A call that takes the addresses of the two first elements, and how many threads are worth waking for it."""
+    reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
+    forms = _axis_forms(reads, writes)
+    steps = [ceil_div(axis.size, form.step) for axis, form in zip(writes, forms, strict=True)]
+    step_bytes = math.prod(form.step for form in forms) * max(source.element.size, destination.element.size)
+    runs = _runs(reads, forms, steps, step_bytes)
+    parameters = [
+        AxisParameters(write.size, count, run, ceil_div(count, run), read.stride, write.stride)
+        for read, write, count, run in zip(reads, writes, steps, runs, strict=True)
+    ]
+    numbers = [*itertools.chain.from_iterable(parameters), _prefetch_distance(parameters, forms)]
+    call = Call(_kernel(source.element, destination.element, forms, rescales), numbers)
+    return call, max(1, step_bytes * math.prod(steps) // _THREAD_BYTES)
+
+
 class _Copier:
     def __init__(self, source: Side, destination: Side, rescales: bool, threads: int | None) -> None:
         self._origins = source.origin, destination.origin
-        reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
-        forms = _axis_forms(reads, writes)
-        steps = [ceil_div(axis.size, form.step) for axis, form in zip(writes, forms, strict=True)]
-        step_bytes = math.prod(form.step for form in forms) * max(source.element.size, destination.element.size)
-        runs = _runs(reads, forms, steps, step_bytes)
-        parameters = [
-            AxisParameters(write.size, count, run, ceil_div(count, run), read.stride, write.stride)
-            for read, write, count, run in zip(reads, writes, steps, runs, strict=True)
-        ]
-        numbers = [*itertools.chain.from_iterable(parameters), _prefetch_distance(parameters, forms)]
-        self._call = Call(_kernel(source.element, destination.element, forms, rescales), numbers)
+        self._call, worth_waking = copy_call(source, destination, rescales)
         self._factors = (ctypes.c_double * 2)()
         allowed = default_threads() if threads is None else min(threads, default_threads())
-        worth_waking = max(1, step_bytes * math.prod(steps) // _THREAD_BYTES)
         self._job = Job(self._call.steps(1), min(worth_waking, allowed))
         self._lock = threading.Lock()
 

@@ -36,7 +36,7 @@ def planner_for(
     names = _checked_passes(operation, passes)
     options = PlanOptions(
         target,
-        _checked_threads(threads, target),
+        checked_threads(threads, target),
         one_of(algorithm, "algorithm", ALGORITHMS),
         flag(constant_filter, "constant_filter"),
         _checked_density(input_density),
@@ -65,6 +65,6 @@ def _checked_density(density: object) -> float | None:
     return float(density)
 
 
-def _checked_threads(threads: int | None, target: Target) -> int:
+def checked_threads(threads: int | None, target: Target) -> int:
     count = default_threads() if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
     return 1 if isinstance(target, GpuTarget) else count  # one thread enqueues all of a GPU's work

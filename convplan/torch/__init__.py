@@ -7,6 +7,7 @@ if importlib.util.find_spec("torch") is None:
 
 from convplan.torch import quantisation
 from convplan.torch.conversion import convert, revert, unconverted
+from convplan.torch.explanation import explain
 from convplan.torch.functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from convplan.torch.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 
@@ -24,6 +25,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "explain",
     "revert",
     "unconverted",
 ]

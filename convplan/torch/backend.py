@@ -1,9 +1,9 @@
-"""`torch.compile(model, backend="convplan")`: checks its options, and moves convolutions onto our operators."""
+"""`torch.compile(model, backend="convplan")`: checks its options, and has the graph traced to our operators."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from convplan.layouts.errors import shown
 from convplan.problem.descriptor import MAX_STRIDE, MAX_TAPS
 from convplan.problem.locality import is_one_sided
-from convplan.torch import ops, private
+from convplan.torch import explanation, ops, private
 from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.formats import looks_channels_last
 from convplan.torch.geometry import DEVICES, FLOATS, ArgumentError, Geometry, on_both_sides
 from convplan.torch.inference import InferenceGraph
+from convplan.torch.training import TrainingGraph, UnplannedError
 
 aten = torch.ops.aten
 
@@ -41,18 +42,36 @@ def compile_graph(
             node.target = _pad
     graph_module.recompile()
 
-    def compile_inference(module: Any) -> InferenceGraph:
-        _set_algorithms(algorithm, module.graph)
-        inputs = module.graph.find_nodes(op="placeholder")
-        return InferenceGraph(module, [node for node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
+    decompositions: dict[Any, Any] = {
+        aten.convolution.default: _convolution,
+        aten.convolution_backward.default: _gradients,
+    }
+    set_algorithms = functools.partial(_set_algorithms, algorithm)
 
+    def compile_inference(module: Any) -> InferenceGraph:
+        set_algorithms(module.graph)
+        module.recompile()
+        inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+        return InferenceGraph(module, [i for i, node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
+
+    reason = "gradients are on"
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in example_inputs):
+        try:
+            return TrainingGraph(graph_module, example_inputs, places, decompositions, set_algorithms)
+        except UnplannedError as error:
+            reason = str(error)
+    compile_forward = functools.partial(_unplanned, reason)
     return private.compile_ahead_of_time(
-        graph_module,
-        example_inputs,
-        decompositions={aten.convolution.default: _convolution, aten.convolution_backward.default: _gradients},
-        edit_training=functools.partial(_set_algorithms, algorithm),
-        compile_inference=compile_inference,
+        graph_module, example_inputs, decompositions, set_algorithms, compile_forward, compile_inference
     )
+
+
+def _unplanned(reason: str, module: Any) -> Callable[..., Any]:
+    def run(*values: Any) -> Any:
+        explanation.note_unplanned(reason)
+        return module.forward(*values)
+
+    return run
 
 
 def _checked_options(mode: Any, options: Any) -> tuple[str, bool]:

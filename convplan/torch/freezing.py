@@ -1,4 +1,4 @@
-"""Moves what a frozen graph derives from parameters and buffers, for its steps, into a graph that runs once."""
+"""Finds what a graph derives from its parameters and buffers alone, and works that out."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from convplan.torch import private
+from convplan.torch import ops, private
 
 
 def constant_nodes(graph: Any, weights: Collection[Any]) -> set[Any]:
@@ -19,7 +19,7 @@ def constant_nodes(graph: Any, weights: Collection[Any]) -> set[Any]:
             is_written = any(private.writes_in_place(user.target) and user.args[0] is node for user in node.users)
             if node in weights and not is_written:
                 constants.add(node)
-        elif node.op == "get_attr" or (_is_pure(node.target) and constants.issuperset(node.all_input_nodes)):
+        elif node.op == "get_attr" or (is_pure(node.target) and constants.issuperset(node.all_input_nodes)):
             constants.add(node)
     return constants
 
@@ -36,36 +36,20 @@ def ancestors(graph: Any, nodes: Sequence[Any]) -> list[Any]:
     return [node for node in graph.nodes if node in found]
 
 
-def hoist(module: Any, derived: Sequence[Any], readers: Sequence[Any]) -> Any:
-    """Make `readers` take the values of the nodes in `derived` from a list, the new first argument of `module`.
-
-    Returns a module that computes that list from the old arguments.
-    """
-    graph = module.graph
-    once = torch.fx.Graph()
-    needed = ancestors(graph, derived)
-    copies = {node: once.placeholder(node.name) for node in graph.find_nodes(op="placeholder")}
-    for node in needed:
-        if node.op != "placeholder":
-            copies[node] = once.node_copy(node, copies.__getitem__)
-    # A view would keep its parameter, and so its model's layers, alive.
-    once.output([once.call_function(torch.clone, (copies[node],)) for node in derived])
-    hoisted = torch.fx.GraphModule(module, once)
-
-    with graph.inserting_before():
-        values = graph.placeholder("derived")
-    for place, node in enumerate(derived):
-        with graph.inserting_after(node):
-            value = graph.call_function(operator.getitem, (values, place))
-        node.replace_all_uses_with(value, lambda user: user in readers)
-    for node in reversed(needed):
-        if node.op != "placeholder" and not node.users:
-            graph.erase_node(node)
-    return hoisted
+def evaluate(module: Any, nodes: Sequence[Any], inputs: Sequence[Any]) -> dict[Any, Any]:
+    """The values of `nodes`, and of what they are computed from."""
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in ancestors(module.graph, nodes):
+        if node.op == "get_attr":
+            values[node] = operator.attrgetter(node.target)(module)
+        elif node.op != "placeholder":
+            arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*arguments, **keywords)
+    return values
 
 
-def _is_pure(target: Any) -> bool:
+def is_pure(target: Any) -> bool:
     """An operator from another library may have a state of its own."""
     if private.is_aten_operator(target):
         return not private.writes_in_place(target) and torch.Tag.nondeterministic_seeded not in target.tags
-    return target is operator.getitem
+    return target is operator.getitem or target in ops.GEOMETRY_STARTS

@@ -6,7 +6,10 @@ The compiler's modules take seconds to import, so they are imported where they a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +19,21 @@ from torch.autograd import forward_ad
 ConvNd = torch.nn.modules.conv._ConvNd
 QuantisedConvNd = torch.ao.nn.quantized.modules.conv._ConvNd
 BATCH_NORM_IN_EVALUATION = torch.ops.aten._native_batch_norm_legit_no_training.default
+INTERNAL_OPERATORS = {  # those that `translation.py` knows, by their names there
+    "adaptive_avg_pool2d": torch.ops.aten._adaptive_avg_pool2d.default,
+    "adaptive_avg_pool3d": torch.ops.aten._adaptive_avg_pool3d.default,
+    "log_softmax": torch.ops.aten._log_softmax.default,
+    "softmax": torch.ops.aten._softmax.default,
+    "to_copy": torch.ops.aten._to_copy.default,
+    "unsafe_view": torch.ops.aten._unsafe_view.default,
+}
+BATCH_NORM_WITHOUT_RUNNING_STATISTICS = torch.ops.aten._native_batch_norm_legit.no_stats
+PLAIN_OR_FAKE_TENSORS = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
+leaves = torch.utils._pytree.tree_leaves
 PAD = torch._C._nn.pad  # `F.pad`, as Dynamo records it
 COPIES_AND_CASTS = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 FUSER_METHODS: dict[tuple[type, ...], Any] = fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
+_TRACING = threading.RLock()
 
 
 def is_transforming() -> bool:
@@ -61,6 +76,7 @@ def compile_ahead_of_time(
     example_inputs: Sequence[Any],
     decompositions: Mapping[Any, Callable[..., Any]],
     edit_training: Callable[[Any], None],
+    compile_forward: Callable[[Any], Callable[..., Any]],
     compile_inference: Callable[[Any], Callable[..., Any]],
 ) -> Any:
     """Trace Dynamo's `module` to ATen operators. `edit_training` may change the joint graph of forward and backward."""
@@ -73,13 +89,58 @@ def compile_ahead_of_time(
         return default_partition(joint, *arguments, **keywords)
 
     backend = aot_autograd(
-        fw_compiler=lambda traced, inputs: make_boxed_func(traced.forward),
+        fw_compiler=lambda traced, inputs: make_boxed_func(compile_forward(traced)),
+        bw_compiler=lambda traced, inputs: make_boxed_func(traced.forward),
         inference_compiler=lambda traced, inputs: make_boxed_func(compile_inference(traced)),
         partition_fn=partition,
         keep_inference_input_mutations=True,
         decompositions=decompositions,
     )
-    return backend(module, example_inputs)
+    with _keeping_upsampling():
+        return backend(module, example_inputs)
+
+
+def trace(function: Any, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]] | None = None) -> Any:
+    """A graph of ATen operators for these sizes. Those that change inputs come last, and no others work in place."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    fakes = [mode.from_tensor(each) if isinstance(each, torch.Tensor) else each for each in inputs]
+    with _keeping_upsampling(), torch._guards.tracing(None), mode:
+        return make_fx(function, decompositions)(*fakes)
+
+
+@contextlib.contextmanager
+def _keeping_upsampling() -> Iterator[None]:
+    """The tracer would spell it out as gathers, which are many times slower than PyTorch's own kernels."""
+    kinds = ["linear1d", "bilinear2d", "trilinear3d", "bicubic2d", "nearest1d", "nearest2d", "nearest3d"]
+    names = [f"upsample_{kind}" for kind in kinds] + [f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)]
+    operators = [getattr(getattr(torch.ops.aten, name), overload) for name in names for overload in ("default", "vec")]
+    keys = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
+    with _TRACING:
+        before = {each: dict(each.py_kernels) for each in operators}
+        try:
+            for each, key in itertools.product(operators, keys):
+                each.py_kernels.pop(key, None)
+                each._dispatch_cache.clear()
+            yield
+        finally:
+            for each, kernels in before.items():
+                each.py_kernels.update(kernels)
+                each._dispatch_cache.clear()
+
+
+def needs_autograd_to_trace(module: Any) -> bool:
+    """Whether Dynamo's graph says more about gradients than ATen's operators do, as hooks and `no_grad` blocks do."""
+    calls = (torch._C._set_grad_enabled, "register_hook", "requires_grad_", "retain_grad", "detach_")
+    packages = ("torch._functorch", "torch._C._functorch", "torch.autograd")
+    return any(
+        isinstance(node.target, torch._ops.HigherOrderOperator)
+        or node.target in calls
+        or (getattr(node.target, "__module__", None) or "").startswith(packages)
+        for node in module.graph.nodes
+    )
 
 
 def parameter_and_buffer_places(module: Any, example_inputs: Sequence[Any]) -> set[int]:
@@ -105,6 +166,10 @@ def is_parameter_or_buffer(placeholder: Any, places: set[int]) -> bool:
 
 def is_aten_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
+
+
+def is_view(target: Any) -> bool:
+    return is_aten_operator(target) and bool(target.is_view)
 
 
 def writes_in_place(target: Any) -> bool:

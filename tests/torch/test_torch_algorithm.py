@@ -12,8 +12,9 @@ from torch_fixtures import fresh_torch  # noqa: F401
 import convplan
 import convplan.torch as ours
 from convplan.execution.compiled_layer import compile_layer
+from convplan.network import compiled as networks
 from convplan.oneshot import cache
-from convplan.torch import steps
+from convplan.planning.layer_planner import planner_for
 
 
 def compiled(model, **keywords):
@@ -36,10 +37,15 @@ def asked(monkeypatch):
         found.append((keywords["passes"], keywords["algorithm"]))
         return compile_layer(desc, **keywords)
 
+    def plan_step(desc, target, pass_name, threads, algorithm, *options):
+        if isinstance(desc, convplan.ConvDescriptor):
+            found.append((pass_name, algorithm))
+        return planner_for(desc, target, pass_name, threads, algorithm, *options)
+
     found = []
     cache.layers_slot.cache_clear()
     monkeypatch.setattr(cache, "compile_layer", create_layer)
-    monkeypatch.setattr(steps, "compile_layer", create_layer)
+    monkeypatch.setattr(networks, "planner_for", plan_step)
     return found
 
 
@@ -62,7 +68,7 @@ def test_the_back_ends_algorithm_yields_only_to_a_modules_own(training, asked):
     fast, x = compiled(nn.Sequential(*layers), options={"algorithm": "direct"}), torch.randn(1, 2, 8, 8)
     with torch.set_grad_enabled(training):
         y = fast(x)
-    assert asked == [("fwd", "direct"), ("fwd", "direct"), ("fwd", "local")]
+    assert asked[:3] == [("fwd", "direct"), ("fwd", "direct"), ("fwd", "local")]
     if training:
         y.sum().backward()
         assert sorted(algorithm for _, algorithm in asked[3:]) == ["direct"] * 3 + ["local"] * 2

@@ -7,34 +7,34 @@ import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 from torch.testing import assert_close
 from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan.torch
-from convplan.execution.compiled_pass import CompiledPass
-from convplan.torch import steps
+from convplan.torch import explain, regions
 
 
 @pytest.fixture
-def layers(monkeypatch):
-    """The layers that the back end prepares."""
-    made, create = [], steps.compile_layer
-    monkeypatch.setattr(steps, "compile_layer", lambda *a, **k: (made.append(create(*a, **k)), made[-1])[1])
+def networks(monkeypatch):
+    """Those that the back end compiles."""
+    made, create = [], regions.CompiledNetwork
+    monkeypatch.setattr(regions, "CompiledNetwork", lambda *a, **k: (made.append(create(*a, **k)), made[-1])[1])
     return made
 
 
-@pytest.fixture
-def output_addresses(monkeypatch):
-    """Where each compiled pass last wrote."""
+def convolutions(network, pass_name="fwd"):
+    nodes = [each.step.node for each in network.passes[pass_name].steps]
+    return [node.op for node in nodes if node and isinstance(node.op, convplan.ConvDescriptor)]
 
-    def recording(compiled_pass, addresses):
-        found[compiled_pass] = addresses["output"]
-        run_at(compiled_pass, addresses)
 
-    found, run_at = {}, CompiledPass.run_at
-    monkeypatch.setattr(CompiledPass, "run_at", recording)
-    return found
+def explained(fast, *inputs):
+    with torch.no_grad():
+        return explain(fast, *inputs)
+
+
+LOOKS = ("aten::detach", "aten::view", "aten::resolve_neg", "aten::alias")  # at a filter that is not frozen
 
 
 def norm(channels, **keywords):
@@ -72,21 +72,19 @@ def agree(fast, model, *inputs, tolerance=1e-4):
 
 
 @pytest.mark.parametrize(("memory_format", "freeze"), [(torch.contiguous_format, True), (torch.channels_last, False)])
-def test_inference_is_fused_and_stays_in_our_layouts(output_addresses, memory_format, freeze, layers):
+def test_inference_is_one_fused_network(memory_format, freeze, networks):
     model, x = network().to(memory_format=memory_format), torch.randn(2, 3, 12, 14).to(memory_format=memory_format)
     fast = compiled(model, options={"freeze": freeze})
     first = agree(fast, model, x)
     kept = first.clone()
     with torch.profiler.profile() as profile, torch.no_grad():
         fast(x)
-    assert not [
-        each.key for each in profile.key_averages() if any(w in each.key for w in ("conv", "norm", "relu", "add"))
-    ]
+    assert {each.key for each in profile.key_averages() if "aten" in each.key} <= {"aten::empty_strided", *LOOKS}
     agree(fast, model, torch.randn_like(x))
     assert torch.equal(first, kept)
-    assert [layer.descriptor.post_ops for layer in layers] == [(), *[(("relu",),), (("add",), ("relu",))] * 3]
-    assert [str(layer.roles["output"].layout).endswith("c") for layer in layers] == [False, *[True] * 5, False]
-    assert len({output_addresses[layer.passes["fwd"]] for layer in layers[1:-1]}) == 2
+    (found,) = networks
+    assert [desc.post_ops for desc in convolutions(found)] == [(), *[(("relu",),), (("add",), ("relu",))] * 3]
+    assert "1 network and 0 calls of PyTorch's" in explained(fast, x)
 
 
 def fused_step(parameter):
@@ -124,8 +122,7 @@ def test_a_frozen_model_derives_its_weights_once(dynamic, monkeypatch):
     fast = compiled(model, dynamic=dynamic, options={"freeze": True})
     for _ in range(3):
         wanted = agree(fast, model, x)
-    for name in ("resolve", "scale_and_bias"):
-        monkeypatch.delattr(steps, name)
+    monkeypatch.delattr(regions, "resolve")
     with torch.no_grad(), torch.profiler.profile() as profile:
         for tensor in (*model.parameters(), model[1].running_mean):
             tensor.fill_(torch.nan)
@@ -266,34 +263,34 @@ def test_awkward_graphs(dynamic, freeze):
         agree(fast, model, torch.randn(2, 4, 9))
 
 
-def test_changing_sizes_are_prepared_only_when_they_recur(layers):
+def test_changing_sizes_are_planned_only_when_they_recur(networks):
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.GELU(), nn.Conv1d(4, 4, 3, stride=2)).eval()
     fast = compiled(model, dynamic=True)
     for length in range(20, 30):
         agree(fast, model, torch.randn(3, 2, length))
-    assert not layers
+    assert not networks and "fewer than 3 times" in explained(fast, torch.randn(3, 2, 30))
     for _ in range(4):
         agree(fast, model, torch.randn(5, 2, 40))
-    assert [layer.descriptor.input_shape for layer in layers] == [(5, 2, 40), (5, 4, 38)]
+    assert [desc.input_shape for desc in convolutions(*networks)] == [(5, 2, 40), (5, 4, 38)]
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_models_of_one_class_keep_their_own_layers_until_they_die(freeze, layers):
+def test_models_of_one_class_keep_their_own_networks_until_they_die(freeze, networks):
     models, x = [Block(4).eval(), Block(4).eval()], torch.randn(1, 4, 5, 5)
     for index in (0, 1, 0, 1):
         agree(compiled(models[index], options={"freeze": freeze}), models[index], x)
-    alive = [weakref.ref(layer) for layer in layers]
-    layers.clear()
+    alive = [weakref.ref(each) for each in networks]
+    networks.clear()
     del models[1]
     gc.collect()
-    assert [each() is not None for each in alive] == [True, True, False, False]
+    assert [each() is not None for each in alive] == [True, False]
 
 
-def test_autocast_inference_mode_and_an_empty_batch(layers):
+def test_autocast_inference_mode_and_an_empty_batch(networks):
     model, x = Block(4).eval(), torch.randn(1, 4, 5, 5).bfloat16()
     with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
         agree(compiled(model), model, x, tolerance=0.05)
-    assert all(layer.descriptor.dtype == "bfloat16" for layer in layers) and len(layers) == 2
+    assert [desc.dtype for desc in convolutions(*networks)] == ["bfloat16"] * 2
     with torch.no_grad():
         assert compiled(model)(torch.ones(0, 4, 5, 5)).shape == (0, 4, 5, 5)
 
@@ -306,14 +303,191 @@ def test_threads_may_share_a_compiled_model():
         assert len(list(pool.map(lambda x: agree(fast, model, x), inputs))) == 40
 
 
-def test_training_graphs_run_all_three_passes_on_convplan():
-    model, x = Block(4), torch.randn(2, 4, 5, 5, requires_grad=True)
-    twin = copy.deepcopy(model)
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.first, self.last = function, nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.interpolate(x, scale_factor=2.0),
+        lambda x: F.interpolate(x, (7, 9), mode="bilinear", align_corners=True),
+        lambda x: F.adaptive_avg_pool2d(x, (2, 3)),
+        lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        lambda x: F.max_pool2d(x, [2], dilation=2, ceil_mode=True),
+        lambda x: F.hardsigmoid(x).log_softmax(1),
+        lambda x: F.gelu(x).bfloat16().float(),
+        lambda x: torch.cat(x.split([1, 3], 1)[::-1], 1).abs().sqrt(),
+        lambda x: F.batch_norm(x, None, None, training=True),
+    ],
+)
+def test_operators_that_cut_nothing(function):
+    model, x = Calls(function).eval(), torch.randn(2, 4, 6, 6)
     fast = compiled(model)
-    fast(x), twin(x)
+    agree(fast, model, x)
+    assert "1 network and 0 calls" in explained(fast, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x.cumsum(1), "(aten.cumsum.default): convplan lacks it"),
+        (lambda x: F.interpolate(x, scale_factor=1.7), "(aten.upsample_nearest2d.default): convplan has it only where"),
+        (lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"), "(aten.upsample_bicubic2d.default)"),
+        (lambda x: sum(F.max_pool2d(x, 2, return_indices=True)), "its indices or statistics are read"),
+        (lambda x: F.pad(x, (1, 1), value=2.0), "with zeros"),
+        (lambda x: F.adaptive_avg_pool2d(x, 4), "divides the input's"),
+        (lambda x: x.flip(1).relu().flip(1), "no convolution lies beside it"),
+    ],
+)
+def test_what_we_lack_makes_one_cut_and_is_explained(function, reason):
+    model, x = Calls(function).eval(), torch.randn(2, 4, 6, 6)
+    fast = compiled(model)
+    agree(fast, model, x)
+    assert "2 networks" in explained(fast, x) and reason in explained(fast, x)
+
+
+def test_parallel_branches_share_their_cuts():
+    model, x = Calls(lambda x: (x.cumsum(1).relu() + x.relu().cumsum(2)).relu()).eval(), torch.randn(1, 4, 5, 5)
+    fast = compiled(model)
+    agree(fast, model, x)
+    assert "2 networks and 2 calls" in explained(fast, x)
+
+
+def test_explain_says_when_nothing_was_compiled():
+    assert explain(nn.ReLU(), torch.ones(1)).startswith("No graph")
+
+
+def test_results_alias_and_inputs_change_as_in_eager_mode():
+    def function(x, w):
+        y = F.conv1d(x, w).relu()
+        x.mul_(2)
+        return y, y[:, :1], y.transpose(1, 2), F.conv1d(x + y, w), x[0]
+
+    x, w = torch.randn(1, 2, 5), torch.randn(2, 2, 1)
+    twin = x.clone()
+    found, wanted = compiled(function)(x, w), function(twin, w)
+    for results in (found, wanted):
+        results[0].add_(1), results[4].add_(1)
+    assert_close((found, x), (wanted, twin))
+
+
+def test_random_numbers_are_drawn_in_order():
+    def function(x, w):
+        first = torch.rand_like(F.conv1d(x, w))
+        return F.conv1d(first + torch.rand_like(x), w) * torch.rand(5)
+
+    x, w = torch.randn(1, 2, 5), torch.randn(2, 2, 1)
+    fast = compiled(function)
+    fast(x, w)
+    assert_close(*[(torch.manual_seed(1), each(x, w))[1] for each in (fast, function)])
+
+
+def assert_trains_alike(model, fast, twin, x, tolerance=1e-3):
+    for _ in range(2):
+        found, wanted = (
+            torch.autograd.grad(run(x).float().square().sum(), [x, *owner.parameters()])
+            for run, owner in ((fast, model), (twin, twin))
+        )
+        for ours, theirs in zip(found, wanted, strict=True):
+            assert (ours - theirs).norm() <= tolerance * (theirs.norm() + found[0].norm())
+        assert_close(model.state_dict(), twin.state_dict(), rtol=tolerance, atol=tolerance)
+
+
+def test_training_fuses_both_ways_and_keeps_pytorchs_statistics(networks):
+    model, x = Block(16), torch.randn(2, 16, 5, 5).to(memory_format=torch.channels_last).requires_grad_()
+    assert_trains_alike(model, compiled(model), copy.deepcopy(model), x)
+    (found,) = networks
+    steps = [each.step.node for each in found.passes["bwd"].steps if each.step.node]
+    assert [(node.pass_name, getattr(node.op, "post_ops", ())) for node in steps] == [
+        ("bwd", (("add",), ("relu",))),
+        *[("upd", ()), ("bwd", ())],
+        ("bwdupd", (("relu",),)),
+        *[("upd", ()), ("bwd", ())],
+    ]
+    assert steps[-1].op.accumulate == ("bwd",)
+
+
+def test_training_under_autocast(networks):
+    model, x = (
+        nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.Conv2d(8, 4, 1)),
+        torch.randn(4, 4, 9, 9),
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_trains_alike(model, compiled(model), copy.deepcopy(model), x.requires_grad_(), tolerance=0.03)
+    assert [desc.dtype for desc in convolutions(*networks)] == ["bfloat16"] * 2
+
+
+def test_forward_passes_may_overlap_and_backward_may_repeat():
+    model, inputs = Block(4), torch.randn(2, 2, 4, 5, 5)
+    twin, found = copy.deepcopy(model), []
+    for run, owner in ((compiled(model), model), (twin, twin)):
+        first, second = (run(x).square().sum() for x in inputs)
+        for loss in (first, second, first):
+            found.append(torch.autograd.grad(loss, list(owner.parameters()), retain_graph=True))
+    assert_close(found[:3], found[3:], rtol=1e-3, atol=1e-3)
+
+
+def test_what_was_saved_is_reused_and_survives_hooks():
+    model, x = Block(4), torch.randn(2, 4, 5, 5, requires_grad=True)
+    fast, addresses = compiled(model), set()
+
+    def pack(tensor):
+        if tensor.dtype == torch.float64:
+            addresses.add(tensor.data_ptr())
+        return tensor.clone()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        assert_trains_alike(model, fast, copy.deepcopy(model), x)
+    assert len(addresses) == 1
+
+
+def test_a_weight_that_changes_before_backward_is_noticed():
+    model = Block(4)
+    loss = compiled(model)(torch.randn(2, 4, 5, 5)).sum()
+    with torch.no_grad():
+        model.second[0].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def without_gradients(x):
+    with torch.no_grad():
+        gate = x.sigmoid()
+    return x * gate
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x * x.detach().relu(), "networks"),
+        (without_gradients, "blocks without gradients"),
+        (Reversal.apply, "autograd functions"),
+        (lambda x: torch.utils.checkpoint.checkpoint(torch.tanh, x, use_reentrant=False), "checkpoints"),
+    ],
+)
+def test_gradients_that_are_not_the_plain_ones(function, words):
+    model, x = Calls(function), torch.randn(2, 4, 5, 5, requires_grad=True)
+    fast = compiled(model)
+    assert_trains_alike(model, fast, copy.deepcopy(model), x)
+    assert words in explain(fast, x)
+
+
+def test_training_on_changing_sizes_runs_all_three_passes_on_convplan():
+    model, x = Block(4), torch.randn(2, 4, 5, 5, requires_grad=True)
+    fast = compiled(model, dynamic=True)
+    assert_trains_alike(model, fast, copy.deepcopy(model), x)
     with torch.profiler.profile() as profile:
-        found = torch.autograd.grad(fast(x).square().sum(), [x, *model.parameters()])
+        fast(x).sum().backward()
     names = {each.key for each in profile.key_averages() if "conv" in each.key}
     assert names == {"convplan::conv", "convplan::conv_grad_input", "convplan::conv_grad_weight"}
-    assert_close(found, torch.autograd.grad(twin(x).square().sum(), [x, *twin.parameters()]), rtol=1e-3, atol=1e-3)
-    assert_close(model.state_dict(), twin.state_dict())

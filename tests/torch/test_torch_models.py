@@ -63,7 +63,8 @@ def autoencoder():
     )
 
 
-def test_training_follows_pytorchs_loss_curve():
+@pytest.mark.parametrize("way", [convert, torch.compile(backend="convplan")], ids=["convert", "compile"])
+def test_training_follows_pytorchs_loss_curve(way):
     def curve(model):
         optimiser, losses = torch.optim.SGD(model.parameters(), 0.04, momentum=0.8), []
         for x in batches:
@@ -75,13 +76,15 @@ def test_training_follows_pytorchs_loss_curve():
         return losses
 
     model, batches = autoencoder(), torch.randn(60, 4, 1, 12, 12)
-    found, wanted = curve(convert(copy.deepcopy(model))), curve(model)
+    found, wanted = curve(way(copy.deepcopy(model))), curve(model)
     assert found == pytest.approx(wanted, rel=1e-4) and found[-1] < found[0] / 2
 
 
-def test_two_gloo_processes_give_the_gradients_of_one(tmp_path):
+@pytest.mark.parametrize("compiles", [False, True], ids=["convert", "compile"])
+def test_two_gloo_processes_give_the_gradients_of_one(compiles, tmp_path):
     model, x = autoencoder(), torch.randn(6, 1, 12, 12)
-    torch.save((convert(copy.deepcopy(model)), x), tmp_path / "work")
+    model.insert(3, nn.Sequential(nn.Conv2d(16, 2048, 3, padding=1), nn.Conv2d(2048, 16, 3, padding=1)))  # two buckets
+    torch.save((model if compiles else convert(copy.deepcopy(model)), x, compiles), tmp_path / "work")
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

@@ -1,0 +1,167 @@
+"""Lays temporary blocks out in one arena, so that those which are never alive together share memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convplan.codegen.index import round_up
+from convplan.codegen.program import CACHE_LINE
+from convplan.network.places import Block, Place
+from convplan.network.steps import Step
+
+_LAYOUTS_KEPT = 24  # by the search, after each block
+
+
+class Use(NamedTuple):
+    """Bytes of a block, and the steps during which they hold something."""
+
+    start: int
+    stop: int
+    first: int
+    last: int
+
+
+class Arena(NamedTuple):
+    offsets: dict[Block, int]
+    size: int
+    most_alive: int  # bytes at any one step, which no arena could be smaller than
+
+
+def temporary_blocks(steps: Iterable[Step]) -> list[Block]:
+    places = (place for step in steps for place in step.places.values())
+    return list(dict.fromkeys(place.block for place in places if place.block.is_temporary))
+
+
+def replacements(steps: Sequence[Step], kept: Iterable[Block]) -> dict[Block, Block]:
+    """For results that can overwrite an operand which is read no more: that one's block. Those in `kept` are spared."""
+    first: dict[Block, Step] = {}
+    last: dict[Block, Step | None] = {}
+    for step in steps:
+        for place in step.places.values():
+            first.setdefault(place.block, step)
+            last[place.block] = step
+    last |= dict.fromkeys(kept)
+    replaced: dict[Block, Block] = {}
+    for step in steps:
+        for role, result in step.writes.items():
+            for other in step.may_replace.get(role, ()):
+                operand = step.reads.get(other)
+                is_handed_over = operand and last[operand.block] is step and first[result.block] is step
+                if operand and is_handed_over and _can_replace(step, role, operand):
+                    replaced[result.block] = replaced.get(operand.block, operand.block)
+                    break
+    return replaced
+
+
+def with_blocks(steps: Iterable[Step], replaced: Mapping[Block, Block]) -> list[Step]:
+    """A copy that is left with nothing to move is dropped."""
+
+    def moved(places: Mapping[str, Place]) -> dict[str, Place]:
+        return {role: place._replace(block=replaced.get(place.block, place.block)) for role, place in places.items()}
+
+    steps = [replace(step, reads=moved(step.reads), writes=moved(step.writes)) for step in steps]
+    return [step for step in steps if not step.is_idle]
+
+
+def _can_replace(step: Step, role: str, operand: Place) -> bool:
+    result = step.writes[role]
+    if not all(place.block.is_temporary and place.is_whole_block for place in (result, operand)):
+        return False
+    sharing = [name for name, place in step.reads.items() if place.block is operand.block]
+    lie_alike = all(step.reads[name].coincides_with(operand) and name in step.may_replace[role] for name in sharing)
+    return lie_alike and operand.lies_as(result.form) and operand.block.size == result.block.size
+
+
+def side_by_side(blocks: Iterable[Block]) -> Arena:
+    """For blocks that are all alive at once."""
+    offsets, size = {}, 0
+    for block in blocks:
+        offsets[block] = size
+        size += round_up(block.size, CACHE_LINE)
+    return Arena(offsets, size, size)
+
+
+def by_lifetime(steps: Sequence[Step], blocks: Iterable[Block]) -> Arena:
+    """The arena starts at the size of what is alive at once, and grows until the blocks fit."""
+    uses = lives(steps, set(blocks))
+    changes = [0] * (len(steps) + 1)
+    for start, stop, first, last in itertools.chain.from_iterable(uses.values()):
+        changes[first] += stop - start
+        changes[last + 1] -= stop - start
+    most_alive = max(itertools.accumulate(changes))
+    size, growth = round_up(most_alive, CACHE_LINE), most_alive // 20 + 1
+    while (offsets := _fit(list(uses.values()), size)) is None:
+        size = round_up(size + max(growth, (size - most_alive) // 2), CACHE_LINE)
+    return Arena(dict(zip(uses, offsets, strict=True)), size, most_alive)
+
+
+def lives(steps: Sequence[Step], blocks: set[Block]) -> dict[Block, list[Use]]:
+    """The parts of a concatenation have lives of their own: a skip connection's begins long before the rest."""
+    touches: dict[Block, list[tuple[int, int, int]]] = defaultdict(list)
+    for number, step in enumerate(steps):
+        for place in step.places.values():
+            if place.block in blocks:
+                touches[place.block].append((place.offset, place.end, number))
+    found = {}
+    for block, touched in touches.items():
+        cuts = sorted({cut for start, stop, _ in touched for cut in (start, stop)})
+        numbers = {cut: number for number, cut in enumerate(cuts)}
+        first, last = np.full(len(cuts) - 1, len(steps)), np.full(len(cuts) - 1, -1)
+        for start, stop, time in touched:
+            parts = slice(numbers[start], numbers[stop])
+            first[parts], last[parts] = np.minimum(first[parts], time), time
+        found[block] = [use for use in map(Use, cuts, cuts[1:], first.tolist(), last.tolist()) if use.last >= 0]
+    return found
+
+
+def _fit(blocks: Sequence[Sequence[Use]], size: int) -> list[int] | None:
+    """The offsets of blocks, which come in the order of their births, or None if this search finds none.
+
+    Each block goes to one end of a gap. Which is best shows only later, so several layouts are carried along.
+    """
+    # Each layout has the uses that are not over, and the offsets so far as a linked list, latest first.
+    layouts: dict[tuple[Use, ...], Any] = {(): None}
+    for own in blocks:
+        now = min(use.first for use in own)
+        following: dict[tuple[Use, ...], Any] = {}
+        for placed, earlier in layouts.items():
+            placed = tuple(use for use in placed if use.last >= now)
+            for offset in _ends_of_gaps(own, placed, size):
+                moved = [Use(start + offset, stop + offset, first, last) for start, stop, first, last in own]
+                following.setdefault(tuple(sorted([*placed, *moved])), (offset, earlier))
+        if not following:
+            return None
+        best = sorted(following, key=lambda placed: _fragmentation(placed, size))[:_LAYOUTS_KEPT]
+        layouts = {placed: following[placed] for placed in best}
+    offsets, link = [], next(iter(layouts.values()))
+    while link:
+        offset, link = link
+        offsets.append(offset)
+    return offsets[::-1]
+
+
+def _ends_of_gaps(own: Sequence[Use], placed: Sequence[Use], size: int) -> Iterator[int]:
+    """The lowest and the highest offset in each stretch where a block meets nothing."""
+    forbidden = [  # open intervals
+        (other.start - use.stop, other.stop - use.start)
+        for use in own
+        for other in placed
+        if other.first <= use.last and use.first <= other.last
+    ]
+    lowest, top = 0, size - own[-1].stop
+    for low, high in [*sorted(forbidden), (top, top)]:
+        if lowest <= (highest := min(low, top) // CACHE_LINE * CACHE_LINE):
+            yield from (lowest, highest)
+        lowest = max(lowest, round_up(high, CACHE_LINE))
+
+
+def _fragmentation(placed: Sequence[Use], size: int) -> int:
+    """Lower for a few wide gaps than for many narrow ones."""
+    stops, starts = [0, *(use.stop for use in placed)], [*(use.start for use in placed), size]
+    return -sum(max(start - stop, 0) ** 2 for start, stop in zip(starts, stops, strict=True))

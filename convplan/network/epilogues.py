@@ -1,0 +1,141 @@
+"""What a layer takes over from the node after it: per-channel sums and products, batch norms, and post-ops.
+
+Each rule takes the layer and the only node that reads its output, and returns both as one node, or None.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from convplan.layouts.elements import ELEMENTS
+from convplan.network.builder import Builder, constant
+from convplan.network.nodes import Node, Variable
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.problem.companions.norm import NormDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import FLOATS, MAX_POST_OPS, uses_residual
+from convplan.problem.roles import total_element
+
+_WIDE = ("float32", "float64")
+
+
+def with_post_ops(layer: Node, after: Node) -> Node | None:
+    """`after` is an elementwise layer."""
+    return _joined(layer, after) if isinstance(after.op, ElementwiseDescriptor) else None
+
+
+def with_affine(conv: Node, after: Node, builder: Builder) -> Node | None:
+    """`after` is a batch norm with running statistics, or begins with a sum or product for each channel."""
+    if not isinstance(conv.op, ConvDescriptor) or conv.op.post_ops or not _keeps_floats(conv.op, after.op):
+        return None
+    if isinstance(after.op, NormDescriptor) and after.op.statistics == "running":
+        affine = _Affine(conv, builder)
+        affine.normalise(after)
+        return _joined(affine.node(), after)
+    if isinstance(after.op, ElementwiseDescriptor) and _begins_per_channel(after):
+        affine, ((first,), *rest) = _Affine(conv, builder), after.op.post_ops
+        affine.apply(first, after.reads["residual"])
+        remainder = ElementwiseDescriptor(after.input.shape, rest, dtype=after.op.dtype)
+        return _joined(affine.node(), replace(after, op=remainder, reads={"input": after.input}))
+    return None
+
+
+def with_scaled_filter(conv: Node) -> Node:
+    """A constant scale goes into a constant filter, unless that is so narrow that it would lose bits."""
+    desc, reads = conv.op, dict(conv.reads)
+    if "scale" not in reads or desc.dtype not in _WIDE or desc.filter_dtype not in _WIDE:
+        return conv
+    weights, scale = reads["filter"].data, reads.pop("scale").data
+    if weights is None or scale is None or conv.algorithm == "direct":  # which is asked for to keep sums exact
+        return conv
+    by_group = weights.reshape(desc.groups, -1, *weights.shape[1:])
+    per_channel = (desc.groups, 1, -1) if desc.transposed else (desc.groups, -1, 1)
+    factors = scale.reshape(*per_channel, *[1] * len(desc.stride)).astype(desc.filter_dtype)
+    with np.errstate(all="ignore"):
+        scaled = (by_group.astype(desc.filter_dtype, copy=False) * factors).reshape(weights.shape)
+    if not np.isfinite(scaled).all():
+        return conv
+    reads["filter"] = constant(scaled, reads["filter"].element)
+    return replace(conv, op=replace(desc, scaled=False), reads=reads)
+
+
+def _joined(layer: Node, after: Node) -> Node | None:
+    """`layer`, followed by the post-ops of `after`."""
+    desc, residual = layer.op, after.reads.get("residual")
+    if not isinstance(desc, ConvDescriptor | NormDescriptor | ElementwiseDescriptor):
+        return None
+    if not _keeps_floats(desc, after.op) or len(desc.post_ops + after.op.post_ops) > MAX_POST_OPS:
+        return None
+    changes: dict[str, Any] = {"post_ops": desc.post_ops + after.op.post_ops}
+    reads = dict(layer.reads)
+    if residual:
+        if reads.setdefault("residual", residual) is not residual or residual.element != after.output.element:
+            return None
+        if isinstance(desc, ElementwiseDescriptor):
+            changes["residual_shape"] = residual.shape
+        elif residual.shape != after.output.shape:
+            return None
+    writes = {**layer.writes, "output": after.output}
+    return replace(layer, op=replace(desc, **changes), reads=reads, writes=writes, names=layer.names + after.names)
+
+
+def _keeps_floats(layer: Any, after: Any) -> bool:
+    """Whether both work on plain floats, and the second writes the type that it reads."""
+    if any(getattr(each, "tensor_scales", ()) for each in (layer, after)):
+        return False
+    return layer.dtype in FLOATS and after.dtype in FLOATS and after.dtype == after.output_dtype
+
+
+def _begins_per_channel(node: Node) -> bool:
+    residual, post_ops = node.reads.get("residual"), node.op.post_ops
+    if not residual or post_ops[0][0] not in ("add", "sub", "mul") or uses_residual(post_ops[1:]):
+        return False
+    batch, channels, *pixels = residual.shape
+    has_all_channels = channels == node.input.shape[1] or residual.is_constant
+    is_narrower = residual.shape != node.input.shape or residual.is_constant  # else it is a plain residual
+    return {batch, *pixels} == {1} and has_all_channels and is_narrower and residual.element == node.input.element
+
+
+class _Affine:
+    """The scale and bias of a convolution. Unless they are constant, small layers work them out on each run."""
+
+    def __init__(self, conv: Node, builder: Builder) -> None:
+        self._conv, self._builder = conv, builder
+        self._element = total_element(ELEMENTS[conv.op.dtype])
+        self._channels = conv.output.shape[1]
+        self._vectors = {role: self._row(conv.reads[role]) for role in ("scale", "bias") if role in conv.reads}
+
+    def apply(self, post_op: str, operand: Variable) -> None:
+        operand, vectors = self._row(operand), self._vectors
+        if post_op == "mul":
+            self._vectors = {role: self._builder.arithmetic("mul", each, operand) for role, each in vectors.items()}
+            self._vectors.setdefault("scale", operand)
+        elif post_op == "add" and "bias" not in vectors:
+            vectors["bias"] = operand
+        else:
+            vectors["bias"] = self._builder.arithmetic(post_op, vectors.get("bias") or self._filled(0), operand)
+
+    def normalise(self, norm: Node) -> None:
+        arithmetic, reads = self._builder.arithmetic, norm.reads
+        variance = arithmetic("add", self._row(reads["running_variance"]), self._filled(norm.op.epsilon))
+        self.apply("sub", reads["running_mean"])
+        self.apply("mul", arithmetic("mul", arithmetic("rsqrt", variance), self._row(reads["scale"])))
+        self.apply("add", reads["bias"])
+
+    def node(self) -> Node:
+        vectors = {role: self._builder.reshape(each, (self._channels,)) for role, each in self._vectors.items()}
+        desc = replace(self._conv.op, scaled="scale" in vectors, bias="bias" in vectors, bias_dtype=self._element.name)
+        return replace(self._conv, op=desc, reads={**self._conv.reads, **vectors})
+
+    def _row(self, vector: Variable) -> Variable:
+        shape = 1, self._channels
+        if vector.data is not None:
+            rounded = vector.data if vector.element == self._element else vector.data.astype(vector.element.dtype)
+            return constant(np.broadcast_to(rounded.reshape(1, -1), shape), self._element)
+        return self._builder.cast(self._builder.reshape(vector, shape), self._element)
+
+    def _filled(self, number: float) -> Variable:
+        return constant(np.full((1, self._channels), number), self._element)

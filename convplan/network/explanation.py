@@ -1,0 +1,88 @@
+"""A compiled network in words."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from convplan.network.compiled import CompiledNetwork
+from convplan.network.graph import SAVED
+from convplan.network.launch import CompiledStep
+from convplan.network.places import Place
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.kinds import operation_of
+
+
+def explain(network: CompiledNetwork) -> str:
+    lines = [f"target: {network.target}", f"constants: {network.constant_bytes} bytes"]
+    if SAVED in network.roles:
+        saved = network.roles[SAVED]
+        lines.append(f"saved for bwd: {saved.shape[0] * saved.element.size} bytes")
+    for name, each in network.passes.items():
+        lines.append(
+            f"{name}: {len(each.steps)} steps, in an arena of {each.arena.size} bytes, of which at most "
+            f"{each.arena.most_alive} are alive at once"
+        )
+        for number, step in enumerate(each.steps):
+            names = f" [{names_of(step)}]" if names_of(step) else ""
+            lines.append(f"  {number}. {work_of(step)}{names}: {_method(step)}")
+    return "\n".join(lines)
+
+
+def names_of(compiled: CompiledStep) -> str:
+    """Of the user's nodes in it."""
+    return " + ".join(compiled.step.node.names) if compiled.step.node else ""
+
+
+def work_of(compiled: CompiledStep) -> str:
+    """Such as "conv 3x3 64>128 at 56x56, relu"."""
+    node = compiled.step.node
+    if node is None:
+        return f"{'permute' if compiled.step.order else 'copy'} {_by(compiled.step.writes['destination'].form.shape)}"
+    desc = node.op
+    words = [_convolution(desc) if isinstance(desc, ConvDescriptor) else _companion(desc)]
+    if pixels := desc.output_shape[2:]:
+        words[0] += f" at {_by(pixels)}"
+    words += [name for name, *_ in getattr(desc, "post_ops", ())]
+    return ("" if node.pass_name == "fwd" else f"{node.pass_name} of ") + ", ".join(words)
+
+
+def solver_of(compiled: CompiledStep) -> str:
+    return str(compiled.knobs["solver"]) if compiled.knobs else "copy"
+
+
+def _convolution(desc: ConvDescriptor) -> str:
+    channels = f"{desc.input_shape[1]}>{desc.output_shape[1]}"
+    if not desc.stride:
+        return f"fully connected {channels}"
+    stride = f"/{_by(desc.stride)}" if max(desc.stride) > 1 else ""
+    groups = f" in {desc.groups} groups" if desc.groups > 1 else ""
+    return f"{'transposed ' if desc.transposed else ''}conv {_by(desc.filter_shape[2:])}{stride} {channels}{groups}"
+
+
+def _companion(desc: Any) -> str:
+    kind = f"{desc.kind} " if hasattr(desc, "kind") else ""
+    return f"{kind}{operation_of(desc).key()['layer']} {desc.input_shape[1]}"
+
+
+def _method(compiled: CompiledStep) -> str:
+    step = compiled.step
+    source = next(iter(step.reads.values()))
+    result = next(iter(step.writes.values()))
+    words = [solver_of(compiled), f"{_where(source)} to {_where(result)}"]
+    if any(place.coincides_with(result) for place in step.reads.values()):
+        words.append("in place")
+    if compiled.planner and compiled.planner.algorithm != "auto":
+        words.append(f"algorithm {compiled.planner.algorithm}")
+    if compiled.planner and compiled.planner.input_density:
+        words.append(f"input density {compiled.planner.input_density}")
+    return ", ".join(words)
+
+
+def _where(place: Place) -> str:
+    if place.block.role is not None:
+        return f"{place.block.role} in {place.form.layout}"
+    return place.form.layout.tag if place.is_whole_block else f"a slice in {place.form.layout.tag}"
+
+
+def _by(sizes: tuple[int, ...]) -> str:
+    return "x".join(map(str, sizes))

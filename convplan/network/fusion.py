@@ -1,0 +1,84 @@
+"""Joins each node of a graph to the one before it, wherever a rule allows, in one sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+from convplan.network import epilogues, rewrites
+from convplan.network.builder import Builder
+from convplan.network.gradients import can_differentiate
+from convplan.network.nodes import Node, Pad, Variable, count_readers, needed
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import uses_residual
+
+
+def fuse(nodes: list[Node], results: Collection[Variable], trained: Collection[Variable]) -> list[Node]:
+    """`results` must survive. `trained` are the variables whose gradients will be needed."""
+    nodes = needed(nodes, results)
+    fuser = _Fuser(nodes, results, trained)
+    for node in nodes:
+        fuser.take(node)
+    return [_finished(node) for node in needed(fuser.nodes(), results)]
+
+
+class _Fuser:
+    def __init__(self, nodes: Iterable[Node], results: Iterable[Variable], trained: Collection[Variable]) -> None:
+        self._readers = count_readers(nodes, results)
+        self._trained = trained
+        self._builder = Builder()
+        self._writers: dict[Variable, int] = {}  # the place of each one's node
+        self._joined: set[int] = set()  # the places of the nodes that a later one has taken in
+
+    def nodes(self) -> list[Node]:
+        return [node for place, node in enumerate(self._builder.nodes) if place not in self._joined]
+
+    def take(self, node: Node) -> None:
+        if isinstance(node.op, ConvDescriptor):
+            node = self._with_geometry(node)
+        elif node.is_layer:
+            node = self._as_epilogue(node)
+        self._writers[node.output] = len(self._builder.nodes)
+        self._builder.nodes.append(node)
+
+    def _with_geometry(self, conv: Node) -> Node:
+        """The node before it stays, for as long as another reads it."""
+        while conv.input in self._writers:
+            before = self._builder.nodes[self._writers[conv.input]]
+            joined = rewrites.with_padding(before, conv) or rewrites.with_upsampling(before, conv)
+            if not joined:
+                break
+            self._readers.update([before.input])
+            conv = joined
+        return conv
+
+    def _as_epilogue(self, node: Node) -> Node:
+        """The joined node takes the later place, where all its operands exist."""
+        ways = [way for way in _operand_orders(node) if way.input in self._writers and self._readers[way.input] == 1]
+        for after in sorted(ways, key=lambda way: -self._writers[way.input]):
+            place = self._writers[after.input]
+            before = self._builder.nodes[place]
+            if not before.is_layer:
+                continue
+            joined = epilogues.with_affine(before, after, self._builder) or epilogues.with_post_ops(before, after)
+            if joined and (node.output not in self._trained or can_differentiate(joined)):
+                self._joined.add(place)
+                return joined
+        return node
+
+
+def _operand_orders(node: Node) -> Iterator[Node]:
+    """The node, and the same with its two operands swapped if that changes nothing."""
+    yield node
+    desc, residual = node.op, node.reads.get("residual")
+    if isinstance(desc, ElementwiseDescriptor) and residual and not (desc.tensor_scales or desc.zero_points):
+        commutes = desc.post_ops[0][0] in ("add", "mul") and not uses_residual(desc.post_ops[1:])
+        if commutes and (residual.shape, residual.element) == (node.input.shape, node.input.element):
+            yield replace(node, reads={"input": residual, "residual": node.input})
+
+
+def _finished(node: Node) -> Node:
+    if isinstance(node.op, Pad):
+        return rewrites.as_layer(node)
+    return epilogues.with_scaled_filter(node) if isinstance(node.op, ConvDescriptor) else node

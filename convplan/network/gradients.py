@@ -1,0 +1,188 @@
+"""The nodes of a network's bwd, from those of its fwd."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from convplan.layouts.errors import UnsupportedError
+from convplan.network.builder import Builder, constant, members_of
+from convplan.network.nodes import Concat, Node, Permute, Slice, Variable, count_readers, needed, roles_of
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.kinds import operation_of
+from convplan.problem.passes import PARTS
+
+# Their slopes can be told from their results, so a convolution that is trained can keep one as its post-op.
+_TOLD_FROM_RESULTS = ((("relu",),),)
+
+
+def downstream(nodes: Iterable[Node], sources: Iterable[Variable]) -> set[Variable]:
+    """`sources`, and the outputs that depend on them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.reads.values()):
+            found.add(node.output)
+    return found
+
+
+def can_differentiate(layer: Node) -> bool:
+    desc = _without_activation(layer.op)
+    return "bwd" in operation_of(desc).passes
+
+
+def backward(
+    nodes: list[Node], seeds: Iterable[tuple[Variable, Variable]], wanted: Collection[Variable]
+) -> tuple[list[Node], dict[Variable, Variable]]:
+    """The nodes, and the gradient of each of `wanted`. `seeds` are outputs, each with its gradient."""
+    walk = _Backward(downstream(nodes, wanted))
+    for output, gradient in seeds:
+        walk.contribute(output, gradient)
+    for node in reversed(nodes):
+        walk.differentiate(node)
+    gradients = {variable: walk.total(variable) or _zeros(variable, variable.shape[1:2]) for variable in wanted}
+    return _accumulating(needed(walk.builder.nodes, gradients.values()), gradients.values()), gradients
+
+
+class _Backward:
+    def __init__(self, trained: Collection[Variable]) -> None:
+        self.builder = Builder()
+        self._trained = trained
+        self._sums: dict[Variable, Variable] = {}  # of the gradients so far
+        self._of_slices: dict[Variable, list[tuple[int, Variable]]] = defaultdict(list)  # with their first channels
+
+    def contribute(self, variable: Variable, gradient: Variable) -> None:
+        if variable in self._trained:
+            self._sums[variable] = self._added(self._sums.get(variable), gradient)
+
+    def total(self, variable: Variable) -> Variable | None:
+        if pieces := self._of_slices.pop(variable, None):
+            self.contribute(variable, self._assembled(variable, pieces))
+        return self._sums.get(variable)
+
+    def differentiate(self, node: Node) -> None:
+        gradient, builder = self.total(node.output), self.builder
+        if gradient is None:
+            return
+        if _passes_gradients_on(node):
+            for variable in node.reads.values():
+                self.contribute(variable, self._cast(gradient, variable))
+        elif node.is_layer:
+            self._layer(node, gradient)
+        elif isinstance(node.op, Concat):
+            for member, start in members_of(node):
+                self.contribute(member, builder.channels(gradient, start, start + member.shape[1]))
+        elif isinstance(node.op, Slice):
+            self._of_slices[node.input].append((node.op.start, gradient))
+        elif isinstance(node.op, Permute):
+            self.contribute(node.input, builder.permute(gradient, tuple(np.argsort(node.op.order).tolist())))
+        else:
+            self.contribute(node.input, builder.reshape(gradient, node.input.shape))
+
+    def _layer(self, node: Node, gradient: Variable) -> None:
+        label = " + ".join(node.names) or repr(node.op)
+        if not can_differentiate(node):
+            raise UnsupportedError(
+                f"{label} lies between an input with gradient=True and an output, but "
+                f"{operation_of(node.op).why_fewer_passes}; give the post-ops a layer of their own, or use floats"
+            )
+        desc = _without_activation(node.op)
+        if desc is not node.op:
+            activation = ElementwiseDescriptor(node.output.shape, node.op.post_ops, dtype=node.op.output_dtype)
+            on_result = Node(activation, {"input": node.output}, {}, node.names)
+            gradient = self._run(on_result, "bwd", gradient)["grad_input"]
+        node = replace(node, op=desc)
+        wanted = [role for role, variable in node.reads.items() if variable in self._trained]
+        found: dict[str, Variable] = {}
+        for pass_name in _passes(node, wanted, label):
+            found |= self._run(node, pass_name, gradient)
+        for role in wanted:
+            self.contribute(node.reads[role], self._cast(found[f"grad_{role}"], node.reads[role]))
+
+    def _run(self, node: Node, pass_name: str, gradient: Variable) -> dict[str, Variable]:
+        """Append one pass of a layer, and return what it writes."""
+        roles, parts = roles_of(node.op), set(PARTS[pass_name])
+        known = {**node.reads, **node.writes, "grad_output": self.builder.cast(gradient, roles["grad_output"].element)}
+        reads = {name: known[name] for name, role in roles.items() if parts & set(role.read_by)}
+        writes = {
+            name: Variable(role.shape, role.element) for name, role in roles.items() if parts & set(role.written_by)
+        }
+        self.builder.nodes.append(replace(node, reads=reads, writes=writes, pass_name=pass_name))
+        return writes
+
+    def _assembled(self, variable: Variable, pieces: list[tuple[int, Variable]]) -> Variable:
+        """One gradient from those of slices, which may overlap or leave gaps."""
+        cuts = {0, variable.shape[1]}
+        for start, piece in pieces:
+            cuts |= {start, start + piece.shape[1]}
+        stretches = []
+        for low, high in itertools.pairwise(sorted(cuts)):
+            total = None
+            for start, piece in pieces:
+                if start <= low < start + piece.shape[1]:
+                    total = self._added(total, self.builder.channels(piece, low - start, high - start))
+            stretches.append(total or _zeros(variable, (high - low,)))
+        return self.builder.concat(stretches)
+
+    def _added(self, total: Variable | None, term: Variable) -> Variable:
+        if total is None:
+            return term
+        return self.builder.reshape(self.builder.arithmetic("add", self._rows(term), self._rows(total)), term.shape)
+
+    def _cast(self, gradient: Variable, variable: Variable) -> Variable:
+        if gradient.element == variable.element:
+            return gradient
+        return self.builder.reshape(self.builder.cast(self._rows(gradient), variable.element), variable.shape)
+
+    def _rows(self, variable: Variable) -> Variable:
+        """A layer needs two axes."""
+        return variable if len(variable.shape) > 1 else self.builder.reshape(variable, (1, *variable.shape))
+
+
+def _passes_gradients_on(node: Node) -> bool:
+    """As a cast does, and a sum that broadcasts nothing."""
+    desc = node.op
+    if not isinstance(desc, ElementwiseDescriptor) or not can_differentiate(node):
+        return False
+    return not desc.post_ops or (desc.post_ops == (("add",),) and desc.residual_shape == desc.input_shape)
+
+
+def _without_activation(desc: object) -> object:
+    if isinstance(desc, ConvDescriptor) and desc.post_ops in _TOLD_FROM_RESULTS:
+        return replace(desc, post_ops=())
+    return desc
+
+
+def _passes(layer: Node, wanted: Iterable[str], label: str) -> list[str]:
+    """Those that write the gradients of these roles. upd comes first, while the output's gradient is in cache."""
+    roles, names = roles_of(layer.op), set[str]()
+    for role in wanted:
+        if f"grad_{role}" not in roles:
+            raise UnsupportedError(f"{label} has no gradient for {role}; give it an input without gradient=True")
+        names.update(roles[f"grad_{role}"].written_by)
+    return ["bwdupd"] if len(names) == 2 and operation_of(layer.op).joins_gradients else sorted(names, reverse=True)
+
+
+def _zeros(variable: Variable, channels: tuple[int, ...]) -> Variable:
+    return constant(np.broadcast_to(0.0, (*variable.shape[:1], *channels, *variable.shape[2:])), variable.element)
+
+
+def _accumulating(nodes: list[Node], results: Iterable[Variable]) -> list[Node]:
+    """Where a convolution's input gradient is only added to another, the convolution does the adding."""
+    readers = count_readers(nodes, results)
+    convolutions: Mapping[Variable, Node] = {
+        node.writes["grad_input"]: node
+        for node in nodes
+        if isinstance(node.op, ConvDescriptor) and node.pass_name == "bwd" and readers[node.writes["grad_input"]] == 1
+    }
+    replacements: dict[Node, Node | None] = {}
+    for node in nodes:
+        if node.pass_name == "fwd" and "residual" in node.reads and (conv := convolutions.get(node.input)):
+            reads = {**conv.reads, "grad_input": node.reads["residual"]}
+            desc = replace(conv.op, accumulate="bwd")
+            replacements |= {conv: None, node: replace(conv, op=desc, reads=reads, writes={"grad_input": node.output})}
+    return [kept for node in nodes if (kept := replacements.get(node, node))]

@@ -1,0 +1,98 @@
+"""What a graph is made of: variables, and nodes that each apply a descriptor or rearrange elements."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from convplan.codegen.cpu.target import host_target
+from convplan.layouts.elements import Element
+from convplan.memory.arrays import Array
+from convplan.problem.descriptor import Descriptor
+from convplan.problem.kinds import operation_of
+from convplan.problem.roles import Role
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A tensor that has no layout or memory yet. One node writes it, unless it is an input or a constant."""
+
+    shape: tuple[int, ...]
+    element: Element
+    data: Array | None = None  # of a constant, in any type
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None
+
+
+@dataclass(frozen=True)
+class Concat:
+    """Joins the channels of all that it reads, in order."""
+
+
+@dataclass(frozen=True)
+class Slice:
+    start: int  # the first channel
+
+
+@dataclass(frozen=True)
+class Pad:
+    padding: tuple[tuple[int, ...], ...]
+    mode: str
+
+
+@dataclass(frozen=True)
+class Permute:
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """Keeps the elements in their logical order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Any  # a descriptor, or one of the classes above
+    reads: Mapping[str, Variable]  # by role
+    writes: Mapping[str, Variable]
+    names: tuple[str, ...] = ()  # of the user's nodes that it stands for
+    algorithm: str = "auto"
+    pass_name: str = "fwd"  # of its layer
+
+    @property
+    def input(self) -> Variable:
+        return self.reads["input"]
+
+    @property
+    def output(self) -> Variable:
+        return self.writes["output"]
+
+    @property
+    def is_layer(self) -> bool:
+        return isinstance(self.op, Descriptor)
+
+
+def roles_of(desc: Descriptor) -> dict[str, Role]:
+    """For their shapes, types and passes, which are the same on every target."""
+    return operation_of(desc).roles(host_target())
+
+
+def count_readers(nodes: Iterable[Node], outputs: Iterable[Variable]) -> Counter[Variable]:
+    readers = Counter(outputs)
+    for node in nodes:
+        readers.update(node.reads.values())
+    return readers
+
+
+def needed(nodes: list[Node], wanted: Iterable[Variable]) -> list[Node]:
+    """The nodes that `wanted` are computed from."""
+    variables, kept = set(wanted), []
+    for node in reversed(nodes):
+        if not variables.isdisjoint(node.writes.values()):
+            variables.update(node.reads.values())
+            kept.append(node)
+    return kept[::-1]

@@ -1,0 +1,85 @@
+"""Nodes that a convolution takes into its geometry: padding, and upsampling by repetition."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from convplan.layouts.errors import DescriptorError
+from convplan.network.builder import constant
+from convplan.network.nodes import Node, Pad, Variable
+from convplan.problem.companions.resize import ResizeDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor
+
+
+def padding_layer(variable: Variable, padding: Any, mode: str) -> ConvDescriptor:
+    """Padding alone is a depthwise convolution with one tap of weight 1."""
+    channels, ones = variable.shape[1], [1] * (len(variable.shape) - 1)
+    keywords: dict[str, Any] = {"padding": padding, "padding_mode": mode, "dtype": variable.element.name}
+    return ConvDescriptor(variable.shape, (channels, *ones), groups=channels, **keywords)
+
+
+def as_layer(pad: Node) -> Node:
+    desc = padding_layer(pad.input, pad.op.padding, pad.op.mode)
+    weights = constant(np.ones(desc.filter_shape), pad.input.element)
+    return replace(pad, op=desc, reads={"input": pad.input, "filter": weights})
+
+
+def with_padding(pad: Node, conv: Node) -> Node | None:
+    desc = conv.op
+    if not isinstance(pad.op, Pad) or desc.transposed or desc.zero_points:
+        return None
+    are_all_zeros = {pad.op.mode, desc.padding_mode} == {"zeros"} and min(map(min, pad.op.padding + desc.padding)) >= 0
+    if any(map(any, desc.padding)) and not are_all_zeros:
+        return None
+    padding = [(a + c, b + d) for (a, b), (c, d) in zip(pad.op.padding, desc.padding, strict=True)]
+    desc = replace(desc, input_shape=pad.input.shape, padding=padding, padding_mode=pad.op.mode)
+    return replace(conv, op=desc, reads={**conv.reads, "input": pad.input}, names=pad.names + conv.names)
+
+
+def with_upsampling(resize: Node, conv: Node) -> Node | None:
+    """Taps that meet copies of one pixel are added up, which leaves a transposed convolution of the small image.
+
+    Each of its phases has fewer taps: after doubling an image, 2x2 in place of 3x3.
+    """
+    desc, weights = conv.op, conv.reads["filter"].data
+    if not _repeats_pixels(resize.op) or weights is None or not _can_be_transposed(desc):
+        return None
+    factors = [new // old for old, new in zip(resize.input.shape[2:], resize.op.output_size, strict=True)]
+    summed = np.asarray(weights, np.float64)
+    for axis, factor in enumerate(factors, 2):
+        summed = _box_sums(np.flip(summed, axis), axis, factor)
+    outputs, inputs, *kernel = summed.shape
+    by_group = summed.reshape(desc.groups, outputs // desc.groups, inputs, *kernel)
+    swapped = by_group.swapaxes(1, 2).reshape(desc.groups * inputs, outputs // desc.groups, *kernel)
+    cropping = [
+        [taps - 1 - each for each in pads] for taps, pads in zip(desc.filter_shape[2:], desc.padding, strict=True)
+    ]
+    shapes: dict[str, Any] = {"input_shape": resize.input.shape, "filter_shape": swapped.shape}
+    try:
+        desc = replace(desc, **shapes, transposed=True, stride=factors, padding=cropping)
+    except DescriptorError:  # past the limit of a stride
+        return None
+    reads = {**conv.reads, "input": resize.input, "filter": constant(swapped, conv.reads["filter"].element)}
+    return replace(conv, op=desc, reads=reads, names=resize.names + conv.names)
+
+
+def _repeats_pixels(desc: Any) -> bool:
+    if not isinstance(desc, ResizeDescriptor) or desc.kind != "nearest" or desc.tensor_scales:
+        return False
+    is_whole = all(new % old == 0 for old, new in zip(desc.input_shape[2:], desc.output_size, strict=True))
+    return is_whole and desc.dtype == desc.output_dtype
+
+
+def _can_be_transposed(desc: ConvDescriptor) -> bool:
+    """Narrow types are left alone, since they would round the summed taps. One tap has nothing to sum."""
+    is_plain = not desc.transposed and desc.padding_mode == "zeros" and {*desc.stride, *desc.dilation} == {1}
+    return is_plain and desc.filter_dtype in ("float32", "float64") and max(desc.filter_shape[2:]) > 1
+
+
+def _box_sums(weights: Any, axis: int, length: int) -> Any:
+    """The full convolution with `length` ones along an axis."""
+    widths = [(length - 1, length - 1) if each == axis else (0, 0) for each in range(weights.ndim)]
+    return np.lib.stride_tricks.sliding_window_view(np.pad(weights, widths), length, axis).sum(-1)

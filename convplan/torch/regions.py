@@ -1,0 +1,189 @@
+"""Some nodes of an ATen graph as one network, which takes and returns PyTorch's tensors."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from convplan.layouts.memo import cached_property
+from convplan.memory.arrays import address, allocate
+from convplan.memory.strides import dense_strides
+from convplan.network.compiled import CompiledNetwork
+from convplan.network.graph import Graph, Value
+from convplan.oneshot.arguments import has_strides, runs_along_channels
+from convplan.torch import ops
+from convplan.torch.algorithm import resolve
+from convplan.torch.formats import result_formats
+from convplan.torch.geometry import Geometry, layout_word
+from convplan.torch.partition import outermost_first
+from convplan.torch.translation import Site, dtype_of
+
+_MOST_NETWORKS = 4  # of one region: they differ in their algorithms, or in the gradients that are wanted
+
+
+class Form(NamedTuple):
+    """What a network expects of a PyTorch tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+
+    @property
+    def layout(self) -> str:
+        """If it is an input's or a gradient's."""
+        return layout_word(self.strides != dense_strides(self.shape, channels_last=False))
+
+    def empty(self) -> Any:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+
+    def fitted(self, tensor: Any) -> Any:
+        """`tensor`, or a copy of it, such that kernels can read it without a check."""
+        fits = (tensor.shape, tensor.stride(), tensor.dtype) == self or self._differs_in_unused_strides(tensor)
+        is_readable = fits and tensor.is_cpu and not tensor.is_neg()
+        if is_readable and ops.TENSORS.address(tensor, "a tensor") % tensor.itemsize == 0:
+            return tensor
+        return self.empty().copy_(tensor)
+
+    def _differs_in_unused_strides(self, tensor: Any) -> bool:
+        if (tensor.shape, tensor.dtype) != (self.shape, self.dtype):
+            return False
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, tensor.stride(), strict=True))
+
+
+class Region:
+    """What it reads and gives, which all models of one class have in common."""
+
+    def __init__(self, nodes: Sequence[Any], frozen: Collection[Any]) -> None:
+        own = set(nodes)
+        operands = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in own)
+        self.nodes = nodes
+        self.inputs = [node for node in operands if node not in frozen]
+        self.constants = [node for node in operands if node in frozen]
+        self.outputs = [node for node in nodes if not own.issuperset(node.users)]
+        self.input_names = [f"x{number}" for number in range(len(self.inputs))]
+        self.output_names = [f"y{number}" for number in range(len(self.outputs))]
+        self.input_forms = [_input_form(node.meta["val"]) for node in self.inputs]
+        self.output_forms = [form_of(node.meta["val"]) for node in self.outputs]
+        places = {node: place for place, node in enumerate(self.inputs)}
+        # The convolutions whose algorithms follow filters that may change, each with the place of its filter.
+        self._watched = [
+            (node, Geometry(*node.args[3:]), node.args[1].meta["val"].shape[2:], places[node.args[1]])
+            for node in nodes
+            if node.target is ops.conv and node.args[1] in places and max(node.args[1].meta["val"].shape[2:]) > 1
+        ]
+
+    @cached_property
+    def gradient_forms(self) -> dict[str, Form]:
+        return dict(zip(self.input_names, map(_gradient_form, self.inputs), strict=True))
+
+    def algorithms(self, tensors: Sequence[Any]) -> tuple[str, ...]:
+        return tuple([resolve(geometry, kernel, tensors[place]) for _, geometry, kernel, place in self._watched])
+
+    def graph(self, constants: Mapping[Any, Any], algorithms: Sequence[str], trained: Sequence[bool]) -> Graph:
+        graph, values = Graph(), dict[Any, Any]()
+        for node, name, form, is_trained in zip(self.inputs, self.input_names, self.input_forms, trained, strict=True):
+            gradient: Any = (
+                {"gradient": True, "gradient_layout": self.gradient_forms[name].layout} if is_trained else {}
+            )
+            values[node] = graph.input(name, form.shape or (1,), dtype_of(form), layout=form.layout, **gradient)
+        for node in self.constants:
+            tensor = constants[node].detach().resolve_neg()
+            ops.TENSORS.address(tensor, node.name)  # raises if there is no memory to read
+            values[node] = graph.constant(np.atleast_1d(ops.TENSORS.bindable(tensor)), dtype_of(tensor))
+        chosen = {node: algorithm for (node, *_), algorithm in zip(self._watched, algorithms, strict=True)}
+        for node in self.nodes:
+            if node.target is ops.conv and node not in chosen:
+                w = node.args[1]
+                chosen[node] = resolve(Geometry(*node.args[3:]), w.meta["val"].shape[2:], constants.get(w))
+            values[node] = Site(graph, node, chosen.get(node, "auto")).translate(values.__getitem__)
+        for node, name in zip(self.outputs, self.output_names, strict=True):
+            _name_output(graph, name, values[node], node.meta["val"])
+        return graph
+
+
+class Workspace:
+    """The arena that all of a model's networks share. Calls take turns."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._memory = allocate((0,), np.dtype("uint8"), zeroed=False)
+        self._address = address(self._memory)
+
+    def run(self, network: CompiledNetwork, pass_name: str, tensors: Mapping[str, Any]) -> None:
+        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        compiled = network.passes[pass_name]
+        with self._lock, ops.TENSORS.at_work(None):
+            if self._memory.size < compiled.scratch_size:
+                memory = allocate((network.scratch_size,), np.dtype("uint8"), zeroed=False)
+                self._memory, self._address = memory, address(memory)
+            addresses["scratch"] = self._address
+            compiled.run_at(addresses)
+
+
+class BoundRegion:
+    """A region with one model's networks."""
+
+    def __init__(self, region: Region, workspace: Workspace, constants: Mapping[Any, Any]) -> None:
+        """`constants` has the values of the region's frozen operands."""
+        self.region, self.workspace = region, workspace
+        self._networks: dict[Any, CompiledNetwork] = {}
+        self._constants = constants
+        self._nothing_trained = (False,) * len(region.inputs)
+
+    def __call__(self, *given: Any) -> list[Any]:
+        inputs = self.fitted(given)
+        return self.forward(self.network(inputs, self._nothing_trained), inputs)
+
+    def fitted(self, given: Sequence[Any]) -> list[Any]:
+        return [form.fitted(tensor) for form, tensor in zip(self.region.input_forms, given, strict=True)]
+
+    def network(self, inputs: Sequence[Any], trained: tuple[bool, ...]) -> CompiledNetwork:
+        key = self.region.algorithms(inputs), trained
+        network = self._networks.get(key)
+        if network is None:
+            network = CompiledNetwork(self.region.graph(self._constants, *key), threads=torch.get_num_threads())
+            self._networks = {**dict(list(self._networks.items())[1 - _MOST_NETWORKS :]), key: network}
+        self.latest = network
+        return network
+
+    def forward(self, network: CompiledNetwork, inputs: Sequence[Any], **more: Any) -> list[Any]:
+        region = self.region
+        outputs = [form.empty() for form in region.output_forms]
+        more.update(zip(region.input_names, inputs, strict=True))
+        more.update(zip(region.output_names, outputs, strict=True))
+        self.workspace.run(network, "fwd", more)
+        return outputs
+
+
+def form_of(traced: Any) -> Form:
+    return Form(tuple(traced.shape), tuple(traced.stride()), traced.dtype)
+
+
+def _input_form(traced: Any) -> Form:
+    shape = tuple(traced.shape)
+    channels_last = len(shape) > 2 and runs_along_channels(shape, traced.stride())
+    return Form(shape, dense_strides(shape, channels_last), traced.dtype)
+
+
+def _gradient_form(node: Any) -> Form:
+    """That of the tensor itself, unless a convolution alone reads it: then the one that eager PyTorch would give."""
+    form, reader = _input_form(node.meta["val"]), next(iter(node.users))
+    if len(node.users) > 1 or reader.target is not ops.conv or node is reader.args[2]:
+        return form
+    x, w = (each.meta["val"] for each in reader.args[:2])
+    formats = result_formats(x, w, reader.meta["val"].shape, Geometry(*reader.args[3:]))
+    channels_last = formats.grad_input if node is reader.args[0] else formats.grad_weight
+    return form._replace(strides=dense_strides(form.shape, channels_last))
+
+
+def _name_output(graph: Graph, name: str, value: Value, traced: Any) -> None:
+    """In the order that PyTorch would give it, on which a later view may rely."""
+    for channels_last in (False, True):
+        if has_strides(value.shape, traced.stride(), channels_last):
+            graph.output(name, value, layout=layout_word(channels_last))
+            return
+    graph.output(name, graph.permute(value, outermost_first(traced)))

@@ -1,0 +1,20 @@
+"""Networks on the emulation and on a card, against the same graphs on the CPU."""
+
+import numpy as np
+import pytest
+from graphs import arrays_for, conv, each, run
+
+from convplan import ConvDescriptor, Graph, NormDescriptor, PoolDescriptor, create_network
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_cuda_network(cupy, trains):
+    graph, data = Graph(), arrays_for(x=(2, 8, 6, 6), w=(5, 8, 3, 3), grad_y=(2, 3, 3, 4))
+    x, w = (graph.input(name, data[name].shape, gradient=trains) for name in "xw")
+    y = graph.add(ConvDescriptor(x.shape, w.shape, padding=1), input=x, filter=w)
+    y = each(graph, graph.add(NormDescriptor(y.shape), input=y, scale=np.ones(5), bias=np.ones(5)), "relu")
+    y = graph.add(PoolDescriptor((2, 13, 6, 6), 2, kind="average"), input=graph.concat([y, x]))
+    graph.output("y", graph.permute(conv(graph, graph.channels(y, 1, 12), 4)[0], (0, 2, 3, 1)))
+    found, wanted = (run(create_network(graph, device=device), data) for device in ("cuda", "cpu"))
+    for role in wanted.keys() - {"saved"}:
+        np.testing.assert_allclose(found[role], wanted[role], rtol=1e-4, atol=1e-4, err_msg=role)

@@ -1,0 +1,157 @@
+"""What is fused, what costs nothing, and how much memory a network takes."""
+
+import random
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+from graphs import arrays_for, conv, each, run
+from poisoning import poisoned_arena  # noqa: F401
+
+from convplan import ConvDescriptor, Graph, NormDescriptor, PoolDescriptor, ResizeDescriptor, create_network
+from convplan.codegen.cpu.target import host_target
+from convplan.network.nodes import Concat
+from convplan.network.schedule import schedule
+
+pytestmark = pytest.mark.usefixtures("poisoned_arena")
+
+
+def started(shape):
+    graph = Graph()
+    return graph, graph.input("x", shape, layout="channels_last"), arrays_for(x=shape)
+
+
+def finished(graph, y, data):
+    """The result, and the descriptor of each step. A copy has None."""
+    graph.output("y", y, layout="channels_last")
+    steps = schedule(graph, host_target()).steps["fwd"]
+    return run(create_network(graph), data)["y"], [step.node and step.node.op for step in steps]
+
+
+def test_a_norm_and_per_channel_arithmetic_fold_into_the_weights():
+    graph, x, data = started((2, 8, 5, 5))
+    y, bare = conv(graph, x, 16, 3)
+    vectors = arrays_for(scale=16, bias=16, running_mean=16) | {"running_variance": np.full(16, 3.0)}
+    y = graph.add(NormDescriptor(y.shape, statistics="running", epsilon=1), input=y, **vectors)
+    gain = np.arange(16).reshape(1, 16, 1, 1)
+    y = each(graph, each(graph, each(graph, y, "mul", gain), "sub", np.ones((1, 1, 1, 1))), "relu")
+    found, (desc,) = finished(graph, y, data)
+    scale, bias, mean = (vectors[name].reshape(16, 1, 1) for name in ("scale", "bias", "running_mean"))
+    assert np.array_equal(found, np.maximum(((bare(data["x"]) - mean) / 2 * scale + bias) * gain - 1, 0))
+    assert desc.post_ops == (("relu",),)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("channels", [16, 5])
+def test_concatenation_and_slicing_move_nothing(batch, channels):
+    graph, x, data = started((batch, 8, 4, 4))
+    y, first = conv(graph, x, 2 * channels)
+    parts, arrays = [graph.channels(y, 0, channels), graph.channels(y, channels, 2 * channels)], [first(data["x"])]
+    for _ in range(3):  # as in a dense block
+        y, layer = conv(graph, graph.concat(parts), channels)
+        parts.append(y), arrays.append(layer(np.concatenate(arrays, 1)))
+    y, last = conv(graph, graph.channels(graph.concat(parts), channels, 5 * channels), 4)
+    found, steps = finished(graph, y, data)
+    assert np.array_equal(found, last(np.concatenate(arrays, 1)[:, channels:])) and len(steps) == 5
+
+
+@pytest.mark.parametrize(("mode", "own_padding", "count"), [("zeros", 1, 1), ("reflect", 0, 1), ("reflect", 1, 2)])
+def test_padding_joins_the_next_layer(mode, own_padding, count):
+    graph, x, data = started((1, 4, 5, 5))
+    y, layer = conv(graph, graph.pad(x, [(2, 0), (1, 1)], mode=mode), 8, 3, padding=own_padding)
+    found, steps = finished(graph, y, data)
+    padded = np.pad(data["x"], [(0, 0), (0, 0), (2, 0), (1, 1)], {"zeros": "constant"}.get(mode, mode))
+    assert np.array_equal(found, layer(padded)) and len(steps) == count
+
+
+@pytest.mark.parametrize(("factors", "padding"), [((2, 2), 1), ((3, 1), 0), ((2, 3), [(3, 0), (-1, 2)])])
+def test_upsampling_becomes_phases(factors, padding):
+    graph, x, data = started((1, 4, 5, 5))
+    y = graph.add(ResizeDescriptor(x.shape, [5 * each for each in factors]), input=x)
+    y, layer = conv(graph, y, 8, 3, padding=padding)
+    found, (desc,) = finished(graph, y, data)
+    assert np.array_equal(found, layer(data["x"].repeat(factors[0], 2).repeat(factors[1], 3)))
+    assert desc.transposed and desc.stride == factors
+
+
+def test_a_linear_layer_on_channels_last_is_a_change_of_name():
+    graph, x, data = started((2, 16, 3, 4))
+    w, skip = arrays_for(w=(32, 16), skip=(2, 3, 4, 32)).values()
+    rows = graph.reshape(graph.permute(x, (0, 2, 3, 1)), (24, 16))
+    y = graph.reshape(graph.add(ConvDescriptor(rows.shape, w.shape), input=rows, filter=w), (2, 3, 4, 32))
+    found, steps = finished(graph, graph.permute(each(graph, y, "add", skip), (0, 3, 1, 2)), data)
+    assert np.array_equal(found, (data["x"].transpose(0, 2, 3, 1) @ w.T + skip).transpose(0, 3, 1, 2))
+    assert len(steps) == 1
+
+
+def test_explain_shows_fusion_density_and_reuse():
+    graph, x, _ = started((1, 16, 4, 4))
+    w = np.ones((16, 16, 1, 1))
+    skip = each(graph, graph.add(ConvDescriptor(x.shape, w.shape), input=x, filter=w, name="stem"), "relu")
+    y = each(graph, conv(graph, conv(graph, skip, 16)[0], 16)[0], "add", skip)
+    graph.output("y", graph.add(PoolDescriptor(y.shape, 2), input=y), layout="channels_last")
+    lines = create_network(graph).explain().splitlines()[2:]
+    assert lines[0] == "fwd: 4 steps, in an arena of 2048 bytes, of which at most 2048 are alive at once"
+    assert lines[1].startswith("  0. conv 1x1 16>16 at 4x4, relu [stem]: ")
+    assert ["input density 0.5" in line for line in lines[1:]] == [False, True, False, False]
+    assert ["in place" in line for line in lines[1:]] == [False, False, True, False]
+
+
+def branching(seed, layers):
+    """Residual sums, long skips into concatenations, and sizes that go down and up."""
+    rng, (graph, x, _) = random.Random(seed), started((1, 16, 32, 32))
+    values = [x]
+    for _ in range(layers):
+        y, choice = values[-1], rng.random()
+        alike = [other for other in values[-12:-1] if other.shape[2:] == y.shape[2:]]
+        if choice < 0.15 and alike:
+            y = graph.concat([rng.choice(alike), y])
+        elif choice < 0.3 and alike:
+            other = rng.choice(alike)
+            values.append(each(graph, conv(graph, y, other.shape[1])[0], "add", other))
+            continue
+        elif choice < 0.45:
+            y = graph.add(ResizeDescriptor(y.shape, rng.choice([8, 16, 32]), kind="linear"), input=y)
+        values.append(conv(graph, y, rng.choice([16, 32, 64, 96]))[0])
+    graph.output("y", values[-1])
+    return graph
+
+
+def most_alive(nodes):
+    """Counted on the fused nodes, without regard to places. A concatenation is its members, if they are in no other."""
+    members = Counter(each for node in nodes if isinstance(node.op, Concat) for each in node.reads.values())
+    owners, last, sizes = {}, {}, [0] * len(nodes)
+    for time, node in enumerate(nodes):
+        read = [owner for variable in node.reads.values() for owner in owners.get(variable, ())]
+        is_free = isinstance(node.op, Concat) and all(members[each] == 1 for each in node.reads.values())
+        owners[node.output] = read if is_free else [(node.output, time)]
+        last |= dict.fromkeys([*read, *owners[node.output]], time)
+    for (variable, first), stop in last.items():
+        for time in range(first, stop + 1):
+            sizes[time] += 4 * np.prod(variable.shape)
+    return max(sizes)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_arena_is_close_to_what_is_alive(seed):
+    found = schedule(branching(seed, 60), host_target())
+    assert found.arenas["fwd"].size <= 1.2 * most_alive(found.forward_nodes)
+
+
+def test_scheduling_takes_calls_in_proportion_to_the_layers():
+    def calls(layers):
+        graph, count = branching(0, layers), 0
+
+        def note(frame, event, argument):
+            nonlocal count
+            count += 1
+
+        sys.setprofile(note)
+        try:
+            schedule(graph, host_target())
+        finally:
+            sys.setprofile(None)
+        return count
+
+    assert calls(1000) <= 12 * calls(100)

@@ -1,0 +1,46 @@
+"""Random models under the back end, against eager PyTorch. With CONVPLAN_TRUST=long there are many more."""
+
+import copy
+import os
+
+import pytest
+import torch
+from poisoning import poisoned_arena  # noqa: F401
+from random_models import RandomModel
+from torch.testing import assert_close
+from torch_fixtures import fresh_torch  # noqa: F401
+
+import convplan.torch
+
+pytestmark = pytest.mark.usefixtures("poisoned_arena")
+SEEDS = range(300 if os.environ.get("CONVPLAN_TRUST") == "long" else 8)
+
+
+def assert_alike(found, wanted):
+    """The stride of an axis of size 1 may differ."""
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert_close(ours, theirs, rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_inference(seed):
+    model = RandomModel(seed, length=18).eval()
+    fast = torch.compile(model, backend="convplan", fullgraph=True, options={"freeze": seed % 2 == 0})
+    with torch.no_grad():
+        for x in (model.example, torch.randn_like(model.example)):
+            assert_alike(fast(x), model(x))
+        assert "graph 1" in convplan.torch.explain(fast, x)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_training(seed):
+    model = RandomModel(1000 + seed, length=10).train(seed % 4 > 0)
+    for parameter in list(model.parameters())[seed % 3 :: 4]:
+        parameter.requires_grad_(seed % 2 == 0)
+    twin, x = copy.deepcopy(model), model.example.requires_grad_(seed % 3 > 0)
+    results = []
+    for run, owner in ((torch.compile(model, backend="convplan", fullgraph=True), model), (twin, twin)):
+        outputs, trained = run(x), [each for each in (x, *owner.parameters()) if each.requires_grad]
+        loss = sum(each.sin().sum() for each in outputs) + sum(0 * each.sum() for each in trained)
+        results.append([*outputs, *owner.buffers(), *(torch.autograd.grad(loss, trained) if trained else ())])
+    assert_alike(*results)
