@@ -26,6 +26,7 @@ MODULES = ("convplan", "convplan.torch", "convplan.onnx", "convplan.workbench")
 MADE_BY_US = (
     "Layer",
     "Network",
+    "Profile",
     "Value",
     "EntryPoint",
     "Decision",

@@ -54,7 +54,7 @@ def measure(desc: Descriptor, pass_name: str, beside_pytorch: bool, **options: A
         if isinstance(target, CpuTarget):
             runs["copy"] = timing.bandwidth_roof(target, size, layer.threads)
             if isinstance(desc, ConvDescriptor):
-                runs["peak"], operations = _arithmetic_roof(desc, target, layer.threads)
+                runs["peak"], operations = arithmetic_roof(desc, target, layer.threads)
                 peak_runs = desc.flops / operations
         present = {name: run for name, run in runs.items() if run}
         seconds = dict(zip(present, timing.race(list(present.values())), strict=True))
@@ -73,7 +73,7 @@ def has_pytorch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
-def _arithmetic_roof(desc: ConvDescriptor, target: CpuTarget, threads: int) -> tuple[Callable[[], None], float]:
+def arithmetic_roof(desc: ConvDescriptor, target: CpuTarget, threads: int) -> tuple[Callable[[], None], float]:
     data = ELEMENTS[desc.dtype]
     atom = atoms_for(target, data, ELEMENTS[desc.filter_dtype], total_element(data))[0]
     return timing.arithmetic_roof(target, atom, threads)

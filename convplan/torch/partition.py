@@ -77,6 +77,8 @@ def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reaso
         return _WEIGHTS_ALONE
     if node.target not in TRANSLATIONS:
         return "convplan lacks it"
+    if not node.users:
+        return "only its effect on buffers is wanted"
     if any(user.target is ops.conv and user.args[1] is node for user in node.users):
         return "it makes a filter, whose values decide the algorithm"
     if node.target in _PRODUCTS and node.args[-1] not in derived:

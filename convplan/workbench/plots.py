@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from convplan.layouts.errors import DescriptorError, UnsupportedError
+from convplan.workbench.profiles import Profile
 from convplan.workbench.regret import Comparison, mean_regret
 from convplan.workbench.report import Row
 
@@ -44,6 +45,20 @@ def plot_speed(rows: Sequence[Row], title: str, file: File) -> None:
             series[label] = [found.get(layer, {}).get(key) or 0 for layer in layers]
         _bars(axes, [label for label, _ in layers], series)
         axes.set(title=name, xlabel=_UNITS[speed])
+    _save(figure, file)
+
+
+def plot_profile(profile: Profile, title: str, file: File) -> None:
+    """The slowest steps, each beside the time that it would take at its roof."""
+    if not isinstance(profile, Profile):
+        raise DescriptorError(f"profile is a {type(profile).__name__}; pass the result of convplan.workbench.profile")
+    rows = sorted(profile.rows, key=lambda row: -row["ms"])[: _MOST_BARS // 2]
+    figure, (axes,) = _figure(title, 9, 1.8 + 0.3 * len(rows))
+    series = {"measured": [row["ms"] for row in rows]}
+    if any(row["roof"] for row in rows):
+        series["at the roof, as a direct convolution"] = [row["ms"] * (row["share_of_roof"] or 0) for row in rows]
+    _bars(axes, [f"{row['step']}. {row['work']}"[:40] for row in rows], series)
+    axes.set(xlabel=f"ms, of {profile.ms:.3g} for a whole call")
     _save(figure, file)
 
 

@@ -32,7 +32,7 @@ def test_inference(seed):
         assert "graph 1" in convplan.torch.explain(fast, x)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 89}))  # which has a batch norm whose result is not used
 def test_training(seed):
     model = RandomModel(1000 + seed, length=10).train(seed % 4 > 0)
     for parameter in list(model.parameters())[seed % 3 :: 4]:
