@@ -181,3 +181,19 @@ def test_plans_explain_and_the_tuner_serve_them(desc):
     assert layer.plan == convplan.Plan.from_json(tuning.plan.to_json())
     assert "saved tuning" in layer.explain() and "vectors: 16 " in layer.explain()
     check(desc, plan=tuning.plan, threads=2)
+
+
+@pytest.mark.parametrize("kind", ["max", "average"])
+@pytest.mark.parametrize("padding", [0, 15_000])
+def test_a_kernel_far_larger_than_the_image_takes_only_the_taps_that_meet_it(kind, padding):
+    keywords = {"padding": padding, "ceil_mode": not padding, "count_padding": False, "backward": False}
+    desc = PoolDescriptor((1, 64, 5, 7), 30_000, kind=kind, output_layout="channels_first", **keywords)
+    estimates = []
+    convplan.make_plan(desc, heuristic=lambda decision: estimates.append(decision.candidates[0].cycles))
+    assert estimates[0] < 1e4
+    layer, x = convplan.create_layer(desc), np.arange(64 * 35.0).reshape(desc.input_shape)
+    layer.bind(input=layer.tensor("input", x), output=layer.tensor("output"))
+    layer.execute("fwd")
+    assert np.array_equal(
+        layer.bound("output").numpy(), getattr(x, kind.replace("average", "mean"))((2, 3), keepdims=True)
+    )

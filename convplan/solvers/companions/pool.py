@@ -148,8 +148,8 @@ class _Pooling:
         """The taps, along all axes but the last, that the window before has not read."""
         spans = []
         for span, window in zip(_taps(self.windows)[:-1], self.windows, strict=False):
-            count = min(window.stride, window.taps)
-            spans.append(Range(span.variable, index(count), index(window.taps - count)))
+            count = min(window.stride, span.count.constant)
+            spans.append(Range(span.variable, index(count), span.start + span.count - count))
         return self._nest(spans)
 
     def _source(self, point: Point, starts: Sequence[Index], taps: Sequence[Index]) -> Point:
@@ -190,7 +190,13 @@ class _Pooling:
 
 
 def _taps(each_axis: Sequence[Window]) -> list[Range]:
-    return [whole(f"tap {axis}", window.taps) for axis, window in enumerate(each_axis)]
+    """Those that meet the input in some window. Models give a kernel far larger than the image to pool all of it."""
+    spans = []
+    for axis, window in enumerate(each_axis):
+        stop = min(ceil_div(window.size + window.low, window.dilation), window.taps)
+        first = min(max(ceil_div(window.low - (window.outputs - 1) * window.stride, window.dilation), 0), stop - 1)
+        spans.append(whole(f"tap {axis}", window.taps)._replace(count=index(stop - first), start=index(first)))
+    return spans
 
 
 def _taps_before(limit: int, start: Index, window: Window) -> Index:
