@@ -23,8 +23,12 @@ def clamp(g: N, x: N, low: float, high: float) -> N:
     return ((x >= low) & (x <= high)).select(g, 0.0)
 
 
-def leaky_relu(g: N, x: N, slope: float) -> N:
+def leaky_relu(g: N, x: N, slope: N | float) -> N:
     return (x > 0.0).select(g, g * slope)
+
+
+def of_slope(g: N, x: N, slope: N) -> N:
+    return (x > 0.0).select(0.0, g * x)
 
 
 def elu(g: N, x: N, alpha: float) -> N:

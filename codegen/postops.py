@@ -36,7 +36,7 @@ def _relu(x: N) -> N:
     return at_least(x, 0.0)
 
 
-def _leaky_relu(x: N, slope: float) -> N:
+def _leaky_relu(x: N, slope: N | float) -> N:
     return (x < 0.0).select(x * slope, x)
 
 
@@ -84,6 +84,7 @@ POST_OPS: dict[str, PostOp] = {
     "sub": PostOp(operator.sub, gradients.unchanged, gradients.negated, light=True),
     "mul": PostOp(operator.mul, gradients.times_residual, gradients.times_value, light=True),
     "div": PostOp(operator.truediv, gradients.of_dividend, gradients.of_divisor, light=True),
+    "prelu": PostOp(_leaky_relu, gradients.leaky_relu, gradients.of_slope, light=True),
     "max": PostOp(_maximum, gradients.unless_less, gradients.unless_greater, light=True),
     "min": PostOp(_minimum, gradients.unless_greater, gradients.unless_less, light=True),
 }

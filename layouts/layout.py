@@ -140,9 +140,26 @@ class Layout:
         """The shape of the array that holds a tensor of logical `shape`. It is C-contiguous, unless it is a slice."""
         return arrange(self, sizes(shape)).physical_shape
 
+    def _respelt(self, tag: str, halo: int | Sequence[int]) -> Layout:
+        return Layout(tag, halo, within=self.within)
+
     @property
     def _has_halo(self) -> bool:
         return any(self.halo) if isinstance(self.halo, tuple) else self.halo > 0
+
+
+@dataclass(frozen=True, init=False)
+class Rows(Layout):
+    """That of some rows of a tensor whose first spatial axis has `rows`. Only a network's bands have it."""
+
+    rows: int = 0
+
+    def __init__(self, whole: Layout, rows: int) -> None:
+        super().__init__(whole.tag, whole.halo, within=whole.within)
+        object.__setattr__(self, "rows", rows)
+
+    def _respelt(self, tag: str, halo: int | Sequence[int]) -> Layout:
+        return Rows(super()._respelt(tag, halo), self.rows)
 
 
 class Arrangement(NamedTuple):
@@ -188,6 +205,8 @@ def _tag_for(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -
 
 def _whole_shape(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
     """That of the tensor that holds a slice."""
+    if isinstance(layout, Rows):
+        shape = (*shape[:2], layout.rows, *shape[3:])
     return (shape[0], layout.within, *shape[2:]) if layout.within and len(shape) > 1 else shape
 
 
@@ -226,7 +245,7 @@ def spelt_out(layout: Layout, shape: tuple[int, ...], family: str) -> Layout:
     """The same layout with its rank and block sizes in its tag."""
     tag = _tag_for(layout, shape, family)
     _check_slice(layout, shape, tag)
-    return Layout(str(tag), layout.halo, within=layout.within)
+    return layout._respelt(str(tag), layout.halo)
 
 
 @functools.lru_cache(maxsize=1024)

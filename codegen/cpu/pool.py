@@ -95,6 +95,12 @@ class Job:
             helper.set_result(None)
 
 
+def turns_function() -> int:
+    """The address of the runtime's `turns`."""
+    _POOL.grow(1)
+    return _POOL.turns_at
+
+
 def _wait_out(helpers: Sequence[Future[None]]) -> None:
     """Wait for all of `helpers`, and only then let an interruption such as Ctrl-C through."""
     try:
@@ -130,7 +136,7 @@ class _Pool:
 
     def _load(self) -> None:
         target = host_target("generic")
-        entries = ["begin", "work", "enter", "run_openmp"]
+        entries = ["begin", "work", "enter", "run_openmp", "turns"]
         if self.is_native:
             entries += ["run", "worker"]
         library = Library(runtime.runtime_ir(target, self.is_native), target, entries)
@@ -139,6 +145,7 @@ class _Pool:
         self.begin = functions["begin"]
         self.work = functions["work"]
         self.enter_at = library.addresses["enter"]
+        self.turns_at = library.addresses["turns"]
         self.run_openmp = functions["run_openmp"]
         if self.is_native:
             self.run, self._worker = functions["run"], functions["worker"]

@@ -19,6 +19,11 @@ JOB_CALLS, JOB_RUNS, JOB_LEFT, JOB_WORDS = range(7, 11)
 STEP_WORDS = 5
 # Each step has a counter of the items taken from each thread's share, then one of the items finished.
 COUNTER_WORDS = 16  # two cache lines, because hardware prefetches them in pairs
+# The arguments of `turns`: each item's first turn, the turns, the slots, and from there on the bases of the slots.
+TURNS_STARTS, TURNS_TURNS, TURNS_SLOTS, TURNS_BASES = range(4)
+TURN_WORDS = STEP_WORDS + 1  # a step with its first slot in the place of its arguments, then its number of slots
+SLOT_WORDS = 3  # the number of its base, its offset, and its stride from thread to thread
+MOST_SLOTS = 64
 # A worker's mailbox.
 BOX_JOB = 0  # the address of the job on offer, plus one once the worker has taken it
 BOX_ASLEEP = 1
@@ -43,6 +48,7 @@ def runtime_ir(target: CpuTarget, posix: bool = True) -> str:
     _emit_work(module.function("work", "ptr", "i64"), target, give_way)
     _emit_begin(module.function("begin", "ptr"), target)
     _emit_enter(module.function("enter", "ptr", "i64"), target, give_way)
+    _emit_turns(module.function("turns", "ptr", "i64", "i64", "i64", "i64"))
     if posix:
         _emit_run(module.function("run", "ptr", "ptr"), target)
         _emit_worker(module.function("worker", "ptr"), target)
@@ -83,6 +89,24 @@ def _emit_work(fn: Function, target: CpuTarget, give_way: str | None) -> None:
         _add(finished, turns.values[0])
         _spin(fn, target, lambda: _peek(finished) >= items, give_way=give_way)
     _set_float_mode(fn, target, own_mode)
+
+
+def _emit_turns(fn: Function) -> None:
+    """turns(arguments, item, thread, ...): a stage, each of whose items runs all the items of some other stages."""
+    arguments, item, thread, _, _ = fn.arguments
+    starts, turns, slots = (_word(arguments, i).load("ptr") for i in (TURNS_STARTS, TURNS_TURNS, TURNS_SLOTS))
+    own = fn.stack(8 * MOST_SLOTS)
+    start = starts.at(item, "i64").load("i64")
+    with fn.loop(starts.at(item + 1, "i64").load("i64") - start) as each:
+        turn = turns.at((start + each.index) * TURN_WORDS, "i64")
+        first_slot, items, first, images, slot_count = (_word(turn, i).load("i64") for i in range(1, TURN_WORDS))
+        with fn.loop(slot_count) as filling:
+            slot = slots.at((first_slot + filling.index) * SLOT_WORDS, "i64")
+            base, offset, stride = (_word(slot, i).load("i64") for i in range(SLOT_WORDS))
+            address = arguments.at(base + TURNS_BASES, "i64").load("i64") + offset + stride * thread
+            own.at(filling.index, "i64").store(address)
+        with fn.loop(items) as inner:
+            fn.do(f"call void {turn.load('ptr').name}({own}, {inner.index}, {thread.constant(0)}, {first}, {images})")
 
 
 def _emit_begin(fn: Function, target: CpuTarget) -> None:

@@ -25,6 +25,7 @@ _NAMED_OTHERWISE: dict[str, Callable[..., torch.Tensor]] = {
     "gelu_coarse": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "max": torch.maximum,
+    "prelu": lambda x, slope: torch.where(x > 0, x, x * slope),
     "min": torch.minimum,
 }
 

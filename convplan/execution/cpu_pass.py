@@ -14,6 +14,7 @@ from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image
 from convplan.codegen.cpu.pool import Job, JobStep
 from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.cpu.turns import Turns
 from convplan.execution.compiled_pass import Addresses, CompiledPass, LayerPass
 from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import address, allocate
@@ -28,7 +29,7 @@ _BYTE = np.dtype("uint8")
 class CpuCode(CompiledPass):
     """One kernel, and its arguments."""
 
-    _call: Call
+    _call: Call | Turns
     batch: int
     flushes: bool
     most_threads: int
@@ -41,7 +42,7 @@ class CpuCode(CompiledPass):
     def point(self, addresses: Addresses) -> None:
         self._call.point(self._buffer_addresses(addresses))
 
-    def new_call(self, addresses: Addresses) -> Call:
+    def new_call(self, addresses: Addresses) -> Call | Turns:
         """One that stays with this memory, wherever the pass is pointed later."""
         call = self._call.twin()
         call.point(self._buffer_addresses(addresses))
@@ -73,6 +74,8 @@ class CpuCopy(CpuCode):
 
 
 class CpuPass(CpuCode, LayerPass):
+    _call: Call
+
     def __init__(self, planner: PassPlanner, knobs: Mapping[str, Any], target: CpuTarget, flushes: bool) -> None:
         self._planner = planner
         self._knobs = knobs
@@ -81,6 +84,7 @@ class CpuPass(CpuCode, LayerPass):
         image = cached(("pass", jit.COMPILER, planner.key, knobs), lambda: kernel_image(planner.lower(knobs), target))
         kernel = Kernel(image, target)
         self._call = Call(kernel)
+        self.buffer_names = [buffer.name for buffer in kernel.buffers]  # in the order of its arguments
         self.batch = planner.operation.batch
         self.flushes = flushes
         self.most_threads = planner.threads
@@ -105,6 +109,10 @@ class CpuPass(CpuCode, LayerPass):
             scratch = np.empty(self.scratch_size, _BYTE)  # bound scratch may be shared with a layer that is running
             self.point({**addresses, "scratch": address(scratch)})
             Job(self._call.steps(0, at_bind=True), self.useful_threads, self.flushes).run()
+
+    def own_buffers(self) -> tuple[Addresses, Addresses]:
+        """The offsets of those in scratch, and the addresses of those that are prepared."""
+        return self._scratch.addresses(0), self._prepared_at
 
     def _buffer_addresses(self, addresses: Addresses) -> Addresses:
         return {**addresses, **self._scratch.addresses(addresses["scratch"]), **self._prepared_at}

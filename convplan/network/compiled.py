@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.execution.compiled_layer import compile_copy, compile_pass
+from convplan.execution.cpu_bands import CpuBands, Part
+from convplan.execution.cpu_pass import CpuPass
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.device import open_device
+from convplan.network import bands
 from convplan.network.density import densities
 from convplan.network.graph import Graph
 from convplan.network.launch import CompiledStep
@@ -18,11 +22,25 @@ from convplan.network.nodes import Node
 from convplan.network.places import permuted_side
 from convplan.network.schedule import schedule
 from convplan.network.steps import Step
-from convplan.planning.decide import Heuristic, decide
+from convplan.planning.decide import BY_HEURISTICS, Heuristic, decide
 from convplan.planning.explore import target_of
 from convplan.planning.layer_planner import checked_threads, planner_for
 from convplan.planning.planner import ALGORITHMS, PassPlanner
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.solvers.cost.cpu import Costs
+
+_FILTER_PREFETCHES = {"prefetch", "panel_prefetch"}  # knobs
+
+
+class _Question(NamedTuple):
+    """What a plan is made for."""
+
+    descriptor: Any
+    pass_name: str
+    threads: int
+    algorithm: str = "auto"
+    constant_filter: bool = False
+    input_density: float | None = None
 
 
 class CompiledNetwork:
@@ -45,40 +63,72 @@ class CompiledNetwork:
         self._flushes = flag(flush_subnormals, "flush_subnormals")
         self._heuristic = heuristic
 
-        found = schedule(graph, self.target)
+        found = schedule(graph, self.target, self.threads)
         self.roles = found.roles
-        self._densities = densities(found.forward_nodes)
-        decided = functools.cache(self._decided)  # equal layers are planned once
-        compiled = {name: [self._compile(step, decided) for step in steps] for name, steps in found.steps.items()}
         constants = Constants([step for steps in found.steps.values() for step in steps], self.device, self.threads)
         self.constant_bytes = constants.memory.nbytes
+        self._densities = densities(graph._builder.nodes)
+        self._plans: dict[_Question, tuple[PassPlanner, Mapping[str, Any]]] = {}  # equal layers are planned once
         self.passes = {
-            name: NetworkPass(steps, found.arenas[name], found.saved, constants) for name, steps in compiled.items()
+            name: NetworkPass([self._compile(step) for step in steps], found.arenas[name], found.saved, constants)
+            for name, steps in found.steps.items()
         }
 
     @property
     def scratch_size(self) -> int:
         return max(each.scratch_size for each in self.passes.values())
 
-    def _compile(self, step: Step, decided: Any) -> CompiledStep:
-        if step.node is None:
-            source, destination = step.reads["source"].form.side, step.writes["destination"].form.side
-            source = permuted_side(source, step.order) if step.order else source
-            return CompiledStep(step, compile_copy(source, destination, self.device, self.threads, self._flushes))
-        planner, knobs = decided(step.node.op, step.node.pass_name, *self._options(step.node))
-        return CompiledStep(step, compile_pass(planner, knobs, self.device, self._flushes), planner, knobs)
+    def _compile(self, step: Step) -> CompiledStep:
+        if step.chain:
+            return self._compile_chain(step)
+        if step.node:
+            planner, knobs = self._plan(self._question(step.node))
+            return CompiledStep(step, compile_pass(planner, knobs, self.device, self._flushes), planner, knobs)
+        source, destination = step.reads["source"].form.side, step.writes["destination"].form.side
+        source = permuted_side(source, step.order) if step.order else source
+        return CompiledStep(step, compile_copy(source, destination, self.device, self.threads, self._flushes))
 
-    def _options(self, node: Node) -> tuple[str, bool, float | None]:
-        """`create_layer`'s algorithm, constant_filter and input_density."""
+    def _compile_chain(self, step: Step) -> CompiledStep:
+        @functools.cache  # `number` keeps equal layers apart, since each prepares its own filter
+        def compile_piece(number: int, question: _Question) -> CpuPass:
+            code = compile_pass(*self._plan(question), self.device, self._flushes)
+            assert isinstance(code, CpuPass)
+            return code
+
+        def part(number: int, piece: bands.Piece) -> Part:
+            question = self._question(piece.node)._replace(threads=1)
+            if piece.is_local and question.algorithm == "auto":
+                question = question._replace(algorithm="local")
+            return Part(compile_piece(number, question), piece.operands)
+
+        pieces, private_size = bands.pieces(step)
+        items = [[part(number, piece) for number, piece in enumerate(band)] for band in pieces]
+        return CompiledStep(step, CpuBands(items, list(step.places), private_size, self.threads, self._flushes))
+
+    def _question(self, node: Node) -> _Question:
+        question = _Question(node.op, node.pass_name, self.threads)
         if not isinstance(node.op, ConvDescriptor):
-            return "auto", False, None
-        weights = [variable for role, variable in node.reads.items() if role.startswith("filter")]
-        algorithm = self._algorithm if node.algorithm == "auto" else node.algorithm
-        density = self._densities.get(node.input) if "input" in node.reads else None
-        return algorithm, all(variable.is_constant for variable in weights), density
+            return question
+        return question._replace(
+            algorithm=self._algorithm if node.algorithm == "auto" else node.algorithm,
+            constant_filter=all(each.is_constant for role, each in node.reads.items() if role.startswith("filter")),
+            input_density=self._densities.get(node.input) if "input" in node.reads else None,
+        )
 
-    def _decided(self, desc: Any, pass_name: str, *options: Any) -> tuple[PassPlanner, Mapping[str, Any]]:
-        planned = "bwd" if pass_name == "bwdupd" else pass_name  # as in a layer, the two together take bwd's knobs
-        layer = planner_for(desc, self.target, planned, self.threads, *options)
-        knobs = decide(layer, None, self._heuristic).plan.knobs(planned)
-        return PassPlanner(layer.operation, pass_name, layer.options), knobs
+    def _plan(self, question: _Question) -> tuple[PassPlanner, Mapping[str, Any]]:
+        if question not in self._plans:
+            desc, pass_name, *options = question
+            planned = "bwd" if pass_name == "bwdupd" else pass_name  # as in a layer, the two together take bwd's knobs
+            layer = planner_for(desc, self.target, planned, *options)  # type: ignore[arg-type]
+            decided = decide(layer, None, self._heuristic)
+            knobs = decided.plan.knobs(planned)
+            if question.constant_filter and decided.origins[planned] == BY_HEURISTICS and self._has_cold_weights:
+                knobs = {**knobs, **dict.fromkeys(knobs.keys() & _FILTER_PREFETCHES, True)}
+            self._plans[question] = PassPlanner(layer.operation, pass_name, layer.options), knobs
+        return self._plans[question]
+
+    @property
+    def _has_cold_weights(self) -> bool:
+        """A layer's own plan counts on finding its filter in cache. In a large network the other layers push it out."""
+        target = self.target
+        return isinstance(target, CpuTarget) and Costs(target, self.threads).comes_from_memory(self.constant_bytes)

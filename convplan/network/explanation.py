@@ -7,6 +7,7 @@ from typing import Any
 from convplan.network.compiled import CompiledNetwork
 from convplan.network.graph import SAVED
 from convplan.network.launch import CompiledStep
+from convplan.network.nodes import Node
 from convplan.network.places import Place
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.kinds import operation_of
@@ -30,24 +31,30 @@ def explain(network: CompiledNetwork) -> str:
 
 def names_of(compiled: CompiledStep) -> str:
     """Of the user's nodes in it."""
-    return " + ".join(compiled.step.node.names) if compiled.step.node else ""
+    return " + ".join(name for node in compiled.step.nodes for name in node.names)
 
 
 def work_of(compiled: CompiledStep) -> str:
     """Such as "conv 3x3 64>128 at 56x56, relu"."""
-    node = compiled.step.node
-    if node is None:
-        return f"{'permute' if compiled.step.order else 'copy'} {_by(compiled.step.writes['destination'].form.shape)}"
+    step = compiled.step
+    if step.nodes:
+        return "; ".join(map(_layer, step.nodes))
+    return f"{'permute' if step.order else 'copy'} {_by(step.writes['destination'].form.shape)}"
+
+
+def solver_of(compiled: CompiledStep) -> str:
+    if compiled.step.chain:
+        return f"{compiled.step.band_count} bands"
+    return str(compiled.knobs["solver"]) if compiled.knobs else "copy"
+
+
+def _layer(node: Node) -> str:
     desc = node.op
     words = [_convolution(desc) if isinstance(desc, ConvDescriptor) else _companion(desc)]
     if pixels := desc.output_shape[2:]:
         words[0] += f" at {_by(pixels)}"
     words += [name for name, *_ in getattr(desc, "post_ops", ())]
     return ("" if node.pass_name == "fwd" else f"{node.pass_name} of ") + ", ".join(words)
-
-
-def solver_of(compiled: CompiledStep) -> str:
-    return str(compiled.knobs["solver"]) if compiled.knobs else "copy"
 
 
 def _convolution(desc: ConvDescriptor) -> str:

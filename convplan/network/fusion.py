@@ -8,7 +8,7 @@ from dataclasses import replace
 from convplan.network import epilogues, rewrites
 from convplan.network.builder import Builder
 from convplan.network.gradients import can_differentiate
-from convplan.network.nodes import Node, Pad, Variable, count_readers, needed
+from convplan.network.nodes import Node, Pad, Permute, Reshape, Variable, count_readers, needed
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import uses_residual
@@ -26,7 +26,7 @@ def fuse(nodes: list[Node], results: Collection[Variable], trained: Collection[V
 class _Fuser:
     def __init__(self, nodes: Iterable[Node], results: Iterable[Variable], trained: Collection[Variable]) -> None:
         self._readers = count_readers(nodes, results)
-        self._trained = trained
+        self._trained = set(trained)
         self._builder = Builder()
         self._writers: dict[Variable, int] = {}  # the place of each one's node
         self._joined: set[int] = set()  # the places of the nodes that a later one has taken in
@@ -35,12 +35,36 @@ class _Fuser:
         return [node for place, node in enumerate(self._builder.nodes) if place not in self._joined]
 
     def take(self, node: Node) -> None:
+        if rearrangement := self._rearrangement_before(node):
+            self._take_before(rearrangement, node)
+            return
         if isinstance(node.op, ConvDescriptor):
             node = self._with_geometry(node)
         elif node.is_layer:
             node = self._as_epilogue(node)
         self._writers[node.output] = len(self._builder.nodes)
         self._builder.nodes.append(node)
+
+    def _rearrangement_before(self, node: Node) -> Node | None:
+        """A reshape or permute whose result only an activation reads."""
+        if not isinstance(node.op, ElementwiseDescriptor) or len(node.reads) > 1 or not self._is_only_reader(node):
+            return None
+        before = self._builder.nodes[self._writers[node.input]]
+        return before if isinstance(before.op, Reshape | Permute) and len(before.input.shape) > 1 else None
+
+    def _take_before(self, rearrangement: Node, activation: Node) -> None:
+        """The activation goes first, where the layer before may take it."""
+        source = rearrangement.input
+        between = Variable(source.shape, activation.output.element)
+        self._readers[between] = 1
+        if activation.output in self._trained:
+            self._trained.add(between)
+        desc = replace(activation.op, input_shape=source.shape, input_halo=0, output_halo=0)
+        self.take(replace(activation, op=desc, reads={"input": source}, writes={"output": between}))
+        self.take(replace(rearrangement, reads={"input": between}, writes=activation.writes))
+
+    def _is_only_reader(self, node: Node) -> bool:
+        return node.input in self._writers and self._readers[node.input] == 1
 
     def _with_geometry(self, conv: Node) -> Node:
         """The node before it stays, for as long as another reads it."""
@@ -55,7 +79,7 @@ class _Fuser:
 
     def _as_epilogue(self, node: Node) -> Node:
         """The joined node takes the later place, where all its operands exist."""
-        ways = [way for way in _operand_orders(node) if way.input in self._writers and self._readers[way.input] == 1]
+        ways = [way for way in _operand_orders(node) if self._is_only_reader(way)]
         for after in sorted(ways, key=lambda way: -self._writers[way.input]):
             place = self._writers[after.input]
             before = self._builder.nodes[place]

@@ -52,6 +52,7 @@ class NetworkPass(CompiledPass):
         self.arena = temporary
         self.device = constants.device
         self._constants = constants
+        self._constants_at = address(constants.memory)
         arena_size = round_up(temporary.size, CACHE_LINE)
         self.scratch_size = CACHE_LINE + arena_size + max(each.code.scratch_size for each in steps)
 
@@ -100,7 +101,7 @@ class NetworkPass(CompiledPass):
         return NetworkLaunch([step for each in passes for step in each.steps], passes[0].device)
 
     def _bases(self, addresses: Addresses) -> dict[str, int]:
-        bases = {**addresses, _CONSTANTS: address(self._constants.memory)}
+        bases = {**addresses, _CONSTANTS: self._constants_at}
         if "scratch" in bases:
             bases["scratch"] = round_up(bases["scratch"], CACHE_LINE)
         return bases

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from convplan.layouts.elements import FLOAT64
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.forms import form_of
 from convplan.network import arena, gradients
+from convplan.network.bands import in_bands
 from convplan.network.fusion import fuse
 from convplan.network.graph import SAVED, Graph, Port
 from convplan.network.nodes import Node, Variable, count_readers, roles_of
@@ -35,7 +37,7 @@ class _Pass(NamedTuple):
     outputs: dict[str, Port]
 
 
-def schedule(graph: Graph, target: Target) -> Schedule:
+def schedule(graph: Graph, target: Target, threads: int) -> Schedule:
     passes = _passes(graph)
     ports = {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
     bound = {name: Place.new(form_of(each.shape, each.element, layout), name) for name, (each, layout) in ports.items()}
@@ -49,6 +51,9 @@ def schedule(graph: Graph, target: Target) -> Schedule:
     writer = StepWriter(places, target)
     steps = {name: writer.write(each.nodes, with_places(each.outputs)) for name, each in passes.items()}
 
+    if isinstance(target, CpuTarget):
+        touches = Counter(place.block for each in steps.values() for step in each for place in step.places.values())
+        steps["fwd"] = in_bands(steps["fwd"], touches, target, threads)
     steps = _in_place(steps)
     blocks = {name: arena.temporary_blocks(each) for name, each in steps.items()}
     in_bwd = set(blocks.get("bwd", ()))

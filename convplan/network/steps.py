@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,21 +27,29 @@ _LAYOUT_ROLES = {
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One pass of a layer or, without a node, a copy from "source" to "destination"."""
+    """One pass of a layer, a chain of them that runs in bands, or else a copy from "source" to "destination"."""
 
     node: Node | None
     reads: Mapping[str, Place]
     writes: Mapping[str, Place]
     may_replace: Mapping[str, Collection[str]] = field(default_factory=dict)  # as in `Role`
     order: tuple[int, ...] | None = None  # of the source's axes, if a copy permutes them
+    chain: Sequence[Step] = ()  # each role of the whole is one of theirs, after the number of its step
+    band_count: int = 0  # in each image
 
     @property
     def places(self) -> dict[str, Place]:
         return {**self.reads, **self.writes}
 
     @property
+    def nodes(self) -> list[Node]:
+        return [step.node for step in self.chain or [self] if step.node]
+
+    @property
     def is_idle(self) -> bool:
-        return not (self.node or self.order) and self.reads["source"].coincides_with(self.writes["destination"])
+        return not (self.node or self.order or self.chain) and self.reads["source"].coincides_with(
+            self.writes["destination"]
+        )
 
 
 class StepWriter:

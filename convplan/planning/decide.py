@@ -15,6 +15,8 @@ from convplan.planning.layer_planner import LayerPlanner
 from convplan.planning.plan import Plan
 from convplan.planning.planner import Choice, PassPlanner
 
+BY_HEURISTICS = "the heuristics"  # the origin of knobs that nobody else chose
+
 
 class Candidate(dict[str, Any]):
     """The knobs of one way to compute a pass, with the cost model's estimate in cycles."""
@@ -105,4 +107,4 @@ def _decide_pass(
     elif plan is None and (entry := saved.find(planner)):
         return entry.knobs, f"saved tuning, which found it {entry.speedup:.2f} times as fast as the heuristics' choice"
     best = cached(("plan", planner.key), lambda: json.dumps(planner.best()).encode())
-    return json.loads(best), "the heuristics"
+    return json.loads(best), BY_HEURISTICS

@@ -46,7 +46,7 @@ class Descriptor:
                 raise DescriptorError(f"{name}_halo={halo} contradicts {name}_layout={layout!r}; give the halo once")
             halo = own if any(own) else halo
             channels = layout.within or channels
-            layout = Layout(layout.tag, halo, within=layout.within)
+            layout = layout._respelt(layout.tag, halo)
         pixels = math.prod(size + 2 * border for size, border in zip(shape[2:], halo, strict=True))
         if shape[0] * channels * pixels > MAX_ELEMENTS:
             cause = f"{name}_halo={halo}" if channels == shape[1] else f"{name}_layout={layout!r}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import os
 import weakref
 from collections.abc import Collection, Sequence
@@ -25,7 +26,9 @@ class Models:
 
     def __init__(self, weight_places: Collection[int], freeze: bool, region_type: type[BoundRegion]) -> None:
         # Unless they are frozen nothing can go stale, and any one weight will do.
-        self._owners = sorted(weight_places) if freeze else sorted(weight_places)[:1]
+        self._is_owner = [False] * (max(weight_places, default=-1) + 1)
+        for place in weight_places if freeze else sorted(weight_places)[:1]:
+            self._is_owner[place] = True
         self._region_type = region_type
         self._known: dict[tuple[int, ...], tuple[dict[Any, list[BoundRegion]], list[Any]]] = {}
 
@@ -41,7 +44,7 @@ class Models:
 
     def _bound(self, values: Sequence[Any]) -> dict[Any, list[BoundRegion]]:
         """For the model with these weights. It is keyed by their ids, so it is dropped as soon as any of them dies."""
-        owners = [values[place] for place in self._owners]
+        owners = list(itertools.compress(values, self._is_owner))
         known = self._known  # so that the callbacks do not keep `self` alive
         key = tuple(map(id, owners))
         if key not in known:

@@ -23,6 +23,7 @@ INTERNAL_OPERATORS = {  # those that `translation.py` knows, by their names ther
     "adaptive_avg_pool2d": torch.ops.aten._adaptive_avg_pool2d.default,
     "adaptive_avg_pool3d": torch.ops.aten._adaptive_avg_pool3d.default,
     "log_softmax": torch.ops.aten._log_softmax.default,
+    "prelu": torch.ops.aten._prelu_kernel.default,
     "softmax": torch.ops.aten._softmax.default,
     "to_copy": torch.ops.aten._to_copy.default,
     "unsafe_view": torch.ops.aten._unsafe_view.default,

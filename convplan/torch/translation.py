@@ -331,6 +331,7 @@ BINARY_OPERATORS = {
     **{getattr(aten, name).Tensor: name for name in ("add", "sub", "mul", "div")},
     aten.maximum.default: "max",
     aten.minimum.default: "min",
+    internal["prelu"]: "prelu",
 }
 for _target, _name in BINARY_OPERATORS.items():
     TRANSLATIONS[_target] = functools.partial(_binary, _name)

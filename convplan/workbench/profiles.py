@@ -75,8 +75,8 @@ def profile(run: Callable[[], Any], *, repeats: int = 15) -> Profile:
 
 def _row(compiled: CompiledStep, seconds: float, total: float, measured: Callable[[Any], float]) -> Row:
     """`measured` gives the seconds of a roof's run."""
-    desc = compiled.step.node and compiled.step.node.op
-    flops = desc.flops if isinstance(desc, ConvDescriptor) else None
+    convolutions = [node.op for node in compiled.step.nodes if isinstance(node.op, ConvDescriptor)]
+    flops = sum(desc.flops for desc in convolutions) or None
     size = sum(math.prod(each.form.shape) * each.form.side.element.size for each in compiled.step.places.values())
     roofs = {}  # the seconds that each would need
     if isinstance(compiled.code, CpuCode):
@@ -84,9 +84,9 @@ def _row(compiled: CompiledStep, seconds: float, total: float, measured: Callabl
         assert isinstance(target, CpuTarget)
         rounded = 1 << size.bit_length()  # so that few sizes need measuring
         roofs["memory"] = _copy_seconds(target, rounded, threads) * size / rounded
-        if isinstance(desc, ConvDescriptor):
-            peak, operations = arithmetic_roof(desc, target, threads)
-            roofs["FMA"] = measured(peak) * desc.flops / operations
+        if flops:
+            peak, operations = arithmetic_roof(convolutions[0], target, threads)
+            roofs["FMA"] = measured(peak) * flops / operations
     roof = max(roofs, key=roofs.__getitem__, default=None)
     return {
         "work": explanation.work_of(compiled),

@@ -90,6 +90,7 @@ THEIR_POST_OPS = {
     "gelu_coarse": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "max": torch.maximum,
+    "prelu": torch.ops.aten._prelu_kernel,
     "min": torch.minimum,
 }
 

@@ -25,7 +25,7 @@ def started(shape):
 def finished(graph, y, data):
     """The result, and the descriptor of each step. A copy has None."""
     graph.output("y", y, layout="channels_last")
-    steps = schedule(graph, host_target()).steps["fwd"]
+    steps = schedule(graph, host_target(), 2).steps["fwd"]
     return run(create_network(graph), data)["y"], [step.node and step.node.op for step in steps]
 
 
@@ -135,7 +135,7 @@ def most_alive(nodes):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_arena_is_close_to_what_is_alive(seed):
-    found = schedule(branching(seed, 60), host_target())
+    found = schedule(branching(seed, 60), host_target(), 2)
     assert found.arenas["fwd"].size <= 1.2 * most_alive(found.forward_nodes)
 
 
@@ -149,7 +149,7 @@ def test_scheduling_takes_calls_in_proportion_to_the_layers():
 
         sys.setprofile(note)
         try:
-            schedule(graph, host_target())
+            schedule(graph, host_target(), 2)
         finally:
             sys.setprofile(None)
         return count

@@ -64,6 +64,7 @@ EXACT = {
     "sqrt": np.sqrt,
 }
 BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "max": np.maximum, "min": np.minimum}
+BINARY["prelu"] = lambda x, slope: np.where(x < 0, x * slope, x)
 
 
 def emitter(name):

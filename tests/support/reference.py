@@ -86,6 +86,7 @@ BINARY_OPS = {
     "mul": np.multiply,
     "div": np.divide,
     "max": np.maximum,
+    "prelu": lambda v, slope: np.where(v < 0, v * slope, v),
     "min": np.minimum,
 }
 WRITES = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}

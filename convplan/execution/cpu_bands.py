@@ -1,0 +1,58 @@
+"""Work items that each run several one-threaded passes in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from convplan.codegen.cpu.turns import Slot, Turn, Turns
+from convplan.codegen.index import round_up
+from convplan.codegen.program import CACHE_LINE
+from convplan.execution.compiled_pass import Addresses
+from convplan.execution.cpu_pass import CpuCode, CpuPass
+
+_GAP = 4096  # between two threads' memory, so that neither's prefetcher takes the other's lines
+
+
+class Part(NamedTuple):
+    code: CpuPass
+    operands: Mapping[str, tuple[str, int]]  # by its roles: whose memory each lies in, and how far in
+
+
+class CpuBands(CpuCode):
+    batch = 1
+
+    def __init__(
+        self, items: Sequence[Sequence[Part]], roles: Sequence[str], private_size: int, threads: int, flushes: bool
+    ) -> None:
+        """An operand that names none of `roles` lies in the `private_size` bytes that each thread has."""
+        self._parts = {part.code: part for item in items for part in item}
+        self._roles, self._private_size = roles, private_size
+        largest = max(code.scratch_size for code in self._parts)
+        self._per_thread = round_up(private_size + largest, CACHE_LINE) + _GAP
+        self.scratch_size = threads * self._per_thread
+        self.most_threads = self.useful_threads = threads
+        self.flushes = flushes
+        turns = [[turn for part in item for turn in self._turns(part)] for item in items]
+        self._call = Turns(turns, [*roles, "scratch"])
+
+    def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
+        for code, (_, operands) in self._parts.items():
+            own = {role: addresses[name] for role, (name, _) in operands.items() if name in addresses}
+            code.prepare(own, [role for role in own if operands[role][0] in changed])
+
+    def _buffer_addresses(self, addresses: Addresses) -> Addresses:
+        return addresses
+
+    def _turns(self, part: Part) -> list[Turn]:
+        in_scratch, prepared = part.code.own_buffers()
+        slots = []
+        for name in part.code.buffer_names:
+            if name in prepared:
+                slots.append(Slot(None, prepared[name]))
+            elif name in in_scratch:
+                slots.append(Slot("scratch", self._private_size + in_scratch[name], self._per_thread))
+            else:
+                role, offset = part.operands[name]
+                slots.append(Slot(role, offset) if role in self._roles else Slot("scratch", offset, self._per_thread))
+        return [Turn(step, slots) for step in part.code.steps()]
