@@ -23,6 +23,7 @@ from convplan.solvers.direct.overlap_gather import OverlapGather
 from convplan.solvers.direct.patches import PatchCorrelate, PatchGather
 from convplan.solvers.direct.pixel_correlate import PixelCorrelate
 from convplan.solvers.direct.pixel_gather import PixelGather
+from convplan.solvers.direct.plane_gather import PlaneGather
 from convplan.solvers.empty_batch import EmptyBatch
 from convplan.solvers.gpu.depthwise import Depthwise
 from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
@@ -38,6 +39,7 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     Correlate,
     PixelGather,
     PixelCorrelate,
+    PlaneGather,
     ByteGather,
     PatchGather,
     PatchCorrelate,

@@ -63,6 +63,27 @@ def test_random_layers(pass_name, choices):
         assert_exact(desc, pass_name, data, run(layer, pass_name, data, at_end=seed % 2 == 0), plan)
 
 
+@pytest.mark.parametrize("pass_name", ["fwd", "bwd"])
+@settings(max_examples=EXAMPLES // 2)
+@given(st.data())
+def test_random_planes(pass_name, choices):
+    isa = choices.draw(st.sampled_from(list(host_targets())))
+    keywords = choices.draw(geometries(ranks=(1,), channels=(1, 3, 7, 20, 33), groups=(1,)))
+    length = 100 + choices.draw(st.integers(0, 200))
+    keywords |= {"input_shape": (*keywords["input_shape"][:2], length), "padding_mode": "zeros"}
+    if keywords["transposed"] == (pass_name == "fwd"):  # which goes backward, and so must be pointwise
+        pointwise = {"stride": (1,), "padding": [(0, 0)], "output_padding": (0,)}
+        keywords |= pointwise | {"filter_shape": (*keywords["filter_shape"][:2], 1)}
+    dtypes = ["float32", "float32", "float64"]
+    desc = choices.draw(descriptors(typed=True, fused=pass_name == "fwd", shapes=st.just(keywords), dtypes=dtypes))
+    plain = {f"{role}_layout": "channels_first" for role in ("input", "output", "filter")}
+    desc = dataclasses.replace(desc, **plain, filter_dtype=desc.dtype, stats=set(desc.stats) - {"batch"})
+    plans = convplan.candidates(desc, pass_name, passes=pass_name, isa=isa, threads=2)
+    plans = [plan for plan in plans if plan.knobs(pass_name)["solver"] == "plane_gather"]
+    assume(plans)
+    check_exact(desc, pass_name, length, isa=isa, plan=choices.draw(st.sampled_from(plans)), threads=2)
+
+
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
 @pytest.mark.parametrize("text", ["mb2ic1ih75oc1kh5ph2", "mb1ic1iw901oc1kw31"])
 def test_a_single_channel_gets_them(pass_name, text):

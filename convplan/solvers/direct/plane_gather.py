@@ -1,0 +1,181 @@
+"""Reduces fwd and bwd on channels-first tensors to a GEMM whose rows are result channels and whose lanes are pixels:
+
+    result[k, vector of pixels] = sum over channels c and taps t of filter[k, c, t] * source[c, the vector at t]
+
+Nothing is transposed, and the filter is read where it lies. It takes layers of one spatial axis, which includes 1x1
+layers, whose pixels are one long row. That row is cut into strips, each as wide as a register tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from convplan.codegen.atoms import Atom
+from convplan.codegen.index import Index, ceil_div, index, minimum, round_up, variable
+from convplan.codegen.program import (
+    CACHE_LINE,
+    IMAGES,
+    MAX_ROWS,
+    Contract,
+    Guard,
+    Loop,
+    Map,
+    Program,
+    Range,
+    Statement,
+    Store,
+    Tile,
+    block,
+    each_item,
+    whole,
+)
+from convplan.codegen.views import packed
+from convplan.layouts.memo import cached_property
+from convplan.solvers.base import CpuSolver
+from convplan.solvers.cost.cpu import CALL_CYCLES
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.knobs import require_count, require_tile
+
+_MOST_STRIDE = 4  # beyond it the lanes would be packed one by one
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlaneGatherKnobs:
+    tile_height: int  # result channels in a register tile
+    tile_width: int  # vectors of pixels in a register tile, and so in a strip
+    channels: int  # of the result, in a work item, which takes one strip
+    threads: int
+
+
+class PlaneGather(CpuSolver[PlaneGatherKnobs]):
+    name, algorithm, knob_type = "plane_gather", "direct", PlaneGatherKnobs
+    for_filter_gradients = False
+
+    @cached_property
+    def atom(self) -> Atom:
+        return self.problem.atoms(self.target, self.problem.source, self.problem.filter)[-1]
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.target.vector_bytes // self.problem.total.size
+
+    @cached_property
+    def pixels(self) -> int:
+        return self.problem.destination.axes[2].size
+
+    @cached_property
+    def results(self) -> int:
+        return self.problem.destination.axes[1].size
+
+    @cached_property
+    def steps(self) -> int:
+        """Of each sum."""
+        return self.problem.source.axes[1].size * self.problem.taps
+
+    def limitation(self) -> str | None:
+        problem, axis = self.problem, self.problem.axes[0]
+        activations = problem.source, problem.destination
+        if len(problem.axes) > 1 or (problem.is_backward and not axis.is_pointwise) or axis.stride > _MOST_STRIDE:
+            return "the pixels are not one row that is read forward in short steps"
+        if self.pixels < self.lanes or any(view.axes[2].stride != 1 or view.axes[1].block > 1 for view in activations):
+            return "no whole vector of pixels lies side by side"
+        if not problem.total.is_float or {problem.source.element, problem.filter.element} != {problem.total}:
+            return "it takes float32 and float64 only"
+        if problem.groups > 1 or problem.padding_mode != "zeros" or problem.epilogue.batch_stats:
+            return "it has no groups, padding modes or batch statistics"
+        if any(each.block > 1 for each in problem.filter.axes) or self._strip_bytes(1) > self.costs.l2_room:
+            return "the filter is blocked, or a strip of the source would not stay in cache"
+        return None
+
+    def candidates(self) -> Iterator[PlaneGatherKnobs]:
+        threads = self.costs.useful_threads(self.problem.products / self.lanes / 2)
+        for width in range(1, min(ceil_div(self.pixels, self.lanes), 5) + 1):
+            height = min(self.atom.tallest(self.target.registers, width), self.target.pointer_registers, self.results)
+            if height >= 1 and self._strip_bytes(width) <= self.costs.l2_room:
+                for parts in (1, threads, 2 * threads):
+                    channels = min(round_up(ceil_div(self.results, parts), height), self.results, MAX_ROWS)
+                    yield PlaneGatherKnobs(tile_height=height, tile_width=width, channels=channels, threads=threads)
+
+    def check(self, knobs: PlaneGatherKnobs) -> None:
+        require_tile(knobs, ceil_div(self.pixels, self.lanes))
+        require_count("channels", knobs.channels, min(self.results, MAX_ROWS))
+
+    def estimate(self, knobs: PlaneGatherKnobs) -> Estimate:
+        problem, costs, width = self.problem, self.costs, knobs.tile_width
+        strips = problem.batch * self._strip_count(width)
+        channel_blocks = ceil_div(self.results, knobs.channels)
+        arithmetic = float(strips * channel_blocks * CALL_CYCLES)
+        for count, vectors in self._kinds_of_strip(width):
+            per_step, ends = costs.sweep(self.atom, self.results, knobs.tile_height, vectors, shares_a=True)
+            arithmetic += problem.batch * count * (per_step * self.steps * (1 + self._penalty(knobs, vectors)) + ends)
+        footprint = problem.source.bytes + problem.destination.bytes + problem.filter.bytes
+        packed_elements = problem.batch * self.pixels * self.steps * channel_blocks * problem.axes[0].stride
+        short_runs = 1 + 2 * CACHE_LINE / (width * self.target.vector_bytes)  # too short to be fetched ahead
+        copying = costs.copy(packed_elements, self.lanes, "straight")
+        copying += costs.fetch(problem.source.bytes * channel_blocks * short_runs, footprint)
+        traffic = costs.fetch(1.7 * problem.destination.bytes * short_runs, footprint)
+        filter_reads = strips if problem.filter.bytes > costs.l2_room / 2 else knobs.threads
+        traffic += costs.fetch(problem.filter.bytes * filter_reads, problem.filter.bytes)
+        return Estimate(arithmetic, copying, traffic, strips * channel_blocks, knobs.threads)
+
+    def lower(self, knobs: PlaneGatherKnobs) -> Program:
+        image, strips = whole("image", IMAGES), whole("strip", self._strip_count(knobs.tile_width))
+        channel_blocks = whole("channel block", ceil_div(self.results, knobs.channels))
+        rows = block("result", self.results, knobs.channels, channel_blocks.variable)
+        body, first = [], 0
+        for count, vectors in self._kinds_of_strip(knobs.tile_width):
+            # This loop runs once if the item's strip is of this kind, and else not at all.
+            number = strips.variable - first
+            own = Range(variable("own strip", count), minimum(minimum(number + 1, count - number), 1), number)
+            body.append(Loop([own], self._statements(knobs, image.variable, own.variable + first, vectors, rows)))
+            first += count
+        return self.problem.epilogue.around(Program([each_item("planes", [image, strips, channel_blocks], body)]))
+
+    def reasons(self, knobs: PlaneGatherKnobs) -> list[str]:
+        return [
+            f"tile: {knobs.tile_height} channels by {knobs.tile_width} vectors of {self.lanes} neighbouring pixels, "
+            "because the tensors are channels-first",
+            f"work item: {knobs.channels} channels of one such strip of pixels, whose source is packed",
+        ]
+
+    def _penalty(self, knobs: PlaneGatherKnobs, vectors: int) -> float:
+        """The slowdown of the innermost loop."""
+        penalty = 0.3 if vectors == 1 else 0  # a load for each product
+        if self._strip_bytes(vectors) > self.costs.l1_room:
+            penalty += 0.1 * vectors / knobs.tile_height
+        if self.problem.is_backward:  # the filter is read across its rows
+            penalty += self.costs.stride_penalty(self.results * self.problem.total.size)
+        return penalty
+
+    def _statements(
+        self, knobs: PlaneGatherKnobs, image: Index, strip: Index, vectors: int, rows: Range
+    ) -> list[Statement]:
+        problem, axis = self.problem, self.problem.axes[0]
+        summed, tap = whole("summed", problem.source.axes[1].size), whole("tap", axis.taps)
+        tile = Tile(self.atom, knobs.tile_height, whole("vector", vectors), whole("lane", self.lanes))
+        pixel = (strip * knobs.tile_width + tile.vector.variable) * self.lanes + tile.lane.variable
+        position = pixel * axis.stride + tap.variable * axis.dilation - axis.pad
+        source = problem.source.at(image, summed.variable, position)
+        spans = [summed, tap, tile.vector, tile.lane]
+        b = packed(f"strip_of_{vectors}", problem.total, "private", spans)
+        copy = Map(spans, source.guarded(Guard(position, problem.source.axes[2].size)), Store(b), problem.total)
+
+        channels = (summed, rows) if problem.is_backward else (rows, summed)
+        a = problem.filter.at(*(each.variable for each in channels), tap.variable)
+        to = problem.destination.at(image, rows.variable, pixel).guarded(Guard(pixel, self.pixels))
+        store = problem.epilogue.store(to, Guard(index(0), 1), rows.variable, image)
+        return [copy, Contract(tile, [rows], whole("one column", 1), [summed, tap], a, b, store)]
+
+    def _kinds_of_strip(self, width: int) -> list[tuple[int, int]]:
+        """How many there are of each, and their vectors. The last may be narrower, and alone needs masks."""
+        full, rest = divmod(self.pixels, width * self.lanes)
+        return [
+            (count, vectors) for count, vectors in ((full, width), (1, ceil_div(rest, self.lanes))) if count * vectors
+        ]
+
+    def _strip_count(self, width: int) -> int:
+        return ceil_div(self.pixels, width * self.lanes)
+
+    def _strip_bytes(self, width: int) -> int:
+        return self.steps * width * self.target.vector_bytes
