@@ -13,6 +13,7 @@ from convplan.execution.compiled_layer import CompiledLayer, compile_layer
 from convplan.layouts.errors import DescriptorError
 from convplan.planning.plan import Plan
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.solvers import SOLVERS
 
 
 @dataclass
@@ -63,6 +64,12 @@ class Layers:
         self._borrowed = borrowed  # keeps it in PLANS
         self._unused = [first]
         self._used: list[CompiledLayer] = []
+
+    @property
+    def algorithm(self) -> str:
+        """Of the solver of its one pass."""
+        name = self.plan.knobs(self._options["passes"])["solver"]
+        return next(solver.algorithm for solver in SOLVERS if solver.name == name)
 
     def take(self) -> tuple[CompiledLayer, bool]:
         """A layer for this thread alone, and whether it has run before."""

@@ -97,6 +97,13 @@ class CheckedCall:
                     return result
             return self._execute(arrays)
 
+    def settled_layers(self) -> cache.Layers | None:
+        """Those that will serve all later calls, on the arrays as they are. None if that is not so yet."""
+        if self._copied or (self._bucket and self._done < _OWN_SIZE_AFTER):
+            return None
+        layers: cache.Layers | None = cache.layers_slot(self._key).value
+        return layers if layers and layers.has_own_plan else None
+
     def _run_in_bucket(self, bucket: CheckedCall, arrays: Mapping[str, Any]) -> Any:
         """The result, or None if an added zero may have met an infinity or a NaN."""
         like = next(iter(arrays.values()))

@@ -65,7 +65,9 @@ def _is_box(weights: Any) -> bool:
 
 def _has_masked_taps(weights: Any) -> bool:
     """Whether some channel along the first axis uses some of its taps, but not all."""
-    if weights[:, 0].all():
+    first_kernels = weights[:, 0]
+    if first_kernels.all():
         return False
-    used = weights.any(axis=1).reshape(len(weights), -1)
+    doubtful = weights[~first_kernels.reshape(len(weights), -1).all(axis=1)]
+    used = doubtful.any(axis=1).reshape(len(doubtful), -1)
     return bool((used.any(axis=1) != used.all(axis=1)).any())

@@ -22,7 +22,12 @@ def resolve(geometry: Geometry, kernel: Sequence[int], w: Any = None) -> str:
     """The algorithm to ask of `create_layer` for the current values of `w`, if the pass reads a filter."""
     if geometry.algorithm != "auto" or max(kernel) == 1:
         return geometry.algorithm
-    found = algorithm_for_model(kernel, geometry.pads, geometry.dilation, _host_view(w))
+    return resolve_for(geometry, kernel, _host_view(w))
+
+
+def resolve_for(geometry: Geometry, kernel: Sequence[int], values: Any) -> str:
+    """What "auto" stands for, given a filter's values as a NumPy array."""
+    found = algorithm_for_model(kernel, geometry.pads, geometry.dilation, values)
     return "local" if found == "auto" and geometry.may_be_causal else found
 
 

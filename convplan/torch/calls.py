@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from convplan.torch import ops, private
+from convplan.torch import ops, private, shortcuts
 from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.geometry import FLOATS, ArgumentError, Geometry, on_both_sides
 
@@ -32,13 +32,15 @@ class Arguments(NamedTuple):
     may_be_causal: bool = False
 
 
-def convolve(input: Any, weight: Any, bias: Any, arguments: Arguments, on_pytorch: Callable[[], Any]) -> Any:
-    """`on_pytorch` makes the same call without convplan."""
+def convolve(
+    input: Any, weight: Any, bias: Any, arguments: Arguments, on_pytorch: Callable[[], Any], module: Any = None
+) -> Any:
+    """`on_pytorch` makes the same call without convplan. A `module` is given a shortcut for its next call."""
     checked_algorithm(arguments.algorithm)
     if not (takes(input, weight, bias) and _has_whole_numbers(arguments)):
         return on_pytorch()
     try:
-        return _on_convplan(input, weight, bias, arguments)
+        return _on_convplan(input, weight, bias, arguments, module)
     except ArgumentError as error:
         refusal = error
     # PyTorch has the last word: it accepts a few odd calls that we lack, and some of its errors have special types.
@@ -86,7 +88,7 @@ def _has_whole_numbers(arguments: Arguments) -> bool:
     return are_whole(numbers)
 
 
-def _on_convplan(input: Any, weight: Any, bias: Any, arguments: Arguments) -> Any:
+def _on_convplan(input: Any, weight: Any, bias: Any, arguments: Arguments, module: Any) -> Any:
     rank = arguments.rank
     if input.dim() not in (rank + 1, rank + 2) or weight.dim() != rank + 2:
         name = f"conv_transpose{rank}d" if arguments.transposed else f"conv{rank}d"
@@ -97,7 +99,10 @@ def _on_convplan(input: Any, weight: Any, bias: Any, arguments: Arguments) -> An
     geometry = _geometry(arguments, weight.shape[2:])
     run = ops.conv if _needs_dispatcher(input, weight, bias) else ops.run_conv
     if input.dim() == rank + 2:
-        return run(input, weight, bias, *geometry)
+        result = run(input, weight, bias, *geometry)
+        if module is not None and run is ops.run_conv and input.is_cpu:
+            shortcuts.remember(module, input, weight, bias, geometry, result)
+        return result
     if arguments.padding_mode != "zeros":  # PyTorch pads an unbatched input into a contiguous one
         input = input.reshape(-1).view(input.shape)
     return run(input.unsqueeze(0), weight, bias, *geometry).squeeze(0)

@@ -1,6 +1,6 @@
 """Drop-in subclasses of PyTorch's convolution modules.
 
-They derive nothing from their parameters or attributes ahead of a call, and read the same ones as PyTorch's `forward`.
+On every call they read the same parameters and attributes as PyTorch's `forward`.
 """
 
 # mypy: allow-subclassing-any
@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from convplan.layouts.errors import UnsupportedError
-from convplan.torch import functional, private
+from convplan.torch import private, shortcuts
 from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.calls import Arguments, are_whole, convolve, takes
 
@@ -54,6 +55,8 @@ class _Ordinary(_Module):
         self.algorithm = checked_algorithm(algorithm)
 
     def _conv_forward(self, input: Any, weight: Any, bias: Any) -> Any:
+        if not is_compiling() and (result := shortcuts.take(self, input, weight, bias)) is not None:
+            return result
         theirs = super()._conv_forward
         if not takes(input, weight, bias):
             return theirs(input, weight, bias)
@@ -79,7 +82,7 @@ class _Ordinary(_Module):
             padding_mode=mode,
             may_be_causal=may_be_causal,
         )
-        return convolve(padded, weight, bias, arguments, lambda: theirs(input, weight, bias))
+        return convolve(padded, weight, bias, arguments, lambda: theirs(input, weight, bias), self)
 
     def _widens_every_axis(self) -> bool:
         pads = self._reversed_padding_repeated_twice
@@ -113,13 +116,18 @@ class _Transposed(_Module):
     def forward(self, input: Any, output_size: list[int] | None = None) -> Any:
         if self.padding_mode != "zeros" or not isinstance(self.padding, tuple):
             return super().forward(input, output_size)  # which refuses them
-        rank = self._spatial_axes
+        weight, bias, rank = self.weight, self.bias, self._spatial_axes
+        is_usual = output_size is None and not is_compiling()
+        if is_usual and (result := shortcuts.take(self, input, weight, bias)) is not None:
+            return result
         extra = self._output_padding(
             input, output_size, self.stride, self.padding, self.kernel_size, rank, self.dilation
         )
-        function = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)[rank - 1]
+        arguments = Arguments(rank, self.stride, self.padding, self.dilation, self.groups, self.algorithm, True, extra)
+        theirs = getattr(nn.functional, f"conv_transpose{rank}d")
         numbers = self.stride, self.padding, extra, self.groups, self.dilation
-        return function(input, self.weight, self.bias, *numbers, algorithm=self.algorithm)
+        owner = self if is_usual else None
+        return convolve(input, weight, bias, arguments, lambda: theirs(input, weight, bias, *numbers), owner)
 
 
 def _first_axis_first(pads: Sequence[int]) -> list[int]:

@@ -53,8 +53,20 @@ def gradients(dy: Any, x: Any, w: Any, geometry: Geometry, wanted: Sequence[bool
 
 def run_conv(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
     """`conv`, without the dispatcher."""
-    arrays = {"input": x, "filter": w} if bias is None else {"input": x, "filter": w, "bias": bias}
-    return _run("fwd", arrays, Geometry(*geometry))
+    return _run("fwd", _forward_arrays(x, w, bias), Geometry(*geometry))
+
+
+def settled_layers(x: Any, w: Any, bias: Any, geometry: Geometry) -> tuple[str, cache.Layers] | None:
+    """The algorithm and the layers that `run_conv` will keep using for such tensors as they are, if it has settled."""
+    call = _call_for("fwd", _forward_arrays(x, w, bias), geometry)
+    algorithm = resolve(geometry, w.shape[2:], w)
+    checked = call.by_algorithm.get(algorithm)
+    layers = checked.settled_layers() if checked else None
+    return (algorithm, layers) if layers else None
+
+
+def _forward_arrays(x: Any, w: Any, bias: Any) -> dict[str, Any]:
+    return {"input": x, "filter": w} if bias is None else {"input": x, "filter": w, "bias": bias}
 
 
 def _run_grad_input(dy: Any, w: Any, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Any:
@@ -66,6 +78,10 @@ def _run_grad_weight(x: Any, dy: Any, shape: Sequence[int], channels_last: bool,
 
 
 def _run(pass_name: str, arrays: dict[str, Any], geometry: Geometry, *result: Any) -> Any:
+    return _call_for(pass_name, arrays, geometry, *result).run(arrays)
+
+
+def _call_for(pass_name: str, arrays: dict[str, Any], geometry: Geometry, *result: Any) -> _Call:
     key = (
         pass_name,
         repr((*geometry, result)),
@@ -76,7 +92,8 @@ def _run(pass_name: str, arrays: dict[str, Any], geometry: Geometry, *result: An
     slot = cache.call_slot(key)
     if slot.value is None:
         slot.value = _Call(pass_name, arrays, geometry, *result)
-    return slot.value.run(arrays)
+    call: _Call = slot.value
+    return call
 
 
 class _Call:
@@ -91,13 +108,13 @@ class _Call:
         self._keywords = geometry.keywords() | {_RESULT_LAYOUTS[pass_name]: layout_word(channels_last)}
         first = self._check(arrays, checked_algorithm(geometry.algorithm))
         self._kernel = first.desc.filter_shape[2:]
-        self._by_algorithm = {geometry.algorithm: first}
+        self.by_algorithm = {geometry.algorithm: first}
 
     def run(self, arrays: dict[str, Any]) -> Any:
         algorithm = resolve(self._geometry, self._kernel, arrays.get("filter"))
-        if algorithm not in self._by_algorithm:
-            self._by_algorithm[algorithm] = self._check(arrays, algorithm)
-        return self._by_algorithm[algorithm].run(arrays)
+        if algorithm not in self.by_algorithm:
+            self.by_algorithm[algorithm] = self._check(arrays, algorithm)
+        return self.by_algorithm[algorithm].run(arrays)
 
     def _check(self, arrays: dict[str, Any], algorithm: str) -> CheckedCall:
         try:

@@ -53,6 +53,13 @@ def is_observed(*tensors: Any) -> bool:
     )
 
 
+def likeness_test(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """Tells in one native call whether others differ from `tensors` only in their addresses and values."""
+    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guards.check  # type: ignore[no-any-return]
+
+
 def backend_switches() -> tuple[bool, ...]:
     """The settings that `conv_backend` depends on, besides the number of threads."""
     return torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled(), torch._C._get_cudnn_enabled()

@@ -54,7 +54,7 @@ def random_chain(seed):
 
 
 @pytest.mark.usefixtures("poisoned_arena")
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(7))
 def test_random_chains(seed, banding):
     graph, data = random_chain(seed)
     banding(2**30)

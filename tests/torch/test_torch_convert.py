@@ -12,6 +12,7 @@ from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan
 import convplan.torch as ours
+from convplan.torch import shortcuts
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of torch.ao.quantization
 
@@ -216,3 +217,29 @@ def test_a_converted_model_is_quantised_like_pytorchs(training):
     found, wanted = quantised(ours.convert(copy.deepcopy(theirs))), quantised(theirs)
     assert list(map(type, found.modules())) == list(map(type, wanted.modules()))
     assert_close(found(x), wanted(x), rtol=0, atol=float(wanted.module[-1].scale) * 1.01)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_repeated_call_takes_a_shortcut_that_notices_every_change(kind, monkeypatch):
+    plain, x = kind(4, 4, 3), torch.randn(2, 4, 9, 9)
+    module, slow_calls, remember = ours.convert(copy.deepcopy(plain)), [], shortcuts.remember
+    monkeypatch.setattr(shortcuts, "remember", lambda *arguments: (slow_calls.append(1), remember(*arguments)))
+    changes = [
+        lambda each: each.weight.data.mul_(2),
+        lambda each: setattr(each, "stride", (2, 1)),
+        lambda each: setattr(each, "padding", (1, 0)),
+        lambda each: setattr(each, "bias", None),
+        lambda each: setattr(each, "weight", nn.Parameter(each.weight[:, :, :2].clone())),
+        lambda each: each.to(memory_format=torch.channels_last),
+    ]
+    with torch.no_grad():
+        for change in changes:
+            change(plain), change(module)
+            for other in (x, x.flip(0), torch._neg_view(x), x.transpose(2, 3), x[0]):
+                torch.testing.assert_close(module(other), plain(other), rtol=1e-4, atol=1e-4, check_stride=True)
+            slow_calls.clear()
+            module(x)
+            assert not slow_calls
+        with torch.autocast("cpu", torch.bfloat16):
+            assert module(x).dtype == torch.bfloat16
+    assert module(x).requires_grad

@@ -1,0 +1,104 @@
+"""A module's next call is usually like one of its last. Then nothing need be worked out again, only compared.
+
+Between two layers the caches lose the interpreter's data, so each line here costs many times what it would in a loop.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from convplan.oneshot import cache
+from convplan.oneshot.checked_call import host_scratch
+from convplan.torch import ops, private
+from convplan.torch.algorithm import resolve_for
+from convplan.torch.geometry import Geometry
+
+_MOST_KEPT = 4  # for one module
+_ATTRIBUTES = ("stride", "padding", "dilation", "groups", "padding_mode", "output_padding", "algorithm", "kernel_size")
+_attributes_of = operator.attrgetter(*_ATTRIBUTES)
+_shortcuts: dict[int, list[_Shortcut]] = {}  # by the id of a module. In the module they would be pickled with it
+
+
+def take(module: Any, x: Any, w: Any, bias: Any) -> Any:
+    """The result of a plain call without gradients, or None if it is like none that `remember` was told of."""
+    known = _shortcuts.get(id(module))
+    if not known or private.is_observed(x, w, bias) or private.is_transforming():
+        return None
+    tensors, settings = (x, w) if bias is None else (x, w, bias), _settings()
+    for each in known:
+        is_alike = each.settings == settings and each.count == len(tensors) and each.are_alike(*tensors)
+        # The same objects, since 1.0 equals 1 and PyTorch refuses it.
+        is_alike = is_alike and all(map(operator.is_, each.attributes, _attributes_of(module)))
+        if is_alike and (result := each.run(x, w, bias)) is not None:
+            return result
+    return None
+
+
+def remember(module: Any, x: Any, w: Any, bias: Any, geometry: Geometry, result: Any) -> None:
+    """Of a call that has just run on the CPU, without the dispatcher."""
+    attributes = _attributes_of(module)
+    if module.padding_mode != "zeros" or not all(map(_is_immutable, attributes)):
+        return
+    if settled := ops.settled_layers(x, w, bias, geometry):
+        shortcut = _Shortcut(attributes, (x, w) if bias is None else (x, w, bias), geometry, result, *settled)
+        if id(module) not in _shortcuts:
+            weakref.finalize(module, _shortcuts.pop, id(module), None)
+        _shortcuts[id(module)] = [shortcut, *_shortcuts.get(id(module), ())][:_MOST_KEPT]
+
+
+def _settings() -> tuple[Any, ...]:
+    return torch.get_num_threads(), private.backend_switches()
+
+
+def _is_immutable(value: Any) -> bool:
+    return type(value) in (int, str) or (type(value) is tuple and all(map(_is_immutable, value)))
+
+
+class _Shortcut:
+    def __init__(
+        self, attributes: Any, tensors: Any, geometry: Geometry, result: Any, algorithm: str, layers: cache.Layers
+    ) -> None:
+        self.attributes, self.settings = attributes, _settings()
+        self.count, self.are_alike = len(tensors), private.likeness_test(tensors)
+        self._geometry, self._algorithm, self._layers = geometry, algorithm, layers
+        self._result = result.shape, result.stride(), result.dtype
+        self._alignment = result.itemsize
+        w = tensors[1]
+        # A filter's values can only call for plain products, which a direct plan makes anyway.
+        is_direct = algorithm != "direct" and layers.algorithm == "direct"
+        self._watches_filter = geometry.algorithm == "auto" and max(w.shape[2:]) > 1 and not is_direct
+        like = ops.TENSORS.bindable(w)
+        self._filter_form = like.shape, like.dtype, like.strides, like.nbytes
+        self._filter: tuple[int, Any] = 0, None  # an address and the values there, to be read while a filter has it
+
+    def run(self, x: Any, w: Any, bias: Any) -> Any:
+        addresses = {"input": x.data_ptr(), "filter": w.data_ptr()}
+        if bias is not None:
+            addresses["bias"] = bias.data_ptr()
+        for address in addresses.values():
+            if not address or address % self._alignment:
+                return None
+        if self._watches_filter and self._algorithm != self._algorithm_for(addresses["filter"]):
+            return None
+        shape, strides, dtype = self._result
+        result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        addresses["output"], addresses["scratch"] = result.data_ptr(), host_scratch(self._layers.scratch_size)
+        layer, _ = self._layers.take()
+        with ops.TENSORS.at_work(None):
+            layer.passes["fwd"].run_at(addresses)
+        self._layers.give_back(layer)
+        return result
+
+    def _algorithm_for(self, address: int) -> str:
+        shape, dtype, strides, size = self._filter_form
+        known_address, values = self._filter
+        if address != known_address:
+            values = np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address), strides=strides)
+            self._filter = address, values
+        return resolve_for(self._geometry, shape[2:], values)
