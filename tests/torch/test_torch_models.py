@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch_fixtures import fresh_torch  # noqa: F401
 
-from convplan.torch import benchmark, convert, unconverted
+from convplan.torch import benchmark, benchmark_models, convert, unconverted
 
 
 def test_pretrained_resnet_50():
@@ -106,4 +106,11 @@ def test_the_benchmark_runs(tmp_path, capsys):
     transformers.ResNetForImageClassification(settings).save_pretrained(tmp_path)
     benchmark.main(["--model", str(tmp_path), "--size", "16", "--rounds", "1"])
     rows = [line[:14].strip() for line in capsys.readouterr().out.splitlines() if "batch" not in line]
-    assert rows == ["", "eager", "ONNX Runtime", "convert", "compile", "frozen", "", "eager", "convert"]
+    rows = [row for row in rows if row != "OpenVINO"]  # which the tests do not install
+    assert rows == ["", "eager", "ONNX Runtime", "convert", "compile", "frozen", "", "eager", "convert", "compile"]
+
+
+def test_the_suite_runs(monkeypatch, capsys):
+    monkeypatch.setattr(benchmark_models, "SUITE", {"U-Net": (lambda: benchmark_models.Level(3, 4, 2), (3, 8, 8))})
+    benchmark.main(["--suite", "--rounds", "1"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == ["eager", "U-Net", "geometric"]
