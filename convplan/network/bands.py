@@ -83,9 +83,9 @@ def pieces(step: Step) -> tuple[list[list[Piece]], int]:
 
 def _rows_of(step: Step) -> _Rows | None:
     """None for a step that cannot be cut."""
-    desc: Any = step.node and step.node.pass_name == "fwd" and step.node.op
-    if not desc or len(desc.input_shape) < 3 or step.writes.keys() != {"output"}:
+    if step.node is None or step.writes.keys() != {"output"} or len(step.node.output.shape) < 3:
         return None
+    desc = step.node.op
     if not all(place.form.side.axes[2].halo == 0 for role, place in step.places.items() if _has_rows(role)):
         return None
     if isinstance(desc, ElementwiseDescriptor):
@@ -130,10 +130,10 @@ def _best_cut(chain: Sequence[Step], target: CpuTarget, threads: int) -> tuple[f
         whole += operations
         repeated += operations * (sum(len(each[number + 1]) for each in bands) / step.node.output.shape[2] - 1)
     saved = between * _OPERATIONS_PER_BYTE
-    reads = {f"{number} {role}": place for number, step in enumerate(chain) for role, place in step.reads.items()}
+    reads = {_role(number, role): place for number, step in enumerate(chain) for role, place in step.reads.items()}
     for number in range(1, len(chain)):
-        del reads[f"{number} input"]
-    writes = {f"{len(chain) - 1} output": chain[-1].writes["output"]}
+        del reads[_role(number, "input")]
+    writes = {_role(len(chain) - 1, "output"): chain[-1].writes["output"]}
     return saved - repeated - _LEAST_GAIN * (whole + saved), Step(None, reads, writes, chain=chain, band_count=count)
 
 
@@ -160,14 +160,14 @@ def _piece(chain: Sequence[Step], number: int, rows: Sequence[range], offsets: S
     step, read, written = chain[number], rows[number], rows[number + 1]
     node, reader = step.node, _rows_of(step)
     assert node and reader
-    desc, operands = node.op, {role: (f"{number} {role}", 0) for role in step.places}
+    desc, operands = node.op, {role: (_role(number, role), 0) for role in step.places}
     changes: dict[str, Any] = {"input_shape": (1, desc.input_shape[1], len(read), *desc.input_shape[3:])}
     for role, place in step.places.items():
         if _has_rows(role):
             own = read if role == "input" else written
             _, channels, height, *others = place.form.shape
             layout: Layout = Rows(place.form.layout, height)
-            operands[role] = f"{number} {role}", own.start * _stride(place, 2) if height > 1 else 0
+            operands[role] = _role(number, role), own.start * _stride(place, 2) if height > 1 else 0
             if operands[role][0] in _inner_roles(chain):
                 layout, operands[role] = Layout(layout.tag), (PRIVATE, offsets[number - (role == "input")])
             if hasattr(desc, f"{role}_layout"):
@@ -181,8 +181,13 @@ def _piece(chain: Sequence[Step], number: int, rows: Sequence[range], offsets: S
     return Piece(replace(node, op=replace(desc, **changes)), operands, is_local)
 
 
+def _role(number: int, role: str) -> str:
+    """What a chain calls a role of one of its steps."""
+    return f"{number} {role}"
+
+
 def _inner_roles(chain: Sequence[Step]) -> set[str]:
-    return {name for number in range(1, len(chain)) for name in (f"{number - 1} output", f"{number} input")}
+    return {name for number in range(1, len(chain)) for name in (_role(number - 1, "output"), _role(number, "input"))}
 
 
 def _of_image(piece: Piece, step: Step, image: int) -> Piece:

@@ -23,11 +23,14 @@ def densities(nodes: Iterable[Node]) -> dict[Variable, float]:
     found: dict[Variable, float] = {}
     positive: dict[Variable, float] = {}
     for node in nodes:
-        if isinstance(node.op, NormDescriptor) and len(node.op.post_ops) <= _ends_with_relu(node):
+        if isinstance(node.op, NormDescriptor) and not node.op.post_ops:
             positive[node.output] = _share_above_zero(node)
-        if node.is_layer and _ends_with_relu(node):
-            is_bare = isinstance(node.op, ElementwiseDescriptor) and len(node.op.post_ops) == 1
-            found[node.output] = positive.get(node.input if is_bare else node.output, _UNKNOWN)
+        elif node.is_layer and _ends_with_relu(node):
+            found[node.output] = _UNKNOWN
+            if len(node.op.post_ops) == 1 and isinstance(node.op, NormDescriptor):
+                found[node.output] = _share_above_zero(node)
+            elif len(node.op.post_ops) == 1 and isinstance(node.op, ElementwiseDescriptor):
+                found[node.output] = positive.get(node.input, _UNKNOWN)
         elif not node.is_layer and all(variable in found for variable in node.reads.values()):
             found[node.output] = max(found[variable] for variable in node.reads.values())
     return found

@@ -93,6 +93,8 @@ def _begins_per_channel(node: Node) -> bool:
     residual, post_ops = node.reads.get("residual"), node.op.post_ops
     if not residual or post_ops[0][0] not in ("add", "sub", "mul") or uses_residual(post_ops[1:]):
         return False
+    if residual.data is not None and not np.isfinite(residual.data).all():  # a product would not distribute
+        return False
     batch, channels, *pixels = residual.shape
     has_all_channels = channels == node.input.shape[1] or residual.is_constant
     is_narrower = residual.shape != node.input.shape or residual.is_constant  # else it is a plain residual

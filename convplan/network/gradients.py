@@ -181,7 +181,8 @@ def _accumulating(nodes: list[Node], results: Iterable[Variable]) -> list[Node]:
     }
     replacements: dict[Node, Node | None] = {}
     for node in nodes:
-        if node.pass_name == "fwd" and "residual" in node.reads and (conv := convolutions.get(node.input)):
+        is_sum = node.pass_name == "fwd" and getattr(node.op, "post_ops", ()) == (("add",),)
+        if is_sum and (conv := convolutions.get(node.input)):
             reads = {**conv.reads, "grad_input": node.reads["residual"]}
             desc = replace(conv.op, accumulate="bwd")
             replacements |= {conv: None, node: replace(conv, op=desc, reads=reads, writes={"grad_input": node.output})}

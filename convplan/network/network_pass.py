@@ -20,7 +20,7 @@ from convplan.network.launch import CompiledStep, NetworkLaunch
 from convplan.network.places import Block
 from convplan.network.steps import Step
 
-_CONSTANTS = "grad_"  # no role can have this name
+_CONSTANTS = ""  # stands for their memory beside the roles, none of which can have this name
 _BYTE = np.dtype("uint8")
 
 

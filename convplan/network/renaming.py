@@ -57,7 +57,10 @@ class Renamed(NamedTuple):
         return Renamed(result, tuple(tuple(axis for axis in group if result.shape[axis] > 1) for group in self.axes))
 
     def aligned(self, operand: Renamed, builder: Builder) -> Variable:
-        """`operand`, which has the axes that are seen or 1 in their place, with the variable's axes instead."""
+        """`operand`, which has the axes that are seen or 1 in their place, with the variable's axes instead.
+
+        If an (N, C, H, W) variable is seen as (N * H * W, C), an operand of shape (1, C) becomes (1, C, 1, 1).
+        """
         sizes = [1] * len(self.variable.shape)
         for group, size in zip(self.axes, operand.shape, strict=True):
             for axis in group if size > 1 else ():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -113,22 +113,27 @@ def _try_alone(node: Any) -> str | None:
 
 
 def is_dense(tensor: Any) -> bool:
-    return bool(tensor.permute(outermost_first(tensor)).is_contiguous())
+    return bool(tensor.permute(outermost_first(tensor.stride())).is_contiguous())
 
 
-def outermost_first(tensor: Any) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+def outermost_first(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
-def _is_view(node: Any) -> bool:
+def _only_renames(node: Any) -> bool:
+    """Whether it is a view, or a plain copy, which a network would leave out."""
+    if node.target is aten.constant_pad_nd.default:
+        return not any(node.args[1])
+    if node.target in private.COPIES_AND_CASTS:
+        return bool(node.meta["val"].dtype == node.args[0].meta["val"].dtype)
     return private.is_view(node.args[0].target if node.target is operator.getitem else node.target)
 
 
 def _leave_views_outside(graph: Any, reasons: dict[Any, str]) -> None:
-    """PyTorch makes each view that it reads itself. That is free, and its result aliases what it should."""
+    """PyTorch makes the views and copies that it reads itself, so that they alias what they should and nothing else."""
     for node in reversed(_calls(graph)):
         outside = [user for user in node.users if user in reasons or user.op == "output"]
-        if node in reasons or not outside or not _is_view(node):
+        if node in reasons or not outside or not _only_renames(node):
             continue
         if len(outside) < len(node.users):
             with graph.inserting_after(node):
@@ -136,7 +141,7 @@ def _leave_views_outside(graph: Any, reasons: dict[Any, str]) -> None:
             for user in outside:
                 user.replace_input_with(node, twin)
             node = twin
-        reasons[node] = "it is a view, which costs nothing"
+        reasons[node] = "it is a view or a copy of a result"
 
 
 def _levels(graph: Any, reasons: Collection[Any]) -> dict[Any, int]:
@@ -148,7 +153,8 @@ def _levels(graph: Any, reasons: Collection[Any]) -> dict[Any, int]:
         keeps_its_place = node in reasons and has_effects(node)
         if keeps_its_place:
             level = highest
-        levels[node] = level + (level % 2 == (node in reasons))
+        parity = 0 if node in reasons else 1
+        levels[node] = level if level % 2 == parity else level + 1
         highest = max(highest, levels[node])
         if keeps_its_place:
             floor = levels[node]

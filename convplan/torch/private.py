@@ -109,14 +109,50 @@ def compile_ahead_of_time(
 
 
 def trace(function: Any, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]] | None = None) -> Any:
-    """A graph of ATen operators for these sizes. Those that change inputs come last, and no others work in place."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
+    """A graph of ATen operators for these sizes."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with _faking(inputs) as fakes:
+        return make_fx(function, decompositions)(*fakes)
+
+
+def lacks_derivatives(function: Any, inputs: Sequence[Any]) -> bool:
+    """Whether a backward pass through `function` would meet an operator that has none."""
+    with _faking(inputs) as fakes:
+        waiting = [getattr(each, "grad_fn", None) for each in leaves(function(*fakes))]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return any("NotImplemented" in node.name() for node in seen)
+
+
+def over_batched_gradients(function: Callable[..., Sequence[Any]], gradients: Sequence[Any]) -> Sequence[Any]:
+    """`function(*gradients)`. Under `is_grads_batched` they hide an axis, and it is called for each place on it."""
+    batched = [each for each in gradients if torch._C._functorch.is_legacy_batchedtensor(each)]
+    if not batched:
+        return function(*gradients)
+    torch._C._vmapmode_increment_nesting()
+    level = torch._C._vmapmode_decrement_nesting()
+    count = len(torch._remove_batch_dim(batched[0], level, 1, 0))
+    plain = [torch._remove_batch_dim(each, level, count, 0) for each in gradients]
+    results = [function(*(each[place] for each in plain)) for place in range(count)]
+    return [torch._add_batch_dim(torch.stack(parts), 0, level) for parts in zip(*results, strict=True)]
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    """Autograd has zeros without memory."""
+    return bool(tensor._is_zerotensor())
+
+
+@contextlib.contextmanager
+def _faking(inputs: Sequence[Any]) -> Iterator[list[Any]]:
+    """Tensors like `inputs` that have no memory, apart from any compilation that is under way."""
+    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(each) if isinstance(each, torch.Tensor) else each for each in inputs]
     with _keeping_upsampling(), torch._guards.tracing(None), mode:
-        return make_fx(function, decompositions)(*fakes)
+        yield fakes
 
 
 @contextlib.contextmanager
@@ -141,11 +177,13 @@ def _keeping_upsampling() -> Iterator[None]:
 
 def needs_autograd_to_trace(module: Any) -> bool:
     """Whether Dynamo's graph says more about gradients than ATen's operators do, as hooks and `no_grad` blocks do."""
-    calls = (torch._C._set_grad_enabled, "register_hook", "requires_grad_", "retain_grad", "detach_")
+    calls = [torch._C._set_grad_enabled, torch._C._autograd._get_data_attr, torch.Tensor.set_]
+    calls += ["register_hook", "requires_grad_", "retain_grad", "detach_", "set_"]
     packages = ("torch._functorch", "torch._C._functorch", "torch.autograd")
     return any(
         isinstance(node.target, torch._ops.HigherOrderOperator)
         or node.target in calls
+        or (node.target is getattr and node.args[1] == "data")
         or (getattr(node.target, "__module__", None) or "").startswith(packages)
         for node in module.graph.nodes
     )

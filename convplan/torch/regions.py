@@ -15,11 +15,11 @@ from convplan.memory.strides import dense_strides
 from convplan.network.compiled import CompiledNetwork
 from convplan.network.graph import Graph, Value
 from convplan.oneshot.arguments import has_strides, runs_along_channels
-from convplan.torch import ops
+from convplan.torch import ops, private
 from convplan.torch.algorithm import resolve
 from convplan.torch.formats import result_formats
 from convplan.torch.geometry import Geometry, layout_word
-from convplan.torch.partition import outermost_first
+from convplan.torch.partition import is_dense, outermost_first
 from convplan.torch.translation import Site, dtype_of
 
 _MOST_NETWORKS = 4  # of one region: they differ in their algorithms, or in the gradients that are wanted
@@ -43,7 +43,7 @@ class Form(NamedTuple):
     def fitted(self, tensor: Any) -> Any:
         """`tensor`, or a copy of it, such that kernels can read it without a check."""
         fits = (tensor.shape, tensor.stride(), tensor.dtype) == self or self._differs_in_unused_strides(tensor)
-        is_readable = fits and tensor.is_cpu and not tensor.is_neg()
+        is_readable = fits and tensor.is_cpu and not tensor.is_neg() and not private.is_zero_tensor(tensor)
         if is_readable and ops.TENSORS.address(tensor, "a tensor") % tensor.itemsize == 0:
             return tensor
         return self.empty().copy_(tensor)
@@ -67,7 +67,7 @@ class Region:
         self.input_names = [f"x{number}" for number in range(len(self.inputs))]
         self.output_names = [f"y{number}" for number in range(len(self.outputs))]
         self.input_forms = [_input_form(node.meta["val"]) for node in self.inputs]
-        self.output_forms = [form_of(node.meta["val"]) for node in self.outputs]
+        self.output_forms = [_output_form(node.meta["val"]) for node in self.outputs]
         places = {node: place for place, node in enumerate(self.inputs)}
         # The convolutions whose algorithms follow filters that may change, each with the place of its filter.
         self._watched = [
@@ -100,8 +100,8 @@ class Region:
                 w = node.args[1]
                 chosen[node] = resolve(Geometry(*node.args[3:]), w.meta["val"].shape[2:], constants.get(w))
             values[node] = Site(graph, node, chosen.get(node, "auto")).translate(values.__getitem__)
-        for node, name in zip(self.outputs, self.output_names, strict=True):
-            _name_output(graph, name, values[node], node.meta["val"])
+        for node, name, form in zip(self.outputs, self.output_names, self.output_forms, strict=True):
+            _name_output(graph, name, values[node], form)
         return graph
 
 
@@ -169,6 +169,11 @@ def _input_form(traced: Any) -> Form:
     return Form(shape, dense_strides(shape, channels_last), traced.dtype)
 
 
+def _output_form(traced: Any) -> Form:
+    """Only a view can have gaps or repeats, and only another network reads that, in the form of an input."""
+    return form_of(traced) if is_dense(traced) else _input_form(traced)
+
+
 def _gradient_form(node: Any) -> Form:
     """That of the tensor itself, unless a convolution alone reads it: then the one that eager PyTorch would give."""
     form, reader = _input_form(node.meta["val"]), next(iter(node.users))
@@ -180,10 +185,10 @@ def _gradient_form(node: Any) -> Form:
     return form._replace(strides=dense_strides(form.shape, channels_last))
 
 
-def _name_output(graph: Graph, name: str, value: Value, traced: Any) -> None:
+def _name_output(graph: Graph, name: str, value: Value, form: Form) -> None:
     """In the order that PyTorch would give it, on which a later view may rely."""
     for channels_last in (False, True):
-        if has_strides(value.shape, traced.stride(), channels_last):
+        if has_strides(value.shape, form.strides, channels_last):
             graph.output(name, value, layout=layout_word(channels_last))
             return
-    graph.output(name, graph.permute(value, outermost_first(traced)))
+    graph.output(name, graph.permute(value, outermost_first(form.strides)))

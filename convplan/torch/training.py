@@ -1,22 +1,16 @@
 """Runs a graph with gradients. To autograd each network is one node, and the rest is as in eager mode."""
 
-# mypy: allow-subclassing-any, allow-untyped-decorators
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from convplan.memory.arrays import Array, allocate
-from convplan.network.compiled import CompiledNetwork
-from convplan.network.graph import SAVED
 from convplan.torch import private
 from convplan.torch.inference import Models, is_symbolic
 from convplan.torch.programs import Program
-from convplan.torch.regions import BoundRegion, Region, Workspace, form_of
+from convplan.torch.trained_regions import TrainedRegion
 
 aten = torch.ops.aten
 
@@ -38,18 +32,40 @@ class TrainingGraph:
         if any(is_symbolic(node.meta.get("example_value")) for node in module.graph.nodes):
             raise UnplannedError("it trains on sizes that may change")
         if private.needs_autograd_to_trace(module):
-            raise UnplannedError("it has hooks, checkpoints, autograd functions or blocks without gradients")
+            raise UnplannedError("it has hooks, checkpoints, autograd functions, `.data` or blocks without gradients")
         if not all(type(each) in private.PLAIN_OR_FAKE_TENSORS and each.is_cpu for each in example_inputs):
             raise UnplannedError("its inputs are not all plain tensors on the CPU")
-        traced = private.trace(torch.func.functionalize(module), example_inputs, decompositions)
+        _use_native_dropout(module)
+        try:
+            traced = private.trace(torch.func.functionalize(module), example_inputs, decompositions)
+        except RuntimeError as error:  # if the model is at fault, the usual tracer will say so
+            raise UnplannedError(f"its forward pass cannot be traced alone ({error})") from None
         _check_operators(traced.graph)
+        traced.recompile()
+        if private.lacks_derivatives(traced, example_inputs):
+            raise UnplannedError(
+                "it assigns to part of a tensor, or works in place in another way that has no derivative"
+            )
         edit(traced.graph)
         self._program = Program(traced, weight_places, freeze=False)
-        self._models = Models(weight_places, False, _TrainedRegion)
+        self._models = Models(weight_places, False, TrainedRegion)
 
     def __call__(self, *values: Any) -> Any:
         with torch.autocast("cpu", enabled=False):  # its casts are in the graph
             return self._models.run(self._program, values)
+
+
+def _use_native_dropout(module: Any) -> None:
+    """Traced as it is, it would draw its mask in another order than in eager mode, unless its input is contiguous."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
+        node.target = _dropout
+    module.recompile()
+
+
+def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    if training and not inplace and 0 < p < 1:
+        return torch.native_dropout(input, p, True)[0]
+    return torch.nn.functional.dropout(input, p, training, inplace)
 
 
 def _check_operators(graph: Any) -> None:
@@ -72,64 +88,3 @@ def _is_counter(node: Any) -> bool:
     """Such as `num_batches_tracked`. No gradient can depend on when it is written."""
     traced = node.meta["val"]
     return bool(traced.dim() == 0 and not traced.is_floating_point())
-
-
-class _TrainedRegion(BoundRegion):
-    def __init__(self, region: Region, workspace: Workspace, constants: Mapping[Any, Any]) -> None:
-        super().__init__(region, workspace, constants)
-        self._spare: list[Array] = []
-
-    def __call__(self, *given: Any) -> Any:
-        if not any(tensor.requires_grad for tensor in given):
-            return super().__call__(*given)
-        return _Passes.apply(self, *given)
-
-    def new_saved(self, network: CompiledNetwork) -> Any:
-        """A tensor whose memory comes back here when it dies. Fresh pages would cost a tenth of a step."""
-        (size,) = network.roles[SAVED].shape
-        spare = self._spare
-        try:
-            memory = spare.pop()
-        except IndexError:
-            memory = None
-        if memory is None or memory.size != size:
-            memory = allocate((size,), np.dtype("float64"), zeroed=False)
-        lent = memory.view()
-        weakref.finalize(lent, spare.__setitem__, slice(None), [memory]).atexit = False
-        return torch.from_numpy(lent)
-
-
-class _Passes(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, bound: _TrainedRegion, *given: Any) -> tuple[Any, ...]:
-        region, inputs = bound.region, bound.fitted(given)
-        network = bound.network(inputs, tuple(ctx.needs_input_grad[1:]))
-        saved = bound.new_saved(network)
-        outputs = bound.forward(network, inputs, **{SAVED: saved})
-        tensors = dict(zip([*region.input_names, *region.output_names, SAVED], [*inputs, *outputs, saved], strict=True))
-        kept = {name: tensor for name, tensor in tensors.items() if "bwd" in network.roles[name].read_by}
-        ctx.bound, ctx.network, ctx.names = bound, network, list(kept)
-        ctx.forms = [form_of(tensor) for tensor in kept.values()]
-        ctx.save_for_backward(*kept.values())
-        ctx.mark_non_differentiable(
-            *[tensors[name] for name in region.output_names if f"grad_{name}" not in network.roles]
-        )
-        return tuple(outputs)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-        region, network = ctx.bound.region, ctx.network
-        # A hook may have moved what was saved.
-        kept = [form.fitted(tensor) for form, tensor in zip(ctx.forms, ctx.saved_tensors, strict=True)]
-        tensors = dict(zip(ctx.names, kept, strict=True))
-        for name, form, gradient in zip(region.output_names, region.output_forms, given, strict=True):
-            if f"grad_{name}" in network.roles:
-                tensors[f"grad_{name}"] = form.fitted(gradient)
-        gradients = []
-        for name, form in region.gradient_forms.items():
-            gradients.append(form.empty() if f"grad_{name}" in network.roles else None)
-            if gradients[-1] is not None:
-                tensors[f"grad_{name}"] = gradients[-1]
-        ctx.bound.workspace.run(network, "bwd", tensors)
-        return None, *gradients

@@ -185,5 +185,10 @@ class RandomModel(nn.Module):
         ]
         return [self.rng.choice(functions)]
 
+    def make_view_across_a_cut(self, x):
+        self.module("Conv?", x.shape[1], x.shape[1], 1)
+        view = self.rng.choice([lambda x: x[..., 1:], lambda x: torch.cat([x, x], 1).chunk(2, 1)[1], lambda x: x.mT])
+        return [lambda module, x: module((y := view(x)) * module(y).cumsum(-1))]
+
     def make_foreign(self, x):
         return [self.rng.choice([lambda x: x.cumsum(-1), lambda x: x.flip(1), F.softplus])]

@@ -438,11 +438,11 @@ def test_what_was_saved_is_reused_and_survives_hooks():
     fast, addresses = compiled(model), set()
 
     def pack(tensor):
-        if tensor.dtype == torch.float64:
+        if tensor.dtype == torch.uint8:
             addresses.add(tensor.data_ptr())
-        return tensor.clone()
+        return tensor.dtype, tensor.float().clone()
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[1].to(packed[0])):
         assert_trains_alike(model, fast, copy.deepcopy(model), x)
     assert len(addresses) == 1
 
@@ -461,6 +461,11 @@ class Reversal(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
+def assigning(x):
+    x[:, :2] = x[:, 2:].sigmoid()
+    return x
+
+
 def without_gradients(x):
     with torch.no_grad():
         gate = x.sigmoid()
@@ -472,6 +477,8 @@ def without_gradients(x):
     [
         (lambda x: x * x.detach().relu(), "networks"),
         (without_gradients, "blocks without gradients"),
+        (lambda x: x + (x.round() - x).data, "`.data`"),
+        (assigning, "assigns to part of a tensor"),
         (Reversal.apply, "autograd functions"),
         (lambda x: torch.utils.checkpoint.checkpoint(torch.tanh, x, use_reentrant=False), "checkpoints"),
     ],
@@ -491,3 +498,54 @@ def test_training_on_changing_sizes_runs_all_three_passes_on_convplan():
         fast(x).sum().backward()
     names = {each.key for each in profile.key_averages() if "conv" in each.key}
     assert names == {"convplan::conv", "convplan::conv_grad_input", "convplan::conv_grad_weight"}
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda y: y[:, 4:], lambda y: y[:, :4, :, 1:], lambda y: y[:1, :4, :1, :1].expand(2, 4, 200, 200).mT],
+    ids=["channels", "pixels", "repeats"],
+)
+def test_a_view_with_gaps_or_repeats_may_cross_a_cut(view):
+    def function(x, w, v):
+        y = view(F.conv2d(x, w))
+        return F.conv2d(y * F.conv2d(y, v).cummax(-1)[0], v)
+
+    agree(compiled(function), function, torch.randn(2, 4, 5, 5), torch.randn(8, 4, 1, 1), torch.randn(4, 4, 1, 1))
+
+
+def test_an_infinite_factor_is_not_folded():
+    model = Calls(lambda x: (x * torch.inf).clamp(-1, 1)).eval()
+    agree(compiled(model, options={"freeze": True}), model, torch.randn(2, 4, 5, 5))
+
+
+def test_a_gradient_penalty_raises():
+    model, x = Calls(torch.tanh), torch.randn(2, 4, 5, 5, requires_grad=True)
+    y = compiled(model)(x)
+    (gradient,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    assert_close(gradient, torch.autograd.grad(model(x).sum(), x)[0])
+    with pytest.raises(RuntimeError, match="no double backward"):
+        torch.autograd.grad(y.mean() + gradient.square().sum(), model.first.bias)
+
+
+def test_dropout_draws_eager_pytorchs_mask():
+    model, x = Calls(nn.Dropout()), torch.randn(2, 4, 5, 5).to(memory_format=torch.channels_last)
+    fast = compiled(model)
+    fast(x)
+    assert_close(*[(torch.manual_seed(1), each(x))[1] for each in (fast, model)])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y, x: torch.autograd.grad(y.mul_(2).sum(), x),
+        lambda y, x: torch.autograd.grad(y.sgn().sum(), x),
+        lambda y, x: torch.autograd.grad(y, x, torch.stack([y, -y, y + 1]).detach(), is_grads_batched=True),
+    ],
+    ids=["a copy changes in place", "zeros without memory", "batched"],
+)
+def test_unusual_uses_of_a_result(use):
+    def function(x, w):
+        return F.conv1d(x, w).relu().clone()
+
+    x, w = torch.randn(2, 3, 5, requires_grad=True), torch.randn(4, 3, 1)
+    assert_close(use(compiled(function)(x, w), x), use(function(x, w), x))
