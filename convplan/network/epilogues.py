@@ -5,21 +5,23 @@ Each rule takes the layer and the only node that reads its output, and returns b
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from convplan.layouts.elements import ELEMENTS
+from convplan.layouts.elements import ELEMENTS, FLOAT64
 from convplan.network.builder import Builder, constant
 from convplan.network.nodes import Node, Variable
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
-from convplan.problem.companions.norm import NormDescriptor
+from convplan.problem.companions.norm import CHANNEL_KINDS, NormDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import FLOATS, MAX_POST_OPS, uses_residual
 from convplan.problem.roles import total_element
 
 _WIDE = ("float32", "float64")
+_FEWEST_VALUES = 8192  # of a channel. With fewer, a norm finds them in L2 the second time
 
 
 def with_post_ops(layer: Node, after: Node) -> Node | None:
@@ -41,6 +43,24 @@ def with_affine(conv: Node, after: Node, builder: Builder) -> Node | None:
         remainder = ElementwiseDescriptor(after.input.shape, rest, dtype=after.op.dtype)
         return _joined(affine.node(), replace(after, op=remainder, reads={"input": after.input}))
     return None
+
+
+def with_statistics(conv: Node, norm: Node) -> tuple[Node, Node] | None:
+    """Both, with the convolution summing what the norm would otherwise read its input twice for."""
+    desc = conv.op
+    if not isinstance(desc, ConvDescriptor) or not isinstance(norm.op, NormDescriptor) or desc.stats:
+        return None
+    # The sums are float64, which only for float32 has bits to spare for a large mean.
+    if norm.op.statistics != "input" or norm.op.kind not in CHANNEL_KINDS or desc.output_dtype != "float32":
+        return None
+    images, _, *pixels = desc.output_shape
+    values = math.prod(pixels) * (images if norm.op.kind == "batch" else 1)
+    could_use_winograd = math.prod(desc.filter_shape[2:]) > 1 and desc.input_shape[1] > desc.groups
+    if values < _FEWEST_VALUES or could_use_winograd:  # which keeps no statistics, and gains more
+        return None
+    sums = Variable((2, *desc.output_shape[:2]), FLOAT64)
+    conv = replace(conv, op=replace(desc, stats=("batch",)), writes={**conv.writes, "batch_stats": sums})
+    return conv, replace(norm, op=replace(norm.op, statistics="batch_stats"), reads={**norm.reads, "batch_stats": sums})
 
 
 def with_scaled_filter(conv: Node) -> Node:

@@ -41,7 +41,7 @@ class _Fuser:
         if isinstance(node.op, ConvDescriptor):
             node = self._with_geometry(node)
         elif node.is_layer:
-            node = self._as_epilogue(node)
+            node = self._with_statistics(self._as_epilogue(node))
         self._writers[node.output] = len(self._builder.nodes)
         self._builder.nodes.append(node)
 
@@ -76,6 +76,12 @@ class _Fuser:
             self._readers.update([before.input])
             conv = joined
         return conv
+
+    def _with_statistics(self, node: Node) -> Node:
+        place = self._writers.get(node.input)
+        if place is not None and (both := epilogues.with_statistics(self._builder.nodes[place], node)):
+            self._builder.nodes[place], node = both
+        return node
 
     def _as_epilogue(self, node: Node) -> Node:
         """The joined node takes the later place, where all its operands exist."""

@@ -42,6 +42,25 @@ def test_a_norm_and_per_channel_arithmetic_fold_into_the_weights():
     assert desc.post_ops == (("relu",),)
 
 
+@pytest.mark.parametrize(
+    ("kind", "size", "stats"), [("batch", 70, ("batch",)), ("instance", 70, ()), ("group", 91, ("batch",))]
+)
+def test_a_convolution_sums_for_a_large_norm(kind, size, stats):
+    graph, data = Graph(), arrays_for(x=(2, 4, size, size), grad_y=(2, 16, size, size))
+    data["x"] += 1000
+    y, layer = conv(graph, graph.input("x", data["x"].shape, gradient=True), 16)
+    norm = NormDescriptor(y.shape, kind=kind, groups=16 if kind == "group" else 1, epsilon=0)
+    graph.output("y", graph.add(norm, input=y, scale=np.ones(16), bias=np.zeros(16)))
+    found, y, axes = (
+        run(create_network(graph), data),
+        layer(data["x"]).astype(float),
+        (0, 2, 3) if kind == "batch" else (2, 3),
+    )
+    np.testing.assert_allclose(found["y"], (y - y.mean(axes, keepdims=True)) / y.std(axes, keepdims=True), atol=1e-5)
+    assert abs(found["grad_x"].sum(axes)).max() < 1e-2 < found["grad_x"].std()  # a shift changes nothing
+    assert schedule(graph, host_target(), 2).forward_nodes[0].op.stats == stats
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("channels", [16, 5])
 def test_concatenation_and_slicing_move_nothing(batch, channels):
