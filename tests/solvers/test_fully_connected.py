@@ -39,3 +39,9 @@ def test_plain_arrays_bind(transposed):
     layer.execute("fwd")
     np.testing.assert_array_equal(y, x @ (w if transposed else w.T))
     np.testing.assert_array_equal(y, (convplan.conv_transpose if transposed else convplan.conv)(x, w))
+
+
+def test_one_row_sums_along_a_plain_filter():
+    desc = ConvDescriptor((1, 300), (70, 300), filter_layout="channels_first")
+    assert convplan.make_plan(desc, passes="fwd").knobs("fwd")["lanes"] == "sum"
+    check_exact(desc, "fwd")

@@ -112,8 +112,12 @@ class Gather(CpuSolver[GatherKnobs]):
         options = ["channels"]
         if self.problem.groups > 1 and channels.along < full:
             options = ["groups"] if channels.is_depthwise else ["groups", "channels"]
-        # Going backward the filter lies along the sum, and repacking it does not pay for only a few pixels.
-        few_pixels = self.problem.is_backward and math.prod(self._operands("channels", 1).sizes) <= _FEW_PIXELS
+        # Going backward, or in a plain layout, the filter lies along the sum. Repacking it does not pay for few pixels.
+        pixels, summed = math.prod(self._operands("channels", 1).sizes), self.problem.filter.axes[1]
+        if self.problem.is_backward:
+            few_pixels = pixels <= _FEW_PIXELS
+        else:
+            few_pixels = pixels <= _FEW_PIXELS // 4 and (summed.block, summed.stride) == (1, 1)
         if (channels.along < full or few_pixels) and full <= 2 * channels.others:
             options.append("sum")
         return options
