@@ -132,7 +132,7 @@ class Handle(Generic[P]):
         with self._lock:
             passes = [self._passes[name] for name in self._parts(pass_name)]
             if self._device is not HOST:
-                raise UnsupportedError("entry_point is for the CPU; on a GPU, execute only enqueues the work")
+                raise UnsupportedError("entry_point is for work on the CPU; on a GPU, execute only enqueues the work")
             addresses = self._addresses(pass_name)
             if pass_name not in self._entry_points:
                 memory = self._memory.bindings, self._memory.own_scratch

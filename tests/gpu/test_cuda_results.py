@@ -100,6 +100,7 @@ def test_cuda_post_ops_are_accurate(dtype):
         [("elu", 0.5), "gelu", "gelu_tanh", "silu", "hardswish", ("leaky_relu", 0.1), "tanh", "exp", "sqrt", "log"],
         ["neg", "sigmoid", "rsqrt", ("clamp", 0, 2), "sin", "cos", "square", "relu", "abs"],
         ["add", "max", "mul", "min", "div", "sub"],
+        ["prelu", "gelu_coarse"],
     ]
     assert {op if isinstance(op, str) else op[0] for chain in chains for op in chain} == set(POST_OPS)
     for chain in chains:

@@ -72,6 +72,7 @@ POST_OPS = {
     "leaky_relu": lambda v, slope: np.where(v < 0, v * slope, v),
     "elu": lambda v, alpha: np.where(v < 0, alpha * np.expm1(np.minimum(v, 0)), v),
     "gelu": lambda v: v * np.vectorize(math.erfc, otypes="d")(-v / math.sqrt(2)) / 2,
+    "gelu_coarse": lambda v: POST_OPS["gelu"](v),
     "gelu_tanh": lambda v: v * _sigmoid(2 * math.sqrt(2 / math.pi) * (v + 0.044715 * v**3)),
     "silu": lambda v: v * _sigmoid(v),
     "sigmoid": _sigmoid,

@@ -81,6 +81,7 @@ def test_every_solver_stays_inside_its_memory(isa, round_number):
     @example(ConvDescriptor((2, 3, 35), (9, 3, 7), stride=7), 3, "patch_gather")
     @example(ConvDescriptor((2, 3, 35), (9, 3, 7), stride=7), 4, "patch_correlate")
     @example(ConvDescriptor((2, 1, 90), (9, 1, 21), stride=4, padding=3), 5, "overlap_gather")
+    @example(ConvDescriptor((2, 5, 171), (9, 5, 3), stride=2, padding=1, filter_layout="KCS", **PLAIN), 10, "plane")
     @example(MASKED, 6, "sparse_gather")
     @example(MASKED, 7, "sparse_correlate")
     @example(MASKED, 8, "sparse_survivors")
