@@ -40,7 +40,7 @@ def apply_steps(
     element: Element,
     cast: Callable[[N, Element, Element], N],
     read: Callable[[Access, Element], N],
-    record: Callable[[str, Access, N, Element], None],
+    record: Callable[[str, Access, N, Element], None] | None,
 ) -> N:
     """The bits to store for `value`, which has type `element`. `record` is told of each statistic."""
     for step in store.steps:
@@ -56,6 +56,7 @@ def apply_steps(
         elif step.name == "mask":
             value = (read(step.operand, element) <= 0).select(0, value)
         elif step.name in STATISTICS:
+            assert record
             record(step.name, step.operand, value, element)
         else:
             operand = read(step.operand, element)

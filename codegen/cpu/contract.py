@@ -10,19 +10,19 @@ for each column:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.cpu.epilogue import finish, is_light
+from convplan.codegen.cpu.epilogue import MOST_TOGETHER, finish_each, is_better_together, is_light
 from convplan.codegen.cpu.fetches import emit_fetch_share
 from convplan.codegen.cpu.products import sums_of_zero, zero_total
 from convplan.codegen.cpu.rows import Rows, TileHeight, balanced_heights, tile_heights
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.sums import TileSums
 from convplan.codegen.cpu.vectors import Vectors
-from convplan.codegen.index import Index, Term, ceil_div, minimum
+from convplan.codegen.index import Index, Term, assign, ceil_div, minimum
 from convplan.codegen.program import Access, Contract, Store
 
 # Multiply-accumulates in one loop body: enough to hide the loop in the tile that does most of the work, fewer in the
@@ -105,7 +105,7 @@ class ContractEmitter:
             totals = sums.emit(_UNROLL_MAIN if height.rows == tallest else _UNROLL_OTHER)
             if height.is_exact and self.unrolls_epilogue:
                 for i, place in enumerate(places):
-                    self._finish(self.op.store, self.rows.at(place), totals[i * self.width : (i + 1) * self.width])
+                    self._finish(self.op.store, [(self.rows.at(place), totals[i * self.width : (i + 1) * self.width])])
                 return [rows.constant(0)]
             self._spill(totals, spill)
             return [rows]
@@ -132,10 +132,14 @@ class ContractEmitter:
         """Finish `rows` rows, at most `most`, from `first` on. The i-th waits in row `slot(i)` of `spill`."""
 
         def drain(store: Store) -> None:
+            at_once = min(max(MOST_TOGETHER // self.width, 1), most) if is_better_together(store) else 1
             with self.fn.loop(rows) as loop:
-                place = first + self.memory.fresh(0, most - 1, loop.index)
-                totals = self._spilled(spill.at(slot(loop.index) * (self.width * self.vector_bytes)))
-                self._finish(store, self.rows.at(place), totals)
+                loop.step = at_once
+                # A row past the end repeats the last one, and so writes the same again.
+                numbers = [loop.index, *((loop.index + i).intrinsic("smin", rows - 1) for i in range(1, at_once))]
+                places = [self.rows.at(first + self.memory.fresh(0, most - 1, i)) for i in numbers]
+                totals = [self._spilled(spill.at(slot(i) * (self.width * self.vector_bytes))) for i in numbers]
+                self._finish(store, zip(places, totals, strict=True))
 
         if self.op.unfinished:
             more = self.memory.value(self.op.remaining) > 0
@@ -151,16 +155,16 @@ class ContractEmitter:
             for j, total in enumerate(products)
         ]
 
-    def _finish(self, store: Store, row: Mapping[Term, Index], totals: Sequence[Value]) -> None:
-        """Store the sums of one row."""
-        tile = self.op.tile
-        store = store.where(row)
-        if self.excess:
-            totals = [total - excess for total, excess in zip(totals, self._spilled(self.excess), strict=True)]
-        if self.op.b_zero_point:
-            totals = self._less_b_zero_point(self.op.b_zero_point, totals)
-        for j, total in enumerate(totals):
-            if tile.atom.sums_across_lanes:
-                total = across_lanes(total, Value.__add__)
-            own = store.given(tile.vector.variable, j)
-            finish(self.memory, own, tile.lane.variable, total, tile.atom.total)
+    def _finish(self, store: Store, rows: Iterable[tuple[Mapping[Term, Index], Sequence[Value]]]) -> None:
+        """Store the sums of some rows."""
+        tile, values = self.op.tile, []
+        for row, totals in rows:
+            if self.excess:
+                totals = [total - excess for total, excess in zip(totals, self._spilled(self.excess), strict=True)]
+            if self.op.b_zero_point:
+                totals = self._less_b_zero_point(self.op.b_zero_point, totals)
+            for j, total in enumerate(totals):
+                if tile.atom.sums_across_lanes:
+                    total = across_lanes(total, Value.__add__)
+                values.append(({**row, **assign([(tile.vector.variable, j)])}, total))
+        finish_each(self.memory, store, tile.lane.variable, values, tile.atom.total)

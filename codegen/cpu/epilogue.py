@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.cpu.shuffles import across_lanes
+from convplan.codegen.cpu.shuffles import across_lanes, concatenate
 from convplan.codegen.cpu.vectors import Vectors, split_guards
-from convplan.codegen.index import Index, index
+from convplan.codegen.index import Index, Term, ceil_div, index
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.program import Access, Guard, Step, Store
 from convplan.codegen.steps import STATISTICS, apply_steps
 from convplan.layouts.elements import Element
+
+MOST_TOGETHER = 4  # vectors. More would not fit the registers
 
 
 def is_light(store: Store, *lanes: Index) -> bool:
@@ -31,6 +34,50 @@ def finish(memory: Vectors, store: Store, lane: Index, value: Value, element: El
     uniform, _ = split_guards(store.to.guards, lane)
     with memory.fn.when(memory.holds(uniform)) if uniform else nullcontext():
         memory.store(store.to, lane, rounded(memory, store, lane, value, element), store.streams)
+
+
+def is_better_together(store: Store) -> bool:
+    """A long post-op is one chain of instructions that each wait for the last. Side by side, chains fill the gaps."""
+    has_long_post_op = any(step.name in POST_OPS and not POST_OPS[step.name].light for step in store.steps)
+    return has_long_post_op and not any(step.name in STATISTICS for step in store.steps)
+
+
+def finish_each(
+    memory: Vectors,
+    store: Store,
+    lane: Index,
+    values: Sequence[tuple[Mapping[Term, Index], Value]],
+    element: Element,
+) -> None:
+    """`finish` for several values, each with the substitution that gives its place in `store`."""
+    if not is_better_together(store):
+        for place, value in values:
+            finish(memory, store.where(place), lane, value, element)
+        return
+    groups = ceil_div(len(values), MOST_TOGETHER)
+    for group in range(groups):
+        own = values[len(values) * group // groups : len(values) * (group + 1) // groups]
+        _finish_together(memory, store, lane, own, element)
+
+
+def _finish_together(
+    memory: Vectors,
+    store: Store,
+    lane: Index,
+    values: Sequence[tuple[Mapping[Term, Index], Value]],
+    element: Element,
+) -> None:
+    """As one long vector, which LLVM cuts into registers. All reads come before the first write."""
+    places, vectors = zip(*values, strict=True)
+    lanes = vectors[0].lanes
+
+    def read(access: Access, element: Element) -> Value:
+        return concatenate([memory.read(access.where(place), lane, element) for place in places])
+
+    bits = apply_steps(store, concatenate(vectors), element, memory.cast, read, record=None)
+    for number, place in enumerate(places):
+        part = bits.shuffle(range(number * lanes, (number + 1) * lanes))
+        finish(memory, store._replace(steps=()).where(place), lane, part, store.to.buffer.element)
 
 
 def rounded(memory: Vectors, store: Store, lane: Index, value: Value, element: Element) -> Value:

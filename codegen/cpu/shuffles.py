@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from convplan.codegen.cpu.builder import Value
+from convplan.codegen.index import power_of_two_at_least
 
 SMALLEST_TRANSPOSE = 4
 
 
 def concatenate(vectors: Sequence[Value]) -> Value:
-    """Equally long vectors, end to end. Their number must be a power of two."""
+    """Equally long vectors, end to end. The last is repeated until their number is a power of two."""
     if len(vectors) == 1:
         return vectors[0]
-    half = len(vectors) // 2
+    half = power_of_two_at_least(len(vectors)) // 2
+    vectors = [*vectors, *[vectors[-1]] * (2 * half - len(vectors))]
     low, high = concatenate(vectors[:half]), concatenate(vectors[half:])
     return low.shuffle(range(2 * low.lanes), high)
 

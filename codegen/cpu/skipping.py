@@ -10,12 +10,12 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.cpu.epilogue import finish, is_light
+from convplan.codegen.cpu.epilogue import MOST_TOGETHER, finish, finish_each, is_better_together, is_light
 from convplan.codegen.cpu.fetches import at_point, emit_fetch_share
 from convplan.codegen.cpu.products import Product, accumulate, zero_total
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import Index, Term, assign, ceil_div, minimum, ravel, unravel
+from convplan.codegen.index import Index, Term, assign, ceil_div, index, minimum, ravel, unravel
 from convplan.codegen.program import WORD_BITS, Access, Contract, Dots, Either, Guard, Mark, Range, Store
 from convplan.layouts.layout import default_block
 
@@ -200,9 +200,17 @@ def _finish(memory: Vectors, op: Contract, totals: Sequence[Value], store: Store
             finish(memory, store.given(vector.variable, j), lane, total, element)
         return
     # Through the stack, so that a long epilogue is emitted once.
-    size = totals[0].lanes * element.size
-    spill = memory.fn.stack(len(totals) * size)
+    kind, lanes = totals[0].kind, totals[0].lanes
+    spill = memory.fn.stack(len(totals) * lanes * element.size)
     for j, total in enumerate(totals):
-        spill.at(j * size).store(total)
-    with memory.over(vector) as loop:
-        finish(memory, store, lane, spill.at(loop.index * size).load(totals[0].kind, totals[0].lanes), element)
+        spill.at(j * lanes, kind).store(total)
+    at_once = max(count for count in range(1, MOST_TOGETHER + 1) if len(totals) % count == 0)
+    at_once = at_once if is_better_together(store) else 1
+    groups = Range(memory.fresh(0, len(totals) // at_once - 1), index(len(totals) // at_once))
+    with memory.over(groups):
+        values = []
+        for j in range(at_once):
+            number = groups.variable * at_once + j
+            total = spill.at(memory.value(number * lanes), kind).load(kind, lanes)
+            values.append((assign([(vector.variable, number)]), total))
+        finish_each(memory, store, lane, values, element)

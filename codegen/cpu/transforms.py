@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.cpu.epilogue import finish
+from convplan.codegen.cpu.epilogue import finish_each
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import Index, Int, ravel
+from convplan.codegen.index import Index, Int, assign, ravel
 from convplan.codegen.program import Access, Matrix, Range, Transform
 
 
@@ -39,6 +39,12 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
             value = value - memory.read(op.zero_point.guarded(*source.guards), op.lane, op.element)
         return value
 
+    def write(outputs: Range, results: Sequence[Value]) -> None:
+        places = [assign([(outputs.variable, outputs.start + i)]) for i in range(len(results))]
+        for place in places:
+            fetch_ahead(op.store.to.where(place), op.prefetch_store)
+        finish_each(memory, op.store, op.lane, list(zip(places, results, strict=True)), op.element)
+
     for number, (matrix, inputs, outputs) in enumerate(axes):
         done = [axis.outputs for axis in axes[:number]]
         waiting = [axis.inputs for axis in axes[number + 1 :]]
@@ -53,14 +59,13 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
                 results = _product(matrix, values)
             else:
                 results = [_row_product(memory, matrix, outputs.start, values)]
-            for i, value in enumerate(results):
-                row = outputs.start + i
-                if waiting:
-                    slot(stacks[number % 2], [*done, outputs, *waiting], outputs.variable, row).store(value)
-                else:
-                    store = op.store.given(outputs.variable, row)
-                    fetch_ahead(store.to, op.prefetch_store)
-                    finish(memory, store, op.lane, value, op.element)
+            if waiting:
+                for i, value in enumerate(results):
+                    slot(stacks[number % 2], [*done, outputs, *waiting], outputs.variable, outputs.start + i).store(
+                        value
+                    )
+            else:
+                write(outputs, results)
 
 
 def _row_product(memory: Vectors, matrix: Matrix, row: Index, values: Sequence[Value]) -> Value:

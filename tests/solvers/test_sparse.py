@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import qemu
 from geometries import descriptors, geometries
-from harness import assert_exact, check_exact, logical, offers, pass_planner, run, small_integers, some_knobs
+from harness import (
+    assert_exact,
+    check_exact,
+    logical,
+    offers,
+    pass_planner,
+    relative_error,
+    run,
+    small_integers,
+    some_knobs,
+)
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -39,6 +49,15 @@ def sparse_knobs(planner, rng):
             except DescriptorError:
                 pass
     return None
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_long_post_ops_finish_several_vectors_at_once_and_each_only_once(seed):
+    rng, fused = np.random.default_rng(seed), {"bias": True, "accumulate": True, "post_ops": ["add", "silu"]}
+    desc = ConvDescriptor((1, 20, 5, 7), (int(rng.choice([8, 21, 48, 80])), 20, 1, 1), **fused)
+    planner = pass_planner(desc, "fwd", host_target(), 2, "auto", False, 0.3)
+    for knobs in filter(None, [sparse_knobs(planner, rng), some_knobs(planner, rng, "gather")]):
+        assert relative_error(desc, "fwd", plan=convplan.Plan({"fwd": knobs})) < 1e-6
 
 
 def test_a_last_block_of_fewer_channels_is_marked_where_the_blocks_are_unrolled():
