@@ -14,7 +14,7 @@ from reference import WRITES, contract
 import convplan
 from convplan import ConvDescriptor
 from convplan.problem.locality import algorithm_for_model
-from convplan.solvers.winograd.toom_cook import filtering
+from convplan.solvers.winograd.toom_cook import filtering, phase_by_phase
 
 SHAPES = geometries(taps=(3, 3, 2, 1, 4, 5, 6, 7), strides=(1, 1, 1, 2, 3), ranks=(1, 2, 2, 3), groups=(1, 1, 2))
 SOURCES = {"fwd": "input", "bwd": "grad_output", "upd": "input"}
@@ -61,6 +61,15 @@ def test_each_output_of_a_local_tile_reads_its_own_window(taps):
     assert (abs(a.T) @ abs(b) > 0).tolist() == [[True] * taps + [False], [False] + [True] * taps]
 
 
+@pytest.mark.parametrize("taps, stride, products", [(3, 2, 5), (5, 2, 7), (4, 3, 7), (5, 3, 8)])
+def test_phases_of_different_lengths_stay_local(taps, stride, products):
+    a, g, b = map(np.array, phase_by_phase(2, taps, stride)[:3])
+    i, t, j = np.indices((2, taps, taps + stride))
+    np.testing.assert_allclose(np.einsum("pi,pt,pj->itj", a, g, b), i * stride + t == j, atol=1e-12)
+    assert (abs(a.T) @ abs(b) > 0).tolist() == [[True] * taps + [False] * stride, [False] * stride + [True] * taps]
+    assert len(a) == products
+
+
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd"])
 @settings(max_examples=25)
 @given(SHAPES, st.integers(0, 999))
@@ -101,6 +110,19 @@ def test_auto_is_local_along_an_axis_with_one_sided_padding(pass_name, filter_sh
     for plan in ["heuristic", *list(by_tile.values())[:2]]:
         assert_local(desc, pass_name, marked, plan=plan)
         assert relative_error(desc, pass_name, plan=plan) < 1e-5
+
+
+@pytest.mark.parametrize("kernel, mode", [((3,), "zeros"), ((5,), "reflect"), ((3, 3), "zeros")])
+def test_a_strided_layer_with_a_short_phase_has_local_tiles(kernel, mode):
+    shape = (2, 48, *(41, 24)[: len(kernel)])
+    desc = ConvDescriptor(shape, (48, 48, *kernel), stride=2, padding=[(2, 0)] * len(kernel), padding_mode=mode)
+    marked = np.zeros(shape, bool)
+    marked[:, :, [19, 28]] = True
+    for plan in {plan.knobs("fwd")["tile_outputs"]: plan for plan in winograd_plans(desc, "fwd")}.values():
+        assert_local(desc, "fwd", marked, plan=plan)
+        assert relative_error(desc, "fwd", plan=plan) < 1e-5
+    stored = plan.with_pass("fwd", {**plan.knobs("fwd"), "chunk": 3 * 2 ** len(kernel)})  # with phases as channels
+    assert relative_error(desc, "fwd", plan=stored) < 1e-5
 
 
 def test_the_other_axes_keep_their_large_tiles():

@@ -80,6 +80,16 @@ def test_epilogue_runs_in_the_output_transform(layout):
     assert relative_error(desc, "fwd", algorithm="winograd") < 1e-5
 
 
+@pytest.mark.parametrize("pass_name, tiles", [("fwd", 4), ("bwd", 5)])
+def test_products_with_the_zeros_of_a_short_phase_are_left_out(pass_name, tiles):
+    desc = ConvDescriptor.parse("mb1ic40ih24oc24kh3sh2ph1")
+    plan = convplan.make_plan(desc, passes=pass_name, algorithm="winograd")
+    plan = plan.with_pass(pass_name, {**plan.knobs(pass_name), "tile_outputs": (3, 3)})
+    gain = (12 * 3 / (tiles * (4 + 3))) ** 2
+    assert f"{gain:.2f} times fewer products" in convplan.explain(desc, passes=pass_name, plan=plan)
+    assert relative_error(desc, pass_name, plan=plan) < 1e-5
+
+
 @pytest.mark.parametrize("pass_name", PASSES)
 def test_auto_takes_it_where_it_pays(pass_name):
     def solver(text):

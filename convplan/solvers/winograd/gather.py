@@ -10,6 +10,7 @@ the transformed filter are each either made by the item that uses them, and stay
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from convplan.codegen.index import ceil_div
@@ -48,7 +49,9 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         columns, blocks = extents(self.channels, tiling, knobs.tile_width)
         require_count("tiles", knobs.tiles, MAX_ROWS)
         require_count("columns", knobs.columns, columns)
-        require_count("chunk", knobs.chunk, blocks)
+        # A stored plan may count as channels the phases that are points here.
+        phases = math.prod(axis.axis.stride for axis in tiling.axes if axis.has_phases_as_points)
+        require_count("chunk", knobs.chunk, blocks * phases)
         require_count("shared_images", knobs.shared_images, self._shareable(tiling), 0)
         require_choice("pack_filter", knobs.pack_filter, ("per item", "shared"))
         require_choice("prefetch", knobs.prefetch, (False, True))

@@ -83,7 +83,8 @@ class WinogradGatherCost:
         atom = self.solver.atom
         rows = ceil_div(self.tiles, self.tile_blocks)
         step, ends = self.model.sweep(atom, rows, self.knobs.tile_height, self.knobs.tile_width, shares_a=True)
-        per_column = step * (self.summed / atom.depth + 0.3 * self.blocks) + ends * self.chunks
+        steps = self.summed / atom.depth * self.tiling.share_with_products
+        per_column = step * (steps + 0.3 * self.blocks) + ends * self.chunks
         per_point = self.columns * per_column + self.channel_blocks * self.chunks * CALL_CYCLES
         return self.solver.channels.groups * self.tile_blocks * self.tiling.points * per_point
 
@@ -105,8 +106,9 @@ class WinogradGatherCost:
 
     def _shared_filter_traffic(self) -> float:
         """In a whole network any plan finds its filter in memory, so this one pays that for what it adds."""
-        added = max(self.filter_bytes - self.problem.filter.bytes, 0)
-        cached = self.filter_bytes * self.tile_blocks - added
+        read = self.filter_bytes * self.tiling.share_with_products
+        added = max(read - self.problem.filter.bytes, 0)
+        cached = read * self.tile_blocks - added
         return self.model.fetch(added, MAX_EXTENT) + self.model.fetch(cached, self.filter_bytes)
 
     def _private_overflow(self, private: int) -> float:

@@ -101,7 +101,9 @@ class WinogradGatherLowering:
         ahead = 0
         if self.knobs.prefetch:  # the next column's panel or, if there is only one column, the next point's
             ahead = period(b, self.columns) or period(b, point)
-        contract = Contract(tile, [self.tiles], self.columns, [self.blocks, self.inner], a, b, store, prefetch=ahead)
+        once_or_never = whole("has products", self.tiling.has_products(self.source_phase, self.result_phase))
+        summed = [self.blocks, once_or_never, self.inner]
+        contract = Contract(tile, [self.tiles], self.columns, summed, a, b, store, prefetch=ahead)
         # Another core may hold the next point's inputs.
         if self.knobs.shared_images and not self.solver.target.has_few_fill_buffers:
             following = a.given(point.variable, point.variable + 1)

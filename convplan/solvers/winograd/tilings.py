@@ -12,15 +12,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
-from convplan.codegen.index import Index, Int, assign, ceil_div, index, ravel, unravel
+from convplan.codegen.index import Index, Int, Whole, assign, ceil_div, index, lookup, minimum, ravel, unravel
 from convplan.codegen.program import Access, Guard, Matrix, Mixing, whole
 from convplan.codegen.views import View
+from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis, Contraction
 from convplan.solvers.common.blocking import describe_block
 from convplan.solvers.common.walks import Walk
 from convplan.solvers.common.windows import padded_position
 from convplan.solvers.knobs import require, require_choice
-from convplan.solvers.winograd.toom_cook import filtering, most_products
+from convplan.solvers.winograd.toom_cook import filtering, most_products, phase_by_phase
 
 Side: TypeAlias = Literal["inputs", "outputs", "taps"]
 
@@ -38,13 +39,18 @@ class AxisTiling:
         self.axis = axis
         self.size = size
         self.backward = problem.is_backward
-        self.segments, self.taps = _segments(problem, axis)  # of one phase, and the taps in each
-        self.phases = axis.stride if self.backward else min(axis.stride, axis.taps)
+        self.has_phases_as_points = size <= 2 and _can_have_phases_as_points(problem, axis)
+        if self.has_phases_as_points:
+            self.segments, self.taps, self.phases = 1, axis.taps, 1
+            self.matrices = phase_by_phase(size, axis.taps, axis.stride)
+        else:
+            self.segments, self.taps = _segments(problem, axis)  # of one phase, and the taps in each
+            self.phases = axis.stride if self.backward else min(axis.stride, axis.taps)
+            is_integer = not problem.total.is_float
+            self.matrices = filtering(size, self.taps, is_integer, with_zero=axis.local and size == 2)
         self.source_phases = self.segments * (1 if self.backward else self.phases)
         self.result_phases = self.phases if self.backward else 1
-        self.points = size + self.taps - 1
-        is_integer = not problem.total.is_float
-        self.matrices = filtering(size, self.taps, is_integer, with_zero=axis.local and size == 2)
+        self.points = len(self.matrices.inputs)
         if self.backward:  # outputs that lie wholly in the low padding are left out
             self._first = axis.pad // axis.stride
             outputs = (axis.wide - 1 + axis.pad) // axis.stride + 1 - self._first
@@ -67,10 +73,11 @@ class AxisTiling:
     ) -> tuple[Index, int]:
         """Where element `i` of one side of a tile lies along its tensor's axis, and the size of that axis."""
         axis = self.axis
-        segment, phase = (source_phase, result_phase) if self.backward else divmod(source_phase, self.phases)
         if side == "taps":
-            tap = segment * self.taps + (self.taps - 1 - i if self.backward else i)
-            return tap * axis.stride + phase, axis.taps
+            return self._tap(i, source_phase, result_phase), axis.taps
+        if side == "inputs" and self.has_phases_as_points:
+            return tile * self.size * axis.stride + i - axis.pad, axis.wide
+        segment, phase = self._segment_and_phase(source_phase, result_phase)
         run, residue = divmod(tile, axis.dilation)
         if side == "inputs":
             i += 1 - (segment + 1) * self.taps if self.backward else segment * self.taps
@@ -79,6 +86,27 @@ class AxisTiling:
         if side == narrow_side:
             return point, axis.narrow
         return point * axis.stride + phase - axis.pad, axis.wide
+
+    @cached_property
+    def has_products(self) -> list[bool]:
+        """For each point, source phase and result phase. A point may see only the zeros that fill up a short phase."""
+        found = []
+        phases = list(itertools.product(range(self.source_phases), range(self.result_phases)))
+        for row, (source, result) in itertools.product(self.matrices.taps, phases):
+            found.append(any(self._tap(i, source, result) < self.axis.taps for i, weight in enumerate(row) if weight))
+        return found
+
+    def _tap(self, i: Whole, source_phase: Whole, result_phase: Whole) -> Whole:
+        if self.has_phases_as_points:
+            return i
+        segment, phase = self._segment_and_phase(source_phase, result_phase)
+        tap = segment * self.taps + (self.taps - 1 - i if self.backward else i)
+        return tap * self.axis.stride + phase
+
+    def _segment_and_phase(self, source_phase: Whole, result_phase: Whole) -> tuple[Whole, Whole]:
+        if self.backward:
+            return source_phase, result_phase
+        return source_phase // self.phases, source_phase % self.phases
 
 
 class Tiling:
@@ -102,6 +130,22 @@ class Tiling:
         """Into how many parts a filter that is transformed per item is cut: one for each point of the first axis."""
         return self.axes[0].points if self.points > _MAX_UNSLICED_POINTS else 1
 
+    @cached_property
+    def share_with_products(self) -> float:
+        """Of the pairs of a point and a phase. fwd and bwd leave out the others."""
+        return math.prod(sum(axis.has_products) / len(axis.has_products) for axis in self.axes)
+
+    def has_products(self, source_phase: Index, result_phase: Index) -> Index:
+        """1 if `point` has any in this phase, and else 0."""
+        points = unravel(self.point.variable, [axis.points for axis in self.axes])
+        sources = unravel(source_phase, [axis.source_phases for axis in self.axes])
+        results = unravel(result_phase, [axis.result_phases for axis in self.axes])
+        found = index(1)
+        for axis, *digits in zip(self.axes, points, sources, results, strict=True):
+            place = ravel(digits, [axis.points, axis.source_phases, axis.result_phases])
+            found = minimum(found, lookup(list(map(int, axis.has_products)), place))
+        return found
+
     def __str__(self) -> str:
         taps = [axis.taps for axis in self.axes]
         return f"F({describe_block(self.sizes)}, {describe_block(taps)})"
@@ -109,6 +153,8 @@ class Tiling:
     def summary(self) -> str:
         direct = math.prod(axis.narrow * axis.taps for axis in self.problem.axes)
         gain = direct / (self.per_image * self.points * self.phases)
+        if self.problem.result != "filter":
+            gain /= self.share_with_products
         phases = f" in {self.phases} phases or segments" if self.phases > 1 else ""
         error = f"{self.amplification:.0f} times the rounding error" if self.amplification else "exact"
         return f"{self}{phases}: {gain:.2f} times fewer products, and {error}"
@@ -281,10 +327,22 @@ def _is_local(problem: Contraction, axis: Axis, size: int) -> bool:
         return True
     if problem.result == "filter":
         return size == 1  # the taps are the results, and any larger tile mixes them
+    if _can_have_phases_as_points(problem, axis):
+        return size <= 2
     # Zeros fill up the phases that have fewer taps than the first, and would be multiplied by what lies beyond.
-    has_short_phases = axis.taps % axis.stride > 0 and (problem.is_backward or axis.taps > axis.stride)
     segments, taps = _segments(problem, axis)
-    return size <= 2 and not has_short_phases and segments * taps == ceil_div(axis.taps, axis.stride)
+    return size <= 2 and not _has_short_phases(problem, axis) and segments * taps == ceil_div(axis.taps, axis.stride)
+
+
+def _has_short_phases(problem: Contraction, axis: Axis) -> bool:
+    return axis.taps % axis.stride > 0 and (problem.is_backward or axis.taps > axis.stride)
+
+
+def _can_have_phases_as_points(problem: Contraction, axis: Axis) -> bool:
+    """That keeps short phases local. It takes more points, of which a tile can have only so many."""
+    is_forward = problem.result == "narrow" and problem.total.is_float
+    has_room = axis.taps + axis.stride <= most_products(integer=False) and len(problem.axes) <= 3
+    return axis.local and is_forward and has_room and _has_short_phases(problem, axis)
 
 
 def _absolute_sum(row: Sequence[float]) -> float:

@@ -65,8 +65,35 @@ def filtering(outputs: int, taps: int, integer: bool = False, with_zero: bool = 
     # The divisions go to the filter, where they are done least often.
     a = _powers(points, outputs, ones)
     g = _powers(points, taps, [1 / scale for scale in scales])
-    energy = sum(_energy(a[p]) * _energy(g[p]) * _energy(b[p]) for p in range(size))
-    return Filtering(a, g, b, amplification=math.sqrt(energy / (outputs * taps)), divisor=1)
+    return _real_filtering(a, g, b)
+
+
+@functools.cache
+def phase_by_phase(outputs: int, taps: int, stride: int) -> Filtering:
+    """A strided filter whose phases each have points of their own, and so need not have equally many taps.
+
+    Its inputs are all those of the tile. With two outputs it is local. Three taps at stride 2 then take 5 products.
+    """
+    inputs = (outputs - 1) * stride + taps
+    a: list[tuple[float, ...]] = []
+    g, b = [], []
+    for phase in range(stride):
+        own = filtering(outputs, len(range(phase, taps, stride)), with_zero=True)
+        a += own.outputs
+        g += [_spread(row, phase, stride, taps) for row in own.taps]
+        b += [_spread(row, phase, stride, inputs) for row in own.inputs]
+    return _real_filtering(tuple(a), tuple(g), tuple(b))
+
+
+def _spread(row: Sequence[float], first: int, step: int, length: int) -> tuple[float, ...]:
+    spread = [0.0] * length
+    spread[first::step] = row
+    return tuple(spread)
+
+
+def _real_filtering(a: Matrix, g: Matrix, b: Matrix) -> Filtering:
+    energy = sum(math.prod(map(_energy, rows)) for rows in zip(a, g, b, strict=True))
+    return Filtering(a, g, b, amplification=math.sqrt(energy / (len(a[0]) * len(g[0]))), divisor=1)
 
 
 def _powers(points: Sequence[Fraction], count: int, factors: Sequence[Fraction]) -> Matrix:
