@@ -27,8 +27,10 @@ _ARM_FLAGS = {
     "bf16": _ArmFlag((26, 14), "hw.optional.arm.FEAT_BF16", 68),
 }
 _SKYLAKE = {"has_slow_l2": True, "has_few_fill_buffers": True, "shares_ports": True}
+_ZEN = {"has_fast_l3": True}
 _QUIRKS: Mapping[str, Mapping[str, Any]] = {
-    "znver4": {"datapath_bytes": 32},
+    **dict.fromkeys(("znver2", "znver3", "znver5"), _ZEN),
+    "znver4": {**_ZEN, "datapath_bytes": 32},
     **dict.fromkeys(("skylake-avx512", "cascadelake", "cooperlake"), _SKYLAKE),
 }
 # Linux's system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).

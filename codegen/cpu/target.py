@@ -63,6 +63,7 @@ class CpuTarget:
     l3: int = 8 << 20  # shared
     datapath_bytes: int = 64  # a wider vector takes several cycles in each unit
     has_slow_l2: bool = False  # it cannot keep a register tile fed
+    has_fast_l3: bool = False  # even a depthwise layer hardly waits for it
     has_few_fill_buffers: bool = False  # streaming stores and bursts of prefetches hold up its loads
     shares_ports: bool = False  # scalar instructions and branches take turns with the multiply-adds
 

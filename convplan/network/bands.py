@@ -23,7 +23,8 @@ from convplan.problem.locality import is_one_sided
 from convplan.solvers.cost.cpu import Costs
 
 PRIVATE = "private"  # the memory that each thread has for a band's own activations
-_OPERATIONS_PER_BYTE = 20  # that take as long as it does to write a byte to L3 and read it back
+# Operations that take as long as it does to write a byte beyond L2 and read it back.
+_OPERATIONS_PER_BYTE, _WITH_FAST_L3 = 20, 2
 _HEAVY_POST_OP = 80  # operations that take as long as one such as SiLU
 _LEAST_GAIN = 0.1  # of a chain's time
 _BANDS_PER_THREAD = 4  # so that the threads end together
@@ -129,12 +130,19 @@ def _best_cut(chain: Sequence[Step], target: CpuTarget, threads: int) -> tuple[f
         operations = _operations(step.node.op)
         whole += operations
         repeated += operations * (sum(len(each[number + 1]) for each in bands) / step.node.output.shape[2] - 1)
-    saved = between * _OPERATIONS_PER_BYTE
+    saved = between * _operations_per_byte(between, target, threads)
     reads = {_role(number, role): place for number, step in enumerate(chain) for role, place in step.reads.items()}
     for number in range(1, len(chain)):
         del reads[_role(number, "input")]
     writes = {_role(len(chain) - 1, "output"): chain[-1].writes["output"]}
     return saved - repeated - _LEAST_GAIN * (whole + saved), Step(None, reads, writes, chain=chain, band_count=count)
+
+
+def _operations_per_byte(size: int, target: CpuTarget, threads: int) -> int:
+    if not target.has_fast_l3:
+        return _OPERATIONS_PER_BYTE
+    sharing_memory = 1 if size <= target.l3 else threads
+    return min(_WITH_FAST_L3 * sharing_memory, _OPERATIONS_PER_BYTE)
 
 
 def _operations(desc: Any) -> int:

@@ -23,7 +23,7 @@ def banding(monkeypatch):
 
         monkeypatch.setattr(schedule, "in_bands", in_bands)
 
-    monkeypatch.setattr(bands, "_OPERATIONS_PER_BYTE", 10**6)
+    monkeypatch.setattr(bands, "_operations_per_byte", lambda *_: 10**6)
     return set_l2
 
 

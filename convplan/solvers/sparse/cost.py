@@ -86,13 +86,14 @@ class SkipCost(NamedTuple):
         """Cycles for one row's whole sum in one dense column, if `rows` share each panel."""
         costs, cut = self.costs, cut_into_panels(self.counts, knobs.panel_steps)
         vectors = knobs.joined_columns * self.width
-        alone = 1.2 * max(costs.products(self.atom, vectors + 1), 3)  # with a load for each product, and one of `a`
+        # A step loads once for each product and once for `a`. In a narrow row it waits for the step before.
+        alone = 1.2 * max(costs.products(self.atom, vectors + 1), 4 if costs.target.registers <= 16 else 3)
         if knobs.joined_rows == 1:
             per_step, loops = taken * alone, 1.0
         else:
             shared = 1.15 * max(costs.products(self.atom, vectors), 2)
             per_step, loops = taken * (taken * shared + (1 - taken) * alone), 1.5
-            if self._pairs_overlap:
+            if self._pairs_overlap and vectors > 4:
                 per_step *= 0.89
         per_step *= spilling(costs, cut.steps * vectors * self.lanes * self.atom.depth * self.atom.b.size)
         per_step *= finding(costs)
