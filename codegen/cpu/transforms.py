@@ -60,10 +60,9 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
             else:
                 results = [_row_product(memory, matrix, outputs.start, values)]
             if waiting:
+                stack, shape = stacks[number % 2], [*done, outputs, *waiting]
                 for i, value in enumerate(results):
-                    slot(stacks[number % 2], [*done, outputs, *waiting], outputs.variable, outputs.start + i).store(
-                        value
-                    )
+                    slot(stack, shape, outputs.variable, outputs.start + i).store(value)
             else:
                 write(outputs, results)
 

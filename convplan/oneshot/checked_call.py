@@ -87,9 +87,9 @@ class CheckedCall:
         like = next(iter(arrays.values()))
         with self.library.at_work(like):
             for role, array in arrays.items():
-                if self.library.address(array, role) % array.itemsize or role in self._copied:
-                    arrays[role] = self._empty(role, like)
-                    arrays[role][...] = array
+                self.library.address(array, role)  # raises if there is no memory to read
+                if role in self._copied:
+                    arrays[role] = self._copy(role, array)
             self._done += self._work
             if self._bucket and self._done - self._work < _OWN_SIZE_AFTER:
                 result = self._run_in_bucket(self._bucket, arrays)
@@ -130,9 +130,12 @@ class CheckedCall:
         result = self._empty(self.result, like)
         arrays = {**arrays, self.result: result}
         layer, has_run = layers.take()
-        if has_run and self._on_cpu:  # these arrays differ only in their addresses from some that `bind_role` took
-            addresses = {role: self.library.address(array, role) for role, array in arrays.items()}
-        else:
+        addresses = {role: self.library.address(array, role) for role, array in arrays.items()}
+        # Later arrays differ from the first only in their addresses, and a CPU's kernels read at any. Weights that are
+        # mapped from a file are often not aligned.
+        if not (has_run and self._on_cpu):
+            misaligned = [role for role, array in arrays.items() if addresses[role] % array.itemsize]
+            arrays = {**arrays, **{role: self._copy(role, arrays[role]) for role in misaligned}}
             addresses = checked_addresses(layer, {role: self.library.bindable(array) for role, array in arrays.items()})
         stream = self.library.stream(like)
         size = layers.scratch_size
@@ -144,6 +147,11 @@ class CheckedCall:
     def _empty(self, role: str, like: Any) -> Any:
         shape, dtype, channels_last = self._forms[role]
         return self.library.empty(shape, dtype, channels_last, like)
+
+    def _copy(self, role: str, array: Any) -> Any:
+        copy = self._empty(role, array)
+        copy[...] = array
+        return copy
 
     def _gpu_scratch(self, size: int, stream: Any, like: Any) -> int:
         """The address of memory that is shared by the layers that this thread runs one after another on one stream."""

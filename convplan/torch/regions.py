@@ -44,9 +44,7 @@ class Form(NamedTuple):
         """`tensor`, or a copy of it, such that kernels can read it without a check."""
         fits = (tensor.shape, tensor.stride(), tensor.dtype) == self or self._differs_in_unused_strides(tensor)
         is_readable = fits and tensor.is_cpu and not tensor.is_neg() and not private.is_zero_tensor(tensor)
-        if is_readable and ops.TENSORS.address(tensor, "a tensor") % tensor.itemsize == 0:
-            return tensor
-        return self.empty().copy_(tensor)
+        return tensor if is_readable and ops.TENSORS.address(tensor, "a tensor") else self.empty().copy_(tensor)
 
     def _differs_in_unused_strides(self, tensor: Any) -> bool:
         if (tensor.shape, tensor.dtype) != (self.shape, self.dtype):

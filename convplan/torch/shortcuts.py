@@ -68,7 +68,6 @@ class _Shortcut:
         self.count, self.are_alike = len(tensors), private.likeness_test(tensors)
         self._geometry, self._algorithm, self._layers = geometry, algorithm, layers
         self._result = result.shape, result.stride(), result.dtype
-        self._alignment = result.itemsize
         w = tensors[1]
         # A filter's values can only call for plain products, which a direct plan makes anyway.
         is_direct = algorithm != "direct" and layers.algorithm == "direct"
@@ -81,9 +80,8 @@ class _Shortcut:
         addresses = {"input": x.data_ptr(), "filter": w.data_ptr()}
         if bias is not None:
             addresses["bias"] = bias.data_ptr()
-        for address in addresses.values():
-            if not address or address % self._alignment:
-                return None
+        if not all(addresses.values()):
+            return None
         if self._watches_filter and self._algorithm != self._algorithm_for(addresses["filter"]):
             return None
         shape, strides, dtype = self._result

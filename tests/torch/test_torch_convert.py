@@ -219,6 +219,23 @@ def test_a_converted_model_is_quantised_like_pytorchs(training):
     assert_close(found(x), wanted(x), rtol=0, atol=float(wanted.module[-1].scale) * 1.01)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_weights_that_a_file_left_misaligned_are_used_where_they_lie(is_compiled, monkeypatch):
+    plain, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)), torch.randn(2, 4, 9, 9)
+    model = copy.deepcopy(plain)
+    for tensor in (*model.parameters(), model[1].running_mean, model[1].running_var):
+        memory = torch.frombuffer(bytearray(tensor.nbytes + 2), dtype=tensor.dtype, offset=2)
+        tensor.data = memory.view(tensor.shape).copy_(tensor.data)
+    fast = torch.compile(model, backend="convplan") if is_compiled else ours.convert(model)
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), plain(x), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(model[1].running_mean, plain[1].running_mean)
+    with torch.no_grad():
+        fast.eval()(x)
+        monkeypatch.setattr(shortcuts, "remember", None)  # which only a call that takes no shortcut needs
+        torch.testing.assert_close(fast(x), plain.eval()(x), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
 def test_a_repeated_call_takes_a_shortcut_that_notices_every_change(kind, monkeypatch):
     plain, x = kind(4, 4, 3), torch.randn(2, 4, 9, 9)
