@@ -57,6 +57,11 @@ class Costs(NamedTuple):
         in_l3 = min(1.0, self.target.l3 / 2 / max(footprint, 1))
         return size * (in_l3 / _L3_BYTES_PER_CYCLE + (1 - in_l3) / _MEMORY_BYTES_PER_CYCLE)
 
+    def repacking_wait(self, problem: Contraction) -> float:
+        """A plain filter is a framework's, and is found in memory. No products hide the wait of a copy that reads it."""
+        is_plain = all(axis.block == 1 for axis in problem.filter.axes)
+        return self.fetch(problem.filter.bytes, math.inf) if is_plain else 0
+
     def adding(self, size: int, parts: int, footprint: float, threads: int) -> float:
         """Cycles for a stage that adds up partial results of `size` bytes each, most of which another core wrote."""
         return self.fetch(size * (2 * parts + 1.5), footprint + size * parts) + STAGE_CYCLES * threads

@@ -140,9 +140,10 @@ class GatherCost:
         weights = self.problem.filter
         lanes = max(operands.channels.lanes, operands.atom.depth)
         once = self.model.copy(weights.elements, lanes, operands.filter_copy)
+        waiting = self.model.repacking_wait(self.problem)
         if knobs.pack_filter == "per item":
-            return once * items.pixel_blocks + 0.5 * filter_traffic
-        return once + self.model.fetch(2.5 * weights.bytes, self.footprint) + STAGE_CYCLES * knobs.threads
+            return once * items.pixel_blocks + waiting + 0.5 * filter_traffic
+        return once + waiting + self.model.fetch(2.5 * weights.bytes, self.footprint) + STAGE_CYCLES * knobs.threads
 
     def _arithmetic(self, knobs: GatherKnobs, items: _Items) -> float:
         operands = self.operands

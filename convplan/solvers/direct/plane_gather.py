@@ -111,11 +111,14 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
             arithmetic += problem.batch * count * (per_step * self.steps * (1 + self._penalty(knobs, vectors)) + ends)
         footprint = problem.source.bytes + problem.destination.bytes + problem.filter.bytes
         packed_elements = problem.batch * self.pixels * self.steps * channel_blocks * problem.axes[0].stride
-        short_runs = 1 + 2 * CACHE_LINE / (width * self.target.vector_bytes)  # too short to be fetched ahead
+        short_runs = 1 + CACHE_LINE / (width * self.target.vector_bytes)  # too short to be fetched ahead
         copying = costs.copy(packed_elements, self.lanes, "straight")
         copying += costs.fetch(problem.source.bytes * channel_blocks * short_runs, footprint)
         traffic = costs.fetch(1.7 * problem.destination.bytes * short_runs, footprint)
-        filter_reads = strips if problem.filter.bytes > costs.l2_room / 2 else knobs.threads
+        if self._filter_is_outside:
+            filter_reads = 1 if problem.filter.bytes / channel_blocks <= costs.l2_room else strips
+        else:
+            filter_reads = knobs.threads if problem.filter.bytes <= costs.l2_room / 2 else strips
         traffic += costs.fetch(problem.filter.bytes * filter_reads, problem.filter.bytes)
         return Estimate(arithmetic, copying, traffic, strips * channel_blocks, knobs.threads)
 
@@ -130,7 +133,8 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
             own = Range(variable("own strip", count), minimum(minimum(number + 1, count - number), 1), number)
             body.append(Loop([own], self._statements(knobs, image.variable, own.variable + first, vectors, rows)))
             first += count
-        return self.problem.epilogue.around(Program([each_item("planes", [image, strips, channel_blocks], body)]))
+        items = [channel_blocks, image, strips] if self._filter_is_outside else [image, strips, channel_blocks]
+        return self.problem.epilogue.around(Program([each_item("planes", items, body)]))
 
     def reasons(self, knobs: PlaneGatherKnobs) -> list[str]:
         return [
@@ -138,6 +142,11 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
             "because the tensors are channels-first",
             f"work item: {knobs.channels} channels of one such strip of pixels, whose source is packed",
         ]
+
+    @property
+    def _filter_is_outside(self) -> bool:
+        """Whether neighbouring items share their part of the filter, which they do if it is the larger operand."""
+        return self.problem.filter.bytes > self.problem.source.bytes
 
     def _penalty(self, knobs: PlaneGatherKnobs, vectors: int) -> float:
         """The slowdown of the innermost loop."""

@@ -100,9 +100,10 @@ class WinogradGatherCost:
             return 0.0
         vectors = self.result_vectors * self.summed / self.solver.atom.depth
         once = vectors * self.solver.transform_cycles(self.tiling, "taps")
+        size, waiting = self.problem.filter.bytes, self.model.repacking_wait(self.problem)
         if self.shares_filter:
-            return once + self.model.fetch(2 * self.filter_bytes + self.problem.filter.bytes, self.footprint)
-        return self.tile_blocks * (once + 1.9 * self.model.fetch(self.problem.filter.bytes, self.footprint))
+            return once + waiting + self.model.fetch(2 * self.filter_bytes + size, self.footprint)
+        return waiting + self.tile_blocks * (once + 1.9 * self.model.fetch(size, self.footprint))
 
     def _shared_filter_traffic(self) -> float:
         """In a whole network any plan finds its filter in memory, so this one pays that for what it adds."""
