@@ -23,6 +23,7 @@ from convplan.memory.sides import Copy, Side, simplified
 
 _ITEM_BYTES = 96 << 10
 _THREAD_BYTES = 128 << 10
+_FEWEST_LANES = 8  # that are worth transposing
 
 
 def copy(job: Copy, source_address: int, destination_address: int) -> None:
@@ -81,6 +82,9 @@ def _axis_forms(reads: Sequence[Placement], writes: Sequence[Placement]) -> tupl
     forms = []
     for read, write in zip(reads, writes, strict=True):
         form = AxisForms(_form(read, reads), _form(write, writes))
+        if write.stride == 1 != read.stride and write.block == 1 and write.size < _FEWEST_LANES:
+            # With its stride hidden, vectors run along the source and are stored lane by lane, which beats masks.
+            form = form._replace(destination=Form((), None))
         forms.append(form._replace(ragged=write.size % form.step > 0))
     return tuple(forms)
 

@@ -58,7 +58,7 @@ class Costs(NamedTuple):
         return size * (in_l3 / _L3_BYTES_PER_CYCLE + (1 - in_l3) / _MEMORY_BYTES_PER_CYCLE)
 
     def repacking_wait(self, problem: Contraction) -> float:
-        """A plain filter is a framework's, and is found in memory. No products hide the wait of a copy that reads it."""
+        """A plain filter is a framework's, and lies in memory. No products hide the wait of a copy that reads it."""
         is_plain = all(axis.block == 1 for axis in problem.filter.axes)
         return self.fetch(problem.filter.bytes, math.inf) if is_plain else 0
 
