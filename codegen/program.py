@@ -336,10 +336,11 @@ class Transform:
     zero_point: Access | None = None  # subtracted from each element that is read
     prefetch: int = 0  # if not zero, the source is also fetched this many elements ahead
     prefetch_store: int = 0  # and so is the destination
+    prologue: tuple[Step, ...] = ()  # each element goes through these as it is read
 
     @property
     def accesses(self) -> list[Access]:
-        return present(self.source, self.zero_point) + self.store.accesses
+        return Store(self.source, self.prologue).accesses + present(self.zero_point) + self.store.accesses
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.cpu.epilogue import finish_each
+from convplan.codegen.cpu.epilogue import finish_each, rounded
 from convplan.codegen.cpu.vectors import Vectors, lane_count
 from convplan.codegen.index import Index, Int, assign, ravel
-from convplan.codegen.program import Access, Matrix, Range, Transform
+from convplan.codegen.program import Access, Matrix, Range, Store, Transform
 
 
 def emit_transform(memory: Vectors, op: Transform) -> None:
@@ -35,6 +35,8 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
         source = op.source.given(own, i)
         fetch_ahead(source, op.prefetch)
         value = memory.read(source, op.lane, op.element)
+        if op.prologue:
+            value = rounded(memory, Store(source, op.prologue).given(own, i), op.lane, value, op.element)
         if op.zero_point:
             value = value - memory.read(op.zero_point.guarded(*source.guards), op.lane, op.element)
         return value

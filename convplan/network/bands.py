@@ -20,6 +20,7 @@ from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.companions.pool import PoolDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.locality import is_one_sided
+from convplan.problem.prologue import prologue_of
 from convplan.solvers.cost.cpu import Costs
 
 PRIVATE = "private"  # the memory that each thread has for a band's own activations
@@ -91,6 +92,8 @@ def _rows_of(step: Step) -> _Rows | None:
         return None
     if isinstance(desc, ElementwiseDescriptor):
         return _Rows()
+    if (prologue := prologue_of(desc)) and prologue.shape[0] > 1:  # a band does not know which image it is of
+        return None
     if isinstance(desc, ConvDescriptor) and not desc.transposed and desc.padding_mode == "zeros":
         taps = desc.filter_shape[2]
         if math.prod(desc.filter_shape[2:]) > 1 and math.prod(desc.filter_shape[1:]) > _MOST_PRODUCTS:

@@ -112,7 +112,7 @@ class CompiledNetwork:
         return question._replace(
             algorithm=self._algorithm if node.algorithm == "auto" else node.algorithm,
             constant_filter=all(each.is_constant for role, each in node.reads.items() if role.startswith("filter")),
-            input_density=self._densities.get(node.input) if "input" in node.reads else None,
+            input_density=self._densities.get(node.multiplies or node.input) if "input" in node.reads else None,
         )
 
     def _plan(self, question: _Question) -> tuple[PassPlanner, Mapping[str, Any]]:

@@ -31,6 +31,8 @@ def densities(nodes: Iterable[Node]) -> dict[Variable, float]:
                 found[node.output] = _share_above_zero(node)
             elif len(node.op.post_ops) == 1 and isinstance(node.op, ElementwiseDescriptor):
                 found[node.output] = positive.get(node.input, _UNKNOWN)
+        elif isinstance(node.op, ElementwiseDescriptor) and node.op.post_ops == (("mul",),) and node.input in found:
+            found[node.output] = found[node.input]
         elif not node.is_layer and all(variable in found for variable in node.reads.values()):
             found[node.output] = max(found[variable] for variable in node.reads.values())
     return found

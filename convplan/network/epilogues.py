@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from convplan.layouts.elements import ELEMENTS, FLOAT64
+from convplan.network.affine import Affine
 from convplan.network.builder import Builder, constant
 from convplan.network.nodes import Node, Variable
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
@@ -33,16 +34,18 @@ def with_affine(conv: Node, after: Node, builder: Builder) -> Node | None:
     """`after` is a batch norm with running statistics, or begins with a sum or product for each channel."""
     if not isinstance(conv.op, ConvDescriptor) or conv.op.post_ops or not _keeps_floats(conv.op, after.op):
         return None
-    if isinstance(after.op, NormDescriptor) and after.op.statistics == "running":
-        affine = _Affine(conv, builder)
+    is_norm = isinstance(after.op, NormDescriptor) and after.op.statistics == "running"
+    if not (is_norm or (isinstance(after.op, ElementwiseDescriptor) and _begins_per_channel(after))):
+        return None
+    affine = Affine(conv.output.shape[1], total_element(ELEMENTS[conv.op.dtype]), conv.reads, builder)
+    if is_norm:
         affine.normalise(after)
-        return _joined(affine.node(), after)
-    if isinstance(after.op, ElementwiseDescriptor) and _begins_per_channel(after):
-        affine, ((first,), *rest) = _Affine(conv, builder), after.op.post_ops
+    else:
+        (first,), *rest = after.op.post_ops
         affine.apply(first, after.reads["residual"])
         remainder = ElementwiseDescriptor(after.input.shape, rest, dtype=after.op.dtype)
-        return _joined(affine.node(), replace(after, op=remainder, reads={"input": after.input}))
-    return None
+        after = replace(after, op=remainder, reads={"input": after.input})
+    return _joined(_with_vectors(conv, affine, builder), after)
 
 
 def with_statistics(conv: Node, norm: Node) -> tuple[Node, Node] | None:
@@ -121,43 +124,8 @@ def _begins_per_channel(node: Node) -> bool:
     return {batch, *pixels} == {1} and has_all_channels and is_narrower and residual.element == node.input.element
 
 
-class _Affine:
-    """The scale and bias of a convolution. Unless they are constant, small layers work them out on each run."""
-
-    def __init__(self, conv: Node, builder: Builder) -> None:
-        self._conv, self._builder = conv, builder
-        self._element = total_element(ELEMENTS[conv.op.dtype])
-        self._channels = conv.output.shape[1]
-        self._vectors = {role: self._row(conv.reads[role]) for role in ("scale", "bias") if role in conv.reads}
-
-    def apply(self, post_op: str, operand: Variable) -> None:
-        operand, vectors = self._row(operand), self._vectors
-        if post_op == "mul":
-            self._vectors = {role: self._builder.arithmetic("mul", each, operand) for role, each in vectors.items()}
-            self._vectors.setdefault("scale", operand)
-        elif post_op == "add" and "bias" not in vectors:
-            vectors["bias"] = operand
-        else:
-            vectors["bias"] = self._builder.arithmetic(post_op, vectors.get("bias") or self._filled(0), operand)
-
-    def normalise(self, norm: Node) -> None:
-        arithmetic, reads = self._builder.arithmetic, norm.reads
-        variance = arithmetic("add", self._row(reads["running_variance"]), self._filled(norm.op.epsilon))
-        self.apply("sub", reads["running_mean"])
-        self.apply("mul", arithmetic("mul", arithmetic("rsqrt", variance), self._row(reads["scale"])))
-        self.apply("add", reads["bias"])
-
-    def node(self) -> Node:
-        vectors = {role: self._builder.reshape(each, (self._channels,)) for role, each in self._vectors.items()}
-        desc = replace(self._conv.op, scaled="scale" in vectors, bias="bias" in vectors, bias_dtype=self._element.name)
-        return replace(self._conv, op=desc, reads={**self._conv.reads, **vectors})
-
-    def _row(self, vector: Variable) -> Variable:
-        shape = 1, self._channels
-        if vector.data is not None:
-            rounded = vector.data if vector.element == self._element else vector.data.astype(vector.element.dtype)
-            return constant(np.broadcast_to(rounded.reshape(1, -1), shape), self._element)
-        return self._builder.cast(self._builder.reshape(vector, shape), self._element)
-
-    def _filled(self, number: float) -> Variable:
-        return constant(np.full((1, self._channels), number), self._element)
+def _with_vectors(conv: Node, affine: Affine, builder: Builder) -> Node:
+    vectors = {role: builder.reshape(row, row.shape[1:]) for role, row in affine.rows.items()}
+    dtype = total_element(ELEMENTS[conv.op.dtype]).name
+    desc = replace(conv.op, scaled="scale" in vectors, bias="bias" in vectors, bias_dtype=dtype)
+    return replace(conv, op=desc, reads={**conv.reads, **vectors})

@@ -11,6 +11,7 @@ from convplan.network.nodes import Node
 from convplan.network.places import Place
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.kinds import operation_of
+from convplan.problem.prologue import prologue_of
 
 
 def explain(network: CompiledNetwork) -> str:
@@ -53,6 +54,9 @@ def _layer(node: Node) -> str:
     words = [_convolution(desc) if isinstance(desc, ConvDescriptor) else _companion(desc)]
     if pixels := desc.output_shape[2:]:
         words[0] += f" at {_by(pixels)}"
+    if prologue := prologue_of(desc):
+        before = [role.removeprefix("input_") for role in prologue.operands] + [op[0] for op in prologue.activations]
+        words[0] = f"{', '.join(before)}, then {words[0]}"
     words += [name for name, *_ in getattr(desc, "post_ops", ())]
     return ("" if node.pass_name == "fwd" else f"{node.pass_name} of ") + ", ".join(words)
 

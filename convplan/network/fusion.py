@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
-from convplan.network import epilogues, rewrites
+from convplan.network import epilogues, prologues, rewrites
 from convplan.network.builder import Builder
 from convplan.network.gradients import can_differentiate
 from convplan.network.nodes import Node, Pad, Permute, Reshape, Variable, count_readers, needed
@@ -14,17 +14,22 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import uses_residual
 
 
-def fuse(nodes: list[Node], results: Collection[Variable], trained: Collection[Variable]) -> list[Node]:
+def fuse(
+    nodes: list[Node], results: Collection[Variable], trained: Collection[Variable], has_prologues: bool
+) -> list[Node]:
     """`results` must survive. `trained` are the variables whose gradients will be needed."""
     nodes = needed(nodes, results)
-    fuser = _Fuser(nodes, results, trained)
+    fuser = _Fuser(nodes, results, trained, has_prologues)
     for node in nodes:
         fuser.take(node)
     return [_finished(node) for node in needed(fuser.nodes(), results)]
 
 
 class _Fuser:
-    def __init__(self, nodes: Iterable[Node], results: Iterable[Variable], trained: Collection[Variable]) -> None:
+    def __init__(
+        self, nodes: Iterable[Node], results: Iterable[Variable], trained: Collection[Variable], has_prologues: bool
+    ) -> None:
+        self._has_prologues = has_prologues
         self._readers = count_readers(nodes, results)
         self._trained = set(trained)
         self._builder = Builder()
@@ -39,7 +44,7 @@ class _Fuser:
             self._take_before(rearrangement, node)
             return
         if isinstance(node.op, ConvDescriptor):
-            node = self._with_geometry(node)
+            node = self._with_prologue(self._with_geometry(node))
         elif node.is_layer:
             node = self._with_statistics(self._as_epilogue(node))
         self._writers[node.output] = len(self._builder.nodes)
@@ -73,9 +78,16 @@ class _Fuser:
             joined = rewrites.with_padding(before, conv) or rewrites.with_upsampling(before, conv)
             if not joined:
                 break
-            self._readers.update([before.input])
+            self._readers[conv.input] -= 1
+            if self._readers[conv.input]:
+                self._readers[before.input] += 1
             conv = joined
         return conv
+
+    def _with_prologue(self, conv: Node) -> Node:
+        if not (self._has_prologues and self._is_only_reader(conv)) or conv.output in self._trained:
+            return conv
+        return prologues.with_prologue(self._builder.nodes[self._writers[conv.input]], conv, self._builder) or conv
 
     def _with_statistics(self, node: Node) -> Node:
         place = self._writers.get(node.input)

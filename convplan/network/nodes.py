@@ -62,6 +62,7 @@ class Node:
     names: tuple[str, ...] = ()  # of the user's nodes that it stands for
     algorithm: str = "auto"
     pass_name: str = "fwd"  # of its layer
+    multiplies: Variable | None = None  # what a convolution's prologue makes of its input, and never writes
 
     @property
     def input(self) -> Variable:

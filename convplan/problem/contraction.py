@@ -17,6 +17,7 @@ from convplan.codegen.program import Buffer
 from convplan.codegen.views import View
 from convplan.layouts.elements import INT16, INT32, Element
 from convplan.problem.epilogue import Epilogue
+from convplan.problem.prologue import Prologue
 
 Result: TypeAlias = Literal["wide", "narrow", "filter"]
 
@@ -65,6 +66,7 @@ class Contraction:
     tf32: bool = False  # whether float32 operands may be rounded to 11 bits
     transposed: bool = False  # the wide tensor is the layer's output, so padding crops it and stands for no zeros
     bias_gradient: Buffer | None = None  # also wanted: the sum of each channel of the output's gradient
+    prologue: Prologue | None = None  # applies to `source`
 
     @property
     def is_backward(self) -> bool:

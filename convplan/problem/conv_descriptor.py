@@ -172,7 +172,7 @@ class ConvDescriptor(Descriptor):
     def __repr__(self) -> str:
         ones = (1,) * len(self.input_shape)
         plain = ConvDescriptor(ones, ones)
-        changed = [f.name for f in fields(self)[2:] if getattr(self, f.name) != getattr(plain, f.name)]
+        changed = [f.name for f in fields(self)[2:] if getattr(self, f.name) != getattr(plain, f.name, None)]
         keywords = "".join(f", {name}={getattr(self, name)!r}" for name in changed)
         return f"ConvDescriptor({self.input_shape}, {self.filter_shape}{keywords})"
 

@@ -10,11 +10,13 @@ from convplan.layouts.layout import FILTER, Layout, axis_letters, default_block
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import uses_residual
 from convplan.problem.passes import PASSES
+from convplan.problem.prologue import prologue_of
 from convplan.problem.roles import PLAIN, Role, activation_layout, gpu_channels, total_element
 
 
 def allowed_passes(desc: ConvDescriptor) -> tuple[str, ...]:
-    return ("fwd",) if desc.post_ops or desc.scaled or desc.tensor_scales or desc.zero_points else PASSES
+    is_fused = desc.post_ops or desc.scaled or prologue_of(desc)
+    return ("fwd",) if is_fused or desc.tensor_scales or desc.zero_points else PASSES
 
 
 def roles(desc: ConvDescriptor, target: Target) -> dict[str, Role]:
@@ -44,6 +46,8 @@ def roles(desc: ConvDescriptor, target: Target) -> dict[str, Role]:
         found[f"{name}_scale"] = Role((1,), real, PLAIN, read_by=("fwd",))
     for name in desc.zero_points:
         found[f"{name}_zero_point"] = Role((channels if name == "filter" else 1,), INT32, PLAIN, read_by=("fwd",))
+    if prologue := prologue_of(desc):
+        found |= prologue.roles(desc.dtype)
     if "batch" in desc.stats:
         found["batch_stats"] = Role((2, batch, channels), FLOAT64, PLAIN, written_by=("fwd",))
     if "max" in desc.stats:

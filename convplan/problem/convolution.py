@@ -18,6 +18,7 @@ from convplan.problem.epilogue import Epilogue
 from convplan.problem.locality import is_one_sided
 from convplan.problem.operation import Operation, PlanOptions
 from convplan.problem.passes import PASSES
+from convplan.problem.prologue import prologue_of
 from convplan.problem.roles import Role, total_element
 
 
@@ -42,7 +43,7 @@ class Convolution(Operation):
         ones = (1,) * len(self.descriptor.input_shape)
         defaults = vars(ConvDescriptor(ones, ones)) | {"input_shape": None, "filter_shape": None}
         values = {field.name: getattr(self.descriptor, field.name) for field in dataclasses.fields(self.descriptor)}
-        return {name: value for name, value in values.items() if value != defaults[name]}
+        return {name: value for name, value in values.items() if value != defaults.get(name)}
 
     def local_axes(self, algorithm: str) -> list[int]:
         paddings = self.descriptor.padding
@@ -86,6 +87,7 @@ class Convolution(Operation):
             tf32=desc.tf32,
             transposed=desc.transposed,
             bias_gradient=buffers.get("grad_bias"),
+            prologue=prologue_of(desc),
         )
         return with_joined_axes(contraction)
 

@@ -86,6 +86,7 @@ class CpuSolver(Solver[Knobs]):
     problem: Contraction
     target: CpuTarget
     for_filter_gradients: bool  # a CPU solver computes either those, or fwd and bwd
+    takes_prologue = False
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)
@@ -101,6 +102,8 @@ class CpuSolver(Solver[Knobs]):
             return "it computes only filter gradients"
         if is_filter_gradient and not self.for_filter_gradients:
             return "it does not compute filter gradients"
+        if self.problem.prologue and not self.takes_prologue:
+            return "it cannot apply an activation to its source"
         return self.limitation()
 
     def scattered_activations(self) -> list[str]:

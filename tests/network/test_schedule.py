@@ -42,6 +42,38 @@ def test_a_norm_and_per_channel_arithmetic_fold_into_the_weights():
     assert desc.post_ops == (("relu",),)
 
 
+def test_a_norm_and_an_activation_join_the_convolution_after_them():
+    graph, x, data = started((2, 20, 5, 5))
+    vectors = arrays_for(scale=20, bias=20, running_mean=20) | {"running_variance": np.full(20, 3.0)}
+    y = each(graph, graph.add(NormDescriptor(x.shape, statistics="running", epsilon=1), input=x, **vectors), "relu")
+    y, bare = conv(graph, graph.pad(y, 1), 20, 3, padding=0)
+    found, (desc,) = finished(graph, each(graph, y, "add", x), data)
+    scale, bias, mean = (vectors[name].reshape(20, 1, 1) for name in ("scale", "bias", "running_mean"))
+    activated = np.maximum((data["x"] - mean) / 2 * scale + bias, 0)
+    assert np.array_equal(found, bare(np.pad(activated, [(0, 0), (0, 0), (1, 1), (1, 1)])) + data["x"])
+    assert desc.prologue.activations == (("relu",),)
+    explanation = create_network(graph).explain()
+    assert "scale, bias, relu, then conv 3x3 20>20 at 5x5, add" in explanation and "input density" in explanation
+
+
+def test_a_gate_for_each_image_joins_the_convolution_after_it():
+    graph, x, data = started((3, 16, 4, 4))
+    data |= arrays_for(gate=(3, 16, 1, 1))
+    y, bare = conv(graph, each(graph, x, "mul", graph.input("gate", (3, 16, 1, 1))), 16)
+    found, (_,) = finished(graph, y, data)
+    assert np.array_equal(found, bare(data["x"] * data["gate"]))
+
+
+@pytest.mark.parametrize(("activation", "is_shared"), [(("clamp", 1, 2), False), (("clamp", 0, 2), True)])
+def test_an_activation_stays_apart_if_it_would_change_the_padding_or_is_read_again(activation, is_shared):
+    graph, x, data = started((1, 16, 4, 4))
+    h = each(graph, x, activation)
+    y, bare = conv(graph, h, 16, 3)
+    found, (_, _) = finished(graph, each(graph, y, "add", h if is_shared else x), data)
+    activated = np.clip(data["x"], *activation[1:])
+    assert np.array_equal(found, bare(activated) + (activated if is_shared else data["x"]))
+
+
 @pytest.mark.parametrize(
     ("kind", "size", "stats"), [("batch", 70, ("batch",)), ("instance", 70, ()), ("group", 91, ("batch",))]
 )

@@ -131,6 +131,11 @@ class Channels:
         room = view.capacity(1) // self.others * self.per_group
         return access.guarded(Guard(place.along, room))
 
+    def prologue_at(self, place: Place, image: Index, guards: Sequence[Guard]) -> tuple[Step, ...]:
+        """The steps for an element of the source that `other_at` names."""
+        prologue, channel = self.problem.prologue, self._group(place) * self.others + place.other
+        return prologue.steps(self.problem.source.element, image, channel, guards) if prologue else ()
+
     def within_filter(self, view: View, place: Place) -> Place:
         """For a tile that reads the filter in place. Its vectors past the last one read that one again.
 

@@ -50,11 +50,13 @@ def pack_windows(
     channels: tuple[Sequence[Range], Sequence[Range]],
     mode: str = "zeros",
     zero_point: Access | None = None,
+    prologue: Callable[[Index, Sequence[Guard]], tuple[Step, ...]] | None = None,
 ) -> tuple[Map, Access]:
     """Copy what a block reads, padding included, to a private buffer. Returns the copy, and how to read from it.
 
     `read(*positions)` is the source. The buffer has the first `channels` outside the windows and the second inside.
     A copy to a wider type subtracts `zero_point`. One to the same type keeps it, and fills the padding with it.
+    `prologue(image, guards)` gives the steps that each element goes through.
     """
     spans: list[Range] = []
     positions, guards = [], []
@@ -83,7 +85,7 @@ def pack_windows(
     spans = [*outer_channels, *spans, *inner_channels]
     source = read(*positions).guarded(*guards)
     copy = packed(name, element, "private", [*spans, *groups])
-    steps: tuple[Step, ...] = ()
+    steps = prologue(positions[0], source.guards) if prologue else ()
     if zero_point:
         inside = zero_point.guarded(*source.guards)  # reads as zero in the padding
         keeps_zero_point = element == source.buffer.element

@@ -33,7 +33,7 @@ _MAX_PIECES = 1000  # that a work item is worth looping through
 class Gather(CpuSolver[GatherKnobs]):
     name, algorithm = "gather", "direct"
     knob_type: type[GatherKnobs] = GatherKnobs
-    for_filter_gradients = False
+    for_filter_gradients, takes_prologue = False, True
     operands_type = GatherOperands
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:

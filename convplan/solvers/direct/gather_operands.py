@@ -96,6 +96,8 @@ class GatherOperands:
     @cached_property
     def source_in_place(self) -> bool:
         """Whether it can be read without a copy."""
+        if self.problem.prologue:
+            return False
         if self.problem.padding_mode != "zeros" or (self.source.zero_point and not self.keeps_zero_point):
             return False
         return self._has_neighbours(self._a, self.source, axis=1, grouped=self.problem.groups > 1, run=self.atom.depth)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from convplan.codegen.index import Index, Int, assign, ceil_div, index, minimum, unravel, variable
@@ -189,8 +190,8 @@ class GatherLowering:
         windows = [batch_window(self.images)]
         for walk, points, axis in zip(operands.walks, self.points, axes, strict=True):
             windows.append(Window(walk, points, axis.tap, axis.source))
-        mode = self.problem.padding_mode
-        copy, access = pack_windows("source_block", operands.atom.a, read, windows, spans, mode, source.zero_point_at())
+        changes = self.problem.padding_mode, source.zero_point_at(), partial(channels.prologue_at, place)
+        copy, access = pack_windows("source_block", operands.atom.a, read, windows, spans, *changes)
         return [copy], access.where(assign([(inner.variable, self.inner.variable * operands.atom.depth)]))
 
     def _filter(self, axes: Sequence[Run]) -> tuple[list[Stage], list[Map], Access]:

@@ -32,7 +32,7 @@ _ITEM_RUNS = 16
 
 
 class OverlapGather(Gather):
-    name = "overlap_gather"
+    name, takes_prologue = "overlap_gather", False
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem if _objection(problem) else _for_windows(problem), target, threads)

@@ -71,7 +71,7 @@ def joined_to_channels(view: View, taps: int) -> View:
 
 
 class PatchGather(Gather):
-    name = "patch_gather"
+    name, takes_prologue = "patch_gather", False
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(_taps_as_channels(problem), target, threads)

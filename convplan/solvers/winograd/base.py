@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from convplan.codegen.atoms import Atom, atoms_for
@@ -149,4 +150,5 @@ class Winograd(CpuSolver[Knobs]):
         zero_point = self.source.zero_point_at()
         ahead = self.ahead_in_tensor(tiling, "inputs"), self.ahead_in_scratch(to, tile)
         transform = Transform(tiling.mixings("inputs"), lane.variable, source, store, self.atom.a, zero_point, *ahead)
-        return Loop([vector], [transform])
+        prologue = self.channels.prologue_at(place, positions[0], source.guards)
+        return Loop([vector], [replace(transform, prologue=prologue)])

@@ -1,0 +1,56 @@
+"""What a convolution does to its input as it reads it: a scale, a bias and activations.
+
+Only a network makes such layers, out of a norm or an elementwise layer and the convolution after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from convplan.codegen.index import Index, index
+from convplan.codegen.program import FIRST_IMAGE, Access, Buffer, Guard, Step
+from convplan.layouts.elements import ELEMENTS, Element
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import PostOps
+from convplan.problem.roles import PLAIN, Role
+
+
+class Prologue(NamedTuple):
+    operands: tuple[str, ...]  # "input_scale", then "input_bias" if there is one; or none
+    shape: tuple[int, int]  # of each operand: one row of channels, or one for each image
+    activations: PostOps  # they turn zero into zero, which keeps the padding as it is
+
+    def roles(self, dtype: str) -> dict[str, Role]:
+        return dict.fromkeys(self.operands, Role(self.shape, ELEMENTS[dtype], PLAIN, read_by=("fwd",)))
+
+    def steps(self, element: Element, image: Index, channel: Index, guards: Sequence[Guard]) -> tuple[Step, ...]:
+        """For an element of the input that is read as zero unless `guards` hold. It then stays zero."""
+        rows, channels = self.shape
+        offset = channel + ((FIRST_IMAGE + image) * channels if rows > 1 else index(0))
+        exists = Guard(channel, channels)
+        steps = [
+            Step(post_op, Access(Buffer(role, element), offset).guarded(*guards, exists))
+            for post_op, role in zip(("mul", "add"), self.operands, strict=False)
+        ]
+        return (*steps, *(Step(name, numbers=tuple(numbers)) for name, *numbers in self.activations))
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ConvWithPrologue(ConvDescriptor):
+    prologue: Prologue | None = None
+
+    def __init__(self, *, prologue: Prologue, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self._set(prologue=prologue)
+
+
+def prologue_of(desc: object) -> Prologue | None:
+    return desc.prologue if isinstance(desc, ConvWithPrologue) else None
+
+
+def keeps_zero(post_op: Sequence[Any]) -> bool:
+    """Among those that are cheap enough to repeat where a Winograd layer's tiles overlap."""
+    name, *numbers = post_op
+    return name in ("relu", "leaky_relu") or (name == "clamp" and numbers[0] <= 0 <= numbers[1])
