@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -122,13 +123,18 @@ class CompiledNetwork:
             layer = planner_for(desc, self.target, planned, *options)  # type: ignore[arg-type]
             decided = decide(layer, None, self._heuristic)
             knobs = decided.plan.knobs(planned)
-            if question.constant_filter and decided.origins[planned] == BY_HEURISTICS and self._has_cold_weights:
-                knobs = {**knobs, **dict.fromkeys(knobs.keys() & _FILTER_PREFETCHES, True)}
+            if question.constant_filter and decided.origins[planned] == BY_HEURISTICS:
+                knobs = {**knobs, **dict.fromkeys(self._prefetches(desc, knobs), True)}
             self._plans[question] = PassPlanner(layer.operation, pass_name, layer.options), knobs
         return self._plans[question]
 
-    @property
-    def _has_cold_weights(self) -> bool:
+    def _prefetches(self, desc: ConvDescriptor, knobs: Mapping[str, Any]) -> set[str]:
         """A layer's own plan counts on finding its filter in cache. In a large network the other layers push it out."""
         target = self.target
-        return isinstance(target, CpuTarget) and Costs(target, self.threads).comes_from_memory(self.constant_bytes)
+        if not (isinstance(target, CpuTarget) and Costs(target, self.threads).comes_from_memory(self.constant_bytes)):
+            return set()
+        names = knobs.keys() & _FILTER_PREFETCHES
+        pixels = math.prod(desc.output_shape) // desc.output_shape[1]
+        if target.has_fast_l3 and "block" in knobs and math.prod(knobs["block"]) < pixels:
+            names.discard("prefetch")  # only the first block of pixels would gain, and the others lose
+        return names

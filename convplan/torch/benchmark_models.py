@@ -73,12 +73,17 @@ def _vocoder() -> Any:
     return _enlivened(transformers.SpeechT5HifiGan(config), (1, 4, 80))
 
 
-_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 224, "hidden_dim": 1280}
+def _efficientnet() -> Any:
+    model = _classifier("EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280)
+    model.classifier.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)  # OpenVINO refuses its window, which is too wide
+    return model
+
+
 # What makes each model, and the shape of one input.
 SUITE: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "ResNet-50": (lambda: pretrained("microsoft/resnet-50"), _IMAGE),
     "MobileNetV2": (lambda: _classifier("MobileNetV2"), _IMAGE),
-    "EfficientNet-B0": (lambda: _classifier("EfficientNet", **_B0), _IMAGE),
+    "EfficientNet-B0": (_efficientnet, _IMAGE),
     "RegNetY-4GF": (lambda: _classifier("RegNet"), _IMAGE),
     "ConvNeXt-T": (lambda: _classifier("ConvNext"), _IMAGE),
     "U-Net": (lambda: _enlivened(nn.Sequential(Level(3, 32, 5), nn.Conv2d(32, 2, 1))), (3, 256, 256)),
