@@ -95,10 +95,17 @@ def sigmoid_and_slope(x: N) -> tuple[N, N]:
 
 
 def silu(x: N) -> N:
-    """x * sigmoid(x)."""
+    """x * sigmoid(x), as x / (1 + exp(-x)) wherever that exponential is finite."""
     precision = _PRECISIONS[x.kind]
-    distance = absolute(clamp(x, -precision.underflow, precision.saturation))
-    return _ramp(x) - _logistic_shortfall(distance, -distance)
+    exponent, excess = _reduce_exp(at_least(-x, -precision.saturation))
+    power = _power_of_two(exponent, x.kind)
+
+    def far_tail() -> N:
+        distance = absolute(at_least(x, -precision.underflow))
+        return _ramp(x) - _logistic_shortfall(distance, -distance)
+
+    overflow = (exponent_bias(WIDE_FLOATS[x.kind]) - 1) * math.log(2)
+    return (x / power.fma(excess, power + 1.0)).patched(x < -overflow, far_tail)
 
 
 def gelu_tanh(x: N) -> N:
