@@ -16,8 +16,9 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 
@@ -32,6 +33,14 @@ _DISK_BLOCK = 4096
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DRAFT_DIGITS = 12
 _REPLACE_TRIES, _REPLACE_PAUSE_SECONDS = 40, 0.05
+_held: ContextVar[dict[str, bytes] | None] = ContextVar("held", default=None)
+
+
+class Entry(NamedTuple):
+    """The arguments of `cached`."""
+
+    key: Sequence[object]
+    make: Callable[[], bytes]
 
 
 def source_digest(*places: Path) -> str:
@@ -74,17 +83,34 @@ def cached(key: Sequence[object], make: Callable[[], bytes]) -> bytes:
 
     The key holds everything else that shapes the result, the compiler's version included.
     """
-    room = limit() // len(_SHARDS)
-    if not room:
-        return make()
     name = digest(key)
-    path = folder() / "kernels" / name[0] / name
-    data = _read(path, room)
+    data = stored(name)
     if data is None:
         data = make()
         with contextlib.suppress(OSError):
-            _write(path, data, room)
+            _write(_path(name), data, _room())
+    if (held := _held.get()) is not None:
+        held[name] = data
     return data
+
+
+def stored(name: str) -> bytes | None:
+    """The entry whose key has this digest, if there is one."""
+    if (held := _held.get()) and name in held:
+        return held[name]
+    room = _room()
+    return _read(_path(name), room) if room else None
+
+
+@contextlib.contextmanager
+def in_memory() -> Iterator[dict[str, bytes]]:
+    """Meanwhile this thread also keeps entries in the dict, by their digests, and looks there first."""
+    held: dict[str, bytes] = {}
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
 
 
 def digest(key: Sequence[object]) -> str:
@@ -138,6 +164,15 @@ def plain(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(value)
     return [type(value).__name__, *(getattr(value, field.name) for field in dataclasses.fields(value))]
+
+
+def _room() -> int:
+    """Of each shard."""
+    return limit() // len(_SHARDS)
+
+
+def _path(name: str) -> Path:
+    return folder() / "kernels" / name[0] / name
 
 
 def _checksum(path: Path, data: bytes) -> bytes:

@@ -6,6 +6,8 @@ import system_packages
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
+from convplan.codegen import workshop
+
 # Seeded, and without shrinking: every example compiles kernels.
 settings.register_profile(
     "seeded",
@@ -31,6 +33,12 @@ def session_cache_folder(tmp_path_factory):
     """Keeps fixtures of any scope away from the user's own cache."""
     os.environ["CONVPLAN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("CONVPLAN_CACHE_MB", None)
+
+
+@pytest.fixture(autouse=True)
+def no_helper_processes(monkeypatch):
+    """The tests keep all cores busy, and a helper would not see what they patch."""
+    monkeypatch.setattr(workshop, "JOBS_PER_HELPER", 10**9)
 
 
 @pytest.fixture(autouse=True)

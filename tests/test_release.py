@@ -19,7 +19,7 @@ from harness import relative_error
 import convplan
 from convplan import ConvDescriptor, Plan, cli
 from convplan.codegen.cpu.target import host_targets
-from convplan.solvers import SOLVERS
+from convplan.solvers.registry import SOLVERS
 
 RELEASED = Path(__file__).parent / "released"
 MODULES = ("convplan", "convplan.torch", "convplan.onnx", "convplan.workbench")

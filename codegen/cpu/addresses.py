@@ -100,8 +100,14 @@ class Addresses:
 
     def pointer(self, access: Access) -> Value:
         """The address of `access`, moved on loop by loop. Its guards are not tested."""
-        buffer, offset = access.buffer, access.offset
-        kind = storage_kind(buffer.element)
+        buffer, start = access.buffer, self._starting_offset(access)
+        moving = Index(access.offset.terms, start)  # which unrolled steps have in common
+        purpose = f"{buffer.name}, shared below {self._shared_below}"
+        pointer = self._once(purpose, moving, self.depth(moving), partial(self._moved_pointer, buffer, moving))
+        return pointer.at(access.offset.constant - start, storage_kind(buffer.element))
+
+    def _moved_pointer(self, buffer: Buffer, offset: Index) -> Value:
+        kind, start = storage_kind(buffer.element), offset.constant
         outer = Index(
             {term: weight for term, weight in offset.terms.items() if self._depth(term) <= self._shared_below}
         )
@@ -110,11 +116,10 @@ class Addresses:
         if inner.terms:
             moves.append((self.depth(inner), outer + inner, inner))
 
-        start = self._starting_offset(access)
         pointer = self._once(buffer.name, index(start), 0, lambda: self._base(buffer).at(start, kind))
         for depth, so_far, group in moves:
             pointer = self._once(buffer.name, so_far + start, depth, partial(self._move, pointer, group, kind))
-        return pointer.at(offset.constant - start, kind)
+        return pointer
 
     def holds(self, guards: Sequence[Guard]) -> Value:
         """Whether all of `guards` hold."""

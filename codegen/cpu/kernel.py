@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from convplan.codegen import cache
 from convplan.codegen.cpu import jit
-from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.pool import JobStep
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import Index, Term, assign, index
@@ -39,6 +38,12 @@ class _Code:
 _live: weakref.WeakValueDictionary[str, _Code] = weakref.WeakValueDictionary()
 
 
+def program_ir(program: Program, target: CpuTarget) -> str:
+    from convplan.codegen.cpu.emit import emit_program  # a process whose kernels are all in the cache needs no emitter
+
+    return emit_program(program, target)
+
+
 def kernel_image(program: Program, target: CpuTarget) -> bytes:
     """A line of JSON with all that it takes to run the program, then its object code."""
     name = cache.digest((jit.COMPILER, target, program))
@@ -52,7 +57,7 @@ def kernel_image(program: Program, target: CpuTarget) -> bytes:
             "images_per_round": program.images_per_round,
             "parameters": program.parameters,
         }
-        code = jit.object_code(emit_program(program, target), target)
+        code = jit.object_code(program_ir(program, target), target)
         return json.dumps(header, default=cache.plain).encode() + b"\n" + code
 
     if live := _live.get(name):

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.cache import cached
+from convplan.codegen.cache import Entry, cached
 from convplan.codegen.cpu import jit
-from convplan.codegen.cpu.emit import emit_program
-from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image
+from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image, program_ir
 from convplan.codegen.cpu.pool import Job, JobStep
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.cpu.turns import Turns
@@ -24,6 +23,13 @@ from convplan.memory.sides import Side
 from convplan.planning.planner import PassPlanner
 
 _BYTE = np.dtype("uint8")
+
+
+def image_entry(planner: PassPlanner, knobs: Mapping[str, Any]) -> Entry:
+    """The planner's key stands for the program, so a pass that is in the cache is never lowered."""
+    target = planner.target
+    assert isinstance(target, CpuTarget)
+    return Entry(("pass", jit.COMPILER, planner.key, knobs), lambda: kernel_image(planner.lower(knobs), target))
 
 
 class CpuCode(CompiledPass):
@@ -80,9 +86,7 @@ class CpuPass(CpuCode, LayerPass):
         self._planner = planner
         self._knobs = knobs
         self._target = target
-        # The planner's key stands for the program, so a pass that is in the cache is never lowered.
-        image = cached(("pass", jit.COMPILER, planner.key, knobs), lambda: kernel_image(planner.lower(knobs), target))
-        kernel = Kernel(image, target)
+        kernel = Kernel(cached(*image_entry(planner, knobs)), target)
         self._call = Call(kernel)
         self.buffer_names = [buffer.name for buffer in kernel.buffers]  # in the order of its arguments
         self.batch = planner.operation.batch
@@ -98,7 +102,7 @@ class CpuPass(CpuCode, LayerPass):
         self._prepared_from = {each.name for each in kernel.buffers if each.home == "bound" and each.is_used_at_bind}
 
     def source(self) -> str:
-        return emit_program(self._planner.lower(self._knobs), self._target)
+        return program_ir(self._planner.lower(self._knobs), self._target)
 
     def assembly(self) -> str:
         return jit.assembly(self.source(), self._target)

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.workshop import Workshop
 from convplan.execution.compiled_layer import compile_copy, compile_pass
 from convplan.execution.cpu_bands import CpuBands, Part
-from convplan.execution.cpu_pass import CpuPass
+from convplan.execution.cpu_pass import CpuPass, image_entry
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.device import open_device
@@ -25,7 +26,7 @@ from convplan.network.schedule import schedule
 from convplan.network.steps import Step
 from convplan.planning.decide import BY_HEURISTICS, Heuristic, decide
 from convplan.planning.explore import target_of
-from convplan.planning.layer_planner import checked_threads, planner_for
+from convplan.planning.layer_planner import LayerPlanner, checked_threads, planner_for
 from convplan.planning.planner import ALGORITHMS, PassPlanner
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.solvers.cost.cpu import Costs
@@ -66,13 +67,24 @@ class CompiledNetwork:
 
         found = schedule(graph, self.target, self.threads)
         self.roles = found.roles
-        constants = Constants([step for steps in found.steps.values() for step in steps], self.device, self.threads)
-        self.constant_bytes = constants.memory.nbytes
         self._densities = densities(graph._builder.nodes)
-        self._plans: dict[_Question, tuple[PassPlanner, Mapping[str, Any]]] = {}  # equal layers are planned once
+        all_steps = [step for steps in found.steps.values() for step in steps]
+        questions = dict.fromkeys(question for step in all_steps for question in self._questions(step))
+        layers = {question: self._planner(question) for question in questions}  # equal layers are planned once
+
+        with Workshop(self.threads) as workshop:
+            if heuristic is None:
+                workshop.order(each.plan_entry for layer in layers.values() for each in layer.passes.values())
+            constants = Constants(all_steps, self.device, self.threads)
+            self.constant_bytes = constants.memory.nbytes
+            workshop.finish("planning layers")
+            self._plans = {question: self._plan(question, layer) for question, layer in layers.items()}
+            if isinstance(self.target, CpuTarget):
+                workshop.order(functools.partial(image_entry, *plan) for plan in self._plans.values())
+                workshop.finish("compiling kernels")
+            compiled = {name: [self._compile(step) for step in steps] for name, steps in found.steps.items()}
         self.passes = {
-            name: NetworkPass([self._compile(step) for step in steps], found.arenas[name], found.saved, constants)
-            for name, steps in found.steps.items()
+            name: NetworkPass(steps, found.arenas[name], found.saved, constants) for name, steps in compiled.items()
         }
 
     @property
@@ -83,7 +95,7 @@ class CompiledNetwork:
         if step.chain:
             return self._compile_chain(step)
         if step.node:
-            planner, knobs = self._plan(self._question(step.node))
+            planner, knobs = self._plans[self._question(step.node)]
             return CompiledStep(step, compile_pass(planner, knobs, self.device, self._flushes), planner, knobs)
         source, destination = step.reads["source"].form.side, step.writes["destination"].form.side
         source = permuted_side(source, step.order) if step.order else source
@@ -92,19 +104,25 @@ class CompiledNetwork:
     def _compile_chain(self, step: Step) -> CompiledStep:
         @functools.cache  # `number` keeps equal layers apart, since each prepares its own filter
         def compile_piece(number: int, question: _Question) -> CpuPass:
-            code = compile_pass(*self._plan(question), self.device, self._flushes)
+            code = compile_pass(*self._plans[question], self.device, self._flushes)
             assert isinstance(code, CpuPass)
             return code
 
         def part(number: int, piece: bands.Piece) -> Part:
-            question = self._question(piece.node)._replace(threads=1)
-            if piece.is_local and question.algorithm == "auto":
-                question = question._replace(algorithm="local")
-            return Part(compile_piece(number, question), piece.operands)
+            return Part(compile_piece(number, self._question_of_piece(piece)), piece.operands)
 
         pieces, private_size = bands.pieces(step)
         items = [[part(number, piece) for number, piece in enumerate(band)] for band in pieces]
         return CompiledStep(step, CpuBands(items, list(step.places), private_size, self.threads, self._flushes))
+
+    def _questions(self, step: Step) -> list[_Question]:
+        if step.chain:
+            return [self._question_of_piece(piece) for band in bands.pieces(step)[0] for piece in band]
+        return [self._question(step.node)] if step.node else []
+
+    def _question_of_piece(self, piece: bands.Piece) -> _Question:
+        question = self._question(piece.node)._replace(threads=1)
+        return question._replace(algorithm="local") if piece.is_local and question.algorithm == "auto" else question
 
     def _question(self, node: Node) -> _Question:
         question = _Question(node.op, node.pass_name, self.threads)
@@ -116,17 +134,17 @@ class CompiledNetwork:
             input_density=self._densities.get(node.multiplies or node.input) if "input" in node.reads else None,
         )
 
-    def _plan(self, question: _Question) -> tuple[PassPlanner, Mapping[str, Any]]:
-        if question not in self._plans:
-            desc, pass_name, *options = question
-            planned = "bwd" if pass_name == "bwdupd" else pass_name  # as in a layer, the two together take bwd's knobs
-            layer = planner_for(desc, self.target, planned, *options)  # type: ignore[arg-type]
-            decided = decide(layer, None, self._heuristic)
-            knobs = decided.plan.knobs(planned)
-            if question.constant_filter and decided.origins[planned] == BY_HEURISTICS:
-                knobs = {**knobs, **dict.fromkeys(self._prefetches(desc, knobs), True)}
-            self._plans[question] = PassPlanner(layer.operation, pass_name, layer.options), knobs
-        return self._plans[question]
+    def _planner(self, question: _Question) -> LayerPlanner:
+        desc, pass_name, *options = question
+        planned = "bwd" if pass_name == "bwdupd" else pass_name  # as in a layer, the two together take bwd's knobs
+        return planner_for(desc, self.target, planned, *options)  # type: ignore[arg-type]
+
+    def _plan(self, question: _Question, layer: LayerPlanner) -> tuple[PassPlanner, Mapping[str, Any]]:
+        decided, (planned,) = decide(layer, None, self._heuristic), layer.passes
+        knobs = dict(decided.plan.knobs(planned))
+        if question.constant_filter and decided.origins[planned] == BY_HEURISTICS:
+            knobs |= dict.fromkeys(self._prefetches(question.descriptor, knobs), True)
+        return PassPlanner(layer.operation, question.pass_name, layer.options), knobs
 
     def _prefetches(self, desc: ConvDescriptor, knobs: Mapping[str, Any]) -> set[str]:
         """A layer's own plan counts on finding its filter in cache. In a large network the other layers push it out."""

@@ -13,7 +13,7 @@ from convplan.execution.compiled_layer import CompiledLayer, compile_layer
 from convplan.layouts.errors import DescriptorError
 from convplan.planning.plan import Plan
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.solvers import SOLVERS
+from convplan.solvers.registry import SOLVERS
 
 
 @dataclass

@@ -106,5 +106,4 @@ def _decide_pass(
                 raise DescriptorError(f"the heuristic {name} gave bad knobs for {planner.pass_name}: {error}") from None
     elif plan is None and (entry := saved.find(planner)):
         return entry.knobs, f"saved tuning, which found it {entry.speedup:.2f} times as fast as the heuristics' choice"
-    best = cached(("plan", planner.key), lambda: json.dumps(planner.best()).encode())
-    return json.loads(best), BY_HEURISTICS
+    return json.loads(cached(*planner.plan_entry())), BY_HEURISTICS

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from convplan import problem, solvers
-from convplan.codegen.cache import source_digest
+from convplan.codegen.cache import Entry, source_digest
 from convplan.codegen.program import Program
 from convplan.layouts.errors import UnsupportedError
 from convplan.layouts.memo import cached_property
@@ -46,6 +47,9 @@ class PassPlanner:
         self.is_empty = operation.batch == 0
         self.key = (_SOURCE, operation.descriptor, pass_name, options)  # all that its answers depend on
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PassPlanner, (self.operation, self.pass_name, self.options)
+
     @property
     def roles(self) -> dict[str, Role]:
         return self.operation.roles(self.target)
@@ -53,7 +57,9 @@ class PassPlanner:
     @cached_property
     def solvers(self) -> dict[str, Solver[Any]]:
         """Made on demand, because a pass that is in the cache needs none."""
-        found = solvers.solvers_for(self.operation.problem(self.pass_name, self.options), self.target, self.threads)
+        from convplan.solvers.registry import solvers_for
+
+        found = solvers_for(self.operation.problem(self.pass_name, self.options), self.target, self.threads)
         return {solver.name: solver for solver in found}
 
     def choices(self) -> list[Choice]:
@@ -72,6 +78,10 @@ class PassPlanner:
 
     def best(self) -> Mapping[str, Any]:
         return self.choices()[0].as_mapping()
+
+    def plan_entry(self) -> Entry:
+        """`best`, for the cache."""
+        return Entry(("plan", self.key), lambda: json.dumps(self.best()).encode())
 
     def checked(self, knobs: Mapping[str, Any]) -> Choice:
         """Raises unless these knobs can be lowered. An empty batch takes any, so that it can share others' plans."""

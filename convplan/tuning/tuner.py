@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
-import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from convplan.codegen.progress import show_progress
 from convplan.execution.compiled_layer import CompiledLayer
 from convplan.execution.layer import Layer
 from convplan.layouts.checks import flag
@@ -91,14 +91,6 @@ def _reporter(progress: bool | Callable[[str], object]) -> Callable[[str], objec
     if callable(progress):
         return progress
     return show_progress if flag(progress, "progress") else lambda line: None
-
-
-def show_progress(line: str, last: bool = False) -> None:
-    """A terminal shows each line in place of the one before. Anything else gets only the last."""
-    if sys.stderr and sys.stderr.isatty():
-        print(f"\r{line}\033[K", end="\n" if last else "", file=sys.stderr, flush=True)
-    elif last and sys.stderr:
-        print(line, file=sys.stderr, flush=True)
 
 
 class _Tuner:

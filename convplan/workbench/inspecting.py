@@ -17,7 +17,7 @@ from convplan.memory.device import open_device
 from convplan.planning import saved
 from convplan.planning.decide import Decided, Decision, knobs_in_words
 from convplan.planning.explore import decided_for, describe_target
-from convplan.solvers import SOLVERS
+from convplan.solvers.registry import SOLVERS
 from convplan.workbench import options as given
 from convplan.workbench.report import Column, Report
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from convplan.layouts.errors import DescriptorError
 from convplan.planning.decide import Candidate, Decision, Heuristic
-from convplan.solvers import SOLVERS
+from convplan.solvers.registry import SOLVERS
 
 _SOLVERS = {solver.name: solver for solver in SOLVERS}
 

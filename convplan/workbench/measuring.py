@@ -10,11 +10,12 @@ from typing import Any
 
 from convplan.bench.layers import Measurement, has_pytorch, measure
 from convplan.bench.suites import SUITES
+from convplan.codegen.progress import show_progress
 from convplan.planning import saved
 from convplan.planning.explore import target_of
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import Descriptor
-from convplan.tuning.tuner import checked_budget, show_progress
+from convplan.tuning.tuner import checked_budget
 from convplan.workbench import options as given
 from convplan.workbench import plots
 from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords

@@ -45,7 +45,7 @@ def test_another_batch_emits_nothing(on_disk, monkeypatch, cache_folder):
     layer = convplan.create_layer(DESC, algorithm="direct")
     if on_disk:
         layer.close()
-    forbid(monkeypatch, "codegen.cpu.kernel.emit_program")
+    forbid(monkeypatch, "codegen.cpu.emit.emit_program")
     convplan.create_layer(dataclasses.replace(DESC, input_shape=(7, 19, 9, 9)), plan=layer.plan)
     assert bool(files(cache_folder)) == on_disk
 

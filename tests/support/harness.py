@@ -13,7 +13,7 @@ from convplan.problem.companions.base import CompanionPass
 from convplan.problem.conv_roles import roles
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import PlanOptions
-from convplan.solvers import SOLVERS
+from convplan.solvers.registry import SOLVERS
 
 
 def fenced(size, at_end):

@@ -124,4 +124,5 @@ class SparseCorrelate(Correlate):
         counts[knobs.paired_axis] //= operands.atom.depth
         density = self.problem.input_density or 1
         columns = ColumnCut(operands.columns, knobs.columns)
-        return SkipCost(self.costs, operands.atom, operands.width, operands.channels.lanes, counts, density, columns)
+        lanes = operands.channels.lanes
+        return SkipCost(self.costs, operands.atom, operands.width, lanes, tuple(counts), density, columns)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -49,6 +50,16 @@ def spilling(costs: Costs, panel_bytes: int) -> float:
     return 1 + 1.5 * min(max(panel_bytes / costs.target.l1 - 0.9, 0), 0.6)
 
 
+@functools.cache
+def _shapes(width: int, registers: int, prefetch: bool) -> list[SkipKnobs]:
+    found = []
+    for height, joined, steps in itertools.product((1, 2), range(1, MOST_VECTORS + 1), (WORD_BITS, 48, 32)):
+        if joined * width <= MOST_VECTORS and height * joined * width <= registers - 4:
+            shape = {"joined_rows": height, "joined_columns": joined, "panel_steps": steps}
+            found.append(SkipKnobs(**shape, panel_prefetch=prefetch, dense_above=0))
+    return found
+
+
 class SkipCost(NamedTuple):
     """For rows whose sums run over ranges of these `counts`, `width` vectors to a dense column."""
 
@@ -56,7 +67,7 @@ class SkipCost(NamedTuple):
     atom: Atom
     width: int
     lanes: int
-    counts: Sequence[int]
+    counts: tuple[int, ...]
     input_density: float
     columns: ColumnCut
 
@@ -67,20 +78,22 @@ class SkipCost(NamedTuple):
 
     def proposals(self, rows: int, dense_step: float, prefetch: bool) -> Iterator[SkipKnobs]:
         """`dense_step` is the dense kernel's cycles for one step of one row and column."""
-        options = []
-        for height, joined, steps in itertools.product((1, 2), range(1, MOST_VECTORS + 1), (WORD_BITS, 48, 32)):
-            vectors = joined * self.width
-            if vectors <= MOST_VECTORS and height * vectors <= self.costs.target.registers - 4:
-                shape = {"joined_rows": height, "joined_columns": joined, "panel_steps": steps}
-                options.append(SkipKnobs(**shape, panel_prefetch=prefetch, dense_above=0))
-        if not options:
+        best = self._best_shape(rows, prefetch)
+        if best is None:
             return
-        best = min(options, key=lambda knobs: self.per_column(knobs, rows, self.taken))
         empty, full = self.per_column(best, rows, 0), self.per_column(best, rows, 1)
         # The time is nearly linear in the share of steps taken, and equals the dense kernel's at this one.
         break_even = (dense_step * self._steps - empty) / (full - empty)
         if self.taken < break_even:
             yield replace(best, dense_above=min(round(100 * break_even), _MOST_PERCENT))
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019  (these are small values, which many dense plans have in common)
+    def _best_shape(self, rows: int, prefetch: bool) -> SkipKnobs | None:
+        return min(
+            _shapes(self.width, self.costs.target.registers, prefetch),
+            key=lambda knobs: self.per_column(knobs, rows, self.taken),
+            default=None,
+        )
 
     def per_column(self, knobs: SkipKnobs, rows: float, taken: float) -> float:
         """Cycles for one row's whole sum in one dense column, if `rows` share each panel."""

@@ -103,7 +103,7 @@ class SparseGather(Gather):
     def _skip_cost(self, knobs: GatherKnobs) -> SkipCost:
         operands = self._operands("channels", knobs.tile_width)
         taps = [max(max(piece.taps for piece in walk.pieces(False)), 1) for walk in operands.walks]
-        counts = [operands.blocks, *taps, operands.block // operands.atom.depth]
+        counts = operands.blocks, *taps, operands.block // operands.atom.depth
         density = self.problem.input_density or 1
         columns = ColumnCut(operands.columns, knobs.columns)
         return SkipCost(self.costs, operands.atom, operands.width, operands.channels.lanes, counts, density, columns)

@@ -11,6 +11,7 @@ Rows share few loads of `b`, so a tile is one or two rows high and several dense
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -79,7 +80,8 @@ class Cut(NamedTuple):
     panels: int
 
 
-def cut_into_panels(counts: Sequence[int], most_steps: int) -> Cut:
+@functools.lru_cache(maxsize=256)
+def cut_into_panels(counts: tuple[int, ...], most_steps: int) -> Cut:
     axis = len(counts) - 1
     while axis > 0 and math.prod(counts[axis:]) <= most_steps:
         axis -= 1
@@ -111,7 +113,7 @@ class Skipping:
 
     def _cut_sums(self) -> None:
         sums = self.dense.sums
-        counts = [max(span.count.high, 1) for span in sums]
+        counts = tuple(max(span.count.high, 1) for span in sums)
         cut = cut_into_panels(counts, self.knobs.panel_steps)
         self.panel = whole("panel", cut.panels)
         *digits, part = unravel(self.panel.variable, [*counts[: cut.axis], ceil_div(counts[cut.axis], cut.size)])

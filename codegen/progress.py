@@ -1,0 +1,13 @@
+"""Tells a person at a terminal how far a long job has come."""
+
+from __future__ import annotations
+
+import sys
+
+
+def show_progress(line: str, last: bool = False) -> None:
+    """A terminal shows each line in place of the one before. Anything else gets only the last."""
+    if sys.stderr and sys.stderr.isatty():
+        print(f"\r{line}\033[K", end="\n" if last else "", file=sys.stderr, flush=True)
+    elif last and sys.stderr:
+        print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,75 @@
+"""The table of all solvers."""
+
+from typing import Any
+
+from convplan.codegen.targets import Target
+from convplan.solvers.base import CpuSolver, Solver
+from convplan.solvers.companions.channel_norm import ChannelNorm
+from convplan.solvers.companions.elementwise import ElementwiseSolver
+from convplan.solvers.companions.point_norm import PointNorm
+from convplan.solvers.companions.pool import PoolSolver
+from convplan.solvers.companions.resize import ResizeSolver
+from convplan.solvers.companions.softmax import SoftmaxSolver
+from convplan.solvers.composite.base import Composite
+from convplan.solvers.composite.bias_gradient import WithBiasGradient
+from convplan.solvers.composite.padded_gradient import PaddedGradient
+from convplan.solvers.composite.reblocked import reblocked_if_needed
+from convplan.solvers.direct.amx_correlate import AmxCorrelate
+from convplan.solvers.direct.amx_gather import AmxGather
+from convplan.solvers.direct.byte_gather import ByteGather
+from convplan.solvers.direct.correlate import Correlate
+from convplan.solvers.direct.gather import Gather
+from convplan.solvers.direct.overlap_gather import OverlapGather
+from convplan.solvers.direct.patches import PatchCorrelate, PatchGather
+from convplan.solvers.direct.pixel_correlate import PixelCorrelate
+from convplan.solvers.direct.pixel_gather import PixelGather
+from convplan.solvers.direct.plane_gather import PlaneGather
+from convplan.solvers.empty_batch import EmptyBatch
+from convplan.solvers.gpu.depthwise import Depthwise
+from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
+from convplan.solvers.sparse.correlate import SparseCorrelate
+from convplan.solvers.sparse.gather import SparseGather
+from convplan.solvers.sparse.survivors import SparseSurvivors
+from convplan.solvers.winograd.correlate import WinogradCorrelate
+from convplan.solvers.winograd.gather import WinogradGather
+
+# Where two plans have the same estimate, the earlier solver's wins.
+SOLVERS: tuple[type[Solver[Any]], ...] = (
+    Gather,
+    Correlate,
+    PixelGather,
+    PixelCorrelate,
+    PlaneGather,
+    ByteGather,
+    PatchGather,
+    PatchCorrelate,
+    OverlapGather,
+    WinogradGather,
+    WinogradCorrelate,
+    SparseGather,
+    SparseCorrelate,
+    SparseSurvivors,
+    AmxGather,
+    AmxCorrelate,
+    ImplicitGemm,
+    Depthwise,
+    PoolSolver,
+    ChannelNorm,
+    PointNorm,
+    ResizeSolver,
+    ElementwiseSolver,
+    SoftmaxSolver,
+)
+COMPOSITES: tuple[type[Composite], ...] = (WithBiasGradient, PaddedGradient)
+
+
+def solvers_for(problem: Any, target: Target, threads: int) -> list[Solver[Any]]:
+    """Every way to compute a problem. Where a composite applies, those are the ways to compute its child."""
+    for composite in COMPOSITES:
+        if composite.serves(problem, target):
+            children = solvers_for(composite.child_problem(problem), target, threads)
+            return [composite(problem, child) for child in children]
+    if EmptyBatch.serves(problem, target):
+        return [EmptyBatch(problem, target, threads)]
+    found = [solver(problem, target, threads) for solver in SOLVERS if solver.serves(problem, target)]
+    return [reblocked_if_needed(each) if isinstance(each, CpuSolver) else each for each in found]
