@@ -135,7 +135,7 @@ class ContractEmitter:
             at_once = min(max(MOST_TOGETHER // self.width, 1), most) if is_better_together(store) else 1
             with self.fn.loop(rows) as loop:
                 loop.step = at_once
-                # A row past the end repeats the last one, and so writes the same again.
+                # A row past the end repeats the last one. They are finished together, so both write the same.
                 numbers = [loop.index, *((loop.index + i).intrinsic("smin", rows - 1) for i in range(1, at_once))]
                 places = [self.rows.at(first + self.memory.fresh(0, most - 1, i)) for i in numbers]
                 totals = [self._spilled(spill.at(slot(i) * (self.width * self.vector_bytes))) for i in numbers]

@@ -78,6 +78,7 @@ class _Fuser:
             joined = rewrites.with_padding(before, conv) or rewrites.with_upsampling(before, conv)
             if not joined:
                 break
+            # If the convolution was the last reader of that node, it takes the node's place as a reader.
             self._readers[conv.input] -= 1
             if self._readers[conv.input]:
                 self._readers[before.input] += 1

@@ -14,12 +14,16 @@ from convplan.problem.descriptor import PostOps
 from convplan.problem.prologue import ConvWithPrologue, Prologue, keeps_zero
 
 _FEWEST_CHANNELS = 16  # narrower layers have solvers of their own, which take no prologue
+_MOST_PADDED = 1.75  # times the input. The copy includes the padding, which a layer that reads in place skips
 
 
 def with_prologue(before: Node, conv: Node, builder: Builder) -> Node | None:
     """Both as one node. `conv` is the only reader of the output of `before`."""
     desc = conv.op
     if not (before.is_layer and desc.stride and min(desc.input_shape[1], desc.output_shape[1]) >= _FEWEST_CHANNELS):
+        return None
+    padded = math.prod(size + sum(pads) for size, pads in zip(desc.input_shape[2:], desc.padding, strict=True))
+    if padded > _MOST_PADDED * math.prod(desc.input_shape[2:]):
         return None
     types = {desc.dtype, *(each.element.name for each in before.reads.values())}
     if types not in ({"float32"}, {"float64"}):

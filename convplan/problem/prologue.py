@@ -16,9 +16,11 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import PostOps
 from convplan.problem.roles import PLAIN, Role
 
+_POST_OPS = {"input_scale": "mul", "input_bias": "add"}
+
 
 class Prologue(NamedTuple):
-    operands: tuple[str, ...]  # "input_scale", then "input_bias" if there is one; or none
+    operands: tuple[str, ...]  # roles, in the order in which they apply
     shape: tuple[int, int]  # of each operand: one row of channels, or one for each image
     activations: PostOps  # they turn zero into zero, which keeps the padding as it is
 
@@ -31,8 +33,8 @@ class Prologue(NamedTuple):
         offset = channel + ((FIRST_IMAGE + image) * channels if rows > 1 else index(0))
         exists = Guard(channel, channels)
         steps = [
-            Step(post_op, Access(Buffer(role, element), offset).guarded(*guards, exists))
-            for post_op, role in zip(("mul", "add"), self.operands, strict=False)
+            Step(_POST_OPS[role], Access(Buffer(role, element), offset).guarded(*guards, exists))
+            for role in self.operands
         ]
         return (*steps, *(Step(name, numbers=tuple(numbers)) for name, *numbers in self.activations))
 

@@ -103,7 +103,7 @@ class CpuSolver(Solver[Knobs]):
         if is_filter_gradient and not self.for_filter_gradients:
             return "it does not compute filter gradients"
         if self.problem.prologue and not self.takes_prologue:
-            return "it cannot apply an activation to its source"
+            return "it cannot scale or activate its source as it reads it"
         return self.limitation()
 
     def scattered_activations(self) -> list[str]:

@@ -43,7 +43,7 @@ def test_a_norm_and_per_channel_arithmetic_fold_into_the_weights():
 
 
 def test_a_norm_and_an_activation_join_the_convolution_after_them():
-    graph, x, data = started((2, 20, 5, 5))
+    graph, x, data = started((2, 20, 7, 7))
     vectors = arrays_for(scale=20, bias=20, running_mean=20) | {"running_variance": np.full(20, 3.0)}
     y = each(graph, graph.add(NormDescriptor(x.shape, statistics="running", epsilon=1), input=x, **vectors), "relu")
     y, bare = conv(graph, graph.pad(y, 1), 20, 3, padding=0)
@@ -53,7 +53,7 @@ def test_a_norm_and_an_activation_join_the_convolution_after_them():
     assert np.array_equal(found, bare(np.pad(activated, [(0, 0), (0, 0), (1, 1), (1, 1)])) + data["x"])
     assert desc.prologue.activations == (("relu",),)
     explanation = create_network(graph).explain()
-    assert "scale, bias, relu, then conv 3x3 20>20 at 5x5, add" in explanation and "input density" in explanation
+    assert "scale, bias, relu, then conv 3x3 20>20 at 7x7, add" in explanation and "input density" in explanation
 
 
 def test_a_gate_for_each_image_joins_the_convolution_after_it():
@@ -64,11 +64,12 @@ def test_a_gate_for_each_image_joins_the_convolution_after_it():
     assert np.array_equal(found, bare(data["x"] * data["gate"]))
 
 
-@pytest.mark.parametrize(("activation", "is_shared"), [(("clamp", 1, 2), False), (("clamp", 0, 2), True)])
-def test_an_activation_stays_apart_if_it_would_change_the_padding_or_is_read_again(activation, is_shared):
-    graph, x, data = started((1, 16, 4, 4))
+@pytest.mark.parametrize(("low", "is_shared", "reach"), [(1, False, 1), (0, True, 1), (0, False, 6)])
+def test_an_activation_stays_apart_if_it_moves_zero_is_read_again_or_meets_much_padding(low, is_shared, reach):
+    graph, x, data = started((1, 16, 8, 8))
+    activation = "clamp", low, 2
     h = each(graph, x, activation)
-    y, bare = conv(graph, h, 16, 3)
+    y, bare = conv(graph, h, 16, 3, dilation=reach, padding=reach)
     found, (_, _) = finished(graph, each(graph, y, "add", h if is_shared else x), data)
     activated = np.clip(data["x"], *activation[1:])
     assert np.array_equal(found, bare(activated) + (activated if is_shared else data["x"]))
