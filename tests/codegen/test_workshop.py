@@ -88,9 +88,7 @@ def test_an_interruption_ends_the_helpers():
     with pytest.raises(KeyboardInterrupt), Workshop(3) as shop:
         shop.order(functools.partial(process_id, number) for number in range(50))
         raise KeyboardInterrupt
-    assert [(process.returncode is None, thread.is_alive()) for process, thread in shop._helpers] == [
-        (False, False)
-    ] * 2
+    assert [process.returncode is None or thread.is_alive() for process, thread in shop._helpers] == [False, False]
 
 
 def test_a_helper_ends_when_its_parent_is_gone():
