@@ -11,6 +11,7 @@ import contextlib
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -59,8 +60,7 @@ class Workshop:
             for process, thread in self._helpers:
                 if thread.ident:
                     thread.join()
-                with contextlib.suppress(OSError), process:  # which closes its pipes, and waits for it
-                    pass
+                self._exits.enter_context(process)  # which closes its pipes, and waits for it
             if self._has_shown_progress:
                 show_progress("")
 
@@ -111,18 +111,19 @@ class Workshop:
     def _feed(self, process: subprocess.Popen[bytes]) -> None:
         """A helper takes no job until it is ready, so a slow start delays nothing."""
         assert process.stdin and process.stdout
-        if not any(line.endswith(_READY) for line in process.stdout):
-            return
-        while job := self._waiting.get():
-            recipe, done = job
-            try:
-                process.stdin.write(pickle.dumps(recipe))
-                process.stdin.flush()
-                self._made.update([pickle.load(process.stdout)])
-            except Exception:  # the caller will meet it again, if it was the job's own
-                return
-            finally:
-                done.set_result(None)
+        if hasattr(signal, "pthread_sigmask"):  # in some programs, writing to a helper that has died would be fatal
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        # The caller will meet an error again, if it was the job's own.
+        with contextlib.suppress(Exception), process.stdin:
+            is_ready = any(line.endswith(_READY) for line in process.stdout)
+            while is_ready and (job := self._waiting.get()):
+                recipe, done = job
+                try:
+                    process.stdin.write(pickle.dumps(recipe))
+                    process.stdin.flush()
+                    self._made.update([pickle.load(process.stdout)])
+                finally:
+                    done.set_result(None)
 
 
 def serve() -> None:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -76,6 +77,24 @@ def test_a_helper_makes_entries_with_or_without_a_disk(megabytes, monkeypatch):
 def test_what_a_helper_dies_of_is_made_here():
     found, _ = makers([functools.partial(process_id, number, os.getpid()) for number in range(3)])
     assert found == [os.getpid()] * 3
+
+
+def test_a_killed_helper_raises_no_signal():
+    signals, recipes = [], [functools.partial(process_id, number) for number in range(2)]
+    before = signal.signal(signal.SIGPIPE, lambda *_: signals.append(1))
+    try:
+        with Workshop(2) as shop:
+            shop.order(recipes[:1])
+            shop._ordered[0].result(timeout=120)
+            ((process, thread),) = shop._helpers
+            process.kill(), process.wait()
+            shop.order(recipes[1:])
+            thread.join(timeout=120)
+            shop.finish("testing")
+            assert [int(cache.cached(*recipe())) for recipe in recipes] == [process.pid, os.getpid()]
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+    assert not signals
 
 
 @pytest.mark.parametrize("executable", ["", "/usr/bin/an-application", "/missing/python3"])
