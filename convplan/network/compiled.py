@@ -151,6 +151,8 @@ class CompiledNetwork:
         target = self.target
         if not (isinstance(target, CpuTarget) and Costs(target, self.threads).comes_from_memory(self.constant_bytes)):
             return set()
+        if target.has_fast_l3 and self.constant_bytes <= target.l3 // 2:  # then most do stay there
+            return set()
         names = knobs.keys() & _FILTER_PREFETCHES
         pixels = math.prod(desc.output_shape) // desc.output_shape[1]
         if target.has_fast_l3 and "block" in knobs and math.prod(knobs["block"]) < pixels:
