@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from convplan.codegen.program import CACHE_LINE
 from convplan.network.places import Block, Place
 from convplan.network.steps import Step
 
-_LAYOUTS_KEPT = 24  # by the search, after each block
+_LAYOUTS_KEPT, _MOST_LAYOUTS_KEPT = 24, 96  # by the search, after each block
+_BLOCKS_BACK = 32
 
 
 class Use(NamedTuple):
@@ -25,6 +26,10 @@ class Use(NamedTuple):
     stop: int
     first: int
     last: int
+
+
+# The uses that are not over, and for each such layout the offsets so far as a linked list, latest first.
+_Layouts: TypeAlias = dict[tuple[Use, ...], Any]
 
 
 class Arena(NamedTuple):
@@ -95,9 +100,7 @@ def by_lifetime(steps: Sequence[Step], blocks: Iterable[Block]) -> Arena:
         changes[first] += stop - start
         changes[last + 1] -= stop - start
     most_alive = max(itertools.accumulate(changes))
-    size, growth = round_up(most_alive, CACHE_LINE), most_alive // 20 + 1
-    while (offsets := _fit(list(uses.values()), size)) is None:
-        size = round_up(size + max(growth, (size - most_alive) // 2), CACHE_LINE)
+    offsets, size = _fit(list(uses.values()), most_alive)
     return Arena(dict(zip(uses, offsets, strict=True)), size, most_alive)
 
 
@@ -120,30 +123,41 @@ def lives(steps: Sequence[Step], blocks: set[Block]) -> dict[Block, list[Use]]:
     return found
 
 
-def _fit(blocks: Sequence[Sequence[Use]], size: int) -> list[int] | None:
-    """The offsets of blocks, which come in the order of their births, or None if this search finds none.
+def _fit(blocks: Sequence[Sequence[Use]], most_alive: int) -> tuple[list[int], int]:
+    """The offsets of blocks, which come in the order of their births, and the size that they need.
 
-    Each block goes to one end of a gap. Which is best shows only later, so several layouts are carried along.
+    Each block goes to one end of a gap. Which is best shows only later, so several layouts are carried along. Where
+    none has room, the search goes back a little way: first to carry more of them, and then in a larger arena.
     """
-    # Each layout has the uses that are not over, and the offsets so far as a linked list, latest first.
-    layouts: dict[tuple[Use, ...], Any] = {(): None}
-    for own in blocks:
-        now = min(use.first for use in own)
-        following: dict[tuple[Use, ...], Any] = {}
-        for placed, earlier in layouts.items():
-            placed = tuple(use for use in placed if use.last >= now)
-            for offset in _ends_of_gaps(own, placed, size):
-                moved = [Use(start + offset, stop + offset, first, last) for start, stop, first, last in own]
-                following.setdefault(tuple(sorted([*placed, *moved])), (offset, earlier))
-        if not following:
-            return None
-        best = sorted(following, key=lambda placed: _fragmentation(placed, size))[:_LAYOUTS_KEPT]
-        layouts = {placed: following[placed] for placed in best}
-    offsets, link = [], next(iter(layouts.values()))
+    size = round_up(most_alive, CACHE_LINE)
+    history: list[_Layouts] = [{(): None}]  # before each block
+    hardest = -1  # the furthest block that has found no room
+    while (number := len(history) - 1) < len(blocks):
+        kept = _MOST_LAYOUTS_KEPT if number <= hardest else _LAYOUTS_KEPT
+        if layouts := _with_block(history[-1], blocks[number], size, kept):
+            history.append(layouts)
+            continue
+        if number <= hardest:
+            size = round_up(size + max(most_alive // 20 + 1, (size - most_alive) // 2), CACHE_LINE)
+        hardest = max(hardest, number)
+        del history[max(number - _BLOCKS_BACK, 0) + 1 :]
+    offsets, link = [], next(iter(history[-1].values()))
     while link:
         offset, link = link
         offsets.append(offset)
-    return offsets[::-1]
+    return offsets[::-1], size
+
+
+def _with_block(layouts: _Layouts, own: Sequence[Use], size: int, kept: int) -> _Layouts:
+    now = min(use.first for use in own)
+    following: _Layouts = {}
+    for placed, earlier in layouts.items():
+        placed = tuple(use for use in placed if use.last >= now)
+        for offset in _ends_of_gaps(own, placed, size):
+            moved = [Use(start + offset, stop + offset, first, last) for start, stop, first, last in own]
+            following.setdefault(tuple(sorted([*placed, *moved])), (offset, earlier))
+    best = sorted(following, key=lambda placed: _fragmentation(placed, size))[:kept]
+    return {placed: following[placed] for placed in best}
 
 
 def _ends_of_gaps(own: Sequence[Use], placed: Sequence[Use], size: int) -> Iterator[int]:
