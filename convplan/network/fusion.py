@@ -22,7 +22,7 @@ def fuse(
     fuser = _Fuser(nodes, results, trained, has_prologues)
     for node in nodes:
         fuser.take(node)
-    return [_finished(node) for node in needed(fuser.nodes(), results)]
+    return [_finished(node) for node in needed(_upsampling_last(fuser.nodes()), results)]
 
 
 class _Fuser:
@@ -119,6 +119,17 @@ def _operand_orders(node: Node) -> Iterator[Node]:
         commutes = desc.post_ops[0][0] in ("add", "mul") and not uses_residual(desc.post_ops[1:])
         if commutes and (residual.shape, residual.element) == (node.input.shape, node.input.element):
             yield replace(node, reads={"input": residual, "residual": node.input})
+
+
+def _upsampling_last(nodes: list[Node]) -> list[Node]:
+    """This follows the sweep, so that a convolution takes its epilogue along."""
+    writers: dict[Variable, Node] = {}
+    found = []
+    for node in nodes:
+        before = writers.get(node.input) if node.is_layer else None
+        found += (before and rewrites.before_upsampling(before, node)) or [node]
+        writers[node.output] = found[-1]
+    return found
 
 
 def _finished(node: Node) -> Node:

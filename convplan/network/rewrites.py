@@ -12,6 +12,7 @@ from convplan.network.builder import constant
 from convplan.network.nodes import Node, Pad, Variable
 from convplan.problem.companions.resize import ResizeDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import FLOATS
 
 
 def padding_layer(variable: Variable, padding: Any, mode: str) -> ConvDescriptor:
@@ -64,6 +65,23 @@ def with_upsampling(resize: Node, conv: Node) -> Node | None:
         return None
     reads = {**conv.reads, "input": resize.input, "filter": constant(swapped, conv.reads["filter"].element)}
     return replace(conv, op=desc, reads=reads, names=resize.names + conv.names)
+
+
+def before_upsampling(resize: Node, conv: Node) -> list[Node] | None:
+    """A layer that treats each pixel alone need not see its copies, so it goes first."""
+    desc = conv.op
+    if not (isinstance(desc, ConvDescriptor) and _repeats_pixels(resize.op) and desc.output_dtype in FLOATS):
+        return None
+    is_pointwise = {*desc.filter_shape[2:], *desc.stride} == {1} and not any(map(any, desc.padding))
+    if not is_pointwise or desc.transposed or desc.stats or "residual" in conv.reads:
+        return None
+    desc = replace(desc, input_shape=resize.input.shape)
+    small = Variable(desc.output_shape, conv.output.element)
+    repeating = ResizeDescriptor(small.shape, resize.op.output_size, dtype=desc.output_dtype)
+    return [
+        replace(conv, op=desc, reads={**conv.reads, "input": resize.input}, writes={"output": small}),
+        replace(resize, op=repeating, reads={"input": small}, writes=conv.writes),
+    ]
 
 
 def _repeats_pixels(desc: Any) -> bool:

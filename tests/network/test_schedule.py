@@ -127,6 +127,15 @@ def test_upsampling_becomes_phases(factors, padding):
     assert desc.transposed and desc.stride == factors
 
 
+def test_pointwise_layers_go_before_upsampling():
+    graph, x, data = started((2, 16, 3, 4))
+    y, first = conv(graph, graph.add(ResizeDescriptor(x.shape, (6, 12)), input=x), 20)
+    y, second = conv(graph, each(graph, y, "relu"), 5)
+    found, descriptors = finished(graph, y, data)
+    assert np.array_equal(found, second(np.maximum(first(data["x"].repeat(2, 2).repeat(3, 3)), 0)))
+    assert [desc.output_shape[1:] for desc in descriptors] == [(20, 3, 4), (5, 3, 4), (5, 6, 12)]
+
+
 def test_a_linear_layer_on_channels_last_is_a_change_of_name():
     graph, x, data = started((2, 16, 3, 4))
     w, skip = arrays_for(w=(32, 16), skip=(2, 3, 4, 32)).values()
