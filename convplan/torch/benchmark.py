@@ -45,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.manual_seed(0)
     for name, make, batch, rounds, runs in (("inference", _inference, 1, 30, 4), ("training", _training, 8, 7, 1)):
         if options.only in (None, name):
-            PLANS.clear()  # as in a process of its own, which has no other batch's plans to start on
+            PLANS.clear()  # as in a process of its own, which has met no other batch
+            torch.compiler.reset()
             images = torch.randn(options.batch or batch, 3, options.size, options.size)
             print(f"{name}, batch {len(images)}, float32, channels-last, {torch.get_num_threads()} threads")
             with torch.set_grad_enabled(name == "training"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import os
 import weakref
@@ -10,15 +9,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from convplan.torch import explanation, private
 from convplan.torch.programs import Program
+from convplan.torch.recurring import Recurring, has_symbolic_sizes
 from convplan.torch.regions import BoundRegion
-
-_CALLS_BEFORE_PLANNING = 3  # with the same values of a graph's symbolic sizes
-_MOST_PLANNED = 4  # sets of sizes
-_MOST_COUNTED = 1024  # sets of sizes whose calls are counted
 
 
 class Models:
@@ -55,45 +50,18 @@ class Models:
 class InferenceGraph:
     def __init__(self, module: Any, weight_places: Collection[int], freeze: bool) -> None:
         """`weight_places` are those of the inputs of `module` that are parameters or buffers."""
-        self._module, self._weight_places, self._freeze = module, weight_places, freeze
-        traced = [node.meta.get("val") for node in module.graph.nodes]
-        inputs = module.graph.find_nodes(op="placeholder")
-        self._sizes = [place for place, node in enumerate(inputs) if is_symbolic(node.meta.get("val"))]
-        self._follows_data = any(is_symbolic(value) and free_unbacked_symbols(value) for value in traced)
+
+        def plan(values: Sequence[Any]) -> Program:
+            return Program(private.trace(module, values), weight_places, freeze)
+
+        self._module = module
         self._models = Models(weight_places, freeze, BoundRegion)
-        self._programs: dict[Any, Program] = {}  # by the symbolic sizes
-        self._calls: collections.Counter[Any] = collections.Counter()
-        if not (self._sizes or self._follows_data):
-            self._programs[()] = Program(module, weight_places, freeze)
+        self._fixed = None if has_symbolic_sizes(module) else Program(module, weight_places, freeze)
+        self._recurring = Recurring(module, plan)
 
     def __call__(self, *values: Any) -> Any:
-        sizes = tuple([_sizes_of(values[place]) for place in self._sizes])
-        if sizes not in self._programs:
-            if reason := self._why_not_planned(sizes):
-                explanation.note_unplanned(reason)
-                return self._module.forward(*values)
-            self._programs[sizes] = Program(private.trace(self._module, values), self._weight_places, self._freeze)
-        return self._models.run(self._programs[sizes], values)
-
-    def _why_not_planned(self, sizes: Any) -> str | None:
-        if self._follows_data:
-            return "some of its sizes depend on its data"
-        if len(self._programs) >= _MOST_PLANNED:
-            return f"it already has networks for {_MOST_PLANNED} sets of sizes"
-        if torch.are_deterministic_algorithms_enabled():
-            return "its sizes may change, and with deterministic algorithms a later call must not round differently"
-        if len(self._calls) > _MOST_COUNTED:
-            self._calls.clear()
-        self._calls[sizes] += 1
-        if self._calls[sizes] < _CALLS_BEFORE_PLANNING:
-            return f"its sizes may change, and it has met these fewer than {_CALLS_BEFORE_PLANNING} times"
-        return None
-
-
-def is_symbolic(value: Any) -> bool:
-    numbers = [*value.shape, *value.stride()] if isinstance(value, torch.Tensor) else [value]
-    return any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in numbers)
-
-
-def _sizes_of(value: Any) -> Any:
-    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+        program = self._fixed or self._recurring.planned(values)
+        if isinstance(program, str):
+            explanation.note_unplanned(program)
+            return self._module.forward(*values)
+        return self._models.run(program, values)

@@ -17,11 +17,20 @@ from convplan.network.graph import SAVED
 from convplan.torch import private
 from convplan.torch.regions import BoundRegion, Region, Workspace, form_of
 
+_regions: weakref.WeakValueDictionary[int, TrainedRegion] = weakref.WeakValueDictionary()  # all, by their ids
+
+
+def release_spare_memory() -> None:
+    for reference in _regions.valuerefs():  # a list, which another thread cannot change
+        if region := reference():
+            region._spare.clear()
+
 
 class TrainedRegion(BoundRegion):
     def __init__(self, region: Region, workspace: Workspace, constants: Mapping[Any, Any]) -> None:
         super().__init__(region, workspace, constants)
         self._spare: dict[int, Array] = {}  # by size
+        _regions[id(self)] = self
 
     def __call__(self, *given: Any) -> Any:
         if not any(tensor.requires_grad for tensor in given):

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from convplan.torch import private
-from convplan.torch.inference import Models, is_symbolic
+from convplan.torch import explanation, private
+from convplan.torch.inference import Models
 from convplan.torch.programs import Program
-from convplan.torch.trained_regions import TrainedRegion
+from convplan.torch.recurring import Recurring
+from convplan.torch.trained_regions import TrainedRegion, release_spare_memory
 
 aten = torch.ops.aten
 
@@ -29,11 +30,10 @@ class TrainingGraph:
         edit: Callable[[Any], None],
     ) -> None:
         """From Dynamo's `module`. `edit` may change the graph of ATen operators."""
-        if any(is_symbolic(node.meta.get("example_value")) for node in module.graph.nodes):
-            raise UnplannedError("it trains on sizes that may change")
         if private.needs_autograd_to_trace(module):
             raise UnplannedError("it has hooks, checkpoints, autograd functions, `.data` or blocks without gradients")
-        if not all(type(each) in private.PLAIN_OR_FAKE_TENSORS and each.is_cpu for each in example_inputs):
+        tensors = [each for each in example_inputs if not isinstance(each, int)]  # the others are sizes
+        if not all(type(each) in private.PLAIN_OR_FAKE_TENSORS and each.is_cpu for each in tensors):
             raise UnplannedError("its inputs are not all plain tensors on the CPU")
         _use_native_dropout(module)
         try:
@@ -53,6 +53,24 @@ class TrainingGraph:
     def __call__(self, *values: Any) -> Any:
         with torch.autocast("cpu", enabled=False):  # its casts are in the graph
             return self._models.run(self._program, values)
+
+
+class ChangingTrainingGraph:
+    """One with symbolic sizes. PyTorch makes it of any model as soon as one batch is smaller, and then keeps to it."""
+
+    def __init__(self, recurring: Recurring[TrainingGraph], unplanned: Callable[..., Any]) -> None:
+        self._recurring, self._unplanned = recurring, unplanned
+        self._latest: TrainingGraph | None = None
+
+    def __call__(self, *values: Any) -> Any:
+        graph = self._recurring.planned(values)
+        if isinstance(graph, str):
+            explanation.note_unplanned(graph)
+            return self._unplanned(*values)
+        if graph is not self._latest:
+            self._latest = graph
+            release_spare_memory()  # or each set of sizes would hold on to a whole step's activations
+        return graph(*values)
 
 
 def _use_native_dropout(module: Any) -> None:

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan.torch
-from convplan.torch import explain, regions
+from convplan.torch import explain, regions, trained_regions
 
 
 @pytest.fixture
@@ -495,9 +495,32 @@ def test_training_on_changing_sizes_runs_all_three_passes_on_convplan():
     fast = compiled(model, dynamic=True)
     assert_trains_alike(model, fast, copy.deepcopy(model), x)
     with torch.profiler.profile() as profile:
-        fast(x).sum().backward()
+        fast(torch.randn(3, 4, 5, 5, requires_grad=True)).sum().backward()
     names = {each.key for each in profile.key_averages() if "conv" in each.key}
     assert names == {"convplan::conv", "convplan::conv_grad_input", "convplan::conv_grad_weight"}
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_short_last_batch_does_not_cost_the_later_ones_their_network(dynamic):
+    model = nn.Sequential(Block(4), nn.Flatten(), nn.Linear(100, 3))
+    fast, twin = compiled(model, dynamic=dynamic), copy.deepcopy(model)
+    for batch in (6, 2, 6, 2, 6):
+        assert_trains_alike(model, fast, twin, torch.randn(batch, 4, 5, 5, requires_grad=True))
+    assert "1 network and" in explain(fast, torch.randn(6, 4, 5, 5, requires_grad=True))
+    assert "fewer than 3 times" in explain(fast, torch.randn(5, 4, 5, 5, requires_grad=True))
+    assert sum(len(region._spare) for region in trained_regions._regions.values()) == 1
+
+
+def test_numbers_that_change_in_training_are_never_stale():
+    def function(x, w, gain, shift):
+        return F.conv1d(x, w).relu() * gain + shift, x.shape[0] * shift
+
+    fast, w = torch.compile(function, backend="convplan"), torch.randn(3, 2, 3, requires_grad=True)
+    for batch, gain, shift in [(2, 1.0, 2), (3, 1.0, 3), *[(3, 1.0, 4)] * 4, *[(3, 0.5 + i, 4) for i in range(5)]]:
+        x = torch.randn(batch, 2, 9)
+        found, wanted = (each(x, w, gain, shift) for each in (fast, function))
+        assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+        assert_close(*(torch.autograd.grad(y.sum(), w) for y, _ in (found, wanted)), rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize(
