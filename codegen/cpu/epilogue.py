@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from typing import TypeAlias
 
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.shuffles import across_lanes, concatenate
@@ -15,6 +16,8 @@ from convplan.codegen.steps import STATISTICS, apply_steps
 from convplan.layouts.elements import Element
 
 MOST_TOGETHER = 4  # vectors. More would not fit the registers
+# Values, each with the substitution that gives its place in a store.
+Placed: TypeAlias = Sequence[tuple[Mapping[Term, Index], Value]]
 
 
 def is_light(store: Store, *lanes: Index) -> bool:
@@ -42,14 +45,8 @@ def is_better_together(store: Store) -> bool:
     return has_long_post_op and not any(step.name in STATISTICS for step in store.steps)
 
 
-def finish_each(
-    memory: Vectors,
-    store: Store,
-    lane: Index,
-    values: Sequence[tuple[Mapping[Term, Index], Value]],
-    element: Element,
-) -> None:
-    """`finish` for several values, each with the substitution that gives its place in `store`."""
+def finish_each(memory: Vectors, store: Store, lane: Index, values: Placed, element: Element) -> None:
+    """`finish` for several values."""
     if not is_better_together(store):
         for place, value in values:
             finish(memory, store.where(place), lane, value, element)
@@ -60,13 +57,7 @@ def finish_each(
         _finish_together(memory, store, lane, own, element)
 
 
-def _finish_together(
-    memory: Vectors,
-    store: Store,
-    lane: Index,
-    values: Sequence[tuple[Mapping[Term, Index], Value]],
-    element: Element,
-) -> None:
+def _finish_together(memory: Vectors, store: Store, lane: Index, values: Placed, element: Element) -> None:
     """As one long vector, which LLVM cuts into registers. All reads come before the first write."""
     places, vectors = zip(*values, strict=True)
     lanes = vectors[0].lanes
