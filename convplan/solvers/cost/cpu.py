@@ -57,10 +57,10 @@ class Costs(NamedTuple):
         in_l3 = min(1.0, self.target.l3 / 2 / max(footprint, 1))
         return size * (in_l3 / _L3_BYTES_PER_CYCLE + (1 - in_l3) / _MEMORY_BYTES_PER_CYCLE)
 
-    def repacking_wait(self, problem: Contraction) -> float:
-        """A plain filter is a framework's, and lies in memory. No products hide the wait of a copy that reads it."""
+    def plain_filter_wait(self, problem: Contraction) -> float:
+        """A plain filter is a framework's, and lies in memory. Whoever takes vectors from it waits for them."""
         is_plain = all(axis.block == 1 for axis in problem.filter.axes)
-        return self.fetch(problem.filter.bytes, math.inf) if is_plain else 0
+        return self.fetch(problem.filter.bytes, math.inf) if is_plain and not problem.constant_filter else 0
 
     def adding(self, size: int, parts: int, footprint: float, threads: int) -> float:
         """Cycles for a stage that adds up partial results of `size` bytes each, most of which another core wrote."""

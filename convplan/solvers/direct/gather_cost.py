@@ -63,7 +63,7 @@ class GatherCost:
             copying += self._source_packing(items) + source_traffic
         else:
             traffic += source_traffic
-        copying += self._filter_packing(knobs, items, filter_traffic)
+        copying += self._filter_packing(knobs, items, filter_traffic) + self.model.plain_filter_wait(self.problem)
         if self.operands.result_copy:
             copying += self.model.copy(self.result.elements, self.operands.channels.lanes, self.operands.result_copy)
             if items.result_bytes > self.model.l2_room / 2:  # the private block does not stay in L2
@@ -140,10 +140,9 @@ class GatherCost:
         weights = self.problem.filter
         lanes = max(operands.channels.lanes, operands.atom.depth)
         once = self.model.copy(weights.elements, lanes, operands.filter_copy)
-        waiting = self.model.repacking_wait(self.problem)
         if knobs.pack_filter == "per item":
-            return once * items.pixel_blocks + waiting + 0.5 * filter_traffic
-        return once + waiting + self.model.fetch(2.5 * weights.bytes, self.footprint) + STAGE_CYCLES * knobs.threads
+            return once * items.pixel_blocks + 0.5 * filter_traffic
+        return once + self.model.fetch(2.5 * weights.bytes, self.footprint) + STAGE_CYCLES * knobs.threads
 
     def _arithmetic(self, knobs: GatherKnobs, items: _Items) -> float:
         operands = self.operands

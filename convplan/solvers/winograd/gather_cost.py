@@ -100,7 +100,7 @@ class WinogradGatherCost:
             return 0.0
         vectors = self.result_vectors * self.summed / self.solver.atom.depth
         once = vectors * self.solver.transform_cycles(self.tiling, "taps")
-        size, waiting = self.problem.filter.bytes, self.model.repacking_wait(self.problem)
+        size, waiting = self.problem.filter.bytes, self.model.plain_filter_wait(self.problem)
         if self.shares_filter:
             return once + waiting + self.model.fetch(2 * self.filter_bytes + size, self.footprint)
         return waiting + self.tile_blocks * (once + 1.9 * self.model.fetch(size, self.footprint))
