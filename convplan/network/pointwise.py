@@ -15,6 +15,11 @@ from convplan.problem.companions.softmax import SoftmaxDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 
 
+def is_pointwise(desc: ConvDescriptor) -> bool:
+    is_plain = not desc.transposed and not any(map(any, desc.padding))
+    return is_plain and {*desc.filter_shape[2:], *desc.stride} <= {1}
+
+
 def can_run_as_it_lies(desc: Any, source: Renamed) -> bool:
     if len(source.variable.shape) < 2 or source == Renamed.of(source.variable):
         return False
@@ -24,8 +29,7 @@ def can_run_as_it_lies(desc: Any, source: Renamed) -> bool:
     if source.axes[1] != (1,) or only_drops_pixels:  # the latter is free as it is
         return False
     if isinstance(desc, ConvDescriptor):
-        is_plain = not desc.transposed and not any(map(any, desc.padding))
-        return is_plain and {*desc.filter_shape[2:], *desc.stride} <= {1}
+        return is_pointwise(desc)
     return isinstance(desc, SoftmaxDescriptor) or (isinstance(desc, NormDescriptor) and desc.kind in POINT_KINDS)
 
 

@@ -1,4 +1,4 @@
-"""Nodes that a convolution takes into its geometry: padding, and upsampling by repetition."""
+"""Padding and upsampling by repetition before a convolution, which takes them into its geometry or goes first."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from convplan.layouts.errors import DescriptorError
 from convplan.network.builder import constant
 from convplan.network.nodes import Node, Pad, Variable
+from convplan.network.pointwise import is_pointwise
 from convplan.problem.companions.resize import ResizeDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import FLOATS
@@ -72,8 +73,7 @@ def before_upsampling(resize: Node, conv: Node) -> list[Node] | None:
     desc = conv.op
     if not (isinstance(desc, ConvDescriptor) and _repeats_pixels(resize.op) and desc.output_dtype in FLOATS):
         return None
-    is_pointwise = {*desc.filter_shape[2:], *desc.stride} == {1} and not any(map(any, desc.padding))
-    if not is_pointwise or desc.transposed or desc.stats or "residual" in conv.reads:
+    if not is_pointwise(desc) or desc.stats or "residual" in conv.reads:
         return None
     desc = replace(desc, input_shape=resize.input.shape)
     small = Variable(desc.output_shape, conv.output.element)
