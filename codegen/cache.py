@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 import platformdirs
 
 from convplan import layouts
-from convplan.codegen.index import Index
+from convplan.codegen.index import Index, index
+from convplan.codegen.sizes import Size
 from convplan.layouts.errors import DescriptorError, shown
 
 _DEFAULT_MEGABYTES = 256
@@ -159,7 +160,8 @@ def write_whole(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = F
 
 def plain(value: Any) -> Any:
     """The JSON form of a value that `json` cannot write by itself."""
-    if isinstance(value, Index):
+    if isinstance(value, Index | Size):
+        value = index(value)
         return [value.constant, *((weight, *term.key) for term, weight in value.terms.items())]
     if isinstance(value, set | frozenset):
         return sorted(value)

@@ -7,23 +7,24 @@ emitter see that lanes are contiguous, that two addresses differ by a constant o
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 Int: TypeAlias = "Index | int"
 
 
 class Term:
-    """A variable, or an operation that is not linear: div, mod, mul, min, max or lookup.
+    """A variable, a run-time size, or an operation that is not linear: div, mod, mul, min, max or lookup.
 
-    Its value lies between `low` and `high`, inclusive. `label` is a variable's name or a lookup's table.
+    Its value lies between `low` and `high`, inclusive. `label` is a variable's name, a size's range or a lookup's
+    table. A size keeps its value throughout a run, so it counts among no term's `variables`. A variable that counts up
+    to such a size has that as its only operand.
     """
 
     __slots__ = ("_hash", "high", "key", "label", "low", "operands", "operation", "variables")
 
-    def __init__(
-        self, operation: str, operands: tuple[Index, ...], low: int, high: int, label: str | tuple[int, ...] = ""
-    ) -> None:
+    def __init__(self, operation: str, operands: tuple[Index, ...], low: int, high: int, label: Any = "") -> None:
         self.operation = operation
         self.operands = operands
         self.low, self.high = low, high
@@ -31,7 +32,7 @@ class Term:
         self.key = (operation, operands, label, low, high)
         self._hash = hash(self.key)
         inner: frozenset[Term] = frozenset().union(*(operand.variables for operand in operands))
-        self.variables = inner if inner else frozenset([self])
+        self.variables = frozenset([self]) if operation == "variable" else inner
 
     def __hash__(self) -> int:
         return self._hash
@@ -40,13 +41,18 @@ class Term:
         return isinstance(other, Term) and self._hash == other._hash and self.key == other.key
 
     def __repr__(self) -> str:
-        return f"{self.operation}({', '.join(map(repr, self.operands))})" if self.operands else str(self.label)
+        return str(self.label) if self.is_given else f"{self.operation}({', '.join(map(repr, self.operands))})"
+
+    @property
+    def is_given(self) -> bool:
+        """Whether its value comes from outside, and is not computed."""
+        return self.operation in ("variable", "size")
 
     def substitute(self, values: Mapping[Term, Index]) -> Index:
-        if not self.operands:
+        if self.is_given:
             return values[self]
         operands = [operand.substitute(values) for operand in self.operands]
-        if isinstance(self.label, tuple):
+        if self.operation == "lookup":
             return lookup(self.label, operands[0])
         return _OPERATIONS[self.operation](*operands)
 
@@ -74,7 +80,9 @@ class Index:
     def __eq__(self, other: object) -> bool:
         if isinstance(other, int):
             return not self.terms and self.constant == other
-        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
+        if not isinstance(other, Index):
+            return NotImplemented  # a `Size` knows the answer
+        return self.constant == other.constant and self.terms == other.terms
 
     def __repr__(self) -> str:
         terms = [f"{weight}*{term}" for term, weight in self.terms.items()]
@@ -90,9 +98,19 @@ class Index:
         (term,) = self.terms
         return term
 
+    @property
+    def greatest(self) -> Index:
+        """With each variable that counts up to a run-time size at its last value."""
+        found = self
+        for term, weight in self.terms.items():
+            if term.operation == "variable" and term.operands and weight > 0:
+                found += (term.operands[0] - 1 - Index({term: 1})) * weight
+        return found
+
     def __add__(self, other: Int) -> Index:
         if isinstance(other, int):
             return Index(self.terms, self.constant + other) if other else self
+        other = index(other)
         terms = dict(self.terms)
         for term, weight in other.terms.items():
             total = terms.get(term, 0) + weight
@@ -107,6 +125,7 @@ class Index:
             if other == 0:
                 return Index({})
             return Index({term: weight * other for term, weight in self.terms.items()}, self.constant * other)
+        other = index(other)
         product = self * other.constant + Index(other.terms) * self.constant
         for a, weight in self.terms.items():
             for b, factor in other.terms.items():
@@ -125,6 +144,9 @@ class Index:
     def __rsub__(self, other: int) -> Index:
         return -self + other
 
+    def __rfloordiv__(self, other: int) -> Index:
+        return index(other) // self
+
     def __floordiv__(self, other: Int) -> Index:
         return divmod(self, other)[0]
 
@@ -135,7 +157,10 @@ class Index:
         """Rounds down, as Python does. A divisor known only at run time needs both sides to be non-negative."""
         other = index(other)
         if other.terms:
-            return _term("div", (self, other), 0, self.high), _term("mod", (self, other), 0, other.high - 1)
+            if self == other:
+                return index(1), index(0)
+            least, most = max(self.low, 0) // max(other.high, 1), self.high // max(other.low, 1)
+            return _term("div", (self, other), least, most), _term("mod", (self, other), 0, other.high - 1)
         divisor = other.constant or 1  # a count of blocks can be zero where there is nothing to run
         whole, rest = self._multiples(divisor)
         least, most = rest.low // divisor, rest.high // divisor
@@ -148,8 +173,13 @@ class Index:
             if fine.low >= 0 and fine.high < factor:  # `fine` never carries into the quotient
                 quotient, remainder = divmod(coarse, divisor // factor)
                 return whole + quotient, remainder * factor + fine
-        quotient = _term("div", (rest, other), least, most)
-        return whole + quotient, _term("mod", (rest, other), 0, divisor - 1)
+        remainder = _term("mod", (rest, other), 0, divisor - 1)
+        if not rest.variables and list(rest.terms.values()) == [1] and rest.term.operation == "div":
+            # A size that is halved twice is divided once, so that equal sizes are written alike.
+            dividend, first = rest.term.operands
+            if not first.terms:
+                return whole + (dividend + first * rest.constant) // (first * divisor), remainder
+        return whole + _term("div", (rest, other), least, most), remainder
 
     def _multiples(self, divisor: int) -> tuple[Index, Index]:
         """(whole, rest) such that this is `whole * divisor + rest`, with as many terms as possible in `whole`."""
@@ -180,7 +210,7 @@ class Index:
         if not variable.terms:
             return 0
         wanted = variable.term
-        if any(term.operands and wanted in term.variables for term in self.terms):
+        if any(not term.is_given and wanted in term.variables for term in self.terms):
             return None
         return self.terms.get(wanted, 0)
 
@@ -189,16 +219,25 @@ Whole = TypeVar("Whole", int, Index)
 
 
 def index(value: Int) -> Index:
-    return Index({}, value) if isinstance(value, int) else value
+    if isinstance(value, int):
+        return Index({}, value)
+    return value if isinstance(value, Index) else value._expression  # of a `Size`
 
 
-def _term(operation: str, operands: tuple[Index, ...], low: int, high: int, label: str | tuple[int, ...] = "") -> Index:
+def _term(operation: str, operands: tuple[Index, ...], low: int, high: int, label: Any = "") -> Index:
     return index(low) if low == high else Index({Term(operation, operands, low, high, label): 1})
 
 
-def variable(name: str, count: int, start: int = 0) -> Index:
+def variable(name: str, count: Int, start: int = 0) -> Index:
     """An unknown among the `count` integers from `start`. With only one to choose from, it is that constant."""
-    return _term("variable", (), start, start + max(count, 1) - 1, name)
+    count = index(count)
+    limit = (count + start,) if count.terms and not count.variables else ()
+    return _term("variable", limit, start, start + max(count.high, 1) - 1, name)
+
+
+def last_value(name: Index) -> Index:
+    """Of a variable, in this run."""
+    return name.greatest if name.term.operands else index(name.high)
 
 
 def assign(pairs: Iterable[tuple[Index, Int]]) -> dict[Term, Index]:
@@ -233,6 +272,12 @@ def clamp(value: Int, low: Int, high: Int) -> Index:
 def lookup(table: Sequence[int], position: Index) -> Index:
     """`table[position]`, as arithmetic where the entries are evenly spaced."""
     table = tuple(table)
+    if not all(isinstance(entry, int) for entry in table):  # each run-time size in it gets a table of its weights
+        entries = [index(entry) for entry in table]
+        found = lookup([entry.constant for entry in entries], position)
+        for term in dict.fromkeys(term for entry in entries for term in entry.terms):
+            found += lookup([entry.terms.get(term, 0) for entry in entries], position) * Index({term: 1})
+        return found
     step = table[1] - table[0] if len(table) > 1 else 0
     if all(entry == table[0] + i * step for i, entry in enumerate(table)):
         return position * step + table[0]
@@ -301,10 +346,12 @@ def power_of_two_at_most(number: int) -> int:
     return 1 << (max(number, 1).bit_length() - 1)
 
 
-_OPERATIONS: dict[str, Callable[[Index, Index], Index]] = {
-    "div": Index.__floordiv__,
-    "mod": Index.__mod__,
-    "mul": Index.__mul__,
-    "min": minimum,
-    "max": maximum,
+# What each operation does to numbers, and to indices.
+ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "div": operator.floordiv,
+    "mod": operator.mod,
+    "mul": operator.mul,
+    "min": min,
+    "max": max,
 }
+_OPERATIONS: dict[str, Callable[[Index, Index], Index]] = {**ARITHMETIC, "min": minimum, "max": maximum}

@@ -72,20 +72,22 @@ class Range(NamedTuple):
 
 def whole(name: str, count: Int) -> Range:
     """A new variable that takes the values from 0 to `count - 1`."""
-    return Range(variable(name, index(count).high), index(count))
+    return Range(variable(name, count), index(count))
 
 
 def block(name: str, total: Int, size: int, position: Index) -> Range:
     """The block at `position` when `total` values are cut into blocks of `size`."""
     count = index(1) if size == 1 else minimum(size, total - position * size)
-    return Range(variable(name, index(total).high), count, position * size)
+    return Range(variable(name, total), count, position * size)
 
 
 def share(name: str, total: Int, parts: Range) -> Range:
     """One of `parts` nearly equal stretches of `total` values."""
+    if parts.count == total:
+        return Range(variable(name, total), index(1), parts.variable)
     first = total * parts.variable // parts.count
     stop = total * (parts.variable + 1) // parts.count
-    return Range(variable(name, index(total).high), stop - first, first)
+    return Range(variable(name, total), stop - first, first)
 
 
 class Guard(NamedTuple):
@@ -96,7 +98,7 @@ class Guard(NamedTuple):
 
     @property
     def is_certain(self) -> bool:
-        return self.position.low >= 0 and (self.size - self.position).low > 0
+        return self.position.low >= 0 and (self.size - self.position.greatest).low > 0
 
     def rewrite(self, rewrite: Rewrite) -> Guard:
         return Guard(rewrite(self.position), rewrite(self.size) if isinstance(self.size, Index) else self.size)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from convplan.codegen.index import Index, Int, assign, blocked_offset, ceil_div, index
-from convplan.codegen.program import CACHE_LINE, Access, Buffer, Home, Range
+from convplan.codegen.program import CACHE_LINE, IMAGES, Access, Buffer, Home, Range
+from convplan.codegen.sizes import size_of, typical
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement, merged
 from convplan.layouts.memo import cached_property
@@ -29,7 +30,8 @@ class View:
 
     @cached_property
     def elements(self) -> int:
-        return math.prod(axis.size for axis in self.axes)
+        """At the typical sizes, if they vary."""
+        return typical(math.prod(axis.size for axis in self.axes))
 
     @property
     def bytes(self) -> int:
@@ -72,8 +74,16 @@ def packed(name: str, element: Element, home: Home, spans: Sequence[Range], *sta
         if span in staggered and span.count.high > 1:
             size = (ceil_div(size, line) | 1) * line
         offset = span.local * size + offset
-        size *= max(span.count.high, 1)
+        size *= _room(span, home)
     return Access(Buffer(name, element, home, size), offset)
+
+
+def _room(span: Range, home: Home) -> int:
+    """A shared buffer grows with the run-time sizes. A private one holds a block, and is faster with fixed strides."""
+    count = span.count.given(IMAGES, IMAGES.high)
+    if home == "shared" and count.terms and not count.variables:
+        return size_of(count)  # type: ignore[no-any-return]
+    return max(span.count.high, 1)
 
 
 def in_order_of(access: Access, spans: Sequence[Range]) -> list[Range]:
@@ -88,7 +98,7 @@ def stride_along(access: Access, span: Range) -> float:
     origin = {name: index(name.low) for name in access.offset.variables}
     first = access.offset.substitute(origin)
     second = access.offset.substitute(origin | assign([(span.variable, 1)]))
-    return abs((second - first).constant)
+    return abs(typical(second - first))
 
 
 def period(access: Access, span: Range) -> int:

@@ -11,6 +11,7 @@ if not all((_Path(__file__).parent / name / "__init__.py").is_file() for name in
     )
 
 from convplan import old_modules as _old_modules
+from convplan.codegen.sizes import Size
 from convplan.execution.create import create_layer
 from convplan.execution.entry_point import EntryPoint
 from convplan.execution.layer import Layer
@@ -62,6 +63,7 @@ __all__ = [
     "Plan",
     "PoolDescriptor",
     "ResizeDescriptor",
+    "Size",
     "SoftmaxDescriptor",
     "Tensor",
     "Trial",

@@ -70,6 +70,8 @@ def axis_letters(family: str, rank: int) -> str:
 
 def default_block(channels: int, most: int = 16) -> int:
     """`most`, or for fewer channels the power of two that just holds them."""
+    if not isinstance(channels, int):  # a size that is given at run time
+        return most
     return min(most, 1 << max(channels - 1, 0).bit_length())
 
 

@@ -149,7 +149,7 @@ class Addresses:
             return (value < limit) & (value >= 0)
 
     def _depth(self, term: Term) -> int:
-        return max(self._bindings[name][1] for name in term.variables)
+        return max((self._bindings[name][1] for name in term.variables), default=0)
 
     def _by_depth(self, expression: Index) -> Iterator[tuple[int, Index, Index]]:
         """(depth, all terms up to that depth, the terms of that depth), outermost first."""
@@ -180,10 +180,10 @@ class Addresses:
         return total
 
     def _term(self, term: Term) -> Value:
-        if not term.operands:
+        if term.is_given:
             value, _ = self._bindings[term]
             return value
-        if isinstance(term.label, tuple):  # a lookup
+        if term.operation == "lookup":
             return self.fn.table(term.label).at(self.value(term.operands[0]), "i64").load("i64")
         left, right = term.operands
         a, b = self.value(left), self.value(right)

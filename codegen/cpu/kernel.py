@@ -12,8 +12,9 @@ from convplan.codegen import cache
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.pool import JobStep
 from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import Index, Term, assign, index
+from convplan.codegen.index import Index, Term, index
 from convplan.codegen.program import IMAGES, Home, Program, Stage
+from convplan.codegen.sizes import SizeRange, Sizes, size_of
 
 
 class Argument(NamedTuple):
@@ -70,7 +71,7 @@ class Kernel:
         """`source` is a program, or its `kernel_image`."""
         image = source if isinstance(source, bytes) else kernel_image(source, target)
         header = json.loads(image.partition(b"\n")[0])
-        self.buffers = [Argument(*buffer) for buffer in header["buffers"]]
+        self.buffers = [Argument(name, home, _size(size), early) for name, home, size, early in header["buffers"]]
         stages = [Stage(name, _index(items), (), when) for name, items, when in header["stages"]]
         # The program without its statements.
         self.outline = Program(stages, header["images_per_round"], [_index(each) for each in header["parameters"]])
@@ -83,17 +84,23 @@ class Kernel:
 class Call:
     """A kernel with its arguments, which can be pointed at other memory between runs."""
 
-    def __init__(self, kernel: Kernel, parameters: Sequence[int] = ()) -> None:
+    def __init__(self, kernel: Kernel, sizes: Sizes, numbers: Mapping[Term, int] | None = None) -> None:
+        """`numbers` are the values of those parameters that are not sizes, though they may follow from them."""
         self.kernel = kernel
-        self._parameters = assign(zip(kernel.outline.parameters, parameters, strict=True))
+        self._sizes, self._numbers = sizes, numbers or {}
+        self._values = {name: sizes.of(number) for name, number in self._numbers.items()}
         self._names = [buffer.name for buffer in kernel.buffers]
+        parameters = [sizes.of(each, self._values) for each in kernel.outline.parameters]
         # The address of each buffer, which `point` fills in, and then the parameters.
         self._arguments = (ctypes.c_int64 * (len(self._names) + len(parameters)))()
-        self._arguments[len(self._names) :] = list(parameters)
+        self._arguments[len(self._names) :] = parameters
 
     def twin(self) -> Call:
         """One with the same parameters, to be pointed elsewhere."""
-        return Call(self.kernel, self._arguments[len(self._names) :])
+        return self.at(self._sizes)
+
+    def at(self, sizes: Sizes) -> Call:
+        return Call(self.kernel, sizes, self._numbers)
 
     def point(self, addresses: Mapping[str, int]) -> None:
         for slot, name in enumerate(self._names):
@@ -103,10 +110,14 @@ class Call:
         outline = self.kernel.outline
         steps = []
         for number, first, images in outline.schedule(batch, at_bind):
-            items = index(outline.stages[number].items).substitute(self._parameters | assign([(IMAGES, images)]))
+            items = self._sizes.of(outline.stages[number].items, {**self._values, IMAGES.term: images})
             function = self.kernel.functions[number]
-            steps.append(JobStep(function, ctypes.addressof(self._arguments), items.constant, first, images))
+            steps.append(JobStep(function, ctypes.addressof(self._arguments), items, first, images))
         return steps
+
+
+def _size(stored: int | list[Any]) -> Any:
+    return stored if isinstance(stored, int) else size_of(_index(stored))
 
 
 def _index(stored: list[Any]) -> Index:
@@ -114,6 +125,6 @@ def _index(stored: list[Any]) -> Index:
     terms = {}
     for weight, operation, operands, label, low, high in stored[1:]:
         if isinstance(label, list):  # JSON has no tuples
-            label = tuple(label)
+            label = SizeRange(*label) if operation == "size" else tuple(label)
         terms[Term(operation, tuple(map(_index, operands)), low, high, label)] = weight
     return Index(terms, stored[0])

@@ -10,7 +10,7 @@ from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import Index, index
+from convplan.codegen.index import Index, index, last_value
 from convplan.codegen.routine import OPERATIONS, Instruction, Routine, flattened, varies
 
 _NO_LANE = index(0)
@@ -37,7 +37,7 @@ class _Emitter:
                     self._branch(each)
                 case routine.Locate(variable, operand):
                     found = memory.fn.emit("i64", 0, f"freeze {values[operand].extract(0).to('i64')}")
-                    memory.bind(variable, found.intrinsic("umin", variable.high))
+                    memory.bind(variable, found.intrinsic("umin", memory.value(last_value(variable))))
                 case routine.Prefetch(access):
                     memory.prefetch(access, self.lane)
                 case routine.Write(store, operand, element):

@@ -67,7 +67,8 @@ class Rows:
         if not self._needs_table:
             return expression
         # The terms that depend on nothing but the row share a column. In the others, each variable of the row gets one.
-        own = Index({term: weight for term, weight in expression.terms.items() if term.variables <= self._names})
+        terms = [term for term in expression.terms if term.variables and term.variables <= self._names]
+        own = Index({term: expression.terms[term] for term in terms})
         rest = expression - own
         mixed = [span.variable for span in self._spans if rest.uses(span.variable)]
         columns = assign((name, self._column(name)) for name in mixed)

@@ -12,21 +12,23 @@ from convplan.codegen.cuda.routines import emit_routines
 from convplan.codegen.cuda.statements import Gemm, Sweep
 from convplan.codegen.cuda.sweep import as_sweep, emit_sweep
 from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.cuda.writer import kind_of
 from convplan.codegen.index import Index, ceil_div, index, power_of_two_at_least, variable
 from convplan.codegen.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Loop, Map, Program, Range, Stage
 from convplan.codegen.routine import Routine
+from convplan.codegen.sizes import Sizes
 
 
 class Source(NamedTuple):
-    """Each kernel takes one struct of 64-bit words: the address of each buffer, the first image, the images."""
+    """Each kernel takes one struct of 64-bit words: each buffer's address, the sizes, the first image, the images."""
 
     text: str
     grids: dict[str, Grid]  # by kernel, in the order of the stages
     images: Index
 
-    def blocks(self, grid: Grid, images: int) -> int:
+    def blocks(self, grid: Grid, images: int, sizes: Sizes) -> int:
         """How many blocks to launch for this many images."""
-        points = grid.points.given(self.images, images).constant
+        points = sizes.of(grid.points.given(self.images, images))
         return ceil_div(points, grid.points_per_block)
 
 
@@ -44,6 +46,7 @@ def emit_program(program: Program, target: GpuTarget, batch: int, aligned: bool)
         code.bind(FIRST_IMAGE, variable("arguments.first_image", most_images) if in_rounds else 0)
         code.bind(IMAGES, images)
         code.bind(THREAD, 0)
+        code.size_names = {size.term: f"arguments.size{number}" for number, size in enumerate(program.parameters)}
         grid = grids[symbol] = _emit_stage(code, stage, target)
         kernels += ["", f"KERNEL({symbol}, {grid.threads}) {{", *code.lines, "}"]
 
@@ -57,6 +60,7 @@ def emit_program(program: Program, target: GpuTarget, batch: int, aligned: bool)
 def _arguments_struct(program: Program, most_images: int) -> list[str]:
     kind = "i32" if most_images < 2**31 else "i64"
     fields = [f"{storage_kind(buffer.element)}* {buffer.name}" for buffer in program.buffers]
+    fields += [f"{kind_of(size)} size{number}" for number, size in enumerate(program.parameters)]
     fields += [f"{kind} first_image", f"{kind} images"]
     return ["struct Arguments {", *(f"    alignas(8) {field};" for field in fields), "};"]
 

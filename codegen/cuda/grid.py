@@ -9,23 +9,25 @@ from typing import NamedTuple
 from convplan.codegen.cuda.writer import Writer
 from convplan.codegen.index import Index, ceil_div, round_up, unravel, variable
 from convplan.codegen.program import Guard, Range
+from convplan.codegen.sizes import may_be, size_of
 from convplan.layouts.errors import UnsupportedError
 
 _MOST_BLOCKS = 2**31 - 1
 
 
 class Grid(NamedTuple):
-    points: Index  # resolved, so it depends on nothing but the number of images
+    points: Index  # resolved, so it depends on nothing but the number of images and the run-time sizes
     points_per_block: int
     threads: int
     shared_bytes: int
 
 
 def most_points(code: Writer, spans: Sequence[Range]) -> list[int]:
-    """An upper bound on each count. A count may depend on the ranges before it."""
+    """An upper bound on each count, which may be a `Size`. A count may depend on the ranges before it."""
     counts = []
     for span in spans:
-        counts.append(max(code.resolve(span.count).high, 1))
+        count = code.resolve(span.count)
+        counts.append(max(count.high, 1) if count.variables or count.low < 1 else size_of(count))
         code.enter(span, variable(code.name("any"), counts[-1]))
     return counts
 
@@ -33,7 +35,7 @@ def most_points(code: Writer, spans: Sequence[Range]) -> list[int]:
 def spread(code: Writer, spans: Sequence[Range], points_per_block: int) -> tuple[Index, list[Guard]]:
     """Give this thread a point. Returns how many there are to launch, and the guards for it to be a real one."""
     counts = most_points(code, spans)
-    if ceil_div(math.prod(counts), points_per_block) > _MOST_BLOCKS:
+    if may_be(ceil_div(math.prod(counts), points_per_block) > _MOST_BLOCKS):
         raise UnsupportedError(f"this layer needs over {_MOST_BLOCKS} blocks of threads; run it a part at a time")
     number = "block_index()"
     if points_per_block > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from convplan.codegen.cuda import nvrtc
 from convplan.codegen.cuda.emit import emit_program
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.program import Program
+from convplan.codegen.sizes import Sizes, bounds
 
 
 class _Launch(NamedTuple):
@@ -25,24 +27,35 @@ class GpuKernel:
     """One caller at a time."""
 
     def __init__(self, program: Program, gpu: Gpu, batch: int, aligned: bool, flush_subnormals: bool = False) -> None:
-        source = emit_program(program, gpu.target, batch, aligned)
+        self._program, self._batch = program, batch
+        self._emitted = source = emit_program(program, gpu.target, bounds(batch)[1], aligned)
         self.source = source.text
         self._driver = gpu.driver
         cubin = nvrtc.cubin(source.text, gpu.target, flush_subnormals)
-        functions = gpu.load(cubin, {name: grid.shared_bytes for name, grid in source.grids.items()})
-        grids = list(source.grids.values())
-        self._launches = []
-        for stage, first, images in program.schedule(batch):
-            grid = grids[stage]
-            if blocks := source.blocks(grid, images):
-                self._launches.append(_Launch(functions[stage], blocks, grid.threads, grid.shared_bytes, first, images))
+        self._functions = gpu.load(cubin, {name: grid.shared_bytes for name, grid in source.grids.items()})
         self._names = [buffer.name for buffer in program.buffers]
-        # The address of each buffer, then the first image and the number of images.
-        self._arguments = (ctypes.c_uint64 * (len(self._names) + 2))()
+        self._take_sizes(Sizes())
+
+    def at(self, sizes: Sizes) -> GpuKernel:
+        """The same code for other run-time sizes, with arguments of its own."""
+        other = copy.copy(self)
+        other._take_sizes(sizes)
+        return other
+
+    def _take_sizes(self, sizes: Sizes) -> None:
+        grids = list(self._emitted.grids.values())
+        self._launches = []
+        for stage, first, images in self._program.schedule(sizes.of(self._batch)):
+            grid, function = grids[stage], self._functions[stage]
+            if blocks := self._emitted.blocks(grid, images, sizes):
+                self._launches.append(_Launch(function, blocks, grid.threads, grid.shared_bytes, first, images))
+        # The address of each buffer, the run-time sizes, then the first image and the number of images.
+        words = [*[0] * len(self._names), *map(sizes.of, self._program.parameters), 0, 0]
+        self._arguments = (ctypes.c_uint64 * len(words))(*words)
         self._parameters = ctypes.c_void_p(ctypes.addressof(self._arguments))
 
     def point(self, addresses: Mapping[str, int]) -> None:
-        self._arguments[:-2] = [addresses[name] for name in self._names]
+        self._arguments[: len(self._names)] = [addresses[name] for name in self._names]
 
     def enqueue(self, stream: int) -> None:
         """The card must be current. The driver copies the arguments at each launch."""

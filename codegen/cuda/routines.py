@@ -11,7 +11,7 @@ from convplan.codegen.cuda.grid import Grid, spread
 from convplan.codegen.cuda.packs import Packs
 from convplan.codegen.cuda.scalars import Scalar
 from convplan.codegen.cuda.sweep import THREADS
-from convplan.codegen.index import Index, index
+from convplan.codegen.index import Index, index, last_value
 from convplan.codegen.program import Access, Range
 from convplan.codegen.routine import OPERATIONS, Instruction, Routine, varies
 from convplan.layouts.elements import Element
@@ -47,9 +47,9 @@ class _Emitter:
                     with code.scope("else"):
                         self.run(otherwise)
                 case routine.Locate(variable, operand):
-                    value, high = values[operand][0], variable.high
+                    value, high = values[operand][0], code.integer(last_value(variable))
                     within = f"{value} >= 0 && {value} < {high} ? i64({value}) : {high}"
-                    code.bind(variable, code.fresh(variable.high + 1, within))
+                    code.bind(variable, code.fresh(last_value(variable) + 1, within))
                 case routine.Prefetch():
                     pass  # other threads hide the wait
                 case routine.Write():

@@ -16,6 +16,7 @@ from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.index import ceil_div, maximum, power_of_two_at_most, product, unravel
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.program import Guard, Map, Range, present, whole
+from convplan.codegen.sizes import typical
 
 THREADS = 256
 _LEAST_POINTS = 4  # neighbours in a block, which keep its loads to whole sectors
@@ -48,8 +49,8 @@ def as_sweep(statement: Map, outer: Sequence[Range] = ()) -> Sweep:
 
 def _slices(code: Packs, sweep: Sweep, target: GpuTarget) -> int:
     """How many threads share each sum: more than one where there are too few results to fill the card."""
-    results = math.prod(most_points(code, sweep.ranges))
-    terms = math.prod(most_points(code, sweep.sums))
+    results = typical(math.prod(most_points(code, sweep.ranges)))
+    terms = typical(math.prod(most_points(code, sweep.sums)))
     if sweep.serial is not ONCE:
         return 1
     return power_of_two_at_most(min(target.busy_threads // results, terms // _LEAST_TERMS, THREADS // _LEAST_POINTS))

@@ -21,6 +21,7 @@ class Writer:
     def __init__(self, tables: dict[tuple[int, ...], str]) -> None:
         self.lines: list[str] = []
         self.known: ChainMap[Hashable, str] = ChainMap()  # the names of what is already worked out in this scope
+        self.size_names: dict[Term, str] = {}  # the C expression for each run-time size
         self._values: dict[Term, Index] = {}
         self._tables = tables
         self._numbers = itertools.count(1)
@@ -69,7 +70,7 @@ class Writer:
         if unroll:
             self.line(f"#pragma unroll {unroll}")
         with self.scope(f"for ({kind} {name} = {start}; {name} < {stop}; {name} += {step})"):
-            yield variable(name, count.high)
+            yield variable(name, count)
 
     @contextmanager
     def nest(self, spans: Sequence[Range]) -> Iterator[None]:
@@ -78,9 +79,9 @@ class Writer:
                 self.enter(span, loops.enter_context(self.loop(self.resolve(span.count))))
             yield
 
-    def fresh(self, count: int, expression: str) -> Index:
+    def fresh(self, count: Int, expression: str) -> Index:
         """A variable whose value, below `count`, is a C expression."""
-        if count <= 1:
+        if index(count).high <= 1:
             return index(0)
         name = self.declare(f"const {kind_of(index(count))}", expression, prefix="n")
         return variable(name, count)
@@ -108,7 +109,7 @@ class Writer:
             value, limit = self.integer(position), self.integer(size)
             if position.low < 0:
                 tests.append(f"{value} >= 0")
-            if (size - position).low <= 0:
+            if (size - position.greatest).low <= 0:
                 tests.append(f"{value} < {limit}")
         return self.define("bool", " && ".join(tests)) if tests else "true"
 
@@ -129,10 +130,10 @@ class Writer:
         return self.define(kind, " + ".join(parts))
 
     def _term(self, term: Term) -> str:
-        if not term.operands:
-            return str(term.label)
+        if term.is_given:
+            return self.size_names.get(term) or str(term.label)
         kind = _wider(kind_of(Index({term: 1})), *map(kind_of, term.operands))
-        if isinstance(term.label, tuple):  # a lookup
+        if term.operation == "lookup":
             table = self._tables.setdefault(term.label, f"table{len(self._tables)}")
             return self.define(kind, f"{table}[{self.integer(term.operands[0])}]")
         left, right = term.operands

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from convplan.codegen.sizes import Sizes, varies
 from convplan.execution.binding import Binding, bind_role, bind_scratch, check_overlap
 from convplan.layouts.errors import BindError, shown
 from convplan.memory.arrays import Pin
@@ -20,12 +21,15 @@ class BoundMemory:
     def __init__(self, roles: Mapping[str, Role], device: Device, scratch_sizes: Collection[int], kind: str) -> None:
         """`scratch_sizes` are those of the passes. `kind` is "layer" or "network", for messages."""
         self._kind = kind
-        self._roles = roles
+        self._general_roles = roles
+        self.sizes = Sizes()
+        self._roles = _roles_at(roles, self.sizes)
         self._device = device
         self._scratch_sizes = scratch_sizes
         self.bindings: dict[str, Binding] = {}
         self.own_scratch: Binding | None = None
         self._is_own_scratch_in_use = False  # a stream or a captured graph may need it at any time until `close`
+        self._outgrown: list[Binding] = []  # own scratch that was in use
         self._movable: list[tuple[str, Pin]] = []  # bindings of PyTorch's memory
 
     def role(self, name: str) -> Role:
@@ -47,8 +51,20 @@ class BoundMemory:
         released = [self._bindable(name) for name in names] or list(self.bindings)
         self._replace({name: binding for name, binding in self.bindings.items() if name not in released})
 
+    def resize(self, sizes: Sizes, scratch_sizes: Collection[int]) -> None:
+        """Let go of the roles whose shapes vary. Own scratch grows if it must, and never shrinks."""
+        roles, own = _roles_at(self._general_roles, sizes), self.own_scratch
+        if own and own.size < max(scratch_sizes):
+            if self._is_own_scratch_in_use:
+                self._outgrown.append(own)
+            self.own_scratch = self._new_scratch(max(*scratch_sizes, own.size * 3 // 2))
+        varying = [name for name, role in self._general_roles.items() if varies(*role.shape)]
+        self._replace({name: binding for name, binding in self.bindings.items() if name not in varying})
+        self.sizes, self._roles, self._scratch_sizes = sizes, roles, scratch_sizes
+
     def close(self) -> None:
         self._movable = []
+        self._outgrown = []
         self.bindings = {}
         self.own_scratch = None
 
@@ -109,14 +125,14 @@ class BoundMemory:
         if "scratch" in bindings:
             own = self.own_scratch if self._is_own_scratch_in_use else None
         elif bindings:  # made now, so that `execute` need not allocate
-            own = self.own_scratch or self._new_scratch()
+            own = self.own_scratch or self._new_scratch(max(self._scratch_sizes))
         else:
             own = self.own_scratch
         movable = [(name, binding.pin) for name, binding in bindings.items() if binding.pin.storage is not None]
         self.bindings, self._movable, self.own_scratch = bindings, movable, own
 
-    def _new_scratch(self) -> Binding:
-        memory = self._device.allocate((max(self._scratch_sizes),), np.dtype("uint8"), zeroed=False)
+    def _new_scratch(self, size: int) -> Binding:
+        memory = self._device.allocate((size,), np.dtype("uint8"), zeroed=False)
         return bind_scratch(memory, 0, self._device, self._kind)
 
     def _binding(self, name: str, value: Any) -> Binding:
@@ -129,3 +145,7 @@ class BoundMemory:
         if not isinstance(name, str) or name != "scratch":
             self.role(name)
         return name
+
+
+def _roles_at(roles: Mapping[str, Role], sizes: Sizes) -> dict[str, Role]:
+    return {name: role._replace(shape=sizes.all_of(role.shape)) for name, role in roles.items()}

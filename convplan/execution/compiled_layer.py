@@ -24,6 +24,7 @@ class CompiledLayer:
         self.descriptor = planner.operation.descriptor
         self.threads = planner.options.threads
         self.roles = planner.operation.roles(planner.options.target)
+        self.ranges = planner.operation.ranges
         self.passes = {
             name: compile_pass(each, self.plan.knobs(name), device, flushes) for name, each in planner.passes.items()
         }

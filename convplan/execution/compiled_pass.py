@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeAlias
 
+from convplan.codegen.sizes import Sizes
 from convplan.layouts.memo import cached_property
 
 Addresses: TypeAlias = Mapping[str, int]  # by role, and of "scratch"
@@ -26,6 +28,17 @@ class CompiledPass(ABC):
     """Machine code for one pass. It trusts every address that it is given, and serves one caller at a time."""
 
     scratch_size: int
+
+    def at(self, sizes: Sizes) -> Self:
+        """The same code for other run-time sizes. The two share what is prepared, and are pointed apart."""
+        other = copy.copy(self)
+        vars(other).pop("_alone", None)
+        other._take_sizes(sizes)
+        return other
+
+    @abstractmethod
+    def _take_sizes(self, sizes: Sizes) -> None:
+        """Work out anew all that depends on them, without changing any object that a copy shares."""
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:  # noqa: B027
         """Do what need be done only once for the memory of the `changed` roles. Some roles may have none yet."""

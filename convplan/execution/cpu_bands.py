@@ -8,6 +8,7 @@ from typing import NamedTuple
 from convplan.codegen.cpu.turns import Slot, Turn, Turns
 from convplan.codegen.index import round_up
 from convplan.codegen.program import CACHE_LINE
+from convplan.codegen.sizes import Sizes
 from convplan.execution.compiled_pass import Addresses
 from convplan.execution.cpu_pass import CpuCode, CpuPass
 
@@ -35,6 +36,10 @@ class CpuBands(CpuCode):
         self.flushes = flushes
         turns = [[turn for part in item for turn in self._turns(part)] for item in items]
         self._call = Turns(turns, [*roles, "scratch"])
+
+    def _take_sizes(self, sizes: Sizes) -> None:
+        """Only steps of fixed sizes are cut into bands."""
+        self._call = self._call.twin()
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
         for code, (_, operands) in self._parts.items():

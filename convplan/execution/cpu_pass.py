@@ -14,6 +14,7 @@ from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image, program_ir
 from convplan.codegen.cpu.pool import Job, JobStep
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.cpu.turns import Turns
+from convplan.codegen.sizes import Sizes
 from convplan.execution.compiled_pass import Addresses, CompiledPass, LayerPass
 from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import address, allocate
@@ -65,18 +66,24 @@ class CpuCode(CompiledPass):
 class CpuCopy(CpuCode):
     """From the role "source" to "destination"."""
 
+    _call: Call
     scratch_size = 0
     batch = 1
 
     def __init__(self, source: Side, destination: Side, threads: int, flushes: bool) -> None:
         self._call, worth_waking = copy_call(source, destination, rescales=False)
         self._origins = {"source": source.origin, "destination": destination.origin}
+        self._take_sizes(Sizes())
         self.flushes = flushes
         self.most_threads = threads
         self.useful_threads = min(threads, worth_waking)
 
+    def _take_sizes(self, sizes: Sizes) -> None:
+        self._call = self._call.at(sizes)
+        self._offsets = {name: sizes.of(origin) for name, origin in self._origins.items()}
+
     def _buffer_addresses(self, addresses: Addresses) -> Addresses:
-        return {name: addresses[name] + origin for name, origin in self._origins.items()}
+        return {name: addresses[name] + offset for name, offset in self._offsets.items()}
 
 
 class CpuPass(CpuCode, LayerPass):
@@ -86,20 +93,23 @@ class CpuPass(CpuCode, LayerPass):
         self._planner = planner
         self._knobs = knobs
         self._target = target
-        kernel = Kernel(cached(*image_entry(planner, knobs)), target)
-        self._call = Call(kernel)
+        kernel = self._kernel = Kernel(cached(*image_entry(planner, knobs)), target)
+        self._take_sizes(Sizes())
         self.buffer_names = [buffer.name for buffer in kernel.buffers]  # in the order of its arguments
-        self.batch = planner.operation.batch
         self.flushes = flushes
         self.most_threads = planner.threads
         self.useful_threads = min(planner.threads, planner.useful_threads(knobs))
 
-        self._scratch = ScratchMap(kernel.buffers, planner.threads)
-        self.scratch_size = self._scratch.size
         prepared = [buffer for buffer in kernel.buffers if buffer.home == "prepared"]
         self._prepared = {buffer.name: allocate((buffer.bytes,), _BYTE, zeroed=False) for buffer in prepared}
         self._prepared_at = {name: address(array) for name, array in self._prepared.items()}
         self._prepared_from = {each.name for each in kernel.buffers if each.home == "bound" and each.is_used_at_bind}
+
+    def _take_sizes(self, sizes: Sizes) -> None:
+        self._call = Call(self._kernel, sizes)
+        self.batch = sizes.of(self._planner.operation.batch)
+        self._scratch = ScratchMap(self._kernel.buffers, self._planner.threads, sizes)
+        self.scratch_size = self._scratch.size
 
     def source(self) -> str:
         return program_ir(self._planner.lower(self._knobs), self._target)

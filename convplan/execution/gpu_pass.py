@@ -10,6 +10,7 @@ from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
 from convplan.codegen.cuda.statements import VECTOR_BYTES
 from convplan.codegen.program import Program
+from convplan.codegen.sizes import Sizes
 from convplan.execution.compiled_pass import Addresses, LayerPass
 from convplan.memory.gpu_copy import copy_program
 from convplan.memory.scratch import ScratchMap
@@ -23,8 +24,13 @@ class GpuPass(LayerPass):
         self.gpu = gpu
         self._flushes = flushes
         self._kernels: dict[bool, GpuKernel] = {}  # by whether all bound memory is aligned to vectors
+        self._take_sizes(Sizes())
+
+    def _take_sizes(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._sized: dict[bool, GpuKernel] = {}
         self.kernel = self._kernel_for({})
-        self._scratch = ScratchMap(self._program.buffers, 1)
+        self._scratch = ScratchMap(self._program.buffers, 1, sizes)
         self.scratch_size = self._scratch.size
 
     def source(self) -> str:
@@ -49,7 +55,9 @@ class GpuPass(LayerPass):
         is_aligned = not any(addresses.get(buffer.name, 0) % VECTOR_BYTES for buffer in self._program.buffers)
         if is_aligned not in self._kernels:
             self._kernels[is_aligned] = GpuKernel(self._program, self.gpu, self._batch, is_aligned, self._flushes)
-        return self._kernels[is_aligned]
+        if is_aligned not in self._sized:
+            self._sized[is_aligned] = self._kernels[is_aligned].at(self._sizes)
+        return self._sized[is_aligned]
 
 
 class GpuCopy(GpuPass):
@@ -66,7 +74,7 @@ class GpuCopy(GpuPass):
         super().point(self._first_elements(addresses))
 
     def _first_elements(self, addresses: Addresses) -> Addresses:
-        return {name: start + self._origins.get(name, 0) for name, start in addresses.items()}
+        return {name: start + self._sizes.of(self._origins.get(name, 0)) for name, start in addresses.items()}
 
 
 class GpuLaunch:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from convplan.codegen.sizes import SizeRange, Sizes
 from convplan.execution.bound_memory import BoundMemory
 from convplan.execution.caller_threads import CallerThreads
 from convplan.execution.compiled_pass import Addresses, CompiledPass, Launch
@@ -28,8 +29,17 @@ class Handle(Generic[P]):
     _kind: ClassVar[str]  # for messages: "layer" or "network"
     _for_more_passes: ClassVar[str]  # what to tell the user who asks for one that it lacks
 
-    def __init__(self, passes: Mapping[str, P], roles: Mapping[str, Role], device: Device, threads: int) -> None:
+    def __init__(
+        self,
+        passes: Mapping[str, P],
+        roles: Mapping[str, Role],
+        ranges: Sequence[SizeRange],
+        device: Device,
+        threads: int,
+    ) -> None:
         self._passes = passes
+        self._ranges = ranges
+        self._sizes = Sizes({each.name: each.typical for each in ranges})
         self._pass_names = tuple(name for name in PASSES if name in passes)
         self._roles = tuple(name for name, role in roles.items() if any(map(role.is_used_by, self.passes)))
         self._device = device
@@ -58,6 +68,30 @@ class Handle(Generic[P]):
     @property
     def device(self) -> str:
         return self._device.name
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The present value of each `Size`, by its name."""
+        return dict(self._sizes.given)
+
+    def resize(self, /, **sizes: int) -> None:
+        """Run at these sizes from now on, and let go of the memory of the roles whose shapes vary. Nothing compiles."""
+        with self._lock:
+            self._check_open()
+            new = Sizes.checked(self._ranges, {**self._sizes.given, **sizes})
+            if new.given == self._sizes.given:
+                return
+            passes = {name: each.at(new) for name, each in self._passes.items()}
+            self._ready, self._launches, self._entry_points = {}, {}, {}
+            try:
+                self._memory.resize(new, [each.scratch_size for each in passes.values()])
+            finally:  # even if it is interrupted, the kernels and the checks of memory must agree on the sizes
+                if self._memory.sizes is new:
+                    self._passes, self._sizes = passes, new
+
+    def shape(self, role: str) -> tuple[int, ...]:
+        """The logical shape of `role`, at the present sizes."""
+        return self._memory.role(role).shape
 
     def layout(self, role: str) -> Layout:
         return self._memory.role(role).layout

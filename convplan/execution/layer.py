@@ -18,7 +18,7 @@ class Layer(Handle[LayerPass]):
     _for_more_passes = "see create_layer's passes"
 
     def __init__(self, compiled: CompiledLayer) -> None:
-        super().__init__(compiled.passes, compiled.roles, compiled.device, compiled.threads)
+        super().__init__(compiled.passes, compiled.roles, compiled.ranges, compiled.device, compiled.threads)
         self._desc = compiled.descriptor
         self._decided = compiled.decided
         self._plan = compiled.plan

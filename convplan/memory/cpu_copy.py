@@ -15,6 +15,7 @@ from convplan.codegen.cpu.kernel import Call, Kernel
 from convplan.codegen.cpu.pool import Job
 from convplan.codegen.cpu.target import host_target
 from convplan.codegen.index import ceil_div
+from convplan.codegen.sizes import Sizes, typical
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
 from convplan.memory.cpu_copy_program import LONGEST_RUN, AxisForms, AxisParameters, Form, copy_program
@@ -39,14 +40,16 @@ def copy_call(source: Side, destination: Side, rescales: bool) -> tuple[Call, in
     forms = _axis_forms(reads, writes)
     steps = [ceil_div(axis.size, form.step) for axis, form in zip(writes, forms, strict=True)]
     step_bytes = math.prod(form.step for form in forms) * max(source.element.size, destination.element.size)
-    runs = _runs(reads, forms, steps, step_bytes)
+    usual_steps = [typical(count) for count in steps]
+    runs = _runs(reads, forms, usual_steps, step_bytes)
     parameters = [
         AxisParameters(write.size, count, run, ceil_div(count, run), read.stride, write.stride)
         for read, write, count, run in zip(reads, writes, steps, runs, strict=True)
     ]
     numbers = [*itertools.chain.from_iterable(parameters), _prefetch_distance(parameters, forms)]
-    call = Call(_kernel(source.element, destination.element, forms, rescales), numbers)
-    return call, max(1, step_bytes * math.prod(steps) // _THREAD_BYTES)
+    kernel = _kernel(source.element, destination.element, forms, rescales)
+    call = Call(kernel, Sizes(), dict(zip((each.term for each in kernel.outline.parameters), numbers, strict=True)))
+    return call, max(1, step_bytes * math.prod(usual_steps) // _THREAD_BYTES)
 
 
 class _Copier:
@@ -82,10 +85,10 @@ def _axis_forms(reads: Sequence[Placement], writes: Sequence[Placement]) -> tupl
     forms = []
     for read, write in zip(reads, writes, strict=True):
         form = AxisForms(_form(read, reads), _form(write, writes))
-        if write.stride == 1 != read.stride and write.block == 1 and write.size < _FEWEST_LANES:
+        if write.stride == 1 != read.stride and write.block == 1 and typical(write.size) < _FEWEST_LANES:
             # With its stride hidden, vectors run along the source and are stored lane by lane, which beats masks.
             form = form._replace(destination=Form((), None))
-        forms.append(form._replace(ragged=write.size % form.step > 0))
+        forms.append(form._replace(ragged=write.size % form.step != 0))
     return tuple(forms)
 
 
@@ -110,7 +113,7 @@ def _runs(source: Sequence[Placement], forms: Sequence[AxisForms], steps: Sequen
     `_ITEM_BYTES`, from the destination's innermost axis outward.
     """
     runs = [1] * len(steps)
-    innermost = min(range(len(steps)), key=lambda i: abs(source[i].stride) or math.inf)
+    innermost = min(range(len(steps)), key=lambda i: abs(typical(source[i].stride)) or math.inf)
     if forms[innermost].step == 1:
         runs[innermost] = min(steps[innermost], 64)
     for i in reversed(range(len(steps))):

@@ -6,6 +6,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from convplan.codegen.sizes import may_be
 from convplan.layouts.elements import Element
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Arrangement, Layout, arrange, resolve
@@ -31,7 +32,7 @@ class Form(NamedTuple):
 def form_of(shape: tuple[int, ...], kind: Element, layout: Layout | str) -> Form:
     layout = resolve(layout if isinstance(layout, Layout) else Layout(layout), shape)
     arrangement = arrange(layout, shape)
-    if math.prod(size or 1 for size in arrangement.physical_shape) * kind.size > 2**62:
+    if may_be(math.prod(size or 1 for size in arrangement.physical_shape) * kind.size > 2**62):
         raise DescriptorError(f"no memory holds shape {shape} in {layout!r}; use a smaller shape or halo")
     has_halo = any(axis.halo for axis in arrangement.axes)
     return Form(shape, layout, arrangement, Side(kind, arrangement.axes), has_halo)

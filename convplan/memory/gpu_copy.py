@@ -13,6 +13,7 @@ from convplan.codegen.cuda.kernel import GpuKernel
 from convplan.codegen.cuda.statements import VECTOR_BYTES, Sweep, lanes_for
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Buffer, Guard, Program, Stage, Store, doubtful, whole
+from convplan.codegen.sizes import typical
 from convplan.codegen.views import View
 from convplan.layouts.layout import Placement, default_block
 from convplan.memory.quantisation import FACTORS, rescaling
@@ -55,8 +56,8 @@ def copy_program(source: Side, destination: Side, rescales: bool = False) -> Pro
     written = View(Buffer("destination", destination.element), tuple(axis._replace(halo=0) for axis in writes))
     along = _innermost(writes)
     sizes = [written.capacity(i) if axis.block > 1 else axis.size for i, axis in enumerate(writes)]
-    lane = whole("lane", default_block(sizes[along], lanes_for(source.element, destination.element)))
-    sector = default_block(sizes[along], _SECTOR_BYTES // destination.element.size)
+    lane = whole("lane", default_block(typical(sizes[along]), lanes_for(source.element, destination.element)))
+    sector = default_block(typical(sizes[along]), _SECTOR_BYTES // destination.element.size)
     pack = whole("pack", sector // lane.count.constant)
     spans = [whole(f"axis {i}", ceil_div(size, sector if i == along else 1)) for i, size in enumerate(sizes)]
     point = [span.variable for span in spans]
@@ -72,5 +73,5 @@ def copy_program(source: Side, destination: Side, rescales: bool = False) -> Pro
 
 def _innermost(axes: Sequence[Placement]) -> int:
     """The axis whose neighbouring elements are closest in memory. A broadcast axis, of stride zero, comes last."""
-    strides = [abs(axis.factors[-1][1]) or math.inf for axis in axes]
+    strides = [abs(typical(axis.factors[-1][1])) or math.inf for axis in axes]
     return strides.index(min(strides))

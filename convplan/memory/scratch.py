@@ -6,16 +6,17 @@ from collections.abc import Iterable
 
 from convplan.codegen.cpu.kernel import Argument
 from convplan.codegen.program import CACHE_LINE, Buffer
+from convplan.codegen.sizes import Sizes
 
 
 class ScratchMap:
-    def __init__(self, buffers: Iterable[Buffer | Argument], threads: int) -> None:
+    def __init__(self, buffers: Iterable[Buffer | Argument], threads: int, sizes: Sizes) -> None:
         self._offsets = {}
         size = 0
         for buffer in buffers:
             if buffer.home in ("shared", "private"):
                 self._offsets[buffer.name] = size
-                size += buffer.bytes * (threads if buffer.home == "private" else 1)
+                size += sizes.of(buffer.bytes) * (threads if buffer.home == "private" else 1)
         self.size = size + CACHE_LINE - 1 if size else 0  # with room to align it
 
     def addresses(self, scratch: int) -> dict[str, int]:

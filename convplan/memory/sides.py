@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convplan.codegen.sizes import typical
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
 from convplan.memory.quantisation import Quantisation
@@ -35,9 +36,9 @@ class Copy(NamedTuple):
 
 def simplified(source: Sequence[Placement], destination: Sequence[Placement]) -> list[tuple[Placement, Placement]]:
     """Drop axes of one element, order the rest as the destination does, and join those that both keep together."""
-    kept = [(read, write) for read, write in zip(source, destination, strict=True) if read.size > 1 or write.block > 1]
+    kept = [(read, write) for read, write in zip(source, destination, strict=True) if read.size != 1 or write.block > 1]
     joined: list[tuple[Placement, Placement]] = []
-    for read, write in sorted(kept, key=lambda pair: -pair[1].stride):
+    for read, write in sorted(kept, key=lambda pair: -typical(pair[1].stride)):
         if joined and joined[-1][0].continues(read) and joined[-1][1].continues(write):
             size = joined[-1][0].size * read.size
             joined[-1] = Placement.plain(size, read.stride), Placement.plain(size, write.stride)

@@ -12,6 +12,7 @@ import numpy as np
 
 from convplan.codegen.index import round_up
 from convplan.codegen.program import CACHE_LINE
+from convplan.codegen.sizes import larger, typical, varies
 from convplan.network.places import Block, Place
 from convplan.network.steps import Step
 
@@ -35,7 +36,7 @@ _Layouts: TypeAlias = dict[tuple[Use, ...], Any]
 class Arena(NamedTuple):
     offsets: dict[Block, int]
     size: int
-    most_alive: int  # bytes at any one step, which no arena could be smaller than
+    most_alive: int  # bytes at any one step, which no arena could be smaller than. At the typical sizes
 
 
 def temporary_blocks(steps: Iterable[Step]) -> list[Block]:
@@ -94,8 +95,37 @@ def side_by_side(blocks: Iterable[Block]) -> Arena:
 
 def by_lifetime(steps: Sequence[Step], blocks: Iterable[Block]) -> Arena:
     """The arena starts at the size of what is alive at once, and grows until the blocks fit."""
-    uses = lives(steps, set(blocks))
-    changes = [0] * (len(steps) + 1)
+    blocks = list(blocks)
+    if varies(*(block.size for block in blocks)):
+        return _for_any_size(steps, blocks)
+    return _fitted(lives(steps, set(blocks)), len(steps))
+
+
+def _for_any_size(steps: Sequence[Step], blocks: Sequence[Block]) -> Arena:
+    """The blocks keep the order that they have at the typical sizes. Each rests on those below that it meets in time."""
+    wanted, uses = set(blocks), dict[Block, Use]()
+    for number, step in enumerate(steps):
+        for block in (place.block for place in step.places.values() if place.block in wanted):
+            uses[block] = Use(0, typical(block.size), uses[block].first if block in uses else number, number)
+    usual = _fitted({block: [use] for block, use in uses.items()}, len(steps))
+    tops = [0] * len(steps)  # of what lies in the arena so far, during each step
+    offsets = {}
+    for block in sorted(uses, key=usual.offsets.__getitem__):
+        life = slice(uses[block].first, uses[block].last + 1)
+        offsets[block] = _highest(tops[life])
+        tops[life] = [offsets[block] + round_up(block.size, CACHE_LINE)] * (life.stop - life.start)
+    return Arena(offsets, _highest(tops), usual.most_alive)
+
+
+def _highest(tops: Sequence[int]) -> int:
+    """Taken in pairs, which keeps the formula shallow."""
+    tops = list(dict.fromkeys(tops))
+    middle = len(tops) // 2
+    return larger(_highest(tops[:middle]), _highest(tops[middle:])) if middle else tops[0]
+
+
+def _fitted(uses: Mapping[Block, Sequence[Use]], steps: int) -> Arena:
+    changes = [0] * (steps + 1)
     for start, stop, first, last in itertools.chain.from_iterable(uses.values()):
         changes[first] += stop - start
         changes[last + 1] -= stop - start

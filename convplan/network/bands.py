@@ -12,6 +12,7 @@ from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import ceil_div, round_up
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.program import CACHE_LINE
+from convplan.codegen.sizes import varies
 from convplan.layouts.layout import Layout, Rows
 from convplan.network.nodes import Node
 from convplan.network.places import Block, Place
@@ -88,6 +89,8 @@ def _rows_of(step: Step) -> _Rows | None:
     if step.node is None or step.writes.keys() != {"output"} or len(step.node.output.shape) < 3:
         return None
     desc = step.node.op
+    if varies(*desc.input_shape, *desc.output_shape):
+        return None
     if not all(place.form.side.axes[2].halo == 0 for role, place in step.places.items() if _has_rows(role)):
         return None
     if isinstance(desc, ElementwiseDescriptor):

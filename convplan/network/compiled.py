@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.sizes import typical
 from convplan.codegen.workshop import Workshop
 from convplan.execution.compiled_layer import compile_copy, compile_pass
 from convplan.execution.cpu_bands import CpuBands, Part
@@ -67,6 +68,7 @@ class CompiledNetwork:
 
         found = schedule(graph, self.target, self.threads)
         self.roles = found.roles
+        self.ranges = graph._ranges
         self._densities = densities(graph._builder.nodes)
         all_steps = [step for steps in found.steps.values() for step in steps]
         questions = dict.fromkeys(question for step in all_steps for question in self._questions(step))
@@ -154,7 +156,7 @@ class CompiledNetwork:
         if target.has_fast_l3 and self.constant_bytes <= target.l3 // 2:  # then most do stay there
             return set()
         names = knobs.keys() & _FILTER_PREFETCHES
-        pixels = math.prod(desc.output_shape) // desc.output_shape[1]
+        pixels = typical(math.prod(desc.output_shape)) // desc.output_shape[1]
         if target.has_fast_l3 and "block" in knobs and math.prod(knobs["block"]) < pixels:
             names.discard("prefetch")  # only the first block of pixels would gain, and the others lose
         return names

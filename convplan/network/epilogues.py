@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from convplan.codegen.sizes import typical
 from convplan.layouts.elements import ELEMENTS, FLOAT64
 from convplan.network.affine import Affine
 from convplan.network.builder import Builder, constant
@@ -59,7 +60,7 @@ def with_statistics(conv: Node, norm: Node) -> tuple[Node, Node] | None:
     images, _, *pixels = desc.output_shape
     values = math.prod(pixels) * (images if norm.op.kind == "batch" else 1)
     could_use_winograd = math.prod(desc.filter_shape[2:]) > 1 and desc.input_shape[1] > desc.groups
-    if values < _FEWEST_VALUES or could_use_winograd:  # which keeps no statistics, and gains more
+    if typical(values) < _FEWEST_VALUES or could_use_winograd:  # which keeps no statistics, and gains more
         return None
     sums = Variable((2, *desc.output_shape[:2]), FLOAT64)
     conv = replace(conv, op=replace(desc, stats=("batch",)), writes={**conv.writes, "batch_stats": sums})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from convplan.codegen.sizes import typical
 from convplan.network.compiled import CompiledNetwork
 from convplan.network.graph import SAVED
 from convplan.network.launch import CompiledStep
@@ -16,12 +17,15 @@ from convplan.problem.prologue import prologue_of
 
 def explain(network: CompiledNetwork) -> str:
     lines = [f"target: {network.target}", f"constants: {network.constant_bytes} bytes"]
+    if network.ranges:
+        usual = ", ".join(f"{each.name}={each.typical}" for each in network.ranges)
+        lines.append(f"sizes: {', '.join(map(str, network.ranges))}; plans and bytes are for {usual}")
     if SAVED in network.roles:
         saved = network.roles[SAVED]
-        lines.append(f"saved for bwd: {saved.shape[0] * saved.element.size} bytes")
+        lines.append(f"saved for bwd: {typical(saved.shape[0]) * saved.element.size} bytes")
     for name, each in network.passes.items():
         lines.append(
-            f"{name}: {len(each.steps)} steps, in an arena of {each.arena.size} bytes, of which at most "
+            f"{name}: {len(each.steps)} steps, in an arena of {typical(each.arena.size)} bytes, of which at most "
             f"{each.arena.most_alive} are alive at once"
         )
         for number, step in enumerate(each.steps):
@@ -96,4 +100,4 @@ def _where(place: Place) -> str:
 
 
 def _by(sizes: tuple[int, ...]) -> str:
-    return "x".join(map(str, sizes))
+    return "x".join(f"({size})" if " " in str(size) else str(size) for size in sizes)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.layouts.checks import flag, is_sequence, one_of, sizes, whole_number
+from convplan.codegen.sizes import Size, SizeRange, ranges_in, varies
+from convplan.layouts.checks import flag, is_sequence, one_of, whole_number
 from convplan.layouts.elements import Element, element
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import MAX_RANK, Layout
@@ -21,7 +22,7 @@ from convplan.network.nodes import Pad, Variable, roles_of
 from convplan.network.renaming import Renamed
 from convplan.network.rewrites import padding_layer
 from convplan.planning.planner import ALGORITHMS
-from convplan.problem.descriptor import MAX_ELEMENTS, Descriptor
+from convplan.problem.descriptor import Descriptor, checked_size, is_too_large
 from convplan.problem.roles import Role
 
 MAX_NODES = 50_000
@@ -65,6 +66,7 @@ class Graph:
         self._outputs: dict[str, Port] = {}
         self._gradients: dict[str, Layout] = {}  # that are wanted, by the names of their inputs
         self._input_variables: set[Variable] = set()
+        self._ranges: list[SizeRange] = []  # of every `Size` so far
 
     def input(
         self,
@@ -78,7 +80,7 @@ class Graph:
     ) -> Value:
         """A value that is bound by this name, and read on every run. With `gradient`, bwd writes `grad_<name>`."""
         variable = Variable(_checked_shape(shape), element(dtype))
-        port = self._port(name, variable, layout)
+        port, ranges = self._port(name, variable, layout), self._ranges_with(variable.shape)
         if flag(gradient, "gradient"):
             if not variable.element.is_float:
                 raise DescriptorError(f"{name} has type {variable.element.name}, which has no gradient; use a float")
@@ -87,6 +89,7 @@ class Graph:
             raise DescriptorError(f"{name} has a gradient_layout but no gradient; pass gradient=True")
         self._inputs[name] = port
         self._input_variables.add(variable)
+        self._ranges = ranges
         return self._value(variable)
 
     def constant(self, array: Any, dtype: Any = "float32") -> Value:
@@ -107,6 +110,7 @@ class Graph:
         given = {role: self._operand(operands[role], role, spec) for role, spec in roles.items()}
         if getattr(desc, "momentum", None) is not None:
             self._check_updated([given[role] for role in _RUNNING])
+        self._ranges = self._ranges_with(desc.output_shape)
         if pointwise.can_run_as_it_lies(desc, given["input"]):
             result = self._builder.layer(*pointwise.as_it_lies(desc, given, self._builder), names, algorithm)
             return Value(self, given["input"].carried_to(result))
@@ -119,7 +123,9 @@ class Graph:
             raise DescriptorError(f"values={shown(values)}; give a list of at least one value")
         members = [self._with_channels(value, "values") for value in values]
         if len({(each.shape[0], each.shape[2:], each.element) for each in members}) > 1:
-            raise DescriptorError(f"{shown(list(values))} cannot be joined; they may differ only in their channels")
+            raise DescriptorError(
+                f"{shown(list(values))} cannot be joined; they may differ only in their channels{_about_sizes(members[0].shape)}"
+            )
         _checked_shape((members[0].shape[0], sum(each.shape[1] for each in members), *members[0].shape[2:]))
         return self._value(self._builder.concat(members, self._names(name)))
 
@@ -138,6 +144,7 @@ class Graph:
         desc, names = padding_layer(variable, padding, mode), self._names(name)
         if not any(map(any, desc.padding)):
             return value
+        self._ranges = self._ranges_with(desc.padding)
         return self._value(self._builder.rearranged(Pad(desc.padding, mode), variable, desc.output_shape, names))
 
     def permute(self, value: Value, order: Sequence[int]) -> Value:
@@ -152,8 +159,14 @@ class Graph:
         """The same elements in the same logical order."""
         renamed, shape = self._own(value, "value"), _checked_shape(shape)
         if math.prod(shape) != math.prod(value.shape):
-            raise DescriptorError(f"{value!r} cannot be given shape {shape}; keep the number of elements")
+            raise DescriptorError(
+                f"{value!r} cannot be given shape {shape}; keep the number of elements{_about_sizes(shape)}"
+            )
         return Value(self, renamed.reshaped(shape, self._builder))
+
+    def _ranges_with(self, sizes: tuple[Any, ...]) -> list[SizeRange]:
+        """Raises if two different sizes would have one name."""
+        return ranges_in((*self._ranges, sizes))
 
     def _value(self, variable: Variable) -> Value:
         return Value(self, Renamed.of(variable))
@@ -174,12 +187,16 @@ class Graph:
         variable = self._realised(value, argument)
         if len(variable.shape) < 2:
             raise DescriptorError(f"{value!r} has no channels; reshape it to (N, C, *spatial)")
+        if varies(variable.shape[1]):
+            raise UnsupportedError(f"{value!r} has a Size for its channels; permute it so that axis 1 is fixed")
         return variable
 
     def _operand(self, given: Any, role: str, spec: Role) -> Renamed:
         found = self._own(given, role) if isinstance(given, Value) else Renamed.of(_constant(given, spec.element, role))
         if found.shape != spec.shape:
-            raise DescriptorError(f"{role} has shape {found.shape}; this layer needs {spec.shape}, in logical order")
+            raise DescriptorError(
+                f"{role} has shape {found.shape}; this layer needs {spec.shape}, in logical order{_about_sizes(found.shape)}"
+            )
         if found.variable.element != spec.element:
             raise DescriptorError(
                 f"{role} has type {found.variable.element.name} and this layer needs {spec.element.name}; change the "
@@ -209,10 +226,16 @@ class Graph:
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
-    found = sizes(shape)
-    if not 1 <= len(found) <= MAX_AXES or not 1 <= math.prod(found) <= MAX_ELEMENTS:
+    if not is_sequence(shape):
+        raise DescriptorError(f"shape={shown(shape)} must be a sequence of sizes")
+    found = tuple(checked_size(size, "shape", least=int(isinstance(size, Size))) for size in shape)
+    if not 1 <= len(found) <= MAX_AXES or 0 in found or is_too_large(found):
         raise DescriptorError(f"shape={shown(shape)}; a value has 1 to {MAX_AXES} axes and 1 to 2**48 elements")
     return found
+
+
+def _about_sizes(shape: tuple[int, ...]) -> str:
+    return ". Sizes must agree throughout their ranges, for which multiple_of may help" if varies(*shape) else ""
 
 
 def _constant(array: Any, kind: Element, argument: str) -> Variable:

@@ -9,6 +9,7 @@ import numpy as np
 
 from convplan.codegen.index import round_up
 from convplan.codegen.program import CACHE_LINE
+from convplan.codegen.sizes import Sizes
 from convplan.execution.compiled_pass import Addresses, CompiledPass, Launch
 from convplan.memory.arrays import Memory, address
 from convplan.memory.device import HOST, Device, transfer
@@ -53,8 +54,7 @@ class NetworkPass(CompiledPass):
         self.device = constants.device
         self._constants = constants
         self._constants_at = address(constants.memory)
-        arena_size = round_up(temporary.size, CACHE_LINE)
-        self.scratch_size = CACHE_LINE + arena_size + max(each.code.scratch_size for each in steps)
+        self._arena_size = arena_size = round_up(temporary.size, CACHE_LINE)
 
         def locate(block: Block) -> tuple[str, int]:
             if block.role is not None:
@@ -64,20 +64,30 @@ class NetworkPass(CompiledPass):
             return (SAVED, saved.offsets[block]) if block in saved.offsets else ("scratch", temporary.offsets[block])
 
         # For each step and each of its roles: whose memory that lies in, and how far in.
-        self._operands: list[dict[str, tuple[str, int]]] = []
+        self._general_operands: list[dict[str, tuple[str, int]]] = []
         self._users: dict[str, set[int]] = defaultdict(set)  # of each memory
         for number, each in enumerate(steps):
             operands = {"scratch": ("scratch", arena_size)}
             for role, place in each.step.places.items():
                 memory, offset = locate(place.block)
                 operands[role] = memory, offset + place.offset
-            self._operands.append(operands)
+            self._general_operands.append(operands)
             for memory, _ in operands.values():
                 self._users[memory].add(number)
         self._users.pop(_CONSTANTS, None)
-        self._pointed_at: dict[str, int] = {}
+        self._take_sizes(Sizes())
         for code, addresses in self.parts({}):
             code.prepare(addresses, changed=addresses)
+
+    def _take_sizes(self, sizes: Sizes) -> None:
+        sizes.all_of(list(self.arena.offsets.values()))  # from the lowest up, since each is worked out from those below
+        self.steps = [each._replace(code=each.code.at(sizes)) for each in self.steps]
+        self._operands = [
+            {role: (memory, sizes.of(offset)) for role, (memory, offset) in operands.items()}
+            for operands in self._general_operands
+        ]
+        self.scratch_size = CACHE_LINE + sizes.of(self._arena_size) + max(each.code.scratch_size for each in self.steps)
+        self._pointed_at: dict[str, int] = {}
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
         for code, own in self.parts(addresses):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from convplan.codegen.index import ceil_div
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Layout, merged
 from convplan.memory.forms import Form, form_of
@@ -102,8 +103,15 @@ class Place(NamedTuple):
 
 def _span(form: Form) -> int:
     """The bytes from its first element to past its last."""
-    last = sum((extent - 1) * stride for axis in form.side.axes for extent, stride in axis.factors)
-    return (last + 1) * form.side.element.size
+    span = math.prod(form.arrangement.physical_shape)
+    if within := form.layout.within:  # the whole tensor's, less the channels after the slice in its last run
+        channels = form.side.axes[1]
+        whole = form_of(
+            (form.shape[0], within, *form.shape[2:]), form.side.element, Layout(form.layout.tag, form.layout.halo)
+        )
+        others = ceil_div(within, channels.block) - ceil_div(channels.size, channels.block)
+        span = math.prod(whole.arrangement.physical_shape) - others * channels.stride
+    return span * form.side.element.size
 
 
 def permuted_side(side: Side, order: Iterable[int]) -> Side:

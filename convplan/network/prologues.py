@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import fields, replace
 
+from convplan.codegen.sizes import typical
 from convplan.network.affine import Affine
 from convplan.network.builder import Builder
 from convplan.network.nodes import Node, Variable
@@ -23,7 +24,7 @@ def with_prologue(before: Node, conv: Node, builder: Builder) -> Node | None:
     if not (before.is_layer and desc.stride and min(desc.input_shape[1], desc.output_shape[1]) >= _FEWEST_CHANNELS):
         return None
     padded = math.prod(size + sum(pads) for size, pads in zip(desc.input_shape[2:], desc.padding, strict=True))
-    if padded > _MOST_PADDED * math.prod(desc.input_shape[2:]):
+    if typical(padded) > _MOST_PADDED * typical(math.prod(desc.input_shape[2:])):
         return None
     types = {desc.dtype, *(each.element.name for each in before.reads.values())}
     if types not in ({"float32"}, {"float64"}):

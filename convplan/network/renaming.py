@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convplan.codegen.sizes import bounds
 from convplan.network.builder import Builder
 from convplan.network.nodes import Variable
 
@@ -19,7 +20,7 @@ class Renamed(NamedTuple):
 
     @classmethod
     def of(cls, variable: Variable) -> Renamed:
-        return cls(variable, tuple((axis,) if size > 1 else () for axis, size in enumerate(variable.shape)))
+        return cls(variable, tuple((axis,) if size != 1 else () for axis, size in enumerate(variable.shape)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,9 +42,11 @@ class Renamed(NamedTuple):
         waiting, groups = self.order[::-1], []
         for size in shape:
             group: list[int] = []
-            while (found := math.prod(self.variable.shape[axis] for axis in group)) < size:
+            found = 1
+            while waiting and bounds(found)[1] < bounds(size)[1]:
                 group.append(waiting.pop())
-            if found > size:  # an axis would have to be split
+                found *= self.variable.shape[group[-1]]
+            if found != size:  # an axis would have to be split
                 return Renamed.of(builder.reshape(self._in_order(builder), shape))
             groups.append(tuple(group))
         return Renamed(self.variable, tuple(groups))
@@ -54,7 +57,7 @@ class Renamed(NamedTuple):
 
     def carried_to(self, result: Variable) -> Renamed:
         """The same names for the axes of a result that has the variable's pixels."""
-        return Renamed(result, tuple(tuple(axis for axis in group if result.shape[axis] > 1) for group in self.axes))
+        return Renamed(result, tuple(tuple(axis for axis in group if result.shape[axis] != 1) for group in self.axes))
 
     def aligned(self, operand: Renamed, builder: Builder) -> Variable:
         """`operand`, which has the axes that are seen or 1 in their place, with the variable's axes instead.
@@ -63,7 +66,7 @@ class Renamed(NamedTuple):
         """
         sizes = [1] * len(self.variable.shape)
         for group, size in zip(self.axes, operand.shape, strict=True):
-            for axis in group if size > 1 else ():
+            for axis in group if size != 1 else ():
                 sizes[axis] = self.variable.shape[axis]
         order = self.order
         apart = operand.reshaped(tuple(sizes[axis] for axis in order), builder)

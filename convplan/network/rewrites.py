@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from convplan.codegen.sizes import is_sure, whole_ratio
 from convplan.layouts.errors import DescriptorError
 from convplan.network.builder import constant
 from convplan.network.nodes import Node, Pad, Variable
@@ -33,7 +34,8 @@ def with_padding(pad: Node, conv: Node) -> Node | None:
     desc = conv.op
     if not isinstance(pad.op, Pad) or desc.transposed or desc.zero_points:
         return None
-    are_all_zeros = {pad.op.mode, desc.padding_mode} == {"zeros"} and min(map(min, pad.op.padding + desc.padding)) >= 0
+    crops_nothing = all(is_sure(each >= 0) for pads in pad.op.padding + desc.padding for each in pads)
+    are_all_zeros = {pad.op.mode, desc.padding_mode} == {"zeros"} and crops_nothing
     if any(map(any, desc.padding)) and not are_all_zeros:
         return None
     padding = [(a + c, b + d) for (a, b), (c, d) in zip(pad.op.padding, desc.padding, strict=True)]
@@ -47,9 +49,9 @@ def with_upsampling(resize: Node, conv: Node) -> Node | None:
     Each of its phases has fewer taps: after doubling an image, 2x2 in place of 3x3.
     """
     desc, weights = conv.op, conv.reads["filter"].data
-    if not _repeats_pixels(resize.op) or weights is None or not _can_be_transposed(desc):
+    factors = _repeats(resize.op)
+    if not factors or weights is None or not _can_be_transposed(desc):
         return None
-    factors = [new // old for old, new in zip(resize.input.shape[2:], resize.op.output_size, strict=True)]
     summed = np.asarray(weights, np.float64)
     for axis, factor in enumerate(factors, 2):
         summed = _box_sums(np.flip(summed, axis), axis, factor)
@@ -71,7 +73,7 @@ def with_upsampling(resize: Node, conv: Node) -> Node | None:
 def before_upsampling(resize: Node, conv: Node) -> list[Node] | None:
     """A layer that treats each pixel alone need not see its copies, so it goes first."""
     desc = conv.op
-    if not (isinstance(desc, ConvDescriptor) and _repeats_pixels(resize.op) and desc.output_dtype in FLOATS):
+    if not (isinstance(desc, ConvDescriptor) and _repeats(resize.op) and desc.output_dtype in FLOATS):
         return None
     if not is_pointwise(desc) or desc.stats or "residual" in conv.reads:
         return None
@@ -84,11 +86,12 @@ def before_upsampling(resize: Node, conv: Node) -> list[Node] | None:
     ]
 
 
-def _repeats_pixels(desc: Any) -> bool:
+def _repeats(desc: Any) -> list[int]:
+    """How often a layer repeats each pixel along each axis. Empty if it does anything else."""
     if not isinstance(desc, ResizeDescriptor) or desc.kind != "nearest" or desc.tensor_scales:
-        return False
-    is_whole = all(new % old == 0 for old, new in zip(desc.input_shape[2:], desc.output_size, strict=True))
-    return is_whole and desc.dtype == desc.output_dtype
+        return []
+    factors = [whole_ratio(new, old) or 0 for old, new in zip(desc.input_shape[2:], desc.output_size, strict=True)]
+    return factors if all(factors) and desc.dtype == desc.output_dtype else []
 
 
 def _can_be_transposed(desc: ConvDescriptor) -> bool:

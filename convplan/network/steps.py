@@ -174,4 +174,4 @@ class StepWriter:
 
 def _has_channels_apart(form: Form) -> bool:
     _, channels, *pixels = form.shape
-    return channels > 1 and math.prod(pixels) > 1 and form.side.axes[1].factors[-1][1] > 1
+    return 1 not in (channels, math.prod(pixels), form.side.axes[1].factors[-1][1])

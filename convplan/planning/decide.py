@@ -61,6 +61,7 @@ class Decided(NamedTuple):
         operation, target = self.planner.operation, self.planner.options.target
         layouts = ", ".join(f"{role} {operation.roles(target)[role].layout}" for role in operation.main_roles)
         lines = [repr(operation.descriptor), f"target: {target}", f"layouts: {layouts}"]
+        lines += [f"size: {each}, planned for {each.typical}" for each in operation.ranges]
         for name, planner in self.planner.passes.items():
             knobs = self.plan.knobs(name)
             lines += planner.explain(knobs)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from convplan import problem, solvers
 from convplan.codegen.cache import Entry, source_digest
+from convplan.codegen.index import Index
 from convplan.codegen.program import Program
 from convplan.layouts.errors import UnsupportedError
 from convplan.layouts.memo import cached_property
@@ -57,9 +59,10 @@ class PassPlanner:
     @cached_property
     def solvers(self) -> dict[str, Solver[Any]]:
         """Made on demand, because a pass that is in the cache needs none."""
-        from convplan.solvers.registry import solvers_for
+        from convplan.solvers.registry import solvers_for, solvers_over_range
 
-        found = solvers_for(self.operation.problem(self.pass_name, self.options), self.target, self.threads)
+        find = solvers_over_range if self.operation.ranges else solvers_for
+        found = find(self.operation.problem(self.pass_name, self.options), self.target, self.threads)
         return {solver.name: solver for solver in found}
 
     def choices(self) -> list[Choice]:
@@ -104,7 +107,8 @@ class PassPlanner:
 
     def lower(self, knobs: Mapping[str, Any]) -> Program:
         choice = self.checked(knobs)
-        return choice.solver.lower(choice.knobs)
+        sizes = [Index({each.term: 1}) for each in self.operation.ranges]
+        return replace(choice.solver.lower(choice.knobs), parameters=sizes)
 
     def useful_threads(self, knobs: Mapping[str, Any]) -> int:
         """How many threads are worth waking. It takes unchecked knobs, since a cached pass is never checked again."""

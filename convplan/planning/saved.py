@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from convplan.codegen import cache
+from convplan.codegen.sizes import Sizes
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError, shown
 from convplan.planning.plan import Plan
 from convplan.planning.planner import PassPlanner
@@ -46,6 +47,8 @@ def key_for(planner: PassPlanner) -> dict[str, Any]:
     target = {name: getattr(planner.target, name) for name in _TARGET if hasattr(planner.target, name)}
     target["features"] = " ".join(sorted(target["features"]))
     problem = planner.operation.key()
+    if ranges := planner.operation.ranges:
+        problem = Sizes().fixed(problem) | {"ranges": ranges}
     if planner.input_density is not None:
         problem["input_density"] = planner.input_density
     values = problem, planner.pass_name, planner.algorithm, planner.constant_filter, target, planner.threads

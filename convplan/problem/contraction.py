@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from convplan.codegen.atoms import Atom, atoms_for
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.program import Buffer
+from convplan.codegen.sizes import may_be, typical
 from convplan.codegen.views import View
 from convplan.layouts.elements import INT16, INT32, Element
 from convplan.problem.epilogue import Epilogue
@@ -30,6 +31,8 @@ class Axis(NamedTuple):
     dilation: int = 1
     pad: int = 0
     local: bool = False  # along this axis, a result should depend only on what it reads by definition
+    varies: bool = False  # its sizes are given at run time, or are the typical ones of such an axis
+    has_varying_pad: bool = False  # and so is its `pad`
 
     @classmethod
     def pointwise(cls, size: int) -> Axis:
@@ -43,7 +46,7 @@ class Axis(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
-        return self.pad > 0 or self.extent - self.pad > self.wide
+        return may_be(self.pad > 0) or may_be(self.extent - self.pad > self.wide)
 
     @property
     def is_pointwise(self) -> bool:
@@ -98,7 +101,7 @@ class Contraction:
     @property
     def products(self) -> int:
         pixels = math.prod(axis.narrow for axis in self.axes)
-        return self.batch * pixels * math.prod(axis.size for axis in self.filter.axes)
+        return typical(self.batch * pixels) * self.filter.elements
 
     @property
     def filter_sum_bytes(self) -> int:

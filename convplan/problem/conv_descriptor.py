@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from convplan.codegen.sizes import at_some_sizes, larger, may_be, ranges_in, varies
 from convplan.layouts.checks import MAX_EXTENT, flag, one_of, per_axis, some_of, whole_number
 from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError, shown
@@ -14,7 +15,6 @@ from convplan.layouts.layout import FILTER, Layout
 from convplan.problem import benchdnn
 from convplan.problem.descriptor import (
     FLOATS,
-    MAX_ELEMENTS,
     MAX_STRIDE,
     MAX_TAPS,
     NARROW_FLOATS,
@@ -23,6 +23,7 @@ from convplan.problem.descriptor import (
     checked_padding,
     checked_post_ops,
     checked_shape,
+    is_too_large,
     require_residual,
 )
 from convplan.problem.passes import PASSES
@@ -115,6 +116,8 @@ class ConvDescriptor(Descriptor):
         self._set(input_shape=checked_shape(input_shape, "input_shape", least_first=0))
         self._set(filter_shape=checked_shape(filter_shape, "filter_shape", least_first=1))
         rank = len(self.input_shape) - 2
+        if varies(*self.filter_shape):
+            raise DescriptorError(f"filter_shape={self.filter_shape} has a Size; only the input's shape can change")
         if len(self.filter_shape) != rank + 2:
             raise DescriptorError(
                 f"filter_shape={self.filter_shape} must have {rank + 2} axes, like input_shape={self.input_shape}"
@@ -198,8 +201,9 @@ class ConvDescriptor(Descriptor):
             total = reach - stride + self.output_padding[axis]
             low = max(total, 0) // 2 if word == "same" else 0
         elif word == "same":
-            total = max((size - 1) // stride * stride + reach - size, 0)
-            low = total // 2
+            total = reach - 1 - (size - 1) % stride
+            total = total if varies(total) else max(total, 0)  # less than none only crops what no window reads
+            low = larger(total, 0) // 2
         else:
             total = low = reach - 1
         return low, total - low
@@ -228,16 +232,17 @@ class ConvDescriptor(Descriptor):
             raise DescriptorError(
                 f"filter_shape={self.filter_shape} is too large; a kernel axis has at most 2**20 taps"
             )
-        if min(self.output_shape[2:], default=1) < 1:
+        if self.transposed and ranges_in(self.padding):
+            raise DescriptorError(f"padding={self.padding} has a Size, which a transposed layer cannot; use numbers")
+        if any(may_be(size < 1) for size in self.output_shape[2:]):
             fix = "use less padding" if self.transposed else "use more padding, or a smaller kernel or dilation"
             raise DescriptorError(
                 f"input_shape={self.input_shape} and filter_shape={self.filter_shape} with padding={self.padding} "
-                f"and dilation={self.dilation} leave no output; {fix}"
+                f"and dilation={self.dilation} leave no output{at_some_sizes(self.input_shape)}; {fix}"
             )
         for name in ("input_shape", "filter_shape", "output_shape"):
             shape = getattr(self, name)
-            elements = math.prod(max(size, 1) for size in shape)  # an empty batch counts as one image
-            if elements > MAX_ELEMENTS or max(*shape, *self._reach) > MAX_EXTENT:
+            if is_too_large(shape) or max(self._reach, default=1) > MAX_EXTENT:
                 raise DescriptorError(
                     f"{name}={shape} with dilation={self.dilation} is too large; a tensor has at most 2**48 elements, "
                     "and an axis or a dilated kernel at most 2**40"
@@ -248,10 +253,10 @@ class ConvDescriptor(Descriptor):
             )
         for size, pads in zip(self.input_shape[2:], self.padding, strict=True):
             most = {"reflect": size - 1, "circular": size}.get(self.padding_mode, MAX_EXTENT)
-            if max(pads) > most:
+            if any(may_be(pad > most) for pad in pads):
                 raise DescriptorError(
                     f"padding={self.padding} is too wide for padding_mode={self.padding_mode!r}; an axis of {size} "
-                    f"elements takes at most {most} on each side"
+                    f"elements takes at most {most} on each side{at_some_sizes(size)}"
                 )
 
     def _set_types(self, dtype: Any, weights: Any, output: Any, grad_input: Any, grad_filter: Any, bias: Any) -> None:

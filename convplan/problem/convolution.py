@@ -8,6 +8,7 @@ from typing import Any
 
 from convplan.codegen.index import index
 from convplan.codegen.program import FIRST_IMAGE, Access, Buffer
+from convplan.codegen.sizes import varies
 from convplan.codegen.targets import Target
 from convplan.codegen.views import View
 from convplan.layouts.layout import Placement
@@ -115,6 +116,8 @@ class Convolution(Operation):
                 dilation=desc.dilation[i] if taps > 1 else 1,  # one that is never stepped would only complicate solvers
                 pad=desc.padding[i][0],
                 local=i in local,
+                varies=varies(wide.axes[2 + i].size, narrow.axes[2 + i].size, *desc.padding[i]),
+                has_varying_pad=varies(desc.padding[i][0]),
             )
             for i, taps in enumerate(desc.filter_shape[2:])
         )

@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from convplan.codegen.postops import POST_OPS
-from convplan.layouts.checks import is_number, is_sequence, one_of, per_axis, whole_number
+from convplan.codegen.sizes import Size, at_some_sizes, may_be, ranges_in
+from convplan.layouts.checks import MAX_EXTENT, is_number, is_sequence, one_of, per_axis, whole_number
 from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, MAX_RANK, Layout, our_tag, spelt_out
@@ -48,20 +49,49 @@ class Descriptor:
             channels = layout.within or channels
             layout = layout._respelt(layout.tag, halo)
         pixels = math.prod(size + 2 * border for size, border in zip(shape[2:], halo, strict=True))
-        if shape[0] * channels * pixels > MAX_ELEMENTS:
+        if may_be(shape[0] * channels * pixels > MAX_ELEMENTS):
             cause = f"{name}_halo={halo}" if channels == shape[1] else f"{name}_layout={layout!r}"
             raise DescriptorError(f"{cause} is too large; a tensor has at most 2**48 elements")
         self._set(**{f"{name}_layout": layout, f"{name}_halo": halo})
 
 
-def checked_shape(shape: Any, argument: str, least_first: int, least_rank: int = 0) -> tuple[int, ...]:
+def checked_shape(
+    shape: Any, argument: str, least_first: int, least_rank: int = 0, channels_may_vary: bool = False
+) -> tuple[int, ...]:
     if not is_sequence(shape) or not least_rank <= len(shape) - 2 <= MAX_RANK:
         raise DescriptorError(
             f"{argument}={shown(shape)} must be two sizes followed by {least_rank} to {MAX_RANK} spatial sizes"
         )
     label = f"{argument}={shown(tuple(shape))}"
-    first, *rest = shape
-    return (whole_number(first, label, least_first), *(whole_number(size, label, 1) for size in rest))
+    first, second, *spatial = shape
+    if isinstance(second, Size) and not channels_may_vary:
+        raise DescriptorError(f"{label} has a Size for its channels; only the batch and the spatial axes can change")
+    least_first = 1 if isinstance(first, Size) else least_first
+    found = checked_size(first, label, least_first), *(checked_size(size, label, 1) for size in (second, *spatial))
+    ranges_in(found)  # raises if two share a name
+    return found
+
+
+def checked_size(value: Any, argument: str, least: int) -> int:
+    """A whole number, or a `Size` that always is one."""
+    if not isinstance(value, Size):
+        return whole_number(value, argument, least)
+    if may_be(value < least) or may_be(value > MAX_EXTENT):
+        raise DescriptorError(f"{argument} has {value}{at_some_sizes(value)}; keep it from {least} to {MAX_EXTENT}")
+    return value  # type: ignore[return-value]
+
+
+def sizes_per_axis(value: Any, argument: str, rank: int, least: int, most: int = MAX_EXTENT) -> tuple[int, ...]:
+    """`per_axis`, where a `Size` will do too."""
+    given = value if is_sequence(value) else [value] * rank
+    numbers = per_axis([least if isinstance(each, Size) else each for each in given], argument, rank, least, most)
+    pairs = zip(given, numbers, strict=True)
+    return tuple(checked_size(each, argument, least) if isinstance(each, Size) else number for each, number in pairs)
+
+
+def is_too_large(shape: tuple[int, ...]) -> bool:
+    elements = math.prod(size or 1 for size in shape)  # an empty batch counts as one image
+    return may_be(elements > MAX_ELEMENTS) or any(may_be(size > MAX_EXTENT) for size in shape)
 
 
 def checked_layout(
@@ -89,7 +119,7 @@ def checked_padding(padding: Any, rank: int, least: int) -> tuple[tuple[int, ...
             f"padding={shown(padding)} does not fit {rank} spatial axes; give an int, or for each axis an int or "
             f"(low, high), as in {[(0, 1)] * rank}"
         )
-    return tuple(per_axis(entry, "padding", 2, least) for entry in entries)
+    return tuple(sizes_per_axis(entry, "padding", 2, least) for entry in entries)
 
 
 def checked_post_ops(given: Any) -> PostOps:

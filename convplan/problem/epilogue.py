@@ -24,6 +24,7 @@ from convplan.codegen.program import (
     doubtful,
     whole,
 )
+from convplan.codegen.sizes import size_of
 from convplan.codegen.views import packed
 from convplan.layouts.elements import FLOAT32, FLOAT64, INT32, Element
 
@@ -147,7 +148,7 @@ class Epilogue:
 
     def _moments(self, parts: Range, moment: Int, image: Index, channel: Int) -> Access:
         images, channels = self.shape
-        buffer = Buffer("moments", FLOAT64, "shared", images * parts.count.constant * 2 * channels)
+        buffer = Buffer("moments", FLOAT64, "shared", images * size_of(parts.count) * 2 * channels)
         return Access(buffer, ravel([image, parts.variable, moment, channel], [images, parts.count, 2, channels]))
 
 

@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from convplan.codegen.sizes import may_be
+
 Padding = Sequence[int]  # (low, high)
 
 
 def is_one_sided(padding: Padding) -> bool:
     """Whether an axis is padded as a causal one is: more on one side, and not at all on the other."""
     low, high = padding
-    return low != high and min(low, high) <= 0
+    return low != high and (may_be(low <= 0) or may_be(high <= 0))
 
 
 def algorithm_for_model(
@@ -34,11 +36,11 @@ def algorithm_for_model(
 def _may_be_causal(kernel: Sequence[int], padding: Sequence[Padding], dilation: Sequence[int]) -> bool:
     """Models pad a causal axis before the layer, or pad both ends by the kernel's reach and cut off the last."""
     moving = [axis for axis, taps in enumerate(kernel) if taps > 1]
-    unpadded = [axis for axis in moving if max(padding[axis]) <= 0]
+    unpadded = [axis for axis in moving if all(may_be(pad <= 0) for pad in padding[axis])]
     if len(moving) > 1:
         return 0 < len(unpadded) < len(moving)  # such as the time axis of a video
     (axis,) = moving
-    return bool(unpadded) or padding[axis][0] >= dilation[axis] * (kernel[axis] - 1)
+    return bool(unpadded) or may_be(padding[axis][0] >= dilation[axis] * (kernel[axis] - 1))
 
 
 def _needs_plain_products(weights: Any) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
+from convplan.codegen.sizes import SizeRange, ranges_in
 from convplan.codegen.targets import Target
+from convplan.layouts.memo import cached_property
 from convplan.problem.roles import Role
 
 
@@ -33,7 +35,12 @@ class Operation(ABC):
     @property
     def batch(self) -> int:
         """The images that its programs are run on."""
-        return int(self.descriptor.input_shape[0])
+        return self.descriptor.input_shape[0]  # type: ignore[no-any-return]
+
+    @cached_property
+    def ranges(self) -> list[SizeRange]:
+        """Of the sizes that are given at run time."""
+        return ranges_in(self.descriptor)
 
     @property
     @abstractmethod

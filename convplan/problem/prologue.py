@@ -30,7 +30,7 @@ class Prologue(NamedTuple):
     def steps(self, element: Element, image: Index, channel: Index, guards: Sequence[Guard]) -> tuple[Step, ...]:
         """For an element of the input that is read as zero unless `guards` hold. It then stays zero."""
         rows, channels = self.shape
-        offset = channel + ((FIRST_IMAGE + image) * channels if rows > 1 else index(0))
+        offset = channel + ((FIRST_IMAGE + image) * channels if rows != 1 else index(0))
         exists = Guard(channel, channels)
         steps = [
             Step(_POST_OPS[role], Access(Buffer(role, element), offset).guarded(*guards, exists))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from convplan.codegen.sizes import typical
 from convplan.layouts.errors import DescriptorError, shown
 
 
@@ -15,6 +16,7 @@ def require(condition: object, reason: str) -> None:
 
 
 def require_count(name: str, value: Any, most: int, least: int = 1) -> None:
+    most = typical(most)
     require(type(value) is int and least <= value <= most, f"{name} is {shown(value)}; use {least} to {most}")
 
 
@@ -26,7 +28,7 @@ def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
 
 def require_tile(knobs: Any, vectors: int) -> None:
     require_count("tile_height", knobs.tile_height, 32)
-    require_count("tile_width", knobs.tile_width, min(vectors, 8))
+    require_count("tile_width", knobs.tile_width, min(typical(vectors), 8))
 
 
 def require_block(value: Any, sizes: Collection[int], points: int) -> None:

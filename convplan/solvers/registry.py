@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from convplan.codegen.sizes import Sizes
 from convplan.codegen.targets import Target
 from convplan.solvers.base import CpuSolver, Solver
 from convplan.solvers.companions.channel_norm import ChannelNorm
@@ -12,6 +13,7 @@ from convplan.solvers.companions.resize import ResizeSolver
 from convplan.solvers.companions.softmax import SoftmaxSolver
 from convplan.solvers.composite.base import Composite
 from convplan.solvers.composite.bias_gradient import WithBiasGradient
+from convplan.solvers.composite.over_range import OverRange
 from convplan.solvers.composite.padded_gradient import PaddedGradient
 from convplan.solvers.composite.reblocked import reblocked_if_needed
 from convplan.solvers.direct.amx_correlate import AmxCorrelate
@@ -73,3 +75,10 @@ def solvers_for(problem: Any, target: Target, threads: int) -> list[Solver[Any]]
         return [EmptyBatch(problem, target, threads)]
     found = [solver(problem, target, threads) for solver in SOLVERS if solver.serves(problem, target)]
     return [reblocked_if_needed(each) if isinstance(each, CpuSolver) else each for each in found]
+
+
+def solvers_over_range(problem: Any, target: Target, threads: int) -> list[Solver[Any]]:
+    """The same, for a problem whose sizes are given at run time."""
+    general = solvers_for(problem, target, threads)
+    typical = solvers_for(Sizes().fixed(problem), target, threads)
+    return [OverRange(*pair) for pair in zip(general, typical, strict=True)]

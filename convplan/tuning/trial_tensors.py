@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from convplan.codegen.sizes import Sizes
 from convplan.execution.layer import Layer
 from convplan.layouts.elements import ELEMENTS
 from convplan.memory.arrays import Array
@@ -23,7 +24,7 @@ class TrialTensors:
     def __init__(self, layer: Layer, pass_name: str, roles: Mapping[str, Role], input_density: float | None) -> None:
         self._desc, self._pass_name = layer.descriptor, pass_name
         self._input_density = input_density
-        self._roles = {name: role for name, role in roles.items() if role.is_used_by(pass_name)}
+        self._roles = {name: role for name, role in Sizes().fixed(dict(roles)).items() if role.is_used_by(pass_name)}
         self._written = [name for name, role in self._roles.items() if pass_name in role.written_by]
         self.tensors = {
             name: layer.tensor(name, self._data(name) if pass_name in role.read_by else None)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import convplan
 from convplan.codegen.cpu.target import host_target
+from convplan.codegen.sizes import Sizes
 from convplan.layouts.layout import ACTIVATION, axis_letters
 from convplan.problem.kinds import operation_of
 from convplan.problem.passes import PARTS
@@ -36,7 +37,7 @@ def operands(desc, seed=0):
 
 def results(layer, data, apart=False, run=harness.run):
     """All roles after fwd and the way back. `apart` runs upd and then bwd, instead of both as one."""
-    roles = operation_of(layer.descriptor).roles(host_target())
+    roles = operation_of(Sizes(layer.sizes).fixed(layer.descriptor)).roles(host_target())
     names = [name for name in ("fwd", "upd", "bwd") if name in layer.passes]
     if "upd" in names and not apart:
         names = ["fwd", "bwdupd"]

@@ -6,6 +6,7 @@ from convplan.codegen.cpu.kernel import Call, Kernel
 from convplan.codegen.cpu.pool import Job
 from convplan.codegen.index import ravel
 from convplan.codegen.program import Access, Buffer, Program, Stage
+from convplan.codegen.sizes import Sizes
 from convplan.layouts.elements import element
 from convplan.memory.arrays import address, allocate
 
@@ -26,7 +27,8 @@ class Runner:
     def __init__(self, program, target, arrays, threads=1, parameters=()):
         assert all(array.flags.c_contiguous for array in arrays.values())
         self._threads = threads
-        self._call = Call(Kernel(program, target), parameters)
+        numbers = {name.term: value for name, value in zip(program.parameters, parameters, strict=True)}
+        self._call = Call(Kernel(program, target), Sizes(), numbers)
         self._memory = {}
         for buffer in program.buffers:
             if buffer.home == "bound":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,11 +10,11 @@ from typing import Any, ClassVar
 from convplan.codegen.program import Buffer
 from convplan.codegen.targets import Target
 from convplan.codegen.views import View
-from convplan.layouts.checks import MAX_EXTENT, one_of, some_of
+from convplan.layouts.checks import one_of, some_of
 from convplan.layouts.elements import ELEMENTS, FLOAT32, FLOAT64, INT32, Element, element
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import Layout
-from convplan.problem.descriptor import BYTES, FLOATS, MAX_ELEMENTS, NARROW_FLOATS, Descriptor
+from convplan.problem.descriptor import BYTES, FLOATS, NARROW_FLOATS, Descriptor, is_too_large
 from convplan.problem.operation import Operation, PlanOptions
 from convplan.problem.passes import PARTS
 from convplan.problem.roles import PLAIN, Role, activation_layout
@@ -65,7 +64,7 @@ class CompanionDescriptor(Descriptor):
     ) -> None:
         """Call it once the shapes are known."""
         for name, shape in (("input_shape", self.input_shape), ("output_shape", self.output_shape)):
-            if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS or max(shape) > MAX_EXTENT:
+            if is_too_large(shape):
                 raise DescriptorError(
                     f"{name}={shape} is too large; a tensor has at most 2**48 elements, and an axis at most 2**40"
                 )

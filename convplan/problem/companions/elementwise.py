@@ -49,7 +49,7 @@ class ElementwiseDescriptor(QuantisableDescriptor):
         tensor_scales: Collection[str] = (),
         zero_points: Collection[str] = (),
     ) -> None:
-        self._set(input_shape=checked_shape(input_shape, "input_shape", least_first=0))
+        self._set(input_shape=checked_shape(input_shape, "input_shape", least_first=0, channels_may_vary=True))
         self._set(post_ops=checked_post_ops(post_ops), residual_shape=None, residual_dtype=None, residual_layout=None)
         self._set_tensors(dtype, output_dtype, input_layout, output_layout, input_halo, output_halo)
         if any(given is not None for given in (residual_shape, residual_dtype, residual_layout)):
@@ -64,7 +64,11 @@ class ElementwiseDescriptor(QuantisableDescriptor):
         self._set_quantisation(tensor_scales, zero_points, types)
 
     def _residual_shape(self, given: Any) -> tuple[int, ...]:
-        shape = self.input_shape if given is None else checked_shape(given, "residual_shape", least_first=0)
+        shape = (
+            self.input_shape
+            if given is None
+            else checked_shape(given, "residual_shape", least_first=0, channels_may_vary=True)
+        )
         pairs = zip(shape, self.input_shape, strict=False)
         if len(shape) != len(self.input_shape) or any(size not in (1, full) for size, full in pairs):
             raise DescriptorError(

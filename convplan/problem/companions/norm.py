@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from convplan.codegen.sizes import at_some_sizes, may_be
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import is_number, one_of, whole_number
 from convplan.layouts.elements import FLOAT64
@@ -80,11 +81,12 @@ class NormDescriptor(CompanionDescriptor):
         batch, channels, *sizes = self.input_shape
         pixels = math.prod(sizes)
         values = {"batch": batch * pixels, "instance": pixels, "group": batch * pixels * channels // self.groups}
-        if values.get(self.kind) == 1 and self.statistics != "running":
+        count = values.get(self.kind, 0)
+        if count and may_be(count <= 1) and self.statistics != "running":
             fix = "give it more, or use statistics='running'" if self.kind == "batch" else "give it more"
             raise DescriptorError(
                 f"input_shape={self.input_shape} has a single value per channel for kind={self.kind!r}, "
-                f"which has no deviation; {fix}"
+                f"which has no deviation{at_some_sizes(self.input_shape)}; {fix}"
             )
 
 

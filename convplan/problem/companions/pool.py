@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from convplan.codegen.index import ceil_div
+from convplan.codegen.sizes import at_some_sizes, is_sure, larger, may_be, smaller, varies
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import MAX_EXTENT, flag, one_of, per_axis
 from convplan.layouts.elements import INT32, UINT8
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Layout
 from convplan.problem.companions.base import Companion, QuantisableDescriptor
-from convplan.problem.descriptor import MAX_TAPS, checked_padding, checked_shape
+from convplan.problem.descriptor import MAX_TAPS, checked_padding, checked_shape, sizes_per_axis
 from convplan.problem.roles import Role
 
 _MAX_WINDOW = 2**30  # so that an int32 can say which tap won
@@ -36,13 +37,19 @@ class Window(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
     @property
+    def is_whole_axis(self) -> bool:
+        return self.taps == self.size and self.dilation == 1 and self.low == self.high == 0
+
+    @property
     def outputs(self) -> int:
+        if self.is_whole_axis:
+            return 1
         room = self.size + self.low + self.high - self.reach
         if not self.ceil_mode:
             return room // self.stride + 1
         last = ceil_div(room, self.stride)
-        starts_past_the_input = last * self.stride >= self.size + self.low
-        return last if starts_past_the_input else last + 1
+        starting_inside = ceil_div(self.size + self.low, self.stride)
+        return smaller(last + 1, larger(starting_inside, last))
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -81,10 +88,10 @@ class PoolDescriptor(QuantisableDescriptor):
     ) -> None:
         self._set(input_shape=checked_shape(input_shape, "input_shape", least_first=0, least_rank=1))
         rank = len(self.input_shape) - 2
-        self._set(kernel=per_axis(kernel, "kernel", rank, 1, MAX_TAPS))
+        self._set(kernel=sizes_per_axis(kernel, "kernel", rank, 1, MAX_TAPS))
         self._set(
             kind=one_of(kind, "kind", ("max", "average")),
-            stride=self.kernel if stride is None else per_axis(stride, "stride", rank, 1),
+            stride=self._windows_apart() if stride is None else per_axis(stride, "stride", rank, 1),
             padding=checked_padding(padding, rank, 0),
             dilation=per_axis(dilation, "dilation", rank, 1),
             ceil_mode=flag(ceil_mode, "ceil_mode"),
@@ -100,23 +107,33 @@ class PoolDescriptor(QuantisableDescriptor):
         return (*self.input_shape[:2], *(window.outputs for window in windows(self)))
 
     def _implied(self) -> dict[str, Any]:
-        return super()._implied() | {"stride": self.kernel}
+        return super()._implied() | {"stride": self._windows_apart()}
+
+    def _windows_apart(self) -> tuple[int, ...]:
+        """A kernel that varies is the only window along its axis."""
+        return tuple(1 if varies(taps) else taps for taps in self.kernel)
 
     def _check_windows(self) -> None:
         for window in windows(self):
-            if window.reach > MAX_EXTENT:
+            if varies(window.low, window.high) or (varies(window.taps) and not window.is_whole_axis):
+                raise DescriptorError(
+                    f"kernel={self.kernel} with padding={self.padding} does not fit input_shape={self.input_shape}; "
+                    "the only Size that a pool takes is a kernel as long as its axis, without padding or dilation"
+                )
+            if may_be(window.reach > MAX_EXTENT):
                 raise DescriptorError(f"dilation={self.dilation} is too large; a dilated kernel spans at most 2**40")
             if max(window.low, window.high) > window.reach // 2:
                 raise DescriptorError(
                     f"padding={self.padding} is too wide for kernel={self.kernel}; a window of {window.reach} "
                     f"elements takes at most {window.reach // 2} on each side"
                 )
-            if window.outputs < 1:
+            if may_be(window.outputs < 1):
                 raise DescriptorError(
                     f"input_shape={self.input_shape} and kernel={self.kernel} with padding={self.padding} and "
-                    f"dilation={self.dilation} leave no output; use more padding, or a smaller kernel or dilation"
+                    f"dilation={self.dilation} leave no output{at_some_sizes(window.size)}; use more padding, or a "
+                    "smaller kernel or dilation"
                 )
-        if math.prod(self.kernel) > _MAX_WINDOW:
+        if may_be(math.prod(self.kernel) > _MAX_WINDOW):
             raise DescriptorError(f"kernel={self.kernel} is too large; a window has at most 2**30 taps")
 
 
@@ -138,7 +155,7 @@ class Pooling(Companion):
         found = self.usual_roles(target)
         if self.descriptor.kind == "max" and "bwd" in self.passes:
             output = found["output"]
-            fits_a_byte = math.prod(self.descriptor.kernel) <= 256
+            fits_a_byte = is_sure(math.prod(self.descriptor.kernel) <= 256)
             layout = Layout(output.layout.tag)
             found["winners"] = Role(output.shape, UINT8 if fits_a_byte else INT32, layout, ("bwd",), ("fwd",))
         return found

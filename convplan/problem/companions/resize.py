@@ -6,13 +6,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from convplan.codegen.sizes import at_some_sizes, is_sure, may_be, whole_ratio
 from convplan.codegen.targets import Target
-from convplan.layouts.checks import flag, one_of, per_axis
+from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Layout
 from convplan.problem.companions.base import Companion, QuantisableDescriptor
-from convplan.problem.descriptor import checked_shape
+from convplan.problem.descriptor import checked_shape, sizes_per_axis
 from convplan.problem.roles import Role
+
+LONGEST_IN_FLOAT32 = 2**20  # beyond it, float32 would misplace an output by a good part of an element
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -41,18 +44,34 @@ class ResizeDescriptor(QuantisableDescriptor):
     ) -> None:
         self._set(input_shape=checked_shape(input_shape, "input_shape", least_first=0, least_rank=1))
         self._set(
-            output_size=per_axis(output_size, "output_size", len(self.input_shape) - 2, 1),
+            output_size=sizes_per_axis(output_size, "output_size", len(self.input_shape) - 2, 1),
             kind=one_of(kind, "kind", ("nearest", "linear")),
             align_corners=flag(align_corners, "align_corners"),
         )
         if self.align_corners and self.kind == "nearest":
             raise DescriptorError("align_corners=True has no meaning for kind='nearest'; use kind='linear'")
+        self._check_lengths()
         self._set_tensors(dtype, output_dtype, input_layout, output_layout, input_halo, output_halo)
         self._set_quantisation(tensor_scales, zero_points)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
         return (*self.input_shape[:2], *self.output_size)
+
+    def copies(self, axis: int) -> int | None:
+        """How often each input is repeated along a spatial axis, if floating point would give exactly that."""
+        ratio = whole_ratio(self.output_size[axis], self.input_shape[2 + axis])
+        is_exact = ratio == 1 or (ratio and self.kind == "nearest" and ratio & (ratio - 1) == 0)
+        return ratio if is_exact else None
+
+    def _check_lengths(self) -> None:
+        for axis, lengths in enumerate(zip(self.input_shape[2:], self.output_size, strict=True)):
+            are_long = [length > LONGEST_IN_FLOAT32 for length in lengths]
+            if not self.copies(axis) and any(map(may_be, are_long)) and not any(map(is_sure, are_long)):
+                raise DescriptorError(
+                    f"resizing {lengths[0]} to {lengths[1]} rounds in another way beyond 2**20 elements"
+                    f"{at_some_sizes(lengths)}; keep the range on one side of that"
+                )
 
 
 class Resizing(Companion):

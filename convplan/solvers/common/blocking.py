@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from convplan.codegen.index import ceil_div, round_up
+from convplan.codegen.program import MAX_ROWS
+from convplan.codegen.sizes import larger, smaller, typical, varies
 
 
 def count_blocks(sizes: Sequence[int], block: Sequence[int]) -> int:
@@ -14,6 +16,26 @@ def count_blocks(sizes: Sequence[int], block: Sequence[int]) -> int:
     for size, each in zip(sizes, block, strict=True):
         count *= ceil_div(size, each)
     return count
+
+
+def stretched(totals: Sequence[int], block: Sequence[int], threads: int, multiple: int = 1) -> list[int]:
+    """`block`, which was planned for the typical `totals`, for those of the run.
+
+    Along each axis that varies, the blocks stay nearly equal, and as easy to share between the threads. They may grow
+    by a quarter. Along the innermost they take a multiple of `multiple` points.
+    """
+    largest = [size + size // 4 if varies(total) else size for total, size in zip(totals, block, strict=True)]
+    if math.prod(largest) > MAX_ROWS:
+        largest = list(block)
+    found = []
+    for axis, (total, size, most) in enumerate(zip(totals, block, largest, strict=True)):
+        if varies(total) and size > 1:
+            count = larger(ceil_div(total - (most - size), size), 1)
+            count = round_up(count, math.gcd(ceil_div(typical(total), size), threads))
+            unit = multiple if axis == len(block) - 1 else 1
+            size = smaller(round_up((total - 1) // count + 1, unit), most)
+        found.append(size)
+    return found
 
 
 def describe_block(block: Sequence[int]) -> str:

@@ -10,6 +10,7 @@ from convplan.codegen.atoms import Atom
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import Index, Int, ceil_div, index, minimum, variable
 from convplan.codegen.program import Access, Guard, Map, Range, Step, Store, Tile, doubtful, whole
+from convplan.codegen.sizes import typical
 from convplan.codegen.views import View
 from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
@@ -204,5 +205,5 @@ class Probe:
         if access.is_compact(lane):
             return "straight"
         innermost = [axis.factors[-1] for axis in view.axes]
-        long_runs = any(stride == 1 and extent >= 4 for extent, stride in innermost)
+        long_runs = any(stride == 1 and typical(extent) >= 4 for extent, stride in innermost)
         return "transposed" if long_runs and access.offset.stride(lane) is not None else "scattered"

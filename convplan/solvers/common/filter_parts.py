@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, ceil_div, index, minimum, variable
+from convplan.codegen.index import Index, ceil_div, clamp, index, minimum, variable
 from convplan.codegen.program import (
     Access,
     Guard,
@@ -23,6 +23,7 @@ from convplan.codegen.program import (
     share,
     whole,
 )
+from convplan.codegen.sizes import ranges_in
 from convplan.codegen.views import in_order_of, packed
 from convplan.solvers.common.channels import Channels, Place
 
@@ -44,7 +45,8 @@ class FilterItem:
         self.channels = channels
         self.tile = tile
         self.all_columns = ceil_div(channels.vectors, tile.vector.count.constant)
-        self.part = whole("part", parts)
+        # Where sizes vary there may be fewer steps than parts, and a part without a step would hold no sums.
+        self.part = whole("part", clamp(steps, 1, parts) if ranges_in(channels.problem) else parts)
         group = whole("group", channels.groups)
         column_blocks = whole("column block", ceil_div(self.all_columns, columns))
         chunks = whole("chunk", ceil_div(channels.blocks, chunk))

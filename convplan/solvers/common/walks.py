@@ -17,10 +17,12 @@ from typing import NamedTuple
 
 from convplan.codegen.index import Index, Whole, ceil_div, lookup, maximum, minimum
 from convplan.codegen.program import Range, whole
+from convplan.codegen.sizes import bounds, larger, may_be, smaller, varies
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis
 
 _MOST_TAPS_TO_CUT = 2**14  # each tap may cut its axis twice
+_MOST_VARYING_TAPS = 32  # each pair of them may make a piece
 
 
 class Piece(NamedTuple):
@@ -74,7 +76,7 @@ class Walk:
     @property
     def can_be_cut(self) -> bool:
         """Whether `pieces` may be asked to skip padding."""
-        return self.axis.taps <= _MOST_TAPS_TO_CUT
+        return self.axis.taps <= (_MOST_VARYING_TAPS if self.axis.varies else _MOST_TAPS_TO_CUT)
 
     def shift(self, tap: Whole) -> Whole:
         reach = tap * self.axis.dilation - self.axis.pad
@@ -98,10 +100,11 @@ class Walk:
 
     @cached_property
     def is_padded(self) -> bool:
-        """Whether any tap falls outside the source. If one does, it does so at the first or last point."""
+        """Whether any tap may fall outside the source. If one does, it does so at the first or last point."""
         for piece in self.pieces(skip_padding=False):
-            for point in (0, piece.stop - 1):
-                if len(self._inside(piece, point)) < piece.taps:
+            if piece.taps:
+                lowest, highest = sorted([piece.shift, piece.shift + (piece.taps - 1) * self.shift_step])
+                if may_be(lowest < 0) or may_be((piece.stop - 1) * self.step + highest >= self.source_size):
                     return True
         return False
 
@@ -110,14 +113,15 @@ class Walk:
         """One piece for each phase or, to skip padding, one for each run of points whose taps all fall inside."""
         found = []
         if skip_padding:
+            is_open = varies(self.source_size, self.out_size, self.axis.pad)
             for piece in self.pieces(False):
-                found += self._without_padding(piece)
+                found += self._for_any_size(piece) if is_open else self._without_padding(piece)
             return tuple(found)
         axis = self.axis
         first_taps = {}  # by phase
         for tap in range(min(self.tap_step, axis.taps)):
             first_taps[(tap * axis.dilation - axis.pad) % self.out_step] = tap
-        for phase in range(min(self.out_step, self.out_size)):
+        for phase in range(min(self.out_step, bounds(self.out_size)[1])):
             tap = first_taps.get(phase, 0)
             taps = ceil_div(axis.taps - tap, self.tap_step) if phase in first_taps else 0
             points = ceil_div(self.out_size - phase, self.out_step)
@@ -161,6 +165,22 @@ class Walk:
             parts.append(Piece(piece.phase, first, stop, tap, len(inside), self.shift(tap)))
         return parts
 
+    def _for_any_size(self, piece: Piece) -> list[Piece]:
+        """A piece for each number of taps that may lie before the source, and beyond it. Some are empty in a run."""
+        shifts = sorted(piece.shift + tap * self.shift_step for tap in range(piece.taps))
+        # Each tap is inside from the first of these points to before the second. Both fall as the shift grows.
+        entering = [piece.stop, *(ceil_div(-shift, self.step) for shift in shifts), 0]
+        leaving = [piece.stop, *(ceil_div(self.source_size - shift, self.step) for shift in shifts), 0]
+        parts = []
+        for low, high in itertools.combinations_with_replacement(range(piece.taps + 1), 2):
+            firsts, stops = (0, entering[low + 1], leaving[high + 1]), (piece.stop, entering[low], leaving[high])
+            if all(may_be(first < stop) for first, stop in itertools.product(firsts, stops)):
+                left_out = low if self.shift_step > 0 else piece.taps - high
+                tap = piece.tap + left_out * self.tap_step if high > low else 0
+                first, stop = functools.reduce(larger, firsts), functools.reduce(smaller, stops)
+                parts.append(Piece(piece.phase, first, stop, tap, high - low, self.shift(tap)))
+        return parts
+
 
 def window(walks: Sequence[Walk], block: Sequence[int]) -> int:
     """How many pixels a block of (images, *points) reads."""
@@ -183,12 +203,14 @@ def runs(name: str, walk: Walk, pieces: Sequence[Piece], points: Range) -> Run:
     piece = whole(f"piece {name}", len(pieces))
     phase, first, stop, tap, taps, shift = (lookup(column, piece.variable) for column in zip(*pieces, strict=True))
     lengths = [each.stop - each.first for each in pieces]
-    if points.count == walk.points:  # the block is the whole axis, so it holds every piece whole
+    if points.count == walk.points and not varies(
+        *lengths
+    ):  # the block is the whole axis, so it holds every piece whole
         points = Range(points.variable, lookup(lengths, piece.variable), first)
-    elif min(lengths) < walk.points:  # take what the block and the piece have in common
-        start = maximum(first, points.start)
+    elif any(length != walk.points for length in lengths):  # take what the block and the piece have in common
+        start, longest = maximum(first, points.start), max(bounds(length)[1] for length in lengths)
         overlap = minimum(stop, points.start + points.count) - start
-        points = Range(points.variable, minimum(overlap, min(points.count.high, max(lengths))), start)
+        points = Range(points.variable, minimum(overlap, min(points.count.high, longest)), start)
     piece_taps = whole(f"piece tap {name}", taps)
     return Run(
         piece=piece,

@@ -14,6 +14,7 @@ from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.index import ceil_div
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.program import IMAGES, Program, Stage
+from convplan.codegen.sizes import bounds, may_be, smaller, typical
 from convplan.codegen.targets import Target
 from convplan.codegen.views import View
 from convplan.layouts.checks import MAX_EXTENT
@@ -152,7 +153,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
     def lower(self, knobs: CompanionKnobs) -> Program:
         tensors = Tensors(self.problem, self.views, knobs.prefetch, knobs.streams)
         space = self._space(knobs.lanes)
-        return Program(self.stages(space, tensors, knobs), space.steps[IMAGE])
+        return Program(self.stages(space, tensors, knobs), bounds(space.steps[IMAGE])[1])
 
     def reasons(self, knobs: CompanionKnobs) -> list[str]:
         space = self._space(knobs.lanes)
@@ -177,7 +178,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
         if not self.summed or IMAGE in self.summed:
             return MAX_EXTENT
         kept = [placement.size for axis, placement in enumerate(self.leader.axes) if axis not in (IMAGE, *self.summed)]
-        return max(_ROUND_SUMS // math.prod(kept), 1)
+        return max(_ROUND_SUMS // typical(math.prod(kept)), 1)
 
     def _arithmetic(self, space: Space) -> float:
         """In cycles."""
@@ -195,11 +196,11 @@ class CompanionSolver(Solver[CompanionKnobs]):
             most = lanes_for(self.problem.working)
         for view in self.views.values():  # a vector must not cross from one block into the next
             *outer, (extent, _) = view.axes[lane_axis].factors
-            if outer and 1 < extent < view.axes[lane_axis].size:
+            if outer and extent > 1 and may_be(extent < view.axes[lane_axis].size):
                 most = math.gcd(most, extent)
-        sizes = (min(self.batch, self._images_per_round), *(axis.size for axis in axes[CHANNEL:]))
-        order = sorted(range(CHANNEL, len(axes)), key=lambda axis: -axes[axis].stride)
-        return Space(sizes, IMAGES, (IMAGE, *order), lane_axis, default_block(sizes[lane_axis], most))
+        sizes = (smaller(self.batch, self._images_per_round), *(axis.size for axis in axes[CHANNEL:]))
+        order = sorted(range(CHANNEL, len(axes)), key=lambda axis: -typical(axes[axis].stride))
+        return Space(sizes, IMAGES, (IMAGE, *order), lane_axis, default_block(typical(sizes[lane_axis]), most))
 
 
 def _is_scattered(view: View, space: Space) -> bool:

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 from convplan.codegen.index import index, ravel
 from convplan.codegen.program import Access, Buffer, Range, Store, whole
 from convplan.codegen.recorder import Cell, Recorder, Traced
+from convplan.codegen.sizes import bounds
 from convplan.layouts.elements import Element
 from convplan.solvers.companions.space import CHANNEL, Point, Region, Space, fixed
 from convplan.solvers.companions.sums import RUN
@@ -133,7 +134,7 @@ class Patch:
         space, region = self._space, self._region
         if all(region[axis].count == 1 for axis in self._axes):
             return _InRegisters(self._code)
-        sizes = [min(region[axis].count.high, space.steps[axis]) for axis in self._axes]
+        sizes = [min(region[axis].count.high, bounds(space.steps[axis])[1]) for axis in self._axes]
         name, width = next(self._buffer_names), space.width if in_lanes else 1
 
         def slot(which: int, place: Point) -> Access:

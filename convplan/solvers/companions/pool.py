@@ -14,6 +14,7 @@ from typing import NamedTuple
 from convplan.codegen.index import Index, Int, ceil_div, index, maximum, minimum, ravel
 from convplan.codegen.program import Guard, Range, Stage, whole
 from convplan.codegen.recorder import Recorder, Traced
+from convplan.codegen.sizes import bounds, smaller, varies
 from convplan.layouts.elements import INT16, INT32
 from convplan.problem.companions.pool import PoolDescriptor, Window, windows
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
@@ -90,7 +91,7 @@ class _Pooling:
                 for holds in code.cases([guard for guard in guards if guard not in per_lane]):
                     if holds:
                         total.value += self._share_of(point, readers, per_lane, inside).to(adding)
-            share = 1 / math.prod(self.descriptor.kernel)
+            share = code.constant(1, adding) / code.position(math.prod(self.descriptor.kernel), adding)
             tensors.write(code, "grad_input", point, total.value * share if is_average and inside else total.value)
 
     def _share_of(self, point: Point, readers: Sequence[_Reader], guards: Sequence[Guard], inside: bool) -> Traced:
@@ -133,7 +134,7 @@ class _Pooling:
         code = self.code
         *rows, columns = _taps(self.windows)
         *outer_taps, row_taps = self.descriptor.kernel
-        adding = chain_element(self.working, max(math.prod(outer_taps), row_taps))
+        adding = chain_element(self.working, max(bounds(math.prod(outer_taps))[1], bounds(row_taps)[1]))
         total = code.cell(code.constant(0, adding))
         for row in code.nest(rows, self._unroll(_taps(self.windows))):
             of_row = code.cell(code.constant(-0.0, adding))
@@ -141,15 +142,16 @@ class _Pooling:
                 source = self._source(point, starts, [*row, column])
                 of_row.value += self.tensors.read_again(code, "input", source, inside).to(adding)
             total.value += of_row.value
-        divisor = math.prod(self.descriptor.kernel) if inside else reduce(operator.mul, self._counts(point[2:]))
+        all_taps = code.position(math.prod(self.descriptor.kernel), self.working)
+        divisor = all_taps if inside else reduce(operator.mul, self._counts(point[2:]))
         self.tensors.write(code, "output", point, total.value.to(self.working) / divisor)
 
     def _new_rows(self) -> Iterator[list[Index]]:
         """The taps, along all axes but the last, that the window before has not read."""
         spans = []
         for span, window in zip(_taps(self.windows)[:-1], self.windows, strict=False):
-            count = min(window.stride, span.count.constant)
-            spans.append(Range(span.variable, index(count), span.start + span.count - count))
+            count = minimum(window.stride, span.count)
+            spans.append(Range(span.variable, count, span.start + span.count - count))
         return self._nest(spans)
 
     def _source(self, point: Point, starts: Sequence[Index], taps: Sequence[Index]) -> Point:
@@ -172,7 +174,7 @@ class _Pooling:
         """The outputs whose taps all count: from the first, to before the second."""
         first, stop = self._counted(window)
         last = (stop + window.low - window.reach) // window.stride
-        return ceil_div(first + window.low, window.stride), min(last + 1, window.outputs)
+        return ceil_div(first + window.low, window.stride), smaller(last + 1, window.outputs)
 
     def _number(self, taps: Sequence[Int]) -> Traced:
         return self.code.position(ravel(taps, self.descriptor.kernel), INT32)
@@ -186,13 +188,16 @@ class _Pooling:
         return self.code.nest(spans, self._unroll(spans))
 
     def _unroll(self, spans: Sequence[Range]) -> int:
-        return _UNROLLED_TAPS if math.prod(span.count.constant for span in spans) <= _UNROLLED_TAPS else 1
+        return _UNROLLED_TAPS if math.prod(span.count.high for span in spans) <= _UNROLLED_TAPS else 1
 
 
 def _taps(each_axis: Sequence[Window]) -> list[Range]:
     """Those that meet the input in some window. Models give a kernel far larger than the image to pool all of it."""
     spans = []
     for axis, window in enumerate(each_axis):
+        if varies(window.size):
+            spans.append(whole(f"tap {axis}", window.taps))
+            continue
         stop = min(ceil_div(window.size + window.low, window.dilation), window.taps)
         first = min(max(ceil_div(window.low - (window.outputs - 1) * window.stride, window.dilation), 0), stop - 1)
         spans.append(whole(f"tap {axis}", window.taps)._replace(count=index(stop - first), start=index(first)))
@@ -210,7 +215,8 @@ def _readers(each_axis: Sequence[Window]) -> list[Range]:
 
 def _reader_count(window: Window) -> int:
     """The shortest of three lists that have an input's readers: the outputs near it, all outputs, and the taps."""
-    return min(ceil_div(window.reach, window.stride), window.outputs, window.taps)
+    counts = ceil_div(window.reach, window.stride), window.outputs, window.taps
+    return min(count for count in counts if not varies(count))
 
 
 def _reader(window: Window, position: Index, turn: Index) -> _Reader:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from convplan.codegen.program import Stage
 from convplan.codegen.recorder import Recorder, Traced
+from convplan.codegen.sizes import bounds
 from convplan.problem.companions.resize import ResizeDescriptor
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
 from convplan.solvers.companions.resize_axis import ResizeAxis
@@ -24,7 +25,7 @@ class ResizeSolver(CompanionSolver):
         source, result = ("input", "output") if self.is_forward else ("grad_output", "grad_input")
         is_copy = self.is_forward and desc.kind == "nearest" and not tensors.is_quantised
         every_axis = [ResizeAxis(desc, number, working, self.is_forward) for number in range(len(desc.output_size))]
-        adding = chain_element(working, max(axis.most_terms for axis in every_axis))
+        adding = chain_element(working, max(bounds(axis.most_terms)[1] for axis in every_axis))
 
         def weighted_sum(code: Recorder, axes: Sequence[ResizeAxis], point: Point, chosen: Point) -> Traced:
             """`chosen` has the indices of the source along the axes that are done."""

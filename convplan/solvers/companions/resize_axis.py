@@ -6,20 +6,17 @@ rounding included, once in each run, into a table.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
-
-import numpy as np
 
 from convplan.codegen.index import Index, Int, minimum
 from convplan.codegen.program import Access, Buffer, Stage, Store, whole
 from convplan.codegen.recorder import Recorder, Traced
+from convplan.codegen.sizes import is_sure, larger, smaller, varies, whole_ratio
 from convplan.layouts.elements import FLOAT32, FLOAT64, Element
-from convplan.problem.companions.resize import ResizeDescriptor
+from convplan.problem.companions.resize import LONGEST_IN_FLOAT32, ResizeDescriptor
 from convplan.solvers.companions.space import Point, Space, at_points
 
-_LONGEST_IN_FLOAT32 = 2**20  # beyond it, float32 would misplace an output by a good part of an element
 _FIRST, _COUNT = range(2)  # of the elements that a result reads
 
 
@@ -37,19 +34,21 @@ class ResizeAxis:
         self._outputs = outputs = desc.output_size[number]
         self._results, self._sources = (outputs, inputs) if is_forward else (inputs, outputs)
         self.is_nearest = desc.kind == "nearest" or inputs == outputs
-        ratio, rest = divmod(outputs, inputs)
-        # With a power of two the floating point is exact, so integers can take its place.
-        self.has_table = not (self.is_nearest and not rest and ratio & (ratio - 1) == 0)
+        self._copies = desc.copies(number)
+        self.has_table = not self._copies
 
         self._element = FLOAT32 if self.is_nearest else working
-        if max(inputs, outputs) > _LONGEST_IN_FLOAT32:
+        if is_sure(inputs > LONGEST_IN_FLOAT32) or is_sure(outputs > LONGEST_IN_FLOAT32):
             self._element = FLOAT64
         self._shift = 0.0 if self.is_nearest or desc.align_corners else 0.5
-        ends, real = int(desc.align_corners), np.dtype(self._element.name).type
-        self._scale = float(real(inputs - ends) / real(outputs - ends)) if outputs > ends else 0.0
+        # The scale is the ratio of these two. A single output lies at zero whatever it is.
+        ends = int(desc.align_corners)
+        self._read, self._written = inputs - ends, larger(outputs - ends, 1)
         self.most_terms = 2
         if not is_forward:
-            self.most_terms = min(math.ceil(2 / self._scale) + 2, outputs) if self._scale else outputs
+            per_input = whole_ratio(outputs, inputs) if varies(inputs) and not ends else None
+            reach = 2 * per_input if per_input else 2 * self._written // larger(self._read, 1) + 1
+            self.most_terms = smaller(reach + 2, outputs)
 
     def terms(self, code: Recorder, result: Index) -> Iterator[Term]:
         """What the sum for the result at this position is made of."""
@@ -75,7 +74,7 @@ class ResizeAxis:
         return line.stage("weights", line.block_of(item_size), at_points(line, fill), when="start")
 
     def _of_copies(self, code: Recorder, result: Index) -> Iterator[Term]:
-        copies = self._outputs // self._inputs
+        copies = self._copies or 1
         if self._is_forward:
             yield Term(result // copies)
         else:
@@ -109,16 +108,20 @@ class ResizeAxis:
         return Access(buffer, result * self.most_terms + term)
 
     def _place(self, output: Traced) -> Traced:
-        return self._unclamped(output).apply("clamp", numbers=(0, self._inputs - 1))
+        return self._unclamped(output).apply("relu").apply("min", self._real(output, self._inputs - 1))
 
     def _unclamped(self, output: Traced) -> Traced:
-        return (output + self._shift).fma(self._scale, -self._shift) if self._shift else output * self._scale
+        scale = self._real(output, self._read) / self._real(output, self._written)
+        return (output + self._shift).fma(scale, -self._shift) if self._shift else output * scale
 
     def _first_reaching(self, position: Traced) -> Traced:
         """The first output that lies at `position` or beyond. If none does, the number of outputs."""
-        if not self._scale:  # all lie at zero
-            return (position.like(0) < position).select(position.like(self._outputs), 0)
+        inputs, outputs = self._real(position, self._inputs), self._real(position, self._outputs)
         # The inverse rounds too, but its nearest whole number is the answer or one short of it.
-        near = (position + self._shift).fma(1 / self._scale, -self._shift).apply("rint")
+        inverse = self._real(position, self._written) / self._real(position, larger(self._read, 1))
+        near = (position + self._shift).fma(inverse, -self._shift).apply("rint")
         found = (self._unclamped(near) < position).select(near + 1, near)
-        return (position < self._inputs).select(found.apply("clamp", numbers=(0, self._outputs)), self._outputs)
+        return (position < inputs).select(found.apply("relu").apply("min", outputs), outputs)
+
+    def _real(self, beside: Traced, number: int) -> Traced:
+        return beside.code.position(number, self._element)

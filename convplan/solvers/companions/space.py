@@ -10,6 +10,7 @@ from typing import TypeAlias
 from convplan.codegen.index import Index, Int, ceil_div, index, variable
 from convplan.codegen.program import Guard, Range, Stage, When, block, doubtful, each_item, whole
 from convplan.codegen.recorder import Recorder
+from convplan.codegen.sizes import is_sure, typical
 
 IMAGE, CHANNEL = 0, 1  # axes; those of the pixels follow
 
@@ -61,7 +62,7 @@ class Space:
         found = [1] * len(self.sizes)
         for axis in reversed(self.order):
             if axes is None or axis in axes:
-                steps = self.steps[axis]
+                steps = typical(self.steps[axis])
                 found[axis] = ceil_div(steps, ceil_div(steps, max(vectors, 1)))  # so that the last is not short
                 vectors //= steps
         return found
@@ -86,7 +87,7 @@ class Space:
         places, region = [], []
         for axis, size in enumerate(sizes):
             extent = self.extent(axis)
-            is_whole = size >= self.steps[axis]
+            is_whole = is_sure(size >= self.steps[axis])
             places.append(whole(f"block {axis}", 1 if is_whole else ceil_div(index(extent), size)))
             name = f"step {axis}"
             region.append(whole(name, extent) if is_whole else block(name, extent, size, places[-1].variable))

@@ -23,6 +23,7 @@ from convplan.codegen.program import (
     share,
     whole,
 )
+from convplan.codegen.sizes import typical
 from convplan.codegen.targets import Target
 from convplan.codegen.views import View, packed
 from convplan.layouts.elements import FLOAT64, INT32
@@ -60,7 +61,7 @@ def _channel_sums(gradient: View, result: Buffer, accumulates: bool, threads: in
     sizes = [axis.size for axis in gradient.axes[2:]]
 
     # The lanes run along whichever is contiguous: the last axis of pixels, or the channels.
-    along_pixels = gradient.axes[-1].stride == 1 and sizes[-1] > 1
+    along_pixels = gradient.axes[-1].stride == 1 and typical(sizes[-1]) > 1
     blocks = channels if along_pixels else ceil_div(channels, _BIAS_LANES)
     lane = whole("lane", _BIAS_LANES)
     channel_block = whole("block", blocks)
@@ -79,7 +80,7 @@ def _channel_sums(gradient: View, result: Buffer, accumulates: bool, threads: in
     # Each part takes whole images if there are enough, or else the same stretch of every image's first axis.
     images = whole("image", IMAGES)
     spans = [images, *pixel_spans]
-    cut = 0 if gradient.axes[0].size >= part.count.constant else 1
+    cut = 0 if typical(gradient.axes[0].size) >= part.count.constant else 1
     spans[cut] = share("stretch", spans[cut].count, part)._replace(variable=spans[cut].variable)
 
     source = gradient.at(images.variable, channel, *pixels)

@@ -24,6 +24,7 @@ from convplan.codegen.program import (
     each_item,
     whole,
 )
+from convplan.codegen.sizes import larger, typical
 from convplan.codegen.targets import Target
 from convplan.codegen.views import View, in_order_of
 from convplan.layouts.errors import UnsupportedError
@@ -45,7 +46,9 @@ class PaddedGradient(Composite):
     def serves(cls, problem: object, target: Target) -> bool:
         if not isinstance(problem, Contraction) or problem.batch == 0:
             return False
-        return problem.is_backward and problem.padding_mode != "zeros"
+        # A padding that varies would move the stride's phases from run to run.
+        has_moving_phases = any(axis.has_varying_pad for axis in problem.axes)
+        return problem.is_backward and (problem.padding_mode != "zeros" or has_moving_phases)
 
     @classmethod
     def child_problem(cls, problem: Contraction) -> Contraction:
@@ -62,15 +65,16 @@ def _for_padded_input(problem: Contraction) -> Contraction:
     """The gradient of the padded input, a few images at a time. Its borders belong to pixels of the real input."""
     shape = (problem.wide.axes[1].size, *(axis.extent for axis in problem.axes))
     real_elements = problem.wide.elements + problem.narrow.elements
-    if math.prod(shape) > max(_MOST_PADDED, 64 * real_elements // problem.batch):
+    elements, batch = typical(math.prod(shape)), typical(problem.batch)
+    if elements > max(_MOST_PADDED, 64 * real_elements // batch):
         raise UnsupportedError(
             f"bwd with padding_mode={problem.padding_mode!r} holds one padded image, and {shape} is far larger than "
             "the tensors; use less padding, or passes=('fwd', 'upd')"
         )
-    images = max(1, min(problem.batch, _ROUND_BYTES // (math.prod(shape) * problem.total.size)))
+    images = max(1, min(batch, _ROUND_BYTES // (elements * problem.total.size)))
     arrangement = arrange(blocked_layout((images, *shape)), (images, *shape))
     buffer = Buffer("padded_gradient", problem.total, "shared", math.prod(arrangement.physical_shape))
-    axes = tuple(axis._replace(wide=axis.extent, pad=0) for axis in problem.axes)
+    axes = tuple(axis._replace(wide=axis.extent, pad=0, has_varying_pad=False) for axis in problem.axes)
     wide = View(buffer, arrangement.axes)
     return replace(problem, wide=wide, batch=images, axes=axes, padding_mode="zeros", epilogue=Epilogue(problem.total))
 
@@ -106,6 +110,8 @@ def _copies(name: str, axis: Axis, pixel: Index, mode: str) -> tuple[Range, Inde
     """
     size = axis.wide
     own = pixel + axis.pad
+    if mode == "zeros":
+        return whole(name, 1), own
     if mode == "circular":  # the copies lie `size` apart
         span = whole(name, (axis.extent - 1 - own % size) // size + 1)
         return span, own % size + span.variable * size
@@ -113,7 +119,7 @@ def _copies(name: str, axis: Axis, pixel: Index, mode: str) -> tuple[Range, Inde
         is_not_first = minimum(pixel, 1)
         is_last = maximum(pixel + 2 - size, 0)
         start = maximum(own * is_not_first, 0)
-        stop = minimum(own + 1 + is_last * (axis.extent + abs(axis.pad)), axis.extent)
+        stop = minimum(own + 1 + is_last * (axis.extent + larger(axis.pad, -axis.pad)), axis.extent)
         span = Range(variable(name, axis.extent), stop - start, start)
         return span, span.variable
     # Reflect: copy 0 is the mirror image in the low border, 1 the pixel itself, and 2 the image in the high border.

@@ -13,6 +13,7 @@ from typing import Any
 
 from convplan.codegen.index import Index, ceil_div, power_of_two_at_least
 from convplan.codegen.program import IMAGES, Buffer, Guard, Map, Program, Range, Stage, Store, block, each_item, whole
+from convplan.codegen.sizes import bounds, ranges_in, smaller, typical
 from convplan.codegen.views import View
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import arrange, default_block
@@ -34,11 +35,14 @@ def reblocked_if_needed(solver: CpuSolver[Any]) -> Wrapper | CpuSolver[Any]:
     if not names or solver.declines():
         return solver
     problem = solver.problem
-    image_bytes = sum(getattr(problem, name).elements for name in names) // problem.batch * problem.total.size
+    image_bytes = sum(getattr(problem, name).elements for name in names) // typical(problem.batch) * problem.total.size
     images = max(_ROUND_BYTES // image_bytes, 1)
     if problem.result == "filter":  # which sums over all images in one stage
-        images = max(images, power_of_two_at_least(problem.batch))  # so that few batches need code of their own
-    return Reblocked(solver, names, images) if images * image_bytes <= _MOST_BYTES else solver
+        images = max(
+            images, power_of_two_at_least(bounds(problem.batch)[1])
+        )  # so that few batches need code of their own
+    held = min(images, typical(problem.batch)) if ranges_in(problem) else images
+    return Reblocked(solver, names, images) if held * image_bytes <= _MOST_BYTES else solver
 
 
 class Reblocked(Wrapper):
@@ -50,11 +54,13 @@ class Reblocked(Wrapper):
         self.images = images
         self.costs = solver.costs
         self.copies: dict[str, View] = {}
+        batch = smaller(problem.batch, images)
+        room = batch if ranges_in(problem) else images  # the same for all batches, so that they share their code
         for name in names:
             view = getattr(problem, name)
             element = problem.total if name == problem.result else view.element
-            self.copies[name] = _blocked(f"blocked_{name}", view, element, min(problem.batch, images), images)
-        changes: dict[str, Any] = {**self.copies, "batch": min(problem.batch, images)}
+            self.copies[name] = _blocked(f"blocked_{name}", view, element, batch, room)
+        changes: dict[str, Any] = {**self.copies, "batch": batch}
         if problem.result in names:
             changes["epilogue"] = Epilogue(problem.total)
         super().__init__(problem, type(solver)(replace(problem, **changes), solver.target, solver.threads))
@@ -98,7 +104,7 @@ def _loops(view: View) -> tuple[list[Range], list[Range], list[Index]]:
     """The work items of a copy, the ranges within one, and the indices of an element."""
     channels, first, *others = (axis.size for axis in view.axes[1:])
     lane = whole("lane", default_block(channels))
-    band = max(_ITEM_PIXELS // math.prod(others), 1)
+    band = max(_ITEM_PIXELS // typical(math.prod(others)), 1)
     image = whole("image", IMAGES)
     channel_block = whole("channel block", ceil_div(channels, lane.count.constant))
     bands = whole("band", ceil_div(first, band))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import MAX_ROWS
+from convplan.codegen.sizes import typical
 from convplan.codegen.views import View
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
@@ -51,7 +52,7 @@ class CorrelateOperands:
         self.lanes = lanes
         self.width = width
         self.walks = [Walk(axis) for axis in problem.axes]
-        self.sizes = [problem.batch, *(axis.narrow for axis in problem.axes)]
+        self.sizes = [typical(size) for size in (problem.batch, *(axis.narrow for axis in problem.axes))]
         channels = Channels(problem, costs.target, along_narrow=lanes != "wide", across_groups=lanes == "groups")
         self.channels = channels
         self.columns = ceil_div(channels.vectors, width)
@@ -99,7 +100,8 @@ class CorrelateOperands:
         # A packed wide tensor holds its padding, so it is cut only if that must be skipped and no atom spans a cut.
         if knobs.pack_wide and (pairs_pixels or not self.must_skip_padding):
             return False
-        return self.lanes != "wide" and rows <= MAX_ROWS
+        has_pieces = all(walk.can_be_cut for walk in self.walks if walk.axis.varies)
+        return has_pieces and self.lanes != "wide" and rows <= MAX_ROWS
 
     @cached_property
     def must_skip_padding(self) -> bool:
@@ -133,7 +135,7 @@ class CorrelateOperands:
         at = self.channels.along_at if gives_lanes else self.channels.other_at
         access = at(view, probe.place, 0, *probe.origin)
         converts = view.element != (self.atom.b if gives_lanes else self.atom.a)
-        penalty = self.costs.stride_penalty(view.axes[-1].stride * view.element.size * step)
+        penalty = self.costs.stride_penalty(typical(view.axes[-1].stride) * view.element.size * step)
         if gives_lanes or self.lanes == "groups":  # it is loaded as vectors
             penalty += probe.vector_penalty(access) + (0.15 if converts else 0)
             copy = probe.copy_kind(access, view, probe.lane)

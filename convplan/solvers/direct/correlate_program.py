@@ -12,7 +12,7 @@ import itertools
 import math
 from dataclasses import replace
 
-from convplan.codegen.index import Index, assign, ceil_div, index, maximum, minimum, unravel
+from convplan.codegen.index import Index, assign, ceil_div, index, maximum, minimum, product, unravel
 from convplan.codegen.program import IMAGES, Access, Contract, Fetch, Guard, Loop, Map, Program, Range, block, whole
 from convplan.layouts.layout import default_block
 from convplan.problem.contraction import Axis
@@ -32,9 +32,9 @@ class CorrelateLowering:
         self.problem = operands.problem
         self.channels = operands.channels
         self.tile = operands.channels.tile(operands.atom, knobs.tile_height, knobs.tile_width)
-        sizes = [IMAGES, *(index(size) for size in operands.sizes[1:])]
+        sizes = [IMAGES, *(index(axis.narrow) for axis in self.problem.axes)]
         counts = [ceil_div(size, each) for size, each in zip(sizes, knobs.block, strict=True)]
-        steps = counts[0] * math.prod(count.constant for count in counts[1:])
+        steps = product(counts)
         self.item = FilterItem(operands.channels, self.tile, knobs.columns, knobs.chunk, knobs.parts, steps)
         self.pixels = []
         for i, position in enumerate(unravel(self.item.step.variable, counts)):
@@ -49,7 +49,7 @@ class CorrelateLowering:
     def read_operands(self) -> tuple[list[Map], Access, Access]:
         """The copies that pack them, if any, and how to read the one that gives rows and the one that gives lanes."""
         operands, knobs = self.operands, self.knobs
-        unmoved = [Walk(Axis.pointwise(size)) for size in operands.sizes[1:]]
+        unmoved = [Walk(Axis.pointwise(axis.narrow)) for axis in self.problem.axes]
         wide_copy, wide = self._operand("wide_block", operands.wide, operands.walks, knobs.pack_wide)
         narrow_copy, narrow = self._operand("narrow_block", operands.narrow, unmoved, knobs.pack_narrow)
         a, b = (narrow, wide) if operands.wide.gives_lanes else (wide, narrow)

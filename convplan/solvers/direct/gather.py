@@ -171,7 +171,8 @@ class Gather(CpuSolver[GatherKnobs]):
 
     def _source_modes(self, operands: GatherOperands, block: tuple[int, ...]) -> list[tuple[bool, int]]:
         """The pairs of (pack_source, skipped_axes) that are worth trying."""
-        is_padded = any(walk.is_padded for walk in operands.walks)
+        # Under a stride, another size may leave a last window that reaches into the padding.
+        is_padded = any(walk.is_padded or (walk.axis.varies and walk.axis.stride > 1) for walk in operands.walks)
         skipped = len(operands.walks) if is_padded else 0
         can_skip = operands.can_skip_padding and math.prod(operands.pieces(skipped)) <= self._most_pieces
         in_place = operands.source_in_place and (can_skip or not is_padded)

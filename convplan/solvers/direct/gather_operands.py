@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Access
+from convplan.codegen.sizes import typical
 from convplan.codegen.views import View
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
@@ -47,7 +48,7 @@ class GatherOperands:
         self.width = width
         self.source = problem.source
         self.walks = [Walk(axis, problem.is_backward) for axis in problem.axes]
-        self.sizes = [problem.batch, *(walk.points for walk in self.walks)]
+        self.sizes = [typical(size) for size in (problem.batch, *(walk.points for walk in self.walks))]
         self.channels = Channels(
             problem,
             costs.target,

@@ -36,8 +36,10 @@ from convplan.codegen.program import (
     share,
     whole,
 )
+from convplan.codegen.sizes import typical
 from convplan.codegen.views import in_order_of, packed, period
 from convplan.layouts.layout import default_block
+from convplan.solvers.common.blocking import stretched
 from convplan.solvers.common.channels import Place
 from convplan.solvers.common.fetching import lines_of
 from convplan.solvers.common.filter_home import FilterHome
@@ -59,7 +61,8 @@ class Nest(NamedTuple):
 
 
 class GatherLowering:
-    def __init__(self, operands: GatherOperands, knobs: GatherKnobs) -> None:
+    def __init__(self, operands: GatherOperands, knobs: GatherKnobs, stretch: int = 1) -> None:
+        """`stretch` is how many neighbouring points are best kept in one block."""
         self.operands = operands
         self.knobs = knobs
         self.problem = operands.problem
@@ -67,14 +70,16 @@ class GatherLowering:
         self.tile = channels.tile(operands.atom, knobs.tile_height, knobs.tile_width)
         image_blocks = whole("image block", ceil_div(IMAGES, knobs.block[0]))
         channel_blocks = whole("channel block", ceil_div(operands.columns, knobs.columns))
-        counts = [ceil_div(walk.points, size) for walk, size in zip(operands.walks, knobs.block[1:], strict=True)]
+        totals = [walk.points for walk in operands.walks]
+        sizes = stretched([1, *totals], knobs.block, knobs.threads, stretch)[1:]
+        counts = [ceil_div(total, size) for total, size in zip(totals, sizes, strict=True)]
 
         # An item is normally one block of an image's pixels. Batch statistics need memory for each item, so with them
         # an image is cut into only as many parts as keep the threads busy.
         parts = pixel_blocks = math.prod(counts)
         if self.problem.epilogue.batch_stats:
-            per_part = ceil_div(self.problem.batch, knobs.block[0]) * channel_blocks.count.constant * channels.groups
-            parts = min(pixel_blocks, ceil_div(8 * knobs.threads, per_part))
+            per_part = ceil_div(operands.sizes[0], knobs.block[0]) * channel_blocks.count.constant * channels.groups
+            parts = min(typical(pixel_blocks), ceil_div(8 * knobs.threads, per_part))
         self.parts = whole("part", parts)
         self.groups = whole("group", channels.groups)
         if knobs.filter_outside:
@@ -84,7 +89,7 @@ class GatherLowering:
         self.pixel_blocks = share("pixel block", pixel_blocks, self.parts)
 
         self.images = block("image", IMAGES, knobs.block[0], image_blocks.variable)
-        places = zip(operands.walks, knobs.block[1:], unravel(self.pixel_blocks.variable, counts), strict=True)
+        places = zip(operands.walks, sizes, unravel(self.pixel_blocks.variable, counts), strict=True)
         self.points = [block(f"point {i}", walk.points, size, place) for i, (walk, size, place) in enumerate(places)]
         self.pieces = [walk.pieces(i < knobs.skipped_axes) for i, walk in enumerate(operands.walks)]
 

@@ -14,6 +14,7 @@ from dataclasses import replace
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import ceil_div, clamp, variable
 from convplan.codegen.program import IMAGES, Access, Buffer, Guard, Map, Program, Range, Stage, block, each_item, whole
+from convplan.codegen.sizes import typical
 from convplan.codegen.views import View
 from convplan.layouts.layout import Placement
 from convplan.problem.contraction import Axis, Contraction
@@ -78,12 +79,12 @@ def _window_sizes(problem: Contraction) -> list[int]:
 
 
 def _image_bytes(problem: Contraction) -> int:
-    return math.prod(_window_sizes(problem)) * problem.total.size
+    return typical(math.prod(_window_sizes(problem))) * problem.total.size
 
 
 def _for_windows(problem: Contraction) -> Contraction:
     """The windows of a few images at a time, each in one run of memory."""
-    images = max(1, min(problem.batch, _ROUND_BYTES // _image_bytes(problem)))
+    images = max(1, min(typical(problem.batch), _ROUND_BYTES // _image_bytes(problem)))
     sizes = [images, *_window_sizes(problem)]
     batch, *points, channels = (Placement.plain(size, math.prod(sizes[i + 1 :])) for i, size in enumerate(sizes))
     last = problem.axes[-1]

@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.sizes import is_sure
 from convplan.codegen.views import View
 from convplan.layouts.layout import Placement, merged
 from convplan.problem.contraction import Axis, Contraction
@@ -44,8 +45,8 @@ def objection_to_joining(problem: Contraction, *views: View) -> str | None:
 def _stride(axis: Placement) -> int | None:
     """From one index to the next, if that is the same throughout."""
     for extent, stride in reversed(axis.factors):
-        if extent > 1:
-            return stride if extent >= axis.size else None
+        if extent != 1:
+            return stride if is_sure(extent >= axis.size) else None
     return 0
 
 

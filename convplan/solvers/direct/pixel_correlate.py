@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from convplan.codegen.atoms import Atom
 from convplan.codegen.index import Index, assign, ceil_div, index, product, unravel
 from convplan.codegen.program import IMAGES, MAX_ROWS, Access, Contract, Program, Range, Statement, block, whole
+from convplan.codegen.sizes import typical
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, part_counts, shares
@@ -62,7 +63,7 @@ class PixelCorrelate(CpuSolver[PixelCorrelateKnobs]):
 
     @property
     def sizes(self) -> list[int]:
-        return [self.problem.batch, *(axis.narrow for axis in self.problem.axes)]
+        return [typical(size) for size in (self.problem.batch, *(axis.narrow for axis in self.problem.axes))]
 
     @property
     def lanes(self) -> int:

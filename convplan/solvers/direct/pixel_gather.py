@@ -160,9 +160,9 @@ def _has_rows(block: Sequence[int]) -> bool:
 
 class _Lowering(GatherLowering):
     def __init__(self, operands: GatherOperands, knobs: GatherKnobs, pixels: Tile) -> None:
-        super().__init__(operands, knobs)
         self.pixels = pixels
         self.stretch = pixels.vector.count.constant * pixels.lane.count.constant
+        super().__init__(operands, knobs, self.stretch)
 
     @property
     def _by_column(self) -> bool:

@@ -30,6 +30,7 @@ from convplan.codegen.program import (
     each_item,
     whole,
 )
+from convplan.codegen.sizes import larger, smaller, typical
 from convplan.codegen.views import packed
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver
@@ -78,7 +79,9 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
         activations = problem.source, problem.destination
         if len(problem.axes) > 1 or (problem.is_backward and not axis.is_pointwise) or axis.stride > _MOST_STRIDE:
             return "the pixels are not one row that is read forward in short steps"
-        if self.pixels < self.lanes or any(view.axes[2].stride != 1 or view.axes[1].block > 1 for view in activations):
+        if typical(self.pixels) < self.lanes or any(
+            view.axes[2].stride != 1 or view.axes[1].block > 1 for view in activations
+        ):
             return "no whole vector of pixels lies side by side"
         if not problem.total.is_float or {problem.source.element, problem.filter.element} != {problem.total}:
             return "it takes float32 and float64 only"
@@ -131,7 +134,9 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
             # This loop runs once if the item's strip is of this kind, and else not at all.
             number = strips.variable - first
             own = Range(variable("own strip", count), minimum(minimum(number + 1, count - number), 1), number)
-            body.append(Loop([own], self._statements(knobs, image.variable, own.variable + first, vectors, rows)))
+            is_full = not body and count == self.pixels // (knobs.tile_width * self.lanes)
+            statements = self._statements(knobs, image.variable, own.variable + first, vectors, rows, is_full)
+            body.append(Loop([own], statements))
             first += count
         items = [channel_blocks, image, strips] if self._filter_is_outside else [image, strips, channel_blocks]
         return self.problem.epilogue.around(Program([each_item("planes", items, body)]))
@@ -158,7 +163,7 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
         return penalty
 
     def _statements(
-        self, knobs: PlaneGatherKnobs, image: Index, strip: Index, vectors: int, rows: Range
+        self, knobs: PlaneGatherKnobs, image: Index, strip: Index, vectors: int, rows: Range, is_full: bool
     ) -> list[Statement]:
         problem, axis = self.problem, self.problem.axes[0]
         summed, tap = whole("summed", problem.source.axes[1].size), whole("tap", axis.taps)
@@ -168,20 +173,27 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
         source = problem.source.at(image, summed.variable, position)
         spans = [summed, tap, tile.vector, tile.lane]
         b = packed(f"strip_of_{vectors}", problem.total, "private", spans)
-        copy = Map(spans, source.guarded(Guard(position, problem.source.axes[2].size)), Store(b), problem.total)
+        if axis.is_padded or not is_full:
+            source = source.guarded(Guard(position, problem.source.axes[2].size))
+        copy = Map(spans, source, Store(b), problem.total)
 
         channels = (summed, rows) if problem.is_backward else (rows, summed)
         a = problem.filter.at(*(each.variable for each in channels), tap.variable)
-        to = problem.destination.at(image, rows.variable, pixel).guarded(Guard(pixel, self.pixels))
+        to = problem.destination.at(image, rows.variable, pixel)
+        if not is_full:
+            to = to.guarded(Guard(pixel, self.pixels))
         store = problem.epilogue.store(to, Guard(index(0), 1), rows.variable, image)
         return [copy, Contract(tile, [rows], whole("one column", 1), [summed, tap], a, b, store)]
 
     def _kinds_of_strip(self, width: int) -> list[tuple[int, int]]:
         """How many there are of each, and their vectors. The last may be narrower, and alone needs masks."""
         full, rest = divmod(self.pixels, width * self.lanes)
-        return [
-            (count, vectors) for count, vectors in ((full, width), (1, ceil_div(rest, self.lanes))) if count * vectors
+        last = ceil_div(rest, self.lanes)
+        # For each width, 1 if the last strip has it and else 0.
+        narrower = [
+            (larger(1 + smaller(last - vectors, vectors - last), 0), vectors) for vectors in range(1, width + 1)
         ]
+        return [(count, vectors) for count, vectors in ((full, width), *narrower) if count]
 
     def _strip_count(self, width: int) -> int:
         return ceil_div(self.pixels, width * self.lanes)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from convplan.codegen.cuda.statements import Sweep
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.program import Range, Stage, Store
+from convplan.codegen.sizes import size_of, typical
 from convplan.codegen.targets import Target
 from convplan.codegen.views import packed
 from convplan.problem.contraction import Contraction
@@ -44,7 +45,7 @@ class GpuSolver(Solver[Knobs]):
         """Into how many parts the sums of `results` results, with `terms` terms each, may be split."""
         if self.problem.epilogue.batch_stats:  # they are gathered where the sums are made, so those must be whole
             return 1
-        return max(min(_MOST_PARTIAL_SUMS // results, terms, _MOST_PARTS), 1)
+        return max(min(_MOST_PARTIAL_SUMS // typical(results), typical(terms), _MOST_PARTS), 1)
 
     def check_split(self, split: int, results: int, terms: int) -> None:
         require_count("split", split, self.most_parts(results, terms))
@@ -69,4 +70,4 @@ class GpuSolver(Solver[Knobs]):
 
 
 def points_in(spans: Sequence[Range]) -> int:
-    return math.prod(span.count.constant for span in spans)
+    return math.prod(size_of(span.count) for span in spans)  # type: ignore[no-any-return]

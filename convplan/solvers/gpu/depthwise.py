@@ -149,7 +149,7 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
             unrolled=unrolled,
             serial=serial,
         )
-        return epilogue.around(Program([Stage("depthwise", 1, [sweep])]), parts.count.constant)
+        return epilogue.around(Program([Stage("depthwise", 1, [sweep])]), base.points_in(runs))
 
     @property
     def _lanes(self) -> int:

@@ -11,6 +11,7 @@ from convplan.codegen.atoms import Atom, atoms_for
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import Index, Int, assign, ceil_div, index, round_up
 from convplan.codegen.program import CACHE_LINE, Access, Guard, Loop, Range, Store, Transform, whole
+from convplan.codegen.sizes import typical
 from convplan.layouts.elements import INT16
 from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
@@ -85,7 +86,9 @@ class Winograd(CpuSolver[Knobs]):
         """Blocking helps only if the layout is at fault, and not groups that straddle its blocks."""
         channels = getattr(self.problem, name).axes[1]
         per_group = channels.size // self.problem.groups
-        return channels.block == 1 and channels.stride > 1 and (self.problem.groups == 1 or per_group % 16 == 0)
+        return (
+            channels.block == 1 and typical(channels.stride) > 1 and (self.problem.groups == 1 or per_group % 16 == 0)
+        )
 
     def is_local(self, knobs: Any) -> bool:
         return self.tiling(knobs.tile_outputs).is_local()
@@ -120,7 +123,7 @@ class Winograd(CpuSolver[Knobs]):
     def input_vectors(self, tiling: Tiling, phases: int) -> int:
         """How many input transforms cover the source once."""
         per_tile = self.channels.groups * phases * self.channels.blocks * ceil_div(self.block, self.source_lanes)
-        return self.problem.batch * tiling.per_image * per_tile
+        return typical(self.problem.batch * tiling.per_image) * per_tile
 
     def ahead_in_tensor(self, tiling: Tiling, side: Side) -> int:
         """How far ahead a transform fetches one side's activation, or zero if it should not."""
@@ -133,7 +136,7 @@ class Winograd(CpuSolver[Knobs]):
 
     def ahead_in_scratch(self, points: Access, tile: Index) -> int:
         """The same for a buffer of points. Each point is a stream of its own, more than the hardware can follow."""
-        if points.buffer.size * points.buffer.element.size <= self.target.l2 // 4:
+        if typical(points.buffer.size) * points.buffer.element.size <= self.target.l2 // 4:
             return 0
         return _TILES_AHEAD * (points.offset.stride(tile) or 0)
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import MAX_ROWS, Program
+from convplan.codegen.sizes import typical
 from convplan.solvers.common.blocking import even_sizes, shares
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require_choice, require_count
@@ -109,5 +110,5 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
 
     def _shareable(self, tiling: Tiling) -> int:
         """How many images' transformed inputs may be kept at once."""
-        vectors = self.input_vectors(tiling, tiling.source_phases) // self.problem.batch
+        vectors = self.input_vectors(tiling, tiling.source_phases) // typical(self.problem.batch)
         return _MAX_SHARED_BYTES // (vectors * self.source_lanes * tiling.points * self.atom.a.size)

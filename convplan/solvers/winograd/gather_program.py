@@ -33,8 +33,10 @@ from convplan.codegen.program import (
     each_item,
     whole,
 )
+from convplan.codegen.sizes import smaller
 from convplan.codegen.views import packed, period
 from convplan.layouts.checks import MAX_EXTENT
+from convplan.solvers.common.blocking import stretched
 from convplan.solvers.common.channels import Channels, Place
 from convplan.solvers.common.fetching import lines_of
 from convplan.solvers.common.filter_home import FilterHome
@@ -71,11 +73,13 @@ class WinogradGatherLowering:
         self.tile = self.channels.tile(solver.atom, knobs.tile_height, knobs.tile_width)
         columns, blocks = extents(self.channels, tiling, knobs.tile_width)
         tiles = minimum(IMAGES, knobs.shared_images or MAX_EXTENT) * tiling.per_image
-        self.tile_blocks = whole("tile block", ceil_div(tiles, knobs.tiles))
+        round_tiles = smaller(self.problem.batch, knobs.shared_images or MAX_EXTENT) * tiling.per_image
+        (item_tiles,) = stretched([round_tiles], [knobs.tiles], knobs.threads)
+        self.tile_blocks = whole("tile block", ceil_div(tiles, item_tiles))
         self.groups = whole("group", self.channels.groups)
         self.channel_blocks = whole("channel block", ceil_div(columns, knobs.columns))
         self.chunks = whole("chunk", ceil_div(blocks, knobs.chunk))
-        self.tiles = block("tile", tiles, knobs.tiles, self.tile_blocks.variable)
+        self.tiles = block("tile", tiles, item_tiles, self.tile_blocks.variable)
         self.columns = block("column", columns, knobs.columns, self.channel_blocks.variable)
         self.blocks = block("block", blocks, knobs.chunk, self.chunks.variable)
 

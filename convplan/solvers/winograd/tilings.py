@@ -14,6 +14,7 @@ from typing import Literal, TypeAlias
 
 from convplan.codegen.index import Index, Int, Whole, assign, ceil_div, index, lookup, minimum, ravel, unravel
 from convplan.codegen.program import Access, Guard, Matrix, Mixing, whole
+from convplan.codegen.sizes import Sizes, smaller, varies
 from convplan.codegen.views import View
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis, Contraction
@@ -59,7 +60,7 @@ class AxisTiling:
             outputs = axis.narrow
         # A run of `size * dilation` outputs is covered by `dilation` interleaved tiles.
         whole_runs, rest = divmod(outputs, size * axis.dilation)
-        self.count = whole_runs * axis.dilation + min(rest, axis.dilation)
+        self.count = whole_runs * axis.dilation + smaller(rest, axis.dilation)
 
     def plain(self, side: Side) -> int:
         """How many elements one side of a tile has."""
@@ -186,7 +187,11 @@ class Tiling:
 
         For activations the image comes first. `tile` counts through the images.
         """
-        image, *tiles = unravel(tile, [tile.high // self.per_image + 1, *(axis.count for axis in self.axes)])
+        counts = [axis.count for axis in self.axes]
+        if varies(self.per_image) and self.problem.batch == 1:  # which spares a division by a run-time size
+            image, tiles = index(0), unravel(tile, counts)
+        else:
+            image, *tiles = unravel(tile, [(tile // self.per_image).high + 1, *counts])
         source_phases = unravel(index(source_phase), [axis.source_phases for axis in self.axes])
         result_phases = unravel(index(result_phase), [axis.result_phases for axis in self.axes])
         guards = []
@@ -251,7 +256,7 @@ def objection(problem: Contraction) -> str | None:
         what = "too many taps or phases" if problem.total.is_float else "too many taps, channels or bits"
         return f"the filter has {what} to transform accurately"
     for axis in problem.axes:
-        if not any(piece.taps for piece in Walk(axis).pieces(skip_padding=True)):
+        if not any(piece.taps for piece in Walk(Sizes().fixed(axis)).pieces(skip_padding=True)):
             return "every tap falls in padding, so the result would be nothing but rounding errors"
     return None
 
