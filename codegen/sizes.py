@@ -7,6 +7,7 @@ depends on the run, so no code relies on the typical size by accident: it must a
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -20,6 +21,7 @@ from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError
 T = TypeVar("T")
 
 _PICKLE_VERSION = 1
+_REACH = 8  # a plan is good for sizes up to this many times smaller or larger than its own
 
 
 class SizeRange(NamedTuple):
@@ -191,7 +193,7 @@ def larger(a: int, b: int) -> int:
 
 def whole_ratio(multiple: int, size: int) -> int | None:
     """The first over the second, if that is the same whole number in every run."""
-    ratio = typical(multiple) // typical(size)
+    ratio = typical(multiple) // (typical(size) or 1)
     return ratio if ratio * size == multiple else None
 
 
@@ -290,6 +292,20 @@ class Sizes:
 def typical(value: int | Index) -> int:
     """For what only steers speed."""
     return value if isinstance(value, int) else Sizes().of(value)
+
+
+def sizes_around(
+    values: Mapping[str, int], is_valid: Callable[[dict[str, int]], bool], multiples: Mapping[str, int] | None = None
+) -> dict[str, Any]:
+    """A `Size` for each name, with this value as its typical one. It reaches down as far as sizes stay valid."""
+    least, found = dict(values), {}
+    for name, value in values.items():
+        step = (multiples or {}).get(name, 1)
+        options = range(max(value // step // _REACH, 1) * step, value, step)
+        first = bisect.bisect_left(options, True, key=lambda option: is_valid({**least, name: option}))
+        least[name] = options.start + first * step
+        found[name] = Size(name, least[name], value * _REACH, typical=value, multiple_of=step)
+    return found
 
 
 def ranges_in(value: object) -> list[SizeRange]:

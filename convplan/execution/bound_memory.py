@@ -12,7 +12,7 @@ from convplan.execution.binding import Binding, bind_role, bind_scratch, check_o
 from convplan.layouts.errors import BindError, shown
 from convplan.memory.arrays import Pin
 from convplan.memory.device import Device
-from convplan.problem.roles import Role
+from convplan.problem.roles import Role, roles_at
 
 
 class BoundMemory:
@@ -23,7 +23,7 @@ class BoundMemory:
         self._kind = kind
         self._general_roles = roles
         self.sizes = Sizes()
-        self._roles = _roles_at(roles, self.sizes)
+        self._roles = roles_at(roles, self.sizes)
         self._device = device
         self._scratch_sizes = scratch_sizes
         self.bindings: dict[str, Binding] = {}
@@ -53,7 +53,7 @@ class BoundMemory:
 
     def resize(self, sizes: Sizes, scratch_sizes: Collection[int]) -> None:
         """Let go of the roles whose shapes vary. Own scratch grows if it must, and never shrinks."""
-        roles, own = _roles_at(self._general_roles, sizes), self.own_scratch
+        roles, own = roles_at(self._general_roles, sizes), self.own_scratch
         if own and own.size < max(scratch_sizes):
             if self._is_own_scratch_in_use:
                 self._outgrown.append(own)
@@ -145,7 +145,3 @@ class BoundMemory:
         if not isinstance(name, str) or name != "scratch":
             self.role(name)
         return name
-
-
-def _roles_at(roles: Mapping[str, Role], sizes: Sizes) -> dict[str, Role]:
-    return {name: role._replace(shape=sizes.all_of(role.shape)) for name, role in roles.items()}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.sizes import Sizes
 from convplan.execution.compiled_pass import CompiledPass, LayerPass
 from convplan.execution.cpu_pass import CpuCopy, CpuPass
 from convplan.memory.device import Card, Device, open_device
@@ -13,6 +15,7 @@ from convplan.memory.sides import Side
 from convplan.planning.decide import Decided
 from convplan.planning.explore import decided_for
 from convplan.planning.planner import PassPlanner
+from convplan.problem.roles import roles_at
 
 
 class CompiledLayer:
@@ -36,6 +39,13 @@ class CompiledLayer:
     def scratch_size(self) -> int:
         """Enough for any of its passes."""
         return max(each.scratch_size for each in self.passes.values())
+
+    def at(self, sizes: Sizes) -> CompiledLayer:
+        """The same code, for other run-time sizes or for another thread."""
+        other = copy.copy(self)
+        other.passes = {name: each.at(sizes) for name, each in self.passes.items()}
+        other.roles = roles_at(self.roles, sizes)
+        return other
 
 
 def compile_layer(desc: Any, **keywords: Any) -> CompiledLayer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 
 def memory_order(axes: int, channels_last: bool) -> tuple[int, ...]:
@@ -19,3 +20,14 @@ def dense_strides(shape: tuple[int, ...], channels_last: bool, itemsize: int = 1
         strides[axis] = step
         step *= shape[axis]
     return tuple(strides)
+
+
+def has_strides(shape: tuple[int, ...], strides: Sequence[float], channels_last: bool) -> bool:
+    wanted = dense_strides(shape, channels_last)
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True))
+
+
+def runs_along_channels(shape: Sequence[int], strides: Sequence[float]) -> bool:
+    """Whether an array with these strides is nearer to channels-last than to channels-first."""
+    steps = [abs(stride) for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1 and stride]
+    return bool(steps) and shape[1] > 1 and 0 < abs(strides[1]) < min(steps)

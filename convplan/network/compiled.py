@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.sizes import typical
+from convplan.codegen.sizes import Sizes, typical
 from convplan.codegen.workshop import Workshop
 from convplan.execution.compiled_layer import compile_copy, compile_pass
 from convplan.execution.cpu_bands import CpuBands, Part
@@ -22,7 +23,6 @@ from convplan.network.graph import Graph
 from convplan.network.launch import CompiledStep
 from convplan.network.network_pass import Constants, NetworkPass
 from convplan.network.nodes import Node
-from convplan.network.places import permuted_side
 from convplan.network.schedule import schedule
 from convplan.network.steps import Step
 from convplan.planning.decide import BY_HEURISTICS, Heuristic, decide
@@ -30,6 +30,7 @@ from convplan.planning.explore import target_of
 from convplan.planning.layer_planner import LayerPlanner, checked_threads, planner_for
 from convplan.planning.planner import ALGORITHMS, PassPlanner
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.roles import roles_at
 from convplan.solvers.cost.cpu import Costs
 
 _FILTER_PREFETCHES = {"prefetch", "panel_prefetch"}  # knobs
@@ -93,14 +94,20 @@ class CompiledNetwork:
     def scratch_size(self) -> int:
         return max(each.scratch_size for each in self.passes.values())
 
+    def at(self, sizes: Sizes) -> CompiledNetwork:
+        """The same code and constants, for other run-time sizes."""
+        other = copy.copy(self)
+        other.passes = {name: each.at(sizes) for name, each in self.passes.items()}
+        other.roles = roles_at(self.roles, sizes)
+        return other
+
     def _compile(self, step: Step) -> CompiledStep:
         if step.chain:
             return self._compile_chain(step)
         if step.node:
             planner, knobs = self._plans[self._question(step.node)]
             return CompiledStep(step, compile_pass(planner, knobs, self.device, self._flushes), planner, knobs)
-        source, destination = step.reads["source"].form.side, step.writes["destination"].form.side
-        source = permuted_side(source, step.order) if step.order else source
+        source, destination = step.source or step.reads["source"].form.side, step.writes["destination"].form.side
         return CompiledStep(step, compile_copy(source, destination, self.device, self.threads, self._flushes))
 
     def _compile_chain(self, step: Step) -> CompiledStep:

@@ -44,7 +44,8 @@ def work_of(compiled: CompiledStep) -> str:
     step = compiled.step
     if step.nodes:
         return "; ".join(map(_layer, step.nodes))
-    return f"{'permute' if step.order else 'copy'} {_by(step.writes['destination'].form.shape)}"
+    work = "copy" if not step.source else "fill" if step.reads["source"].block.constant else "permute"
+    return f"{work} {_by(step.writes['destination'].form.shape)}"
 
 
 def solver_of(compiled: CompiledStep) -> str:

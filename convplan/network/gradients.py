@@ -11,7 +11,7 @@ import numpy as np
 
 from convplan.layouts.errors import UnsupportedError
 from convplan.network.builder import Builder, constant, members_of
-from convplan.network.nodes import Concat, Node, Permute, Slice, Variable, count_readers, needed, roles_of
+from convplan.network.nodes import Concat, Fill, Node, Permute, Slice, Variable, count_readers, needed, roles_of
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.kinds import operation_of
@@ -44,7 +44,7 @@ def backward(
         walk.contribute(output, gradient)
     for node in reversed(nodes):
         walk.differentiate(node)
-    gradients = {variable: walk.total(variable) or _zeros(variable, variable.shape[1:2]) for variable in wanted}
+    gradients = {variable: walk.total(variable) or walk.zeros(variable, variable.shape[1:2]) for variable in wanted}
     return _accumulating(needed(walk.builder.nodes, gradients.values()), gradients.values()), gradients
 
 
@@ -63,6 +63,10 @@ class _Backward:
         if pieces := self._of_slices.pop(variable, None):
             self.contribute(variable, self._assembled(variable, pieces))
         return self._sums.get(variable)
+
+    def zeros(self, variable: Variable, channels: tuple[int, ...]) -> Variable:
+        shape = (*variable.shape[:1], *channels, *variable.shape[2:])
+        return self.builder.rearranged(Fill(), constant(np.zeros(1), variable.element), shape)
 
     def differentiate(self, node: Node) -> None:
         gradient, builder = self.total(node.output), self.builder
@@ -125,7 +129,7 @@ class _Backward:
             for start, piece in pieces:
                 if start <= low < start + piece.shape[1]:
                     total = self._added(total, self.builder.channels(piece, low - start, high - start))
-            stretches.append(total or _zeros(variable, (high - low,)))
+            stretches.append(total or self.zeros(variable, (high - low,)))
         return self.builder.concat(stretches)
 
     def _added(self, total: Variable | None, term: Variable) -> Variable:
@@ -165,10 +169,6 @@ def _passes(layer: Node, wanted: Iterable[str], label: str) -> list[str]:
             raise UnsupportedError(f"{label} has no gradient for {role}; give it an input without gradient=True")
         names.update(roles[f"grad_{role}"].written_by)
     return ["bwdupd"] if len(names) == 2 and operation_of(layer.op).joins_gradients else sorted(names, reverse=True)
-
-
-def _zeros(variable: Variable, channels: tuple[int, ...]) -> Variable:
-    return constant(np.broadcast_to(0.0, (*variable.shape[:1], *channels, *variable.shape[2:])), variable.element)
 
 
 def _accumulating(nodes: list[Node], results: Iterable[Variable]) -> list[Node]:

@@ -50,6 +50,11 @@ class Permute:
 
 
 @dataclass(frozen=True)
+class Fill:
+    """Repeats the one element that it reads."""
+
+
+@dataclass(frozen=True)
 class Reshape:
     """Keeps the elements in their logical order."""
 

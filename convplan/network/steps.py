@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from convplan.codegen.targets import Target
-from convplan.layouts.layout import Layout
+from convplan.layouts.layout import Layout, Placement
 from convplan.memory.forms import Form, form_of
+from convplan.memory.sides import Side
 from convplan.network.builder import members_of
-from convplan.network.nodes import Concat, Node, Permute, Slice, Variable
-from convplan.network.places import WORDS, Place, Places
+from convplan.network.nodes import Concat, Fill, Node, Permute, Slice, Variable
+from convplan.network.places import WORDS, Place, Places, permuted_side
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.kinds import operation_of
 
@@ -33,7 +34,7 @@ class Step:
     reads: Mapping[str, Place]
     writes: Mapping[str, Place]
     may_replace: Mapping[str, Collection[str]] = field(default_factory=dict)  # as in `Role`
-    order: tuple[int, ...] | None = None  # of the source's axes, if a copy permutes them
+    source: Side | None = None  # how a copy reads its source, if that is not as it lies
     chain: Sequence[Step] = ()  # each role of the whole is one of theirs, after the number of its step
     band_count: int = 0  # in each image
 
@@ -47,7 +48,7 @@ class Step:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.node or self.order or self.chain) and self.reads["source"].coincides_with(
+        return not (self.node or self.source or self.chain) and self.reads["source"].coincides_with(
             self.writes["destination"]
         )
 
@@ -70,6 +71,8 @@ class StepWriter:
                 self._slice(node)
             elif isinstance(node.op, Permute):
                 self._permute(node)
+            elif isinstance(node.op, Fill):
+                self._fill(node)
             else:
                 self._reshape(node)
         for variable, place in outputs:
@@ -160,7 +163,14 @@ class StepWriter:
             self._places[node.output] = renamed
         else:
             writes = {"destination": self._places[node.output]}
-            self._steps.append(Step(None, {"source": source}, writes, order=node.op.order))
+            self._steps.append(
+                Step(None, {"source": source}, writes, source=permuted_side(source.form.side, node.op.order))
+            )
+
+    def _fill(self, node: Node) -> None:
+        source, destination = self._places[node.input], self._places[node.output]
+        repeated = Side(node.input.element, tuple(Placement.plain(size, 0) for size in node.output.shape))
+        self._steps.append(Step(None, {"source": source}, {"destination": destination}, source=repeated))
 
     def _plain(self, variable: Variable, word: str) -> Place:
         return self._in_form(variable, form_of(variable.shape, variable.element, word))

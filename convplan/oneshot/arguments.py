@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from convplan.codegen.cpu.target import host_target
+from convplan.codegen.sizes import Sizes, ranges_in
 from convplan.layouts.elements import ELEMENTS, element
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, axis_letters
-from convplan.memory.strides import dense_strides
+from convplan.memory.strides import has_strides, runs_along_channels
 from convplan.oneshot import cache
 from convplan.oneshot.checked_call import CheckedCall, is_channels_last
+from convplan.oneshot.families import Family
 from convplan.oneshot.libraries import NUMPY, NumPy, library_of
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.conv_roles import roles
@@ -22,6 +26,7 @@ from convplan.problem.roles import Role
 
 _PER_CHANNEL = ("scale", "input_zero_point", "filter_zero_point", "output_zero_point")  # one number may stand for all
 _OPERANDS = ("residual", *_PER_CHANNEL)
+_ACTIVATIONS = ("input", "grad_output", "residual")
 _OPTIONS = ("threads", "isa", "algorithm", "flush_subnormals", "plan")
 _FOR_LAYERS = ("accumulate", "stats", "relu_mask", "input_halo", "output_halo")
 _LAYOUTS = ("input_layout", "filter_layout", "output_layout")
@@ -60,6 +65,11 @@ def check_call(
     library: NumPy, pass_name: str, arrays: Mapping[str, Any], keywords: Mapping[str, Any], shape: Any = None
 ) -> CheckedCall:
     """Raises on any mistake in the call, before anything is compiled."""
+    input_shape = tuple(arrays["input"].shape) if "input" in arrays else shape
+    family = _family(library, pass_name, arrays, keywords, shape)
+    if family and (found := family.find(tuple(map(int, input_shape)))) and (call := found[0].at(found[1], arrays)):
+        return call
+
     for name in keywords:
         if name not in _KEYWORDS:
             raise DescriptorError(f"{name!r} is not a keyword of one-shot calls; use {', '.join(_KEYWORDS)}")
@@ -70,11 +80,9 @@ def check_call(
     if tf32:
         given.setdefault("tf32", True)
     implied = _layouts(library, arrays) | _types(library, arrays, given.get("dtype")) | _fusions(arrays)
-    desc = ConvDescriptor(
-        tuple(arrays["input"].shape) if "input" in arrays else shape,
-        tuple(arrays["filter"].shape) if "filter" in arrays else shape,
-        **(implied | given),
-    )
+    filter_shape = tuple(arrays["filter"].shape) if "filter" in arrays else shape
+    describe = functools.partial(ConvDescriptor, filter_shape=filter_shape, **(implied | given))
+    desc = describe(input_shape)
     _check_plain(desc)
     read = {name: role for name, role in roles(desc, host_target()).items() if pass_name in role.read_by}
     for name in read.keys() ^ arrays.keys():
@@ -82,18 +90,37 @@ def check_call(
         raise DescriptorError(f"{problem}; see scaled, zero_points and post_ops, which only conv takes")
     converts = "dtype" in given or "filter_dtype" in given
     copied = [name for name, role in read.items() if _needs_copy(library, name, role, arrays[name], converts)]
-    return CheckedCall(library, pass_name, desc, options, copied, exact=repeatable or "plan" in options)
+    is_exact = repeatable or "plan" in options
+    if family and not is_exact:
+        with contextlib.suppress(DescriptorError):  # larger sizes would be past a limit
+            general = CheckedCall(library, pass_name, family.widened(desc.input_shape, describe), options, copied)
+            family.add(general.desc, general)
+            if call := general.at(Sizes(), arrays):
+                return call
+    return CheckedCall(library, pass_name, desc, options, copied, is_exact)
 
 
-def runs_along_channels(shape: Sequence[int], strides: Sequence[float]) -> bool:
-    """Whether an array with these strides is nearer to channels-last than to channels-first."""
-    steps = [abs(stride) for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1 and stride]
-    return bool(steps) and shape[1] > 1 and 0 < abs(strides[1]) < min(steps)
-
-
-def has_strides(shape: tuple[int, ...], strides: Sequence[float], channels_last: bool) -> bool:
-    wanted = dense_strides(shape, channels_last)
-    return all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True))
+def _family(
+    library: NumPy, pass_name: str, arrays: Mapping[str, Any], keywords: Mapping[str, Any], shape: Any
+) -> Family[CheckedCall] | None:
+    """That of the calls which differ from this one only in their sizes. None if it has the first one's, or is odd."""
+    input_shape = tuple(arrays["input"].shape) if "input" in arrays else shape
+    if not (isinstance(input_shape, tuple | list) and len(input_shape) > 2):
+        return None
+    if not all(isinstance(size, int | np.integer) and not isinstance(size, bool) and size > 0 for size in input_shape):
+        return None
+    key = [pass_name, repr(keywords), library, library.settings(next(iter(arrays.values())))]
+    key += [len(input_shape), input_shape[1], repr(shape) if pass_name == "upd" else None]
+    for role, array in arrays.items():
+        if role in _ACTIVATIONS and len(array.shape) > 2:
+            own_shape, strides = tuple(array.shape), library.strides(array)
+            last = runs_along_channels(own_shape, strides)
+            key += [role, library.dtype(array), library.device(array), last, has_strides(own_shape, strides, last)]
+        else:
+            key += [role, library.form(array)]
+    slot = cache.family_slot(tuple(key))
+    family = slot.value = slot.value or Family(tuple(input_shape))
+    return None if family.is_first_size(tuple(input_shape)) else family
 
 
 def _is_default(name: str, value: Any) -> bool:
@@ -174,6 +201,8 @@ def _fusions(arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_plain(desc: ConvDescriptor) -> None:
+    if ranges_in((desc.input_shape, desc.padding)):
+        raise DescriptorError("a Size is for create_layer; give a one-shot call numbers, which may change at any time")
     for name in _FOR_LAYERS:
         value = getattr(desc, name)
         if any(value) if isinstance(value, tuple) else value:

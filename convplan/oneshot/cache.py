@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from convplan.codegen.sizes import Sizes
 from convplan.execution.compiled_layer import CompiledLayer, compile_layer
 from convplan.layouts.errors import DescriptorError
 from convplan.planning.plan import Plan
@@ -31,6 +32,7 @@ def _empty_slot(key: Hashable) -> Slot:
 
 
 call_slot = functools.lru_cache(maxsize=2048)(_empty_slot)
+family_slot = functools.lru_cache(maxsize=512)(_empty_slot)
 layers_slot = functools.lru_cache(maxsize=512)(_empty_slot)
 gpu_scratch_slot = functools.lru_cache(maxsize=16)(_empty_slot)
 
@@ -38,37 +40,33 @@ gpu_scratch_slot = functools.lru_cache(maxsize=16)(_empty_slot)
 PLANS: weakref.WeakValueDictionary[str, Plan] = weakref.WeakValueDictionary()
 
 
-@functools.lru_cache(maxsize=512)
-def first_sizes(key: str) -> list[tuple[int, ...]]:
-    """The first image sizes that a filter has met. Callers add to the list."""
-    return []
-
-
 class Layers:
-    """Layers of one descriptor and plan: one for each thread that has needed it at the same time.
+    """One compiled layer at one size, with a copy for each thread that has needed it at the same time.
 
-    Forgetting this object frees their machine code, once the calls that are running have returned.
+    Forgetting this object frees its machine code, once the calls that are running have returned.
     """
 
-    def __init__(self, desc: ConvDescriptor, options: Mapping[str, Any], borrowed: Plan | None) -> None:
-        self._desc, self._options = desc, options
-        first = None
+    def __init__(self, layer: CompiledLayer, sizes: Sizes | None = None, borrowed: Plan | None = None) -> None:
+        """`sizes` are for a layer that takes a range. `borrowed` is its plan, if that was made for another batch."""
+        self.layer, self._sizes = layer, sizes or Sizes()
+        self.plan = layer.plan
+        self.has_own_plan = borrowed is None
+        self._borrowed = borrowed  # keeps it in PLANS
+        self._unused = [layer.at(self._sizes)]
+        self._used: list[CompiledLayer] = []
+        self.scratch_size = self._unused[0].scratch_size
+
+    @classmethod
+    def compiled(cls, desc: ConvDescriptor, options: Mapping[str, Any], borrowed: Plan | None = None) -> Layers:
         if borrowed:
             with contextlib.suppress(DescriptorError):  # it does not suit this batch
-                first = compile_layer(desc, **{**options, "plan": borrowed})
-        self.has_own_plan = first is None
-        if first is None:
-            first = compile_layer(desc, **options)
-        self.plan = first.plan
-        self.scratch_size = first.scratch_size
-        self._borrowed = borrowed  # keeps it in PLANS
-        self._unused = [first]
-        self._used: list[CompiledLayer] = []
+                return cls(compile_layer(desc, **{**options, "plan": borrowed}), borrowed=borrowed)
+        return cls(compile_layer(desc, **options))
 
     @property
     def algorithm(self) -> str:
         """Of the solver of its one pass."""
-        name = self.plan.knobs(self._options["passes"])["solver"]
+        name = self.plan.knobs(self.plan.passes[0])["solver"]
         return next(solver.algorithm for solver in SOLVERS if solver.name == name)
 
     def take(self) -> tuple[CompiledLayer, bool]:
@@ -78,7 +76,7 @@ class Layers:
                 return layers.pop(), layers is self._used
             except IndexError:  # a test before `pop` would race with other threads
                 pass
-        return compile_layer(self._desc, **{**self._options, "plan": self.plan}), False
+        return self.layer.at(self._sizes), False
 
     def give_back(self, layer: CompiledLayer) -> None:
         """Return a layer from `take`, once it has run."""

@@ -1,12 +1,13 @@
 """Runs one kind of one-shot call, and decides when it deserves machine code of its own.
 
 Compiling costs as much as about 1e10 operations on a CPU. So a new batch size starts on another batch's plan, which
-needs no new code, and an image size that keeps changing starts in a bucket (`buckets.py`). Either gets its own layer
-once it has done enough work to pay for one. Work is counted, not timed, so a program gives the same bits on every run.
+needs no new code, and a new image size on a kernel for a range (`families.py`). Either gets its own layer once it has
+done enough work to pay for one. Work is counted, not timed, so a program gives the same bits on every run.
 """
 
 from __future__ import annotations
 
+import copy
 import math
 import threading
 from collections.abc import Collection, Mapping
@@ -15,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from convplan.codegen.cpu.target import host_target
+from convplan.codegen.sizes import Sizes, ranges_in, typical
 from convplan.execution.binding import checked_addresses
-from convplan.layouts.elements import ELEMENTS
-from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import Array
-from convplan.oneshot import buckets, cache
+from convplan.memory.strides import has_strides
+from convplan.oneshot import cache
 from convplan.oneshot.libraries import NumPy
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.conv_roles import roles
@@ -27,12 +28,11 @@ from convplan.problem.roles import Role
 
 RESULTS = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}
 # Work is counted in arithmetic operations.
-_OWN_PLAN_AFTER = 5e9
-_OWN_SIZE_AFTER = 5e10
-_PER_CALL = 5e6  # what the overhead of a call counts as
+_OWN_PLAN_AFTER = 5 * 10**9
+_OWN_SIZE_AFTER = 5 * 10**10
+_PER_CALL = 5 * 10**6  # what the overhead of a call counts as
 _PER_ELEMENT = 20  # what reading or writing an element counts as
 _GPU_SPEEDUP = 100
-_EXACT_SIZES = 3  # a filter meets this many image sizes before they count as ever-changing
 
 
 class _ThreadScratch(threading.local):
@@ -71,16 +71,26 @@ class CheckedCall:
             if pass_name in role.read_by or name == self.result
         }
         self._on_cpu = options["device"] == "cpu"
-        # Keys are strings, which hash only once. The first leaves out the padding, since "same" depends on the size.
-        others = [value for name, value in vars(desc).items() if name not in ("input_shape", "padding")]
-        self._any_size = repr((pass_name, sorted(options.items()), others))
-        self._any_batch = f"{self._any_size}{desc.padding}{desc.input_shape[1:]}"
-        self._key = f"{self._any_batch}{desc.input_shape[0]}"
-        work: float = desc.flops + _PER_ELEMENT * (math.prod(desc.input_shape) + math.prod(desc.output_shape))
-        if not self._on_cpu:
-            work /= _GPU_SPEEDUP
-        self._work = work + _PER_CALL  # of one call
-        self._done = 0.0  # of all calls, the running one included
+        self._sizes: Sizes | None = None  # if `desc` is for a range
+        self._sized_layers: cache.Layers | None = None
+        self._name(desc)
+        work = desc.flops + _PER_ELEMENT * (math.prod(desc.input_shape) + math.prod(desc.output_shape))
+        self._work = work // (1 if self._on_cpu else _GPU_SPEEDUP) + _PER_CALL  # of one call
+        self._done = 0  # of all calls, the running one included
+
+    def at(self, sizes: Sizes, arrays: Mapping[str, Any]) -> CheckedCall | None:
+        """This call for a range, at one size. None unless `arrays` have the forms that it would then take."""
+        forms = {role: (sizes.all_of(shape), *rest) for role, (shape, *rest) in self._forms.items()}
+        for role, array in arrays.items():
+            shape, _, channels_last = forms[role]
+            if len(shape) > 1 and tuple(array.shape) != shape:
+                return None
+            is_read_in_place = len(shape) > 1 and role not in self._copied
+            if is_read_in_place and not has_strides(shape, self.library.strides(array), channels_last):
+                return None
+        other = copy.copy(self)
+        other._sizes, other._forms, other._work = sizes, forms, sizes.of(self._work)
+        return other
 
     def run(self, arrays: dict[str, Any]) -> Any:
         """The result for these arrays, by role."""
@@ -91,49 +101,32 @@ class CheckedCall:
                 if role in self._copied:
                     arrays[role] = self._copy(role, array)
             self._done += self._work
-            if self._bucket and self._done - self._work < _OWN_SIZE_AFTER:
-                result = self._run_in_bucket(self._bucket, arrays)
-                if result is not None:
-                    return result
             return self._execute(arrays)
 
     def settled_layers(self) -> cache.Layers | None:
         """Those that will serve all later calls, on the arrays as they are. None if that is not so yet."""
-        if self._copied or (self._bucket and self._done < _OWN_SIZE_AFTER):
+        if self._copied or self._sizes:
             return None
         layers: cache.Layers | None = cache.layers_slot(self._key).value
         return layers if layers and layers.has_own_plan else None
 
-    def _run_in_bucket(self, bucket: CheckedCall, arrays: Mapping[str, Any]) -> Any:
-        """The result, or None if an added zero may have met an infinity or a NaN."""
-        like = next(iter(arrays.values()))
-        larger = dict(arrays)
-        for role in arrays.keys() & {"input", "grad_output", "residual"}:
-            larger[role] = bucket._empty(role, like)
-            buckets.extend(self.desc, role, arrays[role], larger[role], zero=arrays.get(f"{role}_zero_point", 0))
-        bucket._done += bucket._work
-        whole = bucket._execute(larger)
-        # Added zeros multiply the filter or, in a filter gradient, the other activation, which then spoils the result.
-        suspect = arrays.get("filter", whole)
-        if ELEMENTS[self.desc.dtype].is_float and not self.library.module.isfinite(suspect).all():
-            return None
-        if self.pass_name == "upd":
-            return whole
-        result = self._empty(self.result, like)
-        buckets.crop(self.desc, self.result, whole, result)
-        return result
+    def _name(self, desc: ConvDescriptor) -> None:
+        """Keys are strings, which hash only once."""
+        others = [value for name, value in vars(desc).items() if name != "input_shape"]
+        self._any_batch = repr((self.pass_name, sorted(self._options.items()), others, desc.input_shape[1:]))
+        self._key = f"{self._any_batch}{desc.input_shape[0]}{ranges_in(desc.input_shape)}"
 
     def _execute(self, arrays: Mapping[str, Any]) -> Any:
-        """Like `run`, for arrays that have their roles' forms, and never in a bucket."""
+        """Like `run`, for arrays that have their roles' forms."""
         like = next(iter(arrays.values()))
         layers = self._layers()
         result = self._empty(self.result, like)
         arrays = {**arrays, self.result: result}
         layer, has_run = layers.take()
         addresses = {role: self.library.address(array, role) for role, array in arrays.items()}
-        # Later arrays differ from the first only in their addresses, and a CPU's kernels read at any. Weights that are
-        # mapped from a file are often not aligned.
-        if not (has_run and self._on_cpu):
+        # Later arrays differ from the first only in their addresses, or in sizes that `at` has checked. A CPU's kernels
+        # read at any address, and weights that are mapped from a file are often not aligned.
+        if not (self._on_cpu and (has_run or self._sizes)):
             misaligned = [role for role, array in arrays.items() if addresses[role] % array.itemsize]
             arrays = {**arrays, **{role: self._copy(role, arrays[role]) for role in misaligned}}
             addresses = checked_addresses(layer, {role: self.library.bindable(array) for role, array in arrays.items()})
@@ -162,37 +155,24 @@ class CheckedCall:
         return self.library.address(slot.value, "scratch") if size else 0
 
     def _layers(self) -> cache.Layers:
+        if self._sizes:
+            return self._layers_at(self._sizes)
         slot = cache.layers_slot(self._key)
         layers: cache.Layers | None = slot.value
-        deserves_plan = self._exact or self._done - self._work >= _OWN_PLAN_AFTER
+        deserves_plan = self._exact or self._done >= _OWN_PLAN_AFTER + typical(self._work)
         if layers is None or (deserves_plan and not layers.has_own_plan):
             borrowed = None if deserves_plan else cache.PLANS.get(self._any_batch)
-            layers = slot.value = cache.Layers(self.desc, self._options, borrowed)
+            layers = slot.value = cache.Layers.compiled(self.desc, self._options, borrowed)
             if layers.has_own_plan and self.desc.input_shape[0]:
                 cache.PLANS[self._any_batch] = layers.plan
         return layers
 
-    @cached_property
-    def _bucket(self) -> CheckedCall | None:
-        """A call on larger images to run this one in, unless it is better compiled as it is."""
-        if self._exact or self._any_batch in cache.PLANS:
-            return None
-        size = self.desc.input_shape[2:]
-        first = cache.first_sizes(self._any_size)
-        if len(first) < _EXACT_SIZES:
-            first.append(size)
-            return None
-        changing = [len(set(axis)) > 1 for axis in zip(size, *first, strict=True)]
-        larger = buckets.enlarged(self.desc, self.pass_name, changing)
-        if larger is None:
-            return None
-        options = dict(self._options)
-        if options.get("algorithm", "auto") == "auto" and buckets.loses_one_sided_padding(self.desc):
-            options["algorithm"] = "local"
-        bucket = CheckedCall(self.library, self.pass_name, larger, options)
-        slot = cache.call_slot((self.library, bucket._key))  # all the sizes in a bucket count its work together
-        slot.value = bucket = slot.value or bucket
-        return bucket
+    def _layers_at(self, sizes: Sizes) -> cache.Layers:
+        if self._sized_layers is None:
+            slot = cache.layers_slot(self._key)
+            slot.value = slot.value or cache.Layers.compiled(self.desc, self._options)
+            self._sized_layers = cache.Layers(slot.value.layer, sizes)
+        return self._sized_layers
 
 
 def is_channels_last(role: Role) -> bool:

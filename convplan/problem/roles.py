@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from convplan.codegen.cuda.statements import lanes_for
 from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.sizes import Sizes, varies
 from convplan.codegen.targets import Target
 from convplan.layouts.elements import FLOAT32, FLOAT64, INT32, Element
 from convplan.layouts.layout import ACTIVATION, Arrangement, Layout, arrange, axis_letters, default_block
@@ -32,6 +34,13 @@ class Role(NamedTuple):
 
     def is_used_by(self, pass_name: str) -> bool:
         return pass_name in self.read_by or pass_name in self.written_by
+
+
+def roles_at(roles: Mapping[str, Role], sizes: Sizes) -> dict[str, Role]:
+    return {
+        name: role._replace(shape=sizes.all_of(role.shape)) if varies(*role.shape) else role
+        for name, role in roles.items()
+    }
 
 
 def total_element(element: Element) -> Element:

@@ -17,8 +17,7 @@ from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.formats import looks_channels_last
 from convplan.torch.geometry import DEVICES, FLOATS, ArgumentError, Geometry, on_both_sides
 from convplan.torch.inference import InferenceGraph
-from convplan.torch.recurring import Recurring, has_symbolic_sizes
-from convplan.torch.training import ChangingTrainingGraph, TrainingGraph, UnplannedError
+from convplan.torch.training import TrainingGraph, UnplannedError
 
 aten = torch.ops.aten
 
@@ -55,24 +54,18 @@ def compile_graph(
         inputs = enumerate(module.graph.find_nodes(op="placeholder"))
         return InferenceGraph(module, [i for i, node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
 
-    def compile_unplanned(compile_forward: Callable[[Any], Callable[..., Any]]) -> Any:
+    def compile_unplanned(reason: str) -> Any:
+        compile_forward = functools.partial(_unplanned, reason)
         return private.compile_ahead_of_time(
             graph_module, example_inputs, decompositions, set_algorithms, compile_forward, compile_inference
         )
 
-    def plan_training(inputs: Sequence[Any]) -> TrainingGraph | str:
-        try:
-            return TrainingGraph(graph_module, inputs, places, decompositions, set_algorithms)
-        except UnplannedError as error:
-            return str(error)
-
     if not (torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in example_inputs)):
-        return compile_unplanned(functools.partial(_unplanned, "gradients are on"))
-    if has_symbolic_sizes(graph_module):
-        recurring = Recurring(graph_module, plan_training)
-        return ChangingTrainingGraph(recurring, compile_unplanned(lambda module: module.forward))
-    planned = plan_training(example_inputs)
-    return compile_unplanned(functools.partial(_unplanned, planned)) if isinstance(planned, str) else planned
+        return compile_unplanned("gradients are on")
+    try:
+        return TrainingGraph(graph_module, example_inputs, places, decompositions, set_algorithms)
+    except UnplannedError as error:
+        return compile_unplanned(str(error))
 
 
 def _unplanned(reason: str, module: Any) -> Callable[..., Any]:

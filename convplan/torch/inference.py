@@ -1,4 +1,4 @@
-"""Runs a graph without gradients, keeping networks for each model and each set of sizes that it serves."""
+"""Runs a graph without gradients, keeping networks for each model and each range of sizes that it serves."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from convplan.torch import explanation, private
+from convplan.codegen.sizes import Sizes
+from convplan.torch import explanation
 from convplan.torch.programs import Program
-from convplan.torch.recurring import Recurring, has_symbolic_sizes
+from convplan.torch.ranges import Programs
 from convplan.torch.regions import BoundRegion
 
 
@@ -27,14 +28,15 @@ class Models:
         self._region_type = region_type
         self._known: dict[tuple[int, ...], tuple[dict[Any, list[BoundRegion]], list[Any]]] = {}
 
-    def run(self, program: Program, values: Sequence[Any]) -> Any:
+    def run(self, program: Program, sizes: Sizes, values: Sequence[Any]) -> Any:
         bound = self._bound(values)
         # A forked child starts anew: another thread may have been in the middle of a call.
         key = program, os.getpid(), torch.get_num_threads()
         if key not in bound:
             bound[key] = program.bind(values, self._region_type)
-        results = program.forward(bound[key], *values)
-        explanation.note(program, bound[key])
+        regions = [region.at(sizes) for region in bound[key]] if sizes.given else bound[key]
+        results = program.forward(regions, sizes, *values)
+        explanation.note(program, regions)
         return results
 
     def _bound(self, values: Sequence[Any]) -> dict[Any, list[BoundRegion]]:
@@ -50,18 +52,13 @@ class Models:
 class InferenceGraph:
     def __init__(self, module: Any, weight_places: Collection[int], freeze: bool) -> None:
         """`weight_places` are those of the inputs of `module` that are parameters or buffers."""
-
-        def plan(values: Sequence[Any]) -> Program:
-            return Program(private.trace(module, values), weight_places, freeze)
-
         self._module = module
         self._models = Models(weight_places, freeze, BoundRegion)
-        self._fixed = None if has_symbolic_sizes(module) else Program(module, weight_places, freeze)
-        self._recurring = Recurring(module, plan)
+        self._programs = Programs(module, weight_places, freeze)
 
     def __call__(self, *values: Any) -> Any:
-        program = self._fixed or self._recurring.planned(values)
-        if isinstance(program, str):
-            explanation.note_unplanned(program)
+        found = self._programs.find(values)
+        if isinstance(found, str):
+            explanation.note_unplanned(found)
             return self._module.forward(*values)
-        return self._models.run(program, values)
+        return self._models.run(*found, values)

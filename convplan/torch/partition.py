@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from convplan.codegen.sizes import typical
 from convplan.layouts.errors import ConvPlanError
+from convplan.memory.strides import has_strides
 from convplan.network.graph import Graph
 from convplan.torch import freezing, ops, private
 from convplan.torch.geometry import FLOATS
-from convplan.torch.translation import BINARY_OPERATORS, TRANSLATIONS, Site, dtype_of
+from convplan.torch.symbolic import Traced, Unknown, is_number
+from convplan.torch.translation import BINARY_OPERATORS, TAKING_SIZES, TRANSLATIONS, Site, dtype_of
 
 aten = torch.ops.aten
 
@@ -53,7 +56,7 @@ def has_effects(node: Any) -> bool:
     """A batch norm may update its running statistics, although its schema does not say so."""
     if node.target is aten.native_batch_norm.default:
         return bool(node.args[5] and node.args[3] is not None)
-    return not freezing.is_pure(node.target)
+    return not (is_number(node) or freezing.is_pure(node.target))
 
 
 def _calls(graph: Any) -> list[Any]:
@@ -71,6 +74,8 @@ def _drop_expansions(graph: Any) -> None:
 
 
 def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reasons: dict[Any, str]) -> str | None:
+    if is_number(node):
+        return "it works out a size"
     if node.target is operator.getitem:
         return reasons.get(node.args[0], None if node.args[0].op == "call_function" else "it is no tensor's")
     if node in frozen or (node in derived and node.target is not aten.t.default):
@@ -83,21 +88,27 @@ def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reaso
         return "it makes a filter, whose values decide the algorithm"
     if node.target in _PRODUCTS and node.args[-1] not in derived:
         return "neither factor is a weight"
-    traced = private.leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    numbers = [each for each in node.all_input_nodes if is_number(each)]
+    traced = private.leaves([each.meta.get("val") for each in (node, *node.all_input_nodes) if each not in numbers])
+    if numbers and node.target not in TAKING_SIZES:
+        return "it takes a number that changes"
+    is_unknown = any(isinstance(each.meta["val"], Unknown) for each in numbers)
+    if is_unknown or any(isinstance(each, Traced) and not each.is_understood for each in traced):
+        return "its sizes depend on data, or change in a way that convplan cannot follow"
     if not all(_is_plain(tensor) for tensor in traced):
         return "its tensors are not all dense and on the CPU"
     return _try_alone(node)
 
 
 def _is_plain(tensor: Any) -> bool:
-    return isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout == torch.strided
+    return isinstance(tensor, torch.Tensor | Traced) and tensor.is_cpu and tensor.layout == torch.strided
 
 
 def _try_alone(node: Any) -> str | None:
     """Translate it into a graph of its own, to see whether that is refused."""
     graph = Graph()
     site = Site(graph, node)
-    operands = {each: each.meta["val"] for each in node.all_input_nodes}
+    operands = {each: each.meta["val"] for each in node.all_input_nodes if not is_number(each)}
     if any(tensor.dtype not in FLOATS or not tensor.numel() for tensor in (site.result, *operands.values())):
         return "its tensors are not all floats, or one is empty"
     if site.result.dim() == 0 or (not private.is_view(node.target) and not is_dense(site.result)):
@@ -109,15 +120,22 @@ def _try_alone(node: Any) -> str | None:
         return str(error)
     if isinstance(found, list) and any(found[user.args[1]] is None and user.users for user in node.users):
         return "its indices or statistics are read"
+    results = zip(
+        *(each if isinstance(each, list | tuple) else [each] for each in (found, node.meta["val"])), strict=False
+    )
+    if any(ours and ours.shape != tuple(theirs.shape) for ours, theirs in results):
+        return "its sizes agree with PyTorch's only in a part of their range"
     return None
 
 
 def is_dense(tensor: Any) -> bool:
-    return bool(tensor.permute(outermost_first(tensor.stride())).is_contiguous())
+    order = outermost_first(tensor.stride())
+    shape, strides = ([each[axis] for axis in order] for each in (tensor.shape, tensor.stride()))
+    return has_strides(tuple(shape), strides, channels_last=False)
 
 
 def outermost_first(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    return sorted(range(len(strides)), key=lambda axis: -typical(strides[axis]))
 
 
 def _only_renames(node: Any) -> bool:

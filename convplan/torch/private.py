@@ -116,6 +116,23 @@ def trace(function: Any, inputs: Sequence[Any], decompositions: Mapping[Any, Cal
         return make_fx(function, decompositions)(*fakes)
 
 
+def traced_inputs(module: Any) -> list[Any]:
+    """Of Dynamo's `module`, with their symbolic sizes."""
+    return [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+
+
+def expression_of(size: Any) -> Any:
+    """That of a `SymInt`, in SymPy."""
+    return size.node.expr
+
+
+def equations_about(traced: Sequence[Any]) -> list[Any]:
+    """The equations between sizes that the graph of these traced values is valid for."""
+    modes = [each.fake_mode for each in traced if isinstance(each, torch._subclasses.FakeTensor)]
+    guards = modes[0].shape_env.guards if modes and modes[0].shape_env else []
+    return [guard.expr for guard in guards if guard.expr.is_Equality]
+
+
 def lacks_derivatives(function: Any, inputs: Sequence[Any]) -> bool:
     """Whether a backward pass through `function` would meet an operator that has none."""
     with _faking(inputs) as fakes:
@@ -149,6 +166,10 @@ def is_zero_tensor(tensor: Any) -> bool:
 @contextlib.contextmanager
 def _faking(inputs: Sequence[Any]) -> Iterator[list[Any]]:
     """Tensors like `inputs` that have no memory, apart from any compilation that is under way."""
+    if mode := next((each.fake_mode for each in inputs if isinstance(each, torch._subclasses.FakeTensor)), None):
+        with _keeping_upsampling(), mode:  # Dynamo's own, so that it guards whatever the trace assumes about sizes
+            yield list(inputs)
+        return
     mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(each) if isinstance(each, torch.Tensor) else each for each in inputs]
     with _keeping_upsampling(), torch._guards.tracing(None), mode:

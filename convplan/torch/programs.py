@@ -1,4 +1,4 @@
-"""An ATen graph of fixed sizes, cut into networks and the calls of PyTorch's between them."""
+"""An ATen graph, cut into networks and the calls of PyTorch's between them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from convplan.torch import freezing
+from convplan.codegen.sizes import Sizes, ranges_in
+from convplan.torch import freezing, private
 from convplan.torch.partition import has_effects, partition
 from convplan.torch.regions import BoundRegion, Region, Workspace
+from convplan.torch.symbolic import size_in_run
 
 
 class Program:
@@ -28,6 +30,9 @@ class Program:
         self.order = [Region(each, frozen) if isinstance(each, list) else each for each in order]
         self._regions = [each for each in self.order if isinstance(each, Region)]
         self.forward, self.kept = self._stitched()
+        sized = [node for region in self._regions for node in (*region.operands, *region.nodes)]
+        sized += [node for node in graph.nodes if node.target is size_in_run and node.name in self.kept]
+        self.ranges = ranges_in(tuple(private.leaves([node.meta["val"] for node in sized])))
 
     def bind(self, inputs: Sequence[Any], region_type: type[BoundRegion] = BoundRegion) -> list[BoundRegion]:
         """The first argument of `forward`, for the model that these inputs are of."""
@@ -39,9 +44,9 @@ class Program:
         return found
 
     def _stitched(self) -> tuple[Callable[..., Any], set[str]]:
-        """A function of the bound regions and the graph's inputs, and the names of the nodes that it calls."""
+        """A function of the bound regions, the sizes and the graph's inputs, and the names of the nodes that it calls."""
         old, graph = self._module.graph, torch.fx.Graph()
-        regions = graph.placeholder("regions")
+        regions, sizes = graph.placeholder("regions"), graph.placeholder("sizes")
         copies = {node: graph.placeholder(node.name) for node in old.find_nodes(op="placeholder")}
         copies |= {node: graph.node_copy(node) for node in old.find_nodes(op="get_attr")}
         origins = {}
@@ -53,6 +58,8 @@ class Program:
                     copies[node] = graph.call_function(operator.getitem, (results, place))
             else:
                 copies[each] = graph.node_copy(each, copies.__getitem__)
+                if each.target is size_in_run:
+                    copies[each].target, copies[each].args = _reader_of(each.meta["val"]), (sizes,)
                 origins[copies[each]] = each.name
         graph.output(torch.fx.map_arg(old.output_node().args[0], copies.__getitem__))
         _drop_unused(graph)  # what only frozen constants needed
@@ -61,6 +68,13 @@ class Program:
 
 def _run_region(regions: Sequence[BoundRegion], number: int, *tensors: Any) -> Any:
     return regions[number](*tensors)
+
+
+def _reader_of(size: int) -> Callable[[Sizes], int]:
+    def read_size(sizes: Sizes) -> int:
+        return sizes.of(size)
+
+    return read_size
 
 
 def _drop_unused(graph: Any) -> None:

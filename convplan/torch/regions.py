@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import threading
+import weakref
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
+from convplan.codegen.sizes import Sizes
 from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import address, allocate
-from convplan.memory.strides import dense_strides
+from convplan.memory.strides import dense_strides, has_strides, runs_along_channels
 from convplan.network.compiled import CompiledNetwork
 from convplan.network.graph import Graph, Value
-from convplan.oneshot.arguments import has_strides, runs_along_channels
 from convplan.torch import ops, private
 from convplan.torch.algorithm import resolve
 from convplan.torch.formats import result_formats
 from convplan.torch.geometry import Geometry, layout_word
 from convplan.torch.partition import is_dense, outermost_first
+from convplan.torch.symbolic import at_typical_sizes, is_number, numbers_in
 from convplan.torch.translation import Site, dtype_of
 
 _MOST_NETWORKS = 4  # of one region: they differ in their algorithms, or in the gradients that are wanted
+_MOST_SIZES = 16  # whose memory plans a region keeps
 
 
 class Form(NamedTuple):
@@ -36,6 +40,9 @@ class Form(NamedTuple):
     def layout(self) -> str:
         """If it is an input's or a gradient's."""
         return layout_word(self.strides != dense_strides(self.shape, channels_last=False))
+
+    def at(self, sizes: Sizes) -> Form:
+        return Form(sizes.all_of(self.shape), sizes.all_of(self.strides), self.dtype)
 
     def empty(self) -> Any:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
@@ -59,8 +66,10 @@ class Region:
         own = set(nodes)
         operands = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in own)
         self.nodes = nodes
-        self.inputs = [node for node in operands if node not in frozen]
-        self.constants = [node for node in operands if node in frozen]
+        self.operands = list(operands)
+        tensors = [node for node in operands if not is_number(node)]
+        self.inputs = [node for node in tensors if node not in frozen]
+        self.constants = [node for node in tensors if node in frozen]
         self.outputs = [node for node in nodes if not own.issuperset(node.users)]
         self.input_names = [f"x{number}" for number in range(len(self.inputs))]
         self.output_names = [f"y{number}" for number in range(len(self.outputs))]
@@ -69,10 +78,17 @@ class Region:
         places = {node: place for place, node in enumerate(self.inputs)}
         # The convolutions whose algorithms follow filters that may change, each with the place of its filter.
         self._watched = [
-            (node, Geometry(*node.args[3:]), node.args[1].meta["val"].shape[2:], places[node.args[1]])
+            (node, _geometry(node), node.args[1].meta["val"].shape[2:], places[node.args[1]])
             for node in nodes
             if node.target is ops.conv and node.args[1] in places and max(node.args[1].meta["val"].shape[2:]) > 1
         ]
+
+    def at(self, sizes: Sizes) -> Region:
+        """With the forms of one run."""
+        other = copy.copy(self)
+        other.input_forms = [form.at(sizes) for form in self.input_forms]
+        other.output_forms = [form.at(sizes) for form in self.output_forms]
+        return other
 
     @cached_property
     def gradient_forms(self) -> dict[str, Form]:
@@ -96,7 +112,7 @@ class Region:
         for node in self.nodes:
             if node.target is ops.conv and node not in chosen:
                 w = node.args[1]
-                chosen[node] = resolve(Geometry(*node.args[3:]), w.meta["val"].shape[2:], constants.get(w))
+                chosen[node] = resolve(_geometry(node), w.meta["val"].shape[2:], constants.get(w))
             values[node] = Site(graph, node, chosen.get(node, "auto")).translate(values.__getitem__)
         for node, name, form in zip(self.outputs, self.output_names, self.output_forms, strict=True):
             _name_output(graph, name, values[node], form)
@@ -131,6 +147,20 @@ class BoundRegion:
         self._networks: dict[Any, CompiledNetwork] = {}
         self._constants = constants
         self._nothing_trained = (False,) * len(region.inputs)
+        self._general: BoundRegion | None = None  # if this is that one, at `sizes`
+        self.sizes = Sizes()
+        self._sized: dict[tuple[int, ...], Self] = {}
+
+    def at(self, sizes: Sizes) -> Self:
+        """For a region whose sizes vary."""
+        key = tuple(sizes.given.values())
+        other = self._sized.get(key)
+        if other is None:
+            other = copy.copy(self)
+            other.region, other.sizes, other._networks, other._sized = self.region.at(sizes), sizes, {}, {}
+            other._general = weakref.proxy(self)  # a cycle would keep the weights alive after their model
+            self._sized = _with_latest(self._sized, key, other, _MOST_SIZES)
+        return other
 
     def __call__(self, *given: Any) -> list[Any]:
         inputs = self.fitted(given)
@@ -140,12 +170,17 @@ class BoundRegion:
         return [form.fitted(tensor) for form, tensor in zip(self.region.input_forms, given, strict=True)]
 
     def network(self, inputs: Sequence[Any], trained: tuple[bool, ...]) -> CompiledNetwork:
-        key = self.region.algorithms(inputs), trained
+        self.latest = self._network((self.region.algorithms(inputs), trained))
+        return self.latest
+
+    def _network(self, key: Any) -> CompiledNetwork:
         network = self._networks.get(key)
         if network is None:
-            network = CompiledNetwork(self.region.graph(self._constants, *key), threads=torch.get_num_threads())
-            self._networks = {**dict(list(self._networks.items())[1 - _MOST_NETWORKS :]), key: network}
-        self.latest = network
+            if self._general:
+                network = self._general._network(key).at(self.sizes)
+            else:
+                network = CompiledNetwork(self.region.graph(self._constants, *key), threads=torch.get_num_threads())
+            self._networks = _with_latest(self._networks, key, network, _MOST_NETWORKS)
         return network
 
     def forward(self, network: CompiledNetwork, inputs: Sequence[Any], **more: Any) -> list[Any]:
@@ -157,13 +192,22 @@ class BoundRegion:
         return outputs
 
 
+def _with_latest(known: Mapping[Any, Any], key: Any, value: Any, most: int) -> dict[Any, Any]:
+    """A new dict, so that other threads can go on reading the old."""
+    return {**dict(list(known.items())[1 - most :]), key: value}
+
+
+def _geometry(conv: Any) -> Geometry:
+    return Geometry(*numbers_in(conv.args[3:]))
+
+
 def form_of(traced: Any) -> Form:
     return Form(tuple(traced.shape), tuple(traced.stride()), traced.dtype)
 
 
 def _input_form(traced: Any) -> Form:
     shape = tuple(traced.shape)
-    channels_last = len(shape) > 2 and runs_along_channels(shape, traced.stride())
+    channels_last = len(shape) > 2 and runs_along_channels(*map(Sizes().all_of, (shape, traced.stride())))
     return Form(shape, dense_strides(shape, channels_last), traced.dtype)
 
 
@@ -177,8 +221,8 @@ def _gradient_form(node: Any) -> Form:
     form, reader = _input_form(node.meta["val"]), next(iter(node.users))
     if len(node.users) > 1 or reader.target is not ops.conv or node is reader.args[2]:
         return form
-    x, w = (each.meta["val"] for each in reader.args[:2])
-    formats = result_formats(x, w, reader.meta["val"].shape, Geometry(*reader.args[3:]))
+    x, w, y = (at_typical_sizes(each.meta["val"]) for each in (*reader.args[:2], reader))
+    formats = result_formats(x, w, y.shape, Sizes().fixed(_geometry(reader)))
     channels_last = formats.grad_input if node is reader.args[0] else formats.grad_weight
     return form._replace(strides=dense_strides(form.shape, channels_last))
 

@@ -29,7 +29,7 @@ def release_spare_memory() -> None:
 class TrainedRegion(BoundRegion):
     def __init__(self, region: Region, workspace: Workspace, constants: Mapping[Any, Any]) -> None:
         super().__init__(region, workspace, constants)
-        self._spare: dict[int, Array] = {}  # by size
+        self._spare: dict[str, Array] = {}  # one at most, which the region shares between its sizes
         _regions[id(self)] = self
 
     def __call__(self, *given: Any) -> Any:
@@ -45,12 +45,11 @@ class TrainedRegion(BoundRegion):
         """
         role = network.roles[SAVED]
         size = role.shape[0] * role.element.size
-        memory = self._spare.pop(size, None)
-        if memory is None:
-            self._spare.clear()
+        memory = self._spare.pop("latest", None)
+        if memory is None or memory.size < size:
             memory = allocate((size,), np.dtype("uint8"), zeroed=False)
-        lent = memory.view()
-        weakref.finalize(lent, self._spare.update, {size: memory}).atexit = False
+        lent = memory[:size]
+        weakref.finalize(lent, self._spare.update, latest=memory).atexit = False
         return torch.from_numpy(lent)
 
 
@@ -89,7 +88,11 @@ def _gradients(bound: TrainedRegion, network: CompiledNetwork, kept: Mapping[str
     region, roles = bound.region, network.roles
     outputs = zip(region.output_names, region.output_forms, given, strict=True)
     seeds = {f"grad_{name}": form.fitted(gradient) for name, form, gradient in outputs if f"grad_{name}" in roles}
-    results = {f"grad_{name}": form.empty() for name, form in region.gradient_forms.items() if f"grad_{name}" in roles}
+    results = {
+        f"grad_{name}": form.at(bound.sizes).empty()
+        for name, form in region.gradient_forms.items()
+        if f"grad_{name}" in roles
+    }
     bound.workspace.run(network, "bwd", {**kept, **seeds, **results})
     return list(results.values())
 

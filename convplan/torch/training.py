@@ -10,7 +10,8 @@ import torch
 from convplan.torch import explanation, private
 from convplan.torch.inference import Models
 from convplan.torch.programs import Program
-from convplan.torch.recurring import Recurring
+from convplan.torch.ranges import Programs
+from convplan.torch.symbolic import has_symbolic_sizes
 from convplan.torch.trained_regions import TrainedRegion, release_spare_memory
 
 aten = torch.ops.aten
@@ -32,7 +33,9 @@ class TrainingGraph:
         """From Dynamo's `module`. `edit` may change the graph of ATen operators."""
         if private.needs_autograd_to_trace(module):
             raise UnplannedError("it has hooks, checkpoints, autograd functions, `.data` or blocks without gradients")
-        tensors = [each for each in example_inputs if not isinstance(each, int)]  # the others are sizes
+        if has_symbolic_sizes(module):
+            example_inputs = private.traced_inputs(module)
+        tensors = [each for each in example_inputs if not isinstance(each, int | torch.SymInt)]  # the others are sizes
         if not all(type(each) in private.PLAIN_OR_FAKE_TENSORS and each.is_cpu for each in tensors):
             raise UnplannedError("its inputs are not all plain tensors on the CPU")
         _use_native_dropout(module)
@@ -47,30 +50,21 @@ class TrainingGraph:
                 "it assigns to part of a tensor, or works in place in another way that has no derivative"
             )
         edit(traced.graph)
-        self._program = Program(traced, weight_places, freeze=False)
+        self._traced = traced
+        self._latest: Program | None = None
+        self._programs = Programs(traced, weight_places, freeze=False)
         self._models = Models(weight_places, False, TrainedRegion)
 
     def __call__(self, *values: Any) -> Any:
+        found = self._programs.find(values)
         with torch.autocast("cpu", enabled=False):  # its casts are in the graph
-            return self._models.run(self._program, values)
-
-
-class ChangingTrainingGraph:
-    """One with symbolic sizes. PyTorch makes it of any model as soon as one batch is smaller, and then keeps to it."""
-
-    def __init__(self, recurring: Recurring[TrainingGraph], unplanned: Callable[..., Any]) -> None:
-        self._recurring, self._unplanned = recurring, unplanned
-        self._latest: TrainingGraph | None = None
-
-    def __call__(self, *values: Any) -> Any:
-        graph = self._recurring.planned(values)
-        if isinstance(graph, str):
-            explanation.note_unplanned(graph)
-            return self._unplanned(*values)
-        if graph is not self._latest:
-            self._latest = graph
-            release_spare_memory()  # or each set of sizes would hold on to a whole step's activations
-        return graph(*values)
+            if isinstance(found, str):
+                explanation.note_unplanned(found)
+                return self._traced(*values)
+            if found[0] is not self._latest:
+                self._latest = found[0]
+                release_spare_memory()  # or each range of sizes would hold on to a whole step's activations
+            return self._models.run(*found, values)
 
 
 def _use_native_dropout(module: Any) -> None:

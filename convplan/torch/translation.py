@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from convplan.codegen.sizes import is_sure, larger, smaller, varies
 from convplan.layouts.errors import UnsupportedError
 from convplan.network.graph import Graph, Value
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
@@ -20,6 +22,7 @@ from convplan.problem.companions.softmax import SoftmaxDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.torch import ops, private
 from convplan.torch.geometry import Geometry
+from convplan.torch.symbolic import is_number
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,7 +41,10 @@ class Site:
         self.result = traced[0] if isinstance(traced, tuple | list) else traced  # a tensor without memory
 
     def translate(self, value_of: Callable[[Any], Any]) -> Any:
-        arguments, keywords = torch.fx.map_arg((self.node.args, self.node.kwargs), value_of)
+        def operand(node: Any) -> Any:
+            return node.meta["val"] if is_number(node) else value_of(node)
+
+        arguments, keywords = torch.fx.map_arg((self.node.args, self.node.kwargs), operand)
         return TRANSLATIONS[self.node.target](self, *arguments, **keywords)
 
     def add(self, desc: Any, **operands: Any) -> Value:
@@ -204,7 +210,7 @@ def _adaptive_pool(rank: int, site: Site, x: Value, size: Sequence[int]) -> Valu
 
 def _pool(rank: int, site: Site, x: Value, kernel: Any, stride: Any, padding: Any, **keywords: Any) -> Value:
     _require(len(x.shape) == rank + 2, "on a batch")
-    keywords |= {"kernel": _per_axis(kernel), "stride": _per_axis(stride or kernel), "padding": _per_axis(padding)}
+    keywords |= {"kernel": _per_axis(kernel), "stride": _per_axis(stride or None), "padding": _per_axis(padding)}
     return site.add(PoolDescriptor(x.shape, dtype=x.dtype, **keywords), input=x)
 
 
@@ -218,7 +224,7 @@ def _mean(site: Site, x: Value, axes: Any, keeps_axes: bool = False, dtype: Any 
     axes = {axis % len(x.shape) for axis in axes or range(len(x.shape))}
     _require(dtype is None and (min(axes) > 1 or axes == {1}), "over pixels or over channels")
     if axes == {1}:
-        _require(x.dtype == _working(x), "over the channels of float32 or float64")
+        _require(x.dtype == _working(x) and not varies(x.shape[1]), "over fixed channels of float32 or float64")
         shares = site.graph.constant(np.full((1, x.shape[1], *[1] * (len(x.shape) - 2)), 1 / x.shape[1]), x.dtype)
         return _reshape(site, _product(site, x, shares, None))
     kernel = [size if axis in axes else 1 for axis, size in enumerate(x.shape)][2:]
@@ -236,8 +242,15 @@ def _interpolate(site: Site, x: Value, size: Sequence[int], align_corners: bool,
 def _resize(site: Site, x: Value, size: Sequence[int], scales: Sequence[float | None], **keywords: Any) -> Value:
     """PyTorch samples by the factor that it was given, and convplan by the ratio of the sizes."""
     axes = zip(x.shape[2:], size, scales, strict=False)
-    _require(all(not scale or old * scale == new for old, new, scale in axes), "where scale_factor gives whole sizes")
+    _require(all(_is_scaled(*axis) for axis in axes), "where scale_factor gives whole sizes")
     return site.add(ResizeDescriptor(x.shape, size, dtype=x.dtype, **keywords), input=x)
+
+
+def _is_scaled(old: int, new: int, scale: float | None) -> bool:
+    if scale and varies(old):
+        above, below = float(scale).as_integer_ratio()
+        return old * above == new * below
+    return not scale or old * scale == new
 
 
 for _rank in (2, 3):
@@ -353,7 +366,7 @@ def _item(site: Site, results: Sequence[Value], place: int) -> Value:
 @_translates(aten.clone.default, aten.alias.default, aten.view.default, internal["unsafe_view"], aten.unsqueeze.default)
 @_translates(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.expand.default, aten.select.int)
 def _reshape(site: Site, x: Value, *arguments: Any, **keywords: Any) -> Value:
-    _require(site.result.numel() == np.prod(x.shape), "where it keeps every element once")
+    _require(site.result.numel() == math.prod(x.shape), "where it keeps every element once")
     return site.graph.reshape(x, site.result.shape)
 
 
@@ -402,7 +415,9 @@ def _slice(site: Site, x: Value, axis: int = 0, start: Any = None, stop: Any = N
         return x
     axis %= len(x.shape)
     _require(axis > 0 and step == 1, "without a step, along channels or pixels")
-    start, stop, _ = slice(start, stop).indices(x.shape[axis])
+    start, length = start or 0, x.shape[axis]
+    start = smaller(larger(start + length, 0) if start < 0 else start, length)
+    stop = start + site.result.shape[axis]
     if axis == 1:
         return site.graph.channels(x, start, stop)
     padding = [(-start, stop - size) if each == axis else 0 for each, size in enumerate(x.shape)]
@@ -414,7 +429,7 @@ def _pad(mode: str, site: Site, x: Value, pads: Sequence[int], fill: Any = 0) ->
     pairs = list(zip(pads[::2], pads[1::2], strict=True))[::-1]
     padding = [(0, 0)] * (len(x.shape) - len(pairs)) + pairs
     _require(fill == 0 and padding[:2] == [(0, 0)] * 2, "with zeros, around the pixels")
-    _require(mode == "zeros" or min(pads) >= 0, "where it crops nothing")
+    _require(mode == "zeros" or all(is_sure(each >= 0) for each in pads), "where it crops nothing")
     return site.graph.pad(x, padding[2:], mode=mode, name=site.node.name)
 
 
@@ -422,3 +437,18 @@ TRANSLATIONS[aten.constant_pad_nd.default] = functools.partial(_pad, "zeros")
 for _rank in (1, 2, 3):
     TRANSLATIONS[getattr(aten, f"reflection_pad{_rank}d").default] = functools.partial(_pad, "reflect")
     TRANSLATIONS[getattr(aten, f"replication_pad{_rank}d").default] = functools.partial(_pad, "replicate")
+
+# Those whose arguments may be sizes that change. To the others such a number would be an operand.
+_TAKING_SIZES = (
+    _convolution,
+    _group_norm,
+    _adaptive_pool,
+    _average_pool,
+    _nearest,
+    _interpolate,
+    _reshape,
+    _restride,
+    _slice,
+    _pad,
+)
+TAKING_SIZES = {target for target, each in TRANSLATIONS.items() if getattr(each, "func", each) in _TAKING_SIZES}

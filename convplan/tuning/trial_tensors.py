@@ -13,7 +13,7 @@ from convplan.execution.layer import Layer
 from convplan.layouts.elements import ELEMENTS
 from convplan.memory.arrays import Array
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.problem.roles import Role
+from convplan.problem.roles import Role, roles_at
 from convplan.tuning.timing import Contender
 
 _PERIOD = 65521  # of the random data: a prime, so that no stride repeats it
@@ -24,7 +24,7 @@ class TrialTensors:
     def __init__(self, layer: Layer, pass_name: str, roles: Mapping[str, Role], input_density: float | None) -> None:
         self._desc, self._pass_name = layer.descriptor, pass_name
         self._input_density = input_density
-        self._roles = {name: role for name, role in Sizes().fixed(dict(roles)).items() if role.is_used_by(pass_name)}
+        self._roles = {name: role for name, role in roles_at(roles, Sizes()).items() if role.is_used_by(pass_name)}
         self._written = [name for name, role in self._roles.items() if pass_name in role.written_by]
         self.tensors = {
             name: layer.tensor(name, self._data(name) if pass_name in role.read_by else None)
