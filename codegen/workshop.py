@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import IO, Self, TypeAlias
 
 from convplan.codegen import cache
 from convplan.codegen.progress import show_progress
@@ -40,7 +40,7 @@ class Workshop:
 
     def __init__(self, processes: int) -> None:
         """`processes` is the most that work at once, this one included."""
-        self._most_helpers = min(processes - 1, _MOST_HELPERS) if _can_start_python() else 0
+        self._most_helpers = min(processes - 1, _MOST_HELPERS) if can_start_python() else 0
         self._helpers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
         self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._ordered: list[Future[None]] = []
@@ -97,13 +97,7 @@ class Workshop:
             show_progress(f"convplan: {activity}, {count} of {len(self._ordered)} done")
 
     def _start_helper(self) -> None:
-        process = subprocess.Popen(
-            [sys.executable, "-c", _START, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # NumPy would start threads that it never needs
-        )
+        process = start_helper(subprocess.PIPE, subprocess.PIPE)
         thread = threading.Thread(target=self._feed, args=[process], name="convplan helper", daemon=True)
         self._helpers.append((process, thread))
         thread.start()
@@ -126,6 +120,16 @@ class Workshop:
                     done.set_result(None)
 
 
+def start_helper(orders: IO[bytes] | int, replies: int) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-c", _START, *map(str, sys.path)],
+        stdin=orders,
+        stdout=replies,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # NumPy would start threads that it never needs
+    )
+
+
 def serve() -> None:
     """All that a helper does. It ends with its input, and so with its parent."""
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
@@ -137,6 +141,6 @@ def serve() -> None:
             pickle.dump((cache.digest(entry.key), cache.cached(*entry)), replies)
 
 
-def _can_start_python() -> bool:
+def can_start_python() -> bool:
     """In a frozen or embedding application, the executable is that application."""
     return not getattr(sys, "frozen", False) and Path(sys.executable or "").name.lower().startswith("python")

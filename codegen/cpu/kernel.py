@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import json
 import weakref
 from collections.abc import Mapping, Sequence
@@ -116,6 +117,10 @@ class Call:
         return steps
 
 
+# A term that is the same object as one already worked out is found at once, without comparing its operands.
+_shared_term = functools.lru_cache(maxsize=4096)(Term)
+
+
 def _size(stored: int | list[Any]) -> Any:
     return stored if isinstance(stored, int) else size_of(_index(stored))
 
@@ -126,5 +131,5 @@ def _index(stored: list[Any]) -> Index:
     for weight, operation, operands, label, low, high in stored[1:]:
         if isinstance(label, list):  # JSON has no tuples
             label = SizeRange(*label) if operation == "size" else tuple(label)
-        terms[Term(operation, tuple(map(_index, operands)), low, high, label)] = weight
+        terms[_shared_term(operation, tuple(map(_index, operands)), low, high, label)] = weight
     return Index(terms, stored[0])

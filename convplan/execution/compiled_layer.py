@@ -6,10 +6,11 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from convplan.codegen.cache import Entry
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.sizes import Sizes
 from convplan.execution.compiled_pass import CompiledPass, LayerPass
-from convplan.execution.cpu_pass import CpuCopy, CpuPass
+from convplan.execution.cpu_pass import CpuCopy, CpuPass, image_entry
 from convplan.memory.device import Card, Device, open_device
 from convplan.memory.sides import Side
 from convplan.planning.decide import Decided
@@ -52,6 +53,13 @@ def compile_layer(desc: Any, **keywords: Any) -> CompiledLayer:
     """The keywords are those of `create_layer`."""
     decided = decided_for(desc, **keywords)
     return CompiledLayer(decided, open_device(keywords.get("device", "cpu")), bool(keywords.get("flush_subnormals")))
+
+
+def kernel_entry(desc: Any, keywords: Mapping[str, Any]) -> Entry:
+    """What `compile_layer` will ask the cache for, if it is given one pass on the CPU."""
+    decided = decided_for(desc, **keywords)
+    ((name, planner),) = decided.planner.passes.items()
+    return image_entry(planner, decided.plan.knobs(name))
 
 
 def compile_copy(source: Side, destination: Side, device: Device, threads: int, flushes: bool) -> CompiledPass:

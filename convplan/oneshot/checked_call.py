@@ -8,6 +8,7 @@ done enough work to pay for one. Work is counted, not timed, so a program gives 
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import threading
 from collections.abc import Collection, Mapping
@@ -15,9 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from convplan.codegen.background import BACKGROUND
 from convplan.codegen.cpu.target import host_target
-from convplan.codegen.sizes import Sizes, ranges_in, typical
+from convplan.codegen.sizes import Sizes, ranges_in
 from convplan.execution.binding import checked_addresses
+from convplan.execution.compiled_layer import kernel_entry
 from convplan.memory.arrays import Array
 from convplan.memory.strides import has_strides
 from convplan.oneshot import cache
@@ -29,7 +32,7 @@ from convplan.problem.roles import Role
 RESULTS = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}
 # Work is counted in arithmetic operations.
 _OWN_PLAN_AFTER = 5 * 10**9
-_OWN_SIZE_AFTER = 5 * 10**10
+_OWN_SIZE_AFTER = 5 * 10**10  # half way there, a helper process starts to compile
 _PER_CALL = 5 * 10**6  # what the overhead of a call counts as
 _PER_ELEMENT = 20  # what reading or writing an element counts as
 _GPU_SPEEDUP = 100
@@ -73,7 +76,11 @@ class CheckedCall:
         self._on_cpu = options["device"] == "cpu"
         self._sizes: Sizes | None = None  # if `desc` is for a range
         self._sized_layers: cache.Layers | None = None
-        self._name(desc)
+        self._own: CheckedCall | None = None  # the same call at just those sizes
+        # Keys are strings, which hash only once.
+        others = [value for name, value in vars(desc).items() if name != "input_shape"]
+        self._any_batch = repr((pass_name, sorted(options.items()), others, desc.input_shape[1:], ranges_in(desc)))
+        self._key = f"{self._any_batch}{desc.input_shape[0]}"
         work = desc.flops + _PER_ELEMENT * (math.prod(desc.input_shape) + math.prod(desc.output_shape))
         self._work = work // (1 if self._on_cpu else _GPU_SPEEDUP) + _PER_CALL  # of one call
         self._done = 0  # of all calls, the running one included
@@ -105,16 +112,12 @@ class CheckedCall:
 
     def settled_layers(self) -> cache.Layers | None:
         """Those that will serve all later calls, on the arrays as they are. None if that is not so yet."""
-        if self._copied or self._sizes:
+        if self._copied:
             return None
+        if self._sizes:
+            return self._own.settled_layers() if self._own and self._done - self._work >= _OWN_SIZE_AFTER else None
         layers: cache.Layers | None = cache.layers_slot(self._key).value
         return layers if layers and layers.has_own_plan else None
-
-    def _name(self, desc: ConvDescriptor) -> None:
-        """Keys are strings, which hash only once."""
-        others = [value for name, value in vars(desc).items() if name != "input_shape"]
-        self._any_batch = repr((self.pass_name, sorted(self._options.items()), others, desc.input_shape[1:]))
-        self._key = f"{self._any_batch}{desc.input_shape[0]}{ranges_in(desc.input_shape)}"
 
     def _execute(self, arrays: Mapping[str, Any]) -> Any:
         """Like `run`, for arrays that have their roles' forms."""
@@ -159,7 +162,7 @@ class CheckedCall:
             return self._layers_at(self._sizes)
         slot = cache.layers_slot(self._key)
         layers: cache.Layers | None = slot.value
-        deserves_plan = self._exact or self._done >= _OWN_PLAN_AFTER + typical(self._work)
+        deserves_plan = self._exact or self._done - self._work >= _OWN_PLAN_AFTER
         if layers is None or (deserves_plan and not layers.has_own_plan):
             borrowed = None if deserves_plan else cache.PLANS.get(self._any_batch)
             layers = slot.value = cache.Layers.compiled(self.desc, self._options, borrowed)
@@ -168,6 +171,15 @@ class CheckedCall:
         return layers
 
     def _layers_at(self, sizes: Sizes) -> cache.Layers:
+        """Those of the range, until this size has earned its own."""
+        if self._done - self._work >= _OWN_SIZE_AFTER // 2:
+            if self._own is None:
+                self._own = CheckedCall(self.library, self.pass_name, sizes.fixed(self.desc), self._options, exact=True)
+                if self._on_cpu:
+                    BACKGROUND.order(functools.partial(kernel_entry, self._own.desc, self._options))
+            BACKGROUND.attend()
+            if self._done - self._work >= _OWN_SIZE_AFTER:
+                return self._own._layers()
         if self._sized_layers is None:
             slot = cache.layers_slot(self._key)
             slot.value = slot.value or cache.Layers.compiled(self.desc, self._options)

@@ -17,6 +17,7 @@ from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.formats import looks_channels_last
 from convplan.torch.geometry import DEVICES, FLOATS, ArgumentError, Geometry, on_both_sides
 from convplan.torch.inference import InferenceGraph
+from convplan.torch.symbolic import is_symbolic
 from convplan.torch.training import TrainingGraph, UnplannedError
 
 aten = torch.ops.aten
@@ -105,6 +106,12 @@ def _convolution(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
     return ops.conv(x, w, bias, *geometry) if geometry else NotImplemented
 
 
+def _traced_convolution(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
+    """PyTorch's own rule asks which of its kernels would run, and so traces again whenever a size would change that."""
+    geometry = _geometry(x, w, bias, *arguments) if is_symbolic(x) else None
+    return ops.fake_conv(x, w, bias, *geometry) if geometry else None
+
+
 def _gradients(dy: Any, x: Any, w: Any, bias_shape: Any, *arguments: Any) -> Any:
     *numbers, wanted = arguments
     geometry = _geometry(x, w, None, *numbers)
@@ -166,3 +173,6 @@ def _is_padded_on_one_side(node: Any) -> bool:
     if not all(isinstance(each, int) for each in pads):
         return True  # they are computed from the sizes, and so may be
     return any(is_one_sided(pair) for pair in zip(pads[::2], pads[1::2], strict=True))
+
+
+private.trace_convolutions_with(_traced_convolution, compile_graph)

@@ -133,6 +133,10 @@ def _padding_is_channels_last(x: _Form, geometry: Geometry) -> bool:
 def _kernel(x: Any, w: Any, padded_shape: Sequence[int], padding: Sequence[int], geometry: Geometry) -> str:
     if free_unbacked_symbols((x, w)) or guard_or_false(x.numel() == 0):
         return "Mkldnn"  # there are no sizes to choose by, and this is the usual choice
+    is_usual = x.is_cpu and x.dtype == torch.float32 and x.dim() == 4 and geometry.groups == 1
+    if is_usual and not geometry.transposed and torch.backends.mkldnn.is_available() and private.backend_switches()[0]:
+        if any(isinstance(size, torch.SymInt) for size in x.shape):
+            return "Mkldnn"  # small sizes have other kernels, which give activations the same format
     x = x.as_strided(padded_shape, [0 for _ in padded_shape])
     stride, dilation, extra = geometry.stride, geometry.dilation, geometry.output_padding
     if x.dim() == 3:  # given a row, PyTorch would copy it

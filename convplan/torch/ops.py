@@ -59,6 +59,8 @@ def run_conv(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
 def settled_layers(x: Any, w: Any, bias: Any, geometry: Geometry) -> tuple[str, cache.Layers] | None:
     """The algorithm and the layers that `run_conv` will keep using for such tensors as they are, if it has settled."""
     call = _call_for("fwd", _forward_arrays(x, w, bias), geometry)
+    if not any(each.settled_layers() for each in list(call.by_algorithm.values())):
+        return None
     algorithm = resolve(geometry, w.shape[2:], w)
     checked = call.by_algorithm.get(algorithm)
     layers = checked.settled_layers() if checked else None
@@ -129,7 +131,7 @@ def _output_form(x: Any, w: Any, bias: Any, geometry: Geometry) -> tuple[list[in
     return shape, result_formats(x, w, shape, geometry).output
 
 
-def _fake_conv(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
+def fake_conv(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
     return _fake_result(x, w, *_output_form(x, w, bias, Geometry(*geometry)))
 
 
@@ -196,7 +198,7 @@ def _flop_formula(operator: Any, order: str) -> Callable[..., int]:
 
 
 for _op, _real, _fake, _derive, _order in (
-    (conv, run_conv, _fake_conv, _derive_conv, "xwy"),
+    (conv, run_conv, fake_conv, _derive_conv, "xwy"),
     (conv_grad_input, _run_grad_input, _fake_result, _derive_grad_input, "ywx"),
     (conv_grad_weight, _run_grad_weight, _fake_result, _derive_grad_weight, "xyw"),
 ):

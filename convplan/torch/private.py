@@ -108,6 +108,26 @@ def compile_ahead_of_time(
         return backend(module, example_inputs)
 
 
+def trace_convolutions_with(result_of: Callable[..., Any], backend: Callable[..., Any]) -> None:
+    """While Dynamo traces for `backend`, ask `result_of` for a convolution's result first. It may return None."""
+    from torch._dynamo.symbolic_convert import tls
+    from torch._subclasses.fake_impls import op_implementations_dict as rules
+
+    theirs = rules[torch.ops.aten.convolution.default]
+
+    def rule(mode: Any, operator: Any, *arguments: Any, **keywords: Any) -> Any:
+        compiler = getattr(getattr(getattr(tls, "current_tx", None), "output", None), "compiler_fn", None)
+        while inner := getattr(compiler, "_torchdynamo_orig_backend", getattr(compiler, "compiler_fn", None)):
+            compiler = inner
+        if compiler is backend and not keywords:
+            with mode:
+                if (result := result_of(*arguments)) is not None:
+                    return result
+        return theirs(mode, operator, *arguments, **keywords)
+
+    rules[torch.ops.aten.convolution.default] = rule
+
+
 def trace(function: Any, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]] | None = None) -> Any:
     """A graph of ATen operators for these sizes."""
     from torch.fx.experimental.proxy_tensor import make_fx
