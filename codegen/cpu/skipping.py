@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -144,14 +144,18 @@ def _sums(memory: Vectors, op: Contract, rows: Sequence[_Row]) -> list[list[Valu
     totals = [zero_total(memory, op.tile)] * (len(rows) * width)
     counts = [span.count.high for span in op.sums]
     assert math.prod(counts) <= WORD_BITS
+    step = memory.fresh(0, math.prod(counts) - 1)
+    point = unravel(step, counts)
+    any_a = at_point(op.a._replace(guards=()), op.sums, point)  # where a guard fails, `a` is zero and has no bit
+    b = at_point(op.b, op.sums, point)
+    of_step, looked_up = _step_table(memory, any_a.offset, step)
     for takes in itertools.product((True, False), repeat=len(rows)):
         if not any(takes):
             continue
         steps = reduce(operator.and_, (word if it else word ^ -1 for word, it in zip(words, takes, strict=True)))
         with memory.fn.loop_over_bits(steps, totals) as loop:
-            point = unravel(memory.fresh(0, math.prod(counts) - 1, loop.index), counts)
-            a = at_point(op.a._replace(guards=()), op.sums, point)  # where a guard fails, `a` is zero and has no bit
-            b = at_point(op.b, op.sums, point)
+            memory.bind(step, loop.index)
+            a = any_a._replace(offset=any_a.offset - of_step + looked_up(loop.index))
             products = [
                 Product(i * width + j, a.where(row.values), b.given(op.tile.vector.variable, j))
                 for j in range(width)
@@ -161,6 +165,17 @@ def _sums(memory: Vectors, op: Contract, rows: Sequence[_Row]) -> list[list[Valu
             loop.values = accumulate(memory, op.tile, products, loop.values)
         totals = loop.values
     return [totals[i * width : (i + 1) * width] for i in range(len(rows))]
+
+
+def _step_table(memory: Vectors, offset: Index, step: Index) -> tuple[Index, Callable[[Value], Index]]:
+    """The part of `offset` that is slow to work out from `step`, and what looks that up in a table on the stack."""
+    if offset.stride(step) is not None:
+        return index(0), lambda _: index(0)
+    part = Index({term: weight for term, weight in offset.terms.items() if term.variables == step.variables})
+    table = memory.fn.stack(8 * (step.high + 1))
+    with memory.fn.hoisted(0), memory.over(Range(step, index(step.high + 1))) as loop:
+        table.at(loop.index, "i64").store(memory.value(part))
+    return part, lambda number: memory.fresh(part.low, part.high, table.at(number, "i64").load("i64"))
 
 
 def _store_row(memory: Vectors, op: Contract, row: _Row, totals: Sequence[Value]) -> None:
