@@ -1,8 +1,8 @@
 """Sizes that are given at run time.
 
-A `Size` stands wherever an `int` does in a shape, a stride or a count, although annotations say `int`. Arithmetic on it
-gives another. `==` asks whether two are written alike, and so equal in every run. `<` and its kin raise if the answer
-depends on the run, so no code relies on the typical size by accident: it must ask for `typical`, `may_be` or `is_sure`.
+A `Size` stands wherever an `int` does in a shape, a stride or a count. Arithmetic on it gives another. `==` asks
+whether two are written alike, and so equal in every run. `<` and its kin raise if the answer depends on the run, so no
+code relies on the typical size by accident: it must ask for `typical`, `may_be` or `is_sure`.
 """
 
 from __future__ import annotations
@@ -12,13 +12,17 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from convplan.codegen.index import ARITHMETIC, Index, Term, index, maximum, minimum
 from convplan.layouts.checks import MAX_EXTENT, whole_number
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 
 T = TypeVar("T")
+if TYPE_CHECKING:
+    _IntToTypeCheckers = int
+else:  # a real `int` would pass its typical value to `range` and NumPy unnoticed
+    _IntToTypeCheckers = object
 
 _PICKLE_VERSION = 1
 _REACH = 8  # a plan is good for sizes up to this many times smaller or larger than its own
@@ -41,9 +45,9 @@ class SizeRange(NamedTuple):
         return self.least <= value <= self.most and value % self.multiple_of == 0
 
     @property
-    def term(self) -> Term:
-        """It counts the multiples, so that dividing by them is exact."""
-        return Term("size", (), self.least // self.multiple_of, self.most // self.multiple_of, self)
+    def parameter(self) -> Index:
+        """What a kernel is told. It counts the multiples, so that dividing by them is exact."""
+        return Index({Term("size", (), self.least // self.multiple_of, self.most // self.multiple_of, self): 1})
 
 
 def _operator(function: Callable[[Index, Index], Index]) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -90,7 +94,7 @@ def _factors(expression: Index) -> list[Index]:
     return [expression]
 
 
-class Size:
+class Size(_IntToTypeCheckers):
     """A size that may change between runs, from `least` to `most`. Plans are made for `typical`."""
 
     __slots__ = ("_expression",)
@@ -108,7 +112,7 @@ class Size:
         for argument, value in (("least", least), ("most", most), ("typical", typical)):
             if value % step:
                 raise DescriptorError(f"{argument}={value} is no multiple of {step}; change it, or multiple_of")
-        self._expression = Index({SizeRange(name, least, most, typical, step).term: step})
+        self._expression = SizeRange(name, least, most, typical, step).parameter * step
 
     __add__, __radd__ = _operator(Index.__add__)
     __sub__, __rsub__ = _operator(Index.__sub__)
@@ -197,7 +201,7 @@ def whole_ratio(multiple: int, size: int) -> int | None:
     return ratio if ratio * size == multiple else None
 
 
-def size_of(expression: Index) -> Any:
+def size_of(expression: Index) -> int:
     """An `int` or a `Size`, for an index that depends on nothing but sizes."""
     if not expression.terms:
         return expression.constant
@@ -327,7 +331,7 @@ def _ranges_within(value: object) -> Iterator[SizeRange]:
     if isinstance(value, SizeRange):
         yield value
     elif isinstance(value, Size | Index):
-        for term in index(value).terms:  # type: ignore[arg-type]
+        for term in index(value).terms:
             yield from _ranges_within(term.label if term.operation == "size" else term.operands)
     else:
         for part in _parts(value):
@@ -380,7 +384,7 @@ def _unpickled(version: int, formula: tuple[Any, ...]) -> Any:
     total, *terms = formula
     for weight, operation, operands in terms:
         if operation == "size":
-            value = size_of(Index({SizeRange(*operands).term: 1}))
+            value = size_of(SizeRange(*operands).parameter)
         else:
             function = {**ARITHMETIC, "min": smaller, "max": larger}[operation]
             value = function(*(_unpickled(version, operand) for operand in operands))

@@ -82,7 +82,7 @@ def _room(span: Range, home: Home) -> int:
     """A shared buffer grows with the run-time sizes. A private one holds a block, and is faster with fixed strides."""
     count = span.count.given(IMAGES, IMAGES.high)
     if home == "shared" and count.terms and not count.variables:
-        return size_of(count)  # type: ignore[no-any-return]
+        return size_of(count)
     return max(span.count.high, 1)
 
 

@@ -94,7 +94,7 @@ class Call:
         parameters = [sizes.of(each, self._values) for each in kernel.outline.parameters]
         # The address of each buffer, which `point` fills in, and then the parameters.
         self._arguments = (ctypes.c_int64 * (len(self._names) + len(parameters)))()
-        self._arguments[len(self._names) :] = parameters
+        self._arguments[len(self._names) :] = list(parameters)
 
     def twin(self) -> Call:
         """One with the same parameters, to be pointed elsewhere."""

@@ -14,6 +14,7 @@ from convplan.codegen.cpu.kernel import Call, Kernel
 from convplan.codegen.cpu.pool import Job
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.program import Access, Buffer, Contract, Map, Program, Store, Tile, each_item, whole
+from convplan.codegen.sizes import Sizes
 from convplan.codegen.views import packed
 from convplan.layouts.elements import FLOAT32
 from convplan.memory.arrays import address, allocate
@@ -67,7 +68,7 @@ def bandwidth_roof(target: CpuTarget, size: int, threads: int) -> Callable[[], N
 
 
 def _runner(program: Program, target: CpuTarget, threads: int, size: int) -> Callable[[], None]:
-    call = Call(Kernel(program, target))
+    call = Call(Kernel(program, target), Sizes())
     memory = {buffer.name: allocate((size,), np.dtype("uint8"), zeroed=False) for buffer in program.buffers}
     for array in memory.values():
         array[:] = 60  # touches every page, and is an ordinary number in every type

@@ -13,7 +13,7 @@ from convplan.codegen.cuda.kernel import GpuKernel
 from convplan.codegen.cuda.statements import VECTOR_BYTES, Sweep, lanes_for
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Buffer, Guard, Program, Stage, Store, doubtful, whole
-from convplan.codegen.sizes import typical
+from convplan.codegen.sizes import ranges_in, typical
 from convplan.codegen.views import View
 from convplan.layouts.layout import Placement, default_block
 from convplan.memory.quantisation import FACTORS, rescaling
@@ -68,7 +68,8 @@ def copy_program(source: Side, destination: Side, rescales: bool = False) -> Pro
     place = written.at(*point).guarded(Guard(point[along], sizes[along]))
     store = Store(place, steps, doubtful(exists) if rescales else ())
     spans.append(spans.pop(_innermost(reads)))
-    return Program([Stage("copy", 1, [Sweep([*spans, pack], value, store, element, lane=lane)])])
+    stage = Stage("copy", 1, [Sweep([*spans, pack], value, store, element, lane=lane)])
+    return Program([stage], parameters=[each.parameter for each in ranges_in((source, destination))])
 
 
 def _innermost(axes: Sequence[Placement]) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from convplan.codegen.index import round_up
 from convplan.codegen.program import CACHE_LINE
-from convplan.codegen.sizes import larger, typical, varies
+from convplan.codegen.sizes import Sizes, larger, typical, varies
 from convplan.network.places import Block, Place
 from convplan.network.steps import Step
 
@@ -98,11 +98,11 @@ def by_lifetime(steps: Sequence[Step], blocks: Iterable[Block]) -> Arena:
     blocks = list(blocks)
     if varies(*(block.size for block in blocks)):
         return _for_any_size(steps, blocks)
-    return _fitted(lives(steps, set(blocks)), len(steps))
+    return _fitted(lives(steps, set(blocks), Sizes()), len(steps))
 
 
 def _for_any_size(steps: Sequence[Step], blocks: Sequence[Block]) -> Arena:
-    """The blocks keep the order that they have at the typical sizes. Each rests on those below that it meets in time."""
+    """Blocks keep the order that they have at the typical sizes. Each rests on those below that it meets in time."""
     wanted, uses = set(blocks), dict[Block, Use]()
     for number, step in enumerate(steps):
         for block in (place.block for place in step.places.values() if place.block in wanted):
@@ -134,13 +134,13 @@ def _fitted(uses: Mapping[Block, Sequence[Use]], steps: int) -> Arena:
     return Arena(dict(zip(uses, offsets, strict=True)), size, most_alive)
 
 
-def lives(steps: Sequence[Step], blocks: set[Block]) -> dict[Block, list[Use]]:
+def lives(steps: Sequence[Step], blocks: set[Block], sizes: Sizes) -> dict[Block, list[Use]]:
     """The parts of a concatenation have lives of their own: a skip connection's begins long before the rest."""
     touches: dict[Block, list[tuple[int, int, int]]] = defaultdict(list)
     for number, step in enumerate(steps):
         for place in step.places.values():
             if place.block in blocks:
-                touches[place.block].append((place.offset, place.end, number))
+                touches[place.block].append((sizes.of(place.offset), sizes.of(place.end), number))
     found = {}
     for block, touched in touches.items():
         cuts = sorted({cut for start, stop, _ in touched for cut in (start, stop)})

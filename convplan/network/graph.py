@@ -110,7 +110,7 @@ class Graph:
         given = {role: self._operand(operands[role], role, spec) for role, spec in roles.items()}
         if getattr(desc, "momentum", None) is not None:
             self._check_updated([given[role] for role in _RUNNING])
-        self._ranges = self._ranges_with(desc.output_shape)
+        self._ranges = self._ranges_with(desc)
         if pointwise.can_run_as_it_lies(desc, given["input"]):
             result = self._builder.layer(*pointwise.as_it_lies(desc, given, self._builder), names, algorithm)
             return Value(self, given["input"].carried_to(result))
@@ -124,7 +124,8 @@ class Graph:
         members = [self._with_channels(value, "values") for value in values]
         if len({(each.shape[0], each.shape[2:], each.element) for each in members}) > 1:
             raise DescriptorError(
-                f"{shown(list(values))} cannot be joined; they may differ only in their channels{_about_sizes(members[0].shape)}"
+                f"{shown(list(values))} cannot be joined; they may differ only in their channels"
+                f"{_about_sizes(members[0].shape)}"
             )
         _checked_shape((members[0].shape[0], sum(each.shape[1] for each in members), *members[0].shape[2:]))
         return self._value(self._builder.concat(members, self._names(name)))
@@ -164,7 +165,7 @@ class Graph:
             )
         return Value(self, renamed.reshaped(shape, self._builder))
 
-    def _ranges_with(self, sizes: tuple[Any, ...]) -> list[SizeRange]:
+    def _ranges_with(self, sizes: object) -> list[SizeRange]:
         """Raises if two different sizes would have one name."""
         return ranges_in((*self._ranges, sizes))
 
@@ -195,7 +196,8 @@ class Graph:
         found = self._own(given, role) if isinstance(given, Value) else Renamed.of(_constant(given, spec.element, role))
         if found.shape != spec.shape:
             raise DescriptorError(
-                f"{role} has shape {found.shape}; this layer needs {spec.shape}, in logical order{_about_sizes(found.shape)}"
+                f"{role} has shape {found.shape}; this layer needs {spec.shape}, in logical order"
+                f"{_about_sizes(found.shape)}"
             )
         if found.variable.element != spec.element:
             raise DescriptorError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -81,7 +80,10 @@ def check_call(
         given.setdefault("tf32", True)
     implied = _layouts(library, arrays) | _types(library, arrays, given.get("dtype")) | _fusions(arrays)
     filter_shape = tuple(arrays["filter"].shape) if "filter" in arrays else shape
-    describe = functools.partial(ConvDescriptor, filter_shape=filter_shape, **(implied | given))
+
+    def describe(input_shape: Any) -> ConvDescriptor:
+        return ConvDescriptor(input_shape, filter_shape, **(implied | given))
+
     desc = describe(input_shape)
     _check_plain(desc)
     read = {name: role for name, role in roles(desc, host_target()).items() if pass_name in role.read_by}
@@ -105,14 +107,14 @@ def _family(
 ) -> Family[CheckedCall] | None:
     """That of the calls which differ from this one only in their sizes. None if it has the first one's, or is odd."""
     input_shape = tuple(arrays["input"].shape) if "input" in arrays else shape
-    if not (isinstance(input_shape, tuple | list) and len(input_shape) > 2):
+    if not (isinstance(input_shape, tuple | list) and len(input_shape) > 1):
         return None
     if not all(isinstance(size, int | np.integer) and not isinstance(size, bool) and size > 0 for size in input_shape):
         return None
     key = [pass_name, repr(keywords), library, library.settings(next(iter(arrays.values())))]
     key += [len(input_shape), input_shape[1], repr(shape) if pass_name == "upd" else None]
     for role, array in arrays.items():
-        if role in _ACTIVATIONS and len(array.shape) > 2:
+        if role in _ACTIVATIONS and len(array.shape) > 1:
             own_shape, strides = tuple(array.shape), library.strides(array)
             last = runs_along_channels(own_shape, strides)
             key += [role, library.dtype(array), library.device(array), last, has_strides(own_shape, strides, last)]

@@ -87,7 +87,7 @@ class CheckedCall:
 
     def at(self, sizes: Sizes, arrays: Mapping[str, Any]) -> CheckedCall | None:
         """This call for a range, at one size. None unless `arrays` have the forms that it would then take."""
-        forms = {role: (sizes.all_of(shape), *rest) for role, (shape, *rest) in self._forms.items()}
+        forms = {role: (sizes.all_of(shape), dtype, last) for role, (shape, dtype, last) in self._forms.items()}
         for role, array in arrays.items():
             shape, _, channels_last = forms[role]
             if len(shape) > 1 and tuple(array.shape) != shape:

@@ -28,7 +28,8 @@ class Family(Generic[T]):
         self._members: list[_Member[T]] = []
 
     def is_first_size(self, shape: tuple[int, ...]) -> bool:
-        return shape[2:] == self._first[2:]
+        """A new batch needs no new code, unless the layer is fully connected: its images are its pixels."""
+        return shape[2:] == self._first[2:] if len(shape) > 2 else shape == self._first
 
     def find(self, shape: tuple[int, ...]) -> tuple[T, Sizes] | None:
         """What was added for a range that holds this shape of the input."""

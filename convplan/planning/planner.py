@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from convplan import problem, solvers
 from convplan.codegen.cache import Entry, source_digest
-from convplan.codegen.index import Index
 from convplan.codegen.program import Program
 from convplan.layouts.errors import UnsupportedError
 from convplan.layouts.memo import cached_property
@@ -107,7 +106,7 @@ class PassPlanner:
 
     def lower(self, knobs: Mapping[str, Any]) -> Program:
         choice = self.checked(knobs)
-        sizes = [Index({each.term: 1}) for each in self.operation.ranges]
+        sizes = [each.parameter for each in self.operation.ranges]
         return replace(choice.solver.lower(choice.knobs), parameters=sizes)
 
     def useful_threads(self, knobs: Mapping[str, Any]) -> int:

@@ -78,7 +78,7 @@ def checked_size(value: Any, argument: str, least: int) -> int:
         return whole_number(value, argument, least)
     if may_be(value < least) or may_be(value > MAX_EXTENT):
         raise DescriptorError(f"{argument} has {value}{at_some_sizes(value)}; keep it from {least} to {MAX_EXTENT}")
-    return value  # type: ignore[return-value]
+    return value
 
 
 def sizes_per_axis(value: Any, argument: str, rank: int, least: int, most: int = MAX_EXTENT) -> tuple[int, ...]:

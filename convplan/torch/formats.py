@@ -133,16 +133,21 @@ def _padding_is_channels_last(x: _Form, geometry: Geometry) -> bool:
 def _kernel(x: Any, w: Any, padded_shape: Sequence[int], padding: Sequence[int], geometry: Geometry) -> str:
     if free_unbacked_symbols((x, w)) or guard_or_false(x.numel() == 0):
         return "Mkldnn"  # there are no sizes to choose by, and this is the usual choice
-    is_usual = x.is_cpu and x.dtype == torch.float32 and x.dim() == 4 and geometry.groups == 1
-    if is_usual and not geometry.transposed and torch.backends.mkldnn.is_available() and private.backend_switches()[0]:
-        if any(isinstance(size, torch.SymInt) for size in x.shape):
-            return "Mkldnn"  # small sizes have other kernels, which give activations the same format
+    if any(isinstance(size, torch.SymInt) for size in x.shape) and _has_one_format_at_any_size(x, geometry):
+        return "Mkldnn"  # to ask would make PyTorch trace again wherever the answer changes
     x = x.as_strided(padded_shape, [0 for _ in padded_shape])
     stride, dilation, extra = geometry.stride, geometry.dilation, geometry.output_padding
     if x.dim() == 3:  # given a row, PyTorch would copy it
         x, w = x.unsqueeze(2), w.unsqueeze(2)
         stride, padding, dilation, extra = [1, *stride], [0, *padding], [1, *dilation], [0, *extra]
     return private.conv_backend(x, w, stride, padding, dilation, geometry.transposed, extra, geometry.groups)
+
+
+def _has_one_format_at_any_size(x: Any, geometry: Geometry) -> bool:
+    """Small images get other kernels than oneDNN's, but these give activations the same format."""
+    is_usual = x.is_cpu and x.dtype == torch.float32 and x.dim() == 4 and geometry.groups == 1
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(is_usual and not geometry.transposed and has_onednn)
 
 
 def _group_by_group(kernel: str, x: _Form, w: _Form, output_shape: Sequence[int], groups: int) -> ChannelsLast:

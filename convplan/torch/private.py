@@ -7,6 +7,7 @@ The compiler's modules take seconds to import, so they are imported where they a
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -208,12 +209,24 @@ def _keeping_upsampling() -> Iterator[None]:
         try:
             for each, key in itertools.product(operators, keys):
                 each.py_kernels.pop(key, None)
+                if each._overloadname == "vec":
+                    each.py_kernels[key] = functools.partial(_upsampled, each.overloadpacket.default)
                 each._dispatch_cache.clear()
             yield
         finally:
             for each, kernels in before.items():
+                each.py_kernels.clear()
                 each.py_kernels.update(kernels)
                 each._dispatch_cache.clear()
+
+
+def _upsampled(operator: Any, x: Any, size: Any, *arguments: Any) -> Any:
+    """What a `vec` overload does. PyTorch's own would fix symbolic sizes, and so trace again for each."""
+    from torch._decomp.decompositions import upsample_compute_output_size
+
+    *align_corners, factors = arguments
+    size = upsample_compute_output_size(x.size(), size, factors)
+    return operator(x, size, *align_corners, *(factors or [None] * len(size)))
 
 
 def needs_autograd_to_trace(module: Any) -> bool:

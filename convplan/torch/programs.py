@@ -44,7 +44,7 @@ class Program:
         return found
 
     def _stitched(self) -> tuple[Callable[..., Any], set[str]]:
-        """A function of the bound regions, the sizes and the graph's inputs, and the names of the nodes that it calls."""
+        """A function of the bound regions, the sizes and the graph's inputs; and the names of the nodes it calls."""
         old, graph = self._module.graph, torch.fx.Graph()
         regions, sizes = graph.placeholder("regions"), graph.placeholder("sizes")
         copies = {node: graph.placeholder(node.name) for node in old.find_nodes(op="placeholder")}

@@ -147,7 +147,7 @@ class BoundRegion:
         self._networks: dict[Any, CompiledNetwork] = {}
         self._constants = constants
         self._nothing_trained = (False,) * len(region.inputs)
-        self._general: BoundRegion | None = None  # if this is that one, at `sizes`
+        self._general: Any = None  # the bound region of which this is one size, if it is
         self.sizes = Sizes()
         self._sized: dict[tuple[int, ...], Self] = {}
 

@@ -127,7 +127,7 @@ class Symbols:
 
     def _limits(self, converter: _Converter) -> set[tuple[int, int]]:
         """Sizes, each with the least that a range should reach. Axes of one element would make plans slower."""
-        found = set()
+        found: set[tuple[int, int]] = set()
         for node in self._module.graph.nodes:
             least = 2
             if node.target in _REFLECTIONS:

@@ -11,6 +11,7 @@ from geometries import cases, geometries
 from harness import assert_exact, check_exact, logical, offers, pass_planner, run, small_integers, some_knobs, some_plan
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from ranges import at_many_sizes, over_range
 from reference import WRITES, contract, expected
 
 import convplan
@@ -94,6 +95,27 @@ def test_amx(case):
     takes_it = offers(pass_planner(desc, pass_name, typical_cpu("amx"), 2, "direct"), "amx")
     assume(takes_it)
     check_on_x86(typical_cpu("amx"), desc, pass_name, seed, "amx")
+
+
+@pytest.mark.parametrize(
+    "isa, solver, pass_name, keywords",
+    [
+        *(("amx", "amx", name, {"dtype": dtype}) for name in PASSES for dtype in ("bfloat16", "uint8")),
+        ("avx512", "byte", "fwd", {"dtype": "uint8", "filter_dtype": "uint8", "zero_points": ["filter"]}),
+        *(("avx512", "", name, {"dtype": dtype}) for name in PASSES for dtype in ("bfloat16", "float32")),
+    ],
+)
+def test_sizes_given_at_run_time(isa, solver, pass_name, keywords, monkeypatch):
+    as_host(monkeypatch, typical_cpu(isa))
+    rng = np.random.default_rng(len(str(keywords)))
+    desc = over_range(ConvDescriptor((2, 48, 7, 9), (32, 48, 3, 3), stride=(2, 1), padding=1, **keywords), rng)
+    plan = some_plan(desc, pass_name, rng, isa=isa, solver=solver)
+    x86_model.FAULTS.value = 0
+    with convplan.create_layer(desc, passes=pass_name, isa=isa, plan=plan, threads=2) as layer:
+        for fixed in at_many_sizes(layer, rng, count=2):
+            data = small_integers(fixed, pass_name)
+            assert_exact(fixed, pass_name, data, run(layer, pass_name, data), plan)
+    assert x86_model.FAULTS.value == 0
 
 
 @pytest.mark.parametrize("pass_name", PASSES)

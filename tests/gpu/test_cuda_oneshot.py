@@ -6,12 +6,11 @@ from oneshot_calls import call, empty_caches  # noqa: F401
 from reference import WRITES, expected
 
 import convplan
-from convplan.oneshot import cache, checked_call
+from convplan.oneshot import cache
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "upd"])
-def test_cupy_arrays_of_changing_lengths_and_any_strides(cupy, pass_name, monkeypatch):
-    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
+def test_cupy_arrays_of_changing_lengths_and_any_strides(cupy, pass_name):
     for length in (4, 13, 14):
         desc = convplan.ConvDescriptor((1, 2, length), (3, 2, 2), bias=pass_name == "fwd")
         data = small_integers(desc, pass_name)

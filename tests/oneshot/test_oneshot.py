@@ -15,8 +15,9 @@ from oneshot_calls import GEOMETRY, call, empty_caches  # noqa: F401
 from reference import WRITES, expected
 
 import convplan
+from convplan.codegen.background import BACKGROUND
 from convplan.codegen.cpu import jit
-from convplan.oneshot import buckets, cache, checked_call, conv, conv_grad_filter, conv_grad_input, conv_transpose
+from convplan.oneshot import cache, checked_call, conv, conv_grad_filter, conv_grad_input, conv_transpose
 
 
 @pytest.fixture
@@ -28,9 +29,11 @@ def loaded(monkeypatch):
     return found
 
 
-def check(desc, pass_name, prepare=lambda array: array):
+def check(desc, pass_name, prepare=lambda array: array, **keywords):
     data = small_integers(desc, pass_name)
-    found = call(desc, pass_name, {role: prepare(array) for role, array in data.items()}, algorithm="direct")
+    found = call(
+        desc, pass_name, {role: prepare(array) for role, array in data.items()}, algorithm="direct", **keywords
+    )
     assert type(found) is type(prepare(np.ones(1)))
     np.testing.assert_array_equal(np.asarray(found), expected(desc, pass_name, data)[WRITES[pass_name]])
 
@@ -153,36 +156,33 @@ def test_a_new_batch_reuses_machine_code(pass_name, loaded):
     ],
     ids=str,
 )
-def test_changing_lengths_share_machine_code(pass_name, keywords, loaded, monkeypatch):
-    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
+def test_changing_lengths_share_machine_code(pass_name, keywords, loaded):
     for length in range(97, 120):
         check(
             convplan.ConvDescriptor((2, 2, length), (2, 2, 3), **keywords),
             pass_name,
             FORMS["torch"] if length % 3 else np.array,
+            padding=keywords["padding"],
         )
-    assert len(loaded) <= 6  # for each library the first, and a bucket for each parity
+    assert len(loaded) <= 4  # for each library, the first length and a range
 
 
 @pytest.mark.parametrize("pass_name", WRITES)
-def test_same_padding_with_a_long_stride_needs_one_bucket(pass_name, loaded, monkeypatch):
-    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
+def test_same_padding_with_a_long_stride_needs_one_range(pass_name, loaded):
     for length in range(97, 110):
-        check(convplan.ConvDescriptor((1, 1, length), (2, 1, 9), stride=7, padding="same"), pass_name)
+        check(convplan.ConvDescriptor((1, 1, length), (2, 1, 9), stride=7, padding="same"), pass_name, padding="same")
     assert len(loaded) <= 2
 
 
 @pytest.mark.parametrize("pass_name", WRITES)
-def test_changing_images_with_corners(pass_name, monkeypatch):
-    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
+def test_changing_images_with_corners(pass_name):
     for size in ((5, 5), (7, 10), (8, 11)):
         desc = convplan.ConvDescriptor((1, 2, *size), (3, 2, 3, 3), padding=[(2, 1), (1, 2)], padding_mode="reflect")
         check(desc, pass_name, channels_last)
 
 
 @pytest.mark.parametrize(("pass_name", "role"), [("fwd", "input"), ("bwd", "filter"), ("upd", "input")])
-def test_a_bucket_spreads_no_infinity(pass_name, role, monkeypatch):
-    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
+def test_a_new_length_spreads_no_infinity(pass_name, role):
     check(desc := convplan.ConvDescriptor((1, 1, 9), (1, 1, 3)), pass_name)
     desc = dataclasses.replace(desc, input_shape=(1, 1, 13))
     data = {name: np.ones_like(array) for name, array in small_integers(desc, pass_name).items()}
@@ -192,16 +192,14 @@ def test_a_bucket_spreads_no_infinity(pass_name, role, monkeypatch):
     assert np.isinf(found).sum() == (11 if role == "filter" else 1)
 
 
-def test_a_bucket_is_filled_with_the_zero_point(monkeypatch):
-    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
+def test_a_new_length_is_padded_with_the_zero_point():
     for length in (4, 5):
         y = conv(np.full((1, 1, length), 9, "uint8"), np.ones((1, 1, 2), "int8"), padding=1, input_zero_point=7)
         assert y.tolist() == [[[2, *[4] * (length - 1), 2]]]
 
 
 @pytest.mark.parametrize("mode", ["replicate", "reflect"])
-def test_a_bucket_keeps_causal_padding_causal(mode, monkeypatch):
-    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
+def test_a_new_length_keeps_causal_padding_causal(mode):
     random = np.random.default_rng(0)
     w = random.standard_normal((64, 64, 3), "float32")
     for length in (500, 501):
@@ -213,28 +211,55 @@ def test_a_bucket_keeps_causal_padding_causal(mode, monkeypatch):
             np.testing.assert_array_equal(found[..., :now], wanted[..., :now])
 
 
-def test_buckets_are_few_and_tight():
-    sizes = {size: buckets.bucket_size(size) for size in range(1, 4097)}
-    assert all(size <= bucket < 1.5 * size for size, bucket in sizes.items()) and len(set(sizes.values())) == 24
+def test_lengths_far_apart_and_new_batches_get_ranges_of_their_own(loaded):
+    for shape in [(1, 2, 9), (1, 2, 40), (1, 2, 5), (1, 2, 320), (1, 2, 321), (1, 2, 2000), (3, 2, 50), (2, 2, 60)]:
+        check(convplan.ConvDescriptor(shape, (2, 2, 5)), "fwd")
+    assert len(loaded) == 4
+
+
+def test_a_fully_connected_layer_takes_new_batches_on_one_kernel(loaded):
+    for batch in range(3, 30):
+        check(convplan.ConvDescriptor((batch, 5), (7, 5)), "fwd")
+    assert len(loaded) == 2
+
+
+@pytest.mark.parametrize(
+    "mistake, words",
+    [
+        (lambda x: conv(x[..., :1], W, post_ops=["add"], residual=x[:, :1, :1]), "leave no output"),
+        (lambda x: conv(x, W, post_ops=["add"], residual=np.ones((1, len(W), 8), "f")), "residual has shape"),
+        (lambda x: conv(x[:, :1], W, post_ops=["add"], residual=np.ones((1, len(W), 9), "f")), "does not fit"),
+        (lambda x: conv_grad_input((1, 2, convplan.Size("n", 2, 9)), W, x), "a Size is for create_layer"),
+    ],
+)
+def test_a_range_does_not_let_a_mistake_through(mistake, words):
+    for length in (4, 7):
+        conv(np.ones((1, 2, length), "f"), W, post_ops=["add"], residual=np.ones((1, len(W), length - 1), "f"))
+    with pytest.raises(convplan.ConvPlanError, match=words):
+        mistake(np.ones((1, 2, 10), "f"))
 
 
 def test_a_shape_that_keeps_coming_gets_its_own_layer(monkeypatch):
-    monkeypatch.setattr(checked_call, "_EXACT_SIZES", 1)
-    monkeypatch.setattr(checked_call, "_PER_CALL", 1e10)
+    monkeypatch.setattr(checked_call, "_PER_CALL", 10**10)
     made, create = [], cache.compile_layer
     monkeypatch.setattr(
-        cache, "compile_layer", lambda d, **k: (made.append((d.input_shape, "plan" in k)), create(d, **k))[1]
+        cache, "compile_layer", lambda d, **k: (made.append((str(d.input_shape), "plan" in k)), create(d, **k))[1]
     )
-    for shape in [(1, 2, 4), *[(2, 2, 4)] * 3, *[(1, 2, 7)] * 8]:
+    for shape in [(1, 2, 4), *[(2, 2, 4)] * 3, *[(1, 2, 7)] * 5]:
         assert (conv(np.ones(shape, "float32"), W) == 4).all()
-    assert made == [((1, 2, 4), False), ((2, 2, 4), True), ((2, 2, 4), False), ((1, 2, 8), False), ((1, 2, 7), False)]
+    assert made == [("(1, 2, 4)", False), ("(2, 2, 4)", True), ("(2, 2, 4)", False), ("(1, 2, axis2)", False)]
+
+    BACKGROUND._helper.wait(60)
+    monkeypatch.delattr(jit, "object_code")  # the helper has done that
+    assert (conv(np.ones((1, 2, 7), "float32"), W) == 4).all()
+    assert made[4:] == [("(1, 2, 7)", False)] and BACKGROUND._helper is None
 
 
 def test_eviction_frees_machine_code(loaded, monkeypatch):
     monkeypatch.setattr(cache, "layers_slot", functools.lru_cache(2)(cache.layers_slot.__wrapped__))
     gc.disable()
     try:
-        for channels in range(1, 6):
+        for channels in range(2, 7):
             conv(np.ones((1, channels, 3)), np.ones((1, channels, 1)))
         assert [code() is not None for code in loaded] == [False, False, False, True, True]
     finally:

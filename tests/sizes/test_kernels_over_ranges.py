@@ -71,7 +71,6 @@ def test_any_plan_that_saves_products(solver, pass_name, desc, seed):
 HEIGHT, WIDTH = Size("height", 1, 23, typical=9), Size("width", 1, 70, typical=33)
 PLAIN = {"input_layout": "channels_first", "output_layout": "channels_first", "filter_layout": "channels_first"}
 FOURS = Size("length", 4, 200, typical=64, multiple_of=4)
-BYTES = {"dtype": "uint8", "filter_dtype": "uint8", "zero_points": ["filter"]}
 # For each solver, a layer and a pass that it takes.
 SUITED = [
     ("gather", "bwd", ConvDescriptor((2, 8, HEIGHT, WIDTH), (8, 8, 3, 5), stride=(2, 3), padding="same")),

@@ -9,13 +9,13 @@ GEOMETRY = ("stride", "dilation", "padding", "padding_mode", "groups", "transpos
 
 @pytest.fixture(autouse=True)
 def empty_caches():
-    for cached in (cache.layers_slot, cache.first_sizes, cache.call_slot):
+    for cached in (cache.layers_slot, cache.family_slot, cache.call_slot):
         cached.cache_clear()
     cache.PLANS.clear()
 
 
 def call(desc, pass_name, data, **keywords):
-    keywords |= {name: getattr(desc, name) for name in GEOMETRY}
+    keywords = {name: getattr(desc, name) for name in GEOMETRY} | keywords
     if pass_name == "fwd":
         return conv(data["input"], data["filter"], data.get("bias"), **keywords)
     if pass_name == "bwd":

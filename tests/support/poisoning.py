@@ -13,7 +13,9 @@ from convplan.network.network_pass import NetworkPass
 class PoisonedLaunch:
     def __init__(self, passes):
         (self.network,) = passes
-        self.uses = arena.lives([each.step for each in self.network.steps], set(self.network.arena.offsets))
+        sizes, offsets = self.network.sizes, self.network.arena.offsets
+        self.uses = arena.lives([each.step for each in self.network.steps], set(offsets), sizes)
+        self.offsets = {block: sizes.of(offset) for block, offset in offsets.items()}
 
     def run(self, stream=None):
         network, scratch = self.network, self.network._pointed_at["scratch"]
@@ -24,7 +26,7 @@ class PoisonedLaunch:
             for block, uses in self.uses.items():
                 for start, stop, first, last in uses:
                     if first < number <= last:
-                        is_dead[network.arena.offsets[block] :][start:stop] = False
+                        is_dead[self.offsets[block] :][start:stop] = False
             memory[is_dead] = 255
             each.code.chain([each.code]).run()
 

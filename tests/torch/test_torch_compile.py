@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan.torch
-from convplan.torch import explain, regions, trained_regions
+from convplan.torch import backend, explain, regions, trained_regions
 
 
 @pytest.fixture
@@ -263,15 +263,47 @@ def test_awkward_graphs(dynamic, freeze):
         agree(fast, model, torch.randn(2, 4, 9))
 
 
-def test_changing_sizes_are_planned_only_when_they_recur(networks):
+def test_changing_sizes_share_one_network_for_each_range(networks):
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.GELU(), nn.Conv1d(4, 4, 3, stride=2)).eval()
     fast = compiled(model, dynamic=True)
-    for length in range(20, 30):
+    for batch, length in [(3, 20), (2, 7), (9, 160), (24, 33)]:
+        agree(fast, model, torch.randn(batch, 2, length))
+    assert len(networks) == 1 and "1 network and 0 calls" in explained(fast, torch.randn(3, 2, 30))
+    for length in (161, 1289, 10313):
         agree(fast, model, torch.randn(3, 2, length))
-    assert not networks and "fewer than 3 times" in explained(fast, torch.randn(3, 2, 30))
-    for _ in range(4):
-        agree(fast, model, torch.randn(5, 2, 40))
-    assert [desc.input_shape for desc in convolutions(*networks)] == [(5, 2, 40), (5, 4, 38)]
+    agree(fast, model, x := torch.randn(3, 2, 90_000))
+    assert len(networks) == 4 and "outside the 4 ranges" in explained(fast, x)
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up, self.head = (
+            nn.Conv2d(3, 16, 3, padding=1),
+            nn.Conv2d(32, 16, 3, padding=1),
+            nn.Linear(16, 2),
+        )
+
+    def forward(self, x):
+        skip = self.down(x).relu()
+        y = self.up(torch.cat([skip, F.interpolate(F.max_pool2d(skip, 4), scale_factor=4)], 1))
+        return y, self.head(F.adaptive_avg_pool2d(y, 1).flatten(1)), y.shape[2] * y.shape[3]
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_pytorch_traces_once_for_all_sizes_that_a_model_takes(memory_format, networks):
+    model = UNet().eval().to(memory_format=memory_format)
+    fast = compiled(model, options={"freeze": True})
+    for size in [(12, 16), (16, 24), (8, 8), (128, 100), (20, 12)]:  # PyTorch's choice of kernel changes between them
+        agree(fast, model, torch.randn(1, 3, *size).contiguous(memory_format=memory_format))
+    text = explained(fast, torch.randn(1, 3, 16, 20).contiguous(memory_format=memory_format))
+    assert len(networks) == 2 and "1 network" in text and "in multiples of 4" in text
+
+
+def test_other_back_ends_keep_pytorchs_own_tracing(monkeypatch):
+    monkeypatch.delattr(backend, "_geometry")
+    model, x = nn.Conv1d(2, 2, 3), torch.randn(2, 2, 9)
+    assert_close(torch.compile(model, backend="aot_eager", dynamic=True)(x), model(x))
 
 
 @pytest.mark.parametrize("freeze", [False, True])
@@ -490,14 +522,22 @@ def test_gradients_that_are_not_the_plain_ones(function, words):
     assert words in explain(fast, x)
 
 
-def test_training_on_changing_sizes_runs_all_three_passes_on_convplan():
-    model, x = Block(4), torch.randn(2, 4, 5, 5, requires_grad=True)
-    fast = compiled(model, dynamic=True)
-    assert_trains_alike(model, fast, copy.deepcopy(model), x)
-    with torch.profiler.profile() as profile:
-        fast(torch.randn(3, 4, 5, 5, requires_grad=True)).sum().backward()
-    names = {each.key for each in profile.key_averages() if "conv" in each.key}
-    assert names == {"convplan::conv", "convplan::conv_grad_input", "convplan::conv_grad_weight"}
+def test_training_on_changing_sizes_takes_one_network(networks):
+    model = Block(4)
+    fast, twin = compiled(model, dynamic=True), copy.deepcopy(model)
+    for shape in [(2, 4, 5, 6), (3, 4, 9, 4), (2, 4, 2, 31)]:
+        assert_trains_alike(model, fast, twin, torch.randn(shape, requires_grad=True))
+    assert len(networks) == 1
+
+
+def test_steps_at_different_sizes_may_overlap():
+    model = Block(4)
+    inputs = [torch.randn(2, 4, size, 7) for size in (5, 12, 3)]
+    runs = compiled(model, dynamic=True), model
+    found, wanted = (
+        torch.autograd.grad(sum(run(x).sin().sum() for x in inputs), model.first[0].weight) for run in runs
+    )
+    assert_close(found, wanted, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
@@ -507,7 +547,7 @@ def test_a_short_last_batch_does_not_cost_the_later_ones_their_network(dynamic):
     for batch in (6, 2, 6, 2, 6):
         assert_trains_alike(model, fast, twin, torch.randn(batch, 4, 5, 5, requires_grad=True))
     assert "1 network and" in explain(fast, torch.randn(6, 4, 5, 5, requires_grad=True))
-    assert "fewer than 3 times" in explain(fast, torch.randn(5, 4, 5, 5, requires_grad=True))
+    assert "1 network and" in explain(fast, torch.randn(5, 4, 5, 5, requires_grad=True))
     assert sum(len(region._spare) for region in trained_regions._regions.values()) == 1
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 
 import pytest
 import torch
@@ -44,3 +45,33 @@ def test_training(seed):
         loss = sum(each.sin().sum() for each in outputs) + sum(0 * each.sum() for each in trained)
         results.append([*outputs, *owner.buffers(), *(torch.autograd.grad(loss, trained) if trained else ())])
     assert_alike(*results)
+
+
+def inputs_of_other_sizes(model, seed):
+    """Those that the model takes in eager mode, in its example's order of axes."""
+    rng, (_, channels, *sizes) = random.Random(seed), model.example.shape
+    yield model.example
+    for _ in range(3):
+        shape = rng.choice([2, 3]), channels, *(size + rng.choice([0, 1, 2, 4, 8]) for size in sizes)
+        x = torch.empty_permuted(shape, model.example.dim_order(), dtype=model.dtype).normal_()
+        try:
+            copy.deepcopy(model)(x)
+        except (RuntimeError, ValueError):
+            continue
+        yield x
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) * 3 // 4])
+def test_changing_sizes(seed):
+    is_training = seed % 3 == 2
+    model = RandomModel(2000 + seed, length=8 if is_training else 14).train(is_training)
+    twin, options = copy.deepcopy(model), {"freeze": seed % 2 == 0}
+    fast = torch.compile(model, backend="convplan", fullgraph=True, dynamic=True, options=options)
+    for x in inputs_of_other_sizes(model, seed):
+        results = []
+        for run, owner in ((fast, model), (twin, twin)):
+            with torch.set_grad_enabled(is_training):
+                outputs, trained = run(x), list(owner.parameters()) * is_training
+                loss = sum(each.sin().sum() for each in outputs) + sum(0 * each.sum() for each in trained)
+            results.append([*outputs, *owner.buffers(), *(torch.autograd.grad(loss, trained) if trained else ())])
+        assert_alike(*results)

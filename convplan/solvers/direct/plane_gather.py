@@ -129,7 +129,7 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
         image, strips = whole("image", IMAGES), whole("strip", self._strip_count(knobs.tile_width))
         channel_blocks = whole("channel block", ceil_div(self.results, knobs.channels))
         rows = block("result", self.results, knobs.channels, channel_blocks.variable)
-        body, first = [], 0
+        body, first = list[Statement](), 0
         for count, vectors in self._kinds_of_strip(knobs.tile_width):
             # This loop runs once if the item's strip is of this kind, and else not at all.
             number = strips.variable - first

@@ -70,4 +70,4 @@ class GpuSolver(Solver[Knobs]):
 
 
 def points_in(spans: Sequence[Range]) -> int:
-    return math.prod(size_of(span.count) for span in spans)  # type: ignore[no-any-return]
+    return math.prod(size_of(span.count) for span in spans)
