@@ -10,6 +10,7 @@ from typing import Any
 from convplan.network import explanation
 from convplan.torch.programs import Program
 from convplan.torch.regions import BoundRegion, Region
+from convplan.torch.symbolic import is_number
 
 _graphs: ContextVar[list[str] | None] = ContextVar("graphs", default=None)  # in words, while `explain` is at work
 
@@ -36,7 +37,7 @@ def note(program: Program, regions: Sequence[BoundRegion]) -> None:
         if isinstance(each, Region):
             lines.append(f"network, for {len(each.nodes)} nodes:")
             lines += [f"  {line}" for line in explanation.explain(waiting.pop(0).latest).splitlines()]
-        elif each.name in program.kept and each.target is not operator.getitem:
+        elif each.name in program.kept and each.target is not operator.getitem and not is_number(each):
             lines.append(f"PyTorch runs {each.name} ({each.target}): {program.reasons[each]}")
             calls += 1
     heading = f"{_counted(len(regions), 'network')} and {_counted(calls, 'call')} of PyTorch's"
