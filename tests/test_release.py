@@ -171,6 +171,11 @@ def test_a_released_descriptor_plan_and_layout_unpickle():
     assert unpickled("layout") == convplan.Layout("NCHW16c", (1, 2))
 
 
+def test_a_released_descriptor_of_a_range_unpickles():
+    height, width = convplan.Size("height", 8, 640, typical=224, multiple_of=4), convplan.Size("width", 3, 99)
+    assert unpickled("sizes") == ConvDescriptor((1, 8, height, width), (8, 8, 3, 3), stride=2, padding="same")
+
+
 def test_a_released_tensor_unpickles():
     tensor = unpickled("tensor")
     assert (type(tensor), tensor.layout, tensor.dtype) == (convplan.Tensor, convplan.Layout("NCHW4c", 1), "bfloat16")

@@ -28,11 +28,13 @@ class CompiledPass(ABC):
     """Machine code for one pass. It trusts every address that it is given, and serves one caller at a time."""
 
     scratch_size: int
+    sizes: Sizes  # those given to `at`
 
     def at(self, sizes: Sizes) -> Self:
         """The same code for other run-time sizes. The two share what is prepared, and are pointed apart."""
         other = copy.copy(self)
         vars(other).pop("_alone", None)
+        other.sizes = sizes
         other._take_sizes(sizes)
         return other
 

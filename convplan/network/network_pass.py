@@ -80,7 +80,6 @@ class NetworkPass(CompiledPass):
             code.prepare(addresses, changed=addresses)
 
     def _take_sizes(self, sizes: Sizes) -> None:
-        self.sizes = sizes
         sizes.all_of(list(self.arena.offsets.values()))  # from the lowest up, since each is worked out from those below
         self.steps = [each._replace(code=each.code.at(sizes)) for each in self.steps]
         self._operands = [

@@ -76,8 +76,9 @@ def profile(run: Callable[[], Any], *, repeats: int = 15) -> Profile:
 def _row(compiled: CompiledStep, seconds: float, total: float, measured: Callable[[Any], float]) -> Row:
     """`measured` gives the seconds of a roof's run."""
     convolutions = [node.op for node in compiled.step.nodes if isinstance(node.op, ConvDescriptor)]
-    flops = sum(desc.flops for desc in convolutions) or None
-    size = sum(math.prod(each.form.shape) * each.form.side.element.size for each in compiled.step.places.values())
+    forms, sizes = [place.form for place in compiled.step.places.values()], compiled.code.sizes
+    flops = sum(sizes.of(desc.flops) for desc in convolutions) or None
+    size = sum(math.prod(sizes.all_of(form.shape)) * form.side.element.size for form in forms)
     roofs = {}  # the seconds that each would need
     if isinstance(compiled.code, CpuCode):
         target, threads = compiled.planner.target if compiled.planner else host_target(), compiled.code.most_threads

@@ -17,6 +17,14 @@ def test_a_profile_has_a_row_for_each_step(tmp_path):
     assert (tmp_path / "profile.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_work_is_counted_at_the_present_sizes():
+    network = convplan.create_network(residual_block((1, 16, convplan.Size("height", 1, 40), 8), "channels_last")[0])
+    network.resize(height=3)
+    run(network, {})
+    row = profile(lambda: network.execute("fwd"), repeats=2).rows[0]
+    assert row["gflops"] * row["ms"] * 1e6 == pytest.approx(2 * 16 * 16 * 9 * 3 * 8)
+
+
 def test_what_runs_no_network_is_refused():
     with pytest.raises(convplan.DescriptorError, match="at least one"):
         profile(lambda: None)

@@ -58,20 +58,21 @@ class ResizeDescriptor(QuantisableDescriptor):
     def output_shape(self) -> tuple[int, ...]:
         return (*self.input_shape[:2], *self.output_size)
 
-    def copies(self, axis: int) -> int | None:
-        """How often each input is repeated along a spatial axis, if floating point would give exactly that."""
-        ratio = whole_ratio(self.output_size[axis], self.input_shape[2 + axis])
-        is_exact = ratio == 1 or (ratio and self.kind == "nearest" and ratio & (ratio - 1) == 0)
-        return ratio if is_exact else None
-
     def _check_lengths(self) -> None:
         for axis, lengths in enumerate(zip(self.input_shape[2:], self.output_size, strict=True)):
             are_long = [length > LONGEST_IN_FLOAT32 for length in lengths]
-            if not self.copies(axis) and any(map(may_be, are_long)) and not any(map(is_sure, are_long)):
+            if not copies_along(self, axis) and any(map(may_be, are_long)) and not any(map(is_sure, are_long)):
                 raise DescriptorError(
                     f"resizing {lengths[0]} to {lengths[1]} rounds in another way beyond 2**20 elements"
                     f"{at_some_sizes(lengths)}; keep the range on one side of that"
                 )
+
+
+def copies_along(desc: ResizeDescriptor, axis: int) -> int | None:
+    """How often each input is repeated along a spatial axis, if floating point would give exactly that."""
+    ratio = whole_ratio(desc.output_size[axis], desc.input_shape[2 + axis])
+    is_exact = ratio == 1 or (ratio and desc.kind == "nearest" and ratio & (ratio - 1) == 0)
+    return ratio if is_exact else None
 
 
 class Resizing(Companion):

@@ -14,7 +14,7 @@ from convplan.codegen.program import Access, Buffer, Stage, Store, whole
 from convplan.codegen.recorder import Recorder, Traced
 from convplan.codegen.sizes import is_sure, larger, smaller, varies, whole_ratio
 from convplan.layouts.elements import FLOAT32, FLOAT64, Element
-from convplan.problem.companions.resize import LONGEST_IN_FLOAT32, ResizeDescriptor
+from convplan.problem.companions.resize import LONGEST_IN_FLOAT32, ResizeDescriptor, copies_along
 from convplan.solvers.companions.space import Point, Space, at_points
 
 _FIRST, _COUNT = range(2)  # of the elements that a result reads
@@ -34,7 +34,7 @@ class ResizeAxis:
         self._outputs = outputs = desc.output_size[number]
         self._results, self._sources = (outputs, inputs) if is_forward else (inputs, outputs)
         self.is_nearest = desc.kind == "nearest" or inputs == outputs
-        self._copies = desc.copies(number)
+        self._copies = copies_along(desc, number)
         self.has_table = not self._copies
 
         self._element = FLOAT32 if self.is_nearest else working
