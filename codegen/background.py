@@ -14,7 +14,7 @@ from convplan.codegen import cache, workshop
 
 
 class _Background:
-    """At most one helper runs. It ends when it has made all that was ordered before it began."""
+    """One helper runs at a time. A thread waits for it, and starts the next if more has been ordered meanwhile."""
 
     def __init__(self) -> None:
         self.forget()
@@ -23,28 +23,39 @@ class _Background:
         self._lock = threading.Lock()
         self._waiting: list[workshop.Recipe] = []
         self._helper: subprocess.Popen[bytes] | None = None
+        self._thread: threading.Thread | None = None
 
     def order(self, recipe: workshop.Recipe) -> None:
         if cache.limit() and workshop.can_start_python():
-            with self._lock:
+            with self._lock, contextlib.suppress(RuntimeError):  # no thread can start
                 self._waiting.append(recipe)
+                if self._thread is None:
+                    thread = threading.Thread(target=self._attend, name="convplan helper", daemon=True)
+                    thread.start()
+                    self._thread = thread
 
-    def attend(self) -> None:
-        """Collect a helper that has ended, and start the next if anything is waiting."""
+    def stop(self) -> None:
         with self._lock:
-            if self._helper and self._helper.poll() is None:
-                return
+            self._waiting = []
+            if self._helper:
+                self._helper.kill()
+                self._helper.wait()
+
+    def _attend(self) -> None:
+        while helper := self._next_helper():
+            helper.wait()
+
+    def _next_helper(self) -> subprocess.Popen[bytes] | None:
+        with self._lock:
             self._helper, recipes, self._waiting = None, self._waiting, []
             if recipes:
                 with contextlib.suppress(OSError), tempfile.TemporaryFile() as orders:
                     orders.writelines(map(pickle.dumps, recipes))
                     orders.seek(0)
                     self._helper = workshop.start_helper(orders, subprocess.DEVNULL)
-
-    def stop(self) -> None:
-        if helper := self._helper:
-            helper.kill()
-            helper.wait()
+            if self._helper is None:
+                self._thread = None
+            return self._helper
 
 
 BACKGROUND = _Background()

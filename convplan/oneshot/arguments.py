@@ -65,9 +65,11 @@ def check_call(
 ) -> CheckedCall:
     """Raises on any mistake in the call, before anything is compiled."""
     input_shape = tuple(arrays["input"].shape) if "input" in arrays else shape
-    family = _family(library, pass_name, arrays, keywords, shape)
-    if family and (found := family.find(tuple(map(int, input_shape)))) and (call := found[0].at(found[1], arrays)):
-        return call
+    family = _family(library, pass_name, arrays, keywords, input_shape, shape)
+    if family and (found := family.find(tuple(map(int, input_shape)))):
+        general, sizes = found
+        if call := general.at(sizes, arrays):
+            return call
 
     for name in keywords:
         if name not in _KEYWORDS:
@@ -103,10 +105,12 @@ def check_call(
 
 
 def _family(
-    library: NumPy, pass_name: str, arrays: Mapping[str, Any], keywords: Mapping[str, Any], shape: Any
+    library: NumPy, pass_name: str, arrays: Mapping[str, Any], keywords: Mapping[str, Any], input_shape: Any, shape: Any
 ) -> Family[CheckedCall] | None:
-    """That of the calls which differ from this one only in their sizes. None if it has the first one's, or is odd."""
-    input_shape = tuple(arrays["input"].shape) if "input" in arrays else shape
+    """That of the calls which differ from this one only in their sizes.
+
+    None if it has the first one's, or if `input_shape` is empty or malformed, which the usual checks then deal with.
+    """
     if not (isinstance(input_shape, tuple | list) and len(input_shape) > 1):
         return None
     if not all(isinstance(size, int | np.integer) and not isinstance(size, bool) and size > 0 for size in input_shape):

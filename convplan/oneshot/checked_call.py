@@ -177,7 +177,6 @@ class CheckedCall:
                 self._own = CheckedCall(self.library, self.pass_name, sizes.fixed(self.desc), self._options, exact=True)
                 if self._on_cpu:
                     BACKGROUND.order(functools.partial(kernel_entry, self._own.desc, self._options))
-            BACKGROUND.attend()
             if self._done - self._work >= _OWN_SIZE_AFTER:
                 return self._own._layers()
         if self._sized_layers is None:

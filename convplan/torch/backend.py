@@ -17,7 +17,7 @@ from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.formats import looks_channels_last
 from convplan.torch.geometry import DEVICES, FLOATS, ArgumentError, Geometry, on_both_sides
 from convplan.torch.inference import InferenceGraph
-from convplan.torch.symbolic import is_symbolic
+from convplan.torch.symbolic import has_symbolic_sizes, is_symbolic
 from convplan.torch.training import TrainingGraph, UnplannedError
 
 aten = torch.ops.aten
@@ -55,13 +55,15 @@ def compile_graph(
         inputs = enumerate(module.graph.find_nodes(op="placeholder"))
         return InferenceGraph(module, [i for i, node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
 
-    def compile_unplanned(reason: str) -> Any:
-        compile_forward = functools.partial(_unplanned, reason)
-        return private.compile_ahead_of_time(
-            graph_module, example_inputs, decompositions, set_algorithms, compile_forward, compile_inference
-        )
+    has_gradients = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in example_inputs)
 
-    if not (torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in example_inputs)):
+    def compile_unplanned(reason: str) -> Any:
+        compilers = set_algorithms, functools.partial(_unplanned, reason), compile_inference
+        # PyTorch cannot trace the gradient of its own upsampling at symbolic sizes.
+        keeps_upsampling = not (has_gradients and has_symbolic_sizes(graph_module))
+        return private.compile_ahead_of_time(graph_module, example_inputs, decompositions, *compilers, keeps_upsampling)
+
+    if not has_gradients:
         return compile_unplanned("gradients are on")
     try:
         return TrainingGraph(graph_module, example_inputs, places, decompositions, set_algorithms)

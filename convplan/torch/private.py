@@ -87,6 +87,7 @@ def compile_ahead_of_time(
     edit_training: Callable[[Any], None],
     compile_forward: Callable[[Any], Callable[..., Any]],
     compile_inference: Callable[[Any], Callable[..., Any]],
+    keeps_upsampling: bool,
 ) -> Any:
     """Trace Dynamo's `module` to ATen operators. `edit_training` may change the joint graph of forward and backward."""
     from torch._dynamo.backends.common import aot_autograd
@@ -105,7 +106,7 @@ def compile_ahead_of_time(
         keep_inference_input_mutations=True,
         decompositions=decompositions,
     )
-    with _keeping_upsampling():
+    with _keeping_upsampling() if keeps_upsampling else contextlib.nullcontext():
         return backend(module, example_inputs)
 
 
@@ -188,7 +189,8 @@ def is_zero_tensor(tensor: Any) -> bool:
 def _faking(inputs: Sequence[Any]) -> Iterator[list[Any]]:
     """Tensors like `inputs` that have no memory, apart from any compilation that is under way."""
     if mode := next((each.fake_mode for each in inputs if isinstance(each, torch._subclasses.FakeTensor)), None):
-        with _keeping_upsampling(), mode:  # Dynamo's own, so that it guards whatever the trace assumes about sizes
+        # The mode is Dynamo's own, so that it guards whatever the trace assumes about sizes.
+        with _keeping_upsampling(), torch._dispatch.python.enable_python_dispatcher(), mode:
             yield list(inputs)
         return
     mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from convplan.codegen.sizes import Sizes, ranges_in
-from convplan.torch import freezing, private
+from convplan.codegen.sizes import Sizes
+from convplan.torch import freezing
 from convplan.torch.partition import has_effects, partition
 from convplan.torch.regions import BoundRegion, Region, Workspace
 from convplan.torch.symbolic import size_in_run
@@ -32,7 +32,7 @@ class Program:
         self.forward, self.kept = self._stitched()
         sized = [node for region in self._regions for node in (*region.operands, *region.nodes)]
         sized += [node for node in graph.nodes if node.target is size_in_run and node.name in self.kept]
-        self.ranges = ranges_in(tuple(private.leaves([node.meta["val"] for node in sized])))
+        self.ranges = sorted({each for node in sized for each in node.meta.get("ranges", ())})
 
     def bind(self, inputs: Sequence[Any], region_type: type[BoundRegion] = BoundRegion) -> list[BoundRegion]:
         """The first argument of `forward`, for the model that these inputs are of."""

@@ -12,7 +12,7 @@ from typing import Any
 import sympy
 import torch
 
-from convplan.codegen.sizes import Size, Sizes, bounds, larger, sizes_around, smaller, typical, whole_ratio
+from convplan.codegen.sizes import Size, Sizes, bounds, larger, ranges_in, sizes_around, smaller, typical, whole_ratio
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.memory.strides import dense_strides
 from convplan.torch import private
@@ -20,6 +20,8 @@ from convplan.torch import private
 aten = torch.ops.aten
 
 _MOST_MULTIPLE = 64
+_MULTIPLES_TRIED = 4
+_LARGEST_FOLLOWED = MAX_EXTENT // 1024  # which leaves room for its range, and for upsampling
 _REFLECTIONS = (aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default)
 _FUNCTIONS: dict[str, Any] = {  # by the names of SymPy's and PyTorch's classes
     "Add": lambda *terms: sum(terms),
@@ -94,6 +96,7 @@ class Symbols:
 
     def __init__(self, module: Any) -> None:
         self._module = module
+        self._equations = private.equations_about(private.leaves([node.meta.get("val") for node in module.graph.nodes]))
         self._places: dict[str, tuple[int, int | None]] = {}  # an input, and its axis unless it is a number
         for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
             traced = node.meta.get("val")
@@ -102,12 +105,16 @@ class Symbols:
                     self._places.setdefault(private.expression_of(size).name, (place, axis))
 
     def values(self, inputs: Sequence[Any]) -> dict[str, int]:
+        """Of the symbols that can be a `Size` in this call."""
         places = self._places.items()
-        return {name: inputs[place] if axis is None else inputs[place].shape[axis] for name, (place, axis) in places}
+        found = {name: inputs[place] if axis is None else inputs[place].shape[axis] for name, (place, axis) in places}
+        return {name: value for name, value in found.items() if 1 <= value <= _LARGEST_FOLLOWED}
 
     def module_around(self, values: Mapping[str, int]) -> Any:
-        """A copy of the graph in which `Traced` and `Size` have taken the place of all that is symbolic."""
-        values = {name: value for name, value in values.items() if 1 <= value <= MAX_EXTENT // 1024}
+        """A copy of the graph in which `Traced` and `Size` have taken the place of all that is symbolic.
+
+        Each node's `meta["ranges"]` says where that holds. A size may be a plain number, as `n // 32` is below 32.
+        """
         multiples = {name: self._multiple(name, values) for name in values}
         wide = _Converter({name: Size(name, 1, MAX_EXTENT, typical=value) for name, value in values.items()})
         limits = self._limits(wide)
@@ -116,11 +123,13 @@ class Symbols:
             sizes = Sizes(given)
             return all(sizes.of(size) >= least for size, least in limits)
 
-        converter = _Converter(sizes_around(values, is_valid, multiples))
+        sizes = sizes_around(values, is_valid, multiples)
+        converter = _Converter(sizes)
         graph = copy.deepcopy(self._module.graph)
         for node in graph.nodes:
             if "val" in node.meta:
-                node.meta = {**node.meta, "val": converter.traced(node.meta["val"])}
+                ranges = ranges_in(tuple(sizes.get(name) for name in _symbols_in(node.meta["val"])))
+                node.meta = {**node.meta, "val": converter.traced(node.meta["val"]), "ranges": ranges}
             if node.target is aten.sym_size.int and not isinstance(node.meta["val"], Unknown):
                 node.target, node.args = size_in_run, ()
         return torch.fx.GraphModule(self._module, graph)
@@ -139,8 +148,7 @@ class Symbols:
 
     def _multiple(self, name: str, values: Mapping[str, int]) -> int:
         """What the model needs this size to be a multiple of, as a U-Net does. It only decides how a range is cut."""
-        traced = private.leaves([node.meta.get("val") for node in self._module.graph.nodes])
-        equations = [each for each in private.equations_about(traced) if name in map(str, each.free_symbols)]
+        equations = [each for each in self._equations if name in map(str, each.free_symbols)]
 
         def is_allowed(value: int) -> bool:
             given = {**values, name: value}
@@ -149,7 +157,8 @@ class Symbols:
             )
 
         for step in range(1, _MOST_MULTIPLE + 1):
-            if values[name] % step == 0 and all(is_allowed(values[name] + step * times) for times in range(1, 5)):
+            following = [values[name] + step * (times + 1) for times in range(_MULTIPLES_TRIED)]
+            if values[name] % step == 0 and all(map(is_allowed, following)):
                 return step
         return 1
 
@@ -191,6 +200,15 @@ def has_symbolic_sizes(module: Any) -> bool:
 
 
 def is_symbolic(value: Any) -> bool:
+    return bool(_symbolic_numbers(value))
+
+
+def _symbols_in(traced: Any) -> set[str]:
+    numbers = [number for value in private.leaves(traced) for number in _symbolic_numbers(value)]
+    return {symbol.name for number in numbers for symbol in private.expression_of(number).free_symbols}
+
+
+def _symbolic_numbers(value: Any) -> list[Any]:
     is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
     numbers = [*value.shape, *value.stride()] if is_strided else [value]
-    return any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in numbers)
+    return [each for each in numbers if isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool)]

@@ -29,7 +29,7 @@ def release_spare_memory() -> None:
 class TrainedRegion(BoundRegion):
     def __init__(self, region: Region, workspace: Workspace, constants: Mapping[Any, Any]) -> None:
         super().__init__(region, workspace, constants)
-        self._spare: dict[str, Array] = {}  # one at most, which the region shares between its sizes
+        self._spare: dict[str, Array] = {}  # one at most, for all sizes. A dict's `pop` is safe between threads
         _regions[id(self)] = self
 
     def __call__(self, *given: Any) -> Any:

@@ -439,7 +439,7 @@ for _rank in (1, 2, 3):
     TRANSLATIONS[getattr(aten, f"replication_pad{_rank}d").default] = functools.partial(_pad, "replicate")
 
 # Those whose arguments may be sizes that change. To the others such a number would be an operand.
-_TAKING_SIZES = (
+_FUNCTIONS_OF_SIZES = (
     _convolution,
     _group_norm,
     _adaptive_pool,
@@ -451,4 +451,8 @@ _TAKING_SIZES = (
     _slice,
     _pad,
 )
-TAKING_SIZES = {target for target, each in TRANSLATIONS.items() if getattr(each, "func", each) in _TAKING_SIZES}
+TAKING_SIZES = {
+    target
+    for target, each in TRANSLATIONS.items()
+    if (each.func if isinstance(each, functools.partial) else each) in _FUNCTIONS_OF_SIZES
+}

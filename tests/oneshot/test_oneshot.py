@@ -249,7 +249,7 @@ def test_a_shape_that_keeps_coming_gets_its_own_layer(monkeypatch):
         assert (conv(np.ones(shape, "float32"), W) == 4).all()
     assert made == [("(1, 2, 4)", False), ("(2, 2, 4)", True), ("(2, 2, 4)", False), ("(1, 2, axis2)", False)]
 
-    BACKGROUND._helper.wait(60)
+    BACKGROUND._thread.join(60)
     monkeypatch.delattr(jit, "object_code")  # the helper has done that
     assert (conv(np.ones((1, 2, 7), "float32"), W) == 4).all()
     assert made[4:] == [("(1, 2, 7)", False)] and BACKGROUND._helper is None

@@ -300,6 +300,51 @@ def test_pytorch_traces_once_for_all_sizes_that_a_model_takes(memory_format, net
     assert len(networks) == 2 and "1 network" in text and "in multiples of 4" in text
 
 
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_size_that_is_constant_in_one_range_is_not_taken_for_constant(has_gradients):
+    first, second = nn.Conv1d(4, 4, 3, padding=1), nn.Conv1d(4, 4, 1)
+
+    def by_number(x, k):
+        return second(F.pad(first(x), (0, k // 32))).relu()
+
+    def by_length(x):
+        return first(F.pad(x, (0, -x.shape[2] % 128), value=-1.0)).relu()
+
+    with torch.set_grad_enabled(has_gradients):
+        fast, x = torch.compile(by_number, backend="convplan", dynamic=True), torch.randn(2, 4, 12)
+        for k in (-40, 3, 100):
+            assert_close(fast(x, k), by_number(x, k))
+        assert "1 network and" in str(convplan.torch.explain(fast, x, 100))
+        fast = torch.compile(by_length, backend="convplan", dynamic=True)
+        for x in (torch.randn(2, 4, 10), torch.randn(2, 4, 150)):
+            assert_close(fast(x), by_length(x))
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_training_through_interpolation_to_a_size_that_changes(has_hook):
+    conv, traces = nn.Conv2d(4, 4, 3), torch._dynamo.utils.counters["stats"]
+
+    def head(x):
+        y = conv(x)
+        if has_hook:
+            y.register_hook(lambda gradient: gradient * 2)
+        return F.interpolate(F.interpolate(y, size=x.shape[2:], mode="bilinear"), scale_factor=2)
+
+    fast, before = torch.compile(head, backend="convplan", dynamic=True), traces["unique_graphs"]
+    for size in (12, 13, 20):
+        x = torch.randn(2, 4, size, size + 5)
+        ours, theirs = (torch.autograd.grad(each(x).square().mean(), conv.weight) for each in (fast, head))
+        assert_close(ours, theirs)
+    assert has_hook or traces["unique_graphs"] == before + 1
+
+
+def test_with_deterministic_algorithms_no_plan_depends_on_an_earlier_size(networks, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    fast = compiled(nn.Conv1d(2, 2, 3), dynamic=True)
+    assert "deterministic" in explained(fast, torch.randn(3, 2, 9)) and not networks
+
+
 def test_other_back_ends_keep_pytorchs_own_tracing(monkeypatch):
     monkeypatch.delattr(backend, "_geometry")
     model, x = nn.Conv1d(2, 2, 3), torch.randn(2, 2, 9)
