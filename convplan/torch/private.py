@@ -189,8 +189,7 @@ def is_zero_tensor(tensor: Any) -> bool:
 def _faking(inputs: Sequence[Any]) -> Iterator[list[Any]]:
     """Tensors like `inputs` that have no memory, apart from any compilation that is under way."""
     if mode := next((each.fake_mode for each in inputs if isinstance(each, torch._subclasses.FakeTensor)), None):
-        # The mode is Dynamo's own, so that it guards whatever the trace assumes about sizes.
-        with _keeping_upsampling(), torch._dispatch.python.enable_python_dispatcher(), mode:
+        with _keeping_upsampling(), mode:  # Dynamo's own, so that it guards whatever the trace assumes about sizes
             yield list(inputs)
         return
     mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
@@ -220,6 +219,12 @@ def _keeping_upsampling() -> Iterator[None]:
                 each.py_kernels.clear()
                 each.py_kernels.update(kernels)
                 each._dispatch_cache.clear()
+
+
+def interpolate_symbolically(*arguments: Any, **keywords: Any) -> Any:
+    """Only Python's dispatcher reaches `_upsampled`. It would spell out other operators, so it is on for this alone."""
+    with torch._dispatch.python.enable_python_dispatcher():
+        return torch.nn.functional.interpolate(*arguments, **keywords)
 
 
 def _upsampled(operator: Any, x: Any, size: Any, *arguments: Any) -> Any:

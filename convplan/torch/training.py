@@ -33,12 +33,14 @@ class TrainingGraph:
         """From Dynamo's `module`. `edit` may change the graph of ATen operators."""
         if private.needs_autograd_to_trace(module):
             raise UnplannedError("it has hooks, checkpoints, autograd functions, `.data` or blocks without gradients")
+        replacements: dict[Any, Any] = {torch.nn.functional.dropout: _dropout}
         if has_symbolic_sizes(module):
+            replacements[torch.nn.functional.interpolate] = private.interpolate_symbolically
             example_inputs = private.traced_inputs(module)
         tensors = [each for each in example_inputs if not isinstance(each, int | torch.SymInt)]  # the others are sizes
         if not all(type(each) in private.PLAIN_OR_FAKE_TENSORS and each.is_cpu for each in tensors):
             raise UnplannedError("its inputs are not all plain tensors on the CPU")
-        _use_native_dropout(module)
+        _replace_calls(module, replacements)
         try:
             traced = private.trace(torch.func.functionalize(module), example_inputs, decompositions)
         except RuntimeError as error:  # if the model is at fault, the usual tracer will say so
@@ -67,14 +69,15 @@ class TrainingGraph:
             return self._models.run(*found, values)
 
 
-def _use_native_dropout(module: Any) -> None:
-    """Traced as it is, it would draw its mask in another order than in eager mode, unless its input is contiguous."""
-    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
-        node.target = _dropout
+def _replace_calls(module: Any, replacements: Mapping[Any, Any]) -> None:
+    for old, new in replacements.items():
+        for node in module.graph.find_nodes(op="call_function", target=old):
+            node.target = new
     module.recompile()
 
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """Traced as it is, it would draw its mask in another order than in eager mode, unless its input is contiguous."""
     if training and not inplace and 0 < p < 1:
         return torch.native_dropout(input, p, True)[0]
     return torch.nn.functional.dropout(input, p, training, inplace)
