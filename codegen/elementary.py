@@ -28,6 +28,7 @@ _EXP_INTERVAL = (-0.35, 0.35)  # ln(2) / 2
 _LOG_INTERVAL = (0.0, 0.0295)  # ((sqrt(2) - 1) / (sqrt(2) + 1))^2
 _SINE_INTERVAL = (0.0, 0.62)  # (pi / 4)^2
 _COARSE_TAIL_INTERVAL = (0.0, 3.0)  # beyond it the tail is so small that an extrapolation will do
+_ERF_SERIES_END, _ERF_TERMS = 0.75, {"f32": 9, "f64": 15}
 _COARSE_TAIL_END = 5.5  # from here on it is lost beside 1
 
 
@@ -44,10 +45,22 @@ class _Precision:
 
 _PRECISIONS = {
     "f32": _Precision(
-        exp_terms=5, log_terms=3, sine_terms=3, tail_terms=11, underflow=112.0, saturation=20.0, quadrant_bits=12
+        exp_terms=5,
+        log_terms=3,
+        sine_terms=3,
+        tail_terms=11,
+        underflow=112.0,
+        saturation=20.0,
+        quadrant_bits=12,
     ),
     "f64": _Precision(
-        exp_terms=11, log_terms=7, sine_terms=6, tail_terms=24, underflow=760.0, saturation=40.0, quadrant_bits=20
+        exp_terms=11,
+        log_terms=7,
+        sine_terms=6,
+        tail_terms=24,
+        underflow=760.0,
+        saturation=40.0,
+        quadrant_bits=20,
     ),
 }
 
@@ -143,6 +156,16 @@ def gelu_coarse(x: N) -> N:
     power = _polynomial(logarithm - twos, _fit(_exp2, -0.5, 0.5, 6)) * _power_of_two(exponent, x.kind)
     tail = (distance < _COARSE_TAIL_END).select(power, 0.0)
     return x * (x < 0.0).select(tail, x.constant(1.0) - tail)
+
+
+def erf(x: N) -> N:
+    """Its series near zero. Beyond that, one less both tails of the normal distribution."""
+    powers = range(_ERF_TERMS[x.kind])
+    series = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in powers)
+    distance, head, scale = _bell(absolute(x) * math.sqrt(2))
+    inverse = x.constant(1.0) / (distance + _TAIL_CENTRE)
+    far = (_tail_over_bell(distance * inverse) * inverse * head * scale).fma(-2.0, 1.0)
+    return (absolute(x) < _ERF_SERIES_END).select(_polynomial(x * x, series) * x, times_sign(far, x))
 
 
 def gelu_slope(x: N) -> N:

@@ -39,6 +39,14 @@ def gelu(g: N, x: N) -> N:
     return g * elementary.gelu_slope(x)
 
 
+def erf(g: N, x: N) -> N:
+    return g * (elementary.decay(-(x * x)) * (2 / math.sqrt(math.pi)))
+
+
+def rounded(g: N, x: N) -> N:
+    return g.constant(0.0)
+
+
 def gelu_tanh(g: N, x: N) -> N:
     linear = math.sqrt(8 / math.pi)
     cubic = 0.044715 * linear

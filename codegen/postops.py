@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from convplan.codegen import elementary, gradients
 from convplan.codegen.arithmetic import Number
-from convplan.codegen.casts import at_least, clamp
+from convplan.codegen.casts import at_least, clamp, rint
 
 N = TypeVar("N", bound=Number)
 
@@ -67,12 +67,14 @@ POST_OPS: dict[str, PostOp] = {
     "gelu": PostOp(elementary.gelu, gradients.gelu),
     "gelu_coarse": PostOp(elementary.gelu_coarse, gradients.gelu),
     "gelu_tanh": PostOp(elementary.gelu_tanh, gradients.gelu_tanh),
+    "erf": PostOp(elementary.erf, gradients.erf),
     "silu": PostOp(elementary.silu, gradients.silu),
     "sigmoid": PostOp(elementary.sigmoid, gradients.sigmoid),
     "tanh": PostOp(elementary.tanh, gradients.tanh),
     "hardswish": PostOp(_hardswish, gradients.hardswish, light=True),
     "abs": PostOp(abs, gradients.absolute, light=True),
     "neg": PostOp(operator.neg, gradients.negated, light=True),
+    "round": PostOp(rint, gradients.rounded, light=True),
     "square": PostOp(lambda x: x * x, gradients.square, light=True),
     "sqrt": PostOp(lambda x: x.sqrt(), gradients.sqrt, light=True),
     "rsqrt": PostOp(lambda x: x.constant(1.0) / x.sqrt(), gradients.rsqrt, light=True),

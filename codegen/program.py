@@ -153,7 +153,6 @@ class Step(NamedTuple):
     - a post-op, which takes `numbers`, or else `operand` less `zero_point` times `scale`;
     - `mask`, which gives zero where `operand` is at most zero;
     - `cast`, to `element`;
-    - `rint`, to the nearest whole number;
     - `divide_exactly`, by the one number, of which the value is a multiple that may have wrapped around;
     - `sum`, `sum_of_squares` or `magnitude`, which update that statistic in `operand` and leave the value alone.
     """

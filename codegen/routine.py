@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from convplan.codegen.casts import rint
 from convplan.codegen.elementary import decay
 from convplan.codegen.index import Index
 from convplan.codegen.postops import POST_OPS
@@ -25,7 +24,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{f"{name} residual gradient": op.residual_gradient for name, op in POST_OPS.items() if op.residual_gradient},
     "less": operator.lt,
     "greater": lambda a, b: (a > b).select(a, b),  # one instruction, where "max" must look for NaN
-    "rint": rint,
     "decay": decay,
     "or": operator.or_,
     "equal": lambda a, b: a.eq(b),

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,6 +89,22 @@ def _product(first: Index, second: Index) -> Index:
     return total * weight
 
 
+def _division(dividend: Index, divisor: Index) -> tuple[Index, Index]:
+    """The quotient and the remainder."""
+    if bounds(divisor)[0] < 1:
+        raise DescriptorError(f"a Size cannot be divided by {_in_words(divisor)}; a divisor must always be positive")
+    if divisor.terms and (lift := -bounds(dividend)[0]) > 0:  # a kernel divides only what is not negative
+        quotient, remainder = divmod(dividend + divisor * lift, divisor)
+        return quotient - lift, remainder
+    if divisor.terms and dividend.terms:
+        common = math.gcd(dividend.constant, *dividend.terms.values())
+        factors = _factors(dividend // common)
+        if divisor in factors:
+            factors.remove(divisor)
+            return functools.reduce(_product, factors, index(common)), index(0)
+    return divmod(dividend, divisor)
+
+
 def _factors(expression: Index) -> list[Index]:
     if not expression.constant and list(expression.terms.values()) == [1] and expression.term.operation == "mul":
         return [factor for operand in expression.term.operands for factor in _factors(operand)]
@@ -117,8 +134,8 @@ class Size(_IntToTypeCheckers):
     __add__, __radd__ = _operator(Index.__add__)
     __sub__, __rsub__ = _operator(Index.__sub__)
     __mul__, __rmul__ = _operator(_product)
-    __floordiv__, __rfloordiv__ = _operator(Index.__floordiv__)
-    __mod__, __rmod__ = _operator(Index.__mod__)
+    __floordiv__, __rfloordiv__ = _operator(lambda a, b: _division(a, b)[0])
+    __mod__, __rmod__ = _operator(lambda a, b: _division(a, b)[1])
 
     def __divmod__(self, other: int) -> tuple[int, int]:
         return self // other, self % other
@@ -211,7 +228,7 @@ def size_of(expression: Index) -> int:
 
 
 def bounds(value: int | Index) -> tuple[int, int]:
-    """No less than the first, and no more than the second."""
+    """No less than the first, and no more than the second. They may be wider than what it can really reach."""
     expression = index(value)
     if len(expression.terms) < 2:
         return expression.low, expression.high
@@ -245,7 +262,7 @@ class Sizes:
             except DescriptorError:
                 values[name] = 0
             if not by_name[name].holds(values[name]):
-                raise BindError(f"{name}={shown(value)} is out of range; this was planned for {by_name[name]}")
+                raise BindError(f"{name}={shown(value)} is not allowed; this was planned for {by_name[name]}")
         return cls(values)
 
     def of(self, value: int | Index, variables: Mapping[Term, int] | None = None) -> int:
@@ -362,7 +379,7 @@ def _term_in_words(term: Term, weight: int) -> str:
     else:
         symbol = {"mul": " * ", "div": " // ", "mod": " % "}[term.operation]
         text = symbol.join(map(_bracketed, map(_in_words, term.operands)))
-    return text if weight == 1 else f"{weight} * {_bracketed(text)}"
+    return text if weight == 1 else f"{'-' if weight == -1 else f'{weight} * '}{_bracketed(text)}"
 
 
 def _bracketed(text: str) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from convplan.codegen.arithmetic import Number
-from convplan.codegen.casts import rint
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.program import Access, Store
 from convplan.layouts.elements import Element
@@ -47,8 +46,6 @@ def apply_steps(
         if step.element:
             value = cast(value, element, step.element)
             element = step.element
-        elif step.name == "rint":
-            value = rint(value)
         elif step.name == "divide_exactly":
             value = _divide_exactly(value, int(step.numbers[0]))
         elif not step.operand:

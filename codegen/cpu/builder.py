@@ -28,6 +28,7 @@ def bits_of(kind: str) -> int:
 def _literal(kind: str, number: float) -> str:
     if kind[0] == "i":
         half = 1 << (bits_of(kind) - 1)
+        assert kind != "i64" or -half <= number < 2 * half, "an index would wrap"
         return str((int(number) + half) % (2 * half) - half)
     if kind == "f32":
         with np.errstate(over="ignore"):

@@ -29,7 +29,7 @@ def is_light(store: Store, *lanes: Index) -> bool:
 def _is_light_step(step: Step) -> bool:
     if step.name in POST_OPS:
         return POST_OPS[step.name].light
-    return step.name in ("cast", "rint", "mask")
+    return step.name in ("cast", "mask")
 
 
 def finish(memory: Vectors, store: Store, lane: Index, value: Value, element: Element) -> None:

@@ -42,5 +42,5 @@ def rescaling(source: Element, destination: Element) -> tuple[Element, tuple[Ste
     """The type to read the source as, and the steps that it then takes."""
     scale, zero_point = Access(FACTORS, index(0)), Access(FACTORS, index(1))
     if source.is_float:
-        return total_element(source), (Step("div", scale), Step("rint"), Step("add", zero_point))
+        return total_element(source), (Step("div", scale), Step("round"), Step("add", zero_point))
     return total_element(destination), (Step("sub", zero_point), Step("mul", scale))

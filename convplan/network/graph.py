@@ -159,6 +159,7 @@ class Graph:
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         """The same elements in the same logical order."""
         renamed, shape = self._own(value, "value"), _checked_shape(shape)
+        self._ranges_with(shape)
         if math.prod(shape) != math.prod(value.shape):
             raise DescriptorError(
                 f"{value!r} cannot be given shape {shape}; keep the number of elements{_about_sizes(shape)}"

@@ -75,7 +75,8 @@ class NetworkPass(CompiledPass):
             for memory, _ in operands.values():
                 self._users[memory].add(number)
         self._users.pop(_CONSTANTS, None)
-        self._take_sizes(Sizes())
+        self.sizes = Sizes()
+        self._take_sizes(self.sizes)
         for code, addresses in self.parts({}):
             code.prepare(addresses, changed=addresses)
 

@@ -173,7 +173,8 @@ class StepWriter:
         self._steps.append(Step(None, {"source": source}, {"destination": destination}, source=repeated))
 
     def _plain(self, variable: Variable, word: str) -> Place:
-        return self._in_form(variable, form_of(variable.shape, variable.element, word))
+        form = form_of(variable.shape, variable.element, word)
+        return self._in_form(variable, form)._replace(form=form)  # a blocked layout may lie the same way
 
     def _copy(self, source: Place, destination: Place) -> None:
         if not source.coincides_with(destination):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from convplan.codegen import cache
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.sizes import Sizes, ranges_in
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError, shown
 from convplan.planning.plan import Plan
 from convplan.planning.planner import PassPlanner
@@ -48,7 +48,10 @@ def key_for(planner: PassPlanner) -> dict[str, Any]:
     target["features"] = " ".join(sorted(target["features"]))
     problem = planner.operation.key()
     if ranges := planner.operation.ranges:
-        problem = Sizes().fixed(problem) | {"ranges": ranges}
+        # The largest values tell where each size stands, whatever a later version makes of its formulas.
+        largest = Sizes({each.name: each.most for each in ranges}).fixed(problem)
+        varying = {f"largest_{name}": largest[name] for name, value in problem.items() if ranges_in(value)}
+        problem = Sizes().fixed(problem) | varying | {"ranges": ranges}
     if planner.input_density is not None:
         problem["input_density"] = planner.input_density
     values = problem, planner.pass_name, planner.algorithm, planner.constant_filter, target, planner.threads

@@ -232,6 +232,7 @@ class ConvDescriptor(Descriptor):
             raise DescriptorError(
                 f"filter_shape={self.filter_shape} is too large; a kernel axis has at most 2**20 taps"
             )
+        ranges_in((self.input_shape, self.padding))  # raises if two share a name
         if self.transposed and ranges_in(self.padding):
             raise DescriptorError(f"padding={self.padding} has a Size, which a transposed layer cannot; use numbers")
         if any(may_be(size < 1) for size in self.output_shape[2:]):

@@ -75,7 +75,7 @@ class Epilogue:
         if output_scale:
             steps.append(Step("div", output_scale))
         if zero_point:
-            steps.append(Step("rint"))
+            steps.append(Step("round"))
             if written == INT32:
                 steps.append(Step("cast", element=FLOAT64))
             steps.append(Step("add", zero_point))

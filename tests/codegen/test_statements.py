@@ -147,7 +147,7 @@ def test_the_steps_of_a_store_apply_in_order(target):
         Step("mul", at("scale", scale, row)),
         Step("add", at("bias", bias, column)),
         Step("relu"),
-        Step("rint"),
+        Step("round"),
     )
     requantise = Map(ranges, at("x", x, row, column), Store(at("y", y, row, column), steps), INT32)
     run(single_stage(requantise), target, {"x": x, "y": y, "scale": scale, "bias": bias})

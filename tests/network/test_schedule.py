@@ -216,3 +216,9 @@ def test_scheduling_takes_calls_in_proportion_to_the_layers():
         return count
 
     assert calls(1000) <= 12 * calls(100)
+
+
+def test_a_slice_inside_the_only_block_of_channels():
+    graph, x = Graph(), np.arange(480.0).reshape(1, 16, 5, 6)
+    graph.output("y", graph.channels(graph.input("x", x.shape, layout="NCHW16c"), 8, 16))
+    assert (run(create_network(graph), {"x": x})["y"] == x[:, 8:]).all()

@@ -1,7 +1,10 @@
 """Each solver's kernel is right at every size in its range, the smallest included, against guard pages."""
 
+import dataclasses
+
 import companion_harness
 import companion_reference
+import graphs
 import numpy as np
 import pytest
 from geometries import cases, descriptors, geometries
@@ -14,6 +17,7 @@ from reference import WRITES, expected
 import convplan
 from convplan import ConvDescriptor, Size
 from convplan.codegen.cpu.target import host_target
+from convplan.codegen.sizes import Sizes, ranges_in
 
 PASSES = ("fwd", "bwd", "upd")
 SEEDS = st.integers(0, 999)
@@ -101,6 +105,21 @@ def test_each_solver(solver, pass_name, desc, seed):
     plan = plan_of(desc, pass_name, rng, solver, density=0.05)
     assert plan.knobs(pass_name)["solver"] == solver
     check_exact(desc, pass_name, rng, threads=3, plan=plan, input_density=0.05)
+
+
+@pytest.mark.parametrize("solver, pass_name, desc", SUITED)
+def test_each_solver_near_the_bottom_of_a_huge_range(solver, pass_name, desc):
+    """Bounds multiply, and one that is a large power of two would wrap to zero."""
+    rng, sizes = np.random.default_rng(0), {each.name: each for each in ranges_in(desc)}
+    huge = {name: Size(name, 4, 2**18, typical=8, multiple_of=each.multiple_of) for name, each in sizes.items()}
+    desc = dataclasses.replace(desc, input_shape=eval(str(desc.input_shape), huge), padding=Sizes().fixed(desc.padding))
+    plan = plan_of(desc, pass_name, rng, solver, density=0.05)
+    ranged = convplan.create_layer(desc, passes=pass_name, plan=plan, threads=3, input_density=0.05)
+    ranged.resize(**dict.fromkeys(sizes, 32))
+    fixed = convplan.create_layer(Sizes(ranged.sizes).fixed(desc), passes=pass_name, algorithm="direct")
+    data = {role: rng.integers(-2, 3, ranged.shape(role)) for role in ranged.roles}
+    for role, wanted in graphs.run(fixed, data).items():
+        np.testing.assert_allclose(graphs.run(ranged, data)[role], wanted, atol=1e-5 * abs(wanted).max())
 
 
 def test_every_solver_has_a_case():

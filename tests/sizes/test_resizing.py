@@ -13,6 +13,8 @@ from ranges import some_sizes
 import convplan
 from convplan import BindError, ConvDescriptor, Graph, PoolDescriptor, ResizeDescriptor, Size
 from convplan.codegen.cpu import jit
+from convplan.planning import saved
+from convplan.planning.explore import decided_for
 
 HEIGHT, WIDTH = Size("height", 1, 40, typical=12), Size("width", 2, 30, typical=9)
 DESC = ConvDescriptor((2, 16, HEIGHT, WIDTH), (16, 16, 3, 3), padding=1, input_layout="NCHW", output_layout="NCHW")
@@ -44,11 +46,11 @@ def test_a_new_size_compiles_nothing_and_keeps_the_filter(monkeypatch):
 @pytest.mark.parametrize(
     "sizes, words",
     [
-        ({"height": 41}, "height=41 is out of range; this was planned for height from 1 to 40"),
-        ({"height": 5, "width": 1}, "width=1 is out of range"),
-        ({"height": 5.0}, "height=5.0 is out of range"),
-        ({"height": True}, "height=True is out of range"),
-        ({"height": HEIGHT}, "height=height is out of range"),
+        ({"height": 41}, "height=41 is not allowed; this was planned for height from 1 to 40"),
+        ({"height": 5, "width": 1}, "width=1 is not allowed"),
+        ({"height": 5.0}, "height=5.0 is not allowed"),
+        ({"height": True}, "height=True is not allowed"),
+        ({"height": HEIGHT}, "height=height is not allowed"),
         ({"depth": 5}, "'depth' is not a size that can change here; use height, width"),
     ],
 )
@@ -161,3 +163,22 @@ def test_memory_reaches_a_plateau_under_endless_sizes():
         assert -serve(range(3000, 1500, -1)) + serve(range(1500, 0, -1)) < 50_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("keywords", [{"padding_mode": "reflect"}, {"input_layout": "NCHW", "output_layout": "NCHW"}])
+def test_scratch_holds_few_images_far_above_the_typical_size(keywords):
+    side = Size("side", 4, 512, typical=8)
+    desc = ConvDescriptor((32, 64, side, side), (64, 64, 3, 3), padding=1, **keywords)
+    layer = convplan.create_layer(desc, passes=("fwd", "bwd"), threads=2)
+    layer.bind(scratch=np.empty(layer.scratch_size(), "uint8"))
+    layer.resize(side=512)
+    assert layer.scratch_size() < 300 << 20
+
+
+def test_tuning_tells_apart_where_a_size_stands():
+    size = Size("size", 1, 100, typical=20)
+    planners = [
+        decided_for(ConvDescriptor((1, 16, *pixels), (16, 16, 3, 3), padding=1), passes="fwd").planner.passes["fwd"]
+        for pixels in [(size, 20), (20, size)]
+    ]
+    assert saved.key_for(planners[0]) != saved.key_for(planners[1])

@@ -26,6 +26,7 @@ STEPS = {
     "scale": lambda a, b, n: n * a,
     "shift": lambda a, b, n: a - n,
     "divide": lambda a, b, n: (a + 1) // n,
+    "divide by a size": lambda a, b, n: (n - a) // larger(b, 1),
     "remainder": lambda a, b, n: a % n,
     "smaller": lambda a, b, n: smaller(a, b),
     "larger": lambda a, b, n: larger(a, n),
@@ -55,6 +56,7 @@ def test_equal_sizes_are_written_alike():
     assert ((HEIGHT - 1) // 2 + 1 - 1) // 2 + 1 == (HEIGHT + 3) // 4
     assert 16 * (HEIGHT + 2) * WIDTH == WIDTH * (16 * HEIGHT + 32)
     assert WIDTH // 4 * 4 == WIDTH and HEIGHT // 2 * 2 != HEIGHT
+    assert 6 * HEIGHT * (HEIGHT + 1) // HEIGHT == 6 * (HEIGHT + 1)
     assert HEIGHT - HEIGHT == 0 and type(HEIGHT - HEIGHT) is int
     assert pickle.loads(pickle.dumps(HEIGHT * WIDTH // 3)) == HEIGHT * WIDTH // 3
 
@@ -81,6 +83,9 @@ def test_a_range_reaches_down_as_far_as_is_valid():
         (lambda: Size("n", 1, 9.5), "most has 9.5"),
         (lambda: Size("n", 1, 9, typical=10), "typical has 10"),
         (lambda: Size("n", 4, 9, multiple_of=4), "most=9 is no multiple of 4"),
+        (lambda: HEIGHT // 0, "divisor must always be positive"),
+        (lambda: WIDTH % (HEIGHT - 1), "divisor must always be positive"),
+        (lambda: ResizeDescriptor((1, 4, HEIGHT), Size("height", 1, 9)), "two different sizes"),
         (lambda: ConvDescriptor((1, HEIGHT, 9), (4, 7, 3)), "Size for its channels"),
         (lambda: ConvDescriptor((1, 4, 20), (4, 4, HEIGHT)), "only the input's shape can change"),
         (lambda: ConvDescriptor((1, 4, HEIGHT), (4, 4, 3)), "no output .for height from 1 to 13"),

@@ -35,6 +35,14 @@ def normal_probability(x):
     return np.where(x < 0, tail, 1 - tail)
 
 
+def erf(x):
+    near, series = np.clip(x, -1, 1), 0
+    for k in range(30, 0, -1):
+        series = (series + 1) * 2 * near * near / (2 * k + 1)
+    far = np.copysign(1 - 2 * normal_probability(-np.minimum(abs(x), 10) * np.sqrt(x.dtype.type(2))), x)
+    return np.where(abs(x) < 1, 2 / np.sqrt(PI) * near * np.exp(-near * near) * (series + 1), far)
+
+
 def gelu_tanh_argument(x):
     return np.sqrt(8 / PI) * (x + 44715 * x**3 / 1_000_000)
 
@@ -48,6 +56,7 @@ APPROXIMATE = {
     "tanh": (np.tanh, 3),
     "sigmoid": (sigmoid, 3),
     "elu": (lambda x: np.where(x < 0, 1.5 * np.expm1(x), x), 2.5),
+    "erf": (erf, 3),
     "silu": (lambda x: x * sigmoid(x), 4),
     "gelu": (lambda x: x * normal_probability(x), 4.5),
     "gelu_tanh": (lambda x: x * sigmoid(gelu_tanh_argument(x)), 4),
@@ -59,6 +68,7 @@ EXACT = {
     "clamp": lambda x: np.clip(x, -1.5, 6.0),
     "leaky_relu": lambda x: np.where(x < 0, x * 0.1, x),
     "abs": np.abs,
+    "round": np.rint,
     "neg": np.negative,
     "square": np.square,
     "sqrt": np.sqrt,

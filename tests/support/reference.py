@@ -74,6 +74,8 @@ POST_OPS = {
     "gelu": lambda v: v * np.vectorize(math.erfc, otypes="d")(-v / math.sqrt(2)) / 2,
     "gelu_coarse": lambda v: POST_OPS["gelu"](v),
     "gelu_tanh": lambda v: v * _sigmoid(2 * math.sqrt(2 / math.pi) * (v + 0.044715 * v**3)),
+    "erf": np.vectorize(math.erf, otypes="d"),
+    "round": np.rint,
     "silu": lambda v: v * _sigmoid(v),
     "sigmoid": _sigmoid,
     "hardswish": lambda v: v * np.clip(v + 3, 0, 6) / 6,

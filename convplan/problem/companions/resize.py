@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.codegen.sizes import at_some_sizes, is_sure, may_be, whole_ratio
+from convplan.codegen.sizes import at_some_sizes, is_sure, may_be, ranges_in, whole_ratio
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import DescriptorError
@@ -50,6 +50,7 @@ class ResizeDescriptor(QuantisableDescriptor):
         )
         if self.align_corners and self.kind == "nearest":
             raise DescriptorError("align_corners=True has no meaning for kind='nearest'; use kind='linear'")
+        ranges_in((self.input_shape, self.output_size))  # raises if two share a name
         self._check_lengths()
         self._set_tensors(dtype, output_dtype, input_layout, output_layout, input_halo, output_halo)
         self._set_quantisation(tensor_scales, zero_points)

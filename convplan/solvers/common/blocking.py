@@ -7,7 +7,14 @@ from collections.abc import Iterator, Sequence
 
 from convplan.codegen.index import ceil_div, round_up
 from convplan.codegen.program import MAX_ROWS
-from convplan.codegen.sizes import larger, smaller, typical, varies
+from convplan.codegen.sizes import bounds, larger, smaller, typical, varies
+
+_MOST_ROUND_BYTES = 256 << 20
+
+
+def images_per_round(image_bytes: int, round_bytes: int) -> int:
+    """How many fill `round_bytes` at their typical size. They are fewer if the largest would take far more."""
+    return max(min(round_bytes // typical(image_bytes), _MOST_ROUND_BYTES // bounds(image_bytes)[1]), 1)
 
 
 def count_blocks(sizes: Sequence[int], block: Sequence[int]) -> int:

@@ -86,7 +86,7 @@ class FilterItem:
             if from_zero:
                 clear = Map([self.columns, self.blocks, *panel], None, unfinished, problem.total)
                 return Route(finished.after(Step("add", finished.to)), None, copies, stages, [clear])
-            after_first_step = Guard(self.step.local - 1, self.step.variable.high + 1)
+            after_first_step = Guard(self.step.local - 1, self.step.count)
             so_far = Step("add", unfinished.to.guarded(after_first_step))
             earlier = None if finished == unfinished else unfinished.after(so_far)
             return Route(finished.after(so_far), earlier, copies, stages, [])

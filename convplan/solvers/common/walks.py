@@ -203,9 +203,7 @@ def runs(name: str, walk: Walk, pieces: Sequence[Piece], points: Range) -> Run:
     piece = whole(f"piece {name}", len(pieces))
     phase, first, stop, tap, taps, shift = (lookup(column, piece.variable) for column in zip(*pieces, strict=True))
     lengths = [each.stop - each.first for each in pieces]
-    if points.count == walk.points and not varies(
-        *lengths
-    ):  # the block is the whole axis, so it holds every piece whole
+    if points.count == walk.points and not varies(*lengths):  # the block is the whole axis, with every piece whole
         points = Range(points.variable, lookup(lengths, piece.variable), first)
     elif any(length != walk.points for length in lengths):  # take what the block and the piece have in common
         start, longest = maximum(first, points.start), max(bounds(length)[1] for length in lengths)

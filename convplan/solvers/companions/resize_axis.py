@@ -119,7 +119,7 @@ class ResizeAxis:
         inputs, outputs = self._real(position, self._inputs), self._real(position, self._outputs)
         # The inverse rounds too, but its nearest whole number is the answer or one short of it.
         inverse = self._real(position, self._written) / self._real(position, larger(self._read, 1))
-        near = (position + self._shift).fma(inverse, -self._shift).apply("rint")
+        near = (position + self._shift).fma(inverse, -self._shift).apply("round")
         found = (self._unclamped(near) < position).select(near + 1, near)
         return (position < inputs).select(found.apply("relu").apply("min", outputs), outputs)
 

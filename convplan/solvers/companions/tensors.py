@@ -62,7 +62,7 @@ class Tensors:
         if scale := self._single(code, f"{role}_scale"):
             value /= scale
         if zero_point := self._single(code, f"{role}_zero_point"):
-            value = value.apply("rint") + zero_point
+            value = value.apply("round") + zero_point
         place, channels = self.place(role, point), self.views[role].axes[CHANNEL]
         exists = Guard(point[CHANNEL], channels.size)
         live = doubtful([exists]) if channels.stride and exists not in place.guards else ()  # zeros in unused lanes

@@ -32,6 +32,7 @@ from convplan.layouts.layout import arrange, default_block
 from convplan.problem.contraction import Axis, Contraction
 from convplan.problem.epilogue import Epilogue
 from convplan.problem.roles import blocked_layout
+from convplan.solvers.common.blocking import images_per_round
 from convplan.solvers.composite.base import Composite
 
 _ROUND_BYTES = 4 << 20  # of padded gradients at a time
@@ -71,7 +72,7 @@ def _for_padded_input(problem: Contraction) -> Contraction:
             f"bwd with padding_mode={problem.padding_mode!r} holds one padded image, and {shape} is far larger than "
             "the tensors; use less padding, or passes=('fwd', 'upd')"
         )
-    images = max(1, min(batch, _ROUND_BYTES // (elements * problem.total.size)))
+    images = max(min(batch, images_per_round(math.prod(shape) * problem.total.size, _ROUND_BYTES)), 1)
     arrangement = arrange(blocked_layout((images, *shape)), (images, *shape))
     buffer = Buffer("padded_gradient", problem.total, "shared", math.prod(arrangement.physical_shape))
     axes = tuple(axis._replace(wide=axis.extent, pad=0, has_varying_pad=False) for axis in problem.axes)

@@ -21,6 +21,7 @@ from convplan.problem.contraction import Contraction
 from convplan.problem.epilogue import Epilogue
 from convplan.problem.roles import blocked_layout
 from convplan.solvers.base import CpuSolver
+from convplan.solvers.common.blocking import images_per_round
 from convplan.solvers.composite.base import Wrapper
 from convplan.solvers.cost.cpu import STAGE_CYCLES
 from convplan.solvers.cost.estimate import Estimate
@@ -35,14 +36,14 @@ def reblocked_if_needed(solver: CpuSolver[Any]) -> Wrapper | CpuSolver[Any]:
     if not names or solver.declines():
         return solver
     problem = solver.problem
-    image_bytes = sum(getattr(problem, name).elements for name in names) // typical(problem.batch) * problem.total.size
-    images = max(_ROUND_BYTES // image_bytes, 1)
-    if problem.result == "filter":  # which sums over all images in one stage
-        images = max(
-            images, power_of_two_at_least(bounds(problem.batch)[1])
-        )  # so that few batches need code of their own
+    views = [getattr(problem, name) for name in names]
+    image_bytes = sum(math.prod(axis.size for axis in view.axes[1:]) for view in views) * problem.total.size
+    images = images_per_round(image_bytes, _ROUND_BYTES)
+    if problem.result == "filter":
+        # That sums over all images in one stage. With a power of two, few batches need code of their own.
+        images = max(images, power_of_two_at_least(bounds(problem.batch)[1]))
     held = min(images, typical(problem.batch)) if ranges_in(problem) else images
-    return Reblocked(solver, names, images) if held * image_bytes <= _MOST_BYTES else solver
+    return Reblocked(solver, names, images) if held * typical(image_bytes) <= _MOST_BYTES else solver
 
 
 class Reblocked(Wrapper):

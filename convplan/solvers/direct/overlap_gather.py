@@ -19,6 +19,7 @@ from convplan.codegen.views import View
 from convplan.layouts.layout import Placement
 from convplan.problem.contraction import Axis, Contraction
 from convplan.problem.epilogue import Epilogue
+from convplan.solvers.common.blocking import images_per_round
 from convplan.solvers.cost.cpu import STAGE_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather import Gather
@@ -67,7 +68,7 @@ def _objection(problem: Contraction) -> str | None:
         return f"the last axis needs {_FEWEST_TAPS} taps or more, side by side"
     if problem.epilogue.batch_stats:
         return "it keeps no batch statistics"
-    if _image_bytes(problem) > _MOST_BYTES:
+    if typical(_image_bytes(problem)) > _MOST_BYTES:
         return "one image's windows would take too much memory"
     return objection_to_joining(problem, problem.filter)
 
@@ -79,12 +80,12 @@ def _window_sizes(problem: Contraction) -> list[int]:
 
 
 def _image_bytes(problem: Contraction) -> int:
-    return typical(math.prod(_window_sizes(problem))) * problem.total.size
+    return math.prod(_window_sizes(problem)) * problem.total.size
 
 
 def _for_windows(problem: Contraction) -> Contraction:
     """The windows of a few images at a time, each in one run of memory."""
-    images = max(1, min(typical(problem.batch), _ROUND_BYTES // _image_bytes(problem)))
+    images = max(1, min(typical(problem.batch), images_per_round(_image_bytes(problem), _ROUND_BYTES)))
     sizes = [images, *_window_sizes(problem)]
     batch, *points, channels = (Placement.plain(size, math.prod(sizes[i + 1 :])) for i, size in enumerate(sizes))
     last = problem.axes[-1]
