@@ -12,7 +12,6 @@ import time
 # For each model of the benchmark's suite: its input at a random size, and the axes that change.
 INPUTS = {
     "ResNet-50": (lambda rng: (1, 3, rng.randrange(160, 400), rng.randrange(160, 400)), (2, 3)),
-    "MobileNetV2": (lambda rng: (1, 3, rng.randrange(160, 400), rng.randrange(160, 400)), (2, 3)),
     "HiFi-GAN": (lambda rng: (1, rng.randrange(20, 100), 80), (1,)),
 }
 

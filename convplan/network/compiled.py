@@ -14,6 +14,7 @@ from convplan.codegen.workshop import Workshop
 from convplan.execution.compiled_layer import compile_copy, compile_pass
 from convplan.execution.cpu_bands import CpuBands, Part
 from convplan.execution.cpu_pass import CpuPass, image_entry
+from convplan.execution.garbage import note_passes_for_ranges
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.device import open_device
@@ -89,6 +90,8 @@ class CompiledNetwork:
         self.passes = {
             name: NetworkPass(steps, found.arenas[name], found.saved, constants) for name, steps in compiled.items()
         }
+        if self.ranges:
+            note_passes_for_ranges(len(self._plans))
 
     @property
     def scratch_size(self) -> int:

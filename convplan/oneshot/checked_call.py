@@ -21,6 +21,7 @@ from convplan.codegen.cpu.target import host_target
 from convplan.codegen.sizes import Sizes, ranges_in
 from convplan.execution.binding import checked_addresses
 from convplan.execution.compiled_layer import kernel_entry
+from convplan.execution.garbage import note_passes_for_ranges
 from convplan.memory.arrays import Array
 from convplan.memory.strides import has_strides
 from convplan.oneshot import cache
@@ -181,7 +182,9 @@ class CheckedCall:
                 return self._own._layers()
         if self._sized_layers is None:
             slot = cache.layers_slot(self._key)
-            slot.value = slot.value or cache.Layers.compiled(self.desc, self._options)
+            if slot.value is None:
+                slot.value = cache.Layers.compiled(self.desc, self._options)
+                note_passes_for_ranges(1)
             self._sized_layers = cache.Layers(slot.value.layer, sizes)
         return self._sized_layers
 
