@@ -26,7 +26,7 @@ else:  # a real `int` would pass its typical value to `range` and NumPy unnotice
     _IntToTypeCheckers = object
 
 _PICKLE_VERSION = 1
-_REACH = 8  # a plan is good for sizes up to this many times smaller or larger than its own
+REACH = 8  # a plan is good for sizes up to this many times smaller or larger than its own
 
 
 class SizeRange(NamedTuple):
@@ -322,10 +322,10 @@ def sizes_around(
     least, found = dict(values), {}
     for name, value in values.items():
         step = (multiples or {}).get(name, 1)
-        options = range(max(value // step // _REACH, 1) * step, value, step)
+        options = range(max(value // step // REACH, 1) * step, value, step)
         first = bisect.bisect_left(options, True, key=lambda option: is_valid({**least, name: option}))
         least[name] = options.start + first * step
-        found[name] = Size(name, least[name], value * _REACH, typical=value, multiple_of=step)
+        found[name] = Size(name, least[name], value * REACH, typical=value, multiple_of=step)
     return found
 
 

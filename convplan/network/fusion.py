@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
-from convplan.network import epilogues, prologues, rewrites
+from convplan.network import epilogues, prologues, quantised, rewrites
 from convplan.network.builder import Builder
 from convplan.network.gradients import can_differentiate
 from convplan.network.nodes import Node, Pad, Permute, Reshape, Variable, count_readers, needed
@@ -22,7 +22,7 @@ def fuse(
     fuser = _Fuser(nodes, results, trained, has_prologues)
     for node in nodes:
         fuser.take(node)
-    return [_finished(node) for node in needed(_upsampling_last(fuser.nodes()), results)]
+    return quantised.with_sums([_finished(node) for node in needed(_upsampling_last(fuser.nodes()), results)], results)
 
 
 class _Fuser:
@@ -105,6 +105,7 @@ class _Fuser:
             if not before.is_layer:
                 continue
             joined = epilogues.with_affine(before, after, self._builder) or epilogues.with_post_ops(before, after)
+            joined = joined or quantised.with_rounding(before, after)
             if joined and (node.output not in self._trained or can_differentiate(joined)):
                 self._joined.add(place)
                 return joined
@@ -135,4 +136,4 @@ def _upsampling_last(nodes: list[Node]) -> list[Node]:
 def _finished(node: Node) -> Node:
     if isinstance(node.op, Pad):
         return rewrites.as_layer(node)
-    return epilogues.with_scaled_filter(node) if isinstance(node.op, ConvDescriptor) else node
+    return quantised.with_one_scale(epilogues.with_scaled_filter(node)) if isinstance(node.op, ConvDescriptor) else node

@@ -22,7 +22,7 @@ from convplan.network.nodes import Pad, Variable, roles_of
 from convplan.network.renaming import Renamed
 from convplan.network.rewrites import padding_layer
 from convplan.planning.planner import ALGORITHMS
-from convplan.problem.descriptor import Descriptor, checked_size, is_too_large
+from convplan.problem.descriptor import BYTES, Descriptor, checked_size, is_too_large
 from convplan.problem.roles import Role
 
 MAX_NODES = 50_000
@@ -137,16 +137,24 @@ class Graph:
         stop = whole_number(stop, "stop", start + 1, variable.shape[1])
         return self._value(self._builder.channels(variable, start, stop))
 
-    def pad(self, value: Value, padding: Any, *, mode: str = "zeros", name: str | None = None) -> Value:
-        """Pad or crop the spatial axes. `padding` and `mode` are as a `ConvDescriptor`'s."""
+    def pad(
+        self, value: Value, padding: Any, *, mode: str = "zeros", name: str | None = None, zero_point: int | None = None
+    ) -> Value:
+        """Pad or crop the spatial axes. `padding` and `mode` are as a `ConvDescriptor`'s. Bytes need a `zero_point`."""
         variable = self._with_channels(value, "value")
-        if not variable.element.is_float:
-            raise UnsupportedError(f"{value!r} cannot be padded alone; give the padding to the layer that reads it")
+        if variable.element.name in BYTES and zero_point is not None:
+            limits = np.iinfo(variable.element.name)
+            zero_point = whole_number(zero_point, "zero_point", limits.min, limits.max)
+        elif not variable.element.is_float:
+            raise UnsupportedError(f"{value!r} cannot be padded alone, unless it has 8 bits; then give its zero_point")
+        elif zero_point is not None:
+            raise DescriptorError(f"{value!r} has no zero_point, which only int8 and uint8 do; leave it out")
         desc, names = padding_layer(variable, padding, mode), self._names(name)
         if not any(map(any, desc.padding)):
             return value
         self._ranges = self._ranges_with(desc.padding)
-        return self._value(self._builder.rearranged(Pad(desc.padding, mode), variable, desc.output_shape, names))
+        pad = Pad(desc.padding, mode, zero_point or 0)
+        return self._value(self._builder.rearranged(pad, variable, desc.output_shape, names))
 
     def permute(self, value: Value, order: Sequence[int]) -> Value:
         """Axis `i` of the result is axis `order[i]` of `value`."""

@@ -42,6 +42,7 @@ class Slice:
 class Pad:
     padding: tuple[tuple[int, ...], ...]
     mode: str
+    zero_point: int = 0  # what stands for zero, in bytes
 
 
 @dataclass(frozen=True)

@@ -8,31 +8,35 @@ from typing import Any
 import numpy as np
 
 from convplan.codegen.sizes import is_sure, whole_ratio
+from convplan.layouts.elements import ELEMENTS, INT32
 from convplan.layouts.errors import DescriptorError
 from convplan.network.builder import constant
 from convplan.network.nodes import Node, Pad, Variable
 from convplan.network.pointwise import is_pointwise
+from convplan.network.quantised import pads_with_zero_point
 from convplan.problem.companions.resize import ResizeDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import FLOATS
 
 
-def padding_layer(variable: Variable, padding: Any, mode: str) -> ConvDescriptor:
+def padding_layer(variable: Variable, padding: Any, mode: str, zero_point: int = 0) -> ConvDescriptor:
     """Padding alone is a depthwise convolution with one tap of weight 1."""
-    channels, ones = variable.shape[1], [1] * (len(variable.shape) - 1)
-    keywords: dict[str, Any] = {"padding": padding, "padding_mode": mode, "dtype": variable.element.name}
-    return ConvDescriptor(variable.shape, (channels, *ones), groups=channels, **keywords)
+    channels, ones, dtype = variable.shape[1], [1] * (len(variable.shape) - 1), variable.element.name
+    keywords: dict[str, Any] = {"padding": padding, "padding_mode": mode, "dtype": dtype, "output_dtype": dtype}
+    zero_points = ("input", "output") if zero_point else ()
+    return ConvDescriptor(variable.shape, (channels, *ones), groups=channels, zero_points=zero_points, **keywords)
 
 
 def as_layer(pad: Node) -> Node:
-    desc = padding_layer(pad.input, pad.op.padding, pad.op.mode)
-    weights = constant(np.ones(desc.filter_shape), pad.input.element)
-    return replace(pad, op=desc, reads={"input": pad.input, "filter": weights})
+    desc = padding_layer(pad.input, pad.op.padding, pad.op.mode, pad.op.zero_point)
+    reads = {"input": pad.input, "filter": constant(np.ones(desc.filter_shape), ELEMENTS[desc.filter_dtype])}
+    reads |= {f"{role}_zero_point": constant([pad.op.zero_point], INT32) for role in desc.zero_points}
+    return replace(pad, op=desc, reads=reads)
 
 
 def with_padding(pad: Node, conv: Node) -> Node | None:
     desc = conv.op
-    if not isinstance(pad.op, Pad) or desc.transposed or desc.zero_points:
+    if not isinstance(pad.op, Pad) or desc.transposed or not pads_with_zero_point(conv, pad.op.zero_point):
         return None
     crops_nothing = all(is_sure(each >= 0) for pads in pad.op.padding + desc.padding for each in pads)
     are_all_zeros = {pad.op.mode, desc.padding_mode} == {"zeros"} and crops_nothing
@@ -88,7 +92,7 @@ def before_upsampling(resize: Node, conv: Node) -> list[Node] | None:
 
 def _repeats(desc: Any) -> list[int]:
     """How often a layer repeats each pixel along each axis. Empty if it does anything else."""
-    if not isinstance(desc, ResizeDescriptor) or desc.kind != "nearest" or desc.tensor_scales:
+    if type(desc) is not ResizeDescriptor or desc.kind != "nearest" or desc.tensor_scales:
         return []
     factors = [whole_ratio(new, old) or 0 for old, new in zip(desc.input_shape[2:], desc.output_size, strict=True)]
     return factors if all(factors) and desc.dtype == desc.output_dtype else []

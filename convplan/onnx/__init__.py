@@ -1,4 +1,4 @@
-"""Layers from the convolutions of ONNX models."""
+"""Whole ONNX models, and layers from their convolutions."""
 
 import importlib.util
 
@@ -7,5 +7,6 @@ if importlib.util.find_spec("onnx") is None:
 
 from convplan.onnx.model import convolutions
 from convplan.onnx.node import layer_from_node, run_node
+from convplan.onnx.session import Session
 
-__all__ = ["convolutions", "layer_from_node", "run_node"]
+__all__ = ["Session", "convolutions", "layer_from_node", "run_node"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import onnx
@@ -93,3 +93,35 @@ def _stacked(one: Tensor, axis: int, turns: int | None) -> Tensor:
     if shape is not None:
         shape.insert(axis % (len(shape) + 1), turns)
     return Tensor(Tensor.of(one.element, shape).type, causes=one.causes)
+
+
+def in_order(nodes: Iterable[Any]) -> list[Any]:
+    """Each node after those that feed it. ONNX demands that, but edited models break it and ONNX Runtime lets them."""
+    nodes = list(nodes)
+    makers = {}
+    for number, node in enumerate(nodes):
+        makers.update({name: number for name in node.output if name})
+    ordered = []
+    seen = set()
+    stack = [(number, False) for number in reversed(range(len(nodes)))]
+    while stack:
+        number, is_ready = stack.pop()
+        if is_ready:
+            ordered.append(nodes[number])
+        elif number not in seen:
+            seen.add(number)
+            stack.append((number, True))
+            stack.extend((makers[name], False) for name in names_read(nodes[number]) if name in makers)
+    return ordered
+
+
+def names_read(node: Any) -> list[str]:
+    """With those that its branches and loops take from outside."""
+    names = list(node.input)
+    for graph in graphs_of(node):
+        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own |= {each.values.name for each in graph.sparse_initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in names_read(inner)] + [each.name for each in graph.output]
+        names += [name for name in read if name not in own]
+    return names

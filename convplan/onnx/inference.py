@@ -12,7 +12,7 @@ import onnx.reference
 
 from convplan.memory.arrays import Array
 from convplan.onnx import stand_ins
-from convplan.onnx.tensors import MOST_CONSTANT_ELEMENTS, Tensor, attributes_of, operator_of
+from convplan.onnx.tensors import MOST_CONSTANT_ELEMENTS, Tensor, attributes_of, name_of, operator_of
 
 # What exporters compute shapes with. None of it is random, and all takes time in proportion to its tensors.
 FOLDED = frozenset(
@@ -102,24 +102,31 @@ def _values(inputs: Inputs) -> list[Array] | None:
     return values if len(values) == len(given) else None
 
 
-def _folded(node: Any, inputs: Inputs, opsets: Mapping[str, int]) -> list[Tensor] | None:
-    values = _values(inputs)
-    if values is None:
-        return None
-    feeds = dict(zip(filter(None, node.input), values, strict=True))
+def evaluated(node: Any, values: Sequence[Array], opset: int) -> list[Array]:
+    """By the onnx package's own evaluator. `values` are those of the inputs that are not left out."""
     if node.op_type == "Div" and values[0].dtype.kind == "i" and values[1].all():
         whole = values[0] - np.fmod(*values)  # ONNX rounds towards zero, and older evaluators do not
-        return [Tensor.constant(np.asarray(whole // values[1]))]
-    # The evaluator follows `opsets` for a graph, but not for a bare node.
+        return [np.asarray(whole // values[1])]
+    # Named by place, since one tensor may come twice with different values.
+    names = [f"input {place}" if name else "" for place, name in enumerate(node.input)]
+    alone = onnx.NodeProto(op_type=node.op_type, input=names, output=node.output, attribute=node.attribute)
+    # The evaluator follows the opset for a graph, but not for a bare node.
     outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in node.output]
-    graph = onnx.helper.make_graph([node], "one node", [], outputs)
-    graph.node[0].domain = ""
+    graph = onnx.helper.make_graph([alone], "one node", [], outputs)
     try:
         with np.errstate(all="ignore"):
-            results = onnx.reference.ReferenceEvaluator(graph, opsets={"": opsets[""]}).run(None, feeds)
-    except Exception:  # it raises all kinds. The value then stays unknown, and what needs it is reported
+            evaluator = onnx.reference.ReferenceEvaluator(graph, opsets={"": opset})
+            return list(map(np.asarray, evaluator.run(None, dict(zip(filter(None, names), values, strict=True)))))
+    except Exception as error:  # it raises all kinds
+        raise ValueError(f"{node.op_type} node {name_of(node)} cannot be worked out: {error}") from None
+
+
+def _folded(node: Any, inputs: Inputs, opsets: Mapping[str, int]) -> list[Tensor] | None:
+    values = _values(inputs)
+    try:
+        return None if values is None else list(map(Tensor.constant, evaluated(node, values, opsets[""])))
+    except ValueError:  # the value then stays unknown, and what needs it is reported
         return None
-    return [Tensor.constant(np.asarray(each)) for each in results]
 
 
 def _measured(node: Any, tensor: Tensor, output: Tensor) -> Tensor:

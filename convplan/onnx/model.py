@@ -9,13 +9,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.onnx.control_flow import graphs_of
-from convplan.onnx.inference import INVALID
+from convplan.onnx.loading import read_model
 from convplan.onnx.node import Operand, describe, input_names, is_convolution
 from convplan.onnx.qdq import NotEightBit, Qdq
 from convplan.onnx.shapes import infer_shapes
@@ -71,24 +67,7 @@ def convolutions(model: Any, sizes: Mapping[str, int] | None = None) -> list[tup
 
 
 def _loaded(source: Any) -> Any:
-    """With its local functions written out. Weights in other files are not read."""
-    if isinstance(source, onnx.ModelProto):
-        model = source
-    elif not isinstance(source, str | os.PathLike):
-        raise DescriptorError(f"model is a {type(source).__name__}; pass the path of a .onnx file, or a ModelProto")
-    else:
-        try:
-            model = onnx.load(source, format="protobuf", load_external_data=False)
-        except (OSError, DecodeError) as error:
-            raise DescriptorError(f"cannot read {source} as an ONNX model: {error}") from None
-    if not model.HasField("graph"):
-        raise DescriptorError("this is not an ONNX model: it has no graph")
-    if not model.functions:
-        return model
-    try:
-        model = onnx.inliner.inline_local_functions(model, convert_version=True)
-    except INVALID as error:
-        raise DescriptorError(f"this is not a valid ONNX model: {error}") from None
+    model = read_model(source)
     if any(_holds_convolution(function) for function in model.functions):
         names = ", ".join(function.name for function in model.functions)
         raise DescriptorError(f"the functions {names} cannot be inlined; export them with the model's opsets")

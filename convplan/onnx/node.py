@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
+from convplan.codegen.sizes import larger
 from convplan.execution.create import create_layer
 from convplan.execution.layer import Layer
 from convplan.layouts.checks import one_of
@@ -91,22 +91,13 @@ def input_names(node: Any) -> dict[str, str]:
 
 def describe(node: Any, operands: Mapping[str, Operand]) -> ConvDescriptor:
     """`operands` go by the keys of `input_names`."""
-    attributes = attributes_of(node)
     x, w = operands["x"], operands["w"]
-    transposed = node.op_type == "ConvTranspose"
-    if tuple(attributes.get("kernel_shape", w.shape[2:])) != w.shape[2:]:
-        raise DescriptorError(f"kernel_shape={attributes['kernel_shape']} contradicts the filter's shape {w.shape}")
     # A zero point that is known to be 0 is left out, because layers without are faster.
     points = {role: operands[name].value for name, role in _ZERO_POINTS.items() if name in operands}
-    same = ConvDescriptor(
+    desc = ConvDescriptor(
         x.shape,
         w.shape,
-        stride=attributes.get("strides", 1),
-        dilation=attributes.get("dilations", 1),
-        padding="same",  # always leaves an output
-        groups=attributes.get("group", 1),
-        transposed=transposed,
-        output_padding=attributes.get("output_padding", 0),
+        **geometry_of(x.shape, w.shape, attributes_of(node), transposed=node.op_type == "ConvTranspose"),
         dtype=x.dtype,
         filter_dtype=w.dtype,
         output_dtype=operands["y_zero_point"].dtype if "output" in points else None,
@@ -115,15 +106,33 @@ def describe(node: Any, operands: Mapping[str, Operand]) -> ConvDescriptor:
         scaled=node.op_type == "QLinearConv",
         zero_points=[role for role, value in points.items() if value is None or value.any()],
     )
-    if (same.dtype in ("int8", "uint8")) != (node.op_type in ("ConvInteger", "QLinearConv")):
-        raise DescriptorError(f"{node.op_type} does not take an input of type {same.dtype}; see its specification")
-    return dataclasses.replace(same, padding=_padding(same, attributes))
+    if (desc.dtype in ("int8", "uint8")) != (node.op_type in ("ConvInteger", "QLinearConv")):
+        raise DescriptorError(f"{node.op_type} does not take an input of type {desc.dtype}; see its specification")
+    return desc
+
+
+def geometry_of(
+    input_shape: tuple[int, ...], filter_shape: tuple[int, ...], attributes: Mapping[str, Any], transposed: bool
+) -> dict[str, Any]:
+    """A node's attributes, as keywords of a `ConvDescriptor`."""
+    if tuple(attributes.get("kernel_shape", filter_shape[2:])) != filter_shape[2:]:
+        raise DescriptorError(
+            f"kernel_shape={attributes['kernel_shape']} contradicts the filter's shape {filter_shape}"
+        )
+    keywords = {
+        "stride": attributes.get("strides", 1),
+        "dilation": attributes.get("dilations", 1),
+        "groups": attributes.get("group", 1),
+        "transposed": transposed,
+        "output_padding": attributes.get("output_padding", 0),
+    }
+    same = ConvDescriptor(input_shape, filter_shape, padding="same", **keywords)  # always leaves an output
+    return keywords | {"padding": _padding(same, attributes)}
 
 
 def _padding(same: ConvDescriptor, attributes: Mapping[str, Any]) -> Any:
     """`same` is the node with padding="same"."""
-    word = attributes.get("auto_pad") or b"NOTSET"
-    auto = one_of(word.decode(errors="replace"), "auto_pad", ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"))
+    auto = one_of(attributes.get("auto_pad") or "NOTSET", "auto_pad", ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"))
     rank = len(same.stride)
     totals = [sum(pads) for pads in same.padding]
     if same.transposed and "output_shape" in attributes:
@@ -132,7 +141,7 @@ def _padding(same: ConvDescriptor, attributes: Mapping[str, Any]) -> Any:
             raise DescriptorError(f"output_shape={wanted} does not fit {rank} spatial axes; give a size for each")
         totals = [t + have - want for t, have, want in zip(totals, same.output_shape[2:], wanted[-rank:], strict=True)]
     elif auto == "VALID":
-        return "valid"
+        return 0
     elif auto == "NOTSET":
         pads = attributes.get("pads", [0] * 2 * rank)
         if len(pads) != 2 * rank:
@@ -140,7 +149,7 @@ def _padding(same: ConvDescriptor, attributes: Mapping[str, Any]) -> Any:
         return list(zip(pads[:rank], pads[rank:], strict=True))
     # A transposed output that is larger than its products reach grows at the high end.
     odd_one_low = 0 if auto == "SAME_UPPER" else 1
-    lows = [max(total + odd_one_low, 0) // 2 for total in totals]
+    lows = [larger(total + odd_one_low, 0) // 2 for total in totals]
     return [(low, total - low) for low, total in zip(lows, totals, strict=True)]
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ import onnx
 
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.onnx.control_flow import graphs_of, infer_control_flow
+from convplan.onnx.control_flow import graphs_of, in_order, infer_control_flow
 from convplan.onnx.inference import FOLDED, INVALID, infer_node
 from convplan.onnx.tensors import Cause, Shape, Step, Tensor, name_of, operator_of
 
@@ -49,7 +49,7 @@ class _Walker:
         for value in model.graph.input:
             for number, axis in enumerate(value.type.tensor_type.shape.dim[:1]):
                 if axis.dim_value <= 0:
-                    self.sizes[_axis_name(value.name, number, axis)] = 1
+                    self.sizes[axis_name(value.name, number, axis)] = 1
         self.sizes |= {name: whole_number(size, f"sizes[{name!r}]", 1) for name, size in sizes.items()}
         self.settled: set[str] = set()  # the keys of `sizes` that found their axis
         self._open: dict[str, None] = {}
@@ -75,7 +75,7 @@ class _Walker:
             if axis.dim_value > 0:
                 shape.append(axis.dim_value)
                 continue
-            name = _axis_name(value.name, number, axis)
+            name = axis_name(value.name, number, axis)
             self._open[name] = None
             self.settled.add(name)
             shape.append(self.sizes.get(name))
@@ -89,7 +89,7 @@ class _Walker:
             scope[sparse.values.name] = Tensor.of(sparse.values.data_type, sparse.dims)
         records = {each.name: each.type for each in (*graph.output, *graph.value_info)}
         records |= {each.name: scope[each.name].type for each in graph.initializer}
-        for node in _in_order(graph.node):
+        for node in in_order(graph.node):
             inputs = [_look_up(scope, name) if name else None for name in node.input]
             outputs = self._outputs(node, inputs, scope, found, records)
             scope.update(zip(node.output, outputs, strict=True))
@@ -238,7 +238,7 @@ class _Walker:
         return Cause(f"{maker} has a size that is known only when it runs", axes)
 
 
-def _axis_name(tensor: str, number: int, axis: Any) -> str:
+def axis_name(tensor: str, number: int, axis: Any) -> str:
     """Some exporters call every open axis "?" or "-1", which does not make them equal."""
     return str(axis.dim_param) if axis.dim_param not in ("", "?", "-1", "None") else f"{tensor}[{number}]"
 
@@ -255,31 +255,3 @@ def _look_up(scope: Scope, name: str) -> Tensor:
     if name in scope:
         return scope[name]
     return Tensor(causes=frozenset([Cause(f"nothing computes {name}; check the model with onnx.checker")]))
-
-
-def _in_order(nodes: Iterable[Any]) -> list[Any]:
-    """Each node after those that feed it. ONNX demands that, but edited models break it and ONNX Runtime lets them."""
-    nodes = list(nodes)
-    makers = {}
-    for number, node in enumerate(nodes):
-        makers.update({name: number for name in node.output if name})
-    ordered = []
-    seen = set()
-    stack = [(number, False) for number in reversed(range(len(nodes)))]
-    while stack:
-        number, is_ready = stack.pop()
-        if is_ready:
-            ordered.append(nodes[number])
-        elif number not in seen:
-            seen.add(number)
-            stack.append((number, True))
-            stack.extend((makers[name], False) for name in _names_read(nodes[number]) if name in makers)
-    return ordered
-
-
-def _names_read(node: Any) -> list[str]:
-    names = list(node.input)
-    for graph in graphs_of(node):
-        for inner in graph.node:
-            names += _names_read(inner)
-    return names

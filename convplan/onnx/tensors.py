@@ -83,7 +83,8 @@ class Step(NamedTuple):
 
 
 def attributes_of(node: Any) -> dict[str, Any]:
-    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    found = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    return {name: each.decode(errors="replace") if isinstance(each, bytes) else each for name, each in found.items()}
 
 
 def name_of(node: Any) -> str:

@@ -11,7 +11,7 @@ import torch
 from convplan.codegen.sizes import Sizes
 from convplan.torch import freezing
 from convplan.torch.partition import has_effects, partition
-from convplan.torch.regions import BoundRegion, Region, Workspace
+from convplan.torch.regions import BoundRegion, Region, SharedWorkspace
 from convplan.torch.symbolic import size_in_run
 
 
@@ -36,7 +36,7 @@ class Program:
 
     def bind(self, inputs: Sequence[Any], region_type: type[BoundRegion] = BoundRegion) -> list[BoundRegion]:
         """The first argument of `forward`, for the model that these inputs are of."""
-        workspace, found = Workspace(), []
+        workspace, found = SharedWorkspace(), []
         values = freezing.evaluate(self._module, [node for each in self._regions for node in each.constants], inputs)
         for region in self._regions:
             # Detached, they do not keep the model's parameters, and so its networks, alive.

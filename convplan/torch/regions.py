@@ -13,10 +13,10 @@ import torch
 
 from convplan.codegen.sizes import Sizes
 from convplan.layouts.memo import cached_property
-from convplan.memory.arrays import address, allocate
 from convplan.memory.strides import dense_strides, has_strides, runs_along_channels
 from convplan.network.compiled import CompiledNetwork
 from convplan.network.graph import Graph, Value
+from convplan.network.workspace import Workspace
 from convplan.torch import ops, private
 from convplan.torch.algorithm import resolve
 from convplan.torch.formats import result_formats
@@ -119,29 +119,22 @@ class Region:
         return graph
 
 
-class Workspace:
+class SharedWorkspace:
     """The arena that all of a model's networks share. Calls take turns."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._memory = allocate((0,), np.dtype("uint8"), zeroed=False)
-        self._address = address(self._memory)
+        self._lock, self._workspace = threading.Lock(), Workspace()
 
     def run(self, network: CompiledNetwork, pass_name: str, tensors: Mapping[str, Any]) -> None:
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        compiled = network.passes[pass_name]
         with self._lock, ops.TENSORS.at_work(None):
-            if self._memory.size < compiled.scratch_size:
-                memory = allocate((network.scratch_size,), np.dtype("uint8"), zeroed=False)
-                self._memory, self._address = memory, address(memory)
-            addresses["scratch"] = self._address
-            compiled.run_at(addresses)
+            self._workspace.run(network.passes[pass_name], addresses)
 
 
 class BoundRegion:
     """A region with one model's networks."""
 
-    def __init__(self, region: Region, workspace: Workspace, constants: Mapping[Any, Any]) -> None:
+    def __init__(self, region: Region, workspace: SharedWorkspace, constants: Mapping[Any, Any]) -> None:
         """`constants` has the values of the region's frozen operands."""
         self.region, self.workspace = region, workspace
         self._networks: dict[Any, CompiledNetwork] = {}

@@ -15,7 +15,7 @@ from convplan.memory.arrays import Array, allocate
 from convplan.network.compiled import CompiledNetwork
 from convplan.network.graph import SAVED
 from convplan.torch import private
-from convplan.torch.regions import BoundRegion, Region, Workspace, form_of
+from convplan.torch.regions import BoundRegion, Region, SharedWorkspace, form_of
 
 _regions: weakref.WeakValueDictionary[int, TrainedRegion] = weakref.WeakValueDictionary()  # all, by their ids
 
@@ -27,7 +27,7 @@ def release_spare_memory() -> None:
 
 
 class TrainedRegion(BoundRegion):
-    def __init__(self, region: Region, workspace: Workspace, constants: Mapping[Any, Any]) -> None:
+    def __init__(self, region: Region, workspace: SharedWorkspace, constants: Mapping[Any, Any]) -> None:
         super().__init__(region, workspace, constants)
         self._spare: dict[str, Array] = {}  # one at most, for all sizes. A dict's `pop` is safe between threads
         _regions[id(self)] = self

@@ -9,11 +9,12 @@ from typing import Any
 from convplan.codegen.sizes import at_some_sizes, is_sure, may_be, ranges_in, whole_ratio
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import flag, one_of
+from convplan.layouts.elements import FLOAT64
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Layout
 from convplan.problem.companions.base import Companion, QuantisableDescriptor
 from convplan.problem.descriptor import checked_shape, sizes_per_axis
-from convplan.problem.roles import Role
+from convplan.problem.roles import PLAIN, Role
 
 LONGEST_IN_FLOAT32 = 2**20  # beyond it, float32 would misplace an output by a good part of an element
 
@@ -69,6 +70,38 @@ class ResizeDescriptor(QuantisableDescriptor):
                 )
 
 
+@dataclass(frozen=True, init=False, repr=False)
+class TabledResize(ResizeDescriptor):
+    """Along one axis, each output is a weighted sum of the inputs that a table names. Only a front end makes one."""
+
+    axis: int  # among the spatial ones
+    terms: int  # of each sum. With 0 there are no weights, and one input is copied
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        output_size: Sequence[int],
+        *,
+        axis: int,
+        terms: int,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(input_shape, output_size, **keywords)
+        self._set(axis=axis, terms=terms)
+
+    @classmethod
+    def along(cls, axis: int, shape: Sequence[int], size: int, terms: int, dtype: Any) -> TabledResize:
+        """`axis` counts the batch and the channels too."""
+        sizes = [size if each == axis else old for each, old in enumerate(shape)]
+        return cls(shape, sizes[2:], axis=axis - 2, terms=terms, kind="linear" if terms else "nearest", dtype=dtype)
+
+    def _arguments(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __repr__(self) -> str:
+        return f"TabledResize({self._arguments()})"
+
+
 def copies_along(desc: ResizeDescriptor, axis: int) -> int | None:
     """How often each input is repeated along a spatial axis, if floating point would give exactly that."""
     ratio = whole_ratio(desc.output_size[axis], desc.input_shape[2 + axis])
@@ -80,4 +113,10 @@ class Resizing(Companion):
     name = "resize"
 
     def new_roles(self, target: Target) -> dict[str, Role]:
-        return self.usual_roles(target)
+        desc, found = self.descriptor, self.usual_roles(target)
+        if isinstance(desc, TabledResize):
+            shape = (desc.output_size[desc.axis] * max(desc.terms, 1),)
+            found["positions"] = Role(shape, FLOAT64, PLAIN, read_by=("fwd",))
+            if desc.terms:
+                found["weights"] = Role(shape, self.working, PLAIN, read_by=("fwd",))
+        return found

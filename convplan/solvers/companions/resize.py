@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from convplan.codegen.program import Stage
 from convplan.codegen.recorder import Recorder, Traced
 from convplan.codegen.sizes import bounds
-from convplan.problem.companions.resize import ResizeDescriptor
+from convplan.problem.companions.resize import ResizeDescriptor, TabledResize
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
-from convplan.solvers.companions.resize_axis import ResizeAxis
+from convplan.solvers.companions.resize_axis import GivenAxis, ResizeAxis
 from convplan.solvers.companions.space import Point, Space, at_points
 from convplan.solvers.companions.sums import chain_element
 from convplan.solvers.companions.tensors import Tensors
@@ -24,7 +25,11 @@ class ResizeSolver(CompanionSolver):
         desc, working = self.descriptor, self.problem.working
         source, result = ("input", "output") if self.is_forward else ("grad_output", "grad_input")
         is_copy = self.is_forward and desc.kind == "nearest" and not tensors.is_quantised
-        every_axis = [ResizeAxis(desc, number, working, self.is_forward) for number in range(len(desc.output_size))]
+        every_axis: list[Any] = [
+            ResizeAxis(desc, axis, working, self.is_forward) for axis in range(len(desc.output_size))
+        ]
+        if isinstance(desc, TabledResize):
+            every_axis[desc.axis] = GivenAxis(desc, self.problem.views, working)
         adding = chain_element(working, max(bounds(axis.most_terms)[1] for axis in every_axis))
 
         def weighted_sum(code: Recorder, axes: Sequence[ResizeAxis], point: Point, chosen: Point) -> Traced:

@@ -6,15 +6,16 @@ rounding included, once in each run, into a table.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from convplan.codegen.index import Index, Int, minimum
 from convplan.codegen.program import Access, Buffer, Stage, Store, whole
 from convplan.codegen.recorder import Recorder, Traced
 from convplan.codegen.sizes import is_sure, larger, smaller, varies, whole_ratio
+from convplan.codegen.views import View
 from convplan.layouts.elements import FLOAT32, FLOAT64, Element
-from convplan.problem.companions.resize import LONGEST_IN_FLOAT32, ResizeDescriptor, copies_along
+from convplan.problem.companions.resize import LONGEST_IN_FLOAT32, ResizeDescriptor, TabledResize, copies_along
 from convplan.solvers.companions.space import Point, Space, at_points
 
 _FIRST, _COUNT = range(2)  # of the elements that a result reads
@@ -23,6 +24,24 @@ _FIRST, _COUNT = range(2)  # of the elements that a result reads
 class Term(NamedTuple):
     position: Index
     weight: Traced | None = None  # None for one
+
+
+class GivenAxis:
+    """The axis of a `TabledResize`, whose table is bound. It has only a forward pass."""
+
+    has_table = False  # of its own making
+
+    def __init__(self, desc: TabledResize, views: Mapping[str, View], working: Element) -> None:
+        self._inputs, self._views, self._working = desc.input_shape[2 + desc.axis], views, working
+        self.is_nearest = not desc.terms
+        self.most_terms = max(desc.terms, 1)
+
+    def terms(self, code: Recorder, result: Index) -> Iterator[Term]:
+        for term in code.loop(whole("given term", self.most_terms), unroll=2):
+            entry = result * self.most_terms + term
+            position = code.locate(code.load(Access(self._views["positions"].buffer, entry), FLOAT64), self._inputs)
+            weight = None if self.is_nearest else code.load(Access(self._views["weights"].buffer, entry), self._working)
+            yield Term(position, weight)
 
 
 class ResizeAxis:

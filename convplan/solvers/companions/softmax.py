@@ -54,13 +54,21 @@ class SoftmaxSolver(CompanionSolver):
                 result = value.apply("decay")
                 if keeps:
                     tensors.write(code, "output", point, result, is_final=False)
-                yield point, [result]
+                if is_log:  # the ones of the greatest values are counted apart, or they would swallow a small sum
+                    ones = (value < 0).select(value.like(0), value.like(1))
+                    yield point, [result - ones, ones]
+                else:
+                    yield point, [result]
 
         def log_or_inverse(_: Point, totals: Values) -> Values:
-            return [total.apply("log") if is_log else total.like(1) / total for total in totals]
+            if not is_log:
+                return [totals[0].like(1) / totals[0]]
+            excess = totals[0] + (totals[1] - 1)
+            total = excess + 1
+            return [total.apply("log") + (excess - (total - 1)) / total]
 
         maxima = patch.combined(1, values, operation="greater")  # which may miss a NaN, but the sum does not
-        norms = patch.combined(1, exponentials, log_or_inverse)
+        norms = patch.combined(1 + is_log, exponentials, log_or_inverse)
         for piece in patch.pieces():
             (norm,) = norms(piece.place)
             if keeps:

@@ -1,0 +1,5 @@
+"""ONNX's operators as nodes of a `Graph`. Importing a module here adds its operators to `site.TRANSLATIONS`."""
+
+from convplan.onnx.operators import elementwise, moves, norms, pools, products, quantised, resize
+
+__all__ = ["elementwise", "moves", "norms", "pools", "products", "quantised", "resize"]

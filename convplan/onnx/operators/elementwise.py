@@ -1,0 +1,144 @@
+"""Activations and broadcast arithmetic."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+
+from convplan.network.graph import Value
+from convplan.onnx.operands import require
+from convplan.onnx.site import FLOATS, TRANSLATIONS, Site, translates
+
+_POST_OPS = ("Abs", "Cos", "Erf", "Exp", "HardSwish", "Log", "Neg", "Relu", "Round", "Sigmoid", "Sin", "Sqrt", "Tanh")
+_POWERS = {1: (), 2: ("square",), 4: ("square", "square"), 0.5: ("sqrt",), -0.5: ("rsqrt",)}
+
+
+def _post_op(name: str, site: Site, x: Any) -> Value:
+    return site.each(x, name)
+
+
+def _binary(name: str, site: Site, first: Any, second: Any) -> Value:
+    return site.binary(name, first, second)
+
+
+def _of_any_number(name: str, site: Site, *operands: Any) -> Any:
+    return functools.reduce(functools.partial(site.binary, name), operands)
+
+
+for _kind in _POST_OPS:
+    TRANSLATIONS[_kind] = functools.partial(_post_op, _kind.lower())
+for _kind in ("Add", "Sub", "Mul", "Div", "PRelu"):
+    TRANSLATIONS[_kind] = functools.partial(_binary, _kind.lower())
+for _kind, _name in (("Sum", "add"), ("Max", "max"), ("Min", "min")):
+    TRANSLATIONS[_kind] = functools.partial(_of_any_number, _name)
+
+
+@translates("Mean")
+def _mean(site: Site, *operands: Any) -> Value:
+    return site.binary("div", _of_any_number("add", site, *operands), len(operands))
+
+
+@translates("Reciprocal")
+def _reciprocal(site: Site, x: Any) -> Value:
+    return site.binary("div", 1, x)
+
+
+@translates("Pow")
+def _power(site: Site, x: Any, exponent: Any) -> Value:
+    require(math.prod(exponent.shape) == 1 and len(exponent.shape) <= len(x.shape), "with one exponent")
+    number = site.constant(exponent).item()
+    if number == 3:
+        return site.binary("mul", site.each(x, "square"), x)
+    require(number in _POWERS, "with an exponent of 1 to 4, or for roots")
+    return site.each(x, *_POWERS[number])
+
+
+@translates("Clip")
+def _clip(site: Site, x: Any, min: Any = None, max: Any = None) -> Any:
+    if not all(each is None or isinstance(each, float) or site.is_constant(each) for each in (min, max)):
+        return _clip_by_tensors(site, x, min, max)
+    low, high = site.number(min, default=-math.inf), site.number(max, default=math.inf)
+    return site.each(x, ("clamp", high if low > high else low, high))
+
+
+def _clip_by_tensors(site: Site, x: Any, low: Any, high: Any) -> Any:
+    x = x if low is None else site.binary("max", x, low)
+    return x if high is None else site.binary("min", x, high)
+
+
+@translates("LeakyRelu")
+def leaky_relu(site: Site, x: Any, *, alpha: float = 0.01) -> Value:
+    return site.each(x, ("leaky_relu", alpha))
+
+
+@translates("Elu")
+def _elu(site: Site, x: Any, *, alpha: float = 1.0) -> Value:
+    return site.each(x, ("elu", alpha))
+
+
+@translates("Selu")
+def _selu(site: Site, x: Any, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
+    return site.binary("mul", site.each(x, ("elu", alpha)), gamma)
+
+
+@translates("Celu")
+def _celu(site: Site, x: Any, *, alpha: float = 1.0) -> Value:
+    require(alpha > 0, "with a positive alpha")
+    return site.binary("mul", site.each(site.binary("div", x, alpha), ("elu", 1)), alpha)
+
+
+@translates("HardSigmoid")
+def _hard_sigmoid(site: Site, x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return site.each(site.binary("add", site.binary("mul", x, alpha), beta), ("clamp", 0, 1))
+
+
+@translates("Gelu", "com.microsoft.Gelu")
+def _gelu(site: Site, x: Any, *, approximate: str = "none") -> Value:
+    return site.each(x, {"none": "gelu_coarse", "tanh": "gelu_tanh"}[approximate])
+
+
+@translates("Swish")
+def _swish(site: Site, x: Any, *, alpha: float = 1.0) -> Value:
+    if alpha == 1:
+        return site.each(x, "silu")
+    return site.binary("mul", site.each(site.binary("mul", x, alpha), "sigmoid"), x)
+
+
+@translates("Softplus")
+def _softplus(site: Site, x: Any) -> Value:
+    """In a form that cannot overflow."""
+    excess = site.each(site.binary("add", site.each(x, "abs", "neg", "exp"), 1), "log")
+    return site.binary("add", excess, site.each(x, "relu"))
+
+
+@translates("Mish")
+def _mish(site: Site, x: Any) -> Value:
+    return site.binary("mul", site.each(_softplus(site, x), "tanh"), x)
+
+
+@translates("Softsign")
+def _softsign(site: Site, x: Any) -> Value:
+    return site.binary("div", x, site.binary("add", site.each(x, "abs"), 1))
+
+
+@translates("Cast")
+def _cast(site: Site, x: Any, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
+    """The last two attributes concern only 8-bit floats."""
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to)).name
+    require(dtype in FLOATS, "between floats")
+    return x if str(x.dtype) == dtype else site.each(x, dtype=dtype)
+
+
+@translates("Identity")
+def _identity(site: Site, x: Any) -> Any:
+    return x
+
+
+@translates("Dropout")
+def _dropout(site: Site, x: Any, ratio: Any = None, training_mode: Any = None, *, seed: int = 0) -> Any:
+    require(site.opset > 6 and (training_mode is None or not site.constant(training_mode).any()), "for inference")
+    return x

@@ -1,0 +1,197 @@
+"""Resize. PyTorch's kinds are a `ResizeDescriptor`, and the others read each axis through a table."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convplan.codegen.sizes import is_sure, varies, whole_ratio
+from convplan.memory.arrays import Array
+from convplan.network.graph import Value
+from convplan.onnx.operands import checked_axis, require, require_fixed
+from convplan.onnx.operators.moves import picked
+from convplan.onnx.site import Site, translates
+from convplan.problem.companions.resize import ResizeDescriptor, TabledResize
+
+_CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+_MOST_TABLED = 1 << 26  # weights along one axis
+_ROUNDINGS = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+}
+
+
+class _Method(NamedTuple):
+    """ONNX's attributes, with their defaults."""
+
+    mode: str = "nearest"
+    coordinate_transformation_mode: str = "half_pixel"
+    nearest_mode: str = "round_prefer_floor"
+    antialias: int = 0
+    cubic_coeff_a: float = -0.75
+    exclude_outside: int = 0
+    extrapolation_value: float = 0.0
+
+
+class _Axis(NamedTuple):
+    old: int
+    new: int
+    scale: float | None = None  # that it is sampled by, if that is not `new / old`
+    region: tuple[float, ...] = (0.0, 1.0)
+
+    @property
+    def stays(self) -> bool:
+        return self == _Axis(self.old, self.old)
+
+
+@translates("Resize")
+def _resize(
+    site: Site,
+    x: Any,
+    roi: Any = None,
+    scales: Any = None,
+    sizes: Any = None,
+    *,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+    **attributes: Any,
+) -> Any:
+    require(site.opset >= 11, "from opset 11")
+    method, rank = _Method(**attributes), len(x.shape)
+    axes = range(rank) if axes is None else [checked_axis(axis, rank) for axis in axes]
+    olds = [x.shape[axis] for axis in axes]
+    if sizes is None or sizes.shape == (0,):
+        changes = [_scaled(old, scale) for old, scale in zip(olds, site.constant(scales).tolist(), strict=True)]
+    else:
+        changes = _fitted(olds, site.integers(sizes), keep_aspect_ratio_policy)
+    if method.coordinate_transformation_mode == "tf_crop_and_resize":
+        require(sizes is not None and sizes.shape != (0,), "with sizes, if it crops")
+        regions = site.constant(roi).astype(float).reshape(2, len(axes)).T.tolist()
+        changes = [each._replace(region=tuple(region)) for each, region in zip(changes, regions, strict=True)]
+    every_axis = [_Axis(size, size) for size in x.shape]
+    for axis, change in zip(axes, changes, strict=True):
+        every_axis[axis] = change
+    return _as_layer(site, x, every_axis, method) or _by_tables(site, x, every_axis, method)
+
+
+def _scaled(old: int, scale: float) -> _Axis:
+    ratio = Fraction(scale)
+    if (
+        ratio.denominator <= 64
+        and old * ratio.numerator // ratio.denominator * ratio.denominator == old * ratio.numerator
+    ):
+        return _Axis(old, old * ratio.numerator // ratio.denominator)
+    require(not varies(old), "where its scales give whole sizes, if those change")
+    return _Axis(old, math.floor(np.float32(old) * np.float32(scale)), scale)
+
+
+def _fitted(olds: Sequence[int], news: Sequence[int], policy: str) -> list[_Axis]:
+    pairs = list(zip(olds, news, strict=True))
+    if policy == "stretch":
+        return [_Axis(*pair) for pair in pairs]
+    require_fixed(*olds, *news)
+    scale = {"not_larger": min, "not_smaller": max}[policy](new / old for old, new in pairs)
+    return [_Axis(old, math.floor(old * scale + 0.5), scale) for old in olds]
+
+
+def _as_layer(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any:
+    """None unless PyTorch would sample in the same way."""
+    pixels, placing = axes[2:], method.coordinate_transformation_mode
+    if not pixels or not all(axis.stays for axis in axes[:2]) or any(axis.scale for axis in pixels):
+        return None
+    size = [axis.new for axis in pixels]
+    if method.mode == "nearest" and _picks_like_pytorch(pixels, method):
+        require_fixed(x.shape[1])
+        return site.moved(
+            x, lambda value: site.add(ResizeDescriptor(value.shape, size, dtype=value.dtype), input=value)
+        )
+    blurs = method.antialias and not all(is_sure(axis.new >= axis.old) for axis in pixels)
+    is_centred = placing in _CENTRED and all(is_sure(axis.new > 1) or axis.stays for axis in pixels)
+    if method.mode == "linear" and not blurs and (is_centred or placing == "align_corners"):
+        return site.companion(ResizeDescriptor, x, size, kind="linear", align_corners=not is_centred)
+    return None
+
+
+def _picks_like_pytorch(pixels: Sequence[_Axis], method: _Method) -> bool:
+    """PyTorch rounds in float32, which is exact for powers of two. Otherwise a table is better, if sizes allow one."""
+    placing, rounding = method.coordinate_transformation_mode, method.nearest_mode
+    factors = [whole_ratio(axis.new, axis.old) for axis in pixels]
+    repeats = all(factors) and placing in _CENTRED and rounding.startswith("round")
+    is_exact = all(factor and factor.bit_count() == 1 for factor in factors)
+    changes = any(varies(axis.old, axis.new) for axis in pixels)
+    return (repeats or (placing, rounding) == ("asymmetric", "floor")) and (is_exact or changes)
+
+
+def _by_tables(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any:
+    outside = np.zeros([1] * len(axes), bool)
+    for number, axis in enumerate(axes):
+        if axis.stays and method.coordinate_transformation_mode != "tf_half_pixel_for_nn":
+            continue
+        require_fixed(axis.old, axis.new)
+        require(0 < axis.new <= _MOST_TABLED, "where its result is neither empty nor huge")
+        places = _places(axis, method.coordinate_transformation_mode)
+        if method.coordinate_transformation_mode == "tf_crop_and_resize":
+            is_outside = (places < 0) | (places > axis.old - 1)
+            outside = outside | is_outside.reshape(-1, *[1] * (len(axes) - number - 1))
+        if method.mode == "nearest":
+            # A scale is only a float32, so a place that is within its rounding of a tie is one.
+            nearest = _ROUNDINGS[method.nearest_mode](places.astype(np.float32) if axis.scale else places)
+            x = picked(site, x, number, np.clip(nearest, 0, axis.old - 1))
+        else:
+            x = site.on_pixels(
+                site.floats(x), number, functools.partial(_weighted, site, *_table(axis, places, method))
+            )
+    if not outside.any():
+        return x
+    inside = site.binary("mul", x, (~outside).astype(x.dtype))
+    return site.binary("add", inside, np.where(outside, method.extrapolation_value, 0).astype(x.dtype))
+
+
+def _places(axis: _Axis, placing: str) -> Array:
+    """Where each output lies in the input."""
+    outputs = np.arange(axis.new, dtype=float)
+
+    def in_input(lengths: Array) -> Array:
+        return lengths / axis.scale if axis.scale else lengths * axis.old / axis.new
+
+    if placing in ("align_corners", "tf_crop_and_resize"):
+        start, end = (each * (axis.old - 1) for each in axis.region)
+        if axis.new > 1:
+            return start + outputs * (end - start) / (axis.new - 1)
+        return outputs if placing == "align_corners" else outputs + (start + end) / 2
+    if placing == "pytorch_half_pixel" and axis.new == 1:
+        return outputs
+    if placing in _CENTRED:
+        margin = (axis.old - in_input(np.array(axis.new))) / 2 if placing == "half_pixel_symmetric" else 0
+        return in_input(outputs + 0.5) - 0.5 + margin
+    return in_input(outputs + {"asymmetric": 0, "tf_half_pixel_for_nn": 0.5}[placing])
+
+
+def _table(axis: _Axis, places: Array, method: _Method) -> tuple[Array, Array]:
+    """For each output: the inputs that it reads, and their weights."""
+    stretch = max(1 / (axis.scale or axis.new / axis.old), 1) if method.antialias else 1
+    reach = {"linear": 1, "cubic": 2}[method.mode] * stretch
+    require(axis.new * 2 * reach <= _MOST_TABLED, "where its result is neither empty nor huge")
+    positions = np.floor(places - reach)[:, None] + 1 + np.arange(math.ceil(2 * reach))
+    distance, a = abs(positions - places[:, None]) / stretch, method.cubic_coeff_a
+    if method.mode == "linear":
+        weights = np.maximum(1 - distance, 0)
+    else:
+        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+        weights = np.where(distance <= 1, near, a * (distance - 1) * (distance - 2) ** 2 * (distance < 2))
+    if method.exclude_outside:
+        weights *= (positions >= 0) & (positions < axis.old)
+    totals = weights.sum(axis=1, keepdims=True)
+    return np.clip(positions, 0, axis.old - 1), weights / np.where(totals == 0, 1, totals)
+
+
+def _weighted(site: Site, positions: Array, weights: Array, x: Value, axis: int) -> Value:
+    desc = TabledResize.along(axis, x.shape, *positions.shape, dtype=x.dtype)
+    return site.add(desc, input=x, positions=positions.ravel(), weights=weights.ravel())
