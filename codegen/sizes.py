@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -77,16 +78,12 @@ def _product(first: Index, second: Index) -> Index:
     """A product of sizes stays one term, with its factors in a fixed order. That keeps its bounds tight."""
     if not (first.terms and second.terms):
         return first * second
-    weight, factors = 1, []
-    for operand in (first, second):
-        common = math.gcd(operand.constant, *operand.terms.values())
-        weight *= common
-        factors += _factors(operand // common)
-    total, *others = sorted(factors, key=repr)
+    (first_weight, first_factors), (second_weight, second_factors) = _factored(first), _factored(second)
+    total, *others = sorted(first_factors + second_factors, key=repr)
     for factor in others:
         corners = [a * b for a in bounds(total) for b in bounds(factor)]
         total = Index({Term("mul", (total, factor), min(corners), max(corners)): 1})
-    return total * weight
+    return total * (first_weight * second_weight)
 
 
 def _division(dividend: Index, divisor: Index) -> tuple[Index, Index]:
@@ -97,12 +94,17 @@ def _division(dividend: Index, divisor: Index) -> tuple[Index, Index]:
         quotient, remainder = divmod(dividend + divisor * lift, divisor)
         return quotient - lift, remainder
     if divisor.terms and dividend.terms:
-        common = math.gcd(dividend.constant, *dividend.terms.values())
-        factors = _factors(dividend // common)
-        if divisor in factors:
-            factors.remove(divisor)
-            return functools.reduce(_product, factors, index(common)), index(0)
+        (weight, factors), (divisors_weight, divisors_factors) = _factored(dividend), _factored(divisor)
+        if weight % divisors_weight == 0 and not Counter(divisors_factors) - Counter(factors):
+            left = (Counter(factors) - Counter(divisors_factors)).elements()
+            return functools.reduce(_product, left, index(weight // divisors_weight)), index(0)
     return divmod(dividend, divisor)
+
+
+def _factored(expression: Index) -> tuple[int, list[Index]]:
+    """A number and the factors that it multiplies."""
+    common = math.gcd(expression.constant, *expression.terms.values())
+    return common, _factors(expression // common)
 
 
 def _factors(expression: Index) -> list[Index]:

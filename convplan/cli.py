@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     described.add_argument("--multiprocessors", metavar="N", help="of a GPU")
 
     bench = _layer_command(commands, "bench", "time and check layers, beside PyTorch if installed", measuring.bench)
-    bench.add_argument("--alone", action="store_true", help="without PyTorch")
+    bench.add_argument("--alone", action="store_true", help="without PyTorch, and without timing ONNX Runtime")
     bench.add_argument("--plot", metavar="FOLDER", help="write speed.png and roofline.png there")
     for command in (explain, bench):
         command.add_argument("--untuned", action="store_true", help="ignore saved tuning")

@@ -27,8 +27,10 @@ def read_model(source: Any) -> Any:
     try:
         if file is not None:
             model = onnx.load(file, format="protobuf", load_external_data=False)
+        elif isinstance(source, bytes | bytearray | memoryview):
+            model = onnx.load_model_from_string(bytes(source))
         else:
-            model = source if isinstance(source, onnx.ModelProto) else onnx.load_model_from_string(bytes(source))
+            model = source
     except (OSError, DecodeError, ValueError) as error:
         raise DescriptorError(f"cannot read {file or 'these bytes'} as an ONNX model: {error}") from None
     if not model.HasField("graph"):
@@ -95,7 +97,7 @@ def _array(tensor: Any, file: Path | None, name: str = "") -> Array:
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
-        return onnx.numpy_helper.to_array(tensor)
+        return np.asarray(onnx.numpy_helper.to_array(tensor))
     except (*INVALID, TypeError, KeyError) as error:
         raise DescriptorError(
             f"the weight {shown(name or tensor.name)} of shape {shown(list(tensor.dims))} is damaged ({error}); "

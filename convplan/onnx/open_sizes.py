@@ -40,7 +40,8 @@ class OpenSizes:
     @classmethod
     def widest(cls, example: Shapes, axes: Collection[Axis]) -> OpenSizes:
         """Equal sizes of different tensors are taken to stay equal. An axis of 1 may broadcast, so it is fixed."""
-        symbols, ties = {}, {}
+        symbols: dict[str, _Symbol] = {}
+        ties = {}
         names: dict[tuple[int, int], str] = {}
         for tensor, shape in example.items():
             for axis, value in enumerate(shape):
@@ -88,6 +89,7 @@ class OpenSizes:
             if len(allowed) > 1:
                 yield self._with({name: {"multiple_of": step} for name in allowed})
         yield from (self.fixing([name]) for name in names)
+        yield from (self.fixing(set(names) - {name}) for name in names)
 
     def fixing(self, names: Collection[str]) -> OpenSizes:
         symbols = {name: symbol for name, symbol in self.symbols.items() if name not in names}

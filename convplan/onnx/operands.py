@@ -58,7 +58,7 @@ class Numbers(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.items.shape
+        return tuple(self.items.shape)
 
 
 class Filled(NamedTuple):

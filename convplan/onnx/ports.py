@@ -63,7 +63,7 @@ class Inputs:
             dtype, declared = self.forms.get(name, (None, None))
             if declared is None or dtype.hasobject:
                 raise UnsupportedError(f"the input {shown(name)} is no tensor of numbers with a known rank")
-            shape = list(declared)
+            shape: list[Any] = list(declared)
             for number in open_axes(value):
                 key = axis_name(name, number, value.type.tensor_type.shape.dim[number])
                 shape[number] = sizes.get(key, _EXAMPLE_SIZE if number else batch)

@@ -94,7 +94,7 @@ class _Run:
         self._results = [_at(each, sizes) for each in variant.results]
 
     def __call__(self, tensors: Mapping[str, Array]) -> list[Array]:
-        inputs = {role: np.require(tensors[name], requirements="CA") for role, name in self.variant.roles.items()}
+        inputs = {role: np.require(tensors[name], requirements=("C", "A")) for role, name in self.variant.roles.items()}
         addresses = {role: address(array) for role, array in inputs.items()}
         results = []
         for each in self._results:

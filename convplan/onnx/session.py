@@ -54,14 +54,16 @@ class Session:
 
     def explain(self) -> str:
         """What runs where, and why. Before the first run, it is for made-up inputs."""
+        try:
+            return self._explain_for(None if self._arrangement.pieces else self._inputs.examples({}))
+        except ConvPlanError as error:
+            return explanation.explain_lacking(self._arrangement, error)
+
+    def _explain_for(self, feeds: Mapping[str, Any] | None) -> str:
         with self._lock():
-            if self._arrangement.pieces:
+            if self._arrangement.pieces or feeds is None:
                 return explanation.explain(self._arrangement)
-            try:
-                feeds = self._inputs.examples({})
-                return explanation.explain(self._arrangement.sketch(feeds), feeds)
-            except ConvPlanError as error:
-                return explanation.explain_lacking(self._arrangement, error)
+            return explanation.explain(self._arrangement.sketch(feeds), feeds)
 
     def __reduce__(self) -> Any:
         raise UnsupportedError("a Session holds machine code and cannot be copied; create another from its model")

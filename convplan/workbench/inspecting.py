@@ -19,6 +19,7 @@ from convplan.planning.decide import Decided, Decision, knobs_in_words
 from convplan.planning.explore import decided_for, describe_target
 from convplan.solvers.registry import SOLVERS
 from convplan.workbench import options as given
+from convplan.workbench import whole_models
 from convplan.workbench.report import Column, Report
 
 _PACKAGES = ("convplan", "numpy", "llvmlite", "torch", "onnx", "matplotlib")
@@ -52,7 +53,8 @@ def explain(options: Namespace) -> int:
         raise DescriptorError(f"--{next(iter(sizes))} changes a described machine; add --target {host_target().isa}")
     keywords["target"] = describe_target(options.target, **sizes) if options.target else None
     with Report(options.style) as report:
-        for work in sources:
+        for source, work in zip(options.layers, sources, strict=True):
+            whole_models.explain(source, options, report)
             for layer in dict.fromkeys(layer for layer, _ in work):
                 decided = decided_for(layer.descriptor, passes=[p for each, p in work if each == layer], **keywords)
                 report.facts["machine"] = given.machine(decided.planner.options.target, options)

@@ -17,7 +17,7 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import Descriptor
 from convplan.tuning.tuner import checked_budget
 from convplan.workbench import options as given
-from convplan.workbench import plots
+from convplan.workbench import plots, whole_models
 from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords
 from convplan.workbench.regret import OURS, Comparison, compare_heuristics, mean_regret
 from convplan.workbench.report import Column, Report, Row
@@ -38,8 +38,10 @@ def bench(options: Namespace) -> int:
     keywords = given.choosing_keywords(options)
     folder = given.plot_folder(options)
     machine = given.machine(target_of(options.device, options.isa), options)
+    are_models_right = True
     with Report(options.style, machine=machine) as report:
         for source, work in sources.items():
+            are_models_right &= whole_models.bench(source, options, report)
             report.say(_title(source, work, machine))
             speeds = _ARITHMETIC_SPEEDS if all(_flops(layer.descriptor) for layer, _ in work) else _MEMORY_SPEEDS
             report.begin([*given.first_columns(work), Column("ms", "ms", 9, ".3f"), *speeds, *_VERDICTS])
@@ -57,7 +59,7 @@ def bench(options: Namespace) -> int:
         if convolutions := [row for row in report.rows if row["flops"]]:
             plots.plot_roofline(convolutions, title, folder / "roofline.png")
             report.say(f"wrote {folder / 'roofline.png'}")
-    return int(any(row["correct"] is False for row in report.rows))
+    return int(not are_models_right or any(row["correct"] is False for row in report.rows))
 
 
 def tune(options: Namespace) -> int:

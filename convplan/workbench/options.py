@@ -25,12 +25,16 @@ from convplan.workbench.sources import read_layers
 
 def work(source: str, options: Namespace) -> list[tuple[NamedLayer, str]]:
     changes = {name: getattr(options, name) for name in ("batch", "dtype", "layout", "transposed")}
-    changes["sizes"] = {name: count(size, f"--size {name}") for name, size in _assignments("--size", options.size)}
+    changes["sizes"] = sizes(options)
     layers = [layer for layer in read_layers(source, **changes) if options.match.lower() in layer.name.lower()]
     passes = "fwd" if options.inference else options.passes.lower().replace(",", " ").split()
     if not (found := layer_passes(layers, passes)):
         raise DescriptorError(f"--match {options.match!r} and --passes leave no layer of {source} to run")
     return found
+
+
+def sizes(options: Namespace) -> dict[str, int]:
+    return {name: count(size, f"--size {name}") for name, size in _assignments("--size", options.size)}
 
 
 def keywords(options: Namespace) -> dict[str, Any]:

@@ -57,6 +57,7 @@ def test_equal_sizes_are_written_alike():
     assert 16 * (HEIGHT + 2) * WIDTH == WIDTH * (16 * HEIGHT + 32)
     assert WIDTH // 4 * 4 == WIDTH and HEIGHT // 2 * 2 != HEIGHT
     assert 6 * HEIGHT * (HEIGHT + 1) // HEIGHT == 6 * (HEIGHT + 1)
+    assert 8 * HEIGHT * WIDTH // (2 * WIDTH * HEIGHT) == 4
     assert HEIGHT - HEIGHT == 0 and type(HEIGHT - HEIGHT) is int
     assert pickle.loads(pickle.dumps(HEIGHT * WIDTH // 3)) == HEIGHT * WIDTH // 3
 

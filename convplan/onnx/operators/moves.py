@@ -19,6 +19,7 @@ from convplan.onnx.operands import Quantised, checked_axis, require, require_fix
 from convplan.onnx.site import Site, broadcast_shape, translates
 from convplan.problem.companions.pool import PoolDescriptor
 from convplan.problem.companions.resize import TabledResize
+from convplan.problem.descriptor import BYTES
 
 _PADDING_MODES = {"constant": "zeros", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
@@ -29,19 +30,8 @@ def _reshape(site: Site, x: Any, shape: Any, *, allowzero: int = 0) -> Any:
     sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)]
     if -1 in sizes:
         place = sizes.index(-1)
-        sizes[place] = _quotient(x.shape, sizes[:place] + sizes[place + 1 :])
+        sizes[place] = math.prod(x.shape) // math.prod(sizes[:place] + sizes[place + 1 :])
     return site.reshaped(x, sizes)
-
-
-def _quotient(dividends: Sequence[int], divisors: Sequence[int]) -> int:
-    """Of two products. Equal factors cancel first, which a product of `Size`s may no longer show."""
-    left, divisor = list(dividends), 1
-    for size in divisors:
-        if size in left:
-            left.remove(size)
-        else:
-            divisor *= size
-    return math.prod(left) // divisor
 
 
 @translates("Flatten")
@@ -200,8 +190,11 @@ def _pad(site: Site, x: Any, pads: Any, value: Any = None, axes: Any = None, *, 
         padding[axis] = low, high
     x = _padded(site, x, [(smaller(low, 0), smaller(high, 0)) for low, high in padding], "constant")
     padding = [(larger(low, 0), larger(high, 0)) for low, high in padding]
+    fill = site.number(value, default=0) if mode == "constant" else 0
+    if str(x.dtype) in BYTES:  # which are padded with their zero point
+        return _padded(site, Quantised(x, np.ones((), np.float32), np.array(fill, x.dtype)), padding, mode).stored
     padded = _padded(site, x, padding, mode)
-    if mode != "constant" or not (fill := site.number(value, default=0)):
+    if not fill:
         return padded
     lengths = [size if any(pair) else 1 for size, pair in zip(x.shape, padding, strict=True)]
     require_fixed(*lengths, *itertools.chain(*padding))
@@ -233,8 +226,9 @@ def _padded_along(site: Site, x: Any, axis: int, pair: tuple[int, int], mode: st
 
 
 def _with_padded_pixels(site: Site, x: Any, padding: Any, mode: str) -> Any:
-    zero_point = (
-        x.zero_point.item() if isinstance(x, Quantised) and x.is_plain else 0 if "int" in str(x.dtype) else None
-    )
-    keywords: dict[str, Any] = {"mode": _PADDING_MODES[mode], "name": site.op.name, "zero_point": zero_point}
+    keywords: dict[str, Any] = {"mode": _PADDING_MODES[mode], "name": site.op.name}
+    if isinstance(x, Quantised) and x.is_plain:
+        keywords["zero_point"] = x.zero_point.item()
+    elif str(x.dtype) in BYTES:
+        keywords["zero_point"] = 0
     return site.moved(x, lambda value: site.graph.pad(value, padding, **keywords))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from convplan.problem.companions.resize import ResizeDescriptor, TabledResize
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 _MOST_TABLED = 1 << 26  # weights along one axis
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
@@ -193,5 +193,5 @@ def _table(axis: _Axis, places: Array, method: _Method) -> tuple[Array, Array]:
 
 
 def _weighted(site: Site, positions: Array, weights: Array, x: Value, axis: int) -> Value:
-    desc = TabledResize.along(axis, x.shape, *positions.shape, dtype=x.dtype)
+    desc = TabledResize.along(axis, x.shape, len(positions), positions.shape[1], dtype=x.dtype)
     return site.add(desc, input=x, positions=positions.ravel(), weights=weights.ravel())
