@@ -48,7 +48,9 @@ def cast(value: N, source: Element, destination: Element, hardware_half: bool) -
 
 def rint(value: N) -> N:
     """The nearest whole number, ties to even, as a float of the same kind and sign."""
-    # Floats from `whole` up have no fraction bits, so the addition does the rounding. SSE2 has no instruction for it.
+    if value.has_rounding:
+        return value.library("rint")
+    # Floats from `whole` up have no fraction bits, so the addition does the rounding.
     whole = 2.0 ** WIDE_FLOATS[value.kind].mantissa_bits
     magnitude = absolute(value)
     return (magnitude < whole).select(times_sign(magnitude + whole - whole, value), value)
@@ -117,14 +119,15 @@ def _resize_integer(value: N, source: Element, destination: Element) -> N:
 def _round_to_integer(value: N, destination: Element) -> N:
     source, kind = WIDE_FLOATS[value.kind], storage_kind(destination)
     low, high = _integer_range(destination)
-    value = value.eq(value).select(value, 0.0)  # NaN becomes zero
+    # NaN becomes zero. For an unsigned type, the one instruction that limits it from below does that too.
+    value = at_least(value.eq(value).select(value, 0.0), low) if low else (value > 0.0).select(value, 0.0)
     if 8 * destination.size < source.mantissa_bits:
         # The anchor's last place is 1. Adding it rounds, and leaves the integer in the low bits in two's complement.
         anchor = 1.5 * 2.0**source.mantissa_bits
-        return (clamp(value, low, high) + anchor).bitcast(bits_kind(source)).to(kind)
+        return (at_most(value, high) + anchor).bitcast(bits_kind(source)).to(kind)
     # `high` is not a float of this kind, so it is put in after the conversion.
     overflows = value >= high + 1
-    in_range = overflows.select(0.0, at_least(value, low))
+    in_range = overflows.select(0.0, value)
     return overflows.select(high, rint(in_range).to(kind))
 
 

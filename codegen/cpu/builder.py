@@ -106,6 +106,10 @@ class Value:
     def sqrt(self) -> Value:
         return self.intrinsic("sqrt")
 
+    @property
+    def has_rounding(self) -> bool:
+        return self.fn.module.has_rounding
+
     def library(self, name: str) -> Value:
         return self.intrinsic(name)
 
@@ -196,7 +200,8 @@ class _Turn:
 
 
 class Module:
-    def __init__(self) -> None:
+    def __init__(self, has_rounding: bool = False) -> None:
+        self.has_rounding = has_rounding  # SSE2 has no instruction for it
         self.declarations: dict[str, str] = {}
         self.functions: list[Function] = []
         self._tables: dict[tuple[int, ...], str] = {}

@@ -38,7 +38,7 @@ def emit_program(program: Program, target: CpuTarget) -> str:
 
     The arguments are 64-bit words: the address of each of the program's buffers, then its parameters.
     """
-    module = Module()
+    module = Module(has_rounding=target.is_arm or "avx2" in target.features)
     for stage, symbol in zip(program.stages, program.symbols, strict=True):
         _emit_stage(module.function(symbol, "ptr", "i64", "i64", "i64", "i64"), stage, program, target)
     return str(module)

@@ -108,6 +108,10 @@ class Scalar:
             self.code.line(f"{name} = {rare()};")
         return self._new(name)
 
+    @property
+    def has_rounding(self) -> bool:
+        return True
+
     def library(self, name: str) -> Self:
         suffix = "f" if self.kind == "f32" else ""
         return self._new(f"{name}{suffix}({self})")

@@ -11,16 +11,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from convplan.codegen.index import ceil_div
+from convplan.codegen.sizes import is_sure
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Layout, merged
 from convplan.memory.forms import Form, form_of
 from convplan.memory.sides import Side
 from convplan.network.builder import members_of
 from convplan.network.nodes import Concat, Node, Permute, Reshape, Slice, Variable
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.roles import blocked_layout
 
 WORDS = ("channels_first", "channels_last")
 _BLOCK = 16  # channels
+_MOST_PLANES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +130,7 @@ class Places:
 
     def __init__(self, nodes: list[Node], inputs: Mapping[Variable, Place], has_blocks: bool) -> None:
         """`has_blocks` says whether the device's kernels prefer blocked layouts."""
-        self._places = dict(inputs)
+        self._inputs, self._places = inputs, dict(inputs)
         self._has_blocks = has_blocks
         self._nodes = nodes
         self._homes: dict[Variable, tuple[Variable, int]] = {}  # the concatenation that holds each, and where
@@ -140,7 +143,7 @@ class Places:
             if variable not in inputs
         }
         self._ragged: set[Variable] = set()  # these are cut inside a block of channels
-        self._flattened: set[Variable] = set()  # these are reshaped across their channels
+        self._flattened: set[Variable] = set()  # these lie channels-first
 
     def arrange(self, outputs: Iterable[tuple[Variable, Place]]) -> None:
         """Nest what is concatenated, and have results written straight to the bound places that allow it."""
@@ -172,6 +175,16 @@ class Places:
 
     def __setitem__(self, variable: Variable, place: Place) -> None:
         self._places[variable] = place
+
+    def reads_planes(self, node: Node) -> bool:
+        """Whether it is an elementwise layer on an image of a few planes, which is faster left channels-first."""
+        if not isinstance(node.op, ElementwiseDescriptor) or "residual" in node.reads or node.pass_name != "fwd":
+            return False
+        source, place = node.input, self._inputs.get(node.input)
+        is_narrow = (
+            len(source.shape) > 2 and is_sure(source.shape[1] <= _MOST_PLANES) and node.output not in self._homes
+        )
+        return bool(is_narrow and place and place.lies_as(form_of(source.shape, source.element, "channels_first")))
 
     def usual_form(self, shape: tuple[int, ...], element: Element) -> Form:
         """Channels that fill no whole blocks go last, which needs no unused lanes."""
@@ -213,6 +226,8 @@ class Places:
             self._ragged.add(self._root(node.input)[0])
         elif isinstance(node.op, Reshape) and not keeps_channels(node.input.shape, node.output.shape):
             self._flattened.add(node.input)
+        elif self.reads_planes(node):
+            self._flattened.add(node.output)
 
     def _can_be_cut(self, variable: Variable, place: Place) -> bool:
         blocks = (1,) if variable in self._ragged else (1, 2, 4, 8, _BLOCK)

@@ -110,7 +110,7 @@ class StepWriter:
         place = self._places[variable]
         # Only a bare convolution transposes well by itself.
         transposes = isinstance(node.op, ConvDescriptor) and not ("residual" in node.reads or node.op.accumulate)
-        if place.is_dense and (transposes or not _has_channels_apart(place.form)):
+        if place.is_dense and (transposes or self._places.reads_planes(node) or not _has_channels_apart(place.form)):
             return place.form.layout
         return self._places.usual_form(variable.shape, variable.element).layout
 
