@@ -213,6 +213,13 @@ def log(x: N) -> N:
     return ((x > 0.0) & (x < math.inf)).select(result, special)
 
 
+def softplus(x: N) -> N:
+    """log(1 + exp(x)). What adding 1 rounds away is put back after the logarithm."""
+    small = decay(-absolute(x))
+    rounded = small + 1.0
+    return at_least(x, 0.0) + (log(rounded) + (small - (rounded - 1.0)) / rounded)
+
+
 def sin(x: N) -> N:
     return _with_huge_arguments(times_sign(_shifted_sine(absolute(x), 0), x), x, "sin")
 

@@ -64,6 +64,10 @@ def sigmoid(g: N, x: N) -> N:
     return g * elementary.sigmoid_and_slope(x)[1]
 
 
+def softplus(g: N, x: N) -> N:
+    return g * elementary.sigmoid(x)
+
+
 def tanh(g: N, x: N) -> N:
     return g * (elementary.sigmoid_and_slope(x * 2.0)[1] * 4.0)
 

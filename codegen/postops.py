@@ -70,6 +70,7 @@ POST_OPS: dict[str, PostOp] = {
     "erf": PostOp(elementary.erf, gradients.erf),
     "silu": PostOp(elementary.silu, gradients.silu),
     "sigmoid": PostOp(elementary.sigmoid, gradients.sigmoid),
+    "softplus": PostOp(elementary.softplus, gradients.softplus),
     "tanh": PostOp(elementary.tanh, gradients.tanh),
     "hardswish": PostOp(_hardswish, gradients.hardswish, light=True),
     "abs": PostOp(abs, gradients.absolute, light=True),

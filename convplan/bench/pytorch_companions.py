@@ -36,7 +36,7 @@ def can_express(desc: Any) -> bool:
     if isinstance(desc, PoolDescriptor):
         if any(low != high or low > taps // 2 for (low, high), taps in zip(desc.padding, desc.kernel, strict=True)):
             return False
-        if desc.kind == "average" and max(desc.dilation) > 1:
+        if desc.kind == "sum" or (desc.kind == "average" and max(desc.dilation) > 1):
             return False
     return len(desc.input_shape) <= 5 and getattr(desc, "statistics", "") != "batch_stats"
 

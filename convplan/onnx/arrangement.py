@@ -15,11 +15,13 @@ from convplan.onnx.fallback import Fallback, Probe
 from convplan.onnx.operands import Given
 from convplan.onnx.partition import CONVOLUTIONS, Partition, Reasons
 from convplan.onnx.pieces import Piece
+from convplan.onnx.ports import Inputs
 from convplan.onnx.regions import PinnedError, Region, Settings
 from convplan.onnx.site import NeedsData
 from convplan.onnx.translation import Refusal, why_lacking
 
 _MOST_NAMED = 3  # of the nodes that share a reason
+_GROWTH = 4  # inputs that are this many times as large may pay for other cuts
 
 
 class Arrangement:
@@ -29,6 +31,8 @@ class Arrangement:
         self.pieces: list[Piece] = []
         self._partition: Partition | None = None
         self._probe: Probe | None = None
+        self._at_any_size = dict(self.reasons)
+        self._judged_at = 0  # the inputs' number of elements when the partition was made
         if not settings.can_hand_back:
             self.reasons |= {
                 op: "convplan has it only on tensors" for op in model.placed if self._reads_other_than_tensors(op)
@@ -39,6 +43,12 @@ class Arrangement:
             self._hand_back_all("the model has no convolution")
         elif self.reasons:
             self._probe = Probe(model, settings.threads)  # which refuses a model that it cannot run
+
+    def only_piece(self, feeds: Mapping[str, Any]) -> Fallback | None:
+        """If ONNX Runtime takes all of this call. Threads may share that, but not a network's scratch."""
+        pieces = self.pieces
+        is_settled = len(pieces) == 1 and not self._is_outgrown(feeds)
+        return pieces[0] if is_settled and isinstance(pieces[0], Fallback) else None
 
     def prepare(self, forms: Mapping[str, tuple[Any, Any]]) -> None:
         """Compile now, if the whole model is one network and the type and shape of each input settle it."""
@@ -58,15 +68,20 @@ class Arrangement:
         """The model's results by name, among other tensors."""
         if not self.pieces:
             self._arrange(feeds)
+        elif self._is_outgrown(feeds):
+            self._divide(feeds)
         while True:
             try:
                 return self._run_pieces(feeds)
             except PinnedError as error:
-                self._partitioned(feeds).reasons[error.op] = error.reason
-                self._cut()
+                self._at_any_size[error.op] = error.reason
+                if self._partition:
+                    self._partition.reasons[error.op] = error.reason
+                    self._cut()
+                else:
+                    self._divide(feeds)
             except Refusal as refusal:
-                shapes = ", ".join(f"{name} of shape {list(each.shape)}" for name, each in feeds.items())
-                raise BindError(f"node {refusal.op.name} cannot run with {shapes}: {refusal}") from None
+                raise _misfit(refusal, feeds) from None
 
     def sketch(self, feeds: Mapping[str, Any]) -> Arrangement:
         """Another, with the pieces that a first run on `feeds` would choose. Nothing is compiled."""
@@ -95,17 +110,23 @@ class Arrangement:
                 return
             except Refusal as refusal:
                 if not self._settings.can_hand_back:
-                    raise _unsupported({refusal.op: str(refusal)}) from None
-        self._partitioned(feeds)
-        self._cut()
+                    if isinstance(refusal.cause, UnsupportedError) or Inputs(self._model.inputs).are_fixed:
+                        raise _unsupported({refusal.op: str(refusal)}) from None
+                    raise _misfit(refusal, feeds) from None
+        self._divide(feeds)
 
-    def _partitioned(self, feeds: Mapping[str, Any]) -> Partition:
-        if self._partition is None:
-            model = self._model
-            self._probe = self._probe or Probe(model, self._settings.threads)
-            names = {name for op in model.placed if op not in self.reasons for name in (*model.roots(op), *op.outputs)}
-            self._partition = Partition(model, self._probe.tensors(sorted(names), feeds), self.reasons)
-        return self._partition
+    def _is_outgrown(self, feeds: Mapping[str, Any]) -> bool:
+        """Whether nodes were handed back for inputs so much smaller that the choice may be wrong for these."""
+        depends_on_size = self._partition is not None and len(self.reasons) > len(self._at_any_size)
+        return depends_on_size and _elements(feeds) > _GROWTH * self._judged_at
+
+    def _divide(self, feeds: Mapping[str, Any]) -> None:
+        model, reasons = self._model, self._at_any_size
+        self._probe = self._probe or Probe(model, self._settings.threads)
+        names = {name for op in model.placed if op not in reasons for name in (*model.roots(op), *op.outputs)}
+        self._partition = Partition(model, self._probe.tensors(sorted(names), feeds), reasons)
+        self._judged_at = _elements(feeds)
+        self._cut()
 
     def _cut(self) -> None:
         assert self._partition and self._probe
@@ -148,6 +169,15 @@ def listed(reasons: Reasons) -> list[str]:
         more = f" and {len(each) - _MOST_NAMED} more" if len(each) > _MOST_NAMED else ""
         lines.append(f"{kind} [{', '.join(each[:_MOST_NAMED])}{more}]: {reason}")
     return lines
+
+
+def _elements(feeds: Mapping[str, Any]) -> int:
+    return sum(getattr(each, "size", 0) for each in feeds.values())
+
+
+def _misfit(refusal: Refusal, feeds: Mapping[str, Any]) -> BindError:
+    shapes = ", ".join(f"{name} of shape {list(each.shape)}" for name, each in feeds.items())
+    return BindError(f"node {refusal.op.name} cannot run with {shapes}: {refusal}")
 
 
 def _unsupported(reasons: Reasons) -> UnsupportedError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -18,6 +18,14 @@ def graphs_of(node: Any) -> list[Any]:
     for attribute in node.attribute:
         graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs
     return graphs
+
+
+def nodes_within(graph: Any) -> Iterator[Any]:
+    """Of a graph or a function, at any depth."""
+    for node in graph.node:
+        yield node
+        for inner in graphs_of(node):
+            yield from nodes_within(inner)
 
 
 def infer_control_flow(node: Any, inputs: Sequence[Tensor | None], walk: Walk) -> list[Tensor]:

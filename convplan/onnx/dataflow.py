@@ -57,6 +57,10 @@ class Dataflow:
         self.results = {each.name: self._result(each.name) for each in graph.output}  # the tensor for each output
         self.ops = self.needed_for(self.results.values(), self.makers.values())
         self.placed = [op for op in self.ops if op not in self.free]
+        self.users: dict[str, list[Op]] = defaultdict(list)  # the placed nodes that have a tensor among their roots
+        for op in self.placed:
+            for name in self.roots(op):
+                self.users[name].append(op)
 
     def roots(self, op: Op) -> set[str]:
         return set().union(*(self._roots[name] for name in op.reads))

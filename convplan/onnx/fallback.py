@@ -35,15 +35,15 @@ class Fallback(Piece):
         self._crossing = [name for name in self.inputs if name not in model.inputs]
         self._sessions: dict[Any, Any] = {}  # by the types and ranks of the tensors from other pieces
         if is_alone:
-            self._session({})
+            self.open_for({})
 
     def run(self, tensors: Mapping[str, Any]) -> Sequence[Any]:
-        session = self._session(tensors)
+        session = self.open_for(tensors)
         with _errors_as(BindError, "cannot run the model on these inputs"):
             results: list[Any] = session.run(None, {name: tensors[name] for name in self.inputs if name in tensors})
         return results
 
-    def _session(self, tensors: Mapping[str, Any]) -> Any:
+    def open_for(self, tensors: Mapping[str, Any]) -> Any:
         key = tuple([(tensors[name].dtype, tensors[name].ndim) for name in self._crossing])
         if key not in self._sessions:
             inputs = [self.model.inputs[name] for name in self.inputs if name in self.model.inputs]

@@ -29,7 +29,7 @@ _GELUS = [
     for erf in _ERFS
     for pattern in (("Mul", ("Mul", "x", erf), 0.5), ("Mul", ("Mul", "x", 0.5), erf), ("Mul", "x", ("Mul", erf, 0.5)))
 ]
-_CENTRED = ("Sub", "x", ("ReduceMean", "x"))
+_CENTRED = ("Sub", "x", "mean")
 _LAYER_NORM = ("Div", _CENTRED, ("Sqrt", ("Add", ("ReduceMean", ("Pow", _CENTRED, 2.0)), "epsilon")))
 _GROUP_NORM = ("Reshape", ("InstanceNormalization", ("Reshape", "x"), "ones", "zeros"))
 
@@ -44,6 +44,10 @@ class Match:
 
     def maker(self, kind: str) -> Op:
         return self.site.model.makers[self._names[kind]]
+
+    def is_mean_of(self, mean: str, name: str) -> bool:
+        op = self.site.model.makers.get(self._names[mean])
+        return op is not None and op.kind == "ReduceMean" and op.inputs[0] == self._names[name]
 
     def vectors(self, axis: int) -> dict[str, Any] | None:
         """The scale and the bias, if there are any. None unless they are constants that run along this axis."""
@@ -63,7 +67,9 @@ def _hard_swish(match: Match) -> Value | None:
 
 
 def _layer_norm(match: Match) -> Any:
-    site, x, epsilon, kept = match.site, match["x"], match["epsilon"], match["ReduceMean"].shape
+    site, x, epsilon, kept = match.site, match["x"], match["epsilon"], match["ReduceMean"].shape  # the variance's
+    if not match.is_mean_of("mean", "x") or match["mean"].shape != kept:
+        return None
     axes = [axis for axis, size in enumerate(x.shape) if len(kept) == len(x.shape) and size != kept[axis]]
     if len(axes) != 1 or match["Sqrt"].shape != kept or not (isinstance(epsilon, np.ndarray) and epsilon.size == 1):
         return None

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.memory.arrays import Array
-from convplan.onnx.control_flow import graphs_of
+from convplan.onnx.control_flow import graphs_of, nodes_within
+from convplan.onnx.functions import written_out
 from convplan.onnx.inference import INVALID
 
 
@@ -38,7 +38,7 @@ def read_model(source: Any) -> Any:
     if not model.functions:
         return model
     try:
-        return onnx.inliner.inline_local_functions(model, convert_version=True)
+        return written_out(model)
     except INVALID as error:
         raise DescriptorError(f"{file or 'this'} is not a valid ONNX model: {error}") from None
 
@@ -51,6 +51,7 @@ def load(source: Any) -> tuple[Any, dict[str, Array]]:
     """A copy of the model without its outermost constants, and those by name. Nothing refers to a file any more."""
     model, file = read_model(source), file_of(source)
     graph = model.graph
+    _check_names(graph)
     constants = {each.name: _array(each, file) for each in graph.initializer}
     constants |= {each.values.name: _dense(each, file) for each in graph.sparse_initializer}
     bare = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
@@ -66,6 +67,19 @@ def load(source: Any) -> tuple[Any, dict[str, Array]]:
         if onnx.external_data_helper.uses_external_data(tensor):
             tensor.CopyFrom(_inlined(tensor, file))
     return bare, constants
+
+
+def _check_names(graph: Any) -> None:
+    """Protobuf gives bytes for text that is not UTF-8."""
+    names = [each.name for each in (*graph.input, *graph.output, *graph.initializer)]
+    names += [axis.dim_param for each in (*graph.input, *graph.output) for axis in each.type.tensor_type.shape.dim]
+    names += [entry.value for each in graph.initializer for entry in each.external_data]
+    for node in nodes_within(graph):
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        names += [each.name for each in node.attribute]
+    for name in names:
+        if isinstance(name, bytes):
+            raise DescriptorError(f"the name {shown(name)} in this model is not UTF-8; export or download it again")
 
 
 def _constant_of(node: Any, file: Path | None) -> Array | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from convplan.onnx.dataflow import QUANTISING, Dataflow, Op
@@ -100,14 +100,11 @@ class Partition:
             saving > _CUTS and saving > _CUTS + _PER_BYTE_CROSSING * self._bytes_crossing(set(group))
         )
 
-    def _bytes_crossing(self, group: Collection[Op]) -> int:
-        model, names = self._model, set()
-        for op in model.placed:
-            names |= {
-                name
-                for name in model.roots(op)
-                if name in model.makers and (model.makers[name] in group) != (op in group)
-            }
+    def _bytes_crossing(self, group: set[Op]) -> int:
+        model = self._model
+        made = {name for op in group for name in op.outputs}
+        names = {name for op in group for name in model.roots(op) if name in model.makers} - made
+        names |= {name for name in made if not group.issuperset(model.users[name])}
         crossing = [self._tensors[name] for name in names if name in self._tensors]
         return sum(math.prod(each.shape) * each.dtype.itemsize for each in crossing)
 

@@ -15,9 +15,9 @@ class Piece(ABC):
     def __init__(self, model: Dataflow, ops: Sequence[Op]) -> None:
         self.model, self.ops = model, ops
         made, own = [name for op in ops for name in op.outputs if name], set(ops)
-        wanted = set(model.results.values()).union(*(model.roots(op) for op in model.placed if op not in own))
+        results = set(model.results.values())
         self.inputs = sorted(set().union(*map(model.roots, ops)).difference(made))
-        self.outputs = [name for name in made if name in wanted]
+        self.outputs = [name for name in made if name in results or not own.issuperset(model.users[name])]
 
     @abstractmethod
     def run(self, tensors: Mapping[str, Any]) -> Sequence[Any]:

@@ -78,8 +78,8 @@ class Inputs:
             array = np.asarray(given)
         except (ValueError, TypeError, RuntimeError) as error:
             raise BindError(f"the input {shown(name)} is no array ({error}); pass a NumPy array") from None
-        if isinstance(given, list | tuple | int | float) and np.can_cast(array.dtype, dtype, "same_kind"):
-            array = array.astype(dtype)  # Python's numbers have no width of their own
+        if isinstance(given, list | tuple | int | float):
+            array = _as_type(name, array, dtype)
         if array.dtype != dtype and not (dtype.hasobject and array.dtype.kind in "US"):
             raise BindError(f"the input {shown(name)} has type {array.dtype}; the model needs {dtype}, so use astype")
         if shape is not None and shape != array.shape:
@@ -88,6 +88,16 @@ class Inputs:
                 wanted = described(self._declared[name]).shape
                 raise BindError(f"the input {shown(name)} has shape {list(array.shape)}; the model needs {wanted}")
         return array
+
+
+def _as_type(name: str, numbers: Array, dtype: Any) -> Array:
+    """Python's numbers have no width of their own."""
+    if numbers.dtype.kind in "iu" and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if numbers.size and not limits.min <= int(numbers.min()) <= int(numbers.max()) <= limits.max:
+            raise BindError(f"the input {shown(name)} is {dtype}; give numbers from {limits.min} to {limits.max}")
+        return numbers.astype(dtype)
+    return numbers.astype(dtype) if np.can_cast(numbers.dtype, dtype, "same_kind") or not numbers.size else numbers
 
 
 def _is_fixed(axis: Any) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from convplan.codegen.sizes import Sizes
-from convplan.layouts.errors import ConvPlanError
+from convplan.layouts.errors import ConvPlanError, UnsupportedError
 from convplan.memory.arrays import Array, address, allocate
 from convplan.network.compiled import CompiledNetwork
 from convplan.network.graph import Value
@@ -93,7 +94,7 @@ class _Run:
         self._code = variant.network and variant.network.passes["fwd"].at(sizes)
         self._results = [_at(each, sizes) for each in variant.results]
 
-    def __call__(self, tensors: Mapping[str, Array]) -> list[Array]:
+    def run(self, tensors: Mapping[str, Array]) -> list[Array]:
         inputs = {role: np.require(tensors[name], requirements=("C", "A")) for role, name in self.variant.roles.items()}
         addresses = {role: address(array) for role, array in inputs.items()}
         results = []
@@ -119,7 +120,7 @@ class Region(Piece):
         super().__init__(model, ops)
         self._settings, self._workspace = settings, workspace
         self.variants: list[Variant] = []
-        self._runs: dict[Any, _Run] = {}
+        self._runs: dict[Any, _Run | Fallback] = {}
         self._changed: set[Axis] = set()
         self._fallback: Fallback | None = None
         self.handed_back = ""  # why ONNX Runtime last took a call, if it ever has
@@ -127,13 +128,10 @@ class Region(Piece):
     def run(self, tensors: Mapping[str, Any]) -> Sequence[Any]:
         key = tuple([(tensors[name].shape, tensors[name].dtype) for name in self.inputs])
         found = self._runs.get(key)
-        if found is None or not found.variant.holds_for(tensors):
+        if found is None or (isinstance(found, _Run) and not found.variant.holds_for(tensors)):
             found = self._new_run({name: tensors[name] for name in self.inputs})
-            if found is None:
-                self._fallback = self._fallback or Fallback(self.model, self.ops, self._settings.threads)
-                return self._fallback.run(tensors)
             self._runs = {**dict(list(self._runs.items())[1 - _MOST_SIZES :]), key: found}
-        return found(tensors)
+        return found.run(tensors)
 
     def translated(self, tensors: Mapping[str, Given], axes: set[Axis] | None = None) -> Variant:
         """With as many of `axes` open as its nodes allow."""
@@ -161,22 +159,26 @@ class Region(Piece):
         self.variants = [*self.variants[1 - _MOST_NETWORKS :], variant]
         return variant
 
-    def _new_run(self, arrays: Mapping[str, Any]) -> _Run | None:
-        """None if ONNX Runtime is to take this call."""
+    def _new_run(self, arrays: Mapping[str, Any]) -> _Run | Fallback:
         for variant in self.variants:
             if sizes := variant.fitting(arrays):
                 return _Run(variant, sizes, self._workspace)
         if self._settings.can_hand_back and len(self.variants) == _MOST_NETWORKS:
-            self.handed_back = f"this piece already has networks for {_MOST_NETWORKS} ranges of shapes"
-            return None
+            with contextlib.suppress(UnsupportedError):  # ONNX Runtime lacks some of what we have, such as float64
+                return self._hand_back(arrays, f"this piece already has networks for {_MOST_NETWORKS} ranges of shapes")
         try:
             variant = self.compile({name: Given(name, each.shape, each.dtype, each) for name, each in arrays.items()})
         except Refusal as refusal:  # such as of an empty tensor, or of shapes that are wrong
             if not self._settings.can_hand_back:
                 raise
-            self.handed_back = f"node {refusal.op.name} was refused: {refusal}"
-            return None
+            return self._hand_back(arrays, f"node {refusal.op.name} was refused: {refusal}")
         return _Run(variant, Sizes(), self._workspace)
+
+    def _hand_back(self, arrays: Mapping[str, Any], reason: str) -> Fallback:
+        self._fallback = self._fallback or Fallback(self.model, self.ops, self._settings.threads)
+        self._fallback.open_for(arrays)
+        self.handed_back = reason
+        return self._fallback
 
     def _expected_to_change(self, tensors: Mapping[str, Given]) -> set[Axis]:
         """A batch is usually left open but seldom changes, and a fixed one is faster."""

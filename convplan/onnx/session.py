@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -39,12 +40,19 @@ class Session:
             self._arrangement.prepare(self._inputs.forms)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        """New arrays for these outputs, or for all. Threads take turns."""
+        """New arrays for these outputs, or for all. Threads take turns, unless ONNX Runtime runs everything."""
         wanted = self._wanted(output_names)
         feeds = self._inputs.checked(input_feed)
-        with self._lock():
-            tensors = self._arrangement.run(feeds)
-        return [tensors[name] for name in wanted]
+        if piece := self._arrangement.only_piece(feeds):
+            tensors = dict(zip(piece.outputs, piece.run(feeds), strict=True))
+        else:
+            with self._lock():
+                tensors = self._arrangement.run(feeds)
+        results, seen = [], set()
+        for name in wanted:
+            results.append(copy.deepcopy(tensors[name]) if name in seen else tensors[name])
+            seen.add(name)
+        return results
 
     def get_inputs(self) -> list[NodeArg]:
         return [described(each) for each in self._model.inputs.values()]

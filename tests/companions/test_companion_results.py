@@ -37,6 +37,7 @@ def test_any_number_of_channels_and_pixels_in_a_patch(shape, layout):
 BYTE_LAYERS = {
     "max": partial(PoolDescriptor, kernel=3, stride=2, padding=1),
     "average": partial(PoolDescriptor, kernel=3, stride=2, padding=1, kind="average"),
+    "sum": partial(PoolDescriptor, kernel=3, stride=2, padding=1, kind="sum"),
     "nearest": partial(ResizeDescriptor, output_size=(11, 4)),
     "linear": partial(ResizeDescriptor, output_size=(11, 4), kind="linear"),
     "relu": partial(ElementwiseDescriptor, post_ops=["relu"]),

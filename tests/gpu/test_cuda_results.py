@@ -100,7 +100,7 @@ def test_cuda_post_ops_are_accurate(dtype):
         [("elu", 0.5), "gelu", "gelu_tanh", "silu", "hardswish", ("leaky_relu", 0.1), "tanh", "exp", "sqrt", "log"],
         ["neg", "sigmoid", "rsqrt", ("clamp", 0, 2), "sin", "cos", "square", "relu", "abs"],
         ["add", "max", "mul", "min", "div", "sub"],
-        ["prelu", "gelu_coarse", "erf"],
+        ["prelu", "gelu_coarse", "erf", "softplus"],
         [("clamp", 0.6, 1.4), "round"],
     ]
     assert {op if isinstance(op, str) else op[0] for chain in chains for op in chain} == set(POST_OPS)

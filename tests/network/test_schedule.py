@@ -9,7 +9,16 @@ import pytest
 from graphs import arrays_for, conv, each, run
 from poisoning import poisoned_arena  # noqa: F401
 
-from convplan import ConvDescriptor, Graph, NormDescriptor, PoolDescriptor, ResizeDescriptor, create_network
+from convplan import (
+    ConvDescriptor,
+    DescriptorError,
+    Graph,
+    NormDescriptor,
+    PoolDescriptor,
+    ResizeDescriptor,
+    UnsupportedError,
+    create_network,
+)
 from convplan.codegen.cpu.target import host_target
 from convplan.network.nodes import Concat
 from convplan.network.schedule import schedule
@@ -115,6 +124,21 @@ def test_padding_joins_the_next_layer(mode, own_padding, count):
     found, steps = finished(graph, y, data)
     padded = np.pad(data["x"], [(0, 0), (0, 0), (2, 0), (1, 1)], {"zeros": "constant"}.get(mode, mode))
     assert np.array_equal(found, layer(padded)) and len(steps) == count
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [("uint8", 200), ("int8", -5)])
+def test_bytes_are_padded_with_their_zero_point(dtype, zero_point):
+    graph, data = Graph(), np.arange(100, dtype=dtype).reshape(1, 4, 5, 5)
+    x, found = graph.input("x", data.shape, dtype=dtype), np.empty((1, 4, 7, 7), dtype)
+    with pytest.raises(UnsupportedError, match="give its zero_point"):
+        graph.pad(x, 1)
+    with pytest.raises(DescriptorError, match="zero_point has 256"):
+        graph.pad(x, 1, zero_point=256)
+    graph.output("y", graph.pad(x, 1, zero_point=zero_point))
+    network = create_network(graph)
+    network.bind(x=data, y=found)
+    network.execute("fwd")
+    assert np.array_equal(found, np.pad(data, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=zero_point))
 
 
 @pytest.mark.parametrize(("factors", "padding"), [((2, 2), 1), ((3, 1), 0), ((2, 3), [(3, 0), (-1, 2)])])

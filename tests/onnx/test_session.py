@@ -5,14 +5,17 @@ import json
 import pickle
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from onnx_models import Model, agree, normal, on_onnx_runtime, steps, summary
 
 from convplan import BindError, DescriptorError, UnsupportedError, cli
 from convplan.onnx import Session
+from convplan.onnx.fallback import Fallback
 
 OPEN = ["batch", 16, "height", "width"]
 SIZES = [(1, 16, 20, 20), (1, 16, 9, 33), (1, 16, 64, 7)]
@@ -68,6 +71,22 @@ def test_threads_may_share_a_session():
     wanted = [session.run(None, {"x": x})[0] for x in inputs]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert all(map(np.array_equal, pool.map(lambda x: session.run(None, {"x": x})[0], inputs), wanted))
+
+
+def test_threads_run_side_by_side_where_onnx_runtime_has_the_whole_model(monkeypatch):
+    m, both = Model(x=(2, 8)), threading.Barrier(2, timeout=20)
+    session, run = Session(m.proto(m.Neg("x"))), Fallback.run
+    monkeypatch.setattr(Fallback, "run", lambda *arguments: (both.wait(), run(*arguments))[1])
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        found = pool.map(lambda x: session.run(None, {"x": x})[0], [normal(2, 8)] * 2)
+        assert all(np.array_equal(y, -normal(2, 8)) for y in found)
+
+
+def test_a_same_transposed_layer_fills_its_stride_beyond_the_kernel():
+    m, x = Model(x=(1, 1, 4)), normal(1, 1, 4)
+    proto = m.proto(m.ConvTranspose("x", np.ones((1, 1, 2)), strides=[3], auto_pad="SAME_UPPER"))
+    (y,), (theirs,) = Session(proto, fallback=False).run(None, {"x": x}), on_onnx_runtime(proto, {"x": x})
+    assert np.array_equal(y.reshape(4, 3), x.reshape(4, 1) * [1, 1, 0]) and theirs.shape == (1, 1, 11)
 
 
 def gelu(m, x):
@@ -316,6 +335,7 @@ def test_damaged_models_are_named(tmp_path):
         "which nothing before it makes": unmade,
         "exists already": twice,
         "model is a int": 3,
+        "is not UTF-8": data.replace(b"Relu2_0", b"Relu2\xff0"),
     }
     for words, source in damaged.items():
         with pytest.raises(DescriptorError, match=words):
@@ -346,3 +366,75 @@ def test_the_commands_take_the_whole_model(tmp_path, capsys):
     assert cli.main(["bench", file, "--size", "height=24", "--inference", "--json"]) == 0
     (model,) = json.loads(capsys.readouterr().out)["models"]
     assert model["correct"] and model["ms"] > 0 and model["onnxruntime_ms"] > 0 and len(model["steps"]) >= 2
+
+
+def test_a_variance_about_another_mean_is_no_layer_norm():
+    m = Model(x=(1, 16, 4, 4))
+    variance = m.ReduceMean(m.Pow(m.Sub("x", m.ReduceMean("x", [2])), 2.0), [1])
+    y = m.Div(m.Sub("x", m.ReduceMean("x", [1])), m.Sqrt(m.Add(variance, 1e-3)))
+    agree(m.proto(y), (1, 16, 4, 4), fallback=False)
+
+
+@pytest.mark.parametrize("axes", [(2, 3), (1,), (0, 1, 3)])
+def test_sums_and_means_of_whole_numbers_are_exact(axes):
+    m, x = Model(x=(2, 41, 7, 7)), np.rint(3 * normal(2, 41, 7, 7))
+    sums, means = Session(m.proto(m.ReduceSum("x", axes), m.ReduceMean("x", axes)), fallback=False).run(None, {"x": x})
+    assert np.array_equal(sums, x.sum(axes, keepdims=True)) and np.array_equal(means, x.mean(axes, keepdims=True))
+
+
+def test_a_long_sum_of_halves_is_finite():
+    m = Model(x=(1, 1, 300, 300))
+    proto = m.proto(m.ReduceSum(m.Cast("x", to=onnx.TensorProto.FLOAT16), [2, 3]))
+    assert Session(proto, fallback=False).run(None, {"x": np.full((1, 1, 300, 300), 2**-7, "f")})[0] == 703
+
+
+def test_an_output_that_is_asked_for_twice_is_two_arrays():
+    m = Model(x=(1, 4, 4, 4))
+    first, second = Session(m.proto(y := m.conv("x", 4, 4))).run([y, y], {"x": normal(1, 4, 4, 4)})
+    assert np.array_equal(first, second) and not np.shares_memory(first, second)
+
+
+@pytest.mark.parametrize("first", [(0, 64, 32, 32), (1, 64, 1, 2)])
+def test_a_small_first_call_does_not_decide_for_large_ones(first):
+    proto = with_a_gap(lambda m, y: m.CumSum(y, 2), ("batch", 64, "height", "width"))
+    assert summary(agree(proto, first))[0] == "0 networks and 1 piece on ONNX Runtime"
+    assert summary(agree(proto, first, (1, 64, 32, 32)))[0] == "2 networks and 1 piece on ONNX Runtime"
+
+
+def test_a_wrong_shape_in_the_first_call_is_the_callers():
+    m = Model(x=OPEN)
+    session = Session(m.proto(m.Add(m.conv("x", 16, 16), normal(8, 8))), fallback=False)
+    with pytest.raises(BindError, match=r"Add.*x of shape \[1, 16, 9, 8\]"):
+        session.run(None, {"x": normal(1, 16, 9, 8)})
+    assert session.run(None, {"x": normal(1, 16, 8, 8)})[0].shape == (1, 16, 8, 8)
+
+
+def test_what_onnx_runtime_lacks_is_never_handed_to_it(monkeypatch):
+    monkeypatch.setattr("convplan.onnx.regions._MOST_NETWORKS", 2)
+    session = Session(
+        onnx.parser.parse_model(
+            '<ir_version: 10, opset_import: ["" : 20]> g (double[1, 1, n] x) => (double[1, 1, n] y)'
+            "<double[1, 1, 1] w = {3}> { y = Conv(x, w) }"
+        )
+    )
+    assert all((session.run(None, {"x": np.ones((1, 1, n))})[0] == 3).all() for n in (2, 200, 20_000))
+
+
+@pytest.mark.parametrize("opset", [20, 16])
+def test_local_functions_keep_their_defaults(opset):
+    header = f'<domain: "own", opset_import: ["" : {opset}, "own" : 1]>'
+    proto = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 20, "own" : 1]> g (float[1, 1, 4] x) => (float[1, 1, 4] y)'
+        "<float[1, 1, 1] w = {1}> { a = Conv(x, w) b = own.Leak(a) c = own.Outer(b) y = own.Leak<slope = 3.0>(c) }"
+        f"{header} Leak <slope: float = 0.5> (v) => (r) {{ r = LeakyRelu<alpha: float = @slope>(v) }}"
+        f"{header} Outer <steep> (v) => (r) {{ r = own.Leak<slope: float = @steep>(v) }}"
+    )
+    assert (Session(proto, fallback=opset != 20).run(None, {"x": -np.ones((1, 1, 4), "f")})[0] == -0.75).all()
+
+
+def test_a_list_must_fit_the_type_of_its_input():
+    text = '<ir_version: 10, opset_import: ["" : 20]> g (uint8[2] x) => (uint8[2] y) { y = Identity(x) }'
+    session = Session(onnx.parser.parse_model(text))
+    assert session.run(None, {"x": [1, 255]})[0].tolist() == [1, 255]
+    with pytest.raises(BindError, match="'x' is uint8; give numbers from 0 to 255"):
+        session.run(None, {"x": [1, 300]})

@@ -57,6 +57,7 @@ APPROXIMATE = {
     "sigmoid": (sigmoid, 3),
     "elu": (lambda x: np.where(x < 0, 1.5 * np.expm1(x), x), 2.5),
     "erf": (erf, 3),
+    "softplus": (lambda x: np.logaddexp(x, 0), 3),
     "silu": (lambda x: x * sigmoid(x), 4),
     "gelu": (lambda x: x * normal_probability(x), 4.5),
     "gelu_tanh": (lambda x: x * sigmoid(gelu_tanh_argument(x)), 4),

@@ -143,7 +143,7 @@ def descriptors(draw, kind):
             padding = [(draw(st.integers(0, k // 2)), draw(st.integers(0, k // 2))) for k in kernel]
             keywords |= {"stride": each_axis(1, 3), "dilation": choose(1, 1, each_axis(1, 3)), "padding": padding}
             keywords |= {"ceil_mode": choose(False, True), "count_padding": choose(False, True)}
-            return convplan.PoolDescriptor(shape, kernel, kind=choose("max", "average"), **keywords)
+            return convplan.PoolDescriptor(shape, kernel, kind=choose("max", "average", "sum"), **keywords)
         if kind == "resize":
             outputs = [choose(2 * size, draw(st.integers(1, (24 // rank**2) * size + 3)), size) for size in sizes]
             how = choose({}, {"kind": "linear"}, {"kind": "linear", "align_corners": True})

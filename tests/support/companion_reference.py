@@ -36,7 +36,7 @@ def _average_pool(desc, data):
     for positions, size, (_, high) in zip(_windows(desc), desc.input_shape[2:], desc.padding, strict=True):
         meets = (positions == np.arange(size)[:, None, None]).sum(2)
         counts = (positions < size + high).sum(1) if desc.count_padding else meets.sum(0)
-        matrices.append(meets / np.maximum(counts, 1))
+        matrices.append(meets / np.maximum(counts, 1) if desc.kind == "average" else meets)
     return _linear_map(matrices, data)
 
 

@@ -76,6 +76,7 @@ POST_OPS = {
     "gelu_tanh": lambda v: v * _sigmoid(2 * math.sqrt(2 / math.pi) * (v + 0.044715 * v**3)),
     "erf": np.vectorize(math.erf, otypes="d"),
     "round": np.rint,
+    "softplus": lambda v: np.logaddexp(v, 0),
     "silu": lambda v: v * _sigmoid(v),
     "sigmoid": _sigmoid,
     "hardswish": lambda v: v * np.clip(v + 3, 0, 6) / 6,

@@ -291,7 +291,11 @@ def large_companions(rng, count):
 
         shape = (rng.choice([1, 5, 10**7]), rng.choice([1, 3, 64, 100_000, 10**8]), *some())
         taps = [min(pair) for pair in zip(some(), shape[2:], strict=True)]
-        pooling = {"kind": rng.choice(["max", "average"]), "stride": some(), "dilation": rng.choice([1, 1, some()])}
+        pooling = {
+            "kind": rng.choice(["max", "average", "sum"]),
+            "stride": some(),
+            "dilation": rng.choice([1, 1, some()]),
+        }
         norm = rng.choice(["batch", "group", "instance", "layer", "rms"])
         kind, arguments, keywords = rng.choice(
             [

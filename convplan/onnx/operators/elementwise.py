@@ -13,7 +13,7 @@ from convplan.network.graph import Value
 from convplan.onnx.operands import require
 from convplan.onnx.site import FLOATS, TRANSLATIONS, Site, translates
 
-_POST_OPS = ("Abs", "Cos", "Erf", "Exp", "HardSwish", "Log", "Neg", "Relu", "Round", "Sigmoid", "Sin", "Sqrt", "Tanh")
+_POST_OPS = "Abs Cos Erf Exp HardSwish Log Neg Relu Round Sigmoid Sin Softplus Sqrt Tanh"
 _POWERS = {1: (), 2: ("square",), 4: ("square", "square"), 0.5: ("sqrt",), -0.5: ("rsqrt",)}
 
 
@@ -29,7 +29,7 @@ def _of_any_number(name: str, site: Site, *operands: Any) -> Any:
     return functools.reduce(functools.partial(site.binary, name), operands)
 
 
-for _kind in _POST_OPS:
+for _kind in _POST_OPS.split():
     TRANSLATIONS[_kind] = functools.partial(_post_op, _kind.lower())
 for _kind in ("Add", "Sub", "Mul", "Div", "PRelu"):
     TRANSLATIONS[_kind] = functools.partial(_binary, _kind.lower())
@@ -108,16 +108,9 @@ def _swish(site: Site, x: Any, *, alpha: float = 1.0) -> Value:
     return site.binary("mul", site.each(site.binary("mul", x, alpha), "sigmoid"), x)
 
 
-@translates("Softplus")
-def _softplus(site: Site, x: Any) -> Value:
-    """In a form that cannot overflow."""
-    excess = site.each(site.binary("add", site.each(x, "abs", "neg", "exp"), 1), "log")
-    return site.binary("add", excess, site.each(x, "relu"))
-
-
 @translates("Mish")
 def _mish(site: Site, x: Any) -> Value:
-    return site.binary("mul", site.each(_softplus(site, x), "tanh"), x)
+    return site.binary("mul", site.each(x, "softplus", "tanh"), x)
 
 
 @translates("Softsign")
@@ -130,6 +123,7 @@ def _cast(site: Site, x: Any, *, to: int, saturate: int = 1, round_mode: str = "
     """The last two attributes concern only 8-bit floats."""
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to)).name
     require(dtype in FLOATS, "between floats")
+    require(dtype != "float64" or str(x.dtype) == dtype, "to float32 and narrower types")
     return x if str(x.dtype) == dtype else site.each(x, dtype=dtype)
 
 

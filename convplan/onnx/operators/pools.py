@@ -36,9 +36,9 @@ def average_pool(site: Site, x: Any, *, count_include_pad: int = 0, **attributes
 @translates("LpPool")
 def _lp_pool(site: Site, x: Any, *, p: int = 2, **attributes: Any) -> Value:
     require_wide(x)
-    require(p > 0 and not attributes.get("ceil_mode"), "without ceil_mode")
-    means = average_pool(site, _power(site, site.each(x, "abs"), p), count_include_pad=1, **attributes)
-    return _power(site, site.binary("mul", means, math.prod(attributes["kernel_shape"])), 1 / p)
+    require(p > 0, "with a positive p")
+    powers = _power(site, site.each(x, "abs"), p)
+    return _power(site, site.companion(PoolDescriptor, powers, kind="sum", **_windows(x, **attributes)), 1 / p)
 
 
 def _power(site: Site, x: Value, exponent: float) -> Value:
@@ -112,17 +112,14 @@ def reduced(site: Site, x: Any, axes: Collection[int], kind: str = "mean") -> An
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     if len(axes) == 1 and kind != "max" and not varies(length := x.shape[min(axes)]) and _lies_along_channels(x, axes):
         values = site.to_channels(site.floats(x), min(axes))
-        shares = np.full((1, length, *[1] * (len(values.shape) - 2)), 1 / length if kind == "mean" else 1)
-        desc = ConvDescriptor(values.shape, shares.shape, dtype=values.dtype)
-        return site.reshaped(site.add(desc, input=values, filter=shares), shape)
+        ones = np.ones((1, length, *[1] * (len(values.shape) - 2)))
+        sums = site.add(ConvDescriptor(values.shape, ones.shape, dtype=values.dtype), input=values, filter=ones)
+        return site.reshaped(site.binary("div", sums, length) if kind == "mean" else sums, shape)
     images, kernel = _as_images(site, x, sorted(axes))
     if kind == "max":
         return site.reshaped(_largest(site, images, kernel=kernel), shape)
-    means = site.reshaped(site.companion(PoolDescriptor, images, kernel, kind="average"), shape)
-    if kind == "mean":
-        return means
-    require_fixed(*kernel)
-    return site.binary("mul", means, math.prod(kernel))
+    pooled = site.companion(PoolDescriptor, images, kernel, kind="average" if kind == "mean" else "sum")
+    return site.reshaped(pooled, shape)
 
 
 def _lies_along_channels(x: Any, axes: Collection[int]) -> bool:

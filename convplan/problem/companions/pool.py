@@ -1,4 +1,4 @@
-"""Pooling: the greatest value of each window, or its mean."""
+"""Pooling: the greatest value of each window, its mean or its sum."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True, init=False, repr=False)
 class PoolDescriptor(QuantisableDescriptor):
-    """Max or average pooling, in logical shapes and PyTorch's conventions."""
+    """Max, average or sum pooling, in logical shapes and PyTorch's conventions."""
 
     kernel: tuple[int, ...]
     kind: str
@@ -90,7 +90,7 @@ class PoolDescriptor(QuantisableDescriptor):
         rank = len(self.input_shape) - 2
         self._set(kernel=sizes_per_axis(kernel, "kernel", rank, 1, MAX_TAPS))
         self._set(
-            kind=one_of(kind, "kind", ("max", "average")),
+            kind=one_of(kind, "kind", ("max", "average", "sum")),
             stride=self._windows_apart() if stride is None else per_axis(stride, "stride", rank, 1),
             padding=checked_padding(padding, rank, 0),
             dilation=per_axis(dilation, "dilation", rank, 1),

@@ -69,7 +69,7 @@ class _Pooling:
             if self.descriptor.kind == "max":
                 self._maximum(point, starts, inside)
             else:
-                self._average(point, starts, inside)
+                self._sum(point, starts, inside)
 
     def backward(self, point: Point) -> None:
         code, tensors = self.code, self.tensors
@@ -102,7 +102,7 @@ class _Pooling:
         if self.descriptor.kind == "max":
             winner = code.load(self.tensors.place("winners", [*point[:2], *outputs], inside), INT32)
             return winner.eq(self._number([reader.tap for reader in readers])).select(gradient, 0)
-        if inside:
+        if inside or self.descriptor.kind == "sum":
             return gradient
         return gradient * reduce(operator.mul, (gradient.like(1) / count for count in self._counts(outputs)))
 
@@ -129,8 +129,8 @@ class _Pooling:
         if "winners" in tensors:
             tensors.write(code, "winners", point, winner.value)
 
-    def _average(self, point: Point, starts: Sequence[Index], inside: bool) -> None:
-        """Summed a row at a time, which keeps a large window accurate."""
+    def _sum(self, point: Point, starts: Sequence[Index], inside: bool) -> None:
+        """Or the average. A row at a time, which keeps a large window accurate."""
         code = self.code
         *rows, columns = _taps(self.windows)
         *outer_taps, row_taps = self.descriptor.kernel
@@ -142,9 +142,11 @@ class _Pooling:
                 source = self._source(point, starts, [*row, column])
                 of_row.value += self.tensors.read_again(code, "input", source, inside).to(adding)
             total.value += of_row.value
-        all_taps = code.position(math.prod(self.descriptor.kernel), self.working)
-        divisor = all_taps if inside else reduce(operator.mul, self._counts(point[2:]))
-        self.tensors.write(code, "output", point, total.value.to(self.working) / divisor)
+        result = total.value.to(self.working)
+        if self.descriptor.kind == "average":
+            all_taps = code.position(math.prod(self.descriptor.kernel), self.working)
+            result /= all_taps if inside else reduce(operator.mul, self._counts(point[2:]))
+        self.tensors.write(code, "output", point, result)
 
     def _new_rows(self) -> Iterator[list[Index]]:
         """The taps, along all axes but the last, that the window before has not read."""
