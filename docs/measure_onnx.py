@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
-from convplan.bench.timing import race
+from convplan.bench.timing import LONG_REST_SECONDS, race
 from convplan.onnx import Session
 
 THREADS = 2
@@ -53,7 +53,7 @@ def compare(name, file, inputs, wanted):
         runs["OpenVINO"] = lambda x: request.infer([x], share_inputs=True)[0]
     errors = [np.linalg.norm(run(inputs[0]) - wanted) / np.linalg.norm(wanted) for run in runs.values()]
     endless = itertools.cycle(inputs)
-    times = race([lambda run=run: run(next(endless)) for run in runs.values()])
+    times = race([lambda run=run: run(next(endless)) for run in runs.values()], LONG_REST_SECONDS)
     cells = [f"{key} {1e3 * each:.2f} ms ({error:.0e})" for key, each, error in zip(runs, times, errors, strict=True)]
     ratio = min(times[1:]) / times[0]
     print(f"{name}: {', '.join(cells)}; {ratio:.2f}x the faster peer", flush=True)
@@ -90,7 +90,7 @@ def requests(file, feeds):
     for feed in feeds:
         results, turn = [], []
         for session in sessions:
-            time.sleep(0.2)  # lets the other's spinning threads fall asleep
+            time.sleep(LONG_REST_SECONDS)
             start = time.perf_counter()
             results.append(session.run(None, feed)[0])
             turn.append(time.perf_counter() - start)

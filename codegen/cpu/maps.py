@@ -141,7 +141,7 @@ def _interleaved(memory: Vectors, op: Map, most: int) -> tuple[Range | None, _Sp
     to, group = op.store.to, op.ranges[-1]
     if group.count in (2, 4) and group.start == 0 and to.offset.stride(group.variable) == 1 and not to.guards:
         split = _contiguous(memory, to, op.ranges[:-1], most, (group.count.constant,))
-        if split and not _apply(op, split).store.to.guards:
+        if split and not _apply(op, split._replace(overlaps=_may_overlap(op, split.span))).store.to.guards:
             return group, split
     return None, None
 
@@ -154,7 +154,11 @@ def _is_dense(source: Access, lane: Index) -> bool:
 def _may_overlap(op: Map, span: Range) -> bool:
     """Whether doing some points twice is harmless, and a vector may start at any of them."""
     even = all(access.offset.stride(span.variable) is not None for access in op.accesses)
-    return even and not any(step.operand for step in op.store.steps)
+    operands = [step.operand for step in op.store.steps if step.operand]
+    to = op.store.to.buffer
+    is_packing = to.home == "private" and op.source is not None and op.source.buffer != to
+    are_numbers = all(each.buffer.home == "bound" and not each.offset.terms for each in operands)  # as zero points are
+    return even and (not operands or (is_packing and are_numbers))
 
 
 def _apply_to(access: Access, split: _Split) -> Access:

@@ -29,6 +29,11 @@ def balanced_heights(most: int) -> tuple[int, ...]:
     return tuple(heights)
 
 
+def shortest_tile(most: int) -> int:
+    """Of those that are compiled for a number of rows that is known only at run time."""
+    return ceil_div(2 * most, 3)
+
+
 def tile_heights(most: int, count: Index) -> list[TileHeight]:
     """The tiles to compile for `count` rows, tallest first."""
     if not count.terms:
@@ -37,7 +42,7 @@ def tile_heights(most: int, count: Index) -> list[TileHeight]:
         return [TileHeight(height, is_exact=True) for height in heights]
     # The count is known only at run time. Each of three tiles serves every height down to the next one's.
     most = max(min(most, count.high), 1)
-    heights = sorted({most, max(most - 1, 1), ceil_div(2 * most, 3)}, reverse=True)
+    heights = sorted({most, max(most - 1, 1), shortest_tile(most)}, reverse=True)
     return [TileHeight(height, is_exact=height == below + 1) for height, below in itertools.pairwise([*heights, 0])]
 
 

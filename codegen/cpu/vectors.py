@@ -53,6 +53,8 @@ class Vectors(Addresses):
         uniform, varying = split_guards(access.guards, lane)
         if not varying:
             return self._load_all(access, lane)
+        if access.offset == 0:  # a single number, such as a zero point, is there whatever the guards say
+            return self.mask(access.guards, lane).select(self._load_all(access._replace(guards=()), lane), 0)
         can_mask = access.offset.stride(lane) == 1 and self._has_masks(access.buffer.element)
         load_some = self._load_masked if can_mask else self._gather
         ends = at_ends(varying, lane)

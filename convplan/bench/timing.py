@@ -23,12 +23,13 @@ from convplan.tuning import timing
 
 _ROUNDS = 5
 _REST_SECONDS = 0.01  # lets the previous contender's spinning threads fall asleep
+LONG_REST_SECONDS = 0.25  # ONNX Runtime's spin for much longer
 
 
-def race(runs: Sequence[Callable[[], object] | timing.Contender]) -> list[float]:
+def race(runs: Sequence[Callable[[], object] | timing.Contender], rest: float = _REST_SECONDS) -> list[float]:
     """Seconds for each, which may be from different libraries: its median turn."""
     contenders = [run if isinstance(run, timing.Contender) else timing.Contender(run) for run in runs]
-    return [statistics.median(turns) for turns in timing.race(contenders, _ROUNDS, rest=_REST_SECONDS)]
+    return [statistics.median(turns) for turns in timing.race(contenders, _ROUNDS, rest=rest)]
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.program import CACHE_LINE
 from convplan.codegen.sizes import Sizes, typical
 from convplan.codegen.workshop import Workshop
 from convplan.execution.compiled_layer import compile_copy, compile_pass
@@ -163,10 +164,11 @@ class CompiledNetwork:
         target = self.target
         if not (isinstance(target, CpuTarget) and Costs(target, self.threads).comes_from_memory(self.constant_bytes)):
             return set()
-        if target.has_fast_l3 and self.constant_bytes <= target.l3 // 2:  # then most do stay there
+        keeps_up = target.has_fast_l3 and target.vector_bytes < CACHE_LINE  # with loads of half a line
+        if keeps_up and self.constant_bytes <= target.l3 // 2:  # then most do stay there
             return set()
         names = knobs.keys() & _FILTER_PREFETCHES
         pixels = typical(math.prod(desc.output_shape)) // desc.output_shape[1]
-        if target.has_fast_l3 and "block" in knobs and math.prod(knobs["block"]) < pixels:
+        if keeps_up and "block" in knobs and math.prod(knobs["block"]) < pixels:
             names.discard("prefetch")  # only the first block of pixels would gain, and the others lose
         return names

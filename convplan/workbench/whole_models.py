@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from convplan.bench.timing import race
+from convplan.bench.timing import LONG_REST_SECONDS, race
 from convplan.codegen.cpu.target import host_target
 from convplan.layouts.errors import ConvPlanError
 from convplan.planning.layer_planner import checked_threads
@@ -81,7 +81,7 @@ def _measured(source: str, options: Namespace) -> dict[str, Any]:
             has_bytes = any(op.kind in DEQUANTISING or "QLinear" in op.kind for op in session._model.ops)
             found["difference"] = _difference(ours, theirs)
             found["correct"] = found["difference"] <= (_TOLERANCE_IN_BYTES if has_bytes else _TOLERANCE)
-    ms, peers_ms, *_ = [1e3 * seconds for seconds in race(runs)] + [None]
+    ms, peers_ms, *_ = [1e3 * seconds for seconds in race(runs, LONG_REST_SECONDS)] + [None]
     found |= {"ms": ms, "onnxruntime_ms": peers_ms, "pieces": session.explain().partition("\n")[0], "steps": []}
     with contextlib.suppress(ConvPlanError):  # no network runs, or not the same ones each time
         found["steps"] = profile(runs[0], repeats=5).rows

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convplan.codegen.index import Index, assign, clamp, index, maximum, minimum
 from convplan.codegen.program import IMAGES, Access, Guard, Map, Range, Step, Store, whole
-from convplan.codegen.views import in_order_of, packed
+from convplan.codegen.views import in_order_of, packed, stride_along
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.layouts.elements import Element
 from convplan.problem.contraction import Axis
@@ -90,7 +90,10 @@ def pack_windows(
         inside = zero_point.guarded(*source.guards)  # reads as zero in the padding
         keeps_zero_point = element == source.buffer.element
         steps = (Step("add", zero_point, inside) if keeps_zero_point else Step("sub", inside),)
-    statement = Map([*in_order_of(source, spans), *groups], source, Store(copy, steps), element)
+    order = in_order_of(source, spans)
+    if element.size < 4 and spans[-1].count in (2, 4) and stride_along(source, spans[-1]) > 1:
+        order = [*in_order_of(source, spans[:-1]), spans[-1]]  # a few planes are interleaved faster than transposed
+    statement = Map([*order, *groups], source, Store(copy, steps), element)
     asked += [(group.variable, index(0)) for group in groups]
     return statement, copy.where(assign(asked))
 

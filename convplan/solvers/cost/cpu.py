@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from convplan.codegen.atoms import Atom
+from convplan.codegen.cpu.rows import shortest_tile
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import CACHE_LINE
@@ -90,7 +91,7 @@ class Costs(NamedTuple):
         `shares_a`: one load of `a` serves a whole row of a tile.
         """
         tiles = ceil_div(rows, height)
-        mean_height = max(rows / tiles, min(rows, ceil_div(2 * height, 3)))
+        mean_height = max(rows / tiles, min(rows, shortest_tile(height)))
         a_loads = mean_height if shares_a else mean_height * width
         per_step = tiles * self.step(atom, mean_height, width, a_loads + width)
         ends = tiles * 4 + rows * (1 + 0.9 * width * self.target.vector_cycles)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convplan.codegen.cpu.rows import shortest_tile
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import CACHE_LINE
 from convplan.problem.contraction import Axis
@@ -185,10 +186,11 @@ class GatherCost:
         shares_a = by_line or operands.lanes != "groups"
         has_row_table = len([size for size in block if size > 1]) > 1
         per_step = per_chunk = 0.0
-        for rows, (count, taps) in self._contractions(block, skipped, by_line).items():
-            step, ends = self.model.sweep(
-                operands.atom, rows, height, operands.width + operands.spare_vectors, shares_a
-            )
+        contractions, width = self._contractions(block, skipped, by_line), operands.width + operands.spare_vectors
+        # Contractions of several lengths share their code, which has no tile for just a few rows.
+        fewest = shortest_tile(min(height, max(contractions, default=1))) if not by_line else 1
+        for rows, (count, taps) in contractions.items():
+            step, ends = self.model.sweep(operands.atom, max(rows, fewest), height, width, shares_a)
             if by_line:  # the sums are short and unrolled, so one overlaps the next
                 step = min(step, 1.4 * self.model.products(operands.atom, rows * operands.width) + 0.5)
                 ends /= 3
