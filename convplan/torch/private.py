@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.ao.quantization import fuser_method_mappings
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 ConvNd = torch.nn.modules.conv._ConvNd
 QuantisedConvNd = torch.ao.nn.quantized.modules.conv._ConvNd
@@ -185,11 +186,23 @@ def is_zero_tensor(tensor: Any) -> bool:
     return bool(tensor._is_zerotensor())
 
 
+class _SymbolicShapeRules(TorchDispatchMode):
+    """Some operators, such as padding, take symbolic sizes only through Python's dispatcher.
+
+    Turned on as late as this, it has no chance to spell out the operators that the trace should keep whole.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._dispatch.python.enable_python_dispatcher():
+            return func(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def _faking(inputs: Sequence[Any]) -> Iterator[list[Any]]:
     """Tensors like `inputs` that have no memory, apart from any compilation that is under way."""
     if mode := next((each.fake_mode for each in inputs if isinstance(each, torch._subclasses.FakeTensor)), None):
-        with _keeping_upsampling(), mode:  # Dynamo's own, so that it guards whatever the trace assumes about sizes
+        # The mode is Dynamo's own, so that it guards whatever the trace assumes about sizes.
+        with _keeping_upsampling(), mode, _SymbolicShapeRules():
             yield list(inputs)
         return
     mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)

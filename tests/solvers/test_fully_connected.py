@@ -42,6 +42,6 @@ def test_plain_arrays_bind(transposed):
 
 
 def test_one_row_sums_along_a_plain_filter():
-    desc = ConvDescriptor((1, 300), (70, 300), filter_layout="channels_first")
+    desc = ConvDescriptor((1, 1100), (530, 1100), filter_layout="channels_first")
     assert convplan.make_plan(desc, passes="fwd").knobs("fwd")["lanes"] == "sum"
     check_exact(desc, "fwd")

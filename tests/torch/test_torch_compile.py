@@ -320,6 +320,19 @@ def test_a_size_that_is_constant_in_one_range_is_not_taken_for_constant(has_grad
             assert_close(fast(x), by_length(x))
 
 
+def test_training_through_padding_is_traced_once_for_all_sizes():
+    conv, traces = nn.Conv2d(4, 4, 3), torch._dynamo.utils.counters["stats"]
+
+    def padded(x):
+        return F.pad(conv(x), (1, 2, 0, 1)).relu()
+
+    fast, before = torch.compile(padded, backend="convplan", dynamic=True), traces["unique_graphs"]
+    for size in ((12, 13), (17, 15), (21, 25)):
+        x = torch.randn(2, 4, *size)
+        assert_close(fast(x), padded(x))
+    assert traces["unique_graphs"] == before + 1
+
+
 @pytest.mark.parametrize("has_hook", [False, True])
 def test_training_through_interpolation_to_a_size_that_changes(has_hook):
     conv, traces = nn.Conv2d(4, 4, 3), torch._dynamo.utils.counters["stats"]

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from oneshot_calls import empty_caches  # noqa: F401  (a filter's second size runs in a range, with no shortcut)
 from torch import nn
 from torch.ao import quantization
 from torch.testing import assert_close
