@@ -186,7 +186,7 @@ def is_zero_tensor(tensor: Any) -> bool:
     return bool(tensor._is_zerotensor())
 
 
-class _SymbolicShapeRules(TorchDispatchMode):
+class _SymbolicShapeRules(TorchDispatchMode):  # type: ignore[misc]
     """Some operators, such as padding, take symbolic sizes only through Python's dispatcher.
 
     Turned on as late as this, it has no chance to spell out the operators that the trace should keep whole.

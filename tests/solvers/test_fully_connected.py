@@ -41,7 +41,8 @@ def test_plain_arrays_bind(transposed):
     np.testing.assert_array_equal(y, (convplan.conv_transpose if transposed else convplan.conv)(x, w))
 
 
-def test_one_row_sums_along_a_plain_filter():
-    desc = ConvDescriptor((1, 1100), (530, 1100), filter_layout="channels_first")
-    assert convplan.make_plan(desc, passes="fwd").knobs("fwd")["lanes"] == "sum"
+@pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
+def test_one_row_sums_along_a_plain_filter(target):
+    desc = ConvDescriptor((1, 300), (70, 300), filter_layout="channels_first")
+    assert convplan.make_plan(desc, passes="fwd", target=target, threads=2).knobs("fwd")["lanes"] == "sum"
     check_exact(desc, "fwd")
