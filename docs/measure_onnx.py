@@ -9,20 +9,14 @@ import time
 import warnings
 
 import numpy as np
-import onnxruntime
 from huggingface_hub import hf_hub_download
 
 from convplan.bench.timing import LONG_REST_SECONDS, race
 from convplan.onnx import Session
+from convplan.onnx.fallback import whole_model
 
 THREADS = 2
 RANDOM = np.random.default_rng(0)
-
-
-def peer(file):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    return onnxruntime.InferenceSession(file, options)
 
 
 def exported(names=None):
@@ -43,7 +37,7 @@ def exported(names=None):
 
 def compare(name, file, inputs, wanted):
     """Prints each runtime's time, and its distance from the `wanted` result for the first input."""
-    sessions = {"convplan": Session(file, threads=THREADS, fallback=False), "ONNX Runtime": peer(file)}
+    sessions = {"convplan": Session(file, threads=THREADS, fallback=False), "ONNX Runtime": whole_model(file, THREADS)}
     runs = {key: lambda x, each=each: each.run(None, {"x": x})[0] for key, each in sessions.items()}
     if importlib.util.find_spec("openvino"):
         import openvino
@@ -61,7 +55,9 @@ def compare(name, file, inputs, wanted):
 
 
 def floats():
-    ratios = [compare(name, file, xs, peer(file).run(None, {"x": xs[0]})[0]) for name, file, xs in exported()]
+    ratios = [
+        compare(name, file, xs, whole_model(file, THREADS).run(None, {"x": xs[0]})[0]) for name, file, xs in exported()
+    ]
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}")
 
 
@@ -77,7 +73,7 @@ def int8():
             return next(self.feeds, None)
 
     for name, file, inputs in exported(["ResNet-50", "MobileNetV2", "U-Net"]):
-        (wanted,) = peer(file).run(None, {"x": inputs[0]})
+        (wanted,) = whole_model(file, THREADS).run(None, {"x": inputs[0]})
         quantization.quant_pre_process(file, file, skip_symbolic_shape=True)
         unsigned = quantization.QuantType.QUInt8
         quantization.quantize_static(file, file, Samples(inputs), per_channel=True, activation_type=unsigned)
@@ -86,7 +82,7 @@ def int8():
 
 def requests(file, feeds):
     """Every call has a new length. The first is timed apart."""
-    sessions, times, difference = [Session(file, threads=THREADS), peer(file)], [], 0
+    sessions, times, difference = [Session(file, threads=THREADS), whole_model(file, THREADS)], [], 0
     for feed in feeds:
         results, turn = [], []
         for session in sessions:

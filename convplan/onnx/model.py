@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.onnx.control_flow import graphs_of
+from convplan.onnx.control_flow import nodes_within
 from convplan.onnx.loading import read_model
 from convplan.onnx.node import Operand, describe, input_names, is_convolution
 from convplan.onnx.qdq import NotEightBit, Qdq
@@ -80,7 +80,7 @@ def _is_any_convolution(node: Any) -> bool:
 
 
 def _holds_convolution(graph: Any) -> bool:
-    return any(_is_any_convolution(node) or any(map(_holds_convolution, graphs_of(node))) for node in graph.node)
+    return any(map(_is_any_convolution, nodes_within(graph)))
 
 
 def _described(step: Step) -> ConvDescriptor:

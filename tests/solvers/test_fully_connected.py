@@ -41,8 +41,8 @@ def test_plain_arrays_bind(transposed):
     np.testing.assert_array_equal(y, (convplan.conv_transpose if transposed else convplan.conv)(x, w))
 
 
-@pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
-def test_one_row_sums_along_a_plain_filter(target):
+def test_one_row_sums_along_a_plain_filter():
     desc = ConvDescriptor((1, 300), (70, 300), filter_layout="channels_first")
-    assert convplan.make_plan(desc, passes="fwd", target=target, threads=2).knobs("fwd")["lanes"] == "sum"
+    for target in ("avx2", "avx512", "neon"):
+        assert convplan.make_plan(desc, passes="fwd", target=target, threads=2).knobs("fwd")["lanes"] == "sum", target
     check_exact(desc, "fwd")
