@@ -20,8 +20,6 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
-
 from convplan import layouts
 from convplan.codegen.index import Index, index
 from convplan.codegen.sizes import Size
@@ -68,7 +66,11 @@ _EMITTERS = source_digest(Path(__file__).parent, Path(layouts.__file__).parent).
 
 def folder() -> Path:
     """The home of compiled kernels and saved tuning."""
-    return Path(os.path.expanduser(os.environ.get("CONVPLAN_CACHE_DIR") or platformdirs.user_cache_dir("convplan")))
+    if chosen := os.environ.get("CONVPLAN_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    import platformdirs
+
+    return platformdirs.user_cache_path("convplan")
 
 
 def limit() -> int:

@@ -25,6 +25,7 @@ class Source(NamedTuple):
     text: str
     grids: dict[str, Grid]  # by kernel, in the order of the stages
     images: Index
+    isa: str  # to compile it for
 
     def blocks(self, grid: Grid, images: int, sizes: Sizes) -> int:
         """How many blocks to launch for this many images."""
@@ -54,7 +55,13 @@ def emit_program(program: Program, target: GpuTarget, batch: int, aligned: bool)
     for table, name in tables.items():
         entries = ", ".join(map(str, table))
         lines.append(f"TABLE i64 {name}[] = {{{entries}}};")
-    return Source("\n".join([*lines, *kernels, ""]), grids, images)
+    return Source("\n".join([*lines, *kernels, ""]), grids, images, _isa(program, target))
+
+
+def _isa(program: Program, target: GpuTarget) -> str:
+    """The target's, or the variant of it that an instruction needs."""
+    atoms = [each.tile.atom for stage in program.stages for each in stage.body if isinstance(each, Gemm)]
+    return next((atom.isa for atom in atoms if atom.isa), target.isa)
 
 
 def _arguments_struct(program: Program, most_images: int) -> list[str]:

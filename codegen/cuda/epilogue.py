@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from convplan.codegen.cuda.atoms import WARP
 from convplan.codegen.cuda.packs import Pack, Packs
 from convplan.codegen.cuda.scalars import Scalar
-from convplan.codegen.cuda.statements import WARP
 from convplan.codegen.index import Index, index
 from convplan.codegen.program import Access, Guard, Store
 from convplan.codegen.steps import STATISTICS, apply_steps

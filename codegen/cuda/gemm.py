@@ -17,6 +17,7 @@ from convplan.codegen.views import in_order_of
 from convplan.layouts.elements import Element
 
 _UNROLLED_COPIES = 8  # each keeps its address in registers
+_UNROLLED_RESULTS = 4  # vectors, each with its own copy of the epilogue
 _LEAST_ASYNC_BYTES = 4  # cp.async copies no fewer
 
 
@@ -55,7 +56,13 @@ def emit_gemm(code: Packs, gemm: Gemm) -> Grid:
     with code.scope("const auto b_zero = [&](int column)", "};"):
         code.bind(gemm.column, code.fresh(tile.columns, "column"))
         code.line(f"return u32({_zero_point(code, gemm.factor_zero)});")
-    _finish(code, gemm, thread, publish_arguments=f"u32({step_count}) * {tile.depth}, {a_zero}, b_zero")
+    total = storage_kind(gemm.element)
+    with code.scope(f"const auto rounded = []({total} first, {total} second)", "};"):
+        if tile.published == gemm.element:
+            code.line(f"return Pack<{total}, 2>{{first, second}};")
+        else:
+            code.line(f"return to_{tile.published.name}_pair(first, second);")
+    _finish(code, gemm, thread, publish_arguments=f"u32({step_count}) * {tile.depth}, {a_zero}, b_zero, rounded")
     return Grid(blocks, 1, tile.threads, tile.shared_bytes)
 
 
@@ -69,7 +76,12 @@ def _declare_panel(code: Packs, name: str, access: Access, element: Element, sid
 def _declare_product(code: Packs, gemm: Gemm) -> None:
     tile, atom = gemm.tile, gemm.tile.atom
     operand, total = storage_kind(atom.a), storage_kind(atom.total)
-    multiplier = f"Mma<{atom.instruction}, {operand}, {total}>" if atom.instruction else f"Fma<{total}>"
+    if atom.is_warp_group:
+        multiplier = f"GroupMma<{atom.instruction}, {tile.columns // tile.warp_columns}, A, B>"
+    elif atom.instruction:
+        multiplier = f"Mma<{atom.instruction}, {operand}, {total}>"
+    else:
+        multiplier = f"Fma<{total}>"
     has_zero_points = f"{_boolean(gemm.source_zero is not None)}, {_boolean(gemm.factor_zero is not None)}"
     code.line(f"Product<{multiplier}, A, B, {tile.warp_rows}, {tile.warp_columns}, {has_zero_points}> product;")
 
@@ -129,21 +141,23 @@ def _copy(code: Packs, panel: _Panel, thread: Index, absent: Scalar | None) -> N
 def _finish(code: Packs, gemm: Gemm, thread: Index, publish_arguments: str) -> None:
     """Store the sums through shared memory, so that threads write whole vectors and the epilogue is compiled once."""
     tile, written = gemm.tile, gemm.store.to.buffer.element
-    lanes, run = tile.lanes(written), tile.run(written)
-    outer, inner, _ = _orientation(code, gemm.store.to, gemm.row, gemm.column, lanes)
     if any(step.name == "sum" for step in gemm.store.steps):  # a thread's statistics must stay in the same columns
-        outer, inner = gemm.row, gemm.column
-    results = Buffer("results", gemm.element, "private")
+        outer, inner, lanes = gemm.row, gemm.column, tile.lanes(written)
+    else:  # a thread takes no more than it can write at once, so that its warp writes whole sectors
+        outer, inner, width = _orientation(code, gemm.store.to, gemm.row, gemm.column, tile.lanes(written))
+        lanes = max(width, (inner.high + 1) // tile.threads)
+    run = tile.sums_per_thread // lanes
+    results = Buffer("results", tile.published, "private")
     place = Access(results, outer * (inner.high + 1 + tile.padding) + inner)
     strides = f"{place.offset.stride(gemm.row)}, {place.offset.stride(gemm.column)}"
-    code.line(f"product.publish<{strides}>({publish_arguments});")
-    code.pointers[results] = code.define("auto", f"reinterpret_cast<{storage_kind(gemm.element)}*>(shared_memory())")
+    code.line(f"product.publish<{storage_kind(tile.published)}, {strides}>({publish_arguments});")
+    code.pointers[results] = code.define("auto", f"reinterpret_cast<{storage_kind(tile.published)}*>(shared_memory())")
 
     # Each thread finishes one vector from each of `run` neighbouring lines.
     vectors_per_line = (inner.high + 1) // lanes
     down, across = (code.fresh(digit.high + 1, code.integer(digit)) for digit in divmod(thread, vectors_per_line))
     lane = variable("lane", lanes)
     code.bind(inner, across * lanes + lane)
-    with epilogue(code, gemm.store, lane) as results_of_thread, code.loop(run, unroll=2) as i:
+    with epilogue(code, gemm.store, lane) as results_of_thread, code.loop(run, unroll=min(run, _UNROLLED_RESULTS)) as i:
         code.bind(outer, down * run + i)
         results_of_thread.finish(code.load(place, lane))

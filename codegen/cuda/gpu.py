@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,15 @@ from convplan.layouts.errors import BindError, UnsupportedError
 
 _DEVICE_MEMORY = (2, 3)  # cudaMemoryTypeDevice, cudaMemoryTypeManaged
 _opening = threading.Lock()  # cards are compared by identity, and opening one lets other threads run
+
+
+class StreamHandle(int):
+    """One that an array library gave us, and that is therefore valid."""
+
+
+def pytorchs_stream(torch: Any, card: int) -> StreamHandle:
+    # Triton and Inductor use this private name too. The public `current_stream` takes longer than a launch.
+    return StreamHandle(torch._C._cuda_getCurrentRawStream(card))
 
 
 def load_cupy() -> Any:
@@ -69,25 +78,27 @@ class Gpu:
         sizes = card["multiProcessorCount"], card["sharedMemPerBlockOptin"], card["l2CacheSize"]
         self.target = gpu_target(capability, *sizes)
         self._modules: dict[bytes, int] = {}
-        with self.cupy.cuda.Device(number):
-            self.runtime.free(0)  # creates the context
-            self._context = self.driver.ctxGetCurrent()
+        # In this thread we would have to choose its own card again afterwards, which creates a context there too.
+        with ThreadPoolExecutor(1) as pool:
+            self.context: int = pool.submit(self._new_context).result()
+
+    def _new_context(self) -> int:
+        self.runtime.setDevice(self.number)
+        return int(self.driver.ctxGetCurrent())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_gpu, (self.number,)
 
-    @contextmanager
-    def current(self, stream: Any = None) -> Iterator[int]:
+    def current(self, stream: Any = None) -> _Working:
         """Work on this card. Yields the handle of `stream`, or else of CuPy's current one, or else of PyTorch's."""
-        with self.cupy.cuda.Device(self.number):
-            if not self.driver.ctxGetCurrent():  # a thread that has not used CUDA yet
-                self.driver.ctxSetCurrent(self._context)
-            if stream is None:
-                stream = self.cupy.cuda.get_current_stream()
-                torch = sys.modules.get("torch")
-                if not stream.ptr and torch and torch.cuda.is_initialized():
-                    stream = torch.cuda.current_stream(self.number)
-            yield self.handle_of(stream)
+        return _Working(self, stream)
+
+    def current_stream(self) -> int:
+        handle: int = self.cupy.cuda.get_current_stream(self.number).ptr
+        torch = sys.modules.get("torch")
+        if not handle and torch and torch.cuda.is_initialized():
+            return pytorchs_stream(torch, self.number)
+        return handle
 
     def load(self, cubin: bytes, shared_bytes: dict[str, int]) -> list[int]:
         """The kernels that `shared_bytes` names. Code is never unloaded, since a stream or a graph may still run it."""
@@ -128,7 +139,19 @@ class Gpu:
         with self.current():
             self.runtime.deviceSynchronize()
 
+    def captured(self, enqueue: Callable[[int], None]) -> Any:
+        """A CUDA graph of what `enqueue` puts on the stream that it is given. The card must be current."""
+        stream = self.cupy.cuda.Stream(non_blocking=True)
+        stream.begin_capture()
+        try:
+            enqueue(stream.ptr)
+        finally:
+            graph = stream.end_capture()
+        return graph
+
     def handle_of(self, stream: Any) -> int:
+        if type(stream) is StreamHandle:
+            return stream
         # A bare number is refused, because the driver would crash on a wrong one.
         if isinstance(stream, type) or not (hasattr(stream, "__cuda_stream__") or hasattr(stream, "cuda_stream")):
             raise BindError(
@@ -138,6 +161,25 @@ class Gpu:
         if home not in (-1, self.number):
             raise BindError(f"stream is on cuda:{home} and this layer runs on {self.name}; pass a stream of that card")
         return int(stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.__cuda_stream__()[1])
+
+
+class _Working:
+    """A class, since a generator would cost a launch a few microseconds more."""
+
+    def __init__(self, gpu: Gpu, stream: Any) -> None:
+        self._gpu = gpu
+        self._stream = gpu.current_stream() if stream is None else gpu.handle_of(stream)
+
+    def __enter__(self) -> int:
+        gpu = self._gpu
+        self._before = gpu.driver.ctxGetCurrent()
+        if self._before != gpu.context:
+            gpu.driver.ctxSetCurrent(gpu.context)
+        return self._stream
+
+    def __exit__(self, *exception: object) -> None:
+        if self._before != self._gpu.context:
+            self._gpu.driver.ctxSetCurrent(self._before)
 
 
 _opened = functools.cache(Gpu)

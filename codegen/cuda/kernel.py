@@ -27,14 +27,17 @@ class GpuKernel:
     """One caller at a time."""
 
     def __init__(self, program: Program, gpu: Gpu, batch: int, aligned: bool, flush_subnormals: bool = False) -> None:
-        self._program, self._batch = program, batch
+        self._program, self._batch, self._flush_subnormals = program, batch, flush_subnormals
         self._emitted = source = emit_program(program, gpu.target, bounds(batch)[1], aligned)
         self.source = source.text
         self._driver = gpu.driver
-        cubin = nvrtc.cubin(source.text, gpu.target, flush_subnormals)
+        cubin = nvrtc.cubin(source.text, source.isa, flush_subnormals)
         self._functions = gpu.load(cubin, {name: grid.shared_bytes for name, grid in source.grids.items()})
         self._names = [buffer.name for buffer in program.buffers]
         self._take_sizes(Sizes())
+
+    def assembly(self) -> str:
+        return nvrtc.compile_source(self.source, self._emitted.isa, self._flush_subnormals).ptx
 
     def at(self, sizes: Sizes) -> GpuKernel:
         """The same code for other run-time sizes, with arguments of its own."""
@@ -56,6 +59,11 @@ class GpuKernel:
 
     def point(self, addresses: Mapping[str, int]) -> None:
         self._arguments[: len(self._names)] = [addresses[name] for name in self._names]
+
+    @property
+    def addresses(self) -> bytes:
+        """Those that it was last pointed at."""
+        return bytes(self._arguments)[: 8 * len(self._names)]
 
     def enqueue(self, stream: int) -> None:
         """The card must be current. The driver copies the arguments at each launch."""

@@ -11,7 +11,7 @@ DEVICE int block_index() { return blockIdx.x; }
 DEVICE void barrier() { __syncthreads(); }
 
 DEVICE char* shared_memory() {
-    extern __shared__ __align__(128) char memory[];
+    extern __shared__ __align__(1024) char memory[];  // the period of the swizzle that wgmma reads
     return memory;
 }
 
@@ -68,6 +68,51 @@ MMA(mma_s8u8, int, "+r", "m16n8k32.row.col.s32.s8.u8.s32")
 MMA(mma_u8s8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
 MMA(mma_u8u8, int, "+r", "m16n8k32.row.col.s32.u8.u8.s32")
 
+// Hopper: a group of four warps adds a 64 x 16 matrix times a 16 x N matrix to its sums, asynchronously. `a` and `b`
+// describe where the matrices lie in shared memory. An operand is ACROSS if its lines run across the sum, not along it.
+#define NUMBERS_32 \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
+    "%24, %25, %26, %27, %28, %29, %30, %31"
+#define NUMBERS_64 NUMBERS_32 \
+    ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
+    "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NUMBERS_128 NUMBERS_64 \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, " \
+    "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, " \
+    "%105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, " \
+    "%123, %124, %125, %126, %127"
+#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
+#define WGMMA_OF(shape, type, count, descriptors, flags)                                                              \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" NUMBERS_##count "}, " descriptors   \
+                 ", 1, 1, 1, " flags ";"                                                                              \
+                 : SUMS_##count(0) : "l"(a), "l"(b), "n"(int(A_ACROSS)), "n"(int(B_ACROSS)))
+#define WGMMA(name, type)                                                                                             \
+    struct name {                                                                                                     \
+        template <int N, bool A_ACROSS, bool B_ACROSS>                                                                \
+        static DEVICE void run(float* sums, unsigned long long a, unsigned long long b) {                             \
+            if constexpr (N == 64) WGMMA_OF("m64n64k16", type, 32, "%32, %33", "%34, %35");                           \
+            if constexpr (N == 128) WGMMA_OF("m64n128k16", type, 64, "%64, %65", "%66, %67");                         \
+            if constexpr (N == 256) WGMMA_OF("m64n256k16", type, 128, "%128, %129", "%130, %131");                    \
+        }                                                                                                             \
+    };
+
+WGMMA(wgmma_bf16, "bf16")
+WGMMA(wgmma_f16, "f16")
+
+// wgmma sees what a thread has put in shared memory only after this, and then a barrier.
+DEVICE void share_with_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+// The compiler takes a sum to be ready as soon as wgmma is issued. This keeps it from moving a use above the wait.
+DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
 DEVICE unsigned to_tf32(float value) {
     unsigned bits;
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
@@ -83,6 +128,19 @@ DEVICE short to_bfloat16(float value) {
 DEVICE short to_half(float value) {
     short bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+// Two at once, with `first` in the low half.
+DEVICE unsigned to_bfloat16_pair(float first, float second) {
+    unsigned bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+    return bits;
+}
+
+DEVICE unsigned to_float16_pair(float first, float second) {
+    unsigned bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
     return bits;
 }
 

@@ -11,7 +11,6 @@ from convplan.codegen.index import Index
 from convplan.codegen.program import Access, Map, Range, present, whole
 from convplan.layouts.elements import Element
 
-WARP = 32
 VECTOR_BYTES = 16  # the widest access
 ONCE = whole("once", 1)
 
@@ -48,7 +47,7 @@ class Sweep(Products):
 
 
 class BlockTile(NamedTuple):
-    """The results of one block of threads, and the grid of warps that share them."""
+    """The results of one block of threads, and the grid of warps, or of warp groups, that share them."""
 
     atom: WarpAtom
     rows: int
@@ -57,10 +56,11 @@ class BlockTile(NamedTuple):
     warp_rows: int
     warp_columns: int
     stages: int  # steps whose panels shared memory holds at once
+    published: Element  # the type in which the results pass through shared memory
 
     @property
     def threads(self) -> int:
-        return WARP * self.warp_rows * self.warp_columns
+        return self.atom.threads * self.warp_rows * self.warp_columns
 
     @property
     def sums_per_thread(self) -> int:
@@ -69,13 +69,13 @@ class BlockTile(NamedTuple):
     @property
     def padding(self) -> int:
         """Elements after each line of results in shared memory, which spread the lines over the banks."""
-        return 2 * VECTOR_BYTES // self.atom.total.size
+        return min(2 * VECTOR_BYTES // self.published.size, 8)
 
     @property
     def shared_bytes(self) -> int:
         panels = self.stages * (self.rows + self.columns) * self.depth * self.atom.a.size
         results = self.rows * self.columns + max(self.rows, self.columns) * self.padding
-        return max(panels, results * self.atom.total.size)
+        return max(panels, results * self.published.size)
 
     def run(self, written: Element) -> int:
         """How many neighbouring lines of results one thread finishes."""

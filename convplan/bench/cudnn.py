@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from convplan.bench.pytorch_passes import PyTorchPasses
 from convplan.bench.suites import SUITES
 from convplan.execution.create import create_layer
+from convplan.execution.layer import Layer
 from convplan.layouts.errors import ConvPlanError
 from convplan.memory.device import open_device
 from convplan.oneshot.checked_call import RESULTS
@@ -18,21 +20,38 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 
 Run: TypeAlias = Callable[[], Any]
 
-_FUSED = {"scaled": True, "bias": True, "post_ops": ("add", "relu")}
-# name: (suite, descriptor keywords)
-_CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "bfloat16": ("resnet50", {"dtype": "bfloat16"}),
-    "float32": ("resnet50", {}),
-    "depthwise": ("mobilenet", {"dtype": "bfloat16"}),
-    "fused": ("resnet50", {"dtype": "bfloat16", **_FUSED}),
+
+class Case(NamedTuple):
+    suite: str
+    keywords: dict[str, Any]  # of the descriptor
+    channels_last: bool = True
+
+
+_CASES = {
+    "bfloat16": Case("resnet50", {"dtype": "bfloat16"}),
+    "tf32": Case("resnet50", {"tf32": True}),
+    "float32": Case("resnet50", {}),
+    "bfloat16-nchw": Case("resnet50", {"dtype": "bfloat16"}, channels_last=False),
+    "tf32-nchw": Case("resnet50", {"tf32": True}, channels_last=False),
+    "depthwise": Case("mobilenet", {"dtype": "bfloat16"}),
+    "fused": Case("resnet50", {"dtype": "bfloat16", "scaled": True, "bias": True, "post_ops": ("add", "relu")}),
 }
 _ROUNDS, _RUNS = 5, 10
 
 
-def _contenders(torch: Any, desc: ConvDescriptor) -> Iterator[tuple[str, Run, Run]]:
+def _layer(case: Case, geometry: str) -> Layer:
+    """It has PyTorch's own layouts, so both sides pay for whatever they rearrange."""
+    layout = "channels_last" if case.channels_last else "channels_first"
+    layouts = dict.fromkeys(("input_layout", "filter_layout", "output_layout"), layout)
+    return create_layer(ConvDescriptor.parse(geometry, **case.keywords, **layouts), device="cuda")
+
+
+def _contenders(torch: Any, layer: Layer, channels_last: bool) -> Iterator[tuple[str, Run, Run]]:
     """(pass, ours, cuDNN's) on the same data, once their results are seen to agree."""
-    layer = create_layer(desc, device="cuda")
-    cudnn = PyTorchPasses(desc, "cuda")
+    desc = layer.descriptor
+    assert isinstance(desc, ConvDescriptor)
+    torch.backends.cudnn.allow_tf32 = desc.tf32
+    cudnn = PyTorchPasses(desc, "cuda", channels_last)
     x, w, dy = cudnn.input, cudnn.filter, cudnn.grad_output
     theirs: dict[str, Run] = {"fwd": cudnn.fwd, "bwd": cudnn.bwd, "upd": cudnn.upd}
     data = {"input": x, "filter": w, "grad_output": dy}
@@ -41,39 +60,67 @@ def _contenders(torch: Any, desc: ConvDescriptor) -> Iterator[tuple[str, Run, Ru
         bias = torch.randn_like(scale)
         data = {"input": x, "filter": w, "residual": dy, "scale": scale.flatten(), "bias": bias.flatten()}
         theirs["fwd"] = lambda: torch.addcmul(bias, cudnn.fwd(), scale).add_(dy).relu_()
-    layer.bind(**{role: layer.tensor(role, values) for role, values in data.items()})
+    layer.bind(**{role: layer.tensor(role, values) if values.ndim == 1 else values for role, values in data.items()})
     for name in layer.passes:
-        result = layer.tensor(RESULTS[name])
-        layer.bind(**{RESULTS[name]: result})
+        got = torch.full_like({"fwd": dy, "bwd": x, "upd": w}[name], torch.nan)
+        layer.bind(**{RESULTS[name]: got})
         layer.execute(name)
-        got = torch.from_numpy(result.numpy().astype("float32")).cuda()
         want = theirs[name]().float()
         error = float((got - want).norm() / want.norm())
-        if not error < max(4 * torch.finfo(x.dtype).eps, 1e-3):  # a NaN fails too
+        if not error < max(4 * torch.finfo(x.dtype).eps, 2e-3 if desc.tf32 else 1e-3):  # a NaN fails too
             raise ConvPlanError(f"{name} of {desc} differs from cuDNN's by {error:.2g}")
         yield name, partial(layer.execute, name), theirs[name]
 
 
+def _graph(torch: Any, run: Run) -> Any:
+    """Several runs as one CUDA graph, so that neither side is timed on its Python."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for _ in range(_RUNS):
+            run()
+        graph.capture_end()
+    return graph
+
+
 def _race(torch: Any, runs: Sequence[Run]) -> list[float]:
     """The median milliseconds of each, taking turns."""
+    graphs = [_graph(torch, run) for run in runs]
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(_ROUNDS):
-        for run, turns in zip(runs, times, strict=True):
+        for graph, turns in zip(graphs, times, strict=True):
             start = torch.cuda.Event(enable_timing=True)
             stop = torch.cuda.Event(enable_timing=True)
+            graph.replay()  # keeps the card busy while the timed one is enqueued
             start.record()
-            for _ in range(_RUNS):
-                run()
+            graph.replay()
             stop.record()
             stop.synchronize()
             turns.append(start.elapsed_time(stop) / _RUNS)
     return [statistics.median(turns) for turns in times]
 
 
+def _compare(torch: Any, name: str, batch: int) -> None:
+    case = _CASES[name]
+    entries = list(SUITES[case.suite].entries())
+    with ThreadPoolExecutor() as pool:  # NVRTC lets other threads run
+        layers = list(pool.map(partial(_layer, case), [f"mb{batch}{entry.geometry}" for entry in entries]))
+    our_total = their_total = 0.0
+    for entry, layer in zip(entries, layers, strict=True):
+        with layer:
+            for pass_name, *runs in _contenders(torch, layer, case.channels_last):
+                ours, theirs = _race(torch, runs)
+                our_total += ours * entry.repeats
+                their_total += theirs * entry.repeats
+                print(f"  {entry.name:24} {pass_name} {ours:8.3f} ms, cuDNN {theirs:8.3f} ms, {theirs / ours:5.2f}x")
+        torch.cuda.empty_cache()  # or each graph's memory would stay reserved
+    print(f"{name}: {our_total:.2f} ms, cuDNN {their_total:.2f} ms, {their_total / our_total:.2f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=_CASES, help="may be repeated; by default, all")
-    parser.add_argument("--batch", type=int, default=128)
+    parser.add_argument("--batch", type=int, default=64)
     options = parser.parse_args()
     try:
         target = open_device("cuda").target()
@@ -83,19 +130,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this PyTorch has no CUDA; install a build that has")
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False
     print(f"{torch.cuda.get_device_name()}: {target}; cuDNN {torch.backends.cudnn.version()}")
-    for case in options.case or _CASES:
-        suite, keywords = _CASES[case]
-        our_total = their_total = 0.0
-        for entry in SUITES[suite].entries():
-            desc = ConvDescriptor.parse(f"mb{options.batch}{entry.geometry}", **keywords)
-            for name, *runs in _contenders(torch, desc):
-                ours, theirs = _race(torch, runs)
-                our_total += ours * entry.repeats
-                their_total += theirs * entry.repeats
-                print(f"  {entry.name:24} {name} {ours:8.3f} ms, cuDNN {theirs:8.3f} ms, {theirs / ours:5.2f}x")
-        print(f"{case}: {our_total:.2f} ms, cuDNN {their_total:.2f} ms, {their_total / our_total:.2f}x")
+    for name in options.case or _CASES:
+        _compare(torch, name, options.batch)
 
 
 if __name__ == "__main__":

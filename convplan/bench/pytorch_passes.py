@@ -22,11 +22,11 @@ def can_express(desc: ConvDescriptor) -> bool:
 class PyTorchPasses:
     """Random tensors for a descriptor, channels-last where PyTorch has that format, and a method for each pass."""
 
-    def __init__(self, desc: ConvDescriptor, device: str) -> None:
+    def __init__(self, desc: ConvDescriptor, device: str, channels_last: bool = True) -> None:
         import torch
 
         self._torch = torch
-        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+        formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
         memory_format = formats.get(len(desc.input_shape), torch.contiguous_format)
 
         def random(shape: tuple[int, ...]) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from convplan.codegen.cuda import nvrtc
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
 from convplan.codegen.cuda.statements import VECTOR_BYTES
@@ -15,6 +14,9 @@ from convplan.execution.compiled_pass import Addresses, LayerPass
 from convplan.memory.gpu_copy import copy_program
 from convplan.memory.scratch import ScratchMap
 from convplan.memory.sides import Side
+
+_FEWEST_IN_A_GRAPH = 3  # passes; fewer launch as quickly one by one
+_MOST_GRAPHS = 8  # enough for a caller that takes turns with several buffers
 
 
 class GpuPass(LayerPass):
@@ -37,14 +39,16 @@ class GpuPass(LayerPass):
         return self.kernel.source
 
     def assembly(self) -> str:
-        return nvrtc.compile_source(self.source(), self.gpu.target).ptx
+        return self.kernel.assembly()
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
         self._kernel_for(addresses)  # so that `point` need not compile
 
     def point(self, addresses: Addresses) -> None:
         self.kernel = self._kernel_for(addresses)
-        self.kernel.point({**addresses, **self._scratch.addresses(addresses["scratch"])})
+        if self.scratch_size:
+            addresses = {**addresses, **self._scratch.addresses(addresses["scratch"])}
+        self.kernel.point(addresses)
 
     @classmethod
     def chain(cls, passes: Sequence[GpuPass]) -> GpuLaunch:
@@ -52,10 +56,13 @@ class GpuPass(LayerPass):
 
     def _kernel_for(self, addresses: Addresses) -> GpuKernel:
         """Memory that is aligned only to its elements needs slower code, which is compiled on first need."""
-        is_aligned = not any(addresses.get(buffer.name, 0) % VECTOR_BYTES for buffer in self._program.buffers)
-        if is_aligned not in self._kernels:
-            self._kernels[is_aligned] = GpuKernel(self._program, self.gpu, self._batch, is_aligned, self._flushes)
+        is_aligned = True
+        for buffer in self._program.buffers:
+            if addresses.get(buffer.name, 0) % VECTOR_BYTES:
+                is_aligned = False
         if is_aligned not in self._sized:
+            if is_aligned not in self._kernels:
+                self._kernels[is_aligned] = GpuKernel(self._program, self.gpu, self._batch, is_aligned, self._flushes)
             self._sized[is_aligned] = self._kernels[is_aligned].at(self._sizes)
         return self._sized[is_aligned]
 
@@ -82,8 +89,30 @@ class GpuLaunch:
 
     def __init__(self, passes: Sequence[GpuPass]) -> None:
         self._passes, self._gpu = passes, passes[0].gpu
+        self._graphs: dict[bytes, Any] = {}  # by the memory that they work on, the latest last
 
     def run(self, stream: Any = None) -> None:
         with self._gpu.current(stream) as handle:
-            for each in self._passes:
-                each.kernel.enqueue(handle)
+            graph = self._graph(handle) if len(self._passes) >= _FEWEST_IN_A_GRAPH else None
+            if graph:
+                self._gpu.runtime.graphLaunch(graph.graphExec, handle)
+            else:
+                self._enqueue(handle)
+
+    def _enqueue(self, stream: int) -> None:
+        for each in self._passes:
+            each.kernel.enqueue(stream)
+
+    def _graph(self, stream: int) -> Any:
+        """One CUDA graph of all the kernels, from the second run on the same memory. Else None."""
+        if self._gpu.runtime.streamIsCapturing(stream):  # the caller is making a graph of its own
+            return None
+        memory = b"".join([each.kernel.addresses for each in self._passes])
+        has_run = memory in self._graphs
+        graph = self._graphs.pop(memory, None)
+        if has_run and not graph:
+            graph = self._gpu.captured(self._enqueue)
+        self._graphs[memory] = graph
+        if len(self._graphs) > _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        return graph

@@ -11,6 +11,7 @@ import numpy as np
 from convplan.codegen.cuda.gpu import Gpu, gpu_holding, load_cupy, open_gpu
 from convplan.layouts.elements import ELEMENTS, numpy_dtype
 from convplan.layouts.errors import BindError
+from convplan.memory.dlpack import export_of
 from convplan.memory.strides import dense_strides
 
 _DLPACK_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged
@@ -104,7 +105,7 @@ def as_gpu_array(value: Any, argument: str) -> GpuArray | None:
         if hasattr(value, "__cuda_array_interface__"):
             return _from_interface(value)
         if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPU:
-            return _from_interface(load_cupy().from_dlpack(value))
+            return _from_dlpack(value)
     except (TypeError, ValueError, KeyError, RuntimeError, BufferError) as error:
         raise BindError(
             f"{argument} is a {type(value).__name__} that cannot be seen as an array in GPU memory ({error}); "
@@ -125,6 +126,15 @@ def _from_torch(tensor: Any) -> GpuArray:
     if array.size and not (storage.data_ptr() and array.bounds[1] <= storage.data_ptr() + storage.nbytes()):
         raise ValueError("its storage does not hold its elements")
     return array
+
+
+def _from_dlpack(value: Any) -> GpuArray:
+    gpu = open_gpu(int(value.__dlpack_device__()[1]))
+    with gpu.current() as stream:
+        address, shape, steps, name, writeable, capsule = export_of(value, stream)
+    dtype = numpy_dtype(name)
+    strides = tuple(step * dtype.itemsize for step in steps or dense_strides(shape, channels_last=False))
+    return GpuArray(gpu, address, shape, strides, dtype, capsule, writeable)
 
 
 def _from_interface(value: Any) -> GpuArray:

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import threading
-from collections.abc import Sequence
 
+from convplan.codegen.cuda.copies import copy_sweep
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
-from convplan.codegen.cuda.statements import VECTOR_BYTES, Sweep, lanes_for
-from convplan.codegen.index import ceil_div
-from convplan.codegen.program import Buffer, Guard, Program, Stage, Store, doubtful, whole
-from convplan.codegen.sizes import ranges_in, typical
+from convplan.codegen.cuda.statements import VECTOR_BYTES
+from convplan.codegen.program import Buffer, Program, Stage
+from convplan.codegen.sizes import ranges_in
 from convplan.codegen.views import View
-from convplan.layouts.layout import Placement, default_block
 from convplan.memory.quantisation import FACTORS, rescaling
 from convplan.memory.sides import Copy, Side, simplified
 
-_SECTOR_BYTES = 32  # what memory reads or writes at least
 _launching = threading.Lock()
 
 
@@ -47,32 +43,9 @@ def _kernel(gpu: Gpu, source: Side, destination: Side, rescales: bool, aligned: 
 
 
 def copy_program(source: Side, destination: Side, rescales: bool = False) -> Program:
-    """A thread writes one vector, and its neighbours the rest of that sector.
-
-    The threads after them step along the source's innermost axis, so that reads use whole sectors too.
-    """
     reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
     read = View(Buffer("source", source.element), tuple(axis._replace(halo=0) for axis in reads))
     written = View(Buffer("destination", destination.element), tuple(axis._replace(halo=0) for axis in writes))
-    along = _innermost(writes)
-    sizes = [written.capacity(i) if axis.block > 1 else axis.size for i, axis in enumerate(writes)]
-    lane = whole("lane", default_block(typical(sizes[along]), lanes_for(source.element, destination.element)))
-    sector = default_block(typical(sizes[along]), _SECTOR_BYTES // destination.element.size)
-    pack = whole("pack", sector // lane.count.constant)
-    spans = [whole(f"axis {i}", ceil_div(size, sector if i == along else 1)) for i, size in enumerate(sizes)]
-    point = [span.variable for span in spans]
-    point[along] = point[along] * sector + pack.variable * lane.count + lane.variable
-    exists = [Guard(position, axis.size) for position, axis in zip(point, reads, strict=True)]
-    value = read.at(*point).guarded(*exists)
     element, steps = rescaling(source.element, destination.element) if rescales else (source.element, ())
-    place = written.at(*point).guarded(Guard(point[along], sizes[along]))
-    store = Store(place, steps, doubtful(exists) if rescales else ())
-    spans.append(spans.pop(_innermost(reads)))
-    stage = Stage("copy", 1, [Sweep([*spans, pack], value, store, element, lane=lane)])
+    stage = Stage("copy", 1, [copy_sweep(read, written, element, steps)])
     return Program([stage], parameters=[each.parameter for each in ranges_in((source, destination))])
-
-
-def _innermost(axes: Sequence[Placement]) -> int:
-    """The axis whose neighbouring elements are closest in memory. A broadcast axis, of stride zero, comes last."""
-    strides = [abs(typical(axis.factors[-1][1])) or math.inf for axis in axes]
-    return strides.index(min(strides))

@@ -34,7 +34,6 @@ def _empty_slot(key: Hashable) -> Slot:
 call_slot = functools.lru_cache(maxsize=2048)(_empty_slot)
 family_slot = functools.lru_cache(maxsize=512)(_empty_slot)
 layers_slot = functools.lru_cache(maxsize=512)(_empty_slot)
-gpu_scratch_slot = functools.lru_cache(maxsize=16)(_empty_slot)
 
 # The latest plan made for each layer, whatever its batch, for as long as a cached layer has it.
 PLANS: weakref.WeakValueDictionary[str, Plan] = weakref.WeakValueDictionary()

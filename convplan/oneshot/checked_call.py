@@ -104,12 +104,13 @@ class CheckedCall:
         """The result for these arrays, by role."""
         like = next(iter(arrays.values()))
         with self.library.at_work(like):
-            for role, array in arrays.items():
-                self.library.address(array, role)  # raises if there is no memory to read
-                if role in self._copied:
-                    arrays[role] = self._copy(role, array)
+            addresses = {role: self.library.address(array, role) for role, array in arrays.items()}
+            for role in self._copied:
+                self._replace_by_copy(role, arrays, addresses)
+            if not self._on_cpu:
+                self._align(arrays, addresses)
             self._done += self._work
-            return self._execute(arrays)
+            return self._execute(arrays, addresses, like)
 
     def settled_layers(self) -> cache.Layers | None:
         """Those that will serve all later calls, on the arrays as they are. None if that is not so yet."""
@@ -120,43 +121,36 @@ class CheckedCall:
         layers: cache.Layers | None = cache.layers_slot(self._key).value
         return layers if layers and layers.has_own_plan else None
 
-    def _execute(self, arrays: Mapping[str, Any]) -> Any:
+    def _execute(self, arrays: dict[str, Any], addresses: dict[str, int], like: Any) -> Any:
         """Like `run`, for arrays that have their roles' forms."""
-        like = next(iter(arrays.values()))
-        layers = self._layers()
-        result = self._empty(self.result, like)
-        arrays = {**arrays, self.result: result}
+        library, layers = self.library, self._layers()
+        result = arrays[self.result] = library.empty(*self._forms[self.result], like)
+        addresses[self.result] = library.address(result, self.result)
         layer, has_run = layers.take()
-        addresses = {role: self.library.address(array, role) for role, array in arrays.items()}
-        # Later arrays differ from the first only in their addresses, or in sizes that `at` has checked. A CPU's kernels
-        # read at any address, and weights that are mapped from a file are often not aligned.
-        if not (self._on_cpu and (has_run or self._sizes)):
-            misaligned = [role for role, array in arrays.items() if addresses[role] % array.itemsize]
-            arrays = {**arrays, **{role: self._copy(role, arrays[role]) for role in misaligned}}
-            addresses = checked_addresses(layer, {role: self.library.bindable(array) for role, array in arrays.items()})
-        stream = self.library.stream(like)
-        size = layers.scratch_size
-        addresses["scratch"] = host_scratch(size) if self._on_cpu else self._gpu_scratch(size, stream, like)
-        layer.passes[self.pass_name].run_at(addresses, stream)
+        # Later arrays differ from the first only in their addresses, or in sizes that `at` has checked.
+        if not (has_run or self._sizes):
+            self._align(arrays, addresses)
+            addresses = checked_addresses(layer, {role: library.bindable(array) for role, array in arrays.items()})
+        if self._on_cpu:
+            addresses["scratch"] = host_scratch(layers.scratch_size)
+        elif layers.scratch_size:
+            # The library's allocator knows of streams and CUDA graphs. Memory that we kept would be shared across them.
+            scratch = library.empty((layers.scratch_size,), "uint8", False, like)
+            addresses["scratch"] = library.address(scratch, "scratch")
+        layer.passes[self.pass_name].run_at(addresses, library.stream(like))
         layers.give_back(layer)
         return result
 
-    def _empty(self, role: str, like: Any) -> Any:
-        shape, dtype, channels_last = self._forms[role]
-        return self.library.empty(shape, dtype, channels_last, like)
+    def _align(self, arrays: dict[str, Any], addresses: dict[str, int]) -> None:
+        """Copy what is not aligned to its type, as weights from a mapped file often are. A CPU could read it."""
+        for role, array in arrays.items():
+            if addresses[role] % array.itemsize:
+                self._replace_by_copy(role, arrays, addresses)
 
-    def _copy(self, role: str, array: Any) -> Any:
-        copy = self._empty(role, array)
-        copy[...] = array
-        return copy
-
-    def _gpu_scratch(self, size: int, stream: Any, like: Any) -> int:
-        """The address of memory that is shared by the layers that this thread runs one after another on one stream."""
-        key = threading.get_ident(), self.library, self._options["device"], stream.__cuda_stream__()
-        slot = cache.gpu_scratch_slot(key)
-        if slot.value is None or slot.value.shape[0] < size:
-            slot.value = self.library.empty((size,), "uint8", False, like)
-        return self.library.address(slot.value, "scratch") if size else 0
+    def _replace_by_copy(self, role: str, arrays: dict[str, Any], addresses: dict[str, int]) -> None:
+        copy = self.library.empty(*self._forms[role], arrays[role])
+        copy[...] = arrays[role]
+        arrays[role], addresses[role] = copy, self.library.address(copy, role)
 
     def _layers(self) -> cache.Layers:
         if self._sizes:

@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.codegen.cpu.pool import GUEST
+from convplan.codegen.cuda.gpu import StreamHandle, open_gpu, pytorchs_stream
 from convplan.layouts.elements import element
 from convplan.layouts.errors import BindError
 from convplan.memory.arrays import allocate
 from convplan.memory.strides import dense_strides, memory_order
+
+_dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
 
 
 class Settings(NamedTuple):
@@ -63,6 +66,8 @@ class NumPy:
         return array
 
     def empty(self, shape: tuple[int, ...], dtype: str, channels_last: bool, like: Any) -> Any:
+        if not channels_last:
+            return self._allocate(shape, element(dtype).dtype)
         order = memory_order(len(shape), channels_last)
         memory = self._allocate(tuple(shape[axis] for axis in order), element(dtype).dtype)
         return memory.transpose([order.index(axis) for axis in range(len(shape))])
@@ -104,10 +109,11 @@ class CuPy(NumPy):
         return int(array.data.ptr)
 
     def stream(self, like: Any) -> Any:
-        return self.module.cuda.get_current_stream()  # a layer's default may be PyTorch's
+        return StreamHandle(self.module.cuda.get_current_stream().ptr)  # a layer's default may be PyTorch's
 
     def at_work(self, like: Any) -> Any:
-        return self.module.cuda.Device(like.device.id)
+        # `with like.device` would leave a context on the card that was current before, used or not.
+        return open_gpu(like.device.id).current()
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return self.module.empty(shape, dtype)
@@ -128,7 +134,8 @@ class PyTorch(NumPy):
     def plain(self, array: Any) -> Any:
         if array.layout != self.module.strided or array.is_nested or array.is_quantized:
             raise BindError("sparse, nested and quantized tensors cannot be convolved; pass a dense tensor")
-        return (array.detach() if array.requires_grad else array).resolve_neg()
+        array = array.detach() if array.requires_grad else array
+        return array.resolve_neg() if array.is_neg() else array
 
     def from_host(self, array: Any, like: Any) -> Any:
         return self.module.tensor(array, device=like.device)
@@ -162,7 +169,7 @@ class PyTorch(NumPy):
         return np.from_dlpack(array.detach().view(bits)).view(element(self.dtype(array)).dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: str, channels_last: bool, like: Any) -> Any:
-        strides = dense_strides(shape, channels_last)
+        strides = _dense_strides(shape, channels_last)
         return self.module.empty_strided(shape, strides, dtype=getattr(self.module, dtype), device=like.device)
 
     def settings(self, like: Any) -> Settings:
@@ -173,7 +180,7 @@ class PyTorch(NumPy):
         return Settings(None, repeatable, torch.backends.cudnn.conv.fp32_precision == "tf32")
 
     def stream(self, like: Any) -> Any:
-        return self.module.cuda.current_stream(like.device) if like.is_cuda else None
+        return pytorchs_stream(self.module, like.get_device()) if like.is_cuda else None
 
     def at_work(self, like: Any) -> AbstractContextManager[Any]:
         return _OnTeam(self._openmp)

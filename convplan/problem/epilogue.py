@@ -54,6 +54,10 @@ class Epilogue:
     def is_per_channel(self) -> bool:
         return bool(self.bias or self.scale or self.batch_stats)
 
+    @property
+    def only_rounds(self) -> bool:
+        return self == Epilogue(self.total, shape=self.shape, threads=self.threads)
+
     def store(self, to: Access, exists: Guard, channel: Int = 0, image: Int = 0, parts: Range = _ONE_PART) -> Store:
         """Finish the sum for `to`. Lanes where `exists` fails are past the last channel.
 

@@ -29,6 +29,7 @@ from convplan.solvers.direct.plane_gather import PlaneGather
 from convplan.solvers.empty_batch import EmptyBatch
 from convplan.solvers.gpu.depthwise import Depthwise
 from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
+from convplan.solvers.gpu.repacked import repacked_if_needed
 from convplan.solvers.sparse.correlate import SparseCorrelate
 from convplan.solvers.sparse.gather import SparseGather
 from convplan.solvers.sparse.survivors import SparseSurvivors
@@ -74,7 +75,14 @@ def solvers_for(problem: Any, target: Target, threads: int) -> list[Solver[Any]]
     if EmptyBatch.serves(problem, target):
         return [EmptyBatch(problem, target, threads)]
     found = [solver(problem, target, threads) for solver in SOLVERS if solver.serves(problem, target)]
-    return [reblocked_if_needed(each) if isinstance(each, CpuSolver) else each for each in found]
+    return [_on_good_layouts(solver) for solver in found]
+
+
+def _on_good_layouts(solver: Solver[Any]) -> Solver[Any]:
+    """The solver itself, or a wrapper that gives it copies of the tensors whose layouts would slow it."""
+    if isinstance(solver, CpuSolver):
+        return reblocked_if_needed(solver)
+    return repacked_if_needed(solver) if isinstance(solver, ImplicitGemm) else solver
 
 
 def solvers_over_range(problem: Any, target: Target, threads: int) -> list[Solver[Any]]:

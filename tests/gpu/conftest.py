@@ -8,6 +8,24 @@ from convplan.codegen.cuda import gpu, nvrtc
 from convplan.memory import gpu_copy as gpu_copying
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", help="such as 2/8: run the second of every eight tests of the card")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """`-m card` selects the tests that need one, or this shard's share of them. .ci/gpu cannot count on xdist."""
+    shard, shards = map(int, config.getoption("shard", "1/1").split("/"))
+    on_card = [item for item in items if _needs_card(item)]
+    for item in on_card[shard - 1 :: shards]:
+        item.add_marker("card")
+
+
+def _needs_card(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return "card" in item.fixturenames or parameters.get("cupy") == "card"
+
+
 @pytest.fixture(scope="session")
 def compiler(tmp_path_factory):
     return emulated_cupy.Compiler(tmp_path_factory.mktemp("emulation"))

@@ -9,12 +9,14 @@ import functools
 import itertools
 import shutil
 import subprocess
+import threading
 import types
 import weakref
 from pathlib import Path
 
 import numpy as np
 import system_packages
+from cupy.cuda import nvrtc
 from harness import fenced
 
 import convplan.codegen.cuda
@@ -48,15 +50,38 @@ class Compiler:
         return bytes(path)
 
 
+class _Thread(threading.local):
+    context = 0  # one more than its card's number, or none
+
+
 class Machine:
     """Two cards of a few multiprocessors."""
 
     def __init__(self, compiler, capability=(9, 0), multiprocessors=4):
-        self.compiler, self.device, self.stream = compiler, 0, None
+        self.compiler, self.stream, self.thread = compiler, None, _Thread()
+        self.contexts = set()  # the cards that have one
         self.card = {"major": capability[0], "minor": capability[1], "multiProcessorCount": multiprocessors}
         self.card |= {"sharedMemPerBlockOptin": 99 << 10, "l2CacheSize": 4 << 20}
         self.log = []  # (call, device, stream) of all that allocates, loads, launches or waits
+        self.capturing = {}  # by stream: the actions of a graph
         self._queue, self._memory, self._modules, self._shared = [], {}, {}, {}
+
+    @property
+    def device(self):
+        return max(self.thread.context - 1, 0)
+
+    def set_device(self, number):
+        self.contexts.add(number)
+        self.thread.context = number + 1
+
+    @contextlib.contextmanager
+    def on_device(self, number):
+        before = self.device
+        self.set_device(number)
+        try:
+            yield
+        finally:
+            self.set_device(before)
 
     def note(self, call, stream=None):
         self.log.append((call, self.device, stream))
@@ -85,8 +110,11 @@ class Machine:
         return types.SimpleNamespace(type=2 * bool(held), device=held[0] if held else -2)
 
     def enqueue(self, call, stream, action):
-        self.note(call, stream)
-        self._queue.append(action)
+        if stream in self.capturing:
+            self.capturing[stream].append(action)
+        else:
+            self.note(call, stream)
+            self._queue.append(action)
 
     def wait(self, stream=None):
         self.note("wait", stream)
@@ -119,15 +147,6 @@ class Machine:
 
         self.enqueue("launch", stream, run)
 
-    @contextlib.contextmanager
-    def using(self, name, value):
-        before = getattr(self, name)
-        setattr(self, name, value)
-        try:
-            yield
-        finally:
-            setattr(self, name, before)
-
 
 class Pointer:
     def __init__(self, ptr, owner, device):
@@ -148,6 +167,12 @@ def module(machine):
 
         def __cuda_stream__(self):
             return 0, self.ptr
+
+        def begin_capture(self):
+            machine.capturing[self.ptr] = []
+
+        def end_capture(self):
+            return space(graphExec=machine.capturing.pop(self.ptr))
 
         def __enter__(self):
             self._before, machine.stream = machine.stream, self
@@ -205,7 +230,9 @@ def module(machine):
         getDevice=lambda: machine.device,
         getDeviceProperties=lambda number: machine.card,
         pointerGetAttributes=machine.attributes,
-        free=lambda address: None,
+        setDevice=machine.set_device,
+        streamIsCapturing=lambda stream: stream in machine.capturing,
+        graphLaunch=lambda actions, stream: machine.enqueue("graph", stream, lambda: [each() for each in actions]),
         memcpyDefault=4,
         memcpyAsync=lambda to, source, size, kind, stream: machine.enqueue(
             "copy", stream, lambda: ctypes.memmove(to, source, size)
@@ -217,8 +244,8 @@ def module(machine):
         deviceSynchronize=lambda: machine.wait(),
     )
     driver = space(
-        ctxGetCurrent=lambda: 1 + machine.device,
-        ctxSetCurrent=lambda context: None,
+        ctxGetCurrent=lambda: machine.thread.context,
+        ctxSetCurrent=lambda context: setattr(machine.thread, "context", context),
         moduleLoadData=machine.load,
         moduleGetFunction=machine.function,
         funcSetAttribute=machine.allow_shared,
@@ -227,13 +254,14 @@ def module(machine):
     )
     cupy = types.ModuleType("cupy")
     ndarray.__module__, cupy.ndarray, cupy.asarray = "cupy", ndarray, asarray
-    cupy.empty, cupy.isfinite = ndarray, lambda array: np.isfinite(array.get())
+    cupy.empty = ndarray
     cupy.cuda = space(
         runtime=runtime,
         driver=driver,
-        Device=lambda number: machine.using("device", number),
+        Device=machine.on_device,
+        nvrtc=nvrtc,
         Stream=Stream,
-        get_current_stream=lambda: machine.stream,
+        get_current_stream=lambda device_id=-1: machine.stream,
         alloc=machine.alloc,
         UnownedMemory=lambda ptr, size, owner, device_id: Pointer(ptr, owner, device_id),
         MemoryPointer=lambda memory, offset: Pointer(memory.ptr + offset, memory, memory.device),

@@ -48,3 +48,10 @@ def some_plan(desc, pass_name, rng):
             continue
         knobs[name] = new
     return convplan.Plan({pass_name: knobs})
+
+
+def tiled(pass_name, atom, tile, **knobs):
+    """A plan of `implicit_gemm`. `tile` is its rows, columns and depth."""
+    shape = dict(zip(("tile_rows", "tile_columns", "tile_depth"), tile, strict=True))
+    others = {"warp_rows": 1, "warp_columns": 1, "stages": 2, "split": 1} | knobs
+    return convplan.Plan({pass_name: {"solver": "implicit_gemm", "atom": atom, **shape, **others}})

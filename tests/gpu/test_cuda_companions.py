@@ -91,5 +91,5 @@ def test_cuda_companions_compile(desc):
     target = typical_gpu("sm_90")
     for name in operation_of(desc).passes:
         planner = pass_planner(desc, name, target, 1, "auto", False)
-        compiled = compile_source(emit_program(planner.lower(planner.best()), target, 32, True).text, target)
+        compiled = compile_source(emit_program(planner.lower(planner.best()), target, 32, True).text, target.isa)
         assert compiled.cubin.startswith(b"\x7fELF") and "ld.global" in compiled.ptx

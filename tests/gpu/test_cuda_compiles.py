@@ -1,5 +1,6 @@
 """Real NVRTC compiles every kind of kernel, and what it makes of them is sound."""
 
+import os
 import re
 
 import pytest
@@ -37,15 +38,19 @@ FAMILIES = {
 
 
 def source_of(desc, pass_name, isa, aligned=True):
-    planner = pass_planner(desc, pass_name, typical_gpu(isa), 1, "auto", False)
-    return emit_program(planner.lower(planner.best()), planner.target, desc.input_shape[0], aligned).text
+    """The best plan that compiles for `isa`, or for "sm_90a" the best of all."""
+    planner = pass_planner(desc, pass_name, typical_gpu(isa.removesuffix("a")), 1, "auto", False)
+    plans = [choice.as_mapping() for choice in planner.choices()]
+    if isa == "sm_90":
+        plans = [plan for plan in plans if "wgmma" not in plan.get("atom", "")]
+    return emit_program(planner.lower(plans[0]), planner.target, desc.input_shape[0], aligned).text
 
 
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_family_compiles(family, isa):
     layer, options, pass_name, instructions = FAMILIES[family]
-    compiled = compile_source(source_of(ConvDescriptor.parse(layer, **options), pass_name, isa), typical_gpu(isa))
+    compiled = compile_source(source_of(ConvDescriptor.parse(layer, **options), pass_name, isa), isa)
     assert compiled.cubin.startswith(b"\x7fELF") and f".target {isa}" in compiled.ptx
     assert [each for each in instructions if each not in compiled.ptx] == []
     assert ("mma.sync" in compiled.ptx) == any("m16n8" in each or "mma" in each for each in instructions)
@@ -58,17 +63,19 @@ def test_cuda_conversion_and_unaligned_code_compile(isa, cache_folder):
     )
     conversion = emit_program(copy_program(*sides), typical_gpu(isa), 1, True).text
     for source in (conversion, source_of(ConvDescriptor.parse(WIDE, dtype="float16"), "fwd", isa, aligned=False)):
-        assert cubin(source, typical_gpu(isa), flush_subnormals=True).startswith(b"\x7fELF")
+        assert cubin(source, isa, flush_subnormals=True).startswith(b"\x7fELF")
     assert sum(path.is_file() for path in cache_folder.rglob("*")) == 2
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
-@pytest.mark.parametrize(("isa", "dtype"), [("sm_80", "float32"), ("sm_90", "bfloat16")])
+@pytest.mark.parametrize(("isa", "dtype"), [("sm_80", "float32"), ("sm_90", "float16"), ("sm_90a", "bfloat16")])
 def test_cuda_resnet50_spills_nothing(isa, dtype, pass_name):
-    for layer in {entry.geometry for entry in SUITES["resnet50"].entries()}:
+    layers = sorted({entry.geometry for entry in SUITES["resnet50"].entries()})
+    for layer in layers if os.environ.get("CONVPLAN_TRUST") == "long" else layers[::6]:
         desc = ConvDescriptor.parse(f"mb128{layer}", dtype=dtype)
-        log = compile_source(source_of(desc, pass_name, isa), typical_gpu(isa)).log
+        log = compile_source(source_of(desc, pass_name, isa), isa).log
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{layer}: {log}"
+        assert "Performance Loss" not in log, f"{layer}: {log}"  # such as wgmma instructions that wait for each other
 
 
 def test_cuda_code_serves_neighbouring_batch_sizes():

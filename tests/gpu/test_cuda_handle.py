@@ -14,7 +14,7 @@ from pathlib import Path
 import emulated_cupy
 import numpy as np
 import pytest
-from gpu_harness import check_exact
+from gpu_harness import check_exact, tiled
 from harness import small_integers
 from reference import expected
 
@@ -41,7 +41,7 @@ def test_cuda_binds_channels_last_arrays_in_place(cupy):
 
 def test_cuda_execute_only_launches_on_the_chosen_stream_and_device(machine):
     layer, want = bound_layer(device="cuda:1")
-    with machine.using("device", 1):
+    with machine.on_device(1):
         streams = [sys.modules["cupy"].cuda.Stream() for _ in range(2)]
     layer.bind(scratch=convplan.convert(layer.tensor("output"), "NCHW512c"))
     layer.release("scratch")
@@ -65,7 +65,7 @@ def test_cuda_follows_pytorchs_stream_and_binds_its_tensors(machine, monkeypatch
     layer, data = convplan.create_layer(DESC, passes="fwd", device="cuda"), small_integers(DESC, "fwd")
     tensors = {role: torch.from_numpy(v).contiguous(memory_format=torch.channels_last) for role, v in data.items()}
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda number: types.SimpleNamespace(cuda_stream=77))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda number: 77, raising=False)
     layer.bind(**{role: tensor.as_subclass(Posing) for role, tensor in tensors.items()})
     layer.execute("fwd")
     assert machine.log[-1] == ("launch", 0, 77)
@@ -108,14 +108,23 @@ def test_cuda_code_is_loaded_once(machine):
 
 
 def test_cuda_threads_open_one_and_the_same_card(machine):
-    sys.modules["cupy"].cuda.runtime.free = lambda address: time.sleep(0.05)  # making a context takes a while
+    sys.modules["cupy"].cuda.runtime.setDevice = lambda number: time.sleep(0.05)  # making a context takes a while
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(gpu.open_gpu, [0, 0])
     assert first is second
 
 
+def test_cuda_work_on_one_card_leaves_no_context_on_another(machine):
+    layer, want = bound_layer(device="cuda:1")
+    layer.execute("fwd")
+    np.testing.assert_array_equal(layer.bound("output").numpy(), want)
+    ones = convplan.convert(layer.bound("input"), "NCHW").data
+    convplan.conv(ones, ones)
+    assert machine.contexts == {1} and not machine.thread.context
+
+
 def test_cuda_empty_arrays_belong_to_their_card(machine):
-    with machine.using("device", 1):
+    with machine.on_device(1):
         empty = sys.modules["cupy"].empty((0, 3), "float32")
     assert convplan.convert(empty, "channels_first").device == "cuda:1"
 
@@ -215,7 +224,7 @@ def test_cuda_refuses_invalid_plans(machine, knobs, reason):
 
 
 def test_cuda_is_not_imported_with_convplan():
-    code = "import sys, convplan; convplan.create_layer; assert not {'cupy', 'cuda.bindings'} & set(sys.modules)"
+    code = "import sys, convplan; convplan.create_layer; assert 'cupy' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -226,7 +235,7 @@ def test_cuda_stand_in_has_only_what_cupy_has(compiler):
         for name, value in vars(ours).items():
             if isinstance(value, types.SimpleNamespace):
                 compare(value, getattr(theirs, name))
-            elif not name.startswith("_"):
+            elif not name.startswith("_") and name != "nvrtc":
                 assert getattr(theirs, name) == value if isinstance(value, int) else callable(getattr(theirs, name))
 
     compare(emulated_cupy.module(emulated_cupy.Machine(compiler)), cupy)
@@ -259,8 +268,7 @@ def test_cuda_offsets_past_32_bits(cupy, request, groups):
 
 def test_cuda_grid_past_65535_blocks(cupy):
     desc = ConvDescriptor((1, 66000, 1), (66000, 1, 1), groups=66000)
-    shape = {"tile_rows": 32, "tile_columns": 16, "tile_depth": 4, "warp_rows": 1, "warp_columns": 1}
-    plan = convplan.Plan({"fwd": {"solver": "implicit_gemm", "atom": "fma", **shape, "stages": 2, "split": 1}})
+    plan = tiled("fwd", "fma", (32, 16, 4))
     layer, values = convplan.create_layer(desc, passes="fwd", device="cuda", plan=plan), np.arange(66000.0) % 1000
     given = {"input": values.reshape(1, -1, 1), "filter": values.reshape(-1, 1, 1), "output": None}
     layer.bind(**{role: layer.tensor(role, each) for role, each in given.items()})
@@ -269,19 +277,23 @@ def test_cuda_grid_past_65535_blocks(cupy):
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong"),
+    ("atom", "right", "wrong"),
     [
-        ("barrier();  // this step's", "//"),
-        ("barrier();  // the results will", "//"),
-        ("barrier();  // every result", "//"),
-        ("await_copies<STAGES - 2>", "await_copies<STAGES - 1>"),
-        ("barrier();  // every result", "if (thread_index() < 32) barrier(); //"),
+        ("mma", "barrier();  // this step's", "//"),
+        ("mma", "barrier();  // the results will", "//"),
+        ("mma", "barrier();  // every result", "//"),
+        ("mma", "await_copies<AHEAD - 1>", "await_copies<AHEAD>"),
+        ("mma", "barrier();  // every result", "if (thread_index() < 32) barrier(); //"),
+        ("wgmma", "share_with_products();", ";"),
+        ("wgmma", "await_products<BEHIND>", "await_products<BEHIND + 1>"),
+        ("wgmma", "await_products<0>();", ""),
     ],
 )
-def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monkeypatch, right, wrong):
-    desc = ConvDescriptor((1, 32, 64), (64, 32, 7), padding=3, dtype="float16")
-    shape = {"tile_rows": 64, "tile_columns": 64, "tile_depth": 32, "warp_rows": 2, "warp_columns": 2}
-    plan = convplan.Plan({"fwd": {"solver": "implicit_gemm", "atom": "mma float16", **shape, "stages": 3, "split": 1}})
+def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monkeypatch, atom, right, wrong):
+    desc = ConvDescriptor((1, 32, 64), (64, 32, 11), padding=5, dtype="float16")
+    plan = tiled("fwd", "mma float16", (64, 64, 32), warp_rows=2, warp_columns=2, stages=3)
+    if atom == "wgmma":
+        plan = tiled("fwd", "wgmma float16", (64, 64, 64), stages=4)
     check_exact(desc, "fwd", plan=plan)
     header = (compiler.folder / "gemm.cuh").read_text()
     assert header.count(right) == 1
@@ -289,7 +301,7 @@ def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monke
     monkeypatch.setattr(
         nvrtc, "cubin", lambda source, *_: compiler.build(source.replace('#include "gemm.cuh"', broken))
     )
-    with pytest.raises((AssertionError, RuntimeError), match=r"output after fwd|never reach a barrier"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"output after fwd|never reach a barrier|wgmma"):
         check_exact(desc, "fwd", plan=plan)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import arrays_for, conv, each, run
+from graphs import arrays_for, conv, each, residual_block, run
 
 from convplan import ConvDescriptor, Graph, NormDescriptor, PoolDescriptor, create_network
 
@@ -18,3 +18,25 @@ def test_cuda_network(cupy, trains):
     found, wanted = (run(create_network(graph, device=device), data) for device in ("cuda", "cpu"))
     for role in wanted.keys() - {"saved"}:
         np.testing.assert_allclose(found[role], wanted[role], rtol=1e-4, atol=1e-4, err_msg=role)
+
+
+def test_cuda_network_launches_as_one_graph_on_memory_that_it_has_seen(cupy, request):
+    graph, definition = residual_block((2, 16, 9))
+    network = create_network(graph, device="cuda")
+    log = request.getfixturevalue("machine").log if "machine" in request.fixturenames else None
+    buffers = [{role: network.tensor(role) for role in "xy"} for _ in range(2)]
+    for turn in range(6):
+        memory, x = buffers[turn % 2], np.roll(arrays_for(x=(2, 16, 9))["x"], turn)
+        memory["x"].copy_from(x)
+        network.bind(**memory)
+        network.execute("fwd")
+        assert not log or log[-1][0] == ("launch" if turn < 2 else "graph")
+        np.testing.assert_array_equal(memory["y"].numpy(), definition(x))
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:  # within the caller's own graph
+        memory["y"].copy_from(np.zeros_like(definition(x)))
+        stream.begin_capture()
+        network.execute("fwd")
+        captured = stream.end_capture()
+        cupy.cuda.runtime.graphLaunch(captured.graphExec, stream.ptr)
+        np.testing.assert_array_equal(memory["y"].numpy(), definition(x))

@@ -27,7 +27,7 @@ def test_a_call_runs_on_its_arrays_card_and_stream_and_does_not_wait(machine, mo
         x, w = cupy.asarray(np.ones((1, 2, 4), "float32")), cupy.asarray(np.ones((3, 2, 2), "float32"))
     convplan.conv(x, w, [1, 2, 3])
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda card: cupy.cuda.Stream())
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda card: 77, raising=False)
     machine.log.clear()
     y = convplan.conv(x, w, [1, 2, 3])
     assert set(machine.log) == {("alloc", 1, 0), ("copy", 1, 0), ("launch", 1, 0)}

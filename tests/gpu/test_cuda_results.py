@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from geometries import descriptors
-from gpu_harness import check_exact, run, some_plan
+from gpu_harness import check_exact, run, some_plan, tiled
 from harness import small_integers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -134,3 +134,21 @@ def test_cuda_convert_agrees_with_the_host(cupy, layout, dtype):
     )
     assert tensor.device == "cuda:0" and tensor.data.get().tobytes() == want.data.tobytes()
     assert tensor.numpy().tobytes() == want.numpy().tobytes()
+
+
+@pytest.mark.parametrize("pass_name", PASSES)
+@pytest.mark.parametrize(
+    ("layer", "layout", "copied"),
+    [
+        ("mb2ic24ih7oc16kh3ph1", "channels_first", True),
+        ("mb2ic3ih9oc8kh3sh2", "channels_last", True),
+        ("mb2ic24ih6oc16kh1", "channels_first", False),
+    ],
+)
+def test_cuda_copies_operands_that_it_could_not_read_in_vectors(pass_name, layer, layout, copied):
+    layouts = dict.fromkeys(("input_layout", "filter_layout", "output_layout"), layout)
+    desc = ConvDescriptor.parse(layer, dtype="float16", **layouts)
+    plan = tiled(pass_name, "mma float16", (32, 32, 32))
+    explained = convplan.create_layer(desc, device="cuda", passes=pass_name, plan=plan).explain()
+    assert ("copied to channels-last" in explained) == copied
+    check_exact(desc, pass_name, plan=plan)

@@ -62,4 +62,4 @@ def test_nvrtc_takes_sizes_whatever_their_names(pass_name, groups):
     desc, target = ConvDescriptor(shape, (64, 64 // groups, 3, 3), padding=1, groups=groups), typical_gpu("sm_90")
     planner = pass_planner(desc, pass_name, target, 1, "auto", False)
     source = emit_program(planner.lower(planner.best()), target, 64, aligned=True)
-    assert "höhe" not in source.text and ".entry" in compile_source(source.text, target).ptx
+    assert "höhe" not in source.text and ".entry" in compile_source(source.text, source.isa).ptx

@@ -22,7 +22,7 @@ L2_BYTES_PER_CYCLE = 32
 L1_BYTES_PER_CYCLE = 128
 INSTRUCTIONS_PER_CYCLE = 96
 
-_LAUNCH_CYCLES = 5000
+LAUNCH_CYCLES = 5000
 _MOST_PARTS = 4096
 _MOST_PARTIAL_SUMS = 1 << 26
 
@@ -57,7 +57,7 @@ class GpuSolver(Solver[Knobs]):
         cycles = size / MEMORY_BYTES_PER_CYCLE
         if split > 1:
             parts = 2 * split * problem.destination.elements * problem.total.size / L2_BYTES_PER_CYCLE
-            cycles += parts + _LAUNCH_CYCLES * self.target.multiprocessors
+            cycles += parts + LAUNCH_CYCLES * self.target.multiprocessors
         return cycles
 
     def in_parts(self, part: Range, results: Sequence[Range], lane: Range, store: Store) -> tuple[Store, list[Stage]]:

@@ -11,12 +11,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from convplan.codegen.cuda.atoms import WarpAtom, warp_atoms
-from convplan.codegen.cuda.statements import WARP, BlockTile
+from convplan.codegen.cuda.atoms import WARP, WarpAtom, warp_atoms
+from convplan.codegen.cuda.statements import BlockTile
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import Program
+from convplan.layouts.elements import BFLOAT16, FLOAT16, FLOAT32, Element
 from convplan.layouts.memo import cached_property
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu import base
@@ -25,7 +26,8 @@ from convplan.solvers.knobs import require, require_choice
 
 _SIDES = (16, 32, 64, 128, 256)
 _MOST_SUM_REGISTERS = 128
-_MOST_WARPS = 8
+_MOST_THREADS = 256
+_LINE_BYTES = 128  # what a warp group reads of each line of a panel
 _REGISTER_FILE = 1 << 16
 _WARPS_TO_HIDE_LATENCY = 8
 _EXPOSED = 0.3  # of the lesser demands on arithmetic, shared memory and L2, the share that the greatest does not hide
@@ -53,36 +55,25 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         return None
 
     def candidates(self) -> Iterator[GemmKnobs]:
-        atom = self._best_atom
+        for atom in self._good_atoms:
+            for shape, stages in itertools.product(self._shapes(atom), (2, 3, 4)):
+                for warps in sorted({_warps(atom, *shape[:2], registers) for registers in self._sum_registers}):
+                    unsplit = GemmKnobs(atom.name, *shape, *warps, stages, split=1)
+                    for split in self._splits(self._tile(unsplit)):
+                        knobs = replace(unsplit, split=split)
+                        if stages <= self._steps(knobs) + 1 and not self._fault(self._tile(knobs)):
+                            yield knobs
+
+    def _shapes(self, atom: WarpAtom) -> Iterator[tuple[int, int, int]]:
+        """Rows, columns and depth of the tiles that are no larger than the matrix needs."""
         rows, columns, depth = self._matrix
-        depth_bytes = (64, 128) if atom.instruction else (64,)
-        depths = {_fitted(size // atom.a.size, depth, atom.depth) for size in depth_bytes}
         heights = {_fitted(side, rows, atom.rows) for side in _SIDES[1:]}
         widths = {_fitted(side, columns, atom.columns) for side in _SIDES[1:]}
-        for tile_rows, tile_columns, tile_depth in itertools.product(sorted(heights), sorted(widths), sorted(depths)):
-            for tile in self._pipelines(tile_rows, tile_columns, tile_depth):
-                for split in self._splits(tile):
-                    yield GemmKnobs(
-                        atom=atom.name,
-                        tile_rows=tile.rows,
-                        tile_columns=tile.columns,
-                        tile_depth=tile.depth,
-                        warp_rows=tile.warp_rows,
-                        warp_columns=tile.warp_columns,
-                        stages=tile.stages,
-                        split=split,
-                    )
-
-    def _pipelines(self, rows: int, columns: int, depth: int) -> list[BlockTile]:
-        """The deepest pipeline that fits, and the deepest that lets two blocks share a multiprocessor."""
-        atom = self._best_atom
-        warps = _warps(atom, rows, columns, self._sum_registers)
-        _, _, matrix_depth = self._matrix
-        deepest = min(ceil_div(matrix_depth, depth) + 1, 4)
-        tiles = [BlockTile(atom, rows, columns, depth, *warps, stages) for stages in range(deepest, 1, -1)]
-        fitting = [tile for tile in tiles if not self._fault(tile)]
-        fitting_twice = [tile for tile in fitting if 2 * tile.shared_bytes <= self.target.shared_memory]
-        return fitting[:1] + fitting_twice[:1]
+        depth_bytes = (64, 128) if atom.instruction else (64,)
+        depths = {_fitted(size // atom.a.size, depth, atom.depth) for size in depth_bytes}
+        if atom.is_warp_group:
+            depths = {_LINE_BYTES // atom.a.size}
+        return itertools.product(sorted(heights), sorted(widths), sorted(depths))
 
     def _splits(self, tile: BlockTile) -> list[int]:
         """No split, and those that give each multiprocessor about one, two and four blocks."""
@@ -107,8 +98,7 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
     def estimate(self, knobs: GemmKnobs) -> Estimate:
         tile = self._tile(knobs)
         blocks = self._blocks(tile) * knobs.split
-        _, all_steps = self._extent(tile)
-        steps = ceil_div(all_steps, knobs.split)
+        steps = self._steps(knobs)
         resident = self._resident(tile, blocks)
 
         step = _step_cycles(tile)
@@ -149,11 +139,15 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
     def _atoms(self) -> dict[str, WarpAtom]:
         problem, operands = self.problem, self.operands
         a, b = (operands.dense, operands.source) if operands.updates else (operands.source, problem.filter)
-        return {atom.name: atom for atom in warp_atoms(a.element, b.element, problem.total, problem.tf32)}
+        atoms = warp_atoms(a.element, b.element, problem.total, problem.tf32, self.target.isa)
+        return {atom.name: atom for atom in atoms}
 
     @cached_property
-    def _best_atom(self) -> WarpAtom:
-        return next(iter(self._atoms.values()))
+    def _good_atoms(self) -> list[WarpAtom]:
+        """The best for a warp group, if there is one, and the best for a warp, whose tiles can be smaller."""
+        for_groups = [atom for atom in self._atoms.values() if atom.is_warp_group]
+        for_warps = [atom for atom in self._atoms.values() if not atom.is_warp_group]
+        return for_groups[:1] + for_warps[:1]
 
     @cached_property
     def _matrix(self) -> tuple[int, int, int]:
@@ -165,15 +159,28 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         return (own, window, pixels) if operands.updates else (pixels, own, window)
 
     @property
-    def _sum_registers(self) -> int:
+    def _sum_registers(self) -> tuple[int, ...]:
         """For one thread of a good tile. Zero points need sums of their own, and FMA units larger fragments."""
         has_zero_point = self.operands.source.zero_point or self.problem.filter.zero_point
-        is_lean = self._best_atom.instruction and not has_zero_point
-        return _MOST_SUM_REGISTERS if is_lean else _MOST_SUM_REGISTERS // 2
+        is_lean = self._good_atoms[0].instruction and not has_zero_point
+        return (_MOST_SUM_REGISTERS, _MOST_SUM_REGISTERS // 2) if is_lean else (_MOST_SUM_REGISTERS // 2,)
 
     def _tile(self, knobs: GemmKnobs) -> BlockTile:
         shape = knobs.tile_rows, knobs.tile_columns, knobs.tile_depth
-        return BlockTile(self._atoms[knobs.atom], *shape, knobs.warp_rows, knobs.warp_columns, knobs.stages)
+        warps = knobs.warp_rows, knobs.warp_columns
+        published = self._rounds_early if knobs.split == 1 else None
+        return BlockTile(self._atoms[knobs.atom], *shape, *warps, knobs.stages, published or self.problem.total)
+
+    @cached_property
+    def _rounds_early(self) -> Element | None:
+        """The result's type, if it has 16 bits and a whole sum needs nothing but rounding. That halves its traffic."""
+        problem = self.problem
+        is_narrow = problem.destination.element in (BFLOAT16, FLOAT16) and problem.total == FLOAT32
+        return problem.destination.element if is_narrow and problem.epilogue.only_rounds else None
+
+    def _steps(self, knobs: GemmKnobs) -> int:
+        """Of one block."""
+        return ceil_div(ceil_div(self._matrix[2], knobs.tile_depth), knobs.split)
 
     def _blocks(self, tile: BlockTile) -> int:
         rows, columns, _ = self._matrix
@@ -187,11 +194,12 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
     def _fault(self, tile: BlockTile) -> str | None:
         """Why a tile cannot be used, if it cannot."""
         atom = tile.atom
-        warps = tile.warp_rows * tile.warp_columns
+        if atom.is_warp_group and tile.depth * atom.a.size != _LINE_BYTES:
+            return f"{atom.name} needs a tile_depth of {_LINE_BYTES // atom.a.size}"
         if tile.rows < tile.warp_rows * atom.rows or tile.columns < tile.warp_columns * atom.columns:
             return f"each warp needs at least {atom.rows} rows and {atom.columns} columns of the tile; use fewer warps"
-        if warps > _MOST_WARPS or tile.sums_per_thread * atom.total.size > 4 * _MOST_SUM_REGISTERS:
-            return f"use at most {_MOST_WARPS} warps, with at most {_MOST_SUM_REGISTERS} registers of sums in a thread"
+        if tile.threads > _MOST_THREADS or tile.sums_per_thread * atom.total.size > 4 * _MOST_SUM_REGISTERS:
+            return f"use at most {_MOST_THREADS} threads, each with at most {_MOST_SUM_REGISTERS} registers of sums"
         if max(tile.rows, tile.columns) > tile.threads * tile.lanes(self.problem.destination.element):
             return "a line of the tile is longer than its threads can write at once; use more warps"
         if tile.shared_bytes > self.target.shared_memory:
@@ -218,7 +226,7 @@ def _fitted(size: int, needed: int, least: int) -> int:
 
 def _warps(atom: WarpAtom, rows: int, columns: int, registers: int) -> tuple[int, int]:
     """Four warps, or as many as hold the sums. Each gets a part that is nearly square, which has the fewest loads."""
-    wanted = max(4, rows * columns * atom.total.size // (4 * WARP * registers))
+    wanted = max(4 * WARP, rows * columns * atom.total.size // (4 * registers)) // atom.threads
     down = across = 1
     while down * across < wanted:
         height, width = rows // down, columns // across

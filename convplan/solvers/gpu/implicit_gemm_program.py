@@ -77,6 +77,8 @@ def lower_gemm(solver: GpuSolver[Any], tile: BlockTile, split: int) -> Program:
     else:
         a, b = source, weights
         store = problem.epilogue.store(dense, exists, result_channel, image, Range(slot, index(points_in(runs))))
+    if tile.published != problem.total:  # the sums are rounded on their way into shared memory
+        store = store._replace(steps=())
 
     blocks = [row_block, *operands.phases, group, column_block]
     if by_image:

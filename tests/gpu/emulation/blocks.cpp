@@ -2,6 +2,7 @@
 //
 // It is as unkind as the hardware may be, so that missing synchronisation changes results. A warp runs until it has to
 // wait for the others. Shared memory starts as NaN, and so does the target of a copy until that is waited for.
+// wgmma reads its operands both as it is issued and as it is waited for, and only then adds to its sums.
 #undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
 #include "blocks.h"
 
@@ -10,6 +11,7 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <deque>
 #include <vector>
 
@@ -25,10 +27,17 @@ struct Copy {
     int size;
 };
 
+struct RunningProduct {
+    GroupProduct instruction;
+    std::vector<float> operands;  // as it was issued
+};
+
 struct Fiber {
     jmp_buf place;
     State state;
     std::deque<std::vector<Copy>> groups;  // the last is still open
+    std::deque<std::vector<RunningProduct>> products;  // likewise
+    bool has_unshared_stores, has_begun_products;
     void (*collective)(Fiber* warp);
     void* result;
     const void *a, *b;
@@ -41,6 +50,7 @@ alignas(128) char arena[MARGIN + MOST_SHARED + MARGIN];
 void (*kernel)(const void*);
 const void* arguments;
 const char* fault;
+bool stores_are_shared;  // with wgmma, by every thread, at the last barrier
 int started, threads, shared_bytes, thread, block;
 
 void yield(State state) {
@@ -85,8 +95,12 @@ State run_warp(Fiber* warp) {
 
 void run_block() {
     memset(shared_memory(), 0xff, shared_bytes);
-    for (int i = 0; i < threads; ++i) fibers[i].groups.assign(1, {});
+    for (Fiber* fiber = fibers; fiber < fibers + threads; ++fiber) {
+        fiber->groups.assign(1, {}), fiber->products.assign(1, {});
+        fiber->has_unshared_stores = fiber->has_begun_products = false;
+    }
     for (int done = 0; !done && !fault;) {
+        stores_are_shared = std::none_of(fibers, fibers + threads, [](Fiber& each) { return each.has_unshared_stores; });
         for (int i = 0; i < threads && !fault; i += WARP) done += WARP * (run_warp(fibers + i) == DONE);
         if (done && done < threads && !fault) fault = "some warps never reach a barrier";
     }
@@ -134,6 +148,40 @@ template <bool TRANSPOSED> void load(Fiber* warp) {
             }
 }
 
+// Appends the 16 terms of one row of A, or one column of B.
+void read_terms(const GroupProduct::Operand& operand, int side, Format format, std::vector<float>& terms) {
+    const auto field = [&](int first_bit) { return unsigned(operand.descriptor >> first_bit) % (1 << 14) * 16; };
+    const unsigned start = field(0), leading = field(16), stride = field(32);
+    require(operand.descriptor >> 46 == 1 << 16, "a descriptor without the swizzle of 128 bytes");
+    for (int k = 0; k < 16; ++k) {
+        unsigned address = start + (operand.across ? side / 64 * leading + k / 8 * stride + k % 8 * 128 + side % 64 * 2
+                                                   : side / 8 * stride + side % 8 * 128 + k * 2);
+        address ^= address / 128 % 8 * 16;
+        require(address - SHARED_START < unsigned(shared_bytes), "wgmma reads outside the block's shared memory");
+        terms.push_back(decode(shared_memory() + address - SHARED_START, 0, format));
+    }
+}
+
+// What this thread's sums need: two rows, then two of every eight columns.
+std::vector<float> operands_of(const GroupProduct& product) {
+    const int warp = thread / WARP % 4, lane = thread % WARP;
+    std::vector<float> terms;
+    for (int i = 0; i < 2; ++i) read_terms(product.a, 16 * warp + lane / 4 + 8 * i, product.format, terms);
+    for (int j = 0; j < product.columns / 4; ++j) read_terms(product.b, j / 2 * 8 + lane % 4 * 2 + j % 2, product.format, terms);
+    return terms;
+}
+
+void finish(const RunningProduct& product) {
+    const std::vector<float> terms = operands_of(product.instruction);
+    require(!memcmp(terms.data(), product.operands.data(), 4 * terms.size()), "an operand changes under wgmma");
+    for (int i = 0; i < product.instruction.columns / 2; ++i) {
+        const float *row = &terms[16 * (i / 2 % 2)], *column = &terms[16 * (2 + i / 4 * 2 + i % 2)];
+        double sum = 0;
+        for (int k = 0; k < 16; ++k) sum += double(row[k]) * column[k];
+        product.instruction.sums[i] += sum;
+    }
+}
+
 void meet(void (*collective)(Fiber*), void* result, const void* a, const void* b, int a_format, int b_format) {
     Fiber& own = fibers[thread];
     own.collective = collective, own.result = result, own.a = a, own.b = b;
@@ -159,6 +207,11 @@ void check_access(const void* address, int size) {
     require(inside || !is_shared(address), "an access outside the block's shared memory");
 }
 
+void check_store(const void* address, int size) {
+    check_access(address, size);
+    fibers[thread].has_unshared_stores |= is_shared(address);
+}
+
 void start_copy(void* to, const void* from, int size, bool valid) {
     require(is_shared(to) && !is_shared(from), "cp.async goes from global to shared memory");
     check_access(to, size);
@@ -171,7 +224,10 @@ void commit_copies() { fibers[thread].groups.emplace_back(); }
 
 void finish_copies(unsigned pending) {
     for (auto& groups = fibers[thread].groups; groups.size() > pending + 1; groups.pop_front())
-        for (const Copy& copy : groups.front()) copy.from ? memcpy(copy.to, copy.from, copy.size) : memset(copy.to, 0, copy.size);
+        for (const Copy& copy : groups.front()) {
+            copy.from ? memcpy(copy.to, copy.from, copy.size) : memset(copy.to, 0, copy.size);
+            fibers[thread].has_unshared_stores = true;
+        }
 }
 
 void warp_load(unsigned* to, const void* row, bool transposed) {
@@ -182,6 +238,21 @@ void warp_load(unsigned* to, const void* row, bool transposed) {
 
 void warp_multiply(void* sums, const unsigned* a, const unsigned* b, Format a_format, Format b_format) {
     meet(multiply, sums, a, b, a_format, b_format);
+}
+
+void share_with_products() { fibers[thread].has_unshared_stores = false; }
+void begin_products() { fibers[thread].has_begun_products = true; }
+void commit_products() { fibers[thread].products.emplace_back(); }
+
+void start_product(const GroupProduct& product) {
+    require(threads % (4 * WARP) == 0, "wgmma needs groups of four warps");
+    require(stores_are_shared && fibers[thread].has_begun_products, "wgmma is issued without its fences");
+    fibers[thread].products.back().push_back({product, operands_of(product)});
+}
+
+void finish_products(unsigned pending) {
+    for (auto& groups = fibers[thread].products; groups.size() > pending + 1; groups.pop_front())
+        for (const RunningProduct& product : groups.front()) finish(product);
 }
 
 // Returns what went wrong, if anything. Blocks run last to first, since a kernel may not count on their order.

@@ -1,5 +1,6 @@
 // What emulated kernels call in blocks.cpp.
 #pragma once
+#include <stdint.h>
 
 #ifdef __aarch64__
 using Half = __fp16;
@@ -9,6 +10,19 @@ using Half = _Float16;
 
 enum Format { BF16, F16, TF32, S8, U8 };
 
+constexpr unsigned SHARED_START = 1024;  // the address of a block's first byte, as on a card
+
+// One wgmma instruction.
+struct GroupProduct {
+    float* sums;
+    int columns;
+    Format format;
+    struct Operand {
+        uint64_t descriptor;
+        bool across;
+    } a, b;
+};
+
 int thread_index();
 int block_index();
 int block_threads();
@@ -16,8 +30,14 @@ char* shared_memory();
 void barrier();
 void require(bool condition, const char* fault);
 void check_access(const void* address, int size);
+void check_store(const void* address, int size);
 void start_copy(void* to, const void* from, int size, bool valid);
 void commit_copies();
 void finish_copies(unsigned pending);
 void warp_load(unsigned* to, const void* row, bool transposed);
 void warp_multiply(void* sums, const unsigned* a, const unsigned* b, Format a_format, Format b_format);
+void share_with_products();
+void begin_products();
+void start_product(const GroupProduct& product);
+void commit_products();
+void finish_products(unsigned pending);

@@ -24,10 +24,11 @@ template <class T> T load(const void* from) {
 }
 
 template <class T> void store(void* to, const T& value) {
-    check_access(to, sizeof(T));
+    check_store(to, sizeof(T));
     memcpy(to, &value, sizeof(T));
 }
 
+inline unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - shared_memory() + SHARED_START; }
 inline void raise_to(unsigned* slot, unsigned value) { *slot = value > *slot ? value : *slot; }
 template <int BYTES> void copy_async(void* to, const void* from, bool valid) {
     static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
@@ -52,6 +53,20 @@ MMA(mma_s8u8, int, S8, U8)
 MMA(mma_u8s8, int, U8, S8)
 MMA(mma_u8u8, int, U8, U8)
 
+#define WGMMA(name, format)                                                                                 \
+    struct name {                                                                                           \
+        template <int N, bool A_ACROSS, bool B_ACROSS> static void run(float* sums, uint64_t a, uint64_t b) { \
+            static_assert(N == 64 || N == 128 || N == 256);                                                 \
+            start_product({sums, N, format, {a, A_ACROSS}, {b, B_ACROSS}});                                 \
+        }                                                                                                   \
+    };
+
+WGMMA(wgmma_bf16, BF16)
+WGMMA(wgmma_f16, F16)
+
+template <int PENDING> void await_products() { finish_products(PENDING); }
+inline void pin(float&) {}
+
 inline unsigned to_tf32(float value) {  // ties away from zero
     const unsigned bits = load<unsigned>(&value);
     return value != value ? 0x7fffe000 : (bits + 0x1000) & ~0x1fffu;
@@ -66,5 +81,9 @@ inline short to_half(float value) {
     const Half half = value;
     return value != value ? 0x7fff : load<short>(&half);
 }
+
+inline unsigned pair_of(uint16_t first, uint16_t second) { return first | unsigned(second) << 16; }
+inline unsigned to_bfloat16_pair(float first, float second) { return pair_of(to_bfloat16(first), to_bfloat16(second)); }
+inline unsigned to_float16_pair(float first, float second) { return pair_of(to_half(first), to_half(second)); }
 
 inline float from_half(short bits) { return load<Half>(&bits); }
