@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import glob
 import hashlib
 import json
 import os
@@ -146,8 +145,9 @@ def write_whole(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = F
 
     Drafts that killed writers left of this file are removed. So of two writers at once, the earlier may get an OSError.
     """
-    for abandoned in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * _DRAFT_DIGITS}.tmp"):
-        _remove(abandoned)
+    for other in path.parent.glob(f"*.{'[0-9a-f]' * _DRAFT_DIGITS}.tmp"):  # one pattern, so it is compiled once
+        if Path(other.stem).stem == path.name:
+            _remove(other)
     draft = path.with_name(f"{path.name}.{os.urandom(_DRAFT_DIGITS // 2).hex()}.tmp")
     try:
         with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:

@@ -6,6 +6,7 @@ emitter see that lanes are contiguous, that two addresses differ by a constant o
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -68,8 +69,12 @@ class Index:
         self._hash = 0  # computed on first use
         low = high = constant
         for term, weight in terms.items():
-            low += weight * (term.low if weight > 0 else term.high)
-            high += weight * (term.high if weight > 0 else term.low)
+            if weight > 0:
+                low += weight * term.low
+                high += weight * term.high
+            else:
+                low += weight * term.high
+                high += weight * term.low
         self.low, self.high = low, high
 
     def __hash__(self) -> int:
@@ -110,22 +115,21 @@ class Index:
     def __add__(self, other: Int) -> Index:
         if isinstance(other, int):
             return Index(self.terms, self.constant + other) if other else self
-        other = index(other)
-        terms = dict(self.terms)
-        for term, weight in other.terms.items():
-            total = terms.get(term, 0) + weight
-            if total:
-                terms[term] = total
-            else:
-                del terms[term]
-        return Index(terms, self.constant + other.constant)
+        return self._plus(index(other), 1)
+
+    def _plus(self, other: Index, factor: int) -> Index:
+        terms = self.terms.copy()
+        _add_terms(terms, other, factor)
+        return Index(terms, self.constant + other.constant * factor)
 
     def __mul__(self, other: Int) -> Index:
         if isinstance(other, int):
-            if other == 0:
-                return Index({})
+            if other in (0, 1):
+                return self if other else Index({})
             return Index({term: weight * other for term, weight in self.terms.items()}, self.constant * other)
         other = index(other)
+        if not other.terms:
+            return self * other.constant
         product = self * other.constant + Index(other.terms) * self.constant
         for a, weight in self.terms.items():
             for b, factor in other.terms.items():
@@ -139,7 +143,7 @@ class Index:
         return self * -1
 
     def __sub__(self, other: Int) -> Index:
-        return self + other * -1
+        return self + -other if isinstance(other, int) else self._plus(index(other), -1)
 
     def __rsub__(self, other: int) -> Index:
         return -self + other
@@ -188,17 +192,23 @@ class Index:
         return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
 
     def substitute(self, values: Mapping[Term, Index]) -> Index:
-        changed = [term for term in self.terms if not term.variables.isdisjoint(values)]
+        terms, changed = {}, []
+        for term, weight in self.terms.items():
+            if term.variables.isdisjoint(values):
+                terms[term] = weight
+            else:
+                changed.append((term.substitute(values), weight))
         if not changed:
             return self
-        result = Index({term: weight for term, weight in self.terms.items() if term not in changed}, self.constant)
-        for term in changed:
-            result += term.substitute(values) * self.terms[term]
-        return result
+        constant = self.constant
+        for value, weight in changed:
+            _add_terms(terms, value, weight)
+            constant += value.constant * weight
+        return Index(terms, constant)
 
     def given(self, variable: Index, value: Int) -> Index:
         """This index with `value` in place of one variable."""
-        return self.substitute(assign([(variable, value)]))
+        return self.substitute({variable.term: index(value)}) if variable.terms else self
 
     def uses(self, *variables: Index) -> bool:
         """Whether this index depends on any of `variables`."""
@@ -213,6 +223,15 @@ class Index:
         if any(not term.is_given and wanted in term.variables for term in self.terms):
             return None
         return self.terms.get(wanted, 0)
+
+
+def _add_terms(terms: dict[Term, int], other: Index, factor: int) -> None:
+    for term, weight in other.terms.items():
+        total = terms.get(term, 0) + weight * factor
+        if total:
+            terms[term] = total
+        else:
+            del terms[term]
 
 
 Whole = TypeVar("Whole", int, Index)
@@ -238,6 +257,20 @@ def variable(name: str, count: Int, start: int = 0) -> Index:
 def last_value(name: Index) -> Index:
     """Of a variable, in this run."""
     return name.greatest if name.term.operands else index(name.high)
+
+
+def possible_values(expression: Index, most_cases: int) -> set[int] | None:
+    """None if it depends on a run-time size, or if its variables have more than `most_cases` settings between them."""
+    names = list(expression.variables)
+    if math.prod(name.high - name.low + 1 for name in names) > most_cases:
+        return None
+    found = set()
+    for setting in itertools.product(*(range(name.low, name.high + 1) for name in names)):
+        value = expression.substitute(dict(zip(names, map(index, setting), strict=True)))
+        if value.terms:
+            return None
+        found.add(value.constant)
+    return found
 
 
 def assign(pairs: Iterable[tuple[Index, Int]]) -> dict[Term, Index]:

@@ -132,7 +132,7 @@ class Access(NamedTuple):
         return not distance.terms and 0 <= distance.constant < _COMPACT_VECTORS * (lane.high + 1)
 
     def rewrite(self, rewrite: Rewrite) -> Access:
-        return Access(self.buffer, rewrite(self.offset), _rewrite_guards(self.guards, rewrite))
+        return Access(self.buffer, rewrite(self.offset), self.guards and _rewrite_guards(self.guards, rewrite))
 
     def where(self, values: Mapping[Term, Index]) -> Access:
         """This access with `values` in place of their variables. Guards that become certain are dropped."""

@@ -8,6 +8,7 @@ daemon process may have one. Helpers only save time: whatever one fails to make 
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import pickle
 import queue
@@ -31,6 +32,7 @@ _Job: TypeAlias = tuple[Recipe, Future[None]]
 JOBS_PER_HELPER = 6  # fewer are done by the time that it has started
 _MOST_HELPERS = 7
 _QUIET_SECONDS = 1.0
+_OBJECTS_PER_COLLECTION = 100_000  # in a helper, which makes many and frees nearly all without the collector
 _START = "import sys; sys.path[:] = sys.argv[1:]; from convplan.codegen.workshop import serve; serve()"
 _READY = b"convplan is ready\n"
 
@@ -133,6 +135,7 @@ def start_helper(orders: IO[bytes] | int, replies: int) -> subprocess.Popen[byte
 def serve() -> None:
     """All that a helper does. It ends with its input, and so with its parent."""
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     replies.write(_READY)
     with cache.in_memory():
         while True:

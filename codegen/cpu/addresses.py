@@ -129,7 +129,11 @@ class Addresses:
 
     def depth(self, *expressions: Index) -> int:
         """The outermost scope in which all of `expressions` can be computed."""
-        return max((self._depth(term) for expression in expressions for term in expression.terms), default=0)
+        deepest = 0
+        for expression in expressions:
+            for term in expression.terms:
+                deepest = max(deepest, self._depth(term))
+        return deepest
 
     def _starting_offset(self, access: Access) -> int:
         """The part of a constant offset that goes into the pointer, so that the rest fits in the instruction."""
@@ -149,6 +153,8 @@ class Addresses:
             return (value < limit) & (value >= 0)
 
     def _depth(self, term: Term) -> int:
+        if term.operation == "variable":
+            return self._bindings[term][1]
         return max((self._bindings[name][1] for name in term.variables), default=0)
 
     def _by_depth(self, expression: Index) -> Iterator[tuple[int, Index, Index]]:
@@ -162,10 +168,11 @@ class Addresses:
     def _once(self, purpose: str, expression: Index, depth: int, emit: Callable[[], Value]) -> Value:
         """Call `emit` in the scope at `depth`, unless that scope has the value for this purpose and expression."""
         known = self.fn.scopes[depth].known
-        if (purpose, expression) not in known:
+        value = known.get((purpose, expression))
+        if value is None:
             with self.fn.hoisted(depth):
-                known[purpose, expression] = emit()
-        return known[purpose, expression]
+                value = known[purpose, expression] = emit()
+        return value
 
     def _move(self, pointer: Value, group: Index, kind: str) -> Value:
         return pointer.at(self.value(group), kind)

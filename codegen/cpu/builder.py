@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from convplan.codegen.index import Index
 _SCALARS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double"}
 
 
+@functools.cache
 def type_name(kind: str, lanes: int = 0) -> str:
     """The IR type of `lanes` values of `kind`. Zero lanes is a scalar."""
     scalar = _SCALARS.get(kind, kind)

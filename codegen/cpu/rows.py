@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from convplan.codegen.cpu.addresses import Addresses
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.index import Index, Term, assign, ceil_div, maximum, product, unravel
+from convplan.codegen.index import Index, Term, assign, ceil_div, maximum, possible_values, product, unravel
 from convplan.codegen.program import MAX_ROWS, Contract, Range
+
+_MOST_CASES = 64  # of a number of rows that depends on the block, which are looked at to find the heights in use
 
 
 class TileHeight(NamedTuple):
@@ -36,14 +38,23 @@ def shortest_tile(most: int) -> int:
 
 def tile_heights(most: int, count: Index) -> list[TileHeight]:
     """The tiles to compile for `count` rows, tallest first."""
-    if not count.terms:
-        tiles = ceil_div(max(count.constant, 1), most)
-        heights = sorted({ceil_div(count.constant, tiles), count.constant // tiles}, reverse=True)
-        return [TileHeight(height, is_exact=True) for height in heights]
-    # The count is known only at run time. Each of three tiles serves every height down to the next one's.
+    counts = possible_values(count, _MOST_CASES) or ()
+    used = {height for each in counts for height in _heights_for(each, most)}
+    if 0 < len(used) <= 3:
+        return [TileHeight(height, is_exact=True) for height in sorted(used, reverse=True)]
+    # Each of three tiles serves every height down to the next one's.
     most = max(min(most, count.high), 1)
     heights = sorted({most, max(most - 1, 1), shortest_tile(most)}, reverse=True)
     return [TileHeight(height, is_exact=height == below + 1) for height, below in itertools.pairwise([*heights, 0])]
+
+
+def _heights_for(count: int, most: int) -> set[int]:
+    """Those that `balanced_heights` cuts this many rows into."""
+    full_tiles = max(ceil_div(count - most**2, most), 0)
+    left = count - full_tiles * most
+    tiles = ceil_div(left, most)
+    balanced = {ceil_div(left, tiles), left // tiles} if left > 0 else set()
+    return balanced | {most} if full_tiles else balanced
 
 
 class Rows:
@@ -62,8 +73,8 @@ class Rows:
             else:
                 self._spans.append(span)
         self._names = frozenset(name for span in self._spans for name in span.variable.terms)
-        self._count = product(maximum(span.count, 0) for span in self._spans)
-        fits_one_tile = not self._count.terms and self._count.constant <= op.tile.height
+        self.count = product(maximum(span.count, 0) for span in self._spans)
+        fits_one_tile = not self.count.terms and self.count.constant <= op.tile.height
         self._needs_table = not (fits_one_tile or _are_evenly_spaced(self._spans, op))
         self._columns: dict[Index, Index] = {}  # a part of an index -> the variable that stands for it
 
@@ -83,7 +94,7 @@ class Rows:
         """Fill the table, and return the number of rows."""
         memory = self._memory
         if not self._needs_table:
-            return self._count
+            return self.count
         most = math.prod(max(span.count.high, 1) for span in self._spans)
         assert most <= MAX_ROWS
         self._table = memory.fn.stack(8 * most * max(len(self._columns), 1))
@@ -95,7 +106,7 @@ class Rows:
             return [count[0] + 1]
 
         (count,) = memory.carry(self._spans, [memory.value(0)], append)
-        return memory.fresh(0, most, count) if self._count.terms else self._count
+        return memory.fresh(0, most, count) if self.count.terms else self.count
 
     def at(self, place: Index) -> dict[Term, Index]:
         """The substitution that gives the row at `place` in the list."""

@@ -178,6 +178,7 @@ template <class Atom, class A, class B, int WARP_ROWS, int WARP_COLUMNS, bool A_
             if constexpr (ASYNCHRONOUS) share_with_products();
             barrier();  // this step's panels have arrived, and the spare ones are free
             if constexpr (ASYNCHRONOUS) {
+                pin_sums();
                 begin_products();
                 add(panels(slot), a_start, b_start);
                 commit_products();
@@ -189,12 +190,11 @@ template <class Atom, class A, class B, int WARP_ROWS, int WARP_COLUMNS, bool A_
             }
             slot = next(slot), spare = next(spare);
         }
-        if constexpr (ASYNCHRONOUS) await_sums();
+        if constexpr (ASYNCHRONOUS) await_products<0>(), pin_sums();
         barrier();  // the results will overwrite the panels
     }
 
-    DEVICE void await_sums() {
-        await_products<0>();
+    DEVICE void pin_sums() {
 #pragma unroll
         for (int i = 0; i < DOWN * ACROSS * Atom::SUMS; ++i)
             pin(sums[i / Atom::SUMS / ACROSS][i / Atom::SUMS % ACROSS][i % Atom::SUMS]);

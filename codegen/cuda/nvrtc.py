@@ -31,7 +31,7 @@ def compile_source(source: str, isa: str, flush_subnormals: bool = False) -> Com
     nvrtc = _library()
     if int(isa.removeprefix("sm_").removesuffix("a")) not in nvrtc.getSupportedArchs():
         raise UnsupportedError(f"NVRTC {'.'.join(map(str, nvrtc.getVersion()))} does not know {isa}; {INSTALL}")
-    headers = {path.name: path.read_text() for path in Path(__file__).parent.glob("*.cuh")}
+    headers = {path.name.encode(): path.read_bytes() for path in Path(__file__).parent.glob("*.cuh")}
     program = nvrtc.createProgram(source, "convplan.cu", [*headers.values()], [*headers])
     try:
         nvrtc.compileProgram(

@@ -110,7 +110,7 @@ DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" 
 template <int PENDING> DEVICE void await_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
-// The compiler takes a sum to be ready as soon as wgmma is issued. This keeps it from moving a use above the wait.
+// The compiler does not know that wgmma is asynchronous. This keeps it from moving work on a sum across a fence or a wait.
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
 DEVICE unsigned to_tf32(float value) {
