@@ -49,7 +49,7 @@ WARP_ATOMS = (
 
 def warp_atoms(a: Element, b: Element, total: Element, tf32: bool, isa: str) -> list[WarpAtom]:
     """Those of a card that multiply values of types `a` and `b` exactly, or with `tf32` to 11 bits. Best first."""
-    present = [atom for atom in WARP_ATOMS if atom.isa in ("", f"{isa}a")]
+    present = [atom for atom in WARP_ATOMS if atom.isa.removesuffix("a") in ("", isa.removesuffix("a"))]
     allowed = [atom for atom in present if tf32 or atom.name != "mma tf32"]
     return [atom for atom in allowed if atom.total == total and _holds(atom.a, a) and _holds(atom.b, b)]
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
-from convplan.codegen.cuda.target import INSTALL, OLDEST_CAPABILITY, gpu_target
+from convplan.codegen.cuda.target import INSTALL, OLDEST_CAPABILITY, GpuTarget
 from convplan.layouts.errors import BindError, UnsupportedError
 
 _DEVICE_MEMORY = (2, 3)  # cudaMemoryTypeDevice, cudaMemoryTypeManaged
@@ -76,7 +76,7 @@ class Gpu:
                 "(Ampere) or later, or device='cpu'"
             )
         sizes = card["multiProcessorCount"], card["sharedMemPerBlockOptin"], card["l2CacheSize"]
-        self.target = gpu_target(capability, *sizes)
+        self.target = GpuTarget(f"sm_{capability}", *sizes)
         self._modules: dict[bytes, int] = {}
         # In this thread we would have to choose its own card again afterwards, which creates a context there too.
         with ThreadPoolExecutor(1) as pool:

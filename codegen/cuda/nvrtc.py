@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from convplan.codegen.cache import cached
 from convplan.codegen.cuda.gpu import load_cupy
-from convplan.codegen.cuda.target import INSTALL
+from convplan.codegen.cuda.target import INSTALL, capability_of
 from convplan.layouts.errors import UnsupportedError
 
 # Multiplications and additions are fused only where the source says so, and subnormals are kept unless asked.
@@ -29,7 +29,7 @@ def cubin(source: str, isa: str, flush_subnormals: bool = False) -> bytes:
 def compile_source(source: str, isa: str, flush_subnormals: bool = False) -> Compiled:
     """`isa` is such as "sm_90", or "sm_90a" for the instructions that later cards lack."""
     nvrtc = _library()
-    if int(isa.removeprefix("sm_").removesuffix("a")) not in nvrtc.getSupportedArchs():
+    if capability_of(isa) not in nvrtc.getSupportedArchs():
         raise UnsupportedError(f"NVRTC {'.'.join(map(str, nvrtc.getVersion()))} does not know {isa}; {INSTALL}")
     headers = {path.name.encode(): path.read_bytes() for path in Path(__file__).parent.glob("*.cuh")}
     program = nvrtc.createProgram(source, "convplan.cu", [*headers.values()], [*headers])

@@ -9,7 +9,8 @@ OLDEST_CAPABILITY = 80
 INSTALL = "run pip install 'convplan[cuda13]', or 'convplan[cuda12]' for a CUDA 12 driver"
 # By compute capability: multiprocessors of a typical card, KiB of shared memory for one block, MiB of L2.
 _TYPICAL = {80: (108, 163, 40), 86: (82, 99, 6), 89: (128, 99, 72), 90: (132, 227, 50), 100: (148, 227, 126)}
-GPU_ISAS = tuple(f"sm_{capability}" for capability in _TYPICAL)
+# With "sm_90a" in place of "sm_90", the heuristics also propose the instructions that only those cards have.
+GPU_ISAS = (*(f"sm_{capability}" for capability in _TYPICAL), "sm_90a")
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,12 @@ class GpuTarget:
         )
 
 
-def gpu_target(capability: int, multiprocessors: int, shared_memory: int, l2: int) -> GpuTarget:
-    return GpuTarget(f"sm_{capability}", multiprocessors, shared_memory, l2)
+def capability_of(isa: str) -> int:
+    return int(isa.removeprefix("sm_").removesuffix("a"))
 
 
 def typical_gpu(isa: str) -> GpuTarget:
     """A common card of one of `GPU_ISAS`."""
-    capability = int(isa.removeprefix("sm_"))
+    capability = capability_of(isa)
     multiprocessors, shared_memory, l2 = _TYPICAL[capability]
-    return gpu_target(capability, multiprocessors, shared_memory << 10, l2 << 20)
+    return GpuTarget(isa, multiprocessors, shared_memory << 10, l2 << 20)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -25,10 +26,12 @@ class Case(NamedTuple):
     suite: str
     keywords: dict[str, Any]  # of the descriptor
     channels_last: bool = True
+    isa: str | None = None
 
 
 _CASES = {
     "bfloat16": Case("resnet50", {"dtype": "bfloat16"}),
+    "bfloat16-wgmma": Case("resnet50", {"dtype": "bfloat16"}, isa="sm_90a"),
     "tf32": Case("resnet50", {"tf32": True}),
     "float32": Case("resnet50", {}),
     "bfloat16-nchw": Case("resnet50", {"dtype": "bfloat16"}, channels_last=False),
@@ -43,7 +46,7 @@ def _layer(case: Case, geometry: str) -> Layer:
     """It has PyTorch's own layouts, so both sides pay for whatever they rearrange."""
     layout = "channels_last" if case.channels_last else "channels_first"
     layouts = dict.fromkeys(("input_layout", "filter_layout", "output_layout"), layout)
-    return create_layer(ConvDescriptor.parse(geometry, **case.keywords, **layouts), device="cuda")
+    return create_layer(ConvDescriptor.parse(geometry, **case.keywords, **layouts), device="cuda", isa=case.isa)
 
 
 def _contenders(torch: Any, layer: Layer, channels_last: bool) -> Iterator[tuple[str, Run, Run]]:
@@ -131,8 +134,14 @@ def main() -> None:
         parser.error("this PyTorch has no CUDA; install a build that has")
     torch.backends.cudnn.benchmark = True
     print(f"{torch.cuda.get_device_name()}: {target}; cuDNN {torch.backends.cudnn.version()}")
-    for name in options.case or _CASES:
-        _compare(torch, name, options.batch)
+    failed = False
+    for name in options.case or [name for name, case in _CASES.items() if case.isa in (None, f"{target.isa}a")]:
+        try:
+            _compare(torch, name, options.batch)
+        except ConvPlanError as error:
+            print(f"{name} failed: {error}")
+            failed = True
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

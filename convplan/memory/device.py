@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 from abc import ABC, abstractmethod
@@ -11,7 +12,7 @@ import numpy as np
 
 from convplan.codegen.cpu.target import CpuTarget, host_target
 from convplan.codegen.cuda.gpu import Gpu, open_gpu
-from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.cuda.target import GPU_ISAS, GpuTarget
 from convplan.codegen.targets import Target
 from convplan.layouts.errors import BindError, DescriptorError, shown
 from convplan.memory import cpu_copy
@@ -81,9 +82,13 @@ class Card(Device):
 
     def target(self, isa: str | None = None) -> GpuTarget:
         target = self.gpu.target
-        if isa not in (None, target.isa):
-            raise DescriptorError(f"isa={shown(isa)} is for CPUs, and {self.name} is {target.isa}; leave isa out")
-        return target
+        if isa is None or isa == target.isa:
+            return target
+        if isa == f"{target.isa}a" and isa in GPU_ISAS:
+            return dataclasses.replace(target, isa=isa)
+        raise DescriptorError(
+            f"isa={shown(isa)} is for other processors, and {self.name} is {target.isa}; leave isa out"
+        )
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> GpuArray:
         return allocate_on(self.gpu, shape, dtype, zeroed)

@@ -1,10 +1,14 @@
 """Runs layers on a GPU, real or emulated, and compares them with the reference."""
 
+import os
+
 import numpy as np
 from harness import assert_exact, logical, pass_planner, small_integers
 
 import convplan
 from convplan.codegen.cuda.gpu import load_cupy, open_gpu
+
+EXAMPLES = int(os.environ.get("CONVPLAN_TEST_GPU_EXAMPLES", 10))  # of each property test
 
 
 def shifted(layer, role, tensor):

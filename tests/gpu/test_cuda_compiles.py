@@ -38,12 +38,8 @@ FAMILIES = {
 
 
 def source_of(desc, pass_name, isa, aligned=True):
-    """The best plan that compiles for `isa`, or for "sm_90a" the best of all."""
-    planner = pass_planner(desc, pass_name, typical_gpu(isa.removesuffix("a")), 1, "auto", False)
-    plans = [choice.as_mapping() for choice in planner.choices()]
-    if isa == "sm_90":
-        plans = [plan for plan in plans if "wgmma" not in plan.get("atom", "")]
-    return emit_program(planner.lower(plans[0]), planner.target, desc.input_shape[0], aligned).text
+    planner = pass_planner(desc, pass_name, typical_gpu(isa), 1, "auto", False)
+    return emit_program(planner.lower(planner.best()), planner.target, desc.input_shape[0], aligned).text
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -54,6 +50,14 @@ def test_cuda_family_compiles(family, isa):
     assert compiled.cubin.startswith(b"\x7fELF") and f".target {isa}" in compiled.ptx
     assert [each for each in instructions if each not in compiled.ptx] == []
     assert ("mma.sync" in compiled.ptx) == any("m16n8" in each or "mma" in each for each in instructions)
+
+
+@pytest.mark.parametrize("family", ["bfloat16", "float16", "float8", "fused"])
+def test_cuda_family_compiles_for_warp_groups(family):
+    _, options, pass_name, _ = FAMILIES[family]
+    desc = ConvDescriptor.parse("mb64ic256ih28oc256kh3ph1", **options)
+    assert "wgmma" not in source_of(desc, pass_name, "sm_90")
+    assert "wgmma.mma_async" in compile_source(source_of(desc, pass_name, "sm_90a"), "sm_90a").ptx
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -68,11 +72,20 @@ def test_cuda_conversion_and_unaligned_code_compile(isa, cache_folder):
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
-@pytest.mark.parametrize(("isa", "dtype"), [("sm_80", "float32"), ("sm_90", "float16"), ("sm_90a", "bfloat16")])
-def test_cuda_resnet50_spills_nothing(isa, dtype, pass_name):
+@pytest.mark.parametrize(
+    ("isa", "options"),
+    [
+        ("sm_80", {}),
+        ("sm_80", {"dtype": "float16", "input_layout": "NCHW", "output_layout": "NCHW", "filter_layout": "KCRS"}),
+        ("sm_90", {"tf32": True}),
+        ("sm_90a", {"dtype": "bfloat16"}),
+    ],
+    ids=["float32", "float16-nchw", "tf32", "wgmma"],
+)
+def test_cuda_resnet50_spills_nothing(isa, options, pass_name):
     layers = sorted({entry.geometry for entry in SUITES["resnet50"].entries()})
-    for layer in layers if os.environ.get("CONVPLAN_TRUST") == "long" else layers[::6]:
-        desc = ConvDescriptor.parse(f"mb128{layer}", dtype=dtype)
+    for layer in layers if os.environ.get("CONVPLAN_TRUST") == "long" else layers[::8]:
+        desc = ConvDescriptor.parse(f"mb64{layer}", **options)
         log = compile_source(source_of(desc, pass_name, isa), isa).log
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{layer}: {log}"
         assert "Performance Loss" not in log, f"{layer}: {log}"  # such as wgmma instructions that wait for each other

@@ -1,7 +1,12 @@
 """The warp-group instructions, on the emulation and on a Hopper card."""
 
+import dataclasses
+
 import pytest
-from gpu_harness import check_exact, tiled
+from geometries import descriptors
+from gpu_harness import EXAMPLES, check_exact, tiled
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import convplan
 from convplan import ConvDescriptor, DescriptorError
@@ -39,6 +44,21 @@ def test_cuda_warp_groups_with_an_epilogue(hopper):
     check_exact(desc, "fwd", plan=tiled("fwd", "wgmma bfloat16", (64, 128, 64)))
 
 
+@pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
+@settings(max_examples=EXAMPLES // 2)
+@given(desc=descriptors(), seed=st.integers(0, 999))
+def test_cuda_any_geometry_in_warp_groups(hopper, pass_name, desc, seed):
+    desc = dataclasses.replace(desc, dtype="float16", filter_dtype="float16", output_dtype="float16")
+    plan = tiled(pass_name, "wgmma float16", (64, 64, 64), stages=2 + seed % 3)
+    check_exact(desc, pass_name, seed, aligned=seed % 5 != 1, plan=plan)
+
+
+def test_cuda_warp_groups_are_asked_for_by_isa(hopper):
+    desc = ConvDescriptor.parse("mb64ic256ih28oc256kh3ph1", dtype="bfloat16")
+    atoms = [convplan.make_plan(desc, device="cuda", isa=isa).knobs("fwd")["atom"] for isa in (None, "sm_90a")]
+    assert atoms == ["mma bfloat16", "wgmma bfloat16"]
+
+
 def test_cuda_warp_groups_are_refused_where_they_cannot_run(machine):
     desc = ConvDescriptor.parse(LAYER, dtype="bfloat16")
     with pytest.raises(DescriptorError, match="needs a tile_depth of 64"):
@@ -46,3 +66,5 @@ def test_cuda_warp_groups_are_refused_where_they_cannot_run(machine):
     machine.card["major"] = 10
     with pytest.raises(DescriptorError, match="atom is 'wgmma bfloat16'"):
         convplan.create_layer(desc, device="cuda:1", passes="fwd", plan=tiled("fwd", "wgmma bfloat16", (64, 64, 64)))
+    with pytest.raises(DescriptorError, match="cuda:1 is sm_100; leave isa out"):
+        convplan.create_layer(desc, device="cuda:1", isa="sm_90a")

@@ -1,11 +1,9 @@
 """GPU layers give the reference's results, on the emulation and on a card if there is one."""
 
-import os
-
 import numpy as np
 import pytest
 from geometries import descriptors
-from gpu_harness import check_exact, run, some_plan, tiled
+from gpu_harness import EXAMPLES, check_exact, run, some_plan, tiled
 from harness import small_integers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +15,6 @@ from convplan.codegen.postops import POST_OPS
 
 PASSES = ("fwd", "bwd", "upd")
 SEEDS = st.integers(0, 999)
-EXAMPLES = int(os.environ.get("CONVPLAN_TEST_GPU_EXAMPLES", 10))
 pytestmark = pytest.mark.usefixtures("cupy")
 
 WIDE = {"input_shape": (2, 48, 9, 7), "filter_shape": (40, 48, 3, 3), "padding": 1, "stride": (1, 2)}

@@ -61,7 +61,8 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
                     unsplit = GemmKnobs(atom.name, *shape, *warps, stages, split=1)
                     for split in self._splits(self._tile(unsplit)):
                         knobs = replace(unsplit, split=split)
-                        if stages <= self._steps(knobs) + 1 and not self._fault(self._tile(knobs)):
+                        tile = self._tile(knobs)
+                        if stages <= self._steps(knobs) + 1 and not self._fault(tile) and not _would_spill(tile):
                             yield knobs
 
     def _shapes(self, atom: WarpAtom) -> Iterator[tuple[int, int, int]]:
@@ -144,8 +145,8 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
 
     @cached_property
     def _good_atoms(self) -> list[WarpAtom]:
-        """The best for a warp group, if there is one, and the best for a warp, whose tiles can be smaller."""
-        for_groups = [atom for atom in self._atoms.values() if atom.is_warp_group]
+        """The best for a warp group, if the target asks for those, and the best for a warp, which has small tiles."""
+        for_groups = [atom for atom in self._atoms.values() if atom.is_warp_group and atom.isa == self.target.isa]
         for_warps = [atom for atom in self._atoms.values() if not atom.is_warp_group]
         return for_groups[:1] + for_warps[:1]
 
@@ -205,6 +206,11 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         if tile.shared_bytes > self.target.shared_memory:
             return f"the tile needs {tile.shared_bytes} bytes of shared memory; use at most {self.target.shared_memory}"
         return None
+
+
+def _would_spill(tile: BlockTile) -> bool:
+    """TF32 fragments are rounded in registers. Those of a deep step do not fit beside the most sums."""
+    return tile.atom.a.size == 4 and tile.sums_per_thread == _MOST_SUM_REGISTERS and tile.depth > 2 * tile.atom.depth
 
 
 def _step_cycles(tile: BlockTile) -> float:
