@@ -27,11 +27,15 @@ _ARM_FLAGS = {
     "bf16": _ArmFlag((26, 14), "hw.optional.arm.FEAT_BF16", 68),
 }
 _SKYLAKE = {"has_slow_l2": True, "has_few_fill_buffers": True, "shares_ports": True}
+# Ports are as the vendors' optimisation guides give them. All processors that are not named have two of each kind.
+_WIDE_ARM = {"fma_ports": 4, "load_ports": 3}
 _ZEN = {"has_fast_l3": True}
 _QUIRKS: Mapping[str, Mapping[str, Any]] = {
     **dict.fromkeys(("znver2", "znver3", "znver5"), _ZEN),
     "znver4": {**_ZEN, "datapath_bytes": 32},
     **dict.fromkeys(("skylake-avx512", "cascadelake", "cooperlake"), _SKYLAKE),
+    **dict.fromkeys(("neoverse-v1", "neoverse-v2", "apple-m1", "apple-m2", "apple-m3", "apple-m4"), _WIDE_ARM),
+    "neoverse-n2": {"load_ports": 3},
 }
 # Linux's system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
 _ARCH_PRCTL = 158
@@ -68,7 +72,12 @@ def feature_flags(arm: bool) -> set[str]:
 
 def quirks() -> Mapping[str, Any]:
     """Fields of its target that no flag gives. They go by its name, as a wrong one only misleads the cost model."""
-    return _QUIRKS.get(llvm.get_host_cpu_name(), {})
+    return _QUIRKS.get(cpu_name(), {})
+
+
+def cpu_name() -> str:
+    """LLVM's name for this family of processors, such as "znver4"."""
+    return str(llvm.get_host_cpu_name())
 
 
 def permit_tiles() -> bool:

@@ -61,11 +61,18 @@ class CpuTarget:
     l1: int = 32 << 10  # bytes of data cache, per core
     l2: int = 512 << 10
     l3: int = 8 << 20  # shared
+    fma_ports: int = 2  # multiply-adds that a core starts in a cycle
+    load_ports: int = 2  # and loads
+    l3_bytes_per_cycle: float = 22  # for each core, while all are busy
+    memory_bytes_per_cycle: float = 4
+    gigahertz: float = 3  # only turns estimates into seconds
     datapath_bytes: int = 64  # a wider vector takes several cycles in each unit
     has_slow_l2: bool = False  # it cannot keep a register tile fed
     has_fast_l3: bool = False  # even a depthwise layer hardly waits for it
     has_few_fill_buffers: bool = False  # streaming stores and bursts of prefetches hold up its loads
     shares_ports: bool = False  # scalar instructions and branches take turns with the multiply-adds
+    fitted: tuple[tuple[str, float], ...] = ()  # the cost model's factors, where they are not the built-in ones
+    numbers_from: str = "built in"  # in words
 
     @property
     def is_x86(self) -> bool:

@@ -15,6 +15,7 @@ from convplan.codegen.views import View
 from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
+from convplan.solvers.cost.factors import Factors
 
 
 class Place(NamedTuple):
@@ -193,10 +194,10 @@ class Probe:
         has_one_lane = not self.lane.terms
         return has_one_lane or access.offset.stride(self.lane) == depth
 
-    def vector_penalty(self, access: Access, depth: int = 1) -> float:
+    def vector_penalty(self, factors: Factors, access: Access, depth: int = 1) -> float:
         """The slowdown of an inner loop that has to mask or gather this vector."""
-        masking = 0.5 if access.guards else 0.0
-        gathering = 0 if self.is_contiguous(access, depth) else 5
+        masking = factors.masked if access.guards else 0.0
+        gathering = 0 if self.is_contiguous(access, depth) else factors.gathered
         return masking + gathering
 
     def copy_kind(self, access: Access, view: View, lane: Index | None = None) -> str:

@@ -23,7 +23,7 @@ from convplan.problem.companions.base import CompanionPass
 from convplan.solvers.base import Solver
 from convplan.solvers.companions.space import CHANNEL, IMAGE, Space
 from convplan.solvers.companions.tensors import ACTIVATIONS, Tensors, activations
-from convplan.solvers.cost.cpu import STAGE_CYCLES, Costs
+from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu.base import INSTRUCTIONS_PER_CYCLE, MEMORY_BYTES_PER_CYCLE
 from convplan.solvers.knobs import require_choice, require_count
@@ -147,8 +147,8 @@ class CompanionSolver(Solver[CompanionKnobs]):
         if self.can_fuse:  # which is to say that it reads its operands twice
             between = self._bytes * self.cached_vectors(space, knobs) / math.prod(space.steps)
             traffic *= 1 + 0.5 * (costs.overflow(between) if knobs.fused else 1)
-            copying += 0 if knobs.fused else 2 * STAGE_CYCLES * knobs.threads
-        return Estimate(self._arithmetic(space), copying, traffic, items, knobs.threads)
+            copying += 0 if knobs.fused else 2 * costs.factors.stage * knobs.threads
+        return costs.estimate(self._arithmetic(space), copying, traffic, items, knobs.threads)
 
     def lower(self, knobs: CompanionKnobs) -> Program:
         tensors = Tensors(self.problem, self.views, knobs.prefetch, knobs.streams)

@@ -23,7 +23,6 @@ from convplan.problem.roles import blocked_layout
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import images_per_round
 from convplan.solvers.composite.base import Wrapper
-from convplan.solvers.cost.cpu import STAGE_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 
 _ROUND_BYTES = 8 << 20  # of copies at a time, unless one image needs more
@@ -86,7 +85,7 @@ class Reblocked(Wrapper):
             view = getattr(self.problem, name)
             copying += self.costs.copy(view.elements, 1, "transposed")
             copying += self.costs.fetch(2 * view.bytes, 2 * view.bytes)
-            copying += STAGE_CYCLES * child.threads * math.ceil(rounds)
+            copying += self.costs.factors.stage * child.threads * math.ceil(rounds)
         return child._replace(copying=copying)
 
     def reasons(self, knobs: Any) -> list[str]:

@@ -1,12 +1,10 @@
-"""The model of a CPU behind every estimate: cycles from registers, ports, caches and threads.
-
-The plain factors here and in the solvers' estimates are fitted to timings of many plans, so that they rank plans well.
-"""
+"""The model of a CPU behind every estimate: cycles from registers, ports, caches and threads."""
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from convplan.codegen.atoms import Atom
 from convplan.codegen.cpu.rows import shortest_tile
@@ -14,19 +12,31 @@ from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.index import ceil_div
 from convplan.codegen.program import CACHE_LINE
 from convplan.codegen.views import View
+from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.cost.factors import Factors
 
-_LOADS_PER_CYCLE = 2
-_L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 22, 4  # for each core
 _CYCLES_PER_THREAD = 6000  # with less work than this for each, another thread costs more than it brings
 _WAY_BYTES = 64 << 10  # addresses this far apart compete for the same set of L2
-CALL_CYCLES = 25  # to start a Contract
-STAGE_CYCLES = 2000  # that each thread loses to one more stage
 
 
-class Costs(NamedTuple):
+@functools.lru_cache(maxsize=16)
+def _factors(fitted: tuple[tuple[str, float], ...]) -> Factors:
+    return Factors(**dict(fitted))
+
+
+@dataclass(frozen=True)
+class Costs:
     target: CpuTarget
     threads: int
+
+    @cached_property
+    def factors(self) -> Factors:
+        return _factors(self.target.fitted)
+
+    def estimate(self, arithmetic: float, copying: float, traffic: float, items: int, threads: int) -> Estimate:
+        return Estimate(arithmetic, copying, traffic, items, threads, self.factors)
 
     @property
     def l1_room(self) -> int:
@@ -56,7 +66,9 @@ class Costs(NamedTuple):
     def fetch(self, size: float, footprint: float) -> float:
         """Cycles to move `size` bytes between L2 and wherever data with this total footprint lives."""
         in_l3 = min(1.0, self.target.l3 / 2 / max(footprint, 1))
-        return size * (in_l3 / _L3_BYTES_PER_CYCLE + (1 - in_l3) / _MEMORY_BYTES_PER_CYCLE)
+        from_l3 = in_l3 * self.factors.from_l3 / self.target.l3_bytes_per_cycle
+        from_memory = (1 - in_l3) * self.factors.from_memory / self.target.memory_bytes_per_cycle
+        return size * (from_l3 + from_memory)
 
     def plain_filter_wait(self, problem: Contraction) -> float:
         """A plain filter is a framework's, and lies in memory. Whoever takes vectors from it waits for them."""
@@ -65,25 +77,29 @@ class Costs(NamedTuple):
 
     def adding(self, size: int, parts: int, footprint: float, threads: int) -> float:
         """Cycles for a stage that adds up partial results of `size` bytes each, most of which another core wrote."""
-        return self.fetch(size * (2 * parts + 1.5), footprint + size * parts) + STAGE_CYCLES * threads
+        moved = size * (self.factors.added_part * parts + self.factors.added_total)
+        return self.fetch(moved, footprint + size * parts) + self.factors.stage * threads
 
     def copy(self, elements: float, lanes: int, how: str) -> float:
         """Cycles to copy `elements` that are in cache. `how` is straight, transposed or scattered."""
-        return (
-            elements * {"straight": 3.2 * self.target.vector_cycles / lanes, "transposed": 0.6, "scattered": 2.0}[how]
-        )
+        if how == "straight":
+            return elements * (self.factors.straight_copy * self.target.vector_cycles / lanes)
+        return elements * (self.factors.transposed_copy if how == "transposed" else self.factors.scattered_copy)
 
     def products(self, atom: Atom, count: float) -> float:
         """Cycles for this many multiply-accumulates, if nothing holds them up."""
-        return count / atom.per_cycle * self.target.vector_cycles
+        per_cycle = atom.per_cycle * self.target.fma_ports / 2  # an atom's own rate is that on two ports
+        return count / per_cycle * self.target.vector_cycles
 
     def step(self, atom: Atom, height: float, width: int, loads: float) -> float:
         """Cycles for one multiply-accumulate into each accumulator of a tile."""
-        busiest = max(self.products(atom, height * width), loads / _LOADS_PER_CYCLE * self.target.vector_cycles)
-        busiest = max(busiest, 1.1 * atom.latency)
+        factors = self.factors
+        multiplying = factors.products * self.products(atom, height * width)
+        loading = loads / self.target.load_ports * self.target.vector_cycles
+        busiest = max(multiplying, loading, factors.latency * atom.latency)
         spilled_rows = max(height - atom.tallest(self.target.registers, width), 0)
-        busiest *= 1 + min(0.3 * spilled_rows, 1)
-        return busiest + 0.03 * loads + 0.05 * width  # vectors cost more, as they come from a further cache
+        busiest *= 1 + min(factors.spilled_row * spilled_rows, 1)
+        return busiest + factors.load * loads + factors.vector_load * width
 
     def sweep(self, atom: Atom, rows: int, height: int, width: int, shares_a: bool) -> tuple[float, float]:
         """For a column of tiles: (cycles for each step of the sum, cycles to start and finish the tiles).
@@ -94,17 +110,17 @@ class Costs(NamedTuple):
         mean_height = max(rows / tiles, min(rows, shortest_tile(height)))
         a_loads = mean_height if shares_a else mean_height * width
         per_step = tiles * self.step(atom, mean_height, width, a_loads + width)
-        ends = tiles * 4 + rows * (1 + 0.9 * width * self.target.vector_cycles)
-        return per_step, ends
+        per_row = self.factors.row + self.factors.row_vector * width * self.target.vector_cycles
+        return per_step, tiles * self.factors.tile + rows * per_row
 
     def waste(self, channels: int, view: View) -> float:
         """How much slower it is to sweep a tensor `channels` at a time, if that takes only part of each cache line."""
         line = min(CACHE_LINE // view.element.size, view.axes[1].factors[-1][0])
-        return 1.0 if channels >= line else 1.5
+        return 1.0 if channels >= line else self.factors.part_lines
 
     def splitting(self, tile_bytes: int) -> float:
         """How much slower it is to sweep a tensor in tiles that end within a cache line, which the next then shares."""
-        return 1.3 if tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE else 1
+        return self.factors.shared_lines if tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE else 1
 
     def is_worth_fetching(self, view: View) -> bool:
         """Whether a tensor is too large to be waiting in L2, so that its next block should be fetched ahead."""
@@ -141,13 +157,13 @@ class Costs(NamedTuple):
 
     def crowding(self, private_bytes: int) -> float:
         """A slight slowdown for each thread's scratch, which pushes other layers' data out of L3."""
-        return 1 + 0.005 * private_bytes / self.target.l2
+        return 1 + self.factors.crowding * private_bytes / self.target.l2
 
     def stride_penalty(self, stride: int) -> float:
         """The slowdown of an inner loop whose operand moves `stride` bytes a step, defeating prefetch or L1's sets."""
         if stride <= 4 * CACHE_LINE:
             return 0
-        return 0.4 if stride % 1024 == 0 else 0.15
+        return self.factors.conflicting_stride if stride % 1024 == 0 else self.factors.long_stride
 
     def tiles(self, atom: Atom, vectors: int, shares_a: bool, rows: int, spare: int = 0) -> list[tuple[int, int]]:
         """The (height, width) of the register tiles that do most for their loads, best first.

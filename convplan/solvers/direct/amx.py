@@ -7,10 +7,8 @@ from typing import Any
 
 from convplan.codegen.atoms import Atom
 from convplan.solvers.common.channels import Channels
+from convplan.solvers.cost.factors import Factors
 from convplan.solvers.knobs import require_choice, require_count
-
-CONFIGURE_CYCLES = 300  # to shape the tiles and release them, in each work item
-_LOAD_CYCLES = 20  # for a tile, much of which comes from L2
 
 
 def objection(atoms: Sequence[Atom], channels: Channels) -> str | None:
@@ -30,13 +28,15 @@ def widest(channels: Channels) -> int:
     return min(channels.vectors, 2)
 
 
-def sweep(atom: Atom, knobs: Any, tiles: float, rows: float, products: float, sums: float) -> float:
+def sweep(factors: Factors, atom: Atom, knobs: Any, tiles: float, rows: float, products: float, sums: float) -> float:
     """Cycles for a column of `rows` rows that fill `tiles` tiles, each with `products` products in `sums` sums."""
     high = min(knobs.tile_height // atom.rows, tiles)  # tile registers, down and across
     wide = knobs.tile_width
-    step = max(high * wide / atom.per_cycle, (high + wide) * _LOAD_CYCLES)
-    ends = tiles / high * 2 * atom.latency + tiles * wide * _LOAD_CYCLES + rows * (4 + 2 * wide)
-    return float(tiles / high * step * products + ends * sums)
+    step = max(high * wide / atom.per_cycle, (high + wide) * factors.amx_load)
+    per_row = factors.amx_row + factors.amx_row_vector * wide
+    ends = tiles / high * 2 * atom.latency + tiles * wide * factors.amx_load + rows * per_row
+    cycles: float = tiles / high * step * products + ends * sums
+    return cycles
 
 
 def describe_tile(atom: Atom, knobs: Any, rows: str, summed: int) -> str:

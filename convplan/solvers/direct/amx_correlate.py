@@ -30,7 +30,6 @@ from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import even_sizes, part_counts
 from convplan.solvers.common.filter_parts import FilterItem
 from convplan.solvers.common.windows import padded_position
-from convplan.solvers.cost.cpu import STAGE_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct import amx
 from convplan.solvers.direct.correlate_operands import CorrelateOperands
@@ -120,18 +119,18 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
         copying, held = self._packing(operands, knobs, blocks)
 
         rows = min(knobs.chunk * channels.block, channels.others)
-        column = amx.sweep(self.atom, knobs, knobs.chunk, rows, self._steps(1), steps)
-        arithmetic = blocks * (knobs.columns * problem.taps * column + knobs.parts * amx.CONFIGURE_CYCLES)
+        column = amx.sweep(model.factors, self.atom, knobs, knobs.chunk, rows, self._steps(1), steps)
+        arithmetic = blocks * (knobs.columns * problem.taps * column + knobs.parts * model.factors.amx_configure)
         arithmetic *= 1 + model.overflow(held)
 
         # The sums are copied to the result. If they do not stay in L2, every step also moves them out and in.
         copying += model.copy(problem.filter.elements * knobs.parts, channels.lanes, operands.result_copy)
         if knobs.parts > 1:
-            adding = model.fetch(sum_bytes * (knobs.parts + 1.5), sum_bytes * knobs.parts)
-            copying += adding + STAGE_CYCLES * knobs.threads
+            adding = model.fetch(sum_bytes * (knobs.parts + model.factors.added_total), sum_bytes * knobs.parts)
+            copying += adding + model.factors.stage * knobs.threads
         sweeps = knobs.parts + steps * model.overflow(held + sum_bytes / blocks)
         traffic = model.fetch(2 * sum_bytes * sweeps, sum_bytes * knobs.parts)
-        return Estimate(arithmetic, copying, traffic, blocks * knobs.parts, knobs.threads)
+        return model.estimate(arithmetic, copying, traffic, blocks * knobs.parts, knobs.threads)
 
     def _packing(self, operands: CorrelateOperands, knobs: AmxCorrelateKnobs, blocks: int) -> tuple[float, float]:
         """(cycles to fetch and pack both activations, bytes that one step holds of them and their copies)"""
@@ -152,7 +151,8 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
             if operand.copy != "straight":
                 how = "scattered"
             view = operand.view
-            cycles += blocks * pixels * copies * (model.copy(item_channels, lanes, how) + 2 * len(problem.axes))
+            per_pixel = model.copy(item_channels, lanes, how) + model.factors.amx_pixel * len(problem.axes)
+            cycles += blocks * pixels * copies * per_pixel
             cycles += model.fetch(view.bytes * blocks * item_channels / view.axes[1].size, footprint)
             held += 2 * item_channels * knobs.runs * self.run * view.element.size
         return cycles, held

@@ -97,8 +97,9 @@ class AmxGather(Gather):
         tiles = _tiles(operands, knobs.block)
         if operands.source.zero_point:
             tiles += 1  # to compute the correction for it
-        column = amx.sweep(operands.atom, knobs, tiles, rows, self.problem.taps * operands.blocks, sums)
-        cycles = operands.channels.groups * blocks * operands.columns * column + estimate.items * amx.CONFIGURE_CYCLES
+        factors = self.costs.factors
+        column = amx.sweep(factors, operands.atom, knobs, tiles, rows, self.problem.taps * operands.blocks, sums)
+        cycles = operands.channels.groups * blocks * operands.columns * column + estimate.items * factors.amx_configure
         return estimate._replace(arithmetic=cycles)
 
     def lower(self, knobs: GatherKnobs) -> Program:

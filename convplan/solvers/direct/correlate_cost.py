@@ -8,7 +8,6 @@ from convplan.codegen.index import ceil_div, round_up
 from convplan.codegen.program import CACHE_LINE
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import window
-from convplan.solvers.cost.cpu import CALL_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands, Operand
 
@@ -20,6 +19,7 @@ class CorrelateCost:
         self.operands = operands
         self.knobs = knobs
         self.model = operands.costs
+        self.factors = operands.costs.factors
         self.problem = problem = operands.problem
         self.channels = channels = operands.channels
         self.pixel_blocks = count_blocks(operands.sizes, knobs.block)
@@ -50,7 +50,7 @@ class CorrelateCost:
                 traffic += fetch
                 if channels.across_groups and self.tile_channels * operand.view.element.size < CACHE_LINE:
                     # The first column waits for whole lines, and the next fetches them again unless L1 has kept them.
-                    copying += 0.12 * fetch * min(pixels * CACHE_LINE / model.target.l1, 2)
+                    copying += self.factors.correlate_refetch * fetch * min(pixels * CACHE_LINE / model.target.l1, 2)
             if operand.gives_lanes:  # one column is kept at a time, unless all were packed or taps come back to them
                 kept = own if packs or self.problem.taps > 1 else self.tile_channels
                 reused += pixels * kept * operands.atom.b.size
@@ -65,7 +65,7 @@ class CorrelateCost:
             copying += model.adding(self.sum_bytes, knobs.parts, self.footprint, knobs.threads)
         if knobs.parts > 1 or not operands.stores_in_place:
             copying += model.copy(self.problem.filter.elements * knobs.parts, channels.lanes, operands.result_copy)
-        return Estimate(self._arithmetic(), copying, traffic, self.filter_blocks * knobs.parts, knobs.threads)
+        return model.estimate(self._arithmetic(), copying, traffic, self.filter_blocks * knobs.parts, knobs.threads)
 
     def _item_channels(self, operand: Operand) -> int:
         """How many channels of an operand a work item reads."""
@@ -85,12 +85,12 @@ class CorrelateCost:
         run = self.points * self.knobs.columns if runs_on else self.points / block[0]
         if across_groups and pixels > 2 * self.points:  # strided: mostly traffic, hidden only if blocks fit L1
             is_hidden = packs or pixels * CACHE_LINE <= self.model.target.l1
-            exposure = 1 if is_hidden else 1.2
-            fetch *= exposure * (1 + 24 / run * self.points / pixels)
+            exposure = 1 if is_hidden else self.factors.correlate_strided_wait
+            fetch *= exposure * (1 + self.factors.correlate_strided_run / run * self.points / pixels)
         elif self.operands.is_fetched_ahead(operand, self.knobs):
-            fetch *= 0.8
+            fetch *= self.factors.correlate_fetched_ahead
         else:
-            fetch *= 1 + 56 / run
+            fetch *= 1 + self.factors.correlate_run / run
         if operand.gives_lanes or across_groups:
             fetch *= self.model.waste(self.item_along, operand.view)
             fetch *= 1 if packs else self.model.splitting(self.tile_channels * operand.view.element.size)
@@ -114,10 +114,10 @@ class CorrelateCost:
         )
         summing = operands.columns * step * self._steps(several_tiles=rows > knobs.tile_height)
 
-        start = CALL_CYCLES + 2.4 * rows  # with its table of rows
-        overhead = self.pixel_blocks * (1.15 * ends * operands.columns + start)
+        start = self.factors.call + self.factors.row_table * rows
+        overhead = self.pixel_blocks * (self.factors.correlate_ends * ends * operands.columns + start)
         if knobs.by_piece:
-            overhead += self._piece_visits() * operands.columns * (ends + start) * 0.28
+            overhead += self._piece_visits() * operands.columns * (ends + start) * self.factors.correlate_piece
         sweeps = channels.groups * chunks * self.problem.taps / row_taps
         return sweeps * (summing + overhead)
 
@@ -132,18 +132,19 @@ class CorrelateCost:
             steps *= operands.inside
 
         tile_bytes = self.tile_channels * atom.b.size
-        short_lines = 1.3 / knobs.block[-1] if knobs.block[-1] < self.points else 0
-        l1_misses = 0.05 if self.points * (channels.block * atom.a.size + tile_bytes) > l1 else 0
+        short_lines = self.factors.correlate_line / knobs.block[-1] if knobs.block[-1] < self.points else 0
+        fits_l1 = self.points * (channels.block * atom.a.size + tile_bytes) <= l1
+        l1_misses = 0 if fits_l1 else self.factors.correlate_l1_misses
         steps *= 1 + self._in_place_penalty() + short_lines + l1_misses
 
         # Without reuse in registers, a second tile reads the block again, from L1 if it fits.
         part_lines = tile_bytes < CACHE_LINE
         if channels.across_groups and (several_tiles or part_lines):
-            steps *= 1 + 0.07 * min((self.points + self.window) * CACHE_LINE / l1, 6)
+            steps *= 1 + self.factors.correlate_reread * min((self.points + self.window) * CACHE_LINE / l1, 6)
             if several_tiles and part_lines:
-                steps *= 1.25
+                steps *= self.factors.correlate_reread_parts
         if knobs.by_piece and several_tiles:  # their rows come from a table, piece by piece
-            steps *= 1.4
+            steps *= self.factors.correlate_piece_table
         return steps
 
     def _in_place_penalty(self) -> float:
@@ -152,7 +153,7 @@ class CorrelateCost:
         if not knobs.pack_narrow:
             penalty += self.operands.narrow.penalty
         if not knobs.pack_wide and not self.channels.across_groups and self.problem.axes[-1].stride > 1:
-            penalty += 0.05
+            penalty += self.factors.correlate_strided
         return penalty
 
     def _piece_visits(self) -> int:

@@ -137,9 +137,11 @@ class CorrelateOperands:
         converts = view.element != (self.atom.b if gives_lanes else self.atom.a)
         penalty = self.costs.stride_penalty(typical(view.axes[-1].stride) * view.element.size * step)
         if gives_lanes or self.lanes == "groups":  # it is loaded as vectors
-            penalty += probe.vector_penalty(access) + (0.15 if converts else 0)
+            penalty += probe.vector_penalty(self.costs.factors, access) + (
+                self.costs.factors.converted_vector if converts else 0
+            )
             copy = probe.copy_kind(access, view, probe.lane)
         else:  # its elements are broadcast
-            penalty += 1 if converts else 0
+            penalty += self.costs.factors.converted_element if converts else 0
             copy = probe.copy_kind(access, view, probe.inner)
         return Operand(view, gives_lanes, in_place=self.atom.depth == 1, penalty=penalty, copy=copy)

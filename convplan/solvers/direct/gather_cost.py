@@ -13,7 +13,6 @@ from convplan.codegen.program import CACHE_LINE
 from convplan.problem.contraction import Axis
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import Walk, window
-from convplan.solvers.cost.cpu import CALL_CYCLES, STAGE_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
@@ -47,6 +46,7 @@ class GatherCost:
     def __init__(self, operands: GatherOperands) -> None:
         self.operands = operands
         self.model = operands.costs
+        self.factors = operands.costs.factors
         self.problem = problem = operands.problem
         self.tile_channels = operands.width * operands.channels.lanes
         self.result = problem.destination
@@ -69,7 +69,7 @@ class GatherCost:
             copying += self.model.copy(self.result.elements, self.operands.channels.lanes, self.operands.result_copy)
             if items.result_bytes > self.model.l2_room / 2:  # the private block does not stay in L2
                 copying += self.model.fetch(self.result.bytes, self.footprint)
-        return Estimate(self._arithmetic(knobs, items), copying, traffic, items.total, knobs.threads)
+        return self.model.estimate(self._arithmetic(knobs, items), copying, traffic, items.total, knobs.threads)
 
     def _items(self, knobs: GatherKnobs) -> _Items:
         operands = self.operands
@@ -100,7 +100,7 @@ class GatherCost:
     def _source_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
         model = self.model
         traffic = model.fetch(items.source_bytes * items.total, self.footprint)
-        traffic *= 1 + 4 / math.prod(knobs.block)  # short runs give the hardware prefetcher no time to start
+        traffic *= 1 + self.factors.gather_run / math.prod(knobs.block)
         if self.operands.channels.across_groups:
             columns_at_once = knobs.columns if knobs.pack_source else 1
             traffic *= model.waste(self.tile_channels * columns_at_once, self.operands.source)
@@ -126,8 +126,8 @@ class GatherCost:
         sweeps = 1 if stays else 2 * items.chunks - 1
         written = self.result.bytes * sweeps * model.waste(self.tile_channels, self.result)
         if knobs.bypass_cache:
-            return model.fetch(written, math.inf) * 0.55
-        return model.fetch(1.7 * written, self.footprint)
+            return model.fetch(written, math.inf) * self.factors.streamed
+        return model.fetch(self.factors.written * written, self.footprint)
 
     def _source_packing(self, items: _Items) -> float:
         operands = self.operands
@@ -142,19 +142,20 @@ class GatherCost:
         lanes = max(operands.channels.lanes, operands.atom.depth)
         once = self.model.copy(weights.elements, lanes, operands.filter_copy)
         if knobs.pack_filter == "per item":
-            return once * items.pixel_blocks + 0.5 * filter_traffic
-        return once + self.model.fetch(2.5 * weights.bytes, self.footprint) + STAGE_CYCLES * knobs.threads
+            return once * items.pixel_blocks + self.factors.gather_packed_per_item * filter_traffic
+        moving = self.model.fetch(self.factors.gather_packed_once * weights.bytes, self.footprint)
+        return once + moving + self.factors.stage * knobs.threads
 
     def _arithmetic(self, knobs: GatherKnobs, items: _Items) -> float:
         operands = self.operands
         per_step, per_chunk = self._sweeps(knobs.tile_height, knobs.block, knobs.skipped_axes, knobs.by_line)
         steps = ceil_div(operands.channels.others, operands.atom.depth) * (1 + self._penalty(knobs))
         if operands.block > 1:
-            steps += 0.2 * operands.blocks  # to start the innermost loop
+            steps += self.factors.gather_inner_loop * operands.blocks
         per_column = per_step * steps + per_chunk * (2 * items.chunks - 1)
         # L2 is neither fully associative nor strictly LRU, so misses begin well before it is full.
         in_use = (items.source_in_l2 + items.filter_bytes / knobs.columns) / items.chunks
-        misses = 0.03 * in_use / self.model.l2_room
+        misses = self.factors.gather_l2_misses * in_use / self.model.l2_room
         return operands.channels.groups * operands.columns * per_column * (1 + misses)
 
     def _penalty(self, knobs: GatherKnobs) -> float:
@@ -164,9 +165,9 @@ class GatherCost:
         if knobs.pack_filter == "in place":
             penalty += operands.filter_penalty
         if not knobs.pack_source and operands.walks[-1].step > 1:
-            penalty += 0.03  # half of L1's sets go unused
+            penalty += self.factors.gather_strided
         if operands.width == 1 and operands.lanes == "channels":
-            penalty += 0.3  # a loop with a load for each product never runs at peak
+            penalty += self.factors.one_vector
         return penalty + self._waiting_for_l2(knobs)
 
     def _waiting_for_l2(self, knobs: GatherKnobs) -> float:
@@ -174,7 +175,8 @@ class GatherCost:
         operands, target = self.operands, self.model.target
         if not target.has_slow_l2 or operands.lanes != "channels":
             return 0.0
-        usual = 0.13 * operands.width / max(knobs.tile_height, operands.width) * target.vector_bytes / CACHE_LINE
+        vectors_per_row = operands.width / max(knobs.tile_height, operands.width)
+        usual = self.factors.slow_l2 * vectors_per_row * target.vector_bytes / CACHE_LINE
         waiting = 2 * usual if knobs.pack_filter == "in place" else usual  # each vector is a stream of its own
         if operands.panel_bytes * operands.block * knobs.chunk <= self.model.l1_room:  # only the first tile waits
             waiting /= ceil_div(math.prod(knobs.block), knobs.tile_height)
@@ -192,15 +194,16 @@ class GatherCost:
         for rows, (count, taps) in contractions.items():
             step, ends = self.model.sweep(operands.atom, max(rows, fewest), height, width, shares_a)
             if by_line:  # the sums are short and unrolled, so one overlaps the next
-                step = min(step, 1.4 * self.model.products(operands.atom, rows * operands.width) + 0.5)
-                ends /= 3
+                at_peak = self.model.products(operands.atom, rows * operands.width)
+                step = min(step, self.factors.gather_line_products * at_peak + 0.5)
+                ends *= self.factors.gather_line_ends
             else:
                 if operands.block == 1:  # the loop over taps has no loop inside to hide its overhead
-                    step += 2 * ceil_div(rows, height)
-                row_table = 2.4 * rows if has_row_table else 0
-                ends += CALL_CYCLES + row_table
+                    step += self.factors.gather_tap_loop * ceil_div(rows, height)
+                row_table = self.factors.row_table * rows if has_row_table else 0
+                ends += self.factors.call + row_table
             if operands.atom.sums_across_lanes:
-                ends += 2 * rows * operands.width
+                ends += self.factors.gather_across_lanes * rows * operands.width
             per_step += step * taps
             per_chunk += ends * count
         return per_step, per_chunk

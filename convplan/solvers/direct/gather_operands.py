@@ -110,27 +110,29 @@ class GatherOperands:
     @cached_property
     def source_penalty(self) -> float:
         """The slowdown if it is read in place."""
-        a = self._a
+        a, factors = self._a, self.costs.factors
         converts = self.source.element != self.atom.a
         if self.channels.across_groups:
             is_masked_or_gathered = a.guards or not self._probe.is_contiguous(a)
-            penalty = 2.0 if is_masked_or_gathered else 0.0
+            penalty = factors.gather_masked_source if is_masked_or_gathered else 0.0
         else:
             step = a.offset.stride(self._probe.inner)
-            penalty = 1.0 if step is None else self.costs.stride_penalty(step * self.source.element.size)
+            penalty = factors.gather_irregular_source
+            if step is not None:
+                penalty = self.costs.stride_penalty(step * self.source.element.size)
         if converts:
             loads_vectors = self.channels.across_groups or self.atom.sums_across_lanes
-            penalty += 0.2 if loads_vectors else 1
+            penalty += factors.gather_converted_source if loads_vectors else factors.converted_element
         return penalty
 
     @cached_property
     def filter_penalty(self) -> float:
         """The slowdown if it is read in place."""
-        stored = self.problem.filter.element
+        stored, factors = self.problem.filter.element, self.costs.factors
         step = self._b.offset.stride(self._probe.inner)
-        scattering = 0.3 if step is None else self.costs.stride_penalty(step * stored.size)
-        converting = 0.15 if stored != self.atom.b else 0
-        return scattering + self._probe.vector_penalty(self._b, self.atom.depth) + converting
+        scattering = factors.gather_irregular_filter if step is None else self.costs.stride_penalty(step * stored.size)
+        converting = factors.converted_vector if stored != self.atom.b else 0
+        return scattering + self._probe.vector_penalty(factors, self._b, self.atom.depth) + converting
 
     @cached_property
     def source_copy(self) -> str:

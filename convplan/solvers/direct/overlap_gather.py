@@ -20,7 +20,6 @@ from convplan.layouts.layout import Placement
 from convplan.problem.contraction import Axis, Contraction
 from convplan.problem.epilogue import Epilogue
 from convplan.solvers.common.blocking import images_per_round
-from convplan.solvers.cost.cpu import STAGE_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather import Gather
 from convplan.solvers.direct.gather_operands import GatherKnobs
@@ -48,7 +47,7 @@ class OverlapGather(Gather):
         adding = self.costs.copy(windows.elements, self.target.vector_bytes // windows.element.size, "straight")
         if self._given.wide.axes[1].size > 1:
             adding = self.costs.copy(windows.elements, 1, "scattered")
-        adding += self.costs.fetch(windows.bytes, windows.bytes) + STAGE_CYCLES * child.threads
+        adding += self.costs.fetch(windows.bytes, windows.bytes) + self.costs.factors.stage * child.threads
         return child._replace(copying=child.copying + adding).times(self._given.batch / self.problem.batch)
 
     def lower(self, knobs: GatherKnobs) -> Program:

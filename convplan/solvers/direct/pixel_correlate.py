@@ -27,7 +27,6 @@ from convplan.solvers.common.channels import Channels
 from convplan.solvers.common.filter_parts import FilterItem
 from convplan.solvers.common.walks import Walk
 from convplan.solvers.common.windows import Window, batch_window, pack_windows
-from convplan.solvers.cost.cpu import CALL_CYCLES, STAGE_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.pixels import objection, packing_cycles
 from convplan.solvers.knobs import require_block, require_count
@@ -98,19 +97,20 @@ class PixelCorrelate(CpuSolver[PixelCorrelateKnobs]):
         blocks = channels.groups * count_blocks(self.sizes, knobs.block)
 
         rows = channels.others * problem.taps
-        step = max(0.9 * rows, self.atom.latency)  # each product loads a vector
+        step = max(self.costs.factors.pixel_filter_product * rows, self.atom.latency)
         lines = math.prod(knobs.block[:-1])
         vectors, left_over = divmod(knobs.block[-1], self.lanes)
-        column = lines * (vectors + left_over + 1) * step + 20 * rows + CALL_CYCLES
+        column = lines * (vectors + left_over + 1) * step
+        column += self.costs.factors.pixel_filter_finish * rows + self.costs.factors.call
         arithmetic = blocks * channels.along * column
 
         footprint = problem.wide.bytes + problem.narrow.bytes + problem.filter.bytes
         walks = [Walk(axis) for axis in problem.axes]
         copying = blocks * channels.others * packing_cycles(self.costs, problem.wide, walks, knobs.block, footprint)
         if knobs.parts > 1:
-            copying += STAGE_CYCLES * knobs.threads
+            copying += self.costs.factors.stage * knobs.threads
         traffic = self.costs.fetch(problem.narrow.bytes, footprint)
-        return Estimate(arithmetic, copying, traffic, channels.groups * knobs.parts, knobs.threads)
+        return self.costs.estimate(arithmetic, copying, traffic, channels.groups * knobs.parts, knobs.threads)
 
     def lower(self, knobs: PixelCorrelateKnobs) -> Program:
         problem, channels = self.problem, self.channels

@@ -22,7 +22,6 @@ from convplan.solvers.common.blocking import boxes, count_blocks, describe_block
 from convplan.solvers.common.channels import Probe
 from convplan.solvers.common.walks import Run
 from convplan.solvers.common.windows import with_room
-from convplan.solvers.cost.cpu import CALL_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering, Nest
@@ -96,31 +95,32 @@ class PixelGather(CpuSolver[PixelGatherKnobs]):
         footprint = operands.source.bytes + self.problem.destination.bytes
         packing = packing_cycles(self.costs, operands.source, operands.walks, knobs.block, footprint)
         copying = items * operands.channels.others * packing
-        traffic = self.costs.fetch(1.5 * self.problem.destination.bytes, footprint)
-        return Estimate(arithmetic, copying, traffic, items, knobs.threads)
+        traffic = self.costs.fetch(self.costs.factors.pixel_written * self.problem.destination.bytes, footprint)
+        return self.costs.estimate(arithmetic, copying, traffic, items, knobs.threads)
 
     def _cycles_per_channel(self, knobs: PixelGatherKnobs) -> float:
         """The arithmetic for one result channel of one work item."""
-        operands = self.operands
+        operands, factors = self.operands, self.costs.factors
         last = operands.walks[-1]
         lines = math.prod(knobs.block[:-1])
         stretches = ceil_div(knobs.block[-1], knobs.tile_width * self.lanes)
         vectors = lines * stretches * knobs.tile_width
 
-        product = 0.5 + 1 / min(max(lines, 4), 8)  # each loads a vector, unless the row above already has
+        # Each product loads a vector, unless the row above already has.
+        product = factors.pixel_product + 1 / min(max(lines, 4), 8)
         if last.step > 4:  # the lanes are loaded one by one
             product *= 2 * self.lanes
         elif last.step > 1:  # they are shuffled together
-            product *= 3
-        finish = 4.0
+            product *= factors.pixel_shuffled
+        finish = factors.pixel_finish
         if knobs.block[-1] % self.lanes:  # the last vector is masked
-            finish += 3
+            finish += factors.pixel_masked_finish
         if last.out_step > 1:  # the lanes are stored one by one
-            finish += 2.5 * self.lanes
+            finish += factors.pixel_scattered_finish * self.lanes
 
         phases = math.prod(operands.pieces(0))
         per_vector = product * self.problem.taps * operands.channels.others + finish * phases
-        return vectors * per_vector + phases * stretches * CALL_CYCLES
+        return vectors * per_vector + phases * stretches * factors.call
 
     def lower(self, knobs: PixelGatherKnobs) -> Program:
         operands = self.operands

@@ -8,8 +8,6 @@ from convplan.codegen.views import View
 from convplan.solvers.common.walks import Walk, window
 from convplan.solvers.cost.cpu import Costs
 
-_LINE_CYCLES = 30  # for the two masked ends of an image row
-
 
 def objection(view: View, pixels: int, channels: int, lanes: int) -> str | None:
     """Why vectors should not run along the rows of `view`, which have this many `pixels`."""
@@ -23,5 +21,5 @@ def packing_cycles(model: Costs, source: View, walks: Sequence[Walk], block: Seq
     pixels = window(walks, block)
     lanes = model.target.vector_bytes // 4
     how = "straight" if source.axes[-1].stride == 1 else "scattered"
-    ends = _LINE_CYCLES * window(walks[:-1], block[:-1])
+    ends = model.factors.pixel_line * window(walks[:-1], block[:-1])
     return model.copy(2 * pixels, lanes, how) + ends + model.fetch(pixels * source.element.size, footprint)

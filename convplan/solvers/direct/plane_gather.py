@@ -34,7 +34,6 @@ from convplan.codegen.sizes import larger, smaller, typical
 from convplan.codegen.views import packed
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver
-from convplan.solvers.cost.cpu import CALL_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require_count, require_tile
 
@@ -108,7 +107,7 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
         problem, costs, width = self.problem, self.costs, knobs.tile_width
         strips = problem.batch * self._strip_count(width)
         channel_blocks = ceil_div(self.results, knobs.channels)
-        arithmetic = float(strips * channel_blocks * CALL_CYCLES)
+        arithmetic = strips * channel_blocks * costs.factors.call
         for count, vectors in self._kinds_of_strip(width):
             per_step, ends = costs.sweep(self.atom, self.results, knobs.tile_height, vectors, shares_a=True)
             arithmetic += problem.batch * count * (per_step * self.steps * (1 + self._penalty(knobs, vectors)) + ends)
@@ -117,13 +116,13 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
         short_runs = 1 + CACHE_LINE / (width * self.target.vector_bytes)  # too short to be fetched ahead
         copying = costs.copy(packed_elements, self.lanes, "straight")
         copying += costs.fetch(problem.source.bytes * channel_blocks * short_runs, footprint)
-        traffic = costs.fetch(1.7 * problem.destination.bytes * short_runs, footprint)
+        traffic = costs.fetch(costs.factors.written * problem.destination.bytes * short_runs, footprint)
         if self._filter_is_outside:
             filter_reads = 1 if problem.filter.bytes / channel_blocks <= costs.l2_room else strips
         else:
             filter_reads = knobs.threads if problem.filter.bytes <= costs.l2_room / 2 else strips
         traffic += costs.fetch(problem.filter.bytes * filter_reads, problem.filter.bytes)
-        return Estimate(arithmetic, copying, traffic, strips * channel_blocks, knobs.threads)
+        return costs.estimate(arithmetic, copying, traffic, strips * channel_blocks, knobs.threads)
 
     def lower(self, knobs: PlaneGatherKnobs) -> Program:
         image, strips = whole("image", IMAGES), whole("strip", self._strip_count(knobs.tile_width))
@@ -155,9 +154,9 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
 
     def _penalty(self, knobs: PlaneGatherKnobs, vectors: int) -> float:
         """The slowdown of the innermost loop."""
-        penalty = 0.3 if vectors == 1 else 0  # a load for each product
+        penalty = self.costs.factors.one_vector if vectors == 1 else 0
         if self._strip_bytes(vectors) > self.costs.l1_room:
-            penalty += 0.1 * vectors / knobs.tile_height
+            penalty += self.costs.factors.plane_l1_misses * vectors / knobs.tile_height
         if self.problem.is_backward:  # the filter is read across its rows
             penalty += self.costs.stride_penalty(self.results * self.problem.total.size)
         return penalty

@@ -69,14 +69,15 @@ class SparseCorrelate(Correlate):
         rows = channels.groups * channels.others * self.problem.taps
         blocks = math.prod(operands.sizes) / math.prod(knobs.block)
         marked = rows * math.prod(operands.sizes) * ceil_div(operands.columns, knobs.columns)
-        copying = dense.copying + 1.3 * marking(self.costs, operands.atom, marked, channels.block)
+        copying = dense.copying
+        copying += self.costs.factors.mark_for_upd * marking(self.costs, operands.atom, marked, channels.block)
         copying += self.costs.copy(self.problem.filter.elements * knobs.parts, channels.lanes, "straight")
         if 100 * cost.taken > knobs.dense_above:
             return dense._replace(copying=copying)
         per_block = cost.per_column(knobs, self._rows(knobs), cost.taken * operands.inside)
         empty = cost.per_column(knobs, self._rows(knobs), 0) * (count_blocks(operands.sizes, knobs.block) - blocks)
         penalty = 0.0 if knobs.pack_wide else operands.wide.penalty
-        penalty += 0.0 if knobs.pack_narrow else operands.narrow.penalty + 0.04
+        penalty += 0.0 if knobs.pack_narrow else operands.narrow.penalty + self.costs.factors.skip_in_place
         arithmetic = rows * operands.columns * (blocks * per_block + empty) * (1 + penalty)
         return dense._replace(arithmetic=arithmetic, copying=copying)
 

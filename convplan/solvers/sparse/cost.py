@@ -17,7 +17,6 @@ from convplan.solvers.sparse.skipping import MOST_VECTORS, ColumnCut, SkipKnobs,
 
 _MOST_PERCENT = 80  # of steps; with more, skipping gains too little to be worth the risk
 _MOST_OVERLAPPING_STEPS = 512
-_MARK_CYCLES = 1.8  # for a vector of the input
 
 
 def objection(problem: Contraction, atom: Atom) -> str | None:
@@ -32,22 +31,22 @@ def why_no_candidates(problem: Contraction) -> str:
 
 def marking(costs: Costs, atom: Atom, elements: float, run: int) -> float:
     """`run` of the elements lie side by side, so a vector holds no more."""
-    return _MARK_CYCLES * elements / min(run, atom.depth * costs.target.vector_bytes // atom.total.size)
+    return costs.factors.mark * elements / min(run, atom.depth * costs.target.vector_bytes // atom.total.size)
 
 
 def branching(costs: Costs) -> float:
     """Of the mispredicted end of a row, the cycles that its last products do not hide."""
-    return 16 if costs.target.shares_ports else 7
+    return costs.factors.skip_branch_on_shared_ports if costs.target.shares_ports else costs.factors.skip_branch
 
 
 def finding(costs: Costs) -> float:
     """The slowdown of a loop from finding its marked steps."""
-    return 1.45 if costs.target.shares_ports else 1
+    return costs.factors.skip_on_shared_ports if costs.target.shares_ports else 1
 
 
 def spilling(costs: Costs, panel_bytes: int) -> float:
     """The slowdown of a loop whose panel does not stay in L1."""
-    return 1 + 1.5 * min(max(panel_bytes / costs.target.l1 - 0.9, 0), 0.6)
+    return 1 + costs.factors.skip_l1_misses * min(max(panel_bytes / costs.target.l1 - 0.9, 0), 0.6)
 
 
 @functools.cache
@@ -98,20 +97,22 @@ class SkipCost(NamedTuple):
     def per_column(self, knobs: SkipKnobs, rows: float, taken: float) -> float:
         """Cycles for one row's whole sum in one dense column, if `rows` share each panel."""
         costs, cut = self.costs, cut_into_panels(self.counts, knobs.panel_steps)
-        vectors = knobs.joined_columns * self.width
+        factors, vectors = costs.factors, knobs.joined_columns * self.width
         # A step loads once for each product and once for `a`. In a narrow row it waits for the step before.
-        alone = 1.2 * max(costs.products(self.atom, vectors + 1), 4 if costs.target.registers <= 16 else 3)
+        alone = factors.skip_alone * max(
+            costs.products(self.atom, vectors + 1), 4 if costs.target.registers <= 16 else 3
+        )
         if knobs.joined_rows == 1:
             per_step, loops = taken * alone, 1.0
         else:
-            shared = 1.15 * max(costs.products(self.atom, vectors), 2)
+            shared = factors.skip_shared * max(costs.products(self.atom, vectors), 2)
             per_step, loops = taken * (taken * shared + (1 - taken) * alone), 1.5
             if self._pairs_overlap and vectors > 4:
-                per_step *= 0.89
+                per_step *= factors.skip_overlapping
         per_step *= spilling(costs, cut.steps * vectors * self.lanes * self.atom.depth * self.atom.b.size)
         per_step *= finding(costs)
-        ends = loops * branching(costs) + 1.5 * vectors * costs.target.vector_cycles
-        first_touch = 0.75 * cut.steps * vectors / rows  # the panel comes from L2
+        ends = loops * branching(costs) + factors.skip_vector * vectors * costs.target.vector_cycles
+        first_touch = factors.skip_first_touch * cut.steps * vectors / rows
         share = self.columns.waste(knobs.joined_columns) / knobs.joined_columns
         return (per_step * self._steps + cut.panels * (ends + first_touch)) * share
 

@@ -72,7 +72,7 @@ class SparseGather(Gather):
         per_block = math.prod(operands.sizes) / count_blocks(operands.sizes, knobs.block)
         penalty = 0.0 if knobs.pack_source else operands.source_penalty
         if knobs.pack_filter == "in place":
-            penalty += operands.filter_penalty + 0.04
+            penalty += operands.filter_penalty + self.costs.factors.skip_in_place
         arithmetic = rows * operands.columns * cost.per_column(knobs, per_block, cost.taken) * (1 + penalty)
         return dense._replace(arithmetic=arithmetic, copying=copying)
 

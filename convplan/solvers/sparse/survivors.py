@@ -41,7 +41,6 @@ from convplan.solvers.knobs import require, require_choice, require_count
 from convplan.solvers.sparse import cost
 
 _MOST_HELD = 16
-_REDUCTION_CYCLES = 4  # to add a vector's lanes and store them, beside the next dot product
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +126,8 @@ class SparseSurvivors(Gather):
         channels = operands.width * operands.channels.lanes
         parts = ceil_div(operands.channels.others * operands.atom.total.size, held * self.target.vector_bytes)
         products = self.costs.products(operands.atom, held)
-        dot = (products + _REDUCTION_CYCLES) * cost.spilling(self.costs, channels * held * self.target.vector_bytes)
+        dot = products + self.costs.factors.survivor_sum
+        dot *= cost.spilling(self.costs, channels * held * self.target.vector_bytes)
         dot *= cost.finding(self.costs)
         return parts * (cost.branching(self.costs) + products + density * channels * dot)
 

@@ -22,9 +22,6 @@ from convplan.solvers.knobs import require_tile
 from convplan.solvers.winograd.tilings import Side, Tiling, checked_tiling, objection, tilings
 
 _TILES_AHEAD = 2  # a transform fetches what it will read and write this many tiles later
-# Cycles for each unit of a transform's work. They are more where every vector is a cache line of its own.
-_PER_PART_OF_LINE = {"inputs": 1.8, "outputs": 2.9, "taps": 1.3}
-_PER_WHOLE_LINE = {"inputs": 2.4, "outputs": 3.6, "taps": 2.6}
 MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
 MAX_FILTER_BYTES = 256 << 20  # and for a transformed filter, or the partial gradients of one
 
@@ -105,20 +102,22 @@ class Winograd(CpuSolver[Knobs]):
 
     def transform_cycles(self, tiling: Tiling, side: Side) -> float:
         """Cycles to transform one vector of one tile."""
+        factors = self.costs.factors
         one_by_one = 0.0
         if self.scattered[side]:
             lanes = self.source_lanes if side == "inputs" else self.channels.lanes
-            per_lane = 0.5 if side == "taps" else 1
-            one_by_one = per_lane * tiling.plain(side) * lanes
-        per_vector = (_PER_WHOLE_LINE if self.target.vector_bytes >= CACHE_LINE else _PER_PART_OF_LINE)[side]
+            one_by_one = factors.transform_lane * (0.5 if side == "taps" else 1) * tiling.plain(side) * lanes
+        takes_lines = self.target.vector_bytes >= CACHE_LINE
+        per_unit: float = getattr(factors, f"{side}_line_transform" if takes_lines else f"{side}_transform")
         # A point is in a cache line of its own, and many of those push each other out of L1.
-        per_point = 0.45 + 0.6 * tiling.points * CACHE_LINE / self.target.l1
-        vector_work = per_vector * tiling.work(side) + per_point * tiling.points
-        return 5 + vector_work * self.target.vector_cycles + one_by_one
+        per_point = factors.transform_point + factors.transform_l1_misses * tiling.points * CACHE_LINE / self.target.l1
+        vector_work = per_unit * tiling.work(side) + per_point * tiling.points
+        return factors.transform_start + vector_work * self.target.vector_cycles + one_by_one
 
     def source_bytes(self, tiling: Tiling) -> float:
         """What one transform of the source costs to fetch. Tiles overlap, and their short rows defeat prefetching."""
-        return self.source.bytes * (1 + 1.7 * (tiling.plain("inputs") / tiling.plain("outputs") - 1))
+        overlap = tiling.plain("inputs") / tiling.plain("outputs") - 1
+        return self.source.bytes * (1 + self.costs.factors.winograd_overlap * overlap)
 
     def input_vectors(self, tiling: Tiling, phases: int) -> int:
         """How many input transforms cover the source once."""

@@ -36,7 +36,6 @@ from convplan.codegen.program import (
 from convplan.codegen.views import packed, period
 from convplan.solvers.common.blocking import even_sizes, part_counts
 from convplan.solvers.common.filter_parts import FilterItem
-from convplan.solvers.cost.cpu import CALL_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require_count
 from convplan.solvers.winograd.base import MAX_FILTER_BYTES, MAX_PRIVATE_BYTES, Winograd
@@ -87,7 +86,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
 
     def estimate(self, knobs: WinogradCorrelateKnobs) -> Estimate:
         problem, model, channels = self.problem, self.costs, self.channels
-        tiling = self.tiling(knobs.tile_outputs)
+        factors, tiling = model.factors, self.tiling(knobs.tile_outputs)
         tiles = problem.batch * tiling.per_image
         steps = ceil_div(tiles, knobs.tiles)
         columns = ceil_div(channels.vectors, knobs.tile_width)
@@ -99,7 +98,8 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         rows = min(knobs.panel * self.block, channels.others)
         step, ends = model.sweep(self.atom, rows, knobs.tile_height, knobs.tile_width, shares_a=True)
         sweeps = channels.groups * columns * tiling.phases * tiling.points * channels.others / rows
-        arithmetic = sweeps * (step * tiles + (ends + CALL_CYCLES + 2 * rows) * steps)
+        ends += factors.call + factors.winograd_gradient_row * rows
+        arithmetic = sweeps * (step * tiles + ends * steps)
 
         # Each block of columns transforms the wide tensor again, and each chunk the narrow one.
         input_vectors = self.input_vectors(tiling, tiling.phases)
@@ -107,8 +107,10 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         input_transforms = input_vectors * column_blocks * self.transform_cycles(tiling, "inputs")
         output_transforms = vectors * tiles * chunks * self.transform_cycles(tiling, "outputs")
         tap_transforms = vectors * channels.others * tiling.phases * steps * self.transform_cycles(tiling, "taps")
-        read_bytes = self.source_bytes(tiling) * column_blocks + 1.3 * problem.narrow.bytes * chunks
-        copying = input_transforms + output_transforms + tap_transforms + 0.9 * model.fetch(read_bytes, footprint)
+        read_bytes = self.source_bytes(tiling) * column_blocks
+        read_bytes += factors.winograd_gradient_read * problem.narrow.bytes * chunks
+        copying = input_transforms + output_transforms + tap_transforms
+        copying += factors.winograd_activations * model.fetch(read_bytes, footprint)
         if knobs.parts > 1 or self.scattered["taps"]:
             copying += model.adding(sum_bytes, knobs.parts, footprint, knobs.threads)
 
@@ -117,13 +119,14 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         overflow = model.overflow(own_inputs + per_column)
         in_l3 = own_inputs * knobs.threads
         input_bytes = input_vectors * self.source_lanes * tiling.points * problem.total.size
-        copying += overflow * model.fetch(input_bytes * column_blocks + 1.5 * sum_bytes * steps, in_l3 + sum_bytes)
-        copying += model.overflow(per_column) * 0.08 * arithmetic
-        traffic = 0.35 * overflow * model.fetch(input_bytes * columns, in_l3)
+        moved = input_bytes * column_blocks + factors.winograd_sums_overflow * sum_bytes * steps
+        copying += overflow * model.fetch(moved, in_l3 + sum_bytes)
+        copying += model.overflow(per_column) * factors.winograd_column_overflow * arithmetic
+        traffic = factors.winograd_inputs_overflow * overflow * model.fetch(input_bytes * columns, in_l3)
         arithmetic *= model.crowding(own_inputs + per_column)
 
         items = channels.groups * chunks * column_blocks * knobs.parts
-        return Estimate(arithmetic, copying, traffic, items, knobs.threads)
+        return model.estimate(arithmetic, copying, traffic, items, knobs.threads)
 
     def lower(self, knobs: WinogradCorrelateKnobs) -> Program:
         tiling = self.tiling(knobs.tile_outputs)

@@ -6,7 +6,6 @@ from typing import Any
 
 from convplan.codegen.index import ceil_div, round_up
 from convplan.layouts.checks import MAX_EXTENT
-from convplan.solvers.cost.cpu import CALL_CYCLES, STAGE_CYCLES
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.winograd.base import Winograd
 from convplan.solvers.winograd.gather_program import WinogradGatherKnobs, extents
@@ -36,6 +35,8 @@ class WinogradGatherCost:
         self.problem = problem = solver.problem
         self.tiling = tiling = solver.tiling(knobs.tile_outputs)
         channels, atom = solver.channels, solver.atom
+
+        self.factors = solver.costs.factors
 
         # How the work is cut.
         images = knobs.shared_images or problem.batch
@@ -67,33 +68,37 @@ class WinogradGatherCost:
         if self.shares_filter:
             traffic += self._shared_filter_traffic()
             if not self.problem.constant_filter:
-                copying += STAGE_CYCLES * knobs.threads
+                copying += self.factors.stage * knobs.threads
             if not knobs.prefetch and self.filter_bytes > model.target.l2:  # the products wait for each panel
-                copying += 0.3 * traffic
+                copying += self.factors.winograd_panel_wait * traffic
         if knobs.shared_images:  # the inputs pass from one core's cache to the others'
             per_round = self.input_bytes / self.rounds
-            traffic += 2.5 * model.fetch(self.input_bytes * self.channel_blocks, per_round)
-            copying += 2.3 * model.fetch(self.input_bytes, per_round) + 2 * STAGE_CYCLES * knobs.threads * self.rounds
+            traffic += self.factors.winograd_shared_read * model.fetch(
+                self.input_bytes * self.channel_blocks, per_round
+            )
+            copying += self.factors.winograd_shared_written * model.fetch(self.input_bytes, per_round)
+            copying += 2 * self.factors.stage * knobs.threads * self.rounds
         private = private_bytes(self.solver, knobs)
         copying += self._private_overflow(private)
         arithmetic = self._arithmetic() * model.crowding(private)
-        return Estimate(arithmetic, copying, traffic, self._items(), knobs.threads)
+        return model.estimate(arithmetic, copying, traffic, self._items(), knobs.threads)
 
     def _arithmetic(self) -> float:
         atom = self.solver.atom
         rows = ceil_div(self.tiles, self.tile_blocks)
         step, ends = self.model.sweep(atom, rows, self.knobs.tile_height, self.knobs.tile_width, shares_a=True)
         steps = self.summed / atom.depth * self.tiling.share_with_products
-        per_column = step * (steps + 0.3 * self.blocks) + ends * self.chunks
-        per_point = self.columns * per_column + self.channel_blocks * self.chunks * CALL_CYCLES
+        per_column = step * (steps + self.factors.winograd_inner_loop * self.blocks) + ends * self.chunks
+        per_point = self.columns * per_column + self.channel_blocks * self.chunks * self.factors.call
         return self.solver.channels.groups * self.tile_blocks * self.tiling.points * per_point
 
     def _activation_transforms(self) -> float:
         solver, tiling = self.solver, self.tiling
         inputs = self.input_vectors * self.input_repeats * solver.transform_cycles(tiling, "inputs")
         outputs = self.result_vectors * self.tiles * solver.transform_cycles(tiling, "outputs")
-        moved = solver.source_bytes(tiling) * self.input_repeats + 1.5 * self.problem.destination.bytes
-        return inputs + outputs + 0.9 * self.model.fetch(moved, self.footprint)
+        moved = solver.source_bytes(tiling) * self.input_repeats
+        moved += self.factors.winograd_written * self.problem.destination.bytes
+        return inputs + outputs + self.factors.winograd_activations * self.model.fetch(moved, self.footprint)
 
     def _filter_transforms(self) -> float:
         if self.shares_filter and self.problem.constant_filter:
@@ -103,12 +108,15 @@ class WinogradGatherCost:
         size, waiting = self.problem.filter.bytes, self.model.plain_filter_wait(self.problem)
         if self.shares_filter:
             return once + waiting + self.model.fetch(2 * self.filter_bytes + size, self.footprint)
-        return waiting + self.tile_blocks * (once + 1.9 * self.model.fetch(size, self.footprint))
+        reading = self.factors.winograd_filter_per_item * self.model.fetch(size, self.footprint)
+        return waiting + self.tile_blocks * (once + reading)
 
     def _shared_filter_traffic(self) -> float:
         """In a whole network any plan finds its filter in memory, so this one pays that for what it adds."""
         read = self.filter_bytes * self.tiling.share_with_products
         added = max(read - self.problem.filter.bytes, 0)
+        if not self.problem.constant_filter:
+            added *= self.factors.winograd_cold_scratch
         cached = read * self.tile_blocks - added
         return self.model.fetch(added, MAX_EXTENT) + self.model.fetch(cached, self.filter_bytes)
 
@@ -119,7 +127,8 @@ class WinogradGatherCost:
             moved += self.input_bytes * self.input_repeats
         if not self.shares_filter:
             moved += self.filter_bytes * self.tile_blocks
-        return 0.3 * self.model.overflow(private) * self.model.fetch(moved, private * self.knobs.threads)
+        traffic = self.model.fetch(moved, private * self.knobs.threads)
+        return self.factors.winograd_overflow * self.model.overflow(private) * traffic
 
     def _items(self) -> int:
         per_round = self.tile_blocks // self.rounds * self.channel_blocks * self.solver.channels.groups

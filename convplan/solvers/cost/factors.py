@@ -1,0 +1,153 @@
+"""Every number that the estimates of a CPU's convolutions are fitted by. `convplan calibrate` fits them anew.
+
+What a processor's manual says, such as its ports and caches, is in its `CpuTarget` instead.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+# The units.
+Cycles: TypeAlias = float  # of one core
+Times: TypeAlias = float  # multiplies a count of cycles or of bytes
+Slowdown: TypeAlias = float  # the share by which a loop takes longer
+Share: TypeAlias = float  # from 0 to 1
+Pixels: TypeAlias = float  # as long as it takes to move this many more
+
+
+@dataclass(frozen=True)
+class Factors:
+    # Threads, and how the terms of an estimate add up.
+    exposed: Share = 0.4  # of the shorter of arithmetic and traffic, what the longer does not hide
+    item: Cycles = 120  # to take a work item
+    straggling: Share = 0.12  # of an item, by which threads end apart on average
+    stage: Cycles = 2000  # that each thread loses to one more stage
+
+    # Register tiles.
+    products: Times = 1  # the multiply-adds of a tile, over their time at the peak
+    latency: Times = 1.1  # a step of a small tile, over the latency of its instruction
+    spilled_row: Slowdown = 0.3  # for each row that does not fit the registers
+    load: Cycles = 0.03  # for each load of a step
+    vector_load: Cycles = 0.05  # more for a whole vector, which comes from a further cache
+    tile: Cycles = 4  # to start a tile
+    row: Cycles = 1  # to finish one of its rows
+    row_vector: Cycles = 0.9  # and each vector of that
+    call: Cycles = 25  # to start a Contract
+    row_table: Cycles = 2.4  # for each row that it looks up in a table
+    one_vector: Slowdown = 0.3  # of a tile one vector wide, which has a load for each product
+    slow_l2: Slowdown = 0.13  # for each vector and row, where L2 cannot keep a tile fed
+
+    # Operands that are read where they lie.
+    long_stride: Slowdown = 0.15  # steps of several cache lines defeat prefetching
+    conflicting_stride: Slowdown = 0.4  # and multiples of 1 KiB use few of L1's sets
+    masked: Slowdown = 0.5  # vectors that need a mask
+    gathered: Slowdown = 5  # vectors that are loaded lane by lane
+    converted_vector: Slowdown = 0.15  # vectors of another type than the instruction's
+    converted_element: Slowdown = 1  # and likewise single elements
+
+    # Copies and caches.
+    straight_copy: Cycles = 3.2  # for each vector
+    transposed_copy: Cycles = 0.6  # for each element
+    scattered_copy: Cycles = 2  # for each element
+    from_l3: Times = 1  # traffic with L3, over its time at the target's bandwidth
+    from_memory: Times = 1  # and with memory
+    part_lines: Times = 1.5  # traffic that takes only part of each cache line
+    shared_lines: Times = 1.3  # traffic of tiles that end within a line
+    written: Times = 1.7  # traffic of a result, whose lines are fetched first
+    streamed: Times = 0.55  # and of one that bypasses the caches
+    added_part: Times = 2  # traffic of each partial result
+    added_total: Times = 1.5  # and of their sum
+    crowding: Slowdown = 0.005  # for each L2's worth of scratch, which pushes other data out of L3
+
+    # gather
+    gather_run: Pixels = 4  # before the hardware prefetches a block of the source
+    gather_packed_per_item: Times = 0.5  # the traffic of a filter that each item waits for
+    gather_packed_once: Times = 2.5  # the traffic to pack a filter
+    gather_inner_loop: Times = 0.2  # steps, to start the loop over a block of channels
+    gather_tap_loop: Cycles = 2  # for each tile and tap, with no loop inside to hide them
+    gather_l2_misses: Slowdown = 0.03  # when L2 is just full
+    gather_strided: Slowdown = 0.03  # a stride leaves half of L1's sets unused
+    gather_irregular_source: Slowdown = 1  # its channels lie at uneven steps
+    gather_irregular_filter: Slowdown = 0.3
+    gather_masked_source: Slowdown = 2  # with lanes across groups
+    gather_converted_source: Slowdown = 0.2  # if it is loaded as vectors
+    gather_line_products: Times = 1.4  # a tile within an image row, over its time at the peak
+    gather_line_ends: Share = 1 / 3  # of its start and finish, what the next tile does not hide
+    gather_across_lanes: Cycles = 2  # to add up the lanes of a sum
+
+    # correlate
+    correlate_run: Pixels = 56  # before the hardware prefetches a run of an activation
+    correlate_strided_run: Pixels = 24  # likewise for a strided depthwise layer
+    correlate_strided_wait: Times = 1.2  # its traffic, if a block does not fit L1
+    correlate_fetched_ahead: Times = 0.8  # traffic that the kernel prefetches itself
+    correlate_refetch: Times = 0.12  # traffic of narrow columns that share cache lines
+    correlate_ends: Times = 1.15  # the start and finish of a tile, which adds to earlier sums
+    correlate_piece: Times = 0.28  # those again, for each piece
+    correlate_piece_table: Times = 1.4  # a step, if several tiles take their rows piece by piece
+    correlate_line: Times = 1.3  # steps, to start the loop over an image row
+    correlate_l1_misses: Slowdown = 0.05  # if a block does not fit L1
+    correlate_strided: Slowdown = 0.05
+    correlate_reread: Slowdown = 0.07  # for each L1's worth that a depthwise tile reads again
+    correlate_reread_parts: Times = 1.25  # a step, if that is only part of each line
+
+    # Lanes along pixels.
+    pixel_line: Cycles = 30  # to pack the two masked ends of an image row
+    pixel_product: Cycles = 0.5  # beside its load
+    pixel_shuffled: Times = 3  # a product whose lanes are shuffled together
+    pixel_finish: Cycles = 4  # for each vector of results
+    pixel_masked_finish: Cycles = 3  # more, if the last one is masked
+    pixel_scattered_finish: Cycles = 2.5  # for each lane that is stored alone
+    pixel_written: Times = 1.5  # traffic of the result
+    pixel_filter_product: Cycles = 0.9  # in upd, where each loads a vector
+    pixel_filter_finish: Cycles = 20  # to add up the lanes of one tap
+    plane_l1_misses: Slowdown = 0.1  # for each vector and row, if a strip does not fit L1
+
+    # Winograd. A transform takes its cycles for each unit of work on a vector, and more for whole cache lines.
+    inputs_transform: Cycles = 1.8
+    outputs_transform: Cycles = 2.9
+    taps_transform: Cycles = 1.3
+    inputs_line_transform: Cycles = 2.4
+    outputs_line_transform: Cycles = 3.6
+    taps_line_transform: Cycles = 2.6
+    transform_start: Cycles = 5
+    transform_point: Cycles = 0.45  # to store a point
+    transform_l1_misses: Cycles = 0.6  # more, for each L1's worth of points
+    transform_lane: Cycles = 1  # for each lane that is moved alone; half of that for a tap
+    winograd_overlap: Times = 1.7  # traffic of the pixels that tiles share
+    winograd_activations: Times = 0.9  # traffic that the transforms wait for
+    winograd_written: Times = 1.5  # traffic of the result
+    winograd_inner_loop: Times = 0.3  # steps, to start the loop over a block of channels
+    winograd_cold_scratch: Share = 1  # of a filter that is transformed in each run, what goes to memory
+    winograd_panel_wait: Times = 0.3  # traffic of a shared filter, without prefetching
+    winograd_filter_per_item: Times = 1.9  # traffic of a filter that each item transforms
+    winograd_shared_read: Times = 2.5  # traffic of inputs that another core has transformed
+    winograd_shared_written: Times = 2.3  # and to write them
+    winograd_overflow: Times = 0.3  # traffic of buffers that do not stay in L2
+    winograd_gradient_read: Times = 1.3  # in upd: traffic of the narrow tensor
+    winograd_gradient_row: Cycles = 2  # to start each row of sums
+    winograd_sums_overflow: Times = 1.5  # traffic of sums that do not stay in L2
+    winograd_column_overflow: Slowdown = 0.08  # if not even one column does
+    winograd_inputs_overflow: Times = 0.35  # traffic of transformed inputs that do not
+
+    # Skipping zeros.
+    mark: Cycles = 1.8  # for each vector of the input
+    mark_for_upd: Times = 1.3  # the same across pixels
+    skip_alone: Times = 1.2  # a step of one row, over its time at the peak
+    skip_shared: Times = 1.15  # and of two rows
+    skip_overlapping: Times = 0.89  # a step, where one of a pair's loops hides the start of the next
+    skip_branch: Cycles = 7  # of the mispredicted end of a row, what its last products do not hide
+    skip_branch_on_shared_ports: Cycles = 16
+    skip_on_shared_ports: Times = 1.45  # a step, where finding it takes turns with the products
+    skip_l1_misses: Slowdown = 1.5  # for each L1's worth by which a panel is too large
+    skip_vector: Cycles = 1.5  # to start and finish one vector of a row
+    skip_first_touch: Cycles = 0.75  # for each vector of a panel, which comes from L2
+    skip_in_place: Slowdown = 0.04  # of a panel that is not packed
+    survivor_sum: Cycles = 4  # to add a vector's lanes and store them, beside the next dot product
+
+    # AMX.
+    amx_configure: Cycles = 300  # to shape the tiles and release them, in each work item
+    amx_load: Cycles = 20  # for a tile, much of which comes from L2
+    amx_row: Cycles = 4  # to finish a row
+    amx_row_vector: Cycles = 2  # and each vector of it
+    amx_pixel: Cycles = 2  # in upd, to find a pixel along each axis
