@@ -19,7 +19,7 @@ from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, U
 from convplan.layouts.layout import Layout
 from convplan.memory.tensor import Tensor, convert
 from convplan.planning.decide import Candidate, Decision
-from convplan.planning.explore import candidates, describe_target, explain, make_plan
+from convplan.planning.explore import candidates, describe_target, explain, knob_values, make_plan
 from convplan.planning.plan import Plan
 from convplan.planning.saved import TuningWarning, export_tuning, import_tuning
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
@@ -33,7 +33,8 @@ if _typing.TYPE_CHECKING:
     from convplan.network.graph import Graph, Value
     from convplan.network.handle import Network, create_network
     from convplan.oneshot import conv, conv_grad_filter, conv_grad_input, conv_transpose
-    from convplan.tuning.tuner import Trial, Tuning, TuningInterrupted, tune
+    from convplan.tuning.trials import Trial
+    from convplan.tuning.tuner import Tuning, TuningInterrupted, tune
 
 _old_modules.register()
 
@@ -42,7 +43,8 @@ _LAZY: dict[str, str | None] = {
     **dict.fromkeys(("conv", "conv_grad_filter", "conv_grad_input", "conv_transpose"), "oneshot"),
     **dict.fromkeys(("Graph", "Value"), "network.graph"),
     **dict.fromkeys(("Network", "create_network"), "network.handle"),
-    **dict.fromkeys(("Trial", "Tuning", "TuningInterrupted", "tune"), "tuning.tuner"),
+    **dict.fromkeys(("Tuning", "TuningInterrupted", "tune"), "tuning.tuner"),
+    "Trial": "tuning.trials",
     **dict.fromkeys(("onnx", "torch", "workbench")),
 }
 
@@ -84,6 +86,7 @@ __all__ = [
     "explain",
     "export_tuning",
     "import_tuning",
+    "knob_values",
     "make_plan",
     "tune",
 ]

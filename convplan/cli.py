@@ -15,7 +15,7 @@ from convplan.layouts.errors import ConvPlanError
 from convplan.planning.explore import TARGET_NAMES
 from convplan.planning.planner import ALGORITHMS
 from convplan.problem.passes import PASSES
-from convplan.workbench import inspecting, measuring
+from convplan.workbench import experimenting, inspecting, measuring
 
 _SOURCES = (
     "layers are a benchdnn string such as mb8ic64ih56oc64kh3ph1, a descriptor such as\n"
@@ -64,10 +64,19 @@ def _parser() -> argparse.ArgumentParser:
     for command in (explain, bench):
         command.add_argument("--untuned", action="store_true", help="ignore saved tuning")
 
-    tune = _layer_command(commands, "tune", "find and save the fastest plans, and rate heuristics", measuring.tune)
+    tune = _layer_command(commands, "tune", "find and save the fastest plans, and rate heuristics", experimenting.tune)
     tune.add_argument("--budget", type=float, default=3, metavar="SECONDS", help="for each pass; default: %(default)s")
     tune.add_argument("--no-save", action="store_true", help="leave the saved tuning as it is")
     tune.add_argument("--plot", metavar="FOLDER", help="write regret.png and estimates.png there")
+    tune.add_argument("--resume", metavar="FILE", help="keep each result there, and skip those that it has")
+
+    calibrate = _command(commands, "calibrate", "fit the cost model to this machine", experimenting.calibrate)
+    calibrate.add_argument("--budget", type=float, default=170, metavar="SECONDS", help="in all; default: %(default)s")
+    calibrate.add_argument("--threads", type=int, metavar="N", help="default: every core that the process may use")
+    calibrate.add_argument("--isa", help="default: the best of this machine")
+    calibrate.add_argument("--no-save", action="store_true", help="only show how well the numbers fit")
+    for command in (tune, calibrate):
+        command.add_argument("--trials", metavar="FILE", help="write every timed plan there, as .csv or .jsonl")
 
     run = inspecting.manage_cache
     cache = _command(commands, "cache", "show compiled kernels and saved tuning, or manage them", run)
@@ -77,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     _command(actions, "import", "merge files into the saved tuning", run).add_argument("files", nargs="+")
     clear = _command(actions, "clear", "remove the compiled kernels", run)
     clear.add_argument("--tuning", action="store_true", help="and the saved tuning")
+    clear.add_argument("--calibration", action="store_true", help="and the numbers that calibrate saved")
     return parser
 
 
@@ -115,6 +125,6 @@ def _layer_command(
     add("--isa", help="default: the best of this machine")
     add("--algorithm", default="auto", choices=ALGORITHMS)
     add("--input-density", type=float, metavar="SHARE", help="of the input that is not zero, in plans and in test data")
-    add("--heuristic", action="append", default=[], metavar="FILE:FUNCTION", help="a rule of your own, in Python")
+    add("--heuristic", action="append", default=[], metavar="FILE:FUNCTION", help="your rule, or libxsmm or random")
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="change a knob of the heuristics' choice")
     return command

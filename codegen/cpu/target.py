@@ -96,6 +96,14 @@ class CpuTarget:
     def converts_half(self) -> bool:
         return "f16c" in self.features or self.is_arm
 
+    @property
+    def speeds(self) -> str:
+        """In words."""
+        return (
+            f"{self.gigahertz:.2g} GHz; in a cycle {self.fma_ports} multiply-adds, {self.load_ports} loads, "
+            f"{self.l3_bytes_per_cycle:.3g} bytes from L3 and {self.memory_bytes_per_cycle:.2g} from memory"
+        )
+
     def has_register(self, size: int) -> bool:
         """Whether `size` bytes are exactly one vector register."""
         if size == 16:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from convplan.codegen.cache import cached
+from convplan.codegen.cpu.target import CpuTarget
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.memo import cached_property
 from convplan.planning import saved
 from convplan.planning.layer_planner import LayerPlanner
+from convplan.planning.partial_knobs import completed, valid_values
 from convplan.planning.plan import Plan
 from convplan.planning.planner import Choice, PassPlanner
 
@@ -43,8 +45,13 @@ class Decision:
         return [Candidate(choice) for choice in self._planner.choices()]
 
     def check(self, knobs: Mapping[str, Any]) -> Candidate:
-        """Any knobs with their estimate. Invalid ones raise `DescriptorError`."""
-        return Candidate(self._planner.checked(Plan({self.pass_name: knobs}).knobs(self.pass_name)))
+        """Any knobs with their estimate. Missing ones are filled in, and invalid ones raise `DescriptorError`."""
+        given = Plan({self.pass_name: knobs}).knobs(self.pass_name)
+        return Candidate(self._planner.checked(completed(self._planner, given)))
+
+    def values(self, knob: str, knobs: Mapping[str, Any] | None = None) -> Iterator[Any]:
+        """Every valid value of one knob, while the others are as in `knobs`, or else as in the first candidate."""
+        return valid_values(self._planner, self.check(knobs or {}), knob)
 
 
 Heuristic: TypeAlias = Callable[[Decision], Mapping[str, Any] | None]
@@ -61,6 +68,8 @@ class Decided(NamedTuple):
         operation, target = self.planner.operation, self.planner.options.target
         layouts = ", ".join(f"{role} {operation.roles(target)[role].layout}" for role in operation.main_roles)
         lines = [repr(operation.descriptor), f"target: {target}", f"layouts: {layouts}"]
+        if isinstance(target, CpuTarget):
+            lines.insert(2, f"cost model: {target.speeds}; numbers: {target.numbers_from}")
         lines += [f"size: {each}, planned for {each.typical}" for each in operation.ranges]
         for name, planner in self.planner.passes.items():
             knobs = self.plan.knobs(name)
@@ -77,7 +86,7 @@ def knobs_in_words(knobs: Mapping[str, Any]) -> str:
 
 
 def decide(layer: LayerPlanner, plan: Plan | str | None, heuristic: Heuristic | None) -> Decided:
-    """A given plan is not checked here: lowering it does that."""
+    """A given plan that lacks no knob is not checked here: lowering it does that."""
     if heuristic is not None and not callable(heuristic):
         raise DescriptorError(f"heuristic={shown(heuristic)} is not callable; pass a function of a convplan.Decision")
     if isinstance(plan, Plan):
@@ -97,7 +106,10 @@ def _decide_pass(
     planner: PassPlanner, plan: Plan | str | None, heuristic: Heuristic | None
 ) -> tuple[Mapping[str, Any], str]:
     if isinstance(plan, Plan):
-        return plan.knobs(planner.pass_name), "the plan that was passed"
+        given = plan.knobs(planner.pass_name)
+        # Through the cache, since a pass that is there needs no solvers.
+        whole = cached(("completed", planner.key, given), lambda: json.dumps(completed(planner, given)).encode())
+        return json.loads(whole), "the plan that was passed"
     if heuristic is not None and not planner.is_empty:
         decision, name = Decision(planner), getattr(heuristic, "__name__", type(heuristic).__name__)
         if (answer := heuristic(decision)) is not None:

@@ -6,14 +6,16 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from convplan.codegen.cpu.target import ISAS, typical_cpu
+from convplan.codegen.cpu.target import ISAS, CpuTarget, typical_cpu
 from convplan.codegen.cuda.target import GPU_ISAS, typical_gpu
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import flag, one_of, some_of, whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.memory.device import open_device
+from convplan.planning.calibrated import calibrated
 from convplan.planning.decide import Decided, Heuristic, decide
 from convplan.planning.layer_planner import planner_for
+from convplan.planning.partial_knobs import valid_values
 from convplan.planning.plan import Plan
 from convplan.problem.descriptor import Descriptor
 
@@ -65,7 +67,8 @@ def target_of(device: object, isa: str | None) -> Target:
         raise DescriptorError(
             f"isa={shown(isa)} is not the name of an instruction set; use one such as 'avx2', or None"
         )
-    return open_device(device).target(isa)
+    target = open_device(device).target(isa)
+    return calibrated(target) if isinstance(target, CpuTarget) else target
 
 
 def make_plan(desc: Descriptor, **keywords: Any) -> Plan:
@@ -92,6 +95,13 @@ def candidates(desc: Descriptor, pass_name: str, **keywords: Any) -> Iterator[Pl
     proposals = [choice.as_mapping() for choice in planner.choices()]
     ordered = [first, *(knobs for knobs in proposals if knobs != first)]
     return (plan.with_pass(pass_name, knobs) for knobs in ordered)
+
+
+def knob_values(desc: Descriptor, pass_name: str, knob: str, **keywords: Any) -> Iterator[Any]:
+    """Every valid value of one knob, while the others are as `make_plan` gives them with these keywords."""
+    layer, plan, _ = decided_for(desc, **keywords)
+    planner = layer.passes[one_of(pass_name, "pass_name", layer.passes)]
+    return valid_values(planner, plan.knobs(pass_name), knob)
 
 
 def decided_for(

@@ -18,7 +18,7 @@ _MAX_JSON = 1 << 16
 
 @dataclass(frozen=True, init=False)
 class Plan:
-    """For each pass, a solver and its knobs. Whether they suit a layer is checked by `create_layer`."""
+    """For each pass, a solver and its knobs. `create_layer` fills in those that are missing, and checks them."""
 
     _passes: tuple[tuple[str, tuple[tuple[str, Any], ...]], ...]
 

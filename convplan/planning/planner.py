@@ -22,7 +22,7 @@ _ANY_SOLVER = ("auto", "local")
 ALGORITHMS = (*_ANY_SOLVER, "direct", "winograd")
 
 # All the source between a descriptor and a program. The cache itself adds that between a program and machine code.
-_SOURCE = source_digest(Path(problem.__file__).parent, Path(solvers.__file__).parent, Path(__file__))
+_SOURCE = source_digest(Path(problem.__file__).parent, Path(solvers.__file__).parent, Path(__file__).parent)
 
 
 class Choice(NamedTuple):
@@ -126,13 +126,23 @@ class PassPlanner:
             f"estimate: {estimate.cycles:.3g} cycles, from {estimate.arithmetic:.3g} of arithmetic, "
             f"{estimate.copying:.3g} of copying and {estimate.traffic:.3g} of cache traffic"
         )
+        lines.append("terms: " + " + ".join(f"{cycles:.3g} {name}" for name, cycles in estimate.terms.items()))
         for other in self.solvers.values():
             if other is not solver:
-                lines.append(f"not {other.name}: {self._why_it_lost(other)}")
+                lines.append(f"not {other.name}: {self.why_not(other.name)}")
         if local := self.operation.local_axes(self.algorithm):
             kept = "is kept" if solver.is_local(chosen) else "would be kept, but for this plan,"
             lines.append(f"local: each result {kept} to its own window along spatial axes {local}")
         return [f"{self.pass_name}: {solver.name} ({solver.algorithm})", *(f"  {line}" for line in lines)]
+
+    def why_not(self, name: str) -> str:
+        """Why a solver that was not chosen has lost, or has nothing to offer."""
+        solver = self.solvers[name]
+        if objection := self._objection(solver):
+            return objection
+        if estimates := [solver.estimate(knobs).cycles for knobs in solver.candidates()]:
+            return f"its best estimate is {min(estimates):.3g} cycles"
+        return solver.why_no_candidates()
 
     def _allows(self, solver: Solver[Any]) -> bool:
         return self.is_empty or self.algorithm in (*_ANY_SOLVER, solver.algorithm)
@@ -141,13 +151,6 @@ class PassPlanner:
         if reason := solver.declines():
             return reason
         return None if self._allows(solver) else f"algorithm is {self.algorithm!r}"
-
-    def _why_it_lost(self, solver: Solver[Any]) -> str:
-        if objection := self._objection(solver):
-            return objection
-        if estimates := [solver.estimate(knobs).cycles for knobs in solver.candidates()]:
-            return f"its best estimate is {min(estimates):.3g} cycles"
-        return solver.why_no_candidates()
 
     def _refusal(self) -> UnsupportedError:
         asked = filter(self._allows, self.solvers.values())

@@ -10,20 +10,30 @@ from convplan.codegen.sizes import typical
 from convplan.layouts.errors import DescriptorError, shown
 
 
-def require(condition: object, reason: str) -> None:
+def require(condition: object, reason: str, allowed: Collection[Any] = ()) -> None:
+    """`allowed` are the values for the one knob that is being checked."""
     if not condition:
-        raise DescriptorError(f"plan is not valid for this layer: {reason}")
+        error = DescriptorError(f"plan is not valid for this layer: {reason}")
+        vars(error)["_allowed"] = allowed
+        raise error
+
+
+def allowed_by(error: DescriptorError) -> Collection[Any]:
+    """The values that the check which raised `error` would have taken, if it has a list of them."""
+    allowed: Collection[Any] = vars(error).get("_allowed", ())
+    return allowed
 
 
 def require_count(name: str, value: Any, most: int, least: int = 1) -> None:
     most = typical(most)
-    require(type(value) is int and least <= value <= most, f"{name} is {shown(value)}; use {least} to {most}")
+    allowed = range(least, most + 1)
+    require(type(value) is int and value in allowed, f"{name} is {shown(value)}; use {least} to {most}", allowed)
 
 
 def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
     fits = any(type(value) is type(option) and value == option for option in allowed)  # 1 must not pass for True
     options = " or ".join(repr(option) for option in allowed)
-    require(fits, f"{name} is {shown(value)}; use {options}")
+    require(fits, f"{name} is {shown(value)}; use {options}", tuple(allowed))
 
 
 def require_tile(knobs: Any, vectors: int) -> None:

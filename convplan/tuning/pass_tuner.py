@@ -33,6 +33,7 @@ class TimedPlan:
     ratio: float  # of its time to that of the heuristics' choice
     layer: Layer
     contender: timing.Contender
+    spread: float | None = None
 
 
 class PassTuner:
@@ -91,7 +92,7 @@ class PassTuner:
         baseline, *turns = timing.race(contenders, _FINAL_ROUNDS, deadline=deadline)
         clearly_faster = []
         for finalist, own in zip(finalists, turns, strict=True):
-            finalist.ratio = timing.ratio(own, baseline)
+            finalist.ratio, finalist.spread = timing.ratio(own, baseline), timing.spread(own)
             if timing.is_clear_gain(own, baseline):
                 clearly_faster.append(finalist)
         if not clearly_faster:
@@ -125,7 +126,8 @@ class PassTuner:
             baseline += more_baseline
             own += more_own
         self._default_turns += baseline
-        candidate = TimedPlan(knobs, timing.ratio(own, baseline), layer, contender)
+        self.default.spread = timing.spread(self._default_turns)
+        candidate = TimedPlan(knobs, timing.ratio(own, baseline), layer, contender, timing.spread(own))
         self.candidates.append(candidate)
         rivals = sorted([*self._finalists, candidate], key=_by_ratio)
         self._finalists = [rival for rival in rivals if rival.ratio < 1][:_FINALISTS]

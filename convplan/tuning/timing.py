@@ -64,6 +64,12 @@ def ratio(turns: Sequence[float], baseline: Sequence[float]) -> float:
     return statistics.median(ours / theirs for ours, theirs in zip(turns, baseline, strict=True))
 
 
+def spread(turns: Sequence[float]) -> float | None:
+    """The median deviation from the median, as a share of that."""
+    usual = statistics.median(turns)
+    return statistics.median(abs(each / usual - 1) for each in turns) if len(turns) > 1 else None
+
+
 def is_clear_gain(turns: Sequence[float], baseline: Sequence[float]) -> bool:
     """Whether a contender is faster by enough to matter, and by more than the rounds' scatter can explain."""
     gains = [math.log(theirs / ours) for ours, theirs in zip(turns, baseline, strict=True)]

@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from convplan.codegen.progress import show_progress
-from convplan.execution.compiled_layer import CompiledLayer
-from convplan.execution.layer import Layer
 from convplan.layouts.checks import flag
 from convplan.layouts.errors import ConvPlanError, DescriptorError, shown
 from convplan.memory.device import open_device
 from convplan.planning import saved
-from convplan.planning.decide import Decided, decide
+from convplan.planning.decide import decide
 from convplan.planning.explore import decided_for
 from convplan.planning.plan import Plan
 from convplan.problem.descriptor import Descriptor
 from convplan.tuning.pass_tuner import PassTuner
 from convplan.tuning.search import Knobs
+from convplan.tuning.trials import Trial, timed_trial, trial_layer
 
 _AIM = 0.95  # of the budget, because the length of the last steps is only a guess
 _GRACE_SECONDS = 1.0  # for the final of a pass that Ctrl-C cuts short
-
-
-class Trial(NamedTuple):
-    pass_name: str
-    plan: Plan  # the heuristics' in the other passes
-    seconds: float
-    cycles: float  # the cost model's estimate
 
 
 @dataclass(frozen=True)
@@ -112,7 +105,8 @@ class _Tuner:
         planner = self._planner.passes[name]
         incumbent = self._incumbent.knobs(name)
         planner.checked(incumbent)
-        tuning = PassTuner(planner, self._default.knobs(name), lambda knobs: self._build(name, knobs))
+        build = functools.partial(trial_layer, planner, device=self._device, flushes=self._flushes)
+        tuning = PassTuner(planner, self._default.knobs(name), build)
 
         def report() -> None:
             self._report(
@@ -136,18 +130,12 @@ class _Tuner:
         gains = ", ".join(f"{name} {speedup:.2f}x" for name, speedup in self.speedups.items())
         return f"timed {len(self.trials)} plans; over the heuristics: {gains or 'nothing to compare'}"
 
-    def _build(self, name: str, knobs: Knobs) -> Layer:
-        one_pass = self._planner._replace(passes={name: self._planner.passes[name]})
-        decided = Decided(one_pass, Plan({name: knobs}), {name: "the tuner"})
-        return Layer(CompiledLayer(decided, self._device, self._flushes))
-
     def _record(self, name: str, tuning: PassTuner, save: bool) -> None:
         planner = self._planner.passes[name]
         default_seconds = tuning.default_seconds
         for candidate in tuning.candidates:
             plan = self._default.with_pass(name, candidate.knobs)
-            cycles = planner.checked(candidate.knobs).cycles
-            self.trials.append(Trial(name, plan, default_seconds * candidate.ratio, cycles))
+            self.trials.append(timed_trial(planner, plan, default_seconds * candidate.ratio, candidate.spread))
         self._adopt(name, tuning.winner.knobs, 1 / tuning.winner.ratio)
         if save:
             self._save(name, tuning)

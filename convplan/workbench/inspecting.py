@@ -14,7 +14,7 @@ from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cpu.target import host_target, host_targets
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError
 from convplan.memory.device import open_device
-from convplan.planning import saved
+from convplan.planning import calibrated, saved
 from convplan.planning.decide import Decided, Decision, knobs_in_words
 from convplan.planning.explore import decided_for, describe_target
 from convplan.solvers.registry import SOLVERS
@@ -41,6 +41,7 @@ def info(options: Namespace) -> int:
         "solvers": " ".join(solver.name for solver in SOLVERS if solver.runs_on(target)),
         "gpu": gpu,
         "cache_folder": str(cache.folder()),
+        "cost_model": calibrated.calibrated(target).numbers_from,
     }
     return _show_facts(facts, options.style)
 
@@ -97,6 +98,8 @@ def manage_cache(options: Namespace) -> int:
             cache.clear()
             if options.tuning:
                 saved.path().unlink(missing_ok=True)
+            if options.calibration:
+                calibrated.path().unlink(missing_ok=True)
         except OSError as error:
             raise UnsupportedError(f"{error.filename} cannot be removed: {error.strerror}") from None
     try:

@@ -1,25 +1,19 @@
-"""The commands that run layers: `bench` and `tune`."""
+"""The `bench` command."""
 
 from __future__ import annotations
 
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from convplan.bench.layers import Measurement, has_pytorch, measure
-from convplan.bench.suites import SUITES
-from convplan.codegen.progress import show_progress
-from convplan.planning import saved
 from convplan.planning.explore import target_of
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import Descriptor
-from convplan.tuning.tuner import checked_budget
 from convplan.workbench import options as given
 from convplan.workbench import plots, whole_models
-from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords
-from convplan.workbench.regret import OURS, Comparison, compare_heuristics, mean_regret
+from convplan.workbench.named_layer import LAYOUTS, geometry_of, type_keywords
 from convplan.workbench.report import Column, Report, Row
 
 _ARITHMETIC_SPEEDS = [Column("gflops", "GFLOP/s", 8, ".1f"), Column("pytorch_gflops", "PyTorch", 8, ".1f")]
@@ -42,7 +36,7 @@ def bench(options: Namespace) -> int:
     with Report(options.style, machine=machine) as report:
         for source, work in sources.items():
             are_models_right &= whole_models.bench(source, options, report)
-            report.say(_title(source, work, machine))
+            report.say(given.title(source, work, machine))
             speeds = _ARITHMETIC_SPEEDS if all(_flops(layer.descriptor) for layer, _ in work) else _MEMORY_SPEEDS
             report.begin([*given.first_columns(work), Column("ms", "ms", 9, ".3f"), *speeds, *_VERDICTS])
             for number, (layer, name) in enumerate(work, 1):
@@ -60,51 +54,6 @@ def bench(options: Namespace) -> int:
             plots.plot_roofline(convolutions, title, folder / "roofline.png")
             report.say(f"wrote {folder / 'roofline.png'}")
     return int(not are_models_right or any(row["correct"] is False for row in report.rows))
-
-
-def tune(options: Namespace) -> int:
-    sources = {source: given.work(source, options) for source in options.layers}
-    rules = given.heuristics(options)
-    folder = given.plot_folder(options)
-    machine = given.machine(target_of(options.device, options.isa), options)
-    regrets = [Column(f"regret_{who}", who, max(len(who), 7), "+.1%") for who in (OURS, *rules)]
-    columns = [Column("trials", "plans", 5, "d"), Column("ms", "tuned ms", 9, ".3f"), *regrets]
-    keywords = given.keywords(options)
-    keywords.update(budget=checked_budget(options.budget), save=not options.no_save)
-    done: list[Comparison] = []
-    with Report(options.style, machine=machine) as report:
-        for source, work in sources.items():
-            report.say(f"{_title(source, work, machine)}\nA heuristic's column is how much longer its choice takes.")
-            report.begin([*given.first_columns(work), *columns, Column("solver", "solver", 0)])
-            for number, (layer, name) in enumerate(work, 1):
-                step = f"{number}/{len(work)}"
-                try:
-                    done += compare_heuristics([layer], rules, passes=name, progress=partial(_show, step), **keywords)
-                finally:
-                    show_progress("")
-                report.add(given.identity(layer, name) | _tune_cells(done[-1]), step=step, label=given.label(layer))
-            means = {f"regret_{who}": mean_regret(done[-len(work) :], who) for who in (OURS, *rules)}
-            report.show({"label": "mean", **means, "solver": "(geometric)"})
-            report.say("")
-        report.facts["mean_regret"] = {who: mean_regret(done, who) for who in (OURS, *rules)}
-    if not options.no_save and saved.path().exists():
-        report.say(f"saved tuning: {saved.path()}")
-    if folder:
-        plots.plot_regret(done, folder / "regret.png")
-        plots.plot_estimates(done, folder / "estimates.png")
-        report.say(f"wrote {folder / 'regret.png'} and {folder / 'estimates.png'}")
-    return 0
-
-
-def _show(step: str, line: str) -> None:
-    show_progress(f"{step} {line}")
-
-
-def _title(source: str, work: Sequence[tuple[NamedLayer, str]], machine: str) -> str:
-    batches = sorted({layer.descriptor.input_shape[0] for layer, _ in work})
-    types = sorted({layer.descriptor.dtype for layer, _ in work})
-    about = SUITES[source].about if source in SUITES else source
-    return f"{about}, batch {'/'.join(map(str, batches))}, {'/'.join(types)}, {machine}"
 
 
 def _bare(desc: Descriptor) -> Descriptor:
@@ -158,14 +107,3 @@ def _total(rows: Sequence[Row]) -> Row:
     remarks = [f"{verdicts[verdict]} {_REMARKS[verdict].strip()}" for verdict in (False, None) if verdicts[verdict]]
     outcome = ", ".join(remarks) or "all checked"
     return {"label": "total", **_speeds(flops, size, sum(seconds), theirs), "outcome": outcome}
-
-
-def _tune_cells(result: Comparison) -> dict[str, Any]:
-    knobs = result.plan.knobs(result.pass_name)
-    return {
-        "trials": len(result.trials),
-        "ms": result.seconds * 1e3,
-        **{f"regret_{who}": regret for who, regret in result.regret.items()},
-        "solver": knobs["solver"],
-        "knobs": knobs,
-    }

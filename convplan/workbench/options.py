@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import runpy
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from convplan.bench.suites import SUITES
 from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.targets import Target
@@ -16,6 +18,7 @@ from convplan.planning.decide import Heuristic
 from convplan.problem import benchdnn
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.workbench import plots
+from convplan.workbench.baselines import BASELINES
 from convplan.workbench.knob_setter import knob_setter
 from convplan.workbench.named_layer import NamedLayer, count
 from convplan.workbench.regret import layer_passes
@@ -51,11 +54,17 @@ def choosing_keywords(options: Namespace) -> dict[str, Any]:
 
 
 def heuristics(options: Namespace) -> dict[str, Heuristic]:
-    found = {}
+    found: dict[str, Heuristic] = {}
     for text in options.heuristic:
+        if text.lower() in BASELINES:
+            found[text.lower()] = BASELINES[text.lower()]
+            continue
         file, _, name = text.rpartition(":")
         if not file or not Path(file).is_file():
-            raise DescriptorError(f"--heuristic {text}: give a Python file and a function in it, as in rules.py:wide")
+            raise DescriptorError(
+                f"--heuristic {text}: give a Python file and a function in it, as in rules.py:wide, "
+                f"or one of {', '.join(BASELINES)}"
+            )
         if not callable(rule := runpy.run_path(file).get(name)):
             raise DescriptorError(f"--heuristic {text}: {file} has no function {shown(name)}")
         found[text if name in found else name] = rule
@@ -69,6 +78,13 @@ def machine(target: Target, options: Namespace) -> str:
     if isinstance(target, GpuTarget):
         return str(target)
     return f"1 thread on {target}" if threads == 1 else f"{threads} threads on {target}"
+
+
+def title(source: str, work: Sequence[tuple[NamedLayer, str]], machine: str) -> str:
+    batches = sorted({layer.descriptor.input_shape[0] for layer, _ in work})
+    types = sorted({layer.descriptor.dtype for layer, _ in work})
+    about = SUITES[source].about if source in SUITES else source
+    return f"{about}, batch {'/'.join(map(str, batches))}, {'/'.join(types)}, {machine}"
 
 
 def plot_folder(options: Namespace) -> Path | None:

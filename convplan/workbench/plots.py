@@ -7,6 +7,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from convplan.layouts.errors import DescriptorError, UnsupportedError
 from convplan.workbench.profiles import Profile
 from convplan.workbench.regret import Comparison, mean_regret
@@ -105,7 +107,7 @@ def plot_estimates(comparisons: Iterable[Comparison], file: File) -> None:
 def plot_regret(comparisons: Iterable[Comparison], file: File) -> None:
     """How much longer each heuristic's choice takes than the tuned plan. Of many layers, the worst are shown."""
     every = _listed(comparisons)
-    shown = sorted(every, key=lambda each: -max(each.regret.values()))[:_MOST_BARS]
+    shown = sorted(every, key=lambda each: -np.nanmax(list(each.regret.values())))[:_MOST_BARS]
     title = "Regret"
     if len(shown) < len(every):
         title += f": the worst {len(shown)} of {len(every)}"
@@ -113,7 +115,10 @@ def plot_regret(comparisons: Iterable[Comparison], file: File) -> None:
     figure, (axes,) = _figure(title, 8, 1.8 + (0.12 + 0.1 * len(names)) * len(shown))
     series = {}
     for who in names:
-        series[f"{who}: {mean_regret(every, who):.1%}"] = [100 * each.regret[who] for each in shown]
+        mean = mean_regret(every, who)
+        series[f"{who}: no valid plan" if mean is None else f"{who}: {mean:.1%}"] = [
+            100 * each.regret[who] for each in shown
+        ]
     _bars(axes, [f"{each.layer.name}, {each.pass_name}" for each in shown], series)
     axes.axvline(0, color="0.3", linewidth=0.8)
     axes.set(xlabel="% longer than the tuned plan; the legend has geometric means")

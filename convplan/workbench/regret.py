@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
+import os
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from convplan.execution.create import create_layer
 from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError
 from convplan.planning.decide import Heuristic
-from convplan.planning.explore import make_plan, target_of
+from convplan.planning.explore import decided_for, make_plan
 from convplan.planning.plan import Plan
+from convplan.planning.saved import warn
 from convplan.problem.kinds import operation_of
 from convplan.problem.passes import PASSES
-from convplan.tuning import timing
-from convplan.tuning.trial_tensors import TrialTensors
-from convplan.tuning.tuner import Trial, tune
+from convplan.tuning.measure import measure
+from convplan.tuning.trials import Trial, timed_trial
+from convplan.tuning.tuner import checked_budget, tune
+from convplan.workbench.baselines import RandomSearch
+from convplan.workbench.journal import Journal
 from convplan.workbench.named_layer import NamedLayer
 
 OURS = "convplan"
-_ROUNDS = 9
+Progress = bool | Callable[[str], object]
 
 
 class Comparison(NamedTuple):
@@ -29,7 +32,7 @@ class Comparison(NamedTuple):
     pass_name: str
     plan: Plan  # the tuner's
     seconds: float
-    regret: Mapping[str, float]  # by heuristic, its time over the tuned time, less one
+    regret: Mapping[str, float]  # by heuristic, its time over the tuned time, less one. NaN if its plan is invalid
     trials: tuple[Trial, ...]
 
 
@@ -39,24 +42,86 @@ def compare_heuristics(
     *,
     budget: float = 3.0,
     save: bool = False,
-    progress: bool | Callable[[str], object] = False,
+    progress: Progress = False,
     passes: Any = PASSES,
+    resume: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Iterator[Comparison]:
     """Tune each pass for `budget` seconds, then time the tuned plan and every heuristic's afresh, in turns.
 
-    Our own heuristics always take part, as "convplan". `keywords` are those of `create_layer`.
+    Our own heuristics always take part, as "convplan". `keywords` are those of `create_layer`. Each result is added to
+    the file `resume`, and one that is there already is not measured again.
     """
-    if not isinstance(heuristics or {}, Mapping) or OURS in (heuristics or {}):
-        raise DescriptorError(f"heuristics must map names other than {OURS!r} to functions")
-    rules: dict[str, Heuristic | None] = {OURS: None, **(heuristics or {})}
+    experiment = Experiment(heuristics, budget, save, resume, keywords)
     for layer, name in layer_passes(layers, passes):
-        desc, options = layer.descriptor, {**keywords, "passes": name}
-        plans = {who: make_plan(desc, plan="heuristic", heuristic=rule, **options) for who, rule in rules.items()}
-        tuned = tune(desc, budget, save, progress=progress, **options)
-        turns = _race(layer, name, dict.fromkeys([tuned.plan, *plans.values()]), options)
-        regret = {who: timing.ratio(turns[plan], turns[tuned.plan]) - 1 for who, plan in plans.items()}
-        yield Comparison(layer, name, tuned.plan, statistics.median(turns[tuned.plan]), regret, tuned.trials)
+        yield experiment.compare(layer, name, progress)
+
+
+class Experiment:
+    def __init__(self, heuristics: Any, budget: float, save: bool, resume: Any, keywords: Mapping[str, Any]) -> None:
+        heuristics = heuristics or {}
+        if not isinstance(heuristics, Mapping) or OURS in heuristics or not all(map(callable, heuristics.values())):
+            raise DescriptorError(f"heuristics must map names other than {OURS!r} to functions")
+        self._rules: dict[str, Heuristic | None] = {OURS: None, **heuristics}
+        self._budget, self._save, self._keywords = checked_budget(budget), save, keywords
+        self._journal = None if resume is None else Journal(resume)
+
+    def compare(self, layer: NamedLayer, name: str, progress: Progress) -> Comparison:
+        options = {**self._keywords, "passes": name}
+        planner = decided_for(layer.descriptor, plan="heuristic", **options).planner.passes[name]
+        # A result holds for as long as the heuristics choose the same plans. A search is known by its settings instead.
+        searches = {who: rule for who, rule in self._rules.items() if isinstance(rule, RandomSearch)}
+        plans = {who: self._plan(layer, who, options) for who in self._rules if who not in searches}
+        question = {
+            "descriptor": repr(layer.descriptor),
+            "machine": f"{planner.threads} threads on {planner.target}",
+            "options": {keyword: repr(value) for keyword, value in options.items()},
+            "budget": self._budget,
+            "save": bool(self._save),
+            "plans": [[str(who), plan and plan.to_json()] for who, plan in plans.items()],
+            "searches": [[str(who), repr(rule)] for who, rule in searches.items()],
+        }
+        result = self._journal and self._journal.find(question)
+        if not result:
+            plans |= {who: self._plan(layer, who, options) for who in searches}
+            result = self._measured(layer, plans, options, progress)
+            if self._journal:
+                self._journal.add(question, result)
+
+        regret = {who: result["regret"][str(who)] for who in self._rules}
+        trials = [timed_trial(planner, Plan({name: knobs}), *times) for knobs, *times in result["trials"]]
+        return Comparison(
+            layer,
+            name,
+            Plan({name: result["knobs"]}),
+            result["seconds"],
+            {who: math.nan if value is None else value for who, value in regret.items()},
+            tuple(trials),
+        )
+
+    def _plan(self, layer: NamedLayer, who: str, options: Mapping[str, Any]) -> Plan | None:
+        try:
+            return make_plan(layer.descriptor, plan="heuristic", heuristic=self._rules[who], **options)
+        except DescriptorError as error:
+            warn(f"{who} is left out for {layer.name} ({layer.descriptor}): {error}")
+            return None
+
+    def _measured(
+        self, layer: NamedLayer, plans: Mapping[str, Plan | None], options: Mapping[str, Any], progress: Progress
+    ) -> dict[str, Any]:
+        """In the form in which a journal keeps it."""
+        name = options["passes"]
+        tuned = tune(layer.descriptor, self._budget, self._save, progress=progress, **options)
+        rivals = list(dict.fromkeys([tuned.plan, *filter(None, plans.values())]))
+        trials = measure(layer.descriptor, rivals, name, **options)
+        seconds = {plan: trial.seconds for plan, trial in zip(rivals, trials, strict=True) if not trial.error}
+        best = trials[0].seconds
+        return {
+            "knobs": tuned.plan.knobs(name),
+            "seconds": best,
+            "regret": {str(who): seconds[plan] / best - 1 if plan in seconds else None for who, plan in plans.items()},
+            "trials": [(trial.plan.knobs(name), trial.seconds, trial.spread) for trial in tuned.trials],
+        }
 
 
 def layer_passes(layers: Iterable[NamedLayer], passes: Any) -> list[tuple[NamedLayer, str]]:
@@ -76,16 +141,19 @@ def layer_passes(layers: Iterable[NamedLayer], passes: Any) -> list[tuple[NamedL
     return found
 
 
-def mean_regret(comparisons: Iterable[Comparison], heuristic: str) -> float:
-    """The geometric mean."""
-    return statistics.geometric_mean(1 + each.regret[heuristic] for each in comparisons) - 1
+def regrets(comparisons: Iterable[Comparison], heuristic: str) -> list[float]:
+    """Of the layers for which it gave a valid plan."""
+    return [each.regret[heuristic] for each in comparisons if not math.isnan(each.regret[heuristic])]
 
 
-def _race(named: NamedLayer, name: str, plans: Iterable[Plan], options: Mapping[str, Any]) -> dict[Plan, list[float]]:
-    target = target_of(options.get("device", "cpu"), options.get("isa"))
-    with contextlib.ExitStack() as stack:
-        layers = {plan: stack.enter_context(create_layer(named.descriptor, plan=plan, **options)) for plan in plans}
-        first = next(iter(layers.values()))
-        trial = TrialTensors(first, name, operation_of(named.descriptor).roles(target), options.get("input_density"))
-        turns = timing.race([trial.contender(layer) for layer in layers.values()], _ROUNDS if len(layers) > 1 else 3)
-    return dict(zip(layers, turns, strict=True))
+def mean_regret(comparisons: Iterable[Comparison], heuristic: str) -> float | None:
+    """The geometric mean of `regrets`."""
+    found = regrets(comparisons, heuristic)
+    return statistics.geometric_mean(1 + each for each in found) - 1 if found else None
+
+
+def estimate_error(comparisons: Iterable[Comparison]) -> float | None:
+    """The median error of all the trials' estimates, as a share of the time. None on a GPU, whose clock is unknown."""
+    trials = [trial for each in comparisons for trial in each.trials if hasattr(trial.target, "gigahertz")]
+    errors = [abs(trial.cycles / (1e9 * trial.target.gigahertz) / trial.seconds - 1) for trial in trials]
+    return statistics.median(errors) if errors else None

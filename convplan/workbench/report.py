@@ -73,12 +73,12 @@ class Report:
             writer = csv.writer(sys.stdout, lineterminator="\n")
             if not self.rows:
                 writer.writerow(row.keys())
-            writer.writerow([_csv_cell(value) for value in row.values()])
+            writer.writerow([csv_cell(value) for value in row.values()])
             sys.stdout.flush()
         self.rows.append(row)
 
 
-def _csv_cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.6g}"
     if isinstance(value, dict | list | tuple):

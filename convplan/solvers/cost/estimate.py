@@ -28,6 +28,20 @@ class Estimate(NamedTuple):
         straggling = self.factors.straggling if self.threads > 1 else 0
         return total / self.items * (ceil_div(self.items, self.threads) + straggling)
 
+    @property
+    def terms(self) -> dict[str, float]:
+        """`cycles` as a sum: each thread's share of the work, without what is hidden, and then the waiting."""
+        arithmetic_share = 1 if self.arithmetic >= self.traffic else self.factors.exposed
+        traffic_share = self.factors.exposed if self.arithmetic >= self.traffic else 1
+        work = {
+            "arithmetic": arithmetic_share * self.arithmetic,
+            "copying": self.copying,
+            "traffic": traffic_share * self.traffic,
+            "taking items": self.factors.item * self.items,
+        }
+        shares = {name: cycles / self.threads for name, cycles in work.items()}
+        return shares | {"idle": round(self.cycles - sum(shares.values()))}
+
     def times(self, rounds: float) -> Estimate:
         """For a batch that takes this many rounds, if this is the estimate of a full one."""
         items = self.items * math.ceil(rounds)

@@ -151,3 +151,8 @@ class Factors:
     amx_row: Cycles = 4  # to finish a row
     amx_row_vector: Cycles = 2  # and each vector of it
     amx_pixel: Cycles = 2  # in upd, to find a pixel along each axis
+
+
+def limits(name: str) -> tuple[float, float]:
+    """The least and the most that a factor may be."""
+    return 1e-4, 1.0 if Factors.__annotations__[name] == "Share" else 1e6

@@ -1,0 +1,134 @@
+"""Times the machine's own limits, and then as many plans as the budget allows."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from convplan.bench import timing as roofs
+from convplan.calibration.sample import Case, cases
+from convplan.codegen.atoms import atoms_for
+from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.workshop import Workshop
+from convplan.execution.cpu_pass import image_entry
+from convplan.layouts.elements import FLOAT32
+from convplan.memory.device import HOST
+from convplan.planning.planner import PassPlanner
+from convplan.problem.kinds import operation_of
+from convplan.problem.operation import PlanOptions
+from convplan.solvers.cost.cpu import Costs
+from convplan.tuning import timing
+from convplan.tuning.search import Knobs, Search
+from convplan.tuning.trial_tensors import TrialTensors
+from convplan.tuning.trials import trial_layer
+
+_PLANS = 7  # of one case
+_ROUNDS = 5
+_CASES_AT_ONCE = 8  # are compiled by all cores, and then timed while the helpers are idle
+_WAKING_SECONDS = 0.5
+_NEARLY = 1.2  # times the usual time of the peak, which shows that all cores are at work
+_MOST_COPIED = 512 << 20
+
+
+class Timed(NamedTuple):
+    """Several plans for one case, timed in turns."""
+
+    case: Case
+    plans: list[Knobs]
+    cycles: list[float]
+    spreads: list[float | None]
+
+
+def planner_of(case: Case, target: CpuTarget, threads: int) -> PassPlanner:
+    options = PlanOptions(target, threads, "auto", False, case.input_density)
+    return PassPlanner(operation_of(case.descriptor), case.pass_name, options)
+
+
+class Clock:
+    """Counts cycles by a run of multiply-adds at their peak, which takes turns with what it times.
+
+    So a machine whose speed drifts, as a shared one's does, gives the same counts throughout.
+    """
+
+    def __init__(self, target: CpuTarget, threads: int) -> None:
+        atom = atoms_for(target, FLOAT32, FLOAT32, FLOAT32)[0]
+        run, operations = roofs.arithmetic_roof(target, atom, threads)
+        instructions = operations / 2 / (target.vector_bytes // FLOAT32.size)
+        self._cycles = Costs(target, threads).products(atom, instructions) / threads
+        self._peak = timing.Contender(run)
+        self._turns: list[float] = []
+        self._wait_for_all_cores(as_fast_as=0)
+
+    @property
+    def hertz(self) -> float:
+        return self._cycles / statistics.median(self._turns)
+
+    def cycles(self, contenders: Sequence[timing.Contender]) -> tuple[list[float], list[float | None]]:
+        """Those of each contender, and the spread of its turns."""
+        self._wait_for_all_cores(as_fast_as=_NEARLY * self._cycles / self.hertz)
+        peak, *turns = timing.race([self._peak, *contenders], _ROUNDS)
+        self._turns += peak
+        first = self._cycles * timing.ratio(turns[0], peak)
+        return [first * timing.ratio(own, turns[0]) for own in turns], [timing.spread(own) for own in turns]
+
+    def _wait_for_all_cores(self, as_fast_as: float) -> None:
+        """A system may keep threads that have slept on one core for a while."""
+        deadline = time.perf_counter() + _WAKING_SECONDS
+        while (seconds := self._peak.turn()) > as_fast_as and time.perf_counter() < deadline:
+            pass
+        self._turns.append(seconds)
+
+
+def with_measured_bandwidths(target: CpuTarget, threads: int, clock: Clock) -> CpuTarget:
+    """Those of plain copies."""
+    in_l3 = min(max(target.l3 // 3, 3 * target.l2 * threads), _MOST_COPIED)
+    in_memory = max(min(6 * target.l3, _MOST_COPIED), in_l3)
+    speeds = []
+    for size in (in_l3, in_memory):
+        (cycles,), _ = clock.cycles([timing.Contender(roofs.bandwidth_roof(target, size, threads))])
+        speeds.append(float(f"{size / threads / cycles:.3g}"))
+    roofs.bandwidth_roof.cache_clear()
+    return dataclasses.replace(target, l3_bytes_per_cycle=speeds[0], memory_bytes_per_cycle=speeds[1])
+
+
+def timed_cases(target: CpuTarget, threads: int, clock: Clock, deadline: float) -> Iterator[Timed]:
+    """A few at least, and more for as long as they end before the deadline, by `time.perf_counter`."""
+    endless = cases()
+    with Workshop(threads) as workshop:
+        while True:
+            start = time.perf_counter()
+            batch = list(itertools.islice(endless, _CASES_AT_ONCE))
+            planners = [planner_of(case, target, threads) for case in batch]
+            plans = []
+            for planner in planners:
+                plans.append(_unlike_plans(planner))
+                workshop.order(functools.partial(image_entry, planner, knobs) for knobs in plans[-1])
+            workshop.finish("compiling kernels")
+            yield from map(functools.partial(_timed, clock), batch, planners, plans)
+            now = time.perf_counter()
+            if now + (now - start) > deadline:
+                return
+
+
+def _unlike_plans(planner: PassPlanner) -> list[Knobs]:
+    """Those that the tuner would try first: the best estimate, and then good ones that differ from it."""
+    search, best = Search(planner), planner.best()
+    found: list[Knobs] = []
+    while len(found) < _PLANS and (knobs := search.next(best)):
+        found.append(knobs)
+        search.exclude(knobs)
+    return found
+
+
+def _timed(clock: Clock, case: Case, planner: PassPlanner, plans: list[Knobs]) -> Timed:
+    _, pass_name, density = case
+    with contextlib.ExitStack() as stack:
+        layers = [stack.enter_context(trial_layer(planner, knobs, HOST)) for knobs in plans]
+        tensors = TrialTensors(layers[0], pass_name, planner.roles, density)
+        return Timed(case, plans, *clock.cycles([tensors.contender(layer) for layer in layers]))

@@ -1,0 +1,134 @@
+"""The layers that are timed: drawn at random from the kinds that networks have, and the same ones in every run."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.passes import PASSES
+
+_LEAST_FLOPS, _MOST_FLOPS = 4e6, 2.5e9
+_MOST_BYTES = 64 << 20
+_CHANNELS = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_SIDES = (6, 8, 12, 16, 20, 24, 30, 40, 48, 60, 80, 120)
+_PLAIN: dict[str, Any] = dict.fromkeys(("input_layout", "filter_layout", "output_layout"), "channels_first")
+
+
+class Case(NamedTuple):
+    descriptor: ConvDescriptor
+    pass_name: str
+    input_density: float | None = None
+
+
+def cases() -> Iterator[Case]:
+    """Without end. Any stretch from the start has all kinds and passes in about equal parts."""
+    rng = random.Random(0)
+    for turn in itertools.count():
+        for number, kind in enumerate(_KINDS):
+            desc, pass_name = _of_usual_size(kind, rng), PASSES[(turn + number) % len(PASSES)]
+            is_sparse = kind is _after_relu and pass_name != "bwd"
+            yield Case(desc, pass_name, rng.choice((0.2, 0.35, 0.5)) if is_sparse else None)
+
+
+def _of_usual_size(kind: Callable[[random.Random], ConvDescriptor], rng: random.Random) -> ConvDescriptor:
+    while True:
+        desc = kind(rng)
+        size = 4 * sum(map(math.prod, (desc.input_shape, desc.filter_shape, desc.output_shape)))
+        if _LEAST_FLOPS <= desc.flops <= _MOST_FLOPS and size <= _MOST_BYTES:
+            return desc
+
+
+def _layer(
+    rng: random.Random, sizes: tuple[int, ...], taps: int, inputs: int = 0, outputs: int = 0, **keywords: Any
+) -> ConvDescriptor:
+    """Channels that are not given are drawn."""
+    inputs, outputs = inputs or rng.choice(_CHANNELS), outputs or rng.choice(_CHANNELS)
+    channels = (inputs, outputs) if keywords.get("transposed") else (outputs, inputs // keywords.get("groups", 1))
+    padding = (taps - 1) // 2 * keywords.get("dilation", 1)
+    batch = rng.choice((1, 1, 2, 4, 8, 16))
+    return ConvDescriptor((batch, inputs, *sizes), (*channels, *[taps] * len(sizes)), padding=padding, **keywords)
+
+
+def _image(rng: random.Random, scale: int = 1) -> tuple[int, int]:
+    side = scale * rng.choice(_SIDES)
+    return side, side
+
+
+def _pointwise(rng: random.Random) -> ConvDescriptor:
+    return _layer(rng, _image(rng), 1, stride=rng.choice((1, 1, 1, 2)))
+
+
+def _three_by_three(rng: random.Random) -> ConvDescriptor:
+    return _layer(rng, _image(rng), 3)
+
+
+def _other_windows(rng: random.Random) -> ConvDescriptor:
+    taps, stride, dilation = rng.choice([(3, 2, 1), (3, 2, 1), (5, 1, 1), (5, 2, 1), (3, 1, 2)])
+    return _layer(rng, _image(rng), taps, stride=stride, dilation=dilation)
+
+
+def _depthwise(rng: random.Random) -> ConvDescriptor:
+    channels, taps = rng.choice(_CHANNELS), rng.choice((3, 3, 5, 7, 13))
+    return _layer(rng, _image(rng), taps, channels, channels, groups=channels, stride=rng.choice((1, 1, 2)))
+
+
+def _grouped(rng: random.Random) -> ConvDescriptor:
+    channels = rng.choice((128, 256, 512))
+    return _layer(rng, _image(rng), 3, channels, channels, groups=channels // rng.choice((4, 8, 16, 32)))
+
+
+def _stem_or_head(rng: random.Random) -> ConvDescriptor:
+    few, many, taps = rng.choice((1, 3, 4)), rng.choice(_CHANNELS[:4]), rng.choice((3, 5, 7))
+    if rng.random() < 0.3:
+        return _layer(rng, _image(rng, 2), taps, many, few)
+    return _layer(rng, _image(rng, 4), taps, few, many, stride=rng.choice((1, 2)))
+
+
+def _audio(rng: random.Random) -> ConvDescriptor:
+    taps, stride, dilation = rng.choice([(1, 1, 1), (3, 1, 1), (3, 2, 1), (3, 1, 9), (5, 1, 1), (7, 1, 3), (11, 1, 1)])
+    return _layer(rng, (rng.choice((200, 700, 1500, 5000, 12000)),), taps, stride=stride, dilation=dilation)
+
+
+def _volume(rng: random.Random) -> ConvDescriptor:
+    inputs = rng.choice((1, 16, *_CHANNELS[:5]))
+    return _layer(rng, (rng.choice((4, 8, 12, 20)), *_image(rng)), 3, inputs, stride=rng.choice((1, 1, 2)))
+
+
+def _transposed(rng: random.Random) -> ConvDescriptor:
+    if rng.random() < 0.5:
+        return _layer(rng, _image(rng), rng.choice((2, 3, 4)), stride=2, transposed=True)
+    stride = rng.choice((2, 4, 5))
+    return _layer(rng, (rng.choice((100, 400, 2500)),), 2 * stride, stride=stride, transposed=True)
+
+
+def _after_relu(rng: random.Random) -> ConvDescriptor:
+    return _layer(rng, _image(rng), rng.choice((1, 1, 3)))
+
+
+def _channels_first(rng: random.Random) -> ConvDescriptor:
+    """With small filters, since the model takes a large plain one to come from memory."""
+    channels = rng.choice(_CHANNELS[:5])
+    if rng.random() < 0.5:
+        return _layer(rng, _image(rng), rng.choice((3, 5)), channels, channels, groups=channels, **_PLAIN)
+    return _layer(rng, _image(rng), 1, channels, rng.choice(_CHANNELS[:5]), **_PLAIN)
+
+
+_KINDS = (
+    _three_by_three,
+    _pointwise,
+    _depthwise,
+    _other_windows,
+    _audio,
+    _volume,
+    _three_by_three,
+    _pointwise,
+    _stem_or_head,
+    _transposed,
+    _grouped,
+    _after_relu,
+    _channels_first,
+)

@@ -1,0 +1,111 @@
+"""The file that `convplan calibrate` saves: one machine's numbers for the cost model, by instruction set."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+from convplan.codegen import cache
+from convplan.codegen.cpu import system
+from convplan.codegen.cpu.target import CpuTarget, host_target
+from convplan.layouts.errors import UnsupportedError, shown
+from convplan.planning.saved import warn
+from convplan.solvers.cost.factors import Factors, limits
+
+FORMAT_VERSION = 1
+_MOST_BYTES = 1 << 20
+_SPEEDS = ("gigahertz", "l3_bytes_per_cycle", "memory_bytes_per_cycle")
+_SPEED_LIMITS = 1e-3, 1e3
+
+
+def path() -> Path:
+    return cache.folder() / "calibration.json"
+
+
+def calibrated(target: CpuTarget) -> CpuTarget:
+    """One of this machine's targets, with the numbers saved for it. If those cannot be used, a warning says why."""
+    file = path()
+    try:
+        status = file.stat()
+    except OSError:
+        return target
+    known = _remembered(file, status.st_ino, status.st_mtime_ns, status.st_size)
+    if isinstance(known, str):
+        warn(f"{file} {known}. It is ignored; run convplan calibrate, or remove it")
+        return target
+    return dataclasses.replace(target, **known[target.isa]) if target.isa in known else target
+
+
+def save(target: CpuTarget) -> None:
+    """This machine's numbers for its other instruction sets stay."""
+    file = path()
+    try:
+        entries = _entries(file)
+    except (OSError, ValueError):
+        entries = {}
+    entries[target.isa] = {**{name: getattr(target, name) for name in _SPEEDS}, "factors": dict(target.fitted)}
+    text = json.dumps({"version": FORMAT_VERSION, "machine": _machine(), "isas": entries}, indent=1)
+    try:
+        cache.make_folder(file.parent)
+        cache.write_whole(file, f"{text}\n".encode(), mode=0o644, durable=True)
+    except OSError as error:
+        raise UnsupportedError(f"{file} cannot be written: {error.strerror or error}") from None
+
+
+def _machine() -> dict[str, Any]:
+    target = host_target()
+    return {"cpu": system.cpu_name(), "l1": target.l1, "l2": target.l2, "l3": target.l3}
+
+
+@functools.lru_cache(maxsize=1)
+def _remembered(file: Path, *signature: int) -> dict[str, dict[str, Any]] | str:
+    """For one state of a file: the fields of each instruction set's target, or what is wrong with it."""
+    try:
+        entries = _entries(file)
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+    except ValueError as error:
+        return str(error)
+    return {
+        isa: {name: entry[name] for name in _SPEEDS} | {"fitted": _factors(entry), "numbers_from": str(file)}
+        for isa, entry in entries.items()
+    }
+
+
+def _factors(entry: dict[str, Any]) -> tuple[tuple[str, float], ...]:
+    """One that the model has gained since keeps its built-in value, and one that it has lost is left out."""
+    saved = entry["factors"]
+    return tuple((field.name, saved[field.name]) for field in dataclasses.fields(Factors) if field.name in saved)
+
+
+def _entries(file: Path) -> dict[str, Any]:
+    """Raises a `ValueError` whose words follow the file's name."""
+    with file.open("rb") as stream:
+        text = stream.read(_MOST_BYTES)
+    try:
+        stored = json.loads(text)
+        version = stored["version"]
+        if version == FORMAT_VERSION:
+            machine, entries = stored["machine"], dict(stored["isas"])
+            for entry in entries.values():
+                _check(entry)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ValueError(f"is damaged ({f'it lacks {error}' if isinstance(error, KeyError) else error})") from None
+    if version != FORMAT_VERSION:
+        raise ValueError(f"has version {shown(version)}, and this convplan reads {FORMAT_VERSION}")
+    if machine != _machine():
+        raise ValueError(f"is for another machine ({machine!r:.100}, and this is {_machine()})")
+    return entries
+
+
+def _check(entry: dict[str, Any]) -> None:
+    if not isinstance(entry["factors"], dict):
+        raise ValueError(f"factors is {shown(entry['factors'])}")
+    numbers = [(name, entry[name], _SPEED_LIMITS) for name in _SPEEDS]
+    numbers += [(name, value, limits(name)) for name, value in _factors(entry)]
+    for name, value, (least, most) in numbers:
+        if type(value) not in (int, float) or not least <= value <= most:
+            raise ValueError(f"{name} is {shown(value)}, and not a number from {least:g} to {most:g}")

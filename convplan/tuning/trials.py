@@ -1,0 +1,67 @@
+"""One plan's timing, with all that is known about it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from convplan.execution.compiled_layer import CompiledLayer
+from convplan.execution.layer import Layer
+from convplan.memory.device import Device
+from convplan.planning.decide import Candidate, Decided
+from convplan.planning.layer_planner import LayerPlanner
+from convplan.planning.plan import Plan
+from convplan.planning.planner import PassPlanner
+from convplan.tuning.search import Knobs
+
+
+class _Timing(NamedTuple):
+    pass_name: str
+    plan: Plan  # the heuristics' in the other passes
+    seconds: float
+    cycles: float  # the cost model's estimate
+
+
+class Trial(_Timing):
+    """As a tuple it has just the four fields above."""
+
+    descriptor: Any = None
+    target: Any = None
+    threads: int | None = None
+    constant_filter: bool | None = None
+    input_density: float | None = None
+    # The terms of the estimate, as a `Candidate` has them.
+    arithmetic: float | None = None
+    copying: float | None = None
+    traffic: float | None = None
+    work_items: int | None = None
+    spread: float | None = None  # the median deviation of its rounds, as a share. None after a single round
+    error: str | None = None  # why the plan was not timed. Then `seconds` and `cycles` are infinite
+
+
+def timed_trial(planner: PassPlanner, plan: Plan, seconds: float, spread: float | None) -> Trial:
+    estimate = Candidate(planner.checked(plan.knobs(planner.pass_name)))
+    trial = _trial(planner, plan, seconds, estimate.cycles)
+    trial.arithmetic, trial.copying, trial.traffic = estimate.arithmetic, estimate.copying, estimate.traffic
+    trial.work_items, trial.spread = estimate.work_items, spread
+    return trial
+
+
+def failed_trial(planner: PassPlanner, plan: Plan, error: str) -> Trial:
+    trial = _trial(planner, plan, math.inf, math.inf)
+    trial.error = error
+    return trial
+
+
+def _trial(planner: PassPlanner, plan: Plan, seconds: float, cycles: float) -> Trial:
+    trial = Trial(planner.pass_name, plan, seconds, cycles)
+    trial.descriptor, trial.target, trial.threads = planner.operation.descriptor, planner.target, planner.threads
+    trial.constant_filter, trial.input_density = planner.constant_filter, planner.input_density
+    return trial
+
+
+def trial_layer(planner: PassPlanner, knobs: Knobs, device: Device, flushes: bool = False) -> Layer:
+    """A layer that has only this pass."""
+    name = planner.pass_name
+    one_pass = LayerPlanner(planner.operation, planner.options, {name: planner})
+    return Layer(CompiledLayer(Decided(one_pass, Plan({name: knobs}), {name: "an experiment"}), device, flushes))

@@ -1,0 +1,95 @@
+"""Other ways to choose a plan, to compare a heuristic with."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+from convplan.codegen.sizes import typical
+from convplan.layouts.checks import whole_number
+from convplan.layouts.errors import DescriptorError
+from convplan.planning.decide import Decision, Heuristic
+from convplan.tuning.measure import measure
+
+_MOST_PIXELS = 28  # in a register tile
+
+
+def libxsmm_rules(decision: Decision) -> dict[str, Any] | None:
+    """Fixed rules in the manner of LIBXSMM's direct convolutions, which look at no estimate.
+
+    The register tile is one block of 16 channels, by pixels of an output row or, in upd, by input channels. A work item
+    is one such column of a few rows of one image. What the direct solvers do not take is left to the heuristics.
+    """
+    updates = decision.pass_name == "upd"
+    direct = [each for each in decision.candidates if each["solver"] == ("correlate" if updates else "gather")]
+    if not direct:
+        return None
+    knobs = dict(direct[0])  # for its lanes, and the copies that it cannot do without
+
+    def wish(name: str, value: Any) -> None:
+        try:
+            decision.check(knobs | {name: value})
+        except DescriptorError:
+            return
+        knobs[name] = value
+
+    target, descriptor = decision.target, decision.descriptor
+    width = typical((descriptor.input_shape if decision.pass_name == "bwd" else descriptor.output_shape)[-1])
+    wish("tile_width", 64 // target.vector_bytes)
+    most_rows = min((target.registers - 1) // knobs["tile_width"] - 1, _MOST_PIXELS)
+    wish("tile_height", min(most_rows, 16) if updates else _even_part(width, most_rows))
+    wish("columns", 1)
+    # Short rows are taken several at a time.
+    rows, axes = max(most_rows // width, 1), len(knobs["block"])
+    wish("block", (*[1] * (axes - 1), width))
+    if axes > 2:
+        wish("block", (*[1] * (axes - 2), 4 * rows if updates else rows, width))
+    wish("threads", decision.threads)
+    if updates:
+        wish("chunk", 1)
+        # Each thread has its own copy of the gradient if there are images enough.
+        wish("parts", decision.threads if typical(descriptor.input_shape[0]) >= decision.threads else 1)
+    else:
+        wish("chunk", max(decision.values("chunk", knobs)))
+        wish("pack_filter", "in place" if decision.pass_name == "fwd" else "shared")
+        for name in ("filter_outside", "prefetch", "bypass_cache"):
+            wish(name, False)
+    return knobs
+
+
+def _even_part(width: int, most: int) -> int:
+    """The largest divisor of `width` that is at least half of `most` and no more than it, or else as much as fits."""
+    return next((part for part in range(most, most // 2, -1) if width % part == 0), min(width, most))
+
+
+@dataclass(frozen=True)
+class RandomSearch:
+    """A heuristic that times this many of the solvers' proposals, drawn at random, and takes the fastest."""
+
+    trials: int = 10
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        whole_number(self.trials, "trials", 1)
+        whole_number(self.seed, "seed", 0)
+
+    def __call__(self, decision: Decision) -> dict[str, Any]:
+        proposals = sorted(decision.candidates, key=repr)  # so that the estimates play no part
+        drawn = random.Random(self.seed).sample(proposals, min(self.trials, len(proposals)))
+        on_gpu = decision.target.isa.startswith("sm_")
+        trials = measure(
+            decision.descriptor,
+            drawn,
+            decision.pass_name,
+            device="cuda" if on_gpu else "cpu",
+            isa=decision.target.isa,
+            threads=decision.threads,
+            constant_filter=decision.constant_filter,
+            input_density=decision.input_density,
+        )
+        return min(trials, key=lambda trial: trial.seconds).plan.knobs(decision.pass_name)
+
+
+# By their names on the command line.
+BASELINES: dict[str, Heuristic] = {"libxsmm": libxsmm_rules, "random": RandomSearch()}

@@ -1,0 +1,128 @@
+"""The commands that time many plans: `tune` and `calibrate`."""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from convplan.calibration.calibrate import calibrate as measure_and_fit
+from convplan.calibration.measuring import planner_of
+from convplan.codegen.cpu.target import host_target
+from convplan.codegen.progress import show_progress
+from convplan.planning import calibrated, saved
+from convplan.planning.explore import target_of
+from convplan.planning.layer_planner import checked_threads
+from convplan.planning.plan import Plan
+from convplan.tuning.trials import timed_trial
+from convplan.tuning.tuner import checked_budget
+from convplan.workbench import options as given
+from convplan.workbench import plots, trial_files
+from convplan.workbench.regret import OURS, Comparison, Experiment, estimate_error, mean_regret, regrets
+from convplan.workbench.report import Column, Report
+
+
+def tune(options: Namespace) -> int:
+    sources = [(source, given.work(source, options)) for source in options.layers]
+    rules = given.heuristics(options)
+    folder = given.plot_folder(options)
+    file = options.trials and trial_files.checked_file(options.trials)
+    machine = given.machine(target_of(options.device, options.isa), options)
+    names = [OURS, *rules]
+    columns = [Column("trials", "plans", 5, "d"), Column("ms", "tuned ms", 9, ".3f")]
+    columns += [Column(f"regret_{who}", who, max(len(who), 7), "+.1%") for who in names]
+    experiment = Experiment(rules, options.budget, not options.no_save, options.resume, given.keywords(options))
+    done: list[Comparison] = []
+    with Report(options.style, machine=machine) as report:
+        try:
+            for source, work in sources:
+                report.say(given.title(source, work, machine))
+                report.say("A heuristic's column is how much longer its choice takes.")
+                report.begin([*given.first_columns(work), *columns, Column("solver", "solver", 0)])
+                for number, (layer, name) in enumerate(work, 1):
+                    step = f"{number}/{len(work)}"
+                    done.append(experiment.compare(layer, name, partial(_show, step)))
+                    show_progress("")
+                    report.add(given.identity(layer, name) | _cells(done[-1]), step=step, label=given.label(layer))
+                _show_summary(report, done[-len(work) :], names)
+        finally:
+            show_progress("")
+            if file and done:
+                trial_files.write_trials([trial for each in done for trial in each.trials], file)
+        if len(sources) > 1:
+            report.say(f"all {len(done)} passes")
+            _show_summary(report, done, names)
+        report.facts["mean_regret"] = {who: mean_regret(done, who) for who in names}
+        report.facts["worst_regret"] = {who: max(regrets(done, who), default=None) for who in names}
+        report.facts["estimate_error"] = estimate_error(done)
+    if not options.no_save and saved.path().exists():
+        report.say(f"saved tuning: {saved.path()}")
+    if folder:
+        plots.plot_regret(done, folder / "regret.png")
+        plots.plot_estimates(done, folder / "estimates.png")
+        report.say(f"wrote {folder / 'regret.png'} and {folder / 'estimates.png'}")
+    return 0
+
+
+def _show(step: str, line: str) -> None:
+    show_progress(f"{step} {line}")
+
+
+def _cells(result: Comparison) -> dict[str, Any]:
+    knobs = result.plan.knobs(result.pass_name)
+    return {
+        "trials": len(result.trials),
+        "ms": result.seconds * 1e3,
+        **{f"regret_{who}": None if math.isnan(regret) else regret for who, regret in result.regret.items()},
+        "solver": knobs["solver"],
+        "knobs": knobs,
+    }
+
+
+def _show_summary(report: Report, done: Sequence[Comparison], names: Sequence[str]) -> None:
+    report.show(
+        {"label": "mean", **{f"regret_{who}": mean_regret(done, who) for who in names}, "solver": "(geometric)"}
+    )
+    report.show({"label": "worst", **{f"regret_{who}": max(regrets(done, who), default=None) for who in names}})
+    for who in names:
+        if invalid := len(done) - len(regrets(done, who)):
+            report.say(f"{who} has no valid plan for {invalid} of these {len(done)}, which its mean leaves out.")
+    if (error := estimate_error(done)) is not None:
+        report.say(f"The estimates of all timed plans are off by {error:.0%} at the median.")
+    report.say("")
+
+
+def calibrate(options: Namespace) -> int:
+    target = host_target(options.isa)
+    threads, budget = checked_threads(options.threads, target), checked_budget(options.budget)
+    file = options.trials and trial_files.checked_file(options.trials)
+    with Report(options.style, machine=given.machine(target, options)) as report:
+        report.say(f"{report.facts['machine']}\nThis takes up to {budget:.0f} s. Run nothing else meanwhile.")
+        try:
+            result = measure_and_fit(target, threads, budget, show_progress)
+        finally:
+            show_progress("")
+        report.say(f"measured: {result.target.speeds}")
+        plans = sum(len(each.plans) for each in result.timings)
+        report.say(f"timed {plans} plans of {len(result.timings)} passes. On {result.judges} kept from a first fit:")
+        shares = {"estimate_error": "median error", "regret": "mean regret", "worst_regret": "worst regret"}
+        report.begin(
+            [Column("numbers", "numbers", 8), *(Column(key, words, 12, ".1%") for key, words in shares.items())]
+        )
+        for numbers, errors in (("built in", result.before), ("fitted", result.after)):
+            report.add({"numbers": numbers, **dict(zip(shares, errors, strict=True))})
+        if not options.no_save:
+            calibrated.save(result.target)
+            report.facts["saved"] = str(calibrated.path())
+            report.say(f"saved: {calibrated.path()}")
+    if file:
+        trials = []
+        for case, plans_of_case, cycles, spreads in result.timings:
+            planner = planner_of(case, result.target, threads)
+            for knobs, count, spread in zip(plans_of_case, cycles, spreads, strict=True):
+                seconds = count / (1e9 * result.target.gigahertz)
+                trials.append(timed_trial(planner, Plan({case.pass_name: knobs}), seconds, spread))
+        trial_files.write_trials(trials, file)
+    return 0

@@ -1,0 +1,56 @@
+"""The finished parts of an experiment, a line of JSON for each, so that an interrupted one can go on."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
+
+FORMAT_VERSION = 1
+_START = b'{"journal_version": '  # of every line
+
+
+class Journal:
+    def __init__(self, file: Any) -> None:
+        """The file need not exist yet. One that is not a journal is refused, and never changed."""
+        if not isinstance(file, str | os.PathLike) or "\0" in str(file):
+            raise DescriptorError(f"resume={shown(file)} is not the name of a file; pass a string or a Path")
+        self._path = Path(file).expanduser()
+        self._results: dict[str, Any] = {}
+        try:
+            with self._path.open("a+b") as stream:
+                stream.seek(0)
+                for number, line in enumerate(stream, 1):
+                    self._read(number, line)
+        except OSError as error:
+            raise UnsupportedError(f"{self._path} cannot be opened: {error.strerror}") from None
+
+    def find(self, question: Any) -> Any:
+        return self._results.get(json.dumps(question, sort_keys=True))
+
+    def add(self, question: Any, result: Any) -> None:
+        line = json.dumps({"journal_version": FORMAT_VERSION, "question": question, "result": result})
+        try:
+            with self._path.open("a", encoding="utf-8") as stream:
+                stream.write(f"\n{line}")  # a line that was cut short must not run into this one
+        except OSError as error:
+            raise UnsupportedError(f"{self._path} cannot be written: {error.strerror}") from None
+        self._results[json.dumps(question, sort_keys=True)] = result
+
+    def _read(self, number: int, line: bytes) -> None:
+        line = line.removeprefix(b"\xef\xbb\xbf").strip()
+        if not (line.startswith(_START) or _START.startswith(line)):
+            raise DescriptorError(f"{self._path} is not the journal of an experiment (see line {number}); name another")
+        try:
+            stored = json.loads(line)
+            version, question, result = stored["journal_version"], stored["question"], stored["result"]
+        except (ValueError, KeyError, RecursionError):  # empty, or cut short as it was written: that part runs again
+            return
+        if version != FORMAT_VERSION:
+            raise DescriptorError(
+                f"{self._path} has version {shown(version)} and this convplan reads {FORMAT_VERSION}; upgrade convplan"
+            )
+        self._results[json.dumps(question, sort_keys=True)] = result

@@ -1,0 +1,81 @@
+"""Trials as rows of a table: what a learned cost model trains on."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from convplan.codegen.sizes import typical
+from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
+from convplan.problem import benchdnn
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.solvers.registry import SOLVERS
+from convplan.tuning.trials import Trial
+from convplan.workbench.report import csv_cell
+
+FORMAT_VERSION = 1
+_KNOBS = sorted({field.name for solver in SOLVERS for field in dataclasses.fields(solver.knob_type)})
+
+
+def write_trials(trials: Iterable[Trial], file: str | os.PathLike[str]) -> None:
+    """As CSV or as JSON lines, by whether the name ends in .csv or .jsonl. The file is replaced."""
+    path = checked_file(file)
+    listed = list(trials) if isinstance(trials, Iterable) and not isinstance(trials, Trial) else [None]
+    if not all(isinstance(trial, Trial) for trial in listed):
+        raise DescriptorError("trials must be a list of Trial, such as measure returns, or a Tuning's trials")
+    rows = [trial_row(trial) for trial in listed if trial]
+    try:
+        with path.open("w", encoding="utf-8", newline="") as stream:
+            if path.suffix.lower() == ".jsonl":
+                stream.writelines(f"{json.dumps(row)}\n" for row in rows)
+            elif rows:
+                flat = [_with_a_column_for_each_knob(row) for row in rows]
+                csv.writer(stream).writerows([flat[0].keys(), *(map(csv_cell, row.values()) for row in flat)])
+    except OSError as error:
+        raise UnsupportedError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def checked_file(file: Any) -> Path:
+    path = Path(file).expanduser() if isinstance(file, str | os.PathLike) and "\0" not in str(file) else None
+    if path is None or path.suffix.lower() not in (".csv", ".jsonl"):
+        raise DescriptorError(f"{shown(file)} is not a file for trials; give a name that ends in .csv or .jsonl")
+    if not path.parent.is_dir():
+        raise DescriptorError(f"{path} cannot be written: there is no folder {path.parent}")
+    return path
+
+
+def trial_row(trial: Trial) -> dict[str, Any]:
+    desc = trial.descriptor
+    is_convolution = isinstance(desc, ConvDescriptor)
+    return {
+        "version": FORMAT_VERSION,
+        "descriptor": repr(desc),
+        "benchdnn": benchdnn.notation(desc) if is_convolution else None,
+        "flops": typical(desc.flops) if is_convolution else None,
+        "pass": trial.pass_name,
+        "machine": str(trial.target),
+        "layer_threads": trial.threads,
+        "constant_filter": trial.constant_filter,
+        "input_density": trial.input_density,
+        "cycles": trial.cycles if math.isfinite(trial.cycles) else None,
+        "arithmetic": trial.arithmetic,
+        "copying": trial.copying,
+        "traffic": trial.traffic,
+        "work_items": trial.work_items,
+        "seconds": trial.seconds if math.isfinite(trial.seconds) else None,
+        "spread": trial.spread,
+        "error": trial.error,
+        "knobs": trial.plan.knobs(trial.pass_name),
+    }
+
+
+def _with_a_column_for_each_knob(row: dict[str, Any]) -> dict[str, Any]:
+    knobs = row["knobs"]
+    others = {name: value for name, value in row.items() if name != "knobs"}
+    return others | {name: knobs.get(name) for name in ("solver", *_KNOBS)}
