@@ -16,6 +16,7 @@ from convplan.planning.explore import TARGET_NAMES
 from convplan.planning.planner import ALGORITHMS
 from convplan.problem.passes import PASSES
 from convplan.workbench import experimenting, inspecting, measuring
+from convplan.workbench.baselines import BASELINES
 
 _SOURCES = (
     "layers are a benchdnn string such as mb8ic64ih56oc64kh3ph1, a descriptor such as\n"
@@ -58,8 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     described.add_argument("--registers", metavar="N", help="its vector registers")
     described.add_argument("--multiprocessors", metavar="N", help="of a GPU")
 
-    bench = _layer_command(commands, "bench", "time and check layers, beside PyTorch if installed", measuring.bench)
-    bench.add_argument("--alone", action="store_true", help="without PyTorch, and without timing ONNX Runtime")
+    bench = _layer_command(commands, "bench", "time and check layers, beside PyTorch and oneDNN", measuring.bench)
+    bench.add_argument("--alone", action="store_true", help="without timing PyTorch, oneDNN or ONNX Runtime")
     bench.add_argument("--plot", metavar="FOLDER", help="write speed.png and roofline.png there")
     for command in (explain, bench):
         command.add_argument("--untuned", action="store_true", help="ignore saved tuning")
@@ -125,6 +126,6 @@ def _layer_command(
     add("--isa", help="default: the best of this machine")
     add("--algorithm", default="auto", choices=ALGORITHMS)
     add("--input-density", type=float, metavar="SHARE", help="of the input that is not zero, in plans and in test data")
-    add("--heuristic", action="append", default=[], metavar="FILE:FUNCTION", help="your rule, or libxsmm or random")
+    add("--heuristic", action="append", default=[], metavar="FILE:FUNCTION", help=f"yours, or {', '.join(BASELINES)}")
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="change a knob of the heuristics' choice")
     return command

@@ -17,6 +17,7 @@ from manual import PAGES, ROOT
 
 import convplan
 from convplan import cli
+from convplan.calibration import measuring
 from convplan.workbench import options
 
 X, W, BIAS = np.ones((2, 8, 12, 12), "f"), np.ones((8, 8, 3, 3), "f"), np.ones(8, "f")
@@ -67,7 +68,10 @@ def run_convplan(arguments, monkeypatch):
     if arguments[0] in ("bench", "tune"):
         monkeypatch.setattr(options, "layer_passes", smallest)
         arguments = [*arguments, "--batch", "1"]
-    if arguments[0] == "tune":
+    if arguments[0] == "calibrate":
+        monkeypatch.setattr(measuring, "_CASES_AT_ONCE", 2)
+        monkeypatch.setattr(measuring, "_PLANS", 2)
+    if arguments[0] in ("tune", "calibrate"):
         arguments = [*arguments, "--budget", "0.1"]
     assert cli.main(arguments) == 0
 

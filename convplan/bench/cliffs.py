@@ -82,7 +82,7 @@ def jumps(pairs: Iterable[tuple[Case, Case]], slowness: Callable[[Case], float])
 def time_over_roof(case: Case) -> float:
     """At least 1: a plan that beats the roof by doing less arithmetic does not make a cliff of its neighbour."""
     desc = ConvDescriptor.parse(case.layer, dtype=case.dtype, input_layout=case.layout, output_layout=case.layout)
-    result = measure(desc, case.pass_name, beside_pytorch=False)
+    result = measure(desc, case.pass_name, beside_peers=False)
     if not result.is_right:
         raise AssertionError(f"{case} gives a wrong result")
     assert result.arithmetic_seconds and result.memory_seconds

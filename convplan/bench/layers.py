@@ -1,13 +1,14 @@
-"""Runs one pass of one layer beside PyTorch and the machine's roofs."""
+"""Runs one pass of one layer beside PyTorch, oneDNN and the machine's roofs."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from convplan.bench import pytorch_passes, spot_check, timing
+from convplan.bench import onednn, pytorch_passes, spot_check, timing
 from convplan.codegen.atoms import atoms_for
 from convplan.codegen.cpu.target import CpuTarget
 from convplan.execution.create import create_layer
@@ -34,14 +35,18 @@ class Measurement(NamedTuple):
     # What a direct convolution's arithmetic takes at the peak, and what a plain copy of its bytes takes. CPU only.
     arithmetic_seconds: float | None
     memory_seconds: float | None
+    onednn_seconds: float | None
+    direct_seconds: float | None  # of our best plan that makes every product, where that is to be shown
 
 
-def measure(desc: Descriptor, pass_name: str, beside_pytorch: bool, **options: Any) -> Measurement:
+def measure(desc: Descriptor, pass_name: str, beside_peers: bool, **options: Any) -> Measurement:
     """A convolution must be bare and zero-padded. `options` are for `create_layer`."""
     target = target_of(options.get("device", "cpu"), options.get("isa"))
     roles = operation_of(desc).roles(target)
-    with create_layer(desc, passes=pass_name, **options) as layer:
+    beside_pytorch = beside_peers and has_pytorch()
+    with create_layer(desc, passes=pass_name, **options) as layer, contextlib.ExitStack() as others:
         trial = TrialTensors(layer, pass_name, roles, options.get("input_density"))
+        solver = layer.plan.knobs(pass_name)["solver"]
         size = sum(tensor.data.nbytes for tensor in trial.tensors.values())
         if isinstance(desc, ConvDescriptor):
             peer = _pytorch_convolution(desc, pass_name, layer) if beside_pytorch else None
@@ -56,16 +61,27 @@ def measure(desc: Descriptor, pass_name: str, beside_pytorch: bool, **options: A
             if isinstance(desc, ConvDescriptor):
                 runs["peak"], operations = arithmetic_roof(desc, target, layer.threads)
                 peak_runs = desc.flops / operations
+                if beside_peers and (theirs := others.enter_context(onednn.prepared(desc, pass_name, layer.threads))):
+                    runs["onednn"] = theirs.run
+                    if "winograd" in solver or "sparse" in solver:  # oneDNN makes every product
+                        direct: dict[str, Any] = {**options, "algorithm": "direct", "heuristic": None}
+                        runs["direct"] = trial.contender(
+                            others.enter_context(create_layer(desc, passes=pass_name, **direct))
+                        )
         present = {name: run for name, run in runs.items() if run}
         seconds = dict(zip(present, timing.race(list(present.values())), strict=True))
+        if "direct" in runs:  # the check is of the chosen plan's results
+            layer.execute(pass_name)
         return Measurement(
-            layer.plan.knobs(pass_name)["solver"],
+            solver,
             check({role: tensor.numpy() for role, tensor in trial.tensors.items()}) if check else None,
             size,
             seconds["ours"],
             seconds.get("peer"),
             seconds["peak"] * peak_runs if peak_runs else None,
             seconds.get("copy"),
+            seconds.get("onednn"),
+            seconds.get("direct", seconds["ours"]) if "onednn" in seconds else None,
         )
 
 

@@ -11,6 +11,7 @@ class Entry(NamedTuple):
     geometry: str  # benchdnn notation without the batch, or a whole descriptor as Python spells it
     repeats: int = 1
     transposed: bool = False
+    batch: int | None = None  # if not the suite's
 
 
 Entries: TypeAlias = Iterator[Entry]
@@ -108,6 +109,34 @@ def _assorted() -> Entries:
     yield Entry("conformer", _layer(512, 512, 500, 31, groups=512, axis="w"))
 
 
+def _unseen() -> Entries:
+    """`convplan calibrate` draws none of these sizes."""
+    layers = [
+        Entry("resnet 3x3 at 56", _layer(64, 64, 56, 3)),
+        Entry("resnet 3x3 at 14", _layer(256, 256, 14, 3)),
+        Entry("resnet 3x3/2", _layer(128, 256, 28, 3, 2)),
+        Entry("resnet expand", _layer(128, 512, 28, 1)),
+        Entry("resnet reduce", _layer(2048, 512, 7, 1)),
+        Entry("resnet shortcut", _layer(512, 1024, 14, 1, 2)),
+        Entry("mobilenet expand", _layer(24, 144, 56, 1)),
+        Entry("mobilenet depthwise", _layer(144, 144, 56, 3, groups=144)),
+        Entry("efficientnet 5x5/2", _layer(240, 240, 28, 5, 2, groups=240)),
+        Entry("regnet grouped", _layer(192, 192, 28, 3, groups=8)),
+        Entry("inception 5x5", _layer(48, 64, 35, 5)),
+        Entry("u-net upsampling", "ic256oc128ih28kh2sh2", transposed=True),
+        Entry("whisper stem", _layer(80, 384, 1000, 3, axis="w")),
+        Entry("wav2vec 3/2", "ic512oc512iw199kw3sw2"),
+        Entry("hifi-gan 7 taps", "ic64oc64iw2048kw7dw2pw9"),
+        Entry("hifi-gan upsampling", "ic256oc128iw64kw16sw8pw4", transposed=True),
+        Entry("conformer depthwise", _layer(256, 256, 500, 31, groups=256, axis="w")),
+        Entry("3-d u-net", _layer(32, 32, 18, 3, axis="d")),
+        Entry("3-d u-net down", _layer(64, 128, 14, 3, 2, axis="d")),
+        Entry("x3d depthwise", "g108ic108oc108id8kd3pd1ih14kh3ph1"),
+    ]
+    for batch in (1, 16):
+        yield from (entry._replace(name=f"{entry.name}, {batch}", batch=batch) for entry in layers)
+
+
 def _companions() -> Entries:
     yield Entry("resnet max pool", "Pool((4, 64, 112, 112), 3, stride=2, padding=1)")
     yield Entry("densenet average pool", "Pool((4, 128, 56, 56), 2, kind='average')")
@@ -146,5 +175,6 @@ SUITES = {
     "decoders": Suite("transposed layers of DCGAN, U-Net and HiFi-GAN", 4, _decoders),
     "wavenet": Suite("WaveNet on a second of audio", 2, _wavenet),
     "assorted": Suite("stems, heads and large or odd kernels from vision, diffusion and audio", 2, _assorted),
+    "unseen": Suite("vision, audio and 3-D layers to judge a cost model by, also at batch 16", 1, _unseen),
     "companions": Suite("pooling, norms, resizing and the other layers beside a convolution", 4, _companions),
 }

@@ -24,7 +24,7 @@ _LONGEST_STEP = 0.4  # in the logarithm of a factor
 # How far each of these is expected to stray, as the logarithm of a ratio.
 _PLAN_SPREAD = 0.05  # a plan's error from its case's
 _CASE_SPREAD = 0.12  # a case's common error
-_FACTOR_SPREAD = 0.35  # a factor from its built-in value
+_FACTOR_SPREAD = 0.5  # a factor from its built-in value
 
 _NAMES = [field.name for field in dataclasses.fields(Factors)]
 _BUILT_IN = np.log(dataclasses.astuple(Factors()))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from convplan.codegen.cpu.target import CpuTarget, host_target
 from convplan.codegen.sizes import typical
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError
 from convplan.planning.decide import Decision, Heuristic
+from convplan.planning.planner import PassPlanner
 from convplan.tuning.measure import measure
 
 _MOST_PIXELS = 28  # in a register tile
@@ -77,7 +80,7 @@ class RandomSearch:
     def __call__(self, decision: Decision) -> dict[str, Any]:
         proposals = sorted(decision.candidates, key=repr)  # so that the estimates play no part
         drawn = random.Random(self.seed).sample(proposals, min(self.trials, len(proposals)))
-        on_gpu = decision.target.isa.startswith("sm_")
+        on_gpu = not isinstance(decision.target, CpuTarget)
         trials = measure(
             decision.descriptor,
             drawn,
@@ -91,5 +94,12 @@ class RandomSearch:
         return min(trials, key=lambda trial: trial.seconds).plan.knobs(decision.pass_name)
 
 
+def uncalibrated(decision: Decision) -> Mapping[str, Any]:
+    """What the heuristics would choose without the numbers that `convplan calibrate` has saved."""
+    planner = decision._planner
+    target = host_target(planner.target.isa) if isinstance(planner.target, CpuTarget) else planner.target
+    return PassPlanner(planner.operation, planner.pass_name, planner.options._replace(target=target)).best()
+
+
 # By their names on the command line.
-BASELINES: dict[str, Heuristic] = {"libxsmm": libxsmm_rules, "random": RandomSearch()}
+BASELINES: dict[str, Heuristic] = {"libxsmm": libxsmm_rules, "random": RandomSearch(), "uncalibrated": uncalibrated}

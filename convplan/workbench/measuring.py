@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from convplan.bench import onednn
 from convplan.bench.layers import Measurement, has_pytorch, measure
 from convplan.planning.explore import target_of
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -16,14 +17,8 @@ from convplan.workbench import plots, whole_models
 from convplan.workbench.named_layer import LAYOUTS, geometry_of, type_keywords
 from convplan.workbench.report import Column, Report, Row
 
-_ARITHMETIC_SPEEDS = [Column("gflops", "GFLOP/s", 8, ".1f"), Column("pytorch_gflops", "PyTorch", 8, ".1f")]
-_MEMORY_SPEEDS = [Column("gbps", "GB/s", 8, ".1f"), Column("pytorch_gbps", "PyTorch", 8, ".1f")]
-_VERDICTS = [
-    Column("ratio", "ratio", 6, ".2f"),
-    Column("share_of_roof", "of roof", 7, ".0%"),
-    Column("roof", "", 6),
-    Column("outcome", "solver", 0),
-]
+_VERDICTS = [Column("share_of_roof", "of roof", 7, ".0%"), Column("roof", "", 6), Column("outcome", "solver", 0)]
+_ROOF = '"of roof" is the time of a direct convolution at the FMA peak, or of a copy of its bytes if longer, over ours.'
 _REMARKS = {True: "", False: "  WRONG", None: "  not checked"}
 
 
@@ -32,20 +27,23 @@ def bench(options: Namespace) -> int:
     keywords = given.choosing_keywords(options)
     folder = given.plot_folder(options)
     machine = given.machine(target_of(options.device, options.isa), options)
+    peers = _peers(options)
     are_models_right = True
     with Report(options.style, machine=machine) as report:
         for source, work in sources.items():
             are_models_right &= whole_models.bench(source, options, report)
             report.say(given.title(source, work, machine))
-            speeds = _ARITHMETIC_SPEEDS if all(_flops(layer.descriptor) for layer, _ in work) else _MEMORY_SPEEDS
+            speeds = _speed_columns(all(_flops(layer.descriptor) for layer, _ in work), peers)
             report.begin([*given.first_columns(work), Column("ms", "ms", 9, ".3f"), *speeds, *_VERDICTS])
             for number, (layer, name) in enumerate(work, 1):
-                result = measure(_bare(layer.descriptor), name, has_pytorch() and not options.alone, **keywords)
+                result = measure(_bare(layer.descriptor), name, not options.alone, **keywords)
                 row = given.identity(layer, name) | _bench_cells(layer.descriptor, result)
                 outcome = result.solver + _REMARKS[result.is_right]
                 report.add(row, step=f"{number}/{len(work)}", label=given.label(layer), outcome=outcome)
             report.show(_total(report.rows[-len(work) :]))
             report.say("")
+        for line in _legend(peers, options):
+            report.say(line)
     if folder:
         title = f"{', '.join(sources)}\n{machine}"
         plots.plot_speed(report.rows, title, folder / "speed.png")
@@ -54,6 +52,44 @@ def bench(options: Namespace) -> int:
             plots.plot_roofline(convolutions, title, folder / "roofline.png")
             report.say(f"wrote {folder / 'roofline.png'}")
     return int(not are_models_right or any(row["correct"] is False for row in report.rows))
+
+
+def _peers(options: Namespace) -> list[str]:
+    """Those that are installed and wanted."""
+    if options.alone:
+        return []
+    peers = ["PyTorch"] if has_pytorch() else []
+    return [*peers, "oneDNN"] if options.device == "cpu" and onednn.version() else peers
+
+
+def _speed_columns(are_convolutions: bool, peers: Sequence[str]) -> list[Column]:
+    unit, heading = ("gflops", "GFLOP/s") if are_convolutions else ("gbps", "GB/s")
+    columns = [Column(unit, heading, 8, ".1f")]
+    if "PyTorch" in peers:
+        columns += [Column(f"pytorch_{unit}", "PyTorch", 8, ".1f"), Column("ratio", "ratio", 6, ".2f")]
+    if "oneDNN" in peers and are_convolutions:
+        columns += [Column("onednn_gflops", "oneDNN", 8, ".1f"), Column("onednn_ratio", "ratio", 6, ".2f")]
+        columns.append(Column("direct_ratio", "direct", 6, ".2f"))
+    return columns
+
+
+def _legend(peers: Sequence[str], options: Namespace) -> Iterator[str]:
+    if options.device == "cpu":
+        yield _ROOF
+    if "oneDNN" in peers:
+        yield f'"direct" is the ratio to oneDNN {onednn.version()} without Winograd\'s algorithm or skipped zeros.'
+    elif not options.alone and options.device == "cpu":
+        yield f"To time oneDNN too: {onednn.INSTALL}"
+    if "PyTorch" not in peers and not options.alone:
+        yield "To time PyTorch too: pip install 'convplan[torch]'"
+
+
+def _onednn_cells(flops: int | None, seconds: float, theirs: float | None, direct: float | None) -> dict[str, Any]:
+    return {
+        "onednn_gflops": flops and theirs and flops / theirs / 1e9,
+        "onednn_ratio": theirs and theirs / seconds,
+        "direct_ratio": theirs and direct and theirs / direct,
+    }
 
 
 def _bare(desc: Descriptor) -> Descriptor:
@@ -95,6 +131,7 @@ def _bench_cells(desc: Descriptor, result: Measurement) -> dict[str, Any]:
         "peak_gflops": flops and arithmetic and flops / arithmetic / 1e9,
         "copy_gbps": memory and result.bytes / memory / 1e9,
         **last,
+        **_onednn_cells(flops, result.seconds, result.onednn_seconds, result.direct_seconds),
     }
 
 
@@ -106,4 +143,9 @@ def _total(rows: Sequence[Row]) -> Row:
     verdicts = Counter(row["correct"] for row in rows)
     remarks = [f"{verdicts[verdict]} {_REMARKS[verdict].strip()}" for verdict in (False, None) if verdicts[verdict]]
     outcome = ", ".join(remarks) or "all checked"
-    return {"label": "total", **_speeds(flops, size, sum(seconds), theirs), "outcome": outcome}
+    total = {"label": "total", **_speeds(flops, size, sum(seconds), theirs), "outcome": outcome}
+    if not all(row["onednn_ratio"] for row in rows):
+        return total | _onednn_cells(flops, sum(seconds), None, None)
+    on_onednn = [own * row["onednn_ratio"] for own, row in zip(seconds, rows, strict=True)]
+    direct = sum(each / row["direct_ratio"] for each, row in zip(on_onednn, rows, strict=True))
+    return total | _onednn_cells(flops, sum(seconds), sum(on_onednn), direct)

@@ -80,7 +80,8 @@ def _suite(name: str) -> Iterator[NamedLayer]:
         if is_descriptor(entry.geometry):
             yield NamedLayer(entry.name, read_descriptor(entry.geometry), entry.repeats)
             continue
-        desc = ConvDescriptor.parse(f"mb{SUITES[name].batch}{entry.geometry}", transposed=entry.transposed)
+        batch = entry.batch or SUITES[name].batch
+        desc = ConvDescriptor.parse(f"mb{batch}{entry.geometry}", transposed=entry.transposed)
         # Training takes no gradient of the image.
         yield NamedLayer(entry.name, desc, entry.repeats, PASSES if desc.input_shape[1] > 3 else ("fwd", "upd"))
 

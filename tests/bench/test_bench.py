@@ -1,4 +1,7 @@
+import ctypes
+import platform
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +10,7 @@ from harness import small_integers
 from reference import WRITES, expected
 
 from convplan import ConvDescriptor
+from convplan.bench import onednn
 from convplan.bench.spot_check import is_right
 from convplan.bench.suites import SUITES
 from convplan.cli import main
@@ -14,12 +18,61 @@ from convplan.cli import main
 ROOT = Path(__file__).parents[2]
 
 
-def test_bench_prints_every_pass_beside_pytorch(capsys):
+def test_bench_prints_every_pass_beside_its_peers(capsys):
     assert main(["bench", "resnet50", "--batch", "1", "--match", "stage5 3x3/2"]) == 0
-    *_, fwd, bwd, upd, total, _ = capsys.readouterr().out.splitlines()
+    _, headings, fwd, bwd, upd, total, *_ = capsys.readouterr().out.splitlines()
     for number, (line, pass_name) in enumerate(zip((fwd, bwd, upd), WRITES, strict=True), 1):
         assert line.startswith(f"{number}/3") and pass_name in line and "%" in line and " - " not in line
-    assert "all checked" in total
+    assert "all checked" in total and "PyTorch" in headings and ("oneDNN" in headings) == bool(onednn.version())
+
+
+def test_without_peers_the_table_has_no_empty_column_and_says_how_to_add_them(capsys, monkeypatch):
+    monkeypatch.setattr(onednn, "_library", lambda: None)
+    for module in ("bench.layers", "workbench.measuring"):
+        monkeypatch.setattr(f"convplan.{module}.has_pytorch", lambda: False)
+    assert main(["bench", "mb1ic16ih8oc16kh1", "--passes", "fwd"]) == 0
+    _, headings, row, _, _, *legend = capsys.readouterr().out.splitlines()
+    assert "ratio" not in headings and " - " not in row
+    assert [words in line for words, line in zip(('"of roof" is', "[onednn]", "[torch]"), legend, strict=True)] == [
+        True
+    ] * 3
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="oneDNN's package needs x86-64")
+@pytest.mark.parametrize("pass_name", WRITES)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_onednn_computes_the_same_layer(pass_name, transposed):
+    """With ones in both operands, the sum of the result counts the products, in whatever layout."""
+    desc = ConvDescriptor(
+        (2, 32, 9, 7),
+        (32, 16, 3, 2),
+        stride=(2, 1),
+        dilation=(1, 2),
+        padding=((1, 0), (0, 1)),
+        groups=2,
+        transposed=transposed,
+        output_padding=(int(transposed), 0),
+    )
+    ones = {role: np.ones_like(values) for role, values in small_integers(desc, pass_name).items()}
+    with onednn.prepared(desc, pass_name, 1) as theirs:
+        library, arrays = theirs.library, []
+        for argument in theirs.arguments:
+            memory, layout, address = ctypes.c_void_p(argument.memory), ctypes.c_void_p(), ctypes.c_void_p()
+            library.dnnl_memory_get_memory_desc(memory, ctypes.byref(layout))
+            library.dnnl_memory_get_data_handle(memory, ctypes.byref(address))
+            size = library.dnnl_memory_desc_get_size(layout)
+            arrays.append(np.frombuffer((ctypes.c_char * size).from_address(address.value), "f"))
+            arrays[-1][:] = 1
+        theirs.run()
+        total = arrays[{"fwd": 2, "bwd": 0, "upd": 1}[pass_name]].sum(dtype="d")
+    assert total == expected(desc, pass_name, ones)[WRITES[pass_name]].sum(dtype="d")
+
+
+def test_a_library_that_is_not_onednn_is_named(capsys, monkeypatch):
+    monkeypatch.setenv("CONVPLAN_ONEDNN", "no-such-file.so")
+    monkeypatch.setattr(onednn, "_library", onednn._library.__wrapped__)
+    assert main(["bench", "mb1ic16ih8oc16kh1"]) == 2
+    assert "no-such-file.so is not oneDNN 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,7 @@ class Factors:
     winograd_activations: Times = 0.9  # traffic that the transforms wait for
     winograd_written: Times = 1.5  # traffic of the result
     winograd_inner_loop: Times = 0.3  # steps, to start the loop over a block of channels
+    winograd_filter_once: Times = 2  # traffic of a transformed filter that one core writes for all
     winograd_cold_scratch: Share = 1  # of a filter that is transformed in each run, what goes to memory
     winograd_panel_wait: Times = 0.3  # traffic of a shared filter, without prefetching
     winograd_filter_per_item: Times = 1.9  # traffic of a filter that each item transforms
@@ -125,6 +126,9 @@ class Factors:
     winograd_shared_written: Times = 2.3  # and to write them
     winograd_overflow: Times = 0.3  # traffic of buffers that do not stay in L2
     winograd_gradient_read: Times = 1.3  # in upd: traffic of the narrow tensor
+    winograd_gradient_taps: Times = 1  # a transform of taps, which adds to the gradient
+    winograd_gradient_outputs: Times = 1  # and one of outputs
+    winograd_gradient_products: Times = 1  # a step of the sums
     winograd_gradient_row: Cycles = 2  # to start each row of sums
     winograd_sums_overflow: Times = 1.5  # traffic of sums that do not stay in L2
     winograd_column_overflow: Slowdown = 0.08  # if not even one column does

@@ -99,7 +99,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         step, ends = model.sweep(self.atom, rows, knobs.tile_height, knobs.tile_width, shares_a=True)
         sweeps = channels.groups * columns * tiling.phases * tiling.points * channels.others / rows
         ends += factors.call + factors.winograd_gradient_row * rows
-        arithmetic = sweeps * (step * tiles + ends * steps)
+        arithmetic = sweeps * (factors.winograd_gradient_products * step * tiles + ends * steps)
 
         # Each block of columns transforms the wide tensor again, and each chunk the narrow one.
         input_vectors = self.input_vectors(tiling, tiling.phases)
@@ -107,6 +107,8 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         input_transforms = input_vectors * column_blocks * self.transform_cycles(tiling, "inputs")
         output_transforms = vectors * tiles * chunks * self.transform_cycles(tiling, "outputs")
         tap_transforms = vectors * channels.others * tiling.phases * steps * self.transform_cycles(tiling, "taps")
+        output_transforms *= factors.winograd_gradient_outputs
+        tap_transforms *= factors.winograd_gradient_taps
         read_bytes = self.source_bytes(tiling) * column_blocks
         read_bytes += factors.winograd_gradient_read * problem.narrow.bytes * chunks
         copying = input_transforms + output_transforms + tap_transforms

@@ -107,7 +107,8 @@ class WinogradGatherCost:
         once = vectors * self.solver.transform_cycles(self.tiling, "taps")
         size, waiting = self.problem.filter.bytes, self.model.plain_filter_wait(self.problem)
         if self.shares_filter:
-            return once + waiting + self.model.fetch(2 * self.filter_bytes + size, self.footprint)
+            moved = self.factors.winograd_filter_once * self.filter_bytes + size
+            return once + waiting + self.model.fetch(moved, self.footprint)
         reading = self.factors.winograd_filter_per_item * self.model.fetch(size, self.footprint)
         return waiting + self.tile_blocks * (once + reading)
 

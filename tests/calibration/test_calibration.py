@@ -1,0 +1,140 @@
+"""The fit, on timings that known factors made, and the file that holds its result."""
+
+import dataclasses
+import itertools
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import convplan
+from convplan import ConvDescriptor, TuningWarning, workbench
+from convplan.calibration import fitting, measuring
+from convplan.calibration.sample import cases
+from convplan.calibration.slopes import Sloped
+from convplan.cli import main
+from convplan.codegen.cpu.target import host_target, host_targets, typical_cpu
+from convplan.planning import calibrated
+from convplan.planning.explore import decided_for
+from convplan.solvers.cost.factors import Factors
+
+TARGET = typical_cpu("avx2")
+DESC = ConvDescriptor.parse("mb2ic64ih28oc64kh3ph1")
+DEAR_WINOGRAD = (("transform_start", 1e5),)
+
+
+def timed_on(target, case):
+    """As if the model with this target's factors were the truth."""
+    choices = measuring.planner_of(case, TARGET, 2).choices()
+    plans = [choice.as_mapping() for choice in choices[:: max(len(choices) // 6, 1)]]
+    truth = measuring.planner_of(case, target, 2)
+    return measuring.Timed(case, plans, [truth.checked(knobs).cycles for knobs in plans], [None] * len(plans))
+
+
+def test_the_fit_finds_another_machines_factors_and_leaves_the_rest():
+    truth = dataclasses.replace(TARGET, fitted=(("products", 1.6), ("from_l3", 2.0), ("outputs_transform", 5.0)))
+    timings = [timed_on(truth, case) for case in itertools.islice(cases(), 26)]
+    fitted = fitting.fitted(TARGET, 2, timings[:18])
+    before, after = (fitting.errors(target, 2, timings[18:]) for target in (TARGET, fitted))
+    assert before.estimate > 0.2 and after.estimate < 0.03
+    assert dict(fitted.fitted)["products"] == pytest.approx(1.6, rel=0.05)
+    assert dict(fitted.fitted)["amx_load"] == Factors().amx_load
+
+
+def test_every_estimate_passes_on_the_slopes_of_its_factors():
+    """A `float()` or a power in an estimate would lose them without an error."""
+    built_in = dataclasses.asdict(Factors())
+    direction = dict(zip(built_in, np.random.default_rng(0).uniform(-1, 1, len(built_in)), strict=True))
+    # Off the built-in values, at some of which two branches of a maximum tie.
+    start = {name: value * (1 + direction[name] / 50) for name, value in built_in.items()}
+    sloped = tuple((name, Sloped(value, np.array([value * direction[name]]))) for name, value in start.items())
+    moved = tuple((name, value * (1 + 1e-7 * direction[name])) for name, value in start.items())
+    solvers = set()
+    for case in itertools.islice(cases(), 39):
+        best = {choice.solver.name: choice.as_mapping() for choice in measuring.planner_of(case, TARGET, 2).choices()}
+        here, there = (measuring.planner_of(case, dataclasses.replace(TARGET, fitted=f), 2) for f in (sloped, moved))
+        for knobs in best.values():
+            cycles = here.checked(knobs).cycles
+            slope = (there.checked(knobs).cycles - float(cycles)) / 1e-7
+            assert cycles.slopes[0] == pytest.approx(slope, abs=1e-5 * float(cycles)), knobs
+        solvers |= best.keys()
+    assert solvers >= {"gather", "correlate", "winograd_gather", "winograd_correlate", "sparse_gather"}
+
+
+def test_every_factor_is_used():
+    source = "".join(path.read_text() for path in Path(convplan.solvers.__file__).parent.rglob("*.py"))
+    unused = {name for name in dataclasses.asdict(Factors()) if not re.search(rf"factors\.{name}\b", source)}
+    assert all(name.endswith("_transform") for name in unused) and len(unused) == 6  # those are picked by side
+
+
+def test_calibration_never_draws_a_layer_that_it_is_judged_by():
+    def geometry(desc):
+        return desc.input_shape[1:], desc.filter_shape
+
+    unseen = [layer.descriptor for layer in workbench.read_layers("unseen")]
+    assert len(unseen) == 40 and {desc.input_shape[0] for desc in unseen} == {1, 16}
+    assert not {geometry(case.descriptor) for case in itertools.islice(cases(), 2000)} & set(map(geometry, unseen))
+
+
+def test_the_command_saves_numbers_that_plans_then_use(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(measuring, "_CASES_AT_ONCE", 2)
+    monkeypatch.setattr(measuring, "_PLANS", 2)
+    assert "numbers: built in" in convplan.explain(DESC, passes="fwd")
+    assert main(["calibrate", "--budget", "0", "--json", "--trials", str(tmp_path / "trials.jsonl")]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [row["numbers"] for row in report["rows"]] == ["built in", "fitted"]
+    assert len((tmp_path / "trials.jsonl").read_text().splitlines()) == 4
+    assert f"numbers: {report['saved']}" in convplan.explain(DESC, passes="fwd")
+    assert "numbers: built in" in convplan.explain(DESC, passes="fwd", target="avx2")
+    assert main(["cache", "clear", "--calibration"]) == 0 and not calibrated.path().exists()
+
+
+def test_saved_numbers_change_the_plan_of_their_own_instruction_set_only():
+    def solver(**keywords):
+        return convplan.make_plan(DESC, passes="fwd", **keywords).knobs("fwd")["solver"]
+
+    best, *_, other = host_targets()
+    assert solver() == "winograd_gather"
+    calibrated.save(dataclasses.replace(host_target(), fitted=DEAR_WINOGRAD))
+    assert (solver(), solver(isa=other)) == ("gather", "winograd_gather")
+    assert solver(heuristic=workbench.baselines.uncalibrated) == "winograd_gather"
+    calibrated.save(dataclasses.replace(host_target(other), fitted=DEAR_WINOGRAD))
+    assert (solver(isa=best), solver(isa=other)) == ("gather", "gather")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("}", "", "is damaged"),
+        ('"version": 1', '"version": 2', "has version 2"),
+        ('"cpu": "', '"cpu": "other-', "for another machine"),
+        ("100000.0", "NaN", "transform_start is nan"),
+        ("100000.0", "-1", "transform_start is -1"),
+        ("100000.0", '"5"', "transform_start is '5'"),
+        ('"gigahertz"', '"clock"', "it lacks 'gigahertz'"),
+        ('"factors": {', '"factors": 3, "old": {', "factors is 3"),
+    ],
+)
+def test_an_unfit_file_is_ignored_with_a_warning(old, new, words):
+    wanted = convplan.make_plan(DESC, passes="fwd")
+    calibrated.save(dataclasses.replace(host_target(), fitted=DEAR_WINOGRAD))
+    calibrated.path().write_text(calibrated.path().read_text().replace(old, new))
+    with pytest.warns(TuningWarning, match=re.escape(words)):
+        assert convplan.make_plan(DESC, passes="fwd") == wanted
+
+
+def test_a_factor_that_the_model_no_longer_has_is_left_out(recwarn):
+    calibrated.save(dataclasses.replace(host_target(), fitted=(("long_gone", 3.0), *DEAR_WINOGRAD)))
+    assert decided_for(DESC).planner.options.target.fitted == DEAR_WINOGRAD and not recwarn
+
+
+def test_an_estimates_terms_add_up_and_follow_the_ports():
+    def estimate(**changes):
+        planner = decided_for(DESC, target=dataclasses.replace(TARGET, **changes), threads=2).planner.passes["fwd"]
+        solver, knobs = planner.checked(convplan.make_plan(DESC, target=TARGET, threads=2).knobs("fwd"))
+        return solver.estimate(knobs)
+
+    assert sum(estimate().terms.values()) == pytest.approx(estimate().cycles, abs=1)
+    assert estimate(fma_ports=1).arithmetic > 1.5 * estimate().arithmetic
