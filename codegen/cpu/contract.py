@@ -91,7 +91,7 @@ class ContractEmitter:
 
     def _tile(self, first: Index, rows: Value, count: Index) -> None:
         """Compute and store `rows` rows from `first` on, in the shortest of the compiled tiles that holds them."""
-        heights = tile_heights(self.op.tile.height, self.rows.count)
+        heights = tile_heights(self.op.tile.height, self.rows.formula or count)
         tallest = heights[0].rows
         spill = self.fn.stack(tallest * self.width * self.vector_bytes)
 

@@ -73,10 +73,15 @@ class Rows:
             else:
                 self._spans.append(span)
         self._names = frozenset(name for span in self._spans for name in span.variable.terms)
-        self.count = product(maximum(span.count, 0) for span in self._spans)
-        fits_one_tile = not self.count.terms and self.count.constant <= op.tile.height
+        self._count = product(maximum(span.count, 0) for span in self._spans)
+        fits_one_tile = not self._count.terms and self._count.constant <= op.tile.height
         self._needs_table = not (fits_one_tile or _are_evenly_spaced(self._spans, op))
         self._columns: dict[Index, Index] = {}  # a part of an index -> the variable that stands for it
+
+    @property
+    def formula(self) -> Index | None:
+        """The number of rows, unless one of their ranges depends on another, so that only `fill` can count them."""
+        return self._count if self._names.isdisjoint(self._count.variables) else None
 
     def tabulate(self, expression: Index) -> Index:
         """`expression` in terms of the table's columns, which are added as needed. Call it before `fill`."""
@@ -94,7 +99,7 @@ class Rows:
         """Fill the table, and return the number of rows."""
         memory = self._memory
         if not self._needs_table:
-            return self.count
+            return self._count
         most = math.prod(max(span.count.high, 1) for span in self._spans)
         assert most <= MAX_ROWS
         self._table = memory.fn.stack(8 * most * max(len(self._columns), 1))
@@ -106,7 +111,7 @@ class Rows:
             return [count[0] + 1]
 
         (count,) = memory.carry(self._spans, [memory.value(0)], append)
-        return memory.fresh(0, most, count) if self.count.terms else self.count
+        return memory.fresh(0, most, count) if self._count.terms else self._count
 
     def at(self, place: Index) -> dict[Term, Index]:
         """The substitution that gives the row at `place` in the list."""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from convplan.layouts.checks import one_of
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import DescriptorError, shown
 from convplan.planning.planner import Choice, PassPlanner
 from convplan.solvers.knobs import allowed_by, require
 
@@ -21,12 +21,12 @@ def completed(planner: PassPlanner, knobs: Mapping[str, Any]) -> Mapping[str, An
     if planner.is_empty or not _lacks_some(planner, knobs):
         return knobs
     proposals = [choice.as_mapping() for choice in planner.choices()]
-    if "solver" in knobs:
-        proposals = [each for each in proposals if each["solver"] == knobs["solver"]]
-        require(proposals, f"the {knobs['solver']} solver proposes nothing here: {planner.why_not(knobs['solver'])}")
+    if solver := knobs.get("solver"):
+        proposals = [each for each in proposals if each["solver"] == solver]
+        require(proposals, f"the {solver} solver declines {planner.pass_name}: {planner.why_not(solver)}")
     fitting = [each for each in proposals if knobs.keys() <= each.keys()]
     known = ", ".join(sorted({name for each in proposals for name in each}))
-    require(fitting, f"no solver here has all of the knobs {', '.join(knobs)}; they have {known}")
+    require(fitting, f"no solver here has all of the knobs {shown(', '.join(knobs))}; they have {known}")
 
     valid: list[Choice] = []
     errors = []

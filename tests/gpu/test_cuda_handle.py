@@ -286,11 +286,11 @@ def test_cuda_grid_past_65535_blocks(cupy):
         ("mma", "barrier();  // every result", "if (thread_index() < 32) barrier(); //"),
         ("wgmma", "share_with_products();", ";"),
         ("wgmma", "await_products<BEHIND>", "await_products<BEHIND + 1>"),
-        ("wgmma", "await_products<0>();", ""),
+        ("wgmma", "await_products<0>(), ", ""),
     ],
 )
 def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monkeypatch, atom, right, wrong):
-    desc = ConvDescriptor((1, 32, 64), (64, 32, 11), padding=5, dtype="float16")
+    desc = ConvDescriptor((1, 32, 64), (64, 32, 13), padding=6, dtype="float16")  # the last step uses slot 0
     plan = tiled("fwd", "mma float16", (64, 64, 32), warp_rows=2, warp_columns=2, stages=3)
     if atom == "wgmma":
         plan = tiled("fwd", "wgmma float16", (64, 64, 64), stages=4)

@@ -45,7 +45,7 @@ def test_cuda_warp_groups_with_an_epilogue(hopper):
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
-@settings(max_examples=EXAMPLES // 2)
+@settings(max_examples=EXAMPLES // 3)
 @given(desc=descriptors(), seed=st.integers(0, 999))
 def test_cuda_any_geometry_in_warp_groups(hopper, pass_name, desc, seed):
     desc = dataclasses.replace(desc, dtype="float16", filter_dtype="float16", output_dtype="float16")

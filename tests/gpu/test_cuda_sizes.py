@@ -22,7 +22,7 @@ SEEDS = st.integers(0, 999)
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
-@settings(max_examples=5)
+@settings(max_examples=gpu_harness.EXAMPLES // 3)
 @given(descriptors(typed=True), SEEDS)
 def test_cuda_convolutions_over_ranges(cupy, pass_name, desc, seed):
     rng = np.random.default_rng(seed)
@@ -35,7 +35,7 @@ def test_cuda_convolutions_over_ranges(cupy, pass_name, desc, seed):
 
 
 @pytest.mark.parametrize("kind", ["pool", "resize", "softmax", "elementwise", "group", "layer"])
-@settings(max_examples=2)
+@settings(max_examples=gpu_harness.EXAMPLES // 10)
 @given(data=st.data(), seed=SEEDS)
 def test_cuda_companions_over_ranges(cupy, kind, data, seed):
     rng = np.random.default_rng(seed)

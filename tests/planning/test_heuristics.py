@@ -86,7 +86,10 @@ def test_a_cost_model_and_a_rule_of_the_users_own():
         ({"heuristic": lambda decision: decision.candidates[0] | {"tile_height": 99}}, "tile_height is 99; use 1 to"),
         ({"heuristic": lambda decision: decision.candidates[0] | {"height": 2}}, "knobs are"),
         ({"heuristic": min, "plan": convplan.Plan({})}, "only one"),
-        ({"plan": convplan.Plan({"fwd": {"solver": "gather"}}), "passes": "fwd"}, "knobs are"),
+        (
+            {"plan": convplan.Plan({"fwd": {"solver": "gather", "height": 2}}), "passes": "fwd"},
+            "no solver here",
+        ),
         ({"target": "avx3"}, "target='avx3'"),
         ({"target": "neon", "isa": "avx2"}, "leave out"),
     ],

@@ -29,10 +29,10 @@ def test_completed_knobs_compute():
 @pytest.mark.parametrize(
     ("some", "words"),
     [
-        ({"tile_hieght": 3}, "no solver here has all of the knobs tile_hieght; they have .*tile_height"),
+        ({"tile_hieght": 3}, "no solver here has all of the knobs 'tile_hieght'; they have .*tile_height"),
         ({"solver": "gather", "tiles": 3}, "no solver here has all"),
         ({"tile_height": 99}, "tile_height is 99; use 1 to 32"),
-        ({"solver": "sparse_gather"}, "proposes nothing here: input_density is not given"),
+        ({"solver": "sparse_gather"}, "declines fwd: input_density is not given"),
         ({"solver": "gathre"}, "solver is 'gathre'"),
     ],
 )

@@ -169,9 +169,11 @@ def test_functions_modules_and_convert(seed):
 @pytest.mark.parametrize("first", range(0, 1600 * FACTOR, 200))
 def test_strides_and_exceptions_of_many_more(first, monkeypatch):
     """Without kernels, which take all the time."""
-    monkeypatch.setattr(
-        "convplan.oneshot.checked_call.CheckedCall.run", lambda self, a: self._empty(self.result, a[min(a)])
-    )
+
+    def empty_result(call, arrays):
+        return call.library.empty(*call._forms[call.result], arrays[min(arrays)])
+
+    monkeypatch.setattr("convplan.oneshot.checked_call.CheckedCall.run", empty_result)
     for seed in range(10_000 + first, 10_200 + first):
         case = draw(seed)
         with torch.backends.mkldnn.flags(enabled=seed % 5 > 0, allow_tf32=None):

@@ -15,7 +15,7 @@ from convplan import ConvDescriptor, DescriptorError, TuningWarning
 from convplan.codegen.cpu.target import host_target
 from convplan.planning import saved
 from convplan.problem.conv_roles import roles
-from convplan.tuning import pass_tuner, timing, tuner
+from convplan.tuning import pass_tuner, timing, trials, tuner
 from convplan.tuning.trial_tensors import TrialTensors
 
 DESC = ConvDescriptor.parse("mb2ic16ih8oc16kh3ph1")
@@ -25,7 +25,7 @@ FORWARD = {"passes": "fwd", "threads": 1}
 @pytest.fixture
 def clock(monkeypatch):
     """Building a layer takes a second, and a run takes `clock.seconds(is_default)`. Nothing else takes any time."""
-    clock, execute, build = types.SimpleNamespace(now=0.0), convplan.Layer.execute, tuner.CompiledLayer
+    clock, execute, build = types.SimpleNamespace(now=0.0), convplan.Layer.execute, trials.CompiledLayer
     clock.perf_counter, clock.seconds = lambda: clock.now, lambda is_default: 0.01 if is_default else 0.005
 
     def timed_execute(layer, name):
@@ -40,7 +40,7 @@ def clock(monkeypatch):
     for module in (pass_tuner, timing, tuner):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(convplan.Layer, "execute", timed_execute)
-    monkeypatch.setattr(tuner, "CompiledLayer", timed_build)
+    monkeypatch.setattr(trials, "CompiledLayer", timed_build)
     return clock
 
 
