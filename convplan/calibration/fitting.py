@@ -24,10 +24,10 @@ _LONGEST_STEP = 0.4  # in the logarithm of a factor
 # How far each of these is expected to stray, as the logarithm of a ratio.
 _PLAN_SPREAD = 0.05  # a plan's error from its case's
 _CASE_SPREAD = 0.12  # a case's common error
-_FACTOR_SPREAD = 0.5  # a factor from its built-in value
+_FACTOR_SPREAD = 0.25  # a factor from its built-in value
+_OUTLYING = 3  # times its spread, beyond which an error pulls no harder
 
 _NAMES = [field.name for field in dataclasses.fields(Factors)]
-_BUILT_IN = np.log(dataclasses.astuple(Factors()))
 
 
 class Errors(NamedTuple):
@@ -46,15 +46,16 @@ def errors(target: CpuTarget, threads: int, timings: Sequence[Timed]) -> Errors:
 
 
 def fitted(target: CpuTarget, threads: int, timings: Sequence[Timed]) -> CpuTarget:
-    """Gauss-Newton steps from the built-in factors."""
+    """Gauss-Newton steps from the target's factors."""
+    first = np.log(dataclasses.astuple(Factors(**dict(target.fitted))))
     least, most = np.log([limits(name) for name in _NAMES]).T
     unit = np.eye(len(_NAMES))
-    logarithms = _BUILT_IN
+    logarithms = first
     for _ in range(_STEPS):
         values = [Sloped(value, value * slopes) for value, slopes in zip(np.exp(logarithms), unit, strict=True)]
         trial = _with_factors(target, values)
         rows = [_equations(trial, threads, each) for each in timings]
-        rows.append(np.column_stack([unit, logarithms - _BUILT_IN]) / _FACTOR_SPREAD)
+        rows.append(np.column_stack([unit, logarithms - first]) / _FACTOR_SPREAD)
         system = np.vstack(rows)
         step = np.linalg.lstsq(system[:, :-1], -system[:, -1])[0]
         logarithms = np.clip(logarithms + np.clip(step, -_LONGEST_STEP, _LONGEST_STEP), least, most)
@@ -82,5 +83,5 @@ def _equations(target: CpuTarget, threads: int, timed: Timed) -> NDArray[np.floa
     common = np.average(plans, axis=0, weights=weights)
     rows = np.vstack([(plans - common) * weights[:, None] / _PLAN_SPREAD, common / _CASE_SPREAD])
     # What the model cannot explain, or a neighbour on the machine has spoilt, must not pull ever harder.
-    robust: NDArray[np.float64] = rows / np.sqrt(np.maximum(np.abs(rows[:, -1:]), 1))
+    robust: NDArray[np.float64] = rows / np.sqrt(np.maximum(np.abs(rows[:, -1:]) / _OUTLYING, 1))
     return robust

@@ -14,6 +14,9 @@ from convplan.problem.passes import PASSES
 _LEAST_FLOPS, _MOST_FLOPS = 4e6, 2.5e9
 _MOST_BYTES = 64 << 20
 _CHANNELS = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_UNEVEN_CHANNELS = (54, 72, 120, 216, 336)
+_LENGTHS = (200, 700, 1500, 5000, 12000)
+_DEPTHS = (4, 8, 12, 20)
 _SIDES = (6, 8, 12, 16, 20, 24, 30, 40, 48, 60, 80, 120)
 _PLAIN: dict[str, Any] = dict.fromkeys(("input_layout", "filter_layout", "output_layout"), "channels_first")
 
@@ -72,13 +75,21 @@ def _other_windows(rng: random.Random) -> ConvDescriptor:
 
 
 def _depthwise(rng: random.Random) -> ConvDescriptor:
-    channels, taps = rng.choice(_CHANNELS), rng.choice((3, 3, 5, 7, 13))
+    channels, taps = rng.choice((*_CHANNELS, *_UNEVEN_CHANNELS)), rng.choice((3, 3, 5, 7, 13))
     return _layer(rng, _image(rng), taps, channels, channels, groups=channels, stride=rng.choice((1, 1, 2)))
 
 
+def _other_depthwise(rng: random.Random) -> ConvDescriptor:
+    """Of audio and of video."""
+    channels = rng.choice((*_CHANNELS, *_UNEVEN_CHANNELS))
+    if rng.random() < 0.5:
+        return _layer(rng, (rng.choice(_LENGTHS),), rng.choice((5, 9, 17, 33, 51)), channels, channels, groups=channels)
+    return _layer(rng, (rng.choice(_DEPTHS), *_image(rng)), 3, channels, channels, groups=channels)
+
+
 def _grouped(rng: random.Random) -> ConvDescriptor:
-    channels = rng.choice((128, 256, 512))
-    return _layer(rng, _image(rng), 3, channels, channels, groups=channels // rng.choice((4, 8, 16, 32)))
+    groups, per_group = rng.choice((4, 16, 32, 64)), rng.choice((4, 8, 16, 32, 40, 56))
+    return _layer(rng, _image(rng), 3, groups * per_group, groups * per_group, groups=groups)
 
 
 def _stem_or_head(rng: random.Random) -> ConvDescriptor:
@@ -90,12 +101,12 @@ def _stem_or_head(rng: random.Random) -> ConvDescriptor:
 
 def _audio(rng: random.Random) -> ConvDescriptor:
     taps, stride, dilation = rng.choice([(1, 1, 1), (3, 1, 1), (3, 2, 1), (3, 1, 9), (5, 1, 1), (7, 1, 3), (11, 1, 1)])
-    return _layer(rng, (rng.choice((200, 700, 1500, 5000, 12000)),), taps, stride=stride, dilation=dilation)
+    return _layer(rng, (rng.choice(_LENGTHS),), taps, stride=stride, dilation=dilation)
 
 
 def _volume(rng: random.Random) -> ConvDescriptor:
     inputs = rng.choice((1, 16, *_CHANNELS[:5]))
-    return _layer(rng, (rng.choice((4, 8, 12, 20)), *_image(rng)), 3, inputs, stride=rng.choice((1, 1, 2)))
+    return _layer(rng, (rng.choice(_DEPTHS), *_image(rng)), 3, inputs, stride=rng.choice((1, 1, 2)))
 
 
 def _transposed(rng: random.Random) -> ConvDescriptor:
@@ -129,6 +140,7 @@ _KINDS = (
     _stem_or_head,
     _transposed,
     _grouped,
+    _other_depthwise,
     _after_relu,
     _channels_first,
 )

@@ -1,4 +1,4 @@
-"""The file that `convplan calibrate` saves: one machine's numbers for the cost model, by instruction set."""
+"""This machine's numbers for the cost model: those that `convplan calibrate` has saved, or else its family's."""
 
 from __future__ import annotations
 
@@ -19,15 +19,21 @@ FORMAT_VERSION = 1
 _MOST_BYTES = 1 << 20
 _SPEEDS = ("gigahertz", "l3_bytes_per_cycle", "memory_bytes_per_cycle")
 _SPEED_LIMITS = 1e-3, 1e3
+_FAMILIES = Path(__file__).with_name("families.json")  # by LLVM's name, entries like those that are saved
 
 
 def path() -> Path:
     return cache.folder() / "calibration.json"
 
 
+def built_in(target: CpuTarget) -> CpuTarget:
+    """One of this machine's targets, with the numbers that ship for its family of processors, if any do."""
+    return dataclasses.replace(target, **_family_fields().get(target.isa, {}))
+
+
 def calibrated(target: CpuTarget) -> CpuTarget:
     """One of this machine's targets, with the numbers saved for it. If those cannot be used, a warning says why."""
-    file = path()
+    target, file = built_in(target), path()
     try:
         status = file.stat()
     except OSError:
@@ -69,8 +75,18 @@ def _remembered(file: Path, *signature: int) -> dict[str, dict[str, Any]] | str:
         return f"cannot be read: {error.strerror}"
     except ValueError as error:
         return str(error)
+    return _fields(entries, numbers_from=str(file))
+
+
+@functools.cache
+def _family_fields() -> dict[str, dict[str, Any]]:
+    family = system.cpu_name()
+    return _fields(json.loads(_FAMILIES.read_bytes()).get(family, {}), numbers_from=f"built in for {family}")
+
+
+def _fields(entries: dict[str, Any], numbers_from: str) -> dict[str, dict[str, Any]]:
     return {
-        isa: {name: entry[name] for name in _SPEEDS} | {"fitted": _factors(entry), "numbers_from": str(file)}
+        isa: {name: entry[name] for name in _SPEEDS} | {"fitted": _factors(entry), "numbers_from": numbers_from}
         for isa, entry in entries.items()
     }
 

@@ -11,6 +11,7 @@ from convplan.codegen.cpu.target import CpuTarget, host_target
 from convplan.codegen.sizes import typical
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError
+from convplan.planning.calibrated import built_in
 from convplan.planning.decide import Decision, Heuristic
 from convplan.planning.planner import PassPlanner
 from convplan.tuning.measure import measure
@@ -97,7 +98,7 @@ class RandomSearch:
 def uncalibrated(decision: Decision) -> Mapping[str, Any]:
     """What the heuristics would choose without the numbers that `convplan calibrate` has saved."""
     planner = decision._planner
-    target = host_target(planner.target.isa) if isinstance(planner.target, CpuTarget) else planner.target
+    target = built_in(host_target(planner.target.isa)) if isinstance(planner.target, CpuTarget) else planner.target
     return PassPlanner(planner.operation, planner.pass_name, planner.options._replace(target=target)).best()
 
 

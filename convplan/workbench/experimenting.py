@@ -95,7 +95,7 @@ def _show_summary(report: Report, done: Sequence[Comparison], names: Sequence[st
 
 
 def calibrate(options: Namespace) -> int:
-    target = host_target(options.isa)
+    target = calibrated.built_in(host_target(options.isa))
     threads, budget = checked_threads(options.threads, target), checked_budget(options.budget)
     file = options.trials and trial_files.checked_file(options.trials)
     with Report(options.style, machine=given.machine(target, options)) as report:

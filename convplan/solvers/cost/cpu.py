@@ -26,6 +26,11 @@ def _factors(fitted: tuple[tuple[str, float], ...]) -> Factors:
     return Factors(**dict(fitted))
 
 
+def splits_lines(tile_bytes: int) -> bool:
+    """Whether tiles of more than a cache line end within one, which the next then shares."""
+    return tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE != 0
+
+
 @dataclass(frozen=True)
 class Costs:
     target: CpuTarget
@@ -65,7 +70,7 @@ class Costs:
 
     def fetch(self, size: float, footprint: float) -> float:
         """Cycles to move `size` bytes between L2 and wherever data with this total footprint lives."""
-        in_l3 = min(1.0, self.target.l3 / 2 / max(footprint, 1))
+        in_l3 = min(1.0, self.target.l3 * self.factors.l3_room / max(footprint, 1))
         from_l3 = in_l3 * self.factors.from_l3 / self.target.l3_bytes_per_cycle
         from_memory = (1 - in_l3) * self.factors.from_memory / self.target.memory_bytes_per_cycle
         return size * (from_l3 + from_memory)
@@ -113,14 +118,18 @@ class Costs:
         per_row = self.factors.row + self.factors.row_vector * width * self.target.vector_cycles
         return per_step, tiles * self.factors.tile + rows * per_row
 
+    def table_penalty(self, height: int) -> float:
+        """The slowdown of a tile whose rows come from a table, so that each has an address of its own."""
+        return self.factors.tall_table * min(max(height + 2 - self.target.pointer_registers, 0), 4)
+
     def waste(self, channels: int, view: View) -> float:
         """How much slower it is to sweep a tensor `channels` at a time, if that takes only part of each cache line."""
         line = min(CACHE_LINE // view.element.size, view.axes[1].factors[-1][0])
         return 1.0 if channels >= line else self.factors.part_lines
 
     def splitting(self, tile_bytes: int) -> float:
-        """How much slower it is to sweep a tensor in tiles that end within a cache line, which the next then shares."""
-        return self.factors.shared_lines if tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE else 1
+        """How much slower it is to sweep a tensor in tiles of this size."""
+        return self.factors.shared_lines if splits_lines(tile_bytes) else 1
 
     def is_worth_fetching(self, view: View) -> bool:
         """Whether a tensor is too large to be waiting in L2, so that its next block should be fetched ahead."""
@@ -153,7 +162,7 @@ class Costs:
 
     def overflow(self, size: float) -> float:
         """The share of a working set that has to leave L2 between uses."""
-        return min(max(size / self.l2_room - 1.5, 0), 1)
+        return min(max(size / self.l2_room - self.factors.overflow_start, 0) / self.factors.overflow_end, 1)
 
     def crowding(self, private_bytes: int) -> float:
         """A slight slowdown for each thread's scratch, which pushes other layers' data out of L3."""

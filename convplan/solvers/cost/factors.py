@@ -35,6 +35,7 @@ class Factors:
     row_vector: Cycles = 0.9  # and each vector of that
     call: Cycles = 25  # to start a Contract
     row_table: Cycles = 2.4  # for each row that it looks up in a table
+    tall_table: Slowdown = 0.05  # for each such row whose address leaves the loop's counters no register
     one_vector: Slowdown = 0.3  # of a tile one vector wide, which has a load for each product
     slow_l2: Slowdown = 0.13  # for each vector and row, where L2 cannot keep a tile fed
 
@@ -52,16 +53,22 @@ class Factors:
     scattered_copy: Cycles = 2  # for each element
     from_l3: Times = 1  # traffic with L3, over its time at the target's bandwidth
     from_memory: Times = 1  # and with memory
+    l3_room: Share = 0.5  # of L3, what a layer can count on
+    overflow_start: Times = 1.5  # the room in L2, at which a working set begins to leave it
+    overflow_end: Times = 1  # more, at which all of it does
     part_lines: Times = 1.5  # traffic that takes only part of each cache line
     shared_lines: Times = 1.3  # traffic of tiles that end within a line
     written: Times = 1.7  # traffic of a result, whose lines are fetched first
     streamed: Times = 0.55  # and of one that bypasses the caches
+    streamed_part_lines: Times = 3  # if its tiles end within a line
     added_part: Times = 2  # traffic of each partial result
     added_total: Times = 1.5  # and of their sum
     crowding: Slowdown = 0.005  # for each L2's worth of scratch, which pushes other data out of L3
 
     # gather
     gather_run: Pixels = 4  # before the hardware prefetches a block of the source
+    gather_result_run: Pixels = 4  # and of the result
+    gather_piece: Cycles = 6  # to find what an item has of each piece, even if that is nothing
     gather_packed_per_item: Times = 0.5  # the traffic of a filter that each item waits for
     gather_packed_once: Times = 2.5  # the traffic to pack a filter
     gather_inner_loop: Times = 0.2  # steps, to start the loop over a block of channels
@@ -70,6 +77,8 @@ class Factors:
     gather_strided: Slowdown = 0.03  # a stride leaves half of L1's sets unused
     gather_irregular_source: Slowdown = 1  # its channels lie at uneven steps
     gather_irregular_filter: Slowdown = 0.3
+    gather_guarded_source: Slowdown = 0.7  # its padding is neither packed nor skipped
+    gather_split_groups: Slowdown = 0.3  # tiles across groups that end within a cache line
     gather_masked_source: Slowdown = 2  # with lanes across groups
     gather_converted_source: Slowdown = 0.2  # if it is loaded as vectors
     gather_line_products: Times = 1.4  # a tile within an image row, over its time at the peak
@@ -87,7 +96,9 @@ class Factors:
     correlate_piece_table: Times = 1.4  # a step, if several tiles take their rows piece by piece
     correlate_line: Times = 1.3  # steps, to start the loop over an image row
     correlate_l1_misses: Slowdown = 0.05  # if a block does not fit L1
+    correlate_wide_tile: Slowdown = 0.03  # more then, for each vector per row
     correlate_strided: Slowdown = 0.05
+    correlate_strided_lanes: Slowdown = 0.05  # more, if the vectors come from the strided tensor
     correlate_reread: Slowdown = 0.07  # for each L1's worth that a depthwise tile reads again
     correlate_reread_parts: Times = 1.25  # a step, if that is only part of each line
 
@@ -118,6 +129,9 @@ class Factors:
     winograd_activations: Times = 0.9  # traffic that the transforms wait for
     winograd_written: Times = 1.5  # traffic of the result
     winograd_inner_loop: Times = 0.3  # steps, to start the loop over a block of channels
+    winograd_l1_misses: Slowdown = 0.02  # for each L1's worth of a panel
+    winograd_first_touch: Cycles = 0.2  # for each vector of a panel, which comes from L2
+    winograd_sliced: Times = 1.1  # a transform of taps, slice by slice
     winograd_filter_once: Times = 2  # traffic of a transformed filter that one core writes for all
     winograd_cold_scratch: Share = 1  # of a filter that is transformed in each run, what goes to memory
     winograd_panel_wait: Times = 0.3  # traffic of a shared filter, without prefetching
@@ -130,6 +144,7 @@ class Factors:
     winograd_gradient_outputs: Times = 1  # and one of outputs
     winograd_gradient_products: Times = 1  # a step of the sums
     winograd_gradient_row: Cycles = 2  # to start each row of sums
+    winograd_gradient_l1_misses: Slowdown = 0.05  # of a transform of taps, for each L1's worth of sums
     winograd_sums_overflow: Times = 1.5  # traffic of sums that do not stay in L2
     winograd_column_overflow: Slowdown = 0.08  # if not even one column does
     winograd_inputs_overflow: Times = 0.35  # traffic of transformed inputs that do not

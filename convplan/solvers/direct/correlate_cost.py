@@ -112,6 +112,7 @@ class CorrelateCost:
         step, ends = self.model.sweep(
             operands.atom, rows, knobs.tile_height, operands.width, not channels.across_groups
         )
+        step *= 1 + self.model.table_penalty(min(knobs.tile_height, rows))
         summing = operands.columns * step * self._steps(several_tiles=rows > knobs.tile_height)
 
         start = self.factors.call + self.factors.row_table * rows
@@ -134,7 +135,10 @@ class CorrelateCost:
         tile_bytes = self.tile_channels * atom.b.size
         short_lines = self.factors.correlate_line / knobs.block[-1] if knobs.block[-1] < self.points else 0
         fits_l1 = self.points * (channels.block * atom.a.size + tile_bytes) <= l1
-        l1_misses = 0 if fits_l1 else self.factors.correlate_l1_misses
+        l1_misses = 0.0
+        if not fits_l1:
+            l1_misses = self.factors.correlate_l1_misses
+            l1_misses += self.factors.correlate_wide_tile * operands.width / knobs.tile_height
         steps *= 1 + self._in_place_penalty() + short_lines + l1_misses
 
         # Without reuse in registers, a second tile reads the block again, from L1 if it fits.
@@ -154,6 +158,8 @@ class CorrelateCost:
             penalty += self.operands.narrow.penalty
         if not knobs.pack_wide and not self.channels.across_groups and self.problem.axes[-1].stride > 1:
             penalty += self.factors.correlate_strided
+        if knobs.lanes == "wide" and self.problem.axes[-1].stride > 1:
+            penalty += self.factors.correlate_strided_lanes
         return penalty
 
     def _piece_visits(self) -> int:

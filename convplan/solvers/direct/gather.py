@@ -49,6 +49,8 @@ class Gather(CpuSolver[GatherKnobs]):
             rows = math.prod(operands.sizes)
             for height, width in self.costs.tiles(atom, vectors, lanes != "groups", rows, operands.spare_vectors):
                 yield from self._schedules(self._operands(lanes, width), height, by_line=False)
+                if lanes == "sum":  # nearly every product has a load, which is cheaper at a constant offset
+                    yield from self._schedules(self._operands(lanes, width), height, by_line=True)
             if lanes == "groups":
                 height, width = self.costs.sliding_tile(atom, vectors, self.problem.axes[-1].taps)
                 yield from self._schedules(self._operands(lanes, width), height, by_line=True)

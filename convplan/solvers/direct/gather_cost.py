@@ -13,6 +13,7 @@ from convplan.codegen.program import CACHE_LINE
 from convplan.problem.contraction import Axis
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import Walk, window
+from convplan.solvers.cost.cpu import splits_lines
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
@@ -125,8 +126,11 @@ class GatherCost:
         stays = items.result_bytes + items.source_bytes / items.chunks <= model.l2_room
         sweeps = 1 if stays else 2 * items.chunks - 1
         written = self.result.bytes * sweeps * model.waste(self.tile_channels, self.result)
+        written *= 1 + self.factors.gather_result_run / math.prod(knobs.block)
         if knobs.bypass_cache:
-            return model.fetch(written, math.inf) * self.factors.streamed
+            takes_whole_lines = self.tile_channels * self.result.element.size % CACHE_LINE == 0
+            streaming = self.factors.streamed if takes_whole_lines else self.factors.streamed_part_lines
+            return model.fetch(written, math.inf) * streaming
         return model.fetch(self.factors.written * written, self.footprint)
 
     def _source_packing(self, items: _Items) -> float:
@@ -153,6 +157,8 @@ class GatherCost:
         if operands.block > 1:
             steps += self.factors.gather_inner_loop * operands.blocks
         per_column = per_step * steps + per_chunk * (2 * items.chunks - 1)
+        pieces = math.prod(operands.pieces(knobs.skipped_axes))
+        per_column += self.factors.gather_piece * (pieces - 1) * items.pixel_blocks * items.chunks
         # L2 is neither fully associative nor strictly LRU, so misses begin well before it is full.
         in_use = (items.source_in_l2 + items.filter_bytes / knobs.columns) / items.chunks
         misses = self.factors.gather_l2_misses * in_use / self.model.l2_room
@@ -166,6 +172,10 @@ class GatherCost:
             penalty += operands.filter_penalty
         if not knobs.pack_source and operands.walks[-1].step > 1:
             penalty += self.factors.gather_strided
+        if not knobs.pack_source and any(walk.is_padded for walk in operands.walks[knobs.skipped_axes :]):
+            penalty += self.factors.gather_guarded_source
+        if operands.lanes == "groups" and splits_lines(self.tile_channels * self.result.element.size):
+            penalty += self.factors.gather_split_groups
         if operands.width == 1 and operands.lanes == "channels":
             penalty += self.factors.one_vector
         return penalty + self._waiting_for_l2(knobs)
@@ -200,8 +210,10 @@ class GatherCost:
             else:
                 if operands.block == 1:  # the loop over taps has no loop inside to hide its overhead
                     step += self.factors.gather_tap_loop * ceil_div(rows, height)
-                row_table = self.factors.row_table * rows if has_row_table else 0
-                ends += self.factors.call + row_table
+                ends += self.factors.call
+                if has_row_table:
+                    step *= 1 + self.model.table_penalty(min(height, rows))
+                    ends += self.factors.row_table * rows
             if operands.atom.sums_across_lanes:
                 ends += self.factors.gather_across_lanes * rows * operands.width
             per_step += step * taps

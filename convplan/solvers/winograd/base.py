@@ -117,7 +117,8 @@ class Winograd(CpuSolver[Knobs]):
     def source_bytes(self, tiling: Tiling) -> float:
         """What one transform of the source costs to fetch. Tiles overlap, and their short rows defeat prefetching."""
         overlap = tiling.plain("inputs") / tiling.plain("outputs") - 1
-        return self.source.bytes * (1 + self.costs.factors.winograd_overlap * overlap)
+        waste = self.costs.waste(self.channels.others, self.source)
+        return self.source.bytes * waste * (1 + self.costs.factors.winograd_overlap * overlap)
 
     def input_vectors(self, tiling: Tiling, phases: int) -> int:
         """How many input transforms cover the source once."""

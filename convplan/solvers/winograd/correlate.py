@@ -108,7 +108,9 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         output_transforms = vectors * tiles * chunks * self.transform_cycles(tiling, "outputs")
         tap_transforms = vectors * channels.others * tiling.phases * steps * self.transform_cycles(tiling, "taps")
         output_transforms *= factors.winograd_gradient_outputs
-        tap_transforms *= factors.winograd_gradient_taps
+        panel_sums = tiling.points * rows * knobs.tile_width * model.target.vector_bytes
+        l1_misses = factors.winograd_gradient_l1_misses * min(panel_sums / model.target.l1, 4)
+        tap_transforms *= factors.winograd_gradient_taps * (1 + l1_misses)
         read_bytes = self.source_bytes(tiling) * column_blocks
         read_bytes += factors.winograd_gradient_read * problem.narrow.bytes * chunks
         copying = input_transforms + output_transforms + tap_transforms

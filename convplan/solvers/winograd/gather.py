@@ -100,7 +100,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
                 chunk=chunk,
                 shared_images=shared_images,
                 pack_filter="shared" if shared_filter else "per item",
-                prefetch=shared_filter and weights > 2 * self.target.l2,
+                prefetch=shared_filter and weights > self.channels.groups * self.target.l2,
                 threads=threads,
             )
 

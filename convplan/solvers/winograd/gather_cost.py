@@ -39,6 +39,7 @@ class WinogradGatherCost:
         self.factors = solver.costs.factors
 
         # How the work is cut.
+        self.tile_channels = knobs.tile_width * channels.lanes
         images = knobs.shared_images or problem.batch
         self.rounds = ceil_div(problem.batch, images)
         self.tiles = problem.batch * tiling.per_image
@@ -69,14 +70,14 @@ class WinogradGatherCost:
             traffic += self._shared_filter_traffic()
             if not self.problem.constant_filter:
                 copying += self.factors.stage * knobs.threads
-            if not knobs.prefetch and self.filter_bytes > model.target.l2:  # the products wait for each panel
+            stays = self.filter_bytes <= self.problem.groups * model.target.l2
+            if not knobs.prefetch and not stays:  # the products wait for each panel
                 copying += self.factors.winograd_panel_wait * traffic
         if knobs.shared_images:  # the inputs pass from one core's cache to the others'
-            per_round = self.input_bytes / self.rounds
-            traffic += self.factors.winograd_shared_read * model.fetch(
-                self.input_bytes * self.channel_blocks, per_round
-            )
-            copying += self.factors.winograd_shared_written * model.fetch(self.input_bytes, per_round)
+            footprint = self.footprint + self.input_bytes / self.rounds
+            once = model.fetch(self.input_bytes, footprint)
+            traffic += self.factors.winograd_shared_read * once * self.channel_blocks
+            copying += self.factors.winograd_shared_written * once
             copying += 2 * self.factors.stage * knobs.threads * self.rounds
         private = private_bytes(self.solver, knobs)
         copying += self._private_overflow(private)
@@ -88,6 +89,9 @@ class WinogradGatherCost:
         rows = ceil_div(self.tiles, self.tile_blocks)
         step, ends = self.model.sweep(atom, rows, self.knobs.tile_height, self.knobs.tile_width, shares_a=True)
         steps = self.summed / atom.depth * self.tiling.share_with_products
+        panel_bytes = self.knobs.chunk * self.solver.block * self.tile_channels * atom.b.size
+        step *= 1 + self.factors.winograd_l1_misses * min(panel_bytes / self.model.target.l1, 2)
+        step += self.factors.winograd_first_touch * self.knobs.tile_width
         per_column = step * (steps + self.factors.winograd_inner_loop * self.blocks) + ends * self.chunks
         per_point = self.columns * per_column + self.channel_blocks * self.chunks * self.factors.call
         return self.solver.channels.groups * self.tile_blocks * self.tiling.points * per_point
@@ -96,8 +100,9 @@ class WinogradGatherCost:
         solver, tiling = self.solver, self.tiling
         inputs = self.input_vectors * self.input_repeats * solver.transform_cycles(tiling, "inputs")
         outputs = self.result_vectors * self.tiles * solver.transform_cycles(tiling, "outputs")
+        result = self.problem.destination
         moved = solver.source_bytes(tiling) * self.input_repeats
-        moved += self.factors.winograd_written * self.problem.destination.bytes
+        moved += self.factors.winograd_written * result.bytes * self.model.waste(self.tile_channels, result)
         return inputs + outputs + self.factors.winograd_activations * self.model.fetch(moved, self.footprint)
 
     def _filter_transforms(self) -> float:
@@ -110,6 +115,8 @@ class WinogradGatherCost:
             moved = self.factors.winograd_filter_once * self.filter_bytes + size
             return once + waiting + self.model.fetch(moved, self.footprint)
         reading = self.factors.winograd_filter_per_item * self.model.fetch(size, self.footprint)
+        if self.tiling.slices > 1:
+            once *= self.factors.winograd_sliced
         return waiting + self.tile_blocks * (once + reading)
 
     def _shared_filter_traffic(self) -> float:
