@@ -1,7 +1,7 @@
 """Fits the factors to timings, by least squares on logarithms.
 
 What matters most is the order of one case's plans, so their differences count for more than their common error. Each
-factor is also drawn towards its built-in value, and one that the timings say nothing about stays there.
+factor is also drawn towards the value that it had, and one that the timings say nothing about stays there.
 """
 
 from __future__ import annotations
@@ -17,17 +17,15 @@ from numpy.typing import NDArray
 from convplan.calibration.measuring import Timed, planner_of
 from convplan.calibration.slopes import Sloped, slopes_of
 from convplan.codegen.cpu.target import CpuTarget
-from convplan.solvers.cost.factors import Factors, limits
+from convplan.solvers.cost.factors import FITTED, Factors, limits
 
 _STEPS = 6
 _LONGEST_STEP = 0.4  # in the logarithm of a factor
 # How far each of these is expected to stray, as the logarithm of a ratio.
 _PLAN_SPREAD = 0.05  # a plan's error from its case's
 _CASE_SPREAD = 0.12  # a case's common error
-_FACTOR_SPREAD = 0.25  # a factor from its built-in value
+_FACTOR_SPREAD = 0.25  # a factor from the value that it had
 _OUTLYING = 3  # times its spread, beyond which an error pulls no harder
-
-_NAMES = [field.name for field in dataclasses.fields(Factors)]
 
 
 class Errors(NamedTuple):
@@ -47,9 +45,10 @@ def errors(target: CpuTarget, threads: int, timings: Sequence[Timed]) -> Errors:
 
 def fitted(target: CpuTarget, threads: int, timings: Sequence[Timed]) -> CpuTarget:
     """Gauss-Newton steps from the target's factors."""
-    first = np.log(dataclasses.astuple(Factors(**dict(target.fitted))))
-    least, most = np.log([limits(name) for name in _NAMES]).T
-    unit = np.eye(len(_NAMES))
+    factors = Factors(**dict(target.fitted))
+    first = np.log([getattr(factors, name) for name in FITTED])
+    least, most = np.log([limits(name) for name in FITTED]).T
+    unit = np.eye(len(FITTED))
     logarithms = first
     for _ in range(_STEPS):
         values = [Sloped(value, value * slopes) for value, slopes in zip(np.exp(logarithms), unit, strict=True)]
@@ -63,7 +62,7 @@ def fitted(target: CpuTarget, threads: int, timings: Sequence[Timed]) -> CpuTarg
 
 
 def _with_factors(target: CpuTarget, values: Sequence[float]) -> CpuTarget:
-    return dataclasses.replace(target, fitted=tuple(zip(_NAMES, values, strict=True)))
+    return dataclasses.replace(target, fitted=tuple(zip(FITTED, values, strict=True)))
 
 
 def _estimates(target: CpuTarget, threads: int, timed: Timed) -> list[float]:
@@ -75,7 +74,7 @@ def _equations(target: CpuTarget, threads: int, timed: Timed) -> NDArray[np.floa
     """A row for each plan and one for the case: the slopes of an error and then the error, over its usual spread."""
     sloped, measured = _estimates(target, threads, timed), np.array(timed.cycles)
     estimates = np.array([float(each) for each in sloped])
-    slopes = np.array([np.zeros(len(_NAMES)) + slopes_of(each) for each in sloped]) / estimates[:, None]
+    slopes = np.array([np.zeros(len(FITTED)) + slopes_of(each) for each in sloped]) / estimates[:, None]
     plans = np.column_stack([slopes, np.log(estimates / measured)])
 
     # A plan matters if it is among the fastest, or is thought to be.

@@ -78,7 +78,7 @@ class Costs:
     def plain_filter_wait(self, problem: Contraction) -> float:
         """A plain filter is a framework's, and lies in memory. Whoever takes vectors from it waits for them."""
         is_plain = all(axis.block == 1 for axis in problem.filter.axes)
-        return self.fetch(problem.filter.bytes, math.inf) if is_plain and not problem.constant_filter else 0
+        return self.factors.cold_byte * problem.filter.bytes if is_plain and not problem.constant_filter else 0
 
     def adding(self, size: int, parts: int, footprint: float, threads: int) -> float:
         """Cycles for a stage that adds up partial results of `size` bytes each, most of which another core wrote."""

@@ -5,7 +5,7 @@ What a processor's manual says, such as its ports and caches, is in its `CpuTarg
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TypeAlias
 
 # The units.
@@ -53,6 +53,7 @@ class Factors:
     scattered_copy: Cycles = 2  # for each element
     from_l3: Times = 1  # traffic with L3, over its time at the target's bandwidth
     from_memory: Times = 1  # and with memory
+    cold_byte: Cycles = 0.25  # of a filter that a network's other layers have pushed out to memory
     l3_room: Share = 0.5  # of L3, what a layer can count on
     overflow_start: Times = 1.5  # the room in L2, at which a working set begins to leave it
     overflow_end: Times = 1  # more, at which all of it does
@@ -170,6 +171,10 @@ class Factors:
     amx_row: Cycles = 4  # to finish a row
     amx_row_vector: Cycles = 2  # and each vector of it
     amx_pixel: Cycles = 2  # in upd, to find a pixel along each axis
+
+
+# Layers are timed alone, so their filters are never cold.
+FITTED = tuple(field.name for field in fields(Factors) if field.name != "cold_byte")
 
 
 def limits(name: str) -> tuple[float, float]:

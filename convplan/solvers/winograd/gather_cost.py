@@ -123,10 +123,12 @@ class WinogradGatherCost:
         """In a whole network any plan finds its filter in memory, so this one pays that for what it adds."""
         read = self.filter_bytes * self.tiling.share_with_products
         added = max(read - self.problem.filter.bytes, 0)
-        if not self.problem.constant_filter:
+        if self.problem.constant_filter:
+            cold = self.factors.cold_byte * added
+        else:
             added *= self.factors.winograd_cold_scratch
-        cached = read * self.tile_blocks - added
-        return self.model.fetch(added, MAX_EXTENT) + self.model.fetch(cached, self.filter_bytes)
+            cold = self.model.fetch(added, MAX_EXTENT)
+        return cold + self.model.fetch(read * self.tile_blocks - added, self.filter_bytes)
 
     def _private_overflow(self, private: int) -> float:
         """What it costs if a work item's `private` bytes do not stay in L2."""
