@@ -11,8 +11,10 @@ from typing import Any
 from convplan.codegen import cache
 from convplan.codegen.cpu import system
 from convplan.codegen.cpu.target import CpuTarget, host_target
+from convplan.codegen.targets import Target
 from convplan.layouts.errors import UnsupportedError, shown
 from convplan.planning.saved import warn
+from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.solvers.cost.factors import Factors, limits
 
 FORMAT_VERSION = 1
@@ -43,6 +45,14 @@ def calibrated(target: CpuTarget) -> CpuTarget:
         warn(f"{file} {known}. It is ignored; run convplan calibrate, or remove it")
         return target
     return dataclasses.replace(target, **known[target.isa]) if target.isa in known else target
+
+
+def numbers_for(desc: object, target: Target) -> Target:
+    """Fitted numbers are those of float32 convolutions. On other layers they choose worse than the general ones."""
+    if not isinstance(target, CpuTarget) or (isinstance(desc, ConvDescriptor) and desc.dtype == "float32"):
+        return target
+    general = {name: getattr(CpuTarget, name) for name in (*_SPEEDS, "fitted", "numbers_from")}
+    return dataclasses.replace(target, **general)
 
 
 def save(target: CpuTarget) -> None:

@@ -11,6 +11,7 @@ from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import flag, one_of, some_of, whole_number
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.planning.calibrated import numbers_for
 from convplan.planning.planner import ALGORITHMS, PassPlanner
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import Operation, PlanOptions
@@ -35,7 +36,7 @@ def planner_for(
     operation = operation_of(desc)
     names = _checked_passes(operation, passes)
     options = PlanOptions(
-        target,
+        numbers_for(desc, target),
         checked_threads(threads, target),
         one_of(algorithm, "algorithm", ALGORITHMS),
         flag(constant_filter, "constant_filter"),

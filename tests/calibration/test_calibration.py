@@ -15,10 +15,11 @@ from convplan.calibration import fitting, measuring
 from convplan.calibration.sample import cases
 from convplan.calibration.slopes import Sloped
 from convplan.cli import main
+from convplan.codegen.cpu import system
 from convplan.codegen.cpu.target import host_target, host_targets, typical_cpu
 from convplan.planning import calibrated
 from convplan.planning.explore import decided_for
-from convplan.solvers.cost.factors import Factors
+from convplan.solvers.cost.factors import FITTED, Factors
 
 TARGET = typical_cpu("avx2")
 DESC = ConvDescriptor.parse("mb2ic64ih28oc64kh3ph1")
@@ -102,6 +103,38 @@ def test_saved_numbers_change_the_plan_of_their_own_instruction_set_only():
     assert solver(heuristic=workbench.baselines.uncalibrated) == "winograd_gather"
     calibrated.save(dataclasses.replace(host_target(other), fitted=DEAR_WINOGRAD))
     assert (solver(isa=best), solver(isa=other)) == ("gather", "gather")
+
+
+def test_fitted_numbers_serve_only_the_layers_that_they_were_fitted_to():
+    others = [
+        ConvDescriptor.parse("mb2ic64ih28oc64kh3ph1", dtype="float64"),
+        convplan.PoolDescriptor(DESC.input_shape, 2),
+    ]
+    wanted = [convplan.explain(desc, passes="fwd") for desc in others]
+    calibrated.save(dataclasses.replace(host_target(), fitted=DEAR_WINOGRAD, l3_bytes_per_cycle=1))
+    assert [convplan.explain(desc, passes="fwd") for desc in others] == wanted
+
+
+def test_no_fit_makes_a_cold_filter_cheap():
+    """In a network, larger tiles than these lose more by their filter's size than they gain."""
+    cheap_memory = dataclasses.replace(TARGET, fitted=(("from_memory", 0.1),), memory_bytes_per_cycle=20)
+    desc = ConvDescriptor.parse("mb1ic512ih7oc512kh3ph1")
+    plan = convplan.make_plan(desc, passes="fwd", constant_filter=True, target=cheap_memory, threads=2)
+    assert plan.knobs("fwd")["tile_outputs"] == (2, 2) and "cold_byte" not in FITTED
+
+
+@pytest.mark.parametrize("family", json.loads(calibrated._FAMILIES.read_bytes()))
+def test_a_familys_numbers_are_valid_and_serve_only_that_family(family, monkeypatch):
+    for isa, entry in json.loads(calibrated._FAMILIES.read_bytes())[family].items():
+        calibrated._check(entry)
+        assert set(entry["factors"]) <= set(FITTED)
+        monkeypatch.setattr(calibrated, "_family_fields", calibrated._family_fields.__wrapped__)
+        monkeypatch.setattr(system, "cpu_name", lambda: family)
+        target = calibrated.built_in(typical_cpu(isa))
+        assert (dict(target.fitted), target.numbers_from) == (entry["factors"], f"built in for {family}")
+        monkeypatch.setattr(system, "cpu_name", lambda: "another")
+        assert calibrated.built_in(typical_cpu(isa)) == typical_cpu(isa)
+        monkeypatch.undo()
 
 
 @pytest.mark.parametrize(
