@@ -12,26 +12,25 @@ from convplan.onnx.inference import INVALID
 
 
 def written_out(source: Any) -> Any:
-    """A copy. Calls remain only to functions of another opset that onnx cannot convert.
+    """A copy of a model that has passed `check_limits`. Calls remain only to functions of another opset that onnx
+    cannot convert.
 
     The onnx package forgets the defaults of attributes. So callers go first, and each call is given its defaults.
     """
     model = onnx.ModelProto()
     model.CopyFrom(source)
-    functions = {(each.domain, each.name, each.overload): each for each in source.functions}
+    functions = functions_of(source)
     waiting = dict(functions)
     while waiting:
-        called = {_callee(node) for each in waiting.values() for node in nodes_within(each)}
+        called = {callee(node) for each in waiting.values() for node in nodes_within(each)}
         outermost = {key: waiting.pop(key) for key in list(waiting) if key not in called}
-        if not outermost:
-            raise ValueError("its local functions call one another without end")
         for node in nodes_within(model.graph):
-            if function := outermost.get(_callee(node)):
+            if function := outermost.get(callee(node)):
                 given = {each.name for each in node.attribute}
                 node.attribute.extend(each for each in function.attribute_proto if each.name not in given)
         model = _inlined(model, list(outermost.values()))
     del model.functions[:]
-    if any(_callee(node) in functions for node in nodes_within(model.graph)):
+    if any(callee(node) in functions for node in nodes_within(model.graph)):
         model.functions.extend(source.functions)
     return model
 
@@ -45,5 +44,9 @@ def _inlined(model: Any, functions: list[Any]) -> Any:
         return onnx.inliner.inline_local_functions(model)
 
 
-def _callee(node: Any) -> tuple[str, str, str]:
+def functions_of(model: Any) -> dict[tuple[str, str, str], Any]:
+    return {(each.domain, each.name, each.overload): each for each in model.functions}
+
+
+def callee(node: Any) -> tuple[str, str, str]:
     return node.domain, node.op_type, node.overload

@@ -16,6 +16,7 @@ from convplan.memory.arrays import Array
 from convplan.onnx.control_flow import graphs_of, nodes_within
 from convplan.onnx.functions import written_out
 from convplan.onnx.inference import INVALID
+from convplan.onnx.limits import check_limits
 
 
 def read_model(source: Any) -> Any:
@@ -35,6 +36,7 @@ def read_model(source: Any) -> Any:
         raise DescriptorError(f"cannot read {file or 'these bytes'} as an ONNX model: {error}") from None
     if not model.HasField("graph"):
         raise DescriptorError(f"{file or 'this'} is not an ONNX model: it has no graph")
+    check_limits(model)
     if not model.functions:
         return model
     try:
@@ -124,7 +126,7 @@ def _dense(sparse: Any, file: Path | None) -> Array:
     try:
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = values
-    except (ValueError, IndexError, TypeError) as error:
+    except (ValueError, IndexError, TypeError, MemoryError) as error:
         raise DescriptorError(f"the sparse weight {shown(sparse.values.name)} is damaged ({error})") from None
     return dense
 
