@@ -109,6 +109,10 @@ class Channels:
         inner = Range(variable("inner", steps), minimum(steps, steps_left))
         return inner, block * size + inner.variable * depth
 
+    def in_chunk(self, blocks: int) -> int:
+        """How many of the other tensor's channels a chunk of this many blocks holds."""
+        return min(blocks * self.block, self.others)
+
     def first_of(self, column: Index, width: int) -> Index:
         first = column * width * self.lanes
         return minimum(first, self.along - width * self.lanes) if self.overlaps else first

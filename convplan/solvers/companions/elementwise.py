@@ -11,7 +11,7 @@ from convplan.codegen.views import View
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.solvers.companions import post_ops
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
-from convplan.solvers.companions.space import IMAGE, Point, Region, Space, fixed
+from convplan.solvers.companions.space import IMAGE, Point, Region, Space, at_points, fixed
 from convplan.solvers.companions.sums import Sums
 from convplan.solvers.companions.tensors import Tensors, broadcast, with_joined_pixels
 
@@ -34,16 +34,15 @@ class ElementwiseSolver(CompanionSolver):
         if self.summed:
             return self._with_summed_residual(space, tensors, knobs)
 
-        def each_point(code: Recorder, region: Region) -> None:
-            for point in space.points(code, region):
-                if self.is_forward:
-                    result = post_ops.forward(self.descriptor.post_ops, *_operands(code, tensors, point))
-                    tensors.write(code, "output", point, result)
-                else:
-                    for gradient in self._backward(code, tensors, point):
-                        tensors.write(code, "grad_residual", point, gradient)
+        def each_point(code: Recorder, point: Point) -> None:
+            if self.is_forward:
+                result = post_ops.forward(self.descriptor.post_ops, *_operands(code, tensors, point))
+                tensors.write(code, "output", point, result)
+            else:
+                for gradient in self._backward(code, tensors, point):
+                    tensors.write(code, "grad_residual", point, gradient)
 
-        return [space.stage("elementwise", self.block(space, knobs), each_point)]
+        return [space.stage("elementwise", self.block(space, knobs), at_points(space, each_point))]
 
     def _with_summed_residual(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]:
         sizes, kept = self.block(space, knobs), space.collapsed(self.summed)

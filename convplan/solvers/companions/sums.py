@@ -1,7 +1,7 @@
 """Sums over some axes of a space, for each point of the others.
 
-Short runs are summed in the working type, and runs in float64. The runs are dealt out to parts, which are added in a
-fixed order, so the result does not depend on the threads.
+Each short run is summed in the working type, and the runs' sums in float64. The runs are dealt out to parts, which are
+added in a fixed order, so the result does not depend on the threads.
 """
 
 from __future__ import annotations

@@ -118,7 +118,7 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
         sum_bytes = problem.filter_sum_bytes
         copying, held = self._packing(operands, knobs, blocks)
 
-        rows = min(knobs.chunk * channels.block, channels.others)
+        rows = channels.in_chunk(knobs.chunk)
         column = amx.sweep(model.factors, self.atom, knobs, knobs.chunk, rows, self._steps(1), steps)
         arithmetic = blocks * (knobs.columns * problem.taps * column + knobs.parts * model.factors.amx_configure)
         arithmetic *= 1 + model.overflow(held)
@@ -164,7 +164,7 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
         channels = self._operands(knobs.lanes, 1).channels
         return [
             amx.describe_tile(self.atom, knobs, "channels", self.run),
-            f"work item: {min(knobs.chunk * channels.block, channels.others)} channels by {knobs.columns} columns of "
+            f"work item: {channels.in_chunk(knobs.chunk)} channels by {knobs.columns} columns of "
             f"tiles, summed over {knobs.runs * self.run} pixels at a time, in {knobs.parts} parts",
             f"operands: both packed per block, the {knobs.lanes} one along the lanes and the other transposed",
         ]

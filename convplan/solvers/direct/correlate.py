@@ -81,7 +81,7 @@ class Correlate(CpuSolver[CorrelateKnobs]):
         reading = f"{' and '.join(packed)} packed per block" if packed else "read in place, skipping padding"
         return [
             channels.describe_tile(operands.atom, knobs.tile_height, knobs.tile_width, rows),
-            f"work item: {min(knobs.chunk * channels.block, channels.others)} channels by {knobs.columns} columns of "
+            f"work item: {channels.in_chunk(knobs.chunk)} channels by {knobs.columns} columns of "
             f"tiles, summed over {describe_block(knobs.block)} images and pixels at a time, which stay in L2",
             f"partial filter gradients: {knobs.parts} of {self.problem.filter_sum_bytes >> 10} KiB; more would balance "
             "the threads better but take longer to add",

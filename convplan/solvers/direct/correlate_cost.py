@@ -71,7 +71,7 @@ class CorrelateCost:
         """How many channels of an operand a work item reads."""
         if operand.gives_lanes:
             return self.item_along
-        others = min(self.knobs.chunk * self.channels.block, self.channels.others)
+        others = self.channels.in_chunk(self.knobs.chunk)
         return others * self.item_along if self.channels.across_groups else others
 
     def _fetch(self, operand: Operand, packs: bool, pixels: int, elements: int) -> float:

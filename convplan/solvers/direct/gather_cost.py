@@ -181,7 +181,7 @@ class GatherCost:
         return penalty + self._waiting_for_l2(knobs)
 
     def _waiting_for_l2(self, knobs: GatherKnobs) -> float:
-        """The slowdown where L2 is slow, beside a packed panel that comes from it, as in the other solvers."""
+        """Where L2 is slow: the slowdown over that of a packed panel from L2, which other solvers leave out too."""
         operands, target = self.operands, self.model.target
         if not target.has_slow_l2 or operands.lanes != "channels":
             return 0.0

@@ -103,12 +103,10 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
         exists = Guard(result_channel, channels)
         inside = Guard(points[-1], operands.points[-1])
         tap_indices = [tap.variable for tap in taps]
-        if problem.groups > 1:
-            group, own = divmod(result_channel, operands.own_channels)
-            source = operands.source_at(image, points, group, channel.variable, tap_indices).guarded(exists)
-        else:
-            group, own = index(0), result_channel
-            source = operands.source_at(image, points, group, channel.variable, tap_indices)
+        group, own = divmod(result_channel, operands.own_channels) if problem.groups > 1 else (index(0), result_channel)
+        source = operands.source_at(image, points, group, channel.variable, tap_indices)
+        if problem.groups > 1:  # each lane reads its own group's channel
+            source = source.guarded(exists)
         dense = operands.dense_at(image, points, group, own).guarded(inside, Guard(strip, math.prod(strips)), exists)
         weights = operands.filter_at(group, own, channel.variable, tap_indices).guarded(exists)
 

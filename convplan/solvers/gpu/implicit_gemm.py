@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from convplan.codegen.cuda.atoms import WARP, WarpAtom, warp_atoms
 from convplan.codegen.cuda.statements import BlockTile
-from convplan.codegen.index import ceil_div
+from convplan.codegen.index import ceil_div, power_of_two_at_least
 from convplan.codegen.program import Program
 from convplan.layouts.elements import BFLOAT16, FLOAT16, FLOAT32, Element
 from convplan.layouts.memo import cached_property
@@ -227,7 +227,7 @@ def _step_cycles(tile: BlockTile) -> float:
 
 def _fitted(size: int, needed: int, least: int) -> int:
     """`size`, or the power of two that just holds what is needed."""
-    return max(min(size, 1 << (needed - 1).bit_length()), least)
+    return max(min(size, power_of_two_at_least(needed)), least)
 
 
 def _warps(atom: WarpAtom, rows: int, columns: int, registers: int) -> tuple[int, int]:

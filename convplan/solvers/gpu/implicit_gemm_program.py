@@ -7,7 +7,6 @@ from typing import Any
 
 from convplan.codegen.cuda.statements import BlockTile, Gemm, lanes_for
 from convplan.codegen.index import (
-    Index,
     Int,
     assign,
     ceil_div,
@@ -38,11 +37,11 @@ def lower_gemm(solver: GpuSolver[Any], tile: BlockTile, split: int) -> Program:
     # The matrices, cut into tiles: m counts their rows, n their columns and k the terms of the sum.
     own_channels = index(operands.own_channels)
     rows, columns, terms = (own_channels, window, pixels) if operands.updates else (pixels, own_channels, window)
-    row_block = whole("row block", _blocks(rows, tile.rows))
-    column_block = whole("column block", _blocks(columns, tile.columns))
+    row_block = whole("row block", ceil_div(rows, tile.rows))
+    column_block = whole("column block", ceil_div(columns, tile.columns))
     group = whole("group", problem.groups)
     part = whole("part", split)
-    steps = share("step", _blocks(terms, tile.depth), part)
+    steps = share("step", ceil_div(terms, tile.depth), part)
     row = variable("row", tile.rows)
     column = variable("column", tile.columns)
     depth = variable("depth", tile.depth)
@@ -107,7 +106,3 @@ def lower_gemm(solver: GpuSolver[Any], tile: BlockTile, split: int) -> Program:
         depth=depth,
     )
     return problem.epilogue.around(Program([Stage("gemm", 1, [gemm]), *adding]), points_in(runs))
-
-
-def _blocks(size: Index, side: int) -> Index:
-    return (size + side - 1) // side

@@ -20,9 +20,7 @@ from convplan.solvers.direct.correlate_operands import CorrelateKnobs, Correlate
 from convplan.solvers.direct.correlate_program import CorrelateLowering
 from convplan.solvers.knobs import require, require_choice
 from convplan.solvers.sparse.cost import SkipCost, marking, objection, why_no_candidates
-from convplan.solvers.sparse.skipping import ColumnCut, SkipKnobs, Skipping, check_skip_knobs
-
-_MOST_WORDS = 1 << 20  # of marks, in one work item
+from convplan.solvers.sparse.skipping import MOST_WORDS, ColumnCut, SkipKnobs, Skipping, check_skip_knobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +48,8 @@ class SparseCorrelate(Correlate):
             operands = self._operands(dense.lanes, dense.tile_width)
             if dense.by_piece or not self._has_few_words(dense):
                 continue
-            dense_step = self.costs.step(operands.atom, dense.tile_height, operands.width, 0) / dense.tile_height
             cost = self._skip_cost(operands, dense)
-            for skipping in cost.proposals(self._rows(dense), dense_step, prefetch=False):
+            for skipping in cost.proposals(self._rows(dense), dense.tile_height, prefetch=False):
                 yield SparseCorrelateKnobs(**vars(dense), **vars(skipping))
 
     def check(self, knobs: SparseCorrelateKnobs) -> None:  # type: ignore[override]
@@ -115,10 +112,10 @@ class SparseCorrelate(Correlate):
 
     def _rows(self, knobs: CorrelateKnobs) -> int:
         channels = self._operands(knobs.lanes, knobs.tile_width).channels
-        return min(knobs.chunk * channels.block, channels.others) * self.problem.taps
+        return channels.in_chunk(knobs.chunk) * self.problem.taps
 
     def _has_few_words(self, knobs: CorrelateKnobs) -> bool:
-        return self._rows(knobs) * math.prod(knobs.block) <= 16 * _MOST_WORDS
+        return self._rows(knobs) * math.prod(knobs.block) <= 16 * MOST_WORDS
 
     def _skip_cost(self, operands: CorrelateOperands, knobs: CorrelateKnobs) -> SkipCost:
         counts = list(knobs.block)

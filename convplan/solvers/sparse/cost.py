@@ -75,11 +75,12 @@ class SkipCost(NamedTuple):
         """The share of steps that are not skipped. A step is skipped only if all the atom's elements are zero."""
         return 1 - (1 - self.input_density) ** self.atom.depth
 
-    def proposals(self, rows: int, dense_step: float, prefetch: bool) -> Iterator[SkipKnobs]:
-        """`dense_step` is the dense kernel's cycles for one step of one row and column."""
+    def proposals(self, rows: int, dense_height: int, prefetch: bool) -> Iterator[SkipKnobs]:
+        """The best shape of row, if it beats a dense tile of `dense_height` rows."""
         best = self._best_shape(rows, prefetch)
         if best is None:
             return
+        dense_step = self.costs.step(self.atom, dense_height, self.width, 0) / dense_height  # for one row
         empty, full = self.per_column(best, rows, 0), self.per_column(best, rows, 1)
         # The time is nearly linear in the share of steps taken, and equals the dense kernel's at this one.
         break_even = (dense_step * self._steps - empty) / (full - empty)

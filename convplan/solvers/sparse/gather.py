@@ -20,9 +20,7 @@ from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_choice
 from convplan.solvers.sparse.cost import SkipCost, marking, objection, why_no_candidates
-from convplan.solvers.sparse.skipping import ColumnCut, SkipKnobs, Skipping, check_skip_knobs
-
-_MOST_WORDS = 1 << 20  # of marks, in one work item
+from convplan.solvers.sparse.skipping import MOST_WORDS, ColumnCut, SkipKnobs, Skipping, check_skip_knobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +43,10 @@ class SparseGather(Gather):
         if self.problem.input_density is None:
             return
         for dense in super().candidates():
-            operands = self._operands(dense.lanes, dense.tile_width)
             if dense.lanes != "channels" or not self._can_skip(dense):
                 continue
-            dense_step = self.costs.step(operands.atom, dense.tile_height, operands.width, 0) / dense.tile_height
             prefetch = self.costs.is_worth_fetching(self.problem.filter)
-            for skipping in self._skip_cost(dense).proposals(math.prod(dense.block), dense_step, prefetch):
+            for skipping in self._skip_cost(dense).proposals(math.prod(dense.block), dense.tile_height, prefetch):
                 yield SparseGatherKnobs(**vars(dense), **vars(skipping))
 
     def check(self, knobs: SparseGatherKnobs) -> None:  # type: ignore[override]
@@ -98,7 +94,7 @@ class SparseGather(Gather):
     def _can_skip(self, knobs: GatherKnobs) -> bool:
         operands = self._operands("channels", knobs.tile_width)
         words = math.prod(knobs.block) * math.prod(operands.pieces(0)) * operands.blocks * self.problem.taps
-        return words <= _MOST_WORDS and (knobs.chunk == operands.blocks or not knobs.pack_source)
+        return words <= MOST_WORDS and (knobs.chunk == operands.blocks or not knobs.pack_source)
 
     def _skip_cost(self, knobs: GatherKnobs) -> SkipCost:
         operands = self._operands("channels", knobs.tile_width)

@@ -40,6 +40,7 @@ from convplan.solvers.common.fetching import lines_of, shared_by
 from convplan.solvers.knobs import require_choice, require_count
 
 MOST_VECTORS = 16  # in a row
+MOST_WORDS = 1 << 20  # of marks, in one work item
 
 
 @dataclass(frozen=True, kw_only=True)
