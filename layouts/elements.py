@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -56,12 +57,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 def element(dtype: Any, argument: str = "dtype") -> Element:
     """The element type that a name, or a NumPy, ml_dtypes or PyTorch dtype, stands for."""
+    name = ""
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
         name = str(dtype).removeprefix("torch.")
     elif isinstance(dtype, np.dtype | type) and dtype is not np.generic:
-        name = np.dtype(dtype).name
-    else:
-        name = ""
+        with contextlib.suppress(TypeError, ValueError):  # a class that names no one type, such as np.floating
+            name = np.dtype(dtype).name
     if name not in ELEMENTS:
         raise DescriptorError(f"{argument}={shown(dtype)} is not an element type; use one of {', '.join(ELEMENTS)}")
     return ELEMENTS[name]

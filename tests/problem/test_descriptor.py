@@ -110,6 +110,7 @@ def test_parse_refuses(text):
         ({"padding_mode": "reflect", "transposed": True, "filter_shape": (8, 6, 3, 3)}, "transposed"),
         ({"output_padding": 1}, "needs transposed"),
         ({"dtype": "complex64"}, "dtype.*bfloat16"),
+        ({"dtype": np.number}, "dtype.*not an element type"),
         ({"dtype": "int32"}, "dtype.*uint8"),
         ({"filter_dtype": "int8"}, "filter_dtype.*float32, bfloat16"),
         ({"dtype": "int16", "output_dtype": "int8"}, "output_dtype.*int32, float32"),
