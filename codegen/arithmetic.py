@@ -57,4 +57,4 @@ class Number(Protocol):
         """`where.select(rare(), self)`, with the code of `rare` run only if some lane needs it."""
 
     def library(self, name: str) -> Self:
-        """A function of the platform's maths library (`sin`, `cos`), lane by lane. Slow."""
+        """A function of the platform's maths library, lane by lane. Slow, except for `rint` where `has_rounding`."""

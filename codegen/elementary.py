@@ -30,6 +30,7 @@ _SINE_INTERVAL = (0.0, 0.62)  # (pi / 4)^2
 _COARSE_TAIL_INTERVAL = (0.0, 3.0)  # beyond it the tail is so small that an extrapolation will do
 _ERF_SERIES_END, _ERF_TERMS = 0.75, {"f32": 9, "f64": 15}
 _COARSE_TAIL_END = 5.5  # from here on it is lost beside 1
+GELU_TANH_WEIGHTS = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # of x and x^3, in its sigmoid
 
 
 @dataclass(frozen=True)
@@ -127,8 +128,7 @@ def gelu_tanh(x: N) -> N:
     In the negative tail the rounding of z is magnified |2 z| times, much as that of x itself is.
     """
     precision = _PRECISIONS[x.kind]
-    linear = math.sqrt(8 / math.pi)
-    cubic = 0.044715 * linear
+    linear, cubic = GELU_TANH_WEIGHTS
     # Beyond these the cubic term alone makes the sigmoid 0 or 1.
     low = round((precision.underflow / cubic) ** (1 / 3), 1)
     high = round((precision.saturation / cubic) ** (1 / 3), 1)

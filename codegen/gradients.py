@@ -48,8 +48,7 @@ def rounded(g: N, x: N) -> N:
 
 
 def gelu_tanh(g: N, x: N) -> N:
-    linear = math.sqrt(8 / math.pi)
-    cubic = 0.044715 * linear
+    linear, cubic = elementary.GELU_TANH_WEIGHTS
     x = clamped(x, -30.0, 30.0)  # the slope is 0 or 1 long before, and the cube must not overflow
     gate, gate_slope = elementary.sigmoid_and_slope((x * x).fma(cubic, linear) * x)
     return g * gate_slope.fma((x * x).fma(3 * cubic, linear) * x, gate)

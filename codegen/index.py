@@ -349,6 +349,17 @@ def recombined(expression: Index) -> Index:
     return expression
 
 
+def without_remainders(expression: Index, cost: Callable[[Index], int]) -> Index:
+    """`expression` with each `x % d` written as `x - x // d * d`, where that lowers its `cost`."""
+    for term, weight in expression.terms.items():
+        if term.operation == "mod" and not term.operands[1].terms:
+            dividend, divisor = term.operands
+            other = expression + (dividend - dividend // divisor * divisor - Index({term: 1})) * weight
+            if cost(other) < cost(expression):
+                return without_remainders(other, cost)
+    return expression
+
+
 def blocked_offset(position: Index, stride: Int, blocks: Sequence[tuple[int, int]]) -> Index:
     """Where `position` lies, given the (extent, stride) of its inner digits and the `stride` of what is left."""
     offset = index(0)

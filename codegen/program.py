@@ -1,6 +1,6 @@
 """The small IR between solvers and emitters: stages of loops, maps, contractions and transforms over named buffers.
 
-tests/codegen/test_statements.py has a short example of each.
+test_statements.py and test_skipping.py, in tests/codegen/, have a short example of each statement.
 """
 
 from __future__ import annotations

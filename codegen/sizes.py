@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from convplan.codegen.index import ARITHMETIC, Index, Term, index, maximum, minimum
+from convplan.codegen.index import ARITHMETIC, Index, Term, index, maximum, minimum, without_remainders
 from convplan.layouts.checks import MAX_EXTENT, whole_number
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 
@@ -58,20 +58,11 @@ def _operator(function: Callable[[Index, Index], Index]) -> tuple[Callable[..., 
     def method(first: Any, second: Any) -> Any:
         if not (isinstance(first, int | Size) and isinstance(second, int | Size)):
             return NotImplemented
-        return size_of(_without_remainders(function(index(first), index(second))))
+        result = function(index(first), index(second))
+        # `x - x % 2` becomes `2 * (x // 2)`, which can be divided again.
+        return size_of(without_remainders(result, lambda each: len(each.terms)))
 
     return method, lambda second, first: method(first, second)
-
-
-def _without_remainders(expression: Index) -> Index:
-    """Such as `x - x % 2` as `2 * (x // 2)`, which can be divided again."""
-    for term, weight in expression.terms.items():
-        if term.operation == "mod" and not term.operands[1].terms:
-            dividend, divisor = term.operands
-            other = expression + (dividend - dividend // divisor * divisor - Index({term: 1})) * weight
-            if len(other.terms) < len(expression.terms):
-                return _without_remainders(other)
-    return expression
 
 
 def _product(first: Index, second: Index) -> Index:

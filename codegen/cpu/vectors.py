@@ -13,7 +13,7 @@ from convplan.codegen.index import Index, Int, ceil_div, index, power_of_two_at_
 from convplan.codegen.program import Access, Guard, doubtful
 from convplan.layouts.elements import Element
 
-_ZEROS = (0,) * 64  # what a load reads where its guard fails; as long as the widest vector
+_ZEROS = (0,) * 64  # what a load reads where its guard fails; room for a shuffled load of 16 doubles
 _LEAST_STREAMED_BYTES = 16  # no narrower vector can bypass the caches
 _PREFETCH_CODES = (0, 2, 1)  # of llvm.prefetch: for reading, into L2, data
 

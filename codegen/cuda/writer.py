@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 
-from convplan.codegen.index import Index, Int, Term, assign, index, variable
+from convplan.codegen.index import Index, Int, Term, assign, index, variable, without_remainders
 from convplan.codegen.program import Access, Guard, Range, doubtful
 
 
@@ -94,7 +94,8 @@ class Writer:
         self.bind(span.variable, self.resolve(span.start) + position)
 
     def resolve(self, value: Int) -> Index:
-        return _rejoined(index(value).substitute(self._values))
+        # Where a tensor is dense, a flat position need not be divided into coordinates.
+        return without_remainders(index(value).substitute(self._values), _divisions)
 
     def resolve_guards(self, guards: Sequence[Guard]) -> tuple[Guard, ...]:
         return doubtful([Guard(self.resolve(guard.position), self.resolve(guard.size)) for guard in guards])
@@ -155,17 +156,6 @@ class Writer:
         if operation == "mod":
             return f"{a} % {b}"
         return f"{a} / {b} - {raised}" if raised else f"{a} / {b}"
-
-
-def _rejoined(value: Index) -> Index:
-    """`x // d * d + x % d` as `x`: where a tensor is dense, a flat position need not be divided into coordinates."""
-    for term, weight in value.terms.items():
-        if term.operation == "mod" and not term.operands[1].terms:
-            number, divisor = term.operands
-            shorter = value + (number - number // divisor * divisor - Index({term: 1})) * weight
-            if _divisions(shorter) < _divisions(value):
-                return _rejoined(shorter)
-    return value
 
 
 def _divisions(value: Index) -> int:
