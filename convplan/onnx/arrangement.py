@@ -12,8 +12,9 @@ from convplan.network.workspace import Workspace
 from convplan.onnx import fallback
 from convplan.onnx.dataflow import Dataflow, Op
 from convplan.onnx.fallback import Fallback, Probe
+from convplan.onnx.node import is_convolution
 from convplan.onnx.operands import Given
-from convplan.onnx.partition import CONVOLUTIONS, Partition, Reasons
+from convplan.onnx.partition import Partition, Reasons
 from convplan.onnx.pieces import Piece
 from convplan.onnx.ports import Inputs
 from convplan.onnx.regions import PinnedError, Region, Settings
@@ -39,7 +40,7 @@ class Arrangement:
             }
             if self.reasons:
                 raise _unsupported(self.reasons)
-        elif not any(op.kind in CONVOLUTIONS for op in model.placed):
+        elif not any(is_convolution(op.proto) for op in model.placed):
             self._hand_back_all("the model has no convolution")
         elif self.reasons:
             self._probe = Probe(model, settings.threads)  # which refuses a model that it cannot run

@@ -16,7 +16,7 @@ from convplan.layouts.errors import DescriptorError, shown
 from convplan.onnx.control_flow import in_order, names_read
 from convplan.onnx.inference import FOLDED
 from convplan.onnx.loading import load
-from convplan.onnx.tensors import name_of, operator_of
+from convplan.onnx.tensors import name_of, operator_of, opsets_of
 
 MEASURING = ("Shape", "Size")
 DEQUANTISING = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -38,9 +38,7 @@ class Dataflow:
     def __init__(self, source: Any) -> None:
         self.proto, self.constants = load(source)
         graph = self.proto.graph
-        self.opsets = {
-            "" if each.domain == "ai.onnx" else each.domain: each.version for each in self.proto.opset_import
-        }
+        self.opsets = opsets_of(self.proto)
         self.inputs = {each.name: each for each in graph.input}
         self.makers: dict[str, Op] = {}
         self.readers: dict[str, list[Op]] = defaultdict(list)

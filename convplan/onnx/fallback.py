@@ -1,4 +1,4 @@
-"""The pieces that run on ONNX Runtime, which no other module imports."""
+"""The pieces that run on ONNX Runtime, which no other module of this package imports."""
 
 from __future__ import annotations
 

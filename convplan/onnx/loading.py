@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from convplan.onnx.control_flow import graphs_of, nodes_within
 from convplan.onnx.functions import written_out
 from convplan.onnx.inference import INVALID
 from convplan.onnx.limits import check_limits
+from convplan.onnx.tensors import numbers_of, operator_of
 
 
 def read_model(source: Any) -> Any:
@@ -59,13 +60,12 @@ def load(source: Any) -> tuple[Any, dict[str, Array]]:
     bare = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
     bare.graph.input.extend(each for each in graph.input if each.name not in constants)
     bare.graph.output.extend(graph.output)
-    bare.graph.value_info.extend(graph.value_info)
     for node in graph.node:
         if (value := _constant_of(node, file)) is not None:
             constants[node.output[0]] = value
         else:
             bare.graph.node.append(node)
-    for tensor in _tensors_within(bare.graph):
+    for tensor in _tensors_within([bare.graph, *bare.functions]):
         if onnx.external_data_helper.uses_external_data(tensor):
             tensor.CopyFrom(_inlined(tensor, file))
     return bare, constants
@@ -85,26 +85,19 @@ def _check_names(graph: Any) -> None:
 
 
 def _constant_of(node: Any, file: Path | None) -> Array | None:
-    if (
-        node.op_type != "Constant"
-        or node.domain not in ("", "ai.onnx")
-        or not len(node.attribute) == len(node.output) == 1
-    ):
+    if operator_of(node) != "Constant" or not len(node.attribute) == len(node.output) == 1:
         return None
     (attribute,) = node.attribute
-    if attribute.name == "value":
-        return _array(attribute.t, file, node.output[0])
-    if attribute.name.startswith(("value_int", "value_float")):
-        return np.array(onnx.helper.get_attribute_value(attribute), np.int64 if "int" in attribute.name else np.float32)
-    return None
+    return _array(attribute.t, file, node.output[0]) if attribute.name == "value" else numbers_of(attribute)
 
 
-def _tensors_within(graph: Any) -> Iterator[Any]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (each.t for each in node.attribute if each.HasField("t"))
-        for inner in graphs_of(node):
-            yield from _tensors_within(inner)
+def _tensors_within(bodies: Iterable[Any]) -> Iterator[Any]:
+    """Of graphs and functions, at any depth."""
+    for body in bodies:
+        yield from getattr(body, "initializer", ())  # a function has none
+        for node in body.node:
+            yield from (each.t for each in node.attribute if each.HasField("t"))
+            yield from _tensors_within(graphs_of(node))
 
 
 def _array(tensor: Any, file: Path | None, name: str = "") -> Array:

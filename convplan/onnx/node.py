@@ -14,7 +14,7 @@ from convplan.execution.layer import Layer
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import BindError, DescriptorError
 from convplan.memory.arrays import Array
-from convplan.onnx.tensors import attributes_of
+from convplan.onnx.tensors import attributes_of, operator_of
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.locality import algorithm_for_model
 
@@ -38,7 +38,7 @@ class Operand(NamedTuple):
 
 
 def is_convolution(node: Any) -> bool:
-    return node.op_type in OPERATORS and node.domain in ("", "ai.onnx")
+    return operator_of(node) in OPERATORS
 
 
 def layer_from_node(node: Any, inputs: Mapping[str, Any] | Sequence[Any], **keywords: Any) -> Layer:

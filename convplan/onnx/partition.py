@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from convplan.onnx.dataflow import QUANTISING, Dataflow, Op
+from convplan.onnx.node import is_convolution
 from convplan.onnx.operands import Given
 from convplan.onnx.site import Site
 from convplan.onnx.translation import Refusal, Translation
@@ -15,7 +16,6 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 
 Reasons: TypeAlias = dict[Op, str]  # for each node that ONNX Runtime runs
 
-CONVOLUTIONS = ("Conv", "ConvTranspose", "QLinearConv", "ConvInteger")
 # A network must save more than its two cuts cost. Both are counted in arithmetic operations.
 _CUTS = 10**7
 _PER_BYTE_CROSSING = 10
@@ -24,7 +24,7 @@ _SAVED_BY_WINDOWS, _SAVED_BY_POINTS = 0.4, 0.05  # of the operations of a convol
 
 class Partition:
     def __init__(self, model: Dataflow, tensors: Mapping[str, Given], reasons: Reasons) -> None:
-        """`tensors` are as they were in one run. `reasons` has the nodes whose operators convplan lacks."""
+        """`tensors` are as they were in one run. `reasons` has the nodes that are handed back at any size."""
         self._model, self._tensors = model, tensors
         self.reasons = dict(reasons)
         self._savings: dict[Op, float] = {}
@@ -59,7 +59,7 @@ class Partition:
                 translation.add(op)
             except Refusal as refusal:
                 self.reasons[op] = str(refusal)
-            self._savings[op] = sum(_saving(each.op) for each in layers[before:]) if op.kind in CONVOLUTIONS else 0
+            self._savings[op] = sum(_saving(each.op) for each in layers[before:]) if is_convolution(op.proto) else 0
 
     def _levels(self) -> dict[Op, int]:
         """ONNX Runtime's nodes get even levels and ours odd ones, each the lowest that its operands allow."""

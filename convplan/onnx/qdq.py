@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from convplan.onnx.dataflow import DEQUANTISING, MEASURING, QUANTISING
 from convplan.onnx.shapes import Shapes
 from convplan.onnx.tensors import Step, Tensor, attributes_of, operator_of
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -74,7 +75,7 @@ class Qdq:
         while step and operator_of(step.node) in _MOVES and step.inputs[0]:
             moves.append(step)
             step = self._makers.get(step.inputs[0])
-        if not step or not _is(step, "DequantizeLinear") or not step.inputs[0]:
+        if not step or operator_of(step.node) not in DEQUANTISING or not step.inputs[0]:
             return None
         found = _quantised(step, step.inputs[0])
         for move in reversed(moves):
@@ -92,15 +93,11 @@ class Qdq:
             for step in self._readers[tensor]:
                 if operator_of(step.node) in _MOVES:
                     waiting.append(step.outputs[0])
-                elif _is(step, "QuantizeLinear") and step.inputs[0] is tensor:
+                elif operator_of(step.node) in QUANTISING and step.inputs[0] is tensor:
                     found.add(_quantised(step, step.outputs[0]))
-                elif operator_of(step.node) not in ("Shape", "Size"):
+                elif operator_of(step.node) not in MEASURING:
                     return None
         return found.pop() if len(found) == 1 else None
-
-
-def _is(step: Step, operator: str) -> bool:
-    return operator_of(step.node) in (operator, f"com.microsoft.{operator}")
 
 
 def _quantised(step: Step, stored: Tensor) -> _Quantised:

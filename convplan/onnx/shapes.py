@@ -12,14 +12,13 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.onnx.control_flow import graphs_of, in_order, infer_control_flow
 from convplan.onnx.inference import FOLDED, INVALID, infer_node
-from convplan.onnx.tensors import Cause, Shape, Step, Tensor, name_of, operator_of
+from convplan.onnx.tensors import Cause, Shape, Step, Tensor, name_of, numbers_of, operator_of, opsets_of
 
 Scope = ChainMap[str, Tensor]
 
@@ -29,7 +28,7 @@ class Shapes(NamedTuple):
     outputs: list[Tensor]  # of the graph, and of its branches and loops
 
 
-def infer_shapes(model: Any, sizes: Mapping[str, int], folder: str | None = None) -> Shapes:
+def infer_shapes(model: Any, sizes: Mapping[str, int], folder: str | None) -> Shapes:
     """`sizes` settles open axes, by their names or as "tensor[2]". `folder` holds the model's external data."""
     walker = _Walker(model, sizes, folder)
     weights = {each.name for each in model.graph.initializer}
@@ -44,7 +43,7 @@ def infer_shapes(model: Any, sizes: Mapping[str, int], folder: str | None = None
 class _Walker:
     def __init__(self, model: Any, sizes: Mapping[str, int], folder: str | None) -> None:
         self.folder = folder
-        self.opsets = {"" if each.domain == "ai.onnx" else each.domain: each.version for each in model.opset_import}
+        self.opsets = opsets_of(model)
         self.sizes: dict[str, int] = {}
         for value in model.graph.input:
             for number, axis in enumerate(value.type.tensor_type.shape.dim[:1]):
@@ -162,11 +161,10 @@ class _Walker:
 
     def _constant(self, node: Any) -> Tensor:
         (attribute,) = node.attribute
-        value = onnx.helper.get_attribute_value(attribute)
         if attribute.name == "value":
-            return self._stored(value)
-        if attribute.name.startswith(("value_int", "value_float")):
-            return Tensor.constant(np.array(value, np.int64 if "int" in attribute.name else np.float32))
+            return self._stored(onnx.helper.get_attribute_value(attribute))
+        if (numbers := numbers_of(attribute)) is not None:
+            return Tensor.constant(numbers)
         return infer_node(node, [], self.opsets)[0]
 
     def _stored(self, stored: Any) -> Tensor:

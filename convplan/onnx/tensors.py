@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
 from convplan.memory.arrays import Array
@@ -85,6 +86,18 @@ class Step(NamedTuple):
 def attributes_of(node: Any) -> dict[str, Any]:
     found = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
     return {name: each.decode(errors="replace") if isinstance(each, bytes) else each for name, each in found.items()}
+
+
+def numbers_of(attribute: Any) -> Array | None:
+    """Those that a Constant node lists. None if it holds a tensor or text."""
+    if not attribute.name.startswith(("value_int", "value_float")):
+        return None
+    return np.array(onnx.helper.get_attribute_value(attribute), np.int64 if "int" in attribute.name else np.float32)
+
+
+def opsets_of(model: Any) -> dict[str, int]:
+    """By domain. The standard one has the empty name."""
+    return {"" if each.domain == "ai.onnx" else each.domain: each.version for each in model.opset_import}
 
 
 def name_of(node: Any) -> str:

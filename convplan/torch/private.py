@@ -131,7 +131,7 @@ def trace_convolutions_with(result_of: Callable[..., Any], backend: Callable[...
     rules[torch.ops.aten.convolution.default] = rule
 
 
-def trace(function: Any, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]] | None = None) -> Any:
+def trace(function: Any, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]) -> Any:
     """A graph of ATen operators for these sizes."""
     from torch.fx.experimental.proxy_tensor import make_fx
 

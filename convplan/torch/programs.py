@@ -34,7 +34,7 @@ class Program:
         sized += [node for node in graph.nodes if node.target is size_in_run and node.name in self.kept]
         self.ranges = sorted({each for node in sized for each in node.meta.get("ranges", ())})
 
-    def bind(self, inputs: Sequence[Any], region_type: type[BoundRegion] = BoundRegion) -> list[BoundRegion]:
+    def bind(self, inputs: Sequence[Any], region_type: type[BoundRegion]) -> list[BoundRegion]:
         """The first argument of `forward`, for the model that these inputs are of."""
         workspace, found = SharedWorkspace(), []
         values = freezing.evaluate(self._module, [node for each in self._regions for node in each.constants], inputs)

@@ -438,3 +438,19 @@ def test_a_list_must_fit_the_type_of_its_input():
     assert session.run(None, {"x": [1, 255]})[0].tolist() == [1, 255]
     with pytest.raises(BindError, match="'x' is uint8; give numbers from 0 to 255"):
         session.run(None, {"x": [1, 300]})
+
+
+def test_a_function_that_stays_a_call_finds_its_weights_beside_the_model(tmp_path):
+    proto = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 20, "own" : 1, "com.microsoft" : 1]> g (float[2] x) => (float[2] y)'
+        "{ a = com.microsoft.Gelu(x) y = own.Shift(a) }"  # onnx cannot convert Shift without the type of a
+        '<domain: "own", opset_import: ["" : 19]> Shift (v) => (r) { c = Constant<value = float {0}>() r = Add(v, c) }'
+    )
+    proto.functions[0].node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.array([10, 20], "f"), "c"))
+    onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    assert Session(tmp_path / "model.onnx").run(None, {"x": np.array([0, 8], "f")})[0].tolist() == [10, 28]
+
+
+def test_gemm_scales_a_single_number():
+    m = Model(x=(2, 3))
+    agree(m.proto(m.Gemm("x", normal(3, 4), 2.0, beta=0.5)), (2, 3), fallback=False)

@@ -43,7 +43,7 @@ def gemm(
         return y
     if beta != 1:
         c = (
-            site.constant(c) * beta
+            np.asarray(site.constant(c) * beta)
             if site.is_constant(c)
             else site.binary("mul", site.reshaped(c, c.shape or (1,)), beta)
         )
