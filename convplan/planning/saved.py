@@ -125,14 +125,14 @@ def merge(file: Path, added: Iterable[Entry], *, replace: bool = False) -> int:
 
 def export_tuning(file: str | os.PathLike[str]) -> int:
     """Merge the saved tuning into `file`, and return how many entries that added or improved."""
-    return merge(_as_path(file), entries())
+    return merge(as_path(file), entries())
 
 
 def import_tuning(*files: str | os.PathLike[str]) -> int:
     """Merge exported files into the saved tuning, and return how many entries that added or improved."""
     added = []
     for file in files:
-        added += read(_as_path(file))
+        added += read(as_path(file))
     return merge(path(), added)
 
 
@@ -183,7 +183,7 @@ def _written(listed: Iterable[Entry]) -> bytes:
     return (f'{{"version": {FORMAT_VERSION}, "entries": [\n' + ",\n".join(lines) + "\n]}\n").encode()
 
 
-def _as_path(file: Any) -> Path:
+def as_path(file: Any) -> Path:
     if not isinstance(file, str | os.PathLike) or "\0" in str(file):
         raise DescriptorError(f"{file!r:.60} is not the name of a file; pass a string or a Path")
-    return Path(file).expanduser()
+    return Path(os.path.expanduser(file))  # `Path.expanduser` raises on a name such as "~old.json"

@@ -11,7 +11,7 @@ from convplan.codegen.cpu.target import CpuTarget, host_target
 from convplan.codegen.sizes import typical
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError
-from convplan.planning.calibrated import built_in, numbers_for
+from convplan.planning import calibrated
 from convplan.planning.decide import Decision, Heuristic
 from convplan.planning.planner import PassPlanner
 from convplan.tuning.measure import measure
@@ -97,10 +97,10 @@ class RandomSearch:
 
 def uncalibrated(decision: Decision) -> Mapping[str, Any]:
     """What the heuristics would choose without the numbers that `convplan calibrate` has saved."""
-    planner = decision._planner
-    target = built_in(host_target(planner.target.isa)) if isinstance(planner.target, CpuTarget) else planner.target
-    options = planner.options._replace(target=numbers_for(decision.descriptor, target))
-    return PassPlanner(planner.operation, planner.pass_name, options).best()
+    planner, target = decision._planner, decision.target
+    if isinstance(target, CpuTarget) and target.numbers_from == str(calibrated.path()):
+        target = calibrated.built_in(host_target(target.isa))
+    return PassPlanner(planner.operation, planner.pass_name, planner.options._replace(target=target)).best()
 
 
 # By their names on the command line.

@@ -28,7 +28,7 @@ def tune(options: Namespace) -> int:
     sources = [(source, given.work(source, options)) for source in options.layers]
     rules = given.heuristics(options)
     folder = given.plot_folder(options)
-    file = options.trials and trial_files.checked_file(options.trials)
+    file = options.trials and trial_files.checked_file(options.trials, filter(None, [options.resume, *options.layers]))
     machine = given.machine(target_of(options.device, options.isa), options)
     names = [OURS, *rules]
     columns = [Column("trials", "plans", 5, "d"), Column("ms", "tuned ms", 9, ".3f")]

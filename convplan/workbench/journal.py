@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
+from convplan.planning.saved import as_path
 
 FORMAT_VERSION = 1
 _START = b'{"journal_version": '  # of every line
@@ -16,9 +15,7 @@ _START = b'{"journal_version": '  # of every line
 class Journal:
     def __init__(self, file: Any) -> None:
         """The file need not exist yet. One that is not a journal is refused, and never changed."""
-        if not isinstance(file, str | os.PathLike) or "\0" in str(file):
-            raise DescriptorError(f"resume={shown(file)} is not the name of a file; pass a string or a Path")
-        self._path = Path(file).expanduser()
+        self._path = as_path(file)
         self._results: dict[str, Any] = {}
         try:
             with self._path.open("a+b") as stream:

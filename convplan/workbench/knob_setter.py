@@ -13,6 +13,7 @@ from convplan.planning.decide import Candidate, Decision, Heuristic
 from convplan.solvers.registry import SOLVERS
 
 _SOLVERS = {solver.name: solver for solver in SOLVERS}
+KNOBS = sorted({field.name for solver in SOLVERS for field in dataclasses.fields(solver.knob_type)})
 
 
 def knob_setter(texts: Mapping[str, str]) -> Heuristic:
@@ -33,9 +34,7 @@ def knob_setter(texts: Mapping[str, str]) -> Heuristic:
 
 
 def _check_names(texts: Mapping[str, str]) -> None:
-    known = {"solver"}
-    for solver in _SOLVERS.values():
-        known.update(field.name for field in dataclasses.fields(solver.knob_type))
+    known = {"solver", *KNOBS}
     for name, text in texts.items():
         if name not in known:
             raise DescriptorError(f"--set {name}={text}: no solver has that knob; use {', '.join(sorted(known))}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import statistics
@@ -13,6 +14,7 @@ from convplan.layouts.errors import DescriptorError
 from convplan.planning.decide import Heuristic
 from convplan.planning.explore import decided_for, make_plan
 from convplan.planning.plan import Plan
+from convplan.planning.planner import PassPlanner
 from convplan.planning.saved import warn
 from convplan.problem.kinds import operation_of
 from convplan.problem.passes import PASSES
@@ -81,13 +83,18 @@ class Experiment:
             "plans": [[str(who), plan and plan.to_json()] for who, plan in plans.items()],
             "searches": [[str(who), repr(rule)] for who, rule in searches.items()],
         }
-        result = self._journal and self._journal.find(question)
-        if not result:
-            plans |= {who: self._plan(layer, who, options) for who in searches}
-            result = self._measured(layer, plans, options, progress)
-            if self._journal:
-                self._journal.add(question, result)
+        if self._journal and (result := self._journal.find(question)):
+            # One that was edited, or whose trials have the knobs of another version, is measured anew.
+            with contextlib.suppress(KeyError, TypeError, ValueError, DescriptorError):
+                return self._comparison(layer, planner, result)
+        plans |= {who: self._plan(layer, who, options) for who in searches}
+        result = self._measured(layer, plans, options, progress)
+        if self._journal:
+            self._journal.add(question, result)
+        return self._comparison(layer, planner, result)
 
+    def _comparison(self, layer: NamedLayer, planner: PassPlanner, result: Mapping[str, Any]) -> Comparison:
+        name = planner.pass_name
         regret = {who: result["regret"][str(who)] for who in self._rules}
         trials = [timed_trial(planner, Plan({name: knobs}), *times) for knobs, *times in result["trials"]]
         return Comparison(

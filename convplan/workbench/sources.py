@@ -63,7 +63,7 @@ def read_layers(
 def _changed(desc: Any, batch: int | None, dtype: str | None, layout: str | None) -> Any:
     changes: dict[str, Any] = {name: layout for name in LAYOUTS if layout and hasattr(desc, name)}
     if dtype and isinstance(desc, ConvDescriptor):
-        kept = {name: getattr(desc, name) for name in ("padding_mode", "bias", "post_ops")}
+        kept = {name: getattr(desc, name) for name in ("padding_mode", "bias", "post_ops", *LAYOUTS)}
         desc = ConvDescriptor(**geometry_of(desc), **kept, **type_keywords(str(dtype)))
     elif dtype:
         changes |= {name: None for name in ("output_dtype", "residual_dtype") if hasattr(desc, name)}

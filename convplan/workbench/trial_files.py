@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import dataclasses
 import json
 import math
 import os
@@ -13,14 +12,14 @@ from typing import Any
 
 from convplan.codegen.sizes import typical
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
+from convplan.planning.saved import as_path
 from convplan.problem import benchdnn
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.solvers.registry import SOLVERS
 from convplan.tuning.trials import Trial
+from convplan.workbench.knob_setter import KNOBS
 from convplan.workbench.report import csv_cell
 
 FORMAT_VERSION = 1
-_KNOBS = sorted({field.name for solver in SOLVERS for field in dataclasses.fields(solver.knob_type)})
 
 
 def write_trials(trials: Iterable[Trial], file: str | os.PathLike[str]) -> None:
@@ -41,12 +40,15 @@ def write_trials(trials: Iterable[Trial], file: str | os.PathLike[str]) -> None:
         raise UnsupportedError(f"{path} cannot be written: {error.strerror}") from None
 
 
-def checked_file(file: Any) -> Path:
-    path = Path(file).expanduser() if isinstance(file, str | os.PathLike) and "\0" not in str(file) else None
-    if path is None or path.suffix.lower() not in (".csv", ".jsonl"):
+def checked_file(file: Any, inputs: Iterable[str] = ()) -> Path:
+    """`inputs` name what the same command reads, which the trials must not replace."""
+    path = as_path(file)
+    if path.suffix.lower() not in (".csv", ".jsonl"):
         raise DescriptorError(f"{shown(file)} is not a file for trials; give a name that ends in .csv or .jsonl")
     if not path.parent.is_dir():
         raise DescriptorError(f"{path} cannot be written: there is no folder {path.parent}")
+    if os.path.realpath(path) in (os.path.realpath(as_path(each)) for each in inputs):
+        raise DescriptorError(f"the trials would replace {path}, which this command reads; give them another file")
     return path
 
 
@@ -78,4 +80,4 @@ def trial_row(trial: Trial) -> dict[str, Any]:
 def _with_a_column_for_each_knob(row: dict[str, Any]) -> dict[str, Any]:
     knobs = row["knobs"]
     others = {name: value for name, value in row.items() if name != "knobs"}
-    return others | {name: knobs.get(name) for name in ("solver", *_KNOBS)}
+    return others | {name: knobs.get(name) for name in ("solver", *KNOBS)}

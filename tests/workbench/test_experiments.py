@@ -107,6 +107,34 @@ def test_another_file_is_not_taken_for_a_journal(tmp_path, text, words):
     assert (tmp_path / "file").read_text() == text
 
 
+@pytest.mark.parametrize(("old", "new"), [('"trials": [[{', '"trials": [[{"long_gone": 1, '), ('"regret"', '"x"')])
+def test_a_result_that_no_longer_fits_is_measured_anew(tmp_path, old, new):
+    def experiment():
+        return next(workbench.compare_heuristics(workbench.read_layers(LAYER), budget=0, resume=file))
+
+    file = tmp_path / "journal.jsonl"
+    experiment()
+    file.write_text(file.read_text().replace(old, new))
+    assert experiment() == experiment() and file.read_text().count("journal_version") == 2
+
+
+def test_trials_replace_neither_the_journal_nor_the_layers(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "layers.csv").write_text(f"problem\n{LAYER}\n")
+    arguments = ["tune", "layers.csv", "--passes", "fwd", "--budget", "0", "--no-save", "--resume", "~journal.jsonl"]
+    assert main(arguments) == 0
+    for file in (tmp_path / "layers.csv", tmp_path / "~journal.jsonl"):
+        before = file.read_text()
+        assert main([*arguments, "--trials", str(file)]) == 2
+        assert "would replace" in capsys.readouterr().err and file.read_text() == before
+
+
+@pytest.mark.parametrize("target", ["neon", convplan.describe_target("avx2", registers=8)])
+def test_the_uncalibrated_baseline_plans_for_a_described_machine(target):
+    plan = convplan.make_plan(DESC, target=target, heuristic=workbench.baselines.uncalibrated)
+    assert plan == convplan.make_plan(DESC, target=target)
+
+
 def test_libxsmms_rules_give_its_tile_and_a_valid_plan_for_any_layer():
     options = {"target": "avx512", "threads": 2, "heuristic": workbench.libxsmm_rules}
     knobs = convplan.make_plan(ConvDescriptor.parse("mb16ic64ih56oc64kh3ph1"), **options).knobs("fwd")

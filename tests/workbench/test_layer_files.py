@@ -164,3 +164,9 @@ def test_arguments_override_the_source():
 def test_notation_reads_back(suite):
     for _, desc, *_ in read_layers(suite):
         assert ConvDescriptor.parse(benchdnn.notation(desc), transposed=desc.transposed) == desc
+
+
+def test_another_type_leaves_a_convolutions_layouts():
+    (layer,) = read_layers("Conv((1, 16, 8, 8), (16, 16, 3, 3), input_layout=channels_last)", dtype="bf16")
+    wanted = ConvDescriptor((1, 16, 8, 8), (16, 16, 3, 3), input_layout="channels_last", dtype="bfloat16")
+    assert layer.descriptor == wanted
