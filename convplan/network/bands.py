@@ -113,6 +113,10 @@ def _are_linked(first: Step, second: Step, touches: Counter[Block]) -> bool:
     if not (_rows_of(first) and _rows_of(second)):
         return False
     place = first.writes["output"]
+    # A convolution's residual must lie as its output does. In a private band, that needs the rows outermost.
+    shares_layout = "residual" in first.reads and isinstance(first.nodes[0].op, ConvDescriptor)
+    if shares_layout and _stride(place, 2) != _row_bytes(place):
+        return False
     is_theirs_alone = place.block.is_temporary and place.is_whole_block and touches[place.block] == 2
     return is_theirs_alone and second.reads["input"] == place
 

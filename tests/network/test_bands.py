@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from graphs import arrays_for, each, run
+from graphs import arrays_for, conv, each, run
 from poisoning import poisoned_arena  # noqa: F401
 
 from convplan import ConvDescriptor, Graph, PoolDescriptor, create_network
@@ -63,6 +63,19 @@ def test_random_chains(seed, banding):
     network = create_network(graph, threads=1 + seed % 3, algorithm="direct")
     assert " bands, " in network.explain()
     assert np.array_equal(run(network, data)["y"], wanted)
+
+
+@pytest.mark.parametrize(("channels", "is_cut"), [(16, True), (20, True), (32, False)])
+def test_a_residual_inside_a_chain(channels, is_cut, banding):
+    banding(32 << 10)
+    graph, data = Graph(), arrays_for(x=(2, channels, 40, 12))
+    x = graph.input("x", data["x"].shape, layout="channels_last" if channels == 20 else "NCHW16c")
+    y, first = conv(graph, x, channels)
+    y, second = conv(graph, each(graph, y, "add", x), 16)
+    graph.output("y", y)
+    network = create_network(graph, threads=1)
+    assert np.array_equal(run(network, data)["y"], second(first(data["x"]) + data["x"]))
+    assert (" bands, " in network.explain()) == is_cut
 
 
 def test_an_entry_point_keeps_its_memory(banding):
