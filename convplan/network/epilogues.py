@@ -1,6 +1,6 @@
 """What a layer takes over from the node after it: per-channel sums and products, batch norms, and post-ops.
 
-Each rule takes the layer and the only node that reads its output, and returns both as one node, or None.
+A rule that joins takes the layer and the only node that reads its output, and returns both as one node, or None.
 """
 
 from __future__ import annotations
@@ -54,6 +54,8 @@ def with_statistics(conv: Node, norm: Node) -> tuple[Node, Node] | None:
     desc = conv.op
     if not isinstance(desc, ConvDescriptor) or not isinstance(norm.op, NormDescriptor) or desc.stats:
         return None
+    if "output" in desc.tensor_scales:  # the sums are taken before that divides
+        return None
     # The sums are float64, which only for float32 has bits to spare for a large mean.
     if norm.op.statistics != "input" or norm.op.kind not in CHANNEL_KINDS or desc.output_dtype != "float32":
         return None
@@ -70,7 +72,7 @@ def with_statistics(conv: Node, norm: Node) -> tuple[Node, Node] | None:
 def with_scaled_filter(conv: Node) -> Node:
     """A constant scale goes into a constant filter, unless that is so narrow that it would lose bits."""
     desc, reads = conv.op, dict(conv.reads)
-    if "scale" not in reads or desc.dtype not in _WIDE or desc.filter_dtype not in _WIDE:
+    if "scale" not in reads or desc.dtype not in _WIDE or desc.filter_dtype != desc.dtype:
         return conv
     weights, scale = reads["filter"].data, reads.pop("scale").data
     if weights is None or scale is None or conv.algorithm == "direct":  # which is asked for to keep sums exact

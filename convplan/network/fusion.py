@@ -40,9 +40,14 @@ class _Fuser:
         return [node for place, node in enumerate(self._builder.nodes) if place not in self._joined]
 
     def take(self, node: Node) -> None:
-        if rearrangement := self._rearrangement_before(node):
-            self._take_before(rearrangement, node)
-            return
+        passed = []
+        while rearrangement := self._rearrangement_before(node):
+            node, rearrangement = self._swapped(rearrangement, node)
+            passed.append(rearrangement)
+        for each in (node, *reversed(passed)):
+            self._append(each)
+
+    def _append(self, node: Node) -> None:
         if isinstance(node.op, ConvDescriptor):
             node = self._with_prologue(self._with_geometry(node))
         elif node.is_layer:
@@ -57,7 +62,7 @@ class _Fuser:
         before = self._builder.nodes[self._writers[node.input]]
         return before if isinstance(before.op, Reshape | Permute) and len(before.input.shape) > 1 else None
 
-    def _take_before(self, rearrangement: Node, activation: Node) -> None:
+    def _swapped(self, rearrangement: Node, activation: Node) -> tuple[Node, Node]:
         """The activation goes first, where the layer before may take it."""
         source = rearrangement.input
         between = Variable(source.shape, activation.output.element)
@@ -65,8 +70,10 @@ class _Fuser:
         if activation.output in self._trained:
             self._trained.add(between)
         desc = replace(activation.op, input_shape=source.shape, input_halo=0, output_halo=0)
-        self.take(replace(activation, op=desc, reads={"input": source}, writes={"output": between}))
-        self.take(replace(rearrangement, reads={"input": between}, writes=activation.writes))
+        return (
+            replace(activation, op=desc, reads={"input": source}, writes={"output": between}),
+            replace(rearrangement, reads={"input": between}, writes=activation.writes),
+        )
 
     def _is_only_reader(self, node: Node) -> bool:
         return node.input in self._writers and self._readers[node.input] == 1

@@ -95,6 +95,7 @@ def _with_sum(conv: Node, total: Node, role: str, other: str) -> Node | None:
         residual.shape != conv.output.shape
         or total.output.shape != residual.shape
         or total.op.output_dtype not in BYTES
+        or residual.element.name not in (*BYTES, "float32")
     ):
         return None
     reads = {name: each for name, each in conv.reads.items() if name != "output_zero_point"} | {"residual": residual}

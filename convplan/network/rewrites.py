@@ -101,7 +101,8 @@ def _repeats(desc: Any) -> list[int]:
 def _can_be_transposed(desc: ConvDescriptor) -> bool:
     """Narrow types are left alone, since they would round the summed taps. One tap has nothing to sum."""
     is_plain = not desc.transposed and desc.padding_mode == "zeros" and {*desc.stride, *desc.dilation} == {1}
-    return is_plain and desc.filter_dtype in ("float32", "float64") and max(desc.filter_shape[2:]) > 1
+    is_wide = desc.filter_dtype == ("float64" if desc.dtype == "float64" else "float32")
+    return is_plain and is_wide and max(desc.filter_shape[2:]) > 1
 
 
 def _box_sums(weights: Any, axis: int, length: int) -> Any:

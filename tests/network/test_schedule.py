@@ -12,6 +12,7 @@ from poisoning import poisoned_arena  # noqa: F401
 from convplan import (
     ConvDescriptor,
     DescriptorError,
+    ElementwiseDescriptor,
     Graph,
     NormDescriptor,
     PoolDescriptor,
@@ -101,6 +102,39 @@ def test_a_convolution_sums_for_a_large_norm(kind, size, stats):
     np.testing.assert_allclose(found["y"], (y - y.mean(axes, keepdims=True)) / y.std(axes, keepdims=True), atol=1e-5)
     assert abs(found["grad_x"].sum(axes)).max() < 1e-2 < found["grad_x"].std()  # a shift changes nothing
     assert schedule(graph, host_target(), 2).forward_nodes[0].op.stats == stats
+
+
+def test_a_norm_sees_the_scale_of_the_output_before_it():
+    graph, x, data = started((1, 16, 96, 96))
+    w = arrays_for(w=(16, 16, 1, 1))["w"]
+    y = graph.add(ConvDescriptor(x.shape, w.shape, tensor_scales=["output"]), input=x, filter=w, output_scale=[4])
+    y = graph.add(NormDescriptor(y.shape), input=y, scale=np.ones(16), bias=np.zeros(16))
+    np.testing.assert_allclose(finished(graph, y, data)[0].std((0, 2, 3)), 1, atol=1e-4)
+
+
+def test_nothing_is_rounded_into_the_float32_filter_of_a_float64_layer():
+    graph, rng = Graph(), np.random.default_rng(0)
+    x, w = rng.normal(size=(1, 1, 5)), rng.normal(size=(1, 1, 3)).astype("float32")
+    y = graph.add(ResizeDescriptor(x.shape, 10, dtype="float64"), input=graph.input("x", x.shape, "float64"))
+    desc = ConvDescriptor(y.shape, w.shape, dtype="float64", filter_dtype="float32", scaled=True)
+    found, _ = finished(graph, graph.add(desc, input=y, filter=w, scale=[0.1]), {"x": x})
+    np.testing.assert_allclose(found.ravel(), np.correlate(x.ravel().repeat(2), w.ravel()) * 0.1, rtol=1e-12)
+
+
+def test_a_quantised_sum_stays_apart_if_a_convolution_cannot_read_its_residual():
+    graph, shape, names = Graph(), (1, 16, 4), ("input", "residual", "output")
+    desc = ConvDescriptor(shape, (16, 16, 1), dtype="int8", output_dtype="int8", scaled=True)
+    y = graph.add(desc, input=graph.input("x", shape, "int8"), filter=np.ones(desc.filter_shape), scale=np.ones(16))
+    total = ElementwiseDescriptor(shape, ["add"], dtype="int8", residual_dtype="float16", tensor_scales=names)
+    y = graph.add(total, input=y, residual=np.full(shape, 3), **{f"{name}_scale": [1] for name in names})
+    assert (finished(graph, y, {"x": np.ones(shape)})[0] == 19).all()
+
+
+def test_an_activation_goes_before_any_number_of_reshapes():
+    graph, y, data = started((6, 4))
+    for _ in range(600):
+        y = graph.reshape(graph.reshape(y, (4, 6)), (6, 4))
+    assert np.array_equal(finished(graph, each(graph, y, "relu"), data)[0], np.maximum(data["x"], 0))
 
 
 @pytest.mark.parametrize("batch", [1, 2])
