@@ -16,7 +16,7 @@ from convplan.problem.roles import Role, roles_at
 
 
 class BoundMemory:
-    """Not thread-safe: the layer holds its lock around every change."""
+    """Not thread-safe: the handle holds its lock around every change."""
 
     def __init__(self, roles: Mapping[str, Role], device: Device, scratch_sizes: Collection[int], kind: str) -> None:
         """`scratch_sizes` are those of the passes. `kind` is "layer" or "network", for messages."""
@@ -81,7 +81,7 @@ class BoundMemory:
         passes = set(parts)
         written = [name for name, role in self._roles.items() if passes.intersection(role.written_by)]
         read = [name for name, role in self._roles.items() if passes.intersection(role.read_by)]
-        if missing := [name for name in (*read, *written) if name not in self.bindings]:
+        if missing := [name for name in dict.fromkeys((*read, *written)) if name not in self.bindings]:
             example = ", ".join(f"{name}={self._kind}.tensor({name!r})" for name in missing)
             raise BindError(f"{pass_name} needs {', '.join(missing)}; call {self._kind}.bind({example})")
         scratch = self.bindings.get("scratch") or self.own_scratch
@@ -117,8 +117,10 @@ class BoundMemory:
 
     def _check_not_replaced(self, pass_name: str, read: Collection[str]) -> None:
         output = self.bindings.get("output")
-        for name in self._roles["output"].may_replace if output else ():
-            if output and name in read and output.overlaps(self.bindings[name]):
+        if output is None:
+            return
+        for name in self._roles["output"].may_replace:
+            if name in read and output.overlaps(self.bindings[name]):
                 raise BindError(f"{pass_name} reads {name}, which fwd overwrites with output; bind separate memory")
 
     def _replace(self, bindings: dict[str, Binding]) -> None:

@@ -177,6 +177,15 @@ def test_mistakes_are_named(mistake, words):
         mistake(graph, graph.input("x", SHAPE))
 
 
+def test_an_unbound_output_that_is_also_read_is_named_once():
+    graph = Graph()
+    y = graph.add(ElementwiseDescriptor((2, 4), ["relu"]), input=graph.input("x", (2, 4)))
+    graph.output("y", y)
+    graph.output("z", y)
+    with pytest.raises(BindError, match="fwd needs x, y, z;"):
+        create_network(graph).execute("fwd")
+
+
 def test_a_graph_has_a_limit(monkeypatch):
     monkeypatch.setattr(convplan.network.graph, "MAX_NODES", 3)
     graph = Graph()
