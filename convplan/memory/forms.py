@@ -27,6 +27,12 @@ class Form(NamedTuple):
         """For a tensor that is no slice of another."""
         return form_of(self.shape, self.side.element, Layout(self.layout.tag, self.layout.halo))
 
+    @property
+    def whole(self) -> Form:
+        """For the tensor that this one is a slice of."""
+        batch, channels, *pixels = self.shape
+        return form_of((batch, self.layout.within or channels, *pixels), self.side.element, self.alone.layout)
+
 
 @functools.lru_cache(maxsize=1024)  # or a small conversion would spend most of its time here
 def form_of(shape: tuple[int, ...], kind: Element, layout: Layout | str) -> Form:

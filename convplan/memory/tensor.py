@@ -293,10 +293,9 @@ def _threads_of(source: Any) -> int | None:
 
 def _empty(form: Form, device: Device, threads: int | None, zeroed: bool = False) -> Tensor:
     if within := form.layout.within:  # a slice needs a tensor around it, and only the last may end inside a block
-        batch, channels, *pixels = form.shape
-        around = form_of((batch, within, *pixels), form.side.element, form.alone.layout)
+        channels = form.shape[1]
         start = within - channels if channels % form.arrangement.axes[1].block else 0
-        return _Slice(_empty(around, device, threads, zeroed=True), start, start + channels)
+        return _Slice(_empty(form.whole, device, threads, zeroed=True), start, start + channels)
     memory = device.allocate(form.arrangement.physical_shape, form.side.element.dtype, zeroed or form.has_halo)
     return _over(form, memory, threads)
 

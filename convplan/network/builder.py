@@ -56,8 +56,6 @@ class Builder:
     def cast(self, variable: Variable, element: Element) -> Variable:
         if variable.element == element:
             return variable
-        if variable.is_constant:
-            return constant(variable.data, element)
         desc = ElementwiseDescriptor(variable.shape, [], dtype=variable.element.name, output_dtype=element.name)
         return self.layer(desc, {"input": variable})
 

@@ -18,7 +18,7 @@ from convplan.planning.planner import PassPlanner
 class CompiledStep(NamedTuple):
     step: Step
     code: CompiledPass
-    planner: PassPlanner | None = None  # None for a copy, as are the knobs
+    planner: PassPlanner | None = None  # None for a copy or a chain, as are the knobs
     knobs: Mapping[str, Any] | None = None
 
 

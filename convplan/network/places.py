@@ -109,11 +109,8 @@ def _span(form: Form) -> int:
     span = math.prod(form.arrangement.physical_shape)
     if within := form.layout.within:  # the whole tensor's, less the channels after the slice in its last run
         channels = form.side.axes[1]
-        whole = form_of(
-            (form.shape[0], within, *form.shape[2:]), form.side.element, Layout(form.layout.tag, form.layout.halo)
-        )
         others = ceil_div(within, channels.block) - ceil_div(channels.size, channels.block)
-        span = math.prod(whole.arrangement.physical_shape) - others * channels.stride
+        span = math.prod(form.whole.arrangement.physical_shape) - others * channels.stride
     return span * form.side.element.size
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from convplan.codegen.sizes import at_some_sizes, larger, may_be, ranges_in, varies
 from convplan.layouts.checks import MAX_EXTENT, flag, one_of, per_axis, some_of, whole_number
 from convplan.layouts.elements import element
-from convplan.layouts.errors import DescriptorError, shown
+from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import FILTER, Layout
 from convplan.problem import benchdnn
 from convplan.problem.descriptor import (
@@ -266,12 +266,7 @@ class ConvDescriptor(Descriptor):
         is_float = self.dtype in FLOATS
 
         def choose(argument: str, given: Any, default: str, allowed: Sequence[str]) -> None:
-            name = default if given is None else element(given, argument).name
-            if name not in allowed:
-                raise DescriptorError(
-                    f"{argument}={shown(name)} does not go with dtype={self.dtype!r}; use one of {', '.join(allowed)}"
-                )
-            self._set(**{argument: name})
+            self._set(**{argument: self._type_among(argument, given, default, allowed)})
 
         choose("filter_dtype", weights, "int8" if self.dtype == "uint8" else self.dtype, filters)
         choose("output_dtype", output, self.dtype if is_float else "int32", outputs)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from convplan.codegen.postops import POST_OPS
 from convplan.codegen.sizes import Size, at_some_sizes, may_be, ranges_in
 from convplan.layouts.checks import MAX_EXTENT, is_number, is_sequence, one_of, per_axis, whole_number
-from convplan.layouts.elements import ELEMENTS
+from convplan.layouts.elements import ELEMENTS, element
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, MAX_RANK, Layout, our_tag, spelt_out
 
@@ -36,6 +37,15 @@ class Descriptor:
     def _set(self, **values: Any) -> None:
         """Set attributes, which a frozen dataclass would otherwise refuse."""
         vars(self).update(values)
+
+    def _type_among(self, argument: str, given: Any, default: str, allowed: Sequence[str]) -> str:
+        """`allowed` are the types that go with `dtype`."""
+        name = default if given is None else element(given, argument).name
+        if name not in allowed:
+            raise DescriptorError(
+                f"{argument}={shown(name)} does not go with dtype={self.dtype!r}; use one of {', '.join(allowed)}"
+            )
+        return name
 
     def _set_layout(self, name: str, given: Any, halo: Any, shape: tuple[int, ...]) -> None:
         layout = checked_layout(given, f"{name}_layout", shape, ACTIVATION)

@@ -12,7 +12,7 @@ from convplan.codegen.targets import Target
 from convplan.codegen.views import View
 from convplan.layouts.checks import one_of, some_of
 from convplan.layouts.elements import ELEMENTS, FLOAT32, FLOAT64, INT32, Element, element
-from convplan.layouts.errors import DescriptorError, shown
+from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Layout
 from convplan.problem.descriptor import BYTES, FLOATS, NARROW_FLOATS, Descriptor, is_too_large
 from convplan.problem.operation import Operation, PlanOptions
@@ -77,12 +77,7 @@ class CompanionDescriptor(Descriptor):
         allowed = FLOATS if self.dtype == "float64" else NARROW_FLOATS
         if self._takes_bytes:
             allowed += BYTES
-        name = default if given is None else element(given, argument).name
-        if name not in allowed:
-            raise DescriptorError(
-                f"{argument}={shown(name)} does not go with dtype={self.dtype!r}; use one of {', '.join(allowed)}"
-            )
-        return name
+        return self._type_among(argument, given, default, allowed)
 
 
 @dataclass(frozen=True, init=False, repr=False)
