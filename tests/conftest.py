@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import ml_dtypes  # noqa: F401  (lets tests name bfloat16 and float8 to NumPy)
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
 from convplan.codegen import workshop
+from convplan.network import bands, schedule
 
 # Seeded, and without shrinking: every example compiles kernels.
 settings.register_profile(
@@ -47,3 +49,17 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("CONVPLAN_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def banding(monkeypatch):
+    """Sets how few bytes of L2 the bands are cut for. They are then cut whatever it costs."""
+
+    def set_l2(l2):
+        def in_bands(steps, touches, target, threads):
+            return bands.in_bands(steps, touches, dataclasses.replace(target, l2=l2), threads)
+
+        monkeypatch.setattr(schedule, "in_bands", in_bands)
+
+    monkeypatch.setattr(bands, "_operations_per_byte", lambda *_: 10**6)
+    return set_l2

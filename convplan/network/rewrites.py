@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.sizes import is_sure, whole_ratio
+from convplan.codegen.sizes import is_sure
 from convplan.layouts.elements import ELEMENTS, INT32
 from convplan.layouts.errors import DescriptorError
 from convplan.network.builder import constant
 from convplan.network.nodes import Node, Pad, Variable
 from convplan.network.pointwise import is_pointwise
 from convplan.network.quantised import pads_with_zero_point
-from convplan.problem.companions.resize import ResizeDescriptor
+from convplan.problem.companions.resize import ResizeDescriptor, copies_along
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import FLOATS
 
@@ -94,7 +94,7 @@ def _repeats(desc: Any) -> list[int]:
     """How often a layer repeats each pixel along each axis. Empty if it does anything else."""
     if type(desc) is not ResizeDescriptor or desc.kind != "nearest" or desc.tensor_scales:
         return []
-    factors = [whole_ratio(new, old) or 0 for old, new in zip(desc.input_shape[2:], desc.output_size, strict=True)]
+    factors = [copies_along(desc, axis) or 0 for axis in range(len(desc.output_size))]
     return factors if all(factors) and desc.dtype == desc.output_dtype else []
 
 

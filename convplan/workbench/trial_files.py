@@ -59,6 +59,8 @@ def trial_row(trial: Trial) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "descriptor": repr(desc),
         "benchdnn": benchdnn.notation(desc) if is_convolution else None,
+        "dtype": desc.dtype,
+        "transposed": desc.transposed if is_convolution else None,
         "flops": typical(desc.flops) if is_convolution else None,
         "pass": trial.pass_name,
         "machine": str(trial.target),

@@ -1,7 +1,6 @@
 """Chains in bands give what their layers give one by one. A small L2 stands in for large images."""
 
 import ctypes
-import dataclasses
 import random
 
 import numpy as np
@@ -10,21 +9,6 @@ from graphs import arrays_for, conv, each, run
 from poisoning import poisoned_arena  # noqa: F401
 
 from convplan import ConvDescriptor, Graph, PoolDescriptor, create_network
-from convplan.network import bands, schedule
-
-
-@pytest.fixture
-def banding(monkeypatch):
-    """Sets how few bytes of L2 the bands are cut for. They are then cut whatever it costs."""
-
-    def set_l2(l2):
-        def in_bands(steps, touches, target, threads):
-            return bands.in_bands(steps, touches, dataclasses.replace(target, l2=l2), threads)
-
-        monkeypatch.setattr(schedule, "in_bands", in_bands)
-
-    monkeypatch.setattr(bands, "_operations_per_byte", lambda *_: 10**6)
-    return set_l2
 
 
 def random_chain(seed):

@@ -185,6 +185,14 @@ def test_upsampling_becomes_phases(factors, padding):
     assert desc.transposed and desc.stride == factors
 
 
+@pytest.mark.parametrize("factor", [3, 7, 41, 47, 49])
+def test_upsampling_takes_pytorchs_pixels_where_they_are_not_plain_copies(factor):
+    graph, x, data = started((1, 4, 9))
+    y, layer = conv(graph, graph.add(ResizeDescriptor(x.shape, [9 * factor]), input=x), 8, 3)
+    taken = np.arange(9 * factor, dtype="f") * (np.float32(9) / np.float32(9 * factor))
+    assert np.array_equal(finished(graph, y, data)[0], layer(data["x"][..., taken.astype(int)]))
+
+
 def test_pointwise_layers_go_before_upsampling():
     graph, x, data = started((2, 16, 3, 4))
     y, first = conv(graph, graph.add(ResizeDescriptor(x.shape, (6, 12)), input=x), 20)

@@ -42,6 +42,13 @@ def test_measure_gives_a_trial_for_each_plan_in_order_and_goes_on_after_a_bad_on
     assert workbench.read_layers(table[0]["descriptor"])[0].descriptor == DESC
 
 
+def test_a_table_of_trials_reads_back_as_its_layers(tmp_path):
+    desc = ConvDescriptor.parse("mb1ic8ih6oc8kh3ph1", transposed=True, dtype="float64")
+    workbench.write_trials(workbench.measure(desc, [{}], "bwd"), tmp_path / "trials.csv")
+    (layer,) = workbench.read_layers(tmp_path / "trials.csv")
+    assert (layer.descriptor, layer.passes) == (desc, ("bwd",))
+
+
 def test_measure_does_not_time_a_plan_whose_results_are_wrong(monkeypatch):
     monkeypatch.setattr(TrialTensors, "agree", lambda *arguments: False)
     with pytest.warns(TuningWarning, match="disagree"):

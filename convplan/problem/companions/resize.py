@@ -6,6 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from convplan.codegen.sizes import at_some_sizes, is_sure, may_be, ranges_in, whole_ratio
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import flag, one_of
@@ -105,7 +107,10 @@ class TabledResize(ResizeDescriptor):
 def copies_along(desc: ResizeDescriptor, axis: int) -> int | None:
     """How often each input is repeated along a spatial axis, if floating point would give exactly that."""
     ratio = whole_ratio(desc.output_size[axis], desc.input_shape[2 + axis])
-    is_exact = ratio == 1 or (ratio and desc.kind == "nearest" and ratio & (ratio - 1) == 0)
+    if not ratio or (ratio > 1 and desc.kind != "nearest"):
+        return None
+    # If any input's first copy rounds down to its neighbour, the second input's does. In float32 that begins at 41.
+    is_exact = all(real(ratio) * (real(1) / real(ratio)) == 1 for real in (np.float32, np.float64))
     return ratio if is_exact else None
 
 
