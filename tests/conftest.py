@@ -9,6 +9,7 @@ from hypothesis.internal.conjecture import providers
 
 from convplan.codegen import workshop
 from convplan.network import bands, schedule
+from convplan.planning import calibrated
 
 # Seeded, and without shrinking: every example compiles kernels.
 settings.register_profile(
@@ -41,6 +42,12 @@ def session_cache_folder(tmp_path_factory):
 def no_helper_processes(monkeypatch):
     """The tests keep all cores busy, and a helper would not see what they patch."""
     monkeypatch.setattr(workshop, "JOBS_PER_HELPER", 10**9)
+
+
+@pytest.fixture(autouse=True)
+def no_family_numbers(monkeypatch):
+    """So that a test meets the same plans on any processor of one instruction set."""
+    monkeypatch.setattr(calibrated, "_family_fields", dict)
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,7 @@ from convplan.solvers.cost.factors import FITTED, Factors
 
 TARGET = typical_cpu("avx2")
 DESC = ConvDescriptor.parse("mb2ic64ih28oc64kh3ph1")
+FAMILY_FIELDS = calibrated._family_fields.__wrapped__  # neither cached, nor patched as conftest.py does
 DEAR_WINOGRAD = (("transform_start", 1e5),)
 
 
@@ -128,13 +129,12 @@ def test_a_familys_numbers_are_valid_and_serve_only_that_family(family, monkeypa
     for isa, entry in json.loads(calibrated._FAMILIES.read_bytes())[family].items():
         calibrated._check(entry)
         assert set(entry["factors"]) <= set(FITTED)
-        monkeypatch.setattr(calibrated, "_family_fields", calibrated._family_fields.__wrapped__)
+        monkeypatch.setattr(calibrated, "_family_fields", FAMILY_FIELDS)
         monkeypatch.setattr(system, "cpu_name", lambda: family)
         target = calibrated.built_in(typical_cpu(isa))
         assert (dict(target.fitted), target.numbers_from) == (entry["factors"], f"built in for {family}")
         monkeypatch.setattr(system, "cpu_name", lambda: "another")
         assert calibrated.built_in(typical_cpu(isa)) == typical_cpu(isa)
-        monkeypatch.undo()
 
 
 @pytest.mark.parametrize(

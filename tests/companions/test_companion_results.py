@@ -176,7 +176,8 @@ def test_results_do_not_depend_on_the_threads(desc):
 )
 def test_plans_explain_and_the_tuner_serve_them(desc):
     assert pickle.loads(pickle.dumps(desc)) == desc == eval(repr(desc), vars(convplan))
-    tuning = convplan.tune(desc, budget=0.6, progress=False, threads=2)
+    rival = convplan.make_plan(desc, threads=2).replace("fwd", item_vectors=7)
+    tuning = convplan.tune(desc, budget=0, progress=False, threads=2, plan=rival)
     assert len(tuning.trials) > len(tuning.plan.passes)
     layer = convplan.create_layer(desc, threads=2)
     assert layer.plan == convplan.Plan.from_json(tuning.plan.to_json())
