@@ -174,10 +174,11 @@ def test_results_do_not_depend_on_the_threads(desc):
     ],
     ids=repr,
 )
-def test_plans_explain_and_the_tuner_serve_them(desc):
+def test_plans_explain_and_the_tuner_serve_them(desc, monkeypatch):
     assert pickle.loads(pickle.dumps(desc)) == desc == eval(repr(desc), vars(convplan))
+    monkeypatch.setattr("convplan.tuning.search.Search.next", lambda search, leader: None)  # only the rival is timed
     rival = convplan.make_plan(desc, threads=2).replace("fwd", item_vectors=7)
-    tuning = convplan.tune(desc, budget=0, progress=False, threads=2, plan=rival)
+    tuning = convplan.tune(desc, budget=200, progress=False, threads=2, plan=rival)
     assert len(tuning.trials) > len(tuning.plan.passes)
     layer = convplan.create_layer(desc, threads=2)
     assert layer.plan == convplan.Plan.from_json(tuning.plan.to_json())

@@ -59,7 +59,9 @@ class RandomGraph:
         data = {role: array for role, (_, array) in pairs.items()} | constants
         if isinstance(desc, ConvDescriptor):
             return value, reference.expected(desc, "fwd", data | {"output": np.empty(0)})["output"]
-        return value, companion_reference.expected(desc, data | {"grad_output": np.zeros(value.shape)})["output"]
+        if isinstance(desc, NormDescriptor):  # whose definition always goes back too
+            data["grad_output"] = np.zeros(value.shape)
+        return value, companion_reference.expected(desc, data)["output"]
 
     def convolution(self, x, array):
         choose, inputs = self.rng.choice, x.shape[1]
