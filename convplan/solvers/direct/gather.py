@@ -54,6 +54,8 @@ class Gather(CpuSolver[GatherKnobs]):
             if lanes == "groups":
                 height, width = self.costs.sliding_tile(atom, vectors, self.problem.axes[-1].taps)
                 yield from self._schedules(self._operands(lanes, width), height, by_line=True)
+                if len(operands.walks) == 1:  # an image is one line, so the tile slides either way
+                    yield from self._schedules(self._operands(lanes, width), height, by_line=False)
 
     def check(self, knobs: GatherKnobs) -> None:
         require_choice("lanes", knobs.lanes, ("channels", "groups", "sum"))

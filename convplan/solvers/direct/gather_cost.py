@@ -195,8 +195,8 @@ class GatherCost:
     def _count_sweeps(self, height: int, block: tuple[int, ...], skipped: int, by_line: bool) -> tuple[float, float]:
         """For one column of tiles over all pixels: (cycles for each channel summed, cycles for each chunk)."""
         operands = self.operands
-        shares_a = by_line or operands.lanes != "groups"
         has_row_table = len([size for size in block if size > 1]) > 1
+        shares_a = by_line or operands.lanes != "groups" or (not has_row_table and self._slides(height))
         per_step = per_chunk = 0.0
         contractions, width = self._contractions(block, skipped, by_line), operands.width + operands.spare_vectors
         # Contractions of several lengths share their code, which has no tile for just a few rows.
@@ -219,6 +219,12 @@ class GatherCost:
             per_step += step * taps
             per_chunk += ends * count
         return per_step, per_chunk
+
+    def _slides(self, height: int) -> bool:
+        """Whether neighbouring taps share their loads of a 1-D source. Registers must hold two taps for that."""
+        axis, *others = self.problem.axes
+        held_taps = (self.model.target.registers - 1) // self.operands.width - height
+        return not others and axis.stride == axis.dilation == 1 and held_taps >= 2
 
     def _contractions(self, block: tuple[int, ...], skipped: int, by_line: bool) -> dict[int, tuple[int, int]]:
         """For each number of rows: how many contractions of one column have it, and their taps in all."""
