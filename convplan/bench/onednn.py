@@ -17,6 +17,7 @@ import numpy as np
 
 from convplan.layouts.elements import element
 from convplan.layouts.errors import UnsupportedError
+from convplan.memory.arrays import allocate
 from convplan.problem.conv_descriptor import ConvDescriptor
 
 INSTALL = "pip install 'convplan[onednn]'"
@@ -27,7 +28,6 @@ _CPU = _ANY_LAYOUT = _IN_ORDER = 1
 _TRAINING, _INFERENCE = 64, 96
 _ALGORITHMS = {"convolution": 3, "deconvolution": 10}  # "auto", and the only one
 _MEMORY_OF_ARGUMENT = 255  # a query
-_ALLOCATE = c_void_p(-1)
 _MOST_AXES = 12
 # The numbers of each pass's input, filter and output, or of their gradients.
 _ARGUMENTS = {"fwd": (1, 33, 17), "bwd": (129, 33, 145), "upd": (1, 161, 145)}
@@ -142,14 +142,14 @@ class _Builder:
 
     def _memory(self, plan: c_void_p, argument: int, dtype: str) -> c_void_p:
         layout = c_void_p(self._library.dnnl_primitive_desc_query_md(plan, _MEMORY_OF_ARGUMENT, argument))
-        memory = self._make("memory", "memory_create", layout, self._engine, _ALLOCATE)
-        address, kind = c_void_p(), element(dtype)
-        self._library.dnnl_memory_get_data_handle(memory, ctypes.byref(address))
+        kind = element(dtype)
         count = self._library.dnnl_memory_desc_get_size(layout) // kind.size
+        # Allocated as our own tensors are, since its allocator would go without huge pages.
+        values = allocate((count,), kind.dtype, zeroed=False)
         # Zeros could run faster than real data.
-        values = np.resize(np.random.default_rng(argument).uniform(1, 4, 4099).astype(kind.dtype), count)
-        ctypes.memmove(address, values.ctypes.data, values.nbytes)
-        return memory
+        values[:] = np.resize(np.random.default_rng(argument).uniform(1, 4, 4099).astype(kind.dtype), count)
+        self._objects.callback(lambda: values)  # which keeps them until the end
+        return self._make("memory", "memory_create", layout, self._engine, c_void_p(values.ctypes.data))
 
     def _make(self, kind: str, function: str, *arguments: Any) -> c_void_p:
         """An object that is destroyed with the others."""
