@@ -22,6 +22,7 @@ from convplan.codegen.sizes import Sizes, ranges_in
 from convplan.execution.binding import checked_addresses
 from convplan.execution.compiled_layer import kernel_entry
 from convplan.execution.garbage import note_passes_for_ranges
+from convplan.layouts.errors import BindError
 from convplan.memory.arrays import Array
 from convplan.memory.strides import has_strides
 from convplan.oneshot import cache
@@ -148,6 +149,9 @@ class CheckedCall:
                 self._replace_by_copy(role, arrays, addresses)
 
     def _replace_by_copy(self, role: str, arrays: dict[str, Any], addresses: dict[str, int]) -> None:
+        shape, dtype, _ = self._forms[role]
+        if dtype == "int32" and len(shape) == 1 and self._on_cpu:  # on a GPU, reading values would wait for the stream
+            _check_fits_int32(role, arrays[role])
         copy = self.library.empty(*self._forms[role], arrays[role])
         copy[...] = arrays[role]
         arrays[role], addresses[role] = copy, self.library.address(copy, role)
@@ -181,6 +185,14 @@ class CheckedCall:
                 note_passes_for_ranges(1)
             self._sized_layers = cache.Layers(slot.value.layer, sizes)
         return self._sized_layers
+
+
+def _check_fits_int32(role: str, array: Any) -> None:
+    """A bias or zero point is converted unasked, and array libraries wrap what does not fit."""
+    values = array.reshape(-1).tolist()
+    for value in min(values, default=0), max(values, default=0):
+        if not -(2**31) <= value < 2**31:
+            raise BindError(f"{role} holds {value}, and this convolution reads it as int32; pass values that fit int32")
 
 
 def is_channels_last(role: Role) -> bool:

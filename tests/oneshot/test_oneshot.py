@@ -192,6 +192,17 @@ def test_a_new_length_spreads_no_infinity(pass_name, role):
     assert np.isinf(found).sum() == (11 if role == "filter" else 1)
 
 
+@pytest.mark.parametrize("library", [np.asarray, torch.as_tensor])
+@pytest.mark.parametrize("role", ["bias", "input_zero_point", "filter_zero_point"])
+@pytest.mark.parametrize("value", [2**31, -(2**31) - 1, 2**32 + 1])
+def test_an_integer_past_int32_is_refused_even_after_a_call_that_fitted(library, role, value):
+    x, w = library(np.full((1, 1, 1), 3, "uint8")), library(np.full((1, 1, 1), 2, "int8"))
+    fitted = {"bias": 7, "input_zero_point": 4, "filter_zero_point": 3}
+    assert conv(x, w, **{role: library([1])}).item() == fitted[role]
+    with pytest.raises(convplan.BindError, match=f"{role} holds {value}"):
+        conv(x, w, **{role: library([value])})
+
+
 def test_a_new_length_is_padded_with_the_zero_point():
     for length in (4, 5):
         y = conv(np.full((1, 1, length), 9, "uint8"), np.ones((1, 1, 2), "int8"), padding=1, input_zero_point=7)
