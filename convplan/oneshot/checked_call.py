@@ -149,10 +149,10 @@ class CheckedCall:
                 self._replace_by_copy(role, arrays, addresses)
 
     def _replace_by_copy(self, role: str, arrays: dict[str, Any], addresses: dict[str, int]) -> None:
-        shape, dtype, _ = self._forms[role]
+        shape, dtype, channels_last = self._forms[role]
         if dtype == "int32" and len(shape) == 1 and self._on_cpu:  # on a GPU, reading values would wait for the stream
             _check_fits_int32(role, arrays[role])
-        copy = self.library.empty(*self._forms[role], arrays[role])
+        copy = self.library.empty(shape, dtype, channels_last, arrays[role])
         copy[...] = arrays[role]
         arrays[role], addresses[role] = copy, self.library.address(copy, role)
 
