@@ -45,9 +45,10 @@ def no_helper_processes(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_family_numbers(monkeypatch):
+def no_family_numbers(monkeypatch, request):
     """So that a test meets the same plans on any processor of one instruction set."""
-    monkeypatch.setattr(calibrated, "_family_fields", dict)
+    if not request.node.get_closest_marker("family_numbers"):
+        monkeypatch.setattr(calibrated, "_family_fields", dict)
 
 
 @pytest.fixture(autouse=True)

@@ -250,6 +250,7 @@ def test_a_range_does_not_let_a_mistake_through(mistake, words):
         mistake(np.ones((1, 2, 10), "f"))
 
 
+@pytest.mark.family_numbers
 def test_a_shape_that_keeps_coming_gets_its_own_layer(monkeypatch):
     monkeypatch.setattr(checked_call, "_PER_CALL", 10**10)
     made, create = [], cache.compile_layer
