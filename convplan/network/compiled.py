@@ -69,7 +69,7 @@ class CompiledNetwork:
         self._flushes = flag(flush_subnormals, "flush_subnormals")
         self._heuristic = heuristic
 
-        found = schedule(graph, self.target, self.threads)
+        found = schedule(graph, self.target, self.threads, self._algorithm)
         self.roles = found.roles
         self.ranges = graph._ranges
         self._densities = densities(graph._builder.nodes)

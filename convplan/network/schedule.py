@@ -37,8 +37,9 @@ class _Pass(NamedTuple):
     outputs: dict[str, Port]
 
 
-def schedule(graph: Graph, target: Target, threads: int) -> Schedule:
-    passes = _passes(graph, target)
+def schedule(graph: Graph, target: Target, threads: int, algorithm: str = "auto") -> Schedule:
+    """`algorithm` is for the layers that have none of their own."""
+    passes = _passes(graph, target, algorithm)
     ports = {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
     bound = {name: Place.new(form_of(each.shape, each.element, layout), name) for name, (each, layout) in ports.items()}
 
@@ -65,10 +66,11 @@ def schedule(graph: Graph, target: Target, threads: int) -> Schedule:
     return Schedule(steps, arenas, saved, _roles(ports, passes, steps, saved.size), passes["fwd"].nodes)
 
 
-def _passes(graph: Graph, target: Target) -> dict[str, _Pass]:
+def _passes(graph: Graph, target: Target, algorithm: str) -> dict[str, _Pass]:
     if not graph._outputs:
         raise DescriptorError("this graph has no output; name one with graph.output(name, value)")
-    nodes, outputs = graph._builder.nodes, [port.variable for port in graph._outputs.values()]
+    nodes = [replace(node, algorithm=algorithm) if node.algorithm == "auto" else node for node in graph._builder.nodes]
+    outputs = [port.variable for port in graph._outputs.values()]
     wanted = {name: Port(graph._inputs[name].variable, layout) for name, layout in graph._gradients.items()}
     trained = gradients.downstream(nodes, [port.variable for port in wanted.values()])
     fused = fuse(nodes, [*outputs, *_updated(graph)], trained, has_prologues=isinstance(target, CpuTarget))

@@ -121,6 +121,16 @@ def test_nothing_is_rounded_into_the_float32_filter_of_a_float64_layer():
     np.testing.assert_allclose(found.ravel(), np.correlate(x.ravel().repeat(2), w.ravel()) * 0.1, rtol=1e-12)
 
 
+@pytest.mark.parametrize("of_layer, of_network", [("direct", "auto"), ("auto", "direct")])
+def test_a_direct_layer_scales_its_exact_sums(of_layer, of_network):
+    graph, rng = Graph(), np.random.default_rng(0)
+    x, w = (rng.integers(-9, 10, shape).astype("float32") for shape in ((1, 16, 30), (1, 16, 1)))
+    desc = ConvDescriptor(x.shape, w.shape, scaled=True)
+    graph.output("y", graph.add(desc, input=graph.input("x", x.shape), filter=w, scale=[0.1], algorithm=of_layer))
+    found = run(create_network(graph, algorithm=of_network), {"x": x})["y"]
+    np.testing.assert_array_equal(found, (x * w).sum(1, keepdims=True) * np.float32(0.1))
+
+
 def test_a_quantised_sum_stays_apart_if_a_convolution_cannot_read_its_residual():
     graph, shape, names = Graph(), (1, 16, 4), ("input", "residual", "output")
     desc = ConvDescriptor(shape, (16, 16, 1), dtype="int8", output_dtype="int8", scaled=True)
