@@ -95,9 +95,12 @@ def _tensors_within(bodies: Iterable[Any]) -> Iterator[Any]:
     """Of graphs and functions, at any depth."""
     for body in bodies:
         yield from getattr(body, "initializer", ())  # a function has none
+        sparse = list(getattr(body, "sparse_initializer", ()))
         for node in body.node:
             yield from (each.t for each in node.attribute if each.HasField("t"))
+            sparse += [each.sparse_tensor for each in node.attribute if each.HasField("sparse_tensor")]
             yield from _tensors_within(graphs_of(node))
+        yield from (part for each in sparse for part in (each.values, each.indices))
 
 
 def _array(tensor: Any, file: Path | None, name: str = "") -> Array:

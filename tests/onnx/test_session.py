@@ -451,6 +451,26 @@ def test_a_function_that_stays_a_call_finds_its_weights_beside_the_model(tmp_pat
     assert Session(tmp_path / "model.onnx").run(None, {"x": np.array([0, 8], "f")})[0].tolist() == [10, 28]
 
 
+@pytest.mark.parametrize("place", ["initializer", "attribute"])
+def test_a_sparse_weight_in_a_branch_is_found_beside_the_model(place, tmp_path):
+    proto = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 20]> g (float[3] x, bool b) => (float[3] y) { y = If(b) <'
+        "then_branch = t () => (float[3] r) { r = Add(x, c) }, else_branch = e () => (float[3] s) { s = Neg(x) } > }"
+    )
+    values = onnx.TensorProto(name="c", data_type=onnx.TensorProto.FLOAT, dims=[1], data_location="EXTERNAL")
+    values.external_data.add(key="location", value="c.bin")
+    np.array([10], "f").tofile(tmp_path / "c.bin")
+    sparse = onnx.helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(np.array([1])), [3])
+    branch = proto.graph.node[0].attribute[0].g
+    if place == "initializer":
+        branch.sparse_initializer.append(sparse)
+    else:
+        branch.node.insert(0, onnx.helper.make_node("Constant", [], ["c"], sparse_value=sparse))
+    (tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    (y,) = Session(tmp_path / "model.onnx").run(None, {"x": np.ones(3, "f"), "b": np.array(True)})
+    assert y.tolist() == [1, 11, 1]
+
+
 def test_gemm_scales_a_single_number():
     m = Model(x=(2, 3))
     agree(m.proto(m.Gemm("x", normal(3, 4), 2.0, beta=0.5)), (2, 3), fallback=False)
