@@ -133,6 +133,9 @@ class Size(_IntToTypeCheckers):
     def __divmod__(self, other: int) -> tuple[int, int]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: int) -> tuple[int, int]:
+        return other // self, other % self
+
     def __neg__(self) -> Any:
         return self * -1
 

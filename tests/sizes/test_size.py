@@ -58,6 +58,7 @@ def test_equal_sizes_are_written_alike():
     assert WIDTH // 4 * 4 == WIDTH and HEIGHT // 2 * 2 != HEIGHT
     assert 6 * HEIGHT * (HEIGHT + 1) // HEIGHT == 6 * (HEIGHT + 1)
     assert 8 * HEIGHT * WIDTH // (2 * WIDTH * HEIGHT) == 4
+    assert divmod(7, HEIGHT) == (7 // HEIGHT, 7 % HEIGHT)
     assert HEIGHT - HEIGHT == 0 and type(HEIGHT - HEIGHT) is int
     assert pickle.loads(pickle.dumps(HEIGHT * WIDTH // 3)) == HEIGHT * WIDTH // 3
 
