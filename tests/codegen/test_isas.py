@@ -11,13 +11,14 @@ from geometries import cases, geometries
 from harness import assert_exact, check_exact, logical, offers, pass_planner, run, small_integers, some_knobs, some_plan
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from ranges import at_many_sizes, over_range
+from ranges import at_many_sizes, over_range, some_sizes
 from reference import WRITES, contract, expected
 
 import convplan
 from convplan import ConvDescriptor
 from convplan.codegen.cpu import jit, known_answers, system
 from convplan.codegen.cpu.target import ISAS, described_cpu, host_target, host_targets, typical_cpu
+from convplan.codegen.sizes import Sizes, ranges_in
 from convplan.problem.kinds import operation_of
 
 PASSES = ("fwd", "bwd", "upd")
@@ -204,6 +205,21 @@ def test_what_amx_multiplies_in_vain_spreads_no_nan(pass_name, role, monkeypatch
 @given(cases())
 def test_neon(cpu, case):
     check_on_arm(cpu, *case)
+
+
+@settings(max_examples=6)
+@given(cases())
+def test_neon_at_sizes_given_at_run_time(case):
+    desc, pass_name, seed = case
+    rng = np.random.default_rng(seed)
+    desc = over_range(desc, rng)
+    planner = pass_planner(desc, pass_name, described_cpu("neon", ARM, ARM_CPUS["max"]), 2, "direct", False)
+    knobs = some_knobs(planner, rng)
+    for sizes in some_sizes(ranges_in(desc), rng, count=0):
+        fixed = Sizes(sizes).fixed(desc)
+        data = small_integers(fixed, pass_name, seed)
+        got = logical(qemu.run(planner, knobs, data, "max", sizes=sizes), f"{fixed}, {knobs}")
+        assert_exact(fixed, pass_name, data, got, knobs)
 
 
 @pytest.mark.parametrize("kind", companions.KINDS)

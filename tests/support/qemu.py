@@ -11,8 +11,9 @@ import convplan
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.builder import Module
 from convplan.codegen.cpu.emit import emit_program
-from convplan.codegen.index import assign, index, round_up
+from convplan.codegen.index import round_up
 from convplan.codegen.program import IMAGES
+from convplan.codegen.sizes import Sizes
 
 _BASE, _PAGE = 1 << 32, 1 << 16  # where the memory goes, and the largest page that an Arm host may have
 
@@ -43,11 +44,11 @@ memset: subs x2, x2, #1
 """
 
 
-def run(planner, knobs, data, cpu, at_end=True):
+def run(planner, knobs, data, cpu, at_end=True, sizes=None):
     """The logical contents of all roles after the pass. Each buffer lies against unmapped memory."""
-    program, threads = planner.lower(knobs), planner.threads
+    program, threads, sizes = planner.lower(knobs), planner.threads, Sizes(sizes or {})
     tensors = {role: convplan.convert(values, planner.roles[role].layout) for role, values in data.items()}
-    contents = [_first_contents(buffer, tensors, threads) for buffer in program.buffers]
+    contents = [_first_contents(buffer, tensors, threads, sizes) for buffer in program.buffers]
     module, image, starts = Module(), bytearray(), []
     main = module.function("main")
     for content in contents:
@@ -56,12 +57,14 @@ def run(planner, knobs, data, cpu, at_end=True):
         pages = content.rjust(size, b"\0") if at_end else content.ljust(size, b"\0")
         starts.append(len(image) + size - len(content) if at_end else len(image))
         image += pages + bytes(_PAGE)
-    arguments = main.stack(8 * len(starts) + 8)
-    for i, start in enumerate(starts):
-        arguments.at(i, "i64").store(main.constant("i64", _BASE + start))
-    for number, first, images in [*program.schedule(0, at_bind=True), *program.schedule(planner.operation.batch)]:
+    words = [*(_BASE + start for start in starts), *map(sizes.of, program.parameters)]
+    arguments = main.stack(8 * len(words) + 8)
+    for i, word in enumerate(words):
+        arguments.at(i, "i64").store(main.constant("i64", word))
+    steps = [*program.schedule(0, at_bind=True), *program.schedule(sizes.of(planner.operation.batch))]
+    for number, first, images in steps:
         module.declarations[symbol := program.symbols[number]] = ""
-        items = index(program.stages[number].items).substitute(assign([(IMAGES, images)])).constant
+        items = sizes.of(program.stages[number].items, {IMAGES.term: images})
         with main.loop(items) as loop:
             batch = (main.constant("i64", n) for n in (first, images))
             main.call(symbol, "void", 0, arguments, loop.index, loop.index % threads, *batch)
@@ -74,11 +77,11 @@ def run(planner, knobs, data, cpu, at_end=True):
     return tensors
 
 
-def _first_contents(buffer, tensors, threads):
+def _first_contents(buffer, tensors, threads, sizes):
     if buffer.home == "bound":
         return tensors[buffer.name].data.tobytes()
     copies = threads if buffer.home == "private" else 1
-    return b"\xff" * buffer.bytes * copies  # NaN in every floating type
+    return b"\xff" * sizes.of(buffer.bytes) * copies  # NaN in every floating type
 
 
 def _execute(code, image, cpu):
