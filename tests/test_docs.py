@@ -146,6 +146,19 @@ def test_python_blocks(page, named_files, lone_rank):
         exec(block, names)
 
 
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
+
+
 def test_the_examples_are_found():
     assert {"tests/run", "convplan info"} <= set(commands()) and "solver=gather" in settings()
     assert len(manual.blocks(ROOT / "README.md", "python|py")) >= 2
