@@ -31,7 +31,7 @@ def models():
     for name, (shape, axes) in INPUTS.items():
         torch.compiler.reset()
         rng = random.Random(0)
-        yield name, SUITE[name][0]().eval(), [torch.randn(shape(rng)) for _ in range(22)], axes
+        yield name, SUITE[name][0]().eval(), [torch.randn(shape(rng)) for _ in range(44)], axes
 
 
 def compiled(model, **keywords):
@@ -41,12 +41,13 @@ def compiled(model, **keywords):
 
 
 def requests():
-    """Every call has a new size. The first two compile."""
+    """The first two calls compile. Each way has sizes of its own, since eager PyTorch remembers those that it met."""
     import convplan.torch
 
     for name, model, inputs, _ in models():
-        for way, ours in (("back end", compiled(model)), ("convert", convplan.torch.convert(copy.deepcopy(model)))):
-            times = [(seconds(model, x), seconds(ours, x)) for x in inputs]
+        ways = {"back end": compiled(model), "convert": convplan.torch.convert(copy.deepcopy(model))}
+        for number, (way, ours) in enumerate(ways.items()):
+            times = [(seconds(model, x), seconds(ours, x)) for x in inputs[number::2]]
             eager, mine = zip(*times[2:], strict=True)
             print(
                 f"{name}, {way}: the first two take {times[0][1]:.1f} s and {times[1][1]:.1f} s; the rest are "
