@@ -4,22 +4,27 @@ The files in released/ are never changed: a release adds its own. interface.txt,
 """
 
 import argparse
+import csv
 import importlib
 import inspect
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import companion_harness
 import numpy as np
 import pytest
+import stored
 import torch
 from harness import relative_error
 
 import convplan
-from convplan import ConvDescriptor, Plan, cli
-from convplan.codegen.cpu.target import host_targets
+from convplan import ConvDescriptor, Plan, cli, workbench
+from convplan.codegen.cpu.target import host_targets, typical_cpu
+from convplan.planning import calibrated
 from convplan.solvers.registry import SOLVERS
+from convplan.workbench.journal import Journal
 
 RELEASED = Path(__file__).parent / "released"
 MODULES = ("convplan", "convplan.torch", "convplan.onnx", "convplan.workbench")
@@ -196,4 +201,84 @@ def test_what_released_experiments_returned_unpickles():
     tuning, (layer,) = unpickled("tuning"), unpickled("layers")
     assert type(tuning) is convplan.Tuning and type(tuning.trials[0]) is convplan.Trial
     assert tuning.plan == tuning.trials[0].plan
-    assert layer == convplan.workbench.NamedLayer("small", ConvDescriptor.parse("mb1ic8ih8oc8kh3ph1"), 2)
+    assert layer == workbench.NamedLayer("small", ConvDescriptor.parse("mb1ic8ih8oc8kh3ph1"), 2)
+
+
+@pytest.mark.parametrize("file", ["names", "names-2"])
+def test_every_released_class_and_function_unpickles_by_name(file):
+    names = unpickled(file)
+    assert names and all(getattr(importlib.import_module(module), name) is it for (module, name), it in names.items())
+
+
+def test_released_comparisons_and_candidates_unpickle():
+    (first,), (search, second) = unpickled("comparisons"), unpickled("experiment")
+    desc = ConvDescriptor.parse("mb1ic8ih8oc8kh3ph1")
+    assert first.layer == workbench.NamedLayer("a", desc) and first.plan == first.trials[0].plan
+    assert search == workbench.RandomSearch(2, seed=1) and second.regret.keys() == {"convplan", "random"}
+    assert (second.trials[0].descriptor, second.trials[0].threads, second.trials[0].target.isa) == (desc, 2, "avx512")
+    candidate = unpickled("candidate")
+    assert type(candidate) is convplan.Candidate and candidate["solver"] == "gather"
+
+
+def test_a_released_decision_unpickles_and_proposes():
+    (decision,) = unpickled("decisions")
+    assert (decision.descriptor.filter_shape, decision.pass_name, decision.threads) == ((16, 64, 1, 1), "fwd", 2)
+    assert decision.descriptor.prologue.activations == (("relu",),) and decision.candidates
+
+
+def test_released_small_values_unpickle():
+    assert unpickled("descriptors-2") == stored.descriptors_with_later_keywords()
+    assert unpickled("target-90a") == convplan.describe_target("sm_90a")
+    assert unpickled("node-arg")._asdict() == {"name": "x", "type": "tensor(float)", "shape": [1, "length", None]}
+    assert "4 steps take" in str(unpickled("profile"))
+
+
+def test_a_released_graph_unpickles_and_can_be_extended():
+    def results(graph, last):
+        graph.output("more", graph.channels(last, 1, 5))
+        network = convplan.create_network(graph)
+        network.resize(width=10)
+        outputs = {name: np.empty(network.shape(name), "float32") for name in ("y", "more")}
+        network.bind(x=network.tensor("x", np.random.default_rng(0).normal(size=network.shape("x"))), **outputs)
+        network.execute("fwd")
+        return outputs
+
+    np.testing.assert_equal(results(*unpickled("graph")), results(*stored.graph_of_every_kind()))
+
+
+def test_a_released_converted_subclass_unpickles():
+    module, x = unpickled("subclass"), torch.randn(2, 3, 6, 6)
+    assert isinstance(module, stored.Doubled) and isinstance(module, convplan.torch.Conv2d)
+    assert module.algorithm == "direct"
+    torch.testing.assert_close(module(x), 2 * torch.conv2d(x, module.weight, module.bias))
+
+
+def test_a_released_calibration_opens_whole(monkeypatch, recwarn):
+    file = RELEASED / "calibration-v1.json"
+    saved = json.loads(file.read_text())
+    monkeypatch.setattr(calibrated, "path", lambda: file)
+    monkeypatch.setattr(calibrated, "_machine", lambda: saved["machine"])
+    target, numbers = calibrated.calibrated(typical_cpu("avx512")), saved["isas"]["avx512"]
+    assert dict(target.fitted) == numbers.pop("factors") and not recwarn
+    assert {name: getattr(target, name) for name in numbers} == numbers
+
+
+def test_a_released_journal_opens_and_its_result_is_used(monkeypatch, tmp_path):
+    file = shutil.copy(RELEASED / "journal-v1.jsonl", tmp_path)
+    line = json.loads(Path(file).read_text())
+    find = Journal.find
+    monkeypatch.setattr(Journal, "find", lambda self, _: find(self, line["question"]))  # it was another machine's
+    rules, layers = {"random": workbench.RandomSearch(2, seed=1)}, workbench.read_layers("mb1ic8ih8oc8kh3ph1")
+    (found,) = workbench.compare_heuristics(layers, rules, passes="fwd", resume=file, isa="generic")
+    assert (found.seconds, found.regret) == (line["result"]["seconds"], line["result"]["regret"])
+
+
+def test_trials_keep_their_released_columns(tmp_path):
+    def first_rows(stem):
+        with stem.with_suffix(".csv").open(newline="") as table:
+            return next(csv.DictReader(table)), json.loads(stem.with_suffix(".jsonl").read_text().splitlines()[0])
+
+    for suffix in (".csv", ".jsonl"):
+        workbench.write_trials(unpickled("experiment")[1].trials, tmp_path / f"trials{suffix}")
+    for now, then in zip(first_rows(tmp_path / "trials"), first_rows(RELEASED / "trials-v1"), strict=True):
+        assert now.items() >= then.items()

@@ -16,6 +16,8 @@ from convplan.planning.layer_planner import LayerPlanner
 from convplan.planning.partial_knobs import completed, valid_values
 from convplan.planning.plan import Plan
 from convplan.planning.planner import Choice, PassPlanner
+from convplan.problem.kinds import operation_of
+from convplan.problem.operation import PlanOptions
 
 BY_HEURISTICS = "the heuristics"  # the origin of knobs that nobody else chose
 
@@ -39,6 +41,10 @@ class Decision:
         self.input_density = planner.input_density
         self._planner = planner
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the question is stored, so a pickle outlives changes to the planner."""
+        return _unpickled, (self.descriptor, self.pass_name, self._planner.options._asdict())
+
     @cached_property
     def candidates(self) -> list[Candidate]:
         """What the solvers propose, lowest estimate first."""
@@ -52,6 +58,10 @@ class Decision:
     def values(self, knob: str, knobs: Mapping[str, Any] | None = None) -> Iterator[Any]:
         """Every valid value of one knob, while the others are as in `knobs`, or else as in the first candidate."""
         return valid_values(self._planner, self.check(knobs or {}), knob)
+
+
+def _unpickled(desc: object, pass_name: str, options: dict[str, Any]) -> Decision:
+    return Decision(PassPlanner(operation_of(desc), pass_name, PlanOptions(**options)))
 
 
 Heuristic: TypeAlias = Callable[[Decision], Mapping[str, Any] | None]
