@@ -4,9 +4,11 @@ import os
 import ml_dtypes  # noqa: F401  (lets tests name bfloat16 and float8 to NumPy)
 import pytest
 import system_packages
+from effort import LONG
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
+from convplan import Layer
 from convplan.codegen import workshop
 from convplan.network import bands, schedule
 from convplan.planning import calibrated
@@ -25,10 +27,37 @@ settings.load_profile("seeded")
 providers._get_local_constants = lambda: providers._local_constants
 
 
+def pytest_collection_modifyitems(items):
+    for item in items if LONG else ():
+        item.add_marker(pytest.mark.timeout(0))
+
+
 def pytest_terminal_summary(terminalreporter):
+    if LONG:
+        reports = [each for group in terminalreporter.stats.values() for each in group if hasattr(each, "when")]
+        counts = [dict(each.user_properties).get("layer_passes", 0) for each in reports if each.when == "teardown"]
+        terminalreporter.write_line(f"{sum(counts)} layer-passes ran")
     packages = system_packages.missing(system_packages.PACKAGES)
     if packages and terminalreporter.stats.get("skipped"):
         terminalreporter.write_line(f"Tests that need these missing system packages skip: {' '.join(packages)}")
+
+
+@pytest.fixture(autouse=True)
+def count_layer_passes(monkeypatch, record_property):
+    """Counts each pass of each layer once at each size, however often it runs in this process."""
+    real, count = Layer.execute, 0
+
+    def execute(layer, pass_name, **options):
+        nonlocal count
+        real(layer, pass_name, **options)
+        seen, run = vars(layer).setdefault("counted", set()), (pass_name, *layer.sizes.values())
+        count += run not in seen
+        seen.add(run)
+
+    if LONG:
+        monkeypatch.setattr(Layer, "execute", execute)
+    yield
+    record_property("layer_passes", count)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,9 +6,10 @@ import tempfile
 
 import pytest
 import system_packages
+from effort import examples
 from geometries import cases
 from harness import pass_planner
-from hypothesis import given, settings
+from hypothesis import given
 
 from convplan import ConvDescriptor
 from convplan.codegen.cpu import jit
@@ -100,7 +101,7 @@ def test_layers_that_do_not_suit_tiles_use_avx512(pass_name, text, dtype):
     ],
     ids=lambda target: f"{target.isa} {target.triple.partition('-')[0]}",
 )
-@settings(max_examples=10)
+@examples(10)
 @given(cases())
 def test_no_target_needs_run_time_helpers(target, case):
     desc, pass_name, _ = case

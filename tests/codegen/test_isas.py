@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import qemu
 import x86_model
+from effort import examples
 from geometries import cases, geometries
 from harness import assert_exact, check_exact, logical, offers, pass_planner, run, small_integers, some_knobs, some_plan
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from ranges import at_many_sizes, over_range, some_sizes
 from reference import WRITES, contract, expected
@@ -70,7 +71,7 @@ def check_on_arm(cpu, desc, pass_name, seed, **options):
 
 
 @pytest.mark.parametrize("isa", list(host_targets())[1:])
-@settings(max_examples=20)
+@examples(20, times=4)
 @given(cases())
 def test_the_hosts_lesser_instruction_sets(isa, case):
     check_on_x86(host_target(isa), *case)
@@ -81,13 +82,13 @@ def test_the_hosts_lesser_instruction_sets(isa, case):
     [typical_cpu("avx512"), described_cpu("avx512", X86), described_cpu("avx2", X86, ["avxvnni"])],
     ids=["avx512 with dot products", "avx512", "avx2 with dot products"],
 )
-@settings(max_examples=16)
+@examples(16, times=4)
 @given(cases(dtypes=(*DOT_TYPES, "uint8", "int16", "float32")))
 def test_x86_vectors(target, case):
     check_on_x86(target, *case)
 
 
-@settings(max_examples=50)
+@examples(50, times=4)
 @given(cases(dtypes=DOT_TYPES, shapes=geometries(channels=(3, 9, 16, 17, 33, 48, 70), groups=(1, 1, 1, 2, 3))))
 def test_amx(case):
     desc, pass_name, seed = case
@@ -201,13 +202,13 @@ def test_what_amx_multiplies_in_vain_spreads_no_nan(pass_name, role, monkeypatch
 
 
 @pytest.mark.parametrize("cpu", ARM_CPUS)
-@settings(max_examples=20)
+@examples(20, times=4)
 @given(cases())
 def test_neon(cpu, case):
     check_on_arm(cpu, *case)
 
 
-@settings(max_examples=6)
+@examples(6, times=4)
 @given(cases())
 def test_neon_at_sizes_given_at_run_time(case):
     desc, pass_name, seed = case
@@ -223,7 +224,7 @@ def test_neon_at_sizes_given_at_run_time(case):
 
 
 @pytest.mark.parametrize("kind", companions.KINDS)
-@settings(max_examples=2)
+@examples(2, times=4)
 @given(data=st.data())
 def test_companions_on_arm(kind, data):
     desc = data.draw(companions.descriptors(kind))
@@ -238,7 +239,7 @@ def test_companions_on_arm(kind, data):
 
 
 @pytest.mark.parametrize("kind", companions.KINDS)
-@settings(max_examples=2)
+@examples(2, times=4)
 @given(data=st.data())
 def test_companions_on_avx512(kind, data):
     with pytest.MonkeyPatch.context() as patch:

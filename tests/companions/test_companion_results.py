@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from companion_harness import KINDS, assert_close, check, descriptors, operands, results, some_plan
 from companion_reference import expected
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 
 import convplan
@@ -18,7 +19,7 @@ from convplan.codegen.cpu.target import host_target, host_targets
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=12)
+@examples(12)
 @given(data=st.data(), seed=st.integers(0, 2**16))
 def test_any_layer_with_any_plan(kind, data, seed):
     desc, rng = data.draw(descriptors(kind)), np.random.default_rng(seed)

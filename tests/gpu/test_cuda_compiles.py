@@ -1,9 +1,9 @@
 """Real NVRTC compiles every kind of kernel, and what it makes of them is sound."""
 
-import os
 import re
 
 import pytest
+from effort import either
 from harness import pass_planner
 
 from convplan import ConvDescriptor
@@ -84,7 +84,7 @@ def test_cuda_conversion_and_unaligned_code_compile(isa, cache_folder):
 )
 def test_cuda_resnet50_spills_nothing(isa, options, pass_name):
     layers = sorted({entry.geometry for entry in SUITES["resnet50"].entries()})
-    for layer in layers if os.environ.get("CONVPLAN_TRUST") == "long" else layers[::8]:
+    for layer in either(layers[::8], layers):
         desc = ConvDescriptor.parse(f"mb64{layer}", **options)
         log = compile_source(source_of(desc, pass_name, isa), isa).log
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{layer}: {log}"

@@ -3,7 +3,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from reference import stored
 
@@ -39,7 +40,7 @@ def test_permutations(tag, order):
     np.testing.assert_array_equal(convert(x, tag).data, x.transpose(order))
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(
     st.tuples(*[st.sampled_from([1, 2, 3, 17, 40])] * 4),
     st.sampled_from(TAGS),

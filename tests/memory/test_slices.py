@@ -7,9 +7,10 @@ import companion_harness as companions
 import numpy as np
 import pytest
 import slices
+from effort import examples
 from geometries import cases
 from harness import assert_exact, small_integers, some_plan
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import convplan
@@ -24,7 +25,7 @@ def tags(desc):
     return st.sampled_from([letters + "16c", "channels_last", letters, letters + "8c"])
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(cases(), st.data())
 def test_any_convolution_takes_slices(case, drawn):
     desc, pass_name, seed = case
@@ -44,7 +45,7 @@ def test_the_other_algorithms_take_slices(options, tag, pass_name):
 
 
 @pytest.mark.parametrize("kind", companions.KINDS)
-@settings(max_examples=3)
+@examples(3)
 @given(drawn=st.data())
 def test_any_companion_takes_slices(kind, drawn):
     desc = drawn.draw(companions.descriptors(kind))

@@ -7,9 +7,10 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from effort import examples
 from geometries import geometries
 from harness import small_integers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from oneshot_calls import GEOMETRY, call, empty_caches  # noqa: F401
 from reference import WRITES, expected
@@ -64,7 +65,7 @@ FORMS = {
 }
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(geometries(), st.sampled_from(list(WRITES)), st.sampled_from(list(FORMS)), st.booleans())
 def test_any_geometry(geometry, pass_name, form, bias):
     check(convplan.ConvDescriptor(**geometry, bias=bias and pass_name == "fwd"), pass_name, FORMS[form])

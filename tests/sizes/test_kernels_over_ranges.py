@@ -1,16 +1,16 @@
 """Each solver's kernel is right at every size in its range, the smallest included, against guard pages."""
 
 import dataclasses
-import os
 
 import companion_harness
 import companion_reference
 import graphs
 import numpy as np
 import pytest
+from effort import examples
 from geometries import cases, descriptors, geometries
 from harness import assert_exact, offers, pass_planner, run, small_integers, solvers_on, some_knobs
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from ranges import at_many_sizes, over_range
 from reference import WRITES, expected
@@ -21,7 +21,6 @@ from convplan.codegen.cpu.target import host_target
 from convplan.codegen.sizes import Sizes, ranges_in
 
 PASSES = ("fwd", "bwd", "upd")
-EFFORT = 10 if os.environ.get("CONVPLAN_TRUST") == "long" else 1
 SEEDS = st.integers(0, 999)
 
 
@@ -45,7 +44,7 @@ def plan_of(desc, pass_name, rng, solver="", algorithm="auto", density=None):
     return convplan.Plan({pass_name: some_knobs(planner, rng, solver)}) if offers(planner, solver) else None
 
 
-@settings(max_examples=30 * EFFORT)
+@examples(30, times=36)
 @given(cases())
 def test_heuristic_plans_in_every_type(case):
     desc, pass_name, seed = case
@@ -55,7 +54,7 @@ def test_heuristic_plans_in_every_type(case):
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@settings(max_examples=18 * EFFORT)
+@examples(18, times=36)
 @given(descriptors(), SEEDS)
 def test_any_valid_direct_plan(pass_name, desc, seed):
     rng = np.random.default_rng(seed)
@@ -65,7 +64,7 @@ def test_any_valid_direct_plan(pass_name, desc, seed):
 
 @pytest.mark.parametrize("pass_name", PASSES)
 @pytest.mark.parametrize("solver", ["winograd", "sparse"])
-@settings(max_examples=8 * EFFORT)
+@examples(8, times=36)
 @given(descriptors(shapes=geometries(taps=(3, 3, 2, 5, 7), ranks=(1, 2, 2, 3), channels=(16, 17, 48))), SEEDS)
 def test_any_plan_that_saves_products(solver, pass_name, desc, seed):
     rng = np.random.default_rng(seed)
@@ -140,7 +139,7 @@ def check_companion(desc, rng, **options):
 
 
 @pytest.mark.parametrize("kind", companion_harness.KINDS)
-@settings(max_examples=6 * EFFORT)
+@examples(6, times=36)
 @given(st.data(), SEEDS)
 def test_companions(kind, data, seed):
     rng = np.random.default_rng(seed)

@@ -4,7 +4,8 @@ import itertools
 import pickle
 
 import pytest
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 
 from convplan import (
@@ -40,7 +41,7 @@ def computed(recipe, height, width):
     return values[-1]
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 1), st.integers(0, 9), st.integers(1, 5))))
 def test_arithmetic_agrees_with_numbers_and_keeps_to_its_bounds(recipe):
     size = computed(recipe[:7], HEIGHT, WIDTH)

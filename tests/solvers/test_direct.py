@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from effort import examples
 from geometries import descriptors, geometries
 from harness import check_exact, relative_error, run, small_integers, some_plan
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import convplan
@@ -16,20 +17,20 @@ SEEDS = st.integers(0, 999)
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@settings(max_examples=60)
+@examples(60)
 @given(descriptors(), SEEDS, st.sampled_from(list(host_targets())))
 def test_heuristic_plans(pass_name, desc, seed, isa):
     check_exact(desc, pass_name, seed, algorithm="direct", isa=isa, threads=1 + seed % 3, constant_filter=seed % 4 == 0)
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@settings(max_examples=60)
+@examples(60)
 @given(descriptors(), SEEDS)
 def test_any_valid_plan(pass_name, desc, seed):
     check_exact(desc, pass_name, seed, threads=3, plan=some_plan(desc, pass_name, np.random.default_rng(seed), 3))
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(geometries())
 def test_passes_are_adjoint(keywords):
     desc, rng = ConvDescriptor(**keywords), np.random.default_rng(0)

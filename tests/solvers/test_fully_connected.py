@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from effort import examples
 from harness import check_exact, some_plan
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import convplan
@@ -12,7 +13,7 @@ from convplan import ConvDescriptor
 FUSED = {"bias": True, "scaled": True, "post_ops": ["add", "relu"]}
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(
     st.tuples(st.sampled_from([5, 1, 0, 37]), st.sampled_from([24, 2, 130]), st.sampled_from([10, 2, 70])),
     st.sampled_from([{}, {"bias": True}, {"groups": 2}, {"stats": ("batch", "max")}, {"relu_mask": True}, FUSED]),

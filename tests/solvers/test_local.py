@@ -5,9 +5,10 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+from effort import examples
 from geometries import geometries
 from harness import relative_error, run, small_integers
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from reference import WRITES, contract
 
@@ -71,7 +72,7 @@ def test_phases_of_different_lengths_stay_local(taps, stride, products):
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd"])
-@settings(max_examples=25)
+@examples(25)
 @given(SHAPES, st.integers(0, 999))
 def test_every_local_winograd_plan_is_local_and_right(pass_name, shapes, seed):
     desc, rng = ConvDescriptor(**shapes), np.random.default_rng(seed)

@@ -1,13 +1,13 @@
-"""The solvers that run their lanes along pixels. CONVPLAN_TRUST=long draws many more layers."""
+"""The solvers that run their lanes along pixels."""
 
 import dataclasses
-import os
 
 import numpy as np
 import pytest
+from effort import examples
 from geometries import descriptors, geometries
 from harness import assert_exact, check_exact, run, small_integers, some_plan
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import convplan
@@ -15,7 +15,6 @@ from convplan import ConvDescriptor
 from convplan.codegen.cpu.target import host_targets
 from convplan.problem.conv_roles import allowed_passes
 
-EXAMPLES = 400 if os.environ.get("CONVPLAN_TRUST") == "long" else 40
 SOLVERS = {"fwd": "pixel_gather", "bwd": "pixel_gather", "upd": "pixel_correlate"}
 
 
@@ -49,7 +48,7 @@ def pixel_layers(draw, pass_name, target):
 
 
 @pytest.mark.parametrize("pass_name", SOLVERS)
-@settings(max_examples=EXAMPLES)
+@examples(40)
 @given(st.data())
 def test_random_layers(pass_name, choices):
     isa = choices.draw(st.sampled_from(list(host_targets())))
@@ -64,7 +63,7 @@ def test_random_layers(pass_name, choices):
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd"])
-@settings(max_examples=EXAMPLES // 2)
+@examples(20)
 @given(st.data())
 def test_random_planes(pass_name, choices):
     isa = choices.draw(st.sampled_from(list(host_targets())))

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from effort import examples
 from geometries import geometries, layouts
 from harness import offers, pass_planner, run, small_integers, some_knobs
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from reference import contract
 
@@ -31,7 +32,7 @@ def layers(draw):
 
 
 @pytest.mark.parametrize("solver", ["", "sparse", "winograd"])
-@settings(max_examples=15)
+@examples(15)
 @given(layers(), st.integers(0, 999))
 def test_any_plan(solver, both, seed):
     desc, bare = both

@@ -5,9 +5,10 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from effort import examples
 from geometries import descriptors, geometries, layouts
 from harness import check_exact, offers, pass_planner, relative_error, run, small_integers, some_plan
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import convplan
@@ -31,7 +32,7 @@ def tiled_layers(draw):
     return ConvDescriptor((2, channels, 7, taps * windows), (11, channels, 3, taps), **keywords, **fused)
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(tiled_layers(), st.sampled_from(PASSES), st.integers(0, 999))
 def test_taps_as_channels(desc, pass_name, seed):
     assume(offers(pass_planner(desc, pass_name, host_target(), 2, "direct"), "patch"))
@@ -60,7 +61,7 @@ def overlapping_layers(draw):
     return ConvDescriptor((3, channels, 4, width), filter_shape, relu_mask=draw(st.booleans()), **keywords), "bwd"
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(overlapping_layers(), st.integers(0, 999))
 def test_windows_computed_apart_and_added(case, seed):
     desc, pass_name = case
@@ -145,7 +146,7 @@ def test_blocked_copies_of_bytes_keep_zero_points_and_the_epilogue():
     check_exact(desc, "fwd", algorithm="winograd")
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(descriptors(typed=True, shapes=geometries()), st.integers(0, 999))
 def test_a_relu_mask_under_any_plan(desc, seed):
     desc = dataclasses.replace(desc, relu_mask=True)

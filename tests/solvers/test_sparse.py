@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import qemu
+from effort import examples
 from geometries import descriptors, geometries
 from harness import (
     assert_exact,
@@ -18,7 +19,7 @@ from harness import (
     small_integers,
     some_knobs,
 )
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import convplan
@@ -88,7 +89,7 @@ def check(desc, pass_name, seed, isa):
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "upd"])
-@settings(max_examples=30)
+@examples(30)
 @given(data=st.data(), seed=st.integers(0, 999), isa=st.sampled_from(list(host_targets())))
 def test_any_layer(pass_name, data, seed, isa):
     fused = pass_name == "fwd" and seed % 2 == 1
@@ -97,7 +98,7 @@ def test_any_layer(pass_name, data, seed, isa):
     check(desc, pass_name, seed, isa)
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(
     descriptors(typed=True, shapes=SHAPES, dtypes=("float32", "float32", "float64", "float16")),
     st.integers(0, 999),

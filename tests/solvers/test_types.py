@@ -4,9 +4,10 @@ import ctypes
 
 import numpy as np
 import pytest
+from effort import examples
 from geometries import descriptors
 from harness import check_exact, relative_error, run, small_integers, some_plan
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from reference import BINARY_OPS, POST_OPS
 
@@ -23,13 +24,13 @@ def check_some_plan(desc, pass_name, seed):
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@settings(max_examples=50)
+@examples(50)
 @given(descriptors(typed=True), SEEDS)
 def test_every_type(pass_name, desc, seed):
     check_some_plan(desc, pass_name, seed)
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(descriptors(typed=True, fused=True), SEEDS)
 def test_fused_epilogues(desc, seed):
     check_some_plan(desc, "fwd", seed)

@@ -2,9 +2,10 @@ import math
 
 import numpy as np
 import pytest
+from effort import examples
 from geometries import descriptors, geometries
 from harness import check_exact, pass_planner, relative_error, run, small_integers, some_plan
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import convplan
@@ -26,7 +27,7 @@ def test_matrices_describe_a_convolution(integer):
             np.testing.assert_allclose(np.einsum("pi,pt,pj->itj", a, g, b) / found.divisor, i + t == j, atol=1e-12)
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(descriptors(typed=True, fused=True, shapes=SHAPES, dtypes=["int8", "uint8"]), st.integers(0, 999))
 def test_bytes_stay_exact(desc, seed):
     pass_name = allowed_passes(desc)[:2][-(seed % 2)]
@@ -47,7 +48,7 @@ def test_bytes_stay_exact_up_to_the_most_channels_allowed(filter_value):
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@settings(max_examples=50)
+@examples(50)
 @given(descriptors(shapes=SHAPES), st.integers(0, 999))
 def test_any_valid_plan(pass_name, desc, seed):
     try:

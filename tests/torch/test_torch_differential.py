@@ -5,7 +5,6 @@ CONVPLAN_TRUST=long runs 30 times as many.
 
 import copy
 import math
-import os
 import random
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from effort import either
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
@@ -22,7 +22,7 @@ import convplan.torch as ours
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Initializing zero-element")
 
-FACTOR = 30 if os.environ.get("CONVPLAN_TRUST") == "long" else 1
+FACTOR = either(1, 30)
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
 

@@ -1,11 +1,11 @@
-"""Random models under the back end, against eager PyTorch. With CONVPLAN_TRUST=long there are many more."""
+"""Random models under the back end, against eager PyTorch."""
 
 import copy
-import os
 import random
 
 import pytest
 import torch
+from effort import either
 from poisoning import poisoned_arena  # noqa: F401
 from random_models import RandomModel
 from torch.testing import assert_close
@@ -14,7 +14,7 @@ from torch_fixtures import fresh_torch  # noqa: F401
 import convplan.torch
 
 pytestmark = pytest.mark.usefixtures("poisoned_arena")
-SEEDS = range(300 if os.environ.get("CONVPLAN_TRUST") == "long" else 8)
+SEEDS = range(either(8, 300))
 
 
 def assert_alike(found, wanted):

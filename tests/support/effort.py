@@ -1,4 +1,4 @@
-"""How much each test does: a seeded sample in CI, and everything in the long form."""
+"""How much each test does: a seeded sample in CI, and far more with CONVPLAN_TRUST=long."""
 
 import os
 import random
@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
 
 LONG = os.environ.get("CONVPLAN_TRUST") == "long"
 PASSES = ("fwd", "bwd", "upd")
@@ -15,6 +16,11 @@ PASSES = ("fwd", "bwd", "upd")
 
 def either(quick, long):
     return long if LONG else quick
+
+
+def examples(quick, times=15):
+    """Sets how many cases a property test draws. The long form draws `times` as many."""
+    return settings(max_examples=either(quick, quick * times))
 
 
 def batches(cases, quick, size=200):
@@ -28,7 +34,7 @@ def batches(cases, quick, size=200):
 def in_new_process(*bodies, seconds=240):
     """Runs code where a crash, a hang or a limit on memory harms nothing else. It must leave stderr empty."""
     code = "".join(map(textwrap.dedent, bodies))
-    paths = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "support"), os.environ.get("PYTHONPATH", "")]
+    paths = [str(Path(__file__).parents[1] / "trust"), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
     result = subprocess.run(
         [sys.executable, "-X", "faulthandler", "-W", "ignore::DeprecationWarning", "-c", code],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
