@@ -97,6 +97,8 @@ def _on_convplan(input: Any, weight: Any, bias: Any, arguments: Arguments, modul
             f"but got input of size {list(input.shape)} and weight of size {list(weight.shape)}"
         )
     geometry = _geometry(arguments, weight.shape[2:])
+    if torch.compiler.is_dynamo_compiling():  # it lets `convolve` catch a refusal from here, but not from the operator
+        geometry.output_sizes(input.shape[-rank:], weight.shape[2:])
     run = ops.conv if _needs_dispatcher(input, weight, bias) else ops.run_conv
     if input.dim() == rank + 2:
         result = run(input, weight, bias, *geometry)

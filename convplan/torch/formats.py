@@ -90,11 +90,12 @@ def result_formats(x: Any, w: Any, output_shape: Sequence[int], geometry: Geomet
         output_shape = [*output_shape[:2], 1, output_shape[2]]
     else:
         image = padded
-    if not _either_looks_channels_last(image, weight):
+    is_asked_for = _either_looks_channels_last(image, weight)
+    if not (is_asked_for or _a_group_looks_channels_last(image, geometry.groups)):
         return ChannelsLast()
 
     kernel = _kernel(x, w, padded.shape, padding, geometry)
-    image, weight = (form.contiguous(channels_last=kernel != "NnpackSpatial") for form in (image, weight))
+    image, weight = (form.contiguous(is_asked_for and kernel != "NnpackSpatial") for form in (image, weight))
     if kernel in _KERNELS_THAT_FOLLOW and x.dtype != torch.float64 and _either_looks_channels_last(image, weight):
         found = ChannelsLast(True, True, True)
     elif kernel in _KERNELS_FOR_ONE_GROUP and x.is_cpu:
@@ -110,6 +111,11 @@ def result_formats(x: Any, w: Any, output_shape: Sequence[int], geometry: Geomet
 
 def _either_looks_channels_last(x: _Form, w: _Form) -> bool:
     return x.looks_channels_last() or w.looks_channels_last()
+
+
+def _a_group_looks_channels_last(x: _Form, groups: int) -> bool:
+    """That of a single pixel can, though the whole does not."""
+    return groups > 1 and x.contiguous(channels_last=False).one_group(1, groups).looks_channels_last()
 
 
 def _padded(x: _Form, geometry: Geometry) -> tuple[_Form, list[int]]:

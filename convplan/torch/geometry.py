@@ -51,7 +51,6 @@ class Geometry(NamedTuple):
 
     def output_shape(self, input: Any, weight: Any, bias: Any) -> list[int]:
         """Raises on whatever PyTorch's own convolution would refuse."""
-        self._check_numbers(input.dim() - 2)
         _check_types(input, weight, bias)
 
         def mistake(problem: str) -> ArgumentError:
@@ -70,8 +69,11 @@ class Geometry(NamedTuple):
             raise mistake(f"input to have {reads} channels, but got {input.shape[1]}")
         if bias is not None and bias.shape != (writes,):
             raise mistake(f"bias of size [{writes}], but got {list(bias.shape)}")
-        sizes = map(self._output_size, range(input.dim() - 2), input.shape[2:], weight.shape[2:])
-        return [input.shape[0], writes, *sizes]
+        return [input.shape[0], writes, *self.output_sizes(input.shape[2:], weight.shape[2:])]
+
+    def output_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
+        self._check_numbers(len(sizes))
+        return [self._output_size(axis, size, kernel[axis]) for axis, size in enumerate(sizes)]
 
     def _check_numbers(self, rank: int) -> None:
         for name, least in (("stride", 1), ("dilation", 1), ("padding", 0), ("output_padding", 0)):

@@ -19,6 +19,7 @@ from torch.testing import assert_close
 from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan.torch as ours
+from convplan.memory.strides import memory_order, runs_along_channels
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Initializing zero-element")
 
@@ -166,7 +167,15 @@ def test_functions_modules_and_convert(seed):
         check(found, wanted, case)
 
 
-@pytest.mark.parametrize("first", range(0, 1600 * FACTOR, 200))
+def may_crash_onednn(case):
+    """PyTorch 2.13 alone can end the process where a strided pointwise filter meets nothing but padding."""
+    module = case.module
+    axes = zip(case.x.shape[-len(module.stride) :], module.kernel_size, module.stride, strict=True)
+    return any(size == taps == 1 < stride for size, taps, stride in axes)
+
+
+# Seed 51,131 has a group of one pixel, which alone looks channels-last.
+@pytest.mark.parametrize("first", sorted({*range(0, 1600 * FACTOR, 200), 41_000}))
 def test_strides_and_exceptions_of_many_more(first, monkeypatch):
     """Without kernels, which take all the time."""
 
@@ -176,7 +185,7 @@ def test_strides_and_exceptions_of_many_more(first, monkeypatch):
     monkeypatch.setattr("convplan.oneshot.checked_call.CheckedCall.run", empty_result)
     for seed in range(10_000 + first, 10_200 + first):
         case = draw(seed)
-        with torch.backends.mkldnn.flags(enabled=seed % 5 > 0, allow_tf32=None):
+        with torch.backends.mkldnn.flags(enabled=seed % 5 > 0 and not may_crash_onednn(case), allow_tf32=None):
             wanted = module_outcome(case.module, case.x)
             found = module_outcome(ours.convert(case.module), case.x)
             if both_succeed(found, wanted, case):
@@ -200,7 +209,13 @@ def test_fake_operators_have_the_strides_of_eager_pytorch():
         assert (y.shape, y.stride()) == (wanted[0].shape, wanted[0].stride()), case
 
 
-@pytest.mark.parametrize("seed", range(1000, 1000 + 24 * FACTOR))
+def in_its_own_format(x):
+    last = x.dim() > 2 and runs_along_channels(x.shape, x.stride())
+    return torch.empty_permuted(x.shape, memory_order(x.dim(), last))
+
+
+# 1123 pads before its convolution, 1255 has no batch axis, and 1457 has an empty result.
+@pytest.mark.parametrize("seed", sorted({*range(1000, 1000 + 24 * FACTOR), 1123, 1255, 1457}))
 def test_the_back_end(seed):
     case, chance = draw(seed), random.Random(-seed)
     backward, activation = chance.random() < 0.4, chance.choice([nn.Identity(), nn.Tanh()])
@@ -217,7 +232,11 @@ def test_the_back_end(seed):
             return
         assert both_succeed(found, wanted, case)
         check_values(found, wanted, case)
-        assert list(map(telling_strides, found)) == list(map(telling_strides, wanted)), case
+        allowed = [[telling_strides(each)] for each in wanted]
+        is_read_directly = case.x.dim() == case.module.weight.dim() and case.module.padding_mode == "zeros"
+        if len(wanted) > 1 and not is_read_directly:  # then its gradient may have its own format
+            allowed[1].append(telling_strides(in_its_own_format(case.x)))
+        assert all(telling_strides(each) in strides for each, strides in zip(found, allowed, strict=True)), case
 
 
 X, W = torch.arange(100.0).reshape(1, 4, 5, 5).cos(), torch.arange(144.0).reshape(4, 4, 3, 3).sin()
