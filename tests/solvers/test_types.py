@@ -126,3 +126,16 @@ def test_a_residual_and_a_result_with_scales_of_their_own(geometry, keywords):
     fused = {"scaled": True, "bias": True, "post_ops": ["add", ("clamp", -20, 90)]}
     desc = ConvDescriptor.parse(f"mb2ih7{geometry}", dtype="uint8", output_dtype="uint8", **fused, **keywords)
     check_exact(desc, "fwd", seed=len(geometry))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"output_dtype": "int32"},
+        {"output_dtype": "uint8", "stats": "batch"},
+        {"output_dtype": "int32", "scaled": True, "bias": True, "post_ops": ["add", "add"]},
+    ],
+    ids=["exact", "statistics", "scaled"],
+)
+def test_integer_sums_too_large_for_float32(keywords):
+    check_exact(ConvDescriptor((2, 4096, 3), (9, 4096, 1), dtype="uint8", filter_dtype="uint8", **keywords), "fwd")

@@ -131,18 +131,24 @@ def expected(desc, pass_name, data):
     bias = given["bias"].reshape(-1, *spatial) if pass_name == "fwd" and desc.bias else 0
     if desc.bias_dtype == "int32":
         value, bias = value + bias, 0
+
+    def rounded(value):
+        """After an integer sum, each step is in float32, which shows above 2**24. Unscaled int32 results stay exact."""
+        is_rounded = exact is np.int64 and (desc.scaled or data[role].dtype != np.int32)
+        return value.astype(np.float32).astype(np.float64) if is_rounded else value
+
     if exact is np.int64:
-        value = value.astype(np.int32)
+        value = rounded(value.astype(np.int32))
     if desc.scaled:
         value = value * given["scale"].reshape(-1, *spatial)
     scale = given["output_scale"][0] if "output_scale" in given else 1
-    value = value + bias + ((given[role] - zero_point) * scale if pass_name in desc.accumulate else 0)
+    value = rounded(rounded(value + bias) + ((given[role] - zero_point) * scale if pass_name in desc.accumulate else 0))
     if pass_name == "bwd" and desc.relu_mask:
         value = np.where(given["input"] <= 0, 0, value)
     for name, *numbers in desc.post_ops:
         value = value.astype(np.float64)
         binary = BINARY_OPS.get(name)
-        value = binary(value, _real_residual(desc, given)) if binary else POST_OPS[name](value, *numbers)
+        value = rounded(binary(value, _real_residual(desc, given)) if binary else POST_OPS[name](value, *numbers))
     found["value"], found[role] = (
         value,
         stored(value / scale if scale != 1 else value, data[role].dtype.name, zero_point),
