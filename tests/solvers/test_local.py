@@ -191,3 +191,12 @@ def test_a_models_filter_is_judged_by_all_its_elements(dtype):
     assert judged(ordinary, (slice(None), 5, 2), 0) == "direct"
     assert judged(whole) == judged(np.full((8, 6, 3, 3), 1 / 9)) == "direct"
     assert judged(whole, (7, 5, 2, 2), 0.5) == judged(ordinary, (0, 0), np.nan) == "auto"
+
+
+def test_a_plan_whose_local_form_would_be_too_inexact_is_followed_but_never_chosen():
+    desc = ConvDescriptor((1, 4, 6, 9, 9), (4, 4, 4, 7, 7), padding=[(3, 0), 3, 3])
+    plan = convplan.make_plan(desc, passes="fwd", algorithm="winograd")
+    assert "would be kept, but for this plan" in convplan.explain(desc, passes="fwd", plan=plan)
+    with pytest.raises(convplan.DescriptorError, match="not local"):
+        convplan.make_plan(desc, passes="fwd", plan=plan, algorithm="local")
+    assert all(each.knobs("fwd").get("tile_outputs", (1,))[0] == 1 for each in convplan.candidates(desc, "fwd"))

@@ -35,7 +35,7 @@ _SEGMENT_TAPS = (3, 4)
 
 
 class AxisTiling:
-    def __init__(self, problem: Contraction, axis: Axis, size: int) -> None:
+    def __init__(self, problem: Contraction, axis: Axis, size: int, may_be_local: bool = True) -> None:
         """`size` is the number of outputs of one tile, in one phase."""
         self.axis = axis
         self.size = size
@@ -48,7 +48,7 @@ class AxisTiling:
             self.segments, self.taps = _segments(problem, axis)  # of one phase, and the taps in each
             self.phases = axis.stride if self.backward else min(axis.stride, axis.taps)
             is_integer = not problem.total.is_float
-            self.matrices = filtering(size, self.taps, is_integer, with_zero=axis.local and size == 2)
+            self.matrices = filtering(size, self.taps, is_integer, with_zero=may_be_local and axis.local and size == 2)
         self.source_phases = self.segments * (1 if self.backward else self.phases)
         self.result_phases = self.phases if self.backward else 1
         self.points = len(self.matrices.inputs)
@@ -117,14 +117,21 @@ class Tiling:
         self.problem = problem
         self.sizes = tuple(sizes)
         self.axes = [AxisTiling(problem, axis, size) for axis, size in zip(problem.axes, sizes, strict=True)]
+        # A local transform magnifies errors more. Where that is too much, a user's own plan gets the usual one.
+        self._gave_up_locality = any(axis.local for axis in problem.axes) and self.amplification > _MAX_AMPLIFICATION
+        if self._gave_up_locality:
+            self.axes = [AxisTiling(problem, each.axis, each.size, may_be_local=False) for each in self.axes]
         self.points = math.prod(axis.points for axis in self.axes)
         self.source_phases = math.prod(axis.source_phases for axis in self.axes)  # with the segments
         self.result_phases = math.prod(axis.result_phases for axis in self.axes)
         self.phases = self.source_phases * self.result_phases
         self.per_image = math.prod(axis.count for axis in self.axes)
-        self.amplification = math.prod(axis.matrices.amplification for axis in self.axes)
         self.divisor = math.prod(axis.matrices.divisor for axis in self.axes)
         self.point = whole("point", self.points)
+
+    @property
+    def amplification(self) -> float:
+        return math.prod(axis.matrices.amplification for axis in self.axes)
 
     @property
     def slices(self) -> int:
@@ -235,7 +242,7 @@ class Tiling:
 
     def is_local(self) -> bool:
         """Whether it keeps each result to its own window, along the axes that ask for that."""
-        return all(_is_local(self.problem, axis.axis, axis.size) for axis in self.axes)
+        return not self._gave_up_locality and all(_is_local(self.problem, axis.axis, axis.size) for axis in self.axes)
 
     def _growth(self, side: Side) -> float:
         """The most that the transform of one side can multiply a magnitude by."""
@@ -265,7 +272,7 @@ def tilings(problem: Contraction) -> Iterator[Tiling]:
     """From the smallest, whose filter takes least memory, to the one with the fewest products."""
     options = [_useful_sizes(problem, axis) for axis in problem.axes]
     every = [Tiling(problem, sizes) for sizes in itertools.product(*options) if max(sizes) > 1]
-    found = [tiling for tiling in every if tiling.is_sound()]
+    found = [tiling for tiling in every if tiling.is_sound() and tiling.is_local()]
     fewest = math.inf
     for tiling in sorted(found, key=lambda tiling: (tiling.points, tiling.per_image, tiling.amplification)):
         if tiling.points * tiling.per_image < 0.95 * fewest:
