@@ -379,7 +379,7 @@ def _term_in_words(term: Term, weight: int) -> str:
 
 
 def _bracketed(text: str) -> str:
-    return f"({text})" if " " in text else text
+    return f"({text})" if " " in text or text.startswith("-") else text
 
 
 def _formula(expression: Index) -> tuple[Any, ...]:

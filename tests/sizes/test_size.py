@@ -53,6 +53,11 @@ def test_arithmetic_agrees_with_numbers_and_keeps_to_its_bounds(recipe):
         assert low <= wanted <= high
 
 
+def test_a_negated_size_keeps_its_sign_inside_a_division():
+    for size, wanted in ((WIDTH + -HEIGHT // 2, 6), (WIDTH + -HEIGHT % 4, 9)):
+        assert eval(repr(size), {"height": 3, "width": 8}) == wanted
+
+
 def test_equal_sizes_are_written_alike():
     assert ((HEIGHT - 1) // 2 + 1 - 1) // 2 + 1 == (HEIGHT + 3) // 4
     assert 16 * (HEIGHT + 2) * WIDTH == WIDTH * (16 * HEIGHT + 32)
