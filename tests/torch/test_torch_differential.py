@@ -148,9 +148,16 @@ def check(found, wanted, case):
         check_values(found, wanted, case)
 
 
+def allow_onednn(monkeypatch, case, wanted=True):
+    """Never for a strided pointwise filter: on some of those PyTorch 2.13 alone corrupts the heap."""
+    may_crash = max(case.module.kernel_size) == 1 < max(case.module.stride)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", wanted and not may_crash)
+
+
 @pytest.mark.parametrize("seed", range(60 * FACTOR))
-def test_functions_modules_and_convert(seed):
+def test_functions_modules_and_convert(seed, monkeypatch):
     case = draw(seed)
+    allow_onednn(monkeypatch, case)
     wanted = module_outcome(case.module, case.x)
     converted = ours.convert(copy.deepcopy(case.module))
     converted.weight = case.module.weight  # a copy may have other strides
@@ -167,13 +174,6 @@ def test_functions_modules_and_convert(seed):
         check(found, wanted, case)
 
 
-def may_crash_onednn(case):
-    """PyTorch 2.13 alone can end the process where a strided pointwise filter meets nothing but padding."""
-    module = case.module
-    axes = zip(case.x.shape[-len(module.stride) :], module.kernel_size, module.stride, strict=True)
-    return any(size == taps == 1 < stride for size, taps, stride in axes)
-
-
 # Seed 51,131 has a group of one pixel, which alone looks channels-last.
 @pytest.mark.parametrize("first", sorted({*range(0, 1600 * FACTOR, 200), 41_000}))
 def test_strides_and_exceptions_of_many_more(first, monkeypatch):
@@ -185,11 +185,11 @@ def test_strides_and_exceptions_of_many_more(first, monkeypatch):
     monkeypatch.setattr("convplan.oneshot.checked_call.CheckedCall.run", empty_result)
     for seed in range(10_000 + first, 10_200 + first):
         case = draw(seed)
-        with torch.backends.mkldnn.flags(enabled=seed % 5 > 0 and not may_crash_onednn(case), allow_tf32=None):
-            wanted = module_outcome(case.module, case.x)
-            found = module_outcome(ours.convert(case.module), case.x)
-            if both_succeed(found, wanted, case):
-                check_strides(found, wanted, case)
+        allow_onednn(monkeypatch, case, wanted=seed % 5 > 0)
+        wanted = module_outcome(case.module, case.x)
+        found = module_outcome(ours.convert(case.module), case.x)
+        if both_succeed(found, wanted, case):
+            check_strides(found, wanted, case)
 
 
 def test_fake_operators_have_the_strides_of_eager_pytorch():
@@ -216,8 +216,9 @@ def in_its_own_format(x):
 
 # 1123 pads before its convolution, 1255 has no batch axis, and 1457 has an empty result.
 @pytest.mark.parametrize("seed", sorted({*range(1000, 1000 + 24 * FACTOR), 1123, 1255, 1457}))
-def test_the_back_end(seed):
+def test_the_back_end(seed, monkeypatch):
     case, chance = draw(seed), random.Random(-seed)
+    allow_onednn(monkeypatch, case)
     backward, activation = chance.random() < 0.4, chance.choice([nn.Identity(), nn.Tanh()])
     model = nn.Sequential(case.module, activation)
     wanted = module_outcome(model, case.x, backward)
