@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import os
 
 import ml_dtypes  # noqa: F401  (lets tests name bfloat16 and float8 to NumPy)
@@ -47,6 +48,7 @@ def count_layer_passes(monkeypatch, record_property):
     """Counts each pass of each layer once at each size, however often it runs in this process."""
     real, count = Layer.execute, 0
 
+    @functools.wraps(real)  # test_release.py reads its signature
     def execute(layer, pass_name, **options):
         nonlocal count
         real(layer, pass_name, **options)
