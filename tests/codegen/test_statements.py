@@ -253,12 +253,16 @@ def test_a_contract_keeps_unfinished_sums_apart_until_the_last_chunk(target):
     assert_array_equal(c, np.maximum(a @ b, 0))
 
 
-def dot_product_atom(target, a, b, total):
-    """One that takes these very types, several neighbouring elements at a time."""
-    for atom in atoms_for(target, a, b, total):
-        if atom.depth > 1 and (atom.a, atom.b) == (a, b):
-            return atom
-    pytest.skip(f"{target.isa} has no dot product of {a.name} and {b.name}")
+def on_dot_products(*types):
+    """Parametrises a test over this machine's atoms that take these very types, several neighbours at a time."""
+    cases = [
+        pytest.param(target, atom, id=f"{target.isa}-{a.name}-{b.name}-{atom.name}")
+        for target in host_targets().values()
+        for a, b, total in types
+        for atom in atoms_for(target, a, b, total)
+        if atom.depth > 1 and (atom.a, atom.b) == (a, b)
+    ]
+    return pytest.mark.parametrize(("target", "atom"), cases)
 
 
 def multiply_by_dot_products(target, atom, a, b, zero_point=None):
@@ -285,20 +289,15 @@ def multiply_by_dot_products(target, atom, a, b, zero_point=None):
     return c
 
 
-@pytest.mark.parametrize(
-    ("a_type", "b_type", "total"),
-    [(INT16, INT16, INT32), (UINT8, INT8, INT32), (INT8, INT8, INT32), (BFLOAT16, BFLOAT16, FLOAT32)],
-    ids=lambda element: element.name,
-)
-def test_a_deep_atom_sums_neighbouring_elements(target, a_type, b_type, total):
-    atom = dot_product_atom(target, a_type, b_type, total)
-    a = numbers(7, 24, dtype=a_type.dtype, low=-100 if a_type.signed else 0, high=100)
-    b = numbers(24, 32, dtype=b_type.dtype)
+@on_dot_products((INT16, INT16, INT32), (UINT8, INT8, INT32), (INT8, INT8, INT32), (BFLOAT16, BFLOAT16, FLOAT32))
+def test_a_deep_atom_sums_neighbouring_elements(target, atom):
+    a = numbers(7, 24, dtype=atom.a.dtype, low=-100 if atom.a.signed else 0, high=100)
+    b = numbers(24, 32, dtype=atom.b.dtype)
     assert_array_equal(multiply_by_dot_products(target, atom, a, b), a.astype(int) @ b.astype(int))
 
 
-def test_a_contract_subtracts_a_zero_point(target):
-    atom = dot_product_atom(target, UINT8, INT8, INT32)
+@on_dot_products((UINT8, INT8, INT32))
+def test_a_contract_subtracts_a_zero_point(target, atom):
     a = numbers(7, 24, dtype="uint8", low=0, high=256)
     b = numbers(24, 32, dtype="int8", low=-128, high=128)
     assert_array_equal(multiply_by_dot_products(target, atom, a, b, zero_point=131), (a.astype(int) - 131) @ b)
