@@ -38,19 +38,27 @@ def load_cupy() -> Any:
 
 def open_gpu(number: int | None = None) -> Gpu:
     """The card with this number, or the current one."""
-    runtime = load_cupy().cuda.runtime
+    if number is None:
+        number = _ask(load_cupy().cuda.runtime.getDevice)
+    with _opening:
+        return _opened(number)
+
+
+@functools.cache
+def _opened(number: int) -> Gpu:
+    count = _ask(load_cupy().cuda.runtime.getDeviceCount)
+    if number >= count:
+        raise UnsupportedError(f"there is no cuda:{number}; this process sees {count} GPUs, numbered from 0")
+    return Gpu(number)
+
+
+def _ask(question: Callable[[], int]) -> int:
     try:
-        count = runtime.getDeviceCount()
-        if number is None:
-            number = runtime.getDevice()
+        return question()
     except RuntimeError as error:
         raise UnsupportedError(
             f"CUDA finds no GPU ({error}); install an NVIDIA driver as new as CuPy's CUDA, or use device='cpu'"
         ) from None
-    if number >= count:
-        raise UnsupportedError(f"there is no cuda:{number}; this process sees {count} GPUs, numbered from 0")
-    with _opening:
-        return _opened(number)
 
 
 def gpu_holding(address: int) -> Gpu | None:
@@ -180,6 +188,3 @@ class _Working:
     def __exit__(self, *exception: object) -> None:
         if self._before != self._gpu.context:
             self._gpu.driver.ctxSetCurrent(self._before)
-
-
-_opened = functools.cache(Gpu)

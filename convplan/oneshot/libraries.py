@@ -91,7 +91,6 @@ class CuPy(NumPy):
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self._card = functools.cache(open_gpu)  # which asks the driver for its cards each time
 
     def plain(self, array: Any) -> Any:
         return array
@@ -114,7 +113,7 @@ class CuPy(NumPy):
 
     def at_work(self, like: Any) -> Any:
         # `with like.device` would leave a context on the card that was current before, used or not.
-        return self._card(like.device.id).current()
+        return open_gpu(like.device.id).current()
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return self.module.empty(shape, dtype)

@@ -192,7 +192,9 @@ def test_cuda_says_what_the_machine_lacks(machine, monkeypatch):
     assert "the driver refuses code" in refusal()
     machine.card["major"] = 7
     assert "Ampere" in refusal("cuda:1")
-    sys.modules["cupy"].cuda.runtime.getDeviceCount = no_driver
+    runtime = sys.modules["cupy"].cuda.runtime
+    runtime.getDevice = runtime.getDeviceCount = no_driver
+    assert "install an NVIDIA driver" in refusal("cuda:1")
     assert "install an NVIDIA driver" in refusal()
     del sys.modules["cupy"].cuda.Stream.from_external
     assert "CuPy 14" in refusal()
