@@ -29,6 +29,7 @@ from convplan.problem.descriptor import (
 from convplan.problem.passes import PASSES
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+_TYPES = ("dtype", "filter_dtype", "output_dtype", "grad_input_dtype", "grad_filter_dtype", "bias_dtype")
 _QUANTISED = (("int8", "uint8"), ("int32", "float32", "int8", "uint8"))
 # input type: (filter types, types that a pass can write)
 _COMBINATIONS = {
@@ -176,6 +177,8 @@ class ConvDescriptor(Descriptor):
         ones = (1,) * len(self.input_shape)
         plain = ConvDescriptor(ones, ones)
         changed = [f.name for f in fields(self)[2:] if getattr(self, f.name) != getattr(plain, f.name, None)]
+        if any(name in _TYPES for name in changed):  # their defaults follow one another, so float32 needs saying too
+            changed = [f.name for f in fields(self) if f.name in (*changed, *_TYPES)]
         keywords = "".join(f", {name}={getattr(self, name)!r}" for name in changed)
         return f"ConvDescriptor({self.input_shape}, {self.filter_shape}{keywords})"
 

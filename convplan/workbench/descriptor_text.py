@@ -1,13 +1,15 @@
-"""Reads a descriptor as Python spells it, such as `PoolDescriptor((8, 64, 56, 56), 3, stride=2)`. Nothing is run."""
+"""Writes and reads a descriptor as Python spells it, such as `PoolDescriptor((8, 64, 56, 56), 3)`. Nothing is run."""
 
 from __future__ import annotations
 
 import ast
 import inspect
 import math
+import operator
 import re
 from typing import Any
 
+from convplan.codegen.sizes import Size, larger, ranges_in, smaller, varies
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import Layout
 from convplan.problem.descriptor import Descriptor
@@ -15,6 +17,15 @@ from convplan.problem.kinds import OPERATIONS
 
 _LONGEST = 4096
 _WORDS = {"true": True, "false": False, "none": None, "inf": math.inf}
+# The operations of a formula over sizes.
+_ARITHMETIC: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_EXTREMES = {"min": smaller, "max": larger}
 
 
 def _short(name: str) -> str:
@@ -28,13 +39,23 @@ def is_descriptor(text: str) -> bool:
     return bool(re.match(r"\s*(convplan\.)?[A-Za-z]+\s*\(", text))
 
 
-def read_descriptor(text: str) -> Descriptor:
-    """Names may have any letter case, and leave out `Descriptor`."""
+def descriptor_text(desc: Descriptor) -> str:
+    """Its `repr`, with each size that can change spelt out, since the name alone does not give the range."""
+    sizes = {
+        name: f"Size({name!r}, {least}, {most}, typical={typical}, multiple_of={step})"
+        for name, least, most, typical, step in ranges_in(desc)
+    }
+    # A word that is no string, keyword or call.
+    return re.sub(r"(?<!['\w])\w+(?![\w'=(])", lambda word: sizes.get(word[0], word[0]), repr(desc))
+
+
+def read_descriptor(text: str, **defaults: Any) -> Descriptor:
+    """Names may have any letter case, and leave out `Descriptor`. `defaults` are for keywords that it does not give."""
     if len(text) > _LONGEST:
         raise DescriptorError(f"{shown(text)} is too long; a descriptor has at most {_LONGEST} characters")
     try:
         call = ast.parse(text.strip().replace("convplan.", ""), mode="eval").body
-        found: Descriptor = _called(call, _KINDS)
+        found: Descriptor = _called(call, _KINDS, **defaults)
     except DescriptorError:
         raise
     except (SyntaxError, TypeError, ValueError, MemoryError, RecursionError) as error:
@@ -45,7 +66,7 @@ def read_descriptor(text: str) -> Descriptor:
     return found
 
 
-def _called(call: ast.expr, kinds: dict[str, type]) -> Any:
+def _called(call: ast.expr, kinds: dict[str, type], **defaults: Any) -> Any:
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and _short(call.func.id) in kinds):
         raise ValueError(f"it must be one call of {', '.join(kind.__name__ for kind in kinds.values())}")
     kind = kinds[_short(call.func.id)]
@@ -54,7 +75,7 @@ def _called(call: ast.expr, kinds: dict[str, type]) -> Any:
     if len(keywords) < len(call.keywords):
         raise ValueError("a keyword is repeated")
     inspect.signature(kind).bind(*arguments, **keywords)  # for its message, which names the argument
-    return kind(*arguments, **keywords)
+    return kind(*arguments, **defaults | keywords)
 
 
 def _value(node: ast.expr) -> Any:
@@ -67,6 +88,18 @@ def _value(node: ast.expr) -> Any:
             return -_value(operand)
         case ast.Name(word):  # a shell may have taken a string's quotes
             return _WORDS.get(word.lower(), word)
+        case ast.BinOp(left, operation, right) if type(operation) in _ARITHMETIC:
+            if operands := _of_a_formula(left, right):
+                return _ARITHMETIC[type(operation)](*operands)
+        case ast.Call(ast.Name("min" | "max" as name), [left, right], []):
+            if operands := _of_a_formula(left, right):
+                return _EXTREMES[name](*operands)
         case ast.Call():
-            return _called(node, {"layout": Layout})
+            return _called(node, {"layout": Layout, "size": Size})
     raise ValueError(f"{ast.unparse(node)} is not a number, a string or a list")
+
+
+def _of_a_formula(*nodes: ast.expr) -> list[Any]:
+    """The operands, if they are whole numbers and at least one `Size`."""
+    values = [_value(node) for node in nodes]
+    return values if varies(*values) and all(isinstance(value, int | Size) for value in values) else []

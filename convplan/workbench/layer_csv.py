@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -15,7 +16,7 @@ from convplan.problem.descriptor import Descriptor
 from convplan.problem.passes import PASSES
 from convplan.workbench.descriptor_text import is_descriptor, read_descriptor
 from convplan.workbench.named_layer import NamedLayer, Remarks, at_line, count, type_keywords, type_name
-from convplan.workbench.problems import is_problem, read_problem
+from convplan.workbench.problems import is_problem, read_problem, shapes_text
 
 _HEADER_WITHIN = 200  # lines
 _AXES = ("d", "h", "w")
@@ -56,6 +57,11 @@ _OTHERS = {
     "pass": "passes",
     "notes": "note comment comments remark remarks description",
 }
+_KEYWORDS = ("layout", *(field.name for field in dataclasses.fields(ConvDescriptor)))
+# What the descriptor of a convolution's trial has, where it does not say.
+_TYPES_OF_TRIALS = dict.fromkeys(
+    ("filter_dtype", "output_dtype", "grad_input_dtype", "grad_filter_dtype", "bias_dtype"), "float32"
+)
 _NUMERIC = ("repeats", *_GEOMETRY)
 _SCIENTIFIC = re.compile(r"[+-]?\d{1,15}(?:[.,]\d{1,30})?[eE][+-]?\d{1,3}")
 _FLAGS = {**dict.fromkeys(("true", "yes", "y", "1"), True), **dict.fromkeys(("false", "no", "n", "0"), False)}
@@ -96,7 +102,10 @@ def read_table(
         with at_line(start + 1):
             headings = [cell.strip() for cell in next(rows)]
             columns = _columns(headings)
-        last_needed = max(i for i, name in enumerate(columns) if name == "problem" or name in _GEOMETRY)
+        for heading, name in zip(headings, columns, strict=True):
+            if not name and _squeezed(heading) in map(_squeezed, _KEYWORDS):
+                remarks.add("these columns are passed over; to give them, write the problem as a descriptor", heading)
+        last_needed = max(i for i, name in enumerate(columns) if name in ("problem", "descriptor", *_GEOMETRY))
         for raw in rows:
             cells = [cell.strip() for cell in raw]
             line = start + rows.line_num
@@ -110,7 +119,9 @@ def read_table(
                 if any(_swallows_a_row(cell, delimiter, last_needed) for cell in cells):
                     raise DescriptorError("a quoted cell that ends here takes in other rows; close its quote")
                 row = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
-                yield _layer(row, transposed)
+                if "name" in row:
+                    row["name"] = row["name"].removeprefix("'")  # the mark that keeps it text in a spreadsheet
+                yield layer_of_row(row, transposed)
             for name in _NUMERIC:
                 if _may_be_rounded(row.get(name, "")):
                     remarks.add("a spreadsheet may have rounded these numbers", f"{row[name]} (line {line})")
@@ -131,7 +142,10 @@ def _may_be_rounded(cell: str) -> bool:
 
 def _columns(headings: Sequence[str]) -> list[str]:
     """Our name for each column, or "" for one that is passed over."""
-    columns = [_COLUMNS.get(_squeezed(heading), "") for heading in headings]
+    squeezed = [_squeezed(heading) for heading in headings]
+    columns = [_COLUMNS.get(heading, "") for heading in squeezed]
+    if "descriptor" in squeezed and "benchdnn" in squeezed:  # as in a table of trials
+        columns[squeezed.index("descriptor")] = "descriptor"
     for i, (heading, name) in enumerate(zip(headings, columns, strict=True)):
         if name and name != "notes" and name in columns[:i]:
             raise DescriptorError(f"the columns {headings[columns.index(name)]!r} and {heading!r} both give the {name}")
@@ -148,14 +162,17 @@ def _columns(headings: Sequence[str]) -> list[str]:
     return columns
 
 
-def _layer(row: Mapping[str, str], transposed: bool | None) -> NamedLayer:
+def layer_of_row(row: Mapping[str, str], transposed: bool | None) -> NamedLayer:
+    """From the cells that are not empty, by our names for their columns."""
     if "transposed" in row:
         if row["transposed"].lower() not in _FLAGS:
             raise DescriptorError(f"transposed is {row['transposed']!r:.60}; use true or false")
         transposed = _FLAGS[row["transposed"].lower()]
     dtype = row.get("dtype", "float32")
-    if is_descriptor(row.get("problem", "")):
-        layer = NamedLayer(row["problem"], _described(row, transposed))
+    if "descriptor" in row:
+        layer = NamedLayer(row.get("problem", row["descriptor"]), _agreed(_of_a_trial(row), row, transposed))
+    elif is_descriptor(row.get("problem", "")):
+        layer = NamedLayer(row["problem"], _agreed(read_descriptor(row["problem"]), row, transposed))
     elif "problem" in row:
         layer = read_problem(row["problem"], transposed, **type_keywords(dtype))
     else:
@@ -163,16 +180,25 @@ def _layer(row: Mapping[str, str], transposed: bool | None) -> NamedLayer:
         shapes = ("x".join(map(str, shape)) for shape in (desc.input_shape, desc.filter_shape))
         layer = NamedLayer(" by ".join(shapes), desc)
     return NamedLayer(
-        row.get("name", layer.name).removeprefix("'"),  # the mark that keeps it text in a spreadsheet
+        row.get("name", layer.name),
         layer.descriptor,
         _count(row, "repeats", layer.repeats),
         some_of(re.findall(r"\w+", row.get("pass", "").lower()) or PASSES, "pass", PASSES),
     )
 
 
-def _described(row: Mapping[str, str], transposed: bool | None) -> Descriptor:
+def _of_a_trial(row: Mapping[str, str]) -> Descriptor:
+    text = row["descriptor"]
+    desc = read_descriptor(text, **_TYPES_OF_TRIALS if text.lower().startswith("convdescriptor") else {})
+    if "problem" in row and row["problem"].lower() != shapes_text(desc):
+        raise DescriptorError(
+            f"benchdnn is {shown(row['problem'])} and the descriptor has other shapes; empty one cell"
+        )
+    return desc
+
+
+def _agreed(desc: Descriptor, row: Mapping[str, str], transposed: bool | None) -> Descriptor:
     """A descriptor says everything, so the other cells can only agree with it."""
-    desc = read_descriptor(row["problem"])
     if type_name(row.get("dtype", desc.dtype)) != desc.dtype:
         raise DescriptorError(f"dtype is {shown(row['dtype'])} and the problem's is {desc.dtype}; give it once")
     if "transposed" in row and transposed != getattr(desc, "transposed", False):

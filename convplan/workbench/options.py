@@ -11,16 +11,16 @@ from typing import Any
 from convplan.bench.suites import SUITES
 from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.sizes import ranges_in
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.planning.decide import Heuristic
-from convplan.problem import benchdnn
-from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.workbench import plots
 from convplan.workbench.baselines import BASELINES
 from convplan.workbench.knob_setter import knob_setter
 from convplan.workbench.named_layer import NamedLayer, count
+from convplan.workbench.problems import problem_text
 from convplan.workbench.regret import layer_passes
 from convplan.workbench.report import Column
 from convplan.workbench.sources import read_layers
@@ -33,6 +33,12 @@ def work(source: str, options: Namespace) -> list[tuple[NamedLayer, str]]:
     passes = "fwd" if options.inference else options.passes.lower().replace(",", " ").split()
     if not (found := layer_passes(layers, passes)):
         raise DescriptorError(f"--match {options.match!r} and --passes leave no layer of {source} to run")
+    for layer, _ in found:
+        for size in ranges_in(layer.descriptor):
+            raise DescriptorError(
+                f"{source} has a layer with {size}, and the commands take fixed sizes; write a number in its place, "
+                "or use convplan.workbench from Python"
+            )
     return found
 
 
@@ -107,7 +113,7 @@ def identity(layer: NamedLayer, pass_name: str) -> dict[str, Any]:
     desc = layer.descriptor
     return {
         "name": layer.name,
-        "problem": (isinstance(desc, ConvDescriptor) and benchdnn.notation(desc)) or repr(desc),
+        "problem": problem_text(desc),
         "transposed": getattr(desc, "transposed", False),
         "dtype": desc.dtype,
         "repeats": layer.repeats,

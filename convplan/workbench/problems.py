@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import Any, NamedTuple
 
+from convplan.codegen.sizes import ranges_in
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.problem import benchdnn
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.workbench.named_layer import NamedLayer, count
+from convplan.problem.descriptor import Descriptor
+from convplan.workbench.descriptor_text import descriptor_text
+from convplan.workbench.named_layer import NamedLayer, count, type_keywords
 
 SAY_WHICH = "If it is transposed, say so with --transposed, or in a list with a line --deconv; if not, with --conv"
 _CHANNELS = re.compile(r"(?<![a-z])[io]c\s*\d", re.IGNORECASE)
@@ -40,6 +44,20 @@ def split_problem(text: str) -> Problem:
 def read_problem(text: str, transposed: bool | None, **types: Any) -> NamedLayer:
     problem = split_problem(text)
     return NamedLayer(problem.name, describe(problem.shape, transposed, **types), problem.repeats)
+
+
+def shapes_text(desc: Descriptor) -> str | None:
+    """In oneDNN's notation, if that has such a layer. It says nothing but the geometry, and not always all of that."""
+    return benchdnn.notation(desc) if isinstance(desc, ConvDescriptor) and not ranges_in(desc) else None
+
+
+def problem_text(desc: Descriptor) -> str:
+    """What reads back as `desc`, beside its type and whether it is transposed. The notation, where that does."""
+    if isinstance(desc, ConvDescriptor) and (shapes := shapes_text(desc)):
+        with contextlib.suppress(DescriptorError):
+            if read_problem(shapes, desc.transposed, **type_keywords(desc.dtype)).descriptor == desc:
+                return shapes
+    return descriptor_text(desc)
 
 
 def describe(shape: str, transposed: bool | None, batch: int | None = None, **types: Any) -> ConvDescriptor:

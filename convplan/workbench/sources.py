@@ -17,7 +17,7 @@ from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.conv_roles import allowed_passes
 from convplan.problem.passes import PASSES
-from convplan.workbench import benchdnn_lists, layer_csv, onednn_log, problems, text_files
+from convplan.workbench import benchdnn_lists, layer_csv, layer_json, onednn_log, problems, text_files
 from convplan.workbench.descriptor_text import is_descriptor, read_descriptor
 from convplan.workbench.named_layer import LAYOUTS, NamedLayer, Remarks, geometry_of, type_keywords, type_name
 
@@ -33,7 +33,7 @@ def read_layers(
     transposed: bool | None = None,
     sizes: Mapping[str, int] | None = None,
 ) -> list[NamedLayer]:
-    """The layers of a suite, a descriptor's text, a benchdnn string or list, an ONEDNN_VERBOSE log, a CSV or ONNX file.
+    """The layers of a suite, a descriptor's text, a benchdnn string or list, or a log, CSV, JSON or ONNX file.
 
     `batch`, `dtype` and `layout` override the source. `transposed` applies where the source does not say, and
     `sizes` are those of a model's open axes. Whatever is left out or changed is named in a warning.
@@ -62,10 +62,11 @@ def read_layers(
 
 def _changed(desc: Any, batch: int | None, dtype: str | None, layout: str | None) -> Any:
     changes: dict[str, Any] = {name: layout for name in LAYOUTS if layout and hasattr(desc, name)}
-    if dtype and isinstance(desc, ConvDescriptor):
+    is_retyped = dtype and type_name(str(dtype)) != desc.dtype
+    if is_retyped and isinstance(desc, ConvDescriptor):
         kept = {name: getattr(desc, name) for name in ("padding_mode", "bias", "post_ops", *LAYOUTS)}
         desc = ConvDescriptor(**geometry_of(desc), **kept, **type_keywords(str(dtype)))
-    elif dtype:
+    elif is_retyped:
         changes |= {name: None for name in ("output_dtype", "residual_dtype") if hasattr(desc, name)}
         changes["dtype"] = type_name(str(dtype))
     for name in ("input_shape", "residual_shape"):
@@ -125,6 +126,8 @@ def _text(path: Path, transposed: bool | None, remarks: Remarks) -> Iterator[Nam
     lines = text_files.read_lines(path)
     if onednn_log.is_log(lines):
         return onednn_log.read_log(lines, remarks)
+    if layer_json.is_json(lines):
+        return layer_json.read_json(lines, transposed)
     text_files.refuse_long_lines(lines)
     if header := layer_csv.find_header(lines):
         return layer_csv.read_table(lines, *header, transposed, remarks)

@@ -1,0 +1,57 @@
+"""Reads the layers back from a command's JSON, or from trials in JSON lines."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from convplan.layouts.errors import DescriptorError, shown
+from convplan.workbench import report, trial_files
+from convplan.workbench.layer_csv import layer_of_row
+from convplan.workbench.named_layer import NamedLayer
+
+_COLUMNS = ("name", "problem", "descriptor", "transposed", "dtype", "repeats", "pass")
+_KINDS = "give the --json of explain, bench or tune, or a file of trials"
+
+
+def is_json(lines: Sequence[str]) -> bool:
+    return next(filter(str.strip, lines), "").lstrip().startswith("{")
+
+
+def read_json(lines: Sequence[str], transposed: bool | None) -> Iterator[NamedLayer]:
+    rows = [row for document in _documents("\n".join(lines)) for row in _rows(document)]
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict) or not isinstance(row.get("problem", row.get("descriptor")), str):
+            raise DescriptorError(f"row {number} has no layer as text under problem or descriptor; {_KINDS}")
+        cells = {name: str(row[name]) for name in _COLUMNS if row.get(name) not in (None, "")}
+        if row.get("benchdnn"):
+            cells["problem"] = str(row["benchdnn"])
+        try:
+            yield layer_of_row(cells, transposed)
+        except DescriptorError as error:
+            raise DescriptorError(f"row {number}: {error}") from None
+
+
+def _documents(text: str) -> Iterator[Any]:
+    """One, or one for each line."""
+    decoder, end = json.JSONDecoder(), 0
+    while True:
+        while text[end : end + 1].isspace():
+            end += 1
+        if end == len(text):
+            return
+        try:
+            document, end = decoder.raw_decode(text, end)
+        except (ValueError, RecursionError) as error:
+            raise DescriptorError(f"it starts like JSON, but is damaged ({error}); write it again") from None
+        yield document
+
+
+def _rows(document: Any) -> list[Any]:
+    if not isinstance(document, dict) or not (isinstance(document.get("rows"), list) or "descriptor" in document):
+        raise DescriptorError(f"it is JSON without rows of layers; {_KINDS}")
+    known = report.FORMAT_VERSION if "rows" in document else trial_files.FORMAT_VERSION
+    if (version := document.get("version")) != known:
+        raise DescriptorError(f"it has version {shown(version)} and this convplan reads {known}; upgrade convplan")
+    return list(document.get("rows", [document]))
