@@ -13,6 +13,7 @@ from convplan import Layer
 from convplan.codegen import workshop
 from convplan.network import bands, schedule
 from convplan.planning import calibrated
+from convplan.tuning import other_programs
 
 # Seeded, and without shrinking: every example compiles kernels.
 settings.register_profile(
@@ -73,6 +74,17 @@ def session_cache_folder(tmp_path_factory):
 def no_helper_processes(monkeypatch):
     """The tests keep all cores busy, and a helper would not see what they patch."""
     monkeypatch.setattr(workshop, "JOBS_PER_HELPER", 10**9)
+
+
+@pytest.fixture(autouse=True)
+def no_other_programs(monkeypatch):
+    """The tests run beside each other, and would keep the tuner from saving."""
+    monkeypatch.setattr(other_programs, "_reading", lambda: None)
+
+
+@pytest.fixture
+def busy_machine(monkeypatch):
+    monkeypatch.setattr(other_programs.Watch, "is_disturbed", lambda watch: True)
 
 
 @pytest.fixture(autouse=True)

@@ -8,12 +8,14 @@ from __future__ import annotations
 import argparse
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from convplan.bench.layers import measure
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.passes import PASSES
+from convplan.tuning.other_programs import BUSY
 
 CLIFF = 3  # a larger jump is flagged
 _TYPES = ("bfloat16", "float16", "float64", "uint8")
@@ -85,6 +87,8 @@ def time_over_roof(case: Case) -> float:
     result = measure(desc, case.pass_name, beside_peers=False)
     if not result.is_right:
         raise AssertionError(f"{case} gives a wrong result")
+    if result.disturbed:
+        warnings.warn(f"{BUSY} as {case} was timed, so its jumps are unreliable", stacklevel=2)
     assert result.arithmetic_seconds and result.memory_seconds
     return max(result.seconds / max(result.arithmetic_seconds, result.memory_seconds), 1)
 

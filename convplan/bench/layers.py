@@ -20,6 +20,7 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import Descriptor
 from convplan.problem.kinds import operation_of
 from convplan.problem.roles import Role, total_element
+from convplan.tuning.other_programs import Watch
 from convplan.tuning.timing import Contender
 from convplan.tuning.trial_tensors import TrialTensors
 
@@ -37,6 +38,7 @@ class Measurement(NamedTuple):
     memory_seconds: float | None
     onednn_seconds: float | None
     direct_seconds: float | None  # of our best plan that makes every product, where that is to be shown
+    disturbed: bool  # by other programs
 
 
 def measure(desc: Descriptor, pass_name: str, beside_peers: bool, **options: Any) -> Measurement:
@@ -69,7 +71,9 @@ def measure(desc: Descriptor, pass_name: str, beside_peers: bool, **options: Any
                             others.enter_context(create_layer(desc, passes=pass_name, **direct))
                         )
         present = {name: run for name, run in runs.items() if run}
+        watch = Watch(layer.threads)
         seconds = dict(zip(present, timing.race(list(present.values())), strict=True))
+        disturbed = watch.is_disturbed()
         if "direct" in runs:  # the check is of the chosen plan's results
             layer.execute(pass_name)
         return Measurement(
@@ -82,6 +86,7 @@ def measure(desc: Descriptor, pass_name: str, beside_peers: bool, **options: Any
             seconds.get("copy"),
             seconds.get("onednn"),
             seconds.get("direct", seconds["ours"]) if "onednn" in seconds else None,
+            disturbed,
         )
 
 

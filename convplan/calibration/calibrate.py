@@ -9,25 +9,44 @@ from typing import NamedTuple
 
 from convplan.calibration.fitting import Errors, errors, fitted
 from convplan.calibration.measuring import Clock, Timed, timed_cases, with_measured_bandwidths
-from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.cpu.target import CpuTarget, host_target
+from convplan.planning import calibrated
+from convplan.tuning.other_programs import BUSY
 
 _MEASURING_SHARE = 0.88  # of the budget; the rest is for fitting
-_JUDGES = 4  # one case in this many is kept from the first fit
+_JUDGES = 4  # one case in this many is kept from the fit
+_LEAST_QUIET_SHARE = 0.75  # of the cases; the others are left out
+_ERRORS = ("median error", "mean regret", "worst regret")
 
 
 class Calibration(NamedTuple):
     target: CpuTarget  # with the new numbers
     timings: list[Timed]
-    # Of the built-in factors and of fitted ones, on cases that the fit did not see.
-    before: Errors
+    # Of the built-in numbers and any that are saved, and of the new ones, on cases that the fit did not see.
+    before: dict[str, Errors]
     after: Errors
     judges: int  # those cases
+    disturbed: bool  # by other programs, in too much of it to leave that out
+
+    @property
+    def objection(self) -> str | None:
+        """Why the new numbers must not replace those in use."""
+        if self.disturbed:
+            return f"{BUSY}; calibrate again when the machine is idle"
+        for numbers, theirs in self.before.items():
+            for words, old, new in zip(_ERRORS, theirs, self.after, strict=True):
+                if not new <= old:
+                    return (
+                        f"its {words} is {new:.2%}, and that of the {numbers} numbers {old:.2%}; "
+                        "keep those, or give a larger --budget"
+                    )
+        return None
 
 
 def calibrate(target: CpuTarget, threads: int, budget: float, report: Callable[[str], object]) -> Calibration:
     deadline = time.perf_counter() + _MEASURING_SHARE * budget
     clock = Clock(target, threads)
-    measured = with_measured_bandwidths(target, threads, clock)
+    measured, disturbed = with_measured_bandwidths(target, threads, clock)
     timings = []
     for each in timed_cases(target, threads, clock, deadline):
         timings.append(each)
@@ -35,8 +54,14 @@ def calibrate(target: CpuTarget, threads: int, budget: float, report: Callable[[
 
     report("fitting")
     measured = dataclasses.replace(measured, gigahertz=round(clock.hertz / 1e9, 3))
-    judges = timings[::_JUDGES]
-    others = [each for number, each in enumerate(timings) if number % _JUDGES]
-    before = errors(target, threads, judges)
-    after = errors(fitted(measured, threads, others), threads, judges)
-    return Calibration(fitted(measured, threads, timings), timings, before, after, len(judges))
+    cases = [each for each in timings if len(each.plans) > 1]  # a lone plan would have no regret, whatever the numbers
+    quiet = [each for each in cases if not each.disturbed]
+    disturbed |= len(quiet) < _LEAST_QUIET_SHARE * len(cases)
+    cases = cases if disturbed else quiet
+    judges = cases[::_JUDGES]
+    # There is no second fit to all the cases, so that the numbers that are judged are those that are saved.
+    new = fitted(measured, threads, [each for number, each in enumerate(cases) if number % _JUDGES])
+    before = {"built in": errors(target, threads, judges)}
+    if (in_use := calibrated.calibrated(host_target(target.isa))).numbers_from == str(calibrated.path()):
+        before["earlier"] = errors(in_use, threads, judges)
+    return Calibration(new, timings, before, errors(new, threads, judges), len(judges), disturbed)

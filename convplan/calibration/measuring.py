@@ -24,6 +24,7 @@ from convplan.problem.kinds import operation_of
 from convplan.problem.operation import PlanOptions
 from convplan.solvers.cost.cpu import Costs
 from convplan.tuning import timing
+from convplan.tuning.other_programs import Watch
 from convplan.tuning.search import Knobs, Search
 from convplan.tuning.trial_tensors import TrialTensors
 from convplan.tuning.trials import trial_layer
@@ -34,6 +35,7 @@ _CASES_AT_ONCE = 8  # are compiled by all cores, and then timed while the helper
 _WAKING_SECONDS = 0.5
 _NEARLY = 1.2  # times the usual time of the peak, which shows that all cores are at work
 _MOST_COPIED = 512 << 20
+_ATTEMPTS = 3  # at a bandwidth, since every estimate rests on it
 
 
 class Timed(NamedTuple):
@@ -43,6 +45,7 @@ class Timed(NamedTuple):
     plans: list[Knobs]
     cycles: list[float]
     spreads: list[float | None]
+    disturbed: bool = False
 
 
 def planner_of(case: Case, target: CpuTarget, threads: int) -> PassPlanner:
@@ -61,7 +64,7 @@ class Clock:
         run, operations = roofs.arithmetic_roof(target, atom, threads)
         instructions = operations / 2 / (target.vector_bytes // FLOAT32.size)
         self._cycles = Costs(target, threads).products(atom, instructions) / threads
-        self._peak = timing.Contender(run)
+        self._peak, self._threads = timing.Contender(run), threads
         self._turns: list[float] = []
         self._wait_for_all_cores(as_fast_as=0)
 
@@ -69,13 +72,15 @@ class Clock:
     def hertz(self) -> float:
         return self._cycles / statistics.median(self._turns)
 
-    def cycles(self, contenders: Sequence[timing.Contender]) -> tuple[list[float], list[float | None]]:
-        """Those of each contender, and the spread of its turns."""
+    def cycles(self, contenders: Sequence[timing.Contender]) -> tuple[list[float], list[float | None], bool]:
+        """Those of each contender, the spread of its turns, and whether other programs disturbed them."""
         self._wait_for_all_cores(as_fast_as=_NEARLY * self._cycles / self.hertz)
+        watch = Watch(self._threads)
         peak, *turns = timing.race([self._peak, *contenders], _ROUNDS)
         self._turns += peak
         first = self._cycles * timing.ratio(turns[0], peak)
-        return [first * timing.ratio(own, turns[0]) for own in turns], [timing.spread(own) for own in turns]
+        cycles = [first * timing.ratio(own, turns[0]) for own in turns]
+        return cycles, [timing.spread(own) for own in turns], watch.is_disturbed()
 
     def _wait_for_all_cores(self, as_fast_as: float) -> None:
         """A system may keep threads that have slept on one core for a while."""
@@ -85,16 +90,22 @@ class Clock:
         self._turns.append(seconds)
 
 
-def with_measured_bandwidths(target: CpuTarget, threads: int, clock: Clock) -> CpuTarget:
-    """Those of plain copies."""
+def with_measured_bandwidths(target: CpuTarget, threads: int, clock: Clock) -> tuple[CpuTarget, bool]:
+    """Those of plain copies, and whether other programs disturbed one."""
     in_l3 = min(max(target.l3 // 3, 3 * target.l2 * threads), _MOST_COPIED)
     in_memory = max(min(6 * target.l3, _MOST_COPIED), in_l3)
-    speeds = []
+    speeds, is_any_disturbed = [], False
     for size in (in_l3, in_memory):
-        (cycles,), _ = clock.cycles([timing.Contender(roofs.bandwidth_roof(target, size, threads))])
+        for _ in range(_ATTEMPTS):
+            (cycles,), _spreads, disturbed = clock.cycles(
+                [timing.Contender(roofs.bandwidth_roof(target, size, threads))]
+            )
+            if not disturbed:
+                break
+        is_any_disturbed |= disturbed
         speeds.append(float(f"{size / threads / cycles:.3g}"))
     roofs.bandwidth_roof.cache_clear()
-    return dataclasses.replace(target, l3_bytes_per_cycle=speeds[0], memory_bytes_per_cycle=speeds[1])
+    return dataclasses.replace(target, l3_bytes_per_cycle=speeds[0], memory_bytes_per_cycle=speeds[1]), is_any_disturbed
 
 
 def timed_cases(target: CpuTarget, threads: int, clock: Clock, deadline: float) -> Iterator[Timed]:

@@ -17,6 +17,7 @@ import torch
 from convplan.oneshot.cache import PLANS
 from convplan.torch import convert
 from convplan.torch.backend import compile_graph
+from convplan.tuning.other_programs import BUSY, Watch
 
 _REST_SECONDS = 0.2  # lets the previous contender's spinning threads fall asleep
 _TOLERANCE = 1e-3
@@ -144,10 +145,13 @@ def _race(contenders: Contenders, rounds: int, runs: int) -> tuple[dict[str, lis
     if not all(error < _TOLERANCE for error in errors.values()):
         raise SystemExit(f"a result differs from eager PyTorch's by more than {_TOLERANCE}: {errors}")
     turns: dict[str, list[float]] = {name: [] for name in contenders}
+    watch = Watch(torch.get_num_threads())
     for _ in range(rounds):
         for name, run in contenders.items():
             time.sleep(_REST_SECONDS)
             turns[name].append(min(_seconds(run) for _ in range(runs)))
+    if watch.is_disturbed():
+        print(f"DISTURBED: {BUSY}, so the next figures are unreliable, as is any mean of them")
     return turns, errors
 
 

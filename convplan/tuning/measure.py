@@ -21,6 +21,7 @@ from convplan.planning.saved import warn
 from convplan.problem.descriptor import Descriptor
 from convplan.problem.passes import PASSES
 from convplan.tuning import timing
+from convplan.tuning.other_programs import BUSY, Watch
 from convplan.tuning.search import Knobs
 from convplan.tuning.trial_tensors import TrialTensors
 from convplan.tuning.trials import Trial, failed_trial, timed_trial, trial_layer
@@ -51,6 +52,8 @@ def measure(
         experiment = _Experiment(planner, baseline, build)
         for first in range(0, len(whole_plans), _AT_ONCE):
             trials += experiment.trials(whole_plans[first : first + _AT_ONCE])
+    if disturbed := sum(trial.disturbed for trial in trials):
+        warn(f"{BUSY} in {disturbed} of {len(trials)} timings for {pass_name} of {desc}; repeat them when it is idle")
     return trials
 
 
@@ -79,7 +82,8 @@ class _Experiment:
         self._tensors = TrialTensors(baseline, planner.pass_name, planner.roles, planner.input_density)
         self._baseline = self._tensors.contender(baseline)
         self._expected = self._tensors.results(baseline)
-        self._seconds: float | None = None  # the baseline's
+        self._seconds: float | None = None  # the baseline's, in the first race
+        self._is_scale_disturbed = False  # which spoils every later time too
 
     def trials(self, plans: Sequence[Plan]) -> list[Trial]:
         planner = self._planner
@@ -92,10 +96,14 @@ class _Experiment:
                 except (ConvPlanError, MemoryError) as error:
                     warn(f"{plan} is not timed for {planner.pass_name} of {planner.operation.descriptor}: {error}")
                     found[number] = failed_trial(planner, plan, str(error))
+            watch = Watch(planner.threads)
             baseline, *turns = timing.race([self._baseline, *(contender for _, contender in ready.values())], _ROUNDS)
-        self._seconds = self._seconds or statistics.median(baseline)
+            disturbed = self._is_scale_disturbed or watch.is_disturbed()
+        if self._seconds is None:
+            self._seconds, self._is_scale_disturbed = statistics.median(baseline), disturbed
         for (number, (plan, _)), own in zip(ready.items(), turns, strict=True):
-            found[number] = timed_trial(planner, plan, self._seconds * timing.ratio(own, baseline), timing.spread(own))
+            seconds = self._seconds * timing.ratio(own, baseline)
+            found[number] = timed_trial(planner, plan, seconds, timing.spread(own), disturbed)
         return [found[number] for number in range(len(plans))]
 
     def _checked(self, plan: Plan, layers: contextlib.ExitStack) -> tuple[Plan, timing.Contender]:

@@ -81,7 +81,7 @@ class PassTuner:
             self._heat_seconds = max(time.perf_counter() - start, 0.8 * self._heat_seconds)
             report()
 
-    def run_final(self, deadline: float) -> None:
+    def run_final(self, deadline: float, least_rounds: int) -> None:
         """Time the best afresh, because the heats favour whoever was lucky in them."""
         deadline -= self._check_seconds
         places = int((deadline - time.perf_counter()) / (7 * self._turn_seconds)) - 1
@@ -89,7 +89,7 @@ class PassTuner:
         if not finalists:
             return
         contenders = [candidate.contender for candidate in (self.default, *finalists)]
-        baseline, *turns = timing.race(contenders, _FINAL_ROUNDS, deadline=deadline)
+        baseline, *turns = timing.race(contenders, _FINAL_ROUNDS, deadline=deadline, least=least_rounds)
         clearly_faster = []
         for finalist, own in zip(finalists, turns, strict=True):
             finalist.ratio, finalist.spread = timing.ratio(own, baseline), timing.spread(own)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 _BATCH_SECONDS = 0.0005  # long enough to hide the clock, and the wait for a GPU
 _TURN_SECONDS = 0.004
 _LEAST_GAIN = 0.02
-_LEAST_ROUNDS = 5
+LEAST_ROUNDS = 5  # that can show a gain
 
 
 class Contender:
@@ -40,9 +40,9 @@ class Contender:
 
 
 def race(
-    contenders: Sequence[Contender], rounds: int, *, deadline: float = math.inf, rest: float = 0
+    contenders: Sequence[Contender], rounds: int, *, deadline: float = math.inf, least: int = 1, rest: float = 0
 ) -> list[list[float]]:
-    """Each contender's turns, for one round and as many more as end before the deadline, by `time.perf_counter`."""
+    """Each contender's turns, for `least` rounds and all that end before the deadline, by `time.perf_counter`."""
     turns: list[list[float]] = [[] for _ in contenders]
     for number in range(rounds):
         start = time.perf_counter()
@@ -54,7 +54,7 @@ def race(
             turns[i].append(contenders[i].turn())
         now = time.perf_counter()
         round_seconds = now - start
-        if now + round_seconds > deadline:
+        if number + 1 >= least and now + round_seconds > deadline:
             break
     return turns
 
@@ -76,4 +76,4 @@ def is_clear_gain(turns: Sequence[float], baseline: Sequence[float]) -> bool:
     gain = statistics.median(gains)
     scatter = statistics.median(abs(each - gain) for each in gains)
     # A median's standard error is about 1.9 median deviations over the root of the count. This asks for 2.5 of them.
-    return len(gains) >= _LEAST_ROUNDS and gain > max(_LEAST_GAIN, 4.7 * scatter / math.sqrt(len(gains)))
+    return len(gains) >= LEAST_ROUNDS and gain > max(_LEAST_GAIN, 4.7 * scatter / math.sqrt(len(gains)))

@@ -36,14 +36,17 @@ class Trial(_Timing):
     traffic: float | None = None
     work_items: int | None = None
     spread: float | None = None  # the median deviation of its rounds, as a share. None after a single round
+    disturbed: bool = False  # whether other programs were seen on its cores as it was timed
     error: str | None = None  # why the plan was not timed. Then `seconds` and `cycles` are infinite
 
 
-def timed_trial(planner: PassPlanner, plan: Plan, seconds: float, spread: float | None) -> Trial:
+def timed_trial(
+    planner: PassPlanner, plan: Plan, seconds: float, spread: float | None, disturbed: bool = False
+) -> Trial:
     estimate = Candidate(planner.checked(plan.knobs(planner.pass_name)))
     trial = _trial(planner, plan, seconds, estimate.cycles)
     trial.arithmetic, trial.copying, trial.traffic = estimate.arithmetic, estimate.copying, estimate.traffic
-    trial.work_items, trial.spread = estimate.work_items, spread
+    trial.work_items, trial.spread, trial.disturbed = estimate.work_items, spread, disturbed
     return trial
 
 

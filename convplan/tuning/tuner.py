@@ -19,8 +19,10 @@ from convplan.planning.decide import decide
 from convplan.planning.explore import decided_for
 from convplan.planning.plan import Plan
 from convplan.problem.descriptor import Descriptor
+from convplan.tuning.other_programs import BUSY, Watch
 from convplan.tuning.pass_tuner import PassTuner
 from convplan.tuning.search import Knobs
+from convplan.tuning.timing import LEAST_ROUNDS
 from convplan.tuning.trials import Trial, timed_trial, trial_layer
 
 _AIM = 0.95  # of the budget, because the length of the last steps is only a guess
@@ -106,6 +108,7 @@ class _Tuner:
         incumbent = self._incumbent.knobs(name)
         planner.checked(incumbent)
         build = functools.partial(trial_layer, planner, device=self._device, flushes=self._flushes)
+        watch = Watch(planner.threads)
         tuning = PassTuner(planner, self._default.knobs(name), build)
 
         def report() -> None:
@@ -118,31 +121,48 @@ class _Tuner:
             try:
                 report()
                 tuning.run_heats([incumbent], deadline, report)
-                tuning.run_final(deadline)
+                tuning.run_final(deadline, LEAST_ROUNDS)  # with fewer, the default would win unchallenged
             except KeyboardInterrupt:
-                tuning.run_final(time.perf_counter() + _GRACE_SECONDS)
+                tuning.run_final(time.perf_counter() + _GRACE_SECONDS, least_rounds=1)
                 raise
         finally:
             tuning.close()
-            self._record(name, tuning, save)
+            self._record(name, tuning, save, watch.is_disturbed())
 
     def summary(self) -> str:
-        gains = ", ".join(f"{name} {speedup:.2f}x" for name, speedup in self.speedups.items())
+        gains = ", ".join(f"{name} {self._gain_in_words(name)}" for name in self.speedups)
         return f"timed {len(self.trials)} plans; over the heuristics: {gains or 'nothing to compare'}"
 
-    def _record(self, name: str, tuning: PassTuner, save: bool) -> None:
+    def _gain_in_words(self, name: str) -> str:
+        trials = [trial for trial in self.trials if trial.pass_name == name]
+        if len(trials) == 1 and self.plan.knobs(name) == self._default.knobs(name):
+            return "met no rival"
+        return f"{self.speedups[name]:.2f}x" + (" (disturbed)" if trials[0].disturbed else "")
+
+    def _record(self, name: str, tuning: PassTuner, save: bool, disturbed: bool) -> None:
         planner = self._planner.passes[name]
         default_seconds = tuning.default_seconds
         for candidate in tuning.candidates:
             plan = self._default.with_pass(name, candidate.knobs)
-            self.trials.append(timed_trial(planner, plan, default_seconds * candidate.ratio, candidate.spread))
+            seconds = default_seconds * candidate.ratio
+            self.trials.append(timed_trial(planner, plan, seconds, candidate.spread, disturbed))
         self._adopt(name, tuning.winner.knobs, 1 / tuning.winner.ratio)
-        if save:
+        if disturbed:
+            outcome = "the result is not saved" if save else "the result is unreliable"
+            layer = planner.operation.descriptor
+            saved.warn(f"{BUSY} as {name} of {layer} was tuned, so {outcome}; tune it again when the machine is idle")
+        if save and disturbed:
+            self._adopt_saved(name)
+        elif save:
             self._save(name, tuning)
 
     def _adopt(self, name: str, knobs: Knobs, speedup: float) -> None:
         self.plan = self.plan.with_pass(name, knobs)
         self.speedups[name] = speedup
+
+    def _adopt_saved(self, name: str) -> None:
+        if earlier := saved.find(self._planner.passes[name]):
+            self._adopt(name, earlier.knobs, earlier.speedup)
 
     def _save(self, name: str, tuning: PassTuner) -> None:
         planner = self._planner.passes[name]
@@ -153,9 +173,7 @@ class _Tuner:
         incumbent = self._incumbent.knobs(name)
         outdone = any(each.knobs == incumbent and each.ratio >= winner.ratio for each in tuning.candidates)
         try:
-            was_saved = saved.merge(saved.path(), [entry], replace=outdone)
-            earlier = None if was_saved else saved.find(planner)
-            if earlier:
-                self._adopt(name, earlier.knobs, earlier.speedup)
+            if not saved.merge(saved.path(), [entry], replace=outdone):
+                self._adopt_saved(name)
         except ConvPlanError as error:
             saved.warn(f"the tuning was not saved: {error}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -40,12 +41,14 @@ def tune(options: Namespace) -> int:
             for source, work in sources:
                 report.say(given.title(source, work, machine))
                 report.say("A heuristic's column is how much longer its choice takes.")
-                report.begin([*given.first_columns(work), *columns, Column("solver", "solver", 0)])
+                report.begin([*given.first_columns(work), *columns, Column("outcome", "solver", 0)])
                 for number, (layer, name) in enumerate(work, 1):
                     step = f"{number}/{len(work)}"
                     done.append(experiment.compare(layer, name, partial(_show, step)))
                     show_progress("")
-                    report.add(given.identity(layer, name) | _cells(done[-1]), step=step, label=given.label(layer))
+                    row = given.identity(layer, name) | _cells(done[-1])
+                    outcome = "  ".join(filter(None, [row["solver"], done[-1].doubt]))
+                    report.add(row, step=step, label=given.label(layer), outcome=outcome)
                 _show_summary(report, done[-len(work) :], names)
         finally:
             show_progress("")
@@ -56,8 +59,9 @@ def tune(options: Namespace) -> int:
             _show_summary(report, done, names)
         report.facts["mean_regret"] = {who: mean_regret(done, who) for who in names}
         report.facts["worst_regret"] = {who: max(regrets(done, who), default=None) for who in names}
+        report.facts["passes_in_mean"] = {who: len(regrets(done, who)) for who in names}
         report.facts["estimate_error"] = estimate_error(done)
-    if not options.no_save and saved.path().exists():
+    if not options.no_save and saved.path().exists() and not all(each.trials[0].disturbed for each in done):
         report.say(f"saved tuning: {saved.path()}")
     if folder:
         plots.plot_regret(done, folder / "regret.png")
@@ -72,22 +76,27 @@ def _show(step: str, line: str) -> None:
 
 def _cells(result: Comparison) -> dict[str, Any]:
     knobs = result.plan.knobs(result.pass_name)
+    known = {who: regret for who, regret in result.regret.items() if not math.isnan(regret) and not result.doubt}
     return {
         "trials": len(result.trials),
-        "ms": result.seconds * 1e3,
-        **{f"regret_{who}": None if math.isnan(regret) else regret for who, regret in result.regret.items()},
+        "ms": result.seconds * 1e3 if math.isfinite(result.seconds) else None,
+        **{f"regret_{who}": known.get(who) for who in result.regret},
         "solver": knobs["solver"],
         "knobs": knobs,
+        "disturbed": result.disturbed,
+        "doubt": result.doubt,
     }
 
 
 def _show_summary(report: Report, done: Sequence[Comparison], names: Sequence[str]) -> None:
     report.show(
-        {"label": "mean", **{f"regret_{who}": mean_regret(done, who) for who in names}, "solver": "(geometric)"}
+        {"label": "mean", **{f"regret_{who}": mean_regret(done, who) for who in names}, "outcome": "(geometric)"}
     )
     report.show({"label": "worst", **{f"regret_{who}": max(regrets(done, who), default=None) for who in names}})
+    for doubt, passes in Counter(each.doubt for each in done if each.doubt).items():
+        report.say(f"The means leave out {passes} of these {len(done)}: {doubt}.")
     for who in names:
-        if invalid := len(done) - len(regrets(done, who)):
+        if invalid := sum(who in each.invalid for each in done):
             report.say(f"{who} has no valid plan for {invalid} of these {len(done)}, which its mean leaves out.")
     if (error := estimate_error(done)) is not None:
         report.say(f"The estimates of all timed plans are off by {error:.0%} at the median.")
@@ -99,30 +108,33 @@ def calibrate(options: Namespace) -> int:
     threads, budget = checked_threads(options.threads, target), checked_budget(options.budget)
     file = options.trials and trial_files.checked_file(options.trials)
     with Report(options.style, machine=given.machine(target, options)) as report:
-        report.say(f"{report.facts['machine']}\nThis takes up to {budget:.0f} s. Run nothing else meanwhile.")
+        report.say(f"{report.facts['machine']}\nThis takes about {budget:.0f} s. Run nothing else meanwhile.")
         try:
             result = measure_and_fit(target, threads, budget, show_progress)
         finally:
             show_progress("")
-        report.say(f"measured: {result.target.speeds}")
+        report.say(f"measured: {result.target.speeds}" + ("  DISTURBED" if result.disturbed else ""))
         plans = sum(len(each.plans) for each in result.timings)
-        report.say(f"timed {plans} plans of {len(result.timings)} passes. On {result.judges} kept from a first fit:")
+        report.say(f"timed {plans} plans of {len(result.timings)} passes. On {result.judges} kept from the fit:")
         shares = {"estimate_error": "median error", "regret": "mean regret", "worst_regret": "worst regret"}
         report.begin(
             [Column("numbers", "numbers", 8), *(Column(key, words, 12, ".1%") for key, words in shares.items())]
         )
-        for numbers, errors in (("built in", result.before), ("fitted", result.after)):
-            report.add({"numbers": numbers, **dict(zip(shares, errors, strict=True))})
-        if not options.no_save:
+        for numbers, errors in (*result.before.items(), ("fitted", result.after)):
+            report.add({"numbers": numbers, **dict(zip(shares, errors, strict=True)), "disturbed": result.disturbed})
+        if objection := result.objection:
+            report.facts["objection"] = objection
+            saved.warn(f"the fit is not kept, because {objection}")
+        elif not options.no_save:
             calibrated.save(result.target)
             report.facts["saved"] = str(calibrated.path())
             report.say(f"saved: {calibrated.path()}")
     if file:
         trials = []
-        for case, plans_of_case, cycles, spreads in result.timings:
+        for case, plans_of_case, cycles, spreads, disturbed in result.timings:
             planner = planner_of(case, result.target, threads)
             for knobs, count, spread in zip(plans_of_case, cycles, spreads, strict=True):
                 seconds = count / (1e9 * result.target.gigahertz)
-                trials.append(timed_trial(planner, Plan({case.pass_name: knobs}), seconds, spread))
+                trials.append(timed_trial(planner, Plan({case.pass_name: knobs}), seconds, spread, disturbed))
         trial_files.write_trials(trials, file)
     return 0

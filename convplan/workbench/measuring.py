@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,14 +13,22 @@ from convplan.bench.layers import Measurement, has_pytorch, measure
 from convplan.planning.explore import target_of
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import Descriptor
+from convplan.tuning.other_programs import BUSY
 from convplan.workbench import options as given
 from convplan.workbench import plots, whole_models
+from convplan.workbench.descriptor_text import descriptor_text
 from convplan.workbench.named_layer import LAYOUTS, geometry_of, type_keywords
-from convplan.workbench.report import Column, Report, Row
+from convplan.workbench.report import Column, Report, Row, roof_cell
 
-_VERDICTS = [Column("share_of_roof", "of roof", 7, ".0%"), Column("roof", "", 6), Column("outcome", "solver", 0)]
-_ROOF = '"of roof" is the time of a direct convolution at the FMA peak, or of a copy of its bytes if longer, over ours.'
-_REMARKS = {True: "", False: "  WRONG", None: "  not checked"}
+_VERDICTS = [Column("share_of_roof", "of roof", 7, ".0%"), Column("roof", "", 7), Column("outcome", "solver", 0)]
+_ROOF = (
+    '"of roof" is the time of a direct convolution at the FMA peak, or of a copy of its bytes if longer, over ours. '
+    "With *, that is no limit for this plan: it does less work, or the roof was timed too slow."
+)
+_BARE = (
+    '"bare" layers are timed and checked with zero padding, the usual types for their input, and nothing fused, '
+    "as the peers have no more"
+)
 
 
 def bench(options: Namespace) -> int:
@@ -36,14 +45,25 @@ def bench(options: Namespace) -> int:
             speeds = _speed_columns(all(_flops(layer.descriptor) for layer, _ in work), peers)
             report.begin([*given.first_columns(work), Column("ms", "ms", 9, ".3f"), *speeds, *_VERDICTS])
             for number, (layer, name) in enumerate(work, 1):
-                result = measure(_bare(layer.descriptor), name, not options.alone, **keywords)
-                row = given.identity(layer, name) | _bench_cells(layer.descriptor, result)
-                outcome = result.solver + _REMARKS[result.is_right]
-                report.add(row, step=f"{number}/{len(work)}", label=given.label(layer), outcome=outcome)
+                timed = _bare(layer.descriptor)
+                result = measure(timed, name, not options.alone, **keywords)
+                row = given.identity(layer, name) | _bench_cells(timed, result)
+                row["timed_as"] = None if timed == layer.descriptor else descriptor_text(timed)
+                outcome = "  ".join([result.solver, *_remarks(row)])
+                step = f"{number}/{len(work)}"
+                report.add(row, step=step, label=given.label(layer), roof=roof_cell(row), outcome=outcome)
             report.show(_total(report.rows[-len(work) :]))
             report.say("")
         for line in _legend(peers, options):
             report.say(line)
+    if any(row["timed_as"] for row in report.rows):
+        warnings.warn(f"{_BARE}; convplan tune times them whole", stacklevel=2)
+    if disturbed := sum(row["disturbed"] for row in report.rows):
+        warnings.warn(
+            f"{BUSY} in {disturbed} of {len(report.rows)} timings, whose speeds and ratios can be off many times over; "
+            "repeat them when the machine is idle",
+            stacklevel=2,
+        )
     if folder:
         title = f"{', '.join(sources)}\n{machine}"
         plots.plot_speed(report.rows, title, folder / "speed.png")
@@ -52,6 +72,17 @@ def bench(options: Namespace) -> int:
             plots.plot_roofline(convolutions, title, folder / "roofline.png")
             report.say(f"wrote {folder / 'roofline.png'}")
     return int(not are_models_right or any(row["correct"] is False for row in report.rows))
+
+
+def _remarks(row: Row) -> list[str]:
+    """What a reader of the row's figures has to know."""
+    applies = {
+        "WRONG": row["correct"] is False,
+        "not checked": row["correct"] is None,
+        "DISTURBED": row["disturbed"],
+        "bare": row["timed_as"],
+    }
+    return [words for words in applies if applies[words]]
 
 
 def _peers(options: Namespace) -> list[str]:
@@ -132,6 +163,8 @@ def _bench_cells(desc: Descriptor, result: Measurement) -> dict[str, Any]:
         "copy_gbps": memory and result.bytes / memory / 1e9,
         **last,
         **_onednn_cells(flops, result.seconds, result.onednn_seconds, result.direct_seconds),
+        "above_roof": least and least > result.seconds,
+        "disturbed": result.disturbed,
     }
 
 
@@ -140,9 +173,8 @@ def _total(rows: Sequence[Row]) -> Row:
     ratios = [row["ratio"] for row in rows]
     theirs = sum(own * ratio for own, ratio in zip(seconds, ratios, strict=True)) if all(ratios) else None
     flops, size = (sum(row["repeats"] * (row[name] or 0) for row in rows) for name in ("flops", "bytes"))
-    verdicts = Counter(row["correct"] for row in rows)
-    remarks = [f"{verdicts[verdict]} {_REMARKS[verdict].strip()}" for verdict in (False, None) if verdicts[verdict]]
-    outcome = ", ".join(remarks) or "all checked"
+    remarks = [f"{times} {words}" for words, times in Counter(each for row in rows for each in _remarks(row)).items()]
+    outcome = ", ".join(["all checked", *remarks] if all(row["correct"] for row in rows) else remarks)
     total = {"label": "total", **_speeds(flops, size, sum(seconds), theirs), "outcome": outcome}
     if not all(row["onednn_ratio"] for row in rows):
         return total | _onednn_cells(flops, sum(seconds), None, None)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import os
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from convplan.layouts.errors import DescriptorError, UnsupportedError
+from convplan.tuning.other_programs import BUSY
 from convplan.workbench.profiles import Profile
-from convplan.workbench.regret import Comparison, mean_regret
+from convplan.workbench.regret import Comparison, mean_regret, regrets
 from convplan.workbench.report import Row
 
 File: TypeAlias = str | os.PathLike[str]
@@ -35,7 +35,9 @@ def plot_speed(rows: Sequence[Row], title: str, file: File) -> None:
     """Each layer's speed beside PyTorch's, with a panel for each pass."""
     passes = list(dict.fromkeys(row["pass"] for row in rows))
     layers = list(dict.fromkeys((row["name"], row["problem"]) for row in rows))[:_MOST_BARS]
-    figure, panels = _figure(title, 3 + 3 * len(passes), 1.8 + 0.3 * len(layers), len(passes))
+    figure, panels = _figure(
+        _marked(title, any(row["disturbed"] for row in rows)), 3 + 3 * len(passes), 1.8 + 0.3 * len(layers), len(passes)
+    )
     speed = "gflops" if all(row["flops"] for row in rows) else "gbps"
     keys = {"convplan": speed}
     if any(row["ratio"] for row in rows):
@@ -55,7 +57,7 @@ def plot_profile(profile: Profile, title: str, file: File) -> None:
     if not isinstance(profile, Profile):
         raise DescriptorError(f"profile is a {type(profile).__name__}; pass the result of convplan.workbench.profile")
     rows = sorted(profile.rows, key=lambda row: -row["ms"])[: _MOST_BARS // 2]
-    figure, (axes,) = _figure(title, 9, 1.8 + 0.3 * len(rows))
+    figure, (axes,) = _figure(_marked(title, profile.disturbed), 9, 1.8 + 0.3 * len(rows))
     series = {"measured": [row["ms"] for row in rows]}
     if any(row["roof"] for row in rows):
         series["at the roof, as a direct convolution"] = [row["ms"] * (row["share_of_roof"] or 0) for row in rows]
@@ -66,7 +68,7 @@ def plot_profile(profile: Profile, title: str, file: File) -> None:
 
 def plot_roofline(rows: Sequence[Row], title: str, file: File) -> None:
     """Speed against operations for each byte, under the roofs that were measured in the same turns."""
-    figure, (axes,) = _figure(title, 8, 5.5)
+    figure, (axes,) = _figure(_marked(title, any(row["disturbed"] for row in rows)), 8, 5.5)
     _scatter(axes, ((f"{row['pass']}, {row['solver']}", row["flops"] / row["bytes"], row["gflops"]) for row in rows))
     if roofed := [row for row in rows if row["peak_gflops"]]:
         peak = statistics.median(row["peak_gflops"] for row in roofed)
@@ -86,7 +88,8 @@ def plot_estimates(comparisons: Iterable[Comparison], file: File) -> None:
     trials = []  # each with the heuristics' choice for its pass
     for each in _listed(comparisons):
         trials += [(trial, each.trials[0]) for trial in each.trials]
-    figure, (plain, relative) = _figure("Estimated against measured time", 11, 5.5, 2, shared=False)
+    title = _marked("Estimated against measured time", any(trial.disturbed for trial, _ in trials))
+    figure, (plain, relative) = _figure(title, 11, 5.5, 2, shared=False)
     rate = statistics.median(trial.cycles / trial.seconds for trial, _ in trials)
     milliseconds, ratios = [], []
     for trial, default in trials:
@@ -107,7 +110,7 @@ def plot_estimates(comparisons: Iterable[Comparison], file: File) -> None:
 def plot_regret(comparisons: Iterable[Comparison], file: File) -> None:
     """How much longer each heuristic's choice takes than the tuned plan. Of many layers, the worst are shown."""
     every = _listed(comparisons)
-    shown = sorted(every, key=lambda each: -np.nanmax(list(each.regret.values())))[:_MOST_BARS]
+    shown = sorted(every, key=lambda each: -_worst_regret(each))[:_MOST_BARS]
     title = "Regret"
     if len(shown) < len(every):
         title += f": the worst {len(shown)} of {len(every)}"
@@ -116,13 +119,28 @@ def plot_regret(comparisons: Iterable[Comparison], file: File) -> None:
     series = {}
     for who in names:
         mean = mean_regret(every, who)
-        series[f"{who}: no valid plan" if mean is None else f"{who}: {mean:.1%}"] = [
-            100 * each.regret[who] for each in shown
-        ]
-    _bars(axes, [f"{each.layer.name}, {each.pass_name}" for each in shown], series)
+        legend = f"{who}: not measured" if mean is None else f"{who}: {mean:.1%}"
+        if 0 < (counted := len(regrets(every, who))) < len(every):
+            legend += f" on {counted} of {len(every)}"
+        series[legend] = [math.nan if each.doubt else 100 * each.regret[who] for each in shown]
+    _bars(axes, [_regret_label(each) for each in shown], series)
     axes.axvline(0, color="0.3", linewidth=0.8)
     axes.set(xlabel="% longer than the tuned plan; the legend has geometric means")
     _save(figure, file)
+
+
+def _worst_regret(comparison: Comparison) -> float:
+    return max((each for who in comparison.regret for each in regrets([comparison], who)), default=-math.inf)
+
+
+def _regret_label(comparison: Comparison) -> str:
+    """It says why a bar is missing, which would otherwise look like no regret."""
+    remark = comparison.doubt or (comparison.invalid and f"{len(comparison.invalid)} invalid")
+    return f"{comparison.layer.name}, {comparison.pass_name}" + (f" ({remark})" if remark else "")
+
+
+def _marked(title: str, is_disturbed: bool) -> str:
+    return f"{title}\nDISTURBED: {BUSY}" if is_disturbed else title
 
 
 def _listed(comparisons: Iterable[Comparison]) -> list[Comparison]:

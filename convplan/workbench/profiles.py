@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from convplan.bench import timing
 from convplan.bench.layers import arithmetic_roof
+from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cpu.target import CpuTarget, host_target
 from convplan.execution.cpu_pass import CpuCode
 from convplan.layouts.checks import whole_number
@@ -19,7 +20,8 @@ from convplan.layouts.errors import DescriptorError, shown
 from convplan.network import explanation
 from convplan.network.launch import CompiledStep, timing_steps
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.workbench.report import Column, Row
+from convplan.tuning.other_programs import BUSY, Watch
+from convplan.workbench.report import Column, Row, is_above_roof, roof_cell
 
 _COLUMNS = (
     Column("step", "step", 4, "d"),
@@ -27,7 +29,7 @@ _COLUMNS = (
     Column("share_of_time", "of time", 7, ".1%"),
     Column("gflops", "GFLOP/s", 7, ".0f"),
     Column("share_of_roof", "of roof", 7, ".0%"),
-    Column("roof", "", 6),
+    Column("roof", "", 7),
     Column("solver", "solver", 18),
     Column("work", "work", 0),
 )
@@ -39,10 +41,16 @@ class Profile:
 
     rows: list[Row]  # one for each step, in the order of running
     ms: float  # of a whole call, timed apart from the steps
+    disturbed: bool = False  # whether other programs were seen on its cores
 
     def __str__(self) -> str:
-        rows = [{column.key: column.heading for column in _COLUMNS}, *sorted(self.rows, key=lambda row: -row["ms"])]
+        steps = [{**row, "roof": roof_cell(row)} for row in sorted(self.rows, key=lambda row: -row["ms"])]
+        rows = [{column.key: column.heading for column in _COLUMNS}, *steps]
         lines = ["  ".join(column.cell(row[column.key]) for column in _COLUMNS).rstrip() for row in rows]
+        if any(map(is_above_roof, self.rows)):
+            lines.append("* is no limit for this step: it does less work, or the roof was timed too slow")
+        if self.disturbed:
+            lines.append(f"DISTURBED: {BUSY}")
         total = sum(row["ms"] for row in self.rows)
         return "\n".join([*lines, f"{len(self.rows)} steps take {total:.3f} ms, and a whole call {self.ms:.3f} ms"])
 
@@ -53,7 +61,7 @@ def profile(run: Callable[[], Any], *, repeats: int = 15) -> Profile:
         raise DescriptorError(f"run={shown(run)} is not callable; pass, say, lambda: network.execute('fwd')")
     repeats = whole_number(repeats, "repeats", 1, 10_000)
     run()  # which may compile
-    calls, runs = [], []
+    calls, runs, watch = [], [], Watch(default_threads())  # `run` may use any core
     for _ in range(repeats):
         start = time.perf_counter()
         run()
@@ -67,14 +75,16 @@ def profile(run: Callable[[], Any], *, repeats: int = 15) -> Profile:
         )
     steps = [step for step, _ in runs[0]]
     seconds = [statistics.median(timings[number][1] for timings in runs) for number in range(len(steps))]
-    measured = functools.cache(lambda roof: timing.race([roof])[0])
+    measured: dict[Any, float] = {}  # for this profile alone, as the machine's load changes
     total = sum(seconds)
     rows = [{"step": number, **_row(step, seconds[number], total, measured)} for number, step in enumerate(steps)]
-    return Profile(list(rows), 1e3 * statistics.median(calls))
+    if disturbed := watch.is_disturbed():
+        warnings.warn(f"{BUSY}, so this profile is unreliable; take it again when the machine is idle", stacklevel=2)
+    return Profile(list(rows), 1e3 * statistics.median(calls), disturbed)
 
 
-def _row(compiled: CompiledStep, seconds: float, total: float, measured: Callable[[Any], float]) -> Row:
-    """`measured` gives the seconds of a roof's run."""
+def _row(compiled: CompiledStep, seconds: float, total: float, measured: dict[Any, float]) -> Row:
+    """`measured` keeps the seconds of the roofs' runs, so that each is timed once."""
     convolutions = [node.op for node in compiled.step.nodes if isinstance(node.op, ConvDescriptor)]
     forms, sizes = [place.form for place in compiled.step.places.values()], compiled.code.sizes
     flops = sum(sizes.of(desc.flops) for desc in convolutions) or None
@@ -84,10 +94,14 @@ def _row(compiled: CompiledStep, seconds: float, total: float, measured: Callabl
         target, threads = compiled.planner.target if compiled.planner else host_target(), compiled.code.most_threads
         assert isinstance(target, CpuTarget)
         rounded = 1 << size.bit_length()  # so that few sizes need measuring
-        roofs["memory"] = _copy_seconds(target, rounded, threads) * size / rounded
+        if (copy := (target, rounded, threads)) not in measured:
+            (measured[copy],) = timing.race([timing.bandwidth_roof(*copy)])
+        roofs["memory"] = measured[copy] * size / rounded
         if flops:
             peak, operations = arithmetic_roof(convolutions[0], target, threads)
-            roofs["FMA"] = measured(peak) * flops / operations
+            if peak not in measured:
+                (measured[peak],) = timing.race([peak])
+            roofs["FMA"] = measured[peak] * flops / operations
     roof = max(roofs, key=roofs.__getitem__, default=None)
     return {
         "work": explanation.work_of(compiled),
@@ -99,9 +113,5 @@ def _row(compiled: CompiledStep, seconds: float, total: float, measured: Callabl
         "gbps": size / seconds / 1e9,
         "share_of_roof": roof and roofs[roof] / seconds,
         "roof": roof,
+        "above_roof": roof and roofs[roof] > seconds,
     }
-
-
-@functools.cache
-def _copy_seconds(target: CpuTarget, size: int, threads: int) -> float:
-    return timing.race([timing.bandwidth_roof(target, size, threads)])[0]

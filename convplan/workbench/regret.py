@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convplan.layouts.checks import some_of
@@ -22,20 +22,41 @@ from convplan.tuning.measure import measure
 from convplan.tuning.trials import Trial, timed_trial
 from convplan.tuning.tuner import checked_budget, tune
 from convplan.workbench.baselines import RandomSearch
+from convplan.workbench.descriptor_text import descriptor_text
 from convplan.workbench.journal import Journal
 from convplan.workbench.named_layer import NamedLayer
 
 OURS = "convplan"
+NO_RIVAL, DISTURBED = "no rival timed", "disturbed"
 Progress = bool | Callable[[str], object]
 
 
-class Comparison(NamedTuple):
+class _Compared(NamedTuple):
     layer: NamedLayer
     pass_name: str
     plan: Plan  # the tuner's
     seconds: float
-    regret: Mapping[str, float]  # by heuristic, its time over the tuned time, less one. NaN if its plan is invalid
+    regret: Mapping[str, float]  # by heuristic, its time over the tuned time, less one. NaN if it was not measured
     trials: tuple[Trial, ...]
+
+
+class Comparison(_Compared):
+    """As a tuple it has just the six fields above."""
+
+    disturbed: bool = False  # whether other programs were seen on its cores
+    invalid: tuple[str, ...] = ()  # the heuristics that gave no plan that could be timed
+
+    @property
+    def doubt(self) -> str | None:
+        """Why its regrets say nothing about the heuristics, if they do not."""
+        if not _has_rival(self.plan, self.trials):
+            return NO_RIVAL
+        return DISTURBED if self.disturbed else None
+
+
+def _has_rival(tuned: Plan, trials: Sequence[Trial]) -> bool:
+    """Without one, the tuned plan is just the heuristics' choice."""
+    return any(trial.plan.knobs(trial.pass_name) != tuned.knobs(trial.pass_name) for trial in trials)
 
 
 def compare_heuristics(
@@ -75,7 +96,7 @@ class Experiment:
         searches = {who: rule for who, rule in self._rules.items() if isinstance(rule, RandomSearch)}
         plans = {who: self._plan(layer, who, options) for who in self._rules if who not in searches}
         question = {
-            "descriptor": repr(layer.descriptor),
+            "descriptor": descriptor_text(layer.descriptor),
             "machine": f"{planner.threads} threads on {planner.target}",
             "options": {keyword: repr(value) for keyword, value in options.items()},
             "budget": self._budget,
@@ -89,7 +110,7 @@ class Experiment:
                 return self._comparison(layer, planner, result)
         plans |= {who: self._plan(layer, who, options) for who in searches}
         result = self._measured(layer, plans, options, progress)
-        if self._journal:
+        if self._journal and not result["disturbed"]:
             self._journal.add(question, result)
         return self._comparison(layer, planner, result)
 
@@ -97,7 +118,7 @@ class Experiment:
         name = planner.pass_name
         regret = {who: result["regret"][str(who)] for who in self._rules}
         trials = [timed_trial(planner, Plan({name: knobs}), *times) for knobs, *times in result["trials"]]
-        return Comparison(
+        found = Comparison(
             layer,
             name,
             Plan({name: result["knobs"]}),
@@ -105,6 +126,15 @@ class Experiment:
             {who: math.nan if value is None else value for who, value in regret.items()},
             tuple(trials),
         )
+        found.disturbed = result.get("disturbed", False)
+        invalid = result.get("invalid", [str(who) for who, value in regret.items() if value is None])
+        found.invalid = tuple(who for who in self._rules if str(who) in invalid)
+        if found.doubt == NO_RIVAL:
+            warn(
+                f"{name} of {layer.name} has no regret, as the tuner timed no rival to the heuristics' choice; "
+                f"give it a larger budget than {self._budget:g} s, unless the layer has only one plan"
+            )
+        return found
 
     def _plan(self, layer: NamedLayer, who: str, options: Mapping[str, Any]) -> Plan | None:
         try:
@@ -123,11 +153,15 @@ class Experiment:
         trials = measure(layer.descriptor, rivals, name, **options)
         seconds = {plan: trial.seconds for plan, trial in zip(rivals, trials, strict=True) if not trial.error}
         best = trials[0].seconds
+        regret = {who: seconds[plan] / best - 1 for who, plan in plans.items() if plan in seconds}
+        is_measured = tuned.plan in seconds and _has_rival(tuned.plan, tuned.trials)
         return {
             "knobs": tuned.plan.knobs(name),
             "seconds": best,
-            "regret": {str(who): seconds[plan] / best - 1 if plan in seconds else None for who, plan in plans.items()},
-            "trials": [(trial.plan.knobs(name), trial.seconds, trial.spread) for trial in tuned.trials],
+            "regret": {str(who): regret.get(who) if is_measured else None for who in plans},
+            "trials": [(each.plan.knobs(name), each.seconds, each.spread, each.disturbed) for each in tuned.trials],
+            "invalid": [str(who) for who in plans if who not in regret],
+            "disturbed": any(trial.disturbed for trial in (*tuned.trials, *trials)),
         }
 
 
@@ -149,8 +183,9 @@ def layer_passes(layers: Iterable[NamedLayer], passes: Any) -> list[tuple[NamedL
 
 
 def regrets(comparisons: Iterable[Comparison], heuristic: str) -> list[float]:
-    """Of the layers for which it gave a valid plan."""
-    return [each.regret[heuristic] for each in comparisons if not math.isnan(each.regret[heuristic])]
+    """Of the passes that are in no doubt, and for which it gave a valid plan."""
+    found = [each.regret[heuristic] for each in comparisons if not each.doubt]
+    return [regret for regret in found if not math.isnan(regret)]
 
 
 def mean_regret(comparisons: Iterable[Comparison], heuristic: str) -> float | None:
@@ -160,7 +195,8 @@ def mean_regret(comparisons: Iterable[Comparison], heuristic: str) -> float | No
 
 
 def estimate_error(comparisons: Iterable[Comparison]) -> float | None:
-    """The median error of all the trials' estimates, as a share of the time. None on a GPU, whose clock is unknown."""
-    trials = [trial for each in comparisons for trial in each.trials if hasattr(trial.target, "gigahertz")]
+    """The median error of undisturbed trials' estimates, as a share. None on a GPU, whose clock is unknown."""
+    trials = [trial for each in comparisons for trial in each.trials if not trial.disturbed]
+    trials = [trial for trial in trials if hasattr(trial.target, "gigahertz")]
     errors = [abs(trial.cycles / (1e9 * trial.target.gigahertz) / trial.seconds - 1) for trial in trials]
     return statistics.median(errors) if errors else None

@@ -78,6 +78,15 @@ class Report:
         self.rows.append(row)
 
 
+def is_above_roof(row: Row) -> bool:
+    return (row["share_of_roof"] or 0) > 1
+
+
+def roof_cell(row: Row) -> str | None:
+    """The roof's name, marked where the row's share of it is above 100%."""
+    return f"{row['roof']}*" if is_above_roof(row) else row["roof"]
+
+
 def csv_cell(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.6g}"

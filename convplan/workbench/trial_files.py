@@ -13,10 +13,11 @@ from typing import Any
 from convplan.codegen.sizes import typical
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.planning.saved import as_path
-from convplan.problem import benchdnn
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.tuning.trials import Trial
+from convplan.workbench.descriptor_text import descriptor_text
 from convplan.workbench.knob_setter import KNOBS
+from convplan.workbench.problems import shapes_text
 from convplan.workbench.report import csv_cell
 
 FORMAT_VERSION = 1
@@ -57,8 +58,8 @@ def trial_row(trial: Trial) -> dict[str, Any]:
     is_convolution = isinstance(desc, ConvDescriptor)
     return {
         "version": FORMAT_VERSION,
-        "descriptor": repr(desc),
-        "benchdnn": benchdnn.notation(desc) if is_convolution else None,
+        "descriptor": descriptor_text(desc),
+        "benchdnn": shapes_text(desc),
         "dtype": desc.dtype,
         "transposed": desc.transposed if is_convolution else None,
         "flops": typical(desc.flops) if is_convolution else None,
@@ -76,10 +77,12 @@ def trial_row(trial: Trial) -> dict[str, Any]:
         "spread": trial.spread,
         "error": trial.error,
         "knobs": trial.plan.knobs(trial.pass_name),
+        "disturbed": trial.disturbed,
     }
 
 
 def _with_a_column_for_each_knob(row: dict[str, Any]) -> dict[str, Any]:
-    knobs = row["knobs"]
-    others = {name: value for name, value in row.items() if name != "knobs"}
-    return others | {name: knobs.get(name) for name in ("solver", *KNOBS)}
+    flat: dict[str, Any] = {}
+    for name, value in row.items():
+        flat |= {knob: value.get(knob) for knob in ("solver", *KNOBS)} if name == "knobs" else {name: value}
+    return flat

@@ -14,7 +14,9 @@ import numpy as np
 from convplan.bench.timing import LONG_REST_SECONDS, race
 from convplan.codegen.cpu.target import host_target
 from convplan.layouts.errors import ConvPlanError
+from convplan.planning import saved
 from convplan.planning.layer_planner import checked_threads
+from convplan.tuning.other_programs import BUSY, Watch
 from convplan.workbench import options as given
 from convplan.workbench.profiles import profile
 from convplan.workbench.report import Report
@@ -42,12 +44,15 @@ def bench(source: str, options: Namespace, report: Report) -> bool:
         with _warning_of_errors(source):
             found |= _measured(source, options)
             report.say(_in_words(found))
+            if found["disturbed"]:
+                warnings.warn(f"{BUSY} as {source} was timed; repeat that when the machine is idle", stacklevel=2)
             report.facts.setdefault("models", []).append(found)
     return found["correct"] is not False
 
 
 def _is_wanted(source: str, options: Namespace) -> bool:
     is_about_layers = options.device != "cpu" or any(getattr(options, name, None) for name in _ABOUT_LAYERS)
+    is_about_layers |= options.untuned and saved.path().exists()  # a session always uses the saved tuning
     return Path(source).suffix.lower() == ".onnx" and options.style != "csv" and not is_about_layers
 
 
@@ -74,30 +79,35 @@ def _measured(source: str, options: Namespace) -> dict[str, Any]:
     session, feeds = _opened(source, options)
     ours, runs = session.run(None, feeds), [lambda: session.run(None, feeds)]
     found: dict[str, Any] = {"shapes": {name: list(each.shape) for name, each in feeds.items()}, "difference": None}
+    threads = checked_threads(options.threads, host_target())
     if fallback.is_installed() and not options.alone:
-        peer = fallback.whole_model(source, checked_threads(options.threads, host_target()))
+        peer = fallback.whole_model(source, threads)
         runs.append(lambda: peer.run(None, feeds))
-        if _difference(theirs := runs[1](), runs[1]()) == 0:  # else the model draws random numbers
+        if _difference(theirs := runs[1](), runs[1]()) == 0:  # else it draws random numbers, or gives no floats
             has_bytes = any(op.kind in DEQUANTISING or "QLinear" in op.kind for op in session._model.ops)
             found["difference"] = _difference(ours, theirs)
             found["correct"] = found["difference"] <= (_TOLERANCE_IN_BYTES if has_bytes else _TOLERANCE)
+    watch = Watch(threads)
     ms, peers_ms, *_ = [1e3 * seconds for seconds in race(runs, LONG_REST_SECONDS)] + [None]
     found |= {"ms": ms, "onnxruntime_ms": peers_ms, "pieces": session.explain().partition("\n")[0], "steps": []}
+    found["disturbed"] = watch.is_disturbed()
     with contextlib.suppress(ConvPlanError):  # no network runs, or not the same ones each time
-        found["steps"] = profile(runs[0], repeats=5).rows
+        steps = profile(runs[0], repeats=5)
+        found |= {"steps": steps.rows, "disturbed": found["disturbed"] or steps.disturbed}
     return found
 
 
-def _difference(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
-    """The largest over the outputs that are floats, relative to each one's size."""
-    worst = 0.0
+def _difference(ours: Sequence[Any], theirs: Sequence[Any]) -> float | None:
+    """The largest over the outputs that are floats, relative to each one's size. None if no number was compared."""
+    found = []
     for a, b in zip(ours, theirs, strict=True):
         if isinstance(b, np.ndarray) and b.dtype.kind == "f":
             if a.shape != b.shape or (np.isfinite(a) != np.isfinite(b)).any():
                 return 1.0
             a, b = (each[np.isfinite(each)].astype(float) for each in (a, b))
-            worst = max(worst, float(np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)))
-    return worst
+            if b.size:
+                found.append(float(np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)))
+    return max(found, default=None)
 
 
 def _in_words(found: dict[str, Any]) -> str:
@@ -105,6 +115,8 @@ def _in_words(found: dict[str, Any]) -> str:
     speed = f"convplan {found['ms']:.3f} ms"
     if found["onnxruntime_ms"]:
         speed += f", ONNX Runtime {found['onnxruntime_ms']:.3f} ms, ratio {found['onnxruntime_ms'] / found['ms']:.2f}"
+    if found["disturbed"]:
+        speed += "  DISTURBED"
     verdict = "not checked"
     if found["correct"] is not None:
         verdict = f"{'checked' if found['correct'] else 'WRONG'}: the results differ by {found['difference']:.1e}"

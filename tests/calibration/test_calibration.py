@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import re
+import types
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 import convplan
 from convplan import ConvDescriptor, TuningWarning, workbench
-from convplan.calibration import fitting, measuring
+from convplan.calibration import calibrate, fitting, measuring
 from convplan.calibration.sample import cases
 from convplan.calibration.slopes import Sloped
 from convplan.cli import main
@@ -83,6 +84,7 @@ def test_calibration_never_draws_a_layer_that_it_is_judged_by():
 def test_the_command_saves_numbers_that_plans_then_use(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(measuring, "_CASES_AT_ONCE", 2)
     monkeypatch.setattr(measuring, "_PLANS", 2)
+    monkeypatch.setattr(calibrate, "errors", lambda *_: fitting.Errors(0.1, 0.1, 0.1))  # whatever the clock says
     assert "numbers: built in" in convplan.explain(DESC, passes="fwd")
     assert main(["calibrate", "--budget", "0", "--json", "--trials", str(tmp_path / "trials.jsonl")]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -91,6 +93,56 @@ def test_the_command_saves_numbers_that_plans_then_use(capsys, monkeypatch, tmp_
     assert f"numbers: {report['saved']}" in convplan.explain(DESC, passes="fwd")
     assert "numbers: built in" in convplan.explain(DESC, passes="fwd", target="avx2")
     assert main(["cache", "clear", "--calibration"]) == 0 and not calibrated.path().exists()
+
+
+@pytest.fixture
+def calibrate_on(monkeypatch, capsys):
+    """Runs the command on made-up timings, of which those in `disturbed` were. The fit finds `DEAR_WINOGRAD`."""
+
+    def run(errors, disturbed=()):
+        def judged(target, threads, timings):
+            assert not any(each.disturbed for each in timings) or len(disturbed) > 2
+            is_earlier = target.numbers_from == str(calibrated.path())
+            numbers = "fitted" if target.fitted == DEAR_WINOGRAD else "earlier" if is_earlier else "built in"
+            return fitting.Errors(*errors[numbers])
+
+        timings = [measuring.Timed(None, [{}, {}], [1, 2], [None] * 2, number in disturbed) for number in range(8)]
+        monkeypatch.setattr(calibrate, "Clock", lambda *_: types.SimpleNamespace(hertz=3e9))
+        monkeypatch.setattr(calibrate, "with_measured_bandwidths", lambda target, *_: (target, False))
+        monkeypatch.setattr(calibrate, "timed_cases", lambda *_: timings)
+        monkeypatch.setattr(calibrate, "fitted", lambda target, *_: dataclasses.replace(target, fitted=DEAR_WINOGRAD))
+        monkeypatch.setattr(calibrate, "errors", judged)
+        assert main(["calibrate", "--json"]) == 0
+        output = capsys.readouterr()
+        return json.loads(output.out), output.err
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fitted", "words"),
+    [((0.3, 0.01, 0.1), "median error is 30"), ((0.1, 0.06, 0.1), "mean regret is 6"), ((0.1, 0.01, 0.4), "worst")],
+)
+def test_a_fit_that_its_table_shows_worse_is_not_saved(fitted, words, calibrate_on):
+    report, warned = calibrate_on({"built in": (0.2, 0.05, 0.3), "fitted": fitted})
+    assert words in report["objection"] and words in warned
+    assert "saved" not in report and not calibrated.path().exists()
+
+
+def test_a_fit_does_not_replace_a_better_one(calibrate_on):
+    calibrated.save(dataclasses.replace(host_target(), fitted=(("products", 1.1),)))
+    before = calibrated.path().read_text()
+    report, warned = calibrate_on({"built in": (0.3, 0.3, 0.3), "earlier": (0.1, 0.1, 0.1), "fitted": (0.2, 0.2, 0.2)})
+    assert [row["numbers"] for row in report["rows"]] == ["built in", "earlier", "fitted"]
+    assert "the earlier numbers" in warned and calibrated.path().read_text() == before
+
+
+def test_a_few_disturbed_timings_are_left_out_and_many_save_nothing(calibrate_on):
+    errors = {"built in": (0.3, 0.3, 0.3), "fitted": (0.2, 0.2, 0.2)}
+    report, warned = calibrate_on(errors, disturbed=(0, 1, 4))
+    assert "other programs" in warned and report["rows"][0]["disturbed"] and not calibrated.path().exists()
+    report, warned = calibrate_on(errors, disturbed=(0, 4))
+    assert not warned and calibrated.calibrated(host_target()).fitted == DEAR_WINOGRAD
 
 
 def test_saved_numbers_change_the_plan_of_their_own_instruction_set_only():

@@ -16,6 +16,7 @@ import numpy as np
 import convplan
 from convplan import ConvDescriptor
 from convplan.planning import saved
+from convplan.tuning import other_programs
 from convplan.workbench import read_layers
 
 ODD = [None, True, -1, 0, 1, 2, 3, 17, 255, 4097, 10**6, 2**31, 2**40, 2**63, 10**5000, -(2**63), 1.5, float("nan")]
@@ -212,6 +213,7 @@ def plans(rng, count):
 
 
 def saved_tuning(rng, count):
+    other_programs._reading = lambda: None  # the tuner would save nothing beside other tests
     convplan.tune(DESC, budget=0.5, passes="fwd", progress=False)
     path, text = saved.path(), saved.path().read_text()
     warnings.simplefilter("ignore", convplan.TuningWarning)

@@ -75,6 +75,29 @@ def test_noise_and_drift_do_not_unseat_the_default(clock):
     assert len(result.trials) > 5 and result.plan == convplan.make_plan(DESC, **FORWARD) and not saved.path().exists()
 
 
+def test_what_is_tuned_on_a_busy_machine_is_marked_and_not_saved(clock, busy_machine, capsys):
+    with pytest.warns(TuningWarning, match="other programs .* not saved"):
+        result = convplan.tune(DESC, budget=5, **FORWARD)
+    assert all(trial.disturbed for trial in result.trials) and not saved.path().exists()
+    assert "fwd 2.00x (disturbed)" in capsys.readouterr().err
+    saved.merge(saved.path(), [earlier := entry(speedup=1.1)])
+    with pytest.warns(TuningWarning, match="not saved"):
+        assert convplan.tune(DESC, budget=5, **FORWARD).plan.knobs("fwd") == earlier.knobs
+    assert [each.speedup for each in saved.entries()] == [1.1]
+
+
+def test_a_faster_rival_gets_a_final_that_it_can_win_even_when_time_is_up(clock):
+    def progress(line):
+        clock.now += 100 * line.startswith("fwd: 2")
+
+    assert convplan.tune(DESC, budget=5, progress=progress, **FORWARD).speedups["fwd"] == pytest.approx(2)
+
+
+def test_no_gain_is_reported_where_no_rival_ran(capsys):
+    convplan.tune(DESC, budget=0, **FORWARD)
+    assert "fwd met no rival" in capsys.readouterr().err
+
+
 def test_gains_are_told_from_noise():
     rng = np.random.default_rng(0)
 
