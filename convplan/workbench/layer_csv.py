@@ -105,6 +105,7 @@ def read_table(
         for heading, name in zip(headings, columns, strict=True):
             if not name and _squeezed(heading) in map(_squeezed, _KEYWORDS):
                 remarks.add("these columns are passed over; to give them, write the problem as a descriptor", heading)
+        needed = next((name for name in ("descriptor", "problem") if name in columns), None)
         last_needed = max(i for i, name in enumerate(columns) if name in ("problem", "descriptor", *_GEOMETRY))
         for raw in rows:
             cells = [cell.strip() for cell in raw]
@@ -119,6 +120,8 @@ def read_table(
                 if any(_swallows_a_row(cell, delimiter, last_needed) for cell in cells):
                     raise DescriptorError("a quoted cell that ends here takes in other rows; close its quote")
                 row = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
+                if needed and needed not in row:
+                    raise DescriptorError(f"its {needed} is empty; give the layer there, or start a remark with #")
                 if "name" in row:
                     row["name"] = row["name"].removeprefix("'")  # the mark that keeps it text in a spreadsheet
                 yield layer_of_row(row, transposed)
@@ -192,7 +195,7 @@ def _of_a_trial(row: Mapping[str, str]) -> Descriptor:
     desc = read_descriptor(text, **_TYPES_OF_TRIALS if text.lower().startswith("convdescriptor") else {})
     if "problem" in row and row["problem"].lower() != shapes_text(desc):
         raise DescriptorError(
-            f"benchdnn is {shown(row['problem'])} and the descriptor has other shapes; empty one cell"
+            f"benchdnn is {shown(row['problem'])} and the descriptor has other shapes; empty that cell"
         )
     return desc
 

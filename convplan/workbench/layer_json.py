@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,18 +12,20 @@ from convplan.workbench import report, trial_files
 from convplan.workbench.layer_csv import layer_of_row
 from convplan.workbench.named_layer import NamedLayer
 
+_OPENING, _OPENING_WITHIN = re.compile(r'[\s\[]*\{\s*("|$)'), 20  # lines
 _COLUMNS = ("name", "problem", "descriptor", "transposed", "dtype", "repeats", "pass")
 _KINDS = "give the --json of explain, bench or tune, or a file of trials"
 
 
 def is_json(lines: Sequence[str]) -> bool:
-    return next(filter(str.strip, lines), "").lstrip().startswith("{")
+    """Also with other text above it, which is then named as the fault."""
+    return any(_OPENING.match(line) for line in lines[:_OPENING_WITHIN])
 
 
 def read_json(lines: Sequence[str], transposed: bool | None) -> Iterator[NamedLayer]:
     rows = [row for document in _documents("\n".join(lines)) for row in _rows(document)]
     for number, row in enumerate(rows, 1):
-        if not isinstance(row, dict) or not isinstance(row.get("problem", row.get("descriptor")), str):
+        if not isinstance(row, dict) or not _is_text(row.get("problem", row.get("descriptor"))):
             raise DescriptorError(f"row {number} has no layer as text under problem or descriptor; {_KINDS}")
         cells = {name: str(row[name]) for name in _COLUMNS if row.get(name) not in (None, "")}
         if row.get("benchdnn"):
@@ -31,6 +34,10 @@ def read_json(lines: Sequence[str], transposed: bool | None) -> Iterator[NamedLa
             yield layer_of_row(cells, transposed)
         except DescriptorError as error:
             raise DescriptorError(f"row {number}: {error}") from None
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and value != ""
 
 
 def _documents(text: str) -> Iterator[Any]:
@@ -44,7 +51,9 @@ def _documents(text: str) -> Iterator[Any]:
         try:
             document, end = decoder.raw_decode(text, end)
         except (ValueError, RecursionError) as error:
-            raise DescriptorError(f"it starts like JSON, but is damaged ({error}); write it again") from None
+            raise DescriptorError(
+                f"it looks like JSON, but is damaged ({error}); mend that, or write it again"
+            ) from None
         yield document
 
 
@@ -52,6 +61,6 @@ def _rows(document: Any) -> list[Any]:
     if not isinstance(document, dict) or not (isinstance(document.get("rows"), list) or "descriptor" in document):
         raise DescriptorError(f"it is JSON without rows of layers; {_KINDS}")
     known = report.FORMAT_VERSION if "rows" in document else trial_files.FORMAT_VERSION
-    if (version := document.get("version")) != known:
+    if str(version := document.get("version")) != str(known):
         raise DescriptorError(f"it has version {shown(version)} and this convplan reads {known}; upgrade convplan")
     return list(document.get("rows", [document]))

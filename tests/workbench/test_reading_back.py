@@ -93,6 +93,9 @@ def test_a_repr_says_a_float32_that_is_not_the_default():
     ("text", "words"),
     [
         ('{"version": 1, "rows": [{"problem": "ic1oc1iw4kw1"}', "is damaged"),
+        ('// mine\n{\n"version": 1, "rows": []}', "looks like JSON.*line 1"),
+        ("descriptor,benchdnn\n,ic1oc1iw4kw1", "line 2: its descriptor is empty"),
+        ("name,problem\nTotal,", "line 2: its problem is empty"),
         ('{"version": 2, "rows": []}', "has version 2"),
         ('{"version": 1, "entries": []}', "JSON without rows of layers"),
         ('{"version": 1, "rows": [{"problem": {}}]}', "row 1 has no layer"),
