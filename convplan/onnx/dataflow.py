@@ -14,14 +14,16 @@ import onnx
 
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.onnx.control_flow import in_order, names_read
-from convplan.onnx.inference import FOLDED
+from convplan.onnx.evaluation import FOLDED
 from convplan.onnx.loading import load
+from convplan.onnx.node import is_convolution
 from convplan.onnx.tensors import name_of, operator_of, opsets_of
+from convplan.onnx.versions import why_unchecked
+from convplan.onnx.widening import widened
 
 MEASURING = ("Shape", "Size")
 DEQUANTISING = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 QUANTISING = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
-_FOLDED_ON_WEIGHTS = {"QuantizeLinear", "ReduceL2", "ReduceMean", "Sigmoid", "Tanh", "Sin", "Cos"}
 
 
 class Op:
@@ -35,9 +37,13 @@ class Op:
 
 
 class Dataflow:
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, can_hand_back: bool) -> None:
+        """`can_hand_back` says that ONNX Runtime is there. It then takes a model without a convolution as that is."""
         self.proto, self.constants = load(source)
         graph = self.proto.graph
+        nodes = in_order(graph.node)
+        if not can_hand_back or any(map(is_convolution, nodes)):
+            nodes, self.constants = widened(self.proto, nodes, self.constants)
         self.opsets = opsets_of(self.proto)
         self.inputs = {each.name: each for each in graph.input}
         self.makers: dict[str, Op] = {}
@@ -48,7 +54,7 @@ class Dataflow:
         self._roots = {name: frozenset[str]() for name in self.constants}
         self._roots |= {name: frozenset([name]) for name in self.inputs}
         self._count = 0
-        for node in in_order(graph.node):
+        for node in nodes:
             self._add(node)
         if not graph.output:
             raise DescriptorError("this model has no output; export or download it again")
@@ -87,8 +93,8 @@ class Dataflow:
                     f"node {op.name} reads {shown(name)}, which nothing before it makes; the model is damaged"
                 )
             self.readers[name].append(op)
-        is_folded = (op.kind in FOLDED or op.kind in _FOLDED_ON_WEIGHTS) and self.known.issuperset(op.reads)
-        if is_folded or op.kind in (*MEASURING, *DEQUANTISING):
+        is_folded = op.kind in FOLDED and self.known.issuperset(op.reads)
+        if (is_folded or op.kind in (*MEASURING, *DEQUANTISING)) and not why_unchecked(node, self.opsets):
             self.free.add(op)
         for name in filter(None, op.outputs):
             if name in self._roots:

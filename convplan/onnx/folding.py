@@ -13,7 +13,7 @@ import onnx
 from convplan.codegen.sizes import Size, bounds, is_sure, larger, smaller, varies, whole_ratio
 from convplan.memory.arrays import Array
 from convplan.onnx.dataflow import MEASURING, Op
-from convplan.onnx.inference import evaluated
+from convplan.onnx.evaluation import evaluated
 from convplan.onnx.operands import Filled, NeedsFixedSizes, Numbers
 from convplan.onnx.tensors import attributes_of
 
@@ -62,7 +62,7 @@ def folded(op: Op, inputs: Sequence[Any], opset: int) -> list[Any]:
 
 
 def _moved(op: Op, given: Sequence[Any], opset: int) -> list[Any] | None:
-    """ONNX's own evaluator moves the places of the elements."""
+    """The operator is evaluated on the places of the elements."""
     count = len(given) if op.kind == "Concat" else 1
     if not all(map(_is_array, given[count:])):
         return None

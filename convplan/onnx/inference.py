@@ -8,19 +8,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.reference
 
 from convplan.memory.arrays import Array
 from convplan.onnx import stand_ins
-from convplan.onnx.tensors import MOST_CONSTANT_ELEMENTS, Tensor, attributes_of, name_of, operator_of
+from convplan.onnx.evaluation import FOLDED, evaluated
+from convplan.onnx.tensors import MOST_CONSTANT_ELEMENTS, Tensor, attributes_of, operator_of
 
-# What exporters compute shapes with. None of it is random, and all takes time in proportion to its tensors.
-FOLDED = frozenset(
-    """Abs Add And ArgMax ArgMin Cast CastLike Ceil Clip Concat ConstantOfShape CumSum Div Equal Exp Expand Flatten
-    Floor Gather GatherElements GatherND Greater GreaterOrEqual Identity Less LessOrEqual Log Max Min Mod Mul Neg
-    NonZero Not Or Pad Pow Range Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterElements
-    ScatterND Sign Slice Split Sqrt Squeeze Sub Sum Tile Transpose Unsqueeze Where Xor""".split()  # noqa: SIM905
-)
 INVALID = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 Inputs = Sequence[Tensor | None]
 
@@ -100,25 +93,6 @@ def _values(inputs: Inputs) -> list[Array] | None:
     given = [each for each in inputs if each is not None]
     values = [each.value for each in given if each.value is not None]
     return values if len(values) == len(given) else None
-
-
-def evaluated(node: Any, values: Sequence[Array], opset: int) -> list[Array]:
-    """By the onnx package's own evaluator. `values` are those of the inputs that are not left out."""
-    if node.op_type == "Div" and values[0].dtype.kind == "i" and values[1].all():
-        whole = values[0] - np.fmod(*values)  # ONNX rounds towards zero, and older evaluators do not
-        return [np.asarray(whole // values[1])]
-    # Named by place, since one tensor may come twice with different values.
-    names = [f"input {place}" if name else "" for place, name in enumerate(node.input)]
-    alone = onnx.NodeProto(op_type=node.op_type, input=names, output=node.output, attribute=node.attribute)
-    # The evaluator follows the opset for a graph, but not for a bare node.
-    outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in node.output]
-    graph = onnx.helper.make_graph([alone], "one node", [], outputs)
-    try:
-        with np.errstate(all="ignore"):
-            evaluator = onnx.reference.ReferenceEvaluator(graph, opsets={"": opset})
-            return list(map(np.asarray, evaluator.run(None, dict(zip(filter(None, names), values, strict=True)))))
-    except Exception as error:  # it raises all kinds
-        raise ValueError(f"{node.op_type} node {name_of(node)} cannot be worked out: {error}") from None
 
 
 def _folded(node: Any, inputs: Inputs, opsets: Mapping[str, int]) -> list[Tensor] | None:

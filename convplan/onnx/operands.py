@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +40,35 @@ def checked_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"a tensor of {rank} axes has no axis {axis}")
     return axis % rank
+
+
+def limits_of(dtype: Any) -> Any:
+    """`np.iinfo` or `np.finfo`, for the narrow types too."""
+    import ml_dtypes  # put off, because it can take most of a second
+
+    return (ml_dtypes.iinfo if "int" in str(dtype) else ml_dtypes.finfo)(dtype)
+
+
+def sliced_places(size: int, start: int, stop: int, step: int) -> Array:
+    """Those that a Slice takes. Going backwards from before the first place, it takes that one, and NumPy none."""
+    start, stop = (each + size if each < 0 else each for each in (start, stop))
+    low, high = (-1, size - 1) if step < 0 else (0, size)
+    return np.arange(min(max(start, 0), high), min(max(stop, low), high), step)
+
+
+def quantisation_along(
+    shape: Sequence[int], scales: Array, zero_points: Array, axis: int, block_size: int
+) -> tuple[Array, Array]:
+    """Both, in shapes that broadcast against a tensor of this one."""
+    if scales.size == zero_points.size == 1:
+        return scales.reshape(()), zero_points.reshape(())
+    axis = checked_axis(axis, len(shape))
+    if block_size:
+        blocks = np.arange(shape[axis]) // block_size
+        return scales.take(blocks, axis), zero_points.take(blocks, axis)
+    along = [size if each == axis else 1 for each, size in enumerate(shape)]
+    scales, zero_points = (np.broadcast_to(each.ravel(), along[axis]).reshape(along) for each in (scales, zero_points))
+    return scales, zero_points
 
 
 class Given(NamedTuple):

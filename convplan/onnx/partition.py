@@ -50,7 +50,7 @@ class Partition:
         site = Site(self._model, "auto", can_hand_back=True)
         translation, layers = Translation(site, self._tensors), site.graph._builder.nodes
         for op in self._model.placed:
-            if op.kind in QUANTISING and self._model.makers.get(op.inputs[0]) in self.reasons:
+            if self._ends_what_it_reads(op) and self._model.makers.get(op.inputs[0]) in self.reasons:
                 self.reasons.setdefault(op, "it belongs to the node before it")
             if op in self.reasons:
                 continue
@@ -60,6 +60,11 @@ class Partition:
             except Refusal as refusal:
                 self.reasons[op] = str(refusal)
             self._savings[op] = sum(_saving(each.op) for each in layers[before:]) if is_convolution(op.proto) else 0
+
+    def _ends_what_it_reads(self, op: Op) -> bool:
+        """ONNX Runtime joins these to the node before them. It then never rounds to float16 what a Cast widens."""
+        read = self._tensors.get(op.inputs[0]) if op.kind == "Cast" and op.inputs else None
+        return op.kind in QUANTISING or (read is not None and read.dtype == "float16")
 
     def _levels(self) -> dict[Op, int]:
         """ONNX Runtime's nodes get even levels and ours odd ones, each the lowest that its operands allow."""

@@ -32,7 +32,7 @@ class Session:
         settings = Settings(
             checked_threads(threads, host_target()), one_of(algorithm, "algorithm", ALGORITHMS), can_hand_back
         )
-        self._model = Dataflow(model)
+        self._model = Dataflow(model, can_hand_back)
         self._inputs = Inputs(self._model.inputs)
         self._arrangement = Arrangement(self._model, settings)
         self._locks: dict[int, threading.Lock] = {}  # by process: a forked child may inherit one that is held

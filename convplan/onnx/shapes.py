@@ -17,7 +17,8 @@ import onnx
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.onnx.control_flow import graphs_of, in_order, infer_control_flow
-from convplan.onnx.inference import FOLDED, INVALID, infer_node
+from convplan.onnx.evaluation import FOLDED
+from convplan.onnx.inference import INVALID, infer_node
 from convplan.onnx.tensors import Cause, Shape, Step, Tensor, name_of, numbers_of, operator_of, opsets_of
 
 Scope = ChainMap[str, Tensor]

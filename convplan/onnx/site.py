@@ -93,9 +93,9 @@ class Site:
         array: Array = x
         return array
 
-    def number(self, x: Any, default: float) -> float:
+    def number(self, x: Any) -> float:
         """Of an attribute or an operand."""
-        return default if x is None else x if isinstance(x, float) else self.constant(x).item()
+        return x if isinstance(x, float) else self.constant(x).item()
 
     def integers(self, x: Any) -> list[int]:
         """Of an attribute or an operand. They may be `Size`s."""

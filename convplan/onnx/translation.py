@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import onnx
 
 from convplan.codegen.sizes import SizeRange, ranges_in
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
@@ -15,8 +14,8 @@ from convplan.onnx.dataflow import DEQUANTISING, MEASURING, Dataflow, Op
 from convplan.onnx.operands import Given, NeedsFixedSizes, Numbers, Quantised, require
 from convplan.onnx.site import TRANSLATIONS, NeedsData, Site
 from convplan.onnx.tensors import attributes_of
+from convplan.onnx.versions import why_unchecked
 
-_NEWEST_OPSET = 29  # whose operators the translations were written for
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)  # what a bad node makes them raise
 
 
@@ -33,16 +32,7 @@ class Refusal(Exception):
 
 def why_lacking(op: Op, model: Dataflow) -> str | None:
     """What can be told from its operator alone."""
-    if op.kind not in TRANSLATIONS:
-        return "convplan lacks it"
-    if "." in op.kind:
-        return None
-    opset = model.opsets.get("", 0)
-    if not 0 < opset <= onnx.defs.onnx_opset_version() or not onnx.defs.has(op.kind, opset):
-        return f"the installed onnx package does not have it in opset {opset}"
-    if onnx.defs.get_schema(op.kind, opset).since_version > _NEWEST_OPSET:
-        return f"convplan has it only up to opset {_NEWEST_OPSET}"
-    return None
+    return why_unchecked(op.proto, model.opsets) if op.kind in TRANSLATIONS else "convplan lacks it"
 
 
 class Translation:
@@ -58,6 +48,7 @@ class Translation:
         self._latest = []
         try:
             inputs = [self.operand(name) if name else None for name in op.inputs]
+            self._require_widened(op, inputs)
             self._keep(op, self._translated(op, inputs))
             self._done.add(op)
             whole = idioms.as_one_layer(self.site, self._done.__contains__, self.operand)
@@ -88,6 +79,11 @@ class Translation:
             else:
                 self._keep(op, self._free(op, [self._at_hand(each) if each else None for each in op.inputs]))
         return self._at_hand(name)
+
+    def _require_widened(self, op: Op, inputs: list[Any]) -> None:
+        """Float16 arithmetic is left only where the widening could not tell a type, as after an unknown operator."""
+        types = {str(each.dtype) for each in inputs if each is not None and not self.site.is_constant(each)}
+        require("float16" not in types or op.kind in ("Cast", "Identity"), "on float16 that it has widened to float32")
 
     def _at_hand(self, name: str) -> Any:
         for known in (self._results, self._model.constants, self._given):

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from convplan.network.graph import Value
-from convplan.onnx.operands import require
+from convplan.onnx.operands import limits_of, require
 from convplan.onnx.site import FLOATS, TRANSLATIONS, Site, translates
 
 _POST_OPS = "Abs Cos Erf Exp HardSwish Log Neg Relu Round Sigmoid Sin Softplus Sqrt Tanh"
@@ -31,10 +31,18 @@ def _of_any_number(name: str, site: Site, *operands: Any) -> Any:
 
 for _kind in _POST_OPS.split():
     TRANSLATIONS[_kind] = functools.partial(_post_op, _kind.lower())
-for _kind in ("Add", "Sub", "Mul", "Div", "PRelu"):
+for _kind in ("Add", "Sub", "Mul", "Div"):
     TRANSLATIONS[_kind] = functools.partial(_binary, _kind.lower())
 for _kind, _name in (("Sum", "add"), ("Max", "max"), ("Min", "min")):
     TRANSLATIONS[_kind] = functools.partial(_of_any_number, _name)
+
+
+@translates("PRelu")
+def _prelu(site: Site, x: Any, slope: Any) -> Value:
+    if site.opset < 7 and math.prod(slope.shape) != 1 and slope.shape != x.shape:  # nothing was broadcast then
+        require(slope.shape == x.shape[1:2], "with one slope, or one for each channel")
+        slope = site.reshaped(slope, (*slope.shape, *[1] * (len(x.shape) - 2)))
+    return site.binary("prelu", x, slope)
 
 
 @translates("Mean")
@@ -59,15 +67,13 @@ def _power(site: Site, x: Any, exponent: Any) -> Value:
 
 @translates("Clip")
 def _clip(site: Site, x: Any, min: Any = None, max: Any = None) -> Any:
-    if not all(each is None or isinstance(each, float) or site.is_constant(each) for each in (min, max)):
-        return _clip_by_tensors(site, x, min, max)
-    low, high = site.number(min, default=-math.inf), site.number(max, default=math.inf)
+    """A bound that is left out is the type's last finite number."""
+    largest = float(limits_of(x.dtype).max)
+    low, high = -largest if min is None else min, largest if max is None else max
+    if not all(isinstance(each, float) or site.is_constant(each) for each in (low, high)):
+        return site.binary("min", site.binary("max", x, low), high)
+    low, high = site.number(low), site.number(high)
     return site.each(x, ("clamp", high if low > high else low, high))
-
-
-def _clip_by_tensors(site: Site, x: Any, low: Any, high: Any) -> Any:
-    x = x if low is None else site.binary("max", x, low)
-    return x if high is None else site.binary("min", x, high)
 
 
 @translates("LeakyRelu")
@@ -133,6 +139,9 @@ def _identity(site: Site, x: Any) -> Any:
 
 
 @translates("Dropout")
-def _dropout(site: Site, x: Any, ratio: Any = None, training_mode: Any = None, *, seed: int = 0) -> Any:
-    require(site.opset > 6 and (training_mode is None or not site.constant(training_mode).any()), "for inference")
+def _dropout(
+    site: Site, x: Any, ratio: Any = None, training_mode: Any = None, *, seed: int = 0, is_test: int = 0
+) -> Any:
+    require(site.opset > 6 or is_test, "for inference")
+    require(training_mode is None or not site.constant(training_mode).any(), "for inference")
     return x

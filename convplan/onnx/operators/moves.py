@@ -15,7 +15,7 @@ from convplan.codegen.index import ceil_div
 from convplan.codegen.sizes import is_sure, larger, may_be, smaller, varies
 from convplan.memory.arrays import Array
 from convplan.network.graph import Value
-from convplan.onnx.operands import Quantised, checked_axis, require, require_fixed
+from convplan.onnx.operands import Quantised, checked_axis, require, require_fixed, sliced_places
 from convplan.onnx.site import Site, broadcast_shape, translates
 from convplan.problem.companions.pool import PoolDescriptor
 from convplan.problem.companions.resize import TabledResize
@@ -127,12 +127,11 @@ def _slice(site: Site, x: Any, starts: Any, ends: Any, axes: Any = None, steps: 
     for axis, start, stop, step in zip(axes, starts, ends, steps, strict=True):
         axis = checked_axis(axis, len(x.shape))
         size = x.shape[axis]
-        start, stop = (each + size if each < 0 else each for each in (start, stop))
         if step < 0 or (step > 1 and axis < 2):
             require_fixed(size, start, stop, step)
-            low, high = (-1, size - 1) if step < 0 else (0, size)
-            x = picked(site, x, axis, np.arange(min(max(start, 0), high), min(max(stop, low), high), step))
+            x = picked(site, x, axis, sliced_places(size, start, stop, step))
             continue
+        start, stop = (each + size if each < 0 else each for each in (start, stop))
         x = _cut(site, x, axis, *(smaller(larger(each, 0), size) for each in (start, stop)))
         if step != 1:
             x = site.on_pixels(x, axis, functools.partial(_every_nth, site, step))
@@ -190,10 +189,17 @@ def _pad(site: Site, x: Any, pads: Any, value: Any = None, axes: Any = None, *, 
         padding[axis] = low, high
     x = _padded(site, x, [(smaller(low, 0), smaller(high, 0)) for low, high in padding], "constant")
     padding = [(larger(low, 0), larger(high, 0)) for low, high in padding]
-    fill = site.number(value, default=0) if mode == "constant" else 0
+    if mode != "constant":
+        return _padded(site, x, padding, mode)
+    return filled_around(site, x, padding, 0 if value is None else site.number(value))
+
+
+def filled_around(site: Site, x: Any, padding: Sequence[tuple[int, int]], fill: float) -> Any:
+    if not any(map(any, padding)):
+        return x
     if str(x.dtype) in BYTES:  # which are padded with their zero point
-        return _padded(site, Quantised(x, np.ones((), np.float32), np.array(fill, x.dtype)), padding, mode).stored
-    padded = _padded(site, x, padding, mode)
+        return _padded(site, Quantised(x, np.ones((), np.float32), np.array(fill, x.dtype)), padding, "constant").stored
+    padded = _padded(site, x, padding, "constant")
     if not fill:
         return padded
     lengths = [size if any(pair) else 1 for size, pair in zip(x.shape, padding, strict=True)]

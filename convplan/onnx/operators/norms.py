@@ -40,8 +40,11 @@ def _batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
+    is_test: int = 0,
 ) -> Value:
-    require(spatial and not training_mode, "for inference")
+    """Training is the default in opset 6. From 7 to 13, a node asks for it by having more than one output."""
+    is_training = training_mode or any(site.op.outputs[1:]) or (site.opset < 7 and not is_test)
+    require(spatial and not is_training, "for inference")
     roles = ("scale", "bias", "running_mean", "running_variance")
     return norm(site, x, dict(zip(roles, vectors, strict=True)), statistics="running", epsilon=epsilon)
 

@@ -12,7 +12,7 @@ import onnx
 from convplan.memory.arrays import Array
 from convplan.network.graph import Value
 from convplan.onnx.dataflow import DEQUANTISING, QUANTISING
-from convplan.onnx.operands import Quantised, checked_axis, require
+from convplan.onnx.operands import Quantised, quantisation_along, require
 from convplan.onnx.operators import elementwise, moves, norms, pools, products
 from convplan.onnx.site import TRANSLATIONS, Site, quantisation, translates
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -60,15 +60,7 @@ def _parameters(
     """The scale and the zero point, in shapes that broadcast against `x`."""
     scales = site.constant(scale)
     points = np.zeros(scales.shape, dtype) if zero_point is None else site.constant(zero_point)
-    if scales.size == points.size == 1:
-        return scales.reshape(()), points.reshape(())
-    axis = checked_axis(axis, len(x.shape))
-    if block_size:
-        scales, points = (each.take(np.arange(x.shape[axis]) // block_size, axis) for each in (scales, points))
-        return scales, points
-    shape = [size if each == axis else 1 for each, size in enumerate(x.shape)]
-    scales, points = (np.broadcast_to(each.ravel(), shape[axis]).reshape(shape) for each in (scales, points))
-    return scales, points
+    return quantisation_along(x.shape, scales, points, axis, block_size)
 
 
 @translates("Concat")

@@ -1,4 +1,4 @@
-"""Resize. PyTorch's kinds are a `ResizeDescriptor`, and the others read each axis through a table."""
+"""Resize. Nearest ones and PyTorch's linear kinds are one layer, and the others read each axis through a table."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.codegen.sizes import is_sure, varies, whole_ratio
+from convplan.codegen.sizes import is_sure, larger, varies, whole_ratio
 from convplan.memory.arrays import Array
 from convplan.network.graph import Value
 from convplan.onnx.operands import checked_axis, require, require_fixed
-from convplan.onnx.operators.moves import picked
+from convplan.onnx.operators.moves import filled_around, picked
 from convplan.onnx.site import Site, translates
-from convplan.problem.companions.resize import ResizeDescriptor, TabledResize
+from convplan.problem.companions.resize import ExactResize, Line, ResizeDescriptor, TabledResize, copies_along
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+_ONLY_BY_TABLES = ("tf_half_pixel_for_nn", "tf_crop_and_resize")  # they move even an axis whose size stays
 _MOST_TABLED = 1 << 26  # weights along one axis
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
@@ -102,16 +103,13 @@ def _fitted(olds: Sequence[int], news: Sequence[int], policy: str) -> list[_Axis
 
 
 def _as_layer(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any:
-    """None unless PyTorch would sample in the same way."""
+    """None unless one layer without tables samples in this way."""
     pixels, placing = axes[2:], method.coordinate_transformation_mode
     if not pixels or not all(axis.stays for axis in axes[:2]) or any(axis.scale for axis in pixels):
         return None
     size = [axis.new for axis in pixels]
-    if method.mode == "nearest" and _picks_like_pytorch(pixels, method):
-        require_fixed(x.shape[1])
-        return site.moved(
-            x, lambda value: site.add(ResizeDescriptor(value.shape, size, dtype=value.dtype), input=value)
-        )
+    if method.mode == "nearest":
+        return None if placing in _ONLY_BY_TABLES else _nearest(site, x, pixels, method)
     blurs = method.antialias and not all(is_sure(axis.new >= axis.old) for axis in pixels)
     is_centred = placing in _CENTRED and all(is_sure(axis.new > 1) or axis.stays for axis in pixels)
     if method.mode == "linear" and not blurs and (is_centred or placing == "align_corners"):
@@ -119,18 +117,42 @@ def _as_layer(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any
     return None
 
 
-def _picks_like_pytorch(pixels: Sequence[_Axis], method: _Method) -> bool:
-    """PyTorch rounds in float32, which is exact for powers of two. Otherwise a table is better, if sizes allow one."""
-    placing, rounding = method.coordinate_transformation_mode, method.nearest_mode
-    factors = [whole_ratio(axis.new, axis.old) for axis in pixels]
-    repeats = all(factors) and placing in _CENTRED and rounding.startswith("round")
-    is_exact = all(factor and factor.bit_count() == 1 for factor in factors)
-    changes = any(varies(axis.old, axis.new) for axis in pixels)
-    return (repeats or (placing, rounding) == ("asymmetric", "floor")) and (is_exact or changes)
+def _nearest(site: Site, x: Any, pixels: Sequence[_Axis], method: _Method) -> Any:
+    """A `ResizeDescriptor` can join a convolution. But it rounds in float32, so it serves only where it repeats."""
+
+    def resize(value: Value) -> Value:
+        if repeats and all(whole_ratio(axis.new, axis.old) for axis in pixels):
+            desc = ResizeDescriptor(value.shape, size, dtype=value.dtype)
+            if all(copies_along(desc, axis) for axis in range(len(size))):
+                return site.add(desc, input=value)
+        lines = [_rounded_line(axis, method) for axis in pixels]
+        return site.add(ExactResize(value.shape, size, lines=lines, dtype=value.dtype), input=value)
+
+    placing, rounding, size = method.coordinate_transformation_mode, method.nearest_mode, [axis.new for axis in pixels]
+    repeats = (placing in _CENTRED and rounding.startswith("round")) or (placing, rounding) == ("asymmetric", "floor")
+    if all(axis.stays for axis in pixels):
+        return x
+    require_fixed(x.shape[1])
+    return site.moved(x, resize)
+
+
+def _rounded_line(axis: _Axis, method: _Method) -> Line:
+    """Rounded down, it gives the input that each output takes."""
+    old, new, placing = axis.old, axis.new, method.coordinate_transformation_mode
+    if placing == "align_corners":
+        slope, offset, divisor = 2 * (old - 1), 0, 2 * larger(new - 1, 1)
+    elif placing == "asymmetric" or (placing == "pytorch_half_pixel" and new <= 1):
+        slope, offset, divisor = 2 * old, 0, 2 * new
+    else:
+        require(placing in _CENTRED, "with ONNX's own ways to place its outputs")
+        slope, offset, divisor = 2 * old, old - new, 2 * new
+    half = divisor // 2
+    lifts = {"floor": 0, "ceil": divisor - 1, "round_prefer_floor": half - 1, "round_prefer_ceil": half}
+    return Line(slope, offset + lifts[method.nearest_mode], divisor)
 
 
 def _by_tables(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any:
-    outside = np.zeros([1] * len(axes), bool)
+    margins = [(0, 0)] * len(axes)  # of outputs that lie outside the input
     for number, axis in enumerate(axes):
         if axis.stays and method.coordinate_transformation_mode != "tf_half_pixel_for_nn":
             continue
@@ -138,8 +160,9 @@ def _by_tables(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> An
         require(0 < axis.new <= _MOST_TABLED, "where its result is neither empty nor huge")
         places = _places(axis, method.coordinate_transformation_mode)
         if method.coordinate_transformation_mode == "tf_crop_and_resize":
-            is_outside = (places < 0) | (places > axis.old - 1)
-            outside = outside | is_outside.reshape(-1, *[1] * (len(axes) - number - 1))
+            (inside,) = np.nonzero((places >= 0) & (places <= axis.old - 1))
+            require(len(inside), "where some of its region lies within the input")
+            places, margins[number] = places[inside], (int(inside[0]), axis.new - 1 - int(inside[-1]))
         if method.mode == "nearest":
             # A scale is only a float32, so a place that is within its rounding of a tie is one.
             nearest = _ROUNDINGS[method.nearest_mode](places.astype(np.float32) if axis.scale else places)
@@ -148,10 +171,7 @@ def _by_tables(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> An
             x = site.on_pixels(
                 site.floats(x), number, functools.partial(_weighted, site, *_table(axis, places, method))
             )
-    if not outside.any():
-        return x
-    inside = site.binary("mul", x, (~outside).astype(x.dtype))
-    return site.binary("add", inside, np.where(outside, method.extrapolation_value, 0).astype(x.dtype))
+    return filled_around(site, x, margins, method.extrapolation_value)
 
 
 def _places(axis: _Axis, placing: str) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from convplan.problem.descriptor import checked_shape, sizes_per_axis
 from convplan.problem.roles import PLAIN, Role
 
 LONGEST_IN_FLOAT32 = 2**20  # beyond it, float32 would misplace an output by a good part of an element
+_WHOLE_IN_FLOAT64 = 2**53
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -72,9 +73,19 @@ class ResizeDescriptor(QuantisableDescriptor):
                 )
 
 
+class _FrontEndResize(ResizeDescriptor):
+    """A kind that only a front end makes, for a forward pass."""
+
+    def _arguments(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._arguments()})"
+
+
 @dataclass(frozen=True, init=False, repr=False)
-class TabledResize(ResizeDescriptor):
-    """Along one axis, each output is a weighted sum of the inputs that a table names. Only a front end makes one."""
+class TabledResize(_FrontEndResize):
+    """Along one axis, each output is a weighted sum of the inputs that a table names."""
 
     axis: int  # among the spatial ones
     terms: int  # of each sum. With 0 there are no weights, and one input is copied
@@ -97,11 +108,31 @@ class TabledResize(ResizeDescriptor):
         sizes = [size if each == axis else old for each, old in enumerate(shape)]
         return cls(shape, sizes[2:], axis=axis - 2, terms=terms, kind="linear" if terms else "nearest", dtype=dtype)
 
-    def _arguments(self) -> dict[str, Any]:
-        return dict(vars(self))
 
-    def __repr__(self) -> str:
-        return f"TabledResize({self._arguments()})"
+class Line(NamedTuple):
+    """Output `q` lies at `(q * slope + offset) / divisor` in the input. All three are whole, and may be `Size`s."""
+
+    slope: int
+    offset: int
+    divisor: int
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ExactResize(_FrontEndResize):
+    """Each output copies the input at its place rounded down, with no error in that place."""
+
+    lines: tuple[Line, ...]  # one for each spatial axis
+
+    def __init__(
+        self, input_shape: Sequence[int], output_size: Sequence[int], *, lines: Sequence[Line], **keywords: Any
+    ) -> None:
+        self._set(lines=tuple(lines))
+        super().__init__(input_shape, output_size, **keywords)
+
+    def _check_lengths(self) -> None:
+        for inputs, outputs, line in zip(self.input_shape[2:], self.output_size, self.lines, strict=True):
+            if may_be(outputs * line.slope + line.offset >= _WHOLE_IN_FLOAT64):
+                raise DescriptorError(f"resizing {inputs} to {outputs} has positions past 2**53; use shorter axes")
 
 
 def copies_along(desc: ResizeDescriptor, axis: int) -> int | None:

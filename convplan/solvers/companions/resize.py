@@ -8,9 +8,9 @@ from typing import Any
 from convplan.codegen.program import Stage
 from convplan.codegen.recorder import Recorder, Traced
 from convplan.codegen.sizes import bounds
-from convplan.problem.companions.resize import ResizeDescriptor, TabledResize
+from convplan.problem.companions.resize import ExactResize, ResizeDescriptor, TabledResize
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
-from convplan.solvers.companions.resize_axis import GivenAxis, ResizeAxis
+from convplan.solvers.companions.resize_axis import ExactAxis, GivenAxis, ResizeAxis
 from convplan.solvers.companions.space import Point, Space, at_points
 from convplan.solvers.companions.sums import chain_element
 from convplan.solvers.companions.tensors import Tensors
@@ -26,7 +26,8 @@ class ResizeSolver(CompanionSolver):
         source, result = ("input", "output") if self.is_forward else ("grad_output", "grad_input")
         is_copy = self.is_forward and desc.kind == "nearest" and not tensors.is_quantised
         every_axis: list[Any] = [
-            ResizeAxis(desc, axis, working, self.is_forward) for axis in range(len(desc.output_size))
+            ExactAxis(desc, axis) if isinstance(desc, ExactResize) else ResizeAxis(desc, axis, working, self.is_forward)
+            for axis in range(len(desc.output_size))
         ]
         if isinstance(desc, TabledResize):
             every_axis[desc.axis] = GivenAxis(desc, self.problem.views, working)

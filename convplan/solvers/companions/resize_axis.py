@@ -6,7 +6,7 @@ rounding included, once in each run, into a table.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from convplan.codegen.index import Index, Int, minimum
@@ -15,8 +15,14 @@ from convplan.codegen.recorder import Recorder, Traced
 from convplan.codegen.sizes import is_sure, larger, smaller, varies, whole_ratio
 from convplan.codegen.views import View
 from convplan.layouts.elements import FLOAT32, FLOAT64, Element
-from convplan.problem.companions.resize import LONGEST_IN_FLOAT32, ResizeDescriptor, TabledResize, copies_along
-from convplan.solvers.companions.space import Point, Space, at_points
+from convplan.problem.companions.resize import (
+    LONGEST_IN_FLOAT32,
+    ExactResize,
+    ResizeDescriptor,
+    TabledResize,
+    copies_along,
+)
+from convplan.solvers.companions.space import Space, at_points
 
 _FIRST, _COUNT = range(2)  # of the elements that a result reads
 
@@ -42,6 +48,33 @@ class GivenAxis:
             position = code.locate(code.load(Access(self._views["positions"].buffer, entry), FLOAT64), self._inputs)
             weight = None if self.is_nearest else code.load(Access(self._views["weights"].buffer, entry), self._working)
             yield Term(position, weight)
+
+
+class ExactAxis:
+    """An axis of an `ExactResize`. It has only a forward pass."""
+
+    has_table = is_nearest = True
+    most_terms = 1
+
+    def __init__(self, desc: ExactResize, number: int) -> None:
+        self._inputs, self._outputs, self._line = (
+            desc.input_shape[2 + number],
+            desc.output_size[number],
+            desc.lines[number],
+        )
+        self._table = Buffer(f"bounds{number}", FLOAT64, "shared", self._outputs)
+
+    def terms(self, code: Recorder, result: Index) -> Iterator[Term]:
+        yield Term(code.locate(code.load(Access(self._table, result), FLOAT64), self._inputs))
+
+    def table_stage(self, item_size: int) -> Stage:
+        return _table_stage(self._outputs, item_size, self._fill)
+
+    def _fill(self, code: Recorder, output: Index) -> None:
+        """Whole numbers are exact in float64, and rounding never takes their quotient up to the next one."""
+        slope, offset, divisor = (code.position(number, FLOAT64) for number in self._line)
+        place = code.position(output, FLOAT64).fma(slope, offset) / divisor
+        code.write(Store(Access(self._table, output)), place.apply("relu"))  # `locate` limits the other end
 
 
 class ResizeAxis:
@@ -85,12 +118,8 @@ class ResizeAxis:
             yield Term(position, None if self.is_nearest else code.load(self._weight(result, term), self._working))
 
     def table_stage(self, item_size: int) -> Stage:
-        line = Space((1, self._results), images=1, order=(0, 1), lane_axis=1, width=1)
-
-        def fill(code: Recorder, point: Point) -> None:
-            (self._fill_for_output if self._is_forward else self._fill_for_input)(code, point[1])
-
-        return line.stage("weights", line.block_of(item_size), at_points(line, fill), when="start")
+        fill = self._fill_for_output if self._is_forward else self._fill_for_input
+        return _table_stage(self._results, item_size, fill)
 
     def _of_copies(self, code: Recorder, result: Index) -> Iterator[Term]:
         copies = self._copies or 1
@@ -144,3 +173,9 @@ class ResizeAxis:
 
     def _real(self, beside: Traced, number: int) -> Traced:
         return beside.code.position(number, self._element)
+
+
+def _table_stage(length: int, item_size: int, fill: Callable[[Recorder, Index], None]) -> Stage:
+    line = Space((1, length), images=1, order=(0, 1), lane_axis=1, width=1)
+    each_entry = at_points(line, lambda code, point: fill(code, point[1]))
+    return line.stage("weights", line.block_of(item_size), each_entry, when="start")
