@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 
 from convplan.memory.arrays import Array
-from convplan.onnx.operands import checked_axis, limits_of, quantisation_along, sliced_places
+from convplan.onnx.operands import MALFORMED, checked_axis, limits_of, quantisation_along, sliced_places
 from convplan.onnx.tensors import attributes_of, name_of
 from convplan.onnx.versions import why_unchecked
 
@@ -27,7 +27,7 @@ _SCATTERING: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maxi
 def evaluated(node: Any, values: Sequence[Array], opset: int) -> list[Array]:
     """`values` are those of the inputs that are not left out. Raises ValueError if it cannot tell the result."""
     given = iter(values)
-    inputs = [next(given) if name else None for name in node.input]
+    inputs = [next(given, None) if name else None for name in node.input]
     try:
         if reason := why_unchecked(node, {"": opset}):
             raise ValueError(reason)
@@ -37,7 +37,7 @@ def evaluated(node: Any, values: Sequence[Array], opset: int) -> list[Array]:
             attributes["num_outputs"] = len(node.output)
         with np.errstate(all="ignore"):
             found = _FUNCTIONS[node.op_type](*inputs, **attributes)
-    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError) as error:
+    except (*MALFORMED, MemoryError, OSError, onnx.checker.ValidationError) as error:
         raise ValueError(f"{node.op_type} node {name_of(node)} cannot be worked out: {error}") from None
     return [np.asarray(each) for each in (found if isinstance(found, list) else [found])]
 
@@ -86,13 +86,13 @@ def _clip(x: Array, min: Any = None, max: Any = None) -> Array:
     limits = limits_of(x.dtype)
     low = np.asarray(limits.min if min is None else min, x.dtype).reshape(())
     high = np.asarray(limits.max if max is None else max, x.dtype).reshape(())
-    return np.minimum(np.maximum(x, low), high)
+    return np.asarray(np.minimum(np.maximum(x, low), high))
 
 
 def _range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     first, end, step = start.item(), limit.item(), delta.item()
     count = -((first - end) // step) if _is_whole(start.dtype) else math.ceil((end - first) / step)
-    return (first + step * np.arange(max(count, 0))).astype(start.dtype)
+    return np.asarray(first + step * np.arange(max(count, 0)), start.dtype)
 
 
 # Types
@@ -145,9 +145,8 @@ def _quantise(
         return _converted(steps + zero_point.astype(np.float64), zero_point.dtype, saturate)
     limits = limits_of(zero_point.dtype)
     whole = np.rint(steps) + zero_point.astype(np.float64)
-    return np.fmin(np.fmax(whole, limits.min), limits.max).astype(
-        zero_point.dtype
-    )  # a NaN is least, as in ONNX Runtime
+    saturated = np.fmin(np.fmax(whole, limits.min), limits.max)  # a NaN is least, as in ONNX Runtime
+    return np.asarray(saturated).astype(zero_point.dtype)
 
 
 def _constant_of_shape(shape: Array, *, value: Any = None) -> Array:
@@ -232,18 +231,21 @@ def _slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 
 
 def _pad(x: Array, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Array:
-    """What is cropped is gone before the rest is padded."""
     padding = np.zeros((x.ndim, 2), np.int64)
     padding[range(x.ndim) if axes is None else _integers(axes)] = np.reshape(pads, (2, -1)).T
-    cropping = np.maximum(-padding, 0)
-    if (cropping.sum(axis=1) > x.shape).any():
+    added, removed = np.maximum(padding, 0), np.maximum(-padding, 0)
+    if mode == "constant":
+        fill = np.zeros((), x.dtype) if value is None else np.asarray(value, x.dtype).reshape(())
+        return _cropped(np.pad(x, added, constant_values=fill), removed)
+    copying: dict[str, Any] = {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}
+    padded: Array = np.pad(_cropped(x, removed), added, copying[mode])  # so what is cropped is not copied
+    return padded
+
+
+def _cropped(x: Array, removed: Array) -> Array:
+    if (removed.sum(axis=1) > x.shape).any():
         raise ValueError("it crops more than there is")
-    x = x[tuple(slice(low, size - high) for size, (low, high) in zip(x.shape, cropping, strict=True))]
-    padding = np.maximum(padding, 0)
-    if mode != "constant":
-        return np.pad(x, padding, {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}[mode])  # type: ignore[call-overload, no-any-return]
-    fill = np.zeros((), x.dtype) if value is None else np.asarray(value, x.dtype).reshape(())
-    return np.pad(x, padding, constant_values=fill)
+    return x[tuple(slice(low, size - high) for size, (low, high) in zip(x.shape, removed, strict=True))]
 
 
 def _tile(x: Array, repeats: Array) -> Array:
@@ -254,14 +256,14 @@ def _tile(x: Array, repeats: Array) -> Array:
 
 def _element_places(indices: Array, axis: int) -> tuple[Array, ...]:
     """`indices` may be shorter than the data along any axis, and is never broadcast."""
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return tuple(places)
 
 
 def _gather_slices(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
-    return x[(*batches, *np.moveaxis(indices, -1, 0))]
+    return np.asarray(x[(*batches, *np.moveaxis(indices, -1, 0))])
 
 
 def _scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
@@ -270,7 +272,7 @@ def _scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0
 
 def _scatter_slices(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     whole = np.zeros(indices.shape[:-1], np.int64)  # a place along a new first axis, since an index may have no parts
-    return _scattered(x[None], (whole, *np.moveaxis(indices, -1, 0)), updates, reduction)[0]
+    return _scattered(x[None], (whole, *np.moveaxis(indices, -1, 0)), updates, reduction).reshape(x.shape)
 
 
 def _scattered(x: Array, places: tuple[Array, ...], updates: Array, reduction: str) -> Array:
@@ -341,6 +343,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Not": lambda x: np.logical_not(x),
     "Pad": _pad,
     "Pow": _power,
+    "QuantizeLinear": _quantise,
     "Range": _range,
     "Reciprocal": _in_float64(np.reciprocal),
     "Relu": lambda x: np.maximum(x, np.zeros((), x.dtype)),
@@ -358,9 +361,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Tanh": _in_float64(np.tanh),
     "Tile": _tile,
     "Transpose": lambda x, *, perm=None: x.transpose(perm),
-    "QuantizeLinear": _quantise,
     "Unsqueeze": lambda x, axes: np.expand_dims(x, _integers(axes)),
-    "Where": lambda condition, a, b: _of_one_type(functools.partial(np.where, condition), a, b),
+    "Where": lambda condition, a, b: _of_one_type(lambda x, y: np.where(condition, x, y), a, b),
 }
 # None is random, and each takes time in proportion to its tensors.
 FOLDED = frozenset(_FUNCTIONS)

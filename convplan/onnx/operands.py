@@ -13,6 +13,8 @@ from convplan.layouts.errors import UnsupportedError
 from convplan.memory.arrays import Array
 from convplan.problem.descriptor import BYTES
 
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)  # what a bad node gives rise to
+
 
 class NeedsFixedSizes(UnsupportedError):
     def __init__(self, sizes: object) -> None:
@@ -78,6 +80,7 @@ class Given(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     example: Array | None = None
+    is_widened: bool = False  # from float16, in which the array comes
 
 
 class Numbers(NamedTuple):

@@ -48,6 +48,7 @@ class Site:
         self.graph = Graph()
         self.inputs: dict[str, tuple[str, Value]] = {}  # the role and the value of each given tensor that is read
         self.assumed: dict[str, Array] = {}  # the given tensors whose values are compiled in
+        self._widened: dict[str, Value] = {}
 
     def wants(self, output: int) -> bool:
         return any(self.op.outputs[output : output + 1])
@@ -66,9 +67,12 @@ class Site:
         if not isinstance(x, Given):
             return self.graph.constant(np.atleast_1d(self.constant(x)), x.dtype)
         if x.name not in self.inputs:
-            role = f"x{len(self.inputs)}"
-            self.inputs[x.name] = role, self.graph.input(role, x.shape or (1,), x.dtype)
-        return self.inputs[x.name][1]
+            role, dtype = f"x{len(self.inputs)}", "float16" if x.is_widened else x.dtype
+            self.inputs[x.name] = role, self.graph.input(role, x.shape or (1,), dtype)
+        value = self.inputs[x.name][1]
+        if x.is_widened and x.name not in self._widened:
+            self._widened[x.name] = self.each(value, dtype="float32")
+        return self._widened[x.name] if x.is_widened else value
 
     def floats(self, x: Any) -> Value:
         require(str(x.dtype) in FLOATS, "on floats")
@@ -88,7 +92,7 @@ class Site:
             if x.example is None:
                 raise NeedsData(f"it needs the values of {shown(x.name)}")
             require_fixed(*x.shape)
-            return self.assumed.setdefault(x.name, x.example.copy())
+            return self.assumed.setdefault(x.name, x.example.copy()).astype(x.dtype, copy=False)
         require(isinstance(x, np.ndarray), "where its parameters are constants, or follow from shapes")
         array: Array = x
         return array

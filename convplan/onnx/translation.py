@@ -11,12 +11,10 @@ from convplan.codegen.sizes import SizeRange, ranges_in
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
 from convplan.onnx import folding, idioms, operators  # noqa: F401
 from convplan.onnx.dataflow import DEQUANTISING, MEASURING, Dataflow, Op
-from convplan.onnx.operands import Given, NeedsFixedSizes, Numbers, Quantised, require
+from convplan.onnx.operands import MALFORMED, Given, NeedsFixedSizes, Numbers, Quantised, require
 from convplan.onnx.site import TRANSLATIONS, NeedsData, Site
 from convplan.onnx.tensors import attributes_of
 from convplan.onnx.versions import why_unchecked
-
-_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)  # what a bad node makes them raise
 
 
 class Refusal(Exception):
@@ -54,7 +52,7 @@ class Translation:
             whole = idioms.as_one_layer(self.site, self._done.__contains__, self.operand)
         except NeedsData:
             raise
-        except (ConvPlanError, *_MALFORMED) as error:
+        except (ConvPlanError, *MALFORMED) as error:
             self._done.discard(op)
             for name in op.outputs:
                 self._results.pop(name, None)

@@ -15,7 +15,7 @@ import onnx
 
 from convplan.memory.arrays import Array
 from convplan.onnx.control_flow import graphs_of, names_read, nodes_within
-from convplan.onnx.tensors import attributes_of, name_of, operator_of, opsets_of
+from convplan.onnx.tensors import name_of, operator_of, opsets_of
 from convplan.onnx.versions import schema_of
 
 _HALF, _FLOAT = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
@@ -85,7 +85,8 @@ class _Widener:
         if self._halves.isdisjoint(node.input) or graphs_of(node):
             return None
         if kind == "Cast":
-            return [0], [0] * _names_half(node)
+            is_well_formed = len(node.input) == len(node.output) == 1
+            return ([0], [0] if _names_half(node) else []) if is_well_formed else None
         if kind in (*_TYPED_LIKE_SECOND, "QuantizeLinear") or "Sequence" in kind or "Optional" in kind:
             return None
         schema = schema_of("Gelu", _GELU_OPSET) if kind == "com.microsoft.Gelu" else schema_of(kind, self._opset)
@@ -106,7 +107,8 @@ class _Widener:
 
     def _makes_half(self, node: Any) -> bool:
         """For a node that stays as it is. False where that cannot be told."""
-        if operator_of(node) in _TYPED_LIKE_SECOND and not attributes_of(node).get("output_dtype"):
+        is_told = any(each.name == "output_dtype" and each.i for each in node.attribute)
+        if operator_of(node) in _TYPED_LIKE_SECOND and not is_told:
             return not self._halves.isdisjoint(node.input[1:2])
         return _names_half(node)
 

@@ -90,3 +90,15 @@ def test_nodes_that_depend_on_the_type_still_get_float16():
     )
     others = m.If(True, then_branch=branch, else_branch=branch), m.SequenceAt(m.SequenceConstruct(y, "x"), 0)
     check(m.proto(y, *others, m.CastLike(2.5, y), m.QuantizeLinear(y, np.float16(0.5))), (1, 4, 4, 4))
+
+
+def test_single_numbers_and_parameters_may_be_inputs():
+    m = Model(x=(1, 4), gain=(), power=())
+    for each in m.inputs:
+        each.type.tensor_type.elem_type = HALF
+    session = Session(m.proto(m.Pow(m.Mul("x", "gain"), "power"), m.Identity("gain")), fallback=False)
+    for power in (2, 3):
+        x, gain = np.arange(4, dtype="e")[None], np.array(2, "e")
+        y, same = session.run(None, {"x": x, "gain": gain, "power": np.array(power, "e")})
+        np.testing.assert_array_equal(y, (2 * x) ** power, strict=True)
+        np.testing.assert_array_equal(same, gain, strict=True)

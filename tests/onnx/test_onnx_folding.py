@@ -1,4 +1,4 @@
-"""What is worked out in advance: random graphs of constants against ONNX Runtime, and the onnx package's cases."""
+"""What is worked out in advance: random graphs of constants against ONNX Runtime."""
 
 import ml_dtypes
 import numpy as np

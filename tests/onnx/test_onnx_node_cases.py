@@ -11,6 +11,7 @@ from onnx_models import on_onnx_runtime
 
 from convplan import ConvPlanError, UnsupportedError
 from convplan.onnx import Session
+from convplan.onnx.evaluation import FOLDED, evaluated
 from convplan.onnx.site import TRANSLATIONS
 
 # The package counts what ceil_mode adds as padding. ONNX Runtime and PyTorch do not, and neither do we.
@@ -63,6 +64,19 @@ def test_without_fallback_each_case_is_right_or_refused_and_nine_in_ten_run():
             is_float32 = graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
             ran += [has_run] * (is_float32 and graph.node[0].op_type not in OF_OTHER_TYPES)
     assert len(ran) > 300 and np.mean(ran) >= 0.9
+
+
+def test_each_case_of_a_folded_operator_is_right():
+    def fold(case, feeds):
+        (node,) = case.model.graph.node
+        return evaluated(node, [feeds[name] for name in node.input if name], case.model.opset_import[0].version)
+
+    for case in cases():
+        graph = case.model.graph
+        is_refused = "e8m0" in case.name or "FNUZ" in case.name  # see `_converted`
+        has_tensors = all(each.type.HasField("tensor_type") for each in graph.input)
+        if len(graph.node) == 1 and graph.node[0].op_type in FOLDED and has_tensors and not is_refused:
+            check(case, functools.partial(fold, case))
 
 
 def test_every_case_that_onnx_runtime_passes():

@@ -17,6 +17,7 @@ PLACINGS = {
     "half_pixel": lambda q, old, new: (q + HALF) * old / new - HALF,
     "half_pixel_symmetric": lambda q, old, new: (q + HALF) * old / new - HALF,
     "pytorch_half_pixel": lambda q, old, new: (q + HALF) * old / new - HALF if new > 1 else 0,
+    "tf_half_pixel_for_nn": lambda q, old, new: (q + HALF) * old / new,
 }
 ROUNDINGS = {
     "floor": math.floor,
@@ -68,3 +69,9 @@ def test_outputs_beyond_a_crop_do_not_depend_on_the_input(mode):
     proto = m.proto(m.Resize("x", [0, 0, -0.4, -0.7, 1, 1, 1.3, 0.9], "", [1, 1, 7, 6], **how))
     (y,) = Session(proto, fallback=False).run(None, {"x": x})
     np.testing.assert_allclose(y, on_onnx_runtime(proto, {"x": x})[0], atol=1e-5)
+
+
+def test_a_scale_of_a_third_finds_the_middle_of_each_three():
+    m, x = Model(x=(1, 1, 9)), normal(1, 1, 9)
+    proto = m.proto(m.Resize("x", "", [1, 1, 1 / 3], nearest_mode="floor"))
+    assert np.array_equal(Session(proto, fallback=False).run(None, {"x": x})[0], x[..., 1::3])

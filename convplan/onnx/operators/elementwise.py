@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from convplan.network.graph import Value
-from convplan.onnx.operands import limits_of, require
+from convplan.onnx.operands import Given, limits_of, require
 from convplan.onnx.site import FLOATS, TRANSLATIONS, Site, translates
 
 _POST_OPS = "Abs Cos Erf Exp HardSwish Log Neg Relu Round Sigmoid Sin Softplus Sqrt Tanh"
@@ -130,6 +130,13 @@ def _cast(site: Site, x: Any, *, to: int, saturate: int = 1, round_mode: str = "
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to)).name
     require(dtype in FLOATS, "between floats")
     require(dtype != "float64" or str(x.dtype) == dtype, "to float32 and narrower types")
+    if (
+        isinstance(x, Given)
+        and {str(x.dtype), dtype} == {"float16", "float32"}
+        and (x.is_widened or dtype == "float32")
+    ):
+        # It stays given, so that it can still be a parameter, or have no axis.
+        return x._replace(dtype=np.dtype(dtype), is_widened=not x.is_widened)
     return x if str(x.dtype) == dtype else site.each(x, dtype=dtype)
 
 

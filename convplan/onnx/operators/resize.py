@@ -19,7 +19,7 @@ from convplan.onnx.site import Site, translates
 from convplan.problem.companions.resize import ExactResize, Line, ResizeDescriptor, TabledResize, copies_along
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
-_ONLY_BY_TABLES = ("tf_half_pixel_for_nn", "tf_crop_and_resize")  # they move even an axis whose size stays
+_FINEST_RATIO = 64  # a scale with no larger a denominator is taken to be exact
 _MOST_TABLED = 1 << 26  # weights along one axis
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
@@ -85,7 +85,7 @@ def _resize(
 def _scaled(old: int, scale: float) -> _Axis:
     ratio = Fraction(scale)
     if (
-        ratio.denominator <= 64
+        ratio.denominator <= _FINEST_RATIO
         and old * ratio.numerator // ratio.denominator * ratio.denominator == old * ratio.numerator
     ):
         return _Axis(old, old * ratio.numerator // ratio.denominator)
@@ -109,7 +109,7 @@ def _as_layer(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any
         return None
     size = [axis.new for axis in pixels]
     if method.mode == "nearest":
-        return None if placing in _ONLY_BY_TABLES else _nearest(site, x, pixels, method)
+        return None if placing == "tf_crop_and_resize" else _nearest(site, x, axes, method)
     blurs = method.antialias and not all(is_sure(axis.new >= axis.old) for axis in pixels)
     is_centred = placing in _CENTRED and all(is_sure(axis.new > 1) or axis.stays for axis in pixels)
     if method.mode == "linear" and not blurs and (is_centred or placing == "align_corners"):
@@ -117,7 +117,7 @@ def _as_layer(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any
     return None
 
 
-def _nearest(site: Site, x: Any, pixels: Sequence[_Axis], method: _Method) -> Any:
+def _nearest(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any:
     """A `ResizeDescriptor` can join a convolution. But it rounds in float32, so it serves only where it repeats."""
 
     def resize(value: Value) -> Value:
@@ -128,9 +128,12 @@ def _nearest(site: Site, x: Any, pixels: Sequence[_Axis], method: _Method) -> An
         lines = [_rounded_line(axis, method) for axis in pixels]
         return site.add(ExactResize(value.shape, size, lines=lines, dtype=value.dtype), input=value)
 
-    placing, rounding, size = method.coordinate_transformation_mode, method.nearest_mode, [axis.new for axis in pixels]
+    placing, rounding, pixels = method.coordinate_transformation_mode, method.nearest_mode, axes[2:]
+    size = [axis.new for axis in pixels]
     repeats = (placing in _CENTRED and rounding.startswith("round")) or (placing, rounding) == ("asymmetric", "floor")
-    if all(axis.stays for axis in pixels):
+    if placing == "tf_half_pixel_for_nn" and rounding.endswith("ceil"):  # which moves even an axis whose size stays
+        x = _by_tables(site, x, axes[:2], method)
+    elif all(axis.stays for axis in pixels):
         return x
     require_fixed(x.shape[1])
     return site.moved(x, resize)
@@ -143,6 +146,8 @@ def _rounded_line(axis: _Axis, method: _Method) -> Line:
         slope, offset, divisor = 2 * (old - 1), 0, 2 * larger(new - 1, 1)
     elif placing == "asymmetric" or (placing == "pytorch_half_pixel" and new <= 1):
         slope, offset, divisor = 2 * old, 0, 2 * new
+    elif placing == "tf_half_pixel_for_nn":
+        slope, offset, divisor = 2 * old, old, 2 * new
     else:
         require(placing in _CENTRED, "with ONNX's own ways to place its outputs")
         slope, offset, divisor = 2 * old, old - new, 2 * new
@@ -158,15 +163,13 @@ def _by_tables(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> An
             continue
         require_fixed(axis.old, axis.new)
         require(0 < axis.new <= _MOST_TABLED, "where its result is neither empty nor huge")
-        places = _places(axis, method.coordinate_transformation_mode)
+        places = _places(axis, method)
         if method.coordinate_transformation_mode == "tf_crop_and_resize":
             (inside,) = np.nonzero((places >= 0) & (places <= axis.old - 1))
             require(len(inside), "where some of its region lies within the input")
             places, margins[number] = places[inside], (int(inside[0]), axis.new - 1 - int(inside[-1]))
         if method.mode == "nearest":
-            # A scale is only a float32, so a place that is within its rounding of a tie is one.
-            nearest = _ROUNDINGS[method.nearest_mode](places.astype(np.float32) if axis.scale else places)
-            x = picked(site, x, number, np.clip(nearest, 0, axis.old - 1))
+            x = picked(site, x, number, np.clip(_ROUNDINGS[method.nearest_mode](places), 0, axis.old - 1))
         else:
             x = site.on_pixels(
                 site.floats(x), number, functools.partial(_weighted, site, *_table(axis, places, method))
@@ -174,12 +177,16 @@ def _by_tables(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> An
     return filled_around(site, x, margins, method.extrapolation_value)
 
 
-def _places(axis: _Axis, placing: str) -> Array:
+def _places(axis: _Axis, method: _Method) -> Array:
     """Where each output lies in the input."""
-    outputs = np.arange(axis.new, dtype=float)
+    outputs, placing = np.arange(axis.new, dtype=float), method.coordinate_transformation_mode
 
     def in_input(lengths: Array) -> Array:
-        return lengths / axis.scale if axis.scale else lengths * axis.old / axis.new
+        places: Array = lengths / axis.scale if axis.scale else lengths * axis.old / axis.new
+        # A scale such as 1/3 has been rounded to float32, so a place that is within that rounding of a tie is one.
+        if method.mode == "nearest" and axis.scale and Fraction(axis.scale).denominator > _FINEST_RATIO:
+            return places.astype(np.float32).astype(float)
+        return places
 
     if placing in ("align_corners", "tf_crop_and_resize"):
         start, end = (each * (axis.old - 1) for each in axis.region)
