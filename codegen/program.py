@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 CACHE_LINE = 64
 MAX_ROWS = 4096  # of one Contract, whose table of row addresses lives on the stack
 WORD, WORD_BITS = Element("uint64", 8, signed=False), 64  # what a `Mark` writes
+ENERGY_FLOOR = 2.0**-126  # sums of squares start here, so that none is subnormal, which would be slow
 _COMPACT_VECTORS = 4  # the most that are loaded in order to pick one vector's lanes from them
 
 # What every stage is told at run time. The batch is not compiled in, so a new batch size can reuse code.
@@ -54,11 +55,15 @@ class Buffer:
 
 
 class Range(NamedTuple):
-    """`variable` takes the `count` values from `start`. A count below one means none."""
+    """`variable` takes the `count` values from `start`. A count below one means none.
+
+    In a `Loop` or a `Contract` on a CPU, it can leave out the values at which the word `only_where` is zero.
+    """
 
     variable: Index
     count: Index  # type: ignore[assignment]  # hides tuple.count
     start: Index = index(0)
+    only_where: Access | None = None
 
     @property
     def local(self) -> Index:
@@ -338,10 +343,16 @@ class Transform:
     prefetch: int = 0  # if not zero, the source is also fetched this many elements ahead
     prefetch_store: int = 0  # and so is the destination
     prologue: tuple[Step, ...] = ()  # each element goes through these as it is read
+    source_factor: float = 1  # multiplies each element that is read,
+    result_factor: float = 1  # and this each result
+    energy: Access | None = None  # receives each lane's sum of the squares that were read, on top of `ENERGY_FLOOR`s
+    addend: Access | None = None  # joins each result before it is stored,
+    has_addend: Access | None = None  # unless this word is zero
 
     @property
     def accesses(self) -> list[Access]:
-        return Store(self.source, self.prologue).accesses + present(self.zero_point) + self.store.accesses
+        optional = present(self.zero_point, self.energy, self.addend, self.has_addend)
+        return Store(self.source, self.prologue).accesses + optional + self.store.accesses
 
 
 @dataclass(frozen=True)

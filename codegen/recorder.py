@@ -17,7 +17,7 @@ from convplan.codegen import routine
 from convplan.codegen.index import Index, Int, index, variable
 from convplan.codegen.program import Access, Guard, Range, Store, doubtful
 from convplan.codegen.routine import Instruction, Routine
-from convplan.layouts.elements import Element
+from convplan.layouts.elements import INT32, Element
 
 TRUTH = Element("bool", 1, signed=False)  # the type of a comparison
 
@@ -51,6 +51,12 @@ class Traced:
 
     def __or__(self, other: Traced) -> Traced:
         return self.apply("or", other)
+
+    def __and__(self, other: Traced) -> Traced:
+        return self.apply("and", other)
+
+    def __invert__(self) -> Traced:
+        return self.apply("not")
 
     def eq(self, other: Traced | float) -> Traced:
         return self.code.compute("equal", [self, self.like(other)], TRUTH)
@@ -202,6 +208,13 @@ class Recorder:
             yield holds
             bodies.append(self._scopes.pop().body)
         self.append(routine.Branch(guards, *bodies))
+
+    def when(self, condition: Traced) -> Iterator[None]:
+        """Gives one turn, whose code runs only if `condition` holds. It must be the same in all lanes."""
+        fails = self.locate(condition.select(self.constant(0, INT32), 1), 2)
+        for holds in self.cases([Guard(fails, 1)]):
+            if holds:
+                yield
 
     def once(self, element: Element, depth: int, kind: Callable[..., Instruction], *fields: Hashable) -> Traced:
         """The result of an instruction in the scope at `depth`, which is recorded unless it has been."""

@@ -26,6 +26,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "greater": lambda a, b: (a > b).select(a, b),  # one instruction, where "max" must look for NaN
     "decay": decay,
     "or": operator.or_,
+    "and": operator.and_,
+    "not": lambda a: a ^ 1,
     "equal": lambda a, b: a.eq(b),
     "unequal": lambda a, b: a.ne(b),
     "fma": lambda a, b, c: a.fma(b, c),

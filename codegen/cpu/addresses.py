@@ -67,6 +67,9 @@ class Addresses:
         with ExitStack() as loops:
             for span in spans:
                 loops.enter_context(self.over(span))
+                if span.only_where:
+                    loops.enter_context(self.fn.when(self.is_set(span.only_where)))
+                    self._bind_here(span.variable)
             yield
 
     @contextmanager
@@ -82,9 +85,21 @@ class Addresses:
         """Carry values through a loop nest. `body` is given those of one iteration and returns those of the next."""
         if not spans:
             return body(carried)
-        with self.over(spans[0], carried) as loop:
-            loop.values = self.carry(spans[1:], loop.values, body)
+        span, *inner = spans
+
+        def in_branch() -> list[Value]:
+            self._bind_here(span.variable)
+            return self.carry(inner, loop.values, body)
+
+        with self.over(span, carried) as loop:
+            if span.only_where:
+                loop.values = self.fn.either(self.is_set(span.only_where), in_branch, lambda: loop.values)
+            else:
+                loop.values = self.carry(inner, loop.values, body)
         return loop.values
+
+    def is_set(self, word: Access) -> Value:
+        return self.pointer(word).load("i64").ne(0)
 
     def value(self, expression: Int) -> Value:
         expression = index(expression)
@@ -105,6 +120,10 @@ class Addresses:
         purpose = f"{buffer.name}, shared below {self._shared_below}"
         pointer = self._once(purpose, moving, self.depth(moving), partial(self._moved_pointer, buffer, moving))
         return pointer.at(access.offset.constant - start, storage_kind(buffer.element))
+
+    def _bind_here(self, name: Index) -> None:
+        """Keeps what follows from `name` inside the branch that is open, so that the other side does not pay for it."""
+        self.bind(name, self.value(name))
 
     def _moved_pointer(self, buffer: Buffer, offset: Index) -> Value:
         kind, start = storage_kind(buffer.element), offset.constant

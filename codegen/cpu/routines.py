@@ -58,6 +58,9 @@ class _Emitter:
                     lanes = max(values[operand].lanes for operand in operands)
                     given = [_widened(values[operand], lanes) for operand in operands]
                     values[result] = OPERATIONS[operation](*given, *numbers)
+                case routine.Across(result, operand, "and"):  # one instruction tests a whole mask
+                    mask = values[operand]
+                    values[result] = memory.fn.call(f"llvm.vector.reduce.and.{mask.suffix}", "i1", 0, mask).splat(1)
                 case routine.Across(result, operand, operation):
                     values[result] = across_lanes(_widened(values[operand], self.lanes), OPERATIONS[operation])
                 case routine.Copy(result, operand):

@@ -68,20 +68,21 @@ class Rows:
         self._memory = memory
         self._spans: list[Range] = []
         for span in op.rows:
-            if span.count == 1:
+            if span.count == 1 and not span.only_where:
                 memory.bind(span.variable, memory.value(span.start))
             else:
                 self._spans.append(span)
         self._names = frozenset(name for span in self._spans for name in span.variable.terms)
         self._count = product(maximum(span.count, 0) for span in self._spans)
         fits_one_tile = not self._count.terms and self._count.constant <= op.tile.height
-        self._needs_table = not (fits_one_tile or _are_evenly_spaced(self._spans, op))
+        self._has_gaps = any(span.only_where for span in self._spans)
+        self._needs_table = self._has_gaps or not (fits_one_tile or _are_evenly_spaced(self._spans, op))
         self._columns: dict[Index, Index] = {}  # a part of an index -> the variable that stands for it
 
     @property
     def formula(self) -> Index | None:
-        """The number of rows, unless one of their ranges depends on another, so that only `fill` can count them."""
-        return self._count if self._names.isdisjoint(self._count.variables) else None
+        """The number of rows, unless a range has gaps or depends on another, so that only `fill` can count them."""
+        return self._count if self._names.isdisjoint(self._count.variables) and not self._has_gaps else None
 
     def tabulate(self, expression: Index) -> Index:
         """`expression` in terms of the table's columns, which are added as needed. Call it before `fill`."""
@@ -111,7 +112,7 @@ class Rows:
             return [count[0] + 1]
 
         (count,) = memory.carry(self._spans, [memory.value(0)], append)
-        return memory.fresh(0, most, count) if self._count.terms else self._count
+        return memory.fresh(0, most, count) if self._count.terms or self._has_gaps else self._count
 
     def at(self, place: Index) -> dict[Term, Index]:
         """The substitution that gives the row at `place` in the list."""

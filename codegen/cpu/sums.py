@@ -45,7 +45,7 @@ class TileSums:
         room = max(budget // len(self.products), 1)  # the factor by which the body may still grow
 
         # Unroll whole loops, innermost first. A sliding one is unrolled only if it is innermost, and then alone.
-        while loops and not self.slides:
+        while loops and not self.slides and not loops[-1].only_where:
             span = loops[-1]
             if self._slides(span):
                 if steps == 1:
@@ -64,7 +64,7 @@ class TileSums:
         factor = min(room, _PARTIAL_UNROLL)
         if factor == 3 and loops and loops[-1].count % 2 == 0 and loops[-1].count % 3 != 0:
             factor = 2  # which needs no second loop for a remainder
-        if loops and steps < _PARTIAL_UNROLL and 1 < factor <= loops[-1].count.high:
+        if loops and not loops[-1].only_where and steps < _PARTIAL_UNROLL and 1 < factor <= loops[-1].count.high:
             body = partial(self._partly_unrolled, loops.pop(), factor, unrolled)
         else:
             body = partial(self._steps, unrolled)

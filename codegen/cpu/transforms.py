@@ -6,13 +6,14 @@ import itertools
 import math
 import struct
 from collections.abc import Sequence
+from functools import partial
 
 from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.cpu.epilogue import finish_each, rounded
+from convplan.codegen.cpu.epilogue import Placed, finish_each, rounded
 from convplan.codegen.cpu.vectors import Vectors, lane_count
 from convplan.codegen.index import Index, Int, assign, ravel
-from convplan.codegen.program import Access, Matrix, Range, Store, Transform
+from convplan.codegen.program import ENERGY_FLOOR, Access, Matrix, Mixing, Range, Store, Transform
 
 
 def emit_transform(memory: Vectors, op: Transform) -> None:
@@ -39,34 +40,73 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
             value = rounded(memory, Store(source, op.prologue).given(own, i), op.lane, value, op.element)
         if op.zero_point:
             value = value - memory.read(op.zero_point.guarded(*source.guards), op.lane, op.element)
-        return value
+        return _scaled(value, op.source_factor)
 
     def write(outputs: Range, results: Sequence[Value]) -> None:
         places = [assign([(outputs.variable, outputs.start + i)]) for i in range(len(results))]
         for place in places:
             fetch_ahead(op.store.to.where(place), op.prefetch_store)
-        finish_each(memory, op.store, op.lane, list(zip(places, results, strict=True)), op.element)
+        placed = [(place, _scaled(value, op.result_factor)) for place, value in zip(places, results, strict=True)]
+        finish_each(memory, op.store, op.lane, _with_addend(memory, op, placed), op.element)
 
-    for number, (matrix, inputs, outputs) in enumerate(axes):
-        done = [axis.outputs for axis in axes[:number]]
-        waiting = [axis.inputs for axis in axes[number + 1 :]]
+    def line(number: int, energy: list[Value]) -> list[Value]:
+        """Multiply one line of the block along an axis. If `energy` holds a sum, the line's squares join it."""
+        matrix, inputs, outputs = axes[number]
+        done, waiting = _other_axes(axes, number)
         columns = range(len(matrix[0]))
-        with memory.nest([*done, *waiting]):
-            if done:
-                block, shape = stacks[(number - 1) % 2], [*done, inputs, *waiting]
-                values = [slot(block, shape, inputs.variable, i).load(kind, lanes) for i in columns]
-            else:
-                values = [read(inputs.variable, i) for i in columns]
-            if outputs.count == len(matrix):
-                results = _product(matrix, values)
-            else:
-                results = [_row_product(memory, matrix, outputs.start, values)]
-            if waiting:
-                stack, shape = stacks[number % 2], [*done, outputs, *waiting]
-                for i, value in enumerate(results):
-                    slot(stack, shape, outputs.variable, outputs.start + i).store(value)
-            else:
-                write(outputs, results)
+        if done:
+            block, shape = stacks[(number - 1) % 2], [*done, inputs, *waiting]
+            values = [slot(block, shape, inputs.variable, i).load(kind, lanes) for i in columns]
+        else:
+            values = [read(inputs.variable, i) for i in columns]
+        energy = [so_far + _sum_of_squares(values) for so_far in energy]
+        if outputs.count == len(matrix):
+            results = _product(matrix, values)
+        else:
+            results = [_row_product(memory, matrix, outputs.start, values)]
+        if waiting:
+            stack, shape = stacks[number % 2], [*done, outputs, *waiting]
+            for i, value in enumerate(results):
+                slot(stack, shape, outputs.variable, outputs.start + i).store(value)
+        else:
+            write(outputs, results)
+        return energy
+
+    for number in range(len(axes)):
+        done, waiting = _other_axes(axes, number)
+        if op.energy and number == 0:
+            (energy,) = memory.carry(waiting, [memory.fn.constant(kind, 0, lanes)], partial(line, number))
+            memory.store(op.energy, op.lane, energy)
+        else:
+            memory.carry([*done, *waiting], [], partial(line, number))
+
+
+def _other_axes(axes: Sequence[Mixing], number: int) -> tuple[list[Range], list[Range]]:
+    """In the pass along one axis: the outputs of the axes before it, and the inputs of those after it."""
+    return [axis.outputs for axis in axes[:number]], [axis.inputs for axis in axes[number + 1 :]]
+
+
+def _scaled(value: Value, factor: float) -> Value:
+    return value if factor == 1 else value * factor
+
+
+def _sum_of_squares(values: Sequence[Value]) -> Value:
+    total = values[0].constant(ENERGY_FLOOR)
+    for value in values:
+        total = value.fma(value, total)
+    return total
+
+
+def _with_addend(memory: Vectors, op: Transform, results: Placed) -> Placed:
+    addend = op.addend
+    if not (addend and op.has_addend):
+        return results
+
+    def added() -> list[Value]:
+        return [value + memory.load(addend.where(place), op.lane) for place, value in results]
+
+    places, values = zip(*results, strict=True)
+    return list(zip(places, memory.fn.either(memory.is_set(op.has_addend), added, lambda: values), strict=True))
 
 
 def _row_product(memory: Vectors, matrix: Matrix, row: Index, values: Sequence[Value]) -> Value:

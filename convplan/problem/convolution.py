@@ -89,6 +89,7 @@ class Convolution(Operation):
             transposed=desc.transposed,
             bias_gradient=buffers.get("grad_bias"),
             prologue=prologue_of(desc),
+            trusts_data=options.algorithm == "winograd",
         )
         return with_joined_axes(contraction)
 

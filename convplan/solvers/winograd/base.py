@@ -9,8 +9,8 @@ from typing import Any
 
 from convplan.codegen.atoms import Atom, atoms_for
 from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import Index, Int, assign, ceil_div, index, round_up
-from convplan.codegen.program import CACHE_LINE, Access, Guard, Loop, Range, Store, Transform, whole
+from convplan.codegen.index import Index, Int, ceil_div, index, round_up
+from convplan.codegen.program import CACHE_LINE, Access, Guard, Loop, Map, Range, Store, Transform, whole
 from convplan.codegen.sizes import typical
 from convplan.layouts.elements import INT16
 from convplan.layouts.layout import default_block
@@ -22,6 +22,7 @@ from convplan.solvers.knobs import require_tile
 from convplan.solvers.winograd.tilings import Side, Tiling, checked_tiling, objection, tilings
 
 _TILES_AHEAD = 2  # a transform fetches what it will read and write this many tiles later
+_PRODUCT_COST = 1.5  # of a product among the points of a tile, over one in a direct kernel
 MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
 MAX_FILTER_BYTES = 256 << 20  # and for a transformed filter, or the partial gradients of one
 
@@ -53,6 +54,23 @@ class Winograd(CpuSolver[Knobs]):
     def channel(self) -> Range:
         """The channels of one block in a buffer of transformed inputs, which holds whole vectors."""
         return whole("channel", round_up(self.block, self.source_lanes))
+
+    @cached_property
+    def source_lane(self) -> Range:
+        return whole("source lane", self.source_lanes)
+
+    @cached_property
+    def source_vector(self) -> Range:
+        return whole("source vector", self.channel.count // self.source_lanes)
+
+    @property
+    def channel_in_block(self) -> Index:
+        return self.source_vector.variable * self.source_lanes + self.source_lane.variable
+
+    @property
+    def is_screened(self) -> bool:
+        """Whether the data is checked as the pass runs. Integer transforms are exact for any."""
+        return self.problem.total.is_float and not self.problem.trusts_data
 
     @cached_property
     def scattered(self) -> dict[Side, bool]:
@@ -140,18 +158,41 @@ class Winograd(CpuSolver[Knobs]):
             return 0
         return _TILES_AHEAD * (points.offset.stride(tile) or 0)
 
-    def transform_inputs(self, tiling: Tiling, tile: Index, group: Index, block: Index, phase: Int, to: Access) -> Loop:
-        """Write the points of one tile for one block of channels. `to` is in terms of `tiling.point` and `channel`."""
-        lane = whole("source lane", self.source_lanes)
-        vector = whole("source vector", self.channel.count // self.source_lanes)
-        inner = vector.variable * lane.count + lane.variable
-        place = Place(group, index(0), block * self.block + inner)
+    def read_inputs(self, tiling: Tiling, tile: Index, group: Index, block: Index, phase: Int) -> Store:
+        """An input of one tile, in terms of `source_vector` and `source_lane`, with the steps of the prologue."""
+        place = Place(group, index(0), block * self.block + self.channel_in_block)
         positions, guards = tiling.positions("inputs", tile, source_phase=phase)
         exists = Guard(place.other, self.channels.room_for_others(self.source))
         source = self.channels.other_at(self.source, place, *positions).guarded(*guards, exists)
-        store = Store(tiling.by_axis(to).where(assign([(self.channel.variable, inner)])))
+        return Store(source, self.channels.prologue_at(place, positions[0], source.guards))
+
+    def transform_inputs(self, tiling: Tiling, tile: Index, reading: Store, to: Access, energy: Access | None) -> Loop:
+        """Write the points of one tile for one block of channels. `to` is in terms of `tiling.point` and `channel`."""
+        store = Store(tiling.by_axis(to).given(self.channel.variable, self.channel_in_block))
         zero_point = self.source.zero_point_at()
         ahead = self.ahead_in_tensor(tiling, "inputs"), self.ahead_in_scratch(to, tile)
-        transform = Transform(tiling.mixings("inputs"), lane.variable, source, store, self.atom.a, zero_point, *ahead)
-        prologue = self.channels.prologue_at(place, positions[0], source.guards)
-        return Loop([vector], [replace(transform, prologue=prologue)])
+        lane = self.source_lane.variable
+        transform = Transform(tiling.mixings("inputs"), lane, reading.to, store, self.atom.a, zero_point, *ahead)
+        transform = replace(transform, prologue=reading.steps, source_factor=1 / tiling.headroom, energy=energy)
+        return Loop([self.source_vector], [transform])
+
+    def copy_inputs(self, tiling: Tiling, reading: Store, to: Access) -> Map:
+        """Write the inputs of one tile as they are. `to` is in terms of them and of `channel`."""
+        store = reading._replace(to=to.given(self.channel.variable, self.channel_in_block))
+        spans = [*tiling.elements("inputs"), self.source_vector, self.source_lane]
+        return Map(spans, reading.to, store, self.atom.a)
+
+    def most_direct(self, tiling: Tiling, tiles: Range) -> Index:
+        """With more unsafe tiles than this in a block, it is faster to multiply all of them directly."""
+        if any(axis.local for axis in self.problem.axes):  # a later tile must not change an earlier one's rounding
+            return tiles.count
+        sixteenths = max(round(16 * (1 - _PRODUCT_COST / tiling.gain)), 0)
+        return tiles.count * sixteenths // 16
+
+    def screening(self, tiling: Tiling) -> list[str]:
+        """What `explain` says of it."""
+        if not self.is_screened:
+            return []
+        filters = [] if self.problem.result == "filter" else ["a filter that is masked, whole or not finite"]
+        tiles = ["a tile whose windows differ widely or that is not finite"] if tiling.mixes_windows else []
+        return [f"screened: a direct kernel takes {', and '.join([*tiles, *filters])}"]

@@ -4,55 +4,25 @@
     filter[k, c] = transpose(G) sums[:, c, k]
 
 Each block of tiles is transformed back at once, so what accumulates has the filter's own size.
-
-for each work item (part, group, columns, chunk of channels):
-    for each block of tiles in the part:
-        transform the wide tensor's tiles
-        for each column:
-            transform the narrow tensor's tiles
-            for each panel of channels: contract each point, transform to taps and add them
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from convplan.codegen.index import assign, ceil_div, index, minimum
+from convplan.codegen.index import ceil_div
 from convplan.codegen.program import (
-    IMAGES,
     MAX_ROWS,
-    Access,
-    Contract,
-    Loop,
     Program,
-    Range,
-    Store,
-    Transform,
-    block,
-    whole,
 )
-from convplan.codegen.views import packed, period
 from convplan.solvers.common.blocking import even_sizes, part_counts
-from convplan.solvers.common.filter_parts import FilterItem
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require_count
 from convplan.solvers.winograd.base import MAX_FILTER_BYTES, MAX_PRIVATE_BYTES, Winograd
+from convplan.solvers.winograd.correlate_program import WinogradCorrelateKnobs, WinogradCorrelateLowering
+from convplan.solvers.winograd.screened_correlate import ScreenedCorrelateLowering
 from convplan.solvers.winograd.tilings import Tiling
-
-
-@dataclass(frozen=True, kw_only=True)
-class WinogradCorrelateKnobs:
-    tile_outputs: tuple[int, ...]  # of one Winograd tile, along each axis
-    tile_height: int  # channels in a register tile
-    tile_width: int  # vectors in a register tile
-    tiles: int  # Winograd tiles summed at a time
-    columns: int  # columns of register tiles in a work item
-    chunk: int  # blocks of the wide tensor's channels in a work item
-    panel: int  # of those, how many are multiplied and transformed back at a time
-    parts: int  # partial filter gradients
-    threads: int
 
 
 class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
@@ -133,40 +103,8 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         return model.estimate(arithmetic, copying, traffic, items, knobs.threads)
 
     def lower(self, knobs: WinogradCorrelateKnobs) -> Program:
-        tiling = self.tiling(knobs.tile_outputs)
-        total = self.problem.total
-        tile = self.channels.tile(self.atom, knobs.tile_height, knobs.tile_width)
-        steps = ceil_div(IMAGES * tiling.per_image, knobs.tiles)
-        item = FilterItem(self.channels, tile, knobs.columns, knobs.chunk, knobs.parts, steps)
-        tiles = block("tile", IMAGES * tiling.per_image, knobs.tiles, item.step.variable)
-        phases = whole("phase", tiling.phases)
-        panels = whole("panel", ceil_div(item.blocks.count, knobs.panel))
-        first = panels.variable * knobs.panel
-        panel = Range(item.blocks.variable, minimum(knobs.panel, item.blocks.count - first), item.blocks.start + first)
-
-        # The inputs lie panel by panel, in the order in which they are read.
-        spans = [panels, phases, tiling.point, panel, tiles, self.channel]
-        a = packed("transformed_inputs", total, "private", spans, tiling.point, panel)
-        inputs = self.transform_inputs(tiling, tiles.variable, item.place.group, panel.variable, phases.variable, a)
-        a = a.where(assign([(self.channel.variable, item.inner.variable)]))
-        outputs, b = self._transform_outputs(tiling, item, tiles)
-
-        spans = [tiling.point, panel, whole("inner", self.block), tile.vector, tile.lane]
-        sums = packed("transformed_filter", total, "private", spans, tiling.point)
-        contract = Contract(tile, [panel, item.inner], whole("one column", 1), [tiles], a, b, Store(sums))
-
-        # A transform has one destination, so a statistic would see unfinished sums if they were stored in place.
-        route = item.route(in_place=not self.scattered["taps"] and not self.problem.epilogue.max_stats)
-        positions, guards = tiling.positions("taps", index(0), phases.variable)
-        store = route.finished.where(assign(zip((tap.variable for tap in item.taps), positions, strict=True)))
-        store = store._replace(to=store.to.guarded(*guards))
-        ahead = period(store.to, panel) if self.costs.is_worth_fetching(self.problem.filter) else 0
-        mixings = tiling.mixings("taps", inverse=True)
-        taps = Transform(mixings, tile.lane.variable, tiling.by_axis(sums), store, total, prefetch_store=ahead)
-        to_taps = Loop([panel, item.inner, tile.vector], [taps])
-        products = Loop([panels, phases], [Loop([tiling.point], [contract]), to_taps])
-        step = [Loop([panels, phases, panel, tiles], [inputs]), Loop([item.columns], [outputs, products])]
-        return item.program("winograd", step, route)
+        lowering = ScreenedCorrelateLowering if self.is_screened else WinogradCorrelateLowering
+        return lowering(self, knobs).program()
 
     def reasons(self, knobs: WinogradCorrelateKnobs) -> list[str]:
         private = sum(self._private_bytes(knobs))
@@ -176,6 +114,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
             f"work item: {min(knobs.chunk * self.block, self.channels.others)} channels by {knobs.columns} columns, "
             f"summed over {knobs.tiles} Winograd tiles at a time in {private >> 10} KiB",
             f"partial filter gradients: {knobs.parts}",
+            *self.screening(self.tiling(knobs.tile_outputs)),
         ]
 
     def _schedules(
@@ -204,18 +143,6 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         """How many tiles of one block of channels fill half of a thread's room."""
         each = tiling.points * tiling.phases * self.block * self.problem.total.size
         return min(max(MAX_PRIVATE_BYTES // 2 // each, 1), 32)
-
-    def _transform_outputs(self, tiling: Tiling, item: FilterItem, tiles: Range) -> tuple[Loop, Access]:
-        """The loop that transforms the narrow tensor's tiles for one column, and how to read the result."""
-        total = self.problem.total
-        vector, lane = item.tile.vector, item.tile.lane
-        to = packed("transformed_outputs", total, "private", [tiling.point, tiles, vector, lane], tiling.point)
-        positions, guards = tiling.positions("outputs", tiles.variable)
-        source = self.channels.along_at(self.problem.narrow, item.place, *positions).guarded(*guards)
-        ahead = self.ahead_in_tensor(tiling, "outputs"), self.ahead_in_scratch(to, tiles.variable)
-        store = Store(tiling.by_axis(to))
-        transform = Transform(tiling.mixings("outputs"), lane.variable, source, store, total, None, *ahead)
-        return Loop([tiles, vector], [transform]), to
 
     def _private_bytes(self, knobs: WinogradCorrelateKnobs) -> tuple[int, int]:
         """A work item's buffers: (its transformed inputs, the transformed outputs and sums of one column)."""

@@ -22,6 +22,7 @@ from convplan.solvers.knobs import require_choice, require_count
 from convplan.solvers.winograd.base import MAX_FILTER_BYTES, MAX_PRIVATE_BYTES, Winograd
 from convplan.solvers.winograd.gather_cost import WinogradGatherCost, private_bytes
 from convplan.solvers.winograd.gather_program import WinogradGatherKnobs, WinogradGatherLowering, extents
+from convplan.solvers.winograd.screened_gather import ScreenedGatherLowering
 from convplan.solvers.winograd.tilings import Tiling
 
 _MAX_SHARED_BYTES = 16 << 20  # of transformed inputs
@@ -61,7 +62,8 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         return WinogradGatherCost(self, knobs).estimate()
 
     def lower(self, knobs: WinogradGatherKnobs) -> Program:
-        return WinogradGatherLowering(self, knobs).program()
+        lowering = ScreenedGatherLowering if self.is_screened else WinogradGatherLowering
+        return lowering(self, knobs).program()
 
     def reasons(self, knobs: WinogradGatherKnobs) -> list[str]:
         inputs = f"once, {knobs.shared_images} images at a time" if knobs.shared_images else "per item"
@@ -71,6 +73,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
             self.channels.describe_tile(self.atom, knobs.tile_height, knobs.tile_width, "Winograd tiles"),
             f"work item: {knobs.tiles} Winograd tiles by {knobs.columns} columns, in {private >> 10} KiB",
             f"transforms: inputs {inputs}; filter {knobs.pack_filter}",
+            *self.screening(self.tiling(knobs.tile_outputs)),
         ]
 
     def _schedules(self, tiling: Tiling, height: int, width: int, shared_images: int) -> list[WinogradGatherKnobs]:

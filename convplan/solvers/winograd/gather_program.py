@@ -20,6 +20,7 @@ from convplan.codegen.program import (
     Access,
     Contract,
     Guard,
+    Home,
     Loop,
     Map,
     Program,
@@ -90,6 +91,16 @@ class WinogradGatherLowering:
         self.slices = whole("slice", slices)
         self.points = block("point", tiling.points, tiling.points // slices, self.slices.variable)
         self.place = Place(self.groups.variable, self.channels.in_column(column, self.tile), summed)
+        self.reading = solver.read_inputs(
+            tiling, self.tiles.variable, self.groups.variable, self.block, self.source_phase
+        )
+        self.input_items = [self.tile_blocks, self.groups, self.chunks] if knobs.shared_images else []
+        self.input_home: Home = "shared" if knobs.shared_images else "private"
+        self.filter_home = FilterHome(knobs.pack_filter, self.problem.constant_filter)
+        self.filter_items = [self.groups, self.channel_blocks, self.chunks] if self.filter_home.is_shared else []
+        # The transform treats every channel alike, so an atom's neighbours can pass through it as more lanes.
+        self.filter_lanes = whole("filter lane", self.tile.lane.count * solver.atom.depth)
+        self.panel = [whole("inner", self.inner.variable.high + 1), self.tile.vector, self.filter_lanes]
 
     def program(self) -> Program:
         point = self.tiling.point
@@ -112,43 +123,46 @@ class WinogradGatherLowering:
         if self.knobs.shared_images and not self.solver.target.has_few_fill_buffers:
             following = a.given(point.variable, point.variable + 1)
             contract = replace(contract, meanwhile=[lines_of(following, [self.blocks, self.tiles, self.inner])])
-        products = Loop([self.slices], [*weights, Loop([self.points], [contract])])
-        item = [Loop([self.chunks], [*inputs, *filter_copy, products]), self._outputs(sums)]
+        item = self.item([*inputs, *filter_copy], weights, Loop([self.points], [contract]), sums)
         stage = each_item("winograd", [self.tile_blocks, self.groups, self.channel_blocks], item)
         program = Program([*filter_stages, *input_stages, stage], self.knobs.shared_images or MAX_EXTENT)
         return self.problem.epilogue.around(program)
 
+    def item(self, before: list[Statement], weights: list[Statement], products: Loop, sums: Access) -> list[Statement]:
+        """What a work item does, given the statements for a chunk, and those for a slice of its points."""
+        chunk = [*before, Loop([self.slices], [*weights, products])]
+        return [Loop([self.chunks], chunk), self.transform_outputs(sums)]
+
+    def transform_inputs(self, to: Access, energy: Access | None = None) -> list[Statement]:
+        one = self.solver.transform_inputs(self.tiling, self.tiles.variable, self.reading, to, energy)
+        return [Loop([self.blocks, self.tiles], [one])]
+
+    def screen_filter(self, source: Access) -> list[Statement]:
+        """What looks at the taps of one column and block before they are transformed."""
+        return []
+
     def _inputs(self) -> tuple[list[Stage], list[Statement], Access]:
-        """The stage or the statement that transforms them, and how to read the result."""
+        """The stage or the statements that transform them, and how to read the result."""
         solver = self.solver
         point = self.tiling.point
-        shared = self.knobs.shared_images > 0
-        items = [self.tile_blocks, self.groups, self.chunks] if shared else []
-        spans = [*items, point, self.blocks, self.tiles, solver.channel]
-        to = packed("transformed_inputs", solver.atom.a, "shared" if shared else "private", spans, point, self.blocks)
-        one = solver.transform_inputs(
-            self.tiling, self.tiles.variable, self.groups.variable, self.block, self.source_phase, to
-        )
-        transform = Loop([self.blocks, self.tiles], [one])
+        spans = [*self.input_items, point, self.blocks, self.tiles, solver.channel]
+        to = packed("transformed_inputs", solver.atom.a, self.input_home, spans, point, self.blocks)
+        statements = self.transform_inputs(to)
         access = to.where(assign([(solver.channel.variable, self.inner.variable * solver.atom.depth)]))
-        if shared:
-            return [each_item("transform_inputs", items, [transform])], [], access
-        return [], [transform], access
+        if self.input_items:
+            return [each_item("transform_inputs", self.input_items, statements)], [], access
+        return [], statements, access
 
     def _filter(self) -> tuple[list[Stage], list[Statement], list[Statement], Access]:
         """The stage that transforms it, or else the statements for a chunk and for a slice; and how to read it."""
-        home = FilterHome(self.knobs.pack_filter, self.problem.constant_filter)
-        items = [self.groups, self.channel_blocks, self.chunks] if home.is_shared else []
+        home, items, lanes = self.filter_home, self.filter_items, self.filter_lanes
         atom = self.solver.atom
-        # The transform treats every channel alike, so an atom's neighbours can pass through it as more lanes.
-        lanes = whole("filter lane", self.tile.lane.count * atom.depth)
-        panel = [whole("inner", self.inner.variable.high + 1), self.tile.vector, lanes]
-        spans = [*items, self.points, self.columns, self.blocks, *panel]
+        spans = [*items, self.points, self.columns, self.blocks, *self.panel]
         to = packed("transformed_filter", atom.b, home.memory, spans, self.points)
         access = to.where(assign([(lanes.variable, self.tile.lane.variable * atom.depth)]))
 
         is_sliced = self.slices.count != 1
-        copies, source = self._filter_panel(panel, kept=[self.columns, self.blocks] if is_sliced else [])
+        copies, source = self._filter_panel(kept=[self.columns, self.blocks] if is_sliced else [])
         mixings = self.tiling.mixings("taps")
         if is_sliced:
             mixings[0] = mixings[0]._replace(outputs=Range(mixings[0].outputs.variable, index(1), self.slices.variable))
@@ -157,40 +171,43 @@ class WinogradGatherLowering:
         )
         transform = Transform(mixings, lanes.variable, source, Store(self.tiling.by_axis(to)), atom.b, prefetch=ahead)
         transforms = Loop([self.inner, self.tile.vector], [transform])
+        each, screen = [self.columns, self.blocks], self.screen_filter(source)
         if is_sliced:
-            each = [self.columns, self.blocks]
-            return [], [Loop(each, copies)] if copies else [], [Loop(each, [transforms])], access
+            first = [*copies, *screen]
+            return [], [Loop(each, first)] if first else [], [Loop(each, [transforms])], access
+        one_panel = [*copies, transforms, *screen]
         if not home.is_shared:
-            return [], [], [Loop([self.columns, self.blocks], [*copies, transforms])], access
+            return [], [Loop(each, one_panel)], [], access
         # Each column is a work item of its own, which does nothing if it lies past the last one.
         local = whole("local column", self.knobs.columns)
         one_or_none = minimum(self.columns.count - local.variable, 1)
         column = Range(self.columns.variable, one_or_none, self.columns.start + local.variable)
-        stage = home.stage("transform_filter", [*items, local], [Loop([column, self.blocks], [*copies, transforms])])
+        stage = home.stage("transform_filter", [*items, local], [Loop([column, self.blocks], one_panel)])
         return [stage], [], [], access
 
-    def _filter_panel(self, panel: list[Range], kept: list[Range]) -> tuple[list[Map], Access]:
-        """The taps of one column and block in terms of `panel`, and the copy that lines them up if they need one.
+    def _filter_panel(self, kept: list[Range]) -> tuple[list[Map], Access]:
+        """The taps of one column and block in terms of `panel`, and the copy that lines them up if they need one."""
+        if self.solver.atom.depth == 1 and not self.solver.scattered["taps"] and not self.problem.filter.zero_point:
+            return [], self._taps(self.place).given(self.tile.lane.variable, self.filter_lanes.variable)
+        copy, access = self.copy_filter("filter_panel", kept)
+        return [copy], access
 
-        The copies for all points of `kept` are held at once.
-        """
-        channels = self.channels
-        weights = self.problem.filter
+    def copy_filter(self, name: str, kept: list[Range]) -> tuple[Map, Access]:
+        """Line up the taps of one column and block. The copies for all points of `kept` are held at once."""
         atom = self.solver.atom
-        lane = self.tile.lane
         member = whole("member", atom.depth)
         place = self.place._replace(other=self.place.other + member.variable)
-        positions, guards = self.tiling.positions("taps", index(0), self.source_phase, self.result_phase)
-        source = channels.filter_at(weights, place, *positions).guarded(*guards)
-        if atom.depth == 1 and not self.solver.scattered["taps"] and not weights.zero_point:
-            return [], source.where(assign([(lane.variable, panel[-1].variable)]))
-        taps = [mixing.inputs for mixing in self.tiling.mixings("taps")]
-        spans = [*taps, *panel[:-1], lane, member]
-        to = packed("filter_panel", atom.b, "private", [*kept, *spans])
-        copy = channels.filter_copy(place, source, spans, to, prefetch=period(source, self.blocks))
-        return [copy], packed("filter_panel", atom.b, "private", [*kept, *taps, *panel])
+        source, taps = self._taps(place), self.tiling.elements("taps")
+        spans = [*taps, *self.panel[:-1], self.tile.lane, member]
+        to = packed(name, atom.b, "private", [*kept, *spans])
+        copy = self.channels.filter_copy(place, source, spans, to, prefetch=period(source, self.blocks))
+        return copy, packed(name, atom.b, "private", [*kept, *taps, *self.panel])
 
-    def _outputs(self, sums: Access) -> Loop:
+    def _taps(self, place: Place) -> Access:
+        positions, guards = self.tiling.positions("taps", index(0), self.source_phase, self.result_phase)
+        return self.channels.filter_at(self.problem.filter, place, *positions).guarded(*guards)
+
+    def transform_outputs(self, sums: Access, addend: Access | None = None, has_addend: Access | None = None) -> Loop:
         problem, channels, place, tiling = self.problem, self.channels, self.place, self.tiling
         positions, guards = tiling.positions("outputs", self.tiles.variable, result_phase=self.result_phase)
         to = channels.along_at(problem.destination, place, *positions).guarded(*guards)
@@ -201,4 +218,5 @@ class WinogradGatherLowering:
         ahead = self.solver.ahead_in_scratch(sums, self.tiles.variable), self.solver.ahead_in_tensor(tiling, "outputs")
         lane = self.tile.lane.variable
         transform = Transform(mixings, lane, tiling.by_axis(sums), store, problem.total, None, *ahead)
+        transform = replace(transform, result_factor=tiling.headroom, addend=addend, has_addend=has_addend)
         return Loop([self.columns, self.tiles, self.tile.vector], [transform])

@@ -12,9 +12,24 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
-from convplan.codegen.index import Index, Int, Whole, assign, ceil_div, index, lookup, minimum, ravel, unravel
-from convplan.codegen.program import Access, Guard, Matrix, Mixing, whole
-from convplan.codegen.sizes import Sizes, smaller, varies
+from convplan.codegen.index import (
+    Index,
+    Int,
+    Term,
+    Whole,
+    assign,
+    ceil_div,
+    clamp,
+    index,
+    lookup,
+    maximum,
+    minimum,
+    product,
+    ravel,
+    unravel,
+)
+from convplan.codegen.program import Access, Guard, Matrix, Mixing, Range, whole
+from convplan.codegen.sizes import Sizes, smaller, typical, varies
 from convplan.codegen.views import View
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis, Contraction
@@ -25,6 +40,8 @@ from convplan.solvers.knobs import require, require_choice
 from convplan.solvers.winograd.toom_cook import filtering, most_products, phase_by_phase
 
 Side: TypeAlias = Literal["inputs", "outputs", "taps"]
+Bounds: TypeAlias = "tuple[Int, Int]"  # the first position along an axis, and the one after the last
+Digits: TypeAlias = tuple[Index, Index, Index]  # along one axis: the tile, the source phase and the result phase
 
 # In float32 the relative L2 error is up to about 1.5e-7 times a tiling's amplification. This keeps it under 1e-5.
 _MAX_AMPLIFICATION = 48
@@ -52,6 +69,10 @@ class AxisTiling:
         self.source_phases = self.segments * (1 if self.backward else self.phases)
         self.result_phases = self.phases if self.backward else 1
         self.points = len(self.matrices.inputs)
+        self.step = axis.stride if self.has_phases_as_points else 1  # output o meets tap t in input o * step + t
+        # Whether an output is made from inputs outside its window too, which cancel only up to rounding.
+        lacks_zero = size == 2 and self.points % 2 == 1 and not (may_be_local and axis.local)
+        self.mixes_windows = lacks_zero or not _keeps_windows_apart(problem, axis, size)
         if self.backward:  # outputs that lie wholly in the low padding are left out
             self._first = axis.pad // axis.stride
             outputs = (axis.wide - 1 + axis.pad) // axis.stride + 1 - self._first
@@ -88,6 +109,24 @@ class AxisTiling:
             return point, axis.narrow
         return point * axis.stride + phase - axis.pad, axis.wide
 
+    def clipped(self, side: Side, span: Range, digits: Digits, bounds: Bounds | None = None) -> Range:
+        """Of the elements `span` of one side of a tile, those that lie in the tensor, or between `bounds`."""
+        tile, source_phase, result_phase = digits
+        first, size = self.position(side, tile, index(0), source_phase, result_phase)
+        step = (self.position(side, tile, index(1), source_phase, result_phase)[0] - first).constant
+        low, high = bounds or (0, size)
+        if step < 0:  # mirror the axis
+            first, step, low, high = -first, -step, 1 - index(high), 1 - index(low)
+        start, stop = (clamp(ceil_div(index(bound) - first, step), 0, span.count) for bound in (low, high))
+        return Range(span.variable, stop - start, start)
+
+    @property
+    def fewest_taps(self) -> int:
+        """That the first source phase has in any result phase that has some."""
+        if not self.backward:
+            return self.taps
+        return min(self.taps, max(self.axis.taps // self.axis.stride, 1))
+
     @cached_property
     def has_products(self) -> list[bool]:
         """For each point, source phase and result phase. A point may see only the zeros that fill up a short phase."""
@@ -118,8 +157,7 @@ class Tiling:
         self.sizes = tuple(sizes)
         self.axes = [AxisTiling(problem, axis, size) for axis, size in zip(problem.axes, sizes, strict=True)]
         # A local transform magnifies errors more. Where that is too much, a user's own plan gets the usual one.
-        self._gave_up_locality = any(axis.local for axis in problem.axes) and self.amplification > _MAX_AMPLIFICATION
-        if self._gave_up_locality:
+        if any(axis.local for axis in problem.axes) and self.amplification > _MAX_AMPLIFICATION:
             self.axes = [AxisTiling(problem, each.axis, each.size, may_be_local=False) for each in self.axes]
         self.points = math.prod(axis.points for axis in self.axes)
         self.source_phases = math.prod(axis.source_phases for axis in self.axes)  # with the segments
@@ -128,6 +166,7 @@ class Tiling:
         self.per_image = math.prod(axis.count for axis in self.axes)
         self.divisor = math.prod(axis.matrices.divisor for axis in self.axes)
         self.point = whole("point", self.points)
+        self.mixes_windows = any(axis.mixes_windows for axis in self.axes)
 
     @property
     def amplification(self) -> float:
@@ -158,14 +197,51 @@ class Tiling:
         taps = [axis.taps for axis in self.axes]
         return f"F({describe_block(self.sizes)}, {describe_block(taps)})"
 
+    @property
+    def gain(self) -> float:
+        """How many times fewer products it takes than a direct plan, at the typical sizes."""
+        direct = math.prod(typical(axis.narrow) * axis.taps for axis in self.problem.axes)
+        gain = direct / (typical(self.per_image) * self.points * self.phases)
+        return gain if self.problem.result == "filter" else gain / self.share_with_products
+
     def summary(self) -> str:
-        direct = math.prod(axis.narrow * axis.taps for axis in self.problem.axes)
-        gain = direct / (self.per_image * self.points * self.phases)
-        if self.problem.result != "filter":
-            gain /= self.share_with_products
         phases = f" in {self.phases} phases or segments" if self.phases > 1 else ""
         error = f"{self.amplification:.0f} times the rounding error" if self.amplification else "exact"
-        return f"{self}{phases}: {gain:.2f} times fewer products, and {error}"
+        return f"{self}{phases}: {self.gain:.2f} times fewer products, and {error}"
+
+    def elements(self, side: Side) -> list[Range]:
+        """Of one side of a tile, along each axis."""
+        return [mixing.inputs for mixing in self.mixings(side)]
+
+    def input_at(self, outputs: Sequence[Int], taps: Sequence[Int]) -> dict[Term, Index]:
+        """The substitution that gives the input of a tile that this output multiplies by this tap."""
+        places = zip(self.axes, self.elements("inputs"), outputs, taps, strict=True)
+        return assign((span.variable, index(output) * axis.step + tap) for axis, span, output, tap in places)
+
+    def outputs_for_taps(self, tile: Index, phase: Index) -> list[Range]:
+        """In a filter gradient, the outputs of a tile for which the current tap does not fall in padding."""
+        found = []
+        places = self.clipped("outputs", tile), self.clipped("inputs", tile, phase), self.elements("taps")
+        for outputs, inputs, taps in zip(*places, strict=True):
+            start = maximum(inputs.start - taps.variable, 0)
+            stop = minimum(inputs.start + inputs.count - taps.variable, outputs.count)
+            found.append(Range(outputs.variable, minimum(stop - start, outputs.count.high), start))
+        return found
+
+    def has_taps(self, result_phase: Index) -> Index:
+        """1 if this phase of the result has any, and else 0."""
+        phases = unravel(result_phase, [axis.result_phases for axis in self.axes])
+        return product(clamp(axis.axis.taps - phase, 0, 1) for axis, phase in zip(self.axes, phases, strict=True))
+
+    def clipped(
+        self, side: Side, tile: Index, source_phase: Int = 0, result_phase: Int = 0, bounds: Sequence[Bounds] = ()
+    ) -> list[Range]:
+        """Along each axis, the elements of one side of a tile that lie in their tensor, or between `bounds`."""
+        if side == "inputs" and self.problem.padding_mode != "zeros":
+            return self.elements(side)
+        _, digits = self._digits(tile, source_phase, result_phase)
+        places = itertools.zip_longest(self.axes, self.elements(side), digits, bounds)
+        return [axis.clipped(side, *rest) for axis, *rest in places]
 
     def mixings(self, side: Side, inverse: bool = False) -> list[Mixing]:
         """From one side of a tile to its points, or back."""
@@ -194,16 +270,10 @@ class Tiling:
 
         For activations the image comes first. `tile` counts through the images.
         """
-        counts = [axis.count for axis in self.axes]
-        if varies(self.per_image) and self.problem.batch == 1:  # which spares a division by a run-time size
-            image, tiles = index(0), unravel(tile, counts)
-        else:
-            image, *tiles = unravel(tile, [(tile // self.per_image).high + 1, *counts])
-        source_phases = unravel(index(source_phase), [axis.source_phases for axis in self.axes])
-        result_phases = unravel(index(result_phase), [axis.result_phases for axis in self.axes])
+        image, digits = self._digits(tile, source_phase, result_phase)
         guards = []
-        for i, (axis, mixing) in enumerate(zip(self.axes, self.mixings(side), strict=True)):
-            position, size = axis.position(side, tiles[i], mixing.inputs.variable, source_phases[i], result_phases[i])
+        for axis, span, (along, *phases) in zip(self.axes, self.elements(side), digits, strict=True):
+            position, size = axis.position(side, along, span.variable, *phases)
             mode = self.problem.padding_mode if side == "inputs" else "zeros"
             guards.append(Guard(padded_position(position, size, mode), size))
         positions = [guard.position for guard in guards]
@@ -242,7 +312,31 @@ class Tiling:
 
     def is_local(self) -> bool:
         """Whether it keeps each result to its own window, along the axes that ask for that."""
-        return not self._gave_up_locality and all(_is_local(self.problem, axis.axis, axis.size) for axis in self.axes)
+        local = [axis for axis in self.axes if axis.axis.local and self.problem.total.is_float]
+        if self.mixes_windows:  # one input can then send the whole tile to the direct kernel, which rounds otherwise
+            return all(axis.size == 1 and not axis.mixes_windows for axis in local)
+        return True
+
+    @cached_property
+    def headroom(self) -> float:
+        """A power of two that divides the inputs and multiplies the outputs, so that no finite input overflows.
+
+        Tiles that mix windows need none, because a screen keeps huge values from them.
+        """
+        if self.mixes_windows or self.problem.trusts_data or not self.problem.total.is_float:
+            return 1.0
+        return 4 * 2.0 ** math.ceil(math.log2(self._growth("inputs")))  # a part of a sum may exceed the whole
+
+    def _digits(self, tile: Index, source_phase: Int, result_phase: Int) -> tuple[Index, list[Digits]]:
+        """The image of a tile, and its digits along each axis."""
+        counts = [axis.count for axis in self.axes]
+        if varies(self.per_image) and self.problem.batch == 1:  # which spares a division by a run-time size
+            image, tiles = index(0), unravel(tile, counts)
+        else:
+            image, *tiles = unravel(tile, [(tile // self.per_image).high + 1, *counts])
+        source_phases = unravel(index(source_phase), [axis.source_phases for axis in self.axes])
+        result_phases = unravel(index(result_phase), [axis.result_phases for axis in self.axes])
+        return image, list(zip(tiles, source_phases, result_phases, strict=True))
 
     def _growth(self, side: Side) -> float:
         """The most that the transform of one side can multiply a magnitude by."""
@@ -337,6 +431,11 @@ def _segments(problem: Contraction, axis: Axis) -> tuple[int, int]:
 def _is_local(problem: Contraction, axis: Axis, size: int) -> bool:
     if not axis.local or not problem.total.is_float:  # integer tiles are exact, so what they mix cancels wholly
         return True
+    return _keeps_windows_apart(problem, axis, size)
+
+
+def _keeps_windows_apart(problem: Contraction, axis: Axis, size: int) -> bool:
+    """Whether each output of such a tile reads only its own window, given zero among the interpolation points."""
     if problem.result == "filter":
         return size == 1  # the taps are the results, and any larger tile mixes them
     if _can_have_phases_as_points(problem, axis):
