@@ -80,6 +80,10 @@ def whole(name: str, count: Int) -> Range:
     return Range(variable(name, count), index(count))
 
 
+def variables(spans: Sequence[Range]) -> list[Index]:
+    return [span.variable for span in spans]
+
+
 def block(name: str, total: Int, size: int, position: Index) -> Range:
     """The block at `position` when `total` values are cut into blocks of `size`."""
     count = index(1) if size == 1 else minimum(size, total - position * size)
@@ -295,6 +299,7 @@ class Contract:
     b_zero_point: Access | None = None  # likewise for each lane of `b`; it takes one more accumulator in each row
     nonzeros: Access | None = None
     meanwhile: Sequence[Fetch] = ()  # fetched while the products keep the processor busy
+    is_rare: bool = False  # it seldom runs, so it gets one height of tile and little unrolling, which compile sooner
 
     def right_factors(self) -> list[Access | None]:
         """What each accumulator of a row multiplies `a` by. None stands for ones, which give the sum of `a` itself."""
@@ -330,6 +335,14 @@ class Mixing(NamedTuple):
     outputs: Range
 
 
+class Addend(NamedTuple):
+    """What may join the results of a `Transform` before they are stored. Two words decide that as it runs."""
+
+    values: Access
+    has_values: Access
+    has_source: Access  # if this is zero, the values are the whole results
+
+
 @dataclass(frozen=True)
 class Transform:
     """Read a small block of vectors as `element`, multiply it by a matrix along each of its axes, and store it."""
@@ -346,12 +359,11 @@ class Transform:
     source_factor: float = 1  # multiplies each element that is read,
     result_factor: float = 1  # and this each result
     energy: Access | None = None  # receives each lane's sum of the squares that were read, on top of `ENERGY_FLOOR`s
-    addend: Access | None = None  # joins each result before it is stored,
-    has_addend: Access | None = None  # unless this word is zero
+    addend: Addend | None = None
 
     @property
     def accesses(self) -> list[Access]:
-        optional = present(self.zero_point, self.energy, self.addend, self.has_addend)
+        optional = present(self.zero_point, self.energy, *(self.addend or ()))
         return Store(self.source, self.prologue).accesses + optional + self.store.accesses
 
 

@@ -17,7 +17,7 @@ from convplan.codegen import routine
 from convplan.codegen.index import Index, Int, index, variable
 from convplan.codegen.program import Access, Guard, Range, Store, doubtful
 from convplan.codegen.routine import Instruction, Routine
-from convplan.layouts.elements import INT32, Element
+from convplan.layouts.elements import Element
 
 TRUTH = Element("bool", 1, signed=False)  # the type of a comparison
 
@@ -51,12 +51,6 @@ class Traced:
 
     def __or__(self, other: Traced) -> Traced:
         return self.apply("or", other)
-
-    def __and__(self, other: Traced) -> Traced:
-        return self.apply("and", other)
-
-    def __invert__(self) -> Traced:
-        return self.apply("not")
 
     def eq(self, other: Traced | float) -> Traced:
         return self.code.compute("equal", [self, self.like(other)], TRUTH)
@@ -202,18 +196,12 @@ class Recorder:
         if not guards:
             yield True
             return
-        bodies = []
-        for holds in (True, False):
-            self._scopes.append(_Scope([], is_branch=True))
-            yield holds
-            bodies.append(self._scopes.pop().body)
-        self.append(routine.Branch(guards, *bodies))
+        yield from self._branch(guards)
 
-    def when(self, condition: Traced) -> Iterator[None]:
-        """Gives one turn, whose code runs only if `condition` holds. It must be the same in all lanes."""
-        fails = self.locate(condition.select(self.constant(0, INT32), 1), 2)
-        for holds in self.cases([Guard(fails, 1)]):
-            if holds:
+    def when_all(self, condition: Traced, holds: bool = True) -> Iterator[None]:
+        """One turn, whose code runs if `condition` holds in all lanes or, with `holds=False`, unless it does."""
+        for side in self._branch((), condition.number):
+            if side == holds:
                 yield
 
     def once(self, element: Element, depth: int, kind: Callable[..., Instruction], *fields: Hashable) -> Traced:
@@ -237,6 +225,15 @@ class Recorder:
 
     def append(self, instruction: Instruction) -> None:
         self._scopes[-1].body.append(instruction)
+
+    def _branch(self, guards: tuple[Guard, ...], condition: int | None = None) -> Iterator[bool]:
+        bodies = []
+        for holds in (True, False):
+            self._scopes.append(_Scope([], is_branch=True))
+            yield holds
+            bodies.append(self._scopes.pop().body)
+        body, otherwise = bodies
+        self.append(routine.Branch(guards, body, otherwise, condition))
 
     def _depth(self, indices: Sequence[Index]) -> int:
         """Of the outermost scope in which all of `indices` are known."""

@@ -26,8 +26,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "greater": lambda a, b: (a > b).select(a, b),  # one instruction, where "max" must look for NaN
     "decay": decay,
     "or": operator.or_,
-    "and": operator.and_,
-    "not": lambda a: a ^ 1,
     "equal": lambda a, b: a.eq(b),
     "unequal": lambda a, b: a.ne(b),
     "fma": lambda a, b, c: a.fma(b, c),
@@ -141,6 +139,7 @@ class Branch:
     guards: tuple[Guard, ...]
     body: Sequence[Instruction]
     otherwise: Sequence[Instruction]
+    condition: int | None = None  # on a CPU, a comparison that stands in for the guards, and must hold in all lanes
 
 
 Instruction: TypeAlias = (

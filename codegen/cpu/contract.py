@@ -93,6 +93,8 @@ class ContractEmitter:
         """Compute and store `rows` rows from `first` on, in the shortest of the compiled tiles that holds them."""
         heights = tile_heights(self.op.tile.height, self.rows.formula or count)
         tallest = heights[0].rows
+        if self.op.is_rare and len(heights) > 1:
+            heights = [TileHeight(tallest, is_exact=False)]
         spill = self.fn.stack(tallest * self.width * self.vector_bytes)
 
         def run(height: TileHeight) -> list[Value]:
@@ -102,7 +104,7 @@ class ContractEmitter:
                 places = [minimum(place, count - 1) for place in places]
             row_values = [self.rows.at(place) for place in places]
             sums = TileSums(self.memory, self.op, row_values, first, ceil_div(count.high, tallest))
-            totals = sums.emit(_UNROLL_MAIN if height.rows == tallest else _UNROLL_OTHER)
+            totals = sums.emit(_UNROLL_MAIN if height.rows == tallest and not self.op.is_rare else _UNROLL_OTHER)
             if height.is_exact and self.unrolls_epilogue:
                 for i, place in enumerate(places):
                     self._finish(self.op.store, [(self.rows.at(place), totals[i * self.width : (i + 1) * self.width])])

@@ -58,9 +58,6 @@ class _Emitter:
                     lanes = max(values[operand].lanes for operand in operands)
                     given = [_widened(values[operand], lanes) for operand in operands]
                     values[result] = OPERATIONS[operation](*given, *numbers)
-                case routine.Across(result, operand, "and"):  # one instruction tests a whole mask
-                    mask = values[operand]
-                    values[result] = memory.fn.call(f"llvm.vector.reduce.and.{mask.suffix}", "i1", 0, mask).splat(1)
                 case routine.Across(result, operand, operation):
                     values[result] = across_lanes(_widened(values[operand], self.lanes), OPERATIONS[operation])
                 case routine.Copy(result, operand):
@@ -76,11 +73,17 @@ class _Emitter:
         carried = self._reassigned([branch])
         before = [self.values[name] for name in carried]
         after = self.memory.fn.either(
-            self.memory.holds(branch.guards),
+            self._holds(branch),
             lambda: self._run_from(branch.body, carried, before),
             lambda: self._run_from(branch.otherwise, carried, before),
         )
         self.values.update(zip(carried, after, strict=True))
+
+    def _holds(self, branch: routine.Branch) -> Value:
+        if branch.condition is None:
+            return self.memory.holds(branch.guards)
+        mask = self.values[branch.condition]
+        return self.memory.fn.call(f"llvm.vector.reduce.and.{mask.suffix}", "i1", 0, mask)
 
     def _reassigned(self, body: Sequence[Instruction]) -> list[int]:
         """The values that exist already, and that `body` changes."""

@@ -6,6 +6,7 @@ import itertools
 import math
 import struct
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from convplan.codegen.casts import storage_kind
@@ -49,21 +50,32 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
         placed = [(place, _scaled(value, op.result_factor)) for place, value in zip(places, results, strict=True)]
         finish_each(memory, op.store, op.lane, _with_addend(memory, op, placed), op.element)
 
-    def line(number: int, energy: list[Value]) -> list[Value]:
-        """Multiply one line of the block along an axis. If `energy` holds a sum, the line's squares join it."""
-        matrix, inputs, outputs = axes[number]
+    def read_line(number: int) -> list[Value]:
+        """One line of the block along an axis, as the passes before this one have left it."""
+        matrix, inputs, _ = axes[number]
         done, waiting = _other_axes(axes, number)
-        columns = range(len(matrix[0]))
-        if done:
-            block, shape = stacks[(number - 1) % 2], [*done, inputs, *waiting]
-            values = [slot(block, shape, inputs.variable, i).load(kind, lanes) for i in columns]
-        else:
-            values = [read(inputs.variable, i) for i in columns]
-        energy = [so_far + _sum_of_squares(values) for so_far in energy]
+        if not done:
+            return [read(inputs.variable, i) for i in range(len(matrix[0]))]
+        block, shape = stacks[(number - 1) % 2], [*done, inputs, *waiting]
+        return [slot(block, shape, inputs.variable, i).load(kind, lanes) for i in range(len(matrix[0]))]
+
+    def multiply(number: int, values: list[Value]) -> list[Value]:
+        matrix, _, outputs = axes[number]
         if outputs.count == len(matrix):
-            results = _product(matrix, values)
-        else:
-            results = [_row_product(memory, matrix, outputs.start, values)]
+            return _product(matrix, values)
+        return [_row_product(memory, matrix, outputs.start, values)]
+
+    def line(number: int, energy: list[Value]) -> list[Value]:
+        """Multiply one line and pass it on. If `energy` holds a sum, the squares of the line join it."""
+        outputs, (done, waiting) = axes[number].outputs, _other_axes(axes, number)
+        if op.addend and not waiting:
+            zeros = [zero] * outputs.count.constant
+            has_source = memory.is_set(op.addend.has_source)
+            write(outputs, memory.fn.either(has_source, lambda: multiply(number, read_line(number)), lambda: zeros))
+            return energy
+        values = read_line(number)
+        energy = [so_far + _sum_of_squares(values) for so_far in energy]
+        results = multiply(number, values)
         if waiting:
             stack, shape = stacks[number % 2], [*done, outputs, *waiting]
             for i, value in enumerate(results):
@@ -72,13 +84,15 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
             write(outputs, results)
         return energy
 
+    zero = memory.fn.constant(kind, 0, lanes)
     for number in range(len(axes)):
         done, waiting = _other_axes(axes, number)
-        if op.energy and number == 0:
-            (energy,) = memory.carry(waiting, [memory.fn.constant(kind, 0, lanes)], partial(line, number))
-            memory.store(op.energy, op.lane, energy)
-        else:
-            memory.carry([*done, *waiting], [], partial(line, number))
+        with memory.fn.when(memory.is_set(op.addend.has_source)) if op.addend and waiting else nullcontext():
+            if op.energy and number == 0:
+                (energy,) = memory.carry(waiting, [zero], partial(line, number))
+                memory.store(op.energy, op.lane, energy)
+            else:
+                memory.carry([*done, *waiting], [], partial(line, number))
 
 
 def _other_axes(axes: Sequence[Mixing], number: int) -> tuple[list[Range], list[Range]]:
@@ -99,14 +113,14 @@ def _sum_of_squares(values: Sequence[Value]) -> Value:
 
 def _with_addend(memory: Vectors, op: Transform, results: Placed) -> Placed:
     addend = op.addend
-    if not (addend and op.has_addend):
+    if not addend:
         return results
 
     def added() -> list[Value]:
-        return [value + memory.load(addend.where(place), op.lane) for place, value in results]
+        return [value + memory.load(addend.values.where(place), op.lane) for place, value in results]
 
     places, values = zip(*results, strict=True)
-    return list(zip(places, memory.fn.either(memory.is_set(op.has_addend), added, lambda: values), strict=True))
+    return list(zip(places, memory.fn.either(memory.is_set(addend.has_values), added, lambda: values), strict=True))
 
 
 def _row_product(memory: Vectors, matrix: Matrix, row: Index, values: Sequence[Value]) -> Value:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from convplan.codegen.index import ceil_div, round_up
-from convplan.codegen.program import MAX_ROWS
+from convplan.codegen.index import ceil_div, minimum, round_up
+from convplan.codegen.program import MAX_ROWS, Range, whole
 from convplan.codegen.sizes import bounds, larger, smaller, typical, varies
 
 _MOST_ROUND_BYTES = 256 << 20
@@ -58,6 +58,14 @@ def even_size(total: int, wish: float) -> int:
 def even_sizes(total: int, wishes: Sequence[float]) -> list[int]:
     """The `even_size` for each wish, without repeats."""
     return list(dict.fromkeys(even_size(total, wish) for wish in wishes))
+
+
+def in_runs(name: str, span: Range, most: int) -> tuple[Range, Range]:
+    """A loop over equal runs of about `most` values of `span` or fewer, and the values of one run."""
+    length = even_size(max(span.count.high, 1), most)
+    runs = whole(name, ceil_div(span.count, length))
+    first = runs.variable * length
+    return runs, span._replace(count=minimum(length, span.count - first), start=span.start + first)
 
 
 def shares(total: int, threads: int, least: int, most: int) -> list[float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 from convplan.codegen.atoms import Atom, atoms_for
@@ -182,12 +183,15 @@ class Winograd(CpuSolver[Knobs]):
         spans = [*tiling.elements("inputs"), self.source_vector, self.source_lane]
         return Map(spans, reading.to, store, self.atom.a)
 
-    def most_direct(self, tiling: Tiling, tiles: Range) -> Index:
-        """With more unsafe tiles than this in a block, it is faster to multiply all of them directly."""
+    def direct_height(self, width: int) -> int:
+        """Of the tile of the direct kernel. Each row has its own address, and the loops need registers too."""
+        return max(min(self.atom.tallest(self.target.registers, width), self.target.pointer_registers - 2), 1)
+
+    def most_unsafe(self, tiling: Tiling) -> Fraction:
+        """With more than this share of a block's tiles unsafe, it is faster to multiply all of them directly."""
         if any(axis.local for axis in self.problem.axes):  # a later tile must not change an earlier one's rounding
-            return tiles.count
-        sixteenths = max(round(16 * (1 - _PRODUCT_COST / tiling.gain)), 0)
-        return tiles.count * sixteenths // 16
+            return Fraction(1)
+        return Fraction(max(round(16 * (1 - _PRODUCT_COST / tiling.gain)), 0), 16)
 
     def screening(self, tiling: Tiling) -> list[str]:
         """What `explain` says of it."""

@@ -17,6 +17,7 @@ from convplan.codegen.index import assign, ceil_div, index, minimum
 from convplan.codegen.program import (
     IMAGES,
     Access,
+    Addend,
     Contract,
     Loop,
     Program,
@@ -79,17 +80,23 @@ class WinogradCorrelateLowering:
         step = [*self.transform_inputs(), Loop([self.item.columns], column)]
         return self.item.program("winograd", step, self.route)
 
-    def transform_inputs(self, energy: Access | None = None) -> list[Statement]:
-        one = self.solver.transform_inputs(self.tiling, self.tiles.variable, self.wide, self.inputs, energy)
-        return [Loop([self.panels, self.phases, self.panel, self.tiles], [one])]
+    def transform_inputs(self) -> list[Statement]:
+        return [self.transform_wide(None, self.tiles)]
 
-    def transform_outputs(self, energy: Access | None = None) -> list[Statement]:
-        """The narrow tensor's tiles, for one column."""
+    def transform_outputs(self) -> list[Statement]:
+        """For one column."""
+        return [self.transform_narrow(None, self.tiles)]
+
+    def transform_wide(self, energy: Access | None, tiles: Range) -> Loop:
+        one = self.solver.transform_inputs(self.tiling, tiles.variable, self.wide, self.inputs, energy)
+        return Loop([self.panels, self.phases, self.panel, tiles], [one])
+
+    def transform_narrow(self, energy: Access | None, tiles: Range) -> Loop:
         solver, tiling, tile = self.solver, self.tiling, self.tile
-        ahead = solver.ahead_in_tensor(tiling, "outputs"), solver.ahead_in_scratch(self.outputs, self.tiles.variable)
+        ahead = solver.ahead_in_tensor(tiling, "outputs"), solver.ahead_in_scratch(self.outputs, tiles.variable)
         store, total = Store(tiling.by_axis(self.outputs)), self.problem.total
         transform = Transform(tiling.mixings("outputs"), tile.lane.variable, self.narrow, store, total, None, *ahead)
-        return [Loop([self.tiles, tile.vector], [replace(transform, energy=energy)])]
+        return Loop([tiles, tile.vector], [replace(transform, energy=energy)])
 
     def one_panel(self) -> list[Statement]:
         return [self.multiply_points(), self.transform_to_taps()]
@@ -100,7 +107,7 @@ class WinogradCorrelateLowering:
         contract = Contract(self.tile, rows, column, [self.tiles], a, self.outputs, Store(self.sums))
         return Loop([self.tiling.point], [contract])
 
-    def transform_to_taps(self, addend: Access | None = None, has_addend: Access | None = None) -> Loop:
+    def transform_to_taps(self, addend: Addend | None = None) -> Loop:
         tiling, item, tile = self.tiling, self.item, self.tile
         positions, guards = tiling.positions("taps", index(0), self.phases.variable)
         store = self.route.finished.where(assign(zip((tap.variable for tap in item.taps), positions, strict=True)))
@@ -108,5 +115,5 @@ class WinogradCorrelateLowering:
         ahead = period(store.to, self.panel) if self.solver.costs.is_worth_fetching(self.problem.filter) else 0
         mixings = tiling.mixings("taps", inverse=True)
         transform = Transform(mixings, tile.lane.variable, tiling.by_axis(self.sums), store, self.problem.total)
-        transform = replace(transform, prefetch_store=ahead, addend=addend, has_addend=has_addend)
+        transform = replace(transform, prefetch_store=ahead, addend=addend)
         return Loop([self.panel, item.inner, tile.vector], [transform])

@@ -18,6 +18,7 @@ from convplan.codegen.index import assign, ceil_div, index, minimum
 from convplan.codegen.program import (
     IMAGES,
     Access,
+    Addend,
     Contract,
     Guard,
     Home,
@@ -133,9 +134,12 @@ class WinogradGatherLowering:
         chunk = [*before, Loop([self.slices], [*weights, products])]
         return [Loop([self.chunks], chunk), self.transform_outputs(sums)]
 
-    def transform_inputs(self, to: Access, energy: Access | None = None) -> list[Statement]:
-        one = self.solver.transform_inputs(self.tiling, self.tiles.variable, self.reading, to, energy)
-        return [Loop([self.blocks, self.tiles], [one])]
+    def transform_inputs(self, to: Access) -> list[Statement]:
+        return [self.transform_tiles(to, None, self.tiles)]
+
+    def transform_tiles(self, to: Access, energy: Access | None, tiles: Range) -> Loop:
+        one = self.solver.transform_inputs(self.tiling, tiles.variable, self.reading, to, energy)
+        return Loop([self.blocks, tiles], [one])
 
     def screen_filter(self, source: Access) -> list[Statement]:
         """What looks at the taps of one column and block before they are transformed."""
@@ -186,28 +190,26 @@ class WinogradGatherLowering:
         return [stage], [], [], access
 
     def _filter_panel(self, kept: list[Range]) -> tuple[list[Map], Access]:
-        """The taps of one column and block in terms of `panel`, and the copy that lines them up if they need one."""
-        if self.solver.atom.depth == 1 and not self.solver.scattered["taps"] and not self.problem.filter.zero_point:
-            return [], self._taps(self.place).given(self.tile.lane.variable, self.filter_lanes.variable)
-        copy, access = self.copy_filter("filter_panel", kept)
-        return [copy], access
+        """The taps of one column and block in terms of `panel`, and the copy that lines them up if they need one.
 
-    def copy_filter(self, name: str, kept: list[Range]) -> tuple[Map, Access]:
-        """Line up the taps of one column and block. The copies for all points of `kept` are held at once."""
-        atom = self.solver.atom
+        The copies for all points of `kept` are held at once.
+        """
+        atom, lane = self.solver.atom, self.tile.lane
         member = whole("member", atom.depth)
         place = self.place._replace(other=self.place.other + member.variable)
-        source, taps = self._taps(place), self.tiling.elements("taps")
-        spans = [*taps, *self.panel[:-1], self.tile.lane, member]
-        to = packed(name, atom.b, "private", [*kept, *spans])
+        source, taps = self.taps_at(place), self.tiling.elements("taps")
+        if atom.depth == 1 and not self.solver.scattered["taps"] and not self.problem.filter.zero_point:
+            return [], source.given(lane.variable, self.filter_lanes.variable)
+        spans = [*taps, *self.panel[:-1], lane, member]
+        to = packed("filter_panel", atom.b, "private", [*kept, *spans])
         copy = self.channels.filter_copy(place, source, spans, to, prefetch=period(source, self.blocks))
-        return copy, packed(name, atom.b, "private", [*kept, *taps, *self.panel])
+        return [copy], packed("filter_panel", atom.b, "private", [*kept, *taps, *self.panel])
 
-    def _taps(self, place: Place) -> Access:
+    def taps_at(self, place: Place) -> Access:
         positions, guards = self.tiling.positions("taps", index(0), self.source_phase, self.result_phase)
         return self.channels.filter_at(self.problem.filter, place, *positions).guarded(*guards)
 
-    def transform_outputs(self, sums: Access, addend: Access | None = None, has_addend: Access | None = None) -> Loop:
+    def transform_outputs(self, sums: Access, addend: Addend | None = None) -> Loop:
         problem, channels, place, tiling = self.problem, self.channels, self.place, self.tiling
         positions, guards = tiling.positions("outputs", self.tiles.variable, result_phase=self.result_phase)
         to = channels.along_at(problem.destination, place, *positions).guarded(*guards)
@@ -218,5 +220,5 @@ class WinogradGatherLowering:
         ahead = self.solver.ahead_in_scratch(sums, self.tiles.variable), self.solver.ahead_in_tensor(tiling, "outputs")
         lane = self.tile.lane.variable
         transform = Transform(mixings, lane, tiling.by_axis(sums), store, problem.total, None, *ahead)
-        transform = replace(transform, result_factor=tiling.headroom, addend=addend, has_addend=has_addend)
+        transform = replace(transform, result_factor=tiling.headroom, addend=addend)
         return Loop([self.columns, self.tiles, self.tile.vector], [transform])

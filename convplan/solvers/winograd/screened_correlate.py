@@ -12,15 +12,31 @@ for each block of tiles:
 
 from __future__ import annotations
 
+import math
+from functools import partial
 from typing import Any
 
 from convplan.codegen.index import index
-from convplan.codegen.program import WORD, Access, Contract, Either, Loop, Map, Statement, Store, whole
+from convplan.codegen.program import (
+    Access,
+    Addend,
+    Contract,
+    Guard,
+    Loop,
+    Map,
+    Statement,
+    Step,
+    Store,
+    variables,
+    whole,
+)
 from convplan.codegen.views import packed
+from convplan.solvers.common.blocking import in_runs
 from convplan.solvers.winograd import windows
 from convplan.solvers.winograd.base import Winograd
 from convplan.solvers.winograd.correlate_program import WinogradCorrelateKnobs, WinogradCorrelateLowering
-from convplan.solvers.winograd.screens import Routing, TileScreen, set_word, widest_spread
+from convplan.solvers.winograd.routing import Findings, Routing, if_set, set_word, word
+from convplan.solvers.winograd.screens import TileScreen, widest_spread
 
 
 class ScreenedCorrelateLowering(WinogradCorrelateLowering):
@@ -29,13 +45,15 @@ class ScreenedCorrelateLowering(WinogradCorrelateLowering):
         total, tiles, tile = self.problem.total, self.tiles, self.tile
         self.routing = Routing.of(tiles)
         self.spread = widest_spread(self.tiling.amplification, tiles.count.high)
-        self.unsafe_wide = packed("unsafe_wide_tiles", WORD, "private", [tiles])
-        self.unsafe_narrow = packed("unsafe_narrow_tiles", WORD, "private", [tiles])
-        self.has_direct_sums = packed("has_direct_sums", WORD, "private", [])
+        self.found_in_wide, self.found_in_narrow = (Findings.of(name, tiles) for name in ("wide", "narrow"))
+        self.most_unsafe = solver.most_unsafe(self.tiling)
+        # Plain copies of both tensors' tiles, which are made when the direct kernel first needs them.
+        spans = [self.item.blocks, self.phases, tiles, *self.tiling.elements("inputs"), solver.channel]
+        self.direct_wide, self.has_direct_wide = packed("direct_wide", total, "private", spans), word("has_direct_wide")
         self.narrow_spans = [*self.tiling.elements("outputs"), tile.vector, tile.lane]
         self.direct_narrow = packed("direct_narrow", total, "private", [tiles, *self.narrow_spans])
 
-    def transform_inputs(self, energy: Access | None = None) -> list[Statement]:
+    def transform_inputs(self) -> list[Statement]:
         solver, tiling, tile, total = self.solver, self.tiling, self.tiles.variable, self.problem.total
         energies = [self.phases, self.item.blocks, solver.source_vector]
         energy = packed("wide_energies", total, "private", [self.tiles, *energies, solver.source_lane])
@@ -53,9 +71,11 @@ class ScreenedCorrelateLowering(WinogradCorrelateLowering):
         )
         points = Map([tiling.point, self.panel, solver.channel], None, Store(self.inputs), total)
         clear = Loop([self.panels, self.phases], [points])
-        return [*super().transform_inputs(energy), *screen.statements(self.tiles, self.unsafe_wide, clear)]
+        transform = partial(self.transform_wide, energy)
+        screened = screen.around(transform, self.tiles, self.found_in_wide, clear, self.most_unsafe)
+        return [*screened, set_word(self.has_direct_wide, 0)]
 
-    def transform_outputs(self, energy: Access | None = None) -> list[Statement]:
+    def transform_outputs(self) -> list[Statement]:
         tiling, tile, total, routing = self.tiling, self.tile, self.problem.total, self.routing
         energy = packed("narrow_energies", total, "private", [self.tiles, tile.vector, tile.lane])
         reading = Store(self.narrow)
@@ -73,33 +93,43 @@ class ScreenedCorrelateLowering(WinogradCorrelateLowering):
             spread=self.spread,
         )
         clear = Map([tiling.point, tile.vector, tile.lane], None, Store(self.outputs), total)
-        copy = Loop([routing.direct_tiles], [Map(self.narrow_spans, self.narrow, Store(self.direct_narrow), total)])
+        transform = partial(self.transform_narrow, energy)
+        screened = screen.around(transform, self.tiles, self.found_in_narrow, clear, self.most_unsafe)
         return [
-            *super().transform_outputs(energy),
-            *screen.statements(self.tiles, self.unsafe_narrow, clear),
-            routing.decide([self.unsafe_wide, self.unsafe_narrow], [], self.solver.most_direct(tiling, self.tiles)),
-            set_word(self.has_direct_sums, 0),
-            routing.if_any([set_word(self.has_direct_sums, 1), copy]),
+            if_set(self.found_in_wide.goes_on, screened),
+            routing.decide([self.found_in_wide, self.found_in_narrow]),
+            if_set(routing.has_direct, self._copies()),
         ]
 
     def one_panel(self) -> list[Statement]:
-        tiling, total = self.tiling, self.problem.total
-        clear = Map([tiling.point, *self.sum_spans], None, Store(self.sums), total)
-        direct_sums = packed("direct_sums", total, "private", [*tiling.elements("taps"), *self.sum_spans])
-        direct = Either([], self.has_direct_sums, index(0), [], self._multiply_directly(direct_sums))
-        winograd = self.routing.unless_all([self.multiply_points()], [clear])
-        return [winograd, direct, self.transform_to_taps(direct_sums, self.has_direct_sums)]
+        routing = self.routing
+        sums = packed("direct_sums", self.problem.total, "private", [*self.tiling.elements("taps"), *self.sum_spans])
+        return [
+            if_set(routing.has_winograd, [self.multiply_points()]),
+            if_set(routing.has_direct, [self._multiply_directly(sums)]),
+            self.transform_to_taps(Addend(sums, routing.has_direct, routing.has_winograd)),
+        ]
 
-    def _multiply_directly(self, sums: Access) -> list[Statement]:
+    def _copies(self) -> list[Statement]:
+        """Of the wide tensor all tiles are copied, since each column may find others unsafe."""
+        one_tile = self.solver.copy_inputs(self.tiling, self.wide, self.direct_wide)
+        wide = [Loop([self.item.blocks, self.phases, self.tiles], [one_tile]), set_word(self.has_direct_wide, 1)]
+        narrow = Map(self.narrow_spans, self.narrow, Store(self.direct_narrow), self.problem.total)
+        return [if_set(self.has_direct_wide, [], wide), Loop([self.routing.direct_tiles], [narrow])]
+
+    def _multiply_directly(self, sums: Access) -> Loop:
         """Each tap sums over the pixels of the unsafe tiles for which it does not fall in padding."""
-        solver, tiling, tiles, phase = self.solver, self.tiling, self.routing.direct_tiles, self.phases.variable
-        spans = [self.panel, tiles, *tiling.elements("inputs"), solver.channel]
-        a = packed("direct_wide", self.problem.total, "private", spans)
-        copy = Loop([tiles, self.panel], [solver.copy_inputs(tiling, self.wide, a)])
+        solver, tiling, phase = self.solver, self.tiling, self.phases.variable
+        wide = tiling.plain("inputs") * self.panel.count.high * solver.block
+        narrow = math.prod(span.count.high for span in self.narrow_spans)
+        in_l1 = solver.costs.l1_room // self.problem.total.size // (wide + narrow)
+        runs, tiles = in_runs("tile run", self.routing.direct_tiles, in_l1)
 
         taps, outputs = tiling.clipped("taps", index(0), phase), tiling.outputs_for_taps(tiles.variable, phase)
-        a = a.where(tiling.input_at([span.variable for span in outputs], [span.variable for span in taps]))
+        a = self.direct_wide.where(tiling.input_at(variables(outputs), variables(taps)))
         a = a.given(solver.channel.variable, self.item.inner.variable)
+        after_first_run = Guard(runs.variable - 1, runs.count)
+        store = Store(sums, (Step("add", sums.guarded(after_first_run)),))
         rows, column = [self.panel, self.item.inner], whole("one column", 1)
-        contract = Contract(self.tile, rows, column, [tiles, *outputs], a, self.direct_narrow, Store(sums))
-        return [copy, Loop(taps, [contract])]
+        contract = Contract(self.tile, rows, column, [tiles, *outputs], a, self.direct_narrow, store, is_rare=True)
+        return Loop([runs, *taps], [contract])

@@ -11,31 +11,36 @@ transform the outputs, and add those sums
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from convplan.codegen.index import Index, ceil_div, index, lookup, minimum, unravel, variable
+from convplan.codegen.index import Index, assign, index, lookup, minimum, unravel, variable
 from convplan.codegen.program import (
     MAX_ROWS,
     WORD,
     Access,
+    Addend,
     Contract,
-    Either,
+    Guard,
     Loop,
     Map,
     Range,
     Statement,
     Step,
     Store,
+    variables,
     whole,
 )
-from convplan.codegen.views import packed
-from convplan.solvers.common.blocking import even_size
+from convplan.codegen.views import packed, period
+from convplan.solvers.common.blocking import in_runs
 from convplan.solvers.common.walks import Piece, Walk
 from convplan.solvers.winograd import windows
 from convplan.solvers.winograd.base import Winograd
-from convplan.solvers.winograd.gather_program import WinogradGatherKnobs, WinogradGatherLowering
-from convplan.solvers.winograd.screens import Routing, TileScreen, Verdict, screen_filter, set_word, widest_spread
+from convplan.solvers.winograd.gather_program import WinogradGatherKnobs, WinogradGatherLowering, extents
+from convplan.solvers.winograd.routing import Findings, Routing, if_set, set_word, word
+from convplan.solvers.winograd.screens import TileScreen, screen_filter, widest_spread
 from convplan.solvers.winograd.tilings import Bounds
 
 
@@ -43,32 +48,35 @@ class ScreenedGatherLowering(WinogradGatherLowering):
     def __init__(self, solver: Winograd[Any], knobs: WinogradGatherKnobs) -> None:
         super().__init__(solver, knobs)
         self.routing = Routing.of(self.tiles)
-        self.unsafe_tile = packed("unsafe_tiles", WORD, self.input_home, [*self.input_items, self.tiles])
+        self.found = Findings.of("input", self.tiles, self.input_home, self.input_items)
         panels = [*self.filter_items, self.columns, self.blocks]
         self.unsafe_panel = packed("unsafe_panels", WORD, self.filter_home.memory, panels)
 
     def item(self, before: list[Statement], weights: list[Statement], products: Loop, sums: Access) -> list[Statement]:
         tiling, tile, total, routing = self.tiling, self.tile, self.problem.total, self.routing
-        each_tile = [self.unsafe_tile] if tiling.mixes_windows else []
-        filter_verdict = Verdict(self.unsafe_panel, [self.columns, self.blocks])
-        decide = routing.decide(each_tile, [filter_verdict], self.solver.most_direct(tiling, self.tiles))
+        findings = [self.found] if tiling.mixes_windows else []
+        decide = routing.decide(findings, self.unsafe_panel, [self.columns, self.blocks])
 
-        in_first_chunk = whole("in first chunk", 1 - minimum(self.chunks.variable, 1))
-        clear_points = Map([tiling.point, self.columns, self.tiles, tile.vector, tile.lane], None, Store(sums), total)
-        multiply_points = Loop([self.slices], [*weights, products])
-        winograd = routing.unless_all([multiply_points], [Loop([in_first_chunk], [clear_points])])
+        # Each kind of sums is cleared when a chunk first needs it. The first chunk's products need no zeros.
+        has_points, has_direct_sums = word("has_points"), word("has_direct_sums")
+        after_first_chunk = whole("after first chunk", minimum(self.chunks.variable, 1))
+        clear = Map([tiling.point, self.columns, self.tiles, tile.vector, tile.lane], None, Store(sums), total)
+        start = if_set(has_points, [], [Loop([after_first_chunk], [clear]), set_word(has_points, 1)])
+        winograd = if_set(routing.has_winograd, [start, Loop([self.slices], [*weights, products])])
 
         spans = [self.columns, self.tiles, *tiling.elements("outputs"), tile.vector, tile.lane]
         direct_sums = packed("direct_sums", total, "private", spans)
-        in_use = packed("has_direct_sums", WORD, "private", [])
-        clear_sums = Map(spans, None, Store(direct_sums), total)
-        clear_once = Either([], in_use, index(0), [clear_sums, set_word(in_use, 1)], [])
-        direct = routing.if_any([clear_once, self._multiply_directly(direct_sums)])
+        start = if_set(has_direct_sums, [], [Map(spans, None, Store(direct_sums), total), set_word(has_direct_sums, 1)])
+        direct = if_set(routing.has_direct, [start, self._multiply_directly(direct_sums)])
 
-        chunks = Loop([self.chunks], [*before, decide, winograd, direct])
-        return [set_word(in_use, 0), chunks, self.transform_outputs(sums, direct_sums, in_use)]
+        return [
+            set_word(has_points, 0),
+            set_word(has_direct_sums, 0),
+            Loop([self.chunks], [*before, decide, winograd, direct]),
+            self.transform_outputs(sums, Addend(direct_sums, has_direct_sums, has_points)),
+        ]
 
-    def transform_inputs(self, to: Access, energy: Access | None = None) -> list[Statement]:
+    def transform_inputs(self, to: Access) -> list[Statement]:
         solver, tiling = self.solver, self.tiling
         if not tiling.mixes_windows:
             return super().transform_inputs(to)
@@ -95,7 +103,8 @@ class ScreenedGatherLowering(WinogradGatherLowering):
             spread=widest_spread(tiling.amplification, self.blocks.count.high * solver.block),
         )
         clear = Map([tiling.point, self.blocks, solver.channel], None, Store(to), solver.atom.a)
-        return [*super().transform_inputs(to, energy), *screen.statements(self.tiles, self.unsafe_tile, clear)]
+        transform = partial(self.transform_tiles, to, energy)
+        return screen.around(transform, self.tiles, self.found, clear, solver.most_unsafe(tiling))
 
     def screen_filter(self, source: Access) -> list[Statement]:
         taps = self.tiling.clipped("taps", index(0), self.source_phase, self.result_phase)
@@ -104,29 +113,56 @@ class ScreenedGatherLowering(WinogradGatherLowering):
 
     def _multiply_directly(self, sums: Access) -> Loop:
         """From copies of a few blocks of the filter and of a few tiles, which stay in L2 together."""
-        solver, tiling, tile = self.solver, self.tiling, self.tile
-        room = solver.target.l2 // 4 // (solver.block * self.problem.total.size)
-        panel = tiling.plain("taps") * self.knobs.tile_width * self.channels.lanes
-        block_runs, blocks = _in_runs("block run", self.blocks, room // panel)
-        most_tiles = min(room // (blocks.count.high * tiling.plain("inputs")), MAX_ROWS // tiling.plain("outputs"))
-        tile_runs, tiles = _in_runs("tile run", self.routing.direct_tiles, max(most_tiles, 1))
+        solver, tiling, lane = self.solver, self.tiling, self.tile.lane
+        wide_columns, neighbours = self._wide_columns()
+        width = neighbours * self.knobs.tile_width
+        tile = self.channels.tile(solver.atom, solver.direct_height(width), width)
+        tile = tile._replace(vector=whole("direct vector", width))
 
-        copy_filter, b = self.copy_filter("direct_filter", kept=[blocks])
-        a = packed(
-            "direct_inputs", solver.atom.a, "private", [blocks, tiles, *tiling.elements("inputs"), solver.channel]
-        )
-        copy_inputs = Loop([tiles, blocks], [solver.copy_inputs(tiling, self.reading, a)])
+        room = solver.target.l2 // 4 // (solver.block * self.problem.total.size)
+        panel = tiling.plain("taps") * width * self.channels.lanes
+        block_runs, blocks = in_runs("block run", self.blocks, room // panel)
+        most_tiles = min(room // (blocks.count.high * tiling.plain("inputs")), MAX_ROWS // tiling.plain("outputs"))
+        tile_runs, tiles = in_runs("tile run", self.routing.direct_tiles, most_tiles)
+
+        # `columns` stands at the first of the neighbours, and the direct tile's vectors run through them all.
+        neighbour, vector = divmod(tile.vector.variable, self.knobs.tile_width)
+        column = self.columns.variable + neighbour * tiling.result_phases
+        widened = assign([(self.columns.variable, column), (self.tile.vector.variable, vector)])
+
+        spans = [*tiling.elements("taps"), self.panel[0], tile.vector, lane]
+        b = packed("direct_filter", solver.atom.b, "private", [blocks, *spans])
+        taps = self.taps_at(self.place).guarded(Guard(self.place.other, self.channels.others)).where(widened)
+        copy_filter = Map(spans, taps, Store(b), solver.atom.b, prefetch=period(taps, blocks))
+        spans = [blocks, tiles, *tiling.elements("inputs"), solver.channel]
+        a = packed("direct_inputs", solver.atom.a, "private", spans)
+        copy_inputs = Loop([blocks, tiles], [solver.copy_inputs(tiling, self.reading, a)])
 
         pieces, output_bounds, tap_bounds = self._pieces()
         outputs = tiling.clipped("outputs", tiles.variable, result_phase=self.result_phase, bounds=output_bounds)
         taps = tiling.clipped("taps", index(0), self.source_phase, self.result_phase, tap_bounds)
-        a = a.where(tiling.input_at([span.variable for span in outputs], [span.variable for span in taps]))
+        a = a.where(tiling.input_at(variables(outputs), variables(taps)))
         a = a.given(solver.channel.variable, self.inner.variable)
-        b = b.given(self.filter_lanes.variable, tile.lane.variable)
-        store = Store(sums, (Step("add", sums),))
-        contract = Contract(tile, [tiles, *outputs], whole("one column", 1), [blocks, *taps, self.inner], a, b, store)
+        store = Store(sums, (Step("add", sums),)).where(widened)
+        rows, summed = [tiles, *outputs], [blocks, *taps, self.inner]
+        contract = Contract(tile, rows, whole("one column", 1), summed, a, b, store, is_rare=True)
         products = Loop([tile_runs], [copy_inputs, Loop(pieces, [contract])])
-        return Loop([self.columns, block_runs], [Loop([blocks], [copy_filter]), products])
+        return Loop([*wide_columns, block_runs], [Loop([blocks], [copy_filter]), products])
+
+    def _wide_columns(self) -> tuple[list[Range], int]:
+        """A direct kernel is faster with a wider tile. Loops that set `columns` to the first of each run of neighbours
+        in one result phase that can share a tile, and how many those are.
+        """
+        phases, columns, width = self.tiling.result_phases, self.columns, self.knobs.tile_width
+        all_columns, _ = extents(self.channels, self.tiling, width)
+        common = math.gcd(all_columns, self.knobs.columns)
+        most = max(self.solver.target.registers // 8 // width, 1)
+        joined = max((count for count in range(2, most + 1) if common % (count * phases) == 0), default=1)
+        if joined == 1:
+            return [columns], 1
+        runs, phase = whole("wide column", columns.count // (joined * phases)), whole("result phase", phases)
+        first = columns.start + runs.variable * joined * phases + phase.variable
+        return [runs, phase, Range(columns.variable, index(1), first)], joined
 
     def _pieces(self) -> tuple[list[Range], list[Bounds], list[Bounds]]:
         """Loops over the runs of outputs that use the same taps, so that padding is skipped; and the bounds of both."""
@@ -154,11 +190,3 @@ def _in_phase(name: str, pieces: Sequence[Piece], phases: int, phase: Index) -> 
     counts = [stop - start for start, stop in itertools.pairwise(starts)]
     loop = Range(variable(name, len(pieces)), lookup(counts, phase), lookup(starts[:-1], phase))
     return loop, [lookup(column, loop.variable) for column in zip(*pieces, strict=True)]
-
-
-def _in_runs(name: str, span: Range, most: int) -> tuple[Range, Range]:
-    """A loop over equal runs of at most about `most` values of `span`, and the values of one run."""
-    length = even_size(span.count.high, most)
-    runs = whole(name, ceil_div(span.count, length))
-    first = runs.variable * length
-    return runs, span._replace(count=minimum(length, span.count - first), start=span.start + first)

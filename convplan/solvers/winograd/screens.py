@@ -9,15 +9,19 @@ all windows of the tiles that fail. A NaN, an infinity or a value that might ove
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, Term, index
-from convplan.codegen.program import ENERGY_FLOOR, WORD, Access, Either, Loop, Range, Statement, Store
+from convplan.codegen.index import Index, Term, ceil_div, index
+from convplan.codegen.program import ENERGY_FLOOR, WORD, Access, Either, Loop, Range, Statement, Store, whole
 from convplan.codegen.recorder import Recorder, Traced
 from convplan.codegen.routine import Routine
 from convplan.codegen.views import packed
 from convplan.layouts.elements import Element
+from convplan.solvers.winograd.routing import Findings, if_set, points, set_word, write_word
+
+_TILES_FOR_EACH_TRIED = 8
 
 # Energies. Below the first, squares may have been lost to underflow. From the second, products may overflow.
 _TINY, _HUGE = 2.0**-100, 2.0**100
@@ -55,62 +59,92 @@ class TileScreen(NamedTuple):
     windows: Sequence[Windows]
     spread: float
 
-    def statements(self, tiles: Range, unsafe: Access, clear: Statement) -> list[Statement]:
-        """Set the word `unsafe` of each tile to one or zero, and run `clear` for those that are unsafe."""
-        suspects = tiles._replace(only_where=unsafe)
-        full = [Loop([suspects], [self._full(unsafe)])] if self.windows else []
-        return [Loop([tiles], [self._quick(unsafe)]), *full, Loop([suspects], [clear])]
+    def around(
+        self, transform: Callable[[Range], Statement], tiles: Range, found: Findings, clear: Statement, share: Fraction
+    ) -> list[Statement]:
+        """Transform a block of tiles and screen them. `clear` turns the points of an unsafe one into zeros.
 
-    def _quick(self, unsafe: Access) -> Routine:
+        If more than `share` of them are unsafe, the block is given up. The first few are tried alone, to see that soon.
+        """
+        part = whole("part of the tiles", 2)._replace(only_where=found.goes_on)
+        first = ceil_div(tiles.count, _TILES_FOR_EACH_TRIED)
+        start = part.variable * first
+        so_far = tiles._replace(count=first + part.variable * (tiles.count - first))
+        own = Range(tiles.variable, so_far.count - start, tiles.start + start)
+        most = so_far.count * share.numerator // share.denominator
+
+        full = [Loop([own._replace(only_where=found.unsafe)], [self._full(found.unsafe)])] if self.windows else []
+        forget = Either([so_far], found.unsafe, index(0), [set_word(found.has_unsafe, 0)], [])
+        give_up = Either([so_far], found.unsafe, most, [], [set_word(found.goes_on, 0)])
+        screen = [Loop([own], [self._quick(found)]), if_set(found.has_unsafe, [*full, forget, give_up])]
+        clear_unsafe = if_set(found.goes_on, [Loop([tiles._replace(only_where=found.unsafe)], [clear])])
+        return [
+            set_word(found.has_unsafe, 0),
+            set_word(found.goes_on, 1),
+            Loop([part], [transform(own), *screen]),
+            if_set(found.has_unsafe, [clear_unsafe]),
+        ]
+
+    def _quick(self, found: Findings) -> Routine:
         code = Recorder(self.lane.variable)
+
+        def suspect_if(condition: Traced, holds: bool = True) -> None:
+            for _ in code.when_all(condition, holds):
+                write_word(code, found.unsafe, 1)
+                write_word(code, found.has_unsafe, 1)
+
+        write_word(code, found.unsafe, 0)
         energy = self._energy(code)
-        is_safe = _all(energy < _HUGE)
+        suspect_if(energy < _HUGE, holds=False)
         if self.windows:
-            largest = energy.across("greater")
-            least = largest.apply("sqrt") * (1 / self.spread)
-            passes = code.cell(is_safe & (largest.like(_TINY) < largest))
+            suspect_if(energy < _TINY)
+            least = energy.across("greater").apply("sqrt") * (1 / self.spread)
             for windows in self.windows:
-                for _ in _points(code, windows.cells):
-                    passes.value &= ~_all(self._magnitude(code, windows.common) < least)
-            is_safe = _all(passes.value)
-        _write_word(code, unsafe, ~is_safe)
+                for _ in points(code, windows.cells):
+                    suspect_if(self._magnitude(code, windows.common) < least)
         return code.routine
 
     def _full(self, unsafe: Access) -> Routine:
         code = Recorder(self.lane.variable)
         energy = self._energy(code)
         witnesses = packed(f"{unsafe.buffer.name}_witnesses", self.element, "private", [*self.pixels, self.lane])
-        for _ in code.when(_all(energy < _HUGE)):
+        for _ in code.when_all(energy < _HUGE):
+            write_word(code, unsafe, 0)
             peak = code.cell(energy.like(0))
-            for _ in _points(code, self.pixels):
+            for _ in points(code, self.pixels):
                 magnitude = self._magnitude(code, self.reading)
                 code.write(Store(witnesses), magnitude * self.spread)
                 peak.value = peak.value.apply("greater", magnitude)
-            # Where the energy is too small to tell, all pixels count as the largest. A tile of zeros then passes.
-            pixels = math.prod(span.count.high for span in self.pixels)
-            norm = _all(energy < _TINY).select(peak.value * math.sqrt(pixels), energy.apply("sqrt")).across("greater")
-            code.write(Store(unsafe), code.constant(0, WORD))
-            for windows in self.windows:
-                for _ in _points(code, windows.each):
-                    for _ in code.when(code.reload(unsafe, WORD).eq(0)):
-                        best = code.cell(energy.like(0))
-                        for _ in _points(code, windows.members):
-                            witness = code.reload(witnesses.where(windows.member), self.element)
-                            best.value = best.value.apply("greater", witness)
-                        _write_word(code, unsafe, _all(best.value < norm))
+            norms = code.cell(energy.apply("sqrt"))
+            for _ in code.when_all(energy < _TINY):  # it cannot tell, so every pixel counts as the largest
+                norms.value = peak.value * math.sqrt(math.prod(span.count.high for span in self.pixels))
+            norm = norms.value.across("greater")
+            for _ in code.when_all(norm.eq(0), holds=False):  # a tile of zeros is exact
+                for windows in self.windows:
+                    self._search(code, windows, witnesses, norm, unsafe)
         return code.routine
+
+    def _search(self, code: Recorder, windows: Windows, witnesses: Access, norm: Traced, unsafe: Access) -> None:
+        """Set `unsafe` at the first window whose `witnesses` are all below `norm`."""
+        for _ in points(code, windows.each):
+            for _ in code.when_all(code.reload(unsafe, WORD).eq(0)):
+                best = code.cell(norm.like(0))
+                for _ in points(code, windows.members):
+                    best.value = best.value.apply("greater", code.reload(witnesses.where(windows.member), self.element))
+                for _ in code.when_all(best.value < norm):
+                    write_word(code, unsafe, 1)
 
     def _energy(self, code: Recorder) -> Traced:
         """The largest in each lane, or a NaN."""
         largest = code.cell(code.constant(0, self.element))
-        for _ in _points(code, self.energies):
+        for _ in points(code, self.energies):
             largest.value = largest.value.apply("max", code.load(self.energy, self.element))
         return largest.value
 
     def _magnitude(self, code: Recorder, reading: Store) -> Traced:
         """The largest in each lane of one pixel."""
         largest = code.cell(code.constant(0, self.element))
-        for _ in _points(code, self.vectors):
+        for _ in points(code, self.vectors):
             value = code.load(reading.to, self.element)
             for step in reading.steps:
                 operands = [code.load(step.operand, self.element)] if step.operand else []
@@ -128,10 +162,10 @@ def screen_filter(
     """
     code = Recorder(lane)
     total, fractions = (code.cell(code.constant(0, element)) for _ in range(2))
-    has_mask = code.cell(total.value < 0)
-    for _ in _points(code, taps):
+    write_word(code, unsafe, 0)
+    for _ in points(code, taps):
         energy = code.cell(code.constant(0, element))
-        for _ in _points(code, vectors[:-1]):
+        for _ in points(code, vectors[:-1]):
             squares = code.constant(ENERGY_FLOOR, element)
             for vector in code.loop(vectors[-1], unroll=vectors[-1].count.high):
                 value = code.load(source.given(vectors[-1].variable, vector), element)
@@ -139,78 +173,12 @@ def screen_filter(
             energy.value += squares
         total.value += energy.value
         fractions.value += (energy.value - energy.value.apply("round")).apply("abs")  # whole numbers leave none
-        has_mask.value |= _all(energy.value < _TINY)
-    is_exact = _all(has_mask.value) | _all(fractions.value < _TINY)
-    is_zero = _all(total.value < _TINY)  # which is exact either way
-    _write_word(code, unsafe, ~_all(total.value < _HUGE) | (is_exact & ~is_zero))
+        for _ in code.when_all(energy.value < _TINY):
+            write_word(code, unsafe, 1)
+    for _ in code.when_all(fractions.value < _TINY):
+        write_word(code, unsafe, 1)
+    for _ in code.when_all(total.value < _TINY):  # a panel of zeros is exact either way
+        write_word(code, unsafe, 0)
+    for _ in code.when_all(total.value < _HUGE, holds=False):
+        write_word(code, unsafe, 1)
     return code.routine
-
-
-class Verdict(NamedTuple):
-    """Words that a screen has written: one for each point of `spans` or, if those are none, for each tile."""
-
-    unsafe: Access
-    spans: Sequence[Range] = ()
-
-
-class Routing(NamedTuple):
-    """Which tiles of a block the direct kernel takes."""
-
-    tiles: Range
-    direct: Access  # a word for each
-
-    @classmethod
-    def of(cls, tiles: Range) -> Routing:
-        return cls(tiles, packed("direct_tiles", WORD, "private", [tiles]))
-
-    @property
-    def direct_tiles(self) -> Range:
-        return self.tiles._replace(only_where=self.direct)
-
-    def decide(self, each_tile: Sequence[Access], all_tiles: Sequence[Verdict], most: Index) -> Routine:
-        """Those for which any of the words `each_tile` is set. If they are more than `most`, or a word of `all_tiles`
-        is set, it takes the whole block.
-        """
-        code = Recorder(index(0))
-        zero = code.constant(0, WORD)
-        count, vetoes = code.cell(zero), code.cell(zero)
-        for _ in _points(code, [self.tiles]):
-            word = zero
-            for unsafe in each_tile:
-                word |= code.load(unsafe, WORD)
-            code.write(Store(self.direct), word)
-            count.value += word
-        for unsafe, spans in all_tiles:
-            for _ in _points(code, spans):
-                vetoes.value |= code.load(unsafe, WORD)
-        for _ in code.when((code.position(most, WORD) < count.value) | ~vetoes.value.eq(0)):
-            for _ in _points(code, [self.tiles]):
-                code.write(Store(self.direct), code.constant(1, WORD))
-        return code.routine
-
-    def unless_all(self, body: Sequence[Statement], otherwise: Sequence[Statement]) -> Either:
-        """Run `body` if some tile is left to Winograd's algorithm."""
-        return Either([self.tiles], self.direct, self.tiles.count - 1, body, otherwise)
-
-    def if_any(self, body: Sequence[Statement]) -> Either:
-        """Run `body` if the direct kernel takes some tile."""
-        return Either([self.tiles], self.direct, index(0), [], body)
-
-
-def set_word(word: Access, number: int) -> Routine:
-    code = Recorder(index(0))
-    code.write(Store(word), code.constant(number, WORD))
-    return code.routine
-
-
-def _points(code: Recorder, spans: Sequence[Range]) -> Iterator[list[Index]]:
-    """Loops that bind the variables of `spans`, even where they run once."""
-    return code.nest(spans, unroll=0)
-
-
-def _all(condition: Traced) -> Traced:
-    return condition.across("and")
-
-
-def _write_word(code: Recorder, word: Access, condition: Traced) -> None:
-    code.write(Store(word), condition.select(code.constant(1, WORD), 0))

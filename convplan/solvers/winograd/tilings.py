@@ -313,9 +313,10 @@ class Tiling:
     def is_local(self) -> bool:
         """Whether it keeps each result to its own window, along the axes that ask for that."""
         local = [axis for axis in self.axes if axis.axis.local and self.problem.total.is_float]
-        if self.mixes_windows:  # one input can then send the whole tile to the direct kernel, which rounds otherwise
-            return all(axis.size == 1 and not axis.mixes_windows for axis in local)
-        return True
+        if not (local and self.mixes_windows):
+            return True
+        # One input can send a whole tile to the direct kernel, which rounds otherwise. In upd all taps share the tile.
+        return self.problem.result != "filter" and all(axis.size == 1 and not axis.mixes_windows for axis in local)
 
     @cached_property
     def headroom(self) -> float:

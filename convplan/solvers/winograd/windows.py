@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from convplan.codegen.index import Index, Int, assign, ceil_div, clamp, index, lookup, minimum
-from convplan.codegen.program import Guard, Range, Store, whole
+from convplan.codegen.program import Guard, Range, Store, variables, whole
 from convplan.solvers.winograd.screens import Windows
 from convplan.solvers.winograd.tilings import Tiling
 
@@ -16,7 +14,7 @@ def of_outputs(tiling: Tiling, tile: Index, phases: Range, reading: Store) -> Wi
     outputs = tiling.clipped("outputs", tile, result_phase=result_phases.variable)
     taps = tiling.clipped("taps", tile, phases.variable, result_phases.variable)
     has_taps = whole("has taps", tiling.has_taps(result_phases.variable))  # without any, the result is an exact zero
-    member = tiling.input_at(_variables(outputs), _variables(taps))
+    member = tiling.input_at(variables(outputs), variables(taps))
 
     # The window of a cell's last output begins with a pixel that the cell's other outputs read too.
     cells, lasts, first_taps = [], [], []
@@ -34,7 +32,7 @@ def of_outputs(tiling: Tiling, tile: Index, phases: Range, reading: Store) -> Wi
 def of_taps(tiling: Tiling, tile: Index, phases: Range, reading: Store) -> Windows:
     """What each tap of a filter gradient reads of a tile's inputs."""
     outputs, taps = tiling.clipped("outputs", tile), _taps_that_need_witnesses(tiling, tile, phases.variable)
-    member = tiling.input_at(_variables(outputs), _variables(taps))
+    member = tiling.input_at(variables(outputs), variables(taps))
 
     # Likewise, a cell has as many taps as the tile has outputs.
     cells, lasts = [phases], []
@@ -59,7 +57,7 @@ def of_taps_in_outputs(tiling: Tiling, tile: Index, reading: Store) -> Windows:
         read_by_all.append((ceil_div(index(axis.pad), axis.stride), minimum(stop, axis.narrow)))
     shared = tiling.clipped("outputs", tile, bounds=read_by_all)
     firsts = [minimum(span.start, axis.size - 1) for span, axis in zip(shared, tiling.axes, strict=True)]
-    common = reading.where(assign(zip(_variables(shared), firsts, strict=True)))
+    common = reading.where(assign(zip(variables(shared), firsts, strict=True)))
     common = common._replace(to=common.to.guarded(*(Guard(index(0), span.count) for span in shared)))
     return Windows([phases, *taps], members, {}, [], common)
 
@@ -78,7 +76,3 @@ def _taps_that_need_witnesses(tiling: Tiling, tile: Index, phase: Index) -> list
         stop = taps.count - clamp(taps.count - 1 - last, 0, taps.count) * last_tap_reads_last
         found.append(Range(taps.variable, minimum(stop - start, taps.count.high * minimum(inputs.count, 1)), start))
     return found
-
-
-def _variables(spans: Sequence[Range]) -> list[Index]:
-    return [span.variable for span in spans]
