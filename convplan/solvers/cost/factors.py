@@ -126,6 +126,7 @@ class Factors:
     transform_point: Cycles = 0.45  # to store a point
     transform_l1_misses: Cycles = 0.6  # more, for each L1's worth of points
     transform_lane: Cycles = 1  # for each lane that is moved alone; half of that for a tap
+    winograd_screen: Cycles = 30  # to find that a tile is safe
     winograd_overlap: Times = 1.7  # traffic of the pixels that tiles share
     winograd_activations: Times = 0.9  # traffic that the transforms wait for
     winograd_written: Times = 1.5  # traffic of the result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
@@ -20,10 +21,12 @@ from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver, Knobs
 from convplan.solvers.common.channels import Channels, Place, Probe
 from convplan.solvers.knobs import require_tile
+from convplan.solvers.winograd.screens import widest_spread
 from convplan.solvers.winograd.tilings import Side, Tiling, checked_tiling, objection, tilings
 
 _TILES_AHEAD = 2  # a transform fetches what it will read and write this many tiles later
 _PRODUCT_COST = 1.5  # of a product among the points of a tile, over one in a direct kernel
+_ORDINARY_SPREAD = 2  # in trained models: a tile's largest root mean square, over any window's largest input
 MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
 MAX_FILTER_BYTES = 256 << 20  # and for a transformed filter, or the partial gradients of one
 
@@ -182,6 +185,16 @@ class Winograd(CpuSolver[Knobs]):
         store = reading._replace(to=to.given(self.channel.variable, self.channel_in_block))
         spans = [*tiling.elements("inputs"), self.source_vector, self.source_lane]
         return Map(spans, reading.to, store, self.atom.a)
+
+    def passes_ordinary_data(self, tiling: Tiling, terms: int) -> bool:
+        """Whether few tiles would fail their screen. Large tiles under long sums of `terms` leave too little room."""
+        if not (self.is_screened and tiling.mixes_windows):
+            return True
+        return widest_spread(tiling.amplification, terms) >= _ORDINARY_SPREAD * math.sqrt(tiling.plain("inputs"))
+
+    def screen_cycles(self, tiling: Tiling) -> float:
+        """For one tile, beside what its transforms take."""
+        return self.costs.factors.winograd_screen if self.is_screened and tiling.mixes_windows else 0.0
 
     def direct_height(self, width: int) -> int:
         """Of the tile of the direct kernel. Each row has its own address, and the loops need registers too."""

@@ -44,7 +44,8 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
             for tiles, chunk, columns in itertools.product(tile_counts, chunks, column_counts):
                 wished += self._schedules(tiling, height, width, tiles, chunk, columns)
             fitting = [knobs for knobs in wished if sum(self._private_bytes(knobs)) <= MAX_PRIVATE_BYTES]
-            yield from fitting or self._schedules(tiling, height, width, self._most_tiles(tiling), 1, 1)
+            found = fitting or self._schedules(tiling, height, width, self._most_tiles(tiling), 1, 1)
+            yield from (knobs for knobs in found if self.passes_ordinary_data(tiling, knobs.tiles))
 
     def check(self, knobs: WinogradCorrelateKnobs) -> None:
         tiling = self.check_shape(knobs)
@@ -83,7 +84,8 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         tap_transforms *= factors.winograd_gradient_taps * (1 + l1_misses)
         read_bytes = self.source_bytes(tiling) * column_blocks
         read_bytes += factors.winograd_gradient_read * problem.narrow.bytes * chunks
-        copying = input_transforms + output_transforms + tap_transforms
+        screens = channels.groups * tiles * chunks * column_blocks * self.screen_cycles(tiling)
+        copying = input_transforms + output_transforms + tap_transforms + screens
         copying += factors.winograd_activations * model.fetch(read_bytes, footprint)
         if knobs.parts > 1 or self.scattered["taps"]:
             copying += model.adding(sum_bytes, knobs.parts, footprint, knobs.threads)

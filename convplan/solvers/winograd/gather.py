@@ -109,7 +109,8 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
 
         wished = [schedule(*sizes) for sizes in itertools.product(tile_counts, column_counts, chunks)]
         fitting = [knobs for knobs in wished if private_bytes(self, knobs) <= MAX_PRIVATE_BYTES]
-        return fitting or [schedule(min(height, total), 1, 1)]
+        found = fitting or [schedule(min(height, total), 1, 1)]
+        return [knobs for knobs in found if self.passes_ordinary_data(tiling, knobs.chunk * self.block)]
 
     def _shareable(self, tiling: Tiling) -> int:
         """How many images' transformed inputs may be kept at once."""

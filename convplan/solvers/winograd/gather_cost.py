@@ -99,6 +99,7 @@ class WinogradGatherCost:
     def _activation_transforms(self) -> float:
         solver, tiling = self.solver, self.tiling
         inputs = self.input_vectors * self.input_repeats * solver.transform_cycles(tiling, "inputs")
+        inputs += solver.channels.groups * self.tiles * self.chunks * self.input_repeats * solver.screen_cycles(tiling)
         outputs = self.result_vectors * self.tiles * solver.transform_cycles(tiling, "outputs")
         result = self.problem.destination
         moved = solver.source_bytes(tiling) * self.input_repeats
