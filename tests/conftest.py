@@ -78,7 +78,7 @@ def no_helper_processes(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_other_programs(monkeypatch):
-    """The tests run beside each other, and would keep the tuner from saving."""
+    """The tests run beside each other, so their timings would count as disturbed."""
     monkeypatch.setattr(other_programs, "_reading", lambda: None)
 
 

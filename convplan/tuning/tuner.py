@@ -148,10 +148,9 @@ class _Tuner:
             self.trials.append(timed_trial(planner, plan, seconds, candidate.spread, disturbed))
         self._adopt(name, tuning.winner.knobs, 1 / tuning.winner.ratio)
         if disturbed:
-            outcome = "the result is not saved" if save else "the result is unreliable"
             layer = planner.operation.descriptor
-            saved.warn(f"{BUSY} as {name} of {layer} was tuned, so {outcome}; tune it again when the machine is idle")
-        if save and disturbed:
+            saved.warn(f"{BUSY} as {name} of {layer} was tuned, so it is unreliable; tune again on an idle machine")
+        if save and disturbed and saved.find(planner):  # which may be from an idle machine
             self._adopt_saved(name)
         elif save:
             self._save(name, tuning)

@@ -61,7 +61,7 @@ def tune(options: Namespace) -> int:
         report.facts["worst_regret"] = {who: max(regrets(done, who), default=None) for who in names}
         report.facts["passes_in_mean"] = {who: len(regrets(done, who)) for who in names}
         report.facts["estimate_error"] = estimate_error(done)
-    if not options.no_save and saved.path().exists() and not all(each.trials[0].disturbed for each in done):
+    if not options.no_save and saved.path().exists():
         report.say(f"saved tuning: {saved.path()}")
     if folder:
         plots.plot_regret(done, folder / "regret.png")

@@ -110,7 +110,7 @@ class Experiment:
                 return self._comparison(layer, planner, result)
         plans |= {who: self._plan(layer, who, options) for who in searches}
         result = self._measured(layer, plans, options, progress)
-        if self._journal and not result["disturbed"]:
+        if self._journal:
             self._journal.add(question, result)
         return self._comparison(layer, planner, result)
 

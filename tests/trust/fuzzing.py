@@ -213,7 +213,7 @@ def plans(rng, count):
 
 
 def saved_tuning(rng, count):
-    other_programs._reading = lambda: None  # the tuner would save nothing beside other tests
+    other_programs._reading = lambda: None  # beside other tests, the tuner would warn
     convplan.tune(DESC, budget=0.5, passes="fwd", progress=False)
     path, text = saved.path(), saved.path().read_text()
     warnings.simplefilter("ignore", convplan.TuningWarning)

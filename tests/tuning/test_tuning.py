@@ -75,13 +75,13 @@ def test_noise_and_drift_do_not_unseat_the_default(clock):
     assert len(result.trials) > 5 and result.plan == convplan.make_plan(DESC, **FORWARD) and not saved.path().exists()
 
 
-def test_what_is_tuned_on_a_busy_machine_is_marked_and_not_saved(clock, busy_machine, capsys):
-    with pytest.warns(TuningWarning, match="other programs .* not saved"):
+def test_what_is_tuned_on_a_busy_machine_is_marked_and_replaces_nothing(clock, busy_machine, capsys):
+    with pytest.warns(TuningWarning, match="other programs .* unreliable"):
         result = convplan.tune(DESC, budget=5, **FORWARD)
-    assert all(trial.disturbed for trial in result.trials) and not saved.path().exists()
+    assert all(trial.disturbed for trial in result.trials) and len(saved.entries()) == 1
     assert "fwd 2.00x (disturbed)" in capsys.readouterr().err
-    saved.merge(saved.path(), [earlier := entry(speedup=1.1)])
-    with pytest.warns(TuningWarning, match="not saved"):
+    saved.merge(saved.path(), [earlier := entry(speedup=1.1)], replace=True)
+    with pytest.warns(TuningWarning, match="unreliable"):
         assert convplan.tune(DESC, budget=5, **FORWARD).plan.knobs("fwd") == earlier.knobs
     assert [each.speedup for each in saved.entries()] == [1.1]
 

@@ -15,7 +15,6 @@ from convplan import TuningWarning, workbench
 from convplan.bench import cliffs
 from convplan.bench import timing as bench_timing
 from convplan.cli import main
-from convplan.planning import saved
 from convplan.tuning import measure, other_programs, timing
 from convplan.workbench import plots, regret, whole_models
 
@@ -84,7 +83,7 @@ def test_means_and_plots_take_only_what_is_in_no_doubt(one_rival, figures):
     np.testing.assert_equal([bar.get_width() for bar in axes.patches], [50, math.nan, math.nan])
 
 
-def test_tune_keeps_nothing_from_a_busy_machine(one_rival, busy_machine, capsys, figures, tmp_path):
+def test_tune_marks_everything_from_a_busy_machine(one_rival, busy_machine, capsys, figures, tmp_path):
     files = ["--resume", str(tmp_path / "journal"), "--trials", str(tmp_path / "trials.csv"), "--plot", str(tmp_path)]
     assert main(["tune", LAYER, "--passes", "fwd", "--json", *files]) == 0
     output = capsys.readouterr()
@@ -92,7 +91,7 @@ def test_tune_keeps_nothing_from_a_busy_machine(one_rival, busy_machine, capsys,
     (row,) = report["rows"]
     assert row["disturbed"] and row["regret_convplan"] is report["mean_regret"]["convplan"] is None
     assert report["estimate_error"] is None and "DISTURBED" in figures[1].get_suptitle()
-    assert "not saved" in output.err and not saved.path().exists() and not (tmp_path / "journal").read_text()
+    assert "unreliable" in output.err and json.loads((tmp_path / "journal").read_text())["result"]["disturbed"]
     assert {row["disturbed"] for row in csv.DictReader((tmp_path / "trials.csv").read_text().splitlines())} == {"True"}
 
 
