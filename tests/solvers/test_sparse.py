@@ -21,14 +21,17 @@ from harness import (
 )
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from reference import WRITES
 
 import convplan
 from convplan import ConvDescriptor, DescriptorError
 from convplan.codegen.cpu.target import described_cpu, host_target, host_targets
 from convplan.planning import saved
 from convplan.problem.conv_roles import allowed_passes
+from convplan.solvers.sparse.skipping import SkipKnobs
 
 SOLVERS = {"fwd": "sparse_gather", "bwd": "sparse_survivors", "upd": "sparse_correlate"}
+OTHER_FACTORS = {"fwd": "filter", "upd": "grad_output"}
 SHAPES = geometries(channels=(1, 5, 16, 33, 64, 80, 128), groups=(1, 1, 1, 2), ranks=(1, 2, 2, 3))
 BOTTLENECK = ConvDescriptor.parse("mb2ic256ih14oc256kh1", relu_mask=True)
 
@@ -137,15 +140,54 @@ def test_the_hint_decides_whether_zeros_are_skipped(target, pass_name):
     assert solver() == solver(input_density=1) == solver(input_density=0.1, algorithm="direct") != SOLVERS[pass_name]
 
 
-def test_a_sparse_block_drops_the_products_of_its_zeros_and_a_dense_one_keeps_them():
-    desc = ConvDescriptor.parse("mb2ic128iw64oc128kw1")
-    x, w = np.ones(desc.input_shape, "f"), np.ones(desc.filter_shape, "f")
-    x[:, 5], x[0, 8:], w[:, 5] = 0, -0.0, np.inf
-    x[0, 0, 7] = np.nan
-    plan = convplan.make_plan(desc, passes="fwd", input_density=0.1, threads=1).replace("fwd", block=(1, 64))
-    layer = convplan.create_layer(desc, passes="fwd", plan=plan)
-    y = run(layer, "fwd", {"input": x, "filter": w, "output": np.zeros(desc.output_shape, "f")})["output"]
-    assert np.isnan(y[1]).all() and np.isnan(y[0, :, 7]).all() and (np.delete(y[0], 7, 1) == 7).all()
+@pytest.mark.parametrize("pass_name", OTHER_FACTORS)
+@examples(8)
+@given(data=st.data(), seed=st.integers(0, 999), isa=st.sampled_from(list(host_targets())))
+def test_a_zero_that_meets_a_nan_or_an_infinity_is_multiplied(pass_name, data, seed, isa):
+    desc = data.draw(descriptors(typed=True, shapes=SHAPES, dtypes=("float32", "float32", "float64", "bfloat16")))
+    options = {"threads": 2, "algorithm": "auto", "constant_filter": seed % 2 == 0}
+    rng = np.random.default_rng(seed)
+    knobs = sparse_knobs(pass_planner(desc, pass_name, host_target(isa), *options.values()), rng)
+    assume(knobs)
+    if pass_name == "fwd" and not knobs["pack_source"]:  # then only the dense kernel could multiply padding
+        assume(knobs["skipped_axes"] == len(knobs["block"]) - 1 or not any(map(any, desc.padding)) + desc.transposed)
+    values = patchy(desc, pass_name, seed)
+    for wild in (np.nan, np.inf, -np.inf):
+        values[OTHER_FACTORS[pass_name]].flat[rng.integers(values[OTHER_FACTORS[pass_name]].size)] = wild
+    dense = {name: value for name, value in knobs.items() if name not in SkipKnobs.__annotations__}
+    dense["solver"] = knobs["solver"].removeprefix("sparse_")
+    got, want = (
+        run(convplan.create_layer(desc, passes=pass_name, isa=isa, plan=plan, **options), pass_name, values)
+        for plan in (convplan.Plan({pass_name: knobs}), convplan.Plan({pass_name: dense}))
+    )
+    np.testing.assert_array_equal(*(each[WRITES[pass_name]].astype("d") for each in (got, want)))
+
+
+@pytest.mark.parametrize(("pass_name", "constant_filter"), [("fwd", False), ("fwd", True), ("upd", False)])
+def test_only_finite_data_is_skipped_from_one_run_to_the_next(pass_name, constant_filter):
+    desc, role = ConvDescriptor.parse("mb2ic128iw64oc128kw1"), OTHER_FACTORS[pass_name]
+    layer = convplan.create_layer(desc, passes=pass_name, input_density=0.1, constant_filter=constant_filter)
+    assert layer.plan.knobs(pass_name)["solver"] == SOLVERS[pass_name]
+    data = small_integers(desc, pass_name)
+    data["input"][:, 8:] = -0.0
+    for value in (1, np.nan, 2, -np.inf):
+        data[role].flat[-1] = value
+        with np.errstate(invalid="ignore"):
+            assert_exact(desc, pass_name, data, run(layer, pass_name, data), layer.plan)
+
+
+@pytest.mark.parametrize("pass_name", OTHER_FACTORS)
+def test_zeros_are_skipped_where_the_other_factor_is_finite(pass_name):
+    """The two kernels add in different orders, so the last bits tell which one ran."""
+    desc, rng = ConvDescriptor.parse("mb1ic256iw256oc64kw1"), np.random.default_rng(0)
+    data = {role: rng.standard_normal(each.shape, "f") for role, each in small_integers(desc, pass_name).items()}
+    data["input"] *= rng.random(desc.input_shape) < 0.2
+    plan = convplan.make_plan(desc, passes=pass_name, input_density=0.1).replace(pass_name, panel_steps=16)
+    layers = (
+        convplan.create_layer(desc, passes=pass_name, plan=plan.replace(pass_name, dense_above=n)) for n in (0, 50)
+    )
+    dense, skipping = (run(layer, pass_name, data)[WRITES[pass_name]] for layer in layers)
+    assert 0 < abs(dense - skipping).max() < 1e-4
 
 
 @pytest.mark.parametrize("density", [0, -0.5, 1.01, float("nan"), "0.5", True, [0.5], 10**400])

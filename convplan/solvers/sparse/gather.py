@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from convplan.codegen.index import ceil_div
-from convplan.codegen.program import Loop, Program
+from convplan.codegen.program import Guard, Loop, Program
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather import Gather
@@ -81,8 +81,15 @@ class SparseGather(Gather):
         axes = uncut.runs()
         nest = uncut.nest(axes, [uncut.images, *(axis.points for axis in axes)])
         contract = replace(nest.contract, columns=uncut.columns, meanwhile=uncut.source_fetches())
-        skipping = Skipping(contract, knobs, self._skip_cost(knobs).columns, [axis.piece for axis in axes])
-        return uncut.assembled(nest, [*nest.source_copy, *skipping.statements([Loop([dense.chunks], [products])])])
+        filter_parts = [span for span in uncut.items if span is uncut.groups or span.bounds_any([uncut.columns])]
+        constant_parts = filter_parts if self.problem.constant_filter else []
+        skipping = Skipping(
+            contract, knobs, self._skip_cost(knobs).columns, [axis.piece for axis in axes], constant_parts
+        )
+        nest = nest._replace(filter_stages=[*nest.filter_stages, *skipping.stages()])
+        inside = [Guard(axis.source, walk.source_size) for axis, walk in zip(axes, operands.walks, strict=True)]
+        statements = skipping.statements([Loop([dense.chunks], [products])], inside=inside[: knobs.skipped_axes])
+        return uncut.assembled(nest, [*nest.source_copy, *statements])
 
     def reasons(self, knobs: SparseGatherKnobs) -> list[str]:  # type: ignore[override]
         return [self._skip_cost(knobs).describe(knobs), *super().reasons(knobs)]

@@ -3,6 +3,7 @@
     mark, for each row and each panel of the sum, the steps at which `a` is not zero
     if few are marked:
         for each column and panel:    so that this panel of `b` stays in L1
+            if the panel is not finite: mark all its steps, since 0 * inf and 0 * nan are NaN
             for each row: add up the marked steps
     else: the dense statements
 
@@ -27,11 +28,14 @@ from convplan.codegen.program import (
     Fetch,
     Guard,
     Loop,
+    Map,
     Mark,
     Range,
+    Stage,
     Statement,
     Step,
     Store,
+    each_item,
     whole,
 )
 from convplan.codegen.views import packed
@@ -41,6 +45,7 @@ from convplan.solvers.knobs import require_choice, require_count
 
 MOST_VECTORS = 16  # in a row
 MOST_WORDS = 1 << 20  # of marks, in one work item
+_ONCE = whole("once", 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,11 +97,22 @@ def cut_into_panels(counts: tuple[int, ...], most_steps: int) -> Cut:
 
 
 class Skipping:
-    def __init__(self, dense: Contract, knobs: SkipKnobs, cut: ColumnCut, loops: Sequence[Range] = ()) -> None:
-        """`loops` are those around `dense` that its rows or sums depend on."""
+    def __init__(
+        self,
+        dense: Contract,
+        knobs: SkipKnobs,
+        cut: ColumnCut,
+        loops: Sequence[Range] = (),
+        constant_parts: Sequence[Range] = (),
+    ) -> None:
+        """`loops` are those around `dense` that its rows or sums depend on.
+
+        If `b` is constant, `constant_parts` are the ranges of work items that read different parts of it.
+        """
         self.dense = dense
         self.knobs = knobs
         self.loops = loops
+        self.constant_parts = constant_parts
         self._cut_sums()
         self.word = packed("nonzeros", WORD, "private", [*loops, self.panel, *dense.rows])
 
@@ -111,6 +127,13 @@ class Skipping:
             local = minimum(local, dense.columns.count - 1)
         column = dense.columns.start + local
         self.values |= assign([(dense.columns.variable, column), (dense.tile.vector.variable, vector)])
+
+        # A word for the panel, which is not zero if that holds a NaN or an infinity.
+        self.panels = [*loops, self.column, self.panel]
+        if constant_parts:
+            self.not_finite = packed("not_finite", WORD, "prepared", [*constant_parts, *self.panels])
+        else:
+            self.not_finite = packed("not_finite", WORD, "private", [_ONCE])
 
     def _cut_sums(self) -> None:
         sums = self.dense.sums
@@ -132,8 +155,13 @@ class Skipping:
     def _fixed(self, span: Range) -> Range:
         return Range(span.variable, span.count.substitute(self.values), span.start.substitute(self.values))
 
-    def statements(self, otherwise: Sequence[Statement], adds_to_result: bool = False) -> list[Statement]:
-        """`adds_to_result`: the dense store adds to what is there, so each panel can go straight through it."""
+    def statements(
+        self, otherwise: Sequence[Statement], adds_to_result: bool = False, inside: Sequence[Guard] = ()
+    ) -> list[Statement]:
+        """`adds_to_result`: the dense store adds to what is there, so each panel can go straight through it.
+
+        `inside` fails in padding that `a` holds, but that the dense statements leave out.
+        """
         dense = self.dense
         words = [*self.loops, self.panel, *dense.rows]
         a = dense.a.where(self.values).guarded(*self.exists)
@@ -158,8 +186,50 @@ class Skipping:
             meanwhile=self._fetches(b),
             nonzeros=self.word,
         )
-        few = Loop([*self.loops, self.column, self.panel], [sparse])
+        few = Loop(self.panels, [*self._keep_zeros_if_not_finite(a.guarded(*inside).where(self.values)), sparse])
         return [mark, Either(words, self.word, self._most_steps(), [few], otherwise)]
+
+    def stages(self) -> list[Stage]:
+        """A constant `b` is examined once, when it is bound."""
+        if not (self.constant_parts and self.dense.tile.atom.total.is_float):
+            return []
+        return [each_item("examine_filter", self.constant_parts, [Loop(self.panels, self._examine_panel())], "bind")]
+
+    def _keep_zeros_if_not_finite(self, a: Access) -> list[Statement]:
+        if not self.dense.tile.atom.total.is_float:
+            return []
+        fill, one = self._one()
+        mark_all = Mark(self.dense.rows, self.steps, one.guarded(*a.guards), self.word)
+        examine = [] if self.constant_parts else self._examine_panel()
+        return [*examine, Either([_ONCE], self.not_finite, index(0), [], [fill, mark_all])]
+
+    def _examine_panel(self) -> list[Statement]:
+        """Add up all its steps, which also brings it into L1. Zero times a sum that is not finite is NaN.
+
+        Finite values whose sum overflows only lose the skipping.
+        """
+        tile = self.dense.tile._replace(height=1, vector=self.vector)
+        element, lanes = tile.atom.total, [tile.lane]
+        fill, one = self._one()
+        all_steps = packed("all_steps", WORD, "private", [_ONCE])
+        sums = packed("panel_sums", element, "private", [self.vector, *lanes])
+        nans = packed("panel_nans", element, "private", lanes)
+        b = self.dense.b.where(self.values)
+        return [
+            fill,
+            Mark([_ONCE], self.steps, one.guarded(*self.exists), all_steps),
+            Contract(tile, [_ONCE], _ONCE, self.steps, one, b, Store(sums), nonzeros=all_steps),
+            Map(lanes, sums, Store(nans, (Step("mul", numbers=(0.0,)),)), element, [self.vector]),
+            Mark([_ONCE], lanes, nans, self.not_finite),
+        ]
+
+    def _one(self) -> tuple[Map, Access]:
+        """What writes an `a` of ones, and how to read it."""
+        atom = self.dense.tile.atom
+        member = whole("member", atom.depth)
+        ones = packed("ones", atom.a, "private", [member])
+        fill = Map([member], None, Store(ones, (Step("add", numbers=(1.0,)),)), atom.total)
+        return fill, ones.given(member.variable, 0)
 
     def _through_partial_sums(self, store: Store) -> tuple[Store, Store]:
         """The stores of the last panel and of the others."""
@@ -170,8 +240,7 @@ class Skipping:
 
     def _fetches(self, b: Access) -> list[Fetch]:
         """Steps are visited at random, which defeats the hardware, so the next panel is fetched too."""
-        loops = [*self.loops, self.column, self.panel]
-        fetches = [shared_by(loops, fetch) for fetch in self.dense.meanwhile]
+        fetches = [shared_by(self.panels, fetch) for fetch in self.dense.meanwhile]
         if self.knobs.panel_prefetch:
             fetches.append(
                 lines_of(b, [*self.steps, self.vector, self.dense.tile.lane]).after([self.column, self.panel])
