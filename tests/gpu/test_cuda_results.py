@@ -118,6 +118,22 @@ def test_cuda_nan_reaches_only_what_it_feeds(shape):
 
 
 @pytest.mark.parametrize(
+    ("shape", "plan"),
+    [(WIDE, None), (WIDE, tiled("upd", "mma float16", (16, 64, 16), split=2)), (DEPTHWISE, None)],
+    ids=["wide", "part of a tile for each tap", "depthwise"],
+)
+def test_cuda_nan_in_a_transposed_input_misses_the_taps_that_are_cropped(shape, plan):
+    channels = shape["filter_shape"][0]
+    desc = ConvDescriptor(**shape | {"input_shape": (2, channels, 5, 6)}, transposed=True, dtype="float16")
+    data = small_integers(desc, "upd")
+    want = expected(desc, "upd", data)["grad_filter"]
+    data["input"][0, 2, 0, 0] = data["input"][1, 5, -1, 3] = np.nan
+    want[2, :, 1:, 1:] = want[5, :, :2] = np.nan
+    got = run(convplan.create_layer(desc, device="cuda", passes="upd", plan=plan), "upd", data)["grad_filter"]
+    np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize(
     ("layout", "dtype"),
     [("NHWC", "bfloat16"), ("NCHW16c", "float32"), ("CHWN3c", "int8"), (convplan.Layout("NCHW", 1), "float8_e4m3fn")],
     ids=str,

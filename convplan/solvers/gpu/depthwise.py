@@ -115,6 +115,8 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
             outer = [*taps[: len(taps) - len(held)], channel, pack]
             store, adding = self.in_parts(part, [*held, *outer], lane, epilogue.store(weights, exists))
             source = source.guarded(inside)  # or a NaN past the last point would meet the zero there
+            if problem.must_skip_any_padding:
+                dense = dense.guarded(*operands.in_source(points, tap_indices))
             sweep = Sweep(
                 [part, *outer],
                 source,

@@ -68,6 +68,8 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
     def _shapes(self, atom: WarpAtom) -> Iterator[tuple[int, int, int]]:
         """Rows, columns and depth of the tiles that are no larger than the matrix needs."""
         rows, columns, depth = self._matrix
+        if self.problem.must_skip_any_padding:  # a tile keeps to one tap
+            columns = self.operands.padded_source_channels
         heights = {_fitted(side, rows, atom.rows) for side in _SIDES[1:]}
         widths = {_fitted(side, columns, atom.columns) for side in _SIDES[1:]}
         depth_bytes = (64, 128) if atom.instruction else (64,)
@@ -185,6 +187,8 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
 
     def _blocks(self, tile: BlockTile) -> int:
         rows, columns, _ = self._matrix
+        if self.operands.updates:
+            columns = self.problem.taps * self.operands.pitch(tile.columns)
         products = self.problem.groups * base.points_in(self.operands.phases)
         return products * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
 

@@ -30,7 +30,7 @@ def lower_gemm(solver: GpuSolver[Any], tile: BlockTile, split: int) -> Program:
     images: Int = 1 if by_image else IMAGES  # in one matrix
     if split > 1 and not operands.updates:  # there is room for the parts of this batch only
         images = minimum(images, problem.batch)
-    pitch = operands.padded_source_channels
+    pitch = operands.pitch(tile.columns)
     pixels = images * index(math.prod(operands.points))
     window = product(operands.taps) * pitch
 
@@ -53,11 +53,15 @@ def lower_gemm(solver: GpuSolver[Any], tile: BlockTile, split: int) -> Program:
     own, place, pixel = (m, n, k) if operands.updates else (n, k, m)
     image, *points = unravel(pixel, [images, *operands.points])
     image += image_block.variable
-    *taps, channel = unravel(place, [*(maximum(count, 1) for count in operands.taps), pitch])
+    tap_counts = [maximum(count, 1) for count in operands.taps]
+    *taps, channel = unravel(place, [*tap_counts, pitch])
     in_pixels = Guard(pixel, pixels)
     in_window = Guard(place, window)
     source = operands.source_at(image, points, group.variable, channel, taps).guarded(in_pixels, in_window)
     dense = operands.dense_at(image, points, group.variable, own).guarded(in_pixels)
+    if problem.must_skip_any_padding:
+        *taps_of_tile, _ = unravel(column_block.variable * tile.columns, [*tap_counts, pitch])
+        dense = dense.guarded(*operands.in_source(points, taps_of_tile))
     weights = operands.filter_at(group.variable, own, channel, taps).guarded(in_window)
 
     # Each run of rows, in each phase, has its own slot of batch statistics.

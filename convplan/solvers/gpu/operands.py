@@ -45,13 +45,27 @@ class Operands:
     def source_at(
         self, image: Index, points: Sequence[Index], group: Index, channel: Index, taps: Sequence[Index]
     ) -> Access:
-        positions, guards = [], []
+        guards = self.in_source(points, taps)
+        access = self.source.at(image, group * self.source_channels + channel, *(guard.position for guard in guards))
+        return access.guarded(*guards, self._stored(self.source, 1, channel, self.source_channels))
+
+    def in_source(self, points: Sequence[Index], taps: Sequence[Index]) -> list[Guard]:
+        """For each axis, that the position which these taps read is not zero padding."""
+        guards = []
         for walk, point, shift, tap in zip(self.walks, points, self._shifts, taps, strict=True):
             position = point * walk.step + shift + tap * walk.shift_step
-            positions.append(padded_position(position, walk.source_size, self.problem.padding_mode))
-            guards.append(Guard(positions[-1], walk.source_size))
-        access = self.source.at(image, group * self.source_channels + channel, *positions)
-        return access.guarded(*guards, self._stored(self.source, 1, channel, self.source_channels))
+            guards.append(
+                Guard(padded_position(position, walk.source_size, self.problem.padding_mode), walk.source_size)
+            )
+        return guards
+
+    def pitch(self, columns: int) -> int:
+        """The places that one tap has in a matrix's window, under tiles of so many columns.
+
+        Where padding must be skipped, a tile keeps to one tap, so that it can leave out that tap's dense pixels.
+        """
+        channels = self.padded_source_channels
+        return round_up(channels, columns) if self.problem.must_skip_any_padding else channels
 
     def dense_at(self, image: Index, points: Sequence[Index], group: Index, own: Index) -> Access:
         positions, guards = [], []
