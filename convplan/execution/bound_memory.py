@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from convplan.codegen.sizes import Sizes, varies
 from convplan.execution.binding import Binding, bind_role, bind_scratch, check_overlap
+from convplan.execution.zero_points import ZeroPointCheck, ZeroPoints
 from convplan.layouts.errors import BindError, shown
 from convplan.memory.arrays import Pin
 from convplan.memory.device import Device
@@ -18,7 +19,14 @@ from convplan.problem.roles import Role, roles_at
 class BoundMemory:
     """Not thread-safe: the handle holds its lock around every change."""
 
-    def __init__(self, roles: Mapping[str, Role], device: Device, scratch_sizes: Collection[int], kind: str) -> None:
+    def __init__(
+        self,
+        roles: Mapping[str, Role],
+        device: Device,
+        scratch_sizes: Collection[int],
+        kind: str,
+        zero_points: Mapping[str, Sequence[ZeroPoints]],
+    ) -> None:
         """`scratch_sizes` are those of the passes. `kind` is "layer" or "network", for messages."""
         self._kind = kind
         self._general_roles = roles
@@ -26,6 +34,7 @@ class BoundMemory:
         self._roles = roles_at(roles, self.sizes)
         self._device = device
         self._scratch_sizes = scratch_sizes
+        self._zero_points = ZeroPointCheck(zero_points, device) if zero_points else None
         self.bindings: dict[str, Binding] = {}
         self.own_scratch: Binding | None = None
         self._is_own_scratch_in_use = False  # a stream or a captured graph may need it at any time until `close`
@@ -44,7 +53,10 @@ class BoundMemory:
 
     def bind(self, memory: Mapping[str, Any]) -> None:
         """Bind all of `memory`. On an error nothing changes."""
-        self._replace(self.bindings | {name: self._binding(name, value) for name, value in memory.items()})
+        new = {name: self._binding(name, value) for name, value in memory.items()}
+        if self._zero_points:
+            self._zero_points.check(new)
+        self._replace(self.bindings | new)
 
     def release(self, names: Collection[str]) -> None:
         """Let go of the bindings with these names or, with none given, of all."""
@@ -68,9 +80,12 @@ class BoundMemory:
         self.bindings = {}
         self.own_scratch = None
 
-    def check_in_place(self) -> None:
+    def check_changes(self) -> None:
+        """Raise if bound memory has moved, or has been given a bad zero point. A GPU is not waited for."""
         for name, pin in self._movable:
             pin.check(name)
+        if self._zero_points and not self._device.runs_later:
+            self._zero_points.check(self.bindings)
 
     def in_place(self) -> dict[str, int]:
         """The addresses of all that has not moved."""

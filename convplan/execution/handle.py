@@ -13,6 +13,7 @@ from convplan.execution.bound_memory import BoundMemory
 from convplan.execution.caller_threads import CallerThreads
 from convplan.execution.compiled_pass import Addresses, CompiledPass, Launch
 from convplan.execution.entry_point import EntryPoint
+from convplan.execution.zero_points import ZeroPoints
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError, shown
 from convplan.layouts.layout import Layout
@@ -36,6 +37,7 @@ class Handle(Generic[P]):
         ranges: Sequence[SizeRange],
         device: Device,
         threads: int,
+        zero_points: Mapping[str, Sequence[ZeroPoints]],
     ) -> None:
         self._passes = passes
         self._ranges = ranges
@@ -44,7 +46,8 @@ class Handle(Generic[P]):
         self._roles = tuple(name for name, role in roles.items() if any(map(role.is_used_by, self.passes)))
         self._device = device
         self._threads = threads
-        self._memory = BoundMemory(roles, device, [each.scratch_size for each in passes.values()], self._kind)
+        scratch_sizes = [each.scratch_size for each in passes.values()]
+        self._memory = BoundMemory(roles, device, scratch_sizes, self._kind, zero_points)
         self._launches: dict[str, Launch] = {}  # by the name that `execute` was given
         self._ready: dict[str, Launch] = {}  # those whose bindings have been checked since they last changed
         self._entry_points: dict[str, EntryPoint] = {}  # for the present bindings
@@ -194,7 +197,7 @@ class Handle(Generic[P]):
     def _launch(self, pass_name: str) -> Launch:
         """What runs `pass_name`, pointed at memory that has been checked."""
         if type(pass_name) is str and pass_name in self._ready:
-            self._memory.check_in_place()
+            self._memory.check_changes()
             return self._ready[pass_name]
         passes = [self._passes[name] for name in self._parts(pass_name)]
         addresses = self._addresses(pass_name)
@@ -207,7 +210,7 @@ class Handle(Generic[P]):
 
     def _addresses(self, pass_name: str) -> Addresses:
         """Of all that a pass uses, checked and prepared."""
-        self._memory.check_in_place()
+        self._memory.check_changes()
         self._prepare()  # in case a bind was interrupted
         return self._memory.for_pass(pass_name, PARTS[pass_name], self.scratch_size(pass_name))
 

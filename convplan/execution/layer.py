@@ -7,6 +7,7 @@ from typing import Any
 from convplan.execution.compiled_layer import CompiledLayer
 from convplan.execution.compiled_pass import LayerPass
 from convplan.execution.handle import Handle
+from convplan.execution.zero_points import ZeroPoints, zero_point_types
 from convplan.layouts.errors import UnsupportedError
 from convplan.planning.plan import Plan
 
@@ -18,7 +19,8 @@ class Layer(Handle[LayerPass]):
     _for_more_passes = "see create_layer's passes"
 
     def __init__(self, compiled: CompiledLayer) -> None:
-        super().__init__(compiled.passes, compiled.roles, compiled.ranges, compiled.device, compiled.threads)
+        points = {name: [ZeroPoints(element)] for name, element in zero_point_types(compiled.roles).items()}
+        super().__init__(compiled.passes, compiled.roles, compiled.ranges, compiled.device, compiled.threads, points)
         self._desc = compiled.descriptor
         self._decided = compiled.decided
         self._plan = compiled.plan

@@ -45,6 +45,10 @@ class Device(ABC):
         """Raise unless work can be enqueued on `stream`, which is not None."""
 
     @abstractmethod
+    def is_capturing(self, stream: Any = None) -> bool:
+        """Whether work on `stream`, or on the current one, goes into a CUDA graph. Nothing may then wait for it."""
+
+    @abstractmethod
     def synchronize(self) -> None:
         """Wait for all the work that has been enqueued."""
 
@@ -66,6 +70,9 @@ class Host(Device):
 
     def check_stream(self, stream: Any) -> None:
         raise BindError("stream is for layers on a GPU, and this one is on the CPU; leave it out")
+
+    def is_capturing(self, stream: Any = None) -> bool:
+        return False
 
     def synchronize(self) -> None:
         """All work here is complete when its call returns."""
@@ -100,6 +107,10 @@ class Card(Device):
 
     def check_stream(self, stream: Any) -> None:
         self.gpu.handle_of(stream)
+
+    def is_capturing(self, stream: Any = None) -> bool:
+        with self.gpu.current(stream) as handle:
+            return bool(self.gpu.runtime.streamIsCapturing(handle))
 
     def synchronize(self) -> None:
         self.gpu.synchronize()

@@ -27,6 +27,7 @@ from convplan.network.network_pass import Constants, NetworkPass
 from convplan.network.nodes import Node
 from convplan.network.schedule import schedule
 from convplan.network.steps import Step
+from convplan.network.zero_points import zero_points_in_inputs
 from convplan.planning.decide import BY_HEURISTICS, Heuristic, decide
 from convplan.planning.explore import target_of
 from convplan.planning.layer_planner import LayerPlanner, checked_threads, planner_for
@@ -69,6 +70,7 @@ class CompiledNetwork:
         self._flushes = flag(flush_subnormals, "flush_subnormals")
         self._heuristic = heuristic
 
+        self.zero_points = zero_points_in_inputs(graph)
         found = schedule(graph, self.target, self.threads, self._algorithm)
         self.roles = found.roles
         self.ranges = graph._ranges

@@ -20,7 +20,8 @@ class Network(Handle[NetworkPass]):
     _for_more_passes = "it has bwd if an input has gradient=True"
 
     def __init__(self, compiled: CompiledNetwork) -> None:
-        super().__init__(compiled.passes, compiled.roles, compiled.ranges, compiled.device, compiled.threads)
+        points = compiled.zero_points
+        super().__init__(compiled.passes, compiled.roles, compiled.ranges, compiled.device, compiled.threads, points)
         self._explanation = explain(compiled)
 
     def explain(self) -> str:

@@ -11,12 +11,13 @@ import numpy as np
 
 from convplan.codegen.cpu.target import host_target
 from convplan.codegen.sizes import Sizes, ranges_in
-from convplan.layouts.elements import ELEMENTS, element
+from convplan.execution.zero_points import zero_point_types
+from convplan.layouts.elements import ELEMENTS, Element, element
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, axis_letters
 from convplan.memory.strides import has_strides, runs_along_channels
 from convplan.oneshot import cache
-from convplan.oneshot.checked_call import CheckedCall, is_channels_last
+from convplan.oneshot.checked_call import CheckedCall, argument_name, is_channels_last
 from convplan.oneshot.families import Family
 from convplan.oneshot.libraries import NUMPY, NumPy, library_of
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -30,7 +31,6 @@ _OPTIONS = ("threads", "isa", "algorithm", "flush_subnormals", "plan")
 _FOR_LAYERS = ("accumulate", "stats", "relu_mask", "input_halo", "output_halo")
 _LAYOUTS = ("input_layout", "filter_layout", "output_layout")
 _KEYWORDS = (*(field.name for field in dataclasses.fields(ConvDescriptor)[2:]), *_OPERANDS, *_OPTIONS)
-_NAMES = {"input": "x", "filter": "w"}
 
 
 def compute(pass_name: str, values: dict[str, Any], keywords: dict[str, Any], shape: Any = None) -> Any:
@@ -40,7 +40,7 @@ def compute(pass_name: str, values: dict[str, Any], keywords: dict[str, Any], sh
         if operand is not None:
             values[role] = operand
     keywords.pop("bias", None)  # it changes neither gradient
-    library, arrays = _arrays(values)
+    library, arrays, on_host = _arrays(values)
     # Keywords enter the key as text, since they may be lists, and 1.0 or True must not pass for 1.
     try:
         text = repr((shape, keywords))
@@ -57,7 +57,7 @@ def compute(pass_name: str, values: dict[str, Any], keywords: dict[str, Any], sh
     slot = cache.call_slot(key)
     if slot.value is None:
         slot.value = check_call(library, pass_name, arrays, keywords, shape)
-    return slot.value.run(arrays)
+    return slot.value.run(arrays, on_host)
 
 
 def check_call(
@@ -88,20 +88,23 @@ def check_call(
 
     desc = describe(input_shape)
     _check_plain(desc)
-    read = {name: role for name, role in roles(desc, host_target()).items() if pass_name in role.read_by}
+    all_roles = roles(desc, host_target())
+    read = {name: role for name, role in all_roles.items() if pass_name in role.read_by}
     for name in read.keys() ^ arrays.keys():
         problem = f"these keywords need {name}=array" if name in read else f"{name} was given but nothing reads it"
         raise DescriptorError(f"{problem}; see scaled, zero_points and post_ops, which only conv takes")
     converts = "dtype" in given or "filter_dtype" in given
     copied = [name for name, role in read.items() if _needs_copy(library, name, role, arrays[name], converts)]
+    narrowed = _narrowed(library, arrays, all_roles)
     is_exact = repeatable or "plan" in options
     if family and not is_exact:
         with contextlib.suppress(DescriptorError):  # larger sizes would be past a limit
-            general = CheckedCall(library, pass_name, family.widened(desc.input_shape, describe), options, copied)
+            widened = family.widened(desc.input_shape, describe)
+            general = CheckedCall(library, pass_name, widened, options, copied, narrowed)
             family.add(general.desc, general)
             if call := general.at(Sizes(), arrays):
                 return call
-    return CheckedCall(library, pass_name, desc, options, copied, is_exact)
+    return CheckedCall(library, pass_name, desc, options, copied, narrowed, is_exact)
 
 
 def _family(
@@ -133,20 +136,24 @@ def _is_default(name: str, value: Any) -> bool:
     return (name.endswith("dtype") and value is None) or (name in _LAYOUTS and str(value) == "auto")
 
 
-def _arrays(values: Mapping[str, Any]) -> tuple[NumPy, dict[str, Any]]:
-    """The library of the first value, and every value as one of its arrays."""
+def _arrays(values: Mapping[str, Any]) -> tuple[NumPy, dict[str, Any], dict[str, Any]]:
+    """The library of the first value, every value as one of its arrays, and as NumPy's those that were not arrays."""
     first, like = next(iter(values.items()))
-    arrays = {}
+    arrays, on_host = {}, {}
     library = library_of(type(like)) or NUMPY  # type: ignore[arg-type]
     for role, value in values.items():
         own = library_of(type(value))  # type: ignore[arg-type]
         if own not in (library, None):
             raise BindError(
-                f"{_NAMES.get(role, role)} is a {own.name} and {_NAMES.get(first, first)} a {library.name}; "
+                f"{argument_name(role)} is a {own.name} and {argument_name(first)} a {library.name}; "
                 "pass arrays of one library"
             )
-        arrays[role] = library.plain(value) if own else library.from_host(_numbers(role, value), like)
-    return library, arrays
+        if own:
+            arrays[role] = library.plain(value)
+        else:
+            on_host[role] = _numbers(role, value)
+            arrays[role] = library.from_host(on_host[role], like)
+    return library, arrays, on_host
 
 
 def _numbers(role: str, value: Any) -> Any:
@@ -155,12 +162,12 @@ def _numbers(role: str, value: Any) -> Any:
     except (TypeError, ValueError):
         array = np.asarray(None)
     if array.dtype.kind in "OSU":
-        raise BindError(f"{_NAMES.get(role, role)} is {shown(value)}; pass a NumPy, CuPy or PyTorch array of numbers")
+        raise BindError(f"{argument_name(role)} is {shown(value)}; pass a NumPy, CuPy or PyTorch array of numbers")
     return array
 
 
 def _device(library: NumPy, arrays: Mapping[str, Any]) -> str:
-    devices = {_NAMES.get(role, role): library.device(array) for role, array in arrays.items()}
+    devices = {argument_name(role): library.device(array) for role, array in arrays.items()}
     device, *others = set(devices.values())
     if others:
         places = ", ".join(f"{name} is on {place}" for name, place in devices.items())
@@ -184,7 +191,7 @@ def _types(library: NumPy, arrays: Mapping[str, Any], given: Any) -> dict[str, A
     def own(role: str) -> str:
         if names[role] not in ELEMENTS:
             raise DescriptorError(
-                f"{_NAMES.get(role, role)} has type {names[role]}, which cannot be convolved; convert it, or pass for "
+                f"{argument_name(role)} has type {names[role]}, which cannot be convolved; convert it, or pass for "
                 "example dtype='float32'"
             )
         return names[role]
@@ -223,10 +230,20 @@ def _check_plain(desc: ConvDescriptor) -> None:
             )
 
 
+def _narrowed(library: NumPy, arrays: Mapping[str, Any], all_roles: Mapping[str, Role]) -> dict[str, Element]:
+    """The integer type that each array's values must fit, unless its own type makes sure of that."""
+    needed = {name: role.element for name, role in all_roles.items()} | zero_point_types(all_roles)
+    return {
+        name: needed[name]
+        for name, array in arrays.items()
+        if not (needed[name].is_float or np.can_cast(library.dtype(array), needed[name].dtype))
+    }
+
+
 def _needs_copy(library: NumPy, name: str, role: Role, array: Any, converts: bool) -> bool:
     shape = tuple(array.shape)
     dtype = library.dtype(array)
-    argument = _NAMES.get(name, name)
+    argument = argument_name(name)
     if shape != role.shape and not (name in _PER_CHANNEL and shape in ((), (1,))):
         raise BindError(f"{argument} has shape {shape}; this convolution needs {role.shape}")
     is_real = "float" in dtype

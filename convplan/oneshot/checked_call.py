@@ -22,11 +22,14 @@ from convplan.codegen.sizes import Sizes, ranges_in
 from convplan.execution.binding import checked_addresses
 from convplan.execution.compiled_layer import kernel_entry
 from convplan.execution.garbage import note_passes_for_ranges
+from convplan.execution.zero_points import misfit
+from convplan.layouts.elements import Element
 from convplan.layouts.errors import BindError
 from convplan.memory.arrays import Array
+from convplan.memory.device import open_device
 from convplan.memory.strides import has_strides
 from convplan.oneshot import cache
-from convplan.oneshot.libraries import NumPy
+from convplan.oneshot.libraries import NUMPY, NumPy
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.conv_roles import roles
 from convplan.problem.roles import Role
@@ -51,7 +54,8 @@ _thread = _ThreadScratch()
 class CheckedCall:
     """One pass of a descriptor with plain layouts. It serves every call whose arrays have the same forms.
 
-    The arrays of the roles in `copied` must first be copied into the form that the descriptor gives them.
+    The arrays of the roles in `copied` must first be copied into the form that the descriptor gives them. Those in
+    `narrowed` can hold values outside the integer type that is given there.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class CheckedCall:
         desc: ConvDescriptor,
         options: Mapping[str, Any],
         copied: Collection[str] = (),
+        narrowed: Mapping[str, Element] | None = None,
         exact: bool = False,
     ) -> None:
         self.library = library
@@ -69,6 +74,7 @@ class CheckedCall:
         self.result = RESULTS[pass_name]
         self._options = options
         self._copied = copied
+        self._narrowed = narrowed or {}
         self._exact = exact
         self._forms = {
             name: (role.shape, role.element.name, is_channels_last(role))
@@ -101,11 +107,13 @@ class CheckedCall:
         other._sizes, other._forms, other._work = sizes, forms, sizes.of(self._work)
         return other
 
-    def run(self, arrays: dict[str, Any]) -> Any:
-        """The result for these arrays, by role."""
+    def run(self, arrays: dict[str, Any], on_host: Mapping[str, Array] | None = None) -> Any:
+        """The result for these arrays, by role. `on_host` has those that were made from plain numbers."""
         like = next(iter(arrays.values()))
         with self.library.at_work(like):
             addresses = {role: self.library.address(array, role) for role, array in arrays.items()}
+            if self._narrowed:
+                self._check_fit(arrays, on_host or {})
             for role in self._copied:
                 self._replace_by_copy(role, arrays, addresses)
             if not self._on_cpu:
@@ -115,7 +123,7 @@ class CheckedCall:
 
     def settled_layers(self) -> cache.Layers | None:
         """Those that will serve all later calls, on the arrays as they are. None if that is not so yet."""
-        if self._copied:
+        if self._copied or self._narrowed:
             return None
         if self._sizes:
             return self._own.settled_layers() if self._own and self._done - self._work >= _OWN_SIZE_AFTER else None
@@ -142,6 +150,24 @@ class CheckedCall:
         layers.give_back(layer)
         return result
 
+    def _check_fit(self, arrays: Mapping[str, Any], on_host: Mapping[str, Array]) -> None:
+        """Array libraries wrap what does not fit, and kernels hold a zero point in its tensor's type."""
+        for role, element in self._narrowed.items():
+            array, name = arrays[role], argument_name(role)
+            if role in on_host:
+                values = NUMPY.extremes(on_host[role])
+            elif self._on_cpu or not open_device(self._options["device"]).is_capturing(self.library.stream(array)):
+                values = self.library.extremes(array)
+            elif self.library.dtype(array) == self._forms[role][1]:  # an int32 zero point, which is not converted
+                continue
+            else:
+                raise BindError(
+                    f"{name} has type {self.library.dtype(array)}, and while a CUDA graph is captured nothing can "
+                    f"check that its values fit {element.name}; convert it to that first"
+                )
+            if fault := misfit(name, values, element):
+                raise BindError(fault)
+
     def _align(self, arrays: dict[str, Any], addresses: dict[str, int]) -> None:
         """Copy what is not aligned to its type, as weights from a mapped file often are. A CPU could read it."""
         for role, array in arrays.items():
@@ -150,8 +176,6 @@ class CheckedCall:
 
     def _replace_by_copy(self, role: str, arrays: dict[str, Any], addresses: dict[str, int]) -> None:
         shape, dtype, channels_last = self._forms[role]
-        if dtype == "int32" and len(shape) == 1 and self._on_cpu:  # on a GPU, reading values would wait for the stream
-            _check_fits_int32(role, arrays[role])
         copy = self.library.empty(shape, dtype, channels_last, arrays[role])
         copy[...] = arrays[role]
         arrays[role], addresses[role] = copy, self.library.address(copy, role)
@@ -187,12 +211,8 @@ class CheckedCall:
         return self._sized_layers
 
 
-def _check_fits_int32(role: str, array: Any) -> None:
-    """A bias or zero point is converted unasked, and array libraries wrap what does not fit."""
-    values = array.reshape(-1).tolist()
-    for value in min(values, default=0), max(values, default=0):
-        if not -(2**31) <= value < 2**31:
-            raise BindError(f"{role} holds {value}, and this convolution reads it as int32; pass values that fit int32")
+def argument_name(role: str) -> str:
+    return {"input": "x", "filter": "w"}.get(role, role)
 
 
 def is_channels_last(role: Role) -> bool:

@@ -22,6 +22,7 @@ from convplan.memory.arrays import allocate
 from convplan.memory.strides import dense_strides, memory_order
 
 _dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
+_FEW = 32  # numbers, which Python looks through faster than NumPy
 
 
 class Settings(NamedTuple):
@@ -65,6 +66,11 @@ class NumPy:
     def bindable(self, array: Any) -> Any:
         return array
 
+    def extremes(self, array: Any) -> Sequence[int]:
+        """Values among which are its least and greatest. On a GPU that waits for the stream."""
+        values: list[int] = array.ravel().tolist() if array.size <= _FEW else [int(array.min()), int(array.max())]
+        return values
+
     def empty(self, shape: tuple[int, ...], dtype: str, channels_last: bool, like: Any) -> Any:
         if not channels_last:
             return self._allocate(shape, element(dtype).dtype)
@@ -107,6 +113,9 @@ class CuPy(NumPy):
 
     def address(self, array: Any, role: str) -> int:
         return int(array.data.ptr)
+
+    def extremes(self, array: Any) -> Sequence[int]:
+        return super().extremes(array.get())
 
     def stream(self, like: Any) -> Any:
         return StreamHandle(self.module.cuda.get_current_stream().ptr)  # a layer's default may be PyTorch's
@@ -167,6 +176,9 @@ class PyTorch(NumPy):
             return array
         bits = getattr(self.module, f"int{8 * array.itemsize}")
         return np.from_dlpack(array.detach().view(bits)).view(element(self.dtype(array)).dtype)
+
+    def extremes(self, array: Any) -> Sequence[int]:
+        return super().extremes(np.from_dlpack(array.cpu()))  # `numpy()` would stop the storage from being resized
 
     def empty(self, shape: tuple[int, ...], dtype: str, channels_last: bool, like: Any) -> Any:
         strides = _dense_strides(shape, channels_last)

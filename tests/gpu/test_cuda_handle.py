@@ -311,3 +311,15 @@ def test_a_released_gpu_tensor_unpickles(cupy):
     tensor = pickle.loads((Path(__file__).parents[1] / "released/pickles-v1/gpu-tensor.pickle").read_bytes())
     assert (tensor.device, tensor.layout) == ("cuda:0", convplan.Layout("NHWC"))
     np.testing.assert_array_equal(tensor.numpy(), np.arange(120).reshape(2, 5, 3, 4))
+
+
+def test_cuda_checks_a_zero_point_when_it_is_bound_and_never_waits_in_execute(machine):
+    layer = convplan.create_layer(
+        convplan.ConvDescriptor((1, 1, 1), (1, 1, 1), dtype="uint8", zero_points="input"), device="cuda"
+    )
+    layer.bind(**{role: layer.tensor(role) for role in layer.roles})
+    with pytest.raises(convplan.BindError, match="input_zero_point holds 256"):
+        layer.bind(input_zero_point=layer.tensor("input_zero_point", [256]))
+    machine.log.clear()
+    layer.execute("fwd")
+    assert [call for call, *_ in machine.log] == ["launch"]

@@ -204,6 +204,28 @@ def test_an_integer_past_int32_is_refused_even_after_a_call_that_fitted(library,
         conv(x, w, **{role: library([value])})
 
 
+@pytest.mark.parametrize("library", [np.asarray, torch.as_tensor])
+def test_a_zero_point_outside_its_type_is_refused_at_any_length(library):
+    w = library(np.ones((40, 1, 1), "int8"))
+    for length in (2, 3):
+        x, points = library(np.ones((1, 1, length), "uint8")), np.zeros(40, "int32")
+        fitting = {"input_zero_point": 255, "filter_zero_point": library(points), "output_zero_point": -128}
+        assert (conv(x, w, output_dtype="int8", **fitting) == -128).all()
+        points[-1] = 128
+        for name, value in (("filter", library(points)), ("input", -1), ("input", 256), ("output", -129)):
+            with pytest.raises(convplan.BindError, match=f"{name}_zero_point holds .* must fit"):
+                conv(x, w, output_dtype="int8", **fitting | {"filter_zero_point": 0, f"{name}_zero_point": value})
+
+
+@pytest.mark.parametrize("library", [np.asarray, torch.as_tensor])
+def test_an_integer_array_that_its_new_type_would_wrap_is_refused(library):
+    x, w = library([[[255, 1]]]), library([[[-128]]])
+    assert conv(x, w, dtype="uint8").tolist() == [[[-32640, -128]]]
+    for name, arrays in (("x", (x + 1, w)), ("w", (x, w - 1))):
+        with pytest.raises(convplan.BindError, match=f"{name} holds"):
+            conv(*arrays, dtype="uint8")
+
+
 def test_a_new_length_is_padded_with_the_zero_point():
     for length in (4, 5):
         y = conv(np.full((1, 1, length), 9, "uint8"), np.ones((1, 1, 2), "int8"), padding=1, input_zero_point=7)

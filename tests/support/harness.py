@@ -36,7 +36,7 @@ def small_integers(desc, pass_name, seed=0):
         if pass_name not in role.read_by + role.written_by:
             continue
         dtype = role.element.dtype
-        element = found["input"].element if name == "input_zero_point" else role.element  # whose range it must lie in
+        element = found[name.removesuffix("_zero_point")].element  # whose range it must lie in
         if name == "scale":
             values = 2.0 ** rng.integers(-6, 0, role.shape)
         elif name.endswith("_scale"):
