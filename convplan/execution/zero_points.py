@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -61,9 +62,14 @@ class ZeroPointCheck:
 
     def _contents(self, binding: Binding) -> bytes | None:
         if self._device is HOST:
-            return ctypes.string_at(binding.start, binding.size)
+            return _host_memory(binding.start, binding.size).raw
         if self._device.is_capturing():  # waiting would ruin the graph
             return None
         copy = ctypes.create_string_buffer(binding.size)
         transfer(self._device, binding.start, HOST, ctypes.addressof(copy), binding.size)
         return copy.raw
+
+
+@functools.lru_cache(maxsize=1024)  # every `execute` comes here
+def _host_memory(start: int, size: int) -> ctypes.Array[ctypes.c_char]:
+    return (ctypes.c_char * size).from_address(start)

@@ -63,6 +63,7 @@ class CompiledNetwork:
     ) -> None:
         if not isinstance(graph, Graph):
             raise DescriptorError(f"graph is a {type(graph).__name__}; pass a convplan.Graph")
+        self.zero_points = zero_points_in_inputs(graph)
         self.device = open_device(device)
         self.target = target_of(device, isa)
         self.threads = checked_threads(threads, self.target)
@@ -70,7 +71,6 @@ class CompiledNetwork:
         self._flushes = flag(flush_subnormals, "flush_subnormals")
         self._heuristic = heuristic
 
-        self.zero_points = zero_points_in_inputs(graph)
         found = schedule(graph, self.target, self.threads, self._algorithm)
         self.roles = found.roles
         self.ranges = graph._ranges
