@@ -23,6 +23,14 @@ def clamp(g: N, x: N, low: float, high: float) -> N:
     return ((x >= low) & (x <= high)).select(g, 0.0)
 
 
+def hardtanh(g: N, x: N, low: float, high: float) -> N:
+    return ((x > low) & (x < high)).select(g, 0.0)
+
+
+def hardsigmoid(g: N, x: N) -> N:
+    return hardtanh(g * (1 / 6), x, -3.0, 3.0)
+
+
 def leaky_relu(g: N, x: N, slope: N | float) -> N:
     return (x > 0.0).select(g, g * slope)
 

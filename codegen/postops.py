@@ -26,6 +26,10 @@ class PostOp:
     def uses_residual(self) -> bool:
         return self.residual_gradient is not None
 
+    @property
+    def is_clamp(self) -> bool:
+        return self.function is clamp
+
     def apply(self, value: N, *operands: N | float) -> N:
         """`operands` is the residual if this operation uses it, and otherwise its numbers."""
         result: N = self.function(value, *operands)
@@ -44,9 +48,13 @@ def _elu(x: N, alpha: float) -> N:
     return (x < 0.0).select(elementary.expm1_of_negative(x) * alpha, x)
 
 
+def _hardsigmoid(x: N) -> N:
+    # Six times the rounded sixth is exactly 1 in both precisions.
+    return clamp(x + 3.0, 0.0, 6.0) * (1 / 6)
+
+
 def _hardswish(x: N) -> N:
-    # Six times the rounded sixth is exactly 1 in both precisions, so large values pass unchanged.
-    return x * (clamp(x + 3.0, 0.0, 6.0) * (1 / 6))
+    return x * _hardsigmoid(x)
 
 
 def _maximum(x: N, residual: N) -> N:
@@ -62,6 +70,7 @@ def _minimum(x: N, residual: N) -> N:
 POST_OPS: dict[str, PostOp] = {
     "relu": PostOp(_relu, gradients.relu, light=True),
     "clamp": PostOp(clamp, gradients.clamp, parameters=("lo", "hi"), light=True),
+    "hardtanh": PostOp(clamp, gradients.hardtanh, parameters=("lo", "hi"), light=True),  # no slope at its bounds
     "leaky_relu": PostOp(_leaky_relu, gradients.leaky_relu, parameters=("slope",), light=True),
     "elu": PostOp(_elu, gradients.elu, parameters=("alpha",)),
     "gelu": PostOp(elementary.gelu, gradients.gelu),
@@ -72,6 +81,7 @@ POST_OPS: dict[str, PostOp] = {
     "sigmoid": PostOp(elementary.sigmoid, gradients.sigmoid),
     "softplus": PostOp(elementary.softplus, gradients.softplus),
     "tanh": PostOp(elementary.tanh, gradients.tanh),
+    "hardsigmoid": PostOp(_hardsigmoid, gradients.hardsigmoid, light=True),
     "hardswish": PostOp(_hardswish, gradients.hardswish, light=True),
     "abs": PostOp(abs, gradients.absolute, light=True),
     "neg": PostOp(operator.neg, gradients.negated, light=True),

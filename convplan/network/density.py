@@ -53,4 +53,4 @@ def _ends_with_relu(layer: Node) -> bool:
     post_ops = getattr(layer.op, "post_ops", ())
     if not post_ops or "output" in getattr(layer.op, "zero_points", ()):
         return False
-    return post_ops[-1][:2] in (("relu",), ("clamp", 0.0))
+    return post_ops[-1][:2] in (("relu",), ("clamp", 0.0), ("hardtanh", 0.0))

@@ -144,7 +144,7 @@ def checked_post_ops(given: Any) -> PostOps:
         if len(values) != len(parameters) or not all(is_number(value) for value in values):
             form = f"({', '.join([repr(name), *parameters])}) with numbers" if parameters else repr(name)
             raise DescriptorError(f"post_ops has {shown(entry)}; write it as {form}, inside the list of post-ops")
-        if name == "clamp" and values[0] > values[1]:
+        if POST_OPS[name].is_clamp and values[0] > values[1]:
             raise DescriptorError(f"post_ops has {shown(entry)}; give the lower bound first")
         # Adding 0.0 turns -0.0 into 0.0. The two are equal as cache keys, so they must give the same code.
         found.append((name, *(float(value) + 0.0 for value in values)))

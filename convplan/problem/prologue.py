@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from convplan.codegen.index import Index, index
+from convplan.codegen.postops import POST_OPS
 from convplan.codegen.program import FIRST_IMAGE, Access, Buffer, Guard, Step
 from convplan.layouts.elements import ELEMENTS, Element
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -55,4 +56,4 @@ def prologue_of(desc: object) -> Prologue | None:
 def keeps_zero(post_op: Sequence[Any]) -> bool:
     """Among those that are cheap enough to repeat where a Winograd layer's tiles overlap."""
     name, *numbers = post_op
-    return name in ("relu", "leaky_relu") or (name == "clamp" and numbers[0] <= 0 <= numbers[1])
+    return name in ("relu", "leaky_relu") or (POST_OPS[name].is_clamp and numbers[0] <= 0 <= numbers[1])

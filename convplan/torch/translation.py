@@ -274,6 +274,7 @@ for _name in (
     "silu",
     "sigmoid",
     "tanh",
+    "hardsigmoid",
     "hardswish",
     "abs",
     "neg",
@@ -289,7 +290,7 @@ for _name in (
 
 @_translates(aten.hardtanh.default)
 def _hardtanh(site: Site, x: Value, low: float = -1, high: float = 1) -> Value:
-    return site.each(x, ("clamp", low, high))
+    return site.each(x, ("hardtanh", low, high))
 
 
 @_translates(aten.leaky_relu.default)
@@ -306,12 +307,6 @@ def _elu(site: Site, x: Value, alpha: float = 1, scale: float = 1, input_scale: 
 @_translates(aten.gelu.default)
 def _gelu(site: Site, x: Value, approximate: str = "none") -> Value:
     return site.each(x, "gelu_tanh" if approximate == "tanh" else "gelu_coarse")
-
-
-@_translates(aten.hardsigmoid.default)
-def _hardsigmoid(site: Site, x: Value) -> Value:
-    _require(x.dtype == _working(x), "in float32 and float64")  # others would round after each of the three
-    return _binary("div", site, site.each(_binary("add", site, x, 3), ("clamp", 0, 6)), 6)
 
 
 @_translates(aten.pow.Tensor_Scalar)

@@ -85,6 +85,8 @@ def test_trilinear():
 
 THEIR_POST_OPS = {
     "clamp": lambda x: x.clamp(-1, 3),
+    "hardtanh": lambda x: functional.hardtanh(x, -1, 3),
+    "hardsigmoid": lambda x: functional.hardtanh(x, -3, 3) / 6 + 0.5,  # PyTorch's own slope is a float32 sixth
     "leaky_relu": lambda x: functional.leaky_relu(x, 0.125),
     "elu": lambda x: functional.elu(x, 0.125),
     "gelu_coarse": functional.gelu,
@@ -100,7 +102,7 @@ THEIR_POST_OPS = {
 def test_every_post_op_and_its_gradient(name, dtype, tolerance):
     # With every kink. NaN is first, because PyTorch's loop over the last few elements differs on its gradient.
     x = [np.nan, *np.linspace(-12, 12, 97), -80, 80, 1e-20]
-    numbers = (-1, 3) if name == "clamp" else (0.125,) * len(POST_OPS[name].parameters)
+    numbers = (-1, 3) if POST_OPS[name].is_clamp else (0.125,) * len(POST_OPS[name].parameters)
     desc = ElementwiseDescriptor((1, 3, len(x)), [(name, *numbers)], dtype=dtype)
     residual = {"residual": [[x, x[::-1], [2] * len(x)]]} if POST_OPS[name].uses_residual else {}
     theirs = THEIR_POST_OPS.get(name) or getattr(torch, name, None) or getattr(functional, name)

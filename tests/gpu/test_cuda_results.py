@@ -97,7 +97,7 @@ def test_cuda_post_ops_are_accurate(dtype):
         [("elu", 0.5), "gelu", "gelu_tanh", "silu", "hardswish", ("leaky_relu", 0.1), "tanh", "exp", "sqrt", "log"],
         ["neg", "sigmoid", "rsqrt", ("clamp", 0, 2), "sin", "cos", "square", "relu", "abs"],
         ["add", "max", "mul", "min", "div", "sub"],
-        ["prelu", "gelu_coarse", "erf", "softplus"],
+        ["prelu", "gelu_coarse", "erf", "softplus", ("hardtanh", 0.5, 1), "hardsigmoid"],
         [("clamp", 0.6, 1.4), "round"],
     ]
     assert {op if isinstance(op, str) else op[0] for chain in chains for op in chain} == set(POST_OPS)

@@ -13,7 +13,7 @@ on_each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS
 in_each_precision = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 PI = 4 * np.arctan(np.longdouble(1))
-NUMBERS = {"clamp": (-1.5, 6.0), "leaky_relu": (0.1,), "elu": (1.5,)}
+NUMBERS = {"clamp": (-1.5, 6.0), "hardtanh": (-1.5, 6.0), "leaky_relu": (0.1,), "elu": (1.5,)}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]
 
 
@@ -61,12 +61,14 @@ APPROXIMATE = {
     "silu": (lambda x: x * sigmoid(x), 4),
     "gelu": (lambda x: x * normal_probability(x), 4.5),
     "gelu_tanh": (lambda x: x * sigmoid(gelu_tanh_argument(x)), 4),
+    "hardsigmoid": (lambda x: np.clip(x + 3, 0, 6) / 6, 2),
     "hardswish": (lambda x: x * np.clip(x + 3, 0, 6) / 6, 3),
     "rsqrt": (lambda x: 1 / np.sqrt(x), 1.5),
 }
 EXACT = {
     "relu": lambda x: np.maximum(x, 0),
     "clamp": lambda x: np.clip(x, -1.5, 6.0),
+    "hardtanh": lambda x: np.clip(x, -1.5, 6.0),
     "leaky_relu": lambda x: np.where(x < 0, x * 0.1, x),
     "abs": np.abs,
     "round": np.rint,

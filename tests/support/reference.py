@@ -69,6 +69,7 @@ def _sigmoid(v):
 POST_OPS = {
     "relu": lambda v: np.maximum(v, 0),
     "clamp": np.clip,
+    "hardtanh": np.clip,
     "leaky_relu": lambda v, slope: np.where(v < 0, v * slope, v),
     "elu": lambda v, alpha: np.where(v < 0, alpha * np.expm1(np.minimum(v, 0)), v),
     "gelu": lambda v: v * np.vectorize(math.erfc, otypes="d")(-v / math.sqrt(2)) / 2,
@@ -79,6 +80,7 @@ POST_OPS = {
     "softplus": lambda v: np.logaddexp(v, 0),
     "silu": lambda v: v * _sigmoid(v),
     "sigmoid": _sigmoid,
+    "hardsigmoid": lambda v: np.clip(v + 3, 0, 6) / 6,
     "hardswish": lambda v: v * np.clip(v + 3, 0, 6) / 6,
     "neg": np.negative,
     "rsqrt": lambda v: 1 / np.sqrt(v),
