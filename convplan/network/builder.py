@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from convplan.layouts.elements import ELEMENTS, Element
-from convplan.network.nodes import Concat, Node, Permute, Reshape, Slice, Variable
+from convplan.layouts.elements import ELEMENTS, FLOAT64, Element
+from convplan.network.nodes import Concat, Node, Permute, Reshape, Slice, Variable, Widen
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -56,6 +56,10 @@ class Builder:
     def cast(self, variable: Variable, element: Element) -> Variable:
         if variable.element == element:
             return variable
+        if element == FLOAT64:
+            wide = Variable(variable.shape, element)
+            self.nodes.append(Node(Widen(), {"input": variable}, {"output": wide}))
+            return wide
         desc = ElementwiseDescriptor(variable.shape, [], dtype=variable.element.name, output_dtype=element.name)
         return self.layer(desc, {"input": variable})
 

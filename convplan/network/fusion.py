@@ -113,10 +113,15 @@ class _Fuser:
                 continue
             joined = epilogues.with_affine(before, after, self._builder) or epilogues.with_post_ops(before, after)
             joined = joined or quantised.with_rounding(before, after)
-            if joined and (node.output not in self._trained or can_differentiate(joined)):
+            if joined and (node.output not in self._trained or _trains_as_well(joined)):
                 self._joined.add(place)
                 return joined
         return node
+
+
+def _trains_as_well(joined: Node) -> bool:
+    """A layer that changes the type would round the gradient before its post-ops' slopes, and would move their kinks."""
+    return can_differentiate(joined) and joined.op.dtype == joined.op.output_dtype
 
 
 def _operand_orders(node: Node) -> Iterator[Node]:

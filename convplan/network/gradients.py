@@ -9,11 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from convplan.layouts.elements import Element
 from convplan.layouts.errors import UnsupportedError
 from convplan.network.builder import Builder, constant, members_of
+from convplan.network.gradient_types import gradient_types, writing
 from convplan.network.nodes import Concat, Fill, Node, Permute, Slice, Variable, count_readers, needed, roles_of
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import Descriptor
 from convplan.problem.kinds import operation_of
 from convplan.problem.passes import PARTS
 
@@ -39,7 +42,7 @@ def backward(
     nodes: list[Node], seeds: Iterable[tuple[Variable, Variable]], wanted: Collection[Variable]
 ) -> tuple[list[Node], dict[Variable, Variable]]:
     """The nodes, and the gradient of each of `wanted`. `seeds` are outputs, each with its gradient."""
-    walk = _Backward(downstream(nodes, wanted))
+    walk = _Backward(gradient_types(nodes, downstream(nodes, wanted)))
     for output, gradient in seeds:
         walk.contribute(output, gradient)
     for node in reversed(nodes):
@@ -49,15 +52,16 @@ def backward(
 
 
 class _Backward:
-    def __init__(self, trained: Collection[Variable]) -> None:
+    def __init__(self, types: Mapping[Variable, Element]) -> None:
+        """`types` are those of the gradients, for each variable that is trained."""
         self.builder = Builder()
-        self._trained = trained
+        self._types = types
         self._sums: dict[Variable, Variable] = {}  # of the gradients so far
         self._of_slices: dict[Variable, list[tuple[int, Variable]]] = defaultdict(list)  # with their first channels
 
     def contribute(self, variable: Variable, gradient: Variable) -> None:
-        if variable in self._trained:
-            self._sums[variable] = self._added(self._sums.get(variable), gradient)
+        if variable in self._types:
+            self._sums[variable] = self._added(self._sums.get(variable), self._cast(gradient, self._types[variable]))
 
     def total(self, variable: Variable) -> Variable | None:
         if pieces := self._of_slices.pop(variable, None):
@@ -66,7 +70,7 @@ class _Backward:
 
     def zeros(self, variable: Variable, channels: tuple[int, ...]) -> Variable:
         shape = (*variable.shape[:1], *channels, *variable.shape[2:])
-        return self.builder.rearranged(Fill(), constant(np.zeros(1), variable.element), shape)
+        return self.builder.rearranged(Fill(), constant(np.zeros(1), self._types[variable]), shape)
 
     def differentiate(self, node: Node) -> None:
         gradient, builder = self.total(node.output), self.builder
@@ -74,7 +78,7 @@ class _Backward:
             return
         if _passes_gradients_on(node):
             for variable in node.reads.values():
-                self.contribute(variable, self._cast(gradient, variable))
+                self.contribute(variable, gradient)
         elif node.is_layer:
             self._layer(node, gradient)
         elif isinstance(node.op, Concat):
@@ -96,22 +100,25 @@ class _Backward:
             )
         desc = _without_activation(node.op)
         if desc is not node.op:
-            activation = ElementwiseDescriptor(node.output.shape, node.op.post_ops, dtype=node.op.output_dtype)
+            activation = ElementwiseDescriptor(node.output.shape, node.op.post_ops, dtype=gradient.element.name)
             on_result = Node(activation, {"input": node.output}, {}, node.names)
             gradient = self._run(on_result, "bwd", gradient)["grad_input"]
-        node = replace(node, op=desc)
-        wanted = [role for role, variable in node.reads.items() if variable in self._trained]
+        wanted = {role: self._types[variable] for role, variable in node.reads.items() if variable in self._types}
+        passes = _passes(desc, wanted, label)
+        node = replace(node, op=writing(desc, wanted, gradient.element))
         found: dict[str, Variable] = {}
-        for pass_name in _passes(node, wanted, label):
+        for pass_name in passes:
             found |= self._run(node, pass_name, gradient)
         for role in wanted:
-            self.contribute(node.reads[role], self._cast(found[f"grad_{role}"], node.reads[role]))
+            self.contribute(node.reads[role], found[f"grad_{role}"])
 
     def _run(self, node: Node, pass_name: str, gradient: Variable) -> dict[str, Variable]:
         """Append one pass of a layer, and return what it writes."""
         roles, parts = roles_of(node.op), set(PARTS[pass_name])
-        known = {**node.reads, **node.writes, "grad_output": self.builder.cast(gradient, roles["grad_output"].element)}
-        reads = {name: known[name] for name, role in roles.items() if parts & set(role.read_by)}
+        known = {**node.reads, **node.writes, "grad_output": gradient}
+        reads = {
+            name: self._cast(known[name], role.element) for name, role in roles.items() if parts & set(role.read_by)
+        }
         writes = {
             name: Variable(role.shape, role.element) for name, role in roles.items() if parts & set(role.written_by)
         }
@@ -137,10 +144,10 @@ class _Backward:
             return term
         return self.builder.reshape(self.builder.arithmetic("add", self._rows(term), self._rows(total)), term.shape)
 
-    def _cast(self, gradient: Variable, variable: Variable) -> Variable:
-        if gradient.element == variable.element:
-            return gradient
-        return self.builder.reshape(self.builder.cast(self._rows(gradient), variable.element), variable.shape)
+    def _cast(self, variable: Variable, element: Element) -> Variable:
+        if variable.element == element:
+            return variable
+        return self.builder.reshape(self.builder.cast(self._rows(variable), element), variable.shape)
 
     def _rows(self, variable: Variable) -> Variable:
         """A layer needs two axes."""
@@ -155,20 +162,20 @@ def _passes_gradients_on(node: Node) -> bool:
     return not desc.post_ops or (desc.post_ops == (("add",),) and desc.residual_shape == desc.input_shape)
 
 
-def _without_activation(desc: object) -> object:
+def _without_activation(desc: Descriptor) -> Descriptor:
     if isinstance(desc, ConvDescriptor) and desc.post_ops in _TOLD_FROM_RESULTS:
         return replace(desc, post_ops=())
     return desc
 
 
-def _passes(layer: Node, wanted: Iterable[str], label: str) -> list[str]:
+def _passes(desc: Descriptor, wanted: Iterable[str], label: str) -> list[str]:
     """Those that write the gradients of these roles. upd comes first, while the output's gradient is in cache."""
-    roles, names = roles_of(layer.op), set[str]()
+    roles, names = roles_of(desc), set[str]()
     for role in wanted:
         if f"grad_{role}" not in roles:
             raise UnsupportedError(f"{label} has no gradient for {role}; give it an input without gradient=True")
         names.update(roles[f"grad_{role}"].written_by)
-    return ["bwdupd"] if len(names) == 2 and operation_of(layer.op).joins_gradients else sorted(names, reverse=True)
+    return ["bwdupd"] if len(names) == 2 and operation_of(desc).joins_gradients else sorted(names, reverse=True)
 
 
 def _accumulating(nodes: list[Node], results: Iterable[Variable]) -> list[Node]:

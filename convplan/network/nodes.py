@@ -56,6 +56,11 @@ class Fill:
 
 
 @dataclass(frozen=True)
+class Widen:
+    """Copies to float64, which no layer writes from a narrower type."""
+
+
+@dataclass(frozen=True)
 class Reshape:
     """Keeps the elements in their logical order."""
 

@@ -17,7 +17,7 @@ from convplan.layouts.layout import Layout, merged
 from convplan.memory.forms import Form, form_of
 from convplan.memory.sides import Side
 from convplan.network.builder import members_of
-from convplan.network.nodes import Concat, Node, Permute, Reshape, Slice, Variable
+from convplan.network.nodes import Concat, Node, Permute, Reshape, Slice, Variable, Widen
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.roles import blocked_layout
 
@@ -135,7 +135,7 @@ class Places:
         self._movable = {
             variable
             for node in nodes
-            if node.is_layer or isinstance(node.op, Concat | Permute)
+            if node.is_layer or isinstance(node.op, Concat | Permute | Widen)
             for variable in node.writes.values()
             if variable not in inputs
         }

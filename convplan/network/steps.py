@@ -12,7 +12,7 @@ from convplan.layouts.layout import Layout, Placement
 from convplan.memory.forms import Form, form_of
 from convplan.memory.sides import Side
 from convplan.network.builder import members_of
-from convplan.network.nodes import Concat, Fill, Node, Permute, Slice, Variable
+from convplan.network.nodes import Concat, Fill, Node, Permute, Slice, Variable, Widen
 from convplan.network.places import WORDS, Place, Places, permuted_side
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.kinds import operation_of
@@ -73,6 +73,8 @@ class StepWriter:
                 self._permute(node)
             elif isinstance(node.op, Fill):
                 self._fill(node)
+            elif isinstance(node.op, Widen):
+                self._copy(self._places[node.input], self._places[node.output])
             else:
                 self._reshape(node)
         for variable, place in outputs:
