@@ -19,13 +19,13 @@ from convplan.execution.garbage import note_passes_for_ranges
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.device import open_device
-from convplan.network import bands
+from convplan.network import bands, partial
 from convplan.network.density import densities
 from convplan.network.graph import Graph
 from convplan.network.launch import CompiledStep
 from convplan.network.network_pass import Constants, NetworkPass
 from convplan.network.nodes import Node
-from convplan.network.schedule import schedule
+from convplan.network.schedule import Schedule, schedule
 from convplan.network.steps import Step
 from convplan.network.zero_points import zero_points_in_inputs
 from convplan.planning.decide import BY_HEURISTICS, Heuristic, decide
@@ -37,6 +37,7 @@ from convplan.problem.roles import roles_at
 from convplan.solvers.cost.cpu import Costs
 
 _FILTER_PREFETCHES = {"prefetch", "panel_prefetch"}  # knobs
+_MOST_PARTIAL = 16  # sets of outputs whose bwd a network keeps
 
 
 class _Question(NamedTuple):
@@ -71,16 +72,20 @@ class CompiledNetwork:
         self._flushes = flag(flush_subnormals, "flush_subnormals")
         self._heuristic = heuristic
 
-        found = schedule(graph, self.target, self.threads, self._algorithm)
-        self.roles = found.roles
         self.ranges = graph._ranges
         self._densities = densities(graph._builder.nodes)
+        self._build(schedule(graph, self.target, self.threads, self._algorithm))
+
+    def _build(self, found: Schedule) -> None:
+        self.schedule, self.roles = found, found.roles
+        self._general: CompiledNetwork | None = None  # of which this is one size, if it is
+        self._partial: dict[frozenset[str], CompiledNetwork] = {}
         all_steps = [step for steps in found.steps.values() for step in steps]
         questions = dict.fromkeys(question for step in all_steps for question in self._questions(step))
         layers = {question: self._planner(question) for question in questions}  # equal layers are planned once
 
         with Workshop(self.threads) as workshop:
-            if heuristic is None:
+            if self._heuristic is None:
                 workshop.order(each.plan_entry for layer in layers.values() for each in layer.passes.values())
             constants = Constants(all_steps, self.device, self.threads)
             self.constant_bytes = constants.memory.nbytes
@@ -105,6 +110,21 @@ class CompiledNetwork:
         other = copy.copy(self)
         other.passes = {name: each.at(sizes) for name, each in self.passes.items()}
         other.roles = roles_at(self.roles, sizes)
+        other._general, other._partial = self, {}
+        return other
+
+    def bwd_from(self, outputs: frozenset[str]) -> CompiledNetwork:
+        """One whose bwd follows this one's fwd, and takes the gradients of these outputs alone."""
+        if all(reached <= outputs for reached in self.schedule.reach.of_inputs.values()):
+            return self
+        other = self._partial.get(outputs)
+        if other is None:
+            if self._general:
+                other = self._general.bwd_from(outputs).at(self.passes["bwd"].sizes)
+            else:
+                other = copy.copy(self)
+                other._build(partial.bwd_from(self.schedule, outputs, self.target))
+            self._partial = {**dict(list(self._partial.items())[1 - _MOST_PARTIAL :]), outputs: other}
         return other
 
     def _compile(self, step: Step) -> CompiledStep:

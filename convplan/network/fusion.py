@@ -120,7 +120,7 @@ class _Fuser:
 
 
 def _trains_as_well(joined: Node) -> bool:
-    """A layer that changes the type would round the gradient before its post-ops' slopes, and would move their kinks."""
+    """One that changes the type would round the gradient before its post-ops' slopes, and move their kinks."""
     return can_differentiate(joined) and joined.op.dtype == joined.op.output_dtype
 
 

@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,25 @@ def downstream(nodes: Iterable[Node], sources: Iterable[Variable]) -> set[Variab
         if not found.isdisjoint(node.reads.values()):
             found.add(node.output)
     return found
+
+
+class Reach(NamedTuple):
+    """The names of the outputs that depend on what is trained."""
+
+    of_inputs: dict[str, frozenset[str]]  # by name
+    of_convolutions: set[frozenset[str]]
+
+
+def reach(nodes: list[Node], inputs: Mapping[str, Variable], outputs: Mapping[str, Variable]) -> Reach:
+    """`inputs` are those that are trained."""
+    trained, found = downstream(nodes, inputs.values()), defaultdict[Variable, frozenset[str]](frozenset)
+    for name, variable in outputs.items():
+        found[variable] |= {name}
+    for node in reversed(nodes):
+        for variable in trained.intersection(node.reads.values()):
+            found[variable] |= found[node.output]
+    convolutions = [node.output for node in nodes if isinstance(node.op, ConvDescriptor) and node.output in trained]
+    return Reach({name: found[each] for name, each in inputs.items()}, {found[each] for each in convolutions})
 
 
 def can_differentiate(layer: Node) -> bool:

@@ -173,6 +173,9 @@ class Places:
     def __setitem__(self, variable: Variable, place: Place) -> None:
         self._places[variable] = place
 
+    def settled(self) -> Iterable[tuple[Variable, Place]]:
+        return self._places.items()
+
     def reads_planes(self, node: Node) -> bool:
         """Whether it is an elementwise layer on an image of a few planes, which is faster left channels-first."""
         if not isinstance(node.op, ElementwiseDescriptor) or "residual" in node.reads or node.pass_name != "fwd":

@@ -29,6 +29,9 @@ class Schedule(NamedTuple):
     saved: arena.Arena  # what fwd leaves for bwd
     roles: dict[str, Role]
     forward_nodes: list[Node]
+    ports: dict[str, tuple[Variable, Place]]  # by role
+    kept: dict[Variable, Place]  # where bwd finds the variables of fwd
+    reach: gradients.Reach
 
 
 class _Pass(NamedTuple):
@@ -55,7 +58,9 @@ def schedule(graph: Graph, target: Target, threads: int, algorithm: str = "auto"
     if isinstance(target, CpuTarget):
         touches = Counter(place.block for each in steps.values() for step in each for place in step.places.values())
         steps["fwd"] = in_bands(steps["fwd"], touches, target, threads)
-    steps = _in_place(steps)
+    replaced = _in_place(steps)
+    kept = _kept(steps.get("bwd", []), writer.placed(), replaced)
+    steps = {name: arena.with_blocks(each, replaced) for name, each in steps.items()}
     blocks = {name: arena.temporary_blocks(each) for name, each in steps.items()}
     in_bwd = set(blocks.get("bwd", ()))
     saved = arena.side_by_side(block for block in blocks["fwd"] if block in in_bwd)
@@ -63,7 +68,10 @@ def schedule(graph: Graph, target: Target, threads: int, algorithm: str = "auto"
         name: arena.by_lifetime(steps[name], (block for block in each if block not in saved.offsets))
         for name, each in blocks.items()
     }
-    return Schedule(steps, arenas, saved, _roles(ports, passes, steps, saved.size), passes["fwd"].nodes)
+    roles, named = _roles(ports, passes, steps, saved.size), dict(zip(ports, with_places(ports), strict=True))
+    variables = ({name: ports[name].variable for name in names} for names in (graph._gradients, graph._outputs))
+    nodes = passes["fwd"].nodes
+    return Schedule(steps, arenas, saved, roles, nodes, named, kept, gradients.reach(nodes, *variables))
 
 
 def _passes(graph: Graph, target: Target, algorithm: str) -> dict[str, _Pass]:
@@ -109,14 +117,24 @@ def _with_side_results(node: Node, trained: Collection[Variable]) -> Node:
     return replace(node, op=desc, writes=writes)
 
 
-def _in_place(steps: Mapping[str, list[Step]]) -> dict[str, list[Step]]:
+def _in_place(steps: Mapping[str, list[Step]]) -> dict[Block, Block]:
     """bwd may run twice, so nothing overwrites what fwd saves for it."""
     backward = steps.get("bwd", [])
     saved = set(arena.temporary_blocks(steps["fwd"])) & set(arena.temporary_blocks(backward))
     replaced: dict[Block, Block] = {}
     for each in steps.values():
         replaced |= arena.replacements(each, saved)
-    return {name: arena.with_blocks(each, replaced) for name, each in steps.items()}
+    return replaced
+
+
+def _kept(
+    backward: list[Step], placed: Iterable[tuple[Variable, Place]], replaced: Mapping[Block, Block]
+) -> dict[Variable, Place]:
+    """Of a variable and its copies, one that `backward` reads and does not make."""
+    blocks = {place.block for step in backward for place in step.reads.values() if not place.block.constant}
+    blocks -= {place.block for step in backward for place in step.writes.values()}
+    kept = {variable: place for variable, place in placed if place.block in blocks}
+    return {variable: place._replace(block=replaced.get(place.block, place.block)) for variable, place in kept.items()}
 
 
 def _roles(

@@ -81,6 +81,10 @@ class StepWriter:
             self._copy(self._places[variable], place)
         return self._steps
 
+    def placed(self) -> list[tuple[Variable, Place]]:
+        """Every variable so far with its place, and then with each of its copies."""
+        return [*self._places.settled(), *((variable, place) for (variable, _), place in self._copies.items())]
+
     def _layer(self, node: Node) -> None:
         desc = replace(node.op, **self._layouts(node))
         roles = operation_of(desc).roles(self._target)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from convplan.layouts.errors import shown
 from convplan.problem.descriptor import MAX_STRIDE, MAX_TAPS
 from convplan.problem.locality import is_one_sided
-from convplan.torch import explanation, ops, private
+from convplan.torch import ops, private
 from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.formats import looks_channels_last
 from convplan.torch.geometry import DEVICES, FLOATS, ArgumentError, Geometry, on_both_sides
 from convplan.torch.inference import InferenceGraph
-from convplan.torch.symbolic import has_symbolic_sizes, is_symbolic
-from convplan.torch.training import TrainingGraph, UnplannedError
+from convplan.torch.symbolic import is_symbolic
+from convplan.torch.training import TrainingGraph, UnplannedError, replace_calls
+from convplan.torch.unplanned import unplanned
 
 aten = torch.ops.aten
 
@@ -38,16 +40,15 @@ def compile_graph(
     """The back end."""
     algorithm, freeze = _checked_options(mode, options or {})
     places = private.parameter_and_buffer_places(graph_module, example_inputs)
-    for node in graph_module.graph.nodes:
-        if node.target is private.PAD:
-            node.target = _pad
-    graph_module.recompile()
-
-    decompositions: dict[Any, Any] = {
-        aten.convolution.default: _convolution,
-        aten.convolution_backward.default: _gradients,
-    }
+    decompositions = {aten.convolution.default: _convolution}
     set_algorithms = functools.partial(_set_algorithms, algorithm)
+    if private.records_gradients(graph_module):
+        module = torch.fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))  # since tracing edits it
+        replace_calls(module, {private.PAD: _pad})
+        try:
+            return TrainingGraph(module, example_inputs, places, decompositions, set_algorithms)
+        except UnplannedError as error:
+            return unplanned(graph_module, algorithm, str(error))
 
     def compile_inference(module: Any) -> InferenceGraph:
         set_algorithms(module.graph)
@@ -55,28 +56,8 @@ def compile_graph(
         inputs = enumerate(module.graph.find_nodes(op="placeholder"))
         return InferenceGraph(module, [i for i, node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
 
-    has_gradients = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in example_inputs)
-
-    def compile_unplanned(reason: str) -> Any:
-        compilers = set_algorithms, functools.partial(_unplanned, reason), compile_inference
-        # PyTorch cannot trace the gradient of its own upsampling at symbolic sizes.
-        keeps_upsampling = not (has_gradients and has_symbolic_sizes(graph_module))
-        return private.compile_ahead_of_time(graph_module, example_inputs, decompositions, *compilers, keeps_upsampling)
-
-    if not has_gradients:
-        return compile_unplanned("gradients are on")
-    try:
-        return TrainingGraph(graph_module, example_inputs, places, decompositions, set_algorithms)
-    except UnplannedError as error:
-        return compile_unplanned(str(error))
-
-
-def _unplanned(reason: str, module: Any) -> Callable[..., Any]:
-    def run(*values: Any) -> Any:
-        explanation.note_unplanned(reason)
-        return module.forward(*values)
-
-    return run
+    replace_calls(graph_module, {private.PAD: _pad})
+    return private.compile_ahead_of_time(graph_module, example_inputs, decompositions, compile_inference)
 
 
 def _checked_options(mode: Any, options: Any) -> tuple[str, bool]:
@@ -112,12 +93,6 @@ def _traced_convolution(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
     """PyTorch's own rule asks which of its kernels would run, and so traces again whenever a size would change that."""
     geometry = _geometry(x, w, bias, *arguments) if is_symbolic(x) else None
     return ops.fake_conv(x, w, bias, *geometry) if geometry else None
-
-
-def _gradients(dy: Any, x: Any, w: Any, bias_shape: Any, *arguments: Any) -> Any:
-    *numbers, wanted = arguments
-    geometry = _geometry(x, w, None, *numbers)
-    return ops.gradients(dy, x, w, geometry, wanted) if geometry else NotImplemented
 
 
 def _geometry(

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.ao.quantization import fuser_method_mappings
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 ConvNd = torch.nn.modules.conv._ConvNd
 QuantisedConvNd = torch.ao.nn.quantized.modules.conv._ConvNd
@@ -85,29 +85,19 @@ def compile_ahead_of_time(
     module: Any,
     example_inputs: Sequence[Any],
     decompositions: Mapping[Any, Callable[..., Any]],
-    edit_training: Callable[[Any], None],
     compile_forward: Callable[[Any], Callable[..., Any]],
-    compile_inference: Callable[[Any], Callable[..., Any]],
-    keeps_upsampling: bool,
 ) -> Any:
-    """Trace Dynamo's `module` to ATen operators. `edit_training` may change the joint graph of forward and backward."""
+    """Trace Dynamo's `module`, which records no gradients, to ATen operators."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
-    from torch._functorch.partitioners import default_partition
-
-    def partition(joint: Any, *arguments: Any, **keywords: Any) -> Any:
-        edit_training(joint.graph)
-        return default_partition(joint, *arguments, **keywords)
 
     backend = aot_autograd(
         fw_compiler=lambda traced, inputs: make_boxed_func(compile_forward(traced)),
-        bw_compiler=lambda traced, inputs: make_boxed_func(traced.forward),
-        inference_compiler=lambda traced, inputs: make_boxed_func(compile_inference(traced)),
-        partition_fn=partition,
+        bw_compiler=lambda traced, inputs: make_boxed_func(traced.forward),  # for an input that is only passed on
         keep_inference_input_mutations=True,
         decompositions=decompositions,
     )
-    with _keeping_upsampling() if keeps_upsampling else contextlib.nullcontext():
+    with _keeping_upsampling():
         return backend(module, example_inputs)
 
 
@@ -135,7 +125,7 @@ def trace(function: Any, inputs: Sequence[Any], decompositions: Mapping[Any, Cal
     """A graph of ATen operators for these sizes."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    with _faking(inputs) as fakes:
+    with faking(inputs) as fakes:
         return make_fx(function, decompositions)(*fakes)
 
 
@@ -158,7 +148,7 @@ def equations_about(traced: Sequence[Any]) -> list[Any]:
 
 def lacks_derivatives(function: Any, inputs: Sequence[Any]) -> bool:
     """Whether a backward pass through `function` would meet an operator that has none."""
-    with _faking(inputs) as fakes:
+    with faking(inputs) as fakes:
         waiting = [getattr(each, "grad_fn", None) for each in leaves(function(*fakes))]
     seen = set()
     while waiting:
@@ -181,6 +171,36 @@ def over_batched_gradients(function: Callable[..., Sequence[Any]], gradients: Se
     return [torch._add_batch_dim(torch.stack(parts), 0, level) for parts in zip(*results, strict=True)]
 
 
+def saved_for_backward(tensor: Any) -> Any:
+    """As `ctx.save_for_backward` does, with hooks and versions, but apart from any node. It has `unpack()`."""
+    return torch._C._autograd._make_saved_tensor(tensor, is_output=False)
+
+
+def backward_pass_number() -> int:
+    return int(torch._C._current_graph_task_id())
+
+
+def keep_during_backward_pass(value: Any) -> None:
+    """The pass that is running owns its callbacks, and drops them however it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: value)
+
+
+def retains_graph() -> bool:
+    """Whether the backward pass that is running does."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def memory_of(value: Any) -> int | None:
+    """A number that the views of a tensor have in common, even if it is fake."""
+    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return int(value.untyped_storage()._cdata) if is_strided else None
+
+
+def base_of(tensor: Any) -> Any:
+    """What it is a view of, as far as autograd knows, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_zero_tensor(tensor: Any) -> bool:
     """Autograd has zeros without memory."""
     return bool(tensor._is_zerotensor())
@@ -198,17 +218,19 @@ class _SymbolicShapeRules(TorchDispatchMode):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def _faking(inputs: Sequence[Any]) -> Iterator[list[Any]]:
+def faking(inputs: Sequence[Any]) -> Iterator[list[Any]]:
     """Tensors like `inputs` that have no memory, apart from any compilation that is under way."""
-    if mode := next((each.fake_mode for each in inputs if isinstance(each, torch._subclasses.FakeTensor)), None):
-        # The mode is Dynamo's own, so that it guards whatever the trace assumes about sizes.
-        with _keeping_upsampling(), mode, _SymbolicShapeRules():
-            yield list(inputs)
-        return
-    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
-    fakes = [mode.from_tensor(each) if isinstance(each, torch.Tensor) else each for each in inputs]
-    with _keeping_upsampling(), torch._guards.tracing(None), mode:
-        yield fakes
+    # The caller's hooks must not see them: a checkpoint counts the tensors that are saved.
+    with _keeping_upsampling(), torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: None):
+        if mode := next((each.fake_mode for each in inputs if isinstance(each, torch._subclasses.FakeTensor)), None):
+            # The mode is Dynamo's own, so that it guards whatever the trace assumes about sizes.
+            with mode, _SymbolicShapeRules():
+                yield list(inputs)
+            return
+        mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+        fakes = [mode.from_tensor(each) if isinstance(each, torch.Tensor) else each for each in inputs]
+        with torch._guards.tracing(None), mode:
+            yield fakes
 
 
 @contextlib.contextmanager
@@ -247,6 +269,30 @@ def _upsampled(operator: Any, x: Any, size: Any, *arguments: Any) -> Any:
     *align_corners, factors = arguments
     size = upsample_compute_output_size(x.size(), size, factors)
     return operator(x, size, *align_corners, *(factors or [None] * len(size)))
+
+
+def records_gradients(module: Any) -> bool:
+    """Whether autograd follows any of the calls in Dynamo's graph."""
+    is_enabled = torch.is_grad_enabled()
+    for node in module.graph.nodes:
+        if node.target is torch._C._set_grad_enabled:
+            is_enabled = node.args[0]
+        results = leaves(node.meta.get("example_value")) if node.op.startswith("call") else []
+        if is_enabled and any(getattr(each, "requires_grad", False) for each in results):
+            return True
+    return False
+
+
+def checkpoint_operator() -> Any:
+    """`torch.utils.checkpoint.checkpoint`, as Dynamo records it."""
+    from torch._higher_order_ops.wrap import tag_activation_checkpoint
+
+    return tag_activation_checkpoint
+
+
+def checkpoint_keywords(body: Any) -> dict[str, Any]:
+    """Those that Dynamo keeps with the graph inside a checkpoint."""
+    return {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
 
 
 def needs_autograd_to_trace(module: Any) -> bool:
@@ -294,3 +340,11 @@ def is_view(target: Any) -> bool:
 
 def writes_in_place(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and bool(target._schema.is_mutable)
+
+
+def written_by(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors that this call of an operator changes."""
+    declared = target._schema.arguments
+    given = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
+    written = leaves([given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
+    return [each for each in written if each is not None]

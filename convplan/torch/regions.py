@@ -75,6 +75,8 @@ class Region:
         self.output_names = [f"y{number}" for number in range(len(self.outputs))]
         self.input_forms = [_input_form(node.meta["val"]) for node in self.inputs]
         self.output_forms = [_output_form(node.meta["val"]) for node in self.outputs]
+        ports = zip([*self.input_names, *self.output_names], [*self.inputs, *self.outputs], strict=True)
+        self.overwritable = {name for name, node in ports if node.meta.get("overwritable")}  # before backward
         places = {node: place for place, node in enumerate(self.inputs)}
         # The convolutions whose algorithms follow filters that may change, each with the place of its filter.
         self._watched = [

@@ -1,11 +1,10 @@
-"""A region as one node of autograd's, whose backward pass is its network's bwd."""
+"""A region with gradients: runs fwd, keeps what bwd needs, and runs that for the outputs that are used."""
 
-# mypy: allow-subclassing-any
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from convplan.memory.arrays import Array, allocate
 from convplan.network.compiled import CompiledNetwork
 from convplan.network.graph import SAVED
 from convplan.torch import private
-from convplan.torch.regions import BoundRegion, Region, SharedWorkspace, form_of
+from convplan.torch.history import with_history
+from convplan.torch.regions import BoundRegion, Form, Region, SharedWorkspace, form_of
 
 _regions: weakref.WeakValueDictionary[int, TrainedRegion] = weakref.WeakValueDictionary()  # all, by their ids
 
@@ -33,12 +33,46 @@ class TrainedRegion(BoundRegion):
         _regions[id(self)] = self
 
     def __call__(self, *given: Any) -> Any:
-        if not any(tensor.requires_grad for tensor in given):
+        region, trained = self.region, tuple([tensor.requires_grad for tensor in given])
+        if not any(trained):
             return super().__call__(*given)
-        _, *outputs = _Passes.apply(self, *given)
-        return outputs
+        with torch.no_grad():
+            inputs = self.fitted(given)
+            network = self.network(inputs, trained)
+            saved = self._new_saved(network)
+            outputs = self.forward(network, inputs, **{SAVED: saved})
+        # Detached, the outputs that are kept do not come to hold their own history.
+        tensors = [*inputs, *(each.detach() for each in outputs), saved]
+        kept = {}
+        for name, tensor in zip([*region.input_names, *region.output_names, SAVED], tensors, strict=True):
+            if "bwd" in network.roles[name].read_by:
+                own = tensor.detach().clone() if name in region.overwritable else tensor
+                kept[name] = form_of(own), private.saved_for_backward(own)
+        named = dict(zip(region.input_names, given, strict=True)), dict(zip(region.output_names, outputs, strict=True))
+        return with_history(*named, network.schedule.reach, functools.partial(self._gradients, network, kept))
 
-    def new_saved(self, network: CompiledNetwork) -> Any:
+    def _gradients(
+        self, whole: CompiledNetwork, kept: Mapping[str, tuple[Form, Any]], of_outputs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Those of the inputs that these outputs depend on."""
+        region, network = self.region, whole.bwd_from(frozenset(of_outputs))
+        output_forms = dict(zip(region.output_names, region.output_forms, strict=True))
+        forms = {name: form for name, form in region.gradient_forms.items() if f"grad_{name}" in network.roles}
+
+        def run(*given: Any) -> list[Any]:
+            seeds = {
+                f"grad_{name}": output_forms[name].fitted(each) for name, each in zip(of_outputs, given, strict=True)
+            }
+            results = {f"grad_{name}": form.at(self.sizes).empty() for name, form in forms.items()}
+            self.workspace.run(network, "bwd", {**fitted, **seeds, **results})
+            return list(results.values())
+
+        with torch.no_grad():
+            # A hook may have moved what was saved. What only other outputs need may have changed, and is not looked at.
+            fitted = {name: form.fitted(each.unpack()) for name, (form, each) in kept.items() if name in network.roles}
+            return dict(zip(forms, private.over_batched_gradients(run, list(of_outputs.values())), strict=True))
+
+    def _new_saved(self, network: CompiledNetwork) -> Any:
         """A tensor whose memory comes back here when it dies, since fresh pages are slow to touch.
 
         It holds bytes, which a hook that compresses floats leaves alone.
@@ -51,59 +85,3 @@ class TrainedRegion(BoundRegion):
         lent = memory[:size]
         weakref.finalize(lent, self._spare.update, latest=memory).atexit = False
         return torch.from_numpy(lent)
-
-
-class _Passes(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, bound: TrainedRegion, *given: Any) -> tuple[Any, ...]:
-        """The first result is an empty tensor, which stands for this node in a graph of the gradients."""
-        region, inputs = bound.region, bound.fitted(given)
-        network = bound.network(inputs, tuple(ctx.needs_input_grad[1:]))
-        saved, anchor = bound.new_saved(network), torch.empty(0, device="cpu")
-        outputs = bound.forward(network, inputs, **{SAVED: saved})
-        tensors = dict(zip([*region.input_names, *region.output_names, SAVED], [*inputs, *outputs, saved], strict=True))
-        kept = {name: tensor for name, tensor in tensors.items() if "bwd" in network.roles[name].read_by}
-        ctx.bound, ctx.network, ctx.forms = bound, network, {name: form_of(tensor) for name, tensor in kept.items()}
-        ctx.save_for_backward(anchor, *kept.values())
-        untrained = [tensors[name] for name in region.output_names if f"grad_{name}" not in network.roles]
-        ctx.mark_non_differentiable(*untrained)
-        return anchor, *outputs
-
-    @staticmethod
-    def backward(ctx: Any, _: Any, *given: Any) -> tuple[Any, ...]:
-        anchor, *kept = ctx.saved_tensors
-        with torch.no_grad():
-            # A hook may have moved what was saved.
-            fitted = {name: form.fitted(each) for (name, form), each in zip(ctx.forms.items(), kept, strict=True)}
-            run = functools.partial(_gradients, ctx.bound, ctx.network, fitted)
-            gradients = private.over_batched_gradients(run, given)
-        if torch.is_grad_enabled():  # as under create_graph=True
-            gradients = _NotDifferentiable.apply(gradients, anchor, *given)
-        waiting = list(gradients)
-        return None, *(waiting.pop(0) if is_wanted else None for is_wanted in ctx.needs_input_grad[1:])
-
-
-def _gradients(bound: TrainedRegion, network: CompiledNetwork, kept: Mapping[str, Any], *given: Any) -> list[Any]:
-    """Those of the inputs that are trained, from those of all outputs."""
-    region, roles = bound.region, network.roles
-    outputs = zip(region.output_names, region.output_forms, given, strict=True)
-    seeds = {f"grad_{name}": form.fitted(gradient) for name, form, gradient in outputs if f"grad_{name}" in roles}
-    results = {
-        f"grad_{name}": form.at(bound.sizes).empty()
-        for name, form in region.gradient_forms.items()
-        if f"grad_{name}" in roles
-    }
-    bound.workspace.run(network, "bwd", {**kept, **seeds, **results})
-    return list(results.values())
-
-
-class _NotDifferentiable(torch.autograd.Function):
-    """Ties gradients to all that they depend on, so that differentiating them raises and is not silently skipped."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: Sequence[Any], *sources: Any) -> tuple[Any, ...]:
-        return tuple(gradients)
-
-    @staticmethod
-    def backward(ctx: Any, *given: Any) -> Any:
-        raise RuntimeError("the convplan back end has no double backward; use convplan.torch.convert(model) instead")

@@ -1,4 +1,4 @@
-"""Runs a graph with gradients. To autograd each network is one node, and the rest is as in eager mode."""
+"""Runs a graph with gradients. Each network has a backward pass of its own, and the rest is as in eager mode."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from convplan.torch import explanation, private
 from convplan.torch.inference import Models
 from convplan.torch.programs import Program
 from convplan.torch.ranges import Programs
+from convplan.torch.rehearsal import mark_overwritable, rehearse
 from convplan.torch.symbolic import has_symbolic_sizes
 from convplan.torch.trained_regions import TrainedRegion, release_spare_memory
 
@@ -40,7 +41,7 @@ class TrainingGraph:
         tensors = [each for each in example_inputs if not isinstance(each, int | torch.SymInt)]  # the others are sizes
         if not all(type(each) in private.PLAIN_OR_FAKE_TENSORS and each.is_cpu for each in tensors):
             raise UnplannedError("its inputs are not all plain tensors on the CPU")
-        _replace_calls(module, replacements)
+        replace_calls(module, replacements)
         try:
             traced = private.trace(torch.func.functionalize(module), example_inputs, decompositions)
         except RuntimeError as error:  # if the model is at fault, the usual tracer will say so
@@ -51,6 +52,10 @@ class TrainingGraph:
             raise UnplannedError(
                 "it assigns to part of a tensor, or works in place in another way that has no derivative"
             )
+        rehearsal = rehearse(module, example_inputs)
+        if rehearsal.hides_from_autograd:
+            raise UnplannedError("it writes through `detach`, or calls a function that turns gradients off")
+        mark_overwritable(traced.graph, rehearsal.is_saved)
         edit(traced.graph)
         self._traced = traced
         self._latest: Program | None = None
@@ -69,7 +74,7 @@ class TrainingGraph:
             return self._models.run(*found, values)
 
 
-def _replace_calls(module: Any, replacements: Mapping[Any, Any]) -> None:
+def replace_calls(module: Any, replacements: Mapping[Any, Any]) -> None:
     for old, new in replacements.items():
         for node in module.graph.find_nodes(op="call_function", target=old):
             node.target = new
