@@ -37,6 +37,11 @@ def with_history(inputs: Mapping[str, Any], outputs: Mapping[str, Any], reach: R
     return results
 
 
+def not_differentiable(gradients: Sequence[Any], *sources: Any) -> Any:
+    """Under create_graph=True, tie them to all they depend on, so that double backward raises and skips nothing."""
+    return _NotDifferentiable.apply(gradients, *sources) if torch.is_grad_enabled() else gradients
+
+
 @dataclass
 class _Output:
     name: str
@@ -65,9 +70,7 @@ class _Gradients:
     def take(self, names: Sequence[str]) -> list[Any]:
         if self.way_back:
             found = self.way_back(self.of_outputs)
-            gradients = list(found.values())
-            if torch.is_grad_enabled():  # as under create_graph=True
-                gradients = _NotDifferentiable.apply(gradients, *self.anchors, *self.of_outputs.values())
+            gradients = not_differentiable(list(found.values()), *self.anchors, *self.of_outputs.values())
             self.of_outputs, self.anchors, self.way_back = {}, [], None
             for name, gradient in zip(found, gradients, strict=True):
                 # An output's gradient can come late, from another device's thread. Then bwd runs again.
@@ -127,8 +130,6 @@ class _Result(torch.autograd.Function):
 
 
 class _NotDifferentiable(torch.autograd.Function):
-    """Ties gradients to all that they depend on, so that differentiating them raises and is not silently skipped."""
-
     @staticmethod
     def forward(ctx: Any, gradients: Sequence[Any], *sources: Any) -> tuple[Any, ...]:
         return tuple(gradients)

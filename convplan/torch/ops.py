@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -141,6 +142,7 @@ def _fake_result(first: Any, second: Any, shape: Sequence[int], channels_last: b
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.save_for_backward(*inputs[:2])
+    ctx.set_materialize_grads(False)  # as with PyTorch's own operators, no gradient in gives none out
     ctx.geometry = Geometry(*inputs[-len(Geometry._fields) :])  # PyTorch has filled in the defaults
 
 
@@ -163,6 +165,10 @@ def _derive_grad_weight(ctx: Any, w: Any) -> tuple[Any, ...]:
     for_x, _, _ = gradients(dy, x, w, ctx.geometry, (wants_x, False, False))
     for_dy = conv(x, w, None, *ctx.geometry) if wants_dy else None
     return _for_each_argument(ctx, for_x, for_dy)
+
+
+def _unless_undefined(derive: Callable[..., Any], ctx: Any, gradient: Any) -> Any:
+    return _for_each_argument(ctx) if gradient is None else derive(ctx, gradient)
 
 
 def _for_each_argument(ctx: Any, *first: Any) -> tuple[Any, ...]:
@@ -206,6 +212,6 @@ for _op, _real, _fake, _derive, _order in (
     for _device in DEVICES:
         _library.impl(_op, _real, _device.upper())
     torch.library.register_fake(_op, _fake, lib=_library)
-    torch.library.register_autograd(_op, _derive, setup_context=_remember, lib=_library)
+    torch.library.register_autograd(_op, partial(_unless_undefined, _derive), setup_context=_remember, lib=_library)
 for _device in DEVICES:
     _library.impl(conv, _autocast(_device), f"Autocast{_device.upper()}")

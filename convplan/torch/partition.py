@@ -52,11 +52,16 @@ def partition(graph: Any, weights: Collection[Any], frozen: Collection[Any]) -> 
     return Partition(order, reasons)
 
 
+def returned(tensor: Any) -> Any:
+    """Stands between a result and the layers that read it, so that no network goes past it."""
+    return tensor
+
+
 def has_effects(node: Any) -> bool:
     """A batch norm may update its running statistics, although its schema does not say so."""
     if node.target is aten.native_batch_norm.default:
         return bool(node.args[5] and node.args[3] is not None)
-    return not (is_number(node) or freezing.is_pure(node.target))
+    return not (is_number(node) or node.target is returned or freezing.is_pure(node.target))
 
 
 def _calls(graph: Any) -> list[Any]:
@@ -76,6 +81,8 @@ def _drop_expansions(graph: Any) -> None:
 def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reasons: dict[Any, str]) -> str | None:
     if is_number(node):
         return "it works out a size"
+    if node.target is returned:
+        return "it is both returned and read, and the caller may ask for its gradient"
     if node.target is operator.getitem:
         return reasons.get(node.args[0], None if node.args[0].op == "call_function" else "it is no tensor's")
     if node in frozen or (node in derived and node.target is not aten.t.default):

@@ -11,7 +11,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.ao.quantization import fuser_method_mappings
@@ -293,6 +293,33 @@ def checkpoint_operator() -> Any:
 def checkpoint_keywords(body: Any) -> dict[str, Any]:
     """Those that Dynamo keeps with the graph inside a checkpoint."""
     return {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
+
+
+def is_written_buffer(operand: Any) -> bool:
+    """Whether an operand in Dynamo's graph has no gradient, and the graph changes it in place."""
+    value = getattr(operand, "meta", {}).get("example_value")
+    return isinstance(value, torch.Tensor) and not value.requires_grad and value._version > 0
+
+
+def autograd_function_operator() -> Any:
+    """`torch.autograd.Function.apply`, as Dynamo records it."""
+    from torch._functorch.autograd_function import autograd_function_apply
+
+    return autograd_function_apply
+
+
+class FunctionPlaces(NamedTuple):
+    """What such a function told its `ctx`."""
+
+    dirty: Sequence[int]  # among its outputs
+    not_differentiable: Sequence[int]
+    saved: Sequence[int]  # among the values that its backward pass reads. The others are attributes
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> FunctionPlaces:
+        return cls(
+            keywords.get("dirty_idx", ()), keywords["non_differentiable_idx"], keywords["saved_for_backward_idx"]
+        )
 
 
 def needs_autograd_to_trace(module: Any) -> bool:

@@ -17,6 +17,7 @@ class Rehearsal(NamedTuple):
     # Whether it changes values without autograd's knowledge. Traced, a write through `detach` would cut the history.
     hides_from_autograd: bool
     is_saved: list[bool]  # for backward: each input, and then each output. A caller may overwrite the others
+    is_trained: list[bool]  # each output
 
 
 def rehearse(module: Any, inputs: Sequence[Any]) -> Rehearsal:
@@ -26,7 +27,8 @@ def rehearse(module: Any, inputs: Sequence[Any]) -> Rehearsal:
             results = module(*fakes)
     memories = {private.memory_of(each) for each in saved}
     is_saved = [private.memory_of(each) in memories for each in (*fakes, *private.leaves(results))]
-    return Rehearsal(watch.hides_from_autograd, is_saved)
+    is_trained = [getattr(each, "grad_fn", None) is not None for each in private.leaves(results)]
+    return Rehearsal(watch.hides_from_autograd, is_saved, is_trained)
 
 
 def mark_overwritable(graph: Any, is_saved: Sequence[bool]) -> None:

@@ -18,6 +18,7 @@ from convplan.torch.history import with_history
 from convplan.torch.regions import BoundRegion, Form, Region, SharedWorkspace, form_of
 
 _regions: weakref.WeakValueDictionary[int, TrainedRegion] = weakref.WeakValueDictionary()  # all, by their ids
+_signatures: weakref.WeakKeyDictionary[CompiledNetwork, Array] = weakref.WeakKeyDictionary()
 
 
 def release_spare_memory() -> None:
@@ -70,6 +71,7 @@ class TrainedRegion(BoundRegion):
         with torch.no_grad():
             # A hook may have moved what was saved. What only other outputs need may have changed, and is not looked at.
             fitted = {name: form.fitted(each.unpack()) for name, (form, each) in kept.items() if name in network.roles}
+            _check_saved(fitted[SAVED], whole)
             return dict(zip(forms, private.over_batched_gradients(run, list(of_outputs.values())), strict=True))
 
     def _new_saved(self, network: CompiledNetwork) -> Any:
@@ -77,11 +79,33 @@ class TrainedRegion(BoundRegion):
 
         It holds bytes, which a hook that compresses floats leaves alone.
         """
-        role = network.roles[SAVED]
-        size = role.shape[0] * role.element.size
+        role, signature = network.roles[SAVED], _signature(network)
+        size = role.shape[0] * role.element.size + len(signature)
         memory = self._spare.pop("latest", None)
         if memory is None or memory.size < size:
             memory = allocate((size,), np.dtype("uint8"), zeroed=False)
         lent = memory[:size]
+        lent[-len(signature) :] = signature
         weakref.finalize(lent, self._spare.update, latest=memory).atexit = False
         return torch.from_numpy(lent)
+
+
+def _signature(network: CompiledNetwork) -> Array:
+    """Some bytes that differ between networks which lay out what they save in different ways."""
+    if network not in _signatures:
+        sizes, offsets = network.passes["fwd"].sizes, network.schedule.saved.offsets
+        written = [place for step in network.schedule.steps["fwd"] for place in step.writes.values()]
+        saved = [place for place in written if place.block in offsets]
+        layout = tuple((sizes.of(offsets[each.block] + each.offset), each.form.layout.tag) for each in saved)
+        _signatures[network] = np.array([hash(layout)], "int64").view("uint8")
+    return _signatures[network]
+
+
+def _check_saved(saved: Any, network: CompiledNetwork) -> None:
+    """A checkpoint calls the model again, and PyTorch may by then have traced it anew for other sizes."""
+    signature = _signature(network)
+    if not np.array_equal(saved.numpy()[-len(signature) :], signature):
+        raise RuntimeError(
+            "what the convplan back end saved for backward has been changed by a hook, or recomputed by another "
+            "graph; compile a checkpointed block with dynamic=True or dynamic=False, and have hooks keep uint8 intact"
+        )

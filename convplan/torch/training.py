@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from convplan.torch import explanation, private
 from convplan.torch.inference import Models
+from convplan.torch.partition import returned
 from convplan.torch.programs import Program
 from convplan.torch.ranges import Programs
 from convplan.torch.rehearsal import mark_overwritable, rehearse
@@ -56,7 +58,10 @@ class TrainingGraph:
         if rehearsal.hides_from_autograd:
             raise UnplannedError("it writes through `detach`, or calls a function that turns gradients off")
         mark_overwritable(traced.graph, rehearsal.is_saved)
+        _cut_at_results(traced.graph, rehearsal.is_trained)
+        _count_first(traced.graph)
         edit(traced.graph)
+        traced.recompile()
         self._traced = traced
         self._latest: Program | None = None
         self._programs = Programs(traced, weight_places, freeze=False)
@@ -86,6 +91,32 @@ def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = 
     if training and not inplace and 0 < p < 1:
         return torch.native_dropout(input, p, True)[0]
     return torch.nn.functional.dropout(input, p, training, inplace)
+
+
+def _cut_at_results(graph: Any, is_trained: Sequence[bool]) -> None:
+    """Autograd must see the way from a result to those that follow from it: for hooks, `retain_grad` and `grad`."""
+    for node in dict.fromkeys(itertools.compress(private.leaves(graph.output_node().args[0]), is_trained)):
+        readers = [user for user in node.users if user.op != "output" and user.target is not aten.detach.default]
+        if readers and node.op != "placeholder":
+            with graph.inserting_after(node):
+                cut = graph.call_function(returned, (node,))
+            cut.meta = dict(node.meta)
+            node.replace_all_uses_with(cut, lambda user: user.target is not returned)
+
+
+def _count_first(graph: Any) -> None:
+    """Tracing puts the writes last, where a checkpoint's second call, which stops early, would leave them out."""
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        counter, count = write.args[:2]
+        if (
+            count.all_input_nodes == [counter]
+            and set(counter.users) == {count, write}
+            and not private.is_view(count.target)
+        ):
+            if count is not first:
+                first.prepend(count)
+            count.append(write)
 
 
 def _check_operators(graph: Any) -> None:
