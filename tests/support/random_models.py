@@ -5,6 +5,7 @@ import random
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 ACTIVATIONS = [
     F.relu,
@@ -34,8 +35,9 @@ class RandomModel(nn.Module):
         if self.rank > 1 and rng.random() < 0.5:
             self.example = self.example.movedim(1, -1).contiguous().movedim(-1, 1)
         self.parts, self.calls, self.values = nn.ModuleList(), [], [self.example]
-        makers = [getattr(self, name) for name in sorted(vars(RandomModel)) if name.startswith("make_")]
+        makers = [getattr(self, name) for name in dir(type(self)) if name.startswith("make_")]
         makers += [self.make_convolution] * 6 + [self.make_activation, self.make_binary, self.make_concat] * 3
+        makers += self.favourites()
         while len(self.calls) < length:
             source = max(rng.randrange(len(self.values)) for _ in range(3))
             self.append(rng.choice(makers) if self.calls else self.make_convolution, source)
@@ -49,6 +51,9 @@ class RandomModel(nn.Module):
             operands = [values[source] for source in sources]
             values.append(function(*operands) if part is None else function(self.parts[part], *operands))
         return [values[result] for result in self.results]
+
+    def favourites(self):
+        return []
 
     def append(self, maker, source):
         """A call that PyTorch refuses, or whose result is empty or large, is dropped."""
@@ -192,3 +197,99 @@ class RandomModel(nn.Module):
 
     def make_foreign(self, x):
         return [self.rng.choice([lambda x: x.cumsum(-1), lambda x: x.flip(1), F.softplus])]
+
+
+KINKS = [  # all at whole numbers
+    F.relu,
+    F.relu6,
+    F.hardtanh,
+    F.hardswish,
+    F.leaky_relu,
+    torch.abs,
+    lambda x: F.hardtanh(x, -2.0, 0.0),
+    lambda x: F.elu(x, 0.5),
+    lambda x: F.threshold(x, 1.0, -1.0),
+    lambda x: x.clamp(-1, 2),
+    lambda x: x.clamp_min(0),
+    lambda x: x.clamp_max(1),
+    lambda x: torch.maximum(x, -x),
+    lambda x: torch.minimum(x, x * x),
+]
+
+
+def on_whole_numbers(x):
+    """Exactly, and with a slope of 1."""
+    return (x.detach() * 2.718).round() + (x - x.detach())
+
+
+def with_infinite_slope(x):
+    return (x - x).sqrt()
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def _writing_through(alias):
+    def function(x):
+        y = x + 1
+        alias(y).mul_(0.5)
+        return y
+
+    return function
+
+
+def _gated_without_gradients(x):
+    with torch.no_grad():
+        gate = x.sigmoid()
+    return x * gate
+
+
+class RandomAutogradModel(RandomModel):
+    """It sits on kinks and hides things from autograd. Its last result poisons any backward pass that visits it."""
+
+    def forward(self, x):
+        results = super().forward(x)
+        return [*results, with_infinite_slope(results[-1])]
+
+    def favourites(self):
+        return [self.make_kink] * 8 + [self.make_detached] * 4
+
+    def make_kink(self, x):
+        if self.rng.random() < 0.15:
+            self.module("PReLU", x.shape[1])
+            return [lambda module, x: module(on_whole_numbers(x))]
+        pool = getattr(F, f"max_pool{self.rank}d")
+        function = self.rng.choice([*KINKS, lambda x: pool(x, 3, 1, 1)])
+        return [lambda x: function(on_whole_numbers(x))]
+
+    def make_detached(self, x):
+        functions = [
+            lambda x, other: x + other.detach(),
+            lambda x, other: x * other[:, :1].detach(),
+            lambda x, other: x + with_infinite_slope(other).detach(),
+            lambda x, other: x * (with_infinite_slope(other) < 1),
+            lambda x, other: x.detach(),
+        ]
+        return [self.rng.choice(functions), self.rng.choice(self.like(x))]
+
+    def make_hidden_step(self, x):
+        functions = [
+            _writing_through(lambda y: y.detach()),
+            _writing_through(lambda y: y.detach()[:, :1]),
+            _writing_through(lambda y: y.mT.detach()),
+            _writing_through(lambda y: y.data),
+            _gated_without_gradients,
+            Reversal.apply,
+            lambda x: checkpoint(torch.tanh, x, use_reentrant=False),
+        ]
+        return [self.rng.choice(functions)]
+
+    def make_cast(self, x):
+        return [lambda x: x.float().double()]
+
+    def make_norm(self, x):
+        """Eager PyTorch crashes if a channels-last group norm is asked for its parameters' gradients alone."""
+        super().make_norm(x)
+        return [lambda module, x: module(x.contiguous())]

@@ -8,6 +8,7 @@ import torch
 import torch._inductor.config
 import torch.nn.functional as F
 import torch.utils.checkpoint
+from random_models import Reversal
 from torch import nn
 from torch.testing import assert_close
 from torch_fixtures import fresh_torch  # noqa: F401
@@ -544,11 +545,6 @@ def test_a_weight_that_changes_before_backward_is_noticed():
         model.second[0].weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-class Reversal(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x * 1)
-    backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
 def assigning(x):

@@ -7,8 +7,9 @@ import pytest
 import torch
 from effort import either
 from poisoning import poisoned_arena  # noqa: F401
-from random_models import RandomModel
+from random_models import RandomAutogradModel, RandomModel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan.torch
@@ -45,6 +46,42 @@ def test_training(seed):
         loss = sum(each.sin().sum() for each in outputs) + sum(0 * each.sum() for each in trained)
         results.append([*outputs, *owner.buffers(), *(torch.autograd.grad(loss, trained) if trained else ())])
     assert_alike(*results)
+
+
+def random_use(run, model, seed, overwrites):
+    """All that two backward passes give, each from some results to some tensors. None must stay None."""
+    rng, x = random.Random(seed), model.example.clone().requires_grad_(seed % 4 > 0)
+    given, way = x * 1, rng.choice(["plain", "plain", "hooks", "checkpoint", "reentrant checkpoint"])
+    if way == "hooks":
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach().clone(), lambda each: each):
+            *results, _ = run(given)
+    elif way == "checkpoint":
+        *results, _ = checkpoint(run, given, use_reentrant=False)
+    elif way == "reentrant checkpoint" and x.requires_grad:  # which gives zeros to the results that are not used
+        results = checkpoint(lambda each: (*run(each)[:-1], each * 1), given, use_reentrant=True)
+    else:
+        *results, _ = run(given)
+    if overwrites and way == "plain":
+        rng.choice([given, *results]).mul_(2)
+    found = [*results, [each.requires_grad for each in results]]
+    if trained := [each for each in results if each.requires_grad]:
+        losses = [sum(each.sin().sum() for each in rng.choices(trained, k=2)) for _ in range(2)]
+        if way != "reentrant checkpoint":
+            some = rng.choices([*trained, *model.parameters()], k=3)
+            found.append(torch.autograd.grad(losses[0], some, retain_graph=True, allow_unused=True))
+        losses[1].backward()
+    return [*found, x.grad, *(each.grad for each in model.parameters()), *model.buffers()]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_edges_of_autograd(seed):
+    model = RandomAutogradModel(3000 + seed, length=8).train(seed % 3 > 0)
+    try:
+        overwrites, wanted = True, random_use(twin := copy.deepcopy(model), twin, seed, overwrites=True)
+    except RuntimeError:  # eager PyTorch needs that tensor
+        overwrites, wanted = False, random_use(twin := copy.deepcopy(model), twin, seed, overwrites=False)
+    fast = torch.compile(model, backend="convplan", fullgraph=True, dynamic=seed % 5 == 4)
+    assert_alike(random_use(fast, model, seed, overwrites), wanted)
 
 
 def inputs_of_other_sizes(model, seed):
