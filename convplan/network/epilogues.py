@@ -13,6 +13,7 @@ import numpy as np
 
 from convplan.codegen.sizes import typical
 from convplan.layouts.elements import ELEMENTS, FLOAT64
+from convplan.memory.arrays import Array
 from convplan.network.affine import Affine
 from convplan.network.builder import Builder, constant
 from convplan.network.nodes import Node, Variable
@@ -75,7 +76,9 @@ def with_scaled_filter(conv: Node) -> Node:
     if "scale" not in reads or desc.dtype not in _WIDE or desc.filter_dtype != desc.dtype:
         return conv
     weights, scale = reads["filter"].data, reads.pop("scale").data
-    if weights is None or scale is None or conv.algorithm == "direct":  # which is asked for to keep sums exact
+    if weights is None or scale is None:
+        return conv
+    if conv.algorithm == "direct" or _is_whole(weights):  # in both cases the sums are meant to be exact
         return conv
     by_group = weights.reshape(desc.groups, -1, *weights.shape[1:])
     per_channel = (desc.groups, 1, -1) if desc.transposed else (desc.groups, -1, 1)
@@ -86,6 +89,10 @@ def with_scaled_filter(conv: Node) -> Node:
         return conv
     reads["filter"] = constant(scaled, reads["filter"].element)
     return replace(conv, op=replace(desc, scaled=False), reads=reads)
+
+
+def _is_whole(weights: Array) -> bool:
+    return all((each == np.rint(each)).all() for each in weights)  # channel by channel, to stop at the first fraction
 
 
 def _joined(layer: Node, after: Node) -> Node | None:

@@ -34,7 +34,7 @@ def writing(desc: Any, wanted: dict[str, Element], given: Element) -> Any:
         return (working if element == FLOAT64 else element).name
 
     if isinstance(desc, ConvDescriptor):
-        keywords = {_CONVOLUTIONS_KEYWORDS[role]: at_most_working(element) for role, element in wanted.items()}
+        keywords: Any = {_CONVOLUTIONS_KEYWORDS[role]: at_most_working(element) for role, element in wanted.items()}
         return replace(desc, **keywords)
     # The other layers read a gradient in their `dtype`, and write those of their activations in their `output_dtype`.
     written = [element for role, element in wanted.items() if role not in _VECTORS]

@@ -14,7 +14,6 @@ from convplan.execution.compiled_layer import CompiledLayer, compile_layer
 from convplan.layouts.errors import DescriptorError
 from convplan.planning.plan import Plan
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.solvers.registry import SOLVERS
 
 
 @dataclass
@@ -61,12 +60,6 @@ class Layers:
             with contextlib.suppress(DescriptorError):  # it does not suit this batch
                 return cls(compile_layer(desc, **{**options, "plan": borrowed}), borrowed=borrowed)
         return cls(compile_layer(desc, **options))
-
-    @property
-    def algorithm(self) -> str:
-        """Of the solver of its one pass."""
-        name = self.plan.knobs(self.plan.passes[0])["solver"]
-        return next(solver.algorithm for solver in SOLVERS if solver.name == name)
 
     def take(self) -> tuple[CompiledLayer, bool]:
         """A layer for this thread alone, and whether it has run before."""

@@ -61,7 +61,7 @@ def layer_from_node(node: Any, inputs: Mapping[str, Any] | Sequence[Any], **keyw
     keywords = {"passes": "fwd", "constant_filter": True, **keywords}
     is_planned_here = keywords.get("plan") in (None, "heuristic")
     if is_planned_here and keywords.get("algorithm", "auto") == "auto" and node.op_type in ("Conv", "ConvTranspose"):
-        keywords["algorithm"] = algorithm_for_model(desc.filter_shape[2:], desc.padding, desc.dilation, values["w"])
+        keywords["algorithm"] = algorithm_for_model(desc.filter_shape[2:], desc.padding, desc.dilation)
     layer = create_layer(desc, **keywords)
     layer.bind(**{role: layer.tensor(role, value) for role, value in data.items()})
     return layer

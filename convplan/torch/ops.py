@@ -57,15 +57,9 @@ def run_conv(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
     return _run("fwd", _forward_arrays(x, w, bias), Geometry(*geometry))
 
 
-def settled_layers(x: Any, w: Any, bias: Any, geometry: Geometry) -> tuple[str, cache.Layers] | None:
-    """The algorithm and the layers that `run_conv` will keep using for such tensors as they are, if it has settled."""
-    call = _call_for("fwd", _forward_arrays(x, w, bias), geometry)
-    if not any(each.settled_layers() for each in list(call.by_algorithm.values())):
-        return None
-    algorithm = resolve(geometry, w.shape[2:], w)
-    checked = call.by_algorithm.get(algorithm)
-    layers = checked.settled_layers() if checked else None
-    return (algorithm, layers) if layers else None
+def settled_layers(x: Any, w: Any, bias: Any, geometry: Geometry) -> cache.Layers | None:
+    """The layers that `run_conv` will keep using for tensors like these, if it has settled on some."""
+    return _call_for("fwd", _forward_arrays(x, w, bias), geometry).settled_layers()
 
 
 def _forward_arrays(x: Any, w: Any, bias: Any) -> dict[str, Any]:
@@ -84,7 +78,7 @@ def _run(pass_name: str, arrays: dict[str, Any], geometry: Geometry, *result: An
     return _call_for(pass_name, arrays, geometry, *result).run(arrays)
 
 
-def _call_for(pass_name: str, arrays: dict[str, Any], geometry: Geometry, *result: Any) -> _Call:
+def _call_for(pass_name: str, arrays: dict[str, Any], geometry: Geometry, *result: Any) -> CheckedCall:
     key = (
         pass_name,
         repr((*geometry, result)),
@@ -94,36 +88,27 @@ def _call_for(pass_name: str, arrays: dict[str, Any], geometry: Geometry, *resul
     )
     slot = cache.call_slot(key)
     if slot.value is None:
-        slot.value = _Call(pass_name, arrays, geometry, *result)
-    call: _Call = slot.value
+        slot.value = _checked_call(pass_name, arrays, geometry, *result)
+    call: CheckedCall = slot.value
     return call
 
 
-class _Call:
-    """One pass on tensors of given forms. Its algorithm follows the filter's values, and so may change."""
+def _checked_call(
+    pass_name: str, arrays: dict[str, Any], geometry: Geometry, shape: Any = None, channels_last: bool = False
+) -> CheckedCall:
+    if pass_name == "fwd":
+        channels_last = _output_form(arrays["input"], arrays["filter"], arrays.get("bias"), geometry)[1]
+    keywords = geometry.keywords() | {_RESULT_LAYOUTS[pass_name]: layout_word(channels_last)}
 
-    def __init__(
-        self, pass_name: str, arrays: dict[str, Any], geometry: Geometry, shape: Any = None, channels_last: bool = False
-    ) -> None:
-        if pass_name == "fwd":
-            channels_last = _output_form(arrays["input"], arrays["filter"], arrays.get("bias"), geometry)[1]
-        self._pass_name, self._geometry, self._shape = pass_name, geometry, shape
-        self._keywords = geometry.keywords() | {_RESULT_LAYOUTS[pass_name]: layout_word(channels_last)}
-        first = self._check(arrays, checked_algorithm(geometry.algorithm))
-        self._kernel = first.desc.filter_shape[2:]
-        self.by_algorithm = {geometry.algorithm: first}
+    def checked(algorithm: str) -> CheckedCall:
+        return check_call(TENSORS, pass_name, arrays, keywords | {"algorithm": algorithm}, shape)
 
-    def run(self, arrays: dict[str, Any]) -> Any:
-        algorithm = resolve(self._geometry, self._kernel, arrays.get("filter"))
-        if algorithm not in self.by_algorithm:
-            self.by_algorithm[algorithm] = self._check(arrays, algorithm)
-        return self.by_algorithm[algorithm].run(arrays)
-
-    def _check(self, arrays: dict[str, Any], algorithm: str) -> CheckedCall:
-        try:
-            return check_call(TENSORS, self._pass_name, arrays, self._keywords | {"algorithm": algorithm}, self._shape)
-        except (DescriptorError, BindError) as error:
-            raise ArgumentError(str(error)) from None
+    try:
+        call = checked(checked_algorithm(geometry.algorithm))
+        algorithm = resolve(geometry, call.desc.filter_shape[2:])
+        return call if algorithm == geometry.algorithm else checked(algorithm)
+    except (DescriptorError, BindError) as error:
+        raise ArgumentError(str(error)) from None
 
 
 def _output_form(x: Any, w: Any, bias: Any, geometry: Geometry) -> tuple[list[int], bool]:

@@ -91,8 +91,6 @@ def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reaso
         return "convplan lacks it"
     if not node.users:
         return "only its effect on buffers is wanted"
-    if any(user.target is ops.conv and user.args[1] is node for user in node.users):
-        return "it makes a filter, whose values decide the algorithm"
     if node.target in _PRODUCTS and node.args[-1] not in derived:
         return "neither factor is a weight"
     numbers = [each for each in node.all_input_nodes if is_number(each)]

@@ -18,14 +18,13 @@ from convplan.network.compiled import CompiledNetwork
 from convplan.network.graph import Graph, Value
 from convplan.network.workspace import Workspace
 from convplan.torch import ops, private
-from convplan.torch.algorithm import resolve
 from convplan.torch.formats import result_formats
 from convplan.torch.geometry import Geometry, layout_word
 from convplan.torch.partition import is_dense, outermost_first
 from convplan.torch.symbolic import at_typical_sizes, is_number, numbers_in
 from convplan.torch.translation import Site, dtype_of
 
-_MOST_NETWORKS = 4  # of one region: they differ in their algorithms, or in the gradients that are wanted
+_MOST_NETWORKS = 4  # of one region: they differ in the gradients that are wanted
 _MOST_SIZES = 16  # whose memory plans a region keeps
 
 
@@ -77,13 +76,6 @@ class Region:
         self.output_forms = [_output_form(node.meta["val"]) for node in self.outputs]
         ports = zip([*self.input_names, *self.output_names], [*self.inputs, *self.outputs], strict=True)
         self.overwritable = {name for name, node in ports if node.meta.get("overwritable")}  # before backward
-        places = {node: place for place, node in enumerate(self.inputs)}
-        # The convolutions whose algorithms follow filters that may change, each with the place of its filter.
-        self._watched = [
-            (node, _geometry(node), node.args[1].meta["val"].shape[2:], places[node.args[1]])
-            for node in nodes
-            if node.target is ops.conv and node.args[1] in places and max(node.args[1].meta["val"].shape[2:]) > 1
-        ]
 
     def at(self, sizes: Sizes) -> Region:
         """With the forms of one run."""
@@ -96,10 +88,7 @@ class Region:
     def gradient_forms(self) -> dict[str, Form]:
         return dict(zip(self.input_names, map(_gradient_form, self.inputs), strict=True))
 
-    def algorithms(self, tensors: Sequence[Any]) -> tuple[str, ...]:
-        return tuple([resolve(geometry, kernel, tensors[place]) for _, geometry, kernel, place in self._watched])
-
-    def graph(self, constants: Mapping[Any, Any], algorithms: Sequence[str], trained: Sequence[bool]) -> Graph:
+    def graph(self, constants: Mapping[Any, Any], trained: Sequence[bool]) -> Graph:
         graph, values = Graph(), dict[Any, Any]()
         for node, name, form, is_trained in zip(self.inputs, self.input_names, self.input_forms, trained, strict=True):
             gradient: Any = (
@@ -110,12 +99,8 @@ class Region:
             tensor = constants[node].detach().resolve_neg()
             ops.TENSORS.address(tensor, node.name)  # raises if there is no memory to read
             values[node] = graph.constant(np.atleast_1d(ops.TENSORS.bindable(tensor)), dtype_of(tensor))
-        chosen = {node: algorithm for (node, *_), algorithm in zip(self._watched, algorithms, strict=True)}
         for node in self.nodes:
-            if node.target is ops.conv and node not in chosen:
-                w = node.args[1]
-                chosen[node] = resolve(_geometry(node), w.meta["val"].shape[2:], constants.get(w))
-            values[node] = Site(graph, node, chosen.get(node, "auto")).translate(values.__getitem__)
+            values[node] = Site(graph, node).translate(values.__getitem__)
         for node, name, form in zip(self.outputs, self.output_names, self.output_forms, strict=True):
             _name_output(graph, name, values[node], form)
         return graph
@@ -159,23 +144,21 @@ class BoundRegion:
 
     def __call__(self, *given: Any) -> list[Any]:
         inputs = self.fitted(given)
-        return self.forward(self.network(inputs, self._nothing_trained), inputs)
+        return self.forward(self.network(self._nothing_trained), inputs)
 
     def fitted(self, given: Sequence[Any]) -> list[Any]:
         return [form.fitted(tensor) for form, tensor in zip(self.region.input_forms, given, strict=True)]
 
-    def network(self, inputs: Sequence[Any], trained: tuple[bool, ...]) -> CompiledNetwork:
-        self.latest = self._network((self.region.algorithms(inputs), trained))
-        return self.latest
-
-    def _network(self, key: Any) -> CompiledNetwork:
-        network = self._networks.get(key)
+    def network(self, trained: tuple[bool, ...]) -> CompiledNetwork:
+        """`trained` says which inputs want a gradient."""
+        network = self._networks.get(trained)
         if network is None:
             if self._general:
-                network = self._general._network(key).at(self.sizes)
+                network = self._general.network(trained).at(self.sizes)
             else:
-                network = CompiledNetwork(self.region.graph(self._constants, *key), threads=torch.get_num_threads())
-            self._networks = _with_latest(self._networks, key, network, _MOST_NETWORKS)
+                network = CompiledNetwork(self.region.graph(self._constants, trained), threads=torch.get_num_threads())
+            self._networks = _with_latest(self._networks, trained, network, _MOST_NETWORKS)
+        self.latest = network
         return network
 
     def forward(self, network: CompiledNetwork, inputs: Sequence[Any], **more: Any) -> list[Any]:

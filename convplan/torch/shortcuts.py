@@ -5,18 +5,15 @@ Between two layers the caches lose the interpreter's data, so each line here cos
 
 from __future__ import annotations
 
-import ctypes
 import operator
 import weakref
 from typing import Any
 
-import numpy as np
 import torch
 
 from convplan.oneshot import cache
 from convplan.oneshot.checked_call import host_scratch
 from convplan.torch import ops, private
-from convplan.torch.algorithm import resolve_for
 from convplan.torch.geometry import Geometry
 
 _MOST_KEPT = 4  # for one module
@@ -45,8 +42,8 @@ def remember(module: Any, x: Any, w: Any, bias: Any, geometry: Geometry, result:
     attributes = _attributes_of(module)
     if module.padding_mode != "zeros" or not all(map(_is_immutable, attributes)):
         return
-    if settled := ops.settled_layers(x, w, bias, geometry):
-        shortcut = _Shortcut(attributes, (x, w) if bias is None else (x, w, bias), geometry, result, *settled)
+    if layers := ops.settled_layers(x, w, bias, geometry):
+        shortcut = _Shortcut(attributes, (x, w) if bias is None else (x, w, bias), result, layers)
         if id(module) not in _shortcuts:
             weakref.finalize(module, _shortcuts.pop, id(module), None)
         _shortcuts[id(module)] = [shortcut, *_shortcuts.get(id(module), ())][:_MOST_KEPT]
@@ -61,28 +58,17 @@ def _is_immutable(value: Any) -> bool:
 
 
 class _Shortcut:
-    def __init__(
-        self, attributes: Any, tensors: Any, geometry: Geometry, result: Any, algorithm: str, layers: cache.Layers
-    ) -> None:
+    def __init__(self, attributes: Any, tensors: Any, result: Any, layers: cache.Layers) -> None:
         self.attributes, self.settings = attributes, _settings()
         self.count, self.are_alike = len(tensors), private.likeness_test(tensors)
-        self._geometry, self._algorithm, self._layers = geometry, algorithm, layers
+        self._layers = layers
         self._result = result.shape, result.stride(), result.dtype
-        w = tensors[1]
-        # A filter's values can only call for plain products, which a direct plan makes anyway.
-        is_direct = algorithm != "direct" and layers.algorithm == "direct"
-        self._watches_filter = geometry.algorithm == "auto" and max(w.shape[2:]) > 1 and not is_direct
-        like = ops.TENSORS.bindable(w)
-        self._filter_form = like.shape, like.dtype, like.strides, like.nbytes
-        self._filter: tuple[int, Any] = 0, None  # an address and the values there, to be read while a filter has it
 
     def run(self, x: Any, w: Any, bias: Any) -> Any:
         addresses = {"input": x.data_ptr(), "filter": w.data_ptr()}
         if bias is not None:
             addresses["bias"] = bias.data_ptr()
         if not all(addresses.values()):
-            return None
-        if self._watches_filter and self._algorithm != self._algorithm_for(addresses["filter"]):
             return None
         shape, strides, dtype = self._result
         result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
@@ -92,11 +78,3 @@ class _Shortcut:
             layer.passes["fwd"].run_at(addresses)
         self._layers.give_back(layer)
         return result
-
-    def _algorithm_for(self, address: int) -> str:
-        shape, dtype, strides, size = self._filter_form
-        known_address, values = self._filter
-        if address != known_address:
-            values = np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address), strides=strides)
-            self._filter = address, values
-        return resolve_for(self._geometry, shape[2:], values)

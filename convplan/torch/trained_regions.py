@@ -39,7 +39,7 @@ class TrainedRegion(BoundRegion):
             return super().__call__(*given)
         with torch.no_grad():
             inputs = self.fitted(given)
-            network = self.network(inputs, trained)
+            network = self.network(trained)
             saved = self._new_saved(network)
             outputs = self.forward(network, inputs, **{SAVED: saved})
         # Detached, the outputs that are kept do not come to hold their own history.

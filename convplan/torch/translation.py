@@ -21,6 +21,7 @@ from convplan.problem.companions.resize import ResizeDescriptor
 from convplan.problem.companions.softmax import SoftmaxDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.torch import ops, private
+from convplan.torch.algorithm import resolve
 from convplan.torch.geometry import Geometry
 from convplan.torch.symbolic import is_number
 
@@ -35,8 +36,8 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {}
 class Site:
     """One node of PyTorch's graph, while it is added to ours."""
 
-    def __init__(self, graph: Graph, node: Any, algorithm: str = "auto") -> None:
-        self.graph, self.node, self._algorithm = graph, node, algorithm
+    def __init__(self, graph: Graph, node: Any) -> None:
+        self.graph, self.node = graph, node
         traced = node.meta["val"]
         self.result = traced[0] if isinstance(traced, tuple | list) else traced  # a tensor without memory
 
@@ -48,7 +49,7 @@ class Site:
         return TRANSLATIONS[self.node.target](self, *arguments, **keywords)
 
     def add(self, desc: Any, **operands: Any) -> Value:
-        return self.graph.add(desc, name=self.node.name, algorithm=self._algorithm, **operands)
+        return self.graph.add(desc, name=self.node.name, **operands)
 
     def each(self, x: Value, *post_ops: Any, **keywords: Any) -> Value:
         return self.add(ElementwiseDescriptor(x.shape, post_ops, dtype=x.dtype, **keywords), input=x)
@@ -93,8 +94,9 @@ def _working(x: Value) -> str:
 
 
 @_translates(ops.conv)
-def _convolution(site: Site, x: Value, w: Value, bias: Value | None, *geometry: Any) -> Value:
-    return _product(site, x, w, bias, **Geometry(*geometry).keywords())
+def _convolution(site: Site, x: Value, w: Value, bias: Value | None, *arguments: Any) -> Value:
+    geometry = Geometry(*arguments)
+    return _product(site, x, w, bias, resolve(geometry, w.shape[2:]), **geometry.keywords())
 
 
 @_translates(aten.mm.default)
@@ -108,12 +110,12 @@ def _linear(site: Site, bias: Value, x: Value, w: Value, beta: Any = 1, alpha: A
     return _product(site, x, site.swapped(w, 0, 1), bias)
 
 
-def _product(site: Site, x: Value, w: Value, bias: Value | None, **keywords: Any) -> Value:
+def _product(site: Site, x: Value, w: Value, bias: Value | None, algorithm: str = "auto", **keywords: Any) -> Value:
     operands = {"input": x, "filter": w}
     if bias:
         operands["bias"] = bias
         keywords |= {"bias": True, "bias_dtype": bias.dtype}
-    return site.add(ConvDescriptor(x.shape, w.shape, dtype=x.dtype, **keywords), **operands)
+    return site.add(ConvDescriptor(x.shape, w.shape, dtype=x.dtype, **keywords), algorithm=algorithm, **operands)
 
 
 # Norms

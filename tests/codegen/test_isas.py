@@ -257,6 +257,24 @@ def test_winograd_on_arm(isa, pass_name, dtype):
     assert np.linalg.norm(got - want) <= 1e-5 * (dtype == "float32") * np.linalg.norm(want)
 
 
+@pytest.mark.parametrize("pass_name", PASSES)
+def test_winograds_screens_on_arm(pass_name):
+    desc, target = ConvDescriptor.parse("mb2ic24ih13oc40kh3ph1"), described_cpu("neon", ARM, ARM_CPUS["cortex-a53"])
+    rng, data = np.random.default_rng(0), small_integers(desc, pass_name)
+    data = {role: rng.uniform(-1, 1, each.shape).astype("f") for role, each in data.items()}
+    source = data["grad_output" if pass_name == "bwd" else "input"]
+    source[0, :, 3:9, 3:9] = 0
+    want = expected(desc, pass_name, data)["value"]
+    source[1, 5, 6, 0] = 1e6
+    want[abs(expected(desc, pass_name, data)["value"] - want) > 1e-3] = np.nan
+    source[1, 5, 6, 0] = np.nan
+    knobs = pass_planner(desc, pass_name, target, 2, "winograd", False).best()
+    screened = pass_planner(desc, pass_name, target, 2, "auto", False)
+    got = logical(qemu.run(screened, knobs, data, "cortex-a53"), str(knobs))[WRITES[pass_name]]
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
+    np.testing.assert_array_equal(got == 0, want == 0)
+
+
 def detected(patch, triple, flags, permitted=True):
     patch.setattr(system, "triple", lambda: triple)
     patch.setattr(system, "feature_flags", lambda arm: set(flags))

@@ -15,6 +15,10 @@ from convplan.codegen.index import ceil_div, index, variable
 from convplan.codegen.program import (
     FIRST_IMAGE,
     IMAGES,
+    WORD,
+    Access,
+    Addend,
+    Buffer,
     Contract,
     Fetch,
     Guard,
@@ -50,6 +54,10 @@ def numbers(*shape, dtype="float32", low=-4, high=5):
 
 def untouched(*shape, dtype="float32"):
     return np.full(shape, UNTOUCHED, dtype)
+
+
+def word_at(place):
+    return Access(Buffer("words", WORD), index(place))
 
 
 def loops(**counts):
@@ -331,7 +339,40 @@ def test_a_transform_may_give_one_row_that_is_chosen_at_run_time(target):
     assert_array_equal(y, np.where(np.arange(4)[:, None] == 2, matrix @ x, UNTOUCHED))
 
 
+def test_a_transform_records_the_energy_of_its_source(target):
+    lanes = target.vector_bytes // FLOAT32.size
+    x, y, energy = numbers(2, lanes, low=1), untouched(1, lanes), untouched(lanes)
+    mixing, lane = Mixing(((1, -1),), inputs=whole("r", 2), outputs=whole("i", 1)), variable("lane", lanes)
+    source, to = at("x", x, mixing.inputs.variable, lane), at("y", y, mixing.outputs.variable, lane)
+    transform = Transform([mixing], lane, source, Store(to), FLOAT32, energy=at("energy", energy, lane))
+    run(single_stage(transform), target, {"x": x, "y": y, "energy": energy})
+    assert_array_equal(y[0], x[0] - x[1])
+    assert_array_equal(energy, np.square(x).sum(0))
+
+
+@pytest.mark.parametrize(("has_values", "has_source"), [(0, 1), (1, 1), (1, 0)])
+def test_two_words_decide_what_a_transform_adds(target, has_values, has_source):
+    lanes = target.vector_bytes // FLOAT32.size
+    x, more, y = numbers(2, lanes), numbers(1, lanes), untouched(1, lanes)
+    words = np.array([has_values, has_source], "uint64")
+    mixing, lane = Mixing(((1, -1),), inputs=whole("r", 2), outputs=whole("i", 1)), variable("lane", lanes)
+    source, to = at("x", x, mixing.inputs.variable, lane), at("y", y, mixing.outputs.variable, lane)
+    addend = Addend(at("more", more, mixing.outputs.variable, lane), word_at(0), word_at(1))
+    transform = Transform([mixing], lane, source, Store(to), FLOAT32, addend=addend)
+    run(single_stage(transform), target, {"x": x, "y": y, "more": more, "words": words})
+    assert_array_equal(y, has_source * (x[0] - x[1]) + has_values * more)
+
+
 # Loop
+
+
+def test_a_loop_leaves_out_the_values_whose_word_is_zero(target):
+    x, y, words = numbers(4, 5), untouched(4, 5), np.array([1, 0, 0, 7], "uint64")
+    (rows, columns), (row, column) = loops(row=4, column=5)
+    copy = Map([columns], at("x", x, row, column), Store(at("y", y, row, column)), FLOAT32)
+    loop = Loop([rows._replace(only_where=word_at(row))], [copy])
+    run(single_stage(loop), target, {"x": x, "y": y, "words": words})
+    assert_array_equal(y, np.where(words[:, None], x, UNTOUCHED))
 
 
 def test_a_loop_runs_its_body_in_order(target):
@@ -457,3 +498,15 @@ def test_a_routine_spells_out_its_arithmetic(target):
             code.write(Store(place._replace(buffer=at("y", y, 0, 0).buffer)), code.load(place, FLOAT32) - of_row)
     run(single_stage(code.routine), target, {"x": x, "y": y})
     assert_array_equal(y, x - x.max(1, keepdims=True))
+
+
+def test_a_routine_may_branch_on_all_its_lanes(target):
+    x, y = numbers(3, 8, low=0), untouched(3, 8)
+    x[1, 5] = 5
+    code = Recorder(variable("lane", 8))
+    for row in code.loop(whole("row", 3)):
+        value = code.load(at("x", x, row, code.lane), FLOAT32)
+        for _ in code.when_all(value < 5):
+            code.write(Store(at("y", y, row, code.lane)), value)
+    run(single_stage(code.routine), target, {"x": x, "y": y})
+    assert_array_equal(y, np.where([[True], [False], [True]], x, UNTOUCHED))

@@ -2,7 +2,6 @@
 
 import json
 
-import ml_dtypes
 import numpy as np
 import pytest
 from effort import examples
@@ -174,23 +173,6 @@ def test_saved_tuning_that_is_not_local_is_passed_over(cache_folder):
 )
 def test_a_models_layer_that_may_be_causal_is_local(kernel, padding, expected):
     assert algorithm_for_model(kernel, padding, [1] * len(kernel)) == expected
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
-def test_a_models_filter_is_judged_by_all_its_elements(dtype):
-    def judged(weights, where=(), value=None):
-        weights = np.asfortranarray(weights.astype(dtype))
-        if value is not None:
-            weights[where] = value
-        return algorithm_for_model((3, 3), [(1, 1)] * 2, (1, 1), weights)
-
-    ordinary = np.random.default_rng(0).uniform(0.1, 0.9, (8, 6, 3, 3))
-    whole = np.rint(9 * ordinary)
-    assert judged(ordinary) == judged(ordinary, 0, 0) == judged(ordinary, (0, 0, 1, 1), 0) == "auto"
-    assert judged(ordinary, (..., 2, 2), 0) == judged(ordinary, (7, ..., 0, 1), 0) == "direct"
-    assert judged(ordinary, (slice(None), 5, 2), 0) == "direct"
-    assert judged(whole) == judged(np.full((8, 6, 3, 3), 1 / 9)) == "direct"
-    assert judged(whole, (7, 5, 2, 2), 0.5) == judged(ordinary, (0, 0), np.nan) == "auto"
 
 
 def test_a_plan_whose_local_form_would_be_too_inexact_is_followed_but_never_chosen():

@@ -154,7 +154,7 @@ def test_the_bound_holds_on_both_sides_of_the_threshold(pass_name):
     if pass_name != "upd":
         np.moveaxis(other, 1 if pass_name == "fwd" else 0, 0)[0] *= 30
     with winograd_layer(desc, pass_name, tile_outputs=(6, 6), **{"parts": 1} if pass_name == "upd" else {}) as layer:
-        for peak in (10.0, 25.0, 50.0, 100.0, 200.0, 1000.0):
+        for peak in (10.0, 25.0, 30.0, 33.0, 35.0, 50.0, 100.0, 1000.0):
             scales = np.ones(source.shape)
             scales[:, 0, 3::7, 2::9] = peak
             assert_within_bound(layer, desc, pass_name, scales, source * scales, other)

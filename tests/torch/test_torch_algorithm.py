@@ -122,7 +122,7 @@ def test_a_mask_is_counted_exactly(way):
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("way", ["convert", "compile", "dynamic"])
-def test_the_algorithm_follows_the_filters_values(way, training):
+def test_a_mask_that_is_set_between_calls_lets_nothing_through(way, training):
     conv, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 28, 28, requires_grad=training)
     fast, other = WAYS[way](nn.Sequential(conv, nn.Conv2d(64, 64, 1))), x.detach().clone()
     other[:, :, 14:] += 100
@@ -141,7 +141,7 @@ def test_the_algorithm_follows_the_filters_values(way, training):
 
 class Masked(nn.Conv2d):
     def __init__(self):
-        super().__init__(4, 4, 3, padding=1)
+        super().__init__(64, 64, 3, padding=1)
         self.register_buffer("mask", torch.tensor([[1, 1, 1], [1, 0, 0], [0, 0, 0]]))
 
     def forward(self, x):
@@ -149,9 +149,20 @@ class Masked(nn.Conv2d):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_filter_that_is_masked_in_forward_runs_direct(way, asked):
-    model, x = Masked(), torch.randn(1, 4, 6, 6)
+def test_a_filter_that_is_masked_in_forward_lets_nothing_through(way):
+    fast, x = WAYS[way](Masked()), torch.randn(1, 64, 28, 28)
+    other = torch.cat([x[:, :, :14], 2 * x[:, :, 14:]], 2)
+    with torch.no_grad():
+        fast(x)
+        assert torch.equal(fast(x)[:, :, :14], fast(other)[:, :, :14])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_pixel_without_data_spoils_only_its_neighbours(way):
+    layers = [nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1)]
+    model, x = nn.Sequential(*layers).eval(), torch.randn(1, 32, 40, 40)
+    x[0, 3, 17, 20] = torch.nan
     with torch.no_grad():
         wanted = model(x)
-        assert_close(WAYS[way](model)(x), wanted)
-    assert asked == [("fwd", "direct")]
+        assert wanted[0, 0].isnan().sum() == 25
+        assert_close(WAYS[way](model)(x), wanted, equal_nan=True, rtol=1e-4, atol=1e-4)

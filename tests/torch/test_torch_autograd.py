@@ -117,7 +117,7 @@ def test_autograd_never_visits_an_unused_head(dynamic):
         model.c.weight.register_hook(lambda gradient: pytest.fail("it was visited"))
         from_first(run, model, x)
 
-    assert "1 network and 0 calls" in assert_as_eager(function, use, dynamic=dynamic)
+    assert "graph 1: 1 network" in assert_as_eager(function, use, dynamic=dynamic)
 
 
 def test_each_head_may_take_its_step_before_the_next_goes_back():

@@ -117,13 +117,12 @@ def test_every_call_sees_the_current_weights(dynamic):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_frozen_model_derives_its_weights_once(dynamic, monkeypatch):
+def test_a_frozen_model_derives_its_weights_once(dynamic):
     conv = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 8, 3))
     model, x = nn.Sequential(conv, norm(8)).eval(), torch.randn(2, 3, 6, 6)
     fast = compiled(model, dynamic=dynamic, options={"freeze": True})
     for _ in range(3):
         wanted = agree(fast, model, x)
-    monkeypatch.delattr(regions, "resolve")
     with torch.no_grad(), torch.profiler.profile() as profile:
         for tensor in (*model.parameters(), model[1].running_mean):
             tensor.fill_(torch.nan)

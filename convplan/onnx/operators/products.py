@@ -94,10 +94,8 @@ def _product(site: Site, x: Any, w: Any, bias: Any, geometry: dict[str, Any]) ->
         operands["bias"] = site.floats(bias)
         geometry = {**geometry, "bias": True, "bias_dtype": operands["bias"].dtype}
     algorithm = site.algorithm
-    if algorithm == "auto" and desc.stride and site.is_constant(w):
-        algorithm = algorithm_for_model(w.shape[2:], desc.padding, desc.dilation, site.constant(w))
-    elif algorithm == "auto" and desc.stride:  # a filter that changes may hold a mask or whole numbers
-        algorithm = "direct"
+    if algorithm == "auto":
+        algorithm = algorithm_for_model(w.shape[2:], desc.padding, desc.dilation)
     desc = ConvDescriptor(x.shape, w.shape, dtype=operands["input"].dtype, **geometry)
     return site.add(desc, algorithm=algorithm, **operands)
 

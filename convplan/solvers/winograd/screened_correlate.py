@@ -113,9 +113,10 @@ class ScreenedCorrelateLowering(WinogradCorrelateLowering):
     def _copies(self) -> list[Statement]:
         """Of the wide tensor all tiles are copied, since each column may find others unsafe."""
         one_tile = self.solver.copy_inputs(self.tiling, self.wide, self.direct_wide)
-        wide = [Loop([self.item.blocks, self.phases, self.tiles], [one_tile]), set_word(self.has_direct_wide, 1)]
+        all_tiles = Loop([self.item.blocks, self.phases, self.tiles], [one_tile])
         narrow = Map(self.narrow_spans, self.narrow, Store(self.direct_narrow), self.problem.total)
-        return [if_set(self.has_direct_wide, [], wide), Loop([self.routing.direct_tiles], [narrow])]
+        wide = if_set(self.has_direct_wide, [], [all_tiles, set_word(self.has_direct_wide, 1)])
+        return [wide, Loop([self.routing.direct_tiles], [narrow])]
 
     def _multiply_directly(self, sums: Access) -> Loop:
         """Each tap sums over the pixels of the unsafe tiles for which it does not fall in padding."""

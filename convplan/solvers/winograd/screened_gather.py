@@ -132,8 +132,8 @@ class ScreenedGatherLowering(WinogradGatherLowering):
 
         spans = [*tiling.elements("taps"), self.panel[0], tile.vector, lane]
         b = packed("direct_filter", solver.atom.b, "private", [blocks, *spans])
-        taps = self.taps_at(self.place).guarded(Guard(self.place.other, self.channels.others)).where(widened)
-        copy_filter = Map(spans, taps, Store(b), solver.atom.b, prefetch=period(taps, blocks))
+        weights = self.taps_at(self.place).guarded(Guard(self.place.other, self.channels.others)).where(widened)
+        copy_filter = Map(spans, weights, Store(b), solver.atom.b, prefetch=period(weights, blocks))
         spans = [blocks, tiles, *tiling.elements("inputs"), solver.channel]
         a = packed("direct_inputs", solver.atom.a, "private", spans)
         copy_inputs = Loop([blocks, tiles], [solver.copy_inputs(tiling, self.reading, a)])

@@ -26,9 +26,10 @@ _TILES_FOR_EACH_TRIED = 8
 # Energies. Below the first, squares may have been lost to underflow. From the second, products may overflow.
 _TINY, _HUGE = 2.0**-100, 2.0**100
 
-# A result's error was measured at up to 4e-8 * amplification * sqrt(terms of its sum) * (the largest norm of a channel
-# in the tile) * (the sum of the filter's magnitudes). This number keeps that to half of the promised 1e-3.
-_TOLERANCE = 13_000
+# A result's error was measured at up to 1.1e-7 * amplification * sqrt(terms of its sum) * (the largest norm of a
+# channel in the tile) * (the filter's norm). That takes a filter that lies in the channel of a peak: others give half
+# as much. This number keeps even the former under the promised 1e-3.
+_TOLERANCE = 8_500
 
 
 def widest_spread(amplification: float, terms: int) -> float:
@@ -76,12 +77,12 @@ class TileScreen(NamedTuple):
         full = [Loop([own._replace(only_where=found.unsafe)], [self._full(found.unsafe)])] if self.windows else []
         forget = Either([so_far], found.unsafe, index(0), [set_word(found.has_unsafe, 0)], [])
         give_up = Either([so_far], found.unsafe, most, [], [set_word(found.goes_on, 0)])
-        screen = [Loop([own], [self._quick(found)]), if_set(found.has_unsafe, [*full, forget, give_up])]
+        look_again = if_set(found.has_unsafe, [*full, forget, give_up])
         clear_unsafe = if_set(found.goes_on, [Loop([tiles._replace(only_where=found.unsafe)], [clear])])
         return [
             set_word(found.has_unsafe, 0),
             set_word(found.goes_on, 1),
-            Loop([part], [transform(own), *screen]),
+            Loop([part], [transform(own), Loop([own], [self._quick(found)]), look_again]),
             if_set(found.has_unsafe, [clear_unsafe]),
         ]
 

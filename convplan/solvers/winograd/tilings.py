@@ -241,7 +241,7 @@ class Tiling:
             return self.elements(side)
         _, digits = self._digits(tile, source_phase, result_phase)
         places = itertools.zip_longest(self.axes, self.elements(side), digits, bounds)
-        return [axis.clipped(side, *rest) for axis, *rest in places]
+        return [axis.clipped(side, span, digit, limits) for axis, span, digit, limits in places]
 
     def mixings(self, side: Side, inverse: bool = False) -> list[Mixing]:
         """From one side of a tile to its points, or back."""
