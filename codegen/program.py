@@ -311,6 +311,7 @@ class Contract:
     def accesses(self) -> list[Access]:
         accesses = present(self.a, self.b, self.zero_point, self.b_zero_point, self.nonzeros) + self.store.accesses
         accesses += [fetch.access for fetch in self.meanwhile]
+        accesses += present(*(span.only_where for span in (*self.rows, *self.sums)))
         if self.unfinished:
             accesses += self.unfinished.accesses
         return accesses
@@ -376,7 +377,8 @@ class Loop:
 
     @property
     def accesses(self) -> list[Access]:
-        return [access for statement in self.body for access in statement.accesses]
+        flags = present(*(span.only_where for span in self.ranges))
+        return flags + [access for statement in self.body for access in statement.accesses]
 
 
 @dataclass(frozen=True)
