@@ -1,6 +1,7 @@
 """Planned, JIT-compiled convolution layers."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 from pathlib import Path as _Path
 
@@ -10,15 +11,16 @@ if not all((_Path(__file__).parent / name / "__init__.py").is_file() for name in
         "clone it with `git clone -c core.symlinks=true` on a file system that has links, and install again."
     )
 
-from convplan import old_modules as _old_modules
-from convplan.codegen.sizes import Size
+from convplan.codegen.ir.sizes import Size
 from convplan.execution.create import create_layer
 from convplan.execution.entry_point import EntryPoint
 from convplan.execution.layer import Layer
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import Layout
+from convplan.layouts.stored import restore
 from convplan.memory.tensor import Tensor, convert
-from convplan.planning.decide import Candidate, Decision
+from convplan.old_pickles import OldModules as _OldModules
+from convplan.planning.decisions import Candidate, Decision
 from convplan.planning.explore import candidates, describe_target, explain, knob_values, make_plan
 from convplan.planning.plan import Plan
 from convplan.planning.saved import TuningWarning, export_tuning, import_tuning
@@ -30,19 +32,19 @@ from convplan.problem.companions.softmax import SoftmaxDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 
 if _typing.TYPE_CHECKING:
-    from convplan.network.graph import Graph, Value
-    from convplan.network.handle import Network, create_network
+    from convplan.network.building.graph import Graph, Value
+    from convplan.network.running.handle import Network, create_network
     from convplan.oneshot import conv, conv_grad_filter, conv_grad_input, conv_transpose
     from convplan.tuning.trials import Trial
     from convplan.tuning.tuner import Tuning, TuningInterrupted, tune
 
-_old_modules.register()
+_sys.meta_path.append(_OldModules())
 
 # Imported on first use. Each name's module, or None for a submodule.
 _LAZY: dict[str, str | None] = {
     **dict.fromkeys(("conv", "conv_grad_filter", "conv_grad_input", "conv_transpose"), "oneshot"),
-    **dict.fromkeys(("Graph", "Value"), "network.graph"),
-    **dict.fromkeys(("Network", "create_network"), "network.handle"),
+    **dict.fromkeys(("Graph", "Value"), "network.building.graph"),
+    **dict.fromkeys(("Network", "create_network"), "network.running.handle"),
     **dict.fromkeys(("Tuning", "TuningInterrupted", "tune"), "tuning.tuner"),
     "Trial": "tuning.trials",
     **dict.fromkeys(("onnx", "torch", "workbench")),
@@ -88,6 +90,7 @@ __all__ = [
     "import_tuning",
     "knob_values",
     "make_plan",
+    "restore",
     "tune",
 ]
 

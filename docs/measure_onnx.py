@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 
 from convplan.bench.timing import LONG_REST_SECONDS, race
 from convplan.onnx import Session
-from convplan.onnx.fallback import whole_model
+from convplan.onnx.session.fallback import whole_model
 
 THREADS = 2
 RANDOM = np.random.default_rng(0)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.layouts.stored import stored
 
 
+@stored("Tensor element")
 class Element(NamedTuple):
     name: str
     size: int  # bytes

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from convplan.layouts.checks import MAX_EXTENT, is_sequence, per_axis, sizes, whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.onednn_names import respelt
+from convplan.layouts.stored import stored
 
 MAX_RANK = 5
 MAX_BLOCK = 4096
@@ -103,6 +104,7 @@ def _parse(tag: str) -> _Tag:
     return parsed
 
 
+@stored("Layout")
 @dataclass(frozen=True, init=False)
 class Layout:
     """How a tensor lies in memory: a tag, and a border of zeros on both sides of each spatial axis.
@@ -112,7 +114,7 @@ class Layout:
 
     tag: str
     halo: int | tuple[int, ...]  # per axis, unless the tag fits any rank and one number was given
-    within: int | None = None  # also for pickles that were written without it
+    within: int | None
 
     def __init__(self, tag: str, halo: int | Sequence[int] = 0, *, within: int | None = None) -> None:
         if not isinstance(tag, str):

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
 from convplan import Layer
-from convplan.codegen import workshop
-from convplan.network import bands, schedule
+from convplan.codegen.compiling import workshop
+from convplan.network.scheduling import bands, schedule
 from convplan.planning import calibrated
 from convplan.tuning import other_programs
 

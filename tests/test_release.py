@@ -7,9 +7,12 @@ import argparse
 import csv
 import importlib
 import inspect
+import io
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import companion_harness
@@ -21,7 +24,9 @@ from harness import relative_error
 
 import convplan
 from convplan import ConvDescriptor, Plan, cli, workbench
-from convplan.codegen.cpu.target import host_targets, typical_cpu
+from convplan.codegen.targets.cpu import host_targets, typical_cpu
+from convplan.layouts.elements import FLOAT64
+from convplan.layouts.stored import KINDS
 from convplan.planning import calibrated
 from convplan.solvers.registry import SOLVERS
 from convplan.workbench.journal import Journal
@@ -204,12 +209,6 @@ def test_what_released_experiments_returned_unpickles():
     assert layer == workbench.NamedLayer("small", ConvDescriptor.parse("mb1ic8ih8oc8kh3ph1"), 2)
 
 
-@pytest.mark.parametrize("file", ["names", "names-2"])
-def test_every_released_class_and_function_unpickles_by_name(file):
-    names = unpickled(file)
-    assert names and all(getattr(importlib.import_module(module), name) is it for (module, name), it in names.items())
-
-
 def test_released_comparisons_and_candidates_unpickle():
     (first,), (search, second) = unpickled("comparisons"), unpickled("experiment")
     desc = ConvDescriptor.parse("mb1ic8ih8oc8kh3ph1")
@@ -251,6 +250,60 @@ def test_a_released_converted_subclass_unpickles():
     assert isinstance(module, stored.Doubled) and isinstance(module, convplan.torch.Conv2d)
     assert module.algorithm == "direct"
     torch.testing.assert_close(module(x), 2 * torch.conv2d(x, module.weight, module.bias))
+
+
+def values_of_every_kind():
+    files = [path.stem for path in (RELEASED / "pickles-v1").iterdir() if path.stem != "gpu-tensor"]
+    graph = convplan.Graph()
+    x = graph.input("x", (1, 2, 3))
+    graph._builder.cast(x._renamed.variable, FLOAT64)
+    return {"widening graph": graph, **{name: unpickled(name) for name in sorted(files)}}
+
+
+class Recorder(pickle.Unpickler):
+    """Notes the names of ours that a pickle uses, and the version and fields of each kind of value in it."""
+
+    def __init__(self, data):
+        super().__init__(io.BytesIO(data))
+        self.names, self.kinds = set(), set()
+
+    def find_class(self, module, name):
+        if module.startswith("convplan"):
+            self.names.add(f"{module}.{name}")
+        return self.restore if (module, name) == ("convplan", "restore") else super().find_class(module, name)
+
+    def restore(self, name, version, state):
+        self.kinds.add((name, version, *sorted(state)))
+        return convplan.restore(name, version, state)
+
+
+def test_pickles_use_only_public_names():
+    reader = Recorder(pickle.dumps(values_of_every_kind()))
+    reader.load()
+    assert reader.names == {"convplan.restore", "convplan.torch.Conv2d", "convplan.torch.ConvTranspose2d"}
+    assert {name for name, *_ in reader.kinds} == set(KINDS)
+
+
+def test_a_kind_whose_fields_change_has_a_new_version():
+    then = Recorder((RELEASED / "pickles-v2.pickle").read_bytes())
+    now = Recorder(pickle.dumps(then.load()))
+    now.load()
+    versions = {kind[:2] for kind in then.kinds}
+    assert {kind for kind in now.kinds if kind[:2] in versions} <= then.kinds
+
+
+def test_a_value_of_a_later_release_is_refused():
+    with pytest.raises(convplan.UnsupportedError, match=r"this Layout has version 9 .* upgrade convplan"):
+        convplan.restore("Layout", 9, {})
+    with pytest.raises(convplan.UnsupportedError, match="'Stream', which is from a later release"):
+        convplan.restore("Stream", 1, {})
+
+
+@pytest.mark.parametrize("name", ["profile", "node-arg", "graph", "tuning"])
+def test_a_pickle_opens_in_a_process_that_has_imported_nothing(name):
+    program = "import pickle, sys; pickle.load(sys.stdin.buffer)"
+    for data in (RELEASED / "pickles-v1" / f"{name}.pickle").read_bytes(), pickle.dumps(unpickled(name)):
+        subprocess.run([sys.executable, "-c", program], input=data, check=True)
 
 
 def test_a_released_calibration_opens_whole(monkeypatch, recwarn):

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 
-from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Function, Loop, Value
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import Index, Int, Term, index, variable
-from convplan.codegen.program import Access, Buffer, Guard, Range
+from convplan.codegen.ir.index import Index, Int, Term, index, variable
+from convplan.codegen.ir.program import Access, Buffer, Guard, Range
+from convplan.codegen.maths.casts import storage_kind
+from convplan.codegen.targets.cpu import CpuTarget
 
 _NEVER = 2**30  # deeper than any scope
 _PAGE = 4096

@@ -13,13 +13,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from convplan.codegen.atoms import is_available
 from convplan.codegen.cpu.builder import Function, Value
 from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.products import zero_operand
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import Index, assign, minimum
-from convplan.codegen.program import Access, Contract, Loop, Statement, row_stride
+from convplan.codegen.ir.index import Index, assign, minimum
+from convplan.codegen.ir.program import Access, Contract, Loop, Statement, row_stride
+from convplan.codegen.targets.atoms import is_available
 
 _ROWS, _ROW_BYTES = 16, 64  # of the largest tile
 # The eight tile registers. _SUMS[i][j] gains the product of _A[i] and _B[j].

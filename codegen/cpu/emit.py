@@ -11,10 +11,9 @@ from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.maps import emit_map
 from convplan.codegen.cpu.routines import emit_routine
 from convplan.codegen.cpu.skipping import emit_dots, emit_mark, emit_skipping, has_few_bits
-from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.cpu.transforms import emit_transform
 from convplan.codegen.cpu.vectors import Vectors
-from convplan.codegen.program import (
+from convplan.codegen.ir.program import (
     FIRST_IMAGE,
     IMAGES,
     ITEM,
@@ -30,7 +29,8 @@ from convplan.codegen.program import (
     Statement,
     Transform,
 )
-from convplan.codegen.routine import Routine
+from convplan.codegen.ir.routine import Routine
+from convplan.codegen.targets.cpu import CpuTarget
 
 
 def emit_program(program: Program, target: CpuTarget) -> str:

@@ -11,10 +11,10 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from convplan.codegen.cache import cached
+from convplan.codegen.compiling.cache import cached
+from convplan.codegen.compiling.headroom import has_room_to_unload, require_headroom
 from convplan.codegen.cpu import windows
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.headroom import has_room_to_unload, require_headroom
+from convplan.codegen.targets.cpu import CpuTarget
 
 COMPILER = (llvmlite.__version__, llvm.llvm_version_info)
 

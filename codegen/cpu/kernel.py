@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from convplan.codegen import cache
+from convplan.codegen.compiling import cache
 from convplan.codegen.cpu import jit
-from convplan.codegen.cpu.pool import JobStep
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import Index, Term, index
-from convplan.codegen.program import IMAGES, Home, Program, Stage
-from convplan.codegen.sizes import SizeRange, Sizes, size_of
+from convplan.codegen.ir.index import Index, Term, index
+from convplan.codegen.ir.program import IMAGES, Home, Program, Stage
+from convplan.codegen.ir.sizes import SizeRange, Sizes, size_of
+from convplan.codegen.runtime.pool import JobStep
+from convplan.codegen.targets.cpu import CpuTarget
 
 
 class Argument(NamedTuple):

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convplan.codegen.atoms import ATOMS, Atom, is_available
 from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.jit import Library
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import assign
-from convplan.codegen.program import Contract, Program, Stage, Store, Tile, whole
-from convplan.codegen.views import packed
+from convplan.codegen.ir.index import assign
+from convplan.codegen.ir.program import Contract, Program, Stage, Store, Tile, whole
+from convplan.codegen.ir.views import packed
+from convplan.codegen.targets.atoms import ATOMS, Atom, is_available
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import BFLOAT16, Element
 
 _ROWS = 48  # enough for both registers of `a`, and then for one

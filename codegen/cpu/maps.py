@@ -11,14 +11,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish, is_light, rounded
 from convplan.codegen.cpu.shuffles import SMALLEST_TRANSPOSE, interleave, transpose
 from convplan.codegen.cpu.vectors import Vectors, at_ends, lane_count, split_guards
-from convplan.codegen.index import Index, assign, ceil_div, index, maximum, minimum
-from convplan.codegen.postops import POST_OPS
-from convplan.codegen.program import Access, Guard, Map, Range, Store
+from convplan.codegen.ir.index import Index, assign, ceil_div, index, maximum, minimum
+from convplan.codegen.ir.program import Access, Guard, Map, Range, Store
+from convplan.codegen.maths.casts import storage_kind
+from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.layout import default_block
 
 _MAX_LANES = 16

@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convplan.codegen.atoms import Atom, is_available
-from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value, bits_of
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.program import Access, Contract, Tile
+from convplan.codegen.ir.program import Access, Contract, Tile
+from convplan.codegen.maths.casts import storage_kind
+from convplan.codegen.targets.atoms import Atom, is_available
 from convplan.layouts.elements import BFLOAT16, Element
 
 _SIGN_BIT = 0x80  # of a byte

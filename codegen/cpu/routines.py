@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from convplan.codegen import routine
-from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import Index, index, last_value
-from convplan.codegen.routine import OPERATIONS, Instruction, Routine, flattened, varies
+from convplan.codegen.ir import routine
+from convplan.codegen.ir.index import Index, index, last_value
+from convplan.codegen.ir.routine import OPERATIONS, Instruction, Routine, flattened, varies
+from convplan.codegen.maths.casts import storage_kind
 
 _NO_LANE = index(0)
 

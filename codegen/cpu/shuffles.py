@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.index import power_of_two_at_least
+from convplan.codegen.ir.index import power_of_two_at_least
 
 SMALLEST_TRANSPOSE = 4
 

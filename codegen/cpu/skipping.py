@@ -15,8 +15,8 @@ from convplan.codegen.cpu.fetches import at_point, emit_fetch_share
 from convplan.codegen.cpu.products import Product, accumulate, zero_total
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import Index, Term, assign, ceil_div, index, minimum, ravel, unravel
-from convplan.codegen.program import WORD_BITS, Access, Contract, Dots, Either, Guard, Mark, Range, Store
+from convplan.codegen.ir.index import Index, Term, assign, ceil_div, index, minimum, ravel, unravel
+from convplan.codegen.ir.program import WORD_BITS, Access, Contract, Dots, Either, Guard, Mark, Range, Store
 from convplan.layouts.layout import default_block
 
 _MOST_UNROLLED = 8  # vectors of one word

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 
-from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import Placed, finish_each, rounded
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.index import Index, Int, assign, ravel
-from convplan.codegen.program import ENERGY_FLOOR, Access, Matrix, Mixing, Range, Store, Transform
+from convplan.codegen.ir.index import Index, Int, assign, ravel
+from convplan.codegen.ir.program import ENERGY_FLOOR, Access, Matrix, Mixing, Range, Store, Transform
+from convplan.codegen.maths.casts import storage_kind
 
 
 def emit_transform(memory: Vectors, op: Transform) -> None:

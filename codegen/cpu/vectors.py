@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from convplan.codegen.casts import cast, storage_kind
 from convplan.codegen.cpu.addresses import Addresses
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.shuffles import concatenate
-from convplan.codegen.index import Index, Int, ceil_div, index, power_of_two_at_least, power_of_two_at_most
-from convplan.codegen.program import Access, Guard, doubtful
+from convplan.codegen.ir.index import Index, Int, ceil_div, index, power_of_two_at_least, power_of_two_at_most
+from convplan.codegen.ir.program import Access, Guard, doubtful
+from convplan.codegen.maths.casts import cast, storage_kind
 from convplan.layouts.elements import Element
 
 _ZEROS = (0,) * 64  # what a load reads where its guard fails; room for a shuffled load of 16 doubles

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import llvmlite.binding as llvm
 
-from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.targets.cpu import CpuTarget
 
 # Windows grows a stack one page at a time, so LLVM calls this before it takes a frame of %rax bytes. A C compiler
 # would supply it. It reads each page from the caller's stack pointer down, and may change only %r10 and %r11.

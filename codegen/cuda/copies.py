@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from convplan.codegen.cuda.statements import Sweep, lanes_for
-from convplan.codegen.index import Index, ceil_div
-from convplan.codegen.program import Guard, Step, Store, doubtful, whole
-from convplan.codegen.sizes import typical
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import Index, ceil_div
+from convplan.codegen.ir.program import Guard, Step, Store, doubtful, whole
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.views import View
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import default_block
 

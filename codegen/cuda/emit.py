@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from convplan.codegen.casts import storage_kind
 from convplan.codegen.cuda.gemm import emit_gemm
 from convplan.codegen.cuda.grid import Grid
 from convplan.codegen.cuda.packs import Packs
 from convplan.codegen.cuda.routines import emit_routines
 from convplan.codegen.cuda.statements import Gemm, Sweep
 from convplan.codegen.cuda.sweep import as_sweep, emit_sweep
-from convplan.codegen.cuda.target import GpuTarget
 from convplan.codegen.cuda.writer import kind_of
-from convplan.codegen.index import Index, ceil_div, index, power_of_two_at_least, variable
-from convplan.codegen.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Loop, Map, Program, Range, Stage
-from convplan.codegen.routine import Routine
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.index import Index, ceil_div, index, power_of_two_at_least, variable
+from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Loop, Map, Program, Range, Stage
+from convplan.codegen.ir.routine import Routine
+from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.maths.casts import storage_kind
+from convplan.codegen.targets.gpu import GpuTarget
 
 
 class Source(NamedTuple):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
-from convplan.codegen.cuda.target import INSTALL, OLDEST_CAPABILITY, GpuTarget
+from convplan.codegen.targets.gpu import INSTALL, OLDEST_CAPABILITY, GpuTarget
 from convplan.layouts.errors import BindError, UnsupportedError
 
 _DEVICE_MEMORY = (2, 3)  # cudaMemoryTypeDevice, cudaMemoryTypeManaged

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from convplan.codegen.cuda import nvrtc
 from convplan.codegen.cuda.emit import emit_program
 from convplan.codegen.cuda.gpu import Gpu
-from convplan.codegen.program import Program
-from convplan.codegen.sizes import Sizes, bounds
+from convplan.codegen.ir.program import Program
+from convplan.codegen.ir.sizes import Sizes, bounds
 
 
 class _Launch(NamedTuple):

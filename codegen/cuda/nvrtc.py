@@ -6,9 +6,9 @@ import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convplan.codegen.cache import cached
+from convplan.codegen.compiling.cache import cached
 from convplan.codegen.cuda.gpu import load_cupy
-from convplan.codegen.cuda.target import INSTALL, capability_of
+from convplan.codegen.targets.gpu import INSTALL, capability_of
 from convplan.layouts.errors import UnsupportedError
 
 # Multiplications and additions are fused only where the source says so, and subnormals are kept unless asked.

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from convplan.codegen import routine
-from convplan.codegen.casts import storage_kind
 from convplan.codegen.cuda.epilogue import epilogue
 from convplan.codegen.cuda.grid import Grid, spread
 from convplan.codegen.cuda.packs import Packs
 from convplan.codegen.cuda.scalars import Scalar
 from convplan.codegen.cuda.sweep import THREADS
-from convplan.codegen.index import Index, index, last_value
-from convplan.codegen.program import Access, Range
-from convplan.codegen.routine import OPERATIONS, Instruction, Routine, varies
+from convplan.codegen.ir import routine
+from convplan.codegen.ir.index import Index, index, last_value
+from convplan.codegen.ir.program import Access, Range
+from convplan.codegen.ir.routine import OPERATIONS, Instruction, Routine, varies
+from convplan.codegen.maths.casts import storage_kind
 from convplan.layouts.elements import Element
 
 

@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from convplan.codegen import casts
 from convplan.codegen.cuda.writer import Writer
+from convplan.codegen.maths import casts
 from convplan.layouts.elements import BFLOAT16, FLOAT32, Element
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convplan.codegen.cuda.atoms import WarpAtom
-from convplan.codegen.index import Index
-from convplan.codegen.program import Access, Map, Range, present, whole
+from convplan.codegen.ir.index import Index
+from convplan.codegen.ir.program import Access, Map, Range, present, whole
 from convplan.layouts.elements import Element
 
 VECTOR_BYTES = 16  # the widest access

@@ -6,17 +6,17 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from convplan.codegen.casts import storage_kind
 from convplan.codegen.cuda.epilogue import epilogue
 from convplan.codegen.cuda.grid import Grid, most_points, spread
 from convplan.codegen.cuda.packs import Pack, Packs
 from convplan.codegen.cuda.scalars import Scalar
 from convplan.codegen.cuda.statements import ONCE, Sweep, lanes_for
-from convplan.codegen.cuda.target import GpuTarget
-from convplan.codegen.index import ceil_div, maximum, power_of_two_at_most, product, unravel
-from convplan.codegen.postops import POST_OPS
-from convplan.codegen.program import Guard, Map, Range, present, whole
-from convplan.codegen.sizes import typical
+from convplan.codegen.ir.index import ceil_div, maximum, power_of_two_at_most, product, unravel
+from convplan.codegen.ir.program import Guard, Map, Range, present, whole
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.maths.casts import storage_kind
+from convplan.codegen.maths.postops import POST_OPS
+from convplan.codegen.targets.gpu import GpuTarget
 
 THREADS = 256
 _LEAST_POINTS = 4  # neighbours in a block, which keep its loads to whole sectors

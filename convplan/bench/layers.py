@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from convplan.bench import onednn, pytorch_passes, spot_check, timing
-from convplan.codegen.atoms import atoms_for
-from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.targets.atoms import atoms_for
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.create import create_layer
 from convplan.execution.layer import Layer
 from convplan.layouts.elements import ELEMENTS

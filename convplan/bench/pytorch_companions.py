@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from convplan.codegen.postops import POST_OPS
+from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import ELEMENTS
 from convplan.memory.arrays import Array
 from convplan.problem.companions.elementwise import ElementwiseDescriptor

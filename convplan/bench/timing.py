@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from convplan.codegen.atoms import Atom
 from convplan.codegen.cpu.kernel import Call, Kernel
-from convplan.codegen.cpu.pool import Job
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.program import Access, Buffer, Contract, Map, Program, Store, Tile, each_item, whole
-from convplan.codegen.sizes import Sizes
-from convplan.codegen.views import packed
+from convplan.codegen.ir.program import Access, Buffer, Contract, Map, Program, Store, Tile, each_item, whole
+from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.ir.views import packed
+from convplan.codegen.runtime.pool import Job
+from convplan.codegen.targets.atoms import Atom
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import FLOAT32
 from convplan.memory.arrays import address, allocate
 from convplan.solvers.cost.cpu import Costs

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from convplan.calibration.fitting import Errors, errors, fitted
 from convplan.calibration.measuring import Clock, Timed, timed_cases, with_measured_bandwidths
-from convplan.codegen.cpu.target import CpuTarget, host_target
+from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.planning import calibrated
 from convplan.tuning.other_programs import BUSY
 

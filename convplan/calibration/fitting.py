@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from convplan.calibration.measuring import Timed, planner_of
 from convplan.calibration.slopes import Sloped, slopes_of
-from convplan.codegen.cpu.target import CpuTarget
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.solvers.cost.factors import FITTED, Factors, limits
 
 _STEPS = 6

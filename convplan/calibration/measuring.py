@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from convplan.bench import timing as roofs
 from convplan.calibration.sample import Case, cases
-from convplan.codegen.atoms import atoms_for
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.workshop import Workshop
+from convplan.codegen.compiling.workshop import Workshop
+from convplan.codegen.targets.atoms import atoms_for
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.cpu_pass import image_entry
 from convplan.layouts.elements import FLOAT32
 from convplan.memory.device import HOST

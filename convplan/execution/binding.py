@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from convplan.codegen.index import ceil_div
+from convplan.codegen.ir.index import ceil_div
 from convplan.execution.compiled_layer import CompiledLayer
 from convplan.layouts.errors import BindError
 from convplan.memory.arrays import Memory, Pin, address, as_array

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.sizes import Sizes, varies
+from convplan.codegen.ir.sizes import Sizes, varies
 from convplan.execution.binding import Binding, bind_role, bind_scratch, check_overlap
 from convplan.execution.zero_points import ZeroPointCheck, ZeroPoints
 from convplan.layouts.errors import BindError, shown

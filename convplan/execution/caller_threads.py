@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from convplan.codegen.cpu.pool import Job
+from convplan.codegen.runtime.pool import Job
 from convplan.layouts.errors import BindError
 
 _PATIENCE_SECONDS = 60  # for a caller that has not arrived, once the work is done

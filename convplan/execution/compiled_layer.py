@@ -6,14 +6,14 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from convplan.codegen.cache import Entry
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.compiling.cache import Entry
+from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.compiled_pass import CompiledPass, LayerPass
 from convplan.execution.cpu_pass import CpuCopy, CpuPass, image_entry
 from convplan.memory.device import Card, Device, open_device
 from convplan.memory.sides import Side
-from convplan.planning.decide import Decided
+from convplan.planning.decisions import Decided
 from convplan.planning.explore import decided_for
 from convplan.planning.planner import PassPlanner
 from convplan.problem.roles import roles_at

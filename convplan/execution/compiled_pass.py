@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeAlias
 
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.sizes import Sizes
 from convplan.layouts.memo import cached_property
 
 Addresses: TypeAlias = Mapping[str, int]  # by role, and of "scratch"

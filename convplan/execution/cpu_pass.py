@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.cache import Entry, cached
+from convplan.codegen.compiling.cache import Entry, cached
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image, program_ir
-from convplan.codegen.cpu.pool import Job, JobStep
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.cpu.turns import Turns
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.runtime.pool import Job, JobStep
+from convplan.codegen.runtime.turns import Turns
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.compiled_pass import Addresses, CompiledPass, LayerPass
 from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import address, allocate

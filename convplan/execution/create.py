@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from convplan.execution.compiled_layer import compile_layer
 from convplan.execution.layer import Layer
-from convplan.planning.decide import Heuristic
+from convplan.planning.decisions import Heuristic
 from convplan.planning.plan import Plan
 from convplan.problem.descriptor import Descriptor
 

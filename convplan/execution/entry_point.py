@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from convplan.codegen.cpu.pool import Job
+from convplan.codegen.runtime.pool import Job
 from convplan.execution.compiled_pass import Addresses, CompiledPass
 from convplan.execution.cpu_pass import CpuCode
 from convplan.layouts.errors import UnsupportedError

@@ -8,8 +8,8 @@ from typing import Any
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
 from convplan.codegen.cuda.statements import VECTOR_BYTES
-from convplan.codegen.program import Program
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.program import Program
+from convplan.codegen.ir.sizes import Sizes
 from convplan.execution.compiled_pass import Addresses, LayerPass
 from convplan.memory.gpu_copy import copy_program
 from convplan.memory.scratch import ScratchMap

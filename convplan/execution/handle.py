@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from convplan.codegen.sizes import SizeRange, Sizes
+from convplan.codegen.ir.sizes import SizeRange, Sizes
 from convplan.execution.bound_memory import BoundMemory
 from convplan.execution.caller_threads import CallerThreads
 from convplan.execution.compiled_pass import Addresses, CompiledPass, Launch

@@ -10,12 +10,12 @@ import os
 import threading
 from collections.abc import Sequence
 
-from convplan.codegen.cpu.cores import default_threads
 from convplan.codegen.cpu.kernel import Call, Kernel
-from convplan.codegen.cpu.pool import Job
-from convplan.codegen.cpu.target import host_target
-from convplan.codegen.index import ceil_div
-from convplan.codegen.sizes import Sizes, typical
+from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.sizes import Sizes, typical
+from convplan.codegen.runtime.cores import default_threads
+from convplan.codegen.runtime.pool import Job
+from convplan.codegen.targets.cpu import host_target
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
 from convplan.memory.cpu_copy_program import LONGEST_RUN, AxisForms, AxisParameters, Form, copy_program

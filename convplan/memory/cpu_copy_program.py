@@ -10,8 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from convplan.codegen.index import Index, Whole, blocked_offset, index, minimum, ravel, round_up, variable
-from convplan.codegen.program import Access, Buffer, Guard, Map, Program, Range, Store, each_item, whole
+from convplan.codegen.ir.index import Index, Whole, blocked_offset, index, minimum, ravel, round_up, variable
+from convplan.codegen.ir.program import Access, Buffer, Guard, Map, Program, Range, Store, each_item, whole
 from convplan.layouts.elements import Element
 from convplan.memory.quantisation import rescaling
 

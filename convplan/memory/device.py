@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.cpu.target import CpuTarget, host_target
 from convplan.codegen.cuda.gpu import Gpu, open_gpu
-from convplan.codegen.cuda.target import GPU_ISAS, GpuTarget
 from convplan.codegen.targets import Target
+from convplan.codegen.targets.cpu import CpuTarget, host_target
+from convplan.codegen.targets.gpu import GPU_ISAS, GpuTarget
 from convplan.layouts.errors import BindError, DescriptorError, shown
 from convplan.memory import cpu_copy
 from convplan.memory.arrays import Array, Memory, allocate

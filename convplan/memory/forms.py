@@ -6,7 +6,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from convplan.codegen.sizes import may_be
+from convplan.codegen.ir.sizes import may_be
 from convplan.layouts.elements import Element
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Arrangement, Layout, arrange, resolve

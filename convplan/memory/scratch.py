@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from convplan.codegen.cpu.kernel import Argument
-from convplan.codegen.program import CACHE_LINE, Buffer
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.program import CACHE_LINE, Buffer
+from convplan.codegen.ir.sizes import Sizes
 
 
 class ScratchMap:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convplan.codegen.sizes import typical
+from convplan.codegen.ir.sizes import typical
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
 from convplan.memory.quantisation import Quantisation

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.cpu.cores import MAX_THREADS
+from convplan.codegen.runtime.cores import MAX_THREADS
 from convplan.layouts.checks import sizes, whole_number
 from convplan.layouts.elements import ELEMENTS, Element, element
 from convplan.layouts.errors import BindError, DescriptorError
 from convplan.layouts.layout import MAX_RANK, Layout, with_rank
+from convplan.layouts.stored import stored
 from convplan.memory.arrays import Array, Memory, Pin, address, as_array, may_overlap
 from convplan.memory.device import HOST, Device, device_of, open_device, transfer
 from convplan.memory.forms import Form, form_of
@@ -25,6 +26,7 @@ from convplan.memory.sides import Copy, Side
 _PLAIN = Layout("channels_first")
 
 
+@stored("Tensor")
 class Tensor:
     """Memory in a layout. `Layer.tensor`, `Layer.wrap` and `convert` make them."""
 
@@ -85,10 +87,13 @@ class Tensor:
         device = f", device={self.device!r}" if self._device is not HOST else ""
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, layout={self.layout!r}{device})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._device is HOST:
-            return Tensor, (self.data, self.layout, self.shape)
-        return copied_to, (self.device, copied_to("cpu", self))
+    def _state(self) -> dict[str, Any]:
+        on_host = self if self._device is HOST else copied_to("cpu", self)
+        return {"data": on_host.data, "layout": self.layout, "shape": self.shape, "device": self.device}
+
+    @classmethod
+    def _from_state(cls, device: str, **arguments: Any) -> Tensor:
+        return Tensor(**arguments) if device == HOST.name else copied_to(device, Tensor(**arguments))
 
     def __copy__(self) -> Tensor:
         """As with a pickle, the memory is shared on the host only. Unlike a pickle, it keeps its thread count."""
@@ -195,6 +200,7 @@ class Tensor:
         self._fill(*_readable(apart, argument), argument, threads)
 
 
+@stored("Tensor slice")
 class _Slice(Tensor):
     """Some channels of another tensor. Its memory has gaps."""
 
@@ -221,8 +227,12 @@ class _Slice(Tensor):
         start, stop = self._checked_slice(start, stop)
         return _Slice(self._whole, self._start + start, self._start + stop)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor.channels, (self._whole, self._start, self._stop)
+    def _state(self) -> dict[str, Any]:
+        return {"whole": self._whole, "start": self._start, "stop": self._stop}
+
+    @classmethod
+    def _from_state(cls, whole: Tensor, start: int, stop: int) -> Tensor:  # type: ignore[override]
+        return whole.channels(start, stop)
 
     def __copy__(self) -> Tensor:
         return _Slice(copy.copy(self._whole), self._start, self._stop)
@@ -260,7 +270,6 @@ def convert(
 
 
 def copied_to(device: str, tensor: Tensor) -> Tensor:
-    """Pickles of tensors on a GPU name this function."""
     result = _empty(tensor._form, open_device(device), threads=None)
     array, side = _readable(tensor, "tensor")
     return result._fill(array, side, "tensor", threads=None)

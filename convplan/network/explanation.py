@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from convplan.codegen.sizes import typical
-from convplan.network.compiled import CompiledNetwork
-from convplan.network.graph import SAVED
-from convplan.network.launch import CompiledStep
-from convplan.network.nodes import Node
-from convplan.network.places import Place
+from convplan.codegen.ir.sizes import typical
+from convplan.network.building.graph import SAVED
+from convplan.network.building.nodes import Node
+from convplan.network.running.compiled import CompiledNetwork
+from convplan.network.running.launch import CompiledStep
+from convplan.network.scheduling.places import Place
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.kinds import operation_of
 from convplan.problem.prologue import prologue_of

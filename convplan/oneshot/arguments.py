@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.cpu.target import host_target
-from convplan.codegen.sizes import Sizes, ranges_in
+from convplan.codegen.ir.sizes import Sizes, ranges_in
+from convplan.codegen.targets.cpu import host_target
 from convplan.execution.zero_points import zero_point_types
 from convplan.layouts.elements import ELEMENTS, Element, element
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown

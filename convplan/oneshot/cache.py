@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.sizes import Sizes
 from convplan.execution.compiled_layer import CompiledLayer, compile_layer
 from convplan.layouts.errors import DescriptorError
 from convplan.planning.plan import Plan

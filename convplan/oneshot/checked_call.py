@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.background import BACKGROUND
-from convplan.codegen.cpu.target import host_target
-from convplan.codegen.sizes import Sizes, ranges_in
+from convplan.codegen.compiling.background import BACKGROUND
+from convplan.codegen.ir.sizes import Sizes, ranges_in
+from convplan.codegen.targets.cpu import host_target
 from convplan.execution.binding import checked_addresses
 from convplan.execution.compiled_layer import kernel_entry
 from convplan.execution.garbage import note_passes_for_ranges

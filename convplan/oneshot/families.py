@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from convplan.codegen.sizes import SizeRange, Sizes, ranges_in, sizes_around
+from convplan.codegen.ir.sizes import SizeRange, Sizes, ranges_in, sizes_around
 from convplan.layouts.errors import DescriptorError
 from convplan.problem.conv_descriptor import ConvDescriptor
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.codegen.cpu.pool import GUEST
 from convplan.codegen.cuda.gpu import StreamHandle, open_gpu, pytorchs_stream
+from convplan.codegen.runtime.pool import GUEST
 from convplan.layouts.elements import element
 from convplan.layouts.errors import BindError
 from convplan.memory.arrays import allocate

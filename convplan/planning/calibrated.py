@@ -8,10 +8,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from convplan.codegen import cache
-from convplan.codegen.cpu import system
-from convplan.codegen.cpu.target import CpuTarget, host_target
-from convplan.codegen.targets import Target
+from convplan.codegen.compiling import cache
+from convplan.codegen.targets import Target, system
+from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.layouts.errors import UnsupportedError, shown
 from convplan.planning.saved import warn
 from convplan.problem.conv_descriptor import ConvDescriptor

@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from convplan.codegen.cpu.target import ISAS, CpuTarget, typical_cpu
-from convplan.codegen.cuda.target import GPU_ISAS, typical_gpu
 from convplan.codegen.targets import Target
+from convplan.codegen.targets.cpu import ISAS, CpuTarget, typical_cpu
+from convplan.codegen.targets.gpu import GPU_ISAS, typical_gpu
 from convplan.layouts.checks import flag, one_of, some_of, whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.memory.device import open_device
 from convplan.planning.calibrated import calibrated
-from convplan.planning.decide import Decided, Heuristic, decide
+from convplan.planning.decisions import Decided, Heuristic, decide
 from convplan.planning.layer_planner import planner_for
 from convplan.planning.partial_knobs import valid_values
 from convplan.planning.plan import Plan

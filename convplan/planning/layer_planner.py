@@ -6,9 +6,9 @@ import numbers
 from collections.abc import Collection
 from typing import NamedTuple
 
-from convplan.codegen.cpu.cores import MAX_THREADS, default_threads
-from convplan.codegen.cuda.target import GpuTarget
+from convplan.codegen.runtime.cores import MAX_THREADS, default_threads
 from convplan.codegen.targets import Target
+from convplan.codegen.targets.gpu import GpuTarget
 from convplan.layouts.checks import flag, one_of, some_of, whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.planning.calibrated import numbers_for

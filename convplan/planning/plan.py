@@ -10,12 +10,14 @@ from typing import Any
 
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.layouts.stored import stored
 from convplan.problem.passes import PASSES
 
 FORMAT_VERSION = 1
 _MAX_JSON = 1 << 16
 
 
+@stored("Plan")
 @dataclass(frozen=True, init=False)
 class Plan:
     """For each pass, a solver and its knobs. `create_layer` fills in those that are missing, and checks them."""

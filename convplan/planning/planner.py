@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from convplan import problem, solvers
-from convplan.codegen.cache import Entry, source_digest
-from convplan.codegen.program import Program
+from convplan.codegen.compiling.cache import Entry, source_digest
+from convplan.codegen.ir.program import Program
 from convplan.layouts.errors import UnsupportedError
 from convplan.layouts.memo import cached_property
 from convplan.problem.operation import Operation, PlanOptions

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convplan.codegen import cache
-from convplan.codegen.sizes import Sizes, ranges_in
+from convplan.codegen.compiling import cache
+from convplan.codegen.ir.sizes import Sizes, ranges_in
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError, shown
 from convplan.planning.plan import Plan
 from convplan.planning.planner import PassPlanner

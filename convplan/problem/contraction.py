@@ -11,11 +11,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from convplan.codegen.atoms import Atom, atoms_for
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.program import Buffer
-from convplan.codegen.sizes import may_be, typical
-from convplan.codegen.views import View
+from convplan.codegen.ir.program import Buffer
+from convplan.codegen.ir.sizes import may_be, typical
+from convplan.codegen.ir.views import View
+from convplan.codegen.targets.atoms import Atom, atoms_for
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import INT16, INT32, Element
 from convplan.problem.epilogue import Epilogue
 from convplan.problem.prologue import Prologue

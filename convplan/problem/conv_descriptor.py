@@ -7,11 +7,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from convplan.codegen.sizes import at_some_sizes, larger, may_be, ranges_in, varies
+from convplan.codegen.ir.sizes import at_some_sizes, larger, may_be, ranges_in, varies
 from convplan.layouts.checks import MAX_EXTENT, flag, one_of, per_axis, some_of, whole_number
 from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import FILTER, Layout
+from convplan.layouts.stored import stored
 from convplan.problem import benchdnn
 from convplan.problem.descriptor import (
     FLOATS,
@@ -41,6 +42,7 @@ _COMBINATIONS = {
 }
 
 
+@stored("ConvDescriptor")
 @dataclass(frozen=True, init=False)
 class ConvDescriptor(Descriptor):
     """A convolution, in logical shapes and PyTorch's conventions. The attributes hold the arguments spelt out.
@@ -75,10 +77,9 @@ class ConvDescriptor(Descriptor):
     accumulate: tuple[str, ...]
     stats: tuple[str, ...]
     tf32: bool
-    # These defaults are for pickles that were written without them.
-    relu_mask: bool = False
-    tensor_scales: tuple[str, ...] = ()
-    residual_dtype: str | None = None  # None for the output's
+    relu_mask: bool
+    tensor_scales: tuple[str, ...]
+    residual_dtype: str | None  # None for the output's
 
     def __init__(
         self,

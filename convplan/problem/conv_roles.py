@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from convplan.codegen.atoms import atoms_for
-from convplan.codegen.cpu.target import CpuTarget
 from convplan.codegen.targets import Target
+from convplan.codegen.targets.atoms import atoms_for
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import ELEMENTS, FLOAT32, FLOAT64, INT8, INT32, UINT8
 from convplan.layouts.layout import FILTER, Layout, axis_letters, default_block
 from convplan.problem.conv_descriptor import ConvDescriptor

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from convplan.codegen.index import index
-from convplan.codegen.program import FIRST_IMAGE, Access, Buffer
-from convplan.codegen.sizes import varies
+from convplan.codegen.ir.index import index
+from convplan.codegen.ir.program import FIRST_IMAGE, Access, Buffer
+from convplan.codegen.ir.sizes import varies
+from convplan.codegen.ir.views import View
 from convplan.codegen.targets import Target
-from convplan.codegen.views import View
 from convplan.layouts.layout import Placement
 from convplan.problem import conv_roles
 from convplan.problem.contraction import Axis, Contraction, Result, with_joined_axes

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from convplan.codegen.postops import POST_OPS
-from convplan.codegen.sizes import Size, at_some_sizes, may_be, ranges_in
+from convplan.codegen.ir.sizes import Size, at_some_sizes, may_be, ranges_in
+from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.checks import MAX_EXTENT, is_number, is_sequence, one_of, per_axis, whole_number
 from convplan.layouts.elements import ELEMENTS, element
 from convplan.layouts.errors import DescriptorError, shown

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.codegen.index import Index, Int, index, ravel
-from convplan.codegen.postops import POST_OPS
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import Index, Int, index, ravel
+from convplan.codegen.ir.program import (
     FIRST_IMAGE,
     IMAGES,
     ITEM,
@@ -24,8 +23,9 @@ from convplan.codegen.program import (
     doubtful,
     whole,
 )
-from convplan.codegen.sizes import size_of
-from convplan.codegen.views import packed
+from convplan.codegen.ir.sizes import size_of
+from convplan.codegen.ir.views import packed
+from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import FLOAT32, FLOAT64, INT32, Element
 
 _ONE_PART = whole("part", 1)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from convplan.codegen.sizes import may_be
+from convplan.codegen.ir.sizes import may_be
 
 Padding = Sequence[int]  # (low, high)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
-from convplan.codegen.sizes import SizeRange, ranges_in
+from convplan.codegen.ir.sizes import SizeRange, ranges_in
 from convplan.codegen.targets import Target
 from convplan.layouts.memo import cached_property
 from convplan.problem.roles import Role

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convplan.codegen.index import Index, index
-from convplan.codegen.postops import POST_OPS
-from convplan.codegen.program import FIRST_IMAGE, Access, Buffer, Guard, Step
+from convplan.codegen.ir.index import Index, index
+from convplan.codegen.ir.program import FIRST_IMAGE, Access, Buffer, Guard, Step
+from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import ELEMENTS, Element
+from convplan.layouts.stored import stored
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import PostOps
 from convplan.problem.roles import PLAIN, Role
@@ -20,6 +21,7 @@ from convplan.problem.roles import PLAIN, Role
 _POST_OPS = {"input_scale": "mul", "input_bias": "add"}
 
 
+@stored("ConvDescriptor prologue")
 class Prologue(NamedTuple):
     operands: tuple[str, ...]  # roles, in the order in which they apply
     shape: tuple[int, int]  # of each operand: one row of channels, or one for each image
@@ -40,6 +42,7 @@ class Prologue(NamedTuple):
         return (*steps, *(Step(name, numbers=tuple(numbers)) for name, *numbers in self.activations))
 
 
+@stored("ConvDescriptor with prologue")
 @dataclass(frozen=True, init=False, repr=False)
 class ConvWithPrologue(ConvDescriptor):
     prologue: Prologue | None = None

@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-from convplan.codegen.cpu.cores import MAX_THREADS
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.program import Program
+from convplan.codegen.ir.program import Program
+from convplan.codegen.runtime.cores import MAX_THREADS
 from convplan.codegen.targets import Target
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.cost.estimate import Estimate

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convplan.codegen.index import index
-from convplan.codegen.program import Guard, Map, Program, Stage, whole
+from convplan.codegen.ir.index import index
+from convplan.codegen.ir.program import Guard, Map, Program, Stage, whole
+from convplan.codegen.ir.views import in_order_of
 from convplan.codegen.targets import Target
-from convplan.codegen.views import in_order_of
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import Solver
 from convplan.solvers.cost.estimate import Estimate

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from convplan.codegen.sizes import typical
+from convplan.codegen.ir.sizes import typical
 from convplan.layouts.errors import DescriptorError, shown
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.sizes import Sizes
 from convplan.codegen.targets import Target
 from convplan.solvers.base import CpuSolver, Solver
 from convplan.solvers.companions.channel_norm import ChannelNorm

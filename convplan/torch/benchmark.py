@@ -16,7 +16,7 @@ import torch
 
 from convplan.oneshot.cache import PLANS
 from convplan.torch import convert
-from convplan.torch.backend import compile_graph
+from convplan.torch.compile.backend import compile_graph
 from convplan.tuning.other_programs import BUSY, Watch
 
 _REST_SECONDS = 0.2  # lets the previous contender's spinning threads fall asleep

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.sizes import Sizes
 from convplan.execution.layer import Layer
 from convplan.layouts.elements import ELEMENTS
 from convplan.memory.arrays import Array

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from convplan.execution.compiled_layer import CompiledLayer
 from convplan.execution.layer import Layer
+from convplan.layouts.stored import stored
 from convplan.memory.device import Device
-from convplan.planning.decide import Candidate, Decided
+from convplan.planning.decisions import Candidate, Decided
 from convplan.planning.layer_planner import LayerPlanner
 from convplan.planning.plan import Plan
 from convplan.planning.planner import PassPlanner
@@ -22,6 +23,7 @@ class _Timing(NamedTuple):
     cycles: float  # the cost model's estimate
 
 
+@stored("Trial")
 class Trial(_Timing):
     """As a tuple it has just the four fields above."""
 

@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.codegen.progress import show_progress
+from convplan.codegen.compiling.progress import show_progress
 from convplan.layouts.checks import flag
 from convplan.layouts.errors import ConvPlanError, DescriptorError, shown
+from convplan.layouts.stored import stored
 from convplan.memory.device import open_device
 from convplan.planning import saved
-from convplan.planning.decide import decide
+from convplan.planning.decisions import decide
 from convplan.planning.explore import decided_for
 from convplan.planning.plan import Plan
 from convplan.problem.descriptor import Descriptor
@@ -29,6 +30,7 @@ _AIM = 0.95  # of the budget, because the length of the last steps is only a gue
 _GRACE_SECONDS = 1.0  # for the final of a pass that Ctrl-C cuts short
 
 
+@stored("Tuning")
 @dataclass(frozen=True)
 class Tuning:
     plan: Plan

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.codegen.cpu.target import CpuTarget, host_target
-from convplan.codegen.sizes import typical
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError
+from convplan.layouts.stored import stored
 from convplan.planning import calibrated
-from convplan.planning.decide import Decision, Heuristic
+from convplan.planning.decisions import Decision, Heuristic
 from convplan.planning.planner import PassPlanner
 from convplan.tuning.measure import measure
 
@@ -67,6 +68,7 @@ def _even_part(width: int, most: int) -> int:
     return next((part for part in range(most, most // 2, -1) if width % part == 0), min(width, most))
 
 
+@stored("workbench.RandomSearch")
 @dataclass(frozen=True)
 class RandomSearch:
     """A heuristic that times this many of the solvers' proposals, drawn at random, and takes the fastest."""

@@ -9,7 +9,7 @@ import operator
 import re
 from typing import Any
 
-from convplan.codegen.sizes import Size, larger, ranges_in, smaller, varies
+from convplan.codegen.ir.sizes import Size, larger, ranges_in, smaller, varies
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import Layout
 from convplan.problem.descriptor import Descriptor

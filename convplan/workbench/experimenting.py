@@ -11,8 +11,8 @@ from typing import Any
 
 from convplan.calibration.calibrate import calibrate as measure_and_fit
 from convplan.calibration.measuring import planner_of
-from convplan.codegen.cpu.target import host_target
-from convplan.codegen.progress import show_progress
+from convplan.codegen.compiling.progress import show_progress
+from convplan.codegen.targets.cpu import host_target
 from convplan.planning import calibrated, saved
 from convplan.planning.explore import target_of
 from convplan.planning.layer_planner import checked_threads

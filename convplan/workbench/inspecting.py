@@ -9,13 +9,13 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from convplan.codegen import cache
-from convplan.codegen.cpu.cores import default_threads
-from convplan.codegen.cpu.target import host_target, host_targets
+from convplan.codegen.compiling import cache
+from convplan.codegen.runtime.cores import default_threads
+from convplan.codegen.targets.cpu import host_target, host_targets
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError
 from convplan.memory.device import open_device
 from convplan.planning import calibrated, saved
-from convplan.planning.decide import Decided, Decision, knobs_in_words
+from convplan.planning.decisions import Decided, Decision, knobs_in_words
 from convplan.planning.explore import decided_for, describe_target
 from convplan.solvers.registry import SOLVERS
 from convplan.workbench import options as given

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convplan.layouts.errors import DescriptorError
-from convplan.planning.decide import Candidate, Decision, Heuristic
+from convplan.planning.decisions import Candidate, Decision, Heuristic
 from convplan.solvers.registry import SOLVERS
 
 _SOLVERS = {solver.name: solver for solver in SOLVERS}

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.layouts.stored import stored
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.passes import PASSES
 
@@ -31,6 +32,7 @@ _SHORT_TYPES = {
 }
 
 
+@stored("workbench.NamedLayer")
 class NamedLayer(NamedTuple):
     name: str
     descriptor: Any  # of any kind of layer

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from convplan.bench.suites import SUITES
-from convplan.codegen.cpu.cores import default_threads
-from convplan.codegen.cuda.target import GpuTarget
-from convplan.codegen.sizes import ranges_in
+from convplan.codegen.ir.sizes import ranges_in
+from convplan.codegen.runtime.cores import default_threads
 from convplan.codegen.targets import Target
+from convplan.codegen.targets.gpu import GpuTarget
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.planning.decide import Heuristic
+from convplan.planning.decisions import Heuristic
 from convplan.workbench import plots
 from convplan.workbench.baselines import BASELINES
 from convplan.workbench.knob_setter import knob_setter

@@ -6,7 +6,7 @@ import contextlib
 import re
 from typing import Any, NamedTuple
 
-from convplan.codegen.sizes import ranges_in
+from convplan.codegen.ir.sizes import ranges_in
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.problem import benchdnn
 from convplan.problem.conv_descriptor import ConvDescriptor

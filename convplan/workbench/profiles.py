@@ -12,13 +12,14 @@ from typing import Any
 
 from convplan.bench import timing
 from convplan.bench.layers import arithmetic_roof
-from convplan.codegen.cpu.cores import default_threads
-from convplan.codegen.cpu.target import CpuTarget, host_target
+from convplan.codegen.runtime.cores import default_threads
+from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.execution.cpu_pass import CpuCode
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.layouts.stored import stored
 from convplan.network import explanation
-from convplan.network.launch import CompiledStep, timing_steps
+from convplan.network.running.launch import CompiledStep, timing_steps
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.tuning.other_programs import BUSY, Watch
 from convplan.workbench.report import Column, Row, is_above_roof, roof_cell
@@ -35,6 +36,7 @@ _COLUMNS = (
 )
 
 
+@stored("workbench.Profile")
 @dataclass(frozen=True)
 class Profile:
     """Printed, it is a table with the slowest step first."""

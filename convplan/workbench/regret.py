@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError
-from convplan.planning.decide import Heuristic
+from convplan.layouts.stored import stored
+from convplan.planning.decisions import Heuristic
 from convplan.planning.explore import decided_for, make_plan
 from convplan.planning.plan import Plan
 from convplan.planning.planner import PassPlanner
@@ -40,6 +41,7 @@ class _Compared(NamedTuple):
     trials: tuple[Trial, ...]
 
 
+@stored("workbench.Comparison")
 class Comparison(_Compared):
     """As a tuple it has just the six fields above."""
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from convplan.codegen.sizes import typical
+from convplan.codegen.ir.sizes import typical
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.planning.saved import as_path
 from convplan.problem.conv_descriptor import ConvDescriptor

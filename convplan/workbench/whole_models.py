@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from convplan.bench.timing import LONG_REST_SECONDS, race
-from convplan.codegen.cpu.target import host_target
+from convplan.codegen.targets.cpu import host_target
 from convplan.layouts.errors import ConvPlanError
 from convplan.planning import saved
 from convplan.planning.layer_planner import checked_threads
@@ -73,8 +73,8 @@ def _opened(source: str, options: Namespace) -> tuple[Any, dict[str, Any]]:
 
 
 def _measured(source: str, options: Namespace) -> dict[str, Any]:
-    from convplan.onnx import fallback
-    from convplan.onnx.dataflow import DEQUANTISING
+    from convplan.onnx.reading.dataflow import DEQUANTISING
+    from convplan.onnx.session import fallback
 
     session, feeds = _opened(source, options)
     ours, runs = session.run(None, feeds), [lambda: session.run(None, feeds)]

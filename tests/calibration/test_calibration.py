@@ -16,8 +16,8 @@ from convplan.calibration import calibrate, fitting, measuring
 from convplan.calibration.sample import cases
 from convplan.calibration.slopes import Sloped
 from convplan.cli import main
-from convplan.codegen.cpu import system
-from convplan.codegen.cpu.target import host_target, host_targets, typical_cpu
+from convplan.codegen.targets import system
+from convplan.codegen.targets.cpu import host_target, host_targets, typical_cpu
 from convplan.planning import calibrated
 from convplan.planning.explore import decided_for
 from convplan.solvers.cost.factors import FITTED, Factors

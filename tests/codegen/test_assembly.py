@@ -14,8 +14,8 @@ from hypothesis import given
 from convplan import ConvDescriptor
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.emit import emit_program
-from convplan.codegen.cpu.runtime import runtime_ir
-from convplan.codegen.cpu.target import described_cpu, typical_cpu
+from convplan.codegen.runtime.workers import runtime_ir
+from convplan.codegen.targets.cpu import described_cpu, typical_cpu
 
 PASSES = ("fwd", "bwd", "upd")
 LAYERS = ("mb4ic128ih28oc128kh3ph1", "mb1ic64iw9000oc64kw3")

@@ -13,8 +13,8 @@ from harness import check_exact
 
 import convplan
 from convplan import ConvDescriptor, DescriptorError
-from convplan.codegen import cache
-from convplan.codegen.cpu.target import host_target
+from convplan.codegen.compiling import cache
+from convplan.codegen.targets.cpu import host_target
 
 DESC = ConvDescriptor.parse("mb3ic19ih9oc21kh3ph1")
 
@@ -65,7 +65,7 @@ def test_everything_that_shapes_the_code_is_in_the_key():
 def test_other_processes_share_entries_until_the_source_changes(tmp_path):
     shutil.copytree(Path(convplan.__file__).parent, tmp_path / "convplan")
     code = """
-import os, convplan.codegen.cpu.target as t, convplan.codegen.cache as c
+import os, convplan.codegen.targets.cpu as t, convplan.codegen.compiling.cache as c
 print(c.cached([t.host_target()], lambda: str(os.getpid()).encode()))"""
     answers = [python(code, cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": seed}).communicate()[0] for seed in "12"]
     with (tmp_path / "convplan/codegen/cpu/emit.py").open("a") as file:
@@ -88,7 +88,7 @@ print(c.cached([t.host_target()], lambda: str(os.getpid()).encode()))"""
 def test_a_pass_is_keyed_by_the_source_that_decides_its_code(tmp_path, edited, matters):
     shutil.copytree(Path(convplan.__file__).parent, tmp_path / "convplan")
     code = """
-import convplan, convplan.codegen.cache as c
+import convplan, convplan.codegen.compiling.cache as c
 decided = convplan.planning.explore.decided_for(convplan.ConvDescriptor.parse("ic4ih4oc4kh1"), plan=None)
 print(c.digest(decided.planner.passes["fwd"].key))"""
     before = python(code, cwd=tmp_path).communicate()[0]
@@ -118,7 +118,7 @@ def test_a_bad_entry_is_made_again(damage, cache_folder):
 
 def test_the_next_write_clears_what_a_killed_one_left(cache_folder):
     code = """
-import os, convplan.codegen.cache as c
+import os, convplan.codegen.compiling.cache as c
 os.replace = lambda *_: os._exit(9)
 c.cached(["key"], lambda: b"lost")"""
     assert python(code).wait() == 9
@@ -160,7 +160,7 @@ def test_the_least_recently_used_make_room(monkeypatch, cache_folder):
 def test_racing_processes_see_only_whole_entries(monkeypatch):
     monkeypatch.setenv("CONVPLAN_CACHE_MB", "1")
     code = """
-from convplan.codegen.cache import cached
+from convplan.codegen.compiling.cache import cached
 print(all(cached([i % 97], lambda: bytes([i % 97]) * 30000) == bytes([i % 97]) * 30000 for i in range(1500)))"""
     assert [each.communicate()[0] for each in [python(code) for _ in range(3)]] == ["True\n"] * 3
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from lanewise import NEON, SSE2, TARGETS, assert_identical, lanewise, lanewise_ir, random_bits, with_neighbours
 
-from convplan.codegen.casts import cast, rint, storage_kind
 from convplan.codegen.cpu.jit import assembly
+from convplan.codegen.maths.casts import cast, rint, storage_kind
 from convplan.layouts.elements import ELEMENTS, FLOAT8_E4M3FN, FLOAT32
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about NaN and overflow

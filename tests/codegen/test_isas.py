@@ -17,9 +17,10 @@ from reference import WRITES, contract, expected
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.cpu import jit, known_answers, system
-from convplan.codegen.cpu.target import ISAS, described_cpu, host_target, host_targets, typical_cpu
-from convplan.codegen.sizes import Sizes, ranges_in
+from convplan.codegen.cpu import jit, known_answers
+from convplan.codegen.ir.sizes import Sizes, ranges_in
+from convplan.codegen.targets import system
+from convplan.codegen.targets.cpu import ISAS, described_cpu, host_target, host_targets, typical_cpu
 from convplan.problem.kinds import operation_of
 
 PASSES = ("fwd", "bwd", "upd")
@@ -45,7 +46,7 @@ def x86_models():
 
 def as_host(patch, target):
     """Let `create_layer` offer this target too."""
-    patch.setattr("convplan.codegen.cpu.target.host_targets", lambda: host_targets() | {target.isa: target})
+    patch.setattr("convplan.codegen.targets.cpu.host_targets", lambda: host_targets() | {target.isa: target})
 
 
 def check_on_x86(target, desc, pass_name, seed, solver=""):
@@ -297,7 +298,7 @@ def detected(patch, triple, flags, permitted=True):
 def test_detection_follows_the_flags(triple, flags, isas, monkeypatch):
     targets = detected(monkeypatch, triple, flags)
     assert list(targets) == isas
-    monkeypatch.setattr("convplan.codegen.cpu.target.host_targets", lambda: targets)
+    monkeypatch.setattr("convplan.codegen.targets.cpu.host_targets", lambda: targets)
     for isa in ISAS.keys() - isas:
         with pytest.raises(convplan.UnsupportedError, match=f"{isa}.*use one of {', '.join(isas)}"):
             convplan.create_layer(ConvDescriptor((1, 1, 1), (1, 1, 1)), isa=isa)

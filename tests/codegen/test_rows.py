@@ -2,7 +2,7 @@
 
 from convplan import Size
 from convplan.codegen.cpu.rows import balanced_heights, tile_heights
-from convplan.codegen.index import index, minimum, variable
+from convplan.codegen.ir.index import index, minimum, variable
 
 
 def test_a_known_count_gets_just_the_heights_that_its_loop_takes():

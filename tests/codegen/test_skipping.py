@@ -5,10 +5,10 @@ import pytest
 from numpy.testing import assert_array_equal
 from programs import at, run, single_stage
 
-from convplan.codegen.atoms import atoms_for
-from convplan.codegen.cpu.target import host_targets
-from convplan.codegen.index import index
-from convplan.codegen.program import WORD, Access, Buffer, Contract, Dots, Either, Map, Mark, Store, Tile, whole
+from convplan.codegen.ir.index import index
+from convplan.codegen.ir.program import WORD, Access, Buffer, Contract, Dots, Either, Map, Mark, Store, Tile, whole
+from convplan.codegen.targets.atoms import atoms_for
+from convplan.codegen.targets.cpu import host_targets
 from convplan.layouts.elements import FLOAT32
 
 pytestmark = pytest.mark.parametrize("target", host_targets().values(), ids=host_targets())

@@ -8,11 +8,9 @@ import pytest
 from numpy.testing import assert_array_equal
 from programs import Runner, at, run, single_stage
 
-from convplan.codegen.atoms import atoms_for
 from convplan.codegen.cpu.emit import emit_program
-from convplan.codegen.cpu.target import host_targets
-from convplan.codegen.index import ceil_div, index, variable
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import ceil_div, index, variable
+from convplan.codegen.ir.program import (
     FIRST_IMAGE,
     IMAGES,
     WORD,
@@ -36,8 +34,10 @@ from convplan.codegen.program import (
     share,
     whole,
 )
-from convplan.codegen.recorder import Recorder
-from convplan.codegen.views import packed
+from convplan.codegen.ir.recorder import Recorder
+from convplan.codegen.ir.views import packed
+from convplan.codegen.targets.atoms import atoms_for
+from convplan.codegen.targets.cpu import host_targets
 from convplan.layouts.elements import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
 
 UNTOUCHED = 99

@@ -16,10 +16,10 @@ from harness import check_exact
 from test_assembly import best_ir, undefined_symbols
 
 from convplan import ConvDescriptor
-from convplan.codegen import cache
+from convplan.codegen.compiling import cache
 from convplan.codegen.cpu import jit
-from convplan.codegen.cpu.runtime import runtime_ir
-from convplan.codegen.cpu.target import described_cpu, host_target
+from convplan.codegen.runtime.workers import runtime_ir
+from convplan.codegen.targets.cpu import described_cpu, host_target
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
 
@@ -105,8 +105,8 @@ for name in ("O_NONBLOCK", "geteuid", "getuid", "fork", "register_at_fork", "sch
     delattr(os, name)
 del signal.pthread_sigmask
 import convplan
-from convplan.codegen import cache
-convplan.codegen.cpu.pool._POOL.is_native = False
+from convplan.codegen.compiling import cache
+convplan.codegen.runtime.pool._POOL.is_native = False
 
 assert (convplan.conv(np.ones((4, 32, 30, 30), "f"), np.ones((32, 32, 1, 1), "f"), threads=2) == 32).all()
 assert cache.cached(["key"], lambda: b"a\\r\\n\\x1a") == b"a\\r\\n\\x1a"

@@ -10,14 +10,14 @@ import time
 
 import pytest
 
-from convplan.codegen import cache, workshop
-from convplan.codegen.workshop import Workshop
+from convplan.codegen.compiling import cache, workshop
+from convplan.codegen.compiling.workshop import Workshop
 
 SCRIPT = """
 import multiprocessing, sys
 import numpy as np
 import convplan
-from convplan.codegen import workshop
+from convplan.codegen.compiling import workshop
 
 print("the script runs", flush=True)
 workshop.JOBS_PER_HELPER = 1

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import convplan
 from convplan import ElementwiseDescriptor, NormDescriptor, PoolDescriptor, ResizeDescriptor, SoftmaxDescriptor
-from convplan.codegen.cpu.target import host_target, host_targets
+from convplan.codegen.targets.cpu import host_target, host_targets
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import convplan
 from convplan import ElementwiseDescriptor, NormDescriptor, PoolDescriptor, ResizeDescriptor, SoftmaxDescriptor
-from convplan.codegen.postops import POST_OPS
+from convplan.codegen.maths.postops import POST_OPS
 
 
 def compare(desc, function, tolerance=2e-5, **data):

@@ -11,7 +11,7 @@ from reference import expected
 
 import convplan
 from convplan import BindError, ConvDescriptor, DescriptorError, UnsupportedError
-from convplan.codegen.cpu.target import host_targets
+from convplan.codegen.targets.cpu import host_targets
 
 PLAIN = dict.fromkeys(("input_layout", "output_layout", "filter_layout"), "channels_first")
 DESC = ConvDescriptor((2, 20, 8, 8), (20, 20, 3, 3), padding=1, **PLAIN)

@@ -14,10 +14,10 @@ from reference import expected
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.cpu import pool
-from convplan.codegen.cpu.cores import MAX_THREADS, cgroup_quota
-from convplan.codegen.cpu.runtime import runtime_ir
-from convplan.codegen.cpu.target import host_target
+from convplan.codegen.runtime import pool
+from convplan.codegen.runtime.cores import MAX_THREADS, cgroup_quota
+from convplan.codegen.runtime.workers import runtime_ir
+from convplan.codegen.targets.cpu import host_target
 
 DESC = ConvDescriptor((4, 48, 20, 20), (48, 48, 3, 3), padding=1, bias=True)
 

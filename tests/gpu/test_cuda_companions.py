@@ -15,7 +15,7 @@ from convplan import ConvDescriptor, ElementwiseDescriptor, NormDescriptor, Pool
 from convplan.codegen.cuda.emit import emit_program
 from convplan.codegen.cuda.gpu import open_gpu
 from convplan.codegen.cuda.nvrtc import compile_source
-from convplan.codegen.cuda.target import typical_gpu
+from convplan.codegen.targets.gpu import typical_gpu
 from convplan.problem.kinds import operation_of
 
 BYTES = {"dtype": "uint8", "tensor_scales": ("input", "output"), "zero_points": ("input", "output")}

@@ -10,7 +10,7 @@ from convplan import ConvDescriptor
 from convplan.bench.suites import SUITES
 from convplan.codegen.cuda.emit import emit_program
 from convplan.codegen.cuda.nvrtc import compile_source, cubin
-from convplan.codegen.cuda.target import typical_gpu
+from convplan.codegen.targets.gpu import typical_gpu
 from convplan.layouts.elements import BFLOAT16, FLOAT32
 from convplan.layouts.layout import Layout, arrange
 from convplan.memory.cpu_copy import Side

@@ -11,7 +11,7 @@ from reference import WRITES, expected
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.postops import POST_OPS
+from convplan.codegen.maths.postops import POST_OPS
 
 PASSES = ("fwd", "bwd", "upd")
 SEEDS = st.integers(0, 999)

@@ -16,7 +16,7 @@ import convplan
 from convplan import ConvDescriptor, Size
 from convplan.codegen.cuda.emit import emit_program
 from convplan.codegen.cuda.nvrtc import compile_source
-from convplan.codegen.cuda.target import typical_gpu
+from convplan.codegen.targets.gpu import typical_gpu
 
 SEEDS = st.integers(0, 999)
 

@@ -187,7 +187,7 @@ def test_an_unbound_output_that_is_also_read_is_named_once():
 
 
 def test_a_graph_has_a_limit(monkeypatch):
-    monkeypatch.setattr(convplan.network.graph, "MAX_NODES", 3)
+    monkeypatch.setattr(convplan.network.building.graph, "MAX_NODES", 3)
     graph = Graph()
     x = graph.input("x", SHAPE)
     with pytest.raises(DescriptorError, match="at most 3 nodes"):

@@ -20,9 +20,9 @@ from convplan import (
     UnsupportedError,
     create_network,
 )
-from convplan.codegen.cpu.target import host_target
-from convplan.network.nodes import Concat
-from convplan.network.schedule import schedule
+from convplan.codegen.targets.cpu import host_target
+from convplan.network.building.nodes import Concat
+from convplan.network.scheduling.schedule import schedule
 
 pytestmark = pytest.mark.usefixtures("poisoned_arena")
 

@@ -16,7 +16,7 @@ from oneshot_calls import GEOMETRY, call, empty_caches  # noqa: F401
 from reference import WRITES, expected
 
 import convplan
-from convplan.codegen.background import BACKGROUND
+from convplan.codegen.compiling.background import BACKGROUND
 from convplan.codegen.cpu import jit
 from convplan.oneshot import cache, checked_call, conv, conv_grad_filter, conv_grad_input, conv_transpose
 

@@ -9,7 +9,7 @@ from effort import either
 from onnx_models import Model, agree, normal, on_onnx_runtime
 
 from convplan.onnx import Session, convolutions
-from convplan.onnx.evaluation import FOLDED
+from convplan.onnx.reading.evaluation import FOLDED
 
 
 def test_every_folded_operator_is_drawn():

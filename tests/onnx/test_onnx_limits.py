@@ -7,9 +7,9 @@ from onnx import helper
 
 import convplan.onnx
 from convplan import DescriptorError
-from convplan.onnx import limits
-from convplan.onnx.control_flow import nodes_within
-from convplan.onnx.loading import read_model
+from convplan.onnx.reading import limits
+from convplan.onnx.reading.control_flow import nodes_within
+from convplan.onnx.reading.loading import read_model
 
 OPSETS = [helper.make_opsetid("", 18), helper.make_opsetid("local", 1)]
 X = np.linspace(-1, 1, 6, dtype=np.float32).reshape(1, 2, 3)

@@ -11,8 +11,8 @@ from onnx_models import on_onnx_runtime
 
 from convplan import ConvPlanError, UnsupportedError
 from convplan.onnx import Session
-from convplan.onnx.evaluation import FOLDED, evaluated
-from convplan.onnx.site import TRANSLATIONS
+from convplan.onnx.reading.evaluation import FOLDED, evaluated
+from convplan.onnx.translating.site import TRANSLATIONS
 
 # The package counts what ceil_mode adds as padding. ONNX Runtime and PyTorch do not, and neither do we.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

@@ -6,7 +6,8 @@ import pytest
 from onnx_models import Model, agree, normal
 
 from convplan import UnsupportedError
-from convplan.onnx import Session, versions
+from convplan.onnx import Session
+from convplan.onnx.reading import versions
 
 SHAPE = (2, 4, 4, 4)
 X = normal(*SHAPE)

@@ -15,7 +15,7 @@ from onnx_models import Model, agree, normal, on_onnx_runtime, steps, summary
 
 from convplan import BindError, DescriptorError, UnsupportedError, cli
 from convplan.onnx import Session
-from convplan.onnx.fallback import Fallback
+from convplan.onnx.session.fallback import Fallback
 
 OPEN = ["batch", 16, "height", "width"]
 SIZES = [(1, 16, 20, 20), (1, 16, 9, 33), (1, 16, 64, 7)]
@@ -410,7 +410,7 @@ def test_a_wrong_shape_in_the_first_call_is_the_callers():
 
 
 def test_what_onnx_runtime_lacks_is_never_handed_to_it(monkeypatch):
-    monkeypatch.setattr("convplan.onnx.regions._MOST_NETWORKS", 2)
+    monkeypatch.setattr("convplan.onnx.session.regions._MOST_NETWORKS", 2)
     session = Session(
         onnx.parser.parse_model(
             '<ir_version: 10, opset_import: ["" : 20]> g (double[1, 1, n] x) => (double[1, 1, n] y)'

@@ -11,7 +11,7 @@ from harness import pass_planner, relative_error, solvers_on
 
 import convplan
 from convplan import ConvDescriptor, DescriptorError
-from convplan.codegen.cpu.target import host_target
+from convplan.codegen.targets.cpu import host_target
 from convplan.planning.explore import TARGET_NAMES
 from convplan.tuning.search import Search
 

@@ -8,8 +8,8 @@ from harness import check_exact
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.cpu import system
-from convplan.codegen.cpu.target import host_target
+from convplan.codegen.targets import system
+from convplan.codegen.targets.cpu import host_target
 
 LARGE = ConvDescriptor.parse("mb16ic512ih56oc256kh1")
 

@@ -17,8 +17,8 @@ from reference import WRITES, expected
 
 import convplan
 from convplan import ConvDescriptor, Size
-from convplan.codegen.cpu.target import host_target
-from convplan.codegen.sizes import Sizes, ranges_in
+from convplan.codegen.ir.sizes import Sizes, ranges_in
+from convplan.codegen.targets.cpu import host_target
 
 PASSES = ("fwd", "bwd", "upd")
 SEEDS = st.integers(0, 999)

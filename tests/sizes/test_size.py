@@ -17,7 +17,7 @@ from convplan import (
     Size,
     UnsupportedError,
 )
-from convplan.codegen.sizes import Sizes, bounds, larger, sizes_around, smaller
+from convplan.codegen.ir.sizes import Sizes, bounds, larger, sizes_around, smaller
 
 HEIGHT, WIDTH = Size("height", 1, 13, typical=7), Size("width", 4, 24, multiple_of=4)
 STEPS = {

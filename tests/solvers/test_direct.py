@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.cpu.target import host_targets
+from convplan.codegen.targets.cpu import host_targets
 
 PASSES = ("fwd", "bwd", "upd")
 SEEDS = st.integers(0, 999)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.cpu.target import host_targets
+from convplan.codegen.targets.cpu import host_targets
 from convplan.problem.conv_roles import allowed_passes
 
 SOLVERS = {"fwd": "pixel_gather", "bwd": "pixel_gather", "upd": "pixel_correlate"}

@@ -6,7 +6,7 @@ import pytest
 from lanewise import NEON, SSE2, TARGETS, assert_identical, lanewise, lanewise_ir, random_bits, with_neighbours
 
 from convplan.codegen.cpu.jit import assembly
-from convplan.codegen.postops import POST_OPS
+from convplan.codegen.maths.postops import POST_OPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about NaN and overflow
 on_each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)

@@ -11,7 +11,7 @@ from reference import contract
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.cpu.target import host_target
+from convplan.codegen.targets.cpu import host_target
 from convplan.problem.prologue import ConvWithPrologue, Prologue
 
 ACTIVATIONS = {

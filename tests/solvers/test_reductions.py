@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.cpu.target import host_target
+from convplan.codegen.targets.cpu import host_target
 
 PASSES = ("fwd", "bwd", "upd")
 PLAIN = dict.fromkeys(("input_layout", "filter_layout", "output_layout"), "channels_first")

@@ -14,7 +14,7 @@ from reference import WRITES, contract, expected
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.cpu.target import host_target
+from convplan.codegen.targets.cpu import host_target
 from convplan.problem.prologue import ConvWithPrologue, Prologue
 
 SHAPES = geometries(taps=(3, 3, 3, 2, 1, 4, 5, 7, 11), strides=(1, 1, 1, 2, 3), ranks=(1, 2, 2, 2, 3), groups=(1, 1, 2))

@@ -25,7 +25,7 @@ from reference import WRITES
 
 import convplan
 from convplan import ConvDescriptor, DescriptorError
-from convplan.codegen.cpu.target import described_cpu, host_target, host_targets
+from convplan.codegen.targets.cpu import described_cpu, host_target, host_targets
 from convplan.planning import saved
 from convplan.problem.conv_roles import allowed_passes
 from convplan.solvers.sparse.skipping import SkipKnobs

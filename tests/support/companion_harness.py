@@ -7,8 +7,8 @@ from companion_reference import expected
 from hypothesis import strategies as st
 
 import convplan
-from convplan.codegen.cpu.target import host_target
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.targets.cpu import host_target
 from convplan.layouts.layout import ACTIVATION, axis_letters
 from convplan.problem.kinds import operation_of
 from convplan.problem.passes import PARTS

@@ -7,7 +7,7 @@ import numpy as np
 from reference import WRITES, expected
 
 import convplan
-from convplan.codegen.cpu.target import host_target
+from convplan.codegen.targets.cpu import host_target
 from convplan.planning.planner import PassPlanner
 from convplan.problem.companions.base import CompanionPass
 from convplan.problem.conv_roles import roles

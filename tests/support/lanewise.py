@@ -4,10 +4,10 @@ import ctypes
 
 import numpy as np
 
-from convplan.codegen.casts import storage_kind
 from convplan.codegen.cpu.builder import Module
 from convplan.codegen.cpu.jit import Library
-from convplan.codegen.cpu.target import CpuTarget, host_target
+from convplan.codegen.maths.casts import storage_kind
+from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.layouts.elements import element
 
 # The host at its best, and without fused multiply-add, rounding or half-precision instructions on x86.

@@ -5,9 +5,9 @@ import ctypes
 import numpy as np
 import pytest
 
-from convplan.codegen.index import round_up
-from convplan.network import arena
-from convplan.network.network_pass import NetworkPass
+from convplan.codegen.ir.index import round_up
+from convplan.network.running.network_pass import NetworkPass
+from convplan.network.scheduling import arena
 
 
 class PoisonedLaunch:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from convplan.codegen.cpu.kernel import Call, Kernel
-from convplan.codegen.cpu.pool import Job
-from convplan.codegen.index import ravel
-from convplan.codegen.program import Access, Buffer, Program, Stage
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.index import ravel
+from convplan.codegen.ir.program import Access, Buffer, Program, Stage
+from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.runtime.pool import Job
 from convplan.layouts.elements import element
 from convplan.memory.arrays import address, allocate
 

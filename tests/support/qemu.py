@@ -11,9 +11,9 @@ import convplan
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.builder import Module
 from convplan.codegen.cpu.emit import emit_program
-from convplan.codegen.index import round_up
-from convplan.codegen.program import IMAGES
-from convplan.codegen.sizes import Sizes
+from convplan.codegen.ir.index import round_up
+from convplan.codegen.ir.program import IMAGES
+from convplan.codegen.ir.sizes import Sizes
 
 _BASE, _PAGE = 1 << 32, 1 << 16  # where the memory goes, and the largest page that an Arm host may have
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 import convplan
-from convplan.codegen.sizes import Sizes, ranges_in
+from convplan.codegen.ir.sizes import Sizes, ranges_in
 
 
 def with_shape(desc, shape):

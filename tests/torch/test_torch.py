@@ -18,7 +18,7 @@ from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan
 import convplan.torch as ours
-from convplan.codegen.cpu import pool
+from convplan.codegen.runtime import pool
 from convplan.execution.compiled_pass import CompiledPass
 
 

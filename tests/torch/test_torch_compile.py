@@ -14,7 +14,8 @@ from torch.testing import assert_close
 from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan.torch
-from convplan.torch import backend, explain, regions, trained_regions
+from convplan.torch import explain
+from convplan.torch.compile import backend, regions, trained_regions
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan
 import convplan.torch as ours
-from convplan.torch import shortcuts
+from convplan.torch.eager import shortcuts
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of torch.ao.quantization
 

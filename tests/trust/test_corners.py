@@ -14,7 +14,7 @@ from reference import WRITES, expected
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.cpu.target import host_target, host_targets
+from convplan.codegen.targets.cpu import host_target, host_targets
 from convplan.problem.conv_roles import allowed_passes
 
 PLAIN = {"input_layout": "channels_first", "output_layout": "channels_first"}

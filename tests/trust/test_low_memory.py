@@ -155,7 +155,7 @@ def test_code_and_its_constants_are_never_mapped_apart():
         START,
         '''
         from convplan.codegen.cpu import jit
-        from convplan.codegen.cpu.target import host_target
+        from convplan.codegen.targets.cpu import host_target
         target = host_target()
         code = jit.object_code("""
             @table = private constant [2 x i64] [i64 7, i64 11]

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 import convplan
 from convplan import BindError, ConvDescriptor
-from convplan.codegen import cache
+from convplan.codegen.compiling import cache
 
 DESC = ConvDescriptor((2, 20, 9, 9), (18, 20, 3, 3), padding=1, bias=True, accumulate=("upd",), stats=("max",))
 DATA = {name: small_integers(DESC, name) for name in ("fwd", "bwd", "upd")}

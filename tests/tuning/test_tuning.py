@@ -12,7 +12,7 @@ from harness import pass_planner, relative_error
 
 import convplan
 from convplan import ConvDescriptor, DescriptorError, TuningWarning
-from convplan.codegen.cpu.target import host_target
+from convplan.codegen.targets.cpu import host_target
 from convplan.planning import saved
 from convplan.problem.conv_roles import roles
 from convplan.tuning import pass_tuner, timing, trials, tuner

@@ -7,7 +7,7 @@ import pytest
 
 import convplan
 from convplan.cli import main
-from convplan.codegen.routine import OPERATIONS
+from convplan.codegen.ir.routine import OPERATIONS
 from convplan.workbench import read_layers
 
 LAYER = "mb2ic16ih8oc16kh3ph1"

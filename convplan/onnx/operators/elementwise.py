@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from convplan.network.graph import Value
-from convplan.onnx.operands import Given, limits_of, require
-from convplan.onnx.site import FLOATS, TRANSLATIONS, Site, translates
+from convplan.network.building.graph import Value
+from convplan.onnx.translating.operands import Given, limits_of, require
+from convplan.onnx.translating.site import FLOATS, TRANSLATIONS, Site, translates
 
 _POST_OPS = "Abs Cos Erf Exp HardSwish Log Neg Relu Round Sigmoid Sin Softplus Sqrt Tanh"
 _POWERS = {1: (), 2: ("square",), 4: ("square", "square"), 0.5: ("sqrt",), -0.5: ("rsqrt",)}

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.index import ceil_div
-from convplan.codegen.sizes import is_sure, larger, may_be, smaller, varies
+from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.sizes import is_sure, larger, may_be, smaller, varies
 from convplan.memory.arrays import Array
-from convplan.network.graph import Value
-from convplan.onnx.operands import Quantised, checked_axis, require, require_fixed, sliced_places
-from convplan.onnx.site import Site, broadcast_shape, translates
+from convplan.network.building.graph import Value
+from convplan.onnx.translating.operands import Quantised, checked_axis, require, require_fixed, sliced_places
+from convplan.onnx.translating.site import Site, broadcast_shape, translates
 from convplan.problem.companions.pool import PoolDescriptor
 from convplan.problem.companions.resize import TabledResize
 from convplan.problem.descriptor import BYTES

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from convplan.network.graph import Value
-from convplan.onnx.operands import checked_axis, require, require_fixed, require_wide
+from convplan.network.building.graph import Value
 from convplan.onnx.operators.pools import reduced
-from convplan.onnx.site import Site, translates
+from convplan.onnx.translating.operands import checked_axis, require, require_fixed, require_wide
+from convplan.onnx.translating.site import Site, translates
 from convplan.problem.companions.norm import NormDescriptor
 from convplan.problem.companions.softmax import SoftmaxDescriptor
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.sizes import varies
-from convplan.network.graph import Value
-from convplan.onnx.node import geometry_of
-from convplan.onnx.operands import Quantised, checked_axis, require, require_fixed, require_wide
-from convplan.onnx.site import TRANSLATIONS, Site, translates
+from convplan.codegen.ir.sizes import varies
+from convplan.network.building.graph import Value
+from convplan.onnx.layers.node import geometry_of
+from convplan.onnx.translating.operands import Quantised, checked_axis, require, require_fixed, require_wide
+from convplan.onnx.translating.site import TRANSLATIONS, Site, translates
 from convplan.problem.companions.pool import PoolDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 

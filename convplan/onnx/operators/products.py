@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from convplan.network.graph import Value
-from convplan.onnx.node import geometry_of
-from convplan.onnx.operands import Quantised, require, require_fixed
-from convplan.onnx.site import Site, broadcast_shape, translates
+from convplan.network.building.graph import Value
+from convplan.onnx.layers.node import geometry_of
+from convplan.onnx.translating.operands import Quantised, require, require_fixed
+from convplan.onnx.translating.site import Site, broadcast_shape, translates
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.locality import algorithm_for_model
 

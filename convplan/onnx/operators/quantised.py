@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 
 from convplan.memory.arrays import Array
-from convplan.network.graph import Value
-from convplan.onnx.dataflow import DEQUANTISING, QUANTISING
-from convplan.onnx.operands import Quantised, quantisation_along, require
+from convplan.network.building.graph import Value
 from convplan.onnx.operators import elementwise, moves, norms, pools, products
-from convplan.onnx.site import TRANSLATIONS, Site, quantisation, translates
+from convplan.onnx.reading.dataflow import DEQUANTISING, QUANTISING
+from convplan.onnx.translating.operands import Quantised, quantisation_along, require
+from convplan.onnx.translating.site import TRANSLATIONS, Site, quantisation, translates
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import BYTES
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.codegen.sizes import is_sure, larger, varies, whole_ratio
+from convplan.codegen.ir.sizes import is_sure, larger, varies, whole_ratio
 from convplan.memory.arrays import Array
-from convplan.network.graph import Value
-from convplan.onnx.operands import checked_axis, require, require_fixed
+from convplan.network.building.graph import Value
 from convplan.onnx.operators.moves import filled_around, picked
-from convplan.onnx.site import Site, translates
+from convplan.onnx.translating.operands import checked_axis, require, require_fixed
+from convplan.onnx.translating.site import Site, translates
 from convplan.problem.companions.resize import ExactResize, Line, ResizeDescriptor, TabledResize, copies_along
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from convplan.codegen.program import Buffer
+from convplan.codegen.ir.program import Buffer
+from convplan.codegen.ir.views import View
 from convplan.codegen.targets import Target
-from convplan.codegen.views import View
 from convplan.layouts.checks import one_of, some_of
 from convplan.layouts.elements import ELEMENTS, FLOAT32, FLOAT64, INT32, Element, element
 from convplan.layouts.errors import DescriptorError

@@ -10,6 +10,7 @@ from convplan.codegen.targets import Target
 from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import ACTIVATION, Layout
+from convplan.layouts.stored import stored
 from convplan.problem.companions.base import Companion, QuantisableDescriptor
 from convplan.problem.descriptor import (
     BYTES,
@@ -23,6 +24,7 @@ from convplan.problem.descriptor import (
 from convplan.problem.roles import Role, activation_layout
 
 
+@stored("ElementwiseDescriptor")
 @dataclass(frozen=True, init=False, repr=False)
 class ElementwiseDescriptor(QuantisableDescriptor):
     """Applies `post_ops` in order to each element."""

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.codegen.sizes import at_some_sizes, may_be
+from convplan.codegen.ir.sizes import at_some_sizes, may_be
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import is_number, one_of, whole_number
 from convplan.layouts.elements import FLOAT64
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.layout import Layout
+from convplan.layouts.stored import stored
 from convplan.problem.companions.base import Companion, CompanionDescriptor
 from convplan.problem.descriptor import PostOps, checked_post_ops, checked_shape, uses_residual
 from convplan.problem.passes import PASSES
@@ -22,6 +23,7 @@ CHANNEL_KINDS = ("batch", "group", "instance")  # whose statistics are taken ove
 POINT_KINDS = ("layer", "rms")  # and over the channels of each point
 
 
+@stored("NormDescriptor")
 @dataclass(frozen=True, init=False, repr=False)
 class NormDescriptor(CompanionDescriptor):
     """One of five norms, in logical shapes and PyTorch's conventions."""

@@ -7,13 +7,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convplan.codegen.index import ceil_div
-from convplan.codegen.sizes import at_some_sizes, is_sure, larger, may_be, smaller, varies
+from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.sizes import at_some_sizes, is_sure, larger, may_be, smaller, varies
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import MAX_EXTENT, flag, one_of, per_axis
 from convplan.layouts.elements import INT32, UINT8
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Layout
+from convplan.layouts.stored import stored
 from convplan.problem.companions.base import Companion, QuantisableDescriptor
 from convplan.problem.descriptor import MAX_TAPS, checked_padding, checked_shape, sizes_per_axis
 from convplan.problem.roles import Role
@@ -52,6 +53,7 @@ class Window(NamedTuple):
         return smaller(last + 1, larger(starting_inside, last))
 
 
+@stored("PoolDescriptor")
 @dataclass(frozen=True, init=False, repr=False)
 class PoolDescriptor(QuantisableDescriptor):
     """Max, average or sum pooling, in logical shapes and PyTorch's conventions."""

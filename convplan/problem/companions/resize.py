@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.codegen.sizes import at_some_sizes, is_sure, may_be, ranges_in, whole_ratio
+from convplan.codegen.ir.sizes import at_some_sizes, is_sure, may_be, ranges_in, whole_ratio
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.elements import FLOAT64
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Layout
+from convplan.layouts.stored import stored
 from convplan.problem.companions.base import Companion, QuantisableDescriptor
 from convplan.problem.descriptor import checked_shape, sizes_per_axis
 from convplan.problem.roles import PLAIN, Role
@@ -22,6 +23,7 @@ LONGEST_IN_FLOAT32 = 2**20  # beyond it, float32 would misplace an output by a g
 _WHOLE_IN_FLOAT64 = 2**53
 
 
+@stored("ResizeDescriptor")
 @dataclass(frozen=True, init=False, repr=False)
 class ResizeDescriptor(QuantisableDescriptor):
     """PyTorch's `interpolate`, given the size of its result."""

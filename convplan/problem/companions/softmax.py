@@ -9,11 +9,13 @@ from typing import Any
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import flag
 from convplan.layouts.layout import Layout
+from convplan.layouts.stored import stored
 from convplan.problem.companions.base import Companion, CompanionDescriptor
 from convplan.problem.descriptor import checked_shape
 from convplan.problem.roles import Role
 
 
+@stored("SoftmaxDescriptor")
 @dataclass(frozen=True, init=False, repr=False)
 class SoftmaxDescriptor(CompanionDescriptor):
     """Softmax over the channels or, with `log`, its logarithm."""

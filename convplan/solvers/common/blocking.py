@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from convplan.codegen.index import ceil_div, minimum, round_up
-from convplan.codegen.program import MAX_ROWS, Range, whole
-from convplan.codegen.sizes import bounds, larger, smaller, typical, varies
+from convplan.codegen.ir.index import ceil_div, minimum, round_up
+from convplan.codegen.ir.program import MAX_ROWS, Range, whole
+from convplan.codegen.ir.sizes import bounds, larger, smaller, typical, varies
 
 _MOST_ROUND_BYTES = 256 << 20
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convplan.codegen.atoms import Atom
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import Index, Int, ceil_div, index, minimum, variable
-from convplan.codegen.program import Access, Guard, Map, Range, Step, Store, Tile, doubtful, whole
-from convplan.codegen.sizes import typical
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import Index, Int, ceil_div, index, minimum, variable
+from convplan.codegen.ir.program import Access, Guard, Map, Range, Step, Store, Tile, doubtful, whole
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.views import View
+from convplan.codegen.targets.atoms import Atom
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from convplan.codegen.index import ceil_div, index, ravel, variable
-from convplan.codegen.program import CACHE_LINE, Access, Fetch, Range
-from convplan.codegen.views import in_order_of, stride_along
+from convplan.codegen.ir.index import ceil_div, index, ravel, variable
+from convplan.codegen.ir.program import CACHE_LINE, Access, Fetch, Range
+from convplan.codegen.ir.views import in_order_of, stride_along
 
 
 def lines_of(access: Access, spans: Sequence[Range]) -> Fetch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convplan.codegen.program import Home, Range, Stage, Statement, each_item
+from convplan.codegen.ir.program import Home, Range, Stage, Statement, each_item
 
 
 class FilterHome(NamedTuple):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, ceil_div, clamp, index, minimum, variable
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import Index, ceil_div, clamp, index, minimum, variable
+from convplan.codegen.ir.program import (
     Access,
     Guard,
     Loop,
@@ -23,8 +23,8 @@ from convplan.codegen.program import (
     share,
     whole,
 )
-from convplan.codegen.sizes import ranges_in
-from convplan.codegen.views import in_order_of, packed
+from convplan.codegen.ir.sizes import ranges_in
+from convplan.codegen.ir.views import in_order_of, packed
 from convplan.solvers.common.channels import Channels, Place
 
 

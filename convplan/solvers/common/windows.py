@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, assign, clamp, index, maximum, minimum
-from convplan.codegen.program import IMAGES, Access, Guard, Map, Range, Step, Store, whole
-from convplan.codegen.views import in_order_of, packed, stride_along
+from convplan.codegen.ir.index import Index, assign, clamp, index, maximum, minimum
+from convplan.codegen.ir.program import IMAGES, Access, Guard, Map, Range, Step, Store, whole
+from convplan.codegen.ir.views import in_order_of, packed, stride_along
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.layouts.elements import Element
 from convplan.problem.contraction import Axis

@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from convplan.codegen.index import round_up
-from convplan.codegen.postops import POST_OPS
-from convplan.codegen.program import Buffer, Stage
-from convplan.codegen.recorder import Recorder, Traced
+from convplan.codegen.ir.index import round_up
+from convplan.codegen.ir.program import Buffer, Stage
+from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import FLOAT64
 from convplan.problem.companions.norm import CHANNEL_KINDS
 from convplan.solvers.companions.base import CompanionKnobs

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from convplan.codegen.index import index
-from convplan.codegen.program import Stage, When
-from convplan.codegen.recorder import Recorder, Traced
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import index
+from convplan.codegen.ir.program import Stage, When
+from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.views import View
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.solvers.companions import post_ops
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver

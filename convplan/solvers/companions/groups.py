@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from convplan.codegen.index import minimum, product
-from convplan.codegen.program import Range, whole
-from convplan.codegen.recorder import Recorder, Traced
+from convplan.codegen.ir.index import minimum, product
+from convplan.codegen.ir.program import Range, whole
+from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.layouts.elements import FLOAT64
 from convplan.solvers.companions.space import CHANNEL, IMAGE, Phase, Point, Region, Space
 

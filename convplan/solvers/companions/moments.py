@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from convplan.codegen.index import index
-from convplan.codegen.program import FIRST_IMAGE, IMAGES, Guard, whole
-from convplan.codegen.recorder import Recorder, Traced
+from convplan.codegen.ir.index import index
+from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, Guard, whole
+from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.layouts.elements import FLOAT64
 from convplan.problem.companions.norm import NormDescriptor
 from convplan.solvers.companions.groups import Groups

@@ -14,10 +14,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from convplan.codegen.index import Index
-from convplan.codegen.program import Access, Buffer, Stage, Store
-from convplan.codegen.recorder import Recorder, Traced
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import Index
+from convplan.codegen.ir.program import Access, Buffer, Stage, Store
+from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.views import View
 from convplan.layouts.elements import FLOAT64
 from convplan.problem.companions.norm import NormDescriptor
 from convplan.solvers.companions import post_ops

@@ -12,10 +12,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from convplan.codegen.index import index, ravel
-from convplan.codegen.program import Access, Buffer, Range, Store, whole
-from convplan.codegen.recorder import Cell, Recorder, Traced
-from convplan.codegen.sizes import bounds
+from convplan.codegen.ir.index import index, ravel
+from convplan.codegen.ir.program import Access, Buffer, Range, Store, whole
+from convplan.codegen.ir.recorder import Cell, Recorder, Traced
+from convplan.codegen.ir.sizes import bounds
 from convplan.layouts.elements import Element
 from convplan.solvers.companions.space import CHANNEL, Point, Region, Space, fixed
 from convplan.solvers.companions.sums import RUN

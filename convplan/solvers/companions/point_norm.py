@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-from convplan.codegen.program import Stage
-from convplan.codegen.recorder import Recorder, Traced
+from convplan.codegen.ir.program import Stage
+from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.problem.companions.norm import POINT_KINDS
 from convplan.solvers.companions.base import CompanionKnobs
 from convplan.solvers.companions.norm import Formulas, NormSolver, Statistics

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, Int, ceil_div, index, maximum, minimum, ravel
-from convplan.codegen.program import Guard, Range, Stage, whole
-from convplan.codegen.recorder import Recorder, Traced
-from convplan.codegen.sizes import bounds, smaller, varies
+from convplan.codegen.ir.index import Index, Int, ceil_div, index, maximum, minimum, ravel
+from convplan.codegen.ir.program import Guard, Range, Stage, whole
+from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.sizes import bounds, smaller, varies
 from convplan.layouts.elements import INT16, INT32
 from convplan.problem.companions.pool import PoolDescriptor, Window, windows
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from convplan.codegen.postops import POST_OPS
-from convplan.codegen.recorder import Traced
+from convplan.codegen.ir.recorder import Traced
+from convplan.codegen.maths.postops import POST_OPS
 from convplan.problem.descriptor import PostOps
 
 

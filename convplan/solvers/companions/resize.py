@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from convplan.codegen.program import Stage
-from convplan.codegen.recorder import Recorder, Traced
-from convplan.codegen.sizes import bounds
+from convplan.codegen.ir.program import Stage
+from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.sizes import bounds
 from convplan.problem.companions.resize import ExactResize, ResizeDescriptor, TabledResize
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
 from convplan.solvers.companions.resize_axis import ExactAxis, GivenAxis, ResizeAxis

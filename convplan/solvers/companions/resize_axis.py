@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, Int, minimum
-from convplan.codegen.program import Access, Buffer, Stage, Store, whole
-from convplan.codegen.recorder import Recorder, Traced
-from convplan.codegen.sizes import is_sure, larger, smaller, varies, whole_ratio
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import Index, Int, minimum
+from convplan.codegen.ir.program import Access, Buffer, Stage, Store, whole
+from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.sizes import is_sure, larger, smaller, varies, whole_ratio
+from convplan.codegen.ir.views import View
 from convplan.layouts.elements import FLOAT32, FLOAT64, Element
 from convplan.problem.companions.resize import (
     LONGEST_IN_FLOAT32,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from convplan.codegen.program import Stage
-from convplan.codegen.recorder import Recorder, Traced
-from convplan.codegen.views import View
+from convplan.codegen.ir.program import Stage
+from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.views import View
 from convplan.problem.companions.softmax import SoftmaxDescriptor
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
 from convplan.solvers.companions.over_channels import Patch, Piece, Terms, Values, patch_block, patches

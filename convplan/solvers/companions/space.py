@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from convplan.codegen.index import Index, Int, ceil_div, index, variable
-from convplan.codegen.program import Guard, Range, Stage, When, block, doubtful, each_item, whole
-from convplan.codegen.recorder import Recorder
-from convplan.codegen.sizes import is_sure, typical
+from convplan.codegen.ir.index import Index, Int, ceil_div, index, variable
+from convplan.codegen.ir.program import Guard, Range, Stage, When, block, doubtful, each_item, whole
+from convplan.codegen.ir.recorder import Recorder
+from convplan.codegen.ir.sizes import is_sure, typical
 
 IMAGE, CHANNEL = 0, 1  # axes; those of the pixels follow
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from convplan.codegen.index import index
-from convplan.codegen.program import FIRST_IMAGE, Access, Buffer, Guard, Store, doubtful
-from convplan.codegen.recorder import Recorder, Traced
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import index
+from convplan.codegen.ir.program import FIRST_IMAGE, Access, Buffer, Guard, Store, doubtful
+from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.views import View
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
 from convplan.problem.companions.base import CompanionPass

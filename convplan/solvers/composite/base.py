@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from convplan.codegen.program import Program
+from convplan.codegen.ir.program import Program
 from convplan.solvers.base import Solver
 from convplan.solvers.cost.estimate import Estimate
 

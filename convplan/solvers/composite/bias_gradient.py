@@ -8,9 +8,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from convplan.codegen.cuda.target import GpuTarget
-from convplan.codegen.index import ceil_div
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.program import (
     IMAGES,
     Access,
     Buffer,
@@ -23,9 +22,10 @@ from convplan.codegen.program import (
     share,
     whole,
 )
-from convplan.codegen.sizes import typical
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.views import View, packed
 from convplan.codegen.targets import Target
-from convplan.codegen.views import View, packed
+from convplan.codegen.targets.gpu import GpuTarget
 from convplan.layouts.elements import FLOAT64, INT32
 from convplan.problem.contraction import Contraction
 from convplan.problem.epilogue import Epilogue

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from convplan.codegen.program import Program
+from convplan.codegen.ir.program import Program
 from convplan.layouts.errors import DescriptorError
 from convplan.solvers.base import Solver
 from convplan.solvers.composite.base import Wrapper

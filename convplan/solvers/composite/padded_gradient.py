@@ -11,8 +11,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from convplan.codegen.index import Index, ceil_div, clamp, lookup, maximum, minimum, variable
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import Index, ceil_div, clamp, lookup, maximum, minimum, variable
+from convplan.codegen.ir.program import (
     IMAGES,
     Buffer,
     Guard,
@@ -24,9 +24,9 @@ from convplan.codegen.program import (
     each_item,
     whole,
 )
-from convplan.codegen.sizes import larger, typical
+from convplan.codegen.ir.sizes import larger, typical
+from convplan.codegen.ir.views import View, in_order_of
 from convplan.codegen.targets import Target
-from convplan.codegen.views import View, in_order_of
 from convplan.layouts.errors import UnsupportedError
 from convplan.layouts.layout import arrange, default_block
 from convplan.problem.contraction import Axis, Contraction

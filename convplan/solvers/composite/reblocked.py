@@ -11,10 +11,22 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from convplan.codegen.index import Index, ceil_div, power_of_two_at_least
-from convplan.codegen.program import IMAGES, Buffer, Guard, Map, Program, Range, Stage, Store, block, each_item, whole
-from convplan.codegen.sizes import bounds, ranges_in, smaller, typical
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import Index, ceil_div, power_of_two_at_least
+from convplan.codegen.ir.program import (
+    IMAGES,
+    Buffer,
+    Guard,
+    Map,
+    Program,
+    Range,
+    Stage,
+    Store,
+    block,
+    each_item,
+    whole,
+)
+from convplan.codegen.ir.sizes import bounds, ranges_in, smaller, typical
+from convplan.codegen.ir.views import View
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import arrange, default_block
 from convplan.problem.contraction import Contraction

@@ -6,12 +6,12 @@ import functools
 import math
 from dataclasses import dataclass
 
-from convplan.codegen.atoms import Atom
 from convplan.codegen.cpu.rows import shortest_tile
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import ceil_div
-from convplan.codegen.program import CACHE_LINE
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.program import CACHE_LINE
+from convplan.codegen.ir.views import View
+from convplan.codegen.targets.atoms import Atom
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.estimate import Estimate

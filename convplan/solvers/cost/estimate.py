@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from convplan.codegen.index import ceil_div
+from convplan.codegen.ir.index import ceil_div
 from convplan.solvers.cost.factors import Factors
 
 

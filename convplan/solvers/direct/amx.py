@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from convplan.codegen.atoms import Atom
+from convplan.codegen.targets.atoms import Atom
 from convplan.solvers.common.channels import Channels
 from convplan.solvers.cost.factors import Factors
 from convplan.solvers.knobs import require_choice, require_count

@@ -19,12 +19,24 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convplan.codegen.atoms import Atom
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import Index, assign, ceil_div, unravel
-from convplan.codegen.program import IMAGES, MAX_ROWS, Access, Contract, Guard, Loop, Map, Program, Store, block, whole
+from convplan.codegen.ir.index import Index, assign, ceil_div, unravel
+from convplan.codegen.ir.program import (
+    IMAGES,
+    MAX_ROWS,
+    Access,
+    Contract,
+    Guard,
+    Loop,
+    Map,
+    Program,
+    Store,
+    block,
+    whole,
+)
+from convplan.codegen.ir.views import View, packed
 from convplan.codegen.targets import Target
-from convplan.codegen.views import View, packed
+from convplan.codegen.targets.atoms import Atom
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import even_sizes, part_counts

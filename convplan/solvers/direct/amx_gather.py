@@ -12,10 +12,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from convplan.codegen.atoms import Atom
-from convplan.codegen.index import ceil_div
-from convplan.codegen.program import Access, Map, Program, row_stride, whole
+from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.program import Access, Map, Program, row_stride, whole
 from convplan.codegen.targets import Target
+from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis

@@ -12,8 +12,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from convplan.codegen.atoms import Atom, byte_atom
-from convplan.codegen.program import Access, Buffer, Program, Range
+from convplan.codegen.ir.program import Access, Buffer, Program, Range
+from convplan.codegen.targets.atoms import Atom, byte_atom
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
 from convplan.solvers.common.walks import Run

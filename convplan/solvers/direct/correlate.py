@@ -14,9 +14,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import round_up
-from convplan.codegen.program import MAX_ROWS, Program
+from convplan.codegen.ir.index import round_up
+from convplan.codegen.ir.program import MAX_ROWS, Program
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, even_sizes, part_counts, shares

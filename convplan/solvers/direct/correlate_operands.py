@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convplan.codegen.index import ceil_div
-from convplan.codegen.program import MAX_ROWS
-from convplan.codegen.sizes import typical
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.program import MAX_ROWS
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.views import View
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
 from convplan.solvers.common.channels import Channels, Probe

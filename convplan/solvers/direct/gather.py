@@ -13,8 +13,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.program import CACHE_LINE, MAX_ROWS, Program
+from convplan.codegen.ir.program import CACHE_LINE, MAX_ROWS, Program
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import boxes, describe_block, even_size, even_sizes, shares

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from convplan.codegen.atoms import Atom
-from convplan.codegen.index import ceil_div
-from convplan.codegen.program import Access
-from convplan.codegen.sizes import typical
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.program import Access
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.views import View
+from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
 from convplan.solvers.common.channels import Channels, Probe

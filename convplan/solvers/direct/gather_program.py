@@ -15,8 +15,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, Int, assign, ceil_div, index, minimum, unravel, variable
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import Index, Int, assign, ceil_div, index, minimum, unravel, variable
+from convplan.codegen.ir.program import (
     CACHE_LINE,
     IMAGES,
     Access,
@@ -36,8 +36,8 @@ from convplan.codegen.program import (
     share,
     whole,
 )
-from convplan.codegen.sizes import typical
-from convplan.codegen.views import in_order_of, packed, period
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.views import in_order_of, packed, period
 from convplan.layouts.layout import default_block
 from convplan.solvers.common.blocking import stretched
 from convplan.solvers.common.channels import Place

@@ -11,11 +11,23 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import ceil_div, clamp, variable
-from convplan.codegen.program import IMAGES, Access, Buffer, Guard, Map, Program, Range, Stage, block, each_item, whole
-from convplan.codegen.sizes import typical
-from convplan.codegen.views import View
+from convplan.codegen.ir.index import ceil_div, clamp, variable
+from convplan.codegen.ir.program import (
+    IMAGES,
+    Access,
+    Buffer,
+    Guard,
+    Map,
+    Program,
+    Range,
+    Stage,
+    block,
+    each_item,
+    whole,
+)
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.views import View
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.layout import Placement
 from convplan.problem.contraction import Axis, Contraction
 from convplan.problem.epilogue import Epilogue

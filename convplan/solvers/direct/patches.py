@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.sizes import is_sure
-from convplan.codegen.views import View
+from convplan.codegen.ir.sizes import is_sure
+from convplan.codegen.ir.views import View
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.layout import Placement, merged
 from convplan.problem.contraction import Axis, Contraction
 from convplan.solvers.direct.correlate import Correlate

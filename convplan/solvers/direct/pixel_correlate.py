@@ -16,10 +16,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convplan.codegen.atoms import Atom
-from convplan.codegen.index import Index, assign, ceil_div, index, product, unravel
-from convplan.codegen.program import IMAGES, MAX_ROWS, Access, Contract, Program, Range, Statement, block, whole
-from convplan.codegen.sizes import typical
+from convplan.codegen.ir.index import Index, assign, ceil_div, index, product, unravel
+from convplan.codegen.ir.program import IMAGES, MAX_ROWS, Access, Contract, Program, Range, Statement, block, whole
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, part_counts, shares

@@ -13,9 +13,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from convplan.codegen.atoms import Atom
-from convplan.codegen.index import assign, ceil_div
-from convplan.codegen.program import MAX_ROWS, Access, Contract, Guard, Map, Program, Range, Tile, whole
+from convplan.codegen.ir.index import assign, ceil_div
+from convplan.codegen.ir.program import MAX_ROWS, Access, Contract, Guard, Map, Program, Range, Tile, whole
+from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, shares

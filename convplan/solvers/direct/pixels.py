@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from convplan.codegen.views import View
+from convplan.codegen.ir.views import View
 from convplan.solvers.common.walks import Walk, window
 from convplan.solvers.cost.cpu import Costs
 

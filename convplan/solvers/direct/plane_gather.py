@@ -11,9 +11,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convplan.codegen.atoms import Atom
-from convplan.codegen.index import Index, ceil_div, index, minimum, round_up, variable
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import Index, ceil_div, index, minimum, round_up, variable
+from convplan.codegen.ir.program import (
     CACHE_LINE,
     IMAGES,
     MAX_ROWS,
@@ -30,8 +29,9 @@ from convplan.codegen.program import (
     each_item,
     whole,
 )
-from convplan.codegen.sizes import larger, smaller, typical
-from convplan.codegen.views import packed
+from convplan.codegen.ir.sizes import larger, smaller, typical
+from convplan.codegen.ir.views import packed
+from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.cost.estimate import Estimate

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from convplan.codegen.cuda.statements import Sweep
-from convplan.codegen.cuda.target import GpuTarget
-from convplan.codegen.program import Range, Stage, Store
-from convplan.codegen.sizes import size_of, typical
+from convplan.codegen.ir.program import Range, Stage, Store
+from convplan.codegen.ir.sizes import size_of, typical
+from convplan.codegen.ir.views import packed
 from convplan.codegen.targets import Target
-from convplan.codegen.views import packed
+from convplan.codegen.targets.gpu import GpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import Knobs, Solver
 from convplan.solvers.gpu.operands import Operands

@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 
 from convplan.codegen.cuda.atoms import WARP, WarpAtom, warp_atoms
 from convplan.codegen.cuda.statements import BlockTile
-from convplan.codegen.index import ceil_div, power_of_two_at_least
-from convplan.codegen.program import Program
+from convplan.codegen.ir.index import ceil_div, power_of_two_at_least
+from convplan.codegen.ir.program import Program
 from convplan.layouts.elements import BFLOAT16, FLOAT16, FLOAT32, Element
 from convplan.layouts.memo import cached_property
 from convplan.solvers.cost.estimate import Estimate

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from convplan.codegen.cuda.statements import BlockTile, Gemm, lanes_for
-from convplan.codegen.index import (
+from convplan.codegen.ir.index import (
     Int,
     assign,
     ceil_div,
@@ -18,7 +18,7 @@ from convplan.codegen.index import (
     unravel,
     variable,
 )
-from convplan.codegen.program import IMAGES, Guard, Program, Range, Stage, share, whole
+from convplan.codegen.ir.program import IMAGES, Guard, Program, Range, Stage, share, whole
 from convplan.solvers.gpu.base import GpuSolver, points_in
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from convplan.codegen.atoms import Atom
-from convplan.codegen.program import CACHE_LINE, WORD_BITS
+from convplan.codegen.ir.program import CACHE_LINE, WORD_BITS
+from convplan.codegen.targets.atoms import Atom
 from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.sparse.skipping import MOST_VECTORS, ColumnCut, SkipKnobs, cut_into_panels

@@ -18,8 +18,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convplan.codegen.index import Index, Term, assign, ceil_div, index, minimum, product, round_up, unravel
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import Index, Term, assign, ceil_div, index, minimum, product, round_up, unravel
+from convplan.codegen.ir.program import (
     WORD,
     WORD_BITS,
     Access,
@@ -38,7 +38,7 @@ from convplan.codegen.program import (
     each_item,
     whole,
 )
-from convplan.codegen.views import packed
+from convplan.codegen.ir.views import packed
 from convplan.solvers.common.blocking import even_size
 from convplan.solvers.common.fetching import lines_of, shared_by
 from convplan.solvers.knobs import require_choice, require_count

@@ -12,8 +12,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from convplan.codegen.index import ceil_div, product
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import ceil_div, product
+from convplan.codegen.ir.program import (
     WORD,
     WORD_BITS,
     Access,
@@ -30,7 +30,7 @@ from convplan.codegen.program import (
     Store,
     whole,
 )
-from convplan.codegen.views import packed
+from convplan.codegen.ir.views import packed
 from convplan.solvers.common.channels import Place
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.cost.estimate import Estimate

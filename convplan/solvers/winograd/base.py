@@ -9,11 +9,11 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from convplan.codegen.atoms import Atom, atoms_for
-from convplan.codegen.cpu.target import CpuTarget
-from convplan.codegen.index import Index, Int, ceil_div, index, round_up
-from convplan.codegen.program import CACHE_LINE, Access, Guard, Loop, Map, Range, Store, Transform, whole
-from convplan.codegen.sizes import typical
+from convplan.codegen.ir.index import Index, Int, ceil_div, index, round_up
+from convplan.codegen.ir.program import CACHE_LINE, Access, Guard, Loop, Map, Range, Store, Transform, whole
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.targets.atoms import Atom, atoms_for
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import INT16
 from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property

@@ -11,8 +11,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from convplan.codegen.index import ceil_div
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.program import (
     MAX_ROWS,
     Program,
 )

@@ -13,8 +13,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convplan.codegen.index import assign, ceil_div, index, minimum
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import assign, ceil_div, index, minimum
+from convplan.codegen.ir.program import (
     IMAGES,
     Access,
     Addend,
@@ -28,7 +28,7 @@ from convplan.codegen.program import (
     block,
     whole,
 )
-from convplan.codegen.views import packed, period
+from convplan.codegen.ir.views import packed, period
 from convplan.solvers.common.filter_parts import FilterItem
 from convplan.solvers.winograd.base import Winograd
 

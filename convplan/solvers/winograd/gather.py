@@ -13,9 +13,9 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from convplan.codegen.index import ceil_div
-from convplan.codegen.program import MAX_ROWS, Program
-from convplan.codegen.sizes import typical
+from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.program import MAX_ROWS, Program
+from convplan.codegen.ir.sizes import typical
 from convplan.solvers.common.blocking import even_sizes, shares
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require_choice, require_count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from convplan.codegen.index import ceil_div, round_up
+from convplan.codegen.ir.index import ceil_div, round_up
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.winograd.base import Winograd

@@ -14,8 +14,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convplan.codegen.index import assign, ceil_div, index, minimum
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import assign, ceil_div, index, minimum
+from convplan.codegen.ir.program import (
     IMAGES,
     Access,
     Addend,
@@ -35,8 +35,8 @@ from convplan.codegen.program import (
     each_item,
     whole,
 )
-from convplan.codegen.sizes import smaller
-from convplan.codegen.views import packed, period
+from convplan.codegen.ir.sizes import smaller
+from convplan.codegen.ir.views import packed, period
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.solvers.common.blocking import stretched
 from convplan.solvers.common.channels import Channels, Place

@@ -16,8 +16,8 @@ import math
 from functools import partial
 from typing import Any
 
-from convplan.codegen.index import index
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import index
+from convplan.codegen.ir.program import (
     Access,
     Addend,
     Contract,
@@ -30,7 +30,7 @@ from convplan.codegen.program import (
     variables,
     whole,
 )
-from convplan.codegen.views import packed
+from convplan.codegen.ir.views import packed
 from convplan.solvers.common.blocking import in_runs
 from convplan.solvers.winograd import windows
 from convplan.solvers.winograd.base import Winograd

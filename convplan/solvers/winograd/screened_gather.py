@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from convplan.codegen.index import Index, assign, index, lookup, minimum, unravel, variable
-from convplan.codegen.program import (
+from convplan.codegen.ir.index import Index, assign, index, lookup, minimum, unravel, variable
+from convplan.codegen.ir.program import (
     MAX_ROWS,
     WORD,
     Access,
@@ -33,7 +33,7 @@ from convplan.codegen.program import (
     variables,
     whole,
 )
-from convplan.codegen.views import packed, period
+from convplan.codegen.ir.views import packed, period
 from convplan.solvers.common.blocking import in_runs
 from convplan.solvers.common.walks import Piece, Walk
 from convplan.solvers.winograd import windows

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
-from convplan.codegen.index import (
+from convplan.codegen.ir.index import (
     Index,
     Int,
     Term,
@@ -28,9 +28,9 @@ from convplan.codegen.index import (
     ravel,
     unravel,
 )
-from convplan.codegen.program import Access, Guard, Matrix, Mixing, Range, whole
-from convplan.codegen.sizes import Sizes, smaller, typical, varies
-from convplan.codegen.views import View
+from convplan.codegen.ir.program import Access, Guard, Matrix, Mixing, Range, whole
+from convplan.codegen.ir.sizes import Sizes, smaller, typical, varies
+from convplan.codegen.ir.views import View
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis, Contraction
 from convplan.solvers.common.blocking import describe_block

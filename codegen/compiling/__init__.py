@@ -1,0 +1,1 @@
+"""The disk cache of compiled code, and the helper processes that fill it."""

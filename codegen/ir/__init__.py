@@ -1,0 +1,1 @@
+"""What a kernel does, as values: symbolic indices and sizes, statements and programs."""

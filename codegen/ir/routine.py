@@ -1,0 +1,180 @@
+"""`Routine`: a statement that spells out its loads, arithmetic and stores, for layers that are not sums of products.
+
+`recorder.py` writes one from ordinary Python. Values are numbered. Each has either one lane, which then stands for all,
+or as many as the routine.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from convplan.codegen.ir.index import Index
+from convplan.codegen.ir.program import Access, Guard, Range, Store
+from convplan.codegen.maths.elementary import decay
+from convplan.codegen.maths.postops import POST_OPS
+from convplan.layouts.elements import Element
+
+# What a `Compute` can name. Each takes values of `Number`.
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: post_op.function for name, post_op in POST_OPS.items()},
+    **{f"{name} gradient": post_op.gradient for name, post_op in POST_OPS.items()},
+    **{f"{name} residual gradient": op.residual_gradient for name, op in POST_OPS.items() if op.residual_gradient},
+    "less": operator.lt,
+    "greater": lambda a, b: (a > b).select(a, b),  # one instruction, where "max" must look for NaN
+    "decay": decay,
+    "or": operator.or_,
+    "equal": lambda a, b: a.eq(b),
+    "unequal": lambda a, b: a.ne(b),
+    "fma": lambda a, b, c: a.fma(b, c),
+    "select": lambda condition, a, b: condition.select(a, b),
+}
+
+
+@dataclass(frozen=True)
+class Constant:
+    result: int
+    number: float
+    element: Element
+
+
+@dataclass(frozen=True)
+class Position:
+    """An index as a value."""
+
+    result: int
+    position: Index
+    element: Element
+
+
+@dataclass(frozen=True)
+class Locate:
+    """The reverse of `Position`: `variable` becomes the whole part of a value of one lane.
+
+    It keeps to its bounds whatever the value, so that damaged scratch cannot send an access astray.
+    """
+
+    variable: Index
+    operand: int
+
+
+@dataclass(frozen=True)
+class Holds:
+    """For each lane, whether all of `guards` hold."""
+
+    result: int
+    guards: tuple[Guard, ...]
+
+
+@dataclass(frozen=True)
+class Load:
+    result: int
+    access: Access
+    element: Element
+
+
+@dataclass(frozen=True)
+class Cast:
+    result: int
+    operand: int
+    source: Element
+    destination: Element
+
+
+@dataclass(frozen=True)
+class Compute:
+    """One of `OPERATIONS`, on the values `operands` and then the constants `numbers`."""
+
+    result: int
+    operation: str
+    operands: tuple[int, ...]
+    numbers: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Across:
+    """Combine all lanes into one, in a fixed order."""
+
+    result: int
+    operand: int
+    operation: str
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Give `result` all lanes of `operand`. It alone may assign a value again, and so carry one through a loop."""
+
+    result: int
+    operand: int
+
+
+@dataclass(frozen=True)
+class Write:
+    """If the store's place does not depend on the lane, the value has one lane."""
+
+    store: Store
+    operand: int
+    element: Element
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """The place need not exist."""
+
+    access: Access
+
+
+@dataclass(frozen=True)
+class Repeat:
+    span: Range
+    body: Sequence[Instruction]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The guards are the same in every lane."""
+
+    guards: tuple[Guard, ...]
+    body: Sequence[Instruction]
+    otherwise: Sequence[Instruction]
+    condition: int | None = None  # on a CPU, a comparison that stands in for the guards, and must hold in all lanes
+
+
+Instruction: TypeAlias = (
+    Constant | Position | Locate | Holds | Load | Cast | Compute | Across | Copy | Write | Prefetch | Repeat | Branch
+)
+
+
+@dataclass(frozen=True)
+class Routine:
+    """Run `body` for all values of `lane` at once: in a vector on a CPU, and in one thread on a GPU."""
+
+    lane: Index
+    body: Sequence[Instruction]
+
+    @property
+    def accesses(self) -> list[Access]:
+        accesses = []
+        for instruction in flattened(self.body):
+            if isinstance(instruction, Load | Prefetch):
+                accesses.append(instruction.access)
+            elif isinstance(instruction, Write):
+                accesses += instruction.store.accesses
+        return accesses
+
+
+def flattened(body: Sequence[Instruction]) -> Iterator[Instruction]:
+    """The instructions of `body`, and of the loops and branches in it."""
+    for instruction in body:
+        yield instruction
+        if isinstance(instruction, Repeat | Branch):
+            yield from flattened(instruction.body)
+        if isinstance(instruction, Branch):
+            yield from flattened(instruction.otherwise)
+
+
+def varies(access: Access, lane: Index) -> bool:
+    """Whether the lanes of `access` can differ."""
+    return access.offset.uses(lane) or any(guard.position.uses(lane) for guard in access.guards)

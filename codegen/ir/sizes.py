@@ -1,0 +1,404 @@
+"""Sizes that are given at run time.
+
+A `Size` stands wherever an `int` does in a shape, a stride or a count. Arithmetic on it gives another. `==` asks
+whether two are written alike, and so equal in every run. `<` and its kin raise if the answer depends on the run, so no
+code relies on the typical size by accident: it must ask for `typical`, `may_be` or `is_sure`.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from convplan.codegen.ir.index import ARITHMETIC, Index, Term, index, maximum, minimum, without_remainders
+from convplan.layouts.checks import MAX_EXTENT, whole_number
+from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
+from convplan.layouts.stored import stored
+
+T = TypeVar("T")
+if TYPE_CHECKING:
+    _IntToTypeCheckers = int
+else:  # a real `int` would pass its typical value to `range` and NumPy unnoticed
+    _IntToTypeCheckers = object
+
+REACH = 8  # a plan is good for sizes up to this many times smaller or larger than its own
+
+
+@stored("Size range")
+class SizeRange(NamedTuple):
+    """The values that one named size may take. It is the label of that size's `Term`."""
+
+    name: str
+    least: int
+    most: int
+    typical: int
+    multiple_of: int
+
+    def __str__(self) -> str:
+        multiples = f" in multiples of {self.multiple_of}" if self.multiple_of > 1 else ""
+        return f"{self.name} from {self.least} to {self.most}{multiples}"
+
+    def holds(self, value: int) -> bool:
+        return self.least <= value <= self.most and value % self.multiple_of == 0
+
+    @property
+    def parameter(self) -> Index:
+        """What a kernel is told. It counts the multiples, so that dividing by them is exact."""
+        return Index({Term("size", (), self.least // self.multiple_of, self.most // self.multiple_of, self): 1})
+
+
+def _operator(function: Callable[[Index, Index], Index]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The method, and the one with swapped operands. With an `Index` of a kernel's, the result is an `Index` too."""
+
+    def method(first: Any, second: Any) -> Any:
+        if not (isinstance(first, int | Size) and isinstance(second, int | Size)):
+            return NotImplemented
+        result = function(index(first), index(second))
+        # `x - x % 2` becomes `2 * (x // 2)`, which can be divided again.
+        return size_of(without_remainders(result, lambda each: len(each.terms)))
+
+    return method, lambda second, first: method(first, second)
+
+
+def _product(first: Index, second: Index) -> Index:
+    """A product of sizes stays one term, with its factors in a fixed order. That keeps its bounds tight."""
+    if not (first.terms and second.terms):
+        return first * second
+    (first_weight, first_factors), (second_weight, second_factors) = _factored(first), _factored(second)
+    total, *others = sorted(first_factors + second_factors, key=repr)
+    for factor in others:
+        corners = [a * b for a in bounds(total) for b in bounds(factor)]
+        total = Index({Term("mul", (total, factor), min(corners), max(corners)): 1})
+    return total * (first_weight * second_weight)
+
+
+def _division(dividend: Index, divisor: Index) -> tuple[Index, Index]:
+    """The quotient and the remainder."""
+    if bounds(divisor)[0] < 1:
+        raise DescriptorError(f"a Size cannot be divided by {_in_words(divisor)}; a divisor must always be positive")
+    if divisor.terms and (lift := -bounds(dividend)[0]) > 0:  # a kernel divides only what is not negative
+        quotient, remainder = divmod(dividend + divisor * lift, divisor)
+        return quotient - lift, remainder
+    if divisor.terms and dividend.terms:
+        (weight, factors), (divisors_weight, divisors_factors) = _factored(dividend), _factored(divisor)
+        if weight % divisors_weight == 0 and not Counter(divisors_factors) - Counter(factors):
+            left = (Counter(factors) - Counter(divisors_factors)).elements()
+            return functools.reduce(_product, left, index(weight // divisors_weight)), index(0)
+    return divmod(dividend, divisor)
+
+
+def _factored(expression: Index) -> tuple[int, list[Index]]:
+    """A number and the factors that it multiplies."""
+    common = math.gcd(expression.constant, *expression.terms.values())
+    return common, _factors(expression // common)
+
+
+def _factors(expression: Index) -> list[Index]:
+    if not expression.constant and list(expression.terms.values()) == [1] and expression.term.operation == "mul":
+        return [factor for operand in expression.term.operands for factor in _factors(operand)]
+    return [expression]
+
+
+@stored("Size")
+class Size(_IntToTypeCheckers):
+    """A size that may change between runs, from `least` to `most`. Plans are made for `typical`."""
+
+    __slots__ = ("_expression",)
+    _expression: Index
+
+    def __init__(self, name: str, least: int, most: int, *, typical: int | None = None, multiple_of: int = 1) -> None:
+        if not isinstance(name, str) or not name.isidentifier():
+            raise DescriptorError(f"name={shown(name)} cannot be a keyword of resize; use one such as 'height'")
+        step = whole_number(multiple_of, "multiple_of", 1)
+        least = whole_number(least, "least", 1, MAX_EXTENT - 1)
+        most = whole_number(most, "most", least + 1)
+        if typical is None:
+            typical = max(math.isqrt(least * most) // step * step, least)
+        typical = whole_number(typical, "typical", least, most)
+        for argument, value in (("least", least), ("most", most), ("typical", typical)):
+            if value % step:
+                raise DescriptorError(f"{argument}={value} is no multiple of {step}; change it, or multiple_of")
+        self._expression = SizeRange(name, least, most, typical, step).parameter * step
+
+    __add__, __radd__ = _operator(Index.__add__)
+    __sub__, __rsub__ = _operator(Index.__sub__)
+    __mul__, __rmul__ = _operator(_product)
+    __floordiv__, __rfloordiv__ = _operator(lambda a, b: _division(a, b)[0])
+    __mod__, __rmod__ = _operator(lambda a, b: _division(a, b)[1])
+
+    def __divmod__(self, other: int) -> tuple[int, int]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: int) -> tuple[int, int]:
+        return other // self, other % self
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __eq__(self, other: object) -> bool:
+        return self._expression == (other._expression if isinstance(other, Size) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._expression)
+
+    def __lt__(self, other: Any) -> Any:
+        return _is_above_zero(other - self, self, "<", other)
+
+    def __le__(self, other: Any) -> Any:
+        return _is_above_zero(other - self + 1, self, "<=", other)
+
+    def __gt__(self, other: Any) -> Any:
+        return _is_above_zero(self - other, self, ">", other)
+
+    def __ge__(self, other: Any) -> Any:
+        return _is_above_zero(self - other + 1, self, ">=", other)
+
+    def __repr__(self) -> str:
+        return _in_words(self._expression)
+
+    def _state(self) -> dict[str, Any]:
+        return {"formula": _formula(self._expression)}
+
+    @classmethod
+    def _from_state(cls, formula: tuple[Any, ...]) -> Any:
+        total, *terms = formula
+        for weight, operation, operands in terms:
+            if operation == "size":
+                value = size_of(SizeRange(*operands).parameter)
+            else:
+                value = {**ARITHMETIC, "min": smaller, "max": larger}[operation](*map(cls._from_state, operands))
+            total += weight * value
+        return total
+
+
+class _Undecided(NamedTuple):
+    """A comparison that holds for some sizes and fails for others."""
+
+    parts: tuple[Any, ...]
+
+    def __bool__(self) -> bool:
+        ranges = ", ".join(map(str, ranges_in(self.parts)))
+        raise UnsupportedError(
+            f"whether {' '.join(map(str, self.parts))} must be known in advance, and is not for {ranges}; "
+            "narrow the range, or use fixed sizes"
+        )
+
+
+def _is_above_zero(gap: int, *parts: Any) -> Any:
+    low, high = bounds(gap)
+    return low > 0 if low > 0 or high <= 0 else _Undecided(parts)
+
+
+def may_be(comparison: object) -> bool:
+    """Whether it can hold at some size."""
+    return comparison is not False
+
+
+def is_sure(comparison: object) -> bool:
+    """Whether it holds at every size."""
+    return comparison is True
+
+
+def varies(*values: object) -> bool:
+    return any(isinstance(value, Size) for value in values)
+
+
+def smaller(a: int, b: int) -> int:
+    if is_sure(a <= b) or is_sure(b <= a):
+        return a if is_sure(a <= b) else b
+    return size_of(minimum(a, b))
+
+
+def larger(a: int, b: int) -> int:
+    if is_sure(a <= b) or is_sure(b <= a):
+        return b if is_sure(a <= b) else a
+    return size_of(maximum(a, b))
+
+
+def whole_ratio(multiple: int, size: int) -> int | None:
+    """The first over the second, if that is the same whole number in every run."""
+    ratio = typical(multiple) // (typical(size) or 1)
+    return ratio if ratio * size == multiple else None
+
+
+def size_of(expression: Index) -> int:
+    """An `int` or a `Size`, for an index that depends on nothing but sizes."""
+    if not expression.terms:
+        return expression.constant
+    size = object.__new__(Size)
+    size._expression = expression
+    return size
+
+
+def bounds(value: int | Index) -> tuple[int, int]:
+    """No less than the first, and no more than the second. They may be wider than what it can really reach."""
+    expression = index(value)
+    if len(expression.terms) < 2:
+        return expression.low, expression.high
+    # With `x // d` written as `(x - x % d) / d`, the size cancels from a difference such as `2 * (x // 2) - x`.
+    quotients = [term for term in expression.terms if term.operation == "div" and not term.operands[1].terms]
+    scale = math.lcm(*(term.operands[1].constant for term in quotients))
+    scaled = expression * scale
+    for term in quotients:
+        dividend, divisor = term.operands
+        weight = expression.terms[term] * scale
+        scaled += (dividend - dividend % divisor) * (weight // divisor.constant) - Index({term: weight})
+    return max(-(-scaled.low // scale), expression.low), min(scaled.high // scale, expression.high)
+
+
+class Sizes:
+    """A value for each named size, and so for all that is computed from them. One that has none is at its typical."""
+
+    def __init__(self, given: Mapping[str, int] | None = None) -> None:
+        self.given = given or {}
+        self._known: dict[Term, int] = {}
+
+    @classmethod
+    def checked(cls, ranges: Sequence[SizeRange], given: Mapping[str, Any]) -> Sizes:
+        by_name, values = {each.name: each for each in ranges}, {}
+        for name, value in given.items():
+            if name not in by_name:
+                known = f"use {', '.join(by_name)}" if ranges else "put a convplan.Size in the shapes"
+                raise BindError(f"{shown(name)} is not a size that can change here; {known}")
+            try:
+                values[name] = whole_number(value, name)
+            except DescriptorError:
+                values[name] = 0
+            if not by_name[name].holds(values[name]):
+                raise BindError(f"{name}={shown(value)} is not allowed; this was planned for {by_name[name]}")
+        return cls(values)
+
+    def of(self, value: int | Index, variables: Mapping[Term, int] | None = None) -> int:
+        """`variables` has those of a kernel's that `value` depends on."""
+        if isinstance(value, int):
+            return value
+        expression = index(value)
+        total = expression.constant
+        for term, weight in expression.terms.items():
+            found = self._known.get(term)
+            total += weight * (self._of_term(term, variables) if found is None else found)
+        return total
+
+    def all_of(self, values: Sequence[int]) -> tuple[int, ...]:
+        return tuple([self.of(value) for value in values])
+
+    def fixed(self, value: T) -> T:
+        """A copy of tuples, dicts and dataclasses with a number in the place of each `Size`."""
+        if isinstance(value, Size):
+            return self.of(value)  # type: ignore[return-value]
+        if not any(_ranges_within(value)):
+            return value
+        parts: Any = [self.fixed(part) for part in _parts(value)]
+        if isinstance(value, tuple):
+            return tuple.__new__(type(value), parts)
+        if isinstance(value, dict):
+            return dict(zip(value, parts, strict=True))  # type: ignore[return-value]
+        copy = object.__new__(type(value))
+        vars(copy).update(zip(type(value).__dataclass_fields__, parts, strict=True))  # type: ignore[attr-defined]
+        return copy
+
+    def _of_term(self, term: Term, variables: Mapping[Term, int] | None) -> int:
+        if term.operation == "size":
+            name, _, _, usual, step = term.label
+            found: int = self.given.get(name, usual) // step
+        elif term.operation == "variable":
+            assert variables
+            return variables[term]
+        elif term.operation == "lookup":
+            found = term.label[self.of(term.operands[0], variables)]
+        else:
+            found = ARITHMETIC[term.operation](*[self.of(operand, variables) for operand in term.operands])
+        if not term.variables:
+            self._known[term] = found
+        return found
+
+
+def typical(value: int | Index) -> int:
+    """For what only steers speed."""
+    return value if isinstance(value, int) else Sizes().of(value)
+
+
+def sizes_around(
+    values: Mapping[str, int], is_valid: Callable[[dict[str, int]], bool], multiples: Mapping[str, int] | None = None
+) -> dict[str, Any]:
+    """A `Size` for each name, with this value as its typical one. It reaches down as far as sizes stay valid."""
+    least, found = dict(values), {}
+    for name, value in values.items():
+        step = (multiples or {}).get(name, 1)
+        options = range(max(value // step // REACH, 1) * step, value, step)
+        first = bisect.bisect_left(options, True, key=lambda option: is_valid({**least, name: option}))
+        least[name] = options.start + first * step
+        found[name] = Size(name, least[name], value * REACH, typical=value, multiple_of=step)
+    return found
+
+
+def ranges_in(value: object) -> list[SizeRange]:
+    """Those of the sizes within tuples, dicts and dataclasses, in the order of their names."""
+    found = sorted(set(_ranges_within(value)))
+    for first, second in itertools.pairwise(found):
+        if first.name == second.name:
+            raise DescriptorError(f"two different sizes are called {first.name!r}; share one Size, or rename the other")
+    return found
+
+
+def at_some_sizes(value: object) -> str:
+    """The end of a complaint about `value`, if that has sizes that vary."""
+    ranges = ranges_in(value)
+    return f" (for {' and '.join(map(str, ranges))}, all of which must be valid)" if ranges else ""
+
+
+def _ranges_within(value: object) -> Iterator[SizeRange]:
+    if isinstance(value, SizeRange):
+        yield value
+    elif isinstance(value, Size | Index):
+        for term in index(value).terms:
+            yield from _ranges_within(term.label if term.operation == "size" else term.operands)
+    else:
+        for part in _parts(value):
+            yield from _ranges_within(part)
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    if isinstance(value, tuple):
+        return value
+    if isinstance(value, dict):
+        return list(value.values())
+    return [getattr(value, each.name) for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else ()
+
+
+def _in_words(expression: Index) -> str:
+    parts = [_term_in_words(term, weight) for term, weight in expression.terms.items()]
+    if expression.constant or not parts:
+        parts.append(str(expression.constant))
+    return " + ".join(parts).replace("+ -", "- ")
+
+
+def _term_in_words(term: Term, weight: int) -> str:
+    if term.operation == "size":
+        name, step = term.label.name, term.label.multiple_of
+        text, weight = (name, weight // step) if weight % step == 0 else (f"{name} // {step}", weight)
+    elif term.operation in ("min", "max"):
+        text = f"{term.operation}({', '.join(map(_in_words, term.operands))})"
+    else:
+        symbol = {"mul": " * ", "div": " // ", "mod": " % "}[term.operation]
+        text = symbol.join(map(_bracketed, map(_in_words, term.operands)))
+    return text if weight == 1 else f"{'-' if weight == -1 else f'{weight} * '}{_bracketed(text)}"
+
+
+def _bracketed(text: str) -> str:
+    return f"({text})" if " " in text or text.startswith("-") else text
+
+
+def _formula(expression: Index) -> tuple[Any, ...]:
+    """Plain tuples, which a later version can read whatever becomes of `Index`."""
+    terms = [
+        (weight, term.operation, tuple(term.label) if term.operation == "size" else tuple(map(_formula, term.operands)))
+        for term, weight in expression.terms.items()
+    ]
+    return expression.constant, *terms

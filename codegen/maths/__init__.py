@@ -1,0 +1,1 @@
+"""Casts, post-ops and elementary functions, written once for the CPU and the GPU."""

@@ -1,0 +1,174 @@
+"""Jobs, and the threads that help to run them."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from convplan.codegen.cpu.jit import Library
+from convplan.codegen.runtime import workers
+from convplan.codegen.runtime.cores import MAX_THREADS
+from convplan.codegen.targets.cpu import host_target
+from convplan.codegen.targets.system import has_posix_threads
+
+
+class JobStep(NamedTuple):
+    function: int
+    arguments: int
+    items: int
+    first_image: int
+    images: int
+
+
+class _Guest(threading.local):
+    openmp: tuple[object, object] | None = None  # GOMP_parallel and omp_get_thread_num
+
+
+# A thread that sets `openmp` has its jobs run by that runtime's team, whose idle threads spin and would fight the pool.
+GUEST = _Guest()
+
+
+class Job:
+    """Steps to run on `threads` threads. One run at a time; whoever made it keeps code and arguments alive."""
+
+    def __init__(self, steps: Sequence[JobStep], threads: int, flush_subnormals: bool = False) -> None:
+        self.threads = threads
+        self._steps = np.array(steps, np.int64)
+        self._counters = np.zeros(len(steps) * (threads + 1) * workers.COUNTER_WORDS, np.int64)
+        self._header = header = (ctypes.c_int64 * workers.JOB_WORDS)()
+        header[workers.JOB_STEP_COUNT] = len(steps)
+        header[workers.JOB_THREADS] = threads
+        header[workers.JOB_STEPS] = self._steps.ctypes.data
+        header[workers.JOB_COUNTERS] = self._counters.ctypes.data
+        header[workers.JOB_FLUSHES] = workers.flush_bits(host_target()) if flush_subnormals else 0
+        _POOL.grow(1)
+
+    def run(self) -> None:
+        """Run on the calling thread and the pool, or the calling thread's OpenMP team."""
+        if self.threads > 1 and GUEST.openmp:
+            _POOL.run_openmp(self._header, *GUEST.openmp)
+        elif _POOL.is_native:
+            if _POOL.threads < self.threads:
+                _POOL.grow(self.threads)
+            _POOL.run(self._header, _POOL.first_box)
+        else:
+            self._run_on_python_threads()
+
+    def begin(self) -> None:
+        """Start a run that the caller's own threads carry out through `work`."""
+        _POOL.begin(self._header)
+
+    def work(self, thread: int) -> None:
+        _POOL.work(self._header, ctypes.c_int64(thread))
+
+    def native_entry(self) -> tuple[int, int]:
+        """The addresses of the runtime's `enter` and of its first argument. From now on, run the job only so."""
+        self._calls = np.zeros(self.threads * workers.COUNTER_WORDS, np.int64)
+        self._header[workers.JOB_CALLS] = self._calls.ctypes.data
+        self.begin()
+        return _POOL.enter_at, ctypes.addressof(self._header)
+
+    def _run_on_python_threads(self) -> None:
+        self.begin()
+        helpers: list[Future[None]] = []  # our own, because `submit` can queue its task and then raise
+        try:
+            with suppress(RuntimeError):  # no thread can be started; the others take its share
+                for thread in range(1, self.threads):
+                    helpers.append(Future())
+                    _POOL.python_threads.submit(self._help, thread, helpers[-1])
+            self.work(0)
+        finally:
+            # Even when interrupted: a helper that stayed inside would run on into freed memory, or into the next run.
+            _wait_out([helper for helper in helpers if not helper.cancel()])
+
+    def _help(self, thread: int, helper: Future[None]) -> None:
+        if helper.set_running_or_notify_cancel():
+            self.work(thread)
+            helper.set_result(None)
+
+
+def turns_function() -> int:
+    """The address of the runtime's `turns`."""
+    _POOL.grow(1)
+    return _POOL.turns_at
+
+
+def _wait_out(helpers: Sequence[Future[None]]) -> None:
+    """Wait for all of `helpers`, and only then let an interruption such as Ctrl-C through."""
+    try:
+        wait(helpers)
+    except BaseException:
+        _wait_out(helpers)
+        raise
+
+
+class _Pool:
+    """The workers of this process. They are started on demand and never stopped, so their memory is never freed."""
+
+    def __init__(self) -> None:
+        self._library: Library | None = None
+        self.is_native = has_posix_threads()
+        self.forget_workers()
+
+    def forget_workers(self) -> None:
+        self.threads = 0
+        self.first_box = ctypes.c_void_p()
+        self._lock = threading.Lock()
+        self._link = ctypes.addressof(self.first_box)  # where the next mailbox's address goes
+        self.python_threads = ThreadPoolExecutor(MAX_THREADS, "convplan")  # stand in where it is not native
+
+    def grow(self, threads: int) -> None:
+        with self._lock:
+            if not self._library:
+                self._load()
+            self.threads = max(self.threads, 1)
+            while self.threads < threads:
+                self._start_worker(self.threads)
+                self.threads += 1
+
+    def _load(self) -> None:
+        target = host_target("generic")
+        entries = ["begin", "work", "enter", "run_openmp", "turns"]
+        if self.is_native:
+            entries += ["run", "worker"]
+        library = Library(workers.runtime_ir(target, self.is_native), target, entries)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
+        functions = {name: ctypes.CFUNCTYPE(None)(address) for name, address in library.addresses.items()}
+        self.begin = functions["begin"]
+        self.work = functions["work"]
+        self.enter_at = library.addresses["enter"]
+        self.turns_at = library.addresses["turns"]
+        self.run_openmp = functions["run_openmp"]
+        if self.is_native:
+            self.run, self._worker = functions["run"], functions["worker"]
+        self._library = library
+
+    def _start_worker(self, thread: int) -> None:
+        libc = ctypes.CDLL(None)
+        box = (ctypes.c_int64 * workers.BOX_WORDS)()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))  # the worker reads it until the process ends
+        box[workers.BOX_THREAD] = thread
+        libc.pthread_mutex_init(ctypes.byref(box, 8 * workers.BOX_MUTEX), None)
+        libc.pthread_cond_init(ctypes.byref(box, 8 * workers.BOX_CONDITION), None)
+        faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)  # signals are for Python
+        try:
+            # If the system refuses a thread, its mailbox goes unanswered and the other threads take its share.
+            libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, self._worker, box)
+            ctypes.c_void_p.from_address(self._link).value = ctypes.addressof(box)
+            self._link = ctypes.addressof(box) + 8 * workers.BOX_NEXT
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+_POOL = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_POOL.forget_workers)

@@ -1,0 +1,54 @@
+"""A step of a job whose every work item runs whole steps of other kernels in turn, on one thread."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from convplan.codegen.runtime import workers
+from convplan.codegen.runtime.pool import JobStep, turns_function
+
+
+class Slot(NamedTuple):
+    """An argument of a kernel: the address of `base`, if any, plus `offset`, plus `per_thread` times the thread."""
+
+    base: str | None
+    offset: int
+    per_thread: int = 0
+
+
+class Turn(NamedTuple):
+    step: JobStep  # whose own arguments are not used
+    slots: Sequence[Slot]
+
+
+class Turns:
+    """It is pointed and run as a `Call` is."""
+
+    def __init__(self, items: Sequence[Sequence[Turn]], bases: Sequence[str]) -> None:
+        numbers = {name: number for number, name in enumerate([None, *bases])}
+        turns, slots = [], list[tuple[int, int, int]]()
+        for step, own in (turn for item in items for turn in item):
+            assert len(own) <= workers.MOST_SLOTS
+            turns.append((*step._replace(arguments=len(slots)), len(own)))
+            slots += [(numbers[base], offset, per_thread) for base, offset, per_thread in own]
+        starts = np.cumsum([0, *map(len, items)])
+        self._tables = [np.array(table, np.int64) for table in (starts, turns, slots)]
+        self._bases, self._items = bases, len(items)
+        self._arguments = (ctypes.c_int64 * (workers.TURNS_BASES + len(numbers)))()
+        self._arguments[: workers.TURNS_BASES] = [table.ctypes.data for table in self._tables]
+
+    def twin(self) -> Turns:
+        other = copy.copy(self)
+        other._arguments = type(self._arguments)(*self._arguments)
+        return other
+
+    def point(self, addresses: Mapping[str, int]) -> None:
+        self._arguments[workers.TURNS_BASES + 1 :] = [addresses[name] for name in self._bases]
+
+    def steps(self, batch: int) -> list[JobStep]:
+        return [JobStep(turns_function(), ctypes.addressof(self._arguments), self._items, 0, batch)]

@@ -1,0 +1,271 @@
+"""The IR of the thread runtime: how threads share a job's items, and how idle workers wait.
+
+A job never waits for a thread, only for items that some thread has begun. Any subset of its threads can therefore
+finish it, so a worker that is asleep, busy with another job or lost in a fork costs speed and nothing else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from convplan.codegen.cpu.builder import Function, Module, Value
+from convplan.codegen.targets.cpu import CpuTarget
+
+# Positions of 64-bit words. A job is this header; a step is (function, arguments, items, first image, images).
+JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WHO = range(7)
+# For `enter`: where each thread counts its calls, the runs that all threads have left, and how many have left this one.
+JOB_CALLS, JOB_RUNS, JOB_LEFT, JOB_WORDS = range(7, 11)
+STEP_WORDS = 5
+# Each step has a counter of the items taken from each thread's share, then one of the items finished.
+COUNTER_WORDS = 16  # two cache lines, because hardware prefetches them in pairs
+# The arguments of `turns`: each item's first turn, the turns, the slots, and from there on the bases of the slots.
+TURNS_STARTS, TURNS_TURNS, TURNS_SLOTS, TURNS_BASES = range(4)
+TURN_WORDS = STEP_WORDS + 1  # a step with its first slot in the place of its arguments, then its number of slots
+SLOT_WORDS = 3  # the number of its base, its offset, and its stride from thread to thread
+MOST_SLOTS = 64
+# A worker's mailbox.
+BOX_JOB = 0  # the address of the job on offer, plus one once the worker has taken it
+BOX_ASLEEP = 1
+BOX_THREAD = 2
+BOX_NEXT = 16  # the next worker's mailbox
+BOX_MUTEX = 32  # this and the condition have room for any platform's
+BOX_CONDITION = 48
+BOX_WORDS = 64
+
+_PAUSES = 48  # between two yields of the processor
+_YIELDS = 256  # before a worker sleeps: a few hundred microseconds
+
+
+def runtime_ir(target: CpuTarget, posix: bool = True) -> str:
+    """Without `posix` there is no `run` and no `worker`, and so no call to POSIX threads."""
+    module = Module()
+    give_way = None
+    if posix:
+        give_way = "sched_yield"
+    elif "windows" in target.triple:
+        give_way = "SwitchToThread"
+    _emit_work(module.function("work", "ptr", "i64"), target, give_way)
+    _emit_begin(module.function("begin", "ptr"), target)
+    _emit_enter(module.function("enter", "ptr", "i64"), target, give_way)
+    _emit_turns(module.function("turns", "ptr", "i64", "i64", "i64", "i64"))
+    if posix:
+        _emit_run(module.function("run", "ptr", "ptr"), target)
+        _emit_worker(module.function("worker", "ptr"), target)
+    _emit_run_openmp(module.function("run_openmp", "ptr", "ptr", "ptr"), module.function("member", "ptr"))
+    return str(module)
+
+
+def _emit_work(fn: Function, target: CpuTarget, give_way: str | None) -> None:
+    """work(job, thread): take items from this thread's share, then from the others', step by step."""
+    job, thread = fn.arguments
+    threads = _word(job, JOB_THREADS).load("i64")
+    own_mode = _float_mode(fn, target)
+    _set_float_mode(fn, target, _word(job, JOB_FLOAT_MODE).load("i64"))
+    with fn.loop(_word(job, JOB_STEP_COUNT).load("i64")) as steps:
+        step = _word(job, JOB_STEPS).load("ptr").at(steps.index * STEP_WORDS, "i64")
+        function = step.load("ptr")
+        arguments = _word(step, 1).load("ptr")
+        items, first, images = (_word(step, i).load("i64") for i in (2, 3, 4))
+        counters = _word(job, JOB_COUNTERS).load("ptr").at(steps.index * (threads + 1) * COUNTER_WORDS, "i64")
+        # Both loops carry the number of items that this thread has done.
+        with fn.loop(threads, [thread.constant(0)]) as turns:
+            owner = (thread + turns.index) % threads
+            start = items * owner / threads
+            stop = items * (owner + 1) / threads
+            taken = counters.at(owner * COUNTER_WORDS, "i64")
+            # A while loop: its count is one if any item is left, and its index stays at zero until none is.
+            any_left = (start + _peek(taken) < stop).to("i64", signed=False)
+            with fn.loop(any_left, turns.values) as taking:
+                item = start + _add(taken, thread.constant(1))
+                with fn.when(item < stop):
+                    fn.do(f"call void {function.name}({arguments}, {item}, {thread}, {first}, {images})")
+                taking.values = [taking.values[0] + (item < stop).to("i64", signed=False)]
+                taking.step = (item >= stop).to("i64", signed=False)
+            turns.values = taking.values
+        finished = counters.at(threads * COUNTER_WORDS, "i64")
+        if target.is_x86:
+            fn.call("llvm.x86.sse.sfence", "void", 0)  # streaming stores are not otherwise ordered
+        _add(finished, turns.values[0])
+        _spin(fn, target, lambda: _peek(finished) >= items, give_way=give_way)
+    _set_float_mode(fn, target, own_mode)
+
+
+def _emit_turns(fn: Function) -> None:
+    """turns(arguments, item, thread, ...): a stage, each of whose items runs all the items of some other stages."""
+    arguments, item, thread, _, _ = fn.arguments
+    starts, turns, slots = (_word(arguments, i).load("ptr") for i in (TURNS_STARTS, TURNS_TURNS, TURNS_SLOTS))
+    own = fn.stack(8 * MOST_SLOTS)
+    start = starts.at(item, "i64").load("i64")
+    with fn.loop(starts.at(item + 1, "i64").load("i64") - start) as each:
+        turn = turns.at((start + each.index) * TURN_WORDS, "i64")
+        first_slot, items, first, images, slot_count = (_word(turn, i).load("i64") for i in range(1, TURN_WORDS))
+        with fn.loop(slot_count) as filling:
+            slot = slots.at((first_slot + filling.index) * SLOT_WORDS, "i64")
+            base, offset, stride = (_word(slot, i).load("i64") for i in range(SLOT_WORDS))
+            address = arguments.at(base + TURNS_BASES, "i64").load("i64") + offset + stride * thread
+            own.at(filling.index, "i64").store(address)
+        with fn.loop(items) as inner:
+            fn.do(f"call void {turn.load('ptr').name}({own}, {inner.index}, {thread.constant(0)}, {first}, {images})")
+
+
+def _emit_begin(fn: Function, target: CpuTarget) -> None:
+    """begin(job): clear its counters, and have all its threads round as the calling one does."""
+    (job,) = fn.arguments
+    _clear_counters(job)
+    _word(job, JOB_FLOAT_MODE).store(_float_mode(fn, target) | _word(job, JOB_FLUSHES).load("i64"))
+
+
+def _clear_counters(job: Value) -> None:
+    threads = _word(job, JOB_THREADS).load("i64")
+    counters = _word(job, JOB_COUNTERS).load("ptr")
+    with job.fn.loop(_word(job, JOB_STEP_COUNT).load("i64") * (threads + 1)) as each:
+        counters.at(each.index * COUNTER_WORDS, "i64").store(threads.constant(0))
+
+
+def _emit_enter(fn: Function, target: CpuTarget, give_way: str | None) -> None:
+    """enter(job, thread): `work`, for a job that needs no `begin` between runs. The last thread to leave resets it."""
+    job, thread = fn.arguments
+    threads = _word(job, JOB_THREADS).load("i64")
+    one = thread.constant(1)
+    with fn.when(thread.below(threads)):
+        run = _add(_word(job, JOB_CALLS).load("ptr").at(thread * COUNTER_WORDS, "i64"), one)
+        _spin(fn, target, lambda: _peek(_word(job, JOB_RUNS)) >= run, give_way=give_way)
+        fn.call("work", "void", 0, job, thread)
+        with fn.when((_add(_word(job, JOB_LEFT), one) + 1).eq(threads)):
+            _clear_counters(job)
+            _word(job, JOB_LEFT).store(thread.constant(0))
+            _add(_word(job, JOB_RUNS), one)
+
+
+def _emit_run(fn: Function, target: CpuTarget) -> None:
+    """run(job, first mailbox): offer the job to the workers, work on it, and return once none of them is inside."""
+    job, boxes = fn.arguments
+    threads = _word(job, JOB_THREADS).load("i64")
+    fn.call("begin", "void", 0, job)
+    offer = fn.emit("i64", 0, f"ptrtoint {job} to i64")
+    empty = threads.constant(0)
+
+    @contextmanager
+    def each_box() -> Iterator[Value]:
+        with fn.loop(threads - 1, [boxes]) as loop:
+            yield loop.values[0]
+            loop.values = [_word(loop.values[0], BOX_NEXT).load("ptr")]
+
+    with each_box() as box, fn.when(_swap(_word(box, BOX_JOB), empty, offer)):
+        with fn.when(_peek(_word(box, BOX_ASLEEP)).ne(0)), _locked(box):
+            fn.call("pthread_cond_signal", "i32", 0, _word(box, BOX_CONDITION))
+    fn.call("work", "void", 0, job, empty)
+    # Withdraw the offers that no worker took, and wait for the workers that took theirs.
+    with each_box() as box:
+        _swap(_word(box, BOX_JOB), offer, empty)
+        _spin(fn, target, lambda: _peek(_word(box, BOX_JOB)).ne(offer + 1))
+
+
+def _emit_run_openmp(fn: Function, member: Function) -> None:
+    """run_openmp(job, GOMP_parallel, omp_get_thread_num): have the calling thread's OpenMP team do the job."""
+    job, parallel, who = fn.arguments
+    fn.call("begin", "void", 0, job)
+    _word(job, JOB_WHO).store(who)
+    # Always the whole team: libgomp ends the threads that a smaller one leaves out.
+    fn.do(f"call void {parallel.name}(ptr @{member.name}, {job}, i32 0, i32 0)")
+    (job,) = member.arguments
+    thread = member.emit("i32", 0, f"call i32 {_word(job, JOB_WHO).load('ptr').name}()").to("i64")
+    with member.when(thread < _word(job, JOB_THREADS).load("i64")):
+        member.call("work", "void", 0, job, thread)
+
+
+def _emit_worker(fn: Function, target: CpuTarget) -> None:
+    """worker(mailbox): the life of a pool thread."""
+    (box,) = fn.arguments
+    slot = _word(box, BOX_JOB)
+    asleep = _word(box, BOX_ASLEEP)
+    zero = fn.constant("i64", 0)
+    with fn.loop(1) as forever:
+        forever.step = 0
+        with fn.when(_spin(fn, target, lambda: _peek(slot).ne(0), _YIELDS).eq(0)), _locked(box):
+            _add(asleep, zero.constant(1))
+            # One wait, not a loop: a worker that wakes too late for its job should spin for the next one.
+            with fn.when(_peek(slot).eq(0)):
+                fn.call("pthread_cond_wait", "i32", 0, _word(box, BOX_CONDITION), _word(box, BOX_MUTEX))
+            _add(asleep, zero.constant(-1))
+        offer = _peek(slot)
+        with fn.when(offer.ne(0)), fn.when(_swap(slot, offer, offer + 1)):
+            job = fn.emit("ptr", 0, f"inttoptr {offer} to ptr")
+            fn.call("work", "void", 0, job, _word(box, BOX_THREAD).load("i64"))
+            fn.do(f"store atomic {zero}, {slot} seq_cst, align 8")
+
+
+def _spin(
+    fn: Function,
+    target: CpuTarget,
+    ready: Callable[[], Value],
+    yields: int = 2**50,
+    give_way: str | None = "sched_yield",
+) -> Value:
+    """Wait until `ready`, giving way to other threads now and then. Returns whether it came true in time."""
+    with fn.loop(yields * _PAUSES, [fn.constant("i1", 0)], runs=True) as loop:
+        done = ready()
+        with fn.when(done.eq(0)):
+            if target.is_x86:
+                fn.call("llvm.x86.sse2.pause", "void", 0)
+            elif target.is_arm:
+                fn.call("llvm.aarch64.isb", "void", 0, fn.constant("i32", 15))
+            if give_way:
+                with fn.when((loop.index % _PAUSES).eq(_PAUSES - 1)):
+                    fn.call(give_way, "i32", 0)
+        loop.values = [done]
+        loop.step = done.select(loop.index.constant(yields * _PAUSES), 1)  # a step past the end leaves the loop
+    return loop.values[0]
+
+
+def flush_bits(target: CpuTarget) -> int:
+    """The bits of the floating-point control register that treat subnormal numbers as zero."""
+    if target.is_x86:
+        return 0x8040
+    return 1 << 24 if target.is_arm else 0
+
+
+def _float_mode(fn: Function, target: CpuTarget) -> Value:
+    if target.is_x86:
+        slot = fn.stack(4)
+        fn.call("llvm.x86.sse.stmxcsr", "void", 0, slot)
+        return slot.load("i32").to("i64", signed=False)
+    if target.is_arm:  # the flags have a register of their own
+        return fn.call("llvm.aarch64.get.fpsr", "i64", 0) << 32 | fn.call("llvm.aarch64.get.fpcr", "i64", 0)
+    return fn.constant("i64", 0)
+
+
+def _set_float_mode(fn: Function, target: CpuTarget, mode: Value) -> None:
+    if target.is_x86:
+        slot = fn.stack(4)
+        slot.store(mode.to("i32"))
+        fn.call("llvm.x86.sse.ldmxcsr", "void", 0, slot)
+    elif target.is_arm:
+        fn.call("llvm.aarch64.set.fpcr", "void", 0, mode & 0xFFFFFFFF)
+        fn.call("llvm.aarch64.set.fpsr", "void", 0, mode >> 32 & 0xFFFFFFFF)
+
+
+@contextmanager
+def _locked(box: Value) -> Iterator[None]:
+    box.fn.call("pthread_mutex_lock", "i32", 0, _word(box, BOX_MUTEX))
+    yield
+    box.fn.call("pthread_mutex_unlock", "i32", 0, _word(box, BOX_MUTEX))
+
+
+def _word(pointer: Value, position: int) -> Value:
+    return pointer.at(position, "i64")
+
+
+def _peek(pointer: Value) -> Value:
+    return pointer.fn.emit("i64", 0, f"load atomic i64, {pointer} seq_cst, align 8")
+
+
+def _add(pointer: Value, amount: Value) -> Value:
+    return pointer.fn.emit("i64", 0, f"atomicrmw add {pointer}, {amount} seq_cst")
+
+
+def _swap(pointer: Value, expected: Value, new: Value) -> Value:
+    """Store `new` if `expected` is there, and say whether it was."""
+    pair = pointer.fn.emit("i64", 0, f"cmpxchg {pointer}, {expected}, {new} seq_cst seq_cst")
+    return pointer.fn.emit("i1", 0, f"extractvalue {{i64, i1}} {pair.name}, 1")

@@ -1,0 +1,1 @@
+"""The `Graph` that users and front ends build, and its nodes."""

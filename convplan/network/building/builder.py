@@ -1,0 +1,127 @@
+"""Appends nodes to a list. What needs no node, or has only constant operands, is worked out on the spot."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from convplan.layouts.elements import ELEMENTS, FLOAT64, Element
+from convplan.layouts.stored import stored
+from convplan.network.building.nodes import Concat, Node, Permute, Reshape, Slice, Variable, Widen
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+
+
+def constant(data: Any, element: Element) -> Variable:
+    array = np.asarray(data)
+    return Variable(array.shape, element, array)
+
+
+@stored("Graph builder")
+class Builder:
+    """Its methods trust their arguments."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._made: dict[tuple[Any, ...], Variable] = {}  # so that equal rearrangements share one node
+        self._slices: dict[Variable, tuple[Variable, int]] = {}  # what each is cut from, and where
+
+    def layer(
+        self, desc: Any, reads: Mapping[str, Variable], names: tuple[str, ...] = (), algorithm: str = "auto"
+    ) -> Variable:
+        output = Variable(desc.output_shape, ELEMENTS[desc.output_dtype])
+        writes = {"output": output}
+        if getattr(desc, "momentum", None) is not None:
+            writes |= {role: reads[role] for role in ("running_mean", "running_variance")}
+        self.nodes.append(Node(desc, reads, writes, names, algorithm))
+        return output
+
+    def arithmetic(self, post_op: str, first: Variable, second: Variable | None = None) -> Variable:
+        """One of `_ARITHMETIC`, on operands of one shape."""
+        reads = {"input": first} if second is None else {"input": first, "residual": second}
+        if all(each.is_constant for each in reads.values()):
+            with np.errstate(all="ignore"):
+                result = _ARITHMETIC[post_op](*(np.asarray(each.data, np.float64) for each in reads.values()))
+            return constant(result, first.element)
+        return self.layer(ElementwiseDescriptor(first.shape, [post_op], dtype=first.element.name), reads)
+
+    def cast(self, variable: Variable, element: Element) -> Variable:
+        if variable.element == element:
+            return variable
+        if element == FLOAT64:
+            wide = Variable(variable.shape, element)
+            self.nodes.append(Node(Widen(), {"input": variable}, {"output": wide}))
+            return wide
+        desc = ElementwiseDescriptor(variable.shape, [], dtype=variable.element.name, output_dtype=element.name)
+        return self.layer(desc, {"input": variable})
+
+    def reshape(self, variable: Variable, shape: tuple[int, ...]) -> Variable:
+        if shape == variable.shape:
+            return variable
+        if variable.data is not None:
+            return constant(variable.data.reshape(shape), variable.element)
+        return self.rearranged(Reshape(), variable, shape)
+
+    def permute(self, variable: Variable, order: tuple[int, ...]) -> Variable:
+        if variable.data is not None:
+            return constant(variable.data.transpose(order), variable.element)
+        return self.rearranged(Permute(order), variable, tuple(variable.shape[axis] for axis in order))
+
+    def channels(self, variable: Variable, start: int, stop: int) -> Variable:
+        if variable.data is not None:
+            return constant(variable.data[:, start:stop], variable.element)
+        whole, offset = self._slices.get(variable, (variable, 0))
+        if stop - start == whole.shape[1]:
+            return whole
+        result = self.rearranged(Slice(offset + start), whole, _with_channels(whole, stop - start))
+        self._slices[result] = whole, offset + start
+        return result
+
+    def concat(self, variables: Sequence[Variable], names: tuple[str, ...] = ()) -> Variable:
+        members = self._with_neighbours_joined(variables)
+        if len(members) == 1:
+            return members[0]
+        result = Variable(_with_channels(members[0], sum(each.shape[1] for each in members)), members[0].element)
+        reads = {str(number): each for number, each in enumerate(members)}
+        self.nodes.append(Node(Concat(), reads, {"output": result}, names))
+        return result
+
+    def rearranged(self, op: Any, variable: Variable, shape: tuple[int, ...], names: tuple[str, ...] = ()) -> Variable:
+        key = op, variable, shape
+        if key not in self._made:
+            self._made[key] = Variable(shape, variable.element)
+            self.nodes.append(Node(op, {"input": variable}, {"output": self._made[key]}, names))
+        return self._made[key]
+
+    def _with_neighbours_joined(self, variables: Sequence[Variable]) -> list[Variable]:
+        """Slices that already lie side by side become one."""
+        joined = [variables[0]]
+        for variable in variables[1:]:
+            if joined[-1] in self._slices:
+                whole, start = self._slices[joined[-1]]
+                middle = start + joined[-1].shape[1]
+                if self._slices.get(variable) == (whole, middle):
+                    joined[-1] = self.channels(whole, start, middle + variable.shape[1])
+                    continue
+            joined.append(variable)
+        return joined
+
+
+def members_of(concat: Node) -> list[tuple[Variable, int]]:
+    """Each with its first channel in the result."""
+    members = list(concat.reads.values())
+    return list(zip(members, itertools.accumulate((each.shape[1] for each in members), initial=0), strict=False))
+
+
+def _with_channels(variable: Variable, channels: int) -> tuple[int, ...]:
+    return (variable.shape[0], channels, *variable.shape[2:])

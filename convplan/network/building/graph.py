@@ -1,0 +1,275 @@
+"""`Graph` and `Value`: how a user or a front end says what a network computes. Every argument is checked here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convplan.codegen.ir.sizes import Size, SizeRange, ranges_in, varies
+from convplan.layouts.checks import flag, is_sequence, one_of, whole_number
+from convplan.layouts.elements import Element, element
+from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
+from convplan.layouts.layout import MAX_RANK, Layout
+from convplan.layouts.stored import stored
+from convplan.memory.forms import form_of
+from convplan.memory.readable import readable
+from convplan.memory.tensor import Tensor
+from convplan.network.building import pointwise
+from convplan.network.building.builder import Builder, constant
+from convplan.network.building.nodes import Pad, Variable, roles_of
+from convplan.network.building.renaming import Renamed
+from convplan.network.fusing.rewrites import padding_layer
+from convplan.planning.planner import ALGORITHMS
+from convplan.problem.descriptor import BYTES, Descriptor, checked_size, is_too_large
+from convplan.problem.roles import Role
+
+MAX_NODES = 50_000
+MAX_AXES = MAX_RANK + 2
+SAVED = "saved"  # the role in which fwd leaves what bwd needs
+_RUNNING = ("running_mean", "running_variance")
+
+
+@stored("Value")
+class Value:
+    """A tensor in a graph. The methods of `Graph` make them."""
+
+    def __init__(self, graph: Graph, renamed: Renamed) -> None:
+        self._graph = graph
+        self._renamed = renamed
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._renamed.shape
+
+    @property
+    def dtype(self) -> str:
+        return self._renamed.variable.element.name
+
+    def __repr__(self) -> str:
+        return f"<Value of shape {self.shape} and type {self.dtype}>"
+
+
+@stored("Graph port")
+class Port(NamedTuple):
+    """An input or an output, which the caller binds."""
+
+    variable: Variable
+    layout: Layout
+
+
+@stored("Graph")
+class Graph:
+    """Layers and the values between them, in logical shapes. `create_network` compiles it."""
+
+    def __init__(self) -> None:
+        self._builder = Builder()
+        self._inputs: dict[str, Port] = {}
+        self._outputs: dict[str, Port] = {}
+        self._gradients: dict[str, Layout] = {}  # that are wanted, by the names of their inputs
+        self._input_variables: set[Variable] = set()
+        self._ranges: list[SizeRange] = []  # of every `Size` so far
+
+    def input(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: Any = "float32",
+        *,
+        layout: Layout | str = "channels_first",
+        gradient: bool = False,
+        gradient_layout: Layout | str | None = None,
+    ) -> Value:
+        """A value that is bound by this name, and read on every run. With `gradient`, bwd writes `grad_<name>`."""
+        variable = Variable(_checked_shape(shape), element(dtype))
+        port, ranges = self._port(name, variable, layout), self._ranges_with(variable.shape)
+        if flag(gradient, "gradient"):
+            if not variable.element.is_float:
+                raise DescriptorError(f"{name} has type {variable.element.name}, which has no gradient; use a float")
+            self._gradients[name] = self._port(name, variable, gradient_layout or layout).layout
+        elif gradient_layout is not None:
+            raise DescriptorError(f"{name} has a gradient_layout but no gradient; pass gradient=True")
+        self._inputs[name] = port
+        self._input_variables.add(variable)
+        self._ranges = ranges
+        return self._value(variable)
+
+    def constant(self, array: Any, dtype: Any = "float32") -> Value:
+        """A value that `create_network` reads from `array`, once."""
+        return self._value(_constant(array, element(dtype), "array"))
+
+    def output(self, name: str, value: Value, *, layout: Layout | str = "channels_first") -> None:
+        """Have each run write `value` to the memory that is bound by this name."""
+        self._outputs[name] = self._port(name, self._realised(value, "value"), layout)
+
+    def add(self, desc: Descriptor, *, name: str | None = None, algorithm: str = "auto", **operands: Any) -> Value:
+        """The output of a layer. Each role that its fwd reads is given a value or, for a constant, an array."""
+        roles = {role: spec for role, spec in roles_of(desc).items() if "fwd" in spec.read_by}
+        _check_descriptor(desc)
+        names, algorithm = self._names(name), one_of(algorithm, "algorithm", ALGORITHMS)
+        if operands.keys() != roles.keys():
+            raise DescriptorError(f"this layer reads {', '.join(roles)}, but was given {', '.join(operands) or 'none'}")
+        given = {role: self._operand(operands[role], role, spec) for role, spec in roles.items()}
+        if getattr(desc, "momentum", None) is not None:
+            self._check_updated([given[role] for role in _RUNNING])
+        self._ranges = self._ranges_with(desc)
+        if pointwise.can_run_as_it_lies(desc, given["input"]):
+            result = self._builder.layer(*pointwise.as_it_lies(desc, given, self._builder), names, algorithm)
+            return Value(self, given["input"].carried_to(result))
+        reads = {role: operand.realised(self._builder) for role, operand in given.items()}
+        return self._value(self._builder.layer(desc, reads, names, algorithm))
+
+    def concat(self, values: Sequence[Value], *, name: str | None = None) -> Value:
+        """Join along the channels."""
+        if not is_sequence(values) or not len(values):
+            raise DescriptorError(f"values={shown(values)}; give a list of at least one value")
+        members = [self._with_channels(value, "values") for value in values]
+        if len({(each.shape[0], each.shape[2:], each.element) for each in members}) > 1:
+            raise DescriptorError(
+                f"{shown(list(values))} cannot be joined; they may differ only in their channels"
+                f"{_about_sizes(members[0].shape)}"
+            )
+        _checked_shape((members[0].shape[0], sum(each.shape[1] for each in members), *members[0].shape[2:]))
+        return self._value(self._builder.concat(members, self._names(name)))
+
+    def channels(self, value: Value, start: int, stop: int) -> Value:
+        """The channels from `start` to before `stop`."""
+        variable = self._with_channels(value, "value")
+        start = whole_number(start, "start", 0, variable.shape[1] - 1)
+        stop = whole_number(stop, "stop", start + 1, variable.shape[1])
+        return self._value(self._builder.channels(variable, start, stop))
+
+    def pad(
+        self, value: Value, padding: Any, *, mode: str = "zeros", name: str | None = None, zero_point: int | None = None
+    ) -> Value:
+        """Pad or crop the spatial axes. `padding` and `mode` are as a `ConvDescriptor`'s. Bytes need a `zero_point`."""
+        variable = self._with_channels(value, "value")
+        if variable.element.name in BYTES and zero_point is not None:
+            limits = np.iinfo(variable.element.name)
+            zero_point = whole_number(zero_point, "zero_point", limits.min, limits.max)
+        elif not variable.element.is_float:
+            raise UnsupportedError(f"{value!r} cannot be padded alone, unless it has 8 bits; then give its zero_point")
+        elif zero_point is not None:
+            raise DescriptorError(f"{value!r} has no zero_point, which only int8 and uint8 do; leave it out")
+        desc, names = padding_layer(variable, padding, mode), self._names(name)
+        if not any(map(any, desc.padding)):
+            return value
+        self._ranges = self._ranges_with(desc.padding)
+        pad = Pad(desc.padding, mode, zero_point or 0)
+        return self._value(self._builder.rearranged(pad, variable, desc.output_shape, names))
+
+    def permute(self, value: Value, order: Sequence[int]) -> Value:
+        """Axis `i` of the result is axis `order[i]` of `value`."""
+        renamed = self._own(value, "value")
+        axes = [whole_number(axis, "order") for axis in order] if is_sequence(order) else []
+        if sorted(axes) != list(range(len(value.shape))):
+            raise DescriptorError(f"order={shown(order)} must list each axis of {value!r} once, counting from 0")
+        return Value(self, renamed.permuted(axes))
+
+    def reshape(self, value: Value, shape: Sequence[int]) -> Value:
+        """The same elements in the same logical order."""
+        renamed, shape = self._own(value, "value"), _checked_shape(shape)
+        self._ranges_with(shape)
+        if math.prod(shape) != math.prod(value.shape):
+            raise DescriptorError(
+                f"{value!r} cannot be given shape {shape}; keep the number of elements{_about_sizes(shape)}"
+            )
+        return Value(self, renamed.reshaped(shape, self._builder))
+
+    def _ranges_with(self, sizes: object) -> list[SizeRange]:
+        """Raises if two different sizes would have one name."""
+        return ranges_in((*self._ranges, sizes))
+
+    def _value(self, variable: Variable) -> Value:
+        return Value(self, Renamed.of(variable))
+
+    def _own(self, value: Any, argument: str) -> Renamed:
+        if not isinstance(value, Value):
+            raise DescriptorError(f"{argument} has a {type(value).__name__}; pass what a method of the graph returned")
+        if value._graph is not self:
+            raise DescriptorError(f"{argument} has a value of another graph; pass one of this graph's")
+        if len(self._builder.nodes) >= MAX_NODES:
+            raise DescriptorError(f"a graph has at most {MAX_NODES} nodes; split the network")
+        return value._renamed
+
+    def _realised(self, value: Any, argument: str) -> Variable:
+        return self._own(value, argument).realised(self._builder)
+
+    def _with_channels(self, value: Any, argument: str) -> Variable:
+        variable = self._realised(value, argument)
+        if len(variable.shape) < 2:
+            raise DescriptorError(f"{value!r} has no channels; reshape it to (N, C, *spatial)")
+        if varies(variable.shape[1]):
+            raise UnsupportedError(f"{value!r} has a Size for its channels; permute it so that axis 1 is fixed")
+        return variable
+
+    def _operand(self, given: Any, role: str, spec: Role) -> Renamed:
+        found = self._own(given, role) if isinstance(given, Value) else Renamed.of(_constant(given, spec.element, role))
+        if found.shape != spec.shape:
+            raise DescriptorError(
+                f"{role} has shape {found.shape}; this layer needs {spec.shape}, in logical order"
+                f"{_about_sizes(found.shape)}"
+            )
+        if found.variable.element != spec.element:
+            raise DescriptorError(
+                f"{role} has type {found.variable.element.name} and this layer needs {spec.element.name}; change the "
+                "descriptor's, or cast with an ElementwiseDescriptor that has an output_dtype"
+            )
+        return found
+
+    def _check_updated(self, running: Sequence[Renamed]) -> None:
+        variables = {each.variable for each in running if each == Renamed.of(each.variable)}
+        if len(variables & self._input_variables) != len(running):
+            raise DescriptorError(f"with momentum, fwd writes {' and '.join(_RUNNING)}; give each a graph.input")
+
+    def _port(self, name: Any, variable: Variable, layout: Any) -> Port:
+        if not isinstance(name, str) or name in ("", "scratch", SAVED) or name.startswith("grad_"):
+            raise DescriptorError(
+                f"name={shown(name)} cannot be bound; use a string other than 'scratch', {SAVED!r} and 'grad_...'"
+            )
+        if name in self._inputs or name in self._outputs:
+            raise DescriptorError(f"this graph already has an input or output {shown(name)}; use another name")
+        given = layout if isinstance(layout, Layout) else Layout(layout)
+        return Port(variable, form_of(variable.shape, variable.element, given).layout)
+
+    def _names(self, name: Any) -> tuple[str, ...]:
+        if not isinstance(name, str | None):
+            raise DescriptorError(f"name={shown(name)} is not a string; give one, or leave it out")
+        return (name,) if name else ()
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    if not is_sequence(shape):
+        raise DescriptorError(f"shape={shown(shape)} must be a sequence of sizes")
+    found = tuple(checked_size(size, "shape", least=int(isinstance(size, Size))) for size in shape)
+    if not 1 <= len(found) <= MAX_AXES or 0 in found or is_too_large(found):
+        raise DescriptorError(f"shape={shown(shape)}; a value has 1 to {MAX_AXES} axes and 1 to 2**48 elements")
+    return found
+
+
+def _about_sizes(shape: tuple[int, ...]) -> str:
+    return ". Sizes must agree throughout their ranges, for which multiple_of may help" if varies(*shape) else ""
+
+
+def _constant(array: Any, kind: Element, argument: str) -> Variable:
+    data, _ = readable(array.numpy() if isinstance(array, Tensor) else array, argument)
+    if not isinstance(data, np.ndarray):
+        raise DescriptorError(f"{argument} is on a GPU; give a constant from the host, or make it a graph.input")
+    _checked_shape(data.shape)
+    return constant(data, kind)
+
+
+def _check_descriptor(desc: Any) -> None:
+    layouts = [getattr(desc, f"{role}_layout", None) for role in ("input", "output", "filter", "residual")]
+    if any(isinstance(each, Layout) for each in layouts) or any(desc.input_halo + desc.output_halo):
+        raise DescriptorError(
+            "a network chooses its layers' layouts; leave layouts and halos out of the descriptor, and give them to "
+            "graph.input and graph.output"
+        )
+    for keyword in ("accumulate", "stats", "relu_mask"):
+        if getattr(desc, keyword, None):
+            raise UnsupportedError(f"{keyword} is for a layer alone; a network decides that itself, so leave it out")
+    if getattr(desc, "statistics", None) == "batch_stats":
+        raise UnsupportedError("statistics='batch_stats' is for a layer alone; in a network, leave it out")

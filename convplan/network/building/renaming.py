@@ -1,0 +1,86 @@
+"""A permute or a reshape first only renames axes. Elements move when a layer needs them in that order, if ever."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convplan.codegen.ir.sizes import bounds
+from convplan.layouts.stored import stored
+from convplan.network.building.builder import Builder
+from convplan.network.building.nodes import Variable
+
+
+@stored("Graph renamed")
+class Renamed(NamedTuple):
+    """A variable, seen with other axes."""
+
+    variable: Variable
+    # For each axis that is seen: the variable's axes that it runs through, outermost first. None of them has size 1.
+    axes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, variable: Variable) -> Renamed:
+        return cls(variable, tuple((axis,) if size != 1 else () for axis, size in enumerate(variable.shape)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.variable.shape[axis] for axis in group) for group in self.axes)
+
+    @property
+    def order(self) -> list[int]:
+        """The variable's axes, as they are met."""
+        return [axis for group in self.axes for axis in group]
+
+    @property
+    def keeps_order(self) -> bool:
+        return self.order == sorted(self.order)
+
+    def permuted(self, order: Sequence[int]) -> Renamed:
+        return Renamed(self.variable, tuple(self.axes[axis] for axis in order))
+
+    def reshaped(self, shape: tuple[int, ...], builder: Builder) -> Renamed:
+        waiting, groups = self.order[::-1], []
+        for size in shape:
+            group: list[int] = []
+            found = 1
+            while waiting and bounds(found)[1] < bounds(size)[1]:
+                group.append(waiting.pop())
+                found *= self.variable.shape[group[-1]]
+            if found != size:  # an axis would have to be split
+                return Renamed.of(builder.reshape(self._in_order(builder), shape))
+            groups.append(tuple(group))
+        return Renamed(self.variable, tuple(groups))
+
+    def realised(self, builder: Builder) -> Variable:
+        """A variable with the axes that are seen."""
+        return builder.reshape(self._in_order(builder), self.shape)
+
+    def carried_to(self, result: Variable) -> Renamed:
+        """The same names for the axes of a result that has the variable's pixels."""
+        return Renamed(result, tuple(tuple(axis for axis in group if result.shape[axis] != 1) for group in self.axes))
+
+    def aligned(self, operand: Renamed, builder: Builder) -> Variable:
+        """`operand`, which has the axes that are seen or 1 in their place, with the variable's axes instead.
+
+        If an (N, C, H, W) variable is seen as (N * H * W, C), an operand of shape (1, C) becomes (1, C, 1, 1).
+        """
+        sizes = [1] * len(self.variable.shape)
+        for group, size in zip(self.axes, operand.shape, strict=True):
+            for axis in group if size != 1 else ():
+                sizes[axis] = self.variable.shape[axis]
+        order = self.order
+        apart = operand.reshaped(tuple(sizes[axis] for axis in order), builder)
+        in_our_order = apart.permuted(sorted(range(len(order)), key=order.__getitem__))
+        return in_our_order.reshaped(tuple(sizes), builder).realised(builder)
+
+    def _in_order(self, builder: Builder) -> Variable:
+        if self.keeps_order:
+            return self.variable
+        # Axes of size 1 fill the empty places, so that no reshape need follow a plain permute.
+        spare = [axis for axis, size in enumerate(self.variable.shape) if size == 1]
+        order: list[int] = []
+        for group in self.axes:
+            order += group or ([spare.pop(0)] if spare else [])
+        return builder.permute(self.variable, (*order, *spare))

@@ -1,0 +1,76 @@
+"""Follows each zero point of a graph back to the constant or the input that holds it, where it can be checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from convplan.codegen.ir.program import Buffer
+from convplan.codegen.ir.views import View
+from convplan.execution.zero_points import ZeroPoints, misfit, zero_point_types
+from convplan.layouts.errors import DescriptorError, UnsupportedError
+from convplan.memory.arrays import Array
+from convplan.memory.forms import form_of
+from convplan.network.building.builder import members_of
+from convplan.network.building.graph import Graph, Port
+from convplan.network.building.nodes import Concat, Node, Permute, Reshape, Slice, Variable, roles_of
+
+
+def zero_points_in_inputs(graph: Graph) -> dict[str, list[ZeroPoints]]:
+    """By the names of the inputs, for `bind` to check. Those in constants are checked here."""
+    nodes = graph._builder.nodes
+    writers = {node.output: node for node in nodes}
+    names = {port.variable: name for name, port in graph._inputs.items()}
+    found: dict[str, list[ZeroPoints]] = {}
+    for node in (each for each in nodes if getattr(each.op, "zero_points", ())):
+        for role, element in zero_point_types(roles_of(node.op)).items():
+            label, variable = " of ".join([role, *map(repr, node.names)]), node.reads[role]
+            for origin, points in _origins(variable, np.indices(variable.shape), writers):
+                if origin.data is not None:
+                    if fault := misfit(label, origin.data[tuple(points)].tolist(), element):
+                        raise DescriptorError(f"{fault}, as a zero point lies in its tensor's type")
+                elif origin in names:
+                    offsets = _offsets(graph._inputs[names[origin]], points)
+                    found.setdefault(names[origin], []).append(ZeroPoints(element, offsets))
+                else:
+                    raise UnsupportedError(
+                        f"{label} is the result of a layer, so nothing could check that it fits {element.name}; give "
+                        "a constant or a graph.input"
+                    )
+    return found
+
+
+def _origins(variable: Variable, points: Array, writers: Mapping[Variable, Node]) -> Iterator[tuple[Variable, Array]]:
+    """Undoes rearrangements. `points` has a row for each axis, and a column for each element that is followed."""
+    waiting = [(variable, points)]
+    while waiting:
+        variable, points = waiting.pop()
+        node = writers.get(variable)
+        if node is None or node.is_layer:
+            yield variable, points
+        elif isinstance(node.op, Concat):
+            for member, first in members_of(node):
+                inside = (first <= points[1]) & (points[1] < first + member.shape[1])
+                if inside.any():
+                    waiting.append((member, _moved(points[:, inside], -first)))
+        elif isinstance(node.op, Slice):
+            waiting.append((node.input, _moved(points, node.op.start)))
+        elif isinstance(node.op, Permute):
+            waiting.append((node.input, points[np.argsort(node.op.order)]))
+        else:
+            assert isinstance(node.op, Reshape)  # int32 cannot be padded
+            flat = np.ravel_multi_index(tuple(points), variable.shape)
+            waiting.append((node.input, np.array(np.unravel_index(flat, node.input.shape))))
+
+
+def _moved(points: Array, channels: int) -> Array:
+    moved = points.copy()
+    moved[1] += channels
+    return moved
+
+
+def _offsets(port: Port, points: Array) -> list[int]:
+    variable = port.variable
+    view = View(Buffer("input", variable.element), form_of(variable.shape, variable.element, port.layout).side.axes)
+    return [view.at(*point).offset.constant for point in points.T.tolist()]

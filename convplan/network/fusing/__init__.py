@@ -1,0 +1,1 @@
+"""Rewrites a graph so that each layer does as much of its neighbours' work as it can."""

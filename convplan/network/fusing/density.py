@@ -1,0 +1,56 @@
+"""Which variables follow a ReLU, and so are largely zeros."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from convplan.network.building.nodes import Node, Variable
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.problem.companions.norm import NormDescriptor
+
+_UNKNOWN = 0.5  # the share of a tensor that is above zero, where nothing more is known
+_STEPS = 20  # densities are rounded to these, so that similar layers share their kernels
+
+
+def densities(nodes: Iterable[Node]) -> dict[Variable, float]:
+    """For nodes that are not fused yet: the share of each that is expected not to be zero, where that is below 1.
+
+    It only steers plans. Whatever the data, a sparse one checks each block and stays right.
+    """
+    found: dict[Variable, float] = {}
+    positive: dict[Variable, float] = {}
+    for node in nodes:
+        if isinstance(node.op, NormDescriptor) and not node.op.post_ops:
+            positive[node.output] = _share_above_zero(node)
+        elif node.is_layer and _ends_with_relu(node):
+            found[node.output] = _UNKNOWN
+            if len(node.op.post_ops) == 1 and isinstance(node.op, NormDescriptor):
+                found[node.output] = _share_above_zero(node)
+            elif len(node.op.post_ops) == 1 and isinstance(node.op, ElementwiseDescriptor):
+                found[node.output] = positive.get(node.input, _UNKNOWN)
+        elif isinstance(node.op, ElementwiseDescriptor) and node.op.post_ops == (("mul",),) and node.input in found:
+            found[node.output] = found[node.input]
+        elif not node.is_layer and all(variable in found for variable in node.reads.values()):
+            found[node.output] = max(found[variable] for variable in node.reads.values())
+    return found
+
+
+def _share_above_zero(norm: Node) -> float:
+    """A norm's bias and scale are the mean and the deviation of each channel, which is taken to be normal."""
+    bias, scale = norm.reads["bias"].data, norm.reads["scale"].data
+    if bias is None or scale is None:
+        return _UNKNOWN
+    with np.errstate(all="ignore"):
+        deviations = np.nan_to_num(np.asarray(bias, float) / abs(np.asarray(scale, float)))
+    share = sum(math.erfc(-each / math.sqrt(2)) / 2 for each in deviations.tolist()) / len(deviations)
+    return max(round(share * _STEPS), 1) / _STEPS
+
+
+def _ends_with_relu(layer: Node) -> bool:
+    post_ops = getattr(layer.op, "post_ops", ())
+    if not post_ops or "output" in getattr(layer.op, "zero_points", ()):
+        return False
+    return post_ops[-1][:2] in (("relu",), ("clamp", 0.0), ("hardtanh", 0.0))

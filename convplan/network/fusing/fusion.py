@@ -1,0 +1,151 @@
+"""Joins each node of a graph to the one before it, wherever a rule allows, in one sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+from convplan.network.building.builder import Builder
+from convplan.network.building.nodes import Node, Pad, Permute, Reshape, Variable, count_readers, needed
+from convplan.network.fusing import epilogues, prologues, quantised, rewrites
+from convplan.network.scheduling.gradients import can_differentiate
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import uses_residual
+
+
+def fuse(
+    nodes: list[Node], results: Collection[Variable], trained: Collection[Variable], has_prologues: bool
+) -> list[Node]:
+    """`results` must survive. `trained` are the variables whose gradients will be needed."""
+    nodes = needed(nodes, results)
+    fuser = _Fuser(nodes, results, trained, has_prologues)
+    for node in nodes:
+        fuser.take(node)
+    return quantised.with_sums([_finished(node) for node in needed(_upsampling_last(fuser.nodes()), results)], results)
+
+
+class _Fuser:
+    def __init__(
+        self, nodes: Iterable[Node], results: Iterable[Variable], trained: Collection[Variable], has_prologues: bool
+    ) -> None:
+        self._has_prologues = has_prologues
+        self._readers = count_readers(nodes, results)
+        self._trained = set(trained)
+        self._builder = Builder()
+        self._writers: dict[Variable, int] = {}  # the place of each one's node
+        self._joined: set[int] = set()  # the places of the nodes that a later one has taken in
+
+    def nodes(self) -> list[Node]:
+        return [node for place, node in enumerate(self._builder.nodes) if place not in self._joined]
+
+    def take(self, node: Node) -> None:
+        passed = []
+        while rearrangement := self._rearrangement_before(node):
+            node, rearrangement = self._swapped(rearrangement, node)
+            passed.append(rearrangement)
+        for each in (node, *reversed(passed)):
+            self._append(each)
+
+    def _append(self, node: Node) -> None:
+        if isinstance(node.op, ConvDescriptor):
+            node = self._with_prologue(self._with_geometry(node))
+        elif node.is_layer:
+            node = self._with_statistics(self._as_epilogue(node))
+        self._writers[node.output] = len(self._builder.nodes)
+        self._builder.nodes.append(node)
+
+    def _rearrangement_before(self, node: Node) -> Node | None:
+        """A reshape or permute whose result only an activation reads."""
+        if not isinstance(node.op, ElementwiseDescriptor) or len(node.reads) > 1 or not self._is_only_reader(node):
+            return None
+        before = self._builder.nodes[self._writers[node.input]]
+        return before if isinstance(before.op, Reshape | Permute) and len(before.input.shape) > 1 else None
+
+    def _swapped(self, rearrangement: Node, activation: Node) -> tuple[Node, Node]:
+        """The activation goes first, where the layer before may take it."""
+        source = rearrangement.input
+        between = Variable(source.shape, activation.output.element)
+        self._readers[between] = 1
+        if activation.output in self._trained:
+            self._trained.add(between)
+        desc = replace(activation.op, input_shape=source.shape, input_halo=0, output_halo=0)
+        return (
+            replace(activation, op=desc, reads={"input": source}, writes={"output": between}),
+            replace(rearrangement, reads={"input": between}, writes=activation.writes),
+        )
+
+    def _is_only_reader(self, node: Node) -> bool:
+        return node.input in self._writers and self._readers[node.input] == 1
+
+    def _with_geometry(self, conv: Node) -> Node:
+        """The node before it stays, for as long as another reads it."""
+        while conv.input in self._writers:
+            before = self._builder.nodes[self._writers[conv.input]]
+            joined = rewrites.with_padding(before, conv) or rewrites.with_upsampling(before, conv)
+            if not joined:
+                break
+            # If the convolution was the last reader of that node, it takes the node's place as a reader.
+            self._readers[conv.input] -= 1
+            if self._readers[conv.input]:
+                self._readers[before.input] += 1
+            conv = joined
+        return conv
+
+    def _with_prologue(self, conv: Node) -> Node:
+        if not (self._has_prologues and self._is_only_reader(conv)) or conv.output in self._trained:
+            return conv
+        return prologues.with_prologue(self._builder.nodes[self._writers[conv.input]], conv, self._builder) or conv
+
+    def _with_statistics(self, node: Node) -> Node:
+        place = self._writers.get(node.input)
+        if place is not None and (both := epilogues.with_statistics(self._builder.nodes[place], node)):
+            self._builder.nodes[place], node = both
+        return node
+
+    def _as_epilogue(self, node: Node) -> Node:
+        """The joined node takes the later place, where all its operands exist."""
+        ways = [way for way in _operand_orders(node) if self._is_only_reader(way)]
+        for after in sorted(ways, key=lambda way: -self._writers[way.input]):
+            place = self._writers[after.input]
+            before = self._builder.nodes[place]
+            if not before.is_layer:
+                continue
+            joined = epilogues.with_affine(before, after, self._builder) or epilogues.with_post_ops(before, after)
+            joined = joined or quantised.with_rounding(before, after)
+            if joined and (node.output not in self._trained or _trains_as_well(joined)):
+                self._joined.add(place)
+                return joined
+        return node
+
+
+def _trains_as_well(joined: Node) -> bool:
+    """One that changes the type would round the gradient before its post-ops' slopes, and move their kinks."""
+    return can_differentiate(joined) and joined.op.dtype == joined.op.output_dtype
+
+
+def _operand_orders(node: Node) -> Iterator[Node]:
+    """The node, and the same with its two operands swapped if that changes nothing."""
+    yield node
+    desc, residual = node.op, node.reads.get("residual")
+    if isinstance(desc, ElementwiseDescriptor) and residual and not (desc.tensor_scales or desc.zero_points):
+        commutes = desc.post_ops[0][0] in ("add", "mul") and not uses_residual(desc.post_ops[1:])
+        if commutes and (residual.shape, residual.element) == (node.input.shape, node.input.element):
+            yield replace(node, reads={"input": residual, "residual": node.input})
+
+
+def _upsampling_last(nodes: list[Node]) -> list[Node]:
+    """This follows the sweep, so that a convolution takes its epilogue along."""
+    writers: dict[Variable, Node] = {}
+    found = []
+    for node in nodes:
+        before = writers.get(node.input) if node.is_layer else None
+        found += (before and rewrites.before_upsampling(before, node)) or [node]
+        writers[node.output] = found[-1]
+    return found
+
+
+def _finished(node: Node) -> Node:
+    if isinstance(node.op, Pad):
+        return rewrites.as_layer(node)
+    return quantised.with_one_scale(epilogues.with_scaled_filter(node)) if isinstance(node.op, ConvDescriptor) else node

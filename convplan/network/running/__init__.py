@@ -1,0 +1,1 @@
+"""A compiled network, and the handle that runs it."""

@@ -1,0 +1,63 @@
+"""Runs compiled steps: in one native call or, for a profile, one by one against the clock."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
+
+from convplan.execution.compiled_pass import CompiledPass, Launch
+from convplan.layouts.memo import cached_property
+from convplan.memory.device import Device
+from convplan.network.scheduling.steps import Step
+from convplan.planning.planner import PassPlanner
+
+
+class CompiledStep(NamedTuple):
+    step: Step
+    code: CompiledPass
+    planner: PassPlanner | None = None  # None for a copy or a chain, as are the knobs
+    knobs: Mapping[str, Any] | None = None
+
+
+Timings: TypeAlias = list[tuple[CompiledStep, float]]  # seconds, in the order of running
+_timings: ContextVar[Timings | None] = ContextVar("timings", default=None)
+
+
+@contextlib.contextmanager
+def timing_steps() -> Iterator[Timings]:
+    """Every network that this thread runs meanwhile adds its steps to the list."""
+    found: Timings = []
+    token = _timings.set(found)
+    try:
+        yield found
+    finally:
+        _timings.reset(token)
+
+
+class NetworkLaunch:
+    def __init__(self, steps: Sequence[CompiledStep], device: Device) -> None:
+        self._steps, self._device = steps, device
+        self._whole = steps[0].code.chain([each.code for each in steps])
+
+    def run(self, stream: Any = None) -> None:
+        timings = _timings.get()
+        if timings is None:
+            self._whole.run(stream)
+            return
+        self._device.synchronize()
+        for step, launch in zip(self._steps, self._apart, strict=True):
+            start = time.perf_counter()
+            launch.run(stream)
+            self._device.synchronize()
+            timings.append((step, time.perf_counter() - start))
+
+    @property
+    def job_for_callers(self) -> Any:
+        return self._whole.job_for_callers
+
+    @cached_property
+    def _apart(self) -> list[Launch]:
+        return [each.code.chain([each.code]) for each in self._steps]

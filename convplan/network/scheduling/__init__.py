@@ -1,0 +1,1 @@
+"""Turns fused nodes into steps, with layouts and memory."""

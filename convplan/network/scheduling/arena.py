@@ -1,0 +1,211 @@
+"""Lays temporary blocks out in one arena, so that those which are never alive together share memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from convplan.codegen.ir.index import round_up
+from convplan.codegen.ir.program import CACHE_LINE
+from convplan.codegen.ir.sizes import Sizes, larger, typical, varies
+from convplan.network.scheduling.places import Block, Place
+from convplan.network.scheduling.steps import Step
+
+_LAYOUTS_KEPT, _MOST_LAYOUTS_KEPT = 24, 96  # by the search, after each block
+_BLOCKS_BACK = 32
+
+
+class Use(NamedTuple):
+    """Bytes of a block, and the steps during which they hold something."""
+
+    start: int
+    stop: int
+    first: int
+    last: int
+
+
+# The uses that are not over, and for each such layout the offsets so far as a linked list, latest first.
+_Layouts: TypeAlias = dict[tuple[Use, ...], Any]
+
+
+class Arena(NamedTuple):
+    offsets: dict[Block, int]
+    size: int
+    most_alive: int  # bytes at any one step, which no arena could be smaller than. At the typical sizes
+
+
+def temporary_blocks(steps: Iterable[Step]) -> list[Block]:
+    places = (place for step in steps for place in step.places.values())
+    return list(dict.fromkeys(place.block for place in places if place.block.is_temporary))
+
+
+def replacements(steps: Sequence[Step], kept: Iterable[Block]) -> dict[Block, Block]:
+    """For results that can overwrite an operand which is read no more: that one's block. Those in `kept` are spared."""
+    first: dict[Block, Step] = {}
+    last: dict[Block, Step | None] = {}
+    for step in steps:
+        for place in step.places.values():
+            first.setdefault(place.block, step)
+            last[place.block] = step
+    last |= dict.fromkeys(kept)
+    replaced: dict[Block, Block] = {}
+    for step in steps:
+        for role, result in step.writes.items():
+            for other in step.may_replace.get(role, ()):
+                operand = step.reads.get(other)
+                is_handed_over = operand and last[operand.block] is step and first[result.block] is step
+                if operand and is_handed_over and _can_replace(step, role, operand):
+                    replaced[result.block] = replaced.get(operand.block, operand.block)
+                    break
+    return replaced
+
+
+def with_blocks(steps: Iterable[Step], replaced: Mapping[Block, Block]) -> list[Step]:
+    """A copy that is left with nothing to move is dropped."""
+
+    def moved(places: Mapping[str, Place]) -> dict[str, Place]:
+        return {role: place._replace(block=replaced.get(place.block, place.block)) for role, place in places.items()}
+
+    steps = [replace(step, reads=moved(step.reads), writes=moved(step.writes)) for step in steps]
+    return [step for step in steps if not step.is_idle]
+
+
+def _can_replace(step: Step, role: str, operand: Place) -> bool:
+    result = step.writes[role]
+    if not all(place.block.is_temporary and place.is_whole_block for place in (result, operand)):
+        return False
+    sharing = [name for name, place in step.reads.items() if place.block is operand.block]
+    lie_alike = all(step.reads[name].coincides_with(operand) and name in step.may_replace[role] for name in sharing)
+    return lie_alike and operand.lies_as(result.form) and operand.block.size == result.block.size
+
+
+def side_by_side(blocks: Iterable[Block]) -> Arena:
+    """For blocks that are all alive at once."""
+    offsets, size = {}, 0
+    for block in blocks:
+        offsets[block] = size
+        size += round_up(block.size, CACHE_LINE)
+    return Arena(offsets, size, size)
+
+
+def by_lifetime(steps: Sequence[Step], blocks: Iterable[Block]) -> Arena:
+    """The arena starts at the size of what is alive at once, and grows until the blocks fit."""
+    blocks = list(blocks)
+    if varies(*(block.size for block in blocks)):
+        return _for_any_size(steps, blocks)
+    return _fitted(lives(steps, set(blocks), Sizes()), len(steps))
+
+
+def _for_any_size(steps: Sequence[Step], blocks: Sequence[Block]) -> Arena:
+    """Blocks keep the order that they have at the typical sizes. Each rests on those below that it meets in time."""
+    wanted, uses = set(blocks), dict[Block, Use]()
+    for number, step in enumerate(steps):
+        for block in (place.block for place in step.places.values() if place.block in wanted):
+            uses[block] = Use(0, typical(block.size), uses[block].first if block in uses else number, number)
+    usual = _fitted({block: [use] for block, use in uses.items()}, len(steps))
+    tops = [0] * len(steps)  # of what lies in the arena so far, during each step
+    offsets = {}
+    for block in sorted(uses, key=usual.offsets.__getitem__):
+        life = slice(uses[block].first, uses[block].last + 1)
+        offsets[block] = _highest(tops[life])
+        tops[life] = [offsets[block] + round_up(block.size, CACHE_LINE)] * (life.stop - life.start)
+    return Arena(offsets, _highest(tops), usual.most_alive)
+
+
+def _highest(tops: Sequence[int]) -> int:
+    """Taken in pairs, which keeps the formula shallow."""
+    tops = list(dict.fromkeys(tops))
+    middle = len(tops) // 2
+    return larger(_highest(tops[:middle]), _highest(tops[middle:])) if middle else tops[0]
+
+
+def _fitted(uses: Mapping[Block, Sequence[Use]], steps: int) -> Arena:
+    changes = [0] * (steps + 1)
+    for start, stop, first, last in itertools.chain.from_iterable(uses.values()):
+        changes[first] += stop - start
+        changes[last + 1] -= stop - start
+    most_alive = max(itertools.accumulate(changes))
+    offsets, size = _fit(list(uses.values()), most_alive)
+    return Arena(dict(zip(uses, offsets, strict=True)), size, most_alive)
+
+
+def lives(steps: Sequence[Step], blocks: set[Block], sizes: Sizes) -> dict[Block, list[Use]]:
+    """The parts of a concatenation have lives of their own: a skip connection's begins long before the rest."""
+    touches: dict[Block, list[tuple[int, int, int]]] = defaultdict(list)
+    for number, step in enumerate(steps):
+        for place in step.places.values():
+            if place.block in blocks:
+                touches[place.block].append((sizes.of(place.offset), sizes.of(place.end), number))
+    found = {}
+    for block, touched in touches.items():
+        cuts = sorted({cut for start, stop, _ in touched for cut in (start, stop)})
+        numbers = {cut: number for number, cut in enumerate(cuts)}
+        first, last = np.full(len(cuts) - 1, len(steps)), np.full(len(cuts) - 1, -1)
+        for start, stop, time in touched:
+            parts = slice(numbers[start], numbers[stop])
+            first[parts], last[parts] = np.minimum(first[parts], time), time
+        found[block] = [use for use in map(Use, cuts, cuts[1:], first.tolist(), last.tolist()) if use.last >= 0]
+    return found
+
+
+def _fit(blocks: Sequence[Sequence[Use]], most_alive: int) -> tuple[list[int], int]:
+    """The offsets of blocks, which come in the order of their births, and the size that they need.
+
+    Each block goes to one end of a gap. Which is best shows only later, so several layouts are carried along. Where
+    none has room, the search goes back a little way: first to carry more of them, and then in a larger arena.
+    """
+    size = round_up(most_alive, CACHE_LINE)
+    history: list[_Layouts] = [{(): None}]  # before each block
+    hardest = -1  # the furthest block that has found no room
+    while (number := len(history) - 1) < len(blocks):
+        kept = _MOST_LAYOUTS_KEPT if number <= hardest else _LAYOUTS_KEPT
+        if layouts := _with_block(history[-1], blocks[number], size, kept):
+            history.append(layouts)
+            continue
+        if number <= hardest:
+            size = round_up(size + max(most_alive // 20 + 1, (size - most_alive) // 2), CACHE_LINE)
+        hardest = max(hardest, number)
+        del history[max(number - _BLOCKS_BACK, 0) + 1 :]
+    offsets, link = [], next(iter(history[-1].values()))
+    while link:
+        offset, link = link
+        offsets.append(offset)
+    return offsets[::-1], size
+
+
+def _with_block(layouts: _Layouts, own: Sequence[Use], size: int, kept: int) -> _Layouts:
+    now = min(use.first for use in own)
+    following: _Layouts = {}
+    for placed, earlier in layouts.items():
+        placed = tuple(use for use in placed if use.last >= now)
+        for offset in _ends_of_gaps(own, placed, size):
+            moved = [Use(start + offset, stop + offset, first, last) for start, stop, first, last in own]
+            following.setdefault(tuple(sorted([*placed, *moved])), (offset, earlier))
+    best = sorted(following, key=lambda placed: _fragmentation(placed, size))[:kept]
+    return {placed: following[placed] for placed in best}
+
+
+def _ends_of_gaps(own: Sequence[Use], placed: Sequence[Use], size: int) -> Iterator[int]:
+    """The lowest and the highest offset in each stretch where a block meets nothing."""
+    forbidden = [  # open intervals
+        (other.start - use.stop, other.stop - use.start)
+        for use in own
+        for other in placed
+        if other.first <= use.last and use.first <= other.last
+    ]
+    lowest, top = 0, size - own[-1].stop
+    for low, high in [*sorted(forbidden), (top, top)]:
+        if lowest <= (highest := min(low, top) // CACHE_LINE * CACHE_LINE):
+            yield from (lowest, highest)
+        lowest = max(lowest, round_up(high, CACHE_LINE))
+
+
+def _fragmentation(placed: Sequence[Use], size: int) -> int:
+    """Lower for a few wide gaps than for many narrow ones."""
+    stops, starts = [0, *(use.stop for use in placed)], [*(use.start for use in placed), size]
+    return -sum(max(start - stop, 0) ** 2 for start, stop in zip(starts, stops, strict=True))

@@ -1,0 +1,233 @@
+"""Chains of steps whose activations would overflow L2 run band by band: each thread takes a few rows through all."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from convplan.codegen.ir.index import ceil_div, round_up
+from convplan.codegen.ir.program import CACHE_LINE
+from convplan.codegen.ir.sizes import varies
+from convplan.codegen.maths.postops import POST_OPS
+from convplan.codegen.targets.cpu import CpuTarget
+from convplan.layouts.layout import Layout, Rows
+from convplan.network.building.nodes import Node
+from convplan.network.scheduling.places import Block, Place
+from convplan.network.scheduling.steps import Step
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.problem.companions.pool import PoolDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.locality import is_one_sided
+from convplan.problem.prologue import prologue_of
+from convplan.solvers.cost.cpu import Costs
+
+PRIVATE = "private"  # the memory that each thread has for a band's own activations
+# Operations that take as long as it does to write a byte beyond L2 and read it back.
+_OPERATIONS_PER_BYTE, _WITH_FAST_L3 = 20, 2
+_HEAVY_POST_OP = 80  # operations that take as long as one such as SiLU
+_LEAST_GAIN = 0.1  # of a chain's time
+_BANDS_PER_THREAD = 4  # so that the threads end together
+_FEWEST_ROWS = 4  # that a band is cut down to for that
+_MOST_STEPS = 8  # of a chain
+_MOST_PRODUCTS = 256  # for each result of a layer with several taps. Winograd does more for the others than bands do
+
+
+class Piece(NamedTuple):
+    """One step's part of one band."""
+
+    node: Node
+    operands: dict[str, tuple[str, int]]  # by role: the chain's role or PRIVATE, and the offset from it
+    is_local: bool  # whether the whole layer's padding made it so
+
+
+class _Rows(NamedTuple):
+    """Which rows of its input a layer reads: `reach` of them, from `row * stride - pad`."""
+
+    reach: int = 1
+    stride: int = 1
+    pad: int = 0
+
+    def read_by(self, rows: range) -> range:
+        return range(rows.start * self.stride - self.pad, (rows.stop - 1) * self.stride - self.pad + self.reach)
+
+
+def in_bands(steps: Sequence[Step], touches: Counter[Block], target: CpuTarget, threads: int) -> list[Step]:
+    """With one step in the place of each chain that gains. `touches` counts each block's uses in all passes."""
+    found, start = [], 0
+    while start < len(steps):
+        stop = start + 1
+        while stop < min(len(steps), start + _MOST_STEPS) and _are_linked(steps[stop - 1], steps[stop], touches):
+            if _size(steps[stop].reads["input"]) <= threads * target.l2 // 4:
+                break
+            stop += 1
+        options = [_best_cut(steps[start:end], target, threads) for end in range(start + 2, stop + 1)]
+        gain, chain = max(options, key=lambda option: option[0], default=(0, steps[start]))
+        found.append(chain if gain > 0 else steps[start])
+        start += len(found[-1].chain) or 1
+    return found
+
+
+def pieces(step: Step) -> tuple[list[list[Piece]], int]:
+    """Those of each band of each image, and the bytes of PRIVATE."""
+    chain, bands = step.chain, list(_bands(step.chain, step.band_count))
+    offsets = [0]  # of each step's results in private memory
+    for number, each in enumerate(chain[:-1]):
+        most_rows = max(len(rows[number + 1]) for rows in bands)
+        offsets.append(offsets[-1] + _row_bytes(each.writes["output"]) * most_rows)
+        offsets[-1] = round_up(offsets[-1], CACHE_LINE)
+    first_image = [[_piece(chain, number, rows, offsets) for number in range(len(chain))] for rows in bands]
+    images = range(chain[0].reads["input"].form.shape[0])
+    found = [[_of_image(piece, step, image) for piece in band] for image in images for band in first_image]
+    return found, offsets[-1]
+
+
+def _rows_of(step: Step) -> _Rows | None:
+    """None for a step that cannot be cut."""
+    if step.node is None or step.writes.keys() != {"output"} or len(step.node.output.shape) < 3:
+        return None
+    desc = step.node.op
+    if varies(*desc.input_shape, *desc.output_shape):
+        return None
+    if not all(place.form.side.axes[2].halo == 0 for role, place in step.places.items() if _has_rows(role)):
+        return None
+    if isinstance(desc, ElementwiseDescriptor):
+        return _Rows()
+    if (prologue := prologue_of(desc)) and prologue.shape[0] > 1:  # a band does not know which image it is of
+        return None
+    if isinstance(desc, ConvDescriptor) and not desc.transposed and desc.padding_mode == "zeros":
+        taps = desc.filter_shape[2]
+        if math.prod(desc.filter_shape[2:]) > 1 and math.prod(desc.filter_shape[1:]) > _MOST_PRODUCTS:
+            return None
+    elif isinstance(desc, PoolDescriptor) and not desc.ceil_mode:
+        taps = desc.kernel[0]
+    else:
+        return None
+    reach = (taps - 1) * desc.dilation[0] + 1
+    return _Rows(reach, desc.stride[0], desc.padding[0][0]) if max(desc.padding[0]) < reach else None
+
+
+def _are_linked(first: Step, second: Step, touches: Counter[Block]) -> bool:
+    if not (_rows_of(first) and _rows_of(second)):
+        return False
+    place = first.writes["output"]
+    # A convolution's residual must lie as its output does. In a private band, that needs the rows outermost.
+    shares_layout = "residual" in first.reads and isinstance(first.nodes[0].op, ConvDescriptor)
+    if shares_layout and _stride(place, 2) != _row_bytes(place):
+        return False
+    is_theirs_alone = place.block.is_temporary and place.is_whole_block and touches[place.block] == 2
+    return is_theirs_alone and second.reads["input"] == place
+
+
+def _best_cut(chain: Sequence[Step], target: CpuTarget, threads: int) -> tuple[float, Step]:
+    """The fewest bands that stay in L2, and how many operations' time they save."""
+    images, _, rows, *_ = chain[-1].writes["output"].form.shape
+    between = sum(_size(step.writes["output"]) for step in chain[:-1])
+    weights = sum(_size(step.reads["filter"]) for step in chain if "filter" in step.reads)
+    room = Costs(target, threads).l2_room - weights
+    if room < target.l2 // 4 or between < threads * target.l2 // 2:
+        return 0, chain[0]
+    to_share_out = min(ceil_div(_BANDS_PER_THREAD * threads, images), ceil_div(rows, _FEWEST_ROWS))
+    count = max(ceil_div(between // images, room), to_share_out)
+    count = round_up(count, threads // math.gcd(threads, images))
+    if count > rows:
+        return 0, chain[0]
+    bands, whole, repeated = list(_bands(chain, count)), 0.0, 0.0
+    for number, step in enumerate(chain):
+        assert step.node
+        operations = _operations(step.node.op)
+        whole += operations
+        repeated += operations * (sum(len(each[number + 1]) for each in bands) / step.node.output.shape[2] - 1)
+    saved = between * _operations_per_byte(between, target, threads)
+    reads = {_role(number, role): place for number, step in enumerate(chain) for role, place in step.reads.items()}
+    for number in range(1, len(chain)):
+        del reads[_role(number, "input")]
+    writes = {_role(len(chain) - 1, "output"): chain[-1].writes["output"]}
+    return saved - repeated - _LEAST_GAIN * (whole + saved), Step(None, reads, writes, chain=chain, band_count=count)
+
+
+def _operations_per_byte(size: int, target: CpuTarget, threads: int) -> int:
+    if not target.has_fast_l3:
+        return _OPERATIONS_PER_BYTE
+    sharing_memory = 1 if size <= target.l3 else threads
+    return min(_WITH_FAST_L3 * sharing_memory, _OPERATIONS_PER_BYTE)
+
+
+def _operations(desc: Any) -> int:
+    heavy = sum(not POST_OPS[name].light for name, *_ in getattr(desc, "post_ops", ()))
+    return getattr(desc, "flops", 0) + heavy * _HEAVY_POST_OP * math.prod(desc.output_shape)
+
+
+def _bands(chain: Sequence[Step], count: int) -> Iterator[list[range]]:
+    """For each band: the rows of the chain's input, then those of each step's output."""
+    total = chain[-1].writes["output"].form.shape[2]
+    for band in range(count):
+        rows = [range(total * band // count, total * (band + 1) // count)]
+        for step in reversed(chain):
+            reader = _rows_of(step)
+            assert reader
+            read = reader.read_by(rows[0])
+            rows.insert(0, range(max(read.start, 0), min(read.stop, step.reads["input"].form.shape[2])))
+        yield rows
+
+
+def _piece(chain: Sequence[Step], number: int, rows: Sequence[range], offsets: Sequence[int]) -> Piece:
+    """Of the first image."""
+    step, read, written = chain[number], rows[number], rows[number + 1]
+    node, reader = step.node, _rows_of(step)
+    assert node and reader
+    desc, operands = node.op, {role: (_role(number, role), 0) for role in step.places}
+    changes: dict[str, Any] = {"input_shape": (1, desc.input_shape[1], len(read), *desc.input_shape[3:])}
+    for role, place in step.places.items():
+        if _has_rows(role):
+            own = read if role == "input" else written
+            _, channels, height, *others = place.form.shape
+            layout: Layout = Rows(place.form.layout, height)
+            operands[role] = _role(number, role), own.start * _stride(place, 2) if height > 1 else 0
+            if operands[role][0] in _inner_roles(chain):
+                layout, operands[role] = Layout(layout.tag), (PRIVATE, offsets[number - (role == "input")])
+            if hasattr(desc, f"{role}_layout"):
+                changes[f"{role}_layout"] = layout
+            if role == "residual" and hasattr(desc, "residual_shape"):
+                changes["residual_shape"] = (1, channels, min(height, len(written)), *others)
+    if hasattr(desc, "padding"):
+        reached = reader.read_by(written)
+        changes["padding"] = ((read.start - reached.start, reached.stop - read.stop), *desc.padding[1:])
+    is_local = hasattr(desc, "padding") and is_one_sided(desc.padding[0])
+    return Piece(replace(node, op=replace(desc, **changes)), operands, is_local)
+
+
+def _role(number: int, role: str) -> str:
+    """What a chain calls a role of one of its steps."""
+    return f"{number} {role}"
+
+
+def _inner_roles(chain: Sequence[Step]) -> set[str]:
+    return {name for number in range(1, len(chain)) for name in (_role(number - 1, "output"), _role(number, "input"))}
+
+
+def _of_image(piece: Piece, step: Step, image: int) -> Piece:
+    operands, places = dict(piece.operands), step.places
+    for role, (name, offset) in operands.items():
+        if _has_rows(role) and name != PRIVATE and places[name].form.shape[0] > 1:
+            operands[role] = name, offset + image * _stride(places[name], 0)
+    return piece._replace(operands=operands)
+
+
+def _has_rows(role: str) -> bool:
+    return role in ("input", "output", "residual")
+
+
+def _stride(place: Place, axis: int) -> int:
+    return place.form.side.axes[axis].stride * place.form.side.element.size
+
+
+def _size(place: Place) -> int:
+    return math.prod(place.form.shape) * place.form.side.element.size
+
+
+def _row_bytes(place: Place) -> int:
+    """Of one image."""
+    return _size(place) // place.form.shape[0] // place.form.shape[2]

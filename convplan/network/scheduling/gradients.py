@@ -1,0 +1,226 @@
+"""The nodes of a network's bwd, from those of its fwd."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from convplan.layouts.elements import Element
+from convplan.layouts.errors import UnsupportedError
+from convplan.network.building.builder import Builder, constant, members_of
+from convplan.network.building.nodes import (
+    Concat,
+    Fill,
+    Node,
+    Permute,
+    Slice,
+    Variable,
+    count_readers,
+    needed,
+    roles_of,
+)
+from convplan.network.scheduling.gradient_types import gradient_types, writing
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import Descriptor
+from convplan.problem.kinds import operation_of
+from convplan.problem.passes import PARTS
+
+# Their slopes can be told from their results, so a convolution that is trained can keep one as its post-op.
+_TOLD_FROM_RESULTS = ((("relu",),),)
+
+
+def downstream(nodes: Iterable[Node], sources: Iterable[Variable]) -> set[Variable]:
+    """`sources`, and the outputs that depend on them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.reads.values()):
+            found.add(node.output)
+    return found
+
+
+class Reach(NamedTuple):
+    """The names of the outputs that depend on what is trained."""
+
+    of_inputs: dict[str, frozenset[str]]  # by name
+    of_convolutions: set[frozenset[str]]
+
+
+def reach(nodes: list[Node], inputs: Mapping[str, Variable], outputs: Mapping[str, Variable]) -> Reach:
+    """`inputs` are those that are trained."""
+    trained, found = downstream(nodes, inputs.values()), defaultdict[Variable, frozenset[str]](frozenset)
+    for name, variable in outputs.items():
+        found[variable] |= {name}
+    for node in reversed(nodes):
+        for variable in trained.intersection(node.reads.values()):
+            found[variable] |= found[node.output]
+    convolutions = [node.output for node in nodes if isinstance(node.op, ConvDescriptor) and node.output in trained]
+    return Reach({name: found[each] for name, each in inputs.items()}, {found[each] for each in convolutions})
+
+
+def can_differentiate(layer: Node) -> bool:
+    desc = _without_activation(layer.op)
+    return "bwd" in operation_of(desc).passes
+
+
+def backward(
+    nodes: list[Node], seeds: Iterable[tuple[Variable, Variable]], wanted: Collection[Variable]
+) -> tuple[list[Node], dict[Variable, Variable]]:
+    """The nodes, and the gradient of each of `wanted`. `seeds` are outputs, each with its gradient."""
+    walk = _Backward(gradient_types(nodes, downstream(nodes, wanted)))
+    for output, gradient in seeds:
+        walk.contribute(output, gradient)
+    for node in reversed(nodes):
+        walk.differentiate(node)
+    gradients = {variable: walk.total(variable) or walk.zeros(variable, variable.shape[1:2]) for variable in wanted}
+    return _accumulating(needed(walk.builder.nodes, gradients.values()), gradients.values()), gradients
+
+
+class _Backward:
+    def __init__(self, types: Mapping[Variable, Element]) -> None:
+        """`types` are those of the gradients, for each variable that is trained."""
+        self.builder = Builder()
+        self._types = types
+        self._sums: dict[Variable, Variable] = {}  # of the gradients so far
+        self._of_slices: dict[Variable, list[tuple[int, Variable]]] = defaultdict(list)  # with their first channels
+
+    def contribute(self, variable: Variable, gradient: Variable) -> None:
+        if variable in self._types:
+            self._sums[variable] = self._added(self._sums.get(variable), self._cast(gradient, self._types[variable]))
+
+    def total(self, variable: Variable) -> Variable | None:
+        if pieces := self._of_slices.pop(variable, None):
+            self.contribute(variable, self._assembled(variable, pieces))
+        return self._sums.get(variable)
+
+    def zeros(self, variable: Variable, channels: tuple[int, ...]) -> Variable:
+        shape = (*variable.shape[:1], *channels, *variable.shape[2:])
+        return self.builder.rearranged(Fill(), constant(np.zeros(1), self._types[variable]), shape)
+
+    def differentiate(self, node: Node) -> None:
+        gradient, builder = self.total(node.output), self.builder
+        if gradient is None:
+            return
+        if _passes_gradients_on(node):
+            for variable in node.reads.values():
+                self.contribute(variable, gradient)
+        elif node.is_layer:
+            self._layer(node, gradient)
+        elif isinstance(node.op, Concat):
+            for member, start in members_of(node):
+                self.contribute(member, builder.channels(gradient, start, start + member.shape[1]))
+        elif isinstance(node.op, Slice):
+            self._of_slices[node.input].append((node.op.start, gradient))
+        elif isinstance(node.op, Permute):
+            self.contribute(node.input, builder.permute(gradient, tuple(np.argsort(node.op.order).tolist())))
+        else:
+            self.contribute(node.input, builder.reshape(gradient, node.input.shape))
+
+    def _layer(self, node: Node, gradient: Variable) -> None:
+        label = " + ".join(node.names) or repr(node.op)
+        if not can_differentiate(node):
+            raise UnsupportedError(
+                f"{label} lies between an input with gradient=True and an output, but "
+                f"{operation_of(node.op).why_fewer_passes}; give the post-ops a layer of their own, or use floats"
+            )
+        desc = _without_activation(node.op)
+        if desc is not node.op:
+            activation = ElementwiseDescriptor(node.output.shape, node.op.post_ops, dtype=gradient.element.name)
+            on_result = Node(activation, {"input": node.output}, {}, node.names)
+            gradient = self._run(on_result, "bwd", gradient)["grad_input"]
+        wanted = {role: self._types[variable] for role, variable in node.reads.items() if variable in self._types}
+        passes = _passes(desc, wanted, label)
+        node = replace(node, op=writing(desc, wanted, gradient.element))
+        found: dict[str, Variable] = {}
+        for pass_name in passes:
+            found |= self._run(node, pass_name, gradient)
+        for role in wanted:
+            self.contribute(node.reads[role], found[f"grad_{role}"])
+
+    def _run(self, node: Node, pass_name: str, gradient: Variable) -> dict[str, Variable]:
+        """Append one pass of a layer, and return what it writes."""
+        roles, parts = roles_of(node.op), set(PARTS[pass_name])
+        known = {**node.reads, **node.writes, "grad_output": gradient}
+        reads = {
+            name: self._cast(known[name], role.element) for name, role in roles.items() if parts & set(role.read_by)
+        }
+        writes = {
+            name: Variable(role.shape, role.element) for name, role in roles.items() if parts & set(role.written_by)
+        }
+        self.builder.nodes.append(replace(node, reads=reads, writes=writes, pass_name=pass_name))
+        return writes
+
+    def _assembled(self, variable: Variable, pieces: list[tuple[int, Variable]]) -> Variable:
+        """One gradient from those of slices, which may overlap or leave gaps."""
+        cuts = {0, variable.shape[1]}
+        for start, piece in pieces:
+            cuts |= {start, start + piece.shape[1]}
+        stretches = []
+        for low, high in itertools.pairwise(sorted(cuts)):
+            total = None
+            for start, piece in pieces:
+                if start <= low < start + piece.shape[1]:
+                    total = self._added(total, self.builder.channels(piece, low - start, high - start))
+            stretches.append(total or self.zeros(variable, (high - low,)))
+        return self.builder.concat(stretches)
+
+    def _added(self, total: Variable | None, term: Variable) -> Variable:
+        if total is None:
+            return term
+        return self.builder.reshape(self.builder.arithmetic("add", self._rows(term), self._rows(total)), term.shape)
+
+    def _cast(self, variable: Variable, element: Element) -> Variable:
+        if variable.element == element:
+            return variable
+        return self.builder.reshape(self.builder.cast(self._rows(variable), element), variable.shape)
+
+    def _rows(self, variable: Variable) -> Variable:
+        """A layer needs two axes."""
+        return variable if len(variable.shape) > 1 else self.builder.reshape(variable, (1, *variable.shape))
+
+
+def _passes_gradients_on(node: Node) -> bool:
+    """As a cast does, and a sum that broadcasts nothing."""
+    desc = node.op
+    if not isinstance(desc, ElementwiseDescriptor) or not can_differentiate(node):
+        return False
+    return not desc.post_ops or (desc.post_ops == (("add",),) and desc.residual_shape == desc.input_shape)
+
+
+def _without_activation(desc: Descriptor) -> Descriptor:
+    if isinstance(desc, ConvDescriptor) and desc.post_ops in _TOLD_FROM_RESULTS:
+        return replace(desc, post_ops=())
+    return desc
+
+
+def _passes(desc: Descriptor, wanted: Iterable[str], label: str) -> list[str]:
+    """Those that write the gradients of these roles. upd comes first, while the output's gradient is in cache."""
+    roles, names = roles_of(desc), set[str]()
+    for role in wanted:
+        if f"grad_{role}" not in roles:
+            raise UnsupportedError(f"{label} has no gradient for {role}; give it an input without gradient=True")
+        names.update(roles[f"grad_{role}"].written_by)
+    return ["bwdupd"] if len(names) == 2 and operation_of(desc).joins_gradients else sorted(names, reverse=True)
+
+
+def _accumulating(nodes: list[Node], results: Iterable[Variable]) -> list[Node]:
+    """Where a convolution's input gradient is only added to another, the convolution does the adding."""
+    readers = count_readers(nodes, results)
+    convolutions: Mapping[Variable, Node] = {
+        node.writes["grad_input"]: node
+        for node in nodes
+        if isinstance(node.op, ConvDescriptor) and node.pass_name == "bwd" and readers[node.writes["grad_input"]] == 1
+    }
+    replacements: dict[Node, Node | None] = {}
+    for node in nodes:
+        is_sum = node.pass_name == "fwd" and getattr(node.op, "post_ops", ()) == (("add",),)
+        if is_sum and (conv := convolutions.get(node.input)):
+            reads = {**conv.reads, "grad_input": node.reads["residual"]}
+            desc = replace(conv.op, accumulate="bwd")
+            replacements |= {conv: None, node: replace(conv, op=desc, reads=reads, writes={"grad_input": node.output})}
+    return [kept for node in nodes if (kept := replacements.get(node, node))]

@@ -1,0 +1,159 @@
+"""From a graph to the steps of each pass, and the memory that they need. Nothing here compiles."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from convplan.codegen.targets import Target
+from convplan.codegen.targets.cpu import CpuTarget
+from convplan.layouts.elements import FLOAT64
+from convplan.layouts.errors import DescriptorError
+from convplan.memory.forms import form_of
+from convplan.network.building.graph import SAVED, Graph, Port
+from convplan.network.building.nodes import Node, Variable, count_readers, roles_of
+from convplan.network.fusing.fusion import fuse
+from convplan.network.scheduling import arena, gradients
+from convplan.network.scheduling.bands import in_bands
+from convplan.network.scheduling.places import Block, Place, Places
+from convplan.network.scheduling.steps import Step, StepWriter
+from convplan.problem.companions.pool import PoolDescriptor
+from convplan.problem.roles import PLAIN, Role
+
+
+class Schedule(NamedTuple):
+    steps: dict[str, list[Step]]  # by pass
+    arenas: dict[str, arena.Arena]  # by pass
+    saved: arena.Arena  # what fwd leaves for bwd
+    roles: dict[str, Role]
+    forward_nodes: list[Node]
+    ports: dict[str, tuple[Variable, Place]]  # by role
+    kept: dict[Variable, Place]  # where bwd finds the variables of fwd
+    reach: gradients.Reach
+
+
+class _Pass(NamedTuple):
+    nodes: list[Node]
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+
+
+def schedule(graph: Graph, target: Target, threads: int, algorithm: str = "auto") -> Schedule:
+    """`algorithm` is for the layers that have none of their own."""
+    passes = _passes(graph, target, algorithm)
+    ports = {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
+    bound = {name: Place.new(form_of(each.shape, each.element, layout), name) for name, (each, layout) in ports.items()}
+
+    def with_places(some: Mapping[str, Port]) -> list[tuple[Variable, Place]]:
+        return [(port.variable, bound[name]) for name, port in some.items()]
+
+    inputs = dict(pair for each in passes.values() for pair in with_places(each.inputs))
+    places = Places([node for each in passes.values() for node in each.nodes], inputs, isinstance(target, CpuTarget))
+    places.arrange(pair for each in passes.values() for pair in with_places(each.outputs))
+    writer = StepWriter(places, target)
+    steps = {name: writer.write(each.nodes, with_places(each.outputs)) for name, each in passes.items()}
+
+    if isinstance(target, CpuTarget):
+        touches = Counter(place.block for each in steps.values() for step in each for place in step.places.values())
+        steps["fwd"] = in_bands(steps["fwd"], touches, target, threads)
+    replaced = _in_place(steps)
+    kept = _kept(steps.get("bwd", []), writer.placed(), replaced)
+    steps = {name: arena.with_blocks(each, replaced) for name, each in steps.items()}
+    blocks = {name: arena.temporary_blocks(each) for name, each in steps.items()}
+    in_bwd = set(blocks.get("bwd", ()))
+    saved = arena.side_by_side(block for block in blocks["fwd"] if block in in_bwd)
+    arenas = {
+        name: arena.by_lifetime(steps[name], (block for block in each if block not in saved.offsets))
+        for name, each in blocks.items()
+    }
+    roles, named = _roles(ports, passes, steps, saved.size), dict(zip(ports, with_places(ports), strict=True))
+    variables = ({name: ports[name].variable for name in names} for names in (graph._gradients, graph._outputs))
+    nodes = passes["fwd"].nodes
+    return Schedule(steps, arenas, saved, roles, nodes, named, kept, gradients.reach(nodes, *variables))
+
+
+def _passes(graph: Graph, target: Target, algorithm: str) -> dict[str, _Pass]:
+    if not graph._outputs:
+        raise DescriptorError("this graph has no output; name one with graph.output(name, value)")
+    nodes = [replace(node, algorithm=algorithm) if node.algorithm == "auto" else node for node in graph._builder.nodes]
+    outputs = [port.variable for port in graph._outputs.values()]
+    wanted = {name: Port(graph._inputs[name].variable, layout) for name, layout in graph._gradients.items()}
+    trained = gradients.downstream(nodes, [port.variable for port in wanted.values()])
+    fused = fuse(nodes, [*outputs, *_updated(graph)], trained, has_prologues=isinstance(target, CpuTarget))
+    forward = _Pass([_with_side_results(node, trained) for node in fused], graph._inputs, graph._outputs)
+    if not wanted:
+        return {"fwd": forward}
+    seeds = {
+        name: Port(Variable(variable.shape, variable.element), layout)
+        for name, (variable, layout) in graph._outputs.items()
+        if variable in trained
+    }
+    pairs = [(graph._outputs[name].variable, seed.variable) for name, seed in seeds.items()]
+    backward, found = gradients.backward(forward.nodes, pairs, [port.variable for port in wanted.values()])
+    results = {f"grad_{name}": Port(found[variable], layout) for name, (variable, layout) in wanted.items()}
+    return {"fwd": forward, "bwd": _Pass(backward, {f"grad_{name}": seed for name, seed in seeds.items()}, results)}
+
+
+def _updated(graph: Graph) -> set[Variable]:
+    """The inputs that a run changes. Fusion reorders nodes, so nothing else may look at them."""
+    nodes = graph._builder.nodes
+    updated = {variable for node in nodes for variable in node.writes.values()} & graph._input_variables
+    readers = count_readers(nodes, [port.variable for port in graph._outputs.values()])
+    for name, port in graph._inputs.items():
+        if port.variable in updated and (readers[port.variable] > 1 or name in graph._gradients):
+            raise DescriptorError(f"a norm with momentum updates {name}, so nothing else may use it; add another input")
+    return updated
+
+
+def _with_side_results(node: Node, trained: Collection[Variable]) -> Node:
+    """With variables for all else that a layer writes, such as a norm's statistics."""
+    if not node.is_layer:
+        return node
+    desc = replace(node.op, backward=node.output in trained) if isinstance(node.op, PoolDescriptor) else node.op
+    written = {name: role for name, role in roles_of(desc).items() if "fwd" in role.written_by}
+    writes = {name: node.writes.get(name) or Variable(role.shape, role.element) for name, role in written.items()}
+    return replace(node, op=desc, writes=writes)
+
+
+def _in_place(steps: Mapping[str, list[Step]]) -> dict[Block, Block]:
+    """bwd may run twice, so nothing overwrites what fwd saves for it."""
+    backward = steps.get("bwd", [])
+    saved = set(arena.temporary_blocks(steps["fwd"])) & set(arena.temporary_blocks(backward))
+    replaced: dict[Block, Block] = {}
+    for each in steps.values():
+        replaced |= arena.replacements(each, saved)
+    return replaced
+
+
+def _kept(
+    backward: list[Step], placed: Iterable[tuple[Variable, Place]], replaced: Mapping[Block, Block]
+) -> dict[Variable, Place]:
+    """Of a variable and its copies, one that `backward` reads and does not make."""
+    blocks = {place.block for step in backward for place in step.reads.values() if not place.block.constant}
+    blocks -= {place.block for step in backward for place in step.writes.values()}
+    kept = {variable: place for variable, place in placed if place.block in blocks}
+    return {variable: place._replace(block=replaced.get(place.block, place.block)) for variable, place in kept.items()}
+
+
+def _roles(
+    ports: Mapping[str, Port], passes: Mapping[str, _Pass], steps: Mapping[str, list[Step]], saved_size: int
+) -> dict[str, Role]:
+    """A pass needs all its own inputs bound, used or not."""
+
+    def names(places: Iterable[Place]) -> set[str | None]:
+        return {place.block.role for place in places}
+
+    read, written = {}, {}
+    for name, each in steps.items():
+        written[name] = names(place for step in each for place in step.writes.values())
+        read[name] = names(place for step in each for place in step.reads.values()) | passes[name].inputs.keys()
+    roles = {}
+    for name, (variable, layout) in ports.items():
+        writers = tuple(each for each in steps if name in written[each])
+        readers = tuple(each for each in steps if name in read[each])
+        roles[name] = Role(variable.shape, variable.element, layout, readers, writers)
+    if "bwd" in steps:
+        roles[SAVED] = Role((saved_size // FLOAT64.size,), FLOAT64, PLAIN, ("bwd",), ("fwd",))
+    return roles

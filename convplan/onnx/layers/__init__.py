@@ -1,0 +1,1 @@
+"""Single convolutions: their descriptors, from a node or from a whole model."""

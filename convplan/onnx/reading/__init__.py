@@ -1,0 +1,1 @@
+"""Loads and checks a model, and orders its nodes."""

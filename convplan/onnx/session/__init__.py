@@ -1,0 +1,1 @@
+"""Runs a whole model, as networks with ONNX Runtime between them."""

@@ -1,0 +1,205 @@
+"""The pieces that run as convplan's networks: one network for each range of shapes that a piece has met."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convplan.codegen.ir.sizes import Sizes
+from convplan.layouts.errors import ConvPlanError, UnsupportedError
+from convplan.memory.arrays import Array, address, allocate
+from convplan.network.building.graph import Value
+from convplan.network.running.compiled import CompiledNetwork
+from convplan.network.running.workspace import Workspace
+from convplan.onnx.reading.dataflow import Dataflow, Op
+from convplan.onnx.session.fallback import Fallback
+from convplan.onnx.session.open_sizes import Axis, OpenSizes
+from convplan.onnx.session.pieces import Piece
+from convplan.onnx.session.ports import open_axes
+from convplan.onnx.translating.operands import Given, NeedsFixedSizes, Numbers
+from convplan.onnx.translating.site import Site
+from convplan.onnx.translating.translation import Refusal, Translation
+
+_MOST_NETWORKS = 6  # of one piece. Each holds a copy of the weights
+_MOST_SIZES = 16  # whose memory plans a piece keeps
+
+
+class Settings(NamedTuple):
+    threads: int
+    algorithm: str
+    can_hand_back: bool  # to ONNX Runtime
+
+
+class PinnedError(Exception):
+    """A node would have to be compiled again for each size, so ONNX Runtime had better run it."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        self.op, self.reason = refusal.op, f"its sizes change, and {refusal}"
+
+
+class Variant:
+    """A piece as one graph, for the inputs that fit it."""
+
+    def __init__(self, piece: Piece, settings: Settings, tensors: Mapping[str, Given], sizes: OpenSizes) -> None:
+        """Raises a `Refusal`. Nothing is compiled yet."""
+        self.sizes, self._dtypes = sizes, [each.dtype for each in tensors.values()]
+        site, shapes = Site(piece.model, settings.algorithm, settings.can_hand_back), sizes.shapes
+        translation = Translation(site, {name: each._replace(shape=shapes[name]) for name, each in tensors.items()})
+        for op in piece.ops:
+            translation.add(op)
+        self.results = [
+            _result(site, translation.operand(name), name, f"y{place}") for place, name in enumerate(piece.outputs)
+        ]
+        self.roles = {role: name for name, (role, _) in site.inputs.items()}
+        self.graph, self.assumed = site.graph, site.assumed
+        self.network: CompiledNetwork | None = None
+
+    def fitting(self, tensors: Mapping[str, Any]) -> Sizes | None:
+        """`tensors` are the piece's inputs, in order."""
+        if self._dtypes != [each.dtype for each in tensors.values()] or not self.holds_for(tensors):
+            return None
+        return self.sizes.sizes_for({name: each.shape for name, each in tensors.items()})
+
+    def holds_for(self, tensors: Mapping[str, Any]) -> bool:
+        return all(np.array_equal(tensors[name], values) for name, values in self.assumed.items())
+
+
+class _Output(NamedTuple):
+    role: str
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _result(site: Site, operand: Any, name: str, role: str) -> Any:
+    """An output of the graph, or else the numbers that are known without running it."""
+    if isinstance(operand, np.ndarray | Numbers):
+        return operand
+    site.op = site.model.makers[name]
+    try:
+        value: Value = site.tensor(operand)
+        site.graph.output(role, value)
+    except ConvPlanError as error:
+        raise Refusal(site.op, error, []) from error
+    return _Output(role, operand.shape, np.dtype(value.dtype))
+
+
+class _Run:
+    """A variant at one size."""
+
+    def __init__(self, variant: Variant, sizes: Sizes, workspace: Workspace) -> None:
+        self.variant, self._workspace = variant, workspace
+        self._code = variant.network and variant.network.passes["fwd"].at(sizes)
+        self._results = [_at(each, sizes) for each in variant.results]
+
+    def run(self, tensors: Mapping[str, Array]) -> list[Array]:
+        inputs = {role: np.require(tensors[name], requirements=("C", "A")) for role, name in self.variant.roles.items()}
+        addresses = {role: address(array) for role, array in inputs.items()}
+        results = []
+        for each in self._results:
+            if isinstance(each, _Output):
+                results.append(allocate(each.shape, each.dtype, zeroed=False))
+                addresses[each.role] = address(results[-1])
+            else:
+                results.append(each.copy())
+        if self._code:
+            self._workspace.run(self._code, addresses)
+        return results
+
+
+def _at(result: Any, sizes: Sizes) -> Any:
+    if isinstance(result, Numbers):
+        return np.array(sizes.fixed(tuple(result.items.flat)), result.dtype).reshape(result.shape)
+    return result._replace(shape=sizes.all_of(result.shape)) if isinstance(result, _Output) else result
+
+
+class Region(Piece):
+    def __init__(self, model: Dataflow, ops: Sequence[Op], settings: Settings, workspace: Workspace) -> None:
+        super().__init__(model, ops)
+        self._settings, self._workspace = settings, workspace
+        self.variants: list[Variant] = []
+        self._runs: dict[Any, _Run | Fallback] = {}
+        self._changed: set[Axis] = set()
+        self._fallback: Fallback | None = None
+        self.handed_back = ""  # why ONNX Runtime last took a call, if it ever has
+
+    def run(self, tensors: Mapping[str, Any]) -> Sequence[Any]:
+        key = tuple([(tensors[name].shape, tensors[name].dtype) for name in self.inputs])
+        found = self._runs.get(key)
+        if found is None or (isinstance(found, _Run) and not found.variant.holds_for(tensors)):
+            found = self._new_run({name: tensors[name] for name in self.inputs})
+            self._runs = {**dict(list(self._runs.items())[1 - _MOST_SIZES :]), key: found}
+        return found.run(tensors)
+
+    def translated(self, tensors: Mapping[str, Given], axes: set[Axis] | None = None) -> Variant:
+        """With as many of `axes` open as its nodes allow."""
+        example = {name: each.shape for name, each in tensors.items()}
+        fixed = Variant(self, self._settings, tensors, OpenSizes.widest(example, ()))  # so only sizes can be refused
+        sizes = OpenSizes.widest(example, axes or ())
+        found = self._tried(tensors, sizes) if sizes.symbols else fixed
+        while isinstance(found, Refusal):
+            refusal, before = found, sizes
+            sizes, found = self._narrowed(tensors, sizes, refusal)
+            if self._settings.can_hand_back and self._changed & (before.ties.keys() - sizes.ties.keys()):
+                raise PinnedError(refusal)
+        return found
+
+    def compile(self, tensors: Mapping[str, Given]) -> Variant:
+        for variant in self.variants:
+            for name, shape in variant.sizes.example.items():
+                pairs = enumerate(zip(shape, tensors[name].shape, strict=False))
+                self._changed |= {(name, axis) for axis, (old, new) in pairs if old != new}
+        variant = self.translated(tensors, self._changed | self._expected_to_change(tensors))
+        if any(isinstance(each, _Output) for each in variant.results):
+            variant.network = CompiledNetwork(
+                variant.graph, threads=self._settings.threads, algorithm=self._settings.algorithm
+            )
+        self.variants = [*self.variants[1 - _MOST_NETWORKS :], variant]
+        return variant
+
+    def _new_run(self, arrays: Mapping[str, Any]) -> _Run | Fallback:
+        for variant in self.variants:
+            if sizes := variant.fitting(arrays):
+                return _Run(variant, sizes, self._workspace)
+        if self._settings.can_hand_back and len(self.variants) == _MOST_NETWORKS:
+            with contextlib.suppress(UnsupportedError):  # ONNX Runtime lacks some of what we have, such as float64
+                return self._hand_back(arrays, f"this piece already has networks for {_MOST_NETWORKS} ranges of shapes")
+        try:
+            variant = self.compile({name: Given(name, each.shape, each.dtype, each) for name, each in arrays.items()})
+        except Refusal as refusal:  # such as of an empty tensor, or of shapes that are wrong
+            if not self._settings.can_hand_back:
+                raise
+            return self._hand_back(arrays, f"node {refusal.op.name} was refused: {refusal}")
+        return _Run(variant, Sizes(), self._workspace)
+
+    def _hand_back(self, arrays: Mapping[str, Any], reason: str) -> Fallback:
+        self._fallback = self._fallback or Fallback(self.model, self.ops, self._settings.threads)
+        self._fallback.open_for(arrays)
+        self.handed_back = reason
+        return self._fallback
+
+    def _expected_to_change(self, tensors: Mapping[str, Given]) -> set[Axis]:
+        """A batch is usually left open but seldom changes, and a fixed one is faster."""
+        declared = {(name, axis) for name, value in self.model.inputs.items() for axis in open_axes(value) if axis}
+        computed = [(name, each) for name, each in tensors.items() if declared and name not in self.model.inputs]
+        return declared | {(name, axis) for name, each in computed for axis in range(1, len(each.shape))}
+
+    def _tried(self, tensors: Mapping[str, Given], sizes: OpenSizes) -> Variant | Refusal:
+        try:
+            return Variant(self, self._settings, tensors, sizes)
+        except Refusal as refusal:
+            return refusal
+
+    def _narrowed(
+        self, tensors: Mapping[str, Given], sizes: OpenSizes, refusal: Refusal
+    ) -> tuple[OpenSizes, Variant | Refusal]:
+        """The first choice that gets past the node that refused, and what becomes of that."""
+        names = [each.name for each in refusal.suspects] or list(sizes.symbols)
+        for choice in () if isinstance(refusal.cause, NeedsFixedSizes) else sizes.narrower(names):
+            found = self._tried(tensors, choice) if choice != sizes else refusal
+            if isinstance(found, Variant) or found.op.place > refusal.op.place:
+                return choice, found
+        choice = sizes.fixing(names)
+        return choice, self._tried(tensors, choice)

@@ -1,0 +1,1 @@
+"""Takes a model's nodes into a `Graph`."""

@@ -1,0 +1,144 @@
+"""Works out the nodes that read only constants and shapes, before anything runs. Shapes may hold `Size`s."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from convplan.codegen.ir.sizes import Size, bounds, is_sure, larger, smaller, varies, whole_ratio
+from convplan.memory.arrays import Array
+from convplan.onnx.reading.dataflow import MEASURING, Op
+from convplan.onnx.reading.evaluation import evaluated
+from convplan.onnx.reading.tensors import attributes_of
+from convplan.onnx.translating.operands import Filled, NeedsFixedSizes, Numbers
+
+# These only move the elements of their first input, or for Concat of all.
+_MOVING = (
+    "Concat",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
+_UNARY = ("Abs", "Cast", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Sigmoid", "Sqrt", "Tanh")
+
+
+def measured(op: Op, shape: tuple[int, ...]) -> Any:
+    """The result of a Shape or a Size node."""
+    assert op.kind in MEASURING
+    attributes = attributes_of(op.proto)
+    sizes = math.prod(shape) if op.kind == "Size" else shape[attributes.get("start", 0) : attributes.get("end")]
+    return _settled(np.array(sizes, object), np.dtype("int64"))
+
+
+def folded(op: Op, inputs: Sequence[Any], opset: int) -> list[Any]:
+    """`inputs` are arrays, `Numbers` and `Filled`, or None."""
+    given = [each for each in inputs if each is not None]
+    if all(isinstance(each, np.ndarray) for each in given):
+        return evaluated(op.proto, given, opset)
+    first = given[0]
+    if op.kind == "ConstantOfShape":
+        (number,) = evaluated(op.proto, [np.ones(1, np.int64)], opset)
+        return [Filled(number.reshape(()), tuple(first.items.tolist()))]
+    if op.kind in _UNARY and isinstance(first, Filled):
+        return [first._replace(number=evaluated(op.proto, [first.number], opset)[0])]
+    found = None
+    if not any(isinstance(each, Filled) for each in given):
+        found = _moved(op, given, opset) if op.kind in _MOVING else _computed(op, given)
+    if found is None:
+        raise NeedsFixedSizes(tuple(each.shape + tuple(_items(each).flat) for each in given if not _is_array(each)))
+    return found
+
+
+def _moved(op: Op, given: Sequence[Any], opset: int) -> list[Any] | None:
+    """The operator is evaluated on the places of the elements."""
+    count = len(given) if op.kind == "Concat" else 1
+    if not all(map(_is_array, given[count:])):
+        return None
+    items: list[Any] = []
+    places = []
+    for each in given[:count]:
+        places.append(np.arange(math.prod(each.shape)).reshape(each.shape) + len(items))
+        items += _items(each).flat
+    moved = evaluated(op.proto, [*map(np.asarray, places), *given[count:]], opset)
+    return [_settled(np.array(items, object)[each], given[0].dtype) for each in moved]
+
+
+def _computed(op: Op, given: Sequence[Any]) -> list[Any] | None:
+    dtype = np.dtype(bool) if op.kind == "Equal" else given[-1].dtype
+    if op.kind == "Cast":
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(attributes_of(op.proto)["to"])
+    function = _ARITHMETIC.get("Div of floats" if op.kind == "Div" and dtype.kind == "f" else op.kind)
+    operands = np.broadcast_arrays(*map(_items, given))
+    rows = list(zip(*(map(_whole, each.flat) for each in operands), strict=True))
+    if function is None or function.__code__.co_argcount != len(given) or any(None in row for row in rows):
+        return None
+    results = [function(*row) for row in rows]
+    if not all(each is not None and _holds(dtype, each) for each in results):
+        return None
+    return [_settled(np.array(results, object).reshape(operands[0].shape), dtype)]
+
+
+def _divided(function: Callable[[int, int], int]) -> Callable[[int, int], int | None]:
+    """ONNX rounds towards zero, and a `Size` down."""
+    return lambda a, b: function(a, b) if is_sure(a >= 0) and is_sure(b > 0) else None
+
+
+# Each gives None where it cannot tell. All operands are whole, whatever their type.
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("Cast", "Floor", "Ceil"), lambda a: a),
+    "Neg": lambda a: -a,
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": _divided(operator.floordiv),
+    "Div of floats": lambda a, b: whole_ratio(a, b) if varies(b) else a // b if b > 0 and a // b * b == a else None,
+    "Mod": _divided(operator.mod),
+    "Min": lambda a, b: smaller(a, b),
+    "Max": lambda a, b: larger(a, b),
+    "Equal": lambda a, b: True if a == b else False if is_sure(a < b) or is_sure(a > b) else None,
+    "Where": lambda condition, a, b: a if condition else b,
+}
+
+
+def _whole(number: Any) -> Any:
+    if isinstance(number, Size):
+        return number
+    return int(number) if math.isfinite(number) and number % 1 == 0 else None
+
+
+def _holds(dtype: Any, number: int) -> bool:
+    """Whether this type has the number exactly, in every run."""
+    low, high = bounds(number) if varies(number) else (number, number)
+    if dtype.kind in "iu":
+        return bool(np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)
+    if dtype.kind == "f":
+        return bool(max(-low, high) <= 2 ** (np.finfo(dtype).nmant + 1))
+    return dtype.kind == "b" and not varies(number)
+
+
+def _is_array(operand: Any) -> bool:
+    return isinstance(operand, np.ndarray)
+
+
+def _items(operand: Any) -> Array:
+    if isinstance(operand, Filled):
+        return operand.number
+    return operand.items if isinstance(operand, Numbers) else operand.astype(object)
+
+
+def _settled(items: Any, dtype: Any) -> Any:
+    """An array if no `Size` is left."""
+    items = np.asarray(items, object)
+    return Numbers(items, dtype) if varies(*items.flat) else items.astype(dtype)

@@ -1,0 +1,1 @@
+"""The `torch.compile` back end, which runs whole graphs as networks."""

@@ -1,0 +1,155 @@
+"""`torch.compile(model, backend="convplan")`: checks its options, and has the graph traced to our operators."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from convplan.layouts.errors import shown
+from convplan.problem.descriptor import MAX_STRIDE, MAX_TAPS
+from convplan.problem.locality import is_one_sided
+from convplan.torch import ops, private
+from convplan.torch.algorithm import checked_algorithm
+from convplan.torch.compile.inference import InferenceGraph
+from convplan.torch.compile.symbolic import is_symbolic
+from convplan.torch.compile.training import TrainingGraph, UnplannedError, replace_calls
+from convplan.torch.compile.unplanned import unplanned
+from convplan.torch.formats import looks_channels_last
+from convplan.torch.geometry import DEVICES, FLOATS, ArgumentError, Geometry, on_both_sides
+
+aten = torch.ops.aten
+
+_OPTIONS = ("algorithm", "freeze")
+_PADS = (
+    aten.constant_pad_nd.default,
+    aten.reflection_pad2d.default,
+    aten.reflection_pad3d.default,
+    aten.replication_pad2d.default,
+    aten.replication_pad3d.default,
+)
+
+
+def compile_graph(
+    graph_module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
+) -> Any:
+    """The back end."""
+    algorithm, freeze = _checked_options(mode, options or {})
+    places = private.parameter_and_buffer_places(graph_module, example_inputs)
+    decompositions = {aten.convolution.default: _convolution}
+    set_algorithms = functools.partial(_set_algorithms, algorithm)
+    if private.records_gradients(graph_module):
+        module = torch.fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))  # since tracing edits it
+        replace_calls(module, {private.PAD: _pad})
+        try:
+            return TrainingGraph(module, example_inputs, places, decompositions, set_algorithms)
+        except UnplannedError as error:
+            return unplanned(graph_module, algorithm, str(error))
+
+    def compile_inference(module: Any) -> InferenceGraph:
+        set_algorithms(module.graph)
+        module.recompile()
+        inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+        return InferenceGraph(module, [i for i, node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
+
+    replace_calls(graph_module, {private.PAD: _pad})
+    return private.compile_ahead_of_time(graph_module, example_inputs, decompositions, compile_inference)
+
+
+def _checked_options(mode: Any, options: Any) -> tuple[str, bool]:
+    """The algorithm, and whether to freeze."""
+    valid = f"its options are {' and '.join(_OPTIONS)}, as in options={{'freeze': True}}"
+    if mode not in (None, "default"):
+        raise ArgumentError(f"the convplan back end has no mode={shown(mode)}, only 'default'; {valid}")
+    if not isinstance(options, Mapping):
+        raise ArgumentError(f"the convplan back end needs a dict, not options={shown(options)}; {valid}")
+    for name in options:
+        if name not in _OPTIONS:
+            raise ArgumentError(f"the convplan back end has no option {shown(name)}; {valid}")
+    freeze = options.get("freeze", private.is_freezing())
+    if not isinstance(freeze, bool):
+        raise ArgumentError(f"the option freeze must be True or False, not {shown(freeze)}")
+    return checked_algorithm(options.get("algorithm", "auto")), freeze
+
+
+def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+    """Eager PyTorch keeps a volume channels-last here, and a convolution follows that. Its tracer does not."""
+    padded = private.PAD(input, pad, mode, value)
+    if mode in ("reflect", "replicate") and input.dim() == 5 and looks_channels_last(input):
+        return padded.clone(memory_format=torch.channels_last_3d)
+    return padded
+
+
+def _convolution(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
+    geometry = _geometry(x, w, bias, *arguments)
+    return ops.conv(x, w, bias, *geometry) if geometry else NotImplemented
+
+
+def _traced_convolution(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
+    """PyTorch's own rule asks which of its kernels would run, and so traces again whenever a size would change that."""
+    geometry = _geometry(x, w, bias, *arguments) if is_symbolic(x) else None
+    return ops.fake_conv(x, w, bias, *geometry) if geometry else None
+
+
+def _geometry(
+    x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
+) -> Geometry | None:
+    """From the arguments of `aten.convolution`. None leaves the call to PyTorch, to run or to refuse."""
+    if x.dtype not in FLOATS or x.device.type not in DEVICES:
+        return None
+    if guard_or_false(x.numel() == 0) or guard_or_false(w.numel() == 0):
+        return None
+    rank = x.dim() - 2
+
+    def per_axis(values: Sequence[Any]) -> list[Any]:
+        return list(values) * rank if len(values) == 1 else list(values)
+
+    geometry = Geometry(
+        stride=[int(each) for each in per_axis(stride)],
+        padding=on_both_sides(per_axis(padding)),
+        dilation=[int(each) for each in per_axis(dilation)],
+        groups=int(groups),
+        transposed=transposed,
+        output_padding=per_axis(extra if transposed else [0]),
+        padding_mode="zeros",
+    )
+    if max(geometry.stride) > MAX_STRIDE or any(guard_or_false(taps > MAX_TAPS) for taps in w.shape[2:]):
+        return None
+    try:
+        geometry.output_shape(x, w, bias)
+    except ArgumentError:
+        return None
+    return geometry
+
+
+def _set_algorithms(algorithm: str, graph: Any) -> None:
+    """Give `algorithm` to the operators that have none of their own, and mark those that follow one-sided padding."""
+    causal_filters = set()  # a convolution comes before its gradients, which know it by its filter
+    for node in graph.nodes:
+        if start := ops.GEOMETRY_STARTS.get(node.target):
+            geometry = Geometry(*node.args[start:])
+            if node.target is ops.conv and _is_padded_on_one_side(node.args[0]):
+                causal_filters.add(node.args[1])
+            if node.args[1] in causal_filters:
+                geometry = geometry._replace(may_be_causal=True)
+            if geometry.algorithm == "auto":
+                geometry = geometry._replace(algorithm=algorithm)
+            node.args = (*node.args[:start], *geometry)
+
+
+def _is_padded_on_one_side(node: Any) -> bool:
+    while node.target in private.COPIES_AND_CASTS:
+        node = node.args[0]
+    if node.target not in _PADS:
+        return False
+    pads = node.args[1]
+    if not all(isinstance(each, int) for each in pads):
+        return True  # they are computed from the sizes, and so may be
+    return any(is_one_sided(pair) for pair in zip(pads[::2], pads[1::2], strict=True))
+
+
+private.trace_convolutions_with(_traced_convolution, compile_graph)

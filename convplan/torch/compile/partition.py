@@ -1,0 +1,201 @@
+"""Decides which nodes of an ATen graph become networks, in as few cuts as possible, and why the others do not."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from convplan.codegen.ir.sizes import typical
+from convplan.layouts.errors import ConvPlanError
+from convplan.memory.strides import has_strides
+from convplan.network.building.graph import Graph
+from convplan.torch import ops, private
+from convplan.torch.compile import freezing
+from convplan.torch.compile.symbolic import Traced, Unknown, is_number
+from convplan.torch.compile.translation import BINARY_OPERATORS, TAKING_SIZES, TRANSLATIONS, Site, dtype_of
+from convplan.torch.geometry import FLOATS
+
+aten = torch.ops.aten
+
+_WEIGHTS_ALONE = "it reads only parameters and buffers"
+_PRODUCTS = (aten.mm.default, aten.addmm.default)  # whose last argument is the weight
+
+
+class Partition(NamedTuple):
+    order: list[Any]  # what runs, in order: a node of PyTorch's, or the list of a network's nodes
+    reasons: dict[Any, str]  # for each node of PyTorch's
+
+
+def partition(graph: Any, weights: Collection[Any], frozen: Collection[Any]) -> Partition:
+    """`weights` are the inputs that are parameters or buffers. What is `frozen` is worked out once. Edits `graph`."""
+    _drop_expansions(graph)
+    derived = freezing.constant_nodes(graph, weights)
+    reasons: dict[Any, str] = {}
+    for node in _calls(graph):
+        if reason := _why_not(node, derived, frozen, reasons):
+            reasons[node] = reason
+    _leave_views_outside(graph, reasons)
+    # Each round hands back the groups that would gain nothing, which may let others join.
+    while idle := [group for group in _groups(graph, reasons) if not any(node.target is ops.conv for node in group)]:
+        reasons |= dict.fromkeys((node for group in idle for node in group), "no convolution lies beside it")
+        _leave_views_outside(graph, reasons)
+    levels = _levels(graph, reasons)
+    by_level = defaultdict(list)
+    for node in _calls(graph):
+        by_level[levels[node]].append(node)
+    order: list[Any] = []
+    for level, nodes in sorted(by_level.items()):
+        order += [nodes] if level % 2 else nodes
+    return Partition(order, reasons)
+
+
+def returned(tensor: Any) -> Any:
+    """Stands between a result and the layers that read it, so that no network goes past it."""
+    return tensor
+
+
+def has_effects(node: Any) -> bool:
+    """A batch norm may update its running statistics, although its schema does not say so."""
+    if node.target is aten.native_batch_norm.default:
+        return bool(node.args[5] and node.args[3] is not None)
+    return not (is_number(node) or node.target is returned or freezing.is_pure(node.target))
+
+
+def _calls(graph: Any) -> list[Any]:
+    return [node for node in graph.nodes if node.op == "call_function"]
+
+
+def _drop_expansions(graph: Any) -> None:
+    """As in `x * gate.expand_as(x)`, where the product would broadcast the gate by itself."""
+    for node in _calls(graph):
+        if node.target in BINARY_OPERATORS and len(node.all_input_nodes) == 2:
+            whole, expanded = node.all_input_nodes
+            is_whole = getattr(whole.meta.get("val"), "shape", None) == node.meta["val"].shape
+            if is_whole and expanded.target is aten.expand.default and expanded.args[0].meta["val"].dim():
+                node.replace_input_with(expanded, expanded.args[0])
+
+
+def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reasons: dict[Any, str]) -> str | None:
+    if is_number(node):
+        return "it works out a size"
+    if node.target is returned:
+        return "it is both returned and read, and the caller may ask for its gradient"
+    if node.target is operator.getitem:
+        return reasons.get(node.args[0], None if node.args[0].op == "call_function" else "it is no tensor's")
+    if node in frozen or (node in derived and node.target is not aten.t.default):
+        return _WEIGHTS_ALONE
+    if node.target not in TRANSLATIONS:
+        return "convplan lacks it"
+    if not node.users:
+        return "only its effect on buffers is wanted"
+    if node.target in _PRODUCTS and node.args[-1] not in derived:
+        return "neither factor is a weight"
+    numbers = [each for each in node.all_input_nodes if is_number(each)]
+    traced = private.leaves([each.meta.get("val") for each in (node, *node.all_input_nodes) if each not in numbers])
+    if numbers and node.target not in TAKING_SIZES:
+        return "it takes a number that changes"
+    is_unknown = any(isinstance(each.meta["val"], Unknown) for each in numbers)
+    if is_unknown or any(isinstance(each, Traced) and not each.is_understood for each in traced):
+        return "its sizes depend on data, or change in a way that convplan cannot follow"
+    if not all(_is_plain(tensor) for tensor in traced):
+        return "its tensors are not all dense and on the CPU"
+    return _try_alone(node)
+
+
+def _is_plain(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor | Traced) and tensor.is_cpu and tensor.layout == torch.strided
+
+
+def _try_alone(node: Any) -> str | None:
+    """Translate it into a graph of its own, to see whether that is refused."""
+    graph = Graph()
+    site = Site(graph, node)
+    operands = {each: each.meta["val"] for each in node.all_input_nodes if not is_number(each)}
+    if any(tensor.dtype not in FLOATS or not tensor.numel() for tensor in (site.result, *operands.values())):
+        return "its tensors are not all floats, or one is empty"
+    if site.result.dim() == 0 or (not private.is_view(node.target) and not is_dense(site.result)):
+        return "its result is a number, or has gaps"
+    try:
+        values = {each: graph.input(each.name, t.shape or (1,), dtype_of(t)) for each, t in operands.items()}
+        found = site.translate(values.__getitem__)
+    except ConvPlanError as error:
+        return str(error)
+    if isinstance(found, list) and any(found[user.args[1]] is None and user.users for user in node.users):
+        return "its indices or statistics are read"
+    results = zip(
+        *(each if isinstance(each, list | tuple) else [each] for each in (found, node.meta["val"])), strict=False
+    )
+    if any(ours and ours.shape != tuple(theirs.shape) for ours, theirs in results):
+        return "its sizes agree with PyTorch's only in a part of their range"
+    return None
+
+
+def is_dense(tensor: Any) -> bool:
+    order = outermost_first(tensor.stride())
+    shape, strides = ([each[axis] for axis in order] for each in (tensor.shape, tensor.stride()))
+    return has_strides(tuple(shape), strides, channels_last=False)
+
+
+def outermost_first(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -typical(strides[axis]))
+
+
+def _only_renames(node: Any) -> bool:
+    """Whether it is a view, or a plain copy, which a network would leave out."""
+    if node.target is aten.constant_pad_nd.default:
+        return not any(node.args[1])
+    if node.target in private.COPIES_AND_CASTS:
+        return bool(node.meta["val"].dtype == node.args[0].meta["val"].dtype)
+    return private.is_view(node.args[0].target if node.target is operator.getitem else node.target)
+
+
+def _leave_views_outside(graph: Any, reasons: dict[Any, str]) -> None:
+    """PyTorch makes the views and copies that it reads itself, so that they alias what they should and nothing else."""
+    for node in reversed(_calls(graph)):
+        outside = [user for user in node.users if user in reasons or user.op == "output"]
+        if node in reasons or not outside or not _only_renames(node):
+            continue
+        if len(outside) < len(node.users):
+            with graph.inserting_after(node):
+                twin = graph.node_copy(node)
+            for user in outside:
+                user.replace_input_with(node, twin)
+            node = twin
+        reasons[node] = "it is a view or a copy of a result"
+
+
+def _levels(graph: Any, reasons: Collection[Any]) -> dict[Any, int]:
+    """PyTorch's nodes get even levels and ours odd ones, each the lowest that its operands allow."""
+    levels: dict[Any, int] = {}
+    floor = highest = 0
+    for node in _calls(graph):
+        level = max([floor, *(levels.get(each, 0) for each in node.all_input_nodes)])
+        keeps_its_place = node in reasons and has_effects(node)
+        if keeps_its_place:
+            level = highest
+        parity = 0 if node in reasons else 1
+        levels[node] = level if level % 2 == parity else level + 1
+        highest = max(highest, levels[node])
+        if keeps_its_place:
+            floor = levels[node]
+    return levels
+
+
+def _groups(graph: Any, reasons: Collection[Any]) -> list[list[Any]]:
+    """Our nodes, in sets that are connected within one level."""
+    levels = _levels(graph, reasons)
+    waiting = {node: None for node in levels if node not in reasons}
+    groups = []
+    while waiting:
+        group = [waiting.popitem()[0]]
+        for node in group:  # which grows
+            for other in (*node.all_input_nodes, *node.users):
+                if other in waiting and levels[other] == levels[node]:
+                    del waiting[other]
+                    group.append(other)
+        groups.append(group)
+    return groups

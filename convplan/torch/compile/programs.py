@@ -1,0 +1,83 @@
+"""An ATen graph, cut into networks and the calls of PyTorch's between them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from convplan.codegen.ir.sizes import Sizes
+from convplan.torch.compile import freezing
+from convplan.torch.compile.partition import has_effects, partition
+from convplan.torch.compile.regions import BoundRegion, Region, SharedWorkspace
+from convplan.torch.compile.symbolic import size_in_run
+
+
+class Program:
+    """It serves every model of one class, each through its own `bind`."""
+
+    def __init__(self, module: Any, weight_places: Collection[int], freeze: bool) -> None:
+        """`weight_places` are those of the inputs that are parameters or buffers."""
+        graph = module.graph
+        _drop_unused(graph)
+        inputs = graph.find_nodes(op="placeholder")
+        weights = {inputs[place] for place in weight_places}
+        frozen = freezing.constant_nodes(graph, weights) if freeze else set()
+        order, self.reasons = partition(graph, weights, frozen)
+        self._module = module
+        self.order = [Region(each, frozen) if isinstance(each, list) else each for each in order]
+        self._regions = [each for each in self.order if isinstance(each, Region)]
+        self.forward, self.kept = self._stitched()
+        sized = [node for region in self._regions for node in (*region.operands, *region.nodes)]
+        sized += [node for node in graph.nodes if node.target is size_in_run and node.name in self.kept]
+        self.ranges = sorted({each for node in sized for each in node.meta.get("ranges", ())})
+
+    def bind(self, inputs: Sequence[Any], region_type: type[BoundRegion]) -> list[BoundRegion]:
+        """The first argument of `forward`, for the model that these inputs are of."""
+        workspace, found = SharedWorkspace(), []
+        values = freezing.evaluate(self._module, [node for each in self._regions for node in each.constants], inputs)
+        for region in self._regions:
+            # Detached, they do not keep the model's parameters, and so its networks, alive.
+            found.append(region_type(region, workspace, {node: values[node].detach() for node in region.constants}))
+        return found
+
+    def _stitched(self) -> tuple[Callable[..., Any], set[str]]:
+        """A function of the bound regions, the sizes and the graph's inputs; and the names of the nodes it calls."""
+        old, graph = self._module.graph, torch.fx.Graph()
+        regions, sizes = graph.placeholder("regions"), graph.placeholder("sizes")
+        copies = {node: graph.placeholder(node.name) for node in old.find_nodes(op="placeholder")}
+        copies |= {node: graph.node_copy(node) for node in old.find_nodes(op="get_attr")}
+        origins = {}
+        for each in self.order:
+            if isinstance(each, Region):
+                operands = [copies[node] for node in each.inputs]
+                results = graph.call_function(_run_region, (regions, self._regions.index(each), *operands))
+                for place, node in enumerate(each.outputs):
+                    copies[node] = graph.call_function(operator.getitem, (results, place))
+            else:
+                copies[each] = graph.node_copy(each, copies.__getitem__)
+                if each.target is size_in_run:
+                    copies[each].target, copies[each].args = _reader_of(each.meta["val"]), (sizes,)
+                origins[copies[each]] = each.name
+        graph.output(torch.fx.map_arg(old.output_node().args[0], copies.__getitem__))
+        _drop_unused(graph)  # what only frozen constants needed
+        return torch.fx.GraphModule(self._module, graph).forward, {origins.get(node, "") for node in graph.nodes}
+
+
+def _run_region(regions: Sequence[BoundRegion], number: int, *tensors: Any) -> Any:
+    return regions[number](*tensors)
+
+
+def _reader_of(size: int) -> Callable[[Sizes], int]:
+    def read_size(sizes: Sizes) -> int:
+        return sizes.of(size)
+
+    return read_size
+
+
+def _drop_unused(graph: Any) -> None:
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and not has_effects(node):
+            graph.erase_node(node)

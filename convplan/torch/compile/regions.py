@@ -1,0 +1,214 @@
+"""Some nodes of an ATen graph as one network, which takes and returns PyTorch's tensors."""
+
+from __future__ import annotations
+
+import copy
+import threading
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from convplan.codegen.ir.sizes import Sizes
+from convplan.layouts.memo import cached_property
+from convplan.memory.strides import dense_strides, has_strides, runs_along_channels
+from convplan.network.building.graph import Graph, Value
+from convplan.network.running.compiled import CompiledNetwork
+from convplan.network.running.workspace import Workspace
+from convplan.torch import ops, private
+from convplan.torch.compile.partition import is_dense, outermost_first
+from convplan.torch.compile.symbolic import at_typical_sizes, is_number, numbers_in
+from convplan.torch.compile.translation import Site, dtype_of
+from convplan.torch.formats import result_formats
+from convplan.torch.geometry import Geometry, layout_word
+
+_MOST_NETWORKS = 4  # of one region: they differ in the gradients that are wanted
+_MOST_SIZES = 16  # whose memory plans a region keeps
+
+
+class Form(NamedTuple):
+    """What a network expects of a PyTorch tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+
+    @property
+    def layout(self) -> str:
+        """If it is an input's or a gradient's."""
+        return layout_word(self.strides != dense_strides(self.shape, channels_last=False))
+
+    def at(self, sizes: Sizes) -> Form:
+        return Form(sizes.all_of(self.shape), sizes.all_of(self.strides), self.dtype)
+
+    def empty(self) -> Any:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+
+    def fitted(self, tensor: Any) -> Any:
+        """`tensor`, or a copy of it, such that kernels can read it without a check."""
+        fits = (tensor.shape, tensor.stride(), tensor.dtype) == self or self._differs_in_unused_strides(tensor)
+        is_readable = fits and tensor.is_cpu and not tensor.is_neg() and not private.is_zero_tensor(tensor)
+        return tensor if is_readable and ops.TENSORS.address(tensor, "a tensor") else self.empty().copy_(tensor)
+
+    def _differs_in_unused_strides(self, tensor: Any) -> bool:
+        if (tensor.shape, tensor.dtype) != (self.shape, self.dtype):
+            return False
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, tensor.stride(), strict=True))
+
+
+class Region:
+    """What it reads and gives, which all models of one class have in common."""
+
+    def __init__(self, nodes: Sequence[Any], frozen: Collection[Any]) -> None:
+        own = set(nodes)
+        operands = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in own)
+        self.nodes = nodes
+        self.operands = list(operands)
+        tensors = [node for node in operands if not is_number(node)]
+        self.inputs = [node for node in tensors if node not in frozen]
+        self.constants = [node for node in tensors if node in frozen]
+        self.outputs = [node for node in nodes if not own.issuperset(node.users)]
+        self.input_names = [f"x{number}" for number in range(len(self.inputs))]
+        self.output_names = [f"y{number}" for number in range(len(self.outputs))]
+        self.input_forms = [_input_form(node.meta["val"]) for node in self.inputs]
+        self.output_forms = [_output_form(node.meta["val"]) for node in self.outputs]
+        ports = zip([*self.input_names, *self.output_names], [*self.inputs, *self.outputs], strict=True)
+        self.overwritable = {name for name, node in ports if node.meta.get("overwritable")}  # before backward
+
+    def at(self, sizes: Sizes) -> Region:
+        """With the forms of one run."""
+        other = copy.copy(self)
+        other.input_forms = [form.at(sizes) for form in self.input_forms]
+        other.output_forms = [form.at(sizes) for form in self.output_forms]
+        return other
+
+    @cached_property
+    def gradient_forms(self) -> dict[str, Form]:
+        return dict(zip(self.input_names, map(_gradient_form, self.inputs), strict=True))
+
+    def graph(self, constants: Mapping[Any, Any], trained: Sequence[bool]) -> Graph:
+        graph, values = Graph(), dict[Any, Any]()
+        for node, name, form, is_trained in zip(self.inputs, self.input_names, self.input_forms, trained, strict=True):
+            gradient: Any = (
+                {"gradient": True, "gradient_layout": self.gradient_forms[name].layout} if is_trained else {}
+            )
+            values[node] = graph.input(name, form.shape or (1,), dtype_of(form), layout=form.layout, **gradient)
+        for node in self.constants:
+            tensor = constants[node].detach().resolve_neg()
+            ops.TENSORS.address(tensor, node.name)  # raises if there is no memory to read
+            values[node] = graph.constant(np.atleast_1d(ops.TENSORS.bindable(tensor)), dtype_of(tensor))
+        for node in self.nodes:
+            values[node] = Site(graph, node).translate(values.__getitem__)
+        for node, name, form in zip(self.outputs, self.output_names, self.output_forms, strict=True):
+            _name_output(graph, name, values[node], form)
+        return graph
+
+
+class SharedWorkspace:
+    """The arena that all of a model's networks share. Calls take turns."""
+
+    def __init__(self) -> None:
+        self._lock, self._workspace = threading.Lock(), Workspace()
+
+    def run(self, network: CompiledNetwork, pass_name: str, tensors: Mapping[str, Any]) -> None:
+        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        with self._lock, ops.TENSORS.at_work(None):
+            self._workspace.run(network.passes[pass_name], addresses)
+
+
+class BoundRegion:
+    """A region with one model's networks."""
+
+    def __init__(self, region: Region, workspace: SharedWorkspace, constants: Mapping[Any, Any]) -> None:
+        """`constants` has the values of the region's frozen operands."""
+        self.region, self.workspace = region, workspace
+        self._networks: dict[Any, CompiledNetwork] = {}
+        self._constants = constants
+        self._nothing_trained = (False,) * len(region.inputs)
+        self._general: Any = None  # the bound region of which this is one size, if it is
+        self.sizes = Sizes()
+        self._sized: dict[tuple[int, ...], Self] = {}
+
+    def at(self, sizes: Sizes) -> Self:
+        """For a region whose sizes vary."""
+        key = tuple(sizes.given.values())
+        other = self._sized.get(key)
+        if other is None:
+            other = copy.copy(self)
+            other.region, other.sizes, other._networks, other._sized = self.region.at(sizes), sizes, {}, {}
+            other._general = weakref.proxy(self)  # a cycle would keep the weights alive after their model
+            self._sized = _with_latest(self._sized, key, other, _MOST_SIZES)
+        return other
+
+    def __call__(self, *given: Any) -> list[Any]:
+        inputs = self.fitted(given)
+        return self.forward(self.network(self._nothing_trained), inputs)
+
+    def fitted(self, given: Sequence[Any]) -> list[Any]:
+        return [form.fitted(tensor) for form, tensor in zip(self.region.input_forms, given, strict=True)]
+
+    def network(self, trained: tuple[bool, ...]) -> CompiledNetwork:
+        """`trained` says which inputs want a gradient."""
+        network = self._networks.get(trained)
+        if network is None:
+            if self._general:
+                network = self._general.network(trained).at(self.sizes)
+            else:
+                network = CompiledNetwork(self.region.graph(self._constants, trained), threads=torch.get_num_threads())
+            self._networks = _with_latest(self._networks, trained, network, _MOST_NETWORKS)
+        self.latest = network
+        return network
+
+    def forward(self, network: CompiledNetwork, inputs: Sequence[Any], **more: Any) -> list[Any]:
+        region = self.region
+        outputs = [form.empty() for form in region.output_forms]
+        more.update(zip(region.input_names, inputs, strict=True))
+        more.update(zip(region.output_names, outputs, strict=True))
+        self.workspace.run(network, "fwd", more)
+        return outputs
+
+
+def _with_latest(known: Mapping[Any, Any], key: Any, value: Any, most: int) -> dict[Any, Any]:
+    """A new dict, so that other threads can go on reading the old."""
+    return {**dict(list(known.items())[1 - most :]), key: value}
+
+
+def _geometry(conv: Any) -> Geometry:
+    return Geometry(*numbers_in(conv.args[3:]))
+
+
+def form_of(traced: Any) -> Form:
+    return Form(tuple(traced.shape), tuple(traced.stride()), traced.dtype)
+
+
+def _input_form(traced: Any) -> Form:
+    shape = tuple(traced.shape)
+    channels_last = len(shape) > 2 and runs_along_channels(*map(Sizes().all_of, (shape, traced.stride())))
+    return Form(shape, dense_strides(shape, channels_last), traced.dtype)
+
+
+def _output_form(traced: Any) -> Form:
+    """Only a view can have gaps or repeats, and only another network reads that, in the form of an input."""
+    return form_of(traced) if is_dense(traced) else _input_form(traced)
+
+
+def _gradient_form(node: Any) -> Form:
+    """That of the tensor itself, unless a convolution alone reads it: then the one that eager PyTorch would give."""
+    form, reader = _input_form(node.meta["val"]), next(iter(node.users))
+    if len(node.users) > 1 or reader.target is not ops.conv or node is reader.args[2]:
+        return form
+    x, w, y = (at_typical_sizes(each.meta["val"]) for each in (*reader.args[:2], reader))
+    formats = result_formats(x, w, y.shape, Sizes().fixed(_geometry(reader)))
+    channels_last = formats.grad_input if node is reader.args[0] else formats.grad_weight
+    return form._replace(strides=dense_strides(form.shape, channels_last))
+
+
+def _name_output(graph: Graph, name: str, value: Value, form: Form) -> None:
+    """In the order that PyTorch would give it, on which a later view may rely."""
+    for channels_last in (False, True):
+        if has_strides(value.shape, form.strides, channels_last):
+            graph.output(name, value, layout=layout_word(channels_last))
+            return
+    graph.output(name, graph.permute(value, outermost_first(form.strides)))

@@ -1,0 +1,224 @@
+"""A graph's symbolic sizes as `Size`s, each for a range around the value that it has in one call."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from convplan.codegen.ir.sizes import (
+    Size,
+    Sizes,
+    bounds,
+    larger,
+    ranges_in,
+    sizes_around,
+    smaller,
+    typical,
+    whole_ratio,
+)
+from convplan.layouts.checks import MAX_EXTENT
+from convplan.memory.strides import dense_strides
+from convplan.torch import private
+
+aten = torch.ops.aten
+
+_MOST_MULTIPLE = 64
+_MULTIPLES_TRIED = 4
+_LARGEST_FOLLOWED = MAX_EXTENT // 1024  # which leaves room for its range, and for upsampling
+_REFLECTIONS = (aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default)
+_FUNCTIONS: dict[str, Any] = {  # by the names of SymPy's and PyTorch's classes
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Pow": lambda base, exponent: math.prod([base] * exponent) if type(exponent) is int and exponent > 0 else None,
+    "Max": lambda *values: functools.reduce(larger, values),
+    "Min": lambda *values: functools.reduce(smaller, values),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b if type(b) is int and b > 0 else whole_ratio(a, b)),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % b if type(b) is int and b > 0 else None),
+    **dict.fromkeys(("ToFloat", "TruncToInt", "FloorToInt", "CeilToInt"), lambda whole: whole),
+}
+
+
+class Unknown:
+    """Stands for a symbolic number that is no `Size`."""
+
+
+@dataclass(frozen=True)
+class Traced:
+    """Stands for a traced tensor whose sizes vary. None is a size that depends on data, or in a way that we lack."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any
+    dtype: Any
+    is_cpu: bool
+    layout: Any
+
+    @property
+    def is_understood(self) -> bool:
+        return None not in (*self.shape, *self.strides) and all(bounds(size)[0] > 0 for size in self.shape)
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
+
+    def storage_offset(self) -> Any:
+        return self.offset
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_contiguous(self) -> bool:
+        return self.strides == dense_strides(self.shape, channels_last=False)
+
+
+def at_typical_sizes(traced: Any) -> Any:
+    """A tensor, for those of PyTorch's functions that look only at its form."""
+    if not isinstance(traced, Traced):
+        return traced
+    return torch.empty_strided(*map(Sizes().all_of, (traced.shape, traced.strides)), dtype=traced.dtype, device="cpu")
+
+
+def size_in_run() -> None:
+    """Marks a node that asked a tensor for a size, so that the tensor can stay in a network. `Program` answers it."""
+
+
+def is_number(node: Any) -> bool:
+    """Whether it is a size, or is worked out from sizes alone."""
+    return isinstance(node.meta.get("val"), int | Size | Unknown)
+
+
+def numbers_in(arguments: Any) -> Any:
+    """A node's arguments that are no tensors, with sizes in the place of their nodes."""
+    return torch.fx.map_arg(arguments, lambda node: node.meta["val"])
+
+
+class Symbols:
+    """Where among a graph's inputs each symbol's value is found."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._equations = private.equations_about(private.leaves([node.meta.get("val") for node in module.graph.nodes]))
+        self._places: dict[str, tuple[int, int | None]] = {}  # an input, and its axis unless it is a number
+        for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            traced = node.meta.get("val")
+            for axis, size in enumerate(traced.shape) if isinstance(traced, torch.Tensor) else [(None, traced)]:
+                if isinstance(size, torch.SymInt) and private.expression_of(size).is_Symbol:
+                    self._places.setdefault(private.expression_of(size).name, (place, axis))
+
+    def values(self, inputs: Sequence[Any]) -> dict[str, int]:
+        """Of the symbols that can be a `Size` in this call."""
+        places = self._places.items()
+        found = {name: inputs[place] if axis is None else inputs[place].shape[axis] for name, (place, axis) in places}
+        return {name: value for name, value in found.items() if 1 <= value <= _LARGEST_FOLLOWED}
+
+    def module_around(self, values: Mapping[str, int]) -> Any:
+        """A copy of the graph in which `Traced` and `Size` have taken the place of all that is symbolic.
+
+        Each node's `meta["ranges"]` says where that holds. A size may be a plain number, as `n // 32` is below 32.
+        """
+        multiples = {name: self._multiple(name, values) for name in values}
+        wide = _Converter({name: Size(name, 1, MAX_EXTENT, typical=value) for name, value in values.items()})
+        limits = self._limits(wide)
+
+        def is_valid(given: dict[str, int]) -> bool:
+            sizes = Sizes(given)
+            return all(sizes.of(size) >= least for size, least in limits)
+
+        sizes = sizes_around(values, is_valid, multiples)
+        converter = _Converter(sizes)
+        graph = copy.deepcopy(self._module.graph)
+        for node in graph.nodes:
+            if "val" in node.meta:
+                ranges = ranges_in(tuple(sizes.get(name) for name in _symbols_in(node.meta["val"])))
+                node.meta = {**node.meta, "val": converter.traced(node.meta["val"]), "ranges": ranges}
+            if node.target is aten.sym_size.int and not isinstance(node.meta["val"], Unknown):
+                node.target, node.args = size_in_run, ()
+        return torch.fx.GraphModule(self._module, graph)
+
+    def _limits(self, converter: _Converter) -> set[tuple[int, int]]:
+        """Sizes, each with the least that a range should reach. Axes of one element would make plans slower."""
+        found: set[tuple[int, int]] = set()
+        for node in self._module.graph.nodes:
+            least = 2
+            if node.target in _REFLECTIONS:
+                least = max(least, *(pad + 1 for pad in node.args[1] if isinstance(pad, int)))
+            for traced in private.leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)]):
+                sizes = [converter.size(size) for size in getattr(traced, "shape", ())]
+                found |= {(size, min(least, typical(size))) for size in sizes if isinstance(size, Size)}
+        return found
+
+    def _multiple(self, name: str, values: Mapping[str, int]) -> int:
+        """What the model needs this size to be a multiple of, as a U-Net does. It only decides how a range is cut."""
+        equations = [each for each in self._equations if name in map(str, each.free_symbols)]
+
+        def is_allowed(value: int) -> bool:
+            given = {**values, name: value}
+            return all(
+                each.subs({s: given.get(s.name, s) for s in each.free_symbols}) != sympy.false for each in equations
+            )
+
+        for step in range(1, _MOST_MULTIPLE + 1):
+            following = [values[name] + step * (times + 1) for times in range(_MULTIPLES_TRIED)]
+            if values[name] % step == 0 and all(map(is_allowed, following)):
+                return step
+        return 1
+
+
+class _Converter:
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self._sizes = sizes
+        self._of_expression = functools.cache(lambda expression: self._converted(sympy.factor(expression)))
+
+    def traced(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [self.traced(each) for each in value]
+        if not is_symbolic(value):
+            return value
+        if not isinstance(value, torch.Tensor):
+            return Unknown() if self.size(value) is None else self.size(value)
+        shape, strides = (tuple(map(self.size, each)) for each in (value.shape, value.stride()))
+        return Traced(shape, strides, self.size(value.storage_offset()), value.dtype, value.is_cpu, value.layout)
+
+    def size(self, value: Any) -> Any:
+        """An `int`, a `Size` or None."""
+        if isinstance(value, torch.SymInt):
+            return self._of_expression(private.expression_of(value))
+        return value if isinstance(value, int) else None
+
+    def _converted(self, expression: Any) -> Any:
+        if expression.is_Symbol:
+            return self._sizes.get(expression.name)
+        if expression.is_Number:
+            return int(expression) if expression.is_finite and expression % 1 == 0 else None
+        function, operands = _FUNCTIONS.get(type(expression).__name__), list(map(self._converted, expression.args))
+        return function(*operands) if function and None not in operands else None
+
+
+def has_symbolic_sizes(module: Any) -> bool:
+    """AOTAutograd and Dynamo each have their own name for a node's traced value."""
+    traced = [node.meta.get("val", node.meta.get("example_value")) for node in module.graph.nodes]
+    return any(map(is_symbolic, private.leaves(traced)))
+
+
+def is_symbolic(value: Any) -> bool:
+    return bool(_symbolic_numbers(value))
+
+
+def _symbols_in(traced: Any) -> set[str]:
+    numbers = [number for value in private.leaves(traced) for number in _symbolic_numbers(value)]
+    return {symbol.name for number in numbers for symbol in private.expression_of(number).free_symbols}
+
+
+def _symbolic_numbers(value: Any) -> list[Any]:
+    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    numbers = [*value.shape, *value.stride()] if is_strided else [value]
+    return [each for each in numbers if isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool)]

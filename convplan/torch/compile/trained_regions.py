@@ -1,0 +1,111 @@
+"""A region with gradients: runs fwd, keeps what bwd needs, and runs that for the outputs that are used."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from convplan.memory.arrays import Array, allocate
+from convplan.network.building.graph import SAVED
+from convplan.network.running.compiled import CompiledNetwork
+from convplan.torch import private
+from convplan.torch.compile.history import with_history
+from convplan.torch.compile.regions import BoundRegion, Form, Region, SharedWorkspace, form_of
+
+_regions: weakref.WeakValueDictionary[int, TrainedRegion] = weakref.WeakValueDictionary()  # all, by their ids
+_signatures: weakref.WeakKeyDictionary[CompiledNetwork, Array] = weakref.WeakKeyDictionary()
+
+
+def release_spare_memory() -> None:
+    for reference in _regions.valuerefs():  # a list, which another thread cannot change
+        if region := reference():
+            region._spare.clear()
+
+
+class TrainedRegion(BoundRegion):
+    def __init__(self, region: Region, workspace: SharedWorkspace, constants: Mapping[Any, Any]) -> None:
+        super().__init__(region, workspace, constants)
+        self._spare: dict[str, Array] = {}  # one at most, for all sizes. A dict's `pop` is safe between threads
+        _regions[id(self)] = self
+
+    def __call__(self, *given: Any) -> Any:
+        region, trained = self.region, tuple([tensor.requires_grad for tensor in given])
+        if not any(trained):
+            return super().__call__(*given)
+        with torch.no_grad():
+            inputs = self.fitted(given)
+            network = self.network(trained)
+            saved = self._new_saved(network)
+            outputs = self.forward(network, inputs, **{SAVED: saved})
+        # Detached, the outputs that are kept do not come to hold their own history.
+        tensors = [*inputs, *(each.detach() for each in outputs), saved]
+        kept = {}
+        for name, tensor in zip([*region.input_names, *region.output_names, SAVED], tensors, strict=True):
+            if "bwd" in network.roles[name].read_by:
+                own = tensor.detach().clone() if name in region.overwritable else tensor
+                kept[name] = form_of(own), private.saved_for_backward(own)
+        named = dict(zip(region.input_names, given, strict=True)), dict(zip(region.output_names, outputs, strict=True))
+        return with_history(*named, network.schedule.reach, functools.partial(self._gradients, network, kept))
+
+    def _gradients(
+        self, whole: CompiledNetwork, kept: Mapping[str, tuple[Form, Any]], of_outputs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Those of the inputs that these outputs depend on."""
+        region, network = self.region, whole.bwd_from(frozenset(of_outputs))
+        output_forms = dict(zip(region.output_names, region.output_forms, strict=True))
+        forms = {name: form for name, form in region.gradient_forms.items() if f"grad_{name}" in network.roles}
+
+        def run(*given: Any) -> list[Any]:
+            seeds = {
+                f"grad_{name}": output_forms[name].fitted(each) for name, each in zip(of_outputs, given, strict=True)
+            }
+            results = {f"grad_{name}": form.at(self.sizes).empty() for name, form in forms.items()}
+            self.workspace.run(network, "bwd", {**fitted, **seeds, **results})
+            return list(results.values())
+
+        with torch.no_grad():
+            # A hook may have moved what was saved. What only other outputs need may have changed, and is not looked at.
+            fitted = {name: form.fitted(each.unpack()) for name, (form, each) in kept.items() if name in network.roles}
+            _check_saved(fitted[SAVED], whole)
+            return dict(zip(forms, private.over_batched_gradients(run, list(of_outputs.values())), strict=True))
+
+    def _new_saved(self, network: CompiledNetwork) -> Any:
+        """A tensor whose memory comes back here when it dies, since fresh pages are slow to touch.
+
+        It holds bytes, which a hook that compresses floats leaves alone.
+        """
+        role, signature = network.roles[SAVED], _signature(network)
+        size = role.shape[0] * role.element.size + len(signature)
+        memory = self._spare.pop("latest", None)
+        if memory is None or memory.size < size:
+            memory = allocate((size,), np.dtype("uint8"), zeroed=False)
+        lent = memory[:size]
+        lent[-len(signature) :] = signature
+        weakref.finalize(lent, self._spare.update, latest=memory).atexit = False
+        return torch.from_numpy(lent)
+
+
+def _signature(network: CompiledNetwork) -> Array:
+    """Some bytes that differ between networks which lay out what they save in different ways."""
+    if network not in _signatures:
+        sizes, offsets = network.passes["fwd"].sizes, network.schedule.saved.offsets
+        written = [place for step in network.schedule.steps["fwd"] for place in step.writes.values()]
+        saved = [place for place in written if place.block in offsets]
+        layout = tuple((sizes.of(offsets[each.block] + each.offset), each.form.layout.tag) for each in saved)
+        _signatures[network] = np.array([hash(layout)], "int64").view("uint8")
+    return _signatures[network]
+
+
+def _check_saved(saved: Any, network: CompiledNetwork) -> None:
+    """A checkpoint calls the model again, and PyTorch may by then have traced it anew for other sizes."""
+    signature = _signature(network)
+    if not np.array_equal(saved.numpy()[-len(signature) :], signature):
+        raise RuntimeError(
+            "what the convplan back end saved for backward has been changed by a hook, or recomputed by another "
+            "graph; compile a checkpointed block with dynamic=True or dynamic=False, and have hooks keep uint8 intact"
+        )

@@ -1,0 +1,142 @@
+"""Runs a graph with gradients. Each network has a backward pass of its own, and the rest is as in eager mode."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from convplan.torch import private
+from convplan.torch.compile import explanation
+from convplan.torch.compile.inference import Models
+from convplan.torch.compile.partition import returned
+from convplan.torch.compile.programs import Program
+from convplan.torch.compile.ranges import Programs
+from convplan.torch.compile.rehearsal import mark_overwritable, rehearse
+from convplan.torch.compile.symbolic import has_symbolic_sizes
+from convplan.torch.compile.trained_regions import TrainedRegion, release_spare_memory
+
+aten = torch.ops.aten
+
+
+class UnplannedError(Exception):
+    """Says why a graph cannot be trained as networks."""
+
+
+class TrainingGraph:
+    def __init__(
+        self,
+        module: Any,
+        example_inputs: Sequence[Any],
+        weight_places: Collection[int],
+        decompositions: Mapping[Any, Callable[..., Any]],
+        edit: Callable[[Any], None],
+    ) -> None:
+        """From Dynamo's `module`. `edit` may change the graph of ATen operators."""
+        if private.needs_autograd_to_trace(module):
+            raise UnplannedError("it has hooks, checkpoints, autograd functions, `.data` or blocks without gradients")
+        replacements: dict[Any, Any] = {torch.nn.functional.dropout: _dropout}
+        if has_symbolic_sizes(module):
+            replacements[torch.nn.functional.interpolate] = private.interpolate_symbolically
+            example_inputs = private.traced_inputs(module)
+        tensors = [each for each in example_inputs if not isinstance(each, int | torch.SymInt)]  # the others are sizes
+        if not all(type(each) in private.PLAIN_OR_FAKE_TENSORS and each.is_cpu for each in tensors):
+            raise UnplannedError("its inputs are not all plain tensors on the CPU")
+        replace_calls(module, replacements)
+        try:
+            traced = private.trace(torch.func.functionalize(module), example_inputs, decompositions)
+        except RuntimeError as error:  # if the model is at fault, the usual tracer will say so
+            raise UnplannedError(f"its forward pass cannot be traced alone ({error})") from None
+        _check_operators(traced.graph)
+        traced.recompile()
+        if private.lacks_derivatives(traced, example_inputs):
+            raise UnplannedError(
+                "it assigns to part of a tensor, or works in place in another way that has no derivative"
+            )
+        rehearsal = rehearse(module, example_inputs)
+        if rehearsal.hides_from_autograd:
+            raise UnplannedError("it writes through `detach`, or calls a function that turns gradients off")
+        mark_overwritable(traced.graph, rehearsal.is_saved)
+        _cut_at_results(traced.graph, rehearsal.is_trained)
+        _count_first(traced.graph)
+        edit(traced.graph)
+        traced.recompile()
+        self._traced = traced
+        self._latest: Program | None = None
+        self._programs = Programs(traced, weight_places, freeze=False)
+        self._models = Models(weight_places, False, TrainedRegion)
+
+    def __call__(self, *values: Any) -> Any:
+        found = self._programs.find(values)
+        with torch.autocast("cpu", enabled=False):  # its casts are in the graph
+            if isinstance(found, str):
+                explanation.note_unplanned(found)
+                return self._traced(*values)
+            if found[0] is not self._latest:
+                self._latest = found[0]
+                release_spare_memory()  # or each range of sizes would hold on to a whole step's activations
+            return self._models.run(*found, values)
+
+
+def replace_calls(module: Any, replacements: Mapping[Any, Any]) -> None:
+    for old, new in replacements.items():
+        for node in module.graph.find_nodes(op="call_function", target=old):
+            node.target = new
+    module.recompile()
+
+
+def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """Traced as it is, it would draw its mask in another order than in eager mode, unless its input is contiguous."""
+    if training and not inplace and 0 < p < 1:
+        return torch.native_dropout(input, p, True)[0]
+    return torch.nn.functional.dropout(input, p, training, inplace)
+
+
+def _cut_at_results(graph: Any, is_trained: Sequence[bool]) -> None:
+    """Autograd must see the way from a result to those that follow from it: for hooks, `retain_grad` and `grad`."""
+    for node in dict.fromkeys(itertools.compress(private.leaves(graph.output_node().args[0]), is_trained)):
+        readers = [user for user in node.users if user.op != "output" and user.target is not aten.detach.default]
+        if readers and node.op != "placeholder":
+            with graph.inserting_after(node):
+                cut = graph.call_function(returned, (node,))
+            cut.meta = dict(node.meta)
+            node.replace_all_uses_with(cut, lambda user: user.target is not returned)
+
+
+def _count_first(graph: Any) -> None:
+    """Tracing puts the writes last, where a checkpoint's second call, which stops early, would leave them out."""
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        counter, count = write.args[:2]
+        if (
+            count.all_input_nodes == [counter]
+            and set(counter.users) == {count, write}
+            and not private.is_view(count.target)
+        ):
+            if count is not first:
+                first.prepend(count)
+            count.append(write)
+
+
+def _check_operators(graph: Any) -> None:
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if node.target is aten.as_strided_.default and _is_only_use_of_a_result(node):  # which ends an adaptive pool
+            node.target = aten.as_strided.default
+        if getattr(node.target, "namespace", "aten") not in ("aten", "convplan"):
+            raise UnplannedError(f"it calls {node.target}, whose gradient is another library's")
+        if private.writes_in_place(node.target) and not _is_counter(node.args[0]):
+            raise UnplannedError(f"it changes {node.args[0].name} in place, by {node.target}")
+
+
+def _is_only_use_of_a_result(node: Any) -> bool:
+    return bool(node.args[0].op == "call_function" and len(node.args[0].users) == 1)
+
+
+def _is_counter(node: Any) -> bool:
+    """Such as `num_batches_tracked`. No gradient can depend on when it is written."""
+    traced = node.meta["val"]
+    return bool(traced.dim() == 0 and not traced.is_floating_point())

@@ -1,0 +1,109 @@
+"""Runs a graph with gradients that cannot become networks: as eager PyTorch does, but with convplan's convolutions.
+
+AOTAutograd would make it one node of autograd's, which gives zeros to the parameters that the loss does not reach.
+"""
+
+# mypy: allow-subclassing-any
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from convplan.problem.locality import is_one_sided
+from convplan.torch import ops, private
+from convplan.torch.compile import explanation
+from convplan.torch.compile.history import not_differentiable
+from convplan.torch.eager import functional
+from convplan.torch.geometry import Geometry
+
+_NAMES = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+_OURS = {getattr(torch, name): getattr(functional, name) for name in _NAMES}
+_COPIES_AND_CASTS = ("bfloat16", "clone", "contiguous", "double", "float", "half", "to", "type", "type_as")
+
+
+def unplanned(module: Any, algorithm: str, reason: str) -> Callable[..., Any]:
+    """From Dynamo's `module`, which is edited."""
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            for node in part.graph.nodes:
+                _edit(node, algorithm)
+            part.recompile()
+
+    def run(*values: Any) -> Any:
+        explanation.note_unplanned(reason)
+        return module.forward(*values)
+
+    return run
+
+
+def _edit(node: Any, algorithm: str) -> None:
+    if node.target is private.checkpoint_operator():
+        _, *operands = node.args
+        node.target = _checkpoint
+        node.update_kwarg("written", [place for place, each in enumerate(operands) if private.is_written_buffer(each)])
+    elif node.target is private.autograd_function_operator():
+        node.target = _autograd_function
+    elif node.target in _OURS:
+        node.target = _OURS[node.target]
+        node.update_kwarg("algorithm", _algorithm_for(node, algorithm))
+    elif node.target is ops.conv and (geometry := Geometry(*node.args[3:])).algorithm == "auto":
+        node.args = (*node.args[:3], *geometry._replace(algorithm=_algorithm_for(node, algorithm)))
+
+
+def _checkpoint(body: Any, *operands: Any, written: Sequence[int], preserve_rng_state: bool = True, **_: Any) -> Any:
+    """Dynamo's operator is meant to be traced. When it is run, it draws other random numbers the second time."""
+    buffers = {place: operands[place] for place in written}  # as arguments, they would be refused for having changed
+
+    def run(*others: Any) -> Any:
+        return body(*(buffers.get(place, each) for place, each in enumerate(others)))
+
+    others = [None if place in buffers else each for place, each in enumerate(operands)]
+    keywords = {"preserve_rng_state": preserve_rng_state, **private.checkpoint_keywords(body)}
+    return torch.utils.checkpoint.checkpoint(run, *others, use_reentrant=False, **keywords)
+
+
+def _autograd_function(forward: Any, backward: Any, *operands: Any, **keywords: Any) -> Any:
+    """Dynamo's operator, when it is run, never frees what it saves, and double backward silently passes it by."""
+    return _RecordedFunction.apply(forward, backward, private.FunctionPlaces.of(keywords), *operands)[1:]
+
+
+class _RecordedFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, places: private.FunctionPlaces, *operands: Any) -> Any:
+        """The first result is an empty tensor, which stands for this node in a graph of the gradients."""
+        outputs, values = forward(*operands)
+        anchor = torch.empty(0, device="cpu")
+        ctx.mark_dirty(*(outputs[place] for place in places.dirty))
+        ctx.mark_non_differentiable(*(outputs[place] for place in places.not_differentiable))
+        ctx.save_for_backward(anchor, *(each if place in places.saved else None for place, each in enumerate(values)))
+        ctx.others = [None if place in places.saved else _detached(each) for place, each in enumerate(values)]
+        ctx.recorded = backward
+        return anchor, *outputs
+
+    @staticmethod
+    def backward(ctx: Any, _: Any, *given: Any) -> tuple[Any, ...]:
+        anchor, *saved = ctx.saved_tensors
+        values = [other if each is None else each for each, other in zip(saved, ctx.others, strict=True)]
+        with torch.no_grad():
+            gradients = ctx.recorded(*given, *values)
+        return None, None, None, *not_differentiable(gradients, anchor, *given)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def _algorithm_for(conv: Any, algorithm: str) -> str:
+    """One that follows one-sided padding is causal."""
+    source = conv.args[0] if conv.args else conv.kwargs["input"]
+    while source.op == "call_method" and source.target in _COPIES_AND_CASTS:
+        source = source.args[0]
+    if algorithm != "auto" or source.target is not private.PAD:
+        return algorithm
+    pads = source.args[1]
+    are_numbers = all(isinstance(each, int) for each in pads)  # or else they are computed from the sizes
+    is_even = are_numbers and not any(map(is_one_sided, zip(pads[::2], pads[1::2], strict=True)))
+    return "auto" if is_even else "local"

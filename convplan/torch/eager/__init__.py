@@ -1,0 +1,1 @@
+"""Modules, functions and `convert`, which run one convolution at a time."""

@@ -1,0 +1,50 @@
+"""Adds convplan's modules to the tables of `torch.ao.quantization`, which looks modules up by their exact class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.ao.quantization import quantization_mappings
+
+from convplan.torch import private
+from convplan.torch.eager.conversion import convert, revert
+from convplan.torch.eager.modules import REPLACEMENTS
+
+
+def register() -> None:
+    for (first, *others), fuse in list(private.FUSER_METHODS.items()):
+        if first in REPLACEMENTS:
+            private.FUSER_METHODS[REPLACEMENTS[first], *others] = _fusing_ours(fuse)
+    static, training = (
+        quantization_mappings.DEFAULT_STATIC_QUANT_MODULE_MAPPINGS,
+        quantization_mappings.DEFAULT_QAT_MODULE_MAPPINGS,
+    )
+    for table in (static, training):
+        for theirs, ours in REPLACEMENTS.items():
+            if theirs in table:
+                table[ours] = _FromOurs(table[theirs])
+
+
+def _fusing_ours(fuse: Callable[..., Any]) -> Callable[..., Any]:
+    def fuse_ours(is_qat: bool, conv: Any, *others: Any) -> Any:
+        algorithm = conv.algorithm
+        try:
+            fused = fuse(is_qat, revert(conv), *others)
+        finally:
+            convert(conv, algorithm=algorithm)
+        if is_qat:  # the next step checks the class of the convolution inside, and replaces it anyway
+            return revert(fused)
+        return convert(fused, algorithm=algorithm)
+
+    return fuse_ours
+
+
+class _FromOurs:
+    """Stands in a table for a quantised class, which accepts only PyTorch's module."""
+
+    def __init__(self, quantised: Any) -> None:
+        self._quantised = quantised
+
+    def from_float(self, module: Any, use_precomputed_fake_quant: bool = False) -> Any:
+        return self._quantised.from_float(revert(module), use_precomputed_fake_quant=use_precomputed_fake_quant)
