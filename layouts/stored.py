@@ -34,7 +34,7 @@ def stored(name: str) -> Callable[[Class], Class]:
         else:  # for this class alone, since a user's subclass may have more fields
             copyreg.pickle(kind, lambda value: reduced(name, _fields_of(value)))
         if name in MIGRATIONS:  # a pickle from before versions names the class itself, and calls this
-            kind.__setstate__ = lambda value, state: vars(value).update(_migrated(name, 0, state))
+            kind.__setstate__ = lambda value, state: value.__dict__.update(_migrated(name, 0, state))
         return kind
 
     return register

@@ -71,6 +71,7 @@ class Kernel:
     def __init__(self, source: Program | bytes, target: CpuTarget) -> None:
         """`source` is a program, or its `kernel_image`."""
         image = source if isinstance(source, bytes) else kernel_image(source, target)
+        self.image = image
         header = json.loads(image.partition(b"\n")[0])
         self.buffers = [Argument(name, home, _size(size), early) for name, home, size, early in header["buffers"]]
         stages = [Stage(name, _index(items), (), when) for name, items, when in header["stages"]]
@@ -88,8 +89,8 @@ class Call:
     def __init__(self, kernel: Kernel, sizes: Sizes, numbers: Mapping[Term, int] | None = None) -> None:
         """`numbers` are the values of those parameters that are not sizes, though they may follow from them."""
         self.kernel = kernel
-        self._sizes, self._numbers = sizes, numbers or {}
-        self._values = {name: sizes.of(number) for name, number in self._numbers.items()}
+        self._sizes, self.numbers = sizes, numbers or {}
+        self._values = {name: sizes.of(number) for name, number in self.numbers.items()}
         self._names = [buffer.name for buffer in kernel.buffers]
         parameters = [sizes.of(each, self._values) for each in kernel.outline.parameters]
         # The address of each buffer, which `point` fills in, and then the parameters.
@@ -101,7 +102,7 @@ class Call:
         return self.at(self._sizes)
 
     def at(self, sizes: Sizes) -> Call:
-        return Call(self.kernel, sizes, self._numbers)
+        return Call(self.kernel, sizes, self.numbers)
 
     def point(self, addresses: Mapping[str, int]) -> None:
         for slot, name in enumerate(self._names):

@@ -38,6 +38,9 @@ class Term:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Term, (self.operation, self.operands, self.low, self.high, self.label)  # hashes differ between processes
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Term) and self._hash == other._hash and self.key == other.key
 
@@ -81,6 +84,9 @@ class Index:
         if not self._hash:
             self._hash = hash((frozenset(self.terms.items()), self.constant))
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self.terms, self.constant)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, int):

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from convplan.codegen.compiling.cache import Entry
+from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import Sizes
-from convplan.codegen.targets.cpu import CpuTarget
-from convplan.execution.compiled_pass import CompiledPass, LayerPass
-from convplan.execution.cpu_pass import CpuCopy, CpuPass, image_entry
-from convplan.memory.device import Card, Device, open_device
+from convplan.codegen.targets import Target
+from convplan.codegen.targets.cpu import CpuTarget, host_target
+from convplan.execution.compiled_pass import CodeImage, LayerPass
+from convplan.execution.cpu_pass import CpuLayerPass, KernelImage, image_entry, kernel_for
+from convplan.memory.cpu_copy import copy_call
+from convplan.memory.device import Device, open_device
 from convplan.memory.sides import Side
 from convplan.planning.decisions import Decided
 from convplan.planning.explore import decided_for
 from convplan.planning.planner import PassPlanner
 from convplan.problem.roles import roles_at
+
+if TYPE_CHECKING:
+    from convplan.execution.gpu_pass import GpuProgram
 
 
 class CompiledLayer:
@@ -38,7 +44,7 @@ class CompiledLayer:
 
     @property
     def scratch_size(self) -> int:
-        """Enough for any of its passes."""
+        """The bytes of scratch that serve any of its passes."""
         return max(each.scratch_size for each in self.passes.values())
 
     def at(self, sizes: Sizes) -> CompiledLayer:
@@ -62,18 +68,29 @@ def kernel_entry(desc: Any, keywords: Mapping[str, Any]) -> Entry:
     return image_entry(planner, decided.plan.knobs(name))
 
 
-def compile_copy(source: Side, destination: Side, device: Device, threads: int, flushes: bool) -> CompiledPass:
-    if isinstance(device, Card):
-        from convplan.execution.gpu_pass import GpuCopy
-
-        return GpuCopy(source, destination, device.gpu, flushes)
-    return CpuCopy(source, destination, threads, flushes)
-
-
 def compile_pass(planner: PassPlanner, knobs: Mapping[str, Any], device: Device, flushes: bool) -> LayerPass:
-    if isinstance(device, Card):
-        from convplan.execution.gpu_pass import GpuPass  # a process without a GPU need not import its emitters
+    if isinstance(planner.target, CpuTarget):
+        return CpuLayerPass(planner, knobs, flushes)
+    return _gpu_program(planner.lower(knobs), planner.operation.batch).load(device, flushes)
 
-        return GpuPass(planner.lower(knobs), planner.operation.batch, device.gpu, flushes)
-    assert isinstance(planner.target, CpuTarget)
-    return CpuPass(planner, knobs, planner.target, flushes)
+
+def pass_image(planner: PassPlanner, knobs: Mapping[str, Any]) -> CodeImage:
+    if isinstance(planner.target, CpuTarget):
+        return kernel_for(planner, knobs)
+    return _gpu_program(planner.lower(knobs), planner.operation.batch)
+
+
+def copy_image(source: Side, destination: Side, target: Target, threads: int) -> CodeImage:
+    """A copy from the role "source" to "destination". It takes the addresses of their first elements."""
+    if isinstance(target, CpuTarget):
+        call, worth_waking = copy_call(source, destination, rescales=False)
+        return KernelImage(call.kernel.image, host_target(), 1, threads, min(threads, worth_waking), call.numbers)
+    from convplan.memory.gpu_copy import copy_program
+
+    return _gpu_program(copy_program(source, destination), 1)
+
+
+def _gpu_program(program: Program, batch: int) -> GpuProgram:
+    from convplan.execution.gpu_pass import GpuProgram  # a process without a GPU need not import its emitters
+
+    return GpuProgram(program, batch)

@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self, TypeAlias
 
 from convplan.codegen.ir.sizes import Sizes
 from convplan.layouts.memo import cached_property
+from convplan.memory.device import Device
 
 Addresses: TypeAlias = Mapping[str, int]  # by role, and of "scratch"
 
@@ -67,8 +68,14 @@ class CompiledPass(ABC):
         return self.chain([self])
 
 
+class CodeImage(Protocol):
+    """Compiled code as a plain value, which holds no address."""
+
+    def load(self, device: Device, flushes: bool) -> CompiledPass: ...
+
+
 class LayerPass(CompiledPass):
-    """One that a solver lowered, and whose code can be read."""
+    """The pass of a `Layer`, whose source and assembly can be read."""
 
     @abstractmethod
     def source(self) -> str: ...

@@ -10,39 +10,51 @@ from convplan.codegen.ir.program import CACHE_LINE
 from convplan.codegen.ir.sizes import Sizes
 from convplan.codegen.runtime.turns import Slot, Turn, Turns
 from convplan.execution.compiled_pass import Addresses
-from convplan.execution.cpu_pass import CpuCode, CpuPass
+from convplan.execution.cpu_pass import CpuCode, CpuPass, KernelImage
+from convplan.memory.device import Device
 
 _GAP = 4096  # between two threads' memory, so that neither's prefetcher takes the other's lines
 
 
 class Part(NamedTuple):
-    code: CpuPass
-    operands: Mapping[str, tuple[str, int]]  # by its roles: whose memory each lies in, and how far in
+    """One kernel's share of a work item."""
+
+    kernel: int  # its number in the image
+    operands: Mapping[str, tuple[str, int]]  # for each of its roles: a base and an offset
+
+
+class BandsImage(NamedTuple):
+    kernels: Sequence[KernelImage]
+    items: Sequence[Sequence[Part]]
+    roles: Sequence[str]
+    private_size: int  # each thread's own bytes, which hold every operand whose base is not in `roles`
+    threads: int
+
+    def load(self, device: Device, flushes: bool) -> CpuBands:
+        return CpuBands(self, flushes)
 
 
 class CpuBands(CpuCode):
     batch = 1
 
-    def __init__(
-        self, items: Sequence[Sequence[Part]], roles: Sequence[str], private_size: int, threads: int, flushes: bool
-    ) -> None:
-        """An operand that names none of `roles` lies in the `private_size` bytes that each thread has."""
-        self._parts = {part.code: part for item in items for part in item}
-        self._roles, self._private_size = roles, private_size
-        largest = max(code.scratch_size for code in self._parts)
-        self._per_thread = round_up(private_size + largest, CACHE_LINE) + _GAP
-        self.scratch_size = threads * self._per_thread
-        self.most_threads = self.useful_threads = threads
+    def __init__(self, image: BandsImage, flushes: bool) -> None:
+        self._kernels = [CpuPass(kernel, flushes) for kernel in image.kernels]
+        self._operands = {self._kernels[part.kernel]: part.operands for item in image.items for part in item}
+        self._roles, self._private_size = image.roles, image.private_size
+        largest = max(code.scratch_size for code in self._kernels)
+        self._per_thread = round_up(image.private_size + largest, CACHE_LINE) + _GAP
+        self.scratch_size = image.threads * self._per_thread
+        self.most_threads = self.useful_threads = image.threads
         self.flushes = flushes
-        turns = [[turn for part in item for turn in self._turns(part)] for item in items]
-        self._call = Turns(turns, [*roles, "scratch"])
+        turns = [[turn for part in item for turn in self._turns(part)] for item in image.items]
+        self._call = Turns(turns, [*image.roles, "scratch"])
 
     def _take_sizes(self, sizes: Sizes) -> None:
         """Only steps of fixed sizes are cut into bands."""
         self._call = self._call.twin()
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
-        for code, (_, operands) in self._parts.items():
+        for code, operands in self._operands.items():
             own = {role: addresses[name] for role, (name, _) in operands.items() if name in addresses}
             code.prepare(own, [role for role in own if operands[role][0] in changed])
 
@@ -50,9 +62,10 @@ class CpuBands(CpuCode):
         return addresses
 
     def _turns(self, part: Part) -> list[Turn]:
-        in_scratch, prepared = part.code.own_buffers()
+        code = self._kernels[part.kernel]
+        in_scratch, prepared = code.own_buffers()
         slots = []
-        for name in part.code.buffer_names:
+        for name in code.buffer_names:
             if name in prepared:
                 slots.append(Slot(None, prepared[name]))
             elif name in in_scratch:
@@ -60,4 +73,4 @@ class CpuBands(CpuCode):
             else:
                 role, offset = part.operands[name]
                 slots.append(Slot(role, offset) if role in self._roles else Slot("scratch", offset, self._per_thread))
-        return [Turn(step, slots) for step in part.code.steps()]
+        return [Turn(step, slots) for step in code.steps()]

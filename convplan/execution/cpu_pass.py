@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convplan.codegen.compiling.cache import Entry, cached
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image, program_ir
+from convplan.codegen.ir.index import Term
 from convplan.codegen.ir.sizes import Sizes
 from convplan.codegen.runtime.pool import Job, JobStep
 from convplan.codegen.runtime.turns import Turns
@@ -18,9 +19,8 @@ from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.compiled_pass import Addresses, CompiledPass, LayerPass
 from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import address, allocate
-from convplan.memory.cpu_copy import copy_call
+from convplan.memory.device import Device
 from convplan.memory.scratch import ScratchMap
-from convplan.memory.sides import Side
 from convplan.planning.planner import PassPlanner
 
 _BYTE = np.dtype("uint8")
@@ -31,6 +31,26 @@ def image_entry(planner: PassPlanner, knobs: Mapping[str, Any]) -> Entry:
     target = planner.target
     assert isinstance(target, CpuTarget)
     return Entry(("pass", jit.COMPILER, planner.key, knobs), lambda: kernel_image(planner.lower(knobs), target))
+
+
+class KernelImage(NamedTuple):
+    """One kernel's machine code, with all that it takes to run it."""
+
+    code: bytes  # a `kernel_image`
+    target: CpuTarget
+    batch: int
+    threads: int
+    useful_threads: int
+    numbers: Mapping[Term, int] | None = None  # as in `Call`
+
+    def load(self, device: Device, flushes: bool) -> CpuPass:
+        return CpuPass(self, flushes)
+
+
+def kernel_for(planner: PassPlanner, knobs: Mapping[str, Any]) -> KernelImage:
+    assert isinstance(planner.target, CpuTarget)
+    code, useful_threads = cached(*image_entry(planner, knobs)), min(planner.threads, planner.useful_threads(knobs))
+    return KernelImage(code, planner.target, planner.operation.batch, planner.threads, useful_threads)
 
 
 class CpuCode(CompiledPass):
@@ -63,42 +83,16 @@ class CpuCode(CompiledPass):
         return CpuLaunch(passes)
 
 
-class CpuCopy(CpuCode):
-    """From the role "source" to "destination"."""
-
-    _call: Call
-    scratch_size = 0
-    batch = 1
-
-    def __init__(self, source: Side, destination: Side, threads: int, flushes: bool) -> None:
-        self._call, worth_waking = copy_call(source, destination, rescales=False)
-        self._origins = {"source": source.origin, "destination": destination.origin}
-        self._take_sizes(Sizes())
-        self.flushes = flushes
-        self.most_threads = threads
-        self.useful_threads = min(threads, worth_waking)
-
-    def _take_sizes(self, sizes: Sizes) -> None:
-        self._call = self._call.at(sizes)
-        self._offsets = {name: sizes.of(origin) for name, origin in self._origins.items()}
-
-    def _buffer_addresses(self, addresses: Addresses) -> Addresses:
-        return {name: addresses[name] + offset for name, offset in self._offsets.items()}
-
-
-class CpuPass(CpuCode, LayerPass):
+class CpuPass(CpuCode):
     _call: Call
 
-    def __init__(self, planner: PassPlanner, knobs: Mapping[str, Any], target: CpuTarget, flushes: bool) -> None:
-        self._planner = planner
-        self._knobs = knobs
-        self._target = target
-        kernel = self._kernel = Kernel(cached(*image_entry(planner, knobs)), target)
+    def __init__(self, image: KernelImage, flushes: bool) -> None:
+        self._image = image
+        kernel = self._kernel = Kernel(image.code, image.target)
         self._take_sizes(Sizes())
         self.buffer_names = [buffer.name for buffer in kernel.buffers]  # in the order of its arguments
         self.flushes = flushes
-        self.most_threads = planner.threads
-        self.useful_threads = min(planner.threads, planner.useful_threads(knobs))
+        self.most_threads, self.useful_threads = image.threads, image.useful_threads
 
         prepared = [buffer for buffer in kernel.buffers if buffer.home == "prepared"]
         self._prepared = {buffer.name: allocate((buffer.bytes,), _BYTE, zeroed=False) for buffer in prepared}
@@ -106,16 +100,10 @@ class CpuPass(CpuCode, LayerPass):
         self._prepared_from = {each.name for each in kernel.buffers if each.home == "bound" and each.is_used_at_bind}
 
     def _take_sizes(self, sizes: Sizes) -> None:
-        self._call = Call(self._kernel, sizes)
-        self.batch = sizes.of(self._planner.operation.batch)
-        self._scratch = ScratchMap(self._kernel.buffers, self._planner.threads, sizes)
+        self._call = Call(self._kernel, sizes, self._image.numbers)
+        self.batch = sizes.of(self._image.batch)
+        self._scratch = ScratchMap(self._kernel.buffers, self._image.threads, sizes)
         self.scratch_size = self._scratch.size
-
-    def source(self) -> str:
-        return program_ir(self._planner.lower(self._knobs), self._target)
-
-    def assembly(self) -> str:
-        return jit.assembly(self.source(), self._target)
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
         """Make again what is derived from a constant filter, if its roles are all bound and one has changed."""
@@ -130,6 +118,18 @@ class CpuPass(CpuCode, LayerPass):
 
     def _buffer_addresses(self, addresses: Addresses) -> Addresses:
         return {**addresses, **self._scratch.addresses(addresses["scratch"]), **self._prepared_at}
+
+
+class CpuLayerPass(CpuPass, LayerPass):
+    def __init__(self, planner: PassPlanner, knobs: Mapping[str, Any], flushes: bool) -> None:
+        super().__init__(kernel_for(planner, knobs), flushes)
+        self._planner, self._knobs = planner, knobs
+
+    def source(self) -> str:
+        return program_ir(self._planner.lower(self._knobs), self._image.target)
+
+    def assembly(self) -> str:
+        return jit.assembly(self.source(), self._image.target)
 
 
 class CpuLaunch:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
@@ -11,12 +11,22 @@ from convplan.codegen.cuda.statements import VECTOR_BYTES
 from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import Sizes
 from convplan.execution.compiled_pass import Addresses, LayerPass
-from convplan.memory.gpu_copy import copy_program
+from convplan.memory.device import Card, Device
 from convplan.memory.scratch import ScratchMap
-from convplan.memory.sides import Side
 
 _FEWEST_IN_A_GRAPH = 3  # passes; fewer launch as quickly one by one
 _MOST_GRAPHS = 8  # enough for a caller that takes turns with several buffers
+
+
+class GpuProgram(NamedTuple):
+    """A GPU's `CodeImage`. It stays a program, because misaligned memory needs another kernel."""
+
+    program: Program
+    batch: int
+
+    def load(self, device: Device, flushes: bool) -> GpuPass:
+        assert isinstance(device, Card)
+        return GpuPass(self.program, self.batch, device.gpu, flushes)
 
 
 class GpuPass(LayerPass):
@@ -65,23 +75,6 @@ class GpuPass(LayerPass):
                 self._kernels[is_aligned] = GpuKernel(self._program, self.gpu, self._batch, is_aligned, self._flushes)
             self._sized[is_aligned] = self._kernels[is_aligned].at(self._sizes)
         return self._sized[is_aligned]
-
-
-class GpuCopy(GpuPass):
-    """From the role "source" to "destination"."""
-
-    def __init__(self, source: Side, destination: Side, gpu: Gpu, flushes: bool) -> None:
-        super().__init__(copy_program(source, destination), 1, gpu, flushes)
-        self._origins = {"source": source.origin, "destination": destination.origin}
-
-    def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
-        super().prepare(self._first_elements(addresses), changed)
-
-    def point(self, addresses: Addresses) -> None:
-        super().point(self._first_elements(addresses))
-
-    def _first_elements(self, addresses: Addresses) -> Addresses:
-        return {name: start + self._sizes.of(self._origins.get(name, 0)) for name, start in addresses.items()}
 
 
 class GpuLaunch:

@@ -22,7 +22,7 @@ _ANY_SOLVER = ("auto", "local")
 ALGORITHMS = (*_ANY_SOLVER, "direct", "winograd")
 
 # All the source between a descriptor and a program. The cache itself adds that between a program and machine code.
-_SOURCE = source_digest(Path(problem.__file__).parent, Path(solvers.__file__).parent, Path(__file__).parent)
+SOURCE = source_digest(Path(problem.__file__).parent, Path(solvers.__file__).parent, Path(__file__).parent)
 
 
 class Choice(NamedTuple):
@@ -46,7 +46,7 @@ class PassPlanner:
         self.operation, self.pass_name, self.options = operation, pass_name, options
         self.target, self.threads, self.algorithm, self.constant_filter, self.input_density = options
         self.is_empty = operation.batch == 0
-        self.key = (_SOURCE, operation.descriptor, pass_name, options)  # all that its answers depend on
+        self.key = (SOURCE, operation.descriptor, pass_name, options)  # all that its answers depend on
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PassPlanner, (self.operation, self.pass_name, self.options)

@@ -79,6 +79,11 @@ def find(planner: PassPlanner) -> Entry | None:
     return None
 
 
+def fingerprint() -> str:
+    """A digest of the saved tuning, for the keys of cache entries that depend on it."""
+    return cache.source_digest(path())
+
+
 def entries() -> list[Entry]:
     return read(path()) if os.path.exists(path()) else []
 

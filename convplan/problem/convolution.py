@@ -11,13 +11,15 @@ from convplan.codegen.ir.program import FIRST_IMAGE, Access, Buffer
 from convplan.codegen.ir.sizes import varies
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets import Target
+from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
 from convplan.problem import conv_roles
 from convplan.problem.contraction import Axis, Contraction, Result, with_joined_axes
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import PostOps
 from convplan.problem.epilogue import Epilogue
 from convplan.problem.locality import is_one_sided
-from convplan.problem.operation import Operation, PlanOptions
+from convplan.problem.operation import Operation, PlanOptions, RowWindow, extents_in_words
 from convplan.problem.passes import PASSES
 from convplan.problem.prologue import prologue_of
 from convplan.problem.roles import Role, total_element
@@ -26,6 +28,7 @@ from convplan.problem.roles import Role, total_element
 class Convolution(Operation):
     descriptor: ConvDescriptor
     main_roles = ("input", "filter", "output")
+    layout_roles = main_roles
     why_fewer_passes = "a layer with post_ops, scaled, tensor_scales or zero_points has a forward pass only"
 
     @property
@@ -92,6 +95,61 @@ class Convolution(Operation):
             trusts_data=options.algorithm == "winograd",
         )
         return with_joined_axes(contraction)
+
+    @property
+    def post_ops(self) -> PostOps:
+        return self.descriptor.post_ops
+
+    @property
+    def tensor_scales(self) -> tuple[str, ...]:
+        return self.descriptor.tensor_scales
+
+    @property
+    def zero_points(self) -> tuple[str, ...]:
+        return self.descriptor.zero_points
+
+    @property
+    def standalone_options(self) -> list[str]:
+        return [name for name in ("accumulate", "stats", "relu_mask") if getattr(self.descriptor, name)]
+
+    @property
+    def is_pointwise(self) -> bool:
+        desc = self.descriptor
+        is_plain = not desc.transposed and not any(map(any, desc.padding))
+        return is_plain and {*desc.filter_shape[2:], *desc.stride} <= {1}
+
+    @property
+    def row_window(self) -> RowWindow | None:
+        desc, prologue = self.descriptor, prologue_of(self.descriptor)
+        depends_on_image = prologue and prologue.shape[0] > 1  # a band does not know which image it belongs to
+        if desc.transposed or desc.padding_mode != "zeros" or depends_on_image:
+            return None
+        return RowWindow(desc._reach[0], desc.stride[0], desc.padding[0])
+
+    def in_words(self) -> str:
+        desc = self.descriptor
+        channels = f"{desc.input_shape[1]}>{desc.output_shape[1]}"
+        if not desc.stride:
+            return f"fully connected {channels}"
+        kind = "transposed conv" if desc.transposed else "conv"
+        if prologue := prologue_of(desc):
+            kind = f"{prologue.in_words()}, then {kind}"
+        stride = f"/{extents_in_words(desc.stride)}" if max(desc.stride) > 1 else ""
+        groups = f" in {desc.groups} groups" if desc.groups > 1 else ""
+        return f"{kind} {extents_in_words(desc.filter_shape[2:])}{stride} {channels}{groups}"
+
+    def with_post_ops(self, post_ops: PostOps, residual_shape: tuple[int, ...] | None) -> Any:
+        fits = residual_shape in (None, self.descriptor.output_shape)
+        return self.changed(post_ops=self.post_ops + post_ops) if fits else None
+
+    def with_gradient_types(self, wanted: Mapping[str, Element], given: Element) -> Any:
+        keywords = {"input": "grad_input_dtype", "filter": "grad_filter_dtype", "bias": "bias_dtype"}
+        return self.changed(**{keywords[role]: self._writable(element) for role, element in wanted.items()})
+
+    def on_pixels(self, input_shape: tuple[int, ...], residual_shape: tuple[int, ...] | None) -> Any:
+        filter_shape = (*self.descriptor.filter_shape[:2], *[1] * (len(input_shape) - 2))
+        no_border = dict.fromkeys(("padding", "output_padding", "input_halo", "output_halo"), 0)
+        return self.changed(input_shape=input_shape, filter_shape=filter_shape, stride=1, dilation=1, **no_border)
 
     @property
     def _has_images_as_pixels(self) -> bool:

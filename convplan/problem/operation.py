@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from convplan.codegen.ir.sizes import SizeRange, ranges_in
 from convplan.codegen.targets import Target
+from convplan.layouts.elements import FLOAT64, Element
+from convplan.layouts.layout import Layout
 from convplan.layouts.memo import cached_property
+from convplan.problem.descriptor import PostOps
 from convplan.problem.roles import Role
 
 
@@ -21,12 +26,26 @@ class PlanOptions(NamedTuple):
     input_density: float | None = None  # the share of the input that is expected not to be zero
 
 
+class RowWindow(NamedTuple):
+    """The input rows that one output row reads: `reach` of them, starting at `row * stride - padding[0]`."""
+
+    reach: int = 1
+    stride: int = 1
+    padding: tuple[int, int] = (0, 0)
+
+    def read_by(self, rows: range) -> range:
+        start, last = (row * self.stride - self.padding[0] for row in (rows.start, rows.stop - 1))
+        return range(start, last + self.reach)
+
+
 class Operation(ABC):
     """The meaning of a descriptor. The descriptor itself is only the user's value: a frozen dataclass."""
 
     main_roles: ClassVar[tuple[str, ...]]  # those whose layouts `explain` shows
     why_fewer_passes: ClassVar[str]  # for the user who asks for a pass that is not in `passes`
     joins_gradients: ClassVar[bool] = False  # whether "bwdupd" is a problem of its own, which takes bwd's knobs
+    layout_roles: ClassVar[tuple[str, ...]] = ("input", "output")  # the descriptor has a `<role>_layout` for each
+    is_elementwise: ClassVar[bool] = False  # whether each result depends only on the elements at its own index
 
     def __init__(self, descriptor: Any) -> None:
         self.descriptor = descriptor
@@ -67,3 +86,75 @@ class Operation(ABC):
     def local_axes(self, algorithm: str) -> list[int]:
         """The spatial axes along which a result must depend only on what it reads by definition."""
         return []
+
+    # The rest answers the questions of a network, which fuses, differentiates, places and cuts layers of any kind.
+
+    @property
+    def post_ops(self) -> PostOps:
+        return ()
+
+    @property
+    def tensor_scales(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def zero_points(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def updated_roles(self) -> tuple[str, ...]:
+        """The roles that fwd both reads and overwrites."""
+        return ()
+
+    @property
+    def standalone_options(self) -> list[str]:
+        """The descriptor's options in use that a network decides for itself."""
+        return []
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output pixel depends only on the same input pixel."""
+        return self.is_elementwise
+
+    @property
+    def row_window(self) -> RowWindow | None:
+        """The window along the first spatial axis, or None if the layer cannot be cut into bands of rows."""
+        return None
+
+    @abstractmethod
+    def in_words(self) -> str:
+        """A short description, such as "conv 3x3 64>128"."""
+
+    def changed(self, **changes: Any) -> Any:
+        """The descriptor with some other arguments. Each method below returns such a descriptor."""
+        return dataclasses.replace(self.descriptor, **changes)
+
+    def for_training(self, is_trained: bool) -> Any:
+        """The same layer, which saves what bwd needs only if it is trained."""
+        return self.descriptor
+
+    def with_post_ops(self, post_ops: PostOps, residual_shape: tuple[int, ...] | None) -> Any:
+        """The same layer followed by more post-ops, which read a residual of this shape. None if it cannot be."""
+        return None
+
+    @abstractmethod
+    def with_gradient_types(self, wanted: Mapping[str, Element], given: Element) -> Any:
+        """The same layer, writing these roles' gradients in these types. `given` is the type of the output's."""
+
+    def on_pixels(self, input_shape: tuple[int, ...], residual_shape: tuple[int, ...] | None) -> Any:
+        """The same pointwise layer on another arrangement of pixels."""
+        return self.changed(input_shape=input_shape, input_halo=0, output_halo=0)
+
+    def on_band(self, shapes: Mapping[str, tuple[int, ...]], row_padding: tuple[int, int], **layouts: Layout) -> Any:
+        """The same layer on a band of rows, in which its roles have these shapes."""
+        padding = (row_padding, *self.descriptor.padding[1:])
+        return self.changed(input_shape=shapes["input"], padding=padding, **layouts)
+
+    def _writable(self, element: Element) -> str:
+        """The name of the nearest type that the layer can write. Only a float64 layer writes float64."""
+        return "float32" if element == FLOAT64 and self.descriptor.dtype != "float64" else element.name
+
+
+def extents_in_words(sizes: Sequence[int]) -> str:
+    """Such as "3x3"."""
+    return "x".join(f"({size})" if " " in str(size) else str(size) for size in sizes)

@@ -30,6 +30,10 @@ class Prologue(NamedTuple):
     def roles(self, dtype: str) -> dict[str, Role]:
         return dict.fromkeys(self.operands, Role(self.shape, ELEMENTS[dtype], PLAIN, read_by=("fwd",)))
 
+    def in_words(self) -> str:
+        names = [role.removeprefix("input_") for role in self.operands] + [name for name, *_ in self.activations]
+        return ", ".join(names)
+
     def steps(self, element: Element, image: Index, channel: Index, guards: Sequence[Guard]) -> tuple[Step, ...]:
         """For an element of the input that is read as zero unless `guards` hold. It then stays zero."""
         rows, channels = self.shape

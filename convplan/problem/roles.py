@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from convplan.codegen.cuda.statements import lanes_for
@@ -48,6 +48,14 @@ def total_element(element: Element) -> Element:
     if not element.is_float:
         return INT32
     return FLOAT64 if element == FLOAT64 else FLOAT32
+
+
+def widest(elements: Iterable[Element]) -> Element:
+    """A type that holds the values of all these types. Of two narrow floats, neither need hold the other's."""
+    found = set(elements)
+    if len(found) == 1:
+        return found.pop()
+    return FLOAT64 if FLOAT64 in found else FLOAT32
 
 
 def activation_layout(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 import time
 import warnings
@@ -13,12 +12,11 @@ from typing import Any
 from convplan.bench import timing
 from convplan.bench.layers import arithmetic_roof
 from convplan.codegen.runtime.cores import default_threads
-from convplan.codegen.targets.cpu import CpuTarget, host_target
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.cpu_pass import CpuCode
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.stored import stored
-from convplan.network import explanation
 from convplan.network.running.launch import CompiledStep, timing_steps
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.tuning.other_programs import BUSY, Watch
@@ -87,13 +85,13 @@ def profile(run: Callable[[], Any], *, repeats: int = 15) -> Profile:
 
 def _row(compiled: CompiledStep, seconds: float, total: float, measured: dict[Any, float]) -> Row:
     """`measured` keeps the seconds of the roofs' runs, so that each is timed once."""
-    convolutions = [node.op for node in compiled.step.nodes if isinstance(node.op, ConvDescriptor)]
-    forms, sizes = [place.form for place in compiled.step.places.values()], compiled.code.sizes
+    report, sizes = compiled.report, compiled.code.sizes
+    convolutions = [desc for _, desc in report.layers if isinstance(desc, ConvDescriptor)]
     flops = sum(sizes.of(desc.flops) for desc in convolutions) or None
-    size = sum(math.prod(sizes.all_of(form.shape)) * form.side.element.size for form in forms)
+    size = sizes.of(report.traffic)
     roofs = {}  # the seconds that each would need
     if isinstance(compiled.code, CpuCode):
-        target, threads = compiled.planner.target if compiled.planner else host_target(), compiled.code.most_threads
+        target, threads = report.target, compiled.code.most_threads
         assert isinstance(target, CpuTarget)
         rounded = 1 << size.bit_length()  # so that few sizes need measuring
         if (copy := (target, rounded, threads)) not in measured:
@@ -106,9 +104,9 @@ def _row(compiled: CompiledStep, seconds: float, total: float, measured: dict[An
             roofs["FMA"] = measured[peak] * flops / operations
     roof = max(roofs, key=roofs.__getitem__, default=None)
     return {
-        "work": explanation.work_of(compiled),
-        "names": explanation.names_of(compiled),
-        "solver": explanation.solver_of(compiled),
+        "work": report.work,
+        "names": report.names,
+        "solver": report.solver,
         "ms": 1e3 * seconds,
         "share_of_time": seconds / total,
         "gflops": flops and flops / seconds / 1e9,

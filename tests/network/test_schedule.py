@@ -21,7 +21,7 @@ from convplan import (
     create_network,
 )
 from convplan.codegen.targets.cpu import host_target
-from convplan.network.building.nodes import Concat
+from convplan.network.building.rearrangements import Concat
 from convplan.network.scheduling.schedule import schedule
 
 pytestmark = pytest.mark.usefixtures("poisoned_arena")

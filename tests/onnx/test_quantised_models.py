@@ -56,9 +56,9 @@ def test_a_model_stays_in_bytes(build, form, kind, per_channel, tmp_path):
     session = Session(proto, fallback=False)
     assert_within_steps(session, proto, SHAPE)
     layers = [
-        node.op
+        desc
         for step in session._arrangement.pieces[0].variants[0].network.passes["fwd"].steps
-        for node in step.step.nodes
+        for _, desc in step.report.layers
     ]
     assert all(desc.dtype in ("int8", "uint8") for desc in layers if hasattr(desc, "filter_shape"))
     if kind == quantization.QuantType.QUInt8:  # with int8, the quantiser leaves each ReLU in floats

@@ -1,20 +1,24 @@
 """Runs networks step by step, and before each step fills with NaN all of the arena that should be dead."""
 
 import ctypes
+import functools
 
 import numpy as np
 import pytest
 
 from convplan.codegen.ir.index import round_up
+from convplan.network.compiling import cached
+from convplan.network.compiling.compiler import NetworkCompiler
 from convplan.network.running.network_pass import NetworkPass
 from convplan.network.scheduling import arena
 
 
 class PoisonedLaunch:
-    def __init__(self, passes):
+    def __init__(self, schedules, passes):
         (self.network,) = passes
-        sizes, offsets = self.network.sizes, self.network.arena.offsets
-        self.uses = arena.lives([each.step for each in self.network.steps], set(offsets), sizes)
+        steps, temporary = next(schedule for image, *schedule in schedules if image is self.network.image)
+        sizes, offsets = self.network.sizes, temporary.offsets
+        self.uses = arena.lives(steps, set(offsets), sizes)
         self.offsets = {block: sizes.of(offset) for block, offset in offsets.items()}
 
     def run(self, stream=None):
@@ -33,4 +37,13 @@ class PoisonedLaunch:
 
 @pytest.fixture
 def poisoned_arena(monkeypatch):
-    monkeypatch.setattr(NetworkPass, "chain", staticmethod(PoisonedLaunch))
+    """An image does not know the lives of its blocks, so they are noted as it is compiled."""
+    schedules, compile_pass = [], NetworkCompiler._pass
+
+    def noting(compiler, steps, temporary):
+        schedules.append((compile_pass(compiler, steps, temporary), steps, temporary))
+        return schedules[-1][0]
+
+    monkeypatch.setattr(cached, "_through_cache", cached._compiled)
+    monkeypatch.setattr(NetworkCompiler, "_pass", noting)
+    monkeypatch.setattr(NetworkPass, "chain", staticmethod(functools.partial(PoisonedLaunch, schedules)))

@@ -12,7 +12,7 @@ from torch_fixtures import fresh_torch  # noqa: F401
 import convplan
 import convplan.torch as ours
 from convplan.execution.compiled_layer import compile_layer
-from convplan.network.running import compiled as networks
+from convplan.network.compiling import compiler as networks
 from convplan.oneshot import cache
 from convplan.planning.layer_planner import planner_for
 

@@ -21,14 +21,14 @@ from convplan.torch.compile import backend, regions, trained_regions
 @pytest.fixture
 def networks(monkeypatch):
     """Those that the back end compiles."""
-    made, create = [], regions.CompiledNetwork
-    monkeypatch.setattr(regions, "CompiledNetwork", lambda *a, **k: (made.append(create(*a, **k)), made[-1])[1])
+    made, create = [], regions.compile_network
+    monkeypatch.setattr(regions, "compile_network", lambda *a, **k: (made.append(create(*a, **k)), made[-1])[1])
     return made
 
 
 def convolutions(network, pass_name="fwd"):
-    nodes = [each.step.node for each in network.passes[pass_name].steps]
-    return [node.op for node in nodes if node and isinstance(node.op, convplan.ConvDescriptor)]
+    layers = [desc for step in network.passes[pass_name].steps for _, desc in step.report.layers]
+    return [desc for desc in layers if isinstance(desc, convplan.ConvDescriptor)]
 
 
 def explained(fast, *inputs):
@@ -494,14 +494,14 @@ def test_training_fuses_both_ways_and_keeps_pytorchs_statistics(networks):
     model, x = Block(16), torch.randn(2, 16, 5, 5).to(memory_format=torch.channels_last).requires_grad_()
     assert_trains_alike(model, compiled(model), copy.deepcopy(model), x)
     (found,) = networks
-    steps = [each.step.node for each in found.passes["bwd"].steps if each.step.node]
-    assert [(node.pass_name, getattr(node.op, "post_ops", ())) for node in steps] == [
+    layers = [layer for step in found.passes["bwd"].steps for layer in step.report.layers]
+    assert [(name, desc.post_ops) for name, desc in layers] == [
         ("bwd", (("add",), ("relu",))),
         *[("upd", ()), ("bwd", ())],
         ("bwdupd", (("relu",),)),
         *[("upd", ()), ("bwd", ())],
     ]
-    assert steps[-1].op.accumulate == ("bwd",)
+    assert layers[-1][1].accumulate == ("bwd",)
 
 
 def test_training_under_autocast(networks):

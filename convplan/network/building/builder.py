@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +10,11 @@ import numpy as np
 
 from convplan.layouts.elements import ELEMENTS, FLOAT64, Element
 from convplan.layouts.stored import stored
-from convplan.network.building.nodes import Concat, Node, Permute, Reshape, Slice, Variable, Widen
+from convplan.network.building.nodes import Node, Variable, constant
+from convplan.network.building.rearrangements import Concat, Permute, Rearrangement, Reshape, Slice, Widen
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.problem.descriptor import Descriptor
+from convplan.problem.kinds import operation_of
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -20,11 +22,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "mul": operator.mul,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
-
-
-def constant(data: Any, element: Element) -> Variable:
-    array = np.asarray(data)
-    return Variable(array.shape, element, array)
 
 
 @stored("Graph builder")
@@ -37,13 +34,12 @@ class Builder:
         self._slices: dict[Variable, tuple[Variable, int]] = {}  # what each is cut from, and where
 
     def layer(
-        self, desc: Any, reads: Mapping[str, Variable], names: tuple[str, ...] = (), algorithm: str = "auto"
+        self, desc: Descriptor, reads: Mapping[str, Variable], names: tuple[str, ...] = (), algorithm: str = "auto"
     ) -> Variable:
-        output = Variable(desc.output_shape, ELEMENTS[desc.output_dtype])
-        writes = {"output": output}
-        if getattr(desc, "momentum", None) is not None:
-            writes |= {role: reads[role] for role in ("running_mean", "running_variance")}
-        self.nodes.append(Node(desc, reads, writes, names, algorithm))
+        layer = operation_of(desc)
+        output = Variable(layer.descriptor.output_shape, ELEMENTS[desc.output_dtype])
+        updated = {role: reads[role] for role in layer.updated_roles}
+        self.nodes.append(Node(desc, reads, {"output": output, **updated}, names, algorithm))
         return output
 
     def arithmetic(self, post_op: str, first: Variable, second: Variable | None = None) -> Variable:
@@ -96,7 +92,9 @@ class Builder:
         self.nodes.append(Node(Concat(), reads, {"output": result}, names))
         return result
 
-    def rearranged(self, op: Any, variable: Variable, shape: tuple[int, ...], names: tuple[str, ...] = ()) -> Variable:
+    def rearranged(
+        self, op: Rearrangement, variable: Variable, shape: tuple[int, ...], names: tuple[str, ...] = ()
+    ) -> Variable:
         key = op, variable, shape
         if key not in self._made:
             self._made[key] = Variable(shape, variable.element)
@@ -115,12 +113,6 @@ class Builder:
                     continue
             joined.append(variable)
         return joined
-
-
-def members_of(concat: Node) -> list[tuple[Variable, int]]:
-    """Each with its first channel in the result."""
-    members = list(concat.reads.values())
-    return list(zip(members, itertools.accumulate((each.shape[1] for each in members), initial=0), strict=False))
 
 
 def _with_channels(variable: Variable, channels: int) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,18 +18,19 @@ from convplan.memory.forms import form_of
 from convplan.memory.readable import readable
 from convplan.memory.tensor import Tensor
 from convplan.network.building import pointwise
-from convplan.network.building.builder import Builder, constant
-from convplan.network.building.nodes import Pad, Variable, roles_of
+from convplan.network.building.builder import Builder
+from convplan.network.building.nodes import Variable, constant, roles_of
+from convplan.network.building.rearrangements import Pad
 from convplan.network.building.renaming import Renamed
-from convplan.network.fusing.rewrites import padding_layer
 from convplan.planning.planner import ALGORITHMS
 from convplan.problem.descriptor import BYTES, Descriptor, checked_size, is_too_large
+from convplan.problem.kinds import operation_of
+from convplan.problem.operation import Operation
 from convplan.problem.roles import Role
 
 MAX_NODES = 50_000
 MAX_AXES = MAX_RANK + 2
 SAVED = "saved"  # the role in which fwd leaves what bwd needs
-_RUNNING = ("running_mean", "running_variance")
 
 
 @stored("Value")
@@ -106,17 +107,17 @@ class Graph:
 
     def add(self, desc: Descriptor, *, name: str | None = None, algorithm: str = "auto", **operands: Any) -> Value:
         """The output of a layer. Each role that its fwd reads is given a value or, for a constant, an array."""
-        roles = {role: spec for role, spec in roles_of(desc).items() if "fwd" in spec.read_by}
-        _check_descriptor(desc)
+        layer = operation_of(desc)
+        roles = {role: spec for role, spec in roles_of(layer).items() if "fwd" in spec.read_by}
+        _check_layer(layer)
         names, algorithm = self._names(name), one_of(algorithm, "algorithm", ALGORITHMS)
         if operands.keys() != roles.keys():
             raise DescriptorError(f"this layer reads {', '.join(roles)}, but was given {', '.join(operands) or 'none'}")
         given = {role: self._operand(operands[role], role, spec) for role, spec in roles.items()}
-        if getattr(desc, "momentum", None) is not None:
-            self._check_updated([given[role] for role in _RUNNING])
+        self._check_updated({role: given[role] for role in layer.updated_roles})
         self._ranges = self._ranges_with(desc)
-        if pointwise.can_run_as_it_lies(desc, given["input"]):
-            result = self._builder.layer(*pointwise.as_it_lies(desc, given, self._builder), names, algorithm)
+        if pointwise.can_run_as_it_lies(layer, given["input"]):
+            result = self._builder.layer(*pointwise.as_it_lies(layer, given, self._builder), names, algorithm)
             return Value(self, given["input"].carried_to(result))
         reads = {role: operand.realised(self._builder) for role, operand in given.items()}
         return self._value(self._builder.layer(desc, reads, names, algorithm))
@@ -153,7 +154,7 @@ class Graph:
             raise UnsupportedError(f"{value!r} cannot be padded alone, unless it has 8 bits; then give its zero_point")
         elif zero_point is not None:
             raise DescriptorError(f"{value!r} has no zero_point, which only int8 and uint8 do; leave it out")
-        desc, names = padding_layer(variable, padding, mode), self._names(name)
+        desc, names = Pad(padding, mode).as_convolution(variable), self._names(name)
         if not any(map(any, desc.padding)):
             return value
         self._ranges = self._ranges_with(desc.padding)
@@ -219,10 +220,10 @@ class Graph:
             )
         return found
 
-    def _check_updated(self, running: Sequence[Renamed]) -> None:
-        variables = {each.variable for each in running if each == Renamed.of(each.variable)}
-        if len(variables & self._input_variables) != len(running):
-            raise DescriptorError(f"with momentum, fwd writes {' and '.join(_RUNNING)}; give each a graph.input")
+    def _check_updated(self, updated: Mapping[str, Renamed]) -> None:
+        variables = {each.variable for each in updated.values() if each == Renamed.of(each.variable)}
+        if len(variables & self._input_variables) != len(updated):
+            raise DescriptorError(f"with momentum, fwd writes {' and '.join(updated)}; give each a graph.input")
 
     def _port(self, name: Any, variable: Variable, layout: Any) -> Port:
         if not isinstance(name, str) or name in ("", "scratch", SAVED) or name.startswith("grad_"):
@@ -261,15 +262,13 @@ def _constant(array: Any, kind: Element, argument: str) -> Variable:
     return constant(data, kind)
 
 
-def _check_descriptor(desc: Any) -> None:
-    layouts = [getattr(desc, f"{role}_layout", None) for role in ("input", "output", "filter", "residual")]
+def _check_layer(layer: Operation) -> None:
+    desc = layer.descriptor
+    layouts = [getattr(desc, f"{role}_layout") for role in layer.layout_roles]
     if any(isinstance(each, Layout) for each in layouts) or any(desc.input_halo + desc.output_halo):
         raise DescriptorError(
             "a network chooses its layers' layouts; leave layouts and halos out of the descriptor, and give them to "
             "graph.input and graph.output"
         )
-    for keyword in ("accumulate", "stats", "relu_mask"):
-        if getattr(desc, keyword, None):
-            raise UnsupportedError(f"{keyword} is for a layer alone; a network decides that itself, so leave it out")
-    if getattr(desc, "statistics", None) == "batch_stats":
-        raise UnsupportedError("statistics='batch_stats' is for a layer alone; in a network, leave it out")
+    for option in layer.standalone_options:
+        raise UnsupportedError(f"{option} is for a layer alone; a network decides that itself, so leave it out")

@@ -12,9 +12,8 @@ from convplan.execution.zero_points import ZeroPoints, misfit, zero_point_types
 from convplan.layouts.errors import DescriptorError, UnsupportedError
 from convplan.memory.arrays import Array
 from convplan.memory.forms import form_of
-from convplan.network.building.builder import members_of
 from convplan.network.building.graph import Graph, Port
-from convplan.network.building.nodes import Concat, Node, Permute, Reshape, Slice, Variable, roles_of
+from convplan.network.building.nodes import Node, Variable, roles_of
 
 
 def zero_points_in_inputs(graph: Graph) -> dict[str, list[ZeroPoints]]:
@@ -23,8 +22,8 @@ def zero_points_in_inputs(graph: Graph) -> dict[str, list[ZeroPoints]]:
     writers = {node.output: node for node in nodes}
     names = {port.variable: name for name, port in graph._inputs.items()}
     found: dict[str, list[ZeroPoints]] = {}
-    for node in (each for each in nodes if getattr(each.op, "zero_points", ())):
-        for role, element in zero_point_types(roles_of(node.op)).items():
+    for node in (each for each in nodes if not each.rearrangement and each.layer.zero_points):
+        for role, element in zero_point_types(roles_of(node.layer)).items():
             label, variable = " of ".join([role, *map(repr, node.names)]), node.reads[role]
             for origin, points in _origins(variable, np.indices(variable.shape), writers):
                 if origin.data is not None:
@@ -47,27 +46,10 @@ def _origins(variable: Variable, points: Array, writers: Mapping[Variable, Node]
     while waiting:
         variable, points = waiting.pop()
         node = writers.get(variable)
-        if node is None or node.is_layer:
-            yield variable, points
-        elif isinstance(node.op, Concat):
-            for member, first in members_of(node):
-                inside = (first <= points[1]) & (points[1] < first + member.shape[1])
-                if inside.any():
-                    waiting.append((member, _moved(points[:, inside], -first)))
-        elif isinstance(node.op, Slice):
-            waiting.append((node.input, _moved(points, node.op.start)))
-        elif isinstance(node.op, Permute):
-            waiting.append((node.input, points[np.argsort(node.op.order)]))
+        if node and node.rearrangement:
+            waiting += node.rearrangement.sources(node, points)
         else:
-            assert isinstance(node.op, Reshape)  # int32 cannot be padded
-            flat = np.ravel_multi_index(tuple(points), variable.shape)
-            waiting.append((node.input, np.array(np.unravel_index(flat, node.input.shape))))
-
-
-def _moved(points: Array, channels: int) -> Array:
-    moved = points.copy()
-    moved[1] += channels
-    return moved
+            yield variable, points
 
 
 def _offsets(port: Port, points: Array) -> list[int]:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from convplan.layouts.elements import Element
-from convplan.network.building.builder import Builder, constant
-from convplan.network.building.nodes import Node, Variable
+from convplan.network.building.builder import Builder
+from convplan.network.building.nodes import Node, Variable, constant
 
 
 class Affine:
@@ -30,7 +30,7 @@ class Affine:
 
     def normalise(self, norm: Node) -> None:
         arithmetic, reads = self._builder.arithmetic, norm.reads
-        variance = arithmetic("add", self._row(reads["running_variance"]), self._filled(norm.op.epsilon))
+        variance = arithmetic("add", self._row(reads["running_variance"]), self._filled(norm.layer.descriptor.epsilon))
         self.apply("sub", reads["running_mean"])
         self.apply("mul", arithmetic("mul", arithmetic("rsqrt", variance), self._row(reads["scale"])))
         self.apply("add", reads["bias"])

@@ -8,8 +8,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from convplan.network.building.nodes import Node, Variable
-from convplan.problem.companions.elementwise import ElementwiseDescriptor
-from convplan.problem.companions.norm import NormDescriptor
 
 _UNKNOWN = 0.5  # the share of a tensor that is above zero, where nothing more is known
 _STEPS = 20  # densities are rounded to these, so that similar layers share their kernels
@@ -23,18 +21,19 @@ def densities(nodes: Iterable[Node]) -> dict[Variable, float]:
     found: dict[Variable, float] = {}
     positive: dict[Variable, float] = {}
     for node in nodes:
-        if isinstance(node.op, NormDescriptor) and not node.op.post_ops:
+        if node.rearrangement:
+            if all(variable in found for variable in node.reads.values()):
+                found[node.output] = max(found[variable] for variable in node.reads.values())
+        elif node.norm and not node.post_ops:
             positive[node.output] = _share_above_zero(node)
-        elif node.is_layer and _ends_with_relu(node):
+        elif _ends_with_relu(node):
             found[node.output] = _UNKNOWN
-            if len(node.op.post_ops) == 1 and isinstance(node.op, NormDescriptor):
+            if len(node.post_ops) == 1 and node.norm:
                 found[node.output] = _share_above_zero(node)
-            elif len(node.op.post_ops) == 1 and isinstance(node.op, ElementwiseDescriptor):
+            elif len(node.post_ops) == 1 and node.elementwise:
                 found[node.output] = positive.get(node.input, _UNKNOWN)
-        elif isinstance(node.op, ElementwiseDescriptor) and node.op.post_ops == (("mul",),) and node.input in found:
+        elif node.elementwise and node.post_ops == (("mul",),) and node.input in found:
             found[node.output] = found[node.input]
-        elif not node.is_layer and all(variable in found for variable in node.reads.values()):
-            found[node.output] = max(found[variable] for variable in node.reads.values())
     return found
 
 
@@ -49,8 +48,7 @@ def _share_above_zero(norm: Node) -> float:
     return max(round(share * _STEPS), 1) / _STEPS
 
 
-def _ends_with_relu(layer: Node) -> bool:
-    post_ops = getattr(layer.op, "post_ops", ())
-    if not post_ops or "output" in getattr(layer.op, "zero_points", ()):
+def _ends_with_relu(node: Node) -> bool:
+    if not node.post_ops or "output" in node.layer.zero_points:
         return False
-    return post_ops[-1][:2] in (("relu",), ("clamp", 0.0), ("hardtanh", 0.0))
+    return node.post_ops[-1][:2] in (("relu",), ("clamp", 0.0), ("hardtanh", 0.0))

@@ -5,22 +5,22 @@ A rule that joins takes the layer and the only node that reads its output, and r
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from convplan.codegen.ir.sizes import typical
-from convplan.layouts.elements import ELEMENTS, FLOAT64
+from convplan.layouts.elements import FLOAT64
 from convplan.memory.arrays import Array
-from convplan.network.building.builder import Builder, constant
-from convplan.network.building.nodes import Node, Variable
+from convplan.network.building.builder import Builder
+from convplan.network.building.nodes import Node, Variable, derived_filter
+from convplan.network.fusing import filters
 from convplan.network.fusing.affine import Affine
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
-from convplan.problem.companions.norm import CHANNEL_KINDS, NormDescriptor
-from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.problem.descriptor import FLOATS, MAX_POST_OPS, uses_residual
+from convplan.problem.companions.norm import CHANNEL_KINDS
+from convplan.problem.descriptor import MAX_POST_OPS, uses_residual
 from convplan.problem.roles import total_element
 
 _WIDE = ("float32", "float64")
@@ -29,101 +29,92 @@ _FEWEST_VALUES = 8192  # of a channel. With fewer, a norm finds them in L2 the s
 
 def with_post_ops(layer: Node, after: Node) -> Node | None:
     """`after` is an elementwise layer."""
-    return _joined(layer, after) if isinstance(after.op, ElementwiseDescriptor) else None
+    return _joined(layer, after) if after.elementwise else None
 
 
 def with_affine(conv: Node, after: Node, builder: Builder) -> Node | None:
     """`after` is a batch norm with running statistics, or begins with a sum or product for each channel."""
-    if not isinstance(conv.op, ConvDescriptor) or conv.op.post_ops or not _keeps_floats(conv.op, after.op):
+    if not conv.convolution or conv.post_ops or not _keeps_floats(conv, after):
         return None
-    is_norm = isinstance(after.op, NormDescriptor) and after.op.statistics == "running"
-    if not (is_norm or (isinstance(after.op, ElementwiseDescriptor) and _begins_per_channel(after))):
+    is_norm = after.norm and after.norm.statistics == "running"
+    if not (is_norm or (after.elementwise and _begins_per_channel(after))):
         return None
-    affine = Affine(conv.output.shape[1], total_element(ELEMENTS[conv.op.dtype]), conv.reads, builder)
+    affine = Affine(conv.output.shape[1], total_element(conv.input.element), conv.reads, builder)
     if is_norm:
         affine.normalise(after)
     else:
-        (first,), *rest = after.op.post_ops
+        (first,), *rest = after.post_ops
         affine.apply(first, after.reads["residual"])
-        remainder = ElementwiseDescriptor(after.input.shape, rest, dtype=after.op.dtype)
+        remainder = ElementwiseDescriptor(after.input.shape, rest, dtype=after.input.element.name)
         after = replace(after, op=remainder, reads={"input": after.input})
     return _joined(_with_vectors(conv, affine, builder), after)
 
 
 def with_statistics(conv: Node, norm: Node) -> tuple[Node, Node] | None:
     """Both, with the convolution summing what the norm would otherwise read its input twice for."""
-    desc = conv.op
-    if not isinstance(desc, ConvDescriptor) or not isinstance(norm.op, NormDescriptor) or desc.stats:
+    desc, after = conv.convolution, norm.norm
+    if not (desc and after) or desc.stats:
         return None
     if "output" in desc.tensor_scales:  # the sums are taken before that divides
         return None
     # The sums are float64, which only for float32 has bits to spare for a large mean.
-    if norm.op.statistics != "input" or norm.op.kind not in CHANNEL_KINDS or desc.output_dtype != "float32":
+    if after.statistics != "input" or after.kind not in CHANNEL_KINDS or desc.output_dtype != "float32":
         return None
     images, _, *pixels = desc.output_shape
-    values = math.prod(pixels) * (images if norm.op.kind == "batch" else 1)
+    values = math.prod(pixels) * (images if after.kind == "batch" else 1)
     could_use_winograd = math.prod(desc.filter_shape[2:]) > 1 and desc.input_shape[1] > desc.groups
     if typical(values) < _FEWEST_VALUES or could_use_winograd:  # which keeps no statistics, and gains more
         return None
     sums = Variable((2, *desc.output_shape[:2]), FLOAT64)
     conv = replace(conv, op=replace(desc, stats=("batch",)), writes={**conv.writes, "batch_stats": sums})
-    return conv, replace(norm, op=replace(norm.op, statistics="batch_stats"), reads={**norm.reads, "batch_stats": sums})
+    return conv, replace(norm, op=replace(after, statistics="batch_stats"), reads={**norm.reads, "batch_stats": sums})
 
 
 def with_scaled_filter(conv: Node) -> Node:
     """A constant scale goes into a constant filter, unless that is so narrow that it would lose bits."""
-    desc, reads = conv.op, dict(conv.reads)
+    desc, reads = conv.layer.descriptor, dict(conv.reads)
     if "scale" not in reads or desc.dtype not in _WIDE or desc.filter_dtype != desc.dtype:
         return conv
-    weights, scale = reads["filter"].data, reads.pop("scale").data
-    if weights is None or scale is None:
+    weights, scale = reads["filter"], reads.pop("scale")
+    if weights.data is None or scale.data is None:
         return conv
-    if conv.algorithm == "direct" or _is_whole(weights):  # in both cases the sums are meant to be exact
+    if conv.algorithm == "direct" or _is_whole(weights.data):  # in both cases the sums are meant to be exact
         return conv
-    by_group = weights.reshape(desc.groups, -1, *weights.shape[1:])
-    per_channel = (desc.groups, 1, -1) if desc.transposed else (desc.groups, -1, 1)
-    factors = scale.reshape(*per_channel, *[1] * len(desc.stride)).astype(desc.filter_dtype)
-    with np.errstate(all="ignore"):
-        scaled = (by_group.astype(desc.filter_dtype, copy=False) * factors).reshape(weights.shape)
-    if not np.isfinite(scaled).all():
+    scaled = derived_filter(functools.partial(filters.scaled, desc), weights, scale)
+    if not np.isfinite(np.asarray(scaled.data)).all():
         return conv
-    reads["filter"] = constant(scaled, reads["filter"].element)
-    return replace(conv, op=replace(desc, scaled=False), reads=reads)
+    return replace(conv, op=replace(desc, scaled=False), reads={**reads, "filter": scaled})
 
 
 def _is_whole(weights: Array) -> bool:
     return all((each == np.rint(each)).all() for each in weights)  # channel by channel, to stop at the first fraction
 
 
-def _joined(layer: Node, after: Node) -> Node | None:
-    """`layer`, followed by the post-ops of `after`."""
-    desc, residual = layer.op, after.reads.get("residual")
-    if not isinstance(desc, ConvDescriptor | NormDescriptor | ElementwiseDescriptor):
+def _joined(node: Node, after: Node) -> Node | None:
+    """`node`, followed by the post-ops of `after`."""
+    if not _keeps_floats(node, after) or len(node.post_ops + after.post_ops) > MAX_POST_OPS:
         return None
-    if not _keeps_floats(desc, after.op) or len(desc.post_ops + after.op.post_ops) > MAX_POST_OPS:
+    reads, residual = dict(node.reads), after.reads.get("residual")
+    if residual and (
+        reads.setdefault("residual", residual) is not residual or residual.element != after.output.element
+    ):
         return None
-    changes: dict[str, Any] = {"post_ops": desc.post_ops + after.op.post_ops}
-    reads = dict(layer.reads)
-    if residual:
-        if reads.setdefault("residual", residual) is not residual or residual.element != after.output.element:
-            return None
-        if isinstance(desc, ElementwiseDescriptor):
-            changes["residual_shape"] = residual.shape
-        elif residual.shape != after.output.shape:
-            return None
-    writes = {**layer.writes, "output": after.output}
-    return replace(layer, op=replace(desc, **changes), reads=reads, writes=writes, names=layer.names + after.names)
+    desc = node.layer.with_post_ops(after.post_ops, residual.shape if residual else None)
+    if desc is None:
+        return None
+    writes = {**node.writes, "output": after.output}
+    return replace(node, op=desc, reads=reads, writes=writes, names=node.names + after.names)
 
 
-def _keeps_floats(layer: Any, after: Any) -> bool:
-    """Whether both work on plain floats, and the second writes the type that it reads."""
-    if any(getattr(each, "tensor_scales", ()) for each in (layer, after)):
+def _keeps_floats(node: Node, after: Node) -> bool:
+    """Whether both layers work on unscaled floats, and the second writes the type that it reads."""
+    if node.layer.tensor_scales or after.layer.tensor_scales:
         return False
-    return layer.dtype in FLOATS and after.dtype in FLOATS and after.dtype == after.output_dtype
+    return node.input.element.is_float and after.input.element.is_float and after.input.element == after.output.element
 
 
 def _begins_per_channel(node: Node) -> bool:
-    residual, post_ops = node.reads.get("residual"), node.op.post_ops
+    residual, post_ops = node.reads.get("residual"), node.post_ops
     if not residual or post_ops[0][0] not in ("add", "sub", "mul") or uses_residual(post_ops[1:]):
         return False
     if residual.data is not None and not np.isfinite(residual.data).all():  # a product would not distribute
@@ -136,6 +127,6 @@ def _begins_per_channel(node: Node) -> bool:
 
 def _with_vectors(conv: Node, affine: Affine, builder: Builder) -> Node:
     vectors = {role: builder.reshape(row, row.shape[1:]) for role, row in affine.rows.items()}
-    dtype = total_element(ELEMENTS[conv.op.dtype]).name
-    desc = replace(conv.op, scaled="scale" in vectors, bias="bias" in vectors, bias_dtype=dtype)
+    dtype = total_element(conv.input.element).name
+    desc = conv.layer.changed(scaled="scale" in vectors, bias="bias" in vectors, bias_dtype=dtype)
     return replace(conv, op=desc, reads={**conv.reads, **vectors})

@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from convplan.network.building.builder import Builder
-from convplan.network.building.nodes import Node, Pad, Permute, Reshape, Variable, count_readers, needed
+from convplan.network.building.nodes import Node, Variable, count_readers, needed
+from convplan.network.building.rearrangements import Pad
 from convplan.network.fusing import epilogues, prologues, quantised, rewrites
 from convplan.network.scheduling.gradients import can_differentiate
-from convplan.problem.companions.elementwise import ElementwiseDescriptor
-from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import uses_residual
 
 
@@ -48,19 +47,20 @@ class _Fuser:
             self._append(each)
 
     def _append(self, node: Node) -> None:
-        if isinstance(node.op, ConvDescriptor):
+        if node.convolution:
             node = self._with_prologue(self._with_geometry(node))
-        elif node.is_layer:
+        elif not node.rearrangement:
             node = self._with_statistics(self._as_epilogue(node))
         self._writers[node.output] = len(self._builder.nodes)
         self._builder.nodes.append(node)
 
     def _rearrangement_before(self, node: Node) -> Node | None:
         """A reshape or permute whose result only an activation reads."""
-        if not isinstance(node.op, ElementwiseDescriptor) or len(node.reads) > 1 or not self._is_only_reader(node):
+        if not node.elementwise or len(node.reads) > 1 or not self._is_only_reader(node):
             return None
         before = self._builder.nodes[self._writers[node.input]]
-        return before if isinstance(before.op, Reshape | Permute) and len(before.input.shape) > 1 else None
+        is_one_to_one = before.rearrangement and before.rearrangement.is_one_to_one
+        return before if is_one_to_one and len(before.input.shape) > 1 else None
 
     def _swapped(self, rearrangement: Node, activation: Node) -> tuple[Node, Node]:
         """The activation goes first, where the layer before may take it."""
@@ -69,7 +69,7 @@ class _Fuser:
         self._readers[between] = 1
         if activation.output in self._trained:
             self._trained.add(between)
-        desc = replace(activation.op, input_shape=source.shape, input_halo=0, output_halo=0)
+        desc = activation.layer.on_pixels(source.shape, None)
         return (
             replace(activation, op=desc, reads={"input": source}, writes={"output": between}),
             replace(rearrangement, reads={"input": between}, writes=activation.writes),
@@ -109,7 +109,7 @@ class _Fuser:
         for after in sorted(ways, key=lambda way: -self._writers[way.input]):
             place = self._writers[after.input]
             before = self._builder.nodes[place]
-            if not before.is_layer:
+            if before.rearrangement:
                 continue
             joined = epilogues.with_affine(before, after, self._builder) or epilogues.with_post_ops(before, after)
             joined = joined or quantised.with_rounding(before, after)
@@ -121,14 +121,14 @@ class _Fuser:
 
 def _trains_as_well(joined: Node) -> bool:
     """One that changes the type would round the gradient before its post-ops' slopes, and move their kinks."""
-    return can_differentiate(joined) and joined.op.dtype == joined.op.output_dtype
+    return can_differentiate(joined) and joined.input.element == joined.output.element
 
 
 def _operand_orders(node: Node) -> Iterator[Node]:
     """The node, and the same with its two operands swapped if that changes nothing."""
     yield node
-    desc, residual = node.op, node.reads.get("residual")
-    if isinstance(desc, ElementwiseDescriptor) and residual and not (desc.tensor_scales or desc.zero_points):
+    desc, residual = node.elementwise, node.reads.get("residual")
+    if desc and residual and not (desc.tensor_scales or desc.zero_points):
         commutes = desc.post_ops[0][0] in ("add", "mul") and not uses_residual(desc.post_ops[1:])
         if commutes and (residual.shape, residual.element) == (node.input.shape, node.input.element):
             yield replace(node, reads={"input": residual, "residual": node.input})
@@ -139,7 +139,7 @@ def _upsampling_last(nodes: list[Node]) -> list[Node]:
     writers: dict[Variable, Node] = {}
     found = []
     for node in nodes:
-        before = writers.get(node.input) if node.is_layer else None
+        before = writers.get(node.input) if node.convolution else None
         found += (before and rewrites.before_upsampling(before, node)) or [node]
         writers[node.output] = found[-1]
     return found
@@ -147,5 +147,5 @@ def _upsampling_last(nodes: list[Node]) -> list[Node]:
 
 def _finished(node: Node) -> Node:
     if isinstance(node.op, Pad):
-        return rewrites.as_layer(node)
-    return quantised.with_one_scale(epilogues.with_scaled_filter(node)) if isinstance(node.op, ConvDescriptor) else node
+        return rewrites.as_layer(node, node.op)
+    return quantised.with_one_scale(epilogues.with_scaled_filter(node)) if node.convolution else node

@@ -9,8 +9,6 @@ from convplan.codegen.ir.sizes import typical
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Node, Variable
 from convplan.network.fusing.affine import Affine
-from convplan.problem.companions.elementwise import ElementwiseDescriptor
-from convplan.problem.companions.norm import NormDescriptor
 from convplan.problem.descriptor import PostOps
 from convplan.problem.prologue import ConvWithPrologue, Prologue, keeps_zero
 
@@ -20,8 +18,8 @@ _MOST_PADDED = 1.75  # times the input. The copy includes the padding, which a l
 
 def with_prologue(before: Node, conv: Node, builder: Builder) -> Node | None:
     """Both as one node. `conv` is the only reader of the output of `before`."""
-    desc = conv.op
-    if not (before.is_layer and desc.stride and min(desc.input_shape[1], desc.output_shape[1]) >= _FEWEST_CHANNELS):
+    desc = conv.layer.descriptor
+    if before.rearrangement or not desc.stride or min(desc.input_shape[1], desc.output_shape[1]) < _FEWEST_CHANNELS:
         return None
     padded = math.prod(size + sum(pads) for size, pads in zip(desc.input_shape[2:], desc.padding, strict=True))
     if typical(padded) > _MOST_PADDED * typical(math.prod(desc.input_shape[2:])):
@@ -40,20 +38,18 @@ def with_prologue(before: Node, conv: Node, builder: Builder) -> Node | None:
     return replace(conv, op=joined, reads=reads, names=before.names + conv.names, multiplies=conv.input)
 
 
-def _operands_and_activations(layer: Node, builder: Builder) -> tuple[dict[str, Variable], PostOps] | None:
-    desc = layer.op
-    if getattr(desc, "tensor_scales", None):
+def _operands_and_activations(node: Node, builder: Builder) -> tuple[dict[str, Variable], PostOps] | None:
+    post_ops = node.post_ops
+    if node.norm and node.norm.statistics == "running" and all(map(keeps_zero, post_ops)):
+        affine = Affine(node.input.shape[1], node.input.element, {}, builder)
+        affine.normalise(node)
+        return {f"input_{role}": affine.rows[role] for role in ("scale", "bias")}, post_ops
+    if not node.elementwise or node.layer.tensor_scales:
         return None
-    if isinstance(desc, NormDescriptor) and desc.statistics == "running" and all(map(keeps_zero, desc.post_ops)):
-        affine = Affine(layer.input.shape[1], layer.input.element, {}, builder)
-        affine.normalise(layer)
-        return {f"input_{role}": affine.rows[role] for role in ("scale", "bias")}, desc.post_ops
-    if not isinstance(desc, ElementwiseDescriptor):
-        return None
-    if all(map(keeps_zero, desc.post_ops)):
-        return {}, desc.post_ops
-    if desc.post_ops[0] == ("mul",) and all(map(keeps_zero, desc.post_ops[1:])):
-        gate = layer.reads["residual"]
-        if gate.shape[1] == layer.input.shape[1] and math.prod(gate.shape[2:]) == 1:
-            return {"input_scale": builder.reshape(gate, gate.shape[:2])}, desc.post_ops[1:]
+    if all(map(keeps_zero, post_ops)):
+        return {}, post_ops
+    if post_ops[0] == ("mul",) and all(map(keeps_zero, post_ops[1:])):
+        gate = node.reads["residual"]
+        if gate.shape[1] == node.input.shape[1] and math.prod(gate.shape[2:]) == 1:
+            return {"input_scale": builder.reshape(gate, gate.shape[:2])}, post_ops[1:]
     return None

@@ -9,48 +9,42 @@ from typing import Any
 import numpy as np
 
 from convplan.layouts.elements import FLOAT32
-from convplan.network.building.builder import constant
-from convplan.network.building.nodes import Node, Variable, count_readers
-from convplan.problem.companions.elementwise import ElementwiseDescriptor
-from convplan.problem.companions.pool import PoolDescriptor
-from convplan.problem.companions.resize import ResizeDescriptor
-from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.network.building.nodes import Node, Variable, constant, count_readers
+from convplan.problem.companions.base import QuantisableDescriptor
 from convplan.problem.descriptor import BYTES, MAX_POST_OPS
 
 _RELU = ("relu",)
 
 
-def with_rounding(layer: Node, after: Node) -> Node | None:
-    """`layer` writes plain float32. `after` is an elementwise layer, and the only reader of that."""
-    desc, tail = layer.op, after.op
-    if not isinstance(tail, ElementwiseDescriptor) or "residual" in after.reads or "input_scale" in after.reads:
+def with_rounding(node: Node, after: Node) -> Node | None:
+    """Fuse an elementwise layer that rounds to 8 bits into the layer before it, which writes plain float32."""
+    desc, tail = node.layer.descriptor, after.elementwise
+    if not tail or "residual" in after.reads or "input_scale" in after.reads:
         return None
-    if desc.output_dtype != "float32" or desc.dtype == "float64" or "output_scale" in layer.reads:
+    if desc.output_dtype != "float32" or desc.dtype == "float64" or "output_scale" in node.reads:
         return None
     if tail.output_dtype not in (*BYTES, "float32"):
         return None
     changes: dict[str, Any] = {"output_dtype": tail.output_dtype}
-    if isinstance(desc, ElementwiseDescriptor) or _is_scaled_bytes(desc):
-        changes["post_ops"] = desc.post_ops + tail.post_ops
-        if len(changes["post_ops"]) > MAX_POST_OPS or (isinstance(desc, ConvDescriptor) and "residual" in layer.reads):
+    if node.elementwise or _is_scaled_bytes(node):
+        changes["post_ops"] = node.post_ops + tail.post_ops
+        if len(changes["post_ops"]) > MAX_POST_OPS or (node.convolution and "residual" in node.reads):
             return None
-    elif not isinstance(desc, PoolDescriptor | ResizeDescriptor) or tail.post_ops or tail.output_dtype not in BYTES:
+    elif not isinstance(desc, QuantisableDescriptor) or tail.post_ops or tail.output_dtype not in BYTES:
         return None
     changes |= {
         "tensor_scales": desc.tensor_scales + tail.tensor_scales,
         "zero_points": desc.zero_points + tail.zero_points,
     }
-    reads = {**after.reads, **layer.reads}
-    return replace(
-        layer, op=replace(desc, **changes), reads=reads, writes=after.writes, names=layer.names + after.names
-    )
+    reads, names = {**after.reads, **node.reads}, node.names + after.names
+    return replace(node, op=node.layer.changed(**changes), reads=reads, writes=after.writes, names=names)
 
 
 def with_one_scale(conv: Node) -> Node:
     """A constant scale of the result goes into the scale of the sums, as in ONNX's QLinearConv."""
-    desc, reads = conv.op, dict(conv.reads)
+    desc, reads = conv.layer.descriptor, dict(conv.reads)
     step = _number(reads.pop("output_scale", None))
-    if not (_is_scaled_bytes(desc) and step and step > 0 and set(desc.post_ops) <= {_RELU}):
+    if not (_is_scaled_bytes(conv) and step and step > 0 and set(desc.post_ops) <= {_RELU}):
         return conv
     for role in ("scale", "bias") if desc.bias and desc.bias_dtype != "int32" else ("scale",):
         if (data := reads[role].data) is None:
@@ -64,7 +58,7 @@ def with_sums(nodes: list[Node], results: Collection[Variable]) -> list[Node]:
     readers, places = count_readers(nodes, results), {node.output: place for place, node in enumerate(nodes)}
     found: list[Node | None] = list(nodes)
     for place, node in enumerate(nodes):
-        if not isinstance(node.op, ElementwiseDescriptor) or node.op.post_ops not in ((("add",),), (("add",), _RELU)):
+        if not node.elementwise or node.post_ops not in ((("add",),), (("add",), _RELU)):
             continue
         ways = [
             (role, other)
@@ -82,8 +76,8 @@ def with_sums(nodes: list[Node], results: Collection[Variable]) -> list[Node]:
 
 def _with_sum(conv: Node, total: Node, role: str, other: str) -> Node | None:
     """The convolution's result is `role` of `total`. All is counted in the steps of that, so that it can be rounded."""
-    desc, residual = conv.op, total.reads[other]
-    if not _is_scaled_bytes(desc) or desc.tensor_scales or desc.post_ops or desc.output_dtype not in BYTES:
+    desc, residual = conv.convolution, total.reads[other]
+    if not (desc and _is_scaled_bytes(conv)) or desc.tensor_scales or desc.post_ops or desc.output_dtype not in BYTES:
         return None
     step, *scales = (_number(total.reads.get(f"{each}_scale")) for each in (role, other, "output"))
     written, read = (
@@ -94,7 +88,7 @@ def _with_sum(conv: Node, total: Node, role: str, other: str) -> Node | None:
     if (
         residual.shape != conv.output.shape
         or total.output.shape != residual.shape
-        or total.op.output_dtype not in BYTES
+        or total.output.element.name not in BYTES
         or residual.element.name not in (*BYTES, "float32")
     ):
         return None
@@ -104,10 +98,9 @@ def _with_sum(conv: Node, total: Node, role: str, other: str) -> Node | None:
         if f"{theirs}_zero_point" in total.reads:
             reads[f"{ours}_zero_point"] = total.reads[f"{theirs}_zero_point"]
     limits = np.iinfo(desc.output_dtype)
-    desc = replace(
-        desc,
-        post_ops=[("clamp", limits.min - written, limits.max - written), "round", *total.op.post_ops],
-        output_dtype=total.op.output_dtype,
+    desc = conv.layer.changed(
+        post_ops=[("clamp", limits.min - written, limits.max - written), "round", *total.post_ops],
+        output_dtype=total.output.element.name,
         residual_dtype=residual.element.name,
         tensor_scales=("residual", "output"),
         zero_points=[name.removesuffix("_zero_point") for name in reads if name.endswith("_zero_point")],
@@ -119,8 +112,9 @@ def pads_with_zero_point(conv: Node, fill: int) -> bool:
     return bool(_number(conv.reads.get("input_zero_point"), absent=0) == fill)
 
 
-def _is_scaled_bytes(desc: Any) -> bool:
-    return isinstance(desc, ConvDescriptor) and desc.dtype in BYTES and desc.scaled
+def _is_scaled_bytes(node: Node) -> bool:
+    desc = node.convolution
+    return desc is not None and desc.dtype in BYTES and desc.scaled
 
 
 def _number(variable: Variable | None, absent: int | None = None) -> Any:

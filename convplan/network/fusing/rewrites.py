@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -10,32 +11,24 @@ import numpy as np
 from convplan.codegen.ir.sizes import is_sure
 from convplan.layouts.elements import ELEMENTS, INT32
 from convplan.layouts.errors import DescriptorError
-from convplan.network.building.builder import constant
-from convplan.network.building.nodes import Node, Pad, Variable
-from convplan.network.building.pointwise import is_pointwise
+from convplan.network.building.nodes import Node, Variable, constant, derived_filter
+from convplan.network.building.rearrangements import Pad
+from convplan.network.fusing import filters
 from convplan.network.fusing.quantised import pads_with_zero_point
 from convplan.problem.companions.resize import ResizeDescriptor, copies_along
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import FLOATS
 
 
-def padding_layer(variable: Variable, padding: Any, mode: str, zero_point: int = 0) -> ConvDescriptor:
-    """Padding alone is a depthwise convolution with one tap of weight 1."""
-    channels, ones, dtype = variable.shape[1], [1] * (len(variable.shape) - 1), variable.element.name
-    keywords: dict[str, Any] = {"padding": padding, "padding_mode": mode, "dtype": dtype, "output_dtype": dtype}
-    zero_points = ("input", "output") if zero_point else ()
-    return ConvDescriptor(variable.shape, (channels, *ones), groups=channels, zero_points=zero_points, **keywords)
-
-
-def as_layer(pad: Node) -> Node:
-    desc = padding_layer(pad.input, pad.op.padding, pad.op.mode, pad.op.zero_point)
-    reads = {"input": pad.input, "filter": constant(np.ones(desc.filter_shape), ELEMENTS[desc.filter_dtype])}
-    reads |= {f"{role}_zero_point": constant([pad.op.zero_point], INT32) for role in desc.zero_points}
-    return replace(pad, op=desc, reads=reads)
+def as_layer(node: Node, pad: Pad) -> Node:
+    desc = pad.as_convolution(node.input)
+    reads = {"input": node.input, "filter": constant(np.ones(desc.filter_shape), ELEMENTS[desc.filter_dtype])}
+    reads |= {f"{role}_zero_point": constant([pad.zero_point], INT32) for role in desc.zero_points}
+    return replace(node, op=desc, reads=reads)
 
 
 def with_padding(pad: Node, conv: Node) -> Node | None:
-    desc = conv.op
+    desc = conv.layer.descriptor
     if not isinstance(pad.op, Pad) or desc.transposed or not pads_with_zero_point(conv, pad.op.zero_point):
         return None
     crops_nothing = all(is_sure(each >= 0) for pads in pad.op.padding + desc.padding for each in pads)
@@ -52,38 +45,33 @@ def with_upsampling(resize: Node, conv: Node) -> Node | None:
 
     Each of its phases has fewer taps: after doubling an image, 2x2 in place of 3x3.
     """
-    desc, weights = conv.op, conv.reads["filter"].data
+    desc, weights = conv.layer.descriptor, conv.reads["filter"]
     factors = _repeats(resize.op)
-    if not factors or weights is None or not _can_be_transposed(desc):
+    if not factors or not weights.is_constant or not _can_be_transposed(desc):
         return None
-    summed = np.asarray(weights, np.float64)
-    for axis, factor in enumerate(factors, 2):
-        summed = _box_sums(np.flip(summed, axis), axis, factor)
-    outputs, inputs, *kernel = summed.shape
-    by_group = summed.reshape(desc.groups, outputs // desc.groups, inputs, *kernel)
-    swapped = by_group.swapaxes(1, 2).reshape(desc.groups * inputs, outputs // desc.groups, *kernel)
+    summed = derived_filter(functools.partial(filters.upsampled, desc.groups, factors), weights)
     cropping = [
         [taps - 1 - each for each in pads] for taps, pads in zip(desc.filter_shape[2:], desc.padding, strict=True)
     ]
-    shapes: dict[str, Any] = {"input_shape": resize.input.shape, "filter_shape": swapped.shape}
+    shapes: dict[str, Any] = {"input_shape": resize.input.shape, "filter_shape": summed.shape}
     try:
         desc = replace(desc, **shapes, transposed=True, stride=factors, padding=cropping)
     except DescriptorError:  # past the limit of a stride
         return None
-    reads = {**conv.reads, "input": resize.input, "filter": constant(swapped, conv.reads["filter"].element)}
+    reads = {**conv.reads, "input": resize.input, "filter": summed}
     return replace(conv, op=desc, reads=reads, names=resize.names + conv.names)
 
 
 def before_upsampling(resize: Node, conv: Node) -> list[Node] | None:
     """A layer that treats each pixel alone need not see its copies, so it goes first."""
-    desc = conv.op
-    if not (isinstance(desc, ConvDescriptor) and _repeats(resize.op) and desc.output_dtype in FLOATS):
+    desc = conv.convolution
+    if not (desc and _repeats(resize.op) and desc.output_dtype in FLOATS):
         return None
-    if not is_pointwise(desc) or desc.stats or "residual" in conv.reads:
+    if not conv.layer.is_pointwise or desc.stats or "residual" in conv.reads:
         return None
     desc = replace(desc, input_shape=resize.input.shape)
     small = Variable(desc.output_shape, conv.output.element)
-    repeating = ResizeDescriptor(small.shape, resize.op.output_size, dtype=desc.output_dtype)
+    repeating = ResizeDescriptor(small.shape, resize.output.shape[2:], dtype=desc.output_dtype)
     return [
         replace(conv, op=desc, reads={**conv.reads, "input": resize.input}, writes={"output": small}),
         replace(resize, op=repeating, reads={"input": small}, writes=conv.writes),
@@ -103,9 +91,3 @@ def _can_be_transposed(desc: ConvDescriptor) -> bool:
     is_plain = not desc.transposed and desc.padding_mode == "zeros" and {*desc.stride, *desc.dilation} == {1}
     is_wide = desc.filter_dtype == ("float64" if desc.dtype == "float64" else "float32")
     return is_plain and is_wide and max(desc.filter_shape[2:]) > 1
-
-
-def _box_sums(weights: Any, axis: int, length: int) -> Any:
-    """The full convolution with `length` ones along an axis."""
-    widths = [(length - 1, length - 1) if each == axis else (0, 0) for each in range(weights.ndim)]
-    return np.lib.stride_tricks.sliding_window_view(np.pad(weights, widths), length, axis).sum(-1)

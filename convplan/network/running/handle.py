@@ -7,7 +7,7 @@ from typing import Any
 from convplan.execution.handle import Handle
 from convplan.layouts.errors import UnsupportedError
 from convplan.network.building.graph import Graph
-from convplan.network.explanation import explain
+from convplan.network.compiling.cached import compile_network
 from convplan.network.running.compiled import CompiledNetwork
 from convplan.network.running.network_pass import NetworkPass
 from convplan.planning.decisions import Heuristic
@@ -20,9 +20,9 @@ class Network(Handle[NetworkPass]):
     _for_more_passes = "it has bwd if an input has gradient=True"
 
     def __init__(self, compiled: CompiledNetwork) -> None:
-        points = compiled.zero_points
-        super().__init__(compiled.passes, compiled.roles, compiled.ranges, compiled.device, compiled.threads, points)
-        self._explanation = explain(compiled)
+        image = compiled.image
+        super().__init__(compiled.passes, image.roles, image.ranges, compiled.device, image.threads, image.zero_points)
+        self._explanation = image.explanation
 
     def explain(self) -> str:
         """Each step with what was fused into it, its solver and its layouts, and the memory that the whole takes."""
@@ -47,4 +47,4 @@ def create_network(
     heuristic: Heuristic | None = None,
 ) -> Network:
     """Fuse, lay out, plan and compile `graph`. The keywords are `create_layer`'s, and hold for every layer."""
-    return Network(CompiledNetwork(graph, device, threads, isa, algorithm, flush_subnormals, heuristic))
+    return Network(compile_network(graph, device, threads, isa, algorithm, flush_subnormals, heuristic))

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 from convplan.execution.compiled_pass import CompiledPass, Launch
 from convplan.layouts.memo import cached_property
 from convplan.memory.device import Device
-from convplan.network.scheduling.steps import Step
-from convplan.planning.planner import PassPlanner
+from convplan.network.running.image import StepReport
 
 
 class CompiledStep(NamedTuple):
-    step: Step
     code: CompiledPass
-    planner: PassPlanner | None = None  # None for a copy or a chain, as are the knobs
-    knobs: Mapping[str, Any] | None = None
+    report: StepReport
 
 
 Timings: TypeAlias = list[tuple[CompiledStep, float]]  # seconds, in the order of running

@@ -14,7 +14,7 @@ from convplan.codegen.ir.index import round_up
 from convplan.codegen.ir.program import CACHE_LINE
 from convplan.codegen.ir.sizes import Sizes, larger, typical, varies
 from convplan.network.scheduling.places import Block, Place
-from convplan.network.scheduling.steps import Step
+from convplan.network.scheduling.steps import NetworkStep
 
 _LAYOUTS_KEPT, _MOST_LAYOUTS_KEPT = 24, 96  # by the search, after each block
 _BLOCKS_BACK = 32
@@ -38,16 +38,20 @@ class Arena(NamedTuple):
     size: int
     most_alive: int  # bytes at any one step, which no arena could be smaller than. At the typical sizes
 
+    @property
+    def typical_size(self) -> int:
+        return Sizes().all_of([*self.offsets.values(), self.size])[-1]  # from the lowest up, to keep recursion shallow
 
-def temporary_blocks(steps: Iterable[Step]) -> list[Block]:
+
+def temporary_blocks(steps: Iterable[NetworkStep]) -> list[Block]:
     places = (place for step in steps for place in step.places.values())
     return list(dict.fromkeys(place.block for place in places if place.block.is_temporary))
 
 
-def replacements(steps: Sequence[Step], kept: Iterable[Block]) -> dict[Block, Block]:
+def replacements(steps: Sequence[NetworkStep], kept: Iterable[Block]) -> dict[Block, Block]:
     """For results that can overwrite an operand which is read no more: that one's block. Those in `kept` are spared."""
-    first: dict[Block, Step] = {}
-    last: dict[Block, Step | None] = {}
+    first: dict[Block, NetworkStep] = {}
+    last: dict[Block, NetworkStep | None] = {}
     for step in steps:
         for place in step.places.values():
             first.setdefault(place.block, step)
@@ -65,7 +69,7 @@ def replacements(steps: Sequence[Step], kept: Iterable[Block]) -> dict[Block, Bl
     return replaced
 
 
-def with_blocks(steps: Iterable[Step], replaced: Mapping[Block, Block]) -> list[Step]:
+def with_blocks(steps: Iterable[NetworkStep], replaced: Mapping[Block, Block]) -> list[NetworkStep]:
     """A copy that is left with nothing to move is dropped."""
 
     def moved(places: Mapping[str, Place]) -> dict[str, Place]:
@@ -75,7 +79,7 @@ def with_blocks(steps: Iterable[Step], replaced: Mapping[Block, Block]) -> list[
     return [step for step in steps if not step.is_idle]
 
 
-def _can_replace(step: Step, role: str, operand: Place) -> bool:
+def _can_replace(step: NetworkStep, role: str, operand: Place) -> bool:
     result = step.writes[role]
     if not all(place.block.is_temporary and place.is_whole_block for place in (result, operand)):
         return False
@@ -93,7 +97,7 @@ def side_by_side(blocks: Iterable[Block]) -> Arena:
     return Arena(offsets, size, size)
 
 
-def by_lifetime(steps: Sequence[Step], blocks: Iterable[Block]) -> Arena:
+def by_lifetime(steps: Sequence[NetworkStep], blocks: Iterable[Block]) -> Arena:
     """The arena starts at the size of what is alive at once, and grows until the blocks fit."""
     blocks = list(blocks)
     if varies(*(block.size for block in blocks)):
@@ -101,7 +105,7 @@ def by_lifetime(steps: Sequence[Step], blocks: Iterable[Block]) -> Arena:
     return _fitted(lives(steps, set(blocks), Sizes()), len(steps))
 
 
-def _for_any_size(steps: Sequence[Step], blocks: Sequence[Block]) -> Arena:
+def _for_any_size(steps: Sequence[NetworkStep], blocks: Sequence[Block]) -> Arena:
     """Blocks keep the order that they have at the typical sizes. Each rests on those below that it meets in time."""
     wanted, uses = set(blocks), dict[Block, Use]()
     for number, step in enumerate(steps):
@@ -134,7 +138,7 @@ def _fitted(uses: Mapping[Block, Sequence[Use]], steps: int) -> Arena:
     return Arena(dict(zip(uses, offsets, strict=True)), size, most_alive)
 
 
-def lives(steps: Sequence[Step], blocks: set[Block], sizes: Sizes) -> dict[Block, list[Use]]:
+def lives(steps: Sequence[NetworkStep], blocks: set[Block], sizes: Sizes) -> dict[Block, list[Use]]:
     """The parts of a concatenation have lives of their own: a skip connection's begins long before the rest."""
     touches: dict[Block, list[tuple[int, int, int]]] = defaultdict(list)
     for number, step in enumerate(steps):

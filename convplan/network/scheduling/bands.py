@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from convplan.codegen.ir.index import ceil_div, round_up
 from convplan.codegen.ir.program import CACHE_LINE
@@ -16,12 +16,9 @@ from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.layout import Layout, Rows
 from convplan.network.building.nodes import Node
 from convplan.network.scheduling.places import Block, Place
-from convplan.network.scheduling.steps import Step
-from convplan.problem.companions.elementwise import ElementwiseDescriptor
-from convplan.problem.companions.pool import PoolDescriptor
-from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.network.scheduling.steps import NetworkStep
 from convplan.problem.locality import is_one_sided
-from convplan.problem.prologue import prologue_of
+from convplan.problem.operation import RowWindow
 from convplan.solvers.cost.cpu import Costs
 
 PRIVATE = "private"  # the memory that each thread has for a band's own activations
@@ -35,7 +32,7 @@ _MOST_STEPS = 8  # of a chain
 _MOST_PRODUCTS = 256  # for each result of a layer with several taps. Winograd does more for the others than bands do
 
 
-class Piece(NamedTuple):
+class BandPiece(NamedTuple):
     """One step's part of one band."""
 
     node: Node
@@ -43,18 +40,9 @@ class Piece(NamedTuple):
     is_local: bool  # whether the whole layer's padding made it so
 
 
-class _Rows(NamedTuple):
-    """Which rows of its input a layer reads: `reach` of them, from `row * stride - pad`."""
-
-    reach: int = 1
-    stride: int = 1
-    pad: int = 0
-
-    def read_by(self, rows: range) -> range:
-        return range(rows.start * self.stride - self.pad, (rows.stop - 1) * self.stride - self.pad + self.reach)
-
-
-def in_bands(steps: Sequence[Step], touches: Counter[Block], target: CpuTarget, threads: int) -> list[Step]:
+def in_bands(
+    steps: Sequence[NetworkStep], touches: Counter[Block], target: CpuTarget, threads: int
+) -> list[NetworkStep]:
     """With one step in the place of each chain that gains. `touches` counts each block's uses in all passes."""
     found, start = [], 0
     while start < len(steps):
@@ -70,7 +58,7 @@ def in_bands(steps: Sequence[Step], touches: Counter[Block], target: CpuTarget, 
     return found
 
 
-def pieces(step: Step) -> tuple[list[list[Piece]], int]:
+def pieces(step: NetworkStep) -> tuple[list[list[BandPiece]], int]:
     """Those of each band of each image, and the bytes of PRIVATE."""
     chain, bands = step.chain, list(_bands(step.chain, step.band_count))
     offsets = [0]  # of each step's results in private memory
@@ -84,44 +72,35 @@ def pieces(step: Step) -> tuple[list[list[Piece]], int]:
     return found, offsets[-1]
 
 
-def _rows_of(step: Step) -> _Rows | None:
-    """None for a step that cannot be cut."""
-    if step.node is None or step.writes.keys() != {"output"} or len(step.node.output.shape) < 3:
+def _row_window(step: NetworkStep) -> RowWindow | None:
+    """The rows that the step's layer reads, or None if the step cannot be cut into bands."""
+    node = step.node
+    if node is None or step.writes.keys() != {"output"} or len(node.output.shape) < 3:
         return None
-    desc = step.node.op
-    if varies(*desc.input_shape, *desc.output_shape):
+    if varies(*node.input.shape, *node.output.shape):
         return None
     if not all(place.form.side.axes[2].halo == 0 for role, place in step.places.items() if _has_rows(role)):
         return None
-    if isinstance(desc, ElementwiseDescriptor):
-        return _Rows()
-    if (prologue := prologue_of(desc)) and prologue.shape[0] > 1:  # a band does not know which image it is of
+    conv = node.convolution
+    if conv and math.prod(conv.filter_shape[2:]) > 1 and math.prod(conv.filter_shape[1:]) > _MOST_PRODUCTS:
         return None
-    if isinstance(desc, ConvDescriptor) and not desc.transposed and desc.padding_mode == "zeros":
-        taps = desc.filter_shape[2]
-        if math.prod(desc.filter_shape[2:]) > 1 and math.prod(desc.filter_shape[1:]) > _MOST_PRODUCTS:
-            return None
-    elif isinstance(desc, PoolDescriptor) and not desc.ceil_mode:
-        taps = desc.kernel[0]
-    else:
-        return None
-    reach = (taps - 1) * desc.dilation[0] + 1
-    return _Rows(reach, desc.stride[0], desc.padding[0][0]) if max(desc.padding[0]) < reach else None
+    window = node.layer.row_window
+    return window if window and max(window.padding) < window.reach else None
 
 
-def _are_linked(first: Step, second: Step, touches: Counter[Block]) -> bool:
-    if not (_rows_of(first) and _rows_of(second)):
+def _are_linked(first: NetworkStep, second: NetworkStep, touches: Counter[Block]) -> bool:
+    if not (_row_window(first) and _row_window(second)):
         return False
     place = first.writes["output"]
     # A convolution's residual must lie as its output does. In a private band, that needs the rows outermost.
-    shares_layout = "residual" in first.reads and isinstance(first.nodes[0].op, ConvDescriptor)
+    shares_layout = "residual" in first.reads and "residual" not in first.nodes[0].layer.layout_roles
     if shares_layout and _stride(place, 2) != _row_bytes(place):
         return False
     is_theirs_alone = place.block.is_temporary and place.is_whole_block and touches[place.block] == 2
     return is_theirs_alone and second.reads["input"] == place
 
 
-def _best_cut(chain: Sequence[Step], target: CpuTarget, threads: int) -> tuple[float, Step]:
+def _best_cut(chain: Sequence[NetworkStep], target: CpuTarget, threads: int) -> tuple[float, NetworkStep]:
     """The fewest bands that stay in L2, and how many operations' time they save."""
     images, _, rows, *_ = chain[-1].writes["output"].form.shape
     between = sum(_size(step.writes["output"]) for step in chain[:-1])
@@ -137,7 +116,7 @@ def _best_cut(chain: Sequence[Step], target: CpuTarget, threads: int) -> tuple[f
     bands, whole, repeated = list(_bands(chain, count)), 0.0, 0.0
     for number, step in enumerate(chain):
         assert step.node
-        operations = _operations(step.node.op)
+        operations = _operations(step.node)
         whole += operations
         repeated += operations * (sum(len(each[number + 1]) for each in bands) / step.node.output.shape[2] - 1)
     saved = between * _operations_per_byte(between, target, threads)
@@ -145,7 +124,9 @@ def _best_cut(chain: Sequence[Step], target: CpuTarget, threads: int) -> tuple[f
     for number in range(1, len(chain)):
         del reads[_role(number, "input")]
     writes = {_role(len(chain) - 1, "output"): chain[-1].writes["output"]}
-    return saved - repeated - _LEAST_GAIN * (whole + saved), Step(None, reads, writes, chain=chain, band_count=count)
+    return saved - repeated - _LEAST_GAIN * (whole + saved), NetworkStep(
+        None, reads, writes, chain=chain, band_count=count
+    )
 
 
 def _operations_per_byte(size: int, target: CpuTarget, threads: int) -> int:
@@ -155,31 +136,32 @@ def _operations_per_byte(size: int, target: CpuTarget, threads: int) -> int:
     return min(_WITH_FAST_L3 * sharing_memory, _OPERATIONS_PER_BYTE)
 
 
-def _operations(desc: Any) -> int:
-    heavy = sum(not POST_OPS[name].light for name, *_ in getattr(desc, "post_ops", ()))
-    return getattr(desc, "flops", 0) + heavy * _HEAVY_POST_OP * math.prod(desc.output_shape)
+def _operations(node: Node) -> int:
+    heavy = sum(not POST_OPS[name].light for name, *_ in node.post_ops)
+    flops = node.convolution.flops if node.convolution else 0
+    return flops + heavy * _HEAVY_POST_OP * math.prod(node.output.shape)
 
 
-def _bands(chain: Sequence[Step], count: int) -> Iterator[list[range]]:
+def _bands(chain: Sequence[NetworkStep], count: int) -> Iterator[list[range]]:
     """For each band: the rows of the chain's input, then those of each step's output."""
     total = chain[-1].writes["output"].form.shape[2]
     for band in range(count):
         rows = [range(total * band // count, total * (band + 1) // count)]
         for step in reversed(chain):
-            reader = _rows_of(step)
-            assert reader
-            read = reader.read_by(rows[0])
+            window = _row_window(step)
+            assert window
+            read = window.read_by(rows[0])
             rows.insert(0, range(max(read.start, 0), min(read.stop, step.reads["input"].form.shape[2])))
         yield rows
 
 
-def _piece(chain: Sequence[Step], number: int, rows: Sequence[range], offsets: Sequence[int]) -> Piece:
+def _piece(chain: Sequence[NetworkStep], number: int, rows: Sequence[range], offsets: Sequence[int]) -> BandPiece:
     """Of the first image."""
     step, read, written = chain[number], rows[number], rows[number + 1]
-    node, reader = step.node, _rows_of(step)
-    assert node and reader
-    desc, operands = node.op, {role: (_role(number, role), 0) for role in step.places}
-    changes: dict[str, Any] = {"input_shape": (1, desc.input_shape[1], len(read), *desc.input_shape[3:])}
+    node, window = step.node, _row_window(step)
+    assert node and window
+    operands = {role: (_role(number, role), 0) for role in step.places}
+    shapes, layouts = {}, {}
     for role, place in step.places.items():
         if _has_rows(role):
             own = read if role == "input" else written
@@ -188,15 +170,12 @@ def _piece(chain: Sequence[Step], number: int, rows: Sequence[range], offsets: S
             operands[role] = _role(number, role), own.start * _stride(place, 2) if height > 1 else 0
             if operands[role][0] in _inner_roles(chain):
                 layout, operands[role] = Layout(layout.tag), (PRIVATE, offsets[number - (role == "input")])
-            if hasattr(desc, f"{role}_layout"):
-                changes[f"{role}_layout"] = layout
-            if role == "residual" and hasattr(desc, "residual_shape"):
-                changes["residual_shape"] = (1, channels, min(height, len(written)), *others)
-    if hasattr(desc, "padding"):
-        reached = reader.read_by(written)
-        changes["padding"] = ((read.start - reached.start, reached.stop - read.stop), *desc.padding[1:])
-    is_local = hasattr(desc, "padding") and is_one_sided(desc.padding[0])
-    return Piece(replace(node, op=replace(desc, **changes)), operands, is_local)
+            if role in node.layer.layout_roles:
+                layouts[f"{role}_layout"] = layout
+            shapes[role] = (1, channels, min(height, len(own)), *others)
+    reached = window.read_by(written)
+    desc = node.layer.on_band(shapes, (read.start - reached.start, reached.stop - read.stop), **layouts)
+    return BandPiece(replace(node, op=desc), operands, is_one_sided(window.padding))
 
 
 def _role(number: int, role: str) -> str:
@@ -204,11 +183,11 @@ def _role(number: int, role: str) -> str:
     return f"{number} {role}"
 
 
-def _inner_roles(chain: Sequence[Step]) -> set[str]:
+def _inner_roles(chain: Sequence[NetworkStep]) -> set[str]:
     return {name for number in range(1, len(chain)) for name in (_role(number - 1, "output"), _role(number, "input"))}
 
 
-def _of_image(piece: Piece, step: Step, image: int) -> Piece:
+def _of_image(piece: BandPiece, step: NetworkStep, image: int) -> BandPiece:
     operands, places = dict(piece.operands), step.places
     for role, (name, offset) in operands.items():
         if _has_rows(role) and name != PRIVATE and places[name].form.shape[0] > 1:

@@ -6,29 +6,18 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from convplan.layouts.elements import Element
 from convplan.layouts.errors import UnsupportedError
-from convplan.network.building.builder import Builder, constant, members_of
-from convplan.network.building.nodes import (
-    Concat,
-    Fill,
-    Node,
-    Permute,
-    Slice,
-    Variable,
-    count_readers,
-    needed,
-    roles_of,
-)
-from convplan.network.scheduling.gradient_types import gradient_types, writing
+from convplan.network.building.builder import Builder
+from convplan.network.building.nodes import Node, Variable, constant, count_readers, needed, roles_of
+from convplan.network.building.rearrangements import Fill
+from convplan.network.running.image import Reach
+from convplan.network.scheduling.gradient_types import gradient_types
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
-from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.problem.descriptor import Descriptor
-from convplan.problem.kinds import operation_of
+from convplan.problem.operation import Operation
 from convplan.problem.passes import PARTS
 
 # Their slopes can be told from their results, so a convolution that is trained can keep one as its post-op.
@@ -44,13 +33,6 @@ def downstream(nodes: Iterable[Node], sources: Iterable[Variable]) -> set[Variab
     return found
 
 
-class Reach(NamedTuple):
-    """The names of the outputs that depend on what is trained."""
-
-    of_inputs: dict[str, frozenset[str]]  # by name
-    of_convolutions: set[frozenset[str]]
-
-
 def reach(nodes: list[Node], inputs: Mapping[str, Variable], outputs: Mapping[str, Variable]) -> Reach:
     """`inputs` are those that are trained."""
     trained, found = downstream(nodes, inputs.values()), defaultdict[Variable, frozenset[str]](frozenset)
@@ -59,20 +41,19 @@ def reach(nodes: list[Node], inputs: Mapping[str, Variable], outputs: Mapping[st
     for node in reversed(nodes):
         for variable in trained.intersection(node.reads.values()):
             found[variable] |= found[node.output]
-    convolutions = [node.output for node in nodes if isinstance(node.op, ConvDescriptor) and node.output in trained]
+    convolutions = [node.output for node in nodes if node.convolution and node.output in trained]
     return Reach({name: found[each] for name, each in inputs.items()}, {found[each] for each in convolutions})
 
 
-def can_differentiate(layer: Node) -> bool:
-    desc = _without_activation(layer.op)
-    return "bwd" in operation_of(desc).passes
+def can_differentiate(node: Node) -> bool:
+    return "bwd" in _without_activation(node).layer.passes
 
 
 def backward(
     nodes: list[Node], seeds: Iterable[tuple[Variable, Variable]], wanted: Collection[Variable]
 ) -> tuple[list[Node], dict[Variable, Variable]]:
     """The nodes, and the gradient of each of `wanted`. `seeds` are outputs, each with its gradient."""
-    walk = _Backward(gradient_types(nodes, downstream(nodes, wanted)))
+    walk = Backward(gradient_types(nodes, downstream(nodes, wanted)))
     for output, gradient in seeds:
         walk.contribute(output, gradient)
     for node in reversed(nodes):
@@ -81,7 +62,7 @@ def backward(
     return _accumulating(needed(walk.builder.nodes, gradients.values()), gradients.values()), gradients
 
 
-class _Backward:
+class Backward:
     def __init__(self, types: Mapping[Variable, Element]) -> None:
         """`types` are those of the gradients, for each variable that is trained."""
         self.builder = Builder()
@@ -93,6 +74,9 @@ class _Backward:
         if variable in self._types:
             self._sums[variable] = self._added(self._sums.get(variable), self._cast(gradient, self._types[variable]))
 
+    def contribute_slice(self, variable: Variable, start: int, gradient: Variable) -> None:
+        self._of_slices[variable].append((start, gradient))
+
     def total(self, variable: Variable) -> Variable | None:
         if pieces := self._of_slices.pop(variable, None):
             self.contribute(variable, self._assembled(variable, pieces))
@@ -103,39 +87,32 @@ class _Backward:
         return self.builder.rearranged(Fill(), constant(np.zeros(1), self._types[variable]), shape)
 
     def differentiate(self, node: Node) -> None:
-        gradient, builder = self.total(node.output), self.builder
+        gradient = self.total(node.output)
         if gradient is None:
             return
-        if _passes_gradients_on(node):
+        if node.rearrangement:
+            node.rearrangement.differentiate(node, gradient, self)
+        elif _passes_gradients_on(node):
             for variable in node.reads.values():
                 self.contribute(variable, gradient)
-        elif node.is_layer:
-            self._layer(node, gradient)
-        elif isinstance(node.op, Concat):
-            for member, start in members_of(node):
-                self.contribute(member, builder.channels(gradient, start, start + member.shape[1]))
-        elif isinstance(node.op, Slice):
-            self._of_slices[node.input].append((node.op.start, gradient))
-        elif isinstance(node.op, Permute):
-            self.contribute(node.input, builder.permute(gradient, tuple(np.argsort(node.op.order).tolist())))
         else:
-            self.contribute(node.input, builder.reshape(gradient, node.input.shape))
+            self._layer(node, gradient)
 
     def _layer(self, node: Node, gradient: Variable) -> None:
         label = " + ".join(node.names) or repr(node.op)
         if not can_differentiate(node):
             raise UnsupportedError(
                 f"{label} lies between an input with gradient=True and an output, but "
-                f"{operation_of(node.op).why_fewer_passes}; give the post-ops a layer of their own, or use floats"
+                f"{node.layer.why_fewer_passes}; give the post-ops a layer of their own, or use floats"
             )
-        desc = _without_activation(node.op)
-        if desc is not node.op:
-            activation = ElementwiseDescriptor(node.output.shape, node.op.post_ops, dtype=gradient.element.name)
+        bare = _without_activation(node)
+        if bare is not node:
+            activation = ElementwiseDescriptor(node.output.shape, node.post_ops, dtype=gradient.element.name)
             on_result = Node(activation, {"input": node.output}, {}, node.names)
             gradient = self._run(on_result, "bwd", gradient)["grad_input"]
         wanted = {role: self._types[variable] for role, variable in node.reads.items() if variable in self._types}
-        passes = _passes(desc, wanted, label)
-        node = replace(node, op=writing(desc, wanted, gradient.element))
+        passes = _passes(bare.layer, wanted, label)
+        node = replace(node, op=bare.layer.with_gradient_types(wanted, gradient.element))
         found: dict[str, Variable] = {}
         for pass_name in passes:
             found |= self._run(node, pass_name, gradient)
@@ -144,7 +121,7 @@ class _Backward:
 
     def _run(self, node: Node, pass_name: str, gradient: Variable) -> dict[str, Variable]:
         """Append one pass of a layer, and return what it writes."""
-        roles, parts = roles_of(node.op), set(PARTS[pass_name])
+        roles, parts = roles_of(node.layer), set(PARTS[pass_name])
         known = {**node.reads, **node.writes, "grad_output": gradient}
         reads = {
             name: self._cast(known[name], role.element) for name, role in roles.items() if parts & set(role.read_by)
@@ -186,26 +163,26 @@ class _Backward:
 
 def _passes_gradients_on(node: Node) -> bool:
     """As a cast does, and a sum that broadcasts nothing."""
-    desc = node.op
-    if not isinstance(desc, ElementwiseDescriptor) or not can_differentiate(node):
+    desc = node.elementwise
+    if not desc or not can_differentiate(node):
         return False
     return not desc.post_ops or (desc.post_ops == (("add",),) and desc.residual_shape == desc.input_shape)
 
 
-def _without_activation(desc: Descriptor) -> Descriptor:
-    if isinstance(desc, ConvDescriptor) and desc.post_ops in _TOLD_FROM_RESULTS:
-        return replace(desc, post_ops=())
-    return desc
+def _without_activation(node: Node) -> Node:
+    if node.convolution and node.post_ops in _TOLD_FROM_RESULTS:
+        return replace(node, op=node.layer.changed(post_ops=()))
+    return node
 
 
-def _passes(desc: Descriptor, wanted: Iterable[str], label: str) -> list[str]:
+def _passes(layer: Operation, wanted: Iterable[str], label: str) -> list[str]:
     """Those that write the gradients of these roles. upd comes first, while the output's gradient is in cache."""
-    roles, names = roles_of(desc), set[str]()
+    roles, names = roles_of(layer), set[str]()
     for role in wanted:
         if f"grad_{role}" not in roles:
             raise UnsupportedError(f"{label} has no gradient for {role}; give it an input without gradient=True")
         names.update(roles[f"grad_{role}"].written_by)
-    return ["bwdupd"] if len(names) == 2 and operation_of(desc).joins_gradients else sorted(names, reverse=True)
+    return ["bwdupd"] if len(names) == 2 and layer.joins_gradients else sorted(names, reverse=True)
 
 
 def _accumulating(nodes: list[Node], results: Iterable[Variable]) -> list[Node]:
@@ -214,13 +191,13 @@ def _accumulating(nodes: list[Node], results: Iterable[Variable]) -> list[Node]:
     convolutions: Mapping[Variable, Node] = {
         node.writes["grad_input"]: node
         for node in nodes
-        if isinstance(node.op, ConvDescriptor) and node.pass_name == "bwd" and readers[node.writes["grad_input"]] == 1
+        if node.convolution and node.pass_name == "bwd" and readers[node.writes["grad_input"]] == 1
     }
     replacements: dict[Node, Node | None] = {}
     for node in nodes:
-        is_sum = node.pass_name == "fwd" and getattr(node.op, "post_ops", ()) == (("add",),)
+        is_sum = node.pass_name == "fwd" and node.post_ops == (("add",),)
         if is_sum and (conv := convolutions.get(node.input)):
             reads = {**conv.reads, "grad_input": node.reads["residual"]}
-            desc = replace(conv.op, accumulate="bwd")
+            desc = conv.layer.changed(accumulate="bwd")
             replacements |= {conv: None, node: replace(conv, op=desc, reads=reads, writes={"grad_input": node.output})}
     return [kept for node in nodes if (kept := replacements.get(node, node))]

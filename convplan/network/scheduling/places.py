@@ -16,9 +16,8 @@ from convplan.layouts.elements import Element
 from convplan.layouts.layout import Layout, merged
 from convplan.memory.forms import Form, form_of
 from convplan.memory.sides import Side
-from convplan.network.building.builder import members_of
-from convplan.network.building.nodes import Concat, Node, Permute, Reshape, Slice, Variable, Widen
-from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.network.building.nodes import Node, Variable
+from convplan.network.building.rearrangements import Concat, members_of
 from convplan.problem.roles import blocked_layout
 
 WORDS = ("channels_first", "channels_last")
@@ -85,7 +84,7 @@ class Place(NamedTuple):
         """The same memory, if a layout describes it in that shape."""
         element = self.form.side.element
         pairs: list[tuple[Any, Any]] = [("channels_first", "channels_first")]
-        if keeps_channels(self.form.shape, shape):
+        if _keeps_channels(self.form.shape, shape):
             pairs.append(("channels_last", "channels_last"))
             if shape[1] % _BLOCK == 0:
                 pairs.append((blocked_layout(self.form.shape), blocked_layout(shape)))
@@ -94,9 +93,8 @@ class Place(NamedTuple):
                 return self._replace(form=form_of(shape, element, new))
         return None
 
-    def permuted(self, order: tuple[int, ...]) -> Place | None:
-        """The same memory, if a layout describes it with its axes in that order."""
-        side = permuted_side(self.form.side, order)
+    def seen_as(self, side: Side) -> Place | None:
+        """The same memory with the axes of `side`, if a layout describes that."""
         for word in WORDS:
             form = form_of(side.shape, side.element, word)
             if form.arrangement.addressing == tuple((axis.halo, merged(axis.factors)) for axis in side.axes):
@@ -114,11 +112,7 @@ def _span(form: Form) -> int:
     return span * form.side.element.size
 
 
-def permuted_side(side: Side, order: Iterable[int]) -> Side:
-    return Side(side.element, tuple(side.axes[axis] for axis in order))
-
-
-def keeps_channels(shape: tuple[int, ...], new_shape: tuple[int, ...]) -> bool:
+def _keeps_channels(shape: tuple[int, ...], new_shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and shape[:2] == new_shape[:2]
 
 
@@ -135,7 +129,7 @@ class Places:
         self._movable = {
             variable
             for node in nodes
-            if node.is_layer or isinstance(node.op, Concat | Permute | Widen)
+            if not node.rearrangement or node.rearrangement.writes_anywhere
             for variable in node.writes.values()
             if variable not in inputs
         }
@@ -150,10 +144,22 @@ class Places:
             if isinstance(node.op, Concat):
                 self._nest(node)
         for node in self._nodes:
-            self._note_cuts(node)
+            if node.rearrangement:
+                node.rearrangement.constrain(node, self)
+            elif self.reads_planes(node):
+                self._flattened.add(node.output)
         for variable, place in outputs:
             if variable in results and variable not in self and self._can_be_cut(variable, place):
                 self._places[variable] = place
+
+    def note_cuts(self, variable: Variable, cuts: Iterable[int]) -> None:
+        """The variable is cut into runs of this many channels, so it can be blocked only if they are whole blocks."""
+        if any(cut % _BLOCK for cut in cuts):
+            self._ragged.add(self._root(variable)[0])
+
+    def note_reshape(self, variable: Variable, shape: tuple[int, ...]) -> None:
+        if not _keeps_channels(variable.shape, shape):
+            self._flattened.add(variable)
 
     def __contains__(self, variable: Variable) -> bool:
         """Whether its place is settled."""
@@ -178,7 +184,7 @@ class Places:
 
     def reads_planes(self, node: Node) -> bool:
         """Whether it is an elementwise layer on an image of a few planes, which is faster left channels-first."""
-        if not isinstance(node.op, ElementwiseDescriptor) or "residual" in node.reads or node.pass_name != "fwd":
+        if not node.elementwise or "residual" in node.reads or node.pass_name != "fwd":
             return False
         source, place = node.input, self._inputs.get(node.input)
         is_narrow = (
@@ -218,16 +224,6 @@ class Places:
     def _root(self, variable: Variable) -> tuple[Variable, int]:
         """The outermost variable around it, and its first channel there."""
         return self._homes.get(variable, (variable, 0))
-
-    def _note_cuts(self, node: Node) -> None:
-        if isinstance(node.op, Concat) and any(member.shape[1] % _BLOCK for member in node.reads.values()):
-            self._ragged.add(self._root(node.output)[0])
-        elif isinstance(node.op, Slice) and (node.op.start % _BLOCK or node.output.shape[1] % _BLOCK):
-            self._ragged.add(self._root(node.input)[0])
-        elif isinstance(node.op, Reshape) and not keeps_channels(node.input.shape, node.output.shape):
-            self._flattened.add(node.input)
-        elif self.reads_planes(node):
-            self._flattened.add(node.output)
 
     def _can_be_cut(self, variable: Variable, place: Place) -> bool:
         blocks = (1,) if variable in self._ragged else (1, 2, 4, 8, _BLOCK)

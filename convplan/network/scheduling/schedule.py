@@ -15,26 +15,28 @@ from convplan.memory.forms import form_of
 from convplan.network.building.graph import SAVED, Graph, Port
 from convplan.network.building.nodes import Node, Variable, count_readers, roles_of
 from convplan.network.fusing.fusion import fuse
+from convplan.network.running.image import Reach
 from convplan.network.scheduling import arena, gradients
 from convplan.network.scheduling.bands import in_bands
 from convplan.network.scheduling.places import Block, Place, Places
-from convplan.network.scheduling.steps import Step, StepWriter
-from convplan.problem.companions.pool import PoolDescriptor
+from convplan.network.scheduling.steps import NetworkStep, StepWriter
+from convplan.problem.kinds import operation_of
 from convplan.problem.roles import PLAIN, Role
 
 
 class Schedule(NamedTuple):
-    steps: dict[str, list[Step]]  # by pass
+    steps: dict[str, list[NetworkStep]]  # by pass
     arenas: dict[str, arena.Arena]  # by pass
     saved: arena.Arena  # what fwd leaves for bwd
     roles: dict[str, Role]
     forward_nodes: list[Node]
     ports: dict[str, tuple[Variable, Place]]  # by role
     kept: dict[Variable, Place]  # where bwd finds the variables of fwd
-    reach: gradients.Reach
+    reach: Reach
+    saved_layout: list[tuple[int, str]]  # as in `NetworkImage`
 
 
-class _Pass(NamedTuple):
+class _PassNodes(NamedTuple):
     nodes: list[Node]
     inputs: dict[str, Port]
     outputs: dict[str, Port]
@@ -71,10 +73,12 @@ def schedule(graph: Graph, target: Target, threads: int, algorithm: str = "auto"
     roles, named = _roles(ports, passes, steps, saved.size), dict(zip(ports, with_places(ports), strict=True))
     variables = ({name: ports[name].variable for name in names} for names in (graph._gradients, graph._outputs))
     nodes = passes["fwd"].nodes
-    return Schedule(steps, arenas, saved, roles, nodes, named, kept, gradients.reach(nodes, *variables))
+    written = [place for step in steps["fwd"] for place in step.writes.values() if place.block in saved.offsets]
+    layout = [(saved.offsets[place.block] + place.offset, place.form.layout.tag) for place in written]
+    return Schedule(steps, arenas, saved, roles, nodes, named, kept, gradients.reach(nodes, *variables), layout)
 
 
-def _passes(graph: Graph, target: Target, algorithm: str) -> dict[str, _Pass]:
+def _passes(graph: Graph, target: Target, algorithm: str) -> dict[str, _PassNodes]:
     if not graph._outputs:
         raise DescriptorError("this graph has no output; name one with graph.output(name, value)")
     nodes = [replace(node, algorithm=algorithm) if node.algorithm == "auto" else node for node in graph._builder.nodes]
@@ -82,7 +86,7 @@ def _passes(graph: Graph, target: Target, algorithm: str) -> dict[str, _Pass]:
     wanted = {name: Port(graph._inputs[name].variable, layout) for name, layout in graph._gradients.items()}
     trained = gradients.downstream(nodes, [port.variable for port in wanted.values()])
     fused = fuse(nodes, [*outputs, *_updated(graph)], trained, has_prologues=isinstance(target, CpuTarget))
-    forward = _Pass([_with_side_results(node, trained) for node in fused], graph._inputs, graph._outputs)
+    forward = _PassNodes([_with_side_results(node, trained) for node in fused], graph._inputs, graph._outputs)
     if not wanted:
         return {"fwd": forward}
     seeds = {
@@ -93,7 +97,10 @@ def _passes(graph: Graph, target: Target, algorithm: str) -> dict[str, _Pass]:
     pairs = [(graph._outputs[name].variable, seed.variable) for name, seed in seeds.items()]
     backward, found = gradients.backward(forward.nodes, pairs, [port.variable for port in wanted.values()])
     results = {f"grad_{name}": Port(found[variable], layout) for name, (variable, layout) in wanted.items()}
-    return {"fwd": forward, "bwd": _Pass(backward, {f"grad_{name}": seed for name, seed in seeds.items()}, results)}
+    return {
+        "fwd": forward,
+        "bwd": _PassNodes(backward, {f"grad_{name}": seed for name, seed in seeds.items()}, results),
+    }
 
 
 def _updated(graph: Graph) -> set[Variable]:
@@ -109,15 +116,15 @@ def _updated(graph: Graph) -> set[Variable]:
 
 def _with_side_results(node: Node, trained: Collection[Variable]) -> Node:
     """With variables for all else that a layer writes, such as a norm's statistics."""
-    if not node.is_layer:
+    if node.rearrangement:
         return node
-    desc = replace(node.op, backward=node.output in trained) if isinstance(node.op, PoolDescriptor) else node.op
-    written = {name: role for name, role in roles_of(desc).items() if "fwd" in role.written_by}
+    desc = node.layer.for_training(node.output in trained)
+    written = {name: role for name, role in roles_of(operation_of(desc)).items() if "fwd" in role.written_by}
     writes = {name: node.writes.get(name) or Variable(role.shape, role.element) for name, role in written.items()}
     return replace(node, op=desc, writes=writes)
 
 
-def _in_place(steps: Mapping[str, list[Step]]) -> dict[Block, Block]:
+def _in_place(steps: Mapping[str, list[NetworkStep]]) -> dict[Block, Block]:
     """bwd may run twice, so nothing overwrites what fwd saves for it."""
     backward = steps.get("bwd", [])
     saved = set(arena.temporary_blocks(steps["fwd"])) & set(arena.temporary_blocks(backward))
@@ -128,7 +135,7 @@ def _in_place(steps: Mapping[str, list[Step]]) -> dict[Block, Block]:
 
 
 def _kept(
-    backward: list[Step], placed: Iterable[tuple[Variable, Place]], replaced: Mapping[Block, Block]
+    backward: list[NetworkStep], placed: Iterable[tuple[Variable, Place]], replaced: Mapping[Block, Block]
 ) -> dict[Variable, Place]:
     """Of a variable and its copies, one that `backward` reads and does not make."""
     blocks = {place.block for step in backward for place in step.reads.values() if not place.block.constant}
@@ -138,7 +145,7 @@ def _kept(
 
 
 def _roles(
-    ports: Mapping[str, Port], passes: Mapping[str, _Pass], steps: Mapping[str, list[Step]], saved_size: int
+    ports: Mapping[str, Port], passes: Mapping[str, _PassNodes], steps: Mapping[str, list[NetworkStep]], saved_size: int
 ) -> dict[str, Role]:
     """A pass needs all its own inputs bound, used or not."""
 

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from convplan.network import explanation as networks
 from convplan.onnx.session.arrangement import Arrangement, listed
 from convplan.onnx.session.regions import Region
 
@@ -29,7 +28,7 @@ def explain(arrangement: Arrangement, made_up: Mapping[str, Any] | None = None) 
         lines.append(
             "  " + ", ".join(f"{count} {kind}" for kind, count in Counter(op.kind for op in piece.ops).items())
         )
-        lines += [textwrap.indent(networks.explain(each.network), "  ") for each in piece.variants if each.network]
+        lines += [textwrap.indent(each.network.image.explanation, "  ") for each in piece.variants if each.network]
         if piece.handed_back:
             lines.append(f"  ONNX Runtime took the latest call that no network fitted: {piece.handed_back}")
     return "\n".join(lines)

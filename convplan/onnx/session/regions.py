@@ -12,6 +12,7 @@ from convplan.codegen.ir.sizes import Sizes
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
 from convplan.memory.arrays import Array, address, allocate
 from convplan.network.building.graph import Value
+from convplan.network.compiling.cached import compile_network
 from convplan.network.running.compiled import CompiledNetwork
 from convplan.network.running.workspace import Workspace
 from convplan.onnx.reading.dataflow import Dataflow, Op
@@ -153,7 +154,7 @@ class Region(Piece):
                 self._changed |= {(name, axis) for axis, (old, new) in pairs if old != new}
         variant = self.translated(tensors, self._changed | self._expected_to_change(tensors))
         if any(isinstance(each, _Output) for each in variant.results):
-            variant.network = CompiledNetwork(
+            variant.network = compile_network(
                 variant.graph, threads=self._settings.threads, algorithm=self._settings.algorithm
             )
         self.variants = [*self.variants[1 - _MOST_NETWORKS :], variant]

@@ -17,7 +17,7 @@ from convplan.layouts.layout import Layout
 from convplan.problem.descriptor import BYTES, FLOATS, NARROW_FLOATS, Descriptor, is_too_large
 from convplan.problem.operation import Operation, PlanOptions
 from convplan.problem.passes import PARTS
-from convplan.problem.roles import PLAIN, Role, activation_layout
+from convplan.problem.roles import PLAIN, Role, activation_layout, widest
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -124,8 +124,15 @@ class Companion(Operation):
     @property
     def passes(self) -> tuple[str, ...]:
         desc = self.descriptor
-        is_scaled = isinstance(desc, QuantisableDescriptor) and desc.tensor_scales
-        return ("fwd",) if is_scaled or desc.dtype in BYTES or desc.output_dtype in BYTES else ("fwd", "bwd")
+        return ("fwd",) if self.tensor_scales or desc.dtype in BYTES or desc.output_dtype in BYTES else ("fwd", "bwd")
+
+    @property
+    def tensor_scales(self) -> tuple[str, ...]:
+        return self.descriptor.tensor_scales if isinstance(self.descriptor, QuantisableDescriptor) else ()
+
+    @property
+    def zero_points(self) -> tuple[str, ...]:
+        return self.descriptor.zero_points if isinstance(self.descriptor, QuantisableDescriptor) else ()
 
     @property
     def working(self) -> Element:
@@ -143,6 +150,19 @@ class Companion(Operation):
                 views[name] = View(Buffer(name, role.element), role.arrangement.axes)
         return CompanionPass(self.descriptor, passes, views, self.working)
 
+    def in_words(self) -> str:
+        words = [vars(self.descriptor).get("kind"), self.name, str(self.descriptor.input_shape[1])]
+        return " ".join(filter(None, words))
+
+    def with_gradient_types(self, wanted: Mapping[str, Element], given: Element) -> Any:
+        """A companion reads a gradient in its `dtype`, and writes its activations' in its `output_dtype`."""
+        desc = self.descriptor
+        written = [element for role, element in wanted.items() if role not in ("scale", "bias")]
+        return self.changed(
+            dtype=self._writable(widest([ELEMENTS[desc.dtype], given])),
+            output_dtype=self._writable(widest([ELEMENTS[desc.output_dtype], *written])),
+        )
+
     def usual_roles(
         self, target: Target, input_read_by: tuple[str, ...] = ("fwd",), may_replace: Collection[str] = ()
     ) -> dict[str, Role]:
@@ -157,9 +177,8 @@ class Companion(Operation):
             "grad_output": Role(desc.output_shape, read, y, read_by=("bwd", "upd")),
             "grad_input": Role(desc.input_shape, written, x, written_by=("bwd",)),
         }
-        if isinstance(desc, QuantisableDescriptor):
-            for name in desc.tensor_scales:
-                found[f"{name}_scale"] = Role((1,), self.working, PLAIN, read_by=("fwd",))
-            for name in desc.zero_points:
-                found[f"{name}_zero_point"] = Role((1,), INT32, PLAIN, read_by=("fwd",))
+        for name in self.tensor_scales:
+            found[f"{name}_scale"] = Role((1,), self.working, PLAIN, read_by=("fwd",))
+        for name in self.zero_points:
+            found[f"{name}_zero_point"] = Role((1,), INT32, PLAIN, read_by=("fwd",))
         return found

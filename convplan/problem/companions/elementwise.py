@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from convplan.problem.descriptor import (
     require_residual,
     uses_residual,
 )
+from convplan.problem.operation import RowWindow
 from convplan.problem.roles import Role, activation_layout
 
 
@@ -89,6 +90,8 @@ class ElementwiseDescriptor(QuantisableDescriptor):
 class Elementwise(Companion):
     descriptor: ElementwiseDescriptor
     name = "elementwise"
+    layout_roles = ("input", "output", "residual")
+    is_elementwise = True
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -108,3 +111,21 @@ class Elementwise(Companion):
             found["residual"] = Role(shape, element, layout, read_by=("fwd", "bwd"))
             found["grad_residual"] = Role(shape, output.element, layout, written_by=("bwd",))
         return found
+
+    @property
+    def post_ops(self) -> PostOps:
+        return self.descriptor.post_ops
+
+    @property
+    def row_window(self) -> RowWindow:
+        return RowWindow()
+
+    def with_post_ops(self, post_ops: PostOps, residual_shape: tuple[int, ...] | None) -> Any:
+        shape = residual_shape or self.descriptor.residual_shape
+        return self.changed(post_ops=self.post_ops + post_ops, residual_shape=shape)
+
+    def on_pixels(self, input_shape: tuple[int, ...], residual_shape: tuple[int, ...] | None) -> Any:
+        return self.changed(input_shape=input_shape, residual_shape=residual_shape, input_halo=0, output_halo=0)
+
+    def on_band(self, shapes: Mapping[str, tuple[int, ...]], row_padding: tuple[int, int], **layouts: Layout) -> Any:
+        return self.changed(input_shape=shapes["input"], residual_shape=shapes.get("residual"), **layouts)

@@ -131,3 +131,23 @@ class Normalisation(Companion):
             running = per_channel(read_by=("fwd",), written_by=() if desc.momentum is None else ("fwd",))
             found["running_mean"] = found["running_variance"] = running
         return found
+
+    @property
+    def post_ops(self) -> PostOps:
+        return self.descriptor.post_ops
+
+    @property
+    def updated_roles(self) -> tuple[str, ...]:
+        return () if self.descriptor.momentum is None else ("running_mean", "running_variance")
+
+    @property
+    def standalone_options(self) -> list[str]:
+        return ["statistics='batch_stats'"] if self.descriptor.statistics == "batch_stats" else []
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.descriptor.kind in POINT_KINDS
+
+    def with_post_ops(self, post_ops: PostOps, residual_shape: tuple[int, ...] | None) -> Any:
+        fits = residual_shape in (None, self.descriptor.output_shape)
+        return self.changed(post_ops=self.post_ops + post_ops) if fits else None

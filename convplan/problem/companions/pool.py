@@ -17,6 +17,7 @@ from convplan.layouts.layout import Layout
 from convplan.layouts.stored import stored
 from convplan.problem.companions.base import Companion, QuantisableDescriptor
 from convplan.problem.descriptor import MAX_TAPS, checked_padding, checked_shape, sizes_per_axis
+from convplan.problem.operation import RowWindow
 from convplan.problem.roles import Role
 
 _MAX_WINDOW = 2**30  # so that an int32 can say which tap won
@@ -161,3 +162,11 @@ class Pooling(Companion):
             layout = Layout(output.layout.tag)
             found["winners"] = Role(output.shape, UINT8 if fits_a_byte else INT32, layout, ("bwd",), ("fwd",))
         return found
+
+    @property
+    def row_window(self) -> RowWindow | None:
+        rows = windows(self.descriptor)[0]
+        return None if rows.ceil_mode else RowWindow(rows.reach, rows.stride, (rows.low, rows.high))
+
+    def for_training(self, is_trained: bool) -> Any:
+        return self.changed(backward=is_trained)

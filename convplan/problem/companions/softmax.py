@@ -40,6 +40,7 @@ class SoftmaxDescriptor(CompanionDescriptor):
 
 class Softmax(Companion):
     name = "softmax"
+    is_pointwise = True
 
     def new_roles(self, target: Target) -> dict[str, Role]:
         found = self.usual_roles(target, may_replace=["input"])

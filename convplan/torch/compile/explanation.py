@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from convplan.network import explanation
 from convplan.torch.compile.programs import Program
 from convplan.torch.compile.regions import BoundRegion, Region
 from convplan.torch.compile.symbolic import is_number
@@ -36,7 +35,7 @@ def note(program: Program, regions: Sequence[BoundRegion]) -> None:
     for each in program.order:
         if isinstance(each, Region):
             lines.append(f"network, for {len(each.nodes)} nodes:")
-            lines += [f"  {line}" for line in explanation.explain(waiting.pop(0).latest).splitlines()]
+            lines += [f"  {line}" for line in waiting.pop(0).latest.image.explanation.splitlines()]
         elif each.name in program.kept and each.target is not operator.getitem and not is_number(each):
             lines.append(f"PyTorch runs {each.name} ({each.target}): {program.reasons[each]}")
             calls += 1

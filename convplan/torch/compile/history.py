@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from convplan.network.scheduling.gradients import Reach
+from convplan.network.running.image import Reach
 from convplan.torch import private
 
 # From the gradients of some outputs to those of the inputs that they depend on, by name. It holds what fwd saved.

@@ -15,6 +15,7 @@ from convplan.codegen.ir.sizes import Sizes
 from convplan.layouts.memo import cached_property
 from convplan.memory.strides import dense_strides, has_strides, runs_along_channels
 from convplan.network.building.graph import Graph, Value
+from convplan.network.compiling.cached import compile_network
 from convplan.network.running.compiled import CompiledNetwork
 from convplan.network.running.workspace import Workspace
 from convplan.torch import ops, private
@@ -156,7 +157,7 @@ class BoundRegion:
             if self._general:
                 network = self._general.network(trained).at(self.sizes)
             else:
-                network = CompiledNetwork(self.region.graph(self._constants, trained), threads=torch.get_num_threads())
+                network = compile_network(self.region.graph(self._constants, trained), threads=torch.get_num_threads())
             self._networks = _with_latest(self._networks, trained, network, _MOST_NETWORKS)
         self.latest = network
         return network

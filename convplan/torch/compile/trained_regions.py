@@ -50,7 +50,7 @@ class TrainedRegion(BoundRegion):
                 own = tensor.detach().clone() if name in region.overwritable else tensor
                 kept[name] = form_of(own), private.saved_for_backward(own)
         named = dict(zip(region.input_names, given, strict=True)), dict(zip(region.output_names, outputs, strict=True))
-        return with_history(*named, network.schedule.reach, functools.partial(self._gradients, network, kept))
+        return with_history(*named, network.image.reach, functools.partial(self._gradients, network, kept))
 
     def _gradients(
         self, whole: CompiledNetwork, kept: Mapping[str, tuple[Form, Any]], of_outputs: Mapping[str, Any]
@@ -93,10 +93,8 @@ class TrainedRegion(BoundRegion):
 def _signature(network: CompiledNetwork) -> Array:
     """Some bytes that differ between networks which lay out what they save in different ways."""
     if network not in _signatures:
-        sizes, offsets = network.passes["fwd"].sizes, network.schedule.saved.offsets
-        written = [place for step in network.schedule.steps["fwd"] for place in step.writes.values()]
-        saved = [place for place in written if place.block in offsets]
-        layout = tuple((sizes.of(offsets[each.block] + each.offset), each.form.layout.tag) for each in saved)
+        sizes = network.passes["fwd"].sizes
+        layout = tuple((sizes.of(offset), tag) for offset, tag in network.image.saved_layout)
         _signatures[network] = np.array([hash(layout)], "int64").view("uint8")
     return _signatures[network]
 

@@ -1,0 +1,1 @@
+"""Turns a schedule into a `NetworkImage`, and keeps images in the disk cache."""

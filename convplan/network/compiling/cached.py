@@ -1,0 +1,71 @@
+"""`compile_network`: finds a graph's image in the disk cache or else compiles it, and loads it."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import pickle
+
+from convplan.codegen.compiling import cache
+from convplan.codegen.ir.index import index
+from convplan.codegen.ir.sizes import Size, size_of
+from convplan.layouts.checks import flag, one_of
+from convplan.layouts.errors import DescriptorError
+from convplan.memory.device import HOST, open_device
+from convplan.network.building.graph import Graph
+from convplan.network.compiling.request import Request, cache_key, graph_constants
+from convplan.network.running.compiled import CompiledNetwork
+from convplan.network.running.image import NetworkImage
+from convplan.planning.decisions import Heuristic
+from convplan.planning.explore import target_of
+from convplan.planning.layer_planner import checked_threads
+from convplan.planning.planner import ALGORITHMS
+
+
+def compile_network(
+    graph: Graph,
+    device: str = "cpu",
+    threads: int | None = None,
+    isa: str | None = None,
+    algorithm: str = "auto",
+    flush_subnormals: bool = False,
+    heuristic: Heuristic | None = None,
+) -> CompiledNetwork:
+    if not isinstance(graph, Graph):
+        raise DescriptorError(f"graph is a {type(graph).__name__}; pass a convplan.Graph")
+    opened, target = open_device(device), target_of(device, isa)
+    whole = Request(target, checked_threads(threads, target), one_of(algorithm, "algorithm", ALGORITHMS))
+    flushes = flag(flush_subnormals, "flush_subnormals")
+
+    def load(request: Request) -> CompiledNetwork:
+        # No key can stand for a heuristic. A GPU's kernels depend on how bound memory is aligned, so are cached apart.
+        is_cached = heuristic is None and opened is HOST and cache.limit() > 0
+        image = _through_cache(graph, request) if is_cached else _compiled(graph, request, heuristic)
+        arrays = [each.data for each in graph_constants(graph) if each.data is not None]
+        return CompiledNetwork(image, arrays, opened, flushes)
+
+    network = load(whole)
+    if "bwd" in network.passes:
+        network.compile_bwd = lambda outputs: load(whole._replace(only_outputs=outputs))
+    return network
+
+
+def _compiled(graph: Graph, request: Request, heuristic: Heuristic | None = None) -> NetworkImage:
+    from convplan.network.compiling.compiler import NetworkCompiler  # a warm start imports no fusion or scheduling
+
+    return NetworkCompiler(graph, request, heuristic).image()
+
+
+def _through_cache(graph: Graph, request: Request) -> NetworkImage:
+    """A cache entry holds machine code, so unpickling it trusts it no further than running it does."""
+    image: NetworkImage = pickle.loads(cache.cached(cache_key(graph, request), lambda: _pickled(graph, request)))
+    return image
+
+
+def _pickled(graph: Graph, request: Request) -> bytes:
+    """Sizes are written as their own terms, since offsets share most of them. The stored form would repeat them."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, Size: lambda size: (size_of, (index(size),))}
+    pickler.dump(_compiled(graph, request))
+    return file.getvalue()

@@ -1,0 +1,203 @@
+"""Plans and compiles every step of a schedule, and writes down where each operand lies."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from convplan.codegen.compiling.workshop import Workshop
+from convplan.codegen.ir.index import round_up
+from convplan.codegen.ir.program import CACHE_LINE
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.targets.cpu import CpuTarget
+from convplan.execution.compiled_layer import copy_image, pass_image
+from convplan.execution.compiled_pass import CodeImage
+from convplan.execution.cpu_bands import BandsImage, Part
+from convplan.execution.cpu_pass import image_entry, kernel_for
+from convplan.execution.garbage import note_passes_for_ranges
+from convplan.network.building.graph import SAVED, Graph
+from convplan.network.building.nodes import DerivedFilter, Node, Variable
+from convplan.network.building.zero_points import zero_points_in_inputs
+from convplan.network.compiling import explanation
+from convplan.network.compiling.request import Request, graph_constants
+from convplan.network.fusing.density import densities
+from convplan.network.running.image import (
+    CONSTANTS,
+    ConstantImage,
+    ConstantSource,
+    Derivation,
+    NetworkImage,
+    PassImage,
+    StepImage,
+)
+from convplan.network.scheduling import arena, bands, partial
+from convplan.network.scheduling.places import Place
+from convplan.network.scheduling.schedule import schedule
+from convplan.network.scheduling.steps import NetworkStep
+from convplan.planning.decisions import BY_HEURISTICS, Heuristic, decide
+from convplan.planning.layer_planner import LayerPlanner, planner_for
+from convplan.planning.planner import PassPlanner
+from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.solvers.cost.cpu import Costs
+
+_FILTER_PREFETCHES = {"prefetch", "panel_prefetch"}  # knobs
+
+
+class _Question(NamedTuple):
+    """Everything that decides one layer's plan. Layers with equal questions are planned once."""
+
+    descriptor: Any
+    pass_name: str
+    threads: int
+    algorithm: str = "auto"
+    constant_filter: bool = False
+    input_density: float | None = None
+
+
+class NetworkCompiler:
+    def __init__(self, graph: Graph, request: Request, heuristic: Heuristic | None) -> None:
+        self._graph, self._heuristic = graph, heuristic
+        self._target, self._threads, self._algorithm, only_outputs = request
+        self._zero_points = zero_points_in_inputs(graph)
+        self._densities = densities(graph._builder.nodes)
+        self._schedule = schedule(graph, self._target, self._threads, self._algorithm)
+        if only_outputs is not None:
+            self._schedule = partial.bwd_from(self._schedule, only_outputs, self._target)
+        self._steps = [step for steps in self._schedule.steps.values() for step in steps]
+        reads = [place for step in self._steps for place in step.reads.values()]
+        self._constant_places = {place.block: place for place in reads if place.block.constant}
+        self._constants = arena.side_by_side(self._constant_places)
+
+    def image(self) -> NetworkImage:
+        found, ranges = self._schedule, self._graph._ranges
+        with Workshop(self._threads) as workshop:
+            self._plan_all(workshop)
+            passes = {name: self._pass(steps, found.arenas[name]) for name, steps in found.steps.items()}
+        if ranges:
+            note_passes_for_ranges(len(self._plans))
+        numbers = {variable: number for number, variable in enumerate(graph_constants(self._graph))}
+        constants = [
+            ConstantImage(_source(block.constant, numbers), self._constants.offsets[block], place.form.side)
+            for block, place in self._constant_places.items()
+        ]
+        return NetworkImage(
+            passes=passes,
+            constants=constants,
+            constant_bytes=self._constants.size,
+            roles=found.roles,
+            ranges=ranges,
+            zero_points=self._zero_points,
+            reach=found.reach,
+            saved_layout=found.saved_layout,
+            threads=self._threads,
+            explanation=explanation.explain(found, self._target, ranges, self._constants.size, self._plan_of),
+        )
+
+    def _plan_all(self, workshop: Workshop) -> None:
+        """Helper processes share the planning, and then the compiling."""
+        questions = dict.fromkeys(question for step in self._steps for question in self._questions(step))
+        layers = {question: self._planner(question) for question in questions}
+        if self._heuristic is None:
+            workshop.order(each.plan_entry for layer in layers.values() for each in layer.passes.values())
+        workshop.finish("planning layers")
+        self._plans = {question: self._plan(question, layer) for question, layer in layers.items()}
+        if isinstance(self._target, CpuTarget):
+            workshop.order(functools.partial(image_entry, *plan) for plan in self._plans.values())
+            workshop.finish("compiling kernels")
+
+    def _pass(self, steps: Sequence[NetworkStep], temporary: arena.Arena) -> PassImage:
+        arena_size, images = round_up(temporary.size, CACHE_LINE), []
+        for step in steps:
+            operands = {role: self._located(place, temporary) for role, place in step.places.items()}
+            for role, side in step.copy_sides.items():  # a copy takes the addresses of the first elements
+                base, offset = operands[role]
+                operands[role] = base, offset + side.origin
+            report = explanation.report(step, self._plan_of(step), self._target)
+            images.append(StepImage(self._code(step), {**operands, "scratch": ("scratch", arena_size)}, report))
+        return PassImage(list(temporary.offsets.values()), arena_size, images)
+
+    def _located(self, place: Place, temporary: arena.Arena) -> tuple[str, int]:
+        """A base and an offset."""
+        block, saved = place.block, self._schedule.saved
+        if block.role is not None:
+            return block.role, place.offset
+        if block.constant:
+            return CONSTANTS, self._constants.offsets[block] + place.offset
+        if block in saved.offsets:
+            return SAVED, saved.offsets[block] + place.offset
+        return "scratch", temporary.offsets[block] + place.offset
+
+    def _code(self, step: NetworkStep) -> CodeImage:
+        if step.chain:
+            return self._bands(step)
+        if plan := self._plan_of(step):
+            return pass_image(*plan)
+        return copy_image(step.copy_sides["source"], step.copy_sides["destination"], self._target, self._threads)
+
+    def _bands(self, step: NetworkStep) -> BandsImage:
+        pieces, private_size = bands.pieces(step)
+        numbers: dict[tuple[int, _Question], int] = {}  # equal layers of one chain stay apart: each prepares a filter
+        items = []
+        for band in pieces:
+            keys = enumerate(map(self._question_of_piece, band))
+            kernels = [numbers.setdefault(key, len(numbers)) for key in keys]
+            items.append([Part(kernel, piece.operands) for kernel, piece in zip(kernels, band, strict=True)])
+        images = [kernel_for(*self._plans[question]) for _, question in numbers]
+        return BandsImage(images, items, list(step.places), private_size, self._threads)
+
+    def _plan_of(self, step: NetworkStep) -> explanation.StepPlan | None:
+        return self._plans[self._question(step.node)] if step.node else None
+
+    def _questions(self, step: NetworkStep) -> list[_Question]:
+        if step.chain:
+            return [self._question_of_piece(piece) for band in bands.pieces(step)[0] for piece in band]
+        return [self._question(step.node)] if step.node else []
+
+    def _question_of_piece(self, piece: bands.BandPiece) -> _Question:
+        question = self._question(piece.node)._replace(threads=1)
+        return question._replace(algorithm="local") if piece.is_local and question.algorithm == "auto" else question
+
+    def _question(self, node: Node) -> _Question:
+        question = _Question(node.op, node.pass_name, self._threads)
+        if not node.convolution:
+            return question
+        return question._replace(
+            algorithm=self._algorithm if node.algorithm == "auto" else node.algorithm,
+            constant_filter=all(each.is_constant for role, each in node.reads.items() if role.startswith("filter")),
+            input_density=self._densities.get(node.multiplies or node.input) if "input" in node.reads else None,
+        )
+
+    def _planner(self, question: _Question) -> LayerPlanner:
+        desc, pass_name, *options = question
+        planned = "bwd" if pass_name == "bwdupd" else pass_name  # as in a layer, the two together take bwd's knobs
+        return planner_for(desc, self._target, planned, *options)  # type: ignore[arg-type]
+
+    def _plan(self, question: _Question, layer: LayerPlanner) -> explanation.StepPlan:
+        decided, (planned,) = decide(layer, None, self._heuristic), layer.passes
+        knobs = dict(decided.plan.knobs(planned))
+        if question.constant_filter and decided.origins[planned] == BY_HEURISTICS:
+            knobs |= dict.fromkeys(self._prefetches(question.descriptor, knobs), True)
+        return PassPlanner(layer.operation, question.pass_name, layer.options), knobs
+
+    def _prefetches(self, desc: ConvDescriptor, knobs: Mapping[str, Any]) -> set[str]:
+        """The prefetch knobs to turn on. A layer's plan expects its filter in cache, but a large network evicts it."""
+        target, constant_bytes = self._target, self._constants.size
+        if not (isinstance(target, CpuTarget) and Costs(target, self._threads).comes_from_memory(constant_bytes)):
+            return set()
+        keeps_up = target.has_fast_l3 and target.vector_bytes < CACHE_LINE  # with loads of half a line
+        if keeps_up and constant_bytes <= target.l3 // 2:  # then most filters do stay in L3
+            return set()
+        names = knobs.keys() & _FILTER_PREFETCHES
+        pixels = typical(math.prod(desc.output_shape)) // desc.output_shape[1]
+        if keeps_up and "block" in knobs and math.prod(knobs["block"]) < pixels:
+            names.discard("prefetch")  # only the first block of pixels would gain, and the others would lose
+        return names
+
+
+def _source(variable: Variable | None, numbers: Mapping[Variable, int]) -> ConstantSource:
+    assert variable and variable.data is not None
+    if isinstance(variable, DerivedFilter):
+        return Derivation(variable.function, [_source(operand, numbers) for operand in variable.operands])
+    return numbers.get(variable, variable.data)

@@ -1,0 +1,32 @@
+"""The filters that fusion derives from a graph's constants. A warm start calls these again, without fusing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from convplan.memory.arrays import Array
+from convplan.problem.conv_descriptor import ConvDescriptor
+
+
+def scaled(desc: ConvDescriptor, weights: Array, scale: Array) -> Array:
+    """The filter with each output channel multiplied by its scale."""
+    by_group = weights.reshape(desc.groups, -1, *weights.shape[1:])
+    per_channel = (desc.groups, 1, -1) if desc.transposed else (desc.groups, -1, 1)
+    factors = scale.reshape(*per_channel, *[1] * len(desc.stride)).astype(desc.filter_dtype)
+    with np.errstate(all="ignore"):
+        product: Array = by_group.astype(desc.filter_dtype, copy=False) * factors
+    return product.reshape(weights.shape)
+
+
+def upsampled(groups: int, factors: Sequence[int], weights: Array) -> Array:
+    """The transposed filter that does on a small image what `weights` does once its pixels are repeated."""
+    summed: Array = np.asarray(weights, np.float64)
+    for axis, factor in enumerate(factors, 2):  # a full convolution with `factor` ones, along each axis
+        widths = [(factor - 1, factor - 1) if each == axis else (0, 0) for each in range(weights.ndim)]
+        padded = np.pad(np.flip(summed, axis), widths)
+        summed = np.lib.stride_tricks.sliding_window_view(padded, factor, axis).sum(-1)
+    outputs, inputs, *kernel = summed.shape
+    by_group = summed.reshape(groups, outputs // groups, inputs, *kernel)
+    return by_group.swapaxes(1, 2).reshape(groups * inputs, outputs // groups, *kernel)
