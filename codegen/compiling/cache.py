@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 
 
 def source_digest(*places: Path) -> str:
-    """Of the source in these files and folders. Take it on import, or an upgrade could pass old code off as new."""
+    """A digest of the files in these places. Take it on import, or an upgrade could pass old code off as new."""
     total = hashlib.sha256()
     for place in places:
         for path in sorted(_source_files(place)):
@@ -81,9 +81,10 @@ def limit() -> int:
 
 
 def cached(key: Sequence[object], make: Callable[[], bytes]) -> bytes:
-    """What `make` returns, or returned before under an equal key and the same source of the emitters.
+    """The bytes stored under `key`. On a cache miss, `make` produces them.
 
-    The key holds everything else that shapes the result, the compiler's version included.
+    The source of the emitters is always part of the key. The caller's key must cover everything else that shapes the
+    result, the compiler's version included.
     """
     name = digest(key)
     data = stored(name)
@@ -106,7 +107,7 @@ def stored(name: str) -> bytes | None:
 
 @contextlib.contextmanager
 def in_memory() -> Iterator[dict[str, bytes]]:
-    """Meanwhile this thread also keeps entries in the dict, by their digests, and looks there first."""
+    """Inside this context, the thread also keeps entries in a dict by their digests, and looks there first."""
     held: dict[str, bytes] = {}
     token = _held.set(held)
     try:
@@ -116,12 +117,12 @@ def in_memory() -> Iterator[dict[str, bytes]]:
 
 
 def digest(key: Sequence[object]) -> str:
-    """The same in every process. A key is made of JSON values, sets, indices and dataclasses, such as programs."""
+    """A key's name, the same in every process. A key is made of JSON values, sets, indices and dataclasses."""
     return hashlib.sha256(_EMITTERS + json.dumps(key, default=plain, sort_keys=True).encode()).hexdigest()
 
 
 def usage() -> tuple[int, int]:
-    """(entries, bytes)"""
+    """The number of entries in the cache, and their bytes."""
     sizes: list[int] = []
     for shard in _SHARDS:
         sizes += [size for _, size, _ in _entries(folder() / "kernels" / shard)]
@@ -171,7 +172,7 @@ def plain(value: Any) -> Any:
 
 
 def _room() -> int:
-    """Of each shard."""
+    """The most bytes that one shard may hold."""
     return limit() // len(_SHARDS)
 
 
@@ -184,7 +185,7 @@ def _checksum(path: Path, data: bytes) -> bytes:
 
 
 def _replace(draft: Path, path: Path, tries: int) -> None:
-    """Windows refuses while a reader has the old file open."""
+    """Rename the draft into place. Windows refuses while a reader has the old file open, so this retries."""
     for _ in range(tries - 1):
         try:
             draft.replace(path)
@@ -205,7 +206,7 @@ def _open_without_waiting(path: str, flags: int) -> int:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """An entry is code that will be run, so nobody else may have been able to write it."""
+    """Whether only this user can have written the file. An entry is code that will be run."""
     if not hasattr(os, "geteuid"):
         return True  # Windows has no owner or mode bits to read here; the folder's access list guards its files
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
@@ -243,7 +244,7 @@ def _trim(shard: Path, room: int) -> None:
 
 
 def _entries(shard: Path) -> Iterator[tuple[int, int, str]]:
-    """(time of last use, bytes, path), also of drafts that a crash left behind."""
+    """The time of last use, the bytes and the path of each file, drafts that a crash left behind included."""
     with contextlib.suppress(OSError), os.scandir(shard) as listing:
         for entry in listing:
             with contextlib.suppress(OSError):  # another process has just removed it

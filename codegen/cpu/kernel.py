@@ -28,7 +28,7 @@ class Argument(NamedTuple):
 
 
 class _Code:
-    """An image, loaded."""
+    """The machine code of an image, loaded into the process."""
 
     def __init__(self, image: bytes, target: CpuTarget, symbols: Sequence[str]) -> None:
         self.image = image
@@ -87,7 +87,7 @@ class Call:
     """A kernel with its arguments, which can be pointed at other memory between runs."""
 
     def __init__(self, kernel: Kernel, sizes: Sizes, numbers: Mapping[Term, int] | None = None) -> None:
-        """`numbers` are the values of those parameters that are not sizes, though they may follow from them."""
+        """`numbers` are the values of the parameters that are not sizes. They may be formulas of the sizes."""
         self.kernel = kernel
         self._sizes, self.numbers = sizes, numbers or {}
         self._values = {name: sizes.of(number) for name, number in self.numbers.items()}
@@ -98,7 +98,7 @@ class Call:
         self._arguments[len(self._names) :] = list(parameters)
 
     def twin(self) -> Call:
-        """One with the same parameters, to be pointed elsewhere."""
+        """A copy with the same parameters, which can be pointed at other memory."""
         return self.at(self._sizes)
 
     def at(self, sizes: Sizes) -> Call:

@@ -111,7 +111,7 @@ class Index:
 
     @property
     def greatest(self) -> Index:
-        """With each variable that counts up to a run-time size at its last value."""
+        """The index with each variable that counts up to a run-time size at its last value."""
         found = self
         for term, weight in self.terms.items():
             if term.operation == "variable" and term.operands and weight > 0:
@@ -261,12 +261,12 @@ def variable(name: str, count: Int, start: int = 0) -> Index:
 
 
 def last_value(name: Index) -> Index:
-    """Of a variable, in this run."""
+    """The last value that a variable takes in this run."""
     return name.greatest if name.term.operands else index(name.high)
 
 
 def possible_values(expression: Index, most_cases: int) -> set[int] | None:
-    """None if it depends on a run-time size, or if its variables have more than `most_cases` settings between them."""
+    """Every value of an index. None if it uses a run-time size, or has more than `most_cases` cases to try."""
     names = list(expression.variables)
     if math.prod(name.high - name.low + 1 for name in names) > most_cases:
         return None
@@ -392,7 +392,7 @@ def power_of_two_at_least(number: int) -> int:
 
 
 def power_of_two_at_most(number: int) -> int:
-    """One, for a number below one."""
+    """The largest power of two that is at most the number, or 1 for a number below 1."""
     return 1 << (max(number, 1).bit_length() - 1)
 
 

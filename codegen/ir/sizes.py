@@ -49,12 +49,12 @@ class SizeRange(NamedTuple):
 
     @property
     def parameter(self) -> Index:
-        """What a kernel is told. It counts the multiples, so that dividing by them is exact."""
+        """The value that a kernel is passed. It counts the multiples, so that dividing by them is exact."""
         return Index({Term("size", (), self.least // self.multiple_of, self.most // self.multiple_of, self): 1})
 
 
 def _operator(function: Callable[[Index, Index], Index]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The method, and the one with swapped operands. With an `Index` of a kernel's, the result is an `Index` too."""
+    """An operator's method and its reflected method. With a kernel's `Index`, the result is an `Index` too."""
 
     def method(first: Any, second: Any) -> Any:
         if not (isinstance(first, int | Size) and isinstance(second, int | Size)):
@@ -196,12 +196,12 @@ def _is_above_zero(gap: int, *parts: Any) -> Any:
 
 
 def may_be(comparison: object) -> bool:
-    """Whether it can hold at some size."""
+    """Whether a comparison can hold at some size."""
     return comparison is not False
 
 
 def is_sure(comparison: object) -> bool:
-    """Whether it holds at every size."""
+    """Whether a comparison holds at every size."""
     return comparison is True
 
 
@@ -222,7 +222,7 @@ def larger(a: int, b: int) -> int:
 
 
 def whole_ratio(multiple: int, size: int) -> int | None:
-    """The first over the second, if that is the same whole number in every run."""
+    """`multiple / size`, if that is the same whole number in every run."""
     ratio = typical(multiple) // (typical(size) or 1)
     return ratio if ratio * size == multiple else None
 
@@ -237,7 +237,7 @@ def size_of(expression: Index) -> int:
 
 
 def bounds(value: int | Index) -> tuple[int, int]:
-    """No less than the first, and no more than the second. They may be wider than what it can really reach."""
+    """A lower and an upper bound of `value`. They need not be tight."""
     expression = index(value)
     if len(expression.terms) < 2:
         return expression.low, expression.high
@@ -253,7 +253,7 @@ def bounds(value: int | Index) -> tuple[int, int]:
 
 
 class Sizes:
-    """A value for each named size, and so for all that is computed from them. One that has none is at its typical."""
+    """Evaluates formulas at given values of the named sizes. A size without a value takes its typical one."""
 
     def __init__(self, given: Mapping[str, int] | None = None) -> None:
         self.given = given or {}
@@ -275,7 +275,7 @@ class Sizes:
         return cls(values)
 
     def of(self, value: int | Index, variables: Mapping[Term, int] | None = None) -> int:
-        """`variables` has those of a kernel's that `value` depends on."""
+        """The number that `value` comes to. `variables` has the values of the kernel variables that it uses."""
         if isinstance(value, int):
             return value
         expression = index(value)
@@ -320,7 +320,7 @@ class Sizes:
 
 
 def typical(value: int | Index) -> int:
-    """For what only steers speed."""
+    """The value at the typical sizes. Use it only for decisions that affect nothing but speed."""
     return value if isinstance(value, int) else Sizes().of(value)
 
 
@@ -339,7 +339,7 @@ def sizes_around(
 
 
 def ranges_in(value: object) -> list[SizeRange]:
-    """Those of the sizes within tuples, dicts and dataclasses, in the order of their names."""
+    """The ranges of all sizes inside tuples, dicts and dataclasses, in the order of their names."""
     found = sorted(set(_ranges_within(value)))
     for first, second in itertools.pairwise(found):
         if first.name == second.name:
@@ -348,7 +348,7 @@ def ranges_in(value: object) -> list[SizeRange]:
 
 
 def at_some_sizes(value: object) -> str:
-    """The end of a complaint about `value`, if that has sizes that vary."""
+    """The end of an error message about `value`, which names its ranges if it has any."""
     ranges = ranges_in(value)
     return f" (for {' and '.join(map(str, ranges))}, all of which must be valid)" if ranges else ""
 
@@ -396,7 +396,7 @@ def _bracketed(text: str) -> str:
 
 
 def _formula(expression: Index) -> tuple[Any, ...]:
-    """Plain tuples, which a later version can read whatever becomes of `Index`."""
+    """An expression as plain tuples, which a later version can read whatever becomes of `Index`."""
     terms = [
         (weight, term.operation, tuple(term.label) if term.operation == "size" else tuple(map(_formula, term.operands)))
         for term, weight in expression.terms.items()

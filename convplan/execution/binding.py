@@ -82,12 +82,12 @@ def bind_scratch(value: Any, needed: int, device: Device, kind: str) -> Binding:
 
 
 def checked_addresses(layer: CompiledLayer, memory: Mapping[str, Any]) -> dict[str, int]:
-    """For `run_at`. The caller must keep the memory alive, and see that what is written overlaps nothing."""
+    """The checked addresses for `run_at`. The caller keeps the memory alive, and sees that no result overlaps."""
     return {name: bind_role(name, layer.roles[name], value, layer.device).start for name, value in memory.items()}
 
 
 def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Mapping[str, Collection[str]]) -> None:
-    """`written` maps each name that the pass writes to those that it may overwrite in place."""
+    """Raise if written memory overlaps other memory. `written` maps each role to the roles that it may replace."""
     for name, may_replace in written.items():
         ours = used[name]
         for other, theirs in used.items():

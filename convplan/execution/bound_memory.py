@@ -1,4 +1,4 @@
-"""All the memory that one layer or network has been given, and the scratch that it owns until it is given some."""
+"""The memory bound to one layer or network, and the scratch that the handle allocates until some is bound."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from convplan.problem.roles import Role, roles_at
 
 
 class BoundMemory:
-    """Not thread-safe: the handle holds its lock around every change."""
+    """One handle's bindings. It is not thread-safe: the handle holds its lock around every change."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class BoundMemory:
         kind: str,
         zero_points: Mapping[str, Sequence[ZeroPoints]],
     ) -> None:
-        """`scratch_sizes` are those of the passes. `kind` is "layer" or "network", for messages."""
+        """`scratch_sizes` has one size for each pass. `kind` is "layer" or "network", for messages."""
         self._kind = kind
         self._general_roles = roles
         self.sizes = Sizes()
@@ -59,12 +59,12 @@ class BoundMemory:
         self._replace(self.bindings | new)
 
     def release(self, names: Collection[str]) -> None:
-        """Let go of the bindings with these names or, with none given, of all."""
+        """Release the bindings with these names, or all of them if none is named."""
         released = [self._bindable(name) for name in names] or list(self.bindings)
         self._replace({name: binding for name, binding in self.bindings.items() if name not in released})
 
     def resize(self, sizes: Sizes, scratch_sizes: Collection[int]) -> None:
-        """Let go of the roles whose shapes vary. Own scratch grows if it must, and never shrinks."""
+        """Release the roles whose shapes vary. The handle's own scratch grows if it must, and never shrinks."""
         roles, own = roles_at(self._general_roles, sizes), self.own_scratch
         if own and own.size < max(scratch_sizes):
             if self._is_own_scratch_in_use:
@@ -81,18 +81,18 @@ class BoundMemory:
         self.own_scratch = None
 
     def check_changes(self) -> None:
-        """Raise if bound memory has moved, or has been given a bad zero point. A GPU is not waited for."""
+        """Raise if bound memory has moved or holds an invalid zero point. This never waits for a GPU."""
         for name, pin in self._movable:
             pin.check(name)
         if self._zero_points and not self._device.runs_later:
             self._zero_points.check(self.bindings)
 
     def in_place(self) -> dict[str, int]:
-        """The addresses of all that has not moved."""
+        """The addresses of the bindings whose memory has not moved."""
         return {name: binding.start for name, binding in self.bindings.items() if not binding.pin.has_moved()}
 
     def for_pass(self, pass_name: str, parts: Collection[str], scratch_size: int) -> dict[str, int]:
-        """The addresses of its roles and of "scratch", if they are all there and apart."""
+        """The addresses of a pass's roles and of "scratch". Raises if one is unbound, or if two overlap."""
         passes = set(parts)
         written = [name for name, role in self._roles.items() if passes.intersection(role.written_by)]
         read = [name for name, role in self._roles.items() if passes.intersection(role.read_by)]
@@ -158,7 +158,7 @@ class BoundMemory:
         return bind_role(name, self.role(name), value, self._device, self._kind)
 
     def _bindable(self, name: str) -> str:
-        """`name`, if it is "scratch" or a role. Raises otherwise."""
+        """Return `name` if it is "scratch" or a role, and raise otherwise."""
         if not isinstance(name, str) or name != "scratch":
             self.role(name)
         return name

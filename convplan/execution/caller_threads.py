@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from convplan.codegen.runtime.pool import Job
 from convplan.layouts.errors import BindError
 
-_PATIENCE_SECONDS = 60  # for a caller that has not arrived, once the work is done
+_PATIENCE_SECONDS = 60  # how long finished callers wait for one that has not arrived
 
 
 @dataclass

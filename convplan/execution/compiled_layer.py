@@ -62,7 +62,7 @@ def compile_layer(desc: Any, **keywords: Any) -> CompiledLayer:
 
 
 def kernel_entry(desc: Any, keywords: Mapping[str, Any]) -> Entry:
-    """What `compile_layer` will ask the cache for, if it is given one pass on the CPU."""
+    """The cache entry that `compile_layer` will look up for one pass on the CPU."""
     decided = decided_for(desc, **keywords)
     ((name, planner),) = decided.planner.passes.items()
     return image_entry(planner, decided.plan.knobs(name))

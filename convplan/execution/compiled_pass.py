@@ -18,11 +18,11 @@ class Launch(Protocol):
     """Passes that run one after another, on the memory that each was last pointed at."""
 
     def run(self, stream: Any = None) -> None:
-        """A CPU returns when they are complete. A GPU enqueues them on `stream`, or on the current one."""
+        """Run the passes. A CPU returns when they are complete. A GPU enqueues them on `stream`, or the current one."""
 
     @property
     def job_for_callers(self) -> Any:
-        """On a CPU: the same work as a `Job`, for all of the handle's threads to carry out themselves."""
+        """The same work as a `Job` that the caller's own threads carry out. Only a CPU has one."""
 
 
 class CompiledPass(ABC):
@@ -32,7 +32,7 @@ class CompiledPass(ABC):
     sizes: Sizes  # those given to `at`
 
     def at(self, sizes: Sizes) -> Self:
-        """The same code for other run-time sizes. The two share what is prepared, and are pointed apart."""
+        """A copy for other run-time sizes. It shares the code and prepared filters, but has its own addresses."""
         other = copy.copy(self)
         vars(other).pop("_alone", None)
         other.sizes = sizes
@@ -41,10 +41,10 @@ class CompiledPass(ABC):
 
     @abstractmethod
     def _take_sizes(self, sizes: Sizes) -> None:
-        """Work out anew all that depends on them, without changing any object that a copy shares."""
+        """Recompute everything that depends on the sizes, without changing any object that a copy shares."""
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:  # noqa: B027
-        """Do what need be done only once for the memory of the `changed` roles. Some roles may have none yet."""
+        """Do the bind-time work, such as packing a filter, for the `changed` roles. Some roles may be unbound."""
 
     @abstractmethod
     def point(self, addresses: Addresses) -> None:
@@ -55,7 +55,7 @@ class CompiledPass(ABC):
     def chain(cls, passes: Sequence[Self]) -> Launch: ...
 
     def parts(self, addresses: Addresses) -> list[tuple[CompiledPass, Addresses]]:
-        """The single kernels that it is made of, each with its own addresses."""
+        """The kernels that make up this pass, each with its own addresses."""
         return [(self, addresses)]
 
     def run_at(self, addresses: Addresses, stream: Any = None) -> None:

@@ -1,4 +1,4 @@
-"""Work items that each run several one-threaded passes in turn."""
+"""Runs a chain of layers in bands: each work item runs several single-threaded kernels in turn."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class CpuBands(CpuCode):
         self._call = Turns(turns, [*image.roles, "scratch"])
 
     def _take_sizes(self, sizes: Sizes) -> None:
-        """Only steps of fixed sizes are cut into bands."""
+        """Bands have fixed sizes, so the copy only needs arguments of its own."""
         self._call = self._call.twin()
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""Passes and copies compiled for a CPU, with the places of scratch buffers and the memory of prepared ones."""
+"""Kernels loaded on a CPU, with the offsets of their scratch buffers and the memory of their prepared filters."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _BYTE = np.dtype("uint8")
 
 
 def image_entry(planner: PassPlanner, knobs: Mapping[str, Any]) -> Entry:
-    """The planner's key stands for the program, so a pass that is in the cache is never lowered."""
+    """A kernel's cache entry. The planner's key stands for the program, so a cache hit lowers nothing."""
     target = planner.target
     assert isinstance(target, CpuTarget)
     return Entry(("pass", jit.COMPILER, planner.key, knobs), lambda: kernel_image(planner.lower(knobs), target))
@@ -64,13 +64,13 @@ class CpuCode(CompiledPass):
 
     @abstractmethod
     def _buffer_addresses(self, addresses: Addresses) -> Addresses:
-        """Of every buffer that the kernel names."""
+        """The address of every buffer that the kernel names."""
 
     def point(self, addresses: Addresses) -> None:
         self._call.point(self._buffer_addresses(addresses))
 
     def new_call(self, addresses: Addresses) -> Call | Turns:
-        """One that stays with this memory, wherever the pass is pointed later."""
+        """A call that keeps these addresses, even if the pass is later pointed elsewhere."""
         call = self._call.twin()
         call.point(self._buffer_addresses(addresses))
         return call
@@ -106,14 +106,14 @@ class CpuPass(CpuCode):
         self.scratch_size = self._scratch.size
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
-        """Make again what is derived from a constant filter, if its roles are all bound and one has changed."""
+        """Pack or transform a constant filter again, if its roles are all bound and one has changed."""
         if self._prepared_from <= addresses.keys() and not self._prepared_from.isdisjoint(changed):
             scratch = np.empty(self.scratch_size, _BYTE)  # bound scratch may be shared with a layer that is running
             self.point({**addresses, "scratch": address(scratch)})
             Job(self._call.steps(0, at_bind=True), self.useful_threads, self.flushes).run()
 
     def own_buffers(self) -> tuple[Addresses, Addresses]:
-        """The offsets of those in scratch, and the addresses of those that are prepared."""
+        """The offsets of the buffers in scratch, and the addresses of the prepared buffers."""
         return self._scratch.addresses(0), self._prepared_at
 
     def _buffer_addresses(self, addresses: Addresses) -> Addresses:
@@ -133,7 +133,7 @@ class CpuLayerPass(CpuPass, LayerPass):
 
 
 class CpuLaunch:
-    """One dispatch to the threads, however many passes there are. Their owner keeps them alive."""
+    """Any number of passes as one dispatch to the threads. The handle keeps the passes alive."""
 
     def __init__(self, passes: Sequence[CpuCode]) -> None:
         self._steps: list[JobStep] = []

@@ -1,4 +1,4 @@
-"""`create_layer`: from a descriptor and options to a plan, from that to machine code, and from that to a `Layer`."""
+"""`create_layer`: plans a descriptor, compiles the plan and returns a `Layer`."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ class GpuPass(LayerPass):
         return GpuLaunch(passes)
 
     def _kernel_for(self, addresses: Addresses) -> GpuKernel:
-        """Memory that is aligned only to its elements needs slower code, which is compiled on first need."""
+        """The kernel for these addresses. Misaligned memory needs a slower one, which is compiled when first met."""
         is_aligned = True
         for buffer in self._program.buffers:
             if addresses.get(buffer.name, 0) % VECTOR_BYTES:
@@ -97,7 +97,7 @@ class GpuLaunch:
             each.kernel.enqueue(stream)
 
     def _graph(self, stream: int) -> Any:
-        """One CUDA graph of all the kernels, from the second run on the same memory. Else None."""
+        """A CUDA graph of all the kernels, from the second run on the same memory. Before that, None."""
         if self._gpu.runtime.streamIsCapturing(stream):  # the caller is making a graph of its own
             return None
         memory = b"".join([each.kernel.addresses for each in self._passes])

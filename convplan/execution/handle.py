@@ -61,7 +61,7 @@ class Handle(Generic[P]):
 
     @property
     def roles(self) -> tuple[str, ...]:
-        """Those that its passes use."""
+        """The roles that the compiled passes use."""
         return self._roles
 
     @property
@@ -78,7 +78,7 @@ class Handle(Generic[P]):
         return dict(self._sizes.given)
 
     def resize(self, /, **sizes: int) -> None:
-        """Run at these sizes from now on, and let go of the memory of the roles whose shapes vary. Nothing compiles."""
+        """Run at these sizes from now on, and release the roles whose shapes vary. Nothing is compiled."""
         with self._lock:
             self._check_open()
             new = Sizes.checked(self._ranges, {**self._sizes.given, **sizes})
@@ -133,11 +133,11 @@ class Handle(Generic[P]):
             self._prepare()
 
     def bound(self, role: str) -> Any:
-        """What was bound to `role`, or None."""
+        """The object that was bound to `role`, or None."""
         return self._memory.given(role)
 
     def release(self, *roles: str) -> None:
-        """Let go of what is bound to these roles, or with none given, to all."""
+        """Release the memory bound to these roles, or to all roles if none is named."""
         with self._lock:
             self._ready.clear()
             self._memory.release(roles)
@@ -150,7 +150,7 @@ class Handle(Generic[P]):
         return max(self._passes[name].scratch_size for name in names)
 
     def execute(self, pass_name: str, *, thread: int | None = None, stream: Any = None) -> None:
-        """Run a pass on the pool or, given `thread`, as that one of `threads` concurrent callers.
+        """Run a pass on the thread pool or, given `thread`, as one of `threads` concurrent callers.
 
         On a GPU the pass is enqueued on `stream`, or on the current one.
         """
@@ -181,7 +181,7 @@ class Handle(Generic[P]):
         self._device.synchronize()
 
     def close(self) -> None:
-        """Free the code and the scratch, and let go of all bound memory. Waits for a pass that is running."""
+        """Free the code and the scratch, and release all bound memory. Waits for a pass that is running."""
         with self._lock:
             if self._passes:
                 self.synchronize()
@@ -195,7 +195,7 @@ class Handle(Generic[P]):
         self.close()
 
     def _launch(self, pass_name: str) -> Launch:
-        """What runs `pass_name`, pointed at memory that has been checked."""
+        """The launch for `pass_name`, pointed at memory that has been checked."""
         if type(pass_name) is str and pass_name in self._ready:
             self._memory.check_changes()
             return self._ready[pass_name]
@@ -209,7 +209,7 @@ class Handle(Generic[P]):
         return self._ready[pass_name]
 
     def _addresses(self, pass_name: str) -> Addresses:
-        """Of all that a pass uses, checked and prepared."""
+        """The addresses that a pass uses, after checking the memory and preparing the filters."""
         self._memory.check_changes()
         self._prepare()  # in case a bind was interrupted
         return self._memory.for_pass(pass_name, PARTS[pass_name], self.scratch_size(pass_name))
@@ -243,7 +243,7 @@ class Handle(Generic[P]):
 
 
 def _after_fork() -> None:
-    """A thread that held a handle's lock does not exist in the child, and so would never release it."""
+    """Give each handle new locks: a thread that held one does not exist in the child, so would never release it."""
     for handle in _HANDLES:
         handle._new_locks()
 

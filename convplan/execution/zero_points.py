@@ -17,7 +17,7 @@ _ENDING = "_zero_point"
 
 
 class ZeroPoints(NamedTuple):
-    """Those in one role's memory that belong to a tensor of type `element`."""
+    """The zero points in one role's memory that belong to a tensor of type `element`."""
 
     element: Element
     offsets: Sequence[int] | None = None  # in elements; None for all
@@ -29,7 +29,7 @@ def zero_point_types(roles: Mapping[str, Role]) -> dict[str, Element]:
 
 
 def misfit(name: str, values: Iterable[float], element: Element) -> str | None:
-    """What to say if one of `values` lies outside the integer type `element`."""
+    """The error message if one of `values` lies outside the integer type `element`, or else None."""
     count = 1 << 8 * element.size
     least = -count // 2 if element.signed else 0
     most = least + count - 1
@@ -40,7 +40,7 @@ def misfit(name: str, values: Iterable[float], element: Element) -> str | None:
 
 
 class ZeroPointCheck:
-    """Looks at the bound memory of one handle."""
+    """Checks the zero points in one handle's bound memory."""
 
     def __init__(self, by_role: Mapping[str, Sequence[ZeroPoints]], device: Device) -> None:
         self._by_role = by_role
@@ -48,7 +48,7 @@ class ZeroPointCheck:
         self._accepted: dict[str, bytes] = {}  # so that memory which has not changed costs one comparison
 
     def check(self, bindings: Mapping[str, Binding]) -> None:
-        """On a GPU it waits for the current stream."""
+        """Raise if a zero point does not fit its type. On a GPU this waits for the current stream."""
         for name, groups in self._by_role.items():
             contents = self._contents(bindings[name]) if name in bindings else None
             if contents is None or contents == self._accepted.get(name):

@@ -28,7 +28,7 @@ _FEWEST_LANES = 8  # that are worth transposing
 
 
 def copy(job: Copy, source_address: int, destination_address: int) -> None:
-    """Also writes zeros to the destination's unused lanes. Halos are not touched."""
+    """Run a copy. It also writes zeros to the destination's unused lanes, and never touches halos."""
     if all(axis.size for axis in job.source.axes):
         copier = _copier(job.source, job.destination, job.quantisation is not None, job.threads)
         copier.run(source_address, destination_address, job.quantisation)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
 import json
 import math
 import os
@@ -81,7 +83,9 @@ def find(planner: PassPlanner) -> Entry | None:
 
 def fingerprint() -> str:
     """A digest of the saved tuning, for the keys of cache entries that depend on it."""
-    return cache.source_digest(path())
+    with contextlib.suppress(OSError), path().open("rb") as stream:
+        return hashlib.sha256(stream.read(MAX_BYTES + 1)).hexdigest()
+    return ""
 
 
 def entries() -> list[Entry]:

@@ -81,7 +81,7 @@ def _is_given(values: dict[str, int], axis: str) -> bool:
 
 
 def _axis(values: dict[str, int], axis: str, transposed: bool) -> tuple[int, int, int, int, tuple[int, int], int]:
-    """(input size, taps, stride, dilation, padding, output padding)"""
+    """One axis's input size, taps, stride, dilation, padding and output padding."""
     size = values["i" + axis]
     taps = values["k" + axis]
     stride = values.get("s" + axis, 1)

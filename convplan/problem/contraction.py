@@ -74,7 +74,7 @@ class Contraction:
 
     @property
     def is_backward(self) -> bool:
-        """Whether it writes the wide tensor, as bwd and a transposed fwd do."""
+        """Whether the pass writes the wide tensor, as bwd and a transposed fwd do."""
         return self.result == "wide"
 
     @property
@@ -106,7 +106,7 @@ class Contraction:
 
     @property
     def filter_sum_bytes(self) -> int:
-        """The size of a filter gradient while it has the type of the sums."""
+        """The size of a filter gradient in the accumulator's type."""
         return self.filter.elements * self.total.size
 
     def must_skip_padding(self, axis: Axis) -> bool:
@@ -123,7 +123,7 @@ class Contraction:
 
     @property
     def can_sum_in_place(self) -> bool:
-        """Whether unfinished sums can wait in the destination: it has their type, and nothing reads it first."""
+        """Whether partial sums can wait in the destination: it has their type, and nothing reads it first."""
         return self.destination.element == self.total and not (self.epilogue.accumulates or self.epilogue.residual)
 
     def atoms(self, target: CpuTarget, a: View, b: View, matrix: bool = False) -> list[Atom]:
@@ -134,7 +134,7 @@ class Contraction:
 
 
 def _type_without_zero_point(view: View) -> Element:
-    """Subtracting a zero point needs one more bit, and so the next wider type."""
+    """The type that holds a value less its zero point. That needs one more bit, so it is the next wider type."""
     if not view.zero_point:
         return view.element
     return INT16 if view.element.size == 1 else INT32

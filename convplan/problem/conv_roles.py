@@ -62,7 +62,7 @@ def _filter_layout(desc: ConvDescriptor, target: Target) -> Layout:
 
 
 def _gpu_filter_layout(desc: ConvDescriptor) -> Layout:
-    """As PyTorch's channels-last, except that a depthwise filter has its groups innermost."""
+    """PyTorch's channels-last layout, except that a depthwise filter has its groups innermost."""
     first, second, *kernel = desc.filter_shape
     element, taps = ELEMENTS[desc.filter_dtype], axis_letters(FILTER, len(kernel))[2:]
     if second == 1 and desc.groups > 1:

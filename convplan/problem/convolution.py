@@ -153,7 +153,7 @@ class Convolution(Operation):
 
     @property
     def _has_images_as_pixels(self) -> bool:
-        """A fully connected layer does, since the solvers are best along pixels. Statistics need the images apart."""
+        """Whether the batch is treated as pixels. That suits a fully connected layer, unless it keeps statistics."""
         desc = self.descriptor
         return len(desc.input_shape) == 2 and desc.input_shape[0] > 0 and "batch" not in desc.stats
 

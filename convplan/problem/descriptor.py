@@ -39,7 +39,7 @@ class Descriptor:
         vars(self).update(values)
 
     def _type_among(self, argument: str, given: Any, default: str, allowed: Sequence[str]) -> str:
-        """`allowed` are the types that go with `dtype`."""
+        """The checked name of a type. `allowed` are the types that go with `dtype`."""
         name = default if given is None else element(given, argument).name
         if name not in allowed:
             raise DescriptorError(
@@ -92,7 +92,7 @@ def checked_size(value: Any, argument: str, least: int) -> int:
 
 
 def sizes_per_axis(value: Any, argument: str, rank: int, least: int, most: int = MAX_EXTENT) -> tuple[int, ...]:
-    """`per_axis`, where a `Size` will do too."""
+    """Like `per_axis`, but also accepts a `Size`."""
     given = value if is_sequence(value) else [value] * rank
     numbers = per_axis([least if isinstance(each, Size) else each for each in given], argument, rank, least, most)
     pairs = zip(given, numbers, strict=True)
@@ -122,7 +122,7 @@ def checked_layout(
 
 
 def checked_padding(padding: Any, rank: int, least: int) -> tuple[tuple[int, ...], ...]:
-    """(low, high) for each axis, from an int, or for each axis an int or a pair."""
+    """A (low, high) pair for each axis, from one int, or from an int or a pair for each axis."""
     entries = padding if is_sequence(padding) else [padding] * rank
     if len(entries) != rank or any(is_sequence(entry) and len(entry) != 2 for entry in entries):
         raise DescriptorError(

@@ -97,7 +97,7 @@ class Epilogue:
         return Step(name, residual, _single(zero_point), scale=_single(scale))
 
     def _linear_steps(self, to: Access, channel: Int, exists: Guard) -> list[Step]:
-        """What comes before the post-ops: the scale, the bias, and the old result if the pass accumulates."""
+        """The steps before the post-ops: the scale, the bias, and the old result if the pass accumulates."""
 
         def per_channel(buffer: Buffer) -> Access:
             return Access(buffer, index(channel)).guarded(exists)
@@ -125,7 +125,7 @@ class Epilogue:
         return steps
 
     def around(self, program: Program, parts: int = 1) -> Program:
-        """`program` between the stages that clear the partial statistics and combine them."""
+        """Wrap `program` in the stages that clear the partial statistics and combine them."""
         if self.batch_stats:
             part = whole("part", parts)
             moment = whole("moment", 2)

@@ -25,7 +25,7 @@ def algorithm_for_model(kernel: Sequence[int], padding: Sequence[Padding], dilat
 
 
 def _may_be_causal(kernel: Sequence[int], padding: Sequence[Padding], dilation: Sequence[int]) -> bool:
-    """Models pad a causal axis before the layer, or pad both ends by the kernel's reach and cut off the last."""
+    """Whether a layer may be causal. Models pad such an axis beforehand, or pad both ends and crop the output."""
     moving = [axis for axis, taps in enumerate(kernel) if taps > 1]
     unpadded = [axis for axis in moving if all(may_be(pad <= 0) for pad in padding[axis])]
     if len(moving) > 1:

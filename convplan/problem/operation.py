@@ -41,7 +41,7 @@ class RowWindow(NamedTuple):
 class Operation(ABC):
     """The meaning of a descriptor. The descriptor itself is only the user's value: a frozen dataclass."""
 
-    main_roles: ClassVar[tuple[str, ...]]  # those whose layouts `explain` shows
+    main_roles: ClassVar[tuple[str, ...]]  # the roles whose layouts `explain` shows
     why_fewer_passes: ClassVar[str]  # for the user who asks for a pass that is not in `passes`
     joins_gradients: ClassVar[bool] = False  # whether "bwdupd" is a problem of its own, which takes bwd's knobs
     layout_roles: ClassVar[tuple[str, ...]] = ("input", "output")  # the descriptor has a `<role>_layout` for each
@@ -53,18 +53,18 @@ class Operation(ABC):
 
     @property
     def batch(self) -> int:
-        """The images that its programs are run on."""
+        """The number of images that the layer's programs run on."""
         return self.descriptor.input_shape[0]  # type: ignore[no-any-return]
 
     @cached_property
     def ranges(self) -> list[SizeRange]:
-        """Of the sizes that are given at run time."""
+        """The ranges of the sizes that are given at run time."""
         return ranges_in(self.descriptor)
 
     @property
     @abstractmethod
     def passes(self) -> tuple[str, ...]:
-        """Those that this layer can have."""
+        """The passes that this layer can have."""
 
     def roles(self, target: Target) -> dict[str, Role]:
         """Every tensor that a pass reads or writes, by name."""
@@ -77,7 +77,7 @@ class Operation(ABC):
 
     @abstractmethod
     def key(self) -> dict[str, Any]:
-        """What saved tuning knows this layer by. It is stored, so it must stay the same in every release."""
+        """The layer's key in saved tuning. It is stored, so it must stay the same in every release."""
 
     @abstractmethod
     def problem(self, pass_name: str, options: PlanOptions) -> Any:
@@ -156,5 +156,5 @@ class Operation(ABC):
 
 
 def extents_in_words(sizes: Sequence[int]) -> str:
-    """Such as "3x3"."""
+    """Sizes joined as in "3x3"."""
     return "x".join(f"({size})" if " " in str(size) else str(size) for size in sizes)

@@ -35,7 +35,7 @@ class Prologue(NamedTuple):
         return ", ".join(names)
 
     def steps(self, element: Element, image: Index, channel: Index, guards: Sequence[Guard]) -> tuple[Step, ...]:
-        """For an element of the input that is read as zero unless `guards` hold. It then stays zero."""
+        """The prologue for one element of the input. Padding, where `guards` fail, stays zero."""
         rows, channels = self.shape
         offset = channel + ((FIRST_IMAGE + image) * channels if rows != 1 else index(0))
         exists = Guard(channel, channels)
@@ -61,6 +61,6 @@ def prologue_of(desc: object) -> Prologue | None:
 
 
 def keeps_zero(post_op: Sequence[Any]) -> bool:
-    """Among those that are cheap enough to repeat where a Winograd layer's tiles overlap."""
+    """Whether a post-op maps zero to zero, and is cheap enough to repeat where Winograd tiles overlap."""
     name, *numbers = post_op
     return name in ("relu", "leaky_relu") or (POST_OPS[name].is_clamp and numbers[0] <= 0 <= numbers[1])

@@ -44,7 +44,7 @@ def roles_at(roles: Mapping[str, Role], sizes: Sizes) -> dict[str, Role]:
 
 
 def total_element(element: Element) -> Element:
-    """The type that sums of `element` are kept in."""
+    """The accumulator's type for sums of `element`."""
     if not element.is_float:
         return INT32
     return FLOAT64 if element == FLOAT64 else FLOAT32
@@ -61,7 +61,7 @@ def widest(elements: Iterable[Element]) -> Element:
 def activation_layout(
     given: Layout | str, shape: tuple[int, ...], halo: tuple[int, ...], element: Element, target: Target
 ) -> Layout:
-    """`given`, or what "auto" stands for."""
+    """The layout `given`, or the one that "auto" stands for on this target."""
     if isinstance(given, Layout):
         return given
     if isinstance(target, GpuTarget):
@@ -71,7 +71,7 @@ def activation_layout(
 
 
 def blocked_layout(shape: tuple[int, ...], halo: int | tuple[int, ...] = 0) -> Layout:
-    """What "auto" gives an activation on a CPU: a block of float32 fills one cache line, and whole vectors."""
+    """The "auto" layout of an activation on a CPU. A block of float32 fills one cache line, and whole vectors."""
     return Layout(f"{axis_letters(ACTIVATION, len(shape) - 2)}{default_block(shape[1])}c", halo)
 
 

@@ -1,4 +1,4 @@
-"""Appends nodes to a list. What needs no node, or has only constant operands, is worked out on the spot."""
+"""Appends nodes to a list, folding constants and leaving out operations that change nothing."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 @stored("Graph builder")
 class Builder:
-    """Its methods trust their arguments."""
+    """Builds nodes for `Graph`, fusion and differentiation. It does not check its arguments."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -43,7 +43,7 @@ class Builder:
         return output
 
     def arithmetic(self, post_op: str, first: Variable, second: Variable | None = None) -> Variable:
-        """One of `_ARITHMETIC`, on operands of one shape."""
+        """Apply one of `_ARITHMETIC` to operands of one shape."""
         reads = {"input": first} if second is None else {"input": first, "residual": second}
         if all(each.is_constant for each in reads.values()):
             with np.errstate(all="ignore"):
@@ -102,7 +102,7 @@ class Builder:
         return self._made[key]
 
     def _with_neighbours_joined(self, variables: Sequence[Variable]) -> list[Variable]:
-        """Slices that already lie side by side become one."""
+        """Merge slices that already lie side by side."""
         joined = [variables[0]]
         for variable in variables[1:]:
             if joined[-1] in self._slices:

@@ -69,7 +69,7 @@ class Graph:
         self._builder = Builder()
         self._inputs: dict[str, Port] = {}
         self._outputs: dict[str, Port] = {}
-        self._gradients: dict[str, Layout] = {}  # that are wanted, by the names of their inputs
+        self._gradients: dict[str, Layout] = {}  # the layout of each wanted gradient, by its input's name
         self._input_variables: set[Variable] = set()
         self._ranges: list[SizeRange] = []  # of every `Size` so far
 
@@ -106,7 +106,7 @@ class Graph:
         self._outputs[name] = self._port(name, self._realised(value, "value"), layout)
 
     def add(self, desc: Descriptor, *, name: str | None = None, algorithm: str = "auto", **operands: Any) -> Value:
-        """The output of a layer. Each role that its fwd reads is given a value or, for a constant, an array."""
+        """Add a layer, and return its output. Give each role that fwd reads a value, or an array as a constant."""
         layer = operation_of(desc)
         roles = {role: spec for role, spec in roles_of(layer).items() if "fwd" in spec.read_by}
         _check_layer(layer)
@@ -145,7 +145,7 @@ class Graph:
     def pad(
         self, value: Value, padding: Any, *, mode: str = "zeros", name: str | None = None, zero_point: int | None = None
     ) -> Value:
-        """Pad or crop the spatial axes. `padding` and `mode` are as a `ConvDescriptor`'s. Bytes need a `zero_point`."""
+        """Pad or crop the spatial axes, as a `ConvDescriptor` does. An 8-bit value needs its `zero_point`."""
         variable = self._with_channels(value, "value")
         if variable.element.name in BYTES and zero_point is not None:
             limits = np.iinfo(variable.element.name)
@@ -170,7 +170,7 @@ class Graph:
         return Value(self, renamed.permuted(axes))
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
-        """The same elements in the same logical order."""
+        """Reorder the axes: axis `i` of the result is axis `order[i]` of `value`."""
         renamed, shape = self._own(value, "value"), _checked_shape(shape)
         self._ranges_with(shape)
         if math.prod(shape) != math.prod(value.shape):
@@ -180,7 +180,7 @@ class Graph:
         return Value(self, renamed.reshaped(shape, self._builder))
 
     def _ranges_with(self, sizes: object) -> list[SizeRange]:
-        """Raises if two different sizes would have one name."""
+        """The graph's ranges and those in `sizes`. Raises if two different sizes have one name."""
         return ranges_in((*self._ranges, sizes))
 
     def _value(self, variable: Variable) -> Value:

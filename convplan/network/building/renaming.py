@@ -1,4 +1,4 @@
-"""A permute or a reshape first only renames axes. Elements move when a layer needs them in that order, if ever."""
+"""Permutes and reshapes are lazy: they rename axes, and elements move only when a layer needs the new order."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from convplan.network.building.nodes import Variable
 
 @stored("Graph renamed")
 class Renamed(NamedTuple):
-    """A variable, seen with other axes."""
+    """A view of a variable with permuted or merged axes."""
 
     variable: Variable
     # For each axis that is seen: the variable's axes that it runs through, outermost first. None of them has size 1.
@@ -30,7 +30,7 @@ class Renamed(NamedTuple):
 
     @property
     def order(self) -> list[int]:
-        """The variable's axes, as they are met."""
+        """The variable's axes, in the order in which the view visits them."""
         return [axis for group in self.axes for axis in group]
 
     @property
@@ -54,15 +54,15 @@ class Renamed(NamedTuple):
         return Renamed(self.variable, tuple(groups))
 
     def realised(self, builder: Builder) -> Variable:
-        """A variable with the axes that are seen."""
+        """A variable with the view's shape and order. This adds the nodes that move the elements."""
         return builder.reshape(self._in_order(builder), self.shape)
 
     def carried_to(self, result: Variable) -> Renamed:
-        """The same names for the axes of a result that has the variable's pixels."""
+        """The same view of another variable, which has this one's pixels."""
         return Renamed(result, tuple(tuple(axis for axis in group if result.shape[axis] != 1) for group in self.axes))
 
     def aligned(self, operand: Renamed, builder: Builder) -> Variable:
-        """`operand`, which has the axes that are seen or 1 in their place, with the variable's axes instead.
+        """Undo this view on an operand that is broadcast against it, so that it lines up with the variable.
 
         If an (N, C, H, W) variable is seen as (N * H * W, C), an operand of shape (1, C) becomes (1, C, 1, 1).
         """

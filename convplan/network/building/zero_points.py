@@ -17,7 +17,7 @@ from convplan.network.building.nodes import Node, Variable, roles_of
 
 
 def zero_points_in_inputs(graph: Graph) -> dict[str, list[ZeroPoints]]:
-    """By the names of the inputs, for `bind` to check. Those in constants are checked here."""
+    """The zero points in each input, for `bind` to check. Zero points in constants are checked here."""
     nodes = graph._builder.nodes
     writers = {node.output: node for node in nodes}
     names = {port.variable: name for name, port in graph._inputs.items()}
@@ -41,7 +41,7 @@ def zero_points_in_inputs(graph: Graph) -> dict[str, list[ZeroPoints]]:
 
 
 def _origins(variable: Variable, points: Array, writers: Mapping[Variable, Node]) -> Iterator[tuple[Variable, Array]]:
-    """Undoes rearrangements. `points` has a row for each axis, and a column for each element that is followed."""
+    """Trace elements back through rearrangements. `points` has a row per axis and a column per element."""
     waiting = [(variable, points)]
     while waiting:
         variable, points = waiting.pop()

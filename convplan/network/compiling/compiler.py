@@ -119,7 +119,7 @@ class NetworkCompiler:
         return PassImage(list(temporary.offsets.values()), arena_size, images)
 
     def _located(self, place: Place, temporary: arena.Arena) -> tuple[str, int]:
-        """A base and an offset."""
+        """The base and the offset of a place."""
         block, saved = place.block, self._schedule.saved
         if block.role is not None:
             return block.role, place.offset

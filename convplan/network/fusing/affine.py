@@ -1,4 +1,4 @@
-"""A scale and a bias for each channel, gathered from the sums, products and norms that follow one another."""
+"""Folds a run of per-channel sums, products and batch norms into one scale and one bias."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from convplan.network.building.nodes import Node, Variable, constant
 
 
 class Affine:
-    """Unless they are constant, small layers work them out on each run."""
+    """A scale and a bias for each channel. Unless they are constant, small layers compute them on each run."""
 
     def __init__(self, channels: int, element: Element, start: Mapping[str, Variable], builder: Builder) -> None:
         self._channels, self._element, self._builder = channels, element, builder

@@ -1,4 +1,4 @@
-"""Which variables follow a ReLU, and so are largely zeros."""
+"""Estimates how sparse the variables after a ReLU are, for the planner."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ _STEPS = 20  # densities are rounded to these, so that similar layers share thei
 
 
 def densities(nodes: Iterable[Node]) -> dict[Variable, float]:
-    """For nodes that are not fused yet: the share of each that is expected not to be zero, where that is below 1.
+    """The expected share of non-zeros in each variable where that is below 1. The nodes are not fused yet.
 
-    It only steers plans. Whatever the data, a sparse one checks each block and stays right.
+    The estimate only steers plans. A sparse kernel checks each block, so it is right for any data.
     """
     found: dict[Variable, float] = {}
     positive: dict[Variable, float] = {}
@@ -38,7 +38,7 @@ def densities(nodes: Iterable[Node]) -> dict[Variable, float]:
 
 
 def _share_above_zero(norm: Node) -> float:
-    """A norm's bias and scale are the mean and the deviation of each channel, which is taken to be normal."""
+    """The expected share of positive results, if each channel is normal with the norm's bias and scale."""
     bias, scale = norm.reads["bias"].data, norm.reads["scale"].data
     if bias is None or scale is None:
         return _UNKNOWN

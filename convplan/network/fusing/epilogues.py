@@ -1,6 +1,6 @@
-"""What a layer takes over from the node after it: per-channel sums and products, batch norms, and post-ops.
+"""Rules that fuse a node into the layer before it: per-channel sums and products, batch norms, and post-ops.
 
-A rule that joins takes the layer and the only node that reads its output, and returns both as one node, or None.
+A rule takes the layer and the only node that reads its output. It returns the fused node, or None.
 """
 
 from __future__ import annotations
@@ -24,16 +24,16 @@ from convplan.problem.descriptor import MAX_POST_OPS, uses_residual
 from convplan.problem.roles import total_element
 
 _WIDE = ("float32", "float64")
-_FEWEST_VALUES = 8192  # of a channel. With fewer, a norm finds them in L2 the second time
+_FEWEST_VALUES = 8192  # per channel. With fewer, a norm finds them in L2 the second time
 
 
 def with_post_ops(layer: Node, after: Node) -> Node | None:
-    """`after` is an elementwise layer."""
+    """Fuse an elementwise layer into the layer before it."""
     return _joined(layer, after) if after.elementwise else None
 
 
 def with_affine(conv: Node, after: Node, builder: Builder) -> Node | None:
-    """`after` is a batch norm with running statistics, or begins with a sum or product for each channel."""
+    """Fold an inference batch norm, or a per-channel sum or product, into a convolution's scale and bias."""
     if not conv.convolution or conv.post_ops or not _keeps_floats(conv, after):
         return None
     is_norm = after.norm and after.norm.statistics == "running"
@@ -51,7 +51,7 @@ def with_affine(conv: Node, after: Node, builder: Builder) -> Node | None:
 
 
 def with_statistics(conv: Node, norm: Node) -> tuple[Node, Node] | None:
-    """Both, with the convolution summing what the norm would otherwise read its input twice for."""
+    """Have a convolution sum its output for the norm after it, which then reads its input only once."""
     desc, after = conv.convolution, norm.norm
     if not (desc and after) or desc.stats:
         return None
@@ -63,7 +63,7 @@ def with_statistics(conv: Node, norm: Node) -> tuple[Node, Node] | None:
     images, _, *pixels = desc.output_shape
     values = math.prod(pixels) * (images if after.kind == "batch" else 1)
     could_use_winograd = math.prod(desc.filter_shape[2:]) > 1 and desc.input_shape[1] > desc.groups
-    if typical(values) < _FEWEST_VALUES or could_use_winograd:  # which keeps no statistics, and gains more
+    if typical(values) < _FEWEST_VALUES or could_use_winograd:  # Winograd keeps no statistics, but gains more
         return None
     sums = Variable((2, *desc.output_shape[:2]), FLOAT64)
     conv = replace(conv, op=replace(desc, stats=("batch",)), writes={**conv.writes, "batch_stats": sums})
@@ -71,7 +71,7 @@ def with_statistics(conv: Node, norm: Node) -> tuple[Node, Node] | None:
 
 
 def with_scaled_filter(conv: Node) -> Node:
-    """A constant scale goes into a constant filter, unless that is so narrow that it would lose bits."""
+    """Fold a constant scale into a constant filter, unless the filter's type is so narrow that it would lose bits."""
     desc, reads = conv.layer.descriptor, dict(conv.reads)
     if "scale" not in reads or desc.dtype not in _WIDE or desc.filter_dtype != desc.dtype:
         return conv

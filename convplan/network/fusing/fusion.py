@@ -1,4 +1,4 @@
-"""Joins each node of a graph to the one before it, wherever a rule allows, in one sweep."""
+"""Fuses each node of a graph with the one before it, wherever a rule allows, in one sweep."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from convplan.problem.descriptor import uses_residual
 def fuse(
     nodes: list[Node], results: Collection[Variable], trained: Collection[Variable], has_prologues: bool
 ) -> list[Node]:
-    """`results` must survive. `trained` are the variables whose gradients will be needed."""
+    """The fused nodes. `results` are never fused away. `trained` are the variables that need gradients."""
     nodes = needed(nodes, results)
     fuser = _Fuser(nodes, results, trained, has_prologues)
     for node in nodes:
@@ -55,7 +55,7 @@ class _Fuser:
         self._builder.nodes.append(node)
 
     def _rearrangement_before(self, node: Node) -> Node | None:
-        """A reshape or permute whose result only an activation reads."""
+        """The reshape or permute before `node`, if `node` is an activation and its only reader."""
         if not node.elementwise or len(node.reads) > 1 or not self._is_only_reader(node):
             return None
         before = self._builder.nodes[self._writers[node.input]]
@@ -63,7 +63,7 @@ class _Fuser:
         return before if is_one_to_one and len(before.input.shape) > 1 else None
 
     def _swapped(self, rearrangement: Node, activation: Node) -> tuple[Node, Node]:
-        """The activation goes first, where the layer before may take it."""
+        """Move the activation before the rearrangement, where it may fuse into the layer before."""
         source = rearrangement.input
         between = Variable(source.shape, activation.output.element)
         self._readers[between] = 1
@@ -79,7 +79,7 @@ class _Fuser:
         return node.input in self._writers and self._readers[node.input] == 1
 
     def _with_geometry(self, conv: Node) -> Node:
-        """The node before it stays, for as long as another reads it."""
+        """Fuse padding and upsampling into a convolution. Their nodes stay for as long as another node reads them."""
         while conv.input in self._writers:
             before = self._builder.nodes[self._writers[conv.input]]
             joined = rewrites.with_padding(before, conv) or rewrites.with_upsampling(before, conv)
@@ -104,7 +104,7 @@ class _Fuser:
         return node
 
     def _as_epilogue(self, node: Node) -> Node:
-        """The joined node takes the later place, where all its operands exist."""
+        """Fuse a node into the layer before it. The result takes the later position, where all its operands exist."""
         ways = [way for way in _operand_orders(node) if self._is_only_reader(way)]
         for after in sorted(ways, key=lambda way: -self._writers[way.input]):
             place = self._writers[after.input]
@@ -120,7 +120,7 @@ class _Fuser:
 
 
 def _trains_as_well(joined: Node) -> bool:
-    """One that changes the type would round the gradient before its post-ops' slopes, and move their kinks."""
+    """Whether a fused node has the right gradient. A change of type would round before the post-ops' slopes."""
     return can_differentiate(joined) and joined.input.element == joined.output.element
 
 
@@ -135,7 +135,7 @@ def _operand_orders(node: Node) -> Iterator[Node]:
 
 
 def _upsampling_last(nodes: list[Node]) -> list[Node]:
-    """This follows the sweep, so that a convolution takes its epilogue along."""
+    """Move 1x1 convolutions before upsampling. This follows the sweep, so each takes its epilogue along."""
     writers: dict[Variable, Node] = {}
     found = []
     for node in nodes:

@@ -1,4 +1,4 @@
-"""What a convolution takes over from the layer before it: a batch norm or a gate for each channel, and activations."""
+"""Fuses into a convolution what comes before it: a batch norm or a per-channel gate, and activations."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_PADDED = 1.75  # times the input. The copy includes the padding, which a l
 
 
 def with_prologue(before: Node, conv: Node, builder: Builder) -> Node | None:
-    """Both as one node. `conv` is the only reader of the output of `before`."""
+    """The fused node, or None. `conv` is the only reader of the output of `before`."""
     desc = conv.layer.descriptor
     if before.rearrangement or not desc.stride or min(desc.input_shape[1], desc.output_shape[1]) < _FEWEST_CHANNELS:
         return None

@@ -1,4 +1,4 @@
-"""Keeps a quantised network in 8 bits: a layer takes over the rounding after it, and a convolution a residual sum."""
+"""Keeps a quantised network in 8 bits, by fusing requantisation and residual sums into the layers before them."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def with_rounding(node: Node, after: Node) -> Node | None:
 
 
 def with_one_scale(conv: Node) -> Node:
-    """A constant scale of the result goes into the scale of the sums, as in ONNX's QLinearConv."""
+    """Fold a constant output scale into the accumulator's scale, as ONNX's QLinearConv does."""
     desc, reads = conv.layer.descriptor, dict(conv.reads)
     step = _number(reads.pop("output_scale", None))
     if not (_is_scaled_bytes(conv) and step and step > 0 and set(desc.post_ops) <= {_RELU}):
@@ -54,7 +54,7 @@ def with_one_scale(conv: Node) -> Node:
 
 
 def with_sums(nodes: list[Node], results: Collection[Variable]) -> list[Node]:
-    """Each sum of two quantised tensors joins the convolution that made one of them, and keeps its rounding."""
+    """Fuse each sum of two quantised tensors into the convolution that made one of them, keeping its rounding."""
     readers, places = count_readers(nodes, results), {node.output: place for place, node in enumerate(nodes)}
     found: list[Node | None] = list(nodes)
     for place, node in enumerate(nodes):
@@ -75,7 +75,7 @@ def with_sums(nodes: list[Node], results: Collection[Variable]) -> list[Node]:
 
 
 def _with_sum(conv: Node, total: Node, role: str, other: str) -> Node | None:
-    """The convolution's result is `role` of `total`. All is counted in the steps of that, so that it can be rounded."""
+    """Fuse the sum `total`, whose `role` is the convolution's result. Scales become relative to that result's."""
     desc, residual = conv.convolution, total.reads[other]
     if not (desc and _is_scaled_bytes(conv)) or desc.tensor_scales or desc.post_ops or desc.output_dtype not in BYTES:
         return None
@@ -118,7 +118,7 @@ def _is_scaled_bytes(node: Node) -> bool:
 
 
 def _number(variable: Variable | None, absent: int | None = None) -> Any:
-    """None if it is not constant."""
+    """The value of a constant scalar, or None if it is not constant."""
     if variable is None:
         return absent
     return None if variable.data is None else variable.data.item()

@@ -1,4 +1,4 @@
-"""Padding and upsampling by repetition before a convolution, which takes them into its geometry or goes first."""
+"""Fuses padding and nearest upsampling into the convolution after them, or moves that convolution first."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ def with_padding(pad: Node, conv: Node) -> Node | None:
 
 
 def with_upsampling(resize: Node, conv: Node) -> Node | None:
-    """Taps that meet copies of one pixel are added up, which leaves a transposed convolution of the small image.
+    """Turn upsampling and a convolution into a transposed convolution of the small image.
 
-    Each of its phases has fewer taps: after doubling an image, 2x2 in place of 3x3.
+    Taps that meet copies of one pixel are added up, so each phase has fewer: after doubling, 2x2 in place of 3x3.
     """
     desc, weights = conv.layer.descriptor, conv.reads["filter"]
     factors = _repeats(resize.op)
@@ -63,7 +63,7 @@ def with_upsampling(resize: Node, conv: Node) -> Node | None:
 
 
 def before_upsampling(resize: Node, conv: Node) -> list[Node] | None:
-    """A layer that treats each pixel alone need not see its copies, so it goes first."""
+    """Move a pointwise convolution before the upsampling, where it has fewer pixels."""
     desc = conv.convolution
     if not (desc and _repeats(resize.op) and desc.output_dtype in FLOATS):
         return None
@@ -87,7 +87,7 @@ def _repeats(desc: Any) -> list[int]:
 
 
 def _can_be_transposed(desc: ConvDescriptor) -> bool:
-    """Narrow types are left alone, since they would round the summed taps. One tap has nothing to sum."""
+    """Whether `with_upsampling` applies. Narrow types would round the summed taps, and one tap has nothing to sum."""
     is_plain = not desc.transposed and desc.padding_mode == "zeros" and {*desc.stride, *desc.dilation} == {1}
     is_wide = desc.filter_dtype == ("float64" if desc.dtype == "float64" else "float32")
     return is_plain and is_wide and max(desc.filter_shape[2:]) > 1

@@ -25,7 +25,7 @@ class Network(Handle[NetworkPass]):
         self._explanation = image.explanation
 
     def explain(self) -> str:
-        """Each step with what was fused into it, its solver and its layouts, and the memory that the whole takes."""
+        """Describe each step, with what was fused into it, its solver and its layouts, and the network's memory."""
         self._check_open()
         return self._explanation
 

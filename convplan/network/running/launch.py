@@ -1,4 +1,4 @@
-"""Runs compiled steps: in one native call or, for a profile, one by one against the clock."""
+"""Runs compiled steps in one native call or, for a profile, times them one by one."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _timings: ContextVar[Timings | None] = ContextVar("timings", default=None)
 
 @contextlib.contextmanager
 def timing_steps() -> Iterator[Timings]:
-    """Every network that this thread runs meanwhile adds its steps to the list."""
+    """Time the steps of every network that this thread runs inside the context, and collect them in a list."""
     found: Timings = []
     token = _timings.set(found)
     try:

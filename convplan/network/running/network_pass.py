@@ -48,7 +48,7 @@ class NetworkPass(CompiledPass):
             code.prepare(own, changed=())
 
     def point(self, addresses: Addresses) -> None:
-        """Only the steps whose memory has moved are touched."""
+        """Point the steps at this memory. Only the steps whose memory has moved are touched."""
         before, self._pointed_at = self._pointed_at, {}  # so that an interruption leaves nothing half done
         moved = [users for base, users in self._users.items() if addresses[base] != before.get(base)]
         bases = self._bases(addresses)

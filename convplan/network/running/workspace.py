@@ -9,7 +9,7 @@ from convplan.memory.arrays import address, allocate
 
 
 class Workspace:
-    """It grows to the most that a pass has needed. Its owner makes callers take turns."""
+    """A scratch buffer that grows to the most that any pass has needed. Its owner serialises the callers."""
 
     def __init__(self) -> None:
         self._memory = allocate((0,), np.dtype("uint8"), zeroed=False)

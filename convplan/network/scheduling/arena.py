@@ -1,4 +1,4 @@
-"""Lays temporary blocks out in one arena, so that those which are never alive together share memory."""
+"""Packs temporary blocks into one arena, so that blocks which are never alive together share memory."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from convplan.codegen.ir.sizes import Sizes, larger, typical, varies
 from convplan.network.scheduling.places import Block, Place
 from convplan.network.scheduling.steps import NetworkStep
 
-_LAYOUTS_KEPT, _MOST_LAYOUTS_KEPT = 24, 96  # by the search, after each block
+_LAYOUTS_KEPT, _MOST_LAYOUTS_KEPT = 24, 96  # the narrow and the wide beam of the search
 _BLOCKS_BACK = 32
 
 
 class Use(NamedTuple):
-    """Bytes of a block, and the steps during which they hold something."""
+    """A range of a block's bytes, and the first and last steps that use it."""
 
     start: int
     stop: int
@@ -49,7 +49,7 @@ def temporary_blocks(steps: Iterable[NetworkStep]) -> list[Block]:
 
 
 def replacements(steps: Sequence[NetworkStep], kept: Iterable[Block]) -> dict[Block, Block]:
-    """For results that can overwrite an operand which is read no more: that one's block. Those in `kept` are spared."""
+    """Map each result that can overwrite a dead operand to that operand's block. Blocks in `kept` are spared."""
     first: dict[Block, NetworkStep] = {}
     last: dict[Block, NetworkStep | None] = {}
     for step in steps:
@@ -70,7 +70,7 @@ def replacements(steps: Sequence[NetworkStep], kept: Iterable[Block]) -> dict[Bl
 
 
 def with_blocks(steps: Iterable[NetworkStep], replaced: Mapping[Block, Block]) -> list[NetworkStep]:
-    """A copy that is left with nothing to move is dropped."""
+    """The steps with their blocks replaced. A copy that is left with nothing to move is dropped."""
 
     def moved(places: Mapping[str, Place]) -> dict[str, Place]:
         return {role: place._replace(block=replaced.get(place.block, place.block)) for role, place in places.items()}
@@ -89,7 +89,7 @@ def _can_replace(step: NetworkStep, role: str, operand: Place) -> bool:
 
 
 def side_by_side(blocks: Iterable[Block]) -> Arena:
-    """For blocks that are all alive at once."""
+    """An arena for blocks that are all alive at once."""
     offsets, size = {}, 0
     for block in blocks:
         offsets[block] = size
@@ -98,7 +98,7 @@ def side_by_side(blocks: Iterable[Block]) -> Arena:
 
 
 def by_lifetime(steps: Sequence[NetworkStep], blocks: Iterable[Block]) -> Arena:
-    """The arena starts at the size of what is alive at once, and grows until the blocks fit."""
+    """An arena in which blocks reuse each other's memory. It starts at the peak live size, and grows until all fit."""
     blocks = list(blocks)
     if varies(*(block.size for block in blocks)):
         return _for_any_size(steps, blocks)
@@ -106,13 +106,13 @@ def by_lifetime(steps: Sequence[NetworkStep], blocks: Iterable[Block]) -> Arena:
 
 
 def _for_any_size(steps: Sequence[NetworkStep], blocks: Sequence[Block]) -> Arena:
-    """Blocks keep the order that they have at the typical sizes. Each rests on those below that it meets in time."""
+    """An arena for ranges. Blocks keep their typical order, and each rests on the lower ones that live with it."""
     wanted, uses = set(blocks), dict[Block, Use]()
     for number, step in enumerate(steps):
         for block in (place.block for place in step.places.values() if place.block in wanted):
             uses[block] = Use(0, typical(block.size), uses[block].first if block in uses else number, number)
     usual = _fitted({block: [use] for block, use in uses.items()}, len(steps))
-    tops = [0] * len(steps)  # of what lies in the arena so far, during each step
+    tops = [0] * len(steps)  # for each step, the end of the blocks placed so far
     offsets = {}
     for block in sorted(uses, key=usual.offsets.__getitem__):
         life = slice(uses[block].first, uses[block].last + 1)
@@ -122,7 +122,7 @@ def _for_any_size(steps: Sequence[NetworkStep], blocks: Sequence[Block]) -> Aren
 
 
 def _highest(tops: Sequence[int]) -> int:
-    """Taken in pairs, which keeps the formula shallow."""
+    """The maximum, taken in pairs to keep the formula shallow."""
     tops = list(dict.fromkeys(tops))
     middle = len(tops) // 2
     return larger(_highest(tops[:middle]), _highest(tops[middle:])) if middle else tops[0]
@@ -139,7 +139,7 @@ def _fitted(uses: Mapping[Block, Sequence[Use]], steps: int) -> Arena:
 
 
 def lives(steps: Sequence[NetworkStep], blocks: set[Block], sizes: Sizes) -> dict[Block, list[Use]]:
-    """The parts of a concatenation have lives of their own: a skip connection's begins long before the rest."""
+    """The live ranges of each block. The parts of a concatenation differ: a skip connection's starts much earlier."""
     touches: dict[Block, list[tuple[int, int, int]]] = defaultdict(list)
     for number, step in enumerate(steps):
         for place in step.places.values():
@@ -158,10 +158,10 @@ def lives(steps: Sequence[NetworkStep], blocks: set[Block], sizes: Sizes) -> dic
 
 
 def _fit(blocks: Sequence[Sequence[Use]], most_alive: int) -> tuple[list[int], int]:
-    """The offsets of blocks, which come in the order of their births, and the size that they need.
+    """The offsets of the blocks, which come in the order of their first use, and the arena's size.
 
-    Each block goes to one end of a gap. Which is best shows only later, so several layouts are carried along. Where
-    none has room, the search goes back a little way: first to carry more of them, and then in a larger arena.
+    This is a beam search in which each block goes to one end of a gap. Where no layout has room, it backtracks a
+    little: first with a wider beam, and then in a larger arena.
     """
     size = round_up(most_alive, CACHE_LINE)
     history: list[_Layouts] = [{(): None}]  # before each block
@@ -210,6 +210,6 @@ def _ends_of_gaps(own: Sequence[Use], placed: Sequence[Use], size: int) -> Itera
 
 
 def _fragmentation(placed: Sequence[Use], size: int) -> int:
-    """Lower for a few wide gaps than for many narrow ones."""
+    """A score that is lower for a few wide gaps than for many narrow ones."""
     stops, starts = [0, *(use.stop for use in placed)], [*(use.start for use in placed), size]
     return -sum(max(start - stop, 0) ** 2 for start, stop in zip(starts, stops, strict=True))

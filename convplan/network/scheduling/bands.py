@@ -1,4 +1,4 @@
-"""Chains of steps whose activations would overflow L2 run band by band: each thread takes a few rows through all."""
+"""Cuts chains of layers whose activations would overflow L2 into bands. A thread takes a band through the chain."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ PRIVATE = "private"  # the memory that each thread has for a band's own activati
 # Operations that take as long as it does to write a byte beyond L2 and read it back.
 _OPERATIONS_PER_BYTE, _WITH_FAST_L3 = 20, 2
 _HEAVY_POST_OP = 80  # operations that take as long as one such as SiLU
-_LEAST_GAIN = 0.1  # of a chain's time
+_LEAST_GAIN = 0.1  # the share of a chain's time that bands must save
 _BANDS_PER_THREAD = 4  # so that the threads end together
-_FEWEST_ROWS = 4  # that a band is cut down to for that
+_FEWEST_ROWS = 4  # a band is never cut thinner than this to balance the threads
 _MOST_STEPS = 8  # of a chain
-_MOST_PRODUCTS = 256  # for each result of a layer with several taps. Winograd does more for the others than bands do
+_MOST_PRODUCTS = 256  # per result, with several taps. Heavier layers gain more from Winograd than from bands
 
 
 class BandPiece(NamedTuple):
@@ -43,7 +43,7 @@ class BandPiece(NamedTuple):
 def in_bands(
     steps: Sequence[NetworkStep], touches: Counter[Block], target: CpuTarget, threads: int
 ) -> list[NetworkStep]:
-    """With one step in the place of each chain that gains. `touches` counts each block's uses in all passes."""
+    """Replace each chain that gains from bands by one step. `touches` counts each block's uses in all passes."""
     found, start = [], 0
     while start < len(steps):
         stop = start + 1
@@ -59,9 +59,9 @@ def in_bands(
 
 
 def pieces(step: NetworkStep) -> tuple[list[list[BandPiece]], int]:
-    """Those of each band of each image, and the bytes of PRIVATE."""
+    """The pieces of each band of each image, and the bytes of PRIVATE memory."""
     chain, bands = step.chain, list(_bands(step.chain, step.band_count))
-    offsets = [0]  # of each step's results in private memory
+    offsets = [0]  # where each step's results lie in private memory
     for number, each in enumerate(chain[:-1]):
         most_rows = max(len(rows[number + 1]) for rows in bands)
         offsets.append(offsets[-1] + _row_bytes(each.writes["output"]) * most_rows)
@@ -101,7 +101,7 @@ def _are_linked(first: NetworkStep, second: NetworkStep, touches: Counter[Block]
 
 
 def _best_cut(chain: Sequence[NetworkStep], target: CpuTarget, threads: int) -> tuple[float, NetworkStep]:
-    """The fewest bands that stay in L2, and how many operations' time they save."""
+    """The time saved, in operations, by the fewest bands that stay in L2, and the step that runs them."""
     images, _, rows, *_ = chain[-1].writes["output"].form.shape
     between = sum(_size(step.writes["output"]) for step in chain[:-1])
     weights = sum(_size(step.reads["filter"]) for step in chain if "filter" in step.reads)
@@ -156,7 +156,7 @@ def _bands(chain: Sequence[NetworkStep], count: int) -> Iterator[list[range]]:
 
 
 def _piece(chain: Sequence[NetworkStep], number: int, rows: Sequence[range], offsets: Sequence[int]) -> BandPiece:
-    """Of the first image."""
+    """One step's piece of one band of the first image."""
     step, read, written = chain[number], rows[number], rows[number + 1]
     node, window = step.node, _row_window(step)
     assert node and window
@@ -179,7 +179,7 @@ def _piece(chain: Sequence[NetworkStep], number: int, rows: Sequence[range], off
 
 
 def _role(number: int, role: str) -> str:
-    """What a chain calls a role of one of its steps."""
+    """The chain's name for a role of one of its steps."""
     return f"{number} {role}"
 
 
@@ -208,5 +208,5 @@ def _size(place: Place) -> int:
 
 
 def _row_bytes(place: Place) -> int:
-    """Of one image."""
+    """The bytes in one row of one image."""
     return _size(place) // place.form.shape[0] // place.form.shape[2]

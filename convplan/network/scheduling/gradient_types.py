@@ -1,4 +1,4 @@
-"""The type that each variable's gradient has, so that a wide weight's never passes through a narrower one."""
+"""Chooses the type of each variable's gradient, so that a wide weight's never passes through a narrower type."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _VECTORS = ("scale", "bias")
 
 
 def gradient_types(nodes: Sequence[Node], trained: Collection[Variable]) -> dict[Variable, Element]:
-    """A variable's own type, unless it is a weight or a copy that is made from a wider one."""
+    """A gradient has its variable's type, unless that is a weight or a copy that is made from a wider one."""
     types, weights = {variable: variable.element for variable in trained}, _weights(nodes)
     for node in nodes:
         is_copy = node.rearrangement or (node.elementwise and not node.post_ops)

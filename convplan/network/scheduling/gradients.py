@@ -1,4 +1,4 @@
-"""The nodes of a network's bwd, from those of its fwd."""
+"""Differentiates a network: derives the nodes of bwd from the nodes of fwd."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def downstream(nodes: Iterable[Node], sources: Iterable[Variable]) -> set[Variab
 
 
 def reach(nodes: list[Node], inputs: Mapping[str, Variable], outputs: Mapping[str, Variable]) -> Reach:
-    """`inputs` are those that are trained."""
+    """Which outputs depend on what is trained. `inputs` are the trained inputs."""
     trained, found = downstream(nodes, inputs.values()), defaultdict[Variable, frozenset[str]](frozenset)
     for name, variable in outputs.items():
         found[variable] |= {name}
@@ -52,7 +52,7 @@ def can_differentiate(node: Node) -> bool:
 def backward(
     nodes: list[Node], seeds: Iterable[tuple[Variable, Variable]], wanted: Collection[Variable]
 ) -> tuple[list[Node], dict[Variable, Variable]]:
-    """The nodes, and the gradient of each of `wanted`. `seeds` are outputs, each with its gradient."""
+    """The nodes of bwd, and the gradient of each of `wanted`. `seeds` pairs each output with its gradient."""
     walk = Backward(gradient_types(nodes, downstream(nodes, wanted)))
     for output, gradient in seeds:
         walk.contribute(output, gradient)
@@ -64,7 +64,7 @@ def backward(
 
 class Backward:
     def __init__(self, types: Mapping[Variable, Element]) -> None:
-        """`types` are those of the gradients, for each variable that is trained."""
+        """`types` has the type of the gradient for each variable that is trained."""
         self.builder = Builder()
         self._types = types
         self._sums: dict[Variable, Variable] = {}  # of the gradients so far
@@ -133,7 +133,7 @@ class Backward:
         return writes
 
     def _assembled(self, variable: Variable, pieces: list[tuple[int, Variable]]) -> Variable:
-        """One gradient from those of slices, which may overlap or leave gaps."""
+        """A variable's gradient, from the gradients of its slices. They may overlap or leave gaps."""
         cuts = {0, variable.shape[1]}
         for start, piece in pieces:
             cuts |= {start, start + piece.shape[1]}
@@ -157,12 +157,12 @@ class Backward:
         return self.builder.reshape(self.builder.cast(self._rows(variable), element), variable.shape)
 
     def _rows(self, variable: Variable) -> Variable:
-        """A layer needs two axes."""
+        """The variable with at least two axes, which a layer needs."""
         return variable if len(variable.shape) > 1 else self.builder.reshape(variable, (1, *variable.shape))
 
 
 def _passes_gradients_on(node: Node) -> bool:
-    """As a cast does, and a sum that broadcasts nothing."""
+    """Whether the operands' gradients equal the result's, as for a cast or a sum that broadcasts nothing."""
     desc = node.elementwise
     if not desc or not can_differentiate(node):
         return False
@@ -176,7 +176,7 @@ def _without_activation(node: Node) -> Node:
 
 
 def _passes(layer: Operation, wanted: Iterable[str], label: str) -> list[str]:
-    """Those that write the gradients of these roles. upd comes first, while the output's gradient is in cache."""
+    """The passes that write these roles' gradients. upd comes first, while the output's gradient is in cache."""
     roles, names = roles_of(layer), set[str]()
     for role in wanted:
         if f"grad_{role}" not in roles:
@@ -186,7 +186,7 @@ def _passes(layer: Operation, wanted: Iterable[str], label: str) -> list[str]:
 
 
 def _accumulating(nodes: list[Node], results: Iterable[Variable]) -> list[Node]:
-    """Where a convolution's input gradient is only added to another, the convolution does the adding."""
+    """Fuse the sum of two gradients into the convolution that computes one of them, with `accumulate`."""
     readers = count_readers(nodes, results)
     convolutions: Mapping[Variable, Node] = {
         node.writes["grad_input"]: node

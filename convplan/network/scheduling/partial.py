@@ -1,4 +1,4 @@
-"""A bwd for when only some outputs have gradients. Zeros for the others would meet infinities, and give NaN."""
+"""Schedules a bwd from only some outputs. Zero gradients for the others could meet infinities, and give NaN."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from convplan.network.scheduling.steps import StepWriter
 
 
 def bwd_from(whole: Schedule, outputs: Collection[str], target: Target) -> Schedule:
-    """It follows the fwd of `whole`, and has only the roles that it uses."""
+    """A schedule with only a bwd, which follows the fwd of `whole`. It has only the roles that it uses."""
     ports = whole.ports
     inputs = [name for name, reached in whole.reach.of_inputs.items() if not reached.isdisjoint(outputs)]
     seeds = [(ports[name][0], ports[f"grad_{name}"][0]) for name in sorted(outputs)]

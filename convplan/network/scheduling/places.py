@@ -45,7 +45,7 @@ class Place(NamedTuple):
 
     @classmethod
     def new(cls, form: Form, role: str | None = None, constant: Variable | None = None) -> Place:
-        """At the start of a block of its own. In the layout of a slice, that has gaps."""
+        """A place at the start of a new block. If the layout is a slice's, the block has gaps."""
         return cls(Block(_span(form), role, constant), 0, form)
 
     @property
@@ -59,7 +59,7 @@ class Place(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        """Whether it has neither halo nor unused lanes. Those must hold zeros, so the arena has none."""
+        """Whether the layout has neither halo nor unused lanes. Those must hold zeros, so the arena has none."""
         has_unused_lanes = any(axis.size % axis.block for axis in self.form.side.axes)
         return not (self.form.has_halo or has_unused_lanes or "K" in self.form.layout.tag)
 
@@ -70,7 +70,7 @@ class Place(NamedTuple):
         return (self.block, self.offset) == (other.block, other.offset) and self.lies_as(other.form)
 
     def channels(self, start: int, count: int) -> Place | None:
-        """None if the cuts would go through a block of the layout."""
+        """The place of some channels, or None if the cuts would go through a block of the layout."""
         (batch, channels, *pixels), layout, axis = self.form.shape, self.form.layout, self.form.side.axes[1]
         if not self.is_dense or start % axis.block or count % axis.block:
             return None
@@ -103,7 +103,7 @@ class Place(NamedTuple):
 
 
 def _span(form: Form) -> int:
-    """The bytes from its first element to past its last."""
+    """The bytes from a tensor's first element to past its last."""
     span = math.prod(form.arrangement.physical_shape)
     if within := form.layout.within:  # the whole tensor's, less the channels after the slice in its last run
         channels = form.side.axes[1]
@@ -137,7 +137,7 @@ class Places:
         self._flattened: set[Variable] = set()  # these lie channels-first
 
     def arrange(self, outputs: Iterable[tuple[Variable, Place]]) -> None:
-        """Nest what is concatenated, and have results written straight to the bound places that allow it."""
+        """Nest concatenated variables, and have results written straight to bound memory where its layout allows."""
         outputs = list(outputs)
         self._movable -= (results := self._movable & {variable for variable, _ in outputs})
         for node in reversed(self._nodes):  # a later concatenation may hold an earlier one whole
@@ -162,7 +162,7 @@ class Places:
             self._flattened.add(variable)
 
     def __contains__(self, variable: Variable) -> bool:
-        """Whether its place is settled."""
+        """Whether the variable's place is settled."""
         return variable in self._places or variable in self._homes
 
     def __getitem__(self, variable: Variable) -> Place:
@@ -183,7 +183,7 @@ class Places:
         return self._places.items()
 
     def reads_planes(self, node: Node) -> bool:
-        """Whether it is an elementwise layer on an image of a few planes, which is faster left channels-first."""
+        """Whether the node is an elementwise layer on an image of a few planes, which is faster channels-first."""
         if not node.elementwise or "residual" in node.reads or node.pass_name != "fwd":
             return False
         source, place = node.input, self._inputs.get(node.input)
@@ -193,7 +193,7 @@ class Places:
         return bool(is_narrow and place and place.lies_as(form_of(source.shape, source.element, "channels_first")))
 
     def usual_form(self, shape: tuple[int, ...], element: Element) -> Form:
-        """Channels that fill no whole blocks go last, which needs no unused lanes."""
+        """The blocked layout, or channels-last if the channels fill no whole blocks, since that has no unused lanes."""
         is_blocked = self._has_blocks and len(shape) > 1 and shape[1] % _BLOCK == 0
         return form_of(shape, element, blocked_layout(shape) if is_blocked else "channels_last")
 
@@ -222,7 +222,7 @@ class Places:
         self._movable.remove(variable)
 
     def _root(self, variable: Variable) -> tuple[Variable, int]:
-        """The outermost variable around it, and its first channel there."""
+        """The outermost concatenation that holds the variable, and the variable's first channel there."""
         return self._homes.get(variable, (variable, 0))
 
     def _can_be_cut(self, variable: Variable, place: Place) -> bool:

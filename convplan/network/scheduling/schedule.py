@@ -1,4 +1,4 @@
-"""From a graph to the steps of each pass, and the memory that they need. Nothing here compiles."""
+"""Turns a graph into the steps of each pass, and the memory that they need. Nothing here compiles."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class _PassNodes(NamedTuple):
 
 
 def schedule(graph: Graph, target: Target, threads: int, algorithm: str = "auto") -> Schedule:
-    """`algorithm` is for the layers that have none of their own."""
+    """Fuse, differentiate and place a graph. `algorithm` applies to the layers that have none of their own."""
     passes = _passes(graph, target, algorithm)
     ports = {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
     bound = {name: Place.new(form_of(each.shape, each.element, layout), name) for name, (each, layout) in ports.items()}
@@ -115,7 +115,7 @@ def _updated(graph: Graph) -> set[Variable]:
 
 
 def _with_side_results(node: Node, trained: Collection[Variable]) -> Node:
-    """With variables for all else that a layer writes, such as a norm's statistics."""
+    """The node with variables for everything else that its layer writes, such as a norm's statistics."""
     if node.rearrangement:
         return node
     desc = node.layer.for_training(node.output in trained)
@@ -125,7 +125,7 @@ def _with_side_results(node: Node, trained: Collection[Variable]) -> Node:
 
 
 def _in_place(steps: Mapping[str, list[NetworkStep]]) -> dict[Block, Block]:
-    """bwd may run twice, so nothing overwrites what fwd saves for it."""
+    """The blocks that results replace. bwd may run twice, so nothing overwrites what fwd saves for it."""
     backward = steps.get("bwd", [])
     saved = set(arena.temporary_blocks(steps["fwd"])) & set(arena.temporary_blocks(backward))
     replaced: dict[Block, Block] = {}
@@ -137,7 +137,7 @@ def _in_place(steps: Mapping[str, list[NetworkStep]]) -> dict[Block, Block]:
 def _kept(
     backward: list[NetworkStep], placed: Iterable[tuple[Variable, Place]], replaced: Mapping[Block, Block]
 ) -> dict[Variable, Place]:
-    """Of a variable and its copies, one that `backward` reads and does not make."""
+    """For each variable of fwd that `backward` reads, the place or copy that it reads it from."""
     blocks = {place.block for step in backward for place in step.reads.values() if not place.block.constant}
     blocks -= {place.block for step in backward for place in step.writes.values()}
     kept = {variable: place for variable, place in placed if place.block in blocks}
@@ -147,7 +147,7 @@ def _kept(
 def _roles(
     ports: Mapping[str, Port], passes: Mapping[str, _PassNodes], steps: Mapping[str, list[NetworkStep]], saved_size: int
 ) -> dict[str, Role]:
-    """A pass needs all its own inputs bound, used or not."""
+    """The network's roles. A pass needs all its own inputs bound, used or not."""
 
     def names(places: Iterable[Place]) -> set[str | None]:
         return {place.block.role for place in places}

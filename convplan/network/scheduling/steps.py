@@ -98,7 +98,7 @@ class StepWriter:
             self.copy(writes[name], self.places[variable])
 
     def _layouts(self, node: Node) -> dict[str, Layout | str]:
-        """Each is that of its first role, where the layer works well on that."""
+        """The layer's layout keywords. Each follows its operand's place, if the layer works well on that layout."""
         operands, layouts = {**node.reads, **node.writes}, dict[str, Layout | str]()
         for name in node.layer.layout_roles:
             if variable := next((operands[role] for role in _SAME_LAYOUT[name] if role in operands), None):

@@ -22,7 +22,7 @@ from convplan.problem.roles import PLAIN, Role, activation_layout, widest
 
 @dataclass(frozen=True, init=False, repr=False)
 class CompanionDescriptor(Descriptor):
-    """The attributes hold the arguments spelt out."""
+    """The base of the companions' descriptors. The attributes hold the arguments in full, axis by axis."""
 
     input_shape: tuple[int, ...]
     dtype: str
@@ -47,7 +47,7 @@ class CompanionDescriptor(Descriptor):
         return f"{type(self).__name__}({', '.join(arguments)})"
 
     def _arguments(self) -> dict[str, Any]:
-        """Those that make this descriptor, less the defaults."""
+        """The arguments that make this descriptor, without those at their defaults."""
         found = {}
         for name, parameter in inspect.signature(type(self)).parameters.items():
             default = self._implied().get(name, parameter.default)
@@ -56,13 +56,13 @@ class CompanionDescriptor(Descriptor):
         return found
 
     def _implied(self) -> dict[str, Any]:
-        """What those arguments stand for that default to None."""
+        """The values that arguments left at None stand for."""
         return {"output_dtype": self.dtype}
 
     def _set_tensors(
         self, dtype: Any, output_dtype: Any, input_layout: Any, output_layout: Any, input_halo: Any, output_halo: Any
     ) -> None:
-        """Call it once the shapes are known."""
+        """Check and set the types, layouts and halos. Call it once the shapes are known."""
         for name, shape in (("input_shape", self.input_shape), ("output_shape", self.output_shape)):
             if is_too_large(shape):
                 raise DescriptorError(
@@ -82,7 +82,7 @@ class CompanionDescriptor(Descriptor):
 
 @dataclass(frozen=True, init=False, repr=False)
 class QuantisableDescriptor(CompanionDescriptor):
-    """Of a layer that also takes 8-bit tensors, whose real values are `(stored - zero point) * scale`."""
+    """A descriptor that also takes 8-bit tensors, whose real values are `(stored - zero point) * scale`."""
 
     tensor_scales: tuple[str, ...]
     zero_points: tuple[str, ...]

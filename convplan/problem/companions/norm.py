@@ -79,7 +79,7 @@ class NormDescriptor(CompanionDescriptor):
             raise DescriptorError(f"batch_stats are sums over pixels, which kind={kind!r} cannot use; leave it out")
 
     def _check_count(self) -> None:
-        """As PyTorch does."""
+        """Refuse statistics over a single value, as PyTorch does."""
         batch, channels, *sizes = self.input_shape
         pixels = math.prod(sizes)
         values = {"batch": batch * pixels, "instance": pixels, "group": batch * pixels * channels // self.groups}

@@ -113,7 +113,7 @@ class PoolDescriptor(QuantisableDescriptor):
         return super()._implied() | {"stride": self._windows_apart()}
 
     def _windows_apart(self) -> tuple[int, ...]:
-        """A kernel that varies is the only window along its axis."""
+        """The default stride. A kernel that is a `Size` is the only window along its axis."""
         return tuple(1 if varies(taps) else taps for taps in self.kernel)
 
     def _check_windows(self) -> None:

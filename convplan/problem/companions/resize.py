@@ -76,7 +76,7 @@ class ResizeDescriptor(QuantisableDescriptor):
 
 
 class _FrontEndResize(ResizeDescriptor):
-    """A kind that only a front end makes, for a forward pass."""
+    """A resize that only a front end makes. It has a forward pass only."""
 
     def _arguments(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -106,7 +106,7 @@ class TabledResize(_FrontEndResize):
 
     @classmethod
     def along(cls, axis: int, shape: Sequence[int], size: int, terms: int, dtype: Any) -> TabledResize:
-        """`axis` counts the batch and the channels too."""
+        """Resize one axis to `size`. `axis` counts the batch and the channels too."""
         sizes = [size if each == axis else old for each, old in enumerate(shape)]
         return cls(shape, sizes[2:], axis=axis - 2, terms=terms, kind="linear" if terms else "nearest", dtype=dtype)
 
@@ -121,7 +121,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True, init=False, repr=False)
 class ExactResize(_FrontEndResize):
-    """Each output copies the input at its place rounded down, with no error in that place."""
+    """A nearest resize in exact arithmetic: each output copies the input at its position rounded down."""
 
     lines: tuple[Line, ...]  # one for each spatial axis
 
