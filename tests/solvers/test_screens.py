@@ -146,15 +146,16 @@ def test_narrower_vectors(isa, pass_name):
 
 
 @pytest.mark.parametrize("pass_name", OPERANDS)
-def test_the_bound_holds_on_both_sides_of_the_threshold(pass_name):
+@pytest.mark.parametrize("channels", [16, 32, 128])
+def test_the_bound_holds_on_both_sides_of_the_threshold(channels, pass_name):
     """The hardest case: the largest tiles, and a filter that lies almost wholly in the channel that has the peaks."""
-    desc, rng = ConvDescriptor.parse("mb2ic128ih24oc128kh3ph1"), np.random.default_rng(0)
+    desc, rng = ConvDescriptor((2, channels, 24, 24), (channels, channels, 3, 3), padding=1), np.random.default_rng(0)
     source, other = noise(desc, pass_name, rng)
     source = np.sign(source)
     if pass_name != "upd":
-        np.moveaxis(other, 1 if pass_name == "fwd" else 0, 0)[0] *= 30
+        np.moveaxis(other, 1 if pass_name == "fwd" else 0, 0)[0] *= 1000
     with winograd_layer(desc, pass_name, tile_outputs=(6, 6), **{"parts": 1} if pass_name == "upd" else {}) as layer:
-        for peak in (10.0, 25.0, 30.0, 33.0, 35.0, 50.0, 100.0, 1000.0):
+        for peak in (*np.geomspace(15, 120, 20), 1000.0):
             scales = np.ones(source.shape)
             scales[:, 0, 3::7, 2::9] = peak
             assert_within_bound(layer, desc, pass_name, scales, source * scales, other)

@@ -26,7 +26,7 @@ from convplan.solvers.winograd.tilings import Side, Tiling, checked_tiling, obje
 
 _TILES_AHEAD = 2  # a transform fetches what it will read and write this many tiles later
 _PRODUCT_COST = 1.5  # of a product among the points of a tile, over one in a direct kernel
-_ORDINARY_SPREAD = 3  # in trained models: a tile's largest root mean square, over any window's largest input
+_ORDINARY_SPREAD = 2.5  # in trained models: a tile's largest root mean square, over any window's largest input
 MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
 MAX_FILTER_BYTES = 256 << 20  # and for a transformed filter, or the partial gradients of one
 

@@ -26,15 +26,16 @@ _TILES_FOR_EACH_TRIED = 8
 # Energies. Below the first, squares may have been lost to underflow. From the second, products may overflow.
 _TINY, _HUGE = 2.0**-100, 2.0**100
 
-# A result's error was measured at up to 1.1e-7 * amplification * sqrt(terms of its sum) * (the largest norm of a
-# channel in the tile) * (the filter's norm). That takes a filter that lies in the channel of a peak: others give half
-# as much. This number keeps even the former under the promised 1e-3.
-_TOLERANCE = 8_500
+# A result's error was measured at up to 1.6e-7 * amplification * sqrt(roundings) * (the largest norm of a channel in
+# the tile) * (the filter's norm). That is the worst of millions of results, with a filter that lies wholly in the
+# channel of a peak: other filters give half as much. This tolerance keeps it a fifth below the promised 1e-3.
+_TOLERANCE = 5_000
+_TRANSFORM_ROUNDINGS = 16  # the transforms round as much as this many more terms of the sum would
 
 
 def widest_spread(amplification: float, terms: int) -> float:
     """How many times the norm of a channel in a tile may exceed the largest input of each window."""
-    return _TOLERANCE / (amplification * math.sqrt(terms))
+    return _TOLERANCE / (amplification * math.sqrt(terms + _TRANSFORM_ROUNDINGS))
 
 
 class Windows(NamedTuple):
