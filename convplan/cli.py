@@ -10,19 +10,24 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from convplan.bench.suites import SUITES
+from convplan.bench.command import BENCHMARKS, bench
+from convplan.bench.peers import PEERS
 from convplan.layouts.errors import ConvPlanError
 from convplan.planning.explore import TARGET_NAMES
 from convplan.planning.planner import ALGORITHMS
 from convplan.problem.passes import PASSES
-from convplan.workbench import experimenting, inspecting, measuring
+from convplan.workbench import experimenting, inspecting
 from convplan.workbench.baselines import BASELINES
+from convplan.workbench.suites import SUITES
 
 _SOURCES = (
     "layers are a benchdnn string such as mb8ic64ih56oc64kh3ph1, a descriptor such as\n"
     "'Pool((8, 64, 56, 56), 2)', a file (a benchdnn list, an ONEDNN_VERBOSE log, a CSV table\n"
     "or an ONNX model), or one of these suites:\n"
 ) + "\n".join(f"  {name:12}{suite.about}, batch {suite.batch}" for name, suite in SUITES.items())
+_BENCHMARKS = "in place of layers, bench takes benchmarks of one of these kinds:\n" + "\n".join(
+    f"  {name + 'NAME' if name.endswith(':') else name:22}{benchmark.about}" for name, benchmark in BENCHMARKS.items()
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -59,10 +64,15 @@ def _parser() -> argparse.ArgumentParser:
     described.add_argument("--registers", metavar="N", help="its vector registers")
     described.add_argument("--multiprocessors", metavar="N", help="of a GPU")
 
-    bench = _layer_command(commands, "bench", "time and check layers, beside PyTorch and oneDNN", measuring.bench)
-    bench.add_argument("--alone", action="store_true", help="without timing PyTorch, oneDNN or ONNX Runtime")
-    bench.add_argument("--plot", metavar="FOLDER", help="write speed.png and roofline.png there")
-    for command in (explain, bench):
+    timing = _layer_command(commands, "bench", "time and check layers or models, beside other libraries", bench)
+    timing.epilog = f"{_SOURCES}\n\n{_BENCHMARKS}"
+    timing.set_defaults(default_of=timing.get_default)
+    peers = timing.add_mutually_exclusive_group().add_argument
+    peers("--against", action="append", default=[], choices=PEERS, help="a library to time too; may be repeated")
+    peers("--alone", action="store_true", help="without timing any other library")
+    timing.add_argument("--rounds", type=int, metavar="N", help="turns for each library; default: 5, more for torch:")
+    timing.add_argument("--plot", metavar="FOLDER", help="write speed.png and roofline.png there")
+    for command in (explain, timing):
         command.add_argument("--untuned", action="store_true", help="ignore saved tuning")
 
     tune = _layer_command(commands, "tune", "find and save the fastest plans, and rate heuristics", experimenting.tune)

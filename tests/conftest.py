@@ -84,7 +84,7 @@ def no_other_programs(monkeypatch):
 
 @pytest.fixture
 def busy_machine(monkeypatch):
-    monkeypatch.setattr(other_programs.Watch, "is_disturbed", lambda watch: True)
+    monkeypatch.setattr(other_programs.LoadWatch, "is_disturbed", lambda watch: True)
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,13 @@
 """Runs the manual's commands and Python blocks, on less work than they ask for."""
 
 import importlib.util
+import pkgutil
 import re
 import shlex
 import shutil
 import sys
 import tomllib
+from types import SimpleNamespace
 
 import manual
 import numpy as np
@@ -17,6 +19,7 @@ from manual import PAGES, ROOT
 
 import convplan
 from convplan import cli
+from convplan.bench import command as bench
 from convplan.calibration import measuring
 from convplan.workbench import options
 
@@ -65,7 +68,13 @@ def run_convplan(arguments, monkeypatch):
     def smallest(layers, passes):
         return sorted(every_pass(layers, passes), key=lambda pair: getattr(pair[0].descriptor, "flops", 0))[:1]
 
-    if arguments[0] in ("bench", "tune"):
+    def only_find(name):
+        pkgutil.resolve_name(name)
+        return lambda *_: None
+
+    if arguments[0] == "bench" and any(map(bench._kind, arguments)):  # these take minutes; tests/bench runs them small
+        monkeypatch.setattr(bench, "pkgutil", SimpleNamespace(resolve_name=only_find))
+    elif arguments[0] in ("bench", "tune"):
         monkeypatch.setattr(options, "layer_passes", smallest)
         arguments = [*arguments, "--batch", "1"]
     if arguments[0] == "calibrate":

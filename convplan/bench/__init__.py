@@ -1,1 +1,1 @@
-"""The benchmark behind `convplan bench`."""
+"""`convplan bench`: every driver that times layers or models. `command.py` lists them."""

@@ -1,27 +1,24 @@
-"""Looks for cliffs: layers that are far slower, against the roof, than a neighbour in shape, type, layout or pass.
-
-python -m convplan.bench.cliffs [TEXT]    only the families whose pattern has TEXT in it
-"""
+"""`convplan bench cliffs:NAME`: finds layers that are far slower than a neighbour in shape, type, layout or pass."""
 
 from __future__ import annotations
 
-import argparse
 import functools
 import itertools
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from convplan.bench.harness import Harness, remarks
 from convplan.bench.layers import measure
+from convplan.layouts.errors import DescriptorError
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.passes import PASSES
-from convplan.tuning.other_programs import BUSY
+from convplan.workbench.report import Column
 
-CLIFF = 3  # a larger jump is flagged
+CLIFF = 3  # neighbours whose times, relative to their roofs, differ by more than this factor are flagged
 _TYPES = ("bfloat16", "float16", "float64", "uint8")
 _LAYOUTS = ("channels_first", "channels_last")
 
-# Layers that differ in one number, and the values of it.
+# Each family is a benchdnn string with one open number, and the values to try for that number.
 FAMILIES: Mapping[str, Sequence[int]] = {
     "mb4ic{0}oc{0}ih28kh3ph1": (63, 64, 65),
     "mb4ic{0}oc{0}ih14kh1": (255, 256, 257),
@@ -45,7 +42,7 @@ FAMILIES: Mapping[str, Sequence[int]] = {
 }
 
 
-class Case(NamedTuple):
+class Neighbour(NamedTuple):
     layer: str  # in benchdnn's notation
     pass_name: str
     dtype: str = "float32"
@@ -55,62 +52,47 @@ class Case(NamedTuple):
         return " ".join(self)
 
 
-class Jump(NamedTuple):
-    factor: float
-    slow: Case
-    fast: Case
-
-
-def neighbours(pattern: str, values: Sequence[int]) -> Iterator[tuple[Case, Case]]:
-    """Each value beside the next whole number, and the last value beside its other types, layouts and passes."""
+def neighbours(pattern: str, values: Sequence[int]) -> Iterator[tuple[Neighbour, Neighbour]]:
+    """Pairs to compare: values that differ by one, and the last value with its other types, layouts and passes."""
     for name in PASSES:
         for value, following in itertools.pairwise(values):
             if following == value + 1:
-                yield Case(pattern.format(value), name), Case(pattern.format(following), name)
-        plain = Case(pattern.format(values[-1]), name)
+                yield Neighbour(pattern.format(value), name), Neighbour(pattern.format(following), name)
+        plain = Neighbour(pattern.format(values[-1]), name)
         yield from ((plain, plain._replace(dtype=dtype)) for dtype in _TYPES)
         yield from ((plain, plain._replace(layout=layout)) for layout in _LAYOUTS)
         if name != "fwd":
             yield plain._replace(pass_name="fwd"), plain
 
 
-def jumps(pairs: Iterable[tuple[Case, Case]], slowness: Callable[[Case], float]) -> Iterator[Jump]:
-    for pair in pairs:
-        fast, slow = sorted(pair, key=slowness)
-        yield Jump(slowness(slow) / slowness(fast), slow, fast)
-
-
-@functools.cache
-def time_over_roof(case: Case) -> float:
-    """At least 1: a plan that beats the roof by doing less arithmetic does not make a cliff of its neighbour."""
+def time_over_roof(harness: Harness, case: Neighbour) -> tuple[float, bool]:
+    """The layer's time as a multiple of its roof's, and whether other programs disturbed the timing."""
     desc = ConvDescriptor.parse(case.layer, dtype=case.dtype, input_layout=case.layout, output_layout=case.layout)
-    result = measure(desc, case.pass_name, beside_peers=False)
+    result = measure(desc, case.pass_name, (), harness.rounds(), threads=harness.threads)
     if not result.is_right:
         raise AssertionError(f"{case} gives a wrong result")
     if result.disturbed:
-        warnings.warn(f"{BUSY} as {case} was timed, so its jumps are unreliable", stacklevel=2)
-    assert result.arithmetic_seconds and result.memory_seconds
-    return max(result.seconds / max(result.arithmetic_seconds, result.memory_seconds), 1)
+        harness.disturbed.append(str(case))
+    # At least 1, so that a plan that beats the roof by doing less arithmetic does not make a cliff of its neighbour.
+    return max(result.seconds["convplan"] / max(result.seconds["FMA"], result.seconds["memory"]), 1), result.disturbed
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status is 1 if there is a cliff."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", nargs="?", default="")
-    text = parser.parse_args(arguments).text
-    families = {pattern: values for pattern, values in FAMILIES.items() if text in pattern}
-    if not families:
-        parser.error(f"no family has {text!r} in its pattern; they are {', '.join(FAMILIES)}")
-    found = []
-    for pattern, values in families.items():
-        for jump in jumps(neighbours(pattern, values), time_over_roof):
-            found.append(jump.factor)
-            if jump.factor > CLIFF:
-                print(f"{jump.factor:5.1f}x  {jump.slow}, beside {jump.fast}", flush=True)
-    cliffs = sum(factor > CLIFF for factor in found)
-    print(f"{cliffs} of {len(found)} pairs of neighbours jump by over {CLIFF}x; the largest jump is {max(found):.1f}x")
-    return int(cliffs > 0)
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())
+def run(harness: Harness, names: Sequence[str]) -> None:
+    """A name selects the families whose pattern contains it. Finding a cliff fails the command."""
+    for name in names:
+        if name != "all" and not any(name in pattern for pattern in FAMILIES):
+            raise DescriptorError(f"no family has {name!r} in its pattern; use all, or a part of {', '.join(FAMILIES)}")
+    patterns = [pattern for pattern in FAMILIES if any(name == "all" or name in pattern for name in names)]
+    timed, report = functools.cache(functools.partial(time_over_roof, harness)), harness.report
+    report.begin([Column("jump", "jump", 5, ".1f"), Column("words", "slow layer, beside its neighbour", 0)])
+    jumps = []
+    for pattern in patterns:
+        for pair in neighbours(pattern, FAMILIES[pattern]):
+            fast, slow = sorted(pair, key=timed)
+            jumps.append(timed(slow)[0] / timed(fast)[0])
+            if jumps[-1] > CLIFF:
+                disturbed = timed(slow)[1] or timed(fast)[1]
+                row = {"jump": jumps[-1], "slow": str(slow), "fast": str(fast), "disturbed": disturbed}
+                report.add(row, words="  ".join([f"{slow}, beside {fast}", *remarks(True, disturbed)]))
+    report.say(f"{len(report.rows)} of {len(jumps)} pairs jump by over {CLIFF}x; the largest jump is {max(jumps):.1f}x")
+    harness.has_failed = bool(report.rows)

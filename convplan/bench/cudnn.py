@@ -1,56 +1,128 @@
-"""`python -m convplan.bench.cudnn`: whole networks' layers on a GPU, beside cuDNN through PyTorch."""
+"""`convplan bench cudnn:NAME`: whole networks' layers on a GPU, beside cuDNN through PyTorch."""
 
 from __future__ import annotations
 
-import argparse
-import statistics
-import sys
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
+
+from convplan.bench.harness import Harness, remarks
 from convplan.bench.pytorch_passes import PyTorchPasses
-from convplan.bench.suites import SUITES
 from convplan.execution.create import create_layer
 from convplan.execution.layer import Layer
-from convplan.layouts.errors import ConvPlanError
+from convplan.layouts.checks import one_of
+from convplan.layouts.errors import ConvPlanError, UnsupportedError
 from convplan.memory.device import open_device
 from convplan.oneshot.checked_call import RESULTS
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.tuning.timing import Contender
+from convplan.workbench.named_layer import LAYOUTS
+from convplan.workbench.report import Column
+from convplan.workbench.suites import SUITES
 
 Run: TypeAlias = Callable[[], Any]
 
 
-class Case(NamedTuple):
+class CudnnCase(NamedTuple):
     suite: str
-    keywords: dict[str, Any]  # of the descriptor
-    channels_last: bool = True
+    keywords: dict[str, Any]  # for the descriptor
+    layout: str = "channels_last"
     isa: str | None = None
 
 
 _CASES = {
-    "bfloat16": Case("resnet50", {"dtype": "bfloat16"}),
-    "bfloat16-wgmma": Case("resnet50", {"dtype": "bfloat16"}, isa="sm_90a"),
-    "tf32": Case("resnet50", {"tf32": True}),
-    "float32": Case("resnet50", {}),
-    "bfloat16-nchw": Case("resnet50", {"dtype": "bfloat16"}, channels_last=False),
-    "tf32-nchw": Case("resnet50", {"tf32": True}, channels_last=False),
-    "depthwise": Case("mobilenet", {"dtype": "bfloat16"}),
-    "fused": Case("resnet50", {"dtype": "bfloat16", "scaled": True, "bias": True, "post_ops": ("add", "relu")}),
+    "bfloat16": CudnnCase("resnet50", {"dtype": "bfloat16"}),
+    "bfloat16-wgmma": CudnnCase("resnet50", {"dtype": "bfloat16"}, isa="sm_90a"),
+    "tf32": CudnnCase("resnet50", {"tf32": True}),
+    "float32": CudnnCase("resnet50", {}),
+    "bfloat16-nchw": CudnnCase("resnet50", {"dtype": "bfloat16"}, "channels_first"),
+    "tf32-nchw": CudnnCase("resnet50", {"tf32": True}, "channels_first"),
+    "depthwise": CudnnCase("mobilenet", {"dtype": "bfloat16"}),
+    "fused": CudnnCase("resnet50", {"dtype": "bfloat16", "scaled": True, "bias": True, "post_ops": ("add", "relu")}),
 }
-_ROUNDS, _RUNS = 5, 10
+_RUNS = 10  # in one CUDA graph
+_COLUMNS = [Column("case", "case", 14), Column("name", "layer", 24), Column("pass", "pass", 4)]
+_COLUMNS += [Column("ms", "ms", 8, ".3f"), Column("cudnn_ms", "cuDNN", 8, ".3f"), Column("ratio", "ratio", 6, ".2f")]
 
 
-def _layer(case: Case, geometry: str) -> Layer:
-    """It has PyTorch's own layouts, so both sides pay for whatever they rearrange."""
-    layout = "channels_last" if case.channels_last else "channels_first"
-    layouts = dict.fromkeys(("input_layout", "filter_layout", "output_layout"), layout)
-    return create_layer(ConvDescriptor.parse(geometry, **case.keywords, **layouts), device="cuda", isa=case.isa)
+class _Replay(Contender):
+    """Times several runs as one CUDA graph, by the card's clock, so that neither side is timed on its Python."""
+
+    def __init__(self, run: Run) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self._graph.capture_begin()
+            for _ in range(_RUNS):
+                run()
+            self._graph.capture_end()
+
+    def turn(self) -> float:
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._graph.replay()  # keeps the card busy while the timed replay is enqueued
+        start.record()
+        self._graph.replay()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) / 1e3 / _RUNS
 
 
-def _contenders(torch: Any, layer: Layer, channels_last: bool) -> Iterator[tuple[str, Run, Run]]:
-    """(pass, ours, cuDNN's) on the same data, once their results are seen to agree."""
+def run(harness: Harness, names: Sequence[str]) -> None:
+    """A case that fails is reported, and the others go on."""
+    names = [one_of(name, "cudnn:", ("all", *_CASES)) for name in names]
+    target, batch = open_device("cuda").target(), harness.batch(64)
+    if not torch.cuda.is_available():
+        raise UnsupportedError("this PyTorch has no CUDA; install a build that has")
+    if "all" in names:
+        names = [name for name, case in _CASES.items() if case.isa in (None, f"{target.isa}a")]
+    torch.backends.cudnn.benchmark = True
+    machine = f"{torch.cuda.get_device_name()}: {target}; cuDNN {torch.backends.cudnn.version()}"
+    harness.report.facts["machine"] = machine
+    harness.report.say(machine)
+    harness.report.begin([*_COLUMNS, Column("remarks", "", 0)])
+    for name in names:
+        try:
+            _compare(harness, name, batch)
+        except ConvPlanError as error:
+            warnings.warn(f"{name} failed: {error}", stacklevel=2)
+            harness.has_failed = True
+
+
+def _compare(harness: Harness, name: str, batch: int) -> None:
+    case, harness.subject = _CASES[name], name
+    entries = list(SUITES[case.suite].entries())
+    with ThreadPoolExecutor() as pool:  # NVRTC lets other threads run
+        layers = list(pool.map(partial(_layer, case), [f"mb{batch}{entry.geometry}" for entry in entries]))
+    totals: Counter[str] = Counter()
+    for entry, layer in zip(entries, layers, strict=True):
+        with layer:
+            for pass_name, ours, theirs in _contenders(layer, case.layout == "channels_last"):
+                race = harness.race({"convplan": _Replay(ours), "cudnn": _Replay(theirs)}, rest=0)
+                totals.update({who: entry.repeats * seconds for who, seconds in race.seconds.items()})
+                row = {"case": name, "name": entry.name, "repeats": entry.repeats, "pass": pass_name}
+                harness.report.add(row | _cells(race.seconds, race.disturbed))
+        torch.cuda.empty_cache()  # or each graph's memory would stay reserved
+    harness.report.show({"case": name, "name": "total"} | _cells(totals, name in harness.disturbed))
+
+
+def _cells(seconds: dict[str, Any], disturbed: bool) -> dict[str, Any]:
+    ours, theirs = 1e3 * seconds["convplan"], 1e3 * seconds["cudnn"]
+    marks = {"disturbed": disturbed, "remarks": "  ".join(remarks(True, disturbed))}
+    return {"ms": ours, "cudnn_ms": theirs, "ratio": theirs / ours, **marks}
+
+
+def _layer(case: CudnnCase, geometry: str) -> Layer:
+    """The layer takes PyTorch's own layouts, so both sides pay for whatever they rearrange."""
+    desc = ConvDescriptor.parse(geometry, **case.keywords, **dict.fromkeys(LAYOUTS, case.layout))
+    return create_layer(desc, device="cuda", isa=case.isa)
+
+
+def _contenders(layer: Layer, channels_last: bool) -> Iterator[tuple[str, Run, Run]]:
+    """Each pass's name, our function and cuDNN's, on the same data. Raises if their results disagree."""
     desc = layer.descriptor
     assert isinstance(desc, ConvDescriptor)
     torch.backends.cudnn.allow_tf32 = desc.tf32
@@ -73,76 +145,3 @@ def _contenders(torch: Any, layer: Layer, channels_last: bool) -> Iterator[tuple
         if not error < max(4 * torch.finfo(x.dtype).eps, 2e-3 if desc.tf32 else 1e-3):  # a NaN fails too
             raise ConvPlanError(f"{name} of {desc} differs from cuDNN's by {error:.2g}")
         yield name, partial(layer.execute, name), theirs[name]
-
-
-def _graph(torch: Any, run: Run) -> Any:
-    """Several runs as one CUDA graph, so that neither side is timed on its Python."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        for _ in range(_RUNS):
-            run()
-        graph.capture_end()
-    return graph
-
-
-def _race(torch: Any, runs: Sequence[Run]) -> list[float]:
-    """The median milliseconds of each, taking turns."""
-    graphs = [_graph(torch, run) for run in runs]
-    times: list[list[float]] = [[] for _ in runs]
-    for _ in range(_ROUNDS):
-        for graph, turns in zip(graphs, times, strict=True):
-            start = torch.cuda.Event(enable_timing=True)
-            stop = torch.cuda.Event(enable_timing=True)
-            graph.replay()  # keeps the card busy while the timed one is enqueued
-            start.record()
-            graph.replay()
-            stop.record()
-            stop.synchronize()
-            turns.append(start.elapsed_time(stop) / _RUNS)
-    return [statistics.median(turns) for turns in times]
-
-
-def _compare(torch: Any, name: str, batch: int) -> None:
-    case = _CASES[name]
-    entries = list(SUITES[case.suite].entries())
-    with ThreadPoolExecutor() as pool:  # NVRTC lets other threads run
-        layers = list(pool.map(partial(_layer, case), [f"mb{batch}{entry.geometry}" for entry in entries]))
-    our_total = their_total = 0.0
-    for entry, layer in zip(entries, layers, strict=True):
-        with layer:
-            for pass_name, *runs in _contenders(torch, layer, case.channels_last):
-                ours, theirs = _race(torch, runs)
-                our_total += ours * entry.repeats
-                their_total += theirs * entry.repeats
-                print(f"  {entry.name:24} {pass_name} {ours:8.3f} ms, cuDNN {theirs:8.3f} ms, {theirs / ours:5.2f}x")
-        torch.cuda.empty_cache()  # or each graph's memory would stay reserved
-    print(f"{name}: {our_total:.2f} ms, cuDNN {their_total:.2f} ms, {their_total / our_total:.2f}x")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", action="append", choices=_CASES, help="may be repeated; by default, all")
-    parser.add_argument("--batch", type=int, default=64)
-    options = parser.parse_args()
-    try:
-        target = open_device("cuda").target()
-        import torch
-    except (ConvPlanError, ImportError) as error:
-        parser.error(str(error))
-    if not torch.cuda.is_available():
-        parser.error("this PyTorch has no CUDA; install a build that has")
-    torch.backends.cudnn.benchmark = True
-    print(f"{torch.cuda.get_device_name()}: {target}; cuDNN {torch.backends.cudnn.version()}")
-    failed = False
-    for name in options.case or [name for name, case in _CASES.items() if case.isa in (None, f"{target.isa}a")]:
-        try:
-            _compare(torch, name, options.batch)
-        except ConvPlanError as error:
-            print(f"{name} failed: {error}")
-            failed = True
-    sys.exit(failed)
-
-
-if __name__ == "__main__":
-    main()

@@ -33,7 +33,7 @@ _MOST_AXES = 12
 _ARGUMENTS = {"fwd": (1, 33, 17), "bwd": (129, 33, 145), "upd": (1, 161, 145)}
 
 
-class _Argument(ctypes.Structure):
+class _Operand(ctypes.Structure):
     _fields_ = (("number", c_int), ("memory", c_void_p))
 
 
@@ -41,7 +41,7 @@ class _Refused(Exception):
     """oneDNN has no kernel for this."""
 
 
-class Pass(NamedTuple):
+class OneDnnPass(NamedTuple):
     library: Any
     threads: int
     primitive: c_void_p
@@ -81,32 +81,32 @@ def _library() -> Any:
 
 
 @contextlib.contextmanager
-def prepared(desc: ConvDescriptor, pass_name: str, threads: int) -> Iterator[Pass | None]:
+def prepared(desc: ConvDescriptor, pass_name: str, threads: int) -> Iterator[OneDnnPass | None]:
     """On random data. None if oneDNN is not installed, or lacks this layer."""
     types = desc.dtype, desc.filter_dtype, desc.output_dtype
     with contextlib.ExitStack() as objects:
         found = None
         if _library() and 1 <= len(desc.stride) <= 3 and _TYPES.keys() >= set(types):
             with contextlib.suppress(_Refused):
-                found = _Builder(objects, desc, threads).build(pass_name)
+                found = _PassBuilder(objects, desc, threads).build(pass_name)
         yield found
 
 
-class _Builder:
+class _PassBuilder:
     def __init__(self, objects: contextlib.ExitStack, desc: ConvDescriptor, threads: int) -> None:
         self._objects, self._desc, self._threads = objects, desc, threads
         self._library = _library()
         self._library.omp_set_num_threads(threads)  # it plans for them
         self._engine = self._make("engine", "engine_create", _CPU, ctypes.c_size_t(0))
 
-    def build(self, pass_name: str) -> Pass:
+    def build(self, pass_name: str) -> OneDnnPass:
         desc, plan = self._desc, self._plan(pass_name)
         types = desc.dtype, desc.filter_dtype, desc.output_dtype
         numbers = _ARGUMENTS[pass_name]
-        arguments = [_Argument(number, self._memory(plan, number, t)) for number, t in zip(numbers, types, strict=True)]
+        arguments = [_Operand(number, self._memory(plan, number, t)) for number, t in zip(numbers, types, strict=True)]
         primitive = self._make("primitive", "primitive_create", plan)
         stream = self._make("stream", "stream_create", self._engine, _IN_ORDER)
-        ready = Pass(self._library, self._threads, primitive, stream, (_Argument * 3)(*arguments))
+        ready = OneDnnPass(self._library, self._threads, primitive, stream, (_Operand * 3)(*arguments))
         if self._library.dnnl_primitive_execute(primitive, stream, 3, ready.arguments):
             raise _Refused
         return ready

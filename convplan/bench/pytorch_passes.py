@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from convplan.problem.conv_descriptor import ConvDescriptor
 
 
@@ -23,9 +25,6 @@ class PyTorchPasses:
     """Random tensors for a descriptor, channels-last where PyTorch has that format, and a method for each pass."""
 
     def __init__(self, desc: ConvDescriptor, device: str, channels_last: bool = True) -> None:
-        import torch
-
-        self._torch = torch
         formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
         memory_format = formats.get(len(desc.input_shape), torch.contiguous_format)
 
@@ -40,7 +39,7 @@ class PyTorchPasses:
         self._geometry = desc.stride, padding, desc.dilation, desc.transposed, output_padding, desc.groups
 
     def fwd(self) -> Any:
-        return self._torch.convolution(self.input, self.filter, None, *self._geometry)
+        return torch.convolution(self.input, self.filter, None, *self._geometry)
 
     def bwd(self) -> Any:
         return self._backward([True, False, False])[0]
@@ -50,12 +49,12 @@ class PyTorchPasses:
 
     def _backward(self, wanted: list[bool]) -> Any:
         """The gradients of the input, the filter and the bias, as far as they are `wanted`."""
-        backward = self._torch.ops.aten.convolution_backward
+        backward = torch.ops.aten.convolution_backward
         return backward(self.grad_output, self.input, self.filter, None, *self._geometry, wanted)
 
 
 class PyTorchProducts(PyTorchPasses):
-    """Those of a fully connected layer."""
+    """The passes of a fully connected layer, as matrix products."""
 
     def fwd(self) -> Any:
         return self.input @ self.filter.T

@@ -11,10 +11,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from convplan.bench import timing as roofs
-from convplan.calibration.sample import Case, cases
+from convplan.calibration.sample import SampledPass, cases
 from convplan.codegen.compiling.workshop import Workshop
-from convplan.codegen.targets.atoms import atoms_for
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.cpu_pass import image_entry
 from convplan.layouts.elements import FLOAT32
@@ -23,8 +21,7 @@ from convplan.planning.planner import PassPlanner
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import PlanOptions
 from convplan.solvers.cost.cpu import Costs
-from convplan.tuning import timing
-from convplan.tuning.other_programs import Watch
+from convplan.tuning import roofs, timing
 from convplan.tuning.search import Knobs, Search
 from convplan.tuning.trial_tensors import TrialTensors
 from convplan.tuning.trials import trial_layer
@@ -41,14 +38,14 @@ _ATTEMPTS = 3  # at a bandwidth, since every estimate rests on it
 class Timed(NamedTuple):
     """Several plans for one case, timed in turns."""
 
-    case: Case
+    case: SampledPass
     plans: list[Knobs]
     cycles: list[float]
     spreads: list[float | None]
     disturbed: bool = False
 
 
-def planner_of(case: Case, target: CpuTarget, threads: int) -> PassPlanner:
+def planner_of(case: SampledPass, target: CpuTarget, threads: int) -> PassPlanner:
     options = PlanOptions(target, threads, "auto", False, case.input_density)
     return PassPlanner(operation_of(case.descriptor), case.pass_name, options)
 
@@ -60,7 +57,7 @@ class Clock:
     """
 
     def __init__(self, target: CpuTarget, threads: int) -> None:
-        atom = atoms_for(target, FLOAT32, FLOAT32, FLOAT32)[0]
+        atom = roofs.atom_of(target, "float32", "float32")
         run, operations = roofs.arithmetic_roof(target, atom, threads)
         instructions = operations / 2 / (target.vector_bytes // FLOAT32.size)
         self._cycles = Costs(target, threads).products(atom, instructions) / threads
@@ -75,12 +72,12 @@ class Clock:
     def cycles(self, contenders: Sequence[timing.Contender]) -> tuple[list[float], list[float | None], bool]:
         """Those of each contender, the spread of its turns, and whether other programs disturbed them."""
         self._wait_for_all_cores(as_fast_as=_NEARLY * self._cycles / self.hertz)
-        watch = Watch(self._threads)
-        peak, *turns = timing.race([self._peak, *contenders], _ROUNDS)
+        race = timing.race({"peak": self._peak, **dict(enumerate(contenders))}, self._threads, _ROUNDS, rest=0)
+        peak, *turns = race.turns.values()
         self._turns += peak
         first = self._cycles * timing.ratio(turns[0], peak)
         cycles = [first * timing.ratio(own, turns[0]) for own in turns]
-        return cycles, [timing.spread(own) for own in turns], watch.is_disturbed()
+        return cycles, [timing.spread(own) for own in turns], race.disturbed
 
     def _wait_for_all_cores(self, as_fast_as: float) -> None:
         """A system may keep threads that have slept on one core for a while."""
@@ -96,10 +93,9 @@ def with_measured_bandwidths(target: CpuTarget, threads: int, clock: Clock) -> t
     in_memory = max(min(6 * target.l3, _MOST_COPIED), in_l3)
     speeds, is_any_disturbed = [], False
     for size in (in_l3, in_memory):
+        copy = timing.Contender(roofs.bandwidth_roof(target, size, threads))
         for _ in range(_ATTEMPTS):
-            (cycles,), _spreads, disturbed = clock.cycles(
-                [timing.Contender(roofs.bandwidth_roof(target, size, threads))]
-            )
+            (cycles,), _spreads, disturbed = clock.cycles([copy])
             if not disturbed:
                 break
         is_any_disturbed |= disturbed
@@ -137,7 +133,7 @@ def _unlike_plans(planner: PassPlanner) -> list[Knobs]:
     return found
 
 
-def _timed(clock: Clock, case: Case, planner: PassPlanner, plans: list[Knobs]) -> Timed:
+def _timed(clock: Clock, case: SampledPass, planner: PassPlanner, plans: list[Knobs]) -> Timed:
     _, pass_name, density = case
     with contextlib.ExitStack() as stack:
         layers = [stack.enter_context(trial_layer(planner, knobs, HOST)) for knobs in plans]

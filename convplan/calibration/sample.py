@@ -21,20 +21,20 @@ _SIDES = (6, 8, 12, 16, 20, 24, 30, 40, 48, 60, 80, 120)
 _PLAIN: dict[str, Any] = dict.fromkeys(("input_layout", "filter_layout", "output_layout"), "channels_first")
 
 
-class Case(NamedTuple):
+class SampledPass(NamedTuple):
     descriptor: ConvDescriptor
     pass_name: str
     input_density: float | None = None
 
 
-def cases() -> Iterator[Case]:
+def cases() -> Iterator[SampledPass]:
     """Without end. Any stretch from the start has all kinds and passes in about equal parts."""
     rng = random.Random(0)
     for turn in itertools.count():
         for number, kind in enumerate(_KINDS):
             desc, pass_name = _of_usual_size(kind, rng), PASSES[(turn + number) % len(PASSES)]
             is_sparse = kind is _after_relu and pass_name != "bwd"
-            yield Case(desc, pass_name, rng.choice((0.2, 0.35, 0.5)) if is_sparse else None)
+            yield SampledPass(desc, pass_name, rng.choice((0.2, 0.35, 0.5)) if is_sparse else None)
 
 
 def _of_usual_size(kind: Callable[[random.Random], ConvDescriptor], rng: random.Random) -> ConvDescriptor:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from convplan.planning.saved import warn
 from convplan.problem.descriptor import Descriptor
 from convplan.problem.passes import PASSES
 from convplan.tuning import timing
-from convplan.tuning.other_programs import BUSY, Watch
+from convplan.tuning.other_programs import BUSY
 from convplan.tuning.search import Knobs
 from convplan.tuning.trial_tensors import TrialTensors
 from convplan.tuning.trials import Trial, failed_trial, timed_trial, trial_layer
@@ -49,9 +48,9 @@ def measure(
 
     trials: list[Trial] = []
     with build(default.knobs(pass_name)) as baseline:
-        experiment = _Experiment(planner, baseline, build)
+        measurer = _Measurer(planner, baseline, build)
         for first in range(0, len(whole_plans), _AT_ONCE):
-            trials += experiment.trials(whole_plans[first : first + _AT_ONCE])
+            trials += measurer.trials(whole_plans[first : first + _AT_ONCE])
     if disturbed := sum(trial.disturbed for trial in trials):
         warn(f"{BUSY} in {disturbed} of {len(trials)} timings for {pass_name} of {desc}; repeat them when it is idle")
     return trials
@@ -74,7 +73,7 @@ def _as_plan(given: Any, default: Plan, pass_name: str) -> Plan:
     return given
 
 
-class _Experiment:
+class _Measurer:
     """Every plan takes turns with the heuristics' choice, so that times from different races can be compared."""
 
     def __init__(self, planner: PassPlanner, baseline: Layer, build: Callable[[Knobs], Layer]) -> None:
@@ -96,14 +95,14 @@ class _Experiment:
                 except (ConvPlanError, MemoryError) as error:
                     warn(f"{plan} is not timed for {planner.pass_name} of {planner.operation.descriptor}: {error}")
                     found[number] = failed_trial(planner, plan, str(error))
-            watch = Watch(planner.threads)
-            baseline, *turns = timing.race([self._baseline, *(contender for _, contender in ready.values())], _ROUNDS)
-            disturbed = self._is_scale_disturbed or watch.is_disturbed()
+            contenders = {number: contender for number, (_, contender) in ready.items()}
+            race = timing.race({"baseline": self._baseline, **contenders}, planner.threads, _ROUNDS, rest=0)
+        disturbed = self._is_scale_disturbed or race.disturbed
         if self._seconds is None:
-            self._seconds, self._is_scale_disturbed = statistics.median(baseline), disturbed
-        for (number, (plan, _)), own in zip(ready.items(), turns, strict=True):
-            seconds = self._seconds * timing.ratio(own, baseline)
-            found[number] = timed_trial(planner, plan, seconds, timing.spread(own), disturbed)
+            self._seconds, self._is_scale_disturbed = race.seconds["baseline"], disturbed
+        for number, (plan, _) in ready.items():
+            seconds = self._seconds * timing.ratio(race.turns[number], race.turns["baseline"])
+            found[number] = timed_trial(planner, plan, seconds, timing.spread(race.turns[number]), disturbed)
         return [found[number] for number in range(len(plans))]
 
     def _checked(self, plan: Plan, layers: contextlib.ExitStack) -> tuple[Plan, timing.Contender]:

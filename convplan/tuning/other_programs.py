@@ -28,7 +28,7 @@ class _Reading(NamedTuple):
     resting: float
 
 
-class Watch:
+class LoadWatch:
     """Over the time since it was made, for work that uses this many threads."""
 
     def __init__(self, threads: int) -> None:

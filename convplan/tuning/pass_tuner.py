@@ -89,7 +89,7 @@ class PassTuner:
         if not finalists:
             return
         contenders = [candidate.contender for candidate in (self.default, *finalists)]
-        baseline, *turns = timing.race(contenders, _FINAL_ROUNDS, deadline=deadline, least=least_rounds)
+        baseline, *turns = timing.take_turns(contenders, _FINAL_ROUNDS, deadline=deadline, least=least_rounds)
         clearly_faster = []
         for finalist, own in zip(finalists, turns, strict=True):
             finalist.ratio, finalist.spread = timing.ratio(own, baseline), timing.spread(own)
@@ -120,9 +120,9 @@ class PassTuner:
         except (UnsupportedError, MemoryError):  # valid, but more than this machine can take
             return
         pair = [self.default.contender, contender]
-        baseline, own = timing.race(pair, 1)
+        baseline, own = timing.take_turns(pair, 1)
         if is_seed or timing.ratio(own, baseline) < _CLOSE * self.leader.ratio:
-            more_baseline, more_own = timing.race(pair, 2, deadline=deadline)
+            more_baseline, more_own = timing.take_turns(pair, 2, deadline=deadline)
             baseline += more_baseline
             own += more_own
         self._default_turns += baseline

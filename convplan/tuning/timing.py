@@ -5,15 +5,23 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from convplan.tuning.other_programs import LoadWatch
 
 _BATCH_SECONDS = 0.0005  # long enough to hide the clock, and the wait for a GPU
 _TURN_SECONDS = 0.004
 _LEAST_GAIN = 0.02
-LEAST_ROUNDS = 5  # that can show a gain
+LEAST_ROUNDS = 5  # the fewest rounds that can show a gain
+# The pause before a turn, which lets the previous contender's spinning threads fall asleep.
+REST_SECONDS = 0.01
+LONG_REST_SECONDS = 0.25  # ONNX Runtime's threads spin for much longer
 
 
 class Contender:
+    """A function to be timed. Each round of a race gives it one turn."""
+
     def __init__(self, run: Callable[[], object], synchronize: Callable[[], object] = lambda: None) -> None:
         """`run` may only enqueue its work, if `synchronize` waits for it."""
         self._run = run
@@ -39,7 +47,38 @@ class Contender:
         return max(time.perf_counter() - start, 1e-7) / self._repeats
 
 
+class BestOf(Contender):
+    """A contender whose turn is the fastest of a fixed number of calls, for calls that are slow or change state."""
+
+    def __init__(self, calls: int, run: Callable[[], object]) -> None:
+        super().__init__(run)
+        self._calls = calls
+
+    def turn(self) -> float:
+        return min(self._batch() for _ in range(self._calls))
+
+
+class Race(NamedTuple):
+    turns: dict[Any, list[float]]  # each contender's seconds in each round, by its name
+    disturbed: bool  # whether other programs kept the cores busy
+
+    @property
+    def seconds(self) -> dict[Any, float]:
+        """Each contender's median turn."""
+        return {name: statistics.median(turns) for name, turns in self.turns.items()}
+
+
 def race(
+    runs: Mapping[Any, Contender | Callable[[], object]], threads: int, rounds: int = 5, rest: float = REST_SECONDS
+) -> Race:
+    """Time the named functions in interleaved rounds, and watch for other programs on the cores of their `threads`."""
+    contenders = [run if isinstance(run, Contender) else Contender(run) for run in runs.values()]
+    watch = LoadWatch(threads)
+    turns = take_turns(contenders, rounds, rest=rest)
+    return Race(dict(zip(runs, turns, strict=True)), watch.is_disturbed())
+
+
+def take_turns(
     contenders: Sequence[Contender], rounds: int, *, deadline: float = math.inf, least: int = 1, rest: float = 0
 ) -> list[list[float]]:
     """Each contender's turns, for `least` rounds and all that end before the deadline, by `time.perf_counter`."""

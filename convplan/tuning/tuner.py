@@ -20,7 +20,7 @@ from convplan.planning.decisions import decide
 from convplan.planning.explore import decided_for
 from convplan.planning.plan import Plan
 from convplan.problem.descriptor import Descriptor
-from convplan.tuning.other_programs import BUSY, Watch
+from convplan.tuning.other_programs import BUSY, LoadWatch
 from convplan.tuning.pass_tuner import PassTuner
 from convplan.tuning.search import Knobs
 from convplan.tuning.timing import LEAST_ROUNDS
@@ -110,7 +110,7 @@ class _Tuner:
         incumbent = self._incumbent.knobs(name)
         planner.checked(incumbent)
         build = functools.partial(trial_layer, planner, device=self._device, flushes=self._flushes)
-        watch = Watch(planner.threads)
+        watch = LoadWatch(planner.threads)
         tuning = PassTuner(planner, self._default.knobs(name), build)
 
         def report() -> None:

@@ -14,7 +14,7 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.passes import PASSES
 from convplan.workbench import benchdnn_match, onednn_types, text_files
 from convplan.workbench.benchdnn_words import Word, is_option, options_and_problems
-from convplan.workbench.named_layer import NamedLayer, Remarks, at_line, count
+from convplan.workbench.named_layer import NamedLayer, Remarks, count, errors_at
 from convplan.workbench.onednn_types import DIRECTIONS, Types, Typing, typing_of
 from convplan.workbench.problems import SAY_WHICH, Problem, describe, split_problem
 
@@ -30,7 +30,7 @@ _FLOAT32 = (Types("f32", "f32", "f32"),)
 
 
 @dataclasses.dataclass
-class _Settings:
+class _ListOptions:
     """What `--reset` resets. Each holds until it is changed, into an included file and out of it."""
 
     batches: tuple[int | None, ...] = (None,)
@@ -47,13 +47,13 @@ class _File:
 
 
 def read_list(path: Path, lines: list[str], transposed: bool | None, remarks: Remarks) -> Iterator[NamedLayer]:
-    return _Reader(transposed, remarks).read(path, list(options_and_problems(lines)))
+    return _ListReader(transposed, remarks).read(path, list(options_and_problems(lines)))
 
 
-class _Reader:
+class _ListReader:
     def __init__(self, transposed: bool | None, remarks: Remarks) -> None:
         self.transposed, self.remarks = transposed, remarks
-        self.settings = _Settings()
+        self.settings = _ListOptions()
         self.open_files: list[_File] = []
         self.includes = self.included_bytes = 0
         # Lists include the same shapes again and again.
@@ -66,7 +66,7 @@ class _Reader:
         own = _transposed_by_place(path)
         self.open_files.append(_File(path, outer if outer or own is None else own))
         for line, text in words:
-            with at_line(line):
+            with errors_at(f"line {line}"):
                 if not is_option(text):
                     yield from self._layers(split_problem(text), line)
                 elif text.lower().startswith("--batch="):
@@ -89,12 +89,10 @@ class _Reader:
         if self.includes > _MAX_INCLUDES or self.included_bytes > text_files.MAX_BYTES:
             limits = f"{_MAX_INCLUDES} files or {text_files.MAX_BYTES >> 20} MiB"
             raise DescriptorError(f"the includes come to more than {limits}; split the list")
-        try:
+        with errors_at(name):
             if path not in self.words:
                 self.words[path] = _included_words(path)
             yield from self.read(path, self.words[path])
-        except DescriptorError as error:
-            raise DescriptorError(f"{name}: {error}") from None
 
     def _set(self, option: str, line: int) -> None:
         name, equals, value = option[2:].partition("=")
@@ -105,7 +103,7 @@ class _Reader:
         if name in ("conv", "deconv"):
             self.transposed = name == "deconv"
         elif name == "reset":
-            self.settings = _Settings()
+            self.settings = _ListOptions()
         elif name == "mb":
             batches = tuple(None if each == "0" else count(each, "--mb") for each in values)
             self.settings.batches = batches or (None,)
@@ -165,7 +163,7 @@ def _included_words(path: Path) -> list[Word]:
     return words
 
 
-def _typings(settings: _Settings) -> dict[Typing, tuple[str, ...]]:
+def _typings(settings: _ListOptions) -> dict[Typing, tuple[str, ...]]:
     """Passes that agree on their types share a layer. Without `--dir` every pass takes the forward pass's."""
     if not settings.passes:
         return {typing_of(types, "fwd"): PASSES for types in settings.types}

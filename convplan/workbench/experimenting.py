@@ -21,7 +21,7 @@ from convplan.tuning.trials import timed_trial
 from convplan.tuning.tuner import checked_budget
 from convplan.workbench import options as given
 from convplan.workbench import plots, trial_files
-from convplan.workbench.regret import OURS, Comparison, Experiment, estimate_error, mean_regret, regrets
+from convplan.workbench.regret import OURS, Comparison, RegretExperiment, estimate_error, mean_regret, regrets
 from convplan.workbench.report import Column, Report
 
 
@@ -34,7 +34,7 @@ def tune(options: Namespace) -> int:
     names = [OURS, *rules]
     columns = [Column("trials", "plans", 5, "d"), Column("ms", "tuned ms", 9, ".3f")]
     columns += [Column(f"regret_{who}", who, max(len(who), 7), "+.1%") for who in names]
-    experiment = Experiment(rules, options.budget, not options.no_save, options.resume, given.keywords(options))
+    experiment = RegretExperiment(rules, options.budget, not options.no_save, options.resume, given.keywords(options))
     done: list[Comparison] = []
     with Report(options.style, machine=machine) as report:
         try:

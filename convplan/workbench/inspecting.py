@@ -7,6 +7,7 @@ import platform
 import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from convplan.codegen.compiling import cache
@@ -55,7 +56,7 @@ def explain(options: Namespace) -> int:
     keywords["target"] = describe_target(options.target, **sizes) if options.target else None
     with Report(options.style) as report:
         for source, work in zip(options.layers, sources, strict=True):
-            whole_models.explain(source, options, report)
+            whole_models.add_to(report, source, options, partial(_explain_model, report))
             for layer in dict.fromkeys(layer for layer, _ in work):
                 decided = decided_for(layer.descriptor, passes=[p for each, p in work if each == layer], **keywords)
                 report.facts["machine"] = given.machine(decided.planner.options.target, options)
@@ -67,6 +68,12 @@ def explain(options: Namespace) -> int:
                             report.say(f"{name} {row['cycles']:9.3g} cycles: {knobs_in_words(row['knobs'])}")
                 report.say("")
     return 0
+
+
+def _explain_model(report: Report, source: str, session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
+    text = session._explain_for(feeds)
+    report.say(f"{source}: {text}\n")
+    return {"pieces": text.splitlines()}
 
 
 def _plan_rows(decided: Decided, pass_name: str, rivals: int) -> Iterator[dict[str, Any]]:

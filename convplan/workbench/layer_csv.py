@@ -15,7 +15,7 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import Descriptor
 from convplan.problem.passes import PASSES
 from convplan.workbench.descriptor_text import is_descriptor, read_descriptor
-from convplan.workbench.named_layer import NamedLayer, Remarks, at_line, count, type_keywords, type_name
+from convplan.workbench.named_layer import NamedLayer, Remarks, count, errors_at, type_keywords, type_name
 from convplan.workbench.problems import is_problem, read_problem, shapes_text
 
 _HEADER_WITHIN = 200  # lines
@@ -99,7 +99,7 @@ def read_table(
     text = ("\n" if line.lstrip(' "').startswith("#") else line + "\n" for line in lines[start:])
     rows = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
     try:
-        with at_line(start + 1):
+        with errors_at(f"line {start + 1}"):
             headings = [cell.strip() for cell in next(rows)]
             columns = _columns(headings)
         for heading, name in zip(headings, columns, strict=True):
@@ -112,7 +112,7 @@ def read_table(
             line = start + rows.line_num
             if not any(cells) or cells == headings:
                 continue
-            with at_line(line):
+            with errors_at(f"line {line}"):
                 if any(cells[len(columns) :]):
                     raise DescriptorError(f"it has more cells than the header; quote any that has a {delimiter!r}")
                 if len(cells) <= last_needed:

@@ -10,7 +10,7 @@ from typing import Any
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.workbench import report, trial_files
 from convplan.workbench.layer_csv import layer_of_row
-from convplan.workbench.named_layer import NamedLayer
+from convplan.workbench.named_layer import NamedLayer, errors_at
 
 _OPENING, _OPENING_WITHIN = re.compile(r'[\s\[]*\{\s*("|$)'), 20  # lines
 _COLUMNS = ("name", "problem", "descriptor", "transposed", "dtype", "repeats", "pass")
@@ -30,10 +30,8 @@ def read_json(lines: Sequence[str], transposed: bool | None) -> Iterator[NamedLa
         cells = {name: str(row[name]) for name in _COLUMNS if row.get(name) not in (None, "")}
         if row.get("benchdnn"):
             cells["problem"] = str(row["benchdnn"])
-        try:
+        with errors_at(f"row {number}"):
             yield layer_of_row(cells, transposed)
-        except DescriptorError as error:
-            raise DescriptorError(f"row {number}: {error}") from None
 
 
 def _is_text(value: Any) -> bool:

@@ -82,8 +82,9 @@ def count(text: str, what: str) -> int:
 
 
 @contextlib.contextmanager
-def at_line(number: int) -> Iterator[None]:
+def errors_at(place: object) -> Iterator[None]:
+    """Puts a place, such as "line 3" or a file, before the message of a `DescriptorError`."""
     try:
         yield
     except DescriptorError as error:
-        raise DescriptorError(f"line {number}: {error}") from None
+        raise DescriptorError(f"{place}: {error}") from None

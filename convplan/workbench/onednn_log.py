@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from convplan.layouts.errors import DescriptorError
-from convplan.workbench.named_layer import NamedLayer, Remarks, at_line
+from convplan.workbench.named_layer import NamedLayer, Remarks, errors_at
 from convplan.workbench.onednn_types import DIRECTIONS, TYPE_PATTERN, Types, typing_of
 from convplan.workbench.problems import is_problem, read_problem
 
@@ -55,7 +55,7 @@ def read_log(lines: Sequence[str], remarks: Remarks) -> Iterator[NamedLayer]:
             remarks.add(typing.remark, f"{record.problem} (line {first_lines[record]})")
         if not typing.keywords:
             continue
-        with at_line(first_lines[record]):
+        with errors_at(f"line {first_lines[record]}"):
             desc = read_problem(record.problem, record.kind == "deconvolution", **dict(typing.keywords)).descriptor
         next_name = f"{record.kind.removesuffix('olution')} {len(names) + 1}"
         name = names.setdefault((record.kind, desc.dtype, record.problem), next_name)

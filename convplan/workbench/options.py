@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from convplan.bench.suites import SUITES
 from convplan.codegen.ir.sizes import ranges_in
-from convplan.codegen.runtime.cores import default_threads
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.gpu import GpuTarget
-from convplan.layouts.checks import whole_number
+from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.planning.decisions import Heuristic
+from convplan.planning.layer_planner import checked_threads
+from convplan.problem.passes import PASSES
 from convplan.workbench import plots
 from convplan.workbench.baselines import BASELINES
 from convplan.workbench.knob_setter import knob_setter
@@ -24,14 +24,14 @@ from convplan.workbench.problems import problem_text
 from convplan.workbench.regret import layer_passes
 from convplan.workbench.report import Column
 from convplan.workbench.sources import read_layers
+from convplan.workbench.suites import SUITES
 
 
 def work(source: str, options: Namespace) -> list[tuple[NamedLayer, str]]:
     changes = {name: getattr(options, name) for name in ("batch", "dtype", "layout", "transposed")}
     changes["sizes"] = sizes(options)
     layers = [layer for layer in read_layers(source, **changes) if options.match.lower() in layer.name.lower()]
-    passes = "fwd" if options.inference else options.passes.lower().replace(",", " ").split()
-    if not (found := layer_passes(layers, passes)):
+    if not (found := layer_passes(layers, passes(options))):
         raise DescriptorError(f"--match {options.match!r} and --passes leave no layer of {source} to run")
     for layer, _ in found:
         for size in ranges_in(layer.descriptor):
@@ -40,6 +40,10 @@ def work(source: str, options: Namespace) -> list[tuple[NamedLayer, str]]:
                 "or use convplan.workbench from Python"
             )
     return found
+
+
+def passes(options: Namespace) -> tuple[str, ...]:
+    return some_of("fwd" if options.inference else options.passes.lower().replace(",", " ").split(), "passes", PASSES)
 
 
 def sizes(options: Namespace) -> dict[str, int]:
@@ -80,7 +84,7 @@ def heuristics(options: Namespace) -> dict[str, Heuristic]:
 
 
 def machine(target: Target, options: Namespace) -> str:
-    threads = default_threads() if options.threads is None else whole_number(options.threads, "threads", 1)
+    threads = checked_threads(options.threads, target)
     if isinstance(target, GpuTarget):
         return str(target)
     return f"1 thread on {target}" if threads == 1 else f"{threads} threads on {target}"

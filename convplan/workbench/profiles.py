@@ -9,8 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from convplan.bench import timing
-from convplan.bench.layers import arithmetic_roof
 from convplan.codegen.runtime.cores import default_threads
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.cpu_pass import CpuCode
@@ -19,8 +17,10 @@ from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.stored import stored
 from convplan.network.running.launch import CompiledStep, timing_steps
 from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.tuning.other_programs import BUSY, Watch
-from convplan.workbench.report import Column, Row, is_above_roof, roof_cell
+from convplan.tuning import timing
+from convplan.tuning.other_programs import BUSY, LoadWatch
+from convplan.tuning.roofs import arithmetic_roof, atom_of, bandwidth_roof
+from convplan.workbench.report import Column, Row, is_above_roof, roof_cell, table_line
 
 _COLUMNS = (
     Column("step", "step", 4, "d"),
@@ -46,7 +46,7 @@ class Profile:
     def __str__(self) -> str:
         steps = [{**row, "roof": roof_cell(row)} for row in sorted(self.rows, key=lambda row: -row["ms"])]
         rows = [{column.key: column.heading for column in _COLUMNS}, *steps]
-        lines = ["  ".join(column.cell(row[column.key]) for column in _COLUMNS).rstrip() for row in rows]
+        lines = [table_line(_COLUMNS, row) for row in rows]
         if any(map(is_above_roof, self.rows)):
             lines.append("* is no limit for this step: it does less work, or the roof was timed too slow")
         if self.disturbed:
@@ -61,7 +61,7 @@ def profile(run: Callable[[], Any], *, repeats: int = 15) -> Profile:
         raise DescriptorError(f"run={shown(run)} is not callable; pass, say, lambda: network.execute('fwd')")
     repeats = whole_number(repeats, "repeats", 1, 10_000)
     run()  # which may compile
-    calls, runs, watch = [], [], Watch(default_threads())  # `run` may use any core
+    calls, runs, watch = [], [], LoadWatch(default_threads())  # `run` may use any core
     for _ in range(repeats):
         start = time.perf_counter()
         run()
@@ -95,12 +95,13 @@ def _row(compiled: CompiledStep, seconds: float, total: float, measured: dict[An
         assert isinstance(target, CpuTarget)
         rounded = 1 << size.bit_length()  # so that few sizes need measuring
         if (copy := (target, rounded, threads)) not in measured:
-            (measured[copy],) = timing.race([timing.bandwidth_roof(*copy)])
+            measured |= timing.race({copy: bandwidth_roof(*copy)}, threads).seconds
         roofs["memory"] = measured[copy] * size / rounded
         if flops:
-            peak, operations = arithmetic_roof(convolutions[0], target, threads)
+            atom = atom_of(target, convolutions[0].dtype, convolutions[0].filter_dtype)
+            peak, operations = arithmetic_roof(target, atom, threads)
             if peak not in measured:
-                (measured[peak],) = timing.race([peak])
+                measured |= timing.race({peak: peak}, threads).seconds
             roofs["FMA"] = measured[peak] * flops / operations
     roof = max(roofs, key=roofs.__getitem__, default=None)
     return {

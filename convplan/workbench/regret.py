@@ -77,12 +77,12 @@ def compare_heuristics(
     Our own heuristics always take part, as "convplan". `keywords` are those of `create_layer`. Each result is added to
     the file `resume`, and one that is there already is not measured again.
     """
-    experiment = Experiment(heuristics, budget, save, resume, keywords)
+    experiment = RegretExperiment(heuristics, budget, save, resume, keywords)
     for layer, name in layer_passes(layers, passes):
         yield experiment.compare(layer, name, progress)
 
 
-class Experiment:
+class RegretExperiment:
     def __init__(self, heuristics: Any, budget: float, save: bool, resume: Any, keywords: Mapping[str, Any]) -> None:
         heuristics = heuristics or {}
         if not isinstance(heuristics, Mapping) or OURS in heuristics or not all(map(callable, heuristics.values())):

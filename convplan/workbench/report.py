@@ -64,7 +64,7 @@ class Report:
 
     def show(self, row: Row) -> None:
         if self._columns:
-            self.say("  ".join(column.cell(row.get(column.key, "")) for column in self._columns).rstrip())
+            self.say(table_line(self._columns, row))
 
     def add(self, row: Row, **shown: Any) -> None:
         """`shown` is for the terminal alone."""
@@ -76,6 +76,10 @@ class Report:
             writer.writerow([csv_cell(value) for value in row.values()])
             sys.stdout.flush()
         self.rows.append(row)
+
+
+def table_line(columns: Sequence[Column], row: Row) -> str:
+    return "  ".join(column.cell(row.get(column.key, "")) for column in columns).rstrip()
 
 
 def is_above_roof(row: Row) -> bool:

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from convplan.bench.suites import SUITES
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -20,6 +19,7 @@ from convplan.problem.passes import PASSES
 from convplan.workbench import benchdnn_lists, layer_csv, layer_json, onednn_log, problems, text_files
 from convplan.workbench.descriptor_text import is_descriptor, read_descriptor
 from convplan.workbench.named_layer import LAYOUTS, NamedLayer, Remarks, geometry_of, type_keywords, type_name
+from convplan.workbench.suites import SUITES
 
 MAX_LAYERS = 1_000_000  # the largest list of oneDNN 3.7 has 250,000
 

@@ -12,8 +12,8 @@ from reference import WRITES, expected
 from convplan import ConvDescriptor
 from convplan.bench import onednn
 from convplan.bench.spot_check import is_right
-from convplan.bench.suites import SUITES
 from convplan.cli import main
+from convplan.workbench.suites import SUITES
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,12 +28,11 @@ def test_bench_prints_every_pass_beside_its_peers(capsys):
 
 def test_without_peers_the_table_has_no_empty_column_and_says_how_to_add_them(capsys, monkeypatch):
     monkeypatch.setattr(onednn, "_library", lambda: None)
-    for module in ("bench.layers", "workbench.measuring"):
-        monkeypatch.setattr(f"convplan.{module}.has_pytorch", lambda: False)
+    monkeypatch.setitem(sys.modules, "torch", None)
     assert main(["bench", "mb1ic16ih8oc16kh1", "--passes", "fwd"]) == 0
     _, headings, row, _, _, *legend = capsys.readouterr().out.splitlines()
     assert "ratio" not in headings and " - " not in row
-    assert [words in line for words, line in zip(('"of roof" is', "[onednn]", "[torch]"), legend, strict=True)] == [
+    assert [words in line for words, line in zip(('"of roof" is', "[torch]", "[onednn]"), legend, strict=True)] == [
         True
     ] * 3
 
@@ -75,12 +74,47 @@ def test_a_library_that_is_not_onednn_is_named(capsys, monkeypatch):
     assert "no-such-file.so is not oneDNN 3" in capsys.readouterr().err
 
 
+def test_against_picks_the_peers(capsys):
+    assert main(["bench", "mb1ic16ih8oc16kh1", "--passes", "fwd", "--against", "pytorch", "--rounds", "1"]) == 0
+    output = capsys.readouterr().out
+    assert "PyTorch" in output and "oneDNN" not in output
+
+
 @pytest.mark.parametrize(
-    "arguments", [["resnet"], ["--match", "nothing"], ["--dtype", "half"], ["--batch", "0"], ["--passes", "all"]]
+    "arguments, message",
+    [
+        ("resnet", "is not a file"),
+        ("--match nothing", "leave no layer"),
+        ("--dtype half", "half"),
+        ("--batch 0", "batch"),
+        ("--passes all", "passes"),
+        ("--rounds 0", "--rounds"),
+        ("--against openvino", "use pytorch, onednn"),
+        ("resnet50 torch:unet", "one command for each kind"),
+        ("study:everything", "use study:overheads"),
+        ("study:growth --batch 2", "study:growth does not use --batch"),
+        ("torch:unet --input-density 0.5", "torch does not use --input-density"),
+        ("torch:resnet", "use all, resnet50"),
+        ("torch:hifi-gan --size width=8", "--size"),
+        ("onnx:unet --dtype float16", "float32, uint8"),
+        ("cudnn:tf16", "tf32"),
+        ("cliffs:nothing", "no family has 'nothing'"),
+    ],
 )
-def test_bench_refuses(arguments, capsys):
-    assert main(["bench", *arguments]) == 2
-    assert capsys.readouterr().err.startswith("convplan: ")
+def test_bench_refuses(arguments, message, capsys):
+    assert main(["bench", *arguments.split()]) == 2
+    error = capsys.readouterr().err
+    assert error.startswith("convplan: ") and message in error
+
+
+@pytest.mark.parametrize(
+    "arguments, module",
+    [("torch:unet --against openvino", "openvino"), ("study:fusion", "torch"), ("study:text", "huggingface_hub")],
+)
+def test_a_missing_package_is_named(arguments, module, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main(["bench", *arguments.split()]) == 2
+    assert module in capsys.readouterr().err.partition("pip install")[2]
 
 
 @pytest.mark.parametrize("suite, billions", [("resnet50", 4.09), ("vgg19", 19.5)])

@@ -7,7 +7,6 @@ from effort import either
 from harness import pass_planner
 
 from convplan import ConvDescriptor
-from convplan.bench.suites import SUITES
 from convplan.codegen.cuda.emit import emit_program
 from convplan.codegen.cuda.nvrtc import compile_source, cubin
 from convplan.codegen.targets.gpu import typical_gpu
@@ -15,6 +14,7 @@ from convplan.layouts.elements import BFLOAT16, FLOAT32
 from convplan.layouts.layout import Layout, arrange
 from convplan.memory.cpu_copy import Side
 from convplan.memory.gpu_copy import copy_program
+from convplan.workbench.suites import SUITES
 
 ISAS = ("sm_80", "sm_90")
 WIDE, DEPTHWISE = "mb4ic64ih14oc64kh3ph1", "g64mb4ic64ih14oc64kh3ph1"

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 import convplan
 from convplan import ConvDescriptor, DescriptorError, Plan
-from convplan.bench.suites import SUITES
 from convplan.codegen.cpu.addresses import Addresses
 from convplan.codegen.cpu.builder import Module
 from convplan.codegen.cpu.jit import Library
 from convplan.codegen.ir.index import assign, maximum, minimum, variable
 from convplan.codegen.targets.cpu import CpuTarget, host_target
+from convplan.workbench.suites import SUITES
 
 DESC = ConvDescriptor.parse("mb4ic32ih14oc32kh3ph1")
 SERVER = CpuTarget("avx512", "x86_64-unknown-linux-gnu", frozenset(), 64, 32, 48 << 10, 1 << 20, 64 << 20)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch_fixtures import fresh_torch  # noqa: F401
 
-from convplan.torch import benchmark, benchmark_models, convert, unconverted
+from convplan.torch import convert, unconverted
 
 
 def test_pretrained_resnet_50():
@@ -99,18 +99,3 @@ def test_two_gloo_processes_give_the_gradients_of_one(compiles, tmp_path):
     wanted = torch.autograd.grad(nn.functional.mse_loss(model(x), x), list(model.parameters()))
     for rank in (0, 1):
         assert_close(torch.load(tmp_path / f"gradients{rank}"), wanted)
-
-
-def test_the_benchmark_runs(tmp_path, capsys):
-    settings = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
-    transformers.ResNetForImageClassification(settings).save_pretrained(tmp_path)
-    benchmark.main(["--model", str(tmp_path), "--size", "16", "--rounds", "1"])
-    rows = [line[:14].strip() for line in capsys.readouterr().out.splitlines() if "batch" not in line]
-    rows = [row for row in rows if row != "OpenVINO"]  # which the tests do not install
-    assert rows == ["", "eager", "ONNX Runtime", "convert", "compile", "frozen", "", "eager", "convert", "compile"]
-
-
-def test_the_suite_runs(monkeypatch, capsys):
-    monkeypatch.setattr(benchmark_models, "SUITE", {"U-Net": (lambda: benchmark_models.Level(3, 4, 2), (3, 8, 8))})
-    benchmark.main(["--suite", "--rounds", "1"])
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == ["eager", "U-Net", "geometric"]

@@ -32,7 +32,7 @@ def is_disturbed(monkeypatch):
         monkeypatch.setattr(other_programs, "open", lambda _: files.pop(0), raising=False)
         for name, value in (("time", clock), ("os", system), ("_reading", READING)):
             monkeypatch.setattr(other_programs, name, value)
-        return other_programs.Watch(threads).is_disturbed()
+        return other_programs.LoadWatch(threads).is_disturbed()
 
     return judge
 

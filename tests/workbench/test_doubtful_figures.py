@@ -12,11 +12,9 @@ from graphs import residual_block, run
 
 import convplan
 from convplan import TuningWarning, workbench
-from convplan.bench import cliffs
-from convplan.bench import timing as bench_timing
 from convplan.cli import main
 from convplan.tuning import measure, other_programs, timing
-from convplan.workbench import plots, regret, whole_models
+from convplan.workbench import plots, regret
 
 LAYER = "mb1ic16ih8oc16kh1"
 LAYERS = workbench.read_layers(LAYER)
@@ -99,7 +97,7 @@ def test_tune_marks_everything_from_a_busy_machine(one_rival, busy_machine, caps
 def test_measure_marks_each_time_that_rests_on_a_disturbed_race(verdicts, marks, monkeypatch):
     left = list(verdicts)
     monkeypatch.setattr(measure, "_AT_ONCE", 1)
-    monkeypatch.setattr(other_programs.Watch, "is_disturbed", lambda watch: left.pop(0))
+    monkeypatch.setattr(other_programs.LoadWatch, "is_disturbed", lambda watch: left.pop(0))
     with pytest.warns(TuningWarning, match="other programs"):
         assert [trial.disturbed for trial in workbench.measure(DESC, [{}] * 3, "fwd")] == marks
 
@@ -116,11 +114,11 @@ def test_bench_marks_a_busy_machine_in_every_output(busy_machine, capsys, figure
 
 @pytest.mark.parametrize(("ours", "is_above"), [(1e-12, True), (1e6, False)])
 def test_a_share_above_the_roof_is_marked(ours, is_above, capsys, monkeypatch):
-    def race(runs):
-        runs[0].turn()  # for the check of its results
-        return [ours] + [1] * (len(runs) - 1)
+    def take_turns(contenders, rounds, rest):
+        contenders[0].turn()  # for the check of its results
+        return [[ours]] + [[1]] * (len(contenders) - 1)
 
-    monkeypatch.setattr(bench_timing, "race", race)
+    monkeypatch.setattr(timing, "take_turns", take_turns)
     arguments = ["bench", LAYER, "--passes", "fwd", "--alone"]
     assert main(arguments) == 0
     output = capsys.readouterr()
@@ -130,7 +128,7 @@ def test_a_share_above_the_roof_is_marked(ours, is_above, capsys, monkeypatch):
 
 
 def test_a_profile_is_marked(busy_machine, monkeypatch):
-    monkeypatch.setattr(bench_timing, "race", lambda runs: [1e6])
+    monkeypatch.setattr(timing, "take_turns", lambda contenders, rounds, rest: [[1e6]])
     network = convplan.create_network(residual_block((1, 16, 8, 8), "channels_last")[0], threads=1)
     run(network, {})
     with pytest.warns(UserWarning, match="other programs"):
@@ -138,16 +136,11 @@ def test_a_profile_is_marked(busy_machine, monkeypatch):
     assert found.disturbed and "DISTURBED" in str(found) and "memory*" in str(found) and found.rows[0]["above_roof"]
 
 
-def test_the_search_for_cliffs_warns(busy_machine):
-    with pytest.warns(UserWarning, match="other programs"):
-        cliffs.time_over_roof.__wrapped__(cliffs.Case(LAYER, "fwd"))
-
-
 def test_a_model_is_marked_and_one_without_float_outputs_is_not_checked(busy_machine, capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(whole_models, "LONG_REST_SECONDS", 0)
+    monkeypatch.setattr(timing, "LONG_REST_SECONDS", 0)
     text = """<ir_version: 8, opset_import: ["": 17]>
     model (float[1, 1, 4] x) => (int64[1, 1, 1] y) <float[1, 1, 1] w = {2}>
     { z = Conv(x, w) y = ArgMax<axis = 2>(z) }"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
     assert main(["bench", str(tmp_path / "model.onnx"), "--passes", "fwd"]) == 0
-    assert "DISTURBED; not checked" in capsys.readouterr().out
+    assert "not checked  DISTURBED" in capsys.readouterr().out

@@ -3,9 +3,9 @@
 import pytest
 
 from convplan import ConvDescriptor, DescriptorError
-from convplan.bench.suites import SUITES
 from convplan.problem import benchdnn
 from convplan.workbench import NamedLayer, read_layers, sources
+from convplan.workbench.suites import SUITES
 
 STEM = ConvDescriptor((8, 3, 224, 200), (64, 3, 7, 7), stride=2, padding=3)
 DEPTHWISE = ConvDescriptor((2, 32, 56, 56), (32, 1, 3, 3), padding=2, dilation=2, groups=32)

@@ -1,14 +1,18 @@
-"""The models of `python -m convplan.torch.benchmark --suite`. ResNet-50 is pretrained; the rest have random weights."""
+"""The models of `convplan bench torch:NAME` and `onnx:NAME`. ResNet-50 is pretrained; the rest have random weights."""
 
 # mypy: allow-subclassing-any
 from __future__ import annotations
 
+import io
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
+
+from convplan.layouts.errors import DescriptorError
 
 _IMAGE = (3, 224, 224)
 
@@ -39,8 +43,11 @@ class Level(nn.Module):
         return x if self.below is None else self.after(torch.cat([x, self.below(x)], dim=1))
 
 
-def pretrained(name: str) -> Any:
-    return Logits(transformers.AutoModelForImageClassification.from_pretrained(name))
+def _pretrained(name: str) -> Any:
+    try:
+        return Logits(transformers.AutoModelForImageClassification.from_pretrained(name))
+    except (OSError, ValueError) as error:
+        raise DescriptorError(f"{name} cannot be loaded ({error}); {_CHOICES}") from None
 
 
 def _two_convolutions(inputs: int, width: int) -> Any:
@@ -79,13 +86,31 @@ def _efficientnet() -> Any:
     return model
 
 
-# What makes each model, and the shape of one input.
-SUITE: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
-    "ResNet-50": (lambda: pretrained("microsoft/resnet-50"), _IMAGE),
-    "MobileNetV2": (lambda: _classifier("MobileNetV2"), _IMAGE),
-    "EfficientNet-B0": (_efficientnet, _IMAGE),
-    "RegNetY-4GF": (lambda: _classifier("RegNet"), _IMAGE),
-    "ConvNeXt-T": (lambda: _classifier("ConvNext"), _IMAGE),
-    "U-Net": (lambda: _enlivened(nn.Sequential(Level(3, 32, 5), nn.Conv2d(32, 2, 1))), (3, 256, 256)),
-    "HiFi-GAN": (_vocoder, (64, 80)),
+# The function that makes each model, and the shape of one input.
+MODELS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
+    "resnet50": (lambda: _pretrained("microsoft/resnet-50"), _IMAGE),
+    "mobilenetv2": (lambda: _classifier("MobileNetV2"), _IMAGE),
+    "efficientnet-b0": (_efficientnet, _IMAGE),
+    "regnety-4gf": (lambda: _classifier("RegNet"), _IMAGE),
+    "convnext-t": (lambda: _classifier("ConvNext"), _IMAGE),
+    "unet": (lambda: _enlivened(nn.Sequential(Level(3, 32, 5), nn.Conv2d(32, 2, 1))), (3, 256, 256)),
+    "hifi-gan": (_vocoder, (64, 80)),
 }
+_CHOICES = f"use all, {', '.join(MODELS)}, or a Hugging Face image classifier as owner/name or ./folder"
+
+
+def make(name: str) -> tuple[Any, tuple[int, ...]]:
+    """A model in evaluation mode, and the shape of one input. Random weights are the same on every call."""
+    torch.manual_seed(0)
+    if name not in MODELS and "/" not in name:
+        raise DescriptorError(f"there is no model {name!r}; {_CHOICES}")
+    build, shape = MODELS.get(name, (lambda: _pretrained(name), _IMAGE))
+    return build().eval(), shape
+
+
+def exported(model: Any, example: Any) -> bytes:
+    """The model as ONNX, with one input called x."""
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (example,), file, input_names=["x"], dynamo=False, opset_version=20)
+    return file.getvalue()

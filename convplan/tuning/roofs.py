@@ -1,11 +1,10 @@
-"""Timing beside other libraries, and beside a CPU's own limits."""
+"""Two kernels that show a CPU's limits, as in the roofline model: multiply-adds at the peak rate, and a plain copy."""
 
 from __future__ import annotations
 
 import functools
 import math
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,27 +13,23 @@ from convplan.codegen.ir.program import Access, Buffer, Contract, Map, Program, 
 from convplan.codegen.ir.sizes import Sizes
 from convplan.codegen.ir.views import packed
 from convplan.codegen.runtime.pool import Job
-from convplan.codegen.targets.atoms import Atom
+from convplan.codegen.targets.atoms import Atom, atoms_for
 from convplan.codegen.targets.cpu import CpuTarget
-from convplan.layouts.elements import FLOAT32
+from convplan.layouts.elements import ELEMENTS, FLOAT32
 from convplan.memory.arrays import address, allocate
+from convplan.problem.roles import total_element
 from convplan.solvers.cost.cpu import Costs
-from convplan.tuning import timing
-
-_ROUNDS = 5
-_REST_SECONDS = 0.01  # lets the previous contender's spinning threads fall asleep
-LONG_REST_SECONDS = 0.25  # ONNX Runtime's spin for much longer
 
 
-def race(runs: Sequence[Callable[[], object] | timing.Contender], rest: float = _REST_SECONDS) -> list[float]:
-    """Seconds for each, which may be from different libraries: its median turn."""
-    contenders = [run if isinstance(run, timing.Contender) else timing.Contender(run) for run in runs]
-    return [statistics.median(turns) for turns in timing.race(contenders, _ROUNDS, rest=rest)]
+def atom_of(target: CpuTarget, dtype: str, filter_dtype: str) -> Atom:
+    """The best multiply-add instruction for these operand types."""
+    data = ELEMENTS[dtype]
+    return atoms_for(target, data, ELEMENTS[filter_dtype], total_element(data))[0]
 
 
 @functools.cache
 def arithmetic_roof(target: CpuTarget, atom: Atom, threads: int) -> tuple[Callable[[], None], float]:
-    """A run of register tiles whose operands stay in L1, and its number of operations."""
+    """A function that runs register tiles whose operands stay in L1, and the number of operations in one call."""
     height, width = Costs(target, threads).tiles(atom, 8, True, 1000)[0]
     tile = Tile(atom, height, whole("vector", width), whole("lane", target.vector_bytes // atom.total.size))
     rows = whole("row", height)
@@ -56,7 +51,7 @@ def arithmetic_roof(target: CpuTarget, atom: Atom, threads: int) -> tuple[Callab
 
 @functools.lru_cache(maxsize=2)
 def bandwidth_roof(target: CpuTarget, size: int, threads: int) -> Callable[[], None]:
-    """A plain copy that reads and writes `size` bytes in all."""
+    """A function that runs a plain copy, which reads and writes `size` bytes in all."""
     items = 4 * threads
     per_item = size // (2 * FLOAT32.size * items)  # each element is read and written
     item = whole("work", items)

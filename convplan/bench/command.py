@@ -1,0 +1,122 @@
+"""The `bench` command: finds the benchmark that the arguments name, sets it up and runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pkgutil
+import tempfile
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convplan.bench import layer_table, peers
+from convplan.bench.harness import Harness
+from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
+from convplan.tuning.other_programs import BUSY
+from convplan.workbench.report import Report
+
+_LAYERS_NAMED = 5  # in the warning about a busy machine
+_ALWAYS_TAKEN = ("layers", "style", "against", "alone")
+
+
+class Benchmark(NamedTuple):
+    """A benchmark other than the table of layers. Its module is imported only when it runs, as most need PyTorch."""
+
+    function: str  # in convplan.bench. It takes the harness and the names, or for a study just the harness
+    about: str
+    options: str = ""  # the command's options that it uses; any other is refused
+    peers: tuple[str, ...] = ()
+    cache: str = "usual"  # "off" or "empty" where the kernel cache would hide the time that compiling takes
+
+
+BENCHMARKS = {
+    "torch:": Benchmark(
+        "torch_models:run",
+        "a PyTorch model, such as resnet50, or all seven",
+        "threads rounds batch size passes inference",
+        ("pytorch", "onnxruntime", "openvino"),
+    ),
+    "onnx:": Benchmark(
+        "sessions:run", "the same models as sessions", "threads rounds batch dtype", ("onnxruntime", "openvino")
+    ),
+    "cudnn:": Benchmark("cudnn:run", "layers on a GPU beside cuDNN: a case such as tf32, or all", "rounds batch"),
+    "cliffs:": Benchmark("cliffs:run", "layers far slower than a neighbour: all, or such as kh1", "threads rounds"),
+    "study:overheads": Benchmark("layer_studies:overheads", "create_layer, and execute on a tiny layer", cache="off"),
+    "study:conversion": Benchmark("layer_studies:conversion", "changes of layout, beside NumPy's copy"),
+    "study:threads": Benchmark("layer_studies:threads", "two threads beside one"),
+    "study:types": Benchmark("layer_studies:types", "narrow floats beside float32"),
+    "study:fusion": Benchmark("layer_studies:fusion", "what fused post-ops cost and save"),
+    "study:growth": Benchmark("layer_studies:growth", "ten times the batch or the image area"),
+    "study:density": Benchmark("layer_studies:density", "time against the share of non-zero inputs"),
+    "study:oneshot": Benchmark("call_studies:oneshot", "one-shot calls on changing shapes", cache="off"),
+    "study:oneshot-memory": Benchmark("call_studies:memory", "memory after 2,000 filter shapes", cache="off"),
+    "study:startup": Benchmark("call_studies:startup", "from import to ResNet-50's first result"),
+    "study:voice": Benchmark("call_studies:voice", "a Piper voice on changing lengths", "threads", cache="empty"),
+    "study:text": Benchmark("call_studies:text", "MiniLM on changing lengths", "threads", cache="empty"),
+    "study:torch-pool": Benchmark("torch_studies:pool", "a converted model on PyTorch's threads and on ours"),
+    "study:torch-sizes": Benchmark("torch_studies:sizes", "PyTorch models on changing sizes", cache="empty"),
+    "study:torch-ranges": Benchmark("torch_studies:ranges", "a range of sizes beside a fixed size", cache="empty"),
+}
+
+
+def bench(options: Namespace) -> int:
+    kinds = {_kind(source) for source in options.layers}
+    if len(kinds) > 1:
+        raise DescriptorError(f"{shown(options.layers)} have different tables; run one command for each kind")
+    (kind,) = kinds
+    with Report(options.style) as report:
+        harness = Harness(options, report)
+        if kind == "study:":
+            for source in options.layers:
+                _run(harness, source)
+        elif kind:
+            _run(harness, kind, [source.removeprefix(kind) for source in options.layers])
+        else:
+            layer_table.run(harness)
+    if names := list(dict.fromkeys(harness.disturbed)):
+        warnings.warn(
+            f"{BUSY} in {len(harness.disturbed)} of the timings ({', '.join(names[:_LAYERS_NAMED])}), whose speeds and "
+            "ratios can be off many times over; repeat them when the machine is idle",
+            stacklevel=2,
+        )
+    return int(harness.has_failed)
+
+
+def _kind(source: str) -> str:
+    """The prefix of a benchmark, such as "torch:", or "" for layers."""
+    prefix = "".join(source.partition(":")[:2])
+    if prefix == "study:" and source not in BENCHMARKS:
+        studies = [name for name in BENCHMARKS if name.startswith(prefix)]
+        raise DescriptorError(f"there is no {shown(source)}; use {', '.join(studies)}")
+    return prefix if prefix in (*BENCHMARKS, "study:") else ""
+
+
+def _run(harness: Harness, name: str, *arguments: list[str]) -> None:
+    benchmark, options = BENCHMARKS[name], harness.options
+    for option, value in vars(options).items():
+        if value != options.default_of(option) and option not in (*benchmark.options.split(), *_ALWAYS_TAKEN):
+            raise DescriptorError(f"{name.rstrip(':')} does not use --{option.replace('_', '-')}; leave it out")
+    harness.peers = peers.chosen(options, benchmark.peers)
+    if name.startswith("study:"):
+        harness.begin_study(name)
+    try:
+        with _kernel_cache(benchmark.cache):
+            pkgutil.resolve_name(f"convplan.bench.{benchmark.function}")(harness, *arguments)
+    except ImportError as error:  # convplan.torch and convplan.onnx raise it without a name, and with their own advice
+        advice = f"; pip install {error.name.partition('.')[0]}" if error.name else ""
+        raise UnsupportedError(f"{name.rstrip(':')} cannot run: {error}{advice}") from None
+
+
+@contextlib.contextmanager
+def _kernel_cache(state: str) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        changes = {"usual": {}, "off": {"CONVPLAN_CACHE_MB": "0"}, "empty": {"CONVPLAN_CACHE_DIR": folder}}[state]
+        before = os.environ.copy()
+        os.environ.update(changes)
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(before)

@@ -1,0 +1,66 @@
+"""The other libraries that convplan is timed beside. Each is optional, and is imported only when it is used."""
+
+from __future__ import annotations
+
+import importlib.util
+from argparse import Namespace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from convplan.bench import onednn
+from convplan.layouts.errors import DescriptorError, UnsupportedError
+
+Runtime: TypeAlias = Callable[[Mapping[str, Any]], Sequence[Any]]  # from an ONNX model's inputs to its outputs
+
+
+class Peer(NamedTuple):
+    title: str
+    modules: tuple[str, ...]
+    install: str
+
+
+PEERS = {
+    "pytorch": Peer("PyTorch", ("torch",), "pip install 'convplan[torch]'"),
+    "onednn": Peer("oneDNN", (), onednn.INSTALL),
+    "onnxruntime": Peer("ONNX Runtime", ("onnx", "onnxruntime"), "pip install onnx onnxruntime"),
+    "openvino": Peer("OpenVINO", ("onnx", "openvino"), "pip install onnx openvino"),
+}
+
+
+def is_installed(name: str) -> bool:
+    return bool(onednn.version()) if name == "onednn" else all(map(importlib.util.find_spec, PEERS[name].modules))
+
+
+def chosen(options: Namespace, able: Collection[str]) -> list[str]:
+    """The peers to time, out of those `able` to run the benchmark: the ones in --against, or else all installed."""
+    for name in options.against:
+        if name not in able:
+            raise DescriptorError(f"--against {name} does not apply here; use {', '.join(able) or 'no --against'}")
+        if not is_installed(name):
+            raise UnsupportedError(f"{PEERS[name].title} is not installed; {PEERS[name].install}")
+    wanted = [] if options.alone else options.against or able
+    return [name for name in able if name in wanted and is_installed(name)]
+
+
+def onnx_runtimes(names: Collection[str], model: Any, threads: int) -> dict[str, Runtime]:
+    """An ONNX model, given as a path or as bytes, opened by each peer in `names` that runs ONNX."""
+    openers = {"onnxruntime": on_onnx_runtime, "openvino": _on_openvino}
+    return {name: openers[name](model, threads) for name in names if name in openers}
+
+
+def on_onnx_runtime(model: Any, threads: int) -> Runtime:
+    from convplan.onnx.session.fallback import whole_model
+
+    return partial(whole_model(model, threads).run, None)
+
+
+def _on_openvino(model: Any, threads: int) -> Runtime:
+    import openvino
+
+    core, settings = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    try:
+        request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    except RuntimeError as error:
+        raise UnsupportedError(f"OpenVINO cannot open the model ({error}); leave it out with --against") from None
+    return lambda feeds: request.infer(feeds, share_inputs=True).to_tuple()

@@ -1,0 +1,110 @@
+"""`convplan bench torch:NAME`: whole PyTorch models, beside eager PyTorch, ONNX Runtime and OpenVINO."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from convplan.bench import model_table, peers, zoo
+from convplan.bench.harness import Harness
+from convplan.layouts.checks import one_of
+from convplan.oneshot.cache import PLANS
+from convplan.torch import convert
+from convplan.torch.compile.backend import compile_graph
+from convplan.tuning import timing
+from convplan.workbench import options as given
+
+_TOLERANCE = 1e-3  # the largest absolute difference from eager PyTorch's result
+_AXES = {"height": 1, "width": 2}  # those that --size may set, in the shape of one image
+
+Runs = dict[str, Callable[[], Any]]
+
+
+def run(harness: Harness, names: Sequence[str]) -> None:
+    """--inference times only the frozen model. Otherwise fwd times all three ways, and bwd or upd a training step."""
+    torch.set_num_threads(harness.threads)
+    passes = given.passes(harness.options)
+    for name in zoo.MODELS if "all" in names else names:
+        model, shape = zoo.make(name)
+        if "fwd" in passes:
+            harness.subject = f"{name}, inference"
+            with torch.no_grad():
+                runs = _inference(harness, *_prepared(harness, model, shape, batch=1))
+                _compare(harness, runs, rounds=15 if harness.options.inference else 30, calls=4)
+        if "bwd" in passes or "upd" in passes:
+            harness.subject = f"{name}, training"
+            _compare(harness, _training(*_prepared(harness, model, shape, batch=8)), rounds=7, calls=1)
+    model_table.show_mean(harness, "frozen")
+
+
+def compiled(model: Any, freeze: bool = True, **keywords: Any) -> Any:
+    return torch.compile(model, backend=compile_graph, options={"freeze": freeze}, **keywords)
+
+
+def _prepared(harness: Harness, model: Any, shape: Sequence[int], batch: int) -> tuple[Any, Any]:
+    """The model and a random input, channels-last for images. Nothing is remembered from earlier races."""
+    PLANS.clear()
+    torch.compiler.reset()
+    sizes = list(shape)
+    for axis, size in given.sizes(harness.options).items():
+        sizes[_AXES[one_of(axis, "--size", list(_AXES)[: len(shape) - 1])]] = size
+    x = torch.randn(harness.batch(batch), *sizes)
+    harness.report.say(f"{harness.subject}, input {tuple(x.shape)}, float32, {harness.machine}")
+    if x.dim() != 4:
+        return model, x
+    return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+
+
+def _inference(harness: Harness, model: Any, x: Any) -> Runs:
+    runs: Runs = {"pytorch": partial(model, x)}
+    if set(harness.peers) - {"pytorch"}:
+        plain = x.contiguous()
+        for name, runtime in peers.onnx_runtimes(harness.peers, zoo.exported(model, plain), harness.threads).items():
+            runs[name] = partial(_first_output, runtime, {"x": plain.numpy()})
+    if not harness.options.inference:
+        runs |= {"convert": partial(convert(copy.deepcopy(model)), x), "compile": partial(compiled(model, False), x)}
+    return runs | {"frozen": partial(compiled(model), x)}
+
+
+def _first_output(runtime: peers.Runtime, feeds: dict[str, Any]) -> Any:
+    return torch.from_numpy(runtime(feeds)[0])
+
+
+def _training(model: Any, x: Any) -> Runs:
+    with torch.no_grad():
+        batch, classes, *pixels = model(x).shape
+    labels = torch.randint(classes, (batch, *pixels))
+
+    def stepper(trained: Any) -> Callable[[], Any]:
+        optimiser = torch.optim.SGD(trained.train().parameters(), lr=1e-4)
+
+        def step() -> Any:
+            optimiser.zero_grad()
+            loss = torch.nn.functional.cross_entropy(trained(x), labels)
+            loss.backward()
+            optimiser.step()
+            return loss.detach()
+
+        return step
+
+    ways = {"pytorch": lambda same: same, "convert": convert, "compile": torch.compile(backend=compile_graph)}
+    return {name: stepper(way(copy.deepcopy(model))) for name, way in ways.items()}
+
+
+def _compare(harness: Harness, runs: Runs, rounds: int, calls: int) -> None:
+    """The first call compiles, and gives the result that is checked. Then each turn is the best of `calls`."""
+    results = {}
+    for name, run in runs.items():
+        torch.manual_seed(0)  # so that dropout drops the same elements
+        results[name] = run()
+    differences = {name: float((result - results["pytorch"]).abs().max()) for name, result in results.items()}
+    timed = {name: timing.BestOf(calls, run) for name, run in runs.items()}
+    if "pytorch" not in harness.peers:
+        del timed["pytorch"]
+    race = harness.race(timed, rounds, timing.LONG_REST_SECONDS)
+    for row in model_table.rows(harness, race, differences, _TOLERANCE, by_round=True):
+        harness.report.add(row)
