@@ -25,13 +25,13 @@ _SOURCES = (
     "'Pool((8, 64, 56, 56), 2)', a file (a benchdnn list, an ONEDNN_VERBOSE log, a CSV table\n"
     "or an ONNX model), or one of these suites:\n"
 ) + "\n".join(f"  {name:12}{suite.about}, batch {suite.batch}" for name, suite in SUITES.items())
-_BENCHMARKS = "in place of layers, bench takes benchmarks of one of these kinds:\n" + "\n".join(
+_BENCHMARKS = "instead of layers, name benchmarks of one of these kinds:\n" + "\n".join(
     f"  {name + 'NAME' if name.endswith(':') else name:22}{benchmark.about}" for name, benchmark in BENCHMARKS.items()
 )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status is 1 for a wrong result, 2 for a refusal and 130 after Ctrl-C."""
+    """Run a command. The exit status is 1 for a wrong result, 2 for bad input and 130 after Ctrl-C."""
     options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a layer's name may not fit the locale
@@ -60,9 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     described = explain.add_argument_group("plan for another machine")
     described.add_argument("--target", choices=TARGET_NAMES, metavar="NAME", help=", ".join(TARGET_NAMES))
     for level in ("l1", "l2", "l3"):
-        described.add_argument(f"--{level}", metavar="SIZE", help=f"its {level.upper()} cache, such as 48K or 2M")
-    described.add_argument("--registers", metavar="N", help="its vector registers")
-    described.add_argument("--multiprocessors", metavar="N", help="of a GPU")
+        described.add_argument(f"--{level}", metavar="SIZE", help=f"{level.upper()} cache size, such as 48K or 2M")
+    described.add_argument("--registers", metavar="N", help="number of vector registers")
+    described.add_argument("--multiprocessors", metavar="N", help="number of multiprocessors, for a GPU")
 
     timing = _layer_command(commands, "bench", "time and check layers or models, beside other libraries", bench)
     timing.epilog = f"{_SOURCES}\n\n{_BENCHMARKS}"
@@ -76,13 +76,17 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--untuned", action="store_true", help="ignore saved tuning")
 
     tune = _layer_command(commands, "tune", "find and save the fastest plans, and rate heuristics", experimenting.tune)
-    tune.add_argument("--budget", type=float, default=3, metavar="SECONDS", help="for each pass; default: %(default)s")
+    tune.add_argument(
+        "--budget", type=float, default=3, metavar="SECONDS", help="time for each pass; default: %(default)s"
+    )
     tune.add_argument("--no-save", action="store_true", help="leave the saved tuning as it is")
     tune.add_argument("--plot", metavar="FOLDER", help="write regret.png and estimates.png there")
-    tune.add_argument("--resume", metavar="FILE", help="keep each result there, and skip those that it has")
+    tune.add_argument("--resume", metavar="FILE", help="record each result there, and skip recorded passes")
 
     calibrate = _command(commands, "calibrate", "fit the cost model to this machine", experimenting.calibrate)
-    calibrate.add_argument("--budget", type=float, default=170, metavar="SECONDS", help="in all; default: %(default)s")
+    calibrate.add_argument(
+        "--budget", type=float, default=170, metavar="SECONDS", help="total time; default: %(default)s"
+    )
     calibrate.add_argument("--threads", type=int, metavar="N", help="default: every core that the process may use")
     calibrate.add_argument("--isa", help="default: the best of this machine")
     calibrate.add_argument("--no-save", action="store_true", help="only show how well the numbers fit")
@@ -96,8 +100,8 @@ def _parser() -> argparse.ArgumentParser:
     _command(actions, "export", "merge the saved tuning into a file", run).add_argument("file")
     _command(actions, "import", "merge files into the saved tuning", run).add_argument("files", nargs="+")
     clear = _command(actions, "clear", "remove the compiled kernels", run)
-    clear.add_argument("--tuning", action="store_true", help="and the saved tuning")
-    clear.add_argument("--calibration", action="store_true", help="and the numbers that calibrate saved")
+    clear.add_argument("--tuning", action="store_true", help="also remove the saved tuning")
+    clear.add_argument("--calibration", action="store_true", help="also remove the numbers that calibrate saved")
     return parser
 
 
@@ -125,17 +129,17 @@ def _layer_command(
     add("--match", default="", metavar="TEXT", help="only layers with this in their name")
     add("--passes", default=",".join(PASSES), help="default: %(default)s")
     add("--inference", action="store_true", help="fwd alone, with a constant filter")
-    add("--batch", type=int, metavar="N", help="instead of the layers' own")
-    add("--dtype", help="instead of the layers' own, which is float32 unless they say")
+    add("--batch", type=int, metavar="N", help="override the layers' batch size")
+    add("--dtype", help="override the layers' type, which is float32 unless they give one")
     add("--layout", choices=("auto", "channels_first", "channels_last"))
-    add("--size", action="append", default=[], metavar="AXIS=N", help="of a named input axis of an ONNX model")
-    add("--transposed", action="store_true", default=None, help="for layers that do not say")
+    add("--size", action="append", default=[], metavar="AXIS=N", help="size of a model's named input axis")
+    add("--transposed", action="store_true", default=None, help="read ambiguous layers as transposed")
     add = command.add_argument_group("how to plan them").add_argument
     add("--device", default="cpu", help="cpu, cuda or cuda:N; default: %(default)s")
     add("--threads", type=int, metavar="N", help="default: every core that the process may use")
     add("--isa", help="default: the best of this machine")
     add("--algorithm", default="auto", choices=ALGORITHMS)
-    add("--input-density", type=float, metavar="SHARE", help="of the input that is not zero, in plans and in test data")
-    add("--heuristic", action="append", default=[], metavar="FILE:FUNCTION", help=f"yours, or {', '.join(BASELINES)}")
+    add("--input-density", type=float, metavar="SHARE", help="share of non-zero inputs, for plans and test data")
+    add("--heuristic", action="append", default=[], metavar="FILE:FUNCTION", help=f"or one of {', '.join(BASELINES)}")
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="change a knob of the heuristics' choice")
     return command

@@ -36,7 +36,7 @@ def oneshot(harness: Harness) -> None:
     changing = [seconds((1, 128, length)) / length for length in _lengths(1000, 8000, _LENGTHS)]
     fixed = statistics.median(seconds((1, 128, 4500), plan="heuristic") for _ in range(50)) / 4500
     for average in (statistics.median, statistics.mean):
-        what = f"{_LENGTHS} lengths: {average.__name__} time per sample over a fixed length's"
+        what = f"{average.__name__} time per sample on {_LENGTHS} lengths, over a fixed length's"
         harness.figure(what, average(changing) / fixed)
 
 

@@ -34,15 +34,15 @@ class Benchmark(NamedTuple):
 BENCHMARKS = {
     "torch:": Benchmark(
         "torch_models:run",
-        "a PyTorch model, such as resnet50, or all seven",
+        "whole PyTorch models: all, or one such as resnet50",
         "threads rounds batch size passes inference",
         ("pytorch", "onnxruntime", "openvino"),
     ),
     "onnx:": Benchmark(
-        "sessions:run", "the same models as sessions", "threads rounds batch dtype", ("onnxruntime", "openvino")
+        "sessions:run", "the same models, as ONNX sessions", "threads rounds batch dtype", ("onnxruntime", "openvino")
     ),
-    "cudnn:": Benchmark("cudnn:run", "layers on a GPU beside cuDNN: a case such as tf32, or all", "rounds batch"),
-    "cliffs:": Benchmark("cliffs:run", "layers far slower than a neighbour: all, or such as kh1", "threads rounds"),
+    "cudnn:": Benchmark("cudnn:run", "layers on a GPU beside cuDNN: all, or a case such as tf32", "rounds batch"),
+    "cliffs:": Benchmark("cliffs:run", "unusually slow layers: all, or families such as kh1", "threads rounds"),
     "study:overheads": Benchmark("layer_studies:overheads", "create_layer, and execute on a tiny layer", cache="off"),
     "study:conversion": Benchmark("layer_studies:conversion", "changes of layout, beside NumPy's copy"),
     "study:threads": Benchmark("layer_studies:threads", "two threads beside one"),

@@ -50,7 +50,7 @@ def conversion(harness: Harness) -> None:
         for memory, runs in (("new", new), ("existing", old)):
             seconds = harness.race(dict(zip(("copy", "to", "from"), runs, strict=True))).seconds
             for way in ("to", "from"):
-                what = f"{x.shape} {way} NCHWc, into {memory} memory: speed over NumPy's copy"
+                what = f"speed over NumPy's copy: {x.shape} {way} NCHWc, into {memory} memory"
                 harness.figure(what, seconds["copy"] / seconds[way])
 
 

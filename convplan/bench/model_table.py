@@ -23,6 +23,8 @@ def rows(
     timed_peers, seconds = [name for name in race.turns if name in PEERS], race.seconds
     columns = [Column("title", "", 14), Column("ms", "ms", 9, ".3f")]
     columns += [Column(f"over_{peer}", f"over {PEERS[peer].title}", 17, ".2f") for peer in timed_peers]
+    if len(timed_peers) > 1:
+        columns.append(Column("over_fastest", "over the fastest", 16, ".2f"))
     harness.report.begin([*columns, Column("difference", "difference", 10, ".1e"), Column("remarks", "", 0)])
     for name, turns in race.turns.items():
         speed_ups = {
@@ -46,7 +48,7 @@ def rows(
 
 
 def show_mean(harness: Harness, title: str) -> None:
-    """Sum up the rows with this title, if there are several."""
+    """Show the mean speed-up of the rows with this title, if several models were timed."""
     ours = [row for row in harness.report.rows if row["title"] == title and row["over_fastest"]]
     if len(ours) > 1:
         mean = harness.report.facts["geometric_mean"] = statistics.geometric_mean(row["over_fastest"] for row in ours)

@@ -1,4 +1,4 @@
-"""One pass of a convolution on oneDNN at its best, through its C interface: its own layouts, and packed weights."""
+"""Runs one pass of a convolution on oneDNN's C interface, at its fastest: with its own layouts and packed weights."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 
 INSTALL = "pip install 'convplan[onednn]'"
 
-# From dnnl_types.h, of version 3.
+# Constants from oneDNN 3's dnnl_types.h.
 _TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 _CPU = _ANY_LAYOUT = _IN_ORDER = 1
 _TRAINING, _INFERENCE = 64, 96
-_ALGORITHMS = {"convolution": 3, "deconvolution": 10}  # "auto", and the only one
+_ALGORITHMS = {"convolution": 3, "deconvolution": 10}  # "auto", and deconvolution's only algorithm
 _MEMORY_OF_ARGUMENT = 255  # a query
 _MOST_AXES = 12
-# The numbers of each pass's input, filter and output, or of their gradients.
+# oneDNN's argument numbers for each pass's input, filter and output, or for their gradients.
 _ARGUMENTS = {"fwd": (1, 33, 17), "bwd": (129, 33, 145), "upd": (1, 161, 145)}
 
 
@@ -38,7 +38,7 @@ class _Operand(ctypes.Structure):
 
 
 class _Refused(Exception):
-    """oneDNN has no kernel for this."""
+    """oneDNN has no kernel for the layer."""
 
 
 class OneDnnPass(NamedTuple):
@@ -55,14 +55,14 @@ class OneDnnPass(NamedTuple):
 
 
 def version() -> str | None:
-    """None if it is not installed."""
+    """oneDNN's version, or None if it is not installed."""
     library = _library()
     return library and ".".join(map(str, library.dnnl_version()[:3]))
 
 
 @functools.cache
 def _library() -> Any:
-    """The file that CONVPLAN_ONEDNN names, or else that of this environment, or else the system's."""
+    """Load the library that CONVPLAN_ONEDNN names, or else this Python environment's, or else the system's."""
     own = Path(sys.prefix, "lib", "libdnnl.so.3")
     file = os.environ.get("CONVPLAN_ONEDNN") or (str(own) if own.exists() else ctypes.util.find_library("dnnl"))
     if not file:
@@ -82,7 +82,7 @@ def _library() -> Any:
 
 @contextlib.contextmanager
 def prepared(desc: ConvDescriptor, pass_name: str, threads: int) -> Iterator[OneDnnPass | None]:
-    """On random data. None if oneDNN is not installed, or lacks this layer."""
+    """The pass, ready to run on random data. None if oneDNN is not installed, or does not support the layer."""
     types = desc.dtype, desc.filter_dtype, desc.output_dtype
     with contextlib.ExitStack() as objects:
         found = None
@@ -96,7 +96,7 @@ class _PassBuilder:
     def __init__(self, objects: contextlib.ExitStack, desc: ConvDescriptor, threads: int) -> None:
         self._objects, self._desc, self._threads = objects, desc, threads
         self._library = _library()
-        self._library.omp_set_num_threads(threads)  # it plans for them
+        self._library.omp_set_num_threads(threads)  # oneDNN plans for this number
         self._engine = self._make("engine", "engine_create", _CPU, ctypes.c_size_t(0))
 
     def build(self, pass_name: str) -> OneDnnPass:
@@ -112,7 +112,7 @@ class _PassBuilder:
         return ready
 
     def _plan(self, pass_name: str) -> c_void_p:
-        """Its "primitive descriptor"."""
+        """Create what oneDNN calls the pass's "primitive descriptor"."""
         desc = self._desc
         inputs, outputs, groups = desc.input_shape[1], desc.output_shape[1], desc.groups
         channels = (groups, outputs // groups, inputs // groups) if groups > 1 else (outputs, inputs)
@@ -144,15 +144,15 @@ class _PassBuilder:
         layout = c_void_p(self._library.dnnl_primitive_desc_query_md(plan, _MEMORY_OF_ARGUMENT, argument))
         kind = element(dtype)
         count = self._library.dnnl_memory_desc_get_size(layout) // kind.size
-        # Allocated as our own tensors are, since its allocator would go without huge pages.
+        # Allocated as our own tensors are, since oneDNN's allocator would go without huge pages.
         values = allocate((count,), kind.dtype, zeroed=False)
         # Zeros could run faster than real data.
         values[:] = np.resize(np.random.default_rng(argument).uniform(1, 4, 4099).astype(kind.dtype), count)
-        self._objects.callback(lambda: values)  # which keeps them until the end
+        self._objects.callback(lambda: values)  # keeps the array alive as long as oneDNN's objects
         return self._make("memory", "memory_create", layout, self._engine, c_void_p(values.ctypes.data))
 
     def _make(self, kind: str, function: str, *arguments: Any) -> c_void_p:
-        """An object that is destroyed with the others."""
+        """Create a oneDNN object, which is destroyed when the exit stack closes."""
         made = c_void_p()
         if getattr(self._library, f"dnnl_{function}")(ctypes.byref(made), *arguments):
             raise _Refused

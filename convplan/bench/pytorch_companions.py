@@ -1,4 +1,4 @@
-"""The layers beside a convolution in PyTorch, to time beside ours and to check them."""
+"""PyTorch's versions of pooling, norms and the other companion layers, to time beside ours and to check them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def can_express(desc: Any) -> bool:
 
 
 class PyTorchCompanion:
-    """One pass, on copies of `arrays` that are channels-last and of type `dtype`."""
+    """One pass in PyTorch, on channels-last copies of `arrays` that have the type `dtype`."""
 
     def __init__(self, desc: Any, pass_name: str, arrays: Mapping[str, Array], dtype: str, device: str) -> None:
         self._desc = desc
@@ -59,7 +59,7 @@ class PyTorchCompanion:
         self._output = self._forward()
 
     def run(self) -> dict[str, torch.Tensor]:
-        """What the pass writes, by role."""
+        """Run the pass, and return the tensors that it writes, by role."""
         if not self._leaves:
             return {"output": self._forward()}
         leaves, gradient = list(self._leaves.values()), self._operands["grad_output"]
@@ -75,15 +75,15 @@ class PyTorchCompanion:
 
 
 def is_right(desc: Any, pass_name: str, arrays: Mapping[str, Array]) -> bool:
-    """`arrays` has the logical contents of every role, after fwd and the pass."""
+    """Compare our results with PyTorch's. `arrays` has every role's logical contents, after fwd and the pass."""
     working = "float64" if desc.dtype == "float64" else "float32"
-    # Positions are rounded as the type is, and otherwise float64 keeps PyTorch's own error out.
+    # A resize rounds its positions in the working type. Other layers use float64, to keep PyTorch's own error out.
     dtype = working if isinstance(desc, ResizeDescriptor) else "float64"
     for role, result in PyTorchCompanion(desc, pass_name, arrays, dtype, "cpu").run().items():
         stored = ELEMENTS[arrays[role].dtype.name]
         got, want = arrays[role].astype(np.float64), result.numpy()
         if stored.is_float:
-            # A softmax goes back from its rounded output.
+            # A softmax computes its gradient from its rounded output.
             coarsest = min(stored.mantissa_bits, ELEMENTS[desc.output_dtype].mantissa_bits or 52)
             tolerance = max(2.0 ** (1 - coarsest), 1e-12 if working == "float64" else 2e-5)
             slack = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0)
@@ -126,7 +126,7 @@ def _resize(desc: ResizeDescriptor, x: torch.Tensor, _: Operands) -> torch.Tenso
     return functional.interpolate(x, desc.output_size, mode=mode, align_corners=desc.align_corners)
 
 
-# Of the descriptor, the input and all operands. The post-ops come after.
+# Each function takes the descriptor, the input and all operands. The post-ops are applied to its result.
 _FUNCTIONS: dict[type, Callable[[Any, torch.Tensor, Operands], torch.Tensor]] = {
     PoolDescriptor: _pool,
     NormDescriptor: _norm,

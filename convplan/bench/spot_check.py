@@ -15,7 +15,7 @@ _TOLERANCE = {"float64": 1e-12, "float32": 5e-5, "float16": 2e-3, "bfloat16": 2e
 
 
 def is_right(desc: ConvDescriptor, written: str, arrays: Mapping[str, Array]) -> bool:
-    """`arrays` has the logical contents of the pass's three roles, one of which is `written`."""
+    """Check the role `written`. `arrays` has the logical contents of the pass's three roles, including that one."""
     named = {role.removeprefix("grad_"): array for role, array in arrays.items()}
     sides = {"wide": named["input"], "narrow": named["output"], "filter": named["filter"]}
     if desc.transposed:

@@ -27,7 +27,7 @@ class Logits(nn.Module):
 
 
 class Level(nn.Module):
-    """One level of a U-Net, around all those below it."""
+    """One level of a U-Net, which contains all the levels below it."""
 
     def __init__(self, inputs: int, width: int, depth: int) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ def _classifier(family: str, **settings: Any) -> Any:
 
 
 def _enlivened(model: Any, example: tuple[int, ...] = (4, *_IMAGE)) -> Any:
-    """With PyTorch's initial weights and with running statistics that fit them, or activations would fade to zero."""
+    """Give the model PyTorch's initial weights, and running statistics to match, or activations would fade to zero."""
     for module in model.modules():
         if isinstance(module, nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d | nn.BatchNorm2d):
             module.reset_parameters()

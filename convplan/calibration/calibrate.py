@@ -1,4 +1,4 @@
-"""Measures, fits and judges the fit, within a budget of time."""
+"""Times layers, fits the cost model to them and validates the fit, within a time budget."""
 
 from __future__ import annotations
 
@@ -14,23 +14,23 @@ from convplan.planning import calibrated
 from convplan.tuning.other_programs import BUSY
 
 _MEASURING_SHARE = 0.88  # of the budget; the rest is for fitting
-_JUDGES = 4  # one case in this many is kept from the fit
-_LEAST_QUIET_SHARE = 0.75  # of the cases; the others are left out
+_JUDGES = 4  # one case in this many is held out of the fit, to validate it
+_LEAST_QUIET_SHARE = 0.75  # the share of the cases that must be undisturbed; the others are left out
 _ERRORS = ("median error", "mean regret", "worst regret")
 
 
 class Calibration(NamedTuple):
     target: CpuTarget  # with the new numbers
     timings: list[Timed]
-    # Of the built-in numbers and any that are saved, and of the new ones, on cases that the fit did not see.
+    # The errors on the held-out cases: with the built-in numbers and any saved ones, and with the new ones.
     before: dict[str, Errors]
     after: Errors
-    judges: int  # those cases
-    disturbed: bool  # by other programs, in too much of it to leave that out
+    judges: int  # the number of held-out cases
+    disturbed: bool  # whether other programs disturbed too many timings to leave them out
 
     @property
     def objection(self) -> str | None:
-        """Why the new numbers must not replace those in use."""
+        """The reason why the new numbers must not replace the ones in use, or None."""
         if self.disturbed:
             return f"{BUSY}; calibrate again when the machine is idle"
         for numbers, theirs in self.before.items():

@@ -21,11 +21,11 @@ from convplan.solvers.cost.factors import FITTED, Factors, limits
 
 _STEPS = 6
 _LONGEST_STEP = 0.4  # in the logarithm of a factor
-# How far each of these is expected to stray, as the logarithm of a ratio.
-_PLAN_SPREAD = 0.05  # a plan's error from its case's
-_CASE_SPREAD = 0.12  # a case's common error
-_FACTOR_SPREAD = 0.25  # a factor from the value that it had
-_OUTLYING = 3  # times its spread, beyond which an error pulls no harder
+# The expected size of each kind of deviation, as the logarithm of a ratio.
+_PLAN_SPREAD = 0.05  # between a plan's error and its case's
+_CASE_SPREAD = 0.12  # the error that a case's plans have in common
+_FACTOR_SPREAD = 0.25  # between a factor and its starting value
+_OUTLYING = 3  # an error of more than this many spreads is an outlier, and pulls no harder
 
 
 class Errors(NamedTuple):
@@ -44,7 +44,7 @@ def errors(target: CpuTarget, threads: int, timings: Sequence[Timed]) -> Errors:
 
 
 def fitted(target: CpuTarget, threads: int, timings: Sequence[Timed]) -> CpuTarget:
-    """Gauss-Newton steps from the target's factors."""
+    """The target with its factors fitted to the timings, by Gauss-Newton steps from the ones that it has."""
     factors = Factors(**dict(target.fitted))
     first = np.log([getattr(factors, name) for name in FITTED])
     least, most = np.log([limits(name) for name in FITTED]).T
@@ -71,7 +71,7 @@ def _estimates(target: CpuTarget, threads: int, timed: Timed) -> list[float]:
 
 
 def _equations(target: CpuTarget, threads: int, timed: Timed) -> NDArray[np.float64]:
-    """A row for each plan and one for the case: the slopes of an error and then the error, over its usual spread."""
+    """A row for each plan and one for the case: an error's derivatives, then the error, divided by its usual spread."""
     sloped, measured = _estimates(target, threads, timed), np.array(timed.cycles)
     estimates = np.array([float(each) for each in sloped])
     slopes = np.array([np.zeros(len(FITTED)) + slopes_of(each) for each in sloped]) / estimates[:, None]
@@ -81,6 +81,6 @@ def _equations(target: CpuTarget, threads: int, timed: Timed) -> NDArray[np.floa
     weights = np.maximum(measured.min() / measured, estimates.min() / estimates) ** 2
     common = np.average(plans, axis=0, weights=weights)
     rows = np.vstack([(plans - common) * weights[:, None] / _PLAN_SPREAD, common / _CASE_SPREAD])
-    # What the model cannot explain, or a neighbour on the machine has spoilt, must not pull ever harder.
+    # Limit the pull of outliers: timings that the model cannot explain, or that another program has spoilt.
     robust: NDArray[np.float64] = rows / np.sqrt(np.maximum(np.abs(rows[:, -1:]) / _OUTLYING, 1))
     return robust

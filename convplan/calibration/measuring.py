@@ -26,13 +26,13 @@ from convplan.tuning.search import Knobs, Search
 from convplan.tuning.trial_tensors import TrialTensors
 from convplan.tuning.trials import trial_layer
 
-_PLANS = 7  # of one case
+_PLANS = 7  # timed for each case
 _ROUNDS = 5
-_CASES_AT_ONCE = 8  # are compiled by all cores, and then timed while the helpers are idle
+_CASES_AT_ONCE = 8  # this many are compiled on all cores, and then timed while the helper processes are idle
 _WAKING_SECONDS = 0.5
-_NEARLY = 1.2  # times the usual time of the peak, which shows that all cores are at work
+_NEARLY = 1.2  # a run of the peak within this factor of its usual time shows that all cores are at work
 _MOST_COPIED = 512 << 20
-_ATTEMPTS = 3  # at a bandwidth, since every estimate rests on it
+_ATTEMPTS = 3  # tries at an undisturbed bandwidth, since every estimate rests on it
 
 
 class Timed(NamedTuple):
@@ -51,7 +51,7 @@ def planner_of(case: SampledPass, target: CpuTarget, threads: int) -> PassPlanne
 
 
 class Clock:
-    """Counts cycles by a run of multiply-adds at their peak, which takes turns with what it times.
+    """Measures in cycles, by racing a loop of multiply-adds at the peak rate against the code that is timed.
 
     So a machine whose speed drifts, as a shared one's does, gives the same counts throughout.
     """
@@ -70,7 +70,7 @@ class Clock:
         return self._cycles / statistics.median(self._turns)
 
     def cycles(self, contenders: Sequence[timing.Contender]) -> tuple[list[float], list[float | None], bool]:
-        """Those of each contender, the spread of its turns, and whether other programs disturbed them."""
+        """Each contender's cycles and the spread of its turns, and whether other programs disturbed the race."""
         self._wait_for_all_cores(as_fast_as=_NEARLY * self._cycles / self.hertz)
         race = timing.race({"peak": self._peak, **dict(enumerate(contenders))}, self._threads, _ROUNDS, rest=0)
         peak, *turns = race.turns.values()
@@ -80,7 +80,7 @@ class Clock:
         return cycles, [timing.spread(own) for own in turns], race.disturbed
 
     def _wait_for_all_cores(self, as_fast_as: float) -> None:
-        """A system may keep threads that have slept on one core for a while."""
+        """Run the peak until it is at full speed. After a sleep, a system may keep all threads on one core at first."""
         deadline = time.perf_counter() + _WAKING_SECONDS
         while (seconds := self._peak.turn()) > as_fast_as and time.perf_counter() < deadline:
             pass
@@ -88,7 +88,7 @@ class Clock:
 
 
 def with_measured_bandwidths(target: CpuTarget, threads: int, clock: Clock) -> tuple[CpuTarget, bool]:
-    """Those of plain copies, and whether other programs disturbed one."""
+    """The target with the bandwidths that plain copies reach, and whether other programs disturbed a copy."""
     in_l3 = min(max(target.l3 // 3, 3 * target.l2 * threads), _MOST_COPIED)
     in_memory = max(min(6 * target.l3, _MOST_COPIED), in_l3)
     speeds, is_any_disturbed = [], False
@@ -105,7 +105,7 @@ def with_measured_bandwidths(target: CpuTarget, threads: int, clock: Clock) -> t
 
 
 def timed_cases(target: CpuTarget, threads: int, clock: Clock, deadline: float) -> Iterator[Timed]:
-    """A few at least, and more for as long as they end before the deadline, by `time.perf_counter`."""
+    """Time one batch of cases, and then more for as long as they end before `deadline` (a `perf_counter`)."""
     endless = cases()
     with Workshop(threads) as workshop:
         while True:
@@ -124,7 +124,7 @@ def timed_cases(target: CpuTarget, threads: int, clock: Clock, deadline: float) 
 
 
 def _unlike_plans(planner: PassPlanner) -> list[Knobs]:
-    """Those that the tuner would try first: the best estimate, and then good ones that differ from it."""
+    """The plans that the tuner would try first: the best by estimate, and then good ones that differ from it."""
     search, best = Search(planner), planner.best()
     found: list[Knobs] = []
     while len(found) < _PLANS and (knobs := search.next(best)):

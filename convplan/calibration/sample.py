@@ -28,7 +28,7 @@ class SampledPass(NamedTuple):
 
 
 def cases() -> Iterator[SampledPass]:
-    """Without end. Any stretch from the start has all kinds and passes in about equal parts."""
+    """An endless sequence of cases. Any prefix of it has all kinds of layer and all passes in about equal parts."""
     rng = random.Random(0)
     for turn in itertools.count():
         for number, kind in enumerate(_KINDS):
@@ -48,7 +48,7 @@ def _of_usual_size(kind: Callable[[random.Random], ConvDescriptor], rng: random.
 def _layer(
     rng: random.Random, sizes: tuple[int, ...], taps: int, inputs: int = 0, outputs: int = 0, **keywords: Any
 ) -> ConvDescriptor:
-    """Channels that are not given are drawn."""
+    """A layer with a random batch size. Numbers of channels that are not given are random too."""
     inputs, outputs = inputs or rng.choice(_CHANNELS), outputs or rng.choice(_CHANNELS)
     channels = (inputs, outputs) if keywords.get("transposed") else (outputs, inputs // keywords.get("groups", 1))
     padding = (taps - 1) // 2 * keywords.get("dilation", 1)
@@ -80,7 +80,7 @@ def _depthwise(rng: random.Random) -> ConvDescriptor:
 
 
 def _other_depthwise(rng: random.Random) -> ConvDescriptor:
-    """Of audio and of video."""
+    """A 1-D or 3-D depthwise layer, as in audio and video models."""
     channels = rng.choice((*_CHANNELS, *_UNEVEN_CHANNELS))
     if rng.random() < 0.5:
         return _layer(rng, (rng.choice(_LENGTHS),), rng.choice((5, 9, 17, 33, 51)), channels, channels, groups=channels)
@@ -121,7 +121,7 @@ def _after_relu(rng: random.Random) -> ConvDescriptor:
 
 
 def _channels_first(rng: random.Random) -> ConvDescriptor:
-    """With small filters, since the model takes a large plain one to come from memory."""
+    """A channels-first layer. Its filter is small, since the cost model assumes that a large one comes from memory."""
     channels = rng.choice(_CHANNELS[:5])
     if rng.random() < 0.5:
         return _layer(rng, _image(rng), rng.choice((3, 5)), channels, channels, groups=channels, **_PLAIN)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 
 class Sloped(float):
-    """A float whose sums, products and quotients are `Sloped` too. Anything else sees just its value."""
+    """A float whose sums, products and quotients are `Sloped` too. Other operations see just its value."""
 
     slopes: NDArray[np.float64]
     __hash__ = object.__hash__  # so that no cache answers with the result for a plain number of the same value

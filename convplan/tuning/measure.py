@@ -27,7 +27,7 @@ from convplan.tuning.trials import Trial, failed_trial, timed_trial, trial_layer
 
 MOST_PLANS = 100_000
 _ROUNDS = 9
-_AT_ONCE = 12  # plans that are open, each with its own scratch
+_AT_ONCE = 12  # the most plans that are open at once, each with its own scratch
 
 
 def measure(
@@ -35,7 +35,7 @@ def measure(
 ) -> list[Trial]:
     """A `Trial` for each plan, in order. A plan may also be the pass's knobs, or some. `keywords` are `create_layer`'s.
 
-    One that is invalid, or whose results are not those of the heuristics' choice, gives a warning and has an `error`.
+    A plan that is invalid, or whose results differ from the heuristics' choice's, gives a warning and an `error`.
     """
     for name in keywords.keys() & {"plan", "heuristic", "target"}:
         raise DescriptorError(f"measure runs the plans that it is given on this machine, so it takes no {name}=")
@@ -74,15 +74,15 @@ def _as_plan(given: Any, default: Plan, pass_name: str) -> Plan:
 
 
 class _Measurer:
-    """Every plan takes turns with the heuristics' choice, so that times from different races can be compared."""
+    """Races plans in groups. The heuristics' choice is in every race, so that times from different races compare."""
 
     def __init__(self, planner: PassPlanner, baseline: Layer, build: Callable[[Knobs], Layer]) -> None:
         self._planner, self._build = planner, build
         self._tensors = TrialTensors(baseline, planner.pass_name, planner.roles, planner.input_density)
         self._baseline = self._tensors.contender(baseline)
         self._expected = self._tensors.results(baseline)
-        self._seconds: float | None = None  # the baseline's, in the first race
-        self._is_scale_disturbed = False  # which spoils every later time too
+        self._seconds: float | None = None  # the baseline's time in the first race, which scales all the others
+        self._is_scale_disturbed = False  # a disturbed first race spoils every later time too
 
     def trials(self, plans: Sequence[Plan]) -> list[Trial]:
         planner = self._planner

@@ -1,7 +1,7 @@
 """Notices other programs on this process's cores.
 
-Taking turns does not cancel them: threads that wait for each other lose far more than a fair share, so a busy machine
-changes which plan or library wins.
+Interleaved rounds do not cancel their effect: threads that wait for each other lose far more than a fair share,
+so a busy machine changes which plan or library wins.
 """
 
 from __future__ import annotations
@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 BUSY = "other programs kept the processor busy"
 
-# The cores' worth of work that is let pass: a twentieth of them, within these bounds.
+# Other programs may use a twentieth of the cores without disturbing a timing. These bound that allowance, in cores.
 _LEAST_LOAD, _MOST_LOAD = 0.1, 0.5
 
 
 class _Reading(NamedTuple):
-    """Seconds so far. The last two are summed over the cores."""
+    """The system's counters at one moment, in seconds. `working` and `resting` are summed over the cores."""
 
     cores: int
-    tick: float  # what the system counts in
+    tick: float  # the counters' resolution
     now: float
     own: float
     working: float
@@ -29,18 +29,18 @@ class _Reading(NamedTuple):
 
 
 class LoadWatch:
-    """Over the time since it was made, for work that uses this many threads."""
+    """Watches the load on the cores from the moment of its creation, while work on `threads` threads is timed."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._start = threads, _reading()
 
     def is_disturbed(self) -> bool:
-        """False where the system does not tell."""
+        """Whether other programs have kept the cores busy so far. False on systems that do not report it."""
         start, end = self._start, _reading()
         if not start or not end or start.cores != end.cores:
             return False
         seconds = end.now - start.now
-        # Work is sampled and rest is timed, and a sandbox may fake either. So both must show the others' work.
+        # Linux samples busy time and measures idle time, and a sandbox may fake either. So both must show the load.
         working = min(end.working - start.working, end.cores * seconds - (end.resting - start.resting))
         others = working - (end.own - start.own)
         spare = max(end.cores - self._threads, 0) / 2  # the other half may share a physical core with ours

@@ -1,4 +1,4 @@
-"""Tunes one pass: heats against the heuristics' choice, then a final that the winner has to win clearly."""
+"""Tunes one pass. Each plan runs a short heat against the heuristics' choice; the best must clearly win a final."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from convplan.tuning.trial_tensors import TrialTensors
 
 _FINALISTS = 3
 _FINAL_ROUNDS = 25
-_FINAL_SHARE = 0.3  # of the time, at most
-_CLOSE = 1.1  # times the leader's time: worth more rounds
+_FINAL_SHARE = 0.3  # the most of the time that the final may take
+_CLOSE = 1.1  # a plan within this factor of the leader's time gets more rounds
 
 
 _by_ratio = operator.attrgetter("ratio")
@@ -30,7 +30,7 @@ class TimedPlan:
     """A plan for the pass, with the layer that runs it."""
 
     knobs: Knobs
-    ratio: float  # of its time to that of the heuristics' choice
+    ratio: float  # its time over that of the heuristics' choice
     layer: Layer
     contender: timing.Contender
     spread: float | None = None
@@ -46,7 +46,7 @@ class PassTuner:
         self._tensors = TrialTensors(layer, planner.pass_name, planner.roles, planner.input_density)
         self.default = self.winner = TimedPlan(default, 1.0, layer, self._tensors.contender(layer))
         filled = time.perf_counter()
-        self.candidates = [self.default]  # all that have been timed
+        self.candidates = [self.default]  # every plan that has been timed
         self._default_turns = [self.default.contender.turn()]
         self._finalists: list[TimedPlan] = []
         # First guesses at how long things take.
@@ -82,7 +82,7 @@ class PassTuner:
             report()
 
     def run_final(self, deadline: float, least_rounds: int) -> None:
-        """Time the best afresh, because the heats favour whoever was lucky in them."""
+        """Time the best plans again, because the heats favour a plan that was lucky in them."""
         deadline -= self._check_seconds
         places = int((deadline - time.perf_counter()) / (7 * self._turn_seconds)) - 1
         finalists = self._finalists[: max(places, 1)]
@@ -117,7 +117,7 @@ class PassTuner:
         try:
             layer = self._build(knobs)
             contender = self._tensors.contender(layer)
-        except (UnsupportedError, MemoryError):  # valid, but more than this machine can take
+        except (UnsupportedError, MemoryError):  # the plan is valid, but too large for this machine
             return
         pair = [self.default.contender, contender]
         baseline, own = timing.take_turns(pair, 1)

@@ -1,4 +1,4 @@
-"""Which plans to time next. It knows no solver: knobs are only numbers, flags and words."""
+"""Chooses which plans the tuner times next. It knows no solver, and treats knobs as plain numbers, flags and words."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from convplan.planning.planner import PassPlanner
 
 Knobs: TypeAlias = Mapping[str, Any]
 
-_HOPELESS = 2.5  # times the lowest estimate
-_HOPELESS_NEIGHBOUR = 1.3  # times the leader's
+_HOPELESS = 2.5  # a proposal whose estimate is over this many times the lowest is never timed
+_HOPELESS_NEIGHBOUR = 1.3  # the same limit for a neighbour, relative to the leader's estimate
 _LIKENESS = 0.3  # the penalty on the score of a plan like one that was tried, halved for each knob that differs
 
 
@@ -25,7 +25,7 @@ class Search:
         self._planner = planner
         choices = planner.choices()  # lowest estimate first
         self._proposals: list[Knobs] = [choice.as_mapping() for choice in choices]
-        # For each untried proposal, by its place: the logarithm of its estimate, plus penalties. The lowest is next.
+        # For each untried proposal, by its index: the logarithm of its estimate, plus penalties. The lowest is next.
         self._scores: dict[int, float] = {}
         for i, choice in enumerate(choices):
             if choice.cycles <= _HOPELESS * choices[0].cycles:
@@ -39,7 +39,7 @@ class Search:
         self._changes: Counter[str] = Counter()
 
     def exclude(self, knobs: Knobs) -> None:
-        """Never offer these knobs again, and offer those like them later: a model errs alike on like plans."""
+        """Never offer these knobs again, and put off similar plans, since the cost model errs alike on those."""
         self._tried.append(knobs)
         for i in list(self._scores):
             other = self._proposals[i]

@@ -81,7 +81,7 @@ def race(
 def take_turns(
     contenders: Sequence[Contender], rounds: int, *, deadline: float = math.inf, least: int = 1, rest: float = 0
 ) -> list[list[float]]:
-    """Each contender's turns, for `least` rounds and all that end before the deadline, by `time.perf_counter`."""
+    """Each contender's seconds in each round. After `least` rounds, it stops before `deadline` (a `perf_counter`)."""
     turns: list[list[float]] = [[] for _ in contenders]
     for number in range(rounds):
         start = time.perf_counter()
@@ -99,12 +99,12 @@ def take_turns(
 
 
 def ratio(turns: Sequence[float], baseline: Sequence[float]) -> float:
-    """How many times as long a contender takes as the baseline."""
+    """A contender's time over the baseline's: the median of the rounds' ratios."""
     return statistics.median(ours / theirs for ours, theirs in zip(turns, baseline, strict=True))
 
 
 def spread(turns: Sequence[float]) -> float | None:
-    """The median deviation from the median, as a share of that."""
+    """The turns' median deviation from their median, as a share of the median."""
     usual = statistics.median(turns)
     return statistics.median(abs(each / usual - 1) for each in turns) if len(turns) > 1 else None
 

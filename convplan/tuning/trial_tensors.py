@@ -16,8 +16,8 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.roles import Role, roles_at
 from convplan.tuning.timing import Contender
 
-_PERIOD = 65521  # of the random data: a prime, so that no stride repeats it
-_STEEP_POST_OPS = ("log", "sqrt", "rsqrt", "div")  # which magnify rounding without bound near zero
+_PERIOD = 65521  # the period of the random data: a prime, so that no stride repeats it
+_STEEP_POST_OPS = ("log", "sqrt", "rsqrt", "div")  # these magnify rounding without bound near zero
 
 
 class TrialTensors:
@@ -36,7 +36,7 @@ class TrialTensors:
         return Contender(lambda: layer.execute(self._pass_name), layer.synchronize)
 
     def results(self, layer: Layer) -> dict[str, Array]:
-        """What a layer that is a contender writes, over values that show what it leaves out."""
+        """Run a contender's layer and return its results. They start as random data, which shows any that it skips."""
         for name in self._written:
             self.tensors[name].copy_from(self._data(name))
         layer.execute(self._pass_name)
@@ -51,18 +51,18 @@ class TrialTensors:
     def _data(self, name: str) -> Array:
         desc, role = self._desc, self._roles[name]
         rng, size = np.random.default_rng(list(name.encode())), math.prod(role.shape)
-        spread = 1.0  # of a forward sum of unit products
+        spread = 1.0  # the standard deviation of a forward sum of unit products
         if isinstance(desc, ConvDescriptor):
             spread = math.sqrt(math.prod(desc.filter_shape) / desc.output_shape[1])
         values: Array = rng.standard_normal(min(size, _PERIOD), np.float32)
         if not role.element.is_float:
-            may_be_negative = role.element.signed and not name.endswith("zero_point")  # whose tensor may be unsigned
+            may_be_negative = role.element.signed and not name.endswith("zero_point")  # its tensor may be unsigned
             values = np.rint(4 * (values if may_be_negative else np.abs(values)))
         elif name == "filter":
             values /= min(spread, 16)  # keeps sums, and the weights too, in the range of the narrowest types
         elif name == "scale" and "int" in desc.dtype:
             values /= spread
-        elif name.endswith(("_scale", "_variance")):  # which divide
+        elif name.endswith(("_scale", "_variance")):  # these are divisors
             values = np.abs(values) + 0.5
         if name == "input" and self._input_density:  # as a ReLU leaves it
             values = np.abs(values) * (rng.random(values.size) < self._input_density)

@@ -18,14 +18,14 @@ from convplan.tuning.search import Knobs
 
 class _Timing(NamedTuple):
     pass_name: str
-    plan: Plan  # the heuristics' in the other passes
+    plan: Plan  # for the other passes, it has the heuristics' choice
     seconds: float
     cycles: float  # the cost model's estimate
 
 
 @stored("Trial")
 class Trial(_Timing):
-    """As a tuple it has just the four fields above."""
+    """One timed plan. As a tuple it has just the four fields above."""
 
     descriptor: Any = None
     target: Any = None

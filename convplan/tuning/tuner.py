@@ -26,7 +26,7 @@ from convplan.tuning.search import Knobs
 from convplan.tuning.timing import LEAST_ROUNDS
 from convplan.tuning.trials import Trial, timed_trial, trial_layer
 
-_AIM = 0.95  # of the budget, because the length of the last steps is only a guess
+_AIM = 0.95  # the share of the budget to plan for, because the length of the last steps is only a guess
 _GRACE_SECONDS = 1.0  # for the final of a pass that Ctrl-C cuts short
 
 
@@ -34,8 +34,8 @@ _GRACE_SECONDS = 1.0  # for the final of a pass that Ctrl-C cuts short
 @dataclass(frozen=True)
 class Tuning:
     plan: Plan
-    trials: tuple[Trial, ...]  # each pass's first is the heuristics' choice
-    speedups: Mapping[str, float]  # of `plan` over the heuristics' choice, for each pass that was tuned
+    trials: tuple[Trial, ...]  # the first trial of each pass is the heuristics' choice
+    speedups: Mapping[str, float]  # the speed of `plan` over the heuristics' choice, for each tuned pass
 
 
 class TuningInterrupted(KeyboardInterrupt):
@@ -152,7 +152,7 @@ class _Tuner:
         if disturbed:
             layer = planner.operation.descriptor
             saved.warn(f"{BUSY} as {name} of {layer} was tuned, so it is unreliable; tune again on an idle machine")
-        if save and disturbed and saved.find(planner):  # which may be from an idle machine
+        if save and disturbed and saved.find(planner):  # the saved plan may be from an idle machine
             self._adopt_saved(name)
         elif save:
             self._save(name, tuning)

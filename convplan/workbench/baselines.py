@@ -1,4 +1,4 @@
-"""Other ways to choose a plan, to compare a heuristic with."""
+"""Other ways to choose a plan, as baselines to compare a heuristic with."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ _MOST_PIXELS = 28  # in a register tile
 
 
 def libxsmm_rules(decision: Decision) -> dict[str, Any] | None:
-    """Fixed rules in the manner of LIBXSMM's direct convolutions, which look at no estimate.
+    """Fixed rules in the manner of LIBXSMM's direct convolutions, which use no cost estimate.
 
     The register tile is one block of 16 channels, by pixels of an output row or, in upd, by input channels. A work item
-    is one such column of a few rows of one image. What the direct solvers do not take is left to the heuristics.
+    is one such column of a few rows of one image. Layers that the direct solvers decline go to the heuristics.
     """
     updates = decision.pass_name == "upd"
     direct = [each for each in decision.candidates if each["solver"] == ("correlate" if updates else "gather")]
     if not direct:
         return None
-    knobs = dict(direct[0])  # for its lanes, and the copies that it cannot do without
+    knobs = dict(direct[0])  # keeps this candidate's lanes, and the copies that it needs
 
     def wish(name: str, value: Any) -> None:
         try:
@@ -53,7 +53,7 @@ def libxsmm_rules(decision: Decision) -> dict[str, Any] | None:
     wish("threads", decision.threads)
     if updates:
         wish("chunk", 1)
-        # Each thread has its own copy of the gradient if there are images enough.
+        # Each thread has its own copy of the gradient if there are enough images.
         wish("parts", decision.threads if typical(descriptor.input_shape[0]) >= decision.threads else 1)
     else:
         wish("chunk", max(decision.values("chunk", knobs)))
@@ -64,14 +64,14 @@ def libxsmm_rules(decision: Decision) -> dict[str, Any] | None:
 
 
 def _even_part(width: int, most: int) -> int:
-    """The largest divisor of `width` that is at least half of `most` and no more than it, or else as much as fits."""
+    """The largest divisor of `width` between `most` / 2 and `most`. If there is none, the smaller of the two."""
     return next((part for part in range(most, most // 2, -1) if width % part == 0), min(width, most))
 
 
 @stored("workbench.RandomSearch")
 @dataclass(frozen=True)
 class RandomSearch:
-    """A heuristic that times this many of the solvers' proposals, drawn at random, and takes the fastest."""
+    """A heuristic that times `trials` of the solvers' candidates, drawn at random, and takes the fastest."""
 
     trials: int = 10
     seed: int = 0
@@ -105,5 +105,5 @@ def uncalibrated(decision: Decision) -> Mapping[str, Any]:
     return PassPlanner(planner.operation, planner.pass_name, planner.options._replace(target=target)).best()
 
 
-# By their names on the command line.
+# The baselines, by their names on the command line.
 BASELINES: dict[str, Heuristic] = {"libxsmm": libxsmm_rules, "random": RandomSearch(), "uncalibrated": uncalibrated}

@@ -1,4 +1,4 @@
-"""Follows the options and includes of a benchdnn list, to the layers that benchdnn would run."""
+"""Reads a benchdnn list, following its options and includes, to find the layers that benchdnn would run."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from convplan.workbench.problems import SAY_WHICH, Problem, describe, split_prob
 
 _MAX_DEPTH, _MAX_INCLUDES = 16, 20_000
 _FOLLOWED = ("batch", "mb", "dt", "cfg", "dir", "match", "attr-post-ops")
-# These choose oneDNN's implementation, its layouts, its fused steps or its reports. None changes the convolution.
+# Options that choose oneDNN's implementation, layouts, fused steps or reports. None changes the convolution.
 _PASSED_OVER = re.compile(
     r"alg|(skip-)?impl|global-.*|[swd]tag|strides|bia[-_]dt|attr(-.*)?|merge|mode(-.*)?|engine(-.*)?|ctx-.*|allow-.*"
     r"|check-ref-impl|cpu-isa-hints|fast-ref(-gpu)?|perf-template|max-ms-per-prb|fix-times-per-prb|repeats-per-prb"
@@ -31,7 +31,7 @@ _FLOAT32 = (Types("f32", "f32", "f32"),)
 
 @dataclasses.dataclass
 class _ListOptions:
-    """What `--reset` resets. Each holds until it is changed, into an included file and out of it."""
+    """The options that `--reset` resets. Each holds until it is changed, across the start and end of included files."""
 
     batches: tuple[int | None, ...] = (None,)
     types: tuple[Types, ...] = _FLOAT32
@@ -43,7 +43,7 @@ class _ListOptions:
 @dataclasses.dataclass
 class _File:
     path: Path
-    transposed: bool | None  # what its name or folder says, or those of the files that include it
+    transposed: bool | None  # as told by the name or folder of this file, or of the files that include it
 
 
 def read_list(path: Path, lines: list[str], transposed: bool | None, remarks: Remarks) -> Iterator[NamedLayer]:
@@ -97,7 +97,7 @@ class _ListReader:
     def _set(self, option: str, line: int) -> None:
         name, equals, value = option[2:].partition("=")
         name, value = name.lower(), value.strip("\"'")
-        values = list(dict.fromkeys(filter(None, value.lower().split(","))))  # none means the default
+        values = list(dict.fromkeys(filter(None, value.lower().split(","))))  # no value means the default
         if name in _FOLLOWED and not equals:
             raise DescriptorError(f"--{name} has no value; write --{name}= and the value, without a space")
         if name in ("conv", "deconv"):
@@ -175,7 +175,7 @@ def _typings(settings: _ListOptions) -> dict[Typing, tuple[str, ...]]:
 
 
 def _transposed_by_place(path: Path) -> bool | None:
-    """benchdnn is told on its command line, so its lists show their kind only by their names and folders."""
+    """Whether a list has transposed layers. benchdnn is told by an option, so only the list's path can show it."""
     name = path.name.lower()
     if "deconv" in name:
         return None if re.search(r"(?<![a-z])conv", name) else True

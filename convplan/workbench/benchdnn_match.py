@@ -1,4 +1,4 @@
-"""benchdnn's `--match`, which searches its own spelling of a problem and not the one in the list."""
+"""benchdnn's `--match` option, which searches benchdnn's own spelling of a problem and not the list's."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import re
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.problem.conv_descriptor import ConvDescriptor
 
-_MOST_STARS = 3  # a search takes time to their power
+_MOST_STARS = 3  # the time of a search grows exponentially with their number
 
 
 def pattern_of(text: str) -> re.Pattern[str]:
-    """Only what means the same in POSIX's basic expressions, which benchdnn uses, and in Python's."""
+    """Compile a pattern. It must mean the same in Python as in the POSIX basic expressions that benchdnn uses."""
     core = text.removeprefix(".*").removesuffix(".*")
     if not re.search(r"[\\+?(){}|]|\[\[", core) and core.count("*") <= _MOST_STARS:
         try:
@@ -22,7 +22,7 @@ def pattern_of(text: str) -> re.Pattern[str]:
 
 
 def spelling(desc: ConvDescriptor, name: str) -> str:
-    """Defaults are left out, and a square or a cube is given by its first axis."""
+    """The layer as benchdnn prints it: without defaults, and with only the first axis of a square or a cube."""
     fields = {
         "i": desc.input_shape[2:],
         "o": desc.output_shape[2:],

@@ -1,4 +1,4 @@
-"""Cuts the lines of a benchdnn list into options and problems."""
+"""Splits the lines of a benchdnn list into options and problems."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def is_option(text: str) -> bool:
 
 
 def options_and_problems(lines: Sequence[str]) -> Iterator[Word]:
-    """Without comments, and without any title above the first problem."""
+    """A list's options and problems, without its comments or any title above the first problem."""
     has_begun = False
     for words in _continued_lines(lines):
         if not has_begun:
@@ -39,7 +39,7 @@ def options_and_problems(lines: Sequence[str]) -> Iterator[Word]:
 
 def _continued_lines(lines: Sequence[str]) -> Iterator[list[Word]]:
     """The words of each line, and of the lines that a backslash joins to it."""
-    words: list[tuple[int, list[str]]] = []  # each with its line, in pieces
+    words: list[tuple[int, list[str]]] = []  # each word's line number, and its pieces
     goes_on = False
     for number, line in enumerate(lines, 1):
         for text in _WORD.findall(_KEPT_OR_COMMENT.sub(r"\1", line)):
@@ -56,14 +56,14 @@ def _continued_lines(lines: Sequence[str]) -> Iterator[list[Word]]:
 
 
 def _starts_anew(text: str, before: list[str]) -> bool:
-    """benchdnn joins whatever follows a backslash, which would lose an option or a problem."""
+    """Whether `text` after a backslash is a new option or problem, which benchdnn would lose by joining it on."""
     if is_option(text):
         return True
     return _has_channels(text, "ic") and (is_option(before[0]) or _has_channels("".join(before), "ic"))
 
 
 def _problems(words: list[Word]) -> list[Word]:
-    """Several problems, or one that was typed with spaces in it."""
+    """Read a run of words as several problems, or as one that was typed with spaces in it."""
     for key in ("ic", "oc"):
         if sum(_has_channels(word.text, key) for word in words) > 1:
             return words

@@ -1,4 +1,4 @@
-"""Writes and reads a descriptor as Python spells it, such as `PoolDescriptor((8, 64, 56, 56), 3)`. Nothing is run."""
+"""Writes and parses a descriptor in Python's syntax, such as `PoolDescriptor((8, 64, 56, 56), 3)`. No code is run."""
 
 from __future__ import annotations
 
@@ -40,17 +40,17 @@ def is_descriptor(text: str) -> bool:
 
 
 def descriptor_text(desc: Descriptor) -> str:
-    """Its `repr`, with each size that can change spelt out, since the name alone does not give the range."""
+    """The descriptor's `repr`, with each `Size` spelt out, since its name alone does not give its range."""
     sizes = {
         name: f"Size({name!r}, {least}, {most}, typical={typical}, multiple_of={step})"
         for name, least, most, typical, step in ranges_in(desc)
     }
-    # A word that is no string, keyword or call.
+    # The pattern matches a word that is not a string, a keyword or a call.
     return re.sub(r"(?<!['\w])\w+(?![\w'=(])", lambda word: sizes.get(word[0], word[0]), repr(desc))
 
 
 def read_descriptor(text: str, **defaults: Any) -> Descriptor:
-    """Names may have any letter case, and leave out `Descriptor`. `defaults` are for keywords that it does not give."""
+    """Parse a descriptor. Names may have any case, and leave out `Descriptor`. `defaults` fill in missing keywords."""
     if len(text) > _LONGEST:
         raise DescriptorError(f"{shown(text)} is too long; a descriptor has at most {_LONGEST} characters")
     try:
@@ -74,7 +74,7 @@ def _called(call: ast.expr, kinds: dict[str, type], **defaults: Any) -> Any:
     keywords = {str(each.arg).lower(): _value(each.value) for each in call.keywords}
     if len(keywords) < len(call.keywords):
         raise ValueError("a keyword is repeated")
-    inspect.signature(kind).bind(*arguments, **keywords)  # for its message, which names the argument
+    inspect.signature(kind).bind(*arguments, **keywords)  # called for its error message, which names the argument
     return kind(*arguments, **defaults | keywords)
 
 

@@ -1,4 +1,4 @@
-"""The finished parts of an experiment, a line of JSON for each, so that an interrupted one can go on."""
+"""Records each finished part of an experiment as a line of JSON, so that an interrupted experiment can resume."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.planning.saved import as_path
 
 FORMAT_VERSION = 1
-_START = b'{"journal_version": '  # of every line
+_START = b'{"journal_version": '  # how every line begins
 
 
 class Journal:
     def __init__(self, file: Any) -> None:
-        """The file need not exist yet. One that is not a journal is refused, and never changed."""
+        """The file need not exist yet. A file that is not a journal is refused, and never changed."""
         self._path = as_path(file)
         self._results: dict[str, Any] = {}
         try:

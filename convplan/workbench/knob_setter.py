@@ -17,7 +17,7 @@ KNOBS = sorted({field.name for solver in SOLVERS for field in dataclasses.fields
 
 
 def knob_setter(texts: Mapping[str, str]) -> Heuristic:
-    """Each pass takes those of the knobs that it has, starting from the best candidate that has the most."""
+    """A heuristic that takes the best candidate with the most of these knobs, and changes the ones that it has."""
     _check_names(texts)
     changes = {name: _value(text) for name, text in texts.items() if name != "solver"}
 
@@ -50,7 +50,7 @@ def _value(text: str) -> Any:
 
 
 def _of_solver(decision: Decision, solver: str) -> list[Candidate]:
-    """The candidates of a solver or its counterpart. If it has none, all of them."""
+    """The candidates of a solver, or of its counterpart for this pass. Falls back to all candidates."""
     if decision.pass_name == "upd":
         solver = solver.replace("gather", "correlate")
     else:

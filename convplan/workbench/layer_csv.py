@@ -20,7 +20,7 @@ from convplan.workbench.problems import is_problem, read_problem, shapes_text
 
 _HEADER_WITHIN = 200  # lines
 _AXES = ("d", "h", "w")
-# Each column, with the other headings that it goes by.
+# Our name for each column, and the other headings that are accepted for it.
 _GEOMETRY = {
     "batch": "mb n batchsize",
     "in_channels": "ic c cin inputchannels",
@@ -58,7 +58,7 @@ _OTHERS = {
     "notes": "note comment comments remark remarks description",
 }
 _KEYWORDS = ("layout", *(field.name for field in dataclasses.fields(ConvDescriptor)))
-# What the descriptor of a convolution's trial has, where it does not say.
+# The types that a convolution's descriptor in a file of trials has where it does not give them.
 _TYPES_OF_TRIALS = dict.fromkeys(
     ("filter_dtype", "output_dtype", "grad_input_dtype", "grad_filter_dtype", "bias_dtype"), "float32"
 )
@@ -83,7 +83,7 @@ _COLUMNS = _columns_by_heading()
 
 
 def find_header(lines: Sequence[str]) -> tuple[int, str] | None:
-    """The header's index, and the delimiter."""
+    """The index of the header's line and the delimiter, or None if the text is not a table."""
     for i, line in enumerate(lines[:_HEADER_WITHIN]):
         for delimiter in ",;\t|":
             known = {_COLUMNS.get(_squeezed(cell).strip('"')) for cell in line[:4096].split(delimiter)} - {None}
@@ -133,18 +133,18 @@ def read_table(
 
 
 def _swallows_a_row(cell: str, delimiter: str, delimiters_in_a_row: int) -> bool:
-    """A note may have several lines, but not ones that look like rows."""
+    """Whether a quote was left open. A note may have several lines, but none that looks like a row."""
     later_lines = cell.split("\n")[1:]
     return any(line.count(delimiter) >= max(delimiters_in_a_row, 1) or is_problem(line) for line in later_lines)
 
 
 def _may_be_rounded(cell: str) -> bool:
-    """1024 is saved as 1.02E+03, whose digits do not reach the units."""
+    """Whether digits are missing from a number, as when a spreadsheet saves 1024 as 1.02E+03."""
     return bool(_SCIENTIFIC.fullmatch(cell)) and int(Decimal(cell.replace(",", ".")).as_tuple().exponent) > 0
 
 
 def _columns(headings: Sequence[str]) -> list[str]:
-    """Our name for each column, or "" for one that is passed over."""
+    """Our name for each column, or "" for a column that is ignored."""
     squeezed = [_squeezed(heading) for heading in headings]
     columns = [_COLUMNS.get(heading, "") for heading in squeezed]
     if "descriptor" in squeezed and "benchdnn" in squeezed:  # as in a table of trials
@@ -154,7 +154,7 @@ def _columns(headings: Sequence[str]) -> list[str]:
             raise DescriptorError(f"the columns {headings[columns.index(name)]!r} and {heading!r} both give the {name}")
         if name in _GEOMETRY and "problem" in columns:
             raise DescriptorError(f"the problem column already gives the geometry; remove the column {heading!r}")
-        # It could be a misspelt stride. Beside a problem column, as in our own reports, it cannot.
+        # An unknown column could be a misspelt stride, unless a problem column gives the geometry, as in our reports.
         if not name and heading and not heading.startswith("#") and "problem" not in columns:
             raise DescriptorError(
                 f"the column {heading!r:.60} is not known; start its heading with # to pass over it, or use one of "
@@ -166,7 +166,7 @@ def _columns(headings: Sequence[str]) -> list[str]:
 
 
 def layer_of_row(row: Mapping[str, str], transposed: bool | None) -> NamedLayer:
-    """From the cells that are not empty, by our names for their columns."""
+    """The layer that a row describes. `row` has the non-empty cells, under our names for their columns."""
     if "transposed" in row:
         if row["transposed"].lower() not in _FLAGS:
             raise DescriptorError(f"transposed is {row['transposed']!r:.60}; use true or false")
@@ -201,7 +201,7 @@ def _of_a_trial(row: Mapping[str, str]) -> Descriptor:
 
 
 def _agreed(desc: Descriptor, row: Mapping[str, str], transposed: bool | None) -> Descriptor:
-    """A descriptor says everything, so the other cells can only agree with it."""
+    """Check that the row's other cells agree with its descriptor, which already gives the whole layer."""
     if type_name(row.get("dtype", desc.dtype)) != desc.dtype:
         raise DescriptorError(f"dtype is {shown(row['dtype'])} and the problem's is {desc.dtype}; give it once")
     if "transposed" in row and transposed != getattr(desc, "transposed", False):
@@ -255,7 +255,7 @@ def _per_axis(row: Mapping[str, str], name: str, axes: str, default: int | None)
 
 
 def _numbers(cell: str, name: str) -> list[int]:
-    """From 3, 3.0, 1.6E+01, 3x3 or (3, 3)."""
+    """The whole numbers in a cell such as 3, 3.0, 1.6E+01, 3x3 or (3, 3)."""
     if cell[0] + cell[-1] in ("()", "[]"):
         parts = re.split("[,;]", cell[1:-1].rstrip(","))
     else:

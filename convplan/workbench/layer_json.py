@@ -18,7 +18,7 @@ _KINDS = "give the --json of explain, bench or tune, or a file of trials"
 
 
 def is_json(lines: Sequence[str]) -> bool:
-    """Also with other text above it, which is then named as the fault."""
+    """Whether the text is JSON, even below stray lines, so that the error can name those lines as the fault."""
     return any(_OPENING.match(line) for line in lines[:_OPENING_WITHIN])
 
 
@@ -39,7 +39,7 @@ def _is_text(value: Any) -> bool:
 
 
 def _documents(text: str) -> Iterator[Any]:
-    """One, or one for each line."""
+    """The JSON documents in the text: a single one, or one for each line."""
     decoder, end = json.JSONDecoder(), 0
     while True:
         while text[end : end + 1].isspace():

@@ -1,4 +1,4 @@
-"""A layer of a list, and what the readers of lists share."""
+"""`NamedLayer`, and the helpers that all readers of layer files share."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _SHORT_TYPES = {
 @stored("workbench.NamedLayer")
 class NamedLayer(NamedTuple):
     name: str
-    descriptor: Any  # of any kind of layer
+    descriptor: Any  # a convolution's, or a companion's
     repeats: int = 1  # how often it occurs in its network
     passes: tuple[str, ...] = PASSES
 
@@ -63,12 +63,12 @@ class Remarks:
 
 
 def type_name(name: str) -> str:
-    """Ours, for a type that is named in our way or in oneDNN's."""
+    """convplan's name for a type, given either that name or a short one such as oneDNN's."""
     return _SHORT_TYPES.get(name.lower(), name.lower())
 
 
 def type_keywords(name: str) -> dict[str, Any]:
-    """For a layer that reads this type."""
+    """The descriptor's keywords for a layer whose input has this type."""
     dtype = type_name(name)
     if dtype.startswith("float8"):
         return {"dtype": dtype, "output_dtype": "float32"}

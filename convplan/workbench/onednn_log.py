@@ -27,7 +27,7 @@ def is_log(lines: Sequence[str]) -> bool:
 
 
 def read_log(lines: Sequence[str], remarks: Remarks) -> Iterator[NamedLayer]:
-    """Each convolution that ran, and how often; or if the log has no runs, each that was created."""
+    """The convolutions that ran, each with its count. If the log has no runs, the convolutions that were created."""
     found: dict[str, Counter[_Record]] = {"exec": Counter(), "create": Counter()}
     first_lines: dict[_Record, int] = {}
     for number, line in enumerate(map(str.lower, lines), 1):
@@ -63,7 +63,7 @@ def read_log(lines: Sequence[str], remarks: Remarks) -> Iterator[NamedLayer]:
 
 
 def _is_from_onednn(line: str) -> bool:
-    """A list may quote a record in a comment."""
+    """Whether a line is a record of oneDNN's log. A record that a list quotes in a comment does not count."""
     mark = re.search(r"dnnl?_verbose,", line)
     return mark is not None and not re.search(r"^\s*(#|//)|\s#\s", line[: mark.start()])
 

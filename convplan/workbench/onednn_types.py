@@ -1,4 +1,4 @@
-"""What oneDNN's directions and source, weights and destination types mean for a descriptor."""
+"""Translates oneDNN's directions into passes, and its source, weights and destination types into keywords."""
 
 from __future__ import annotations
 
@@ -30,19 +30,19 @@ class Types(NamedTuple):
 
 
 class Typing(NamedTuple):
-    """`ConvDescriptor`'s keywords, or none if it cannot come near; and how that differs from what was asked."""
+    """`ConvDescriptor`'s type keywords, empty if unsupported, and a remark if they differ from what was asked."""
 
     keywords: tuple[tuple[str, str], ...]
     remark: str = ""
 
 
 def from_dt(value: str) -> Types:
-    """From `bf16` or `u8:s8:f32`."""
+    """Parse a value of --dt, such as `bf16` or `u8:s8:f32`."""
     return _checked(value.split(":"), f"--dt has {shown(value)}; write one type or three, as in f32 or u8:s8:f32")
 
 
 def from_cfg(value: str) -> Types:
-    """From the older `bf16`, `u8s8f32` or `u8s8f32s32_wino`. A fourth type is that of the sums."""
+    """Parse a value of the older --cfg, such as `bf16`, `u8s8f32` or `u8s8f32s32_wino`. A fourth type is the sums'."""
     match = re.fullmatch(rf"((?:{TYPE_PATTERN}){{1,4}})(?:_wino|_full|_no_limits)?", value)
     names = re.findall(TYPE_PATTERN, match[1]) if match else []
     return _checked(names[:3], f"--cfg has {shown(value)}; write one type or three, as in f32 or u8s8f32")
@@ -58,7 +58,7 @@ def _checked(names: list[str], message: str) -> Types:
 
 @functools.lru_cache(maxsize=1024)
 def typing_of(types: Types, pass_name: str) -> Typing:
-    """oneDNN names a gradient's type in the place of its tensor, so a backward pass reads the destination."""
+    """The keywords for one pass. oneDNN gives a gradient's type in its tensor's place, so bwd reads the destination."""
     source, weights, destination = map(type_name, types)
     read, written = (destination, source) if pass_name == "bwd" else (source, destination)
     keywords = {"dtype": read, "filter_dtype": weights}

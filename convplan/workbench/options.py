@@ -1,4 +1,4 @@
-"""From the command line's options to layers, heuristics and `create_layer`'s keywords."""
+"""Turns the command line's options into layers, heuristics and `create_layer`'s keywords."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def keywords(options: Namespace) -> dict[str, Any]:
 
 
 def choosing_keywords(options: Namespace) -> dict[str, Any]:
-    """With who is to choose the plan."""
+    """`keywords`, plus the ones that say who chooses the plan: a heuristic, or saved tuning."""
     rules = list(heuristics(options).values())
     if len(rules) > 1:
         raise DescriptorError("this command takes one --heuristic, or --set; compare several with convplan tune")
@@ -98,7 +98,7 @@ def title(source: str, work: Sequence[tuple[NamedLayer, str]], machine: str) -> 
 
 
 def plot_folder(options: Namespace) -> Path | None:
-    """Checked before anything is measured."""
+    """The folder of --plot. It is created before anything is measured, so that a bad one fails early."""
     if options.plot is None:
         return None
     plots.require_matplotlib()

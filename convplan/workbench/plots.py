@@ -1,4 +1,4 @@
-"""Pictures of a benchmark's rows and of comparisons. They need the `plot` extra."""
+"""Plots of benchmarks, profiles and comparisons of heuristics. They need the `plot` extra."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from convplan.workbench.report import Row
 
 File: TypeAlias = str | os.PathLike[str]
 
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # told apart without red or green
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # safe for colour blindness
 _MARKERS = "os^Dv"
 _UNITS = {"gflops": "GFLOP/s, counted as a direct convolution", "gbps": "GB/s, each tensor counted once"}
 _MOST_BARS = 60  # layers in one picture
@@ -67,7 +67,7 @@ def plot_profile(profile: Profile, title: str, file: File) -> None:
 
 
 def plot_roofline(rows: Sequence[Row], title: str, file: File) -> None:
-    """Speed against operations for each byte, under the roofs that were measured in the same turns."""
+    """A roofline plot: speed against operations per byte, under the roofs that were measured in the same races."""
     figure, (axes,) = _figure(_marked(title, any(row["disturbed"] for row in rows)), 8, 5.5)
     _scatter(axes, ((f"{row['pass']}, {row['solver']}", row["flops"] / row["bytes"], row["gflops"]) for row in rows))
     if roofed := [row for row in rows if row["peak_gflops"]]:
@@ -84,7 +84,7 @@ def plot_roofline(rows: Sequence[Row], title: str, file: File) -> None:
 
 
 def plot_estimates(comparisons: Iterable[Comparison], file: File) -> None:
-    """Every trial's estimate against its time, as they are and relative to the heuristics' choice for its pass."""
+    """Each trial's estimate against its time: in absolute terms, and relative to its pass's heuristic choice."""
     trials = []  # each with the heuristics' choice for its pass
     for each in _listed(comparisons):
         trials += [(trial, each.trials[0]) for trial in each.trials]
@@ -134,7 +134,7 @@ def _worst_regret(comparison: Comparison) -> float:
 
 
 def _regret_label(comparison: Comparison) -> str:
-    """It says why a bar is missing, which would otherwise look like no regret."""
+    """The label of a layer's bars. It says why a bar is missing, which would otherwise look like no regret."""
     remark = comparison.doubt or (comparison.invalid and f"{len(comparison.invalid)} invalid")
     return f"{comparison.layer.name}, {comparison.pass_name}" + (f" ({remark})" if remark else "")
 
@@ -187,7 +187,7 @@ def _scatter(axes: Any, points: Iterable[tuple[str, float, float]]) -> None:
 
 
 def _ticks_in_a_decade(low: float, high: float) -> tuple[float, ...]:
-    """The less that an axis spans, the more."""
+    """Where a logarithmic axis has ticks. A shorter axis gets more in each decade."""
     if high > 300 * low:
         return (1,)
     if high > 6 * low:

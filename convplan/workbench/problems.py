@@ -1,4 +1,4 @@
-"""One of oneDNN's problems, such as `mb8ic64ih56oc64kh3ph1n"res2*3"`, as a named layer."""
+"""Reads and writes one problem in benchdnn's notation, such as `mb8ic64ih56oc64kh3ph1n"res2*3"`, as a named layer."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ def read_problem(text: str, transposed: bool | None, **types: Any) -> NamedLayer
 
 
 def shapes_text(desc: Descriptor) -> str | None:
-    """In oneDNN's notation, if that has such a layer. It says nothing but the geometry, and not always all of that."""
+    """The layer in benchdnn's notation, or None. The notation gives only the geometry, and not always all of it."""
     return benchdnn.notation(desc) if isinstance(desc, ConvDescriptor) and not ranges_in(desc) else None
 
 
 def problem_text(desc: Descriptor) -> str:
-    """What reads back as `desc`, beside its type and whether it is transposed. The notation, where that does."""
+    """Text that reads back as `desc`, given its type and `transposed`: benchdnn's notation if that is enough."""
     if isinstance(desc, ConvDescriptor) and (shapes := shapes_text(desc)):
         with contextlib.suppress(DescriptorError):
             if read_problem(shapes, desc.transposed, **type_keywords(desc.dtype)).descriptor == desc:
@@ -61,7 +61,7 @@ def problem_text(desc: Descriptor) -> str:
 
 
 def describe(shape: str, transposed: bool | None, batch: int | None = None, **types: Any) -> ConvDescriptor:
-    """`transposed` is None if nothing says. The notation does not, so shapes that suggest it are then refused."""
+    """The descriptor of a benchdnn string. If `transposed` is None (unknown), shapes that suggest it are refused."""
     geometry = benchdnn.geometry(shape, bool(transposed))
     if batch:
         geometry["input_shape"] = (batch, *geometry["input_shape"][1:])

@@ -37,10 +37,10 @@ _COLUMNS = (
 @stored("workbench.Profile")
 @dataclass(frozen=True)
 class Profile:
-    """Printed, it is a table with the slowest step first."""
+    """The times of a network's steps. It prints as a table, with the slowest step first."""
 
-    rows: list[Row]  # one for each step, in the order of running
-    ms: float  # of a whole call, timed apart from the steps
+    rows: list[Row]  # one for each step, in the order in which they run
+    ms: float  # the time of a whole call, measured apart from the steps
     disturbed: bool = False  # whether other programs were seen on its cores
 
     def __str__(self) -> str:
@@ -56,11 +56,11 @@ class Profile:
 
 
 def profile(run: Callable[[], Any], *, repeats: int = 15) -> Profile:
-    """Time the steps of each network that `run` executes. It is called `2 * repeats + 1` times."""
+    """Time the steps of each network that `run` executes. `run` is called `2 * repeats + 1` times."""
     if not callable(run):
         raise DescriptorError(f"run={shown(run)} is not callable; pass, say, lambda: network.execute('fwd')")
     repeats = whole_number(repeats, "repeats", 1, 10_000)
-    run()  # which may compile
+    run()  # the first call may compile
     calls, runs, watch = [], [], LoadWatch(default_threads())  # `run` may use any core
     for _ in range(repeats):
         start = time.perf_counter()
@@ -75,7 +75,7 @@ def profile(run: Callable[[], Any], *, repeats: int = 15) -> Profile:
         )
     steps = [step for step, _ in runs[0]]
     seconds = [statistics.median(timings[number][1] for timings in runs) for number in range(len(steps))]
-    measured: dict[Any, float] = {}  # for this profile alone, as the machine's load changes
+    measured: dict[Any, float] = {}  # the roofs' times; not kept between profiles, as the machine's load changes
     total = sum(seconds)
     rows = [{"step": number, **_row(step, seconds[number], total, measured)} for number, step in enumerate(steps)]
     if disturbed := watch.is_disturbed():

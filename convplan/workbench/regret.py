@@ -1,4 +1,4 @@
-"""How much slower a heuristic's choice is than the tuner's."""
+"""Measures regret: how much slower a heuristic's choice of plan is than the tuner's."""
 
 from __future__ import annotations
 
@@ -35,29 +35,29 @@ Progress = bool | Callable[[str], object]
 class _Compared(NamedTuple):
     layer: NamedLayer
     pass_name: str
-    plan: Plan  # the tuner's
+    plan: Plan  # the tuned plan
     seconds: float
-    regret: Mapping[str, float]  # by heuristic, its time over the tuned time, less one. NaN if it was not measured
+    regret: Mapping[str, float]  # each heuristic's time over the tuned time, minus one; NaN if not measured
     trials: tuple[Trial, ...]
 
 
 @stored("workbench.Comparison")
 class Comparison(_Compared):
-    """As a tuple it has just the six fields above."""
+    """The heuristics' regrets on one pass of one layer. As a tuple it has just the six fields above."""
 
     disturbed: bool = False  # whether other programs were seen on its cores
     invalid: tuple[str, ...] = ()  # the heuristics that gave no plan that could be timed
 
     @property
     def doubt(self) -> str | None:
-        """Why its regrets say nothing about the heuristics, if they do not."""
+        """The reason why these regrets cannot be trusted, or None."""
         if not _has_rival(self.plan, self.trials):
             return NO_RIVAL
         return DISTURBED if self.disturbed else None
 
 
 def _has_rival(tuned: Plan, trials: Sequence[Trial]) -> bool:
-    """Without one, the tuned plan is just the heuristics' choice."""
+    """Whether the tuner timed a second plan. If not, the tuned plan is just the heuristics' choice."""
     return any(trial.plan.knobs(trial.pass_name) != tuned.knobs(trial.pass_name) for trial in trials)
 
 
@@ -75,7 +75,7 @@ def compare_heuristics(
     """Tune each pass for `budget` seconds, then time the tuned plan and every heuristic's afresh, in turns.
 
     Our own heuristics always take part, as "convplan". `keywords` are those of `create_layer`. Each result is added to
-    the file `resume`, and one that is there already is not measured again.
+    the file `resume`, and a result that is already there is not measured again.
     """
     experiment = RegretExperiment(heuristics, budget, save, resume, keywords)
     for layer, name in layer_passes(layers, passes):
@@ -107,7 +107,7 @@ class RegretExperiment:
             "searches": [[str(who), repr(rule)] for who, rule in searches.items()],
         }
         if self._journal and (result := self._journal.find(question)):
-            # One that was edited, or whose trials have the knobs of another version, is measured anew.
+            # A result that was edited, or whose trials have another version's knobs, is measured again.
             with contextlib.suppress(KeyError, TypeError, ValueError, DescriptorError):
                 return self._comparison(layer, planner, result)
         plans |= {who: self._plan(layer, who, options) for who in searches}
@@ -148,7 +148,7 @@ class RegretExperiment:
     def _measured(
         self, layer: NamedLayer, plans: Mapping[str, Plan | None], options: Mapping[str, Any], progress: Progress
     ) -> dict[str, Any]:
-        """In the form in which a journal keeps it."""
+        """Tune the pass and time the heuristics' plans. The result is in the form that a journal stores."""
         name = options["passes"]
         tuned = tune(layer.descriptor, self._budget, self._save, progress=progress, **options)
         rivals = list(dict.fromkeys([tuned.plan, *filter(None, plans.values())]))
@@ -168,7 +168,7 @@ class RegretExperiment:
 
 
 def layer_passes(layers: Iterable[NamedLayer], passes: Any) -> list[tuple[NamedLayer, str]]:
-    """Those of `passes` that each layer has work for."""
+    """A (layer, pass) pair for each of `passes` that a layer has work for."""
     layers = list(layers) if isinstance(layers, Iterable) else [layers]
     if not all(isinstance(layer, NamedLayer) for layer in layers):
         raise DescriptorError("layers must be a list of NamedLayer(name, descriptor), such as read_layers returns")
@@ -185,7 +185,7 @@ def layer_passes(layers: Iterable[NamedLayer], passes: Any) -> list[tuple[NamedL
 
 
 def regrets(comparisons: Iterable[Comparison], heuristic: str) -> list[float]:
-    """Of the passes that are in no doubt, and for which it gave a valid plan."""
+    """A heuristic's regrets, on the passes that are not in doubt and for which it gave a valid plan."""
     found = [each.regret[heuristic] for each in comparisons if not each.doubt]
     return [regret for regret in found if not math.isnan(regret)]
 

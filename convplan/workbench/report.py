@@ -12,19 +12,19 @@ from typing import Any, NamedTuple, Self, TypeAlias
 Row: TypeAlias = Mapping[str, Any]
 
 FORMAT_VERSION = 1
-# A spreadsheet takes for a formula, a number or a date what starts with no letter, and what looks like "dec1".
+# Text that a spreadsheet takes for a formula, a number or a date: it starts with no letter, or looks like "dec1".
 _NOT_TEXT = re.compile(
     r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/., ]*\d[-/.,\d ]*$", re.IGNORECASE
 )
 
 
 class Column(NamedTuple):
-    """What a terminal shows of a row. CSV and JSON have every key."""
+    """One column of the table in a terminal. CSV and JSON have every key of a row, whatever the columns."""
 
     key: str
     heading: str
     width: int
-    number: str = ""  # the format of a number, which is set to the right
+    number: str = ""  # the format of a numeric column, which is right-aligned
 
     def cell(self, value: Any) -> str:
         if self.number:
@@ -54,7 +54,7 @@ class Report:
             print(json.dumps({"version": FORMAT_VERSION, **self.facts, "rows": self.rows}, indent=1))
 
     def say(self, text: str) -> None:
-        """Words that only a terminal gets."""
+        """Print text that goes with the table, and is left out of CSV and JSON."""
         if self.style == "table":
             print(text, flush=True)
 
@@ -67,7 +67,7 @@ class Report:
             self.say(table_line(self._columns, row))
 
     def add(self, row: Row, **shown: Any) -> None:
-        """`shown` is for the terminal alone."""
+        """Add a row to the output. The cells in `shown` appear only in the table."""
         self.show({**row, **shown})
         if self.style == "csv":
             writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -100,5 +100,5 @@ def csv_cell(value: Any) -> Any:
         return value
     text = " ".join(value.splitlines()) if "\r" in value else value
     if _NOT_TEXT.match(text) and not text.startswith("/"):
-        return "'" + text  # which makes a spreadsheet keep it as text
+        return "'" + text  # the apostrophe makes a spreadsheet keep it as text
     return text

@@ -36,7 +36,7 @@ def read_layers(
     """The layers of a suite, a descriptor's text, a benchdnn string or list, or a log, CSV, JSON or ONNX file.
 
     `batch`, `dtype` and `layout` override the source. `transposed` applies where the source does not say, and
-    `sizes` are those of a model's open axes. Whatever is left out or changed is named in a warning.
+    `sizes` fixes a model's open axes. Whatever is left out or changed is named in a warning.
     """
     if not isinstance(source, str | os.PathLike):
         raise DescriptorError(f"source={source!r:.60} must be the name of a suite or a file, or a benchdnn string")

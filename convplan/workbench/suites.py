@@ -1,4 +1,4 @@
-"""The layers of published networks."""
+"""The named suites of layers, taken from published networks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ class SuiteLayer(NamedTuple):
     geometry: str  # benchdnn notation without the batch, or a whole descriptor as Python spells it
     repeats: int = 1
     transposed: bool = False
-    batch: int | None = None  # if not the suite's
+    batch: int | None = None  # overrides the suite's batch
 
 
 Layers: TypeAlias = Iterator[SuiteLayer]
@@ -110,7 +110,7 @@ def _assorted() -> Layers:
 
 
 def _unseen() -> Layers:
-    """`convplan calibrate` draws none of these sizes."""
+    """Layers for judging the cost model: `convplan calibrate` never times these sizes."""
     layers = [
         SuiteLayer("resnet 3x3 at 56", _layer(64, 64, 56, 3)),
         SuiteLayer("resnet 3x3 at 14", _layer(256, 256, 14, 3)),

@@ -1,4 +1,4 @@
-"""Trials as rows of a table: what a learned cost model trains on."""
+"""Writes trials as rows of a table, for example to train a learned cost model on."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 
 
 def write_trials(trials: Iterable[Trial], file: str | os.PathLike[str]) -> None:
-    """As CSV or as JSON lines, by whether the name ends in .csv or .jsonl. The file is replaced."""
+    """Write the trials as CSV or as JSON lines, by whether the name ends in .csv or .jsonl. The file is replaced."""
     path = checked_file(file)
     listed = list(trials) if isinstance(trials, Iterable) and not isinstance(trials, Trial) else [None]
     if not all(isinstance(trial, Trial) for trial in listed):
@@ -42,7 +42,7 @@ def write_trials(trials: Iterable[Trial], file: str | os.PathLike[str]) -> None:
 
 
 def checked_file(file: Any, inputs: Iterable[str] = ()) -> Path:
-    """`inputs` name what the same command reads, which the trials must not replace."""
+    """Check that trials can be written to `file`. It must not be one of `inputs`, the files that the command reads."""
     path = as_path(file)
     if path.suffix.lower() not in (".csv", ".jsonl"):
         raise DescriptorError(f"{shown(file)} is not a file for trials; give a name that ends in .csv or .jsonl")

@@ -82,7 +82,7 @@ def little_studies(monkeypatch, tmp_path):
     layers = read_layers('mb1ic8ih4oc8kh1n"3x3"')
     monkeypatch.setattr(layer_studies, "_resnet", lambda batch=1: layers)
     monkeypatch.setattr(layer_studies, "_CONVERTED", [(1, 3, 8)])
-    monkeypatch.setattr(layer_studies, "_GROWN", {"ic4oc4kh3ph1": 8})
+    monkeypatch.setattr(layer_studies, "_GROWN", {"ic32oc32kh3ph1": 8})
     monkeypatch.setattr(layer_studies, "PASSES", ["fwd"])
     monkeypatch.setattr(call_studies, "_FILTER_SHAPES", [(outputs, 1, 1) for outputs in (1, 2, 3, 4)])
     monkeypatch.setattr(call_studies, "_LENGTHS", 2)
