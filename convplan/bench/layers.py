@@ -63,7 +63,7 @@ def measure(desc: Descriptor, pass_name: str, peers: Collection[str], rounds: in
             if "onednn" in peers and (theirs := others.enter_context(onednn.prepared(desc, pass_name, layer.threads))):
                 runs["onednn"] = theirs.run
                 if "winograd" in solver or "sparse" in solver:  # these skip products, and oneDNN computes them all
-                    keywords = {**options, "algorithm": "direct", "heuristic": None}
+                    keywords: dict[str, Any] = {**options, "algorithm": "direct", "heuristic": None}
                     direct = others.enter_context(create_layer(desc, passes=pass_name, **keywords))
                     runs["direct"] = trial.contender(direct)
         race = timing.race({name: run for name, run in runs.items() if run}, layer.threads, rounds)

@@ -82,7 +82,8 @@ def time_file(harness: Harness, source: str, session: Any, feeds: dict[str, Any]
     """Time and check a user's model, and list its slowest steps. Returns the model's entry in the JSON."""
     from convplan.onnx.reading.dataflow import DEQUANTISING
 
-    runtimes = {**peers.onnx_runtimes(harness.peers, source, harness.threads), "convplan": partial(session.run, None)}
+    runtimes = peers.onnx_runtimes(harness.peers, source, harness.threads)
+    runtimes["convplan"] = partial(session.run, None)
     wanted = runtimes["onnxruntime"](feeds) if "onnxruntime" in runtimes else None
     if wanted and _difference(runtimes["onnxruntime"](feeds), wanted) != 0:
         wanted = None  # the model draws random numbers, or returns no floats

@@ -19,7 +19,7 @@ from convplan.tuning import timing
 from convplan.workbench import options as given
 
 _TOLERANCE = 1e-3  # the largest absolute difference from eager PyTorch's result
-_AXES = {"height": 1, "width": 2}  # those that --size may set, in the shape of one image
+_IMAGE_AXES = ("height", "width")  # the axes that --size may set
 
 Runs = dict[str, Callable[[], Any]]
 
@@ -49,10 +49,10 @@ def _prepared(harness: Harness, model: Any, shape: Sequence[int], batch: int) ->
     """The model and a random input, channels-last for images. Nothing is remembered from earlier races."""
     PLANS.clear()
     torch.compiler.reset()
-    sizes = list(shape)
-    for axis, size in given.sizes(harness.options).items():
-        sizes[_AXES[one_of(axis, "--size", list(_AXES)[: len(shape) - 1])]] = size
-    x = torch.randn(harness.batch(batch), *sizes)
+    sizes = {one_of(axis, "--size", _IMAGE_AXES): size for axis, size in given.sizes(harness.options).items()}
+    if len(shape) == 3:
+        shape = shape[0], sizes.get("height", shape[1]), sizes.get("width", shape[2])
+    x = torch.randn(harness.batch(batch), *shape)
     harness.report.say(f"{harness.subject}, input {tuple(x.shape)}, float32, {harness.machine}")
     if x.dim() != 4:
         return model, x

@@ -95,7 +95,7 @@ def test_against_picks_the_peers(capsys):
         ("study:growth --batch 2", "study:growth does not use --batch"),
         ("torch:unet --input-density 0.5", "torch does not use --input-density"),
         ("torch:resnet", "use all, resnet50"),
-        ("torch:hifi-gan --size width=8", "--size"),
+        ("torch:unet --size depth=8", "height, width"),
         ("onnx:unet --dtype float16", "float32, uint8"),
         ("cudnn:tf16", "tf32"),
         ("cliffs:nothing", "no family has 'nothing'"),
