@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 
 from convplan.codegen.cpu.builder import Function, Loop, Value
+from convplan.codegen.ir.access import Access, Buffer, Guard, Range
 from convplan.codegen.ir.index import Index, Int, Term, index, variable
-from convplan.codegen.ir.program import Access, Buffer, Guard, Range
 from convplan.codegen.maths.casts import storage_kind
 from convplan.codegen.targets.cpu import CpuTarget
 

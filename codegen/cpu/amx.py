@@ -17,8 +17,9 @@ from convplan.codegen.cpu.builder import Function, Value
 from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.products import zero_operand
 from convplan.codegen.cpu.vectors import Vectors, lane_count
+from convplan.codegen.ir.access import Access
 from convplan.codegen.ir.index import Index, assign, minimum
-from convplan.codegen.ir.program import Access, Contract, Loop, Statement, row_stride
+from convplan.codegen.ir.statements import Contract, Loop, Statement, row_stride
 from convplan.codegen.targets.atoms import is_available
 
 _ROWS, _ROW_BYTES = 16, 64  # of the largest tile

@@ -22,8 +22,9 @@ from convplan.codegen.cpu.rows import Rows, TileHeight, balanced_heights, tile_h
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.sums import TileSums
 from convplan.codegen.cpu.vectors import Vectors
+from convplan.codegen.ir.access import Access, Store
 from convplan.codegen.ir.index import Index, Term, assign, ceil_div, minimum
-from convplan.codegen.ir.program import Access, Contract, Store
+from convplan.codegen.ir.statements import Contract
 
 # Multiply-accumulates in one loop body: enough to hide the loop in the tile that does most of the work, fewer in the
 # others, which would only add compile time.

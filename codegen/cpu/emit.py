@@ -13,23 +13,10 @@ from convplan.codegen.cpu.routines import emit_routine
 from convplan.codegen.cpu.skipping import emit_dots, emit_mark, emit_skipping, has_few_bits
 from convplan.codegen.cpu.transforms import emit_transform
 from convplan.codegen.cpu.vectors import Vectors
-from convplan.codegen.ir.program import (
-    FIRST_IMAGE,
-    IMAGES,
-    ITEM,
-    THREAD,
-    Buffer,
-    Contract,
-    Dots,
-    Either,
-    Map,
-    Mark,
-    Program,
-    Stage,
-    Statement,
-    Transform,
-)
+from convplan.codegen.ir.access import Buffer
+from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Program, Stage
 from convplan.codegen.ir.routine import Routine
+from convplan.codegen.ir.statements import Contract, Dots, Either, Map, Mark, Statement, Transform
 from convplan.codegen.targets.cpu import CpuTarget
 
 

@@ -9,8 +9,8 @@ from typing import TypeAlias
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.shuffles import across_lanes, concatenate
 from convplan.codegen.cpu.vectors import Vectors, split_guards
+from convplan.codegen.ir.access import Access, Guard, Step, Store
 from convplan.codegen.ir.index import Index, Term, ceil_div, index
-from convplan.codegen.ir.program import Access, Guard, Step, Store
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.codegen.maths.steps import STATISTICS, apply_steps
 from convplan.layouts.elements import Element

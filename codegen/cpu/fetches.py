@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 
 from convplan.codegen.cpu.vectors import Vectors
+from convplan.codegen.ir.access import Access, Range
 from convplan.codegen.ir.index import Index, ceil_div, index, recombined, unravel
-from convplan.codegen.ir.program import Access, Fetch, Range
+from convplan.codegen.ir.statements import Fetch
 
 _RUN = 8  # lines that share one computed address
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from convplan.codegen.compiling import cache
 from convplan.codegen.cpu import jit
+from convplan.codegen.ir.access import Home
 from convplan.codegen.ir.index import Index, Term, index
-from convplan.codegen.ir.program import IMAGES, Home, Program, Stage
+from convplan.codegen.ir.program import IMAGES, Program, Stage
 from convplan.codegen.ir.sizes import SizeRange, Sizes, size_of
 from convplan.codegen.runtime.pool import JobStep
 from convplan.codegen.targets.cpu import CpuTarget

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.cpu.jit import Library
+from convplan.codegen.ir.access import Store, whole
 from convplan.codegen.ir.index import assign
-from convplan.codegen.ir.program import Contract, Program, Stage, Store, Tile, whole
+from convplan.codegen.ir.program import Program, Stage
+from convplan.codegen.ir.statements import Contract, Tile
 from convplan.codegen.ir.views import packed
 from convplan.codegen.targets.atoms import ATOMS, Atom, is_available
 from convplan.codegen.targets.cpu import CpuTarget

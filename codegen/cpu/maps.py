@@ -15,8 +15,9 @@ from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import finish, is_light, rounded
 from convplan.codegen.cpu.shuffles import SMALLEST_TRANSPOSE, interleave, transpose
 from convplan.codegen.cpu.vectors import Vectors, at_ends, lane_count, split_guards
+from convplan.codegen.ir.access import Access, Guard, Range, Store
 from convplan.codegen.ir.index import Index, assign, ceil_div, index, maximum, minimum
-from convplan.codegen.ir.program import Access, Guard, Map, Range, Store
+from convplan.codegen.ir.statements import Map
 from convplan.codegen.maths.casts import storage_kind
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.layout import default_block

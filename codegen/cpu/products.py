@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from convplan.codegen.cpu.builder import Value, bits_of
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.ir.program import Access, Contract, Tile
+from convplan.codegen.ir.access import Access
+from convplan.codegen.ir.statements import Contract, Tile
 from convplan.codegen.maths.casts import storage_kind
 from convplan.codegen.targets.atoms import Atom, is_available
 from convplan.layouts.elements import BFLOAT16, Element

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from convplan.codegen.cpu.addresses import Addresses
 from convplan.codegen.cpu.builder import Value
+from convplan.codegen.ir.access import Range
 from convplan.codegen.ir.index import Index, Term, assign, ceil_div, maximum, possible_values, product, unravel
-from convplan.codegen.ir.program import MAX_ROWS, Contract, Range
+from convplan.codegen.ir.statements import MAX_ROWS, Contract
 
 _MOST_CASES = 64  # of a number of rows that depends on the block, which are looked at to find the heights in use
 

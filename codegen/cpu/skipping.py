@@ -15,8 +15,9 @@ from convplan.codegen.cpu.fetches import at_point, emit_fetch_share
 from convplan.codegen.cpu.products import Product, accumulate, zero_total
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.vectors import Vectors, lane_count
+from convplan.codegen.ir.access import Access, Guard, Range, Store
 from convplan.codegen.ir.index import Index, Term, assign, ceil_div, index, minimum, ravel, unravel
-from convplan.codegen.ir.program import WORD_BITS, Access, Contract, Dots, Either, Guard, Mark, Range, Store
+from convplan.codegen.ir.statements import WORD_BITS, Contract, Dots, Either, Mark
 from convplan.layouts.layout import default_block
 
 _MOST_UNROLLED = 8  # vectors of one word

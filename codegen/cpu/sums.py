@@ -9,8 +9,9 @@ from functools import partial
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.products import Product, accumulate, zero_total
 from convplan.codegen.cpu.vectors import Vectors
+from convplan.codegen.ir.access import CACHE_LINE, Access, Range
 from convplan.codegen.ir.index import Index, Term, assign, ceil_div, index, lookup, maximum
-from convplan.codegen.ir.program import CACHE_LINE, Access, Contract, Range
+from convplan.codegen.ir.statements import Contract
 
 _PARTIAL_UNROLL = 4  # steps in the body of a loop that is too long to unroll whole
 

@@ -12,8 +12,9 @@ from functools import partial
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.epilogue import Placed, finish_each, rounded
 from convplan.codegen.cpu.vectors import Vectors, lane_count
+from convplan.codegen.ir.access import Access, Range, Store
 from convplan.codegen.ir.index import Index, Int, assign, ravel
-from convplan.codegen.ir.program import ENERGY_FLOOR, Access, Matrix, Mixing, Range, Store, Transform
+from convplan.codegen.ir.statements import ENERGY_FLOOR, Matrix, Mixing, Transform
 from convplan.codegen.maths.casts import storage_kind
 
 

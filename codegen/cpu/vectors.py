@@ -8,8 +8,8 @@ from functools import reduce
 from convplan.codegen.cpu.addresses import Addresses
 from convplan.codegen.cpu.builder import Value
 from convplan.codegen.cpu.shuffles import concatenate
+from convplan.codegen.ir.access import Access, Guard, doubtful
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, power_of_two_at_least, power_of_two_at_most
-from convplan.codegen.ir.program import Access, Guard, doubtful
 from convplan.codegen.maths.casts import cast, storage_kind
 from convplan.layouts.elements import Element
 

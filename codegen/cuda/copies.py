@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from convplan.codegen.cuda.statements import Sweep, lanes_for
+from convplan.codegen.ir.access import Guard, Step, Store, doubtful, whole
 from convplan.codegen.ir.index import Index, ceil_div
-from convplan.codegen.ir.program import Guard, Step, Store, doubtful, whole
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.views import View
 from convplan.layouts.elements import Element

@@ -11,10 +11,12 @@ from convplan.codegen.cuda.routines import emit_routines
 from convplan.codegen.cuda.statements import Gemm, Sweep
 from convplan.codegen.cuda.sweep import as_sweep, emit_sweep
 from convplan.codegen.cuda.writer import kind_of
+from convplan.codegen.ir.access import Range
 from convplan.codegen.ir.index import Index, ceil_div, index, power_of_two_at_least, variable
-from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Loop, Map, Program, Range, Stage
+from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Program, Stage
 from convplan.codegen.ir.routine import Routine
 from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.ir.statements import Loop, Map
 from convplan.codegen.maths.casts import storage_kind
 from convplan.codegen.targets.gpu import GpuTarget
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from convplan.codegen.cuda.atoms import WARP
 from convplan.codegen.cuda.packs import Pack, Packs
 from convplan.codegen.cuda.scalars import Scalar
+from convplan.codegen.ir.access import Access, Guard, Store
 from convplan.codegen.ir.index import Index, index
-from convplan.codegen.ir.program import Access, Guard, Store
 from convplan.codegen.maths.steps import STATISTICS, apply_steps
 from convplan.layouts.elements import Element
 

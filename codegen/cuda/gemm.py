@@ -10,8 +10,8 @@ from convplan.codegen.cuda.packs import Packs
 from convplan.codegen.cuda.scalars import Scalar
 from convplan.codegen.cuda.statements import Gemm, lanes_for
 from convplan.codegen.cuda.writer import kind_of
+from convplan.codegen.ir.access import Access, Buffer, Guard, Range
 from convplan.codegen.ir.index import Index, ceil_div, index, variable
-from convplan.codegen.ir.program import Access, Buffer, Guard, Range
 from convplan.codegen.ir.views import in_order_of
 from convplan.codegen.maths.casts import storage_kind
 from convplan.layouts.elements import Element

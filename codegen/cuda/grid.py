@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convplan.codegen.cuda.writer import Writer
+from convplan.codegen.ir.access import Guard, Range
 from convplan.codegen.ir.index import Index, ceil_div, round_up, unravel, variable
-from convplan.codegen.ir.program import Guard, Range
 from convplan.codegen.ir.sizes import may_be, size_of
 from convplan.layouts.errors import UnsupportedError
 

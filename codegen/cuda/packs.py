@@ -9,8 +9,8 @@ from typing import NamedTuple
 from convplan.codegen.cuda.scalars import Scalar
 from convplan.codegen.cuda.statements import lanes_for
 from convplan.codegen.cuda.writer import Writer
+from convplan.codegen.ir.access import Access, Buffer
 from convplan.codegen.ir.index import Index, Int, index, variable
-from convplan.codegen.ir.program import Access, Buffer
 from convplan.codegen.maths.casts import storage_kind
 from convplan.layouts.elements import Element
 

@@ -10,8 +10,8 @@ from convplan.codegen.cuda.packs import Packs
 from convplan.codegen.cuda.scalars import Scalar
 from convplan.codegen.cuda.sweep import THREADS
 from convplan.codegen.ir import routine
+from convplan.codegen.ir.access import Access, Range
 from convplan.codegen.ir.index import Index, index, last_value
-from convplan.codegen.ir.program import Access, Range
 from convplan.codegen.ir.routine import OPERATIONS, Instruction, Routine, varies
 from convplan.codegen.maths.casts import storage_kind
 from convplan.layouts.elements import Element

@@ -7,8 +7,8 @@ from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 
+from convplan.codegen.ir.access import Access, Guard, Range, doubtful
 from convplan.codegen.ir.index import Index, Int, Term, assign, index, variable, without_remainders
-from convplan.codegen.ir.program import Access, Guard, Range, doubtful
 
 
 class Writer:

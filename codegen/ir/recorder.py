@@ -14,8 +14,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from convplan.codegen.ir import routine
+from convplan.codegen.ir.access import Access, Guard, Range, Store, doubtful
 from convplan.codegen.ir.index import Index, Int, index, variable
-from convplan.codegen.ir.program import Access, Guard, Range, Store, doubtful
 from convplan.codegen.ir.routine import Instruction, Routine
 from convplan.layouts.elements import Element
 

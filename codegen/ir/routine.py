@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from convplan.codegen.ir.access import Access, Guard, Range, Store
 from convplan.codegen.ir.index import Index
-from convplan.codegen.ir.program import Access, Guard, Range, Store
 from convplan.codegen.maths.elementary import decay
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import Element

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from convplan.codegen.ir.access import CACHE_LINE, Access, Buffer, Home, Range
 from convplan.codegen.ir.index import Index, Int, assign, blocked_offset, ceil_div, index
-from convplan.codegen.ir.program import CACHE_LINE, IMAGES, Access, Buffer, Home, Range
+from convplan.codegen.ir.program import IMAGES
 from convplan.codegen.ir.sizes import size_of, typical
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement, merged

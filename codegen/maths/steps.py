@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from convplan.codegen.ir.program import Access, Store
+from convplan.codegen.ir.access import Access, Store
 from convplan.codegen.maths.arithmetic import Number
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import Element

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import round_up
-from convplan.codegen.ir.program import CACHE_LINE
 from convplan.codegen.ir.sizes import Sizes
 from convplan.codegen.runtime.turns import Slot, Turn, Turns
 from convplan.execution.compiled_pass import Addresses

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from convplan.codegen.ir.program import CACHE_LINE
+from convplan.codegen.ir.access import CACHE_LINE
 from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.errors import BindError
 from convplan.memory.gpu_arrays import GpuArray, as_gpu_array

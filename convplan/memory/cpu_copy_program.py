@@ -10,8 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
+from convplan.codegen.ir.access import Access, Buffer, Guard, Range, Store, whole
 from convplan.codegen.ir.index import Index, Whole, blocked_offset, index, minimum, ravel, round_up, variable
-from convplan.codegen.ir.program import Access, Buffer, Guard, Map, Program, Range, Store, each_item, whole
+from convplan.codegen.ir.program import Program, each_item
+from convplan.codegen.ir.statements import Map
 from convplan.layouts.elements import Element
 from convplan.memory.quantisation import rescaling
 

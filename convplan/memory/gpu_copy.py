@@ -10,7 +10,8 @@ from convplan.codegen.cuda.copies import copy_sweep
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
 from convplan.codegen.cuda.statements import VECTOR_BYTES
-from convplan.codegen.ir.program import Buffer, Program, Stage
+from convplan.codegen.ir.access import Buffer
+from convplan.codegen.ir.program import Program, Stage
 from convplan.codegen.ir.sizes import ranges_in
 from convplan.codegen.ir.views import View
 from convplan.memory.quantisation import FACTORS, rescaling

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from convplan.codegen.ir.access import Access, Buffer, Step
 from convplan.codegen.ir.index import index
-from convplan.codegen.ir.program import Access, Buffer, Step
 from convplan.layouts.checks import is_number, whole_number
 from convplan.layouts.elements import FLOAT64, Element
 from convplan.layouts.errors import DescriptorError, shown

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from convplan.codegen.cpu.kernel import Argument
-from convplan.codegen.ir.program import CACHE_LINE, Buffer
+from convplan.codegen.ir.access import CACHE_LINE, Buffer
 from convplan.codegen.ir.sizes import Sizes
 
 

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from convplan.codegen.ir.program import Buffer
+from convplan.codegen.ir.access import Buffer
 from convplan.codegen.ir.sizes import may_be, typical
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets.atoms import Atom, atoms_for

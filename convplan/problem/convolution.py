@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from convplan.codegen.ir.access import Access, Buffer
 from convplan.codegen.ir.index import index
-from convplan.codegen.ir.program import FIRST_IMAGE, Access, Buffer
+from convplan.codegen.ir.program import FIRST_IMAGE
 from convplan.codegen.ir.sizes import varies
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets import Target

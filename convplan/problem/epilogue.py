@@ -5,25 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from convplan.codegen.ir.access import Access, Buffer, Guard, Range, Step, Store, doubtful, whole
 from convplan.codegen.ir.index import Index, Int, index, ravel
-from convplan.codegen.ir.program import (
-    FIRST_IMAGE,
-    IMAGES,
-    ITEM,
-    THREAD,
-    Access,
-    Buffer,
-    Guard,
-    Map,
-    Program,
-    Range,
-    Stage,
-    Step,
-    Store,
-    doubtful,
-    whole,
-)
+from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Program, Stage
 from convplan.codegen.ir.sizes import size_of
+from convplan.codegen.ir.statements import Map
 from convplan.codegen.ir.views import packed
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import FLOAT32, FLOAT64, INT32, Element

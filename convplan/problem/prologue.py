@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from convplan.codegen.ir.access import Access, Buffer, Guard, Step
 from convplan.codegen.ir.index import Index, index
-from convplan.codegen.ir.program import FIRST_IMAGE, Access, Buffer, Guard, Step
+from convplan.codegen.ir.program import FIRST_IMAGE
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import ELEMENTS, Element
 from convplan.layouts.stored import stored

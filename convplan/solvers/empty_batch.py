@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from convplan.codegen.ir.access import Guard, whole
 from convplan.codegen.ir.index import index
-from convplan.codegen.ir.program import Guard, Map, Program, Stage, whole
+from convplan.codegen.ir.program import Program, Stage
+from convplan.codegen.ir.statements import Map
 from convplan.codegen.ir.views import in_order_of
 from convplan.codegen.targets import Target
 from convplan.problem.contraction import Contraction

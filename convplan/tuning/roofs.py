@@ -9,8 +9,10 @@ from collections.abc import Callable
 import numpy as np
 
 from convplan.codegen.cpu.kernel import Call, Kernel
-from convplan.codegen.ir.program import Access, Buffer, Contract, Map, Program, Store, Tile, each_item, whole
+from convplan.codegen.ir.access import Access, Buffer, Store, whole
+from convplan.codegen.ir.program import Program, each_item
 from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.ir.statements import Contract, Map, Tile
 from convplan.codegen.ir.views import packed
 from convplan.codegen.runtime.pool import Job
 from convplan.codegen.targets.atoms import Atom, atoms_for

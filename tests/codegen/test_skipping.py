@@ -5,8 +5,9 @@ import pytest
 from numpy.testing import assert_array_equal
 from programs import at, run, single_stage
 
+from convplan.codegen.ir.access import Access, Buffer, Store, whole
 from convplan.codegen.ir.index import index
-from convplan.codegen.ir.program import WORD, Access, Buffer, Contract, Dots, Either, Map, Mark, Store, Tile, whole
+from convplan.codegen.ir.statements import WORD, Contract, Dots, Either, Map, Mark, Tile
 from convplan.codegen.targets.atoms import atoms_for
 from convplan.codegen.targets.cpu import host_targets
 from convplan.layouts.elements import FLOAT32

@@ -9,32 +9,11 @@ from numpy.testing import assert_array_equal
 from programs import Runner, at, run, single_stage
 
 from convplan.codegen.cpu.emit import emit_program
+from convplan.codegen.ir.access import Access, Buffer, Guard, Step, Store, block, share, whole
 from convplan.codegen.ir.index import ceil_div, index, variable
-from convplan.codegen.ir.program import (
-    FIRST_IMAGE,
-    IMAGES,
-    WORD,
-    Access,
-    Addend,
-    Buffer,
-    Contract,
-    Fetch,
-    Guard,
-    Loop,
-    Map,
-    Mixing,
-    Program,
-    Stage,
-    Step,
-    Store,
-    Tile,
-    Transform,
-    block,
-    each_item,
-    share,
-    whole,
-)
+from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.recorder import Recorder
+from convplan.codegen.ir.statements import WORD, Addend, Contract, Fetch, Loop, Map, Mixing, Tile, Transform
 from convplan.codegen.ir.views import packed
 from convplan.codegen.targets.atoms import atoms_for
 from convplan.codegen.targets.cpu import host_targets

@@ -3,8 +3,9 @@
 import numpy as np
 
 from convplan.codegen.cpu.kernel import Call, Kernel
+from convplan.codegen.ir.access import Access, Buffer
 from convplan.codegen.ir.index import ravel
-from convplan.codegen.ir.program import Access, Buffer, Program, Stage
+from convplan.codegen.ir.program import Program, Stage
 from convplan.codegen.ir.sizes import Sizes
 from convplan.codegen.runtime.pool import Job
 from convplan.layouts.elements import element

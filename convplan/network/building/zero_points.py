@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from convplan.codegen.ir.program import Buffer
+from convplan.codegen.ir.access import Buffer
 from convplan.codegen.ir.views import View
 from convplan.execution.zero_points import ZeroPoints, misfit, zero_point_types
 from convplan.layouts.errors import DescriptorError, UnsupportedError

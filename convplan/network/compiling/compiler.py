@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convplan.codegen.compiling.workshop import Workshop
+from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import round_up
-from convplan.codegen.ir.program import CACHE_LINE
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.compiled_layer import copy_image, pass_image

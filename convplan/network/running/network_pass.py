@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import round_up
-from convplan.codegen.ir.program import CACHE_LINE
 from convplan.codegen.ir.sizes import Sizes
 from convplan.execution.compiled_pass import Addresses, CompiledPass, Launch
 from convplan.memory.arrays import Memory, address

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import round_up
-from convplan.codegen.ir.program import CACHE_LINE
 from convplan.codegen.ir.sizes import Sizes, larger, typical, varies
 from convplan.network.scheduling.places import Block, Place
 from convplan.network.scheduling.steps import NetworkStep

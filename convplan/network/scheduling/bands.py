@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div, round_up
-from convplan.codegen.ir.program import CACHE_LINE
 from convplan.codegen.ir.sizes import varies
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.codegen.targets.cpu import CpuTarget

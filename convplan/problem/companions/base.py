@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from convplan.codegen.ir.program import Buffer
+from convplan.codegen.ir.access import Buffer
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import one_of, some_of

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from convplan.codegen.ir.access import Range, whole
 from convplan.codegen.ir.index import ceil_div, minimum, round_up
-from convplan.codegen.ir.program import MAX_ROWS, Range, whole
 from convplan.codegen.ir.sizes import bounds, larger, smaller, typical, varies
+from convplan.codegen.ir.statements import MAX_ROWS
 
 _MOST_ROUND_BYTES = 256 << 20
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Access, Guard, Range, Step, Store, doubtful, whole
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, minimum, variable
-from convplan.codegen.ir.program import Access, Guard, Map, Range, Step, Store, Tile, doubtful, whole
 from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.statements import Map, Tile
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets.atoms import Atom
 from convplan.codegen.targets.cpu import CpuTarget

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from convplan.codegen.ir.access import CACHE_LINE, Access, Range
 from convplan.codegen.ir.index import ceil_div, index, ravel, variable
-from convplan.codegen.ir.program import CACHE_LINE, Access, Fetch, Range
+from convplan.codegen.ir.statements import Fetch
 from convplan.codegen.ir.views import in_order_of, stride_along
 
 

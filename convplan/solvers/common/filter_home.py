@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convplan.codegen.ir.program import Home, Range, Stage, Statement, each_item
+from convplan.codegen.ir.access import Home, Range
+from convplan.codegen.ir.program import Stage, each_item
+from convplan.codegen.ir.statements import Statement
 
 
 class FilterHome(NamedTuple):

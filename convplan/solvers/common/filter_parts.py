@@ -5,25 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Access, Guard, Range, Step, Store, block, share, whole
 from convplan.codegen.ir.index import Index, ceil_div, clamp, index, minimum, variable
-from convplan.codegen.ir.program import (
-    Access,
-    Guard,
-    Loop,
-    Map,
-    Program,
-    Range,
-    Stage,
-    Statement,
-    Step,
-    Store,
-    Tile,
-    block,
-    each_item,
-    share,
-    whole,
-)
+from convplan.codegen.ir.program import Program, Stage, each_item
 from convplan.codegen.ir.sizes import ranges_in
+from convplan.codegen.ir.statements import Loop, Map, Statement, Tile
 from convplan.codegen.ir.views import in_order_of, packed
 from convplan.solvers.common.channels import Channels, Place
 

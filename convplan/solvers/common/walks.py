@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Range, whole
 from convplan.codegen.ir.index import Index, Whole, ceil_div, lookup, maximum, minimum
-from convplan.codegen.ir.program import Range, whole
 from convplan.codegen.ir.sizes import bounds, larger, may_be, smaller, varies
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis

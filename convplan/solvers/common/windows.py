@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Access, Guard, Range, Step, Store, whole
 from convplan.codegen.ir.index import Index, assign, clamp, index, maximum, minimum
-from convplan.codegen.ir.program import IMAGES, Access, Guard, Map, Range, Step, Store, whole
+from convplan.codegen.ir.program import IMAGES
+from convplan.codegen.ir.statements import Map
 from convplan.codegen.ir.views import in_order_of, packed, stride_along
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.layouts.elements import Element

@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from convplan.codegen.ir.access import Buffer
 from convplan.codegen.ir.index import round_up
-from convplan.codegen.ir.program import Buffer, Stage
+from convplan.codegen.ir.program import Stage
 from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import FLOAT64

@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from convplan.codegen.ir.access import Range, whole
 from convplan.codegen.ir.index import minimum, product
-from convplan.codegen.ir.program import Range, whole
 from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.layouts.elements import FLOAT64
 from convplan.solvers.companions.space import CHANNEL, IMAGE, Phase, Point, Region, Space

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Guard, whole
 from convplan.codegen.ir.index import index
-from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, Guard, whole
+from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES
 from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.layouts.elements import FLOAT64
 from convplan.problem.companions.norm import NormDescriptor

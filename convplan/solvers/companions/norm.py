@@ -14,8 +14,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Access, Buffer, Store
 from convplan.codegen.ir.index import Index
-from convplan.codegen.ir.program import Access, Buffer, Stage, Store
+from convplan.codegen.ir.program import Stage
 from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.codegen.ir.views import View
 from convplan.layouts.elements import FLOAT64

@@ -12,8 +12,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from convplan.codegen.ir.access import Access, Buffer, Range, Store, whole
 from convplan.codegen.ir.index import index, ravel
-from convplan.codegen.ir.program import Access, Buffer, Range, Store, whole
 from convplan.codegen.ir.recorder import Cell, Recorder, Traced
 from convplan.codegen.ir.sizes import bounds
 from convplan.layouts.elements import Element

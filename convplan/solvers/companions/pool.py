@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Guard, Range, whole
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, maximum, minimum, ravel
-from convplan.codegen.ir.program import Guard, Range, Stage, whole
+from convplan.codegen.ir.program import Stage
 from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.codegen.ir.sizes import bounds, smaller, varies
 from convplan.layouts.elements import INT16, INT32

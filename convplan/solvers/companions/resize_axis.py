@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Access, Buffer, Store, whole
 from convplan.codegen.ir.index import Index, Int, minimum
-from convplan.codegen.ir.program import Access, Buffer, Stage, Store, whole
+from convplan.codegen.ir.program import Stage
 from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.codegen.ir.sizes import is_sure, larger, smaller, varies, whole_ratio
 from convplan.codegen.ir.views import View

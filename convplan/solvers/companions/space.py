@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from convplan.codegen.ir.access import Guard, Range, block, doubtful, whole
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, variable
-from convplan.codegen.ir.program import Guard, Range, Stage, When, block, doubtful, each_item, whole
+from convplan.codegen.ir.program import Stage, When, each_item
 from convplan.codegen.ir.recorder import Recorder
 from convplan.codegen.ir.sizes import is_sure, typical
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from convplan.codegen.ir.access import Access, Buffer, Guard, Range, Store, share, whole
 from convplan.codegen.ir.index import Int, assign, product, ravel, unravel
-from convplan.codegen.ir.program import Access, Buffer, Guard, Range, Store, share, whole
 from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.layouts.elements import FLOAT64, Element
 from convplan.solvers.companions.space import Point, Region, Space

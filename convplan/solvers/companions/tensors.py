@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from convplan.codegen.ir.access import Access, Buffer, Guard, Store, doubtful
 from convplan.codegen.ir.index import index
-from convplan.codegen.ir.program import FIRST_IMAGE, Access, Buffer, Guard, Store, doubtful
+from convplan.codegen.ir.program import FIRST_IMAGE
 from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.codegen.ir.views import View
 from convplan.layouts.elements import Element

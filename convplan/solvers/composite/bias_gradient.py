@@ -8,21 +8,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from convplan.codegen.ir.access import Access, Buffer, Guard, Store, share, whole
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import (
-    IMAGES,
-    Access,
-    Buffer,
-    Guard,
-    Map,
-    Program,
-    Stage,
-    Store,
-    each_item,
-    share,
-    whole,
-)
+from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.statements import Map
 from convplan.codegen.ir.views import View, packed
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.gpu import GpuTarget

@@ -11,20 +11,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from convplan.codegen.ir.access import Buffer, Guard, Range, block, whole
 from convplan.codegen.ir.index import Index, ceil_div, clamp, lookup, maximum, minimum, variable
-from convplan.codegen.ir.program import (
-    IMAGES,
-    Buffer,
-    Guard,
-    Map,
-    Program,
-    Range,
-    Stage,
-    block,
-    each_item,
-    whole,
-)
+from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import larger, typical
+from convplan.codegen.ir.statements import Map
 from convplan.codegen.ir.views import View, in_order_of
 from convplan.codegen.targets import Target
 from convplan.layouts.errors import UnsupportedError

@@ -11,21 +11,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from convplan.codegen.ir.access import Buffer, Guard, Range, Store, block, whole
 from convplan.codegen.ir.index import Index, ceil_div, power_of_two_at_least
-from convplan.codegen.ir.program import (
-    IMAGES,
-    Buffer,
-    Guard,
-    Map,
-    Program,
-    Range,
-    Stage,
-    Store,
-    block,
-    each_item,
-    whole,
-)
+from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import bounds, ranges_in, smaller, typical
+from convplan.codegen.ir.statements import Map
 from convplan.codegen.ir.views import View
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import arrange, default_block

@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass
 
 from convplan.codegen.cpu.rows import shortest_tile
+from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import CACHE_LINE
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets.atoms import Atom
 from convplan.codegen.targets.cpu import CpuTarget

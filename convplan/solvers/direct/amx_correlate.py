@@ -19,20 +19,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from convplan.codegen.ir.access import Access, Guard, Store, block, whole
 from convplan.codegen.ir.index import Index, assign, ceil_div, unravel
-from convplan.codegen.ir.program import (
-    IMAGES,
-    MAX_ROWS,
-    Access,
-    Contract,
-    Guard,
-    Loop,
-    Map,
-    Program,
-    Store,
-    block,
-    whole,
-)
+from convplan.codegen.ir.program import IMAGES, Program
+from convplan.codegen.ir.statements import MAX_ROWS, Contract, Loop, Map
 from convplan.codegen.ir.views import View, packed
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.atoms import Atom

@@ -12,8 +12,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from convplan.codegen.ir.access import Access, whole
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import Access, Map, Program, row_stride, whole
+from convplan.codegen.ir.program import Program
+from convplan.codegen.ir.statements import Map, row_stride
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.layout import default_block

@@ -12,7 +12,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from convplan.codegen.ir.program import Access, Buffer, Program, Range
+from convplan.codegen.ir.access import Access, Buffer, Range
+from convplan.codegen.ir.program import Program
 from convplan.codegen.targets.atoms import Atom, byte_atom
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction

@@ -15,7 +15,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convplan.codegen.ir.index import round_up
-from convplan.codegen.ir.program import MAX_ROWS, Program
+from convplan.codegen.ir.program import Program
+from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div, round_up
-from convplan.codegen.ir.program import CACHE_LINE
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import window
 from convplan.solvers.cost.estimate import Estimate

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import MAX_ROWS
 from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.codegen.ir.views import View
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction

@@ -12,8 +12,10 @@ import itertools
 import math
 from dataclasses import replace
 
+from convplan.codegen.ir.access import Access, Guard, Range, block, whole
 from convplan.codegen.ir.index import Index, assign, ceil_div, index, maximum, minimum, product, unravel
-from convplan.codegen.ir.program import IMAGES, Access, Contract, Fetch, Guard, Loop, Map, Program, Range, block, whole
+from convplan.codegen.ir.program import IMAGES, Program
+from convplan.codegen.ir.statements import Contract, Fetch, Loop, Map
 from convplan.layouts.layout import default_block
 from convplan.problem.contraction import Axis
 from convplan.solvers.common.fetching import lines_of, shared_by

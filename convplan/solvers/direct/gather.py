@@ -13,7 +13,9 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from convplan.codegen.ir.program import CACHE_LINE, MAX_ROWS, Program
+from convplan.codegen.ir.access import CACHE_LINE
+from convplan.codegen.ir.program import Program
+from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver

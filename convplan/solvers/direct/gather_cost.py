@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convplan.codegen.cpu.rows import shortest_tile
+from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import CACHE_LINE
 from convplan.problem.contraction import Axis
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import Walk, window

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from convplan.codegen.ir.access import Access
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import Access
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets.atoms import Atom

@@ -15,28 +15,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import CACHE_LINE, Access, Guard, Range, Step, Store, block, share, whole
 from convplan.codegen.ir.index import Index, Int, assign, ceil_div, index, minimum, unravel, variable
-from convplan.codegen.ir.program import (
-    CACHE_LINE,
-    IMAGES,
-    Access,
-    Contract,
-    Fetch,
-    Guard,
-    Loop,
-    Map,
-    Program,
-    Range,
-    Stage,
-    Statement,
-    Step,
-    Store,
-    block,
-    each_item,
-    share,
-    whole,
-)
+from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.statements import Contract, Fetch, Loop, Map, Statement
 from convplan.codegen.ir.views import in_order_of, packed, period
 from convplan.layouts.layout import default_block
 from convplan.solvers.common.blocking import stretched

@@ -11,21 +11,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from convplan.codegen.ir.access import Access, Buffer, Guard, Range, block, whole
 from convplan.codegen.ir.index import ceil_div, clamp, variable
-from convplan.codegen.ir.program import (
-    IMAGES,
-    Access,
-    Buffer,
-    Guard,
-    Map,
-    Program,
-    Range,
-    Stage,
-    block,
-    each_item,
-    whole,
-)
+from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.statements import Map
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.layout import Placement

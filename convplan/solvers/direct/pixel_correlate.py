@@ -16,9 +16,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from convplan.codegen.ir.access import Access, Range, block, whole
 from convplan.codegen.ir.index import Index, assign, ceil_div, index, product, unravel
-from convplan.codegen.ir.program import IMAGES, MAX_ROWS, Access, Contract, Program, Range, Statement, block, whole
+from convplan.codegen.ir.program import IMAGES, Program
 from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.statements import MAX_ROWS, Contract, Statement
 from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver

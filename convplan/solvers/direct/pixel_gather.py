@@ -13,8 +13,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from convplan.codegen.ir.access import Access, Guard, Range, whole
 from convplan.codegen.ir.index import assign, ceil_div
-from convplan.codegen.ir.program import MAX_ROWS, Access, Contract, Guard, Map, Program, Range, Tile, whole
+from convplan.codegen.ir.program import Program
+from convplan.codegen.ir.statements import MAX_ROWS, Contract, Map, Tile
 from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver

@@ -11,25 +11,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from convplan.codegen.ir.access import CACHE_LINE, Guard, Range, Store, block, whole
 from convplan.codegen.ir.index import Index, ceil_div, index, minimum, round_up, variable
-from convplan.codegen.ir.program import (
-    CACHE_LINE,
-    IMAGES,
-    MAX_ROWS,
-    Contract,
-    Guard,
-    Loop,
-    Map,
-    Program,
-    Range,
-    Statement,
-    Store,
-    Tile,
-    block,
-    each_item,
-    whole,
-)
+from convplan.codegen.ir.program import IMAGES, Program, each_item
 from convplan.codegen.ir.sizes import larger, smaller, typical
+from convplan.codegen.ir.statements import MAX_ROWS, Contract, Loop, Map, Statement, Tile
 from convplan.codegen.ir.views import packed
 from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from convplan.codegen.cuda.statements import Sweep
-from convplan.codegen.ir.program import Range, Stage, Store
+from convplan.codegen.ir.access import Range, Store
+from convplan.codegen.ir.program import Stage
 from convplan.codegen.ir.sizes import size_of, typical
 from convplan.codegen.ir.views import packed
 from convplan.codegen.targets import Target

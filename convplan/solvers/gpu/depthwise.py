@@ -15,8 +15,9 @@ from dataclasses import dataclass
 
 from convplan.codegen.cuda.statements import ONCE, Sweep, lanes_for
 from convplan.codegen.cuda.sweep import THREADS
+from convplan.codegen.ir.access import Guard, Range, share, whole
 from convplan.codegen.ir.index import ceil_div, index, ravel, unravel
-from convplan.codegen.ir.program import IMAGES, Guard, Program, Range, Stage, share, whole
+from convplan.codegen.ir.program import IMAGES, Program, Stage
 from convplan.layouts.layout import default_block
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu import base

@@ -6,19 +6,9 @@ import math
 from typing import Any
 
 from convplan.codegen.cuda.statements import BlockTile, Gemm, lanes_for
-from convplan.codegen.ir.index import (
-    Int,
-    assign,
-    ceil_div,
-    index,
-    maximum,
-    minimum,
-    product,
-    ravel,
-    unravel,
-    variable,
-)
-from convplan.codegen.ir.program import IMAGES, Guard, Program, Range, Stage, share, whole
+from convplan.codegen.ir.access import Guard, Range, share, whole
+from convplan.codegen.ir.index import Int, assign, ceil_div, index, maximum, minimum, product, ravel, unravel, variable
+from convplan.codegen.ir.program import IMAGES, Program, Stage
 from convplan.solvers.gpu.base import GpuSolver, points_in
 
 

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from convplan.codegen.cuda.statements import lanes_for
+from convplan.codegen.ir.access import Access, Guard, whole
 from convplan.codegen.ir.index import Index, lookup, round_up
-from convplan.codegen.ir.program import Access, Guard, whole
 from convplan.codegen.ir.views import View
 from convplan.layouts.layout import default_block
 from convplan.problem.contraction import Contraction

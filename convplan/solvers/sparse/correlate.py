@@ -11,8 +11,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from convplan.codegen.ir.access import Guard
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import Contract, Guard, Program
+from convplan.codegen.ir.program import Program
+from convplan.codegen.ir.statements import Contract
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.correlate import Correlate

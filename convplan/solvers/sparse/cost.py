@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from convplan.codegen.ir.program import CACHE_LINE, WORD_BITS
+from convplan.codegen.ir.access import CACHE_LINE
+from convplan.codegen.ir.statements import WORD_BITS
 from convplan.codegen.targets.atoms import Atom
 from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.cpu import Costs

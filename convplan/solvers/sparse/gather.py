@@ -11,8 +11,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from convplan.codegen.ir.access import Guard
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import Guard, Loop, Program
+from convplan.codegen.ir.program import Program
+from convplan.codegen.ir.statements import Loop
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather import Gather

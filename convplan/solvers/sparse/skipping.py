@@ -18,26 +18,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Access, Guard, Range, Step, Store, whole
 from convplan.codegen.ir.index import Index, Term, assign, ceil_div, index, minimum, product, round_up, unravel
-from convplan.codegen.ir.program import (
-    WORD,
-    WORD_BITS,
-    Access,
-    Contract,
-    Either,
-    Fetch,
-    Guard,
-    Loop,
-    Map,
-    Mark,
-    Range,
-    Stage,
-    Statement,
-    Step,
-    Store,
-    each_item,
-    whole,
-)
+from convplan.codegen.ir.program import Stage, each_item
+from convplan.codegen.ir.statements import WORD, WORD_BITS, Contract, Either, Fetch, Loop, Map, Mark, Statement
 from convplan.codegen.ir.views import packed
 from convplan.solvers.common.blocking import even_size
 from convplan.solvers.common.fetching import lines_of, shared_by

@@ -12,24 +12,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from convplan.codegen.ir.access import Access, Guard, Range, Store, whole
 from convplan.codegen.ir.index import ceil_div, product
-from convplan.codegen.ir.program import (
-    WORD,
-    WORD_BITS,
-    Access,
-    Dots,
-    Either,
-    Guard,
-    Loop,
-    Map,
-    Mark,
-    Program,
-    Range,
-    Stage,
-    Statement,
-    Store,
-    whole,
-)
+from convplan.codegen.ir.program import Program, Stage
+from convplan.codegen.ir.statements import WORD, WORD_BITS, Dots, Either, Loop, Map, Mark, Statement
 from convplan.codegen.ir.views import packed
 from convplan.solvers.common.channels import Place
 from convplan.solvers.common.filter_home import FilterHome

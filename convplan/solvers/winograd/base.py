@@ -9,9 +9,10 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+from convplan.codegen.ir.access import CACHE_LINE, Access, Guard, Range, Store, whole
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, round_up
-from convplan.codegen.ir.program import CACHE_LINE, Access, Guard, Loop, Map, Range, Store, Transform, whole
 from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.statements import Loop, Map, Transform
 from convplan.codegen.targets.atoms import Atom, atoms_for
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import INT16
@@ -22,7 +23,8 @@ from convplan.solvers.base import CpuSolver, Knobs
 from convplan.solvers.common.channels import Channels, Place, Probe
 from convplan.solvers.knobs import require_tile
 from convplan.solvers.winograd.screens import widest_spread
-from convplan.solvers.winograd.tilings import Side, Tiling, checked_tiling, objection, tilings
+from convplan.solvers.winograd.tile_sizes import checked_tiling, objection, tilings
+from convplan.solvers.winograd.tilings import Side, Tiling
 
 _TILES_AHEAD = 2  # a transform fetches what it will read and write this many tiles later
 _PRODUCT_COST = 1.5  # of a product among the points of a tile, over one in a direct kernel

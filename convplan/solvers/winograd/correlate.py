@@ -12,10 +12,8 @@ import itertools
 from collections.abc import Iterator
 
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import (
-    MAX_ROWS,
-    Program,
-)
+from convplan.codegen.ir.program import Program
+from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.solvers.common.blocking import even_sizes, part_counts
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require_count

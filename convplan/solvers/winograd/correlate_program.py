@@ -13,21 +13,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from convplan.codegen.ir.access import Access, Range, Store, block, whole
 from convplan.codegen.ir.index import assign, ceil_div, index, minimum
-from convplan.codegen.ir.program import (
-    IMAGES,
-    Access,
-    Addend,
-    Contract,
-    Loop,
-    Program,
-    Range,
-    Statement,
-    Store,
-    Transform,
-    block,
-    whole,
-)
+from convplan.codegen.ir.program import IMAGES, Program
+from convplan.codegen.ir.statements import Addend, Contract, Loop, Statement, Transform
 from convplan.codegen.ir.views import packed, period
 from convplan.solvers.common.filter_parts import FilterItem
 from convplan.solvers.winograd.base import Winograd

@@ -14,8 +14,9 @@ import math
 from collections.abc import Iterator
 
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import MAX_ROWS, Program
+from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.solvers.common.blocking import even_sizes, shares
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require_choice, require_count

@@ -14,28 +14,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from convplan.codegen.ir.access import Access, Guard, Home, Range, Step, Store, block, whole
 from convplan.codegen.ir.index import assign, ceil_div, index, minimum
-from convplan.codegen.ir.program import (
-    IMAGES,
-    Access,
-    Addend,
-    Contract,
-    Guard,
-    Home,
-    Loop,
-    Map,
-    Program,
-    Range,
-    Stage,
-    Statement,
-    Step,
-    Store,
-    Transform,
-    block,
-    each_item,
-    whole,
-)
+from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import smaller
+from convplan.codegen.ir.statements import Addend, Contract, Loop, Map, Statement, Transform
 from convplan.codegen.ir.views import packed, period
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.solvers.common.blocking import stretched

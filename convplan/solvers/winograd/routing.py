@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Access, Home, Range, Store
 from convplan.codegen.ir.index import Index, index
-from convplan.codegen.ir.program import WORD, Access, Either, Home, Range, Statement, Store
 from convplan.codegen.ir.recorder import Recorder
 from convplan.codegen.ir.routine import Routine
+from convplan.codegen.ir.statements import WORD, Either, Statement
 from convplan.codegen.ir.views import packed
 
 

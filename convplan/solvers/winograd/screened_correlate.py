@@ -16,20 +16,9 @@ import math
 from functools import partial
 from typing import Any
 
+from convplan.codegen.ir.access import Access, Guard, Step, Store, variables, whole
 from convplan.codegen.ir.index import index
-from convplan.codegen.ir.program import (
-    Access,
-    Addend,
-    Contract,
-    Guard,
-    Loop,
-    Map,
-    Statement,
-    Step,
-    Store,
-    variables,
-    whole,
-)
+from convplan.codegen.ir.statements import Addend, Contract, Loop, Map, Statement
 from convplan.codegen.ir.views import packed
 from convplan.solvers.common.blocking import in_runs
 from convplan.solvers.winograd import windows

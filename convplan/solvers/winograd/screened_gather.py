@@ -16,23 +16,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from convplan.codegen.ir.access import Access, Guard, Range, Step, Store, variables, whole
 from convplan.codegen.ir.index import Index, assign, index, lookup, minimum, unravel, variable
-from convplan.codegen.ir.program import (
-    MAX_ROWS,
-    WORD,
-    Access,
-    Addend,
-    Contract,
-    Guard,
-    Loop,
-    Map,
-    Range,
-    Statement,
-    Step,
-    Store,
-    variables,
-    whole,
-)
+from convplan.codegen.ir.statements import MAX_ROWS, WORD, Addend, Contract, Loop, Map, Statement
 from convplan.codegen.ir.views import packed, period
 from convplan.solvers.common.blocking import in_runs
 from convplan.solvers.common.walks import Piece, Walk

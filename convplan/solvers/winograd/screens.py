@@ -13,10 +13,11 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from convplan.codegen.ir.access import Access, Range, Store, whole
 from convplan.codegen.ir.index import Index, Term, ceil_div, index
-from convplan.codegen.ir.program import ENERGY_FLOOR, WORD, Access, Either, Loop, Range, Statement, Store, whole
 from convplan.codegen.ir.recorder import Recorder, Traced
 from convplan.codegen.ir.routine import Routine
+from convplan.codegen.ir.statements import ENERGY_FLOOR, WORD, Either, Loop, Statement
 from convplan.codegen.ir.views import packed
 from convplan.layouts.elements import Element
 from convplan.solvers.winograd.routing import Findings, if_set, points, set_word, write_word

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+from convplan.codegen.ir.access import Access, Guard, Range, whole
 from convplan.codegen.ir.index import (
     Index,
     Int,
@@ -28,15 +29,12 @@ from convplan.codegen.ir.index import (
     ravel,
     unravel,
 )
-from convplan.codegen.ir.program import Access, Guard, Matrix, Mixing, Range, whole
-from convplan.codegen.ir.sizes import Sizes, smaller, typical, varies
-from convplan.codegen.ir.views import View
+from convplan.codegen.ir.sizes import smaller, typical, varies
+from convplan.codegen.ir.statements import Matrix, Mixing
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis, Contraction
 from convplan.solvers.common.blocking import describe_block
-from convplan.solvers.common.walks import Walk
 from convplan.solvers.common.windows import padded_position
-from convplan.solvers.knobs import require, require_choice
 from convplan.solvers.winograd.toom_cook import filtering, most_products, phase_by_phase
 
 Side: TypeAlias = Literal["inputs", "outputs", "taps"]
@@ -44,9 +42,7 @@ Bounds: TypeAlias = "tuple[Int, Int]"  # the first position along an axis, and t
 Digits: TypeAlias = tuple[Index, Index, Index]  # along one axis: the tile, the source phase and the result phase
 
 # In float32 the relative L2 error is up to about 1.5e-7 times a tiling's amplification. This keeps it under 1e-5.
-_MAX_AMPLIFICATION = 48
-_MAX_POINTS = 512
-_MAX_PHASES = 64
+MAX_AMPLIFICATION = 48
 _MAX_UNSLICED_POINTS = 12
 _SEGMENT_TAPS = (3, 4)
 
@@ -62,7 +58,7 @@ class AxisTiling:
             self.segments, self.taps, self.phases = 1, axis.taps, 1
             self.matrices = phase_by_phase(size, axis.taps, axis.stride)
         else:
-            self.segments, self.taps = _segments(problem, axis)  # of one phase, and the taps in each
+            self.segments, self.taps = filter_segments(problem, axis)  # of one phase, and the taps in each
             self.phases = axis.stride if self.backward else min(axis.stride, axis.taps)
             is_integer = not problem.total.is_float
             self.matrices = filtering(size, self.taps, is_integer, with_zero=may_be_local and axis.local and size == 2)
@@ -72,7 +68,7 @@ class AxisTiling:
         self.step = axis.stride if self.has_phases_as_points else 1  # output o meets tap t in input o * step + t
         # Whether an output is made from inputs outside its window too, which cancel only up to rounding.
         lacks_zero = size == 2 and self.points % 2 == 1 and not (may_be_local and axis.local)
-        self.mixes_windows = lacks_zero or not _keeps_windows_apart(problem, axis, size)
+        self.mixes_windows = lacks_zero or not keeps_windows_apart(problem, axis, size)
         if self.backward:  # outputs that lie wholly in the low padding are left out
             self._first = axis.pad // axis.stride
             outputs = (axis.wide - 1 + axis.pad) // axis.stride + 1 - self._first
@@ -157,7 +153,7 @@ class Tiling:
         self.sizes = tuple(sizes)
         self.axes = [AxisTiling(problem, axis, size) for axis, size in zip(problem.axes, sizes, strict=True)]
         # A local transform magnifies errors more. Where that is too much, a user's own plan gets the usual one.
-        if any(axis.local for axis in problem.axes) and self.amplification > _MAX_AMPLIFICATION:
+        if any(axis.local for axis in problem.axes) and self.amplification > MAX_AMPLIFICATION:
             self.axes = [AxisTiling(problem, each.axis, each.size, may_be_local=False) for each in self.axes]
         self.points = math.prod(axis.points for axis in self.axes)
         self.source_phases = math.prod(axis.source_phases for axis in self.axes)  # with the segments
@@ -295,21 +291,6 @@ class Tiling:
                 written += math.prod(shape)
         return written
 
-    def is_sound(self) -> bool:
-        """Whether it is small enough to emit, and accurate enough or, for integers, exact on any data."""
-        problem = self.problem
-        if self.points > _MAX_POINTS or self.phases > _MAX_PHASES:
-            return False
-        if problem.total.is_float:
-            return self.amplification <= _MAX_AMPLIFICATION
-        largest_input = _magnitude(problem.source)
-        largest_tap = _magnitude(problem.filter)
-        largest_sum = largest_input * largest_tap * problem.taps * problem.source.axes[1].size // problem.groups
-        # Sums may wrap on the way. The odd part of the divisor has an inverse; its factors of two cost a bit each.
-        power_of_two = self.divisor & -self.divisor
-        largest_transformed = max(largest_input * self._growth("inputs"), largest_tap * self._growth("taps"))
-        return largest_sum * power_of_two < 2**31 and largest_transformed < 2**15
-
     def is_local(self) -> bool:
         """Whether it keeps each result to its own window, along the axes that ask for that."""
         local = [axis for axis in self.axes if axis.axis.local and self.problem.total.is_float]
@@ -326,7 +307,7 @@ class Tiling:
         """
         if self.mixes_windows or self.problem.trusts_data or not self.problem.total.is_float:
             return 1.0
-        return 4 * 2.0 ** math.ceil(math.log2(self._growth("inputs")))  # a part of a sum may exceed the whole
+        return 4 * 2.0 ** math.ceil(math.log2(self.growth("inputs")))  # a part of a sum may exceed the whole
 
     def _digits(self, tile: Index, source_phase: Int, result_phase: Int) -> tuple[Index, list[Digits]]:
         """The image of a tile, and its digits along each axis."""
@@ -339,82 +320,12 @@ class Tiling:
         result_phases = unravel(index(result_phase), [axis.result_phases for axis in self.axes])
         return image, list(zip(tiles, source_phases, result_phases, strict=True))
 
-    def _growth(self, side: Side) -> float:
+    def growth(self, side: Side) -> float:
         """The most that the transform of one side can multiply a magnitude by."""
-        growth = 1.0
-        for axis in self.axes:
-            growth *= max(_absolute_sum(row) for row in axis.matrix(side))
-        return growth
+        return math.prod(max(sum(map(abs, row)) for row in axis.matrix(side)) for axis in self.axes)
 
 
-def objection(problem: Contraction) -> str | None:
-    """Why no tiling fits."""
-    if any(axis.stride > 1 and axis.dilation > 1 for axis in problem.axes):
-        return "an axis has both a stride and a dilation"
-    if all(axis.taps <= axis.stride for axis in problem.axes):
-        return "no two outputs share an input"
-    options = [_mixing_sizes(problem, axis) for axis in problem.axes]
-    if not all(options) or not Tiling(problem, [sizes[0] for sizes in options]).is_sound():
-        what = "too many taps or phases" if problem.total.is_float else "too many taps, channels or bits"
-        return f"the filter has {what} to transform accurately"
-    for axis in problem.axes:
-        if not any(piece.taps for piece in Walk(Sizes().fixed(axis)).pieces(skip_padding=True)):
-            return "every tap falls in padding, so the result would be nothing but rounding errors"
-    return None
-
-
-def tilings(problem: Contraction) -> Iterator[Tiling]:
-    """From the smallest, whose filter takes least memory, to the one with the fewest products."""
-    options = [_useful_sizes(problem, axis) for axis in problem.axes]
-    every = [Tiling(problem, sizes) for sizes in itertools.product(*options) if max(sizes) > 1]
-    found = [tiling for tiling in every if tiling.is_sound() and tiling.is_local()]
-    fewest = math.inf
-    for tiling in sorted(found, key=lambda tiling: (tiling.points, tiling.per_image, tiling.amplification)):
-        if tiling.points * tiling.per_image < 0.95 * fewest:
-            fewest = tiling.points * tiling.per_image
-            yield tiling
-
-
-def checked_tiling(problem: Contraction, sizes: tuple[int, ...]) -> Tiling:
-    has_all_axes = isinstance(sizes, tuple) and len(sizes) == len(problem.axes)
-    require(has_all_axes, f"tile_outputs is {sizes!r}; give one per axis")
-    for size, axis in zip(sizes, problem.axes, strict=True):
-        require_choice("a size in tile_outputs", size, _sizes(problem, axis))
-    require(max(sizes) > 1, "tiles of one output save nothing; use larger tile_outputs, or a direct solver")
-    tiling = Tiling(problem, sizes)
-    require(tiling.is_sound(), f"{tiling} would not be accurate enough; use smaller tile_outputs")
-    return tiling
-
-
-def _useful_sizes(problem: Contraction, axis: Axis) -> list[int]:
-    """The sizes along an axis that are local if need be, and take fewer products than every smaller one."""
-    found = []
-    fewest = math.inf
-    for size in _sizes(problem, axis):
-        if _is_local(problem, axis, size):
-            tiling = AxisTiling(problem, axis, size)
-            if tiling.count * tiling.points < fewest:
-                fewest = tiling.count * tiling.points
-                found.append(size)
-    return found
-
-
-def _sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
-    """How many outputs a tile can have along an axis. A local one may also be left as it is."""
-    sizes = _mixing_sizes(problem, axis)
-    return sorted({1, *sizes}) if axis.local and problem.total.is_float else sizes
-
-
-def _mixing_sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
-    """The sizes at which outputs share products. With one tap in a phase none do, and a tile has one output."""
-    _, taps = _segments(problem, axis)
-    if taps == 1:
-        return [1]
-    largest = most_products(integer=not problem.total.is_float) + 1 - taps
-    return range(2, largest + 1)
-
-
-def _segments(problem: Contraction, axis: Axis) -> tuple[int, int]:
+def filter_segments(problem: Contraction, axis: Axis) -> tuple[int, int]:
     """Into how many segments one phase of the filter is cut, and the taps in each. Zeros fill up the last."""
     taps = ceil_div(axis.taps, axis.stride)
     products = most_products(integer=not problem.total.is_float)
@@ -429,20 +340,14 @@ def _segments(problem: Contraction, axis: Axis) -> tuple[int, int]:
     return ceil_div(taps, length), length
 
 
-def _is_local(problem: Contraction, axis: Axis, size: int) -> bool:
-    if not axis.local or not problem.total.is_float:  # integer tiles are exact, so what they mix cancels wholly
-        return True
-    return _keeps_windows_apart(problem, axis, size)
-
-
-def _keeps_windows_apart(problem: Contraction, axis: Axis, size: int) -> bool:
+def keeps_windows_apart(problem: Contraction, axis: Axis, size: int) -> bool:
     """Whether each output of such a tile reads only its own window, given zero among the interpolation points."""
     if problem.result == "filter":
         return size == 1  # the taps are the results, and any larger tile mixes them
     if _can_have_phases_as_points(problem, axis):
         return size <= 2
     # Zeros fill up the phases that have fewer taps than the first, and would be multiplied by what lies beyond.
-    segments, taps = _segments(problem, axis)
+    segments, taps = filter_segments(problem, axis)
     return size <= 2 and not _has_short_phases(problem, axis) and segments * taps == ceil_div(axis.taps, axis.stride)
 
 
@@ -455,13 +360,3 @@ def _can_have_phases_as_points(problem: Contraction, axis: Axis) -> bool:
     is_forward = problem.result == "narrow" and problem.total.is_float
     has_room = axis.taps + axis.stride <= most_products(integer=False) and len(problem.axes) <= 3
     return axis.local and is_forward and has_room and _has_short_phases(problem, axis)
-
-
-def _absolute_sum(row: Sequence[float]) -> float:
-    return sum(abs(weight) for weight in row)
-
-
-def _magnitude(view: View) -> int:
-    """The most that an integer operand can be from zero, or from a zero point of its own type."""
-    bits = 8 * view.element.size
-    return int(2 ** (bits - 1) if view.element.signed and not view.zero_point else 2**bits - 1)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from convplan.codegen.ir.program import Matrix
+from convplan.codegen.ir.statements import Matrix
 
 # For each number of products, the positive points. Each stands with its negative, which halves the additions, and
 # infinity joins them; so does zero if the number is even. They have few bits, so A and B are exact, and were found by

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from convplan.codegen.ir.access import Guard, Range, Store, variables, whole
 from convplan.codegen.ir.index import Index, Int, assign, ceil_div, clamp, index, lookup, minimum
-from convplan.codegen.ir.program import Guard, Range, Store, variables, whole
 from convplan.solvers.winograd.screens import Windows
 from convplan.solvers.winograd.tilings import Tiling
 

@@ -1,0 +1,195 @@
+"""Where a statement reads and writes: buffers, loop ranges, guarded accesses, and stores with their steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from convplan.codegen.ir.index import Index, Int, Term, assign, index, minimum, round_up, variable
+from convplan.layouts.elements import Element
+
+CACHE_LINE = 64
+_COMPACT_VECTORS = 4  # the most that are loaded in order to pick one vector's lanes from them
+# Bytes after each thread's copy of a buffer. Without them its prefetcher takes lines that the next thread is writing.
+_PRIVATE_GAP = 4096
+
+Home: TypeAlias = Literal["bound", "shared", "private", "prepared"]
+Rewrite: TypeAlias = Callable[[Index], Index]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that the caller binds, scratch (shared, or private to each thread), or prepared once at bind time."""
+
+    name: str
+    element: Element
+    home: Home = "bound"
+    size: int = 0  # elements; unknown for bound memory
+
+    @property
+    def bytes(self) -> int:
+        return round_up(self.size * self.element.size, CACHE_LINE) + (_PRIVATE_GAP if self.home == "private" else 0)
+
+
+class Range(NamedTuple):
+    """`variable` takes the `count` values from `start`. A count below one means none.
+
+    In a `Loop` or a `Contract` on a CPU, it can leave out the values at which the word `only_where` is zero.
+    """
+
+    variable: Index
+    count: Index  # type: ignore[assignment]  # hides tuple.count
+    start: Index = index(0)
+    only_where: Access | None = None
+
+    @property
+    def local(self) -> Index:
+        """The variable, counted from `start`."""
+        return self.variable - self.start
+
+    def bounds_any(self, spans: Sequence[Range]) -> bool:
+        """Whether the start or the count of any of `spans` depends on this range's variable."""
+        return any(span.start.uses(self.variable) or span.count.uses(self.variable) for span in spans)
+
+
+def whole(name: str, count: Int) -> Range:
+    """A new variable that takes the values from 0 to `count - 1`."""
+    return Range(variable(name, count), index(count))
+
+
+def variables(spans: Sequence[Range]) -> list[Index]:
+    return [span.variable for span in spans]
+
+
+def block(name: str, total: Int, size: int, position: Index) -> Range:
+    """The block at `position` when `total` values are cut into blocks of `size`."""
+    count = index(1) if size == 1 else minimum(size, total - position * size)
+    return Range(variable(name, total), count, position * size)
+
+
+def share(name: str, total: Int, parts: Range) -> Range:
+    """One of `parts` nearly equal stretches of `total` values."""
+    if parts.count == total:
+        return Range(variable(name, total), index(1), parts.variable)
+    first = total * parts.variable // parts.count
+    stop = total * (parts.variable + 1) // parts.count
+    return Range(variable(name, total), stop - first, first)
+
+
+class Guard(NamedTuple):
+    """0 <= position < size"""
+
+    position: Index
+    size: Int
+
+    @property
+    def is_certain(self) -> bool:
+        return self.position.low >= 0 and (self.size - self.position.greatest).low > 0
+
+    def rewrite(self, rewrite: Rewrite) -> Guard:
+        return Guard(rewrite(self.position), rewrite(self.size) if isinstance(self.size, Index) else self.size)
+
+    def given(self, name: Index, value: Int) -> Guard:
+        return self.rewrite(lambda expression: expression.given(name, value))
+
+
+def doubtful(guards: Sequence[Guard]) -> tuple[Guard, ...]:
+    """The guards that can fail, and so need a test at run time."""
+    return tuple(guard for guard in guards if not guard.is_certain)
+
+
+def _rewrite_guards(guards: Sequence[Guard], rewrite: Rewrite) -> tuple[Guard, ...]:
+    return doubtful([guard.rewrite(rewrite) for guard in guards])
+
+
+class Access(NamedTuple):
+    """One element of a buffer. Where a guard fails, memory is not touched: a load gives zero and a store is dropped."""
+
+    buffer: Buffer
+    offset: Index
+    guards: tuple[Guard, ...] = ()
+
+    def guarded(self, *guards: Guard) -> Access:
+        return self._replace(guards=self.guards + doubtful(guards))
+
+    def is_compact(self, lane: Index) -> bool:
+        """Whether the end lanes are a constant distance apart, so short that a few vectors and a shuffle read all."""
+        distance = self.offset.given(lane, lane.high) - self.offset.given(lane, 0)
+        return not distance.terms and 0 <= distance.constant < _COMPACT_VECTORS * (lane.high + 1)
+
+    def rewrite(self, rewrite: Rewrite) -> Access:
+        return Access(self.buffer, rewrite(self.offset), self.guards and _rewrite_guards(self.guards, rewrite))
+
+    def where(self, values: Mapping[Term, Index]) -> Access:
+        """This access with `values` in place of their variables. Guards that become certain are dropped."""
+        return self.rewrite(lambda expression: expression.substitute(values))
+
+    def given(self, name: Index, value: Int) -> Access:
+        """`where`, for one variable."""
+        return self.where(assign([(name, value)]))
+
+
+def present(*accesses: Access | None) -> list[Access]:
+    return [access for access in accesses if access]
+
+
+class Step(NamedTuple):
+    """One operation on a value on its way to memory. `name` is one of:
+
+    - a post-op, which takes `numbers`, or else `operand` less `zero_point` times `scale`;
+    - `mask`, which gives zero where `operand` is at most zero;
+    - `cast`, to `element`;
+    - `divide_exactly`, by the one number, of which the value is a multiple that may have wrapped around;
+    - `sum`, `sum_of_squares` or `magnitude`, which update that statistic in `operand` and leave the value alone.
+    """
+
+    name: str
+    operand: Access | None = None
+    zero_point: Access | None = None
+    numbers: tuple[float, ...] = ()
+    element: Element | None = None
+    scale: Access | None = None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return present(self.operand, self.zero_point, self.scale)
+
+
+class Store(NamedTuple):
+    """Apply `steps`, round to the destination's type and write. Where `live` fails, write zero instead."""
+
+    to: Access
+    steps: tuple[Step, ...] = ()
+    live: tuple[Guard, ...] = ()
+    streams: bool = False  # bypass the caches where alignment allows
+
+    def after(self, *steps: Step) -> Store:
+        """This store with `steps` in front of its own."""
+        return self._replace(steps=steps + self.steps)
+
+    def with_accesses(self, change: Callable[[Access], Access]) -> Store:
+        """This store with `change` applied to its destination and to the operands of its steps."""
+        steps = []
+        for step in self.steps:
+            given = step.operand, step.zero_point, step.scale
+            operand, zero_point, scale = (change(access) if access else None for access in given)
+            steps.append(step._replace(operand=operand, zero_point=zero_point, scale=scale))
+        return self._replace(to=change(self.to), steps=tuple(steps))
+
+    def rewrite(self, rewrite: Rewrite) -> Store:
+        changed = self.with_accesses(lambda access: access.rewrite(rewrite))
+        return changed._replace(live=_rewrite_guards(self.live, rewrite))
+
+    def where(self, values: Mapping[Term, Index]) -> Store:
+        return self.rewrite(lambda expression: expression.substitute(values))
+
+    def given(self, name: Index, value: Int) -> Store:
+        return self.where(assign([(name, value)]))
+
+    @property
+    def accesses(self) -> list[Access]:
+        accesses = [self.to]
+        for step in self.steps:
+            accesses += step.accesses
+        return accesses
