@@ -183,7 +183,7 @@ def _apply(op: Map, split: _Split) -> Map:
 def _fix(op: Map, name: Index, value: Index | int) -> Map:
     """`op` with `value` in place of the variable `name`."""
     values = assign([(name, value)])
-    sums = [Range(span.variable, span.count.substitute(values), span.start.substitute(values)) for span in op.sums]
+    sums = [span.where(values) for span in op.sums]
     source = op.source.where(values) if op.source else None
     return replace(op, source=source, store=op.store.where(values), sums=sums)
 

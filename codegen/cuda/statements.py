@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convplan.codegen.cuda.atoms import WarpAtom
-from convplan.codegen.ir.access import Access, Range, present, whole
+from convplan.codegen.ir.access import ONCE, Access, Range, present
 from convplan.codegen.ir.index import Index
 from convplan.codegen.ir.statements import Map
 from convplan.layouts.elements import Element
 
 VECTOR_BYTES = 16  # the widest access
-ONCE = whole("once", 1)
 
 
 def lanes_for(*elements: Element) -> int:

@@ -10,8 +10,8 @@ from convplan.codegen.cuda.epilogue import epilogue
 from convplan.codegen.cuda.grid import Grid, most_points, spread
 from convplan.codegen.cuda.packs import Pack, Packs
 from convplan.codegen.cuda.scalars import Scalar
-from convplan.codegen.cuda.statements import ONCE, Sweep, lanes_for
-from convplan.codegen.ir.access import Guard, Range, present, whole
+from convplan.codegen.cuda.statements import Sweep, lanes_for
+from convplan.codegen.ir.access import ONCE, Guard, Range, present, whole
 from convplan.codegen.ir.index import ceil_div, maximum, power_of_two_at_most, product, unravel
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.statements import Map

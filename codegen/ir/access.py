@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from convplan.codegen.ir.index import Index, Int, Term, assign, index, minimum, round_up, variable
+from convplan.codegen.ir.index import Index, Int, Term, assign, ceil_div, index, minimum, round_up, variable
 from convplan.layouts.elements import Element
 
 CACHE_LINE = 64
@@ -48,6 +48,16 @@ class Range(NamedTuple):
         """The variable, counted from `start`."""
         return self.variable - self.start
 
+    def where(self, values: Mapping[Term, Index]) -> Range:
+        """This range with `values` in place of their variables in its start and count."""
+        return self._replace(count=self.count.substitute(values), start=self.start.substitute(values))
+
+    def in_runs(self, name: str, length: int) -> tuple[Range, Range]:
+        """Cut this range into runs of `length`. Returns the loop over the runs, and the values of the current run."""
+        runs = whole(name, ceil_div(self.count, length))
+        first = runs.variable * length
+        return runs, self._replace(count=minimum(length, self.count - first), start=self.start + first)
+
     def bounds_any(self, spans: Sequence[Range]) -> bool:
         """Whether the start or the count of any of `spans` depends on this range's variable."""
         return any(span.start.uses(self.variable) or span.count.uses(self.variable) for span in spans)
@@ -58,6 +68,9 @@ def whole(name: str, count: Int) -> Range:
     return Range(variable(name, count), index(count))
 
 
+ONCE = whole("once", 1)
+
+
 def variables(spans: Sequence[Range]) -> list[Index]:
     return [span.variable for span in spans]
 
@@ -66,6 +79,12 @@ def block(name: str, total: Int, size: int, position: Index) -> Range:
     """The block at `position` when `total` values are cut into blocks of `size`."""
     count = index(1) if size == 1 else minimum(size, total - position * size)
     return Range(variable(name, total), count, position * size)
+
+
+def in_blocks(name: str, total: Int, size: int) -> tuple[Range, Range]:
+    """Cut `total` values into blocks of `size`. Returns the loop over the blocks, and the values of the current one."""
+    blocks = whole(f"block of {name}", ceil_div(index(total), size))
+    return blocks, block(name, total, size, blocks.variable)
 
 
 def share(name: str, total: Int, parts: Range) -> Range:
@@ -154,6 +173,11 @@ class Step(NamedTuple):
     @property
     def accesses(self) -> list[Access]:
         return present(self.operand, self.zero_point, self.scale)
+
+
+def add_earlier(sums: Access, loop: Range) -> Step:
+    """The step that adds what earlier iterations of `loop` left in `sums`. In the first iteration it adds nothing."""
+    return Step("add", sums.guarded(Guard(loop.local - 1, loop.count)))
 
 
 class Store(NamedTuple):

@@ -64,6 +64,10 @@ class Program:
     def around(self, before: Sequence[Stage] = (), after: Sequence[Stage] = ()) -> Program:
         return replace(self, stages=[*before, *self.stages, *after])
 
+    def in_rounds_of(self, images: int) -> Program:
+        """This program with at most this many images in a round."""
+        return replace(self, images_per_round=min(images, self.images_per_round))
+
     def schedule(self, batch: int, at_bind: bool = False) -> Iterator[tuple[int, int, int]]:
         """(stage number, first image, images) for each step of one run."""
         if at_bind:

@@ -23,8 +23,10 @@ class Solver(ABC, Generic[Knobs]):
     """One way to compute a problem. Its methods are pure and compile nothing."""
 
     name: str  # as plans store it
-    algorithm: str
-    problem_type: type
+    algorithm = "direct"
+    problem_type: type = Contraction
+    target_type: type = object  # by default a CPU or a GPU
+    needs_isa: str | None = None
     knob_type: type[Knobs]  # a frozen dataclass
 
     def __init__(self, problem: Any, target: Target, threads: int) -> None:
@@ -39,11 +41,11 @@ class Solver(ABC, Generic[Knobs]):
 
     @classmethod
     def runs_on(cls, target: Target) -> bool:
-        return True
+        return isinstance(target, cls.target_type) and cls.needs_isa in (None, target.isa)
 
-    @abstractmethod
     def declines(self) -> str | None:
         """Why this solver cannot take the problem, if it cannot."""
+        return None
 
     @abstractmethod
     def candidates(self) -> Iterator[Knobs]:
@@ -82,19 +84,16 @@ class Solver(ABC, Generic[Knobs]):
 class CpuSolver(Solver[Knobs]):
     """Computes a contraction on a CPU."""
 
-    problem_type = Contraction
+    target_type = CpuTarget
     problem: Contraction
     target: CpuTarget
-    for_filter_gradients: bool  # a CPU solver computes either those, or fwd and bwd
+    for_filter_gradients = False  # a CPU solver computes either upd, or fwd and bwd
     takes_prologue = False
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)
         self.costs = Costs(target, threads)
-
-    @classmethod
-    def runs_on(cls, target: Target) -> bool:
-        return isinstance(target, CpuTarget)
+        self.lanes = target.vector_bytes // problem.total.size  # accumulators in one vector register
 
     def declines(self) -> str | None:
         is_filter_gradient = self.problem.result == "filter"

@@ -22,15 +22,12 @@ class NoKnobs:
 
 
 class EmptyBatch(Solver[NoKnobs]):
-    name, algorithm, knob_type = "none", "direct", NoKnobs
+    name, knob_type = "none", NoKnobs
     problem: Contraction
 
     @classmethod
     def serves(cls, problem: object, target: Target) -> bool:
         return isinstance(problem, Contraction) and problem.batch == 0
-
-    def declines(self) -> str | None:
-        return None
 
     def candidates(self) -> Iterator[NoKnobs]:
         yield NoKnobs()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from convplan.codegen.ir.access import Range, whole
-from convplan.codegen.ir.index import ceil_div, minimum, round_up
+from convplan.codegen.ir.access import Range
+from convplan.codegen.ir.index import ceil_div, round_up
 from convplan.codegen.ir.sizes import bounds, larger, smaller, typical, varies
 from convplan.codegen.ir.statements import MAX_ROWS
 
@@ -61,12 +61,9 @@ def even_sizes(total: int, wishes: Sequence[float]) -> list[int]:
     return list(dict.fromkeys(even_size(total, wish) for wish in wishes))
 
 
-def in_runs(name: str, span: Range, most: int) -> tuple[Range, Range]:
+def in_even_runs(name: str, span: Range, most: int) -> tuple[Range, Range]:
     """A loop over equal runs of about `most` values of `span` or fewer, and the values of one run."""
-    length = even_size(max(span.count.high, 1), most)
-    runs = whole(name, ceil_div(span.count, length))
-    first = runs.variable * length
-    return runs, span._replace(count=minimum(length, span.count - first), start=span.start + first)
+    return span.in_runs(name, even_size(max(span.count.high, 1), most))
 
 
 def shares(total: int, threads: int, least: int, most: int) -> list[float]:

@@ -173,9 +173,9 @@ class Channels:
         steps = (Step("sub", zero_point.guarded(*source.guards, self.exists(place))),) if zero_point else ()
         return Map(spans, source, Store(to, steps), to.buffer.element, prefetch=prefetch)
 
-    def room_for_others(self, view: View) -> int:
-        """How many of the other tensor's channels can be read in a group. Past the real ones they are zero."""
-        return view.capacity(1) if self.problem.groups == 1 and not view.zero_point else self.others
+    def other_is_stored(self, view: View, place: Place) -> Guard:
+        """The guard for a channel of the other tensor. It lets unused lanes be read where those count as zeros."""
+        return Guard(place.other, view.capacity(1) if self.problem.groups == 1 and not view.zero_point else self.others)
 
     def _group(self, place: Place) -> Index:
         return place.along // self.per_group if self.across_groups else place.group

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convplan.codegen.ir.access import Access, Guard, Range, Step, Store, block, share, whole
-from convplan.codegen.ir.index import Index, ceil_div, clamp, index, minimum, variable
-from convplan.codegen.ir.program import Program, Stage, each_item
+from convplan.codegen.ir.access import Access, Guard, Range, Step, Store, add_earlier, block, in_blocks, share, whole
+from convplan.codegen.ir.index import Index, ceil_div, clamp, index, minimum, product, unravel, variable
+from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import ranges_in
 from convplan.codegen.ir.statements import Loop, Map, Statement, Tile
 from convplan.codegen.ir.views import in_order_of, packed
+from convplan.problem.contraction import Contraction
 from convplan.solvers.common.channels import Channels, Place
 
 
@@ -24,6 +25,24 @@ class Route(NamedTuple):
     clear: list[Map]  # at the start of a work item
 
 
+class PixelBlocks:
+    """The narrow tensor's images and pixels, cut into the blocks that a work item sums one after another."""
+
+    def __init__(self, problem: Contraction, sizes: Sequence[int]) -> None:
+        self._sizes = sizes
+        self._totals = [IMAGES, *(index(axis.narrow) for axis in problem.axes)]
+        self._counts = [ceil_div(total, size) for total, size in zip(self._totals, sizes, strict=True)]
+        self.count = product(self._counts)
+
+    def at(self, number: Index, paired_axis: int = 0, depth: int = 1) -> list[Range]:
+        """The ranges of one block. Along `paired_axis`, each value stands for `depth` neighbouring pixels."""
+        spans = []
+        for i, position in enumerate(unravel(number, self._counts)):
+            step = depth if i == paired_axis else 1
+            spans.append(block(f"pixel {i}", ceil_div(self._totals[i], step), self._sizes[i] // step, position))
+        return spans
+
+
 class FilterItem:
     """A work item of a filter gradient: a block of the filter, and one part of the steps that sum into it."""
 
@@ -34,11 +53,9 @@ class FilterItem:
         # Where sizes vary there may be fewer steps than parts, and a part without a step would hold no sums.
         self.part = whole("part", clamp(steps, 1, parts) if ranges_in(channels.problem) else parts)
         group = whole("group", channels.groups)
-        column_blocks = whole("column block", ceil_div(self.all_columns, columns))
-        chunks = whole("chunk", ceil_div(channels.blocks, chunk))
+        column_blocks, self.columns = in_blocks("column", self.all_columns, columns)
+        chunks, self.blocks = in_blocks("block", channels.blocks, chunk)
         self.items = [self.part, group, column_blocks, chunks]
-        self.columns = block("column", self.all_columns, columns, column_blocks.variable)
-        self.blocks = block("block", channels.blocks, chunk, chunks.variable)
         start = self.blocks.variable * channels.block
         self.inner = Range(variable("inner", channels.block), minimum(channels.block, channels.others - start))
         self.place = Place(group.variable, channels.in_column(self.columns.variable, tile), start + self.inner.variable)
@@ -72,8 +89,7 @@ class FilterItem:
             if from_zero:
                 clear = Map([self.columns, self.blocks, *panel], None, unfinished, problem.total)
                 return Route(finished.after(Step("add", finished.to)), None, copies, stages, [clear])
-            after_first_step = Guard(self.step.local - 1, self.step.count)
-            so_far = Step("add", unfinished.to.guarded(after_first_step))
+            so_far = add_earlier(unfinished.to, self.step)
             earlier = None if finished == unfinished else unfinished.after(so_far)
             return Route(finished.after(so_far), earlier, copies, stages, [])
 

@@ -198,10 +198,15 @@ class Run(NamedTuple):
     out: Index  # the position that is written
 
 
+def fields_of(pieces: Sequence[Piece], number: Index) -> list[Index]:
+    """The fields of `pieces[number]`, where `number` is known only at run time."""
+    return [lookup(column, number) for column in zip(*pieces, strict=True)]
+
+
 def runs(name: str, walk: Walk, pieces: Sequence[Piece], points: Range) -> Run:
     """One axis of a work item as a loop over `pieces`, whose bounds come from tables."""
     piece = whole(f"piece {name}", len(pieces))
-    phase, first, stop, tap, taps, shift = (lookup(column, piece.variable) for column in zip(*pieces, strict=True))
+    phase, first, stop, tap, taps, shift = fields_of(pieces, piece.variable)
     lengths = [each.stop - each.first for each in pieces]
     if points.count == walk.points and not varies(*lengths):  # the block is the whole axis, with every piece whole
         points = Range(points.variable, lookup(lengths, piece.variable), first)

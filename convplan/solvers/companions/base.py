@@ -22,7 +22,7 @@ from convplan.layouts.layout import default_block
 from convplan.problem.companions.base import CompanionPass
 from convplan.solvers.base import Solver
 from convplan.solvers.companions.space import CHANNEL, IMAGE, Space
-from convplan.solvers.companions.tensors import ACTIVATIONS, Tensors, activations
+from convplan.solvers.companions.tensors import ACTIVATIONS, Tensors, activations, with_joined_pixels
 from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu.base import INSTRUCTIONS_PER_CYCLE, MEMORY_BYTES_PER_CYCLE
@@ -48,12 +48,12 @@ class CompanionKnobs:
 
 
 class CompanionSolver(Solver[CompanionKnobs]):
-    algorithm = "direct"
     problem_type = CompanionPass
     problem: CompanionPass
     knob_type = CompanionKnobs
     descriptor_type: ClassVar[type]
     lane_choices: ClassVar[tuple[str, ...]] = ("channels", "pixels")
+    joins_pixels = False  # set if results do not depend on where a pixel lies, so that spatial axes may be merged
 
     def __init__(self, problem: CompanionPass, target: Target, threads: int) -> None:
         super().__init__(problem, target, threads)
@@ -74,7 +74,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
 
     def arranged(self, views: dict[str, View]) -> dict[str, View]:
         """The activations, with their axes as this solver walks them."""
-        return views
+        return with_joined_pixels(views) if self.joins_pixels else views
 
     @property
     def summed(self) -> Collection[int]:
@@ -103,9 +103,6 @@ class CompanionSolver(Solver[CompanionKnobs]):
     def cached_vectors(self, space: Space, knobs: CompanionKnobs) -> int:
         """What a fused item reads of each tensor before it reads that again."""
         return math.prod(self.block(space, knobs))
-
-    def declines(self) -> str | None:
-        return None
 
     def candidates(self) -> Iterator[CompanionKnobs]:
         for lanes in self.lane_choices:

@@ -18,14 +18,13 @@ from convplan.codegen.ir.access import Access, Buffer, Store
 from convplan.codegen.ir.index import Index
 from convplan.codegen.ir.program import Stage
 from convplan.codegen.ir.recorder import Recorder, Traced
-from convplan.codegen.ir.views import View
 from convplan.layouts.elements import FLOAT64
 from convplan.problem.companions.norm import NormDescriptor
 from convplan.solvers.companions import post_ops
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
 from convplan.solvers.companions.space import CHANNEL, IMAGE, Point, Space, at_points
 from convplan.solvers.companions.sums import Sums
-from convplan.solvers.companions.tensors import Tensors, dense_along, with_joined_pixels
+from convplan.solvers.companions.tensors import Tensors, dense_along
 
 _PER_CHANNEL = ("scale", "bias", "grad_scale", "grad_bias", "running_mean", "running_variance")
 
@@ -42,14 +41,12 @@ class NormSolver(CompanionSolver):
     descriptor_type = NormDescriptor
     descriptor: NormDescriptor
     kinds: Collection[str]
+    joins_pixels = True
 
     @classmethod
     def serves(cls, problem: object, target: object) -> bool:
         descriptor = getattr(problem, "descriptor", None)
         return isinstance(descriptor, NormDescriptor) and descriptor.kind in cls.kinds
-
-    def arranged(self, views: dict[str, View]) -> dict[str, View]:
-        return with_joined_pixels(views)
 
     def with_statistics(self, tensors: Tensors, axes: Collection[int]) -> Tensors:
         """`tensors` with the small roles too. The statistics differ along `axes`."""

@@ -7,20 +7,17 @@ from dataclasses import replace
 
 from convplan.codegen.ir.program import Stage
 from convplan.codegen.ir.recorder import Recorder, Traced
-from convplan.codegen.ir.views import View
 from convplan.problem.companions.softmax import SoftmaxDescriptor
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
 from convplan.solvers.companions.over_channels import Patch, Piece, Terms, Values, patch_block, patches
 from convplan.solvers.companions.space import Point, Region, Space
-from convplan.solvers.companions.tensors import Tensors, with_joined_pixels
+from convplan.solvers.companions.tensors import Tensors
 
 
 class SoftmaxSolver(CompanionSolver):
     name = "softmax"
     descriptor_type = SoftmaxDescriptor
-
-    def arranged(self, views: dict[str, View]) -> dict[str, View]:
-        return with_joined_pixels(views)
+    joins_pixels = True
 
     @property
     def instructions(self) -> float:

@@ -63,8 +63,7 @@ class Sums:
             values = assign(zip((places[axis].variable for axis in axes), unravel(number, counts), strict=True))
             run = list(region)
             for axis in axes:
-                span = blocks[axis]
-                run[axis] = Range(span.variable, span.count.substitute(values), span.start.substitute(values))
+                run[axis] = blocks[axis].where(values)
             yield run
 
     def columns(self, code: Recorder, region: Region) -> Iterator[Region]:

@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from convplan.codegen.ir.program import Program
 from convplan.solvers.base import Solver
 from convplan.solvers.cost.estimate import Estimate
 
@@ -20,12 +19,6 @@ class Wrapper(Solver[Any]):
         self.name = child.name
         self.algorithm = child.algorithm
         self.knob_type = child.knob_type
-
-    @abstractmethod
-    def around(self, child_program: Program, knobs: Any) -> Program: ...
-
-    def lower(self, knobs: Any) -> Program:
-        return self.around(self.child.lower(knobs), knobs)
 
     def declines(self) -> str | None:
         return self.child.declines()

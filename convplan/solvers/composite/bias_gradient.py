@@ -35,13 +35,13 @@ class WithBiasGradient(Composite):
     def child_problem(cls, problem: Contraction) -> Contraction:
         return replace(problem, bias_gradient=None)
 
-    def around(self, child_program: Program, knobs: Any) -> Program:
+    def lower(self, knobs: Any) -> Program:
         problem = self.problem
         assert problem.bias_gradient
         gradient = problem.wide if problem.transposed else problem.narrow
         workers = self.target.multiprocessors if isinstance(self.target, GpuTarget) else getattr(knobs, "threads", 1)
         stages = _channel_sums(gradient, problem.bias_gradient, problem.epilogue.accumulates, workers)
-        return child_program.around(after=stages)
+        return self.child.lower(knobs).around(after=stages)
 
 
 def _channel_sums(gradient: View, result: Buffer, accumulates: bool, threads: int) -> list[Stage]:

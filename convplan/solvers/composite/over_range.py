@@ -17,9 +17,6 @@ class OverRange(Wrapper):
         super().__init__(general.problem, typical)
         self._general = general
 
-    def around(self, child_program: Program, knobs: Any) -> Program:
-        return child_program
-
     def lower(self, knobs: Any) -> Program:
         return self._general.lower(knobs)
 

@@ -11,20 +11,19 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from convplan.codegen.ir.access import Buffer, Guard, Range, block, whole
-from convplan.codegen.ir.index import Index, ceil_div, clamp, lookup, maximum, minimum, variable
-from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
+from convplan.codegen.ir.access import Guard, Range, whole
+from convplan.codegen.ir.index import Index, clamp, lookup, maximum, minimum, variable
+from convplan.codegen.ir.program import Program, Stage, each_item
 from convplan.codegen.ir.sizes import larger, typical
 from convplan.codegen.ir.statements import Map
 from convplan.codegen.ir.views import View, in_order_of
 from convplan.codegen.targets import Target
 from convplan.layouts.errors import UnsupportedError
-from convplan.layouts.layout import arrange, default_block
 from convplan.problem.contraction import Axis, Contraction
 from convplan.problem.epilogue import Epilogue
-from convplan.problem.roles import blocked_layout
 from convplan.solvers.common.blocking import images_per_round
 from convplan.solvers.composite.base import Composite
+from convplan.solvers.composite.blocked import band_loops, blocked_view
 
 _ROUND_BYTES = 4 << 20  # of padded gradients at a time
 _MOST_PADDED = 2**24  # elements, for an image that is nearly all padding
@@ -46,11 +45,10 @@ class PaddedGradient(Composite):
     def child_problem(cls, problem: Contraction) -> Contraction:
         return _for_padded_input(problem)
 
-    def around(self, child_program: Program, knobs: Any) -> Program:
+    def lower(self, knobs: Any) -> Program:
         padded = self.child_problem(self.problem).wide  # the child may have restated its own problem
-        program = child_program.around(after=[_add_borders(self.problem, padded)])
-        images = min(padded.axes[0].size, child_program.images_per_round)
-        return self.problem.epilogue.around(replace(program, images_per_round=images))
+        program = self.child.lower(knobs).around(after=[_add_borders(self.problem, padded)])
+        return self.problem.epilogue.around(program.in_rounds_of(padded.axes[0].size))
 
 
 def _for_padded_input(problem: Contraction) -> Contraction:
@@ -64,35 +62,25 @@ def _for_padded_input(problem: Contraction) -> Contraction:
             "the tensors; use less padding, or passes=('fwd', 'upd')"
         )
     images = max(min(batch, images_per_round(math.prod(shape) * problem.total.size, _ROUND_BYTES)), 1)
-    arrangement = arrange(blocked_layout((images, *shape)), (images, *shape))
-    buffer = Buffer("padded_gradient", problem.total, "shared", math.prod(arrangement.physical_shape))
     axes = tuple(axis._replace(wide=axis.extent, pad=0, has_varying_pad=False) for axis in problem.axes)
-    wide = View(buffer, arrangement.axes)
+    wide = blocked_view("padded_gradient", problem.total, (images, *shape), images)
     return replace(problem, wide=wide, batch=images, axes=axes, padding_mode="zeros", epilogue=Epilogue(problem.total))
 
 
 def _add_borders(problem: Contraction, padded: View) -> Stage:
     """Each pixel's gradient is the sum over its copies in `padded`."""
-    channels = problem.wide.axes[1].size
-    lane = whole("lane", default_block(channels))
-    images = whole("image", IMAGES)
-    channel_blocks = whole("block", ceil_div(channels, lane.count.constant))
-    bands = whole("band", ceil_div(problem.axes[0].wide, _BAND))
-    channel = channel_blocks.variable * lane.count + lane.variable
-    exists = Guard(channel, channels)
-    pixels = [block("pixel 0", problem.axes[0].wide, _BAND, bands.variable)]
-    pixels += [whole(f"pixel {i}", axis.wide) for i, axis in enumerate(problem.axes[1:], start=1)]
-
+    items, spans, (image, channel, *pixel) = band_loops(problem.wide, _BAND)
+    exists = Guard(channel, problem.wide.axes[1].size)
     copies, positions, guards = [], [], []
     for i, axis in enumerate(problem.axes):
-        span, position = _copies(f"copy {i}", axis, pixels[i].variable, problem.padding_mode)
+        span, position = _copies(f"copy {i}", axis, pixel[i], problem.padding_mode)
         copies.append(span)
         positions.append(position)
         guards.append(Guard(position, axis.extent))
-    source = padded.at(images.variable, channel, *positions).guarded(*guards)
-    to = problem.wide.at(images.variable, channel, *(pixel.variable for pixel in pixels)).guarded(exists)
-    total = Map(in_order_of(to, [*pixels, lane]), source, problem.epilogue.store(to, exists), problem.total, copies)
-    return each_item("add_borders", [images, channel_blocks, bands], [total])
+    source = padded.at(image, channel, *positions).guarded(*guards)
+    to = problem.wide.at(image, channel, *pixel).guarded(exists)
+    total = Map(in_order_of(to, spans), source, problem.epilogue.store(to, exists), problem.total, copies)
+    return each_item("add_borders", items, [total])
 
 
 def _copies(name: str, axis: Axis, pixel: Index, mode: str) -> tuple[Range, Index]:

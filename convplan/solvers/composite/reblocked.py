@@ -11,20 +11,18 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from convplan.codegen.ir.access import Buffer, Guard, Range, Store, block, whole
-from convplan.codegen.ir.index import Index, ceil_div, power_of_two_at_least
-from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
+from convplan.codegen.ir.access import Guard, Store
+from convplan.codegen.ir.index import power_of_two_at_least
+from convplan.codegen.ir.program import Program, Stage, each_item
 from convplan.codegen.ir.sizes import bounds, ranges_in, smaller, typical
 from convplan.codegen.ir.statements import Map
 from convplan.codegen.ir.views import View
-from convplan.layouts.elements import Element
-from convplan.layouts.layout import arrange, default_block
 from convplan.problem.contraction import Contraction
 from convplan.problem.epilogue import Epilogue
-from convplan.problem.roles import blocked_layout
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import images_per_round
 from convplan.solvers.composite.base import Wrapper
+from convplan.solvers.composite.blocked import band_loops, blocked_view
 from convplan.solvers.cost.estimate import Estimate
 
 _ROUND_BYTES = 8 << 20  # of copies at a time, unless one image needs more
@@ -61,20 +59,21 @@ class Reblocked(Wrapper):
         for name in names:
             view = getattr(problem, name)
             element = problem.total if name == problem.result else view.element
-            self.copies[name] = _blocked(f"blocked_{name}", view, element, batch, room)
+            shape = (batch, *(axis.size for axis in view.axes[1:]))
+            self.copies[name] = replace(
+                blocked_view(f"blocked_{name}", element, shape, room), zero_point=view.zero_point
+            )
         changes: dict[str, Any] = {**self.copies, "batch": batch}
         if problem.result in names:
             changes["epilogue"] = Epilogue(problem.total)
         super().__init__(problem, type(solver)(replace(problem, **changes), solver.target, solver.threads))
 
-    def around(self, child_program: Program, knobs: Any) -> Program:
+    def lower(self, knobs: Any) -> Program:
         problem = self.problem
         before = [
             _copy_in(getattr(problem, name), copy) for name, copy in self.copies.items() if name != problem.result
         ]
-        program = replace(
-            child_program.around(before), images_per_round=min(self.images, child_program.images_per_round)
-        )
+        program = self.child.lower(knobs).around(before).in_rounds_of(self.images)
         if problem.result not in self.copies:
             return program
         return problem.epilogue.around(program.around(after=[_copy_out(problem, self.copies[problem.result])]))
@@ -95,40 +94,19 @@ class Reblocked(Wrapper):
         return [*self.child.reasons(knobs), f"layouts: the {names} tensor passes through a blocked copy"]
 
 
-def _blocked(name: str, view: View, element: Element, images: int, room: int) -> View:
-    shape = (images, *(axis.size for axis in view.axes[1:]))
-    arrangement = arrange(blocked_layout(shape), shape)
-    buffer = Buffer(name, element, "shared", math.prod(arrangement.physical_shape[1:]) * room)
-    return View(buffer, arrangement.axes, zero_point=view.zero_point)
-
-
-def _loops(view: View) -> tuple[list[Range], list[Range], list[Index]]:
-    """The work items of a copy, the ranges within one, and the indices of an element."""
-    channels, first, *others = (axis.size for axis in view.axes[1:])
-    lane = whole("lane", default_block(channels))
-    band = max(_ITEM_PIXELS // typical(math.prod(others)), 1)
-    image = whole("image", IMAGES)
-    channel_block = whole("channel block", ceil_div(channels, lane.count.constant))
-    bands = whole("band", ceil_div(first, band))
-    pixels = [block("pixel 0", first, band, bands.variable)]
-    pixels += [whole(f"pixel {i}", size) for i, size in enumerate(others, start=1)]
-    channel = channel_block.variable * lane.count + lane.variable
-    return (
-        [image, channel_block, bands],
-        [*pixels, lane],
-        [image.variable, channel, *(each.variable for each in pixels)],
-    )
+def _rows_per_item(view: View) -> int:
+    return max(_ITEM_PIXELS // typical(math.prod(axis.size for axis in view.axes[3:])), 1)
 
 
 def _copy_in(view: View, copy: View) -> Stage:
-    items, spans, point = _loops(view)
+    items, spans, point = band_loops(view, _rows_per_item(view))
     source = view.at(*point).guarded(Guard(point[1], view.axes[1].size))  # unused lanes get zeros
     return each_item("to_blocked", items, [Map(spans, source, Store(copy.at(*point)), view.element)])
 
 
 def _copy_out(problem: Contraction, copy: View) -> Stage:
     result = problem.destination
-    items, spans, point = _loops(result)
+    items, spans, point = band_loops(result, _rows_per_item(result))
     exists = Guard(point[1], result.axes[1].size)
     store = problem.epilogue.store(result.at(*point).guarded(exists), exists, point[1])
     return each_item("from_blocked", items, [Map(spans, copy.at(*point), store, problem.total)])

@@ -24,7 +24,6 @@ from convplan.codegen.ir.index import Index, assign, ceil_div, unravel
 from convplan.codegen.ir.program import IMAGES, Program
 from convplan.codegen.ir.statements import MAX_ROWS, Contract, Loop, Map
 from convplan.codegen.ir.views import View, packed
-from convplan.codegen.targets import Target
 from convplan.codegen.targets.atoms import Atom
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.problem.contraction import Contraction
@@ -56,7 +55,8 @@ class AmxCorrelateKnobs:
 
 
 class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
-    name, algorithm, knob_type = "amx_correlate", "direct", AmxCorrelateKnobs
+    name, knob_type = "amx_correlate", AmxCorrelateKnobs
+    needs_isa = "amx"
     for_filter_gradients = True
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
@@ -64,10 +64,6 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
         self._operands = functools.cache(lambda lanes, width: CorrelateOperands(problem, self.costs, lanes, width))
         self._atoms = problem.atoms(target, problem.wide, problem.narrow, matrix=True)  # both have one type
         self._per_image = math.prod(axis.narrow for axis in problem.axes)
-
-    @classmethod
-    def runs_on(cls, target: Target) -> bool:
-        return target.isa == "amx"
 
     @property
     def atom(self) -> Atom:
@@ -222,7 +218,7 @@ class _Lowering:
         pixel = whole("pixel", self.run)
         place = item.place._replace(other=item.blocks.variable * self.channels.block + channel.variable)
         position, guards = self._position(view, pixel.variable)
-        exists = Guard(place.other, self.channels.room_for_others(view))
+        exists = self.channels.other_is_stored(view, place)
         source = self.channels.other_at(view, place, *position).guarded(*guards, exists)
         to = packed("row_block", self.atom.a, "private", [item.blocks, self.runs, channel, pixel])
         asked = (channel.variable, item.inner.variable), (pixel.variable, self.words.variable * self.atom.depth)

@@ -14,9 +14,7 @@ from dataclasses import replace
 
 from convplan.codegen.ir.access import Access, whole
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.statements import Map, row_stride
-from convplan.codegen.targets import Target
 from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
@@ -30,7 +28,7 @@ from convplan.solvers.direct import amx
 from convplan.solvers.direct.gather import Gather
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
-from convplan.solvers.knobs import require, require_choice
+from convplan.solvers.knobs import require
 
 
 class _Operands(GatherOperands):
@@ -67,11 +65,9 @@ class _Lowering(GatherLowering):
 
 class AmxGather(Gather):
     name = "amx_gather"
-    operands_type = _Operands
-
-    @classmethod
-    def runs_on(cls, target: Target) -> bool:
-        return target.isa == "amx"
+    needs_isa = "amx"
+    lane_choices = ("channels",)
+    operands_type, lowering_type = _Operands, _Lowering
 
     def limitation(self) -> str | None:
         atoms = self.problem.atoms(self.target, self.problem.source, self.problem.filter, matrix=True)
@@ -84,7 +80,6 @@ class AmxGather(Gather):
 
     def check(self, knobs: GatherKnobs) -> None:
         operands = self._operands("channels", 1)
-        require_choice("lanes", knobs.lanes, ("channels",))
         amx.check_tile(knobs, operands.atom, operands.channels)
         require(not (knobs.by_line or knobs.skipped_axes or knobs.prefetch), "clear by_line, skipped_axes and prefetch")
         super().check(knobs)
@@ -103,9 +98,6 @@ class AmxGather(Gather):
         column = amx.sweep(factors, operands.atom, knobs, tiles, rows, self.problem.taps * operands.blocks, sums)
         cycles = operands.channels.groups * blocks * operands.columns * column + estimate.items * factors.amx_configure
         return estimate._replace(arithmetic=cycles)
-
-    def lower(self, knobs: GatherKnobs) -> Program:
-        return _Lowering(self._operands("channels", knobs.tile_width), knobs).program()
 
     def reasons(self, knobs: GatherKnobs) -> list[str]:
         operands = self._operands("channels", knobs.tile_width)

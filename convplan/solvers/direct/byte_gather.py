@@ -9,20 +9,14 @@ and the sum of x costs one more accumulator in each row of a tile.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from convplan.codegen.ir.access import Access, Buffer, Range
-from convplan.codegen.ir.program import Program
 from convplan.codegen.targets.atoms import Atom, byte_atom
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
-from convplan.solvers.common.walks import Run
 from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.direct.gather import Gather
-from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
-from convplan.solvers.direct.gather_program import GatherLowering, Nest
-from convplan.solvers.knobs import require_choice
+from convplan.solvers.direct.gather_operands import GatherOperands
 
 _DEPTH = 4
 
@@ -32,7 +26,7 @@ class _Operands(GatherOperands):
 
     def __init__(self, problem: Contraction, costs: Costs, lanes: str, width: int) -> None:
         super().__init__(replace(problem, filter=replace(problem.filter, zero_point=None)), costs, lanes, width)
-        self.spare_vectors = 1 if problem.filter.zero_point else 0
+        self.filter_zero_point = problem.filter.zero_point
 
     @cached_property
     def atom(self) -> Atom:
@@ -41,21 +35,9 @@ class _Operands(GatherOperands):
         return atom
 
 
-class _Lowering(GatherLowering):
-    def __init__(self, operands: GatherOperands, knobs: GatherKnobs, zero_point: Buffer | None) -> None:
-        super().__init__(operands, knobs)
-        self._zero_point = zero_point
-
-    def nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
-        nest = super().nest(axes, rows)
-        if not self._zero_point:
-            return nest
-        zero_point = Access(self._zero_point, self.channels.flat(self.place)).guarded(self.channels.exists(self.place))
-        return nest._replace(contract=replace(nest.contract, b_zero_point=zero_point))
-
-
 class ByteGather(Gather):
     name = "byte_gather"
+    lane_choices = ("channels",)
     operands_type = _Operands
 
     def limitation(self) -> str | None:
@@ -67,14 +49,3 @@ class ByteGather(Gather):
         if self._operands("channels", 1).channels.others % _DEPTH:
             return f"the summed channels of a group are no multiple of {_DEPTH}"
         return None
-
-    def check(self, knobs: GatherKnobs) -> None:
-        require_choice("lanes", knobs.lanes, ("channels",))
-        super().check(knobs)
-
-    def lower(self, knobs: GatherKnobs) -> Program:
-        operands = self._operands("channels", knobs.tile_width)
-        return _Lowering(operands, knobs, self.problem.filter.zero_point).program()
-
-    def _lane_options(self) -> list[str]:
-        return ["channels"]

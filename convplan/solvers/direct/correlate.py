@@ -32,7 +32,7 @@ _ITEM_SIZES = (32, 16, 8, 4, 1)  # in blocks of channels, and in columns
 
 
 class Correlate(CpuSolver[CorrelateKnobs]):
-    name, algorithm = "correlate", "direct"
+    name = "correlate"
     knob_type: type[CorrelateKnobs] = CorrelateKnobs
     for_filter_gradients = True
 
@@ -126,7 +126,6 @@ class Correlate(CpuSolver[CorrelateKnobs]):
                         parts=parts,
                         pack_wide=pack_wide,
                         pack_narrow=pack_narrow,
-                        by_piece=False,
                         paired_axis=paired,
                         threads=threads,
                     )

@@ -30,7 +30,7 @@ class CorrelateKnobs:
     parts: int  # partial filter gradients
     pack_wide: bool
     pack_narrow: bool
-    by_piece: bool  # pixels are cut into pieces that use the same taps, so padding is skipped with all taps in one tile
+    by_piece: bool = False  # cut the pixels into pieces that use the same taps, so a tile of all taps skips padding
     paired_axis: int  # where an atom takes several pixels at once, they are neighbours along this axis of `block`
     threads: int
 

@@ -12,14 +12,14 @@ import itertools
 import math
 from dataclasses import replace
 
-from convplan.codegen.ir.access import Access, Guard, Range, block, whole
-from convplan.codegen.ir.index import Index, assign, ceil_div, index, maximum, minimum, product, unravel
-from convplan.codegen.ir.program import IMAGES, Program
+from convplan.codegen.ir.access import ONCE, Access, Range, whole
+from convplan.codegen.ir.index import Index, assign, index, maximum, minimum
+from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.statements import Contract, Fetch, Loop, Map
 from convplan.layouts.layout import default_block
 from convplan.problem.contraction import Axis
 from convplan.solvers.common.fetching import lines_of, shared_by
-from convplan.solvers.common.filter_parts import FilterItem, Route
+from convplan.solvers.common.filter_parts import FilterItem, PixelBlocks, Route
 from convplan.solvers.common.walks import Walk, runs
 from convplan.solvers.common.windows import Window, batch_window, pack_windows
 from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands, Operand
@@ -34,14 +34,9 @@ class CorrelateLowering:
         self.problem = operands.problem
         self.channels = operands.channels
         self.tile = operands.channels.tile(operands.atom, knobs.tile_height, knobs.tile_width)
-        sizes = [IMAGES, *(index(axis.narrow) for axis in self.problem.axes)]
-        counts = [ceil_div(size, each) for size, each in zip(sizes, knobs.block, strict=True)]
-        steps = product(counts)
-        self.item = FilterItem(operands.channels, self.tile, knobs.columns, knobs.chunk, knobs.parts, steps)
-        self.pixels = []
-        for i, position in enumerate(unravel(self.item.step.variable, counts)):
-            depth = operands.atom.depth if i == knobs.paired_axis else 1
-            self.pixels.append(block(f"pixel {i}", ceil_div(sizes[i], depth), knobs.block[i] // depth, position))
+        blocks = PixelBlocks(self.problem, knobs.block)
+        self.item = FilterItem(operands.channels, self.tile, knobs.columns, knobs.chunk, knobs.parts, blocks.count)
+        self.pixels = blocks.at(self.item.step.variable, knobs.paired_axis, operands.atom.depth)
 
     def program(self) -> Program:
         copies, a, b = self.read_operands()
@@ -109,7 +104,7 @@ class CorrelateLowering:
             rows = [item.blocks, *(axis.taps for axis in axes), item.inner]
             sums = [self.pixels[0], *(axis.points for axis in axes)]
             store = route.finished.where(taps)
-            contract = Contract(self.tile, rows, whole("one column", 1), sums, a.where(taps), b, store)
+            contract = Contract(self.tile, rows, ONCE, sums, a.where(taps), b, store)
             body.append(Loop([axis.piece for axis in axes], [contract]))
         return Loop([item.columns], body)
 
@@ -152,7 +147,7 @@ class CorrelateLowering:
 
         def read(*position: Index) -> Access:
             access = at(view, place, *position)
-            return access if operand.gives_lanes else access.guarded(Guard(place.other, channels.room_for_others(view)))
+            return access if operand.gives_lanes else access.guarded(channels.other_is_stored(view, place))
 
         element = atom.b if operand.gives_lanes else atom.a
         copy, access = pack_windows(name, element, read, windows, spans, self.problem.padding_mode)

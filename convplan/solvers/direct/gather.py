@@ -33,10 +33,12 @@ _MAX_PIECES = 1000  # that a work item is worth looping through
 
 
 class Gather(CpuSolver[GatherKnobs]):
-    name, algorithm = "gather", "direct"
+    name = "gather"
     knob_type: type[GatherKnobs] = GatherKnobs
-    for_filter_gradients, takes_prologue = False, True
-    operands_type = GatherOperands
+    takes_prologue = True
+    # What the variants of this solver change.
+    lane_choices: tuple[str, ...] = ("channels", "groups", "sum")
+    operands_type, lowering_type = GatherOperands, GatherLowering
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)
@@ -60,7 +62,7 @@ class Gather(CpuSolver[GatherKnobs]):
                     yield from self._schedules(self._operands(lanes, width), height, by_line=False)
 
     def check(self, knobs: GatherKnobs) -> None:
-        require_choice("lanes", knobs.lanes, ("channels", "groups", "sum"))
+        require_choice("lanes", knobs.lanes, self.lane_choices)
         for name in ("pack_source", "filter_outside", "by_line", "prefetch", "bypass_cache"):
             require_choice(name, getattr(knobs, name), (False, True))
         require_tile(knobs, self._operands(knobs.lanes, 1).channels.vectors)
@@ -83,7 +85,7 @@ class Gather(CpuSolver[GatherKnobs]):
         return self._cost(self._operands(knobs.lanes, knobs.tile_width)).estimate(knobs)
 
     def lower(self, knobs: GatherKnobs) -> Program:
-        return GatherLowering(self._operands(knobs.lanes, knobs.tile_width), knobs).program()
+        return self.lowering_type(self._operands(knobs.lanes, knobs.tile_width), knobs).program()
 
     def reasons(self, knobs: GatherKnobs) -> list[str]:
         operands = self._operands(knobs.lanes, knobs.tile_width)
@@ -115,9 +117,8 @@ class Gather(CpuSolver[GatherKnobs]):
     def _lane_options(self) -> list[str]:
         """Where a group's result channels do not fill a vector, the lanes may run along something else."""
         channels = self._operands("channels", 1).channels
-        full = self.target.vector_bytes // self.problem.total.size
         options = ["channels"]
-        if self.problem.groups > 1 and channels.along < full:
+        if self.problem.groups > 1 and channels.along < self.lanes:
             options = ["groups"] if channels.is_depthwise else ["groups", "channels"]
         # Going backward, or in a plain layout, the filter lies along the sum. Repacking it does not pay for few pixels.
         pixels, summed = math.prod(self._operands("channels", 1).sizes), self.problem.filter.axes[1]
@@ -125,9 +126,9 @@ class Gather(CpuSolver[GatherKnobs]):
             few_pixels = pixels <= _FEW_PIXELS
         else:
             few_pixels = pixels <= _FEW_PIXELS // 4 and (summed.block, summed.stride) == (1, 1)
-        if (channels.along < full or few_pixels) and full <= 2 * channels.others:
+        if (channels.along < self.lanes or few_pixels) and self.lanes <= 2 * channels.others:
             options.append("sum")
-        return options
+        return [lanes for lanes in options if lanes in self.lane_choices]
 
     def _schedules(self, operands: GatherOperands, height: int, by_line: bool) -> Iterator[GatherKnobs]:
         threads = self.costs.useful_threads(self.problem.products / operands.channels.lanes / operands.atom.depth / 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from convplan.codegen.ir.access import Access
+from convplan.codegen.ir.access import Access, Buffer
 from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.views import View
@@ -23,23 +23,23 @@ class GatherKnobs:
     lanes: str  # run along the result's "channels" in a group, across "groups", or along the "sum" over channels
     tile_height: int  # pixels in a register tile
     tile_width: int  # vectors in a register tile
-    by_line: bool  # a tile stays within one image row, whose pieces each get code of their own
+    by_line: bool = False  # a tile stays within one image row, whose pieces each get code of their own
     block: tuple[int, ...]  # images, then points along each axis, in a work item
     columns: int  # columns of tiles in a work item
     chunk: int  # blocks of source channels summed at a time
     pack_source: bool
-    skipped_axes: int  # along this many leading axes, taps that fall in padding are left out
+    skipped_axes: int = 0  # along this many leading axes, taps that fall in padding are left out
     pack_filter: str  # "in place", or repacked "per item" or once, "shared"
-    filter_outside: bool  # neighbouring work items share their filter, not their source
-    prefetch: bool  # the filter's next panel is fetched while this one is in use
-    bypass_cache: bool  # results go straight to memory
+    filter_outside: bool = False  # neighbouring work items share their filter, not their source
+    prefetch: bool = False  # the filter's next panel is fetched while this one is in use
+    bypass_cache: bool = False  # results go straight to memory
     threads: int
 
 
 class GatherOperands:
     """How the operands lie under tiles of one width."""
 
-    spare_vectors = 0  # accumulators that a row needs beside its results
+    filter_zero_point: Buffer | None = None  # set if it is left in the filter's bytes, and taken out of the sums
 
     def __init__(self, problem: Contraction, costs: Costs, lanes: str, width: int) -> None:
         self.problem = problem
@@ -80,6 +80,11 @@ class GatherOperands:
     def panel_bytes(self) -> int:
         """What one column of tiles reads of the filter for each channel summed."""
         return self.problem.taps * self.width * self.channels.lanes * self.atom.b.size
+
+    @property
+    def spare_vectors(self) -> int:
+        """The accumulators that a row needs beside its results."""
+        return 1 if self.filter_zero_point else 0
 
     @property
     def can_skip_padding(self) -> bool:

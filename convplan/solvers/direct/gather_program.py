@@ -15,7 +15,19 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from convplan.codegen.ir.access import CACHE_LINE, Access, Guard, Range, Step, Store, block, share, whole
+from convplan.codegen.ir.access import (
+    CACHE_LINE,
+    ONCE,
+    Access,
+    Guard,
+    Range,
+    Store,
+    add_earlier,
+    block,
+    in_blocks,
+    share,
+    whole,
+)
 from convplan.codegen.ir.index import Index, Int, assign, ceil_div, index, minimum, unravel, variable
 from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import typical
@@ -51,8 +63,8 @@ class GatherLowering:
         self.problem = operands.problem
         self.channels = channels = operands.channels
         self.tile = channels.tile(operands.atom, knobs.tile_height, knobs.tile_width)
-        image_blocks = whole("image block", ceil_div(IMAGES, knobs.block[0]))
-        channel_blocks = whole("channel block", ceil_div(operands.columns, knobs.columns))
+        image_blocks, self.images = in_blocks("image", IMAGES, knobs.block[0])
+        channel_blocks, self.columns = in_blocks("column", operands.columns, knobs.columns)
         totals = [walk.points for walk in operands.walks]
         sizes = stretched([1, *totals], knobs.block, knobs.threads, stretch)[1:]
         counts = [ceil_div(total, size) for total, size in zip(totals, sizes, strict=True)]
@@ -71,14 +83,11 @@ class GatherLowering:
             self.items = [image_blocks, self.groups, self.parts, channel_blocks]
         self.pixel_blocks = share("pixel block", pixel_blocks, self.parts)
 
-        self.images = block("image", IMAGES, knobs.block[0], image_blocks.variable)
         places = zip(operands.walks, sizes, unravel(self.pixel_blocks.variable, counts), strict=True)
         self.points = [block(f"point {i}", walk.points, size, place) for i, (walk, size, place) in enumerate(places)]
         self.pieces = [walk.pieces(i < knobs.skipped_axes) for i, walk in enumerate(operands.walks)]
 
-        self.columns = block("column", operands.columns, knobs.columns, channel_blocks.variable)
-        self.chunks = whole("chunk", ceil_div(operands.blocks, knobs.chunk))
-        self.blocks = block("block", operands.blocks, knobs.chunk, self.chunks.variable)
+        self.chunks, self.blocks = in_blocks("block", operands.blocks, knobs.chunk)
         self.inner, summed = channels.in_block(self.blocks.variable, operands.block, operands.atom.depth)
         self.place = Place(self.groups.variable, channels.in_column(self.columns.variable, self.tile), summed)
 
@@ -121,12 +130,15 @@ class GatherLowering:
         source_copy, a = self._source(axes)
         filter_stages, filter_copy, b = self._filter(axes)
         result_copy, store, unfinished = self._result(axes)
-        columns = whole("one column", 1) if self._by_column else self.columns
+        columns = ONCE if self._by_column else self.columns
         sums = [self.blocks, *(axis.taps for axis in axes), self.inner]
         prefetch = period(b, self.columns) if self.knobs.prefetch else 0
         remaining = self.chunks.count - 1 - self.chunks.variable
         zero_point = self.operands.source.zero_point_at() if self.operands.keeps_zero_point else None
         contract = Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, prefetch, zero_point)
+        if self.operands.filter_zero_point:
+            of_lane = Access(self.operands.filter_zero_point, self.channels.flat(self.place))
+            contract = replace(contract, b_zero_point=of_lane.guarded(self.channels.exists(self.place)))
         if self._waits_for_source:
             contract = replace(contract, meanwhile=self.source_fetches())
         return Nest(contract, filter_stages, source_copy, filter_copy, result_copy)
@@ -172,8 +184,7 @@ class GatherLowering:
         place = self.place._replace(other=self.blocks.variable * operands.block + inner.variable)
 
         def read(*position: Index) -> Access:
-            exists = Guard(place.other, channels.room_for_others(source))
-            return channels.other_at(source, place, *position).guarded(exists)
+            return channels.other_at(source, place, *position).guarded(channels.other_is_stored(source, place))
 
         windows = [batch_window(self.images)]
         for walk, points, axis in zip(operands.walks, self.points, axes, strict=True):
@@ -239,8 +250,7 @@ class GatherLowering:
         here = assign((out.variable, axis.out) for out, axis in zip(outs, axes, strict=True))
         if self.chunks.count == 1:
             return copies, store.where(here), None
-        after_first_chunk = Guard(self.chunks.variable - 1, self.chunks.count)
-        so_far = Step("add", unfinished.to.guarded(after_first_chunk))
+        so_far = add_earlier(unfinished.to, self.chunks)
         last = store.after(so_far).where(here)
         earlier = unfinished.after(so_far).where(here)
         return copies, last, None if last == earlier else earlier

@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from convplan.codegen.ir.access import Access, Buffer, Guard, Range, block, whole
+from convplan.codegen.ir.access import Access, Buffer, Guard, Range, block, in_blocks, whole
 from convplan.codegen.ir.index import ceil_div, clamp, variable
 from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import typical
@@ -46,7 +46,7 @@ class OverlapGather(Gather):
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
         child, windows = super().estimate(knobs), self.problem.wide
-        adding = self.costs.copy(windows.elements, self.target.vector_bytes // windows.element.size, "straight")
+        adding = self.costs.copy(windows.elements, self.lanes, "straight")
         if self._given.wide.axes[1].size > 1:
             adding = self.costs.copy(windows.elements, 1, "scattered")
         adding += self.costs.fetch(windows.bytes, windows.bytes) + self.costs.factors.stage * child.threads
@@ -54,8 +54,7 @@ class OverlapGather(Gather):
 
     def lower(self, knobs: GatherKnobs) -> Program:
         program = super().lower(knobs).around(after=[_add_windows(self._given, self.problem.wide)])
-        images = min(self.problem.batch, program.images_per_round)
-        return self._given.epilogue.around(replace(program, images_per_round=images))
+        return self._given.epilogue.around(program.in_rounds_of(self.problem.batch))
 
     def reasons(self, knobs: GatherKnobs) -> list[str]:
         return [*super().reasons(knobs), "windows: each is computed apart, and then they are added where they overlap"]
@@ -106,8 +105,7 @@ def _add_windows(problem: Contraction, windows: View) -> Stage:
     image, channel = whole("image", IMAGES), whole("channel", channels)
     lines = [whole(f"pixel {i}", other.wide) for i, other in enumerate(others)]
     line = [span.variable for span in lines]
-    stretch = whole("stretch", ceil_div(axis.wide, _RUN * _ITEM_RUNS))
-    run = block("run", ceil_div(axis.wide, _RUN), _ITEM_RUNS, stretch.variable)
+    stretch, run = in_blocks("run", ceil_div(axis.wide, _RUN), _ITEM_RUNS)
     point = block("point", axis.wide, _RUN, run.variable)
 
     # Every window that meets the run is visited, and a guard drops the points that it does not reach.

@@ -9,12 +9,14 @@ an image into patches. The gather and correlate solvers then do the work.
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from convplan.codegen.ir.sizes import is_sure
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.layout import Placement, merged
 from convplan.problem.contraction import Axis, Contraction
+from convplan.solvers.base import CpuSolver
 from convplan.solvers.direct.correlate import Correlate
 from convplan.solvers.direct.gather import Gather
 
@@ -51,8 +53,6 @@ def _stride(axis: Placement) -> int | None:
 
 
 def _taps_as_channels(problem: Contraction) -> Contraction:
-    if _objection(problem):
-        return problem
     axis = problem.axes[-1]
     return replace(
         problem,
@@ -71,23 +71,20 @@ def joined_to_channels(view: View, taps: int) -> View:
     return replace(view, axes=(first, joined, *between, Placement.plain(last.size // taps, taps * stride)))
 
 
-class PatchGather(Gather):
+class _Patches(CpuSolver[Any]):
+    """Hands the restated problem to the direct solver that follows this class among a solver's bases."""
+
+    def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
+        self._declined = _objection(problem)
+        super().__init__(problem if self._declined else _taps_as_channels(problem), target, threads)
+
+    def limitation(self) -> str | None:
+        return self._declined
+
+
+class PatchGather(_Patches, Gather):
     name, takes_prologue = "patch_gather", False
 
-    def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
-        super().__init__(_taps_as_channels(problem), target, threads)
-        self._given = problem
 
-    def limitation(self) -> str | None:
-        return _objection(self._given)
-
-
-class PatchCorrelate(Correlate):
+class PatchCorrelate(_Patches, Correlate):
     name = "patch_correlate"
-
-    def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
-        super().__init__(_taps_as_channels(problem), target, threads)
-        self._given = problem
-
-    def limitation(self) -> str | None:
-        return _objection(self._given)

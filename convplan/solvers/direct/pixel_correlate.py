@@ -16,9 +16,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convplan.codegen.ir.access import Access, Range, block, whole
-from convplan.codegen.ir.index import Index, assign, ceil_div, index, product, unravel
-from convplan.codegen.ir.program import IMAGES, Program
+from convplan.codegen.ir.access import Access, Range, whole
+from convplan.codegen.ir.index import Index, assign
+from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.statements import MAX_ROWS, Contract, Statement
 from convplan.codegen.targets.atoms import Atom
@@ -26,7 +26,7 @@ from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, part_counts, shares
 from convplan.solvers.common.channels import Channels
-from convplan.solvers.common.filter_parts import FilterItem
+from convplan.solvers.common.filter_parts import FilterItem, PixelBlocks
 from convplan.solvers.common.walks import Walk
 from convplan.solvers.common.windows import Window, batch_window, pack_windows
 from convplan.solvers.cost.estimate import Estimate
@@ -51,7 +51,7 @@ class _Planes(Channels):
 
 
 class PixelCorrelate(CpuSolver[PixelCorrelateKnobs]):
-    name, algorithm, knob_type = "pixel_correlate", "direct", PixelCorrelateKnobs
+    name, knob_type = "pixel_correlate", PixelCorrelateKnobs
     for_filter_gradients = True
 
     @cached_property
@@ -65,10 +65,6 @@ class PixelCorrelate(CpuSolver[PixelCorrelateKnobs]):
     @property
     def sizes(self) -> list[int]:
         return [typical(size) for size in (self.problem.batch, *(axis.narrow for axis in self.problem.axes))]
-
-    @property
-    def lanes(self) -> int:
-        return self.atom.across_lanes(self.target).depth
 
     def limitation(self) -> str | None:
         problem = self.problem
@@ -117,11 +113,9 @@ class PixelCorrelate(CpuSolver[PixelCorrelateKnobs]):
     def lower(self, knobs: PixelCorrelateKnobs) -> Program:
         problem, channels = self.problem, self.channels
         tile = channels.tile(self.atom, knobs.tile_height, 1)
-        sizes = [IMAGES, *(index(axis.narrow) for axis in problem.axes)]
-        counts = [ceil_div(size, each) for size, each in zip(sizes, knobs.block, strict=True)]
-        item = FilterItem(channels, tile, channels.vectors, channels.blocks, knobs.parts, product(counts))
-        places = unravel(item.step.variable, counts)
-        pixels = [block(f"pixel {i}", sizes[i], knobs.block[i], place) for i, place in enumerate(places)]
+        blocks = PixelBlocks(problem, knobs.block)
+        item = FilterItem(channels, tile, channels.vectors, channels.blocks, knobs.parts, blocks.count)
+        pixels = blocks.at(item.step.variable)
 
         windows = [batch_window(pixels[0])]
         for axis, points, tap in zip(problem.axes, pixels[1:], item.taps, strict=True):

@@ -56,16 +56,11 @@ class _Operands(GatherOperands):
 
 
 class PixelGather(CpuSolver[PixelGatherKnobs]):
-    name, algorithm, knob_type = "pixel_gather", "direct", PixelGatherKnobs
-    for_filter_gradients = False
+    name, knob_type = "pixel_gather", PixelGatherKnobs
 
     @cached_property
     def operands(self) -> GatherOperands:
         return _Operands(self.problem, self.costs, "sum", 1)
-
-    @property
-    def lanes(self) -> int:
-        return self.target.vector_bytes // self.problem.total.size
 
     @property
     def _most_points(self) -> int:
@@ -131,16 +126,11 @@ class PixelGather(CpuSolver[PixelGatherKnobs]):
             lanes=operands.lanes,
             tile_height=knobs.tile_height,
             tile_width=1,
-            by_line=False,
             block=knobs.block,
             columns=operands.columns,
             chunk=operands.blocks,
             pack_source=True,
-            skipped_axes=0,
             pack_filter="in place" if filter_in_place else "per item",
-            filter_outside=False,
-            prefetch=False,
-            bypass_cache=False,
             threads=knobs.threads,
         )
         vector = whole("pixel vector", knobs.tile_width)

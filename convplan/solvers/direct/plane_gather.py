@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convplan.codegen.ir.access import CACHE_LINE, Guard, Range, Store, block, whole
+from convplan.codegen.ir.access import CACHE_LINE, ONCE, Guard, Range, Store, in_blocks, whole
 from convplan.codegen.ir.index import Index, ceil_div, index, minimum, round_up, variable
 from convplan.codegen.ir.program import IMAGES, Program, each_item
 from convplan.codegen.ir.sizes import larger, smaller, typical
@@ -35,16 +35,11 @@ class PlaneGatherKnobs:
 
 
 class PlaneGather(CpuSolver[PlaneGatherKnobs]):
-    name, algorithm, knob_type = "plane_gather", "direct", PlaneGatherKnobs
-    for_filter_gradients = False
+    name, knob_type = "plane_gather", PlaneGatherKnobs
 
     @cached_property
     def atom(self) -> Atom:
         return self.problem.atoms(self.target, self.problem.source, self.problem.filter)[-1]
-
-    @cached_property
-    def lanes(self) -> int:
-        return self.target.vector_bytes // self.problem.total.size
 
     @cached_property
     def pixels(self) -> int:
@@ -113,8 +108,7 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
 
     def lower(self, knobs: PlaneGatherKnobs) -> Program:
         image, strips = whole("image", IMAGES), whole("strip", self._strip_count(knobs.tile_width))
-        channel_blocks = whole("channel block", ceil_div(self.results, knobs.channels))
-        rows = block("result", self.results, knobs.channels, channel_blocks.variable)
+        channel_blocks, rows = in_blocks("result", self.results, knobs.channels)
         body, first = list[Statement](), 0
         for count, vectors in self._kinds_of_strip(knobs.tile_width):
             # This loop runs once if the item's strip is of this kind, and else not at all.
@@ -169,7 +163,7 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
         if not is_full:
             to = to.guarded(Guard(pixel, self.pixels))
         store = problem.epilogue.store(to, Guard(index(0), 1), rows.variable, image)
-        return [copy, Contract(tile, [rows], whole("one column", 1), [summed, tap], a, b, store)]
+        return [copy, Contract(tile, [rows], ONCE, [summed, tap], a, b, store)]
 
     def _kinds_of_strip(self, width: int) -> list[tuple[int, int]]:
         """How many there are of each, and their vectors. The last may be narrower, and alone needs masks."""

@@ -10,12 +10,10 @@ from convplan.codegen.ir.access import Range, Store
 from convplan.codegen.ir.program import Stage
 from convplan.codegen.ir.sizes import size_of, typical
 from convplan.codegen.ir.views import packed
-from convplan.codegen.targets import Target
 from convplan.codegen.targets.gpu import GpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import Knobs, Solver
 from convplan.solvers.gpu.operands import Operands
-from convplan.solvers.knobs import require_count
 
 # For each multiprocessor.
 MEMORY_BYTES_PER_CYCLE = 10
@@ -29,8 +27,7 @@ _MOST_PARTIAL_SUMS = 1 << 26
 
 
 class GpuSolver(Solver[Knobs]):
-    algorithm = "direct"
-    problem_type = Contraction
+    target_type = GpuTarget
     problem: Contraction
     target: GpuTarget
 
@@ -38,18 +35,11 @@ class GpuSolver(Solver[Knobs]):
         super().__init__(problem, target, threads)
         self.operands = Operands(problem)
 
-    @classmethod
-    def runs_on(cls, target: Target) -> bool:
-        return isinstance(target, GpuTarget)
-
     def most_parts(self, results: int, terms: int) -> int:
         """Into how many parts the sums of `results` results, with `terms` terms each, may be split."""
         if self.problem.epilogue.batch_stats:  # they are gathered where the sums are made, so those must be whole
             return 1
         return max(min(_MOST_PARTIAL_SUMS // typical(results), typical(terms), _MOST_PARTS), 1)
-
-    def check_split(self, split: int, results: int, terms: int) -> None:
-        require_count("split", split, self.most_parts(results, terms))
 
     def traffic(self, split: int) -> float:
         """Cycles to move each tensor once, and the parts of a split sum out and in again."""

@@ -13,15 +13,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convplan.codegen.cuda.statements import ONCE, Sweep, lanes_for
+from convplan.codegen.cuda.statements import Sweep, lanes_for
 from convplan.codegen.cuda.sweep import THREADS
-from convplan.codegen.ir.access import Guard, Range, share, whole
+from convplan.codegen.ir.access import ONCE, Guard, Range, share, whole
 from convplan.codegen.ir.index import ceil_div, index, ravel, unravel
 from convplan.codegen.ir.program import IMAGES, Program, Stage
 from convplan.layouts.layout import default_block
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu import base
-from convplan.solvers.knobs import require_choice
+from convplan.solvers.knobs import require_choice, require_count
 
 _MOST_CHANNELS = 4  # on the narrower side of a group
 _MOST_LANES = 8
@@ -52,7 +52,7 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
 
     def check(self, knobs: DepthwiseKnobs) -> None:
         require_choice("points", knobs.points, range(1, 9))
-        self.check_split(knobs.split, *self._extent(knobs.points))
+        require_count("split", knobs.split, self.most_parts(*self._extent(knobs.points)))
 
     def estimate(self, knobs: DepthwiseKnobs) -> Estimate:
         problem, operands = self.problem, self.operands

@@ -22,7 +22,7 @@ from convplan.layouts.memo import cached_property
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu import base
 from convplan.solvers.gpu.implicit_gemm_program import lower_gemm
-from convplan.solvers.knobs import require, require_choice
+from convplan.solvers.knobs import require, require_choice, require_count
 
 _SIDES = (16, 32, 64, 128, 256)
 _MOST_SUM_REGISTERS = 128
@@ -50,9 +50,6 @@ class GemmKnobs:
 
 class ImplicitGemm(base.GpuSolver[GemmKnobs]):
     name, knob_type = "implicit_gemm", GemmKnobs
-
-    def declines(self) -> str | None:
-        return None
 
     def candidates(self) -> Iterator[GemmKnobs]:
         for atom in self._good_atoms:
@@ -96,7 +93,7 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         tile = self._tile(knobs)
         fault = self._fault(tile)
         require(fault is None, str(fault))
-        self.check_split(knobs.split, *self._extent(tile))
+        require_count("split", knobs.split, self.most_parts(*self._extent(tile)))
 
     def estimate(self, knobs: GemmKnobs) -> Estimate:
         tile = self._tile(knobs)

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 from convplan.codegen.cuda.statements import lanes_for
 from convplan.codegen.ir.access import Access, Guard, whole
-from convplan.codegen.ir.index import Index, lookup, round_up
+from convplan.codegen.ir.index import Index, round_up
 from convplan.codegen.ir.views import View
 from convplan.layouts.layout import default_block
 from convplan.problem.contraction import Contraction
-from convplan.solvers.common.walks import Walk
+from convplan.solvers.common.walks import Walk, fields_of
 from convplan.solvers.common.windows import padded_position
 
 
@@ -33,9 +33,9 @@ class Operands:
         self.walks = [Walk(axis, self.backward) for axis in problem.axes]
         self.points = [walk.points for walk in self.walks]
         self.phases = [whole(f"phase {i}", len(walk.pieces(False))) for i, walk in enumerate(self.walks)]
-        self.taps = self._of_phase("taps")
-        self._first_taps = self._of_phase("tap")
-        self._shifts = self._of_phase("shift")
+        axes = zip(self.walks, self.phases, strict=True)
+        pieces = [fields_of(walk.pieces(False), phase.variable) for walk, phase in axes]  # of the current phase
+        *_, self._first_taps, self.taps, self._shifts = zip(*pieces, strict=True)
 
     @property
     def padded_source_channels(self) -> int:
@@ -54,9 +54,8 @@ class Operands:
         guards = []
         for walk, point, shift, tap in zip(self.walks, points, self._shifts, taps, strict=True):
             position = point * walk.step + shift + tap * walk.shift_step
-            guards.append(
-                Guard(padded_position(position, walk.source_size, self.problem.padding_mode), walk.source_size)
-            )
+            position = padded_position(position, walk.source_size, self.problem.padding_mode)
+            guards.append(Guard(position, walk.source_size))
         return guards
 
     def pitch(self, columns: int) -> int:
@@ -90,14 +89,6 @@ class Operands:
         return access.guarded(
             self._stored(view, 0, narrow, narrow_channels), self._stored(view, 1, wide, wide_channels)
         )
-
-    def _of_phase(self, field: str) -> list[Index]:
-        """For each axis, one field of the current phase's `Piece`."""
-        found = []
-        for walk, phase in zip(self.walks, self.phases, strict=True):
-            table = [getattr(piece, field) for piece in walk.pieces(False)]
-            found.append(lookup(table, phase.variable))
-        return found
 
     @staticmethod
     def _stored(view: View, axis: int, channel: Index, channels: int) -> Guard:

@@ -39,13 +39,13 @@ class Repacked(Wrapper):
         changes: dict[str, Any] = dict(self.copies)
         super().__init__(solver.problem, ImplicitGemm(replace(solver.problem, **changes), solver.target, 1))
 
-    def around(self, child_program: Program, knobs: Any) -> Program:
+    def lower(self, knobs: Any) -> Program:
         stages = []
         for name, copy in self.copies.items():
             images = None if name == "filter" else IMAGES
             sweep = copy_sweep(getattr(self.problem, name), copy, copy.element, images=images)
             stages.append(Stage(f"repack_{name}", 1, [sweep]))
-        return child_program.around(stages)
+        return self.child.lower(knobs).around(stages)
 
     def estimate(self, knobs: Any) -> Estimate:
         child = self.child.estimate(knobs)

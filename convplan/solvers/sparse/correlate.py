@@ -18,10 +18,11 @@ from convplan.codegen.ir.statements import Contract
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.correlate import Correlate
-from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands
+from convplan.solvers.direct.correlate_operands import CorrelateKnobs
 from convplan.solvers.direct.correlate_program import CorrelateLowering
 from convplan.solvers.knobs import require, require_choice
-from convplan.solvers.sparse.cost import SkipCost, marking, objection, why_no_candidates
+from convplan.solvers.sparse.base import Sparse
+from convplan.solvers.sparse.cost import SkipCost, marking, objection
 from convplan.solvers.sparse.skipping import MOST_WORDS, ColumnCut, SkipKnobs, Skipping, check_skip_knobs
 
 
@@ -30,8 +31,8 @@ class SparseCorrelateKnobs(CorrelateKnobs, SkipKnobs):
     pass
 
 
-class SparseCorrelate(Correlate):
-    name, algorithm, knob_type = "sparse_correlate", "sparse", SparseCorrelateKnobs
+class SparseCorrelate(Sparse, Correlate):
+    name, knob_type = "sparse_correlate", SparseCorrelateKnobs
 
     def limitation(self) -> str | None:
         if self.problem.transposed and self.problem.taps > 1:
@@ -40,17 +41,9 @@ class SparseCorrelate(Correlate):
             return "its padding crops the gradient"
         return objection(self.problem, self._operands(self._lanes, 1).atom)
 
-    def why_no_candidates(self) -> str:
-        return why_no_candidates(self.problem)
-
-    def candidates(self) -> Iterator[SparseCorrelateKnobs]:
-        if self.problem.input_density is None:
-            return
-        for dense in super().candidates():
-            operands = self._operands(dense.lanes, dense.tile_width)
-            if dense.by_piece or not self._has_few_words(dense):
-                continue
-            cost = self._skip_cost(operands, dense)
+    def with_skipping(self, dense: CorrelateKnobs) -> Iterator[SparseCorrelateKnobs]:
+        if not dense.by_piece and self._has_few_words(dense):
+            cost = self._skip_cost(dense)
             for skipping in cost.proposals(self._rows(dense), dense.tile_height, prefetch=False):
                 yield SparseCorrelateKnobs(**vars(dense), **vars(skipping))
 
@@ -64,7 +57,7 @@ class SparseCorrelate(Correlate):
     def estimate(self, knobs: SparseCorrelateKnobs) -> Estimate:  # type: ignore[override]
         operands = self._operands(knobs.lanes, knobs.tile_width)
         channels = operands.channels
-        cost, dense = self._skip_cost(operands, knobs), super().estimate(knobs)
+        cost, dense = self._skip_cost(knobs), super().estimate(knobs)
         rows = channels.groups * channels.others * self.problem.taps
         blocks = math.prod(operands.sizes) / math.prod(knobs.block)
         marked = rows * math.prod(operands.sizes) * ceil_div(operands.columns, knobs.columns)
@@ -96,13 +89,12 @@ class SparseCorrelate(Correlate):
         uncut = Contract(
             dense.tile, rows, item.columns, dense.pixels, marked, b, route.finished, meanwhile=dense.fetches()
         )
-        skipping = Skipping(uncut, knobs, self._skip_cost(operands, knobs).columns)
+        skipping = Skipping(uncut, knobs, self._skip_cost(knobs).columns)
         step = skipping.statements([dense.sweep(a, b, route)], adds_to_result=True)
         return item.program("correlate", [*copies, *step], route)
 
     def reasons(self, knobs: SparseCorrelateKnobs) -> list[str]:  # type: ignore[override]
-        cost = self._skip_cost(self._operands(knobs.lanes, knobs.tile_width), knobs)
-        return [cost.describe(knobs), *super().reasons(knobs)]
+        return [self._skip_cost(knobs).describe(knobs), *super().reasons(knobs)]
 
     @property
     def _lanes(self) -> str:
@@ -119,10 +111,10 @@ class SparseCorrelate(Correlate):
     def _has_few_words(self, knobs: CorrelateKnobs) -> bool:
         return self._rows(knobs) * math.prod(knobs.block) <= 16 * MOST_WORDS
 
-    def _skip_cost(self, operands: CorrelateOperands, knobs: CorrelateKnobs) -> SkipCost:
+    def _skip_cost(self, knobs: CorrelateKnobs) -> SkipCost:
+        operands = self._operands(knobs.lanes, knobs.tile_width)
         counts = list(knobs.block)
         counts[knobs.paired_axis] //= operands.atom.depth
-        density = self.problem.input_density or 1
         columns = ColumnCut(operands.columns, knobs.columns)
         lanes = operands.channels.lanes
-        return SkipCost(self.costs, operands.atom, operands.width, lanes, tuple(counts), density, columns)
+        return SkipCost(self.costs, operands.atom, operands.width, lanes, tuple(counts), self.density, columns)

@@ -26,10 +26,6 @@ def objection(problem: Contraction, atom: Atom) -> str | None:
     return None
 
 
-def why_no_candidates(problem: Contraction) -> str:
-    return "input_density is not given" if problem.input_density is None else "too few products are zero"
-
-
 def marking(costs: Costs, atom: Atom, elements: float, run: int) -> float:
     """`run` of the elements lie side by side, so a vector holds no more."""
     return costs.factors.mark * elements / min(run, atom.depth * costs.target.vector_bytes // atom.total.size)

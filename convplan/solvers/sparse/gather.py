@@ -21,7 +21,8 @@ from convplan.solvers.direct.gather import Gather
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_choice
-from convplan.solvers.sparse.cost import SkipCost, marking, objection, why_no_candidates
+from convplan.solvers.sparse.base import Sparse
+from convplan.solvers.sparse.cost import SkipCost, marking, objection
 from convplan.solvers.sparse.skipping import MOST_WORDS, ColumnCut, SkipKnobs, Skipping, check_skip_knobs
 
 
@@ -30,29 +31,22 @@ class SparseGatherKnobs(GatherKnobs, SkipKnobs):
     pass
 
 
-class SparseGather(Gather):
-    name, algorithm, knob_type = "sparse_gather", "sparse", SparseGatherKnobs
+class SparseGather(Sparse, Gather):
+    name, knob_type = "sparse_gather", SparseGatherKnobs
+    lane_choices = ("channels",)
 
     def limitation(self) -> str | None:
         if self.problem.source is not self.problem.input:
             return "this pass does not read the layer's input"
         return objection(self.problem, self._operands("channels", 1).atom)
 
-    def why_no_candidates(self) -> str:
-        return why_no_candidates(self.problem)
-
-    def candidates(self) -> Iterator[SparseGatherKnobs]:
-        if self.problem.input_density is None:
-            return
-        for dense in super().candidates():
-            if dense.lanes != "channels" or not self._can_skip(dense):
-                continue
+    def with_skipping(self, dense: GatherKnobs) -> Iterator[SparseGatherKnobs]:
+        if self._can_skip(dense):
             prefetch = self.costs.is_worth_fetching(self.problem.filter)
             for skipping in self._skip_cost(dense).proposals(math.prod(dense.block), dense.tile_height, prefetch):
                 yield SparseGatherKnobs(**vars(dense), **vars(skipping))
 
     def check(self, knobs: SparseGatherKnobs) -> None:  # type: ignore[override]
-        require_choice("lanes", knobs.lanes, ("channels",))
         require_choice("by_line", knobs.by_line, (False,))
         super().check(knobs)
         require(knobs.pack_filter != "per item", "pack_filter is 'per item'; use 'shared'")
@@ -109,6 +103,5 @@ class SparseGather(Gather):
         operands = self._operands("channels", knobs.tile_width)
         taps = [max(max(piece.taps for piece in walk.pieces(False)), 1) for walk in operands.walks]
         counts = operands.blocks, *taps, operands.block // operands.atom.depth
-        density = self.problem.input_density or 1
-        columns = ColumnCut(operands.columns, knobs.columns)
-        return SkipCost(self.costs, operands.atom, operands.width, operands.channels.lanes, counts, density, columns)
+        lanes, columns = operands.channels.lanes, ColumnCut(operands.columns, knobs.columns)
+        return SkipCost(self.costs, operands.atom, operands.width, lanes, counts, self.density, columns)

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convplan.codegen.ir.access import Access, Guard, Range, Step, Store, whole
+from convplan.codegen.ir.access import ONCE, Access, Guard, Range, Step, Store, add_earlier, whole
 from convplan.codegen.ir.index import Index, Term, assign, ceil_div, index, minimum, product, round_up, unravel
 from convplan.codegen.ir.program import Stage, each_item
 from convplan.codegen.ir.statements import WORD, WORD_BITS, Contract, Either, Fetch, Loop, Map, Mark, Statement
@@ -29,7 +29,6 @@ from convplan.solvers.knobs import require_choice, require_count
 
 MOST_VECTORS = 16  # in a row
 MOST_WORDS = 1 << 20  # of marks, in one work item
-_ONCE = whole("once", 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +116,7 @@ class Skipping:
         if constant_parts:
             self.not_finite = packed("not_finite", WORD, "prepared", [*constant_parts, *self.panels])
         else:
-            self.not_finite = packed("not_finite", WORD, "private", [_ONCE])
+            self.not_finite = packed("not_finite", WORD, "private", [ONCE])
 
     def _cut_sums(self) -> None:
         sums = self.dense.sums
@@ -129,15 +128,12 @@ class Skipping:
         self.values: dict[Term, Index] = {}  # for the dense contraction's variables
         self.exists: list[Guard] = []  # a range may be shorter than its greatest length
         for span, digit in zip(sums, digits, strict=False):
-            span = self._fixed(span)
+            span = span.where(self.values)
             self.values |= assign([(span.variable, span.start + digit)])
             self.exists.append(Guard(digit, span.count))
-        span, *inner = map(self._fixed, sums[cut.axis :])
+        span, *inner = (span.where(self.values) for span in sums[cut.axis :])
         first = part * cut.size
         self.steps = [Range(span.variable, minimum(cut.size, span.count - first), span.start + first), *inner]
-
-    def _fixed(self, span: Range) -> Range:
-        return Range(span.variable, span.count.substitute(self.values), span.start.substitute(self.values))
 
     def statements(
         self, otherwise: Sequence[Statement], adds_to_result: bool = False, inside: Sequence[Guard] = ()
@@ -160,7 +156,7 @@ class Skipping:
         sparse = Contract(
             tile=dense.tile._replace(height=self.knobs.joined_rows, vector=self.vector),
             rows=dense.rows,
-            columns=whole("one column", 1),
+            columns=ONCE,
             sums=self.steps,
             a=a,
             b=b,
@@ -185,7 +181,7 @@ class Skipping:
         fill, one = self._one()
         mark_all = Mark(self.dense.rows, self.steps, one.guarded(*a.guards), self.word)
         examine = [] if self.constant_parts else self._examine_panel()
-        return [*examine, Either([_ONCE], self.not_finite, index(0), [], [fill, mark_all])]
+        return [*examine, Either([ONCE], self.not_finite, index(0), [], [fill, mark_all])]
 
     def _examine_panel(self) -> list[Statement]:
         """Add up all its steps, which also brings it into L1. Zero times a sum that is not finite is NaN.
@@ -195,16 +191,16 @@ class Skipping:
         tile = self.dense.tile._replace(height=1, vector=self.vector)
         element, lanes = tile.atom.total, [tile.lane]
         fill, one = self._one()
-        all_steps = packed("all_steps", WORD, "private", [_ONCE])
+        all_steps = packed("all_steps", WORD, "private", [ONCE])
         sums = packed("panel_sums", element, "private", [self.vector, *lanes])
         nans = packed("panel_nans", element, "private", lanes)
         b = self.dense.b.where(self.values)
         return [
             fill,
-            Mark([_ONCE], self.steps, one.guarded(*self.exists), all_steps),
-            Contract(tile, [_ONCE], _ONCE, self.steps, one, b, Store(sums), nonzeros=all_steps),
+            Mark([ONCE], self.steps, one.guarded(*self.exists), all_steps),
+            Contract(tile, [ONCE], ONCE, self.steps, one, b, Store(sums), nonzeros=all_steps),
             Map(lanes, sums, Store(nans, (Step("mul", numbers=(0.0,)),)), element, [self.vector]),
-            Mark([_ONCE], lanes, nans, self.not_finite),
+            Mark([ONCE], lanes, nans, self.not_finite),
         ]
 
     def _one(self) -> tuple[Map, Access]:
@@ -219,8 +215,7 @@ class Skipping:
         """The stores of the last panel and of the others."""
         tile = self.dense.tile
         partial = packed("partial_sums", tile.atom.total, "private", [*self.dense.rows, self.vector, tile.lane])
-        so_far = Step("add", partial.guarded(Guard(self.panel.variable - 1, self.panel.count)))
-        return store.after(Step("add", partial)), Store(partial).after(so_far)
+        return store.after(Step("add", partial)), Store(partial).after(add_earlier(partial, self.panel))
 
     def _fetches(self, b: Access) -> list[Fetch]:
         """Steps are visited at random, which defeats the hardware, so the next panel is fetched too."""

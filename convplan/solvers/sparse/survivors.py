@@ -25,6 +25,7 @@ from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_choice, require_count
 from convplan.solvers.sparse import cost
+from convplan.solvers.sparse.base import Sparse
 
 _MOST_HELD = 16
 
@@ -33,89 +34,6 @@ _MOST_HELD = 16
 class SurvivorKnobs(GatherKnobs):
     held_vectors: int  # of one pixel's grad_output, in registers
     dense_above: int  # a block in which more than this percentage survives runs the dense kernel
-
-
-class SparseSurvivors(Gather):
-    name, algorithm, knob_type = "sparse_survivors", "sparse", SurvivorKnobs
-
-    def limitation(self) -> str | None:
-        problem = self.problem
-        if not problem.epilogue.relu_input:
-            return "it serves bwd with relu_mask"
-        if not all(axis.is_pointwise for axis in problem.axes):
-            return "the layer is not pointwise"
-        if self._operands("channels", 1).atom.depth > 1 or not problem.total.is_float:
-            return "it multiplies floats one by one"
-        return None
-
-    def why_no_candidates(self) -> str:
-        return cost.why_no_candidates(self.problem)
-
-    def candidates(self) -> Iterator[SurvivorKnobs]:
-        if self.problem.input_density is None:
-            return
-        for dense in super().candidates():
-            operands = self._operands(dense.lanes, dense.tile_width)
-            if dense.lanes == "channels" and dense.pack_filter != "per item" and self._fits_a_word(operands):
-                options = range(1, self._most_held + 1)
-                held = min(options, key=lambda held: self._column(operands, held, self._density))
-                in_full = self.costs.products(operands.atom, operands.channels.others * operands.width)
-                empty, full = self._column(operands, held, 0), self._column(operands, held, 1)
-                even = (in_full - empty) / (full - empty)
-                if self._density < even:
-                    yield SurvivorKnobs(**vars(dense), held_vectors=held, dense_above=min(round(100 * even), 100))
-
-    def check(self, knobs: SurvivorKnobs) -> None:  # type: ignore[override]
-        require_choice("lanes", knobs.lanes, ("channels",))
-        require_choice("by_line", knobs.by_line, (False,))
-        super().check(knobs)
-        require(self._fits_a_word(self._operands("channels", knobs.tile_width)), "use a smaller tile_width")
-        require_count("held_vectors", knobs.held_vectors, self._most_held)
-        require_count("dense_above", knobs.dense_above, 100, least=0)
-
-    def estimate(self, knobs: SurvivorKnobs) -> Estimate:  # type: ignore[override]
-        operands = self._operands("channels", knobs.tile_width)
-        dense, lanes = super().estimate(knobs), operands.channels.lanes
-        results = self.problem.destination.elements
-        copying = dense.copying + cost.marking(self.costs, operands.atom, results, lanes)
-        if not self.problem.constant_filter:
-            copying += self.costs.copy(self.problem.filter.elements, lanes, "straight")
-        if 100 * self._density > knobs.dense_above:
-            return dense._replace(copying=copying)
-        columns = math.prod(operands.sizes) * operands.channels.groups * operands.columns
-        arithmetic = columns * self._column(operands, knobs.held_vectors, self._density)
-        return dense._replace(arithmetic=arithmetic, copying=copying + 2 * self.costs.copy(results, lanes, "straight"))
-
-    def lower(self, knobs: SurvivorKnobs) -> Program:  # type: ignore[override]
-        return _Lowering(self._operands("channels", knobs.tile_width), knobs).program()
-
-    def reasons(self, knobs: SurvivorKnobs) -> list[str]:  # type: ignore[override]
-        skipping = (
-            f"skipping: a dot product of {knobs.held_vectors} vectors at a time for each gradient that survives; "
-            f"a block where over {knobs.dense_above}% do takes the dense tile instead"
-        )
-        return [skipping, *super().reasons(knobs)]
-
-    @property
-    def _density(self) -> float:
-        return self.problem.input_density or 1
-
-    @property
-    def _most_held(self) -> int:
-        return min(_MOST_HELD, self.target.registers - 4)
-
-    def _fits_a_word(self, operands: GatherOperands) -> bool:
-        return operands.width * operands.channels.lanes <= WORD_BITS
-
-    def _column(self, operands: GatherOperands, held: int, density: float) -> float:
-        """Cycles for one pixel of one column."""
-        channels = operands.width * operands.channels.lanes
-        parts = ceil_div(operands.channels.others * operands.atom.total.size, held * self.target.vector_bytes)
-        products = self.costs.products(operands.atom, held)
-        dot = products + self.costs.factors.survivor_sum
-        dot *= cost.spilling(self.costs, channels * held * self.target.vector_bytes)
-        dot *= cost.finding(self.costs)
-        return parts * (cost.branching(self.costs) + products + density * channels * dot)
 
 
 class _Lowering(GatherLowering):
@@ -164,3 +82,73 @@ class _Lowering(GatherLowering):
         source = self.channels.filter_at(self.problem.filter, place, *taps).guarded(exists)
         rows = packed("filter_rows", self.problem.total, home.memory, [*items, *panel])
         return home.stage("line_up_filter", items, [Map(panel, source, Store(rows), self.problem.total)]), rows
+
+
+class SparseSurvivors(Sparse, Gather):
+    name, knob_type = "sparse_survivors", SurvivorKnobs
+    lane_choices = ("channels",)
+    lowering_type = _Lowering
+
+    def limitation(self) -> str | None:
+        problem = self.problem
+        if not problem.epilogue.relu_input:
+            return "it serves bwd with relu_mask"
+        if not all(axis.is_pointwise for axis in problem.axes):
+            return "the layer is not pointwise"
+        if self._operands("channels", 1).atom.depth > 1 or not problem.total.is_float:
+            return "it multiplies floats one by one"
+        return None
+
+    def with_skipping(self, dense: GatherKnobs) -> Iterator[SurvivorKnobs]:
+        operands = self._operands("channels", dense.tile_width)
+        if dense.pack_filter != "per item" and self._fits_a_word(operands):
+            held = min(range(1, self._most_held + 1), key=lambda held: self._column(operands, held, self.density))
+            in_full = self.costs.products(operands.atom, operands.channels.others * operands.width)
+            empty, full = self._column(operands, held, 0), self._column(operands, held, 1)
+            even = (in_full - empty) / (full - empty)
+            if self.density < even:
+                yield SurvivorKnobs(**vars(dense), held_vectors=held, dense_above=min(round(100 * even), 100))
+
+    def check(self, knobs: SurvivorKnobs) -> None:  # type: ignore[override]
+        require_choice("by_line", knobs.by_line, (False,))
+        super().check(knobs)
+        require(self._fits_a_word(self._operands("channels", knobs.tile_width)), "use a smaller tile_width")
+        require_count("held_vectors", knobs.held_vectors, self._most_held)
+        require_count("dense_above", knobs.dense_above, 100, least=0)
+
+    def estimate(self, knobs: SurvivorKnobs) -> Estimate:  # type: ignore[override]
+        operands = self._operands("channels", knobs.tile_width)
+        dense, lanes = super().estimate(knobs), operands.channels.lanes
+        results = self.problem.destination.elements
+        copying = dense.copying + cost.marking(self.costs, operands.atom, results, lanes)
+        if not self.problem.constant_filter:
+            copying += self.costs.copy(self.problem.filter.elements, lanes, "straight")
+        if 100 * self.density > knobs.dense_above:
+            return dense._replace(copying=copying)
+        columns = math.prod(operands.sizes) * operands.channels.groups * operands.columns
+        arithmetic = columns * self._column(operands, knobs.held_vectors, self.density)
+        return dense._replace(arithmetic=arithmetic, copying=copying + 2 * self.costs.copy(results, lanes, "straight"))
+
+    def reasons(self, knobs: SurvivorKnobs) -> list[str]:  # type: ignore[override]
+        skipping = (
+            f"skipping: a dot product of {knobs.held_vectors} vectors at a time for each gradient that survives; "
+            f"a block where over {knobs.dense_above}% do takes the dense tile instead"
+        )
+        return [skipping, *super().reasons(knobs)]
+
+    @property
+    def _most_held(self) -> int:
+        return min(_MOST_HELD, self.target.registers - 4)
+
+    def _fits_a_word(self, operands: GatherOperands) -> bool:
+        return operands.width * operands.channels.lanes <= WORD_BITS
+
+    def _column(self, operands: GatherOperands, held: int, density: float) -> float:
+        """Cycles for one pixel of one column."""
+        channels = operands.width * operands.channels.lanes
+        parts = ceil_div(operands.channels.others * operands.atom.total.size, held * self.target.vector_bytes)
+        products = self.costs.products(operands.atom, held)
+        dot = products + self.costs.factors.survivor_sum
+        dot *= cost.spilling(self.costs, channels * held * self.target.vector_bytes)
+        dot *= cost.finding(self.costs)
+        return parts * (cost.branching(self.costs) + products + density * channels * dot)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from convplan.codegen.ir.access import CACHE_LINE, Access, Guard, Range, Store, whole
+from convplan.codegen.ir.access import CACHE_LINE, Access, Range, Store, whole
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, round_up
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.statements import Loop, Map, Transform
@@ -168,7 +168,7 @@ class Winograd(CpuSolver[Knobs]):
         """An input of one tile, in terms of `source_vector` and `source_lane`, with the steps of the prologue."""
         place = Place(group, index(0), block * self.block + self.channel_in_block)
         positions, guards = tiling.positions("inputs", tile, source_phase=phase)
-        exists = Guard(place.other, self.channels.room_for_others(self.source))
+        exists = self.channels.other_is_stored(self.source, place)
         source = self.channels.other_at(self.source, place, *positions).guarded(*guards, exists)
         return Store(source, self.channels.prologue_at(place, positions[0], source.guards))
 

@@ -13,8 +13,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convplan.codegen.ir.access import Access, Range, Store, block, whole
-from convplan.codegen.ir.index import assign, ceil_div, index, minimum
+from convplan.codegen.ir.access import ONCE, Access, Range, Store, block, whole
+from convplan.codegen.ir.index import assign, ceil_div, index
 from convplan.codegen.ir.program import IMAGES, Program
 from convplan.codegen.ir.statements import Addend, Contract, Loop, Statement, Transform
 from convplan.codegen.ir.views import packed, period
@@ -45,19 +45,18 @@ class WinogradCorrelateLowering:
         self.item = item = FilterItem(solver.channels, tile, knobs.columns, knobs.chunk, knobs.parts, steps)
         self.tiles = tiles = block("tile", IMAGES * tiling.per_image, knobs.tiles, item.step.variable)
         self.phases = whole("phase", tiling.phases)
-        self.panels = whole("panel", ceil_div(item.blocks.count, knobs.panel))
-        first = self.panels.variable * knobs.panel
-        count = minimum(knobs.panel, item.blocks.count - first)
-        self.panel = panel = Range(item.blocks.variable, count, item.blocks.start + first)
+        self.panels, self.panel = item.blocks.in_runs("panel", knobs.panel)
         # A transform has one destination, so a statistic would see unfinished sums if they were stored in place.
         self.route = item.route(in_place=not solver.scattered["taps"] and not problem.epilogue.max_stats)
 
-        self.wide = solver.read_inputs(tiling, tiles.variable, item.place.group, panel.variable, self.phases.variable)
+        self.wide = solver.read_inputs(
+            tiling, tiles.variable, item.place.group, self.panel.variable, self.phases.variable
+        )
         positions, guards = tiling.positions("outputs", tiles.variable)
         self.narrow = solver.channels.along_at(problem.narrow, item.place, *positions).guarded(*guards)
 
         # The points of the three sides. The inputs lie panel by panel, in the order in which they are read.
-        point, total = tiling.point, problem.total
+        point, panel, total = tiling.point, self.panel, problem.total
         spans = [self.panels, self.phases, point, panel, tiles, solver.channel]
         self.inputs = packed("transformed_inputs", total, "private", spans, point, panel)
         self.outputs = packed("transformed_outputs", total, "private", [point, tiles, tile.vector, tile.lane], point)
@@ -92,8 +91,9 @@ class WinogradCorrelateLowering:
 
     def multiply_points(self) -> Loop:
         a = self.inputs.given(self.solver.channel.variable, self.item.inner.variable)
-        rows, column = [self.panel, self.item.inner], whole("one column", 1)
-        contract = Contract(self.tile, rows, column, [self.tiles], a, self.outputs, Store(self.sums))
+        contract = Contract(
+            self.tile, [self.panel, self.item.inner], ONCE, [self.tiles], a, self.outputs, Store(self.sums)
+        )
         return Loop([self.tiling.point], [contract])
 
     def transform_to_taps(self, addend: Addend | None = None) -> Loop:

@@ -32,7 +32,7 @@ _SHARED_TILES = (96, 192)  # enough to pay for transforming the filter again
 
 class WinogradGather(Winograd[WinogradGatherKnobs]):
     name, knob_type = "winograd_gather", WinogradGatherKnobs
-    for_filter_gradients, takes_prologue = False, True
+    takes_prologue = True
 
     def limitation(self) -> str | None:
         if self.problem.epilogue.batch_stats:

@@ -14,7 +14,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convplan.codegen.ir.access import Access, Guard, Home, Range, Step, Store, block, whole
+from convplan.codegen.ir.access import Access, Home, Range, Step, Store, add_earlier, in_blocks, whole
 from convplan.codegen.ir.index import assign, ceil_div, index, minimum
 from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import smaller
@@ -60,20 +60,16 @@ class WinogradGatherLowering:
         tiles = minimum(IMAGES, knobs.shared_images or MAX_EXTENT) * tiling.per_image
         round_tiles = smaller(self.problem.batch, knobs.shared_images or MAX_EXTENT) * tiling.per_image
         (item_tiles,) = stretched([round_tiles], [knobs.tiles], knobs.threads)
-        self.tile_blocks = whole("tile block", ceil_div(tiles, item_tiles))
         self.groups = whole("group", self.channels.groups)
-        self.channel_blocks = whole("channel block", ceil_div(columns, knobs.columns))
-        self.chunks = whole("chunk", ceil_div(blocks, knobs.chunk))
-        self.tiles = block("tile", tiles, item_tiles, self.tile_blocks.variable)
-        self.columns = block("column", columns, knobs.columns, self.channel_blocks.variable)
-        self.blocks = block("block", blocks, knobs.chunk, self.chunks.variable)
+        self.tile_blocks, self.tiles = in_blocks("tile", tiles, item_tiles)
+        self.channel_blocks, self.columns = in_blocks("column", columns, knobs.columns)
+        self.chunks, self.blocks = in_blocks("block", blocks, knobs.chunk)
 
         column, self.result_phase = divmod(self.columns.variable, tiling.result_phases)
         self.block, self.source_phase = divmod(self.blocks.variable, tiling.source_phases)
         self.inner, summed = self.channels.in_block(self.block, solver.block, solver.atom.depth)
         slices = tiling.slices if knobs.pack_filter == "per item" else 1
-        self.slices = whole("slice", slices)
-        self.points = block("point", tiling.points, tiling.points // slices, self.slices.variable)
+        self.slices, self.points = in_blocks("point", tiling.points, tiling.points // slices)
         self.place = Place(self.groups.variable, self.channels.in_column(column, self.tile), summed)
         self.reading = solver.read_inputs(
             tiling, self.tiles.variable, self.groups.variable, self.block, self.source_phase
@@ -95,8 +91,7 @@ class WinogradGatherLowering:
         sums = packed("transformed_outputs", self.problem.total, "private", spans, point)
         store = Store(sums)
         if self.chunks.count != 1:
-            after_first_chunk = Guard(self.chunks.variable - 1, self.chunks.count)
-            store = store.after(Step("add", sums.guarded(after_first_chunk)))
+            store = store.after(add_earlier(sums, self.chunks))
         ahead = 0
         if self.knobs.prefetch:  # the next column's panel or, if there is only one column, the next point's
             ahead = period(b, self.columns) or period(b, point)

@@ -16,11 +16,11 @@ import math
 from functools import partial
 from typing import Any
 
-from convplan.codegen.ir.access import Access, Guard, Step, Store, variables, whole
+from convplan.codegen.ir.access import ONCE, Access, Store, add_earlier, variables
 from convplan.codegen.ir.index import index
 from convplan.codegen.ir.statements import Addend, Contract, Loop, Map, Statement
 from convplan.codegen.ir.views import packed
-from convplan.solvers.common.blocking import in_runs
+from convplan.solvers.common.blocking import in_even_runs
 from convplan.solvers.winograd import windows
 from convplan.solvers.winograd.base import Winograd
 from convplan.solvers.winograd.correlate_program import WinogradCorrelateKnobs, WinogradCorrelateLowering
@@ -113,13 +113,11 @@ class ScreenedCorrelateLowering(WinogradCorrelateLowering):
         wide = tiling.plain("inputs") * self.panel.count.high * solver.block
         narrow = math.prod(span.count.high for span in self.narrow_spans)
         in_l1 = solver.costs.l1_room // self.problem.total.size // (wide + narrow)
-        runs, tiles = in_runs("tile run", self.routing.direct_tiles, in_l1)
+        runs, tiles = in_even_runs("tile run", self.routing.direct_tiles, in_l1)
 
         taps, outputs = tiling.clipped("taps", index(0), phase), tiling.outputs_for_taps(tiles.variable, phase)
         a = self.direct_wide.where(tiling.input_at(variables(outputs), variables(taps)))
         a = a.given(solver.channel.variable, self.item.inner.variable)
-        after_first_run = Guard(runs.variable - 1, runs.count)
-        store = Store(sums, (Step("add", sums.guarded(after_first_run)),))
-        rows, column = [self.panel, self.item.inner], whole("one column", 1)
-        contract = Contract(self.tile, rows, column, [tiles, *outputs], a, self.direct_narrow, store, is_rare=True)
+        store, rows = Store(sums).after(add_earlier(sums, runs)), [self.panel, self.item.inner]
+        contract = Contract(self.tile, rows, ONCE, [tiles, *outputs], a, self.direct_narrow, store, is_rare=True)
         return Loop([runs, *taps], [contract])

@@ -16,12 +16,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from convplan.codegen.ir.access import Access, Guard, Range, Step, Store, variables, whole
+from convplan.codegen.ir.access import ONCE, Access, Guard, Range, Step, Store, variables, whole
 from convplan.codegen.ir.index import Index, assign, index, lookup, minimum, unravel, variable
 from convplan.codegen.ir.statements import MAX_ROWS, WORD, Addend, Contract, Loop, Map, Statement
 from convplan.codegen.ir.views import packed, period
-from convplan.solvers.common.blocking import in_runs
-from convplan.solvers.common.walks import Piece, Walk
+from convplan.solvers.common.blocking import in_even_runs
+from convplan.solvers.common.walks import Piece, Walk, fields_of
 from convplan.solvers.winograd import windows
 from convplan.solvers.winograd.base import Winograd
 from convplan.solvers.winograd.gather_program import WinogradGatherKnobs, WinogradGatherLowering, extents
@@ -107,9 +107,9 @@ class ScreenedGatherLowering(WinogradGatherLowering):
 
         room = solver.target.l2 // 4 // (solver.block * self.problem.total.size)
         panel = tiling.plain("taps") * width * self.channels.lanes
-        block_runs, blocks = in_runs("block run", self.blocks, room // panel)
+        block_runs, blocks = in_even_runs("block run", self.blocks, room // panel)
         most_tiles = min(room // (blocks.count.high * tiling.plain("inputs")), MAX_ROWS // tiling.plain("outputs"))
-        tile_runs, tiles = in_runs("tile run", self.routing.direct_tiles, most_tiles)
+        tile_runs, tiles = in_even_runs("tile run", self.routing.direct_tiles, most_tiles)
 
         # `columns` stands at the first of the neighbours, and the direct tile's vectors run through them all.
         neighbour, vector = divmod(tile.vector.variable, self.knobs.tile_width)
@@ -131,7 +131,7 @@ class ScreenedGatherLowering(WinogradGatherLowering):
         a = a.given(solver.channel.variable, self.inner.variable)
         store = Store(sums, (Step("add", sums),)).where(widened)
         rows, summed = [tiles, *outputs], [blocks, *taps, self.inner]
-        contract = Contract(tile, rows, whole("one column", 1), summed, a, b, store, is_rare=True)
+        contract = Contract(tile, rows, ONCE, summed, a, b, store, is_rare=True)
         products = Loop([tile_runs], [copy_inputs, Loop(pieces, [contract])])
         return Loop([*wide_columns, block_runs], [Loop([blocks], [copy_filter]), products])
 
@@ -175,4 +175,4 @@ def _in_phase(name: str, pieces: Sequence[Piece], phases: int, phase: Index) -> 
     starts = [sum(piece.tap % phases < each for piece in pieces) for each in range(phases + 1)]
     counts = [stop - start for start, stop in itertools.pairwise(starts)]
     loop = Range(variable(name, len(pieces)), lookup(counts, phase), lookup(starts[:-1], phase))
-    return loop, [lookup(column, loop.variable) for column in zip(*pieces, strict=True)]
+    return loop, fields_of(pieces, loop.variable)
