@@ -50,6 +50,11 @@ class Addresses:
             self.bind(name, value)
         return name
 
+    def counter(self, count: Int) -> Range:
+        """A range over a new variable, from 0 to `count - 1`."""
+        count = index(count)
+        return Range(self.fresh(0, count.high - 1), count)
+
     @contextmanager
     def over(self, span: Range, carried: Sequence[Value] = ()) -> Iterator[Loop]:
         """A loop over `span`, with its variable bound. A single iteration needs no loop."""

@@ -350,8 +350,7 @@ class Function:
             sides.append((values, self.scopes.pop()))
         self.do(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
         for label, (_, body) in zip(labels, sides, strict=True):
-            self._begin(label)
-            self.scopes[-1].lines += body.lines
+            self._begin(label, body.lines)
         self._begin(done)
         return self._merge(sides[0][0], sides[0][1].block, sides[1][0], sides[1][1].block)
 
@@ -363,8 +362,7 @@ class Function:
         self.do(f"br label %{done}")
         body = self.scopes.pop()
         self.do(f"br {condition}, label %{label}, label %{done}")
-        self._begin(label)
-        self.scopes[-1].lines += body.lines
+        self._begin(label, body.lines)
         self._begin(done)
 
     def _merge(self, ours: Sequence[Value], block: str, theirs: Sequence[Value], other: str) -> list[Value]:
@@ -379,6 +377,6 @@ class Function:
     def _label(self) -> str:
         return f"block{next(self._numbers)}"
 
-    def _begin(self, label: str) -> None:
-        self.scopes[-1].lines.append(f"{label}:")
+    def _begin(self, label: str, lines: Sequence[str] = ()) -> None:
+        self.scopes[-1].lines += [f"{label}:", *lines]
         self.scopes[-1].block = label

@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.cpu.epilogue import MOST_TOGETHER, finish_each, is_better_together, is_light
+from convplan.codegen.cpu.epilogue import MOST_TOGETHER, finish_each, is_better_together, is_light, with_current_store
 from convplan.codegen.cpu.fetches import emit_fetch_share
 from convplan.codegen.cpu.products import sums_of_zero, zero_total
 from convplan.codegen.cpu.rows import Rows, TileHeight, balanced_heights, tile_heights
@@ -144,11 +144,7 @@ class ContractEmitter:
                 totals = [self._spilled(spill.at(slot(i) * (self.width * self.vector_bytes))) for i in numbers]
                 self._finish(store, zip(places, totals, strict=True))
 
-        if self.op.unfinished:
-            more = self.memory.value(self.op.remaining) > 0
-            self.fn.either(more, partial(drain, self.op.unfinished), partial(drain, self.op.store))
-        else:
-            drain(self.op.store)
+        with_current_store(self.memory, self.op, drain)
 
     def _less_b_zero_point(self, zero_point: Access, totals: Sequence[Value]) -> list[Value]:
         tile = self.op.tile

@@ -51,8 +51,11 @@ def _emit_statements(memory: Vectors, statements: Sequence[Statement]) -> None:
     for statement in statements:
         if isinstance(statement, Map):
             emit_map(memory, statement)
+        elif isinstance(statement, Contract) and statement.nonzeros:
+            emit_skipping(memory, statement)
         elif isinstance(statement, Contract):
-            _emit_contract(memory, statement)
+            emitter = AmxEmitter if statement.tile.atom.rows > 1 else ContractEmitter
+            emitter(memory, statement).emit()
         elif isinstance(statement, Transform):
             emit_transform(memory, statement)
         elif isinstance(statement, Routine):
@@ -67,12 +70,3 @@ def _emit_statements(memory: Vectors, statements: Sequence[Statement]) -> None:
         else:
             with memory.nest(statement.ranges):
                 _emit_statements(memory, statement.body)
-
-
-def _emit_contract(memory: Vectors, op: Contract) -> None:
-    if op.nonzeros:
-        emit_skipping(memory, op)
-    elif op.tile.atom.rows > 1:
-        AmxEmitter(memory, op).emit()
-    else:
-        ContractEmitter(memory, op).emit()

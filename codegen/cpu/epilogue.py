@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import TypeAlias
 
 from convplan.codegen.cpu.builder import Value
@@ -11,6 +12,7 @@ from convplan.codegen.cpu.shuffles import across_lanes, concatenate
 from convplan.codegen.cpu.vectors import Vectors, split_guards
 from convplan.codegen.ir.access import Access, Guard, Step, Store
 from convplan.codegen.ir.index import Index, Term, ceil_div, index
+from convplan.codegen.ir.statements import Contract
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.codegen.maths.steps import STATISTICS, apply_steps
 from convplan.layouts.elements import Element
@@ -37,6 +39,14 @@ def finish(memory: Vectors, store: Store, lane: Index, value: Value, element: El
     uniform, _ = split_guards(store.to.guards, lane)
     with memory.fn.when(memory.holds(uniform)) if uniform else nullcontext():
         memory.store(store.to, lane, rounded(memory, store, lane, value, element), store.streams)
+
+
+def with_current_store(memory: Vectors, op: Contract, emit: Callable[[Store], None]) -> None:
+    """Call `emit` for the contraction's store. If it has one for unfinished sums too, branch between the two."""
+    if op.unfinished:
+        memory.fn.either(memory.value(op.remaining) > 0, partial(emit, op.unfinished), partial(emit, op.store))
+    else:
+        emit(op.store)
 
 
 def is_better_together(store: Store) -> bool:

@@ -26,7 +26,7 @@ _MAX_LANES = 16
 _MAX_UNROLLED = 4  # iterations of the innermost loop
 
 
-class _Split(NamedTuple):
+class VectorSplit(NamedTuple):
     """A range cut into vectors."""
 
     span: Range
@@ -43,10 +43,15 @@ class _Split(NamedTuple):
             first = minimum(first, maximum(self.span.count - lanes, 0))
         return first + self.lane
 
+    def applied_to(self, access: Access) -> Access:
+        """`access` in terms of the vector and the lane, guarded against the lanes past the end of `span`."""
+        moved = access.given(self.span.variable, self.span.start + self.local)
+        return moved.guarded(Guard(self.local, self.span.count))
+
 
 class _Vectorisation(NamedTuple):
-    writing: _Split
-    reading: _Split | None  # if vectors are read along another range, and transposed
+    writing: VectorSplit
+    reading: VectorSplit | None  # if vectors are read along another range, and transposed
     group: Range | None  # if the destination interleaves two or four vectors: the range that counts them
 
 
@@ -82,19 +87,19 @@ def _vectorisation(memory: Vectors, op: Map) -> _Vectorisation:
     reading = None
     if op.source and not writing:
         reading = _contiguous(memory, op.source, readable, most)
-    elif op.source and writing and not _is_dense(_apply_to(op.source, writing), writing.lane):
+    elif op.source and writing and not _is_dense(writing.applied_to(op.source), writing.lane):
         others = _except(readable, writing.span)
         reading = _contiguous(memory, op.source, others, lane_count(writing.lane), strides=(1, 2, 4))
 
     if writing and reading and lane_count(reading.lane) >= SMALLEST_TRANSPOSE:
-        equally_wide = _split(memory, writing.span, lane_count(reading.lane))
+        equally_wide = split_into_vectors(memory, writing.span, lane_count(reading.lane))
         return _Vectorisation(equally_wide, reading, group)
     if writing and writing.span in readable:
         return _Vectorisation(writing, None, group)
     if reading:
         return _Vectorisation(reading, None, group)
     longest = max(readable, key=lambda span: span.count.high)
-    return _Vectorisation(_split(memory, longest, most), None, group)
+    return _Vectorisation(split_into_vectors(memory, longest, most), None, group)
 
 
 def _except(spans: Sequence[Range], left_out: Range | None) -> list[Range]:
@@ -116,28 +121,27 @@ def _copy_vectors(memory: Vectors, spans: list[Range], members: list[Map], lane:
             copy(members)
 
 
-def _split(memory: Vectors, span: Range, most: int) -> _Split:
+def split_into_vectors(memory: Vectors, span: Range, most: int) -> VectorSplit:
     """`span` in vectors of at most `most` lanes."""
     lanes = default_block(span.count.high, most)
-    count = ceil_div(span.count, lanes)
-    return _Split(span, Range(memory.fresh(0, count.high - 1), count), memory.fresh(0, lanes - 1))
+    return VectorSplit(span, memory.counter(ceil_div(span.count, lanes)), memory.fresh(0, lanes - 1))
 
 
 def _contiguous(
     memory: Vectors, access: Access, spans: Sequence[Range], most: int, strides: Sequence[int] = (1,)
-) -> _Split | None:
+) -> VectorSplit | None:
     """The widest way to cut one of `spans` so that neighbouring lanes are one of `strides` apart."""
     spans = [span for span in reversed(spans) if span.count.high > 1 and access.offset.uses(span.variable)]
     while most > 1:
-        splits = [_split(memory, span, most) for span in spans]
-        fitting = [split for split in splits if _apply_to(access, split).offset.stride(split.lane) in strides]
+        splits = [split_into_vectors(memory, span, most) for span in spans]
+        fitting = [split for split in splits if split.applied_to(access).offset.stride(split.lane) in strides]
         if fitting:
             return max(fitting, key=lambda split: split.lane.high)
         most //= 2
     return None
 
 
-def _interleaved(memory: Vectors, op: Map, most: int) -> tuple[Range | None, _Split | None]:
+def _interleaved(memory: Vectors, op: Map, most: int) -> tuple[Range | None, VectorSplit | None]:
     """If the destination keeps pairs or quads together: the range within them, and the range across them."""
     to, group = op.store.to, op.ranges[-1]
     if group.count in (2, 4) and group.start == 0 and to.offset.stride(group.variable) == 1 and not to.guards:
@@ -162,12 +166,7 @@ def _may_overlap(op: Map, span: Range) -> bool:
     return even and (not operands or (is_packing and are_numbers))
 
 
-def _apply_to(access: Access, split: _Split) -> Access:
-    moved = access.where(assign([(split.span.variable, split.span.start + split.local)]))
-    return moved.guarded(Guard(split.local, split.span.count))
-
-
-def _apply(op: Map, split: _Split) -> Map:
+def _apply(op: Map, split: VectorSplit) -> Map:
     """`op` with the range of `split` replaced by a loop over vectors, and the lanes past its end guarded."""
     fixed = _fix(op, split.span.variable, split.span.start + split.local)
     inside = Guard(split.local, split.span.count)
@@ -268,7 +267,7 @@ def _transpose_in_loops(memory: Vectors, members: list[Map], lane: Index, across
     kind = storage_kind(element)
     row_bytes = lanes * element.size
     blocks = [memory.fn.stack(lanes * row_bytes) for _ in members]
-    row = Range(memory.fresh(0, lanes - 1), index(lanes))
+    row = memory.counter(lanes)
     with memory.over(row) as loop:
         for member, block in zip(members, blocks, strict=True):
             block.at(loop.index * row_bytes).store(_read(memory, _fix(member, lane, row.variable), across))

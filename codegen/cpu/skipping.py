@@ -10,15 +10,22 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from convplan.codegen.cpu.builder import Value
-from convplan.codegen.cpu.epilogue import MOST_TOGETHER, finish, finish_each, is_better_together, is_light
+from convplan.codegen.cpu.epilogue import (
+    MOST_TOGETHER,
+    finish,
+    finish_each,
+    is_better_together,
+    is_light,
+    with_current_store,
+)
 from convplan.codegen.cpu.fetches import at_point, emit_fetch_share
+from convplan.codegen.cpu.maps import VectorSplit, split_into_vectors
 from convplan.codegen.cpu.products import Product, accumulate, zero_total
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.vectors import Vectors, lane_count
-from convplan.codegen.ir.access import Access, Guard, Range, Store
+from convplan.codegen.ir.access import Access, Range, Store
 from convplan.codegen.ir.index import Index, Term, assign, ceil_div, index, minimum, ravel, unravel
 from convplan.codegen.ir.statements import WORD_BITS, Contract, Dots, Either, Mark
-from convplan.layouts.layout import default_block
 
 _MOST_UNROLLED = 8  # vectors of one word
 
@@ -40,9 +47,9 @@ def emit_mark(memory: Vectors, op: Mark) -> None:
 
 
 def _word(memory: Vectors, op: Mark) -> Value:
-    vectors, lane, position = _in_vectors(memory, op, op.bits[-1])
-    source = _at(op.source, op.bits[-1], position)
-    first_bit = _place(op.bits).given(op.bits[-1].variable, op.bits[-1].start + position.given(lane, 0))
+    split = _in_vectors(memory, op, op.bits[-1])
+    source, lane = split.applied_to(op.source), split.lane
+    first_bit = _place(op.bits).given(split.span.variable, split.span.start + split.local.given(lane, 0))
 
     def gain(source: Access, first_bit: Index, word: list[Value]) -> list[Value]:
         flags = _is_nonzero(memory, source, lane, op.depth).bitcast(f"i{lane_count(lane)}", 0)
@@ -59,34 +66,26 @@ def _word(memory: Vectors, op: Mark) -> Value:
             word = over(inner, source.given(span.variable, value), first_bit.given(span.variable, value), word)
         return word
 
-    return over([*op.bits[:-1], vectors], source, first_bit, [memory.value(0)])[0]
+    return over([*op.bits[:-1], split.outer], source, first_bit, [memory.value(0)])[0]
 
 
 def _mark_across(memory: Vectors, op: Mark, across: Range) -> None:
-    vectors, lane, position = _in_vectors(memory, op, across)
-    source = _at(op.source, across, position)
+    split = _in_vectors(memory, op, across)
+    source, lane = split.applied_to(op.source), split.lane
     zero = memory.fn.constant("i64", 0, lane_count(lane))
 
     def gain(words: list[Value]) -> list[Value]:
         bit = (memory.value(1) << memory.value(_place(op.bits))).splat(zero.lanes)
         return [_is_nonzero(memory, source, lane, op.depth).select(words[0] | bit, words[0])]
 
-    with memory.over(vectors):
+    with memory.over(split.outer):
         (words,) = memory.carry(op.bits, [zero], gain)
-        memory.store(_at(op.to, across, position), lane, words)
+        memory.store(split.applied_to(op.to), lane, words)
 
 
-def _in_vectors(memory: Vectors, op: Mark, span: Range) -> tuple[Range, Index, Index]:
-    """A loop over the vectors of `span`, their lane, and a lane's distance from the start of `span`."""
+def _in_vectors(memory: Vectors, op: Mark, span: Range) -> VectorSplit:
     size = max(op.source.buffer.element.size * op.depth, 4)
-    lanes = default_block(span.count.high, max(memory.target.vector_bytes // size, 1))
-    count = ceil_div(span.count, lanes)
-    vectors, lane = Range(memory.fresh(0, count.high - 1), count), memory.fresh(0, lanes - 1)
-    return vectors, lane, vectors.variable * lanes + lane
-
-
-def _at(access: Access, span: Range, position: Index) -> Access:
-    return access.given(span.variable, span.start + position).guarded(Guard(position, span.count))
+    return split_into_vectors(memory, span, max(memory.target.vector_bytes // size, 1))
 
 
 def _place(spans: Sequence[Range]) -> Index:
@@ -117,8 +116,7 @@ def emit_skipping(memory: Vectors, op: Contract) -> None:
     assert not (op.zero_point or op.tile.atom.flips)
     height = op.tile.height
     along = next((span for span in reversed(op.rows) if span.count.high > 1), op.rows[-1])
-    count = ceil_div(along.count, height)
-    tiles = Range(memory.fresh(0, count.high - 1), count)
+    tiles = memory.counter(ceil_div(along.count, height))
     loops = [tiles if span is along else span for span in op.rows]
     with memory.nest([op.columns, *loops]):
         for fetch in op.meanwhile:
@@ -131,7 +129,7 @@ def emit_skipping(memory: Vectors, op: Contract) -> None:
             rows.append(_Row(values, memory.value(position) < memory.value(along.count)))
         for row, totals in zip(rows, _sums(memory, op, rows), strict=True):
             with memory.fn.when(row.exists):
-                _store_row(memory, op, row, totals)
+                with_current_store(memory, op, partial(_store_row, memory, op, row, totals))
 
 
 def _sums(memory: Vectors, op: Contract, rows: Sequence[_Row]) -> list[list[Value]]:
@@ -179,16 +177,6 @@ def _step_table(memory: Vectors, offset: Index, step: Index) -> tuple[Index, Cal
     return part, lambda number: memory.fresh(part.low, part.high, table.at(number, "i64").load("i64"))
 
 
-def _store_row(memory: Vectors, op: Contract, row: _Row, totals: Sequence[Value]) -> None:
-    def store(to: Store) -> None:
-        _finish(memory, op, totals, to.where(row.values))
-
-    if op.unfinished:
-        memory.fn.either(memory.value(op.remaining) > 0, partial(store, op.unfinished), partial(store, op.store))
-    else:
-        store(op.store)
-
-
 def emit_dots(memory: Vectors, op: Dots) -> None:
     counts = [span.count.high for span in op.bits]
     element = op.atom.total
@@ -209,7 +197,8 @@ def emit_dots(memory: Vectors, op: Dots) -> None:
             to.store(to.load(total.kind, 1) + total)
 
 
-def _finish(memory: Vectors, op: Contract, totals: Sequence[Value], store: Store) -> None:
+def _store_row(memory: Vectors, op: Contract, row: _Row, totals: Sequence[Value], store: Store) -> None:
+    store = store.where(row.values)
     vector, lane, element = op.tile.vector, op.tile.lane.variable, op.tile.atom.total
     if is_light(store, lane):
         for j, total in enumerate(totals):
@@ -222,7 +211,7 @@ def _finish(memory: Vectors, op: Contract, totals: Sequence[Value], store: Store
         spill.at(j * lanes, kind).store(total)
     at_once = max(count for count in range(1, MOST_TOGETHER + 1) if len(totals) % count == 0)
     at_once = at_once if is_better_together(store) else 1
-    groups = Range(memory.fresh(0, len(totals) // at_once - 1), index(len(totals) // at_once))
+    groups = memory.counter(len(totals) // at_once)
     with memory.over(groups):
         values = []
         for j in range(at_once):

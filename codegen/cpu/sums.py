@@ -85,7 +85,7 @@ class TileSums:
     def _partly_unrolled(self, span: Range, factor: int, inner: Sequence[Range], totals: list[Value]) -> list[Value]:
         """A loop that takes `factor` values of `span` at a time, then one for the remainder."""
         memory, count = self.memory, maximum(span.count, 0)
-        runs = Range(memory.fresh(0, count.high // factor - 1), count // factor)
+        runs = memory.counter(count // factor)
         with memory.over(runs, totals) as loop:
             # One new variable for the start, so that this loop and the remainder share their pointers.
             start = memory.value(span.start + runs.variable * factor)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from convplan.codegen.cuda.atoms import WARP
 from convplan.codegen.cuda.packs import Pack, Packs
 from convplan.codegen.cuda.scalars import Scalar
@@ -14,7 +11,12 @@ from convplan.codegen.maths.steps import STATISTICS, apply_steps
 from convplan.layouts.elements import Element
 
 
-class Epilogue:
+class ThreadEpilogue:
+    """A context that writes its statistics on leaving.
+
+    So within it `store` must keep its sums of statistics in the same slots throughout, which no other thread uses.
+    """
+
     def __init__(self, code: Packs, store: Store, lane: Index) -> None:
         self._code = code
         self._store = store
@@ -40,8 +42,10 @@ class Epilogue:
                 code.set(result, i, self._rounded(sums, operands, i))
             code.store(store.to, lane, result)
 
-    def flush(self) -> None:
-        """Write the statistics to memory."""
+    def __enter__(self) -> ThreadEpilogue:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         code = self._code
         for name, (slot, kept) in self._statistics.items():
             if name == "magnitude":
@@ -76,14 +80,3 @@ class Epilogue:
     def _lanes_of(self, statistic: str) -> Index:
         """All lanes share one magnitude, but each has its own sums."""
         return index(0) if statistic == "magnitude" else self._lane
-
-
-@contextmanager
-def epilogue(code: Packs, store: Store, lane: Index) -> Iterator[Epilogue]:
-    """An epilogue whose statistics are written on leaving.
-
-    So within it `store` must keep its sums of statistics in the same slots throughout, which no other thread uses.
-    """
-    opened = Epilogue(code, store, lane)
-    yield opened
-    opened.flush()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from convplan.codegen.cuda.epilogue import epilogue
+from convplan.codegen.cuda.epilogue import ThreadEpilogue
 from convplan.codegen.cuda.grid import Grid, spread
 from convplan.codegen.cuda.packs import Packs
 from convplan.codegen.cuda.scalars import Scalar
@@ -158,6 +158,6 @@ def _finish(code: Packs, gemm: Gemm, thread: Index, publish_arguments: str) -> N
     down, across = (code.fresh(digit.high + 1, code.integer(digit)) for digit in divmod(thread, vectors_per_line))
     lane = variable("lane", lanes)
     code.bind(inner, across * lanes + lane)
-    with epilogue(code, gemm.store, lane) as results_of_thread, code.loop(run, unroll=min(run, _UNROLLED_RESULTS)) as i:
+    with ThreadEpilogue(code, gemm.store, lane) as epilogue, code.loop(run, unroll=min(run, _UNROLLED_RESULTS)) as i:
         code.bind(outer, down * run + i)
-        results_of_thread.finish(code.load(place, lane))
+        epilogue.finish(code.load(place, lane))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from convplan.codegen.cuda.epilogue import epilogue
+from convplan.codegen.cuda.epilogue import ThreadEpilogue
 from convplan.codegen.cuda.grid import Grid, spread
 from convplan.codegen.cuda.packs import Packs
 from convplan.codegen.cuda.scalars import Scalar
@@ -90,8 +90,8 @@ class _Emitter:
         pack = code.pack(write.element, lane)
         for i, value in enumerate(self._widened(write.operand, lane.high + 1)):
             code.set(pack, i, value)
-        with epilogue(code, write.store, lane) as results:
-            results.finish(pack)
+        with ThreadEpilogue(code, write.store, lane) as epilogue:
+            epilogue.finish(pack)
 
     def _copy(self, copy: routine.Copy) -> None:
         code, given = self.code, self._widened(copy.operand, self.lanes)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -13,82 +12,65 @@ from convplan.codegen.maths import casts
 from convplan.layouts.elements import BFLOAT16, FLOAT32, Element
 
 
+def _operator(symbol: str, kind: str | None = None, wraps: bool = False) -> Callable[[Scalar, Scalar | float], Scalar]:
+    """The method for a binary C operator. `kind` is the result's, and `wraps` says that integers may overflow."""
+
+    def apply(self: Scalar, other: Scalar | float) -> Scalar:
+        if wraps and not self._is_float:
+            unsigned = "u64" if self.kind == "i64" else "u32"  # only unsigned arithmetic may wrap in C
+            return self._new(f"{unsigned}({self}) {symbol} {unsigned}({self._like(other)})")
+        return self._new(f"{self} {symbol} {self._like(other)}", kind)
+
+    return apply
+
+
 @dataclass(frozen=True, eq=False)
 class Scalar:
     code: Writer
     kind: str
     text: str
 
+    __add__ = _operator("+", wraps=True)
+    __sub__ = _operator("-", wraps=True)
+    __mul__ = _operator("*", wraps=True)
+    __truediv__ = _operator("/")
+    __and__ = _operator("&")
+    __or__ = _operator("|")
+    __xor__ = _operator("^")
+    __lshift__ = _operator("<<", wraps=True)
+    __rshift__ = _operator(">>")
+    __lt__ = _operator("<", "i1")
+    __le__ = _operator("<=", "i1")
+    __gt__ = _operator(">", "i1")
+    __ge__ = _operator(">=", "i1")
+    eq = _operator("==", "i1")
+    ne = _operator("!=", "i1")
+
     def __str__(self) -> str:
         return self.text
 
-    def __add__(self, other: Self | float) -> Self:
-        return self._arithmetic("+", other)
-
-    def __sub__(self, other: Self | float) -> Self:
-        return self._arithmetic("-", other)
-
-    def __mul__(self, other: Self | float) -> Self:
-        return self._arithmetic("*", other)
-
-    def __truediv__(self, other: Self | float) -> Self:
-        return self._binary("/", other)
-
-    def __neg__(self) -> Self:
+    def __neg__(self) -> Scalar:
         return self._new(f"-{self}") if self._is_float else self.constant(0) - self
 
-    def __abs__(self) -> Self:
+    def __abs__(self) -> Scalar:
         return self.library("fabs") if self._is_float else (self < 0).select(-self, self)
 
-    def __and__(self, other: Self | int) -> Self:
-        return self._binary("&", other)
-
-    def __or__(self, other: Self | int) -> Self:
-        return self._binary("|", other)
-
-    def __xor__(self, other: Self | int) -> Self:
-        return self._binary("^", other)
-
-    def __lshift__(self, other: Self | int) -> Self:
-        return self._arithmetic("<<", other)
-
-    def __rshift__(self, other: Self | int) -> Self:
-        return self._binary(">>", other)
-
-    def __lt__(self, other: Self | float) -> Self:
-        return self._binary("<", other, "i1")
-
-    def __le__(self, other: Self | float) -> Self:
-        return self._binary("<=", other, "i1")
-
-    def __gt__(self, other: Self | float) -> Self:
-        return self._binary(">", other, "i1")
-
-    def __ge__(self, other: Self | float) -> Self:
-        return self._binary(">=", other, "i1")
-
-    def eq(self, other: Self | float) -> Self:
-        return self._binary("==", other, "i1")
-
-    def ne(self, other: Self | float) -> Self:
-        return self._binary("!=", other, "i1")
-
-    def sqrt(self) -> Self:
+    def sqrt(self) -> Scalar:
         return self.library("sqrt")
 
-    def constant(self, number: float) -> Self:
+    def constant(self, number: float) -> Scalar:
         literal = _float_literal(self.kind, number) if self._is_float else _integer_literal(int(number))
-        return type(self)(self.code, self.kind, f"{self.kind}({literal})")
+        return Scalar(self.code, self.kind, f"{self.kind}({literal})")
 
-    def fma(self, factor: Self | float, addend: Self | float) -> Self:
+    def fma(self, factor: Scalar | float, addend: Scalar | float) -> Scalar:
         return self._new(f"multiply_add({self}, {self._like(factor)}, {self._like(addend)})")
 
-    def select(self, if_true: Self | float, if_false: Self | float) -> Self:
+    def select(self, if_true: Scalar | float, if_false: Scalar | float) -> Scalar:
         model = if_true if isinstance(if_true, Scalar) else if_false
         assert isinstance(model, Scalar)
         return self._new(f"{self} ? {model._like(if_true)} : {model._like(if_false)}", model.kind)
 
-    def to(self, kind: str, signed: bool = True) -> Self:
+    def to(self, kind: str, signed: bool = True) -> Scalar:
         if kind == self.kind:
             return self
         if kind == "f16":
@@ -99,10 +81,10 @@ class Scalar:
             return self._new(self.text, kind)  # the declaration converts it
         return self._new(f"u{self.kind[1:]}({self})", kind)
 
-    def bitcast(self, kind: str) -> Self:
+    def bitcast(self, kind: str) -> Scalar:
         return self._new(f"same_bits<{kind}>({self})", kind)
 
-    def patched(self, where: Self, rare: Callable[[], Self]) -> Self:
+    def patched(self, where: Scalar, rare: Callable[[], Scalar]) -> Scalar:
         name = self.code.declare(self.kind, self.text)
         with self.code.when(where.text):
             self.code.line(f"{name} = {rare()};")
@@ -112,11 +94,11 @@ class Scalar:
     def has_rounding(self) -> bool:
         return True
 
-    def library(self, name: str) -> Self:
+    def library(self, name: str) -> Scalar:
         suffix = "f" if self.kind == "f32" else ""
         return self._new(f"{name}{suffix}({self})")
 
-    def cast(self, source: Element, destination: Element) -> Self:
+    def cast(self, source: Element, destination: Element) -> Scalar:
         if (source, destination) == (FLOAT32, BFLOAT16):
             return self._new(f"to_bfloat16({self})", "i16")
         return casts.cast(self, source, destination, hardware_half=True)
@@ -125,21 +107,12 @@ class Scalar:
     def _is_float(self) -> bool:
         return self.kind.startswith("f")
 
-    def _new(self, expression: str, kind: str | None = None) -> Self:
+    def _new(self, expression: str, kind: str | None = None) -> Scalar:
         kind = kind or self.kind
-        return type(self)(self.code, kind, self.code.define(kind, expression))
+        return Scalar(self.code, kind, self.code.define(kind, expression))
 
     def _like(self, other: Scalar | float) -> Scalar:
         return other if isinstance(other, Scalar) else self.constant(other)
-
-    def _binary(self, operator: str, other: Self | float, kind: str | None = None) -> Self:
-        return self._new(f"{self} {operator} {self._like(other)}", kind)
-
-    def _arithmetic(self, operator: str, other: Self | float) -> Self:
-        if self._is_float:
-            return self._binary(operator, other)
-        unsigned = "u64" if self.kind == "i64" else "u32"  # only unsigned arithmetic may wrap in C
-        return self._new(f"{unsigned}({self}) {operator} {unsigned}({self._like(other)})")
 
 
 def _float_literal(kind: str, number: float) -> str:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from convplan.codegen.cuda.epilogue import epilogue
+from convplan.codegen.cuda.epilogue import ThreadEpilogue
 from convplan.codegen.cuda.grid import Grid, most_points, spread
 from convplan.codegen.cuda.packs import Pack, Packs
 from convplan.codegen.cuda.scalars import Scalar
@@ -59,13 +59,13 @@ def _slices(code: Packs, sweep: Sweep, target: GpuTarget) -> int:
 
 def _emit_whole_sums(code: Packs, sweep: Sweep) -> Grid:
     points, guards = spread(code, sweep.ranges, THREADS)
-    with code.when(code.holds(guards)), epilogue(code, sweep.store, sweep.lane.variable) as results_of_thread:
+    with code.when(code.holds(guards)), ThreadEpilogue(code, sweep.store, sweep.lane.variable) as epilogue:
         with code.nest([sweep.serial]):
             sums = _zero_sums(code, sweep)
             with code.nest(sweep.sums):
                 _add_terms(code, sweep, sums)
             for total in _each_held(code, sweep, sums):
-                results_of_thread.finish(total)
+                epilogue.finish(total)
     return Grid(points, THREADS, THREADS, 0)
 
 
@@ -91,9 +91,9 @@ def _emit_sliced_sums(code: Packs, sweep: Sweep, slices: int) -> Grid:
         code.line(f"across_slices<{slices}, {points_per_block}>({total.name}, combine);")
 
     is_first_slice = Guard(own_slice, 1)
-    with code.when(code.holds([*guards, is_first_slice])), epilogue(code, sweep.store, lane) as results_of_thread:
+    with code.when(code.holds([*guards, is_first_slice])), ThreadEpilogue(code, sweep.store, lane) as epilogue:
         for total in _each_held(code, sweep, sums):
-            results_of_thread.finish(total)
+            epilogue.finish(total)
     shared_bytes = THREADS * (lane.high + 1) * sweep.element.size
     return Grid(points, points_per_block, THREADS, shared_bytes)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar
 
 
 class Number(Protocol):
@@ -58,3 +58,6 @@ class Number(Protocol):
 
     def library(self, name: str) -> Self:
         """A function of the platform's maths library, lane by lane. Slow, except for `rint` where `has_rounding`."""
+
+
+N = TypeVar("N", bound=Number)  # a function of `N`s serves every back end

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
-from convplan.codegen.maths.arithmetic import Number
+from convplan.codegen.maths.arithmetic import N
 from convplan.layouts.elements import FLOAT16, FLOAT32, FLOAT64, Element
-
-N = TypeVar("N", bound=Number)
 
 # The floats that arithmetic is done in, by kind. Every other float is narrow, and is carried as its bits.
 WIDE_FLOATS = {"f32": FLOAT32, "f64": FLOAT64}

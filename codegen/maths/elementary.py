@@ -12,12 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from typing import TypeVar
 
-from convplan.codegen.maths.arithmetic import Number
+from convplan.codegen.maths.arithmetic import N
 from convplan.codegen.maths.casts import WIDE_FLOATS, absolute, at_least, bits_kind, clamp, exponent_bias, times_sign
-
-N = TypeVar("N", bound=Number)
 
 _DIGITS = decimal.Context(prec=60, rounding=decimal.ROUND_HALF_EVEN, traps=[])  # whatever the caller's context is
 _PI = Decimal("3.14159265358979323846264338327950288419716939937510582097494")

@@ -6,13 +6,10 @@ Each function is given the gradient of the post-op's result, then the post-op's 
 from __future__ import annotations
 
 import math
-from typing import TypeVar
 
 from convplan.codegen.maths import elementary
-from convplan.codegen.maths.arithmetic import Number
+from convplan.codegen.maths.arithmetic import N
 from convplan.codegen.maths.casts import clamp as clamped
-
-N = TypeVar("N", bound=Number)
 
 
 def relu(g: N, x: N) -> N:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from convplan.codegen.maths import elementary, gradients
-from convplan.codegen.maths.arithmetic import Number
+from convplan.codegen.maths.arithmetic import N
 from convplan.codegen.maths.casts import at_least, clamp, rint
-
-N = TypeVar("N", bound=Number)
 
 
 @dataclass(frozen=True)

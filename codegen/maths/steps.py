@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from convplan.codegen.ir.access import Access, Store
-from convplan.codegen.maths.arithmetic import Number
+from convplan.codegen.maths.arithmetic import N
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import Element
-
-N = TypeVar("N", bound=Number)
 
 
 class Statistic(NamedTuple):

@@ -270,9 +270,7 @@ def convert(
 
 
 def copied_to(device: str, tensor: Tensor) -> Tensor:
-    result = _empty(tensor._form, open_device(device), threads=None)
-    array, side = _readable(tensor, "tensor")
-    return result._fill(array, side, "tensor", threads=None)
+    return new_tensor(tensor.shape, tensor._form.side.element, tensor.layout, open_device(device), tensor, "tensor")
 
 
 def new_tensor(

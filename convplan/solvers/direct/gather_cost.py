@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from convplan.codegen.cpu.rows import shortest_tile
 from convplan.codegen.ir.access import CACHE_LINE
@@ -29,18 +28,23 @@ def source_footprint(operands: GatherOperands, block: Sequence[int], packed: boo
     return operands.costs.resident(operands.source, channels, int(pixels * min(skipped_over, 2)))
 
 
-class _Items(NamedTuple):
+class _Items:
     """How a plan cuts the work into items, and the bytes that one of them touches."""
 
-    total: int
-    pixel_blocks: int
-    channel_blocks: int
-    chunks: int
-    source_elements: int
-    source_bytes: int
-    source_in_l2: int  # what those take of L2, with the sets that they waste
-    filter_bytes: float
-    result_bytes: float
+    def __init__(self, operands: GatherOperands, knobs: GatherKnobs, pixels: int, source_in_l2: int) -> None:
+        """An item reads `pixels` of the source. They take `source_in_l2` bytes of L2, with the sets that they waste."""
+        channels, problem = operands.channels, operands.problem
+        self.pixel_blocks = count_blocks(operands.sizes, knobs.block)
+        self.channel_blocks = ceil_div(operands.columns, knobs.columns)
+        self.total = channels.groups * self.pixel_blocks * self.channel_blocks
+        self.chunks = ceil_div(operands.blocks, knobs.chunk)
+        self.source_elements = pixels * channels.others
+        if channels.across_groups:
+            self.source_elements *= min(knobs.columns * operands.width * channels.lanes, channels.along)
+        self.source_bytes = self.source_elements * operands.source.element.size
+        self.source_in_l2 = source_in_l2
+        self.filter_bytes = problem.filter.bytes / channels.groups / self.channel_blocks
+        self.result_bytes = problem.destination.bytes / self.total
 
 
 class GatherCost:
@@ -56,7 +60,7 @@ class GatherCost:
         self._source_sizes = functools.cache(self._measure_source)
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
-        items = self._items(knobs)
+        items = _Items(self.operands, knobs, *self._source_sizes(knobs.block, knobs.pack_source))
         source_traffic = self._source_traffic(knobs, items)
         filter_traffic = self._filter_traffic(knobs, items)
         traffic = filter_traffic + self._result_traffic(knobs, items)
@@ -72,31 +76,9 @@ class GatherCost:
                 copying += self.model.fetch(self.result.bytes, self.footprint)
         return self.model.estimate(self._arithmetic(knobs, items), copying, traffic, items.total, knobs.threads)
 
-    def _items(self, knobs: GatherKnobs) -> _Items:
-        operands = self.operands
-        channels = operands.channels
-        pixel_blocks = count_blocks(operands.sizes, knobs.block)
-        channel_blocks = ceil_div(operands.columns, knobs.columns)
-        count = channels.groups * pixel_blocks * channel_blocks
-        source_elements, source_in_l2 = self._source_sizes(knobs.block, knobs.pack_source)
-        if channels.across_groups:
-            source_elements *= min(knobs.columns * self.tile_channels, channels.along)
-        return _Items(
-            total=count,
-            pixel_blocks=pixel_blocks,
-            channel_blocks=channel_blocks,
-            chunks=ceil_div(operands.blocks, knobs.chunk),
-            source_elements=source_elements,
-            source_bytes=source_elements * operands.source.element.size,
-            source_in_l2=source_in_l2,
-            filter_bytes=self.problem.filter.bytes / channels.groups / channel_blocks,
-            result_bytes=self.result.bytes / count,
-        )
-
     def _measure_source(self, block: tuple[int, ...], packed: bool) -> tuple[int, int]:
-        """What a block reads of one group of the source: (elements, bytes of L2)."""
-        elements = window(self.operands.walks, block) * self.operands.channels.others
-        return elements, source_footprint(self.operands, block, packed)
+        """What a block reads of one group of the source: (pixels, bytes of L2)."""
+        return window(self.operands.walks, block), source_footprint(self.operands, block, packed)
 
     def _source_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
         model = self.model
