@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 
-from convplan.codegen.cpu.builder import Function, Loop, Value
+from convplan.codegen.cpu.builder import LlvmFunction, LlvmLoop, LlvmValue
 from convplan.codegen.ir.access import Access, Buffer, Guard, Range
 from convplan.codegen.ir.index import Index, Int, Term, index, variable
 from convplan.codegen.maths.casts import storage_kind
@@ -25,16 +25,16 @@ class Addresses:
     the scope of its deepest variable.
     """
 
-    def __init__(self, fn: Function, target: CpuTarget, base: Callable[[Buffer], Value]) -> None:
+    def __init__(self, fn: LlvmFunction, target: CpuTarget, base: Callable[[Buffer], LlvmValue]) -> None:
         """`base` emits the pointer to the start of a buffer."""
         self.fn = fn
         self.target = target
         self._base = base
-        self._bindings: dict[Term, tuple[Value, int]] = {}  # with the depth of the scope that defines each
+        self._bindings: dict[Term, tuple[LlvmValue, int]] = {}  # with the depth of the scope that defines each
         self._numbers = itertools.count()
         self._shared_below = _NEVER  # the depth at which `sharing_offsets` was entered
 
-    def bind(self, name: Index, value: Value) -> None:
+    def bind(self, name: Index, value: LlvmValue) -> None:
         """Give the variable `name` a value, and forget what was computed from its last one."""
         if not name.terms:
             return
@@ -43,7 +43,7 @@ class Addresses:
                 scope.known = {key: known for key, known in scope.known.items() if not key[1].uses(name)}
         self._bindings[name.term] = value, len(self.fn.scopes) - 1
 
-    def fresh(self, low: int, high: int, value: Value | None = None) -> Index:
+    def fresh(self, low: int, high: int, value: LlvmValue | None = None) -> Index:
         """A new variable with these bounds."""
         name = variable(f"#{next(self._numbers)}", high - low + 1, low)
         if value:
@@ -56,11 +56,11 @@ class Addresses:
         return Range(self.fresh(0, count.high - 1), count)
 
     @contextmanager
-    def over(self, span: Range, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+    def over(self, span: Range, carried: Sequence[LlvmValue] = ()) -> Iterator[LlvmLoop]:
         """A loop over `span`, with its variable bound. A single iteration needs no loop."""
         if span.count == 1:
             self.bind(span.variable, self.value(span.start))
-            yield Loop(self.value(0), list(carried))
+            yield LlvmLoop(self.value(0), list(carried))
             return
         start = self.value(span.start)
         with self.fn.loop(self.value(span.count), carried, runs=span.count.low > 0, usual=span.count.high) as loop:
@@ -85,14 +85,14 @@ class Addresses:
         self._shared_below = _NEVER
 
     def carry(
-        self, spans: Sequence[Range], carried: list[Value], body: Callable[[list[Value]], list[Value]]
-    ) -> list[Value]:
+        self, spans: Sequence[Range], carried: list[LlvmValue], body: Callable[[list[LlvmValue]], list[LlvmValue]]
+    ) -> list[LlvmValue]:
         """Carry values through a loop nest. `body` is given those of one iteration and returns those of the next."""
         if not spans:
             return body(carried)
         span, *inner = spans
 
-        def in_branch() -> list[Value]:
+        def in_branch() -> list[LlvmValue]:
             self._bind_here(span.variable)
             return self.carry(inner, loop.values, body)
 
@@ -103,10 +103,10 @@ class Addresses:
                 loop.values = self.carry(inner, loop.values, body)
         return loop.values
 
-    def is_set(self, word: Access) -> Value:
+    def is_set(self, word: Access) -> LlvmValue:
         return self.pointer(word).load("i64").ne(0)
 
-    def value(self, expression: Int) -> Value:
+    def value(self, expression: Int) -> LlvmValue:
         expression = index(expression)
         if not expression.terms:
             return self.fn.constant("i64", expression.constant)
@@ -118,7 +118,7 @@ class Addresses:
             return self._once("sum", expression, depth, partial(total.__add__, expression.constant))
         return total
 
-    def pointer(self, access: Access) -> Value:
+    def pointer(self, access: Access) -> LlvmValue:
         """The address of `access`, moved on loop by loop. Its guards are not tested."""
         buffer, start = access.buffer, self._starting_offset(access)
         moving = Index(access.offset.terms, start)  # which unrolled steps have in common
@@ -130,7 +130,7 @@ class Addresses:
         """Keeps what follows from `name` inside the branch that is open, so that the other side does not pay for it."""
         self.bind(name, self.value(name))
 
-    def _moved_pointer(self, buffer: Buffer, offset: Index) -> Value:
+    def _moved_pointer(self, buffer: Buffer, offset: Index) -> LlvmValue:
         kind, start = storage_kind(buffer.element), offset.constant
         outer = Index(
             {term: weight for term, weight in offset.terms.items() if self._depth(term) <= self._shared_below}
@@ -145,11 +145,11 @@ class Addresses:
             pointer = self._once(buffer.name, so_far + start, depth, partial(self._move, pointer, group, kind))
         return pointer
 
-    def holds(self, guards: Sequence[Guard]) -> Value:
+    def holds(self, guards: Sequence[Guard]) -> LlvmValue:
         """Whether all of `guards` hold."""
         if not guards:
             return self.fn.constant("i1", 1)
-        return reduce(Value.__and__, map(self._holds, guards))
+        return reduce(LlvmValue.__and__, map(self._holds, guards))
 
     def depth(self, *expressions: Index) -> int:
         """The outermost scope in which all of `expressions` can be computed."""
@@ -166,7 +166,7 @@ class Addresses:
             return constant - constant % (_PAGE // size)
         return 0
 
-    def _holds(self, guard: Guard) -> Value:
+    def _holds(self, guard: Guard) -> LlvmValue:
         position, size = guard.position, index(guard.size)
         with self.fn.hoisted(self.depth(position, size)):
             value, limit = self.value(position), self.value(size)
@@ -189,7 +189,7 @@ class Addresses:
             so_far += group
             yield depth, so_far, group
 
-    def _once(self, purpose: str, expression: Index, depth: int, emit: Callable[[], Value]) -> Value:
+    def _once(self, purpose: str, expression: Index, depth: int, emit: Callable[[], LlvmValue]) -> LlvmValue:
         """Call `emit` in the scope at `depth`, unless that scope has the value for this purpose and expression."""
         known = self.fn.scopes[depth].known
         value = known.get((purpose, expression))
@@ -198,10 +198,10 @@ class Addresses:
                 value = known[purpose, expression] = emit()
         return value
 
-    def _move(self, pointer: Value, group: Index, kind: str) -> Value:
+    def _move(self, pointer: LlvmValue, group: Index, kind: str) -> LlvmValue:
         return pointer.at(self.value(group), kind)
 
-    def _add(self, total: Value | None, group: Index) -> Value:
+    def _add(self, total: LlvmValue | None, group: Index) -> LlvmValue:
         for term, weight in group.terms.items():
             value = self._once("term", Index({term: 1}), self._depth(term), partial(self._term, term))
             if weight != 1:
@@ -210,7 +210,7 @@ class Addresses:
         assert total
         return total
 
-    def _term(self, term: Term) -> Value:
+    def _term(self, term: Term) -> LlvmValue:
         if term.is_given:
             value, _ = self._bindings[term]
             return value

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from convplan.codegen.cpu.builder import Function, Value
+from convplan.codegen.cpu.builder import LlvmFunction, LlvmValue
 from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.products import zero_operand
 from convplan.codegen.cpu.vectors import Vectors, lane_count
@@ -32,7 +32,7 @@ _CONFIG = struct.Struct("<B15x8H16x8B8x")  # for ldtilecfg: the palette, each ti
 
 
 @contextmanager
-def configured_tiles(fn: Function, body: Sequence[Statement]) -> Iterator[None]:
+def configured_tiles(fn: LlvmFunction, body: Sequence[Statement]) -> Iterator[None]:
     """Shape the tiles for `body`, if it uses them, and release them after it.
 
     The shapes belong to the thread, and between two work items any other code may run on it.
@@ -73,7 +73,7 @@ class AmxEmitter(ContractEmitter):
         self.b_bytes = b_stride * atom.b.size  # and bytes between those of `b`
         self.origin = assign([(lane, 0), (last.variable, last.start)])  # gives a tile's first element
 
-    def _sums_of_zero(self) -> Value:
+    def _sums_of_zero(self) -> LlvmValue:
         row = self.fn.stack(_ROW_BYTES)
         spill = self.fn.stack(_ROWS * self.width * _ROW_BYTES)
         row.store(zero_operand(self.memory, self.op, _ROW_BYTES))
@@ -105,7 +105,7 @@ class AmxEmitter(ContractEmitter):
     def _a_at(self, place: Index) -> Access:
         return self.op.a.where(self.rows.at(place)).where(self.origin)
 
-    def _take(self, start: Index, count: Index, top: Access, slots: Value, tile: int) -> Value:
+    def _take(self, start: Index, count: Index, top: Access, slots: LlvmValue, tile: int) -> LlvmValue:
         """How many rows from `start` on lie in a tile loaded from `top`. Notes their places in `slots`."""
         memory, stride = self.memory, self.a_stride
         with self.fn.loop(memory.value(minimum(count - start, _ROWS)), [memory.value(0)], usual=_ROWS) as loop:
@@ -118,7 +118,7 @@ class AmxEmitter(ContractEmitter):
             loop.step = inside.select(memory.value(1), _ROWS)  # the first row outside ends the loop
         return loop.values[0]
 
-    def _multiply(self, tops: Sequence[Access | Value], a_bytes: int, spill: Value) -> None:
+    def _multiply(self, tops: Sequence[Access | LlvmValue], a_bytes: int, spill: LlvmValue) -> None:
         """Sum the tiles of `a` that start at `tops` against this column of `b`, and leave their rows in `spill`."""
         memory, op = self.memory, self.op
         row_bytes = self.width * _ROW_BYTES
@@ -139,6 +139,6 @@ class AmxEmitter(ContractEmitter):
             corner = spill.at(i * _ROWS * row_bytes + j * _ROW_BYTES)
             self._instruction("x86.tilestored64", [_SUMS[i][j]], corner, memory.value(row_bytes))
 
-    def _instruction(self, name: str, tiles: Sequence[int], *operands: Value) -> None:
+    def _instruction(self, name: str, tiles: Sequence[int], *operands: LlvmValue) -> None:
         registers = [self.fn.constant("i8", tile) for tile in tiles]
         self.fn.call("llvm." + name, "void", 0, *registers, *operands)

@@ -38,8 +38,8 @@ def _literal(kind: str, number: float) -> str:
     return "0x" + struct.pack(">d", number).hex()
 
 
-def _operator(integer: str, real: str = "") -> Callable[[Value, Value | float], Value]:
-    def apply(self: Value, other: Value | float) -> Value:
+def _operator(integer: str, real: str = "") -> Callable[[LlvmValue, LlvmValue | float], LlvmValue]:
+    def apply(self: LlvmValue, other: LlvmValue | float) -> LlvmValue:
         opcode = real if self.is_float else integer
         kind = "i1" if "cmp" in opcode else self.kind
         return self.fn.emit(kind, self.lanes, f"{opcode} {self}, {self.like(other).name}")
@@ -48,10 +48,10 @@ def _operator(integer: str, real: str = "") -> Callable[[Value, Value | float], 
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class LlvmValue:
     """An SSA value. Implements `codegen.arithmetic.Number`."""
 
-    fn: Function
+    fn: LlvmFunction
     kind: str
     lanes: int
     name: str
@@ -90,40 +90,40 @@ class Value:
         """How overloaded intrinsics spell this type."""
         return f"v{self.lanes}{self.kind}" if self.lanes else self.kind
 
-    def constant(self, number: float) -> Value:
+    def constant(self, number: float) -> LlvmValue:
         return self.fn.constant(self.kind, number, self.lanes)
 
-    def like(self, other: Value | float) -> Value:
-        return other if isinstance(other, Value) else self.constant(other)
+    def like(self, other: LlvmValue | float) -> LlvmValue:
+        return other if isinstance(other, LlvmValue) else self.constant(other)
 
-    def intrinsic(self, name: str, *others: Value | float) -> Value:
+    def intrinsic(self, name: str, *others: LlvmValue | float) -> LlvmValue:
         return self.fn.call(f"llvm.{name}.{self.suffix}", self.kind, self.lanes, self, *map(self.like, others))
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> LlvmValue:
         return self.fn.emit(self.kind, self.lanes, f"fneg {self}") if self.is_float else self.constant(0) - self
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> LlvmValue:
         return self.intrinsic("fabs") if self.is_float else (self < 0).select(-self, self)
 
-    def sqrt(self) -> Value:
+    def sqrt(self) -> LlvmValue:
         return self.intrinsic("sqrt")
 
     @property
     def has_rounding(self) -> bool:
         return self.fn.module.has_rounding
 
-    def library(self, name: str) -> Value:
+    def library(self, name: str) -> LlvmValue:
         return self.intrinsic(name)
 
-    def fma(self, factor: Value | float, addend: Value | float) -> Value:
+    def fma(self, factor: LlvmValue | float, addend: LlvmValue | float) -> LlvmValue:
         return self.intrinsic("fmuladd", factor, addend) if self.is_float else self * factor + addend
 
-    def select(self, if_true: Value | float, if_false: Value | float) -> Value:
-        model = if_true if isinstance(if_true, Value) else if_false
-        assert isinstance(model, Value)
+    def select(self, if_true: LlvmValue | float, if_false: LlvmValue | float) -> LlvmValue:
+        model = if_true if isinstance(if_true, LlvmValue) else if_false
+        assert isinstance(model, LlvmValue)
         return self.fn.emit(model.kind, model.lanes, f"select {self}, {model.like(if_true)}, {model.like(if_false)}")
 
-    def to(self, kind: str, signed: bool = True) -> Value:
+    def to(self, kind: str, signed: bool = True) -> LlvmValue:
         if kind == self.kind:
             return self
         grows = bits_of(kind) > bits_of(self.kind)
@@ -139,29 +139,29 @@ class Value:
             opcode = "trunc"
         return self.fn.emit(kind, self.lanes, f"{opcode} {self} to {type_name(kind, self.lanes)}")
 
-    def bitcast(self, kind: str, lanes: int | None = None) -> Value:
+    def bitcast(self, kind: str, lanes: int | None = None) -> LlvmValue:
         lanes = self.lanes if lanes is None else lanes
         return self.fn.emit(kind, lanes, f"bitcast {self} to {type_name(kind, lanes)}")
 
-    def patched(self, where: Value, rare: Callable[[], Value]) -> Value:
+    def patched(self, where: LlvmValue, rare: Callable[[], LlvmValue]) -> LlvmValue:
         needed = self.fn.call(f"llvm.vector.reduce.or.{where.suffix}", "i1", 0, where)
         return self.fn.either(needed, lambda: [where.select(rare(), self)], lambda: [self])[0]
 
-    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+    def shuffle(self, picks: Sequence[int], other: LlvmValue | None = None) -> LlvmValue:
         """Lanes picked from this vector followed by `other`."""
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
         return self.fn.emit(self.kind, len(picks), f"shufflevector {self}, {other or self.type + ' poison'}, {mask}")
 
-    def insert(self, lane: int, scalar: Value) -> Value:
+    def insert(self, lane: int, scalar: LlvmValue) -> LlvmValue:
         return self.fn.emit(self.kind, self.lanes, f"insertelement {self}, {scalar}, i32 {lane}")
 
-    def extract(self, lane: int) -> Value:
+    def extract(self, lane: int) -> LlvmValue:
         return self.fn.emit(self.kind, 0, f"extractelement {self}, i32 {lane}")
 
-    def splat(self, lanes: int) -> Value:
-        return Value(self.fn, self.kind, lanes, "poison").insert(0, self).shuffle([0] * lanes)
+    def splat(self, lanes: int) -> LlvmValue:
+        return LlvmValue(self.fn, self.kind, lanes, "poison").insert(0, self).shuffle([0] * lanes)
 
-    def at(self, index: Value | int, kind: str = "i8") -> Value:
+    def at(self, index: LlvmValue | int, kind: str = "i8") -> LlvmValue:
         """This pointer moved by `index` elements. It may leave its buffer as long as nothing is read there."""
         if isinstance(index, int):
             if index == 0:
@@ -169,47 +169,47 @@ class Value:
             index = self.fn.constant("i64", index)
         return self.fn.emit("ptr", 0, f"getelementptr {type_name(kind)}, {self}, {index}")
 
-    def load(self, kind: str, lanes: int = 0) -> Value:
+    def load(self, kind: str, lanes: int = 0) -> LlvmValue:
         return self.fn.emit(kind, lanes, f"load {type_name(kind, lanes)}, {self}, align 1")
 
-    def store(self, value: Value) -> None:
+    def store(self, value: LlvmValue) -> None:
         self.fn.do(f"store {value}, {self}, align 1")
 
 
 @dataclass
-class Scope:
+class LlvmScope:
     """The body of a loop or branch. It joins its parent when it closes, so code can still be put in front of it."""
 
     block: str
     lines: list[str] = field(default_factory=list)
-    known: dict[tuple[str, Index], Value] = field(default_factory=dict)  # for later code in this scope to reuse
+    known: dict[tuple[str, Index], LlvmValue] = field(default_factory=dict)  # for later code in this scope to reuse
 
 
 @dataclass
-class Loop:
-    index: Value
-    values: list[Value]  # carried: assign the next iteration's; after the loop, the last ones
-    step: Value | int = 1
+class LlvmLoop:
+    index: LlvmValue
+    values: list[LlvmValue]  # carried: assign the next iteration's; after the loop, the last ones
+    step: LlvmValue | int = 1
 
 
 @dataclass
-class _Turn:
-    """One turn of a loop. Its body assigns the state and values of the next, and whether there is one."""
+class _Iteration:
+    """One iteration of a loop. Its body assigns the state and values of the next, and whether there is one."""
 
-    state: Value
-    values: list[Value]
-    again: Value | None = None
+    state: LlvmValue
+    values: list[LlvmValue]
+    again: LlvmValue | None = None
 
 
-class Module:
+class LlvmModule:
     def __init__(self, has_rounding: bool = False) -> None:
         self.has_rounding = has_rounding  # SSE2 has no instruction for it
         self.declarations: dict[str, str] = {}
-        self.functions: list[Function] = []
+        self.functions: list[LlvmFunction] = []
         self._tables: dict[tuple[int, ...], str] = {}
 
-    def function(self, name: str, *kinds: str) -> Function:
-        self.functions.append(Function(self, name, kinds))
+    def function(self, name: str, *kinds: str) -> LlvmFunction:
+        self.functions.append(LlvmFunction(self, name, kinds))
         self.declarations[name] = ""
         return self.functions[-1]
 
@@ -225,13 +225,13 @@ class Module:
         return "\n".join([*filter(None, self.declarations.values()), *map(str, self.functions)])
 
 
-class Function:
+class LlvmFunction:
     """A function that returns nothing."""
 
-    def __init__(self, module: Module, name: str, kinds: Sequence[str]) -> None:
+    def __init__(self, module: LlvmModule, name: str, kinds: Sequence[str]) -> None:
         self.module, self.name = module, name
-        self.arguments = [Value(self, kind, 0, f"%argument{i}") for i, kind in enumerate(kinds)]
-        self.scopes = [Scope("entry")]
+        self.arguments = [LlvmValue(self, kind, 0, f"%argument{i}") for i, kind in enumerate(kinds)]
+        self.scopes = [LlvmScope("entry")]
         self._numbers = itertools.count()
         self._stack: list[str] = []
 
@@ -245,22 +245,22 @@ class Function:
     def do(self, instruction: str) -> None:
         self.scopes[-1].lines.append("  " + instruction)
 
-    def emit(self, kind: str, lanes: int, instruction: str) -> Value:
+    def emit(self, kind: str, lanes: int, instruction: str) -> LlvmValue:
         value = self._fresh(kind, lanes)
         self.do(f"{value.name} = {instruction}")
         return value
 
-    def constant(self, kind: str, number: float, lanes: int = 0) -> Value:
+    def constant(self, kind: str, number: float, lanes: int = 0) -> LlvmValue:
         text = _literal(kind, number)
-        return Value(self, kind, lanes, f"splat ({type_name(kind)} {text})" if lanes else text)
+        return LlvmValue(self, kind, lanes, f"splat ({type_name(kind)} {text})" if lanes else text)
 
-    def vector(self, kind: str, numbers: Sequence[float]) -> Value:
-        return Value(self, kind, len(numbers), f"<{', '.join(str(self.constant(kind, n)) for n in numbers)}>")
+    def vector(self, kind: str, numbers: Sequence[float]) -> LlvmValue:
+        return LlvmValue(self, kind, len(numbers), f"<{', '.join(str(self.constant(kind, n)) for n in numbers)}>")
 
-    def table(self, numbers: tuple[int, ...]) -> Value:
-        return Value(self, "ptr", 0, self.module.table(numbers))
+    def table(self, numbers: tuple[int, ...]) -> LlvmValue:
+        return LlvmValue(self, "ptr", 0, self.module.table(numbers))
 
-    def call(self, name: str, kind: str, lanes: int, *arguments: Value) -> Value:
+    def call(self, name: str, kind: str, lanes: int, *arguments: LlvmValue) -> LlvmValue:
         returned = type_name(kind, lanes)
         if name not in self.module.declarations:
             self.module.declarations[name] = f"declare {returned} @{name}({', '.join(a.type for a in arguments)})"
@@ -268,9 +268,9 @@ class Function:
         if kind != "void":
             return self.emit(kind, lanes, instruction)
         self.do(instruction)
-        return Value(self, kind, 0, "")
+        return LlvmValue(self, kind, 0, "")
 
-    def stack(self, size: int) -> Value:
+    def stack(self, size: int) -> LlvmValue:
         """A pointer to `size` bytes that last as long as the call."""
         pointer = self._fresh("ptr", 0)
         self._stack.append(f"  {pointer.name} = alloca [{size} x i8], align 64")
@@ -286,65 +286,65 @@ class Function:
 
     @contextmanager
     def loop(
-        self, stop: Value | int, carried: Sequence[Value] = (), runs: bool = False, usual: int = 4
-    ) -> Iterator[Loop]:
+        self, stop: LlvmValue | int, carried: Sequence[LlvmValue] = (), runs: bool = False, usual: int = 4
+    ) -> Iterator[LlvmLoop]:
         """Count from 0 while below `stop`. `runs` promises at least one iteration.
 
         `usual` is about how many there are. Without it LLVM would give registers to the deepest loop, not the busiest.
         """
         stop = self.constant("i64", stop) if isinstance(stop, int) else stop
-        with self._repeat(stop.constant(0), carried, None if runs else lambda: stop > 0, usual) as turn:
+        with self._repeat(stop.constant(0), carried, None if runs else lambda: stop > 0, usual) as iteration:
             # Hides the index from loop strength reduction, which would take most of the compile time and gain nothing.
-            loop = Loop(self.emit("i64", 0, f"freeze {turn.state}"), turn.values)
+            loop = LlvmLoop(self.emit("i64", 0, f"freeze {iteration.state}"), iteration.values)
             yield loop
-            turn.state, turn.values = loop.index + loop.step, loop.values
-            turn.again = turn.state < stop
-        loop.values = turn.values
+            iteration.state, iteration.values = loop.index + loop.step, loop.values
+            iteration.again = iteration.state < stop
+        loop.values = iteration.values
 
     @contextmanager
-    def loop_over_bits(self, word: Value, carried: Sequence[Value]) -> Iterator[Loop]:
+    def loop_over_bits(self, word: LlvmValue, carried: Sequence[LlvmValue]) -> Iterator[LlvmLoop]:
         """The index is the number of each bit that is set in `word`, from the lowest."""
-        with self._repeat(word, carried, lambda: word.ne(0), usual=32) as turn:
+        with self._repeat(word, carried, lambda: word.ne(0), usual=32) as iteration:
             never_zero = self.constant("i1", 1)
-            loop = Loop(self.call("llvm.cttz.i64", "i64", 0, turn.state, never_zero), turn.values)
+            loop = LlvmLoop(self.call("llvm.cttz.i64", "i64", 0, iteration.state, never_zero), iteration.values)
             yield loop
-            turn.state, turn.values = turn.state & (turn.state - 1), loop.values
-            turn.again = turn.state.ne(0)
-        loop.values = turn.values
+            iteration.state, iteration.values = iteration.state & (iteration.state - 1), loop.values
+            iteration.again = iteration.state.ne(0)
+        loop.values = iteration.values
 
     @contextmanager
     def _repeat(
-        self, start: Value, carried: Sequence[Value], enters: Callable[[], Value] | None, usual: int
-    ) -> Iterator[_Turn]:
-        """A loop that is tested at its end, and by `enters`, if given, before its first turn."""
+        self, start: LlvmValue, carried: Sequence[LlvmValue], enters: Callable[[], LlvmValue] | None, usual: int
+    ) -> Iterator[_Iteration]:
+        """A loop that is tested at its end, and by `enters`, if given, before its first iteration."""
         phis = [self._fresh(value.kind, value.lanes) for value in (start, *carried)]
         head, done = self._label(), self._label()
-        self.scopes.append(Scope(head))
-        turn = _Turn(phis[0], phis[1:])
-        yield turn
+        self.scopes.append(LlvmScope(head))
+        iteration = _Iteration(phis[0], phis[1:])
+        yield iteration
         weights = f'!{{!"branch_weights", i32 {min(max(usual, 2), 64) - 1}, i32 1}}'
-        self.do(f"br {turn.again}, label %{head}, label %{done}, !prof {weights}")
+        self.do(f"br {iteration.again}, label %{head}, label %{done}, !prof {weights}")
         body = self.scopes.pop()
         before = self.scopes[-1].block
         self.do(f"br {enters()}, label %{head}, label %{done}, !prof {weights}" if enters else f"br label %{head}")
         self._begin(head)
-        for phi, first, last in zip(phis, [start, *carried], [turn.state, *turn.values], strict=True):
+        for phi, first, last in zip(phis, [start, *carried], [iteration.state, *iteration.values], strict=True):
             self.do(f"{phi.name} = phi {phi.type} [{first.name}, %{before}], [{last.name}, %{body.block}]")
         self.scopes[-1].lines += body.lines
         self._begin(done)
         if enters:
-            turn.values = self._merge(carried, before, turn.values, body.block)
+            iteration.values = self._merge(carried, before, iteration.values, body.block)
 
     def either(
         self,
-        condition: Value,
-        if_true: Callable[[], Sequence[Value] | None],
-        if_false: Callable[[], Sequence[Value] | None],
-    ) -> list[Value]:
+        condition: LlvmValue,
+        if_true: Callable[[], Sequence[LlvmValue] | None],
+        if_false: Callable[[], Sequence[LlvmValue] | None],
+    ) -> list[LlvmValue]:
         """Branch, and return the values of whichever side ran."""
         labels, done, sides = (self._label(), self._label()), self._label(), []
         for label, side in zip(labels, (if_true, if_false), strict=True):
-            self.scopes.append(Scope(label))
+            self.scopes.append(LlvmScope(label))
             values = side() or ()
             self.do(f"br label %{done}")
             sides.append((values, self.scopes.pop()))
@@ -355,9 +355,9 @@ class Function:
         return self._merge(sides[0][0], sides[0][1].block, sides[1][0], sides[1][1].block)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: LlvmValue) -> Iterator[None]:
         label, done = self._label(), self._label()
-        self.scopes.append(Scope(label))
+        self.scopes.append(LlvmScope(label))
         yield
         self.do(f"br label %{done}")
         body = self.scopes.pop()
@@ -365,14 +365,14 @@ class Function:
         self._begin(label, body.lines)
         self._begin(done)
 
-    def _merge(self, ours: Sequence[Value], block: str, theirs: Sequence[Value], other: str) -> list[Value]:
+    def _merge(self, ours: Sequence[LlvmValue], block: str, theirs: Sequence[LlvmValue], other: str) -> list[LlvmValue]:
         return [
             self.emit(a.kind, a.lanes, f"phi {a.type} [{a.name}, %{block}], [{b.name}, %{other}]")
             for a, b in zip(ours, theirs, strict=True)
         ]
 
-    def _fresh(self, kind: str, lanes: int) -> Value:
-        return Value(self, kind, lanes, f"%v{next(self._numbers)}")
+    def _fresh(self, kind: str, lanes: int) -> LlvmValue:
+        return LlvmValue(self, kind, lanes, f"%v{next(self._numbers)}")
 
     def _label(self) -> str:
         return f"block{next(self._numbers)}"

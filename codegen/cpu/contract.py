@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.cpu.epilogue import MOST_TOGETHER, finish_each, is_better_together, is_light, with_current_store
 from convplan.codegen.cpu.fetches import emit_fetch_share
 from convplan.codegen.cpu.products import sums_of_zero, zero_total
-from convplan.codegen.cpu.rows import Rows, TileHeight, balanced_heights, tile_heights
+from convplan.codegen.cpu.rows import RowList, TileHeight, balanced_heights, tile_heights
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.sums import TileSums
 from convplan.codegen.cpu.vectors import Vectors
@@ -37,7 +37,7 @@ class ContractEmitter:
     def __init__(self, memory: Vectors, op: Contract) -> None:
         self.memory = memory
         self.fn = memory.fn
-        self.rows = Rows(memory, op)
+        self.rows = RowList(memory, op)
         tabulate = self.rows.tabulate
         self.op = op = replace(
             op,
@@ -51,7 +51,7 @@ class ContractEmitter:
         self.vector_bytes = self.zero.lanes * op.tile.atom.total.size
         is_short = math.prod(span.count.high for span in op.sums) <= _SHORT_SUM
         self.unrolls_epilogue = is_short and not op.unfinished and is_light(op.store, op.tile.lane.variable)
-        self.excess: Value | None = None  # points to what a zero point or a flipped sign adds to every row
+        self.excess: LlvmValue | None = None  # points to what a zero point or a flipped sign adds to every row
 
     def emit(self) -> None:
         count = self.rows.fill()
@@ -62,7 +62,7 @@ class ContractEmitter:
                 self.excess = self._sums_of_zero()
             self._column(count)
 
-    def _sums_of_zero(self) -> Value:
+    def _sums_of_zero(self) -> LlvmValue:
         """A pointer to the sums of a row whose `a` stands for zero throughout."""
         totals = sums_of_zero(self.memory, self.op)
         spill = self.fn.stack(self.width * self.vector_bytes)
@@ -84,13 +84,13 @@ class ContractEmitter:
             tiles.step = self.fn.table(heights).at(left, "i64").load("i64")
             self._tile(first, tiles.step, count)
 
-    def _fetch(self, tile_number: Value, tiles: int) -> None:
+    def _fetch(self, tile_number: LlvmValue, tiles: int) -> None:
         columns = self.op.columns
         slot = columns.local * tiles + self.memory.fresh(0, tiles - 1, tile_number)
         for fetch in self.op.meanwhile:
             emit_fetch_share(self.memory, fetch, slot, columns.count.high * tiles)
 
-    def _tile(self, first: Index, rows: Value, count: Index) -> None:
+    def _tile(self, first: Index, rows: LlvmValue, count: Index) -> None:
         """Compute and store `rows` rows from `first` on, in the shortest of the compiled tiles that holds them."""
         heights = tile_heights(self.op.tile.height, self.rows.formula or count)
         tallest = heights[0].rows
@@ -98,7 +98,7 @@ class ContractEmitter:
             heights = [TileHeight(tallest, is_exact=False)]
         spill = self.fn.stack(tallest * self.width * self.vector_bytes)
 
-        def run(height: TileHeight) -> list[Value]:
+        def run(height: TileHeight) -> list[LlvmValue]:
             """Compute a tile, and return how many of its rows wait on the stack."""
             places = [first + i for i in range(height.rows)]
             if not height.is_exact:  # spare rows repeat the last one, and are not stored
@@ -113,7 +113,7 @@ class ContractEmitter:
             self._spill(totals, spill)
             return [rows]
 
-        def choose(options: Sequence[TileHeight]) -> list[Value]:
+        def choose(options: Sequence[TileHeight]) -> list[LlvmValue]:
             tall, *shorter = options
             if not shorter:
                 return run(tall)
@@ -123,15 +123,17 @@ class ContractEmitter:
         if not (self.unrolls_epilogue and all(height.is_exact for height in heights)):
             self._drain(first, waiting, tallest, spill, slot=lambda i: i)
 
-    def _spill(self, totals: Sequence[Value], spill: Value) -> None:
+    def _spill(self, totals: Sequence[LlvmValue], spill: LlvmValue) -> None:
         for i, total in enumerate(totals):
             spill.at(i * self.vector_bytes).store(total)
 
-    def _spilled(self, row: Value) -> list[Value]:
+    def _spilled(self, row: LlvmValue) -> list[LlvmValue]:
         """The vectors of one row on the stack."""
         return [row.at(j * self.vector_bytes).load(self.zero.kind, self.zero.lanes) for j in range(self.width)]
 
-    def _drain(self, first: Index, rows: Value, most: int, spill: Value, slot: Callable[[Value], Value]) -> None:
+    def _drain(
+        self, first: Index, rows: LlvmValue, most: int, spill: LlvmValue, slot: Callable[[LlvmValue], LlvmValue]
+    ) -> None:
         """Finish `rows` rows, at most `most`, from `first` on. The i-th waits in row `slot(i)` of `spill`."""
 
         def drain(store: Store) -> None:
@@ -146,7 +148,7 @@ class ContractEmitter:
 
         with_current_store(self.memory, self.op, drain)
 
-    def _less_b_zero_point(self, zero_point: Access, totals: Sequence[Value]) -> list[Value]:
+    def _less_b_zero_point(self, zero_point: Access, totals: Sequence[LlvmValue]) -> list[LlvmValue]:
         tile = self.op.tile
         *products, sum_of_a = totals
         return [
@@ -154,7 +156,7 @@ class ContractEmitter:
             for j, total in enumerate(products)
         ]
 
-    def _finish(self, store: Store, rows: Iterable[tuple[Mapping[Term, Index], Sequence[Value]]]) -> None:
+    def _finish(self, store: Store, rows: Iterable[tuple[Mapping[Term, Index], Sequence[LlvmValue]]]) -> None:
         """Store the sums of some rows."""
         tile, values = self.op.tile, []
         for row, totals in rows:
@@ -164,6 +166,6 @@ class ContractEmitter:
                 totals = self._less_b_zero_point(self.op.b_zero_point, totals)
             for j, total in enumerate(totals):
                 if tile.atom.sums_across_lanes:
-                    total = across_lanes(total, Value.__add__)
+                    total = across_lanes(total, LlvmValue.__add__)
                 values.append(({**row, **assign([(tile.vector.variable, j)])}, total))
         finish_each(self.memory, store, tile.lane.variable, values, tile.atom.total)

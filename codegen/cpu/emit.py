@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from convplan.codegen.cpu.amx import AmxEmitter, configured_tiles
-from convplan.codegen.cpu.builder import Function, Module, Value
+from convplan.codegen.cpu.builder import LlvmFunction, LlvmModule, LlvmValue
 from convplan.codegen.cpu.contract import ContractEmitter
 from convplan.codegen.cpu.maps import emit_map
 from convplan.codegen.cpu.routines import emit_routine
@@ -25,16 +25,16 @@ def emit_program(program: Program, target: CpuTarget) -> str:
 
     The arguments are 64-bit words: the address of each of the program's buffers, then its parameters.
     """
-    module = Module(has_rounding=target.is_arm or "avx2" in target.features)
+    module = LlvmModule(has_rounding=target.is_arm or "avx2" in target.features)
     for stage, symbol in zip(program.stages, program.symbols, strict=True):
         _emit_stage(module.function(symbol, "ptr", "i64", "i64", "i64", "i64"), stage, program, target)
     return str(module)
 
 
-def _emit_stage(fn: Function, stage: Stage, program: Program, target: CpuTarget) -> None:
+def _emit_stage(fn: LlvmFunction, stage: Stage, program: Program, target: CpuTarget) -> None:
     arguments, *numbers = fn.arguments
 
-    def base(buffer: Buffer) -> Value:
+    def base(buffer: Buffer) -> LlvmValue:
         pointer = arguments.at(program.buffers.index(buffer), "ptr").load("ptr")
         return pointer.at(memory.value(THREAD * buffer.bytes)) if buffer.home == "private" else pointer
 

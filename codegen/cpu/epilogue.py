@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import TypeAlias
 
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.cpu.shuffles import across_lanes, concatenate
 from convplan.codegen.cpu.vectors import Vectors, split_guards
 from convplan.codegen.ir.access import Access, Guard, Step, Store
@@ -19,7 +19,7 @@ from convplan.layouts.elements import Element
 
 MOST_TOGETHER = 4  # vectors. More would not fit the registers
 # Values, each with the substitution that gives its place in a store.
-Placed: TypeAlias = Sequence[tuple[Mapping[Term, Index], Value]]
+Placed: TypeAlias = Sequence[tuple[Mapping[Term, Index], LlvmValue]]
 
 
 def is_light(store: Store, *lanes: Index) -> bool:
@@ -34,7 +34,7 @@ def _is_light_step(step: Step) -> bool:
     return step.name in ("cast", "mask")
 
 
-def finish(memory: Vectors, store: Store, lane: Index, value: Value, element: Element) -> None:
+def finish(memory: Vectors, store: Store, lane: Index, value: LlvmValue, element: Element) -> None:
     """Take `value`, which has type `element`, through the steps of `store` and write it."""
     uniform, _ = split_guards(store.to.guards, lane)
     with memory.fn.when(memory.holds(uniform)) if uniform else nullcontext():
@@ -72,7 +72,7 @@ def _finish_together(memory: Vectors, store: Store, lane: Index, values: Placed,
     places, vectors = zip(*values, strict=True)
     lanes = vectors[0].lanes
 
-    def read(access: Access, element: Element) -> Value:
+    def read(access: Access, element: Element) -> LlvmValue:
         return concatenate([memory.read(access.where(place), lane, element) for place in places])
 
     bits = apply_steps(store, concatenate(vectors), element, memory.cast, read, record=None)
@@ -81,23 +81,23 @@ def _finish_together(memory: Vectors, store: Store, lane: Index, values: Placed,
         finish(memory, store._replace(steps=()).where(place), lane, part, store.to.buffer.element)
 
 
-def rounded(memory: Vectors, store: Store, lane: Index, value: Value, element: Element) -> Value:
+def rounded(memory: Vectors, store: Store, lane: Index, value: LlvmValue, element: Element) -> LlvmValue:
     """The bits to store for `value`, which has type `element`."""
 
-    def zero_unless(guards: tuple[Guard, ...], value: Value) -> Value:
+    def zero_unless(guards: tuple[Guard, ...], value: LlvmValue) -> LlvmValue:
         return memory.mask(guards, lane).select(value, 0) if guards else value
 
-    def read(access: Access, element: Element) -> Value:
+    def read(access: Access, element: Element) -> LlvmValue:
         return memory.read(access, lane, element)
 
-    def record(statistic: str, slot: Access, value: Value, element: Element) -> None:
+    def record(statistic: str, slot: Access, value: LlvmValue, element: Element) -> None:
         value = zero_unless(store.live + store.to.guards, value)
         _record(memory, statistic, slot, lane, memory.cast(value, element, slot.buffer.element))
 
     return zero_unless(store.live, apply_steps(store, value, element, memory.cast, read, record))
 
 
-def _record(memory: Vectors, name: str, slot: Access, lane: Index, value: Value) -> None:
+def _record(memory: Vectors, name: str, slot: Access, lane: Index, value: LlvmValue) -> None:
     """Combine `value` with the statistic that is kept in `slot`."""
     statistic = STATISTICS[name]
     value = statistic.term(value)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.cpu.epilogue import finish, is_light, rounded
 from convplan.codegen.cpu.shuffles import SMALLEST_TRANSPOSE, interleave, transpose
 from convplan.codegen.cpu.vectors import Vectors, at_ends, lane_count, split_guards
@@ -192,7 +192,7 @@ def _with_accesses(op: Map, change: Callable[[Access], Access]) -> Map:
     return replace(op, source=source, store=op.store.with_accesses(change))
 
 
-def _read(memory: Vectors, op: Map, lane: Index) -> Value:
+def _read(memory: Vectors, op: Map, lane: Index) -> LlvmValue:
     """One vector of the source, combined over the sums."""
     source = op.source
     zero = memory.fn.constant(storage_kind(op.element), 0, lane_count(lane))
@@ -203,13 +203,13 @@ def _read(memory: Vectors, op: Map, lane: Index) -> Value:
     if not op.sums:
         return memory.read(source, lane, op.element)
 
-    def combine(totals: list[Value]) -> list[Value]:
+    def combine(totals: list[LlvmValue]) -> list[LlvmValue]:
         return [POST_OPS[op.combine].apply(totals[0], memory.read(source, lane, op.element))]
 
     return memory.carry(op.sums, [zero], combine)[0]
 
 
-def _write(memory: Vectors, members: list[Map], lane: Index, values: Sequence[Value]) -> None:
+def _write(memory: Vectors, members: list[Map], lane: Index, values: Sequence[LlvmValue]) -> None:
     """Store one vector for each member. Several are interleaved, and stored as one."""
     op = members[0]
     if len(members) == 1:

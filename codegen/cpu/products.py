@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convplan.codegen.cpu.builder import Value, bits_of
+from convplan.codegen.cpu.builder import LlvmValue, bits_of
 from convplan.codegen.cpu.vectors import Vectors, lane_count
 from convplan.codegen.ir.access import Access
 from convplan.codegen.ir.statements import Contract, Tile
@@ -24,13 +24,13 @@ class Product(NamedTuple):
     b: Access | None  # None stands for ones
 
 
-def zero_total(memory: Vectors, tile: Tile) -> Value:
+def zero_total(memory: Vectors, tile: Tile) -> LlvmValue:
     """An accumulator before its first product."""
     lanes = tile.atom.depth if tile.atom.sums_across_lanes else lane_count(tile.lane.variable)
     return memory.fn.constant(storage_kind(tile.atom.total), 0, lanes)
 
 
-def zero_operand(memory: Vectors, op: Contract, count: int) -> Value:
+def zero_operand(memory: Vectors, op: Contract, count: int) -> LlvmValue:
     """`count` elements of `a` that stand for zero."""
     atom = op.tile.atom
     if not op.zero_point:
@@ -38,14 +38,14 @@ def zero_operand(memory: Vectors, op: Contract, count: int) -> Value:
     return memory.read(op.zero_point, memory.fresh(0, count - 1), atom.a)
 
 
-def sums_of_zero(memory: Vectors, op: Contract) -> list[Value]:
+def sums_of_zero(memory: Vectors, op: Contract) -> list[LlvmValue]:
     """The sums of a row whose `a` stands for zero throughout. A zero point or a flipped sign adds them to every row."""
     tile, atom = op.tile, op.tile.atom
     zero = zero_total(memory, tile)
     a = _flipped(atom, zero_operand(memory, op, zero.lanes * atom.depth))
     vectors = op.right_factors()
 
-    def step(totals: list[Value]) -> list[Value]:
+    def step(totals: list[LlvmValue]) -> list[LlvmValue]:
         return [
             _apply(memory, atom, total, a, _right_operand(memory, tile, b))
             for total, b in zip(totals, vectors, strict=True)
@@ -54,7 +54,9 @@ def sums_of_zero(memory: Vectors, op: Contract) -> list[Value]:
     return memory.carry(op.sums, [zero] * len(vectors), step)
 
 
-def accumulate(memory: Vectors, tile: Tile, products: Sequence[Product], totals: Sequence[Value]) -> list[Value]:
+def accumulate(
+    memory: Vectors, tile: Tile, products: Sequence[Product], totals: Sequence[LlvmValue]
+) -> list[LlvmValue]:
     """Add the products in the order given, loading each operand once."""
     atom, totals = tile.atom, list(totals)
     assert is_available(atom, memory.target)  # LLVM would abort the process
@@ -87,7 +89,7 @@ class _LeftOperands:
             for cell in dict.fromkeys(product.cell for product in products):
                 self._find_runs([product.a for product in products if product.cell == cell])
 
-    def load(self, a: Access) -> Value:
+    def load(self, a: Access) -> LlvmValue:
         if a not in self._runs:
             return _flipped(self.atom, _operand(self.memory, self.tile, a, self.atom.a))
         run, lanes = self._runs[a], lane_count(self.tile.lane.variable)
@@ -110,7 +112,7 @@ class _LeftOperands:
     def _starts_with_run(self, row: list[Access], count: int) -> bool:
         return len(row) >= count and all(row[i].offset - row[0].offset == i * self.atom.depth for i in range(count))
 
-    def _load_run(self, run: tuple[Access, ...]) -> Value:
+    def _load_run(self, run: tuple[Access, ...]) -> LlvmValue:
         atom = self.atom
         kind = storage_kind(atom.a) if atom.depth == 1 else f"i{8 * self._word}"
         words = _resized(self.memory.pointer(run[0]).load(kind, len(run)), atom.vector_bytes // self._word)
@@ -121,17 +123,17 @@ class _LeftOperands:
         return _in_order(self.memory, words, constraint)  # or LLVM would broadcast each word from memory
 
 
-def _flipped(atom: Atom, a: Value) -> Value:
+def _flipped(atom: Atom, a: LlvmValue) -> LlvmValue:
     return a ^ _SIGN_BIT if atom.flips else a
 
 
-def _right_operand(memory: Vectors, tile: Tile, b: Access | None) -> Value:
+def _right_operand(memory: Vectors, tile: Tile, b: Access | None) -> LlvmValue:
     if b is None:
         return memory.fn.constant(storage_kind(tile.atom.b), 1, lane_count(tile.lane.variable) * tile.atom.depth)
     return _operand(memory, tile, b, tile.atom.b)
 
 
-def _operand(memory: Vectors, tile: Tile, access: Access, element: Element) -> Value:
+def _operand(memory: Vectors, tile: Tile, access: Access, element: Element) -> LlvmValue:
     """A vector with the atom's depth of elements in each lane, as `element`."""
     depth, lane = tile.atom.depth, tile.lane.variable
     if depth == 1:
@@ -148,7 +150,7 @@ def _operand(memory: Vectors, tile: Tile, access: Access, element: Element) -> V
     return memory.cast(vector, stored, element)
 
 
-def _apply(memory: Vectors, atom: Atom, total: Value, a: Value, b: Value) -> Value:
+def _apply(memory: Vectors, atom: Atom, total: LlvmValue, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     """The new total or, for an atom that does not accumulate, what to add to it."""
     if not atom.intrinsic:
         a, b = memory.cast(a, atom.a, atom.total), memory.cast(b, atom.b, atom.total)
@@ -167,14 +169,14 @@ def _apply(memory: Vectors, atom: Atom, total: Value, a: Value, b: Value) -> Val
     return _in_order(memory, _resized(result, total.lanes))
 
 
-def _resized(value: Value, lanes: int) -> Value:
+def _resized(value: LlvmValue, lanes: int) -> LlvmValue:
     """`value` cut short, or extended with undefined lanes."""
     if value.lanes == lanes:
         return value
     return value.shuffle([min(i, value.lanes) for i in range(lanes)])
 
 
-def _in_order(memory: Vectors, total: Value, constraint: str = "") -> Value:
+def _in_order(memory: Vectors, total: LlvmValue, constraint: str = "") -> LlvmValue:
     """An empty inline assembly. It keeps LLVM from regrouping or reordering the sums, which would spill the tile."""
     if not memory.target.has_register(total.lanes * bits_of(total.kind) // 8):
         return total  # LLVM would abort the process

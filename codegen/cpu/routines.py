@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.cpu.epilogue import finish
 from convplan.codegen.cpu.shuffles import across_lanes
 from convplan.codegen.cpu.vectors import Vectors, lane_count
@@ -17,15 +17,15 @@ _NO_LANE = index(0)
 
 
 def emit_routine(memory: Vectors, op: Routine) -> None:
-    _Emitter(memory, op.lane).run(op.body)
+    _VectorRoutineEmitter(memory, op.lane).run(op.body)
 
 
-class _Emitter:
+class _VectorRoutineEmitter:
     def __init__(self, memory: Vectors, lane: Index) -> None:
         self.memory = memory
         self.lane = lane
         self.lanes = lane_count(lane)
-        self.values: dict[int, Value] = {}
+        self.values: dict[int, LlvmValue] = {}
 
     def run(self, body: Sequence[Instruction]) -> None:
         memory, values = self.memory, self.values
@@ -60,7 +60,7 @@ class _Emitter:
                     values[result] = OPERATIONS[operation](*given, *numbers)
                 case routine.Across(result, operand, operation):
                     values[result] = across_lanes(_widened(values[operand], self.lanes), OPERATIONS[operation])
-                case routine.Copy(result, operand):
+                case routine.Assign(result, operand):
                     values[result] = _widened(values[operand], self.lanes)
 
     def _repeat(self, loop: routine.Repeat) -> None:
@@ -79,7 +79,7 @@ class _Emitter:
         )
         self.values.update(zip(carried, after, strict=True))
 
-    def _holds(self, branch: routine.Branch) -> Value:
+    def _holds(self, branch: routine.Branch) -> LlvmValue:
         if branch.condition is None:
             return self.memory.holds(branch.guards)
         mask = self.values[branch.condition]
@@ -87,15 +87,17 @@ class _Emitter:
 
     def _reassigned(self, body: Sequence[Instruction]) -> list[int]:
         """The values that exist already, and that `body` changes."""
-        assigned = dict.fromkeys(each.result for each in flattened(body) if isinstance(each, routine.Copy))
+        assigned = dict.fromkeys(each.result for each in flattened(body) if isinstance(each, routine.Assign))
         return [name for name in assigned if name in self.values]
 
-    def _run_from(self, body: Sequence[Instruction], carried: Sequence[int], before: Sequence[Value]) -> list[Value]:
+    def _run_from(
+        self, body: Sequence[Instruction], carried: Sequence[int], before: Sequence[LlvmValue]
+    ) -> list[LlvmValue]:
         self.values.update(zip(carried, before, strict=True))
         self.run(body)
         return [self.values[name] for name in carried]
 
-    def _position(self, position: Index, kind: str) -> Value:
+    def _position(self, position: Index, kind: str) -> LlvmValue:
         memory = self.memory
         first = position.given(self.lane, 0)
         value = memory.value(first).to(kind).splat(1)
@@ -110,5 +112,5 @@ class _Emitter:
         return value
 
 
-def _widened(value: Value, lanes: int) -> Value:
+def _widened(value: LlvmValue, lanes: int) -> LlvmValue:
     return value if value.lanes == lanes else value.shuffle([0] * lanes)

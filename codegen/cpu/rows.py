@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from convplan.codegen.cpu.addresses import Addresses
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.ir.access import Range
 from convplan.codegen.ir.index import Index, Term, assign, ceil_div, maximum, possible_values, product, unravel
 from convplan.codegen.ir.statements import MAX_ROWS, Contract
@@ -58,7 +58,7 @@ def _heights_for(count: int, most: int) -> set[int]:
     return balanced | {most} if full_tiles else balanced
 
 
-class Rows:
+class RowList:
     """Finds the row at each place in the list.
 
     Evenly spaced rows, or a known few, are addressed by arithmetic. Others get a table on the stack, with a line for
@@ -106,7 +106,7 @@ class Rows:
         assert most <= MAX_ROWS
         self._table = memory.fn.stack(8 * most * max(len(self._columns), 1))
 
-        def append(count: list[Value]) -> list[Value]:
+        def append(count: list[LlvmValue]) -> list[LlvmValue]:
             entry = self._table.at(count[0] * len(self._columns), "i64")
             for i, part in enumerate(self._columns):
                 entry.at(i, "i64").store(memory.value(part))

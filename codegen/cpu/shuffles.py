@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.ir.index import power_of_two_at_least
 
 SMALLEST_TRANSPOSE = 4
 
 
-def concatenate(vectors: Sequence[Value]) -> Value:
+def concatenate(vectors: Sequence[LlvmValue]) -> LlvmValue:
     """Equally long vectors, end to end. The last is repeated until their number is a power of two."""
     if len(vectors) == 1:
         return vectors[0]
@@ -20,13 +20,13 @@ def concatenate(vectors: Sequence[Value]) -> Value:
     return low.shuffle(range(2 * low.lanes), high)
 
 
-def interleave(vectors: Sequence[Value]) -> Value:
+def interleave(vectors: Sequence[LlvmValue]) -> LlvmValue:
     """The first lane of each vector, then the second of each, and so on."""
     lanes = vectors[0].lanes
     return concatenate(vectors).shuffle([vector * lanes + i for i in range(lanes) for vector in range(len(vectors))])
 
 
-def across_lanes(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def across_lanes(value: LlvmValue, combine: Callable[[LlvmValue, LlvmValue], LlvmValue]) -> LlvmValue:
     """Reduce a vector to one lane, halving it in a fixed order."""
     while value.lanes > 1:
         half = value.lanes // 2
@@ -34,7 +34,7 @@ def across_lanes(value: Value, combine: Callable[[Value, Value], Value]) -> Valu
     return value
 
 
-def transpose(rows: list[Value]) -> list[Value]:
+def transpose(rows: list[LlvmValue]) -> list[LlvmValue]:
     """A square block, transposed within each 4 by 4 tile, where x86 shuffles are cheapest, then between tiles."""
     rows = _unpack(_unpack(rows))
     side = SMALLEST_TRANSPOSE
@@ -44,7 +44,7 @@ def transpose(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _unpack(rows: list[Value]) -> list[Value]:
+def _unpack(rows: list[LlvmValue]) -> list[LlvmValue]:
     """Within each 4 by 4 tile, interleave row 0 with row 2 and row 1 with row 3. Done twice, that transposes it."""
     count = len(rows)
     low_halves: list[int] = []
@@ -59,7 +59,7 @@ def _unpack(rows: list[Value]) -> list[Value]:
     return result
 
 
-def _exchange_tiles(rows: list[Value], side: int) -> list[Value]:
+def _exchange_tiles(rows: list[LlvmValue], side: int) -> list[LlvmValue]:
     """In each square of four tiles of this side, exchange the top right tile and the bottom left one."""
     count = len(rows)
     left_tiles = [count + i - side if i & side else i for i in range(count)]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.cpu.epilogue import (
     MOST_TOGETHER,
     finish,
@@ -32,7 +32,7 @@ _MOST_UNROLLED = 8  # vectors of one word
 
 class _Row(NamedTuple):
     values: Mapping[Term, Index]
-    exists: Value
+    exists: LlvmValue
 
 
 def emit_mark(memory: Vectors, op: Mark) -> None:
@@ -46,16 +46,16 @@ def emit_mark(memory: Vectors, op: Mark) -> None:
             memory.pointer(op.to).store(_word(memory, op))
 
 
-def _word(memory: Vectors, op: Mark) -> Value:
+def _word(memory: Vectors, op: Mark) -> LlvmValue:
     split = _in_vectors(memory, op, op.bits[-1])
     source, lane = split.applied_to(op.source), split.lane
     first_bit = _place(op.bits).given(split.span.variable, split.span.start + split.local.given(lane, 0))
 
-    def gain(source: Access, first_bit: Index, word: list[Value]) -> list[Value]:
+    def gain(source: Access, first_bit: Index, word: list[LlvmValue]) -> list[LlvmValue]:
         flags = _is_nonzero(memory, source, lane, op.depth).bitcast(f"i{lane_count(lane)}", 0)
         return [word[0] | (flags.to("i64", signed=False) << memory.value(first_bit))]
 
-    def over(spans: Sequence[Range], source: Access, first_bit: Index, word: list[Value]) -> list[Value]:
+    def over(spans: Sequence[Range], source: Access, first_bit: Index, word: list[LlvmValue]) -> list[LlvmValue]:
         if not spans:
             return gain(source, first_bit, word)
         span, *inner = spans
@@ -74,7 +74,7 @@ def _mark_across(memory: Vectors, op: Mark, across: Range) -> None:
     source, lane = split.applied_to(op.source), split.lane
     zero = memory.fn.constant("i64", 0, lane_count(lane))
 
-    def gain(words: list[Value]) -> list[Value]:
+    def gain(words: list[LlvmValue]) -> list[LlvmValue]:
         bit = (memory.value(1) << memory.value(_place(op.bits))).splat(zero.lanes)
         return [_is_nonzero(memory, source, lane, op.depth).select(words[0] | bit, words[0])]
 
@@ -93,18 +93,18 @@ def _place(spans: Sequence[Range]) -> Index:
     return ravel([span.local for span in spans], [span.count.high for span in spans])
 
 
-def _is_nonzero(memory: Vectors, source: Access, lane: Index, depth: int) -> Value:
+def _is_nonzero(memory: Vectors, source: Access, lane: Index, depth: int) -> LlvmValue:
     """A NaN is not zero, and -0.0 is."""
     element = source.buffer.element
     members = [memory.load(source._replace(offset=source.offset + i), lane) for i in range(depth)]
     if members[0].is_float:
         return reduce(operator.or_, (member.ne(0) for member in members))
-    bits: Value = reduce(operator.or_, members)
+    bits: LlvmValue = reduce(operator.or_, members)
     return (bits << 1 if element.is_float else bits).ne(0)  # narrow floats come as integers; this drops the sign
 
 
-def has_few_bits(memory: Vectors, op: Either) -> Value:
-    def gain(total: list[Value]) -> list[Value]:
+def has_few_bits(memory: Vectors, op: Either) -> LlvmValue:
+    def gain(total: list[LlvmValue]) -> list[LlvmValue]:
         return [total[0] + memory.pointer(op.word).load("i64").intrinsic("ctpop")]
 
     (total,) = memory.carry(op.ranges, [memory.value(0)], gain)
@@ -132,7 +132,7 @@ def emit_skipping(memory: Vectors, op: Contract) -> None:
                 with_current_store(memory, op, partial(_store_row, memory, op, row, totals))
 
 
-def _sums(memory: Vectors, op: Contract, rows: Sequence[_Row]) -> list[list[Value]]:
+def _sums(memory: Vectors, op: Contract, rows: Sequence[_Row]) -> list[list[LlvmValue]]:
     """One loop for each set of rows, over the steps that just those rows take. They share its loads of `b`."""
     assert op.nonzeros
     words = []
@@ -166,7 +166,7 @@ def _sums(memory: Vectors, op: Contract, rows: Sequence[_Row]) -> list[list[Valu
     return [totals[i * width : (i + 1) * width] for i in range(len(rows))]
 
 
-def _step_table(memory: Vectors, offset: Index, step: Index) -> tuple[Index, Callable[[Value], Index]]:
+def _step_table(memory: Vectors, offset: Index, step: Index) -> tuple[Index, Callable[[LlvmValue], Index]]:
     """The part of `offset` that is slow to work out from `step`, and what looks that up in a table on the stack."""
     if offset.stride(step) is not None:
         return index(0), lambda _: index(0)
@@ -181,7 +181,7 @@ def emit_dots(memory: Vectors, op: Dots) -> None:
     counts = [span.count.high for span in op.bits]
     element = op.atom.total
 
-    def vectors(access: Access) -> Iterator[Value]:
+    def vectors(access: Access) -> Iterator[LlvmValue]:
         for j in range(op.held.count.constant):
             yield memory.read(access.given(op.held.variable, j), op.lane, element)
 
@@ -189,15 +189,15 @@ def emit_dots(memory: Vectors, op: Dots) -> None:
         held = list(vectors(op.a))
         with memory.fn.loop_over_bits(memory.pointer(op.word).load("i64"), []) as loop:
             point = unravel(memory.fresh(0, math.prod(counts) - 1, loop.index), counts)
-            chains: list[Value] = []  # two, so that each product need not wait for the last
+            chains: list[LlvmValue] = []  # two, so that each product need not wait for the last
             for a, b in zip(held, vectors(at_point(op.b, op.bits, point)), strict=True):
                 chains.append(a.fma(b, chains.pop(0)) if len(chains) == 2 else a * b)
-            total = across_lanes(reduce(Value.__add__, chains), Value.__add__)
+            total = across_lanes(reduce(LlvmValue.__add__, chains), LlvmValue.__add__)
             to = memory.pointer(at_point(op.to, op.bits, point))
             to.store(to.load(total.kind, 1) + total)
 
 
-def _store_row(memory: Vectors, op: Contract, row: _Row, totals: Sequence[Value], store: Store) -> None:
+def _store_row(memory: Vectors, op: Contract, row: _Row, totals: Sequence[LlvmValue], store: Store) -> None:
     store = store.where(row.values)
     vector, lane, element = op.tile.vector, op.tile.lane.variable, op.tile.atom.total
     if is_light(store, lane):

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.cpu.products import Product, accumulate, zero_total
 from convplan.codegen.cpu.vectors import Vectors
 from convplan.codegen.ir.access import CACHE_LINE, Access, Range
@@ -37,7 +37,7 @@ class TileSums:
         if op.tile.atom.indexed:  # every row's `a` stays in a register, so take one vector of `b` at a time
             self.products.sort(key=lambda product: product.cell % self.width)
 
-    def emit(self, budget: int) -> list[Value]:
+    def emit(self, budget: int) -> list[LlvmValue]:
         """The accumulators, row by row. A loop body holds at most about `budget` products."""
         memory = self.memory
         loops = list(self.op.sums)
@@ -82,7 +82,9 @@ class TileSums:
         steps = range(1, min(span.count.high, _PARTIAL_UNROLL + 1))
         return any(offset + stride * step in offsets for offset, step in itertools.product(offsets, steps))
 
-    def _partly_unrolled(self, span: Range, factor: int, inner: Sequence[Range], totals: list[Value]) -> list[Value]:
+    def _partly_unrolled(
+        self, span: Range, factor: int, inner: Sequence[Range], totals: list[LlvmValue]
+    ) -> list[LlvmValue]:
         """A loop that takes `factor` values of `span` at a time, then one for the remainder."""
         memory, count = self.memory, maximum(span.count, 0)
         runs = memory.counter(count // factor)
@@ -96,7 +98,7 @@ class TileSums:
             return loop.values
         return memory.carry([rest], loop.values, partial(self._steps, inner))
 
-    def _steps(self, spans: Sequence[Range], totals: list[Value]) -> list[Value]:
+    def _steps(self, spans: Sequence[Range], totals: list[LlvmValue]) -> list[LlvmValue]:
         """Add the products at every point of `spans`, unrolled."""
         accesses = {product.a for product in self.products} | {product.b for product in self.products if product.b}
         products = []

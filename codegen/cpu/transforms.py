@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.cpu.epilogue import Placed, finish_each, rounded
 from convplan.codegen.cpu.vectors import Vectors, lane_count
 from convplan.codegen.ir.access import Access, Range, Store
@@ -25,7 +25,7 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
     # The passes between the first read and the last write alternate between two blocks on the stack.
     stacks = [memory.fn.stack(vectors * lanes * op.element.size) for _ in range(min(len(axes) - 1, 2))]
 
-    def slot(stack: Value, spans: Sequence[Range], own: Index, i: Int) -> Value:
+    def slot(stack: LlvmValue, spans: Sequence[Range], own: Index, i: Int) -> LlvmValue:
         """A pointer into a block of shape `spans`, at `i` along `own`."""
         place = ravel([span.local for span in spans], [span.count for span in spans]).given(own, i)
         return stack.at(memory.value((place - place.constant) * lanes), kind).at(place.constant * lanes, kind)
@@ -34,7 +34,7 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
         if distance:
             memory.prefetch(access._replace(offset=access.offset + distance), op.lane)
 
-    def read(own: Index, i: int) -> Value:
+    def read(own: Index, i: int) -> LlvmValue:
         source = op.source.given(own, i)
         fetch_ahead(source, op.prefetch)
         value = memory.read(source, op.lane, op.element)
@@ -44,14 +44,14 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
             value = value - memory.read(op.zero_point.guarded(*source.guards), op.lane, op.element)
         return _scaled(value, op.source_factor)
 
-    def write(outputs: Range, results: Sequence[Value]) -> None:
+    def write(outputs: Range, results: Sequence[LlvmValue]) -> None:
         places = [assign([(outputs.variable, outputs.start + i)]) for i in range(len(results))]
         for place in places:
             fetch_ahead(op.store.to.where(place), op.prefetch_store)
         placed = [(place, _scaled(value, op.result_factor)) for place, value in zip(places, results, strict=True)]
         finish_each(memory, op.store, op.lane, _with_addend(memory, op, placed), op.element)
 
-    def read_line(number: int) -> list[Value]:
+    def read_line(number: int) -> list[LlvmValue]:
         """One line of the block along an axis, as the passes before this one have left it."""
         matrix, inputs, _ = axes[number]
         done, waiting = _other_axes(axes, number)
@@ -60,13 +60,13 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
         block, shape = stacks[(number - 1) % 2], [*done, inputs, *waiting]
         return [slot(block, shape, inputs.variable, i).load(kind, lanes) for i in range(len(matrix[0]))]
 
-    def multiply(number: int, values: list[Value]) -> list[Value]:
+    def multiply(number: int, values: list[LlvmValue]) -> list[LlvmValue]:
         matrix, _, outputs = axes[number]
         if outputs.count == len(matrix):
             return _product(matrix, values)
         return [_row_product(memory, matrix, outputs.start, values)]
 
-    def line(number: int, energy: list[Value]) -> list[Value]:
+    def line(number: int, energy: list[LlvmValue]) -> list[LlvmValue]:
         """Multiply one line and pass it on. If `energy` holds a sum, the squares of the line join it."""
         outputs, (done, waiting) = axes[number].outputs, _other_axes(axes, number)
         if op.addend and not waiting:
@@ -101,11 +101,11 @@ def _other_axes(axes: Sequence[Mixing], number: int) -> tuple[list[Range], list[
     return [axis.outputs for axis in axes[:number]], [axis.inputs for axis in axes[number + 1 :]]
 
 
-def _scaled(value: Value, factor: float) -> Value:
+def _scaled(value: LlvmValue, factor: float) -> LlvmValue:
     return value if factor == 1 else value * factor
 
 
-def _sum_of_squares(values: Sequence[Value]) -> Value:
+def _sum_of_squares(values: Sequence[LlvmValue]) -> LlvmValue:
     total = values[0].constant(ENERGY_FLOOR)
     for value in values:
         total = value.fma(value, total)
@@ -117,14 +117,14 @@ def _with_addend(memory: Vectors, op: Transform, results: Placed) -> Placed:
     if not addend:
         return results
 
-    def added() -> list[Value]:
+    def added() -> list[LlvmValue]:
         return [value + memory.load(addend.values.where(place), op.lane) for place, value in results]
 
     places, values = zip(*results, strict=True)
     return list(zip(places, memory.fn.either(memory.is_set(addend.has_values), added, lambda: values), strict=True))
 
 
-def _row_product(memory: Vectors, matrix: Matrix, row: Index, values: Sequence[Value]) -> Value:
+def _row_product(memory: Vectors, matrix: Matrix, row: Index, values: Sequence[LlvmValue]) -> LlvmValue:
     """One row of `matrix`, from a table, times `values`."""
     total = None
     for column, value in zip(zip(*matrix, strict=True), values, strict=True):
@@ -136,7 +136,7 @@ def _row_product(memory: Vectors, matrix: Matrix, row: Index, values: Sequence[V
     return total
 
 
-def _product(matrix: Matrix, values: list[Value]) -> list[Value]:
+def _product(matrix: Matrix, values: list[LlvmValue]) -> list[LlvmValue]:
     """`matrix` times `values`. Neighbouring columns or rows that differ only in signs share their work."""
     rows = [list(row) for row in matrix]
     values = list(values)
@@ -145,7 +145,7 @@ def _product(matrix: Matrix, values: list[Value]) -> list[Value]:
         values[j : j + 2] = values[j] + values[j + 1], values[j] - values[j + 1]
         for row in rows:
             row[j : j + 2] = (row[j] + row[j + 1]) / 2, (row[j] - row[j + 1]) / 2
-    results: list[Value] = []
+    results: list[LlvmValue] = []
     mirrored = _mirrored(rows)
     for i, row in enumerate(rows):
         if i in mirrored:
@@ -167,7 +167,7 @@ def _mirrored(lines: Sequence[Sequence[float]]) -> list[int]:
     return found
 
 
-def _mirrored_dots(first: Sequence[float], second: Sequence[float], values: Sequence[Value]) -> list[Value]:
+def _mirrored_dots(first: Sequence[float], second: Sequence[float], values: Sequence[LlvmValue]) -> list[LlvmValue]:
     """Two mirrored rows times `values`: the part on which they agree, plus and minus the rest."""
     same = [(a + b) / 2 for a, b in zip(first, second, strict=True)]
     opposite = [(a - b) / 2 for a, b in zip(first, second, strict=True)]
@@ -178,7 +178,7 @@ def _mirrored_dots(first: Sequence[float], second: Sequence[float], values: Sequ
     return [_add(even, odd, scale), _add(even, odd, -scale)]
 
 
-def _dot(weights: Sequence[float], values: Sequence[Value]) -> Value:
+def _dot(weights: Sequence[float], values: Sequence[LlvmValue]) -> LlvmValue:
     terms = [(weight, value) for weight, value in zip(weights, values, strict=True) if weight]
     terms.sort(key=lambda term: term[0] != 1)  # starting from a weight of one saves a multiplication
     weight, first = terms[0]
@@ -188,7 +188,7 @@ def _dot(weights: Sequence[float], values: Sequence[Value]) -> Value:
     return total
 
 
-def _add(total: Value, value: Value, weight: float) -> Value:
+def _add(total: LlvmValue, value: LlvmValue, weight: float) -> LlvmValue:
     if weight == 1:
         return total + value
     if weight == -1:

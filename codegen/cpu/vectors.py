@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from convplan.codegen.cpu.addresses import Addresses
-from convplan.codegen.cpu.builder import Value
+from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.cpu.shuffles import concatenate
 from convplan.codegen.ir.access import Access, Guard, doubtful
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, power_of_two_at_least, power_of_two_at_most
@@ -42,14 +42,14 @@ def at_ends(guards: Sequence[Guard], lane: Index) -> tuple[Guard, ...] | None:
 class Vectors(Addresses):
     """In each method `lane` is the variable that runs along the vector. It is bound to no value."""
 
-    def cast(self, value: Value, source: Element, destination: Element) -> Value:
+    def cast(self, value: LlvmValue, source: Element, destination: Element) -> LlvmValue:
         return cast(value, source, destination, self.target.converts_half)
 
-    def read(self, access: Access, lane: Index, element: Element) -> Value:
+    def read(self, access: Access, lane: Index, element: Element) -> LlvmValue:
         """Load, and convert to `element`."""
         return self.cast(self.load(access, lane), access.buffer.element, element)
 
-    def load(self, access: Access, lane: Index) -> Value:
+    def load(self, access: Access, lane: Index) -> LlvmValue:
         uniform, varying = split_guards(access.guards, lane)
         if not varying:
             return self._load_all(access, lane)
@@ -66,7 +66,7 @@ class Vectors(Addresses):
         )
         return value
 
-    def store(self, access: Access, lane: Index, value: Value, streams: bool = False) -> None:
+    def store(self, access: Access, lane: Index, value: LlvmValue, streams: bool = False) -> None:
         """Store every lane that its guards allow. The caller has tested the guards that all lanes share."""
         _, varying = split_guards(access.guards, lane)
         access = access._replace(guards=varying)
@@ -92,11 +92,11 @@ class Vectors(Addresses):
         codes = [self.fn.constant("i32", code) for code in _PREFETCH_CODES]
         self.fn.call("llvm.prefetch.p0", "void", 0, pointer, *codes)
 
-    def mask(self, guards: Sequence[Guard], lane: Index) -> Value:
+    def mask(self, guards: Sequence[Guard], lane: Index) -> LlvmValue:
         """For each lane, whether all of `guards` hold."""
-        return reduce(Value.__and__, (self._mask(guard, lane) for guard in guards))
+        return reduce(LlvmValue.__and__, (self._mask(guard, lane) for guard in guards))
 
-    def _mask(self, guard: Guard, lane: Index) -> Value:
+    def _mask(self, guard: Guard, lane: Index) -> LlvmValue:
         lanes = lane_count(lane)
         stride = guard.position.stride(lane)
         per_lane = [guard.given(lane, i) for i in range(lanes)]
@@ -112,7 +112,7 @@ class Vectors(Addresses):
             reach = abs(stride) * lanes
             steps = self.fn.vector("i32" if reach < 2**30 else "i64", [stride * i for i in range(lanes)])
 
-            def bound(limit: Index) -> Value:  # clamped so that it fits the narrow lanes
+            def bound(limit: Index) -> LlvmValue:  # clamped so that it fits the narrow lanes
                 value = self.value(limit - per_lane[0].position)
                 return value.intrinsic("smax", -reach).intrinsic("smin", reach).to(steps.kind).splat(lanes)
 
@@ -131,16 +131,16 @@ class Vectors(Addresses):
     def _has_masks(self, element: Element) -> bool:
         return "avx512bw" in self.target.features or ("avx2" in self.target.features and element.size >= 4)
 
-    def _first(self, access: Access, lane: Index) -> Value:
+    def _first(self, access: Access, lane: Index) -> LlvmValue:
         """A pointer to the first lane."""
         return self.pointer(Access(access.buffer, access.offset.given(lane, 0)))
 
-    def _or_zeros(self, access: Access) -> Value:
+    def _or_zeros(self, access: Access) -> LlvmValue:
         """A pointer to `access` or, where its guards fail, to zeros. That needs no branch."""
         pointer = self.pointer(access)
         return self.holds(access.guards).select(pointer, self.fn.table(_ZEROS)) if access.guards else pointer
 
-    def _load_all(self, access: Access, lane: Index) -> Value:
+    def _load_all(self, access: Access, lane: Index) -> LlvmValue:
         """For an access whose guards are the same in every lane."""
         kind, lanes = storage_kind(access.buffer.element), lane_count(lane)
         stride = access.offset.stride(lane)
@@ -155,7 +155,7 @@ class Vectors(Addresses):
             return self._load_shuffled(first, [gap.constant for gap in gaps])
         return self._gather(access, lane)
 
-    def _load_shuffled(self, first: Access, gaps: Sequence[int]) -> Value:
+    def _load_shuffled(self, first: Access, gaps: Sequence[int]) -> LlvmValue:
         """The elements at `gaps` from `first`, picked from whole vectors. The last ones overlap, to stay in bounds."""
         kind = storage_kind(first.buffer.element)
         extent = max(gaps) + 1
@@ -170,24 +170,24 @@ class Vectors(Addresses):
             picks.append(piece * width + gap - starts[piece])
         return pieces.shuffle(picks)
 
-    def _load_masked(self, access: Access, lane: Index) -> Value:
+    def _load_masked(self, access: Access, lane: Index) -> LlvmValue:
         zero = self.fn.constant(storage_kind(access.buffer.element), 0, lane_count(lane))
         pointer = self._first(access, lane)
         mask = self.mask(access.guards, lane)
         return self.fn.call(f"llvm.masked.load.{zero.suffix}.p0", zero.kind, zero.lanes, pointer, mask, zero)
 
-    def _gather(self, access: Access, lane: Index) -> Value:
+    def _gather(self, access: Access, lane: Index) -> LlvmValue:
         vector = self.fn.constant(storage_kind(access.buffer.element), 0, lane_count(lane))
         for i in range(vector.lanes):
             vector = vector.insert(i, self._or_zeros(access.given(lane, i)).load(vector.kind))
         return vector
 
-    def _store_masked(self, access: Access, lane: Index, value: Value) -> None:
+    def _store_masked(self, access: Access, lane: Index, value: LlvmValue) -> None:
         pointer = self._first(access, lane)
         mask = self.mask(access.guards, lane)
         self.fn.call(f"llvm.masked.store.{value.suffix}.p0", "void", 0, value, pointer, mask)
 
-    def _stream(self, access: Access, lane: Index, value: Value) -> None:
+    def _stream(self, access: Access, lane: Index, value: LlvmValue) -> None:
         """Store past the caches, if the address turns out to be aligned."""
         size = value.lanes * access.buffer.element.size
         pointer = self._first(access, lane)
@@ -196,7 +196,7 @@ class Vectors(Addresses):
         past_caches = f"store {value}, {pointer}, align {size}, !nontemporal !{{i32 1}}"
         self.fn.either(is_aligned, lambda: self.fn.do(past_caches), lambda: pointer.store(value))
 
-    def _scatter(self, access: Access, lane: Index, value: Value) -> None:
+    def _scatter(self, access: Access, lane: Index, value: LlvmValue) -> None:
         nowhere = self.fn.stack(8)  # takes the lanes whose guards fail
         for i in range(value.lanes):
             one = access.given(lane, i)

@@ -14,7 +14,7 @@ from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import Sizes, bounds
 
 
-class _Launch(NamedTuple):
+class _KernelLaunch(NamedTuple):
     function: int
     blocks: int
     threads: int
@@ -51,7 +51,7 @@ class GpuKernel:
         for stage, first, images in self._program.schedule(sizes.of(self._batch)):
             grid, function = grids[stage], self._functions[stage]
             if blocks := self._emitted.blocks(grid, images, sizes):
-                self._launches.append(_Launch(function, blocks, grid.threads, grid.shared_bytes, first, images))
+                self._launches.append(_KernelLaunch(function, blocks, grid.threads, grid.shared_bytes, first, images))
         # The address of each buffer, the run-time sizes, then the first image and the number of images.
         words = [*[0] * len(self._names), *map(sizes.of, self._program.parameters), 0, 0]
         self._arguments = (ctypes.c_uint64 * len(words))(*words)

@@ -23,11 +23,11 @@ def emit_routines(code: Packs, routines: Sequence[Routine], outer: Sequence[Rang
     with code.when(code.holds(guards)):
         for each in routines:
             with code.scope(""):
-                _Emitter(code, each.lane).run(each.body)
+                _ThreadRoutineEmitter(code, each.lane).run(each.body)
     return Grid(points, THREADS, THREADS, 0)
 
 
-class _Emitter:
+class _ThreadRoutineEmitter:
     def __init__(self, code: Packs, lane: Index) -> None:
         self.code = code
         self.lane = lane
@@ -76,8 +76,8 @@ class _Emitter:
                     for other in others:
                         total = OPERATIONS[operation](total, other)
                     values[result] = [total]
-                case routine.Copy():
-                    self._copy(each)
+                case routine.Assign():
+                    self._assign(each)
 
     def _load(self, access: Access, element: Element) -> list[Scalar]:
         lane = self.lane if varies(access, self.lane) else index(0)
@@ -93,13 +93,15 @@ class _Emitter:
         with ThreadEpilogue(code, write.store, lane) as epilogue:
             epilogue.finish(pack)
 
-    def _copy(self, copy: routine.Copy) -> None:
-        code, given = self.code, self._widened(copy.operand, self.lanes)
-        if copy.result in self.values:
-            for kept, value in zip(self.values[copy.result], given, strict=True):
+    def _assign(self, assignment: routine.Assign) -> None:
+        code, given = self.code, self._widened(assignment.operand, self.lanes)
+        if assignment.result in self.values:
+            for kept, value in zip(self.values[assignment.result], given, strict=True):
                 code.line(f"{kept} = {value};")
         else:
-            self.values[copy.result] = [Scalar(code, each.kind, code.declare(each.kind, each.text)) for each in given]
+            self.values[assignment.result] = [
+                Scalar(code, each.kind, code.declare(each.kind, each.text)) for each in given
+            ]
 
     def _widened(self, name: int, lanes: int) -> list[Scalar]:
         value = self.values[name]

@@ -1,4 +1,4 @@
-"""Writes a `Routine` as Python runs: arithmetic on `Traced` values is recorded, and `for` becomes a loop.
+"""Writes a `Routine` as Python runs: arithmetic on `Recorded` values is recorded, and `for` becomes a loop.
 
     total = code.cell(code.constant(0, FLOAT32))
     for i in code.loop(whole("i", 100)):
@@ -23,7 +23,7 @@ TRUTH = Element("bool", 1, signed=False)  # the type of a comparison
 
 
 @dataclass(frozen=True, eq=False)
-class Traced:
+class Recorded:
     """A value of the routine that is being recorded. Python numbers take the other operand's type."""
 
     code: Recorder
@@ -31,89 +31,89 @@ class Traced:
     element: Element
     depth: int  # of the scope that defines it
 
-    def __add__(self, other: Traced | float) -> Traced:
+    def __add__(self, other: Recorded | float) -> Recorded:
         return self.apply("add", other)
 
-    def __sub__(self, other: Traced | float) -> Traced:
+    def __sub__(self, other: Recorded | float) -> Recorded:
         return self.apply("sub", other)
 
-    def __mul__(self, other: Traced | float) -> Traced:
+    def __mul__(self, other: Recorded | float) -> Recorded:
         return self.apply("mul", other)
 
-    def __truediv__(self, other: Traced | float) -> Traced:
+    def __truediv__(self, other: Recorded | float) -> Recorded:
         return self.apply("div", other)
 
-    def __neg__(self) -> Traced:
+    def __neg__(self) -> Recorded:
         return self.apply("neg")
 
-    def __lt__(self, other: Traced | float) -> Traced:
+    def __lt__(self, other: Recorded | float) -> Recorded:
         return self.code.compute("less", [self, self.like(other)], TRUTH)
 
-    def __or__(self, other: Traced) -> Traced:
+    def __or__(self, other: Recorded) -> Recorded:
         return self.apply("or", other)
 
-    def eq(self, other: Traced | float) -> Traced:
+    def eq(self, other: Recorded | float) -> Recorded:
         return self.code.compute("equal", [self, self.like(other)], TRUTH)
 
-    def is_nan(self) -> Traced:
+    def is_nan(self) -> Recorded:
         return self.code.compute("unequal", [self, self], TRUTH)
 
-    def fma(self, factor: Traced | float, addend: Traced | float) -> Traced:
+    def fma(self, factor: Recorded | float, addend: Recorded | float) -> Recorded:
         return self.apply("fma", factor, addend)
 
-    def select(self, if_true: Traced, if_false: Traced | float) -> Traced:
+    def select(self, if_true: Recorded, if_false: Recorded | float) -> Recorded:
         return self.code.compute("select", [self, if_true, if_true.like(if_false)], if_true.element)
 
-    def apply(self, operation: str, *others: Traced | float, numbers: Sequence[float] = ()) -> Traced:
+    def apply(self, operation: str, *others: Recorded | float, numbers: Sequence[float] = ()) -> Recorded:
         """One of `routine.OPERATIONS`, such as a post-op."""
         return self.code.compute(operation, [self, *map(self.like, others)], self.element, numbers)
 
-    def to(self, element: Element) -> Traced:
+    def to(self, element: Element) -> Recorded:
         if element == self.element:
             return self
         return self.code.once(element, self.depth, routine.Cast, self.number, self.element, element)
 
-    def across(self, operation: str = "add") -> Traced:
+    def across(self, operation: str = "add") -> Recorded:
         """All lanes combined."""
         return self.code.once(self.element, self.depth, routine.Across, self.number, operation)
 
-    def where(self, guards: Sequence[Guard], otherwise: float = 0) -> Traced:
+    def where(self, guards: Sequence[Guard], otherwise: float = 0) -> Recorded:
         """This value in the lanes where `guards` hold."""
         guards = doubtful(guards)
         return self.code.holds(guards).select(self, otherwise) if guards else self
 
-    def like(self, other: Traced | float) -> Traced:
-        return other if isinstance(other, Traced) else self.code.constant(other, self.element)
+    def like(self, other: Recorded | float) -> Recorded:
+        return other if isinstance(other, Recorded) else self.code.constant(other, self.element)
 
 
 class Cell:
     """A value that can be assigned again, within loops and branches."""
 
-    def __init__(self, first: Traced) -> None:
+    def __init__(self, first: Recorded) -> None:
         self._code = first.code
-        self._kept = self._code.here(first.element, routine.Copy, first.number)
+        self._kept = self._code.here(first.element, routine.Assign, first.number)
 
     @property
-    def value(self) -> Traced:
-        return self._code.here(self._kept.element, routine.Copy, self._kept.number)
+    def value(self) -> Recorded:
+        return self._code.here(self._kept.element, routine.Assign, self._kept.number)
 
     @value.setter
-    def value(self, new: Traced) -> None:
-        self._code.append(routine.Copy(self._kept.number, new.number))
+    def value(self, new: Recorded) -> None:
+        self._code.append(routine.Assign(self._kept.number, new.number))
 
 
 @dataclass
-class _Scope:
+class _RecordedScope:
     variables: list[Index]  # those that it binds
     is_branch: bool = False  # loads must stay inside, because only there are they known to be in bounds
     body: list[Instruction] = field(default_factory=list)
-    known: dict[Hashable, Traced] = field(default_factory=dict)
+    known: dict[Hashable, Recorded] = field(default_factory=dict)
 
 
 class Recorder:
     def __init__(self, lane: Index) -> None:
         self.lane = lane
-        self._scopes = [_Scope([])]
+        self._scopes = [_RecordedScope([])]
         self._numbers = itertools.count()
 
     @property
@@ -121,16 +121,16 @@ class Recorder:
         (outermost,) = self._scopes  # more are left if a `for` was left early
         return Routine(self.lane, outermost.body)
 
-    def constant(self, number: float, element: Element) -> Traced:
+    def constant(self, number: float, element: Element) -> Recorded:
         return self.once(element, 0, routine.Constant, number, element)
 
-    def position(self, position: Int, element: Element) -> Traced:
+    def position(self, position: Int, element: Element) -> Recorded:
         position = index(position)
         if not position.terms:
             return self.constant(position.constant, element)
         return self.once(element, self._depth([position]), routine.Position, position, element)
 
-    def locate(self, value: Traced, count: int) -> Index:
+    def locate(self, value: Recorded, count: int) -> Index:
         """The whole part of `value` as an index. It must be the same in all lanes, at least 0 and below `count`."""
         found = variable(f"located {next(self._numbers)}", count)
         if found.terms:
@@ -138,30 +138,30 @@ class Recorder:
             self._scopes[value.depth].body.append(routine.Locate(found, value.number))
         return found
 
-    def holds(self, guards: Sequence[Guard]) -> Traced:
+    def holds(self, guards: Sequence[Guard]) -> Recorded:
         return self.once(TRUTH, self._depth(_indices(guards)), routine.Holds, tuple(guards))
 
-    def load(self, access: Access, element: Element) -> Traced:
+    def load(self, access: Access, element: Element) -> Recorded:
         """Of memory that this routine has not written before."""
         branches = [depth for depth, scope in enumerate(self._scopes) if scope.is_branch]
         depth = max([self._depth([access.offset, *_indices(access.guards)]), *branches])
         return self.once(element, depth, routine.Load, access, element)
 
-    def reload(self, access: Access, element: Element) -> Traced:
+    def reload(self, access: Access, element: Element) -> Recorded:
         """A load that is neither moved nor shared."""
         return self.here(element, routine.Load, access, element)
 
     def compute(
-        self, operation: str, operands: Sequence[Traced], element: Element, numbers: Sequence[float] = ()
-    ) -> Traced:
+        self, operation: str, operands: Sequence[Recorded], element: Element, numbers: Sequence[float] = ()
+    ) -> Recorded:
         depth = max(each.depth for each in operands)
         names = tuple(each.number for each in operands)
         return self.once(element, depth, routine.Compute, operation, names, tuple(numbers))
 
-    def cell(self, first: Traced) -> Cell:
+    def cell(self, first: Recorded) -> Cell:
         return Cell(first)
 
-    def write(self, store: Store, value: Traced) -> None:
+    def write(self, store: Store, value: Recorded) -> None:
         self.append(routine.Write(store, value.number, value.element))
 
     def prefetch(self, access: Access) -> None:
@@ -176,7 +176,7 @@ class Recorder:
             for i in range(span.count.constant):
                 yield span.start + i
         else:
-            self._scopes.append(_Scope([span.variable]))
+            self._scopes.append(_RecordedScope([span.variable]))
             yield span.variable
             body = self._scopes.pop().body
             self.append(routine.Repeat(span, body))
@@ -198,13 +198,13 @@ class Recorder:
             return
         yield from self._branch(guards)
 
-    def when_all(self, condition: Traced, holds: bool = True) -> Iterator[None]:
+    def when_all(self, condition: Recorded, holds: bool = True) -> Iterator[None]:
         """One turn, whose code runs if `condition` holds in all lanes or, with `holds=False`, unless it does."""
         for side in self._branch((), condition.number):
             if side == holds:
                 yield
 
-    def once(self, element: Element, depth: int, kind: Callable[..., Instruction], *fields: Hashable) -> Traced:
+    def once(self, element: Element, depth: int, kind: Callable[..., Instruction], *fields: Hashable) -> Recorded:
         """The result of an instruction in the scope at `depth`, which is recorded unless it has been."""
         key = (kind, *fields, repr(fields[0]) if kind is routine.Constant else "")  # -0.0 equals 0.0
         for scope in self._scopes:
@@ -212,14 +212,14 @@ class Recorder:
                 return scope.known[key]
         while depth + 1 < len(self._scopes) and self._scopes[depth + 1].is_branch:
             depth += 1  # or the other branch would pay for it too
-        result = Traced(self, next(self._numbers), element, depth)
+        result = Recorded(self, next(self._numbers), element, depth)
         self._scopes[depth].body.append(kind(result.number, *fields))
         self._scopes[depth].known[key] = result
         return result
 
-    def here(self, element: Element, kind: Callable[..., Instruction], *fields: Hashable) -> Traced:
+    def here(self, element: Element, kind: Callable[..., Instruction], *fields: Hashable) -> Recorded:
         """The result of an instruction that is recorded at this very place."""
-        result = Traced(self, next(self._numbers), element, len(self._scopes) - 1)
+        result = Recorded(self, next(self._numbers), element, len(self._scopes) - 1)
         self.append(kind(result.number, *fields))
         return result
 
@@ -229,7 +229,7 @@ class Recorder:
     def _branch(self, guards: tuple[Guard, ...], condition: int | None = None) -> Iterator[bool]:
         bodies = []
         for holds in (True, False):
-            self._scopes.append(_Scope([], is_branch=True))
+            self._scopes.append(_RecordedScope([], is_branch=True))
             yield holds
             bodies.append(self._scopes.pop().body)
         body, otherwise = bodies

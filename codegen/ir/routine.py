@@ -103,7 +103,7 @@ class Across:
 
 
 @dataclass(frozen=True)
-class Copy:
+class Assign:
     """Give `result` all lanes of `operand`. It alone may assign a value again, and so carry one through a loop."""
 
     result: int
@@ -143,7 +143,7 @@ class Branch:
 
 
 Instruction: TypeAlias = (
-    Constant | Position | Locate | Holds | Load | Cast | Compute | Across | Copy | Write | Prefetch | Repeat | Branch
+    Constant | Position | Locate | Holds | Load | Cast | Compute | Across | Assign | Write | Prefetch | Repeat | Branch
 )
 
 

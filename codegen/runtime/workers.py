@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from convplan.codegen.cpu.builder import Function, Module, Value
+from convplan.codegen.cpu.builder import LlvmFunction, LlvmModule, LlvmValue
 from convplan.codegen.targets.cpu import CpuTarget
 
 # Positions of 64-bit words. A job is this header; a step is (function, arguments, items, first image, images).
@@ -39,7 +39,7 @@ _YIELDS = 256  # before a worker sleeps: a few hundred microseconds
 
 def runtime_ir(target: CpuTarget, posix: bool = True) -> str:
     """Without `posix` there is no `run` and no `worker`, and so no call to POSIX threads."""
-    module = Module()
+    module = LlvmModule()
     give_way = None
     if posix:
         give_way = "sched_yield"
@@ -56,7 +56,7 @@ def runtime_ir(target: CpuTarget, posix: bool = True) -> str:
     return str(module)
 
 
-def _emit_work(fn: Function, target: CpuTarget, give_way: str | None) -> None:
+def _emit_work(fn: LlvmFunction, target: CpuTarget, give_way: str | None) -> None:
     """work(job, thread): take items from this thread's share, then from the others', step by step."""
     job, thread = fn.arguments
     threads = _word(job, JOB_THREADS).load("i64")
@@ -91,7 +91,7 @@ def _emit_work(fn: Function, target: CpuTarget, give_way: str | None) -> None:
     _set_float_mode(fn, target, own_mode)
 
 
-def _emit_turns(fn: Function) -> None:
+def _emit_turns(fn: LlvmFunction) -> None:
     """turns(arguments, item, thread, ...): a stage, each of whose items runs all the items of some other stages."""
     arguments, item, thread, _, _ = fn.arguments
     starts, turns, slots = (_word(arguments, i).load("ptr") for i in (TURNS_STARTS, TURNS_TURNS, TURNS_SLOTS))
@@ -109,21 +109,21 @@ def _emit_turns(fn: Function) -> None:
             fn.do(f"call void {turn.load('ptr').name}({own}, {inner.index}, {thread.constant(0)}, {first}, {images})")
 
 
-def _emit_begin(fn: Function, target: CpuTarget) -> None:
+def _emit_begin(fn: LlvmFunction, target: CpuTarget) -> None:
     """begin(job): clear its counters, and have all its threads round as the calling one does."""
     (job,) = fn.arguments
     _clear_counters(job)
     _word(job, JOB_FLOAT_MODE).store(_float_mode(fn, target) | _word(job, JOB_FLUSHES).load("i64"))
 
 
-def _clear_counters(job: Value) -> None:
+def _clear_counters(job: LlvmValue) -> None:
     threads = _word(job, JOB_THREADS).load("i64")
     counters = _word(job, JOB_COUNTERS).load("ptr")
     with job.fn.loop(_word(job, JOB_STEP_COUNT).load("i64") * (threads + 1)) as each:
         counters.at(each.index * COUNTER_WORDS, "i64").store(threads.constant(0))
 
 
-def _emit_enter(fn: Function, target: CpuTarget, give_way: str | None) -> None:
+def _emit_enter(fn: LlvmFunction, target: CpuTarget, give_way: str | None) -> None:
     """enter(job, thread): `work`, for a job that needs no `begin` between runs. The last thread to leave resets it."""
     job, thread = fn.arguments
     threads = _word(job, JOB_THREADS).load("i64")
@@ -138,7 +138,7 @@ def _emit_enter(fn: Function, target: CpuTarget, give_way: str | None) -> None:
             _add(_word(job, JOB_RUNS), one)
 
 
-def _emit_run(fn: Function, target: CpuTarget) -> None:
+def _emit_run(fn: LlvmFunction, target: CpuTarget) -> None:
     """run(job, first mailbox): offer the job to the workers, work on it, and return once none of them is inside."""
     job, boxes = fn.arguments
     threads = _word(job, JOB_THREADS).load("i64")
@@ -147,7 +147,7 @@ def _emit_run(fn: Function, target: CpuTarget) -> None:
     empty = threads.constant(0)
 
     @contextmanager
-    def each_box() -> Iterator[Value]:
+    def each_box() -> Iterator[LlvmValue]:
         with fn.loop(threads - 1, [boxes]) as loop:
             yield loop.values[0]
             loop.values = [_word(loop.values[0], BOX_NEXT).load("ptr")]
@@ -162,7 +162,7 @@ def _emit_run(fn: Function, target: CpuTarget) -> None:
         _spin(fn, target, lambda: _peek(_word(box, BOX_JOB)).ne(offer + 1))
 
 
-def _emit_run_openmp(fn: Function, member: Function) -> None:
+def _emit_run_openmp(fn: LlvmFunction, member: LlvmFunction) -> None:
     """run_openmp(job, GOMP_parallel, omp_get_thread_num): have the calling thread's OpenMP team do the job."""
     job, parallel, who = fn.arguments
     fn.call("begin", "void", 0, job)
@@ -175,7 +175,7 @@ def _emit_run_openmp(fn: Function, member: Function) -> None:
         member.call("work", "void", 0, job, thread)
 
 
-def _emit_worker(fn: Function, target: CpuTarget) -> None:
+def _emit_worker(fn: LlvmFunction, target: CpuTarget) -> None:
     """worker(mailbox): the life of a pool thread."""
     (box,) = fn.arguments
     slot = _word(box, BOX_JOB)
@@ -197,12 +197,12 @@ def _emit_worker(fn: Function, target: CpuTarget) -> None:
 
 
 def _spin(
-    fn: Function,
+    fn: LlvmFunction,
     target: CpuTarget,
-    ready: Callable[[], Value],
+    ready: Callable[[], LlvmValue],
     yields: int = 2**50,
     give_way: str | None = "sched_yield",
-) -> Value:
+) -> LlvmValue:
     """Wait until `ready`, giving way to other threads now and then. Returns whether it came true in time."""
     with fn.loop(yields * _PAUSES, [fn.constant("i1", 0)], runs=True) as loop:
         done = ready()
@@ -226,7 +226,7 @@ def flush_bits(target: CpuTarget) -> int:
     return 1 << 24 if target.is_arm else 0
 
 
-def _float_mode(fn: Function, target: CpuTarget) -> Value:
+def _float_mode(fn: LlvmFunction, target: CpuTarget) -> LlvmValue:
     if target.is_x86:
         slot = fn.stack(4)
         fn.call("llvm.x86.sse.stmxcsr", "void", 0, slot)
@@ -236,7 +236,7 @@ def _float_mode(fn: Function, target: CpuTarget) -> Value:
     return fn.constant("i64", 0)
 
 
-def _set_float_mode(fn: Function, target: CpuTarget, mode: Value) -> None:
+def _set_float_mode(fn: LlvmFunction, target: CpuTarget, mode: LlvmValue) -> None:
     if target.is_x86:
         slot = fn.stack(4)
         slot.store(mode.to("i32"))
@@ -247,25 +247,25 @@ def _set_float_mode(fn: Function, target: CpuTarget, mode: Value) -> None:
 
 
 @contextmanager
-def _locked(box: Value) -> Iterator[None]:
+def _locked(box: LlvmValue) -> Iterator[None]:
     box.fn.call("pthread_mutex_lock", "i32", 0, _word(box, BOX_MUTEX))
     yield
     box.fn.call("pthread_mutex_unlock", "i32", 0, _word(box, BOX_MUTEX))
 
 
-def _word(pointer: Value, position: int) -> Value:
+def _word(pointer: LlvmValue, position: int) -> LlvmValue:
     return pointer.at(position, "i64")
 
 
-def _peek(pointer: Value) -> Value:
+def _peek(pointer: LlvmValue) -> LlvmValue:
     return pointer.fn.emit("i64", 0, f"load atomic i64, {pointer} seq_cst, align 8")
 
 
-def _add(pointer: Value, amount: Value) -> Value:
+def _add(pointer: LlvmValue, amount: LlvmValue) -> LlvmValue:
     return pointer.fn.emit("i64", 0, f"atomicrmw add {pointer}, {amount} seq_cst")
 
 
-def _swap(pointer: Value, expected: Value, new: Value) -> Value:
+def _swap(pointer: LlvmValue, expected: LlvmValue, new: LlvmValue) -> LlvmValue:
     """Store `new` if `expected` is there, and say whether it was."""
     pair = pointer.fn.emit("i64", 0, f"cmpxchg {pointer}, {expected}, {new} seq_cst seq_cst")
     return pointer.fn.emit("i1", 0, f"extractvalue {{i64, i1}} {pair.name}, 1")

@@ -18,7 +18,7 @@ from convplan.codegen.runtime.pool import Job
 from convplan.codegen.targets.cpu import host_target
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
-from convplan.memory.cpu_copy_program import LONGEST_RUN, AxisForms, AxisParameters, Form, copy_program
+from convplan.memory.cpu_copy_program import LONGEST_RUN, AxisAddressing, AxisForms, AxisParameters, copy_program
 from convplan.memory.quantisation import FACTORS, Quantisation
 from convplan.memory.sides import Copy, Side, simplified
 
@@ -87,7 +87,7 @@ def _axis_forms(reads: Sequence[Placement], writes: Sequence[Placement]) -> tupl
         form = AxisForms(_form(read, reads), _form(write, writes))
         if write.stride == 1 != read.stride and write.block == 1 and typical(write.size) < _FEWEST_LANES:
             # With its stride hidden, vectors run along the source and are stored lane by lane, which beats masks.
-            form = form._replace(destination=Form((), None))
+            form = form._replace(destination=AxisAddressing((), None))
         forms.append(form._replace(ragged=write.size % form.step != 0))
     return tuple(forms)
 
@@ -100,10 +100,10 @@ def _prefetch_distance(parameters: Sequence[AxisParameters[int]], forms: Sequenc
     return 0
 
 
-def _form(axis: Placement, side: Sequence[Placement]) -> Form:
+def _form(axis: Placement, side: Sequence[Placement]) -> AxisAddressing:
     is_innermost = axis.stride == math.prod(other.block for other in side)
     blocks = tuple((extent, stride) for extent, stride in axis.factors[1:] if extent > 1)
-    return Form(blocks, axis.stride if is_innermost else None)
+    return AxisAddressing(blocks, axis.stride if is_innermost else None)
 
 
 def _runs(source: Sequence[Placement], forms: Sequence[AxisForms], steps: Sequence[int], step_bytes: int) -> list[int]:

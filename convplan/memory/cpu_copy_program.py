@@ -22,7 +22,7 @@ _HUGE = 2**60
 _AHEAD = variable("ahead", 2 * _HUGE, -_HUGE)
 
 
-class Form(NamedTuple):
+class AxisAddressing(NamedTuple):
     """What the code must know of one axis on one side."""
 
     blocks: tuple[tuple[int, int], ...]  # the inner (extent, stride) factors
@@ -37,8 +37,8 @@ class Form(NamedTuple):
 
 
 class AxisForms(NamedTuple):
-    source: Form
-    destination: Form
+    source: AxisAddressing
+    destination: AxisAddressing
     ragged: bool = True  # False promises that the size is a multiple of `step`
 
     @property

@@ -12,7 +12,7 @@ _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}  # by type code; the bit
 _NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device", ctypes.c_int32 * 2),
@@ -32,7 +32,7 @@ class _Versioned(ctypes.Structure):
         ("minor", ctypes.c_uint32),
         ("manager_and_deleter", ctypes.c_void_p * 2),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
@@ -64,7 +64,7 @@ def export_of(value: Any, stream: int) -> Export:
             raise ValueError(f"it has version {versioned.major} of DLPack")
         tensor, writeable = versioned.tensor, not versioned.flags & _READ_ONLY
     else:
-        tensor, writeable = _Tensor.from_address(_contents(capsule, b"dltensor")), True
+        tensor, writeable = _DLTensor.from_address(_contents(capsule, b"dltensor")), True
     if tensor.lanes != 1 or tensor.code not in _KINDS | _NAMES:
         raise ValueError(f"DLPack's type {tensor.code}, of {tensor.lanes} x {tensor.bits} bits, is not supported")
     dtype = _NAMES.get(tensor.code) or f"{_KINDS[tensor.code]}{tensor.bits}"

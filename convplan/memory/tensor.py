@@ -133,7 +133,7 @@ class Tensor:
         """The channels from `start` to before `stop`, in the same memory."""
         if len(self.shape) < 2 or "K" in self.layout.tag:
             raise BindError(f"{self!r} is no activation, so it has no slices of channels")
-        return _Slice(self, *self._checked_slice(start, stop))
+        return _ChannelSlice(self, *self._checked_slice(start, stop))
 
     def reshape(self, shape: Sequence[int]) -> Tensor:
         """A tensor of one pixel with more or fewer spatial axes, in the same memory."""
@@ -201,7 +201,7 @@ class Tensor:
 
 
 @stored("Tensor slice")
-class _Slice(Tensor):
+class _ChannelSlice(Tensor):
     """Some channels of another tensor. Its memory has gaps."""
 
     def __init__(self, whole: Tensor, start: int, stop: int) -> None:
@@ -225,7 +225,7 @@ class _Slice(Tensor):
 
     def channels(self, start: int, stop: int) -> Tensor:
         start, stop = self._checked_slice(start, stop)
-        return _Slice(self._whole, self._start + start, self._start + stop)
+        return _ChannelSlice(self._whole, self._start + start, self._start + stop)
 
     def _state(self) -> dict[str, Any]:
         return {"whole": self._whole, "start": self._start, "stop": self._stop}
@@ -235,10 +235,10 @@ class _Slice(Tensor):
         return whole.channels(start, stop)
 
     def __copy__(self) -> Tensor:
-        return _Slice(copy.copy(self._whole), self._start, self._stop)
+        return _ChannelSlice(copy.copy(self._whole), self._start, self._stop)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return _Slice(copy.deepcopy(self._whole, memo), self._start, self._stop)
+        return _ChannelSlice(copy.deepcopy(self._whole, memo), self._start, self._stop)
 
 
 def convert(
@@ -302,7 +302,7 @@ def _empty(form: Form, device: Device, threads: int | None, zeroed: bool = False
     if within := form.layout.within:  # a slice needs a tensor around it, and only the last may end inside a block
         channels = form.shape[1]
         start = within - channels if channels % form.arrangement.axes[1].block else 0
-        return _Slice(_empty(form.whole, device, threads, zeroed=True), start, start + channels)
+        return _ChannelSlice(_empty(form.whole, device, threads, zeroed=True), start, start + channels)
     memory = device.allocate(form.arrangement.physical_shape, form.side.element.dtype, zeroed or form.has_halo)
     return _over(form, memory, threads)
 

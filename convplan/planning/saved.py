@@ -30,7 +30,7 @@ class TuningWarning(UserWarning):
     """Saved tuning could not be used or written, or the tuner had to leave out a plan."""
 
 
-class Entry(NamedTuple):
+class TunedPlan(NamedTuple):
     key: Mapping[str, Any]
     knobs: Mapping[str, Any]
     seconds: float
@@ -60,7 +60,7 @@ def key_for(planner: PassPlanner) -> dict[str, Any]:
     return dict(zip(_KEY, values, strict=True))
 
 
-def find(planner: PassPlanner) -> Entry | None:
+def find(planner: PassPlanner) -> TunedPlan | None:
     """What was saved for this pass. If that cannot be used, a warning says why."""
     file = path()
     try:
@@ -88,11 +88,11 @@ def fingerprint() -> str:
     return ""
 
 
-def entries() -> list[Entry]:
+def entries() -> list[TunedPlan]:
     return read(path()) if os.path.exists(path()) else []
 
 
-def read(file: Path) -> list[Entry]:
+def read(file: Path) -> list[TunedPlan]:
     try:
         with file.open("rb") as stream:
             text = stream.read(MAX_BYTES + 1)
@@ -111,7 +111,7 @@ def read(file: Path) -> list[Entry]:
     raise DescriptorError(f"{file} has version {shown(version)} and this convplan reads {FORMAT_VERSION}; {fix}")
 
 
-def merge(file: Path, added: Iterable[Entry], *, replace: bool = False) -> int:
+def merge(file: Path, added: Iterable[TunedPlan], *, replace: bool = False) -> int:
     """Add entries to a file, and count those that went in. Of two with one key, the larger speed-up stays."""
     import filelock  # slow to import, and only writers need it
 
@@ -160,7 +160,7 @@ def _check(planner: PassPlanner, knobs: Mapping[str, Any]) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _remembered(file: Path, *signature: int) -> dict[str, Entry] | str:
+def _remembered(file: Path, *signature: int) -> dict[str, TunedPlan] | str:
     """The entries of one state of a file, or what is wrong with it."""
     try:
         return {entry.identity: entry for entry in read(file)}
@@ -172,7 +172,7 @@ def _identity(key: Mapping[str, Any]) -> str:
     return json.dumps(key, sort_keys=True, default=str)  # a Layout is written as its tag
 
 
-def _entry(number: int, stored: Any) -> Entry:
+def _entry(number: int, stored: Any) -> TunedPlan:
     for name, kind in (_KEY | {"knobs": dict}).items():
         if type(stored[name]) is not kind:
             raise ValueError(f"entry {number} has {name} {stored[name]!r:.60}")
@@ -180,10 +180,10 @@ def _entry(number: int, stored: Any) -> Entry:
         if type(stored[name]) not in (int, float) or not 0 < stored[name] < math.inf:
             raise ValueError(f"entry {number} has {name} {stored[name]!r:.60}")
     knobs = Plan({stored["pass"]: stored["knobs"]}).knobs(stored["pass"])
-    return Entry({name: stored[name] for name in _KEY}, knobs, stored["seconds"], stored["speedup"])
+    return TunedPlan({name: stored[name] for name in _KEY}, knobs, stored["seconds"], stored["speedup"])
 
 
-def _written(listed: Iterable[Entry]) -> bytes:
+def _written(listed: Iterable[TunedPlan]) -> bytes:
     """An entry to a line, which suits grep and diff."""
     lines = (
         json.dumps({**key, "knobs": knobs, "seconds": seconds, "speedup": speedup}, default=str)

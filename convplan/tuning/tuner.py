@@ -169,7 +169,7 @@ class _Tuner:
         planner = self._planner.passes[name]
         winner = tuning.winner
         seconds = float(f"{tuning.default_seconds * winner.ratio:.4g}")
-        entry = saved.Entry(saved.key_for(planner), winner.knobs, seconds, round(1 / winner.ratio, 3))
+        entry = saved.TunedPlan(saved.key_for(planner), winner.knobs, seconds, round(1 / winner.ratio, 3))
         # A run that is too short or too noisy to show anything must not undo an earlier one.
         incumbent = self._incumbent.knobs(name)
         outdone = any(each.knobs == incumbent and each.ratio >= winner.ratio for each in tuning.candidates)

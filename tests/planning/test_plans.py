@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import convplan
 from convplan import ConvDescriptor, DescriptorError, Plan
 from convplan.codegen.cpu.addresses import Addresses
-from convplan.codegen.cpu.builder import Module
+from convplan.codegen.cpu.builder import LlvmModule
 from convplan.codegen.cpu.jit import Library
 from convplan.codegen.ir.index import assign, maximum, minimum, variable
 from convplan.codegen.targets.cpu import CpuTarget, host_target
@@ -111,7 +111,7 @@ def test_index_arithmetic_is_integer_arithmetic(weights, divisor, i, j):
 
 @pytest.mark.parametrize("divisor", [1, 3, 8])
 def test_emitted_division_rounds_down_whatever_the_bounds(divisor):
-    x, module = variable("x", 2**90, -(2**89)), Module()
+    x, module = variable("x", 2**90, -(2**89)), LlvmModule()
     fn = module.function("divide", "ptr", "i64")
     addresses = Addresses(fn, host_target(), None)
     addresses.bind(x, fn.arguments[1])

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from convplan.codegen.cpu.builder import Module
+from convplan.codegen.cpu.builder import LlvmModule
 from convplan.codegen.cpu.jit import Library
 from convplan.codegen.maths.casts import storage_kind
 from convplan.codegen.targets.cpu import CpuTarget, host_target
@@ -19,7 +19,7 @@ NEON = CpuTarget("neon", "aarch64-unknown-linux-gnu", frozenset({"neon"}), 16, 3
 
 def lanewise_ir(function, dtypes, lanes):
     """IR for `lanewise(vectors, result, *operands)`, with operands of `dtypes`."""
-    module = Module()
+    module = LlvmModule()
     fn = module.function("lanewise", "i64", *["ptr"] * (1 + len(dtypes)))
     vectors, result, *pointers = fn.arguments
     kinds = [storage_kind(element(dtype)) for dtype in dtypes]

@@ -9,7 +9,7 @@ import system_packages
 
 import convplan
 from convplan.codegen.cpu import jit
-from convplan.codegen.cpu.builder import Module
+from convplan.codegen.cpu.builder import LlvmModule
 from convplan.codegen.cpu.emit import emit_program
 from convplan.codegen.ir.index import round_up
 from convplan.codegen.ir.program import IMAGES
@@ -49,7 +49,7 @@ def run(planner, knobs, data, cpu, at_end=True, sizes=None):
     program, threads, sizes = planner.lower(knobs), planner.threads, Sizes(sizes or {})
     tensors = {role: convplan.convert(values, planner.roles[role].layout) for role, values in data.items()}
     contents = [_first_contents(buffer, tensors, threads, sizes) for buffer in program.buffers]
-    module, image, starts = Module(), bytearray(), []
+    module, image, starts = LlvmModule(), bytearray(), []
     main = module.function("main")
     for content in contents:
         size = round_up(len(content) + 1, _PAGE)

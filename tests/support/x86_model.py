@@ -7,7 +7,7 @@ Tile registers live on the stack of each stage's function. Where hardware would 
 import ctypes
 import re
 
-from convplan.codegen.cpu.builder import Module, Value, bits_of
+from convplan.codegen.cpu.builder import LlvmModule, LlvmValue, bits_of
 
 FAULTS = ctypes.c_int64()
 
@@ -33,7 +33,7 @@ def modelled(ir):
         ir = ir.replace("entry:", start).replace("ret void", "call void @model.leave(ptr %tiles)\n  ret void")
         ir = re.sub(r"(call void @llvm\.x86\.\w+\()(\))?", lambda m: f"{m[1]}ptr %tiles{m[2] or ', '}", ir)
         declared.append(("void", "leave", ""))
-    module, texts = Module(), []
+    module, texts = LlvmModule(), []
     for returned, name, parameters in declared:
         types = re.findall(r"<\d+ x \w+>|\w+", parameters)
         if returned == "void":
@@ -64,7 +64,7 @@ def _dot(total, a, b):
 
 def _vector_dot(fn, types):
     shapes = (name.strip("<>").replace("float", "f32").split(" x ") for name in types)
-    fn.arguments = [Value(fn, kind, int(lanes), f"%argument{i}") for i, (lanes, kind) in enumerate(shapes)]
+    fn.arguments = [LlvmValue(fn, kind, int(lanes), f"%argument{i}") for i, (lanes, kind) in enumerate(shapes)]
     *total, a, b = fn.arguments
     result = _dot(total[0] if total else fn.constant("i32", 0, a.lanes // 2), a, b)
     return str(fn).replace("define void", f"define {result.type}").replace("ret void", f"ret {result}")

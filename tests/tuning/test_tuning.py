@@ -46,7 +46,7 @@ def clock(monkeypatch):
 
 def entry(desc=DESC, speedup=1.5, **changes):
     planner = pass_planner(desc, "fwd", host_target(), 1, "auto", False)
-    return saved.Entry(saved.key_for(planner), planner.best() | {"tile_height": 2} | changes, 1e-3, speedup)
+    return saved.TunedPlan(saved.key_for(planner), planner.best() | {"tile_height": 2} | changes, 1e-3, speedup)
 
 
 def height(desc=DESC, **keywords):
@@ -245,6 +245,6 @@ import sys
 from convplan.planning import saved
 for i in range(15):
     key = {entry().key!r} | {{"threads": int(sys.argv[1]) + i}}
-    saved.merge(saved.path(), [saved.Entry(key, {{}}, 1.0, 1.0)])"""
+    saved.merge(saved.path(), [saved.TunedPlan(key, {{}}, 1.0, 1.0)])"""
     writers = [subprocess.Popen([sys.executable, "-c", code, first]) for first in ("100", "200", "300")]
     assert [writer.wait() for writer in writers] == [0, 0, 0] and len(saved.entries()) == 45

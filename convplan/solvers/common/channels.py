@@ -19,7 +19,7 @@ from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.factors import Factors
 
 
-class Place(NamedTuple):
+class ChannelIndex(NamedTuple):
     """A group, a channel along the lanes, and a channel of the other activation tensor within that group."""
 
     group: Index
@@ -118,19 +118,19 @@ class Channels:
         first = column * width * self.lanes
         return minimum(first, self.along - width * self.lanes) if self.overlaps else first
 
-    def flat(self, place: Place) -> Index:
+    def flat(self, place: ChannelIndex) -> Index:
         """The lanes' channel, counted through all groups."""
         return place.group * self.along + place.along
 
-    def exists(self, place: Place) -> Guard:
+    def exists(self, place: ChannelIndex) -> Guard:
         return Guard(place.along, self.along)
 
-    def along_at(self, view: View, place: Place, image: Int, *position: Int) -> Access:
+    def along_at(self, view: View, place: ChannelIndex, image: Int, *position: Int) -> Access:
         """An element of the tensor that the lanes run along. Unused lanes of its last block may be touched."""
         room = view.capacity(1) if self.groups == 1 else self.along
         return view.at(image, self.flat(place), *position).guarded(Guard(place.along, room))
 
-    def other_at(self, view: View, place: Place, image: Int, *position: Int) -> Access:
+    def other_at(self, view: View, place: ChannelIndex, image: Int, *position: Int) -> Access:
         """An element of the other activation tensor."""
         access = view.at(image, self._group(place) * self.others + place.other, *position)
         if not self.across_groups:
@@ -138,12 +138,12 @@ class Channels:
         room = view.capacity(1) // self.others * self.per_group
         return access.guarded(Guard(place.along, room))
 
-    def prologue_at(self, place: Place, image: Index, guards: Sequence[Guard]) -> tuple[Step, ...]:
+    def prologue_at(self, place: ChannelIndex, image: Index, guards: Sequence[Guard]) -> tuple[Step, ...]:
         """The steps for an element of the source that `other_at` names."""
         prologue, channel = self.problem.prologue, self._group(place) * self.others + place.other
         return prologue.steps(self.problem.source.element, image, channel, guards) if prologue else ()
 
-    def within_filter(self, view: View, place: Place) -> Place:
+    def within_filter(self, view: View, place: ChannelIndex) -> ChannelIndex:
         """For a tile that reads the filter in place. Its vectors past the last one read that one again.
 
         Their sums are never stored, and masking them instead can cost hundreds of cycles a load.
@@ -154,7 +154,7 @@ class Channels:
         vector, lane = divmod(place.along, self.lanes)
         return place._replace(along=minimum(vector, room // self.lanes - 1) * self.lanes + lane)
 
-    def filter_at(self, view: View, place: Place, *taps: Int) -> Access:
+    def filter_at(self, view: View, place: ChannelIndex, *taps: Int) -> Access:
         if self.along_narrow:
             room = view.capacity(0) if self.groups == 1 else self.along
             return view.at(self.flat(place), place.other, *taps).guarded(Guard(place.along, room))
@@ -166,22 +166,24 @@ class Channels:
             room = view.capacity(1)
         return view.at(self._group(place) * self.others + place.other, within, *taps).guarded(Guard(place.along, room))
 
-    def filter_copy(self, place: Place, source: Access, spans: Sequence[Range], to: Access, prefetch: int) -> Map:
+    def filter_copy(
+        self, place: ChannelIndex, source: Access, spans: Sequence[Range], to: Access, prefetch: int
+    ) -> Map:
         """Copy the filter less its zero point, with zeros past the last of the other tensor's channels."""
         source = source.guarded(Guard(place.other, self.others))
         zero_point = self.problem.filter.zero_point_at(self.flat(place))
         steps = (Step("sub", zero_point.guarded(*source.guards, self.exists(place))),) if zero_point else ()
         return Map(spans, source, Store(to, steps), to.buffer.element, prefetch=prefetch)
 
-    def other_is_stored(self, view: View, place: Place) -> Guard:
+    def other_is_stored(self, view: View, place: ChannelIndex) -> Guard:
         """The guard for a channel of the other tensor. It lets unused lanes be read where those count as zeros."""
         return Guard(place.other, view.capacity(1) if self.problem.groups == 1 and not view.zero_point else self.others)
 
-    def _group(self, place: Place) -> Index:
+    def _group(self, place: ChannelIndex) -> Index:
         return place.along // self.per_group if self.across_groups else place.group
 
 
-class Probe:
+class LayoutProbe:
     """Asks how an operand lies under a tile, by building its access for any group, column and channel."""
 
     def __init__(self, channels: Channels, width: int, inner: int = 1, depth: int = 1) -> None:
@@ -192,7 +194,7 @@ class Probe:
         outer = variable("outer", ceil_div(channels.others, inner * depth))
         other = (outer * inner + self.inner) * depth + self.member
         along = channels.first_of(column, width) + variable("vector", width) * channels.lanes + self.lane
-        self.place = Place(variable("group", channels.groups), along, other)
+        self.place = ChannelIndex(variable("group", channels.groups), along, other)
         self.origin = [index(0)] * len(channels.problem.axes)
 
     def is_contiguous(self, access: Access, depth: int = 1) -> bool:

@@ -12,7 +12,7 @@ from convplan.codegen.ir.sizes import ranges_in
 from convplan.codegen.ir.statements import Loop, Map, Statement, Tile
 from convplan.codegen.ir.views import in_order_of, packed
 from convplan.problem.contraction import Contraction
-from convplan.solvers.common.channels import Channels, Place
+from convplan.solvers.common.channels import ChannelIndex, Channels
 
 
 class Route(NamedTuple):
@@ -58,7 +58,9 @@ class FilterItem:
         self.items = [self.part, group, column_blocks, chunks]
         start = self.blocks.variable * channels.block
         self.inner = Range(variable("inner", channels.block), minimum(channels.block, channels.others - start))
-        self.place = Place(group.variable, channels.in_column(self.columns.variable, tile), start + self.inner.variable)
+        self.place = ChannelIndex(
+            group.variable, channels.in_column(self.columns.variable, tile), start + self.inner.variable
+        )
         self.taps = [whole(f"tap {i}", axis.taps) for i, axis in enumerate(channels.problem.axes)]
         self.step = share("step", steps, self.part)
         self.remaining = self.step.count - 1 - self.step.local

@@ -11,7 +11,7 @@ from dataclasses import replace
 from convplan.codegen.ir.access import Buffer
 from convplan.codegen.ir.index import round_up
 from convplan.codegen.ir.program import Stage
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import FLOAT64
 from convplan.problem.companions.norm import CHANNEL_KINDS
@@ -98,7 +98,7 @@ class ChannelNorm(NormSolver):
         def add_up(code: Recorder, region: Region) -> None:
             formulas = Formulas(code, tensors, self.descriptor)
 
-            def terms(point: Point) -> list[Traced]:
+            def terms(point: Point) -> list[Recorded]:
                 statistics = formulas.saved(point)
                 gradients = formulas.gradients(point, statistics)
                 if keeper:

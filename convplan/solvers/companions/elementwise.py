@@ -6,7 +6,7 @@ from functools import partial
 
 from convplan.codegen.ir.index import index
 from convplan.codegen.ir.program import Stage, When
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.views import View
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.solvers.companions import post_ops
@@ -66,7 +66,7 @@ class ElementwiseSolver(CompanionSolver):
             kept.stage("grad_residual", kept.block_of(knobs.item_vectors), finish, when=when),
         ]
 
-    def _backward(self, code: Recorder, tensors: Tensors, point: Point) -> list[Traced]:
+    def _backward(self, code: Recorder, tensors: Tensors, point: Point) -> list[Recorded]:
         """Write the input's gradient, and return the residual's if there is one."""
         gradient = tensors.read(code, "grad_output", point)
         of_input, of_residual = post_ops.backward(self.descriptor.post_ops, *_operands(code, tensors, point), gradient)
@@ -74,6 +74,6 @@ class ElementwiseSolver(CompanionSolver):
         return [of_residual] if of_residual else []
 
 
-def _operands(code: Recorder, tensors: Tensors, point: Point) -> tuple[Traced, Traced | None]:
+def _operands(code: Recorder, tensors: Tensors, point: Point) -> tuple[Recorded, Recorded | None]:
     residual = tensors.read(code, "residual", point) if "residual" in tensors else None
     return tensors.read(code, "input", point), residual

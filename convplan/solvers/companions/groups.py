@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from convplan.codegen.ir.access import Range, whole
 from convplan.codegen.ir.index import minimum, product
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.layouts.elements import FLOAT64
 from convplan.solvers.companions.space import CHANNEL, IMAGE, Phase, Point, Region, Space
 
@@ -29,13 +29,13 @@ class Groups:
         for member in code.loop(whole("member", self.size)):
             yield [group[IMAGE], group[CHANNEL] * self.size + member, *group[CHANNEL + 1 :]]
 
-    def per_channel(self, code: Recorder) -> Traced:
+    def per_channel(self, code: Recorder) -> Recorded:
         """How many elements each channel brings to its group."""
         elements = self._elements
         pixels = math.prod(elements.sizes[CHANNEL + 1 :])
         return code.position(product([pixels, elements.images if IMAGE in self._summed else 1]), FLOAT64)
 
-    def count(self, code: Recorder) -> Traced:
+    def count(self, code: Recorder) -> Recorded:
         return self.per_channel(code) * self.size
 
     def within_item(self, phase: Phase) -> Phase:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from convplan.codegen.ir.access import Guard, whole
 from convplan.codegen.ir.index import index
 from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.layouts.elements import FLOAT64
 from convplan.problem.companions.norm import NormDescriptor
 from convplan.solvers.companions.groups import Groups
@@ -24,12 +24,12 @@ from convplan.solvers.companions.tensors import Tensors
 class _Powers(NamedTuple):
     """The sums of the distances of so many `elements` from `origin`, and of their squares."""
 
-    origin: Traced
-    elements: Traced
-    distances: Traced
-    squares: Traced
+    origin: Recorded
+    elements: Recorded
+    distances: Recorded
+    squares: Recorded
 
-    def about(self, origin: Traced) -> _Powers:
+    def about(self, origin: Recorded) -> _Powers:
         shift = self.origin - origin
         distances = self.elements.fma(shift, self.distances)
         return _Powers(origin, self.elements, distances, (self.distances + distances).fma(shift, self.squares))
@@ -71,14 +71,14 @@ class Moments:
         """For each lane."""
         origin = self._typical(code, column)
 
-        def terms(point: Point) -> list[Traced]:
+        def terms(point: Point) -> list[Recorded]:
             distance = self._tensors.read(code, "input", point) - origin
             return [origin.like(1), distance, distance * distance]
 
         sums = self._sums.per_lane(code, column, origin.element, 3, terms)
         return _Powers(*(value.to(FLOAT64) for value in (origin, *sums)))
 
-    def _typical(self, code: Recorder, column: Region) -> Traced:
+    def _typical(self, code: Recorder, column: Region) -> Recorded:
         """The median of a run's first, middle and last elements. Any element would do, but an outlier costs digits."""
         values = []
         for halves in range(3):
@@ -87,7 +87,7 @@ class Moments:
         first, middle, last = values
         return first.apply("min", middle).apply("max", first.apply("max", middle).apply("min", last))
 
-    def _origin(self, code: Recorder, point: Point) -> Traced:
+    def _origin(self, code: Recorder, point: Point) -> Recorded:
         """That of the sums of a channel."""
         if self._descriptor.statistics == "batch_stats":
             return code.constant(0, FLOAT64)
@@ -104,7 +104,7 @@ class Moments:
             squares.value += moved.squares
         return _Powers(origin, self._groups.count(code), distances.value, squares.value)
 
-    def _totals(self, code: Recorder, channel: Point) -> list[Traced]:
+    def _totals(self, code: Recorder, channel: Point) -> list[Recorded]:
         """Of a channel's distances and squares, whether this layer summed them or the convolution before it."""
         if self._descriptor.statistics == "input":
             return self._sums.totals(code, channel)
@@ -117,6 +117,6 @@ class Moments:
                 cell.value += code.load(given.at(power, FIRST_IMAGE + image, channel[CHANNEL]).guarded(exists), FLOAT64)
         return [cell.value for cell in cells]
 
-    def _update(self, code: Recorder, role: str, channel: Point, new: Traced, momentum: float) -> None:
+    def _update(self, code: Recorder, role: str, channel: Point, new: Recorded, momentum: float) -> None:
         old = code.reload(self._tensors.place(role, channel), FLOAT64)
         self._tensors.write(code, role, channel, old.fma(1 - momentum, new * momentum))

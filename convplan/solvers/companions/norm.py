@@ -17,7 +17,7 @@ from typing import NamedTuple
 from convplan.codegen.ir.access import Access, Buffer, Store
 from convplan.codegen.ir.index import Index
 from convplan.codegen.ir.program import Stage
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.layouts.elements import FLOAT64
 from convplan.problem.companions.norm import NormDescriptor
 from convplan.solvers.companions import post_ops
@@ -32,9 +32,9 @@ _PER_CHANNEL = ("scale", "bias", "grad_scale", "grad_bias", "running_mean", "run
 class Statistics(NamedTuple):
     """The mean is kept as a sum of two, so that a large one loses nothing of a small deviation."""
 
-    mean: Traced
-    rest_of_mean: Traced
-    inverse_deviation: Traced
+    mean: Recorded
+    rest_of_mean: Recorded
+    inverse_deviation: Recorded
 
 
 class NormSolver(CompanionSolver):
@@ -105,7 +105,7 @@ class Formulas:
         self.tensors = tensors
         self._post_ops = descriptor.post_ops
 
-    def read(self, role: str, point: Point) -> Traced:
+    def read(self, role: str, point: Point) -> Recorded:
         return self._read(self.code, role, point)
 
     def saved(self, point: Point) -> Statistics:
@@ -115,7 +115,7 @@ class Formulas:
         for name, value in statistics._asdict().items():
             self.tensors.write(self.code, name, point, value)
 
-    def normalised(self, point: Point, statistics: Statistics) -> Traced:
+    def normalised(self, point: Point, statistics: Statistics) -> Recorded:
         mean, rest_of_mean, inverse_deviation = statistics
         return (self.read("input", point) - mean).fma(inverse_deviation, -rest_of_mean * inverse_deviation)
 
@@ -123,16 +123,16 @@ class Formulas:
         result = post_ops.forward(self._post_ops, *self._post_op_operands(point, statistics))
         self.tensors.write(self.code, "output", point, result)
 
-    def gradients(self, point: Point, statistics: Statistics) -> post_ops.Gradients:
+    def gradients(self, point: Point, statistics: Statistics) -> post_ops.PostOpGradients:
         """g, and the residual's."""
         gradient = self.read("grad_output", point)
         return post_ops.backward(self._post_ops, *self._post_op_operands(point, statistics), gradient)
 
-    def write_grad_residual(self, point: Point, gradients: post_ops.Gradients) -> None:
+    def write_grad_residual(self, point: Point, gradients: post_ops.PostOpGradients) -> None:
         if gradients.of_residual and "grad_residual" in self.tensors:
             self.tensors.write(self.code, "grad_residual", point, gradients.of_residual)
 
-    def grad_input(self, point: Point, statistics: Statistics, g: Traced, means: Sequence[Traced]) -> Traced:
+    def grad_input(self, point: Point, statistics: Statistics, g: Recorded, means: Sequence[Recorded]) -> Recorded:
         """`means` are those of `scale * g` and `scale * g * z`, unless the statistics do not depend on the input."""
         scale = self.read("scale", point)
         if not means:
@@ -141,6 +141,6 @@ class Formulas:
         centred = g.fma(scale, -of_g)
         return self.normalised(point, statistics).fma(-of_product, centred) * statistics.inverse_deviation
 
-    def _post_op_operands(self, point: Point, statistics: Statistics) -> tuple[Traced, Traced | None]:
+    def _post_op_operands(self, point: Point, statistics: Statistics) -> tuple[Recorded, Recorded | None]:
         value = self.normalised(point, statistics).fma(self.read("scale", point), self.read("bias", point))
         return value, self.read("residual", point) if "residual" in self.tensors else None

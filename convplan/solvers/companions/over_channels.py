@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from convplan.codegen.ir.access import Access, Buffer, Range, Store, whole
 from convplan.codegen.ir.index import index, ravel
-from convplan.codegen.ir.recorder import Cell, Recorder, Traced
+from convplan.codegen.ir.recorder import Cell, Recorded, Recorder
 from convplan.codegen.ir.sizes import bounds
 from convplan.layouts.elements import Element
 from convplan.solvers.companions.space import CHANNEL, Point, Region, Space, fixed
@@ -26,11 +26,11 @@ _MOST_CHUNKS = 256  # whose sums are added one after another
 # What each operation starts from. Adding to -0.0 changes nothing, so the compiler drops the first addition.
 _IDENTITY = {"add": -0.0, "greater": -math.inf}
 
-Values: TypeAlias = Sequence[Traced]
-Terms: TypeAlias = Iterator[tuple[Point, Values]]  # at each point of a piece
+Values: TypeAlias = Sequence[Recorded]
+Terms: TypeAlias = Iterator[tuple[Point, Values]]  # at each point of a run
 
 
-class Piece(NamedTuple):
+class ChannelRun(NamedTuple):
     """Some channels of one pixel or, if the lanes run along pixels, of one vector of them."""
 
     place: Point  # for what is the same in all channels
@@ -62,21 +62,21 @@ class Patch:
         self._axes = _other_axes(space)
         self._is_across_lanes = space.lane_axis == CHANNEL
         self._buffer_names = (f"patch_{number}" for number in itertools.count())
-        # The steps along the channels that a piece has. A sweep that writes keeps to one stream, because a load from
+        # The steps along the channels that a run has. A sweep that writes keeps to one stream, because a load from
         # the next would wait for a streaming store at the same place in its page.
         steps = space.steps[CHANNEL]
         reading, writing = (RUN, RUN) if _are_channels_innermost(space) else (_STREAMS, 1)
         self._reading_steps = min(max(reading, steps // _MOST_CHUNKS), steps)
         self._writing_steps = min(writing, steps)
 
-    def pieces(self) -> Iterator[Piece]:
+    def runs(self) -> Iterator[ChannelRun]:
         """The sweep that writes the results."""
         return self._sweep(self._writing_steps)
 
     def combined(
         self,
         count: int,
-        terms: Callable[[Piece], Terms],
+        terms: Callable[[ChannelRun], Terms],
         finish: Callable[[Point, Values], Values] = lambda place, totals: totals,
         operation: str = "add",
     ) -> Callable[[Point], Values]:
@@ -88,9 +88,9 @@ class Patch:
         identity = code.constant(_IDENTITY[operation], self._working)
         so_far, finished = self._kept(in_lanes=True), self._kept(in_lanes=not self._is_across_lanes)
 
-        def of_piece(piece: Piece) -> Values:
+        def of_run(run: ChannelRun) -> Values:
             cells = [code.cell(identity) for _ in range(count)]
-            for point, values in terms(piece):
+            for point, values in terms(run):
                 exists = space.exists(point) if self._is_across_lanes else ()
                 for cell, value in zip(cells, values, strict=True):
                     cell.value = cell.value.apply(operation, value.where(exists, _IDENTITY[operation]))
@@ -101,23 +101,23 @@ class Patch:
             finished.put(place, finish(place, totals))
 
         if self._reading_steps == space.steps[CHANNEL]:
-            for piece in self._sweep(self._reading_steps):
-                end(piece.place, of_piece(piece))
+            for run in self._sweep(self._reading_steps):
+                end(run.place, of_run(run))
             return finished.get
         for place in self._places():
             so_far.put(place, [identity] * count)
-        for piece in self._sweep(self._reading_steps):
-            pairs = zip(of_piece(piece), so_far.get(piece.place), strict=True)
-            so_far.put(piece.place, [new.apply(operation, old) for new, old in pairs])
+        for run in self._sweep(self._reading_steps):
+            pairs = zip(of_run(run), so_far.get(run.place), strict=True)
+            so_far.put(run.place, [new.apply(operation, old) for new, old in pairs])
         for place in self._places():
             end(place, so_far.get(place))
         return finished.get
 
-    def _sweep(self, steps: int) -> Iterator[Piece]:
+    def _sweep(self, steps: int) -> Iterator[ChannelRun]:
         for chunk in self._chunks(steps):
             region = [chunk if axis == CHANNEL else span for axis, span in enumerate(self._region)]
             for pixel in self._space.split(self._code, region, self._axes):
-                yield Piece(self._space.first(pixel), self._space.points(self._code, pixel, _STREAMS))
+                yield ChannelRun(self._space.first(pixel), self._space.points(self._code, pixel, _STREAMS))
 
     def _chunks(self, size: int) -> Iterator[Range]:
         """Of the channels. The last is apart from the loop, so that no other needs to mask its lanes."""

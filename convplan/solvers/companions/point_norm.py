@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import partial
 
 from convplan.codegen.ir.program import Stage
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.problem.companions.norm import POINT_KINDS
 from convplan.solvers.companions.base import CompanionKnobs
 from convplan.solvers.companions.norm import Formulas, NormSolver, Statistics
-from convplan.solvers.companions.over_channels import Patch, Piece, Terms, Values, patch_block, patches
+from convplan.solvers.companions.over_channels import ChannelRun, Patch, Terms, Values, patch_block, patches
 from convplan.solvers.companions.space import CHANNEL, Point, Region, Space
 from convplan.solvers.companions.sums import RUN, Sums
 from convplan.solvers.companions.tensors import Tensors
@@ -72,14 +72,14 @@ class PointNorm(NormSolver):
         """`first` is for the sweep that reads from memory."""
         is_rms = self.descriptor.kind == "rms"
 
-        def values(piece: Piece) -> Terms:
-            for point in piece.points:
+        def values(channels: ChannelRun) -> Terms:
+            for point in channels.points:
                 value = first.read("input", point)
                 yield point, [value * value if is_rms else value]
 
-        def powers(piece: Piece) -> Terms:
-            (mean,) = means(piece.place)
-            for point in piece.points:
+        def powers(channels: ChannelRun) -> Terms:
+            (mean,) = means(channels.place)
+            for point in channels.points:
                 distance = again.read("input", point) - mean
                 yield point, [distance, distance * distance]
 
@@ -100,27 +100,27 @@ class PointNorm(NormSolver):
         else:
             means = patch.combined(1, values, self._means)
             kept = patch.combined(2, powers, statistics)
-        for piece in patch.pieces():
-            found = Statistics(*kept(piece.place))
-            for point in piece.points:
+        for channels in patch.runs():
+            found = Statistics(*kept(channels.place))
+            for point in channels.points:
                 again.write_output(point, found)
 
     def _backward(self, first: Formulas, again: Formulas, patch: Patch) -> None:
         is_rms = self.descriptor.kind == "rms"  # which subtracts no mean
 
-        def terms(piece: Piece) -> Terms:
-            for point in piece.points:
+        def terms(channels: ChannelRun) -> Terms:
+            for point in channels.points:
                 statistics = first.saved(point)
                 scaled = first.gradients(point, statistics).of_value * first.read("scale", point)
                 product = scaled * first.normalised(point, statistics)
                 yield point, [product] if is_rms else [scaled, product]
 
         kept = patch.combined(1 if is_rms else 2, terms, self._means)
-        for piece in patch.pieces():
-            means = kept(piece.place)
+        for channels in patch.runs():
+            means = kept(channels.place)
             means = [means[0].like(0), *means] if is_rms else means
-            statistics = again.saved(piece.place)
-            for point in piece.points:
+            statistics = again.saved(channels.place)
+            for point in channels.points:
                 gradients = again.gradients(point, statistics)
                 result = again.grad_input(point, statistics, gradients.of_value, means)
                 again.tensors.write(again.code, "grad_input", point, result)
@@ -135,7 +135,7 @@ def _run_length(space: Space, knobs: CompanionKnobs) -> int:
     return min(max(knobs.item_vectors // space.steps[CHANNEL], RUN // 2), RUN) if knobs.fused else RUN
 
 
-def _parameter_terms(formulas: Formulas, point: Point) -> list[Traced]:
+def _parameter_terms(formulas: Formulas, point: Point) -> list[Recorded]:
     statistics = formulas.saved(point)
     g = formulas.gradients(point, statistics).of_value
     return [g, g * formulas.normalised(point, statistics)]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from convplan.codegen.ir.access import Guard, Range, whole
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, maximum, minimum, ravel
 from convplan.codegen.ir.program import Stage
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.sizes import bounds, smaller, varies
 from convplan.layouts.elements import INT16, INT32
 from convplan.problem.companions.pool import PoolDescriptor, Window, windows
@@ -37,14 +37,14 @@ class PoolSolver(CompanionSolver):
 
     def stages(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]:
         def each_point(code: Recorder, region: Region) -> None:
-            pooling = _Pooling(code, space, tensors, self.descriptor)
+            pooling = _PoolRecorder(code, space, tensors, self.descriptor)
             for point in space.points(code, region):
                 (pooling.forward if self.is_forward else pooling.backward)(point)
 
         return [space.stage("pool", self.block(space, knobs), each_point)]
 
 
-class _Reader(NamedTuple):
+class _ReadingOutput(NamedTuple):
     """Along one axis: an output whose window may hold a given input."""
 
     output: Index
@@ -52,7 +52,7 @@ class _Reader(NamedTuple):
     guards: tuple[Guard, ...]  # that it does
 
 
-class _Pooling:
+class _PoolRecorder:
     def __init__(self, code: Recorder, space: Space, tensors: Tensors, descriptor: PoolDescriptor) -> None:
         self.code = code
         self.space = space
@@ -95,7 +95,9 @@ class _Pooling:
             share = code.constant(1, adding) / code.position(math.prod(self.descriptor.kernel), adding)
             tensors.write(code, "grad_input", point, total.value * share if is_average and inside else total.value)
 
-    def _share_of(self, point: Point, readers: Sequence[_Reader], guards: Sequence[Guard], inside: bool) -> Traced:
+    def _share_of(
+        self, point: Point, readers: Sequence[_ReadingOutput], guards: Sequence[Guard], inside: bool
+    ) -> Recorded:
         """What one output's gradient gives to `point`. Far from the borders an average divides later, and once."""
         code, outputs = self.code, [reader.output for reader in readers]
         place = self.tensors.place("grad_output", [*point[:2], *outputs], inside)
@@ -165,7 +167,7 @@ class _Pooling:
         """The positions that count towards an average: from the first, to before the second."""
         return (-window.low, window.size + window.high) if self.descriptor.count_padding else (0, window.size)
 
-    def _counts(self, outputs: Sequence[Index]) -> Iterator[Traced]:
+    def _counts(self, outputs: Sequence[Index]) -> Iterator[Recorded]:
         """Of the taps that count along each axis: at least one, so that a window wholly in padding gives zero."""
         for output, window in zip(outputs, self.windows, strict=True):
             first, stop = self._counted(window)
@@ -179,7 +181,7 @@ class _Pooling:
         last = (stop + window.low - window.reach) // window.stride
         return ceil_div(first + window.low, window.stride), smaller(last + 1, window.outputs)
 
-    def _number(self, taps: Sequence[Int]) -> Traced:
+    def _number(self, taps: Sequence[Int]) -> Recorded:
         return self.code.position(ravel(taps, self.descriptor.kernel), INT32)
 
     def _cases(self, guards: Sequence[Guard]) -> Iterator[bool]:
@@ -222,7 +224,7 @@ def _reader_count(window: Window) -> int:
     return min(count for count in counts if not varies(count))
 
 
-def _reader(window: Window, position: Index, turn: Index) -> _Reader:
+def _reader(window: Window, position: Index, turn: Index) -> _ReadingOutput:
     padded, count = position + window.low, _reader_count(window)
     if count == ceil_div(window.reach, window.stride):
         last, phase = divmod(padded, window.stride)
@@ -231,6 +233,6 @@ def _reader(window: Window, position: Index, turn: Index) -> _Reader:
         output, distance = turn, padded - turn * window.stride
     else:
         output, phase = divmod(padded - turn * window.dilation, window.stride)
-        return _Reader(output, turn, (Guard(phase, 1),))
+        return _ReadingOutput(output, turn, (Guard(phase, 1),))
     tap, between_taps = divmod(distance, window.dilation)
-    return _Reader(output, tap, (Guard(tap, window.taps), Guard(between_taps, 1)))
+    return _ReadingOutput(output, tap, (Guard(tap, window.taps), Guard(between_taps, 1)))

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from convplan.codegen.ir.recorder import Traced
+from convplan.codegen.ir.recorder import Recorded
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.problem.descriptor import PostOps
 
 
-class Gradients(NamedTuple):
-    of_value: Traced
-    of_residual: Traced | None
+class PostOpGradients(NamedTuple):
+    of_value: Recorded
+    of_residual: Recorded | None
 
 
-def forward(post_ops: PostOps, value: Traced, residual: Traced | None) -> Traced:
+def forward(post_ops: PostOps, value: Recorded, residual: Recorded | None) -> Recorded:
     for name, *numbers in post_ops:
         value = value.apply(name, *_residual_for(name, residual), numbers=numbers)
     return value
 
 
-def backward(post_ops: PostOps, value: Traced, residual: Traced | None, gradient: Traced) -> Gradients:
+def backward(post_ops: PostOps, value: Recorded, residual: Recorded | None, gradient: Recorded) -> PostOpGradients:
     """`gradient` is that of the chain's result. The values within the chain are computed again."""
     of_residual = None
     for place in reversed(range(len(post_ops))):
@@ -30,8 +30,8 @@ def backward(post_ops: PostOps, value: Traced, residual: Traced | None, gradient
             share = gradient.apply(f"{name} residual gradient", *operands)
             of_residual = of_residual + share if of_residual else share
         gradient = gradient.apply(f"{name} gradient", *operands, numbers=numbers)
-    return Gradients(gradient, of_residual)
+    return PostOpGradients(gradient, of_residual)
 
 
-def _residual_for(name: str, residual: Traced | None) -> list[Traced]:
+def _residual_for(name: str, residual: Recorded | None) -> list[Recorded]:
     return [residual] if residual and POST_OPS[name].uses_residual else []

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from convplan.codegen.ir.program import Stage
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.sizes import bounds
 from convplan.problem.companions.resize import ExactResize, ResizeDescriptor, TabledResize
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
@@ -33,7 +33,7 @@ class ResizeSolver(CompanionSolver):
             every_axis[desc.axis] = GivenAxis(desc, self.problem.views, working)
         adding = chain_element(working, max(bounds(axis.most_terms)[1] for axis in every_axis))
 
-        def weighted_sum(code: Recorder, axes: Sequence[ResizeAxis], point: Point, chosen: Point) -> Traced:
+        def weighted_sum(code: Recorder, axes: Sequence[ResizeAxis], point: Point, chosen: Point) -> Recorded:
             """`chosen` has the indices of the source along the axes that are done."""
             if not axes and is_copy:
                 return code.load(tensors.place(source, chosen, inside=True), tensors.element(source))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from convplan.codegen.ir.access import Access, Buffer, Store, whole
 from convplan.codegen.ir.index import Index, Int, minimum
 from convplan.codegen.ir.program import Stage
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.sizes import is_sure, larger, smaller, varies, whole_ratio
 from convplan.codegen.ir.views import View
 from convplan.layouts.elements import FLOAT32, FLOAT64, Element
@@ -28,9 +28,9 @@ from convplan.solvers.companions.space import Space, at_points
 _FIRST, _COUNT = range(2)  # of the elements that a result reads
 
 
-class Term(NamedTuple):
+class WeightedSource(NamedTuple):
     position: Index
-    weight: Traced | None = None  # None for one
+    weight: Recorded | None = None  # None for one
 
 
 class GivenAxis:
@@ -43,12 +43,12 @@ class GivenAxis:
         self.is_nearest = not desc.terms
         self.most_terms = max(desc.terms, 1)
 
-    def terms(self, code: Recorder, result: Index) -> Iterator[Term]:
+    def terms(self, code: Recorder, result: Index) -> Iterator[WeightedSource]:
         for term in code.loop(whole("given term", self.most_terms), unroll=2):
             entry = result * self.most_terms + term
             position = code.locate(code.load(Access(self._views["positions"].buffer, entry), FLOAT64), self._inputs)
             weight = None if self.is_nearest else code.load(Access(self._views["weights"].buffer, entry), self._working)
-            yield Term(position, weight)
+            yield WeightedSource(position, weight)
 
 
 class ExactAxis:
@@ -65,8 +65,8 @@ class ExactAxis:
         )
         self._table = Buffer(f"bounds{number}", FLOAT64, "shared", self._outputs)
 
-    def terms(self, code: Recorder, result: Index) -> Iterator[Term]:
-        yield Term(code.locate(code.load(Access(self._table, result), FLOAT64), self._inputs))
+    def terms(self, code: Recorder, result: Index) -> Iterator[WeightedSource]:
+        yield WeightedSource(code.locate(code.load(Access(self._table, result), FLOAT64), self._inputs))
 
     def table_stage(self, item_size: int) -> Stage:
         return _table_stage(self._outputs, item_size, self._fill)
@@ -103,7 +103,7 @@ class ResizeAxis:
             reach = 2 * per_input if per_input else 2 * self._written // larger(self._read, 1) + 1
             self.most_terms = smaller(reach + 2, outputs)
 
-    def terms(self, code: Recorder, result: Index) -> Iterator[Term]:
+    def terms(self, code: Recorder, result: Index) -> Iterator[WeightedSource]:
         """What the sum for the result at this position is made of."""
         if not self.has_table:
             yield from self._of_copies(code, result)
@@ -116,19 +116,21 @@ class ResizeAxis:
             count = minimum(count, self._sources - first)
         for term in code.loop(whole(f"term {self._number}", count), unroll=2):
             position = minimum(first + term, self._sources - 1) if self._is_forward else first + term
-            yield Term(position, None if self.is_nearest else code.load(self._weight(result, term), self._working))
+            yield WeightedSource(
+                position, None if self.is_nearest else code.load(self._weight(result, term), self._working)
+            )
 
     def table_stage(self, item_size: int) -> Stage:
         fill = self._fill_for_output if self._is_forward else self._fill_for_input
         return _table_stage(self._results, item_size, fill)
 
-    def _of_copies(self, code: Recorder, result: Index) -> Iterator[Term]:
+    def _of_copies(self, code: Recorder, result: Index) -> Iterator[WeightedSource]:
         copies = self._copies or 1
         if self._is_forward:
-            yield Term(result // copies)
+            yield WeightedSource(result // copies)
         else:
             for copy in code.loop(whole(f"term {self._number}", copies), unroll=2):
-                yield Term(result * copies + copy)
+                yield WeightedSource(result * copies + copy)
 
     def _fill_for_output(self, code: Recorder, output: Index) -> None:
         place = self._unclamped(code.position(output, self._element)).apply("relu")  # `locate` limits the other end
@@ -156,14 +158,14 @@ class ResizeAxis:
         buffer = Buffer(f"weights{self._number}", self._working, "shared", self._results * self.most_terms)
         return Access(buffer, result * self.most_terms + term)
 
-    def _place(self, output: Traced) -> Traced:
+    def _place(self, output: Recorded) -> Recorded:
         return self._unclamped(output).apply("relu").apply("min", self._real(output, self._inputs - 1))
 
-    def _unclamped(self, output: Traced) -> Traced:
+    def _unclamped(self, output: Recorded) -> Recorded:
         scale = self._real(output, self._read) / self._real(output, self._written)
         return (output + self._shift).fma(scale, -self._shift) if self._shift else output * scale
 
-    def _first_reaching(self, position: Traced) -> Traced:
+    def _first_reaching(self, position: Recorded) -> Recorded:
         """The first output that lies at `position` or beyond. If none does, the number of outputs."""
         inputs, outputs = self._real(position, self._inputs), self._real(position, self._outputs)
         # The inverse rounds too, but its nearest whole number is the answer or one short of it.
@@ -172,7 +174,7 @@ class ResizeAxis:
         found = (self._unclamped(near) < position).select(near + 1, near)
         return (position < inputs).select(found.apply("relu").apply("min", outputs), outputs)
 
-    def _real(self, beside: Traced, number: int) -> Traced:
+    def _real(self, beside: Recorded, number: int) -> Recorded:
         return beside.code.position(number, self._element)
 
 

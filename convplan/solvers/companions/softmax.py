@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convplan.codegen.ir.program import Stage
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.problem.companions.softmax import SoftmaxDescriptor
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
-from convplan.solvers.companions.over_channels import Patch, Piece, Terms, Values, patch_block, patches
+from convplan.solvers.companions.over_channels import ChannelRun, Patch, Terms, Values, patch_block, patches
 from convplan.solvers.companions.space import Point, Region, Space
 from convplan.solvers.companions.tensors import Tensors
 
@@ -37,17 +37,17 @@ class SoftmaxSolver(CompanionSolver):
         is_log = self.descriptor.log
         keeps = tensors.is_exact("output") and not is_log  # the exponentials wait in the output
 
-        def values(piece: Piece) -> Terms:
-            for point in piece.points:
+        def values(run: ChannelRun) -> Terms:
+            for point in run.points:
                 yield point, [tensors.read(code, "input", point)]
 
-        def shifted(piece: Piece) -> Iterator[tuple[Point, Traced]]:
-            (greatest,) = maxima(piece.place)
-            for point in piece.points:
+        def shifted(run: ChannelRun) -> Iterator[tuple[Point, Recorded]]:
+            (greatest,) = maxima(run.place)
+            for point in run.points:
                 yield point, tensors.read_again(code, "input", point) - greatest
 
-        def exponentials(piece: Piece) -> Terms:
-            for point, value in shifted(piece):
+        def exponentials(run: ChannelRun) -> Terms:
+            for point, value in shifted(run):
                 result = value.apply("decay")
                 if keeps:
                     tensors.write(code, "output", point, result, is_final=False)
@@ -66,28 +66,28 @@ class SoftmaxSolver(CompanionSolver):
 
         maxima = patch.combined(1, values, operation="greater")  # which may miss a NaN, but the sum does not
         norms = patch.combined(1 + is_log, exponentials, log_or_inverse)
-        for piece in patch.pieces():
-            (norm,) = norms(piece.place)
+        for run in patch.runs():
+            (norm,) = norms(run.place)
             if keeps:
-                for point in piece.points:
+                for point in run.points:
                     kept = code.reload(tensors.place("output", point), norm.element)
                     replace(tensors, prefetches=False).write(code, "output", point, kept * norm, is_final=False)
             else:
-                for point, value in shifted(piece):
+                for point, value in shifted(run):
                     tensors.write(code, "output", point, value - norm if is_log else value.apply("decay") * norm)
 
     def _backward(self, code: Recorder, tensors: Tensors, patch: Patch) -> None:
         is_log = self.descriptor.log
 
-        def terms(piece: Piece) -> Terms:
-            for point in piece.points:
+        def terms(run: ChannelRun) -> Terms:
+            for point in run.points:
                 gradient, output = (tensors.read(code, role, point) for role in ("grad_output", "output"))
                 yield point, [gradient if is_log else gradient * output]
 
         sums = patch.combined(1, terms)
-        for piece in patch.pieces():
-            (total,) = sums(piece.place)
-            for point in piece.points:
+        for run in patch.runs():
+            (total,) = sums(run.place)
+            for point in run.points:
                 gradient, output = (tensors.read_again(code, role, point) for role in ("grad_output", "output"))
                 result = output.apply("exp").fma(-total, gradient) if is_log else (gradient - total) * output
                 tensors.write(code, "grad_input", point, result)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from convplan.codegen.ir.access import Access, Buffer, Guard, Range, Store, share, whole
 from convplan.codegen.ir.index import Int, assign, product, ravel, unravel
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.layouts.elements import FLOAT64, Element
 from convplan.solvers.companions.space import Point, Region, Space
 
@@ -19,7 +19,7 @@ RUN = 64  # vectors: few enough to add up in float32
 _LONGEST_CHAIN = 256
 _UNROLLED_PARTS = 4
 
-Terms = Callable[[Point], Sequence[Traced]]
+Terms = Callable[[Point], Sequence[Recorded]]
 
 
 def chain_element(working: Element, terms: int) -> Element:
@@ -79,21 +79,21 @@ class Sums:
         for column in self.columns(code, run):
             self.add(code, column, self.per_lane(code, column, working, self._count, terms))
 
-    def per_lane(self, code: Recorder, column: Region, working: Element, count: int, terms: Terms) -> list[Traced]:
+    def per_lane(self, code: Recorder, column: Region, working: Element, count: int, terms: Terms) -> list[Recorded]:
         totals = [code.cell(code.constant(0, working)) for _ in range(count)]
         for point in self.space.points(code, column):
             for total, term in zip(totals, terms(point), strict=True):
                 total.value += term.where(self.counted(point))
         return [total.value for total in totals]
 
-    def add(self, code: Recorder, column: Region, per_lane: Sequence[Traced]) -> None:
+    def add(self, code: Recorder, column: Region, per_lane: Sequence[Recorded]) -> None:
         for which, value in enumerate(per_lane):
             if self.space.lane_axis in self.summed:
                 value = value.across()
             slot = self._slot(self.part.variable, which, self.space.first(column))
             code.write(Store(slot), code.reload(slot, FLOAT64) + value.to(FLOAT64))
 
-    def totals(self, code: Recorder, point: Point) -> list[Traced]:
+    def totals(self, code: Recorder, point: Point) -> list[Recorded]:
         """Once all parts are done. Only the kept axes of `point` matter."""
         totals = [code.cell(_zero(code)) for _ in range(self._count)]
         for part in code.loop(whole("done part", self.part.count), _UNROLLED_PARTS):
@@ -112,5 +112,5 @@ class Sums:
         return Access(self._buffer, ravel([part, which, *positions], self._sizes))
 
 
-def _zero(code: Recorder) -> Traced:
+def _zero(code: Recorder) -> Recorded:
     return code.constant(0, FLOAT64)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from convplan.codegen.ir.access import Access, Buffer, Guard, Store, doubtful
 from convplan.codegen.ir.index import index
 from convplan.codegen.ir.program import FIRST_IMAGE
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.views import View
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
@@ -43,12 +43,12 @@ class Tensors:
             place = self.views[role].at(*point)
             code.prefetch(place._replace(offset=place.offset + _AHEAD_BYTES // place.buffer.element.size))
 
-    def read(self, code: Recorder, role: str, point: Point) -> Traced:
+    def read(self, code: Recorder, role: str, point: Point) -> Recorded:
         """For a tensor that is walked through in order."""
         self.fetch_ahead(code, role, point)
         return self.read_again(code, role, point)
 
-    def read_again(self, code: Recorder, role: str, point: Point, inside: bool = False) -> Traced:
+    def read_again(self, code: Recorder, role: str, point: Point, inside: bool = False) -> Recorded:
         """The real value, which is zero outside the tensor. Nothing is fetched ahead."""
         place = self.place(role, point, inside)
         value = code.load(place, self.problem.working)
@@ -58,7 +58,7 @@ class Tensors:
             value *= scale
         return value
 
-    def write(self, code: Recorder, role: str, point: Point, value: Traced, is_final: bool = True) -> None:
+    def write(self, code: Recorder, role: str, point: Point, value: Recorded, is_final: bool = True) -> None:
         """Unless it `is_final`, it is read again soon."""
         if scale := self._single(code, f"{role}_scale"):
             value /= scale
@@ -83,7 +83,7 @@ class Tensors:
     def is_quantised(self) -> bool:
         return any(role.endswith(("input_scale", "output_scale", "_zero_point")) for role in self.problem.views)
 
-    def _single(self, code: Recorder, role: str) -> Traced | None:
+    def _single(self, code: Recorder, role: str) -> Recorded | None:
         if role not in self:
             return None
         return code.load(Access(self.problem.views[role].buffer, index(0)), self.problem.working)

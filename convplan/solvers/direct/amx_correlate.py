@@ -156,7 +156,9 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
         return cycles, held
 
     def lower(self, knobs: AmxCorrelateKnobs) -> Program:
-        return _Lowering(self, self._operands(knobs.lanes, knobs.tile_width), knobs, IMAGES * self._per_image).program()
+        return _AmxCorrelateLowering(
+            self, self._operands(knobs.lanes, knobs.tile_width), knobs, IMAGES * self._per_image
+        ).program()
 
     def reasons(self, knobs: AmxCorrelateKnobs) -> list[str]:
         channels = self._operands(knobs.lanes, 1).channels
@@ -178,7 +180,7 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
         return ceil_div(self.problem.batch * self._per_image, runs * self.run)
 
 
-class _Lowering:
+class _AmxCorrelateLowering:
     def __init__(
         self, solver: AmxCorrelate, operands: CorrelateOperands, knobs: AmxCorrelateKnobs, pixels: Index
     ) -> None:

@@ -20,7 +20,7 @@ from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis
 from convplan.solvers.common.blocking import count_blocks
-from convplan.solvers.common.channels import Probe
+from convplan.solvers.common.channels import LayoutProbe
 from convplan.solvers.common.walks import Run, Walk
 from convplan.solvers.common.windows import with_room
 from convplan.solvers.cost.estimate import Estimate
@@ -31,7 +31,7 @@ from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require
 
 
-class _Operands(GatherOperands):
+class _AmxGatherOperands(GatherOperands):
     @cached_property
     def atom(self) -> Atom:
         return self.problem.atoms(self.costs.target, self.source, self.problem.filter, matrix=True)[0]
@@ -46,13 +46,13 @@ class _Operands(GatherOperands):
         return evenly_spaced and self._filter_has_whole(self.block)
 
     @cached_property
-    def _probe(self) -> Probe:
+    def _probe(self) -> LayoutProbe:
         depth = self.atom.depth
         steps = default_block(ceil_div(self.channels.others, depth), self.atom.rows)
-        return Probe(self.channels, self.width, steps, depth)
+        return LayoutProbe(self.channels, self.width, steps, depth)
 
 
-class _Lowering(GatherLowering):
+class _AmxGatherLowering(GatherLowering):
     def __init__(self, operands: GatherOperands, knobs: GatherKnobs) -> None:
         super().__init__(operands, knobs)
         self.inner = whole("inner", operands.block // operands.atom.depth)  # zeros complete the last block
@@ -67,7 +67,7 @@ class AmxGather(Gather):
     name = "amx_gather"
     needs_isa = "amx"
     lane_choices = ("channels",)
-    operands_type, lowering_type = _Operands, _Lowering
+    operands_type, lowering_type = _AmxGatherOperands, _AmxGatherLowering
 
     def limitation(self) -> str | None:
         atoms = self.problem.atoms(self.target, self.problem.source, self.problem.filter, matrix=True)

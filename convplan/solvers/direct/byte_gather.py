@@ -21,7 +21,7 @@ from convplan.solvers.direct.gather_operands import GatherOperands
 _DEPTH = 4
 
 
-class _Operands(GatherOperands):
+class _ByteGatherOperands(GatherOperands):
     """They see the filter's bytes as they are."""
 
     def __init__(self, problem: Contraction, costs: Costs, lanes: str, width: int) -> None:
@@ -38,7 +38,7 @@ class _Operands(GatherOperands):
 class ByteGather(Gather):
     name = "byte_gather"
     lane_choices = ("channels",)
-    operands_type = _Operands
+    operands_type = _ByteGatherOperands
 
     def limitation(self) -> str | None:
         problem = self.problem

@@ -23,7 +23,7 @@ from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, even_sizes, part_counts, shares
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.correlate_cost import CorrelateCost
-from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands, Operand
+from convplan.solvers.direct.correlate_operands import ActivationOperand, CorrelateKnobs, CorrelateOperands
 from convplan.solvers.direct.correlate_program import CorrelateLowering
 from convplan.solvers.knobs import require, require_block, require_choice, require_count, require_tile
 
@@ -133,7 +133,7 @@ class Correlate(CpuSolver[CorrelateKnobs]):
                     if padded and channels.others < 2 * height and operands.can_cut_pixels(knobs):
                         yield replace(knobs, by_piece=True)
 
-    def _packings(self, operand: Operand, block: tuple[int, ...], padded: bool) -> list[bool]:
+    def _packings(self, operand: ActivationOperand, block: tuple[int, ...], padded: bool) -> list[bool]:
         """Whether to pack an operand. Both are tried where reading it in place is possible but may be slow."""
         if not operand.in_place:
             return [True]

@@ -9,7 +9,7 @@ from convplan.codegen.ir.index import ceil_div, round_up
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import window
 from convplan.solvers.cost.estimate import Estimate
-from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands, Operand
+from convplan.solvers.direct.correlate_operands import ActivationOperand, CorrelateKnobs, CorrelateOperands
 
 
 class CorrelateCost:
@@ -67,14 +67,14 @@ class CorrelateCost:
             copying += model.copy(self.problem.filter.elements * knobs.parts, channels.lanes, operands.result_copy)
         return model.estimate(self._arithmetic(), copying, traffic, self.filter_blocks * knobs.parts, knobs.threads)
 
-    def _item_channels(self, operand: Operand) -> int:
+    def _item_channels(self, operand: ActivationOperand) -> int:
         """How many channels of an operand a work item reads."""
         if operand.gives_lanes:
             return self.item_along
         others = self.channels.in_chunk(self.knobs.chunk)
         return others * self.item_along if self.channels.across_groups else others
 
-    def _fetch(self, operand: Operand, packs: bool, pixels: int, elements: int) -> float:
+    def _fetch(self, operand: ActivationOperand, packs: bool, pixels: int, elements: int) -> float:
         """Cycles to bring all that the work items read of one operand into L2."""
         block = self.knobs.block
         across_groups = self.channels.across_groups

@@ -12,7 +12,7 @@ from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.codegen.ir.views import View
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
-from convplan.solvers.common.channels import Channels, Probe
+from convplan.solvers.common.channels import Channels, LayoutProbe
 from convplan.solvers.common.walks import Walk
 from convplan.solvers.cost.cpu import Costs
 
@@ -35,7 +35,7 @@ class CorrelateKnobs:
     threads: int
 
 
-class Operand(NamedTuple):
+class ActivationOperand(NamedTuple):
     view: View
     gives_lanes: bool  # or else rows
     in_place: bool  # whether it can be read without a copy
@@ -59,18 +59,18 @@ class CorrelateOperands:
         a, b = (problem.narrow, problem.wide) if lanes == "wide" else (problem.wide, problem.narrow)
         atoms = problem.atoms(costs.target, a, b)
         self.atom = atoms[-1] if lanes == "groups" else atoms[0]
-        self._probe = probe = Probe(channels, width, channels.block)
+        self._probe = probe = LayoutProbe(channels, width, channels.block)
         result = channels.filter_at(problem.filter, probe.place, *probe.origin)
         self.stores_in_place = probe.is_contiguous(result)
         self.result_copy = probe.copy_kind(result, problem.filter)
 
     @cached_property
-    def wide(self) -> Operand:
+    def wide(self) -> ActivationOperand:
         operand = self._operand(self.problem.wide, gives_lanes=self.lanes == "wide", step=self.problem.axes[-1].stride)
         return operand._replace(in_place=operand.in_place and self.problem.padding_mode == "zeros")
 
     @cached_property
-    def narrow(self) -> Operand:
+    def narrow(self) -> ActivationOperand:
         return self._operand(self.problem.narrow, gives_lanes=self.lanes != "wide", step=1)
 
     @cached_property
@@ -87,7 +87,7 @@ class CorrelateOperands:
         """How many work items each part of the pixels has."""
         return self.channels.groups * ceil_div(self.channels.blocks, chunk) * ceil_div(self.columns, columns)
 
-    def is_fetched_ahead(self, operand: Operand, knobs: CorrelateKnobs) -> bool:
+    def is_fetched_ahead(self, operand: ActivationOperand, knobs: CorrelateKnobs) -> bool:
         """The hardware is slow to notice each new run of pixels, which matters if it ends soon."""
         is_short = math.prod(knobs.block[1:]) <= _SHORT_PLANE
         is_cold = self.costs.is_worth_fetching_between_tiles(operand.view)
@@ -130,7 +130,7 @@ class CorrelateOperands:
                 return axis + 1
         return 0
 
-    def _operand(self, view: View, gives_lanes: bool, step: int) -> Operand:
+    def _operand(self, view: View, gives_lanes: bool, step: int) -> ActivationOperand:
         probe = self._probe
         at = self.channels.along_at if gives_lanes else self.channels.other_at
         access = at(view, probe.place, 0, *probe.origin)
@@ -144,4 +144,4 @@ class CorrelateOperands:
         else:  # its elements are broadcast
             penalty += self.costs.factors.converted_element if converts else 0
             copy = probe.copy_kind(access, view, probe.inner)
-        return Operand(view, gives_lanes, in_place=self.atom.depth == 1, penalty=penalty, copy=copy)
+        return ActivationOperand(view, gives_lanes, in_place=self.atom.depth == 1, penalty=penalty, copy=copy)

@@ -21,8 +21,8 @@ from convplan.problem.contraction import Axis
 from convplan.solvers.common.fetching import lines_of, shared_by
 from convplan.solvers.common.filter_parts import FilterItem, PixelBlocks, Route
 from convplan.solvers.common.walks import Walk, runs
-from convplan.solvers.common.windows import Window, batch_window, pack_windows
-from convplan.solvers.direct.correlate_operands import CorrelateKnobs, CorrelateOperands, Operand
+from convplan.solvers.common.windows import AxisWindow, batch_window, pack_windows
+from convplan.solvers.direct.correlate_operands import ActivationOperand, CorrelateKnobs, CorrelateOperands
 
 _FEW_PIECES = 9
 
@@ -120,7 +120,9 @@ class CorrelateLowering:
         stop = minimum(pixels.start + pixels.count, -((shift - axis.wide) // axis.stride))
         return Range(pixels.variable, maximum(stop - start, 0), start)
 
-    def _operand(self, name: str, operand: Operand, walks: list[Walk], packs: bool) -> tuple[list[Map], Access]:
+    def _operand(
+        self, name: str, operand: ActivationOperand, walks: list[Walk], packs: bool
+    ) -> tuple[list[Map], Access]:
         """The copy that packs it, if any, and how to read it."""
         channels, item = self.channels, self.item
         atom = self.operands.atom
@@ -129,7 +131,7 @@ class CorrelateLowering:
         windows = [batch_window(self.pixels[0])]
         for walk, pixels, taps in zip(walks, self.pixels[1:], item.taps, strict=True):
             tap = taps.variable if walk.axis.taps > 1 else index(0)
-            windows.append(Window(walk, pixels, tap, walk.position(pixels.variable, tap)))
+            windows.append(AxisWindow(walk, pixels, tap, walk.position(pixels.variable, tap)))
         if not packs:
             return [], at(view, item.place, *(window.position for window in windows))
         if atom.depth > 1:

@@ -38,7 +38,8 @@ class Gather(CpuSolver[GatherKnobs]):
     takes_prologue = True
     # What the variants of this solver change.
     lane_choices: tuple[str, ...] = ("channels", "groups", "sum")
-    operands_type, lowering_type = GatherOperands, GatherLowering
+    operands_type: type[GatherOperands] = GatherOperands
+    lowering_type: type[GatherLowering] = GatherLowering
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)

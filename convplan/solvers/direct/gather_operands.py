@@ -11,7 +11,7 @@ from convplan.codegen.ir.views import View
 from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
-from convplan.solvers.common.channels import Channels, Probe
+from convplan.solvers.common.channels import Channels, LayoutProbe
 from convplan.solvers.common.walks import Walk
 from convplan.solvers.cost.cpu import Costs
 
@@ -164,7 +164,7 @@ class GatherOperands:
         return None if probe.is_contiguous(access) else probe.copy_kind(access, result)
 
     @cached_property
-    def _probe(self) -> Probe:
+    def _probe(self) -> LayoutProbe:
         """For the longest block of channels within which the source steps evenly, or else the longest of all."""
         for size in _BLOCKS:
             if size >= self.atom.depth:
@@ -174,10 +174,10 @@ class GatherOperands:
                     return probe
         return self._probe_for(_BLOCKS[0])
 
-    def _probe_for(self, block: int) -> Probe:
+    def _probe_for(self, block: int) -> LayoutProbe:
         depth = self.atom.depth
         steps = min(block // depth, ceil_div(self.channels.others, depth))
-        return Probe(self.channels, self.width, steps, depth)
+        return LayoutProbe(self.channels, self.width, steps, depth)
 
     @cached_property
     def _a(self) -> Access:

@@ -35,11 +35,11 @@ from convplan.codegen.ir.statements import Contract, Fetch, Loop, Map, Statement
 from convplan.codegen.ir.views import in_order_of, packed, period
 from convplan.layouts.layout import default_block
 from convplan.solvers.common.blocking import stretched
-from convplan.solvers.common.channels import Place
+from convplan.solvers.common.channels import ChannelIndex
 from convplan.solvers.common.fetching import lines_of
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.common.walks import Run, runs
-from convplan.solvers.common.windows import Window, batch_window, pack_windows
+from convplan.solvers.common.windows import AxisWindow, batch_window, pack_windows
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
 _BUSY_CYCLES = 160  # for each cache line
@@ -89,7 +89,7 @@ class GatherLowering:
 
         self.chunks, self.blocks = in_blocks("block", operands.blocks, knobs.chunk)
         self.inner, summed = channels.in_block(self.blocks.variable, operands.block, operands.atom.depth)
-        self.place = Place(self.groups.variable, channels.in_column(self.columns.variable, self.tile), summed)
+        self.place = ChannelIndex(self.groups.variable, channels.in_column(self.columns.variable, self.tile), summed)
 
     def program(self) -> Program:
         nest, products = self.products()
@@ -188,7 +188,7 @@ class GatherLowering:
 
         windows = [batch_window(self.images)]
         for walk, points, axis in zip(operands.walks, self.points, axes, strict=True):
-            windows.append(Window(walk, points, axis.tap, axis.source))
+            windows.append(AxisWindow(walk, points, axis.tap, axis.source))
         changes = self.problem.padding_mode, source.zero_point_at(), partial(channels.prologue_at, place)
         copy, access = pack_windows("source_block", operands.atom.a, read, windows, spans, *changes)
         return [copy], access.where(assign([(inner.variable, self.inner.variable * operands.atom.depth)]))

@@ -21,7 +21,7 @@ from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, shares
-from convplan.solvers.common.channels import Probe
+from convplan.solvers.common.channels import LayoutProbe
 from convplan.solvers.common.walks import Run
 from convplan.solvers.common.windows import with_room
 from convplan.solvers.cost.estimate import Estimate
@@ -41,7 +41,7 @@ class PixelGatherKnobs:
     threads: int
 
 
-class _Operands(GatherOperands):
+class _PixelGatherOperands(GatherOperands):
     @cached_property
     def atom(self) -> Atom:
         return self.problem.atoms(self.costs.target, self.source, self.problem.filter)[-1]
@@ -51,8 +51,8 @@ class _Operands(GatherOperands):
         return None
 
     @cached_property
-    def _probe(self) -> Probe:
-        return Probe(self.channels, 1)
+    def _probe(self) -> LayoutProbe:
+        return LayoutProbe(self.channels, 1)
 
 
 class PixelGather(CpuSolver[PixelGatherKnobs]):
@@ -60,7 +60,7 @@ class PixelGather(CpuSolver[PixelGatherKnobs]):
 
     @cached_property
     def operands(self) -> GatherOperands:
-        return _Operands(self.problem, self.costs, "sum", 1)
+        return _PixelGatherOperands(self.problem, self.costs, "sum", 1)
 
     @property
     def _most_points(self) -> int:
@@ -135,7 +135,7 @@ class PixelGather(CpuSolver[PixelGatherKnobs]):
         )
         vector = whole("pixel vector", knobs.tile_width)
         tile = Tile(operands.atom, knobs.tile_height, vector, whole("pixel", self.lanes))
-        return _Lowering(operands, as_gather, tile).program()
+        return _PixelGatherLowering(operands, as_gather, tile).program()
 
     def reasons(self, knobs: PixelGatherKnobs) -> list[str]:
         return [
@@ -150,7 +150,7 @@ def _has_rows(block: Sequence[int]) -> bool:
     return math.prod(block[:-1]) >= 4
 
 
-class _Lowering(GatherLowering):
+class _PixelGatherLowering(GatherLowering):
     def __init__(self, operands: GatherOperands, knobs: GatherKnobs, pixels: Tile) -> None:
         self.pixels = pixels
         self.stretch = pixels.vector.count.constant * pixels.lane.count.constant

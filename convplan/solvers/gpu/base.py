@@ -13,7 +13,7 @@ from convplan.codegen.ir.views import packed
 from convplan.codegen.targets.gpu import GpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import Knobs, Solver
-from convplan.solvers.gpu.operands import Operands
+from convplan.solvers.gpu.operands import GpuOperands
 
 # For each multiprocessor.
 MEMORY_BYTES_PER_CYCLE = 10
@@ -33,7 +33,7 @@ class GpuSolver(Solver[Knobs]):
 
     def __init__(self, problem: Contraction, target: GpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)
-        self.operands = Operands(problem)
+        self.operands = GpuOperands(problem)
 
     def most_parts(self, results: int, terms: int) -> int:
         """Into how many parts the sums of `results` results, with `terms` terms each, may be split."""

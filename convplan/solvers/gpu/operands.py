@@ -19,7 +19,7 @@ from convplan.solvers.common.walks import Walk, fields_of
 from convplan.solvers.common.windows import padded_position
 
 
-class Operands:
+class GpuOperands:
     """Going backward, each point stands for one pixel of every stride phase, and each phase has its own taps."""
 
     def __init__(self, problem: Contraction) -> None:

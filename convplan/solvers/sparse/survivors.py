@@ -17,7 +17,7 @@ from convplan.codegen.ir.index import ceil_div, product
 from convplan.codegen.ir.program import Program, Stage
 from convplan.codegen.ir.statements import WORD, WORD_BITS, Dots, Either, Loop, Map, Mark, Statement
 from convplan.codegen.ir.views import packed
-from convplan.solvers.common.channels import Place
+from convplan.solvers.common.channels import ChannelIndex
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather import Gather
@@ -36,7 +36,7 @@ class SurvivorKnobs(GatherKnobs):
     dense_above: int  # a block in which more than this percentage survives runs the dense kernel
 
 
-class _Lowering(GatherLowering):
+class _SurvivorLowering(GatherLowering):
     knobs: SurvivorKnobs
 
     def program(self) -> Program:
@@ -74,7 +74,7 @@ class _Lowering(GatherLowering):
         nest = nest._replace(filter_stages=[*nest.filter_stages, stage])
         return self.assembled(nest, [mark, Either([self.columns, *rows], word, most, few, many)])
 
-    def _filter_rows(self, place: Place, exists: Guard, panel: list[Range]) -> tuple[Stage, Access]:
+    def _filter_rows(self, place: ChannelIndex, exists: Guard, panel: list[Range]) -> tuple[Stage, Access]:
         """The stage that copies the filter with each channel's weights together, and how to read the copy."""
         home = FilterHome("shared", self.problem.constant_filter)
         items = [self.groups, whole("column", self.operands.columns)]
@@ -87,7 +87,7 @@ class _Lowering(GatherLowering):
 class SparseSurvivors(Sparse, Gather):
     name, knob_type = "sparse_survivors", SurvivorKnobs
     lane_choices = ("channels",)
-    lowering_type = _Lowering
+    lowering_type = _SurvivorLowering
 
     def limitation(self) -> str | None:
         problem = self.problem

@@ -20,7 +20,7 @@ from convplan.layouts.layout import default_block
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver, Knobs
-from convplan.solvers.common.channels import Channels, Place, Probe
+from convplan.solvers.common.channels import ChannelIndex, Channels, LayoutProbe
 from convplan.solvers.knobs import require_tile
 from convplan.solvers.winograd.screens import widest_spread
 from convplan.solvers.winograd.tile_sizes import checked_tiling, objection, tilings
@@ -82,7 +82,7 @@ class Winograd(CpuSolver[Knobs]):
     def scattered(self) -> dict[Side, bool]:
         """Whether the lanes of each side have to be moved one by one."""
         problem, channels = self.problem, self.channels
-        probe = Probe(channels, 1, self.source_lanes)
+        probe = LayoutProbe(channels, 1, self.source_lanes)
         source = channels.other_at(self.source, probe.place, 0, *probe.origin)
         along = problem.wide if problem.is_backward else problem.narrow
         return {
@@ -166,7 +166,7 @@ class Winograd(CpuSolver[Knobs]):
 
     def read_inputs(self, tiling: Tiling, tile: Index, group: Index, block: Index, phase: Int) -> Store:
         """An input of one tile, in terms of `source_vector` and `source_lane`, with the steps of the prologue."""
-        place = Place(group, index(0), block * self.block + self.channel_in_block)
+        place = ChannelIndex(group, index(0), block * self.block + self.channel_in_block)
         positions, guards = tiling.positions("inputs", tile, source_phase=phase)
         exists = self.channels.other_is_stored(self.source, place)
         source = self.channels.other_at(self.source, place, *positions).guarded(*guards, exists)

@@ -22,7 +22,7 @@ from convplan.codegen.ir.statements import Addend, Contract, Loop, Map, Statemen
 from convplan.codegen.ir.views import packed, period
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.solvers.common.blocking import stretched
-from convplan.solvers.common.channels import Channels, Place
+from convplan.solvers.common.channels import ChannelIndex, Channels
 from convplan.solvers.common.fetching import lines_of
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.winograd.base import Winograd
@@ -70,7 +70,7 @@ class WinogradGatherLowering:
         self.inner, summed = self.channels.in_block(self.block, solver.block, solver.atom.depth)
         slices = tiling.slices if knobs.pack_filter == "per item" else 1
         self.slices, self.points = in_blocks("point", tiling.points, tiling.points // slices)
-        self.place = Place(self.groups.variable, self.channels.in_column(column, self.tile), summed)
+        self.place = ChannelIndex(self.groups.variable, self.channels.in_column(column, self.tile), summed)
         self.reading = solver.read_inputs(
             tiling, self.tiles.variable, self.groups.variable, self.block, self.source_phase
         )
@@ -183,7 +183,7 @@ class WinogradGatherLowering:
         copy = self.channels.filter_copy(place, source, spans, to, prefetch=period(source, self.blocks))
         return [copy], packed("filter_panel", atom.b, "private", [*kept, *taps, *self.panel])
 
-    def taps_at(self, place: Place) -> Access:
+    def taps_at(self, place: ChannelIndex) -> Access:
         positions, guards = self.tiling.positions("taps", index(0), self.source_phase, self.result_phase)
         return self.channels.filter_at(self.problem.filter, place, *positions).guarded(*guards)
 

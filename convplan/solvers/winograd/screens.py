@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from convplan.codegen.ir.access import Access, Range, Store, whole
 from convplan.codegen.ir.index import Index, Term, ceil_div, index
-from convplan.codegen.ir.recorder import Recorder, Traced
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.routine import Routine
 from convplan.codegen.ir.statements import ENERGY_FLOOR, WORD, Either, Loop, Statement
 from convplan.codegen.ir.views import packed
@@ -91,7 +91,7 @@ class TileScreen(NamedTuple):
     def _quick(self, found: Findings) -> Routine:
         code = Recorder(self.lane.variable)
 
-        def suspect_if(condition: Traced, holds: bool = True) -> None:
+        def suspect_if(condition: Recorded, holds: bool = True) -> None:
             for _ in code.when_all(condition, holds):
                 write_word(code, found.unsafe, 1)
                 write_word(code, found.has_unsafe, 1)
@@ -127,7 +127,7 @@ class TileScreen(NamedTuple):
                     self._search(code, windows, witnesses, norm, unsafe)
         return code.routine
 
-    def _search(self, code: Recorder, windows: Windows, witnesses: Access, norm: Traced, unsafe: Access) -> None:
+    def _search(self, code: Recorder, windows: Windows, witnesses: Access, norm: Recorded, unsafe: Access) -> None:
         """Set `unsafe` at the first window whose `witnesses` are all below `norm`."""
         for _ in points(code, windows.each):
             for _ in code.when_all(code.reload(unsafe, WORD).eq(0)):
@@ -137,14 +137,14 @@ class TileScreen(NamedTuple):
                 for _ in code.when_all(best.value < norm):
                     write_word(code, unsafe, 1)
 
-    def _energy(self, code: Recorder) -> Traced:
+    def _energy(self, code: Recorder) -> Recorded:
         """The largest in each lane, or a NaN."""
         largest = code.cell(code.constant(0, self.element))
         for _ in points(code, self.energies):
             largest.value = largest.value.apply("max", code.load(self.energy, self.element))
         return largest.value
 
-    def _magnitude(self, code: Recorder, reading: Store) -> Traced:
+    def _magnitude(self, code: Recorder, reading: Store) -> Recorded:
         """The largest in each lane of one pixel."""
         largest = code.cell(code.constant(0, self.element))
         for _ in points(code, self.vectors):
