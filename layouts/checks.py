@@ -25,7 +25,7 @@ def whole_number(value: Any, argument: str, least: int = -MAX_EXTENT, most: int 
 
 
 def is_number(value: Any) -> bool:
-    """Whether a float can hold it. Infinities count, and NaN does not."""
+    """Whether `value` is a real number that a float can hold. Infinities count, and NaN does not."""
     try:
         return isinstance(value, numbers.Real) and not math.isnan(value)
     except OverflowError:
@@ -48,7 +48,7 @@ def sizes(shape: Any) -> tuple[int, ...]:
 
 
 def per_axis(value: Any, argument: str, rank: int, least: int, most: int = MAX_EXTENT) -> tuple[int, ...]:
-    """One integer for each spatial axis, from one for all or a sequence."""
+    """An integer for each spatial axis, given either one for all axes or a sequence."""
     values = value if is_sequence(value) else [value] * rank
     if len(values) != rank:
         raise DescriptorError(
@@ -70,7 +70,7 @@ def one_of(value: Any, argument: str, allowed: Collection[str]) -> str:
 
 
 def some_of(values: Any, argument: str, allowed: Sequence[str]) -> tuple[str, ...]:
-    """A name or a collection of names, in the order of `allowed`."""
+    """The chosen names, in the order of `allowed`, given either one name or a collection."""
     listed = values if is_sequence(values) or isinstance(values, set | frozenset) else [values]
     chosen = {one_of(value, argument, allowed) for value in listed}
     return tuple(name for name in allowed if name in chosen)

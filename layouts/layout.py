@@ -37,11 +37,11 @@ class Placement(NamedTuple):
 
     @property
     def stride(self) -> int:
-        """Of the outermost factor."""
+        """The stride of the outermost factor."""
         return self.factors[0][1]
 
     def continues(self, inner: Placement) -> bool:
-        """Whether one step along this axis goes on where a whole run along `inner` ends."""
+        """Whether this axis and `inner` are contiguous, so that they can be merged into one."""
         return self.block == inner.block == 1 and self.stride == inner.size * inner.stride
 
     @property
@@ -77,7 +77,7 @@ def default_block(channels: int, most: int = 16) -> int:
 
 
 def our_tag(name: str, family: str = ACTIVATION, transposed: bool = False) -> str:
-    """`name`, or our spelling if it is one of oneDNN's. The other arguments say what a name that fits either is for."""
+    """`name` in our spelling, if it is one of oneDNN's. `family` and `transposed` settle an ambiguous name."""
     rank = min(max(len(re.split("[0-9]", name)[0]) - 2, 0), MAX_RANK)
     return respelt(name, axis_letters(ACTIVATION, rank), axis_letters(FILTER, rank), family == FILTER, transposed)
 
@@ -109,7 +109,7 @@ def _parse(tag: str) -> _Tag:
 class Layout:
     """How a tensor lies in memory: a tag, and a border of zeros on both sides of each spatial axis.
 
-    With `within`, it is a slice of the channels of a tensor that has so many.
+    With `within`, it describes a slice of the channels of a larger tensor, which has `within` channels.
     """
 
     tag: str
@@ -154,7 +154,7 @@ class Layout:
 
 @dataclass(frozen=True, init=False)
 class Rows(Layout):
-    """That of some rows of a tensor whose first spatial axis has `rows`. Only a network's bands have it."""
+    """The layout of some rows of a tensor whose first spatial axis has `rows`. Only a network's bands have it."""
 
     rows: int = 0
 
@@ -171,16 +171,16 @@ class Arrangement(NamedTuple):
 
     physical_shape: tuple[int, ...]
     axes: tuple[Placement, ...]
-    channel_axis: int  # of the physical array: where the channels, or their blocks, are counted
+    channel_axis: int  # the axis of the physical array that counts the channels, or their blocks
 
     @property
     def addressing(self) -> tuple[Any, ...]:
-        """Equal for two arrangements that put every element in the same place, whatever their tags."""
+        """A value that is equal for arrangements that put every element in the same place, whatever their tags."""
         return tuple((axis.halo, merged(axis.factors)) for axis in self.axes)
 
 
 def merged(factors: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    """The same addressing in the fewest factors."""
+    """`factors` with contiguous ones merged and those of extent 1 dropped. The addressing stays the same."""
     fewest: list[tuple[int, int]] = []
     for extent, stride in factors:
         if fewest and fewest[-1][1] == extent * stride:
@@ -208,14 +208,14 @@ def _tag_for(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -
 
 
 def _whole_shape(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """That of the tensor that holds a slice."""
+    """The shape of the tensor that holds this slice or these rows."""
     if isinstance(layout, Rows):
         shape = (*shape[:2], layout.rows, *shape[3:])
     return (shape[0], layout.within, *shape[2:]) if layout.within and len(shape) > 1 else shape
 
 
 def _check_slice(layout: Layout, shape: tuple[int, ...], tag: _Tag) -> None:
-    """Kernels write whole blocks, so a slice may end inside one only where the tensor does."""
+    """Raise if a slice shares a block with its neighbour. Kernels write whole blocks, and would overwrite it."""
     if not layout.within:
         return
     if len(shape) < 2 or shape[1] > layout.within:
@@ -230,14 +230,14 @@ def _check_slice(layout: Layout, shape: tuple[int, ...], tag: _Tag) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def resolve(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -> Layout:
-    """`spelt_out`, except that a word stays one for a shape with no spatial axes, or with more than any tag has."""
+    """Like `spelt_out`, but "channels_first" and "channels_last" stay words where no tag has the shape's rank."""
     if layout.tag in _WORDS and not 1 <= len(shape) - 2 <= MAX_RANK:
         return layout
     return spelt_out(layout, shape, family)
 
 
 def with_rank(layout: Layout, rank: int) -> Layout:
-    """For an activation of one pixel: the layout that puts it in the same memory with `rank` spatial axes."""
+    """The layout that keeps an activation of one pixel in the same memory, but with `rank` spatial axes."""
     if layout.tag in _WORDS:
         return Layout(layout.tag)
     tag = _parse(layout.tag)
@@ -246,7 +246,7 @@ def with_rank(layout: Layout, rank: int) -> Layout:
 
 
 def spelt_out(layout: Layout, shape: tuple[int, ...], family: str) -> Layout:
-    """The same layout with its rank and block sizes in its tag."""
+    """`layout` with the shape's rank and the block sizes written into its tag."""
     tag = _tag_for(layout, shape, family)
     _check_slice(layout, shape, tag)
     return layout._respelt(str(tag), layout.halo)
@@ -260,7 +260,7 @@ def arrange(layout: Layout, shape: tuple[int, ...]) -> Arrangement:
     halos = (0, 0, *per_axis(layout.halo, "halo", max(len(shape) - 2, 0), 0))
 
     def extents_for(shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Of the physical array, outermost first."""
+        """The shape of the physical array."""
         outer = []
         for axis in tag.order:
             block = math.prod(tag.block_sizes(axis))

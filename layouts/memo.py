@@ -9,7 +9,7 @@ if TYPE_CHECKING or sys.version_info >= (3, 12):
 else:
 
     class cached_property(functools.cached_property):
-        """Python 3.11's holds a lock for the whole class while it computes, which a forked child would inherit held."""
+        """Python 3.11's version locks the whole class while it computes, and a forked child could inherit that lock."""
 
         def __get__(self, instance: Any, owner: Any = None) -> Any:
             if instance is None:

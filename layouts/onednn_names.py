@@ -13,8 +13,8 @@ _SPATIAL = "dhw"
 def respelt(name: str, activation: str, weights: str, is_filter: bool = False, transposed: bool = False) -> str:
     """Our tag for `name`, if it is one of oneDNN's, and otherwise `name`.
 
-    `activation` and `weights` are our letters for as many axes as it has. A name like `acdb` fits either, so it is
-    taken for a filter's only if `is_filter`, or if it blocks its first axis.
+    `activation` and `weights` are our axis letters at the name's rank. A name like `acdb` fits either, so it is
+    read as a filter's only if `is_filter`, or if it blocks its first axis.
     """
     match = re.fullmatch(_NAME, name)
     if not match:

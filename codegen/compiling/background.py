@@ -1,4 +1,4 @@
-"""Has a helper process put entries in the cache on disk, for a caller that will want them later and does not wait."""
+"""Fills the disk cache in a helper process, for a caller that wants the entries later and does not wait for them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from convplan.codegen.compiling import cache, workshop
 
 
 class _Background:
-    """One helper runs at a time. A thread waits for it, and starts the next if more has been ordered meanwhile."""
+    """The queue of orders. A thread waits for the one running helper, and starts another if more was ordered."""
 
     def __init__(self) -> None:
         self.forget()
@@ -61,4 +61,4 @@ class _Background:
 BACKGROUND = _Background()
 atexit.register(BACKGROUND.stop)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=BACKGROUND.forget)  # the helper is the parent's
+    os.register_at_fork(after_in_child=BACKGROUND.forget)  # the helper belongs to the parent

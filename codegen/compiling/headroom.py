@@ -41,5 +41,5 @@ def has_room_to_unload() -> bool:
 
 
 def _private_memory(size: int) -> mmap.mmap:
-    """It counts against the same limits as a heap."""
+    """Map private memory, which counts against the same limits as a heap."""
     return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)

@@ -6,7 +6,7 @@ import sys
 
 
 def show_progress(line: str, last: bool = False) -> None:
-    """A terminal shows each line in place of the one before. Anything else gets only the last."""
+    """Print a line of progress. On a terminal it replaces the line before; elsewhere only the last is printed."""
     if sys.stderr and sys.stderr.isatty():
         print(f"\r{line}\033[K", end="\n" if last else "", file=sys.stderr, flush=True)
     elif last and sys.stderr:

@@ -25,23 +25,23 @@ from typing import IO, Self, TypeAlias
 from convplan.codegen.compiling import cache
 from convplan.codegen.compiling.progress import show_progress
 
-# It is pickled, and a helper works the key out again. One that has found another version's source gets another key.
+# A recipe is pickled, and the helper computes its key again. So a helper that imports another version gets another key.
 Recipe: TypeAlias = Callable[[], cache.Entry]
 _Job: TypeAlias = tuple[Recipe, Future[None]]
 
-JOBS_PER_HELPER = 6  # fewer are done by the time that it has started
+JOBS_PER_HELPER = 6  # with fewer jobs, this process finishes them before a helper has started
 _MOST_HELPERS = 7
 _QUIET_SECONDS = 1.0
-_OBJECTS_PER_COLLECTION = 100_000  # in a helper, which makes many and frees nearly all without the collector
+_OBJECTS_PER_COLLECTION = 100_000  # a helper makes many objects, and frees nearly all without the collector
 _START = "import sys; sys.path[:] = sys.argv[1:]; from convplan.codegen.compiling.workshop import serve; serve()"
 _READY = b"convplan is ready\n"
 
 
 class Workshop:
-    """Inside this context, `cache.cached` finds what has been made here even if there is no cache on disk."""
+    """A pool of helper processes. Inside its context, `cache.cached` finds what they made even with no disk cache."""
 
     def __init__(self, processes: int) -> None:
-        """`processes` is the most that work at once, this one included."""
+        """`processes` is the most processes that work at once, this one included."""
         self._most_helpers = min(processes - 1, _MOST_HELPERS) if can_start_python() else 0
         self._helpers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
         self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
@@ -67,7 +67,7 @@ class Workshop:
                 show_progress("")
 
     def order(self, recipes: Iterable[Recipe]) -> None:
-        """Have the helpers begin on those that are not in the cache."""
+        """Start the helpers on the recipes that are not in the cache."""
         for name, recipe in {cache.digest(recipe().key): recipe for recipe in recipes}.items():
             if (data := cache.stored(name)) is not None:
                 self._made[name] = data
@@ -81,7 +81,7 @@ class Workshop:
                 self._most_helpers = 0
 
     def finish(self, activity: str) -> None:
-        """Join in, until all that was ordered is done. A terminal is told of the `activity` if that takes long."""
+        """Work on the orders too, until all are done. If that takes long, a terminal shows progress on `activity`."""
         with contextlib.suppress(queue.Empty):
             while job := self._waiting.get_nowait():
                 self._report(activity)
@@ -105,11 +105,11 @@ class Workshop:
         thread.start()
 
     def _feed(self, process: subprocess.Popen[bytes]) -> None:
-        """A helper takes no job until it is ready, so a slow start delays nothing."""
+        """Pass jobs to one helper. It gets none until it is ready, so a slow start delays nothing."""
         assert process.stdin and process.stdout
         if hasattr(signal, "pthread_sigmask"):  # in some programs, writing to a helper that has died would be fatal
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-        # The caller will meet an error again, if it was the job's own.
+        # If the job itself failed, the caller meets the same error when it asks for the entry.
         with contextlib.suppress(Exception), process.stdin:
             is_ready = any(line.endswith(_READY) for line in process.stdout)
             while is_ready and (job := self._waiting.get()):
@@ -133,7 +133,7 @@ def start_helper(orders: IO[bytes] | int, replies: int) -> subprocess.Popen[byte
 
 
 def serve() -> None:
-    """All that a helper does. It ends with its input, and so with its parent."""
+    """The main loop of a helper. It ends when its input closes, and so when its parent exits."""
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     replies.write(_READY)
@@ -145,5 +145,5 @@ def serve() -> None:
 
 
 def can_start_python() -> bool:
-    """In a frozen or embedding application, the executable is that application."""
+    """Whether `sys.executable` is Python. In a frozen or embedding application it is that application."""
     return not getattr(sys, "frozen", False) and Path(sys.executable or "").name.lower().startswith("python")

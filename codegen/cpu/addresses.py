@@ -15,7 +15,7 @@ from convplan.codegen.targets.cpu import CpuTarget
 
 _NEVER = 2**30  # deeper than any scope
 _PAGE = 4096
-_ARM_REACH_BEHIND = 256  # bytes before its register that an Arm load can address. It reaches a page ahead
+_ARM_REACH_BEHIND = 256  # bytes that an Arm load can address behind its base register; ahead it reaches a page
 
 
 class Addresses:
@@ -79,7 +79,7 @@ class Addresses:
 
     @contextmanager
     def sharing_offsets(self) -> Iterator[None]:
-        """What loops opened from here add to an address becomes one integer, which several pointers can share."""
+        """Within this context, what inner loops add to an address is one integer, which several pointers can share."""
         self._shared_below = len(self.fn.scopes) - 1
         yield
         self._shared_below = _NEVER
@@ -119,9 +119,9 @@ class Addresses:
         return total
 
     def pointer(self, access: Access) -> LlvmValue:
-        """The address of `access`, moved on loop by loop. Its guards are not tested."""
+        """The address of `access`, advanced in each loop that it depends on. Its guards are not tested."""
         buffer, start = access.buffer, self._starting_offset(access)
-        moving = Index(access.offset.terms, start)  # which unrolled steps have in common
+        moving = Index(access.offset.terms, start)  # the part that unrolled steps have in common
         purpose = f"{buffer.name}, shared below {self._shared_below}"
         pointer = self._once(purpose, moving, self.depth(moving), partial(self._moved_pointer, buffer, moving))
         return pointer.at(access.offset.constant - start, storage_kind(buffer.element))
@@ -182,7 +182,7 @@ class Addresses:
         return max((self._bindings[name][1] for name in term.variables), default=0)
 
     def _by_depth(self, expression: Index) -> Iterator[tuple[int, Index, Index]]:
-        """(depth, all terms up to that depth, the terms of that depth), outermost first."""
+        """Yields (depth, all terms up to that depth, the terms of that depth), outermost first."""
         so_far = index(0)
         for depth, terms in itertools.groupby(sorted(expression.terms, key=self._depth), self._depth):
             group = Index({term: expression.terms[term] for term in terms})

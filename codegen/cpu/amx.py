@@ -22,7 +22,7 @@ from convplan.codegen.ir.index import Index, assign, minimum
 from convplan.codegen.ir.statements import Contract, Loop, Statement, row_stride
 from convplan.codegen.targets.atoms import is_available
 
-_ROWS, _ROW_BYTES = 16, 64  # of the largest tile
+_ROWS, _ROW_BYTES = 16, 64  # the shape of the largest tile
 # The eight tile registers. _SUMS[i][j] gains the product of _A[i] and _B[j].
 _SUMS = ((0, 1), (2, 3))
 _A = (4, 5)
@@ -51,7 +51,7 @@ def configured_tiles(fn: LlvmFunction, body: Sequence[Statement]) -> Iterator[No
 
 
 def _sum_lengths(body: Sequence[Statement]) -> Iterator[int]:
-    """For each matrix `Contract` in `body`, how many steps of the sum one instruction takes."""
+    """The steps of the sum that one instruction takes, for each matrix `Contract` in `body`."""
     for statement in body:
         if isinstance(statement, Loop):
             yield from _sum_lengths(statement.body)
@@ -106,7 +106,7 @@ class AmxEmitter(ContractEmitter):
         return self.op.a.where(self.rows.at(place)).where(self.origin)
 
     def _take(self, start: Index, count: Index, top: Access, slots: LlvmValue, tile: int) -> LlvmValue:
-        """How many rows from `start` on lie in a tile loaded from `top`. Notes their places in `slots`."""
+        """Count the rows from `start` on that lie in a tile loaded from `top`, and note their places in `slots`."""
         memory, stride = self.memory, self.a_stride
         with self.fn.loop(memory.value(minimum(count - start, _ROWS)), [memory.value(0)], usual=_ROWS) as loop:
             place = start + memory.fresh(0, _ROWS - 1, loop.index)

@@ -49,7 +49,7 @@ def _operator(integer: str, real: str = "") -> Callable[[LlvmValue, LlvmValue | 
 
 @dataclass(eq=False, slots=True)
 class LlvmValue:
-    """An SSA value. Implements `codegen.arithmetic.Number`."""
+    """An SSA value. Implements `Number` of `maths/arithmetic.py`."""
 
     fn: LlvmFunction
     kind: str
@@ -178,7 +178,7 @@ class LlvmValue:
 
 @dataclass
 class LlvmScope:
-    """The body of a loop or branch. It joins its parent when it closes, so code can still be put in front of it."""
+    """The body of a loop or branch. It joins its parent only when it closes, so code can still be hoisted before it."""
 
     block: str
     lines: list[str] = field(default_factory=list)
@@ -188,13 +188,13 @@ class LlvmScope:
 @dataclass
 class LlvmLoop:
     index: LlvmValue
-    values: list[LlvmValue]  # carried: assign the next iteration's; after the loop, the last ones
+    values: list[LlvmValue]  # loop-carried values: the body assigns the next ones, and the last stay after the loop
     step: LlvmValue | int = 1
 
 
 @dataclass
 class _Iteration:
-    """One iteration of a loop. Its body assigns the state and values of the next, and whether there is one."""
+    """An iteration of a loop. Its body assigns the next iteration's state and values, and whether there is one."""
 
     state: LlvmValue
     values: list[LlvmValue]
@@ -290,7 +290,7 @@ class LlvmFunction:
     ) -> Iterator[LlvmLoop]:
         """Count from 0 while below `stop`. `runs` promises at least one iteration.
 
-        `usual` is about how many there are. Without it LLVM would give registers to the deepest loop, not the busiest.
+        `usual` is the rough trip count. Without it LLVM would give registers to the deepest loop, not the busiest.
         """
         stop = self.constant("i64", stop) if isinstance(stop, int) else stop
         with self._repeat(stop.constant(0), carried, None if runs else lambda: stop > 0, usual) as iteration:
@@ -303,7 +303,7 @@ class LlvmFunction:
 
     @contextmanager
     def loop_over_bits(self, word: LlvmValue, carried: Sequence[LlvmValue]) -> Iterator[LlvmLoop]:
-        """The index is the number of each bit that is set in `word`, from the lowest."""
+        """A loop whose index is the number of each bit that is set in `word`, from the lowest."""
         with self._repeat(word, carried, lambda: word.ne(0), usual=32) as iteration:
             never_zero = self.constant("i1", 1)
             loop = LlvmLoop(self.call("llvm.cttz.i64", "i64", 0, iteration.state, never_zero), iteration.values)

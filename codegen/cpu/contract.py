@@ -63,7 +63,7 @@ class ContractEmitter:
             self._column(count)
 
     def _sums_of_zero(self) -> LlvmValue:
-        """A pointer to the sums of a row whose `a` stands for zero throughout."""
+        """A pointer to the sums of a row whose every `a` stands for zero. They are subtracted from each real row."""
         totals = sums_of_zero(self.memory, self.op)
         spill = self.fn.stack(self.width * self.vector_bytes)
         self._spill(totals, spill)

@@ -17,13 +17,13 @@ from convplan.codegen.maths.postops import POST_OPS
 from convplan.codegen.maths.steps import STATISTICS, apply_steps
 from convplan.layouts.elements import Element
 
-MOST_TOGETHER = 4  # vectors. More would not fit the registers
+MOST_TOGETHER = 4  # the most vectors that are finished together; more would not fit the registers
 # Values, each with the substitution that gives its place in a store.
 Placed: TypeAlias = Sequence[tuple[Mapping[Term, Index], LlvmValue]]
 
 
 def is_light(store: Store, *lanes: Index) -> bool:
-    """Whether the code is short enough to be repeated for every accumulator."""
+    """Whether a store's code is short enough to be repeated for every accumulator."""
     masked = any(guard.position.uses(*lanes) for guard in store.to.guards)
     return not masked and all(map(_is_light_step, store.steps))
 
@@ -50,13 +50,13 @@ def with_current_store(memory: Vectors, op: Contract, emit: Callable[[Store], No
 
 
 def is_better_together(store: Store) -> bool:
-    """A long post-op is one chain of instructions that each wait for the last. Side by side, chains fill the gaps."""
+    """Whether to finish several vectors at once. A long post-op is one dependency chain, so interleaving helps."""
     has_long_post_op = any(step.name in POST_OPS and not POST_OPS[step.name].light for step in store.steps)
     return has_long_post_op and not any(step.name in STATISTICS for step in store.steps)
 
 
 def finish_each(memory: Vectors, store: Store, lane: Index, values: Placed, element: Element) -> None:
-    """`finish` for several values."""
+    """Call `finish` for several values, a few at a time if that is faster."""
     if not is_better_together(store):
         for place, value in values:
             finish(memory, store.where(place), lane, value, element)
@@ -68,7 +68,7 @@ def finish_each(memory: Vectors, store: Store, lane: Index, values: Placed, elem
 
 
 def _finish_together(memory: Vectors, store: Store, lane: Index, values: Placed, element: Element) -> None:
-    """As one long vector, which LLVM cuts into registers. All reads come before the first write."""
+    """Finish several values as one long vector, which LLVM cuts into registers. All reads precede the first write."""
     places, vectors = zip(*values, strict=True)
     lanes = vectors[0].lanes
 

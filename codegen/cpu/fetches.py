@@ -14,7 +14,7 @@ _RUN = 8  # lines that share one computed address
 
 
 def emit_fetch_share(memory: Vectors, fetch: Fetch, slot: Index, slots: int) -> None:
-    """The share of one of the `slots` in this turn."""
+    """Prefetch the share of `fetch` that falls to `slot`, one of the `slots` in this turn."""
     *outer, last = (max(span.count.high, 1) for span in fetch.lines)
     run = ceil_div(last, ceil_div(last, _RUN))
     counts = [*outer, ceil_div(last, run)]

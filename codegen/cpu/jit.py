@@ -21,8 +21,8 @@ COMPILER = (llvmlite.__version__, llvm.llvm_version_info)
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
-# llvmlite holds this lock in every call, those of its finalisers too. A fork waits for it, or a child could inherit it
-# held, and LLVM's state half changed.
+# llvmlite holds this lock in every call, its finalisers' too. A fork waits for the lock. Otherwise a child could
+# inherit it locked, with LLVM's state half changed.
 _compiling = llvm.ffi.lib._lock._lock
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -68,7 +68,7 @@ def assembly(ir: str, target: CpuTarget) -> str:
 
 
 class Library:
-    """Loaded machine code. It is unmapped when the last reference to this object goes."""
+    """Loaded machine code. It is unmapped when the last reference to this object is dropped."""
 
     def __init__(self, source: str | bytes, target: CpuTarget, symbols: Sequence[str]) -> None:
         """`source` is IR, or the object code made from it."""

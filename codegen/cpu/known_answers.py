@@ -21,12 +21,12 @@ from convplan.layouts.elements import BFLOAT16, Element
 
 _ROWS = 48  # enough for both registers of `a`, and then for one
 _BLOCKS, _VECTORS, _LANES = 2, 2, 16
-_FEW_STEPS = 3  # of the sum, in a tile that is not full
+_FEW_STEPS = 3  # steps of the sum in a tile that is not full
 _STAGE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 4)
 
 
 def gives_known_answers(target: CpuTarget) -> bool:
-    """The process must already be allowed to use tiles."""
+    """Whether every matrix atom gives the right result. The process must already be allowed to use tiles."""
     atoms = [atom for atom in ATOMS if atom.rows > 1 and is_available(atom, target)]
     # Every other atom gets narrow tiles, so that both shapes are tested.
     products = [_product(atom, atom.rows if i % 2 == 0 else _FEW_STEPS) for i, atom in enumerate(atoms)]
@@ -47,7 +47,7 @@ def gives_known_answers(target: CpuTarget) -> bool:
 
 
 def _stored(values: NDArray[Any], element: Element) -> NDArray[Any]:
-    """Negative numbers wrap in an unsigned type, so a mistake of signedness shows."""
+    """`values` as type `element`. Negative numbers wrap in an unsigned type, so a mistake of signedness shows."""
     if element == BFLOAT16:  # as bits, because ml_dtypes is slow to import
         return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
     return values.astype(element.dtype)

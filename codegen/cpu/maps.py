@@ -122,7 +122,7 @@ def _copy_vectors(memory: Vectors, spans: list[Range], members: list[Map], lane:
 
 
 def split_into_vectors(memory: Vectors, span: Range, most: int) -> VectorSplit:
-    """`span` in vectors of at most `most` lanes."""
+    """Cut `span` into vectors of at most `most` lanes."""
     lanes = default_block(span.count.high, most)
     return VectorSplit(span, memory.counter(ceil_div(span.count, lanes)), memory.fresh(0, lanes - 1))
 
@@ -142,7 +142,7 @@ def _contiguous(
 
 
 def _interleaved(memory: Vectors, op: Map, most: int) -> tuple[Range | None, VectorSplit | None]:
-    """If the destination keeps pairs or quads together: the range within them, and the range across them."""
+    """Detect a destination that interleaves pairs or quads. Returns the range within them, and the split across."""
     to, group = op.store.to, op.ranges[-1]
     if group.count in (2, 4) and group.start == 0 and to.offset.stride(group.variable) == 1 and not to.guards:
         split = _contiguous(memory, to, op.ranges[:-1], most, (group.count.constant,))
@@ -152,7 +152,7 @@ def _interleaved(memory: Vectors, op: Map, most: int) -> tuple[Range | None, Vec
 
 
 def _is_dense(source: Access, lane: Index) -> bool:
-    """Whether reading these lanes as they lie beats a transpose. At four apart the transpose takes fewer shuffles."""
+    """Whether reading these lanes in place beats a transpose. At a stride of four, a transpose takes fewer shuffles."""
     return source.is_compact(lane) and source.offset.stride(lane) != 4
 
 
@@ -173,7 +173,7 @@ def _apply(op: Map, split: VectorSplit) -> Map:
     ranges = [split.outer if span is split.span else span for span in op.ranges]
 
     def guarded(access: Access) -> Access:
-        """A single element, such as a scale, is safe to read in any lane."""
+        """Guard the lanes, unless the access is a single element, such as a scale, which any lane may read."""
         return access.guarded(inside) if access.offset.terms or access == fixed.store.to else access
 
     return _with_accesses(replace(fixed, ranges=ranges), guarded)
@@ -193,7 +193,7 @@ def _with_accesses(op: Map, change: Callable[[Access], Access]) -> Map:
 
 
 def _read(memory: Vectors, op: Map, lane: Index) -> LlvmValue:
-    """One vector of the source, combined over the sums."""
+    """Load one vector of the source, combined over the sums."""
     source = op.source
     zero = memory.fn.constant(storage_kind(op.element), 0, lane_count(lane))
     if not source:
@@ -262,7 +262,7 @@ def _transpose_unrolled(memory: Vectors, members: list[Map], lane: Index, across
 
 
 def _transpose_in_loops(memory: Vectors, members: list[Map], lane: Index, across: Index) -> None:
-    """Through the stack, so that the code that reads a row, and the code that writes one, are emitted once."""
+    """Transpose through the stack, so that the code to read a row and the code to write one are emitted once."""
     element, lanes = members[0].element, lane_count(lane)
     kind = storage_kind(element)
     row_bytes = lanes * element.size

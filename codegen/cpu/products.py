@@ -15,7 +15,7 @@ from convplan.codegen.maths.casts import storage_kind
 from convplan.codegen.targets.atoms import Atom, is_available
 from convplan.layouts.elements import BFLOAT16, Element
 
-_SIGN_BIT = 0x80  # of a byte
+_SIGN_BIT = 0x80  # the top bit of a byte
 
 
 class Product(NamedTuple):
@@ -31,7 +31,7 @@ def zero_total(memory: Vectors, tile: Tile) -> LlvmValue:
 
 
 def zero_operand(memory: Vectors, op: Contract, count: int) -> LlvmValue:
-    """`count` elements of `a` that stand for zero."""
+    """A vector of `count` elements of `a` that stand for zero: the zero point, if there is one."""
     atom = op.tile.atom
     if not op.zero_point:
         return memory.fn.constant(storage_kind(atom.a), 0, count)
@@ -177,7 +177,7 @@ def _resized(value: LlvmValue, lanes: int) -> LlvmValue:
 
 
 def _in_order(memory: Vectors, total: LlvmValue, constraint: str = "") -> LlvmValue:
-    """An empty inline assembly. It keeps LLVM from regrouping or reordering the sums, which would spill the tile."""
+    """Pass `total` through empty inline assembly. LLVM then cannot reorder the sums, which would spill the tile."""
     if not memory.target.has_register(total.lanes * bits_of(total.kind) // 8):
         return total  # LLVM would abort the process
     if not constraint:

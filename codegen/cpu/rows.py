@@ -12,7 +12,7 @@ from convplan.codegen.ir.access import Range
 from convplan.codegen.ir.index import Index, Term, assign, ceil_div, maximum, possible_values, product, unravel
 from convplan.codegen.ir.statements import MAX_ROWS, Contract
 
-_MOST_CASES = 64  # of a number of rows that depends on the block, which are looked at to find the heights in use
+_MOST_CASES = 64  # if the row count depends on the block: the most cases that are tried to find the tile heights
 
 
 class TileHeight(NamedTuple):
@@ -21,9 +21,9 @@ class TileHeight(NamedTuple):
 
 
 def balanced_heights(most: int) -> tuple[int, ...]:
-    """For each number of rows that are left, the height of the next tile. Beyond the table's end it is `most`.
+    """A table from the number of rows left to the height of the next tile. Beyond the table's end it is `most`.
 
-    Equal tiles of nearly full height beat full ones and a short one, which would wait on its own sums.
+    Equal tiles of nearly full height beat full ones and a short one, which would stall on its own accumulators.
     """
     heights = [0]
     for left in range(1, most**2 + 1):
@@ -33,7 +33,7 @@ def balanced_heights(most: int) -> tuple[int, ...]:
 
 
 def shortest_tile(most: int) -> int:
-    """Of those that are compiled for a number of rows that is known only at run time."""
+    """The height of the shortest tile that is compiled when the number of rows is known only at run time."""
     return ceil_div(2 * most, 3)
 
 
@@ -50,7 +50,7 @@ def tile_heights(most: int, count: Index) -> list[TileHeight]:
 
 
 def _heights_for(count: int, most: int) -> set[int]:
-    """Those that `balanced_heights` cuts this many rows into."""
+    """The tile heights into which `balanced_heights` cuts this many rows."""
     full_tiles = max(ceil_div(count - most**2, most), 0)
     left = count - full_tiles * most
     tiles = ceil_div(left, most)
@@ -82,7 +82,7 @@ class RowList:
 
     @property
     def formula(self) -> Index | None:
-        """The number of rows, unless a range has gaps or depends on another, so that only `fill` can count them."""
+        """The number of rows. None if a range has gaps or depends on another, so that only `fill` can count them."""
         return self._count if self._names.isdisjoint(self._count.variables) and not self._has_gaps else None
 
     def tabulate(self, expression: Index) -> Index:

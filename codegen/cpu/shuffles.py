@@ -11,7 +11,7 @@ SMALLEST_TRANSPOSE = 4
 
 
 def concatenate(vectors: Sequence[LlvmValue]) -> LlvmValue:
-    """Equally long vectors, end to end. The last is repeated until their number is a power of two."""
+    """Join vectors of equal length end to end. The last is repeated until their number is a power of two."""
     if len(vectors) == 1:
         return vectors[0]
     half = power_of_two_at_least(len(vectors)) // 2
@@ -35,7 +35,7 @@ def across_lanes(value: LlvmValue, combine: Callable[[LlvmValue, LlvmValue], Llv
 
 
 def transpose(rows: list[LlvmValue]) -> list[LlvmValue]:
-    """A square block, transposed within each 4 by 4 tile, where x86 shuffles are cheapest, then between tiles."""
+    """Transpose a square block: first within each 4 by 4 tile, where x86 shuffles are cheapest, then between tiles."""
     rows = _unpack(_unpack(rows))
     side = SMALLEST_TRANSPOSE
     while side < len(rows):

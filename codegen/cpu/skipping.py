@@ -36,7 +36,7 @@ class _Row(NamedTuple):
 
 
 def emit_mark(memory: Vectors, op: Mark) -> None:
-    """Vectors run along the bits of one word or, if the source lies that way, across neighbouring words."""
+    """Emit a `Mark`. Vectors run along the bits of one word or, if the source lies that way, across words."""
     across = op.ranges[-1]
     if op.source.offset.stride(across.variable) == op.depth != op.source.offset.stride(op.bits[-1].variable):
         with memory.nest(op.ranges[:-1]):
@@ -94,7 +94,7 @@ def _place(spans: Sequence[Range]) -> Index:
 
 
 def _is_nonzero(memory: Vectors, source: Access, lane: Index, depth: int) -> LlvmValue:
-    """A NaN is not zero, and -0.0 is."""
+    """Whether any of the `depth` neighbours in each lane is not zero. A NaN is not zero, and -0.0 is."""
     element = source.buffer.element
     members = [memory.load(source._replace(offset=source.offset + i), lane) for i in range(depth)]
     if members[0].is_float:
@@ -112,7 +112,7 @@ def has_few_bits(memory: Vectors, op: Either) -> LlvmValue:
 
 
 def emit_skipping(memory: Vectors, op: Contract) -> None:
-    """A tile's rows are neighbours along the innermost range that has several."""
+    """Emit a `Contract` with `nonzeros`. A tile's rows are neighbours along the innermost range that has several."""
     assert not (op.zero_point or op.tile.atom.flips)
     height = op.tile.height
     along = next((span for span in reversed(op.rows) if span.count.high > 1), op.rows[-1])
@@ -133,7 +133,7 @@ def emit_skipping(memory: Vectors, op: Contract) -> None:
 
 
 def _sums(memory: Vectors, op: Contract, rows: Sequence[_Row]) -> list[list[LlvmValue]]:
-    """One loop for each set of rows, over the steps that just those rows take. They share its loads of `b`."""
+    """The accumulators of `rows`. Each subset of rows loops over the steps that only it takes, sharing loads of `b`."""
     assert op.nonzeros
     words = []
     for row in rows:
@@ -167,7 +167,7 @@ def _sums(memory: Vectors, op: Contract, rows: Sequence[_Row]) -> list[list[Llvm
 
 
 def _step_table(memory: Vectors, offset: Index, step: Index) -> tuple[Index, Callable[[LlvmValue], Index]]:
-    """The part of `offset` that is slow to work out from `step`, and what looks that up in a table on the stack."""
+    """The part of `offset` that is slow to compute from `step`, and a function that looks it up in a stack table."""
     if offset.stride(step) is not None:
         return index(0), lambda _: index(0)
     part = Index({term: weight for term, weight in offset.terms.items() if term.variables == step.variables})

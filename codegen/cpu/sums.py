@@ -30,7 +30,7 @@ class TileSums:
         factors = op.right_factors()
         self.width = len(factors)
         self.slides = False  # whether the unrolled steps share elements of `a`, as neighbouring taps do
-        self.products: list[Product] = []  # of one step
+        self.products: list[Product] = []  # the products of one step
         for cell, (row, j) in enumerate(itertools.product(rows, range(self.width))):
             a, b = op.a.where({**row, **assign([(op.tile.vector.variable, j)])}), factors[j]
             self.products.append(Product(cell, a, b.where(row) if b else None))
@@ -38,7 +38,7 @@ class TileSums:
             self.products.sort(key=lambda product: product.cell % self.width)
 
     def emit(self, budget: int) -> list[LlvmValue]:
-        """The accumulators, row by row. A loop body holds at most about `budget` products."""
+        """Emit the loops, and return the accumulators row by row. A loop body holds at most about `budget` products."""
         memory = self.memory
         loops = list(self.op.sums)
         unrolled: list[Range] = []
@@ -115,7 +115,7 @@ class TileSums:
         return accumulate(self.memory, self.op.tile, products, totals)
 
     def _prefetch(self, loads: Sequence[Access]) -> None:
-        """Each tile of a column fetches a different few of the next column's lines, so the traffic is spread out."""
+        """Prefetch the next column's `b`. Each tile of this column takes a few lines, so the traffic is spread out."""
         tile = self.op.tile
         buffer, offset, _ = loads[0]
         lines = sorted({(load.offset - offset).constant * buffer.element.size // CACHE_LINE for load in loads})

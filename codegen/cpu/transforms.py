@@ -52,7 +52,7 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
         finish_each(memory, op.store, op.lane, _with_addend(memory, op, placed), op.element)
 
     def read_line(number: int) -> list[LlvmValue]:
-        """One line of the block along an axis, as the passes before this one have left it."""
+        """Read one line of the block along an axis, as the passes before this one have left it."""
         matrix, inputs, _ = axes[number]
         done, waiting = _other_axes(axes, number)
         if not done:
@@ -67,7 +67,7 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
         return [_row_product(memory, matrix, outputs.start, values)]
 
     def line(number: int, energy: list[LlvmValue]) -> list[LlvmValue]:
-        """Multiply one line and pass it on. If `energy` holds a sum, the squares of the line join it."""
+        """Multiply one line and pass it on. If `energy` holds a sum, the squares of the line are added to it."""
         outputs, (done, waiting) = axes[number].outputs, _other_axes(axes, number)
         if op.addend and not waiting:
             zeros = [zero] * outputs.count.constant
@@ -97,7 +97,7 @@ def emit_transform(memory: Vectors, op: Transform) -> None:
 
 
 def _other_axes(axes: Sequence[Mixing], number: int) -> tuple[list[Range], list[Range]]:
-    """In the pass along one axis: the outputs of the axes before it, and the inputs of those after it."""
+    """The loops of the pass along one axis: the outputs of the axes before it, and the inputs of those after it."""
     return [axis.outputs for axis in axes[:number]], [axis.inputs for axis in axes[number + 1 :]]
 
 
@@ -125,7 +125,7 @@ def _with_addend(memory: Vectors, op: Transform, results: Placed) -> Placed:
 
 
 def _row_product(memory: Vectors, matrix: Matrix, row: Index, values: Sequence[LlvmValue]) -> LlvmValue:
-    """One row of `matrix`, from a table, times `values`."""
+    """The product of `values` with one row of `matrix`, which is chosen at run time and read from a table."""
     total = None
     for column, value in zip(zip(*matrix, strict=True), values, strict=True):
         with memory.fn.hoisted(memory.depth(row)):

@@ -15,7 +15,7 @@ from convplan.layouts.elements import Element
 
 _ZEROS = (0,) * 64  # what a load reads where its guard fails; room for a shuffled load of 16 doubles
 _LEAST_STREAMED_BYTES = 16  # no narrower vector can bypass the caches
-_PREFETCH_CODES = (0, 2, 1)  # of llvm.prefetch: for reading, into L2, data
+_PREFETCH_CODES = (0, 2, 1)  # the arguments of llvm.prefetch: for reading, into L2, data
 
 
 def lane_count(lane: Index) -> int:
@@ -40,7 +40,7 @@ def at_ends(guards: Sequence[Guard], lane: Index) -> tuple[Guard, ...] | None:
 
 
 class Vectors(Addresses):
-    """In each method `lane` is the variable that runs along the vector. It is bound to no value."""
+    """Vector loads and stores. In each method, `lane` is the unbound variable that runs along the vector."""
 
     def cast(self, value: LlvmValue, source: Element, destination: Element) -> LlvmValue:
         return cast(value, source, destination, self.target.converts_half)
@@ -87,13 +87,13 @@ class Vectors(Addresses):
             self._first(access, lane).store(value)
 
     def prefetch(self, access: Access, lane: Index, skip: Int = 0) -> None:
-        """Fetch into L2 the line `skip` bytes past the first lane. It need not exist."""
+        """Prefetch into L2 the line `skip` bytes past the first lane. It may lie outside the buffer."""
         pointer = self._first(access, lane).at(self.value(skip))
         codes = [self.fn.constant("i32", code) for code in _PREFETCH_CODES]
         self.fn.call("llvm.prefetch.p0", "void", 0, pointer, *codes)
 
     def mask(self, guards: Sequence[Guard], lane: Index) -> LlvmValue:
-        """For each lane, whether all of `guards` hold."""
+        """A vector that says, lane by lane, whether all of `guards` hold."""
         return reduce(LlvmValue.__and__, (self._mask(guard, lane) for guard in guards))
 
     def _mask(self, guard: Guard, lane: Index) -> LlvmValue:
@@ -141,7 +141,7 @@ class Vectors(Addresses):
         return self.holds(access.guards).select(pointer, self.fn.table(_ZEROS)) if access.guards else pointer
 
     def _load_all(self, access: Access, lane: Index) -> LlvmValue:
-        """For an access whose guards are the same in every lane."""
+        """Load through an access whose guards are the same in every lane."""
         kind, lanes = storage_kind(access.buffer.element), lane_count(lane)
         stride = access.offset.stride(lane)
         if stride == 0:

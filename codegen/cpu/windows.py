@@ -1,4 +1,4 @@
-"""What code for Windows needs so that it loads as it does everywhere else."""
+"""What machine code needs on Windows, so that it loads there as it does everywhere else."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ __chkstk:
 
 
 def object_triple(target: CpuTarget) -> str:
-    """For Windows, its calling convention in an ELF object.
+    """The triple to compile for. On Windows it has that system's calling convention, but in an ELF object.
 
     A COFF object would refer to `_fltused` and to an image base, which only a linked program has.
     """

@@ -1,1 +1,1 @@
-"""CUDA C in, cubins out."""
+"""The GPU back end: CUDA C as text, compiled to cubins by NVRTC."""

@@ -1,4 +1,4 @@
-"""What a team of threads can multiply in one go, as data. gemm.cuh has the code."""
+"""The matrix instructions of a team of threads, as data. gemm.cuh has their code."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ WARP = 32
 
 
 class WarpAtom(NamedTuple):
-    """A team multiplies `rows` by `depth` with `depth` by `columns`. The shape must agree with its code in gemm.cuh."""
+    """A team's product of `rows` by `depth` with `depth` by `columns`. The shape must agree with gemm.cuh."""
 
     name: str
     a: Element
@@ -26,7 +26,7 @@ class WarpAtom(NamedTuple):
 
     @property
     def is_warp_group(self) -> bool:
-        """Such an instruction reads whole lines of 128 bytes from shared memory itself, and runs asynchronously."""
+        """Whether four warps share the instruction. It reads 128-byte lines of shared memory, asynchronously."""
         return self.threads > WARP
 
 
@@ -48,7 +48,7 @@ WARP_ATOMS = (
 
 
 def warp_atoms(a: Element, b: Element, total: Element, tf32: bool, isa: str) -> list[WarpAtom]:
-    """Those of a card that multiply values of types `a` and `b` exactly, or with `tf32` to 11 bits. Best first."""
+    """A card's atoms that multiply types `a` and `b` exactly or, with `tf32`, to 11 bits. Best first."""
     present = [atom for atom in WARP_ATOMS if atom.isa.removesuffix("a") in ("", isa.removesuffix("a"))]
     allowed = [atom for atom in present if tf32 or atom.name != "mma tf32"]
     return [atom for atom in allowed if atom.total == total and _holds(atom.a, a) and _holds(atom.b, b)]

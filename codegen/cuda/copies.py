@@ -18,10 +18,11 @@ _SECTOR_BYTES = 32  # what memory reads or writes at least
 def copy_sweep(
     read: View, written: View, element: Element, steps: tuple[Step, ...] = (), images: Index | None = None
 ) -> Sweep:
-    """A thread writes one vector, and its neighbours the rest of that sector. Unused lanes get zeros.
+    """The sweep that copies `read` to `written`. Unused lanes get zeros.
 
-    The threads after them step along the source's innermost axis, so that reads use whole sectors too. `images` takes
-    the place of the size of the first axis, which must then be outermost in `written`.
+    A thread writes one vector, and its neighbours the rest of that sector. The threads after them step along the
+    source's innermost axis, so that reads use whole sectors too. `images` takes the place of the size of the first
+    axis, which must then be outermost in `written`.
     """
     along = _innermost(written, first=0 if images is None else 1)
     sizes = [written.capacity(i) if axis.block > 1 else axis.size for i, axis in enumerate(written.axes)]
@@ -44,6 +45,6 @@ def copy_sweep(
 
 
 def _innermost(view: View, first: int) -> int:
-    """Of the axes from `first` on, that whose neighbours are closest in memory. One of stride zero comes last."""
+    """The axis, from `first` on, that has the smallest stride. An axis of stride zero comes last."""
     strides = [abs(typical(axis.factors[-1][1])) or math.inf for axis in view.axes[first:]]
     return first + strides.index(min(strides))

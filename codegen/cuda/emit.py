@@ -1,4 +1,4 @@
-"""A `Program` as CUDA C: one kernel for each stage."""
+"""Emits a `Program` as CUDA C: one kernel for each stage."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from convplan.codegen.targets.gpu import GpuTarget
 
 
 class Source(NamedTuple):
-    """Each kernel takes one struct of 64-bit words: each buffer's address, the sizes, the first image, the images."""
+    """CUDA C whose kernels each take one struct of 64-bit words: buffer addresses, sizes, first image and images."""
 
     text: str
     grids: dict[str, Grid]  # by kernel, in the order of the stages
     images: Index
-    isa: str  # to compile it for
+    isa: str  # the instruction set to compile for
 
     def blocks(self, grid: Grid, images: int, sizes: Sizes) -> int:
         """How many blocks to launch for this many images."""
@@ -36,7 +36,7 @@ class Source(NamedTuple):
 
 
 def emit_program(program: Program, target: GpuTarget, batch: int, aligned: bool) -> Source:
-    """`aligned` promises 16-byte alignment of all bound memory. The code suits batches up to the next power of two."""
+    """CUDA C for batches up to the next power of two. `aligned` promises 16-byte alignment of all bound memory."""
     most_images = power_of_two_at_least(batch)
     images = variable("arguments.images", most_images + 1)
     pointers = {buffer: f"arguments.{buffer.name}" for buffer in program.buffers}
@@ -61,7 +61,7 @@ def emit_program(program: Program, target: GpuTarget, batch: int, aligned: bool)
 
 
 def _isa(program: Program, target: GpuTarget) -> str:
-    """The target's, or the variant of it that an instruction needs."""
+    """The target's instruction set, or the variant of it that one of the program's atoms needs."""
     atoms = [each.tile.atom for stage in program.stages for each in stage.body if isinstance(each, Gemm)]
     return next((atom.isa for atom in atoms if atom.isa), target.isa)
 

@@ -12,9 +12,9 @@ from convplan.layouts.elements import Element
 
 
 class ThreadEpilogue:
-    """A context that writes its statistics on leaving.
+    """The epilogue of one thread, as a context that writes the thread's statistics on leaving.
 
-    So within it `store` must keep its sums of statistics in the same slots throughout, which no other thread uses.
+    So while it is open, `store` must keep its statistics in the same slots, which no other thread may use.
     """
 
     def __init__(self, code: Packs, store: Store, lane: Index) -> None:
@@ -78,5 +78,5 @@ class ThreadEpilogue:
         return holds(store.live).select(value, 0) if store.live else value
 
     def _lanes_of(self, statistic: str) -> Index:
-        """All lanes share one magnitude, but each has its own sums."""
+        """The lanes of a statistic's registers. All lanes share one magnitude, but each has its own sums."""
         return index(0) if statistic == "magnitude" else self._lane

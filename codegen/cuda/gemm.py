@@ -108,7 +108,7 @@ def _zero_point(code: Packs, access: Access | None) -> Scalar:
 
 
 def _copy(code: Packs, panel: _Panel, thread: Index, absent: Scalar | None) -> None:
-    """The block's threads fill a panel, a chunk each in turn. Where a guard fails it gets `absent`, or else zero."""
+    """Emit the copy in which a block's threads fill a panel. Where a guard fails it writes `absent`, or else zero."""
     threads = thread.high + 1
     width = panel.width
     pitch = panel.inner.high + 1

@@ -1,4 +1,4 @@
-"""One card, through CuPy: its streams, its memory and the code loaded on it."""
+"""A GPU, through CuPy: its streams, its memory and the code loaded on it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _opening = threading.Lock()  # cards are compared by identity, and opening one l
 
 
 class StreamHandle(int):
-    """One that an array library gave us, and that is therefore valid."""
+    """A stream's handle that came from an array library, and is therefore valid."""
 
 
 def pytorchs_stream(torch: Any, card: int) -> StreamHandle:
@@ -86,7 +86,7 @@ class Gpu:
         sizes = card["multiProcessorCount"], card["sharedMemPerBlockOptin"], card["l2CacheSize"]
         self.target = GpuTarget(f"sm_{capability}", *sizes)
         self._modules: dict[bytes, int] = {}
-        # In this thread we would have to choose its own card again afterwards, which creates a context there too.
+        # Use another thread: this one would have to switch back to its own card, which creates a context there too.
         with ThreadPoolExecutor(1) as pool:
             self.context: int = pool.submit(self._new_context).result()
 
@@ -98,7 +98,7 @@ class Gpu:
         return open_gpu, (self.number,)
 
     def current(self, stream: Any = None) -> _Working:
-        """Work on this card. Yields the handle of `stream`, or else of CuPy's current one, or else of PyTorch's."""
+        """A context for work on this card. Gives the handle of `stream`, else CuPy's current one, else PyTorch's."""
         return _Working(self, stream)
 
     def current_stream(self) -> int:
@@ -109,7 +109,7 @@ class Gpu:
         return handle
 
     def load(self, cubin: bytes, shared_bytes: dict[str, int]) -> list[int]:
-        """The kernels that `shared_bytes` names. Code is never unloaded, since a stream or a graph may still run it."""
+        """Load the kernels that `shared_bytes` names. Code is never unloaded, as a stream or graph may still run it."""
         driver = self.driver
         with self.current():
             if cubin not in self._modules:
@@ -172,7 +172,7 @@ class Gpu:
 
 
 class _Working:
-    """A class, since a generator would cost a launch a few microseconds more."""
+    """The context of `Gpu.current`. It is a class because a generator would add microseconds to each launch."""
 
     def __init__(self, gpu: Gpu, stream: Any) -> None:
         self._gpu = gpu

@@ -23,7 +23,7 @@ class Grid(NamedTuple):
 
 
 def most_points(code: Writer, spans: Sequence[Range]) -> list[int]:
-    """An upper bound on each count, which may be a `Size`. A count may depend on the ranges before it."""
+    """An upper bound, perhaps a `Size`, on the count of each range. A count may depend on the ranges before it."""
     counts = []
     for span in spans:
         count = code.resolve(span.count)
@@ -33,7 +33,7 @@ def most_points(code: Writer, spans: Sequence[Range]) -> list[int]:
 
 
 def spread(code: Writer, spans: Sequence[Range], points_per_block: int) -> tuple[Index, list[Guard]]:
-    """Give this thread a point. Returns how many there are to launch, and the guards for it to be a real one."""
+    """Give this thread a point of `spans`. Returns the number of points, and the guards that this one exists."""
     counts = most_points(code, spans)
     if may_be(ceil_div(math.prod(counts), points_per_block) > _MOST_BLOCKS):
         raise UnsupportedError(f"this layer needs over {_MOST_BLOCKS} blocks of threads; run it a part at a time")

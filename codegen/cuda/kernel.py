@@ -24,7 +24,7 @@ class _KernelLaunch(NamedTuple):
 
 
 class GpuKernel:
-    """One caller at a time."""
+    """A program that is compiled and loaded on a GPU. Only one thread may use it at a time."""
 
     def __init__(self, program: Program, gpu: Gpu, batch: int, aligned: bool, flush_subnormals: bool = False) -> None:
         self._program, self._batch, self._flush_subnormals = program, batch, flush_subnormals
@@ -62,11 +62,11 @@ class GpuKernel:
 
     @property
     def addresses(self) -> bytes:
-        """Those that it was last pointed at."""
+        """The addresses that the kernel was last pointed at."""
         return bytes(self._arguments)[: 8 * len(self._names)]
 
     def enqueue(self, stream: int) -> None:
-        """The card must be current. The driver copies the arguments at each launch."""
+        """Launch every stage on `stream`. The card must be current. The driver copies the arguments at each launch."""
         parameters = ctypes.addressof(self._parameters)
         for function, blocks, threads, shared_bytes, first, images in self._launches:
             self._arguments[-2:] = [first, images]

@@ -27,7 +27,7 @@ def cubin(source: str, isa: str, flush_subnormals: bool = False) -> bytes:
 
 
 def compile_source(source: str, isa: str, flush_subnormals: bool = False) -> Compiled:
-    """`isa` is such as "sm_90", or "sm_90a" for the instructions that later cards lack."""
+    """Compile for an `isa` such as "sm_90", or "sm_90a" for the instructions that later cards lack."""
     nvrtc = _library()
     if capability_of(isa) not in nvrtc.getSupportedArchs():
         raise UnsupportedError(f"NVRTC {'.'.join(map(str, nvrtc.getVersion()))} does not know {isa}; {INSTALL}")
@@ -50,7 +50,7 @@ def compile_source(source: str, isa: str, flush_subnormals: bool = False) -> Com
 
 @functools.cache
 def _library() -> Any:
-    """CuPy's binding, so that the compiler is of CuPy's own CUDA version."""
+    """CuPy's binding of NVRTC, so that the compiler has CuPy's own CUDA version."""
     nvrtc = load_cupy().cuda.nvrtc
     try:
         nvrtc.getVersion()

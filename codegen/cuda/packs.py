@@ -27,7 +27,7 @@ def pack_type(element: Element, lanes: int) -> str:
 
 
 class Packs(Writer):
-    """Accesses are resolved here. Their `lane` is a variable that is bound to nothing."""
+    """A writer of loads and stores, which resolves the accesses that it is given. `lane` is an unbound variable."""
 
     def __init__(self, tables: dict[tuple[int, ...], str], pointers: Mapping[Buffer, str], aligned: bool) -> None:
         super().__init__(tables)
@@ -51,7 +51,7 @@ class Packs(Writer):
         return f"{self.pointers[access.buffer]} + {self.integer(access.offset)}"
 
     def load(self, access: Access, lane: Index, reuses: bool = True) -> Pack:
-        """If it `reuses` an earlier load, the memory must not have changed within the scope."""
+        """Load a pack. With `reuses`, an equal load in scope serves instead, so the memory must not have changed."""
         access, element = self.resolve_access(access), access.buffer.element
         if not reuses or (access, lane) not in self.known:
             name = self.pack(element, lane).name

@@ -116,7 +116,7 @@ class Scalar:
 
 
 def _float_literal(kind: str, number: float) -> str:
-    """Exact. C has no literal for an infinity or a NaN, so those are given by their bits."""
+    """An exact C literal. C has none for an infinity or a NaN, so those are given by their bits."""
     size = kind[1:]
     with np.errstate(over="ignore"):
         rounded = np.array(number, f"float{size}")

@@ -22,7 +22,7 @@ def lanes_for(*elements: Element) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Products(Map):
-    """Sums `source * factor`, each less its zero point. Where either's guard fails, the term is zero."""
+    """A sum of `source * factor`, each less its zero point. Where the guard of either fails, the term is zero."""
 
     factor: Access | None = None
     source_zero: Access | None = None
@@ -35,7 +35,7 @@ class Products(Map):
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep(Products):
-    """A thread for each point of `ranges`, which reads global memory directly.
+    """A statement with a thread for each point of `ranges`. Each thread reads global memory directly.
 
     Only the first range is launched with its true count. The others are launched to their upper bounds, and guarded.
     """
@@ -68,7 +68,7 @@ class BlockTile(NamedTuple):
 
     @property
     def padding(self) -> int:
-        """Elements after each line of results in shared memory, which spread the lines over the banks."""
+        """The unused elements after each line of results in shared memory, which spread the lines over the banks."""
         return min(2 * VECTOR_BYTES // self.published.size, 8)
 
     @property
@@ -88,7 +88,7 @@ class BlockTile(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm(Products):
-    """A block for each point of `ranges`. It sums over the one range in `sums` and, within each step, over `depth`.
+    """A tiled product, with a block per point of `ranges`. It sums over the one range in `sums`, and over `depth`.
 
     `source` does not depend on `column` nor `factor` on `row`. Statistics may be kept for each `tile.run` rows.
     """

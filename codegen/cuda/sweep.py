@@ -21,7 +21,7 @@ from convplan.codegen.targets.gpu import GpuTarget
 
 THREADS = 256
 _LEAST_POINTS = 4  # neighbours in a block, which keep its loads to whole sectors
-_LEAST_TERMS = 8  # of the sum, in each slice
+_LEAST_TERMS = 8  # the fewest terms of the sum in a slice
 
 
 def emit_sweep(code: Packs, sweep: Sweep, target: GpuTarget) -> Grid:
@@ -30,7 +30,7 @@ def emit_sweep(code: Packs, sweep: Sweep, target: GpuTarget) -> Grid:
 
 
 def as_sweep(statement: Map, outer: Sequence[Range] = ()) -> Sweep:
-    """A plain map, inside the loops `outer`. Its last range gives the lanes, if it divides evenly."""
+    """The sweep for a plain map inside the loops `outer`. Its last range gives the lanes, if it divides evenly."""
     *ranges, last = [*outer, *statement.ranges] or [ONCE]
     source, store, sums = statement.source, statement.store, statement.sums
     if last.count.terms or last.bounds_any(sums):
@@ -70,7 +70,7 @@ def _emit_whole_sums(code: Packs, sweep: Sweep) -> Grid:
 
 
 def _emit_sliced_sums(code: Packs, sweep: Sweep, slices: int) -> Grid:
-    """Each thread sums every `slices`-th term. The threads of slice 0 combine the slices and store the results."""
+    """Emit sums shared by `slices` threads, each taking every `slices`-th term. Slice 0 combines and stores them."""
     lane = sweep.lane.variable
     points_per_block = THREADS // slices
     points, guards = spread(code, sweep.ranges, points_per_block)

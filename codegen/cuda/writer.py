@@ -59,7 +59,7 @@ class Writer:
 
     @contextmanager
     def loop(self, count: Int, unroll: int | None = None, first: Int = 0, step: int = 1) -> Iterator[Index]:
-        """`unroll=None` leaves that to the compiler."""
+        """Emit a `for` loop, and yield its variable. With `unroll=None` the compiler decides whether to unroll it."""
         count = index(count)
         name = self.name("n")
         if count == 1 and first == 0:
@@ -147,7 +147,7 @@ class Writer:
         return self.define(kind, f"{a} {comparison} {b} ? {a} : {b}")
 
     def _division(self, operation: str, dividend: Index, divisor: Index, kind: str) -> str:
-        """Ours rounds down and C's towards zero, so a dividend that may be negative is raised by whole divisors."""
+        """C for a division that rounds down. C's rounds to zero, so a negative dividend is first raised by divisors."""
         raised = 0 if divisor.terms else max(-(dividend.low // divisor.constant), 0)
         dividend += divisor * raised
         unsigned = "u64" if _wider(kind, kind_of(dividend)) == "i64" else "u32"

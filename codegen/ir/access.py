@@ -10,7 +10,7 @@ from convplan.codegen.ir.index import Index, Int, Term, assign, ceil_div, index,
 from convplan.layouts.elements import Element
 
 CACHE_LINE = 64
-_COMPACT_VECTORS = 4  # the most that are loaded in order to pick one vector's lanes from them
+_COMPACT_VECTORS = 4  # the most vectors that are loaded in order to pick one vector's lanes from them
 # Bytes after each thread's copy of a buffer. Without them its prefetcher takes lines that the next thread is writing.
 _PRIVATE_GAP = 4096
 
@@ -20,7 +20,7 @@ Rewrite: TypeAlias = Callable[[Index], Index]
 
 @dataclass(frozen=True)
 class Buffer:
-    """Memory that the caller binds, scratch (shared, or private to each thread), or prepared once at bind time."""
+    """A named array. `home` says who owns it: the caller, all threads, each thread, or a stage that runs at bind."""
 
     name: str
     element: Element
@@ -33,9 +33,9 @@ class Buffer:
 
 
 class Range(NamedTuple):
-    """`variable` takes the `count` values from `start`. A count below one means none.
+    """A loop: `variable` takes the `count` values from `start`. A count below one means none.
 
-    In a `Loop` or a `Contract` on a CPU, it can leave out the values at which the word `only_where` is zero.
+    In a `Loop` or a `Contract` on a CPU, the values at which the flag `only_where` is zero are skipped.
     """
 
     variable: Index
@@ -64,7 +64,7 @@ class Range(NamedTuple):
 
 
 def whole(name: str, count: Int) -> Range:
-    """A new variable that takes the values from 0 to `count - 1`."""
+    """A range over a new variable that takes the values from 0 to `count - 1`."""
     return Range(variable(name, count), index(count))
 
 
@@ -88,7 +88,7 @@ def in_blocks(name: str, total: Int, size: int) -> tuple[Range, Range]:
 
 
 def share(name: str, total: Int, parts: Range) -> Range:
-    """One of `parts` nearly equal stretches of `total` values."""
+    """The values in the current part, when `total` values are cut into `parts` nearly equal stretches."""
     if parts.count == total:
         return Range(variable(name, total), index(1), parts.variable)
     first = total * parts.variable // parts.count
@@ -97,7 +97,7 @@ def share(name: str, total: Int, parts: Range) -> Range:
 
 
 class Guard(NamedTuple):
-    """0 <= position < size"""
+    """A bounds check: 0 <= position < size."""
 
     position: Index
     size: Int
@@ -123,7 +123,7 @@ def _rewrite_guards(guards: Sequence[Guard], rewrite: Rewrite) -> tuple[Guard, .
 
 
 class Access(NamedTuple):
-    """One element of a buffer. Where a guard fails, memory is not touched: a load gives zero and a store is dropped."""
+    """An element of a buffer. Where a guard fails, memory is not touched: a load gives zero and a store is dropped."""
 
     buffer: Buffer
     offset: Index
@@ -133,7 +133,7 @@ class Access(NamedTuple):
         return self._replace(guards=self.guards + doubtful(guards))
 
     def is_compact(self, lane: Index) -> bool:
-        """Whether the end lanes are a constant distance apart, so short that a few vectors and a shuffle read all."""
+        """Whether the end lanes are a constant distance apart, so short that a few loads and a shuffle read all."""
         distance = self.offset.given(lane, lane.high) - self.offset.given(lane, 0)
         return not distance.terms and 0 <= distance.constant < _COMPACT_VECTORS * (lane.high + 1)
 
@@ -145,7 +145,7 @@ class Access(NamedTuple):
         return self.rewrite(lambda expression: expression.substitute(values))
 
     def given(self, name: Index, value: Int) -> Access:
-        """`where`, for one variable."""
+        """This access with `value` in place of one variable."""
         return self.where(assign([(name, value)]))
 
 
@@ -154,12 +154,12 @@ def present(*accesses: Access | None) -> list[Access]:
 
 
 class Step(NamedTuple):
-    """One operation on a value on its way to memory. `name` is one of:
+    """An operation on a value on its way to memory. `name` is one of:
 
-    - a post-op, which takes `numbers`, or else `operand` less `zero_point` times `scale`;
+    - a post-op, whose second operand is `numbers`, or else `(operand - zero_point) * scale`;
     - `mask`, which gives zero where `operand` is at most zero;
     - `cast`, to `element`;
-    - `divide_exactly`, by the one number, of which the value is a multiple that may have wrapped around;
+    - `divide_exactly`, by the one entry of `numbers`. The value is a multiple of it, but may have wrapped around;
     - `sum`, `sum_of_squares` or `magnitude`, which update that statistic in `operand` and leave the value alone.
     """
 
@@ -181,7 +181,7 @@ def add_earlier(sums: Access, loop: Range) -> Step:
 
 
 class Store(NamedTuple):
-    """Apply `steps`, round to the destination's type and write. Where `live` fails, write zero instead."""
+    """A write: apply `steps`, round to the destination's type and store. Where `live` fails, write zero instead."""
 
     to: Access
     steps: tuple[Step, ...] = ()

@@ -49,7 +49,7 @@ class Program:
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        """In the order of their first use, which is also that of the kernel's arguments."""
+        """The buffers in the order of their first use, which is also the order of the kernel's arguments."""
         used: list[Buffer] = []
         for stage in self.stages:
             for statement in stage.body:
@@ -58,7 +58,7 @@ class Program:
 
     @property
     def symbols(self) -> list[str]:
-        """What each stage's function is called."""
+        """The name of each stage's function."""
         return [f"{stage.name}{number}" for number, stage in enumerate(self.stages)]
 
     def around(self, before: Sequence[Stage] = (), after: Sequence[Stage] = ()) -> Program:
@@ -69,7 +69,7 @@ class Program:
         return replace(self, images_per_round=min(images, self.images_per_round))
 
     def schedule(self, batch: int, at_bind: bool = False) -> Iterator[tuple[int, int, int]]:
-        """(stage number, first image, images) for each step of one run."""
+        """Yields (stage number, first image, images) for each step of one run."""
         if at_bind:
             phases = [("bind", 0, 0)]
         else:

@@ -1,10 +1,10 @@
-"""Writes a `Routine` as Python runs: arithmetic on `Recorded` values is recorded, and `for` becomes a loop.
+"""Writes a `Routine` as Python runs: arithmetic on `Recorded` values becomes instructions, and `for` becomes a loop.
 
     total = code.cell(code.constant(0, FLOAT32))
     for i in code.loop(whole("i", 100)):
         total.value += code.load(view.at(i, code.lane), FLOAT32)
 
-Whatever has been computed before is reused, and whatever does not depend on a loop is moved out of it.
+The recorder reuses common subexpressions, and hoists whatever does not depend on a loop out of that loop.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Recorded:
     code: Recorder
     number: int
     element: Element
-    depth: int  # of the scope that defines it
+    depth: int  # the depth of the scope that defines it
 
     def __add__(self, other: Recorded | float) -> Recorded:
         return self.apply("add", other)
@@ -65,7 +65,7 @@ class Recorded:
         return self.code.compute("select", [self, if_true, if_true.like(if_false)], if_true.element)
 
     def apply(self, operation: str, *others: Recorded | float, numbers: Sequence[float] = ()) -> Recorded:
-        """One of `routine.OPERATIONS`, such as a post-op."""
+        """Apply one of `routine.OPERATIONS`, such as a post-op, to this value and `others`."""
         return self.code.compute(operation, [self, *map(self.like, others)], self.element, numbers)
 
     def to(self, element: Element) -> Recorded:
@@ -74,11 +74,11 @@ class Recorded:
         return self.code.once(element, self.depth, routine.Cast, self.number, self.element, element)
 
     def across(self, operation: str = "add") -> Recorded:
-        """All lanes combined."""
+        """The reduction of all lanes to one, by `operation`."""
         return self.code.once(self.element, self.depth, routine.Across, self.number, operation)
 
     def where(self, guards: Sequence[Guard], otherwise: float = 0) -> Recorded:
-        """This value in the lanes where `guards` hold."""
+        """This value in the lanes where `guards` hold, and `otherwise` in the rest."""
         guards = doubtful(guards)
         return self.code.holds(guards).select(self, otherwise) if guards else self
 
@@ -104,7 +104,7 @@ class Cell:
 
 @dataclass
 class _RecordedScope:
-    variables: list[Index]  # those that it binds
+    variables: list[Index]  # the variables that the scope binds
     is_branch: bool = False  # loads must stay inside, because only there are they known to be in bounds
     body: list[Instruction] = field(default_factory=list)
     known: dict[Hashable, Recorded] = field(default_factory=dict)
@@ -142,13 +142,13 @@ class Recorder:
         return self.once(TRUTH, self._depth(_indices(guards)), routine.Holds, tuple(guards))
 
     def load(self, access: Access, element: Element) -> Recorded:
-        """Of memory that this routine has not written before."""
+        """Load from memory that this routine has not written. The load may be hoisted, or shared with an equal one."""
         branches = [depth for depth, scope in enumerate(self._scopes) if scope.is_branch]
         depth = max([self._depth([access.offset, *_indices(access.guards)]), *branches])
         return self.once(element, depth, routine.Load, access, element)
 
     def reload(self, access: Access, element: Element) -> Recorded:
-        """A load that is neither moved nor shared."""
+        """Load at this very place, without hoisting or sharing, so that it sees the routine's earlier writes."""
         return self.here(element, routine.Load, access, element)
 
     def compute(
@@ -165,13 +165,13 @@ class Recorder:
         self.append(routine.Write(store, value.number, value.element))
 
     def prefetch(self, access: Access) -> None:
-        """Once for each place, however often it is asked for."""
+        """Prefetch `access`. Repeated requests for the same place are recorded once."""
         scope, instruction = self._scopes[self._depth([access.offset])], routine.Prefetch(Access(*access[:2]))
         if instruction not in scope.body:
             scope.body.append(instruction)
 
     def loop(self, span: Range, unroll: int = 1) -> Iterator[Index]:
-        """The points of `span`. Up to `unroll` of them are given one by one, and more as the variable of a loop."""
+        """Record a loop over `span`, yielding its variable. Up to `unroll` points are yielded one by one instead."""
         if not span.count.terms and span.count.constant <= unroll:
             for i in range(span.count.constant):
                 yield span.start + i
@@ -191,7 +191,7 @@ class Recorder:
                 yield [first, *rest]
 
     def cases(self, guards: Sequence[Guard]) -> Iterator[bool]:
-        """True, for the code that runs where all of `guards` hold, and then False. The lanes must agree on them."""
+        """Record an if-else: yields True for the side where all `guards` hold, then False. All lanes must agree."""
         guards = doubtful(guards)
         if not guards:
             yield True
@@ -199,19 +199,19 @@ class Recorder:
         yield from self._branch(guards)
 
     def when_all(self, condition: Recorded, holds: bool = True) -> Iterator[None]:
-        """One turn, whose code runs if `condition` holds in all lanes or, with `holds=False`, unless it does."""
+        """Record an `if`: the body runs if `condition` is true in all lanes or, with `holds=False`, unless it is."""
         for side in self._branch((), condition.number):
             if side == holds:
                 yield
 
     def once(self, element: Element, depth: int, kind: Callable[..., Instruction], *fields: Hashable) -> Recorded:
-        """The result of an instruction in the scope at `depth`, which is recorded unless it has been."""
+        """The result of an instruction in the scope at `depth`. If an equal one is already recorded, that is reused."""
         key = (kind, *fields, repr(fields[0]) if kind is routine.Constant else "")  # -0.0 equals 0.0
         for scope in self._scopes:
             if key in scope.known:
                 return scope.known[key]
         while depth + 1 < len(self._scopes) and self._scopes[depth + 1].is_branch:
-            depth += 1  # or the other branch would pay for it too
+            depth += 1  # stay inside the branch, or its other side would pay too
         result = Recorded(self, next(self._numbers), element, depth)
         self._scopes[depth].body.append(kind(result.number, *fields))
         self._scopes[depth].known[key] = result
@@ -236,7 +236,7 @@ class Recorder:
         self.append(routine.Branch(guards, body, otherwise, condition))
 
     def _depth(self, indices: Sequence[Index]) -> int:
-        """Of the outermost scope in which all of `indices` are known."""
+        """The depth of the outermost scope in which all of `indices` are known."""
         depths = [i for i, scope in enumerate(self._scopes) if any(each.uses(*scope.variables) for each in indices)]
         return max(depths, default=0)
 

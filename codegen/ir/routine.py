@@ -1,7 +1,7 @@
 """`Routine`: a statement that spells out its loads, arithmetic and stores, for layers that are not sums of products.
 
-`recorder.py` writes one from ordinary Python. Values are numbered. Each has either one lane, which then stands for all,
-or as many as the routine.
+`recorder.py` writes one from ordinary Python. Values are numbered. Each has as many lanes as the routine, or a single
+lane that is broadcast.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Position:
 class Locate:
     """The reverse of `Position`: `variable` becomes the whole part of a value of one lane.
 
-    It keeps to its bounds whatever the value, so that damaged scratch cannot send an access astray.
+    The variable is clamped to its bounds, so that damaged scratch cannot send an access astray.
     """
 
     variable: Index
@@ -62,7 +62,7 @@ class Locate:
 
 @dataclass(frozen=True)
 class Holds:
-    """For each lane, whether all of `guards` hold."""
+    """Whether all of `guards` hold, lane by lane."""
 
     result: int
     guards: tuple[Guard, ...]
@@ -85,7 +85,7 @@ class Cast:
 
 @dataclass(frozen=True)
 class Compute:
-    """One of `OPERATIONS`, on the values `operands` and then the constants `numbers`."""
+    """Apply one of `OPERATIONS` to the values `operands` and then the constants `numbers`."""
 
     result: int
     operation: str
@@ -104,7 +104,7 @@ class Across:
 
 @dataclass(frozen=True)
 class Assign:
-    """Give `result` all lanes of `operand`. It alone may assign a value again, and so carry one through a loop."""
+    """Give `result` all lanes of `operand`. Only this may assign a value again, and so carry one through a loop."""
 
     result: int
     operand: int
@@ -112,7 +112,7 @@ class Assign:
 
 @dataclass(frozen=True)
 class Write:
-    """If the store's place does not depend on the lane, the value has one lane."""
+    """Store a value. If the address does not depend on the lane, the value must have one lane."""
 
     store: Store
     operand: int
@@ -121,7 +121,7 @@ class Write:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """The place need not exist."""
+    """Prefetch an address, which may lie outside its buffer."""
 
     access: Access
 
@@ -134,7 +134,7 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Branch:
-    """The guards are the same in every lane."""
+    """Run `body` if the guards hold, and else `otherwise`. The guards must be the same in every lane."""
 
     guards: tuple[Guard, ...]
     body: Sequence[Instruction]

@@ -17,7 +17,7 @@ from convplan.layouts.elements import Element
 if TYPE_CHECKING:
     from convplan.codegen.ir.routine import Routine
 
-MAX_ROWS = 4096  # of one Contract, whose table of row addresses lives on the stack
+MAX_ROWS = 4096  # the most rows of one Contract, whose table of row addresses lives on the stack
 WORD, WORD_BITS = Element("uint64", 8, signed=False), 64  # what a `Mark` writes
 ENERGY_FLOOR = 2.0**-126  # sums of squares start here, so that none is subnormal, which would be slow
 
@@ -26,7 +26,7 @@ Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True)
 class Map:
-    """For every point of `ranges`: read `source` as `element`, combine it over `sums`, and store it.
+    """A copy or a reduction: at every point of `ranges`, read `source` as `element`, combine it over `sums`, store.
 
     Combining starts from zero, which is also the value without a source. The emitter finds the ranges to vectorise and
     to transpose.
@@ -55,9 +55,9 @@ class Tile(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Cache lines that are needed soon, one for each point of `lines`. They need not exist.
+    """Cache lines to prefetch, one for each point of `lines`. They may lie outside the buffer.
 
-    Several runs of a `Contract` may share the work: this one is `turn` of `turns`.
+    Several executions of a `Contract` may share the prefetching: this one is number `turn` of `turns`.
     """
 
     lines: Sequence[Range]
@@ -66,7 +66,7 @@ class Fetch(NamedTuple):
     turns: int = 1
 
     def after(self, loops: Sequence[Range]) -> Fetch:
-        """The same lines, one step later in these nested loops."""
+        """The lines that the next iteration of these nested loops needs."""
         counts = [span.count for span in loops]
         digits = unravel(ravel([span.local for span in loops], counts) + 1, counts)
         return self.where(
@@ -80,7 +80,7 @@ class Fetch(NamedTuple):
 
 @dataclass(frozen=True)
 class Contract:
-    """For every row, column, vector and lane: store the sum of `a * b` over `sums`. A batch-reduce GEMM.
+    """A batch-reduce GEMM: for every row, column, vector and lane, store the sum of `a * b` over `sums`.
 
     The points of `rows` are taken as one flat list and cut into tiles. An operand that does not depend on the lane is
     broadcast. For an atom of depth d, `a` and `b` name the first of d neighbouring elements.
@@ -109,7 +109,7 @@ class Contract:
     is_rare: bool = False  # it seldom runs, so it gets one height of tile and little unrolling, which compile sooner
 
     def right_factors(self) -> list[Access | None]:
-        """What each accumulator of a row multiplies `a` by. None stands for ones, which give the sum of `a` itself."""
+        """The factor of `a` for each accumulator of a row. None stands for ones, which give the sum of `a` itself."""
         vector = self.tile.vector
         vectors: list[Access | None] = [self.b.given(vector.variable, j) for j in range(vector.count.constant)]
         return [*vectors, None] if self.b_zero_point else vectors
@@ -133,7 +133,7 @@ def row_stride(a: Access, rows: Sequence[Range]) -> int:
 
 
 class Mixing(NamedTuple):
-    """For each value of `outputs`, the sum over `inputs` weighted by that row of `matrix`.
+    """A matrix along one axis: each value of `outputs` is the sum over `inputs`, weighted by that row of `matrix`.
 
     `outputs` is all the rows, or else one that is chosen at run time.
     """
@@ -144,7 +144,7 @@ class Mixing(NamedTuple):
 
 
 class Addend(NamedTuple):
-    """What may join the results of a `Transform` before they are stored. Two words decide that as it runs."""
+    """Values that may be added to the results of a `Transform` before they are stored. Two flags decide at run time."""
 
     values: Access
     has_values: Access
@@ -162,10 +162,10 @@ class Transform:
     element: Element
     zero_point: Access | None = None  # subtracted from each element that is read
     prefetch: int = 0  # if not zero, the source is also fetched this many elements ahead
-    prefetch_store: int = 0  # and so is the destination
+    prefetch_store: int = 0  # the same for the destination
     prologue: tuple[Step, ...] = ()  # each element goes through these as it is read
-    source_factor: float = 1  # multiplies each element that is read,
-    result_factor: float = 1  # and this each result
+    source_factor: float = 1  # multiplies each element that is read
+    result_factor: float = 1  # multiplies each result
     energy: Access | None = None  # receives each lane's sum of the squares that were read, on top of `ENERGY_FLOOR`s
     addend: Addend | None = None
 
@@ -190,9 +190,9 @@ class Loop:
 
 @dataclass(frozen=True)
 class Mark:
-    """For every point of `ranges`, write a word with a bit for each point of `bits` at which `source` is not zero.
+    """Write a word for every point of `ranges`, with a bit for each point of `bits` at which `source` is not zero.
 
-    Bits are numbered as if each range had its greatest length. One stands for `depth` neighbouring elements.
+    Bits are numbered as if each range had its greatest length. A bit stands for `depth` neighbouring elements.
     """
 
     ranges: Sequence[Range]
@@ -208,9 +208,9 @@ class Mark:
 
 @dataclass(frozen=True)
 class Dots:
-    """For every row, and each point of `bits` that its word marks: add the dot product of `a` and `b` to `to`.
+    """Add the dot product of `a` and `b` to `to`, for every row and each point of `bits` that the row's word marks.
 
-    That runs over `held` vectors, in which the row's `a` stays in registers.
+    A dot product runs over the `held` vectors, which keep the row's `a` in registers.
     """
 
     atom: Atom

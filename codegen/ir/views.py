@@ -31,7 +31,7 @@ class View:
 
     @cached_property
     def elements(self) -> int:
-        """At the typical sizes, if they vary."""
+        """The number of elements, at the typical sizes if they vary."""
         return typical(math.prod(axis.size for axis in self.axes))
 
     @property
@@ -48,7 +48,7 @@ class View:
         return Access(self.buffer, offset)
 
     def joined(self, axis: int) -> View | None:
-        """With this axis and the next as one, if they lie that way in memory."""
+        """This view with `axis` and the next merged into one, or None if they are not contiguous in memory."""
         outer, inner = self.axes[axis : axis + 2]
         if outer.halo or inner.halo or not (outer.size == 1 or outer.continues(inner)):
             return None
@@ -80,7 +80,7 @@ def packed(name: str, element: Element, home: Home, spans: Sequence[Range], *sta
 
 
 def _room(span: Range, home: Home) -> int:
-    """A shared buffer grows with the run-time sizes. A private one holds a block, and is faster with fixed strides."""
+    """The slots for `span`. A shared buffer grows with run-time sizes; a private one is faster with fixed strides."""
     count = span.count.given(IMAGES, IMAGES.high)
     if home == "shared" and count.terms and not count.variables:
         return size_of(count)
@@ -103,7 +103,7 @@ def stride_along(access: Access, span: Range) -> float:
 
 
 def period(access: Access, span: Range) -> int:
-    """The constant by which one step of `span` moves `access`, or else two or four steps. Zero if there is none."""
+    """The constant offset by which one step of `span` moves `access`, or else two or four steps. Zero if none does."""
     for steps in (1, 2, 4):
         moved = access.offset.given(span.variable, span.variable + steps) - access.offset
         if not moved.terms:

@@ -64,7 +64,7 @@ def times_sign(value: N, sign: N) -> N:
 
 
 def at_least(value: N, low: float) -> N:
-    """Keeps NaN. Written in the operand order of x86's maximum, so that it is one instruction."""
+    """max(value, low), which keeps NaN. It has the operand order of x86's maximum, so that it is one instruction."""
     return (value < low).select(low, value)
 
 
@@ -101,7 +101,7 @@ def _kind_between(integer: Element, real: Element) -> str:
 
 
 def _resize_integer(value: N, source: Element, destination: Element) -> N:
-    """Saturates."""
+    """Convert between integer types, saturating."""
     source_low, source_high = _integer_range(source)
     low, high = _integer_range(destination)
     if source_low < low:

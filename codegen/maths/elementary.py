@@ -26,7 +26,7 @@ _LOG_INTERVAL = (0.0, 0.0295)  # ((sqrt(2) - 1) / (sqrt(2) + 1))^2
 _SINE_INTERVAL = (0.0, 0.62)  # (pi / 4)^2
 _COARSE_TAIL_INTERVAL = (0.0, 3.0)  # beyond it the tail is so small that an extrapolation will do
 _ERF_SERIES_END, _ERF_TERMS = 0.75, {"f32": 9, "f64": 15}
-_COARSE_TAIL_END = 5.5  # from here on it is lost beside 1
+_COARSE_TAIL_END = 5.5  # from here on the tail is lost beside 1
 GELU_TANH_WEIGHTS = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # of x and x^3, in its sigmoid
 
 
@@ -34,7 +34,7 @@ GELU_TANH_WEIGHTS = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)) 
 class _Precision:
     exp_terms: int
     log_terms: int
-    sine_terms: int  # and cosine
+    sine_terms: int  # for the cosine too
     tail_terms: int
     underflow: float  # exp(-x) is zero from here on, even multiplied by x
     saturation: float  # exp(-x) is lost beside 1 from here on
@@ -98,7 +98,7 @@ def sigmoid(x: N) -> N:
 
 
 def sigmoid_and_slope(x: N) -> tuple[N, N]:
-    """The slope is not taken from 1 - sigmoid(x), which cancels."""
+    """sigmoid(x) and its derivative. The derivative is not computed from 1 - sigmoid(x), which would cancel."""
     small = decay(-absolute(x))
     larger = x.constant(1.0) / (small + 1.0)
     smaller = small * larger
@@ -156,7 +156,7 @@ def gelu_coarse(x: N) -> N:
 
 
 def erf(x: N) -> N:
-    """Its series near zero. Beyond that, one less both tails of the normal distribution."""
+    """The error function: its series near zero, and beyond that 1 minus both tails of the normal distribution."""
     powers = range(_ERF_TERMS[x.kind])
     series = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in powers)
     distance, head, scale = _bell(absolute(x) * math.sqrt(2))
@@ -174,7 +174,7 @@ def gelu_slope(x: N) -> N:
 
 
 def _bell(x: N) -> tuple[N, N, N]:
-    """|x|, as far as it matters, and two factors of exp(-x^2 / 2)."""
+    """Returns |x|, clamped to the range that matters, and two factors of exp(-x^2 / 2)."""
     element, precision = WIDE_FLOATS[x.kind], _PRECISIONS[x.kind]
     distance = absolute(clamp(x, -math.sqrt(2 * precision.underflow), math.sqrt(2 * precision.saturation)))
     # exp would magnify the rounding of the square, so square the leading bits exactly and pass the rest separately.

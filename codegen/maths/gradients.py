@@ -1,4 +1,4 @@
-"""The way back through each post-op. Where a derivative does not exist, these take the value that PyTorch takes.
+"""The backward pass of each post-op. Where a derivative does not exist, these take the value that PyTorch takes.
 
 Each function is given the gradient of the post-op's result, then the post-op's own operands.
 """
@@ -137,7 +137,7 @@ def of_divisor(g: N, x: N, residual: N) -> N:
 
 
 def unless_less(g: N, x: N, residual: N) -> N:
-    """A tie is shared equally."""
+    """The gradient of max(x, residual) for x. A tie is shared equally."""
     return (x < residual).select(0.0, x.eq(residual).select(g * 0.5, g))
 
 

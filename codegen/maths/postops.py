@@ -29,7 +29,7 @@ class PostOp:
         return self.function is clamp
 
     def apply(self, value: N, *operands: N | float) -> N:
-        """`operands` is the residual if this operation uses it, and otherwise its numbers."""
+        """Apply the post-op. `operands` is the residual if it uses one, and otherwise its numbers."""
         result: N = self.function(value, *operands)
         return result
 
@@ -56,12 +56,12 @@ def _hardswish(x: N) -> N:
 
 
 def _maximum(x: N, residual: N) -> N:
-    """NaN if either is NaN."""
+    """The maximum, or NaN if either operand is NaN."""
     return x.ne(x).select(x, (x > residual).select(x, residual))
 
 
 def _minimum(x: N, residual: N) -> N:
-    """NaN if either is NaN."""
+    """The minimum, or NaN if either operand is NaN."""
     return x.ne(x).select(x, (x < residual).select(x, residual))
 
 

@@ -39,7 +39,7 @@ def apply_steps(
     read: Callable[[Access, Element], N],
     record: Callable[[str, Access, N, Element], None] | None,
 ) -> N:
-    """The bits to store for `value`, which has type `element`. `record` is told of each statistic."""
+    """The bits to store for `value`, which has type `element`. `record` is called for each statistic."""
     for step in store.steps:
         if step.element:
             value = cast(value, element, step.element)

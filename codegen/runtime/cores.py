@@ -10,7 +10,7 @@ MAX_THREADS = 1024
 
 
 def default_threads() -> int:
-    """The cores that this process may use: its affinity, held to its control group's quota."""
+    """The number of cores that this process may use: its affinity, capped by its control group's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, cgroup_quota(), MAX_THREADS)
 

@@ -37,7 +37,7 @@ GUEST = _Guest()
 
 
 class Job:
-    """Steps to run on `threads` threads. One run at a time; whoever made it keeps code and arguments alive."""
+    """Steps to run on `threads` threads, one run at a time. The job's creator keeps its code and arguments alive."""
 
     def __init__(self, steps: Sequence[JobStep], threads: int, flush_subnormals: bool = False) -> None:
         self.threads = threads
@@ -70,7 +70,7 @@ class Job:
         _POOL.work(self._header, ctypes.c_int64(thread))
 
     def native_entry(self) -> tuple[int, int]:
-        """The addresses of the runtime's `enter` and of its first argument. From now on, run the job only so."""
+        """The addresses of the runtime's `enter` and of its first argument. Afterwards only `enter` may run the job."""
         self._calls = np.zeros(self.threads * workers.COUNTER_WORDS, np.int64)
         self._header[workers.JOB_CALLS] = self._calls.ctypes.data
         self.begin()
@@ -78,7 +78,7 @@ class Job:
 
     def _run_on_python_threads(self) -> None:
         self.begin()
-        helpers: list[Future[None]] = []  # our own, because `submit` can queue its task and then raise
+        helpers: list[Future[None]] = []  # our own futures, because `submit` can queue its task and then raise
         try:
             with suppress(RuntimeError):  # no thread can be started; the others take its share
                 for thread in range(1, self.threads):
@@ -123,7 +123,7 @@ class _Pool:
         self.first_box = ctypes.c_void_p()
         self._lock = threading.Lock()
         self._link = ctypes.addressof(self.first_box)  # where the next mailbox's address goes
-        self.python_threads = ThreadPoolExecutor(MAX_THREADS, "convplan")  # stand in where it is not native
+        self.python_threads = ThreadPoolExecutor(MAX_THREADS, "convplan")  # used without POSIX threads
 
     def grow(self, threads: int) -> None:
         with self._lock:

@@ -22,12 +22,12 @@ class Slot(NamedTuple):
 
 
 class Turn(NamedTuple):
-    step: JobStep  # whose own arguments are not used
+    step: JobStep  # its `arguments` are ignored; `slots` replace them
     slots: Sequence[Slot]
 
 
 class Turns:
-    """It is pointed and run as a `Call` is."""
+    """A list of turns for each work item. It has the `point` and `steps` of a `Call`, and runs as one does."""
 
     def __init__(self, items: Sequence[Sequence[Turn]], bases: Sequence[str]) -> None:
         numbers = {name: number for number, name in enumerate([None, *bases])}

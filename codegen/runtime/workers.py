@@ -38,7 +38,7 @@ _YIELDS = 256  # before a worker sleeps: a few hundred microseconds
 
 
 def runtime_ir(target: CpuTarget, posix: bool = True) -> str:
-    """Without `posix` there is no `run` and no `worker`, and so no call to POSIX threads."""
+    """The runtime's IR. Without `posix` it has no `run` and no `worker`, and so never calls POSIX threads."""
     module = LlvmModule()
     give_way = None
     if posix:
@@ -176,7 +176,7 @@ def _emit_run_openmp(fn: LlvmFunction, member: LlvmFunction) -> None:
 
 
 def _emit_worker(fn: LlvmFunction, target: CpuTarget) -> None:
-    """worker(mailbox): the life of a pool thread."""
+    """worker(mailbox): the main loop of a pool thread."""
     (box,) = fn.arguments
     slot = _word(box, BOX_JOB)
     asleep = _word(box, BOX_ASLEEP)

@@ -13,7 +13,7 @@ _MOST_INDEXED_ROWS = 8  # some indexed instructions can name only a few of the r
 
 @dataclass(frozen=True)
 class Atom:
-    """Each lane of `total` gains the sum of `depth` products of neighbouring elements of `a` and `b`."""
+    """A multiply-accumulate instruction: each lane of `total` gains `depth` products of neighbours in `a` and `b`."""
 
     name: str
     a: Element
@@ -24,7 +24,7 @@ class Atom:
     vector_bytes: int = 0  # the instruction's width, if it has only one
     needs: str = ""  # the instruction's feature
     accumulates: bool = True  # False: a separate addition follows, through one more register
-    per_cycle: float = 2  # instructions
+    per_cycle: float = 2  # instructions started in a cycle
     latency: int = 4  # cycles
     sums_across_lanes: bool = False  # the `depth` products get a lane each, and the lanes are added at the end
     flips: bool = False  # the instruction wants the other signedness of `a`, so its top bit is flipped on the way in
@@ -38,7 +38,7 @@ class Atom:
         return (self.a == self.b) != self.flips
 
     def tallest(self, registers: int, width: int) -> int:
-        """How many rows of `width` vectors fit in the registers beside their operands."""
+        """The most rows of `width` vectors that fit in the registers beside their operands."""
         spare = registers
         if self.flips:
             spare -= 1  # for the sign bits

@@ -64,17 +64,17 @@ class CpuTarget:
     l2: int = 512 << 10
     l3: int = 8 << 20  # shared
     fma_ports: int = 2  # multiply-adds that a core starts in a cycle
-    load_ports: int = 2  # and loads
+    load_ports: int = 2  # loads that it starts in a cycle
     l3_bytes_per_cycle: float = 22  # for each core, while all are busy
     memory_bytes_per_cycle: float = 4
     gigahertz: float = 3  # only turns estimates into seconds
     datapath_bytes: int = 64  # a wider vector takes several cycles in each unit
-    has_slow_l2: bool = False  # it cannot keep a register tile fed
-    has_fast_l3: bool = False  # even a depthwise layer hardly waits for it
+    has_slow_l2: bool = False  # L2 cannot keep a register tile fed
+    has_fast_l3: bool = False  # even a depthwise layer hardly waits for L3
     has_few_fill_buffers: bool = False  # streaming stores and bursts of prefetches hold up its loads
     shares_ports: bool = False  # scalar instructions and branches take turns with the multiply-adds
     fitted: tuple[tuple[str, float], ...] = ()  # the cost model's factors, where they are not the built-in ones
-    numbers_from: str = "built in"  # in words
+    numbers_from: str = "built in"  # where the fitted numbers came from, for `explain`
 
     @property
     def is_x86(self) -> bool:
@@ -86,7 +86,7 @@ class CpuTarget:
 
     @property
     def vector_cycles(self) -> int:
-        """For how many cycles an instruction on a whole vector holds its unit."""
+        """The cycles for which an instruction on a whole vector occupies its unit."""
         return max(self.vector_bytes // self.datapath_bytes, 1)
 
     @property
@@ -100,7 +100,7 @@ class CpuTarget:
 
     @property
     def speeds(self) -> str:
-        """In words."""
+        """The clock, ports and bandwidths, as text for `explain`."""
         return (
             f"{self.gigahertz:.2g} GHz; in a cycle {self.fma_ports} multiply-adds, {self.load_ports} loads, "
             f"{self.l3_bytes_per_cycle:.3g} bytes from L3 and {self.memory_bytes_per_cycle:.2g} from memory"
@@ -135,7 +135,7 @@ def typical_cpu(isa: str) -> CpuTarget:
 
 
 def host_target(isa: str | None = None) -> CpuTarget:
-    """This machine, held to `isa` or at its best."""
+    """This machine's target for `isa`, or for its best instruction set."""
     targets = host_targets()
     if isa is None:
         return next(iter(targets.values()))

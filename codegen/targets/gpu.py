@@ -22,7 +22,7 @@ class GpuTarget:
     multiprocessors: int
     shared_memory: int  # the most bytes that one block may have
     l2: int
-    registers: int = 255  # of one thread
+    registers: int = 255  # the registers of one thread
 
     # A heuristic may ask any target for these, and saved tuning is keyed by them.
     features: ClassVar[frozenset[str]] = frozenset()
@@ -35,7 +35,7 @@ class GpuTarget:
 
     @property
     def busy_threads(self) -> int:
-        """About as many as hide the latency of memory."""
+        """The rough number of threads that it takes to hide the latency of memory."""
         return 1024 * self.multiprocessors
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ def capability_of(isa: str) -> int:
 
 
 def typical_gpu(isa: str) -> GpuTarget:
-    """A common card of one of `GPU_ISAS`."""
+    """A common card with `isa`, which is one of `GPU_ISAS`."""
     capability = capability_of(isa)
     multiprocessors, shared_memory, l2 = _TYPICAL[capability]
     return GpuTarget(isa, multiprocessors, shared_memory << 10, l2 << 20)

@@ -20,7 +20,7 @@ class _ArmFlag(NamedTuple):
     windows: int
 
 
-# LLVM does not look for these.
+# LLVM does not detect these features on Arm.
 _ARM_FLAGS = {
     "dotprod": _ArmFlag((16, 20), "hw.optional.arm.FEAT_DotProd", 43),
     "i8mm": _ArmFlag((26, 13), "hw.optional.arm.FEAT_I8MM", 66),
@@ -60,7 +60,7 @@ def triple() -> str:
 
 
 def feature_flags(arm: bool) -> set[str]:
-    """What the processor has and the system has enabled, by LLVM's names."""
+    """The features that the processor has and the system has enabled, by LLVM's names."""
     try:
         flags = {name for name, on in llvm.get_host_cpu_features().items() if on}
     except RuntimeError:
@@ -71,7 +71,7 @@ def feature_flags(arm: bool) -> set[str]:
 
 
 def quirks() -> Mapping[str, Any]:
-    """Fields of its target that no flag gives. They go by its name, as a wrong one only misleads the cost model."""
+    """The target's fields that no feature flag gives. They follow the CPU's name: a wrong one only misleads costs."""
     return _QUIRKS.get(cpu_name(), {})
 
 
@@ -132,7 +132,7 @@ def _linux_caches(root: Path) -> Iterator[tuple[int, int]]:
 
 
 def _own_part(size: int, cores: int) -> int:
-    """No real core gets less than 256 KiB of a shared cache, but a virtual machine may say that all cores share one."""
+    """A core's part of a shared cache. No real core gets under 256 KiB, but a VM may say that all cores share one."""
     return max(size // max(cores, 1), min(size, 256 << 10))
 
 

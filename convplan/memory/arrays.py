@@ -1,4 +1,4 @@
-"""Sees other libraries' arrays without copying, those in host memory as NumPy arrays, and allocates aligned ones."""
+"""Views other libraries' arrays without copying, as NumPy arrays if they are on the host. Allocates aligned arrays."""
 
 from __future__ import annotations
 
@@ -49,9 +49,9 @@ def _from_torch(tensor: Any) -> Array:
 
 
 class Pin:
-    """Keeps an array's memory where it is: NumPy will not resize what has a weak reference.
+    """Keeps an array's memory in place, by a weak reference: NumPy will not resize an array that has one.
 
-    PyTorch can move a tensor's storage regardless, as `share_memory_` does. That can only be noticed.
+    PyTorch can move a tensor's storage regardless, as `share_memory_` does. A pin can only detect that.
     """
 
     def __init__(self, array: Memory) -> None:
@@ -72,7 +72,7 @@ class Pin:
 
 
 def _base(array: Any) -> Any:
-    """What an array is a view of, looking through a memoryview."""
+    """The object that an array is a view of, looking through a memoryview."""
     base = getattr(array, "base", None)
     return getattr(base, "obj", base)
 
@@ -82,7 +82,7 @@ def address(array: Memory) -> int:
 
 
 def may_overlap(a: Memory, b: Memory) -> bool:
-    """For two arrays on one device."""
+    """Whether two arrays on the same device may share memory."""
     if not (isinstance(a, GpuArray) and isinstance(b, GpuArray)):
         return bool(np.may_share_memory(a, b))
     (a_start, a_stop), (b_start, b_stop) = a.bounds, b.bounds

@@ -23,10 +23,10 @@ _AHEAD = variable("ahead", 2 * _HUGE, -_HUGE)
 
 
 class AxisAddressing(NamedTuple):
-    """What the code must know of one axis on one side."""
+    """The part of one axis's addressing, in the source or the destination, that is compiled into the kernel."""
 
     blocks: tuple[tuple[int, int], ...]  # the inner (extent, stride) factors
-    stride: int | None  # of the outermost factor, if no other axis's is smaller
+    stride: int | None  # the outermost factor's, if no other axis has a smaller one; else a run-time parameter
 
     @property
     def block(self) -> int:
@@ -55,13 +55,13 @@ class AxisForms(NamedTuple):
 
     @property
     def step(self) -> int:
-        """Elements in one step of the outer loop."""
+        """The number of elements in one step of the outer loop."""
         return math.prod(self.digits)
 
 
 class AxisParameters(NamedTuple, Generic[Whole]):
     size: Whole
-    steps: Whole  # of the outer loop
+    steps: Whole  # the steps of the outer loop
     run: Whole  # how many of them a work item takes
     runs: Whole
     source_stride: Whole
@@ -80,14 +80,15 @@ def _axis_variables(axis: int) -> AxisParameters[Index]:
 
 
 def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms], rescales: bool) -> Program:
-    """`axes` are in the destination's order. The parameters are each one's `AxisParameters`, then how many
-    elements ahead to prefetch the source.
+    """The program that copies a tensor with these `axes`, which are in the destination's order.
+
+    Its parameters are each axis's `AxisParameters`, then how many elements ahead to prefetch the source.
     """
     read = Access(Buffer("source", source), index(0))
     write = Access(Buffer("destination", destination), index(0))
     parameters: list[Index] = []
     items = []
-    live = []  # fail in unused lanes
+    live = []  # guards that fail in unused lanes
     loops: list[tuple[float, Range]] = []  # each with its stride in the destination
     for i, forms in enumerate(axes):
         given = _axis_variables(i)

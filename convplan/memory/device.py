@@ -22,7 +22,7 @@ from convplan.memory.sides import Copy
 
 
 class Device(ABC):
-    """There is one object for each device, so they compare by identity."""
+    """The host or a GPU. There is one object for each device, so devices compare by identity."""
 
     name: str
     place: str  # for messages: "on the host"
@@ -31,7 +31,7 @@ class Device(ABC):
 
     @abstractmethod
     def target(self, isa: str | None = None) -> Target:
-        """Its processor, held to `isa` or at its best."""
+        """The device's processor, restricted to `isa` if that is given."""
 
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool) -> Memory: ...
@@ -46,7 +46,7 @@ class Device(ABC):
 
     @abstractmethod
     def is_capturing(self, stream: Any = None) -> bool:
-        """Whether work on `stream`, or on the current one, goes into a CUDA graph. Nothing may then wait for it."""
+        """Whether work on `stream`, or the current one, goes into a CUDA graph. If so, nothing may wait for it."""
 
     @abstractmethod
     def synchronize(self) -> None:
@@ -75,7 +75,7 @@ class Host(Device):
         return False
 
     def synchronize(self) -> None:
-        """All work here is complete when its call returns."""
+        """Does nothing, because work on the host is complete when its call returns."""
 
 
 class Card(Device):

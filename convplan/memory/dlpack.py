@@ -52,7 +52,7 @@ class Export(NamedTuple):
 
 
 def export_of(value: Any, stream: int) -> Export:
-    """Its maker sees to it that the values are ready for work on `stream`."""
+    """Export `value` through DLPack. Its library makes sure that the values are ready for work on `stream`."""
     stream = int(stream) or _LEGACY_DEFAULT_STREAM
     try:
         capsule = value.__dlpack__(stream=stream, max_version=_VERSION, copy=False)

@@ -14,7 +14,7 @@ from convplan.memory.sides import Side
 
 
 class Form(NamedTuple):
-    """All of a tensor but its memory."""
+    """Everything about a tensor except its memory."""
 
     shape: tuple[int, ...]
     layout: Layout
@@ -24,17 +24,17 @@ class Form(NamedTuple):
 
     @property
     def alone(self) -> Form:
-        """For a tensor that is no slice of another."""
+        """The form that this tensor would have if it were not a slice of another."""
         return form_of(self.shape, self.side.element, Layout(self.layout.tag, self.layout.halo))
 
     @property
     def whole(self) -> Form:
-        """For the tensor that this one is a slice of."""
+        """The form of the tensor that this one is a slice of."""
         batch, channels, *pixels = self.shape
         return form_of((batch, self.layout.within or channels, *pixels), self.side.element, self.alone.layout)
 
 
-@functools.lru_cache(maxsize=1024)  # or a small conversion would spend most of its time here
+@functools.lru_cache(maxsize=1024)  # without the cache, a small conversion would spend most of its time here
 def form_of(shape: tuple[int, ...], kind: Element, layout: Layout | str) -> Form:
     layout = resolve(layout if isinstance(layout, Layout) else Layout(layout), shape)
     arrangement = arrange(layout, shape)

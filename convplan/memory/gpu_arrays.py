@@ -1,4 +1,4 @@
-"""Sees CuPy's, PyTorch's and other libraries' GPU arrays without copying, and allocates new ones."""
+"""Views CuPy's, PyTorch's and other libraries' GPU arrays without copying, and allocates new ones."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Flags(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GpuArray:
-    """Has those attributes of a NumPy array that say where its elements are."""
+    """An array on a GPU. It has the attributes of a NumPy array that say where the elements are."""
 
     gpu: Gpu
     address: int
@@ -50,7 +50,7 @@ class GpuArray:
 
     @property
     def bounds(self) -> tuple[int, int]:
-        """The address of the first byte, and of that after the last."""
+        """The address of the first byte, and the address just past the last."""
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         before = sum(min(reach, 0) for reach in reaches)
         after = sum(max(reach, 0) for reach in reaches)
@@ -65,7 +65,7 @@ class GpuArray:
         return Flags(dense, dense, aligned, self.writeable)
 
     def __getitem__(self, slices: tuple[slice, ...]) -> GpuArray:
-        """For slices of the first axes, without steps."""
+        """A view of these slices of the first axes. The slices must have no steps."""
         address, shape = self.address, list(self.shape)
         for axis, each in enumerate(slices):
             start, stop, _ = each.indices(shape[axis])
@@ -74,18 +74,18 @@ class GpuArray:
         return replace(self, address=address, shape=tuple(shape))
 
     def reshape(self, shape: tuple[int, ...]) -> GpuArray:
-        """For an array without gaps."""
+        """A view with another shape. The array must be contiguous."""
         return replace(self, shape=shape, strides=dense_strides(shape, channels_last=False, itemsize=self.itemsize))
 
     def view(self) -> Any:
-        """As a CuPy array. CuPy cannot compute with 8-bit floats, so their bits appear as uint8."""
+        """The same memory as a CuPy array. CuPy cannot compute with 8-bit floats, so their bits appear as uint8."""
         cuda = self.gpu.cupy.cuda
         memory = cuda.MemoryPointer(cuda.UnownedMemory(self.address, self.nbytes, self.owner, self.gpu.number), 0)
         dtype = np.uint8 if self.dtype.name.startswith("float8") else self.dtype
         return self.gpu.cupy.ndarray(self.shape, dtype, memory)
 
     def holding(self, dtype: np.dtype[Any]) -> GpuArray:
-        """The reverse of `view`: bytes are taken for the 8-bit floats that are wanted."""
+        """The reverse of `view`: if `dtype` is an 8-bit float, an array of uint8 is reinterpreted as that."""
         return replace(self, dtype=dtype) if self.dtype == np.uint8 and dtype.name.startswith("float8") else self
 
 
@@ -96,7 +96,7 @@ def allocate_on(gpu: Gpu, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: 
 
 
 def as_gpu_array(value: Any, argument: str) -> GpuArray | None:
-    """None if `value` is not on a GPU."""
+    """A view of `value`, or None if it is not on a GPU."""
     if isinstance(value, GpuArray):
         return value
     try:
@@ -115,7 +115,7 @@ def as_gpu_array(value: Any, argument: str) -> GpuArray | None:
 
 
 def _from_torch(tensor: Any) -> GpuArray:
-    # Its array interface lacks the narrow floats, and refuses tensors that need gradients.
+    # PyTorch's array interface lacks the narrow floats, and refuses tensors that need gradients.
     if tensor.is_neg():
         raise ValueError("its sign is pending; call resolve_neg()")
     dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
@@ -157,6 +157,6 @@ def _from_interface(value: Any) -> GpuArray:
     dtype = numpy_dtype(name if name in ELEMENTS else interface["typestr"])
     if interface.get("stream") and not from_cupy:
         with gpu.current():
-            gpu.runtime.streamSynchronize(interface["stream"])  # its maker may still be writing it there
+            gpu.runtime.streamSynchronize(interface["stream"])  # its library may still be writing on that stream
     strides = tuple(interface.get("strides") or dense_strides(shape, channels_last=False, itemsize=dtype.itemsize))
     return GpuArray(gpu, address, shape, strides, dtype, value, not read_only)

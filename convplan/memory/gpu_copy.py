@@ -21,7 +21,7 @@ _launching = threading.Lock()
 
 
 def copy(gpu: Gpu, job: Copy, source_address: int, destination_address: int) -> None:
-    """On the current stream. Also writes zeros to the destination's unused lanes. Halos are not touched."""
+    """Enqueue a copy on the current stream. It zeroes the destination's unused lanes, and does not touch halos."""
     source, destination, quantisation, _ = job
     if not all(axis.size for axis in source.axes):
         return

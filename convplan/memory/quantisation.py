@@ -39,7 +39,7 @@ def checked_quantisation(scale: Any, zero_point: Any, source: Element, destinati
 
 
 def rescaling(source: Element, destination: Element) -> tuple[Element, tuple[Step, ...]]:
-    """The type to read the source as, and the steps that it then takes."""
+    """The type in which to read the source, and the steps that quantise or dequantise it."""
     scale, zero_point = Access(FACTORS, index(0)), Access(FACTORS, index(1))
     if source.is_float:
         return total_element(source), (Step("div", scale), Step("round"), Step("add", zero_point))

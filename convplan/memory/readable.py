@@ -1,4 +1,4 @@
-"""Users' arrays, as memory that kernels can read."""
+"""Turns users' arrays into memory that kernels can read."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def element_of(dtype: np.dtype[Any]) -> Element | None:
 
 
 def readable(source: Any, argument: str) -> tuple[Memory, Side]:
-    """The memory of an array with any strides, copied if kernels could not read it, and how its elements lie there."""
+    """An array's memory, and how its elements lie there. Any strides do; it is copied if kernels cannot read it."""
     array: Memory
     if isinstance(source, list | tuple):
         try:

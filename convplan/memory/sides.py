@@ -26,16 +26,16 @@ class Side(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """All of a copy but its two addresses."""
+    """Everything about a copy except its two addresses."""
 
     source: Side
     destination: Side
     quantisation: Quantisation | None
-    threads: int | None  # the most that work on it on the host; None for all
+    threads: int | None  # the most threads that a copy on the host may use; None for all
 
 
 def simplified(source: Sequence[Placement], destination: Sequence[Placement]) -> list[tuple[Placement, Placement]]:
-    """Drop axes of one element, order the rest as the destination does, and join those that both keep together."""
+    """Drop axes of one element, order the rest as the destination does, and merge those contiguous on both sides."""
     kept = [(read, write) for read, write in zip(source, destination, strict=True) if read.size != 1 or write.block > 1]
     joined: list[tuple[Placement, Placement]] = []
     for read, write in sorted(kept, key=lambda pair: -typical(pair[1].stride)):

@@ -13,7 +13,7 @@ def memory_order(axes: int, channels_last: bool) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def dense_strides(shape: tuple[int, ...], channels_last: bool, itemsize: int = 1) -> tuple[int, ...]:
-    """In elements or, given `itemsize`, in bytes."""
+    """The strides of a contiguous array, in elements or, given `itemsize`, in bytes."""
     strides = [0] * len(shape)
     step = itemsize
     for axis in reversed(memory_order(len(shape), channels_last)):

@@ -51,7 +51,7 @@ class Tensor:
 
     @data.setter
     def data(self, physical: Any) -> None:
-        """Copies, so layers stay bound. Python also comes here at the end of `tensor.data -= 1`."""
+        """Copy into the same memory, so that layers stay bound. `tensor.data -= 1` also ends in this setter."""
         array = as_array(physical, "data")
         if isinstance(array, GpuArray):
             array = array.holding(self.dtype)
@@ -96,7 +96,7 @@ class Tensor:
         return Tensor(**arguments) if device == HOST.name else copied_to(device, Tensor(**arguments))
 
     def __copy__(self) -> Tensor:
-        """As with a pickle, the memory is shared on the host only. Unlike a pickle, it keeps its thread count."""
+        """A copy that shares the memory on the host only, as a pickle does. It keeps the thread limit."""
         return _over(self._form, self.data, self._threads) if self._device is HOST else self.__deepcopy__({})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -117,7 +117,7 @@ class Tensor:
     def copy_from(self, source: Any, *, scale: float | None = None, zero_point: int | None = None) -> None:
         """Overwrite this tensor with an array or tensor of the same logical shape, of any layout and type.
 
-        `scale` and `zero_point` are those of whichever of the two is of 8-bit integers.
+        `scale` and `zero_point` quantise or dequantise: they describe whichever side holds 8-bit integers.
         """
         array, side = _readable(source, "source")
         quantisation = checked_quantisation(scale, zero_point, side.element, self._form.side.element)
@@ -130,13 +130,13 @@ class Tensor:
             self._fill(array, side, "source", threads, quantisation)
 
     def channels(self, start: int, stop: int) -> Tensor:
-        """The channels from `start` to before `stop`, in the same memory."""
+        """A view of the channels from `start` up to, but not including, `stop`."""
         if len(self.shape) < 2 or "K" in self.layout.tag:
             raise BindError(f"{self!r} is no activation, so it has no slices of channels")
         return _ChannelSlice(self, *self._checked_slice(start, stop))
 
     def reshape(self, shape: Sequence[int]) -> Tensor:
-        """A tensor of one pixel with more or fewer spatial axes, in the same memory."""
+        """A view of a tensor of one pixel, with more or fewer spatial axes."""
         shape = sizes(shape)
         pixels = {*shape[2:], *self.shape[2:]}
         is_plain = not (self._form.has_halo or self.layout.within or "K" in self.layout.tag)
@@ -165,10 +165,10 @@ class Tensor:
         self._device = device_of(array)
         self._pin = Pin(array)
         self._address = address(array)
-        self._threads = threads  # the most that its conversions may use; None for all
+        self._threads = threads  # the most threads that its conversions may use; None for all
 
     def _clear_padding(self) -> None:
-        """Kernels count on zeros in halos and unused lanes."""
+        """Zero the halos and the unused lanes, which kernels count on."""
         clean = convert(self, self.layout)
         self.data[...] = clean.data
 
@@ -179,7 +179,7 @@ class Tensor:
     def _fill(
         self, array: Memory, side: Side, argument: str, threads: int | None, quantisation: Quantisation | None = None
     ) -> Tensor:
-        """From memory that does not overlap this tensor's."""
+        """Copy from memory that does not overlap this tensor's."""
         if side.shape != self.shape:
             raise BindError(f"{argument} has shape {side.shape}; give it the logical shape {self.shape}")
         home = device_of(array)
@@ -195,14 +195,14 @@ class Tensor:
     def _fill_through(
         self, array: Memory, side: Side, argument: str, threads: int | None, quantisation: Quantisation | None
     ) -> None:
-        """By way of a new tensor on this one's device."""
+        """Copy by way of a temporary tensor on this one's device."""
         apart = _empty(self._form.alone, self._device, threads)._fill(array, side, argument, threads, quantisation)
         self._fill(*_readable(apart, argument), argument, threads)
 
 
 @stored("Tensor slice")
 class _ChannelSlice(Tensor):
-    """Some channels of another tensor. Its memory has gaps."""
+    """A view of some channels of another tensor. Its memory has gaps."""
 
     def __init__(self, whole: Tensor, start: int, stop: int) -> None:
         self._whole, self._start, self._stop = whole, start, stop
@@ -252,8 +252,8 @@ def convert(
 ) -> Tensor:
     """A new tensor with the values of an array or tensor, in `layout` and, if given, of type `dtype`.
 
-    It is on the device of the source. This conversion and the tensor's later ones use at most `threads`.
-    `scale` and `zero_point` are those of whichever of the two is of 8-bit integers.
+    The result is on the source's device. This conversion and the tensor's later ones use at most `threads`.
+    `scale` and `zero_point` quantise or dequantise: they describe whichever side holds 8-bit integers.
     """
     threads = _threads_of(source) if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
     array, side = _readable(source, "source")
@@ -282,7 +282,7 @@ def new_tensor(
     argument: str,
     threads: int | None = None,
 ) -> Tensor:
-    """Zeros, or `data` converted."""
+    """A new tensor that holds `data`, converted, or zeros if that is None."""
     result = _empty(form_of(shape, kind, layout), device, threads, zeroed=data is None)
     if data is None:
         return result

@@ -28,12 +28,12 @@ def path() -> Path:
 
 
 def built_in(target: CpuTarget) -> CpuTarget:
-    """One of this machine's targets, with the numbers that ship for its family of processors, if any do."""
+    """`target`, one of this machine's, with the numbers that ship for its family of processors, if there are any."""
     return dataclasses.replace(target, **_family_fields().get(target.isa, {}))
 
 
 def calibrated(target: CpuTarget) -> CpuTarget:
-    """One of this machine's targets, with the numbers saved for it. If those cannot be used, a warning says why."""
+    """`target`, one of this machine's, with the numbers saved for it. If those cannot be used, a warning says why."""
     target, file = built_in(target), path()
     try:
         status = file.stat()
@@ -47,7 +47,7 @@ def calibrated(target: CpuTarget) -> CpuTarget:
 
 
 def numbers_for(desc: object, target: Target) -> Target:
-    """Fitted numbers are those of float32 convolutions. On other layers they choose worse than the general ones."""
+    """The target to plan `desc` for. Fitted numbers suit only float32 convolutions; others get the general ones."""
     if not isinstance(target, CpuTarget) or (isinstance(desc, ConvDescriptor) and desc.dtype == "float32"):
         return target
     general = {name: getattr(CpuTarget, name) for name in (*_SPEEDS, "fitted", "numbers_from")}
@@ -55,7 +55,7 @@ def numbers_for(desc: object, target: Target) -> Target:
 
 
 def save(target: CpuTarget) -> None:
-    """This machine's numbers for its other instruction sets stay."""
+    """Save the numbers of `target`. Those saved for this machine's other instruction sets are kept."""
     file = path()
     try:
         entries = _entries(file)
@@ -77,7 +77,7 @@ def _machine() -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1)
 def _remembered(file: Path, *signature: int) -> dict[str, dict[str, Any]] | str:
-    """For one state of a file: the fields of each instruction set's target, or what is wrong with it."""
+    """The saved fields of each instruction set's target, or what is wrong with the file. Cached until it changes."""
     try:
         entries = _entries(file)
     except OSError as error:
@@ -101,13 +101,13 @@ def _fields(entries: dict[str, Any], numbers_from: str) -> dict[str, dict[str, A
 
 
 def _factors(entry: dict[str, Any]) -> tuple[tuple[str, float], ...]:
-    """One that the model has gained since keeps its built-in value, and one that it has lost is left out."""
+    """The saved factors. A factor that the model has since gained keeps its default, and one it lost is dropped."""
     saved = entry["factors"]
     return tuple((field.name, saved[field.name]) for field in dataclasses.fields(Factors) if field.name in saved)
 
 
 def _entries(file: Path) -> dict[str, Any]:
-    """Raises a `ValueError` whose words follow the file's name."""
+    """The file's entry for each instruction set. The message of a `ValueError` is worded to follow the file's name."""
     with file.open("rb") as stream:
         text = stream.read(_MOST_BYTES)
     try:

@@ -1,4 +1,4 @@
-"""Who decides each pass: the caller's plan, the caller's heuristic, saved tuning or our heuristics."""
+"""Chooses each pass's knobs from the caller's plan, the caller's heuristic, saved tuning or our heuristics."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Candidate(dict[str, Any]):
 
 @stored("Decision")
 class Decision:
-    """What a heuristic is asked: how to compute one pass of one layer on one target."""
+    """The question that a heuristic answers: how to compute one pass of one layer on one target."""
 
     def __init__(self, planner: PassPlanner) -> None:
         self.descriptor, self.pass_name = planner.operation.descriptor, planner.pass_name
@@ -64,11 +64,11 @@ class Decision:
 
     @cached_property
     def candidates(self) -> list[Candidate]:
-        """What the solvers propose, lowest estimate first."""
+        """The knobs that the solvers propose, lowest estimate first."""
         return [Candidate(choice) for choice in self._planner.choices()]
 
     def check(self, knobs: Mapping[str, Any]) -> Candidate:
-        """Any knobs with their estimate. Missing ones are filled in, and invalid ones raise `DescriptorError`."""
+        """These knobs with their estimate. Missing ones are filled in, and invalid ones raise `DescriptorError`."""
         given = Plan({self.pass_name: knobs}).knobs(self.pass_name)
         return Candidate(self._planner.checked(completed(self._planner, given)))
 
@@ -81,7 +81,7 @@ Heuristic: TypeAlias = Callable[[Decision], Mapping[str, Any] | None]
 
 
 class Decided(NamedTuple):
-    """A layer's plan, with what it was made for and who chose it."""
+    """A layer's plan, with the planner that it was made for and the origin of each pass's knobs."""
 
     planner: LayerPlanner
     plan: Plan
@@ -109,7 +109,7 @@ def knobs_in_words(knobs: Mapping[str, Any]) -> str:
 
 
 def decide(layer: LayerPlanner, plan: Plan | str | None, heuristic: Heuristic | None) -> Decided:
-    """A given plan that lacks no knob is not checked here: lowering it does that."""
+    """Choose the knobs of every pass. A given plan that has all its knobs is checked only when it is lowered."""
     if heuristic is not None and not callable(heuristic):
         raise DescriptorError(f"heuristic={shown(heuristic)} is not callable; pass a function of a convplan.Decision")
     if isinstance(plan, Plan):
@@ -130,7 +130,7 @@ def _decide_pass(
 ) -> tuple[Mapping[str, Any], str]:
     if isinstance(plan, Plan):
         given = plan.knobs(planner.pass_name)
-        # Through the cache, since a pass that is there needs no solvers.
+        # This is cached, so that a pass whose code is cached too never has to import the solvers.
         whole = cached(("completed", planner.key, given), lambda: json.dumps(completed(planner, given)).encode())
         return json.loads(whole), "the plan that was passed"
     if heuristic is not None and not planner.is_empty:

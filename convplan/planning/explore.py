@@ -1,4 +1,4 @@
-"""Planning alone, for this machine or for one that is only described."""
+"""Plans without compiling, for this machine or for one that is only described."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def _checked_sizes(isa: str, sizes: Mapping[str, int], allowed: tuple[str, ...])
 
 
 def target_of(device: object, isa: str | None) -> Target:
-    """What `create_layer` plans for, given these two of its keywords."""
+    """The target that `create_layer` plans for, given its `device` and `isa`."""
     if not (isa is None or isinstance(isa, str)):
         raise DescriptorError(
             f"isa={shown(isa)} is not the name of an instruction set; use one such as 'avx2', or None"
@@ -120,7 +120,7 @@ def decided_for(
     input_density: float | None = None,
     **unknown: Any,
 ) -> Decided:
-    """`create_layer` up to the point where it compiles."""
+    """The steps of `create_layer` up to the point where it compiles."""
     if unknown:
         raise DescriptorError(f"{', '.join(unknown)} is not a keyword here; use target or those of create_layer")
     flag(flush_subnormals, "flush_subnormals")

@@ -1,4 +1,4 @@
-"""A planner for each pass of a layer, from options that are checked once for everything that takes them."""
+"""Checks the planning options, for every entry point that takes them, and makes a planner for each pass."""
 
 from __future__ import annotations
 

@@ -14,9 +14,9 @@ from convplan.solvers.knobs import allowed_by, require
 
 
 def completed(planner: PassPlanner, knobs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Each proposal that has these knobs takes their values, and the valid one with the lowest estimate wins.
+    """Fill in the missing knobs. Knobs that lack nothing come back unchecked.
 
-    Knobs that lack nothing come back unchecked.
+    The given values are put into each proposal that has those knobs, and the valid one with the lowest estimate wins.
     """
     if planner.is_empty or not _lacks_some(planner, knobs):
         return knobs
@@ -48,7 +48,7 @@ def _lacks_some(planner: PassPlanner, knobs: Mapping[str, Any]) -> bool:
 
 
 def valid_values(planner: PassPlanner, knobs: Mapping[str, Any], name: str) -> Iterator[Any]:
-    """All that one of these valid knobs may be while the others stay. For the solver: those that propose a plan."""
+    """Every valid value of the knob `name`, while the others stay. For "solver", every solver that proposes a plan."""
     planner.checked(knobs)
     if one_of(name, "knob", knobs) == "solver":
         return iter(dict.fromkeys(choice.solver.name for choice in planner.choices()))
@@ -63,7 +63,7 @@ def valid_values(planner: PassPlanner, knobs: Mapping[str, Any], name: str) -> I
 
 
 def _allowed(planner: PassPlanner, probe: Mapping[str, Any]) -> Collection[Any]:
-    """What the check of the one None in `probe` would take instead. Other checks may still refuse some of that."""
+    """The values that the check of the one None in `probe` would accept. Other checks may still refuse some."""
     error = _refusal(planner, probe)
     return allowed_by(error) if error else ()
 

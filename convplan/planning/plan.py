@@ -20,7 +20,7 @@ _MAX_JSON = 1 << 16
 @stored("Plan")
 @dataclass(frozen=True, init=False)
 class Plan:
-    """For each pass, a solver and its knobs. `create_layer` fills in those that are missing, and checks them."""
+    """A solver and its knobs for each pass. `create_layer` fills in the knobs that are missing, and checks them."""
 
     _passes: tuple[tuple[str, tuple[tuple[str, Any], ...]], ...]
 
@@ -50,7 +50,7 @@ class Plan:
         return self.with_pass(pass_name, known | knobs)
 
     def with_pass(self, pass_name: str, knobs: Mapping[str, Any]) -> Plan:
-        """A copy with all of one pass's knobs given anew, which may name another solver."""
+        """A copy in which all of one pass's knobs are replaced. The new ones may name another solver."""
         return Plan({**self._as_dict(), one_of(pass_name, "pass_name", PASSES): knobs})
 
     def to_json(self) -> str:

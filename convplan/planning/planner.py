@@ -39,14 +39,14 @@ class Choice(NamedTuple):
 
 class PassPlanner:
     def __init__(self, operation: Operation, pass_name: str, options: PlanOptions) -> None:
-        if pass_name == "upd":  # which writes the filter's gradient, and reads no filter
+        if pass_name == "upd":  # upd reads no filter, so a constant one changes nothing
             options = options._replace(constant_filter=False)
         if not operation.roles(options.target)["input"].is_used_by(pass_name):
             options = options._replace(input_density=None)
         self.operation, self.pass_name, self.options = operation, pass_name, options
         self.target, self.threads, self.algorithm, self.constant_filter, self.input_density = options
         self.is_empty = operation.batch == 0
-        self.key = (SOURCE, operation.descriptor, pass_name, options)  # all that its answers depend on
+        self.key = (SOURCE, operation.descriptor, pass_name, options)  # all that the plan depends on
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PassPlanner, (self.operation, self.pass_name, self.options)
@@ -57,7 +57,7 @@ class PassPlanner:
 
     @cached_property
     def solvers(self) -> dict[str, Solver[Any]]:
-        """Made on demand, because a pass that is in the cache needs none."""
+        """The solvers by name. They are made on demand, because a pass that is in the cache needs none."""
         from convplan.solvers.registry import solvers_for, solvers_over_range
 
         find = solvers_over_range if self.operation.ranges else solvers_for
@@ -82,11 +82,11 @@ class PassPlanner:
         return self.choices()[0].as_mapping()
 
     def plan_entry(self) -> Entry:
-        """`best`, for the cache."""
+        """The cache entry that holds `best`."""
         return Entry(("plan", self.key), lambda: json.dumps(self.best()).encode())
 
     def checked(self, knobs: Mapping[str, Any]) -> Choice:
-        """Raises unless these knobs can be lowered. An empty batch takes any, so that it can share others' plans."""
+        """The choice that these knobs name; raises if invalid. An empty batch takes any, so it can share a plan."""
         if self.is_empty:
             return self.choices()[0]
         require_choice("solver", knobs.get("solver"), self.solvers)
@@ -99,7 +99,7 @@ class PassPlanner:
         return choice
 
     def eligible(self, knobs: Mapping[str, Any]) -> Choice:
-        """Like `checked`, for knobs that the user has not asked for by name: those must always be local."""
+        """Like `checked`, for knobs that the user did not ask for by name. Such a plan must always be local."""
         choice = self.checked(knobs)
         _require_local(choice)
         return choice
@@ -136,7 +136,7 @@ class PassPlanner:
         return [f"{self.pass_name}: {solver.name} ({solver.algorithm})", *(f"  {line}" for line in lines)]
 
     def why_not(self, name: str) -> str:
-        """Why a solver that was not chosen has lost, or has nothing to offer."""
+        """The reason why a solver was not chosen: it declined, it proposed nothing, or its estimate lost."""
         solver = self.solvers[name]
         if objection := self._objection(solver):
             return objection

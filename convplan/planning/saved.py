@@ -34,7 +34,7 @@ class TunedPlan(NamedTuple):
     key: Mapping[str, Any]
     knobs: Mapping[str, Any]
     seconds: float
-    speedup: float  # over the heuristics' choice, timed in turns with it
+    speedup: float  # the gain over the heuristics' choice, from timing the two alternately
 
     @property
     def identity(self) -> str:
@@ -61,7 +61,7 @@ def key_for(planner: PassPlanner) -> dict[str, Any]:
 
 
 def find(planner: PassPlanner) -> TunedPlan | None:
-    """What was saved for this pass. If that cannot be used, a warning says why."""
+    """The saved tuning for this pass, if any. If it cannot be used, a warning says why."""
     file = path()
     try:
         status = file.stat()
@@ -112,7 +112,7 @@ def read(file: Path) -> list[TunedPlan]:
 
 
 def merge(file: Path, added: Iterable[TunedPlan], *, replace: bool = False) -> int:
-    """Add entries to a file, and count those that went in. Of two with one key, the larger speed-up stays."""
+    """Add entries to a file, and count those that went in. Where two have the same key, the larger speed-up stays."""
     import filelock  # slow to import, and only writers need it
 
     file = Path(os.path.realpath(file))
@@ -127,7 +127,7 @@ def merge(file: Path, added: Iterable[TunedPlan], *, replace: bool = False) -> i
             if len(text) > MAX_BYTES:
                 raise DescriptorError(f"{file} would outgrow {MAX_BYTES >> 20} MiB; move it away to start another")
             cache.write_whole(file, text, mode=0o644, durable=True)
-    except OSError as error:  # which a lock's timeout is too
+    except OSError as error:  # this includes a timeout of the lock
         raise UnsupportedError(f"{file} cannot be written: {error.strerror or error}") from None
     return changed
 
@@ -150,7 +150,7 @@ def warn(message: str) -> None:
 
 
 def _check(planner: PassPlanner, knobs: Mapping[str, Any]) -> None:
-    """Checking needs the solvers, which a cached pass otherwise does without. So a success is cached, as no bytes."""
+    """Raise unless the knobs are valid. Success is cached, so that a cached pass need not import the solvers."""
 
     def check() -> bytes:
         planner.eligible(knobs)
@@ -161,7 +161,7 @@ def _check(planner: PassPlanner, knobs: Mapping[str, Any]) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _remembered(file: Path, *signature: int) -> dict[str, TunedPlan] | str:
-    """The entries of one state of a file, or what is wrong with it."""
+    """The file's entries, or what is wrong with it. The result is cached until the file changes."""
     try:
         return {entry.identity: entry for entry in read(file)}
     except ConvPlanError as error:
@@ -184,7 +184,7 @@ def _entry(number: int, stored: Any) -> TunedPlan:
 
 
 def _written(listed: Iterable[TunedPlan]) -> bytes:
-    """An entry to a line, which suits grep and diff."""
+    """The file's text. It has one entry to a line, which suits grep and diff."""
     lines = (
         json.dumps({**key, "knobs": knobs, "seconds": seconds, "speedup": speedup}, default=str)
         for key, knobs, seconds, speedup in listed

@@ -1,4 +1,8 @@
-"""What every solver provides."""
+"""The interface of a solver, which is one way to compute a problem.
+
+The planner asks each solver whether it `declines`, takes its `candidates` and ranks them by `estimate`. It then has the
+winner `lower` its knobs to a program. Knobs that come from a user or a file go through `check` first.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +24,9 @@ Knobs = TypeVar("Knobs")
 
 
 class Solver(ABC, Generic[Knobs]):
-    """One way to compute a problem. Its methods are pure and compile nothing."""
+    """A way to compute a problem. Its methods are pure and compile nothing."""
 
-    name: str  # as plans store it
+    name: str  # stored in plans, so it never changes
     algorithm = "direct"
     problem_type: type = Contraction
     target_type: type = object  # by default a CPU or a GPU
@@ -36,7 +40,7 @@ class Solver(ABC, Generic[Knobs]):
 
     @classmethod
     def serves(cls, problem: object, target: Target) -> bool:
-        """Whether it is meant for this kind of problem and processor at all. If so, it may still decline."""
+        """Whether the solver is meant for this kind of problem and processor at all. It may still decline."""
         return isinstance(problem, cls.problem_type) and cls.runs_on(target)
 
     @classmethod
@@ -44,12 +48,12 @@ class Solver(ABC, Generic[Knobs]):
         return isinstance(target, cls.target_type) and cls.needs_isa in (None, target.isa)
 
     def declines(self) -> str | None:
-        """Why this solver cannot take the problem, if it cannot."""
+        """The reason why this solver cannot take the problem, or None if it can."""
         return None
 
     @abstractmethod
     def candidates(self) -> Iterator[Knobs]:
-        """The knobs that are worth estimating. All of them pass `check` and `is_local`."""
+        """The settings of the knobs that are worth estimating. All of them pass `check` and `is_local`."""
 
     @abstractmethod
     def check(self, knobs: Knobs) -> None:
@@ -63,10 +67,10 @@ class Solver(ABC, Generic[Knobs]):
 
     @abstractmethod
     def reasons(self, knobs: Knobs) -> list[str]:
-        """The choices in words."""
+        """The lines with which `explain` describes these knobs."""
 
     def is_local(self, knobs: Knobs) -> bool:
-        """Whether each result depends only on what it reads by definition, along the axes that ask for that."""
+        """Whether each result depends only on its own window, along the axes that are marked `local`."""
         return True
 
     def why_no_candidates(self) -> str:
@@ -106,9 +110,9 @@ class CpuSolver(Solver[Knobs]):
         return self.limitation()
 
     def scattered_activations(self) -> list[str]:
-        """Those of "wide" and "narrow" whose lanes it would have to move one by one."""
+        """The activations, "wide" or "narrow", whose layout would force the solver to move lanes one by one."""
         return []
 
     def limitation(self) -> str | None:
-        """Why this solver cannot take the problem even though it is the right kind of pass, if it cannot."""
+        """The reason why the solver declines a problem that is of the right pass, or None if it takes it."""
         return None

@@ -1,4 +1,4 @@
-"""With no images there is nothing to write, except a filter gradient of zero."""
+"""The solver for a batch of no images. It writes nothing, except a filter gradient of zeros."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from convplan.layouts.errors import DescriptorError, shown
 
 
 def require(condition: object, reason: str, allowed: Collection[Any] = ()) -> None:
-    """`allowed` are the values for the one knob that is being checked."""
+    """Refuse the plan unless `condition` holds. `allowed` lists the valid values of the knob being checked."""
     if not condition:
         error = DescriptorError(f"plan is not valid for this layer: {reason}")
         vars(error)["_allowed"] = allowed
@@ -19,7 +19,7 @@ def require(condition: object, reason: str, allowed: Collection[Any] = ()) -> No
 
 
 def allowed_by(error: DescriptorError) -> Collection[Any]:
-    """The values that the check which raised `error` would have taken, if it has a list of them."""
+    """The values that would have passed the check that raised `error`. Empty if that check has no such list."""
     allowed: Collection[Any] = vars(error).get("_allowed", ())
     return allowed
 

@@ -67,7 +67,7 @@ COMPOSITES: tuple[type[Composite], ...] = (WithBiasGradient, PaddedGradient)
 
 
 def solvers_for(problem: Any, target: Target, threads: int) -> list[Solver[Any]]:
-    """Every way to compute a problem. Where a composite applies, those are the ways to compute its child."""
+    """Every solver for a problem. If a composite applies, it wraps each solver of its child problem."""
     for composite in COMPOSITES:
         if composite.serves(problem, target):
             children = solvers_for(composite.child_problem(problem), target, threads)
@@ -86,7 +86,7 @@ def _on_good_layouts(solver: Solver[Any]) -> Solver[Any]:
 
 
 def solvers_over_range(problem: Any, target: Target, threads: int) -> list[Solver[Any]]:
-    """The same, for a problem whose sizes are given at run time."""
+    """Like `solvers_for`, for a problem whose sizes are given at run time."""
     general = solvers_for(problem, target, threads)
     typical = solvers_for(Sizes().fixed(problem), target, threads)
     return [OverRange(*pair) for pair in zip(general, typical, strict=True)]

@@ -1,4 +1,4 @@
-"""Sizes worth trying when work is cut into blocks."""
+"""Block sizes that are worth trying when work is cut up."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MOST_ROUND_BYTES = 256 << 20
 
 
 def images_per_round(image_bytes: int, round_bytes: int) -> int:
-    """How many fill `round_bytes` at their typical size. They are fewer if the largest would take far more."""
+    """How many images of typical size fill `round_bytes`. Fewer, if at their largest they would take far more."""
     return max(min(round_bytes // typical(image_bytes), _MOST_ROUND_BYTES // bounds(image_bytes)[1]), 1)
 
 
@@ -27,10 +27,10 @@ def count_blocks(sizes: Sequence[int], block: Sequence[int]) -> int:
 
 
 def stretched(totals: Sequence[int], block: Sequence[int], threads: int, multiple: int = 1) -> list[int]:
-    """`block`, which was planned for the typical `totals`, for those of the run.
+    """Adapt `block`, which was planned for the typical `totals`, to the totals at run time.
 
     Along each axis that varies, the blocks stay nearly equal, and as easy to share between the threads. They may grow
-    by a quarter. Along the innermost they take a multiple of `multiple` points.
+    by a quarter. Along the innermost axis they take a multiple of `multiple` points.
     """
     largest = [size + size // 4 if varies(total) else size for total, size in zip(totals, block, strict=True)]
     if math.prod(largest) > MAX_ROWS:
@@ -62,19 +62,19 @@ def even_sizes(total: int, wishes: Sequence[float]) -> list[int]:
 
 
 def in_even_runs(name: str, span: Range, most: int) -> tuple[Range, Range]:
-    """A loop over equal runs of about `most` values of `span` or fewer, and the values of one run."""
+    """Cut `span` into equal runs of at most about `most` values. Returns what `Range.in_runs` does."""
     return span.in_runs(name, even_size(max(span.count.high, 1), most))
 
 
 def shares(total: int, threads: int, least: int, most: int) -> list[float]:
-    """Sizes, each twice the last, that cut `total` into a number of blocks that suits `threads`."""
+    """Block sizes, each twice the last, that cut `total` into a number of blocks that suits `threads`."""
     sizes = [total / threads * 2.0**i for i in range(-48, threads.bit_length() + 1)]
     in_range = [size for size in sizes if min(least, total) <= size <= most]
     return in_range or [min(least, total)]
 
 
 def boxes(sizes: Sequence[int], wishes: Sequence[float], multiple: int = 1) -> Iterator[tuple[int, ...]]:
-    """Blocks of about each wished number of points, filled from the innermost axis.
+    """Block shapes with about each wished number of points, filled from the innermost axis outward.
 
     Where a block cuts the innermost axis, it takes a multiple of `multiple` points.
     """
@@ -93,7 +93,7 @@ def boxes(sizes: Sequence[int], wishes: Sequence[float], multiple: int = 1) -> I
 
 
 def part_counts(threads: int, blocks: int, most: int) -> list[int]:
-    """Into how many parts to cut a sum that has only `blocks` independent results."""
+    """The numbers of parts worth trying for a sum that has only `blocks` independent results."""
     wishes = [1]
     if threads > 1:
         wishes.append(threads // math.gcd(threads, blocks))  # the fewest that give all threads equally many items

@@ -29,11 +29,11 @@ class ChannelIndex(NamedTuple):
 
 @dataclass(frozen=True)
 class Channels:
-    """The lanes run along the channels of one activation tensor.
+    """How a layer's channels map to vectors. The lanes run along the channels of one activation tensor.
 
-    Ordinarily they stay within a group, so all lanes meet the same element of the other tensor. `across_groups`, they
-    run through all its channels as if there were one group, and each lane meets its own: that is how depthwise layers
-    and narrow groups fill a vector.
+    Ordinarily the lanes stay within a group, so they all meet the same element of the other tensor. With
+    `across_groups` they run through all channels as if there were one group, and each lane meets its own element. That
+    is how depthwise layers and narrow groups fill a vector.
     """
 
     problem: Contraction
@@ -57,7 +57,7 @@ class Channels:
 
     @cached_property
     def groups(self) -> int:
-        """The groups that are left to loop over."""
+        """The number of groups that are left to loop over."""
         return 1 if self.across_groups else self.problem.groups
 
     @cached_property
@@ -104,7 +104,7 @@ class Channels:
         return first + tile.vector.variable * self.lanes + tile.lane.variable
 
     def in_block(self, block: Index, size: int, depth: int) -> tuple[Range, Index]:
-        """The loop over a block of `size` channels of the other tensor, `depth` at a time, and the channel it is at."""
+        """The loop over a block of `size` channels of the other tensor, `depth` at a time, and its current channel."""
         steps = size // depth
         steps_left = ceil_div(self.others, depth) - block * steps
         inner = Range(variable("inner", steps), minimum(steps, steps_left))
@@ -139,12 +139,12 @@ class Channels:
         return access.guarded(Guard(place.along, room))
 
     def prologue_at(self, place: ChannelIndex, image: Index, guards: Sequence[Guard]) -> tuple[Step, ...]:
-        """The steps for an element of the source that `other_at` names."""
+        """The prologue's steps for the element of the source that `other_at` names."""
         prologue, channel = self.problem.prologue, self._group(place) * self.others + place.other
         return prologue.steps(self.problem.source.element, image, channel, guards) if prologue else ()
 
     def within_filter(self, view: View, place: ChannelIndex) -> ChannelIndex:
-        """For a tile that reads the filter in place. Its vectors past the last one read that one again.
+        """Clamp `place` for a tile that reads the filter in place, so that vectors past the last repeat that one.
 
         Their sums are never stored, and masking them instead can cost hundreds of cycles a load.
         """
@@ -169,7 +169,7 @@ class Channels:
     def filter_copy(
         self, place: ChannelIndex, source: Access, spans: Sequence[Range], to: Access, prefetch: int
     ) -> Map:
-        """Copy the filter less its zero point, with zeros past the last of the other tensor's channels."""
+        """The copy of the filter that subtracts its zero point, and has zeros past the other tensor's last channel."""
         source = source.guarded(Guard(place.other, self.others))
         zero_point = self.problem.filter.zero_point_at(self.flat(place))
         steps = (Step("sub", zero_point.guarded(*source.guards, self.exists(place))),) if zero_point else ()
@@ -184,7 +184,7 @@ class Channels:
 
 
 class LayoutProbe:
-    """Asks how an operand lies under a tile, by building its access for any group, column and channel."""
+    """Finds how an operand lies under a tile, by building its access for an arbitrary group, column and channel."""
 
     def __init__(self, channels: Channels, width: int, inner: int = 1, depth: int = 1) -> None:
         self.lane = variable("lane", channels.lanes)
@@ -208,7 +208,7 @@ class LayoutProbe:
         return masking + gathering
 
     def copy_kind(self, access: Access, view: View, lane: Index | None = None) -> str:
-        """How a Map moves vectors between `access`, which is into `view`, and a packed buffer."""
+        """How a `Map` would pack `access`, an element of `view`: "straight", "transposed" or "scattered"."""
         lane = self.lane if lane is None else lane
         if access.is_compact(lane):
             return "straight"

@@ -1,4 +1,4 @@
-"""Builds the `Fetch` that brings a block into the cache while the one before it is multiplied."""
+"""Builds the `Fetch` that prefetches a block while the block before it is multiplied."""
 
 from __future__ import annotations
 
@@ -32,6 +32,6 @@ def lines_of(access: Access, spans: Sequence[Range]) -> Fetch:
 
 
 def shared_by(loops: Sequence[Range], fetch: Fetch) -> Fetch:
-    """`fetch`, spread over the runs of a contraction inside these loops."""
+    """`fetch`, divided among the executions of a contraction inside these loops."""
     counts = [max(span.count.high, 1) for span in loops]
     return fetch._replace(turn=ravel([span.local for span in loops], counts), turns=math.prod(counts))

@@ -11,7 +11,7 @@ from convplan.codegen.ir.statements import Statement
 
 
 class FilterHome(NamedTuple):
-    """Each work item makes its own copy of what it needs, or a stage makes one that all of them share."""
+    """Says whether each work item packs its own copy of the filter, or a stage packs one that all items share."""
 
     pack_filter: str  # the knob: "per item" or "shared"
     constant_filter: bool  # if so, a shared copy is made once when the filter is bound, and not at each run

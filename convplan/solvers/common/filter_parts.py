@@ -1,4 +1,4 @@
-"""Where the sums of a filter gradient go: straight to the result, through a private block, or into parts."""
+"""The work items of a filter gradient, and where their sums go: to the result, a private block or partial sums."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from convplan.solvers.common.channels import ChannelIndex, Channels
 class Route(NamedTuple):
     """How the sums of a work item reach the result."""
 
-    finished: Store  # for the last step of a work item
-    unfinished: Store | None  # for the others, if it differs
+    finished: Store  # the store of a work item's last step
+    unfinished: Store | None  # the store of its other steps, if that differs
     copies: list[Map]  # at the end of a work item
-    stages: list[Stage]  # after all of them
+    stages: list[Stage]  # after all work items
     clear: list[Map]  # at the start of a work item
 
 
@@ -66,14 +66,14 @@ class FilterItem:
         self.remaining = self.step.count - 1 - self.step.local
 
     def program(self, name: str, step: Sequence[Statement], route: Route) -> Program:
-        """The whole program, given what one step does."""
+        """The whole program, given the statements of one step."""
         stage = each_item(name, self.items, [*route.clear, Loop([self.step], step), *route.copies])
         return self.channels.problem.epilogue.around(Program([stage, *route.stages]))
 
     def route(self, in_place: bool, from_zero: bool = False) -> Route:
-        """`in_place`: vectors can be stored where they belong in the result.
+        """Choose how the sums reach the result. `in_place` says that vectors can be stored where they belong in it.
 
-        `from_zero`: one step may add to a sum several times or never, so the sums are cleared first.
+        With `from_zero` the sums are cleared first, because one step may add to a sum several times or never.
         """
         channels = self.channels
         problem = channels.problem

@@ -31,14 +31,14 @@ class Piece(NamedTuple):
     phase: int
     first: int
     stop: int
-    tap: int  # the first one
-    taps: int  # how many
-    shift: int  # of the first tap
+    tap: int  # the first tap
+    taps: int  # the number of taps
+    shift: int  # `Walk.shift` of the first tap
 
 
 @dataclass(frozen=True)
 class Walk:
-    """Point j of a phase writes `j * out_step + phase`, and for tap t reads `j * step + shift(t)`."""
+    """The walk along one axis: point j of a phase writes `j * out_step + phase`, and reads `j * step + shift(tap)`."""
 
     axis: Axis
     backward: bool = False
@@ -87,7 +87,7 @@ class Walk:
         return point * self.step + self.shift(tap)
 
     def span(self, points: int) -> int:
-        """How far apart the first and last source positions of this many points lie, plus one."""
+        """The length of the source that this many points read, from the first position to the last."""
         return (points - 1) * self.step + abs(self.shift(self.axis.taps - 1) - self.shift(0)) + 1
 
     def copies_each_tap(self, points: int) -> bool:
@@ -100,7 +100,7 @@ class Walk:
 
     @cached_property
     def is_padded(self) -> bool:
-        """Whether any tap may fall outside the source. If one does, it does so at the first or last point."""
+        """Whether any tap may fall outside the source. Only the first and last points need testing."""
         for piece in self.pieces(skip_padding=False):
             if piece.taps:
                 lowest, highest = sorted([piece.shift, piece.shift + (piece.taps - 1) * self.shift_step])
@@ -110,7 +110,7 @@ class Walk:
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  (walks are small values)
     def pieces(self, skip_padding: bool) -> tuple[Piece, ...]:
-        """One piece for each phase or, to skip padding, one for each run of points whose taps all fall inside."""
+        """The pieces of this axis: one per phase or, to skip padding, one per run of points whose taps fall inside."""
         found = []
         if skip_padding:
             is_open = varies(self.source_size, self.out_size, self.axis.pad)
@@ -130,7 +130,7 @@ class Walk:
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019
     def census(self, block: int, skip_padding: bool) -> dict[int, tuple[int, int]]:
-        """Cut the pieces at the edges of blocks. For each length: how many runs have it, and their taps in all."""
+        """Cut the pieces at the edges of blocks. Maps each length to the number of such runs, and their total taps."""
         runs, taps = Counter[int](), Counter[int]()
         for piece in self.pieces(skip_padding):
             head = min(-piece.first % block, piece.stop - piece.first)
@@ -142,7 +142,7 @@ class Walk:
         return {length: (runs[length], taps[length]) for length in runs}
 
     def _inside(self, piece: Piece, point: int) -> range:
-        """Which of the piece's taps read inside the source at `point`."""
+        """The taps of `piece` that read inside the source at `point`."""
         position = point * self.step + piece.shift
         step = self.shift_step
         if step < 0:  # mirror the axis, so that the taps move forward
@@ -166,7 +166,7 @@ class Walk:
         return parts
 
     def _for_any_size(self, piece: Piece) -> list[Piece]:
-        """A piece for each number of taps that may lie before the source, and beyond it. Some are empty in a run."""
+        """Cut a phase for run-time sizes: one piece, maybe empty, per count of taps before and past the source."""
         shifts = sorted(piece.shift + tap * self.shift_step for tap in range(piece.taps))
         # Each tap is inside from the first of these points to before the second. Both fall as the shift grows.
         entering = [piece.stop, *(ceil_div(-shift, self.step) for shift in shifts), 0]
@@ -204,7 +204,7 @@ def fields_of(pieces: Sequence[Piece], number: Index) -> list[Index]:
 
 
 def runs(name: str, walk: Walk, pieces: Sequence[Piece], points: Range) -> Run:
-    """One axis of a work item as a loop over `pieces`, whose bounds come from tables."""
+    """The loop of a work item over `pieces` along one axis. The bounds of each piece come from tables."""
     piece = whole(f"piece {name}", len(pieces))
     phase, first, stop, tap, taps, shift = fields_of(pieces, piece.variable)
     lengths = [each.stop - each.first for each in pieces]

@@ -1,4 +1,4 @@
-"""Copies what a block of points reads into a private buffer, with its padding."""
+"""Packs the windows of a block of points into a private buffer, padding included."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from convplan.solvers.common.walks import Walk
 
 
 def padded_position(position: Index, size: int, mode: str) -> Index:
-    """Where a padding mode finds the value for a position outside the tensor."""
+    """The position inside the tensor whose value a padding mode gives to `position`."""
     if mode == "reflect":
         mirrored = maximum(position, -position)
         return minimum(mirrored, 2 * (size - 1) - mirrored)
@@ -101,7 +101,7 @@ def pack_windows(
 
 
 def with_room(copy: Map, access: Access, elements: int) -> tuple[list[Map], Access]:
-    """The results of `pack_windows`, for a reader that runs this far past what it needs."""
+    """The results of `pack_windows`, with a longer buffer for a reader that runs `elements` past what it needs."""
     roomy = replace(access.buffer, size=access.buffer.size + elements)
     store = copy.store._replace(to=copy.store.to._replace(buffer=roomy))
     return [replace(copy, store=store)], access._replace(buffer=roomy)

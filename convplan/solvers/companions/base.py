@@ -29,11 +29,11 @@ from convplan.solvers.gpu.base import INSTRUCTIONS_PER_CYCLE, MEMORY_BYTES_PER_C
 from convplan.solvers.knobs import require_choice, require_count
 
 _MOST_PARTS = 1024
-_LEAST_PART = 32  # terms of a sum
+_LEAST_PART = 32  # the fewest terms of a sum that are worth a part
 _ITEM_VECTORS = 1024  # enough to hide the cost of taking an item
 _ITEMS_PER_THREAD = 8  # so that the threads end together
 _ROUND_SUMS = 1 << 18  # bounds scratch where each image has sums of its own
-_LIGHT_INSTRUCTIONS, _HEAVY_INSTRUCTIONS = 2, 30  # of a post-op
+_LIGHT_INSTRUCTIONS, _HEAVY_INSTRUCTIONS = 2, 30  # the instructions of a post-op
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class CompanionKnobs:
 
 
 class CompanionSolver(Solver[CompanionKnobs]):
+    """The base of the solvers for pooling, norms and the rest. A subclass records its `stages` as routines."""
+
     problem_type = CompanionPass
     problem: CompanionPass
     knob_type = CompanionKnobs
@@ -88,12 +90,12 @@ class CompanionSolver(Solver[CompanionKnobs]):
 
     @property
     def instructions(self) -> float:
-        """About how many each vector takes."""
+        """The rough number of instructions for each vector."""
         post_ops = getattr(self.descriptor, "post_ops", ())
         return 8 + sum(_LIGHT_INSTRUCTIONS if POST_OPS[name].light else _HEAVY_INSTRUCTIONS for name, *_ in post_ops)
 
     def block(self, space: Space, knobs: CompanionKnobs) -> list[int]:
-        """The steps of a work item in the stage that has fewest. One that sums takes its part of each summed axis."""
+        """The steps of a work item by axis, in the stage with fewest items. `parts` then divides the summed axes."""
         sizes = space.block_of(knobs.item_vectors)
         return [space.steps[axis] if axis in self.summed else size for axis, size in enumerate(sizes)]
 
@@ -101,7 +103,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
         return _MOST_PARTS if self.summed else 1
 
     def cached_vectors(self, space: Space, knobs: CompanionKnobs) -> int:
-        """What a fused item reads of each tensor before it reads that again."""
+        """How many vectors of each tensor a fused item reads before it comes back to the first."""
         return math.prod(self.block(space, knobs))
 
     def candidates(self) -> Iterator[CompanionKnobs]:
@@ -141,7 +143,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
             return Estimate(self._arithmetic(space), 0, traffic, blocks, self.target.multiprocessors)
         costs = Costs(self.target, knobs.threads)
         copying, traffic = costs.copy(scattered, space.width, "scattered"), costs.fetch(self._bytes, self._bytes)
-        if self.can_fuse:  # which is to say that it reads its operands twice
+        if self.can_fuse:  # such a pass reads its operands twice
             between = self._bytes * self.cached_vectors(space, knobs) / math.prod(space.steps)
             traffic *= 1 + 0.5 * (costs.overflow(between) if knobs.fused else 1)
             copying += 0 if knobs.fused else 2 * costs.factors.stage * knobs.threads
@@ -178,7 +180,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
         return max(_ROUND_SUMS // typical(math.prod(kept)), 1)
 
     def _arithmetic(self, space: Space) -> float:
-        """In cycles."""
+        """The cycles of arithmetic in the whole pass."""
         instructions = self.instructions * math.prod(space.steps[CHANNEL:]) * self.batch
         if isinstance(self.target, GpuTarget):
             return instructions * space.width / INSTRUCTIONS_PER_CYCLE

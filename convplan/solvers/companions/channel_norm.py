@@ -1,6 +1,6 @@
 """The batch, group and instance norms, each in three phases: sum over pixels, combine each group's sums, apply.
 
-Fused, a work item takes whole groups through all three. Otherwise each phase is a stage.
+With `fused`, a work item takes whole groups through all three. Otherwise each phase is a stage.
 """
 
 from __future__ import annotations
@@ -141,7 +141,7 @@ class ChannelNorm(NormSolver):
         ]
 
     def _keeper_of_g(self, tensors: Tensors) -> str | None:
-        """The role in which g waits from the first phase to the last, where that is cheaper than making it again."""
+        """The role that holds g from the first phase to the last, or None if computing g again is cheaper."""
         names = [name for name, *_ in self.descriptor.post_ops]
         binary = [name for name in names if POST_OPS[name].uses_residual]
         if not tensors.is_exact("grad_input"):

@@ -22,7 +22,7 @@ class Groups:
         kept = elements.collapsed(summed)
         sizes = list(kept.sizes)
         sizes[CHANNEL] //= size
-        # It has groups in place of channels. Its lanes are groups only where those are channels.
+        # This space has groups in place of channels. It has several lanes only if each group is one channel.
         self.space = replace(kept, sizes=tuple(sizes), lane_axis=CHANNEL, width=kept.width if size == 1 else 1)
 
     def channels(self, code: Recorder, group: Point) -> Iterator[Point]:
@@ -39,7 +39,7 @@ class Groups:
         return self.per_channel(code) * self.size
 
     def within_item(self, phase: Phase) -> Phase:
-        """A phase over groups, as one over a region of the elements that holds whole groups."""
+        """Turn a phase over groups into one over a region of elements. The region must hold whole groups."""
         step = self._elements.step(CHANNEL)
 
         def over_elements(code: Recorder, region: Region) -> None:

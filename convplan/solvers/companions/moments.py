@@ -22,7 +22,7 @@ from convplan.solvers.companions.tensors import Tensors
 
 
 class _Powers(NamedTuple):
-    """The sums of the distances of so many `elements` from `origin`, and of their squares."""
+    """Over a number of `elements`: the sum of their distances from `origin`, and the sum of the squared distances."""
 
     origin: Recorded
     elements: Recorded
@@ -68,7 +68,7 @@ class Moments:
             Formulas(code, tensors, descriptor).save(channel, statistics)
 
     def _of_run(self, code: Recorder, column: Region) -> _Powers:
-        """For each lane."""
+        """The sums of one run, for each lane."""
         origin = self._typical(code, column)
 
         def terms(point: Point) -> list[Recorded]:
@@ -88,7 +88,7 @@ class Moments:
         return first.apply("min", middle).apply("max", first.apply("max", middle).apply("min", last))
 
     def _origin(self, code: Recorder, point: Point) -> Recorded:
-        """That of the sums of a channel."""
+        """The value about which a channel's sums are taken."""
         if self._descriptor.statistics == "batch_stats":
             return code.constant(0, FLOAT64)
         first = [index(0) if axis in self._sums.summed else position for axis, position in enumerate(point)]
@@ -105,7 +105,7 @@ class Moments:
         return _Powers(origin, self._groups.count(code), distances.value, squares.value)
 
     def _totals(self, code: Recorder, channel: Point) -> list[Recorded]:
-        """Of a channel's distances and squares, whether this layer summed them or the convolution before it."""
+        """A channel's sums of distances and of squares, whether this layer made them or the convolution before it."""
         if self._descriptor.statistics == "input":
             return self._sums.totals(code, channel)
         given = self._tensors.problem.views["batch_stats"]

@@ -30,7 +30,7 @@ _PER_CHANNEL = ("scale", "bias", "grad_scale", "grad_bias", "running_mean", "run
 
 
 class Statistics(NamedTuple):
-    """The mean is kept as a sum of two, so that a large one loses nothing of a small deviation."""
+    """A norm's saved statistics. The mean is a sum of two floats, so a large mean does not swamp a small deviation."""
 
     mean: Recorded
     rest_of_mean: Recorded
@@ -49,7 +49,7 @@ class NormSolver(CompanionSolver):
         return isinstance(descriptor, NormDescriptor) and descriptor.kind in cls.kinds
 
     def with_statistics(self, tensors: Tensors, axes: Collection[int]) -> Tensors:
-        """`tensors` with the small roles too. The statistics differ along `axes`."""
+        """`tensors` plus the per-channel roles and the saved statistics, which differ along `axes`."""
         given = self.problem.views
         sizes = [axis.size for axis in self.leader.axes]
         views = {role: dense_along(given[role].buffer, sizes, [CHANNEL]) for role in _PER_CHANNEL if role in given}
@@ -61,7 +61,7 @@ class NormSolver(CompanionSolver):
     def parameter_gradients(
         self, space: Space, tensors: Tensors, knobs: CompanionKnobs, sums: Sums
     ) -> tuple[list[Stage], list[Stage]]:
-        """The stages before and after those that sum g and g * z. They add the sums up over images and rounds."""
+        """The stages to put before and after those that sum g and g * z. They total the sums over images and rounds."""
         if "upd" not in self.problem.passes:
             return [], []
         channels = replace(space, lane_axis=CHANNEL, width=space.width if space.lane_axis == CHANNEL else 1)
@@ -99,7 +99,7 @@ class Formulas:
     """Records the formulas above in one routine."""
 
     def __init__(self, code: Recorder, tensors: Tensors, descriptor: NormDescriptor, is_cached: bool = False) -> None:
-        """If the operands have just been read, they are `is_cached`, and none is fetched ahead."""
+        """`is_cached` says that the operands have just been read, so none is prefetched."""
         self._read = tensors.read_again if is_cached else tensors.read
         self.code = code
         self.tensors = tensors
@@ -124,7 +124,7 @@ class Formulas:
         self.tensors.write(self.code, "output", point, result)
 
     def gradients(self, point: Point, statistics: Statistics) -> post_ops.PostOpGradients:
-        """g, and the residual's."""
+        """The gradient g of the formulas above, and the residual's gradient."""
         gradient = self.read("grad_output", point)
         return post_ops.backward(self._post_ops, *self._post_op_operands(point, statistics), gradient)
 
@@ -133,7 +133,7 @@ class Formulas:
             self.tensors.write(self.code, "grad_residual", point, gradients.of_residual)
 
     def grad_input(self, point: Point, statistics: Statistics, g: Recorded, means: Sequence[Recorded]) -> Recorded:
-        """`means` are those of `scale * g` and `scale * g * z`, unless the statistics do not depend on the input."""
+        """The input's gradient. `means` are of `scale * g` and `scale * g * z`, and empty for running statistics."""
         scale = self.read("scale", point)
         if not means:
             return g * (scale * statistics.inverse_deviation)

@@ -1,6 +1,6 @@
-"""For layers that combine the channels of each pixel: softmax, and the layer and RMS norms.
+"""Sweeps for the layers that reduce over the channels of each pixel: softmax, and the layer and RMS norms.
 
-They sweep over a patch of pixels several times, and only the first sweep reads from memory. Each goes in the order of
+A layer sweeps over a patch of pixels several times, and only the first sweep misses the cache. Each goes in order of
 memory, a few blocks of channels at a time. Taking all blocks of one pixel together would be several times slower
 wherever an image's size is a multiple of 64, because the blocks then share a cache set.
 """
@@ -20,9 +20,9 @@ from convplan.layouts.elements import Element
 from convplan.solvers.companions.space import CHANNEL, Point, Region, Space, fixed
 from convplan.solvers.companions.sums import RUN
 
-_LEAST_PIXELS, _MOST_PIXELS = 32, 256  # of a patch, as steps
+_LEAST_PIXELS, _MOST_PIXELS = 32, 256  # the size of a patch, in steps
 _STREAMS = 4  # blocks of channels that are walked side by side
-_MOST_CHUNKS = 256  # whose sums are added one after another
+_MOST_CHUNKS = 256  # the most chunks whose sums are added one after another
 # What each operation starts from. Adding to -0.0 changes nothing, so the compiler drops the first addition.
 _IDENTITY = {"add": -0.0, "greater": -math.inf}
 
@@ -31,14 +31,14 @@ Terms: TypeAlias = Iterator[tuple[Point, Values]]  # at each point of a run
 
 
 class ChannelRun(NamedTuple):
-    """Some channels of one pixel or, if the lanes run along pixels, of one vector of them."""
+    """Some channels of one pixel or, if the lanes run along pixels, of one vector of pixels."""
 
-    place: Point  # for what is the same in all channels
+    place: Point  # addresses the values that are the same in all channels
     points: Iterator[Point]
 
 
 def patch_block(space: Space, vectors: int) -> list[int]:
-    """All channels of some pixels, about this many vectors in all."""
+    """The shape of a patch: all channels of some pixels, about this many vectors in all."""
     channels = space.steps[CHANNEL]
     least = 2 if _are_channels_innermost(space) else _LEAST_PIXELS
     pixels = min(max(vectors // channels, min(least, vectors)), _MOST_PIXELS)
@@ -48,7 +48,7 @@ def patch_block(space: Space, vectors: int) -> list[int]:
 
 
 def patches(code: Recorder, space: Space, region: Region, working: Element, has_scratch: bool) -> Iterator[Patch]:
-    """`region` has all channels. Without scratch, as on a GPU, each of its pixels is a patch."""
+    """The patches of `region`, which has all channels. Without scratch, as on a GPU, each pixel is a patch."""
     for part in [region] if has_scratch else space.split(code, region, _other_axes(space)):
         yield Patch(code, space, part, working)
 
@@ -80,9 +80,9 @@ class Patch:
         finish: Callable[[Point, Values], Values] = lambda place, totals: totals,
         operation: str = "add",
     ) -> Callable[[Point], Values]:
-        """A sweep that combines each of `count` terms over the channels, and keeps what `finish` makes of the totals.
+        """Reduce each of `count` terms over the channels in one sweep, and keep what `finish` makes of the totals.
 
-        The result gives that back, for a place in a later sweep.
+        Returns a function that gives the kept values for a place in a later sweep.
         """
         code, space = self._code, self._space
         identity = code.constant(_IDENTITY[operation], self._working)
@@ -120,7 +120,7 @@ class Patch:
                 yield ChannelRun(self._space.first(pixel), self._space.points(self._code, pixel, _STREAMS))
 
     def _chunks(self, size: int) -> Iterator[Range]:
-        """Of the channels. The last is apart from the loop, so that no other needs to mask its lanes."""
+        """The chunks of channels. The last is peeled from the loop, so that only it needs to mask its lanes."""
         steps, name = self._space.steps[CHANNEL], self._region[CHANNEL].variable
         before_last = (steps - 1) // size
         for chunk in self._code.loop(whole("chunk", before_last)):
@@ -146,7 +146,7 @@ class Patch:
 
 
 class _InScratch:
-    """Some values for each pixel of a patch."""
+    """Values for each pixel of a patch, kept in scratch."""
 
     def __init__(self, code: Recorder, slot: Callable[[int, Point], Access]) -> None:
         self._code = code
@@ -164,7 +164,7 @@ class _InScratch:
 
 
 class _InRegisters:
-    """The same, for a patch of one pixel."""
+    """Values for a patch of one pixel, kept in registers."""
 
     def __init__(self, code: Recorder) -> None:
         self._code = code

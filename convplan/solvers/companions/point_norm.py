@@ -16,14 +16,14 @@ from convplan.solvers.companions.tensors import Tensors
 
 
 class PointNorm(NormSolver):
-    """Fused, each run of pixels gives its `grad_input` and then, from the cache, goes into the parameters' sums."""
+    """With `fused`, each run of pixels gives its `grad_input`, and joins the parameters' sums while still in cache."""
 
     name = "point_norm"
     kinds = POINT_KINDS
 
     @property
     def summed(self) -> list[int]:
-        """bwd has the knobs for these sums too, as it lends its own to the pass that does both."""
+        """The axes of the parameters' sums. bwd has them too, because "bwdupd" runs with bwd's knobs."""
         return [] if self.is_forward else self._statistics_axes
 
     @property
@@ -69,7 +69,7 @@ class PointNorm(NormSolver):
         return [axis for axis in range(len(self.leader.axes)) if axis != CHANNEL]
 
     def _forward(self, first: Formulas, again: Formulas, patch: Patch) -> None:
-        """`first` is for the sweep that reads from memory."""
+        """Record fwd for one patch. `first` serves the sweep that reads from memory, and `again` the later ones."""
         is_rms = self.descriptor.kind == "rms"
 
         def values(channels: ChannelRun) -> Terms:
@@ -131,7 +131,7 @@ class PointNorm(NormSolver):
 
 
 def _run_length(space: Space, knobs: CompanionKnobs) -> int:
-    """Fused, a run of all channels is about as large as any other work item."""
+    """The pixels in a run. With `fused`, a run of all channels is about as large as any other work item."""
     return min(max(knobs.item_vectors // space.steps[CHANNEL], RUN // 2), RUN) if knobs.fused else RUN
 
 

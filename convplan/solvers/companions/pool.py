@@ -45,11 +45,11 @@ class PoolSolver(CompanionSolver):
 
 
 class _ReadingOutput(NamedTuple):
-    """Along one axis: an output whose window may hold a given input."""
+    """An output whose window may hold a given input, along one axis."""
 
     output: Index
     tap: Index
-    guards: tuple[Guard, ...]  # that it does
+    guards: tuple[Guard, ...]  # these hold if the window does contain the input
 
 
 class _PoolRecorder:
@@ -75,7 +75,7 @@ class _PoolRecorder:
     def backward(self, point: Point) -> None:
         code, tensors = self.code, self.tensors
         is_average = self.descriptor.kind == "average"
-        plain = []  # that every output that may read this point exists and, for an average, has the usual divisor
+        plain = []  # guards: every output that may read this point exists and, for an average, has the usual divisor
         for position, window in zip(point[2:], self.windows, strict=True):
             first, stop = self._full_windows(window) if is_average else (0, window.outputs)
             for turn in (0, _reader_count(window) - 1):
@@ -98,7 +98,7 @@ class _PoolRecorder:
     def _share_of(
         self, point: Point, readers: Sequence[_ReadingOutput], guards: Sequence[Guard], inside: bool
     ) -> Recorded:
-        """What one output's gradient gives to `point`. Far from the borders an average divides later, and once."""
+        """The part of one output's gradient that goes to `point`. Far from the borders, an average divides later."""
         code, outputs = self.code, [reader.output for reader in readers]
         place = self.tensors.place("grad_output", [*point[:2], *outputs], inside)
         gradient = code.load(place.guarded(*guards), self.working)
@@ -110,7 +110,7 @@ class _PoolRecorder:
         return gradient * reduce(operator.mul, (gradient.like(1) / count for count in self._counts(outputs)))
 
     def _maximum(self, point: Point, starts: Sequence[Index], inside: bool) -> None:
-        """As in PyTorch the first of equal values wins, and so does the last NaN."""
+        """Record max pooling. As in PyTorch, the first of equal values wins, and the last of several NaNs."""
         code, tensors = self.code, self.tensors
         has_floats = tensors.element("input").is_float or tensors.element("output").is_float
         in_integers = not has_floats and not tensors.is_quantised
@@ -133,7 +133,7 @@ class _PoolRecorder:
             tensors.write(code, "winners", point, winner.value)
 
     def _sum(self, point: Point, starts: Sequence[Index], inside: bool) -> None:
-        """Or the average. A row at a time, which keeps a large window accurate."""
+        """Record a sum or an average. It adds a row at a time, which keeps a large window accurate."""
         code = self.code
         *rows, columns = _taps(self.windows)
         *outer_taps, row_taps = self.descriptor.kernel
@@ -164,11 +164,11 @@ class _PoolRecorder:
         return [*point[:2], *(start + tap * window.dilation for start, tap, window in axes)]
 
     def _counted(self, window: Window) -> tuple[int, int]:
-        """The positions that count towards an average: from the first, to before the second."""
+        """The (start, stop) of the positions that count towards an average."""
         return (-window.low, window.size + window.high) if self.descriptor.count_padding else (0, window.size)
 
     def _counts(self, outputs: Sequence[Index]) -> Iterator[Recorded]:
-        """Of the taps that count along each axis: at least one, so that a window wholly in padding gives zero."""
+        """The number of taps that count along each axis. It is at least one, so a window of only padding gives zero."""
         for output, window in zip(outputs, self.windows, strict=True):
             first, stop = self._counted(window)
             start = output * window.stride - window.low
@@ -176,7 +176,7 @@ class _PoolRecorder:
             yield self.code.position(maximum(count, 1), self.working)
 
     def _full_windows(self, window: Window) -> tuple[int, int]:
-        """The outputs whose taps all count: from the first, to before the second."""
+        """The (start, stop) of the outputs whose taps all count."""
         first, stop = self._counted(window)
         last = (stop + window.low - window.reach) // window.stride
         return ceil_div(first + window.low, window.stride), smaller(last + 1, window.outputs)
@@ -197,7 +197,7 @@ class _PoolRecorder:
 
 
 def _taps(each_axis: Sequence[Window]) -> list[Range]:
-    """Those that meet the input in some window. Models give a kernel far larger than the image to pool all of it."""
+    """The taps that meet the input in some window. Models pool a whole image with a kernel far larger than it."""
     spans = []
     for axis, window in enumerate(each_axis):
         if varies(window.size):
@@ -219,7 +219,7 @@ def _readers(each_axis: Sequence[Window]) -> list[Range]:
 
 
 def _reader_count(window: Window) -> int:
-    """The shortest of three lists that have an input's readers: the outputs near it, all outputs, and the taps."""
+    """The length of the shortest list that holds an input's readers: the outputs near it, all outputs, or the taps."""
     counts = ceil_div(window.reach, window.stride), window.outputs, window.taps
     return min(count for count in counts if not varies(count))
 

@@ -21,7 +21,7 @@ def forward(post_ops: PostOps, value: Recorded, residual: Recorded | None) -> Re
 
 
 def backward(post_ops: PostOps, value: Recorded, residual: Recorded | None, gradient: Recorded) -> PostOpGradients:
-    """`gradient` is that of the chain's result. The values within the chain are computed again."""
+    """The gradients through a chain, given `gradient`, that of its result. Values within the chain are recomputed."""
     of_residual = None
     for place in reversed(range(len(post_ops))):
         name, *numbers = post_ops[place]

@@ -34,7 +34,7 @@ class ResizeSolver(CompanionSolver):
         adding = chain_element(working, max(bounds(axis.most_terms)[1] for axis in every_axis))
 
         def weighted_sum(code: Recorder, axes: Sequence[ResizeAxis], point: Point, chosen: Point) -> Recorded:
-            """`chosen` has the indices of the source along the axes that are done."""
+            """The weighted sum along `axes`. `chosen` has the source's indices along the axes before them."""
             if not axes and is_copy:
                 return code.load(tensors.place(source, chosen, inside=True), tensors.element(source))
             if not axes:

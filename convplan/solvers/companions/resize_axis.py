@@ -25,18 +25,18 @@ from convplan.problem.companions.resize import (
 )
 from convplan.solvers.companions.space import Space, at_points
 
-_FIRST, _COUNT = range(2)  # of the elements that a result reads
+_FIRST, _COUNT = range(2)  # a table's entries: the first element that a result reads, and how many
 
 
 class WeightedSource(NamedTuple):
     position: Index
-    weight: Recorded | None = None  # None for one
+    weight: Recorded | None = None  # None stands for a weight of one
 
 
 class GivenAxis:
     """The axis of a `TabledResize`, whose table is bound. It has only a forward pass."""
 
-    has_table = False  # of its own making
+    has_table = False  # the caller binds the table, so no stage fills one
 
     def __init__(self, desc: TabledResize, views: Mapping[str, View], working: Element) -> None:
         self._inputs, self._views, self._working = desc.input_shape[2 + desc.axis], views, working
@@ -72,7 +72,7 @@ class ExactAxis:
         return _table_stage(self._outputs, item_size, self._fill)
 
     def _fill(self, code: Recorder, output: Index) -> None:
-        """Whole numbers are exact in float64, and rounding never takes their quotient up to the next one."""
+        """Write an output's position. Integers are exact in float64, and no quotient rounds up to a whole number."""
         slope, offset, divisor = (code.position(number, FLOAT64) for number in self._line)
         place = code.position(output, FLOAT64).fma(slope, offset) / divisor
         code.write(Store(Access(self._table, output)), place.apply("relu"))  # `locate` limits the other end
@@ -104,7 +104,7 @@ class ResizeAxis:
             self.most_terms = smaller(reach + 2, outputs)
 
     def terms(self, code: Recorder, result: Index) -> Iterator[WeightedSource]:
-        """What the sum for the result at this position is made of."""
+        """The sources that the result at this position sums, with their weights."""
         if not self.has_table:
             yield from self._of_copies(code, result)
             return

@@ -35,7 +35,7 @@ class SoftmaxSolver(CompanionSolver):
 
     def _forward(self, code: Recorder, tensors: Tensors, patch: Patch) -> None:
         is_log = self.descriptor.log
-        keeps = tensors.is_exact("output") and not is_log  # the exponentials wait in the output
+        keeps = tensors.is_exact("output") and not is_log  # the exponentials are kept in the output between sweeps
 
         def values(run: ChannelRun) -> Terms:
             for point in run.points:

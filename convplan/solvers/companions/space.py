@@ -22,10 +22,10 @@ Phase: TypeAlias = Callable[[Recorder, Region], None]  # records what a work ite
 
 @dataclass(frozen=True)
 class Space:
-    """A step along the lane axis is one vector, and along any other axis one element."""
+    """The points of a tensor, in steps. A step is one vector along the lane axis, and one element along any other."""
 
     sizes: tuple[int, ...]  # the first is the most images in a round
-    images: Int  # how many this round has
+    images: Int  # the images in this round
     order: tuple[int, ...]  # the axes from outermost in memory to innermost, but always the images first
     lane_axis: int
     width: int
@@ -46,11 +46,11 @@ class Space:
         return self.width if axis == self.lane_axis else 1
 
     def extent(self, axis: int) -> Int:
-        """In steps, as the program runs."""
+        """The number of steps along an axis at run time."""
         return self.images if axis == IMAGE else self.steps[axis]
 
     def collapsed(self, axes: Collection[int]) -> Space:
-        """What is left after summing over `axes`."""
+        """The space that is left after summing over `axes`."""
         return replace(
             self,
             sizes=tuple(1 if axis in axes else size for axis, size in enumerate(self.sizes)),
@@ -74,7 +74,7 @@ class Space:
     def stage(
         self, name: str, sizes: Sequence[int], *phases: Phase, parts: Sequence[Range] = (), when: When = "round"
     ) -> Stage:
-        """A work item for each block of these sizes, and each point of `parts`. It runs `phases` in turn."""
+        """A stage with a work item for each block of these sizes and each point of `parts`. Items run all `phases`."""
         places, region = self.cut(sizes)
         routines = []
         for phase in phases:
@@ -84,7 +84,7 @@ class Space:
         return each_item(name, [places[IMAGE], *parts, *(places[axis] for axis in self.order[1:])], routines, when)
 
     def cut(self, sizes: Sequence[int]) -> tuple[list[Range], Region]:
-        """For each axis: the range that counts blocks of these sizes, and the steps of one block."""
+        """Cut the space into blocks. Returns, by axis, the ranges over the blocks and over the steps of one block."""
         places, region = [], []
         for axis, size in enumerate(sizes):
             extent = self.extent(axis)
@@ -111,11 +111,11 @@ class Space:
         return point
 
     def exists(self, point: Point) -> tuple[Guard, ...]:
-        """Fails for the lanes past the end of the lane axis."""
+        """The guard that fails for the lanes past the end of the lane axis."""
         return doubtful([Guard(point[self.lane_axis], self.sizes[self.lane_axis])])
 
     def in_all_lanes(self, guards: Sequence[Guard]) -> list[Guard]:
-        """For guards whose positions never fall from one lane to the next."""
+        """Guards that hold if `guards` hold in every lane. Their positions must never fall from lane to lane."""
         ends = [guard.given(self.lane, lane) for guard in guards for lane in (0, self.width - 1)]
         return list(dict.fromkeys(ends))
 

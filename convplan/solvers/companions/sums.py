@@ -15,7 +15,7 @@ from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.layouts.elements import FLOAT64, Element
 from convplan.solvers.companions.space import Point, Region, Space
 
-RUN = 64  # vectors: few enough to add up in float32
+RUN = 64  # the vectors in a run, which are few enough to add up in float32
 _LONGEST_CHAIN = 256
 _UNROLLED_PARTS = 4
 
@@ -23,7 +23,7 @@ Terms = Callable[[Point], Sequence[Recorded]]
 
 
 def chain_element(working: Element, terms: int) -> Element:
-    """The type in which so many terms can be added one after another."""
+    """The type in which this many terms can be added one after another without losing accuracy."""
     return working if terms <= _LONGEST_CHAIN else FLOAT64
 
 
@@ -40,7 +40,7 @@ class Sums:
         self.kept = [axis for axis in space.order if axis not in summed]
         self.part = whole("part", parts)
         self._count = count
-        self._axes = sorted(self.kept, key=lambda axis: axis == space.lane_axis)  # of the scratch: lanes innermost
+        self._axes = sorted(self.kept, key=lambda axis: axis == space.lane_axis)  # scratch order: lanes innermost
         self._own_block = own_block
         steps = own_block or space.steps
         self._sizes = [parts, count, *(steps[axis] * space.step(axis) for axis in self._axes)]
@@ -48,7 +48,7 @@ class Sums:
 
     @property
     def images(self) -> Range:
-        """Those that have sums of their own."""
+        """The range over the images that have sums of their own. If images are summed over, it has one value."""
         return whole("image", self.space.collapsed(self.summed).images)
 
     def runs(self, code: Recorder, region: Region, length: int = RUN) -> Iterator[Region]:
@@ -71,7 +71,7 @@ class Sums:
         return self.space.split(code, region, self.kept)
 
     def counted(self, point: Point) -> tuple[Guard, ...]:
-        """Fails for lanes that would spoil a sum."""
+        """The guards that fail for the unused lanes, where those would spoil a sum."""
         return self.space.exists(point) if self.space.lane_axis in self.summed else ()
 
     def add_terms(self, code: Recorder, run: Region, working: Element, terms: Terms) -> None:
@@ -94,7 +94,7 @@ class Sums:
             code.write(Store(slot), code.reload(slot, FLOAT64) + value.to(FLOAT64))
 
     def totals(self, code: Recorder, point: Point) -> list[Recorded]:
-        """Once all parts are done. Only the kept axes of `point` matter."""
+        """The sums over all parts, once those are done. Only the kept axes of `point` matter."""
         totals = [code.cell(_zero(code)) for _ in range(self._count)]
         for part in code.loop(whole("done part", self.part.count), _UNROLLED_PARTS):
             for which, total in enumerate(totals):

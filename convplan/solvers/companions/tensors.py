@@ -31,25 +31,25 @@ class Tensors:
         return role in self.problem.views
 
     def place(self, role: str, point: Point, inside: bool = False) -> Access:
-        """`inside` promises that the point's pixel exists."""
+        """The access to an element of a role. `inside` promises that the point's pixel exists."""
         view = self.views[role]
         axes = [CHANNEL] if inside else range(CHANNEL, len(point))
         limits = {axis: view.capacity(axis) if axis == CHANNEL else view.axes[axis].size for axis in axes}
         return view.at(*point).guarded(*(Guard(point[a], size) for a, size in limits.items() if view.axes[a].stride))
 
     def fetch_ahead(self, code: Recorder, role: str, point: Point) -> None:
-        """The hardware alone stops at each page, and looks too short a way ahead of a store."""
+        """Prefetch ahead of `point`. The hardware alone stops at each page, and looks too little ahead of a store."""
         if self.prefetches and role in ACTIVATIONS:
             place = self.views[role].at(*point)
             code.prefetch(place._replace(offset=place.offset + _AHEAD_BYTES // place.buffer.element.size))
 
     def read(self, code: Recorder, role: str, point: Point) -> Recorded:
-        """For a tensor that is walked through in order."""
+        """`read_again` with a prefetch, for a tensor that is walked through in order."""
         self.fetch_ahead(code, role, point)
         return self.read_again(code, role, point)
 
     def read_again(self, code: Recorder, role: str, point: Point, inside: bool = False) -> Recorded:
-        """The real value, which is zero outside the tensor. Nothing is fetched ahead."""
+        """The dequantised value, which is zero outside the tensor. Nothing is prefetched."""
         place = self.place(role, point, inside)
         value = code.load(place, self.problem.working)
         if zero_point := self._single(code, f"{role}_zero_point"):
@@ -59,7 +59,7 @@ class Tensors:
         return value
 
     def write(self, code: Recorder, role: str, point: Point, value: Recorded, is_final: bool = True) -> None:
-        """Unless it `is_final`, it is read again soon."""
+        """Quantise and store a value. One that is not `is_final` is read again soon, so it stays in cache."""
         if scale := self._single(code, f"{role}_scale"):
             value /= scale
         if zero_point := self._single(code, f"{role}_zero_point"):
@@ -76,7 +76,7 @@ class Tensors:
         return self.problem.views[role].element
 
     def is_exact(self, role: str) -> bool:
-        """Whether it can hold a working value for a while, without rounding it."""
+        """Whether this role's tensor can hold an intermediate value without rounding it."""
         return self.element(role) == self.problem.working
 
     @property
@@ -90,7 +90,7 @@ class Tensors:
 
 
 def activations(problem: CompanionPass) -> dict[str, View]:
-    """With the round's first image, and with an axis of one pixel if they have none."""
+    """The views of a pass's activations, starting at the round's first image. Each has at least one spatial axis."""
     found = {}
     for role, view in problem.views.items():
         if role in ACTIVATIONS:
@@ -107,7 +107,7 @@ def broadcast(view: View, sizes: Sequence[int]) -> View:
 
 
 def dense_along(buffer: Buffer, sizes: Sequence[int], axes: Collection[int], start: int = 0) -> View:
-    """An array, `start` elements into `buffer`, that has only `axes`. Along the others it is the same."""
+    """A dense array, `start` elements into `buffer`, that has only `axes`. It is broadcast along the others."""
     placements: list[Placement] = []
     stride = 1
     for axis in reversed(range(len(sizes))):
@@ -118,7 +118,7 @@ def dense_along(buffer: Buffer, sizes: Sequence[int], axes: Collection[int], sta
 
 
 def with_joined_pixels(views: Mapping[str, View]) -> dict[str, View]:
-    """Neighbouring axes of pixels as one, wherever all of `views` allow it."""
+    """`views` with neighbouring spatial axes merged, wherever all their layouts allow it."""
     views = dict(views)
     rank = len(next(iter(views.values())).axes)
     for axis in reversed(range(CHANNEL + 1, rank - 1)):

@@ -11,7 +11,7 @@ from convplan.solvers.cost.estimate import Estimate
 
 
 class Wrapper(Solver[Any]):
-    """Puts stages of its own around a child's program. It has no knobs, so its plans are written as the child's."""
+    """A solver that adds stages around a child's program. It has no knobs, so plans name only the child."""
 
     def __init__(self, problem: Any, child: Solver[Any]) -> None:
         super().__init__(problem, child.target, child.threads)
@@ -36,7 +36,7 @@ class Wrapper(Solver[Any]):
         return self.child.is_local(knobs)
 
     def estimate(self, knobs: Any) -> Estimate:
-        """A wrapper's own stages cost every candidate the same, and are left out."""
+        """The child's estimate. The wrapper's own stages cost every candidate the same, so they are left out."""
         return self.child.estimate(knobs)
 
     def reasons(self, knobs: Any) -> list[str]:

@@ -13,7 +13,7 @@ from convplan.solvers.composite.base import Wrapper
 
 class OverRange(Wrapper):
     def __init__(self, general: Solver[Any], typical: Solver[Any]) -> None:
-        """The same solver twice. Only `typical` is asked for candidates and estimates, so those never meet a `Size`."""
+        """Takes one solver made twice. Only `typical` proposes and estimates, so those steps never meet a `Size`."""
         super().__init__(general.problem, typical)
         self._general = general
 

@@ -25,8 +25,8 @@ from convplan.solvers.common.blocking import images_per_round
 from convplan.solvers.composite.base import Composite
 from convplan.solvers.composite.blocked import band_loops, blocked_view
 
-_ROUND_BYTES = 4 << 20  # of padded gradients at a time
-_MOST_PADDED = 2**24  # elements, for an image that is nearly all padding
+_ROUND_BYTES = 4 << 20  # bytes of padded gradients in one round
+_MOST_PADDED = 2**24  # the most elements of an image that is nearly all padding
 _BAND = 16  # rows of one work item
 
 
@@ -52,7 +52,7 @@ class PaddedGradient(Composite):
 
 
 def _for_padded_input(problem: Contraction) -> Contraction:
-    """The gradient of the padded input, a few images at a time. Its borders belong to pixels of the real input."""
+    """The child problem: the gradient of the padded input, a few images at a time. Its borders copy real pixels."""
     shape = (problem.wide.axes[1].size, *(axis.extent for axis in problem.axes))
     real_elements = problem.wide.elements + problem.narrow.elements
     elements, batch = typical(math.prod(shape)), typical(problem.batch)
@@ -68,7 +68,7 @@ def _for_padded_input(problem: Contraction) -> Contraction:
 
 
 def _add_borders(problem: Contraction, padded: View) -> Stage:
-    """Each pixel's gradient is the sum over its copies in `padded`."""
+    """The stage that sums each pixel's gradient over its copies in `padded`."""
     items, spans, (image, channel, *pixel) = band_loops(problem.wide, _BAND)
     exists = Guard(channel, problem.wide.axes[1].size)
     copies, positions, guards = [], [], []

@@ -25,7 +25,7 @@ from convplan.solvers.composite.base import Wrapper
 from convplan.solvers.composite.blocked import band_loops, blocked_view
 from convplan.solvers.cost.estimate import Estimate
 
-_ROUND_BYTES = 8 << 20  # of copies at a time, unless one image needs more
+_ROUND_BYTES = 8 << 20  # bytes of copies in one round, unless one image needs more
 _MOST_BYTES = 256 << 20
 _ITEM_PIXELS = 2048
 
@@ -39,7 +39,7 @@ def reblocked_if_needed(solver: CpuSolver[Any]) -> Wrapper | CpuSolver[Any]:
     image_bytes = sum(math.prod(axis.size for axis in view.axes[1:]) for view in views) * problem.total.size
     images = images_per_round(image_bytes, _ROUND_BYTES)
     if problem.result == "filter":
-        # That sums over all images in one stage. With a power of two, few batches need code of their own.
+        # A filter gradient sums over all images in one stage. With a power of two, few batches need code of their own.
         images = max(images, power_of_two_at_least(bounds(problem.batch)[1]))
     held = min(images, typical(problem.batch)) if ranges_in(problem) else images
     return Reblocked(solver, names, images) if held * typical(image_bytes) <= _MOST_BYTES else solver
@@ -49,7 +49,7 @@ class Reblocked(Wrapper):
     problem: Contraction
 
     def __init__(self, solver: CpuSolver[Any], names: Collection[str], images: int) -> None:
-        """`names` are "wide" or "narrow", and `images` is how many each copy has room for."""
+        """`names` are the tensors to copy, "wide" or "narrow". Each copy has room for `images` images."""
         problem = solver.problem
         self.images = images
         self.costs = solver.costs

@@ -1,4 +1,4 @@
-"""The model of a CPU behind every estimate: cycles from registers, ports, caches and threads."""
+"""The model of a CPU behind every estimate. It counts cycles from registers, ports, caches and threads."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.cost.factors import Factors
 
-_CYCLES_PER_THREAD = 6000  # with less work than this for each, another thread costs more than it brings
+_CYCLES_PER_THREAD = 6000  # with less work than this per thread, another thread costs more than it gains
 _WAY_BYTES = 64 << 10  # addresses this far apart compete for the same set of L2
 
 
@@ -27,7 +27,7 @@ def _factors(fitted: tuple[tuple[str, float], ...]) -> Factors:
 
 
 def splits_lines(tile_bytes: int) -> bool:
-    """Whether tiles of more than a cache line end within one, which the next then shares."""
+    """Whether tiles wider than a cache line end in the middle of one, and so share it with the next tile."""
     return tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE != 0
 
 
@@ -45,38 +45,38 @@ class Costs:
 
     @property
     def l1_room(self) -> int:
-        """What a panel can count on keeping in L1 while the other operand streams through it."""
+        """The bytes of L1 that a panel can count on keeping while the other operand streams through."""
         return self.target.l1 // 2
 
     @property
     def l2_room(self) -> int:
-        """What a work item can count on keeping in L2 while other data streams through it."""
+        """The bytes of L2 that a work item can count on keeping while other data streams through."""
         return self.target.l2 * 5 // 8
 
     def useful_threads(self, cycles: float) -> int:
         return max(1, min(self.threads, int(cycles / _CYCLES_PER_THREAD)))
 
     def resident(self, view: View, channels: int, pixels: int) -> int:
-        """How much of L2 a block of an activation takes where it lies. Strides of a large power of two waste sets."""
+        """The bytes of L2 that a block of an activation takes if read in place. Power-of-two strides waste sets."""
         size = view.element.size
         axis = view.axes[1]
         if axis.stride <= axis.block:  # channels are innermost, so each pixel is one contiguous run
             runs, length, stride = pixels, channels, view.axes[-1].stride
-        else:  # each block of channels is
+        else:  # each block of channels is one contiguous run
             runs, length, stride = ceil_div(channels, axis.block), pixels * axis.block, axis.stride
         if runs <= 1:
             return runs * length * size
         return runs * max(length * size, math.gcd(stride * size, _WAY_BYTES))
 
     def fetch(self, size: float, footprint: float) -> float:
-        """Cycles to move `size` bytes between L2 and wherever data with this total footprint lives."""
+        """Cycles to move `size` bytes between L2 and L3 or memory, for a layer whose data takes `footprint` bytes."""
         in_l3 = min(1.0, self.target.l3 * self.factors.l3_room / max(footprint, 1))
         from_l3 = in_l3 * self.factors.from_l3 / self.target.l3_bytes_per_cycle
         from_memory = (1 - in_l3) * self.factors.from_memory / self.target.memory_bytes_per_cycle
         return size * (from_l3 + from_memory)
 
     def plain_filter_wait(self, problem: Contraction) -> float:
-        """A plain filter is a framework's, and lies in memory. Whoever takes vectors from it waits for them."""
+        """Cycles spent waiting for a filter in a plain layout. That is a framework's tensor, so it is not in cache."""
         is_plain = all(axis.block == 1 for axis in problem.filter.axes)
         return self.factors.cold_byte * problem.filter.bytes if is_plain and not problem.constant_filter else 0
 
@@ -92,7 +92,7 @@ class Costs:
         return elements * (self.factors.transposed_copy if how == "transposed" else self.factors.scattered_copy)
 
     def products(self, atom: Atom, count: float) -> float:
-        """Cycles for this many multiply-accumulates, if nothing holds them up."""
+        """Cycles for this many multiply-accumulates, if nothing stalls them."""
         per_cycle = atom.per_cycle * self.target.fma_ports / 2  # an atom's own rate is that on two ports
         return count / per_cycle * self.target.vector_cycles
 
@@ -107,9 +107,9 @@ class Costs:
         return busiest + factors.load * loads + factors.vector_load * width
 
     def sweep(self, atom: Atom, rows: int, height: int, width: int, shares_a: bool) -> tuple[float, float]:
-        """For a column of tiles: (cycles for each step of the sum, cycles to start and finish the tiles).
+        """The cost of a column of tiles: (cycles for each step of the sum, cycles to start and finish the tiles).
 
-        `shares_a`: one load of `a` serves a whole row of a tile.
+        `shares_a` says that one load of `a` serves a whole row of a tile.
         """
         tiles = ceil_div(rows, height)
         mean_height = max(rows / tiles, min(rows, shortest_tile(height)))
@@ -119,41 +119,44 @@ class Costs:
         return per_step, tiles * self.factors.tile + rows * per_row
 
     def table_penalty(self, height: int) -> float:
-        """The slowdown of a tile whose rows come from a table, so that each has an address of its own."""
+        """The slowdown of a tile whose rows come from a table, so that each row needs its own address register."""
         return self.factors.tall_table * min(max(height + 2 - self.target.pointer_registers, 0), 4)
 
     def waste(self, channels: int, view: View) -> float:
-        """How much slower it is to sweep a tensor `channels` at a time, if that takes only part of each cache line."""
+        """The slowdown of sweeping a tensor `channels` at a time, where that uses only part of each cache line."""
         line = min(CACHE_LINE // view.element.size, view.axes[1].factors[-1][0])
         return 1.0 if channels >= line else self.factors.part_lines
 
     def splitting(self, tile_bytes: int) -> float:
-        """How much slower it is to sweep a tensor in tiles of this size."""
+        """The slowdown of sweeping a tensor in tiles of this size, where neighbouring tiles share a cache line."""
         return self.factors.shared_lines if splits_lines(tile_bytes) else 1
 
     def is_worth_fetching(self, view: View) -> bool:
-        """Whether a tensor is too large to be waiting in L2, so that its next block should be fetched ahead."""
+        """Whether a tensor is too large to stay in L2, so that its next block should be prefetched."""
         return view.bytes > self.target.l2
 
     def is_worth_fetching_between_tiles(self, view: View) -> bool:
-        """A vector of half a line takes so long that the hardware keeps up, if the tensor is surely in L3."""
+        """Whether a contraction should prefetch this tensor between its tiles.
+
+        With vectors of half a cache line the hardware prefetcher keeps up, as long as the tensor is surely in L3.
+        """
         target = self.target
         hardware_suffices = target.vector_bytes < CACHE_LINE and view.bytes <= target.l3 // 8
         return self.is_worth_fetching(view) and not (target.has_few_fill_buffers or hardware_suffices)
 
     def comes_from_memory(self, size: int) -> bool:
-        """Whether a filter is too large to count on finding in L3. Prefetching one that is there only costs."""
+        """Whether a filter is too large to be found in L3. Prefetching a filter that is in L3 only costs time."""
         return size > self.target.l3 // 3
 
     def is_worth_streaming(self, problem: Contraction, source: View) -> bool:
-        """Whether a result would push itself out of L3 before anything reads it, so that caching it is waste."""
+        """Whether a result would evict itself from L3 before anything reads it, so that it should bypass the caches."""
         if problem.epilogue.accumulates or self.target.has_few_fill_buffers:
             return False
         result = problem.destination
         return 2 * result.bytes + source.bytes > self.target.l3
 
     def sliding_tile(self, atom: Atom, vectors: int, taps: int) -> tuple[int, int]:
-        """(height, width) for a tile of whole cache lines that leaves registers for a few taps of the filter."""
+        """The (height, width) of a tile of whole cache lines that leaves registers for a few taps of the filter."""
         width = min(vectors, self._line_vectors, self.target.registers // 8)
         held_taps = min(taps, 3 if self.target.registers // width < 16 else 7)
         temporaries = 1 if atom.accumulates else 2
@@ -161,11 +164,11 @@ class Costs:
         return min(height, 14), width
 
     def overflow(self, size: float) -> float:
-        """The share of a working set that has to leave L2 between uses."""
+        """The share of a working set of `size` bytes that is evicted from L2 between uses."""
         return min(max(size / self.l2_room - self.factors.overflow_start, 0) / self.factors.overflow_end, 1)
 
     def crowding(self, private_bytes: int) -> float:
-        """A slight slowdown for each thread's scratch, which pushes other layers' data out of L3."""
+        """The slight slowdown from each thread's scratch, which evicts other layers' data from L3."""
         return 1 + self.factors.crowding * private_bytes / self.target.l2
 
     def stride_penalty(self, stride: int) -> float:
@@ -175,7 +178,7 @@ class Costs:
         return self.factors.conflicting_stride if stride % 1024 == 0 else self.factors.long_stride
 
     def tiles(self, atom: Atom, vectors: int, shares_a: bool, rows: int, spare: int = 0) -> list[tuple[int, int]]:
-        """The (height, width) of the register tiles that do most for their loads, best first.
+        """The (height, width) of the register tiles that do the most products per load, best first.
 
         Each row needs `spare` more accumulators than its width.
         """

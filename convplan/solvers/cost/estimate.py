@@ -10,7 +10,7 @@ from convplan.solvers.cost.factors import Factors
 
 
 class Estimate(NamedTuple):
-    """Cycles, summed over all threads."""
+    """The cycles that a plan takes, by kind of work. Each term is summed over all threads."""
 
     arithmetic: float
     copying: float
@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        """Until the last thread is done."""
+        """The time until the last thread is done."""
         longer = max(self.arithmetic, self.traffic)
         shorter = min(self.arithmetic, self.traffic)
         total = longer + self.factors.exposed * shorter + self.copying + self.factors.item * self.items
@@ -30,7 +30,7 @@ class Estimate(NamedTuple):
 
     @property
     def terms(self) -> dict[str, float]:
-        """`cycles` as a sum: each thread's share of the work, without what is hidden, and then the waiting."""
+        """`cycles` as a sum: a thread's share of each kind of work, less what other work hides, and its idle time."""
         arithmetic_share = 1 if self.arithmetic >= self.traffic else self.factors.exposed
         traffic_share = self.factors.exposed if self.arithmetic >= self.traffic else 1
         work = {
@@ -43,7 +43,7 @@ class Estimate(NamedTuple):
         return shares | {"idle": round(self.cycles - sum(shares.values()))}
 
     def times(self, rounds: float) -> Estimate:
-        """For a batch that takes this many rounds, if this is the estimate of a full one."""
+        """The estimate for a batch of this many rounds, given this estimate of one full round."""
         items = self.items * math.ceil(rounds)
         terms = self.arithmetic * rounds, self.copying * rounds, self.traffic * rounds
         return Estimate(*terms, items, self.threads, self.factors)

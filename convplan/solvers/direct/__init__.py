@@ -1,1 +1,1 @@
-"""Solvers that add plain products."""
+"""The direct solvers, which add up the products of the definition."""

@@ -29,7 +29,7 @@ def widest(channels: Channels) -> int:
 
 
 def sweep(factors: Factors, atom: Atom, knobs: Any, tiles: float, rows: float, products: float, sums: float) -> float:
-    """Cycles for a column of `rows` rows that fill `tiles` tiles, each with `products` products in `sums` sums."""
+    """Cycles for a column of `rows` rows in `tiles` tiles. Each tile does `products` products, in `sums` sums."""
     high = min(knobs.tile_height // atom.rows, tiles)  # tile registers, down and across
     wide = knobs.tile_width
     step = max(high * wide / atom.per_cycle, (high + wide) * factors.amx_load)

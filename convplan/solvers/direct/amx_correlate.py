@@ -47,7 +47,7 @@ class AmxCorrelateKnobs:
     lanes: str  # run along the "narrow" or "wide" tensor's channels
     tile_height: int  # channels in the tile registers
     tile_width: int  # tile registers side by side
-    runs: int  # of pixels, summed at a time
+    runs: int  # runs of pixels that are summed at a time
     columns: int  # columns of tiles in a work item
     chunk: int  # blocks of the other tensor's channels in a work item
     parts: int  # partial filter gradients
@@ -71,7 +71,7 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
 
     @property
     def run(self) -> int:
-        """Pixels that one instruction sums."""
+        """The number of pixels that one instruction sums."""
         return self.atom.rows * self.atom.depth
 
     def limitation(self) -> str | None:
@@ -131,7 +131,7 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
         return model.estimate(arithmetic, copying, traffic, blocks * knobs.parts, knobs.threads)
 
     def _packing(self, operands: CorrelateOperands, knobs: AmxCorrelateKnobs, blocks: int) -> tuple[float, float]:
-        """(cycles to fetch and pack both activations, bytes that one step holds of them and their copies)"""
+        """Returns (cycles to fetch and pack both activations, bytes that one step holds of them and their copies)."""
         problem, model = self.problem, self.costs
         lanes = operands.channels.lanes
         pixels = self._steps(1) * self.run
@@ -195,7 +195,9 @@ class _AmxCorrelateLowering:
         steps = ceil_div(runs, knobs.runs)
         self.item = FilterItem(operands.channels, self.tile, knobs.columns, knobs.chunk, knobs.parts, steps)
         self.runs = block("run", runs, knobs.runs, self.item.step.variable)
-        self.words = whole("word", self.atom.rows)  # of a run; each holds the neighbouring pixels of one product
+        self.words = whole(
+            "word", self.atom.rows
+        )  # the words of a run; each holds the neighbouring pixels of one product
 
     def program(self) -> Program:
         item = self.item

@@ -85,7 +85,7 @@ class AmxGather(Gather):
         super().check(knobs)
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
-        """The gather solver's copying and traffic, with the arithmetic of tiles."""
+        """The gather solver's estimate, with the arithmetic of AMX tiles in place of its own."""
         operands = self._operands("channels", knobs.tile_width)
         estimate = super().estimate(knobs)
         blocks = count_blocks(operands.sizes, knobs.block)

@@ -22,7 +22,7 @@ _DEPTH = 4
 
 
 class _ByteGatherOperands(GatherOperands):
-    """They see the filter's bytes as they are."""
+    """Operands whose filter keeps its bytes as they are, with the zero point still in them."""
 
     def __init__(self, problem: Contraction, costs: Costs, lanes: str, width: int) -> None:
         super().__init__(replace(problem, filter=replace(problem.filter, zero_point=None)), costs, lanes, width)

@@ -134,7 +134,7 @@ class Correlate(CpuSolver[CorrelateKnobs]):
                         yield replace(knobs, by_piece=True)
 
     def _packings(self, operand: ActivationOperand, block: tuple[int, ...], padded: bool) -> list[bool]:
-        """Whether to pack an operand. Both are tried where reading it in place is possible but may be slow."""
+        """The packing choices to try for an operand: both, where reading it in place is possible but may be slow."""
         if not operand.in_place:
             return [True]
         view = operand.view
@@ -151,7 +151,7 @@ def _paired_axis(operands: CorrelateOperands, box: tuple[int, ...]) -> int:
         return 0
 
     def waste(axis: int) -> float:
-        """Zeros complete the last neighbours of the axis and of each block, and every tap needs its own copy."""
+        """The cost of pairing along an axis: zeros fill up the axis and each block, and each tap needs its own copy."""
         size = operands.sizes[axis]
         taps = operands.problem.axes[axis - 1].taps if axis else 1
         return round_up(size, depth) / size + 0.03 * taps + 0.02 * round_up(box[axis], depth) / box[axis]

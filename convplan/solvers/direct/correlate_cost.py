@@ -25,7 +25,7 @@ class CorrelateCost:
         self.pixel_blocks = count_blocks(operands.sizes, knobs.block)
         self.filter_blocks = operands.filter_blocks(knobs.columns, knobs.chunk)
         self.points = math.prod(knobs.block)  # the pixels of the narrow tensor in one block
-        self.window = window(operands.walks, knobs.block)  # and of the wide one
+        self.window = window(operands.walks, knobs.block)  # and those of the wide tensor
         self.tile_channels = operands.width * channels.lanes
         self.item_along = knobs.columns * self.tile_channels  # a work item's channels along the lanes
         self.sum_bytes = problem.filter_sum_bytes
@@ -35,7 +35,7 @@ class CorrelateCost:
         operands, knobs, model, channels = self.operands, self.knobs, self.model, self.channels
         traffic = copying = 0.0
         reused = 0.0  # bytes of a block of pixels that are read more than once
-        rows_bytes = 0.0  # those of them that every column reads
+        rows_bytes = 0.0  # the part of those bytes that every column reads
         sides = ((operands.wide, knobs.pack_wide, self.window), (operands.narrow, knobs.pack_narrow, self.points))
         for operand, packs, pixels in sides:
             own = self._item_channels(operand)
@@ -75,7 +75,7 @@ class CorrelateCost:
         return others * self.item_along if self.channels.across_groups else others
 
     def _fetch(self, operand: ActivationOperand, packs: bool, pixels: int, elements: int) -> float:
-        """Cycles to bring all that the work items read of one operand into L2."""
+        """Cycles to bring into L2 everything that the work items read of one operand."""
         block = self.knobs.block
         across_groups = self.channels.across_groups
         fetch = self.model.fetch(elements * operand.view.element.size, self.footprint)
@@ -97,7 +97,7 @@ class CorrelateCost:
         return fetch
 
     def _sum_traffic(self, reused: float) -> float:
-        """Sums that stay in L2 are moved once for each part, and any others once for each block of pixels."""
+        """Cycles to move the sums: once for each part if they stay in L2, and otherwise once per block of pixels."""
         parts = self.knobs.parts
         stay = reused + self.sum_bytes / self.filter_blocks <= self.model.l2_room
         sweeps = parts if stay else self.pixel_blocks

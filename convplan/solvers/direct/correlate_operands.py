@@ -21,7 +21,7 @@ _SHORT_PLANE = 256  # pixels
 
 @dataclass(frozen=True, kw_only=True)
 class CorrelateKnobs:
-    lanes: str  # run along the "narrow" or "wide" tensor's channels, or the narrow one's across "groups"
+    lanes: str  # the channels in a vector: the "narrow" or "wide" tensor's, or the narrow one's across "groups"
     tile_height: int  # channels and taps in a register tile
     tile_width: int  # vectors in a register tile
     block: tuple[int, ...]  # images, then pixels along each axis, summed at a time
@@ -37,9 +37,9 @@ class CorrelateKnobs:
 
 class ActivationOperand(NamedTuple):
     view: View
-    gives_lanes: bool  # or else rows
+    gives_lanes: bool  # whether it supplies a tile's lanes; otherwise it supplies the rows
     in_place: bool  # whether it can be read without a copy
-    penalty: float  # the slowdown if it is
+    penalty: float  # the slowdown if it is read in place
     copy: str  # what kind of copy packs it
 
 
@@ -88,7 +88,7 @@ class CorrelateOperands:
         return self.channels.groups * ceil_div(self.channels.blocks, chunk) * ceil_div(self.columns, columns)
 
     def is_fetched_ahead(self, operand: ActivationOperand, knobs: CorrelateKnobs) -> bool:
-        """The hardware is slow to notice each new run of pixels, which matters if it ends soon."""
+        """Whether to prefetch an operand. The hardware is slow to notice a new run of pixels, so short runs stall."""
         is_short = math.prod(knobs.block[1:]) <= _SHORT_PLANE
         is_cold = self.costs.is_worth_fetching_between_tiles(operand.view)
         return is_short and is_cold and not knobs.by_piece and self.lanes != "groups"
@@ -119,7 +119,7 @@ class CorrelateOperands:
         return self.problem.must_skip_padding(self.problem.axes[axis]) and not is_paired
 
     def first_row_axis(self, knobs: CorrelateKnobs) -> int:
-        """From this axis on, taps are rows of a tile. They can be if they all see the same pixels and fit the table."""
+        """The first axis whose taps are rows of a tile. Such taps must all see the same pixels, and fit the table."""
         axes = self.problem.axes
         if self.lanes == "wide":
             return len(axes)

@@ -44,7 +44,7 @@ class CorrelateLowering:
         return self.item.program("correlate", [*copies, self.sweep(a, b, route)], route)
 
     def read_operands(self) -> tuple[list[Map], Access, Access]:
-        """The copies that pack them, if any, and how to read the one that gives rows and the one that gives lanes."""
+        """Returns the copies that pack the operands, if any, and the accesses for the tile's rows and for its lanes."""
         operands, knobs = self.operands, self.knobs
         unmoved = [Walk(Axis.pointwise(axis.narrow)) for axis in self.problem.axes]
         wide_copy, wide = self._operand("wide_block", operands.wide, operands.walks, knobs.pack_wide)
@@ -67,7 +67,7 @@ class CorrelateLowering:
         return Loop(item.taps[:first], [replace(contract, meanwhile=fetches)])
 
     def fetches(self) -> list[Fetch]:
-        """The next block of pixels."""
+        """The prefetches of the next block of pixels."""
         item, channels = self.item, self.channels
         found = []
         for operand in (self.operands.wide, self.operands.narrow):
@@ -76,7 +76,7 @@ class CorrelateLowering:
             strides = [axis.stride if operand.view is self.problem.wide else 1 for axis in self.problem.axes]
             pixels, positions = [self.pixels[0]], [self.pixels[0].variable]
             for span, stride, axis in zip(self.pixels[1:], strides, self.problem.axes, strict=True):
-                read = min(stride, axis.taps)  # of each stride
+                read = min(stride, axis.taps)  # the pixels that are read in each stride
                 pixels.append(Range(span.variable, span.count * read, span.start * read) if read == stride else span)
                 positions.append(span.variable if read == stride else span.variable * stride)
             if operand.gives_lanes:
@@ -123,7 +123,7 @@ class CorrelateLowering:
     def _operand(
         self, name: str, operand: ActivationOperand, walks: list[Walk], packs: bool
     ) -> tuple[list[Map], Access]:
-        """The copy that packs it, if any, and how to read it."""
+        """The copy that packs an operand, if any, and how to read the operand."""
         channels, item = self.channels, self.item
         atom = self.operands.atom
         view = operand.view

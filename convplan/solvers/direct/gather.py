@@ -27,9 +27,9 @@ from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_block, require_choice, require_count, require_tile
 
-_MAX_LINE_PIECES = 7  # that are worth compiling one by one
+_MAX_LINE_PIECES = 7  # the most pieces that are worth compiling one by one
 _FEW_PIXELS = 32
-_MAX_PIECES = 1000  # that a work item is worth looping through
+_MAX_PIECES = 1000  # the most pieces that are worth a loop in a work item
 
 
 class Gather(CpuSolver[GatherKnobs]):
@@ -116,7 +116,7 @@ class Gather(CpuSolver[GatherKnobs]):
         ]
 
     def _lane_options(self) -> list[str]:
-        """Where a group's result channels do not fill a vector, the lanes may run along something else."""
+        """The values of `lanes` to try. If a group's result channels do not fill a vector, other axes may do better."""
         channels = self._operands("channels", 1).channels
         options = ["channels"]
         if self.problem.groups > 1 and channels.along < self.lanes:
@@ -163,7 +163,7 @@ class Gather(CpuSolver[GatherKnobs]):
                     )
 
     def _chunks(self, operands: GatherOperands, block: tuple[int, ...], packs: bool) -> list[int]:
-        """The most blocks of channels that keep a block of the source and a panel of the filter in L2.
+        """The chunk sizes to try: the most blocks of channels that keep a source block and a filter panel in L2.
 
         If L2 is slow, also the most that keep the panel in L1.
         """
@@ -200,7 +200,7 @@ class Gather(CpuSolver[GatherKnobs]):
 
     @property
     def _most_pieces(self) -> int:
-        """Where a kernel is far wider than the narrow tensor, nearly all products would be with padding."""
+        """The limit on pieces. It is higher if the kernel dwarfs the narrow tensor, and so mostly meets padding."""
         is_mostly_padding = any(axis.wide > 4 * axis.narrow * axis.stride for axis in self.problem.axes)
         return 64 * _MAX_PIECES if is_mostly_padding and self.problem.is_backward else _MAX_PIECES
 

@@ -92,7 +92,7 @@ class GatherCost:
         return traffic
 
     def _filter_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
-        """A filter that stays in L2 is read once by each thread, and any other once for each block of pixels."""
+        """Cycles to read the filter: once by each thread if it stays in L2, and otherwise once per block of pixels."""
         weights = self.problem.filter
         kept = items.filter_bytes if knobs.filter_outside else weights.bytes
         stays = items.source_bytes + items.result_bytes + kept <= self.model.l2_room
@@ -103,7 +103,7 @@ class GatherCost:
         return self.model.fetch(size * reads * splitting, size)
 
     def _result_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
-        """Sums that do not stay in L2 are written after each chunk, and read again for the next."""
+        """Cycles to write the result. Sums that do not stay in L2 are written after each chunk, and read again."""
         model = self.model
         stays = items.result_bytes + items.source_bytes / items.chunks <= model.l2_room
         sweeps = 1 if stays else 2 * items.chunks - 1
@@ -163,7 +163,7 @@ class GatherCost:
         return penalty + self._waiting_for_l2(knobs)
 
     def _waiting_for_l2(self, knobs: GatherKnobs) -> float:
-        """Where L2 is slow: the slowdown over that of a packed panel from L2, which other solvers leave out too."""
+        """The slowdown from a slow L2, less that of a packed panel, which the other solvers' estimates omit too."""
         operands, target = self.operands, self.model.target
         if not target.has_slow_l2 or operands.lanes != "channels":
             return 0.0
@@ -175,7 +175,7 @@ class GatherCost:
         return waiting - usual
 
     def _count_sweeps(self, height: int, block: tuple[int, ...], skipped: int, by_line: bool) -> tuple[float, float]:
-        """For one column of tiles over all pixels: (cycles for each channel summed, cycles for each chunk)."""
+        """The cost of one column of tiles over all pixels: (cycles for each channel summed, cycles for each chunk)."""
         operands = self.operands
         has_row_table = len([size for size in block if size > 1]) > 1
         shares_a = by_line or operands.lanes != "groups" or (not has_row_table and self._slides(height))
@@ -209,7 +209,7 @@ class GatherCost:
         return not others and axis.stride == axis.dilation == 1 and held_taps >= 2
 
     def _contractions(self, block: tuple[int, ...], skipped: int, by_line: bool) -> dict[int, tuple[int, int]]:
-        """For each number of rows: how many contractions of one column have it, and their taps in all."""
+        """Maps each number of rows to how many contractions of one column have it, and to their total taps."""
         walks = [Walk(Axis.pointwise(self.problem.batch)), *self.operands.walks]
         found = {1: (1, 1)}
         for i, walk in enumerate(walks):  # combine what the axes so far give with each run of the next

@@ -20,7 +20,7 @@ _BLOCKS = (16, 8, 4)  # source channels in the innermost loop
 
 @dataclass(frozen=True, kw_only=True)
 class GatherKnobs:
-    lanes: str  # run along the result's "channels" in a group, across "groups", or along the "sum" over channels
+    lanes: str  # what a vector holds: a group's result "channels", channels across "groups", or terms of the "sum"
     tile_height: int  # pixels in a register tile
     tile_width: int  # vectors in a register tile
     by_line: bool = False  # a tile stays within one image row, whose pieces each get code of their own
@@ -69,7 +69,7 @@ class GatherOperands:
 
     @cached_property
     def block(self) -> int:
-        """Source channels in the innermost loop."""
+        """The number of source channels in the innermost loop."""
         return (self._probe.inner.high + 1) * self.atom.depth
 
     @cached_property
@@ -78,7 +78,7 @@ class GatherOperands:
 
     @cached_property
     def panel_bytes(self) -> int:
-        """What one column of tiles reads of the filter for each channel summed."""
+        """The bytes of the filter that one column of tiles reads for each channel summed."""
         return self.problem.taps * self.width * self.channels.lanes * self.atom.b.size
 
     @property
@@ -101,7 +101,7 @@ class GatherOperands:
 
     @cached_property
     def source_in_place(self) -> bool:
-        """Whether it can be read without a copy."""
+        """Whether the source can be read without a copy."""
         if self.problem.prologue:
             return False
         if self.problem.padding_mode != "zeros" or (self.source.zero_point and not self.keeps_zero_point):
@@ -114,7 +114,7 @@ class GatherOperands:
 
     @cached_property
     def source_penalty(self) -> float:
-        """The slowdown if it is read in place."""
+        """The slowdown if the source is read in place."""
         a, factors = self._a, self.costs.factors
         converts = self.source.element != self.atom.a
         if self.channels.across_groups:
@@ -132,7 +132,7 @@ class GatherOperands:
 
     @cached_property
     def filter_penalty(self) -> float:
-        """The slowdown if it is read in place."""
+        """The slowdown if the filter is read in place."""
         stored, factors = self.problem.filter.element, self.costs.factors
         step = self._b.offset.stride(self._probe.inner)
         scattering = factors.gather_irregular_filter if step is None else self.costs.stride_penalty(step * stored.size)
@@ -141,7 +141,7 @@ class GatherOperands:
 
     @cached_property
     def source_copy(self) -> str:
-        """What kind of copy packs it."""
+        """The kind of copy that packs the source."""
         probe = self._probe
         if self.channels.across_groups:
             lane = probe.lane
@@ -157,7 +157,7 @@ class GatherOperands:
 
     @cached_property
     def result_copy(self) -> str | None:
-        """What kind of copy moves it from a private block, or None if tiles can be stored where they belong."""
+        """The kind of copy that moves the result out of a private block, or None if tiles can be stored in place."""
         probe = self._probe
         result = self.problem.destination
         access = self.channels.along_at(result, probe.place, 0, *probe.origin)
@@ -165,7 +165,7 @@ class GatherOperands:
 
     @cached_property
     def _probe(self) -> LayoutProbe:
-        """For the longest block of channels within which the source steps evenly, or else the longest of all."""
+        """A probe for the longest block of channels in which the source has an even stride, or else the longest."""
         for size in _BLOCKS:
             if size >= self.atom.depth:
                 probe = self._probe_for(size)
@@ -189,7 +189,11 @@ class GatherOperands:
         return self.channels.filter_at(self.problem.filter, place, *self._probe.origin)
 
     def _can_overlap(self) -> bool:
-        """Depthwise channels may be computed twice, if they lie in one run and nothing counts or rereads the result."""
+        """Whether the last column may overlap the one before it, which spares its masks.
+
+        That computes some depthwise channels twice. So they must lie in one run, and nothing may count or reread the
+        result.
+        """
         channels = self.channels
         epilogue = self.problem.epilogue
         is_depthwise = channels.across_groups and channels.is_depthwise

@@ -42,7 +42,7 @@ from convplan.solvers.common.walks import Run, runs
 from convplan.solvers.common.windows import AxisWindow, batch_window, pack_windows
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
-_BUSY_CYCLES = 160  # for each cache line
+_BUSY_CYCLES = 160  # with more work than this for each cache line, the hardware prefetcher keeps up
 
 
 class Nest(NamedTuple):
@@ -96,7 +96,7 @@ class GatherLowering:
         return self.assembled(nest, [Loop([self.chunks], [*nest.source_copy, products])])
 
     def assembled(self, nest: Nest, body: Sequence[Statement]) -> Program:
-        """The whole program, given what computes one block of pixels."""
+        """The whole program, given the statements that compute one block of pixels."""
         item = Loop([self.pixel_blocks], [*body, *nest.result_copy])
         program = Program([*nest.filter_stages, each_item("gather", self.items, [item])])
         return self.problem.epilogue.around(program, self.parts.count.constant)
@@ -144,7 +144,7 @@ class GatherLowering:
         return Nest(contract, filter_stages, source_copy, filter_copy, result_copy)
 
     def source_fetches(self) -> list[Fetch]:
-        """What the next chunk or work item reads of the source, at each point's first tap."""
+        """Prefetches of what the next chunk or work item reads of the source, at each point's first tap."""
         operands = self.operands
         if self.pixel_blocks.count != 1 or not operands.costs.is_worth_fetching_between_tiles(operands.source):
             return []
@@ -165,7 +165,7 @@ class GatherLowering:
         return self.operands.costs.products(atom, steps * self.knobs.columns * self.operands.width) <= _BUSY_CYCLES
 
     def _source(self, axes: Sequence[Run]) -> tuple[list[Map], Access]:
-        """The copy that packs it, if any, and how to read it."""
+        """The copy that packs the source, if any, and how to read the source."""
         channels = self.channels
         operands = self.operands
         source = operands.source
@@ -194,7 +194,7 @@ class GatherLowering:
         return [copy], access.where(assign([(inner.variable, self.inner.variable * operands.atom.depth)]))
 
     def _filter(self, axes: Sequence[Run]) -> tuple[list[Stage], list[Map], Access]:
-        """The stage or the copy that repacks it, if any, and how to read it."""
+        """The stage or the copy that repacks the filter, if any, and how to read the filter."""
         channels = self.channels
         weights = self.problem.filter
         atom = self.operands.atom

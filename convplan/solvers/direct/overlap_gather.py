@@ -74,7 +74,7 @@ def _objection(problem: Contraction) -> str | None:
 
 
 def _window_sizes(problem: Contraction) -> list[int]:
-    """For one image: the points along each axis, and the elements of a window."""
+    """The shape of one image's windows: the points along each axis, then the elements of a window."""
     *others, last = problem.axes
     return [*(axis.wide for axis in others), last.narrow, last.taps * problem.wide.axes[1].size]
 
@@ -84,7 +84,7 @@ def _image_bytes(problem: Contraction) -> int:
 
 
 def _for_windows(problem: Contraction) -> Contraction:
-    """The windows of a few images at a time, each in one run of memory."""
+    """The child problem, which computes the windows of a few images at a time, each in one run of memory."""
     images = max(1, min(typical(problem.batch), images_per_round(_image_bytes(problem), _ROUND_BYTES)))
     sizes = [images, *_window_sizes(problem)]
     batch, *points, channels = (Placement.plain(size, math.prod(sizes[i + 1 :])) for i, size in enumerate(sizes))

@@ -34,7 +34,7 @@ def _objection(problem: Contraction) -> str | None:
 
 
 def objection_to_joining(problem: Contraction, *views: View) -> str | None:
-    """Why the last axis of these tensors cannot become part of their channels."""
+    """The reason why the last axis of these tensors cannot become part of their channels, or None."""
     if problem.groups > 1 or problem.wide.axes[1].size > _FEW_CHANNELS:
         return "it needs one group, and a wide tensor of few channels"
     if any(each.halo or _stride(each) is None for view in views for each in (view.axes[1], view.axes[-1])):
@@ -45,7 +45,7 @@ def objection_to_joining(problem: Contraction, *views: View) -> str | None:
 
 
 def _stride(axis: Placement) -> int | None:
-    """From one index to the next, if that is the same throughout."""
+    """The stride from one index of an axis to the next, or None if it is not the same throughout."""
     for extent, stride in reversed(axis.factors):
         if extent != 1:
             return stride if is_sure(extent >= axis.size) else None
@@ -63,7 +63,7 @@ def _taps_as_channels(problem: Contraction) -> Contraction:
 
 
 def joined_to_channels(view: View, taps: int) -> View:
-    """Each run of `taps` points along the last axis becomes one point, whose channels are (tap, channel)."""
+    """`view` with each run of `taps` points along the last axis as one point, whose channels are (tap, channel)."""
     first, channels, *between, last = view.axes
     stride = _stride(last) or 0
     factors = ((taps, stride), (channels.size, _stride(channels) or 0))

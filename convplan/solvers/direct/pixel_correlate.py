@@ -43,7 +43,7 @@ class PixelCorrelateKnobs:
 
 
 class _Planes(Channels):
-    """Channels that are each a plane of their own, so none are kept together."""
+    """The channels of a plain layout. Each is a plane of its own, so blocks hold one channel."""
 
     @cached_property
     def block(self) -> int:

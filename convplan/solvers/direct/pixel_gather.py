@@ -30,7 +30,7 @@ from convplan.solvers.direct.gather_program import GatherLowering, Nest
 from convplan.solvers.direct.pixels import objection, packing_cycles
 from convplan.solvers.knobs import require_block, require_tile
 
-_FEWEST_POINTS = 256  # that are worth a work item
+_FEWEST_POINTS = 256  # the fewest points that are worth a work item
 
 
 @dataclass(frozen=True, kw_only=True)

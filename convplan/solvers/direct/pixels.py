@@ -10,7 +10,7 @@ from convplan.solvers.cost.cpu import Costs
 
 
 def objection(view: View, pixels: int, channels: int, lanes: int) -> str | None:
-    """Why vectors should not run along the rows of `view`, which have this many `pixels`."""
+    """The reason why vectors should not run along the rows of `view`, which have this many `pixels`, or None."""
     if view.axes[-1].stride != 1 or pixels < lanes:
         return "no whole vector of pixels lies side by side"
     return "a group's channels fill most of a vector" if 2 * channels > lanes else None

@@ -30,7 +30,7 @@ _MOST_STRIDE = 4  # beyond it the lanes would be packed one by one
 class PlaneGatherKnobs:
     tile_height: int  # result channels in a register tile
     tile_width: int  # vectors of pixels in a register tile, and so in a strip
-    channels: int  # of the result, in a work item, which takes one strip
+    channels: int  # result channels in a work item, which takes one strip
     threads: int
 
 
@@ -51,7 +51,7 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
 
     @cached_property
     def steps(self) -> int:
-        """Of each sum."""
+        """The number of products in each sum."""
         return self.problem.source.axes[1].size * self.problem.taps
 
     def limitation(self) -> str | None:
@@ -166,7 +166,7 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
         return [copy, Contract(tile, [rows], ONCE, [summed, tap], a, b, store)]
 
     def _kinds_of_strip(self, width: int) -> list[tuple[int, int]]:
-        """How many there are of each, and their vectors. The last may be narrower, and alone needs masks."""
+        """The (count, vectors) of each kind of strip. The last strip may be narrower, and only it needs masks."""
         full, rest = divmod(self.pixels, width * self.lanes)
         last = ceil_div(rest, self.lanes)
         # For each width, 1 if the last strip has it and else 0.

@@ -15,7 +15,7 @@ from convplan.problem.contraction import Contraction
 from convplan.solvers.base import Knobs, Solver
 from convplan.solvers.gpu.operands import GpuOperands
 
-# For each multiprocessor.
+# The rates of one multiprocessor.
 MEMORY_BYTES_PER_CYCLE = 10
 L2_BYTES_PER_CYCLE = 32
 L1_BYTES_PER_CYCLE = 128
@@ -36,7 +36,7 @@ class GpuSolver(Solver[Knobs]):
         self.operands = GpuOperands(problem)
 
     def most_parts(self, results: int, terms: int) -> int:
-        """Into how many parts the sums of `results` results, with `terms` terms each, may be split."""
+        """The most parts into which the sums of `results` results, with `terms` terms each, may be split."""
         if self.problem.epilogue.batch_stats:  # they are gathered where the sums are made, so those must be whole
             return 1
         return max(min(_MOST_PARTIAL_SUMS // typical(results), typical(terms), _MOST_PARTS), 1)

@@ -32,7 +32,7 @@ _STATISTICS_RUN = 8  # strips that share one slot of batch statistics
 
 @dataclass(frozen=True)
 class DepthwiseKnobs:
-    points: int  # in a strip
+    points: int  # neighbouring points in a strip
     split: int  # parts of a filter gradient's sum
 
 
@@ -158,7 +158,7 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
         return default_block(self.operands.dense.axes[1].size, most)
 
     def _extent(self, points: int) -> tuple[int, int]:
-        """(results, terms of each) for splitting the sum. Only a filter gradient's has more than one term to split."""
+        """Returns (results, terms of each) for splitting the sum. Only a filter gradient has more than one term."""
         pixels = self.problem.batch * math.prod(self.operands.points)
         terms = ceil_div(pixels, points) if self.operands.updates else 1
         return self.problem.filter.elements, terms

@@ -30,10 +30,10 @@ _MOST_THREADS = 256
 _LINE_BYTES = 128  # what a warp group reads of each line of a panel
 _REGISTER_FILE = 1 << 16
 _WARPS_TO_HIDE_LATENCY = 8
-_EXPOSED = 0.3  # of the lesser demands on arithmetic, shared memory and L2, the share that the greatest does not hide
+_EXPOSED = 0.3  # of the times for arithmetic, shared memory and L2: the share of the lesser two that is not hidden
 _STEP_CYCLES = 40  # for a barrier
 _BLOCK_CYCLES = 1000  # to fill the pipeline
-_LATENCY_CYCLES = 700  # of global memory
+_LATENCY_CYCLES = 700  # the latency of global memory
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         return itertools.product(sorted(heights), sorted(widths), sorted(depths))
 
     def _splits(self, tile: BlockTile) -> list[int]:
-        """No split, and those that give each multiprocessor about one, two and four blocks."""
+        """The splits to try: none, and those that give each multiprocessor about one, two and four blocks."""
         blocks = self._blocks(tile)
         most = self.most_parts(*self._extent(tile))
         wishes = [waves * self.target.multiprocessors // blocks for waves in (1, 2, 4)]
@@ -144,14 +144,14 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
 
     @cached_property
     def _good_atoms(self) -> list[WarpAtom]:
-        """The best for a warp group, if the target asks for those, and the best for a warp, which has small tiles."""
+        """The best warp-group atom, if the target asks for those, and the best warp atom, which allows small tiles."""
         for_groups = [atom for atom in self._atoms.values() if atom.is_warp_group and atom.isa == self.target.isa]
         for_warps = [atom for atom in self._atoms.values() if not atom.is_warp_group]
         return for_groups[:1] + for_warps[:1]
 
     @cached_property
     def _matrix(self) -> tuple[int, int, int]:
-        """Rows, columns and depth, for one group and an average phase."""
+        """The rows, columns and depth of the product, for one group and an average phase."""
         operands = self.operands
         pixels = self.problem.batch * math.prod(operands.points)
         own = operands.own_channels
@@ -160,7 +160,7 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
 
     @property
     def _sum_registers(self) -> tuple[int, ...]:
-        """For one thread of a good tile. Zero points need sums of their own, and FMA units larger fragments."""
+        """The accumulator registers to try for a thread. Zero points need extra sums, and FMA units large fragments."""
         has_zero_point = self.operands.source.zero_point or self.problem.filter.zero_point
         is_lean = self._good_atoms[0].instruction and not has_zero_point
         return (_MOST_SUM_REGISTERS, _MOST_SUM_REGISTERS // 2) if is_lean else (_MOST_SUM_REGISTERS // 2,)
@@ -179,7 +179,7 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         return problem.destination.element if is_narrow and problem.epilogue.only_rounds else None
 
     def _steps(self, knobs: GemmKnobs) -> int:
-        """Of one block."""
+        """The number of steps in one block's sum."""
         return ceil_div(ceil_div(self._matrix[2], knobs.tile_depth), knobs.split)
 
     def _blocks(self, tile: BlockTile) -> int:
@@ -190,11 +190,11 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         return products * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
 
     def _extent(self, tile: BlockTile) -> tuple[int, int]:
-        """The results that blocks hold, and the steps of their sums."""
+        """Returns (the results that all blocks hold, the steps of their sums)."""
         return self._blocks(tile) * tile.rows * tile.columns, ceil_div(self._matrix[2], tile.depth)
 
     def _fault(self, tile: BlockTile) -> str | None:
-        """Why a tile cannot be used, if it cannot."""
+        """The reason why a tile cannot be used, or None."""
         atom = tile.atom
         if atom.is_warp_group and tile.depth * atom.a.size != _LINE_BYTES:
             return f"{atom.name} needs a tile_depth of {_LINE_BYTES // atom.a.size}"
@@ -210,12 +210,12 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
 
 
 def _would_spill(tile: BlockTile) -> bool:
-    """TF32 fragments are rounded in registers. Those of a deep step do not fit beside the most sums."""
+    """Whether a TF32 tile spills. It rounds fragments in registers, and a deep step's do not fit beside full sums."""
     return tile.atom.a.size == 4 and tile.sums_per_thread == _MOST_SUM_REGISTERS and tile.depth > 2 * tile.atom.depth
 
 
 def _step_cycles(tile: BlockTile) -> float:
-    """To load and multiply one pair of panels, if nothing stalls."""
+    """Cycles to load and multiply one pair of panels, if nothing stalls."""
     size = tile.atom.a.size
     panel_bytes = (tile.rows + tile.columns) * tile.depth * size
     fragment_bytes = (tile.rows * tile.warp_columns + tile.columns * tile.warp_rows) * tile.depth * size
@@ -232,7 +232,7 @@ def _fitted(size: int, needed: int, least: int) -> int:
 
 
 def _warps(atom: WarpAtom, rows: int, columns: int, registers: int) -> tuple[int, int]:
-    """Four warps, or as many as hold the sums. Each gets a part that is nearly square, which has the fewest loads."""
+    """The grid of warps: four, or as many as hold the sums. Each gets a nearly square part, for the fewest loads."""
     wanted = max(4 * WARP, rows * columns * atom.total.size // (4 * registers)) // atom.threads
     down = across = 1
     while down * across < wanted:

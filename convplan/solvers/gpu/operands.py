@@ -20,7 +20,7 @@ from convplan.solvers.common.windows import padded_position
 
 
 class GpuOperands:
-    """Going backward, each point stands for one pixel of every stride phase, and each phase has its own taps."""
+    """The accesses of a pass. In bwd, a point stands for one pixel of every stride phase, each with its own taps."""
 
     def __init__(self, problem: Contraction) -> None:
         self.problem = problem
@@ -39,7 +39,7 @@ class GpuOperands:
 
     @property
     def padded_source_channels(self) -> int:
-        """Rounded up so that no vector spans two taps."""
+        """The source's channels, rounded up so that no vector spans two taps."""
         return round_up(self.source_channels, default_block(self.source_channels, lanes_for(self.source.element)))
 
     def source_at(
@@ -50,7 +50,7 @@ class GpuOperands:
         return access.guarded(*guards, self._stored(self.source, 1, channel, self.source_channels))
 
     def in_source(self, points: Sequence[Index], taps: Sequence[Index]) -> list[Guard]:
-        """For each axis, that the position which these taps read is not zero padding."""
+        """A guard for each axis that fails where these taps read zero padding."""
         guards = []
         for walk, point, shift, tap in zip(self.walks, points, self._shifts, taps, strict=True):
             position = point * walk.step + shift + tap * walk.shift_step
@@ -59,7 +59,7 @@ class GpuOperands:
         return guards
 
     def pitch(self, columns: int) -> int:
-        """The places that one tap has in a matrix's window, under tiles of so many columns.
+        """The number of places that one tap takes in a matrix's window, for tiles of this many columns.
 
         Where padding must be skipped, a tile keeps to one tap, so that it can leave out that tap's dense pixels.
         """

@@ -20,7 +20,7 @@ from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu import base
 from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
 
-_MOST_BYTES = 4 << 30  # of one copy
+_MOST_BYTES = 4 << 30  # the most for one copy
 _FEWEST_BYTES = 8  # in an access that is worth making in place
 
 
@@ -34,7 +34,7 @@ class Repacked(Wrapper):
     problem: Contraction
 
     def __init__(self, solver: ImplicitGemm, names: list[str]) -> None:
-        """`names` are those of the problem's views."""
+        """`names` are the problem's tensors to copy: "wide", "narrow" or "filter"."""
         self.copies = {name: _channels_last(name, getattr(solver.problem, name)) for name in names}
         changes: dict[str, Any] = dict(self.copies)
         super().__init__(solver.problem, ImplicitGemm(replace(solver.problem, **changes), solver.target, 1))
@@ -75,7 +75,7 @@ def _gains(problem: Contraction, name: str) -> bool:
 
 
 def _pixel_lanes(problem: Contraction, view: View) -> int:
-    """How many pixels one access can take. Several, if the filter is a single point and the planes are dense."""
+    """How many pixels one access can take: several if the filter is a single point and the planes are dense."""
     while len(view.axes) > 3 and (joined := view.joined(2)):
         view = joined
     is_plane = len(view.axes) == 3 and not view.axes[2].halo and all(axis.is_pointwise for axis in problem.axes)

@@ -98,7 +98,7 @@ class SparseCorrelate(Sparse, Correlate):
 
     @property
     def _lanes(self) -> str:
-        """The input must give the rows."""
+        """The `lanes` knob that makes the layer's input supply the rows of a tile, which skipping needs."""
         return "wide" if self.problem.transposed else "narrow"
 
     def _lane_options(self) -> list[str]:

@@ -16,7 +16,7 @@ from convplan.problem.contraction import Contraction
 from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.sparse.skipping import MOST_VECTORS, ColumnCut, SkipKnobs, cut_into_panels
 
-_MOST_PERCENT = 80  # of steps; with more, skipping gains too little to be worth the risk
+_MOST_PERCENT = 80  # the limit on `dense_above`; with more steps taken, skipping gains too little to be worth the risk
 _MOST_OVERLAPPING_STEPS = 512
 
 
@@ -27,12 +27,12 @@ def objection(problem: Contraction, atom: Atom) -> str | None:
 
 
 def marking(costs: Costs, atom: Atom, elements: float, run: int) -> float:
-    """`run` of the elements lie side by side, so a vector holds no more."""
+    """Cycles to mark this many elements. Only `run` of them are contiguous, so a vector holds at most that many."""
     return costs.factors.mark * elements / min(run, atom.depth * costs.target.vector_bytes // atom.total.size)
 
 
 def branching(costs: Costs) -> float:
-    """Of the mispredicted end of a row, the cycles that its last products do not hide."""
+    """The cycles of the branch miss at the end of a row that its last products do not hide."""
     return costs.factors.skip_branch_on_shared_ports if costs.target.shares_ports else costs.factors.skip_branch
 
 
@@ -57,7 +57,7 @@ def _shapes(width: int, registers: int, prefetch: bool) -> list[SkipKnobs]:
 
 
 class SkipCost(NamedTuple):
-    """For rows whose sums run over ranges of these `counts`, `width` vectors to a dense column."""
+    """The cost of rows that skip zeros. Their sums are loops of these `counts`, and a column is `width` vectors."""
 
     costs: Costs
     atom: Atom
@@ -124,7 +124,7 @@ class SkipCost(NamedTuple):
 
     @property
     def _pairs_overlap(self) -> bool:
-        """Whether one of a pair's loops hides the start of the next. They must be narrow, and not wait for operands."""
+        """Whether each loop of a pair of rows hides the start of the next. They must be narrow, and not miss cache."""
         target = self.costs.target
         takes_whole_lines = self.width * target.vector_bytes % CACHE_LINE == 0
         return target.registers <= 16 and takes_whole_lines and self._steps <= _MOST_OVERLAPPING_STEPS

@@ -91,7 +91,7 @@ class SparseGather(Sparse, Gather):
         return [self._skip_cost(knobs).describe(knobs), *super().reasons(knobs)]
 
     def _filter_modes(self, operands: GatherOperands) -> list[str]:
-        """A row reads many vectors of each step, and does so faster if they lie together."""
+        """Always try a packed filter: a row reads many vectors in each step, which is faster if they lie together."""
         return ["in place", "shared"] if "in place" in super()._filter_modes(operands) else ["shared"]
 
     def _can_skip(self, knobs: GatherKnobs) -> bool:

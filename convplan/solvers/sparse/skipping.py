@@ -27,8 +27,8 @@ from convplan.solvers.common.blocking import even_size
 from convplan.solvers.common.fetching import lines_of, shared_by
 from convplan.solvers.knobs import require_choice, require_count
 
-MOST_VECTORS = 16  # in a row
-MOST_WORDS = 1 << 20  # of marks, in one work item
+MOST_VECTORS = 16  # in a row of a tile
+MOST_WORDS = 1 << 20  # words of marks in one work item
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,13 +49,13 @@ def check_skip_knobs(knobs: SkipKnobs, width: int) -> None:
 
 
 class ColumnCut(NamedTuple):
-    """Of the dense columns."""
+    """How the dense kernel's columns are divided among work items."""
 
     total: int
     per_item: int
 
     def waste(self, joined: int) -> float:
-        """How many times as many are computed, if so many are taken at once."""
+        """The ratio of computed columns to real ones, if a row takes `joined` columns at once."""
         full_items, rest = divmod(self.total, self.per_item)
         return (full_items * round_up(self.per_item, joined) + round_up(rest, joined)) / self.total
 
@@ -88,7 +88,7 @@ class Skipping:
         loops: Sequence[Range] = (),
         constant_parts: Sequence[Range] = (),
     ) -> None:
-        """`loops` are those around `dense` that its rows or sums depend on.
+        """`loops` are the loops around `dense` that its rows or sums depend on.
 
         If `b` is constant, `constant_parts` are the ranges of work items that read different parts of it.
         """
@@ -138,9 +138,10 @@ class Skipping:
     def statements(
         self, otherwise: Sequence[Statement], adds_to_result: bool = False, inside: Sequence[Guard] = ()
     ) -> list[Statement]:
-        """`adds_to_result`: the dense store adds to what is there, so each panel can go straight through it.
+        """The statements that mark a block, and then skip its zeros or fall back to `otherwise`.
 
-        `inside` fails in padding that `a` holds, but that the dense statements leave out.
+        With `adds_to_result` the dense store accumulates, so each panel can go straight through it. `inside` are the
+        guards that fail in padding that `a` holds, but that the dense statements leave out.
         """
         dense = self.dense
         words = [*self.loops, self.panel, *dense.rows]
@@ -170,7 +171,7 @@ class Skipping:
         return [mark, Either(words, self.word, self._most_steps(), [few], otherwise)]
 
     def stages(self) -> list[Stage]:
-        """A constant `b` is examined once, when it is bound."""
+        """The stage that examines a constant `b` once, when it is bound."""
         if not (self.constant_parts and self.dense.tile.atom.total.is_float):
             return []
         return [each_item("examine_filter", self.constant_parts, [Loop(self.panels, self._examine_panel())], "bind")]
@@ -184,7 +185,7 @@ class Skipping:
         return [*examine, Either([ONCE], self.not_finite, index(0), [], [fill, mark_all])]
 
     def _examine_panel(self) -> list[Statement]:
-        """Add up all its steps, which also brings it into L1. Zero times a sum that is not finite is NaN.
+        """Test whether a panel of `b` is finite: sum it, which also brings it into L1, and multiply by zero.
 
         Finite values whose sum overflows only lose the skipping.
         """
@@ -204,7 +205,7 @@ class Skipping:
         ]
 
     def _one(self) -> tuple[Map, Access]:
-        """What writes an `a` of ones, and how to read it."""
+        """The statement that writes an `a` of ones, and how to read that."""
         atom = self.dense.tile.atom
         member = whole("member", atom.depth)
         ones = packed("ones", atom.a, "private", [member])
@@ -218,7 +219,7 @@ class Skipping:
         return store.after(Step("add", partial)), Store(partial).after(add_earlier(partial, self.panel))
 
     def _fetches(self, b: Access) -> list[Fetch]:
-        """Steps are visited at random, which defeats the hardware, so the next panel is fetched too."""
+        """The prefetches, with the next panel's: steps are visited at random, which defeats the hardware prefetcher."""
         fetches = [shared_by(self.panels, fetch) for fetch in self.dense.meanwhile]
         if self.knobs.panel_prefetch:
             fetches.append(
@@ -227,7 +228,7 @@ class Skipping:
         return fetches
 
     def _most_steps(self) -> Index:
-        """For the whole block. A count that varies within the block is taken at its greatest."""
+        """The most marks for which the block still skips. A count that varies in the block is taken at its greatest."""
         spans = [*self.loops, *self.dense.rows, *self.dense.sums]
         counts = []
         for span in spans:

@@ -32,7 +32,7 @@ _MOST_HELD = 16
 
 @dataclass(frozen=True, kw_only=True)
 class SurvivorKnobs(GatherKnobs):
-    held_vectors: int  # of one pixel's grad_output, in registers
+    held_vectors: int  # vectors of one pixel's grad_output that stay in registers
     dense_above: int  # a block in which more than this percentage survives runs the dense kernel
 
 

@@ -27,10 +27,10 @@ from convplan.solvers.winograd.tile_sizes import checked_tiling, objection, tili
 from convplan.solvers.winograd.tilings import Side, Tiling
 
 _TILES_AHEAD = 2  # a transform fetches what it will read and write this many tiles later
-_PRODUCT_COST = 1.5  # of a product among the points of a tile, over one in a direct kernel
+_PRODUCT_COST = 1.5  # the cost of a product in the transformed domain, over one in a direct kernel
 _ORDINARY_SPREAD = 2.5  # in trained models: a tile's largest root mean square, over any window's largest input
-MAX_PRIVATE_BYTES = 8 << 20  # that a candidate may take for each thread
-MAX_FILTER_BYTES = 256 << 20  # and for a transformed filter, or the partial gradients of one
+MAX_PRIVATE_BYTES = 8 << 20  # the most that a candidate may take for each thread
+MAX_FILTER_BYTES = 256 << 20  # the most for a transformed filter, or for its partial gradients
 
 
 class Winograd(CpuSolver[Knobs]):
@@ -49,7 +49,7 @@ class Winograd(CpuSolver[Knobs]):
 
     @cached_property
     def block(self) -> int:
-        """Source channels that are transformed and summed together."""
+        """The number of source channels that are transformed and summed together."""
         return round_up(self.channels.block, self.atom.depth)
 
     @cached_property
@@ -75,7 +75,7 @@ class Winograd(CpuSolver[Knobs]):
 
     @property
     def is_screened(self) -> bool:
-        """Whether the data is checked as the pass runs. Integer transforms are exact for any."""
+        """Whether the data is checked as the pass runs. Integer transforms need no check, as they are exact."""
         return self.problem.total.is_float and not self.problem.trusts_data
 
     @cached_property
@@ -104,7 +104,7 @@ class Winograd(CpuSolver[Knobs]):
         return [name for name, side in sides.items() if self.scattered[side] and self._is_plain(name)]
 
     def _is_plain(self, name: str) -> bool:
-        """Blocking helps only if the layout is at fault, and not groups that straddle its blocks."""
+        """Whether a tensor is scattered by its plain layout. Reblocking cannot help groups that straddle blocks."""
         channels = getattr(self.problem, name).axes[1]
         per_group = channels.size // self.problem.groups
         return (
@@ -139,7 +139,7 @@ class Winograd(CpuSolver[Knobs]):
         return factors.transform_start + vector_work * self.target.vector_cycles + one_by_one
 
     def source_bytes(self, tiling: Tiling) -> float:
-        """What one transform of the source costs to fetch. Tiles overlap, and their short rows defeat prefetching."""
+        """The bytes fetched to transform the source once. Tiles overlap, and their short rows defeat prefetching."""
         overlap = tiling.plain("inputs") / tiling.plain("outputs") - 1
         waste = self.costs.waste(self.channels.others, self.source)
         return self.source.bytes * waste * (1 + self.costs.factors.winograd_overlap * overlap)
@@ -150,7 +150,7 @@ class Winograd(CpuSolver[Knobs]):
         return typical(self.problem.batch * tiling.per_image) * per_tile
 
     def ahead_in_tensor(self, tiling: Tiling, side: Side) -> int:
-        """How far ahead a transform fetches one side's activation, or zero if it should not."""
+        """How many elements ahead a transform prefetches one side's activation, or zero if it should not."""
         is_narrow = (side == "inputs") == self.problem.is_backward
         view = self.problem.narrow if is_narrow else self.problem.wide
         if self.scattered[side] or not self.costs.is_worth_fetching(view):
@@ -159,7 +159,7 @@ class Winograd(CpuSolver[Knobs]):
         return pixels * view.axes[-1].stride
 
     def ahead_in_scratch(self, points: Access, tile: Index) -> int:
-        """The same for a buffer of points. Each point is a stream of its own, more than the hardware can follow."""
+        """The prefetch distance in a buffer of points. Each point is a stream, too many for the hardware to follow."""
         if typical(points.buffer.size) * points.buffer.element.size <= self.target.l2 // 4:
             return 0
         return _TILES_AHEAD * (points.offset.stride(tile) or 0)
@@ -195,21 +195,21 @@ class Winograd(CpuSolver[Knobs]):
         return widest_spread(tiling.amplification, terms) >= _ORDINARY_SPREAD * math.sqrt(tiling.plain("inputs"))
 
     def screen_cycles(self, tiling: Tiling) -> float:
-        """For one tile, beside what its transforms take."""
+        """Cycles to screen one tile, apart from its transforms."""
         return self.costs.factors.winograd_screen if self.is_screened and tiling.mixes_windows else 0.0
 
     def direct_height(self, width: int) -> int:
-        """Of the tile of the direct kernel. Each row has its own address, and the loops need registers too."""
+        """The height of the direct kernel's tile. Each row has its own address, and the loops need registers too."""
         return max(min(self.atom.tallest(self.target.registers, width), self.target.pointer_registers - 2), 1)
 
     def most_unsafe(self, tiling: Tiling) -> Fraction:
-        """With more than this share of a block's tiles unsafe, it is faster to multiply all of them directly."""
+        """The share of unsafe tiles in a block above which it is faster to multiply all its tiles directly."""
         if any(axis.local for axis in self.problem.axes):  # a later tile must not change an earlier one's rounding
             return Fraction(1)
         return Fraction(max(round(16 * (1 - _PRODUCT_COST / tiling.gain)), 0), 16)
 
     def screening(self, tiling: Tiling) -> list[str]:
-        """What `explain` says of it."""
+        """The lines with which `explain` describes the screens."""
         if not self.is_screened:
             return []
         filters = [] if self.problem.result == "filter" else ["a filter that is masked, whole or not finite"]

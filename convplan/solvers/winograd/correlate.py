@@ -120,7 +120,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
     def _schedules(
         self, tiling: Tiling, height: int, width: int, tiles: int, chunk: int, columns: int
     ) -> Iterator[WinogradCorrelateKnobs]:
-        """One for each number of parts that is worth trying."""
+        """The knobs for these sizes, with each number of parts that is worth trying."""
         problem, channels = self.problem, self.channels
         column_blocks = ceil_div(ceil_div(channels.vectors, width), columns)
         filter_blocks = channels.groups * ceil_div(channels.blocks, chunk) * column_blocks
@@ -145,7 +145,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         return min(max(MAX_PRIVATE_BYTES // 2 // each, 1), 32)
 
     def _private_bytes(self, knobs: WinogradCorrelateKnobs) -> tuple[int, int]:
-        """A work item's buffers: (its transformed inputs, the transformed outputs and sums of one column)."""
+        """The bytes of a work item's buffers: (its transformed inputs, one column's transformed outputs and sums)."""
         tiling = self.tiling(knobs.tile_outputs)
         tile_bytes = tiling.points * self.problem.total.size  # for one channel
         inputs = knobs.tiles * knobs.chunk * self.block * tiling.phases

@@ -24,13 +24,13 @@ from convplan.solvers.winograd.base import Winograd
 
 @dataclass(frozen=True, kw_only=True)
 class WinogradCorrelateKnobs:
-    tile_outputs: tuple[int, ...]  # of one Winograd tile, along each axis
+    tile_outputs: tuple[int, ...]  # the outputs of one Winograd tile along each axis
     tile_height: int  # channels in a register tile
     tile_width: int  # vectors in a register tile
     tiles: int  # Winograd tiles summed at a time
     columns: int  # columns of register tiles in a work item
     chunk: int  # blocks of the wide tensor's channels in a work item
-    panel: int  # of those, how many are multiplied and transformed back at a time
+    panel: int  # how many of those blocks are multiplied and transformed back at a time
     parts: int  # partial filter gradients
     threads: int
 
@@ -72,7 +72,7 @@ class WinogradCorrelateLowering:
         return [self.transform_wide(None, self.tiles)]
 
     def transform_outputs(self) -> list[Statement]:
-        """For one column."""
+        """The statements that transform the narrow tensor's tiles for one column."""
         return [self.transform_narrow(None, self.tiles)]
 
     def transform_wide(self, energy: Access | None, tiles: Range) -> Loop:

@@ -26,7 +26,7 @@ from convplan.solvers.winograd.gather_program import WinogradGatherKnobs, Winogr
 from convplan.solvers.winograd.screened_gather import ScreenedGatherLowering
 from convplan.solvers.winograd.tilings import Tiling
 
-_MAX_SHARED_BYTES = 16 << 20  # of transformed inputs
+_MAX_SHARED_BYTES = 16 << 20  # the most for transformed inputs that all items share
 _SHARED_TILES = (96, 192)  # enough to pay for transforming the filter again
 
 

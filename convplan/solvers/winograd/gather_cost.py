@@ -121,7 +121,7 @@ class WinogradGatherCost:
         return waiting + self.tile_blocks * (once + reading)
 
     def _shared_filter_traffic(self) -> float:
-        """In a whole network any plan finds its filter in memory, so this one pays that for what it adds."""
+        """Cycles to read a shared filter. In a network any filter comes from memory, so only added bytes pay that."""
         read = self.filter_bytes * self.tiling.share_with_products
         added = max(read - self.problem.filter.bytes, 0)
         if self.problem.constant_filter:
@@ -132,7 +132,7 @@ class WinogradGatherCost:
         return cold + self.model.fetch(read * self.tile_blocks - added, self.filter_bytes)
 
     def _private_overflow(self, private: int) -> float:
-        """What it costs if a work item's `private` bytes do not stay in L2."""
+        """The cycles lost if a work item's `private` bytes do not stay in L2."""
         moved = self.output_bytes * (2 * self.chunks - 1)
         if not self.knobs.shared_images:
             moved += self.input_bytes * self.input_repeats

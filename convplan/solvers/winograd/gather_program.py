@@ -31,7 +31,7 @@ from convplan.solvers.winograd.tilings import Tiling
 
 @dataclass(frozen=True, kw_only=True)
 class WinogradGatherKnobs:
-    tile_outputs: tuple[int, ...]  # of one Winograd tile, along each axis
+    tile_outputs: tuple[int, ...]  # the outputs of one Winograd tile along each axis
     tile_height: int  # Winograd tiles in a register tile
     tile_width: int  # vectors in a register tile
     tiles: int  # Winograd tiles in a work item
@@ -44,7 +44,7 @@ class WinogradGatherKnobs:
 
 
 def extents(channels: Channels, tiling: Tiling, width: int) -> tuple[int, int]:
-    """(columns, blocks of source channels). The phases of the wide tensor count as more of its channels."""
+    """Returns (columns, blocks of source channels). The phases of the wide tensor count as more of its channels."""
     return ceil_div(channels.vectors, width) * tiling.result_phases, channels.blocks * tiling.source_phases
 
 
@@ -108,7 +108,7 @@ class WinogradGatherLowering:
         return self.problem.epilogue.around(program)
 
     def item(self, before: list[Statement], weights: list[Statement], products: Loop, sums: Access) -> list[Statement]:
-        """What a work item does, given the statements for a chunk, and those for a slice of its points."""
+        """The body of a work item. `before` runs for each chunk, and `weights` and `products` for each slice."""
         chunk = [*before, Loop([self.slices], [*weights, products])]
         return [Loop([self.chunks], chunk), self.transform_outputs(sums)]
 
@@ -120,11 +120,11 @@ class WinogradGatherLowering:
         return Loop([self.blocks, tiles], [one])
 
     def screen_filter(self, source: Access) -> list[Statement]:
-        """What looks at the taps of one column and block before they are transformed."""
+        """The statements that check the taps of one column and block before they are transformed. None by default."""
         return []
 
     def _inputs(self) -> tuple[list[Stage], list[Statement], Access]:
-        """The stage or the statements that transform them, and how to read the result."""
+        """The stage or the statements that transform the inputs, and how to read the result."""
         solver = self.solver
         point = self.tiling.point
         spans = [*self.input_items, point, self.blocks, self.tiles, solver.channel]
@@ -136,7 +136,7 @@ class WinogradGatherLowering:
         return [], statements, access
 
     def _filter(self) -> tuple[list[Stage], list[Statement], list[Statement], Access]:
-        """The stage that transforms it, or else the statements for a chunk and for a slice; and how to read it."""
+        """The stage that transforms the filter, or else the statements per chunk and per slice; and how to read it."""
         home, items, lanes = self.filter_home, self.filter_items, self.filter_lanes
         atom = self.solver.atom
         spans = [*items, self.points, self.columns, self.blocks, *self.panel]

@@ -1,4 +1,4 @@
-"""Words in scratch that record what the screens have found, and send each tile to one kernel or the other."""
+"""Flags in scratch that record what the screens find, and send each tile to the Winograd or the direct kernel."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from convplan.codegen.ir.views import packed
 
 
 class Findings(NamedTuple):
-    """What the screen of one activation says of a block of tiles."""
+    """The flags that the screen of one activation sets for a block of tiles."""
 
     unsafe: Access  # a word for each tile
     has_unsafe: Access
@@ -27,7 +27,7 @@ class Findings(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """Which kernel takes the tiles of a block."""
+    """The flags that say which kernel takes each tile of a block."""
 
     direct_tiles: Range
     has_direct: Access
@@ -39,7 +39,7 @@ class Routing(NamedTuple):
         return cls(tiles._replace(only_where=is_direct), word("has_direct"), word("has_winograd"))
 
     def decide(self, findings: Sequence[Findings], veto: Access | None = None, vetoes: Sequence[Range] = ()) -> Routine:
-        """The direct kernel takes the unsafe tiles, or all if a screen gave up or a `veto` is set."""
+        """Set the flags. The direct kernel takes the unsafe tiles, or all if a screen gave up or a `veto` is set."""
         code = Recorder(index(0))
         takes_all = code.cell(code.constant(0, WORD))
         if veto:

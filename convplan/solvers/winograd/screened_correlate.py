@@ -100,7 +100,7 @@ class ScreenedCorrelateLowering(WinogradCorrelateLowering):
         ]
 
     def _copies(self) -> list[Statement]:
-        """Of the wide tensor all tiles are copied, since each column may find others unsafe."""
+        """The plain copies for the direct kernel. All wide tiles are copied, as each column may find others unsafe."""
         one_tile = self.solver.copy_inputs(self.tiling, self.wide, self.direct_wide)
         all_tiles = Loop([self.item.blocks, self.phases, self.tiles], [one_tile])
         narrow = Map(self.narrow_spans, self.narrow, Store(self.direct_narrow), self.problem.total)
@@ -108,7 +108,7 @@ class ScreenedCorrelateLowering(WinogradCorrelateLowering):
         return [wide, Loop([self.routing.direct_tiles], [narrow])]
 
     def _multiply_directly(self, sums: Access) -> Loop:
-        """Each tap sums over the pixels of the unsafe tiles for which it does not fall in padding."""
+        """The direct kernel. Each tap sums over the pixels of the unsafe tiles for which it is not in padding."""
         solver, tiling, phase = self.solver, self.tiling, self.phases.variable
         wide = tiling.plain("inputs") * self.panel.count.high * solver.block
         narrow = math.prod(span.count.high for span in self.narrow_spans)

@@ -98,7 +98,7 @@ class ScreenedGatherLowering(WinogradGatherLowering):
         return [screen_filter(source, self.solver.atom.b, lane, taps, vectors, self.unsafe_panel)]
 
     def _multiply_directly(self, sums: Access) -> Loop:
-        """From copies of a few blocks of the filter and of a few tiles, which stay in L2 together."""
+        """The direct kernel. It reads copies of a few blocks of the filter and a few tiles, which fit L2 together."""
         solver, tiling, lane = self.solver, self.tiling, self.tile.lane
         wide_columns, neighbours = self._wide_columns()
         width = neighbours * self.knobs.tile_width
@@ -136,8 +136,9 @@ class ScreenedGatherLowering(WinogradGatherLowering):
         return Loop([*wide_columns, block_runs], [Loop([blocks], [copy_filter]), products])
 
     def _wide_columns(self) -> tuple[list[Range], int]:
-        """A direct kernel is faster with a wider tile. Loops that set `columns` to the first of each run of neighbours
-        in one result phase that can share a tile, and how many those are.
+        """Join neighbouring columns of one result phase into a wider tile, which makes the direct kernel faster.
+
+        Returns the loops that set `columns` to the first of each run of neighbours, and the length of a run.
         """
         phases, columns, width = self.tiling.result_phases, self.columns, self.knobs.tile_width
         all_columns, _ = extents(self.channels, self.tiling, width)
@@ -151,7 +152,7 @@ class ScreenedGatherLowering(WinogradGatherLowering):
         return [runs, phase, Range(columns.variable, index(1), first)], joined
 
     def _pieces(self) -> tuple[list[Range], list[Bounds], list[Bounds]]:
-        """Loops over the runs of outputs that use the same taps, so that padding is skipped; and the bounds of both."""
+        """Loops over runs of outputs that use the same taps, to skip padding; then the bounds of outputs and taps."""
         problem = self.problem
         result_phases = unravel(self.result_phase, [axis.result_phases for axis in self.tiling.axes])
         loops: list[Range] = []

@@ -24,7 +24,7 @@ from convplan.solvers.winograd.routing import Findings, if_set, points, set_word
 
 _TILES_FOR_EACH_TRIED = 8
 
-# Energies. Below the first, squares may have been lost to underflow. From the second, products may overflow.
+# Limits on an energy. Below _TINY, squares may have been lost to underflow. From _HUGE on, products may overflow.
 _TINY, _HUGE = 2.0**-100, 2.0**100
 
 # A result's error was measured at up to 1.6e-7 * amplification * sqrt(roundings) * (the largest norm of a channel in
@@ -35,7 +35,7 @@ _TRANSFORM_ROUNDINGS = 16  # the transforms round as much as this many more term
 
 
 def widest_spread(amplification: float, terms: int) -> float:
-    """How many times the norm of a channel in a tile may exceed the largest input of each window."""
+    """The largest safe ratio of a channel's norm in a tile to the largest input of any one window."""
     return _TOLERANCE / (amplification * math.sqrt(terms + _TRANSFORM_ROUNDINGS))
 
 
@@ -55,8 +55,8 @@ class TileScreen(NamedTuple):
     reading: Store  # an element of a tile, and the steps that it goes through as it is read
     element: Element
     lane: Range
-    vectors: Sequence[Range]  # of one pixel
-    pixels: Sequence[Range]  # of one tile
+    vectors: Sequence[Range]  # the vectors of one pixel
+    pixels: Sequence[Range]  # the pixels of one tile
     energy: Access
     energies: Sequence[Range]  # the vectors of `energy` that one tile has
     windows: Sequence[Windows]
@@ -138,14 +138,14 @@ class TileScreen(NamedTuple):
                     write_word(code, unsafe, 1)
 
     def _energy(self, code: Recorder) -> Recorded:
-        """The largest in each lane, or a NaN."""
+        """The tile's largest energy in each lane, or a NaN if any is one."""
         largest = code.cell(code.constant(0, self.element))
         for _ in points(code, self.energies):
             largest.value = largest.value.apply("max", code.load(self.energy, self.element))
         return largest.value
 
     def _magnitude(self, code: Recorder, reading: Store) -> Recorded:
-        """The largest in each lane of one pixel."""
+        """The largest magnitude in each lane, over the vectors of one pixel."""
         largest = code.cell(code.constant(0, self.element))
         for _ in points(code, self.vectors):
             value = code.load(reading.to, self.element)
@@ -159,9 +159,10 @@ class TileScreen(NamedTuple):
 def screen_filter(
     source: Access, element: Element, lane: Index, taps: Sequence[Range], vectors: Sequence[Range], unsafe: Access
 ) -> Routine:
-    """Set the word `unsafe` if a panel of the filter has a value that is huge or not finite, or is meant to be exact.
+    """Set the flag `unsafe` if a panel of the filter has a value that is huge or not finite, or is meant to be exact.
 
-    Whole numbers are meant to count, and a tap that is zero throughout is a mask, as in a causal image model.
+    Two kinds of filter are taken to be exact: one of whole numbers, which counts, and one with a tap that is all zeros,
+    which is a mask as in a causal image model.
     """
     code = Recorder(lane)
     total, fractions = (code.cell(code.constant(0, element)) for _ in range(2))

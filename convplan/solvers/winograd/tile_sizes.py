@@ -25,7 +25,7 @@ _MAX_PHASES = 64
 
 
 def objection(problem: Contraction) -> str | None:
-    """Why no tiling fits."""
+    """The reason why no tiling fits the problem, or None."""
     if any(axis.stride > 1 and axis.dilation > 1 for axis in problem.axes):
         return "an axis has both a stride and a dilation"
     if all(axis.taps <= axis.stride for axis in problem.axes):
@@ -41,7 +41,7 @@ def objection(problem: Contraction) -> str | None:
 
 
 def tilings(problem: Contraction) -> Iterator[Tiling]:
-    """From the smallest, whose filter takes least memory, to the one with the fewest products."""
+    """The tilings worth trying, from the smallest, whose filter takes least memory, to that with fewest products."""
     options = [_useful_sizes(problem, axis) for axis in problem.axes]
     every = [Tiling(problem, sizes) for sizes in itertools.product(*options) if max(sizes) > 1]
     found = [tiling for tiling in every if _is_sound(tiling) and tiling.is_local()]
@@ -78,7 +78,7 @@ def _useful_sizes(problem: Contraction, axis: Axis) -> list[int]:
 
 
 def _sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
-    """How many outputs a tile can have along an axis. A local one may also be left as it is."""
+    """The numbers of outputs that a tile can have along an axis. A local axis may also stay untransformed, with 1."""
     sizes = _mixing_sizes(problem, axis)
     return sorted({1, *sizes}) if axis.local and problem.total.is_float else sizes
 
@@ -93,7 +93,7 @@ def _mixing_sizes(problem: Contraction, axis: Axis) -> Sequence[int]:
 
 
 def _is_sound(tiling: Tiling) -> bool:
-    """Whether it is small enough to emit, and accurate enough or, for integers, exact on any data."""
+    """Whether a tiling is small enough to emit, and accurate enough or, for integers, exact on any data."""
     problem = tiling.problem
     if tiling.points > _MAX_POINTS or tiling.phases > _MAX_PHASES:
         return False
@@ -109,6 +109,6 @@ def _is_sound(tiling: Tiling) -> bool:
 
 
 def _magnitude(view: View) -> int:
-    """The most that an integer operand can be from zero, or from a zero point of its own type."""
+    """The greatest distance of an integer operand from zero, or from a zero point of its own type."""
     bits = 8 * view.element.size
     return int(2 ** (bits - 1) if view.element.signed and not view.zero_point else 2**bits - 1)

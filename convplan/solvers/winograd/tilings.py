@@ -48,6 +48,8 @@ _SEGMENT_TAPS = (3, 4)
 
 
 class AxisTiling:
+    """The tiles along one axis: their matrices, phases and positions."""
+
     def __init__(self, problem: Contraction, axis: Axis, size: int, may_be_local: bool = True) -> None:
         """`size` is the number of outputs of one tile, in one phase."""
         self.axis = axis
@@ -58,7 +60,7 @@ class AxisTiling:
             self.segments, self.taps, self.phases = 1, axis.taps, 1
             self.matrices = phase_by_phase(size, axis.taps, axis.stride)
         else:
-            self.segments, self.taps = filter_segments(problem, axis)  # of one phase, and the taps in each
+            self.segments, self.taps = filter_segments(problem, axis)  # the segments of one phase, and the taps in each
             self.phases = axis.stride if self.backward else min(axis.stride, axis.taps)
             is_integer = not problem.total.is_float
             self.matrices = filtering(size, self.taps, is_integer, with_zero=may_be_local and axis.local and size == 2)
@@ -106,7 +108,7 @@ class AxisTiling:
         return point * axis.stride + phase - axis.pad, axis.wide
 
     def clipped(self, side: Side, span: Range, digits: Digits, bounds: Bounds | None = None) -> Range:
-        """Of the elements `span` of one side of a tile, those that lie in the tensor, or between `bounds`."""
+        """The part of `span`, the elements of one side of a tile, that lies in the tensor or between `bounds`."""
         tile, source_phase, result_phase = digits
         first, size = self.position(side, tile, index(0), source_phase, result_phase)
         step = (self.position(side, tile, index(1), source_phase, result_phase)[0] - first).constant
@@ -118,14 +120,14 @@ class AxisTiling:
 
     @property
     def fewest_taps(self) -> int:
-        """That the first source phase has in any result phase that has some."""
+        """The fewest taps that the first source phase has in any result phase that has some."""
         if not self.backward:
             return self.taps
         return min(self.taps, max(self.axis.taps // self.axis.stride, 1))
 
     @cached_property
     def has_products(self) -> list[bool]:
-        """For each point, source phase and result phase. A point may see only the zeros that fill up a short phase."""
+        """A flag for each point, source phase and result phase. False if it sees only a short phase's zero fill."""
         found = []
         phases = list(itertools.product(range(self.source_phases), range(self.result_phases)))
         for row, (source, result) in itertools.product(self.matrices.taps, phases):
@@ -146,7 +148,7 @@ class AxisTiling:
 
 
 class Tiling:
-    """All axes of one choice of tile sizes, with the variables that its transforms run over."""
+    """The tiles along all axes for one choice of sizes, with the variables that the transforms run over."""
 
     def __init__(self, problem: Contraction, sizes: Sequence[int]) -> None:
         self.problem = problem
@@ -170,16 +172,16 @@ class Tiling:
 
     @property
     def slices(self) -> int:
-        """Into how many parts a filter that is transformed per item is cut: one for each point of the first axis."""
+        """The number of parts of a filter that is transformed per item: in a large tile, one per point of axis 0."""
         return self.axes[0].points if self.points > _MAX_UNSLICED_POINTS else 1
 
     @cached_property
     def share_with_products(self) -> float:
-        """Of the pairs of a point and a phase. fwd and bwd leave out the others."""
+        """The share of (point, phase) pairs that have products. fwd and bwd leave out the others."""
         return math.prod(sum(axis.has_products) / len(axis.has_products) for axis in self.axes)
 
     def has_products(self, source_phase: Index, result_phase: Index) -> Index:
-        """1 if `point` has any in this phase, and else 0."""
+        """1 if `point` has any products in this phase, and else 0."""
         points = unravel(self.point.variable, [axis.points for axis in self.axes])
         sources = unravel(source_phase, [axis.source_phases for axis in self.axes])
         results = unravel(result_phase, [axis.result_phases for axis in self.axes])
@@ -195,7 +197,7 @@ class Tiling:
 
     @property
     def gain(self) -> float:
-        """How many times fewer products it takes than a direct plan, at the typical sizes."""
+        """The ratio of a direct plan's products to this tiling's, at the typical sizes."""
         direct = math.prod(typical(axis.narrow) * axis.taps for axis in self.problem.axes)
         gain = direct / (typical(self.per_image) * self.points * self.phases)
         return gain if self.problem.result == "filter" else gain / self.share_with_products
@@ -206,7 +208,7 @@ class Tiling:
         return f"{self}{phases}: {self.gain:.2f} times fewer products, and {error}"
 
     def elements(self, side: Side) -> list[Range]:
-        """Of one side of a tile, along each axis."""
+        """The ranges over the elements of one side of a tile, one for each axis."""
         return [mixing.inputs for mixing in self.mixings(side)]
 
     def input_at(self, outputs: Sequence[Int], taps: Sequence[Int]) -> dict[Term, Index]:
@@ -225,7 +227,7 @@ class Tiling:
         return found
 
     def has_taps(self, result_phase: Index) -> Index:
-        """1 if this phase of the result has any, and else 0."""
+        """1 if this phase of the result has any taps, and else 0."""
         phases = unravel(result_phase, [axis.result_phases for axis in self.axes])
         return product(clamp(axis.axis.taps - phase, 0, 1) for axis, phase in zip(self.axes, phases, strict=True))
 
@@ -240,7 +242,7 @@ class Tiling:
         return [axis.clipped(side, span, digit, limits) for axis, span, digit, limits in places]
 
     def mixings(self, side: Side, inverse: bool = False) -> list[Mixing]:
-        """From one side of a tile to its points, or back."""
+        """The matrices that transform one side of a tile to its points or, with `inverse`, back."""
         found = []
         for i, axis in enumerate(self.axes):
             matrix = axis.matrix(side)
@@ -292,7 +294,7 @@ class Tiling:
         return written
 
     def is_local(self) -> bool:
-        """Whether it keeps each result to its own window, along the axes that ask for that."""
+        """Whether each result depends only on its own window, along the axes that are marked `local`."""
         local = [axis for axis in self.axes if axis.axis.local and self.problem.total.is_float]
         if not (local and self.mixes_windows):
             return True
@@ -326,7 +328,7 @@ class Tiling:
 
 
 def filter_segments(problem: Contraction, axis: Axis) -> tuple[int, int]:
-    """Into how many segments one phase of the filter is cut, and the taps in each. Zeros fill up the last."""
+    """Returns (segments in one phase of the filter, taps in each). Zeros fill up the last segment."""
     taps = ceil_div(axis.taps, axis.stride)
     products = most_products(integer=not problem.total.is_float)
     if taps < products:
@@ -341,7 +343,7 @@ def filter_segments(problem: Contraction, axis: Axis) -> tuple[int, int]:
 
 
 def keeps_windows_apart(problem: Contraction, axis: Axis, size: int) -> bool:
-    """Whether each output of such a tile reads only its own window, given zero among the interpolation points."""
+    """Whether each output of a tile of `size` reads only its own window, given zero among the interpolation points."""
     if problem.result == "filter":
         return size == 1  # the taps are the results, and any larger tile mixes them
     if _can_have_phases_as_points(problem, axis):
@@ -356,7 +358,7 @@ def _has_short_phases(problem: Contraction, axis: Axis) -> bool:
 
 
 def _can_have_phases_as_points(problem: Contraction, axis: Axis) -> bool:
-    """That keeps short phases local. It takes more points, of which a tile can have only so many."""
+    """Whether each stride phase may get points of its own. That keeps short phases local, but takes more points."""
     is_forward = problem.result == "narrow" and problem.total.is_float
     has_room = axis.taps + axis.stride <= most_products(integer=False) and len(problem.axes) <= 3
     return axis.local and is_forward and has_room and _has_short_phases(problem, axis)

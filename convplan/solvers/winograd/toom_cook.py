@@ -31,7 +31,7 @@ class Filtering(NamedTuple):
     outputs: Matrix  # A
     taps: Matrix  # G
     inputs: Matrix  # B
-    amplification: float  # of rounding errors in the products, over the plain algorithm's, on random data
+    amplification: float  # the rounding error over that of the direct algorithm, on random data
     divisor: int  # integer matrices give this multiple of the result
 
 
@@ -41,7 +41,7 @@ def most_products(integer: bool) -> int:
 
 @functools.cache
 def filtering(outputs: int, taps: int, integer: bool = False, with_zero: bool = False) -> Filtering:
-    """F(outputs, taps). `with_zero` asks for zero among the points."""
+    """The matrices of F(outputs, taps). `with_zero` asks for zero among the interpolation points."""
     if outputs == 1 and taps > 1:
         return _plain_products(taps)
     size = outputs + taps - 1
@@ -70,9 +70,10 @@ def filtering(outputs: int, taps: int, integer: bool = False, with_zero: bool = 
 
 @functools.cache
 def phase_by_phase(outputs: int, taps: int, stride: int) -> Filtering:
-    """A strided filter whose phases each have points of their own, and so need not have equally many taps.
+    """The matrices for a strided filter whose phases each have their own points, and so may differ in their taps.
 
-    Its inputs are all those of the tile. With two outputs it is local. Three taps at stride 2 then take 5 products.
+    The transform reads all inputs of the tile. With two outputs it is local, and three taps at stride 2 take 5
+    products.
     """
     inputs = (outputs - 1) * stride + taps
     a: list[tuple[float, ...]] = []

@@ -9,7 +9,7 @@ from convplan.solvers.winograd.tilings import Tiling
 
 
 def of_outputs(tiling: Tiling, tile: Index, phases: Range, reading: Store) -> Windows:
-    """What each output of a tile reads of its inputs. `reading` is in terms of the source `phases` and those inputs."""
+    """The window of inputs that each output of a tile reads. `reading` is in terms of `phases` and those inputs."""
     result_phases = whole("screened result phase", tiling.result_phases)
     outputs = tiling.clipped("outputs", tile, result_phase=result_phases.variable)
     taps = tiling.clipped("taps", tile, phases.variable, result_phases.variable)
@@ -30,11 +30,11 @@ def of_outputs(tiling: Tiling, tile: Index, phases: Range, reading: Store) -> Wi
 
 
 def of_taps(tiling: Tiling, tile: Index, phases: Range, reading: Store) -> Windows:
-    """What each tap of a filter gradient reads of a tile's inputs."""
+    """The window of a tile's inputs that each tap of a filter gradient reads."""
     outputs, taps = tiling.clipped("outputs", tile), _taps_that_need_witnesses(tiling, tile, phases.variable)
     member = tiling.input_at(variables(outputs), variables(taps))
 
-    # Likewise, a cell has as many taps as the tile has outputs.
+    # As in `of_outputs`, but a cell has as many taps as the tile has outputs.
     cells, lasts = [phases], []
     for number, (axis, span, own) in enumerate(zip(tiling.axes, outputs, taps, strict=True)):
         length = clamp(span.count, 1, axis.size)
@@ -45,7 +45,7 @@ def of_taps(tiling: Tiling, tile: Index, phases: Range, reading: Store) -> Windo
 
 
 def of_taps_in_outputs(tiling: Tiling, tile: Index, reading: Store) -> Windows:
-    """What each tap of a filter gradient reads of a tile's outputs: all but those for which it falls in padding."""
+    """The window of a tile's outputs that each tap of a filter gradient reads: all for which it is not in padding."""
     phases = whole("screened phase", tiling.phases)
     taps = tiling.clipped("taps", tile, phases.variable)
     members = tiling.outputs_for_taps(tile, phases.variable)
@@ -63,7 +63,7 @@ def of_taps_in_outputs(tiling: Tiling, tile: Index, reading: Store) -> Windows:
 
 
 def _taps_that_need_witnesses(tiling: Tiling, tile: Index, phase: Index) -> list[Range]:
-    """A tap that meets only padding in this tile needs none, if it reads the pixel at the edge from another tile."""
+    """The taps to screen. A tap that meets only padding here is exempt if another tile gives it the edge pixel."""
     sides = (tiling.clipped(side, tile, phase) for side in ("taps", "outputs", "inputs"))
     (_, *origins), _ = tiling.positions("outputs", tile)
     found = []
