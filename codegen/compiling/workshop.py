@@ -62,7 +62,7 @@ class Workshop:
             for process, thread in self._helpers:
                 if thread.ident:
                     thread.join()
-                self._exits.enter_context(process)  # which closes its pipes, and waits for it
+                self._exits.enter_context(process)  # leaving it closes the pipes, and waits for the process
             if self._has_shown_progress:
                 show_progress("")
 

@@ -70,7 +70,7 @@ class AmxEmitter(ContractEmitter):
         b_stride = op.b.offset.stride(last.variable)
         assert b_stride is not None
         self.a_stride = row_stride(op.a, op.rows)  # elements between the rows of a tile of `a`
-        self.b_bytes = b_stride * atom.b.size  # and bytes between those of `b`
+        self.b_bytes = b_stride * atom.b.size  # bytes between the rows of a tile of `b`
         self.origin = assign([(lane, 0), (last.variable, last.start)])  # gives a tile's first element
 
     def _sums_of_zero(self) -> LlvmValue:

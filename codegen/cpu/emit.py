@@ -21,7 +21,7 @@ from convplan.codegen.targets.cpu import CpuTarget
 
 
 def emit_program(program: Program, target: CpuTarget) -> str:
-    """Each function takes (arguments, item, thread, first image, images).
+    """The program as LLVM IR. Each stage's function takes (arguments, item, thread, first image, images).
 
     The arguments are 64-bit words: the address of each of the program's buffers, then its parameters.
     """

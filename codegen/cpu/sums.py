@@ -64,7 +64,7 @@ class TileSums:
 
         factor = min(room, _PARTIAL_UNROLL)
         if factor == 3 and loops and loops[-1].count % 2 == 0 and loops[-1].count % 3 != 0:
-            factor = 2  # which needs no second loop for a remainder
+            factor = 2  # 2 divides the count, so this needs no second loop for a remainder
         if loops and not loops[-1].only_where and steps < _PARTIAL_UNROLL and 1 < factor <= loops[-1].count.high:
             body = partial(self._partly_unrolled, loops.pop(), factor, unrolled)
         else:

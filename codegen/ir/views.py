@@ -70,7 +70,7 @@ def packed(name: str, element: Element, home: Home, spans: Sequence[Range], *sta
     """
     line = CACHE_LINE // element.size
     offset = index(0)
-    size = 1  # of the spans so far, and so the stride of the next
+    size = 1  # the elements of the spans so far, and so the stride of the next
     for span in reversed(spans):
         if span in staggered and span.count.high > 1:
             size = (ceil_div(size, line) | 1) * line

@@ -27,7 +27,7 @@ _SINE_INTERVAL = (0.0, 0.62)  # (pi / 4)^2
 _COARSE_TAIL_INTERVAL = (0.0, 3.0)  # beyond it the tail is so small that an extrapolation will do
 _ERF_SERIES_END, _ERF_TERMS = 0.75, {"f32": 9, "f64": 15}
 _COARSE_TAIL_END = 5.5  # from here on the tail is lost beside 1
-GELU_TANH_WEIGHTS = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # of x and x^3, in its sigmoid
+GELU_TANH_WEIGHTS = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # the weights of x and x^3
 
 
 @dataclass(frozen=True)

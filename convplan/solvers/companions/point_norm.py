@@ -106,7 +106,7 @@ class PointNorm(NormSolver):
                 again.write_output(point, found)
 
     def _backward(self, first: Formulas, again: Formulas, patch: Patch) -> None:
-        is_rms = self.descriptor.kind == "rms"  # which subtracts no mean
+        is_rms = self.descriptor.kind == "rms"  # an RMS norm subtracts no mean
 
         def terms(channels: ChannelRun) -> Terms:
             for point in channels.points:

@@ -64,7 +64,7 @@ class SoftmaxSolver(CompanionSolver):
             total = excess + 1
             return [total.apply("log") + (excess - (total - 1)) / total]
 
-        maxima = patch.combined(1, values, operation="greater")  # which may miss a NaN, but the sum does not
+        maxima = patch.combined(1, values, operation="greater")  # this may miss a NaN, but the sum does not
         norms = patch.combined(1 + is_log, exponentials, log_or_inverse)
         for run in patch.runs():
             (norm,) = norms(run.place)

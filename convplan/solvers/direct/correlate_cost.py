@@ -25,7 +25,7 @@ class CorrelateCost:
         self.pixel_blocks = count_blocks(operands.sizes, knobs.block)
         self.filter_blocks = operands.filter_blocks(knobs.columns, knobs.chunk)
         self.points = math.prod(knobs.block)  # the pixels of the narrow tensor in one block
-        self.window = window(operands.walks, knobs.block)  # and those of the wide tensor
+        self.window = window(operands.walks, knobs.block)  # the pixels of the wide tensor that they read
         self.tile_channels = operands.width * channels.lanes
         self.item_along = knobs.columns * self.tile_channels  # a work item's channels along the lanes
         self.sum_bytes = problem.filter_sum_bytes

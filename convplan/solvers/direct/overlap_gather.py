@@ -27,7 +27,7 @@ from convplan.solvers.direct.gather import Gather
 from convplan.solvers.direct.gather_operands import GatherKnobs
 from convplan.solvers.direct.patches import joined_to_channels, objection_to_joining
 
-_ROUND_BYTES = 4 << 20  # of windows at a time, unless one image needs more
+_ROUND_BYTES = 4 << 20  # bytes of windows in one round, unless one image needs more
 _MOST_BYTES = 64 << 20
 _FEWEST_TAPS = 16
 _RUN = 64  # points of the wide tensor that sum over the same windows

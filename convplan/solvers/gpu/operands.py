@@ -34,7 +34,7 @@ class GpuOperands:
         self.points = [walk.points for walk in self.walks]
         self.phases = [whole(f"phase {i}", len(walk.pieces(False))) for i, walk in enumerate(self.walks)]
         axes = zip(self.walks, self.phases, strict=True)
-        pieces = [fields_of(walk.pieces(False), phase.variable) for walk, phase in axes]  # of the current phase
+        pieces = [fields_of(walk.pieces(False), phase.variable) for walk, phase in axes]
         *_, self._first_taps, self.taps, self._shifts = zip(*pieces, strict=True)
 
     @property

@@ -64,7 +64,7 @@ class Cut(NamedTuple):
     """Where a sum is cut into panels. The ranges after `axis` are whole in each, and those before it have one point."""
 
     axis: int
-    size: int  # of a panel along `axis`
+    size: int  # a panel's length along `axis`
     steps: int  # in a whole panel
     panels: int
 
@@ -125,7 +125,7 @@ class Skipping:
         self.panel = whole("panel", cut.panels)
         *digits, part = unravel(self.panel.variable, [*counts[: cut.axis], ceil_div(counts[cut.axis], cut.size)])
 
-        self.values: dict[Term, Index] = {}  # for the dense contraction's variables
+        self.values: dict[Term, Index] = {}  # the values of the dense contraction's variables
         self.exists: list[Guard] = []  # a range may be shorter than its greatest length
         for span, digit in zip(sums, digits, strict=False):
             span = span.where(self.values)

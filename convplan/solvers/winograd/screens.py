@@ -44,7 +44,7 @@ class Windows(NamedTuple):
 
     each: Sequence[Range]
     members: Sequence[Range]  # the pixels of one window
-    member: Mapping[Term, Index]  # which of the tile's pixels that is
+    member: Mapping[Term, Index]  # maps a window's member to a pixel of the tile
     cells: Sequence[Range]  # groups of windows that have a pixel in common
     common: Store  # how to read that pixel
 
@@ -119,7 +119,9 @@ class TileScreen(NamedTuple):
                 code.write(Store(witnesses), magnitude * self.spread)
                 peak.value = peak.value.apply("greater", magnitude)
             norms = code.cell(energy.apply("sqrt"))
-            for _ in code.when_all(energy < _TINY):  # it cannot tell, so every pixel counts as the largest
+            for _ in code.when_all(
+                energy < _TINY
+            ):  # the energy may have underflowed, so every pixel counts as the largest
                 norms.value = peak.value * math.sqrt(math.prod(span.count.high for span in self.pixels))
             norm = norms.value.across("greater")
             for _ in code.when_all(norm.eq(0), holds=False):  # a tile of zeros is exact

@@ -314,7 +314,7 @@ class Tiling:
     def _digits(self, tile: Index, source_phase: Int, result_phase: Int) -> tuple[Index, list[Digits]]:
         """The image of a tile, and its digits along each axis."""
         counts = [axis.count for axis in self.axes]
-        if varies(self.per_image) and self.problem.batch == 1:  # which spares a division by a run-time size
+        if varies(self.per_image) and self.problem.batch == 1:  # this spares a division by a run-time size
             image, tiles = index(0), unravel(tile, counts)
         else:
             image, *tiles = unravel(tile, [(tile // self.per_image).high + 1, *counts])
