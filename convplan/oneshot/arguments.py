@@ -66,7 +66,7 @@ def check_call(
     """Raises on any mistake in the call, before anything is compiled."""
     input_shape = tuple(arrays["input"].shape) if "input" in arrays else shape
     family = _family(library, pass_name, arrays, keywords, input_shape, shape)
-    if family and (found := family.find(tuple(map(int, input_shape)))):
+    if family and (found := family.ranges.find(dict(enumerate(map(int, input_shape))))):
         general, sizes = found
         if call := general.at(sizes, arrays):
             return call
@@ -101,7 +101,7 @@ def check_call(
         with contextlib.suppress(DescriptorError):  # larger sizes would be past a limit
             widened = family.widened(desc.input_shape, describe)
             general = CheckedCall(library, pass_name, widened, options, copied, narrowed)
-            family.add(general.desc, general)
+            family.ranges.add(dict(enumerate(widened.input_shape)), general)
             if call := general.at(Sizes(), arrays):
                 return call
     return CheckedCall(library, pass_name, desc, options, copied, narrowed, is_exact)
@@ -109,7 +109,7 @@ def check_call(
 
 def _family(
     library: NumPy, pass_name: str, arrays: Mapping[str, Any], keywords: Mapping[str, Any], input_shape: Any, shape: Any
-) -> Family[CheckedCall] | None:
+) -> Family | None:
     """That of the calls which differ from this one only in their sizes.
 
     None if it has the first one's, or if `input_shape` is empty or malformed, which the usual checks then deal with.

@@ -2,47 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable
 
-from convplan.codegen.ir.sizes import SizeRange, Sizes, ranges_in, sizes_around
+from convplan.codegen.ir.sizes import sizes_around
+from convplan.frontend.ranges import RangeCache
 from convplan.layouts.errors import DescriptorError
+from convplan.oneshot.checked_call import CheckedCall
 from convplan.problem.conv_descriptor import ConvDescriptor
 
-T = TypeVar("T")
 
-_MOST_RANGES = 8  # of one family
-
-
-class _Member(NamedTuple, Generic[T]):
-    axes: Sequence[SizeRange | int]  # of the input
-    value: T
-
-
-class Family(Generic[T]):
-    """Two threads may both add a range, which costs only time."""
-
+class Family:
     def __init__(self, first: tuple[int, ...]) -> None:
         """`first` is the input's shape in the first call."""
         self._first = first
-        self._members: list[_Member[T]] = []
+        self.ranges = RangeCache[CheckedCall]()  # by the input's lengths. These calls have no fallback
 
     def is_first_size(self, shape: tuple[int, ...]) -> bool:
-        """A new batch needs no new code, unless the layer is fully connected: its images are its pixels."""
+        """A new batch needs no new code, unless the layer is fully connected: its images are then its pixels."""
         return shape[2:] == self._first[2:] if len(shape) > 2 else shape == self._first
-
-    def find(self, shape: tuple[int, ...]) -> tuple[T, Sizes] | None:
-        """What was added for a range that holds this shape of the input."""
-        for axes, value in self._members:
-            given = {}
-            for axis, size in zip(axes, shape, strict=True):
-                if isinstance(axis, SizeRange) and axis.holds(size):
-                    given[axis.name] = size
-                elif axis != size:
-                    break
-            else:
-                return value, Sizes(given)
-        return None
 
     def widened(self, shape: tuple[int, ...], describe: Callable[[tuple[int, ...]], ConvDescriptor]) -> ConvDescriptor:
         """For the sizes around `shape`. The batch, and an axis of one element, stay fixed until they have changed."""
@@ -60,7 +37,3 @@ class Family(Generic[T]):
             return True
 
         return described(sizes_around({name: shape[axis] for axis, name in names.items()}, is_valid))
-
-    def add(self, desc: ConvDescriptor, value: T) -> None:
-        axes = [ranges_in(size)[0] if ranges_in(size) else size for size in desc.input_shape]
-        self._members = [*self._members[1 - _MOST_RANGES :], _Member(axes, value)]

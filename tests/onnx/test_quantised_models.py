@@ -57,7 +57,7 @@ def test_a_model_stays_in_bytes(build, form, kind, per_channel, tmp_path):
     assert_within_steps(session, proto, SHAPE)
     layers = [
         desc
-        for step in session._arrangement.pieces[0].variants[0].network.passes["fwd"].steps
+        for step in session._arrangement.pieces[0].variants.entries[0][1].network.passes["fwd"].steps
         for _, desc in step.report.layers
     ]
     assert all(desc.dtype in ("int8", "uint8") for desc in layers if hasattr(desc, "filter_shape"))

@@ -410,7 +410,7 @@ def test_a_wrong_shape_in_the_first_call_is_the_callers():
 
 
 def test_what_onnx_runtime_lacks_is_never_handed_to_it(monkeypatch):
-    monkeypatch.setattr("convplan.onnx.session.regions._MOST_NETWORKS", 2)
+    monkeypatch.setattr("convplan.frontend.ranges.MOST_RANGES", 2)
     session = Session(
         onnx.parser.parse_model(
             '<ir_version: 10, opset_import: ["" : 20]> g (double[1, 1, n] x) => (double[1, 1, n] y)'

@@ -264,7 +264,8 @@ def test_awkward_graphs(dynamic, freeze):
         agree(fast, model, torch.randn(2, 4, 9))
 
 
-def test_changing_sizes_share_one_network_for_each_range(networks):
+def test_changing_sizes_share_one_network_for_each_range(networks, monkeypatch):
+    monkeypatch.setattr("convplan.frontend.ranges.MOST_RANGES", 4)
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.GELU(), nn.Conv1d(4, 4, 3, stride=2)).eval()
     fast = compiled(model, dynamic=True)
     for batch, length in [(3, 20), (2, 7), (9, 160), (24, 33)]:

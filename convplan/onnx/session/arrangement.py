@@ -13,7 +13,7 @@ from convplan.onnx.layers.node import is_convolution
 from convplan.onnx.reading.dataflow import Dataflow, Op
 from convplan.onnx.session import fallback
 from convplan.onnx.session.fallback import Fallback, Probe
-from convplan.onnx.session.partition import Partition, Reasons
+from convplan.onnx.session.partition import OnnxPartition, Reasons
 from convplan.onnx.session.pieces import Piece
 from convplan.onnx.session.ports import Inputs
 from convplan.onnx.session.regions import PinnedError, Region, Settings
@@ -30,7 +30,7 @@ class Arrangement:
         self._model, self._settings, self._workspace = model, settings, Workspace()
         self.reasons: Reasons = {op: reason for op in model.placed if (reason := why_lacking(op, model))}
         self.pieces: list[Piece] = []
-        self._partition: Partition | None = None
+        self._partition: OnnxPartition | None = None
         self._probe: Probe | None = None
         self._at_any_size = dict(self.reasons)
         self._judged_at = 0  # the inputs' number of elements when the partition was made
@@ -125,7 +125,7 @@ class Arrangement:
         model, reasons = self._model, self._at_any_size
         self._probe = self._probe or Probe(model, self._settings.threads)
         names = {name for op in model.placed if op not in reasons for name in (*model.roots(op), *op.outputs)}
-        self._partition = Partition(model, self._probe.tensors(sorted(names), feeds), reasons)
+        self._partition = OnnxPartition(model, self._probe.tensors(sorted(names), feeds), reasons)
         self._judged_at = _elements(feeds)
         self._cut()
 

@@ -28,7 +28,8 @@ def explain(arrangement: Arrangement, made_up: Mapping[str, Any] | None = None) 
         lines.append(
             "  " + ", ".join(f"{count} {kind}" for kind, count in Counter(op.kind for op in piece.ops).items())
         )
-        lines += [textwrap.indent(each.network.image.explanation, "  ") for each in piece.variants if each.network]
+        compiled = [variant.network for _, variant in piece.variants.entries if variant.network]
+        lines += [textwrap.indent(each.image.explanation, "  ") for each in compiled]
         if piece.handed_back:
             lines.append(f"  ONNX Runtime took the latest call that no network fitted: {piece.handed_back}")
     return "\n".join(lines)

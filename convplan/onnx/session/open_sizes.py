@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from convplan.codegen.ir.sizes import REACH, Size, Sizes
+from convplan.codegen.ir.sizes import REACH, Size
 
 Axis: TypeAlias = tuple[str, int]  # of a named tensor
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -20,7 +20,7 @@ _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 3, 5, 6)
 
 
 class _Symbol(NamedTuple):
-    home: Axis  # which is as long as it
+    axis: int  # the number of the first axis that has this size
     value: int  # in the run that the choice is made for
     least: int
     most: int
@@ -47,7 +47,7 @@ class OpenSizes:
             for axis, value in enumerate(shape):
                 if (tensor, axis) in axes and value > 1:
                     name = names.setdefault((value, shape[axis:].count(value)), f"size{len(names)}")
-                    symbols.setdefault(name, _Symbol((tensor, axis), value, max(value // REACH, 2), value * REACH))
+                    symbols.setdefault(name, _Symbol(axis, value, max(value // REACH, 2), value * REACH))
                     ties[tensor, axis] = name, 1
         return cls(example, symbols, ties)
 
@@ -59,21 +59,6 @@ class OpenSizes:
             tensor: tuple(opened.get((tensor, axis), value) for axis, value in enumerate(shape))
             for tensor, shape in self.example.items()
         }
-
-    def sizes_for(self, shapes: Shapes) -> Sizes | None:
-        """None unless these shapes fit."""
-        if any(len(shapes[tensor]) != len(shape) for tensor, shape in self.example.items()):
-            return None
-        values = {}
-        for name, ((tensor, axis), _, least, most, step) in self.symbols.items():
-            values[name] = value = shapes[tensor][axis]
-            if not least <= value <= most or value % step:
-                return None
-        opened = {axis: values[name] * factor for axis, (name, factor) in self.ties.items()}
-        for tensor, shape in self.example.items():
-            if any(shapes[tensor][axis] != opened.get((tensor, axis), value) for axis, value in enumerate(shape)):
-                return None
-        return Sizes(values)
 
     def narrower(self, names: Sequence[str]) -> Iterator[OpenSizes]:
         """Choices that restrict these symbols, those that lose least first."""
@@ -117,7 +102,7 @@ class OpenSizes:
             for base in ordered[:place]:
                 other = self.symbols[base]
                 fits = own.value % other.value == 0 if along_one_axis else own.value == other.value
-                if base in symbols and fits and (own.home[1] == other.home[1] or not along_one_axis):
+                if base in symbols and fits and (own.axis == other.axis or not along_one_axis):
                     factor = own.value // other.value
                     ties |= {axis: (base, factor * times) for axis, (each, times) in ties.items() if each == name}
                     del symbols[name]

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.ir.sizes import Sizes, typical
+from convplan.frontend.ranges import RangeCache, with_latest
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
 from convplan.memory.arrays import Array, address, allocate
 from convplan.network.building.graph import Value
@@ -23,9 +24,6 @@ from convplan.onnx.session.ports import open_axes
 from convplan.onnx.translating.operands import Given, NeedsFixedSizes, Numbers
 from convplan.onnx.translating.site import Site
 from convplan.onnx.translating.translation import Refusal, Translation
-
-_MOST_NETWORKS = 6  # of one piece. Each holds a copy of the weights
-_MOST_SIZES = 16  # whose memory plans a piece keeps
 
 
 class Settings(NamedTuple):
@@ -46,8 +44,9 @@ class Variant:
 
     def __init__(self, piece: Piece, settings: Settings, tensors: Mapping[str, Given], sizes: OpenSizes) -> None:
         """Raises a `Refusal`. Nothing is compiled yet."""
-        self.sizes, self._dtypes = sizes, [each.dtype for each in tensors.values()]
+        self.dtypes = [each.dtype for each in tensors.values()]
         site, shapes = Site(piece.model, settings.algorithm, settings.can_hand_back), sizes.shapes
+        self.lengths = _by_axis(shapes)
         translation = Translation(site, {name: each._replace(shape=shapes[name]) for name, each in tensors.items()})
         for op in piece.ops:
             translation.add(op)
@@ -58,14 +57,12 @@ class Variant:
         self.graph, self.assumed = site.graph, site.assumed
         self.network: CompiledNetwork | None = None
 
-    def fitting(self, tensors: Mapping[str, Any]) -> Sizes | None:
-        """`tensors` are the piece's inputs, in order."""
-        if self._dtypes != [each.dtype for each in tensors.values()] or not self.holds_for(tensors):
-            return None
-        return self.sizes.sizes_for({name: each.shape for name, each in tensors.items()})
-
     def holds_for(self, tensors: Mapping[str, Any]) -> bool:
         return all(np.array_equal(tensors[name], values) for name, values in self.assumed.items())
+
+
+def _by_axis(shapes: Mapping[str, Sequence[int]]) -> dict[Axis, int]:
+    return {(name, axis): length for name, shape in shapes.items() for axis, length in enumerate(shape)}
 
 
 class _Output(NamedTuple):
@@ -120,7 +117,7 @@ class Region(Piece):
     def __init__(self, model: Dataflow, ops: Sequence[Op], settings: Settings, workspace: Workspace) -> None:
         super().__init__(model, ops)
         self._settings, self._workspace = settings, workspace
-        self.variants: list[Variant] = []
+        self.variants = RangeCache[Variant]()
         self._runs: dict[Any, _Run | Fallback] = {}
         self._changed: set[Axis] = set()
         self._fallback: Fallback | None = None
@@ -131,7 +128,7 @@ class Region(Piece):
         found = self._runs.get(key)
         if found is None or (isinstance(found, _Run) and not found.variant.holds_for(tensors)):
             found = self._new_run({name: tensors[name] for name in self.inputs})
-            self._runs = {**dict(list(self._runs.items())[1 - _MOST_SIZES :]), key: found}
+            self._runs = with_latest(self._runs, key, found)
         return found.run(tensors)
 
     def translated(self, tensors: Mapping[str, Given], axes: set[Axis] | None = None) -> Variant:
@@ -148,25 +145,25 @@ class Region(Piece):
         return found
 
     def compile(self, tensors: Mapping[str, Given]) -> Variant:
-        for variant in self.variants:
-            for name, shape in variant.sizes.example.items():
-                pairs = enumerate(zip(shape, tensors[name].shape, strict=False))
-                self._changed |= {(name, axis) for axis, (old, new) in pairs if old != new}
+        lengths = _by_axis({name: each.shape for name, each in tensors.items()})
+        for _, variant in self.variants.entries:
+            self._changed |= {axis for axis, old in variant.lengths.items() if typical(old) != lengths.get(axis)}
         variant = self.translated(tensors, self._changed | self._expected_to_change(tensors))
         if any(isinstance(each, _Output) for each in variant.results):
             variant.network = compile_network(
                 variant.graph, threads=self._settings.threads, algorithm=self._settings.algorithm
             )
-        self.variants = [*self.variants[1 - _MOST_NETWORKS :], variant]
+        self.variants.add(variant.lengths, variant)
         return variant
 
     def _new_run(self, arrays: Mapping[str, Any]) -> _Run | Fallback:
-        for variant in self.variants:
-            if sizes := variant.fitting(arrays):
-                return _Run(variant, sizes, self._workspace)
-        if self._settings.can_hand_back and len(self.variants) == _MOST_NETWORKS:
+        lengths = _by_axis({name: each.shape for name, each in arrays.items()})
+        dtypes = [each.dtype for each in arrays.values()]
+        if found := self.variants.find(lengths, lambda variant: variant.dtypes == dtypes and variant.holds_for(arrays)):
+            return _Run(*found, self._workspace)
+        if self._settings.can_hand_back and (reason := self.variants.overflow()):
             with contextlib.suppress(UnsupportedError):  # ONNX Runtime lacks some of what we have, such as float64
-                return self._hand_back(arrays, f"this piece already has networks for {_MOST_NETWORKS} ranges of shapes")
+                return self._hand_back(arrays, reason)
         try:
             variant = self.compile({name: Given(name, each.shape, each.dtype, each) for name, each in arrays.items()})
         except Refusal as refusal:  # such as of an empty tensor, or of shapes that are wrong

@@ -15,9 +15,9 @@ from convplan.problem.descriptor import MAX_STRIDE, MAX_TAPS
 from convplan.problem.locality import is_one_sided
 from convplan.torch import ops, private
 from convplan.torch.algorithm import checked_algorithm
-from convplan.torch.compile.inference import InferenceGraph
+from convplan.torch.compile.runner import GraphRunner
 from convplan.torch.compile.symbolic import is_symbolic
-from convplan.torch.compile.training import TrainingGraph, UnplannedError, replace_calls
+from convplan.torch.compile.training import TrainingRunner, UnplannedError, replace_calls
 from convplan.torch.compile.unplanned import unplanned
 from convplan.torch.formats import looks_channels_last
 from convplan.torch.geometry import DEVICES, FLOATS, ArgumentError, Geometry, on_both_sides
@@ -46,15 +46,15 @@ def compile_graph(
         module = torch.fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))  # since tracing edits it
         replace_calls(module, {private.PAD: _pad})
         try:
-            return TrainingGraph(module, example_inputs, places, decompositions, set_algorithms)
+            return TrainingRunner(module, example_inputs, places, decompositions, set_algorithms)
         except UnplannedError as error:
             return unplanned(graph_module, algorithm, str(error))
 
-    def compile_inference(module: Any) -> InferenceGraph:
+    def compile_inference(module: Any) -> GraphRunner:
         set_algorithms(module.graph)
         module.recompile()
         inputs = enumerate(module.graph.find_nodes(op="placeholder"))
-        return InferenceGraph(module, [i for i, node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
+        return GraphRunner(module, [i for i, node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
 
     replace_calls(graph_module, {private.PAD: _pad})
     return private.compile_ahead_of_time(graph_module, example_inputs, decompositions, compile_inference)

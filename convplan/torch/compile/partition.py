@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from convplan.codegen.ir.sizes import typical
+from convplan.frontend.partition import NO_CONVOLUTION, partition
 from convplan.layouts.errors import ConvPlanError
 from convplan.memory.strides import has_strides
 from convplan.network.building.graph import Graph
@@ -25,32 +25,27 @@ _WEIGHTS_ALONE = "it reads only parameters and buffers"
 _PRODUCTS = (aten.mm.default, aten.addmm.default)  # whose last argument is the weight
 
 
-class Partition(NamedTuple):
-    order: list[Any]  # what runs, in order: a node of PyTorch's, or the list of a network's nodes
-    reasons: dict[Any, str]  # for each node of PyTorch's
+def partition_aten(graph: Any, weights: Collection[Any], frozen: Collection[Any]) -> tuple[list[Any], dict[Any, str]]:
+    """Return what runs in order (a node of PyTorch's, or a list of one network's nodes), and why PyTorch keeps each.
 
-
-def partition(graph: Any, weights: Collection[Any], frozen: Collection[Any]) -> Partition:
-    """`weights` are the inputs that are parameters or buffers. What is `frozen` is worked out once. Edits `graph`."""
+    `weights` are the inputs that are parameters or buffers, and `frozen` nodes are computed once. This edits `graph`.
+    """
     _drop_expansions(graph)
     derived = freezing.constant_nodes(graph, weights)
     reasons: dict[Any, str] = {}
     for node in _calls(graph):
         if reason := _why_not(node, derived, frozen, reasons):
             reasons[node] = reason
-    _leave_views_outside(graph, reasons)
-    # Each round hands back the groups that would gain nothing, which may let others join.
-    while idle := [group for group in _groups(graph, reasons) if not any(node.target is ops.conv for node in group)]:
-        reasons |= dict.fromkeys((node for group in idle for node in group), "no convolution lies beside it")
+
+    def read_graph() -> dict[Any, list[Any]]:
         _leave_views_outside(graph, reasons)
-    levels = _levels(graph, reasons)
-    by_level = defaultdict(list)
-    for node in _calls(graph):
-        by_level[levels[node]].append(node)
-    order: list[Any] = []
-    for level, nodes in sorted(by_level.items()):
-        order += [nodes] if level % 2 else nodes
-    return Partition(order, reasons)
+        return {node: [each for each in node.all_input_nodes if each.op == "call_function"] for node in _calls(graph)}
+
+    def objection(group: Sequence[Any]) -> str | None:
+        return None if any(node.target is ops.conv for node in group) else NO_CONVOLUTION
+
+    parts = partition(read_graph, reasons, objection, has_effects)
+    return [each for part in parts for each in (part if part[0] in reasons else [part])], reasons
 
 
 def returned(tensor: Any) -> Any:
@@ -166,36 +161,3 @@ def _leave_views_outside(graph: Any, reasons: dict[Any, str]) -> None:
                 user.replace_input_with(node, twin)
             node = twin
         reasons[node] = "it is a view or a copy of a result"
-
-
-def _levels(graph: Any, reasons: Collection[Any]) -> dict[Any, int]:
-    """PyTorch's nodes get even levels and ours odd ones, each the lowest that its operands allow."""
-    levels: dict[Any, int] = {}
-    floor = highest = 0
-    for node in _calls(graph):
-        level = max([floor, *(levels.get(each, 0) for each in node.all_input_nodes)])
-        keeps_its_place = node in reasons and has_effects(node)
-        if keeps_its_place:
-            level = highest
-        parity = 0 if node in reasons else 1
-        levels[node] = level if level % 2 == parity else level + 1
-        highest = max(highest, levels[node])
-        if keeps_its_place:
-            floor = levels[node]
-    return levels
-
-
-def _groups(graph: Any, reasons: Collection[Any]) -> list[list[Any]]:
-    """Our nodes, in sets that are connected within one level."""
-    levels = _levels(graph, reasons)
-    waiting = {node: None for node in levels if node not in reasons}
-    groups = []
-    while waiting:
-        group = [waiting.popitem()[0]]
-        for node in group:  # which grows
-            for other in (*node.all_input_nodes, *node.users):
-                if other in waiting and levels[other] == levels[node]:
-                    del waiting[other]
-                    group.append(other)
-        groups.append(group)
-    return groups

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from convplan.codegen.ir.sizes import Sizes
+from convplan.frontend.ranges import with_latest
 from convplan.layouts.memo import cached_property
 from convplan.memory.strides import dense_strides, has_strides, runs_along_channels
 from convplan.network.building.graph import Graph, Value
@@ -26,7 +27,6 @@ from convplan.torch.formats import result_formats
 from convplan.torch.geometry import Geometry, layout_word
 
 _MOST_NETWORKS = 4  # of one region: they differ in the gradients that are wanted
-_MOST_SIZES = 16  # whose memory plans a region keeps
 
 
 class Form(NamedTuple):
@@ -140,7 +140,7 @@ class BoundRegion:
             other = copy.copy(self)
             other.region, other.sizes, other._networks, other._sized = self.region.at(sizes), sizes, {}, {}
             other._general = weakref.proxy(self)  # a cycle would keep the weights alive after their model
-            self._sized = _with_latest(self._sized, key, other, _MOST_SIZES)
+            self._sized = with_latest(self._sized, key, other)
         return other
 
     def __call__(self, *given: Any) -> list[Any]:
@@ -158,7 +158,7 @@ class BoundRegion:
                 network = self._general.network(trained).at(self.sizes)
             else:
                 network = compile_network(self.region.graph(self._constants, trained), threads=torch.get_num_threads())
-            self._networks = _with_latest(self._networks, trained, network, _MOST_NETWORKS)
+            self._networks = with_latest(self._networks, trained, network, _MOST_NETWORKS)
         self.latest = network
         return network
 
@@ -169,11 +169,6 @@ class BoundRegion:
         more.update(zip(region.output_names, outputs, strict=True))
         self.workspace.run(network, "fwd", more)
         return outputs
-
-
-def _with_latest(known: Mapping[Any, Any], key: Any, value: Any, most: int) -> dict[Any, Any]:
-    """A new dict, so that other threads can go on reading the old."""
-    return {**dict(list(known.items())[1 - most :]), key: value}
 
 
 def _geometry(conv: Any) -> Geometry:

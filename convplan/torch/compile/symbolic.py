@@ -12,17 +12,7 @@ from typing import Any
 import sympy
 import torch
 
-from convplan.codegen.ir.sizes import (
-    Size,
-    Sizes,
-    bounds,
-    larger,
-    ranges_in,
-    sizes_around,
-    smaller,
-    typical,
-    whole_ratio,
-)
+from convplan.codegen.ir.sizes import Size, Sizes, bounds, larger, sizes_around, smaller, typical, whole_ratio
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.memory.strides import dense_strides
 from convplan.torch import private
@@ -88,7 +78,7 @@ def at_typical_sizes(traced: Any) -> Any:
 
 
 def size_in_run() -> None:
-    """Marks a node that asked a tensor for a size, so that the tensor can stay in a network. `Program` answers it."""
+    """Marks a node that asked a tensor for its size. `StitchedGraph` answers, so the tensor can stay in a network."""
 
 
 def is_number(node: Any) -> bool:
@@ -120,11 +110,8 @@ class Symbols:
         found = {name: inputs[place] if axis is None else inputs[place].shape[axis] for name, (place, axis) in places}
         return {name: value for name, value in found.items() if 1 <= value <= _LARGEST_FOLLOWED}
 
-    def module_around(self, values: Mapping[str, int]) -> Any:
-        """A copy of the graph in which `Traced` and `Size` have taken the place of all that is symbolic.
-
-        Each node's `meta["ranges"]` says where that holds. A size may be a plain number, as `n // 32` is below 32.
-        """
+    def sizes_around(self, values: Mapping[str, int]) -> dict[str, int]:
+        """Choose a `Size` for each symbol: a range around its value, over which the whole graph stays valid."""
         multiples = {name: self._multiple(name, values) for name in values}
         wide = _Converter({name: Size(name, 1, MAX_EXTENT, typical=value) for name, value in values.items()})
         limits = self._limits(wide)
@@ -133,13 +120,20 @@ class Symbols:
             sizes = Sizes(given)
             return all(sizes.of(size) >= least for size, least in limits)
 
-        sizes = sizes_around(values, is_valid, multiples)
+        return sizes_around(values, is_valid, multiples)
+
+    def module_with(self, sizes: Mapping[str, int]) -> Any:
+        """Copy the graph, with a `TracedTensor` or a `Size` in place of each symbolic value.
+
+        Each node's `meta["symbols"]` names the sizes whose ranges it relies on. Its converted value may not show them:
+        `n // 32` is the plain number 0 if `n` stays below 32.
+        """
         converter = _Converter(sizes)
         graph = copy.deepcopy(self._module.graph)
         for node in graph.nodes:
             if "val" in node.meta:
-                ranges = ranges_in(tuple(sizes.get(name) for name in _symbols_in(node.meta["val"])))
-                node.meta = {**node.meta, "val": converter.traced(node.meta["val"]), "ranges": ranges}
+                traced = node.meta["val"]
+                node.meta = {**node.meta, "val": converter.traced(traced), "symbols": _symbols_in(traced)}
             if node.target is aten.sym_size.int and not isinstance(node.meta["val"], Unknown):
                 node.target, node.args = size_in_run, ()
         return torch.fx.GraphModule(self._module, graph)

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
+from convplan.codegen.ir.sizes import Sizes
 from convplan.torch import private
-from convplan.torch.compile import explanation
-from convplan.torch.compile.inference import Models
 from convplan.torch.compile.partition import returned
-from convplan.torch.compile.programs import Program
-from convplan.torch.compile.ranges import Programs
 from convplan.torch.compile.rehearsal import mark_overwritable, rehearse
+from convplan.torch.compile.runner import GraphRunner
+from convplan.torch.compile.stitching import StitchedGraph
 from convplan.torch.compile.symbolic import has_symbolic_sizes
 from convplan.torch.compile.trained_regions import TrainedRegion, release_spare_memory
 
@@ -25,7 +24,9 @@ class UnplannedError(Exception):
     """Says why a graph cannot be trained as networks."""
 
 
-class TrainingGraph:
+class TrainingRunner(GraphRunner):
+    region_type = TrainedRegion
+
     def __init__(
         self,
         module: Any,
@@ -63,21 +64,18 @@ class TrainingGraph:
         _count_first(traced.graph)
         edit(traced.graph)
         traced.recompile()
-        self._traced = traced
-        self._latest: Program | None = None
-        self._programs = Programs(traced, weight_places, freeze=False)
-        self._models = Models(weight_places, False, TrainedRegion)
+        super().__init__(traced, weight_places, freeze=False)
+        self._latest: StitchedGraph | None = None
 
     def __call__(self, *values: Any) -> Any:
-        found = self._programs.find(values)
-        with torch.autocast("cpu", enabled=False):  # its casts are in the graph
-            if isinstance(found, str):
-                explanation.note_unplanned(found)
-                return self._traced(*values)
-            if found[0] is not self._latest:
-                self._latest = found[0]
-                release_spare_memory()  # or each range of sizes would hold on to a whole step's activations
-            return self._models.run(*found, values)
+        with torch.autocast("cpu", enabled=False):  # its casts are already in the graph
+            return super().__call__(*values)
+
+    def _run(self, graph: StitchedGraph, sizes: Sizes, values: Sequence[Any]) -> Any:
+        if graph is not self._latest:
+            self._latest = graph
+            release_spare_memory()  # or each range of sizes would hold on to a whole step's activations
+        return super()._run(graph, sizes, values)
 
 
 def replace_calls(module: Any, replacements: Mapping[Any, Any]) -> None:

@@ -10,12 +10,12 @@ import torch
 
 from convplan.codegen.ir.sizes import Sizes
 from convplan.torch.compile import freezing
-from convplan.torch.compile.partition import has_effects, partition
+from convplan.torch.compile.partition import has_effects, partition_aten
 from convplan.torch.compile.regions import BoundRegion, Region, SharedWorkspace
-from convplan.torch.compile.symbolic import size_in_run
+from convplan.torch.compile.symbolic import is_number, size_in_run
 
 
-class Program:
+class StitchedGraph:
     """It serves every model of one class, each through its own `bind`."""
 
     def __init__(self, module: Any, weight_places: Collection[int], freeze: bool) -> None:
@@ -25,14 +25,14 @@ class Program:
         inputs = graph.find_nodes(op="placeholder")
         weights = {inputs[place] for place in weight_places}
         frozen = freezing.constant_nodes(graph, weights) if freeze else set()
-        order, self.reasons = partition(graph, weights, frozen)
+        order, self._reasons = partition_aten(graph, weights, frozen)
         self._module = module
-        self.order = [Region(each, frozen) if isinstance(each, list) else each for each in order]
-        self._regions = [each for each in self.order if isinstance(each, Region)]
-        self.forward, self.kept = self._stitched()
+        self._order = [Region(each, frozen) if isinstance(each, list) else each for each in order]
+        self._regions = [each for each in self._order if isinstance(each, Region)]
+        self.forward, self._kept = self._stitched()
         sized = [node for region in self._regions for node in (*region.operands, *region.nodes)]
-        sized += [node for node in graph.nodes if node.target is size_in_run and node.name in self.kept]
-        self.ranges = sorted({each for node in sized for each in node.meta.get("ranges", ())})
+        sized += [node for node in graph.nodes if node.target is size_in_run and node.name in self._kept]
+        self.size_names = {name for node in sized for name in node.meta.get("symbols", ())}  # the others are free
 
     def bind(self, inputs: Sequence[Any], region_type: type[BoundRegion]) -> list[BoundRegion]:
         """The first argument of `forward`, for the model that these inputs are of."""
@@ -43,6 +43,19 @@ class Program:
             found.append(region_type(region, workspace, {node: values[node].detach() for node in region.constants}))
         return found
 
+    def describe(self, regions: Sequence[BoundRegion]) -> str:
+        """Say what ran where in the call that has just used `regions`."""
+        lines, waiting, calls = [], list(regions), 0
+        for each in self._order:
+            if isinstance(each, Region):
+                lines.append(f"network, for {len(each.nodes)} nodes:")
+                lines += [f"  {line}" for line in waiting.pop(0).latest.image.explanation.splitlines()]
+            elif each.name in self._kept and each.target is not operator.getitem and not is_number(each):
+                lines.append(f"PyTorch runs {each.name} ({each.target}): {self._reasons[each]}")
+                calls += 1
+        heading = f"{len(regions)} network{'s' * (len(regions) != 1)} and {calls} call{'s' * (calls != 1)} of PyTorch's"
+        return "\n  ".join([heading, *lines])
+
     def _stitched(self) -> tuple[Callable[..., Any], set[str]]:
         """A function of the bound regions, the sizes and the graph's inputs; and the names of the nodes it calls."""
         old, graph = self._module.graph, torch.fx.Graph()
@@ -50,7 +63,7 @@ class Program:
         copies = {node: graph.placeholder(node.name) for node in old.find_nodes(op="placeholder")}
         copies |= {node: graph.node_copy(node) for node in old.find_nodes(op="get_attr")}
         origins = {}
-        for each in self.order:
+        for each in self._order:
             if isinstance(each, Region):
                 operands = [copies[node] for node in each.inputs]
                 results = graph.call_function(_run_region, (regions, self._regions.index(each), *operands))
