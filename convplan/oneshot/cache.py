@@ -17,7 +17,7 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 
 
 @dataclass
-class Slot:
+class CacheSlot:
     """A cache entry that its first user fills in.
 
     Making the value takes arguments, such as arrays, that `lru_cache` would hash and keep alive if it saw them.
@@ -26,8 +26,8 @@ class Slot:
     value: Any = None
 
 
-def _empty_slot(key: Hashable) -> Slot:
-    return Slot()
+def _empty_slot(key: Hashable) -> CacheSlot:
+    return CacheSlot()
 
 
 call_slot = functools.lru_cache(maxsize=2048)(_empty_slot)

@@ -21,11 +21,10 @@ from convplan.layouts.errors import BindError
 from convplan.memory.arrays import allocate
 from convplan.memory.strides import dense_strides, memory_order
 
-_dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
 _FEW = 32  # numbers, which Python looks through faster than NumPy
 
 
-class Settings(NamedTuple):
+class LibrarySettings(NamedTuple):
     """What the user has told the array library."""
 
     threads: int | None = None
@@ -78,8 +77,8 @@ class NumPy:
         memory = self._allocate(tuple(shape[axis] for axis in order), element(dtype).dtype)
         return memory.transpose([order.index(axis) for axis in range(len(shape))])
 
-    def settings(self, like: Any) -> Settings:
-        return Settings()
+    def settings(self, like: Any) -> LibrarySettings:
+        return LibrarySettings()
 
     def stream(self, like: Any) -> Any:
         """The GPU stream that this library allocates and copies on."""
@@ -181,15 +180,15 @@ class PyTorch(NumPy):
         return super().extremes(np.from_dlpack(array.cpu()))  # `numpy()` would stop the storage from being resized
 
     def empty(self, shape: tuple[int, ...], dtype: str, channels_last: bool, like: Any) -> Any:
-        strides = _dense_strides(shape, channels_last)
+        strides = dense_strides(shape, channels_last)
         return self.module.empty_strided(shape, strides, dtype=getattr(self.module, dtype), device=like.device)
 
-    def settings(self, like: Any) -> Settings:
+    def settings(self, like: Any) -> LibrarySettings:
         torch = self.module
         repeatable = torch.are_deterministic_algorithms_enabled()
         if like.is_cpu:
-            return Settings(torch.get_num_threads(), repeatable)
-        return Settings(None, repeatable, torch.backends.cudnn.conv.fp32_precision == "tf32")
+            return LibrarySettings(torch.get_num_threads(), repeatable)
+        return LibrarySettings(None, repeatable, torch.backends.cudnn.conv.fp32_precision == "tf32")
 
     def stream(self, like: Any) -> Any:
         return pytorchs_stream(self.module, like.get_device()) if like.is_cuda else None

@@ -6,7 +6,6 @@ if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError("convplan.torch needs PyTorch: pip install 'convplan[torch]'", name="torch")
 
 from convplan.torch.compile.explanation import explain
-from convplan.torch.eager import quantisation
 from convplan.torch.eager.conversion import convert, revert, unconverted
 from convplan.torch.eager.functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from convplan.torch.eager.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
@@ -29,5 +28,3 @@ __all__ = [
     "revert",
     "unconverted",
 ]
-
-quantisation.register()

@@ -7,7 +7,7 @@ from typing import Any
 
 from convplan.layouts.errors import shown
 from convplan.planning.planner import ALGORITHMS
-from convplan.problem.locality import algorithm_for_model
+from convplan.problem.locality import algorithm_for_model, is_one_sided
 from convplan.torch.geometry import ArgumentError, Geometry
 
 
@@ -15,6 +15,12 @@ def checked_algorithm(algorithm: Any) -> str:
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise ArgumentError(f"algorithm={shown(algorithm)} is not known; use one of {', '.join(ALGORITHMS)}")
     return algorithm
+
+
+def may_be_one_sided(pads: Sequence[Any]) -> bool:
+    """Whether these pads of a traced `F.pad` may make the next layer causal. Any that are computed from sizes may."""
+    are_numbers = all(isinstance(each, int) for each in pads)
+    return not are_numbers or any(map(is_one_sided, zip(pads[::2], pads[1::2], strict=True)))
 
 
 def resolve(geometry: Geometry, kernel: Sequence[int]) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, guard_or_true
 
-from convplan.memory.strides import memory_order
+from convplan.memory.strides import dense_strides, memory_order
 from convplan.torch import private
 from convplan.torch.geometry import Geometry
 
@@ -28,21 +28,16 @@ class ChannelsLast(NamedTuple):
     grad_weight: bool = False
 
 
-class _Form(NamedTuple):
+class _Strided(NamedTuple):
     """A tensor without memory. The methods follow PyTorch's, and cost no operator that a tracer would see."""
 
     shape: Sequence[int]
     strides: Sequence[int]
 
     @staticmethod
-    def dense(shape: Sequence[int], channels_last: bool) -> _Form:
-        # `dense_strides` hashes the shape for its cache, which a symbolic size does not allow.
-        strides = list(shape)
-        step = 1
-        for axis in reversed(memory_order(len(shape), channels_last)):
-            strides[axis] = step
-            step = step * shape[axis]
-        return _Form(shape, strides)
+    def dense(shape: Sequence[int], channels_last: bool) -> _Strided:
+        # The cache of `dense_strides` would hash the shape, which a symbolic size does not allow.
+        return _Strided(shape, dense_strides.__wrapped__(tuple(shape), channels_last))
 
     def looks_channels_last(self) -> bool:
         """As `Tensor::suggest_memory_format`: the strides never shrink in the order of that format."""
@@ -57,32 +52,32 @@ class _Form(NamedTuple):
             least = self.strides[axis] * self.shape[axis]
         return True
 
-    def contiguous(self, channels_last: bool) -> _Form:
+    def contiguous(self, channels_last: bool) -> _Strided:
         """An axis of size 1 may have any stride, which it keeps if no copy is needed."""
-        dense = _Form.dense(self.shape, channels_last)
+        dense = _Strided.dense(self.shape, channels_last)
         for size, stride, wanted in zip(self.shape, self.strides, dense.strides, strict=True):
             if guard_or_true(size != 1) and guard_or_true(stride != wanted):
                 return dense
         return self
 
-    def one_group(self, axis: int, groups: int) -> _Form:
+    def one_group(self, axis: int, groups: int) -> _Strided:
         shape = list(self.shape)
         shape[axis] = shape[axis] // groups
-        return _Form(shape, self.strides).contiguous(self.looks_channels_last())
+        return _Strided(shape, self.strides).contiguous(self.looks_channels_last())
 
-    def as_image(self) -> _Form:
+    def as_image(self) -> _Strided:
         """A row of height 1, as `unsqueeze(2)` makes it."""
         (first, second, length), strides = self
-        return _Form([first, second, 1, length], [strides[0], strides[1], length * strides[2], strides[2]])
+        return _Strided([first, second, 1, length], [strides[0], strides[1], length * strides[2], strides[2]])
 
 
 def looks_channels_last(tensor: Any) -> bool:
-    return _Form(tensor.shape, tensor.stride()).looks_channels_last()
+    return _Strided(tensor.shape, tensor.stride()).looks_channels_last()
 
 
 def result_formats(x: Any, w: Any, output_shape: Sequence[int], geometry: Geometry) -> ChannelsLast:
     """For a convolution whose arguments have been checked."""
-    given, weight = _Form(x.shape, x.stride()), _Form(w.shape, w.stride())
+    given, weight = _Strided(x.shape, x.stride()), _Strided(w.shape, w.stride())
     padded, padding = _padded(given, geometry)
     if x.dim() == 3:  # PyTorch makes the input contiguous, then runs a 2-D convolution
         image = padded.contiguous(channels_last=False).as_image()
@@ -109,16 +104,16 @@ def result_formats(x: Any, w: Any, output_shape: Sequence[int], geometry: Geomet
     return found._replace(grad_input=_padding_is_channels_last(given, geometry))
 
 
-def _either_looks_channels_last(x: _Form, w: _Form) -> bool:
+def _either_looks_channels_last(x: _Strided, w: _Strided) -> bool:
     return x.looks_channels_last() or w.looks_channels_last()
 
 
-def _a_group_looks_channels_last(x: _Form, groups: int) -> bool:
+def _a_group_looks_channels_last(x: _Strided, groups: int) -> bool:
     """That of a single pixel can, though the whole does not."""
     return groups > 1 and x.contiguous(channels_last=False).one_group(1, groups).looks_channels_last()
 
 
-def _padded(x: _Form, geometry: Geometry) -> tuple[_Form, list[int]]:
+def _padded(x: _Strided, geometry: Geometry) -> tuple[_Strided, list[int]]:
     """The input after `F.pad`, and the padding that is left. PyTorch's kernels add only zeros, and evenly."""
     if geometry.padding_mode != "zeros":
         left = [0 for _ in geometry.pads]
@@ -129,10 +124,10 @@ def _padded(x: _Form, geometry: Geometry) -> tuple[_Form, list[int]]:
     shape = list(x.shape)
     for axis, (low, high) in enumerate(geometry.pads):
         shape[2 + axis] += low + high - 2 * left[axis]
-    return _Form.dense(shape, _padding_is_channels_last(x, geometry)), left
+    return _Strided.dense(shape, _padding_is_channels_last(x, geometry)), left
 
 
-def _padding_is_channels_last(x: _Form, geometry: Geometry) -> bool:
+def _padding_is_channels_last(x: _Strided, geometry: Geometry) -> bool:
     return geometry.padding_mode != "circular" and x.looks_channels_last()
 
 
@@ -156,7 +151,7 @@ def _has_one_format_at_any_size(x: Any, geometry: Geometry) -> bool:
     return bool(is_usual and not geometry.transposed and has_onednn)
 
 
-def _group_by_group(kernel: str, x: _Form, w: _Form, output_shape: Sequence[int], groups: int) -> ChannelsLast:
+def _group_by_group(kernel: str, x: _Strided, w: _Strided, output_shape: Sequence[int], groups: int) -> ChannelsLast:
     """Each group is copied out and convolved alone, and the parts are joined in the format that they look like."""
     if groups > 1:
         x, w = x.one_group(1, groups), w.one_group(0, groups)
@@ -166,5 +161,5 @@ def _group_by_group(kernel: str, x: _Form, w: _Form, output_shape: Sequence[int]
     if groups == 1:
         return found
     shapes = [output_shape[0], output_shape[1] // groups, *output_shape[2:]], x.shape, w.shape
-    parts = map(_Form.dense, shapes, found)
+    parts = map(_Strided.dense, shapes, found)
     return ChannelsLast(*[part.looks_channels_last() for part in parts])

@@ -26,9 +26,9 @@ class Geometry(NamedTuple):
     padding: Sequence[int]  # low and high for the first axis, then for the next
     dilation: Sequence[int]
     groups: int
-    transposed: bool
-    output_padding: Sequence[int]
-    padding_mode: str
+    transposed: bool = False
+    output_padding: Sequence[int] = (0,)
+    padding_mode: str = "zeros"
     algorithm: str = "auto"
     may_be_causal: bool = False  # the input may have been padded on one side before it came here
 
@@ -108,10 +108,7 @@ class Geometry(NamedTuple):
 
 def on_both_sides(padding: Sequence[int]) -> list[int]:
     """`Geometry.padding` from one number for each axis."""
-    pads = []
-    for each in padding:
-        pads += [each, each]
-    return pads
+    return [each for each in padding for _ in range(2)]
 
 
 def layout_word(channels_last: bool) -> str:

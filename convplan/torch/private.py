@@ -1,7 +1,8 @@
-"""Every private name of PyTorch's that convplan uses, so that a new PyTorch needs checking in one place.
+"""Every private or deprecated name of PyTorch's that convplan uses, so that a new PyTorch needs checking in one place.
 
-The exceptions are the members of `torch.nn`'s convolution modules, which `modules.py` overrides and reads.
-The compiler's modules take seconds to import, so they are imported where they are needed.
+Each name is looked up when a feature first needs it. So a PyTorch that lacks a name loses only that feature, and the
+compiler's modules, which take seconds to import, are not imported for eager mode.
+The exceptions are the members of `torch.nn`'s convolution modules, which `eager/modules.py` overrides and reads.
 """
 
 from __future__ import annotations
@@ -9,76 +10,130 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import pkgutil
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.ao.quantization import fuser_method_mappings
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-ConvNd = torch.nn.modules.conv._ConvNd
-QuantisedConvNd = torch.ao.nn.quantized.modules.conv._ConvNd
-BATCH_NORM_IN_EVALUATION = torch.ops.aten._native_batch_norm_legit_no_training.default
-INTERNAL_OPERATORS = {  # those that `translation.py` knows, by their names there
-    "adaptive_avg_pool2d": torch.ops.aten._adaptive_avg_pool2d.default,
-    "adaptive_avg_pool3d": torch.ops.aten._adaptive_avg_pool3d.default,
-    "log_softmax": torch.ops.aten._log_softmax.default,
-    "prelu": torch.ops.aten._prelu_kernel.default,
-    "softmax": torch.ops.aten._softmax.default,
-    "to_copy": torch.ops.aten._to_copy.default,
-    "unsafe_view": torch.ops.aten._unsafe_view.default,
-}
-BATCH_NORM_WITHOUT_RUNNING_STATISTICS = torch.ops.aten._native_batch_norm_legit.no_stats
-PLAIN_OR_FAKE_TENSORS = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
-leaves = torch.utils._pytree.tree_leaves
-PAD = torch._C._nn.pad  # `F.pad`, as Dynamo records it
-COPIES_AND_CASTS = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
-FUSER_METHODS: dict[tuple[type, ...], Any] = fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
+from convplan.layouts.errors import UnsupportedError
+
+TESTED_VERSIONS = "2.13 and 2.14"
 _TRACING = threading.RLock()
 
 
+def _lacking(feature: str, name: str | None) -> UnsupportedError:
+    return UnsupportedError(
+        f"{feature} needs {name}, which PyTorch {torch.__version__} lacks; convplan is tested with {TESTED_VERSIONS}"
+    )
+
+
+def _names_for(feature: str) -> Callable[[str], Any]:
+    """Return a function that finds a name under `torch`, such as "_C._nn.pad", or says that `feature` needs it."""
+
+    @functools.cache
+    def find(name: str) -> Any:
+        try:
+            return pkgutil.resolve_name(f"torch.{name}")
+        except (ImportError, AttributeError):
+            raise _lacking(feature, f"torch.{name}") from None
+
+    return find
+
+
+_eager = _names_for("a convolution in eager mode")
+_shortcuts = _names_for("the fast path for a module's repeated calls")
+_formats = _names_for("a convolution on channels-last tensors")
+_quantisation = _names_for("quantising convplan's modules")
+_back_end = _names_for("the compile back end")
+_inference = _names_for("inference through the compile back end")
+_training = _names_for("training through the compile back end")
+_tracing_once = _names_for("tracing a model once for all sizes")
+
+
+def _aten(name: str, overload: str = "default") -> Any:
+    """Return an internal operator. If PyTorch lacks it, no graph calls it, and its name will do as a table's key."""
+    return getattr(getattr(torch.ops.aten, f"_{name}", None), overload, name)
+
+
+_INTERNAL = ("adaptive_avg_pool2d", "adaptive_avg_pool3d", "log_softmax", "softmax", "to_copy", "unsafe_view")
+INTERNAL_OPERATORS = {"prelu": _aten("prelu_kernel"), **{name: _aten(name) for name in _INTERNAL}}
+BATCH_NORM_IN_EVALUATION = _aten("native_batch_norm_legit_no_training")
+BATCH_NORM_WITHOUT_RUNNING_STATISTICS = _aten("native_batch_norm_legit", "no_stats")
+COPIES_AND_CASTS = (_aten("to_copy"), torch.ops.aten.clone.default)
+
+# These return what Dynamo records for `F.pad`, `torch.utils.checkpoint.checkpoint` and `autograd.Function.apply`.
+pad_function = functools.partial(_back_end, "_C._nn.pad")
+checkpoint_operator = functools.partial(_training, "_higher_order_ops.wrap.tag_activation_checkpoint")
+autograd_function_operator = functools.partial(_training, "_functorch.autograd_function.autograd_function_apply")
+fake_tensor_type = functools.partial(_back_end, "_subclasses.FakeTensor")
+
+
+# Eager mode
+
+
 def is_transforming() -> bool:
-    """Whether the call is under `torch.func` or forward-mode AD."""
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    """Whether the call is under `torch.func` or forward-mode AD. Dynamo traces this, and cannot follow `_eager`."""
+    try:
+        return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    except AttributeError as error:
+        raise _lacking("a convolution in eager mode", error.name) from None
 
 
 def is_observed(*tensors: Any) -> bool:
     """Whether autograd, autocast, a mode or the profiler would act on an operator that takes `tensors`."""
     return bool(
-        (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
-        or torch._C._autograd._profiler_enabled()
+        (torch.is_grad_enabled() and _eager("_C._any_requires_grad")(*tensors))
+        or _eager("_C._is_any_autocast_enabled")()
+        or _eager("_C._len_torch_dispatch_stack")()
+        or _eager("_C._len_torch_function_stack")()
+        or _eager("_C._autograd._profiler_enabled")()
     )
 
 
-def likeness_test(tensors: Sequence[Any]) -> Callable[..., bool]:
-    """Tells in one native call whether others differ from `tensors` only in their addresses and values."""
+def likeness_test(tensors: Sequence[Any]) -> Any:
+    """Return a native function that tells whether other tensors differ from these only in addresses and values."""
     sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
-    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-    return guards.check  # type: ignore[no-any-return]
+    guards = _shortcuts("_C._dynamo.guards.TensorGuards")
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def backend_switches() -> tuple[bool, ...]:
     """The settings that `conv_backend` depends on, besides the number of threads."""
-    return torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled(), torch._C._get_cudnn_enabled()
+    return _eager("_C._get_mkldnn_enabled")(), _eager("_C._get_nnpack_enabled")(), _eager("_C._get_cudnn_enabled")()
 
 
 def conv_backend(x: Any, w: Any, *arguments: Any) -> str:
     """The name of the kernel that `aten.convolution` would choose. `arguments` are those after its bias."""
-    backend = torch._C._select_conv_backend(x, w, None, *arguments)
-    if int(backend) == int(torch._C._ConvBackend.Mkldnn) + 1:
+    backend = _formats("_C._select_conv_backend")(x, w, None, *arguments)
+    if int(backend) == int(_formats("_C._ConvBackend.Mkldnn")) + 1:
         return "MkldnnTranspose"  # it has no name in Python
     return str(backend.name)
 
 
-def is_freezing() -> bool:
-    import torch._inductor.config
+def quantisation_tables() -> tuple[Any, Any, Any]:
+    """The tables of `torch.ao.quantization` for fusing modules, static quantisation and quantisation-aware training."""
+    with warnings.catch_warnings(action="ignore"):  # the package is deprecated, and the caller may never use it
+        return (
+            _quantisation("ao.quantization.fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD"),
+            _quantisation("ao.quantization.quantization_mappings.DEFAULT_STATIC_QUANT_MODULE_MAPPINGS"),
+            _quantisation("ao.quantization.quantization_mappings.DEFAULT_QAT_MODULE_MAPPINGS"),
+        )
 
-    return bool(torch._inductor.config.freezing)
+
+# Tracing
+
+
+def leaves(tree: Any) -> Any:
+    """The values inside nested lists, tuples and dicts."""
+    return _back_end("utils._pytree.tree_leaves")(tree)
+
+
+def is_freezing() -> bool:
+    return bool(getattr(_back_end("_inductor.config"), "freezing", False))
 
 
 def compile_ahead_of_time(
@@ -87,13 +142,11 @@ def compile_ahead_of_time(
     decompositions: Mapping[Any, Callable[..., Any]],
     compile_forward: Callable[[Any], Callable[..., Any]],
 ) -> Any:
-    """Trace Dynamo's `module`, which records no gradients, to ATen operators."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.aot_autograd import make_boxed_func
-
-    backend = aot_autograd(
-        fw_compiler=lambda traced, inputs: make_boxed_func(compile_forward(traced)),
-        bw_compiler=lambda traced, inputs: make_boxed_func(traced.forward),  # for an input that is only passed on
+    """Trace Dynamo's `module`, which records no gradients, to ATen operators, and pass those to `compile_forward`."""
+    boxed = _inference("_functorch.aot_autograd.make_boxed_func")
+    backend = _inference("_dynamo.backends.common.aot_autograd")(
+        fw_compiler=lambda traced, inputs: boxed(compile_forward(traced)),
+        bw_compiler=lambda traced, inputs: boxed(traced.forward),  # for an input that is only passed on
         keep_inference_input_mutations=True,
         decompositions=decompositions,
     )
@@ -102,14 +155,16 @@ def compile_ahead_of_time(
 
 
 def trace_convolutions_with(result_of: Callable[..., Any], backend: Callable[..., Any]) -> None:
-    """While Dynamo traces for `backend`, ask `result_of` for a convolution's result first. It may return None."""
-    from torch._dynamo.symbolic_convert import tls
-    from torch._subclasses.fake_impls import op_implementations_dict as rules
+    """While Dynamo traces for `backend`, ask `result_of` for a convolution's fake result first. It may return None.
 
-    theirs = rules[torch.ops.aten.convolution.default]
+    Dynamo traces before it calls a back end, and has no hook for that. So this wrapper of PyTorch's rule must stay in
+    its table, and passes every other trace straight on.
+    """
+    tracer = _tracing_once("_dynamo.symbolic_convert.tls")
+    rules = _tracing_once("_subclasses.fake_impls.op_implementations_dict")
 
     def rule(mode: Any, operator: Any, *arguments: Any, **keywords: Any) -> Any:
-        compiler = getattr(getattr(getattr(tls, "current_tx", None), "output", None), "compiler_fn", None)
+        compiler = getattr(getattr(getattr(tracer, "current_tx", None), "output", None), "compiler_fn", None)
         while inner := getattr(compiler, "_torchdynamo_orig_backend", getattr(compiler, "compiler_fn", None)):
             compiler = inner
         if compiler is backend and not keywords:
@@ -118,135 +173,69 @@ def trace_convolutions_with(result_of: Callable[..., Any], backend: Callable[...
                     return result
         return theirs(mode, operator, *arguments, **keywords)
 
-    rules[torch.ops.aten.convolution.default] = rule
+    if theirs := rules.get(torch.ops.aten.convolution.default):
+        rules[torch.ops.aten.convolution.default] = rule
 
 
-def trace(function: Any, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]) -> Any:
-    """A graph of ATen operators for these sizes."""
-    from torch.fx.experimental.proxy_tensor import make_fx
+def intercepting(handler: Callable[[Any, Any, Any], Any]) -> Any:
+    """Return a context in which each call of an operator goes to `handler(operator, args, kwargs)`."""
 
-    with faking(inputs) as fakes:
-        return make_fx(function, decompositions)(*fakes)
+    class Interception(_training("utils._python_dispatch.TorchDispatchMode")):  # type: ignore[misc]
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handler(func, args, kwargs or {})
 
-
-def traced_inputs(module: Any) -> list[Any]:
-    """Of Dynamo's `module`, with their symbolic sizes."""
-    return [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    return Interception()
 
 
-def expression_of(size: Any) -> Any:
-    """That of a `SymInt`, in SymPy."""
-    return size.node.expr
+def in_python_dispatcher(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Some operators, such as padding and upsampling, take symbolic sizes only through Python's dispatcher.
 
-
-def equations_about(traced: Sequence[Any]) -> list[Any]:
-    """The equations between sizes that the graph of these traced values is valid for."""
-    modes = [each.fake_mode for each in traced if isinstance(each, torch._subclasses.FakeTensor)]
-    guards = modes[0].shape_env.guards if modes and modes[0].shape_env else []
-    return [guard.expr for guard in guards if guard.expr.is_Equality]
-
-
-def lacks_derivatives(function: Any, inputs: Sequence[Any]) -> bool:
-    """Whether a backward pass through `function` would meet an operator that has none."""
-    with faking(inputs) as fakes:
-        waiting = [getattr(each, "grad_fn", None) for each in leaves(function(*fakes))]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return any("NotImplemented" in node.name() for node in seen)
-
-
-def over_batched_gradients(function: Callable[..., Sequence[Any]], gradients: Sequence[Any]) -> Sequence[Any]:
-    """`function(*gradients)`. Under `is_grads_batched` they hide an axis, and it is called for each place on it."""
-    batched = [each for each in gradients if torch._C._functorch.is_legacy_batchedtensor(each)]
-    if not batched:
-        return function(*gradients)
-    torch._C._vmapmode_increment_nesting()
-    level = torch._C._vmapmode_decrement_nesting()
-    count = len(torch._remove_batch_dim(batched[0], level, 1, 0))
-    plain = [torch._remove_batch_dim(each, level, count, 0) for each in gradients]
-    results = [function(*(each[place] for each in plain)) for place in range(count)]
-    return [torch._add_batch_dim(torch.stack(parts), 0, level) for parts in zip(*results, strict=True)]
-
-
-def saved_for_backward(tensor: Any) -> Any:
-    """As `ctx.save_for_backward` does, with hooks and versions, but apart from any node. It has `unpack()`."""
-    return torch._C._autograd._make_saved_tensor(tensor, is_output=False)
-
-
-def backward_pass_number() -> int:
-    return int(torch._C._current_graph_task_id())
-
-
-def keep_during_backward_pass(value: Any) -> None:
-    """The pass that is running owns its callbacks, and drops them however it ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: value)
-
-
-def retains_graph() -> bool:
-    """Whether the backward pass that is running does."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
-def memory_of(value: Any) -> int | None:
-    """A number that the views of a tensor have in common, even if it is fake."""
-    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return int(value.untyped_storage()._cdata) if is_strided else None
-
-
-def base_of(tensor: Any) -> Any:
-    """What it is a view of, as far as autograd knows, or else itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
-def is_zero_tensor(tensor: Any) -> bool:
-    """Autograd has zeros without memory."""
-    return bool(tensor._is_zerotensor())
-
-
-class _SymbolicShapeRules(TorchDispatchMode):  # type: ignore[misc]
-    """Some operators, such as padding, take symbolic sizes only through Python's dispatcher.
-
-    Turned on as late as this, it has no chance to spell out the operators that the trace should keep whole.
+    It is on for just this call, since it would decompose other operators that the trace should keep whole.
     """
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._dispatch.python.enable_python_dispatcher():
-            return func(*args, **(kwargs or {}))
+    with _training("_dispatch.python.enable_python_dispatcher")():
+        return function(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def faking(inputs: Sequence[Any]) -> Iterator[list[Any]]:
-    """Tensors like `inputs` that have no memory, apart from any compilation that is under way."""
+    """Yield fake tensors (which have no memory) like `inputs`, without disturbing a compilation that is under way."""
     # The caller's hooks must not see them: a checkpoint counts the tensors that are saved.
     with _keeping_upsampling(), torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: None):
-        if mode := next((each.fake_mode for each in inputs if isinstance(each, torch._subclasses.FakeTensor)), None):
+        if mode := _fake_mode(inputs):
             # The mode is Dynamo's own, so that it guards whatever the trace assumes about sizes.
-            with mode, _SymbolicShapeRules():
+            with mode, intercepting(in_python_dispatcher):
                 yield list(inputs)
             return
-        mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+        mode = _training("_subclasses.FakeTensorMode")(allow_non_fake_inputs=True)
         fakes = [mode.from_tensor(each) if isinstance(each, torch.Tensor) else each for each in inputs]
-        with torch._guards.tracing(None), mode:
+        with _training("_guards.tracing")(None), mode:
             yield fakes
+
+
+def _fake_mode(values: Sequence[Any]) -> Any:
+    return next((each.fake_mode for each in values if isinstance(each, fake_tensor_type())), None)
+
+
+def trace(function: Any, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]) -> Any:
+    """Trace `function` to a graph of ATen operators, for the sizes of `inputs`."""
+    with faking(inputs) as fakes:
+        return _training("fx.experimental.proxy_tensor.make_fx")(function, decompositions)(*fakes)
 
 
 @contextlib.contextmanager
 def _keeping_upsampling() -> Iterator[None]:
-    """The tracer would spell it out as gathers, which are many times slower than PyTorch's own kernels."""
+    """Stop the tracer from decomposing upsampling into gathers, which are many times slower than PyTorch's kernels."""
     kinds = ["linear1d", "bilinear2d", "trilinear3d", "bicubic2d", "nearest1d", "nearest2d", "nearest3d"]
     names = [f"upsample_{kind}" for kind in kinds] + [f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)]
-    operators = [getattr(getattr(torch.ops.aten, name), overload) for name in names for overload in ("default", "vec")]
-    keys = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
+    packets = [getattr(torch.ops.aten, name) for name in names if hasattr(torch.ops.aten, name)]
+    keys = _back_end("_C.DispatchKey.CompositeImplicitAutograd"), _back_end("_C.DispatchKey.Autograd")
     with _TRACING:
-        before = {each: dict(each.py_kernels) for each in operators}
+        before = {each: dict(each.py_kernels) for packet in packets for each in (packet.default, packet.vec)}
         try:
-            for each, key in itertools.product(operators, keys):
-                each.py_kernels.pop(key, None)
-                if each._overloadname == "vec":
-                    each.py_kernels[key] = functools.partial(_upsampled, each.overloadpacket.default)
+            for packet, key in itertools.product(packets, keys):
+                packet.default.py_kernels.pop(key, None)
+                packet.vec.py_kernels[key] = functools.partial(_upsampled, packet.default)
+            for each in before:
                 each._dispatch_cache.clear()
             yield
         finally:
@@ -256,26 +245,32 @@ def _keeping_upsampling() -> Iterator[None]:
                 each._dispatch_cache.clear()
 
 
-def interpolate_symbolically(*arguments: Any, **keywords: Any) -> Any:
-    """Only Python's dispatcher reaches `_upsampled`. It would spell out other operators, so it is on for this alone."""
-    with torch._dispatch.python.enable_python_dispatcher():
-        return torch.nn.functional.interpolate(*arguments, **keywords)
-
-
 def _upsampled(operator: Any, x: Any, size: Any, *arguments: Any) -> Any:
-    """What a `vec` overload does. PyTorch's own would fix symbolic sizes, and so trace again for each."""
-    from torch._decomp.decompositions import upsample_compute_output_size
-
+    """Do what a `vec` overload does. PyTorch's own would fix symbolic sizes, and so trace again for each size."""
     *align_corners, factors = arguments
-    size = upsample_compute_output_size(x.size(), size, factors)
+    size = _back_end("_decomp.decompositions.upsample_compute_output_size")(x.size(), size, factors)
     return operator(x, size, *align_corners, *(factors or [None] * len(size)))
+
+
+# Reading graphs
+
+
+def expression_of(size: Any) -> Any:
+    """The SymPy expression of a `SymInt`."""
+    return size.node.expr
+
+
+def equations_about(traced: Sequence[Any]) -> list[Any]:
+    """The equations between sizes that must hold for the graph of these traced values to be valid."""
+    environment = getattr(_fake_mode(traced), "shape_env", None)
+    return [guard.expr for guard in environment.guards if guard.expr.is_Equality] if environment else []
 
 
 def records_gradients(module: Any) -> bool:
     """Whether autograd follows any of the calls in Dynamo's graph."""
     is_enabled = torch.is_grad_enabled()
     for node in module.graph.nodes:
-        if node.target is torch._C._set_grad_enabled:
+        if node.target is _back_end("_C._set_grad_enabled"):
             is_enabled = node.args[0]
         results = leaves(node.meta.get("example_value")) if node.op.startswith("call") else []
         if is_enabled and any(getattr(each, "requires_grad", False) for each in results):
@@ -283,15 +278,22 @@ def records_gradients(module: Any) -> bool:
     return False
 
 
-def checkpoint_operator() -> Any:
-    """`torch.utils.checkpoint.checkpoint`, as Dynamo records it."""
-    from torch._higher_order_ops.wrap import tag_activation_checkpoint
-
-    return tag_activation_checkpoint
+def needs_autograd_to_trace(module: Any) -> bool:
+    """Whether Dynamo's graph says more about gradients than ATen's operators do, as hooks and `no_grad` blocks do."""
+    calls = [_back_end("_C._set_grad_enabled"), _training("_C._autograd._get_data_attr"), torch.Tensor.set_]
+    calls += ["register_hook", "requires_grad_", "retain_grad", "detach_", "set_"]
+    packages = ("torch._functorch", "torch._C._functorch", "torch.autograd")
+    return any(
+        isinstance(node.target, _training("_ops.HigherOrderOperator"))
+        or node.target in calls
+        or (node.target is getattr and node.args[1] == "data")
+        or (getattr(node.target, "__module__", None) or "").startswith(packages)
+        for node in module.graph.nodes
+    )
 
 
 def checkpoint_keywords(body: Any) -> dict[str, Any]:
-    """Those that Dynamo keeps with the graph inside a checkpoint."""
+    """The keywords of `checkpoint` that Dynamo keeps with the graph inside it."""
     return {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
 
 
@@ -301,43 +303,16 @@ def is_written_buffer(operand: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.requires_grad and value._version > 0
 
 
-def autograd_function_operator() -> Any:
-    """`torch.autograd.Function.apply`, as Dynamo records it."""
-    from torch._functorch.autograd_function import autograd_function_apply
+def function_places(keywords: Mapping[str, Any]) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    """The positions that an autograd function gave to `mark_dirty`, `mark_non_differentiable` and `save_for_backward`.
 
-    return autograd_function_apply
-
-
-class FunctionPlaces(NamedTuple):
-    """What such a function told its `ctx`."""
-
-    dirty: Sequence[int]  # among its outputs
-    not_differentiable: Sequence[int]
-    saved: Sequence[int]  # among the values that its backward pass reads. The others are attributes
-
-    @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> FunctionPlaces:
-        return cls(
-            keywords.get("dirty_idx", ()), keywords["non_differentiable_idx"], keywords["saved_for_backward_idx"]
-        )
-
-
-def needs_autograd_to_trace(module: Any) -> bool:
-    """Whether Dynamo's graph says more about gradients than ATen's operators do, as hooks and `no_grad` blocks do."""
-    calls = [torch._C._set_grad_enabled, torch._C._autograd._get_data_attr, torch.Tensor.set_]
-    calls += ["register_hook", "requires_grad_", "retain_grad", "detach_", "set_"]
-    packages = ("torch._functorch", "torch._C._functorch", "torch.autograd")
-    return any(
-        isinstance(node.target, torch._ops.HigherOrderOperator)
-        or node.target in calls
-        or (node.target is getattr and node.args[1] == "data")
-        or (getattr(node.target, "__module__", None) or "").startswith(packages)
-        for node in module.graph.nodes
-    )
+    The first two are among its outputs. The last are among the values that its backward pass reads.
+    """
+    return keywords.get("dirty_idx", ()), keywords["non_differentiable_idx"], keywords["saved_for_backward_idx"]
 
 
 def parameter_and_buffer_places(module: Any, example_inputs: Sequence[Any]) -> set[int]:
-    """Which of the inputs of Dynamo's `module` are parameters or buffers."""
+    """The positions of the parameters and buffers among the inputs of Dynamo's `module`."""
     places = set()
     for place, (node, value) in enumerate(zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True)):
         source = getattr(node, "_dynamo_source", None)
@@ -348,17 +323,15 @@ def parameter_and_buffer_places(module: Any, example_inputs: Sequence[Any]) -> s
 
 
 def is_parameter_or_buffer(placeholder: Any, places: set[int]) -> bool:
-    """For an input of a graph of ATen operators, given the `places` among the inputs of Dynamo's."""
-    from torch._functorch._aot_autograd.descriptors import BufferAOTInput, ParamAOTInput, PlainAOTInput
-
+    """Whether an input of an ATen graph is one, given their `places` among the inputs of Dynamo's graph."""
+    kinds = ("Plain", "Param", "Buffer")
+    plain, *weights = (_inference(f"_functorch._aot_autograd.descriptors.{kind}AOTInput") for kind in kinds)
     origin = placeholder.meta.get("desc")
-    if isinstance(origin, PlainAOTInput):
-        return origin.idx in places
-    return isinstance(origin, ParamAOTInput | BufferAOTInput)
+    return origin.idx in places if isinstance(origin, plain) else isinstance(origin, tuple(weights))
 
 
 def is_aten_operator(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
+    return isinstance(target, _back_end("_ops.OpOverload")) and target.namespace == "aten"
 
 
 def is_view(target: Any) -> bool:
@@ -366,7 +339,7 @@ def is_view(target: Any) -> bool:
 
 
 def writes_in_place(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and bool(target._schema.is_mutable)
+    return isinstance(target, _back_end("_ops.OpOverload")) and bool(target._schema.is_mutable)
 
 
 def written_by(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -375,3 +348,55 @@ def written_by(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
     given = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
     written = leaves([given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
     return [each for each in written if each is not None]
+
+
+# Tensors and autograd
+
+
+def memory_of(value: Any) -> int | None:
+    """A number that the views of a tensor have in common, even if it is fake."""
+    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return int(value.untyped_storage()._cdata) if is_strided else None
+
+
+def base_of(tensor: Any) -> Any:
+    """The tensor that this is a view of, as far as autograd knows, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    """Whether it is one of autograd's tensors of zeros, which have no memory."""
+    return bool(_back_end("Tensor._is_zerotensor")(tensor))
+
+
+def over_batched_gradients(function: Callable[..., Sequence[Any]], gradients: Sequence[Any]) -> Sequence[Any]:
+    """Return `function(*gradients)`. Under `is_grads_batched` they hide a batch axis, so call it for each item."""
+    batched = list(filter(_training("_C._functorch.is_legacy_batchedtensor"), gradients))
+    if not batched:
+        return function(*gradients)
+    reveal, hide = _training("_remove_batch_dim"), _training("_add_batch_dim")
+    _training("_C._vmapmode_increment_nesting")()
+    level = _training("_C._vmapmode_decrement_nesting")()
+    count = len(reveal(batched[0], level, 1, 0))
+    plain = [reveal(each, level, count, 0) for each in gradients]
+    results = [function(*(each[place] for each in plain)) for place in range(count)]
+    return [hide(torch.stack(parts), 0, level) for parts in zip(*results, strict=True)]
+
+
+def saved_for_backward(tensor: Any) -> Any:
+    """Save a tensor as `ctx.save_for_backward` does, with hooks and versions but no node. `unpack()` gives it back."""
+    return _training("_C._autograd._make_saved_tensor")(tensor, is_output=False)
+
+
+def backward_pass_number() -> int:
+    return int(_training("_C._current_graph_task_id")())
+
+
+def keep_during_backward_pass(value: Any) -> None:
+    """The running backward pass owns its callbacks, and drops them however it ends."""
+    _training("autograd.Variable._execution_engine.queue_callback")(lambda: value)
+
+
+def retains_graph() -> bool:
+    """Whether the running backward pass has `retain_graph=True`."""
+    return bool(_training("_C._autograd._get_current_graph_task_keep_graph")())

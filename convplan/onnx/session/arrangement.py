@@ -12,11 +12,11 @@ from convplan.network.running.workspace import Workspace
 from convplan.onnx.layers.node import is_convolution
 from convplan.onnx.reading.dataflow import Dataflow, Op
 from convplan.onnx.session import fallback
-from convplan.onnx.session.fallback import Fallback, Probe
+from convplan.onnx.session.fallback import Fallback, ShapeProbe
 from convplan.onnx.session.partition import OnnxPartition, Reasons
-from convplan.onnx.session.pieces import Piece
-from convplan.onnx.session.ports import Inputs
-from convplan.onnx.session.regions import PinnedError, Region, Settings
+from convplan.onnx.session.pieces import ModelPiece
+from convplan.onnx.session.ports import ModelInputs
+from convplan.onnx.session.regions import OnnxRegion, PinnedError, SessionSettings
 from convplan.onnx.translating.operands import Given
 from convplan.onnx.translating.site import NeedsData
 from convplan.onnx.translating.translation import Refusal, why_lacking
@@ -25,13 +25,13 @@ _MOST_NAMED = 3  # of the nodes that share a reason
 _GROWTH = 4  # inputs that are this many times as large may pay for other cuts
 
 
-class Arrangement:
-    def __init__(self, model: Dataflow, settings: Settings) -> None:
+class PieceArrangement:
+    def __init__(self, model: Dataflow, settings: SessionSettings) -> None:
         self._model, self._settings, self._workspace = model, settings, Workspace()
         self.reasons: Reasons = {op: reason for op in model.placed if (reason := why_lacking(op, model))}
-        self.pieces: list[Piece] = []
+        self.pieces: list[ModelPiece] = []
         self._partition: OnnxPartition | None = None
-        self._probe: Probe | None = None
+        self._probe: ShapeProbe | None = None
         self._at_any_size = dict(self.reasons)
         self._judged_at = 0  # the inputs' number of elements when the partition was made
         if not settings.can_hand_back:
@@ -43,7 +43,7 @@ class Arrangement:
         elif not any(is_convolution(op.proto) for op in model.placed):
             self._hand_back_all("the model has no convolution")
         elif self.reasons:
-            self._probe = Probe(model, settings.threads)  # which refuses a model that it cannot run
+            self._probe = ShapeProbe(model, settings.threads)  # which refuses a model that it cannot run
 
     def only_piece(self, feeds: Mapping[str, Any]) -> Fallback | None:
         """If ONNX Runtime takes all of this call. Threads may share that, but not a network's scratch."""
@@ -63,7 +63,7 @@ class Arrangement:
         except Refusal as refusal:
             if not self._settings.can_hand_back:
                 raise _unsupported({refusal.op: str(refusal)}) from None
-            self._probe = Probe(self._model, self._settings.threads)
+            self._probe = ShapeProbe(self._model, self._settings.threads)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The model's results by name, among other tensors."""
@@ -84,7 +84,7 @@ class Arrangement:
             except Refusal as refusal:
                 raise _misfit(refusal, feeds) from None
 
-    def sketch(self, feeds: Mapping[str, Any]) -> Arrangement:
+    def sketch(self, feeds: Mapping[str, Any]) -> PieceArrangement:
         """Another, with the pieces that a first run on `feeds` would choose. Nothing is compiled."""
         other = copy.copy(self)
         other._arrange(feeds)
@@ -104,14 +104,12 @@ class Arrangement:
         if self._probe is None and not any(map(self._reads_other_than_tensors, self._model.placed)):
             region = self._region(self._model.placed)
             try:
-                region.translated(
-                    {name: Given(name, feeds[name].shape, feeds[name].dtype, feeds[name]) for name in region.inputs}
-                )
+                region.translated(region.given(feeds))
                 self.pieces = [region]
                 return
             except Refusal as refusal:
                 if not self._settings.can_hand_back:
-                    if isinstance(refusal.cause, UnsupportedError) or Inputs(self._model.inputs).are_fixed:
+                    if isinstance(refusal.cause, UnsupportedError) or ModelInputs(self._model.inputs).are_fixed:
                         raise _unsupported({refusal.op: str(refusal)}) from None
                     raise _misfit(refusal, feeds) from None
         self._divide(feeds)
@@ -123,7 +121,7 @@ class Arrangement:
 
     def _divide(self, feeds: Mapping[str, Any]) -> None:
         model, reasons = self._model, self._at_any_size
-        self._probe = self._probe or Probe(model, self._settings.threads)
+        self._probe = self._probe or ShapeProbe(model, self._settings.threads)
         names = {name for op in model.placed if op not in reasons for name in (*model.roots(op), *op.outputs)}
         self._partition = OnnxPartition(model, self._probe.tensors(sorted(names), feeds), reasons)
         self._judged_at = _elements(feeds)
@@ -137,11 +135,12 @@ class Arrangement:
         pieces = []
         for ops in groups:
             is_handed_back = ops[0] in self.reasons
-            piece = known.get((tuple(ops), is_handed_back))
-            pieces.append(
-                piece
-                or (Fallback(self._model, ops, threads, len(groups) == 1) if is_handed_back else self._region(ops))
-            )
+            if piece := known.get((tuple(ops), is_handed_back)):
+                pieces.append(piece)
+            elif is_handed_back:
+                pieces.append(Fallback(self._model, ops, threads, is_alone=len(groups) == 1))
+            else:
+                pieces.append(self._region(ops))
         crossing = {name for piece in pieces for name in piece.inputs if name not in self._model.inputs}
         if odd := sorted(crossing - self._probe.dtypes.keys()):
             self._hand_back_all(f"{odd[0]} would cross a cut, which only a plain tensor can")
@@ -152,8 +151,8 @@ class Arrangement:
         self.reasons = dict.fromkeys(self._model.placed, reason)
         self.pieces = [Fallback(self._model, self._model.placed, self._settings.threads, is_alone=True)]
 
-    def _region(self, ops: Sequence[Op]) -> Region:
-        return Region(self._model, ops, self._settings, self._workspace)
+    def _region(self, ops: Sequence[Op]) -> OnnxRegion:
+        return OnnxRegion(self._model, ops, self._settings, self._workspace)
 
     def _reads_other_than_tensors(self, op: Op) -> bool:
         inputs = self._model.inputs

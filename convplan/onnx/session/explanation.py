@@ -7,22 +7,22 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from convplan.onnx.session.arrangement import Arrangement, listed
-from convplan.onnx.session.regions import Region
+from convplan.onnx.session.arrangement import PieceArrangement, listed
+from convplan.onnx.session.regions import OnnxRegion
 
 
-def explain(arrangement: Arrangement, made_up: Mapping[str, Any] | None = None) -> str:
+def explain(arrangement: PieceArrangement, made_up: Mapping[str, Any] | None = None) -> str:
     """`made_up` are the feeds that it was arranged for, if those were not a caller's."""
     pieces = arrangement.pieces
-    ours = [piece for piece in pieces if isinstance(piece, Region)]
+    ours = [piece for piece in pieces if isinstance(piece, OnnxRegion)]
     theirs = len(pieces) - len(ours)
     lines = [f"{len(ours)} network{'s' * (len(ours) != 1)} and {theirs} piece{'s' * (theirs != 1)} on ONNX Runtime"]
     if made_up is not None:
         lines[0] += "".join(f", for {name} of shape {list(each.shape)}" for name, each in made_up.items())
     for number, piece in enumerate(pieces):
-        where = "convplan" if isinstance(piece, Region) else "ONNX Runtime"
+        where = "convplan" if isinstance(piece, OnnxRegion) else "ONNX Runtime"
         lines.append(f"piece {number}, on {where}: {len(piece.ops)} node{'s' * (len(piece.ops) > 1)}")
-        if not isinstance(piece, Region):
+        if not isinstance(piece, OnnxRegion):
             lines += [f"  {line}" for line in listed({op: arrangement.reasons[op] for op in piece.ops})]
             continue
         lines.append(
@@ -35,6 +35,6 @@ def explain(arrangement: Arrangement, made_up: Mapping[str, Any] | None = None) 
     return "\n".join(lines)
 
 
-def explain_lacking(arrangement: Arrangement, error: Exception) -> str:
+def explain_lacking(arrangement: PieceArrangement, error: Exception) -> str:
     lines = [f"The first run will choose the pieces, since made-up inputs did not serve: {error}"]
     return "\n".join(lines + [f"  {line}" for line in listed(arrangement.reasons)])

@@ -13,7 +13,7 @@ import onnx
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError
 from convplan.onnx.reading.control_flow import names_read
 from convplan.onnx.reading.dataflow import Dataflow, Op
-from convplan.onnx.session.pieces import Piece
+from convplan.onnx.session.pieces import ModelPiece
 from convplan.onnx.translating.operands import Given
 
 _LARGEST_SERIALISED = 1 << 20  # bytes. Larger weights are lent as they lie, since a model's bytes are at most 2 GiB
@@ -27,7 +27,7 @@ def is_installed() -> bool:
     return importlib.util.find_spec("onnxruntime") is not None
 
 
-class Fallback(Piece):
+class Fallback(ModelPiece):
     def __init__(self, model: Dataflow, ops: Sequence[Op], threads: int, is_alone: bool = False) -> None:
         """A piece that `is_alone` is the whole model, and is opened at once."""
         super().__init__(model, ops)
@@ -59,7 +59,7 @@ class Fallback(Piece):
         return self._sessions[key]
 
 
-class Probe:
+class ShapeProbe:
     """Learns the types and shapes of a model's tensors from ONNX Runtime, which alone knows all of its operators."""
 
     def __init__(self, model: Dataflow, threads: int) -> None:

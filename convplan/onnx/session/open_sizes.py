@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from convplan.codegen.ir.sizes import REACH, Size
 
-Axis: TypeAlias = tuple[str, int]  # of a named tensor
+TensorAxis: TypeAlias = tuple[str, int]  # of a named tensor
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 3, 5, 6)
@@ -35,10 +35,10 @@ class _Symbol(NamedTuple):
 class OpenSizes:
     example: Shapes
     symbols: Mapping[str, _Symbol]
-    ties: Mapping[Axis, tuple[str, int]]  # each open axis is a symbol times a factor
+    ties: Mapping[TensorAxis, tuple[str, int]]  # each open axis is a symbol times a factor
 
     @classmethod
-    def widest(cls, example: Shapes, axes: Collection[Axis]) -> OpenSizes:
+    def widest(cls, example: Shapes, axes: Collection[TensorAxis]) -> OpenSizes:
         """Equal sizes of different tensors are taken to stay equal. An axis of 1 may broadcast, so it is fixed."""
         symbols: dict[str, _Symbol] = {}
         ties = {}

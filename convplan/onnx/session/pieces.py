@@ -9,7 +9,7 @@ from typing import Any
 from convplan.onnx.reading.dataflow import Dataflow, Op
 
 
-class Piece(ABC):
+class ModelPiece(ABC):
     """Some placed nodes that run in one go."""
 
     def __init__(self, model: Dataflow, ops: Sequence[Op]) -> None:

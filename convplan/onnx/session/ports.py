@@ -36,7 +36,7 @@ def open_axes(value: Any) -> list[int]:
     return [number for number, axis in enumerate(value.type.tensor_type.shape.dim) if not _is_fixed(axis)]
 
 
-class Inputs:
+class ModelInputs:
     def __init__(self, declared: Mapping[str, Any]) -> None:
         self._declared = declared
         tensors = {name: Tensor(value.type) for name, value in declared.items()}

@@ -18,15 +18,15 @@ from convplan.network.running.compiled import CompiledNetwork
 from convplan.network.running.workspace import Workspace
 from convplan.onnx.reading.dataflow import Dataflow, Op
 from convplan.onnx.session.fallback import Fallback
-from convplan.onnx.session.open_sizes import Axis, OpenSizes
-from convplan.onnx.session.pieces import Piece
+from convplan.onnx.session.open_sizes import OpenSizes, TensorAxis
+from convplan.onnx.session.pieces import ModelPiece
 from convplan.onnx.session.ports import open_axes
 from convplan.onnx.translating.operands import Given, NeedsFixedSizes, Numbers
 from convplan.onnx.translating.site import Site
 from convplan.onnx.translating.translation import Refusal, Translation
 
 
-class Settings(NamedTuple):
+class SessionSettings(NamedTuple):
     threads: int
     algorithm: str
     can_hand_back: bool  # to ONNX Runtime
@@ -42,7 +42,9 @@ class PinnedError(Exception):
 class Variant:
     """A piece as one graph, for the inputs that fit it."""
 
-    def __init__(self, piece: Piece, settings: Settings, tensors: Mapping[str, Given], sizes: OpenSizes) -> None:
+    def __init__(
+        self, piece: ModelPiece, settings: SessionSettings, tensors: Mapping[str, Given], sizes: OpenSizes
+    ) -> None:
         """Raises a `Refusal`. Nothing is compiled yet."""
         self.dtypes = [each.dtype for each in tensors.values()]
         site, shapes = Site(piece.model, settings.algorithm, settings.can_hand_back), sizes.shapes
@@ -61,11 +63,11 @@ class Variant:
         return all(np.array_equal(tensors[name], values) for name, values in self.assumed.items())
 
 
-def _by_axis(shapes: Mapping[str, Sequence[int]]) -> dict[Axis, int]:
+def _by_axis(shapes: Mapping[str, Sequence[int]]) -> dict[TensorAxis, int]:
     return {(name, axis): length for name, shape in shapes.items() for axis, length in enumerate(shape)}
 
 
-class _Output(NamedTuple):
+class _NetworkOutput(NamedTuple):
     role: str
     shape: tuple[int, ...]
     dtype: Any
@@ -81,10 +83,10 @@ def _result(site: Site, operand: Any, name: str, role: str) -> Any:
         site.graph.output(role, value)
     except ConvPlanError as error:
         raise Refusal(site.op, error, []) from error
-    return _Output(role, operand.shape, np.dtype(value.dtype))
+    return _NetworkOutput(role, operand.shape, np.dtype(value.dtype))
 
 
-class _Run:
+class _SizedVariant:
     """A variant at one size."""
 
     def __init__(self, variant: Variant, sizes: Sizes, workspace: Workspace) -> None:
@@ -97,7 +99,7 @@ class _Run:
         addresses = {role: address(array) for role, array in inputs.items()}
         results = []
         for each in self._results:
-            if isinstance(each, _Output):
+            if isinstance(each, _NetworkOutput):
                 results.append(allocate(each.shape, each.dtype, zeroed=False))
                 addresses[each.role] = address(results[-1])
             else:
@@ -110,28 +112,31 @@ class _Run:
 def _at(result: Any, sizes: Sizes) -> Any:
     if isinstance(result, Numbers):
         return np.array(sizes.fixed(tuple(result.items.flat)), result.dtype).reshape(result.shape)
-    return result._replace(shape=sizes.all_of(result.shape)) if isinstance(result, _Output) else result
+    return result._replace(shape=sizes.all_of(result.shape)) if isinstance(result, _NetworkOutput) else result
 
 
-class Region(Piece):
-    def __init__(self, model: Dataflow, ops: Sequence[Op], settings: Settings, workspace: Workspace) -> None:
+class OnnxRegion(ModelPiece):
+    def __init__(self, model: Dataflow, ops: Sequence[Op], settings: SessionSettings, workspace: Workspace) -> None:
         super().__init__(model, ops)
         self._settings, self._workspace = settings, workspace
         self.variants = RangeCache[Variant]()
-        self._runs: dict[Any, _Run | Fallback] = {}
-        self._changed: set[Axis] = set()
+        self._runs: dict[Any, _SizedVariant | Fallback] = {}
+        self._changed: set[TensorAxis] = set()
         self._fallback: Fallback | None = None
         self.handed_back = ""  # why ONNX Runtime last took a call, if it ever has
 
     def run(self, tensors: Mapping[str, Any]) -> Sequence[Any]:
         key = tuple([(tensors[name].shape, tensors[name].dtype) for name in self.inputs])
         found = self._runs.get(key)
-        if found is None or (isinstance(found, _Run) and not found.variant.holds_for(tensors)):
+        if found is None or (isinstance(found, _SizedVariant) and not found.variant.holds_for(tensors)):
             found = self._new_run({name: tensors[name] for name in self.inputs})
             self._runs = with_latest(self._runs, key, found)
         return found.run(tensors)
 
-    def translated(self, tensors: Mapping[str, Given], axes: set[Axis] | None = None) -> Variant:
+    def given(self, arrays: Mapping[str, Any]) -> dict[str, Given]:
+        return {name: Given(name, arrays[name].shape, arrays[name].dtype, arrays[name]) for name in self.inputs}
+
+    def translated(self, tensors: Mapping[str, Given], axes: set[TensorAxis] | None = None) -> Variant:
         """With as many of `axes` open as its nodes allow."""
         example = {name: each.shape for name, each in tensors.items()}
         fixed = Variant(self, self._settings, tensors, OpenSizes.widest(example, ()))  # so only sizes can be refused
@@ -149,28 +154,28 @@ class Region(Piece):
         for _, variant in self.variants.entries:
             self._changed |= {axis for axis, old in variant.lengths.items() if typical(old) != lengths.get(axis)}
         variant = self.translated(tensors, self._changed | self._expected_to_change(tensors))
-        if any(isinstance(each, _Output) for each in variant.results):
+        if any(isinstance(each, _NetworkOutput) for each in variant.results):
             variant.network = compile_network(
                 variant.graph, threads=self._settings.threads, algorithm=self._settings.algorithm
             )
         self.variants.add(variant.lengths, variant)
         return variant
 
-    def _new_run(self, arrays: Mapping[str, Any]) -> _Run | Fallback:
+    def _new_run(self, arrays: Mapping[str, Any]) -> _SizedVariant | Fallback:
         lengths = _by_axis({name: each.shape for name, each in arrays.items()})
         dtypes = [each.dtype for each in arrays.values()]
         if found := self.variants.find(lengths, lambda variant: variant.dtypes == dtypes and variant.holds_for(arrays)):
-            return _Run(*found, self._workspace)
+            return _SizedVariant(*found, self._workspace)
         if self._settings.can_hand_back and (reason := self.variants.overflow()):
             with contextlib.suppress(UnsupportedError):  # ONNX Runtime lacks some of what we have, such as float64
                 return self._hand_back(arrays, reason)
         try:
-            variant = self.compile({name: Given(name, each.shape, each.dtype, each) for name, each in arrays.items()})
+            variant = self.compile(self.given(arrays))
         except Refusal as refusal:  # such as of an empty tensor, or of shapes that are wrong
             if not self._settings.can_hand_back:
                 raise
             return self._hand_back(arrays, f"node {refusal.op.name} was refused: {refusal}")
-        return _Run(variant, Sizes(), self._workspace)
+        return _SizedVariant(variant, Sizes(), self._workspace)
 
     def _hand_back(self, arrays: Mapping[str, Any], reason: str) -> Fallback:
         self._fallback = self._fallback or Fallback(self.model, self.ops, self._settings.threads)
@@ -178,7 +183,7 @@ class Region(Piece):
         self.handed_back = reason
         return self._fallback
 
-    def _expected_to_change(self, tensors: Mapping[str, Given]) -> set[Axis]:
+    def _expected_to_change(self, tensors: Mapping[str, Given]) -> set[TensorAxis]:
         """A batch is usually left open but seldom changes, and a fixed one is faster."""
         declared = {(name, axis) for name, value in self.model.inputs.items() for axis in open_axes(value) if axis}
         computed = [(name, each) for name, each in tensors.items() if declared and name not in self.model.inputs]

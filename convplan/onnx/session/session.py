@@ -13,10 +13,10 @@ from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError, shown
 from convplan.onnx.reading.dataflow import Dataflow
 from convplan.onnx.session import explanation
-from convplan.onnx.session.arrangement import Arrangement
+from convplan.onnx.session.arrangement import PieceArrangement
 from convplan.onnx.session.fallback import is_installed
-from convplan.onnx.session.ports import Inputs, NodeArg, described
-from convplan.onnx.session.regions import Settings
+from convplan.onnx.session.ports import ModelInputs, NodeArg, described
+from convplan.onnx.session.regions import SessionSettings
 from convplan.planning.layer_planner import checked_threads
 from convplan.planning.planner import ALGORITHMS
 
@@ -29,12 +29,12 @@ class Session:
     ) -> None:
         """`model` is a path, bytes or a ModelProto. Without `fallback`, nothing runs on ONNX Runtime."""
         can_hand_back = flag(fallback, "fallback") and is_installed()
-        settings = Settings(
+        settings = SessionSettings(
             checked_threads(threads, host_target()), one_of(algorithm, "algorithm", ALGORITHMS), can_hand_back
         )
         self._model = Dataflow(model, can_hand_back)
-        self._inputs = Inputs(self._model.inputs)
-        self._arrangement = Arrangement(self._model, settings)
+        self._inputs = ModelInputs(self._model.inputs)
+        self._arrangement = PieceArrangement(self._model, settings)
         self._locks: dict[int, threading.Lock] = {}  # by process: a forked child may inherit one that is held
         if self._inputs.are_fixed:
             self._arrangement.prepare(self._inputs.forms)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from convplan.layouts.errors import shown
+from convplan.layouts.errors import UnsupportedError, shown
 from convplan.problem.descriptor import MAX_STRIDE, MAX_TAPS
-from convplan.problem.locality import is_one_sided
 from convplan.torch import ops, private
-from convplan.torch.algorithm import checked_algorithm
+from convplan.torch.algorithm import checked_algorithm, may_be_one_sided
 from convplan.torch.compile.runner import GraphRunner
 from convplan.torch.compile.symbolic import is_symbolic
 from convplan.torch.compile.training import TrainingRunner, UnplannedError, replace_calls
@@ -44,7 +44,7 @@ def compile_graph(
     set_algorithms = functools.partial(_set_algorithms, algorithm)
     if private.records_gradients(graph_module):
         module = torch.fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))  # since tracing edits it
-        replace_calls(module, {private.PAD: _pad})
+        replace_calls(module, {private.pad_function(): _pad})
         try:
             return TrainingRunner(module, example_inputs, places, decompositions, set_algorithms)
         except UnplannedError as error:
@@ -56,7 +56,7 @@ def compile_graph(
         inputs = enumerate(module.graph.find_nodes(op="placeholder"))
         return GraphRunner(module, [i for i, node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
 
-    replace_calls(graph_module, {private.PAD: _pad})
+    replace_calls(graph_module, {private.pad_function(): _pad})
     return private.compile_ahead_of_time(graph_module, example_inputs, decompositions, compile_inference)
 
 
@@ -78,7 +78,7 @@ def _checked_options(mode: Any, options: Any) -> tuple[str, bool]:
 
 def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
     """Eager PyTorch keeps a volume channels-last here, and a convolution follows that. Its tracer does not."""
-    padded = private.PAD(input, pad, mode, value)
+    padded = private.pad_function()(input, pad, mode, value)
     if mode in ("reflect", "replicate") and input.dim() == 5 and looks_channels_last(input):
         return padded.clone(memory_format=torch.channels_last_3d)
     return padded
@@ -144,12 +144,10 @@ def _set_algorithms(algorithm: str, graph: Any) -> None:
 def _is_padded_on_one_side(node: Any) -> bool:
     while node.target in private.COPIES_AND_CASTS:
         node = node.args[0]
-    if node.target not in _PADS:
-        return False
-    pads = node.args[1]
-    if not all(isinstance(each, int) for each in pads):
-        return True  # they are computed from the sizes, and so may be
-    return any(is_one_sided(pair) for pair in zip(pads[::2], pads[1::2], strict=True))
+    return node.target in _PADS and may_be_one_sided(node.args[1])
 
 
-private.trace_convolutions_with(_traced_convolution, compile_graph)
+try:
+    private.trace_convolutions_with(_traced_convolution, compile_graph)
+except UnsupportedError as _error:  # which costs only more traces
+    warnings.warn(str(_error), stacklevel=1)

@@ -24,22 +24,14 @@ def constant_nodes(graph: Any, weights: Collection[Any]) -> set[Any]:
     return constants
 
 
-def ancestors(graph: Any, nodes: Sequence[Any]) -> list[Any]:
-    """`nodes` and all that they are computed from, in the graph's order."""
-    found = set()
-    waiting = list(nodes)
-    while waiting:
-        node = waiting.pop()
-        if node not in found:
-            found.add(node)
-            waiting += node.all_input_nodes
-    return [node for node in graph.nodes if node in found]
-
-
 def evaluate(module: Any, nodes: Sequence[Any], inputs: Sequence[Any]) -> dict[Any, Any]:
-    """The values of `nodes`, and of what they are computed from."""
+    """Compute the values of `nodes`, and of the nodes that they are computed from."""
+    needed = set(nodes)
+    for node in reversed(module.graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
     values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node in ancestors(module.graph, nodes):
+    for node in filter(needed.__contains__, module.graph.nodes):
         if node.op == "get_attr":
             values[node] = operator.attrgetter(node.target)(module)
         elif node.op != "placeholder":

@@ -24,15 +24,15 @@ WayBack: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
 def with_history(inputs: Mapping[str, Any], outputs: Mapping[str, Any], reach: Reach, way_back: WayBack) -> list[Any]:
-    call, groups = _Call(reach), defaultdict(list)
+    call, groups = _ForwardCall(reach), defaultdict(list)
     for name, reached in reach.of_inputs.items():
         groups[reached].append(name)
-    anchors = {reached: _Inputs.apply(call, names, *map(inputs.get, names)) for reached, names in groups.items()}
+    anchors = {reached: _InputsNode.apply(call, names, *map(inputs.get, names)) for reached, names in groups.items()}
     results = []
     for name, tensor in outputs.items():
         if own := [anchor for reached, anchor in anchors.items() if name in reached]:
-            call.outputs[name] = output = _Output(name, own, way_back)
-            tensor = _Result.apply(call, output, [tensor], *own)  # in a list, or autograd would return a view of it
+            call.outputs[name] = output = _OutputRecord(name, own, way_back)
+            tensor = _ResultNode.apply(call, output, [tensor], *own)  # in a list, or autograd would return a view of it
         results.append(tensor)
     return results
 
@@ -43,14 +43,14 @@ def not_differentiable(gradients: Sequence[Any], *sources: Any) -> Any:
 
 
 @dataclass
-class _Output:
+class _OutputRecord:
     name: str
     anchors: list[Any]  # empty tensors, which stand for the inputs that it depends on
     way_back: WayBack | None  # None once a backward pass has released it
 
 
 @dataclass
-class _Gradients:
+class _PendingGradients:
     """Those of one backward pass through one call."""
 
     of_outputs: dict[str, Any] = field(default_factory=dict)  # that have yet to go through bwd
@@ -58,7 +58,7 @@ class _Gradients:
     way_back: WayBack | None = None
     of_inputs: dict[str, Any] = field(default_factory=dict)  # that autograd has yet to take
 
-    def collect(self, output: _Output, gradient: Any) -> None:
+    def collect(self, output: _OutputRecord, gradient: Any) -> None:
         if output.way_back is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, but what the convplan back end saved has been "
@@ -78,26 +78,26 @@ class _Gradients:
         return [self.of_inputs.pop(name, None) for name in names]
 
 
-class _Call:
+class _ForwardCall:
     """What the nodes of one forward call share."""
 
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
-        self.outputs: weakref.WeakValueDictionary[str, _Output] = weakref.WeakValueDictionary()
-        self._gradients: weakref.WeakValueDictionary[int, _Gradients] = weakref.WeakValueDictionary()
+        self.outputs: weakref.WeakValueDictionary[str, _OutputRecord] = weakref.WeakValueDictionary()
+        self._gradients: weakref.WeakValueDictionary[int, _PendingGradients] = weakref.WeakValueDictionary()
 
-    def gradients(self) -> _Gradients:
+    def gradients(self) -> _PendingGradients:
         """Of the backward pass that is running, which need not take them all."""
         number = private.backward_pass_number()
         if number not in self._gradients:
-            self._gradients[number] = gradients = _Gradients()
+            self._gradients[number] = gradients = _PendingGradients()
             private.keep_during_backward_pass(gradients)
         return self._gradients[number]
 
 
-class _Inputs(torch.autograd.Function):
+class _InputsNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, names: Sequence[str], *tensors: Any) -> Any:
+    def forward(ctx: Any, call: _ForwardCall, names: Sequence[str], *tensors: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.call, ctx.names = call, names
         return torch.empty(0, device="cpu")
@@ -113,9 +113,9 @@ class _Inputs(torch.autograd.Function):
         return None, None, *gradients
 
 
-class _Result(torch.autograd.Function):
+class _ResultNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, output: _Output, computed: Sequence[Any], *anchors: Any) -> Any:
+    def forward(ctx: Any, call: _ForwardCall, output: _OutputRecord, computed: Sequence[Any], *anchors: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.call, ctx.output = call, output
         return computed[0]

@@ -15,7 +15,7 @@ from convplan.memory.strides import has_strides
 from convplan.network.building.graph import Graph
 from convplan.torch import ops, private
 from convplan.torch.compile import freezing
-from convplan.torch.compile.symbolic import Traced, Unknown, is_number
+from convplan.torch.compile.symbolic import TracedTensor, Unknown, is_number
 from convplan.torch.compile.translation import BINARY_OPERATORS, TAKING_SIZES, TRANSLATIONS, Site, dtype_of
 from convplan.torch.geometry import FLOATS
 
@@ -94,7 +94,7 @@ def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reaso
     if numbers and node.target not in TAKING_SIZES:
         return "it takes a number that changes"
     is_unknown = any(isinstance(each.meta["val"], Unknown) for each in numbers)
-    if is_unknown or any(isinstance(each, Traced) and not each.is_understood for each in traced):
+    if is_unknown or any(isinstance(each, TracedTensor) and not each.is_understood for each in traced):
         return "its sizes depend on data, or change in a way that convplan cannot follow"
     if not all(_is_plain(tensor) for tensor in traced):
         return "its tensors are not all dense and on the CPU"
@@ -102,7 +102,7 @@ def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reaso
 
 
 def _is_plain(tensor: Any) -> bool:
-    return isinstance(tensor, torch.Tensor | Traced) and tensor.is_cpu and tensor.layout == torch.strided
+    return isinstance(tensor, torch.Tensor | TracedTensor) and tensor.is_cpu and tensor.layout == torch.strided
 
 
 def _try_alone(node: Any) -> str | None:

@@ -29,7 +29,7 @@ from convplan.torch.geometry import Geometry, layout_word
 _MOST_NETWORKS = 4  # of one region: they differ in the gradients that are wanted
 
 
-class Form(NamedTuple):
+class TensorForm(NamedTuple):
     """What a network expects of a PyTorch tensor."""
 
     shape: tuple[int, ...]
@@ -41,8 +41,8 @@ class Form(NamedTuple):
         """If it is an input's or a gradient's."""
         return layout_word(self.strides != dense_strides(self.shape, channels_last=False))
 
-    def at(self, sizes: Sizes) -> Form:
-        return Form(sizes.all_of(self.shape), sizes.all_of(self.strides), self.dtype)
+    def at(self, sizes: Sizes) -> TensorForm:
+        return TensorForm(sizes.all_of(self.shape), sizes.all_of(self.strides), self.dtype)
 
     def empty(self) -> Any:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
@@ -59,7 +59,7 @@ class Form(NamedTuple):
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, tensor.stride(), strict=True))
 
 
-class Region:
+class AtenRegion:
     """What it reads and gives, which all models of one class have in common."""
 
     def __init__(self, nodes: Sequence[Any], frozen: Collection[Any]) -> None:
@@ -78,7 +78,7 @@ class Region:
         ports = zip([*self.input_names, *self.output_names], [*self.inputs, *self.outputs], strict=True)
         self.overwritable = {name for name, node in ports if node.meta.get("overwritable")}  # before backward
 
-    def at(self, sizes: Sizes) -> Region:
+    def at(self, sizes: Sizes) -> AtenRegion:
         """With the forms of one run."""
         other = copy.copy(self)
         other.input_forms = [form.at(sizes) for form in self.input_forms]
@@ -86,7 +86,7 @@ class Region:
         return other
 
     @cached_property
-    def gradient_forms(self) -> dict[str, Form]:
+    def gradient_forms(self) -> dict[str, TensorForm]:
         return dict(zip(self.input_names, map(_gradient_form, self.inputs), strict=True))
 
     def graph(self, constants: Mapping[Any, Any], trained: Sequence[bool]) -> Graph:
@@ -122,7 +122,7 @@ class SharedWorkspace:
 class BoundRegion:
     """A region with one model's networks."""
 
-    def __init__(self, region: Region, workspace: SharedWorkspace, constants: Mapping[Any, Any]) -> None:
+    def __init__(self, region: AtenRegion, workspace: SharedWorkspace, constants: Mapping[Any, Any]) -> None:
         """`constants` has the values of the region's frozen operands."""
         self.region, self.workspace = region, workspace
         self._networks: dict[Any, CompiledNetwork] = {}
@@ -175,22 +175,22 @@ def _geometry(conv: Any) -> Geometry:
     return Geometry(*numbers_in(conv.args[3:]))
 
 
-def form_of(traced: Any) -> Form:
-    return Form(tuple(traced.shape), tuple(traced.stride()), traced.dtype)
+def form_of(traced: Any) -> TensorForm:
+    return TensorForm(tuple(traced.shape), tuple(traced.stride()), traced.dtype)
 
 
-def _input_form(traced: Any) -> Form:
+def _input_form(traced: Any) -> TensorForm:
     shape = tuple(traced.shape)
     channels_last = len(shape) > 2 and runs_along_channels(*map(Sizes().all_of, (shape, traced.stride())))
-    return Form(shape, dense_strides(shape, channels_last), traced.dtype)
+    return TensorForm(shape, dense_strides(shape, channels_last), traced.dtype)
 
 
-def _output_form(traced: Any) -> Form:
+def _output_form(traced: Any) -> TensorForm:
     """Only a view can have gaps or repeats, and only another network reads that, in the form of an input."""
     return form_of(traced) if is_dense(traced) else _input_form(traced)
 
 
-def _gradient_form(node: Any) -> Form:
+def _gradient_form(node: Any) -> TensorForm:
     """That of the tensor itself, unless a convolution alone reads it: then the one that eager PyTorch would give."""
     form, reader = _input_form(node.meta["val"]), next(iter(node.users))
     if len(node.users) > 1 or reader.target is not ops.conv or node is reader.args[2]:
@@ -201,7 +201,7 @@ def _gradient_form(node: Any) -> Form:
     return form._replace(strides=dense_strides(form.shape, channels_last))
 
 
-def _name_output(graph: Graph, name: str, value: Value, form: Form) -> None:
+def _name_output(graph: Graph, name: str, value: Value, form: TensorForm) -> None:
     """In the order that PyTorch would give it, on which a later view may rely."""
     for channels_last in (False, True):
         if has_strides(value.shape, form.strides, channels_last):

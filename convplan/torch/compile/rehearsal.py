@@ -1,6 +1,5 @@
 """Runs a graph as eager PyTorch would, on tensors without memory, to see what its traced operators do not say."""
 
-# mypy: allow-subclassing-any
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -22,13 +21,40 @@ class Rehearsal(NamedTuple):
 
 def rehearse(module: Any, inputs: Sequence[Any]) -> Rehearsal:
     saved: list[Any] = []
+    detached: dict[int, Any] = {}  # by their ids
+    hides_from_autograd = False
+
+    def watch(func: Any, args: Any, kwargs: Any) -> Any:
+        nonlocal hides_from_autograd
+        result = func(*args, **kwargs)
+        if func is aten.detach.default:
+            detached[id(result)] = result
+        elif any(id(private.base_of(each)) in detached for each in private.written_by(func, args, kwargs)):
+            hides_from_autograd = True
+        elif not torch.is_grad_enabled() and func is not ops.conv and func.namespace != "prim":
+            # Dynamo does not look into every function, and so can miss a `no_grad` block.
+            hides_from_autograd |= any(getattr(each, "requires_grad", False) for each in private.leaves(args))
+        return result
+
     with private.faking(inputs) as fakes, torch.autograd.graph.saved_tensors_hooks(saved.append, _never_unpacked):
-        with _Watch() as watch:
+        with private.intercepting(watch):
             results = module(*fakes)
     memories = {private.memory_of(each) for each in saved}
     is_saved = [private.memory_of(each) in memories for each in (*fakes, *private.leaves(results))]
     is_trained = [getattr(each, "grad_fn", None) is not None for each in private.leaves(results)]
-    return Rehearsal(watch.hides_from_autograd, is_saved, is_trained)
+    return Rehearsal(hides_from_autograd, is_saved, is_trained)
+
+
+def lacks_derivatives(function: Any, inputs: Sequence[Any]) -> bool:
+    """Whether a backward pass through `function` would meet an operator that has no derivative."""
+    with private.faking(inputs) as fakes:
+        waiting = [getattr(each, "grad_fn", None) for each in private.leaves(function(*fakes))]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return any("NotImplemented" in node.name() for node in seen)
 
 
 def mark_overwritable(graph: Any, is_saved: Sequence[bool]) -> None:
@@ -42,21 +68,3 @@ def mark_overwritable(graph: Any, is_saved: Sequence[bool]) -> None:
 
 def _never_unpacked(packed: Any) -> Any:
     raise RuntimeError("it runs a backward pass of its own")
-
-
-class _Watch(private.TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.hides_from_autograd = False
-        self._detached: dict[int, Any] = {}  # by their ids
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is aten.detach.default:
-            self._detached[id(result)] = result
-        elif any(id(private.base_of(each)) in self._detached for each in private.written_by(func, args, kwargs or {})):
-            self.hides_from_autograd = True
-        elif not torch.is_grad_enabled() and func is not ops.conv and func.namespace != "prim":
-            # Dynamo does not look into every function, and so can miss a `no_grad` block.
-            self.hides_from_autograd |= any(getattr(each, "requires_grad", False) for each in private.leaves(args))
-        return result

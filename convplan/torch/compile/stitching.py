@@ -11,7 +11,7 @@ import torch
 from convplan.codegen.ir.sizes import Sizes
 from convplan.torch.compile import freezing
 from convplan.torch.compile.partition import has_effects, partition_aten
-from convplan.torch.compile.regions import BoundRegion, Region, SharedWorkspace
+from convplan.torch.compile.regions import AtenRegion, BoundRegion, SharedWorkspace
 from convplan.torch.compile.symbolic import is_number, size_in_run
 
 
@@ -27,8 +27,8 @@ class StitchedGraph:
         frozen = freezing.constant_nodes(graph, weights) if freeze else set()
         order, self._reasons = partition_aten(graph, weights, frozen)
         self._module = module
-        self._order = [Region(each, frozen) if isinstance(each, list) else each for each in order]
-        self._regions = [each for each in self._order if isinstance(each, Region)]
+        self._order = [AtenRegion(each, frozen) if isinstance(each, list) else each for each in order]
+        self._regions = [each for each in self._order if isinstance(each, AtenRegion)]
         self.forward, self._kept = self._stitched()
         sized = [node for region in self._regions for node in (*region.operands, *region.nodes)]
         sized += [node for node in graph.nodes if node.target is size_in_run and node.name in self._kept]
@@ -47,7 +47,7 @@ class StitchedGraph:
         """Say what ran where in the call that has just used `regions`."""
         lines, waiting, calls = [], list(regions), 0
         for each in self._order:
-            if isinstance(each, Region):
+            if isinstance(each, AtenRegion):
                 lines.append(f"network, for {len(each.nodes)} nodes:")
                 lines += [f"  {line}" for line in waiting.pop(0).latest.image.explanation.splitlines()]
             elif each.name in self._kept and each.target is not operator.getitem and not is_number(each):
@@ -64,7 +64,7 @@ class StitchedGraph:
         copies |= {node: graph.node_copy(node) for node in old.find_nodes(op="get_attr")}
         origins = {}
         for each in self._order:
-            if isinstance(each, Region):
+            if isinstance(each, AtenRegion):
                 operands = [copies[node] for node in each.inputs]
                 results = graph.call_function(_run_region, (regions, self._regions.index(each), *operands))
                 for place, node in enumerate(each.outputs):

@@ -40,7 +40,7 @@ class Unknown:
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedTensor:
     """Stands for a traced tensor whose sizes vary. None is a size that depends on data, or in a way that we lack."""
 
     shape: tuple[Any, ...]
@@ -72,7 +72,7 @@ class Traced:
 
 def at_typical_sizes(traced: Any) -> Any:
     """A tensor, for those of PyTorch's functions that look only at its form."""
-    if not isinstance(traced, Traced):
+    if not isinstance(traced, TracedTensor):
         return traced
     return torch.empty_strided(*map(Sizes().all_of, (traced.shape, traced.strides)), dtype=traced.dtype, device="cpu")
 
@@ -180,7 +180,7 @@ class _Converter:
         if not isinstance(value, torch.Tensor):
             return Unknown() if self.size(value) is None else self.size(value)
         shape, strides = (tuple(map(self.size, each)) for each in (value.shape, value.stride()))
-        return Traced(shape, strides, self.size(value.storage_offset()), value.dtype, value.is_cpu, value.layout)
+        return TracedTensor(shape, strides, self.size(value.storage_offset()), value.dtype, value.is_cpu, value.layout)
 
     def size(self, value: Any) -> Any:
         """An `int`, a `Size` or None."""

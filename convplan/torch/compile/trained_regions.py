@@ -15,7 +15,7 @@ from convplan.network.building.graph import SAVED
 from convplan.network.running.compiled import CompiledNetwork
 from convplan.torch import private
 from convplan.torch.compile.history import with_history
-from convplan.torch.compile.regions import BoundRegion, Form, Region, SharedWorkspace, form_of
+from convplan.torch.compile.regions import AtenRegion, BoundRegion, SharedWorkspace, TensorForm, form_of
 
 _regions: weakref.WeakValueDictionary[int, TrainedRegion] = weakref.WeakValueDictionary()  # all, by their ids
 _signatures: weakref.WeakKeyDictionary[CompiledNetwork, Array] = weakref.WeakKeyDictionary()
@@ -28,7 +28,7 @@ def release_spare_memory() -> None:
 
 
 class TrainedRegion(BoundRegion):
-    def __init__(self, region: Region, workspace: SharedWorkspace, constants: Mapping[Any, Any]) -> None:
+    def __init__(self, region: AtenRegion, workspace: SharedWorkspace, constants: Mapping[Any, Any]) -> None:
         super().__init__(region, workspace, constants)
         self._spare: dict[str, Array] = {}  # one at most, for all sizes. A dict's `pop` is safe between threads
         _regions[id(self)] = self
@@ -53,7 +53,7 @@ class TrainedRegion(BoundRegion):
         return with_history(*named, network.image.reach, functools.partial(self._gradients, network, kept))
 
     def _gradients(
-        self, whole: CompiledNetwork, kept: Mapping[str, tuple[Form, Any]], of_outputs: Mapping[str, Any]
+        self, whole: CompiledNetwork, kept: Mapping[str, tuple[TensorForm, Any]], of_outputs: Mapping[str, Any]
     ) -> dict[str, Any]:
         """Those of the inputs that these outputs depend on."""
         region, network = self.region, whole.bwd_from(frozenset(of_outputs))

@@ -11,7 +11,7 @@ import torch
 from convplan.codegen.ir.sizes import Sizes
 from convplan.torch import private
 from convplan.torch.compile.partition import returned
-from convplan.torch.compile.rehearsal import mark_overwritable, rehearse
+from convplan.torch.compile.rehearsal import lacks_derivatives, mark_overwritable, rehearse
 from convplan.torch.compile.runner import GraphRunner
 from convplan.torch.compile.stitching import StitchedGraph
 from convplan.torch.compile.symbolic import has_symbolic_sizes
@@ -40,10 +40,11 @@ class TrainingRunner(GraphRunner):
             raise UnplannedError("it has hooks, checkpoints, autograd functions, `.data` or blocks without gradients")
         replacements: dict[Any, Any] = {torch.nn.functional.dropout: _dropout}
         if has_symbolic_sizes(module):
-            replacements[torch.nn.functional.interpolate] = private.interpolate_symbolically
-            example_inputs = private.traced_inputs(module)
+            replacements[torch.nn.functional.interpolate] = _interpolate
+            example_inputs = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         tensors = [each for each in example_inputs if not isinstance(each, int | torch.SymInt)]  # the others are sizes
-        if not all(type(each) in private.PLAIN_OR_FAKE_TENSORS and each.is_cpu for each in tensors):
+        plain = torch.Tensor, torch.nn.Parameter, private.fake_tensor_type()
+        if not all(type(each) in plain and each.is_cpu for each in tensors):
             raise UnplannedError("its inputs are not all plain tensors on the CPU")
         replace_calls(module, replacements)
         try:
@@ -52,7 +53,7 @@ class TrainingRunner(GraphRunner):
             raise UnplannedError(f"its forward pass cannot be traced alone ({error})") from None
         _check_operators(traced.graph)
         traced.recompile()
-        if private.lacks_derivatives(traced, example_inputs):
+        if lacks_derivatives(traced, example_inputs):
             raise UnplannedError(
                 "it assigns to part of a tensor, or works in place in another way that has no derivative"
             )
@@ -83,6 +84,10 @@ def replace_calls(module: Any, replacements: Mapping[Any, Any]) -> None:
         for node in module.graph.find_nodes(op="call_function", target=old):
             node.target = new
     module.recompile()
+
+
+def _interpolate(*args: Any, **kwargs: Any) -> Any:
+    return private.in_python_dispatcher(torch.nn.functional.interpolate, args, kwargs)
 
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from convplan.problem.locality import is_one_sided
 from convplan.torch import ops, private
+from convplan.torch.algorithm import may_be_one_sided
 from convplan.torch.compile import explanation
 from convplan.torch.compile.history import not_differentiable
 from convplan.torch.eager import functional
 from convplan.torch.geometry import Geometry
 
-_NAMES = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
-_OURS = {getattr(torch, name): getattr(functional, name) for name in _NAMES}
+_OURS = {getattr(torch, name): getattr(functional, name) for name in functional.NAMES}
 _COPIES_AND_CASTS = ("bfloat16", "clone", "contiguous", "double", "float", "half", "to", "type", "type_as")
 
 
@@ -67,19 +66,20 @@ def _checkpoint(body: Any, *operands: Any, written: Sequence[int], preserve_rng_
 
 def _autograd_function(forward: Any, backward: Any, *operands: Any, **keywords: Any) -> Any:
     """Dynamo's operator, when it is run, never frees what it saves, and double backward silently passes it by."""
-    return _RecordedFunction.apply(forward, backward, private.FunctionPlaces.of(keywords), *operands)[1:]
+    return _RecordedFunction.apply(forward, backward, private.function_places(keywords), *operands)[1:]
 
 
 class _RecordedFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Any, backward: Any, places: private.FunctionPlaces, *operands: Any) -> Any:
+    def forward(ctx: Any, forward: Any, backward: Any, places: Any, *operands: Any) -> Any:
         """The first result is an empty tensor, which stands for this node in a graph of the gradients."""
         outputs, values = forward(*operands)
+        dirty, constant, saved = places
         anchor = torch.empty(0, device="cpu")
-        ctx.mark_dirty(*(outputs[place] for place in places.dirty))
-        ctx.mark_non_differentiable(*(outputs[place] for place in places.not_differentiable))
-        ctx.save_for_backward(anchor, *(each if place in places.saved else None for place, each in enumerate(values)))
-        ctx.others = [None if place in places.saved else _detached(each) for place, each in enumerate(values)]
+        ctx.mark_dirty(*(outputs[place] for place in dirty))
+        ctx.mark_non_differentiable(*(outputs[place] for place in constant))
+        ctx.save_for_backward(anchor, *(each if place in saved else None for place, each in enumerate(values)))
+        ctx.others = [None if place in saved else _detached(each) for place, each in enumerate(values)]
         ctx.recorded = backward
         return anchor, *outputs
 
@@ -101,9 +101,5 @@ def _algorithm_for(conv: Any, algorithm: str) -> str:
     source = conv.args[0] if conv.args else conv.kwargs["input"]
     while source.op == "call_method" and source.target in _COPIES_AND_CASTS:
         source = source.args[0]
-    if algorithm != "auto" or source.target is not private.PAD:
-        return algorithm
-    pads = source.args[1]
-    are_numbers = all(isinstance(each, int) for each in pads)  # or else they are computed from the sizes
-    is_even = are_numbers and not any(map(is_one_sided, zip(pads[::2], pads[1::2], strict=True)))
-    return "auto" if is_even else "local"
+    may_be_causal = source.target is private.pad_function() and may_be_one_sided(source.args[1])
+    return "local" if algorithm == "auto" and may_be_causal else algorithm

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,30 +18,18 @@ from convplan.torch.geometry import FLOATS, ArgumentError, Geometry, on_both_sid
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-class Arguments(NamedTuple):
-    """As a caller of PyTorch's functions gave them, unchecked."""
-
-    rank: int
-    stride: Any
-    padding: Any  # with a padding mode, `Geometry.padding`
-    dilation: Any
-    groups: Any
-    algorithm: str
-    transposed: bool = False
-    output_padding: Any = 0
-    padding_mode: str = "zeros"
-    may_be_causal: bool = False
-
-
 def convolve(
-    input: Any, weight: Any, bias: Any, arguments: Arguments, on_pytorch: Callable[[], Any], module: Any = None
+    rank: int, input: Any, weight: Any, bias: Any, given: Geometry, on_pytorch: Callable[[], Any], module: Any = None
 ) -> Any:
-    """`on_pytorch` makes the same call without convplan. A `module` is given a shortcut for its next call."""
-    checked_algorithm(arguments.algorithm)
-    if not (takes(input, weight, bias) and _has_whole_numbers(arguments)):
+    """Run a convolution with `rank` spatial axes. `given` has the arguments as PyTorch takes them, still unchecked.
+
+    `on_pytorch` makes the same call without convplan. A `module` is given a shortcut for its next call.
+    """
+    checked_algorithm(given.algorithm)
+    if not (takes(input, weight, bias) and _has_whole_numbers(given)):
         return on_pytorch()
     try:
-        return _on_convplan(input, weight, bias, arguments, module)
+        return _on_convplan(rank, input, weight, bias, given, module)
     except ArgumentError as error:
         refusal = error
     # PyTorch has the last word: it accepts a few odd calls that we lack, and some of its errors have special types.
@@ -80,24 +68,23 @@ def _is_plain(tensor: Any) -> bool:
     )
 
 
-def _has_whole_numbers(arguments: Arguments) -> bool:
+def _has_whole_numbers(given: Geometry) -> bool:
     """PyTorch has rules of its own for tensors, floats and bools in the place of a number."""
-    numbers = [arguments.groups, *_listed(arguments.stride), *_listed(arguments.dilation)]
-    numbers += _listed(arguments.output_padding)
-    if arguments.transposed or not isinstance(arguments.padding, str):
-        numbers += _listed(arguments.padding)
+    numbers = [given.groups, *_listed(given.stride), *_listed(given.dilation)]
+    numbers += _listed(given.output_padding)
+    if given.transposed or not isinstance(given.padding, str):
+        numbers += _listed(given.padding)
     return are_whole(numbers)
 
 
-def _on_convplan(input: Any, weight: Any, bias: Any, arguments: Arguments, module: Any) -> Any:
-    rank = arguments.rank
+def _on_convplan(rank: int, input: Any, weight: Any, bias: Any, given: Geometry, module: Any) -> Any:
     if input.dim() not in (rank + 1, rank + 2) or weight.dim() != rank + 2:
-        name = f"conv_transpose{rank}d" if arguments.transposed else f"conv{rank}d"
+        name = f"conv_transpose{rank}d" if given.transposed else f"conv{rank}d"
         raise ArgumentError(
             f"{name} expected {rank + 1}D (unbatched) or {rank + 2}D (batched) input and {rank + 2}D weight, "
             f"but got input of size {list(input.shape)} and weight of size {list(weight.shape)}"
         )
-    geometry = _geometry(arguments, weight.shape[2:])
+    geometry = _spelt_out(given, weight.shape[2:])
     if torch.compiler.is_dynamo_compiling():  # it lets `convolve` catch a refusal from here, but not from the operator
         geometry.output_sizes(input.shape[-rank:], weight.shape[2:])
     run = ops.conv if _needs_dispatcher(input, weight, bias) else ops.run_conv
@@ -106,32 +93,25 @@ def _on_convplan(input: Any, weight: Any, bias: Any, arguments: Arguments, modul
         if module is not None and run is ops.run_conv and input.is_cpu:
             shortcuts.remember(module, input, weight, bias, geometry, result)
         return result
-    if arguments.padding_mode != "zeros":  # PyTorch pads an unbatched input into a contiguous one
+    if given.padding_mode != "zeros":  # PyTorch pads an unbatched input into a contiguous one
         input = input.reshape(-1).view(input.shape)
     return run(input.unsqueeze(0), weight, bias, *geometry).squeeze(0)
 
 
-def _geometry(arguments: Arguments, kernel: Sequence[int]) -> Geometry:
-    rank = arguments.rank
-    stride = _per_axis(arguments.stride, "stride", rank)
-    dilation = _per_axis(arguments.dilation, "dilation", rank)
-    if arguments.padding_mode != "zeros":
-        padding = [_plain(each) for each in arguments.padding]
-    elif isinstance(arguments.padding, str):
-        padding = _named_padding(arguments.padding, kernel, stride, dilation)
+def _spelt_out(given: Geometry, kernel: Sequence[int]) -> Geometry:
+    """Return the geometry with plain numbers for each axis. Under a padding mode, `padding` has them already."""
+    rank = len(kernel)
+    stride = _per_axis(given.stride, "stride", rank)
+    dilation = _per_axis(given.dilation, "dilation", rank)
+    if given.padding_mode != "zeros":
+        padding = [_plain(each) for each in given.padding]
+    elif isinstance(given.padding, str):
+        padding = _named_padding(given.padding, kernel, stride, dilation)
     else:
-        padding = on_both_sides(_per_axis(arguments.padding, "padding", rank))
-    return Geometry(
-        stride,
-        padding,
-        dilation,
-        _plain(arguments.groups),
-        arguments.transposed,
-        _per_axis(arguments.output_padding, "output_padding", rank),
-        arguments.padding_mode,
-        arguments.algorithm,
-        arguments.may_be_causal and not any(padding),
-    )
+        padding = on_both_sides(_per_axis(given.padding, "padding", rank))
+    extra = _per_axis(given.output_padding, "output_padding", rank)
+    numbers = stride, padding, dilation, _plain(given.groups), given.transposed, extra
+    return Geometry(*numbers, given.padding_mode, given.algorithm, given.may_be_causal and not any(padding))
 
 
 def _named_padding(word: str, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> list[int]:

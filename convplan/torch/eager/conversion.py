@@ -11,10 +11,9 @@ from torch.nn.utils import parametrize
 
 from convplan.layouts.errors import ConvPlanError, DescriptorError
 from convplan.memory.device import open_device
-from convplan.torch import private
 from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.eager import subclasses
-from convplan.torch.eager.modules import REPLACEMENTS
+from convplan.torch.eager.modules import REPLACEMENTS, allow_quantisation
 from convplan.torch.geometry import FLOATS
 
 _ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
@@ -26,6 +25,7 @@ def convert(model: Any, *, algorithm: str = "auto") -> Any:
     `algorithm` is as for `create_layer`. With "auto", a module that is already convplan's keeps its own.
     """
     checked_algorithm(algorithm)
+    allow_quantisation()
     for _, module in _convolutions(model):
         if not _is_ours(module) and not _objection(module):
             kind = parametrize.type_before_parametrizations(module)
@@ -69,7 +69,8 @@ def _convolutions(model: Any) -> Iterator[tuple[str, Any]]:
         raise DescriptorError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
     for name, module in model.named_modules():
         is_scripted = isinstance(module, torch.jit.ScriptModule) and hasattr(module, "output_padding")
-        if is_scripted or isinstance(module, private.ConvNd | private.QuantisedConvNd):
+        # The base classes of `torch.nn`'s convolutions and of the quantised ones both have this name.
+        if is_scripted or any(base.__name__ == "_ConvNd" for base in type(module).__mro__):
             yield name, module
 
 

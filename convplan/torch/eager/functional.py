@@ -1,120 +1,70 @@
 """Drop-in replacements for the convolutions of `torch.nn.functional`.
 
-Each is written out: `torch.compile` would take a rank that is kept in a closure for a dynamic size.
+Each function reads its rank from its name: `torch.compile` would take an integer in a closure for a dynamic size.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from convplan.torch.eager.calls import Arguments, convolve
+from convplan.torch.eager.calls import convolve
+from convplan.torch.geometry import Geometry
+
+NAMES = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 
 
-def conv1d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    *,
-    algorithm: str = "auto",
-) -> Any:
-    """`torch.nn.functional.conv1d`, on convplan. `algorithm` is as for `create_layer`."""
-    return _ordinary(torch.conv1d, 1, algorithm, input, weight, bias, stride, padding, dilation, groups)
+def _ordinary(name: str) -> Callable[..., Any]:
+    theirs = getattr(torch, name)
+
+    def conv(
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        *,
+        algorithm: str = "auto",
+    ) -> Any:
+        given = Geometry(stride, padding, dilation, groups, algorithm=algorithm)
+        numbers = stride, padding, dilation, groups
+        return convolve(int(name[-2]), input, weight, bias, given, lambda: theirs(input, weight, bias, *numbers))
+
+    return _named(conv, name)
 
 
-def conv2d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    *,
-    algorithm: str = "auto",
-) -> Any:
-    """`torch.nn.functional.conv2d`, on convplan. `algorithm` is as for `create_layer`."""
-    return _ordinary(torch.conv2d, 2, algorithm, input, weight, bias, stride, padding, dilation, groups)
+def _transposed(name: str) -> Callable[..., Any]:
+    theirs = getattr(torch, name)
+
+    def conv_transpose(
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: int = 1,
+        dilation: Any = 1,
+        *,
+        algorithm: str = "auto",
+    ) -> Any:
+        given = Geometry(stride, padding, dilation, groups, True, output_padding, algorithm=algorithm)
+        numbers = stride, padding, output_padding, groups, dilation
+        return convolve(int(name[-2]), input, weight, bias, given, lambda: theirs(input, weight, bias, *numbers))
+
+    return _named(conv_transpose, name)
 
 
-def conv3d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    *,
-    algorithm: str = "auto",
-) -> Any:
-    """`torch.nn.functional.conv3d`, on convplan. `algorithm` is as for `create_layer`."""
-    return _ordinary(torch.conv3d, 3, algorithm, input, weight, bias, stride, padding, dilation, groups)
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`torch.nn.functional.{name}`, on convplan. `algorithm` is as for `create_layer`."
+    function.__code__ = function.__code__.replace(co_name=name)  # Dynamo caches what it compiles by code object
+    return function
 
 
-def conv_transpose1d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-    *,
-    algorithm: str = "auto",
-) -> Any:
-    """`torch.nn.functional.conv_transpose1d`, on convplan. `algorithm` is as for `create_layer`."""
-    numbers = stride, padding, output_padding, groups, dilation
-    return _transposed(torch.conv_transpose1d, 1, algorithm, input, weight, bias, *numbers)
-
-
-def conv_transpose2d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-    *,
-    algorithm: str = "auto",
-) -> Any:
-    """`torch.nn.functional.conv_transpose2d`, on convplan. `algorithm` is as for `create_layer`."""
-    numbers = stride, padding, output_padding, groups, dilation
-    return _transposed(torch.conv_transpose2d, 2, algorithm, input, weight, bias, *numbers)
-
-
-def conv_transpose3d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-    *,
-    algorithm: str = "auto",
-) -> Any:
-    """`torch.nn.functional.conv_transpose3d`, on convplan. `algorithm` is as for `create_layer`."""
-    numbers = stride, padding, output_padding, groups, dilation
-    return _transposed(torch.conv_transpose3d, 3, algorithm, input, weight, bias, *numbers)
-
-
-def _ordinary(theirs: Any, rank: int, algorithm: str, input: Any, weight: Any, bias: Any, *numbers: Any) -> Any:
-    stride, padding, dilation, groups = numbers
-    arguments = Arguments(rank, stride, padding, dilation, groups, algorithm)
-    return convolve(input, weight, bias, arguments, lambda: theirs(input, weight, bias, *numbers))
-
-
-def _transposed(theirs: Any, rank: int, algorithm: str, input: Any, weight: Any, bias: Any, *numbers: Any) -> Any:
-    stride, padding, extra, groups, dilation = numbers
-    arguments = Arguments(rank, stride, padding, dilation, groups, algorithm, transposed=True, output_padding=extra)
-    return convolve(input, weight, bias, arguments, lambda: theirs(input, weight, bias, *numbers))
+conv1d, conv2d, conv3d = map(_ordinary, NAMES[:3])
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, NAMES[3:])

@@ -6,6 +6,7 @@ On every call they read the same parameters and attributes as PyTorch's `forward
 # mypy: allow-subclassing-any
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,18 +14,35 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from convplan.layouts.errors import UnsupportedError
-from convplan.torch import private
 from convplan.torch.algorithm import checked_algorithm
 from convplan.torch.eager import shortcuts
-from convplan.torch.eager.calls import Arguments, are_whole, convolve, takes
+from convplan.torch.eager.calls import are_whole, convolve, takes
+from convplan.torch.geometry import Geometry
 
 _PADDING_MODES = ("reflect", "replicate", "circular")
 
 
-class _Module(private.ConvNd):
+@functools.cache
+def allow_quantisation() -> None:
+    """Runs when one of our modules is made, converted or loaded, so a bare import leaves PyTorch's tables alone."""
+    from convplan.torch.eager import quantisation  # which imports this file
+
+    quantisation.register()
+
+
+class _ConvModule(nn.Module):
     algorithm = "auto"  # also that of a module which was pickled without one
     _spatial_axes: int
     _may_pad_before = False  # whether a subclass's own code runs before the convolution
+
+    def __init__(self, algorithm: str, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.algorithm = checked_algorithm(algorithm)
+        allow_quantisation()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        allow_quantisation()
 
     def _get_name(self) -> str:
         return f"convplan.{type(self).__name__}"
@@ -33,7 +51,7 @@ class _Module(private.ConvNd):
         raise UnsupportedError("TorchScript cannot compile convplan's modules; call convplan.torch.revert(model) first")
 
 
-class _Ordinary(_Module):
+class _Ordinary(_ConvModule):
     def __init__(
         self,
         in_channels: int,
@@ -50,10 +68,8 @@ class _Ordinary(_Module):
         *,
         algorithm: str = "auto",
     ) -> None:
-        super().__init__(
-            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype
-        )
-        self.algorithm = checked_algorithm(algorithm)
+        numbers = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
+        super().__init__(algorithm, *numbers, bias, padding_mode, device, dtype)
 
     def _conv_forward(self, input: Any, weight: Any, bias: Any) -> Any:
         if not is_compiling() and (result := shortcuts.take(self, input, weight, bias)) is not None:
@@ -73,17 +89,9 @@ class _Ordinary(_Module):
             padding = 0
             mode = "zeros"
             may_be_causal = True
-        arguments = Arguments(
-            self._spatial_axes,
-            self.stride,
-            padding,
-            self.dilation,
-            self.groups,
-            self.algorithm,
-            padding_mode=mode,
-            may_be_causal=may_be_causal,
-        )
-        return convolve(padded, weight, bias, arguments, lambda: theirs(input, weight, bias), self)
+        numbers = self.stride, padding, self.dilation, self.groups
+        given = Geometry(*numbers, padding_mode=mode, algorithm=self.algorithm, may_be_causal=may_be_causal)
+        return convolve(self._spatial_axes, padded, weight, bias, given, lambda: theirs(input, weight, bias), self)
 
     def _widens_every_axis(self) -> bool:
         pads = self._reversed_padding_repeated_twice
@@ -92,7 +100,7 @@ class _Ordinary(_Module):
         return are_whole(pads) and min(pads) >= 0
 
 
-class _Transposed(_Module):
+class _Transposed(_ConvModule):
     def __init__(
         self,
         in_channels: int,
@@ -111,8 +119,7 @@ class _Transposed(_Module):
         algorithm: str = "auto",
     ) -> None:
         numbers = in_channels, out_channels, kernel_size, stride, padding, output_padding, groups
-        super().__init__(*numbers, bias, dilation, padding_mode, device, dtype)
-        self.algorithm = checked_algorithm(algorithm)
+        super().__init__(algorithm, *numbers, bias, dilation, padding_mode, device, dtype)
 
     def forward(self, input: Any, output_size: list[int] | None = None) -> Any:
         if self.padding_mode != "zeros" or not isinstance(self.padding, tuple):
@@ -124,11 +131,11 @@ class _Transposed(_Module):
         extra = self._output_padding(
             input, output_size, self.stride, self.padding, self.kernel_size, rank, self.dilation
         )
-        arguments = Arguments(rank, self.stride, self.padding, self.dilation, self.groups, self.algorithm, True, extra)
+        given = Geometry(self.stride, self.padding, self.dilation, self.groups, True, extra, "zeros", self.algorithm)
         theirs = getattr(nn.functional, f"conv_transpose{rank}d")
         numbers = self.stride, self.padding, extra, self.groups, self.dilation
         owner = self if is_usual else None
-        return convolve(input, weight, bias, arguments, lambda: theirs(input, weight, bias, *numbers), owner)
+        return convolve(rank, input, weight, bias, given, lambda: theirs(input, weight, bias, *numbers), owner)
 
 
 def _first_axis_first(pads: Sequence[int]) -> list[int]:

@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch.ao.quantization import quantization_mappings
-
+from convplan.layouts.errors import UnsupportedError
 from convplan.torch import private
 from convplan.torch.eager.conversion import convert, revert
 from convplan.torch.eager.modules import REPLACEMENTS
 
 
 def register() -> None:
-    for (first, *others), fuse in list(private.FUSER_METHODS.items()):
+    """Add entries for our classes, and change no other. If the tables are missing, make quantisation raise instead."""
+    try:
+        fusers, *tables = private.quantisation_tables()
+    except UnsupportedError:
+        for ours in REPLACEMENTS.values():  # `prepare` reads this attribute, and would else skip the module in silence
+            ours.qconfig = property(lambda module: private.quantisation_tables())  # type: ignore[attr-defined]
+        return
+    for (first, *others), fuse in list(fusers.items()):
         if first in REPLACEMENTS:
-            private.FUSER_METHODS[REPLACEMENTS[first], *others] = _fusing_ours(fuse)
-    static, training = (
-        quantization_mappings.DEFAULT_STATIC_QUANT_MODULE_MAPPINGS,
-        quantization_mappings.DEFAULT_QAT_MODULE_MAPPINGS,
-    )
-    for table in (static, training):
-        for theirs, ours in REPLACEMENTS.items():
-            if theirs in table:
-                table[ours] = _FromOurs(table[theirs])
+            fusers[REPLACEMENTS[first], *others] = _fusing_ours(fuse)
+    for table in tables:
+        table |= {ours: _FromOurs(table[theirs]) for theirs, ours in REPLACEMENTS.items() if theirs in table}
 
 
 def _fusing_ours(fuse: Callable[..., Any]) -> Callable[..., Any]:

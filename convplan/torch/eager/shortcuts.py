@@ -6,11 +6,13 @@ Between two layers the caches lose the interpreter's data, so each line here cos
 from __future__ import annotations
 
 import operator
+import warnings
 import weakref
 from typing import Any
 
 import torch
 
+from convplan.layouts.errors import UnsupportedError
 from convplan.oneshot import cache
 from convplan.oneshot.checked_call import host_scratch
 from convplan.torch import ops, private
@@ -43,7 +45,11 @@ def remember(module: Any, x: Any, w: Any, bias: Any, geometry: Geometry, result:
     if module.padding_mode != "zeros" or not all(map(_is_immutable, attributes)):
         return
     if layers := ops.settled_layers(x, w, bias, geometry):
-        shortcut = _Shortcut(attributes, (x, w) if bias is None else (x, w, bias), result, layers)
+        try:
+            shortcut = _Shortcut(attributes, (x, w) if bias is None else (x, w, bias), result, layers)
+        except UnsupportedError as error:  # which costs only speed
+            warnings.warn(str(error), stacklevel=1)
+            return
         if id(module) not in _shortcuts:
             weakref.finalize(module, _shortcuts.pop, id(module), None)
         _shortcuts[id(module)] = [shortcut, *_shortcuts.get(id(module), ())][:_MOST_KEPT]

@@ -12,17 +12,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from convplan.layouts.stored import reduced, stored
+from convplan.torch.eager import functional
 from convplan.torch.eager.modules import REPLACEMENTS
 
-_CONVOLUTIONS = (
-    "convolution",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-)
+_CONVOLUTIONS = ("convolution", *functional.NAMES)
 
 
 @functools.cache
