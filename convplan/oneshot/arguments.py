@@ -1,4 +1,4 @@
-"""From the arguments of a one-shot call to a `CheckedCall`."""
+"""Checks the arguments of a one-shot call, and turns them into a `CheckedCall`."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ _KEYWORDS = (*(field.name for field in dataclasses.fields(ConvDescriptor)[2:]), 
 
 
 def compute(pass_name: str, values: dict[str, Any], keywords: dict[str, Any], shape: Any = None) -> Any:
-    """One pass over `values`, by role. `shape` is that of the gradient to compute."""
+    """Run one pass on `values`, which are keyed by role. For bwd and upd, `shape` is that of the result."""
     for role in _OPERANDS:
         operand = keywords.pop(role, None)
         if operand is not None:
             values[role] = operand
-    keywords.pop("bias", None)  # it changes neither gradient
+    keywords.pop("bias", None)  # a bias changes neither gradient
     library, arrays, on_host = _arrays(values)
     # Keywords enter the key as text, since they may be lists, and 1.0 or True must not pass for 1.
     try:
@@ -63,7 +63,7 @@ def compute(pass_name: str, values: dict[str, Any], keywords: dict[str, Any], sh
 def check_call(
     library: NumPy, pass_name: str, arrays: Mapping[str, Any], keywords: Mapping[str, Any], shape: Any = None
 ) -> CheckedCall:
-    """Raises on any mistake in the call, before anything is compiled."""
+    """Build the call for these arrays. Any mistake raises here, before anything is compiled."""
     input_shape = tuple(arrays["input"].shape) if "input" in arrays else shape
     family = _family(library, pass_name, arrays, keywords, input_shape, shape)
     if family and (found := family.ranges.find(dict(enumerate(map(int, input_shape))))):
@@ -110,9 +110,9 @@ def check_call(
 def _family(
     library: NumPy, pass_name: str, arrays: Mapping[str, Any], keywords: Mapping[str, Any], input_shape: Any, shape: Any
 ) -> Family | None:
-    """That of the calls which differ from this one only in their sizes.
+    """Find the family of calls that differ from this one only in their sizes.
 
-    None if it has the first one's, or if `input_shape` is empty or malformed, which the usual checks then deal with.
+    Return None at the family's first size, or if `input_shape` is empty or malformed, which the usual checks report.
     """
     if not (isinstance(input_shape, tuple | list) and len(input_shape) > 1):
         return None
@@ -137,7 +137,7 @@ def _is_default(name: str, value: Any) -> bool:
 
 
 def _arrays(values: Mapping[str, Any]) -> tuple[NumPy, dict[str, Any], dict[str, Any]]:
-    """The library of the first value, every value as one of its arrays, and as NumPy's those that were not arrays."""
+    """Return the first value's library, all values as its arrays, and NumPy copies of those that were not arrays."""
     first, like = next(iter(values.items()))
     arrays, on_host = {}, {}
     library = library_of(type(like)) or NUMPY  # type: ignore[arg-type]
@@ -178,7 +178,7 @@ def _device(library: NumPy, arrays: Mapping[str, Any]) -> str:
 
 
 def _layouts(library: NumPy, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Each array keeps its own order of axes, and an activation that is written takes that of the one that is read."""
+    """Each array keeps its memory order, and an activation that is written takes the order of the one that is read."""
     last = {role: runs_along_channels(array.shape, library.strides(array)) for role, array in arrays.items()}
     source = last.get("input", last.get("grad_output"))
     chosen = {"input": source, "output": last.get("grad_output", source), "filter": last.get("filter")}
@@ -198,7 +198,7 @@ def _types(library: NumPy, arrays: Mapping[str, Any], given: Any) -> dict[str, A
 
     dtype = element(own(next(iter(names))) if given is None else given)
     types = {"dtype": dtype.name}
-    # A type that was asked for is the filter's too, except that bytes keep their sign.
+    # An explicit dtype applies to the filter too, except that an 8-bit filter keeps its own sign.
     if "filter" in names and (given is None or {dtype.name, names["filter"]} <= {"int8", "uint8"}):
         types["filter_dtype"] = own("filter")
     if "bias" in names and not dtype.is_float:
@@ -231,7 +231,7 @@ def _check_plain(desc: ConvDescriptor) -> None:
 
 
 def _narrowed(library: NumPy, arrays: Mapping[str, Any], all_roles: Mapping[str, Role]) -> dict[str, Element]:
-    """The integer type that each array's values must fit, unless its own type makes sure of that."""
+    """The integer type that each array's values must fit, for the arrays whose own type does not guarantee that."""
     needed = {name: role.element for name, role in all_roles.items()} | zero_point_types(all_roles)
     return {
         name: needed[name]

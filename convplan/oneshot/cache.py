@@ -39,13 +39,13 @@ PLANS: weakref.WeakValueDictionary[str, Plan] = weakref.WeakValueDictionary()
 
 
 class Layers:
-    """One compiled layer at one size, with a copy for each thread that has needed it at the same time.
+    """One compiled layer at one size, with a copy for each thread that runs it at the same time as another.
 
-    Forgetting this object frees its machine code, once the calls that are running have returned.
+    Dropping this object frees its machine code, once the calls that are running have returned.
     """
 
     def __init__(self, layer: CompiledLayer, sizes: Sizes | None = None, borrowed: Plan | None = None) -> None:
-        """`sizes` are for a layer that takes a range. `borrowed` is its plan, if that was made for another batch."""
+        """`sizes` are given if the layer takes a range. `borrowed` is its plan, if that was made for another batch."""
         self.layer, self._sizes = layer, sizes or Sizes()
         self.plan = layer.plan
         self.has_own_plan = borrowed is None
@@ -57,12 +57,12 @@ class Layers:
     @classmethod
     def compiled(cls, desc: ConvDescriptor, options: Mapping[str, Any], borrowed: Plan | None = None) -> Layers:
         if borrowed:
-            with contextlib.suppress(DescriptorError):  # it does not suit this batch
+            with contextlib.suppress(DescriptorError):  # the plan does not suit this batch
                 return cls(compile_layer(desc, **{**options, "plan": borrowed}), borrowed=borrowed)
         return cls(compile_layer(desc, **options))
 
     def take(self) -> tuple[CompiledLayer, bool]:
-        """A layer for this thread alone, and whether it has run before."""
+        """Return a layer for this thread alone, and whether it has run before."""
         for layers in (self._used, self._unused):
             try:
                 return layers.pop(), layers is self._used
@@ -71,5 +71,5 @@ class Layers:
         return self.layer.at(self._sizes), False
 
     def give_back(self, layer: CompiledLayer) -> None:
-        """Return a layer from `take`, once it has run."""
+        """Put back a layer from `take`, once it has run."""
         self._used.append(layer)

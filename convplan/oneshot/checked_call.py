@@ -1,8 +1,8 @@
-"""Runs one kind of one-shot call, and decides when it deserves machine code of its own.
+"""Runs one kind of one-shot call, and decides when its shape deserves machine code of its own.
 
 Compiling costs as much as about 1e10 operations on a CPU. So a new batch size starts on another batch's plan, which
-needs no new code, and a new image size on a kernel for a range (`families.py`). Either gets its own layer once it has
-done enough work to pay for one. Work is counted, not timed, so a program gives the same bits on every run.
+needs no new code, and a new image size starts on a kernel for a range (`families.py`). A shape gets its own layer once
+it has done enough work to pay for one. Work is counted, not timed, so a program gives the same bits on every run.
 """
 
 from __future__ import annotations
@@ -52,10 +52,10 @@ _thread = _ThreadScratch()
 
 
 class CheckedCall:
-    """One pass of a descriptor with plain layouts. It serves every call whose arrays have the same forms.
+    """One pass of a descriptor with plain layouts, for every call whose arrays have the same shapes, types and strides.
 
-    The arrays of the roles in `copied` must first be copied into the form that the descriptor gives them. Those in
-    `narrowed` can hold values outside the integer type that is given there.
+    The arrays of the roles in `copied` must first be copied into the form that the descriptor gives them. The arrays in
+    `narrowed` might hold values outside the integer type that is listed there, so each run checks them.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class CheckedCall:
             if pass_name in role.read_by or name == self.result
         }
         self._on_cpu = options["device"] == "cpu"
-        self._sizes: Sizes | None = None  # if `desc` is for a range
+        self._sizes: Sizes | None = None  # set if `desc` is for a range
         self._sized_layers: cache.Layers | None = None
         self._own: CheckedCall | None = None  # the same call at just those sizes
         # Keys are strings, which hash only once.
@@ -90,11 +90,11 @@ class CheckedCall:
         self._any_batch = repr((pass_name, sorted(options.items()), others, desc.input_shape[1:], ranges_in(desc)))
         self._key = f"{self._any_batch}{desc.input_shape[0]}"
         work = desc.flops + _PER_ELEMENT * (math.prod(desc.input_shape) + math.prod(desc.output_shape))
-        self._work = work // (1 if self._on_cpu else _GPU_SPEEDUP) + _PER_CALL  # of one call
-        self._done = 0  # of all calls, the running one included
+        self._work = work // (1 if self._on_cpu else _GPU_SPEEDUP) + _PER_CALL  # that one call does
+        self._done = 0  # the work of all calls so far, the running one included
 
     def at(self, sizes: Sizes, arrays: Mapping[str, Any]) -> CheckedCall | None:
-        """This call for a range, at one size. None unless `arrays` have the forms that it would then take."""
+        """Specialise this call for a range to one size. Return None if `arrays` do not have the forms for that size."""
         forms = {role: (sizes.all_of(shape), dtype, last) for role, (shape, dtype, last) in self._forms.items()}
         for role, array in arrays.items():
             shape, _, channels_last = forms[role]
@@ -108,7 +108,7 @@ class CheckedCall:
         return other
 
     def run(self, arrays: dict[str, Any], on_host: Mapping[str, Array] | None = None) -> Any:
-        """The result for these arrays, by role. `on_host` has those that were made from plain numbers."""
+        """Compute the result from these arrays, by role. `on_host` has NumPy copies of any that were plain numbers."""
         like = next(iter(arrays.values()))
         with self.library.at_work(like):
             addresses = {role: self.library.address(array, role) for role, array in arrays.items()}
@@ -122,7 +122,7 @@ class CheckedCall:
             return self._execute(arrays, addresses, like)
 
     def settled_layers(self) -> cache.Layers | None:
-        """Those that will serve all later calls, on the arrays as they are. None if that is not so yet."""
+        """The layers that will serve all later calls without copying or checking arrays, or None if there are none."""
         if self._copied or self._narrowed:
             return None
         if self._sizes:
@@ -131,7 +131,7 @@ class CheckedCall:
         return layers if layers and layers.has_own_plan else None
 
     def _execute(self, arrays: dict[str, Any], addresses: dict[str, int], like: Any) -> Any:
-        """Like `run`, for arrays that have their roles' forms."""
+        """Allocate the result and run the kernel, on arrays that already have their roles' forms."""
         library, layers = self.library, self._layers()
         result = arrays[self.result] = library.empty(*self._forms[self.result], like)
         addresses[self.result] = library.address(result, self.result)
@@ -151,7 +151,7 @@ class CheckedCall:
         return result
 
     def _check_fit(self, arrays: Mapping[str, Any], on_host: Mapping[str, Array]) -> None:
-        """Array libraries wrap what does not fit, and kernels hold a zero point in its tensor's type."""
+        """Refuse integers that do not fit: libraries would wrap them, and a zero point takes its tensor's type."""
         for role, element in self._narrowed.items():
             array, name = arrays[role], argument_name(role)
             if role in on_host:
@@ -169,7 +169,7 @@ class CheckedCall:
                 raise BindError(fault)
 
     def _align(self, arrays: dict[str, Any], addresses: dict[str, int]) -> None:
-        """Copy what is not aligned to its type, as weights from a mapped file often are. A CPU could read it."""
+        """Copy the arrays that are not aligned to their type, such as weights in a mapped file. A CPU can read them."""
         for role, array in arrays.items():
             if addresses[role] % array.itemsize:
                 self._replace_by_copy(role, arrays, addresses)
@@ -194,7 +194,7 @@ class CheckedCall:
         return layers
 
     def _layers_at(self, sizes: Sizes) -> cache.Layers:
-        """Those of the range, until this size has earned its own."""
+        """Return the range's layers until this size has done enough work to pay for its own, and then its own."""
         if self._done - self._work >= _OWN_SIZE_AFTER // 2:
             if self._own is None:
                 self._own = CheckedCall(self.library, self.pass_name, sizes.fixed(self.desc), self._options, exact=True)

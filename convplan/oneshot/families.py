@@ -1,4 +1,4 @@
-"""Calls that differ only in their batch and spatial sizes. After the first size, they share kernels for a range."""
+"""A family is the calls that differ only in batch and spatial sizes. After its first size, they share kernels."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ class Family:
     def __init__(self, first: tuple[int, ...]) -> None:
         """`first` is the input's shape in the first call."""
         self._first = first
-        self.ranges = RangeCache[CheckedCall]()  # by the input's lengths. These calls have no fallback
+        self.ranges = RangeCache[CheckedCall]()  # keyed by the input's axes. A one-shot call has no fallback
 
     def is_first_size(self, shape: tuple[int, ...]) -> bool:
         """A new batch needs no new code, unless the layer is fully connected: its images are then its pixels."""
         return shape[2:] == self._first[2:] if len(shape) > 2 else shape == self._first
 
     def widened(self, shape: tuple[int, ...], describe: Callable[[tuple[int, ...]], ConvDescriptor]) -> ConvDescriptor:
-        """For the sizes around `shape`. The batch, and an axis of one element, stay fixed until they have changed."""
+        """Describe the layer for a range around `shape`. The batch, and axes of length 1, vary only once changed."""
         changing = [axis for axis, size in enumerate(shape) if size != self._first[axis] or (axis > 1 and size > 1)]
         names = {axis: f"axis{axis}" for axis in changing}
 

@@ -25,7 +25,7 @@ _FEW = 32  # numbers, which Python looks through faster than NumPy
 
 
 class LibrarySettings(NamedTuple):
-    """What the user has told the array library."""
+    """The array library's global settings that affect a call."""
 
     threads: int | None = None
     repeatable: bool = False  # a result's last bits must not depend on earlier calls
@@ -39,14 +39,14 @@ class NumPy:
     module: Any = np
 
     def plain(self, array: Any) -> Any:
-        """The same memory, without subclass or gradient."""
+        """Return a view of the same memory, without subclass or gradient."""
         return np.asarray(array)
 
     def from_host(self, array: Any, like: Any) -> Any:
         return array
 
     def form(self, array: Any) -> tuple[Any, ...]:
-        """Equal for arrays that differ only in their address."""
+        """A key that is equal for arrays which differ only in their address."""
         return array.shape, array.strides, array.dtype
 
     def device(self, array: Any) -> str:
@@ -56,7 +56,7 @@ class NumPy:
         return str(array.dtype.name)
 
     def strides(self, array: Any) -> Sequence[float]:
-        """In elements. An array in the other byte order gets NaN, which matches no layout, so it is copied."""
+        """The strides in elements. The other byte order gives NaN, which matches no layout and so forces a copy."""
         return [stride / array.itemsize if array.dtype.isnative else math.nan for stride in array.strides]
 
     def address(self, array: Any, role: str) -> int:
@@ -66,7 +66,7 @@ class NumPy:
         return array
 
     def extremes(self, array: Any) -> Sequence[int]:
-        """Values among which are its least and greatest. On a GPU that waits for the stream."""
+        """Some values that include the array's least and greatest. On a GPU this waits for the stream."""
         values: list[int] = array.ravel().tolist() if array.size <= _FEW else [int(array.min()), int(array.max())]
         return values
 
@@ -198,7 +198,7 @@ class PyTorch(NumPy):
 
 
 class _OnTeam:
-    """Inside this context kernels run on PyTorch's threads, which spin while idle and would fight ours for cores."""
+    """Runs kernels on PyTorch's OpenMP threads, which spin while idle and would else compete with ours for cores."""
 
     def __init__(self, openmp: tuple[object, object] | None) -> None:
         self._openmp = openmp
@@ -216,7 +216,7 @@ NUMPY = NumPy()
 
 @functools.lru_cache(maxsize=64)
 def library_of(kind: type) -> NumPy | None:
-    """None for what is not an array, such as a list."""
+    """The library that arrays of this type belong to, or None for a type that is no array, such as a list."""
     for module, name, library in (("torch", "Tensor", PyTorch), ("cupy", "ndarray", CuPy)):
         if issubclass(kind, getattr(sys.modules.get(module), name, ())):
             return _opened(library, sys.modules[module])

@@ -24,7 +24,7 @@ def may_be_one_sided(pads: Sequence[Any]) -> bool:
 
 
 def resolve(geometry: Geometry, kernel: Sequence[int]) -> str:
-    """The algorithm to ask of `create_layer`."""
+    """The algorithm to ask of `create_layer`. "auto" becomes "local" for a layer that may be causal."""
     if geometry.algorithm != "auto" or max(kernel) == 1:
         return geometry.algorithm
     return "local" if geometry.may_be_causal else algorithm_for_model(kernel, geometry.pads, geometry.dilation)

@@ -1,7 +1,7 @@
-"""Which memory format eager PyTorch gives the results of a convolution. Sizes may be symbolic.
+"""Predicts the memory format that eager PyTorch gives the results of a convolution. Sizes may be symbolic.
 
-It depends on the operands' strides, on the kernel that PyTorch would choose, and on the copies that it would make on
-the way. A program can see it: `view` works on one format and raises on the other.
+The format depends on the operands' strides, on the kernel that PyTorch would choose, and on the copies that it would
+make on the way. A program can tell the difference: `view` works on one format and raises on the other.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from convplan.memory.strides import dense_strides, memory_order
 from convplan.torch import private
 from convplan.torch.geometry import Geometry
 
-_KERNELS_THAT_FOLLOW = ("Mkldnn", "MkldnnTranspose", "Cudnn", "CudnnTranspose")
-_KERNELS_FOR_ONE_GROUP = ("Slow2d", "SlowDilated2d", "SlowTranspose2d")  # on a CPU these follow too, group by group
+_KERNELS_THAT_FOLLOW = ("Mkldnn", "MkldnnTranspose", "Cudnn", "CudnnTranspose")  # their operands' format
+_KERNELS_FOR_ONE_GROUP = ("Slow2d", "SlowDilated2d", "SlowTranspose2d")  # on a CPU these too, group by group
 
 
 class ChannelsLast(NamedTuple):
@@ -29,7 +29,7 @@ class ChannelsLast(NamedTuple):
 
 
 class _Strided(NamedTuple):
-    """A tensor without memory. The methods follow PyTorch's, and cost no operator that a tracer would see."""
+    """A tensor's shape and strides. The methods imitate PyTorch's, without any operator that a tracer would see."""
 
     shape: Sequence[int]
     strides: Sequence[int]
@@ -40,7 +40,7 @@ class _Strided(NamedTuple):
         return _Strided(shape, dense_strides.__wrapped__(tuple(shape), channels_last))
 
     def looks_channels_last(self) -> bool:
-        """As `Tensor::suggest_memory_format`: the strides never shrink in the order of that format."""
+        """Whether the strides never shrink in channels-last order, as `Tensor::suggest_memory_format` decides."""
         least = self.strides[1]
         if len(self.shape) not in (4, 5) or guard_or_false(least == 0):
             return False
@@ -53,7 +53,7 @@ class _Strided(NamedTuple):
         return True
 
     def contiguous(self, channels_last: bool) -> _Strided:
-        """An axis of size 1 may have any stride, which it keeps if no copy is needed."""
+        """Imitate `contiguous`. An axis of size 1 may have any stride, which it keeps if no copy is needed."""
         dense = _Strided.dense(self.shape, channels_last)
         for size, stride, wanted in zip(self.shape, self.strides, dense.strides, strict=True):
             if guard_or_true(size != 1) and guard_or_true(stride != wanted):
@@ -66,7 +66,7 @@ class _Strided(NamedTuple):
         return _Strided(shape, self.strides).contiguous(self.looks_channels_last())
 
     def as_image(self) -> _Strided:
-        """A row of height 1, as `unsqueeze(2)` makes it."""
+        """Turn a 1-D tensor into an image of height 1, as `unsqueeze(2)` does."""
         (first, second, length), strides = self
         return _Strided([first, second, 1, length], [strides[0], strides[1], length * strides[2], strides[2]])
 
@@ -76,7 +76,7 @@ def looks_channels_last(tensor: Any) -> bool:
 
 
 def result_formats(x: Any, w: Any, output_shape: Sequence[int], geometry: Geometry) -> ChannelsLast:
-    """For a convolution whose arguments have been checked."""
+    """Say which results of a convolution are channels-last. Its arguments must have been checked."""
     given, weight = _Strided(x.shape, x.stride()), _Strided(w.shape, w.stride())
     padded, padding = _padded(given, geometry)
     if x.dim() == 3:  # PyTorch makes the input contiguous, then runs a 2-D convolution
@@ -109,7 +109,7 @@ def _either_looks_channels_last(x: _Strided, w: _Strided) -> bool:
 
 
 def _a_group_looks_channels_last(x: _Strided, groups: int) -> bool:
-    """That of a single pixel can, though the whole does not."""
+    """One group of a single pixel can look channels-last, though the whole tensor does not."""
     return groups > 1 and x.contiguous(channels_last=False).one_group(1, groups).looks_channels_last()
 
 

@@ -1,4 +1,4 @@
-"""The arguments that the three operators share, and PyTorch's rules for them. Sizes may be symbolic."""
+"""The arguments that the three operators in `ops.py` share, and PyTorch's rules for them. Sizes may be symbolic."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ SCHEMA = (
 
 
 class ArgumentError(DescriptorError, RuntimeError):
-    """Code that was written for PyTorch catches RuntimeError."""
+    """A mistake in a call. It is also a RuntimeError, which code that was written for PyTorch catches."""
 
 
 class Geometry(NamedTuple):
@@ -34,11 +34,11 @@ class Geometry(NamedTuple):
 
     @property
     def pads(self) -> list[tuple[int, int]]:
-        """(low, high) for each axis."""
+        """The padding as (low, high) for each axis."""
         return list(zip(self.padding[::2], self.padding[1::2], strict=False))
 
     def keywords(self) -> dict[str, Any]:
-        """For `ConvDescriptor`."""
+        """The keywords that give `ConvDescriptor` this geometry."""
         return {
             "stride": self.stride,
             "padding": self.pads,
@@ -50,7 +50,7 @@ class Geometry(NamedTuple):
         }
 
     def output_shape(self, input: Any, weight: Any, bias: Any) -> list[int]:
-        """Raises on whatever PyTorch's own convolution would refuse."""
+        """Return the output's shape, and raise on whatever PyTorch's own convolution would refuse."""
         _check_types(input, weight, bias)
 
         def mistake(problem: str) -> ArgumentError:
@@ -107,7 +107,7 @@ class Geometry(NamedTuple):
 
 
 def on_both_sides(padding: Sequence[int]) -> list[int]:
-    """`Geometry.padding` from one number for each axis."""
+    """Turn one number for each axis into `Geometry.padding`."""
     return [each for each in padding for _ in range(2)]
 
 

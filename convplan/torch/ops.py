@@ -39,11 +39,11 @@ conv = _define("conv", "Tensor input, Tensor weight, Tensor? bias")
 # The two gradients are told the shape and the memory format of their result.
 conv_grad_input = _define("conv_grad_input", "Tensor grad_output, Tensor weight, SymInt[] shape, bool channels_last")
 conv_grad_weight = _define("conv_grad_weight", "Tensor input, Tensor grad_output, SymInt[] shape, bool channels_last")
-GEOMETRY_STARTS = {conv: 3, conv_grad_input: 4, conv_grad_weight: 4}  # its place among each operator's arguments
+GEOMETRY_STARTS = {conv: 3, conv_grad_input: 4, conv_grad_weight: 4}  # where the `Geometry` arguments begin
 
 
 def gradients(dy: Any, x: Any, w: Any, geometry: Geometry, wanted: Sequence[bool]) -> tuple[Any, Any, Any]:
-    """Those of input, weight and bias that are wanted."""
+    """Return the gradients of the input, weight and bias, with None for any that is not `wanted`."""
     last = result_formats(x, w, dy.shape, geometry)
     return (
         conv_grad_input(dy, w, x.shape, last.grad_input, *geometry) if wanted[0] else None,
@@ -53,7 +53,7 @@ def gradients(dy: Any, x: Any, w: Any, geometry: Geometry, wanted: Sequence[bool
 
 
 def run_conv(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
-    """`conv`, without the dispatcher."""
+    """Run `conv` directly, without PyTorch's dispatcher."""
     return _run("fwd", _forward_arrays(x, w, bias), Geometry(*geometry))
 
 
@@ -133,7 +133,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 def _derive_conv(ctx: Any, dy: Any) -> tuple[Any, ...]:
     x, w = ctx.saved_tensors
-    return _for_each_argument(ctx, *gradients(dy, x, w, ctx.geometry, ctx.needs_input_grad))
+    return gradients(dy, x, w, ctx.geometry, ctx.needs_input_grad)
 
 
 def _derive_grad_input(ctx: Any, x: Any) -> tuple[Any, ...]:
@@ -141,7 +141,7 @@ def _derive_grad_input(ctx: Any, x: Any) -> tuple[Any, ...]:
     wants_dy, wants_w = ctx.needs_input_grad[:2]
     _, for_w, _ = gradients(dy, x, w, ctx.geometry, (False, wants_w, False))
     for_dy = conv(x, w, None, *ctx.geometry) if wants_dy else None
-    return _for_each_argument(ctx, for_dy, for_w)
+    return for_dy, for_w
 
 
 def _derive_grad_weight(ctx: Any, w: Any) -> tuple[Any, ...]:
@@ -149,20 +149,17 @@ def _derive_grad_weight(ctx: Any, w: Any) -> tuple[Any, ...]:
     wants_x, wants_dy = ctx.needs_input_grad[:2]
     for_x, _, _ = gradients(dy, x, w, ctx.geometry, (wants_x, False, False))
     for_dy = conv(x, w, None, *ctx.geometry) if wants_dy else None
-    return _for_each_argument(ctx, for_x, for_dy)
+    return for_x, for_dy
 
 
-def _unless_undefined(derive: Callable[..., Any], ctx: Any, gradient: Any) -> Any:
-    return _for_each_argument(ctx) if gradient is None else derive(ctx, gradient)
-
-
-def _for_each_argument(ctx: Any, *first: Any) -> tuple[Any, ...]:
-    """The gradients of the first arguments, and None for all the others."""
+def _backward(derive: Callable[..., Any], ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    """`derive` gives the gradients of an operator's tensors, which come first. Its other arguments get None."""
+    first = () if gradient is None else derive(ctx, gradient)
     return first + tuple(None for _ in ctx.needs_input_grad[len(first) :])
 
 
 def _autocast(device: str) -> Callable[..., Any]:
-    """`torch.library.register_autocast` would fix the type, which is for the caller's context to choose."""
+    """The autocast rule. `torch.library.register_autocast` would fix the type, which the caller's context chooses."""
 
     def cast(tensor: Any) -> Any:
         if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
@@ -197,6 +194,6 @@ for _op, _real, _fake, _derive, _order in (
     for _device in DEVICES:
         _library.impl(_op, _real, _device.upper())
     torch.library.register_fake(_op, _fake, lib=_library)
-    torch.library.register_autograd(_op, partial(_unless_undefined, _derive), setup_context=_remember, lib=_library)
+    torch.library.register_autograd(_op, partial(_backward, _derive), setup_context=_remember, lib=_library)
 for _device in DEVICES:
     _library.impl(conv, _autocast(_device), f"Autocast{_device.upper()}")

@@ -323,7 +323,7 @@ def parameter_and_buffer_places(module: Any, example_inputs: Sequence[Any]) -> s
 
 
 def is_parameter_or_buffer(placeholder: Any, places: set[int]) -> bool:
-    """Whether an input of an ATen graph is one, given their `places` among the inputs of Dynamo's graph."""
+    """Whether an ATen graph's input is a parameter or a buffer. `places` are their positions in Dynamo's graph."""
     kinds = ("Plain", "Param", "Buffer")
     plain, *weights = (_inference(f"_functorch._aot_autograd.descriptors.{kind}AOTInput") for kind in kinds)
     origin = placeholder.meta.get("desc")
@@ -365,7 +365,7 @@ def base_of(tensor: Any) -> Any:
 
 
 def is_zero_tensor(tensor: Any) -> bool:
-    """Whether it is one of autograd's tensors of zeros, which have no memory."""
+    """Whether this is one of autograd's tensors of zeros, which have no memory."""
     return bool(_back_end("Tensor._is_zerotensor")(tensor))
 
 

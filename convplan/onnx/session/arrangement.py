@@ -1,4 +1,4 @@
-"""A model's pieces in the order of running. They are chosen when the shapes of its inputs are first known."""
+"""Chooses a model's pieces when the shapes of its inputs are first known, and runs them in order."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from convplan.onnx.translating.operands import Given
 from convplan.onnx.translating.site import NeedsData
 from convplan.onnx.translating.translation import Refusal, why_lacking
 
-_MOST_NAMED = 3  # of the nodes that share a reason
+_MOST_NAMED = 3  # how many of the nodes that share a reason are named
 _GROWTH = 4  # inputs that are this many times as large may pay for other cuts
 
 
@@ -32,7 +32,7 @@ class PieceArrangement:
         self.pieces: list[ModelPiece] = []
         self._partition: OnnxPartition | None = None
         self._probe: ShapeProbe | None = None
-        self._at_any_size = dict(self.reasons)
+        self._at_any_size = dict(self.reasons)  # the nodes that fall back whatever the sizes
         self._judged_at = 0  # the inputs' number of elements when the partition was made
         if not settings.can_hand_back:
             self.reasons |= {
@@ -43,16 +43,16 @@ class PieceArrangement:
         elif not any(is_convolution(op.proto) for op in model.placed):
             self._hand_back_all("the model has no convolution")
         elif self.reasons:
-            self._probe = ShapeProbe(model, settings.threads)  # which refuses a model that it cannot run
+            self._probe = ShapeProbe(model, settings.threads)  # raises if ONNX Runtime cannot run the model
 
     def only_piece(self, feeds: Mapping[str, Any]) -> Fallback | None:
-        """If ONNX Runtime takes all of this call. Threads may share that, but not a network's scratch."""
+        """The piece that takes this whole call, if it is ONNX Runtime's. Threads may share it, unlike a network."""
         pieces = self.pieces
         is_settled = len(pieces) == 1 and not self._is_outgrown(feeds)
         return pieces[0] if is_settled and isinstance(pieces[0], Fallback) else None
 
     def prepare(self, forms: Mapping[str, tuple[Any, Any]]) -> None:
-        """Compile now, if the whole model is one network and the type and shape of each input settle it."""
+        """Compile now, if the whole model is one network that depends only on its inputs' types and shapes."""
         if self.pieces or self.reasons:
             return
         region = self._region(self._model.placed)
@@ -66,7 +66,7 @@ class PieceArrangement:
             self._probe = ShapeProbe(self._model, self._settings.threads)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """The model's results by name, among other tensors."""
+        """Run the model, and return its results by name, among other tensors."""
         if not self.pieces:
             self._arrange(feeds)
         elif self._is_outgrown(feeds):
@@ -85,7 +85,7 @@ class PieceArrangement:
                 raise _misfit(refusal, feeds) from None
 
     def sketch(self, feeds: Mapping[str, Any]) -> PieceArrangement:
-        """Another, with the pieces that a first run on `feeds` would choose. Nothing is compiled."""
+        """Return a copy with the pieces that a first run on `feeds` would choose. Nothing is compiled."""
         other = copy.copy(self)
         other._arrange(feeds)
         return other
@@ -115,7 +115,7 @@ class PieceArrangement:
         self._divide(feeds)
 
     def _is_outgrown(self, feeds: Mapping[str, Any]) -> bool:
-        """Whether nodes were handed back for inputs so much smaller that the choice may be wrong for these."""
+        """Whether nodes fell back at inputs so much smaller than these that the choice may now be wrong."""
         depends_on_size = self._partition is not None and len(self.reasons) > len(self._at_any_size)
         return depends_on_size and _elements(feeds) > _GROWTH * self._judged_at
 
@@ -160,7 +160,7 @@ class PieceArrangement:
 
 
 def listed(reasons: Reasons) -> list[str]:
-    """A line for each operator and reason."""
+    """Describe the nodes that fall back, in one line for each operator and reason."""
     names: dict[tuple[str, str], list[str]] = {}
     for op, reason in reasons.items():
         names.setdefault((op.kind, reason), []).append(op.name)

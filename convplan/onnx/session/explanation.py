@@ -1,4 +1,4 @@
-"""A model's pieces in words."""
+"""Writes the text of `Session.explain`: which pieces run where, and why."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from convplan.onnx.session.regions import OnnxRegion
 
 
 def explain(arrangement: PieceArrangement, made_up: Mapping[str, Any] | None = None) -> str:
-    """`made_up` are the feeds that it was arranged for, if those were not a caller's."""
+    """`made_up` has the feeds that the pieces were chosen for, if no caller gave those."""
     pieces = arrangement.pieces
     ours = [piece for piece in pieces if isinstance(piece, OnnxRegion)]
     theirs = len(pieces) - len(ours)

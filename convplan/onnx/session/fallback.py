@@ -16,7 +16,7 @@ from convplan.onnx.reading.dataflow import Dataflow, Op
 from convplan.onnx.session.pieces import ModelPiece
 from convplan.onnx.translating.operands import Given
 
-_LARGEST_SERIALISED = 1 << 20  # bytes. Larger weights are lent as they lie, since a model's bytes are at most 2 GiB
+_LARGEST_SERIALISED = 1 << 20  # bytes. Larger weights are lent in place, since a serialised model is at most 2 GiB
 _PLAIN_TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"} | {
     f"tensor({name})": name
     for name in ("float16", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
@@ -29,7 +29,7 @@ def is_installed() -> bool:
 
 class Fallback(ModelPiece):
     def __init__(self, model: Dataflow, ops: Sequence[Op], threads: int, is_alone: bool = False) -> None:
-        """A piece that `is_alone` is the whole model, and is opened at once."""
+        """`is_alone` says that this piece is the whole model. It is then opened at once."""
         super().__init__(model, ops)
         self._threads, self._is_alone = threads, is_alone
         self._crossing = [name for name in self.inputs if name not in model.inputs]
@@ -52,7 +52,7 @@ class Fallback(ModelPiece):
                     onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), [None] * rank)
                 )
             options = _options(self._threads)
-            if not self._is_alone:  # its idle threads would spin on the cores that convplan's need next
+            if not self._is_alone:  # or its idle threads would spin on the cores that convplan needs next
                 options.add_session_config_entry("session.force_spinning_stop", "1")
             nodes = [op.proto for op in self.model.with_free_ops(self.ops)]
             self._sessions[key] = _opened(self.model, nodes, inputs, self.outputs, options)
@@ -71,7 +71,7 @@ class ShapeProbe:
         self.dtypes = {name: np.dtype(_PLAIN_TYPES[kind]) for name, kind in types.items() if kind in _PLAIN_TYPES}
 
     def tensors(self, names: Collection[str], feeds: Mapping[str, Any]) -> dict[str, Given]:
-        """These, as they are in a run on `feeds`. That keeps only their shapes."""
+        """Run the model on `feeds`, and return the shapes and types of the tensors in `names`, without their values."""
         names = [name for name in names if name in self.dtypes]
         nodes = [onnx.helper.make_node("Shape", [name], [f"the shape of {name}"]) for name in names]
         session = self._opened(nodes, [node.output[0] for node in nodes])
@@ -93,7 +93,7 @@ class ShapeProbe:
 
 
 def whole_model(file: str, threads: int) -> Any:
-    """As its own users would open it, for comparisons."""
+    """Open a model in ONNX Runtime as its own users would, for comparisons."""
     import onnxruntime
 
     with _errors_as(DescriptorError, "cannot open the model"):
@@ -136,7 +136,7 @@ def _opened(model: Dataflow, nodes: Sequence[Any], inputs: Sequence[Any], output
         if lent:
             options.add_external_initializers(list(lent), list(lent.values()))
         session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
-    session.lent_weights = lent  # which must outlive it
+    session.lent_weights = lent  # these must outlive the session
     return session
 
 
@@ -146,6 +146,6 @@ def _errors_as(kind: type[ConvPlanError], what: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except Exception as error:  # its classes have no base of their own
+    except Exception as error:  # ONNX Runtime's exceptions have no common base
         is_lacking = "NOT_IMPLEMENTED" in str(error) or "is not a registered" in str(error)
         raise (UnsupportedError if is_lacking else kind)(f"ONNX Runtime {what}: {str(error).strip()}") from None

@@ -1,7 +1,7 @@
-"""Which axes of a network's inputs are `Size`s, and how those are tied to one another.
+"""Chooses which axes of a network's inputs are `Size`s, their ranges, and which are multiples of one another.
 
 A model seldom says, so the choice starts wide and is narrowed wherever a node refuses it. A run uses a network only if
-its shapes fit the choice, so a poor one costs another compilation and never a wrong result.
+its shapes fit the choice, so a poor choice costs another compilation and never a wrong result.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from convplan.codegen.ir.sizes import REACH, Size
 
-TensorAxis: TypeAlias = tuple[str, int]  # of a named tensor
+TensorAxis: TypeAlias = tuple[str, int]  # a tensor's name, and the number of an axis
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 3, 5, 6)
@@ -39,7 +39,7 @@ class OpenSizes:
 
     @classmethod
     def widest(cls, example: Shapes, axes: Collection[TensorAxis]) -> OpenSizes:
-        """Equal sizes of different tensors are taken to stay equal. An axis of 1 may broadcast, so it is fixed."""
+        """Open all of `axes`, and assume that equal sizes stay equal. An axis of 1 may broadcast, so it is fixed."""
         symbols: dict[str, _Symbol] = {}
         ties = {}
         names: dict[tuple[int, int], str] = {}
@@ -61,7 +61,7 @@ class OpenSizes:
         }
 
     def narrower(self, names: Sequence[str]) -> Iterator[OpenSizes]:
-        """Choices that restrict these symbols, those that lose least first."""
+        """Yield choices that restrict these symbols, starting with those that exclude the fewest sizes."""
         for along_one_axis in (True, False):
             if (tied := self._tied(names, along_one_axis)) != self:
                 yield tied
@@ -81,7 +81,7 @@ class OpenSizes:
         return replace(self, symbols=symbols, ties={axis: tie for axis, tie in self.ties.items() if tie[0] in symbols})
 
     def _with(self, limits: Mapping[str, Mapping[str, int]]) -> OpenSizes:
-        """No limit is ever loosened."""
+        """Tighten the limits of some symbols. No limit is ever loosened."""
         symbols = dict(self.symbols)
         for name, limit in limits.items():
             old = symbols[name]
@@ -94,7 +94,7 @@ class OpenSizes:
         return replace(self, symbols=symbols)
 
     def _tied(self, names: Sequence[str], along_one_axis: bool) -> OpenSizes:
-        """Each as a multiple of the smallest that divides it, as a skip connection is of the level below."""
+        """Make each symbol a multiple of the smallest that divides it, as a U-Net's level is of the level below."""
         ordered = sorted(names, key=lambda name: self.symbols[name].value)
         symbols, ties = dict(self.symbols), dict(self.ties)
         for place, name in enumerate(ordered):

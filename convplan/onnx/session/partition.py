@@ -1,4 +1,4 @@
-"""Decides which of a model's nodes become networks, in as few pieces as possible, and why the others do not."""
+"""Decides which of an ONNX model's nodes fall back to ONNX Runtime, and why. `frontend/partition.py` then cuts it."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from convplan.onnx.translating.site import Site
 from convplan.onnx.translating.translation import Refusal, Translation
 from convplan.problem.conv_descriptor import ConvDescriptor
 
-Reasons: TypeAlias = dict[Op, str]  # for each node that ONNX Runtime runs
+Reasons: TypeAlias = dict[Op, str]  # why ONNX Runtime runs each of its nodes
 
 # A network must save more than its two cuts cost. Both are counted in arithmetic operations.
 _CUTS = 10**7
 _PER_BYTE_CROSSING = 10
-_SAVED_BY_WINDOWS, _SAVED_BY_POINTS = 0.4, 0.05  # of the operations of a convolution, with and without a window
+_SAVED_BY_WINDOWS, _SAVED_BY_POINTS = 0.4, 0.05  # the share of a convolution's operations, for large and 1x1 kernels
 
 
 class OnnxPartition:
@@ -54,7 +54,7 @@ class OnnxPartition:
             self._savings[op] = sum(_saving(each.op) for each in layers[before:]) if is_convolution(op.proto) else 0
 
     def _ends_what_it_reads(self, op: Op) -> bool:
-        """ONNX Runtime joins these to the node before them. It then never rounds to float16 what a Cast widens."""
+        """Whether ONNX Runtime fuses it with the node before. It then never rounds to float16 what a Cast widens."""
         read = self._tensors.get(op.inputs[0]) if op.kind == "Cast" and op.inputs else None
         return op.kind in QUANTISING or (read is not None and read.dtype == "float16")
 

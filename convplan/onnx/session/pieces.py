@@ -1,4 +1,4 @@
-"""What the pieces of a model have in common, whoever runs them."""
+"""The base class of a model's pieces, whether convplan or ONNX Runtime runs them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from convplan.onnx.reading.dataflow import Dataflow, Op
 
 
 class ModelPiece(ABC):
-    """Some placed nodes that run in one go."""
+    """Some nodes that run in one call, with the names of the tensors that they read from outside and give out."""
 
     def __init__(self, model: Dataflow, ops: Sequence[Op]) -> None:
         self.model, self.ops = model, ops
@@ -21,4 +21,4 @@ class ModelPiece(ABC):
 
     @abstractmethod
     def run(self, tensors: Mapping[str, Any]) -> Sequence[Any]:
-        """Its outputs. `tensors` has its inputs, by name."""
+        """Return the piece's outputs, in order. `tensors` has its inputs, by name."""

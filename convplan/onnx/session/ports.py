@@ -14,7 +14,7 @@ from convplan.memory.arrays import Array
 from convplan.onnx.layers.shapes import axis_name
 from convplan.onnx.reading.tensors import Tensor
 
-_EXAMPLE_SIZE = 64  # of an open axis, other than a first one
+_EXAMPLE_SIZE = 64  # the made-up length of an open axis, other than a batch
 
 
 @stored("onnx.Session port")
@@ -59,7 +59,7 @@ class ModelInputs:
         return {name: self._array(name, each) if name in self.forms else each for name, each in feeds.items()}
 
     def examples(self, sizes: Mapping[str, int], batch: int = 1) -> dict[str, Array]:
-        """Made-up feeds: normal floats, and ones for all else. `sizes` gives open axes by name, or as "input[2]"."""
+        """Make up feeds: normal floats, and ones for other types. `sizes` gives open axes by name or as "input[2]"."""
         random, found = np.random.default_rng(0), {}
         for name, value in self._declared.items():
             dtype, declared = self.forms.get(name, (None, None))
@@ -93,7 +93,7 @@ class ModelInputs:
 
 
 def _as_type(name: str, numbers: Array, dtype: Any) -> Array:
-    """Python's numbers have no width of their own."""
+    """Convert Python's numbers, which have no width of their own, to an input's type."""
     if numbers.dtype.kind in "iu" and dtype.kind in "iu":
         limits = np.iinfo(dtype)
         if numbers.size and not limits.min <= int(numbers.min()) <= int(numbers.max()) <= limits.max:

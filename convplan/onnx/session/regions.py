@@ -1,4 +1,4 @@
-"""The pieces that run as convplan's networks: one network for each range of shapes that a piece has met."""
+"""A region is a piece of a model that runs on convplan. It has one network for each range of shapes that it has met."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from convplan.onnx.translating.translation import Refusal, Translation
 class SessionSettings(NamedTuple):
     threads: int
     algorithm: str
-    can_hand_back: bool  # to ONNX Runtime
+    can_hand_back: bool  # whether nodes and calls may fall back to ONNX Runtime
 
 
 class PinnedError(Exception):
@@ -40,12 +40,12 @@ class PinnedError(Exception):
 
 
 class Variant:
-    """A piece as one graph, for the inputs that fit it."""
+    """A region translated into one `Graph`, for one range of shapes and one value of each compiled-in input."""
 
     def __init__(
         self, piece: ModelPiece, settings: SessionSettings, tensors: Mapping[str, Given], sizes: OpenSizes
     ) -> None:
-        """Raises a `Refusal`. Nothing is compiled yet."""
+        """Raises a `Refusal` if some node cannot take these sizes. Nothing is compiled yet."""
         self.dtypes = [each.dtype for each in tensors.values()]
         site, shapes = Site(piece.model, settings.algorithm, settings.can_hand_back), sizes.shapes
         self.lengths = _by_axis(shapes)
@@ -74,7 +74,7 @@ class _NetworkOutput(NamedTuple):
 
 
 def _result(site: Site, operand: Any, name: str, role: str) -> Any:
-    """An output of the graph, or else the numbers that are known without running it."""
+    """Make `operand` an output of the graph, unless its numbers are known without running that."""
     if isinstance(operand, np.ndarray | Numbers):
         return operand
     site.op = site.model.makers[name]
@@ -87,7 +87,7 @@ def _result(site: Site, operand: Any, name: str, role: str) -> Any:
 
 
 class _SizedVariant:
-    """A variant at one size."""
+    """A variant at one size, with its memory planned."""
 
     def __init__(self, variant: Variant, sizes: Sizes, workspace: Workspace) -> None:
         self.variant, self._workspace = variant, workspace
@@ -121,7 +121,7 @@ class OnnxRegion(ModelPiece):
         self._settings, self._workspace = settings, workspace
         self.variants = RangeCache[Variant]()
         self._runs: dict[Any, _SizedVariant | Fallback] = {}
-        self._changed: set[TensorAxis] = set()
+        self._changed: set[TensorAxis] = set()  # the axes that have been seen to change
         self._fallback: Fallback | None = None
         self.handed_back = ""  # why ONNX Runtime last took a call, if it ever has
 
@@ -137,9 +137,9 @@ class OnnxRegion(ModelPiece):
         return {name: Given(name, arrays[name].shape, arrays[name].dtype, arrays[name]) for name in self.inputs}
 
     def translated(self, tensors: Mapping[str, Given], axes: set[TensorAxis] | None = None) -> Variant:
-        """With as many of `axes` open as its nodes allow."""
+        """Translate the region, with as many of `axes` open, and as widely, as its nodes allow."""
         example = {name: each.shape for name, each in tensors.items()}
-        fixed = Variant(self, self._settings, tensors, OpenSizes.widest(example, ()))  # so only sizes can be refused
+        fixed = Variant(self, self._settings, tensors, OpenSizes.widest(example, ()))  # raises what no range would mend
         sizes = OpenSizes.widest(example, axes or ())
         found = self._tried(tensors, sizes) if sizes.symbols else fixed
         while isinstance(found, Refusal):
@@ -171,7 +171,7 @@ class OnnxRegion(ModelPiece):
                 return self._hand_back(arrays, reason)
         try:
             variant = self.compile(self.given(arrays))
-        except Refusal as refusal:  # such as of an empty tensor, or of shapes that are wrong
+        except Refusal as refusal:  # for an empty tensor, say, or wrong shapes
             if not self._settings.can_hand_back:
                 raise
             return self._hand_back(arrays, f"node {refusal.op.name} was refused: {refusal}")
@@ -184,7 +184,7 @@ class OnnxRegion(ModelPiece):
         return self._fallback
 
     def _expected_to_change(self, tensors: Mapping[str, Given]) -> set[TensorAxis]:
-        """A batch is usually left open but seldom changes, and a fixed one is faster."""
+        """The axes to open at once. A batch is often declared open but seldom changes, and a fixed one is faster."""
         declared = {(name, axis) for name, value in self.model.inputs.items() for axis in open_axes(value) if axis}
         computed = [(name, each) for name, each in tensors.items() if declared and name not in self.model.inputs]
         return declared | {(name, axis) for name, each in computed for axis in range(1, len(each.shape))}
@@ -198,7 +198,7 @@ class OnnxRegion(ModelPiece):
     def _narrowed(
         self, tensors: Mapping[str, Given], sizes: OpenSizes, refusal: Refusal
     ) -> tuple[OpenSizes, Variant | Refusal]:
-        """The first choice that gets past the node that refused, and what becomes of that."""
+        """Return the first narrower choice that gets past the node that refused, and the result of translating it."""
         names = [each.name for each in refusal.suspects] or list(sizes.symbols)
         for choice in () if isinstance(refusal.cause, NeedsFixedSizes) else sizes.narrower(names):
             found = self._tried(tensors, choice) if choice != sizes else refusal

@@ -40,7 +40,7 @@ class Session:
             self._arrangement.prepare(self._inputs.forms)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        """New arrays for these outputs, or for all. Threads take turns, unless ONNX Runtime runs everything."""
+        """Return new arrays for these outputs, or for all. Threads take turns, unless ONNX Runtime runs everything."""
         wanted = self._wanted(output_names)
         feeds = self._inputs.checked(input_feed)
         if piece := self._arrangement.only_piece(feeds):
@@ -61,7 +61,7 @@ class Session:
         return [described(each) for each in self._model.proto.graph.output]
 
     def explain(self) -> str:
-        """What runs where, and why. Before the first run, it is for made-up inputs."""
+        """Say what runs where, and why. Before the first run, the answer is for made-up inputs."""
         try:
             return self._explain_for(None if self._arrangement.pieces else self._inputs.examples({}))
         except ConvPlanError as error:

@@ -37,7 +37,7 @@ _PADS = (
 def compile_graph(
     graph_module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
 ) -> Any:
-    """The back end."""
+    """The entry point that PyTorch calls with each graph that Dynamo captures."""
     algorithm, freeze = _checked_options(mode, options or {})
     places = private.parameter_and_buffer_places(graph_module, example_inputs)
     decompositions = {aten.convolution.default: _convolution}
@@ -61,7 +61,7 @@ def compile_graph(
 
 
 def _checked_options(mode: Any, options: Any) -> tuple[str, bool]:
-    """The algorithm, and whether to freeze."""
+    """Return the algorithm, and whether to freeze the weights."""
     valid = f"its options are {' and '.join(_OPTIONS)}, as in options={{'freeze': True}}"
     if mode not in (None, "default"):
         raise ArgumentError(f"the convplan back end has no mode={shown(mode)}, only 'default'; {valid}")
@@ -77,7 +77,7 @@ def _checked_options(mode: Any, options: Any) -> tuple[str, bool]:
 
 
 def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
-    """Eager PyTorch keeps a volume channels-last here, and a convolution follows that. Its tracer does not."""
+    """`F.pad`, keeping a volume channels-last as eager PyTorch does. Its tracer does not, which a convolution sees."""
     padded = private.pad_function()(input, pad, mode, value)
     if mode in ("reflect", "replicate") and input.dim() == 5 and looks_channels_last(input):
         return padded.clone(memory_format=torch.channels_last_3d)
@@ -90,7 +90,7 @@ def _convolution(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
 
 
 def _traced_convolution(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
-    """PyTorch's own rule asks which of its kernels would run, and so traces again whenever a size would change that."""
+    """A convolution's fake result. PyTorch's own rule asks which kernel would run, and retraces when that changes."""
     geometry = _geometry(x, w, bias, *arguments) if is_symbolic(x) else None
     return ops.fake_conv(x, w, bias, *geometry) if geometry else None
 
@@ -98,7 +98,7 @@ def _traced_convolution(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
 def _geometry(
     x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
 ) -> Geometry | None:
-    """From the arguments of `aten.convolution`. None leaves the call to PyTorch, to run or to refuse."""
+    """Read the arguments of `aten.convolution`. None leaves the call to PyTorch, to run or to refuse."""
     if x.dtype not in FLOATS or x.device.type not in DEVICES:
         return None
     if guard_or_false(x.numel() == 0) or guard_or_false(w.numel() == 0):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-_graphs: ContextVar[list[str] | None] = ContextVar("graphs", default=None)  # in words, while `explain` is at work
+_graphs: ContextVar[list[str] | None] = ContextVar("graphs", default=None)  # descriptions, while `explain` runs
 
 
 def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> str:

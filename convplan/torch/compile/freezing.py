@@ -1,4 +1,4 @@
-"""Finds what a graph derives from its parameters and buffers alone, and works that out."""
+"""Finds the nodes that depend only on a graph's parameters and buffers, and computes them once."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def evaluate(module: Any, nodes: Sequence[Any], inputs: Sequence[Any]) -> dict[A
 
 
 def is_pure(target: Any) -> bool:
-    """An operator from another library may have a state of its own."""
+    """Whether an operator only computes its result. One from another library may have a state, and so counts as not."""
     if private.is_aten_operator(target):
         return not private.writes_in_place(target) and torch.Tag.nondeterministic_seeded not in target.tags
     return target is operator.getitem or target in ops.GEOMETRY_STARTS

@@ -1,8 +1,8 @@
-"""Gives a network's results a history in which each leads to the inputs that it depends on, and to no others.
+"""Connects a network's results to autograd, so that each leads to the inputs that it depends on, and to no others.
 
-With one node for the whole network, autograd would visit the parameters of a head that the loss ignores. So each
-result has a node that only collects its gradient, and the inputs that reach the same results share another. Autograd
-takes later nodes first, so the first of those finds every gradient collected, and runs bwd for all.
+With one autograd node for the whole network, autograd would visit the parameters of a head that the loss ignores. So
+each result has a node that only collects its gradient, and the inputs that reach the same results share another node.
+Autograd takes later nodes first, so the first node of inputs finds every gradient collected, and runs bwd for all.
 """
 
 # mypy: allow-subclassing-any
@@ -19,7 +19,7 @@ import torch
 from convplan.network.running.image import Reach
 from convplan.torch import private
 
-# From the gradients of some outputs to those of the inputs that they depend on, by name. It holds what fwd saved.
+# Computes the inputs' gradients from those of some outputs, by name. It holds what fwd saved.
 WayBack: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
@@ -38,7 +38,7 @@ def with_history(inputs: Mapping[str, Any], outputs: Mapping[str, Any], reach: R
 
 
 def not_differentiable(gradients: Sequence[Any], *sources: Any) -> Any:
-    """Under create_graph=True, tie them to all they depend on, so that double backward raises and skips nothing."""
+    """Under create_graph=True, tie gradients to their sources, so that double backward raises and skips nothing."""
     return _NotDifferentiable.apply(gradients, *sources) if torch.is_grad_enabled() else gradients
 
 
@@ -51,12 +51,12 @@ class _OutputRecord:
 
 @dataclass
 class _PendingGradients:
-    """Those of one backward pass through one call."""
+    """The gradients of one backward pass through one forward call."""
 
-    of_outputs: dict[str, Any] = field(default_factory=dict)  # that have yet to go through bwd
-    anchors: list[Any] = field(default_factory=list)  # theirs
+    of_outputs: dict[str, Any] = field(default_factory=dict)  # waiting for bwd
+    anchors: list[Any] = field(default_factory=list)  # of those outputs
     way_back: WayBack | None = None
-    of_inputs: dict[str, Any] = field(default_factory=dict)  # that autograd has yet to take
+    of_inputs: dict[str, Any] = field(default_factory=dict)  # waiting for autograd to take them
 
     def collect(self, output: _OutputRecord, gradient: Any) -> None:
         if output.way_back is None:
@@ -79,7 +79,7 @@ class _PendingGradients:
 
 
 class _ForwardCall:
-    """What the nodes of one forward call share."""
+    """The state that the autograd nodes of one forward call share."""
 
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
@@ -87,7 +87,7 @@ class _ForwardCall:
         self._gradients: weakref.WeakValueDictionary[int, _PendingGradients] = weakref.WeakValueDictionary()
 
     def gradients(self) -> _PendingGradients:
-        """Of the backward pass that is running, which need not take them all."""
+        """The gradients of the running backward pass, which need not take them all."""
         number = private.backward_pass_number()
         if number not in self._gradients:
             self._gradients[number] = gradients = _PendingGradients()

@@ -1,4 +1,4 @@
-"""Decides which nodes of an ATen graph become networks, in as few cuts as possible, and why the others do not."""
+"""Decides which nodes of an ATen graph fall back to PyTorch, and why. `frontend/partition.py` then cuts the graph."""
 
 from __future__ import annotations
 
@@ -49,12 +49,12 @@ def partition_aten(graph: Any, weights: Collection[Any], frozen: Collection[Any]
 
 
 def returned(tensor: Any) -> Any:
-    """Stands between a result and the layers that read it, so that no network goes past it."""
+    """A marker between a returned tensor and the layers that also read it, so that no network spans the two."""
     return tensor
 
 
 def has_effects(node: Any) -> bool:
-    """A batch norm may update its running statistics, although its schema does not say so."""
+    """Whether a node does more than compute its result. A batch norm may update statistics, despite its schema."""
     if node.target is aten.native_batch_norm.default:
         return bool(node.args[5] and node.args[3] is not None)
     return not (is_number(node) or node.target is returned or freezing.is_pure(node.target))
@@ -65,7 +65,7 @@ def _calls(graph: Any) -> list[Any]:
 
 
 def _drop_expansions(graph: Any) -> None:
-    """As in `x * gate.expand_as(x)`, where the product would broadcast the gate by itself."""
+    """Remove an `expand` that its reader would do by broadcasting, as in `x * gate.expand_as(x)`."""
     for node in _calls(graph):
         if node.target in BINARY_OPERATORS and len(node.all_input_nodes) == 2:
             whole, expanded = node.all_input_nodes
@@ -106,7 +106,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _try_alone(node: Any) -> str | None:
-    """Translate it into a graph of its own, to see whether that is refused."""
+    """Translate a node into a graph of its own, and return the reason if that is refused."""
     graph = Graph()
     site = Site(graph, node)
     operands = {each: each.meta["val"] for each in node.all_input_nodes if not is_number(each)}
@@ -140,7 +140,7 @@ def outermost_first(strides: Sequence[int]) -> list[int]:
 
 
 def _only_renames(node: Any) -> bool:
-    """Whether it is a view, or a plain copy, which a network would leave out."""
+    """Whether a node is a view or a plain copy, which a network would leave out."""
     if node.target is aten.constant_pad_nd.default:
         return not any(node.args[1])
     if node.target in private.COPIES_AND_CASTS:
@@ -149,7 +149,7 @@ def _only_renames(node: Any) -> bool:
 
 
 def _leave_views_outside(graph: Any, reasons: dict[Any, str]) -> None:
-    """PyTorch makes the views and copies that it reads itself, so that they alias what they should and nothing else."""
+    """Leave PyTorch the views and copies that it reads, so that they alias what they should and nothing else."""
     for node in reversed(_calls(graph)):
         outside = [user for user in node.users if user in reasons or user.op == "output"]
         if node in reasons or not outside or not _only_renames(node):

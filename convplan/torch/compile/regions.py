@@ -1,4 +1,4 @@
-"""Some nodes of an ATen graph as one network, which takes and returns PyTorch's tensors."""
+"""A region is some nodes of an ATen graph that run as one network, which takes and returns PyTorch's tensors."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ from convplan.torch.compile.translation import Site, dtype_of
 from convplan.torch.formats import result_formats
 from convplan.torch.geometry import Geometry, layout_word
 
-_MOST_NETWORKS = 4  # of one region: they differ in the gradients that are wanted
+_MOST_NETWORKS = 4  # for one region and range. They differ in the gradients that are wanted
 
 
 class TensorForm(NamedTuple):
-    """What a network expects of a PyTorch tensor."""
+    """The shape, strides and type that a network expects of a PyTorch tensor."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -38,7 +38,7 @@ class TensorForm(NamedTuple):
 
     @property
     def layout(self) -> str:
-        """If it is an input's or a gradient's."""
+        """The name of the layout, for the form of an input or a gradient."""
         return layout_word(self.strides != dense_strides(self.shape, channels_last=False))
 
     def at(self, sizes: Sizes) -> TensorForm:
@@ -48,7 +48,7 @@ class TensorForm(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
 
     def fitted(self, tensor: Any) -> Any:
-        """`tensor`, or a copy of it, such that kernels can read it without a check."""
+        """Return `tensor`, or a copy of it in this form, so that kernels can read it without a check."""
         fits = (tensor.shape, tensor.stride(), tensor.dtype) == self or self._differs_in_unused_strides(tensor)
         is_readable = fits and tensor.is_cpu and not tensor.is_neg() and not private.is_zero_tensor(tensor)
         return tensor if is_readable and ops.TENSORS.address(tensor, "a tensor") else self.empty().copy_(tensor)
@@ -60,7 +60,7 @@ class TensorForm(NamedTuple):
 
 
 class AtenRegion:
-    """What it reads and gives, which all models of one class have in common."""
+    """A region's nodes, inputs and outputs, which all models of one class have in common."""
 
     def __init__(self, nodes: Sequence[Any], frozen: Collection[Any]) -> None:
         own = set(nodes)
@@ -76,10 +76,10 @@ class AtenRegion:
         self.input_forms = [_input_form(node.meta["val"]) for node in self.inputs]
         self.output_forms = [_output_form(node.meta["val"]) for node in self.outputs]
         ports = zip([*self.input_names, *self.output_names], [*self.inputs, *self.outputs], strict=True)
-        self.overwritable = {name for name, node in ports if node.meta.get("overwritable")}  # before backward
+        self.overwritable = {name for name, node in ports if node.meta.get("overwritable")}  # by a caller, before bwd
 
     def at(self, sizes: Sizes) -> AtenRegion:
-        """With the forms of one run."""
+        """Return a copy with the forms of one run."""
         other = copy.copy(self)
         other.input_forms = [form.at(sizes) for form in self.input_forms]
         other.output_forms = [form.at(sizes) for form in self.output_forms]
@@ -108,7 +108,7 @@ class AtenRegion:
 
 
 class SharedWorkspace:
-    """The arena that all of a model's networks share. Calls take turns."""
+    """The workspace that all of a model's networks share. Calls take turns."""
 
     def __init__(self) -> None:
         self._lock, self._workspace = threading.Lock(), Workspace()
@@ -120,7 +120,7 @@ class SharedWorkspace:
 
 
 class BoundRegion:
-    """A region with one model's networks."""
+    """A region with one model's constants, and the networks that were compiled from them."""
 
     def __init__(self, region: AtenRegion, workspace: SharedWorkspace, constants: Mapping[Any, Any]) -> None:
         """`constants` has the values of the region's frozen operands."""
@@ -133,7 +133,7 @@ class BoundRegion:
         self._sized: dict[tuple[int, ...], Self] = {}
 
     def at(self, sizes: Sizes) -> Self:
-        """For a region whose sizes vary."""
+        """Return this region at one size, if its sizes vary. The result shares its machine code."""
         key = tuple(sizes.given.values())
         other = self._sized.get(key)
         if other is None:
@@ -151,7 +151,7 @@ class BoundRegion:
         return [form.fitted(tensor) for form, tensor in zip(self.region.input_forms, given, strict=True)]
 
     def network(self, trained: tuple[bool, ...]) -> CompiledNetwork:
-        """`trained` says which inputs want a gradient."""
+        """Return the network, compiling it on first use. `trained` says which inputs want a gradient."""
         network = self._networks.get(trained)
         if network is None:
             if self._general:
@@ -186,12 +186,12 @@ def _input_form(traced: Any) -> TensorForm:
 
 
 def _output_form(traced: Any) -> TensorForm:
-    """Only a view can have gaps or repeats, and only another network reads that, in the form of an input."""
+    """An output keeps its form, unless it is a view with gaps or repeats. Only another network reads such a view."""
     return form_of(traced) if is_dense(traced) else _input_form(traced)
 
 
 def _gradient_form(node: Any) -> TensorForm:
-    """That of the tensor itself, unless a convolution alone reads it: then the one that eager PyTorch would give."""
+    """A gradient has its tensor's form, unless only a convolution reads the tensor: then it has eager PyTorch's."""
     form, reader = _input_form(node.meta["val"]), next(iter(node.users))
     if len(node.users) > 1 or reader.target is not ops.conv or node is reader.args[2]:
         return form
@@ -202,7 +202,7 @@ def _gradient_form(node: Any) -> TensorForm:
 
 
 def _name_output(graph: Graph, name: str, value: Value, form: TensorForm) -> None:
-    """In the order that PyTorch would give it, on which a later view may rely."""
+    """Add an output in the memory order that PyTorch would give it, on which a later view may rely."""
     for channels_last in (False, True):
         if has_strides(value.shape, form.strides, channels_last):
             graph.output(name, value, layout=layout_word(channels_last))

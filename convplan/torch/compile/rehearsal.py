@@ -1,4 +1,4 @@
-"""Runs a graph as eager PyTorch would, on tensors without memory, to see what its traced operators do not say."""
+"""Runs a graph as eager PyTorch would, on fake tensors, to learn what its traced operators do not say."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ aten = torch.ops.aten
 
 
 class Rehearsal(NamedTuple):
-    # Whether it changes values without autograd's knowledge. Traced, a write through `detach` would cut the history.
+    # Whether the graph changes values without autograd's knowledge. Traced, such a write would cut the history.
     hides_from_autograd: bool
-    is_saved: list[bool]  # for backward: each input, and then each output. A caller may overwrite the others
-    is_trained: list[bool]  # each output
+    is_saved: list[bool]  # whether backward reads each input, then each output. A caller may overwrite the others
+    is_trained: list[bool]  # whether each output has a gradient
 
 
 def rehearse(module: Any, inputs: Sequence[Any]) -> Rehearsal:

@@ -1,4 +1,4 @@
-"""An ATen graph, cut into networks and the calls of PyTorch's between them."""
+"""Cuts an ATen graph into regions, and stitches those and PyTorch's remaining calls into one function."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from convplan.torch.compile.symbolic import is_number, size_in_run
 
 
 class StitchedGraph:
-    """It serves every model of one class, each through its own `bind`."""
+    """One graph for one range of sizes. It serves every model of a class, and `bind` adds a model's weights."""
 
     def __init__(self, module: Any, weight_places: Collection[int], freeze: bool) -> None:
-        """`weight_places` are those of the inputs that are parameters or buffers."""
+        """`weight_places` are the positions of the parameters and buffers among the inputs of `module`."""
         graph = module.graph
         _drop_unused(graph)
         inputs = graph.find_nodes(op="placeholder")
@@ -32,10 +32,10 @@ class StitchedGraph:
         self.forward, self._kept = self._stitched()
         sized = [node for region in self._regions for node in (*region.operands, *region.nodes)]
         sized += [node for node in graph.nodes if node.target is size_in_run and node.name in self._kept]
-        self.size_names = {name for node in sized for name in node.meta.get("symbols", ())}  # the others are free
+        self.size_names = {name for node in sized for name in node.meta.get("symbols", ())}  # whose ranges matter
 
     def bind(self, inputs: Sequence[Any], region_type: type[BoundRegion]) -> list[BoundRegion]:
-        """The first argument of `forward`, for the model that these inputs are of."""
+        """Bind the regions to the model whose weights are among `inputs`. `forward` takes the result first."""
         workspace, found = SharedWorkspace(), []
         values = freezing.evaluate(self._module, [node for each in self._regions for node in each.constants], inputs)
         for region in self._regions:
@@ -57,7 +57,7 @@ class StitchedGraph:
         return "\n  ".join([heading, *lines])
 
     def _stitched(self) -> tuple[Callable[..., Any], set[str]]:
-        """A function of the bound regions, the sizes and the graph's inputs; and the names of the nodes it calls."""
+        """Build `forward(regions, sizes, *inputs)`, and return it with the names of the nodes that it calls."""
         old, graph = self._module.graph, torch.fx.Graph()
         regions, sizes = graph.placeholder("regions"), graph.placeholder("sizes")
         copies = {node: graph.placeholder(node.name) for node in old.find_nodes(op="placeholder")}

@@ -1,4 +1,4 @@
-"""A graph's symbolic sizes as `Size`s, each for a range around the value that it has in one call."""
+"""Turns a graph's symbolic sizes into `Size`s, each for a range around the value that it has in one call."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ _FUNCTIONS: dict[str, Any] = {  # by the names of SymPy's and PyTorch's classes
 
 
 class Unknown:
-    """Stands for a symbolic number that is no `Size`."""
+    """A symbolic number that cannot be written as a `Size`."""
 
 
 @dataclass(frozen=True)
 class TracedTensor:
-    """Stands for a traced tensor whose sizes vary. None is a size that depends on data, or in a way that we lack."""
+    """A traced tensor whose sizes vary. A size is None if it depends on data, or cannot be written as a `Size`."""
 
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
@@ -71,7 +71,7 @@ class TracedTensor:
 
 
 def at_typical_sizes(traced: Any) -> Any:
-    """A tensor, for those of PyTorch's functions that look only at its form."""
+    """Return a real tensor of the typical sizes, for PyTorch's functions that look only at shapes and strides."""
     if not isinstance(traced, TracedTensor):
         return traced
     return torch.empty_strided(*map(Sizes().all_of, (traced.shape, traced.strides)), dtype=traced.dtype, device="cpu")
@@ -82,7 +82,7 @@ def size_in_run() -> None:
 
 
 def is_number(node: Any) -> bool:
-    """Whether it is a size, or is worked out from sizes alone."""
+    """Whether a node is a size, or is computed from sizes alone."""
     return isinstance(node.meta.get("val"), int | Size | Unknown)
 
 
@@ -92,7 +92,7 @@ def numbers_in(arguments: Any) -> Any:
 
 
 class Symbols:
-    """Where among a graph's inputs each symbol's value is found."""
+    """A graph's symbolic sizes: where a call's inputs give their values, and which ranges they may take."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -105,7 +105,7 @@ class Symbols:
                     self._places.setdefault(private.expression_of(size).name, (place, axis))
 
     def values(self, inputs: Sequence[Any]) -> dict[str, int]:
-        """Of the symbols that can be a `Size` in this call."""
+        """Return each symbol's value in this call, leaving out any that is too small or too large to be a `Size`."""
         places = self._places.items()
         found = {name: inputs[place] if axis is None else inputs[place].shape[axis] for name, (place, axis) in places}
         return {name: value for name, value in found.items() if 1 <= value <= _LARGEST_FOLLOWED}
@@ -139,7 +139,7 @@ class Symbols:
         return torch.fx.GraphModule(self._module, graph)
 
     def _limits(self, converter: _Converter) -> set[tuple[int, int]]:
-        """Sizes, each with the least that a range should reach. Axes of one element would make plans slower."""
+        """Pair each size in the graph with the least that it may become. Axes of length 1 would make plans slower."""
         found: set[tuple[int, int]] = set()
         for node in self._module.graph.nodes:
             least = 2
@@ -151,7 +151,7 @@ class Symbols:
         return found
 
     def _multiple(self, name: str, values: Mapping[str, int]) -> int:
-        """What the model needs this size to be a multiple of, as a U-Net does. It only decides how a range is cut."""
+        """Find what this size must be a multiple of, as in a U-Net. A wrong answer only makes for a poor range."""
         equations = [each for each in self._equations if name in map(str, each.free_symbols)]
 
         def is_allowed(value: int) -> bool:
@@ -183,7 +183,7 @@ class _Converter:
         return TracedTensor(shape, strides, self.size(value.storage_offset()), value.dtype, value.is_cpu, value.layout)
 
     def size(self, value: Any) -> Any:
-        """An `int`, a `Size` or None."""
+        """Convert one of PyTorch's sizes to an `int` or a `Size`, or to None if it is neither."""
         if isinstance(value, torch.SymInt):
             return self._of_expression(private.expression_of(value))
         return value if isinstance(value, int) else None

@@ -55,7 +55,7 @@ class TrainedRegion(BoundRegion):
     def _gradients(
         self, whole: CompiledNetwork, kept: Mapping[str, tuple[TensorForm, Any]], of_outputs: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """Those of the inputs that these outputs depend on."""
+        """Run bwd from the gradients of some outputs, and return those of the inputs that they depend on."""
         region, network = self.region, whole.bwd_from(frozenset(of_outputs))
         output_forms = dict(zip(region.output_names, region.output_forms, strict=True))
         forms = {name: form for name, form in region.gradient_forms.items() if f"grad_{name}" in network.roles}
@@ -75,7 +75,7 @@ class TrainedRegion(BoundRegion):
             return dict(zip(forms, private.over_batched_gradients(run, list(of_outputs.values())), strict=True))
 
     def _new_saved(self, network: CompiledNetwork) -> Any:
-        """A tensor whose memory comes back here when it dies, since fresh pages are slow to touch.
+        """Allocate the tensor for what fwd saves. Its memory is reused once it dies, as fresh pages are slow to touch.
 
         It holds bytes, which a hook that compresses floats leaves alone.
         """
@@ -100,7 +100,7 @@ def _signature(network: CompiledNetwork) -> Array:
 
 
 def _check_saved(saved: Any, network: CompiledNetwork) -> None:
-    """A checkpoint calls the model again, and PyTorch may by then have traced it anew for other sizes."""
+    """Refuse data that another network saved. A checkpoint calls the model again, perhaps after a new trace."""
     signature = _signature(network)
     if not np.array_equal(saved.numpy()[-len(signature) :], signature):
         raise RuntimeError(

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 class UnplannedError(Exception):
-    """Says why a graph cannot be trained as networks."""
+    """Raised with the reason why a graph cannot be trained as networks."""
 
 
 class TrainingRunner(GraphRunner):
@@ -35,7 +35,7 @@ class TrainingRunner(GraphRunner):
         decompositions: Mapping[Any, Callable[..., Any]],
         edit: Callable[[Any], None],
     ) -> None:
-        """From Dynamo's `module`. `edit` may change the graph of ATen operators."""
+        """Trace the forward pass of Dynamo's `module`. `edit` may change the resulting graph of ATen operators."""
         if private.needs_autograd_to_trace(module):
             raise UnplannedError("it has hooks, checkpoints, autograd functions, `.data` or blocks without gradients")
         replacements: dict[Any, Any] = {torch.nn.functional.dropout: _dropout}
@@ -91,14 +91,14 @@ def _interpolate(*args: Any, **kwargs: Any) -> Any:
 
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    """Traced as it is, it would draw its mask in another order than in eager mode, unless its input is contiguous."""
+    """Dropout with eager PyTorch's mask. Traced as it is, it draws in another order unless its input is contiguous."""
     if training and not inplace and 0 < p < 1:
         return torch.native_dropout(input, p, True)[0]
     return torch.nn.functional.dropout(input, p, training, inplace)
 
 
 def _cut_at_results(graph: Any, is_trained: Sequence[bool]) -> None:
-    """Autograd must see the way from a result to those that follow from it: for hooks, `retain_grad` and `grad`."""
+    """Cut networks at returned tensors, so that hooks, `retain_grad` and `grad` see the paths that start there."""
     for node in dict.fromkeys(itertools.compress(private.leaves(graph.output_node().args[0]), is_trained)):
         readers = [user for user in node.users if user.op != "output" and user.target is not aten.detach.default]
         if readers and node.op != "placeholder":
@@ -109,7 +109,7 @@ def _cut_at_results(graph: Any, is_trained: Sequence[bool]) -> None:
 
 
 def _count_first(graph: Any) -> None:
-    """Tracing puts the writes last, where a checkpoint's second call, which stops early, would leave them out."""
+    """Move updates of counters first. Tracing puts them last, where a checkpoint's second call stops too early."""
     first = next(node for node in graph.nodes if node.op != "placeholder")
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         counter, count = write.args[:2]
@@ -140,6 +140,6 @@ def _is_only_use_of_a_result(node: Any) -> bool:
 
 
 def _is_counter(node: Any) -> bool:
-    """Such as `num_batches_tracked`. No gradient can depend on when it is written."""
+    """Whether a node is a counter such as `num_batches_tracked`. No gradient can depend on when it is written."""
     traced = node.meta["val"]
     return bool(traced.dim() == 0 and not traced.is_floating_point())

@@ -1,6 +1,6 @@
-"""Runs a graph with gradients that cannot become networks: as eager PyTorch does, but with convplan's convolutions.
+"""The fallback for a graph with gradients that cannot become networks: eager PyTorch, with convplan's convolutions.
 
-AOTAutograd would make it one node of autograd's, which gives zeros to the parameters that the loss does not reach.
+AOTAutograd would make the graph one autograd node, which gives zeros to the parameters that the loss does not reach.
 """
 
 # mypy: allow-subclassing-any
@@ -24,7 +24,7 @@ _COPIES_AND_CASTS = ("bfloat16", "clone", "contiguous", "double", "float", "half
 
 
 def unplanned(module: Any, algorithm: str, reason: str) -> Callable[..., Any]:
-    """From Dynamo's `module`, which is edited."""
+    """Edit Dynamo's `module` to use convplan's convolutions, and return a function that runs it."""
     for part in module.modules():
         if isinstance(part, torch.fx.GraphModule):
             for node in part.graph.nodes:
@@ -53,7 +53,7 @@ def _edit(node: Any, algorithm: str) -> None:
 
 
 def _checkpoint(body: Any, *operands: Any, written: Sequence[int], preserve_rng_state: bool = True, **_: Any) -> Any:
-    """Dynamo's operator is meant to be traced. When it is run, it draws other random numbers the second time."""
+    """Replaces Dynamo's checkpoint operator, which when run untraced draws other random numbers the second time."""
     buffers = {place: operands[place] for place in written}  # as arguments, they would be refused for having changed
 
     def run(*others: Any) -> Any:
@@ -65,7 +65,7 @@ def _checkpoint(body: Any, *operands: Any, written: Sequence[int], preserve_rng_
 
 
 def _autograd_function(forward: Any, backward: Any, *operands: Any, **keywords: Any) -> Any:
-    """Dynamo's operator, when it is run, never frees what it saves, and double backward silently passes it by."""
+    """Replaces Dynamo's operator, which untraced never frees what it saves, and which double backward would skip."""
     return _RecordedFunction.apply(forward, backward, private.function_places(keywords), *operands)[1:]
 
 
@@ -97,7 +97,7 @@ def _detached(value: Any) -> Any:
 
 
 def _algorithm_for(conv: Any, algorithm: str) -> str:
-    """One that follows one-sided padding is causal."""
+    """A convolution that follows one-sided padding may be causal, and so gets a local plan."""
     source = conv.args[0] if conv.args else conv.kwargs["input"]
     while source.op == "call_method" and source.target in _COPIES_AND_CASTS:
         source = source.args[0]

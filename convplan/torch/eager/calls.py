@@ -42,7 +42,7 @@ def convolve(
 
 
 def takes(input: Any, weight: Any, bias: Any) -> bool:
-    """PyTorch keeps other types and devices, empty tensors, its transforms and whatever traces a model."""
+    """Whether convplan takes a call. PyTorch keeps other types and devices, empty tensors, transforms and tracing."""
     return (
         _is_plain(input)
         and _is_plain(weight)
@@ -85,7 +85,7 @@ def _on_convplan(rank: int, input: Any, weight: Any, bias: Any, given: Geometry,
             f"but got input of size {list(input.shape)} and weight of size {list(weight.shape)}"
         )
     geometry = _spelt_out(given, weight.shape[2:])
-    if torch.compiler.is_dynamo_compiling():  # it lets `convolve` catch a refusal from here, but not from the operator
+    if torch.compiler.is_dynamo_compiling():  # Dynamo lets `convolve` catch an error from here, not from the operator
         geometry.output_sizes(input.shape[-rank:], weight.shape[2:])
     run = ops.conv if _needs_dispatcher(input, weight, bias) else ops.run_conv
     if input.dim() == rank + 2:
@@ -143,7 +143,7 @@ def _plain(number: Any) -> Any:
 
 
 def _needs_dispatcher(input: Any, weight: Any, bias: Any) -> bool:
-    """Its two trips back into Python cost a small network several percent, and plain inference needs neither."""
+    """Plain inference skips the dispatcher, whose two trips back into Python cost a small network several percent."""
     if torch.compiler.is_compiling():
         return True
     if bias is not None and (type(bias) not in _PLAIN or bias.is_neg()):

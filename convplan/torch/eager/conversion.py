@@ -87,7 +87,7 @@ def _change_class(module: Any, kind: type) -> None:
 
 
 def _objection(module: Any) -> str | None:
-    """Why a module that is not ours cannot be converted."""
+    """Say why a module that is not ours cannot be converted, or return None if it can."""
     kind = parametrize.type_before_parametrizations(module)
     if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
         return "it is lazy, so run the model once and convert it again"

@@ -31,7 +31,7 @@ def allow_quantisation() -> None:
 
 
 class _ConvModule(nn.Module):
-    algorithm = "auto"  # also that of a module which was pickled without one
+    algorithm = "auto"  # the default, also for a module that was pickled without one
     _spatial_axes: int
     _may_pad_before = False  # whether a subclass's own code runs before the convolution
 
@@ -139,7 +139,7 @@ class _Transposed(_ConvModule):
 
 
 def _first_axis_first(pads: Sequence[int]) -> list[int]:
-    """`F.pad` takes low and high for the last axis first."""
+    """Reorder pads from `F.pad`'s order, which has low and high for the last axis first."""
     padding: list[int] = []
     for place in reversed(range(0, len(pads), 2)):
         padding += pads[place : place + 2]

@@ -41,7 +41,7 @@ def _fusing_ours(fuse: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _FromOurs:
-    """Stands in a table for a quantised class, which accepts only PyTorch's module."""
+    """Takes the place of a quantised class in a table, and gives it the PyTorch module that it insists on."""
 
     def __init__(self, quantised: Any) -> None:
         self._quantised = quantised

@@ -1,6 +1,6 @@
-"""A module's next call is usually like one of its last. Then nothing need be worked out again, only compared.
+"""A fast path for a module call that is like one of its last: it compares the arguments, and works nothing out again.
 
-Between two layers the caches lose the interpreter's data, so each line here costs many times what it would in a loop.
+A kernel evicts the interpreter's data from the caches, so each line here costs many times what it would in a loop.
 """
 
 from __future__ import annotations
@@ -18,21 +18,21 @@ from convplan.oneshot.checked_call import host_scratch
 from convplan.torch import ops, private
 from convplan.torch.geometry import Geometry
 
-_MOST_KEPT = 4  # for one module
+_MOST_KEPT = 4  # shortcuts for one module
 _ATTRIBUTES = ("stride", "padding", "dilation", "groups", "padding_mode", "output_padding", "algorithm", "kernel_size")
 _attributes_of = operator.attrgetter(*_ATTRIBUTES)
 _shortcuts: dict[int, list[_Shortcut]] = {}  # by the id of a module. In the module they would be pickled with it
 
 
 def take(module: Any, x: Any, w: Any, bias: Any) -> Any:
-    """The result of a plain call without gradients, or None if it is like none that `remember` was told of."""
+    """Run a plain call without gradients. Return None if it matches no call that `remember` was told of."""
     known = _shortcuts.get(id(module))
     if not known or private.is_observed(x, w, bias) or private.is_transforming():
         return None
     tensors, settings = (x, w) if bias is None else (x, w, bias), _settings()
     for each in known:
         is_alike = each.settings == settings and each.count == len(tensors) and each.are_alike(*tensors)
-        # The same objects, since 1.0 equals 1 and PyTorch refuses it.
+        # The attributes must be the same objects, since 1.0 equals 1 and PyTorch refuses it.
         is_alike = is_alike and all(map(operator.is_, each.attributes, _attributes_of(module)))
         if is_alike and (result := each.run(x, w, bias)) is not None:
             return result
@@ -40,7 +40,7 @@ def take(module: Any, x: Any, w: Any, bias: Any) -> Any:
 
 
 def remember(module: Any, x: Any, w: Any, bias: Any, geometry: Geometry, result: Any) -> None:
-    """Of a call that has just run on the CPU, without the dispatcher."""
+    """Keep a shortcut for a call that has just run on the CPU, without the dispatcher."""
     attributes = _attributes_of(module)
     if module.padding_mode != "zeros" or not all(map(_is_immutable, attributes)):
         return

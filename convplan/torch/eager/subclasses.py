@@ -1,4 +1,4 @@
-"""Puts convplan's module beneath a user's subclass of PyTorch's, and tells whether the subclass would reach it."""
+"""Converts a user's subclass of a PyTorch convolution, and tells from its code whether it would reach ours."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CONVOLUTIONS = ("convolution", *functional.NAMES)
 
 @functools.cache
 def on_convplan(subclass: type) -> type:
-    """A class of the same name, whose `super()` calls arrive at convplan's module before PyTorch's."""
+    """Make a class of the same name, whose `super()` calls arrive at convplan's module before PyTorch's."""
 
     def reduce(module: Any, protocol: int) -> Any:
         # The new class cannot be imported, so a pickle names the user's, and `_BlankModule` extends it again.
@@ -86,7 +86,7 @@ def _reachable(subclass: type) -> list[Any]:
 
 
 def _callees(subclass: Any, function: Any, owner: Any) -> Iterator[Any]:
-    """`owner` is the class whose method `function` is, or was reached from."""
+    """Yield what `function` may call. `owner` is the class whose method it is, or was reached from."""
     bases = {base.__name__: base for base in subclass.__mro__}
     for holder, name in _names(function.__code__):
         if holder is None and not _is_pytorchs(function):
@@ -113,7 +113,7 @@ def _owner(subclass: type, function: Any) -> Any:
 
 
 def _names(code: types.CodeType) -> Iterator[tuple[str | None, str]]:
-    """The globals and attributes that `code` uses, in its inner functions too, each after the name of its holder.
+    """Yield (holder, name) for each global and attribute that `code` or its inner functions use, as in `holder.name`.
 
     A global has None. The first argument counts as "self", and in code that uses `super`, a call's result as "super".
     """
