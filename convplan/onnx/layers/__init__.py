@@ -1,1 +1,1 @@
-"""Single convolutions: their descriptors, from a node or from a whole model."""
+"""Single convolutions: a descriptor or a layer from one node, or the descriptors of a whole model."""

@@ -1,150 +1,121 @@
-"""The outputs of one node: their types and shapes, and the values that later shapes may be computed from."""
+"""Infers the outputs of one node: their types and shapes, and the values that later shapes may be computed from.
+
+A node that a session can translate gets the session's shapes, and constants are folded as in a session. Other nodes
+go to the onnx package's shape inference.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx
 
-from convplan.memory.arrays import Array
-from convplan.onnx.layers import stand_ins
-from convplan.onnx.reading.evaluation import FOLDED, evaluated
-from convplan.onnx.reading.tensors import MOST_CONSTANT_ELEMENTS, Tensor, attributes_of, operator_of
+from convplan.codegen.ir.sizes import Size
+from convplan.frontend.operands import Filled
+from convplan.onnx.layers import qdq, stand_ins
+from convplan.onnx.reading.dataflow import MEASURING, Op, Wiring
+from convplan.onnx.reading.evaluation import FOLDED
+from convplan.onnx.reading.tensors import MOST_CONSTANT_ELEMENTS, TensorInfo, attributes_of
+from convplan.onnx.translating import folding
+from convplan.onnx.translating.operands import Given
+from convplan.onnx.translating.site import OnnxSite
+from convplan.onnx.translating.translation import REFUSING, translated, why_lacking
 
-INVALID = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
-Inputs = Sequence[Tensor | None]
+Inputs = Sequence[TensorInfo | None]  # None is an omitted input
+
+_SERIALS = itertools.count()  # for the names of unknown sizes, which must all differ
 
 
-def infer_node(node: Any, inputs: Inputs, opsets: Mapping[str, int]) -> list[Tensor]:
-    """Raises one of `INVALID` if the node does not fit its inputs."""
-    if standard := stand_ins.stand_in(node, inputs):
-        shared = _by_onnx(standard.node, standard.inputs, {"": stand_ins.OPSET})
-        return [*map(standard.output, shared), *(Tensor() for _ in node.output[len(shared) :])]
-    operator = operator_of(node)
-    if operator in ("MaxPool", "AveragePool", "LpPool"):
+def infer_node(op: Op, inputs: Inputs, wiring: Wiring) -> list[TensorInfo]:
+    """Raises if the node does not fit its inputs."""
+    given = [each for each in inputs if each is not None]
+    if op.kind in MEASURING and (shape := given[0].shape) is not None:
+        # With a `Size` for each unknown axis, a later node can still pick out the known ones.
+        sizes = [Size(f"unknown{next(_SERIALS)}", 1, 2**31 - 1) if size is None else size for size in shape]
+        value = folding.measured(op, tuple(sizes))
+        return [TensorInfo.like(value, value)]
+    outputs = _by_translation(op, inputs, wiring) or _by_onnx(op, inputs, wiring.opsets)
+    if op.kind in ("SplitToSequence", "SequenceConstruct"):
+        return [replace(outputs[0], items=_pieces(op, *given) if op.kind == "SplitToSequence" else tuple(given))]
+    if op.kind == "SequenceAt" and given[0].items and given[1].array is not None:
+        return [given[0].items[given[1].array.item()]]
+    is_small = op.kind == "NonZero" or all(each.is_small for each in outputs)
+    if op.kind in FOLDED and is_small and all(each.value is not None for each in given):
+        with contextlib.suppress(*REFUSING):  # the value then stays unknown, and what needs it is reported
+            values = folding.folded(op, [each.value for each in given], wiring.opsets[""])
+            outputs = [TensorInfo.like(each, each) for each in values if not isinstance(each, Filled)] or outputs
+    return qdq.with_quantisation(op, inputs, outputs)
+
+
+def operand_of(name: str, tensor: TensorInfo) -> Any:
+    """A tensor as a translation takes it."""
+    return Given(name, tensor.sizes or (), tensor.dtype) if tensor.array is None else tensor.array
+
+
+def _by_translation(op: Op, inputs: Inputs, wiring: Wiring) -> list[TensorInfo] | None:
+    """Translate the node into a graph of its own, which is then dropped. None if a session would refuse it."""
+    if why_lacking(op, wiring) or any(each and (each.sizes is None or each.dtype is None) for each in inputs):
+        return None
+    operands = [each and operand_of(name, each) for name, each in zip(op.inputs, inputs, strict=True)]
+    try:
+        results = translated(OnnxSite(wiring, "auto", can_hand_back=False), op, operands)
+    except REFUSING:
+        return None
+    return list(map(TensorInfo.like, results)) if len(results) == len(op.outputs) else None
+
+
+def _by_onnx(op: Op, inputs: Inputs, opsets: Mapping[str, int]) -> list[TensorInfo]:
+    if standard := stand_ins.stand_in(op.proto, inputs):
+        shared = _inferred_alone(standard.node, standard.inputs, {"": stand_ins.OPSET})
+        return [*map(standard.output, shared), *(TensorInfo() for _ in op.outputs[len(shared) :])]
+    if op.kind in ("MaxPool", "AveragePool", "LpPool"):
         # Runtimes have always dropped a last window that starts in the padding. ONNX's inference does from opset 22.
         opsets = {"": max(opsets.get("", 0), 22)}
-    if operator == "STFT" and inputs[0] and (signal := inputs[0].shape) and len(signal) == 2:
-        inputs = [Tensor.of(inputs[0].element, (*signal, 1)), *inputs[1:]]  # as PyTorch exports a real signal
-    outputs = _by_onnx(node, inputs, opsets)
-    if not outputs or not inputs or inputs[0] is None:
-        return outputs
-    return _with_values(node, inputs[0], inputs, outputs, opsets)
+    if op.kind == "STFT" and inputs[0] and (signal := inputs[0].shape) and len(signal) == 2:
+        inputs = [TensorInfo.of(inputs[0].element, (*signal, 1)), *inputs[1:]]  # as PyTorch exports a real signal
+    return _inferred_alone(op.proto, inputs, opsets)
 
 
-def _with_values(
-    node: Any, first: Tensor, inputs: Inputs, outputs: list[Tensor], opsets: Mapping[str, int]
-) -> list[Tensor]:
-    """`outputs`, with as much of their contents as is known. `first` is the first input."""
-    operator = operator_of(node)
-    if operator in ("Shape", "Size") and first.shape is not None:
-        return [_measured(node, first, outputs[0])]
-    if operator in ("SplitToSequence", "SequenceConstruct"):
-        outputs[0].items = _items(node, inputs)
-    elif operator == "SequenceAt" and first.items and (place := _values(inputs[1:])):
-        if not -len(first.items) <= place[0].item() < len(first.items):
-            raise ValueError(f"a sequence of {len(first.items)} has no item {place[0].item()}")
-        item = first.items[place[0].item()]
-        return [Tensor(item.type, item.value)]
-    elif operator in ("Gather", "Slice", "Cast") and first.lists_axes_of and first.element == outputs[0].element:
-        return [_picked_axes(node, first.lists_axes_of, inputs, opsets) or outputs[0]]
-    elif operator in FOLDED and (operator == "NonZero" or all(each.is_small for each in outputs)):
-        return _folded(node, inputs, opsets) or outputs
-    return outputs
-
-
-def _by_onnx(node: Any, inputs: Inputs, opsets: Mapping[str, int]) -> list[Tensor]:
-    """The onnx package's inference, on a model of this node alone, whose constant inputs it can read."""
-    model = onnx.helper.make_model(onnx.GraphProto(name="one node"), opset_imports=[])
-    model.opset_import.extend(onnx.helper.make_opsetid(*each) for each in opsets.items())
-    model.graph.node.append(node)
+def _inferred_alone(node: Any, inputs: Inputs, opsets: Mapping[str, int]) -> list[TensorInfo]:
+    """Run onnx's shape inference on a model of this one node, with its known inputs as initializers."""
+    imports = [onnx.helper.make_opsetid(*each) for each in opsets.items()]
+    model = onnx.helper.make_model(onnx.GraphProto(name="one node", node=[node]), opset_imports=imports)
     if node.domain == "ai.onnx":
         model.graph.node[0].domain = ""
     for name, tensor in dict(zip(node.input, inputs, strict=True)).items():
         if tensor is None:
             continue
         if not tensor.type.WhichOneof("value"):
-            return [Tensor() for _ in node.output]
+            return [TensorInfo() for _ in node.output]
         model.graph.input.append(onnx.helper.make_value_info(name, tensor.type))
-        if tensor.value is not None:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(tensor.value, name))
+        if tensor.array is not None:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(tensor.array, name))
     inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.value_info
     types = {each.name: each.type for each in inferred}
-    return [_without_names(types[name]) if name in types else Tensor() for name in node.output]
+    for each in types.values():
+        for axis in (*each.tensor_type.shape.dim, *each.sequence_type.elem_type.tensor_type.shape.dim):
+            if axis.dim_value < 0:
+                raise ValueError(f"its output would have an axis of size {axis.dim_value}")
+            if axis.HasField("dim_param"):  # onnx numbers unknown axes afresh, so two nodes' names would clash
+                axis.ClearField("dim_param")
+    return [TensorInfo(types[name]) if name in types else TensorInfo() for name in node.output]
 
 
-def _without_names(inferred: Any) -> Tensor:
-    """ONNX names each unknown axis, and would take two from different nodes for one."""
-    tensor = Tensor()
-    tensor.type.CopyFrom(inferred)
-    for axis in (*tensor.type.tensor_type.shape.dim, *tensor.type.sequence_type.elem_type.tensor_type.shape.dim):
-        if axis.dim_value < 0:
-            raise ValueError(f"its output would have an axis of size {axis.dim_value}")
-        if axis.HasField("dim_param"):
-            axis.ClearField("dim_param")
-    return tensor
-
-
-def _values(inputs: Inputs) -> list[Array] | None:
-    """Of the inputs that are given, if all are constant."""
-    given = [each for each in inputs if each is not None]
-    values = [each.value for each in given if each.value is not None]
-    return values if len(values) == len(given) else None
-
-
-def _folded(node: Any, inputs: Inputs, opsets: Mapping[str, int]) -> list[Tensor] | None:
-    values = _values(inputs)
-    try:
-        return None if values is None else list(map(Tensor.constant, evaluated(node, values, opsets[""])))
-    except ValueError:  # the value then stays unknown, and what needs it is reported
+def _pieces(op: Op, whole: TensorInfo, split: TensorInfo | None = None) -> tuple[TensorInfo, ...] | None:
+    """The members of a SplitToSequence. ONNX gives them all one shape, which loses the sizes of an uneven split."""
+    if not whole.shape or (split and split.array is None):
         return None
-
-
-def _measured(node: Any, tensor: Tensor, output: Tensor) -> Tensor:
-    """For a Shape or Size node."""
-    if node.op_type == "Size":
-        return output if tensor.sizes is None else Tensor.constant(np.asarray(np.prod(tensor.sizes, dtype=np.int64)))
-    attributes = attributes_of(node)
-    axes = (tensor.shape or ())[attributes.get("start", 0) : attributes.get("end")]
-    return Tensor(output.type, lists_axes_of=axes) if None in axes else Tensor.constant(np.array(axes, np.int64))
-
-
-def _picked_axes(node: Any, axes: Sequence[int | None], inputs: Inputs, opsets: Mapping[str, int]) -> Tensor | None:
-    """A node may pick only the known axes of a shape that has unknown ones too."""
-    marked = Tensor.constant(np.array([-1 if size is None else size for size in axes], np.int64))
-    folded = _folded(node, [marked, *inputs[1:]], opsets)
-    if not folded or folded[0].value is None:
-        return None
-    picked = folded[0].value
-    if (picked >= 0).all():
-        return folded[0]
-    if picked.ndim == 1:
-        return Tensor(folded[0].type, lists_axes_of=tuple(None if size < 0 else size for size in picked.tolist()))
-    return None
-
-
-def _items(node: Any, inputs: Inputs) -> tuple[Tensor, ...] | None:
-    """ONNX gives a sequence one shape, which loses the sizes of an uneven split."""
-    if node.op_type == "SequenceConstruct":
-        return tuple(each for each in inputs if each is not None)
-    whole = inputs[0]
-    split = _values(inputs[1:])
-    attributes = attributes_of(node)
-    if whole is None or not whole.shape or split is None:
-        return None
+    attributes = attributes_of(op.proto)
     axis = attributes.get("axis", 0) % len(whole.shape)
     before, length, after = whole.shape[:axis], whole.shape[axis], whole.shape[axis + 1 :]
-    if split and split[0].ndim:
-        lengths = split[0].tolist()
-    else:
-        most = int(split[0]) if split else 1
+    lengths = split.value.tolist() if split else 1
+    if isinstance(most := lengths, int):
         if length is None or most < 1 or length > most * MOST_CONSTANT_ELEMENTS:
             return None
-        edges = [*range(0, length, most), length]
-        lengths = [end - start for start, end in itertools.pairwise(edges)]
-    if not split and not attributes.get("keepdims", 1):
-        return tuple(Tensor.of(whole.element, (*before, *after)) for _ in lengths)
-    return tuple(Tensor.of(whole.element, (*before, each, *after)) for each in lengths)
+        lengths = [min(most, length - start) for start in range(0, length, most)]
+    keeps_axis = split or attributes.get("keepdims", 1)
+    return tuple(TensorInfo.of(whole.element, (*before, *([each] if keeps_axis else []), *after)) for each in lengths)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
 from collections import defaultdict
@@ -10,14 +9,17 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.onnx.layers.node import Operand, describe, input_names, is_convolution
-from convplan.onnx.layers.qdq import NotEightBit, Qdq
-from convplan.onnx.layers.shapes import infer_shapes
+from convplan.onnx.layers.inference import operand_of
+from convplan.onnx.layers.node import describe, input_names
+from convplan.onnx.layers.qdq import NotEightBit, quantised_layer
+from convplan.onnx.layers.shapes import Visit, infer_shapes
 from convplan.onnx.layers.stand_ins import stand_in
 from convplan.onnx.reading.control_flow import nodes_within
-from convplan.onnx.reading.loading import read_model
-from convplan.onnx.reading.tensors import Cause, Step, name_of, operator_of
+from convplan.onnx.reading.dataflow import is_convolution
+from convplan.onnx.reading.loading import file_of, read_model
+from convplan.onnx.reading.tensors import Cause, operator_of
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import BYTES
 
 
 class _LeftOut(Exception):
@@ -27,35 +29,29 @@ class _LeftOut(Exception):
 def convolutions(model: Any, sizes: Mapping[str, int] | None = None) -> list[tuple[str, ConvDescriptor]]:
     """The name and descriptor of each convolution in a .onnx file or a ModelProto, in the graph's order.
 
-    `sizes` gives values to the model's open axes. An input's first axis without one is 1. A warning names each
+    `sizes` gives values to the model's open axes. An input's first axis defaults to 1. A warning names each
     convolution that is left out, and the axes that it needs.
     """
     if not isinstance(sizes or {}, Mapping):
         raise DescriptorError(f"sizes={shown(sizes)} must map the names of axes to their sizes")
-    folder = os.path.dirname(os.path.abspath(model)) if isinstance(model, str | os.PathLike) else None
-    shapes = infer_shapes(_loaded(model), sizes or {}, folder)
-    qdq = Qdq(shapes)
-    found = []
-    left_out, left_float = defaultdict(list), defaultdict(list)
-    for step in shapes.steps:
-        if not _is_any_convolution(step.node):
+    found, left_out, left_float = [], defaultdict(list), defaultdict(list)
+    for visit in infer_shapes(_loaded(model), sizes or {}, file_of(model)):
+        if not _is_any_convolution(visit.op.proto):
             continue
-        name = name_of(step.node)
+        name = visit.op.name
         try:
-            desc = _described(step)
-        except _LeftOut as reason:
-            left_out[str(reason)].append(name)
-            continue
-        except DescriptorError as error:
-            if not step.is_nested:
+            desc = _described(visit)
+        except (_LeftOut, DescriptorError) as error:
+            is_nested = len(visit.scope.maps) > 1  # a branch may be meant for other sizes, so it is only left out
+            if isinstance(error, DescriptorError) and not is_nested:
                 raise DescriptorError(f"node {name}: {error}") from None
-            left_out[str(error)].append(name)  # its branch may be meant for other sizes
+            left_out[str(error)].append(name)
             continue
         try:
-            found.append((name, qdq.layer(step, desc) if desc.dtype not in ("int8", "uint8") else desc))
+            desc = desc if desc.dtype in BYTES else quantised_layer(desc, *visit)
         except NotEightBit as reason:
             left_float[str(reason)].append(name)
-            found.append((name, desc))
+        found.append((name, desc))
     if left_out:
         problem = _listed("are left out", left_out)
         if not found:
@@ -68,23 +64,19 @@ def convolutions(model: Any, sizes: Mapping[str, int] | None = None) -> list[tup
 
 def _loaded(source: Any) -> Any:
     model = read_model(source)
-    if any(_holds_convolution(function) for function in model.functions):
+    if any(_is_any_convolution(node) for function in model.functions for node in nodes_within(function)):
         names = ", ".join(function.name for function in model.functions)
         raise DescriptorError(f"the functions {names} cannot be inlined; export them with the model's opsets")
     return model
 
 
 def _is_any_convolution(node: Any) -> bool:
-    """Also those that convplan does not read, which must be named."""
+    """Whether the node is a convolution of any kind. Kinds that convplan does not read are named in a warning."""
     return bool(re.search("Conv(?!er)", node.op_type))
 
 
-def _holds_convolution(graph: Any) -> bool:
-    return any(map(_is_any_convolution, nodes_within(graph)))
-
-
-def _described(step: Step) -> ConvDescriptor:
-    node, inputs = step.node, step.inputs
+def _described(visit: Visit) -> ConvDescriptor:
+    node, inputs = visit.op.proto, visit.inputs
     causes = frozenset[Cause]().union(*(each.causes for each in inputs if each and each.sizes is None))
     if standard := stand_in(node, inputs):
         node, inputs = standard.node, standard.inputs
@@ -96,16 +88,13 @@ def _described(step: Step) -> ConvDescriptor:
         tensor = tensors[source]
         if tensor is None or tensor.dtype is None or (role in ("x", "w") and tensor.sizes is None):
             raise _LeftOut(_advice(causes))
-        operands[role] = Operand(tensor.sizes or (), tensor.dtype, tensor.value)
+        operands[role] = operand_of(source, tensor)
     return describe(node, operands)
 
 
 def _advice(causes: Collection[Cause]) -> str:
     parts = [cause.text for cause in sorted(causes) if cause.text]
-    axes: list[str] = []
-    for cause in causes:
-        axes += cause.axes
-    if axes:
+    if axes := [axis for cause in causes for axis in cause.axes]:
         parts.append(f"give sizes to its axes {', '.join(sorted(axes))}")
     return "; ".join(parts) or "the type of an input is not known; check the model with onnx.checker"
 

@@ -1,128 +1,98 @@
-"""Recognises a float convolution between DequantizeLinear and QuantizeLinear nodes as the 8-bit layer it stands for."""
+"""Recognises a float convolution between DequantizeLinear and QuantizeLinear nodes (QDQ) as an 8-bit layer."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from convplan.onnx.layers.shapes import Shapes
-from convplan.onnx.reading.dataflow import DEQUANTISING, MEASURING, QUANTISING
-from convplan.onnx.reading.tensors import Step, Tensor, attributes_of, operator_of
+import numpy as np
+
+from convplan.frontend.operands import Quantised
+from convplan.frontend.products import has_one_scale_per_sum
+from convplan.onnx.layers.node import may_be_nonzero
+from convplan.onnx.reading.dataflow import DEQUANTISING, MEASURING, QUANTISING, RESHAPING, Op, Wiring
+from convplan.onnx.reading.tensors import TensorInfo, attributes_of
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.descriptor import BYTES
 
-_INTEGERS, _FLOATS = ("int8", "uint8"), ("float8_e4m3fn", "float8_e5m2")
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _GEOMETRY = ("input_shape", "filter_shape", "stride", "dilation", "padding", "groups", "transposed", "output_padding")
-# These only move elements, so it makes no difference on which side of them a tensor is quantised.
-_MOVES = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze")
-_ANY_AXIS = -1
+# These operators only move elements, so it makes no difference on which side of them a tensor is quantised.
+_MOVES = (*RESHAPING, "Transpose")
 
 
 class NotEightBit(Exception):
     """Both operands are quantised, but in a way that no layer computes."""
 
 
-class _Quantised(NamedTuple):
-    dtype: str
-    has_zero_point: bool
-    axis: int | None  # along which the scale changes, if it does; _ANY_AXIS if that is not one whole axis
+def with_quantisation(op: Op, inputs: Sequence[TensorInfo | None], outputs: list[TensorInfo]) -> list[TensorInfo]:
+    """The node's outputs, marked as quantised if the node is a DequantizeLinear or moves the result of one."""
+    if op.kind in DEQUANTISING and inputs[0]:
+        return [replace(outputs[0], quantised=_quantised(op, inputs[0], *inputs[1:]))]
+    if op.kind not in _MOVES or not (inputs[0] and (x := inputs[0].quantised) and (sizes := outputs[0].sizes)):
+        return outputs
+    # Move a broadcast view of the scales. Its strides then show along which axes they change.
+    view = np.broadcast_to(x.scale, x.shape)
+    view = view.transpose(attributes_of(op.proto).get("perm")) if op.kind == "Transpose" else view.reshape(sizes)
+    scale = view[tuple(slice(None if stride else 1) for stride in view.strides)]
+    return [replace(outputs[0], quantised=Quantised(TensorInfo.of(x.stored.element, sizes), scale, x.zero_point))]
 
 
-class Qdq:
-    def __init__(self, shapes: Shapes) -> None:
-        self._results = set(shapes.outputs)
-        self._makers: dict[Tensor, Step] = {}
-        self._readers: dict[Tensor | None, list[Step]] = defaultdict(list)
-        for step in shapes.steps:
-            self._makers.update(dict.fromkeys(step.outputs, step))
-            for tensor in step.inputs:
-                self._readers[tensor].append(step)
-
-    def layer(self, step: Step, desc: ConvDescriptor) -> ConvDescriptor:
-        """`desc` is the step's float layer. It stays one unless both its input and its filter are quantised."""
-        x, w = self._source(step.inputs[0]), self._source(step.inputs[1])
-        if x is None or w is None:
-            return desc
-        family = _INTEGERS if x.dtype in _INTEGERS else _FLOATS
-        if x.dtype not in family or w.dtype not in family:
-            raise NotEightBit(f"no layer multiplies {x.dtype} by {w.dtype}")
-        output_axes = [1 if desc.transposed else 0]
-        if desc.filter_shape[0] == desc.groups:  # each group has one input channel
-            output_axes.append(0)
-        if x.axis is not None or w.axis not in (None, *output_axes):
-            raise NotEightBit("their scales change within a sum")
-        y = self._destination(step.outputs[0])
-        if y is None or y.dtype not in family or y.axis is not None:
-            y = _Quantised("float32", False, None)
-        sides = {"input": x, "filter": w, "output": y}
-        bias = self._source(step.inputs[2]) if desc.bias else None
-        has_float_bias = family == _FLOATS or (desc.bias and (bias is None or bias.dtype != "int32"))
-        return ConvDescriptor(
-            **{name: getattr(desc, name) for name in _GEOMETRY},
-            dtype=x.dtype,
-            filter_dtype=w.dtype,
-            output_dtype=y.dtype,
-            bias=desc.bias,
-            bias_dtype="float32" if has_float_bias else "int32",
-            scaled=True,
-            zero_points=[role for role, side in sides.items() if side.has_zero_point and family == _INTEGERS],
-        )
-
-    def _source(self, tensor: Tensor | None) -> _Quantised | None:
-        """How the tensor was stored, if it comes from a DequantizeLinear."""
-        moves = []
-        step = self._makers.get(tensor) if tensor else None
-        while step and operator_of(step.node) in _MOVES and step.inputs[0]:
-            moves.append(step)
-            step = self._makers.get(step.inputs[0])
-        if not step or operator_of(step.node) not in DEQUANTISING or not step.inputs[0]:
-            return None
-        found = _quantised(step, step.inputs[0])
-        for move in reversed(moves):
-            found = found._replace(axis=_moved(found.axis, move))
-        return found
-
-    def _destination(self, tensor: Tensor) -> _Quantised | None:
-        """How the tensor is stored, if only QuantizeLinear nodes read it, and they agree."""
-        found = set()
-        waiting = [tensor]
-        while waiting:
-            tensor = waiting.pop()
-            if tensor in self._results:
-                return None
-            for step in self._readers[tensor]:
-                if operator_of(step.node) in _MOVES:
-                    waiting.append(step.outputs[0])
-                elif operator_of(step.node) in QUANTISING and step.inputs[0] is tensor:
-                    found.add(_quantised(step, step.outputs[0]))
-                elif operator_of(step.node) not in MEASURING:
-                    return None
-        return found.pop() if len(found) == 1 else None
+def _quantised(
+    op: Op, stored: TensorInfo, scale: TensorInfo | None = None, zero_point: TensorInfo | None = None
+) -> Quantised | None:
+    """A descriptor holds no scales, so only their shape is real here. The zero point says only whether there is one."""
+    if stored.sizes is None or scale is None:
+        return None
+    attributes, rank, counts = attributes_of(op.proto), len(stored.sizes), scale.sizes
+    if counts is not None and not attributes.get("block_size"):
+        counts = tuple(math.prod(counts) if axis == attributes.get("axis", 1) % rank else 1 for axis in range(rank))
+    shape = [size if count > 1 else 1 for size, count in zip(stored.sizes, counts or stored.sizes, strict=True)]
+    has_zero_point = zero_point is not None and may_be_nonzero(zero_point.value)
+    return Quantised(stored, np.empty(shape, bool), np.array(has_zero_point))
 
 
-def _quantised(step: Step, stored: Tensor) -> _Quantised:
-    _, scale, zero_point = [*step.inputs, None, None][:3]
-    attributes: dict[str, Any] = attributes_of(step.node)
-    if scale is None or scale.sizes is None or attributes.get("block_size"):
-        axis = _ANY_AXIS
-    elif math.prod(scale.sizes) == 1:
-        axis = None
-    else:
-        axis = attributes.get("axis", 1) % len(stored.shape) if stored.shape else _ANY_AXIS
-    has_zero_point = zero_point is not None and (zero_point.value is None or bool(zero_point.value.any()))
-    return _Quantised(str(stored.dtype), has_zero_point, axis)
+def quantised_layer(desc: ConvDescriptor, op: Op, wiring: Wiring, scope: Mapping[str, TensorInfo]) -> ConvDescriptor:
+    """The 8-bit layer if the node's input and filter are both quantised, and otherwise its float layer `desc`."""
+    x, w, *bias = (scope[name].quantised for name in op.inputs[: 2 + desc.bias])
+    if x is None or w is None:
+        return desc
+    family = BYTES if x.stored.dtype.name in BYTES else _FLOAT8
+    if x.stored.dtype.name not in family or w.stored.dtype.name not in family:
+        raise NotEightBit(f"no layer multiplies {x.stored.dtype} by {w.stored.dtype}")
+    if not has_one_scale_per_sum(x, w, desc):
+        raise NotEightBit("their scales change within a sum")
+    forms = _stored_forms(op.outputs[0], wiring, scope)
+    output_dtype, y_point = forms.pop() if len(forms) == 1 else ("float32", False)
+    points = {"input": x.zero_point, "filter": w.zero_point, "output": y_point and output_dtype in family}
+    has_whole_bias = all(each and each.stored.dtype == np.int32 for each in bias)
+    return ConvDescriptor(
+        **{name: getattr(desc, name) for name in _GEOMETRY},
+        dtype=x.stored.dtype,
+        filter_dtype=w.stored.dtype,
+        output_dtype=output_dtype if output_dtype in family else "float32",
+        bias=desc.bias,
+        bias_dtype="int32" if family == BYTES and has_whole_bias else "float32",
+        scaled=True,
+        zero_points=[role for role, is_there in points.items() if is_there and family == BYTES],
+    )
 
 
-def _moved(axis: int | None, move: Step) -> int | None:
-    """Where an axis is after a node that only moves elements."""
-    if axis in (None, _ANY_AXIS):
-        return axis
-    before, after = move.inputs[0] and move.inputs[0].sizes, move.outputs[0].sizes
-    if not before or not after:
-        return _ANY_AXIS
-    if move.node.op_type == "Transpose":
-        return list(attributes_of(move.node).get("perm", reversed(range(len(before))))).index(axis)
-    for number, size in enumerate(after):
-        if size == before[axis] and math.prod(after[:number]) == math.prod(before[:axis]):
-            return number
-    return _ANY_AXIS
+def _stored_forms(tensor: str, wiring: Wiring, scope: Mapping[str, TensorInfo]) -> set[tuple[str, bool]]:
+    """The type that each reader quantises the tensor to, and whether with a zero point. Empty if any needs floats."""
+    forms, waiting = set(), [tensor]
+    for name in waiting:  # which grows
+        if name in wiring.results:
+            return set()
+        for op in wiring.readers[name]:
+            if op.kind in _MOVES:
+                waiting += [each for each in op.outputs[:1] if each not in waiting]
+            elif op.kind in QUANTISING and op.inputs[0] == name:
+                y = _quantised(op, scope[op.outputs[0]], *map(scope.get, op.inputs[1:3]))
+                if y is None or y.scale.size > 1:
+                    return set()
+                forms.add((str(y.stored.dtype), bool(y.zero_point)))
+            elif op.kind not in MEASURING:
+                return set()
+    return forms

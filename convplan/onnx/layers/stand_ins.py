@@ -1,6 +1,6 @@
-"""ONNX Runtime's own operators, each as a standard one that gives the same shape.
+"""Stand-ins for ONNX Runtime's own operators: for each, a standard operator whose output has the same shape.
 
-Its quantiser and its optimiser write them into models, and the onnx package does not know them.
+ONNX Runtime's quantiser and optimiser write such operators into models, and onnx's shape inference does not know them.
 """
 
 from __future__ import annotations
@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from convplan.onnx.reading.tensors import Shape, Tensor, attributes_of, operator_of
+from convplan.onnx.reading.tensors import Shape, TensorInfo, attributes_of, operator_of
 
-OPSET = 22  # of the standard operators below
+OPSET = 22  # the opset of the stand-ins
 
 
 class _Rule(NamedTuple):
     operator: str
     inputs: tuple[int, ...] | slice = (0,)  # which of the node's inputs the standard operator takes
-    typed_like: int = 0  # the input whose type the output has. If it is left out, that is `otherwise`
+    typed_like: int = 0  # the input whose type the output has. If that input is omitted, the type is `otherwise`
     otherwise: int = onnx.TensorProto.FLOAT
-    channels_last: bool = False  # unless an attribute of that name says
+    channels_last: bool = False  # the default, which an attribute of that name overrides
     outputs: int = 1  # how many of the first outputs the two share
 
 
@@ -54,26 +54,26 @@ for _name in ("GroupNormalization", "LayerNormalization", "MeanVarianceNormaliza
 
 class StandIn(NamedTuple):
     node: Any
-    inputs: list[Tensor | None]
+    inputs: list[TensorInfo | None]
     element: int
     channels_last: bool
 
-    def output(self, inferred: Tensor) -> Tensor:
-        """An output of the original node, from the standard one's."""
+    def output(self, inferred: TensorInfo) -> TensorInfo:
+        """The original node's output, given the stand-in's."""
         shape = inferred.shape
         if shape and self.channels_last:
             shape = (shape[0], *shape[2:], *shape[1:2])
-        return Tensor.of(self.element, shape)
+        return TensorInfo.of(self.element, shape)
 
 
-def stand_in(node: Any, inputs: Sequence[Tensor | None]) -> StandIn | None:
+def stand_in(node: Any, inputs: Sequence[TensorInfo | None]) -> StandIn | None:
     rule = _RULES.get(operator_of(node))
     if rule is None or not inputs:
         return None
     places = range(len(inputs))[rule.inputs] if isinstance(rule.inputs, slice) else rule.inputs
     if max(places, default=len(inputs)) >= len(inputs):
         return None
-    # Named by place, since one tensor may come twice and be reordered only once.
+    # Inputs are named by position, since one tensor may be read twice and be reordered only once.
     names = [f"input {place}" if node.input[place] else "" for place in places]
     standard = onnx.helper.make_node(rule.operator, names, node.output[: rule.outputs], node.name)
     known = onnx.defs.get_schema(rule.operator, OPSET).attributes
@@ -94,7 +94,7 @@ def stand_in(node: Any, inputs: Sequence[Tensor | None]) -> StandIn | None:
     return StandIn(standard, taken, example.element if example else rule.otherwise, channels_last)
 
 
-def _reordered(tensor: Tensor | None, order: Callable[[Shape], Shape]) -> Tensor | None:
+def _reordered(tensor: TensorInfo | None, order: Callable[[Shape], Shape]) -> TensorInfo | None:
     if tensor is None or tensor.shape is None or len(tensor.shape) < 2:
         return tensor
-    return Tensor.of(tensor.element, order(tensor.shape))
+    return TensorInfo.of(tensor.element, order(tensor.shape))

@@ -1,4 +1,7 @@
-"""ONNX's operators as nodes of a `Graph`. Importing a module here adds its operators to `site.TRANSLATIONS`."""
+"""ONNX's operators: each function reads a node's attributes and calls `convplan.frontend`.
+
+Importing a module here adds its operators to `site.TRANSLATIONS`.
+"""
 
 from convplan.onnx.operators import elementwise, moves, norms, pools, products, quantised, resize
 

@@ -1,4 +1,4 @@
-"""Resize. Nearest ones and PyTorch's linear kinds are one layer, and the others read each axis through a table."""
+"""Resize. Nearest resizing and PyTorch's kinds of linear resizing are one layer. Others use a table for each axis."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.codegen.ir.sizes import is_sure, larger, varies, whole_ratio
+from convplan.frontend.moves import filled_around, gathered
+from convplan.frontend.operands import checked_axis, require, require_fixed
 from convplan.memory.arrays import Array
 from convplan.network.building.graph import Value
-from convplan.onnx.operators.moves import filled_around, picked
-from convplan.onnx.translating.operands import checked_axis, require, require_fixed
-from convplan.onnx.translating.site import Site, translates
+from convplan.onnx.translating.site import OnnxSite, translates
 from convplan.problem.companions.resize import ExactResize, Line, ResizeDescriptor, TabledResize, copies_along
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
-_FINEST_RATIO = 64  # a scale with no larger a denominator is taken to be exact
-_MOST_TABLED = 1 << 26  # weights along one axis
+_FINEST_RATIO = 64  # a scale whose denominator is at most this counts as exact
+_MOST_TABLED = 1 << 26  # the most weights in the table of one axis
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
@@ -29,8 +29,8 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class _Method(NamedTuple):
-    """ONNX's attributes, with their defaults."""
+class _Sampling(NamedTuple):
+    """How a Resize samples its input: ONNX's attributes, with their defaults."""
 
     mode: str = "nearest"
     coordinate_transformation_mode: str = "half_pixel"
@@ -41,20 +41,20 @@ class _Method(NamedTuple):
     extrapolation_value: float = 0.0
 
 
-class _Axis(NamedTuple):
+class _ResizedAxis(NamedTuple):
     old: int
     new: int
-    scale: float | None = None  # that it is sampled by, if that is not `new / old`
+    scale: float | None = None  # the scale that positions the samples, if it is not `new / old`
     region: tuple[float, ...] = (0.0, 1.0)
 
     @property
     def stays(self) -> bool:
-        return self == _Axis(self.old, self.old)
+        return self == _ResizedAxis(self.old, self.old)
 
 
 @translates("Resize")
 def _resize(
-    site: Site,
+    site: OnnxSite,
     x: Any,
     roi: Any = None,
     scales: Any = None,
@@ -65,7 +65,7 @@ def _resize(
     **attributes: Any,
 ) -> Any:
     require(site.opset >= 11, "from opset 11")
-    method, rank = _Method(**attributes), len(x.shape)
+    method, rank = _Sampling(**attributes), len(x.shape)
     axes = range(rank) if axes is None else [checked_axis(axis, rank) for axis in axes]
     olds = [x.shape[axis] for axis in axes]
     if sizes is None or sizes.shape == (0,):
@@ -76,34 +76,34 @@ def _resize(
         require(sizes is not None and sizes.shape != (0,), "with sizes, if it crops")
         regions = site.constant(roi).astype(float).reshape(2, len(axes)).T.tolist()
         changes = [each._replace(region=tuple(region)) for each, region in zip(changes, regions, strict=True)]
-    every_axis = [_Axis(size, size) for size in x.shape]
+    every_axis = [_ResizedAxis(size, size) for size in x.shape]
     for axis, change in zip(axes, changes, strict=True):
         every_axis[axis] = change
     return _as_layer(site, x, every_axis, method) or _by_tables(site, x, every_axis, method)
 
 
-def _scaled(old: int, scale: float) -> _Axis:
+def _scaled(old: int, scale: float) -> _ResizedAxis:
     ratio = Fraction(scale)
     if (
         ratio.denominator <= _FINEST_RATIO
         and old * ratio.numerator // ratio.denominator * ratio.denominator == old * ratio.numerator
     ):
-        return _Axis(old, old * ratio.numerator // ratio.denominator)
+        return _ResizedAxis(old, old * ratio.numerator // ratio.denominator)
     require(not varies(old), "where its scales give whole sizes, if those change")
-    return _Axis(old, math.floor(np.float32(old) * np.float32(scale)), scale)
+    return _ResizedAxis(old, math.floor(np.float32(old) * np.float32(scale)), scale)
 
 
-def _fitted(olds: Sequence[int], news: Sequence[int], policy: str) -> list[_Axis]:
+def _fitted(olds: Sequence[int], news: Sequence[int], policy: str) -> list[_ResizedAxis]:
     pairs = list(zip(olds, news, strict=True))
     if policy == "stretch":
-        return [_Axis(*pair) for pair in pairs]
+        return [_ResizedAxis(*pair) for pair in pairs]
     require_fixed(*olds, *news)
     scale = {"not_larger": min, "not_smaller": max}[policy](new / old for old, new in pairs)
-    return [_Axis(old, math.floor(old * scale + 0.5), scale) for old in olds]
+    return [_ResizedAxis(old, math.floor(old * scale + 0.5), scale) for old in olds]
 
 
-def _as_layer(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any:
-    """None unless one layer without tables samples in this way."""
+def _as_layer(site: OnnxSite, x: Any, axes: Sequence[_ResizedAxis], method: _Sampling) -> Any:
+    """The result of one layer without tables, or None if no such layer samples in this way."""
     pixels, placing = axes[2:], method.coordinate_transformation_mode
     if not pixels or not all(axis.stays for axis in axes[:2]) or any(axis.scale for axis in pixels):
         return None
@@ -117,30 +117,25 @@ def _as_layer(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any
     return None
 
 
-def _nearest(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any:
-    """A `ResizeDescriptor` can join a convolution. But it rounds in float32, so it serves only where it repeats."""
-
-    def resize(value: Value) -> Value:
-        if repeats and all(whole_ratio(axis.new, axis.old) for axis in pixels):
-            desc = ResizeDescriptor(value.shape, size, dtype=value.dtype)
-            if all(copies_along(desc, axis) for axis in range(len(size))):
-                return site.add(desc, input=value)
-        lines = [_rounded_line(axis, method) for axis in pixels]
-        return site.add(ExactResize(value.shape, size, lines=lines, dtype=value.dtype), input=value)
-
+def _nearest(site: OnnxSite, x: Any, axes: Sequence[_ResizedAxis], method: _Sampling) -> Any:
+    """A `ResizeDescriptor` can fuse with a convolution. It rounds in float32, so it is used only for whole factors."""
     placing, rounding, pixels = method.coordinate_transformation_mode, method.nearest_mode, axes[2:]
     size = [axis.new for axis in pixels]
     repeats = (placing in _CENTRED and rounding.startswith("round")) or (placing, rounding) == ("asymmetric", "floor")
-    if placing == "tf_half_pixel_for_nn" and rounding.endswith("ceil"):  # which moves even an axis whose size stays
+    if placing == "tf_half_pixel_for_nn" and rounding.endswith("ceil"):  # this shifts even an axis whose size stays
         x = _by_tables(site, x, axes[:2], method)
     elif all(axis.stays for axis in pixels):
         return x
     require_fixed(x.shape[1])
-    return site.moved(x, resize)
+    if repeats and all(whole_ratio(axis.new, axis.old) for axis in pixels):
+        desc = ResizeDescriptor(x.shape, size)
+        if all(copies_along(desc, axis) for axis in range(len(size))):
+            return site.selected(ResizeDescriptor, x, size)
+    return site.selected(ExactResize, x, size, lines=[_rounded_line(axis, method) for axis in pixels])
 
 
-def _rounded_line(axis: _Axis, method: _Method) -> Line:
-    """Rounded down, it gives the input that each output takes."""
+def _rounded_line(axis: _ResizedAxis, method: _Sampling) -> Line:
+    """The line that, rounded down, gives the index of the input that each output copies."""
     old, new, placing = axis.old, axis.new, method.coordinate_transformation_mode
     if placing == "align_corners":
         slope, offset, divisor = 2 * (old - 1), 0, 2 * larger(new - 1, 1)
@@ -156,8 +151,8 @@ def _rounded_line(axis: _Axis, method: _Method) -> Line:
     return Line(slope, offset + lifts[method.nearest_mode], divisor)
 
 
-def _by_tables(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> Any:
-    margins = [(0, 0)] * len(axes)  # of outputs that lie outside the input
+def _by_tables(site: OnnxSite, x: Any, axes: Sequence[_ResizedAxis], method: _Sampling) -> Any:
+    margins = [(0, 0)] * len(axes)  # how many outputs lie outside the input, at each end
     for number, axis in enumerate(axes):
         if axis.stays and method.coordinate_transformation_mode != "tf_half_pixel_for_nn":
             continue
@@ -169,21 +164,20 @@ def _by_tables(site: Site, x: Any, axes: Sequence[_Axis], method: _Method) -> An
             require(len(inside), "where some of its region lies within the input")
             places, margins[number] = places[inside], (int(inside[0]), axis.new - 1 - int(inside[-1]))
         if method.mode == "nearest":
-            x = picked(site, x, number, np.clip(_ROUNDINGS[method.nearest_mode](places), 0, axis.old - 1))
+            x = gathered(site, x, number, np.clip(_ROUNDINGS[method.nearest_mode](places), 0, axis.old - 1))
         else:
-            x = site.on_pixels(
-                site.floats(x), number, functools.partial(_weighted, site, *_table(axis, places, method))
-            )
+            weigh = functools.partial(_weighted, site, *_table(axis, places, method))
+            x = site.on_pixels(site.floats(x), number, weigh)
     return filled_around(site, x, margins, method.extrapolation_value)
 
 
-def _places(axis: _Axis, method: _Method) -> Array:
+def _places(axis: _ResizedAxis, method: _Sampling) -> Array:
     """Where each output lies in the input."""
     outputs, placing = np.arange(axis.new, dtype=float), method.coordinate_transformation_mode
 
     def in_input(lengths: Array) -> Array:
         places: Array = lengths / axis.scale if axis.scale else lengths * axis.old / axis.new
-        # A scale such as 1/3 has been rounded to float32, so a place that is within that rounding of a tie is one.
+        # A scale such as 1/3 has been rounded to float32, so a place within that rounding of a tie counts as a tie.
         if method.mode == "nearest" and axis.scale and Fraction(axis.scale).denominator > _FINEST_RATIO:
             return places.astype(np.float32).astype(float)
         return places
@@ -201,7 +195,7 @@ def _places(axis: _Axis, method: _Method) -> Array:
     return in_input(outputs + {"asymmetric": 0, "tf_half_pixel_for_nn": 0.5}[placing])
 
 
-def _table(axis: _Axis, places: Array, method: _Method) -> tuple[Array, Array]:
+def _table(axis: _ResizedAxis, places: Array, method: _Sampling) -> tuple[Array, Array]:
     """For each output: the inputs that it reads, and their weights."""
     stretch = max(1 / (axis.scale or axis.new / axis.old), 1) if method.antialias else 1
     reach = {"linear": 1, "cubic": 2}[method.mode] * stretch
@@ -219,6 +213,6 @@ def _table(axis: _Axis, places: Array, method: _Method) -> tuple[Array, Array]:
     return np.clip(positions, 0, axis.old - 1), weights / np.where(totals == 0, 1, totals)
 
 
-def _weighted(site: Site, positions: Array, weights: Array, x: Value, axis: int) -> Value:
+def _weighted(site: OnnxSite, positions: Array, weights: Array, x: Value, axis: int) -> Value:
     desc = TabledResize.along(axis, x.shape, len(positions), positions.shape[1], dtype=x.dtype)
     return site.add(desc, input=x, positions=positions.ravel(), weights=weights.ravel())

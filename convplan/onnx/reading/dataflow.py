@@ -1,7 +1,8 @@
-"""A model's nodes in order, and which of them belong to no piece of it.
+"""A model's nodes in order, and how they are connected.
 
-A **free** node reads only constants and shapes, or is a DequantizeLinear. Each piece that needs its result works
-that out itself, so such results never cross a cut. The other nodes are **placed** in exactly one piece.
+A session divides a model into pieces, each of which runs on convplan or on ONNX Runtime. A **free** node reads only
+constants and shapes, or is a DequantizeLinear. Every piece that needs its result computes that result itself, so it
+never crosses a cut between pieces. Every other node is **placed** in exactly one piece.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 import onnx
 
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.onnx.layers.node import is_convolution
+from convplan.memory.arrays import Array
 from convplan.onnx.reading.control_flow import in_order, names_read
 from convplan.onnx.reading.evaluation import FOLDED
 from convplan.onnx.reading.loading import load
@@ -24,42 +25,69 @@ from convplan.onnx.reading.widening import widened
 MEASURING = ("Shape", "Size")
 DEQUANTISING = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 QUANTISING = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
+RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+
+
+def is_convolution(node: Any) -> bool:
+    return operator_of(node) in ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv")
 
 
 class Op:
-    """One node."""
+    """One node of a graph. `place` is its position in the order."""
 
     def __init__(self, proto: Any, place: int) -> None:
         self.proto, self.place = proto, place
         self.kind, self.name = operator_of(proto), name_of(proto)
-        self.inputs, self.outputs = list(proto.input), list(proto.output)  # "" stands for one that is left out
-        self.reads = [name for name in names_read(proto) if name]  # with what its branches and loops read
+        self.inputs, self.outputs = list(proto.input), list(proto.output)  # "" stands for an omitted one
+        self.reads = [name for name in names_read(proto) if name]  # including what its branches and loops read
 
 
-class Dataflow:
+class Wiring:
+    """The nodes of one graph in order, and the node that makes and those that read each tensor."""
+
+    def __init__(
+        self, nodes: Iterable[Any], outputs: Iterable[Any], constants: dict[str, Array], opsets: dict[str, int]
+    ) -> None:
+        self.constants, self.opsets = constants, opsets
+        self.results: dict[str, str] = {each.name: each.name for each in outputs}  # the tensor for each output
+        self.every_op: list[Op] = []  # even those that no output needs
+        self.makers: dict[str, Op] = {}
+        self.readers: dict[str, list[Op]] = defaultdict(list)
+        for node in nodes:
+            self._connect(node)
+
+    def _connect(self, node: Any) -> Op:
+        op = Op(node, len(self.every_op))
+        self.every_op.append(op)
+        self.makers |= {name: op for name in op.outputs if name}
+        for name in op.reads:
+            self.readers[name].append(op)
+        return op
+
+
+class Dataflow(Wiring):
+    """A session's model: loaded, checked, and with each node either free or placed."""
+
     def __init__(self, source: Any, can_hand_back: bool) -> None:
-        """`can_hand_back` says that ONNX Runtime is there. It then takes a model without a convolution as that is."""
-        self.proto, self.constants = load(source)
+        """`can_hand_back` says that ONNX Runtime is available. It then gets a model with no convolution unchanged."""
+        self.proto, constants = load(source)
         graph = self.proto.graph
         nodes = in_order(graph.node)
         if not can_hand_back or any(map(is_convolution, nodes)):
-            nodes, self.constants = widened(self.proto, nodes, self.constants)
-        self.opsets = opsets_of(self.proto)
+            nodes, constants = widened(self.proto, nodes, constants)
+        super().__init__(nodes, graph.output, constants, opsets_of(self.proto))
         self.inputs = {each.name: each for each in graph.input}
-        self.makers: dict[str, Op] = {}
-        self.readers: dict[str, list[Op]] = defaultdict(list)
         self.free: set[Op] = set()
-        self.known = set(self.constants)  # what follows from constants and shapes alone
-        # For each tensor: the inputs and the results of placed nodes that it is, or that free nodes make it from.
+        self.known = set(self.constants)  # the tensors that follow from constants and shapes alone
+        # A tensor's roots are the model inputs and the results of placed nodes that it comes from through free nodes.
         self._roots = {name: frozenset[str]() for name in self.constants}
         self._roots |= {name: frozenset([name]) for name in self.inputs}
-        self._count = 0
-        for node in nodes:
-            self._add(node)
+        for op in self.every_op:
+            self._classify(op)
         if not graph.output:
             raise DescriptorError("this model has no output; export or download it again")
-        self.results = {each.name: self._result(each.name) for each in graph.output}  # the tensor for each output
-        self.ops = self.needed_for(self.results.values(), self.makers.values())
+        self.results = {name: self._result(name) for name in self.results}
+        self.ops = self.needed_for(self.results.values(), self.every_op)
         self.placed = [op for op in self.ops if op not in self.free]
         self.users: dict[str, list[Op]] = defaultdict(list)  # the placed nodes that have a tensor among their roots
         for op in self.placed:
@@ -70,12 +98,12 @@ class Dataflow:
         return set().union(*(self._roots[name] for name in op.reads))
 
     def with_free_ops(self, placed: Sequence[Op]) -> list[Op]:
-        """These, and the free ones that they need, in order."""
+        """These placed nodes and the free nodes that they need, in order."""
         free = self.needed_for((name for op in placed for name in op.reads), self.free)
         return sorted([*placed, *free], key=lambda op: op.place)
 
     def needed_for(self, names: Iterable[str], among: Iterable[Op]) -> list[Op]:
-        """Those `among` the nodes that these tensors are made by, directly or through one another, in order."""
+        """The nodes that make these tensors, directly or through one another, in order. Only those `among` count."""
         allowed, found, waiting = among if isinstance(among, set) else set(among), set(), list(names)
         while waiting:
             op = self.makers.get(waiting.pop())
@@ -84,28 +112,24 @@ class Dataflow:
                 waiting += op.reads
         return sorted(found, key=lambda op: op.place)
 
-    def _add(self, node: Any) -> None:
-        op = Op(node, self._count)
-        self._count += 1
+    def _classify(self, op: Op) -> None:
         for name in op.reads:
             if name not in self._roots:
                 raise DescriptorError(
                     f"node {op.name} reads {shown(name)}, which nothing before it makes; the model is damaged"
                 )
-            self.readers[name].append(op)
         is_folded = op.kind in FOLDED and self.known.issuperset(op.reads)
-        if (is_folded or op.kind in (*MEASURING, *DEQUANTISING)) and not why_unchecked(node, self.opsets):
+        if (is_folded or op.kind in (*MEASURING, *DEQUANTISING)) and not why_unchecked(op.proto, self.opsets):
             self.free.add(op)
         for name in filter(None, op.outputs):
             if name in self._roots:
                 raise DescriptorError(f"node {op.name} makes {shown(name)}, which exists already; the model is damaged")
-            self.makers[name] = op
             self._roots[name] = frozenset(self.roots(op) if op in self.free else [name])
             if op in self.free and (op.kind in MEASURING or self.known.issuperset(op.reads)):
                 self.known.add(name)
 
     def _result(self, output: str) -> str:
-        """An output that no placed node makes gets one that copies it."""
+        """The tensor to return as this output. If no placed node makes the output, add one that copies it."""
         if output in self.makers and self.makers[output] not in self.free:
             return output
         if output not in self._roots:
@@ -113,7 +137,6 @@ class Dataflow:
         name = f"{output} as an output"
         while name in self._roots:
             name += "'"
-        self._add(onnx.helper.make_node("Identity", [output], [name]))
-        self.free.discard(self.makers[name])
+        self._connect(onnx.helper.make_node("Identity", [output], [name]))
         self._roots[name] = frozenset([name])
         return name

@@ -1,8 +1,8 @@
-"""The operators that are worked out in advance, on NumPy arrays.
+"""Evaluates ONNX operators on NumPy arrays, for constant folding.
 
 The onnx package's evaluator is not used: it departs from the specification in many corners, and differently in each
-release. A function here takes a node's inputs in order and its attributes by name. So one serves both the opsets that
-give `axes` as an attribute and those that give it as an input, and an attribute that it lacks is refused.
+release. Each function here takes a node's inputs in order and its attributes by name. One function therefore serves
+whether an opset gives `axes` as an attribute or as an input, and a node with an unknown attribute is refused.
 """
 
 from __future__ import annotations
@@ -15,24 +15,26 @@ from typing import Any
 import numpy as np
 import onnx
 
+from convplan.codegen.ir.index import ceil_div
+from convplan.frontend.operands import checked_axis
 from convplan.memory.arrays import Array
 from convplan.onnx.reading.tensors import attributes_of, name_of
 from convplan.onnx.reading.versions import why_unchecked
-from convplan.onnx.translating.operands import MALFORMED, checked_axis, limits_of, quantisation_along, sliced_places
 
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)  # what a bad node can raise
 _UNSATURATED = ("float64", "float32", "float16", "bfloat16")
 _SCATTERING: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def evaluated(node: Any, values: Sequence[Array], opset: int) -> list[Array]:
-    """`values` are those of the inputs that are not left out. Raises ValueError if it cannot tell the result."""
+    """The node's results, from the `values` of the inputs that it has. Raises ValueError if they cannot be computed."""
     given = iter(values)
     inputs = [next(given, None) if name else None for name in node.input]
     try:
         if reason := why_unchecked(node, {"": opset}):
             raise ValueError(reason)
         attributes = attributes_of(node)
-        attributes.pop("broadcast", None)  # which from opset 7 goes without saying
+        attributes.pop("broadcast", None)  # opset 6 asks for broadcasting, which later opsets always do
         if node.op_type == "Split":
             attributes["num_outputs"] = len(node.output)
         with np.errstate(all="ignore"):
@@ -47,7 +49,7 @@ def _is_whole(dtype: Any) -> bool:
 
 
 def _integers(numbers: Any) -> list[int]:
-    """Of an attribute or an input, which may be left out."""
+    """A list of integers from an attribute or an input. An omitted one gives an empty list."""
     return [] if numbers is None else np.ravel(numbers).tolist()
 
 
@@ -59,7 +61,7 @@ def _in_float64(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
 
 
 def _of_one_type(function: Callable[[Array, Array], Array], *operands: Array) -> Array:
-    """NumPy would promote them, where ONNX calls the model wrong."""
+    """Apply `function`, but refuse mixed types: NumPy would promote them, and ONNX forbids them."""
     if len({each.dtype for each in operands}) > 1:
         raise ValueError(f"its operands have types {', '.join(each.dtype.name for each in operands)}")
     return functools.reduce(function, operands)
@@ -98,6 +100,13 @@ def _range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 # Types
 
 
+def limits_of(dtype: Any) -> Any:
+    """`np.iinfo` or `np.finfo`, for the narrow types too."""
+    import ml_dtypes  # imported late, because it can take most of a second
+
+    return (ml_dtypes.iinfo if "int" in str(dtype) else ml_dtypes.finfo)(dtype)
+
+
 def _cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     return _converted(x, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to)), saturate)
 
@@ -125,6 +134,21 @@ def _converted(x: Array, dtype: Any, saturate: int) -> Array:
     return np.clip(x.astype(np.float64), -largest, largest).astype(dtype)
 
 
+def quantisation_along(
+    shape: Sequence[int], scales: Array, zero_points: Array, axis: int, block_size: int
+) -> tuple[Array, Array]:
+    """The scales and the zero points, reshaped so that they broadcast against a tensor of this shape."""
+    if scales.size == zero_points.size == 1:
+        return scales.reshape(()), zero_points.reshape(())
+    axis = checked_axis(axis, len(shape))
+    if block_size:
+        blocks = np.arange(shape[axis]) // block_size
+        return scales.take(blocks, axis), zero_points.take(blocks, axis)
+    along = [size if each == axis else 1 for each, size in enumerate(shape)]
+    scales, zero_points = (np.broadcast_to(each.ravel(), along[axis]).reshape(along) for each in (scales, zero_points))
+    return scales, zero_points
+
+
 def _quantise(
     x: Array,
     scale: Array,
@@ -145,7 +169,7 @@ def _quantise(
         return _converted(steps + zero_point.astype(np.float64), zero_point.dtype, saturate)
     limits = limits_of(zero_point.dtype)
     whole = np.rint(steps) + zero_point.astype(np.float64)
-    saturated = np.fmin(np.fmax(whole, limits.min), limits.max)  # a NaN is least, as in ONNX Runtime
+    saturated = np.fmin(np.fmax(whole, limits.min), limits.max)  # NaN becomes the minimum, as in ONNX Runtime
     return np.asarray(saturated).astype(zero_point.dtype)
 
 
@@ -168,7 +192,7 @@ def _reduction(
 
 
 def _extremes(dtype: Any) -> tuple[Any, Any]:
-    """What the largest and the least of no elements are."""
+    """The maximum and the minimum of an empty tensor."""
     if dtype.kind in "iu":
         return limits_of(dtype).min, limits_of(dtype).max
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
@@ -208,18 +232,31 @@ def _reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
     return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)])
 
 
-def _flatten(x: Array, *, axis: int = 1) -> Array:
-    axis = axis if axis == x.ndim else checked_axis(axis, x.ndim)
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+def flat_shape(shape: Sequence[int], axis: int) -> tuple[int, int]:
+    """The shape that a Flatten gives."""
+    axis = axis if axis == len(shape) else checked_axis(axis, len(shape))
+    return math.prod(shape[:axis]), math.prod(shape[axis:])
+
+
+def split_lengths(size: int, given: Sequence[int], count: int) -> Sequence[int]:
+    """The lengths of a Split's `count` outputs. Unless they are `given`, only the last may be shorter."""
+    most = ceil_div(size, count)
+    lengths = given or [most] * (count - 1) + [size - most * (count - 1)]
+    if sum(lengths) != size or len(lengths) != count or any(each < 0 for each in lengths):
+        raise ValueError(f"an axis of {size} cannot be split into {lengths} for {count} outputs")
+    return lengths
 
 
 def _split(x: Array, split: Any = None, *, axis: int = 0, num_outputs: int) -> list[Array]:
-    size = x.shape[axis]
-    most = -(-size // num_outputs)
-    lengths = _integers(split) or [most] * (num_outputs - 1) + [size - most * (num_outputs - 1)]
-    if sum(lengths) != size or len(lengths) != num_outputs or min(lengths) < 0:
-        raise ValueError(f"an axis of {size} cannot be split into {lengths} for {num_outputs} outputs")
+    lengths = split_lengths(x.shape[axis], _integers(split), num_outputs)
     return list(np.split(x, np.cumsum(lengths)[:-1], axis))
+
+
+def sliced_places(size: int, start: int, stop: int, step: int) -> Array:
+    """The indices that a Slice takes. Unlike in NumPy, a backward slice from before the start takes index 0."""
+    start, stop = (each + size if each < 0 else each for each in (start, stop))
+    low, high = (-1, size - 1) if step < 0 else (0, size)
+    return np.arange(min(max(start, 0), high), min(max(stop, low), high), step)
 
 
 def _slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
@@ -238,7 +275,9 @@ def _pad(x: Array, pads: Any, value: Any = None, axes: Any = None, *, mode: str 
         fill = np.zeros((), x.dtype) if value is None else np.asarray(value, x.dtype).reshape(())
         return _cropped(np.pad(x, added, constant_values=fill), removed)
     copying: dict[str, Any] = {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}
-    padded: Array = np.pad(_cropped(x, removed), added, copying[mode])  # so what is cropped is not copied
+    padded: Array = np.pad(
+        _cropped(x, removed), added, copying[mode]
+    )  # cropped first, so that those elements are not copied
     return padded
 
 
@@ -271,7 +310,7 @@ def _scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0
 
 
 def _scatter_slices(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
-    whole = np.zeros(indices.shape[:-1], np.int64)  # a place along a new first axis, since an index may have no parts
+    whole = np.zeros(indices.shape[:-1], np.int64)  # indexes a new first axis, since an index tuple may be empty
     return _scattered(x[None], (whole, *np.moveaxis(indices, -1, 0)), updates, reduction).reshape(x.shape)
 
 
@@ -330,7 +369,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "CumSum": _cumulative_sum,
     "Exp": _in_float64(np.exp),
     "Expand": lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, _integers(shape))).copy(),
-    "Flatten": _flatten,
+    "Flatten": lambda x, *, axis=1: x.reshape(flat_shape(x.shape, axis)),
     "Floor": _in_float64(np.floor),
     "Gather": lambda x, indices, *, axis=0: np.asarray(x.take(indices, axis), x.dtype),
     "GatherElements": lambda x, indices, *, axis=0: x[_element_places(indices, axis)],
@@ -364,5 +403,5 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Unsqueeze": lambda x, axes: np.expand_dims(x, _integers(axes)),
     "Where": lambda condition, a, b: _of_one_type(lambda x, y: np.where(condition, x, y), a, b),
 }
-# None is random, and each takes time in proportion to its tensors.
+# The operators that are folded. None of them is random, and each takes time in proportion to its tensors.
 FOLDED = frozenset(_FUNCTIONS)

@@ -1,4 +1,4 @@
-"""Writes out a model's local functions where they are called."""
+"""Inlines a model's local functions."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Any
 import onnx
 import onnx.inliner
 
-from convplan.onnx.layers.inference import INVALID
 from convplan.onnx.reading.control_flow import nodes_within
+from convplan.onnx.reading.tensors import INVALID
 
 
-def written_out(source: Any) -> Any:
-    """A copy of a model that has passed `check_limits`. Calls remain only to functions of another opset that onnx
-    cannot convert.
+def with_functions_inlined(source: Any) -> Any:
+    """A copy of the model with its functions inlined. The model must have passed `check_limits`.
 
-    The onnx package forgets the defaults of attributes. So callers go first, and each call is given its defaults.
+    A call remains only if its function has another opset, which onnx cannot convert. The onnx inliner forgets the
+    defaults of attributes, so the outermost functions are inlined first, after each call has been given its defaults.
     """
     model = onnx.ModelProto()
     model.CopyFrom(source)
@@ -40,7 +40,7 @@ def _inlined(model: Any, functions: list[Any]) -> Any:
     model.functions.extend(functions)
     try:
         return onnx.inliner.inline_local_functions(model, convert_version=True)
-    except INVALID:  # converting needs the types of all that a call reads
+    except INVALID:  # converting the opset needs the types of all of a call's inputs
         return onnx.inliner.inline_local_functions(model)
 
 

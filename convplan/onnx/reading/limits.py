@@ -1,4 +1,4 @@
-"""Refuses a model that is too deep or too large, before its functions are written out."""
+"""Refuses a model that is too deep or too large, before its functions are inlined."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ from convplan.layouts.errors import DescriptorError
 from convplan.onnx.reading.control_flow import graphs_of
 from convplan.onnx.reading.functions import callee, functions_of
 
-MAX_NESTING = 24  # of branches, loops and calls. Protobuf cannot parse much more
+MAX_NESTING = 24  # levels of branches, loops and calls. Protobuf cannot parse much more
 MAX_NODES = 500_000
 
 
 class _Extent(NamedTuple):
-    """Of a graph or a function, with every call in it written out."""
+    """The size and depth of a graph or a function, with every call in it inlined."""
 
     nodes: int = 0
     nesting: int = 0
-    borrowed: int = 0  # how often it holds a graph that its caller supplies
+    borrowed: int = 0  # how many times it uses a graph that its caller passes as an attribute
 
 
 def check_limits(model: Any) -> None:
     measurer = _Measurer(model)
     nodes = measurer.body(model.graph.node, 0).nodes
-    for key in measurer.functions:  # even those that nothing calls
+    for key in measurer.functions:  # including functions that nothing calls
         measurer.function(key, 1)
     if nodes > MAX_NODES:
         raise DescriptorError(
@@ -34,7 +34,7 @@ def check_limits(model: Any) -> None:
 
 
 class _Measurer:
-    """`level` counts the branches, loops and calls around what is measured."""
+    """Measures graphs without inlining anything. `level` counts the branches, loops and calls around each."""
 
     def __init__(self, model: Any) -> None:
         self.functions = functions_of(model)

@@ -13,15 +13,14 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.memory.arrays import Array
-from convplan.onnx.layers.inference import INVALID
 from convplan.onnx.reading.control_flow import graphs_of, nodes_within
-from convplan.onnx.reading.functions import written_out
+from convplan.onnx.reading.functions import with_functions_inlined
 from convplan.onnx.reading.limits import check_limits
-from convplan.onnx.reading.tensors import numbers_of, operator_of
+from convplan.onnx.reading.tensors import INVALID, numbers_of, operator_of
 
 
 def read_model(source: Any) -> Any:
-    """With its local functions written out. Weights in other files are not read. It may be the caller's own object."""
+    """The model with its functions inlined, and external weights unread. It may be the caller's own object."""
     if not isinstance(source, onnx.ModelProto | str | os.PathLike | bytes | bytearray | memoryview):
         kind = type(source).__name__
         raise DescriptorError(f"model is a {kind}; pass the path of a .onnx file, its bytes, or a ModelProto")
@@ -41,7 +40,7 @@ def read_model(source: Any) -> Any:
     if not model.functions:
         return model
     try:
-        return written_out(model)
+        return with_functions_inlined(model)
     except INVALID as error:
         raise DescriptorError(f"{file or 'this'} is not a valid ONNX model: {error}") from None
 
@@ -51,11 +50,11 @@ def file_of(source: Any) -> Path | None:
 
 
 def load(source: Any) -> tuple[Any, dict[str, Array]]:
-    """A copy of the model without its outermost constants, and those by name. Nothing refers to a file any more."""
+    """A copy of the model without its top-level constants, and those constants by name. All external data is read."""
     model, file = read_model(source), file_of(source)
     graph = model.graph
     _check_names(graph)
-    constants = {each.name: _array(each, file) for each in graph.initializer}
+    constants = {each.name: array_of(each, file) for each in graph.initializer}
     constants |= {each.values.name: _dense(each, file) for each in graph.sparse_initializer}
     bare = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
     bare.graph.input.extend(each for each in graph.input if each.name not in constants)
@@ -67,12 +66,12 @@ def load(source: Any) -> tuple[Any, dict[str, Array]]:
             bare.graph.node.append(node)
     for tensor in _tensors_within([bare.graph, *bare.functions]):
         if onnx.external_data_helper.uses_external_data(tensor):
-            tensor.CopyFrom(_inlined(tensor, file))
+            tensor.CopyFrom(_with_own_data(tensor, file))
     return bare, constants
 
 
 def _check_names(graph: Any) -> None:
-    """Protobuf gives bytes for text that is not UTF-8."""
+    """Refuse names that are not UTF-8, which protobuf returns as bytes."""
     names = [each.name for each in (*graph.input, *graph.output, *graph.initializer)]
     names += [axis.dim_param for each in (*graph.input, *graph.output) for axis in each.type.tensor_type.shape.dim]
     names += [entry.value for each in graph.initializer for entry in each.external_data]
@@ -88,11 +87,11 @@ def _constant_of(node: Any, file: Path | None) -> Array | None:
     if operator_of(node) != "Constant" or not len(node.attribute) == len(node.output) == 1:
         return None
     (attribute,) = node.attribute
-    return _array(attribute.t, file, node.output[0]) if attribute.name == "value" else numbers_of(attribute)
+    return array_of(attribute.t, file, node.output[0]) if attribute.name == "value" else numbers_of(attribute)
 
 
 def _tensors_within(bodies: Iterable[Any]) -> Iterator[Any]:
-    """Of graphs and functions, at any depth."""
+    """The TensorProtos in these graphs and functions, at any depth."""
     for body in bodies:
         yield from getattr(body, "initializer", ())  # a function has none
         sparse = list(getattr(body, "sparse_initializer", ()))
@@ -103,9 +102,10 @@ def _tensors_within(bodies: Iterable[Any]) -> Iterator[Any]:
         yield from (part for each in sparse for part in (each.values, each.indices))
 
 
-def _array(tensor: Any, file: Path | None, name: str = "") -> Array:
+def array_of(tensor: Any, file: Path | None, name: str = "") -> Array:
+    """The elements of a TensorProto. External data is looked for beside the model's `file`."""
     if onnx.external_data_helper.uses_external_data(tensor):
-        tensor = _inlined(tensor, file)
+        tensor = _with_own_data(tensor, file)
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
@@ -118,7 +118,7 @@ def _array(tensor: Any, file: Path | None, name: str = "") -> Array:
 
 
 def _dense(sparse: Any, file: Path | None) -> Array:
-    values, places = _array(sparse.values, file), _array(sparse.indices, file)
+    values, places = array_of(sparse.values, file), array_of(sparse.indices, file)
     try:
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = values
@@ -127,8 +127,8 @@ def _dense(sparse: Any, file: Path | None) -> Array:
     return dense
 
 
-def _inlined(tensor: Any, file: Path | None) -> Any:
-    """A copy that holds its own data."""
+def _with_own_data(tensor: Any, file: Path | None) -> Any:
+    """A copy of a tensor with external data, which holds that data itself."""
     entries = {each.key: each.value for each in tensor.external_data}
     about = f"the weight {shown(tensor.name)} lies in {shown(entries.get('location', ''))}"
     if file is None:
@@ -136,7 +136,7 @@ def _inlined(tensor: Any, file: Path | None) -> Any:
     try:
         path = (file.parent / entries.get("location", "")).resolve()
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", -1))
-        # A download cache links both the model and its data into one other folder.
+        # In a download cache, the model and its data are both symbolic links into another folder.
         if not any(map(path.is_relative_to, (file.parent.resolve(), file.resolve().parent))):
             raise DescriptorError(f"{about}, which is outside the model's folder; save the model with its data there")
         if not path.is_file():

@@ -1,19 +1,22 @@
-"""What is known of a model's tensors before it runs."""
+"""Reads a model's protobuf messages: tensor types, attributes, names and opsets."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
+from convplan.frontend.operands import Quantised
 from convplan.memory.arrays import Array
 
 Shape = tuple[int | None, ...]  # None is an axis of unknown size
-MOST_CONSTANT_ELEMENTS = 1 << 16  # enough for a scale per channel; larger tensors are never computed or read
+MOST_CONSTANT_ELEMENTS = 1 << 16  # enough for a scale per channel. `convolutions` never reads or computes more
+# What the onnx package raises for a model that is not valid.
+INVALID = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
 class Cause(NamedTuple):
@@ -23,22 +26,29 @@ class Cause(NamedTuple):
     axes: tuple[str, ...] = ()  # the keys of `sizes` that would settle it
 
 
-@dataclasses.dataclass(eq=False)  # a name is unique only within a branch, so tensors go by identity
-class Tensor:
-    type: Any = dataclasses.field(default_factory=onnx.TypeProto)
-    value: Array | None = None
+@dataclass(frozen=True)
+class TensorInfo:
+    """What is known about a tensor, or a sequence of tensors, before the model runs."""
+
+    type: Any = field(default_factory=onnx.TypeProto)
+    value: Any = None  # an array, or `Numbers` if it holds sizes that are not known
     causes: frozenset[Cause] = frozenset()  # of an unknown shape, or of a value that is computed from one
-    lists_axes_of: Shape | None = None  # for a Shape node's output, when only some of its elements are known
-    items: tuple[Tensor, ...] | None = None  # for a sequence
+    items: tuple[TensorInfo, ...] | None = None  # the members of a sequence
+    quantised: Quantised | None = None  # how it was stored, if it comes from a DequantizeLinear
 
     @classmethod
-    def of(cls, element: int, shape: Sequence[int | None] | None) -> Tensor:
-        return cls(onnx.helper.make_tensor_type_proto(element, shape))
+    def of(cls, element: int, shape: Sequence[int | None] | None, **fields: Any) -> TensorInfo:
+        return cls(onnx.helper.make_tensor_type_proto(element, shape), **fields)
 
     @classmethod
-    def constant(cls, value: Array) -> Tensor:
-        element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-        return cls(onnx.helper.make_tensor_type_proto(element, value.shape), value)
+    def like(cls, operand: Any, value: Any = None) -> TensorInfo:
+        """A tensor with the type and shape of an array, or of another operand of a translation."""
+        return cls.of(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(operand.dtype)), operand.shape, value=value)
+
+    @property
+    def array(self) -> Array | None:
+        """The value, if all of it is known."""
+        return self.value if isinstance(self.value, np.ndarray) else None
 
     @property
     def element(self) -> int:
@@ -54,7 +64,7 @@ class Tensor:
 
     @property
     def shape(self) -> Shape | None:
-        """None if not even the rank is known."""
+        """The shape, or None if not even the rank is known."""
         if not self.type.tensor_type.HasField("shape"):
             return None
         axes = self.type.tensor_type.shape.dim
@@ -63,24 +73,13 @@ class Tensor:
     @property
     def sizes(self) -> tuple[int, ...] | None:
         """The shape, if all of it is known."""
-        shape = self.shape
-        if shape is None or None in shape:
-            return None
-        return tuple(size for size in shape if size is not None)
+        shape: Any = self.shape
+        return None if shape is None or None in shape else shape
 
     @property
     def is_small(self) -> bool:
         sizes = self.sizes
         return sizes is not None and math.prod(sizes) <= MOST_CONSTANT_ELEMENTS
-
-
-class Step(NamedTuple):
-    """A node with its tensors. An optional input that is left out is None."""
-
-    node: Any
-    inputs: list[Tensor | None]
-    outputs: list[Tensor]
-    is_nested: bool  # in a branch or a loop
 
 
 def attributes_of(node: Any) -> dict[str, Any]:
@@ -89,15 +88,20 @@ def attributes_of(node: Any) -> dict[str, Any]:
 
 
 def numbers_of(attribute: Any) -> Array | None:
-    """Those that a Constant node lists. None if it holds a tensor or text."""
+    """The numbers that a Constant node's attribute lists, or None if it holds a tensor or text."""
     if not attribute.name.startswith(("value_int", "value_float")):
         return None
     return np.array(onnx.helper.get_attribute_value(attribute), np.int64 if "int" in attribute.name else np.float32)
 
 
 def opsets_of(model: Any) -> dict[str, int]:
-    """By domain. The standard one has the empty name."""
+    """The model's opset for each domain. The standard domain has the empty name."""
     return {"" if each.domain == "ai.onnx" else each.domain: each.version for each in model.opset_import}
+
+
+def axis_name(tensor: str, number: int, axis: Any) -> str:
+    """The key by which a user gives an open axis its size. Exporters' "?" and "-1" do not make two axes equal."""
+    return str(axis.dim_param) if axis.dim_param not in ("", "?", "-1", "None") else f"{tensor}[{number}]"
 
 
 def name_of(node: Any) -> str:
@@ -105,5 +109,5 @@ def name_of(node: Any) -> str:
 
 
 def operator_of(node: Any) -> str:
-    """Such as "Conv", or "com.microsoft.FusedConv"."""
+    """The operator with its domain, such as "Conv" or "com.microsoft.FusedConv"."""
     return str(node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}")

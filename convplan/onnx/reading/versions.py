@@ -13,7 +13,7 @@ _MICROSOFT = 1  # the only opset of ONNX Runtime's own operators
 
 
 def why_unchecked(node: Any, opsets: Mapping[str, int]) -> str | None:
-    """For a node of an operator that convplan has. Such a node is neither translated nor worked out in advance."""
+    """Why this version of a known operator must be neither translated nor folded, or None if it may be."""
     if node.domain not in ("", "ai.onnx"):
         is_checked = opsets.get(node.domain, _MICROSOFT) == _MICROSOFT
         return None if is_checked else f"convplan has it only in opset {_MICROSOFT} of {node.domain}"
@@ -36,6 +36,6 @@ def _why_unchecked(operator: str, opset: int) -> str | None:
 
 
 def schema_of(operator: str, opset: int) -> Any:
-    """Of a standard operator. None if the installed onnx package cannot tell."""
+    """The schema of a standard operator, or None if the installed onnx package does not have it."""
     is_known = 0 < opset <= onnx.defs.onnx_opset_version() and onnx.defs.has(operator, opset)
     return onnx.defs.get_schema(operator, opset) if is_known else None

@@ -1,8 +1,8 @@
 """Rewrites a model's float16 arithmetic as float32, which is how ONNX Runtime computes it on a CPU.
 
-A square or a sum that overflows float16 is then still right, however a model spells its statistics and wherever it is
-cut. Values are rounded where the model casts another type to float16, where it returns them, and before the nodes that
-depend on their type.
+A square or a sum that would overflow float16 is then still right, however the model spells out its norms and wherever a
+session cuts it. Values are rounded to float16 where the model casts another type to float16, where it returns them, and
+before the nodes whose meaning depends on the type.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from convplan.onnx.reading.tensors import name_of, operator_of, opsets_of
 from convplan.onnx.reading.versions import schema_of
 
 _HALF, _FLOAT = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
-_GELU_OPSET = 20  # whose Gelu has the types of ONNX Runtime's own
-# The result has the type of the second input, which is part of the operator's meaning.
+_GELU_OPSET = 20  # the Gelu of this opset takes the same types as ONNX Runtime's own Gelu
+# These operators give their result the type of their second input, so that input must not be widened.
 _TYPED_LIKE_SECOND = ("CastLike", "DequantizeLinear", "com.microsoft.DequantizeLinear")
 
 
 def widened(model: Any, nodes: list[Any], constants: dict[str, Array]) -> tuple[list[Any], dict[str, Array]]:
-    """The nodes, in order, and the constants, once more. Some of the new casts have no reader."""
+    """The rewritten nodes, in order, and the rewritten constants. Some of the new casts have no reader."""
     graph = model.graph
     halves = {name for name, array in constants.items() if array.dtype == np.float16}
     halves |= {each.name for each in graph.input if each.type.tensor_type.elem_type == _HALF}
@@ -69,7 +69,7 @@ class _Widener:
             self.nodes.append(_cast(source, node.output[place], _HALF))
 
     def _within_range(self, clip: Any) -> str:
-        """Its result, ready to be rounded. From opset 11 a bound that is left out is the last finite float16."""
+        """A Clip's result, ready to be rounded. From opset 11, an omitted bound is the largest finite float16."""
         is_given = [any(clip.input[place : place + 1]) for place in (1, 2)]
         if self._opset < 11 or all(is_given):
             return str(clip.output[0])
@@ -80,7 +80,7 @@ class _Widener:
         return result
 
     def _places_to_widen(self, node: Any) -> tuple[list[int], list[int]] | None:
-        """Among its inputs and its outputs. None unless the node means the same in float32."""
+        """The positions of the inputs and outputs to widen, or None unless the node means the same in float32."""
         kind = operator_of(node)
         if self._halves.isdisjoint(node.input) or graphs_of(node):
             return None
@@ -106,7 +106,7 @@ class _Widener:
         return inputs, outputs
 
     def _makes_half(self, node: Any) -> bool:
-        """For a node that stays as it is. False where that cannot be told."""
+        """Whether a node that is not widened is known to give float16."""
         is_told = any(each.name == "output_dtype" and each.i for each in node.attribute)
         if operator_of(node) in _TYPED_LIKE_SECOND and not is_told:
             return not self._halves.isdisjoint(node.input[1:2])
@@ -132,12 +132,12 @@ class _Widener:
 
 
 def _formals(names: Sequence[str], formals: Sequence[Any]) -> dict[int, Any]:
-    """The schema's parameter at each place that has a tensor. A last one may take any number."""
+    """The schema's parameter at each position that has a tensor. The last parameter may be variadic."""
     return {place: formals[min(place, len(formals) - 1)] for place, name in enumerate(names) if name and formals}
 
 
 def _names_half(node: Any) -> bool:
-    """Whether an attribute makes its result float16."""
+    """Whether an attribute of the node makes its result float16."""
     if node.op_type == "ConstantOfShape":
         return any(each.t.data_type == _HALF for each in node.attribute)
     is_standard = node.domain in ("", "ai.onnx")

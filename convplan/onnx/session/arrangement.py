@@ -9,8 +9,7 @@ from typing import Any
 
 from convplan.layouts.errors import BindError, UnsupportedError
 from convplan.network.running.workspace import Workspace
-from convplan.onnx.layers.node import is_convolution
-from convplan.onnx.reading.dataflow import Dataflow, Op
+from convplan.onnx.reading.dataflow import Dataflow, Op, is_convolution
 from convplan.onnx.session import fallback
 from convplan.onnx.session.fallback import Fallback, ShapeProbe
 from convplan.onnx.session.partition import OnnxPartition, Reasons

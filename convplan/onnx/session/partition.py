@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from convplan.frontend.partition import NO_CONVOLUTION, partition
-from convplan.onnx.layers.node import is_convolution
-from convplan.onnx.reading.dataflow import QUANTISING, Dataflow, Op
+from convplan.onnx.reading.dataflow import QUANTISING, Dataflow, Op, is_convolution
 from convplan.onnx.translating.operands import Given
-from convplan.onnx.translating.site import Site
+from convplan.onnx.translating.site import OnnxSite
 from convplan.onnx.translating.translation import Refusal, Translation
 from convplan.problem.conv_descriptor import ConvDescriptor
 
@@ -39,7 +38,7 @@ class OnnxPartition:
         return partition(lambda: producers, self.reasons, self._objection)
 
     def _try_each(self) -> None:
-        site = Site(self._model, "auto", can_hand_back=True)
+        site = OnnxSite(self._model, "auto", can_hand_back=True)
         translation, layers = Translation(site, self._tensors), site.graph._builder.nodes
         for op in self._model.placed:
             if self._ends_what_it_reads(op) and self._model.makers.get(op.inputs[0]) in self.reasons:

@@ -11,8 +11,7 @@ import onnx
 from convplan.layouts.errors import BindError, UnsupportedError, shown
 from convplan.layouts.stored import stored
 from convplan.memory.arrays import Array
-from convplan.onnx.layers.shapes import axis_name
-from convplan.onnx.reading.tensors import Tensor
+from convplan.onnx.reading.tensors import TensorInfo, axis_name
 
 _EXAMPLE_SIZE = 64  # the made-up length of an open axis, other than a batch
 
@@ -39,7 +38,7 @@ def open_axes(value: Any) -> list[int]:
 class ModelInputs:
     def __init__(self, declared: Mapping[str, Any]) -> None:
         self._declared = declared
-        tensors = {name: Tensor(value.type) for name, value in declared.items()}
+        tensors = {name: TensorInfo(value.type) for name, value in declared.items()}
         self.forms = {name: (each.dtype, each.shape) for name, each in tensors.items() if each.dtype is not None}
         self._required = {name for name, value in declared.items() if not value.type.HasField("optional_type")}
 

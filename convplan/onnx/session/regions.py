@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.codegen.ir.sizes import Sizes, typical
+from convplan.frontend.operands import NeedsFixedSizes
 from convplan.frontend.ranges import RangeCache, with_latest
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
 from convplan.memory.arrays import Array, address, allocate
@@ -21,8 +22,8 @@ from convplan.onnx.session.fallback import Fallback
 from convplan.onnx.session.open_sizes import OpenSizes, TensorAxis
 from convplan.onnx.session.pieces import ModelPiece
 from convplan.onnx.session.ports import open_axes
-from convplan.onnx.translating.operands import Given, NeedsFixedSizes, Numbers
-from convplan.onnx.translating.site import Site
+from convplan.onnx.translating.operands import Given, Numbers
+from convplan.onnx.translating.site import OnnxSite
 from convplan.onnx.translating.translation import Refusal, Translation
 
 
@@ -47,7 +48,7 @@ class Variant:
     ) -> None:
         """Raises a `Refusal` if some node cannot take these sizes. Nothing is compiled yet."""
         self.dtypes = [each.dtype for each in tensors.values()]
-        site, shapes = Site(piece.model, settings.algorithm, settings.can_hand_back), sizes.shapes
+        site, shapes = OnnxSite(piece.model, settings.algorithm, settings.can_hand_back), sizes.shapes
         self.lengths = _by_axis(shapes)
         translation = Translation(site, {name: each._replace(shape=shapes[name]) for name, each in tensors.items()})
         for op in piece.ops:
@@ -73,7 +74,7 @@ class _NetworkOutput(NamedTuple):
     dtype: Any
 
 
-def _result(site: Site, operand: Any, name: str, role: str) -> Any:
+def _result(site: OnnxSite, operand: Any, name: str, role: str) -> Any:
     """Make `operand` an output of the graph, unless its numbers are known without running that."""
     if isinstance(operand, np.ndarray | Numbers):
         return operand

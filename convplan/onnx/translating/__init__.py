@@ -1,1 +1,1 @@
-"""Takes a model's nodes into a `Graph`."""
+"""Translates a model's nodes into a `Graph`."""

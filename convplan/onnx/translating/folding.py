@@ -1,4 +1,4 @@
-"""Works out the nodes that read only constants and shapes, before anything runs. Shapes may hold `Size`s."""
+"""Constant folding: evaluates nodes that read only constants and shapes, even where a shape has `Size`s."""
 
 from __future__ import annotations
 
@@ -11,26 +11,15 @@ import numpy as np
 import onnx
 
 from convplan.codegen.ir.sizes import Size, bounds, is_sure, larger, smaller, varies, whole_ratio
+from convplan.frontend.operands import Filled, NeedsFixedSizes
 from convplan.memory.arrays import Array
-from convplan.onnx.reading.dataflow import MEASURING, Op
+from convplan.onnx.reading.dataflow import MEASURING, RESHAPING, Op
 from convplan.onnx.reading.evaluation import evaluated
 from convplan.onnx.reading.tensors import attributes_of
-from convplan.onnx.translating.operands import Filled, NeedsFixedSizes, Numbers
+from convplan.onnx.translating.operands import Numbers
 
-# These only move the elements of their first input, or for Concat of all.
-_MOVING = (
-    "Concat",
-    "Expand",
-    "Flatten",
-    "Gather",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Split",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)
+# These operators only move the elements of their first input or, for Concat, of all inputs.
+_MOVING = (*RESHAPING, "Concat", "Expand", "Gather", "Slice", "Split", "Transpose")
 _UNARY = ("Abs", "Cast", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Sigmoid", "Sqrt", "Tanh")
 
 
@@ -43,7 +32,7 @@ def measured(op: Op, shape: tuple[int, ...]) -> Any:
 
 
 def folded(op: Op, inputs: Sequence[Any], opset: int) -> list[Any]:
-    """`inputs` are arrays, `Numbers` and `Filled`, or None."""
+    """The node's results. Each input is an array, `Numbers`, `Filled`, or None if it is omitted."""
     given = [each for each in inputs if each is not None]
     if all(isinstance(each, np.ndarray) for each in given):
         return evaluated(op.proto, given, opset)
@@ -62,7 +51,7 @@ def folded(op: Op, inputs: Sequence[Any], opset: int) -> list[Any]:
 
 
 def _moved(op: Op, given: Sequence[Any], opset: int) -> list[Any] | None:
-    """The operator is evaluated on the places of the elements."""
+    """Evaluate the operator on the indices of the elements, then look the elements up. None if that is impossible."""
     count = len(given) if op.kind == "Concat" else 1
     if not all(map(_is_array, given[count:])):
         return None
@@ -91,11 +80,11 @@ def _computed(op: Op, given: Sequence[Any]) -> list[Any] | None:
 
 
 def _divided(function: Callable[[int, int], int]) -> Callable[[int, int], int | None]:
-    """ONNX rounds towards zero, and a `Size` down."""
+    """ONNX divides towards zero and a `Size` rounds down, so the two agree only where nothing is negative."""
     return lambda a, b: function(a, b) if is_sure(a >= 0) and is_sure(b > 0) else None
 
 
-# Each gives None where it cannot tell. All operands are whole, whatever their type.
+# The operands are whole numbers or `Size`s, whatever their type. A function gives None if it cannot tell the result.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Cast", "Floor", "Ceil"), lambda a: a),
     "Neg": lambda a: -a,
@@ -119,7 +108,7 @@ def _whole(number: Any) -> Any:
 
 
 def _holds(dtype: Any, number: int) -> bool:
-    """Whether this type has the number exactly, in every run."""
+    """Whether this type represents the number exactly, in every run."""
     low, high = bounds(number) if varies(number) else (number, number)
     if dtype.kind in "iu":
         return bool(np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)
@@ -139,6 +128,6 @@ def _items(operand: Any) -> Array:
 
 
 def _settled(items: Any, dtype: Any) -> Any:
-    """An array if no `Size` is left."""
+    """A plain array if no element is a `Size`, and otherwise `Numbers`."""
     items = np.asarray(items, object)
     return Numbers(items, dtype) if varies(*items.flat) else items.astype(dtype)

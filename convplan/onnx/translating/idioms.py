@@ -1,7 +1,7 @@
-"""Operators that exporters spell out in several nodes, because ONNX lacks them or once did.
+"""Recognises operators that exporters spell out in several nodes, such as SiLU written as `Mul(x, Sigmoid(x))`.
 
-Each of those nodes is translated as usual. If the last one completes an idiom, the whole is translated again as one
-layer, and the network drops whatever nothing reads any more.
+Each node is first translated as usual. When a node completes an idiom, the whole idiom is translated again as one
+layer, and the network drops the layers that nothing reads any more.
 """
 
 from __future__ import annotations
@@ -12,15 +12,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from convplan.frontend.norms import norm
 from convplan.network.building.graph import Value
-from convplan.onnx.operators.norms import norm
 from convplan.onnx.reading.dataflow import Op
 from convplan.onnx.reading.tensors import attributes_of
-from convplan.onnx.translating.site import Site
+from convplan.onnx.translating.site import OnnxSite
 
-# A name for any tensor, a constant number, or an operator followed by the patterns of its first inputs.
+# A pattern is a name, which matches any tensor; a constant number; or an operator with patterns for its first inputs.
 Pattern: TypeAlias = str | float | tuple[Any, ...]
-Names: TypeAlias = dict[str, str]  # from a pattern's names, and its operators, to tensors
+Names: TypeAlias = dict[str, str]  # the tensor that each name or operator in a pattern has matched
 
 _SIGMOID = ("Sigmoid", "x")
 _ERFS = [("Add", ("Erf", each), 1.0) for each in (("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5)))]
@@ -35,11 +35,11 @@ _GROUP_NORM = ("Reshape", ("InstanceNormalization", ("Reshape", "x"), "ones", "z
 
 
 class Match:
-    def __init__(self, site: Site, names: Names, operand: Callable[[str], Any]) -> None:
+    def __init__(self, site: OnnxSite, names: Names, operand: Callable[[str], Any]) -> None:
         self.site, self._names, self._operand = site, names, operand
 
     def __getitem__(self, name: str) -> Any:
-        """A named tensor, or the result of the outermost such operator. None if the pattern has neither."""
+        """The tensor that matched a name, or the result of the outermost operator of that kind, or else None."""
         return self._operand(self._names[name]) if name in self._names else None
 
     def maker(self, kind: str) -> Op:
@@ -50,7 +50,7 @@ class Match:
         return op is not None and op.kind == "ReduceMean" and op.inputs[0] == self._names[name]
 
     def vectors(self, axis: int) -> dict[str, Any] | None:
-        """The scale and the bias, if there are any. None unless they are constants that run along this axis."""
+        """The matched scale and bias by role, or None unless they are constants that run along this axis."""
         shape, found = self["x"].shape, {role: self[role] for role in ("scale", "bias") if self[role] is not None}
         along = (shape[axis], *[1] * (len(shape) - axis - 1))
         fits = [
@@ -63,11 +63,11 @@ class Match:
 def _hard_swish(match: Match) -> Value | None:
     attributes = attributes_of(match.maker("HardSigmoid").proto)
     fits = math.isclose(attributes.get("alpha", 0), 1 / 6, rel_tol=1e-6) and attributes.get("beta", 0.5) == 0.5
-    return match.site.each(match["x"], "hardswish") if fits else None
+    return match.site.elementwise(match["x"], "hardswish") if fits else None
 
 
 def _layer_norm(match: Match) -> Any:
-    site, x, epsilon, kept = match.site, match["x"], match["epsilon"], match["ReduceMean"].shape  # the variance's
+    site, x, epsilon, kept = match.site, match["x"], match["epsilon"], match["ReduceMean"].shape  # the variance's shape
     if not match.is_mean_of("mean", "x") or match["mean"].shape != kept:
         return None
     axes = [axis for axis, size in enumerate(x.shape) if len(kept) == len(x.shape) and size != kept[axis]]
@@ -85,13 +85,8 @@ def _group_norm(match: Match) -> Value | None:
         isinstance(match[name], np.ndarray) and (match[name] == number).all()
         for name, number in (("ones", 1), ("zeros", 0))
     )
-    if (
-        not is_bare
-        or match["Reshape"].shape != x.shape
-        or len(x.shape) < 3
-        or batch != x.shape[0]
-        or x.shape[1] % groups != 0
-    ):
+    keeps_shape = match["Reshape"].shape == x.shape and batch == x.shape[0]
+    if not (is_bare and keeps_shape and len(x.shape) > 2 and x.shape[1] % groups == 0):
         return None
     epsilon, vectors = attributes_of(match.maker("InstanceNormalization").proto).get("epsilon", 1e-5), match.vectors(1)
     return None if vectors is None else norm(match.site, x, vectors, kind="group", groups=groups, epsilon=epsilon)
@@ -102,16 +97,16 @@ def _with_affine(pattern: Pattern) -> list[Pattern]:
 
 
 _IDIOMS: list[tuple[list[Any], Callable[[Match], Any]]] = [
-    ([("Mul", "x", _SIGMOID)], lambda match: match.site.each(match["x"], "silu")),
+    ([("Mul", "x", _SIGMOID)], lambda match: match.site.elementwise(match["x"], "silu")),
     ([("Mul", "x", ("HardSigmoid", "x"))], _hard_swish),
-    (_GELUS, lambda match: match.site.each(match["x"], "gelu_coarse")),
+    (_GELUS, lambda match: match.site.elementwise(match["x"], "gelu_coarse")),
     (_with_affine(_LAYER_NORM), _layer_norm),
     (_with_affine(_GROUP_NORM), _group_norm),
 ]
 
 
-def as_one_layer(site: Site, translated: Callable[[Op], bool], operand: Callable[[str], Any]) -> Any:
-    """The result of the idiom that the site's node completes, or None. Its nodes must all have been `translated`."""
+def as_one_layer(site: OnnxSite, translated: Callable[[Op], bool], operand: Callable[[str], Any]) -> Any:
+    """The result of the idiom that the site's node completes, or None. All its nodes must be `translated` already."""
 
     def matches(pattern: Pattern, name: str, names: Names) -> Iterator[Names]:
         if isinstance(pattern, str):

@@ -1,62 +1,75 @@
-"""Takes some of a model's nodes, in order, into one graph."""
+"""Translates some of a model's nodes, in order, into one graph."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from convplan.codegen.ir.sizes import SizeRange, ranges_in
+from convplan.frontend.operands import NeedsFixedSizes, Quantised, is_constant, require
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
 from convplan.onnx import operators  # noqa: F401
-from convplan.onnx.reading.dataflow import DEQUANTISING, MEASURING, Dataflow, Op
+from convplan.onnx.reading.dataflow import DEQUANTISING, MEASURING, Dataflow, Op, Wiring
+from convplan.onnx.reading.evaluation import MALFORMED
 from convplan.onnx.reading.tensors import attributes_of
 from convplan.onnx.reading.versions import why_unchecked
-from convplan.onnx.translating import (
-    folding,
-    idioms,
-)
-from convplan.onnx.translating.operands import MALFORMED, Given, NeedsFixedSizes, Numbers, Quantised, require
-from convplan.onnx.translating.site import TRANSLATIONS, NeedsData, Site
+from convplan.onnx.translating import folding, idioms
+from convplan.onnx.translating.operands import Given, Numbers
+from convplan.onnx.translating.site import TRANSLATIONS, NeedsData, OnnxSite
+
+REFUSING = (ConvPlanError, *MALFORMED)
 
 
 class Refusal(Exception):
     """Says why a node cannot be translated."""
 
     def __init__(self, op: Op, cause: Exception, suspects: list[SizeRange]) -> None:
-        """`suspects` are the ranges among its operands."""
+        """`suspects` are the ranges of sizes in the node's operands. Narrowing them may help."""
         is_ours = isinstance(cause, ConvPlanError)
         super().__init__(str(cause) if is_ours else f"convplan cannot read it as it stands ({cause})")
         self.op, self.cause = op, cause
         self.suspects = cause.ranges if isinstance(cause, NeedsFixedSizes) else suspects
 
 
-def why_lacking(op: Op, model: Dataflow) -> str | None:
-    """What can be told from its operator alone."""
+def why_lacking(op: Op, model: Wiring) -> str | None:
+    """Why the node cannot be translated, as far as its operator and opset tell, or None."""
     return why_unchecked(op.proto, model.opsets) if op.kind in TRANSLATIONS else "convplan lacks it"
 
 
+def translated(site: OnnxSite, op: Op, inputs: Sequence[Any]) -> list[Any]:
+    """Add one node to the site's graph, and return its results. Raises one of `REFUSING` if that is impossible."""
+    site.op = op
+    with np.errstate(all="ignore"):
+        found = TRANSLATIONS[op.kind](site, *inputs, **attributes_of(op.proto))
+    return found if isinstance(found, list) else [found]
+
+
 class Translation:
-    def __init__(self, site: Site, given: Mapping[str, Given]) -> None:
+    """Translates a model's nodes one by one, and keeps the operand that each tensor has become."""
+
+    def __init__(self, site: OnnxSite, given: Mapping[str, Given]) -> None:
+        assert isinstance(site.model, Dataflow)
         self.site = site
         self._model, self._given = site.model, given
         self._results: dict[str, Any] = {}
         self._done: set[Op] = set()
-        self._latest: list[Any] = []  # the operands of the node that is being worked on
+        self._latest: list[Any] = []  # the operands of the node that is being translated
 
     def add(self, op: Op) -> None:
-        """A placed node. After a refusal, its results are looked for among the given tensors."""
+        """Translate a placed node, or raise a `Refusal`. Later nodes read a refused node's results as given tensors."""
         self._latest = []
         try:
             inputs = [self.operand(name) if name else None for name in op.inputs]
             self._require_widened(op, inputs)
-            self._keep(op, self._translated(op, inputs))
+            self._latest = [each for each in inputs if each is not None]
+            self._keep(op, translated(self.site, op, inputs))
             self._done.add(op)
             whole = idioms.as_one_layer(self.site, self._done.__contains__, self.operand)
         except NeedsData:
             raise
-        except (ConvPlanError, *MALFORMED) as error:
+        except REFUSING as error:
             self._done.discard(op)
             for name in op.outputs:
                 self._results.pop(name, None)
@@ -66,7 +79,7 @@ class Translation:
             self._results[op.outputs[0]] = whole
 
     def operand(self, name: str) -> Any:
-        """Free nodes are worked out when they are first needed."""
+        """The operand for a tensor. The free nodes that it depends on are evaluated when first needed."""
         waiting = [name]
         while waiting:
             op = self._model.makers.get(waiting[-1])
@@ -83,8 +96,8 @@ class Translation:
         return self._at_hand(name)
 
     def _require_widened(self, op: Op, inputs: list[Any]) -> None:
-        """Float16 arithmetic is left only where the widening could not tell a type, as after an unknown operator."""
-        types = {str(each.dtype) for each in inputs if each is not None and not self.site.is_constant(each)}
+        """Refuse float16 arithmetic. It remains only where widening cannot tell a type, as after an unknown node."""
+        types = {str(each.dtype) for each in inputs if each is not None and not is_constant(each)}
         require("float16" not in types or op.kind in ("Cast", "Identity"), "on float16 that it has widened to float32")
 
     def _at_hand(self, name: str) -> Any:
@@ -93,26 +106,17 @@ class Translation:
                 return known[name]
         raise UnsupportedError("convplan has it only on tensors of numbers")
 
-    def _free(self, op: Op, inputs: list[Any]) -> Any:
-        if op.kind in DEQUANTISING:
-            return self._translated(op, inputs)
+    def _free(self, op: Op, inputs: list[Any]) -> list[Any]:
         self._latest = [each for each in inputs if each is not None]
+        if op.kind in DEQUANTISING:
+            return translated(self.site, op, inputs)
         if op.kind in MEASURING:
-            return folding.measured(op, inputs[0].shape)
+            return [folding.measured(op, inputs[0].shape)]
         known = [self.site.constant(each) if isinstance(each, Quantised) else each for each in inputs]
         return folding.folded(op, known, self.site.opset)
 
-    def _translated(self, op: Op, inputs: list[Any]) -> Any:
-        self._latest = [each for each in inputs if each is not None]
-        self.site.op = op
-        with np.errstate(all="ignore"):
-            return TRANSLATIONS[op.kind](self.site, *inputs, **attributes_of(op.proto))
-
-    def _keep(self, op: Op, found: Any) -> None:
-        results = found if isinstance(found, list) else [found]
+    def _keep(self, op: Op, results: list[Any]) -> None:
         unmade = [name for name in op.outputs[len(results) :] if name]
-        require(
-            not any(self._model.readers.get(name) or name in self._model.results for name in unmade),
-            "with its first output",
-        )
+        is_wanted = any(self._model.readers.get(name) or name in self._model.results for name in unmade)
+        require(not is_wanted, "with its first output")
         self._results.update((name, each) for name, each in zip(op.outputs, results, strict=False) if name)

@@ -16,7 +16,7 @@ from convplan.network.building.graph import Graph
 from convplan.torch import ops, private
 from convplan.torch.compile import freezing
 from convplan.torch.compile.symbolic import TracedTensor, Unknown, is_number
-from convplan.torch.compile.translation import BINARY_OPERATORS, TAKING_SIZES, TRANSLATIONS, Site, dtype_of
+from convplan.torch.compile.translation import BINARY_OPERATORS, TAKING_SIZES, TRANSLATIONS, AtenSite, dtype_of
 from convplan.torch.geometry import FLOATS
 
 aten = torch.ops.aten
@@ -108,7 +108,7 @@ def _is_plain(tensor: Any) -> bool:
 def _try_alone(node: Any) -> str | None:
     """Translate a node into a graph of its own, and return the reason if that is refused."""
     graph = Graph()
-    site = Site(graph, node)
+    site = AtenSite(graph, node)
     operands = {each: each.meta["val"] for each in node.all_input_nodes if not is_number(each)}
     if any(tensor.dtype not in FLOATS or not tensor.numel() for tensor in (site.result, *operands.values())):
         return "its tensors are not all floats, or one is empty"

@@ -22,7 +22,7 @@ from convplan.network.running.workspace import Workspace
 from convplan.torch import ops, private
 from convplan.torch.compile.partition import is_dense, outermost_first
 from convplan.torch.compile.symbolic import at_typical_sizes, is_number, numbers_in
-from convplan.torch.compile.translation import Site, dtype_of
+from convplan.torch.compile.translation import AtenSite, dtype_of
 from convplan.torch.formats import result_formats
 from convplan.torch.geometry import Geometry, layout_word
 
@@ -101,7 +101,7 @@ class AtenRegion:
             ops.TENSORS.address(tensor, node.name)  # raises if there is no memory to read
             values[node] = graph.constant(np.atleast_1d(ops.TENSORS.bindable(tensor)), dtype_of(tensor))
         for node in self.nodes:
-            values[node] = Site(graph, node).translate(values.__getitem__)
+            values[node] = AtenSite(graph, node).translate(values.__getitem__)
         for node, name, form in zip(self.outputs, self.output_names, self.output_forms, strict=True):
             _name_output(graph, name, values[node], form)
         return graph

@@ -1,0 +1,113 @@
+"""The operands that operators take besides `Value`s and constant arrays, and the checks that refuse a node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convplan.codegen.ir.sizes import ranges_in, varies
+from convplan.layouts.errors import DescriptorError, UnsupportedError
+from convplan.memory.arrays import Array
+from convplan.problem.descriptor import BYTES
+
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+
+
+class Filled(NamedTuple):
+    """A tensor that holds one number throughout, and whose shape has `Size`s."""
+
+    number: Array  # a scalar
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> Any:
+        return self.number.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Quantised:
+    """The tensor `(stored - zero_point) * scale`. Layers that can read 8 bits take `stored` directly."""
+
+    stored: Any
+    scale: Array  # like the zero point, it broadcasts against the stored tensor
+    zero_point: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.scale.dtype
+
+    @property
+    def is_bytes(self) -> bool:
+        return str(self.stored.dtype) in BYTES and self.scale.dtype == np.float32
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is an 8-bit activation with a single scale."""
+        return self.is_bytes and self.scale.size == 1 and not isinstance(self.stored, np.ndarray)
+
+    def is_stored_as(self, scale: Array, zero_point: Array) -> bool:
+        is_alike = self.is_plain and scale.size == 1 and str(self.stored.dtype) == str(zero_point.dtype)
+        return is_alike and (self.scale.item(), self.zero_point.item()) == (scale.item(), zero_point.item())
+
+
+def is_constant(x: Any) -> bool:
+    return isinstance(x.stored if isinstance(x, Quantised) else x, np.ndarray)
+
+
+def working_type(x: Any) -> str:
+    """The type in which layers compute on `x`."""
+    return "float64" if str(x.dtype) == "float64" else "float32"
+
+
+class NeedsFixedSizes(UnsupportedError):
+    """A node could be translated if the sizes in `ranges` did not vary."""
+
+    def __init__(self, sizes: object) -> None:
+        super().__init__("convplan has it only for sizes that are fixed")
+        self.ranges = ranges_in(sizes)
+
+
+def require(condition: Any, what: str) -> None:
+    """Refuse the node unless `condition` holds. `what` completes the reason that the user sees."""
+    if not condition:
+        raise UnsupportedError(f"convplan has it only {what}")
+
+
+def require_fixed(*sizes: Any) -> None:
+    if varies(*sizes):
+        raise NeedsFixedSizes(sizes)
+
+
+def require_wide(x: Any) -> None:
+    """Refuse 16-bit floats, for an operator whose intermediate results might not fit in them."""
+    require(str(x.dtype) == working_type(x), "in float32 and float64")
+
+
+def require_storable(x: Any) -> None:
+    require(str(x.dtype) in (*FLOATS, *BYTES) and 0 not in x.shape, "on floats and bytes, if not empty")
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    """The axis counted from the front. A negative one counts from the back."""
+    if not -rank <= axis < rank:
+        raise DescriptorError(f"a tensor of {rank} axes has no axis {axis}")
+    return axis % rank
+
+
+def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
+    pairs = list(zip(with_rank(first, len(second)), with_rank(second, len(first)), strict=True))
+    if not all(a == b or 1 in (a, b) for a, b in pairs):
+        raise DescriptorError(f"the shapes {tuple(first)} and {tuple(second)} do not broadcast")
+    return tuple(b if a == 1 else a for a, b in pairs)
+
+
+def with_rank(shape: Sequence[int], least: int) -> tuple[int, ...]:
+    """The shape, with ones in front until it has `least` axes."""
+    return (1,) * (least - len(shape)) + tuple(shape)
