@@ -3,6 +3,7 @@
 import itertools
 import warnings
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
@@ -12,7 +13,7 @@ from onnx import numpy_helper
 from onnxruntime import quantization
 
 from convplan import ConvDescriptor, DescriptorError
-from convplan.onnx import convolutions
+from convplan.onnx import Session, convolutions
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -256,3 +257,40 @@ def test_damaged_models_are_read_or_refused():
                 assert convolutions(model)
             except DescriptorError as error:
                 assert "node" in str(error) or "left out" in str(error)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        'MaxPool <kernel_shape = [2, 3], strides = [2, 2], auto_pad = "VALID", ceil_mode = 1> (x)',
+        'ConvTranspose <strides = [3, 3], auto_pad = "SAME_UPPER"> (x, w)',
+        'AveragePool <kernel_shape = [2, 2], dilations = [2, 2], strides = [2, 2], auto_pad = "SAME_LOWER"> (x)',
+    ],
+)
+def test_shapes_are_a_sessions_where_runtimes_differ(node):
+    model = model_of(f"a = {node}  y = Conv (a, w)")
+    (y,) = Session(model, fallback=False).run(None, {"x": np.ones((1, 4, 9, 8), "float32")})
+    assert inputs_of(model)[-1] == y.shape
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_float8_qdq(dtype):
+    rest = f"{TURNED}  c = Conv (a, f)  y = QuantizeLinear (c, scale, point)"
+    ((_, desc),) = convolutions(qdq_model(rest, point=np.zeros((), dtype), stored=np.ones((4, 4, 1, 1), dtype)))
+    assert {desc.dtype, desc.filter_dtype, desc.output_dtype} == {np.dtype(dtype).name} and desc.scaled
+
+
+@pytest.mark.parametrize(("between", "dtype"), [([4, 2, 2], "int8"), ([2, 8], "float32")])
+def test_a_filters_scales_survive_a_reshape_that_keeps_their_axis(between, dtype):
+    rest = "t = DequantizeLinear <axis = 0> (stored, scales)  u = Reshape (t, between)  f = Reshape (u, back)"
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        ((_, desc),) = convolutions(qdq_model(f"{rest}  y = Conv (a, f)", between=between, back=[4, 4, 1, 1]))
+    assert (desc.dtype, len(caught)) == (dtype, dtype == "float32")
+
+
+def test_quantised_weights_in_a_missing_file_are_not_needed(tmp_path):
+    model = qdq_model(f"{PER_CHANNEL}  y = Conv (a, f)")
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0, location="weights")
+    (tmp_path / "weights").unlink()
+    ((_, desc),) = convolutions(tmp_path / "model.onnx")
+    assert (desc.dtype, desc.zero_points) == ("int8", ("input",))  # a zero point that cannot be read may not be 0

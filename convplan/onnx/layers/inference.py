@@ -33,7 +33,7 @@ _SERIALS = itertools.count()  # for the names of unknown sizes, which must all d
 def infer_node(op: Op, inputs: Inputs, wiring: Wiring) -> list[TensorInfo]:
     """Raises if the node does not fit its inputs."""
     given = [each for each in inputs if each is not None]
-    if op.kind in MEASURING and (shape := given[0].shape) is not None:
+    if op.kind in MEASURING and given and (shape := given[0].shape) is not None:
         # With a `Size` for each unknown axis, a later node can still pick out the known ones.
         sizes = [Size(f"unknown{next(_SERIALS)}", 1, 2**31 - 1) if size is None else size for size in shape]
         value = folding.measured(op, tuple(sizes))
@@ -41,8 +41,10 @@ def infer_node(op: Op, inputs: Inputs, wiring: Wiring) -> list[TensorInfo]:
     outputs = _by_translation(op, inputs, wiring) or _by_onnx(op, inputs, wiring.opsets)
     if op.kind in ("SplitToSequence", "SequenceConstruct"):
         return [replace(outputs[0], items=_pieces(op, *given) if op.kind == "SplitToSequence" else tuple(given))]
-    if op.kind == "SequenceAt" and given[0].items and given[1].array is not None:
-        return [given[0].items[given[1].array.item()]]
+    if op.kind == "SequenceAt" and (items := given[0].items) and given[1].array is not None:
+        if not -len(items) <= (place := given[1].array.item()) < len(items):
+            raise ValueError(f"a sequence of {len(items)} has no item {place}")
+        return [items[place]]
     is_small = op.kind == "NonZero" or all(each.is_small for each in outputs)
     if op.kind in FOLDED and is_small and all(each.value is not None for each in given):
         with contextlib.suppress(*REFUSING):  # the value then stays unknown, and what needs it is reported
@@ -58,7 +60,9 @@ def operand_of(name: str, tensor: TensorInfo) -> Any:
 
 def _by_translation(op: Op, inputs: Inputs, wiring: Wiring) -> list[TensorInfo] | None:
     """Translate the node into a graph of its own, which is then dropped. None if a session would refuse it."""
-    if why_lacking(op, wiring) or any(each and (each.sizes is None or each.dtype is None) for each in inputs):
+    is_open = any(each and (each.sizes is None or each.dtype is None) for each in inputs)
+    # The foldable operators are arithmetic and moves, for which onnx gives the same shapes in less time.
+    if is_open or op.kind in FOLDED or why_lacking(op, wiring):
         return None
     operands = [each and operand_of(name, each) for name, each in zip(op.inputs, inputs, strict=True)]
     try:

@@ -48,7 +48,7 @@ def _quantised(
     attributes, rank, counts = attributes_of(op.proto), len(stored.sizes), scale.sizes
     if counts is not None and not attributes.get("block_size"):
         counts = tuple(math.prod(counts) if axis == attributes.get("axis", 1) % rank else 1 for axis in range(rank))
-    shape = [size if count > 1 else 1 for size, count in zip(stored.sizes, counts or stored.sizes, strict=True)]
+    shape = [size if count > 1 else 1 for size, count in zip(stored.sizes, counts or stored.sizes, strict=False)]
     has_zero_point = zero_point is not None and may_be_nonzero(zero_point.value)
     return Quantised(stored, np.empty(shape, bool), np.array(has_zero_point))
 

@@ -116,7 +116,7 @@ class _ShapeReader:
                 tensor = self._from_record(name, tensor, visit, records)
             tensor = self._explained(op, name, replace(tensor, causes=tensor.causes | inherited))
             is_settled = tensor.array is not None or (_is_sized(tensor) and not awaits_shapes)
-            results.append(replace(tensor, causes=frozenset()) if is_settled else tensor)
+            results.append(replace(tensor, causes=frozenset()) if is_settled and tensor.causes else tensor)
         return results
 
     def _inferred(self, visit: Visit, visits: list[Visit]) -> list[TensorInfo]:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from convplan.frontend.operands import Quantised
+from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import Array
 
 Shape = tuple[int | None, ...]  # None is an axis of unknown size
@@ -62,7 +63,7 @@ class TensorInfo:
         except KeyError:
             return None
 
-    @property
+    @cached_property
     def shape(self) -> Shape | None:
         """The shape, or None if not even the rank is known."""
         if not self.type.tensor_type.HasField("shape"):
