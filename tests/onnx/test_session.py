@@ -232,6 +232,21 @@ def test_a_branch_reads_from_outside_and_large_weights_are_lent():
     )
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda m, y: m.Softmax(y, axis=2),
+        lambda m, y: m.LogSoftmax(y, axis=-1),
+        lambda m, y: m.Sub(m.ReduceMax(y, [2]), m.ReduceMax(y, [3])),
+        lambda m, y: m.Expand(m.GlobalMaxPool(y), m.Shape(y)),
+    ],
+)
+def test_softmax_and_broadcasting_along_open_axes_take_one_network(build):
+    m = Model(x=(1, 4, "height", "width"))
+    session = agree(m.proto(build(m, m.conv("x", 4, 4))), (1, 4, 9, 12), (1, 4, 20, 5), fallback=False)
+    assert summary(session)[1] == 1
+
+
 def test_a_node_that_needs_fixed_sizes_is_handed_back_once_they_change():
     proto = with_a_gap(lambda m, y: m.Resize(y, "", [1.0, 1, 2, 2], mode="cubic"), (1, 64, "height", 32))
     session = agree(proto, *[(1, 64, height, 32) for height in (20, 21, 22, 30)])

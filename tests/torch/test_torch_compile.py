@@ -432,7 +432,7 @@ def test_operators_that_cut_nothing(function):
         (lambda x: F.interpolate(x, scale_factor=1.7), "(aten.upsample_nearest2d.default): convplan has it only where"),
         (lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"), "(aten.upsample_bicubic2d.default)"),
         (lambda x: sum(F.max_pool2d(x, 2, return_indices=True)), "its indices or statistics are read"),
-        (lambda x: F.pad(x, (1, 1), value=2.0), "with zeros"),
+        (lambda x: F.pad(x, (0, 0, 0, 0, 1, -1)), "around the pixels"),
         (lambda x: F.adaptive_avg_pool2d(x, 4), "divides the input's"),
         (lambda x: x.flip(1).relu().flip(1), "no convolution lies beside it"),
     ],

@@ -15,7 +15,7 @@ InferGraph = Callable[[Any, Sequence[TensorInfo]], list[TensorInfo]]
 
 
 def infer_control_flow(op: Op, inputs: Sequence[TensorInfo | None], infer: InferGraph) -> list[TensorInfo]:
-    """Raises ValueError or LookupError for a malformed node."""
+    """What is known about each output. Raises ValueError or LookupError for a malformed node."""
     given, attributes = [each or TensorInfo() for each in inputs], attributes_of(op.proto)
     if op.kind == "If":
         first, second = infer(attributes["then_branch"], []), infer(attributes["else_branch"], [])
@@ -28,7 +28,7 @@ def infer_control_flow(op: Op, inputs: Sequence[TensorInfo | None], infer: Infer
 
 
 def _either(first: TensorInfo, second: TensorInfo) -> TensorInfo:
-    """What is known about a tensor that may be either of these two. Its value is not."""
+    """What is known about a tensor that may be either of these two. Its value counts as unknown."""
     a, b, causes = first.shape, second.shape, first.causes | second.causes
     if not first.type.HasField("tensor_type"):
         return TensorInfo(first.type if first.type == second.type else onnx.TypeProto(), causes=causes)

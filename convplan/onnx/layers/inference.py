@@ -1,7 +1,7 @@
 """Infers the outputs of one node: their types and shapes, and the values that later shapes may be computed from.
 
-A node that a session can translate gets the session's shapes, and constants are folded as in a session. Other nodes
-go to the onnx package's shape inference.
+A layer that a session can translate gets the shapes that it has in a session, and constants are folded as a session
+folds them. All other nodes go to the onnx package's shape inference.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _SERIALS = itertools.count()  # for the names of unknown sizes, which must all d
 
 
 def infer_node(op: Op, inputs: Inputs, wiring: Wiring) -> list[TensorInfo]:
-    """Raises if the node does not fit its inputs."""
+    """What is known about each output. Raises if the node does not fit its inputs."""
     given = [each for each in inputs if each is not None]
     if op.kind in MEASURING and given and (shape := given[0].shape) is not None:
         # With a `Size` for each unknown axis, a later node can still pick out the known ones.
@@ -54,12 +54,12 @@ def infer_node(op: Op, inputs: Inputs, wiring: Wiring) -> list[TensorInfo]:
 
 
 def operand_of(name: str, tensor: TensorInfo) -> Any:
-    """A tensor as a translation takes it."""
+    """The tensor as an operand of a translation: its array if that is known, and otherwise a `Given`."""
     return Given(name, tensor.sizes or (), tensor.dtype) if tensor.array is None else tensor.array
 
 
 def _by_translation(op: Op, inputs: Inputs, wiring: Wiring) -> list[TensorInfo] | None:
-    """Translate the node into a graph of its own, which is then dropped. None if a session would refuse it."""
+    """Translate the node into a graph of its own, which is then dropped. None if it is not translated."""
     is_open = any(each and (each.sizes is None or each.dtype is None) for each in inputs)
     # The foldable operators are arithmetic and moves, for which onnx gives the same shapes in less time.
     if is_open or op.kind in FOLDED or why_lacking(op, wiring):
@@ -116,7 +116,7 @@ def _pieces(op: Op, whole: TensorInfo, split: TensorInfo | None = None) -> tuple
     attributes = attributes_of(op.proto)
     axis = attributes.get("axis", 0) % len(whole.shape)
     before, length, after = whole.shape[:axis], whole.shape[axis], whole.shape[axis + 1 :]
-    lengths = split.value.tolist() if split else 1
+    lengths: Any = split.value.tolist() if split else 1
     if isinstance(most := lengths, int):
         if length is None or most < 1 or length > most * MOST_CONSTANT_ELEMENTS:
             return None

@@ -42,7 +42,7 @@ def with_quantisation(op: Op, inputs: Sequence[TensorInfo | None], outputs: list
 def _quantised(
     op: Op, stored: TensorInfo, scale: TensorInfo | None = None, zero_point: TensorInfo | None = None
 ) -> Quantised | None:
-    """A descriptor holds no scales, so only their shape is real here. The zero point says only whether there is one."""
+    """How a tensor is quantised. A descriptor needs only the scales' shape, and whether there is a zero point."""
     if stored.sizes is None or scale is None:
         return None
     attributes, rank, counts = attributes_of(op.proto), len(stored.sizes), scale.sizes

@@ -139,8 +139,8 @@ def _in_bytes(site: OnnxSite, *operands: Any, channels_last: int = 0, **attribut
     kind = site.op.kind.removeprefix("com.microsoft.QLinear")
     count = _QLINEAR_OPERANDS[kind]
     tensors = [_dequantise(site, *operands[3 * place : 3 * place + 3]) for place in range(count)]
-    if kind == "Softmax":  # which names the opset whose meaning it has
-        result = norms.softmax(site, *tensors, **{"axis": -1, **attributes})
+    if kind == "Softmax":  # its `opset` attribute says which version of Softmax it means
+        result = norms.softmax(site, tensors[0], attributes.pop("axis", -1), **attributes)
     else:
         result = TRANSLATIONS[kind](site, *tensors, **attributes)
     dtype = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(operands[0].dtype))
