@@ -15,7 +15,6 @@ from typing import Any
 import onnx
 
 from convplan.codegen.ir.sizes import Size
-from convplan.frontend.operands import Filled
 from convplan.onnx.layers import qdq, stand_ins
 from convplan.onnx.reading.dataflow import MEASURING, Op, Wiring
 from convplan.onnx.reading.evaluation import FOLDED
@@ -49,7 +48,7 @@ def infer_node(op: Op, inputs: Inputs, wiring: Wiring) -> list[TensorInfo]:
     if op.kind in FOLDED and is_small and all(each.value is not None for each in given):
         with contextlib.suppress(*REFUSING):  # the value then stays unknown, and what needs it is reported
             values = folding.folded(op, [each.value for each in given], wiring.opsets[""])
-            outputs = [TensorInfo.like(each, each) for each in values if not isinstance(each, Filled)] or outputs
+            outputs = [TensorInfo.like(each, each) for each in values]
     return qdq.with_quantisation(op, inputs, outputs)
 
 
@@ -80,7 +79,7 @@ def _by_onnx(op: Op, inputs: Inputs, opsets: Mapping[str, int]) -> list[TensorIn
         # Runtimes have always dropped a last window that starts in the padding. ONNX's inference does from opset 22.
         opsets = {"": max(opsets.get("", 0), 22)}
     if op.kind == "STFT" and inputs[0] and (signal := inputs[0].shape) and len(signal) == 2:
-        inputs = [TensorInfo.of(inputs[0].element, (*signal, 1)), *inputs[1:]]  # as PyTorch exports a real signal
+        inputs = [TensorInfo.of(inputs[0].element, (*signal, 1)), *inputs[1:]]  # PyTorch omits the last axis of 1
     return _inferred_alone(op.proto, inputs, opsets)
 
 

@@ -58,9 +58,10 @@ def quantised_layer(desc: ConvDescriptor, op: Op, wiring: Wiring, scope: Mapping
     x, w, *bias = (scope[name].quantised for name in op.inputs[: 2 + desc.bias])
     if x is None or w is None:
         return desc
-    family = BYTES if x.stored.dtype.name in BYTES else _FLOAT8
-    if x.stored.dtype.name not in family or w.stored.dtype.name not in family:
-        raise NotEightBit(f"no layer multiplies {x.stored.dtype} by {w.stored.dtype}")
+    x_type, w_type = str(x.stored.dtype), str(w.stored.dtype)
+    family = BYTES if x_type in BYTES else _FLOAT8
+    if x_type not in family or w_type not in family:
+        raise NotEightBit(f"no layer multiplies {x_type} by {w_type}")
     if not has_one_scale_per_sum(x, w, desc):
         raise NotEightBit("their scales change within a sum")
     forms = _stored_forms(op.outputs[0], wiring, scope)
@@ -69,8 +70,8 @@ def quantised_layer(desc: ConvDescriptor, op: Op, wiring: Wiring, scope: Mapping
     has_whole_bias = all(each and each.stored.dtype == np.int32 for each in bias)
     return ConvDescriptor(
         **{name: getattr(desc, name) for name in _GEOMETRY},
-        dtype=x.stored.dtype,
-        filter_dtype=w.stored.dtype,
+        dtype=x_type,
+        filter_dtype=w_type,
         output_dtype=output_dtype if output_dtype in family else "float32",
         bias=desc.bias,
         bias_dtype="int32" if family == BYTES and has_whole_bias else "float32",
@@ -82,7 +83,7 @@ def quantised_layer(desc: ConvDescriptor, op: Op, wiring: Wiring, scope: Mapping
 def _stored_forms(tensor: str, wiring: Wiring, scope: Mapping[str, TensorInfo]) -> set[tuple[str, bool]]:
     """The type that each reader quantises the tensor to, and whether with a zero point. Empty if any needs floats."""
     forms, waiting = set(), [tensor]
-    for name in waiting:  # which grows
+    for name in waiting:  # the list grows as the loop runs
         if name in wiring.results:
             return set()
         for op in wiring.readers[name]:

@@ -64,7 +64,7 @@ class _ShapeReader:
         self._sizes = {axis_name(name, 0, axis): 1 for name, axis in batches if axis.dim_value <= 0}
         self._sizes |= {name: whole_number(size, f"sizes[{name!r}]", 1) for name, size in sizes.items()}
         self.usable: set[str] = set()  # the key of every axis that `sizes` could set
-        self.open: dict[str, None] = {}  # those keys that are worth showing to the user, in order
+        self.open: dict[str, None] = {}  # the keys that are worth showing to the user, in order
 
     def input(self, value: Any) -> TensorInfo:
         name, declared = value.name, TensorInfo(value.type)
@@ -91,7 +91,8 @@ class _ShapeReader:
         wiring = Wiring(in_order(graph.node), graph.output, {}, self._opsets)
         for op in wiring.every_op:
             visit = Visit(op, wiring, scope)
-            scope.update(zip(op.outputs, self._outputs(visit, visits, records), strict=True))
+            outputs = zip(op.outputs, self._outputs(visit, visits, records), strict=True)
+            scope.update({name: tensor for name, tensor in outputs if name})
             visits.append(visit)
         return [scope[each.name] for each in graph.output]
 
@@ -106,7 +107,7 @@ class _ShapeReader:
             reason = str(error).strip().rpartition("Error] ")[2][:200]
             misfit = _unknown(f"node {op.name} does not fit its inputs ({reason}); check the model and its sizes")
             return [TensorInfo(causes=inherited) if inherited else misfit] * len(op.outputs)
-        # Such a node's value would be known if the shapes before it were, so whatever needs it has the same causes.
+        # A value that is computed from an unknown shape keeps that shape's causes, and passes them to its readers.
         awaits_shapes = op.kind in MEASURING or (
             op.kind in FOLDED and all(each.array is not None or each.causes for each in given)
         )
@@ -114,7 +115,9 @@ class _ShapeReader:
         for name, tensor in zip(op.outputs, outputs, strict=True):
             if tensor.shape is None and tensor.items is None and not inherited and name in records:
                 tensor = self._from_record(name, tensor, visit, records)
-            tensor = self._explained(op, name, replace(tensor, causes=tensor.causes | inherited))
+            tensor = self._explained(
+                op, name, replace(tensor, causes=tensor.causes | inherited) if inherited else tensor
+            )
             is_settled = tensor.array is not None or (_is_sized(tensor) and not awaits_shapes)
             results.append(replace(tensor, causes=frozenset()) if is_settled and tensor.causes else tensor)
         return results
@@ -147,7 +150,7 @@ class _ShapeReader:
                 visits += inner[id(graph)]
 
     def _stored(self, stored: Any) -> TensorInfo:
-        """Small tensors are read, even from another file. One that is large or unreadable has only its shape."""
+        """Small tensors are read, even from another file. A large or unreadable tensor has only its shape."""
         tensor = TensorInfo.of(stored.data_type, stored.dims)
         if tensor.is_small and stored.data_type != onnx.TensorProto.STRING:
             with contextlib.suppress(DescriptorError):

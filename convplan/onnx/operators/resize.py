@@ -196,7 +196,7 @@ def _places(axis: _ResizedAxis, method: _Sampling) -> Array:
 
 
 def _table(axis: _ResizedAxis, places: Array, method: _Sampling) -> tuple[Array, Array]:
-    """For each output: the inputs that it reads, and their weights."""
+    """The inputs that each output reads, and their weights."""
     stretch = max(1 / (axis.scale or axis.new / axis.old), 1) if method.antialias else 1
     reach = {"linear": 1, "cubic": 2}[method.mode] * stretch
     require(axis.new * 2 * reach <= _MOST_TABLED, "where its result is neither empty nor huge")

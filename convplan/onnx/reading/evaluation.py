@@ -275,9 +275,8 @@ def _pad(x: Array, pads: Any, value: Any = None, axes: Any = None, *, mode: str 
         fill = np.zeros((), x.dtype) if value is None else np.asarray(value, x.dtype).reshape(())
         return _cropped(np.pad(x, added, constant_values=fill), removed)
     copying: dict[str, Any] = {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}
-    padded: Array = np.pad(
-        _cropped(x, removed), added, copying[mode]
-    )  # cropped first, so that those elements are not copied
+    # Crop first, so that no cropped element is copied into the padding.
+    padded: Array = np.pad(_cropped(x, removed), added, copying[mode])
     return padded
 
 
@@ -294,7 +293,7 @@ def _tile(x: Array, repeats: Array) -> Array:
 
 
 def _element_places(indices: Array, axis: int) -> tuple[Array, ...]:
-    """`indices` may be shorter than the data along any axis, and is never broadcast."""
+    """A NumPy index for GatherElements. `indices` may be shorter than the data, and is never broadcast."""
     places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return tuple(places)

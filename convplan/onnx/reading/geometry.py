@@ -48,7 +48,7 @@ def _padding(same: ConvDescriptor, attributes: Mapping[str, Any]) -> Any:
         if len(pads) != 2 * rank:
             raise DescriptorError(f"pads={pads} does not fit {rank} spatial axes; give all the starts, then the ends")
         return list(zip(pads[:rank], pads[rank:], strict=True))
-    # A transposed output that is larger than its products reach grows at the high end.
+    # An `output_shape` that is larger than the full transposed convolution extends it at the end.
     odd_one_low = 0 if auto == "SAME_UPPER" else 1
     lows = [larger(total + odd_one_low, 0) // 2 for total in totals]
     return [(low, total - low) for low, total in zip(lows, totals, strict=True)]

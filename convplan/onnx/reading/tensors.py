@@ -33,7 +33,7 @@ class TensorInfo:
 
     type: Any = field(default_factory=onnx.TypeProto)
     value: Any = None  # an array, or `Numbers` if it holds sizes that are not known
-    causes: frozenset[Cause] = frozenset()  # of an unknown shape, or of a value that is computed from one
+    causes: frozenset[Cause] = frozenset()  # why the shape is unknown, or a value that is computed from a shape
     items: tuple[TensorInfo, ...] | None = None  # the members of a sequence
     quantised: Quantised | None = None  # how it was stored, if it comes from a DequantizeLinear
 

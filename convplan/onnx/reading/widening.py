@@ -96,7 +96,7 @@ class _Widener:
         halves = {each.type_str for place, each in read.items() if node.input[place] in self._halves}
         if not halves or any("tensor(float)" not in each.types for each in read.values() if each.type_str in halves):
             return None
-        # An attribute or a default may give such a result its type, as in RandomNormalLike.
+        # An attribute or a default may make the result float16 whatever the inputs are, as in RandomNormalLike.
         of_inputs = {each.type_str for each in read.values()}
         if any(each.type_str not in of_inputs and "tensor(float16)" in each.types for each in written.values()):
             return None
