@@ -152,6 +152,7 @@ class Layout:
         return any(self.halo) if isinstance(self.halo, tuple) else self.halo > 0
 
 
+@stored("Layout rows")
 @dataclass(frozen=True, init=False)
 class Rows(Layout):
     """The layout of some rows of a tensor whose first spatial axis has `rows`. Only a network's bands have it."""

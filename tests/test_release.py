@@ -26,8 +26,10 @@ import convplan
 from convplan import ConvDescriptor, Plan, cli, workbench
 from convplan.codegen.targets.cpu import host_targets, typical_cpu
 from convplan.layouts.elements import FLOAT64
+from convplan.layouts.layout import Rows
 from convplan.layouts.stored import KINDS
 from convplan.planning import calibrated
+from convplan.problem.companions.resize import ExactResize, Line, TabledResize
 from convplan.solvers.registry import SOLVERS
 from convplan.workbench.journal import Journal
 
@@ -257,7 +259,12 @@ def values_of_every_kind():
     graph = convplan.Graph()
     x = graph.input("x", (1, 2, 3))
     graph._builder.cast(x._renamed.variable, FLOAT64)
-    return {"widening graph": graph, **{name: unpickled(name) for name in sorted(files)}}
+    in_decisions = [  # a heuristic meets these in a network
+        Rows(convplan.Layout("NHWC"), 9),
+        TabledResize.along(2, (1, 2, 3), 5, 2, "float32"),
+        ExactResize((1, 2, 3), (5,), lines=[Line(3, 0, 5)]),
+    ]
+    return {"widening graph": graph, "in decisions": in_decisions, **{name: unpickled(name) for name in sorted(files)}}
 
 
 class Recorder(pickle.Unpickler):
@@ -287,7 +294,7 @@ def test_pickles_use_only_public_names():
 def test_a_kind_whose_fields_change_has_a_new_version():
     then = Recorder((RELEASED / "pickles-v2.pickle").read_bytes())
     now = Recorder(pickle.dumps(then.load()))
-    now.load()
+    assert now.load()["in decisions"] == values_of_every_kind()["in decisions"]
     versions = {kind[:2] for kind in then.kinds}
     assert {kind for kind in now.kinds if kind[:2] in versions} <= then.kinds
 

@@ -24,7 +24,7 @@ class ZeroPoints(NamedTuple):
 
 
 def zero_point_types(roles: Mapping[str, Role]) -> dict[str, Element]:
-    """For each of a layer's roles that holds zero points, the type of their tensor."""
+    """The roles that hold zero points, each with the type of its tensor."""
     return {name: roles[name.removesuffix(_ENDING)].element for name in roles if name.endswith(_ENDING)}
 
 

@@ -61,7 +61,7 @@ class ConstantImage(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """For training: the names of the outputs that depend on each trained input, and on each trained convolution."""
+    """The names of the outputs that depend on each trained input, and on each trained convolution."""
 
     of_inputs: dict[str, frozenset[str]]
     of_convolutions: set[frozenset[str]]

@@ -143,7 +143,7 @@ def _operations(node: Node) -> int:
 
 
 def _bands(chain: Sequence[NetworkStep], count: int) -> Iterator[list[range]]:
-    """For each band: the rows of the chain's input, then those of each step's output."""
+    """Each band's rows of the chain's input, followed by its rows of each step's output."""
     total = chain[-1].writes["output"].form.shape[2]
     for band in range(count):
         rows = [range(total * band // count, total * (band + 1) // count)]

@@ -137,7 +137,7 @@ def _in_place(steps: Mapping[str, list[NetworkStep]]) -> dict[Block, Block]:
 def _kept(
     backward: list[NetworkStep], placed: Iterable[tuple[Variable, Place]], replaced: Mapping[Block, Block]
 ) -> dict[Variable, Place]:
-    """For each variable of fwd that `backward` reads, the place or copy that it reads it from."""
+    """The place or the copy from which `backward` reads each variable of fwd."""
     blocks = {place.block for step in backward for place in step.reads.values() if not place.block.constant}
     blocks -= {place.block for step in backward for place in step.writes.values()}
     kept = {variable: place for variable, place in placed if place.block in blocks}

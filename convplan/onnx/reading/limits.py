@@ -22,7 +22,7 @@ class _Extent(NamedTuple):
 
 
 def check_limits(model: Any) -> None:
-    measurer = _Measurer(model)
+    measurer = _ModelMeasurer(model)
     nodes = measurer.body(model.graph.node, 0).nodes
     for key in measurer.functions:  # including functions that nothing calls
         measurer.function(key, 1)
@@ -33,7 +33,7 @@ def check_limits(model: Any) -> None:
         )
 
 
-class _Measurer:
+class _ModelMeasurer:
     """Measures graphs without inlining anything. `level` counts the branches, loops and calls around each."""
 
     def __init__(self, model: Any) -> None:

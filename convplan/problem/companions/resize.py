@@ -85,6 +85,7 @@ class _FrontEndResize(ResizeDescriptor):
         return f"{type(self).__name__}({self._arguments()})"
 
 
+@stored("ResizeDescriptor by table")
 @dataclass(frozen=True, init=False, repr=False)
 class TabledResize(_FrontEndResize):
     """Along one axis, each output is a weighted sum of the inputs that a table names."""
@@ -111,6 +112,7 @@ class TabledResize(_FrontEndResize):
         return cls(shape, sizes[2:], axis=axis - 2, terms=terms, kind="linear" if terms else "nearest", dtype=dtype)
 
 
+@stored("ResizeDescriptor line")
 class Line(NamedTuple):
     """Output `q` lies at `(q * slope + offset) / divisor` in the input. All three are whole, and may be `Size`s."""
 
@@ -119,6 +121,7 @@ class Line(NamedTuple):
     divisor: int
 
 
+@stored("ResizeDescriptor exact")
 @dataclass(frozen=True, init=False, repr=False)
 class ExactResize(_FrontEndResize):
     """A nearest resize in exact arithmetic: each output copies the input at its position rounded down."""
