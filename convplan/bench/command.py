@@ -48,6 +48,7 @@ BENCHMARKS = {
     "study:threads": Benchmark("layer_studies:threads", "two threads beside one"),
     "study:types": Benchmark("layer_studies:types", "narrow floats beside float32"),
     "study:fusion": Benchmark("layer_studies:fusion", "what fused post-ops cost and save"),
+    "study:screening": Benchmark("layer_studies:screening", "the cost of keeping Winograd's algorithm accurate"),
     "study:growth": Benchmark("layer_studies:growth", "ten times the batch or the image area"),
     "study:density": Benchmark("layer_studies:density", "time against the share of non-zero inputs"),
     "study:oneshot": Benchmark("call_studies:oneshot", "one-shot calls on changing shapes", cache="off"),

@@ -81,6 +81,20 @@ def density(harness: Harness) -> None:
             harness.figure(what, seconds[words] / seconds["dense"])
 
 
+def screening(harness: Harness) -> None:
+    """What the accuracy guarantee costs. A pixel that is NaN sends its Winograd tiles to the direct kernel."""
+    layers = [layer for layer in _resnet() if layer.descriptor.filter_shape[2:] == (3, 3)]
+    shares = (0.001, 0.01, 0.1, 1)
+    variants: dict[Any, Any] = {name: {"algorithm": name} for name in ("auto", "winograd", "direct")}
+    variants |= {share: {"nan_share": share} for share in shares}
+    for name in PASSES:
+        seconds = _totals(harness, layers, [name], variants)
+        harness.figure(f"{name}: time over unscreened Winograd's", seconds["auto"] / seconds["winograd"])
+        for share in shares:
+            what = f"{name} with {share:.1%} of the pixels NaN: time over the direct plan's"
+            harness.figure(what, seconds[share] / seconds["direct"])
+
+
 def fusion(harness: Harness) -> None:
     import torch
 
@@ -119,12 +133,26 @@ def _resnet(batch: int = 16) -> list[NamedLayer]:
 
 
 def _bound(
-    desc: ConvDescriptor, pass_name: str, changes: Any = None, nonzero: float | None = None, **options: Any
+    desc: ConvDescriptor,
+    pass_name: str,
+    changes: Any = None,
+    nonzero: float | None = None,
+    nan_share: float = 0,
+    **options: Any,
 ) -> Layer:
-    """A layer bound to random data. `changes` go to its descriptor, and `nonzero` is the density of its input."""
+    """A layer bound to random data.
+
+    `changes` go to its descriptor, `nonzero` is the density of its input, and `nan_share` is the share of the pixels
+    that are NaN in the image that the pass convolves.
+    """
     desc = ConvDescriptor(**geometry_of(desc), **changes or {})
     layer = create_layer(desc, passes=pass_name, **options)
     layer.bind(**TrialTensors(layer, pass_name, operation_of(desc).roles(host_target()), nonzero).tensors)
+    if nan_share:
+        image = layer.bound("grad_output" if pass_name == "bwd" else "input")
+        values = image.numpy()
+        is_nan = np.random.default_rng(0).random(values[:, :1].shape) < nan_share
+        image.copy_from(np.where(is_nan, np.nan, values))
     return layer
 
 

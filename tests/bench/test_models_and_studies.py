@@ -79,7 +79,7 @@ def test_a_wrong_model_on_a_busy_machine_is_marked(busy_machine, monkeypatch, ca
 
 @pytest.fixture
 def little_studies(monkeypatch, tmp_path):
-    layers = read_layers('mb1ic8ih4oc8kh1n"3x3"')
+    layers = [*read_layers("mb1ic8ih4oc8kh1"), *read_layers('mb1ic8ih4oc8kh3ph1n"3x3"')]
     monkeypatch.setattr(layer_studies, "_resnet", lambda batch=1: layers)
     monkeypatch.setattr(layer_studies, "_CONVERTED", [(1, 3, 8)])
     monkeypatch.setattr(layer_studies, "_GROWN", {"ic32oc32kh3ph1": 8})
@@ -110,8 +110,9 @@ def little_studies(monkeypatch, tmp_path):
         ("conversion", 4),
         ("threads", 2),
         ("types", 4),
-        ("fusion", 3),
+        ("fusion", 4),
         ("growth", 3),
+        ("screening", 5),
         ("density", 16),
         ("oneshot", 5),
         pytest.param("oneshot-memory", 4, marks=pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")),
