@@ -136,11 +136,8 @@ def lone_rank(tmp_path, monkeypatch):
 # tests/gpu/test_cuda_docs.py runs the blocks that need a GPU.
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "cuda.md"], ids=lambda page: page.name)
 def test_python_blocks(page, named_files, lone_rank):
-    """A page's blocks run in order, and may take these names for granted."""
+    """A page's blocks run in order, and may take these values for granted. They import their own modules."""
     names = {
-        "np": np,
-        "torch": torch,
-        "convplan": convplan,
         "desc": convplan.ConvDescriptor(X.shape, W.shape),
         "x": X,
         "another_x": X,

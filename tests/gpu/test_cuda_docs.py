@@ -11,7 +11,7 @@ def test_cuda_python_blocks(cupy):
         return convplan.convert(cupy.asarray(np.ones(shape, "f")), "channels_last", "bfloat16")
 
     shape = (1, 64, 3, 3)
-    names = {"convplan": convplan, "x": channels_last(shape), "y": channels_last(shape)}
+    names = {"x": channels_last(shape), "y": channels_last(shape)}
     names["w"] = convplan.convert(cupy.asarray(np.ones((64, 64, 3, 3), "f")), "KRSC", "bfloat16")
     for block in manual.blocks(manual.ROOT / "docs/cuda.md", "python|py"):
         exec(block.replace("(128, 64, 56, 56)", str(shape)), names)
