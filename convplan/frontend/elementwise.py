@@ -42,10 +42,10 @@ def power(site: Site, x: Any, exponent: float) -> Value:
     return site.elementwise(x, *_POWERS[exponent])
 
 
-def clamp(site: Site, x: Any, low: float | None = None, high: float | None = None) -> Value:
-    """If the bounds cross, `high` wins."""
+def clamp(site: Site, x: Any, low: float | None = None, high: float | None = None, *, post_op: str = "clamp") -> Value:
+    """If the bounds cross, `high` wins. With "hardtanh" as `post_op`, no gradient passes at the bounds."""
     low, high = -math.inf if low is None else low, math.inf if high is None else high
-    return site.elementwise(x, ("clamp", min(low, high), high))
+    return site.elementwise(x, (post_op, min(low, high), high))
 
 
 def elu(site: Site, x: Any, alpha: float = 1, scale: float = 1) -> Any:

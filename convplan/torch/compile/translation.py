@@ -67,8 +67,6 @@ TRANSLATIONS |= {getattr(aten, name).default: elementwise.unary(name) for name i
 TRANSLATIONS |= {
     aten.cat.default: moves.concat,
     aten.celu.default: elementwise.celu,
-    aten.clamp.default: elementwise.clamp,
-    aten.clamp_min.default: elementwise.clamp,
     aten.gelu.default: elementwise.gelu,
     aten.hardtanh.default: lambda site, x, low=-1, high=1: site.elementwise(x, ("hardtanh", low, high)),
     aten.leaky_relu.default: lambda site, x, slope=0.01: site.elementwise(x, ("leaky_relu", slope)),
@@ -85,6 +83,12 @@ TRANSLATIONS |= {
 
 
 # Elementwise operators
+
+
+@_translates(aten.clamp.default, aten.clamp_min.default)
+def _clamp(site: Site, x: Value, low: float | None = None, high: float | None = None) -> Value:
+    # From 2.14 on, PyTorch's clamp passes no gradient at its bounds, like hardtanh.
+    return elementwise.clamp(site, x, low, high, post_op="hardtanh" if torch.__version__ >= "2.14.dev0" else "clamp")
 
 
 @_translates(aten.elu.default)
