@@ -14,8 +14,7 @@ from convplan.bench.command import BENCHMARKS, bench
 from convplan.bench.peers import PEERS
 from convplan.layouts.errors import ConvPlanError
 from convplan.planning.explore import TARGET_NAMES
-from convplan.planning.planner import ALGORITHMS
-from convplan.problem.passes import PASSES
+from convplan.problem.passes import ALGORITHMS, PASSES
 from convplan.workbench import experimenting, inspecting
 from convplan.workbench.baselines import BASELINES
 from convplan.workbench.suites import SUITES

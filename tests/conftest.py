@@ -74,6 +74,7 @@ def session_cache_folder(tmp_path_factory):
 def no_helper_processes(monkeypatch):
     """The tests keep all cores busy, and a helper would not see what they patch."""
     monkeypatch.setattr(workshop, "JOBS_PER_HELPER", 10**9)
+    monkeypatch.setattr(workshop, "called_in_helper", lambda call: None)
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import pickle
 import subprocess
@@ -50,7 +51,7 @@ class _Background:
             self._helper, recipes, self._waiting = None, self._waiting, []
             if recipes:
                 with contextlib.suppress(OSError), tempfile.TemporaryFile() as orders:
-                    orders.writelines(map(pickle.dumps, recipes))
+                    orders.writelines(pickle.dumps(functools.partial(workshop.made, each)) for each in recipes)
                     orders.seek(0)
                     self._helper = workshop.start_helper(orders, subprocess.DEVNULL)
             if self._helper is None:

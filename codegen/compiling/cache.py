@@ -90,11 +90,16 @@ def cached(key: Sequence[object], make: Callable[[], bytes]) -> bytes:
     data = stored(name)
     if data is None:
         data = make()
-        with contextlib.suppress(OSError):
-            _write(_path(name), data, _room())
+        keep(name, data)
     if (held := _held.get()) is not None:
         held[name] = data
     return data
+
+
+def keep(name: str, data: bytes) -> None:
+    """Write the entry whose key has this digest, if there is room for it. It replaces any that is there."""
+    with contextlib.suppress(OSError):
+        _write(_path(name), data, _room())
 
 
 def stored(name: str) -> bytes | None:

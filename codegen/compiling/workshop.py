@@ -8,6 +8,7 @@ daemon process may have one. Helpers only save time: whatever one fails to make 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import pickle
@@ -20,11 +21,12 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import IO, Self, TypeAlias
+from typing import IO, Self, TypeAlias, TypeVar
 
 from convplan.codegen.compiling import cache
 from convplan.codegen.compiling.progress import show_progress
 
+T = TypeVar("T")
 # A recipe is pickled, and the helper computes its key again. So a helper that imports another version gets another key.
 Recipe: TypeAlias = Callable[[], cache.Entry]
 _Job: TypeAlias = tuple[Recipe, Future[None]]
@@ -45,7 +47,7 @@ class Workshop:
         self._most_helpers = min(processes - 1, _MOST_HELPERS) if can_start_python() else 0
         self._helpers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
         self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._ordered: list[Future[None]] = []
+        self._ordered: dict[str, Future[None]] = {}  # by the digests of their keys
         self._start_time = time.monotonic()
         self._has_shown_progress = False
         self._exits = contextlib.ExitStack()
@@ -71,9 +73,9 @@ class Workshop:
         for name, recipe in {cache.digest(recipe().key): recipe for recipe in recipes}.items():
             if (data := cache.stored(name)) is not None:
                 self._made[name] = data
-            else:
-                self._ordered.append(Future())
-                self._waiting.put((recipe, self._ordered[-1]))
+            elif name not in self._ordered:
+                self._ordered[name] = Future()
+                self._waiting.put((recipe, self._ordered[name]))
         while len(self._helpers) < min(self._most_helpers, len(self._ordered) // JOBS_PER_HELPER):
             try:
                 self._start_helper()
@@ -88,14 +90,14 @@ class Workshop:
                 recipe, done = job
                 cache.cached(*recipe())
                 done.set_result(None)
-        for done in self._ordered:
+        for done in self._ordered.values():
             done.result()
         self._ordered.clear()
 
     def _report(self, activity: str) -> None:
         if time.monotonic() - self._start_time > _QUIET_SECONDS:
             self._has_shown_progress = True
-            count = sum(done.done() for done in self._ordered)
+            count = sum(done.done() for done in self._ordered.values())
             show_progress(f"convplan: {activity}, {count} of {len(self._ordered)} done")
 
     def _start_helper(self) -> None:
@@ -106,20 +108,43 @@ class Workshop:
 
     def _feed(self, process: subprocess.Popen[bytes]) -> None:
         """Pass jobs to one helper. It gets none until it is ready, so a slow start delays nothing."""
-        assert process.stdin and process.stdout
-        if hasattr(signal, "pthread_sigmask"):  # in some programs, writing to a helper that has died would be fatal
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        assert process.stdin
         # If the job itself failed, the caller meets the same error when it asks for the entry.
         with contextlib.suppress(Exception), process.stdin:
-            is_ready = any(line.endswith(_READY) for line in process.stdout)
+            is_ready = _greet(process)
             while is_ready and (job := self._waiting.get()):
                 recipe, done = job
                 try:
-                    process.stdin.write(pickle.dumps(recipe))
-                    process.stdin.flush()
-                    self._made.update([pickle.load(process.stdout)])
+                    self._made.update([_ask(process, functools.partial(made, recipe))])
                 finally:
                     done.set_result(None)
+
+
+def called_in_helper(call: Callable[[], T]) -> T | None:
+    """The result of a call in a helper of its own, or None if that fails. Call this from a thread made for it."""
+    if can_start_python():
+        with contextlib.suppress(Exception), start_helper(subprocess.PIPE, subprocess.PIPE) as process:
+            try:
+                return _ask(process, call) if _greet(process) else None
+            finally:
+                process.kill()
+    return None
+
+
+def _greet(process: subprocess.Popen[bytes]) -> bool:
+    """Wait until a helper is ready, and say whether it is. This thread may then write to it."""
+    assert process.stdout
+    if hasattr(signal, "pthread_sigmask"):  # in some programs, writing to a helper that has died would be fatal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    return any(line.endswith(_READY) for line in process.stdout)
+
+
+def _ask(process: subprocess.Popen[bytes], call: Callable[[], T]) -> T:
+    assert process.stdin and process.stdout
+    pickle.dump(call, process.stdin)
+    process.stdin.flush()
+    reply: T = pickle.load(process.stdout)
+    return reply
 
 
 def start_helper(orders: IO[bytes] | int, replies: int) -> subprocess.Popen[bytes]:
@@ -133,15 +158,20 @@ def start_helper(orders: IO[bytes] | int, replies: int) -> subprocess.Popen[byte
 
 
 def serve() -> None:
-    """The main loop of a helper. It ends when its input closes, and so when its parent exits."""
+    """A helper's main loop, which replies to pickled calls. It ends when its input closes, as when its parent exits."""
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     replies.write(_READY)
     with cache.in_memory():
         while True:
             replies.flush()
-            entry = pickle.load(sys.stdin.buffer)()
-            pickle.dump((cache.digest(entry.key), cache.cached(*entry)), replies)
+            pickle.dump(pickle.load(sys.stdin.buffer)(), replies)
+
+
+def made(recipe: Recipe) -> tuple[str, bytes]:
+    """The digest of a recipe's key, and its entry."""
+    entry = recipe()
+    return cache.digest(entry.key), cache.cached(*entry)
 
 
 def can_start_python() -> bool:

@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -51,6 +52,11 @@ class SizeRange(NamedTuple):
     def parameter(self) -> Index:
         """The value that a kernel is passed. It counts the multiples, so that dividing by them is exact."""
         return Index({Term("size", (), self.least // self.multiple_of, self.most // self.multiple_of, self): 1})
+
+    @property
+    def size(self) -> int:
+        """The `Size` that has this range."""
+        return size_of(self.parameter * self.multiple_of)
 
 
 def _operator(function: Callable[[Index, Index], Index]) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -172,7 +178,7 @@ class Size(_IntToTypeCheckers):
             if operation == "size":
                 value = size_of(SizeRange(*operands).parameter)
             else:
-                value = {**ARITHMETIC, "min": smaller, "max": larger}[operation](*map(cls._from_state, operands))
+                value = _ON_SIZES[operation](*map(cls._from_state, operands))
             total += weight * value
         return total
 
@@ -221,6 +227,24 @@ def larger(a: int, b: int) -> int:
     return size_of(maximum(a, b))
 
 
+_ON_SIZES = {**ARITHMETIC, "min": smaller, "max": larger}
+
+
+def substituted(value: int | Index, replacements: Mapping[str, int]) -> int:
+    """`value` with numbers or other formulas in the place of some named sizes."""
+    if isinstance(value, int):
+        return value
+    expression = index(value)
+    total = expression.constant
+    for term, weight in expression.terms.items():
+        if term.operation == "size":
+            found = replacements.get(term.label.name, term.label.size) // term.label.multiple_of
+        else:
+            found = _ON_SIZES[term.operation](*(substituted(each, replacements) for each in term.operands))
+        total += weight * found
+    return total
+
+
 def whole_ratio(multiple: int, size: int) -> int | None:
     """`multiple / size`, if that is the same whole number in every run."""
     ratio = typical(multiple) // (typical(size) or 1)
@@ -234,6 +258,13 @@ def size_of(expression: Index) -> int:
     size = object.__new__(Size)
     size._expression = expression
     return size
+
+
+class CompactPickler(pickle.Pickler):
+    """A pickler for the cache. It writes sizes as their own terms, which they share. The stored form repeats them."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return (size_of, (index(value),)) if isinstance(value, Size) else NotImplemented
 
 
 def bounds(value: int | Index) -> tuple[int, int]:

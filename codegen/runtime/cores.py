@@ -6,7 +6,14 @@ import math
 import os
 from pathlib import Path
 
+from convplan.layouts.checks import whole_number
+
 MAX_THREADS = 1024
+
+
+def thread_count(threads: int | None) -> int:
+    """A user's `threads` argument, checked."""
+    return default_threads() if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
 
 
 def default_threads() -> int:

@@ -80,14 +80,14 @@ def _compare(
 
 def time_file(harness: Harness, source: str, session: Any, feeds: dict[str, Any]) -> Row:
     """Time and check a user's model, and list its slowest steps. Returns the model's entry in the JSON."""
-    from convplan.onnx.reading.dataflow import DEQUANTISING
-
     runtimes = peers.onnx_runtimes(harness.peers, source, harness.threads)
     runtimes["convplan"] = partial(session.run, None)
+    session.run(None, feeds)
+    session.wait_until_compiled()
     wanted = runtimes["onnxruntime"](feeds) if "onnxruntime" in runtimes else None
     if wanted and _difference(runtimes["onnxruntime"](feeds), wanted) != 0:
         wanted = None  # the model draws random numbers, or returns no floats
-    has_bytes = any(op.kind in DEQUANTISING or "QLinear" in op.kind for op in session._model.ops)
+    has_bytes = session._outline.has_bytes
     harness.subject, report = source, harness.report
     rows = _compare(harness, runtimes, [feeds], wanted, _TOLERANCE_IN_BYTES if has_bytes else _TOLERANCE)
     shapes, pieces = {name: list(each.shape) for name, each in feeds.items()}, session.explain().partition("\n")[0]

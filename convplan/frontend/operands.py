@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import ranges_in, varies
+from convplan.codegen.ir.sizes import varies
 from convplan.layouts.errors import DescriptorError, UnsupportedError
 from convplan.memory.arrays import Array
 from convplan.problem.descriptor import BYTES
@@ -67,11 +67,10 @@ def working_type(x: Any) -> str:
 
 
 class NeedsFixedSizes(UnsupportedError):
-    """A node could be translated if the sizes in `ranges` did not vary."""
+    """A node could be translated if some sizes did not vary."""
 
-    def __init__(self, sizes: object) -> None:
+    def __init__(self) -> None:
         super().__init__("convplan has it only for sizes that are fixed")
-        self.ranges = ranges_in(sizes)
 
 
 def require(condition: Any, what: str) -> None:
@@ -82,7 +81,7 @@ def require(condition: Any, what: str) -> None:
 
 def require_fixed(*sizes: Any) -> None:
     if varies(*sizes):
-        raise NeedsFixedSizes(sizes)
+        raise NeedsFixedSizes
 
 
 def require_wide(x: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from convplan.codegen.ir.sizes import Sizes, ranges_in, size_of
+from convplan.codegen.ir.sizes import Sizes, ranges_in
 
 T = TypeVar("T")
 Lengths: TypeAlias = Mapping[Any, int]  # by axis. A front end labels the axes as it likes, such as ("input", 2)
@@ -14,14 +14,14 @@ MOST_RANGES = 8  # in one cache. Each range holds machine code, and a network al
 MOST_SIZES = 16  # for which a region keeps its memory plan
 
 
-class _Pattern:
+class Pattern:
     """The lengths that compiled code accepts on each axis: one number, a formula of `Size`s, or with None, any."""
 
     def __init__(self, lengths: Mapping[Any, int | None]) -> None:
         self._axes = lengths.keys()
         # Each named size takes its value from an axis that is exactly that size. The other axes must then agree.
         axes = {length: axis for axis, length in lengths.items()}
-        self._sources = {axes[size_of(each.parameter * each.multiple_of)]: each for each in ranges_in(dict(lengths))}
+        self._sources = {axes[each.size]: each for each in ranges_in(dict(lengths))}
         self._others = {axis: each for axis, each in lengths.items() if each is not None and axis not in self._sources}
 
     def sizes_for(self, lengths: Lengths) -> Sizes | None:
@@ -39,7 +39,7 @@ class RangeCache(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self.entries: list[tuple[_Pattern, T]] = []
+        self.entries: list[tuple[Pattern, T]] = []
 
     def find(self, lengths: Lengths, suits: Callable[[T], bool] | None = None) -> tuple[T, Sizes] | None:
         """Return the oldest entry that fits, so that a size keeps its rounding, and the sizes to run it at."""
@@ -55,7 +55,7 @@ class RangeCache(Generic[T]):
 
     def add(self, lengths: Mapping[Any, int | None], compiled: T) -> None:
         """Keep `compiled` for the calls that fit `lengths`, in which a `Size` stands for its whole range."""
-        self.entries = [*self.entries[1 - MOST_RANGES :], (_Pattern(lengths), compiled)]
+        self.entries = [*self.entries[1 - MOST_RANGES :], (Pattern(lengths), compiled)]
 
 
 def with_latest(known: Mapping[Any, T], key: Any, value: T, most: int = MOST_SIZES) -> dict[Any, T]:

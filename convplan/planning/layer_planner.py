@@ -6,16 +6,16 @@ import numbers
 from collections.abc import Collection
 from typing import NamedTuple
 
-from convplan.codegen.runtime.cores import MAX_THREADS, default_threads
+from convplan.codegen.runtime.cores import thread_count
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.gpu import GpuTarget
-from convplan.layouts.checks import flag, one_of, some_of, whole_number
+from convplan.layouts.checks import flag, one_of, some_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.planning.calibrated import numbers_for
-from convplan.planning.planner import ALGORITHMS, PassPlanner
+from convplan.planning.planner import PassPlanner
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import Operation, PlanOptions
-from convplan.problem.passes import PARTS, PASSES
+from convplan.problem.passes import ALGORITHMS, PARTS, PASSES
 
 
 class LayerPlanner(NamedTuple):
@@ -67,5 +67,5 @@ def _checked_density(density: object) -> float | None:
 
 
 def checked_threads(threads: int | None, target: Target) -> int:
-    count = default_threads() if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
+    count = thread_count(threads)
     return 1 if isinstance(target, GpuTarget) else count  # one thread enqueues all of a GPU's work

@@ -19,7 +19,6 @@ from convplan.solvers.base import Solver
 from convplan.solvers.knobs import require, require_choice
 
 _ANY_SOLVER = ("auto", "local")
-ALGORITHMS = (*_ANY_SOLVER, "direct", "winograd")
 
 # All the source between a descriptor and a program. The cache itself adds that between a program and machine code.
 SOURCE = source_digest(Path(problem.__file__).parent, Path(solvers.__file__).parent, Path(__file__).parent)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import hashlib
 import json
 import math
 import os
@@ -18,9 +16,9 @@ from convplan.codegen.ir.sizes import Sizes, ranges_in
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError, shown
 from convplan.planning.plan import Plan
 from convplan.planning.planner import PassPlanner
+from convplan.planning.tuning_file import MAX_BYTES, path
 
 FORMAT_VERSION = 1
-MAX_BYTES = 16 << 20
 _LOCK_SECONDS = 30
 _KEY = {"problem": dict, "pass": str, "algorithm": str, "constant_filter": bool, "target": dict, "threads": int}
 _TARGET = ("isa", "features", "l1", "l2", "l3", "multiprocessors")
@@ -39,10 +37,6 @@ class TunedPlan(NamedTuple):
     @property
     def identity(self) -> str:
         return _identity(self.key)
-
-
-def path() -> Path:
-    return cache.folder() / "tuning.json"
 
 
 def key_for(planner: PassPlanner) -> dict[str, Any]:
@@ -79,13 +73,6 @@ def find(planner: PassPlanner) -> TunedPlan | None:
         else:
             return entry
     return None
-
-
-def fingerprint() -> str:
-    """A digest of the saved tuning, for the keys of cache entries that depend on it."""
-    with contextlib.suppress(OSError), path().open("rb") as stream:
-        return hashlib.sha256(stream.read(MAX_BYTES + 1)).hexdigest()
-    return ""
 
 
 def entries() -> list[TunedPlan]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from convplan.layouts.errors import shown
-from convplan.planning.planner import ALGORITHMS
 from convplan.problem.locality import algorithm_for_model, is_one_sided
+from convplan.problem.passes import ALGORITHMS
 from convplan.torch.geometry import ArgumentError, Geometry
 
 

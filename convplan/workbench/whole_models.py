@@ -27,7 +27,7 @@ def add_to(report: Report, source: str, options: Namespace, examine: Callable[[s
 
     try:
         session = Session(source, threads=options.threads, algorithm=options.algorithm)
-        found = examine(source, session, session._inputs.examples(given.sizes(options), options.batch or 1))
+        found = examine(source, session, session._main.inputs.examples(given.sizes(options), options.batch or 1))
         report.facts.setdefault("models", []).append({"name": source, **found})
     except ConvPlanError as error:  # the model's layers may be of use all the same
         warnings.warn(f"{source} does not run as a whole: {error}", stacklevel=2)

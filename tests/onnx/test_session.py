@@ -15,7 +15,7 @@ from onnx_models import Model, agree, normal, on_onnx_runtime, steps, summary
 
 from convplan import BindError, DescriptorError, UnsupportedError, cli
 from convplan.onnx import Session
-from convplan.onnx.session.fallback import Fallback
+from convplan.onnx.session.fallback import RuntimeSession
 
 OPEN = ["batch", 16, "height", "width"]
 SIZES = [(1, 16, 20, 20), (1, 16, 9, 33), (1, 16, 64, 7)]
@@ -75,8 +75,8 @@ def test_threads_may_share_a_session():
 
 def test_threads_run_side_by_side_where_onnx_runtime_has_the_whole_model(monkeypatch):
     m, both = Model(x=(2, 8)), threading.Barrier(2, timeout=20)
-    session, run = Session(m.proto(m.Neg("x"))), Fallback.run
-    monkeypatch.setattr(Fallback, "run", lambda *arguments: (both.wait(), run(*arguments))[1])
+    session, run = Session(m.proto(m.Neg("x"))), RuntimeSession.run
+    monkeypatch.setattr(RuntimeSession, "run", lambda *arguments: (both.wait(), run(*arguments))[1])
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         found = pool.map(lambda x: session.run(None, {"x": x})[0], [normal(2, 8)] * 2)
         assert all(np.array_equal(y, -normal(2, 8)) for y in found)

@@ -53,12 +53,19 @@ def on_onnx_runtime(proto, feeds, optimised=True):
     return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, feeds)
 
 
+def compiled_run(session, feeds):
+    """The results of a call once the session has compiled for it. ONNX Runtime may take the first call."""
+    session.run(None, feeds)
+    session.wait_until_compiled()
+    return session.run(None, feeds)
+
+
 def agree(proto, *shapes, **keywords):
     """Runs the model's input "x" at each shape. Returns the session."""
     session = Session(proto, threads=2, **keywords)
     for shape in shapes:
         feeds = {"x": normal(*shape)}
-        for ours, theirs in zip(session.run(None, feeds), on_onnx_runtime(proto, feeds), strict=True):
+        for ours, theirs in zip(compiled_run(session, feeds), on_onnx_runtime(proto, feeds), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4, strict=True)
     return session
 

@@ -22,10 +22,10 @@ from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Variable, constant, roles_of
 from convplan.network.building.rearrangements import Pad
 from convplan.network.building.renaming import Renamed
-from convplan.planning.planner import ALGORITHMS
 from convplan.problem.descriptor import BYTES, Descriptor, checked_size, is_too_large
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import Operation
+from convplan.problem.passes import ALGORITHMS
 from convplan.problem.roles import Role
 
 MAX_NODES = 50_000

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import copyreg
 import io
 import pickle
 
 from convplan.codegen.compiling import cache
-from convplan.codegen.ir.index import index
-from convplan.codegen.ir.sizes import Size, size_of
+from convplan.codegen.ir.sizes import CompactPickler
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.device import HOST, open_device
 from convplan.network.building.graph import Graph
-from convplan.network.compiling.request import Request, cache_key, graph_constants
+from convplan.network.compiling.request import Request, cache_key, constant_arrays
 from convplan.network.running.compiled import CompiledNetwork
 from convplan.network.running.image import NetworkImage
 from convplan.planning.decisions import Heuristic
 from convplan.planning.explore import target_of
 from convplan.planning.layer_planner import checked_threads
-from convplan.planning.planner import ALGORITHMS
+from convplan.problem.passes import ALGORITHMS
 
 
 def compile_network(
@@ -41,8 +39,7 @@ def compile_network(
         # No key can stand for a heuristic. A GPU's kernels depend on how bound memory is aligned, so are cached apart.
         is_cached = heuristic is None and opened is HOST and cache.limit() > 0
         image = _through_cache(graph, request) if is_cached else _compiled(graph, request, heuristic)
-        arrays = [each.data for each in graph_constants(graph) if each.data is not None]
-        return CompiledNetwork(image, arrays, opened, flushes)
+        return CompiledNetwork(image, constant_arrays(graph), opened, flushes)
 
     network = load(whole)
     if "bwd" in network.passes:
@@ -51,9 +48,9 @@ def compile_network(
 
 
 def _compiled(graph: Graph, request: Request, heuristic: Heuristic | None = None) -> NetworkImage:
-    from convplan.network.compiling.compiler import NetworkCompiler  # a warm start imports no fusion or scheduling
+    from convplan.network.compiling.compiler import network_images  # a warm start imports no fusion or scheduling
 
-    return NetworkCompiler(graph, request, heuristic).image()
+    return network_images([graph], request, heuristic)[0]
 
 
 def _through_cache(graph: Graph, request: Request) -> NetworkImage:
@@ -63,9 +60,6 @@ def _through_cache(graph: Graph, request: Request) -> NetworkImage:
 
 
 def _pickled(graph: Graph, request: Request) -> bytes:
-    """Sizes are written as their own terms, since offsets share most of them. The stored form would repeat them."""
     file = io.BytesIO()
-    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {**copyreg.dispatch_table, Size: lambda size: (size_of, (index(size),))}
-    pickler.dump(_compiled(graph, request))
+    CompactPickler(file).dump(_compiled(graph, request))
     return file.getvalue()

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from convplan.codegen.compiling.workshop import Workshop
+from convplan.codegen.compiling.workshop import Recipe, Workshop
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import round_up
 from convplan.codegen.ir.sizes import typical
@@ -56,6 +56,20 @@ class _Question(NamedTuple):
     input_density: float | None = None
 
 
+def network_images(graphs: Sequence[Graph], request: Request, heuristic: Heuristic | None = None) -> list[NetworkImage]:
+    """Compile several graphs. Helper processes share the planning of all, and then the compiling."""
+    with Workshop(request.threads) as workshop:
+        compilers = []
+        for graph in graphs:
+            compilers.append(NetworkCompiler(graph, request, heuristic))
+            workshop.order(compilers[-1].plan_recipes())
+        workshop.finish("planning layers")
+        for compiler in compilers:
+            workshop.order(compiler.decide())
+        workshop.finish("compiling kernels")
+        return [compiler.image() for compiler in compilers]
+
+
 class NetworkCompiler:
     def __init__(self, graph: Graph, request: Request, heuristic: Heuristic | None) -> None:
         self._graph, self._heuristic = graph, heuristic
@@ -69,12 +83,22 @@ class NetworkCompiler:
         reads = [place for step in self._steps for place in step.reads.values()]
         self._constant_places = {place.block: place for place in reads if place.block.constant}
         self._constants = arena.side_by_side(self._constant_places)
+        questions = dict.fromkeys(question for step in self._steps for question in self._questions(step))
+        self._layers = {question: self._planner(question) for question in questions}
+
+    def plan_recipes(self) -> list[Recipe]:
+        planners = [each for layer in self._layers.values() for each in layer.passes.values()]
+        return [each.plan_entry for each in planners] if self._heuristic is None else []
+
+    def decide(self) -> list[Recipe]:
+        """Choose each layer's plan, and return the recipes of the kernels."""
+        self._plans = {question: self._plan(question, layer) for question, layer in self._layers.items()}
+        is_cached = isinstance(self._target, CpuTarget)
+        return [functools.partial(image_entry, *plan) for plan in self._plans.values()] if is_cached else []
 
     def image(self) -> NetworkImage:
         found, ranges = self._schedule, self._graph._ranges
-        with Workshop(self._threads) as workshop:
-            self._plan_all(workshop)
-            passes = {name: self._pass(steps, found.arenas[name]) for name, steps in found.steps.items()}
+        passes = {name: self._pass(steps, found.arenas[name]) for name, steps in found.steps.items()}
         if ranges:
             note_passes_for_ranges(len(self._plans))
         numbers = {variable: number for number, variable in enumerate(graph_constants(self._graph))}
@@ -94,18 +118,6 @@ class NetworkCompiler:
             threads=self._threads,
             explanation=explanation.explain(found, self._target, ranges, self._constants.size, self._plan_of),
         )
-
-    def _plan_all(self, workshop: Workshop) -> None:
-        """Helper processes share the planning, and then the compiling."""
-        questions = dict.fromkeys(question for step in self._steps for question in self._questions(step))
-        layers = {question: self._planner(question) for question in questions}
-        if self._heuristic is None:
-            workshop.order(each.plan_entry for layer in layers.values() for each in layer.passes.values())
-        workshop.finish("planning layers")
-        self._plans = {question: self._plan(question, layer) for question, layer in layers.items()}
-        if isinstance(self._target, CpuTarget):
-            workshop.order(functools.partial(image_entry, *plan) for plan in self._plans.values())
-            workshop.finish("compiling kernels")
 
     def _pass(self, steps: Sequence[NetworkStep], temporary: arena.Arena) -> PassImage:
         arena_size, images = round_up(temporary.size, CACHE_LINE), []

@@ -17,7 +17,7 @@ from convplan.codegen.targets.cpu import host_target
 from convplan.memory.arrays import Array
 from convplan.network.building.graph import Graph
 from convplan.network.building.nodes import Variable
-from convplan.planning import planner, saved
+from convplan.planning import planner, tuning_file
 
 _SOURCE = source_digest(*(Path(package.__path__[0]) for package in (execution, memory, network)))
 
@@ -34,6 +34,10 @@ class Request(NamedTuple):
 def graph_constants(graph: Graph) -> list[Variable]:
     """The graph's constants in a fixed order. An image refers to them by their positions here."""
     return [variable for variable in _variables(graph) if variable.is_constant]
+
+
+def constant_arrays(graph: Graph) -> list[Array]:
+    return [each.data for each in graph_constants(graph) if each.data is not None]
 
 
 def cache_key(graph: Graph, request: Request) -> tuple[object, ...]:
@@ -53,7 +57,7 @@ def cache_key(graph: Graph, request: Request) -> tuple[object, ...]:
         for side in (graph._inputs, graph._outputs)
     ]
     structure = variables, nodes, ports, list(graph._gradients.items()), graph._ranges
-    return "network", _SOURCE, planner.SOURCE, COMPILER, host_target(), request, saved.fingerprint(), structure
+    return "network", _SOURCE, planner.SOURCE, COMPILER, host_target(), request, tuning_file.fingerprint(), structure
 
 
 def _variables(graph: Graph) -> list[Variable]:

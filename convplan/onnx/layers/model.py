@@ -16,7 +16,8 @@ from convplan.onnx.layers.shapes import Visit, infer_shapes
 from convplan.onnx.layers.stand_ins import stand_in
 from convplan.onnx.reading.control_flow import nodes_within
 from convplan.onnx.reading.dataflow import is_convolution
-from convplan.onnx.reading.loading import file_of, read_model
+from convplan.onnx.reading.loading import read_model
+from convplan.onnx.reading.source import file_of
 from convplan.onnx.reading.tensors import Cause, operator_of
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import BYTES

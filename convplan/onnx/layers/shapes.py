@@ -23,6 +23,7 @@ from convplan.onnx.reading.control_flow import graphs_of, in_order
 from convplan.onnx.reading.dataflow import MEASURING, Op, Wiring
 from convplan.onnx.reading.evaluation import FOLDED, MALFORMED
 from convplan.onnx.reading.loading import array_of
+from convplan.onnx.reading.source import ExternalData
 from convplan.onnx.reading.tensors import INVALID, Cause, Shape, TensorInfo, axis_name, numbers_of, opsets_of
 
 
@@ -59,7 +60,7 @@ def infer_shapes(model: Any, sizes: Mapping[str, int], file: Path | None) -> lis
 
 class _ShapeReader:
     def __init__(self, model: Any, sizes: Mapping[str, int], file: Path | None) -> None:
-        self._file, self._opsets = file, opsets_of(model)
+        self._external, self._opsets = ExternalData(file), opsets_of(model)
         batches = [(value.name, axis) for value in model.graph.input for axis in value.type.tensor_type.shape.dim[:1]]
         self._sizes = {axis_name(name, 0, axis): 1 for name, axis in batches if axis.dim_value <= 0}
         self._sizes |= {name: whole_number(size, f"sizes[{name!r}]", 1) for name, size in sizes.items()}
@@ -154,7 +155,7 @@ class _ShapeReader:
         tensor = TensorInfo.of(stored.data_type, stored.dims)
         if tensor.is_small and stored.data_type != onnx.TensorProto.STRING:
             with contextlib.suppress(DescriptorError):
-                return replace(tensor, value=array_of(stored, self._file))
+                return replace(tensor, value=array_of(stored, self._external))
         return tensor
 
     def _explained(self, op: Op, name: str, tensor: TensorInfo) -> TensorInfo:

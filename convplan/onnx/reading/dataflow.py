@@ -8,7 +8,7 @@ never crosses a cut between pieces. Every other node is **placed** in exactly on
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import onnx
@@ -18,6 +18,7 @@ from convplan.memory.arrays import Array
 from convplan.onnx.reading.control_flow import in_order, names_read
 from convplan.onnx.reading.evaluation import FOLDED
 from convplan.onnx.reading.loading import load
+from convplan.onnx.reading.source import ModelSource, Weights
 from convplan.onnx.reading.tensors import name_of, operator_of, opsets_of
 from convplan.onnx.reading.versions import why_unchecked
 from convplan.onnx.reading.widening import widened
@@ -68,13 +69,14 @@ class Wiring:
 class Dataflow(Wiring):
     """A session's model: loaded, checked, and with each node either free or placed."""
 
-    def __init__(self, source: Any, can_hand_back: bool) -> None:
+    def __init__(self, source: ModelSource, can_hand_back: bool, fed_initializers: Collection[str] = ()) -> None:
         """`can_hand_back` says that ONNX Runtime is available. It then gets a model with no convolution unchanged."""
-        self.proto, constants = load(source)
+        self.weights = Weights(source)
+        self.proto, constants, self.initializer_names, self.overridable = load(self.weights, fed_initializers)
         graph = self.proto.graph
         nodes = in_order(graph.node)
         if not can_hand_back or any(map(is_convolution, nodes)):
-            nodes, constants = widened(self.proto, nodes, constants)
+            nodes, constants = widened(self.proto, nodes, constants, self.weights)
         super().__init__(nodes, graph.output, constants, opsets_of(self.proto))
         self.inputs = {each.name: each for each in graph.input}
         self.free: set[Op] = set()
@@ -96,6 +98,12 @@ class Dataflow(Wiring):
 
     def roots(self, op: Op) -> set[str]:
         return set().union(*(self._roots[name] for name in op.reads))
+
+    def new_name(self, name: str) -> str:
+        """This name, or one like it if a tensor has it already."""
+        while name in self._roots:
+            name += "'"
+        return name
 
     def with_free_ops(self, placed: Sequence[Op]) -> list[Op]:
         """These placed nodes and the free nodes that they need, in order."""
@@ -134,9 +142,7 @@ class Dataflow(Wiring):
             return output
         if output not in self._roots:
             raise DescriptorError(f"nothing makes the output {shown(output)}; the model is damaged")
-        name = f"{output} as an output"
-        while name in self._roots:
-            name += "'"
+        name = self.new_name(f"{output} as an output")
         self._connect(onnx.helper.make_node("Identity", [output], [name]))
         self._roots[name] = frozenset([name])
         return name

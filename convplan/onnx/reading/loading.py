@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+import copy
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -16,23 +15,29 @@ from convplan.memory.arrays import Array
 from convplan.onnx.reading.control_flow import graphs_of, nodes_within
 from convplan.onnx.reading.functions import with_functions_inlined
 from convplan.onnx.reading.limits import check_limits
+from convplan.onnx.reading.source import ExternalData, ModelSource, Stretch, Weights, bytes_of, file_of, is_proto
 from convplan.onnx.reading.tensors import INVALID, numbers_of, operator_of
+
+_KEPT = (
+    "ir_version",
+    "opset_import",
+    "functions",
+    "producer_name",
+    "domain",
+    "doc_string",
+    "model_version",
+    "metadata_props",
+)
 
 
 def read_model(source: Any) -> Any:
     """The model with its functions inlined, and external weights unread. It may be the caller's own object."""
-    if not isinstance(source, onnx.ModelProto | str | os.PathLike | bytes | bytearray | memoryview):
-        kind = type(source).__name__
-        raise DescriptorError(f"model is a {kind}; pass the path of a .onnx file, its bytes, or a ModelProto")
-    file = file_of(source)
+    is_read = isinstance(source, ModelSource)
+    file = source.file if is_read else file_of(source)
+    data = source.data if is_read else b"" if is_proto(source) else bytes_of(source)
     try:
-        if file is not None:
-            model = onnx.load(file, format="protobuf", load_external_data=False)
-        elif isinstance(source, bytes | bytearray | memoryview):
-            model = onnx.load_model_from_string(bytes(source))
-        else:
-            model = source
-    except (OSError, DecodeError, ValueError) as error:
+        model = source if is_proto(source) else onnx.load_model_from_string(data)
+    except (DecodeError, ValueError) as error:
         raise DescriptorError(f"cannot read {file or 'these bytes'} as an ONNX model: {error}") from None
     if not model.HasField("graph"):
         raise DescriptorError(f"{file or 'this'} is not an ONNX model: it has no graph")
@@ -45,29 +50,36 @@ def read_model(source: Any) -> Any:
         raise DescriptorError(f"{file or 'this'} is not a valid ONNX model: {error}") from None
 
 
-def file_of(source: Any) -> Path | None:
-    return Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
+class LoadedModel(NamedTuple):
+    proto: Any  # without its top-level constants
+    constants: dict[str, Array]
+    initializer_names: list[str]
+    overridable: list[Any]  # the inputs that have an initializer as their default
 
 
-def load(source: Any) -> tuple[Any, dict[str, Array]]:
-    """A copy of the model without its top-level constants, and those constants by name. All external data is read."""
-    model, file = read_model(source), file_of(source)
+def load(weights: Weights, fed: Collection[str]) -> LoadedModel:
+    """Read a model and all its external data. The initializers that are `fed` become plain inputs."""
+    model, external = read_model(weights.source), weights.source.external
     graph = model.graph
     _check_names(graph)
-    constants = {each.name: array_of(each, file) for each in graph.initializer}
-    constants |= {each.values.name: _dense(each, file) for each in graph.sparse_initializer}
-    bare = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
-    bare.graph.input.extend(each for each in graph.input if each.name not in constants)
-    bare.graph.output.extend(graph.output)
+    bare = onnx.ModelProto(graph=onnx.GraphProto(name=graph.name, doc_string=graph.doc_string, output=graph.output))
+    bare.MergeFrom(onnx.ModelProto(**{field.name: value for field, value in model.ListFields() if field.name in _KEPT}))
+    constants = {}
     for node in graph.node:
-        if (value := _constant_of(node, file)) is not None:
+        if (value := _constant_of(node, weights)) is not None:
             constants[node.output[0]] = value
         else:
             bare.graph.node.append(node)
+    initializers = {each.name: _weight(each, weights) for each in graph.initializer if each.name not in fed}
+    initializers |= {each.values.name: _dense(each, external) for each in graph.sparse_initializer}
+    constants = {name: each for name, each in (initializers | constants).items() if name not in fed}
+    bare.graph.input.extend(each for each in graph.input if each.name not in constants)
     for tensor in _tensors_within([bare.graph, *bare.functions]):
         if onnx.external_data_helper.uses_external_data(tensor):
-            tensor.CopyFrom(_with_own_data(tensor, file))
-    return bare, constants
+            tensor.CopyFrom(_with_own_data(tensor, external))
+    can_override = model.ir_version >= 4  # before that, every initializer had to be listed as an input
+    overridable = [copy.deepcopy(each) for each in graph.input if can_override and each.name in initializers]
+    return LoadedModel(bare, constants, list(initializers), overridable)
 
 
 def _check_names(graph: Any) -> None:
@@ -83,11 +95,23 @@ def _check_names(graph: Any) -> None:
             raise DescriptorError(f"the name {shown(name)} in this model is not UTF-8; export or download it again")
 
 
-def _constant_of(node: Any, file: Path | None) -> Array | None:
+def _constant_of(node: Any, weights: Weights) -> Array | None:
     if operator_of(node) != "Constant" or not len(node.attribute) == len(node.output) == 1:
         return None
     (attribute,) = node.attribute
-    return array_of(attribute.t, file, node.output[0]) if attribute.name == "value" else numbers_of(attribute)
+    return _weight(attribute.t, weights, node.output[0]) if attribute.name == "value" else numbers_of(attribute)
+
+
+def _weight(tensor: Any, weights: Weights, name: str = "") -> Array:
+    """A constant's elements. `weights` notes where they lie, unless the file packs them or spells them out."""
+    external = weights.source.external
+    array = array_of(tensor, external, name)
+    if onnx.external_data_helper.uses_external_data(tensor):
+        if len(external.read(stretch := _stretch_of(tensor))) == array.nbytes:
+            weights.note(array, stretch)
+    elif array.nbytes in (4 * len(tensor.float_data), len(tensor.raw_data)):
+        weights.note(array, None)
+    return array
 
 
 def _tensors_within(bodies: Iterable[Any]) -> Iterator[Any]:
@@ -102,10 +126,10 @@ def _tensors_within(bodies: Iterable[Any]) -> Iterator[Any]:
         yield from (part for each in sparse for part in (each.values, each.indices))
 
 
-def array_of(tensor: Any, file: Path | None, name: str = "") -> Array:
-    """The elements of a TensorProto. External data is looked for beside the model's `file`."""
+def array_of(tensor: Any, external: ExternalData, name: str = "") -> Array:
+    """The elements of a TensorProto."""
     if onnx.external_data_helper.uses_external_data(tensor):
-        tensor = _with_own_data(tensor, file)
+        tensor = _with_own_data(tensor, external)
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
@@ -117,8 +141,8 @@ def array_of(tensor: Any, file: Path | None, name: str = "") -> Array:
         ) from None
 
 
-def _dense(sparse: Any, file: Path | None) -> Array:
-    values, places = array_of(sparse.values, file), array_of(sparse.indices, file)
+def _dense(sparse: Any, external: ExternalData) -> Array:
+    values, places = array_of(sparse.values, external), array_of(sparse.indices, external)
     try:
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = values
@@ -127,27 +151,12 @@ def _dense(sparse: Any, file: Path | None) -> Array:
     return dense
 
 
-def _with_own_data(tensor: Any, file: Path | None) -> Any:
-    """A copy of a tensor with external data, which holds that data itself."""
+def _stretch_of(tensor: Any) -> Stretch:
     entries = {each.key: each.value for each in tensor.external_data}
-    about = f"the weight {shown(tensor.name)} lies in {shown(entries.get('location', ''))}"
-    if file is None:
-        raise DescriptorError(f"{about}; pass the model's path, so that this can be found beside it")
-    try:
-        path = (file.parent / entries.get("location", "")).resolve()
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", -1))
-        # In a download cache, the model and its data are both symbolic links into another folder.
-        if not any(map(path.is_relative_to, (file.parent.resolve(), file.resolve().parent))):
-            raise DescriptorError(f"{about}, which is outside the model's folder; save the model with its data there")
-        if not path.is_file():
-            raise DescriptorError(f"{about}, which is missing; put that file beside {file}")
-        if not 0 <= offset <= offset + max(length, 0) <= path.stat().st_size:
-            raise DescriptorError(f"{about}, which is too short for it; export or download the model again")
-        with path.open("rb") as stream:
-            stream.seek(offset)
-            data = stream.read(max(length, -1))
-    except DescriptorError:
-        raise
-    except (OSError, ValueError, RuntimeError) as error:
-        raise DescriptorError(f"{about}, which cannot be read: {error}") from None
+    return Stretch(tensor.name, entries.get("location", ""), entries.get("offset", "0"), entries.get("length", "-1"))
+
+
+def _with_own_data(tensor: Any, external: ExternalData) -> Any:
+    """A copy of a tensor with external data, which holds that data itself."""
+    data = external.read(_stretch_of(tensor))
     return onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data)

@@ -15,6 +15,7 @@ import onnx
 
 from convplan.memory.arrays import Array
 from convplan.onnx.reading.control_flow import graphs_of, names_read, nodes_within
+from convplan.onnx.reading.source import Weights
 from convplan.onnx.reading.tensors import name_of, operator_of, opsets_of
 from convplan.onnx.reading.versions import schema_of
 
@@ -24,7 +25,9 @@ _GELU_OPSET = 20  # the Gelu of this opset takes the same types as ONNX Runtime'
 _TYPED_LIKE_SECOND = ("CastLike", "DequantizeLinear", "com.microsoft.DequantizeLinear")
 
 
-def widened(model: Any, nodes: list[Any], constants: dict[str, Array]) -> tuple[list[Any], dict[str, Array]]:
+def widened(
+    model: Any, nodes: list[Any], constants: dict[str, Array], weights: Weights
+) -> tuple[list[Any], dict[str, Array]]:
     """The rewritten nodes, in order, and the rewritten constants. Some of the new casts have no reader."""
     graph = model.graph
     halves = {name for name, array in constants.items() if array.dtype == np.float16}
@@ -33,7 +36,7 @@ def widened(model: Any, nodes: list[Any], constants: dict[str, Array]) -> tuple[
         return nodes, constants
     taken = {*constants, *(each.name for each in graph.input)}
     taken |= {name for node in nodes_within(graph) for name in node.output}
-    widener = _Widener(dict(constants), halves, taken, opsets_of(model).get("", 0))
+    widener = _Widener(dict(constants), halves, taken, opsets_of(model).get("", 0), weights)
     for node in nodes:
         widener.take(node)
     read = {name for node in widener.nodes for name in names_read(node)} | {each.name for each in graph.output}
@@ -41,9 +44,11 @@ def widened(model: Any, nodes: list[Any], constants: dict[str, Array]) -> tuple[
 
 
 class _Widener:
-    def __init__(self, constants: dict[str, Array], halves: set[str], taken: set[str], opset: int) -> None:
+    def __init__(
+        self, constants: dict[str, Array], halves: set[str], taken: set[str], opset: int, weights: Weights
+    ) -> None:
         self.nodes: list[Any] = []
-        self.constants = constants
+        self.constants, self._weights = constants, weights
         self._halves, self._taken, self._opset = halves, taken, opset
         self._twins: dict[str, str] = {}  # the float32 tensor that stands for a float16 one
 
@@ -114,7 +119,7 @@ class _Widener:
 
     def _twin_of(self, name: str) -> str:
         if name not in self._twins and name in self.constants:
-            self.constants[self._new_twin(name)] = self.constants[name].astype(np.float32)
+            self.constants[self._new_twin(name)] = self._weights.converted(self.constants[name], np.float32)
         elif name not in self._twins:
             self.nodes.append(_cast(name, self._new_twin(name), _FLOAT))
         return self._twins[name]

@@ -1,1 +1,1 @@
-"""Runs a whole model, as networks with ONNX Runtime between them."""
+"""Runs a model that has been arranged. Nothing here imports the onnx package."""

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
 from convplan.layouts.errors import BindError, UnsupportedError, shown
 from convplan.layouts.stored import stored
 from convplan.memory.arrays import Array
-from convplan.onnx.reading.tensors import TensorInfo, axis_name
 
 _EXAMPLE_SIZE = 64  # the made-up length of an open axis, other than a batch
 
@@ -25,58 +24,68 @@ class NodeArg(NamedTuple):
     shape: list[int | str | None]  # an open axis has its name, or None
 
 
-def described(value: Any) -> NodeArg:
-    axes = value.type.tensor_type.shape.dim
-    shape = [axis.dim_value if _is_fixed(axis) else axis.dim_param or None for axis in axes]
-    return NodeArg(value.name, _type_in_words(value.type), shape)
+@stored("onnx.Session metadata")
+class ModelMetadata(NamedTuple):
+    """What a model says about itself, with the attributes that ONNX Runtime gives it."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
-def open_axes(value: Any) -> list[int]:
-    return [number for number, axis in enumerate(value.type.tensor_type.shape.dim) if not _is_fixed(axis)]
+class Port(NamedTuple):
+    described: NodeArg
+    dtype: Any  # None unless it is a tensor
+    shape: tuple[int | None, ...] | None  # None if not even the rank is known
+    keys: Mapping[int, str]  # the key in `sizes` of each open axis
+    is_optional: bool
 
 
 class ModelInputs:
-    def __init__(self, declared: Mapping[str, Any]) -> None:
-        self._declared = declared
-        tensors = {name: TensorInfo(value.type) for name, value in declared.items()}
-        self.forms = {name: (each.dtype, each.shape) for name, each in tensors.items() if each.dtype is not None}
-        self._required = {name for name, value in declared.items() if not value.type.HasField("optional_type")}
+    def __init__(self, ports: Sequence[Port]) -> None:
+        self.ports = {each.described.name: each for each in ports}
+        self._required = {name for name, each in self.ports.items() if not each.is_optional}
 
     @property
     def are_fixed(self) -> bool:
-        shapes = [shape for _, shape in self.forms.values()]
-        return len(shapes) == len(self._declared) and all(shape is not None and None not in shape for shape in shapes)
+        return all(each.dtype is not None and each.shape is not None and not each.keys for each in self.ports.values())
 
-    def checked(self, feeds: Any) -> dict[str, Any]:
-        if not isinstance(feeds, Mapping):
-            raise BindError(f"input_feed is a {type(feeds).__name__}; pass a dict from names to arrays")
+    def checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         for name in feeds:
-            if name not in self._declared:
-                raise BindError(f"the model has no input {shown(name)}; its inputs are {shown(list(self._declared))}")
+            if name not in self.ports:
+                raise BindError(f"the model has no input {shown(name)}; its inputs are {shown(list(self.ports))}")
         if missing := sorted(self._required - feeds.keys()):
             raise BindError(f"the inputs {shown(missing)} are missing; give an array for each")
-        return {name: self._array(name, each) if name in self.forms else each for name, each in feeds.items()}
+        return {
+            name: each if self.ports[name].dtype is None else self._array(name, each) for name, each in feeds.items()
+        }
 
     def examples(self, sizes: Mapping[str, int], batch: int = 1) -> dict[str, Array]:
-        """Make up feeds: normal floats, and ones for other types. `sizes` gives open axes by name or as "input[2]"."""
+        """Make up feeds. `sizes` gives open axes by name or as "input[2]".
+
+        Float tensors are normal. Everything else is ones, since a vector or a scalar is most likely a parameter.
+        """
         random, found = np.random.default_rng(0), {}
-        for name, value in self._declared.items():
-            dtype, declared = self.forms.get(name, (None, None))
-            if declared is None or dtype.hasobject:
+        for name, port in self.ports.items():
+            if port.shape is None or port.dtype is None or port.dtype.hasobject:
                 raise UnsupportedError(f"the input {shown(name)} is no tensor of numbers with a known rank")
-            shape: list[Any] = list(declared)
-            for number in open_axes(value):
-                key = axis_name(name, number, value.type.tensor_type.shape.dim[number])
-                shape[number] = sizes.get(key, _EXAMPLE_SIZE if number else batch)
+            shape: list[Any] = list(port.shape)
+            for axis, key in port.keys.items():
+                shape[axis] = sizes.get(key, _EXAMPLE_SIZE if axis else batch)
+            is_data = "float" in port.dtype.name and len(shape) > 1
             found[name] = (
-                np.asarray(random.standard_normal(shape), dtype) if "float" in dtype.name else np.ones(shape, dtype)
+                np.asarray(random.standard_normal(shape), port.dtype) if is_data else np.ones(shape, port.dtype)
             )
         return found
 
     def _array(self, name: str, given: Any) -> Array:
-        dtype, shape = self.forms[name]
+        described, dtype, shape, _, _ = self.ports[name]
         try:
-            array = np.asarray(given)
+            array = given.numpy() if is_ort_value(given) else np.asarray(given)
         except (ValueError, TypeError, RuntimeError) as error:
             raise BindError(f"the input {shown(name)} is no array ({error}); pass a NumPy array") from None
         if isinstance(given, list | tuple | int | float):
@@ -86,9 +95,28 @@ class ModelInputs:
         if shape is not None and shape != array.shape:
             pairs = zip(shape, array.shape, strict=False)
             if len(shape) != array.ndim or any(wanted not in (None, size) for wanted, size in pairs):
-                wanted = described(self._declared[name]).shape
-                raise BindError(f"the input {shown(name)} has shape {list(array.shape)}; the model needs {wanted}")
+                raise BindError(
+                    f"the input {shown(name)} has shape {list(array.shape)}; the model needs {described.shape}"
+                )
         return array
+
+
+def is_ort_value(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("onnxruntime"), "OrtValue", ()))
+
+
+def shapes_of(feeds: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: each.shape for name, each in feeds.items() if isinstance(each, np.ndarray)}
+
+
+def changed_axes(first: Mapping[str, Sequence[int]], second: Mapping[str, Sequence[int]]) -> set[tuple[str, int]]:
+    """The axes whose lengths differ, among the tensors that both have."""
+    pairs = {name: zip(shape, second.get(name, ()), strict=False) for name, shape in first.items()}
+    return {(name, axis) for name, each in pairs.items() for axis, (a, b) in enumerate(each) if a != b}
+
+
+def shapes_in_words(shapes: Mapping[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name} of shape {list(shape)}" for name, shape in shapes.items())
 
 
 def _as_type(name: str, numbers: Array, dtype: Any) -> Array:
@@ -99,22 +127,3 @@ def _as_type(name: str, numbers: Array, dtype: Any) -> Array:
             raise BindError(f"the input {shown(name)} is {dtype}; give numbers from {limits.min} to {limits.max}")
         return numbers.astype(dtype)
     return numbers.astype(dtype) if np.can_cast(numbers.dtype, dtype, "same_kind") or not numbers.size else numbers
-
-
-def _is_fixed(axis: Any) -> bool:
-    return bool(axis.HasField("dim_value") and axis.dim_value >= 0)
-
-
-def _type_in_words(kind: Any) -> str:
-    if kind.HasField("sequence_type"):
-        return f"seq({_type_in_words(kind.sequence_type.elem_type)})"
-    if kind.HasField("optional_type"):
-        return f"optional({_type_in_words(kind.optional_type.elem_type)})"
-    if kind.HasField("map_type"):
-        return f"map({_element_in_words(kind.map_type.key_type)},{_type_in_words(kind.map_type.value_type)})"
-    return f"tensor({_element_in_words(kind.tensor_type.elem_type)})"
-
-
-def _element_in_words(code: int) -> str:
-    names = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
-    return str(names.get(code, "undefined"))

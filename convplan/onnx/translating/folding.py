@@ -46,7 +46,7 @@ def folded(op: Op, inputs: Sequence[Any], opset: int) -> list[Any]:
     if not any(isinstance(each, Filled) for each in given):
         found = _moved(op, given, opset) if op.kind in _MOVING else _computed(op, given)
     if found is None:
-        raise NeedsFixedSizes(tuple(each.shape + tuple(_items(each).flat) for each in given if not _is_array(each)))
+        raise NeedsFixedSizes
     return found
 
 

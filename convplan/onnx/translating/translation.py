@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import SizeRange, ranges_in
-from convplan.frontend.operands import NeedsFixedSizes, Quantised, is_constant, require
+from convplan.frontend.operands import Quantised, is_constant, require
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
 from convplan.onnx import operators  # noqa: F401
 from convplan.onnx.reading.dataflow import DEQUANTISING, MEASURING, Dataflow, Op, Wiring
@@ -25,12 +24,11 @@ REFUSING = (ConvPlanError, *MALFORMED)
 class Refusal(Exception):
     """Says why a node cannot be translated."""
 
-    def __init__(self, op: Op, cause: Exception, suspects: list[SizeRange]) -> None:
-        """`suspects` are the ranges of sizes in the node's operands. Narrowing them may help."""
+    def __init__(self, op: Op, cause: Exception, shapes: Sequence[tuple[int, ...]]) -> None:
+        """`shapes` are those of the node's operands, and those that it is given as numbers."""
         is_ours = isinstance(cause, ConvPlanError)
         super().__init__(str(cause) if is_ours else f"convplan cannot read it as it stands ({cause})")
-        self.op, self.cause = op, cause
-        self.suspects = cause.ranges if isinstance(cause, NeedsFixedSizes) else suspects
+        self.op, self.cause, self.shapes = op, cause, shapes
 
 
 def why_lacking(op: Op, model: Wiring) -> str | None:
@@ -73,8 +71,8 @@ class Translation:
             self._done.discard(op)
             for name in op.outputs:
                 self._results.pop(name, None)
-            sizes = [(*each.shape, *(each.items.flat if isinstance(each, Numbers) else ())) for each in self._latest]
-            raise Refusal(op, error, ranges_in(tuple(sizes))) from error
+            shapes = [tuple(each.items.flat) if isinstance(each, Numbers) else each.shape for each in self._latest]
+            raise Refusal(op, error, shapes) from error
         if whole is not None and whole.shape == self._results[op.outputs[0]].shape:
             self._results[op.outputs[0]] = whole
 

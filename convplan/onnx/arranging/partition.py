@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from convplan.frontend.partition import NO_CONVOLUTION, partition
+from convplan.layouts.errors import UnsupportedError
+from convplan.onnx.arranging.explanation import listed
 from convplan.onnx.reading.dataflow import QUANTISING, Dataflow, Op, is_convolution
+from convplan.onnx.session.fallback import is_installed
 from convplan.onnx.translating.operands import Given
 from convplan.onnx.translating.site import OnnxSite
-from convplan.onnx.translating.translation import Refusal, Translation
+from convplan.onnx.translating.translation import Refusal, Translation, why_lacking
 from convplan.problem.conv_descriptor import ConvDescriptor
 
 Reasons: TypeAlias = dict[Op, str]  # why ONNX Runtime runs each of its nodes
@@ -19,6 +22,19 @@ Reasons: TypeAlias = dict[Op, str]  # why ONNX Runtime runs each of its nodes
 _CUTS = 10**7
 _PER_BYTE_CROSSING = 10
 _SAVED_BY_WINDOWS, _SAVED_BY_POINTS = 0.4, 0.05  # the share of a convolution's operations, for large and 1x1 kernels
+
+
+def lacking_nodes(model: Dataflow) -> Reasons:
+    """The nodes that convplan cannot run whatever the sizes, as far as their operators and the inputs' types tell."""
+    others = {name for name, value in model.inputs.items() if not value.type.tensor_type.elem_type}
+    reasons = {op: "convplan has it only on tensors" for op in model.placed if others & model.roots(op)}
+    return reasons | {op: reason for op in model.placed if (reason := why_lacking(op, model))}
+
+
+def unsupported(reasons: Reasons) -> UnsupportedError:
+    fix = "pass fallback=True" if is_installed() else "install onnxruntime"
+    lines = "".join(f"\n- {line}" for line in listed(reasons))
+    return UnsupportedError(f"convplan cannot run these nodes; {fix}, so that ONNX Runtime runs them:{lines}")
 
 
 class OnnxPartition:

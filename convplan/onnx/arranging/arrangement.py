@@ -1,0 +1,191 @@
+"""Divides a model into pieces at the shapes of one call, and compiles each for all the sizes that it allows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from convplan.codegen.ir.sizes import varies
+from convplan.codegen.targets.cpu import host_target
+from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError
+from convplan.network.compiling.compiler import network_images
+from convplan.network.compiling.request import Request, constant_arrays
+from convplan.onnx.arranging import explanation
+from convplan.onnx.arranging.open_axes import OpenAxes, made_up_feeds
+from convplan.onnx.arranging.outline import input_ports
+from convplan.onnx.arranging.partition import OnnxPartition, lacking_nodes, unsupported
+from convplan.onnx.arranging.pieces import ModelPiece
+from convplan.onnx.arranging.probe import ShapeProbe
+from convplan.onnx.arranging.regions import ChangingSizes, RegionGraph, translated_region, widest_region
+from convplan.onnx.arranging.runtime_models import runtime_pieces
+from convplan.onnx.reading.dataflow import Dataflow, Op
+from convplan.onnx.reading.source import ModelSource
+from convplan.onnx.session.image import ArrangementImage, NetworkPiece, SessionSettings, Shapes
+from convplan.onnx.session.ports import ModelInputs, shapes_in_words, shapes_of
+from convplan.onnx.translating.operands import Given
+from convplan.onnx.translating.site import NeedsData
+from convplan.onnx.translating.translation import Refusal
+
+
+def pickled_arrangement(
+    source: ModelSource, settings: SessionSettings, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]
+) -> bytes:
+    """Without `feeds` it makes some up. If those do not serve, and no sizes were given, the result is empty."""
+    model = Dataflow(source, settings.can_hand_back, settings.fed_initializers)
+    try:
+        arranger = Arranger(model, settings, feeds, earlier)
+        arranger.divide()
+    except (NeedsData, BindError) as error:
+        if feeds is not None:
+            raise
+        if settings.sizes is not None:
+            raise type(error)(
+                f"with these sizes and made-up inputs, {error}; give sizes a valid size for each axis"
+            ) from None
+        return b""
+    return model.weights.pickled(arranger.image())
+
+
+def sketch(source: ModelSource, settings: SessionSettings, feeds: Mapping[str, Any] | None) -> str:
+    """Describe the pieces that a first call would choose. Nothing is compiled."""
+    model = Dataflow(source, settings.can_hand_back, settings.fed_initializers)
+    try:
+        arranger = Arranger(model, settings, feeds, ())
+        arranger.divide()
+    except ConvPlanError as error:
+        return explanation.explain_lacking(lacking_nodes(model), error)
+    return explanation.explain(arranger.pieces, arranger.reasons, {}, shapes_of(arranger.feeds))
+
+
+class Arranger:
+    def __init__(
+        self, model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]
+    ) -> None:
+        self._model, self._settings = model, settings
+        self._inputs = ModelInputs(input_ports(model))
+        self.feeds = made_up_feeds(self._inputs, settings.sizes or {}, model.makers) if feeds is None else feeds
+        self._axes = OpenAxes(self._inputs, shapes_of(self.feeds), earlier, settings.sizes)
+        # The values of made-up inputs must not be compiled in.
+        self._tensors = {
+            name: Given(name, each.shape, each.dtype, None if feeds is None else each)
+            for name, each in self.feeds.items()
+            if isinstance(each, np.ndarray)
+        }
+        self.reasons = lacking_nodes(model)
+        self.pieces: list[ModelPiece] = []
+        self._regions: dict[tuple[Op, ...], RegionGraph] = {}
+
+    def divide(self) -> None:
+        """Choose the pieces, and translate those that are convplan's."""
+        if not self.reasons and self._fits_whole():
+            return
+        partition = OnnxPartition(self._model, self._probed(), self.reasons)
+        self.reasons = partition.reasons
+        while True:
+            self.pieces = [ModelPiece(self._model, ops) for ops in partition.pieces()]
+            crossing = {name for piece in self.pieces for name in piece.inputs if name not in self._model.inputs}
+            if odd := sorted(crossing - self._tensors.keys()):
+                reason = f"{odd[0]} would cross a cut, which only a plain tensor can"
+                self.reasons = dict.fromkeys(self._model.placed, reason)
+                self.pieces = [ModelPiece(self._model, self._model.placed)]
+                return
+            self._follow_batch()
+            try:
+                for piece in self._ours():
+                    self._region(piece)
+                return
+            except Refusal as refusal:
+                self.reasons[refusal.op] = str(refusal)
+
+    def image(self) -> ArrangementImage:
+        regions = {piece: self._region(piece) for piece in self._ours()}
+        graphs = {piece: each.site.graph for piece, each in regions.items() if each.site.graph._outputs}
+        request = Request(host_target(), self._settings.threads, self._settings.algorithm)
+        networks = dict(zip(graphs, network_images(list(graphs.values()), request), strict=True))
+        models, theirs = runtime_pieces([each for each in self.pieces if each not in regions], self._tensors)
+        ours = {piece: _network_piece(region, networks.get(piece)) for piece, region in regions.items()}
+        named = {*self._tensors.keys() & self.feeds.keys(), *(name for piece in regions for name in piece.inputs)}
+        pinned = {
+            (name, axis)
+            for piece in ours.values()
+            for name, (shape, _) in piece.inputs.items()
+            for axis, length in enumerate(shape)
+            if name in self.feeds and not varies(length)
+        }
+        return ArrangementImage(
+            pieces=[ours.get(each) or theirs[each] for each in self.pieces],
+            runtime_models=models,
+            example={name: self._tensors[name].shape for name in sorted(named)},
+            held=frozenset(self._axes.held | pinned),
+            explanation=explanation.explain(self.pieces, self.reasons, networks),
+        )
+
+    def _fits_whole(self) -> bool:
+        piece = ModelPiece(self._model, self._model.placed)
+        try:
+            self._region(piece)
+        except Refusal as refusal:
+            if self._settings.can_hand_back:
+                if isinstance(refusal, ChangingSizes):
+                    self.reasons[refusal.op] = str(refusal)
+                return False
+            raise self._error_of(piece, refusal) from None
+        self.pieces = [piece]
+        return True
+
+    def _error_of(self, piece: ModelPiece, refusal: Refusal) -> ConvPlanError:
+        """The error for a refused node, where nothing can fall back."""
+        try:  # at fixed sizes, the message has plain numbers
+            translated_region(piece, self._settings, self._tensors)
+        except Refusal as plainer:
+            refusal = plainer
+        is_empty = any(0 in each.shape for each in self._tensors.values())
+        is_ours = isinstance(refusal, ChangingSizes) or (isinstance(refusal.cause, UnsupportedError) and not is_empty)
+        if is_ours or self._inputs.are_fixed:
+            return unsupported({refusal.op: str(refusal)})
+        return BindError(f"node {refusal.op.name} cannot run with {shapes_in_words(shapes_of(self.feeds))}: {refusal}")
+
+    def _ours(self) -> list[ModelPiece]:
+        return [piece for piece in self.pieces if piece.ops[0] not in self.reasons]
+
+    def _region(self, piece: ModelPiece) -> RegionGraph:
+        ops = tuple(piece.ops)
+        if ops not in self._regions:
+            self._regions[ops] = widest_region(piece, self._settings, self._tensors, self._axes)
+        return self._regions[ops]
+
+    @functools.cached_property
+    def _probe(self) -> ShapeProbe:
+        return ShapeProbe(self._model, self._settings.threads)
+
+    def _probed(self) -> Mapping[str, Given]:
+        names = {name for op in self._model.placed for name in op.outputs}
+        self._tensors |= self._probe.tensors(names, self.feeds)
+        self._axes.learn({name: each.shape for name, each in self._tensors.items()}, self._probe.fixed)
+        return self._tensors
+
+    def _follow_batch(self) -> None:
+        """Learn which axes of the networks' inputs follow the batch."""
+        if self._ours() and (feeds := self._axes.with_batch_doubled(self.feeds)):
+            names = {name for piece in self._ours() for name in piece.inputs}
+            try:
+                doubled = self._probe.tensors(names, feeds)
+            except BindError:  # the model takes no other batch after all
+                return
+            self._axes.learn_batch({name: each.shape for name, each in doubled.items()})
+
+
+def _network_piece(region: RegionGraph, network: Any) -> NetworkPiece:
+    site, piece = region.site, region.piece
+    return NetworkPiece(
+        inputs={name: (region.given[name].shape, region.given[name].dtype) for name in piece.inputs},
+        assumed=site.assumed,
+        roles={role: name for name, (role, _) in site.inputs.items()},
+        outputs=piece.outputs,
+        results=[region.results[name] for name in piece.outputs],
+        network=network,
+        constants=constant_arrays(site.graph) if network else [],
+    )

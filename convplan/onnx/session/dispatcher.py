@@ -1,0 +1,258 @@
+"""Sends each call to an arrangement that fits it, and has more arrangements compiled where none does."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from convplan.codegen.compiling import workshop
+from convplan.codegen.ir.sizes import REACH
+from convplan.frontend import ranges
+from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError
+from convplan.onnx.reading.source import ModelSource
+from convplan.onnx.session.image import SessionSettings, Shapes, TensorAxis
+from convplan.onnx.session.ports import ModelInputs, changed_axes, shapes_in_words, shapes_of
+from convplan.onnx.session.running import Arrangement, Lane, Misfit, RunSettings
+from convplan.onnx.session.store import ModelStore, Parts
+
+FAR_SECONDS = 5.0  # of calls far from every arrangement's own sizes, before one is compiled for them
+
+
+class _Kept(NamedTuple):
+    arrangement: Arrangement
+    parts: Parts
+
+
+class Dispatcher:
+    def __init__(self, source: ModelSource, settings: SessionSettings, how: RunSettings, is_steady: bool) -> None:
+        """If `is_steady`, equal calls must give equal bits, so no call runs on what a later arrangement replaces."""
+        self.source, self.settings, self._how, self._is_steady = source, settings, how, is_steady
+        self._store = ModelStore(source, settings)
+        self.outline = self._store.outline
+        self.inputs = ModelInputs(self.outline.inputs)
+        self.handed_back = ""  # why ONNX Runtime last took a whole call, since the latest arrangement came
+        self._kept: list[_Kept] = []
+        self._stand_in: Arrangement | None = None
+        self._lanes: list[Lane] = []  # those that no call is using
+        self._orders = 0
+        self._far_seconds = 0.0
+        self._failure = ""  # why the latest order came to nothing
+        self._forget_threads()
+        _DISPATCHERS.add(self)
+
+    @property
+    def arrangements(self) -> list[Arrangement]:
+        return [each.arrangement for each in self._kept]
+
+    def open(self) -> None:
+        """Load what the cache has. Failing that, compile now if the sizes are known."""
+        self._kept = [_Kept(self._loaded(data), parts) for parts, data in self._store.arrangements()]
+        if self._kept:
+            return
+        if self.outline.is_all_handed_back:
+            self._kept = [_Kept(self._opened_stand_in(), [])]
+        elif self.settings.sizes is not None or self.inputs.are_fixed:
+            self._compile_here(None)
+        if not self._kept and self.outline.has_unknown_nodes:
+            self._opened_stand_in()  # raises if ONNX Runtime lacks them too
+
+    def run(self, feeds: Mapping[str, Any], run_options: Any) -> dict[str, Any]:
+        """Return the model's results by name, among other tensors."""
+        try:
+            lane = self._lanes.pop()
+        except IndexError:
+            lane = Lane()
+        try:
+            lane.run_options = run_options
+            return self._run_in(lane, feeds)
+        finally:
+            self._lanes.append(lane)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for the compilation in the background, if any, and say whether it has ended."""
+        return self._is_idle.wait(timeout)
+
+    def _forget_threads(self) -> None:
+        self._lock = threading.Lock()  # for the orders. It is never held for long
+        self._compiling = threading.Lock()  # for calls that must compile for themselves
+        self._opening = threading.Lock()  # for the stand-in
+        self._is_idle = threading.Event()
+        self._is_idle.set()
+        self._ordered_for: Shapes = {}
+        self._next_order: Mapping[str, Any] | None = None
+
+    def _run_in(self, lane: Lane, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        while True:
+            kept, shapes = self._kept, shapes_of(feeds)
+            reason = "nothing was compiled for it yet"
+            for each in kept if self._is_steady or len(kept) < 2 else sorted(kept, key=_distance_from(shapes)):
+                start = time.perf_counter()
+                try:
+                    results = each.arrangement.run(feeds, lane)
+                except Misfit as misfit:
+                    reason = str(misfit)
+                    continue
+                if self._is_worth_its_own(shapes, time.perf_counter() - start):
+                    self._order(feeds)
+                return results
+            why_not = self._why_not_compile(shapes)
+            if self._may_stand_in(why_not):
+                with contextlib.suppress(UnsupportedError):  # ONNX Runtime lacks some of what we have, such as float64
+                    return self._hand_back(lane, feeds, why_not or reason, orders=not why_not)
+            if self.settings.sizes is not None:
+                raise BindError(f"{reason}, and a session with sizes= compiles no more; widen those sizes")
+            with self._compiling:
+                if self._kept is kept:  # or another call has just compiled, perhaps what this one needs
+                    return self._compile_and_run(lane, feeds)
+
+    def _compile_and_run(self, lane: Lane, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        self._compile_here(feeds)
+        try:
+            return self._kept[-1].arrangement.run(feeds, lane)
+        except Misfit as misfit:  # the model draws its shapes at random
+            return self._hand_back(lane, feeds, str(misfit), orders=False)
+
+    # ONNX Runtime as a stand-in
+
+    def _why_not_compile(self, shapes: Shapes) -> str | None:
+        if self.settings.sizes is not None:
+            return f"{shapes_in_words(shapes)} lies outside the sizes that the session was given"
+        if any(0 in shape for shape in shapes.values()) and not self.inputs.are_fixed:
+            return "convplan runs only tensors that are not empty"
+        if self._orders >= ranges.MOST_RANGES and self._is_idle.is_set():
+            return self._failure or f"these sizes lie outside the {ranges.MOST_RANGES} ranges that were compiled"
+        return None
+
+    def _may_stand_in(self, why_not_compile: str | None) -> bool:
+        would_differ = self._is_steady or self.outline.departure
+        return self.settings.can_hand_back and bool(why_not_compile or not would_differ)
+
+    def _hand_back(self, lane: Lane, feeds: Mapping[str, Any], reason: str, orders: bool) -> dict[str, Any]:
+        results = self._opened_stand_in().run(feeds, lane)
+        self.handed_back = self._failure or reason
+        if orders:  # only now, when the inputs are known to be valid
+            self._order(feeds)
+        return results
+
+    def _opened_stand_in(self) -> Arrangement:
+        assert self.outline.stand_in
+        with self._opening:
+            how = self._how._replace(spins=self.outline.is_all_handed_back)
+            self._stand_in = found = self._stand_in or self._loaded(self.outline.stand_in, how)
+        return found
+
+    # Compiling
+
+    def _is_worth_its_own(self, shapes: Shapes, seconds: float) -> bool:
+        """Whether to compile an arrangement for a call that ran in one whose plans and cuts suit other sizes."""
+        if self._is_steady or self.outline.is_all_handed_back:
+            return False
+        nearest = min(self._kept, key=_distance_from(shapes))
+        if _distance_from(shapes)(nearest) <= REACH or self._why_not_compile(shapes):
+            return False
+        self._far_seconds += seconds
+        usual = {name: nearest.arrangement.example.get(name, ()) for name in shapes}
+        was_a_warm_up = _elements(shapes) > REACH**2 * _elements(usual)
+        return self._is_idle.is_set() and (was_a_warm_up or self._far_seconds > FAR_SECONDS)
+
+    def _order(self, feeds: Mapping[str, Any]) -> None:
+        """Compile for this call in the background. If that is busy, note the call in case it changes a held axis."""
+        with self._lock:
+            if not self._is_idle.is_set():
+                if changed_axes(self._ordered_for, shapes_of(feeds)) - self._changed_next():
+                    self._next_order = copy.deepcopy(feeds)
+                return
+            # It is no daemon: a short program waits for it at exit, so that the next one finds the cache filled.
+            thread = threading.Thread(target=self._attend, args=[copy.deepcopy(feeds)], name="convplan", daemon=False)
+            self._ordered_for, self._next_order = shapes_of(feeds), None
+            self._is_idle.clear()
+            try:
+                thread.start()
+            except RuntimeError:  # no thread can start now, so a later call will ask again
+                self._is_idle.set()
+
+    def _changed_next(self) -> set[TensorAxis]:
+        return changed_axes(self._ordered_for, shapes_of(self._next_order or {}))
+
+    def _attend(self, feeds: Mapping[str, Any] | None) -> None:
+        try:
+            while feeds is not None:
+                self._orders += 1
+                job = self._job(feeds)
+                self._add(workshop.called_in_helper(job) or job())
+                with self._lock:
+                    is_outdated = self._kept[-1].arrangement.held & self._changed_next()
+                    feeds, self._next_order = self._next_order if is_outdated else None, None
+                    self._ordered_for = shapes_of(feeds or {})
+        except (ConvPlanError, MemoryError) as error:
+            self._failure = self.handed_back = f"compiling failed: {error}"
+        finally:
+            self._is_idle.set()
+
+    def _compile_here(self, feeds: Mapping[str, Any] | None) -> None:
+        """Compile in the calling thread. Without `feeds`, that may have to wait for a call."""
+        self._orders += 1
+        if data := self._job(feeds)():
+            self._add(data)
+
+    def _job(self, feeds: Mapping[str, Any] | None) -> functools.partial[bytes]:
+        earlier = [each.example for each in self.arrangements]
+        return functools.partial(_arranged, self.source, self.settings, feeds, earlier)
+
+    def _add(self, data: bytes) -> None:
+        new = _Kept(self._loaded(data), self._store.write(data))
+        distance = _distance_from(
+            {name: shape for name, shape in new.arrangement.example.items() if name in self.inputs.ports}
+        )
+        with self._lock:
+            others = [
+                old
+                for old in self._kept
+                if self._is_steady or distance(old) > REACH or not new.arrangement.covers(old.arrangement)
+            ]
+            self._kept = [*others[1 - ranges.MOST_RANGES :], new]
+            self._stand_in, self._far_seconds, self._failure, self.handed_back = None, 0.0, "", ""
+        self._store.keep_only([each.parts for each in self._kept])
+
+    def _loaded(self, data: bytes, how: RunSettings | None = None) -> Arrangement:
+        return Arrangement(self.source.unpickled(data), how or self._how, self.outline.results)
+
+
+def _arranged(*arguments: Any) -> bytes:
+    from convplan.onnx.arranging.arrangement import pickled_arrangement  # a helper process imports this, if it can
+
+    return pickled_arrangement(*arguments)
+
+
+def _distance_from(shapes: Shapes) -> Any:
+    """A function that says by what factor an arrangement's own sizes differ from these, along the worst axis."""
+
+    def distance(kept: _Kept) -> float:
+        example = kept.arrangement.example
+        pairs = [pair for name, shape in shapes.items() for pair in zip(shape, example.get(name, ()), strict=False)]
+        return max((max(pair) / max(min(pair), 1) for pair in pairs), default=1)
+
+    return distance
+
+
+def _elements(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def _after_fork() -> None:
+    """A child has none of its parent's threads, and may have inherited their locks held."""
+    for dispatcher in _DISPATCHERS:
+        dispatcher._forget_threads()
+
+
+_DISPATCHERS: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
