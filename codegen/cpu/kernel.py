@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import json
 import weakref
 from collections.abc import Mapping, Sequence
@@ -12,11 +11,13 @@ from typing import Any, NamedTuple
 from convplan.codegen.compiling import cache
 from convplan.codegen.cpu import jit
 from convplan.codegen.ir.access import Home
-from convplan.codegen.ir.index import Index, Term, index
+from convplan.codegen.ir.index import Index, Term, index, shared_term
 from convplan.codegen.ir.program import IMAGES, Program, Stage
 from convplan.codegen.ir.sizes import SizeRange, Sizes, size_of
 from convplan.codegen.runtime.pool import JobStep
 from convplan.codegen.targets.cpu import CpuTarget
+
+_IMAGES = IMAGES.term
 
 
 class Argument(NamedTuple):
@@ -83,6 +84,16 @@ class Kernel:
         self._code = _live[name] = _live.get(name) or _Code(image, target, symbols)
         self.functions = [self._code.library.addresses[symbol] for symbol in symbols]
 
+    def steps(
+        self, sizes: Sizes, values: Mapping[Term, int], batch: int, arguments: int, at_bind: bool = False
+    ) -> list[JobStep]:
+        """`values` are those of the parameters that are not sizes. `arguments` is an address."""
+        steps = []
+        for number, first, images in self.outline.schedule(batch, at_bind):
+            items = sizes.of(self.outline.stages[number].items, {**values, _IMAGES: images})
+            steps.append(JobStep(self.functions[number], arguments, items, first, images))
+        return steps
+
 
 class Call:
     """A kernel with its arguments, which can be pointed at other memory between runs."""
@@ -110,17 +121,7 @@ class Call:
             self._arguments[slot] = addresses.get(name, 0)
 
     def steps(self, batch: int, at_bind: bool = False) -> list[JobStep]:
-        outline = self.kernel.outline
-        steps = []
-        for number, first, images in outline.schedule(batch, at_bind):
-            items = self._sizes.of(outline.stages[number].items, {**self._values, IMAGES.term: images})
-            function = self.kernel.functions[number]
-            steps.append(JobStep(function, ctypes.addressof(self._arguments), items, first, images))
-        return steps
-
-
-# A term that is the same object as one already worked out is found at once, without comparing its operands.
-_shared_term = functools.lru_cache(maxsize=4096)(Term)
+        return self.kernel.steps(self._sizes, self._values, batch, ctypes.addressof(self._arguments), at_bind)
 
 
 def _size(stored: int | list[Any]) -> Any:
@@ -133,5 +134,5 @@ def _index(stored: list[Any]) -> Index:
     for weight, operation, operands, label, low, high in stored[1:]:
         if isinstance(label, list):  # JSON has no tuples
             label = SizeRange(*label) if operation == "size" else tuple(label)
-        terms[_shared_term(operation, tuple(map(_index, operands)), low, high, label)] = weight
+        terms[shared_term(operation, tuple(map(_index, operands)), low, high, label)] = weight
     return Index(terms, stored[0])

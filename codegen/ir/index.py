@@ -6,6 +6,7 @@ emitter see that lanes are contiguous, that two addresses differ by a constant o
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -39,7 +40,8 @@ class Term:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Term, (self.operation, self.operands, self.low, self.high, self.label)  # hashes differ between processes
+        # Hashes differ between processes, so it is made anew.
+        return shared_term, (self.operation, self.operands, self.low, self.high, self.label)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Term) and self._hash == other._hash and self.key == other.key
@@ -59,6 +61,12 @@ class Term:
         if self.operation == "lookup":
             return lookup(self.label, operands[0])
         return _OPERATIONS[self.operation](*operands)
+
+
+@functools.lru_cache(maxsize=4096)
+def shared_term(*arguments: Any) -> Term:
+    """A `Term` that is read from the cache. Equal ones are one object, which a dict finds without comparing operands."""
+    return Term(*arguments)
 
 
 class Index:

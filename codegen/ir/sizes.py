@@ -14,7 +14,7 @@ import itertools
 import math
 import pickle
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from convplan.codegen.ir.index import ARITHMETIC, Index, Term, index, maximum, minimum, without_remainders
@@ -29,6 +29,7 @@ else:  # a real `int` would pass its typical value to `range` and NumPy unnotice
     _IntToTypeCheckers = object
 
 REACH = 8  # a plan is good for sizes up to this many times smaller or larger than its own
+_MOST_REMEMBERED = 4096  # results of each function. A model's layers repeat the same few formulas many times
 
 
 @stored("Size range")
@@ -56,18 +57,27 @@ class SizeRange(NamedTuple):
     @property
     def size(self) -> int:
         """The `Size` that has this range."""
-        return size_of(self.parameter * self.multiple_of)
+        return _size_with(self)
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _size_with(values: SizeRange) -> int:
+    return size_of(values.parameter * values.multiple_of)
 
 
 def _operator(function: Callable[[Index, Index], Index]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """An operator's method and its reflected method. With a kernel's `Index`, the result is an `Index` too."""
 
-    def method(first: Any, second: Any) -> Any:
-        if not (isinstance(first, int | Size) and isinstance(second, int | Size)):
-            return NotImplemented
-        result = function(index(first), index(second))
+    @functools.lru_cache(maxsize=_MOST_REMEMBERED)
+    def result(first: Any, second: Any, *identities: int) -> Any:
         # `x - x % 2` becomes `2 * (x // 2)`, which can be divided again.
-        return size_of(without_remainders(result, lambda each: len(each.terms)))
+        return size_of(without_remainders(function(index(first), index(second)), lambda each: len(each.terms)))
+
+    def method(first: Any, second: Any) -> Any:
+        """Results are remembered by identity. Equal sizes may order their terms apart, which cache keys would show."""
+        if not (isinstance(first, _WHOLE) and isinstance(second, _WHOLE)):
+            return NotImplemented
+        return result(first, second, type(first) is Size and id(first), type(second) is Size and id(second))
 
     return method, lambda second, first: method(first, second)
 
@@ -176,11 +186,14 @@ class Size(_IntToTypeCheckers):
         total, *terms = formula
         for weight, operation, operands in terms:
             if operation == "size":
-                value = size_of(SizeRange(*operands).parameter)
+                value = SizeRange(*operands).size // operands[-1]
             else:
                 value = _ON_SIZES[operation](*map(cls._from_state, operands))
             total += weight * value
         return total
+
+
+_WHOLE = (int, Size)
 
 
 class _Undecided(NamedTuple):
@@ -270,8 +283,11 @@ class CompactPickler(pickle.Pickler):
 def bounds(value: int | Index) -> tuple[int, int]:
     """A lower and an upper bound of `value`. They need not be tight."""
     expression = index(value)
-    if len(expression.terms) < 2:
-        return expression.low, expression.high
+    return (expression.low, expression.high) if len(expression.terms) < 2 else _bounds_of_sum(expression)
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _bounds_of_sum(expression: Index) -> tuple[int, int]:
     # With `x // d` written as `(x - x % d) / d`, the size cancels from a difference such as `2 * (x // 2) - x`.
     quotients = [term for term in expression.terms if term.operation == "div" and not term.operands[1].terms]
     scale = math.lcm(*(term.operands[1].constant for term in quotients))
@@ -323,7 +339,7 @@ class Sizes:
         """A copy of tuples, dicts and dataclasses with a number in the place of each `Size`."""
         if isinstance(value, Size):
             return self.of(value)  # type: ignore[return-value]
-        if not any(_ranges_within(value)):
+        if not _ranges_within(value):
             return value
         parts: Any = [self.fixed(part) for part in _parts(value)]
         if isinstance(value, tuple):
@@ -384,15 +400,18 @@ def at_some_sizes(value: object) -> str:
     return f" (for {' and '.join(map(str, ranges))}, all of which must be valid)" if ranges else ""
 
 
-def _ranges_within(value: object) -> Iterator[SizeRange]:
+def _ranges_within(value: object) -> Iterable[SizeRange]:
     if isinstance(value, SizeRange):
-        yield value
-    elif isinstance(value, Size | Index):
-        for term in index(value).terms:
-            yield from _ranges_within(term.label if term.operation == "size" else term.operands)
-    else:
-        for part in _parts(value):
-            yield from _ranges_within(part)
+        return [value]
+    if isinstance(value, Size | Index):
+        return _ranges_of(index(value))
+    return [each for part in _parts(value) if not isinstance(part, int | str) for each in _ranges_within(part)]
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _ranges_of(expression: Index) -> frozenset[SizeRange]:
+    parts = tuple(term.label if term.operation == "size" else term.operands for term in expression.terms)
+    return frozenset(_ranges_within(parts))
 
 
 def _parts(value: Any) -> Sequence[Any]:

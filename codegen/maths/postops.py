@@ -19,17 +19,18 @@ class PostOp:
     residual_gradient: Callable[..., Any] | None = None
     parameters: tuple[str, ...] = ()  # the names of its numbers
     light: bool = False  # a few instructions, so it can be unrolled over a whole register tile
+    uses_kept: bool = False  # its second operand is the value at the latest "keep", in the place of the residual
 
     @property
     def uses_residual(self) -> bool:
-        return self.residual_gradient is not None
+        return self.residual_gradient is not None and not self.uses_kept
 
     @property
     def is_clamp(self) -> bool:
         return self.function is clamp
 
     def apply(self, value: N, *operands: N | float) -> N:
-        """Apply the post-op. `operands` is the residual if it uses one, and otherwise its numbers."""
+        """Apply the post-op. `operands` is its second operand if it has one, and otherwise its numbers."""
         result: N = self.function(value, *operands)
         return result
 
@@ -98,4 +99,10 @@ POST_OPS: dict[str, PostOp] = {
     "prelu": PostOp(_leaky_relu, gradients.leaky_relu, gradients.of_slope, light=True),
     "max": PostOp(_maximum, gradients.unless_less, gradients.unless_greater, light=True),
     "min": PostOp(_minimum, gradients.unless_greater, gradients.unless_less, light=True),
+    "plus": PostOp(operator.add, gradients.unchanged, parameters=("number",), light=True),
+    "times": PostOp(operator.mul, gradients.times_residual, parameters=("number",), light=True),
+    "divided_by": PostOp(operator.truediv, gradients.of_dividend, parameters=("number",), light=True),
+    "keep": PostOp(lambda x: x, gradients.unchanged, light=True),
+    "plus_kept": PostOp(operator.add, gradients.unchanged, gradients.unchanged, light=True, uses_kept=True),
+    "times_kept": PostOp(operator.mul, gradients.times_residual, gradients.times_value, light=True, uses_kept=True),
 }

@@ -40,14 +40,18 @@ def apply_steps(
     record: Callable[[str, Access, N, Element], None] | None,
 ) -> N:
     """The bits to store for `value`, which has type `element`. `record` is called for each statistic."""
+    kept = value
     for step in store.steps:
         if step.element:
             value = cast(value, element, step.element)
             element = step.element
         elif step.name == "divide_exactly":
             value = _divide_exactly(value, int(step.numbers[0]))
+        elif step.name == "keep":
+            kept = value
         elif not step.operand:
-            value = POST_OPS[step.name].apply(value, *step.numbers)
+            post_op = POST_OPS[step.name]
+            value = post_op.apply(value, kept) if post_op.uses_kept else post_op.apply(value, *step.numbers)
         elif step.name == "mask":
             value = (read(step.operand, element) <= 0).select(0, value)
         elif step.name in STATISTICS:

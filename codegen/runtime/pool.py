@@ -39,7 +39,7 @@ GUEST = _Guest()
 class Job:
     """Steps to run on `threads` threads, one run at a time. The job's creator keeps its code and arguments alive."""
 
-    def __init__(self, steps: Sequence[JobStep], threads: int, flush_subnormals: bool = False) -> None:
+    def __init__(self, steps: Sequence[JobStep] | np.ndarray, threads: int, flush_subnormals: bool = False) -> None:
         self.threads = threads
         self._steps = np.array(steps, np.int64)
         self._counters = np.zeros(len(steps) * (threads + 1) * workers.COUNTER_WORDS, np.int64)

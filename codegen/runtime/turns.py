@@ -47,6 +47,11 @@ class Turns:
         other._arguments = type(self._arguments)(*self._arguments)
         return other
 
+    def slots(self) -> list[Slot]:
+        """Its own arguments."""
+        fixed = self._arguments[: workers.TURNS_BASES + 1]
+        return [Slot(None, each) for each in fixed] + [Slot(name, 0) for name in self._bases]
+
     def point(self, addresses: Mapping[str, int]) -> None:
         self._arguments[workers.TURNS_BASES + 1 :] = [addresses[name] for name in self._bases]
 

@@ -27,6 +27,10 @@ _NAMED_OTHERWISE: dict[str, Callable[..., torch.Tensor]] = {
     "max": torch.maximum,
     "prelu": lambda x, slope: torch.where(x > 0, x, x * slope),
     "min": torch.minimum,
+    "keep": lambda x: x,
+    "divided_by": torch.div,
+    **dict.fromkeys(("plus", "plus_kept"), torch.add),
+    **dict.fromkeys(("times", "times_kept"), torch.mul),
 }
 
 
@@ -67,10 +71,13 @@ class PyTorchCompanion:
         return dict(zip(self._leaves, found, strict=True))
 
     def _forward(self) -> torch.Tensor:
-        value = _FUNCTIONS[type(self._desc)](self._desc, self._operands["input"], self._operands)
+        kept = value = _FUNCTIONS[type(self._desc)](self._desc, self._operands["input"], self._operands)
         for name, *numbers in getattr(self._desc, "post_ops", ()):
             function = _NAMED_OTHERWISE.get(name) or getattr(torch, name, None) or getattr(functional, name)
-            value = function(value, *([self._operands["residual"]] if POST_OPS[name].uses_residual else numbers))
+            if POST_OPS[name].uses_residual or POST_OPS[name].uses_kept:
+                numbers = [kept if POST_OPS[name].uses_kept else self._operands["residual"]]
+            value = function(value, *numbers)
+            kept = value if name == "keep" else kept
         return value
 
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import round_up
 from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.runtime.pool import JobStep
 from convplan.codegen.runtime.turns import Slot, Turn, Turns
 from convplan.execution.compiled_pass import Addresses
-from convplan.execution.cpu_pass import CpuCode, CpuPass, KernelImage
+from convplan.execution.cpu_pass import CpuCode, CpuPass, KernelImage, Signature
 from convplan.memory.device import Device
 
 _GAP = 4096  # between two threads' memory, so that neither's prefetcher takes the other's lines
@@ -35,10 +36,12 @@ class BandsImage(NamedTuple):
 
 
 class CpuBands(CpuCode):
+    _call: Turns
     batch = 1
 
     def __init__(self, image: BandsImage, flushes: bool) -> None:
         self._kernels = [CpuPass(kernel, flushes) for kernel in image.kernels]
+        self._signatures = [each.signature() for each in self._kernels]
         self._operands = {self._kernels[part.kernel]: part.operands for item in image.items for part in item}
         self._roles, self._private_size = image.roles, image.private_size
         largest = max(code.scratch_size for code in self._kernels)
@@ -61,16 +64,20 @@ class CpuBands(CpuCode):
     def _buffer_addresses(self, addresses: Addresses) -> Addresses:
         return addresses
 
+    def signature(self) -> Signature:
+        return Signature(self._call.slots(), self.scratch_size)
+
+    def steps_at(self, sizes: Sizes, arguments: int) -> list[JobStep]:
+        return [step._replace(arguments=arguments) for step in self.steps()]
+
     def _turns(self, part: Part) -> list[Turn]:
-        code = self._kernels[part.kernel]
-        in_scratch, prepared = code.own_buffers()
-        slots = []
-        for name in code.buffer_names:
-            if name in prepared:
-                slots.append(Slot(None, prepared[name]))
-            elif name in in_scratch:
-                slots.append(Slot("scratch", self._private_size + in_scratch[name], self._per_thread))
+        code, slots = self._kernels[part.kernel], []
+        for slot in self._signatures[part.kernel].slots:
+            if slot.base is None:
+                slots.append(slot)
+            elif slot.base == "scratch":
+                slots.append(Slot("scratch", self._private_size + slot.offset, self._per_thread))
             else:
-                role, offset = part.operands[name]
+                role, offset = part.operands[slot.base]
                 slots.append(Slot(role, offset) if role in self._roles else Slot("scratch", offset, self._per_thread))
         return [Turn(step, slots) for step in code.steps()]

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from convplan.codegen.compiling.cache import Entry, cached
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image, program_ir
-from convplan.codegen.ir.index import Term
-from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.ir.index import Term, index
+from convplan.codegen.ir.sizes import Sizes, size_of
 from convplan.codegen.runtime.pool import Job, JobStep
-from convplan.codegen.runtime.turns import Turns
+from convplan.codegen.runtime.turns import Slot, Turns
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.compiled_pass import Addresses, CompiledPass, LayerPass
 from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import address, allocate
 from convplan.memory.device import Device
 from convplan.memory.scratch import ScratchMap
-from convplan.planning.planner import PassPlanner
+
+if TYPE_CHECKING:  # a warm start plans nothing
+    from convplan.planning.planner import PassPlanner
 
 _BYTE = np.dtype("uint8")
 
@@ -53,6 +55,13 @@ def kernel_for(planner: PassPlanner, knobs: Mapping[str, Any]) -> KernelImage:
     return KernelImage(code, planner.target, planner.operation.batch, planner.threads, useful_threads)
 
 
+class Signature(NamedTuple):
+    """A kernel's arguments and its need of scratch, as formulas of the sizes."""
+
+    slots: Sequence[Slot]  # their bases are roles, or scratch that starts on a cache line
+    scratch_size: int
+
+
 class CpuCode(CompiledPass):
     """One kernel, and its arguments."""
 
@@ -65,6 +74,13 @@ class CpuCode(CompiledPass):
     @abstractmethod
     def _buffer_addresses(self, addresses: Addresses) -> Addresses:
         """The address of every buffer that the kernel names."""
+
+    @abstractmethod
+    def signature(self) -> Signature: ...
+
+    @abstractmethod
+    def steps_at(self, sizes: Sizes, arguments: int) -> list[JobStep]:
+        """The steps at any sizes, for a caller that has filled in the signature at the address `arguments`."""
 
     def point(self, addresses: Addresses) -> None:
         self._call.point(self._buffer_addresses(addresses))
@@ -90,7 +106,6 @@ class CpuPass(CpuCode):
         self._image = image
         kernel = self._kernel = Kernel(image.code, image.target)
         self._take_sizes(Sizes())
-        self.buffer_names = [buffer.name for buffer in kernel.buffers]  # in the order of its arguments
         self.flushes = flushes
         self.most_threads, self.useful_threads = image.threads, image.useful_threads
 
@@ -112,9 +127,18 @@ class CpuPass(CpuCode):
             self.point({**addresses, "scratch": address(scratch)})
             Job(self._call.steps(0, at_bind=True), self.useful_threads, self.flushes).run()
 
-    def own_buffers(self) -> tuple[Addresses, Addresses]:
-        """The offsets of the buffers in scratch, and the addresses of the prepared buffers."""
-        return self._scratch.addresses(0), self._prepared_at
+    def signature(self) -> Signature:
+        scratch = ScratchMap(self._kernel.buffers, self._image.threads, None)
+        own = {name: Slot("scratch", offset) for name, offset in scratch.addresses(0).items()}
+        own |= {name: Slot(None, place) for name, place in self._prepared_at.items()}
+        slots = [own.get(buffer.name) or Slot(buffer.name, 0) for buffer in self._kernel.buffers]
+        numbers = {name: index(number) for name, number in self._call.numbers.items()}
+        slots += [Slot(None, size_of(index(each).substitute(numbers))) for each in self._kernel.outline.parameters]
+        return Signature(slots, scratch.size)
+
+    def steps_at(self, sizes: Sizes, arguments: int) -> list[JobStep]:
+        values = {name: sizes.of(number) for name, number in self._call.numbers.items()}
+        return self._kernel.steps(sizes, values, sizes.of(self._image.batch), arguments)
 
     def _buffer_addresses(self, addresses: Addresses) -> Addresses:
         return {**addresses, **self._scratch.addresses(addresses["scratch"]), **self._prepared_at}

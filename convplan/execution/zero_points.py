@@ -5,13 +5,15 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from convplan.execution.binding import Binding
 from convplan.layouts.elements import Element
 from convplan.layouts.errors import BindError
 from convplan.memory.device import HOST, Device, transfer
 from convplan.problem.roles import Role
+
+if TYPE_CHECKING:
+    from convplan.execution.binding import Binding
 
 _ENDING = "_zero_point"
 

@@ -10,14 +10,15 @@ from convplan.codegen.ir.sizes import Sizes
 
 
 class ScratchMap:
-    def __init__(self, buffers: Iterable[Buffer | Argument], threads: int, sizes: Sizes) -> None:
+    def __init__(self, buffers: Iterable[Buffer | Argument], threads: int, sizes: Sizes | None) -> None:
+        """Without `sizes`, the offsets and the size are formulas."""
         self._offsets = {}
         size = 0
         for buffer in buffers:
             if buffer.home in ("shared", "private"):
                 self._offsets[buffer.name] = size
-                size += sizes.of(buffer.bytes) * (threads if buffer.home == "private" else 1)
-        self.size = size + CACHE_LINE - 1 if size else 0  # with room to align it
+                size += (sizes.of(buffer.bytes) if sizes else buffer.bytes) * (threads if buffer.home == "private" else 1)
+        self.size = size + CACHE_LINE - 1 if size != 0 else 0  # with room to align it
 
     def addresses(self, scratch: int) -> dict[str, int]:
         scratch += -scratch % CACHE_LINE

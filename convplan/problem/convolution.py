@@ -141,7 +141,7 @@ class Convolution(Operation):
 
     def with_post_ops(self, post_ops: PostOps, residual_shape: tuple[int, ...] | None) -> Any:
         fits = residual_shape in (None, self.descriptor.output_shape)
-        return self.changed(post_ops=self.post_ops + post_ops) if fits else None
+        return self.changed(post_ops=post_ops) if fits else None
 
     def with_gradient_types(self, wanted: Mapping[str, Element], given: Element) -> Any:
         keywords = {"input": "grad_input_dtype", "filter": "grad_filter_dtype", "bias": "bias_dtype"}

@@ -146,6 +146,8 @@ def checked_post_ops(given: Any) -> PostOps:
             raise DescriptorError(f"post_ops has {shown(entry)}; write it as {form}, inside the list of post-ops")
         if POST_OPS[name].is_clamp and values[0] > values[1]:
             raise DescriptorError(f"post_ops has {shown(entry)}; give the lower bound first")
+        if POST_OPS[name].uses_kept and ("keep",) not in found:
+            raise DescriptorError(f"post_ops has {name!r}, but nothing is kept; put 'keep' before it")
         # Adding 0.0 turns -0.0 into 0.0. The two are equal as cache keys, so they must give the same code.
         found.append((name, *(float(value) + 0.0 for value in values)))
     return tuple(found)

@@ -134,7 +134,7 @@ class Operation(ABC):
         return self.descriptor
 
     def with_post_ops(self, post_ops: PostOps, residual_shape: tuple[int, ...] | None) -> Any:
-        """The same layer followed by more post-ops, which read a residual of this shape. None if it cannot be."""
+        """The same layer with a longer chain of post-ops, which read a residual of this shape. None if it cannot be."""
         return None
 
     @abstractmethod

@@ -16,7 +16,7 @@ from convplan.layouts.elements import FLOAT64
 from convplan.memory.arrays import Array
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Node, Variable, derived_filter
-from convplan.network.fusing import filters
+from convplan.network.fusing import chains, filters
 from convplan.network.fusing.affine import Affine
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.companions.norm import CHANNEL_KINDS
@@ -99,7 +99,7 @@ def _joined(node: Node, after: Node) -> Node | None:
         reads.setdefault("residual", residual) is not residual or residual.element != after.output.element
     ):
         return None
-    desc = node.layer.with_post_ops(after.post_ops, residual.shape if residual else None)
+    desc = node.layer.with_post_ops(chains.joined_post_ops(node.post_ops, after.post_ops), residual.shape if residual else None)
     if desc is None:
         return None
     writes = {**node.writes, "output": after.output}

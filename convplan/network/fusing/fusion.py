@@ -8,7 +8,7 @@ from dataclasses import replace
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Node, Variable, count_readers, needed
 from convplan.network.building.rearrangements import Pad
-from convplan.network.fusing import epilogues, prologues, quantised, rewrites
+from convplan.network.fusing import chains, epilogues, prologues, quantised, rewrites
 from convplan.network.scheduling.gradients import can_differentiate
 from convplan.problem.descriptor import uses_residual
 
@@ -105,17 +105,26 @@ class _Fuser:
 
     def _as_epilogue(self, node: Node) -> Node:
         """Fuse a node into the layer before it. The result takes the later position, where all its operands exist."""
+        is_trained = node.output in self._trained
         ways = [way for way in _operand_orders(node) if self._is_only_reader(way)]
         for after in sorted(ways, key=lambda way: -self._writers[way.input]):
             place = self._writers[after.input]
             before = self._builder.nodes[place]
             if before.rearrangement:
                 continue
-            joined = epilogues.with_affine(before, after, self._builder) or epilogues.with_post_ops(before, after)
+            joined = epilogues.with_affine(before, after, self._builder)
+            joined = joined or epilogues.with_post_ops(before, after if is_trained else chains.with_number(after))
             joined = joined or quantised.with_rounding(before, after)
-            if joined and (node.output not in self._trained or _trains_as_well(joined)):
+            if joined and (not is_trained or _trains_as_well(joined)):
                 self._joined.add(place)
-                return joined
+                return joined if is_trained else self._as_gate(joined)
+        return node if is_trained else self._as_gate(chains.with_number(node))
+
+    def _as_gate(self, node: Node) -> Node:
+        """A layer that reads one tensor twice reads it once instead, and may then be an epilogue too."""
+        if gate := chains.with_kept_input(node):
+            self._readers[node.input] -= 1
+            return self._as_epilogue(gate)
         return node
 
 

@@ -34,6 +34,10 @@ def timing_steps() -> Iterator[Timings]:
         _timings.reset(token)
 
 
+def is_timing() -> bool:
+    return _timings.get() is not None
+
+
 class NetworkLaunch:
     def __init__(self, steps: Sequence[CompiledStep], device: Device) -> None:
         self._steps, self._device = steps, device

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import round_up
 from convplan.codegen.ir.sizes import Sizes
 from convplan.execution.compiled_pass import Addresses, CompiledPass, Launch
+from convplan.execution.cpu_pass import CpuCode
+from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import Memory, address
 from convplan.memory.device import Device
 from convplan.network.running.image import CONSTANTS, PassImage
-from convplan.network.running.launch import CompiledStep, NetworkLaunch
+from convplan.network.running.launch import CompiledStep, NetworkLaunch, is_timing
+from convplan.network.running.step_table import StepTable, TableJob
 
 
 class NetworkPass(CompiledPass):
@@ -20,28 +24,52 @@ class NetworkPass(CompiledPass):
 
     def __init__(self, image: PassImage, constants: Memory, device: Device, flushes: bool) -> None:
         self.image, self.device = image, device
-        self.steps = [CompiledStep(step.code.load(device, flushes), step.report) for step in image.steps]
+        self._loaded = [CompiledStep(step.code.load(device, flushes), step.report) for step in image.steps]
         self._constants, self._constants_at = constants, address(constants)
         self._users: dict[str, set[int]] = defaultdict(set)  # for each base, the steps that use it
         for number, step in enumerate(image.steps):
             for base, _ in step.operands.values():
                 self._users[base].add(number)
         self._users.pop(CONSTANTS, None)
+        on_cpu = [each.code for each in self._loaded if isinstance(each.code, CpuCode)]
+        self._table = StepTable(image, on_cpu) if on_cpu else None
         self.sizes = Sizes()
-        self._take_sizes(self.sizes)
+        self.steps = self._loaded
+        self._measure()
         for code, addresses in self.parts({}):
             code.prepare(addresses, changed=addresses)
 
-    def _take_sizes(self, sizes: Sizes) -> None:
-        sizes.all_of(self.image.offsets)  # `sizes` remembers them for the operands
-        self.steps = [each._replace(code=each.code.at(sizes)) for each in self.steps]
-        self._operands = [
-            {role: (base, sizes.of(offset)) for role, (base, offset) in step.operands.items()}
+    @cached_property
+    def steps(self) -> list[CompiledStep]:
+        return [each._replace(code=each.code.at(self.sizes)) for each in self._loaded]
+
+    @cached_property
+    def _operands(self) -> list[dict[str, tuple[str, int]]]:
+        return [
+            {role: (base, self.sizes.of(offset)) for role, (base, offset) in step.operands.items()}
             for step in self.image.steps
         ]
-        largest = max(each.code.scratch_size for each in self.steps)
-        self.scratch_size = CACHE_LINE + sizes.of(self.image.arena_size) + largest
+
+    @cached_property
+    def _table_job(self) -> TableJob | None:
+        return self._table and TableJob(self._table, self.sizes)
+
+    def _take_sizes(self, sizes: Sizes) -> None:
+        for name in ("steps", "_operands", "_table_job"):
+            vars(self).pop(name, None)
+        self._measure()
+
+    def _measure(self) -> None:
+        self.sizes.all_of(self.image.offsets)  # `sizes` remembers them for the operands
+        needs = self._table.scratch_sizes if self._table else [each.code.scratch_size for each in self.steps]
+        self.scratch_size = CACHE_LINE + self.sizes.of(self.image.arena_size) + max(map(self.sizes.of, needs))
         self._pointed_at: dict[str, int] = {}
+
+    def run_at(self, addresses: Addresses, stream: Any = None) -> None:
+        if self._table_job and not is_timing():
+            self._table_job.run(self._bases(addresses))
+        else:
+            super().run_at(addresses, stream)
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
         for code, own in self.parts(addresses):

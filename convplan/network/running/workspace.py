@@ -7,16 +7,25 @@ import numpy as np
 from convplan.execution.compiled_pass import Addresses, CompiledPass
 from convplan.memory.arrays import address, allocate
 
+_BYTE = np.dtype("uint8")
+_ROOM_TO_GROW = 4  # times what is needed. A page costs nothing until it is touched, and touching new pages is slow
+
 
 class Workspace:
     """A scratch buffer that grows to the most that any pass has needed. Its owner serialises the callers."""
 
     def __init__(self) -> None:
-        self._memory = allocate((0,), np.dtype("uint8"), zeroed=False)
-        self._address = address(self._memory)
+        self._allocate(0)
 
     def run(self, code: CompiledPass, addresses: Addresses) -> None:
         if self._memory.size < code.scratch_size:
-            memory = allocate((code.scratch_size,), np.dtype("uint8"), zeroed=False)
-            self._memory, self._address = memory, address(memory)
+            self._allocate(0)
+            try:
+                self._allocate(code.scratch_size * _ROOM_TO_GROW)
+            except MemoryError:
+                self._allocate(code.scratch_size)
         code.run_at({**addresses, "scratch": self._address})
+
+    def _allocate(self, size: int) -> None:
+        memory = allocate((size,), _BYTE, zeroed=False)
+        self._memory, self._address = memory, address(memory)

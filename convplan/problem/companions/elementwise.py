@@ -122,7 +122,7 @@ class Elementwise(Companion):
 
     def with_post_ops(self, post_ops: PostOps, residual_shape: tuple[int, ...] | None) -> Any:
         shape = residual_shape or self.descriptor.residual_shape
-        return self.changed(post_ops=self.post_ops + post_ops, residual_shape=shape)
+        return self.changed(post_ops=post_ops, residual_shape=shape)
 
     def on_pixels(self, input_shape: tuple[int, ...], residual_shape: tuple[int, ...] | None) -> Any:
         return self.changed(input_shape=input_shape, residual_shape=residual_shape, input_halo=0, output_halo=0)

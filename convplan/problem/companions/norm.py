@@ -150,4 +150,4 @@ class Normalisation(Companion):
 
     def with_post_ops(self, post_ops: PostOps, residual_shape: tuple[int, ...] | None) -> Any:
         fits = residual_shape in (None, self.descriptor.output_shape)
-        return self.changed(post_ops=self.post_ops + post_ops) if fits else None
+        return self.changed(post_ops=post_ops) if fits else None
