@@ -70,11 +70,19 @@ def session_cache_folder(tmp_path_factory):
     os.environ.pop("CONVPLAN_CACHE_MB", None)
 
 
+class _NoHelper:
+    def __init__(self, modules):
+        pass
+
+    def result_of(self, call):
+        return None
+
+
 @pytest.fixture(autouse=True)
 def no_helper_processes(monkeypatch):
     """The tests keep all cores busy, and a helper would not see what they patch."""
     monkeypatch.setattr(workshop, "JOBS_PER_HELPER", 10**9)
-    monkeypatch.setattr(workshop, "called_in_helper", lambda call: None)
+    monkeypatch.setattr("convplan.onnx.session.dispatcher.Helper", _NoHelper)
 
 
 @pytest.fixture(autouse=True)

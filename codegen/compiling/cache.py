@@ -14,6 +14,7 @@ import json
 import os
 import stat
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -32,6 +33,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DRAFT_DIGITS = 12
 _REPLACE_TRIES, _REPLACE_PAUSE_SECONDS = 40, 0.05
 _held: ContextVar[dict[str, bytes] | None] = ContextVar("held", default=None)
+_warned: set[Path] = set()
 
 
 class Entry(NamedTuple):
@@ -221,10 +223,17 @@ def _read(path: Path, room: int) -> bytes | None:
     try:
         with open(path, "rb", opener=_open_without_waiting) as file:
             status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode) or not _is_private(status):
+            if not stat.S_ISREG(status.st_mode):
+                return None
+            if not _is_private(status):
+                _warn_once(folder(), "another user owns or may write its files, which hold code that would be run")
                 return None
             checksum = file.read(_CHECKSUM_BYTES)
             data = file.read(min(status.st_size, room))
+    except PermissionError:
+        if hasattr(os, "geteuid"):  # Windows also raises this while another process replaces the file
+            _warn_once(folder(), "this user may not read it")
+        return None
     except OSError:
         return None
     if checksum != _checksum(path, data):
@@ -232,6 +241,16 @@ def _read(path: Path, room: int) -> bytes | None:
     with contextlib.suppress(OSError):
         os.utime(path)  # the least recently used go first
     return data
+
+
+def _warn_once(place: Path, reason: str) -> None:
+    if place not in _warned:
+        _warned.add(place)
+        warnings.warn(
+            f"convplan ignores the kernel cache in {place}, so it compiles again: {reason}. "
+            "Fill the cache as the user who runs the program, or set CONVPLAN_CACHE_DIR to a folder of that user's",
+            stacklevel=1,
+        )
 
 
 def _write(path: Path, data: bytes, room: int) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import importlib
 import os
 import pickle
 import queue
@@ -18,7 +19,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Self, TypeAlias, TypeVar
@@ -35,15 +37,16 @@ JOBS_PER_HELPER = 6  # with fewer jobs, this process finishes them before a help
 _MOST_HELPERS = 7
 _QUIET_SECONDS = 1.0
 _OBJECTS_PER_COLLECTION = 100_000  # a helper makes many objects, and frees nearly all without the collector
-_START = "import sys; sys.path[:] = sys.argv[1:]; from convplan.codegen.compiling.workshop import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from convplan.codegen.compiling.workshop import serve; serve()"
 _READY = b"convplan is ready\n"
 
 
 class Workshop:
     """A pool of helper processes. Inside its context, `cache.cached` finds what they made even with no disk cache."""
 
-    def __init__(self, processes: int) -> None:
-        """`processes` is the most processes that work at once, this one included."""
+    def __init__(self, processes: int, modules: Sequence[str] = ()) -> None:
+        """`processes` is the most that work at once, this one included. A helper imports `modules` as it starts."""
+        self._modules = modules
         self._most_helpers = min(processes - 1, _MOST_HELPERS) if can_start_python() else 0
         self._helpers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
         self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
@@ -76,7 +79,11 @@ class Workshop:
             elif name not in self._ordered:
                 self._ordered[name] = Future()
                 self._waiting.put((recipe, self._ordered[name]))
-        while len(self._helpers) < min(self._most_helpers, len(self._ordered) // JOBS_PER_HELPER):
+        self.expect(len(self._ordered))
+
+    def expect(self, jobs: int) -> None:
+        """Start the helpers that so many jobs need. Called well before `order`, it has them ready in time."""
+        while len(self._helpers) < min(self._most_helpers, jobs // JOBS_PER_HELPER):
             try:
                 self._start_helper()
             except (OSError, RuntimeError):  # the system allows no more processes or threads
@@ -101,7 +108,7 @@ class Workshop:
             show_progress(f"convplan: {activity}, {count} of {len(self._ordered)} done")
 
     def _start_helper(self) -> None:
-        process = start_helper(subprocess.PIPE, subprocess.PIPE)
+        process = start_helper(subprocess.PIPE, subprocess.PIPE, self._modules)
         thread = threading.Thread(target=self._feed, args=[process], name="convplan helper", daemon=True)
         self._helpers.append((process, thread))
         thread.start()
@@ -120,15 +127,30 @@ class Workshop:
                     done.set_result(None)
 
 
-def called_in_helper(call: Callable[[], T]) -> T | None:
-    """The result of a call in a helper of its own, or None if that fails. Call this from a thread made for it."""
-    if can_start_python():
-        with contextlib.suppress(Exception), start_helper(subprocess.PIPE, subprocess.PIPE) as process:
-            try:
-                return _ask(process, call) if _greet(process) else None
-            finally:
-                process.kill()
-    return None
+class Helper:
+    """A process for one long call. It starts now, and imports `modules` while the caller gets the call ready."""
+
+    def __init__(self, modules: Sequence[str]) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        if can_start_python():
+            with contextlib.suppress(OSError):  # the system allows no more processes
+                self._process = start_helper(subprocess.PIPE, subprocess.PIPE, modules)
+        self._end = weakref.finalize(self, _end, self._process, os.getpid())
+
+    def result_of(self, call: Callable[[], T]) -> T | None:
+        """None if the call or the helper fails. Use this once, from a thread that was made for it."""
+        try:
+            return _ask(self._process, call) if self._process and _greet(self._process) else None
+        except Exception:
+            return None
+        finally:
+            self._end()
+
+
+def _end(process: subprocess.Popen[bytes] | None, parent: int) -> None:
+    if process and parent == os.getpid():
+        with contextlib.suppress(OSError), process:
+            process.kill()
 
 
 def _greet(process: subprocess.Popen[bytes]) -> bool:
@@ -147,9 +169,9 @@ def _ask(process: subprocess.Popen[bytes], call: Callable[[], T]) -> T:
     return reply
 
 
-def start_helper(orders: IO[bytes] | int, replies: int) -> subprocess.Popen[bytes]:
+def start_helper(orders: IO[bytes] | int, replies: int, modules: Sequence[str] = ()) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-c", _START, *map(str, sys.path)],
+        [sys.executable, "-c", _START, " ".join(modules), *map(str, sys.path)],
         stdin=orders,
         stdout=replies,
         stderr=subprocess.DEVNULL,
@@ -161,6 +183,8 @@ def serve() -> None:
     """A helper's main loop, which replies to pickled calls. It ends when its input closes, as when its parent exits."""
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    for module in sys.argv[1].split():
+        importlib.import_module(module)
     replies.write(_READY)
     with cache.in_memory():
         while True:

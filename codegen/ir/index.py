@@ -65,7 +65,7 @@ class Term:
 
 @functools.lru_cache(maxsize=4096)
 def shared_term(*arguments: Any) -> Term:
-    """A `Term` that is read from the cache. Equal ones are one object, which a dict finds without comparing operands."""
+    """A `Term` that is read from the cache. Equal ones are one object, so no dict need compare their operands."""
     return Term(*arguments)
 
 

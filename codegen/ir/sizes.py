@@ -7,7 +7,6 @@ code relies on the typical size by accident: it must ask for `typical`, `may_be`
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import functools
 import itertools
@@ -369,20 +368,6 @@ class Sizes:
 def typical(value: int | Index) -> int:
     """The value at the typical sizes. Use it only for decisions that affect nothing but speed."""
     return value if isinstance(value, int) else Sizes().of(value)
-
-
-def sizes_around(
-    values: Mapping[str, int], is_valid: Callable[[dict[str, int]], bool], multiples: Mapping[str, int] | None = None
-) -> dict[str, Any]:
-    """A `Size` for each name, with this value as its typical one. It reaches down as far as sizes stay valid."""
-    least, found = dict(values), {}
-    for name, value in values.items():
-        step = (multiples or {}).get(name, 1)
-        options = range(max(value // step // REACH, 1) * step, value, step)
-        first = bisect.bisect_left(options, True, key=lambda option: is_valid({**least, name: option}))
-        least[name] = options.start + first * step
-        found[name] = Size(name, least[name], value * REACH, typical=value, multiple_of=step)
-    return found
 
 
 def ranges_in(value: object) -> list[SizeRange]:

@@ -8,7 +8,9 @@ each limit that remains is one that the node needs: a least size, a multiple, or
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -26,7 +28,7 @@ _MOST_MULTIPLE = 1 << 12
 _MOST_GROUPS = 16  # of sizes that are tried as equal to one formula
 
 
-def open_range(name: str, value: int, axis: int, rank: int) -> SizeRange:
+def open_range(name: str, value: int, axis: int, rank: int, multiple_of: int = 1) -> SizeRange:
     """The range that an open axis starts with. `value` is its typical size."""
     if axis == 0 and rank > 1:
         most = _MOST_IMAGES
@@ -34,7 +36,38 @@ def open_range(name: str, value: int, axis: int, rank: int) -> SizeRange:
         most = _MOST_SAMPLES
     else:
         most = _MOST_PIXELS if rank <= 4 else _MOST_VOXELS
-    return SizeRange(name, 1, min(max(most, value * REACH), MAX_EXTENT), value, 1)
+    most = min(max(most, value * REACH), MAX_EXTENT)
+    return SizeRange(name, multiple_of, most - most % multiple_of, value, multiple_of)
+
+
+def widest_sizes(full: Sequence[SizeRange], is_valid: Callable[[dict[str, int]], bool]) -> dict[str, int]:
+    """A `Size` for each of these open ranges, for a front end that can tell whether given numbers are valid.
+
+    The typical sizes are rounded, so that programs which start at similar sizes share their kernels in the cache.
+    """
+    least = {each.name: each.typical for each in full}
+    for each in full:
+        lower = range(each.typical, 0, -each.multiple_of)
+        least[each.name] = _farthest(lower, functools.partial(_is_valid_with, is_valid, least, each.name))
+    shrunk = ({each.name: _lowered(each, 1 << bits).most for each in full} for bits in range(MAX_EXTENT.bit_length()))
+    most = next(filter(is_valid, shrunk), {each.name: 2 * each.typical for each in full})
+    found = [each._replace(least=least[each.name], most=most[each.name]) for each in full]
+    return {each.name: each._replace(typical=_rounded(each)).size for each in found}
+
+
+def _is_valid_with(is_valid: Callable[[dict[str, int]], bool], sizes: Mapping[str, int], name: str, size: int) -> bool:
+    return is_valid({**sizes, name: size})
+
+
+def _lowered(full: SizeRange, factor: int) -> SizeRange:
+    """The range with a lower upper end, which stays above the typical size."""
+    end = full.most // factor // full.multiple_of * full.multiple_of
+    return full._replace(most=min(max(end, 2 * full.typical), full.most))
+
+
+def _rounded(size: SizeRange) -> int:
+    power_of_two: int = 2 ** round(math.log2(size.typical // size.multiple_of))
+    return min(max(power_of_two * size.multiple_of, size.least), size.most)
 
 
 def narrowed(
@@ -64,17 +97,15 @@ def loosened(full: SizeRange, accepts: Callable[[SizeRange], bool], however_narr
     if however_narrow:
         seeds += [full._replace(least=value, most=value + step), full._replace(least=value - step, most=value)]
     within = (each for each in seeds if full.least <= each.least < each.most <= full.most)
-    found = next(filter(accepts, within), None)
-    if found is None:
+    seed = next(filter(accepts, within), None)
+    if seed is None:
         return None
-    if found.multiple_of > step:
-        steps = (each for each in range(step, min(value, _MOST_MULTIPLE), step) if value % each == 0)
-        found = next(filter(accepts, (found._replace(multiple_of=each) for each in steps)), found)
-    step = found.multiple_of
-    higher = range(found.most, full.most + 1, step)
-    found = found._replace(most=_farthest(higher, lambda most: accepts(found._replace(most=most))))
-    lower = range(found.least, full.least - 1, -step)
-    return found._replace(least=_farthest(lower, lambda least: accepts(found._replace(least=least))))
+    steps = [each for each in range(step, min(seed.multiple_of, _MOST_MULTIPLE), step) if value % each == 0]
+    finest = next(filter(accepts, [seed._replace(multiple_of=each) for each in steps]), seed)
+    higher = range(finest.most, full.most + 1, finest.multiple_of)
+    tall = finest._replace(most=_farthest(higher, lambda most: accepts(finest._replace(most=most))))
+    lower = range(finest.least, full.least - 1, -finest.multiple_of)
+    return tall._replace(least=_farthest(lower, lambda least: accepts(tall._replace(least=least))))
 
 
 def _farthest(options: range, accepts: Callable[[int], bool]) -> int:
@@ -103,14 +134,13 @@ class _Search:
         """Lower all the upper ends alike, if only their product is too large. One by one, the first would take all."""
 
         def shrunk(factor: int) -> dict[str, SizeRange]:
-            ends = {each: each.most // factor // each.multiple_of * each.multiple_of for each in self.full}
-            return {each.name: each._replace(most=min(max(ends[each], 2 * each.typical), each.most)) for each in ends}
+            return {each.name: _lowered(each, factor) for each in self.full}
 
         if len(self.full) < 2 or not self._holds(shrunk(MAX_EXTENT)):
             return False
         if not all(self._holds({each.name: each}) for each in self.full):
             return False
-        self.ranges = next(filter(self._holds, (shrunk(1 << bits) for bits in itertools.count(1))))
+        self.ranges = next(filter(self._holds, (shrunk(1 << bits) for bits in range(1, MAX_EXTENT.bit_length()))))
         return True
 
     def free(self, full: SizeRange, ties_to: Callable[[SizeRange], _Ties], is_changing: bool) -> None:
@@ -121,11 +151,14 @@ class _Search:
         options = [*ties_to(full), {}] if full.typical == 1 else [{}, *ties_to(full)]
         for however_narrow in (False, True) if is_changing else (False,):
             for ties in options:
-                found = loosened(full, lambda each, ties=ties: self._holds({full.name: each}, ties), however_narrow)
+                found = loosened(full, functools.partial(self._holds_one, ties), however_narrow)
                 if found:
                     self.ranges[full.name] = found
                     self.ties |= ties
                     return
+
+    def _holds_one(self, ties: Mapping[str, int], size: SizeRange) -> bool:
+        return self._holds({size.name: size}, ties)
 
     def _holds(self, ranges: Mapping[str, SizeRange], ties: Mapping[str, int] | None = None) -> bool:
         return self._accepts(self.replacements({**self.ranges, **ranges}, {**self.ties, **(ties or {})}))

@@ -17,7 +17,9 @@ class ScratchMap:
         for buffer in buffers:
             if buffer.home in ("shared", "private"):
                 self._offsets[buffer.name] = size
-                size += (sizes.of(buffer.bytes) if sizes else buffer.bytes) * (threads if buffer.home == "private" else 1)
+                size += (sizes.of(buffer.bytes) if sizes else buffer.bytes) * (
+                    threads if buffer.home == "private" else 1
+                )
         self.size = size + CACHE_LINE - 1 if size != 0 else 0  # with room to align it
 
     def addresses(self, scratch: int) -> dict[str, int]:

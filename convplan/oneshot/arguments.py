@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import Sizes, ranges_in
+from convplan.codegen.ir.sizes import ranges_in
 from convplan.codegen.targets.cpu import host_target
 from convplan.execution.zero_points import zero_point_types
 from convplan.layouts.elements import ELEMENTS, Element, element
@@ -66,7 +66,7 @@ def check_call(
     """Build the call for these arrays. Any mistake raises here, before anything is compiled."""
     input_shape = tuple(arrays["input"].shape) if "input" in arrays else shape
     family = _family(library, pass_name, arrays, keywords, input_shape, shape)
-    if family and (found := family.ranges.find(dict(enumerate(map(int, input_shape))))):
+    if family and (found := family.ranges.find(dict(enumerate(map(int, input_shape))), lambda each: each.work)):
         general, sizes = found
         if call := general.at(sizes, arrays):
             return call
@@ -101,8 +101,9 @@ def check_call(
         with contextlib.suppress(DescriptorError):  # larger sizes would be past a limit
             widened = family.widened(desc.input_shape, describe)
             general = CheckedCall(library, pass_name, widened, options, copied, narrowed)
-            family.ranges.add(dict(enumerate(widened.input_shape)), general)
-            if call := general.at(Sizes(), arrays):
+            pattern = family.ranges.add(dict(enumerate(widened.input_shape)), general)
+            present = pattern.sizes_for(dict(enumerate(desc.input_shape)))
+            if present and (call := general.at(present, arrays)):
                 return call
     return CheckedCall(library, pass_name, desc, options, copied, narrowed, is_exact)
 

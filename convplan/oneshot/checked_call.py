@@ -23,6 +23,7 @@ from convplan.execution.binding import checked_addresses
 from convplan.execution.compiled_layer import kernel_entry
 from convplan.execution.garbage import note_passes_for_ranges
 from convplan.execution.zero_points import misfit
+from convplan.frontend.ranges import WORK_FOR_A_PLAN
 from convplan.layouts.elements import Element
 from convplan.layouts.errors import BindError
 from convplan.memory.arrays import Array
@@ -37,7 +38,7 @@ from convplan.problem.roles import Role
 RESULTS = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}
 # Work is counted in arithmetic operations.
 _OWN_PLAN_AFTER = 5 * 10**9
-_OWN_SIZE_AFTER = 5 * 10**10  # half way there, a helper process starts to compile
+_OWN_SIZE_AFTER = WORK_FOR_A_PLAN  # half way there, a helper process starts to compile
 _PER_CALL = 5 * 10**6  # what the overhead of a call counts as
 _PER_ELEMENT = 20  # what reading or writing an element counts as
 _GPU_SPEEDUP = 100
@@ -90,7 +91,7 @@ class CheckedCall:
         self._any_batch = repr((pass_name, sorted(options.items()), others, desc.input_shape[1:], ranges_in(desc)))
         self._key = f"{self._any_batch}{desc.input_shape[0]}"
         work = desc.flops + _PER_ELEMENT * (math.prod(desc.input_shape) + math.prod(desc.output_shape))
-        self._work = work // (1 if self._on_cpu else _GPU_SPEEDUP) + _PER_CALL  # that one call does
+        self.work = work // (1 if self._on_cpu else _GPU_SPEEDUP) + _PER_CALL  # that one call does
         self._done = 0  # the work of all calls so far, the running one included
 
     def at(self, sizes: Sizes, arrays: Mapping[str, Any]) -> CheckedCall | None:
@@ -104,7 +105,7 @@ class CheckedCall:
             if is_read_in_place and not has_strides(shape, self.library.strides(array), channels_last):
                 return None
         other = copy.copy(self)
-        other._sizes, other._forms, other._work = sizes, forms, sizes.of(self._work)
+        other._sizes, other._forms, other.work = sizes, forms, sizes.of(self.work)
         return other
 
     def run(self, arrays: dict[str, Any], on_host: Mapping[str, Array] | None = None) -> Any:
@@ -118,7 +119,7 @@ class CheckedCall:
                 self._replace_by_copy(role, arrays, addresses)
             if not self._on_cpu:
                 self._align(arrays, addresses)
-            self._done += self._work
+            self._done += self.work
             return self._execute(arrays, addresses, like)
 
     def settled_layers(self) -> cache.Layers | None:
@@ -126,7 +127,7 @@ class CheckedCall:
         if self._copied or self._narrowed:
             return None
         if self._sizes:
-            return self._own.settled_layers() if self._own and self._done - self._work >= _OWN_SIZE_AFTER else None
+            return self._own.settled_layers() if self._own and self._done - self.work >= _OWN_SIZE_AFTER else None
         layers: cache.Layers | None = cache.layers_slot(self._key).value
         return layers if layers and layers.has_own_plan else None
 
@@ -185,7 +186,7 @@ class CheckedCall:
             return self._layers_at(self._sizes)
         slot = cache.layers_slot(self._key)
         layers: cache.Layers | None = slot.value
-        deserves_plan = self._exact or self._done - self._work >= _OWN_PLAN_AFTER
+        deserves_plan = self._exact or self._done - self.work >= _OWN_PLAN_AFTER
         if layers is None or (deserves_plan and not layers.has_own_plan):
             borrowed = None if deserves_plan else cache.PLANS.get(self._any_batch)
             layers = slot.value = cache.Layers.compiled(self.desc, self._options, borrowed)
@@ -195,12 +196,12 @@ class CheckedCall:
 
     def _layers_at(self, sizes: Sizes) -> cache.Layers:
         """Return the range's layers until this size has done enough work to pay for its own, and then its own."""
-        if self._done - self._work >= _OWN_SIZE_AFTER // 2:
+        if self._done - self.work >= _OWN_SIZE_AFTER // 2:
             if self._own is None:
                 self._own = CheckedCall(self.library, self.pass_name, sizes.fixed(self.desc), self._options, exact=True)
                 if self._on_cpu:
                     BACKGROUND.order(functools.partial(kernel_entry, self._own.desc, self._options))
-            if self._done - self._work >= _OWN_SIZE_AFTER:
+            if self._done - self.work >= _OWN_SIZE_AFTER:
                 return self._own._layers()
         if self._sized_layers is None:
             slot = cache.layers_slot(self._key)

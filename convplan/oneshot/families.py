@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from convplan.codegen.ir.sizes import sizes_around
 from convplan.frontend.ranges import RangeCache
+from convplan.frontend.size_search import open_range, widest_sizes
 from convplan.layouts.errors import DescriptorError
 from convplan.oneshot.checked_call import CheckedCall
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -22,7 +22,7 @@ class Family:
         return shape[2:] == self._first[2:] if len(shape) > 2 else shape == self._first
 
     def widened(self, shape: tuple[int, ...], describe: Callable[[tuple[int, ...]], ConvDescriptor]) -> ConvDescriptor:
-        """Describe the layer for a range around `shape`. The batch, and axes of length 1, vary only once changed."""
+        """Describe the layer for its widest range. The batch, and axes of length 1, vary only once changed."""
         changing = [axis for axis, size in enumerate(shape) if size != self._first[axis] or (axis > 1 and size > 1)]
         names = {axis: f"axis{axis}" for axis in changing}
 
@@ -36,4 +36,5 @@ class Family:
                 return False
             return True
 
-        return described(sizes_around({name: shape[axis] for axis, name in names.items()}, is_valid))
+        full = [open_range(name, shape[axis], axis, len(shape)) for axis, name in names.items()]
+        return described(widest_sizes(full, is_valid))

@@ -15,7 +15,7 @@ from convplan.layouts.checks import flag
 from convplan.layouts.errors import ConvPlanError, DescriptorError, shown
 from convplan.layouts.stored import stored
 from convplan.memory.device import open_device
-from convplan.planning import saved
+from convplan.planning import saved, tuning_file
 from convplan.planning.decisions import decide
 from convplan.planning.explore import decided_for
 from convplan.planning.plan import Plan
@@ -174,7 +174,7 @@ class _Tuner:
         incumbent = self._incumbent.knobs(name)
         outdone = any(each.knobs == incumbent and each.ratio >= winner.ratio for each in tuning.candidates)
         try:
-            if not saved.merge(saved.path(), [entry], replace=outdone):
+            if not saved.merge(tuning_file.path(), [entry], replace=outdone):
                 self._adopt_saved(name)
         except ConvPlanError as error:
             saved.warn(f"the tuning was not saved: {error}")

@@ -13,7 +13,7 @@ from convplan.calibration.calibrate import calibrate as measure_and_fit
 from convplan.calibration.measuring import planner_of
 from convplan.codegen.compiling.progress import show_progress
 from convplan.codegen.targets.cpu import host_target
-from convplan.planning import calibrated, saved
+from convplan.planning import calibrated, saved, tuning_file
 from convplan.planning.explore import target_of
 from convplan.planning.layer_planner import checked_threads
 from convplan.planning.plan import Plan
@@ -61,8 +61,8 @@ def tune(options: Namespace) -> int:
         report.facts["worst_regret"] = {who: max(regrets(done, who), default=None) for who in names}
         report.facts["passes_in_mean"] = {who: len(regrets(done, who)) for who in names}
         report.facts["estimate_error"] = estimate_error(done)
-    if not options.no_save and saved.path().exists():
-        report.say(f"saved tuning: {saved.path()}")
+    if not options.no_save and tuning_file.path().exists():
+        report.say(f"saved tuning: {tuning_file.path()}")
     if folder:
         plots.plot_regret(done, folder / "regret.png")
         plots.plot_estimates(done, folder / "estimates.png")

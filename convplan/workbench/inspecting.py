@@ -15,7 +15,7 @@ from convplan.codegen.runtime.cores import default_threads
 from convplan.codegen.targets.cpu import host_target, host_targets
 from convplan.layouts.errors import ConvPlanError, DescriptorError, UnsupportedError
 from convplan.memory.device import open_device
-from convplan.planning import calibrated, saved
+from convplan.planning import calibrated, saved, tuning_file
 from convplan.planning.decisions import Decided, Decision, knobs_in_words
 from convplan.planning.explore import decided_for, describe_target
 from convplan.solvers.registry import SOLVERS
@@ -104,7 +104,7 @@ def manage_cache(options: Namespace) -> int:
         try:
             cache.clear()
             if options.tuning:
-                saved.path().unlink(missing_ok=True)
+                tuning_file.path().unlink(missing_ok=True)
             if options.calibration:
                 calibrated.path().unlink(missing_ok=True)
         except OSError as error:

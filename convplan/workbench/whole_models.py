@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from convplan.layouts.errors import ConvPlanError
-from convplan.planning import saved
+from convplan.planning import tuning_file
 from convplan.workbench import options as given
 from convplan.workbench.report import Report, Row
 
@@ -20,7 +20,7 @@ _ABOUT_LAYERS = ("match", "dtype", "layout", "isa", "target", "heuristic", "set"
 def add_to(report: Report, source: str, options: Namespace, examine: Callable[[str, Any, dict[str, Any]], Row]) -> None:
     """If `source` is an ONNX model, list what `examine(source, session, inputs)` returns in the report's "models"."""
     is_about_layers = options.device != "cpu" or any(getattr(options, name, None) for name in _ABOUT_LAYERS)
-    is_about_layers |= options.untuned and saved.path().exists()  # a session always uses the saved tuning
+    is_about_layers |= options.untuned and tuning_file.path().exists()  # a session always uses the saved tuning
     if Path(source).suffix.lower() != ".onnx" or options.style == "csv" or is_about_layers:
         return
     from convplan.onnx import Session

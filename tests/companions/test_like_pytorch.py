@@ -94,6 +94,12 @@ THEIR_POST_OPS = {
     "max": torch.maximum,
     "prelu": torch.ops.aten._prelu_kernel,
     "min": torch.minimum,
+    "plus": lambda x: x + 0.125,
+    "times": lambda x: x * 0.125,
+    "divided_by": lambda x: x / 0.125,
+    "keep": lambda x: x + 0,
+    "plus_kept": lambda x: x.tanh() + x,
+    "times_kept": lambda x: x.tanh() * x,
 }
 
 
@@ -103,7 +109,8 @@ def test_every_post_op_and_its_gradient(name, dtype, tolerance):
     # With every kink. NaN is first, because PyTorch's loop over the last few elements differs on its gradient.
     x = [np.nan, *np.linspace(-12, 12, 97), -80, 80, 1e-20]
     numbers = (-1, 3) if POST_OPS[name].is_clamp else (0.125,) * len(POST_OPS[name].parameters)
-    desc = ElementwiseDescriptor((1, 3, len(x)), [(name, *numbers)], dtype=dtype)
+    before = ["keep", "tanh"] if POST_OPS[name].uses_kept else []
+    desc = ElementwiseDescriptor((1, 3, len(x)), [*before, (name, *numbers)], dtype=dtype)
     residual = {"residual": [[x, x[::-1], [2] * len(x)]]} if POST_OPS[name].uses_residual else {}
     theirs = THEIR_POST_OPS.get(name) or getattr(torch, name, None) or getattr(functional, name)
     compare(desc, theirs, tolerance, input=[[x] * 3], **residual)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
-from onnx_models import Model, agree, normal, on_onnx_runtime, steps, summary
+from onnx_models import Model, agree, compiled_run, normal, on_onnx_runtime, steps, summary
 
 from convplan import BindError, DescriptorError, UnsupportedError, cli
 from convplan.onnx import Session
@@ -68,7 +68,7 @@ def test_results_are_new_arrays_and_any_strides_are_read():
 def test_threads_may_share_a_session():
     session = Session(with_a_gap(lambda m, y: m.Floor(y), (1, 64, "height", 32)), threads=2)
     inputs = [normal(1, 64, 20 + number % 5, 32) + number for number in range(30)]
-    wanted = [session.run(None, {"x": x})[0] for x in inputs]
+    wanted = [compiled_run(session, {"x": x})[0] for x in inputs]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert all(map(np.array_equal, pool.map(lambda x: session.run(None, {"x": x})[0], inputs), wanted))
 
@@ -167,9 +167,11 @@ def test_a_u_net_gets_the_multiples_that_it_needs():
         session.run(None, {"x": normal(1, 16, 13, 44)})
 
 
-def test_a_batch_is_fixed_until_it_changes():
-    session = agree(classifier(OPEN), *[(batch, 16, 8, 8) for batch in (1, 3, 5, 2, 1)])
-    assert summary(session) == (ALONE, 2)
+def test_a_batch_alone_is_fixed_until_it_changes():
+    proto = classifier(["batch", 16, 8, 8])
+    assert "sizes:" not in agree(proto, (1, 16, 8, 8)).explain()
+    session = agree(proto, *[(batch, 16, 8, 8) for batch in (1, 3, 5, 2, 1)])
+    assert summary(session) == (ALONE, 1) and "batch from 1 to 1024" in session.explain()
     assert session.run(None, {"x": normal(0, 16, 8, 8)})[0].shape == (0, 10) and "not empty" in session.explain()
 
 
@@ -181,7 +183,7 @@ def test_sizes_that_were_equal_may_part():
         feeds = {"x": normal(1, 16, a, 8), "other": normal(1, 16, b, 8)}
         for ours, theirs in zip(session.run(None, feeds), on_onnx_runtime(proto, feeds), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    assert summary(session) == (ALONE, 2)
+    assert summary(session) == (ALONE, 1)
 
 
 def test_a_parameter_that_is_an_input_is_never_stale():
@@ -412,7 +414,7 @@ def test_an_output_that_is_asked_for_twice_is_two_arrays():
 @pytest.mark.parametrize("first", [(0, 64, 32, 32), (1, 64, 1, 2)])
 def test_a_small_first_call_does_not_decide_for_large_ones(first):
     proto = with_a_gap(lambda m, y: m.CumSum(y, 2), ("batch", 64, "height", "width"))
-    assert summary(agree(proto, first))[0] == "0 networks and 1 piece on ONNX Runtime"
+    assert not summary(agree(proto, first))[1]
     assert summary(agree(proto, first, (1, 64, 32, 32)))[0] == "2 networks and 1 piece on ONNX Runtime"
 
 

@@ -17,7 +17,7 @@ from convplan import (
     Size,
     UnsupportedError,
 )
-from convplan.codegen.ir.sizes import Sizes, bounds, larger, sizes_around, smaller
+from convplan.codegen.ir.sizes import Sizes, bounds, larger, smaller
 
 HEIGHT, WIDTH = Size("height", 1, 13, typical=7), Size("width", 4, 24, multiple_of=4)
 STEPS = {
@@ -75,11 +75,6 @@ def test_a_size_never_passes_for_its_typical_value():
         min(9, HEIGHT)
     with pytest.raises(TypeError):
         range(HEIGHT)
-
-
-def test_a_range_reaches_down_as_far_as_is_valid():
-    found = sizes_around({"a": 80, "b": 64}, lambda sizes: sizes["a"] >= 23, {"b": 16})
-    assert found == {"a": Size("a", 23, 640, typical=80), "b": Size("b", 16, 512, typical=64, multiple_of=16)}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ in_each_precision = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 PI = 4 * np.arctan(np.longdouble(1))
 NUMBERS = {"clamp": (-1.5, 6.0), "hardtanh": (-1.5, 6.0), "leaky_relu": (0.1,), "elu": (1.5,)}
+NUMBERS |= dict.fromkeys(("plus", "times", "divided_by"), (3.0,))
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]
 
 
@@ -75,9 +76,14 @@ EXACT = {
     "neg": np.negative,
     "square": np.square,
     "sqrt": np.sqrt,
+    "plus": lambda x: x + 3,
+    "times": lambda x: x * 3,
+    "divided_by": lambda x: x / 3,
+    "keep": lambda x: x,
 }
 BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "max": np.maximum, "min": np.minimum}
 BINARY["prelu"] = lambda x, slope: np.where(x < 0, x * slope, x)
+BINARY |= {"plus_kept": np.add, "times_kept": np.multiply}
 
 
 def emitter(name):
@@ -85,7 +91,7 @@ def emitter(name):
 
 
 def code_of(name, dtype, target):
-    return assembly(lanewise_ir(emitter(name), [dtype] * (1 + POST_OPS[name].uses_residual), 4), target)
+    return assembly(lanewise_ir(emitter(name), [dtype] * (1 + (name in BINARY)), 4), target)
 
 
 @functools.cache
@@ -112,7 +118,7 @@ def ulp_errors(actual, exact):
 def test_every_post_op_is_tested():
     assert set(POST_OPS) == {*APPROXIMATE, *EXACT, *BINARY, "gelu_coarse"}
     for name, post_op in POST_OPS.items():
-        assert post_op.uses_residual == (name in BINARY)
+        assert (post_op.uses_residual or post_op.uses_kept) == (name in BINARY)
         assert len(post_op.parameters) == len(NUMBERS.get(name, ()))
 
 

@@ -26,7 +26,7 @@ from reference import WRITES
 import convplan
 from convplan import ConvDescriptor, DescriptorError
 from convplan.codegen.targets.cpu import described_cpu, host_target, host_targets
-from convplan.planning import saved
+from convplan.planning import tuning_file
 from convplan.problem.conv_roles import allowed_passes
 from convplan.solvers.sparse.skipping import SkipKnobs
 
@@ -212,7 +212,7 @@ def test_tuning_is_kept_apart_by_density_and_runs_on_such_data(monkeypatch):
     monkeypatch.setattr(convplan.Layer, "bind", recording)
     convplan.tune(BOTTLENECK, budget=0, passes="fwd", input_density=0.25, progress=False)
     assert shares == [pytest.approx(0.25, abs=0.02)]
-    assert json.loads(saved.path().read_text())["entries"][0]["problem"]["input_density"] == 0.25
+    assert json.loads(tuning_file.path().read_text())["entries"][0]["problem"]["input_density"] == 0.25
     assert "saved tuning" in convplan.explain(BOTTLENECK, passes="fwd", input_density=0.25)
     assert "saved tuning" not in convplan.explain(BOTTLENECK, passes="fwd")
 

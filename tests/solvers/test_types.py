@@ -80,6 +80,7 @@ def test_an_int32_bias_is_added_before_the_scale():
 @pytest.mark.parametrize("name", [*POST_OPS, *BINARY_OPS])
 def test_every_post_op_leaves_unused_lanes_and_halos_zero(name):
     numbers = {"clamp": (0.5, 2), "hardtanh": (0.5, 2), "leaky_relu": (0.1,), "elu": (1.5,)}
+    numbers |= dict.fromkeys(("plus", "times", "divided_by"), (3,))
     op = name, *numbers.get(name, ())
     desc = ConvDescriptor((2, 3, 6), (19, 3, 2), post_ops=[op], output_halo=1)
     rng = np.random.default_rng(0)

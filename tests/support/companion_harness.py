@@ -106,6 +106,7 @@ _POST_OPS = [
     ["silu"],
     ["mul", "gelu"],
     ["tanh", "sub", "mul"],
+    ["add", "keep", ("times", 0.5), "tanh", "times_kept", ("plus", 1), "plus_kept", ("divided_by", 3)],
     [("clamp", -1, 1), "add"],
     [],
 ]

@@ -6,7 +6,7 @@ Pooling and resizing are matrices along each axis. The slopes of smooth post-ops
 import itertools
 
 import numpy as np
-from reference import BINARY_OPS, POST_OPS, stored
+from reference import BINARY_OPS, KEPT_OPS, POST_OPS, stored
 
 import convplan
 
@@ -97,6 +97,15 @@ def _through_post_ops(desc, value, data):
     residual, gradient = data.get("residual"), data.get("grad_output")
     along_value, along_residual = 1, 0
     for name, *numbers in desc.post_ops:
+        if name == "keep":
+            kept, kept_along_value, kept_along_residual = value, along_value, along_residual
+            continue
+        if name in KEPT_OPS:
+            own, other = _slope(KEPT_OPS[name], value, kept)
+            along_value = own * along_value + other * kept_along_value
+            along_residual = own * along_residual + other * kept_along_residual
+            value = BINARY_OPS[KEPT_OPS[name]](value, kept)
+            continue
         if gradient is not None:
             own, direct = _slope(name, value, residual) if name in BINARY_OPS else (_slope(name, value, *numbers), 0)
             along_value, along_residual = own * along_value, own * along_residual + direct

@@ -83,9 +83,14 @@ POST_OPS = {
     "hardsigmoid": lambda v: np.clip(v + 3, 0, 6) / 6,
     "hardswish": lambda v: v * np.clip(v + 3, 0, 6) / 6,
     "neg": np.negative,
+    "plus": np.add,
+    "times": np.multiply,
+    "divided_by": np.divide,
+    "keep": lambda v: v,
     "rsqrt": lambda v: 1 / np.sqrt(v),
     **{name: getattr(np, name) for name in ("tanh", "abs", "square", "sqrt", "exp", "log", "sin", "cos")},
 }
+KEPT_OPS = {"plus_kept": "add", "times_kept": "mul"}
 BINARY_OPS = {
     "add": np.add,
     "sub": np.subtract,
@@ -149,8 +154,14 @@ def expected(desc, pass_name, data):
         value = np.where(given["input"] <= 0, 0, value)
     for name, *numbers in desc.post_ops:
         value = value.astype(np.float64)
-        binary = BINARY_OPS.get(name)
-        value = rounded(binary(value, _real_residual(desc, given)) if binary else POST_OPS[name](value, *numbers))
+        if name == "keep":
+            kept = value
+        elif name in KEPT_OPS:
+            value = rounded(BINARY_OPS[KEPT_OPS[name]](value, kept))
+        elif name in BINARY_OPS:
+            value = rounded(BINARY_OPS[name](value, _real_residual(desc, given)))
+        else:
+            value = rounded(POST_OPS[name](value, *numbers))
     found["value"], found[role] = (
         value,
         stored(value / scale if scale != 1 else value, data[role].dtype.name, zero_point),

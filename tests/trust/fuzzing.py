@@ -15,7 +15,7 @@ import numpy as np
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.planning import saved
+from convplan.planning import tuning_file
 from convplan.tuning import other_programs
 from convplan.workbench import read_layers
 
@@ -215,7 +215,7 @@ def plans(rng, count):
 def saved_tuning(rng, count):
     other_programs._reading = lambda: None  # beside other tests, the tuner would warn
     convplan.tune(DESC, budget=0.5, passes="fwd", progress=False)
-    path, text = saved.path(), saved.path().read_text()
+    path, text = tuning_file.path(), tuning_file.path().read_text()
     warnings.simplefilter("ignore", convplan.TuningWarning)
     for _ in range(count):
         path.write_text(damaged := mutated_json(rng, text), errors="surrogatepass")

@@ -13,7 +13,7 @@ from harness import pass_planner, relative_error
 import convplan
 from convplan import ConvDescriptor, DescriptorError, TuningWarning
 from convplan.codegen.targets.cpu import host_target
-from convplan.planning import saved
+from convplan.planning import saved, tuning_file
 from convplan.problem.conv_roles import roles
 from convplan.tuning import pass_tuner, timing, trials, tuner
 from convplan.tuning.trial_tensors import TrialTensors
@@ -72,7 +72,11 @@ def test_noise_and_drift_do_not_unseat_the_default(clock):
     rng = np.random.default_rng(0)
     clock.seconds = lambda is_default: 0.01 * (1 + rng.exponential(0.2)) * (1 + 4 / (1 + clock.now))
     result = convplan.tune(DESC, budget=12, save=False, **FORWARD)
-    assert len(result.trials) > 5 and result.plan == convplan.make_plan(DESC, **FORWARD) and not saved.path().exists()
+    assert (
+        len(result.trials) > 5
+        and result.plan == convplan.make_plan(DESC, **FORWARD)
+        and not tuning_file.path().exists()
+    )
 
 
 def test_what_is_tuned_on_a_busy_machine_is_marked_and_replaces_nothing(clock, busy_machine, capsys):
@@ -80,7 +84,7 @@ def test_what_is_tuned_on_a_busy_machine_is_marked_and_replaces_nothing(clock, b
         result = convplan.tune(DESC, budget=5, **FORWARD)
     assert all(trial.disturbed for trial in result.trials) and len(saved.entries()) == 1
     assert "fwd 2.00x (disturbed)" in capsys.readouterr().err
-    saved.merge(saved.path(), [earlier := entry(speedup=1.1)], replace=True)
+    saved.merge(tuning_file.path(), [earlier := entry(speedup=1.1)], replace=True)
     with pytest.warns(TuningWarning, match="unreliable"):
         assert convplan.tune(DESC, budget=5, **FORWARD).plan.knobs("fwd") == earlier.knobs
     assert [each.speedup for each in saved.entries()] == [1.1]
@@ -168,7 +172,7 @@ def test_tune_refuses(keywords):
 
 
 def test_tuning_applies_only_to_its_problem_target_and_threads():
-    saved.merge(saved.path(), [entry()])
+    saved.merge(tuning_file.path(), [entry()])
     assert height() == 2 != height(plan="heuristic")
     assert 2 not in (height(threads=2), height(target="neon"), height(algorithm="direct"), height(constant_filter=True))
     assert height(ConvDescriptor.parse("mb2ic16ih8oc16kh3ph1", input_layout="NHWC")) != 2
@@ -176,11 +180,11 @@ def test_tuning_applies_only_to_its_problem_target_and_threads():
 
 def test_export_import_and_merge(tmp_path):
     other = ConvDescriptor.parse("ic8iw30oc8kw3", input_layout="NWC", post_ops=[("clamp", 0, np.inf)])
-    saved.merge(saved.path(), [entry(), entry(other)])
+    saved.merge(tuning_file.path(), [entry(), entry(other)])
     assert convplan.export_tuning(tmp_path / "a.json") == 2
     saved.merge(tmp_path / "b.json", [entry(speedup=2, tile_height=3), entry(other, 1.1, tile_height=3)])
     (tmp_path / "b.json").write_text(json.dumps(json.loads((tmp_path / "b.json").read_text()), indent=2), "utf-8-sig")
-    saved.path().unlink()
+    tuning_file.path().unlink()
     convplan.import_tuning(tmp_path / "a.json", str(tmp_path / "b.json"))
     assert (height(), height(other)) == (3, 2)
     with pytest.raises(DescriptorError, match=r"none\.json cannot be read"):
@@ -200,17 +204,17 @@ def test_export_import_and_merge(tmp_path):
     ],
 )
 def test_a_bad_file_warns_and_is_left_alone(change, message):
-    saved.merge(saved.path(), [entry()])
-    saved.path().write_text(text := change(saved.path().read_text()))
+    saved.merge(tuning_file.path(), [entry()])
+    tuning_file.path().write_text(text := change(tuning_file.path().read_text()))
     with pytest.warns(TuningWarning, match=message):
         assert height() == height(plan="heuristic")
     with pytest.warns(TuningWarning) as warned:
         convplan.tune(DESC, budget=0, **FORWARD)
-    assert "not saved" in str(warned[-1].message) and saved.path().read_text() == text
+    assert "not saved" in str(warned[-1].message) and tuning_file.path().read_text() == text
 
 
 def test_stale_knobs_warn_and_tuning_again_mends_them(recwarn):
-    saved.merge(saved.path(), [entry(unrolling=4)])
+    saved.merge(tuning_file.path(), [entry(unrolling=4)])
     with pytest.warns(TuningWarning, match="stale"):
         assert convplan.create_layer(DESC, **FORWARD).plan == convplan.tune(DESC, budget=0, **FORWARD).plan
     convplan.make_plan(DESC, **FORWARD)
@@ -218,18 +222,18 @@ def test_stale_knobs_warn_and_tuning_again_mends_them(recwarn):
 
 
 def test_a_crash_leaves_the_old_file_whole(monkeypatch):
-    saved.merge(saved.path(), [entry()])
+    saved.merge(tuning_file.path(), [entry()])
     monkeypatch.setattr(os, "fsync", lambda descriptor: sys.exit())
     with pytest.raises(SystemExit):
-        saved.merge(saved.path(), [entry(tile_height=3)], replace=True)
+        saved.merge(tuning_file.path(), [entry(tile_height=3)], replace=True)
     assert height() == 2
 
 
 @pytest.mark.parametrize("dies_in", ["fsync", "replace"])
 @pytest.mark.parametrize("exports", [False, True])
 def test_the_next_write_clears_what_a_killed_one_left(dies_in, exports, tmp_path):
-    saved.merge(saved.path(), [entry()])
-    file = tmp_path / "tuned[1].json" if exports else saved.path()
+    saved.merge(tuning_file.path(), [entry()])
+    file = tmp_path / "tuned[1].json" if exports else tuning_file.path()
     bystander = file.with_name(f"{file.name}.mine.tmp")
     bystander.touch()
     code = f"import os, convplan; os.{dies_in} = lambda *_: os._exit(9); convplan.export_tuning({str(file)!r})"
@@ -242,9 +246,9 @@ def test_the_next_write_clears_what_a_killed_one_left(dies_in, exports, tmp_path
 def test_concurrent_writers_lose_nothing():
     code = f"""
 import sys
-from convplan.planning import saved
+from convplan.planning import saved, tuning_file
 for i in range(15):
     key = {entry().key!r} | {{"threads": int(sys.argv[1]) + i}}
-    saved.merge(saved.path(), [saved.TunedPlan(key, {{}}, 1.0, 1.0)])"""
+    saved.merge(tuning_file.path(), [saved.TunedPlan(key, {{}}, 1.0, 1.0)])"""
     writers = [subprocess.Popen([sys.executable, "-c", code, first]) for first in ("100", "200", "300")]
     assert [writer.wait() for writer in writers] == [0, 0, 0] and len(saved.entries()) == 45

@@ -48,9 +48,10 @@ def compile_network(
 
 
 def _compiled(graph: Graph, request: Request, heuristic: Heuristic | None = None) -> NetworkImage:
-    from convplan.network.compiling.compiler import network_images  # a warm start imports no fusion or scheduling
+    from convplan.network.compiling import compiler  # a warm start imports no fusion or scheduling
 
-    return network_images([graph], request, heuristic)[0]
+    with compiler.open_workshop(request.threads) as workshop:
+        return compiler.network_images([graph], request, workshop, heuristic)[0]
 
 
 def _through_cache(graph: Graph, request: Request) -> NetworkImage:

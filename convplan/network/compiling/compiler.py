@@ -43,6 +43,7 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.solvers.cost.cpu import Costs
 
 _FILTER_PREFETCHES = {"prefetch", "panel_prefetch"}  # knobs
+_FOR_HELPERS = ("convplan.execution.compiled_layer", "convplan.solvers.registry", "convplan.codegen.cpu.emit")
 
 
 class _Question(NamedTuple):
@@ -56,18 +57,28 @@ class _Question(NamedTuple):
     input_density: float | None = None
 
 
-def network_images(graphs: Sequence[Graph], request: Request, heuristic: Heuristic | None = None) -> list[NetworkImage]:
-    """Compile several graphs. Helper processes share the planning of all, and then the compiling."""
-    with Workshop(request.threads) as workshop:
-        compilers = []
-        for graph in graphs:
-            compilers.append(NetworkCompiler(graph, request, heuristic))
-            workshop.order(compilers[-1].plan_recipes())
-        workshop.finish("planning layers")
-        for compiler in compilers:
-            workshop.order(compiler.decide())
-        workshop.finish("compiling kernels")
-        return [compiler.image() for compiler in compilers]
+def open_workshop(threads: int) -> Workshop:
+    return Workshop(threads, _FOR_HELPERS)
+
+
+def network_images(
+    graphs: Sequence[Graph], request: Request, workshop: Workshop, heuristic: Heuristic | None = None
+) -> list[NetworkImage]:
+    """Compile several graphs. The workshop's helpers share the planning of all, and then the compiling."""
+    compilers = []
+    for graph in graphs:
+        compilers.append(NetworkCompiler(graph, request, heuristic))
+        workshop.order(compilers[-1].plan_recipes())
+    workshop.finish("planning layers")
+    kernels = [recipe for compiler in compilers for recipe in compiler.decide()]
+    workshop.order(kernels)
+    for compiler in compilers:
+        compiler.compile_copies()
+    workshop.finish("compiling kernels")
+    images = [compiler.image() for compiler in compilers]
+    if any(image.ranges for image in images):
+        note_passes_for_ranges(len(kernels))
+    return images
 
 
 class NetworkCompiler:
@@ -96,11 +107,12 @@ class NetworkCompiler:
         is_cached = isinstance(self._target, CpuTarget)
         return [functools.partial(image_entry, *plan) for plan in self._plans.values()] if is_cached else []
 
+    def compile_copies(self) -> None:
+        self._copies = {step: self._copy(step) for step in self._steps if not (step.chain or step.node)}
+
     def image(self) -> NetworkImage:
         found, ranges = self._schedule, self._graph._ranges
         passes = {name: self._pass(steps, found.arenas[name]) for name, steps in found.steps.items()}
-        if ranges:
-            note_passes_for_ranges(len(self._plans))
         numbers = {variable: number for number, variable in enumerate(graph_constants(self._graph))}
         constants = [
             ConstantImage(_source(block.constant, numbers), self._constants.offsets[block], place.form.side)
@@ -146,6 +158,9 @@ class NetworkCompiler:
             return self._bands(step)
         if plan := self._plan_of(step):
             return pass_image(*plan)
+        return self._copies[step]
+
+    def _copy(self, step: NetworkStep) -> CodeImage:
         return copy_image(step.copy_sides["source"], step.copy_sides["destination"], self._target, self._threads)
 
     def _bands(self, step: NetworkStep) -> BandsImage:

@@ -99,7 +99,9 @@ def _joined(node: Node, after: Node) -> Node | None:
         reads.setdefault("residual", residual) is not residual or residual.element != after.output.element
     ):
         return None
-    desc = node.layer.with_post_ops(chains.joined_post_ops(node.post_ops, after.post_ops), residual.shape if residual else None)
+    desc = node.layer.with_post_ops(
+        chains.joined_post_ops(node.post_ops, after.post_ops), residual.shape if residual else None
+    )
     if desc is None:
         return None
     writes = {**node.writes, "output": after.output}

@@ -52,7 +52,7 @@ class NetworkPass(CompiledPass):
 
     @cached_property
     def _table_job(self) -> TableJob | None:
-        return self._table and TableJob(self._table, self.sizes)
+        return TableJob(self._table, self.sizes) if self._table else None
 
     def _take_sizes(self, sizes: Sizes) -> None:
         for name in ("steps", "_operands", "_table_job"):

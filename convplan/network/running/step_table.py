@@ -27,7 +27,7 @@ class StepTable:
         self.scratch_sizes: set[int] = set()
         formulas: dict[int, int] = {}  # with the number of each
         bases: dict[str | None, int] = {None: 0}
-        rows = []
+        rows: list[tuple[int, ...]] = []
         for step, code in zip(image.steps, codes, strict=True):
             signature = code.signature()
             self.starts.append(len(rows))
@@ -36,7 +36,7 @@ class StepTable:
                 base, offset = step.operands.get(role or "", (None, 0))
                 offsets = [formulas.setdefault(each, len(formulas)) for each in (offset, own_offset)]
                 rows.append((bases.setdefault(base, len(bases)), *offsets))
-        self.formulas, self.bases = list(formulas), list(bases)[1:]
+        self.formulas, self.bases = list(formulas), [each for each in bases if each is not None]
         self.rows = np.array(rows, np.intp).reshape(-1, 3)
 
 
@@ -48,7 +48,7 @@ class TableJob:
         self._offsets = np.array(sizes.all_of(table.formulas), np.int64)[table.rows[:, 1:]].sum(axis=1)
         self._arguments = np.zeros_like(self._offsets)
         self._bases: list[int] = []
-        first, words = address(self._arguments), []
+        first, words = address(self._arguments), list[int]()
         for code, start in zip(codes, table.starts, strict=True):
             for step in code.steps_at(sizes, first + start * self._arguments.itemsize):
                 words += step

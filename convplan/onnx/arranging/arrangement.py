@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from convplan.codegen.compiling.workshop import Workshop
 from convplan.codegen.ir.sizes import varies
 from convplan.codegen.targets.cpu import host_target
 from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError
-from convplan.network.compiling.compiler import network_images
+from convplan.network.compiling.compiler import network_images, open_workshop
 from convplan.network.compiling.request import Request, constant_arrays
 from convplan.onnx.arranging import explanation
 from convplan.onnx.arranging.open_axes import OpenAxes, made_up_feeds
@@ -21,8 +22,7 @@ from convplan.onnx.arranging.pieces import ModelPiece
 from convplan.onnx.arranging.probe import ShapeProbe
 from convplan.onnx.arranging.regions import ChangingSizes, RegionGraph, translated_region, widest_region
 from convplan.onnx.arranging.runtime_models import runtime_pieces
-from convplan.onnx.reading.dataflow import Dataflow, Op
-from convplan.onnx.reading.source import ModelSource
+from convplan.onnx.reading.dataflow import Dataflow, Op, is_convolution
 from convplan.onnx.session.image import ArrangementImage, NetworkPiece, SessionSettings, Shapes
 from convplan.onnx.session.ports import ModelInputs, shapes_in_words, shapes_of
 from convplan.onnx.translating.operands import Given
@@ -31,27 +31,27 @@ from convplan.onnx.translating.translation import Refusal
 
 
 def pickled_arrangement(
-    source: ModelSource, settings: SessionSettings, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]
+    model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]
 ) -> bytes:
     """Without `feeds` it makes some up. If those do not serve, and no sizes were given, the result is empty."""
-    model = Dataflow(source, settings.can_hand_back, settings.fed_initializers)
-    try:
-        arranger = Arranger(model, settings, feeds, earlier)
-        arranger.divide()
-    except (NeedsData, BindError) as error:
-        if feeds is not None:
-            raise
-        if settings.sizes is not None:
-            raise type(error)(
-                f"with these sizes and made-up inputs, {error}; give sizes a valid size for each axis"
-            ) from None
-        return b""
-    return model.weights.pickled(arranger.image())
+    with open_workshop(settings.threads) as workshop:
+        workshop.expect(sum(is_convolution(op.proto) for op in model.placed))
+        try:
+            arranger = Arranger(model, settings, feeds, earlier)
+            arranger.divide()
+        except (NeedsData, BindError) as error:
+            if feeds is not None:
+                raise
+            if settings.sizes is not None:
+                raise type(error)(
+                    f"with these sizes and made-up inputs, {error}; give sizes a valid size for each axis"
+                ) from None
+            return b""
+        return model.weights.pickled(arranger.image(workshop))
 
 
-def sketch(source: ModelSource, settings: SessionSettings, feeds: Mapping[str, Any] | None) -> str:
+def sketch(model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None) -> str:
     """Describe the pieces that a first call would choose. Nothing is compiled."""
-    model = Dataflow(source, settings.can_hand_back, settings.fed_initializers)
     try:
         arranger = Arranger(model, settings, feeds, ())
         arranger.divide()
@@ -100,11 +100,11 @@ class Arranger:
             except Refusal as refusal:
                 self.reasons[refusal.op] = str(refusal)
 
-    def image(self) -> ArrangementImage:
+    def image(self, workshop: Workshop) -> ArrangementImage:
         regions = {piece: self._region(piece) for piece in self._ours()}
         graphs = {piece: each.site.graph for piece, each in regions.items() if each.site.graph._outputs}
         request = Request(host_target(), self._settings.threads, self._settings.algorithm)
-        networks = dict(zip(graphs, network_images(list(graphs.values()), request), strict=True))
+        networks = dict(zip(graphs, network_images(list(graphs.values()), request, workshop), strict=True))
         models, theirs = runtime_pieces([each for each in self.pieces if each not in regions], self._tensors)
         ours = {piece: _network_piece(region, networks.get(piece)) for piece, region in regions.items()}
         named = {*self._tensors.keys() & self.feeds.keys(), *(name for piece in regions for name in piece.inputs)}

@@ -120,7 +120,9 @@ class OpenAxes:
         if axis[0] in self._inputs:
             is_open = key in self._open_keys
         else:
-            is_open = axis in self._following_batch or (value > 1 and self._has_open_lengths and axis not in self._fixed)
+            is_open = axis in self._following_batch or (
+                value > 1 and self._has_open_lengths and axis not in self._fixed
+            )
         return open_range(label, value, axis[1], len(shape)) if is_open or axis in self.changed else None
 
 

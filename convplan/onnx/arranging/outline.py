@@ -14,7 +14,6 @@ from convplan.onnx.arranging.partition import lacking_nodes, unsupported
 from convplan.onnx.arranging.pieces import ModelPiece
 from convplan.onnx.arranging.runtime_models import runtime_model, runtime_pieces
 from convplan.onnx.reading.dataflow import DEQUANTISING, Dataflow, is_convolution
-from convplan.onnx.reading.source import ModelSource
 from convplan.onnx.reading.tensors import INVALID, TensorInfo, axis_name
 from convplan.onnx.session.image import ArrangementImage, Outline, SessionSettings
 from convplan.onnx.session.options import CANARY_NUMBER
@@ -23,8 +22,7 @@ from convplan.onnx.session.ports import ModelMetadata, NodeArg, Port
 _CANARY_OPSET = 13
 
 
-def outline_of(source: ModelSource, settings: SessionSettings) -> Outline:
-    model = Dataflow(source, settings.can_hand_back, settings.fed_initializers)
+def outline_of(model: Dataflow, settings: SessionSettings) -> Outline:
     lacking = lacking_nodes(model)
     if lacking and not settings.can_hand_back:
         raise unsupported(lacking)

@@ -75,7 +75,7 @@ def translated_region(piece: ModelPiece, settings: SessionSettings, given: Tenso
 def widest_region(piece: ModelPiece, settings: SessionSettings, example: Tensors, axes: OpenAxes) -> RegionGraph:
     """Raises a `Refusal` for a node that convplan cannot run at the sizes of `example`, or should not at others."""
     shapes = axes.shapes(piece.inputs)
-    given = {name: example[name]._replace(shape=shapes[name]) for name in piece.inputs}
+    given: Tensors = {name: example[name]._replace(shape=shapes[name]) for name in piece.inputs}
     while True:
         sweep = _Sweep(piece, settings, _with_settled_sizes(given, axes), axes)
         if sweep.graph:
@@ -144,7 +144,8 @@ def _replaced(tensors: Tensors, replacements: Replacements) -> dict[str, Any]:
 
 def _sources(inputs: Tensors) -> dict[SizeRange, TensorAxis]:
     """The first axis that is exactly each size, in the order of the axes."""
-    sizes, found = {each.size: each for each in ranges_in(tuple(tensor.shape for tensor in inputs.values()))}, {}
+    sizes = {each.size: each for each in ranges_in(tuple(tensor.shape for tensor in inputs.values()))}
+    found: dict[SizeRange, TensorAxis] = {}
     for name, tensor in inputs.items():
         for axis, length in enumerate(tensor.shape):
             if length in sizes:

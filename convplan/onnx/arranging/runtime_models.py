@@ -31,7 +31,7 @@ def runtime_pieces(
 ) -> tuple[list[RuntimeModel], dict[ModelPiece, RuntimePiece]]:
     """`tensors` have the types and ranks of the plain tensors that these pieces read and give out."""
     plain = [each for each in pieces if tensors.keys() >= {*each.inputs, *each.outputs}]
-    models, found = [], {}
+    models, found = [], dict[ModelPiece, RuntimePiece]()
     if len(plain) > 1:
         shared, found = _in_branches(plain, tensors)
         models.append(shared)

@@ -104,7 +104,7 @@ def bytes_of(model: Any) -> bytes:
 class _Place(NamedTuple):
     stretch: Stretch | None  # None is the model's own bytes
     offset: int
-    count: int
+    elements: int
     dtype: Any
 
 
@@ -120,13 +120,13 @@ class ModelSource:
     def unpickled(self, data: bytes) -> Any:
         """Undo `Weights.pickled`. The weights in the result are read-only, and may be unaligned."""
         unpickler = _Unpickler(io.BytesIO(data))
-        unpickler.persistent_load = self._view  # type: ignore[method-assign, assignment]
+        unpickler.persistent_load = self._view  # type: ignore[method-assign]
         return unpickler.load()
 
     def _view(self, reference: tuple[Any, ...]) -> Array:
         place, shape, dtype, offset, strides = reference
         data = self.data if place.stretch is None else self.external.read(place.stretch)
-        whole = np.frombuffer(data, place.dtype, place.count, place.offset).astype(dtype, copy=False)
+        whole = np.frombuffer(data, place.dtype, place.elements, place.offset).astype(dtype, copy=False)
         return np.ndarray(shape, dtype, whole, offset, strides)
 
 
@@ -153,7 +153,7 @@ class Weights:
     def pickled(self, value: Any) -> bytes:
         file = io.BytesIO()
         pickler = CompactPickler(file)
-        pickler.persistent_id = self._reference  # type: ignore[method-assign, assignment]
+        pickler.persistent_id = self._reference  # type: ignore[method-assign]
         pickler.dump(value)
         return file.getvalue()
 

@@ -10,20 +10,22 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from convplan.codegen.compiling import workshop
+from convplan.codegen.compiling.workshop import Helper
 from convplan.codegen.ir.sizes import REACH
 from convplan.frontend import ranges
 from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError
 from convplan.onnx.reading.source import ModelSource
-from convplan.onnx.session.image import SessionSettings, Shapes, TensorAxis
+from convplan.onnx.session.image import Outline, SessionSettings, Shapes, TensorAxis
 from convplan.onnx.session.ports import ModelInputs, changed_axes, shapes_in_words, shapes_of
+from convplan.onnx.session.reader import MODULES, ModelReader
 from convplan.onnx.session.running import Arrangement, Lane, Misfit, RunSettings
 from convplan.onnx.session.store import ModelStore, Parts
 
 FAR_SECONDS = 5.0  # of calls far from every arrangement's own sizes, before one is compiled for them
+_SMALL_MODEL_BYTES = 1 << 20
 
 
 class _Kept(NamedTuple):
@@ -32,10 +34,15 @@ class _Kept(NamedTuple):
 
 
 class Dispatcher:
+    _helper: Helper | None  # for the next order
+
     def __init__(self, source: ModelSource, settings: SessionSettings, how: RunSettings, is_steady: bool) -> None:
         """If `is_steady`, equal calls must give equal bits, so no call runs on what a later arrangement replaces."""
         self.source, self.settings, self._how, self._is_steady = source, settings, how, is_steady
-        self._store = ModelStore(source, settings)
+        self._forget_threads()
+        _DISPATCHERS.add(self)
+        self._first_reader: ModelReader | None = self.reader()  # until `open` ends
+        self._store = ModelStore(source, settings, self._new_outline)
         self.outline = self._store.outline
         self.inputs = ModelInputs(self.outline.inputs)
         self.handed_back = ""  # why ONNX Runtime last took a whole call, since the latest arrangement came
@@ -45,22 +52,27 @@ class Dispatcher:
         self._orders = 0
         self._far_seconds = 0.0
         self._failure = ""  # why the latest order came to nothing
-        self._forget_threads()
-        _DISPATCHERS.add(self)
 
     @property
     def arrangements(self) -> list[Arrangement]:
         return [each.arrangement for each in self._kept]
 
+    def reader(self) -> ModelReader:
+        return ModelReader(self.source, self.settings)
+
     def open(self) -> None:
         """Load what the cache has. Failing that, compile now if the sizes are known."""
+        reader, self._first_reader = self._first_reader, None
         self._kept = [_Kept(self._loaded(data), parts) for parts, data in self._store.arrangements()]
+        compiles_now = self.settings.sizes is not None or self.inputs.are_fixed
+        if self._kept or compiles_now or self.outline.is_all_handed_back or self.outline.departure:
+            self._helper = None
         if self._kept:
             return
         if self.outline.is_all_handed_back:
             self._kept = [_Kept(self._opened_stand_in(), [])]
-        elif self.settings.sizes is not None or self.inputs.are_fixed:
-            self._compile_here(None)
+        elif compiles_now:
+            self._compile_here(None, reader)
         if not self._kept and self.outline.has_unknown_nodes:
             self._opened_stand_in()  # raises if ONNX Runtime lacks them too
 
@@ -88,6 +100,16 @@ class Dispatcher:
         self._is_idle.set()
         self._ordered_for: Shapes = {}
         self._next_order: Mapping[str, Any] | None = None
+        self._helper = None
+
+    def _new_outline(self) -> Outline:
+        """A model that is new to the cache will need compiling, so a helper gets ready meanwhile."""
+        settings = self.settings
+        in_background = settings.can_hand_back and settings.sizes is None and not self._is_steady
+        if in_background and settings.threads > 1 and len(self.source.data) > _SMALL_MODEL_BYTES:
+            self._helper = Helper(MODULES)
+        assert self._first_reader
+        return self._first_reader.outline()
 
     def _run_in(self, lane: Lane, feeds: Mapping[str, Any]) -> dict[str, Any]:
         while True:
@@ -114,10 +136,11 @@ class Dispatcher:
                     return self._compile_and_run(lane, feeds)
 
     def _compile_and_run(self, lane: Lane, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        self._compile_here(feeds)
+        arrangement = self._compile_here(feeds)
+        assert arrangement
         try:
-            return self._kept[-1].arrangement.run(feeds, lane)
-        except Misfit as misfit:  # the model draws its shapes at random
+            return arrangement.run(feeds, lane)
+        except Misfit as misfit:  # the model draws its shapes at random, which only ONNX Runtime does
             return self._hand_back(lane, feeds, str(misfit), orders=False)
 
     # ONNX Runtime as a stand-in
@@ -136,8 +159,11 @@ class Dispatcher:
         return self.settings.can_hand_back and bool(why_not_compile or not would_differ)
 
     def _hand_back(self, lane: Lane, feeds: Mapping[str, Any], reason: str, orders: bool) -> dict[str, Any]:
-        results = self._opened_stand_in().run(feeds, lane)
+        if orders and not self._orders:  # opening the stand-in can take a second
+            self._order(feeds)
+            orders = False
         self.handed_back = self._failure or reason
+        results = self._opened_stand_in().run(feeds, lane)
         if orders:  # only now, when the inputs are known to be valid
             self._order(feeds)
         return results
@@ -186,10 +212,11 @@ class Dispatcher:
         try:
             while feeds is not None:
                 self._orders += 1
-                job = self._job(feeds)
-                self._add(workshop.called_in_helper(job) or job())
+                helper, self._helper = self._helper or Helper(MODULES), None
+                job = functools.partial(self.reader().arrangement, feeds, self._examples())
+                arrangement = self._add(helper.result_of(job) or job())
                 with self._lock:
-                    is_outdated = self._kept[-1].arrangement.held & self._changed_next()
+                    is_outdated = arrangement.held & self._changed_next()
                     feeds, self._next_order = self._next_order if is_outdated else None, None
                     self._ordered_for = shapes_of(feeds or {})
         except (ConvPlanError, MemoryError) as error:
@@ -197,17 +224,16 @@ class Dispatcher:
         finally:
             self._is_idle.set()
 
-    def _compile_here(self, feeds: Mapping[str, Any] | None) -> None:
+    def _compile_here(self, feeds: Mapping[str, Any] | None, reader: ModelReader | None = None) -> Arrangement | None:
         """Compile in the calling thread. Without `feeds`, that may have to wait for a call."""
+        data = (reader or self.reader()).arrangement(feeds, self._examples())
         self._orders += 1
-        if data := self._job(feeds)():
-            self._add(data)
+        return self._add(data) if data else None
 
-    def _job(self, feeds: Mapping[str, Any] | None) -> functools.partial[bytes]:
-        earlier = [each.example for each in self.arrangements]
-        return functools.partial(_arranged, self.source, self.settings, feeds, earlier)
+    def _examples(self) -> list[Shapes]:
+        return [each.example for each in self.arrangements]
 
-    def _add(self, data: bytes) -> None:
+    def _add(self, data: bytes) -> Arrangement:
         new = _Kept(self._loaded(data), self._store.write(data))
         distance = _distance_from(
             {name: shape for name, shape in new.arrangement.example.items() if name in self.inputs.ports}
@@ -221,24 +247,19 @@ class Dispatcher:
             self._kept = [*others[1 - ranges.MOST_RANGES :], new]
             self._stand_in, self._far_seconds, self._failure, self.handed_back = None, 0.0, "", ""
         self._store.keep_only([each.parts for each in self._kept])
+        return new.arrangement
 
     def _loaded(self, data: bytes, how: RunSettings | None = None) -> Arrangement:
         return Arrangement(self.source.unpickled(data), how or self._how, self.outline.results)
 
 
-def _arranged(*arguments: Any) -> bytes:
-    from convplan.onnx.arranging.arrangement import pickled_arrangement  # a helper process imports this, if it can
-
-    return pickled_arrangement(*arguments)
-
-
-def _distance_from(shapes: Shapes) -> Any:
+def _distance_from(shapes: Shapes) -> Callable[[_Kept], float]:
     """A function that says by what factor an arrangement's own sizes differ from these, along the worst axis."""
 
     def distance(kept: _Kept) -> float:
         example = kept.arrangement.example
         pairs = [pair for name, shape in shapes.items() for pair in zip(shape, example.get(name, ()), strict=False)]
-        return max((max(pair) / max(min(pair), 1) for pair in pairs), default=1)
+        return ranges.distance(pairs)
 
     return distance
 

@@ -73,7 +73,7 @@ def check_providers(providers: Any, provider_options: Any) -> None:
         raise DescriptorError(
             f"provider_options={shown(provider_options)} must be a list with a dict for each provider"
         )
-    if others := [name for name in names if name != PROVIDER]:
+    if others := [str(name) for name in names if name != PROVIDER]:
         warnings.warn(f"a Session has only {PROVIDER}, so it does not use {', '.join(others)}", stacklevel=3)
 
 

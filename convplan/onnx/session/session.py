@@ -162,9 +162,7 @@ class Session:
                 texts.append(f"in calls that feed {', '.join(fed)}:")
             texts += [arrangement.explanation for arrangement in reversed(each.arrangements)]
             if not each.arrangements:
-                from convplan.onnx.arranging.arrangement import sketch
-
-                texts.append(sketch(each.source, each.settings, feeds))
+                texts.append(each.reader().sketch(feeds))
             if each.handed_back:
                 texts.append(f"ONNX Runtime took the latest call that no network fitted: {each.handed_back}")
         return "\n".join(texts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from convplan.codegen.compiling import cache
@@ -25,10 +25,11 @@ Parts = list[str]  # the digests of the entries that hold one arrangement
 class ModelStore:
     """An entry holds machine code, so unpickling it trusts it no further than running it does."""
 
-    def __init__(self, source: ModelSource, settings: SessionSettings) -> None:
+    def __init__(self, source: ModelSource, settings: SessionSettings, read: Callable[[], Outline]) -> None:
+        """`read` makes the outline, if the cache lacks it."""
         self._source = source
         key = _SOURCE, hashlib.sha256(source.data).hexdigest(), settings.can_hand_back, settings.fed_initializers
-        self.outline = self._outline(cache.digest(("outline", *key)), settings)
+        self.outline = self._outline(cache.digest(("outline", *key)), read)
         machine = COMPILER, host_target(), tuning_file.fingerprint()
         self._index = cache.digest(("arrangements", *key, source.external.digest(), *machine, settings))
 
@@ -53,7 +54,7 @@ class ModelStore:
     def keep_only(self, arrangements: Sequence[Parts]) -> None:
         cache.keep(self._index, json.dumps([each for each in arrangements if each]).encode())
 
-    def _outline(self, name: str, settings: SessionSettings) -> Outline:
+    def _outline(self, name: str, read: Callable[[], Outline]) -> Outline:
         external = self._source.external
         if data := cache.stored(name):
             stretches, digest, outline = pickle.loads(data)
@@ -61,8 +62,6 @@ class ModelStore:
                 external.read(stretch)
             if external.digest() == digest:
                 return outline  # type: ignore[no-any-return]
-        from convplan.onnx.arranging.outline import outline_of
-
-        outline = outline_of(self._source, settings)
+        outline = read()
         cache.keep(name, pickle.dumps((list(external.stretches), external.digest(), outline)))
         return outline

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -48,10 +48,11 @@ class GraphRunner:
             return "its sizes may change, and with deterministic algorithms its plans must not depend on earlier calls"
         assert self._symbols
         lengths = self._symbols.values(values)
-        return self._ranges.find(lengths) or self._ranges.overflow() or self._add_range(self._symbols, lengths)
+        found = self._ranges.find(lengths, lambda graph: graph.work)
+        return found or self._ranges.overflow() or self._add_range(self._symbols, values)
 
-    def _add_range(self, symbols: Symbols, lengths: Mapping[str, int]) -> tuple[StitchedGraph, Sizes]:
-        sizes = symbols.sizes_around(lengths)
+    def _add_range(self, symbols: Symbols, values: Sequence[Any]) -> tuple[StitchedGraph, Sizes]:
+        sizes, lengths = symbols.widest_sizes(values), symbols.values(values)
         graph = StitchedGraph(symbols.module_with(sizes), *self._arguments)
         self._ranges.add({name: size if name in graph.size_names else None for name, size in sizes.items()}, graph)
         return graph, Sizes({name: length for name, length in lengths.items() if name in graph.size_names})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 from convplan.codegen.ir.sizes import Sizes
+from convplan.layouts.memo import cached_property
+from convplan.torch import ops
 from convplan.torch.compile import freezing
 from convplan.torch.compile.partition import has_effects, partition_aten
 from convplan.torch.compile.regions import AtenRegion, BoundRegion, SharedWorkspace
@@ -33,6 +36,15 @@ class StitchedGraph:
         sized = [node for region in self._regions for node in (*region.operands, *region.nodes)]
         sized += [node for node in graph.nodes if node.target is size_in_run and node.name in self._kept]
         self.size_names = {name for node in sized for name in node.meta.get("symbols", ())}  # whose ranges matter
+
+    @cached_property
+    def work(self) -> int:
+        """The operations of its average convolution, as a formula of the sizes."""
+        convolutions = [node for region in self._regions for node in region.nodes if node.target is ops.conv]
+        total = sum(
+            2 * node.meta["val"].numel() * math.prod(node.args[1].meta["val"].shape[1:]) for node in convolutions
+        )
+        return total // max(len(convolutions), 1)
 
     def bind(self, inputs: Sequence[Any], region_type: type[BoundRegion]) -> list[BoundRegion]:
         """Bind the regions to the model whose weights are among `inputs`. `forward` takes the result first."""

@@ -1,4 +1,4 @@
-"""Turns a graph's symbolic sizes into `Size`s, each for a range around the value that it has in one call."""
+"""Turns a graph's symbolic sizes into `Size`s, each for as wide a range as the graph allows."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import Any
 import sympy
 import torch
 
-from convplan.codegen.ir.sizes import Size, Sizes, bounds, larger, sizes_around, smaller, typical, whole_ratio
+from convplan.codegen.ir.sizes import Size, Sizes, bounds, larger, smaller, typical, whole_ratio
+from convplan.frontend.size_search import open_range, widest_sizes
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.memory.strides import dense_strides
 from convplan.torch import private
@@ -22,6 +23,7 @@ aten = torch.ops.aten
 _MOST_MULTIPLE = 64
 _MULTIPLES_TRIED = 4
 _LARGEST_FOLLOWED = MAX_EXTENT // 1024  # which leaves room for its range, and for upsampling
+_MOST_ELEMENTS = MAX_EXTENT // 4  # of a tensor, so that it can be flattened into one axis and padded
 _REFLECTIONS = (aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default)
 _FUNCTIONS: dict[str, Any] = {  # by the names of SymPy's and PyTorch's classes
     "Add": lambda *terms: sum(terms),
@@ -110,17 +112,22 @@ class Symbols:
         found = {name: inputs[place] if axis is None else inputs[place].shape[axis] for name, (place, axis) in places}
         return {name: value for name, value in found.items() if 1 <= value <= _LARGEST_FOLLOWED}
 
-    def sizes_around(self, values: Mapping[str, int]) -> dict[str, int]:
-        """Choose a `Size` for each symbol: a range around its value, over which the whole graph stays valid."""
-        multiples = {name: self._multiple(name, values) for name in values}
+    def widest_sizes(self, inputs: Sequence[Any]) -> dict[str, int]:
+        """Choose a `Size` for each symbol, over whose range the whole graph stays valid. Plans suit this call."""
+        values, full = self.values(inputs), []
+        for name, value in values.items():
+            place, axis = self._places[name]
+            rank = 1 if axis is None else inputs[place].dim()
+            full.append(open_range(name, value, axis or 0, rank, self._multiple(name, values)))
         wide = _Converter({name: Size(name, 1, MAX_EXTENT, typical=value) for name, value in values.items()})
-        limits = self._limits(wide)
+        limits, shapes = self._limits(wide), self._shapes(wide)
 
         def is_valid(given: dict[str, int]) -> bool:
             sizes = Sizes(given)
-            return all(sizes.of(size) >= least for size, least in limits)
+            is_long_enough = all(sizes.of(size) >= least for size, least in limits)
+            return is_long_enough and all(math.prod(sizes.all_of(shape)) <= _MOST_ELEMENTS for shape in shapes)
 
-        return sizes_around(values, is_valid, multiples)
+        return widest_sizes(full, is_valid)
 
     def module_with(self, sizes: Mapping[str, int]) -> Any:
         """Copy the graph, with a `TracedTensor` or a `Size` in place of each symbolic value.
@@ -149,6 +156,10 @@ class Symbols:
                 sizes = [converter.size(size) for size in getattr(traced, "shape", ())]
                 found |= {(size, min(least, typical(size))) for size in sizes if isinstance(size, Size)}
         return found
+
+    def _shapes(self, converter: _Converter) -> set[tuple[int, ...]]:
+        tensors = private.leaves([node.meta.get("val") for node in self._module.graph.nodes])
+        return {tuple(converter.size(size) or 1 for size in getattr(each, "shape", ())) for each in tensors}
 
     def _multiple(self, name: str, values: Mapping[str, int]) -> int:
         """Find what this size must be a multiple of, as in a U-Net. A wrong answer only makes for a poor range."""

@@ -1,0 +1,43 @@
+"""The way from a session to `arranging/`. That needs the onnx package, so it is imported only when it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from convplan.layouts.memo import cached_property
+from convplan.onnx.reading.source import ModelSource
+from convplan.onnx.session.image import Outline, SessionSettings, Shapes
+
+if TYPE_CHECKING:
+    from convplan.onnx.reading.dataflow import Dataflow
+
+MODULES = ["convplan.onnx.arranging.arrangement"]
+
+
+class ModelReader:
+    """Reads the model once. Drop it soon, since it then holds a copy of the weights."""
+
+    def __init__(self, source: ModelSource, settings: SessionSettings) -> None:
+        self._source, self._settings = source, settings
+
+    def outline(self) -> Outline:
+        from convplan.onnx.arranging.outline import outline_of
+
+        return outline_of(self._model, self._settings)
+
+    def arrangement(self, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]) -> bytes:
+        from convplan.onnx.arranging.arrangement import pickled_arrangement
+
+        return pickled_arrangement(self._model, self._settings, feeds, earlier)
+
+    def sketch(self, feeds: Mapping[str, Any] | None) -> str:
+        from convplan.onnx.arranging.arrangement import sketch
+
+        return sketch(self._model, self._settings, feeds)
+
+    @cached_property
+    def _model(self) -> Dataflow:
+        from convplan.onnx.reading.dataflow import Dataflow
+
+        return Dataflow(self._source, self._settings.can_hand_back, self._settings.fed_initializers)
