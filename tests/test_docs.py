@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import manual
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 import torch.distributed.run
@@ -135,7 +136,7 @@ def lone_rank(tmp_path, monkeypatch):
 
 # tests/gpu/test_cuda_docs.py runs the blocks that need a GPU.
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "cuda.md"], ids=lambda page: page.name)
-def test_python_blocks(page, named_files, lone_rank):
+def test_python_blocks(page, named_files, lone_rank, monkeypatch):
     """A page's blocks run in order, and may take these values for granted. They import their own modules."""
     names = {
         "desc": convplan.ConvDescriptor(X.shape, W.shape),
@@ -148,6 +149,7 @@ def test_python_blocks(page, named_files, lone_rank):
         "node": NODE,
         "model": torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3)),
     }
+    monkeypatch.setattr(onnxruntime, "InferenceSession", onnxruntime.InferenceSession)  # one page replaces it
     for block in manual.blocks(page, "python|py"):
         exec(block, names)
 

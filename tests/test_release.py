@@ -28,6 +28,7 @@ from convplan.codegen.targets.cpu import host_targets, typical_cpu
 from convplan.layouts.elements import FLOAT64
 from convplan.layouts.layout import Rows
 from convplan.layouts.stored import KINDS
+from convplan.onnx.session.ports import ModelMetadata
 from convplan.planning import calibrated
 from convplan.problem.companions.resize import ExactResize, Line, TabledResize
 from convplan.solvers.registry import SOLVERS
@@ -90,23 +91,23 @@ def test_the_public_interface_is_the_listed_one():
     assert sorted(interface()) == sorted((RELEASED.parent / "interface.txt").read_text().splitlines())
 
 
-def only_adds_keywords(old, new):
-    """Whether the signature `new` is `old` with more keyword-only parameters, each with a default."""
+def only_adds_options(old, new):
+    """Whether the signature `new` takes every call that `old` took, with the same meaning."""
     (name, _, before), (new_name, _, after) = old.partition("("), new.partition("(")
     if name != new_name or name.startswith("class ") or not (before and after):
         return False
     was, now = (inspect.signature(eval(f"lambda {text[:-1]}: 0")).parameters for text in (before, after))
-    added = [each for each in now.values() if each.name not in was]
-    kept = [each for each in now.values() if each.name in was]
-    optional = all(each.kind is each.KEYWORD_ONLY and each.default is not each.empty for each in added)
-    return optional and kept == list(was.values())
+    places = [[each.name for each in side.values() if each.kind is not each.KEYWORD_ONLY] for side in (was, now)]
+    is_kept = [name in now and each in (now[name], now[name].replace(default=each.empty)) for name, each in was.items()]
+    is_optional = [each.default is not each.empty for each in now.values() if each.name not in was]
+    return all(is_kept) and all(is_optional) and places[1][: len(places[0])] == places[0]
 
 
 @pytest.mark.parametrize("listing", sorted(RELEASED.glob("interface*.txt")), ids=lambda path: path.stem)
 def test_every_released_call_is_still_accepted(listing):
     today = set(interface())
     changed = set(listing.read_text().splitlines()) - today
-    assert [old for old in changed if not any(only_adds_keywords(old, new) for new in today)] == []
+    assert [old for old in changed if not any(only_adds_options(old, new) for new in today)] == []
 
 
 def test_what_a_heuristic_is_told():
@@ -135,7 +136,10 @@ def test_a_released_plan_opens_whole_and_computes(case):
 
 @pytest.mark.parametrize("case", COMPANION_PLANS, ids=lambda case: case["solver"])
 def test_a_released_plan_of_a_companion_opens_whole_and_computes(case):
-    desc, plan = eval(case["layer"], vars(convplan)), Plan.from_json(case["plan"])
+    desc, plan = (
+        eval(case["layer"], {name: getattr(convplan, name) for name in convplan.__all__}),
+        Plan.from_json(case["plan"]),
+    )
     for name, knobs in json.loads(case["plan"])["passes"].items():
         assert plan.knobs(name).items() >= knobs.items()
     companion_harness.check(desc, plan=plan, threads=2)
@@ -143,7 +147,9 @@ def test_a_released_plan_of_a_companion_opens_whole_and_computes(case):
 
 def test_released_companions_unpickle_and_find_their_tuning(recwarn):
     descs = unpickled("companions")
-    assert descs == [eval(case["layer"], vars(convplan)) for case in COMPANION_PLANS]
+    assert descs == [
+        eval(case["layer"], {name: getattr(convplan, name) for name in convplan.__all__}) for case in COMPANION_PLANS
+    ]
     convplan.import_tuning(RELEASED / "tuning-v1-companions.json")
     target = convplan.describe_target("avx2", features=(), l1=32 << 10, l2=512 << 10, l3=32 << 20)
     assert all("saved tuning" in convplan.explain(desc, passes="fwd", target=target, threads=2) for desc in descs)
@@ -264,7 +270,9 @@ def values_of_every_kind():
         TabledResize.along(2, (1, 2, 3), 5, 2, "float32"),
         ExactResize((1, 2, 3), (5,), lines=[Line(3, 0, 5)]),
     ]
-    return {"widening graph": graph, "in decisions": in_decisions, **{name: unpickled(name) for name in sorted(files)}}
+    made = {"widening graph": graph, "in decisions": in_decisions}
+    made["metadata"] = ModelMetadata("producer", "graph", "", "", "", 1, {"stride": "32"})
+    return made | {name: unpickled(name) for name in sorted(files)}
 
 
 class Recorder(pickle.Unpickler):
@@ -311,6 +319,20 @@ def test_a_pickle_opens_in_a_process_that_has_imported_nothing(name):
     program = "import pickle, sys; pickle.load(sys.stdin.buffer)"
     for data in (RELEASED / "pickles-v1" / f"{name}.pickle").read_bytes(), pickle.dumps(unpickled(name)):
         subprocess.run([sys.executable, "-c", program], input=data, check=True)
+
+
+def test_every_kind_is_found_by_a_process_that_has_imported_nothing():
+    names = [name for name in KINDS if not name.startswith("torch")]
+    program = """if True:
+        import os, sys, numpy, llvmlite.binding
+        from convplan.layouts.stored import kind_named
+        for word in {name.split()[0] for name in sys.argv[1:]}:
+            if not os.fork():
+                [kind_named(name) for name in sys.argv[1:] if name.split()[0] == word]
+                os._exit(0)
+            assert os.wait()[1] == 0
+    """
+    subprocess.run([sys.executable, "-c", program, *names], check=True)
 
 
 def test_a_released_calibration_opens_whole(monkeypatch, recwarn):

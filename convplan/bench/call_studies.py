@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -113,7 +114,11 @@ def _serve_model(harness: Harness, repository: str, path: str, feeds: Sequence[d
         raise UnsupportedError(f"{repository} cannot be downloaded ({error}); check the network") from None
     session, peer = Session(file, threads=harness.threads), peers.on_onnx_runtime(file, harness.threads)
     runs = {"convplan": lambda feed: session.run(None, feed)[0], "peer": lambda feed: peer(feed)[0]}
-    serve(harness, "beside ONNX Runtime", runs, feeds, cold=1, rest=timing.LONG_REST_SECONDS)
+    start = time.perf_counter()
+    runs["convplan"](feeds[0])
+    session.wait_until_compiled()
+    harness.figure("from the first call until it is compiled", time.perf_counter() - start, "s")
+    serve(harness, "beside ONNX Runtime", runs, feeds[1:], cold=0, rest=timing.LONG_REST_SECONDS)
     harness.report.say(session.explain().partition("\n")[0])
 
 

@@ -4,7 +4,7 @@
     python drop_in.py speak voice.onnx "Some text." speech.wav
     python drop_in.py read page.png
 
-The first run answers from ONNX Runtime while convplan compiles in the background. Later runs find the code in the cache.
+The first run answers from ONNX Runtime while convplan compiles. Later runs find the code in the cache.
 """
 
 import sys

@@ -133,7 +133,10 @@ def test_the_spot_check_tells_right_from_wrong(pass_name, transposed):
     assert not is_right(desc, role, data | {role: np.roll(right, 1)})
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda path: path.stem)
+EXAMPLES = sorted(path for path in ROOT.glob("docs/examples/*.py") if path.stem != "drop_in")  # tests/onnx runs that
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_examples_check_themselves(example, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(example), run_name="__main__")

@@ -88,7 +88,7 @@ print(c.cached([t.host_target()], lambda: str(os.getpid()).encode()))"""
 def test_a_pass_is_keyed_by_the_source_that_decides_its_code(tmp_path, edited, matters):
     shutil.copytree(Path(convplan.__file__).parent, tmp_path / "convplan")
     code = """
-import convplan, convplan.codegen.compiling.cache as c
+import convplan.planning.explore, convplan.codegen.compiling.cache as c
 decided = convplan.planning.explore.decided_for(convplan.ConvDescriptor.parse("ic4ih4oc4kh1"), plan=None)
 print(c.digest(decided.planner.passes["fwd"].key))"""
     before = python(code, cwd=tmp_path).communicate()[0]
@@ -97,6 +97,7 @@ print(c.digest(decided.planner.passes["fwd"].key))"""
     assert before and (python(code, cwd=tmp_path).communicate()[0] != before) == matters
 
 
+@pytest.mark.filterwarnings("ignore:convplan ignores the kernel cache")
 @pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "swapped", "writable by others", "pipe", "folder"])
 def test_a_bad_entry_is_made_again(damage, cache_folder):
     cache.cached(["other"], lambda: b"other")
@@ -132,7 +133,9 @@ def test_it_is_private(monkeypatch, tmp_path):
     cache.cached(["key"], lambda: b"ours")
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o700, 0o600}
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert cache.cached(["key"], lambda: b"theirs") == b"theirs"
+    with pytest.warns(UserWarning, match=r"ignores the kernel cache in .*a/b.*another user owns") as warned:
+        assert [cache.cached(["key"], lambda: b"theirs") for _ in range(3)] == [b"theirs"] * 3
+    assert len(warned) == 1
 
 
 def test_a_folder_that_cannot_be_written_is_skipped(monkeypatch, tmp_path):

@@ -104,7 +104,7 @@ filelock.FileLock = lambda *_: contextlib.nullcontext()
 for name in ("O_NONBLOCK", "geteuid", "getuid", "fork", "register_at_fork", "sched_getaffinity"):
     delattr(os, name)
 del signal.pthread_sigmask
-import convplan
+import convplan.codegen.runtime.pool
 from convplan.codegen.compiling import cache
 convplan.codegen.runtime.pool._POOL.is_native = False
 

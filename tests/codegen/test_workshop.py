@@ -59,7 +59,7 @@ def makers(recipes):
     """Who made each, when a helper has had the first turn. Also the helpers."""
     with Workshop(2) as shop:
         shop.order(recipes)
-        concurrent.futures.wait(shop._ordered[: len(shop._helpers)], timeout=120)
+        concurrent.futures.wait(list(shop._ordered.values())[: len(shop._helpers)], timeout=120)
         shop.finish("testing")
         return [int(cache.cached(*recipe())) for recipe in recipes], [process for process, _ in shop._helpers]
 
@@ -85,7 +85,7 @@ def test_a_killed_helper_raises_no_signal():
     try:
         with Workshop(2) as shop:
             shop.order(recipes[:1])
-            shop._ordered[0].result(timeout=120)
+            concurrent.futures.wait(shop._ordered.values(), timeout=120)
             ((process, thread),) = shop._helpers
             process.kill(), process.wait()
             shop.order(recipes[1:])
@@ -111,7 +111,7 @@ def test_an_interruption_ends_the_helpers():
 
 
 def test_a_helper_ends_when_its_parent_is_gone():
-    command = [sys.executable, "-c", workshop._START, *sys.path]
+    command = [sys.executable, "-c", workshop._START, "", *sys.path]
     assert subprocess.run(command, input=b"", capture_output=True, timeout=120).stdout == workshop._READY
 
 

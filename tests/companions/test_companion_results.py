@@ -176,7 +176,11 @@ def test_results_do_not_depend_on_the_threads(desc):
     ids=repr,
 )
 def test_plans_explain_and_the_tuner_serve_them(desc, monkeypatch):
-    assert pickle.loads(pickle.dumps(desc)) == desc == eval(repr(desc), vars(convplan))
+    assert (
+        pickle.loads(pickle.dumps(desc))
+        == desc
+        == eval(repr(desc), {name: getattr(convplan, name) for name in convplan.__all__})
+    )
     monkeypatch.setattr("convplan.tuning.search.Search.next", lambda search, leader: None)  # only the rival is timed
     rival = convplan.make_plan(desc, threads=2).replace("fwd", item_vectors=7)
     tuning = convplan.tune(desc, budget=200, progress=False, threads=2, plan=rival)

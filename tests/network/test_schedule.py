@@ -52,6 +52,45 @@ def test_a_norm_and_per_channel_arithmetic_fold_into_the_weights():
     assert desc.post_ops == (("relu",),)
 
 
+def number(value):
+    return np.full((1, 1, 1, 1), value)
+
+
+def test_arithmetic_with_numbers_and_a_gate_are_one_epilogue():
+    graph, x, data = started((2, 8, 5, 5))
+    y, bare = conv(graph, x, 8, 3)
+    y = each(graph, each(graph, each(graph, y, "add", number(3)), ("clamp", 0, 6)), "mul", y)
+    y = each(graph, each(graph, each(graph, y, "div", number(4)), "mul", number(3)), "sub", number(1))
+    found, (desc,) = finished(graph, each(graph, y, "add", x), data)
+    z = bare(data["x"])
+    assert np.array_equal(found, z * np.clip(z + 3, 0, 6) / 4 * 3 - 1 + data["x"])
+    assert desc.post_ops[3:] == (("times_kept",), ("times", 0.75), ("plus", -1), ("add",))
+
+
+def test_a_gate_within_a_gate_keeps_each_its_own_value():
+    graph, x, data = started((2, 8, 5, 5))
+    inner = each(graph, x, "add", number(1))
+    inner = each(graph, each(graph, inner, "relu"), "mul", inner)
+    found, (_,) = finished(graph, each(graph, inner, "mul", x), data)
+    assert np.array_equal(found, np.maximum(data["x"] + 1, 0) * (data["x"] + 1) * data["x"])
+
+
+def test_a_gate_leaves_its_input_to_other_readers():
+    graph, x, data = started((2, 8, 5, 5))
+    y, bare = conv(graph, x, 8, 3)
+    found, _ = finished(graph, graph.concat([each(graph, each(graph, y, "relu"), "mul", y), y]), data)
+    z = bare(data["x"])
+    assert np.array_equal(found, np.concatenate([np.maximum(z, 0) * z, z], axis=1))
+
+
+@pytest.mark.parametrize("value", [-0.0, np.inf, np.nan])
+def test_a_number_that_no_post_op_can_hold_stays_a_tensor(value):
+    graph, x, data = started((1, 2, 3, 3))
+    found, _ = finished(graph, each(graph, x, "div", number(value)), data)
+    with np.errstate(all="ignore"):
+        assert np.array_equal(found, data["x"] / value, equal_nan=True)
+
+
 def test_a_norm_and_an_activation_join_the_convolution_after_them():
     graph, x, data = started((2, 20, 7, 7))
     vectors = arrays_for(scale=20, bias=20, running_mean=20) | {"running_variance": np.full(20, 3.0)}

@@ -245,10 +245,10 @@ def test_a_new_length_keeps_causal_padding_causal(mode):
             np.testing.assert_array_equal(found[..., :now], wanted[..., :now])
 
 
-def test_lengths_far_apart_and_new_batches_get_ranges_of_their_own(loaded):
+def test_all_lengths_share_one_range_and_new_batches_another(loaded):
     for shape in [(1, 2, 9), (1, 2, 40), (1, 2, 5), (1, 2, 320), (1, 2, 321), (1, 2, 2000), (3, 2, 50), (2, 2, 60)]:
         check(convplan.ConvDescriptor(shape, (2, 2, 5)), "fwd")
-    assert len(loaded) == 4
+    assert len(loaded) == 3
 
 
 def test_a_fully_connected_layer_takes_new_batches_on_one_kernel(loaded):

@@ -55,11 +55,7 @@ def test_a_model_stays_in_bytes(build, form, kind, per_channel, tmp_path):
     proto = quantised(build, tmp_path, quant_format=form, activation_type=kind, per_channel=per_channel)
     session = Session(proto, fallback=False)
     assert_within_steps(session, proto, SHAPE)
-    layers = [
-        desc
-        for step in session._arrangement.pieces[0].variants.entries[0][1].network.passes["fwd"].steps
-        for _, desc in step.report.layers
-    ]
+    layers = [desc for step in session._main.arrangements[0].pieces[0].code.steps for _, desc in step.report.layers]
     assert all(desc.dtype in ("int8", "uint8") for desc in layers if hasattr(desc, "filter_shape"))
     if kind == quantization.QuantType.QUInt8:  # with int8, the quantiser leaves each ReLU in floats
         assert all(desc.output_dtype == "uint8" for desc in layers[:-1])

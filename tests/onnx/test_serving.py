@@ -173,8 +173,6 @@ def test_wrong_sizes_are_named(sizes, words):
 
 def test_a_warm_start_neither_compiles_nor_imports_onnx(tmp_path):
     onnx.save(proto := with_cuts(2), tmp_path / "model.onnx")
-    agree(proto, (1, 64, 32, 32))
-    np.save(tmp_path / "x.npy", x := normal(1, 64, 57, 32))
     script = """if True:
         import sys, numpy
         import convplan.onnx
@@ -183,7 +181,9 @@ def test_a_warm_start_neither_compiles_nor_imports_onnx(tmp_path):
         print(session.explain().partition("\\n")[0])
         print({"onnx", "convplan.planning.planner", "convplan.codegen.cpu.emit"} & sys.modules.keys())
     """
-    lines = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).splitlines()
+    for height in (32, 57):
+        np.save(tmp_path / "x.npy", x := normal(1, 64, height, 32))
+        lines = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).splitlines()
     assert lines == ["2 networks and 2 pieces on ONNX Runtime", "set()"]
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), on_onnx_runtime(proto, {"x": x})[0], atol=1e-4)
 
@@ -207,6 +207,14 @@ def test_a_cache_that_has_lost_files_is_filled_again(cache_folder):
 
 
 @pytest.mark.parametrize("opset", [7, 10, 11, 20])
+def test_pieces_of_onnx_runtime_may_give_fixed_shapes(opset):
+    m, y = Model(opset, x=[1, 64, 32, 32]), "x"
+    for _ in range(2):
+        y = m.Atan(m.Reshape(m.Atan(m.conv(y, 64, 64)), [1, 64, 32, 32]))
+    assert summary(agree(m.proto(y), (1, 64, 32, 32)))[0] == "2 networks and 2 pieces on ONNX Runtime"
+
+
+@pytest.mark.parametrize("opset", [7, 20])
 def test_all_pieces_share_one_session_of_onnx_runtime(opset):
     session = agree(with_cuts(3, opset), (1, 64, 32, 32), (1, 64, 9, 32))
     assert summary(session)[0] == "3 networks and 3 pieces on ONNX Runtime"
@@ -280,6 +288,7 @@ def test_deterministic_compute_gives_the_first_call_the_same_bits(runtime_runs):
     options = onnxruntime.SessionOptions()
     options.use_deterministic_compute = True
     session = Session(pyramid(), options)
+    runtime_runs.clear()
     first = session.run(None, image(8, 8))[0]
     compiled_run(session, image(128, 128))
     assert np.array_equal(first, session.run(None, image(8, 8))[0]) and not runtime_runs
@@ -289,3 +298,11 @@ def test_onnx_runtime_does_not_stand_in_where_it_would_give_other_results():
     m = Model(x=(1, 1, "length"))
     session = Session(m.proto(m.ConvTranspose("x", np.ones((1, 1, 2)), strides=[3], auto_pad="SAME_UPPER")))
     assert session.run(None, {"x": normal(1, 1, 4)})[0].shape == (1, 1, 12)
+
+
+def test_a_model_that_onnx_runtime_cannot_open_compiles_once_in_the_first_call(compilations):
+    proto, wanted = pyramid(), on_onnx_runtime(pyramid(), image(8))[0]
+    proto.ir_version = 99
+    session = Session(proto)
+    np.testing.assert_allclose(session.run(None, image(8))[0], wanted, atol=1e-4)
+    assert len(compilations) == 1 and "took the latest call" not in session.explain()

@@ -93,6 +93,10 @@ def gelu(m, x):
     return m.Mul(m.Mul(x, m.Add(m.Erf(m.Div(x, 2**0.5)), 1.0)), 0.5)
 
 
+def paddle_hard_swish(m, x):
+    return m.Add(m.Mul([0.7], m.Div(m.Mul(x, m.Clip(m.Add(x, 3.0), 0.0, 6.0)), 6.0)), [-0.2])
+
+
 def layer_norm(m, x):
     centred = m.Sub(x, m.ReduceMean(x, [1]))
     y = m.Div(centred, m.Sqrt(m.Add(m.ReduceMean(m.Pow(centred, 2.0), [1]), 1e-3)))
@@ -109,7 +113,8 @@ def group_norm(m, x):
     [
         (lambda m, x: m.Mul(m.Sigmoid(x), x), ", silu"),
         (lambda m, x: m.Mul(x, m.HardSigmoid(x, alpha=1 / 6)), ", hardswish"),
-        (lambda m, x: m.Mul(x, m.HardSigmoid(x)), "mul"),
+        (lambda m, x: m.Mul(x, m.HardSigmoid(x)), "clamp, times_kept"),
+        (paddle_hard_swish, "keep, plus, clamp, times_kept, times, plus"),
         (gelu, ", gelu_coarse"),
         (layer_norm, "layer norm"),
         (group_norm, "group norm"),
@@ -119,7 +124,7 @@ def test_what_exporters_spell_out_is_one_layer(idiom, words):
     m = Model(x=OPEN)
     session = agree(m.proto(m.conv(idiom(m, m.conv("x", 16, 16)), 16, 16)), *SIZES, fallback=False)
     assert summary(session) == (ALONE, 1) and words in " ".join(steps(session))
-    assert words == "mul" or len([step for step in steps(session) if not step.startswith("copy")]) <= 3
+    assert len([step for step in steps(session) if not step.startswith("copy")]) <= 3
 
 
 def by_shape(m, x):

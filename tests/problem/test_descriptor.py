@@ -22,7 +22,11 @@ def test_equal_layers_are_equal_however_they_are_spelt():
     for dtype in (ml_dtypes.bfloat16, np.dtype("bfloat16"), torch.bfloat16):
         other = ConvDescriptor(torch.Size(X), np.array(W), dtype=dtype, **spelt)
         assert other == plain and hash(other) == hash(plain)
-    assert pickle.loads(pickle.dumps(plain)) == plain == eval(repr(plain), vars(convplan))
+    assert (
+        pickle.loads(pickle.dumps(plain))
+        == plain
+        == eval(repr(plain), {name: getattr(convplan, name) for name in convplan.__all__})
+    )
     with pytest.raises(AttributeError):
         plain.groups = 2
 

@@ -265,16 +265,18 @@ def test_awkward_graphs(dynamic, freeze):
 
 
 def test_changing_sizes_share_one_network_for_each_range(networks, monkeypatch):
-    monkeypatch.setattr("convplan.frontend.ranges.MOST_RANGES", 4)
+    monkeypatch.setattr("convplan.frontend.ranges.MOST_RANGES", 2)
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.GELU(), nn.Conv1d(4, 4, 3, stride=2)).eval()
     fast = compiled(model, dynamic=True)
-    for batch, length in [(3, 20), (2, 7), (9, 160), (24, 33)]:
+    for batch, length in [(3, 20), (2, 7), (9, 160), (200, 33), (2, 90_000)]:
         agree(fast, model, torch.randn(batch, 2, length))
     assert len(networks) == 1 and "1 network and 0 calls" in explained(fast, torch.randn(3, 2, 30))
-    for length in (161, 1289, 10313):
+    monkeypatch.setattr("convplan.frontend.ranges.WORK_FOR_A_PLAN", 0)
+    for length in (100, 5000, 6000):  # the second is far from the first plan
         agree(fast, model, torch.randn(3, 2, length))
-    agree(fast, model, x := torch.randn(3, 2, 90_000))
-    assert len(networks) == 4 and "outside the 4 ranges" in explained(fast, x)
+    assert len(networks) == 2
+    agree(fast, model, x := torch.randn(2000, 2, 9))
+    assert len(networks) == 2 and "outside the 2 ranges" in explained(fast, x)
 
 
 class UNet(nn.Module):

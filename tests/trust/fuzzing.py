@@ -129,7 +129,7 @@ def descriptors(rng, count):
                 keywords[name] = rng.choice(ODD)
         with attempt(keywords):
             desc = ConvDescriptor(**keywords)
-            assert desc == eval(repr(desc), vars(convplan))
+            assert desc == eval(repr(desc), {name: getattr(convplan, name) for name in convplan.__all__})
             convplan.make_plan(desc) if rng.random() < 0.1 else None
         with attempt(text := mutated_text(rng, "g2mb4ic6ih9iw8oc4oh5kh3sh2ph1dh0n'name'")):
             ConvDescriptor.parse(text)
@@ -153,7 +153,7 @@ def companions(rng, count):
                 keywords[name] = rng.choice(ODD)
         with attempt((kind, keywords)):
             desc = kind(**keywords)
-            assert desc == eval(repr(desc), vars(convplan))
+            assert desc == eval(repr(desc), {name: getattr(convplan, name) for name in convplan.__all__})
             convplan.make_plan(desc)
 
 

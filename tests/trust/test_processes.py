@@ -97,7 +97,7 @@ def test_fork_while_another_thread_holds_a_lock():
     in_new_process(
         START,
         """
-        import faulthandler, llvmlite.binding
+        import faulthandler, llvmlite.binding, convplan.execution.create
         from convplan.solvers.direct.gather_operands import GatherOperands
         inside, real = threading.Semaphore(0), GatherOperands.atom.func
 

@@ -86,7 +86,7 @@ def test_released_trials_open_and_a_type_that_they_leave_out_is_float32(tmp_path
 
 def test_a_repr_says_a_float32_that_is_not_the_default():
     desc = ConvDescriptor((1, 4, 6), (4, 4, 3), output_dtype="float16", grad_filter_dtype="float32")
-    assert eval(repr(desc), vars(convplan)) == desc
+    assert eval(repr(desc), {name: getattr(convplan, name) for name in convplan.__all__}) == desc
 
 
 @pytest.mark.parametrize(

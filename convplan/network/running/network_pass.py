@@ -34,10 +34,10 @@ class NetworkPass(CompiledPass):
         on_cpu = [each.code for each in self._loaded if isinstance(each.code, CpuCode)]
         self._table = StepTable(image, on_cpu) if on_cpu else None
         self.sizes = Sizes()
-        self.steps = self._loaded
         self._measure()
-        for code, addresses in self.parts({}):
-            code.prepare(addresses, changed=addresses)
+        for number, (code, _) in enumerate(self._loaded):
+            constants_of_step = self._addresses_of(number, self._bases({}))
+            code.prepare(constants_of_step, changed=constants_of_step)
 
     @cached_property
     def steps(self) -> list[CompiledStep]:

@@ -76,15 +76,18 @@ def _in_branches(
 ) -> tuple[RuntimeModel, dict[ModelPiece, RuntimePiece]]:
     model = pieces[0].model
     read = dict.fromkeys(name for piece in pieces for name in piece.inputs)
-    inputs = [_declared(tensors[name]) for name in read]
-    defaults = {name: np.zeros([0] * len(tensors[name].shape), tensors[name].dtype) for name in read}
+    # What a piece gives when it is skipped is an input too. A constant's sizes could contradict the real ones.
+    empties = {name: model.new_name(f"{name} when skipped") for piece in pieces for name in piece.outputs}
+    optional = [tensors[name] for name in read] + [tensors[name]._replace(name=empties[name]) for name in empties]
+    inputs = list(map(_declared, optional))
+    defaults = {each.name: np.zeros([0] * len(each.shape), each.dtype) for each in optional}
     nodes, found = [], {}
     for number, piece in enumerate(pieces):
         switch = model.new_name(f"piece {number} runs")
         inputs.append(helper.make_tensor_value_info(switch, onnx.TensorProto.BOOL, []))
         defaults[switch] = np.array(False)
         fetched = [model.new_name(f"{name} from its piece") for name in piece.outputs]
-        taken, skipped = _branch(piece, read), _empty_branch(model, [tensors[name] for name in piece.outputs])
+        taken, skipped = _branch(piece, read), _empty_branch(model, [empties[name] for name in piece.outputs])
         nodes.append(helper.make_node("If", [switch], fetched, then_branch=taken, else_branch=skipped))
         found[piece] = RuntimePiece(0, piece.inputs, piece.outputs, fetched, switch)
     outputs = [name for each in found.values() for name in each.fetched]
@@ -100,16 +103,9 @@ def _branch(piece: ModelPiece, outer_names: Collection[str]) -> Any:
     return graph
 
 
-def _empty_branch(model: Dataflow, outputs: Sequence[Given]) -> Any:
-    """Gives an empty tensor for each output. Its sizes are left open, or they would contradict the real ones."""
-    nodes, results = [], []
-    for tensor in outputs:
-        empty, result = (model.new_name(f"{tensor.name} {what}") for what in ("when empty", "when skipped"))
-        value = numpy_helper.from_array(np.zeros([0] * len(tensor.shape), tensor.dtype))
-        nodes.append(helper.make_node("Constant", [], [empty], value=value))
-        nodes.append(helper.make_node("Identity", [empty], [result]))
-        results.append(onnx.ValueInfoProto(name=result))
-    return helper.make_graph(nodes, "skipped", [], results)
+def _empty_branch(model: Dataflow, empties: Sequence[str]) -> Any:
+    nodes = [helper.make_node("Identity", [name], [model.new_name(f"{name}, as a result")]) for name in empties]
+    return helper.make_graph(nodes, "skipped", [], [onnx.ValueInfoProto(name=node.output[0]) for node in nodes])
 
 
 def _rename(graph: Any, names: Mapping[str, str]) -> None:

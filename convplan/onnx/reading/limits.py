@@ -41,9 +41,9 @@ class _ModelMeasurer:
         self._measured: dict[tuple[str, str, str], _Extent] = {}
 
     def body(self, nodes: Iterable[Any], level: int) -> _Extent:
-        _check_nesting(level)
+        check_nesting(level)
         whole = _together(self._node(node, level) for node in nodes)
-        _check_nesting(level + whole.nesting)
+        check_nesting(level + whole.nesting)
         return whole
 
     def function(self, key: tuple[str, str, str], level: int) -> _Extent:
@@ -73,7 +73,7 @@ def _together(extents: Iterable[_Extent]) -> _Extent:
     return _Extent(nodes, nesting, borrowed)
 
 
-def _check_nesting(levels: int) -> None:
+def check_nesting(levels: int) -> None:
     if levels > MAX_NESTING:
         raise DescriptorError(
             f"this model's branches, loops and local functions nest more than {MAX_NESTING} deep, or its functions "

@@ -14,7 +14,7 @@ from convplan.layouts.errors import DescriptorError, shown
 from convplan.memory.arrays import Array
 from convplan.onnx.reading.control_flow import graphs_of, nodes_within
 from convplan.onnx.reading.functions import with_functions_inlined
-from convplan.onnx.reading.limits import check_limits
+from convplan.onnx.reading.limits import MAX_NESTING, check_limits, check_nesting
 from convplan.onnx.reading.source import ExternalData, ModelSource, Stretch, Weights, bytes_of, file_of, is_proto
 from convplan.onnx.reading.tensors import INVALID, numbers_of, operator_of
 
@@ -38,6 +38,8 @@ def read_model(source: Any) -> Any:
     try:
         model = source if is_proto(source) else onnx.load_model_from_string(data)
     except (DecodeError, ValueError) as error:
+        if "depth" in str(error).lower():
+            check_nesting(MAX_NESTING + 1)
         raise DescriptorError(f"cannot read {file or 'these bytes'} as an ONNX model: {error}") from None
     if not model.HasField("graph"):
         raise DescriptorError(f"{file or 'this'} is not an ONNX model: it has no graph")

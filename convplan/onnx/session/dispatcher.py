@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import math
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 from convplan.codegen.compiling.workshop import Helper
 from convplan.codegen.ir.sizes import REACH
 from convplan.frontend import ranges
-from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError
+from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError
 from convplan.onnx.reading.source import ModelSource
 from convplan.onnx.session.image import Outline, SessionSettings, Shapes, TensorAxis
 from convplan.onnx.session.ports import ModelInputs, changed_axes, shapes_in_words, shapes_of
@@ -48,6 +47,7 @@ class Dispatcher:
         self.handed_back = ""  # why ONNX Runtime last took a whole call, since the latest arrangement came
         self._kept: list[_Kept] = []
         self._stand_in: Arrangement | None = None
+        self._can_stand_in = settings.can_hand_back
         self._lanes: list[Lane] = []  # those that no call is using
         self._orders = 0
         self._far_seconds = 0.0
@@ -127,8 +127,11 @@ class Dispatcher:
                 return results
             why_not = self._why_not_compile(shapes)
             if self._may_stand_in(why_not):
-                with contextlib.suppress(UnsupportedError):  # ONNX Runtime lacks some of what we have, such as float64
+                try:
                     return self._hand_back(lane, feeds, why_not or reason, orders=not why_not)
+                except (DescriptorError, UnsupportedError):  # ONNX Runtime lacks what we have, such as a new opset
+                    self._can_stand_in, self.handed_back = False, ""
+                    self.wait()
             if self.settings.sizes is not None:
                 raise BindError(f"{reason}, and a session with sizes= compiles no more; widen those sizes")
             with self._compiling:
@@ -156,7 +159,7 @@ class Dispatcher:
 
     def _may_stand_in(self, why_not_compile: str | None) -> bool:
         would_differ = self._is_steady or self.outline.departure
-        return self.settings.can_hand_back and bool(why_not_compile or not would_differ)
+        return self._can_stand_in and bool(why_not_compile or not would_differ)
 
     def _hand_back(self, lane: Lane, feeds: Mapping[str, Any], reason: str, orders: bool) -> dict[str, Any]:
         if orders and not self._orders:  # opening the stand-in can take a second
@@ -171,7 +174,8 @@ class Dispatcher:
     def _opened_stand_in(self) -> Arrangement:
         assert self.outline.stand_in
         with self._opening:
-            how = self._how._replace(spins=self.outline.is_all_handed_back)
+            is_final = self.outline.is_all_handed_back
+            how = self._how._replace(spins=self._how.spins and is_final, never_saturates=not is_final)
             self._stand_in = found = self._stand_in or self._loaded(self.outline.stand_in, how)
         return found
 

@@ -41,7 +41,7 @@ class RuntimeSession:
         with _errors_as(DescriptorError, "cannot open the model"):
             if arrays:
                 options.add_external_initializers(list(model.lent), self._lent)
-            self.session = onnxruntime.InferenceSession(model.serialised, options, [PROVIDER])
+            self.session = _session_class()(model.serialised, options, [PROVIDER])
 
     def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: Any = None) -> list[Any]:
         with _errors_as(BindError, "cannot run the model on these inputs"):
@@ -51,10 +51,15 @@ class RuntimeSession:
 
 def whole_model(file: str, threads: int) -> Any:
     """Open a model in ONNX Runtime as its own users would, for comparisons."""
-    import onnxruntime
-
     with _errors_as(DescriptorError, "cannot open the model"):
-        return onnxruntime.InferenceSession(file, runtime_options(threads), [PROVIDER])
+        return _session_class()(file, runtime_options(threads), [PROVIDER])
+
+
+def _session_class() -> Any:
+    """A program may have put our own `Session` in the place of `onnxruntime.InferenceSession`."""
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    return InferenceSession
 
 
 @contextlib.contextmanager

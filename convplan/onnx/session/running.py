@@ -36,6 +36,7 @@ class RunSettings(NamedTuple):
     flushes: bool = False  # whether subnormal numbers count as zero
     has_arena: bool = True  # whether ONNX Runtime keeps its memory between calls
     spins: bool = True  # whether ONNX Runtime's threads may spin between calls
+    never_saturates: bool = False  # whether ONNX Runtime must sum products of bytes exactly, as convplan does
 
 
 class Misfit(Exception):
@@ -89,6 +90,7 @@ def _runtime_options(settings: RunSettings) -> Any:
     entries = {
         "session.force_spinning_stop": not settings.spins,  # or idle threads hold the cores that convplan needs
         "session.set_denormal_as_zero": settings.flushes,
+        "session.x64quantprecision": settings.never_saturates,
     }
     options = runtime_options(settings.threads, {key: "1" for key, is_on in entries.items() if is_on})
     options.enable_cpu_mem_arena = settings.has_arena

@@ -104,7 +104,9 @@ class Symbols:
             traced = node.meta.get("val")
             for axis, size in enumerate(traced.shape) if isinstance(traced, torch.Tensor) else [(None, traced)]:
                 if isinstance(size, torch.SymInt) and private.expression_of(size).is_Symbol:
-                    self._places.setdefault(private.expression_of(size).name, (place, axis))
+                    name = private.expression_of(size).name
+                    if self._places.get(name, (0, None))[1] is None:  # an axis says more than a number does
+                        self._places[name] = place, axis
 
     def values(self, inputs: Sequence[Any]) -> dict[str, int]:
         """Return each symbol's value in this call, leaving out any that is too small or too large to be a `Size`."""
