@@ -30,7 +30,8 @@ if hasattr(os, "register_at_fork"):
     )
 
 # LLVM's objects for each library. They are held here so that only `_unload` decides when they go.
-_loaded: dict[int, tuple[Any, Any]] = {}
+_loaded: dict[int, tuple[_Linker, Any]] = {}
+_LIBRARIES_PER_LINKER = 16
 
 
 @functools.cache
@@ -67,6 +68,28 @@ def assembly(ir: str, target: CpuTarget) -> str:
     return str(_translate(ir, target, "emit_assembly"))
 
 
+class _Linker:
+    """An LLJIT instance. Making one is slow, and it leaks a little for each library, so a few libraries share one."""
+
+    latest: _Linker | None = None
+
+    def __init__(self) -> None:
+        # JITLink maps code and constants as one block. The default linker maps them apart, and aborts if a large
+        # array lies between them, because the code reaches only 2 GB.
+        self.instance = llvm.create_lljit_compiler(use_jit_link=True)
+        self.linked = self.alive = 0  # libraries
+
+    @classmethod
+    def with_room(cls) -> _Linker:
+        old = cls.latest
+        if old and old.linked < _LIBRARIES_PER_LINKER:
+            return old
+        cls.latest = cls()
+        if old and not old.alive:
+            old.instance.close()
+        return cls.latest
+
+
 class Library:
     """Loaded machine code. It is unmapped when the last reference to this object is dropped."""
 
@@ -79,10 +102,10 @@ class Library:
             builder.export_symbol(symbol)
         with _compiling:
             require_headroom("load a kernel", len(source))
-            # JITLink maps code and constants as one block. The default linker maps them apart, and aborts if a large
-            # array lies between them, because the code reaches only 2 GB.
-            linker = llvm.create_lljit_compiler(use_jit_link=True)
-            tracker = builder.link(linker, "convplan")
+            linker = _Linker.with_room()
+            linker.linked += 1
+            linker.alive += 1  # before linking, during which the collector may unload its other libraries
+            tracker = builder.link(linker.instance, f"convplan{linker.linked}")
             _loaded[id(tracker)] = linker, tracker
         weakref.finalize(self, _unload, id(tracker)).atexit = False  # other threads may still run it at exit
         self.addresses: dict[str, int] = {symbol: tracker[symbol] for symbol in symbols}
@@ -93,4 +116,6 @@ def _unload(key: int) -> None:
         if has_room_to_unload():  # or else the code stays, which is better than an abort
             linker, tracker = _loaded.pop(key)
             tracker.close()
-            linker.close()
+            linker.alive -= 1
+            if not linker.alive and linker is not _Linker.latest:
+                linker.instance.close()

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convplan.codegen.cpu.jit import Library
+from convplan.codegen.compiling.cache import cached
+from convplan.codegen.cpu import jit
 from convplan.codegen.runtime import workers
 from convplan.codegen.runtime.cores import MAX_THREADS
 from convplan.codegen.targets.cpu import host_target
@@ -114,7 +115,7 @@ class _Pool:
     """The workers of this process. They are started on demand and never stopped, so their memory is never freed."""
 
     def __init__(self) -> None:
-        self._library: Library | None = None
+        self._library: jit.Library | None = None
         self.is_native = has_posix_threads()
         self.forget_workers()
 
@@ -139,7 +140,9 @@ class _Pool:
         entries = ["begin", "work", "enter", "run_openmp", "turns"]
         if self.is_native:
             entries += ["run", "worker"]
-        library = Library(workers.runtime_ir(target, self.is_native), target, entries)
+        key = "runtime", jit.COMPILER, target, self.is_native
+        code = cached(key, lambda: jit.object_code(workers.runtime_ir(target, self.is_native), target))
+        library = jit.Library(code, target, entries)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
         functions = {name: ctypes.CFUNCTYPE(None)(address) for name, address in library.addresses.items()}
         self.begin = functions["begin"]

@@ -57,8 +57,8 @@ class _Copier:
         self._origins = source.origin, destination.origin
         self._call, worth_waking = copy_call(source, destination, rescales)
         self._factors = (ctypes.c_double * 2)()
-        allowed = default_threads() if threads is None else min(threads, default_threads())
-        self._job = Job(self._call.steps(1), min(worth_waking, allowed))
+        wanted = min(worth_waking, threads or worth_waking)
+        self._job = Job(self._call.steps(1), min(wanted, default_threads()) if wanted > 1 else 1)
         self._lock = threading.Lock()
 
     def run(self, source: int, destination: int, quantisation: Quantisation | None) -> None:

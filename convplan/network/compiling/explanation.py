@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -46,7 +47,7 @@ def explain(
 
 
 def report(step: NetworkStep, plan: StepPlan | None, target: Target) -> StepReport:
-    layers = [(node.pass_name, node.op) for node in step.nodes]
+    layers = pickle.dumps([(node.pass_name, node.op) for node in step.nodes])
     traffic = sum(math.prod(place.form.shape) * place.form.side.element.size for place in step.places.values())
     return StepReport(_work(step), _names(step), _solver(step, plan), layers, traffic, target)
 

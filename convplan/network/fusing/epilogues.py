@@ -80,7 +80,9 @@ def with_scaled_filter(conv: Node) -> Node:
         return conv
     if conv.algorithm == "direct" or _is_whole(weights.data):  # in both cases the sums are meant to be exact
         return conv
-    scaled = derived_filter(functools.partial(filters.scaled, desc), weights, scale)
+    scaled = derived_filter(
+        functools.partial(filters.scaled, desc.groups, desc.transposed, desc.filter_dtype), weights, scale
+    )
     if not np.isfinite(np.asarray(scaled.data)).all():
         return conv
     return replace(conv, op=replace(desc, scaled=False), reads={**reads, "filter": scaled})

@@ -7,16 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from convplan.memory.arrays import Array
-from convplan.problem.conv_descriptor import ConvDescriptor
 
 
-def scaled(desc: ConvDescriptor, weights: Array, scale: Array) -> Array:
+def scaled(groups: int, transposed: bool, dtype: str, weights: Array, scale: Array) -> Array:
     """The filter with each output channel multiplied by its scale."""
-    by_group = weights.reshape(desc.groups, -1, *weights.shape[1:])
-    per_channel = (desc.groups, 1, -1) if desc.transposed else (desc.groups, -1, 1)
-    factors = scale.reshape(*per_channel, *[1] * len(desc.stride)).astype(desc.filter_dtype)
+    by_group = weights.reshape(groups, -1, *weights.shape[1:])
+    per_channel = (groups, 1, -1) if transposed else (groups, -1, 1)
+    factors = scale.reshape(*per_channel, *[1] * (weights.ndim - 2)).astype(dtype)
     with np.errstate(all="ignore"):
-        product: Array = by_group.astype(desc.filter_dtype, copy=False) * factors
+        product: Array = by_group.astype(dtype, copy=False) * factors
     return product.reshape(weights.shape)
 
 

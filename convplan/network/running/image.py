@@ -5,6 +5,7 @@ It holds no planner, schedule or address, so it can be stored. Offsets may be fo
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,9 +26,14 @@ class StepReport(NamedTuple):
     work: str  # such as "conv 3x3 64>128 at 56x56, relu"
     names: str  # the user's names for the nodes in it
     solver: str
-    layers: Sequence[tuple[str, Any]]  # the pass and the descriptor of each layer in it
+    pickled_layers: bytes  # so that a warm start imports no descriptors
     traffic: int  # the bytes of its operands
     target: Target
+
+    @property
+    def layers(self) -> list[tuple[str, Any]]:
+        """The pass and the descriptor of each layer in it."""
+        return list(pickle.loads(self.pickled_layers))
 
 
 class StepImage(NamedTuple):
