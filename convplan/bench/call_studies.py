@@ -103,15 +103,19 @@ def serve(
     harness.figure(f"{label}: largest difference of the results", max(differences), "")
 
 
-def _serve_model(harness: Harness, repository: str, path: str, feeds: Sequence[dict[str, Any]]) -> None:
+def downloaded(repository: str, path: str) -> str:
     from huggingface_hub import hf_hub_download
 
-    from convplan.onnx import Session
-
     try:
-        file = hf_hub_download(repository, path)
+        return str(hf_hub_download(repository, path))
     except OSError as error:
         raise UnsupportedError(f"{repository} cannot be downloaded ({error}); check the network") from None
+
+
+def _serve_model(harness: Harness, repository: str, path: str, feeds: Sequence[dict[str, Any]]) -> None:
+    from convplan.onnx import Session
+
+    file = downloaded(repository, path)
     session, peer = Session(file, threads=harness.threads), peers.on_onnx_runtime(file, harness.threads)
     runs = {"convplan": lambda feed: session.run(None, feed)[0], "peer": lambda feed: peer(feed)[0]}
     start = time.perf_counter()

@@ -95,12 +95,14 @@ def loosened(full: SizeRange, accepts: Callable[[SizeRange], bool], however_narr
         full._replace(least=max(value // step // 2, 1) * step, most=value),
     ]
     if however_narrow:
-        seeds += [full._replace(least=value, most=value + step), full._replace(least=value - step, most=value)]
+        gaps = [each for each in range(min(value, _MOST_MULTIPLE) // step * step, 0, -step) if value % each == 0]
+        seeds += [full._replace(least=value, most=value + gap, multiple_of=gap) for gap in gaps]
+        seeds += [full._replace(least=value - gap, most=value, multiple_of=gap) for gap in gaps]
     within = (each for each in seeds if full.least <= each.least < each.most <= full.most)
     seed = next(filter(accepts, within), None)
     if seed is None:
         return None
-    steps = [each for each in range(step, min(seed.multiple_of, _MOST_MULTIPLE), step) if value % each == 0]
+    steps = [each for each in range(step, min(seed.multiple_of, _MOST_MULTIPLE), step) if seed.multiple_of % each == 0]
     finest = next(filter(accepts, [seed._replace(multiple_of=each) for each in steps]), seed)
     higher = range(finest.most, full.most + 1, finest.multiple_of)
     tall = finest._replace(most=_farthest(higher, lambda most: accepts(finest._replace(most=most))))

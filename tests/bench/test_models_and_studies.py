@@ -87,6 +87,7 @@ def little_studies(monkeypatch, tmp_path):
     monkeypatch.setattr(call_studies, "_FILTER_SHAPES", [(outputs, 1, 1) for outputs in (1, 2, 3, 4)])
     monkeypatch.setattr(call_studies, "_LENGTHS", 2)
     monkeypatch.setattr(call_studies, "_PROCESSES", 1)
+    monkeypatch.setattr("convplan.bench.serving_study._OCR_PACKAGES", ())
     monkeypatch.setattr(torch_studies, "_INPUTS", {"resnet50": (1, 3, range(8, 99), 8)})
     monkeypatch.setattr(torch_studies, "_CALLS", 3)
     inputs = {
@@ -117,6 +118,7 @@ def little_studies(monkeypatch, tmp_path):
         ("oneshot", 5),
         pytest.param("oneshot-memory", 4, marks=pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")),
         ("startup", 2),
+        pytest.param("serving", 8, marks=pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")),
         ("voice", 4),
         ("text", 4),
         ("torch-pool", 2),

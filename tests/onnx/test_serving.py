@@ -155,6 +155,12 @@ def test_given_sizes_compile_at_opening_and_never_later(fallback, compilations, 
     assert len(compilations) == 1
 
 
+@pytest.mark.parametrize("ends, words", [((320, 960), "320 to 960"), ((35, 50), "36 to 48"), ((60, 64), "60 to 64")])
+def test_given_sizes_keep_every_multiple_that_the_model_takes(ends, words):
+    session = Session(pyramid(), sizes={"batch": 1, "height": ends, "width": 8})
+    assert f"height from {words} in multiples of 4" in session.explain()
+
+
 @pytest.mark.parametrize(
     "sizes, words",
     [
