@@ -201,3 +201,10 @@ def test_the_example_reads_through_rapidocr(tmp_path):
     cv2.putText(page, "Planned layers", (20, 100), cv2.FONT_HERSHEY_SIMPLEX, 2, (0, 0, 0), 4)
     cv2.imwrite(str(tmp_path / "page.png"), page)
     assert run_example("read", tmp_path / "page.png").splitlines()[0] == "Planned layers"
+
+
+def test_the_other_keywords_and_end_profiling():
+    session = Session(model(), enable_fallback=False, read_config_from_model=False)
+    assert session.end_profiling() == InferenceSession(model()).end_profiling()
+    with pytest.raises(UnsupportedError, match="read_config_from_model"):
+        Session(model(), read_config_from_model=True)

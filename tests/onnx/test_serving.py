@@ -122,6 +122,58 @@ def test_bad_calls_do_not_use_up_the_compilations(compilations):
     assert summary(session) == (ALONE, 1)
 
 
+def test_a_good_call_is_compiled_for_although_a_bad_one_came_first(compilations):
+    compilations.gate.clear()
+    session = Session(proto := pyramid())
+    with pytest.raises(BindError):
+        session.run(None, image(13))
+    assert_right(session, proto, image(12))
+    compilations.gate.set()
+    assert "failed" not in session.explain() and summary(session) == (ALONE, 1)
+
+
+def test_an_axis_that_has_changed_stays_open(compilations):
+    m = Model(x=["n", 4, 8, 8], y=["k", 4, 8, 8])
+    session = Session(m.proto(m.conv("x", 4, 8), m.conv("y", 4, 8)))
+    for n, k in [(1, 1), (2, 1), (2, 2), (3, 2), (3, 3), (4, 3)]:
+        compiled_run(session, {"x": normal(n, 4, 8, 8), "y": normal(k, 4, 8, 8)})
+    assert len(compilations) == 3
+
+
+@pytest.mark.parametrize("counts", [(4, 0, 4), (0, 0, 4)])
+def test_a_call_that_selects_nothing_leaves_the_convolutions_with_convplan(counts):
+    m = Model(x=["n", 32, 16, 16])
+    m.inputs.append(onnx.helper.make_tensor_value_info("keep", onnx.TensorProto.BOOL, ["n"]))
+    session = Session(proto := m.proto(m.conv(m.conv(m.Compress("x", "keep", axis=0), 32, 128), 128, 32)))
+    for count in counts:
+        assert_right(session, proto, {"x": normal(4, 32, 16, 16), "keep": np.arange(4) < count})
+        session.wait_until_compiled()
+    assert summary(session) == summary(Session(proto)) == ("1 network and 1 piece on ONNX Runtime", 1)
+
+
+@pytest.mark.parametrize("sizes, most_compilations", [(None, 2), ({"t": (100, 2000)}, 1)])
+def test_a_node_that_would_narrow_a_changing_axis_is_handed_back(sizes, most_compilations, compilations):
+    m = Model(x=[1, 64, "t"])
+    length, weights = m.Shape("x", start=2), normal(512, 64, 8) / 64
+    padded = m.Pad("x", m.Concat([0] * 5, m.Mod(m.Sub([8], m.Mod(length, [8])), [8]), axis=0))
+    decoded = m.ConvTranspose(m.Conv(padded, weights, strides=[8]), weights, strides=[8])
+    session = Session(proto := m.proto(m.Add("x", m.Slice(decoded, [0], length, [2]))), sizes=sizes)
+    for t in (640, 611, 700, 333, 1003):
+        assert_right(session, proto, {"x": normal(1, 64, t)})
+        session.wait_until_compiled()
+    assert len(compilations) <= most_compilations and "no network fitted" not in session.explain()
+
+
+@pytest.mark.parametrize("step, ends", [(4, (30, 34)), (32, (1, 100)), (32, (200, 240)), (14, (14, 518))])
+def test_given_sizes_open_if_they_hold_a_valid_size(step, ends):
+    m = Model(x=[1, 4, "height", 2 * step])
+    top = m.conv("x", 4, 8)
+    pooled = m.MaxPool(top, kernel_shape=[step] * 2, strides=[step] * 2)
+    session = Session(proto := m.proto(m.Add(top, m.Resize(pooled, "", [1.0, 1, step, step]))), sizes={"height": ends})
+    assert_right(session, proto, image(ends[1] // step * step, 2 * step, channels=4))
+    assert "no network fitted" not in session.explain()
+
+
 def test_a_tiny_first_call_gets_a_second_plan_in_the_background(compilations):
     session = agree(proto := pyramid(), (1, 16, 4, 4))
     compilations.gate.clear()
@@ -270,9 +322,10 @@ def test_a_helper_ends_with_a_session_that_never_ran(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_child_that_is_forked_during_a_compilation_compiles_for_itself(compilations):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_child_that_is_forked_during_a_compilation_compiles_for_itself(threads, compilations):
     compilations.gate.clear()
-    session = Session(proto := pyramid(), threads=1)
+    session = Session(proto := pyramid(), threads=threads)
     assert_right(session, proto, image(8))
 
     def in_child():

@@ -33,12 +33,11 @@ from convplan.onnx.translating.translation import Refusal
 def pickled_arrangement(
     model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]
 ) -> bytes:
-    """Without `feeds` it makes some up. If those do not serve, and no sizes were given, the result is empty."""
+    """Without `feeds` it makes some up. If the feeds do not serve, and no sizes were given, the result is empty."""
     with open_workshop(settings.threads) as workshop:
         workshop.expect(sum(is_convolution(op.proto) for op in model.placed))
         try:
-            arranger = Arranger(model, settings, feeds, earlier)
-            arranger.divide()
+            arranger = _divided(model, settings, feeds, earlier)
         except (NeedsData, BindError) as error:
             if feeds is not None:
                 raise
@@ -47,14 +46,32 @@ def pickled_arrangement(
                     f"with these sizes and made-up inputs, {error}; give sizes a valid size for each axis"
                 ) from None
             return b""
+        if settings.sizes is None and arranger.skips_a_convolution():
+            return b""
         return model.weights.pickled(arranger.image(workshop))
+
+
+def _divided(
+    model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]
+) -> Arranger:
+    """Divide the model at the given feeds, or else at the first made-up ones that it takes."""
+    errors = []
+    inputs = ModelInputs(input_ports(model))
+    for each in made_up_feeds(inputs, settings.sizes or {}, model.makers) if feeds is None else [feeds]:
+        arranger = Arranger(model, settings, each, earlier, are_made_up=feeds is None)
+        try:
+            arranger.divide()
+        except BindError as error:
+            errors.append(error)
+        else:
+            return arranger
+    raise errors[0]
 
 
 def sketch(model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None) -> str:
     """Describe the pieces that a first call would choose. Nothing is compiled."""
     try:
-        arranger = Arranger(model, settings, feeds, ())
-        arranger.divide()
+        arranger = _divided(model, settings, feeds, ())
     except ConvPlanError as error:
         return explanation.explain_lacking(lacking_nodes(model), error)
     return explanation.explain(arranger.pieces, arranger.reasons, {}, shapes_of(arranger.feeds))
@@ -62,15 +79,19 @@ def sketch(model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] 
 
 class Arranger:
     def __init__(
-        self, model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]
+        self,
+        model: Dataflow,
+        settings: SessionSettings,
+        feeds: Mapping[str, Any],
+        earlier: Sequence[Shapes],
+        are_made_up: bool,
     ) -> None:
-        self._model, self._settings = model, settings
+        self._model, self._settings, self.feeds, self._earlier = model, settings, feeds, earlier
         self._inputs = ModelInputs(input_ports(model))
-        self.feeds = made_up_feeds(self._inputs, settings.sizes or {}, model.makers) if feeds is None else feeds
         self._axes = OpenAxes(self._inputs, shapes_of(self.feeds), earlier, settings.sizes)
         # The values of made-up inputs must not be compiled in.
         self._tensors = {
-            name: Given(name, each.shape, each.dtype, None if feeds is None else each)
+            name: Given(name, each.shape, each.dtype, None if are_made_up else each)
             for name, each in self.feeds.items()
             if isinstance(each, np.ndarray)
         }
@@ -100,6 +121,13 @@ class Arranger:
             except Refusal as refusal:
                 self.reasons[refusal.op] = str(refusal)
 
+    def skips_a_convolution(self) -> bool:
+        """Whether a convolution was handed back for an input that this call left empty, as by detecting nothing."""
+        if any(0 in shape for shape in shapes_of(self.feeds).values()):
+            return False
+        inputs = [self._tensors.get(op.inputs[0]) for op in self.reasons if is_convolution(op.proto)]
+        return any(each and 0 in each.shape for each in inputs)
+
     def image(self, workshop: Workshop) -> ArrangementImage:
         regions = {piece: self._region(piece) for piece in self._ours()}
         graphs = {piece: each.site.graph for piece, each in regions.items() if each.site.graph._outputs}
@@ -119,6 +147,7 @@ class Arranger:
             pieces=[ours.get(each) or theirs[each] for each in self.pieces],
             runtime_models=models,
             example={name: self._tensors[name].shape for name in sorted(named)},
+            earlier=self._earlier,
             held=frozenset(self._axes.held | pinned),
             explanation=explanation.explain(self.pieces, self.reasons, networks),
         )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -132,13 +132,19 @@ def inner_axes(given: GivenSizes, input_keys: Collection[str]) -> dict[TensorAxi
     return {(match[1], int(match[2])): given[key] for key, match in matches.items() if match}
 
 
-def made_up_feeds(inputs: ModelInputs, given: GivenSizes, tensors: Collection[str]) -> dict[str, Any]:
-    """Feeds in the middle of the given ranges. `tensors` are the names of those that the model computes."""
+def made_up_feeds(inputs: ModelInputs, given: GivenSizes, tensors: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Feeds within the given ranges, the likeliest to be valid first. `tensors` are those that the model computes."""
     keys = list(dict.fromkeys(key for port in inputs.ports.values() for key in port.keys.values()))
     inner = {f"{name}[{axis}]" for name, axis in inner_axes(given, keys) if name in tensors}
     if strangers := sorted(given.keys() - {*keys, *inner}):
         raise DescriptorError(f"sizes has {shown(strangers)}; the model's open axes are {keys}")
-    feeds = inputs.examples({key: _middle(*ends) for key, ends in given.items()})
+    choices = [tuple(choose(*ends) for ends in given.values()) for choose in (_middle, _roundest, _multiple_of_least)]
+    for values in dict.fromkeys(choices):
+        yield _feeds_at(inputs, dict(zip(given, values, strict=True)))
+
+
+def _feeds_at(inputs: ModelInputs, sizes: Mapping[str, int]) -> dict[str, Any]:
+    feeds = inputs.examples(sizes)
     longest = max((feeds[name].shape[axis] for name, port in inputs.ports.items() for axis in port.keys), default=1)
     for name, array in feeds.items():  # if all lengths were 1, so might the sizes be that follow from them
         if "len" in name.lower() and array.dtype.kind == "i" and array.ndim <= 1:
@@ -147,8 +153,21 @@ def made_up_feeds(inputs: ModelInputs, given: GivenSizes, tensors: Collection[st
 
 
 def _middle(least: int, most: int) -> int:
-    """A round number near the geometric mean."""
-    mean, step = math.isqrt(least * most), _MOST_ROUNDING
-    while not max(least, mean // 2 + 1) <= mean // step * step:
+    """A round number within a factor of two of the geometric mean."""
+    mean = math.isqrt(least * most)
+    return _roundest(max(least, mean // 2 + 1), min(most, 2 * mean - 1), mean)
+
+
+def _roundest(least: int, most: int, near: int = 0) -> int:
+    step = _MOST_ROUNDING
+    while most // step * step < least:
         step //= 2
-    return mean // step * step
+    return _nearest_multiple(step, least, most, near or math.isqrt(least * most))
+
+
+def _multiple_of_least(least: int, most: int) -> int:
+    return _nearest_multiple(least, least, most, math.isqrt(least * most))
+
+
+def _nearest_multiple(step: int, least: int, most: int, near: int) -> int:
+    return min(max(near // step, -(-least // step)), most // step) * step

@@ -50,7 +50,7 @@ def _stand_in(model: Dataflow) -> ArrangementImage:
     piece = ModelPiece(model, model.placed)
     models, pieces = runtime_pieces([piece], {})
     text = explanation.explain([piece], dict.fromkeys(model.placed, "the model has no convolution"), {})
-    return ArrangementImage([pieces[piece]], models, {}, frozenset(), text)
+    return ArrangementImage([pieces[piece]], models, {}, [], frozenset(), text)
 
 
 def _port(value: Any) -> Port:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -115,11 +115,30 @@ class _Sweep:
         found = narrowed(shapes, accepts, [each.name for each in sizes if self._axes.is_changing(sources[each])])
         if all(found[each.name] == each.size for each in sizes):  # it refuses them only together with earlier nodes
             found = fixed
-        for each in (each for each in sizes if not varies(found[each.name]) and self._must_stay_open(sources[each])):
-            # If the node takes no other size either, the model itself fixes this one.
-            if sources[each] in self._axes.changed or accepts(fixed | {each.name: 2 * each.typical}):
+
+        def accepts_at(name: str, value: int) -> bool:
+            return accepts(fixed | {name: value})
+
+        for each in sizes:
+            if self._loses_sizes(each, sources[each], found[each.name], functools.partial(accepts_at, each.name)):
                 raise ChangingSizes(op, refusal.cause, [])
         return found
+
+    def _loses_sizes(self, size: SizeRange, axis: TensorAxis, narrower: int, accepts: Callable[[int], bool]) -> bool:
+        """Whether calls will bring sizes that a node takes, but that `narrower` leaves out.
+
+        If the node does not take them either, the limit is the model's own.
+        """
+        if not self._must_stay_open(axis):
+            return False
+        if not varies(narrower):
+            return axis in self._axes.changed or accepts(2 * size.typical)
+        kept = next((each for each in ranges_in(narrower) if each.name == size.name), None)
+        if kept is None or not self._settings.can_hand_back:
+            return False
+        wanted = [2 * size.typical] if axis in self._axes.changed and kept.most < 2 * kept.least else []
+        wanted += [size.typical - 1, size.typical + 1, size.least, size.most] if self._axes.is_promised(axis) else []
+        return any(size.holds(each) and not kept.holds(each) and accepts(each) for each in wanted)
 
     def _must_stay_open(self, axis: TensorAxis) -> bool:
         if self._settings.can_hand_back:

@@ -20,11 +20,12 @@ from convplan.onnx.reading.source import ModelSource
 from convplan.onnx.session.image import Outline, SessionSettings, Shapes, TensorAxis
 from convplan.onnx.session.ports import ModelInputs, changed_axes, shapes_in_words, shapes_of
 from convplan.onnx.session.reader import MODULES, ModelReader
-from convplan.onnx.session.running import Arrangement, Lane, Misfit, RunSettings
+from convplan.onnx.session.running import Arrangement, EmptyTensor, Lane, Misfit, RunSettings
 from convplan.onnx.session.store import ModelStore, Parts
 
 FAR_SECONDS = 5.0  # of calls far from every arrangement's own sizes, before one is compiled for them
 _SMALL_MODEL_BYTES = 1 << 20
+_MOST_EXAMPLES = 32  # of earlier calls, from which an arrangement learns which axes change
 
 
 class _Kept(NamedTuple):
@@ -114,18 +115,19 @@ class Dispatcher:
     def _run_in(self, lane: Lane, feeds: Mapping[str, Any]) -> dict[str, Any]:
         while True:
             kept, shapes = self._kept, shapes_of(feeds)
-            reason = "nothing was compiled for it yet"
+            reason, why_not = "nothing was compiled for it yet", None
             for each in kept if self._is_steady or len(kept) < 2 else sorted(kept, key=_distance_from(shapes)):
                 start = time.perf_counter()
                 try:
                     results = each.arrangement.run(feeds, lane)
                 except Misfit as misfit:
                     reason = str(misfit)
+                    why_not = reason if isinstance(misfit, EmptyTensor) else why_not
                     continue
                 if self._is_worth_its_own(shapes, time.perf_counter() - start):
                     self._order(feeds)
                 return results
-            why_not = self._why_not_compile(shapes)
+            why_not = why_not or self._why_not_compile(shapes)
             if self._may_stand_in(why_not):
                 try:
                     return self._hand_back(lane, feeds, why_not or reason, orders=not why_not)
@@ -140,7 +142,8 @@ class Dispatcher:
 
     def _compile_and_run(self, lane: Lane, feeds: Mapping[str, Any]) -> dict[str, Any]:
         arrangement = self._compile_here(feeds)
-        assert arrangement
+        if arrangement is None:
+            return self._hand_back(lane, feeds, "a convolution's input was empty", orders=False)
         try:
             return arrangement.run(feeds, lane)
         except Misfit as misfit:  # the model draws its shapes at random, which only ONNX Runtime does
@@ -215,27 +218,36 @@ class Dispatcher:
     def _attend(self, feeds: Mapping[str, Any] | None) -> None:
         try:
             while feeds is not None:
-                self._orders += 1
-                helper, self._helper = self._helper or Helper(MODULES), None
-                job = functools.partial(self.reader().arrangement, feeds, self._examples())
-                arrangement = self._add(helper.result_of(job) or job())
+                arrangement = self._compile_in_helper(feeds)
                 with self._lock:
-                    is_outdated = arrangement.held & self._changed_next()
+                    is_outdated = arrangement is None or arrangement.held & self._changed_next()
                     feeds, self._next_order = self._next_order if is_outdated else None, None
                     self._ordered_for = shapes_of(feeds or {})
-        except (ConvPlanError, MemoryError) as error:
-            self._failure = self.handed_back = f"compiling failed: {error}"
         finally:
             self._is_idle.set()
 
-    def _compile_here(self, feeds: Mapping[str, Any] | None, reader: ModelReader | None = None) -> Arrangement | None:
-        """Compile in the calling thread. Without `feeds`, that may have to wait for a call."""
-        data = (reader or self.reader()).arrangement(feeds, self._examples())
+    def _compile_in_helper(self, feeds: Mapping[str, Any]) -> Arrangement | None:
         self._orders += 1
+        helper, self._helper = self._helper or Helper(MODULES), None
+        job = functools.partial(self.reader().arrangement, feeds, self._examples())
+        try:
+            data = helper.result_of(job)
+            if data := job() if data is None else data:
+                return self._add(data)
+            self._orders -= 1  # the call was no use as an example, but a later one may be
+        except (ConvPlanError, MemoryError) as error:
+            self._failure = self.handed_back = f"compiling failed: {error}"
+        return None
+
+    def _compile_here(self, feeds: Mapping[str, Any] | None, reader: ModelReader | None = None) -> Arrangement | None:
+        """Compile in the calling thread. That may have to wait for a call that shows all the model's shapes."""
+        data = (reader or self.reader()).arrangement(feeds, self._examples())
+        self._orders += bool(data)
         return self._add(data) if data else None
 
     def _examples(self) -> list[Shapes]:
-        return [each.example for each in self.arrangements]
+        found = [example for each in self.arrangements for example in (*each.earlier, each.example)]
+        return list({tuple(each.items()): each for each in found}.values())[-_MOST_EXAMPLES:]
 
     def _add(self, data: bytes) -> Arrangement:
         new = _Kept(self._loaded(data), self._store.write(data))

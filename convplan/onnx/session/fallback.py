@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib.util
+import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +45,7 @@ class RuntimeSession:
             if arrays:
                 options.add_external_initializers(list(model.lent), self._lent)
             self.session = _session_class()(model.serialised, options, [PROVIDER])
+        _OPEN.add(self)
 
     def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: Any = None) -> list[Any]:
         with _errors_as(BindError, "cannot run the model on these inputs"):
@@ -71,3 +75,14 @@ def _errors_as(kind: type[ConvPlanError], what: str) -> Iterator[None]:
     except Exception as error:  # ONNX Runtime's exceptions have no common base
         is_lacking = "NOT_IMPLEMENTED" in str(error) or "is not a registered" in str(error)
         raise (UnsupportedError if is_lacking else kind)(f"ONNX Runtime {what}: {str(error).strip()}") from None
+
+
+def _keep_inherited() -> None:
+    """Freeing a session joins its threads. A forked child has none of them, and would wait for ever."""
+    for each in _OPEN:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+
+
+_OPEN: weakref.WeakSet[RuntimeSession] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_inherited)

@@ -79,5 +79,6 @@ class ArrangementImage(NamedTuple):
     pieces: Sequence[NetworkPiece | RuntimePiece]
     runtime_models: Sequence[RuntimeModel]
     example: Shapes  # of the model's inputs and of the tensors that cross cuts, in the call that it was made for
+    earlier: Sequence[Shapes]  # the examples of the arrangements before it, which show the axes that change
     held: frozenset[TensorAxis]  # the open axes of the model's inputs that it keeps fixed, for speed
     explanation: str

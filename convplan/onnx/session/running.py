@@ -43,6 +43,10 @@ class Misfit(Exception):
     """A call lies outside what a piece was compiled for."""
 
 
+class EmptyTensor(Misfit):
+    """A network was given an empty tensor, which no compilation would change."""
+
+
 class Lane:
     """The memory of one call at a time: the networks' scratch, and their steps at the sizes of the latest calls."""
 
@@ -54,7 +58,8 @@ class Lane:
 
 class Arrangement:
     def __init__(self, image: ArrangementImage, settings: RunSettings, results: Mapping[str, str]) -> None:
-        self.example, self.held, self.explanation = image.example, image.held, image.explanation
+        self.example, self.earlier = image.example, image.earlier
+        self.held, self.explanation = image.held, image.explanation
         settings = settings._replace(spins=settings.spins and len(image.pieces) == 1)
         sessions = [RuntimeSession(each, _runtime_options(settings)) for each in image.runtime_models]
         self.pieces = [
@@ -134,6 +139,8 @@ class _Network:
     def _sizes_of(self, tensors: Mapping[str, Any]) -> Sizes:
         shapes = {name: tensors[name].shape for name in self.inputs}
         sizes = self._pattern.sizes_for(_by_axis(shapes))
+        if sizes is None and any(0 in shapes[name] and 0 not in own for name, (own, _) in self.inputs.items()):
+            raise EmptyTensor("convplan runs only tensors that are not empty")
         if sizes is None or any(tensors[name].dtype != dtype for name, (_, dtype) in self.inputs.items()):
             raise Misfit(f"no network was compiled for {shapes_in_words(shapes)}")
         return sizes

@@ -42,6 +42,8 @@ class Session:
         sizes: Mapping[str, int | tuple[int, int]] | None = None,
         path_or_bytes: Any = None,
         disabled_optimizers: Any = None,
+        enable_fallback: Any = True,
+        read_config_from_model: Any = False,
     ) -> None:
         """`model` is a path, bytes or a ModelProto. Without `fallback`, nothing runs on ONNX Runtime.
 
@@ -49,6 +51,8 @@ class Session:
         """
         given = options.read_session_options(sess_options)
         options.check_providers(providers, provider_options)
+        if read_config_from_model:
+            raise UnsupportedError("convplan does not honour read_config_from_model; pass the options as sess_options")
         settings = SessionSettings(
             threads=thread_count(given.threads if threads is None else threads),
             algorithm=one_of(algorithm, "algorithm", ALGORITHMS),
@@ -149,6 +153,10 @@ class Session:
 
     def enable_fallback(self) -> None:
         """Changes nothing, like `disable_fallback`."""
+
+    def end_profiling(self) -> str:
+        """The name of the profile's file. There is none, as in an `InferenceSession` that does not profile."""
+        return ""
 
     def explain(self) -> str:
         """Say what runs where, and why. Before anything is compiled, the answer is for made-up inputs."""
