@@ -14,7 +14,7 @@ from convplan.bench.command import BENCHMARKS, bench
 from convplan.bench.peers import PEERS
 from convplan.layouts.errors import ConvPlanError
 from convplan.planning.explore import TARGET_NAMES
-from convplan.problem.passes import ALGORITHMS, PASSES
+from convplan.problem.passes import ALGORITHMS, PASSES, PRECISIONS
 from convplan.workbench import experimenting, inspecting
 from convplan.workbench.baselines import BASELINES
 from convplan.workbench.suites import SUITES
@@ -138,6 +138,7 @@ def _layer_command(
     add("--threads", type=int, metavar="N", help="default: every core that the process may use")
     add("--isa", help="default: the best of this machine")
     add("--algorithm", default="auto", choices=ALGORITHMS)
+    add("--precision", default="highest", choices=PRECISIONS, help="how exact float32 products must be")
     add("--input-density", type=float, metavar="SHARE", help="share of non-zero inputs, for plans and test data")
     add("--heuristic", action="append", default=[], metavar="FILE:FUNCTION", help=f"or one of {', '.join(BASELINES)}")
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="change a knob of the heuristics' choice")

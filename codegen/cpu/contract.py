@@ -25,6 +25,8 @@ from convplan.codegen.cpu.vectors import Vectors
 from convplan.codegen.ir.access import Access, Store
 from convplan.codegen.ir.index import Index, Term, assign, ceil_div, minimum
 from convplan.codegen.ir.statements import Contract
+from convplan.codegen.maths.casts import storage_kind
+from convplan.layouts.elements import FLOAT32
 
 # Multiply-accumulates in one loop body: enough to hide the loop in the tile that does most of the work, fewer in the
 # others, which would only add compile time.
@@ -45,19 +47,29 @@ class ContractEmitter:
             b=op.b.rewrite(tabulate),
             store=op.store.rewrite(tabulate),
             unfinished=op.unfinished.rewrite(tabulate) if op.unfinished else None,
+            scaling=op.scaling and op.scaling._replace(a=op.scaling.a.rewrite(tabulate)),
         )
         self.width = len(op.right_factors())  # accumulators in a row
         self.zero = zero_total(memory, op.tile)
+        self.total = FLOAT32 if op.scaling else op.tile.atom.total  # the type of a finished sum
         self.vector_bytes = self.zero.lanes * op.tile.atom.total.size
         is_short = math.prod(span.count.high for span in op.sums) <= _SHORT_SUM
-        self.unrolls_epilogue = is_short and not op.unfinished and is_light(op.store, op.tile.lane.variable)
+        self.unrolls_epilogue = (
+            is_short and not (op.unfinished or self._adds_on_stack) and is_light(op.store, op.tile.lane.variable)
+        )
         self.excess: LlvmValue | None = None  # points to what a zero point or a flipped sign adds to every row
+
+    @property
+    def _adds_on_stack(self) -> bool:
+        """Whether several scaled sums make up one result."""
+        return bool(self.op.scaling and any(span.count != 1 for span in self.op.scaling.loops))
 
     def emit(self) -> None:
         count = self.rows.fill()
         if count.high < 1:
             return
-        with self.memory.over(self.op.columns):
+        single = self.op.scaling.loops if self.op.scaling and not self._adds_on_stack else ()
+        with self.memory.nest([*single, self.op.columns]):
             if self.op.zero_point or self.op.tile.atom.flips:
                 self.excess = self._sums_of_zero()
             self._column(count)
@@ -105,7 +117,11 @@ class ContractEmitter:
                 places = [minimum(place, count - 1) for place in places]
             row_values = [self.rows.at(place) for place in places]
             sums = TileSums(self.memory, self.op, row_values, first, ceil_div(count.high, tallest))
-            totals = sums.emit(_UNROLL_MAIN if height.rows == tallest and not self.op.is_rare else _UNROLL_OTHER)
+            emit = partial(sums.emit, _UNROLL_MAIN if height.rows == tallest and not self.op.is_rare else _UNROLL_OTHER)
+            if self._adds_on_stack:
+                self._add_scaled_sums(emit, row_values, spill)
+                return [rows]
+            totals = self._scaled(emit(), row_values) if self.op.scaling else emit()
             if height.is_exact and self.unrolls_epilogue:
                 for i, place in enumerate(places):
                     self._finish(self.op.store, [(self.rows.at(place), totals[i * self.width : (i + 1) * self.width])])
@@ -123,13 +139,40 @@ class ContractEmitter:
         if not (self.unrolls_epilogue and all(height.is_exact for height in heights)):
             self._drain(first, waiting, tallest, spill, slot=lambda i: i)
 
+    def _scaled(
+        self, totals: Sequence[LlvmValue], rows: Sequence[Mapping[Term, Index]], so_far: LlvmValue | None = None
+    ) -> list[LlvmValue]:
+        """Integer sums as floats. `so_far` points to a tile that is added to them."""
+        scaling, (_, _, vector, lane) = self.op.scaling, self.op.tile
+        assert scaling
+        of_lanes = [self.memory.load(scaling.b.given(vector.variable, j), lane.variable) for j in range(self.width)]
+        found = []
+        for i, row in enumerate(rows):
+            of_row = self.memory.load(scaling.a.where(row), lane.variable)
+            earlier = self._spilled(so_far.at(i * self.width * self.vector_bytes)) if so_far else []
+            for j, of_lane in enumerate(of_lanes):
+                value = totals[i * self.width + j].to("f32")
+                value = (value if scaling.before == 1 else value * scaling.before) * of_lane
+                value, factor = (value, of_row) if scaling.after == 1 else (value * of_row, scaling.after)
+                found.append(value.fma(factor, earlier[j]) if earlier else value * factor)
+        return found
+
+    def _add_scaled_sums(
+        self, emit: Callable[[], list[LlvmValue]], rows: Sequence[Mapping[Term, Index]], spill: LlvmValue
+    ) -> None:
+        assert self.op.scaling
+        self._spill([self.fn.constant("f32", 0, self.zero.lanes)] * len(rows) * self.width, spill)
+        with self.memory.nest(self.op.scaling.loops):
+            self._spill(self._scaled(emit(), rows, spill), spill)
+
     def _spill(self, totals: Sequence[LlvmValue], spill: LlvmValue) -> None:
         for i, total in enumerate(totals):
             spill.at(i * self.vector_bytes).store(total)
 
     def _spilled(self, row: LlvmValue) -> list[LlvmValue]:
         """The vectors of one row on the stack."""
-        return [row.at(j * self.vector_bytes).load(self.zero.kind, self.zero.lanes) for j in range(self.width)]
+        kind = storage_kind(self.total)
+        return [row.at(j * self.vector_bytes).load(kind, self.zero.lanes) for j in range(self.width)]
 
     def _drain(
         self, first: Index, rows: LlvmValue, most: int, spill: LlvmValue, slot: Callable[[LlvmValue], LlvmValue]
@@ -168,4 +211,4 @@ class ContractEmitter:
                 if tile.atom.sums_across_lanes:
                     total = across_lanes(total, LlvmValue.__add__)
                 values.append(({**row, **assign([(tile.vector.variable, j)])}, total))
-        finish_each(self.memory, store, tile.lane.variable, values, tile.atom.total)
+        finish_each(self.memory, store, tile.lane.variable, values, self.total)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from convplan.codegen.cpu.builder import LlvmValue, bits_of
 from convplan.codegen.cpu.vectors import Vectors, lane_count
 from convplan.codegen.ir.access import Access
-from convplan.codegen.ir.statements import Contract, Tile
+from convplan.codegen.ir.statements import INT16_PAIR, Contract, Tile
 from convplan.codegen.maths.casts import storage_kind
 from convplan.codegen.targets.atoms import Atom, is_available
 from convplan.layouts.elements import BFLOAT16, Element
@@ -138,6 +138,8 @@ def _operand(memory: Vectors, tile: Tile, access: Access, element: Element) -> L
     depth, lane = tile.atom.depth, tile.lane.variable
     if depth == 1:
         return memory.read(access, lane, element)
+    if access.buffer.element == INT16_PAIR:
+        return memory.load(access, lane).bitcast("i16", lane_count(lane) * depth)
     assert not access.guards and access.offset.stride(lane) in (0, depth)
     stored = access.buffer.element
     kind, lanes = storage_kind(stored), lane_count(lane)

@@ -17,6 +17,12 @@ from convplan.codegen.maths.elementary import decay
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import Element
 
+
+def _in_low_half(value: Any, factor: Any) -> Any:
+    """Adding 1.5 * 2^23 to a float32 leaves its nearest whole number in the low bits."""
+    return value.fma(factor, 1.5 * 2**23).bitcast("i32")
+
+
 # What a `Compute` can name. Each takes values of `Number`.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: post_op.function for name, post_op in POST_OPS.items()},
@@ -29,6 +35,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "equal": lambda a, b: a.eq(b),
     "unequal": lambda a, b: a.ne(b),
     "fma": lambda a, b, c: a.fma(b, c),
+    # The nearest whole number to `a * b` as an int16, and two of those as a pair. Any other value gives some number.
+    "int16": lambda a, b: _in_low_half(a, b).to("i16"),
+    "int16 pair": lambda a, b, factor: _in_low_half(a, factor) & 0xFFFF | _in_low_half(b, factor) << 16,
     "select": lambda condition, a, b: condition.select(a, b),
 }
 

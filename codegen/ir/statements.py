@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MAX_ROWS = 4096  # the most rows of one Contract, whose table of row addresses lives on the stack
 WORD, WORD_BITS = Element("uint64", 8, signed=False), 64  # what a `Mark` writes
+INT16_PAIR = Element("int16 pair", 4)  # the two neighbours that an atom of depth 2 takes, as one element
 ENERGY_FLOOR = 2.0**-126  # sums of squares start here, so that none is subnormal, which would be slow
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
@@ -78,6 +79,16 @@ class Fetch(NamedTuple):
         return self._replace(lines=lines, access=Access(self.access.buffer, self.access.offset.substitute(values)))
 
 
+class Scaling(NamedTuple):
+    """Turns a `Contract`'s integer sums into floats: `sum * before * b * a * after`, added up over `loops`."""
+
+    a: Access  # for each row
+    b: Access  # for each lane
+    loops: Sequence[Range] = ()  # outside the contraction's `sums`
+    before: float = 1
+    after: float = 1
+
+
 @dataclass(frozen=True)
 class Contract:
     """A batch-reduce GEMM: for every row, column, vector and lane, store the sum of `a * b` over `sums`.
@@ -107,6 +118,7 @@ class Contract:
     nonzeros: Access | None = None
     meanwhile: Sequence[Fetch] = ()  # fetched while the products keep the processor busy
     is_rare: bool = False  # it seldom runs, so it gets one height of tile and little unrolling, which compile sooner
+    scaling: Scaling | None = None
 
     def right_factors(self) -> list[Access | None]:
         """The factor of `a` for each accumulator of a row. None stands for ones, which give the sum of `a` itself."""
@@ -119,6 +131,8 @@ class Contract:
         accesses = present(self.a, self.b, self.zero_point, self.b_zero_point, self.nonzeros) + self.store.accesses
         accesses += [fetch.access for fetch in self.meanwhile]
         accesses += present(*(span.only_where for span in (*self.rows, *self.sums)))
+        if self.scaling:
+            accesses += [self.scaling.a, self.scaling.b]
         if self.unfinished:
             accesses += self.unfinished.accesses
         return accesses

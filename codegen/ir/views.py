@@ -38,6 +38,11 @@ class View:
     def bytes(self) -> int:
         return self.elements * self.element.size
 
+    @property
+    def is_channels_first(self) -> bool:
+        """Whether an activation's channels each have a plane of their own."""
+        return self.axes[1].block == 1 and typical(self.axes[1].stride) > 1
+
     def at(self, *indices: Int) -> Access:
         positions = (self.first_image + indices[0], *indices[1:])
         offset = index(self.start)

@@ -113,6 +113,11 @@ def byte_atom(target: CpuTarget, a: Element, b: Element) -> Atom | None:
     return None
 
 
+def word_atom(target: CpuTarget) -> Atom | None:
+    """The best dot product of two 16-bit integers, which does twice the products of a float32 instruction."""
+    return next((atom for atom in atoms_for(target, INT16, INT16, INT32) if atom.depth == 2), None)
+
+
 def is_available(atom: Atom, target: CpuTarget) -> bool:
     return not atom.needs or (atom.needs in target.features and atom.vector_bytes == target.vector_bytes)
 

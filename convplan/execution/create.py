@@ -24,6 +24,7 @@ def create_layer(
     plan: Plan | str | None = None,
     heuristic: Heuristic | None = None,
     input_density: float | None = None,
+    precision: str = "highest",
 ) -> Layer:
     """Plan the passes of `desc` and compile them."""
     compiled = compile_layer(
@@ -38,5 +39,6 @@ def create_layer(
         plan=plan,
         heuristic=heuristic,
         input_density=input_density,
+        precision=precision,
     )
     return Layer(compiled)

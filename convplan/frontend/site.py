@@ -39,6 +39,7 @@ class Site:
     """The place in a `Graph` where one node of a model is translated. Each front end has a subclass."""
 
     op: Any  # the model's node. The layers that it becomes carry its `name` in `explain()`
+    precision: str | None = None  # of those layers, if it is not the network's
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -83,7 +84,7 @@ class Site:
     # Layers
 
     def add(self, desc: Any, **operands: Any) -> Value:
-        return self.graph.add(desc, name=self.op.name, **operands)
+        return self.graph.add(desc, name=self.op.name, precision=self.precision, **operands)
 
     def companion(self, descriptor: Any, x: Any, *arguments: Any, **keywords: Any) -> Value:
         """A pooling or resizing layer. It reads a quantised `x` in 8 bits if it can, and writes floats."""

@@ -27,7 +27,7 @@ from convplan.problem.roles import Role
 _PER_CHANNEL = ("scale", "input_zero_point", "filter_zero_point", "output_zero_point")  # one number may stand for all
 _OPERANDS = ("residual", *_PER_CHANNEL)
 _ACTIVATIONS = ("input", "grad_output", "residual")
-_OPTIONS = ("threads", "isa", "algorithm", "flush_subnormals", "plan")
+_OPTIONS = ("threads", "isa", "algorithm", "precision", "flush_subnormals", "plan")
 _FOR_LAYERS = ("accumulate", "stats", "relu_mask", "input_halo", "output_halo")
 _LAYOUTS = ("input_layout", "filter_layout", "output_layout")
 _KEYWORDS = (*(field.name for field in dataclasses.fields(ConvDescriptor)[2:]), *_OPERANDS, *_OPTIONS)

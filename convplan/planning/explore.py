@@ -118,6 +118,7 @@ def decided_for(
     plan: Plan | str | None = None,
     heuristic: Heuristic | None = None,
     input_density: float | None = None,
+    precision: str = "highest",
     **unknown: Any,
 ) -> Decided:
     """The steps of `create_layer` up to the point where it compiles."""
@@ -130,5 +131,5 @@ def decided_for(
         raise DescriptorError("target= describes the machine, so leave out device= and isa=")
     elif not isinstance(target, Target):
         target = describe_target(one_of(target, "target", TARGET_NAMES))
-    planner = planner_for(desc, target, passes, threads, algorithm, constant_filter, input_density)
+    planner = planner_for(desc, target, passes, threads, algorithm, constant_filter, input_density, precision)
     return decide(planner, plan, heuristic)

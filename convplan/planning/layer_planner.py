@@ -15,7 +15,7 @@ from convplan.planning.calibrated import numbers_for
 from convplan.planning.planner import PassPlanner
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import Operation, PlanOptions
-from convplan.problem.passes import ALGORITHMS, PARTS, PASSES
+from convplan.problem.passes import ALGORITHMS, PARTS, PASSES, PRECISIONS
 
 
 class LayerPlanner(NamedTuple):
@@ -32,6 +32,7 @@ def planner_for(
     algorithm: str,
     constant_filter: bool,
     input_density: float | None,
+    precision: str,
 ) -> LayerPlanner:
     operation = operation_of(desc)
     names = _checked_passes(operation, passes)
@@ -41,6 +42,7 @@ def planner_for(
         one_of(algorithm, "algorithm", ALGORITHMS),
         flag(constant_filter, "constant_filter"),
         _checked_density(input_density),
+        one_of(precision, "precision", PRECISIONS),
     )
     return LayerPlanner(operation, options, {name: PassPlanner(operation, name, options) for name in names})
 

@@ -42,8 +42,10 @@ class PassPlanner:
             options = options._replace(constant_filter=False)
         if not operation.roles(options.target)["input"].is_used_by(pass_name):
             options = options._replace(input_density=None)
+        if not operation.has_float32_products:
+            options = options._replace(precision="highest")
         self.operation, self.pass_name, self.options = operation, pass_name, options
-        self.target, self.threads, self.algorithm, self.constant_filter, self.input_density = options
+        self.target, self.threads, self.algorithm, self.constant_filter, self.input_density, self.precision = options
         self.is_empty = operation.batch == 0
         self.key = (SOURCE, operation.descriptor, pass_name, options)  # all that the plan depends on
 

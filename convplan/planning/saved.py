@@ -50,6 +50,8 @@ def key_for(planner: PassPlanner) -> dict[str, Any]:
         problem = Sizes().fixed(problem) | varying | {"ranges": ranges}
     if planner.input_density is not None:
         problem["input_density"] = planner.input_density
+    if planner.precision != "highest":
+        problem["precision"] = planner.precision
     values = problem, planner.pass_name, planner.algorithm, planner.constant_filter, target, planner.threads
     return dict(zip(_KEY, values, strict=True))
 

@@ -66,7 +66,8 @@ class Contraction:
     epilogue: Epilogue
     constant_filter: bool = False
     input_density: float | None = None  # if given, the share of `input` that is expected not to be zero
-    tf32: bool = False  # whether float32 operands may be rounded to 11 bits
+    precision: str = "highest"
+    tf32: bool = False  # on a GPU, whether float32 operands may be rounded to 11 bits
     transposed: bool = False  # the wide tensor is the layer's output, so padding crops it and stands for no zeros
     bias_gradient: Buffer | None = None  # also wanted: the sum of each channel of the output's gradient
     prologue: Prologue | None = None  # applies to `source`

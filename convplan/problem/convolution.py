@@ -50,6 +50,10 @@ class Convolution(Operation):
         values = {field.name: getattr(self.descriptor, field.name) for field in dataclasses.fields(self.descriptor)}
         return {name: value for name, value in values.items() if value != defaults.get(name)}
 
+    @property
+    def has_float32_products(self) -> bool:
+        return self.descriptor.dtype == self.descriptor.filter_dtype == "float32"
+
     def local_axes(self, algorithm: str) -> list[int]:
         paddings = self.descriptor.padding
         if algorithm == "local":
@@ -89,7 +93,8 @@ class Convolution(Operation):
             epilogue=self._epilogue(pass_name, roles, buffers, options.threads),
             constant_filter=options.constant_filter,
             input_density=options.input_density,
-            tf32=desc.tf32,
+            tf32=desc.tf32 or options.precision != "highest",
+            precision=options.precision,
             transposed=desc.transposed,
             bias_gradient=buffers.get("grad_bias"),
             prologue=prologue_of(desc),

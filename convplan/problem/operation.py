@@ -24,6 +24,7 @@ class PlanOptions(NamedTuple):
     algorithm: str = "auto"
     constant_filter: bool = False
     input_density: float | None = None  # the share of the input that is expected not to be zero
+    precision: str = "highest"
 
 
 class RowWindow(NamedTuple):
@@ -82,6 +83,11 @@ class Operation(ABC):
     @abstractmethod
     def problem(self, pass_name: str, options: PlanOptions) -> Any:
         """One pass, as a value that solvers take."""
+
+    @property
+    def has_float32_products(self) -> bool:
+        """Whether a lower `precision` can change its plans."""
+        return False
 
     def local_axes(self, algorithm: str) -> list[int]:
         """The spatial axes along which a result must depend only on what it reads by definition."""

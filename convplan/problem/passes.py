@@ -7,3 +7,5 @@ PARTS = {"fwd": ("fwd",), "bwd": ("bwd",), "upd": ("upd",), "bwdupd": ("bwd", "u
 
 # What `algorithm` takes. With the first two, any solver may compute a pass.
 ALGORITHMS = ("auto", "local", "direct", "winograd")
+# What `precision` takes. A lower one only permits: any solver for a higher one may compute the pass too.
+PRECISIONS = ("highest", "high", "medium")

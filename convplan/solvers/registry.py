@@ -35,6 +35,9 @@ from convplan.solvers.sparse.gather import SparseGather
 from convplan.solvers.sparse.survivors import SparseSurvivors
 from convplan.solvers.winograd.correlate import WinogradCorrelate
 from convplan.solvers.winograd.gather import WinogradGather
+from convplan.solvers.words.correlate import WordCorrelate
+from convplan.solvers.words.gather import WordGather
+from convplan.solvers.words.winograd import WordWinograd
 
 # Where two plans have the same estimate, the earlier solver's wins.
 SOLVERS: tuple[type[Solver[Any]], ...] = (
@@ -52,6 +55,9 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     SparseGather,
     SparseCorrelate,
     SparseSurvivors,
+    WordGather,
+    WordCorrelate,
+    WordWinograd,
     AmxGather,
     AmxCorrelate,
     ImplicitGemm,

@@ -1,4 +1,4 @@
-"""What `algorithm` means for a layer of a PyTorch model."""
+"""What `algorithm` and `precision` mean for a layer of a PyTorch model."""
 
 from __future__ import annotations
 
@@ -7,14 +7,22 @@ from typing import Any
 
 from convplan.layouts.errors import shown
 from convplan.problem.locality import algorithm_for_model, is_one_sided
-from convplan.problem.passes import ALGORITHMS
+from convplan.problem.passes import ALGORITHMS, PRECISIONS
 from convplan.torch.geometry import ArgumentError, Geometry
 
 
 def checked_algorithm(algorithm: Any) -> str:
-    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
-        raise ArgumentError(f"algorithm={shown(algorithm)} is not known; use one of {', '.join(ALGORITHMS)}")
-    return algorithm
+    return _known(algorithm, "algorithm", ALGORITHMS)
+
+
+def checked_precision(precision: Any) -> str:
+    return _known(precision, "precision", PRECISIONS)
+
+
+def _known(value: Any, argument: str, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{argument}={shown(value)} is not known; use one of {', '.join(choices)}")
+    return value
 
 
 def may_be_one_sided(pads: Sequence[Any]) -> bool:

@@ -13,7 +13,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 DEVICES = ("cpu", "cuda")
 SCHEMA = (
     "int[] stride, SymInt[] padding, int[] dilation, int groups, bool transposed, SymInt[] output_padding, "
-    "str padding_mode, str algorithm='auto', bool may_be_causal=False"
+    "str padding_mode, str algorithm='auto', bool may_be_causal=False, str precision='highest'"
 )
 
 
@@ -31,6 +31,7 @@ class Geometry(NamedTuple):
     padding_mode: str = "zeros"
     algorithm: str = "auto"
     may_be_causal: bool = False  # the input may have been padded on one side before it came here
+    precision: str = "highest"
 
     @property
     def pads(self) -> list[tuple[int, int]]:

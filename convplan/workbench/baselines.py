@@ -93,6 +93,7 @@ class RandomSearch:
             threads=decision.threads,
             constant_filter=decision.constant_filter,
             input_density=decision.input_density,
+            precision=decision.precision,
         )
         return min(trials, key=lambda trial: trial.seconds).plan.knobs(decision.pass_name)
 

@@ -51,7 +51,7 @@ def sizes(options: Namespace) -> dict[str, int]:
 
 
 def keywords(options: Namespace) -> dict[str, Any]:
-    names = ("device", "threads", "isa", "algorithm", "input_density")
+    names = ("device", "threads", "isa", "algorithm", "precision", "input_density")
     return {name: getattr(options, name) for name in names} | {"constant_filter": options.inference}
 
 

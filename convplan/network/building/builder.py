@@ -34,12 +34,17 @@ class Builder:
         self._slices: dict[Variable, tuple[Variable, int]] = {}  # what each is cut from, and where
 
     def layer(
-        self, desc: Descriptor, reads: Mapping[str, Variable], names: tuple[str, ...] = (), algorithm: str = "auto"
+        self,
+        desc: Descriptor,
+        reads: Mapping[str, Variable],
+        names: tuple[str, ...] = (),
+        algorithm: str = "auto",
+        precision: str | None = None,
     ) -> Variable:
         layer = operation_of(desc)
         output = Variable(layer.descriptor.output_shape, ELEMENTS[desc.output_dtype])
         updated = {role: reads[role] for role in layer.updated_roles}
-        self.nodes.append(Node(desc, reads, {"output": output, **updated}, names, algorithm))
+        self.nodes.append(Node(desc, reads, {"output": output, **updated}, names, algorithm, precision=precision))
         return output
 
     def arithmetic(self, post_op: str, first: Variable, second: Variable | None = None) -> Variable:

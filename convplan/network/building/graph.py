@@ -25,7 +25,7 @@ from convplan.network.building.renaming import Renamed
 from convplan.problem.descriptor import BYTES, Descriptor, checked_size, is_too_large
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import Operation
-from convplan.problem.passes import ALGORITHMS
+from convplan.problem.passes import ALGORITHMS, PRECISIONS
 from convplan.problem.roles import Role
 
 MAX_NODES = 50_000
@@ -105,22 +105,34 @@ class Graph:
         """Have each run write `value` to the memory that is bound by this name."""
         self._outputs[name] = self._port(name, self._realised(value, "value"), layout)
 
-    def add(self, desc: Descriptor, *, name: str | None = None, algorithm: str = "auto", **operands: Any) -> Value:
+    def add(
+        self,
+        desc: Descriptor,
+        *,
+        name: str | None = None,
+        algorithm: str = "auto",
+        precision: str | None = None,
+        **operands: Any,
+    ) -> Value:
         """Add a layer, and return its output. Give each role that fwd reads a value, or an array as a constant."""
         layer = operation_of(desc)
         roles = {role: spec for role, spec in roles_of(layer).items() if "fwd" in spec.read_by}
         _check_layer(layer)
         names, algorithm = self._names(name), one_of(algorithm, "algorithm", ALGORITHMS)
+        if precision is not None:
+            one_of(precision, "precision", PRECISIONS)
         if operands.keys() != roles.keys():
             raise DescriptorError(f"this layer reads {', '.join(roles)}, but was given {', '.join(operands) or 'none'}")
         given = {role: self._operand(operands[role], role, spec) for role, spec in roles.items()}
         self._check_updated({role: given[role] for role in layer.updated_roles})
         self._ranges = self._ranges_with(desc)
         if pointwise.can_run_as_it_lies(layer, given["input"]):
-            result = self._builder.layer(*pointwise.as_it_lies(layer, given, self._builder), names, algorithm)
+            result = self._builder.layer(
+                *pointwise.as_it_lies(layer, given, self._builder), names, algorithm, precision
+            )
             return Value(self, given["input"].carried_to(result))
         reads = {role: operand.realised(self._builder) for role, operand in given.items()}
-        return self._value(self._builder.layer(desc, reads, names, algorithm))
+        return self._value(self._builder.layer(desc, reads, names, algorithm, precision))
 
     def concat(self, values: Sequence[Value], *, name: str | None = None) -> Value:
         """Join along the channels."""

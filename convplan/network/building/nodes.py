@@ -66,6 +66,7 @@ class Node:
     algorithm: str = "auto"
     pass_name: str = "fwd"
     multiplies: Variable | None = None  # a convolution's input after its prologue, which is never stored
+    precision: str | None = None  # None follows the network
 
     @property
     def input(self) -> Variable:

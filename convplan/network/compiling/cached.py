@@ -17,7 +17,7 @@ from convplan.network.running.image import NetworkImage
 from convplan.planning.decisions import Heuristic
 from convplan.planning.explore import target_of
 from convplan.planning.layer_planner import checked_threads
-from convplan.problem.passes import ALGORITHMS
+from convplan.problem.passes import ALGORITHMS, PRECISIONS
 
 
 def compile_network(
@@ -28,11 +28,13 @@ def compile_network(
     algorithm: str = "auto",
     flush_subnormals: bool = False,
     heuristic: Heuristic | None = None,
+    precision: str = "highest",
 ) -> CompiledNetwork:
     if not isinstance(graph, Graph):
         raise DescriptorError(f"graph is a {type(graph).__name__}; pass a convplan.Graph")
     opened, target = open_device(device), target_of(device, isa)
-    whole = Request(target, checked_threads(threads, target), one_of(algorithm, "algorithm", ALGORITHMS))
+    method = one_of(algorithm, "algorithm", ALGORITHMS), one_of(precision, "precision", PRECISIONS)
+    whole = Request(target, checked_threads(threads, target), *method)
     flushes = flag(flush_subnormals, "flush_subnormals")
 
     def load(request: Request) -> CompiledNetwork:

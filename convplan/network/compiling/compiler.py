@@ -55,6 +55,7 @@ class _Question(NamedTuple):
     algorithm: str = "auto"
     constant_filter: bool = False
     input_density: float | None = None
+    precision: str = "highest"
 
 
 def open_workshop(threads: int) -> Workshop:
@@ -84,7 +85,7 @@ def network_images(
 class NetworkCompiler:
     def __init__(self, graph: Graph, request: Request, heuristic: Heuristic | None) -> None:
         self._graph, self._heuristic = graph, heuristic
-        self._target, self._threads, self._algorithm, only_outputs = request
+        self._target, self._threads, self._algorithm, self._precision, only_outputs = request
         self._zero_points = zero_points_in_inputs(graph)
         self._densities = densities(graph._builder.nodes)
         self._schedule = schedule(graph, self._target, self._threads, self._algorithm)
@@ -194,6 +195,7 @@ class NetworkCompiler:
             algorithm=self._algorithm if node.algorithm == "auto" else node.algorithm,
             constant_filter=all(each.is_constant for role, each in node.reads.items() if role.startswith("filter")),
             input_density=self._densities.get(node.multiplies or node.input) if "input" in node.reads else None,
+            precision=node.precision or self._precision,
         )
 
     def _planner(self, question: _Question) -> LayerPlanner:

@@ -28,6 +28,7 @@ class Request(NamedTuple):
     target: Target
     threads: int
     algorithm: str
+    precision: str
     only_outputs: frozenset[str] | None = None  # asks for a bwd alone, from the gradients of these outputs
 
 
@@ -49,7 +50,7 @@ def cache_key(graph: Graph, request: Request) -> tuple[object, ...]:
 
     variables = [(each.shape, each.element.name, _fingerprint(each.data)) for each in numbers]
     nodes = [
-        (node.op, numbered(node.reads), numbered(node.writes), node.names, node.algorithm)
+        (node.op, numbered(node.reads), numbered(node.writes), node.names, node.algorithm, node.precision)
         for node in graph._builder.nodes
     ]
     ports = [

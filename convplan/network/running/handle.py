@@ -45,6 +45,7 @@ def create_network(
     algorithm: str = "auto",
     flush_subnormals: bool = False,
     heuristic: Heuristic | None = None,
+    precision: str = "highest",
 ) -> Network:
     """Fuse, lay out, plan and compile `graph`. The keywords are `create_layer`'s, and hold for every layer."""
-    return Network(compile_network(graph, device, threads, isa, algorithm, flush_subnormals, heuristic))
+    return Network(compile_network(graph, device, threads, isa, algorithm, flush_subnormals, heuristic, precision))

@@ -131,7 +131,7 @@ class Arranger:
     def image(self, workshop: Workshop) -> ArrangementImage:
         regions = {piece: self._region(piece) for piece in self._ours()}
         graphs = {piece: each.site.graph for piece, each in regions.items() if each.site.graph._outputs}
-        request = Request(host_target(), self._settings.threads, self._settings.algorithm)
+        request = Request(host_target(), self._settings.threads, self._settings.algorithm, self._settings.precision)
         networks = dict(zip(graphs, network_images(list(graphs.values()), request, workshop), strict=True))
         models, theirs = runtime_pieces([each for each in self.pieces if each not in regions], self._tensors)
         ours = {piece: _network_piece(region, networks.get(piece)) for piece, region in regions.items()}

@@ -26,6 +26,7 @@ class SessionSettings(NamedTuple):
     can_hand_back: bool  # whether nodes and calls may fall back to ONNX Runtime
     sizes: Mapping[str, tuple[int, int]] | None = None  # the least and the most, if the user has given them
     fed_initializers: frozenset[str] = frozenset()
+    precision: str = "highest"
 
 
 class Outline(NamedTuple):

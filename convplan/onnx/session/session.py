@@ -21,7 +21,7 @@ from convplan.onnx.session.fallback import PROVIDER, is_installed, runtime_optio
 from convplan.onnx.session.image import SessionSettings
 from convplan.onnx.session.ports import ModelMetadata, NodeArg
 from convplan.onnx.session.running import RunSettings
-from convplan.problem.passes import ALGORITHMS
+from convplan.problem.passes import ALGORITHMS, PRECISIONS
 
 _MOST_ASYNC_CALLS = 4  # that run at once. Each holds memory of its own
 
@@ -38,6 +38,7 @@ class Session:
         *,
         threads: int | None = None,
         algorithm: str = "auto",
+        precision: str = "highest",
         fallback: bool = True,
         sizes: Mapping[str, int | tuple[int, int]] | None = None,
         path_or_bytes: Any = None,
@@ -56,6 +57,7 @@ class Session:
         settings = SessionSettings(
             threads=thread_count(given.threads if threads is None else threads),
             algorithm=one_of(algorithm, "algorithm", ALGORITHMS),
+            precision=one_of(precision, "precision", PRECISIONS),
             can_hand_back=flag(fallback, "fallback") and is_installed(),
             sizes=None if sizes is None else _checked_sizes(sizes),
         )

@@ -166,6 +166,14 @@ class Factors:
     skip_in_place: Slowdown = 0.04  # of a panel that is not packed
     survivor_sum: Cycles = 4  # to add a vector's lanes and store them, beside the next dot product
 
+    # Scaling float32 to 16-bit integers.
+    word_row: Cycles = 14  # to find a row's norm from its lanes
+    word_row_vector: Cycles = 3  # for each vector of that row
+    word_column_vector: Cycles = 4  # for each vector, where the sums run down the lanes
+    word_filter_traffic: Times = 2.5  # the bytes that scaling a filter moves, over its own
+    word_sum: Cycles = 1.5  # to turn a vector of integer sums into floats
+    word_stacked_sum: Cycles = 1.5  # more, where several are added up on the stack
+
     # AMX.
     amx_configure: Cycles = 300  # to shape the tiles and release them, in each work item
     amx_load: Cycles = 20  # for a tile, much of which comes from L2

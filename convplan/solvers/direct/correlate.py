@@ -35,10 +35,14 @@ class Correlate(CpuSolver[CorrelateKnobs]):
     name = "correlate"
     knob_type: type[CorrelateKnobs] = CorrelateKnobs
     for_filter_gradients = True
+    # What the variants of this solver change.
+    operands_type: type[CorrelateOperands] = CorrelateOperands
+    lowering_type: type[CorrelateLowering] = CorrelateLowering
+    cost_type: type[CorrelateCost] = CorrelateCost
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)
-        self._operands = functools.cache(lambda lanes, width: CorrelateOperands(problem, self.costs, lanes, width))
+        self._operands = functools.cache(lambda lanes, width: self.operands_type(problem, self.costs, lanes, width))
 
     def candidates(self) -> Iterator[CorrelateKnobs]:
         for lanes in self._lane_options():
@@ -68,10 +72,10 @@ class Correlate(CpuSolver[CorrelateKnobs]):
         return operands.atom.depth == 1 or operands.can_pair(knobs.paired_axis)
 
     def estimate(self, knobs: CorrelateKnobs) -> Estimate:
-        return CorrelateCost(self._operands(knobs.lanes, knobs.tile_width), knobs).estimate()
+        return self.cost_type(self._operands(knobs.lanes, knobs.tile_width), knobs).estimate()
 
     def lower(self, knobs: CorrelateKnobs) -> Program:
-        return CorrelateLowering(self._operands(knobs.lanes, knobs.tile_width), knobs).program()
+        return self.lowering_type(self._operands(knobs.lanes, knobs.tile_width), knobs).program()
 
     def reasons(self, knobs: CorrelateKnobs) -> list[str]:
         operands = self._operands(knobs.lanes, knobs.tile_width)

@@ -43,9 +43,9 @@ class CorrelateCost:
             fetch = self._fetch(operand, packs, pixels, elements)
             if operands.is_fetched_ahead(operand, knobs):
                 traffic += fetch
-                copying += model.copy(elements, channels.lanes, operand.copy) if packs else 0
+                copying += self._packing(operand, elements) if packs else 0
             elif packs:
-                copying += fetch + model.copy(elements, channels.lanes, operand.copy)
+                copying += fetch + self._packing(operand, elements)
             else:
                 traffic += fetch
                 if channels.across_groups and self.tile_channels * operand.view.element.size < CACHE_LINE:
@@ -66,6 +66,9 @@ class CorrelateCost:
         if knobs.parts > 1 or not operands.stores_in_place:
             copying += model.copy(self.problem.filter.elements * knobs.parts, channels.lanes, operands.result_copy)
         return model.estimate(self._arithmetic(), copying, traffic, self.filter_blocks * knobs.parts, knobs.threads)
+
+    def _packing(self, operand: ActivationOperand, elements: float) -> float:
+        return self.model.copy(elements, self.channels.lanes, operand.copy)
 
     def _item_channels(self, operand: ActivationOperand) -> int:
         """How many channels of an operand a work item reads."""

@@ -10,6 +10,7 @@ from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.codegen.ir.views import View
+from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
 from convplan.solvers.common.channels import Channels, LayoutProbe
@@ -56,13 +57,17 @@ class CorrelateOperands:
         channels = Channels(problem, costs.target, along_narrow=lanes != "wide", across_groups=lanes == "groups")
         self.channels = channels
         self.columns = ceil_div(channels.vectors, width)
-        a, b = (problem.narrow, problem.wide) if lanes == "wide" else (problem.wide, problem.narrow)
-        atoms = problem.atoms(costs.target, a, b)
-        self.atom = atoms[-1] if lanes == "groups" else atoms[0]
         self._probe = probe = LayoutProbe(channels, width, channels.block)
         result = channels.filter_at(problem.filter, probe.place, *probe.origin)
         self.stores_in_place = probe.is_contiguous(result)
         self.result_copy = probe.copy_kind(result, problem.filter)
+
+    @cached_property
+    def atom(self) -> Atom:
+        problem = self.problem
+        a, b = (problem.narrow, problem.wide) if self.lanes == "wide" else (problem.wide, problem.narrow)
+        atoms = problem.atoms(self.costs.target, a, b)
+        return atoms[-1] if self.lanes == "groups" else atoms[0]
 
     @cached_property
     def wide(self) -> ActivationOperand:

@@ -15,8 +15,9 @@ from dataclasses import replace
 from convplan.codegen.ir.access import ONCE, Access, Range, whole
 from convplan.codegen.ir.index import Index, assign, index, maximum, minimum
 from convplan.codegen.ir.program import Program
-from convplan.codegen.ir.statements import Contract, Fetch, Loop, Map
+from convplan.codegen.ir.statements import Contract, Fetch, Loop, Map, Scaling, Statement
 from convplan.layouts.layout import default_block
+from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Axis
 from convplan.solvers.common.fetching import lines_of, shared_by
 from convplan.solvers.common.filter_parts import FilterItem, PixelBlocks, Route
@@ -38,12 +39,16 @@ class CorrelateLowering:
         self.item = FilterItem(operands.channels, self.tile, knobs.columns, knobs.chunk, knobs.parts, blocks.count)
         self.pixels = blocks.at(self.item.step.variable, knobs.paired_axis, operands.atom.depth)
 
+    @cached_property
+    def scaling(self) -> Scaling | None:
+        return None
+
     def program(self) -> Program:
         copies, a, b = self.read_operands()
         route = self.item.route(self.operands.stores_in_place, from_zero=self.knobs.by_piece)
         return self.item.program("correlate", [*copies, self.sweep(a, b, route)], route)
 
-    def read_operands(self) -> tuple[list[Map], Access, Access]:
+    def read_operands(self) -> tuple[list[Statement], Access, Access]:
         """Returns the copies that pack the operands, if any, and the accesses for the tile's rows and for its lanes."""
         operands, knobs = self.operands, self.knobs
         unmoved = [Walk(Axis.pointwise(axis.narrow)) for axis in self.problem.axes]
@@ -64,7 +69,7 @@ class CorrelateLowering:
         sums = [self.pixels[0], *(self._clipped(number) for number in range(len(self.problem.axes)))]
         contract = Contract(self.tile, rows, item.columns, sums, a, b, route.finished, route.unfinished, item.remaining)
         fetches = [shared_by(item.taps[:first], fetch) for fetch in self.fetches()]
-        return Loop(item.taps[:first], [replace(contract, meanwhile=fetches)])
+        return Loop(item.taps[:first], [replace(contract, meanwhile=fetches, scaling=self.scaling)])
 
     def fetches(self) -> list[Fetch]:
         """The prefetches of the next block of pixels."""
@@ -122,18 +127,25 @@ class CorrelateLowering:
 
     def _operand(
         self, name: str, operand: ActivationOperand, walks: list[Walk], packs: bool
-    ) -> tuple[list[Map], Access]:
+    ) -> tuple[list[Statement], Access]:
         """The copy that packs an operand, if any, and how to read the operand."""
-        channels, item = self.channels, self.item
-        atom = self.operands.atom
-        view = operand.view
-        at = channels.along_at if operand.gives_lanes else channels.other_at
+        if packs:
+            copy, access = self._packed(name, operand, walks)
+            return [copy], access
+        at = self.channels.along_at if operand.gives_lanes else self.channels.other_at
+        return [], at(operand.view, self.item.place, *(window.position for window in self._windows(walks)))
+
+    def _windows(self, walks: list[Walk]) -> list[AxisWindow]:
         windows = [batch_window(self.pixels[0])]
-        for walk, pixels, taps in zip(walks, self.pixels[1:], item.taps, strict=True):
+        for walk, pixels, taps in zip(walks, self.pixels[1:], self.item.taps, strict=True):
             tap = taps.variable if walk.axis.taps > 1 else index(0)
             windows.append(AxisWindow(walk, pixels, tap, walk.position(pixels.variable, tap)))
-        if not packs:
-            return [], at(view, item.place, *(window.position for window in windows))
+        return windows
+
+    def _packed(self, name: str, operand: ActivationOperand, walks: list[Walk]) -> tuple[Map, Access]:
+        channels, item, atom = self.channels, self.item, self.operands.atom
+        view, windows = operand.view, self._windows(walks)
+        at = channels.along_at if operand.gives_lanes else channels.other_at
         if atom.depth > 1:
             paired = self.knobs.paired_axis
             windows[paired] = windows[paired]._replace(group=whole("member", atom.depth))
@@ -153,4 +165,4 @@ class CorrelateLowering:
 
         element = atom.b if operand.gives_lanes else atom.a
         copy, access = pack_windows(name, element, read, windows, spans, self.problem.padding_mode)
-        return [copy], access.where(assign([(inner.variable, item.inner.variable)]))
+        return copy, access.where(assign([(inner.variable, item.inner.variable)]))

@@ -40,11 +40,12 @@ class Gather(CpuSolver[GatherKnobs]):
     lane_choices: tuple[str, ...] = ("channels", "groups", "sum")
     operands_type: type[GatherOperands] = GatherOperands
     lowering_type: type[GatherLowering] = GatherLowering
+    cost_type: type[GatherCost] = GatherCost
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)
         self._operands = functools.cache(lambda lanes, width: self.operands_type(problem, self.costs, lanes, width))
-        self._cost = functools.cache(GatherCost)
+        self._cost = functools.cache(self.cost_type)
 
     def candidates(self) -> Iterator[GatherKnobs]:
         for lanes in self._lane_options():

@@ -28,7 +28,7 @@ def source_footprint(operands: GatherOperands, block: Sequence[int], packed: boo
     return operands.costs.resident(operands.source, channels, int(pixels * min(skipped_over, 2)))
 
 
-class _Items:
+class ItemSizes:
     """How a plan cuts the work into items, and the bytes that one of them touches."""
 
     def __init__(self, operands: GatherOperands, knobs: GatherKnobs, pixels: int, source_in_l2: int) -> None:
@@ -60,7 +60,7 @@ class GatherCost:
         self._source_sizes = functools.cache(self._measure_source)
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
-        items = _Items(self.operands, knobs, *self._source_sizes(knobs.block, knobs.pack_source))
+        items = ItemSizes(self.operands, knobs, *self._source_sizes(knobs.block, knobs.pack_source))
         source_traffic = self._source_traffic(knobs, items)
         filter_traffic = self._filter_traffic(knobs, items)
         traffic = filter_traffic + self._result_traffic(knobs, items)
@@ -80,7 +80,7 @@ class GatherCost:
         """What a block reads of one group of the source: (pixels, bytes of L2)."""
         return window(self.operands.walks, block), source_footprint(self.operands, block, packed)
 
-    def _source_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
+    def _source_traffic(self, knobs: GatherKnobs, items: ItemSizes) -> float:
         model = self.model
         traffic = model.fetch(items.source_bytes * items.total, self.footprint)
         traffic *= 1 + self.factors.gather_run / math.prod(knobs.block)
@@ -91,7 +91,7 @@ class GatherCost:
             traffic /= (1 + items.channel_blocks) / 2  # the next item often finds it in cache
         return traffic
 
-    def _filter_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
+    def _filter_traffic(self, knobs: GatherKnobs, items: ItemSizes) -> float:
         """Cycles to read the filter: once by each thread if it stays in L2, and otherwise once per block of pixels."""
         weights = self.problem.filter
         kept = items.filter_bytes if knobs.filter_outside else weights.bytes
@@ -102,7 +102,7 @@ class GatherCost:
         splitting = self.model.splitting(self.tile_channels * weights.element.size) if is_in_place else 1
         return self.model.fetch(size * reads * splitting, size)
 
-    def _result_traffic(self, knobs: GatherKnobs, items: _Items) -> float:
+    def _result_traffic(self, knobs: GatherKnobs, items: ItemSizes) -> float:
         """Cycles to write the result. Sums that do not stay in L2 are written after each chunk, and read again."""
         model = self.model
         stays = items.result_bytes + items.source_bytes / items.chunks <= model.l2_room
@@ -115,12 +115,12 @@ class GatherCost:
             return model.fetch(written, math.inf) * streaming
         return model.fetch(self.factors.written * written, self.footprint)
 
-    def _source_packing(self, items: _Items) -> float:
+    def _source_packing(self, items: ItemSizes) -> float:
         operands = self.operands
         lanes = operands.channels.lanes if operands.channels.across_groups else min(operands.block, 8)
         return self.model.copy(items.source_elements * items.total, lanes, operands.source_copy)
 
-    def _filter_packing(self, knobs: GatherKnobs, items: _Items, filter_traffic: float) -> float:
+    def _filter_packing(self, knobs: GatherKnobs, items: ItemSizes, filter_traffic: float) -> float:
         if knobs.pack_filter == "in place" or (knobs.pack_filter == "shared" and self.problem.constant_filter):
             return 0.0
         operands = self.operands
@@ -132,7 +132,7 @@ class GatherCost:
         moving = self.model.fetch(self.factors.gather_packed_once * weights.bytes, self.footprint)
         return once + moving + self.factors.stage * knobs.threads
 
-    def _arithmetic(self, knobs: GatherKnobs, items: _Items) -> float:
+    def _arithmetic(self, knobs: GatherKnobs, items: ItemSizes) -> float:
         operands = self.operands
         per_step, per_chunk = self._sweeps(knobs.tile_height, knobs.block, knobs.skipped_axes, knobs.by_line)
         steps = ceil_div(operands.channels.others, operands.atom.depth) * (1 + self._penalty(knobs))

@@ -50,7 +50,7 @@ class Nest(NamedTuple):
 
     contract: Contract
     filter_stages: list[Stage]
-    source_copy: list[Map]
+    source_copy: Sequence[Statement]
     filter_copy: list[Map]
     result_copy: list[Map]
 
@@ -126,16 +126,28 @@ class GatherLowering:
         several_pieces = any(len(pieces) > 1 for pieces in self.pieces)
         return self.knobs.by_line or self.knobs.pack_filter == "per item" or several_pieces
 
+    @property
+    def columns_within(self) -> Range:
+        """The columns of one contraction."""
+        return ONCE if self._by_column else self.columns
+
+    def windows(self, axes: Sequence[Run]) -> list[AxisWindow]:
+        windows = [batch_window(self.images)]
+        for walk, points, axis in zip(self.operands.walks, self.points, axes, strict=True):
+            windows.append(AxisWindow(walk, points, axis.tap, axis.source))
+        return windows
+
     def nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
         source_copy, a = self._source(axes)
         filter_stages, filter_copy, b = self._filter(axes)
         result_copy, store, unfinished = self._result(axes)
-        columns = ONCE if self._by_column else self.columns
         sums = [self.blocks, *(axis.taps for axis in axes), self.inner]
         prefetch = period(b, self.columns) if self.knobs.prefetch else 0
         remaining = self.chunks.count - 1 - self.chunks.variable
         zero_point = self.operands.source.zero_point_at() if self.operands.keeps_zero_point else None
-        contract = Contract(self.tile, rows, columns, sums, a, b, store, unfinished, remaining, prefetch, zero_point)
+        contract = Contract(
+            self.tile, rows, self.columns_within, sums, a, b, store, unfinished, remaining, prefetch, zero_point
+        )
         if self.operands.filter_zero_point:
             of_lane = Access(self.operands.filter_zero_point, self.channels.flat(self.place))
             contract = replace(contract, b_zero_point=of_lane.guarded(self.channels.exists(self.place)))
@@ -186,11 +198,8 @@ class GatherLowering:
         def read(*position: Index) -> Access:
             return channels.other_at(source, place, *position).guarded(channels.other_is_stored(source, place))
 
-        windows = [batch_window(self.images)]
-        for walk, points, axis in zip(operands.walks, self.points, axes, strict=True):
-            windows.append(AxisWindow(walk, points, axis.tap, axis.source))
         changes = self.problem.padding_mode, source.zero_point_at(), partial(channels.prologue_at, place)
-        copy, access = pack_windows("source_block", operands.atom.a, read, windows, spans, *changes)
+        copy, access = pack_windows("source_block", operands.atom.a, read, self.windows(axes), spans, *changes)
         return [copy], access.where(assign([(inner.variable, self.inner.variable * operands.atom.depth)]))
 
     def _filter(self, axes: Sequence[Run]) -> tuple[list[Stage], list[Map], Access]:

@@ -48,6 +48,11 @@ class Winograd(CpuSolver[Knobs]):
         return atoms_for(self.target, transformed, transformed, self.problem.total)[0]
 
     @cached_property
+    def product_atom(self) -> Atom:
+        """What multiplies the points. A variant may take them in another type than the transforms give."""
+        return self.atom
+
+    @cached_property
     def block(self) -> int:
         """The number of source channels that are transformed and summed together."""
         return round_up(self.channels.block, self.atom.depth)
@@ -105,11 +110,9 @@ class Winograd(CpuSolver[Knobs]):
 
     def _is_plain(self, name: str) -> bool:
         """Whether a tensor is scattered by its plain layout. Reblocking cannot help groups that straddle blocks."""
-        channels = getattr(self.problem, name).axes[1]
-        per_group = channels.size // self.problem.groups
-        return (
-            channels.block == 1 and typical(channels.stride) > 1 and (self.problem.groups == 1 or per_group % 16 == 0)
-        )
+        view = getattr(self.problem, name)
+        per_group = view.axes[1].size // self.problem.groups
+        return bool(view.is_channels_first and (self.problem.groups == 1 or per_group % 16 == 0))
 
     def is_local(self, knobs: Any) -> bool:
         return self.tiling(knobs.tile_outputs).is_local()
@@ -117,7 +120,7 @@ class Winograd(CpuSolver[Knobs]):
     def shapes(self) -> Iterator[tuple[Tiling, int, int]]:
         """Each tiling that is worth trying, with the height and width of the best register tile."""
         # Of the best ones, the tallest reads the transformed filter least often.
-        height, width = max(self.costs.tiles(self.atom, self.channels.vectors, shares_a=True, rows=1000))
+        height, width = max(self.costs.tiles(self.product_atom, self.channels.vectors, shares_a=True, rows=1000))
         return ((tiling, height, width) for tiling in tilings(self.problem))
 
     def check_shape(self, knobs: Any) -> Tiling:

@@ -71,7 +71,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         private = private_bytes(self, knobs)
         return [
             self.tiling(knobs.tile_outputs).summary(),
-            self.channels.describe_tile(self.atom, knobs.tile_height, knobs.tile_width, "Winograd tiles"),
+            self.channels.describe_tile(self.product_atom, knobs.tile_height, knobs.tile_width, "Winograd tiles"),
             f"work item: {knobs.tiles} Winograd tiles by {knobs.columns} columns, in {private >> 10} KiB",
             f"transforms: inputs {inputs}; filter {knobs.pack_filter}",
             *self.screening(self.tiling(knobs.tile_outputs)),
@@ -84,15 +84,16 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         if shared_images:  # an item takes many tiles and a sliver of the filter
             tile_counts = even_sizes(total, shares(total, threads, 4 * height, 24 * height))
             column_counts = even_sizes(columns, [1, 2])
-            chunks = even_sizes(blocks, [4, 8, 16, 32])
         else:  # it takes a few tiles and much of the filter
             tile_counts = even_sizes(total, shares(total, threads, height, 12 * height))
             column_counts = even_sizes(columns, [columns / n for n in (8, 4, 2, 1)])
-            chunks = even_sizes(blocks, [8, 32])
+        chunks = self._chunks(tiling, blocks, bool(shared_images))
         panel_bytes = tiling.points * self.block * width * self.channels.lanes * self.atom.b.size
         can_share_filter = self.channels.groups * columns * blocks * panel_bytes <= MAX_FILTER_BYTES
         shared_filter = can_share_filter and (not shared_images or self.problem.constant_filter)
-        weights = self.problem.filter.elements // self.problem.taps * tiling.points * tiling.phases * self.atom.b.size
+        weights = (
+            self.problem.filter.elements // self.problem.taps * tiling.points * tiling.phases * self.product_atom.b.size
+        )
 
         def schedule(tiles: int, per_item: int, chunk: int) -> WinogradGatherKnobs:
             return WinogradGatherKnobs(
@@ -112,6 +113,9 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         fitting = [knobs for knobs in wished if private_bytes(self, knobs) <= MAX_PRIVATE_BYTES]
         found = fitting or [schedule(min(height, total), 1, 1)]
         return [knobs for knobs in found if self.passes_ordinary_data(tiling, knobs.chunk * self.block)]
+
+    def _chunks(self, tiling: Tiling, blocks: int, shares_inputs: bool) -> list[int]:
+        return even_sizes(blocks, [4, 8, 16, 32] if shares_inputs else [8, 32])
 
     def _shareable(self, tiling: Tiling) -> int:
         """How many images' transformed inputs may be kept at once."""

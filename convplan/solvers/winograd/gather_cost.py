@@ -16,6 +16,8 @@ def private_bytes(solver: Winograd[Any], knobs: WinogradGatherKnobs) -> int:
     summed = knobs.chunk * solver.block
     result_channels = knobs.columns * knobs.tile_width * solver.channels.lanes
     inputs = summed * knobs.tiles * solver.atom.a.size
+    if solver.product_atom != solver.atom:
+        inputs += summed * knobs.tiles * solver.product_atom.a.size
     tiling = solver.tiling(knobs.tile_outputs)
     weights = 0
     if knobs.pack_filter == "per item":
@@ -56,7 +58,7 @@ class WinogradGatherCost:
         result_points = self.result_vectors * channels.lanes * tiling.points
         self.input_bytes = self.input_vectors * solver.source_lanes * tiling.points * atom.a.size
         self.output_bytes = result_points * self.tiles * atom.total.size
-        self.filter_bytes = result_points * self.summed * atom.b.size
+        self.filter_bytes = result_points * self.summed * solver.product_atom.b.size
         self.shares_filter = knobs.pack_filter == "shared"
         self.footprint = solver.source.bytes + problem.destination.bytes + problem.filter.bytes
         if self.shares_filter:
@@ -85,7 +87,7 @@ class WinogradGatherCost:
         return model.estimate(arithmetic, copying, traffic, self._items(), knobs.threads)
 
     def _arithmetic(self) -> float:
-        atom = self.solver.atom
+        atom = self.solver.product_atom
         rows = ceil_div(self.tiles, self.tile_blocks)
         step, ends = self.model.sweep(atom, rows, self.knobs.tile_height, self.knobs.tile_width, shares_a=True)
         steps = self.summed / atom.depth * self.tiling.share_with_products

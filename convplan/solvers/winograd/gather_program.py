@@ -92,20 +92,30 @@ class WinogradGatherLowering:
         store = Store(sums)
         if self.chunks.count != 1:
             store = store.after(add_earlier(sums, self.chunks))
-        ahead = 0
-        if self.knobs.prefetch:  # the next column's panel or, if there is only one column, the next point's
-            ahead = period(b, self.columns) or period(b, point)
-        once_or_never = whole("has products", self.tiling.has_products(self.source_phase, self.result_phase))
-        summed = [self.blocks, once_or_never, self.inner]
-        contract = Contract(tile, [self.tiles], self.columns, summed, a, b, store, prefetch=ahead)
-        # Another core may hold the next point's inputs.
-        if self.knobs.shared_images and not self.solver.target.has_few_fill_buffers:
-            following = a.given(point.variable, point.variable + 1)
-            contract = replace(contract, meanwhile=[lines_of(following, [self.blocks, self.tiles, self.inner])])
+        contract = self.contraction(a, b, store, self.inner)
         item = self.item([*inputs, *filter_copy], weights, Loop([self.points], [contract]), sums)
         stage = each_item("winograd", [self.tile_blocks, self.groups, self.channel_blocks], item)
         program = Program([*filter_stages, *input_stages, stage], self.knobs.shared_images or MAX_EXTENT)
         return self.problem.epilogue.around(program)
+
+    def contraction(self, a: Access, b: Access, store: Store, steps: Range) -> Contract:
+        """The products of one point and chunk. `steps` go through a block."""
+        point, ahead = self.tiling.point, 0
+        if self.knobs.prefetch:  # the next column's panel or, if there is only one column, the next point's
+            ahead = period(b, self.columns) or period(b, point)
+        once_or_never = whole("has products", self.tiling.has_products(self.source_phase, self.result_phase))
+        summed = [self.blocks, once_or_never, steps]
+        contract = Contract(self.tile, [self.tiles], self.columns, summed, a, b, store, prefetch=ahead)
+        # Another core may hold the next point's inputs.
+        if self.knobs.shared_images and not self.solver.target.has_few_fill_buffers:
+            following = a.given(point.variable, point.variable + 1)
+            contract = replace(contract, meanwhile=[lines_of(following, [self.blocks, self.tiles, steps])])
+        return contract
+
+    @property
+    def filter_memory(self) -> Home:
+        """Where the transformed filter lies."""
+        return self.filter_home.memory
 
     def item(self, before: list[Statement], weights: list[Statement], products: Loop, sums: Access) -> list[Statement]:
         """The body of a work item. `before` runs for each chunk, and `weights` and `products` for each slice."""
@@ -140,7 +150,7 @@ class WinogradGatherLowering:
         home, items, lanes = self.filter_home, self.filter_items, self.filter_lanes
         atom = self.solver.atom
         spans = [*items, self.points, self.columns, self.blocks, *self.panel]
-        to = packed("transformed_filter", atom.b, home.memory, spans, self.points)
+        to = packed("transformed_filter", atom.b, self.filter_memory, spans, self.points)
         access = to.where(assign([(lanes.variable, self.tile.lane.variable * atom.depth)]))
 
         is_sliced = self.slices.count != 1

@@ -37,6 +37,7 @@ class AtenSite(Site):
     def __init__(self, graph: Graph, node: Any) -> None:
         super().__init__(graph)
         self.op, traced = node, node.meta["val"]
+        self.precision = node.meta.get("precision")
         self.result = traced[0] if isinstance(traced, tuple | list) else traced  # a fake tensor, without memory
 
     def translate(self, value_of: Callable[[Any], Any]) -> Any:

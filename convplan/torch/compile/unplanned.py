@@ -23,12 +23,12 @@ _OURS = {getattr(torch, name): getattr(functional, name) for name in functional.
 _COPIES_AND_CASTS = ("bfloat16", "clone", "contiguous", "double", "float", "half", "to", "type", "type_as")
 
 
-def unplanned(module: Any, algorithm: str, reason: str) -> Callable[..., Any]:
+def unplanned(module: Any, algorithm: str, precision: str, reason: str) -> Callable[..., Any]:
     """Edit Dynamo's `module` to use convplan's convolutions, and return a function that runs it."""
     for part in module.modules():
         if isinstance(part, torch.fx.GraphModule):
             for node in part.graph.nodes:
-                _edit(node, algorithm)
+                _edit(node, algorithm, precision)
             part.recompile()
 
     def run(*values: Any) -> Any:
@@ -38,7 +38,7 @@ def unplanned(module: Any, algorithm: str, reason: str) -> Callable[..., Any]:
     return run
 
 
-def _edit(node: Any, algorithm: str) -> None:
+def _edit(node: Any, algorithm: str, precision: str) -> None:
     if node.target is private.checkpoint_operator():
         _, *operands = node.args
         node.target = _checkpoint
@@ -48,8 +48,14 @@ def _edit(node: Any, algorithm: str) -> None:
     elif node.target in _OURS:
         node.target = _OURS[node.target]
         node.update_kwarg("algorithm", _algorithm_for(node, algorithm))
-    elif node.target is ops.conv and (geometry := Geometry(*node.args[3:])).algorithm == "auto":
-        node.args = (*node.args[:3], *geometry._replace(algorithm=_algorithm_for(node, algorithm)))
+        node.update_kwarg("precision", precision)
+    elif node.target is ops.conv:
+        geometry = Geometry(*node.args[3:])
+        if geometry.algorithm == "auto":
+            geometry = geometry._replace(algorithm=_algorithm_for(node, algorithm))
+        if geometry.precision == "highest":
+            geometry = geometry._replace(precision=precision)
+        node.args = (*node.args[:3], *geometry)
 
 
 def _checkpoint(body: Any, *operands: Any, written: Sequence[int], preserve_rng_state: bool = True, **_: Any) -> Any:

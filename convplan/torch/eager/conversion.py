@@ -11,20 +11,22 @@ from torch.nn.utils import parametrize
 
 from convplan.layouts.errors import ConvPlanError, DescriptorError
 from convplan.memory.device import open_device
-from convplan.torch.algorithm import checked_algorithm
+from convplan.torch.algorithm import checked_algorithm, checked_precision
 from convplan.torch.eager import subclasses
 from convplan.torch.eager.modules import REPLACEMENTS, allow_quantisation
 from convplan.torch.geometry import FLOATS
 
 _ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
+_OUR_ATTRIBUTES = ("algorithm", "precision")
 
 
-def convert(model: Any, *, algorithm: str = "auto") -> Any:
+def convert(model: Any, *, algorithm: str = "auto", precision: str = "highest") -> Any:
     """Change the class of each convolution in `model`, and return it. Parameters, hooks and optimisers stay valid.
 
-    `algorithm` is as for `create_layer`. With "auto", a module that is already convplan's keeps its own.
+    The keywords are as for `create_layer`. Where one has its default, a module that is already convplan's keeps its own.
     """
     checked_algorithm(algorithm)
+    checked_precision(precision)
     allow_quantisation()
     for _, module in _convolutions(model):
         if not _is_ours(module) and not _objection(module):
@@ -32,6 +34,8 @@ def convert(model: Any, *, algorithm: str = "auto") -> Any:
             _change_class(module, REPLACEMENTS.get(kind) or subclasses.on_convplan(kind))
         if _is_ours(module) and algorithm != "auto":
             module.algorithm = algorithm
+        if _is_ours(module) and precision != "highest":
+            module.precision = precision
     if left := unconverted(model):
         name, reason = next(iter(left.items()))
         warnings.warn(
@@ -48,7 +52,8 @@ def revert(model: Any) -> Any:
         kind = parametrize.type_before_parametrizations(module)
         if original := _ORIGINALS.get(kind) or subclasses.converted_from(kind):
             _change_class(module, original)
-            vars(module).pop("algorithm", None)
+            for name in _OUR_ATTRIBUTES:
+                vars(module).pop(name, None)
     return model
 
 
@@ -96,8 +101,9 @@ def _objection(module: Any) -> str | None:
     for method in ("forward", "_conv_forward"):
         if method in vars(module):
             return f"its {method} has been replaced"
-    if hasattr(module, "algorithm"):
-        return "it has an attribute named algorithm, which convplan's modules use"
+    for name in _OUR_ATTRIBUTES:
+        if hasattr(module, name):
+            return f"it has an attribute named {name}, which convplan's modules use"
     for parameter in module.parameters():
         if parameter.dtype not in FLOATS:
             return f"its parameters have type {parameter.dtype}"

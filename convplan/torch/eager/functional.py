@@ -29,8 +29,9 @@ def _ordinary(name: str) -> Callable[..., Any]:
         groups: int = 1,
         *,
         algorithm: str = "auto",
+        precision: str = "highest",
     ) -> Any:
-        given = Geometry(stride, padding, dilation, groups, algorithm=algorithm)
+        given = Geometry(stride, padding, dilation, groups, algorithm=algorithm, precision=precision)
         numbers = stride, padding, dilation, groups
         return convolve(int(name[-2]), input, weight, bias, given, lambda: theirs(input, weight, bias, *numbers))
 
@@ -51,8 +52,11 @@ def _transposed(name: str) -> Callable[..., Any]:
         dilation: Any = 1,
         *,
         algorithm: str = "auto",
+        precision: str = "highest",
     ) -> Any:
-        given = Geometry(stride, padding, dilation, groups, True, output_padding, algorithm=algorithm)
+        given = Geometry(
+            stride, padding, dilation, groups, True, output_padding, algorithm=algorithm, precision=precision
+        )
         numbers = stride, padding, output_padding, groups, dilation
         return convolve(int(name[-2]), input, weight, bias, given, lambda: theirs(input, weight, bias, *numbers))
 
@@ -61,7 +65,7 @@ def _transposed(name: str) -> Callable[..., Any]:
 
 def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`torch.nn.functional.{name}`, on convplan. `algorithm` is as for `create_layer`."
+    function.__doc__ = f"`torch.nn.functional.{name}`, on convplan. Its keywords are as for `create_layer`."
     function.__code__ = function.__code__.replace(co_name=name)  # Dynamo caches what it compiles by code object
     return function
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from convplan.layouts.errors import UnsupportedError
-from convplan.torch.algorithm import checked_algorithm
+from convplan.torch.algorithm import checked_algorithm, checked_precision
 from convplan.torch.eager import shortcuts
 from convplan.torch.eager.calls import are_whole, convolve, takes
 from convplan.torch.geometry import Geometry
@@ -31,13 +31,13 @@ def allow_quantisation() -> None:
 
 
 class _ConvModule(nn.Module):
-    algorithm = "auto"  # the default, also for a module that was pickled without one
+    algorithm, precision = "auto", "highest"  # the defaults, also for a module that was pickled without them
     _spatial_axes: int
     _may_pad_before = False  # whether a subclass's own code runs before the convolution
 
-    def __init__(self, algorithm: str, *arguments: Any) -> None:
+    def __init__(self, algorithm: str, precision: str, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.algorithm = checked_algorithm(algorithm)
+        self.algorithm, self.precision = checked_algorithm(algorithm), checked_precision(precision)
         allow_quantisation()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -67,9 +67,10 @@ class _Ordinary(_ConvModule):
         dtype: Any = None,
         *,
         algorithm: str = "auto",
+        precision: str = "highest",
     ) -> None:
         numbers = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
-        super().__init__(algorithm, *numbers, bias, padding_mode, device, dtype)
+        super().__init__(algorithm, precision, *numbers, bias, padding_mode, device, dtype)
 
     def _conv_forward(self, input: Any, weight: Any, bias: Any) -> Any:
         if not is_compiling() and (result := shortcuts.take(self, input, weight, bias)) is not None:
@@ -90,7 +91,9 @@ class _Ordinary(_ConvModule):
             mode = "zeros"
             may_be_causal = True
         numbers = self.stride, padding, self.dilation, self.groups
-        given = Geometry(*numbers, padding_mode=mode, algorithm=self.algorithm, may_be_causal=may_be_causal)
+        given = Geometry(
+            *numbers, padding_mode=mode, algorithm=self.algorithm, may_be_causal=may_be_causal, precision=self.precision
+        )
         return convolve(self._spatial_axes, padded, weight, bias, given, lambda: theirs(input, weight, bias), self)
 
     def _widens_every_axis(self) -> bool:
@@ -117,9 +120,10 @@ class _Transposed(_ConvModule):
         dtype: Any = None,
         *,
         algorithm: str = "auto",
+        precision: str = "highest",
     ) -> None:
         numbers = in_channels, out_channels, kernel_size, stride, padding, output_padding, groups
-        super().__init__(algorithm, *numbers, bias, dilation, padding_mode, device, dtype)
+        super().__init__(algorithm, precision, *numbers, bias, dilation, padding_mode, device, dtype)
 
     def forward(self, input: Any, output_size: list[int] | None = None) -> Any:
         if self.padding_mode != "zeros" or not isinstance(self.padding, tuple):
@@ -131,7 +135,17 @@ class _Transposed(_ConvModule):
         extra = self._output_padding(
             input, output_size, self.stride, self.padding, self.kernel_size, rank, self.dilation
         )
-        given = Geometry(self.stride, self.padding, self.dilation, self.groups, True, extra, "zeros", self.algorithm)
+        given = Geometry(
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.groups,
+            True,
+            extra,
+            "zeros",
+            self.algorithm,
+            precision=self.precision,
+        )
         theirs = getattr(nn.functional, f"conv_transpose{rank}d")
         numbers = self.stride, self.padding, extra, self.groups, self.dilation
         owner = self if is_usual else None

@@ -28,14 +28,14 @@ def register() -> None:
 
 def _fusing_ours(fuse: Callable[..., Any]) -> Callable[..., Any]:
     def fuse_ours(is_qat: bool, conv: Any, *others: Any) -> Any:
-        algorithm = conv.algorithm
+        options = {"algorithm": conv.algorithm, "precision": conv.precision}
         try:
             fused = fuse(is_qat, revert(conv), *others)
         finally:
-            convert(conv, algorithm=algorithm)
+            convert(conv, **options)
         if is_qat:  # the next step checks the class of the convolution inside, and replaces it anyway
             return revert(fused)
-        return convert(fused, algorithm=algorithm)
+        return convert(fused, **options)
 
     return fuse_ours
 

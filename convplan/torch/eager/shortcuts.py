@@ -19,7 +19,17 @@ from convplan.torch import ops, private
 from convplan.torch.geometry import Geometry
 
 _MOST_KEPT = 4  # shortcuts for one module
-_ATTRIBUTES = ("stride", "padding", "dilation", "groups", "padding_mode", "output_padding", "algorithm", "kernel_size")
+_ATTRIBUTES = (
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "padding_mode",
+    "output_padding",
+    "kernel_size",
+    "algorithm",
+    "precision",
+)
 _attributes_of = operator.attrgetter(*_ATTRIBUTES)
 _shortcuts: dict[int, list[_Shortcut]] = {}  # by the id of a module. In the module they would be pickled with it
 
