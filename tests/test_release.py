@@ -129,9 +129,11 @@ def test_a_released_plan_opens_whole_and_computes(case):
     desc, plan = ConvDescriptor.parse(case["layer"], **case["keywords"]), Plan.from_json(case["plan"])
     knobs = json.loads(json.dumps(plan.knobs(case["pass"])))
     assert knobs.items() >= json.loads(case["plan"])["passes"][case["pass"]].items()
-    assert convplan.make_plan(desc, passes=case["pass"], plan=plan, target=case["target"], threads=2) == plan
+    options = {"plan": plan, "threads": 2, "precision": case.get("precision", "highest")}
+    assert convplan.make_plan(desc, passes=case["pass"], target=case["target"], **options) == plan
     if case["target"] in host_targets():
-        assert relative_error(desc, case["pass"], plan=plan, isa=case["target"], threads=2) < 1e-5
+        tolerance = 1e-3 if "precision" in case else 1e-5
+        assert relative_error(desc, case["pass"], isa=case["target"], **options) < tolerance
 
 
 @pytest.mark.parametrize("case", COMPANION_PLANS, ids=lambda case: case["solver"])

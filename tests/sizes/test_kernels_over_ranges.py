@@ -24,6 +24,14 @@ PASSES = ("fwd", "bwd", "upd")
 SEEDS = st.integers(0, 999)
 
 
+def tolerance_of(solver):
+    return 1e-3 if solver.startswith("word") else 2e-5 * ("winograd" in solver)
+
+
+def precision_of(solver):
+    return "high" if solver.startswith("word") else "highest"
+
+
 def check_exact(desc, pass_name, rng, **options):
     with convplan.create_layer(desc, passes=pass_name, **options) as layer:
         for number, fixed in enumerate(at_many_sizes(layer, rng)):
@@ -31,16 +39,16 @@ def check_exact(desc, pass_name, rng, **options):
             if "input_density" in options and "input" in data:
                 data["input"] *= rng.random(data["input"].shape) < (0.1, 1)[number % 3 == 2]
             got = run(layer, pass_name, data, at_end=number % 2 == 0)
-            if "winograd" in layer.plan.knobs(pass_name)["solver"]:
+            if tolerance := tolerance_of(layer.plan.knobs(pass_name)["solver"]):
                 want = expected(fixed, pass_name, data)["value"]
                 error = np.linalg.norm(got[WRITES[pass_name]] - want)
-                assert error <= 2e-5 * max(np.linalg.norm(want), 30), f"{fixed} with {layer.plan}"
+                assert error <= tolerance * max(np.linalg.norm(want), 30), f"{fixed} with {layer.plan}"
             else:
                 assert_exact(fixed, pass_name, data, got, layer.plan)
 
 
 def plan_of(desc, pass_name, rng, solver="", algorithm="auto", density=None):
-    planner = pass_planner(desc, pass_name, host_target(), 3, algorithm, False, density)
+    planner = pass_planner(desc, pass_name, host_target(), 3, algorithm, False, density, precision_of(solver))
     return convplan.Plan({pass_name: some_knobs(planner, rng, solver)}) if offers(planner, solver) else None
 
 
@@ -96,6 +104,10 @@ SUITED = [
     ("sparse_gather", "fwd", ConvDescriptor((1, 64, HEIGHT, WIDTH), (64, 64, 1, 1))),
     ("sparse_correlate", "upd", ConvDescriptor((1, 64, HEIGHT, WIDTH), (64, 64, 1, 1))),
     ("sparse_survivors", "bwd", ConvDescriptor((1, 64, HEIGHT, WIDTH), (128, 64, 1, 1), relu_mask=True)),
+    ("word_gather", "fwd", ConvDescriptor((2, 40, HEIGHT, WIDTH), (24, 40, 3, 3), stride=2, padding="same", **PLAIN)),
+    ("word_gather", "bwd", ConvDescriptor((HEIGHT, 32, WIDTH), (48, 32, 1))),
+    ("word_correlate", "upd", ConvDescriptor((2, 16, HEIGHT, WIDTH), (32, 16, 3, 3), padding=1)),
+    ("word_winograd", "fwd", ConvDescriptor((2, 32, HEIGHT, WIDTH), (16, 32, 3, 3), padding=1)),
 ]
 
 
@@ -105,7 +117,7 @@ def test_each_solver(solver, pass_name, desc, seed):
     rng = np.random.default_rng(seed)
     plan = plan_of(desc, pass_name, rng, solver, density=0.05)
     assert plan.knobs(pass_name)["solver"] == solver
-    check_exact(desc, pass_name, rng, threads=3, plan=plan, input_density=0.05)
+    check_exact(desc, pass_name, rng, threads=3, plan=plan, input_density=0.05, precision=precision_of(solver))
 
 
 @pytest.mark.parametrize("solver, pass_name, desc", SUITED)
@@ -115,12 +127,18 @@ def test_each_solver_near_the_bottom_of_a_huge_range(solver, pass_name, desc):
     huge = {name: Size(name, 4, 2**18, typical=8, multiple_of=each.multiple_of) for name, each in sizes.items()}
     desc = dataclasses.replace(desc, input_shape=eval(str(desc.input_shape), huge), padding=Sizes().fixed(desc.padding))
     plan = plan_of(desc, pass_name, rng, solver, density=0.05)
-    ranged = convplan.create_layer(desc, passes=pass_name, plan=plan, threads=3, input_density=0.05)
+    ranged = convplan.create_layer(
+        desc, passes=pass_name, plan=plan, threads=3, input_density=0.05, precision=precision_of(solver)
+    )
     ranged.resize(**dict.fromkeys(sizes, 32))
     fixed = convplan.create_layer(Sizes(ranged.sizes).fixed(desc), passes=pass_name, algorithm="direct")
     data = {role: rng.integers(-2, 3, ranged.shape(role)) for role in ranged.roles}
     for role, wanted in graphs.run(fixed, data).items():
-        np.testing.assert_allclose(graphs.run(ranged, data)[role], wanted, atol=1e-5 * abs(wanted).max())
+        np.testing.assert_allclose(
+            graphs.run(ranged, data)[role],
+            wanted,
+            atol=(2e-3 if solver.startswith("word") else 1e-5) * abs(wanted).max(),
+        )
 
 
 def test_every_solver_has_a_case():

@@ -23,7 +23,7 @@ _OUR_ATTRIBUTES = ("algorithm", "precision")
 def convert(model: Any, *, algorithm: str = "auto", precision: str = "highest") -> Any:
     """Change the class of each convolution in `model`, and return it. Parameters, hooks and optimisers stay valid.
 
-    The keywords are as for `create_layer`. Where one has its default, a module that is already convplan's keeps its own.
+    The keywords are as for `create_layer`. Where one is left out, a module that is convplan's keeps its own.
     """
     checked_algorithm(algorithm)
     checked_precision(precision)
