@@ -42,7 +42,7 @@ class Measurement(NamedTuple):
 def measure(desc: Descriptor, pass_name: str, peers: Collection[str], rounds: int, **options: Any) -> Measurement:
     """A convolution must be zero-padded, with nothing fused. `options` are `create_layer`'s keywords."""
     target = target_of(options.get("device", "cpu"), options.get("isa"))
-    roles = operation_of(desc).roles(target)
+    roles, precision = operation_of(desc).roles(target), options.get("precision", "highest")
     with create_layer(desc, passes=pass_name, **options) as layer, contextlib.ExitStack() as others:
         trial = TrialTensors(layer, pass_name, roles, options.get("input_density"))
         solver = layer.plan.knobs(pass_name)["solver"]
@@ -51,7 +51,7 @@ def measure(desc: Descriptor, pass_name: str, peers: Collection[str], rounds: in
         if isinstance(desc, ConvDescriptor):
             peer = _pytorch_convolution(desc, pass_name, layer) if "pytorch" in peers else None
             written = next(role for role in trial.tensors if roles[role].written_by)
-            check: Check | None = partial(spot_check.is_right, desc, written)
+            check: Check | None = partial(spot_check.is_right, desc, written, precision=precision)
         else:
             peer, check = _pytorch_companion(layer, pass_name, trial, roles) if "pytorch" in peers else (None, None)
         runs: dict[str, Any] = {"convplan": trial.contender(layer), "pytorch": peer}

@@ -14,7 +14,7 @@ _SAMPLES = 24
 _TOLERANCE = {"float64": 1e-12, "float32": 5e-5, "float16": 2e-3, "bfloat16": 2e-2, "int32": 0.0}
 
 
-def is_right(desc: ConvDescriptor, written: str, arrays: Mapping[str, Array]) -> bool:
+def is_right(desc: ConvDescriptor, written: str, arrays: Mapping[str, Array], precision: str = "highest") -> bool:
     """Check the role `written`. `arrays` has the logical contents of the pass's three roles, including that one."""
     named = {role.removeprefix("grad_"): array for role, array in arrays.items()}
     sides = {"wide": named["input"], "narrow": named["output"], "filter": named["filter"]}
@@ -27,7 +27,10 @@ def is_right(desc: ConvDescriptor, written: str, arrays: Mapping[str, Array]) ->
         places.append(tuple(int(rng.integers(size)) for size in sides[result].shape))
     want = np.array([_element(desc, sides, result, place) for place in places])
     got = np.array([float(sides[result][place]) for place in places])
-    return bool(np.abs(got - want).max() <= _TOLERANCE[arrays[written].dtype.name] * np.abs(want).max())
+    tolerance = _TOLERANCE[arrays[written].dtype.name]
+    if precision != "highest" and desc.dtype == "float32":
+        tolerance = max(tolerance, _TOLERANCE["float16"])  # which has as many bits as TF32
+    return bool(np.abs(got - want).max() <= tolerance * np.abs(want).max())
 
 
 def _element(desc: ConvDescriptor, sides: Mapping[str, Array], result: str, place: tuple[int, ...]) -> float:

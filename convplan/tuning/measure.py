@@ -110,6 +110,6 @@ class _Measurer:
         knobs = completed(self._planner, plan.knobs(name))
         layer = layers.enter_context(self._build(knobs))
         contender = self._tensors.contender(layer)
-        if not self._tensors.agree(self._tensors.results(layer), self._expected):
+        if not self._tensors.agree(self._tensors.results(layer), self._expected, self._planner.precision):
             raise ConvPlanError("its results disagree with those of the heuristics' choice")
         return plan.with_pass(name, knobs), contender

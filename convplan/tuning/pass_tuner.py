@@ -100,7 +100,7 @@ class PassTuner:
         expected = self._tensors.results(self.default.layer)
         for finalist in sorted(clearly_faster, key=_by_ratio):
             layer = finalist.layer
-            if self._tensors.agree(self._tensors.results(layer), expected):
+            if self._tensors.agree(self._tensors.results(layer), expected, self._planner.precision):
                 self.winner = finalist
                 return
             self.candidates.remove(finalist)

@@ -42,11 +42,13 @@ class TrialTensors:
         layer.execute(self._pass_name)
         return {name: self.tensors[name].numpy() for name in self._written}
 
-    def agree(self, results: Mapping[str, Array], expected: Mapping[str, Array]) -> bool:
+    def agree(self, results: Mapping[str, Array], expected: Mapping[str, Array], precision: str = "highest") -> bool:
         """Whether two plans' results differ by no more than rounding."""
         is_steep = any(name in _STEEP_POST_OPS for name, *_ in getattr(self._desc, "post_ops", ()))
         strays = 0.02 if is_steep else 0
-        return all(_share_apart(self._desc, results[name], want) <= strays for name, want in expected.items())
+        return all(
+            _share_apart(self._desc, results[name], want, precision) <= strays for name, want in expected.items()
+        )
 
     def _data(self, name: str) -> Array:
         desc, role = self._desc, self._roles[name]
@@ -69,14 +71,14 @@ class TrialTensors:
         return np.resize(values, role.shape)
 
 
-def _share_apart(desc: Any, got: Array, want: Array) -> float:
+def _share_apart(desc: Any, got: Array, want: Array, precision: str) -> float:
     if want.dtype.kind in "iu":
         rounds = not isinstance(desc, ConvDescriptor) or bool(desc.scaled or desc.tensor_scales or desc.post_ops)
         return float(np.mean(np.abs(got.astype(np.int64) - want) > rounds))
     summing = 3e-4
     if desc.dtype == "float64":
         summing = 1e-10
-    elif getattr(desc, "tf32", False):
+    elif getattr(desc, "tf32", False) or precision != "highest":
         summing = 5e-3
     tolerance = max(2.0 ** (1 - ELEMENTS[want.dtype.name].mantissa_bits), summing)
     got, want = (array.astype(f"f{max(array.itemsize, 4)}", copy=False) for array in (got, want))

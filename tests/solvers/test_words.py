@@ -119,7 +119,7 @@ def test_each_result_keeps_the_stated_bound():
     rng, data = np.random.default_rng(1), normal(LAYER, "fwd")
     for each in (data["input"], data["filter"]):
         each *= np.exp(4 * rng.standard_normal(each.shape, "f"))
-    balance = abs(data["filter"].astype("d")).max((0, 2, 3), keepdims=True)
+    balance = np.sqrt(np.square(data["filter"].astype("d")).mean((0, 2, 3), keepdims=True))
     norms = {"input": data["input"] * balance, "filter": data["filter"] / balance}
     norms = {role: np.linalg.norm(each, axis=1, keepdims=True) for role, each in norms.items()}
     bound = expected(

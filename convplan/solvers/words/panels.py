@@ -1,7 +1,8 @@
 """A filter as pairs of 16-bit integers, with a scale for each result channel, point and chunk of summed channels.
 
-A sum's error follows the norms of its two operands, so a small channel that meets large weights would drown. Each
-summed channel's largest weight, its **balance**, is therefore divided out of the filter and multiplied into the source.
+A sum's error follows the norms of its two operands, so a small channel that meets large weights would drown. The
+root mean square of each summed channel's weights, its **balance**, is therefore divided out of the filter and
+multiplied into the source.
 """
 
 from __future__ import annotations
@@ -13,13 +14,22 @@ from typing import TypeAlias
 from convplan.codegen.ir.access import Access, Guard, Store, variables, whole
 from convplan.codegen.ir.index import Index, Int, assign, ceil_div
 from convplan.codegen.ir.program import Stage
-from convplan.codegen.ir.recorder import Recorder
+from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.routine import Routine
-from convplan.codegen.ir.statements import INT16_PAIR, Tile
+from convplan.codegen.ir.sizes import typical
+from convplan.codegen.ir.statements import ENERGY_FLOOR, INT16_PAIR, Tile
 from convplan.codegen.ir.views import packed
-from convplan.layouts.elements import FLOAT32
+from convplan.layouts.elements import FLOAT32, FLOAT64
 from convplan.solvers.common.filter_home import FilterHome
-from convplan.solvers.words.scaling import BLOCK, HEADROOM, LARGE_NORM, SMALL_NORM, Columns, scale_columns
+from convplan.solvers.words.scaling import (
+    BLOCK,
+    HEADROOM,
+    LARGE_NORM,
+    SMALL_NORM,
+    Columns,
+    is_usual_norm,
+    scale_columns,
+)
 
 MOST_CHUNK = 16  # blocks that share a scale. The error grows with the square root of their number
 # Reads the floats, given a group, a column, a block, a point and a channel of the block. A point is a tap, or one of
@@ -73,14 +83,30 @@ class WordPanels:
 
     def _balancing(self, source: Access) -> Routine:
         code = Recorder(self._tile.lane.variable)
-        largest = [code.cell(code.constant(0, FLOAT32)) for _ in range(BLOCK)]
-        for _ in code.nest([self._column, self._point, self._tile.vector], unroll=0):
-            for channel, cell in enumerate(largest):
-                size = code.load(source.given(self._channel.variable, channel), FLOAT32).apply("abs")
-                cell.value = (size < math.inf).select(size, 0).apply("greater", cell.value)  # a NaN must not spread
-        for channel, cell in enumerate(largest):
-            found = cell.value.across("greater")
-            balance = found.apply("clamp", numbers=(2.0**-126, 2.0**126))
+        spans = [self._column, self._point, self._tile.vector]
+        to_mean = math.prod(typical(span.count) for span in [*spans, self._tile.lane]) ** -0.5
+
+        def write(channel: int, norm: Recorded) -> None:
+            balance = (norm * to_mean).apply("clamp", numbers=(2.0**-126, 2.0**126)).to(FLOAT32)
+            is_used = norm.eq(0).select(norm, norm.like(1)).to(FLOAT32)
             for access, value in ((self._balance, balance), (self._inverse, balance.like(1) / balance)):
-                code.write(Store(access.given(self._channel.variable, channel)), found.eq(0).select(found, value))
+                code.write(Store(access.given(self._channel.variable, channel)), value * is_used)
+
+        squares = [code.cell(code.constant(ENERGY_FLOOR, FLOAT32)) for _ in range(BLOCK)]
+        for _ in code.nest(spans, unroll=0):
+            for channel, cell in enumerate(squares):
+                weight = code.load(source.given(self._channel.variable, channel), FLOAT32)
+                cell.value = weight.fma(weight, cell.value)
+        for channel, cell in enumerate(squares):
+            norm = cell.value.across().apply("sqrt")
+            is_usual = is_usual_norm(norm)
+            for _ in code.when_all(is_usual):
+                write(channel, norm)
+            for _ in code.when_all(is_usual, holds=False):
+                wide = code.cell(code.constant(0, FLOAT64))
+                for _ in code.nest(spans, unroll=0):
+                    size = code.load(source.given(self._channel.variable, channel), FLOAT64).apply("abs")
+                    finite = (size < math.inf).select(size, 0)  # a NaN must not spread to other results
+                    wide.value = finite.fma(finite, wide.value)
+                write(channel, wide.value.across().apply("sqrt"))
         return code.routine

@@ -80,7 +80,7 @@ def scale_rows(
         floor = code.constant(ENERGY_FLOOR, FLOAT32)
         chains = [functools.reduce(_plus_square, values[i::_CHAINS], floor) for i in range(min(_CHAINS, len(values)))]
         norm = functools.reduce(Recorded.__add__, chains).across().apply("sqrt")
-        is_usual = _is_usual(norm)
+        is_usual = is_usual_norm(norm)
         for _ in code.when_all(is_usual):
             code.write(Store(norms.where(row)), norm * (1 / HEADROOM))
             for place, value in zip(places, values, strict=True):
@@ -139,7 +139,7 @@ def scale_columns(columns: Columns, source: Access, to: Access, norms: Access, f
     for outer in _places(code, columns.each):
         norm, peak = measured(outer, FLOAT32)
         is_zero = (peak + norm * 0).eq(0)  # the product keeps a NaN
-        is_usual = _is_usual(norm) | is_zero
+        is_usual = is_usual_norm(norm) | is_zero
         for _ in code.when_all(is_usual):
             code.write(Store(norms.where(outer)), is_zero.select(peak, norm * (columns.unit / HEADROOM)))
             for place, values in pairs(outer, FLOAT32):
@@ -154,7 +154,6 @@ def scale_columns(columns: Columns, source: Access, to: Access, norms: Access, f
 
 
 def _places(code: Recorder, spans: Sequence[Range], unroll: int = 1) -> Iterator[Place]:
-
     for point in code.nest(spans, unroll):
         yield assign(zip(variables(spans), point, strict=True))
 
@@ -163,7 +162,7 @@ def _plus_square(total: Recorded, value: Recorded) -> Recorded:
     return value.fma(value, total)
 
 
-def _is_usual(norm: Recorded) -> Recorded:
+def is_usual_norm(norm: Recorded) -> Recorded:
     return norm.apply("clamp", numbers=(_LEAST_NORM, _MOST_NORM)).eq(norm)
 
 

@@ -31,7 +31,7 @@ from convplan.solvers.words.panels import MOST_CHUNK, WordPanels
 from convplan.solvers.words.scaling import BLOCK, atom_of, objection, scale_rows
 
 _ERROR_PER_ROOT = 1e-5  # the relative error of a direct sum, over the square root of its terms
-_MOST_ERROR = 8e-4
+_MOST_ERROR = 6e-4  # twice that of TF32
 
 
 class _Lowering(WinogradGatherLowering):
