@@ -39,7 +39,10 @@ BENCHMARKS = {
         ("pytorch", "onnxruntime", "openvino"),
     ),
     "onnx:": Benchmark(
-        "sessions:run", "the same models, as ONNX sessions", "threads rounds batch dtype", ("onnxruntime", "openvino")
+        "sessions:run",
+        "the same models, as ONNX sessions",
+        "threads rounds batch dtype precision",
+        ("onnxruntime", "openvino"),
     ),
     "cudnn:": Benchmark("cudnn:run", "layers on a GPU beside cuDNN: all, or a case such as tf32", "rounds batch"),
     "cliffs:": Benchmark("cliffs:run", "unusually slow layers: all, or families such as kh1", "threads rounds"),

@@ -23,7 +23,7 @@ from convplan.workbench.report import Row
 
 _SLOWEST_SHOWN = 12  # steps
 # The relative L2 difference allowed from ONNX Runtime's results. In 8 bits, rounding another way moves a whole step.
-_TOLERANCE, _TOLERANCE_IN_BYTES = 1e-3, 0.1
+_TOLERANCE, _TOLERANCE_IN_BYTES = {"highest": 1e-3, "high": 5e-2, "medium": 0.1}, 0.1
 
 
 def run(harness: Harness, names: Sequence[str]) -> None:
@@ -42,11 +42,12 @@ def run(harness: Harness, names: Sequence[str]) -> None:
         if dtype == "uint8":
             model = _quantised(model, feeds)
         runtimes = peers.onnx_runtimes(harness.peers, model, harness.threads)
-        runtimes["convplan"] = partial(Session(model, threads=harness.threads, fallback=False).run, None)
+        session = Session(model, threads=harness.threads, precision=harness.options.precision, fallback=False)
+        runtimes["convplan"] = partial(session.run, None)
         harness.subject = name
         harness.report.say(f"{name}, batch {harness.batch()}, {dtype}, {harness.machine}")
         # An 8-bit model's difference from the float model is shown, but has no limit.
-        limit = _TOLERANCE if dtype == "float32" else None
+        limit = _TOLERANCE[harness.options.precision] if dtype == "float32" else None
         for row in _compare(harness, runtimes, feeds, wanted, limit):
             harness.report.add(row)
     model_table.show_mean(harness, "convplan")
@@ -89,7 +90,8 @@ def time_file(harness: Harness, source: str, session: Any, feeds: dict[str, Any]
         wanted = None  # the model draws random numbers, or returns no floats
     has_bytes = session._outline.has_bytes
     harness.subject, report = source, harness.report
-    rows = _compare(harness, runtimes, [feeds], wanted, _TOLERANCE_IN_BYTES if has_bytes else _TOLERANCE)
+    limit = _TOLERANCE_IN_BYTES if has_bytes else _TOLERANCE[harness.options.precision]
+    rows = _compare(harness, runtimes, [feeds], wanted, limit)
     shapes, pieces = {name: list(each.shape) for name, each in feeds.items()}, session.explain().partition("\n")[0]
     inputs = ", ".join(f"{name} of shape {shape}" for name, shape in shapes.items())
     report.say(f"{source} as a whole, on {inputs}: {pieces}")
