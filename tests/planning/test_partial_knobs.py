@@ -66,5 +66,6 @@ def test_the_values_of_a_knob_are_exactly_the_valid_ones():
 def test_every_solver_tells_the_values_of_every_knob(case):
     desc, plan = ConvDescriptor.parse(case["layer"], **case["keywords"]), Plan.from_json(case["plan"])
     options = {"target": case["target"], "passes": case["pass"], "plan": plan, **case.get("options", {})}
+    options["precision"] = case.get("precision", "highest")
     for knob, value in plan.knobs(case["pass"]).items():
         assert knob == "solver" or value in convplan.knob_values(desc, case["pass"], knob, **options), knob

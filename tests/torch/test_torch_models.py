@@ -29,6 +29,16 @@ def test_pretrained_resnet_50():
     assert not unconverted(model)
 
 
+def test_pretrained_resnet_50_predicts_the_same_at_high_precision():
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    x = nn.functional.interpolate(torch.randn(4, 3, 14, 14), scale_factor=8, mode="bicubic")
+    with torch.no_grad():
+        wanted = model(x).logits
+        found = convert(model, precision="high")(x).logits
+    assert torch.equal(found.topk(3).indices, wanted.topk(3).indices)
+    assert (found - wanted).norm() < 1e-3 * wanted.norm()
+
+
 def whisper_features(x):
     """From PyTorch, the back end and `convert`, and the encoder."""
     encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder.eval().requires_grad_(False)
