@@ -63,9 +63,9 @@ class Correlate(CpuSolver[CorrelateKnobs]):
         require_count("parts", knobs.parts, count_blocks(operands.sizes, knobs.block))
         require_choice("pack_wide", knobs.pack_wide, (True, False) if operands.wide.in_place else (True,))
         require_choice("pack_narrow", knobs.pack_narrow, (True, False) if operands.narrow.in_place else (True,))
-        require_choice("by_piece", knobs.by_piece, (False, True) if operands.can_cut_pixels(knobs) else (False,))
         require_count("paired_axis", knobs.paired_axis, len(operands.walks), least=0)
         require(knobs.block[knobs.paired_axis] % depth == 0, f"block must be a multiple of {depth} along paired_axis")
+        require_choice("by_piece", knobs.by_piece, (False, True) if operands.can_cut_pixels(knobs) else (False,))
 
     def is_local(self, knobs: CorrelateKnobs) -> bool:
         operands = self._operands(knobs.lanes, knobs.tile_width)
