@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.sizes import SizeRange
 from convplan.frontend.size_search import open_range
 from convplan.layouts.errors import DescriptorError, shown
@@ -170,4 +171,4 @@ def _multiple_of_least(least: int, most: int) -> int:
 
 
 def _nearest_multiple(step: int, least: int, most: int, near: int) -> int:
-    return min(max(near // step, -(-least // step)), most // step) * step
+    return min(max(near // step, ceil_div(least, step)), most // step) * step

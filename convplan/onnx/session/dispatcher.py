@@ -20,7 +20,7 @@ from convplan.onnx.reading.source import ModelSource
 from convplan.onnx.session.image import Outline, SessionSettings, Shapes, TensorAxis
 from convplan.onnx.session.ports import ModelInputs, changed_axes, shapes_in_words, shapes_of
 from convplan.onnx.session.reader import MODULES, ModelReader
-from convplan.onnx.session.running import Arrangement, EmptyTensor, Lane, Misfit, RunSettings
+from convplan.onnx.session.running import NEVER_EMPTY, Arrangement, EmptyTensor, Lane, Misfit, RunSettings
 from convplan.onnx.session.store import ModelStore, Parts
 
 FAR_SECONDS = 5.0  # of calls far from every arrangement's own sizes, before one is compiled for them
@@ -155,7 +155,7 @@ class Dispatcher:
         if self.settings.sizes is not None:
             return f"{shapes_in_words(shapes)} lies outside the sizes that the session was given"
         if any(0 in shape for shape in shapes.values()) and not self.inputs.are_fixed:
-            return "convplan runs only tensors that are not empty"
+            return NEVER_EMPTY
         if self._orders >= ranges.MOST_RANGES and self._is_idle.is_set():
             return self._failure or f"these sizes lie outside the {ranges.MOST_RANGES} ranges that were compiled"
         return None

@@ -26,6 +26,7 @@ from convplan.onnx.session.image import (
 from convplan.onnx.session.ports import shapes_in_words
 from convplan.onnx.translating.operands import Numbers
 
+NEVER_EMPTY = "convplan runs only tensors that are not empty"
 _ON = np.array(True)
 
 
@@ -140,7 +141,7 @@ class _Network:
         shapes = {name: tensors[name].shape for name in self.inputs}
         sizes = self._pattern.sizes_for(_by_axis(shapes))
         if sizes is None and any(0 in shapes[name] and 0 not in own for name, (own, _) in self.inputs.items()):
-            raise EmptyTensor("convplan runs only tensors that are not empty")
+            raise EmptyTensor(NEVER_EMPTY)
         if sizes is None or any(tensors[name].dtype != dtype for name, (_, dtype) in self.inputs.items()):
             raise Misfit(f"no network was compiled for {shapes_in_words(shapes)}")
         return sizes
