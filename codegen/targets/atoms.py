@@ -118,6 +118,11 @@ def word_atom(target: CpuTarget) -> Atom | None:
     return next((atom for atom in atoms_for(target, INT16, INT16, INT32) if atom.depth == 2), None)
 
 
+def bfloat16_atoms(target: CpuTarget, matrix: bool = False) -> list[Atom]:
+    """The target's dot products of bfloat16, if it has any."""
+    return [atom for atom in atoms_for(target, BFLOAT16, BFLOAT16, FLOAT32, matrix) if atom.a == BFLOAT16]
+
+
 def is_available(atom: Atom, target: CpuTarget) -> bool:
     return not atom.needs or (atom.needs in target.features and atom.vector_bytes == target.vector_bytes)
 

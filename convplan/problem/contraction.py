@@ -14,10 +14,11 @@ from typing import Literal, NamedTuple, TypeAlias
 from convplan.codegen.ir.access import Buffer
 from convplan.codegen.ir.sizes import may_be, typical
 from convplan.codegen.ir.views import View
-from convplan.codegen.targets.atoms import Atom, atoms_for
+from convplan.codegen.targets.atoms import Atom, atoms_for, bfloat16_atoms
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import INT16, INT32, Element
 from convplan.problem.epilogue import Epilogue
+from convplan.problem.passes import FEWEST_ROUNDED
 from convplan.problem.prologue import Prologue
 
 Result: TypeAlias = Literal["wide", "narrow", "filter"]
@@ -106,6 +107,11 @@ class Contraction:
         return typical(self.batch * pixels) * self.filter.elements
 
     @property
+    def narrowest_group(self) -> int:
+        """The channels of one group, in the activation that has fewer."""
+        return min(self.wide.axes[1].size, self.narrow.axes[1].size) // self.groups
+
+    @property
     def filter_sum_bytes(self) -> int:
         """The size of a filter gradient in the accumulator's type."""
         return self.filter.elements * self.total.size
@@ -131,7 +137,9 @@ class Contraction:
         """The instructions that can multiply `a` by `b`, best first. The last vector atom is a plain multiply-add."""
         # Bytes of `a` keep their zero point, because a Contract corrects the sum for it afterwards.
         a_element = a.element if a.element.size == 1 else _type_without_zero_point(a)
-        return atoms_for(target, a_element, _type_without_zero_point(b), self.total, matrix)
+        exact = atoms_for(target, a_element, _type_without_zero_point(b), self.total, matrix)
+        may_round = self.precision == "medium" and self.narrowest_group >= FEWEST_ROUNDED
+        return [*bfloat16_atoms(target, matrix), *exact] if may_round else exact
 
 
 def _type_without_zero_point(view: View) -> Element:

@@ -52,7 +52,7 @@ class Convolution(Operation):
 
     @property
     def has_float32_products(self) -> bool:
-        return self.descriptor.dtype == self.descriptor.filter_dtype == "float32"
+        return self.descriptor.filter_dtype == "float32" and self.descriptor.dtype in ("float32", "bfloat16")
 
     def local_axes(self, algorithm: str) -> list[int]:
         paddings = self.descriptor.padding

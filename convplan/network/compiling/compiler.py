@@ -88,7 +88,7 @@ class NetworkCompiler:
         self._target, self._threads, self._algorithm, self._precision, only_outputs = request
         self._zero_points = zero_points_in_inputs(graph)
         self._densities = densities(graph._builder.nodes)
-        self._schedule = schedule(graph, self._target, self._threads, self._algorithm)
+        self._schedule = schedule(graph, self._target, self._threads, self._algorithm, self._precision)
         if only_outputs is not None:
             self._schedule = partial.bwd_from(self._schedule, only_outputs, self._target)
         self._steps = [step for steps in self._schedule.steps.values() for step in steps]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from convplan.codegen.targets import Target
+from convplan.codegen.targets.atoms import bfloat16_atoms
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import FLOAT64
 from convplan.layouts.errors import DescriptorError
@@ -15,6 +16,7 @@ from convplan.memory.forms import form_of
 from convplan.network.building.graph import SAVED, Graph, Port
 from convplan.network.building.nodes import Node, Variable, count_readers, roles_of
 from convplan.network.fusing.fusion import fuse
+from convplan.network.fusing.narrowing import narrowed
 from convplan.network.running.image import Reach
 from convplan.network.scheduling import arena, gradients
 from convplan.network.scheduling.bands import in_bands
@@ -42,9 +44,11 @@ class _PassNodes(NamedTuple):
     outputs: dict[str, Port]
 
 
-def schedule(graph: Graph, target: Target, threads: int, algorithm: str = "auto") -> Schedule:
-    """Fuse, differentiate and place a graph. `algorithm` applies to the layers that have none of their own."""
-    passes = _passes(graph, target, algorithm)
+def schedule(
+    graph: Graph, target: Target, threads: int, algorithm: str = "auto", precision: str = "highest"
+) -> Schedule:
+    """Fuse, differentiate and place a graph. The last two arguments are for the layers that have none of their own."""
+    passes = _passes(graph, target, algorithm, precision)
     ports = {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
     bound = {name: Place.new(form_of(each.shape, each.element, layout), name) for name, (each, layout) in ports.items()}
 
@@ -78,14 +82,17 @@ def schedule(graph: Graph, target: Target, threads: int, algorithm: str = "auto"
     return Schedule(steps, arenas, saved, roles, nodes, named, kept, gradients.reach(nodes, *variables), layout)
 
 
-def _passes(graph: Graph, target: Target, algorithm: str) -> dict[str, _PassNodes]:
+def _passes(graph: Graph, target: Target, algorithm: str, precision: str) -> dict[str, _PassNodes]:
     if not graph._outputs:
         raise DescriptorError("this graph has no output; name one with graph.output(name, value)")
     nodes = [replace(node, algorithm=algorithm) if node.algorithm == "auto" else node for node in graph._builder.nodes]
-    outputs = [port.variable for port in graph._outputs.values()]
+    nodes = [node if node.precision else replace(node, precision=precision) for node in nodes]
+    results = [*(port.variable for port in graph._outputs.values()), *_updated(graph)]
     wanted = {name: Port(graph._inputs[name].variable, layout) for name, layout in graph._gradients.items()}
     trained = gradients.downstream(nodes, [port.variable for port in wanted.values()])
-    fused = fuse(nodes, [*outputs, *_updated(graph)], trained, has_prologues=isinstance(target, CpuTarget))
+    fused = fuse(nodes, results, trained, has_prologues=isinstance(target, CpuTarget))
+    if isinstance(target, CpuTarget) and bfloat16_atoms(target):
+        fused = narrowed(fused, results, trained)
     forward = _PassNodes([_with_side_results(node, trained) for node in fused], graph._inputs, graph._outputs)
     if not wanted:
         return {"fwd": forward}

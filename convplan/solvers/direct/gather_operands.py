@@ -102,7 +102,7 @@ class GatherOperands:
     @cached_property
     def source_in_place(self) -> bool:
         """Whether the source can be read without a copy."""
-        if self.problem.prologue:
+        if self.problem.prologue or self.source.element.size > self.atom.a.size:  # a copy rounds it only once
             return False
         if self.problem.padding_mode != "zeros" or (self.source.zero_point and not self.keeps_zero_point):
             return False
@@ -210,7 +210,8 @@ class GatherOperands:
         axis = 1 if self.channels.along_narrow else 0
         whole_vectors = depth == 1 or (self._probe.is_contiguous(b, depth) and not b.guards)
         grouped = axis == 0 and self.problem.groups > 1
-        return not weights.zero_point and whole_vectors and self._has_neighbours(b, weights, axis, grouped, run)
+        is_changed = weights.zero_point or weights.element.size > self.atom.b.size
+        return not is_changed and whole_vectors and self._has_neighbours(b, weights, axis, grouped, run)
 
     def _has_neighbours(self, access: Access, view: View, axis: int, grouped: bool, run: int) -> bool:
         """Whether the channels that the atom takes at once lie together, and zeros complete the last `run`."""
