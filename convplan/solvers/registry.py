@@ -37,7 +37,8 @@ from convplan.solvers.winograd.correlate import WinogradCorrelate
 from convplan.solvers.winograd.gather import WinogradGather
 from convplan.solvers.words.correlate import WordCorrelate
 from convplan.solvers.words.gather import WordGather
-from convplan.solvers.words.winograd import WordWinograd
+from convplan.solvers.words.winograd_correlate import WordWinogradCorrelate
+from convplan.solvers.words.winograd_gather import WordWinograd
 
 # Where two plans have the same estimate, the earlier solver's wins.
 SOLVERS: tuple[type[Solver[Any]], ...] = (
@@ -58,6 +59,7 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     WordGather,
     WordCorrelate,
     WordWinograd,
+    WordWinogradCorrelate,
     AmxGather,
     AmxCorrelate,
     ImplicitGemm,

@@ -65,10 +65,11 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         footprint = problem.wide.bytes + problem.narrow.bytes + sum_bytes
 
         rows = min(knobs.panel * self.block, channels.others)
-        step, ends = model.sweep(self.atom, rows, knobs.tile_height, knobs.tile_width, shares_a=True)
+        step, ends = model.sweep(self.product_atom, rows, knobs.tile_height, knobs.tile_width, shares_a=True)
         sweeps = channels.groups * columns * tiling.phases * tiling.points * channels.others / rows
         ends += factors.call + factors.winograd_gradient_row * rows
-        arithmetic = sweeps * (factors.winograd_gradient_products * step * tiles + ends * steps)
+        products = factors.winograd_gradient_products * step * tiles / self.product_atom.depth
+        arithmetic = sweeps * (products + ends * steps)
 
         # Each block of columns transforms the wide tensor again, and each chunk the narrow one.
         input_vectors = self.input_vectors(tiling, tiling.phases)
@@ -110,7 +111,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         private = sum(self._private_bytes(knobs))
         return [
             self.tiling(knobs.tile_outputs).summary(),
-            self.channels.describe_tile(self.atom, knobs.tile_height, knobs.tile_width, "channels"),
+            self.channels.describe_tile(self.product_atom, knobs.tile_height, knobs.tile_width, "channels"),
             f"work item: {min(knobs.chunk * self.block, self.channels.others)} channels by {knobs.columns} columns, "
             f"summed over {knobs.tiles} Winograd tiles at a time in {private >> 10} KiB",
             f"partial filter gradients: {knobs.parts}",
@@ -147,7 +148,11 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
     def _private_bytes(self, knobs: WinogradCorrelateKnobs) -> tuple[int, int]:
         """The bytes of a work item's buffers: (its transformed inputs, one column's transformed outputs and sums)."""
         tiling = self.tiling(knobs.tile_outputs)
-        tile_bytes = tiling.points * self.problem.total.size  # for one channel
+        tile_bytes = self._point_bytes(tiling)
         inputs = knobs.tiles * knobs.chunk * self.block * tiling.phases
         per_column = knobs.tile_width * self.channels.lanes * (knobs.tiles + knobs.panel * self.block)
         return tile_bytes * inputs, tile_bytes * per_column
+
+    def _point_bytes(self, tiling: Tiling) -> int:
+        """The bytes of one channel of a transformed tile."""
+        return tiling.points * self.problem.total.size

@@ -21,7 +21,6 @@ from convplan.solvers.knobs import require
 from convplan.solvers.words import cost
 from convplan.solvers.words.scaling import (
     BLOCK,
-    HEADROOM,
     LARGE_NORM,
     MOST_TERMS,
     SMALL_NORM,
@@ -29,6 +28,7 @@ from convplan.solvers.words.scaling import (
     atom_of,
     objection,
     scale_columns,
+    scaling_of_columns,
 )
 
 _MOST_SCALED = 2 * MOST_TERMS  # elements that share a scale, over all taps. The error grows with their square root
@@ -44,8 +44,7 @@ class _Lowering(CorrelateLowering):
     @cached_property
     def scaling(self) -> Scaling:
         of_rows = self._norms(gives_lanes=False).given(self._channel.variable, self.item.inner.variable)
-        # The norms are multiplied in between, so that nothing overflows unless the result does.
-        return Scaling(of_rows, self._norms(gives_lanes=True), before=1 / (SMALL_NORM * LARGE_NORM), after=HEADROOM**2)
+        return scaling_of_columns(of_rows, self._norms(gives_lanes=True))
 
     _channel = whole("channel", BLOCK)
 

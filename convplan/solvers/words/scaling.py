@@ -16,7 +16,7 @@ from convplan.codegen.ir.access import Access, Range, Store, variables
 from convplan.codegen.ir.index import Index, Term, assign
 from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.routine import Routine
-from convplan.codegen.ir.statements import ENERGY_FLOOR, INT16_PAIR, Map
+from convplan.codegen.ir.statements import ENERGY_FLOOR, INT16_PAIR, Map, Scaling
 from convplan.codegen.targets.atoms import Atom, word_atom
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import FLOAT32, FLOAT64, INT16, Element
@@ -29,6 +29,8 @@ SMALL_NORM, LARGE_NORM = 32730.0, 65460.0
 HEADROOM = 32.0  # a stored norm is divided by this, the square root of `MOST_TERMS`, so that it cannot overflow
 # Outside these limits, a sum of squares may have overflowed or lost terms, and is taken again in float64.
 _LEAST_NORM, _MOST_NORM = 2.0**-45, 2.0**55
+_ERROR_PER_ROOT = 1e-5  # the relative error of a direct sum, over the square root of its terms
+_MOST_ERROR = 6e-4  # twice that of TF32
 _CHAINS = 4  # of additions that run side by side
 
 Place: TypeAlias = Mapping[Term, Index]
@@ -49,6 +51,11 @@ def atom_of(target: CpuTarget) -> Atom:
     atom = word_atom(target)
     assert atom
     return atom
+
+
+def most_terms(amplification: float) -> int:
+    """The most terms that may share a scale, if a Winograd transform then magnifies their rounding this much."""
+    return min(math.floor((_MOST_ERROR / _ERROR_PER_ROOT / amplification) ** 2), MOST_TERMS)
 
 
 def as_vectors(copy: Map, lane: Index) -> tuple[list[Map], Access]:
@@ -152,6 +159,11 @@ def scale_columns(columns: Columns, source: Access, to: Access, norms: Access, f
                 scaled = [(value * _ratio(columns.norm, wide)).to(FLOAT32) for value in values]
                 write(place, scaled, code.constant(1, FLOAT32))
     return code.routine
+
+
+def scaling_of_columns(of_rows: Access, of_lanes: Access) -> Scaling:
+    """Undoes `scale_columns` of both operands. In this order, nothing overflows unless the result does."""
+    return Scaling(of_rows, of_lanes, before=1 / (SMALL_NORM * LARGE_NORM), after=HEADROOM**2)
 
 
 def _places(code: Recorder, spans: Sequence[Range], unroll: int = 1) -> Iterator[Place]:

@@ -5,7 +5,6 @@ Each point of each tile is scaled over a chunk of its channels, and so is each p
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -28,10 +27,7 @@ from convplan.solvers.winograd.screened_gather import ScreenedGatherLowering
 from convplan.solvers.winograd.tilings import Tiling
 from convplan.solvers.words import cost
 from convplan.solvers.words.panels import MOST_CHUNK, WordPanels
-from convplan.solvers.words.scaling import BLOCK, atom_of, objection, scale_rows
-
-_ERROR_PER_ROOT = 1e-5  # the relative error of a direct sum, over the square root of its terms
-_MOST_ERROR = 6e-4  # twice that of TF32
+from convplan.solvers.words.scaling import BLOCK, atom_of, most_terms, objection, scale_rows
 
 
 class _Lowering(WinogradGatherLowering):
@@ -145,6 +141,4 @@ class WordWinograd(WinogradGather):
 
 
 def _most_chunk(tiling: Tiling) -> int:
-    """The most blocks that may share a scale. The transform of the outputs magnifies their rounding."""
-    terms = (_MOST_ERROR / _ERROR_PER_ROOT / tiling.amplification) ** 2
-    return min(math.floor(terms / BLOCK), MOST_CHUNK)
+    return min(most_terms(tiling.amplification) // BLOCK, MOST_CHUNK)
