@@ -46,7 +46,7 @@ class Timed(NamedTuple):
 
 
 def planner_of(case: SampledPass, target: CpuTarget, threads: int) -> PassPlanner:
-    options = PlanOptions(target, threads, "auto", False, case.input_density)
+    options = PlanOptions(target, threads, "auto", False, case.input_density, case.precision)
     return PassPlanner(operation_of(case.descriptor), case.pass_name, options)
 
 
@@ -134,8 +134,7 @@ def _unlike_plans(planner: PassPlanner) -> list[Knobs]:
 
 
 def _timed(clock: Clock, case: SampledPass, planner: PassPlanner, plans: list[Knobs]) -> Timed:
-    _, pass_name, density = case
     with contextlib.ExitStack() as stack:
         layers = [stack.enter_context(trial_layer(planner, knobs, HOST)) for knobs in plans]
-        tensors = TrialTensors(layers[0], pass_name, planner.roles, density)
+        tensors = TrialTensors(layers[0], case.pass_name, planner.roles, case.input_density)
         return Timed(case, plans, *clock.cycles([tensors.contender(layer) for layer in layers]))

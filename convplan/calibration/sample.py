@@ -25,6 +25,7 @@ class SampledPass(NamedTuple):
     descriptor: ConvDescriptor
     pass_name: str
     input_density: float | None = None
+    precision: str = "highest"
 
 
 def cases() -> Iterator[SampledPass]:
@@ -34,7 +35,8 @@ def cases() -> Iterator[SampledPass]:
         for number, kind in enumerate(_KINDS):
             desc, pass_name = _of_usual_size(kind, rng), PASSES[(turn + number) % len(PASSES)]
             is_sparse = kind is _after_relu and pass_name != "bwd"
-            yield SampledPass(desc, pass_name, rng.choice((0.2, 0.35, 0.5)) if is_sparse else None)
+            density = rng.choice((0.2, 0.35, 0.5)) if is_sparse else None
+            yield SampledPass(desc, pass_name, density, "high" if kind is _on_integers else "highest")
 
 
 def _of_usual_size(kind: Callable[[random.Random], ConvDescriptor], rng: random.Random) -> ConvDescriptor:
@@ -120,6 +122,11 @@ def _after_relu(rng: random.Random) -> ConvDescriptor:
     return _layer(rng, _image(rng), rng.choice((1, 1, 3)))
 
 
+def _on_integers(rng: random.Random) -> ConvDescriptor:
+    """A dense layer, which is timed with `precision="high"`."""
+    return rng.choice((_pointwise, _pointwise, _three_by_three, _other_windows))(rng)
+
+
 def _channels_first(rng: random.Random) -> ConvDescriptor:
     """A channels-first layer. Its filter is small, since the cost model assumes that a large one comes from memory."""
     channels = rng.choice(_CHANNELS[:5])
@@ -135,6 +142,7 @@ _KINDS = (
     _other_windows,
     _audio,
     _volume,
+    _on_integers,
     _three_by_three,
     _pointwise,
     _stem_or_head,
@@ -143,4 +151,5 @@ _KINDS = (
     _other_depthwise,
     _after_relu,
     _channels_first,
+    _on_integers,
 )

@@ -32,6 +32,7 @@ class Trial(_Timing):
     threads: int | None = None
     constant_filter: bool | None = None
     input_density: float | None = None
+    precision: str = "highest"
     # The terms of the estimate, as a `Candidate` has them.
     arithmetic: float | None = None
     copying: float | None = None
@@ -62,6 +63,7 @@ def _trial(planner: PassPlanner, plan: Plan, seconds: float, cycles: float) -> T
     trial = Trial(planner.pass_name, plan, seconds, cycles)
     trial.descriptor, trial.target, trial.threads = planner.operation.descriptor, planner.target, planner.threads
     trial.constant_filter, trial.input_density = planner.constant_filter, planner.input_density
+    trial.precision = planner.precision
     return trial
 
 

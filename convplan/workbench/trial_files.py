@@ -78,6 +78,7 @@ def trial_row(trial: Trial) -> dict[str, Any]:
         "error": trial.error,
         "knobs": trial.plan.knobs(trial.pass_name),
         "disturbed": trial.disturbed,
+        "precision": trial.precision,
     }
 
 
