@@ -93,10 +93,11 @@ class Factors:
     correlate_fetched_ahead: Times = 0.8  # traffic that the kernel prefetches itself
     correlate_refetch: Times = 0.12  # traffic of narrow columns that share cache lines
     correlate_ends: Times = 1.15  # the start and finish of a tile, which adds to earlier sums
+    correlate_cold_sum: Cycles = 4  # more for each vector of those, if they do not stay in L1
     correlate_piece: Times = 0.28  # another start and finish, for each piece
     correlate_piece_table: Times = 1.4  # a step, if several tiles take their rows piece by piece
     correlate_line: Times = 1.3  # steps, to start the loop over an image row
-    correlate_l1_misses: Slowdown = 0.05  # if a block does not fit L1
+    correlate_l1_misses: Slowdown = 0.02  # if a block does not fit L1
     correlate_wide_tile: Slowdown = 0.03  # extra in that case, for each vector per row
     correlate_strided: Slowdown = 0.05  # the wide tensor is read in place at a stride
     correlate_strided_lanes: Slowdown = 0.05  # more, if the vectors come from the strided tensor
@@ -167,10 +168,10 @@ class Factors:
     survivor_sum: Cycles = 4  # to add a vector's lanes and store them, beside the next dot product
 
     # Scaling float32 to 16-bit integers.
-    word_row: Cycles = 14  # to find a row's norm from its lanes
-    word_row_vector: Cycles = 3  # for each vector of that row
-    word_column_vector: Cycles = 4  # for each vector, where the sums run down the lanes
-    word_filter_traffic: Times = 2.5  # the bytes that scaling a filter moves, over its own
+    word_row: Cycles = 12  # to find a row's norm from its lanes
+    word_row_vector: Cycles = 2.5  # for each vector of that row
+    word_column_vector: Cycles = 2.5  # for each vector, where the sums run down the lanes
+    word_filter_traffic: Times = 5.5  # the bytes that scaling a filter moves, over its own
     word_sum: Cycles = 1.5  # to turn a vector of integer sums into floats
     word_stacked_sum: Cycles = 1.5  # more, where several are added up on the stack
 

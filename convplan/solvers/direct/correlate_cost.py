@@ -120,6 +120,9 @@ class CorrelateCost:
 
         start = self.factors.call + self.factors.row_table * rows
         overhead = self.pixel_blocks * (self.factors.correlate_ends * ends * operands.columns + start)
+        if self.sum_bytes / self.filter_blocks > self.model.l1_room:
+            vectors = rows * operands.columns * operands.width
+            overhead += (self.pixel_blocks - knobs.parts) * vectors * self.factors.correlate_cold_sum
         if knobs.by_piece:
             overhead += self._piece_visits() * operands.columns * (ends + start) * self.factors.correlate_piece
         sweeps = channels.groups * chunks * self.problem.taps / row_taps
