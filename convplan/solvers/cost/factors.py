@@ -92,11 +92,11 @@ class Factors:
     correlate_strided_wait: Times = 1.2  # that layer's traffic, if a block does not fit L1
     correlate_fetched_ahead: Times = 0.8  # traffic that the kernel prefetches itself
     correlate_refetch: Times = 0.12  # traffic of narrow columns that share cache lines
-    correlate_ends: Times = 1.15  # the start and finish of a tile, which adds to earlier sums
-    correlate_cold_sum: Cycles = 4  # more for each vector of those, if they do not stay in L1
+    correlate_ends: Times = 3  # the start and finish of a tile, which adds to earlier sums
+    correlate_group_ends: Times = 1.15  # the same, with lanes across groups
     correlate_piece: Times = 0.28  # another start and finish, for each piece
     correlate_piece_table: Times = 1.4  # a step, if several tiles take their rows piece by piece
-    correlate_line: Times = 1.3  # steps, to start the loop over an image row
+    correlate_line: Times = 0.8  # steps, to start the loop over an image row
     correlate_l1_misses: Slowdown = 0.02  # if a block does not fit L1
     correlate_wide_tile: Slowdown = 0.03  # extra in that case, for each vector per row
     correlate_strided: Slowdown = 0.05  # the wide tensor is read in place at a stride

@@ -119,10 +119,8 @@ class CorrelateCost:
         summing = operands.columns * step * self._steps(several_tiles=rows > knobs.tile_height)
 
         start = self.factors.call + self.factors.row_table * rows
-        overhead = self.pixel_blocks * (self.factors.correlate_ends * ends * operands.columns + start)
-        if self.sum_bytes / self.filter_blocks > self.model.l1_room:
-            vectors = rows * operands.columns * operands.width
-            overhead += (self.pixel_blocks - knobs.parts) * vectors * self.factors.correlate_cold_sum
+        slowdown = self.factors.correlate_group_ends if channels.across_groups else self.factors.correlate_ends
+        overhead = self.pixel_blocks * (slowdown * ends * operands.columns + start)
         if knobs.by_piece:
             overhead += self._piece_visits() * operands.columns * (ends + start) * self.factors.correlate_piece
         sweeps = channels.groups * chunks * self.problem.taps / row_taps
