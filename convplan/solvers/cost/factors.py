@@ -96,8 +96,8 @@ class Factors:
     correlate_group_ends: Times = 1.15  # the same, with lanes across groups
     correlate_piece: Times = 0.28  # another start and finish, for each piece
     correlate_piece_table: Times = 1.4  # a step, if several tiles take their rows piece by piece
-    correlate_line: Times = 0.8  # steps, to start the loop over an image row
-    correlate_l1_misses: Slowdown = 0.02  # if a block does not fit L1
+    correlate_line: Times = 1.3  # steps, to start the loop over an image row
+    correlate_l1_misses: Slowdown = 0.05  # if a block does not fit L1
     correlate_wide_tile: Slowdown = 0.03  # extra in that case, for each vector per row
     correlate_strided: Slowdown = 0.05  # the wide tensor is read in place at a stride
     correlate_strided_lanes: Slowdown = 0.05  # more, if the vectors come from the strided tensor
