@@ -24,7 +24,8 @@ from harness import relative_error
 
 import convplan
 from convplan import ConvDescriptor, Plan, cli, workbench
-from convplan.codegen.targets.cpu import host_targets, typical_cpu
+from convplan.codegen.targets.atoms import bfloat16_atoms
+from convplan.codegen.targets.cpu import host_target, host_targets, typical_cpu
 from convplan.layouts.elements import FLOAT64
 from convplan.layouts.layout import Rows
 from convplan.layouts.stored import KINDS
@@ -131,8 +132,9 @@ def test_a_released_plan_opens_whole_and_computes(case):
     assert knobs.items() >= json.loads(case["plan"])["passes"][case["pass"]].items()
     options = {"plan": plan, "threads": 2, "precision": case.get("precision", "highest")}
     assert convplan.make_plan(desc, passes=case["pass"], target=case["target"], **options) == plan
-    if case["target"] in host_targets():
-        tolerance = 1e-3 if "precision" in case else 1e-5
+    lacks_dots = options["precision"] == "medium" and not bfloat16_atoms(host_target())
+    if case["target"] in host_targets() and not lacks_dots:
+        tolerance = {"highest": 1e-5, "high": 1e-3, "medium": 5e-3}[options["precision"]]
         assert relative_error(desc, case["pass"], isa=case["target"], **options) < tolerance
 
 

@@ -35,7 +35,7 @@ BENCHMARKS = {
     "torch:": Benchmark(
         "torch_models:run",
         "whole PyTorch models: all, or one such as resnet50",
-        "threads rounds batch size passes inference",
+        "threads rounds batch size passes inference precision",
         ("pytorch", "onnxruntime", "openvino"),
     ),
     "onnx:": Benchmark(

@@ -6,11 +6,12 @@ import statistics
 from collections.abc import Iterator, Mapping
 
 from convplan.bench.harness import Harness, remarks
-from convplan.bench.peers import PEERS
+from convplan.bench.peers import PEERS, may_round
 from convplan.tuning import timing
 from convplan.workbench.report import Column, Row
 
 _MODEL_PEERS = ("pytorch", "onnxruntime", "openvino")
+TOLERANCE = {"highest": 1e-3, "high": 5e-2, "medium": 0.25}  # by precision. Deep random networks magnify rounding
 
 
 def rows(
@@ -32,7 +33,9 @@ def rows(
             for peer in timed_peers
         }
         difference = differences[name]
-        is_right = None if difference is None or limit is None else difference <= limit
+        is_right = None
+        if difference is not None and limit is not None and not may_round(name, harness.options.precision):
+            is_right = difference <= limit
         harness.has_failed |= is_right is False
         yield {
             "model": harness.subject,

@@ -43,10 +43,18 @@ def chosen(options: Namespace, able: Collection[str]) -> list[str]:
     return [name for name in able if name in wanted and is_installed(name)]
 
 
-def onnx_runtimes(names: Collection[str], model: Any, threads: int) -> dict[str, Runtime]:
+def onnx_runtimes(names: Collection[str], model: Any, threads: int, precision: str) -> dict[str, Runtime]:
     """An ONNX model, given as a path or as bytes, opened by each peer in `names` that runs ONNX."""
-    openers = {"onnxruntime": on_onnx_runtime, "openvino": _on_openvino}
+    openers: dict[str, Callable[[Any, int], Runtime]] = {
+        "onnxruntime": on_onnx_runtime,
+        "openvino": partial(_on_openvino, may_round("openvino", precision)),
+    }
     return {name: openers[name](model, threads) for name in names if name in openers}
+
+
+def may_round(name: str, precision: str) -> bool:
+    """Beside a lower precision OpenVINO keeps its default, which is bfloat16 where the processor has that."""
+    return name == "openvino" and precision != "highest"
 
 
 def on_onnx_runtime(model: Any, threads: int) -> Runtime:
@@ -55,10 +63,11 @@ def on_onnx_runtime(model: Any, threads: int) -> Runtime:
     return partial(whole_model(model, threads).run, None)
 
 
-def _on_openvino(model: Any, threads: int) -> Runtime:
+def _on_openvino(rounds: bool, model: Any, threads: int) -> Runtime:
     import openvino
 
-    core, settings = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    core = openvino.Core()
+    settings = {"INFERENCE_NUM_THREADS": threads} | ({} if rounds else {"INFERENCE_PRECISION_HINT": "f32"})
     try:
         request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     except RuntimeError as error:

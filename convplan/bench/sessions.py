@@ -22,8 +22,7 @@ from convplan.workbench.profiles import profile
 from convplan.workbench.report import Row
 
 _SLOWEST_SHOWN = 12  # steps
-# The relative L2 difference allowed from ONNX Runtime's results. In 8 bits, rounding another way moves a whole step.
-_TOLERANCE, _TOLERANCE_IN_BYTES = {"highest": 1e-3, "high": 5e-2, "medium": 0.1}, 0.1
+_TOLERANCE_IN_BYTES = 0.1  # the relative L2 difference allowed in 8 bits, where rounding another way moves a whole step
 
 
 def run(harness: Harness, names: Sequence[str]) -> None:
@@ -41,13 +40,13 @@ def run(harness: Harness, names: Sequence[str]) -> None:
         wanted = peers.on_onnx_runtime(model, harness.threads)(feeds[0])
         if dtype == "uint8":
             model = _quantised(model, feeds)
-        runtimes = peers.onnx_runtimes(harness.peers, model, harness.threads)
+        runtimes = peers.onnx_runtimes(harness.peers, model, harness.threads, harness.options.precision)
         session = Session(model, threads=harness.threads, precision=harness.options.precision, fallback=False)
         runtimes["convplan"] = partial(session.run, None)
         harness.subject = name
         harness.report.say(f"{name}, batch {harness.batch()}, {dtype}, {harness.machine}")
         # An 8-bit model's difference from the float model is shown, but has no limit.
-        limit = _TOLERANCE[harness.options.precision] if dtype == "float32" else None
+        limit = model_table.TOLERANCE[harness.options.precision] if dtype == "float32" else None
         for row in _compare(harness, runtimes, feeds, wanted, limit):
             harness.report.add(row)
     model_table.show_mean(harness, "convplan")
@@ -81,7 +80,7 @@ def _compare(
 
 def time_file(harness: Harness, source: str, session: Any, feeds: dict[str, Any]) -> Row:
     """Time and check a user's model, and list its slowest steps. Returns the model's entry in the JSON."""
-    runtimes = peers.onnx_runtimes(harness.peers, source, harness.threads)
+    runtimes = peers.onnx_runtimes(harness.peers, source, harness.threads, harness.options.precision)
     runtimes["convplan"] = partial(session.run, None)
     session.run(None, feeds)
     session.wait_until_compiled()
@@ -90,7 +89,7 @@ def time_file(harness: Harness, source: str, session: Any, feeds: dict[str, Any]
         wanted = None  # the model draws random numbers, or returns no floats
     has_bytes = session._outline.has_bytes
     harness.subject, report = source, harness.report
-    limit = _TOLERANCE_IN_BYTES if has_bytes else _TOLERANCE[harness.options.precision]
+    limit = _TOLERANCE_IN_BYTES if has_bytes else model_table.TOLERANCE[harness.options.precision]
     rows = _compare(harness, runtimes, [feeds], wanted, limit)
     shapes, pieces = {name: list(each.shape) for name, each in feeds.items()}, session.explain().partition("\n")[0]
     inputs = ", ".join(f"{name} of shape {shape}" for name, shape in shapes.items())

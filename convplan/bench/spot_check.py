@@ -12,6 +12,7 @@ from convplan.problem.conv_descriptor import ConvDescriptor
 _SAMPLES = 24
 # The error allowed, relative to the largest sample, by the type written.
 _TOLERANCE = {"float64": 1e-12, "float32": 5e-5, "float16": 2e-3, "bfloat16": 2e-2, "int32": 0.0}
+_AS_EXACT_AS = {"high": "float16", "medium": "bfloat16"}
 
 
 def is_right(desc: ConvDescriptor, written: str, arrays: Mapping[str, Array], precision: str = "highest") -> bool:
@@ -28,8 +29,8 @@ def is_right(desc: ConvDescriptor, written: str, arrays: Mapping[str, Array], pr
     want = np.array([_element(desc, sides, result, place) for place in places])
     got = np.array([float(sides[result][place]) for place in places])
     tolerance = _TOLERANCE[arrays[written].dtype.name]
-    if precision != "highest" and desc.dtype == "float32":
-        tolerance = max(tolerance, _TOLERANCE["float16"])  # which has as many bits as TF32
+    if precision != "highest" and desc.filter_dtype == "float32":
+        tolerance = max(tolerance, _TOLERANCE[_AS_EXACT_AS[precision]])
     return bool(np.abs(got - want).max() <= tolerance * np.abs(want).max())
 
 

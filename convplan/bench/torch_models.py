@@ -18,7 +18,6 @@ from convplan.torch.compile.backend import compile_graph
 from convplan.tuning import timing
 from convplan.workbench import options as given
 
-_TOLERANCE = 1e-3  # the largest absolute difference from eager PyTorch's result
 _IMAGE_AXES = ("height", "width")  # the axes that --size may set
 
 Runs = dict[str, Callable[[], Any]]
@@ -37,12 +36,13 @@ def run(harness: Harness, names: Sequence[str]) -> None:
                 _compare(harness, runs, rounds=15 if harness.options.inference else 30, calls=4)
         if "bwd" in passes or "upd" in passes:
             harness.subject = f"{name}, training"
-            _compare(harness, _training(*_prepared(harness, model, shape, batch=8)), rounds=7, calls=1)
+            runs = _training(*_prepared(harness, model, shape, batch=8), harness.options.precision)
+            _compare(harness, runs, rounds=7, calls=1)
     model_table.show_mean(harness, "frozen")
 
 
-def compiled(model: Any, freeze: bool = True, **keywords: Any) -> Any:
-    return torch.compile(model, backend=compile_graph, options={"freeze": freeze}, **keywords)
+def compiled(model: Any, freeze: bool = True, precision: str = "highest", **keywords: Any) -> Any:
+    return torch.compile(model, backend=compile_graph, options={"freeze": freeze, "precision": precision}, **keywords)
 
 
 def _prepared(harness: Harness, model: Any, shape: Sequence[int], batch: int) -> tuple[Any, Any]:
@@ -61,20 +61,22 @@ def _prepared(harness: Harness, model: Any, shape: Sequence[int], batch: int) ->
 
 def _inference(harness: Harness, model: Any, x: Any) -> Runs:
     runs: Runs = {"pytorch": partial(model, x)}
+    precision = harness.options.precision
     if set(harness.peers) - {"pytorch"}:
         plain = x.contiguous()
-        for name, runtime in peers.onnx_runtimes(harness.peers, zoo.exported(model, plain), harness.threads).items():
-            runs[name] = partial(_first_output, runtime, {"x": plain.numpy()})
+        runtimes = peers.onnx_runtimes(harness.peers, zoo.exported(model, plain), harness.threads, precision)
+        runs |= {name: partial(_first_output, runtime, {"x": plain.numpy()}) for name, runtime in runtimes.items()}
     if not harness.options.inference:
-        runs |= {"convert": partial(convert(copy.deepcopy(model)), x), "compile": partial(compiled(model, False), x)}
-    return runs | {"frozen": partial(compiled(model), x)}
+        runs["convert"] = partial(convert(copy.deepcopy(model), precision=precision), x)
+        runs["compile"] = partial(compiled(model, False, precision), x)
+    return runs | {"frozen": partial(compiled(model, True, precision), x)}
 
 
 def _first_output(runtime: peers.Runtime, feeds: dict[str, Any]) -> Any:
     return torch.from_numpy(runtime(feeds)[0])
 
 
-def _training(model: Any, x: Any) -> Runs:
+def _training(model: Any, x: Any, precision: str) -> Runs:
     with torch.no_grad():
         batch, classes, *pixels = model(x).shape
     labels = torch.randint(classes, (batch, *pixels))
@@ -91,7 +93,11 @@ def _training(model: Any, x: Any) -> Runs:
 
         return step
 
-    ways = {"pytorch": lambda same: same, "convert": convert, "compile": torch.compile(backend=compile_graph)}
+    ways: dict[str, Callable[[Any], Any]] = {
+        "pytorch": lambda same: same,
+        "convert": partial(convert, precision=precision),
+        "compile": partial(compiled, freeze=False, precision=precision),
+    }
     return {name: stepper(way(copy.deepcopy(model))) for name, way in ways.items()}
 
 
@@ -106,5 +112,7 @@ def _compare(harness: Harness, runs: Runs, rounds: int, calls: int) -> None:
     if "pytorch" not in harness.peers:
         del timed["pytorch"]
     race = harness.race(timed, rounds, timing.LONG_REST_SECONDS)
-    for row in model_table.rows(harness, race, differences, _TOLERANCE, by_round=True):
+    for row in model_table.rows(
+        harness, race, differences, model_table.TOLERANCE[harness.options.precision], by_round=True
+    ):
         harness.report.add(row)

@@ -18,10 +18,11 @@ from convplan.codegen.targets.atoms import Atom, atoms_for, bfloat16_atoms
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import INT16, INT32, Element
 from convplan.problem.epilogue import Epilogue
-from convplan.problem.passes import FEWEST_ROUNDED
+from convplan.problem.passes import PRECISIONS
 from convplan.problem.prologue import Prologue
 
 Result: TypeAlias = Literal["wide", "narrow", "filter"]
+_FEWEST_ROUNDED = 16  # channels in a group. With fewer, a lower precision would gain nothing
 
 
 class Axis(NamedTuple):
@@ -107,11 +108,6 @@ class Contraction:
         return typical(self.batch * pixels) * self.filter.elements
 
     @property
-    def narrowest_group(self) -> int:
-        """The channels of one group, in the activation that has fewer."""
-        return min(self.wide.axes[1].size, self.narrow.axes[1].size) // self.groups
-
-    @property
     def filter_sum_bytes(self) -> int:
         """The size of a filter gradient in the accumulator's type."""
         return self.filter.elements * self.total.size
@@ -133,13 +129,21 @@ class Contraction:
         """Whether partial sums can wait in the destination: it has their type, and nothing reads it first."""
         return self.destination.element == self.total and not (self.epilogue.accumulates or self.epilogue.residual)
 
+    def why_not_rounded(self, precision: str) -> str | None:
+        """Why the operands may not be rounded as `precision` allows, or None if they may."""
+        if PRECISIONS.index(self.precision) < PRECISIONS.index(precision):
+            return f"precision is {self.precision!r}, or the operands are not float32"
+        if min(self.wide.axes[1].size, self.narrow.axes[1].size) // self.groups < _FEWEST_ROUNDED:
+            return f"a group has fewer than {_FEWEST_ROUNDED} channels"
+        return None
+
     def atoms(self, target: CpuTarget, a: View, b: View, matrix: bool = False) -> list[Atom]:
         """The instructions that can multiply `a` by `b`, best first. The last vector atom is a plain multiply-add."""
+        if matrix and not self.why_not_rounded("medium"):
+            return bfloat16_atoms(target, matrix)
         # Bytes of `a` keep their zero point, because a Contract corrects the sum for it afterwards.
         a_element = a.element if a.element.size == 1 else _type_without_zero_point(a)
-        exact = atoms_for(target, a_element, _type_without_zero_point(b), self.total, matrix)
-        may_round = self.precision == "medium" and self.narrowest_group >= FEWEST_ROUNDED
-        return [*bfloat16_atoms(target, matrix), *exact] if may_round else exact
+        return atoms_for(target, a_element, _type_without_zero_point(b), self.total, matrix)
 
 
 def _type_without_zero_point(view: View) -> Element:

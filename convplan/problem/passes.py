@@ -9,4 +9,3 @@ PARTS = {"fwd": ("fwd",), "bwd": ("bwd",), "upd": ("upd",), "bwdupd": ("bwd", "u
 ALGORITHMS = ("auto", "local", "direct", "winograd")
 # What `precision` takes. A lower one only permits: any solver for a higher one may compute the pass too.
 PRECISIONS = ("highest", "high", "medium")
-FEWEST_ROUNDED = 16  # channels in a group. With fewer, a lower precision would gain nothing

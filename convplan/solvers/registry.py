@@ -18,6 +18,7 @@ from convplan.solvers.composite.padded_gradient import PaddedGradient
 from convplan.solvers.composite.reblocked import reblocked_if_needed
 from convplan.solvers.direct.amx_correlate import AmxCorrelate
 from convplan.solvers.direct.amx_gather import AmxGather
+from convplan.solvers.direct.bfloat16 import Bfloat16Correlate, Bfloat16Gather
 from convplan.solvers.direct.byte_gather import ByteGather
 from convplan.solvers.direct.correlate import Correlate
 from convplan.solvers.direct.gather import Gather
@@ -60,6 +61,8 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     WordCorrelate,
     WordWinograd,
     WordWinogradCorrelate,
+    Bfloat16Gather,
+    Bfloat16Correlate,
     AmxGather,
     AmxCorrelate,
     ImplicitGemm,

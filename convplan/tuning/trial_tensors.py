@@ -17,6 +17,8 @@ from convplan.problem.roles import Role, roles_at
 from convplan.tuning.timing import Contender
 
 _PERIOD = 65521  # the period of the random data: a prime, so that no stride repeats it
+# By precision: how far apart the worst of millions of float32 results may be, as a share of a typical one.
+_MOST_APART = {"highest": 3e-4, "high": 2e-2, "medium": 5e-2}
 _STEEP_POST_OPS = ("log", "sqrt", "rsqrt", "div")  # these magnify rounding without bound near zero
 
 
@@ -75,11 +77,9 @@ def _share_apart(desc: Any, got: Array, want: Array, precision: str) -> float:
     if want.dtype.kind in "iu":
         rounds = not isinstance(desc, ConvDescriptor) or bool(desc.scaled or desc.tensor_scales or desc.post_ops)
         return float(np.mean(np.abs(got.astype(np.int64) - want) > rounds))
-    summing = 3e-4
-    if desc.dtype == "float64":
-        summing = 1e-10
-    elif getattr(desc, "tf32", False) or precision != "highest":
-        summing = 5e-3
+    summing = 1e-10 if desc.dtype == "float64" else _MOST_APART[precision]
+    if getattr(desc, "tf32", False):
+        summing = max(summing, 5e-3)
     tolerance = max(2.0 ** (1 - ELEMENTS[want.dtype.name].mantissa_bits), summing)
     got, want = (array.astype(f"f{max(array.itemsize, 4)}", copy=False) for array in (got, want))
     with np.errstate(all="ignore"):

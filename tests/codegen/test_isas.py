@@ -100,6 +100,29 @@ def test_amx(case):
     check_on_x86(typical_cpu("amx"), desc, pass_name, seed, "amx")
 
 
+@pytest.mark.parametrize("isa, solver", [("avx512", "bfloat16"), ("amx", "amx"), ("neon", "bfloat16")])
+@examples(12, times=10)
+@given(cases(dtypes=("float32",), shapes=geometries(channels=(16, 17, 33, 48, 70), groups=(1, 1, 1, 2))), st.booleans())
+def test_medium_precision_is_exact_on_what_bfloat16_holds(isa, solver, case, has_ranges):
+    desc, pass_name, seed = case
+    rng, target = np.random.default_rng(seed), typical_cpu(isa)
+    planned = over_range(desc, rng) if has_ranges and isa != "neon" else desc
+    planner = pass_planner(planned, pass_name, target, 2, "direct", seed % 3 == 0, None, "medium")
+    assume(offers(planner, solver))
+    knobs = some_knobs(planner, rng, solver)
+    if isa == "neon":
+        data = small_integers(desc, pass_name, seed)
+        assert_exact(desc, pass_name, data, logical(qemu.run(planner, knobs, data, "max"), knobs), knobs)
+        return
+    options = {"isa": isa, "threads": 2, "constant_filter": seed % 3 == 0, "precision": "medium"}
+    with pytest.MonkeyPatch.context() as patch:
+        as_host(patch, target)
+        layer = convplan.create_layer(planned, passes=pass_name, plan=convplan.Plan({pass_name: knobs}), **options)
+    for fixed in at_many_sizes(layer, rng, count=2) if has_ranges else [desc]:
+        data = small_integers(fixed, pass_name, seed)
+        assert_exact(fixed, pass_name, data, run(layer, pass_name, data), knobs)
+
+
 @pytest.mark.parametrize(
     "isa, solver, pass_name, keywords",
     [

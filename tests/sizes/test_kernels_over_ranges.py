@@ -107,6 +107,7 @@ SUITED = [
     ("word_gather", "fwd", ConvDescriptor((2, 40, HEIGHT, WIDTH), (24, 40, 3, 3), stride=2, padding="same", **PLAIN)),
     ("word_gather", "bwd", ConvDescriptor((HEIGHT, 32, WIDTH), (48, 32, 1))),
     ("word_correlate", "upd", ConvDescriptor((2, 16, HEIGHT, WIDTH), (32, 16, 3, 3), padding=1)),
+    ("word_winograd_correlate", "upd", ConvDescriptor((2, 32, HEIGHT, WIDTH), (16, 32, 3, 3), padding=1)),
     ("word_winograd", "fwd", ConvDescriptor((2, 32, HEIGHT, WIDTH), (16, 32, 3, 3), padding=1)),
 ]
 
@@ -143,6 +144,7 @@ def test_each_solver_near_the_bottom_of_a_huge_range(solver, pass_name, desc):
 
 def test_every_solver_has_a_case():
     need_other_processors = {"byte_gather", "amx_gather", "amx_correlate"}  # tests/codegen/test_isas.py has those
+    need_other_processors |= {"bfloat16_gather", "bfloat16_correlate"}
     names = {solver.name for solver in solvers_on(host_target())}
     assert names - need_other_processors == {solver for solver, *_ in SUITED}
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from reference import WRITES, expected
 
 import convplan
-from convplan import ConvDescriptor, DescriptorError, Plan
+from convplan import ConvDescriptor, DescriptorError, Plan, workbench
 from convplan.codegen.targets.atoms import word_atom
 from convplan.codegen.targets.cpu import host_target, host_targets
 from convplan.problem.conv_roles import allowed_passes
@@ -23,6 +23,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
 CASES = [("word_gather", "fwd"), ("word_gather", "bwd"), ("word_correlate", "upd"), ("word_winograd", "fwd")]
+CASES.append(("word_winograd_correlate", "upd"))
 each_solver = pytest.mark.parametrize("solver, pass_name", CASES)
 SHAPES = geometries(ranks=(1, 1, 2, 2, 2, 3), channels=(16, 17, 33, 48, 70, 300), groups=(1, 1, 1, 2))
 LAYER = ConvDescriptor((2, 48, 12, 12), (32, 48, 3, 3), padding=1)
@@ -51,14 +52,14 @@ def error(found, exact, axis=None):
     return np.sqrt(np.square(found - exact).sum(axis) / np.square(exact).sum(axis))
 
 
-@pytest.mark.parametrize("solver", ["word_gather", "word_correlate", "word_winograd"])
+@pytest.mark.parametrize("solver", ["word_gather", "word_correlate", "word_winograd", "word_winograd_correlate"])
 @settings(max_examples=either(40, 1500))
 @given(data=st.data())
 def test_any_plan_of_any_layer_is_within_the_tolerance(solver, data):
     desc = data.draw(descriptors(shapes=SHAPES))
-    if solver != "word_correlate" and data.draw(st.booleans()):
+    if "correlate" not in solver and data.draw(st.booleans()):
         desc = dataclasses.replace(desc, post_ops=["add", ("leaky_relu", 0.5)], accumulate=False, relu_mask=False)
-    passes = [name for name in allowed_passes(desc) if (name == "upd") == (solver == "word_correlate")]
+    passes = [name for name in allowed_passes(desc) if (name == "upd") == ("correlate" in solver)]
     pass_name, isa = data.draw(st.sampled_from(passes)), data.draw(st.sampled_from(ISAS))
     options = {"algorithm": data.draw(st.sampled_from(["auto", "auto", "winograd"])), "isa": isa}
     options |= {
@@ -107,11 +108,12 @@ def test_each_image_and_output_channel_has_its_own_scale(solver):
     assert error(*results(solver, "fwd", data), axis=(2, 3)).max() < 1e-3
 
 
-def test_each_channel_of_a_filter_gradient_has_its_own_scale():
+@pytest.mark.parametrize("solver", ["word_correlate", "word_winograd_correlate"])
+def test_each_channel_of_a_filter_gradient_has_its_own_scale(solver):
     data = normal(LAYER, "upd")
     data["input"][:, ::3] *= np.float32(1e-20)
     data["grad_output"][:, ::2] *= np.float32(1e12)
-    found, exact = results("word_correlate", "upd", data)
+    found, exact = results(solver, "upd", data)
     assert error(found[::2, ::3], exact[::2, ::3]) < 1e-3 and error(found[1::2, ::3], exact[1::2, ::3]) < 1e-3
 
 
@@ -170,3 +172,10 @@ def test_a_plan_for_integers_needs_the_precision_that_allows_it():
         convplan.create_layer(desc, passes="fwd", plan=plan)
     with pytest.raises(DescriptorError, match=r"precision='low'.*highest, high, medium"):
         convplan.create_layer(desc, precision="low")
+
+
+def test_the_tuner_takes_plans_that_round_differently_as_equal():
+    desc = ConvDescriptor.parse("mb1ic512iw4001oc512kw3sw2")
+    plans = [{"solver": "word_winograd", "tile_outputs": (size,)} for size in (3, 4, 6)]
+    trials = workbench.measure(desc, plans, "fwd", precision="high", constant_filter=True)
+    assert [trial.error for trial in trials] == [None] * 3 and trials[0].precision == "high"

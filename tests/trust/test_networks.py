@@ -147,3 +147,15 @@ def test_a_random_graph(seed, banding):
     for name, wanted in made.wanted.items():
         error = np.abs(found[name] - wanted).max() / max(np.abs(wanted).max(), 1)
         assert error < 1e-4, f"{name}\n{network.explain()}"
+
+
+@pytest.mark.usefixtures("poisoned_arena")
+@pytest.mark.parametrize("seed", range(either(8, 1000)))
+def test_a_random_graph_at_medium_precision(seed, banding):
+    made = RandomGraph(seed)
+    if seed % 2:
+        banding(16 << 10)
+    network = convplan.create_network(made.graph, threads=2, precision="medium")
+    found = run(network, made.inputs)
+    for name, wanted in made.wanted.items():
+        assert np.linalg.norm(found[name] - wanted) <= 2e-2 * np.linalg.norm(wanted), f"{name}\n{network.explain()}"

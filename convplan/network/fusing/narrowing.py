@@ -45,7 +45,12 @@ def _rounds_input(node: Node) -> bool:
 
 
 def _can_write_narrow(node: Node) -> bool:
-    return bool(node.rearrangement) or (len(node.writes) == 1 and node.input.element.name in ("float32", "bfloat16"))
+    if node.rearrangement:
+        return True
+    has_residual_of_its_type = node.norm and "residual" in node.reads
+    return (
+        node.input.element in (FLOAT32, BFLOAT16) and "batch_stats" not in node.writes and not has_residual_of_its_type
+    )
 
 
 def _retyped(node: Node, narrow: Mapping[Variable, Variable]) -> Node:

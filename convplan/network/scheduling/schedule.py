@@ -87,12 +87,12 @@ def _passes(graph: Graph, target: Target, algorithm: str, precision: str) -> dic
         raise DescriptorError("this graph has no output; name one with graph.output(name, value)")
     nodes = [replace(node, algorithm=algorithm) if node.algorithm == "auto" else node for node in graph._builder.nodes]
     nodes = [node if node.precision else replace(node, precision=precision) for node in nodes]
-    results = [*(port.variable for port in graph._outputs.values()), *_updated(graph)]
+    kept = [*(port.variable for port in graph._outputs.values()), *_updated(graph)]
     wanted = {name: Port(graph._inputs[name].variable, layout) for name, layout in graph._gradients.items()}
     trained = gradients.downstream(nodes, [port.variable for port in wanted.values()])
-    fused = fuse(nodes, results, trained, has_prologues=isinstance(target, CpuTarget))
+    fused = fuse(nodes, kept, trained, has_prologues=isinstance(target, CpuTarget))
     if isinstance(target, CpuTarget) and bfloat16_atoms(target):
-        fused = narrowed(fused, results, trained)
+        fused = narrowed(fused, kept, trained)
     forward = _PassNodes([_with_side_results(node, trained) for node in fused], graph._inputs, graph._outputs)
     if not wanted:
         return {"fwd": forward}

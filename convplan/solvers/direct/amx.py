@@ -13,7 +13,7 @@ from convplan.solvers.knobs import require_choice, require_count
 
 def objection(atoms: Sequence[Atom], channels: Channels) -> str | None:
     if not atoms:
-        return "tiles multiply only bfloat16, and bytes without a filter zero point"
+        return "tiles multiply only bfloat16, float32 at precision='medium', and bytes without a filter zero point"
     if channels.lanes < atoms[0].rows or channels.others == 1:
         return "a group has too few channels for a tile"
     return None

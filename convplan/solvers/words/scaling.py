@@ -21,7 +21,6 @@ from convplan.codegen.targets.atoms import Atom, word_atom
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import FLOAT32, FLOAT64, INT16, Element
 from convplan.problem.contraction import Contraction
-from convplan.problem.passes import FEWEST_ROUNDED
 
 MOST_TERMS = 1024  # in one sum. Rounding adds at most the square root of this to a norm
 BLOCK = 16  # channels that are scaled in one step
@@ -38,13 +37,9 @@ Place: TypeAlias = Mapping[Term, Index]
 
 def objection(problem: Contraction, target: CpuTarget) -> str | None:
     """What rules out every solver of this package."""
-    if problem.precision == "highest":
-        return "precision is 'highest', or the operands are not float32"
-    if not word_atom(target):
-        return "the target has no dot product of 16-bit integers"
-    if problem.narrowest_group < FEWEST_ROUNDED:
-        return f"a group has fewer than {FEWEST_ROUNDED} channels"
-    return None
+    if reason := problem.why_not_rounded("high"):
+        return reason
+    return None if word_atom(target) else "the target has no dot product of 16-bit integers"
 
 
 def atom_of(target: CpuTarget) -> Atom:
