@@ -150,7 +150,7 @@ def test_a_random_graph(seed, banding):
 
 
 @pytest.mark.usefixtures("poisoned_arena")
-@pytest.mark.parametrize("seed", range(either(8, 1000)))
+@pytest.mark.parametrize("seed", either([*range(6), 45, 174], range(1000)))  # those two have prologues
 def test_a_random_graph_at_medium_precision(seed, banding):
     made = RandomGraph(seed)
     if seed % 2:

@@ -88,6 +88,7 @@ def pack_windows(
     source = read(*positions).guarded(*guards)
     copy = packed(name, element, "private", [*spans, *groups])
     steps = prologue(positions[0], source.guards) if prologue else ()
+    working = source.buffer.element if steps else element  # a prologue comes before any rounding
     if zero_point:
         inside = zero_point.guarded(*source.guards)  # reads as zero in the padding
         keeps_zero_point = element == source.buffer.element
@@ -95,7 +96,7 @@ def pack_windows(
     order = in_order_of(source, spans)
     if element.size < 4 and spans[-1].count in (2, 4) and stride_along(source, spans[-1]) > 1:
         order = [*in_order_of(source, spans[:-1]), spans[-1]]  # a few planes are interleaved faster than transposed
-    statement = Map([*order, *groups], source, Store(copy, steps), element)
+    statement = Map([*order, *groups], source, Store(copy, steps), working)
     asked += [(group.variable, index(0)) for group in groups]
     return statement, copy.where(assign(asked))
 
