@@ -29,9 +29,11 @@ if _typing.TYPE_CHECKING:
     from convplan.planning.explore import candidates, describe_target, explain, knob_values, make_plan
     from convplan.planning.plan import Plan
     from convplan.planning.saved import TuningWarning, export_tuning, import_tuning
+    from convplan.problem.companions.attention import AttentionDescriptor
     from convplan.problem.companions.elementwise import ElementwiseDescriptor
     from convplan.problem.companions.norm import NormDescriptor
     from convplan.problem.companions.pool import PoolDescriptor
+    from convplan.problem.companions.product import ProductDescriptor
     from convplan.problem.companions.resize import ResizeDescriptor
     from convplan.problem.companions.softmax import SoftmaxDescriptor
     from convplan.problem.conv_descriptor import ConvDescriptor
@@ -39,6 +41,7 @@ if _typing.TYPE_CHECKING:
     from convplan.tuning.tuner import Tuning, TuningInterrupted, tune
 
 __all__ = [
+    "AttentionDescriptor",
     "BindError",
     "Candidate",
     "ConvDescriptor",
@@ -54,6 +57,7 @@ __all__ = [
     "NormDescriptor",
     "Plan",
     "PoolDescriptor",
+    "ProductDescriptor",
     "ResizeDescriptor",
     "Size",
     "SoftmaxDescriptor",
@@ -103,6 +107,8 @@ _import_lazily(
         "problem.companions.norm": ["NormDescriptor"],
         "problem.companions.pool": ["PoolDescriptor"],
         "problem.companions.resize": ["ResizeDescriptor"],
+        "problem.companions.product": ["ProductDescriptor"],
+        "problem.companions.attention": ["AttentionDescriptor"],
         "problem.companions.softmax": ["SoftmaxDescriptor"],
         "problem.prologue": ["ConvDescriptor"],  # with its subclass, which pickles look for under this name
         "tuning.trials": ["Trial"],

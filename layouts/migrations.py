@@ -22,6 +22,7 @@ def _gpu_fields(state: State) -> State:
 MIGRATIONS: dict[str, dict[int, Callable[[State], State]]] = {
     "ConvDescriptor": {0: _with_defaults(relu_mask=False, tensor_scales=(), residual_dtype=None)},
     "Decision": {1: _with_defaults(precision="highest")},
+    "Graph builder": {1: lambda state: {"split_from": {}, **state}},
     "Graph node": {1: _with_defaults(precision=None)},
     "Layout": {0: _with_defaults(within=None)},
     "describe_target GPU": {0: _gpu_fields},

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from convplan.codegen.ir.access import Access, Guard, Range, Store
 from convplan.codegen.ir.index import Index
-from convplan.codegen.maths.elementary import decay
+from convplan.codegen.maths.elementary import decay, flushed_decay
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import Element
 
@@ -31,6 +31,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "less": operator.lt,
     "greater": lambda a, b: (a > b).select(a, b),  # one instruction, where "max" must look for NaN
     "decay": decay,
+    "flushed decay": flushed_decay,
     "or": operator.or_,
     "equal": lambda a, b: a.eq(b),
     "unequal": lambda a, b: a.ne(b),

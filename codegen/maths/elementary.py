@@ -78,6 +78,13 @@ def decay(x: N) -> N:
     return head * scale
 
 
+def flushed_decay(x: N) -> N:
+    """exp(x) for x <= 0, or zero where that would be subnormal. It is cheaper than `decay`, and so are its products."""
+    exponent, excess = _reduce_exp(at_least(x, -exponent_bias(WIDE_FLOATS[x.kind]) * math.log(2)))
+    power = _power_of_two(exponent, x.kind)
+    return power.fma(excess, power)
+
+
 def expm1_of_negative(x: N) -> N:
     """exp(x) - 1 for x < 0."""
     exponent, excess = _reduce_exp(at_least(x, -_PRECISIONS[x.kind].saturation))

@@ -10,6 +10,7 @@ import numpy as np
 
 from convplan.codegen.ir.sizes import varies
 from convplan.frontend.operands import checked_axis, is_constant, require_fixed, require_wide, working_type
+from convplan.frontend.origins import made_by
 from convplan.frontend.pools import reduced
 from convplan.frontend.site import Site
 from convplan.network.building.graph import Value
@@ -43,7 +44,12 @@ def layer_norm(site: Site, x: Any, axis: int, scale: Any, bias: Any, **keywords:
 
 
 def softmax(site: Site, x: Any, axis: int, log: bool = False) -> Any:
-    axis, x = checked_axis(axis, len(x.shape)), site.floats(x)
+    axis = checked_axis(axis, len(x.shape))
+    result = _softmax(site, site.floats(x), axis, log)
+    return made_by(result, "softmax of rows", x) if axis == len(x.shape) - 1 and not log else result
+
+
+def _softmax(site: Site, x: Value, axis: int, log: bool) -> Any:
     if not varies(x.shape[axis]):
         values = site.to_channels(x, axis)
         desc = SoftmaxDescriptor(values.shape, log=log, dtype=values.dtype)

@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from convplan.frontend.operands import Quantised, broadcast_shape, is_constant, require_fixed
+from convplan.frontend import attention
+from convplan.frontend.operands import Quantised, is_constant, require_fixed, with_rank
+from convplan.frontend.origins import made_by
 from convplan.frontend.site import Site
 from convplan.network.building.graph import Value
+from convplan.problem.companions.product import ProductDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 
 
@@ -42,17 +45,14 @@ def transposed(site: Site, w: Any) -> Any:
     return w.T if is_constant(w) else site.permuted(w, (1, 0))
 
 
-def batched_product(site: Site, a: Any, b: Any, algorithm: str = "auto") -> Any:
-    """`a @ b` for stacks of matrices. Each pair is one group of a convolution, whose pixels are the rows of `a`."""
-    rows, (inner, columns) = a.shape[-2:-1], b.shape[-2:]
-    stack = broadcast_shape(a.shape[:-2], b.shape[:-2])
-    require_fixed(*stack, inner, columns)
-    groups, length = math.prod(stack), math.prod(rows)
-    x = site.permuted(site.reshaped(site.expanded(a, (*stack, *rows, inner)), (groups, length, inner)), (0, 2, 1))
-    w = site.permuted(site.reshaped(site.expanded(b, (*stack, inner, columns)), (groups, inner, columns)), (0, 2, 1))
-    x, w = site.reshaped(x, (1, groups * inner, length)), site.reshaped(w, (groups * columns, inner, 1))
-    y = site.reshaped(convolution(site, x, w, None, algorithm, groups=groups), (groups, columns, length))
-    return site.reshaped(site.permuted(y, (0, 2, 1)), (*stack, *rows, columns))
+def batched_product(site: Site, a: Any, b: Any) -> Any:
+    """`a @ b` for stacks of matrices, which are broadcast."""
+    if a.shape[:-2] == b.shape[:-2] and (fused := attention.spelt_out(site, a, b)):
+        return fused
+    rank = max(len(a.shape), len(b.shape))
+    first, second = (site.reshaped(site.floats(each), with_rank(each.shape, rank)) for each in (a, b))
+    result = site.add(ProductDescriptor(first.shape, second.shape, dtype=first.dtype), input=first, other=second)
+    return made_by(result, "product", a, b) if a.shape[:-2] == b.shape[:-2] else result
 
 
 def has_one_scale_per_sum(x: Quantised, w: Quantised, desc: ConvDescriptor) -> bool:

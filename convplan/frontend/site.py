@@ -28,6 +28,7 @@ from convplan.frontend.operands import (
     with_rank,
     working_type,
 )
+from convplan.frontend.origins import made_by
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.arrays import Array
 from convplan.network.building.graph import Graph, Value
@@ -43,6 +44,11 @@ class Site:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the graph will have a backward pass."""
+        return bool(self.graph._gradients)
 
     # Operands
 
@@ -120,7 +126,7 @@ class Site:
             np.asarray(each, working_type(tensor)) if isinstance(each, int | float) else each
             for each in (first, second)
         )
-        shape = broadcast_shape(first.shape, second.shape)
+        shape, given = broadcast_shape(first.shape, second.shape), (first, second)
         first, second = (each.number if isinstance(each, Filled) else each for each in (first, second))
         # A layer broadcasts only its residual. Where the second operand is the full one, the two change places.
         is_full = [with_rank(each.shape, len(shape)) == shape for each in (first, second)]
@@ -131,7 +137,8 @@ class Site:
             elif name == "div" and not is_full[0]:
                 # The clamp gives ones of the full shape. They have no gradient, and are NaN only where the quotient is.
                 first = self.elementwise(self.expanded(second, shape), ("hardtanh", 1, 1), "mul", residual=first)
-        return self.elementwise(self.expanded(first, shape), *post_ops, residual=second, dtype=str(tensor.dtype))
+        result = self.elementwise(self.expanded(first, shape), *post_ops, residual=second, dtype=str(tensor.dtype))
+        return made_by(result, name, *given)
 
     def expanded(self, x: Any, shape: tuple[int, ...]) -> Any:
         """`x` broadcast to `shape`."""
@@ -168,7 +175,7 @@ class Site:
 
     def reshaped(self, x: Any, shape: Sequence[int]) -> Any:
         require(shape, "where its result has an axis")
-        return self.moved(x, lambda value: self.graph.reshape(value, shape))
+        return made_by(self.moved(x, lambda value: self.graph.reshape(value, shape)), "reshape", x)
 
     def permuted(self, x: Any, order: Sequence[int]) -> Any:
         return self.moved(x, lambda value: self.graph.permute(value, order))

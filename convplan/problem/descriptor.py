@@ -104,6 +104,13 @@ def is_too_large(shape: tuple[int, ...]) -> bool:
     return may_be(elements > MAX_ELEMENTS) or any(may_be(size > MAX_EXTENT) for size in shape)
 
 
+def require_small(argument: str, shape: tuple[int, ...]) -> None:
+    if is_too_large(shape):
+        raise DescriptorError(
+            f"{argument}={shape} is too large; a tensor has at most 2**48 elements, and an axis at most 2**40"
+        )
+
+
 def checked_layout(
     given: Any, argument: str, shape: tuple[int, ...], family: str, transposed: bool = False
 ) -> Layout | str:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from convplan.layouts.errors import DescriptorError
+from convplan.problem.companions.attention import Attention, AttentionDescriptor
 from convplan.problem.companions.elementwise import Elementwise, ElementwiseDescriptor
 from convplan.problem.companions.norm import Normalisation, NormDescriptor
 from convplan.problem.companions.pool import PoolDescriptor, Pooling
+from convplan.problem.companions.product import Product, ProductDescriptor
 from convplan.problem.companions.resize import ResizeDescriptor, Resizing
 from convplan.problem.companions.softmax import Softmax, SoftmaxDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -20,6 +22,8 @@ OPERATIONS: dict[type[Descriptor], type[Operation]] = {
     ResizeDescriptor: Resizing,
     ElementwiseDescriptor: Elementwise,
     SoftmaxDescriptor: Softmax,
+    ProductDescriptor: Product,
+    AttentionDescriptor: Attention,
 }
 
 

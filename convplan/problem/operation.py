@@ -47,6 +47,7 @@ class Operation(ABC):
     joins_gradients: ClassVar[bool] = False  # whether "bwdupd" is a problem of its own, which takes bwd's knobs
     layout_roles: ClassVar[tuple[str, ...]] = ("input", "output")  # the descriptor has a `<role>_layout` for each
     is_elementwise: ClassVar[bool] = False  # whether each result depends only on the elements at its own index
+    prefers_planes: ClassVar[bool] = False  # whether a network should keep its operands channels-first
 
     def __init__(self, descriptor: Any) -> None:
         self.descriptor = descriptor

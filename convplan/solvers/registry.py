@@ -30,12 +30,16 @@ from convplan.solvers.direct.plane_gather import PlaneGather
 from convplan.solvers.empty_batch import EmptyBatch
 from convplan.solvers.gpu.depthwise import Depthwise
 from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
+from convplan.solvers.gpu.matrices import PlainMatrices
 from convplan.solvers.gpu.repacked import repacked_if_needed
+from convplan.solvers.matrices.attention import AttentionSolver
+from convplan.solvers.matrices.product import ProductSolver
 from convplan.solvers.sparse.correlate import SparseCorrelate
 from convplan.solvers.sparse.gather import SparseGather
 from convplan.solvers.sparse.survivors import SparseSurvivors
 from convplan.solvers.winograd.correlate import WinogradCorrelate
 from convplan.solvers.winograd.gather import WinogradGather
+from convplan.solvers.words.attention import WordAttention
 from convplan.solvers.words.correlate import WordCorrelate
 from convplan.solvers.words.gather import WordGather
 from convplan.solvers.words.winograd_correlate import WordWinogradCorrelate
@@ -73,6 +77,10 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     ResizeSolver,
     ElementwiseSolver,
     SoftmaxSolver,
+    ProductSolver,
+    AttentionSolver,
+    WordAttention,
+    PlainMatrices,
 )
 COMPOSITES: tuple[type[Composite], ...] = (WithBiasGradient, PaddedGradient)
 

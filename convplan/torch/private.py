@@ -63,6 +63,7 @@ _INTERNAL = ("adaptive_avg_pool2d", "adaptive_avg_pool3d", "log_softmax", "softm
 INTERNAL_OPERATORS = {"prelu": _aten("prelu_kernel"), **{name: _aten(name) for name in _INTERNAL}}
 BATCH_NORM_IN_EVALUATION = _aten("native_batch_norm_legit_no_training")
 BATCH_NORM_WITHOUT_RUNNING_STATISTICS = _aten("native_batch_norm_legit", "no_stats")
+FLASH_ATTENTION = _aten("scaled_dot_product_flash_attention_for_cpu")
 COPIES_AND_CASTS = (_aten("to_copy"), torch.ops.aten.clone.default)
 
 # These return what Dynamo records for `F.pad`, `torch.utils.checkpoint.checkpoint` and `autograd.Function.apply`.

@@ -32,6 +32,7 @@ class Builder:
         self.nodes: list[Node] = []
         self._made: dict[tuple[Any, ...], Variable] = {}  # so that equal rearrangements share one node
         self._slices: dict[Variable, tuple[Variable, int]] = {}  # what each is cut from, and where
+        self.split_from: dict[Variable, Any] = {}  # for a reshape that splits an axis, the view that it started from
 
     def layer(
         self,

@@ -49,9 +49,11 @@ class Renamed(NamedTuple):
                 group.append(waiting.pop())
                 found *= self.variable.shape[group[-1]]
             if found != size:  # an axis would have to be split
-                return Renamed.of(builder.reshape(self._in_order(builder), shape))
+                split = builder.reshape(self._in_order(builder), shape)
+                builder.split_from[split] = self
+                return Renamed.of(split)
             groups.append(tuple(group))
-        return Renamed(self.variable, tuple(groups))
+        return Renamed(self.variable, tuple(groups))._rejoined(builder)
 
     def realised(self, builder: Builder) -> Variable:
         """A variable with the view's shape and order. This adds the nodes that move the elements."""
@@ -75,6 +77,26 @@ class Renamed(NamedTuple):
         in_our_order = apart.permuted(sorted(range(len(order)), key=order.__getitem__))
         return in_our_order.reshaped(tuple(sizes), builder).realised(builder)
 
+    def _rejoined(self, builder: Builder) -> Renamed:
+        """The same view of the variable that this one was split from, if it joins every split axis again.
+
+        So splitting the channels into heads and joining them moves nothing.
+        """
+        source = builder.split_from.get(self.variable)
+        runs = source and _matching_runs(Renamed.of(self.variable), source)
+        if not (source and runs):
+            return self
+        groups = []
+        for group in self.axes:
+            found: tuple[int, ...] = ()
+            while group:
+                ours, theirs = runs.get(group[0], ((), ()))
+                if not ours or group[: len(ours)] != ours:
+                    return self
+                found, group = found + theirs, group[len(ours) :]
+            groups.append(found)
+        return Renamed(source.variable, tuple(groups))
+
     def _in_order(self, builder: Builder) -> Variable:
         if self.keeps_order:
             return self.variable
@@ -84,3 +106,19 @@ class Renamed(NamedTuple):
         for group in self.axes:
             order += group or ([spare.pop(0)] if spare else [])
         return builder.permute(self.variable, (*order, *spare))
+
+
+def _matching_runs(first: Renamed, second: Renamed) -> dict[int, tuple[tuple[int, ...], ...]] | None:
+    """The shortest runs of two views' axes that hold the same elements, by the first one's first axis."""
+    views, waiting, found = (first, second), [first.order, second.order], {}
+    while waiting[0]:
+        runs: list[tuple[int, ...]] = [(), ()]
+        sizes = [1, 1]
+        while not runs[0] or sizes[0] != sizes[1]:
+            side = int(bounds(sizes[1])[1] < bounds(sizes[0])[1])
+            if not waiting[side]:
+                return None
+            runs[side] += (waiting[side].pop(0),)
+            sizes[side] *= views[side].variable.shape[runs[side][-1]]
+        found[runs[0][0]] = tuple(runs)
+    return found

@@ -188,14 +188,13 @@ class NetworkCompiler:
         return question._replace(algorithm="local") if piece.is_local and question.algorithm == "auto" else question
 
     def _question(self, node: Node) -> _Question:
-        question = _Question(node.op, node.pass_name, self._threads)
+        question = _Question(node.op, node.pass_name, self._threads, precision=node.precision or self._precision)
         if not node.convolution:
             return question
         return question._replace(
             algorithm=self._algorithm if node.algorithm == "auto" else node.algorithm,
             constant_filter=all(each.is_constant for role, each in node.reads.items() if role.startswith("filter")),
             input_density=self._densities.get(node.multiplies or node.input) if "input" in node.reads else None,
-            precision=node.precision or self._precision,
         )
 
     def _planner(self, question: _Question) -> LayerPlanner:

@@ -146,6 +146,8 @@ class Places:
         for node in self._nodes:
             if node.rearrangement:
                 node.rearrangement.constrain(node, self)
+            elif node.layer.prefers_planes:
+                self._flattened.update(node.reads.values(), node.writes.values())
             elif self.reads_planes(node):
                 self._flattened.add(node.output)
         for variable, place in outputs:

@@ -15,14 +15,6 @@ from convplan.network.building.nodes import Node, Variable
 from convplan.network.scheduling.places import WORDS, Place, Places
 from convplan.problem.kinds import operation_of
 
-# The roles that each of a descriptor's layouts applies to, in the order of preference.
-_SAME_LAYOUT = {
-    "input": ("grad_input", "input"),
-    "output": ("output", "grad_output"),
-    "filter": ("grad_filter", "filter"),
-    "residual": ("grad_residual", "residual"),
-}
-
 
 @dataclass(frozen=True, eq=False)
 class NetworkStep:
@@ -101,13 +93,17 @@ class StepWriter:
         """The layer's layout keywords. Each follows its operand's place, if the layer works well on that layout."""
         operands, layouts = {**node.reads, **node.writes}, dict[str, Layout | str]()
         for name in node.layer.layout_roles:
-            if variable := next((operands[role] for role in _SAME_LAYOUT[name] if role in operands), None):
+            # A layout applies to a role and to its gradient. One that is written comes first.
+            roles = (name, f"grad_{name}") if name == "output" else (f"grad_{name}", name)
+            if variable := next((operands[role] for role in roles if role in operands), None):
                 layout = self._filter_layout(variable) if name == "filter" else self._layout(node, variable)
                 layouts[f"{name}_layout"] = layout
         return layouts
 
     def _layout(self, node: Node, variable: Variable) -> Layout:
         place = self.places[variable]
+        if node.layer.prefers_planes:
+            return form_of(variable.shape, variable.element, "channels_first").layout
         # Only a bare convolution transposes well by itself.
         transposes = node.convolution and not ("residual" in node.reads or node.convolution.accumulate)
         if place.is_dense and (transposes or self.places.reads_planes(node) or not _has_channels_apart(place.form)):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
+import onnx
 
 from convplan.frontend import products
+from convplan.frontend.attention import attention
 from convplan.frontend.elementwise import scaled
 from convplan.frontend.operands import is_constant, require, require_fixed
 from convplan.network.building.graph import Value
@@ -59,11 +62,52 @@ def gemm(
 
 @translates("MatMul")
 def matmul(site: OnnxSite, a: Any, b: Any) -> Any:
-    if len(b.shape) > 2:
-        require(not site.can_hand_back, "with one matrix of weights")
-        return products.batched_product(site, a, b, site.algorithm)
+    if len(b.shape) > 2 and len(a.shape) == 1:
+        return site.reshaped(
+            products.batched_product(site, site.reshaped(a, (1, *a.shape)), b), (*b.shape[:-2], b.shape[-1])
+        )
+    if len(b.shape) > 2 or (len(b.shape) == 2 <= len(a.shape) and not is_constant(b)):
+        return products.batched_product(site, a, b)
     w = products.transposed(site, b) if len(b.shape) == 2 else site.reshaped(b, (1, *b.shape))
     return site.reshaped(_linear(site, a, w, None), (*a.shape[:-1], *b.shape[1:]))
+
+
+@translates("Attention")
+def _attention(
+    site: OnnxSite,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any = None,
+    *caches: Any,
+    is_causal: int = 0,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0,
+    qk_matmul_output_mode: int = 0,
+    softmax_precision: int = onnx.TensorProto.FLOAT,
+) -> Any:
+    """`qk_matmul_output_mode` concerns only an output that convplan does not make."""
+    require(all(each is None for each in caches), "without a cache of keys and values")
+    require(not softcap and softmax_precision == onnx.TensorProto.FLOAT, "without softcap or softmax_precision")
+    require(mask is None or mask.shape[-1:] == key.shape[-2:-1], "where the mask covers every key")
+    if mask is not None and mask.dtype == bool:
+        mask = np.where(site.constant(mask), 0, -np.inf).astype(str(query.dtype))
+    is_joined = len(query.shape) == 3
+    if is_joined:
+        heads = q_num_heads, kv_num_heads, kv_num_heads
+        query, key, value = map(functools.partial(_in_heads, site), (query, key, value), heads)
+    result = attention(site, query, key, value, mask, scale=scale, causal=bool(is_causal))
+    if is_joined:
+        batch, count, length, channels = result.shape
+        return site.reshaped(site.permuted(result, (0, 2, 1, 3)), (batch, length, count * channels))
+    return result
+
+
+def _in_heads(site: OnnxSite, x: Any, heads: int) -> Any:
+    require(heads > 0, "with q_num_heads and kv_num_heads")
+    return site.permuted(site.reshaped(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
 
 
 def _linear(site: OnnxSite, x: Any, w: Any, bias: Any) -> Value:

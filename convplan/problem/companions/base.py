@@ -14,7 +14,7 @@ from convplan.layouts.checks import one_of, some_of
 from convplan.layouts.elements import ELEMENTS, FLOAT32, FLOAT64, INT32, Element, element
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Layout
-from convplan.problem.descriptor import BYTES, FLOATS, NARROW_FLOATS, Descriptor, is_too_large
+from convplan.problem.descriptor import BYTES, FLOATS, NARROW_FLOATS, Descriptor, require_small
 from convplan.problem.operation import Operation, PlanOptions
 from convplan.problem.passes import PARTS
 from convplan.problem.roles import PLAIN, Role, activation_layout, widest
@@ -63,11 +63,8 @@ class CompanionDescriptor(Descriptor):
         self, dtype: Any, output_dtype: Any, input_layout: Any, output_layout: Any, input_halo: Any, output_halo: Any
     ) -> None:
         """Check and set the types, layouts and halos. Call it once the shapes are known."""
-        for name, shape in (("input_shape", self.input_shape), ("output_shape", self.output_shape)):
-            if is_too_large(shape):
-                raise DescriptorError(
-                    f"{name}={shape} is too large; a tensor has at most 2**48 elements, and an axis at most 2**40"
-                )
+        require_small("input_shape", self.input_shape)
+        require_small("output_shape", self.output_shape)
         self._set(dtype=one_of(element(dtype).name, "dtype", FLOATS + BYTES * self._takes_bytes))
         self._set(output_dtype=self._other_type("output_dtype", output_dtype, self.dtype))
         self._set_layout("input", input_layout, input_halo, self.input_shape)
@@ -113,12 +110,13 @@ class CompanionPass:
     passes: tuple[str, ...]  # one, or bwd and upd together
     views: Mapping[str, View]  # by role
     working: Element  # the type that it computes in
+    precision: str = "highest"
 
 
 class Companion(Operation):
     descriptor: CompanionDescriptor
     name: ClassVar[str]  # as saved tuning stores it
-    main_roles = ("input", "output")
+    main_roles: ClassVar[tuple[str, ...]] = ("input", "output")
     why_fewer_passes = "only a norm has upd, and a layer with 8-bit tensors or tensor_scales has a forward pass only"
 
     @property
@@ -148,7 +146,7 @@ class Companion(Operation):
         for name, role in self.roles(options.target).items():
             if any(role.is_used_by(each) for each in passes):
                 views[name] = View(Buffer(name, role.element), role.arrangement.axes)
-        return CompanionPass(self.descriptor, passes, views, self.working)
+        return CompanionPass(self.descriptor, passes, views, self.working, options.precision)
 
     def in_words(self) -> str:
         words = [vars(self.descriptor).get("kind"), self.name, str(self.descriptor.input_shape[1])]

@@ -23,9 +23,8 @@ from convplan.layouts.elements import FLOAT32, FLOAT64
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.words.scaling import (
     BLOCK,
-    HEADROOM,
     LARGE_NORM,
-    SMALL_NORM,
+    UNIT,
     Columns,
     is_usual_norm,
     scale_columns,
@@ -72,9 +71,8 @@ class WordPanels:
         source = source.guarded(Guard(block, self._blocks))
         member = whole("word member", 2).variable
         in_pairs = assign([(self._channel.variable, 2 * self._pair.variable + member)])
-        unit = HEADROOM**2 / (SMALL_NORM * LARGE_NORM)
         each, terms = [self._point, self._tile.vector], [self._block, self._pair]
-        columns = Columns(each, terms, member, self._tile.lane.variable, LARGE_NORM, unit)
+        columns = Columns(each, terms, member, self._tile.lane.variable, LARGE_NORM, UNIT)
         scale = scale_columns(columns, source.where(in_pairs), self._words, self._norms, self._inverse.where(in_pairs))
         return [
             self._home.stage("balance_filter", self._channels[:-1], [self._balancing(source)]),

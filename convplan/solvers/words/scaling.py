@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from convplan.codegen.ir.access import Access, Range, Store, variables
-from convplan.codegen.ir.index import Index, Term, assign
+from convplan.codegen.ir.access import Access, Guard, Range, Store, variables, whole
+from convplan.codegen.ir.index import Index, Term, assign, ceil_div
 from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.routine import Routine
 from convplan.codegen.ir.statements import ENERGY_FLOOR, INT16_PAIR, Map, Scaling
@@ -26,6 +26,7 @@ MOST_TERMS = 1024  # in one sum. Rounding adds at most the square root of this t
 BLOCK = 16  # channels that are scaled in one step
 SMALL_NORM, LARGE_NORM = 32730.0, 65460.0
 HEADROOM = 32.0  # a stored norm is divided by this, the square root of `MOST_TERMS`, so that it cannot overflow
+UNIT = HEADROOM**2 / (SMALL_NORM * LARGE_NORM)  # turns a sum times its two stored norms into its value
 # Outside these limits, a sum of squares may have overflowed or lost terms, and is taken again in float64.
 _LEAST_NORM, _MOST_NORM = 2.0**-45, 2.0**55
 _ERROR_PER_ROOT = 1e-5  # the relative error of a direct sum, over the square root of its terms
@@ -66,13 +67,14 @@ def as_words(floats: Access, name: str) -> Access:
 
 
 def scale_rows(
-    rows: Sequence[Range], blocks: Range, lane: Index, source: Access, balance: Access, to: Access, norms: Access
+    rows: Sequence[Range], blocks: Range, lane: Index, source: Access, balance: Access | None, to: Access, norms: Access
 ) -> Routine:
-    """Scale `source * balance` over the lanes of all `blocks`, for each row. Their number must be constant."""
+    """Scale `source`, times any `balance`, over the lanes of all `blocks`, for each row. Their number is constant."""
     code = Recorder(lane)
 
     def term(place: Place, element: Element) -> Recorded:
-        return code.load(source.where(place), element) * code.load(balance.where(place), element)
+        value = code.load(source.where(place), element)
+        return value * code.load(balance.where(place), element) if balance else value
 
     def write(place: Place, value: Recorded, factor: Recorded) -> None:
         code.write(Store(to.where(place)), code.compute("int16", [value, factor], INT16))
@@ -109,6 +111,13 @@ class Columns(NamedTuple):
     lane: Index
     norm: float  # that of the integers
     unit: float = 1  # multiplies the norm that is stored
+
+
+def in_pairs(source: Access, terms: Range) -> tuple[Range, Index, Access]:
+    """The range of the pairs of `terms`, a term's place in its pair, and `source` in those. Zero completes the last."""
+    pairs, member = whole(f"pair of {terms.variable}", ceil_div(terms.count, 2)), whole("member", 2).variable
+    term = 2 * pairs.variable + member
+    return pairs, member, source.given(terms.variable, terms.start + term).guarded(Guard(term, terms.count))
 
 
 def scale_columns(columns: Columns, source: Access, to: Access, norms: Access, factor: Access | None = None) -> Routine:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from convplan.codegen.ir.access import ONCE, Access, Guard, Range, Store, whole
+from convplan.codegen.ir.access import ONCE, Access, Range, Store
 from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.routine import Routine
@@ -31,6 +31,7 @@ from convplan.solvers.words.scaling import (
     SMALL_NORM,
     Columns,
     atom_of,
+    in_pairs,
     most_terms,
     objection,
     scale_columns,
@@ -41,7 +42,7 @@ from convplan.solvers.words.scaling import (
 class _Lowering(WinogradCorrelateLowering):
     def __init__(self, solver: Winograd[Any], knobs: WinogradCorrelateKnobs) -> None:
         super().__init__(solver, knobs)
-        self._pairs = whole("tile pair", ceil_div(self.tiles.count, 2))
+        self._pairs, _, _ = in_pairs(self.inputs, self.tiles)
         point, tile = self.tiling.point, self.tile
         self._wide = self._scaled("input", self.inputs, [self.panels, self.phases, point, self.panel], solver.channel)
         self._narrow = self._scaled("output", self.outputs, [point], tile.vector, tile.lane)
@@ -66,9 +67,7 @@ class _Lowering(WinogradCorrelateLowering):
         """The routine that scales one operand's points, its integers and its norms. The lanes are last of `inner`."""
         words = packed(f"{name}_words", INT16_PAIR, "private", [*outer, self._pairs, *inner], self.tiling.point)
         norms = packed(f"{name}_norms", FLOAT32, "private", [*outer, *inner])
-        member = whole("member", 2).variable
-        tile = 2 * self._pairs.variable + member
-        source = floats.given(self.tiles.variable, self.tiles.start + tile).guarded(Guard(tile, self.tiles.count))
+        _, member, source = in_pairs(floats, self.tiles)
         norm = LARGE_NORM if floats is self.inputs else SMALL_NORM
         columns = Columns([*outer, *inner[:-1]], [self._pairs], member, inner[-1].variable, norm)
         return scale_columns(columns, source, words, norms), words, norms

@@ -85,6 +85,8 @@ def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reaso
         return _WEIGHTS_ALONE
     if node.target not in TRANSLATIONS:
         return "convplan lacks it"
+    if "falls_back" in node.meta:
+        return str(node.meta["falls_back"])
     if not node.users:
         return "only its effect on buffers is wanted"
     if node.target in _PRODUCTS and node.args[-1] not in derived:

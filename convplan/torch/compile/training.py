@@ -63,6 +63,8 @@ class TrainingRunner(GraphRunner):
         mark_overwritable(traced.graph, rehearsal.is_saved)
         _cut_at_results(traced.graph, rehearsal.is_trained)
         _count_first(traced.graph)
+        for node in traced.graph.find_nodes(op="call_function", target=private.FLASH_ATTENTION):
+            node.meta["falls_back"] = "convplan has it only for inference"
         edit(traced.graph)
         traced.recompile()
         super().__init__(traced, weight_places, freeze=False)

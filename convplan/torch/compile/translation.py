@@ -12,6 +12,7 @@ import torch
 
 from convplan.codegen.ir.sizes import is_sure, smaller, varies
 from convplan.frontend import elementwise, moves, norms, pools, products
+from convplan.frontend.attention import attention
 from convplan.frontend.operands import require
 from convplan.frontend.site import Site
 from convplan.network.building.graph import Graph, Value
@@ -66,6 +67,7 @@ def _translates(*targets: Any, takes_sizes: bool = False) -> Callable[[F], F]:
 _POST_OPS = "abs cos erf exp hardsigmoid hardswish log neg relu round rsqrt sigmoid silu sin sqrt tanh"
 TRANSLATIONS |= {getattr(aten, name).default: elementwise.unary(name) for name in _POST_OPS.split()}
 TRANSLATIONS |= {
+    aten.bmm.default: products.batched_product,
     aten.cat.default: moves.concat,
     aten.celu.default: elementwise.celu,
     aten.gelu.default: elementwise.gelu,
@@ -105,6 +107,7 @@ def _binary(name: str, site: Site, first: Any, second: Any, alpha: Any = 1) -> V
 
 BINARY_OPERATORS = {
     **{getattr(aten, name).Tensor: name for name in ("add", "sub", "mul", "div")},
+    **{getattr(aten, name).Scalar: name for name in ("mul", "div")},
     aten.maximum.default: "max",
     aten.minimum.default: "min",
     internal["prelu"]: "prelu",
@@ -125,6 +128,22 @@ def _convolution(site: Site, x: Value, w: Value, bias: Value | None, *arguments:
 def _linear(site: Site, bias: Value, x: Value, w: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     require(beta == alpha == 1 and bias.shape == w.shape[1:], "as a linear layer")
     return products.linear(site, x, products.transposed(site, w), bias)
+
+
+@_translates(private.FLASH_ATTENTION)
+def _attention(
+    site: Site,
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> list[Any]:
+    require(not dropout_p, "without dropout")
+    return [attention(site, query, key, value, attn_mask, scale=scale, causal=is_causal), None]
 
 
 # Norms. Their operators also return a mean and a deviation, which convplan does not make.
