@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from convplan.codegen.ir.sizes import varies
-from convplan.frontend.operands import Quantised, require, working_type
+from convplan.frontend.operands import Quantised, require, require_wide, working_type
 from convplan.frontend.site import Site
 from convplan.problem.companions.pool import PoolDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -34,6 +34,17 @@ def reduced(site: Site, x: Any, axes: Collection[int], kind: str = "average") ->
         return site.binary("div", total, x.shape[1]) if kind == "average" else total  # exact for whole numbers
     images, kernel = _as_images(site, x, sorted(axes))
     return site.reshaped(pool(site, images, kind, kernel=kernel), shape)
+
+
+def least(site: Site, x: Any, axes: Collection[int]) -> Any:
+    """The minimum over `axes`, which the result keeps."""
+    return site.elementwise(reduced(site, site.elementwise(x, "neg"), axes, "max"), "neg")
+
+
+def length(site: Site, x: Any, axes: Collection[int]) -> Any:
+    """The L2 norm over `axes`, which the result keeps."""
+    require_wide(x)
+    return site.elementwise(reduced(site, site.elementwise(x, "square"), axes, "sum"), "sqrt")
 
 
 def can_sum_channels(x: Any, axes: Collection[int]) -> bool:

@@ -10,6 +10,7 @@ from convplan.solvers.companions.elementwise import ElementwiseSolver
 from convplan.solvers.companions.point_norm import PointNorm
 from convplan.solvers.companions.pool import PoolSolver
 from convplan.solvers.companions.resize import ResizeSolver
+from convplan.solvers.companions.sliding_pool import SlidingPool
 from convplan.solvers.companions.softmax import SoftmaxSolver
 from convplan.solvers.composite.base import Composite
 from convplan.solvers.composite.bias_gradient import WithBiasGradient
@@ -72,6 +73,7 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     ImplicitGemm,
     Depthwise,
     PoolSolver,
+    SlidingPool,
     ChannelNorm,
     PointNorm,
     ResizeSolver,

@@ -149,10 +149,13 @@ class Graph:
 
     def channels(self, value: Value, start: int, stop: int) -> Value:
         """The channels from `start` to before `stop`."""
-        variable = self._with_channels(value, "value")
-        start = whole_number(start, "start", 0, variable.shape[1] - 1)
-        stop = whole_number(stop, "stop", start + 1, variable.shape[1])
-        return self._value(self._builder.channels(variable, start, stop))
+        renamed = self._own(value, "value")
+        _check_channels(value)
+        start = whole_number(start, "start", 0, value.shape[1] - 1)
+        stop = whole_number(stop, "stop", start + 1, value.shape[1])
+        if heads := renamed.heads(start, stop, self._builder):
+            return Value(self, heads)
+        return self._value(self._builder.channels(renamed.realised(self._builder), start, stop))
 
     def pad(
         self, value: Value, padding: Any, *, mode: str = "zeros", name: str | None = None, zero_point: int | None = None
@@ -182,7 +185,7 @@ class Graph:
         return Value(self, renamed.permuted(axes))
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
-        """Reorder the axes: axis `i` of the result is axis `order[i]` of `value`."""
+        """The same elements, in logical order, in another shape."""
         renamed, shape = self._own(value, "value"), _checked_shape(shape)
         self._ranges_with(shape)
         if math.prod(shape) != math.prod(value.shape):
@@ -211,12 +214,9 @@ class Graph:
         return self._own(value, argument).realised(self._builder)
 
     def _with_channels(self, value: Any, argument: str) -> Variable:
-        variable = self._realised(value, argument)
-        if len(variable.shape) < 2:
-            raise DescriptorError(f"{value!r} has no channels; reshape it to (N, C, *spatial)")
-        if varies(variable.shape[1]):
-            raise UnsupportedError(f"{value!r} has a Size for its channels; permute it so that axis 1 is fixed")
-        return variable
+        renamed = self._own(value, argument)
+        _check_channels(value)
+        return renamed.realised(self._builder)
 
     def _operand(self, given: Any, role: str, spec: Role) -> Renamed:
         found = self._own(given, role) if isinstance(given, Value) else Renamed.of(_constant(given, spec.element, role))
@@ -251,6 +251,13 @@ class Graph:
         if not isinstance(name, str | None):
             raise DescriptorError(f"name={shown(name)} is not a string; give one, or leave it out")
         return (name,) if name else ()
+
+
+def _check_channels(value: Value) -> None:
+    if len(value.shape) < 2:
+        raise DescriptorError(f"{value!r} has no channels; reshape it to (N, C, *spatial)")
+    if varies(value.shape[1]):
+        raise UnsupportedError(f"{value!r} has a Size for its channels; permute it so that axis 1 is fixed")
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:

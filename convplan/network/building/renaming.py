@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convplan.codegen.ir.sizes import bounds
+from convplan.codegen.ir.sizes import bounds, varies
 from convplan.layouts.stored import stored
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Variable
@@ -76,6 +76,24 @@ class Renamed(NamedTuple):
         apart = operand.reshaped(tuple(sizes[axis] for axis in order), builder)
         in_our_order = apart.permuted(sorted(range(len(order)), key=order.__getitem__))
         return in_our_order.reshaped(tuple(sizes), builder).realised(builder)
+
+    def heads(self, start: int, stop: int, builder: Builder) -> Renamed | None:
+        """A slice of axis 1, if that axis is the outer part of channels that were split, and else None.
+
+        The channels are sliced before the split, so that queries, keys and values can leave one tensor without a copy.
+        """
+        source = builder.split_from.get(self.variable)
+        runs = source and _matching_runs(Renamed.of(self.variable), source)
+        if not (source and runs) or len(self.axes[1]) != 1 or runs.get(self.axes[1][0], ((), ()))[1] != (1,):
+            return None
+        channels, shape = source.variable.shape[1], list(self.variable.shape)
+        if varies(channels):
+            return None
+        size = channels // self.shape[1]
+        shape[self.axes[1][0]] = stop - start
+        part = builder.channels(source.variable, start * size, stop * size)
+        split = source.carried_to(part).reshaped(tuple(shape), builder)
+        return Renamed(split.variable, tuple(sum((split.axes[axis] for axis in group), ()) for group in self.axes))
 
     def _rejoined(self, builder: Builder) -> Renamed:
         """The same view of the variable that this one was split from, if it joins every split axis again.

@@ -13,6 +13,7 @@ from convplan.onnx.arranging.departures import first_departure
 from convplan.onnx.arranging.partition import lacking_nodes, unsupported
 from convplan.onnx.arranging.pieces import ModelPiece
 from convplan.onnx.arranging.runtime_models import runtime_model, runtime_pieces
+from convplan.onnx.reading.control_flow import graphs_of, nodes_within
 from convplan.onnx.reading.dataflow import DEQUANTISING, Dataflow, is_convolution
 from convplan.onnx.reading.tensors import INVALID, TensorInfo, axis_name
 from convplan.onnx.session.image import ArrangementImage, Outline, SessionSettings
@@ -49,7 +50,11 @@ def _stand_in(model: Dataflow) -> ArrangementImage:
     """The whole model on ONNX Runtime. Its explanation is read only if the model has no convolution."""
     piece = ModelPiece(model, model.placed)
     models, pieces = runtime_pieces([piece], {})
-    text = explanation.explain([piece], dict.fromkeys(model.placed, "the model has no convolution"), {})
+    inner = (node for op in model.placed for graph in graphs_of(op.proto) for node in nodes_within(graph))
+    reason = "the model has no convolution"
+    if any(map(is_convolution, inner)):
+        reason = "the model's convolutions all lie in branches or loops, which convplan lacks"
+    text = explanation.explain([piece], dict.fromkeys(model.placed, reason), {})
     return ArrangementImage([pieces[piece]], models, {}, [], frozenset(), text)
 
 

@@ -89,7 +89,10 @@ def _gather(site: OnnxSite, x: Any, indices: Any, *, axis: int = 0) -> Any:
     require_fixed(size)
     if not ((-size <= places) & (places < size)).all():
         raise ValueError(f"an index lies outside an axis of {size}")
-    picked = moves.gathered(site, x, axis, places.ravel() % size)
+    if places.size == 1:
+        picked = moves.sliced(site, x, axis, places.item() % size, places.item() % size + 1)
+    else:
+        picked = moves.gathered(site, x, axis, places.ravel() % size)
     return site.reshaped(picked, (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]))
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from convplan.frontend.operands import checked_axis, require, require_wide
-from convplan.frontend.pools import pool, reduced
+from convplan.frontend.pools import least, length, pool, reduced
 from convplan.network.building.graph import Value
 from convplan.onnx.reading.geometry import geometry_of
 from convplan.onnx.translating.site import TRANSLATIONS, OnnxSite, translates
@@ -64,21 +65,29 @@ def _windows(x: Any, *, ceil_mode: int = 0, **attributes: Any) -> dict[str, Any]
 
 
 def _reduction(
-    kind: str, site: OnnxSite, x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    reduce: Callable[..., Any],
+    site: OnnxSite,
+    x: Any,
+    axes: Any = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
 ) -> Any:
     rank = len(x.shape)
     axes = {checked_axis(axis, rank) for axis in ([] if axes is None else site.integers(axes))}
     if not axes and noop_with_empty_axes:
         return x
     axes = axes or set(range(rank))
-    found = reduced(site, x, axes, kind)
+    found = reduce(site, x, axes)
     return found if keepdims else site.reshaped(found, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
 TRANSLATIONS |= {
     "GlobalAveragePool": lambda site, x: reduced(site, x, range(2, len(x.shape)), "average"),
     "GlobalMaxPool": lambda site, x: reduced(site, x, range(2, len(x.shape)), "max"),
-    "ReduceMax": functools.partial(_reduction, "max"),
-    "ReduceMean": functools.partial(_reduction, "average"),
-    "ReduceSum": functools.partial(_reduction, "sum"),
+    "ReduceMax": functools.partial(_reduction, functools.partial(reduced, kind="max")),
+    "ReduceL2": functools.partial(_reduction, length),
+    "ReduceMin": functools.partial(_reduction, least),
+    "ReduceMean": functools.partial(_reduction, functools.partial(reduced, kind="average")),
+    "ReduceSum": functools.partial(_reduction, functools.partial(reduced, kind="sum")),
 }

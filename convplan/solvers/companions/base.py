@@ -69,7 +69,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
 
     @classmethod
     def serves(cls, problem: object, target: Target) -> bool:
-        return isinstance(problem, CompanionPass) and isinstance(problem.descriptor, cls.descriptor_type)
+        return super().serves(problem, target) and isinstance(getattr(problem, "descriptor", None), cls.descriptor_type)
 
     @abstractmethod
     def stages(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]: ...

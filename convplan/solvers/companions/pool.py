@@ -16,7 +16,7 @@ from convplan.codegen.ir.index import Index, Int, ceil_div, index, maximum, mini
 from convplan.codegen.ir.program import Stage
 from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.sizes import bounds, smaller, varies
-from convplan.layouts.elements import INT16, INT32
+from convplan.layouts.elements import INT16, INT32, Element
 from convplan.problem.companions.pool import PoolDescriptor, Window, windows
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
 from convplan.solvers.companions.space import Point, Region, Space
@@ -163,21 +163,12 @@ class _PoolRecorder:
         axes = zip(starts, taps, self.windows, strict=True)
         return [*point[:2], *(start + tap * window.dilation for start, tap, window in axes)]
 
-    def _counted(self, window: Window) -> tuple[int, int]:
-        """The (start, stop) of the positions that count towards an average."""
-        return (-window.low, window.size + window.high) if self.descriptor.count_padding else (0, window.size)
-
     def _counts(self, outputs: Sequence[Index]) -> Iterator[Recorded]:
-        """The number of taps that count along each axis. It is at least one, so a window of only padding gives zero."""
-        for output, window in zip(outputs, self.windows, strict=True):
-            first, stop = self._counted(window)
-            start = output * window.stride - window.low
-            count = _taps_before(stop, start, window) - _taps_before(first, start, window)
-            yield self.code.position(maximum(count, 1), self.working)
+        return counts_of_taps(self.code, self.descriptor, outputs, self.working)
 
     def _full_windows(self, window: Window) -> tuple[int, int]:
         """The (start, stop) of the outputs whose taps all count."""
-        first, stop = self._counted(window)
+        first, stop = _counted(self.descriptor, window)
         last = (stop + window.low - window.reach) // window.stride
         return ceil_div(first + window.low, window.stride), smaller(last + 1, window.outputs)
 
@@ -194,6 +185,22 @@ class _PoolRecorder:
 
     def _unroll(self, spans: Sequence[Range]) -> int:
         return _UNROLLED_TAPS if math.prod(span.count.high for span in spans) <= _UNROLLED_TAPS else 1
+
+
+def counts_of_taps(
+    code: Recorder, descriptor: PoolDescriptor, outputs: Sequence[Index], element: Element
+) -> Iterator[Recorded]:
+    """The number of taps that count along each axis. It is at least one, so a window of only padding gives zero."""
+    for output, window in zip(outputs, windows(descriptor), strict=True):
+        first, stop = _counted(descriptor, window)
+        start = output * window.stride - window.low
+        count = _taps_before(stop, start, window) - _taps_before(first, start, window)
+        yield code.position(maximum(count, 1), element)
+
+
+def _counted(descriptor: PoolDescriptor, window: Window) -> tuple[int, int]:
+    """The (start, stop) of the positions that count towards an average."""
+    return (-window.low, window.size + window.high) if descriptor.count_padding else (0, window.size)
 
 
 def _taps(each_axis: Sequence[Window]) -> list[Range]:

@@ -16,6 +16,7 @@ from convplan.torch.compile.runner import GraphRunner
 from convplan.torch.compile.stitching import StitchedGraph
 from convplan.torch.compile.symbolic import has_symbolic_sizes
 from convplan.torch.compile.trained_regions import TrainedRegion, release_spare_memory
+from convplan.torch.compile.translation import FOR_INFERENCE
 
 aten = torch.ops.aten
 
@@ -63,8 +64,9 @@ class TrainingRunner(GraphRunner):
         mark_overwritable(traced.graph, rehearsal.is_saved)
         _cut_at_results(traced.graph, rehearsal.is_trained)
         _count_first(traced.graph)
-        for node in traced.graph.find_nodes(op="call_function", target=private.FLASH_ATTENTION):
-            node.meta["falls_back"] = "convplan has it only for inference"
+        for node in traced.graph.nodes:
+            if node.target in FOR_INFERENCE:
+                node.meta["falls_back"] = "convplan has it only for inference"
         edit(traced.graph)
         traced.recompile()
         super().__init__(traced, weight_places, freeze=False)

@@ -26,6 +26,8 @@ aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
 internal = private.INTERNAL_OPERATORS
 
+# In training these fall back: one has no backward pass, and PyTorch gives the other a gradient at zero.
+FOR_INFERENCE = (private.FLASH_ATTENTION, aten.linalg_vector_norm.default)
 # Each function returns a value, or a list if its operator does. None stands for a result that convplan does not make.
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {}
 # The operators whose arguments may be sizes that change. Any other would need such a number as a run-time operand.
@@ -254,6 +256,15 @@ def _reduction(site: AtenSite, x: Value, axes: Any, keeps_axes: bool = False, dt
     return site.reshaped(pools.reduced(site, x, axes, kind), site.result.shape)
 
 
+@_translates(aten.linalg_vector_norm.default)
+def _length(
+    site: AtenSite, x: Value, order: float = 2, axes: Any = None, keeps_axes: bool = False, dtype: Any = None
+) -> Any:
+    require(order == 2 and dtype is None, "as an L2 norm")
+    axes = {axis % len(x.shape) for axis in axes or range(len(x.shape))}
+    return site.reshaped(pools.length(site, x, axes), site.result.shape)
+
+
 @_translates(*(getattr(aten, f"upsample_nearest{rank}d").default for rank in (1, 2, 3)), takes_sizes=True)
 def _nearest(site: Site, x: Value, size: Sequence[int], *scales: float | None) -> Value:
     return _resize(site, x, size, scales, kind="nearest")
@@ -284,10 +295,23 @@ def _is_scaled(old: int, new: int, scale: float | None) -> bool:
 
 @_translates(aten.clone.default, aten.alias.default, aten.view.default, internal["unsafe_view"], takes_sizes=True)
 @_translates(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default, takes_sizes=True)
-@_translates(aten.expand.default, aten.select.int, takes_sizes=True)
+@_translates(aten.expand.default, takes_sizes=True)
 def _reshape(site: AtenSite, x: Value, *arguments: Any, **keywords: Any) -> Any:
     require(site.result.numel() == math.prod(x.shape), "where it keeps every element once")
     return site.reshaped(x, site.result.shape)
+
+
+@_translates(aten.select.int, takes_sizes=True)
+def _select(site: AtenSite, x: Value, axis: int, place: int) -> Any:
+    axis %= len(x.shape)
+    require(x.shape[axis] == 1 or not varies(x.shape[axis], place), "along an axis that is fixed")
+    start = place % x.shape[axis]
+    return site.reshaped(moves.sliced(site, x, axis, start, start + 1), site.result.shape)
+
+
+@_translates(aten.unbind.int)
+def _unbind(site: AtenSite, x: Value, axis: int = 0) -> list[Any]:
+    return [_select(site, x, axis, place) for place in range(len(site.op.meta["val"]))]
 
 
 @_translates(aten.as_strided.default, takes_sizes=True)
