@@ -53,6 +53,7 @@ MADE_BY_US = (
 NOT_EXPORTED = ("convplan.problem", "convplan.execution", "typing")  # the modules of base classes
 PLANS = [case for path in sorted(RELEASED.glob("plans-*.json")) for case in json.loads(path.read_text())]
 COMPANION_PLANS = json.loads((RELEASED / "companion-plans-v1.json").read_text())
+MATRIX_PLANS = json.loads((RELEASED / "companion-plans-v1-matrices.json").read_text())
 
 
 def signature(function):
@@ -138,7 +139,7 @@ def test_a_released_plan_opens_whole_and_computes(case):
         assert relative_error(desc, case["pass"], isa=case["target"], **options) < tolerance
 
 
-@pytest.mark.parametrize("case", COMPANION_PLANS, ids=lambda case: case["solver"])
+@pytest.mark.parametrize("case", COMPANION_PLANS + MATRIX_PLANS, ids=lambda case: case["solver"])
 def test_a_released_plan_of_a_companion_opens_whole_and_computes(case):
     desc, plan = (
         eval(case["layer"], {name: getattr(convplan, name) for name in convplan.__all__}),
@@ -146,7 +147,10 @@ def test_a_released_plan_of_a_companion_opens_whole_and_computes(case):
     )
     for name, knobs in json.loads(case["plan"])["passes"].items():
         assert plan.knobs(name).items() >= knobs.items()
-    companion_harness.check(desc, plan=plan, threads=2)
+    if "options" in case:  # for a GPU, or with more rounding
+        assert convplan.make_plan(desc, plan=plan, threads=2, **{"target": "avx2", **case["options"]}) == plan
+    else:
+        companion_harness.check(desc, plan=plan, threads=2)
 
 
 def test_released_companions_unpickle_and_find_their_tuning(recwarn):
@@ -167,7 +171,7 @@ def test_a_released_slice_unpickles():
 
 
 def test_every_solver_has_a_released_plan():
-    assert {case["solver"] for case in PLANS + COMPANION_PLANS} == {solver.name for solver in SOLVERS}
+    assert {case["solver"] for case in PLANS + COMPANION_PLANS + MATRIX_PLANS} == {solver.name for solver in SOLVERS}
 
 
 def test_released_tuning_opens_whole_and_is_used(recwarn):

@@ -12,15 +12,17 @@ from torch.nn import functional
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.layouts.elements import ELEMENTS
 from convplan.memory.arrays import Array
+from convplan.problem.companions.attention import AttentionDescriptor
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.companions.norm import NormDescriptor
 from convplan.problem.companions.pool import PoolDescriptor
+from convplan.problem.companions.product import ProductDescriptor
 from convplan.problem.companions.resize import ResizeDescriptor
 from convplan.problem.companions.softmax import SoftmaxDescriptor
 
 Operands = Mapping[str, torch.Tensor]  # by role
 
-_DIFFERENTIATED = {"fwd": (), "bwd": ("input", "residual"), "upd": ("scale", "bias")}
+_DIFFERENTIATED = {"fwd": (), "bwd": ("input", "residual"), "upd": ("other", "scale", "bias")}
 _NAMED_OTHERWISE: dict[str, Callable[..., torch.Tensor]] = {
     "gelu_coarse": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
@@ -36,6 +38,8 @@ _NAMED_OTHERWISE: dict[str, Callable[..., torch.Tensor]] = {
 
 def can_express(desc: Any) -> bool:
     if getattr(desc, "tensor_scales", ()) or getattr(desc, "zero_points", ()) or not desc.input_shape[0]:
+        return False
+    if isinstance(desc, AttentionDescriptor) and desc.causal and desc.mask_shape:
         return False
     if isinstance(desc, PoolDescriptor):
         if any(low != high or low > taps // 2 for (low, high), taps in zip(desc.padding, desc.kernel, strict=True)):
@@ -53,9 +57,10 @@ class PyTorchCompanion:
         self._operands = {}
         # PyTorch crashes if a channels-last group norm is asked for its parameters' gradients alone.
         is_channels_last = (getattr(desc, "kind", ""), pass_name) != ("group", "upd")
+        is_channels_last &= not isinstance(desc, ProductDescriptor)
         for role, array in arrays.items():
             tensor = torch.from_numpy(array.astype(np.float64)).to(device, getattr(torch, dtype))
-            if is_channels_last and tensor.ndim > 2:
+            if is_channels_last and tensor.ndim > 2 and role != "mask":
                 tensor = tensor.movedim(1, -1).contiguous().movedim(-1, 1)
             self._operands[role] = tensor
         wanted = [role for role in _DIFFERENTIATED[pass_name] if role in arrays]
@@ -133,11 +138,22 @@ def _resize(desc: ResizeDescriptor, x: torch.Tensor, _: Operands) -> torch.Tenso
     return functional.interpolate(x, desc.output_size, mode=mode, align_corners=desc.align_corners)
 
 
+def _attention(desc: AttentionDescriptor, x: torch.Tensor, operands: Operands) -> torch.Tensor:
+    tensors = (x, desc.heads), (operands["key"], desc.key_heads), (operands["value"], desc.key_heads)
+    query, key, value = (each.unflatten(1, (heads, -1)).mT for each, heads in tensors)
+    mixed = functional.scaled_dot_product_attention(
+        query, key, value, operands.get("mask"), is_causal=desc.causal, scale=desc.scale, enable_gqa=True
+    )
+    return mixed.mT.flatten(1, 2)
+
+
 # Each function takes the descriptor, the input and all operands. The post-ops are applied to its result.
 _FUNCTIONS: dict[type, Callable[[Any, torch.Tensor, Operands], torch.Tensor]] = {
     PoolDescriptor: _pool,
     NormDescriptor: _norm,
     ResizeDescriptor: _resize,
     ElementwiseDescriptor: lambda desc, x, _: x if desc.post_ops else x.clone(),
+    ProductDescriptor: lambda _, x, operands: x @ operands["other"],
+    AttentionDescriptor: _attention,
     SoftmaxDescriptor: lambda desc, x, _: x.log_softmax(1) if desc.log else x.softmax(1),
 }

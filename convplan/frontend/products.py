@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from convplan.frontend import attention
-from convplan.frontend.operands import Quantised, is_constant, require_fixed, with_rank
+from convplan.frontend.operands import Quantised, is_constant, require, require_fixed, with_rank
 from convplan.frontend.origins import made_by
 from convplan.frontend.site import Site
 from convplan.network.building.graph import Value
@@ -53,6 +53,33 @@ def batched_product(site: Site, a: Any, b: Any) -> Any:
     first, second = (site.reshaped(site.floats(each), with_rank(each.shape, rank)) for each in (a, b))
     result = site.add(ProductDescriptor(first.shape, second.shape, dtype=first.dtype), input=first, other=second)
     return made_by(result, "product", a, b) if a.shape[:-2] == b.shape[:-2] else result
+
+
+def einsum(site: Site, equation: str, *operands: Any) -> Any:
+    """An equation such as "bhlk,bhtk->bhlt", as one product of stacks of matrices."""
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    require(
+        arrow and len(operands) == terms.count(",") + 1 == 2 and "." not in terms, "with two operands, -> and no ..."
+    )
+    first, second = terms.split(",")
+    sizes = dict(zip(first + second, (*operands[0].shape, *operands[1].shape), strict=True))
+    fits = all(tuple(map(sizes.get, term)) == each.shape for term, each in zip((first, second), operands, strict=True))
+    is_plain = all(len(set(term)) == len(term) for term in (first, second, result))
+    require(fits and is_plain and set(first) ^ set(second) <= set(result) <= sizes.keys(), "as a product of matrices")
+    stack = [each for each in result if each in first and each in second]
+    rows, columns = ([each for each in result if each not in other] for other in (second, first))
+    summed = [each for each in first if each not in result]
+
+    def in_order(x: Any, letters: Sequence[str], wanted: Sequence[str]) -> Any:
+        return x if list(letters) == list(wanted) else site.permuted(x, [letters.index(each) for each in wanted])
+
+    def as_matrices(x: Any, letters: str, *sides: list[str]) -> Any:
+        shape = [*map(sizes.__getitem__, stack), *(math.prod(map(sizes.__getitem__, side)) for side in sides)]
+        return site.reshaped(in_order(x, letters, [*stack, *sides[0], *sides[1]]), shape)
+
+    a, b = as_matrices(operands[0], first, rows, summed), as_matrices(operands[1], second, summed, columns)
+    letters = [*stack, *rows, *columns]
+    return in_order(site.reshaped(batched_product(site, a, b), [sizes[each] for each in letters]), letters, result)
 
 
 def has_one_scale_per_sum(x: Quantised, w: Quantised, desc: ConvDescriptor) -> bool:

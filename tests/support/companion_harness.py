@@ -90,7 +90,10 @@ def some_plan(desc, rng, target=None, threads=3):
         planner = harness.pass_planner(desc, name, target or host_target(), threads, "auto", False)
         choices = planner.choices()
         chosen = choices[rng.integers(len(choices))].as_mapping() | {"threads": threads}
+        if chosen["solver"] == "plain_matrices":
+            del chosen["threads"]
         changes = {"item_vectors": int(rng.choice([1, 3, 20, 10**4])), "streams": bool(rng.integers(2))}
+        changes |= {name: int(rng.choice([1, 2, 7, 33])) for name in ("rows", "terms", "keys", "tile_height")}
         for knob, value in (changes | {"parts": int(rng.choice([1, 2, 7]))}).items():
             try:
                 chosen = planner.checked(chosen | {knob: value}).as_mapping()
@@ -132,7 +135,7 @@ def descriptors(draw, kind):
     def each_axis(least, most):
         return [draw(st.integers(least, most)) for _ in sizes]
 
-    rank = draw(st.integers(kind in ("pool", "resize"), 3))
+    rank = 1 if kind == "attention" else draw(st.integers(kind in ("pool", "resize"), 3))
     sizes = [draw(st.integers(1, (150, 20, 7)[rank - 1])) for _ in range(rank)]
     shape = (choose(2, 1, 3, 0, 5), choose(20, 1, 3, 16, 36, 80), *sizes)
     keywords = draw(_layouts(rank)) | {"dtype": choose(*_FLOATS)}
@@ -143,12 +146,25 @@ def descriptors(draw, kind):
             kernel = choose(each_axis(1, 4), each_axis(1, 4), [max(size - 2, 1) for size in sizes])
             padding = [(draw(st.integers(0, k // 2)), draw(st.integers(0, k // 2))) for k in kernel]
             keywords |= {"stride": each_axis(1, 3), "dilation": choose(1, 1, each_axis(1, 3)), "padding": padding}
+            keywords["backward"] = choose(True, True, False)
             keywords |= {"ceil_mode": choose(False, True), "count_padding": choose(False, True)}
             return convplan.PoolDescriptor(shape, kernel, kind=choose("max", "average", "sum"), **keywords)
         if kind == "resize":
             outputs = [choose(2 * size, draw(st.integers(1, (24 // rank**2) * size + 3)), size) for size in sizes]
             how = choose({}, {"kind": "linear"}, {"kind": "linear", "align_corners": True})
             return convplan.ResizeDescriptor(shape, outputs, **how, **keywords)
+        if kind == "product":
+            rows, terms, columns = (choose(1, 5, 16, 37, 70, 300) for _ in range(3))
+            stacks = [[choose(size, size, 1) for size in (2, 3, 2)[:rank]] for _ in range(2)]
+            keywords["other_layout"] = choose("auto", "channels_last")
+            return convplan.ProductDescriptor((*stacks[0], rows, terms), (*stacks[1], terms, columns), **keywords)
+        if kind == "attention":
+            batch, (heads, key_heads), keys = choose(1, 2), choose((1, 1), (3, 3), (4, 2)), choose(1, 9, 50, 129, 300)
+            size, value_size = (choose(16, 1, 15, 40, 64) for _ in range(2))
+            shapes = (batch, heads * size, *sizes), *((batch, key_heads * each, keys) for each in (size, value_size))
+            keywords |= {name: choose("auto", "NCW", "NWC") for name in ("key_layout", "value_layout")}
+            keywords["mask_shape"] = choose(None, [choose(each, 1) for each in (batch, heads, *sizes, keys)])
+            return convplan.AttentionDescriptor(*shapes, heads=heads, causal=choose(False, True), **keywords)
         if kind == "softmax":
             return convplan.SoftmaxDescriptor(shape, log=choose(False, True), **keywords)
         post_ops = choose(*_POST_OPS)
@@ -170,4 +186,16 @@ def descriptors(draw, kind):
         return draw(st.nothing())
 
 
-KINDS = ["pool", "resize", "softmax", "elementwise", "batch", "group", "instance", "layer", "rms"]
+KINDS = [
+    "pool",
+    "resize",
+    "softmax",
+    "elementwise",
+    "batch",
+    "group",
+    "instance",
+    "layer",
+    "rms",
+    "product",
+    "attention",
+]

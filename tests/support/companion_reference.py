@@ -165,7 +165,39 @@ def _norm(desc, data):
     return found
 
 
+def _product(desc, data):
+    def summed_to(shape, gradient):
+        return gradient.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+
+    x, other, gradient = data["input"], data["other"], data.get("grad_output", np.zeros(desc.output_shape))
+    return {
+        "output": x @ other,
+        "grad_input": summed_to(x.shape, gradient @ other.swapaxes(-1, -2)),
+        "grad_other": summed_to(other.shape, x.swapaxes(-1, -2) @ gradient),
+    }
+
+
+def _attention(desc, data):
+    batch, channels, length = data["input"].shape
+    query = data["input"].reshape(batch, desc.heads, -1, length)
+    shared = channels // data["key"].shape[1]
+    key, value = (
+        data[role].reshape(batch, desc.heads // shared, -1, data[role].shape[2]).repeat(shared, 1)
+        for role in ("key", "value")
+    )
+    scores = desc.scale * np.einsum("nhcq,nhck->nhqk", query, key) + data.get("mask", 0)
+    if desc.causal:
+        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+    weights = np.exp(scores - scores.max(3, keepdims=True))
+    weights /= weights.sum(3, keepdims=True)
+    if desc.all_masked == "zero":
+        weights[(scores == -np.inf).all(3)] = 0
+    return {"output": np.einsum("nhqk,nhck->nhcq", weights, value).reshape(batch, -1, length)}
+
+
 _DEFINITIONS = {
+    convplan.ProductDescriptor: _product,
+    convplan.AttentionDescriptor: _attention,
     convplan.PoolDescriptor: _pool,
     convplan.ResizeDescriptor: _resize,
     convplan.ElementwiseDescriptor: _elementwise,

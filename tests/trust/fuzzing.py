@@ -142,6 +142,8 @@ def companions(rng, count):
         convplan.ResizeDescriptor: {"output_size": 5},
         convplan.ElementwiseDescriptor: {"post_ops": ["add"]},
         convplan.SoftmaxDescriptor: {},
+        convplan.ProductDescriptor: {"other_shape": [2, 1, 9, 5]},
+        convplan.AttentionDescriptor: {"input_shape": [2, 4, 9]},
     }
     for _ in range(count):
         kind = rng.choice(list(kinds))

@@ -72,6 +72,11 @@ def matmul(site: OnnxSite, a: Any, b: Any) -> Any:
     return site.reshaped(_linear(site, a, w, None), (*a.shape[:-1], *b.shape[1:]))
 
 
+@translates("Einsum")
+def _einsum(site: OnnxSite, *operands: Any, equation: str) -> Any:
+    return products.einsum(site, equation, *operands)
+
+
 @translates("Attention")
 def _attention(
     site: OnnxSite,

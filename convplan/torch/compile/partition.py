@@ -22,7 +22,6 @@ from convplan.torch.geometry import FLOATS
 aten = torch.ops.aten
 
 _WEIGHTS_ALONE = "it reads only parameters and buffers"
-_PRODUCTS = (aten.mm.default, aten.addmm.default)  # whose last argument is the weight
 
 
 def partition_aten(graph: Any, weights: Collection[Any], frozen: Collection[Any]) -> tuple[list[Any], dict[Any, str]]:
@@ -89,8 +88,10 @@ def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reaso
         return str(node.meta["falls_back"])
     if not node.users:
         return "only its effect on buffers is wanted"
-    if node.target in _PRODUCTS and node.args[-1] not in derived:
+    if node.target is aten.addmm.default and node.args[-1] not in derived:
         return "neither factor is a weight"
+    if node.target is aten.mm.default:
+        node.meta["has_weight"] = node.args[-1] in derived
     numbers = [each for each in node.all_input_nodes if is_number(each)]
     traced = private.leaves([each.meta.get("val") for each in (node, *node.all_input_nodes) if each not in numbers])
     if numbers and node.target not in TAKING_SIZES:

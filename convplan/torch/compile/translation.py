@@ -76,7 +76,6 @@ TRANSLATIONS |= {
     aten.hardtanh.default: lambda site, x, low=-1, high=1: site.elementwise(x, ("hardtanh", low, high)),
     aten.leaky_relu.default: lambda site, x, slope=0.01: site.elementwise(x, ("leaky_relu", slope)),
     aten.mish.default: elementwise.mish,
-    aten.mm.default: lambda site, x, w: products.linear(site, x, products.transposed(site, w)),
     aten.permute.default: lambda site, x, order: site.permuted(x, [axis % len(order) for axis in order]),
     aten.pow.Tensor_Scalar: elementwise.power,
     aten.reciprocal.default: elementwise.reciprocal,
@@ -124,6 +123,13 @@ TRANSLATIONS |= {target: functools.partial(_binary, name) for target, name in BI
 def _convolution(site: Site, x: Value, w: Value, bias: Value | None, *arguments: Any) -> Value:
     geometry = Geometry(*arguments)
     return products.convolution(site, x, w, bias, resolve(geometry, w.shape[2:]), **geometry.keywords())
+
+
+@_translates(aten.mm.default)
+def _product(site: Site, x: Value, w: Value) -> Any:
+    if site.op.meta["has_weight"]:
+        return products.linear(site, x, products.transposed(site, w))
+    return products.batched_product(site, x, w)
 
 
 @_translates(aten.addmm.default)
