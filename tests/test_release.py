@@ -279,6 +279,7 @@ def values_of_every_kind():
         ExactResize((1, 2, 3), (5,), lines=[Line(3, 0, 5)]),
     ]
     made = {"widening graph": graph, "in decisions": in_decisions}
+    made["matrices"] = convplan.ProductDescriptor((2, 3), (3, 4)), convplan.AttentionDescriptor((1, 8, 5), causal=True)
     made["metadata"] = ModelMetadata("producer", "graph", "", "", "", 1, {"stride": "32"})
     return made | {name: unpickled(name) for name in sorted(files)}
 

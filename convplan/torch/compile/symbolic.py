@@ -206,7 +206,10 @@ class _Converter:
             return self._sizes.get(expression.name)
         if expression.is_Number:
             return int(expression) if expression.is_finite and expression % 1 == 0 else None
-        function, operands = _FUNCTIONS.get(type(expression).__name__), list(map(self._converted, expression.args))
+        # PyTorch writes a stride with Max(1, size), which only the size in factors shows to be the size itself.
+        name = type(expression).__name__
+        operands = list(map(self._of_expression if name == "Max" else self._converted, expression.args))
+        function = _FUNCTIONS.get(name)
         return function(*operands) if function and None not in operands else None
 
 
