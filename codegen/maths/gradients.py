@@ -48,7 +48,8 @@ def erf(g: N, x: N) -> N:
     return g * (elementary.decay(-(x * x)) * (2 / math.sqrt(math.pi)))
 
 
-def rounded(g: N, x: N) -> N:
+def none(g: N, *operands: N) -> N:
+    """The gradient of a post-op that is flat between its steps."""
     return g.constant(0.0)
 
 
@@ -143,3 +144,7 @@ def unless_less(g: N, x: N, residual: N) -> N:
 
 def unless_greater(g: N, x: N, residual: N) -> N:
     return unless_less(g, residual, x)
+
+
+def if_selected(g: N, x: N, residual: N) -> N:
+    return x.ne(0.0).select(g, 0.0)

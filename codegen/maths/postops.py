@@ -66,6 +66,16 @@ def _minimum(x: N, residual: N) -> N:
     return x.ne(x).select(x, (x < residual).select(x, residual))
 
 
+def _comparison(holds: Callable[[Any, Any], Any]) -> PostOp:
+    """A post-op that gives 1 or 0."""
+    return PostOp(lambda x, y: holds(x, y).select(x.constant(1.0), 0.0), gradients.none, gradients.none, light=True)
+
+
+def _select(x: N, residual: N) -> N:
+    """The other value is minus zero, since adding that changes no number."""
+    return x.ne(0.0).select(residual, -0.0)
+
+
 POST_OPS: dict[str, PostOp] = {
     "relu": PostOp(_relu, gradients.relu, light=True),
     "clamp": PostOp(clamp, gradients.clamp, parameters=("lo", "hi"), light=True),
@@ -84,7 +94,7 @@ POST_OPS: dict[str, PostOp] = {
     "hardswish": PostOp(_hardswish, gradients.hardswish, light=True),
     "abs": PostOp(abs, gradients.absolute, light=True),
     "neg": PostOp(operator.neg, gradients.negated, light=True),
-    "round": PostOp(rint, gradients.rounded, light=True),
+    "round": PostOp(rint, gradients.none, light=True),
     "square": PostOp(lambda x: x * x, gradients.square, light=True),
     "sqrt": PostOp(lambda x: x.sqrt(), gradients.sqrt, light=True),
     "rsqrt": PostOp(lambda x: x.constant(1.0) / x.sqrt(), gradients.rsqrt, light=True),
@@ -99,6 +109,10 @@ POST_OPS: dict[str, PostOp] = {
     "prelu": PostOp(_leaky_relu, gradients.leaky_relu, gradients.of_slope, light=True),
     "max": PostOp(_maximum, gradients.unless_less, gradients.unless_greater, light=True),
     "min": PostOp(_minimum, gradients.unless_greater, gradients.unless_less, light=True),
+    "equal_to": _comparison(lambda x, y: x.eq(y)),
+    "less_than": _comparison(operator.lt),
+    "greater_than": _comparison(operator.gt),
+    "selects": PostOp(_select, gradients.none, gradients.if_selected, light=True),
     "plus": PostOp(operator.add, gradients.unchanged, parameters=("number",), light=True),
     "times": PostOp(operator.mul, gradients.times_residual, parameters=("number",), light=True),
     "divided_by": PostOp(operator.truediv, gradients.of_dividend, parameters=("number",), light=True),

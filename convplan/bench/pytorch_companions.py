@@ -29,6 +29,10 @@ _NAMED_OTHERWISE: dict[str, Callable[..., torch.Tensor]] = {
     "max": torch.maximum,
     "prelu": lambda x, slope: torch.where(x > 0, x, x * slope),
     "min": torch.minimum,
+    "equal_to": lambda x, y: torch.where(x == y, 1, 0 * x.nan_to_num() * y.nan_to_num()),
+    "less_than": lambda x, y: torch.where(x < y, 1, 0 * x.nan_to_num() * y.nan_to_num()),
+    "greater_than": lambda x, y: torch.where(x > y, 1, 0 * x.nan_to_num() * y.nan_to_num()),
+    "selects": lambda x, y: torch.where(x != 0, y, -0.0 * x),
     "keep": lambda x: x,
     "divided_by": torch.div,
     **dict.fromkeys(("plus", "plus_kept"), torch.add),
@@ -39,7 +43,7 @@ _NAMED_OTHERWISE: dict[str, Callable[..., torch.Tensor]] = {
 def can_express(desc: Any) -> bool:
     if getattr(desc, "tensor_scales", ()) or getattr(desc, "zero_points", ()) or not desc.input_shape[0]:
         return False
-    if isinstance(desc, AttentionDescriptor) and desc.causal and desc.mask_shape:
+    if isinstance(desc, AttentionDescriptor) and (desc.nan_to_zero or (desc.causal and desc.mask_shape)):
         return False
     if isinstance(desc, PoolDescriptor):
         if any(low != high or low > taps // 2 for (low, high), taps in zip(desc.padding, desc.kernel, strict=True)):

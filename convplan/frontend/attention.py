@@ -55,6 +55,8 @@ class _Scores(NamedTuple):
 def spelt_out(site: Site, weights: Any, values: Any) -> Any:
     """`weights @ values` as one layer if the weights are a softmax of scores, or else None. Their stacks are equal."""
     operator, operands = origin_of(_before_restacking(weights))
+    if nan_to_zero := operator == "NaN to zero":
+        operator, operands = origin_of(_before_restacking(operands[0]))
     scores = _scores(operands[0], _MOST_STEPS) if operator == "softmax of rows" else None
     if not scores or site.is_trained or not math.isfinite(scores.scale):
         return None
@@ -74,7 +76,9 @@ def spelt_out(site: Site, weights: Any, values: Any) -> Any:
             shape = (*scores.stack[:first_head], *shape[first_head:])
         mask = in_heads(site.expanded(mask, shape), shape[:-2])
     query, key = in_heads(scores.query), site.permuted(in_heads(scores.key), (0, 1, 3, 2))
-    result = attention(site, query, key, in_heads(values), mask, scale=scores.scale, all_masked="nan")
+    result = attention(
+        site, query, key, in_heads(values), mask, scale=scores.scale, all_masked="nan", nan_to_zero=nan_to_zero
+    )
     return site.reshaped(result, (*weights.shape[:-1], values.shape[-1]))
 
 

@@ -30,12 +30,14 @@ def test_masks_that_hide_whole_chunks_and_whole_rows(all_masked, hidden):
     check(desc, data={"mask": mask})
 
 
-def test_scores_that_are_huge_or_not_finite():
-    desc = AttentionDescriptor((1, 32, 20), (1, 32, 300), heads=2)
-    query = operands(desc)["input"]
+@pytest.mark.parametrize("nan_to_zero", [False, True])
+def test_scores_that_are_huge_or_not_finite(nan_to_zero):
+    desc = AttentionDescriptor((1, 32, 20), (1, 32, 300), heads=2, nan_to_zero=nan_to_zero)
+    query, value = (operands(desc)[role] for role in ("input", "value"))
+    value[0, 5, 200] = np.nan
     query[0, :, 2] *= 1e6
     query[0, 0, 3], query[0, 20, 4] = np.nan, np.inf
-    check(desc, data={"input": query})
+    check(desc, data={"input": query, "value": value})
 
 
 @pytest.mark.parametrize("options", [{}, pytest.param(ON_WORDS, marks=needs_words)], ids=["floats", "words"])

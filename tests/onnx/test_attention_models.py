@@ -90,3 +90,15 @@ def test_attention_by_einsum_from_one_projection():
 def test_other_products_of_activations(other):
     m = Model(x=("n", 16, "t"))
     assert summary(agree(m.proto(m.Mul(other(m, tokens(m)), 0.001)), (2, 16, 50), (3, 16, 77)))[0] == WHOLE
+
+
+def test_a_mask_as_pytorch_exports_it():
+    m = Model(x=(2, 16, 50))
+    x = tokens(m)
+    of_ones = m.CumSum(m.Resize(np.ones((2, 1, 1, 7)), "", "", [2, 1, 1, 50]), 3)  # which all folds away
+    is_seen = m.And(m.Less(of_ones, 40.0), m.Unsqueeze(m.Greater(m.ReduceMax(x, [2]), 2.0), [1]))
+    scores = m.Add(m.MatMul(heads(m, x), heads(m, x, (0, 2, 3, 1), 1)), m.Where(is_seen, 0.0, -np.inf))
+    weights = m.Softmax(scores, axis=-1)
+    proto = m.proto(joined(m, m.MatMul(m.Where(m.IsNaN(weights), 0.0, weights), heads(m, x, seed=2))))
+    session = agree(proto, (2, 16, 50), fallback=False)
+    assert "masked" in kinds(session) and not {"softmax", "product"} & set(kinds(session))

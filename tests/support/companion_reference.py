@@ -192,6 +192,8 @@ def _attention(desc, data):
     weights /= weights.sum(3, keepdims=True)
     if desc.all_masked == "zero":
         weights[(scores == -np.inf).all(3)] = 0
+    if desc.nan_to_zero:
+        weights[np.isnan(weights)] = 0
     return {"output": np.einsum("nhqk,nhck->nhcq", weights, value).reshape(batch, -1, length)}
 
 

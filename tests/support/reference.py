@@ -99,6 +99,10 @@ BINARY_OPS = {
     "max": np.maximum,
     "prelu": lambda v, slope: np.where(v < 0, v * slope, v),
     "min": np.minimum,
+    "equal_to": lambda v, other: np.equal(v, other).astype(v.dtype),
+    "less_than": lambda v, other: np.less(v, other).astype(v.dtype),
+    "greater_than": lambda v, other: np.greater(v, other).astype(v.dtype),
+    "selects": lambda v, other: np.where(v != 0, other, -0.0),
 }
 WRITES = {"fwd": "output", "bwd": "grad_input", "upd": "grad_filter"}
 

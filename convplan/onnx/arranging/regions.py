@@ -58,11 +58,14 @@ class RegionGraph:
         if isinstance(operand, np.ndarray | Numbers):
             return operand
         try:
-            value = self.site.tensor(operand)
+            is_truth = operand.dtype == bool
+            value = self.site.tensor(
+                self.site.cast(self.site.ones_and_zeros(operand), "uint8") if is_truth else operand
+            )
             self.site.graph.output(role, value)
         except ConvPlanError as error:
             raise Refusal(op, error, [operand.shape]) from error
-        return NetworkOutput(role, operand.shape, np.dtype(value.dtype))
+        return NetworkOutput(role, operand.shape, np.dtype(bool if is_truth else value.dtype))
 
 
 def translated_region(piece: ModelPiece, settings: SessionSettings, given: Tensors) -> RegionGraph:

@@ -11,7 +11,9 @@ import onnx
 
 from convplan.frontend import elementwise
 from convplan.frontend.operands import FLOATS, is_constant, require
+from convplan.layouts.elements import element
 from convplan.network.building.graph import Value
+from convplan.onnx.operators.logic import equal, negated
 from convplan.onnx.reading.evaluation import limits_of
 from convplan.onnx.translating.operands import Given
 from convplan.onnx.translating.site import TRANSLATIONS, OnnxSite, translates
@@ -74,7 +76,10 @@ def _clip(site: OnnxSite, x: Any, min: Any = None, max: Any = None) -> Any:
 def _cast(site: OnnxSite, x: Any, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
     """`saturate` and `round_mode` concern only 8-bit floats."""
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to)).name
-    require(dtype in FLOATS, "between floats")
+    if dtype == "bool":
+        return x if x.dtype == bool else negated(site, equal(site, x, np.zeros((), element(x.dtype).dtype)))
+    x = site.ones_and_zeros(x) if x.dtype == bool else x
+    require(dtype in FLOATS, "between floats and booleans")
     require(dtype != "float64" or str(x.dtype) == dtype, "to float32 and narrower types")
     types = str(x.dtype), dtype
     if isinstance(x, Given) and types == (("float32", "float16") if x.is_widened else ("float16", "float32")):

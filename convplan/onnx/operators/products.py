@@ -11,7 +11,7 @@ import onnx
 from convplan.frontend import products
 from convplan.frontend.attention import attention
 from convplan.frontend.elementwise import scaled
-from convplan.frontend.operands import is_constant, require, require_fixed
+from convplan.frontend.operands import is_constant, require, require_fixed, require_wide
 from convplan.network.building.graph import Value
 from convplan.onnx.reading.geometry import algorithm_of, geometry_of
 from convplan.onnx.translating.site import OnnxSite, translates
@@ -94,11 +94,13 @@ def _attention(
     softmax_precision: int = onnx.TensorProto.FLOAT,
 ) -> Any:
     """`qk_matmul_output_mode` concerns only an output that convplan does not make."""
+    require_wide(query)  # in bfloat16 the specification rounds every step, which one fused layer does not
     require(all(each is None for each in caches), "without a cache of keys and values")
     require(not softcap and softmax_precision == onnx.TensorProto.FLOAT, "without softcap or softmax_precision")
     require(mask is None or mask.shape[-1:] == key.shape[-2:-1], "where the mask covers every key")
     if mask is not None and mask.dtype == bool:
-        mask = np.where(site.constant(mask), 0, -np.inf).astype(str(query.dtype))
+        is_seen = site.floats(site.ones_and_zeros(mask))
+        mask = site.elementwise(is_seen, "neg", ("plus", 1), "selects", residual=np.array(-np.inf, np.float32))
     is_joined = len(query.shape) == 3
     if is_joined:
         heads = q_num_heads, kv_num_heads, kv_num_heads

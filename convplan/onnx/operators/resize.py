@@ -64,7 +64,8 @@ def _resize(
     keep_aspect_ratio_policy: str = "stretch",
     **attributes: Any,
 ) -> Any:
-    require(site.opset >= 11, "from opset 11")
+    if site.opset < 11:
+        return _upsample(site, x, roi, **attributes)
     method, rank = _Sampling(**attributes), len(x.shape)
     axes = range(rank) if axes is None else [checked_axis(axis, rank) for axis in axes]
     olds = [x.shape[axis] for axis in axes]
@@ -79,7 +80,25 @@ def _resize(
     every_axis = [_ResizedAxis(size, size) for size in x.shape]
     for axis, change in zip(axes, changes, strict=True):
         every_axis[axis] = change
-    return _as_layer(site, x, every_axis, method) or _by_tables(site, x, every_axis, method)
+    return _resized(site, x, every_axis, method)
+
+
+@translates("Upsample")
+def _upsample(site: OnnxSite, x: Any, scales: Any, *, mode: str = "nearest") -> Any:
+    """This is also Resize in opset 10, whose specification does not say how it shrinks."""
+    factors = scales if isinstance(scales, list) else site.constant(scales).tolist()
+    require(min(factors) >= 1, "from opset 11, unless it only enlarges")
+    axes = [_scaled(old, scale) for old, scale in zip(x.shape, factors, strict=True)]
+    return _resized(site, x, axes, _Sampling(mode, "asymmetric", "floor"))
+
+
+def _resized(site: OnnxSite, x: Any, axes: Sequence[_ResizedAxis], method: _Sampling) -> Any:
+    shape = [axis.new for axis in axes]
+    is_uniform = isinstance(x, np.ndarray) and x.size and (x == x.flat[0]).all() and not varies(*shape)
+    if is_uniform and method.mode == "nearest" and method.coordinate_transformation_mode != "tf_crop_and_resize":
+        require(math.prod(shape) <= _MOST_TABLED, "where its result is neither empty nor huge")
+        return np.full(shape, x.flat[0])  # such as a mask of ones, from which more constants follow
+    return _as_layer(site, x, axes, method) or _by_tables(site, x, axes, method)
 
 
 def _scaled(old: int, scale: float) -> _ResizedAxis:

@@ -81,6 +81,7 @@ class Dataflow(Wiring):
         self.inputs = {each.name: each for each in graph.input}
         self.free: set[Op] = set()
         self.known = set(self.constants)  # the tensors that follow from constants and shapes alone
+        self.independent = set(self.constants)  # those too, and what follows from resizing them, as a model's masks do
         # A tensor's roots are the model inputs and the results of placed nodes that it comes from through free nodes.
         self._roots = {name: frozenset[str]() for name in self.constants}
         self._roots |= {name: frozenset([name]) for name in self.inputs}
@@ -135,6 +136,8 @@ class Dataflow(Wiring):
             self._roots[name] = frozenset(self.roots(op) if op in self.free else [name])
             if op in self.free and (op.kind in MEASURING or self.known.issuperset(op.reads)):
                 self.known.add(name)
+            if name in self.known or (op.kind in (*FOLDED, "Resize") and self.independent.issuperset(op.reads)):
+                self.independent.add(name)
 
     def _result(self, output: str) -> str:
         """The tensor to return as this output. If no placed node makes the output, add one that copies it."""

@@ -19,7 +19,7 @@ from convplan.onnx.reading.tensors import attributes_of
 from convplan.onnx.translating.operands import Numbers
 
 # These operators only move the elements of their first input or, for Concat, of all inputs.
-_MOVING = (*RESHAPING, "Concat", "Expand", "Gather", "Slice", "Split", "Transpose")
+MOVING = (*RESHAPING, "Concat", "Expand", "Gather", "Slice", "Split", "Transpose")
 _UNARY = ("Abs", "Cast", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Sigmoid", "Sqrt", "Tanh")
 
 
@@ -44,7 +44,7 @@ def folded(op: Op, inputs: Sequence[Any], opset: int) -> list[Any]:
         return [first._replace(number=evaluated(op.proto, [first.number], opset)[0])]
     found = None
     if not any(isinstance(each, Filled) for each in given):
-        found = _moved(op, given, opset) if op.kind in _MOVING else _computed(op, given)
+        found = _moved(op, given, opset) if op.kind in MOVING else _computed(op, given)
     if found is None:
         raise NeedsFixedSizes
     return found

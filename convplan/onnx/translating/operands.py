@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from convplan.memory.arrays import Array
 
 
@@ -26,3 +28,18 @@ class Numbers(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.items.shape)
+
+
+class Truth(NamedTuple):
+    """A tensor of booleans that the graph computes."""
+
+    numbers: Any  # a float32 `Value` of ones and zeros
+    is_nan_of: Any = None  # the tensor that it tests, if it is an IsNaN
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.numbers.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return np.dtype(bool)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from convplan.frontend.operands import require, require_fixed, require_storable
 from convplan.frontend.site import Site
 from convplan.layouts.errors import UnsupportedError, shown
 from convplan.memory.arrays import Array
 from convplan.network.building.graph import Graph, Value
 from convplan.onnx.reading.dataflow import Op, Wiring
-from convplan.onnx.translating.operands import Given, Numbers
+from convplan.onnx.translating.operands import Given, Numbers, Truth
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,6 +60,16 @@ class OnnxSite(Site):
         if x.is_widened and x.name not in self._widened:
             self._widened[x.name] = self.cast(value, "float32")
         return self._widened[x.name] if x.is_widened else value
+
+    def ones_and_zeros(self, x: Any) -> Any:
+        """A tensor of booleans as float32."""
+        require(x.dtype == bool, "on booleans")
+        if isinstance(x, Truth):
+            return x.numbers
+        if isinstance(x, Given):
+            as_bytes = self.tensor(x._replace(dtype=np.dtype("uint8")))
+            return self.cast(as_bytes, "float32")
+        return self.constant(x).astype(np.float32)
 
     def constant(self, x: Any) -> Array:
         """Without a fallback, a `Given` tensor counts as a constant, and a run with other values compiles again."""

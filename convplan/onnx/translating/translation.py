@@ -11,11 +11,11 @@ from convplan.frontend.operands import Quantised, is_constant, require
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
 from convplan.onnx import operators  # noqa: F401
 from convplan.onnx.reading.dataflow import DEQUANTISING, MEASURING, Dataflow, Op, Wiring
-from convplan.onnx.reading.evaluation import MALFORMED
+from convplan.onnx.reading.evaluation import FOLDED, MALFORMED
 from convplan.onnx.reading.tensors import attributes_of
 from convplan.onnx.reading.versions import why_unchecked
 from convplan.onnx.translating import folding, idioms
-from convplan.onnx.translating.operands import Given, Numbers
+from convplan.onnx.translating.operands import Given, Numbers, Truth
 from convplan.onnx.translating.site import TRANSLATIONS, NeedsData, OnnxSite
 
 REFUSING = (ConvPlanError, *MALFORMED)
@@ -33,15 +33,24 @@ class Refusal(Exception):
 
 def why_lacking(op: Op, model: Wiring) -> str | None:
     """Why the node cannot be translated, as far as its operator and opset tell, or None."""
-    return why_unchecked(op.proto, model.opsets) if op.kind in TRANSLATIONS else "convplan lacks it"
+    is_folded = op.kind in FOLDED and isinstance(model, Dataflow) and model.independent.issuperset(op.reads)
+    return why_unchecked(op.proto, model.opsets) if is_folded or op.kind in TRANSLATIONS else "convplan lacks it"
 
 
 def translated(site: OnnxSite, op: Op, inputs: Sequence[Any]) -> list[Any]:
     """Add one node to the site's graph, and return its results. Raises one of `REFUSING` if that is impossible."""
     site.op = op
+    if op.kind in FOLDED and all(each is None or isinstance(each, np.ndarray) for each in inputs):
+        return folding.folded(op, inputs, site.opset)
+    require(op.kind in TRANSLATIONS, "on constants")
+    moves_truth = op.kind in folding.MOVING and inputs[0].dtype == bool
+    if moves_truth:
+        count = len(inputs) if op.kind == "Concat" else 1
+        inputs = [*map(site.ones_and_zeros, inputs[:count]), *inputs[count:]]
     with np.errstate(all="ignore"):
         found = TRANSLATIONS[op.kind](site, *inputs, **attributes_of(op.proto))
-    return found if isinstance(found, list) else [found]
+    results = found if isinstance(found, list) else [found]
+    return [Truth(site.floats(each)) for each in results] if moves_truth else results
 
 
 class Translation:

@@ -36,6 +36,7 @@ class AttentionDescriptor(CompanionDescriptor):
     mask_shape: tuple[int, ...] | None
     causal: bool
     all_masked: str  # what a query gives if all its keys are masked
+    nan_to_zero: bool  # whether weights that are NaN become zero
     key_layout: Layout | str
     value_layout: Layout | str
 
@@ -50,6 +51,7 @@ class AttentionDescriptor(CompanionDescriptor):
         mask_shape: Sequence[int] | None = None,
         causal: bool = False,
         all_masked: str = "zero",
+        nan_to_zero: bool = False,
         dtype: Any = "float32",
         output_dtype: Any = None,
         input_layout: Layout | str = "auto",
@@ -63,7 +65,9 @@ class AttentionDescriptor(CompanionDescriptor):
         self._set(key_shape=_checked_sequence(input_shape if key_shape is None else key_shape, "key_shape"))
         self._set(value_shape=_checked_sequence(self.key_shape if value_shape is None else value_shape, "value_shape"))
         self._set(heads=whole_number(heads, "heads", 1), causal=flag(causal, "causal"))
-        self._set(all_masked=one_of(all_masked, "all_masked", ("zero", "nan")))
+        self._set(
+            all_masked=one_of(all_masked, "all_masked", ("zero", "nan")), nan_to_zero=flag(nan_to_zero, "nan_to_zero")
+        )
         self._check_heads()
         if scale is not None and not (is_number(scale) and math.isfinite(scale)):
             raise DescriptorError(f"scale={shown(scale)} is not a finite number; give one, or leave it out")

@@ -21,7 +21,7 @@ from convplan.problem.companions.product import ProductDescriptor
 from convplan.solvers.base import Solver
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu.base import INSTRUCTIONS_PER_CYCLE
-from convplan.solvers.matrices.attention import reciprocal_of_total
+from convplan.solvers.matrices.attention import as_factor, reciprocal_of_total
 from convplan.solvers.matrices.base import broadcast_at
 from convplan.solvers.matrices.factors import Factors
 
@@ -105,7 +105,7 @@ def _attention(code: Recorder, problem: CompanionPass) -> Sequence[Range]:
         for channel, cell in zip(channels, sums, strict=True):
             place = views["value"].at(image, key_head * desc.value_size + channel, key)
             value = code.load(place.guarded(Guard(channel, desc.value_size)), working)
-            cell.value = cell.value.fma(decline, weight * value)
+            cell.value = cell.value.fma(as_factor(decline, desc), as_factor(weight, desc) * value)
     factor = reciprocal_of_total(total.value, desc)
     for channel, cell in zip(channels, sums, strict=True):
         place = views["output"].at(image, head * desc.value_size + channel, query)

@@ -167,13 +167,13 @@ class AttentionLowering:
         for _ in code.loop(self.keys, unroll=0):
             for vector, total in enumerate(totals):
                 weight = (score(vector) - greatest[vector]).apply("flushed decay")
-                code.write(Store(at(self.scores, vector)), weight)
+                code.write(Store(at(self.scores, vector)), as_factor(weight, self.desc))
                 total.value += weight
         for vector, total in enumerate(totals):
             decline = (before[vector] - greatest[vector]).apply("flushed decay")
             so_far = code.reload(at(self.total, vector), working)
             code.write(Store(at(self.total, vector)), so_far.fma(decline, total.value))
-            code.write(Store(at(self.decline, vector)), decline)
+            code.write(Store(at(self.decline, vector)), as_factor(decline, self.desc))
             code.write(Store(at(self.greatest, vector)), greatest[vector])
         return code.routine
 
@@ -187,10 +187,15 @@ class AttentionLowering:
         return [code.routine, Map(spans, self.sums, Store(place.guarded(self.is_query)), self.working)]
 
 
+def as_factor(weight: Recorded, desc: AttentionDescriptor) -> Recorded:
+    """A weight as it multiplies the values. The total always keeps a NaN, which then stands for the whole row."""
+    return weight.is_nan().select(weight.like(0), weight) if desc.nan_to_zero else weight
+
+
 def reciprocal_of_total(total: Recorded, desc: AttentionDescriptor) -> Recorded:
     """What turns weights into shares. Their total is zero only if every key is masked."""
-    factor = total.like(1) / total
-    return total.eq(0).select(total, factor) if desc.all_masked == "zero" else factor
+    factor = as_factor(total.like(1) / total, desc)
+    return total.eq(0).select(total, factor) if desc.all_masked == "zero" or desc.nan_to_zero else factor
 
 
 class AttentionSolver(MatrixSolver[AttentionKnobs]):
