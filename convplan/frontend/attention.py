@@ -54,9 +54,9 @@ class _Scores(NamedTuple):
 
 def spelt_out(site: Site, weights: Any, values: Any) -> Any:
     """`weights @ values` as one layer if the weights are a softmax of scores, or else None. Their stacks are equal."""
-    operator, operands = origin_of(_before_restacking(weights))
+    operator, operands, _ = origin_of(_before_restacking(weights))
     if nan_to_zero := operator == "NaN to zero":
-        operator, operands = origin_of(_before_restacking(operands[0]))
+        operator, operands, _ = origin_of(_before_restacking(operands[0]))
     scores = _scores(operands[0], _MOST_STEPS) if operator == "softmax of rows" else None
     if not scores or site.is_trained or not math.isfinite(scores.scale):
         return None
@@ -84,7 +84,7 @@ def spelt_out(site: Site, weights: Any, values: Any) -> Any:
 
 def _scores(x: Any, steps: int) -> _Scores | None:
     x = _before_restacking(x)
-    operator, operands = origin_of(x)
+    operator, operands, _ = origin_of(x)
     if operator == "product":
         (query, first), (key, second) = map(_unscaled, operands)
         return _Scores(query, key, first * second, (), query.shape[:-2])
@@ -109,7 +109,7 @@ def _unscaled(x: Any) -> tuple[Any, float]:
 
 def _scaling(x: Any) -> tuple[Any, float] | None:
     """The tensor and the factor, if `x` is a tensor times a number or divided by one."""
-    operator, operands = origin_of(x)
+    operator, operands, _ = origin_of(x)
     for tensor, number in {"mul": (operands, operands[::-1]), "div": (operands,)}.get(operator, ()):
         is_number = isinstance(number, np.ndarray) and number.size == 1 and number.item() != 0
         if is_number and tensor.shape == x.shape:

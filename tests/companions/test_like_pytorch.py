@@ -97,6 +97,11 @@ THEIR_POST_OPS = {
     "plus": lambda x: x + 0.125,
     "times": lambda x: x * 0.125,
     "divided_by": lambda x: x / 0.125,
+    # Each is written so that autograd reaches both operands, and gives the gradient zero.
+    "equal_to": lambda x, y: torch.where(x == y, 1, 0 * x.nan_to_num() * y.nan_to_num()),
+    "less_than": lambda x, y: torch.where(x < y, 1, 0 * x.nan_to_num() * y.nan_to_num()),
+    "greater_than": lambda x, y: torch.where(x > y, 1, 0 * x.nan_to_num() * y.nan_to_num()),
+    "selects": lambda x, y: torch.where(x != 0, y, 0 * x.nan_to_num()),
     "keep": lambda x: x + 0,
     "plus_kept": lambda x: x.tanh() + x,
     "times_kept": lambda x: x.tanh() * x,
