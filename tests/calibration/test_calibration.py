@@ -55,7 +55,7 @@ def test_every_estimate_passes_on_the_slopes_of_its_factors():
     sloped = tuple((name, Sloped(value, np.array([value * direction[name]]))) for name, value in start.items())
     moved = tuple((name, value * (1 + 1e-7 * direction[name])) for name, value in start.items())
     solvers = set()
-    for case in itertools.islice(cases(), 39):
+    for case in itertools.islice(cases(), 48):
         best = {choice.solver.name: choice.as_mapping() for choice in measuring.planner_of(case, TARGET, 2).choices()}
         here, there = (measuring.planner_of(case, dataclasses.replace(TARGET, fitted=f), 2) for f in (sloped, moved))
         for knobs in best.values():
@@ -63,7 +63,7 @@ def test_every_estimate_passes_on_the_slopes_of_its_factors():
             slope = (there.checked(knobs).cycles - float(cycles)) / 1e-7
             assert cycles.slopes[0] == pytest.approx(slope, abs=1e-5 * float(cycles)), knobs
         solvers |= best.keys()
-    assert solvers >= {"gather", "correlate", "winograd_gather", "winograd_correlate", "sparse_gather"}
+    assert solvers >= {"gather", "correlate", "winograd_gather", "winograd_correlate", "sparse_gather", "word_gather"}
 
 
 def test_every_factor_is_used():

@@ -100,6 +100,8 @@ def test_cuda_post_ops_are_accurate(dtype):
         ["prelu", "gelu_coarse", "erf", "softplus", ("hardtanh", 0.5, 1), "hardsigmoid"],
         [("clamp", 0.6, 1.4), "round"],
         ["abs", "keep", ("plus", 3), "times_kept", ("divided_by", 6), "plus_kept", ("times", 0.3)],
+        ["less_than", "selects", "equal_to"],
+        ["greater_than", "selects"],
     ]
     assert {op if isinstance(op, str) else op[0] for chain in chains for op in chain} == set(POST_OPS)
     for chain in chains:

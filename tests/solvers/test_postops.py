@@ -84,6 +84,12 @@ EXACT = {
 BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "max": np.maximum, "min": np.minimum}
 BINARY["prelu"] = lambda x, slope: np.where(x < 0, x * slope, x)
 BINARY |= {"plus_kept": np.add, "times_kept": np.multiply}
+BINARY |= {
+    "equal_to": lambda x, y: (x == y).astype(x.dtype),
+    "less_than": lambda x, y: (x < y).astype(x.dtype),
+    "greater_than": lambda x, y: (x > y).astype(x.dtype),
+    "selects": lambda x, y: np.where(x != 0, y, -0.0),
+}
 
 
 def emitter(name):

@@ -1,6 +1,7 @@
 """Throws mutated input at everything that reads some. Each attempt returns, or raises one of our errors, quickly."""
 
 import contextlib
+import copy
 import json
 import random
 import resource
@@ -147,10 +148,10 @@ def companions(rng, count):
     }
     for _ in range(count):
         kind = rng.choice(list(kinds))
-        keywords = {"input_shape": [2, 4, 9, 9], **kinds[kind]}
+        keywords = {"input_shape": [2, 4, 9, 9], **copy.deepcopy(kinds[kind])}
         for name in rng.sample(list(kind.__dataclass_fields__), rng.randint(1, 2)):
             if name == "input_shape" and rng.random() < 0.8:
-                keywords[name][rng.randrange(4)] = rng.choice(ODD)
+                keywords[name][rng.randrange(len(keywords[name]))] = rng.choice(ODD)
             else:
                 keywords[name] = rng.choice(ODD)
         with attempt((kind, keywords)):

@@ -64,7 +64,8 @@ def test_every_solver_stays_inside_its_memory(isa, round_number):
     """On any type, layout and knobs, with the fence at one end and then the other, and scratch of the declared size."""
     target = host_target(isa)
     solvers = pass_planner(UNSIGNED_FILTER, "fwd", target, 1, "auto", False).solvers
-    seen = {name: 0 for name in solvers if not name.startswith("word_")}  # test_words.py puts fences around those
+    # Those that need a lower precision run between fences in test_words.py and test_isas.py.
+    seen = {name: 0 for name in solvers if not name.startswith(("word_", "bfloat16_"))}
     takes_bytes = offers(pass_planner(UNSIGNED_FILTER, "fwd", target, 1, "auto", False), "byte_gather")
     general = st.one_of(geometries(), geometries(taps=(3, 3, 2, 5), strides=(1, 1, 1, 2), ranks=(1, 2, 2, 3)))
     thin = geometries(strides=(1, 1, 2), ranks=(1, 2), channels=(1, 1, 2), groups=(1, 3), sizes=(16, 29, 70))
