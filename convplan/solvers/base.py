@@ -29,6 +29,7 @@ class Solver(ABC, Generic[Knobs]):
     name: str  # stored in plans, so it never changes
     algorithm = "direct"
     problem_type: type = Contraction
+    descriptor_type: type | tuple[type, ...] = object  # of a companion's problem
     target_type: type = object  # by default a CPU or a GPU
     needs_isa: str | None = None
     knob_type: type[Knobs]  # a frozen dataclass
@@ -41,7 +42,8 @@ class Solver(ABC, Generic[Knobs]):
     @classmethod
     def serves(cls, problem: object, target: Target) -> bool:
         """Whether the solver is meant for this kind of problem and processor at all. It may still decline."""
-        return isinstance(problem, cls.problem_type) and cls.runs_on(target)
+        has_descriptor = isinstance(getattr(problem, "descriptor", None), cls.descriptor_type)
+        return isinstance(problem, cls.problem_type) and has_descriptor and cls.runs_on(target)
 
     @classmethod
     def runs_on(cls, target: Target) -> bool:

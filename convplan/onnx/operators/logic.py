@@ -13,7 +13,7 @@ from convplan.network.building.graph import Value
 from convplan.onnx.translating.operands import Truth
 from convplan.onnx.translating.site import TRANSLATIONS, OnnxSite, translates
 
-_NOT = "neg", ("plus", 1)
+NOT = "neg", ("plus", 1)  # the post-ops that swap ones and zeros
 
 
 def _compared(post_op: str, site: OnnxSite, first: Any, second: Any) -> Truth:
@@ -31,7 +31,7 @@ def _or_equal(post_op: str, site: OnnxSite, first: Any, second: Any) -> Truth:
 
 @translates("Not")
 def negated(site: OnnxSite, x: Any) -> Truth:
-    return Truth(site.elementwise(site.ones_and_zeros(x), *_NOT))
+    return Truth(site.elementwise(site.ones_and_zeros(x), *NOT))
 
 
 @translates("Equal")
@@ -50,7 +50,7 @@ def _where(site: OnnxSite, condition: Any, if_true: Any, if_false: Any) -> Value
     shape = functools.reduce(broadcast_shape, (each.shape for each in (condition, if_true, if_false)))
     holds = site.expanded(site.cast(site.ones_and_zeros(condition), site.floats(if_true).dtype), shape)
     first = site.elementwise(holds, "selects", residual=if_true)
-    result = site.binary("add", first, site.elementwise(holds, *_NOT, "selects", residual=if_false))
+    result = site.binary("add", first, site.elementwise(holds, *NOT, "selects", residual=if_false))
     is_zero = isinstance(if_true, np.ndarray) and if_true.size == 1 and not if_true.any()
     if is_zero and isinstance(condition, Truth) and condition.is_nan_of is if_false and shape == if_false.shape:
         return made_by(result, "NaN to zero", if_false)

@@ -53,7 +53,6 @@ class CompanionSolver(Solver[CompanionKnobs]):
     problem_type = CompanionPass
     problem: CompanionPass
     knob_type = CompanionKnobs
-    descriptor_type: ClassVar[type]
     lane_choices: ClassVar[tuple[str, ...]] = ("channels", "pixels")
     joins_pixels = False  # set if results do not depend on where a pixel lies, so that spatial axes may be merged
 
@@ -66,10 +65,6 @@ class CompanionSolver(Solver[CompanionKnobs]):
         self.leader = next(self.views[role] for role in self._leaders if role in self.views)
         self.has_private_scratch = isinstance(target, CpuTarget)
         self.batch = self.leader.axes[IMAGE].size
-
-    @classmethod
-    def serves(cls, problem: object, target: Target) -> bool:
-        return super().serves(problem, target) and isinstance(getattr(problem, "descriptor", None), cls.descriptor_type)
 
     @abstractmethod
     def stages(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]: ...

@@ -13,7 +13,6 @@ from convplan.codegen.ir.index import ceil_div, minimum
 from convplan.codegen.ir.program import Program, each_item
 from convplan.codegen.ir.recorder import Recorder
 from convplan.codegen.ir.sizes import typical
-from convplan.codegen.targets import Target
 from convplan.codegen.targets.gpu import GpuTarget
 from convplan.problem.companions.attention import AttentionDescriptor
 from convplan.problem.companions.base import CompanionPass
@@ -36,13 +35,9 @@ class NoKnobs:
 class PlainMatrices(Solver[NoKnobs]):
     name, knob_type = "plain_matrices", NoKnobs
     problem_type, target_type = CompanionPass, GpuTarget
+    descriptor_type = ProductDescriptor, AttentionDescriptor
     problem: CompanionPass
     target: GpuTarget
-
-    @classmethod
-    def serves(cls, problem: object, target: Target) -> bool:
-        desc = getattr(problem, "descriptor", None)
-        return super().serves(problem, target) and isinstance(desc, ProductDescriptor | AttentionDescriptor)
 
     def candidates(self) -> Iterator[NoKnobs]:
         yield NoKnobs()

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from convplan.codegen.ir.access import Access, Guard, Range, whole
 from convplan.codegen.ir.index import Index, ceil_div
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.statements import Tile
 from convplan.codegen.ir.views import View
-from convplan.codegen.targets import Target
 from convplan.codegen.targets.atoms import Atom, atoms_for
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.memo import cached_property
@@ -24,17 +23,12 @@ class MatrixSolver(Solver[Knobs]):
     target_type = CpuTarget
     problem: CompanionPass
     target: CpuTarget
-    descriptor_type: ClassVar[type]
 
     def __init__(self, problem: CompanionPass, target: CpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)
         self.descriptor: Any = problem.descriptor
         self.costs = Costs(target, threads)
         self.lanes = target.vector_bytes // problem.working.size
-
-    @classmethod
-    def serves(cls, problem: object, target: Target) -> bool:
-        return super().serves(problem, target) and isinstance(getattr(problem, "descriptor", None), cls.descriptor_type)
 
     @cached_property
     def atom(self) -> Atom:
