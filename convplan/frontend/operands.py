@@ -27,6 +27,21 @@ class Filled(NamedTuple):
         return self.number.dtype
 
 
+class Truth(NamedTuple):
+    """A tensor of booleans that the graph computes, or is given."""
+
+    numbers: Any  # a `Value` of ones and zeros: float32, or bytes as it is given
+    is_nan_of: Any = None  # the tensor that it tests, if it is an IsNaN
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.numbers.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return np.dtype(bool)
+
+
 @dataclass(frozen=True, eq=False)
 class Quantised:
     """The tensor `(stored - zero_point) * scale`. Layers that can read 8 bits take `stored` directly."""

@@ -20,6 +20,7 @@ from convplan.frontend.operands import (
     FLOATS,
     Filled,
     Quantised,
+    Truth,
     broadcast_shape,
     is_constant,
     require,
@@ -64,6 +65,15 @@ class Site:
     def floats(self, x: Any) -> Value:
         require(str(x.dtype) in FLOATS, "on floats")
         return self.tensor(x)
+
+    def ones_and_zeros(self, x: Any) -> Any:
+        """A tensor of booleans as float32."""
+        require(x.dtype == bool, "on booleans")
+        if not isinstance(x, Truth):
+            return self.constant(x).astype(np.float32)
+        if x.numbers.dtype == "float32":
+            return x.numbers
+        return self.elementwise(x.numbers, ("clamp", 0, 1), dtype="float32")  # any byte but zero is true
 
     def constant(self, x: Any) -> Array:
         """The elements of an operand that must be known before the graph runs."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,19 +12,22 @@ import numpy as np
 from convplan.codegen.compiling.workshop import Workshop
 from convplan.codegen.ir.sizes import varies
 from convplan.codegen.targets.cpu import host_target
+from convplan.frontend.partition import NO_CONVOLUTION
 from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError
 from convplan.network.compiling.compiler import network_images, open_workshop
 from convplan.network.compiling.request import Request, constant_arrays
-from convplan.onnx.arranging import explanation
+from convplan.onnx.arranging import costs, explanation
 from convplan.onnx.arranging.open_axes import OpenAxes, made_up_feeds
 from convplan.onnx.arranging.outline import input_ports
-from convplan.onnx.arranging.partition import OnnxPartition, lacking_nodes, unsupported
+from convplan.onnx.arranging.partition import UNPAID, OnnxPartition, lacking_nodes, unsupported
 from convplan.onnx.arranging.pieces import ModelPiece
 from convplan.onnx.arranging.probe import ShapeProbe
 from convplan.onnx.arranging.regions import ChangingSizes, RegionGraph, translated_region, widest_region
 from convplan.onnx.arranging.runtime_models import runtime_pieces
-from convplan.onnx.reading.dataflow import Dataflow, Op, is_convolution
-from convplan.onnx.session.image import ArrangementImage, NetworkPiece, SessionSettings, Shapes
+from convplan.onnx.reading.branches import BRANCHES, branch_of
+from convplan.onnx.reading.dataflow import Dataflow, Op, holds_convolution, is_convolution
+from convplan.onnx.reading.tensors import declared
+from convplan.onnx.session.image import ArrangementImage, Branch, BranchPiece, NetworkPiece, SessionSettings, Shapes
 from convplan.onnx.session.ports import ModelInputs, shapes_in_words, shapes_of
 from convplan.onnx.translating.operands import Given
 from convplan.onnx.translating.site import NeedsData
@@ -74,7 +78,7 @@ def sketch(model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] 
         arranger = _divided(model, settings, feeds, ())
     except ConvPlanError as error:
         return explanation.explain_lacking(lacking_nodes(model), error)
-    return explanation.explain(arranger.pieces, arranger.reasons, {}, shapes_of(arranger.feeds))
+    return arranger.sketch(shapes_of(arranger.feeds))
 
 
 class Arranger:
@@ -98,20 +102,24 @@ class Arranger:
         self.reasons = lacking_nodes(model)
         self.pieces: list[ModelPiece] = []
         self._regions: dict[tuple[Op, ...], RegionGraph] = {}
+        self._branches: dict[Op, dict[bool, Arranger]] = {}  # of each If that was tried as a piece of its own
 
     def divide(self) -> None:
         """Choose the pieces, and translate those that are convplan's."""
         if not self.reasons and self._fits_whole():
             return
+        if not self._has_convolution:
+            self._hand_back_all("there is no convolution, and convplan would not run the whole faster")
+            return
         partition = OnnxPartition(self._model, self._probed(), self.reasons)
         self.reasons = partition.reasons
         while True:
-            self.pieces = [ModelPiece(self._model, ops) for ops in partition.pieces()]
+            self.pieces = [
+                ModelPiece(self._model, ops) for part in partition.pieces() for ops in self._around_ifs(part)
+            ]
             crossing = {name for piece in self.pieces for name in piece.inputs if name not in self._model.inputs}
             if odd := sorted(crossing - self._tensors.keys()):
-                reason = f"{odd[0]} would cross a cut, which only a plain tensor can"
-                self.reasons = dict.fromkeys(self._model.placed, reason)
-                self.pieces = [ModelPiece(self._model, self._model.placed)]
+                self._hand_back_all(f"{odd[0]} would cross a cut, which only a plain tensor can")
                 return
             self._follow_batch()
             try:
@@ -128,12 +136,22 @@ class Arranger:
         inputs = [self._tensors.get(op.inputs[0]) for op in self.reasons if is_convolution(op.proto)]
         return any(each and 0 in each.shape for each in inputs)
 
+    def sketch(self, made_up: Shapes | None = None) -> str:
+        branches = {
+            piece: {holds: each.sketch() for holds, each in both.items()} for piece, both in self._ifs().items()
+        }
+        return explanation.explain(self.pieces, self.reasons, {}, branches, made_up)
+
     def image(self, workshop: Workshop) -> ArrangementImage:
         regions = {piece: self._region(piece) for piece in self._ours()}
         graphs = {piece: each.site.graph for piece, each in regions.items() if each.site.graph._outputs}
         request = Request(host_target(), self._settings.threads, self._settings.algorithm, self._settings.precision)
         networks = dict(zip(graphs, network_images(list(graphs.values()), request, workshop), strict=True))
-        models, theirs = runtime_pieces([each for each in self.pieces if each not in regions], self._tensors)
+        ifs = {piece: self._branch_piece(piece, workshop) for piece in self._ifs()}
+        within = {
+            piece: {holds: each.arrangement for holds, each in found.branches.items()} for piece, found in ifs.items()
+        }
+        models, theirs = runtime_pieces([each for each in self.pieces if each not in regions | ifs], self._tensors)
         ours = {piece: _network_piece(region, networks.get(piece)) for piece, region in regions.items()}
         named = {*self._tensors.keys() & self.feeds.keys(), *(name for piece in regions for name in piece.inputs)}
         pinned = {
@@ -143,19 +161,23 @@ class Arranger:
             for axis, length in enumerate(shape)
             if name in self.feeds and not varies(length)
         }
+        example = {name: self._tensors[name].shape for name in sorted(named)}
+        for inner in (each for both in within.values() for each in both.values()):
+            example = {**inner.example, **example}
+        texts = {piece: {holds: each.explanation for holds, each in both.items()} for piece, both in within.items()}
         return ArrangementImage(
-            pieces=[ours.get(each) or theirs[each] for each in self.pieces],
+            pieces=[ours.get(each) or ifs.get(each) or theirs[each] for each in self.pieces],
             runtime_models=models,
-            example={name: self._tensors[name].shape for name in sorted(named)},
+            example=example,
             earlier=self._earlier,
             held=frozenset(self._axes.held | pinned),
-            explanation=explanation.explain(self.pieces, self.reasons, networks),
+            explanation=explanation.explain(self.pieces, self.reasons, networks, texts),
         )
 
     def _fits_whole(self) -> bool:
         piece = ModelPiece(self._model, self._model.placed)
         try:
-            self._region(piece)
+            region = self._region(piece)
         except Refusal as refusal:
             if self._settings.can_hand_back:
                 if isinstance(refusal, ChangingSizes):
@@ -163,7 +185,68 @@ class Arranger:
                 return False
             raise self._error_of(piece, refusal) from None
         self.pieces = [piece]
-        return True
+        if self._has_convolution or not self._settings.can_hand_back:
+            return True
+        return sum(costs.saving(node.op) for node in region.site.graph._builder.nodes) > costs.cost_of_cuts(0)
+
+    @property
+    def _has_convolution(self) -> bool:
+        return any(holds_convolution(op.proto) for op in self._model.placed)
+
+    def _hand_back_all(self, reason: str) -> None:
+        self.reasons = {op: self.reasons.get(op, reason) for op in self._model.placed}
+        self.pieces = [ModelPiece(self._model, self._model.placed)]
+        self._branches = {}
+
+    # An If that no network can hold, with convolutions in its branches
+
+    def _ifs(self) -> dict[ModelPiece, dict[bool, Arranger]]:
+        return {piece: both for piece in self.pieces if (both := self._branches.get(piece.ops[0]))}
+
+    def _around_ifs(self, part: Sequence[Op]) -> list[list[Op]]:
+        """Cut a part for ONNX Runtime, so that each If with networks in its branches is a piece of its own."""
+        for op in part:
+            is_refused = self.reasons.get(op) not in (None, UNPAID, NO_CONVOLUTION)
+            if is_refused and op in self._model.conditions and op not in self._branches:
+                self._branches[op] = self._divided_branches(op)
+        levels: dict[Op, int] = {}  # an If has an odd one, and the other nodes come as early as they can
+        for op in part:
+            makers = [self._model.makers.get(name) for name in self._model.roots(op)]
+            level = max((levels[each] + levels[each] % 2 for each in makers if each in levels), default=0)
+            levels[op] = level + bool(self._branches.get(op))
+        in_order = sorted(part, key=levels.__getitem__)
+        return [list(ops) for _, ops in itertools.groupby(in_order, lambda op: op if levels[op] % 2 else None)]
+
+    def _divided_branches(self, op: Op) -> dict[bool, Arranger]:
+        """Divide each branch as a model of its own. The result is empty if ONNX Runtime had better keep the If."""
+        model, names = self._model, sorted(self._model.roots(op))
+        if not self._tensors.keys() >= {*names, *op.outputs}:
+            return {}
+        values, inputs, found = self._probe.values(names, self.feeds), {}, {}
+        for name, shape in self._axes.shapes(names).items():
+            lengths = [None if varies(length) else length for length in shape]
+            inputs[name] = model.inputs.get(name) or declared(name, self._tensors[name].dtype, lengths)
+        for holds in BRANCHES:
+            try:
+                branch = branch_of(model, op, holds, inputs)
+                feeds = {name: values[name] for name in branch.inputs}
+                arranger = Arranger(branch, self._settings, feeds, self._earlier, are_made_up=True)
+                arranger.divide()
+            except BindError:  # so this call took the other branch. One that takes this will compile again
+                continue
+            except ConvPlanError:
+                return {}
+            found[holds] = arranger
+        return found if len(found) == 1 or any(each._ours() or each._ifs() for each in found.values()) else {}
+
+    def _branch_piece(self, piece: ModelPiece, workshop: Workshop) -> BranchPiece:
+        (op,), branches = piece.ops, {}
+        for holds, arranger in self._branches[op].items():
+            branch = arranger._model
+            results = [branch.results[each.name] for each in branch.proto.graph.output]
+            wanted = [results[op.outputs.index(name)] for name in piece.outputs]
+            branches[holds] = Branch(arranger.image(workshop), list(branch.inputs), wanted)
+        return BranchPiece(self._model.conditions[op], piece.inputs, piece.outputs, branches)
 
     def _error_of(self, piece: ModelPiece, refusal: Refusal) -> ConvPlanError:
         """The error for a refused node, where nothing can fall back."""

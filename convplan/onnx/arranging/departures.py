@@ -5,11 +5,14 @@ ONNX Runtime never stands in for such a model while it compiles, or the results 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
 
+from convplan.layouts.errors import ConvPlanError
+from convplan.onnx.reading.branches import BRANCHES, branch_of
 from convplan.onnx.reading.dataflow import Dataflow, Op, is_convolution
 from convplan.onnx.reading.tensors import attributes_of
 
@@ -19,7 +22,17 @@ _NEAR_ONE = 1.5  # with a scale from 1 to below this, a short axis keeps its siz
 
 def first_departure(model: Dataflow) -> str | None:
     """The name of a node that the two would compute differently, if there is one."""
-    return next((op.name for op in model.placed if _departs(model, op)), None)
+    return next(_departures(model), None)
+
+
+def _departures(model: Dataflow) -> Iterator[str]:
+    for op in model.placed:
+        if _departs(model, op):
+            yield op.name
+        for holds in BRANCHES if op.kind == "If" else ():
+            inputs = {name: onnx.ValueInfoProto(name=name) for name in model.roots(op)}
+            with contextlib.suppress(ConvPlanError):  # such a branch never runs on convplan
+                yield from _departures(branch_of(model, op, holds, inputs))
 
 
 def _departs(model: Dataflow, op: Op) -> bool:

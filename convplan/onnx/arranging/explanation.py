@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from convplan.onnx.arranging.pieces import ModelPiece
+from convplan.onnx.reading.branches import BRANCHES
 from convplan.onnx.reading.dataflow import Op
 from convplan.onnx.session.image import Shapes
 from convplan.onnx.session.ports import shapes_in_words
@@ -19,15 +20,27 @@ def explain(
     pieces: Sequence[ModelPiece],
     reasons: Mapping[Op, str],
     networks: Mapping[ModelPiece, Any],
+    branches: Mapping[ModelPiece, Mapping[bool, str]],
     made_up: Shapes | None = None,
 ) -> str:
-    """`made_up` has the shapes that the pieces were chosen for, if no call has given those."""
-    theirs = sum(piece.ops[0] in reasons for piece in pieces)
-    ours = len(pieces) - theirs
+    """`branches` has the explanations within each If that is a piece of its own.
+
+    `made_up` has the shapes that the pieces were chosen for, if no call has given those.
+    """
+    ours = sum(piece.ops[0] not in reasons for piece in pieces)
+    theirs = len(pieces) - ours - len(branches)
     lines = [f"{ours} network{'s' * (ours != 1)} and {theirs} piece{'s' * (theirs != 1)} on ONNX Runtime"]
+    if branches:
+        lines[0] += f", and {len(branches)} If{'s' * (len(branches) != 1)} with networks within"
     if made_up:
         lines[0] += f", for {shapes_in_words(made_up)}"
     for number, piece in enumerate(pieces):
+        if piece in branches:
+            lines.append(f"piece {number}, the branches of If [{piece.ops[0].name}]")
+            for holds, name in BRANCHES.items():
+                text = branches[piece].get(holds, "it cannot run at these sizes")
+                lines.append(textwrap.indent(f"{name}: {text}", "  "))
+            continue
         is_theirs = piece.ops[0] in reasons
         where = "ONNX Runtime" if is_theirs else "convplan"
         lines.append(f"piece {number}, on {where}: {len(piece.ops)} node{'s' * (len(piece.ops) > 1)}")

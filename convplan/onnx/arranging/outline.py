@@ -14,7 +14,7 @@ from convplan.onnx.arranging.partition import lacking_nodes, unsupported
 from convplan.onnx.arranging.pieces import ModelPiece
 from convplan.onnx.arranging.runtime_models import runtime_model, runtime_pieces
 from convplan.onnx.reading.control_flow import graphs_of, nodes_within
-from convplan.onnx.reading.dataflow import DEQUANTISING, Dataflow, is_convolution
+from convplan.onnx.reading.dataflow import DEQUANTISING, Dataflow, is_convolution, is_for_convplan
 from convplan.onnx.reading.tensors import INVALID, TensorInfo, axis_name
 from convplan.onnx.session.image import ArrangementImage, Outline, SessionSettings
 from convplan.onnx.session.options import CANARY_NUMBER
@@ -35,7 +35,7 @@ def outline_of(model: Dataflow, settings: SessionSettings) -> Outline:
         results=model.results,
         has_unknown_nodes=bool(lacking),
         has_bytes=any(op.kind in DEQUANTISING or "QLinear" in op.kind for op in model.ops),
-        is_all_handed_back=settings.can_hand_back and not any(is_convolution(op.proto) for op in model.placed),
+        is_all_handed_back=settings.can_hand_back and not is_for_convplan(model.proto.graph),
         stand_in=model.weights.pickled(_stand_in(model)) if settings.can_hand_back else None,
         departure=first_departure(model),
         canary=_canary(model),
@@ -47,14 +47,14 @@ def input_ports(model: Dataflow) -> list[Port]:
 
 
 def _stand_in(model: Dataflow) -> ArrangementImage:
-    """The whole model on ONNX Runtime. Its explanation is read only if the model has no convolution."""
+    """The whole model on ONNX Runtime. Its explanation is read only if the model is not for convplan."""
     piece = ModelPiece(model, model.placed)
     models, pieces = runtime_pieces([piece], {})
     inner = (node for op in model.placed for graph in graphs_of(op.proto) for node in nodes_within(graph))
     reason = "the model has no convolution"
     if any(map(is_convolution, inner)):
-        reason = "the model's convolutions all lie in branches or loops, which convplan lacks"
-    text = explanation.explain([piece], dict.fromkeys(model.placed, reason), {})
+        reason = "the model's convolutions all lie in loops, which convplan lacks"
+    text = explanation.explain([piece], dict.fromkeys(model.placed, reason), {}, {})
     return ArrangementImage([pieces[piece]], models, {}, [], frozenset(), text)
 
 

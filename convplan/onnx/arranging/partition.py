@@ -8,20 +8,17 @@ from typing import TypeAlias
 
 from convplan.frontend.partition import NO_CONVOLUTION, partition
 from convplan.layouts.errors import UnsupportedError
+from convplan.onnx.arranging import costs
 from convplan.onnx.arranging.explanation import listed
-from convplan.onnx.reading.dataflow import QUANTISING, Dataflow, Op, is_convolution
+from convplan.onnx.reading.dataflow import QUANTISING, Dataflow, Op
 from convplan.onnx.session.fallback import is_installed
 from convplan.onnx.translating.operands import Given
 from convplan.onnx.translating.site import OnnxSite
 from convplan.onnx.translating.translation import Refusal, Translation, why_lacking
-from convplan.problem.conv_descriptor import ConvDescriptor
 
 Reasons: TypeAlias = dict[Op, str]  # why ONNX Runtime runs each of its nodes
 
-# A network must save more than its two cuts cost. Both are counted in arithmetic operations.
-_CUTS = 10**7
-_PER_BYTE_CROSSING = 10
-_SAVED_BY_WINDOWS, _SAVED_BY_POINTS = 0.4, 0.05  # the share of a convolution's operations, for large and 1x1 kernels
+UNPAID = "its network would not pay for its cuts"
 
 
 def lacking_nodes(model: Dataflow) -> Reasons:
@@ -66,7 +63,7 @@ class OnnxPartition:
                 translation.add(op)
             except Refusal as refusal:
                 self.reasons[op] = str(refusal)
-            self._savings[op] = sum(_saving(each.op) for each in layers[before:]) if is_convolution(op.proto) else 0
+            self._savings[op] = sum(costs.saving(each.op) for each in layers[before:])
 
     def _ends_what_it_reads(self, op: Op) -> bool:
         """Whether ONNX Runtime fuses it with the node before. It then never rounds to float16 what a Cast widens."""
@@ -75,9 +72,9 @@ class OnnxPartition:
 
     def _objection(self, group: Sequence[Op]) -> str | None:
         saving = sum(self._savings[op] for op in group)
-        if not self.reasons or saving > _CUTS + _PER_BYTE_CROSSING * self._bytes_crossing(set(group)):
+        if not self.reasons or saving > costs.cost_of_cuts(self._bytes_crossing(set(group))):
             return None
-        return "its network would not pay for its cuts" if saving else NO_CONVOLUTION
+        return UNPAID if saving else NO_CONVOLUTION
 
     def _bytes_crossing(self, group: set[Op]) -> int:
         model = self._model
@@ -86,9 +83,3 @@ class OnnxPartition:
         names |= {name for name in made if not group.issuperset(model.users[name])}
         crossing = [self._tensors[name] for name in names if name in self._tensors]
         return sum(math.prod(each.shape) * each.dtype.itemsize for each in crossing)
-
-
-def _saving(desc: object) -> float:
-    if not isinstance(desc, ConvDescriptor):
-        return 0
-    return desc.flops * (_SAVED_BY_WINDOWS if max(desc.filter_shape[2:], default=1) > 1 else _SAVED_BY_POINTS)

@@ -38,6 +38,13 @@ class ShapeProbe:
             for name, shape in zip(names, shapes, strict=True)
         }
 
+    def values(self, names: Collection[str], feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The tensors themselves, for a branch that reads them."""
+        made = sorted(set(names) - feeds.keys())
+        nodes = [op.proto for op in self._model.needed_for(made, self._model.ops)]
+        found = {**feeds, **dict(zip(made, self._opened(nodes, made).run(None, feeds) if made else [], strict=True))}
+        return {name: found[name] for name in names}
+
     def _opened(self, nodes: Sequence[Any], outputs: Sequence[str]) -> RuntimeSession:
         import onnxruntime
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from convplan.codegen.ir.sizes import SizeRange, ranges_in, substituted, varies
+from convplan.frontend import logic
 from convplan.frontend.size_search import Replacements, narrowed
-from convplan.layouts.elements import element
 from convplan.layouts.errors import ConvPlanError
 from convplan.onnx.arranging.open_axes import OpenAxes
 from convplan.onnx.arranging.pieces import ModelPiece
 from convplan.onnx.reading.dataflow import Op
 from convplan.onnx.session.image import NetworkOutput, SessionSettings, TensorAxis
-from convplan.onnx.translating.operands import Given, Numbers
+from convplan.onnx.translating.operands import Given, Numbers, dtype_of
 from convplan.onnx.translating.site import OnnxSite
 from convplan.onnx.translating.translation import Refusal, Translation
 
@@ -49,7 +49,7 @@ class RegionGraph:
             if name and self.piece.model.users[name]:
                 operand = self._translation.operand(name)
                 is_kept = isinstance(operand, np.ndarray | Given)
-                found[name] = operand if is_kept else Given(name, operand.shape, _dtype_of(operand))
+                found[name] = operand if is_kept else Given(name, operand.shape, dtype_of(operand))
         return found
 
     def _output(self, op: Op, name: str) -> Any:
@@ -59,9 +59,7 @@ class RegionGraph:
             return operand
         try:
             is_truth = operand.dtype == bool
-            value = self.site.tensor(
-                self.site.cast(self.site.ones_and_zeros(operand), "uint8") if is_truth else operand
-            )
+            value = logic.as_bytes(self.site, operand) if is_truth else self.site.tensor(operand)
             self.site.graph.output(role, value)
         except ConvPlanError as error:
             raise Refusal(op, error, [operand.shape]) from error
@@ -179,7 +177,3 @@ def _with_settled_sizes(inputs: Tensors, axes: OpenAxes) -> Tensors:
     """Name the sizes by their order, so that the equal layers of different regions share their kernels."""
     sources = enumerate(_sources(inputs).items())
     return _replaced(inputs, {size.name: axes.settled(size, axis, number).size for number, (size, axis) in sources})
-
-
-def _dtype_of(operand: Any) -> Any:
-    return element(operand.dtype).dtype if isinstance(operand.dtype, str) else operand.dtype

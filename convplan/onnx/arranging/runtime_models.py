@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 from convplan.onnx.arranging.pieces import ModelPiece
 from convplan.onnx.reading.control_flow import graphs_of, names_read
 from convplan.onnx.reading.dataflow import Dataflow
+from convplan.onnx.reading.tensors import declared
 from convplan.onnx.session.image import RuntimeModel, RuntimePiece
 from convplan.onnx.translating.operands import Given
 
@@ -51,11 +52,11 @@ def runtime_model(
     proto = onnx.ModelProto(
         ir_version=max(whole.ir_version, 4), opset_import=whole.opset_import, functions=whole.functions
     )
-    declared = {each.name: each for each in whole.graph.output}
+    results = {each.name: each for each in whole.graph.output}
     proto.graph.name = "piece"
     proto.graph.node.extend(nodes)
     proto.graph.input.extend(inputs)
-    proto.graph.output.extend(declared.get(name) or onnx.ValueInfoProto(name=name) for name in outputs)
+    proto.graph.output.extend(results.get(name) or onnx.ValueInfoProto(name=name) for name in outputs)
     proto.graph.initializer.extend(defaults)
     lent = {}
     for name in dict.fromkeys(name for node in nodes for name in names_read(node) if name in model.constants):
@@ -123,5 +124,4 @@ def _nodes(piece: ModelPiece) -> list[Any]:
 
 
 def _declared(tensor: Given) -> Any:
-    kind = helper.np_dtype_to_tensor_dtype(tensor.dtype)
-    return helper.make_tensor_value_info(tensor.name, kind, [None] * len(tensor.shape))
+    return declared(tensor.name, tensor.dtype, [None] * len(tensor.shape))

@@ -3,6 +3,6 @@
 Importing a module here adds its operators to `site.TRANSLATIONS`.
 """
 
-from convplan.onnx.operators import elementwise, logic, moves, norms, pools, products, quantised, resize
+from convplan.onnx.operators import elementwise, moves, norms, pools, products, quantised, resize
 
-__all__ = ["elementwise", "logic", "moves", "norms", "pools", "products", "quantised", "resize"]
+__all__ = ["elementwise", "moves", "norms", "pools", "products", "quantised", "resize"]

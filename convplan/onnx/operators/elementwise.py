@@ -1,4 +1,4 @@
-"""Activations and broadcast arithmetic."""
+"""Activations, broadcast arithmetic and logic."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from convplan.frontend import elementwise
+from convplan.frontend import elementwise, logic
 from convplan.frontend.operands import FLOATS, is_constant, require
 from convplan.layouts.elements import element
 from convplan.network.building.graph import Value
-from convplan.onnx.operators.logic import equal, negated
 from convplan.onnx.reading.evaluation import limits_of
 from convplan.onnx.translating.operands import Given
 from convplan.onnx.translating.site import TRANSLATIONS, OnnxSite, translates
@@ -46,6 +45,19 @@ TRANSLATIONS |= {
     "Sum": functools.partial(_chained, "add"),
     "Swish": elementwise.swish,
 }
+TRANSLATIONS |= {
+    "And": logic.both,
+    "Equal": logic.equal,
+    "Greater": logic.greater,
+    "GreaterOrEqual": logic.at_least,
+    "IsNaN": logic.is_nan,
+    "Less": logic.less,
+    "LessOrEqual": logic.at_most,
+    "Not": logic.negated,
+    "Or": logic.either,
+    "Where": logic.where,
+    "Xor": logic.not_equal,
+}
 
 
 @translates("PRelu")
@@ -77,7 +89,7 @@ def _cast(site: OnnxSite, x: Any, *, to: int, saturate: int = 1, round_mode: str
     """`saturate` and `round_mode` concern only 8-bit floats."""
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to)).name
     if dtype == "bool":
-        return x if x.dtype == bool else negated(site, equal(site, x, np.zeros((), element(x.dtype).dtype)))
+        return x if x.dtype == bool else logic.not_equal(site, x, np.zeros((), element(x.dtype).dtype))
     x = site.ones_and_zeros(x) if x.dtype == bool else x
     require(dtype in FLOATS, "between floats and booleans")
     require(dtype != "float64" or str(x.dtype) == dtype, "to float32 and narrower types")

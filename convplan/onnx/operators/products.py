@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from convplan.frontend import products
+from convplan.frontend import logic, products
 from convplan.frontend.attention import attention
 from convplan.frontend.elementwise import scaled
 from convplan.frontend.operands import is_constant, require, require_fixed, require_wide
 from convplan.network.building.graph import Value
-from convplan.onnx.operators.logic import NOT
 from convplan.onnx.reading.geometry import algorithm_of, geometry_of
 from convplan.onnx.translating.site import OnnxSite, translates
 from convplan.problem.conv_descriptor import ConvDescriptor
@@ -100,8 +99,7 @@ def _attention(
     require(not softcap and softmax_precision == onnx.TensorProto.FLOAT, "without softcap or softmax_precision")
     require(mask is None or mask.shape[-1:] == key.shape[-2:-1], "where the mask covers every key")
     if mask is not None and mask.dtype == bool:
-        is_seen = site.floats(site.ones_and_zeros(mask))
-        mask = site.elementwise(is_seen, *NOT, "selects", residual=np.array(-np.inf, np.float32))
+        mask = logic.as_bias(site, mask)
     is_joined = len(query.shape) == 3
     if is_joined:
         heads = q_num_heads, kv_num_heads, kv_num_heads

@@ -43,11 +43,13 @@ def in_order(nodes: Iterable[Any]) -> list[Any]:
 
 def names_read(node: Any) -> list[str]:
     """The tensors that a node reads, including those that its branches and loops take from outside."""
-    names = list(node.input)
-    for graph in graphs_of(node):
-        own = {each.name for each in (*graph.input, *graph.initializer)}
-        own |= {each.values.name for each in graph.sparse_initializer}
-        own.update(name for inner in graph.node for name in inner.output)
-        read = [name for inner in graph.node for name in names_read(inner)] + [each.name for each in graph.output]
-        names += [name for name in read if name not in own]
-    return names
+    return [*node.input, *(name for graph in graphs_of(node) for name in names_taken(graph))]
+
+
+def names_taken(graph: Any) -> list[str]:
+    """The tensors that a branch or a loop's body takes from outside."""
+    own = {each.name for each in (*graph.input, *graph.initializer)}
+    own |= {each.values.name for each in graph.sparse_initializer}
+    own.update(name for inner in graph.node for name in inner.output)
+    read = [name for inner in graph.node for name in names_read(inner)] + [each.name for each in graph.output]
+    return [name for name in read if name not in own]

@@ -15,9 +15,9 @@ import onnx
 
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.memory.arrays import Array
-from convplan.onnx.reading.control_flow import in_order, names_read
+from convplan.onnx.reading.control_flow import graphs_of, in_order, names_read
 from convplan.onnx.reading.evaluation import FOLDED
-from convplan.onnx.reading.loading import load
+from convplan.onnx.reading.loading import LoadedModel, loaded, read_model
 from convplan.onnx.reading.source import ModelSource, Weights
 from convplan.onnx.reading.tensors import name_of, operator_of, opsets_of
 from convplan.onnx.reading.versions import why_unchecked
@@ -27,10 +27,18 @@ MEASURING = ("Shape", "Size")
 DEQUANTISING = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 QUANTISING = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
 RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+PRODUCTS = ("Attention", "Einsum", "Gemm", "MatMul")
+_INDICES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
 def is_convolution(node: Any) -> bool:
     return operator_of(node) in ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv")
+
+
+def holds_convolution(node: Any) -> bool:
+    """Whether a node is a convolution, or an If with one in a branch."""
+    branches = graphs_of(node) if operator_of(node) == "If" else []
+    return is_convolution(node) or any(holds_convolution(inner) for graph in branches for inner in graph.node)
 
 
 class Op:
@@ -69,15 +77,16 @@ class Wiring:
 class Dataflow(Wiring):
     """A session's model: loaded, checked, and with each node either free or placed."""
 
-    def __init__(self, source: ModelSource, can_hand_back: bool, fed_initializers: Collection[str] = ()) -> None:
-        """`can_hand_back` says that ONNX Runtime is available. It then gets a model with no convolution unchanged."""
-        self.weights = Weights(source)
-        self.proto, constants, self.initializer_names, self.overridable = load(self.weights, fed_initializers)
+    def __init__(self, model: LoadedModel, weights: Weights, widens: bool) -> None:
+        self.weights = weights
+        self.proto, constants, self.initializer_names, self.overridable = model
         graph = self.proto.graph
         nodes = in_order(graph.node)
-        if not can_hand_back or any(map(is_convolution, nodes)):
-            nodes, constants = widened(self.proto, nodes, constants, self.weights)
-        super().__init__(nodes, graph.output, constants, opsets_of(self.proto))
+        if widens:
+            nodes, constants = widened(self.proto, nodes, constants, weights)
+        super().__init__([], graph.output, constants, opsets_of(self.proto))
+        self.branches: dict[Any, Dataflow] = {}  # those that `branch_of` has made
+        self.conditions: dict[Op, str] = {}  # for each If with a convolution: a condition that can cross a cut
         self.inputs = {each.name: each for each in graph.input}
         self.free: set[Op] = set()
         self.known = set(self.constants)  # the tensors that follow from constants and shapes alone
@@ -85,8 +94,8 @@ class Dataflow(Wiring):
         # A tensor's roots are the model inputs and the results of placed nodes that it comes from through free nodes.
         self._roots = {name: frozenset[str]() for name in self.constants}
         self._roots |= {name: frozenset([name]) for name in self.inputs}
-        for op in self.every_op:
-            self._classify(op)
+        for node in nodes:
+            self._add(node)
         if not graph.output:
             raise DescriptorError("this model has no output; export or download it again")
         self.results = {name: self._result(name) for name in self.results}
@@ -121,6 +130,18 @@ class Dataflow(Wiring):
                 waiting += op.reads
         return sorted(found, key=lambda op: op.place)
 
+    def _add(self, node: Any) -> None:
+        if operator_of(node) != "If" or len(node.input) != 1 or not holds_convolution(node):
+            self._classify(self._connect(node))
+            return
+        condition = node.input[0]
+        if condition in self.known:
+            condition = self._placed_copy(condition, "as a condition")
+        op = self._connect(node)
+        op.reads.append(condition)
+        self.conditions[op] = condition
+        self._classify(op)
+
     def _classify(self, op: Op) -> None:
         for name in op.reads:
             if name not in self._roots:
@@ -145,7 +166,24 @@ class Dataflow(Wiring):
             return output
         if output not in self._roots:
             raise DescriptorError(f"nothing makes the output {shown(output)}; the model is damaged")
-        name = self.new_name(f"{output} as an output")
-        self._connect(onnx.helper.make_node("Identity", [output], [name]))
+        return self._placed_copy(output, "as an output")
+
+    def _placed_copy(self, tensor: str, purpose: str) -> str:
+        name = self.new_name(f"{tensor} {purpose}")
+        self._connect(onnx.helper.make_node("Identity", [tensor], [name]))
         self._roots[name] = frozenset([name])
         return name
+
+
+def read_dataflow(source: ModelSource, can_hand_back: bool, fed_initializers: Collection[str] = ()) -> Dataflow:
+    """`can_hand_back` says that ONNX Runtime is available. It then gets a model that is not for convplan unchanged."""
+    weights = Weights(source)
+    model = loaded(read_model(source), weights, fed_initializers)
+    return Dataflow(model, weights, widens=not can_hand_back or is_for_convplan(model.proto.graph))
+
+
+def is_for_convplan(graph: Any) -> bool:
+    """Whether a model has a convolution, or products that convplan may run whole. Tokens would need a look-up."""
+    has_products = any(operator_of(node) in PRODUCTS for node in graph.node)
+    takes_tokens = any(each.type.tensor_type.elem_type in _INDICES for each in graph.input)
+    return any(map(holds_convolution, graph.node)) or (has_products and not takes_tokens)

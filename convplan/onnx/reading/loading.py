@@ -59,10 +59,9 @@ class LoadedModel(NamedTuple):
     overridable: list[Any]  # the inputs that have an initializer as their default
 
 
-def load(weights: Weights, fed: Collection[str]) -> LoadedModel:
-    """Read a model and all its external data. The initializers that are `fed` become plain inputs."""
-    model, external = read_model(weights.source), weights.source.external
-    graph = model.graph
+def loaded(model: Any, weights: Weights, fed: Collection[str] = ()) -> LoadedModel:
+    """Read a model's constants and all its external data. The initializers that are `fed` become plain inputs."""
+    graph, external = model.graph, weights.source.external
     _check_names(graph)
     bare = onnx.ModelProto(graph=onnx.GraphProto(name=graph.name, doc_string=graph.doc_string, output=graph.output))
     bare.MergeFrom(onnx.ModelProto(**{field.name: value for field, value in model.ListFields() if field.name in _KEPT}))

@@ -112,3 +112,8 @@ def name_of(node: Any) -> str:
 def operator_of(node: Any) -> str:
     """The operator with its domain, such as "Conv" or "com.microsoft.FusedConv"."""
     return str(node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}")
+
+
+def declared(name: str, dtype: Any, shape: Sequence[int | None] | None = None) -> Any:
+    """The ValueInfoProto of a tensor. None stands for an open axis, or an unknown rank."""
+    return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), shape)

@@ -258,7 +258,7 @@ class Dispatcher:
             others = [
                 old
                 for old in self._kept
-                if self._is_steady or distance(old) > REACH or not new.arrangement.covers(old.arrangement)
+                if self._is_steady or distance(old) > REACH or not new.arrangement.takes(old.arrangement.example)
             ]
             self._kept = [*others[1 - ranges.MOST_RANGES :], new]
             self._stand_in, self._far_seconds, self._failure, self.handed_back = None, 0.0, "", ""
@@ -266,7 +266,7 @@ class Dispatcher:
         return new.arrangement
 
     def _loaded(self, data: bytes, how: RunSettings | None = None) -> Arrangement:
-        return Arrangement(self.source.unpickled(data), how or self._how, self.outline.results)
+        return Arrangement(self.source.unpickled(data), how or self._how, self.outline.results.values())
 
 
 def _distance_from(shapes: Shapes) -> Callable[[_Kept], float]:

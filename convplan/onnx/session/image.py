@@ -76,8 +76,23 @@ class NetworkPiece(NamedTuple):
     constants: Sequence[Array]
 
 
+class Branch(NamedTuple):
+    arrangement: ArrangementImage
+    inputs: Sequence[str]
+    results: Sequence[str]  # its tensor for each output of the If
+
+
+class BranchPiece(NamedTuple):
+    """An If whose condition is known only as the model runs."""
+
+    condition: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    branches: Mapping[bool, Branch]  # without one that could not run at the sizes of the example
+
+
 class ArrangementImage(NamedTuple):
-    pieces: Sequence[NetworkPiece | RuntimePiece]
+    pieces: Sequence[NetworkPiece | RuntimePiece | BranchPiece]
     runtime_models: Sequence[RuntimeModel]
     example: Shapes  # of the model's inputs and of the tensors that cross cuts, in the call that it was made for
     earlier: Sequence[Shapes]  # the examples of the arrangements before it, which show the axes that change

@@ -38,6 +38,6 @@ class ModelReader:
 
     @cached_property
     def _model(self) -> Dataflow:
-        from convplan.onnx.reading.dataflow import Dataflow
+        from convplan.onnx.reading.dataflow import read_dataflow
 
-        return Dataflow(self._source, self._settings.can_hand_back, self._settings.fed_initializers)
+        return read_dataflow(self._source, self._settings.can_hand_back, self._settings.fed_initializers)

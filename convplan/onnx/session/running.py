@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from convplan.network.running.workspace import Workspace
 from convplan.onnx.session.fallback import RuntimeSession, runtime_options
 from convplan.onnx.session.image import (
     ArrangementImage,
+    BranchPiece,
     NetworkOutput,
     NetworkPiece,
     RuntimePiece,
@@ -58,16 +60,13 @@ class Lane:
 
 
 class Arrangement:
-    def __init__(self, image: ArrangementImage, settings: RunSettings, results: Mapping[str, str]) -> None:
+    def __init__(self, image: ArrangementImage, settings: RunSettings, results: Collection[str]) -> None:
         self.example, self.earlier = image.example, image.earlier
         self.held, self.explanation = image.held, image.explanation
         settings = settings._replace(spins=settings.spins and len(image.pieces) == 1)
         sessions = [RuntimeSession(each, _runtime_options(settings)) for each in image.runtime_models]
-        self.pieces = [
-            _Network(each, settings.flushes) if isinstance(each, NetworkPiece) else _Runtime(each, sessions[each.model])
-            for each in image.pieces
-        ]
-        last_readers = {name: piece for piece in self.pieces for name in piece.inputs if name not in results.values()}
+        self.pieces = [_loaded(each, settings, sessions) for each in image.pieces]
+        last_readers = {name: piece for piece in self.pieces for name in piece.inputs if name not in results}
         self._spent = {piece: [name for name, last in last_readers.items() if last is piece] for piece in self.pieces}
 
     def run(self, feeds: Mapping[str, Any], lane: Lane) -> dict[str, Any]:
@@ -86,10 +85,26 @@ class Arrangement:
                 tensors.pop(name, None)
         return tensors
 
-    def covers(self, other: Arrangement) -> bool:
-        """Whether its networks are known to take the call that another arrangement was made for."""
-        networks = [each for each in self.pieces if isinstance(each, _Network)]
-        return all(each.takes(other.example) for each in networks)
+    def takes(self, shapes: Shapes) -> bool:
+        """Whether its networks are known to take the call that had these shapes."""
+        return all(each.takes(shapes) for each in self.pieces)
+
+
+def distinct_results(tensors: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
+    """The wanted tensors. One that is wanted twice is copied."""
+    results, seen = [], set()
+    for name in wanted:
+        results.append(copy.deepcopy(tensors[name]) if name in seen else tensors[name])
+        seen.add(name)
+    return results
+
+
+def _loaded(piece: Any, settings: RunSettings, sessions: Sequence[RuntimeSession]) -> _Network | _Runtime | _Branches:
+    if isinstance(piece, NetworkPiece):
+        return _Network(piece, settings.flushes)
+    if isinstance(piece, BranchPiece):
+        return _Branches(piece, settings._replace(spins=False))
+    return _Runtime(piece, sessions[piece.model])
 
 
 def _runtime_options(settings: RunSettings) -> Any:
@@ -113,6 +128,31 @@ class _Runtime:
     def run(self, tensors: Mapping[str, Any], lane: Lane) -> Sequence[Any]:
         feeds = {name: tensors[name] for name in self.inputs if name in tensors}
         return self._session.run(self._fetched, feeds | self._switches, lane.run_options)
+
+    def takes(self, shapes: Shapes) -> bool:
+        return True
+
+
+class _Branches:
+    def __init__(self, piece: BranchPiece, settings: RunSettings) -> None:
+        self.inputs, self.outputs, self._piece = piece.inputs, piece.outputs, piece
+        self._arrangements = {
+            holds: Arrangement(each.arrangement, settings, each.results) for holds, each in piece.branches.items()
+        }
+
+    def run(self, tensors: Mapping[str, Any], lane: Lane) -> Sequence[Any]:
+        condition = tensors[self._piece.condition]
+        if condition.size != 1:
+            raise BindError(f"the condition of an If has shape {list(condition.shape)}; it must be one boolean")
+        holds = bool(condition.item())
+        if holds not in self._arrangements:
+            raise Misfit("the branch that this call takes was not compiled")
+        branch = self._piece.branches[holds]
+        results = self._arrangements[holds].run({name: tensors[name] for name in branch.inputs}, lane)
+        return distinct_results(results, branch.results)
+
+    def takes(self, shapes: Shapes) -> bool:
+        return len(self._arrangements) == 2 and all(each.takes(shapes) for each in self._arrangements.values())
 
 
 class _Network:

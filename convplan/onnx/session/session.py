@@ -20,7 +20,7 @@ from convplan.onnx.session.dispatcher import Dispatcher
 from convplan.onnx.session.fallback import PROVIDER, is_installed, runtime_options
 from convplan.onnx.session.image import SessionSettings
 from convplan.onnx.session.ports import ModelMetadata, NodeArg
-from convplan.onnx.session.running import RunSettings
+from convplan.onnx.session.running import RunSettings, distinct_results
 from convplan.problem.passes import ALGORITHMS, PRECISIONS
 
 _MOST_ASYNC_CALLS = 4  # that run at once. Each holds memory of its own
@@ -199,7 +199,7 @@ class Session:
                 self._canary.check(run_options)
         dispatcher = self._dispatcher_of(frozenset(self._overridable.intersection(input_feed)))
         feeds = dispatcher.inputs.checked(input_feed)
-        return lambda: _results(dispatcher.run(feeds, run_options), wanted)
+        return lambda: distinct_results(dispatcher.run(feeds, run_options), wanted)
 
     def _dispatcher_of(self, fed: frozenset[str]) -> Dispatcher:
         """A call that feeds initializers runs another model, in which those are inputs."""
@@ -219,14 +219,6 @@ class Session:
             if not isinstance(name, str) or name not in results:
                 raise BindError(f"the model has no output {shown(name)}; its outputs are {shown(list(results))}")
         return [results[name] for name in names or [each.name for each in self._outline.outputs]]
-
-
-def _results(tensors: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
-    results, seen = [], set()
-    for name in wanted:
-        results.append(copy.deepcopy(tensors[name]) if name in seen else tensors[name])
-        seen.add(name)
-    return results
 
 
 def _answer(call: Callable[[], list[Any]], callback: Callable[..., object], user_data: Any) -> None:

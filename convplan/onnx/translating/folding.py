@@ -65,10 +65,10 @@ def _moved(op: Op, given: Sequence[Any], opset: int) -> list[Any] | None:
 
 
 def _computed(op: Op, given: Sequence[Any]) -> list[Any] | None:
-    dtype = np.dtype(bool) if op.kind == "Equal" else given[-1].dtype
+    dtype = np.dtype(bool) if op.kind in _COMPARISONS else given[-1].dtype
     if op.kind == "Cast":
         dtype = onnx.helper.tensor_dtype_to_np_dtype(attributes_of(op.proto)["to"])
-    function = _ARITHMETIC.get("Div of floats" if op.kind == "Div" and dtype.kind == "f" else op.kind)
+    function = _ARITHMETIC.get(_BY_TYPE.get((op.kind, dtype.kind), op.kind))
     operands = np.broadcast_arrays(*map(_items, given))
     rows = list(zip(*(map(_whole, each.flat) for each in operands), strict=True))
     if function is None or function.__code__.co_argcount != len(given) or any(None in row for row in rows):
@@ -84,6 +84,18 @@ def _divided(function: Callable[[int, int], int]) -> Callable[[int, int], int | 
     return lambda a, b: function(a, b) if is_sure(a >= 0) and is_sure(b > 0) else None
 
 
+def _decided(holds: Any, fails: Any) -> bool | None:
+    return True if is_sure(holds) else False if is_sure(fails) else None
+
+
+_COMPARISONS: dict[str, Callable[..., bool | None]] = {
+    "Equal": lambda a, b: True if a == b else False if is_sure(a < b) or is_sure(a > b) else None,
+    "Less": lambda a, b: _decided(a < b, a >= b),
+    "Greater": lambda a, b: _decided(a > b, a <= b),
+    "LessOrEqual": lambda a, b: _decided(a <= b, a > b),
+    "GreaterOrEqual": lambda a, b: _decided(a >= b, a < b),
+}
+_BY_TYPE = {("Div", "f"): "Div of floats", ("Cast", "b"): "Cast to bool"}  # by the kind of the result's type
 # The operands are whole numbers or `Size`s, whatever their type. A function gives None if it cannot tell the result.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Cast", "Floor", "Ceil"), lambda a: a),
@@ -96,7 +108,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Mod": _divided(operator.mod),
     "Min": lambda a, b: smaller(a, b),
     "Max": lambda a, b: larger(a, b),
-    "Equal": lambda a, b: True if a == b else False if is_sure(a < b) or is_sure(a > b) else None,
+    **_COMPARISONS,
+    "Cast to bool": lambda a: None if (is_zero := _COMPARISONS["Equal"](a, 0)) is None else not is_zero,
     "Where": lambda condition, a, b: a if condition else b,
 }
 

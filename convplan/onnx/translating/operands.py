@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from convplan.layouts.elements import element
 from convplan.memory.arrays import Array
 
 
@@ -30,16 +29,6 @@ class Numbers(NamedTuple):
         return tuple(self.items.shape)
 
 
-class Truth(NamedTuple):
-    """A tensor of booleans that the graph computes."""
-
-    numbers: Any  # a float32 `Value` of ones and zeros
-    is_nan_of: Any = None  # the tensor that it tests, if it is an IsNaN
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.numbers.shape)
-
-    @property
-    def dtype(self) -> Any:
-        return np.dtype(bool)
+def dtype_of(operand: Any) -> Any:
+    """The NumPy type of any operand. A `Value` has only the name of its own."""
+    return element(operand.dtype).dtype if isinstance(operand.dtype, str) else operand.dtype

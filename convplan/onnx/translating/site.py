@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from convplan.frontend.operands import require, require_fixed, require_storable
+from convplan.frontend.operands import Truth, require, require_fixed, require_storable
 from convplan.frontend.site import Site
 from convplan.layouts.errors import UnsupportedError, shown
 from convplan.memory.arrays import Array
 from convplan.network.building.graph import Graph, Value
 from convplan.onnx.reading.dataflow import Op, Wiring
-from convplan.onnx.translating.operands import Given, Numbers, Truth
+from convplan.onnx.translating.operands import Given, Numbers
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -48,6 +50,18 @@ class OnnxSite(Site):
         self.assumed: dict[str, Array] = {}  # the `Given` tensors whose values are compiled in
         self._widened: dict[str, Value] = {}
 
+    def within(self, branch: Wiring) -> OnnxSite:
+        """A site that adds the nodes of a branch to the same graph."""
+        inner = copy.copy(self)
+        inner.model = branch
+        return inner
+
+    def is_known(self, x: Any) -> bool:
+        """Whether nodes on it are folded. Without a fallback that includes settings, such as a sample rate."""
+        if isinstance(x, Given) and not self.can_hand_back:
+            return (x.shape == () and x.dtype == bool) or (math.prod(x.shape) == 1 and x.dtype in ("int32", "int64"))
+        return isinstance(x, np.ndarray | Numbers)
+
     def tensor(self, x: Any) -> Value:
         """A `Given` tensor becomes an input of the graph when it is first read."""
         if not isinstance(x, Given):
@@ -62,14 +76,9 @@ class OnnxSite(Site):
         return self._widened[x.name] if x.is_widened else value
 
     def ones_and_zeros(self, x: Any) -> Any:
-        """A tensor of booleans as float32."""
-        require(x.dtype == bool, "on booleans")
-        if isinstance(x, Truth):
-            return x.numbers
-        if isinstance(x, Given):
-            as_bytes = self.tensor(x._replace(dtype=np.dtype("uint8")))
-            return self.cast(as_bytes, "float32")
-        return self.constant(x).astype(np.float32)
+        if isinstance(x, Given) and x.dtype == bool:
+            x = Truth(self.tensor(x._replace(dtype=np.dtype("uint8"))))
+        return super().ones_and_zeros(x)
 
     def constant(self, x: Any) -> Array:
         """Without a fallback, a `Given` tensor counts as a constant, and a run with other values compiles again."""

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from convplan.frontend.operands import Quantised, is_constant, require
+from convplan.frontend import logic
+from convplan.frontend.operands import Quantised, Truth, is_constant, require
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
 from convplan.onnx import operators  # noqa: F401
+from convplan.onnx.reading.branches import branch_of
 from convplan.onnx.reading.dataflow import DEQUANTISING, MEASURING, Dataflow, Op, Wiring
 from convplan.onnx.reading.evaluation import FOLDED, MALFORMED
-from convplan.onnx.reading.tensors import attributes_of
+from convplan.onnx.reading.tensors import attributes_of, declared
 from convplan.onnx.reading.versions import why_unchecked
 from convplan.onnx.translating import folding, idioms
-from convplan.onnx.translating.operands import Given, Numbers, Truth
+from convplan.onnx.translating.operands import Given, Numbers, dtype_of
 from convplan.onnx.translating.site import TRANSLATIONS, NeedsData, OnnxSite
 
 REFUSING = (ConvPlanError, *MALFORMED)
@@ -34,14 +37,15 @@ class Refusal(Exception):
 def why_lacking(op: Op, model: Wiring) -> str | None:
     """Why the node cannot be translated, as far as its operator and opset tell, or None."""
     is_folded = op.kind in FOLDED and isinstance(model, Dataflow) and model.independent.issuperset(op.reads)
-    return why_unchecked(op.proto, model.opsets) if is_folded or op.kind in TRANSLATIONS else "convplan lacks it"
+    is_known = is_folded or op.kind in TRANSLATIONS or (op.kind == "If" and isinstance(model, Dataflow))
+    return why_unchecked(op.proto, model.opsets) if is_known else "convplan lacks it"
 
 
 def translated(site: OnnxSite, op: Op, inputs: Sequence[Any]) -> list[Any]:
     """Add one node to the site's graph, and return its results. Raises one of `REFUSING` if that is impossible."""
     site.op = op
-    if op.kind in FOLDED and all(each is None or isinstance(each, np.ndarray) for each in inputs):
-        return folding.folded(op, inputs, site.opset)
+    if op.kind in FOLDED and all(each is None or site.is_known(each) for each in inputs):
+        return folding.folded(op, [site.constant(x) if isinstance(x, Given) else x for x in inputs], site.opset)
     require(op.kind in TRANSLATIONS, "on constants")
     moves_truth = op.kind in folding.MOVING and inputs[0].dtype == bool
     if moves_truth:
@@ -56,7 +60,7 @@ def translated(site: OnnxSite, op: Op, inputs: Sequence[Any]) -> list[Any]:
 class Translation:
     """Translates a model's nodes one by one, and keeps the operand that each tensor has become."""
 
-    def __init__(self, site: OnnxSite, given: Mapping[str, Given]) -> None:
+    def __init__(self, site: OnnxSite, given: Mapping[str, Any]) -> None:
         assert isinstance(site.model, Dataflow)
         self.site = site
         self._model, self._given = site.model, given
@@ -66,12 +70,12 @@ class Translation:
 
     def add(self, op: Op) -> None:
         """Translate a placed node, or raise a `Refusal`. Later nodes read a refused node's results as given tensors."""
-        self._latest = []
+        self._latest, self.site.op = [], op
         try:
             inputs = [self.operand(name) if name else None for name in op.inputs]
             self._require_widened(op, inputs)
             self._latest = [each for each in inputs if each is not None]
-            self._keep(op, translated(self.site, op, inputs))
+            self._keep(op, self._if(op, *inputs) if op.kind == "If" else translated(self.site, op, inputs))
             self._done.add(op)
             whole = idioms.as_one_layer(self.site, self._done.__contains__, self.operand)
         except NeedsData:
@@ -102,10 +106,33 @@ class Translation:
                 self._keep(op, self._free(op, [self._at_hand(each) if each else None for each in op.inputs]))
         return self._at_hand(name)
 
+    def _if(self, op: Op, condition: Any) -> list[Any]:
+        """Translate the branch that is taken. Without a fallback, a condition that the graph computes takes both."""
+        require(math.prod(condition.shape) == 1 and condition.dtype == bool, "with one boolean as its condition")
+        if not isinstance(condition, Truth) or self.site.can_hand_back:
+            return self._branch(op, bool(self.site.constant(condition).item()))
+        pairs = list(zip(self._branch(op, True), self._branch(op, False), strict=True))
+        require(all(a.shape == b.shape for a, b in pairs), "where both branches give the same shapes")
+        holds = Truth(self.site.reshaped(condition.numbers, (1,)))
+        return [logic.where(self.site, holds, *pair) for pair in pairs]
+
+    def _branch(self, op: Op, holds: bool) -> list[Any]:
+        given = {name: self._at_hand(name) for name in sorted(self._model.roots(op))}
+        branch = branch_of(self._model, op, holds, {name: declared(name, dtype_of(x)) for name, x in given.items()})
+        inner = Translation(self.site.within(branch), given)
+        try:
+            for each in branch.placed:
+                inner.add(each)
+        except Refusal as refusal:
+            raise UnsupportedError(f"in a branch, {refusal.op.kind} [{refusal.op.name}]: {refusal}") from None
+        return [inner.operand(branch.results[each.name]) for each in branch.proto.graph.output]
+
     def _require_widened(self, op: Op, inputs: list[Any]) -> None:
         """Refuse float16 arithmetic. It remains only where widening cannot tell a type, as after an unknown node."""
         types = {str(each.dtype) for each in inputs if each is not None and not is_constant(each)}
-        require("float16" not in types or op.kind in ("Cast", "Identity"), "on float16 that it has widened to float32")
+        require(
+            "float16" not in types or op.kind in ("Cast", "Identity", "If"), "on float16 that it has widened to float32"
+        )
 
     def _at_hand(self, name: str) -> Any:
         for known in (self._results, self._model.constants, self._given):
