@@ -58,6 +58,9 @@ BENCHMARKS = {
     "study:oneshot-memory": Benchmark("call_studies:memory", "memory after 2,000 filter shapes", cache="off"),
     "study:startup": Benchmark("call_studies:startup", "from import to ResNet-50's first result"),
     "study:serving": Benchmark("serving_study:serving", "sessions as a service runs them", "threads", cache="empty"),
+    "study:cuts": Benchmark(
+        "cut_study:cuts", "what a session's networks save, and their cuts cost", "threads", cache="off"
+    ),
     "study:voice": Benchmark("call_studies:voice", "a Piper voice on changing lengths", "threads", cache="empty"),
     "study:text": Benchmark("call_studies:text", "MiniLM on changing lengths", "threads", cache="empty"),
     "study:torch-pool": Benchmark("torch_studies:pool", "a converted model on PyTorch's threads and on ours"),

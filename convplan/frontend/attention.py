@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.codegen.ir.sizes import varies
+from convplan.frontend import logic
 from convplan.frontend.operands import require, require_fixed, with_rank
 from convplan.frontend.origins import origin_of
 from convplan.frontend.site import Site
@@ -43,13 +44,14 @@ def _with_heads_joined(site: Site, x: Any) -> Any:
 
 
 class _Scores(NamedTuple):
-    """`scale * query @ key`, plus each of `masks`."""
+    """`scale * query @ key`, plus each of `masks`, or else replaced by the one mask where that is not zero."""
 
     query: Any
     key: Any  # transposed
     scale: float
     masks: tuple[Any, ...]
     stack: tuple[int, ...]  # the axes before the last two, as the masks see them
+    mask_replaces: bool = False
 
 
 def spelt_out(site: Site, weights: Any, values: Any) -> Any:
@@ -57,7 +59,7 @@ def spelt_out(site: Site, weights: Any, values: Any) -> Any:
     operator, operands, _ = origin_of(_before_restacking(weights))
     if nan_to_zero := operator == "NaN to zero":
         operator, operands, _ = origin_of(_before_restacking(operands[0]))
-    scores = _scores(operands[0], _MOST_STEPS) if operator == "softmax of rows" else None
+    scores = _scores(site, operands[0], _MOST_STEPS) if operator == "softmax of rows" else None
     if not scores or site.is_trained or not math.isfinite(scores.scale):
         return None
     head_sizes = scores.query.shape[-1], values.shape[-1]
@@ -76,13 +78,12 @@ def spelt_out(site: Site, weights: Any, values: Any) -> Any:
             shape = (*scores.stack[:first_head], *shape[first_head:])
         mask = in_heads(site.expanded(mask, shape), shape[:-2])
     query, key = in_heads(scores.query), site.permuted(in_heads(scores.key), (0, 1, 3, 2))
-    result = attention(
-        site, query, key, in_heads(values), mask, scale=scores.scale, all_masked="nan", nan_to_zero=nan_to_zero
-    )
+    keywords = {"scale": scores.scale, "mask_replaces": scores.mask_replaces, "nan_to_zero": nan_to_zero}
+    result = attention(site, query, key, in_heads(values), mask, all_masked="nan", **keywords)
     return site.reshaped(result, (*weights.shape[:-1], values.shape[-1]))
 
 
-def _scores(x: Any, steps: int) -> _Scores | None:
+def _scores(site: Site, x: Any, steps: int) -> _Scores | None:
     x = _before_restacking(x)
     operator, operands, _ = origin_of(x)
     if operator == "product":
@@ -90,14 +91,19 @@ def _scores(x: Any, steps: int) -> _Scores | None:
         return _Scores(query, key, first * second, (), query.shape[:-2])
     if not steps:
         return None
-    if (scaling := _scaling(x)) and (found := _scores(scaling[0], steps - 1)) and not found.masks:
+    if (scaling := _scaling(x)) and (found := _scores(site, scaling[0], steps - 1)) and not found.masks:
         return found._replace(scale=found.scale * scaling[1])
     if operator == "add":
         for inner, mask in (operands, operands[::-1]):
             is_whole = getattr(inner, "shape", None) == x.shape and getattr(mask, "shape", ())
-            found = _scores(inner, steps - 1) if is_whole else None
-            if found and (not found.masks or found.stack == x.shape[:-2]):
+            found = _scores(site, inner, steps - 1) if is_whole else None
+            if found and not found.mask_replaces and (not found.masks or found.stack == x.shape[:-2]):
                 return found._replace(masks=(*found.masks, mask), stack=x.shape[:-2])
+    if operator == "filled":
+        inner, condition, fills_if, number = operands
+        if condition.shape and (found := _scores(site, inner, steps - 1)) and not found.masks:
+            mask = logic.only_where(site, condition, fills_if, number)
+            return found._replace(masks=(mask,), stack=x.shape[:-2], mask_replaces=True)
     return None
 
 

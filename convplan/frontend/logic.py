@@ -10,6 +10,7 @@ import numpy as np
 from convplan.frontend.operands import FLOATS, Truth, broadcast_shape, require
 from convplan.frontend.origins import made_by
 from convplan.frontend.site import Site
+from convplan.memory.arrays import Array
 from convplan.network.building.graph import Value
 
 _NOT = "neg", ("plus", 1)  # the post-ops that swap ones and zeros
@@ -48,6 +49,10 @@ def not_equal(site: Site, first: Any, second: Any) -> Truth:
     return negated(site, equal(site, first, second))
 
 
+def only_one(site: Site, first: Any, second: Any) -> Truth:
+    return negated(site, _combined("equal_to", site, first, second))
+
+
 def is_nan(site: Site, x: Any) -> Truth:
     return not_equal(site, x, x)._replace(is_nan_of=x)
 
@@ -61,6 +66,10 @@ def where(site: Site, condition: Any, if_true: Any, if_false: Any) -> Value:
     is_zero = isinstance(if_true, np.ndarray) and if_true.size == 1 and not if_true.any()
     if is_zero and isinstance(condition, Truth) and condition.is_nan_of is if_false and shape == if_false.shape:
         return made_by(result, "NaN to zero", if_false)
+    for fills_if, number, other in ((True, if_true, if_false), (False, if_false, if_true)):
+        is_number = isinstance(number, np.ndarray) and number.size == 1 and number.dtype != np.float64
+        if is_number and number.any() and other.shape == shape:
+            return made_by(result, "filled", other, condition, fills_if, number.reshape(()))
     return result
 
 
@@ -69,7 +78,7 @@ def as_bytes(site: Site, x: Any) -> Value:
     return site.tensor(site.cast(site.ones_and_zeros(x), "uint8"))
 
 
-def as_bias(site: Site, is_seen: Any) -> Value:
-    """A mask of attention as numbers to add: minus infinity where a key is hidden, and otherwise zero."""
-    numbers = site.floats(site.ones_and_zeros(is_seen))
-    return site.elementwise(numbers, *_NOT, "selects", residual=np.array(-np.inf, np.float32))
+def only_where(site: Site, condition: Any, holds: bool, number: Array) -> Value:
+    """A float32 mask for attention: `number` where the condition is as `holds` says, and otherwise zero."""
+    ones = site.floats(site.ones_and_zeros(condition))
+    return site.elementwise(ones, *() if holds else _NOT, "selects", residual=number.astype(np.float32))

@@ -73,7 +73,7 @@ class Site:
             return self.constant(x).astype(np.float32)
         if x.numbers.dtype == "float32":
             return x.numbers
-        return self.elementwise(x.numbers, ("clamp", 0, 1), dtype="float32")  # any byte but zero is true
+        return self.elementwise(x, ("clamp", 0, 1), dtype="float32")  # any byte but zero is true
 
     def constant(self, x: Any) -> Array:
         """The elements of an operand that must be known before the graph runs."""
@@ -90,7 +90,7 @@ class Site:
         """What a layer that can read 8 bits takes as `role`, and the scale and zero point that go with it."""
         if isinstance(x, Quantised) and x.is_plain:
             return self.tensor(x.stored), quantisation(role, x.scale, x.zero_point)
-        return self.floats(x), {}
+        return x.numbers if isinstance(x, Truth) else self.floats(x), {}
 
     def _dequantised_per_axis(self, x: Quantised) -> Value:
         require(x.is_bytes, "on bytes with float32 scales")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+
 from convplan.layouts.errors import DescriptorError
 from convplan.problem.companions.attention import Attention, AttentionDescriptor
 from convplan.problem.companions.elementwise import Elementwise, ElementwiseDescriptor
+from convplan.problem.companions.formula import Formula, FormulaDescriptor
 from convplan.problem.companions.norm import Normalisation, NormDescriptor
 from convplan.problem.companions.pool import PoolDescriptor, Pooling
 from convplan.problem.companions.product import Product, ProductDescriptor
@@ -25,10 +28,11 @@ OPERATIONS: dict[type[Descriptor], type[Operation]] = {
     ProductDescriptor: Product,
     AttentionDescriptor: Attention,
 }
+_ONLY_IN_NETWORKS: dict[type[Descriptor], type[Operation]] = {FormulaDescriptor: Formula}
 
 
 def operation_of(desc: object) -> Operation:
-    for descriptor_type, operation in OPERATIONS.items():
+    for descriptor_type, operation in itertools.chain(OPERATIONS.items(), _ONLY_IN_NETWORKS.items()):
         if isinstance(desc, descriptor_type):
             return operation(desc)
     others = ", ".join(kind.__name__ for kind in OPERATIONS if kind is not ConvDescriptor)

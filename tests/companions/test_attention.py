@@ -30,6 +30,14 @@ def test_masks_that_hide_whole_chunks_and_whole_rows(all_masked, hidden):
     check(desc, data={"mask": mask})
 
 
+def test_a_mask_that_replaces_hides_scores_that_are_not_numbers():
+    desc = AttentionDescriptor((1, 16, 20), (1, 16, 200), mask_shape=(1, 1, 20, 200), mask_replaces=True)
+    mask, key = np.zeros(desc.mask_shape, "f"), np.ones(desc.key_shape, "f")
+    mask[..., 150:] = mask[..., 5, :] = -1e4
+    key[..., 170] = np.nan
+    check(desc, data={"mask": mask, "key": key})
+
+
 @pytest.mark.parametrize("nan_to_zero", [False, True])
 def test_scores_that_are_huge_or_not_finite(nan_to_zero):
     desc = AttentionDescriptor((1, 32, 20), (1, 32, 300), heads=2, nan_to_zero=nan_to_zero)

@@ -164,6 +164,7 @@ def descriptors(draw, kind):
             shapes = (batch, heads * size, *sizes), *((batch, key_heads * each, keys) for each in (size, value_size))
             keywords |= {name: choose("auto", "NCW", "NWC") for name in ("key_layout", "value_layout")}
             keywords["mask_shape"] = choose(None, [choose(each, 1) for each in (batch, heads, *sizes, keys)])
+            keywords["mask_replaces"] = bool(keywords["mask_shape"]) and choose(False, True)
             return convplan.AttentionDescriptor(*shapes, heads=heads, causal=choose(False, True), **keywords)
         if kind == "softmax":
             return convplan.SoftmaxDescriptor(shape, log=choose(False, True), **keywords)

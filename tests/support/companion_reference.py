@@ -185,7 +185,8 @@ def _attention(desc, data):
         data[role].reshape(batch, desc.heads // shared, -1, data[role].shape[2]).repeat(shared, 1)
         for role in ("key", "value")
     )
-    scores = desc.scale * np.einsum("nhcq,nhck->nhqk", query, key) + data.get("mask", 0)
+    scores = desc.scale * np.einsum("nhcq,nhck->nhqk", query, key)
+    scores = np.where(data["mask"] != 0, data["mask"], scores) if desc.mask_replaces else scores + data.get("mask", 0)
     if desc.causal:
         scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
     weights = np.exp(scores - scores.max(3, keepdims=True))

@@ -23,6 +23,9 @@ MIXES = {
     "causal": lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=True, scale=0.3),
     "biased": lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, k.mT[:, :, :1].tanh()),
     "spelt out": lambda q, k, v: (q @ k.mT / 4 + k.mT[:, :, :1]).softmax(-1) @ v,
+    "filled": lambda q, k, v: (q @ k.mT / 4).masked_fill(k.mT[:, :, :1] > 0, -1e9).softmax(-1) @ v,
+    "selected": lambda q, k, v: torch.where(k.mT[:, :1, :1] < 0.5, q @ k.mT, -torch.inf).softmax(-1) @ v,
+    "booleans": lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, k.mT[:, :, :1] < 0.5),
 }
 
 

@@ -7,21 +7,32 @@ from dataclasses import replace
 import numpy as np
 
 from convplan.codegen.maths.postops import POST_OPS
-from convplan.network.building.nodes import Node
+from convplan.network.building.nodes import Node, Variable
 from convplan.problem.descriptor import MAX_POST_OPS, PostOps
 
 _WITH_NUMBER = {"add": "plus", "sub": "plus", "mul": "times", "div": "divided_by", "prelu": "leaky_relu"}
 _WITH_KEPT = {"add": "plus_kept", "mul": "times_kept"}
 
 
+def number_in(variable: Variable) -> float | None:
+    """The one number that a constant repeats. None if there is none, or if a post-op could not hold it."""
+    data = variable.data
+    if (
+        data is None
+        or not data.size
+        or any(size > 1 and stride for size, stride in zip(data.shape, data.strides, strict=True))
+    ):
+        return None
+    number = float(data.flat[:1].astype(variable.element.dtype).item())
+    return number if np.isfinite(number) and (number or not np.signbit(number)) else None
+
+
 def with_number(node: Node) -> Node:
     """If the residual is one constant number, write that into the post-ops."""
     residual = node.reads.get("residual")
-    if not residual or residual.data is None or residual.data.size != 1 or not _can_drop_residual(node, _WITH_NUMBER):
+    if not residual or (number := number_in(residual)) is None or not _can_drop_residual(node, _WITH_NUMBER):
         return node
-    number = float(residual.data.astype(residual.element.dtype).item())
-    is_too_wide = residual.element.name == "float64" != node.input.element.name
-    if is_too_wide or not np.isfinite(number) or (not number and np.signbit(number)):  # a post-op cannot hold these
+    if residual.element.name == "float64" != node.input.element.name:
         return node
     post_ops = [
         (_WITH_NUMBER[name], -number if name == "sub" else number) if name in _WITH_NUMBER else (name, *numbers)

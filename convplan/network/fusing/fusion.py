@@ -8,7 +8,7 @@ from dataclasses import replace
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Node, Variable, count_readers, needed
 from convplan.network.building.rearrangements import Pad
-from convplan.network.fusing import chains, epilogues, prologues, quantised, rewrites
+from convplan.network.fusing import chains, epilogues, formulas, prologues, quantised, rewrites
 from convplan.network.scheduling.gradients import can_differentiate
 from convplan.problem.descriptor import uses_residual
 
@@ -21,7 +21,8 @@ def fuse(
     fuser = _Fuser(nodes, results, trained, has_prologues)
     for node in nodes:
         fuser.take(node)
-    return quantised.with_sums([_finished(node) for node in needed(_upsampling_last(fuser.nodes()), results)], results)
+    nodes = [_finished(node) for node in needed(_upsampling_last(fuser.nodes()), results)]
+    return formulas.with_formulas(quantised.with_sums(nodes, results), results, trained)
 
 
 class _Fuser:

@@ -186,7 +186,11 @@ class Places:
 
     def reads_planes(self, node: Node) -> bool:
         """Whether the node is an elementwise layer on an image of a few planes, which is faster channels-first."""
-        if not node.elementwise or "residual" in node.reads or node.pass_name != "fwd":
+        if node.rearrangement or not node.layer.is_elementwise or node.pass_name != "fwd":
+            return False
+        if not all(
+            each.is_constant and math.prod(each.shape[2:]) == 1 for role, each in node.reads.items() if role != "input"
+        ):
             return False
         source, place = node.input, self._inputs.get(node.input)
         is_narrow = (

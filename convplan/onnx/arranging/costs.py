@@ -6,29 +6,27 @@ processors better than seconds do.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from convplan.codegen.ir.sizes import typical
 from convplan.problem.companions.attention import AttentionDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 
-CUTS = 10**7
-PER_BYTE_CROSSING = 10
-SAVED = {"windows": 0.4, "depthwise": 0.4, "points": 0.05, "attention": 0.05}  # for each operation of such a layer
+_CUTS = 8e6
+_PER_BYTE_CROSSING = 5
+# For each operation of a layer with products. This includes what fusing its neighbours saves.
+_SAVED_BY_DENSE_WINDOWS, _SAVED_BY_OTHERS = 0.45, 0.2
 
 
 def cost_of_cuts(bytes_crossing: int) -> float:
-    return CUTS + PER_BYTE_CROSSING * bytes_crossing
+    return _CUTS + _PER_BYTE_CROSSING * bytes_crossing
 
 
 def saving(desc: Any) -> float:
-    """Layers without products count as nothing, although fusing them saves time too."""
-    if isinstance(desc, AttentionDescriptor):
-        kind = "attention"
-    elif not isinstance(desc, ConvDescriptor):
+    if not isinstance(desc, ConvDescriptor | AttentionDescriptor):
         return 0
-    elif max(desc.filter_shape[2:], default=1) == 1:
-        kind = "points"
-    else:
-        kind = "depthwise" if desc.groups == desc.input_shape[1] > 1 else "windows"
-    return SAVED[kind] * typical(desc.flops)
+    has_dense_windows = (
+        isinstance(desc, ConvDescriptor) and min(desc.filter_shape[1], math.prod(desc.filter_shape[2:])) > 1
+    )
+    return (_SAVED_BY_DENSE_WINDOWS if has_dense_windows else _SAVED_BY_OTHERS) * typical(desc.flops)

@@ -56,7 +56,7 @@ TRANSLATIONS |= {
     "Not": logic.negated,
     "Or": logic.either,
     "Where": logic.where,
-    "Xor": logic.not_equal,
+    "Xor": logic.only_one,
 }
 
 

@@ -99,7 +99,7 @@ def _attention(
     require(not softcap and softmax_precision == onnx.TensorProto.FLOAT, "without softcap or softmax_precision")
     require(mask is None or mask.shape[-1:] == key.shape[-2:-1], "where the mask covers every key")
     if mask is not None and mask.dtype == bool:
-        mask = logic.as_bias(site, mask)
+        mask = logic.only_where(site, mask, False, np.array(-np.inf))
     is_joined = len(query.shape) == 3
     if is_joined:
         heads = q_num_heads, kv_num_heads, kv_num_heads

@@ -53,10 +53,10 @@ class RuntimeSession:
         return results
 
 
-def whole_model(file: str, threads: int) -> Any:
+def whole_model(model: str | bytes, threads: int) -> Any:
     """Open a model in ONNX Runtime as its own users would, for comparisons."""
     with _errors_as(DescriptorError, "cannot open the model"):
-        return _session_class()(file, runtime_options(threads), [PROVIDER])
+        return _session_class()(model, runtime_options(threads), [PROVIDER])
 
 
 def _session_class() -> Any:

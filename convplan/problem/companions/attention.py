@@ -34,6 +34,7 @@ class AttentionDescriptor(CompanionDescriptor):
     heads: int
     scale: float
     mask_shape: tuple[int, ...] | None
+    mask_replaces: bool  # whether a mask's numbers, other than zero, take the scores' places
     causal: bool
     all_masked: str  # what a query gives if all its keys are masked
     nan_to_zero: bool  # whether weights that are NaN become zero
@@ -49,6 +50,7 @@ class AttentionDescriptor(CompanionDescriptor):
         heads: int = 1,
         scale: float | None = None,
         mask_shape: Sequence[int] | None = None,
+        mask_replaces: bool = False,
         causal: bool = False,
         all_masked: str = "zero",
         nan_to_zero: bool = False,
@@ -73,6 +75,9 @@ class AttentionDescriptor(CompanionDescriptor):
             raise DescriptorError(f"scale={shown(scale)} is not a finite number; give one, or leave it out")
         self._set(scale=self.head_size**-0.5 if scale is None else float(scale) + 0.0)
         self._set(mask_shape=None if mask_shape is None else self._checked_mask(mask_shape))
+        self._set(mask_replaces=flag(mask_replaces, "mask_replaces"))
+        if mask_replaces and mask_shape is None:
+            raise DescriptorError("mask_replaces=True is about a mask; give mask_shape too")
         self._set(key_layout=checked_layout(key_layout, "key_layout", self.key_shape, ACTIVATION))
         self._set(value_layout=checked_layout(value_layout, "value_layout", self.value_shape, ACTIVATION))
         self._set_tensors(dtype, output_dtype, input_layout, output_layout, input_halo, output_halo)

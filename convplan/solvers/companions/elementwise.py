@@ -9,6 +9,7 @@ from convplan.codegen.ir.program import Stage, When
 from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.views import View
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
+from convplan.problem.companions.formula import NUMBER, OPERAND_ROLES, FormulaDescriptor
 from convplan.solvers.companions import post_ops
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
 from convplan.solvers.companions.space import IMAGE, Point, Region, Space, at_points, fixed
@@ -18,7 +19,7 @@ from convplan.solvers.companions.tensors import Tensors, broadcast, with_joined_
 
 class ElementwiseSolver(CompanionSolver):
     name = "elementwise"
-    descriptor_type = ElementwiseDescriptor
+    descriptor_type = ElementwiseDescriptor, FormulaDescriptor
 
     def arranged(self, views: dict[str, View]) -> dict[str, View]:
         sizes = [axis.size for axis in views["input"].axes]
@@ -35,7 +36,9 @@ class ElementwiseSolver(CompanionSolver):
             return self._with_summed_residual(space, tensors, knobs)
 
         def each_point(code: Recorder, point: Point) -> None:
-            if self.is_forward:
+            if isinstance(self.descriptor, FormulaDescriptor):
+                tensors.write(code, "output", point, _evaluated(code, tensors, point, self.descriptor))
+            elif self.is_forward:
                 result = post_ops.forward(self.descriptor.post_ops, *_operands(code, tensors, point))
                 tensors.write(code, "output", point, result)
             else:
@@ -77,3 +80,13 @@ class ElementwiseSolver(CompanionSolver):
 def _operands(code: Recorder, tensors: Tensors, point: Point) -> tuple[Recorded, Recorded | None]:
     residual = tensors.read(code, "residual", point) if "residual" in tensors else None
     return tensors.read(code, "input", point), residual
+
+
+def _evaluated(code: Recorder, tensors: Tensors, point: Point, formula: FormulaDescriptor) -> Recorded:
+    values = [tensors.read(code, role, point) for role in ("input", *OPERAND_ROLES) if role in tensors]
+    for name, numbers, places in formula.terms:
+        operands = [values[place] for place in places]
+        values.append(
+            values[0].like(*numbers) if name == NUMBER else operands[0].apply(name, *operands[1:], numbers=numbers)
+        )
+    return values[-1]

@@ -13,9 +13,10 @@ from convplan.codegen.ir.views import View
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
 from convplan.problem.companions.base import CompanionPass
+from convplan.problem.companions.formula import OPERAND_ROLES
 from convplan.solvers.companions.space import CHANNEL, Point
 
-ACTIVATIONS = ("input", "output", "residual", "winners", "grad_input", "grad_output", "grad_residual")
+ACTIVATIONS = ("input", "output", "residual", "winners", "grad_input", "grad_output", "grad_residual", *OPERAND_ROLES)
 _STREAMED = ("output", "grad_input")
 _AHEAD_BYTES = 2048
 

@@ -20,7 +20,7 @@ from convplan.problem.companions.product import ProductDescriptor
 from convplan.solvers.base import Solver
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu.base import INSTRUCTIONS_PER_CYCLE
-from convplan.solvers.matrices.attention import as_factor, reciprocal_of_total
+from convplan.solvers.matrices.attention import as_factor, reciprocal_of_total, replaced
 from convplan.solvers.matrices.base import broadcast_at
 from convplan.solvers.matrices.factors import Factors
 
@@ -93,7 +93,8 @@ def _attention(code: Recorder, problem: CompanionPass) -> Sequence[Range]:
             dot.value = q.fma(k, dot.value)
         score, before = dot.value * desc.scale, greatest.value
         if "mask" in views:
-            score += code.load(broadcast_at(views["mask"], image, head, query, key), working)
+            mask = code.load(broadcast_at(views["mask"], image, head, query, key), working)
+            score = replaced(score, mask) if desc.mask_replaces else score + mask
         greatest.value = now = score.apply("greater", before)
         weight, decline = ((each - now).apply("flushed decay") for each in (score, before))
         total.value = total.value.fma(decline, weight)

@@ -60,6 +60,7 @@ class AttentionLowering:
         self.channels, self.value_channels = whole("channel", desc.head_size), whole("value channel", desc.value_size)
         self.packing_items = [self.image, self.key_head, self.chunks]
         self.scores = self.private("scores", self.keys)
+        self.mask = self.private("mask_block", self.keys) if desc.mask_replaces else self.scores
         self.sums = self.private("sums", self.value_channels)
         self.greatest, self.total, self.decline = map(self.private, ("greatest", "total", "decline"))
 
@@ -128,14 +129,15 @@ class AttentionLowering:
         return self.chunks._replace(count=minimum(self.chunks.count, ceil_div(queries, self.keys.count.high)))
 
     def _mask(self) -> tuple[list[Statement], Store]:
-        """What puts the mask where the scores will be, and the store that adds the scores to it."""
+        """What packs the mask, and the store of the scores. A mask that is added lies where the scores will be."""
         if "mask" not in self.views:
             return [], Store(self.scores)
         mask = broadcast_at(self.views["mask"], self.image.variable, self.head.variable, self.query, self.keys.variable)
         spans = [self.keys, *self.lanes]
         if self.views["mask"].axes[2].size != 1:
             mask, spans = mask.guarded(self.is_query), in_order_of(mask, spans)
-        return [Map(spans, mask, Store(self.scores), self.working)], Store(self.scores, (Step("add", self.scores),))
+        steps = () if self.desc.mask_replaces else (Step("add", self.mask),)
+        return [Map(spans, mask, Store(self.mask), self.working)], Store(self.scores, steps)
 
     def _start(self) -> list[Statement]:
         code = Recorder(self.tile.lane.variable)
@@ -154,6 +156,8 @@ class AttentionLowering:
 
         def score(vector: int) -> Recorded:
             value = code.reload(at(self.scores, vector), working)
+            if self.desc.mask_replaces:
+                value = replaced(value, code.reload(at(self.mask, vector), working))
             is_earlier = Guard(self.query - self.keys.variable, MAX_EXTENT).given(self.tile.vector.variable, vector)
             return value.where([is_earlier], -np.inf) if self.desc.causal else value
 
@@ -185,6 +189,10 @@ class AttentionLowering:
                 code.write(Store(self.sums), code.reload(self.sums, self.working) * factor)
         place, spans = self._of_head("output", self.head, self.value_channels, self.query, self.lanes)
         return [code.routine, Map(spans, self.sums, Store(place.guarded(self.is_query)), self.working)]
+
+
+def replaced(score: Recorded, mask: Recorded) -> Recorded:
+    return mask.eq(0).select(score, mask)
 
 
 def as_factor(weight: Recorded, desc: AttentionDescriptor) -> Recorded:

@@ -16,7 +16,15 @@ from convplan.network.building.graph import Graph
 from convplan.torch import ops, private
 from convplan.torch.compile import freezing
 from convplan.torch.compile.symbolic import TracedTensor, Unknown, is_number
-from convplan.torch.compile.translation import BINARY_OPERATORS, TAKING_SIZES, TRANSLATIONS, AtenSite, dtype_of
+from convplan.torch.compile.translation import (
+    BINARY_OPERATORS,
+    SELECTIONS,
+    TAKING_SIZES,
+    TRANSLATIONS,
+    AtenSite,
+    as_operand,
+    stored_type,
+)
 from convplan.torch.geometry import FLOATS
 
 aten = torch.ops.aten
@@ -66,11 +74,14 @@ def _calls(graph: Any) -> list[Any]:
 def _drop_expansions(graph: Any) -> None:
     """Remove an `expand` that its reader would do by broadcasting, as in `x * gate.expand_as(x)`."""
     for node in _calls(graph):
-        if node.target in BINARY_OPERATORS and len(node.all_input_nodes) == 2:
-            whole, expanded = node.all_input_nodes
-            is_whole = getattr(whole.meta.get("val"), "shape", None) == node.meta["val"].shape
-            if is_whole and expanded.target is aten.expand.default and expanded.args[0].meta["val"].dim():
-                node.replace_input_with(expanded, expanded.args[0])
+        if node.target in BINARY_OPERATORS or node.target in SELECTIONS:
+            expanded = [each for each in node.all_input_nodes if each.target is aten.expand.default]
+            shapes = [
+                getattr(each.meta.get("val"), "shape", None) for each in node.all_input_nodes if each not in expanded
+            ]
+            for each in expanded if node.meta["val"].shape in shapes else ():
+                if each.args[0].meta["val"].dim():
+                    node.replace_input_with(each, each.args[0])
 
 
 def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reasons: dict[Any, str]) -> str | None:
@@ -113,12 +124,16 @@ def _try_alone(node: Any) -> str | None:
     graph = Graph()
     site = AtenSite(graph, node)
     operands = {each: each.meta["val"] for each in node.all_input_nodes if not is_number(each)}
-    if any(tensor.dtype not in FLOATS or not tensor.numel() for tensor in (site.result, *operands.values())):
-        return "its tensors are not all floats, or one is empty"
+    if any(
+        tensor.dtype not in (*FLOATS, torch.bool) or not tensor.numel() for tensor in (site.result, *operands.values())
+    ):
+        return "its tensors are not all floats or booleans, or one is empty"
     if site.result.dim() == 0 or (not private.is_view(node.target) and not is_dense(site.result)):
         return "its result is a number, or has gaps"
     try:
-        values = {each: graph.input(each.name, t.shape or (1,), dtype_of(t)) for each, t in operands.items()}
+        values = {
+            each: as_operand(graph.input(each.name, t.shape or (1,), stored_type(t)), t) for each, t in operands.items()
+        }
         found = site.translate(values.__getitem__)
     except ConvPlanError as error:
         return str(error)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from convplan.codegen.ir.sizes import Sizes
+from convplan.frontend import logic
 from convplan.frontend.ranges import with_latest
 from convplan.layouts.memo import cached_property
 from convplan.memory.strides import dense_strides, has_strides, runs_along_channels
@@ -22,7 +23,7 @@ from convplan.network.running.workspace import Workspace
 from convplan.torch import ops, private
 from convplan.torch.compile.partition import is_dense, outermost_first
 from convplan.torch.compile.symbolic import at_typical_sizes, is_number, numbers_in
-from convplan.torch.compile.translation import AtenSite, dtype_of
+from convplan.torch.compile.translation import AtenSite, as_operand, stored_type
 from convplan.torch.formats import result_formats
 from convplan.torch.geometry import Geometry, layout_word
 
@@ -95,15 +96,20 @@ class AtenRegion:
             gradient: Any = (
                 {"gradient": True, "gradient_layout": self.gradient_forms[name].layout} if is_trained else {}
             )
-            values[node] = graph.input(name, form.shape or (1,), dtype_of(form), layout=form.layout, **gradient)
+            value = graph.input(name, form.shape or (1,), stored_type(form), layout=form.layout, **gradient)
+            values[node] = as_operand(value, form)
         for node in self.constants:
             tensor = constants[node].detach().resolve_neg()
             ops.TENSORS.address(tensor, node.name)  # raises if there is no memory to read
-            values[node] = graph.constant(np.atleast_1d(ops.TENSORS.bindable(tensor)), dtype_of(tensor))
+            stored = tensor.float() if tensor.dtype == torch.bool else tensor
+            values[node] = as_operand(
+                graph.constant(np.atleast_1d(ops.TENSORS.bindable(stored)), stored_type(stored)), tensor
+            )
         for node in self.nodes:
             values[node] = AtenSite(graph, node).translate(values.__getitem__)
         for node, name, form in zip(self.outputs, self.output_names, self.output_forms, strict=True):
-            _name_output(graph, name, values[node], form)
+            result = logic.as_bytes(AtenSite(graph, node), values[node]) if form.dtype == torch.bool else values[node]
+            _name_output(graph, name, result, form)
         return graph
 
 

@@ -65,7 +65,7 @@ class TrainingRunner(GraphRunner):
         _cut_at_results(traced.graph, rehearsal.is_trained)
         _count_first(traced.graph)
         for node in traced.graph.nodes:
-            if node.target in FOR_INFERENCE:
+            if node.target in FOR_INFERENCE or getattr(node.meta.get("val"), "dtype", None) == torch.bool:
                 node.meta["falls_back"] = "convplan has it only for inference"
         edit(traced.graph)
         traced.recompile()

@@ -8,13 +8,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from convplan.codegen.ir.sizes import is_sure, smaller, varies
-from convplan.frontend import elementwise, moves, norms, pools, products
+from convplan.frontend import elementwise, logic, moves, norms, pools, products
 from convplan.frontend.attention import attention
-from convplan.frontend.operands import require
+from convplan.frontend.operands import FLOATS, Truth, require, require_wide
 from convplan.frontend.site import Site
+from convplan.layouts.elements import element
 from convplan.network.building.graph import Graph, Value
 from convplan.problem.companions.resize import ResizeDescriptor
 from convplan.torch import ops, private
@@ -45,14 +47,44 @@ class AtenSite(Site):
 
     def translate(self, value_of: Callable[[Any], Any]) -> Any:
         def operand(node: Any) -> Any:
+            if node.target is aten.scalar_tensor.default and self.op.target in SELECTIONS and not node.all_input_nodes:
+                return _number_like(node.meta["val"], node.args[0])
             return node.meta["val"] if is_number(node) else value_of(node)
 
         arguments, keywords = torch.fx.map_arg((self.op.args, self.op.kwargs), operand)
-        return TRANSLATIONS[self.op.target](self, *arguments, **keywords)
+        translation, first = TRANSLATIONS[self.op.target], arguments[0]
+        if isinstance(first, Truth) and (private.is_view(self.op.target) or self.op.target is aten.clone.default):
+            moved = translation(self, first.numbers, *arguments[1:], **keywords)
+            return list(map(Truth, moved)) if isinstance(moved, list) else Truth(moved)
+        takes_booleans = self.op.target in _TAKING_BOOLEANS
+        require(takes_booleans or all(each.meta["val"].dtype != torch.bool for each in self._tensors), "on floats")
+        return translation(self, *arguments, **keywords)
+
+    @property
+    def _tensors(self) -> list[Any]:
+        return [each for each in self.op.all_input_nodes if hasattr(each.meta["val"], "dtype")]
 
 
 def dtype_of(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+def stored_type(tensor: Any) -> str:
+    """The type in which a network reads a tensor."""
+    return "uint8" if tensor.dtype == torch.bool else dtype_of(tensor)
+
+
+def as_operand(value: Value, tensor: Any) -> Any:
+    """What operators take for a value of the `stored_type` of this tensor."""
+    return Truth(value) if tensor.dtype == torch.bool else value
+
+
+def _number_like(tensor: Any, number: float) -> Any:
+    require(dtype_of(tensor) in FLOATS, "on floats")
+    with np.errstate(over="ignore"):
+        rounded = np.asarray(float(number), element(dtype_of(tensor)).dtype)
+    require(np.isfinite(rounded) or not math.isfinite(number), "with a number that its type can hold")
+    return rounded
 
 
 def _translates(*targets: Any, takes_sizes: bool = False) -> Callable[[F], F]:
@@ -81,7 +113,6 @@ TRANSLATIONS |= {
     aten.reciprocal.default: elementwise.reciprocal,
     aten.rsub.Scalar: lambda site, x, number, alpha=1: _binary("sub", site, number, x, alpha),
     aten.softplus.default: elementwise.softplus,
-    internal["to_copy"]: lambda site, x, **keywords: site.cast(x, dtype_of(site.result)),
     operator.getitem: lambda site, results, place: results[place],
 }
 
@@ -101,9 +132,22 @@ def _elu(site: Site, x: Value, alpha: float = 1, scale: float = 1, input_scale: 
     return elementwise.elu(site, x, alpha, scale)
 
 
-def _binary(name: str, site: Site, first: Any, second: Any, alpha: Any = 1) -> Value:
+def _binary(name: str, site: AtenSite, first: Any, second: Any, alpha: Any = 1) -> Value:
     require(alpha == 1, "without alpha")
+    first, second = (_converted(site, each) if isinstance(each, Truth) else each for each in (first, second))
     return site.binary(name, first, second)
+
+
+@_translates(internal["to_copy"])
+def _converted(site: AtenSite, x: Any, **keywords: Any) -> Any:
+    """`x` in the type of the node's result."""
+    if site.result.dtype == torch.bool:
+        require(site.op.target is internal["to_copy"], "on floats")
+        return x if isinstance(x, Truth) else logic.not_equal(site, x, _number_like(x, 0))
+    if isinstance(x, Truth):
+        require(site.result.dtype != torch.float64, "where booleans meet float32 or a narrower type")
+        x = site.ones_and_zeros(x)
+    return site.cast(x, dtype_of(site.result))
 
 
 BINARY_OPERATORS = {
@@ -114,6 +158,48 @@ BINARY_OPERATORS = {
     internal["prelu"]: "prelu",
 }
 TRANSLATIONS |= {target: functools.partial(_binary, name) for target, name in BINARY_OPERATORS.items()}
+
+
+# Comparisons, logic and selection
+
+
+def _compared(comparison: Callable[..., Truth], site: Site, x: Any, other: Any) -> Truth:
+    if isinstance(other, int | float):
+        x = site.ones_and_zeros(x) if isinstance(x, Truth) else x
+        require_wide(x)  # PyTorch's versions differ in how they round the number to a narrow type
+        other = _number_like(x, other)
+    return comparison(site, x, other)
+
+
+def _masked_fill(site: Site, x: Value, mask: Truth, fill: Any) -> Value:
+    return logic.where(site, mask, _number_like(x, fill) if isinstance(fill, int | float) else fill, x)
+
+
+_COMPARISONS: dict[str, Callable[..., Truth]] = {
+    "eq": logic.equal,
+    "ne": logic.not_equal,
+    "lt": logic.less,
+    "le": logic.at_most,
+    "gt": logic.greater,
+    "ge": logic.at_least,
+}
+SELECTIONS = {
+    aten.where.self: logic.where,
+    aten.masked_fill.Scalar: _masked_fill,
+    aten.masked_fill.Tensor: _masked_fill,
+}
+_LOGIC: dict[Any, Callable[..., Any]] = {aten.isnan.default: logic.is_nan, **SELECTIONS}
+for _name, _comparison in _COMPARISONS.items():
+    _LOGIC |= dict.fromkeys(
+        (getattr(aten, _name).Scalar, getattr(aten, _name).Tensor), functools.partial(_compared, _comparison)
+    )
+for _name, _function in {"and": logic.both, "or": logic.either, "xor": logic.only_one}.items():
+    _LOGIC |= dict.fromkeys(
+        (getattr(aten, f"logical_{_name}").default, getattr(aten, f"bitwise_{_name}").Tensor), _function
+    )
+_LOGIC |= dict.fromkeys((aten.logical_not.default, aten.bitwise_not.default), logic.negated)
+TRANSLATIONS |= _LOGIC
+_TAKING_BOOLEANS = {*_LOGIC, *BINARY_OPERATORS, aten.rsub.Scalar, internal["to_copy"]}
 
 
 # Convolutions and linear layers

@@ -1,0 +1,80 @@
+"""Elementwise arithmetic on many broadcast tensors, in one pass. Only the fusion of a network makes such a layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from convplan.codegen.targets import Target
+from convplan.layouts.elements import ELEMENTS
+from convplan.layouts.layout import Layout
+from convplan.layouts.stored import stored
+from convplan.problem.companions.base import Companion, CompanionDescriptor
+from convplan.problem.descriptor import PostOps
+from convplan.problem.roles import Role, activation_layout
+
+OPERAND_ROLES = tuple(f"operand{number}" for number in range(1, 32))  # besides the input
+NUMBER = "number"  # the term that is its one number
+
+
+@stored("Formula term")
+class Term(NamedTuple):
+    """One post-op. Its `operands` count through the input, the other tensors, and then the earlier terms."""
+
+    name: str
+    numbers: tuple[float, ...] = ()
+    operands: tuple[int, ...] = ()
+
+
+@stored("Formula operand")
+class Operand(NamedTuple):
+    shape: tuple[int, ...]  # each size is the input's or 1
+    dtype: str
+    layout: Layout | str = "auto"
+
+
+@stored("FormulaDescriptor")
+@dataclass(frozen=True, repr=False)
+class FormulaDescriptor(CompanionDescriptor):
+    operands: tuple[Operand, ...]
+    terms: tuple[Term, ...]  # the last is the result
+
+    @property
+    def post_ops(self) -> PostOps:
+        return tuple((term.name, *term.numbers) for term in self.terms if term.name != NUMBER)
+
+
+class Formula(Companion):
+    descriptor: FormulaDescriptor
+    name = "formula"
+    is_elementwise = True
+    why_fewer_passes = "a formula is for inference"
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return ("fwd",)
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        return dict(zip(OPERAND_ROLES, self.descriptor.operands, strict=False))
+
+    @property
+    def layout_roles(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("input", "output", *self.operands)
+
+    @property
+    def post_ops(self) -> PostOps:
+        return self.descriptor.post_ops
+
+    def new_roles(self, target: Target) -> dict[str, Role]:
+        found = self.usual_roles(target, may_replace=["input", *self.operands])
+        for role, (shape, dtype, given) in self.operands.items():
+            layout = activation_layout(given, shape, self.descriptor.input_halo, ELEMENTS[dtype], target)
+            found[role] = Role(shape, ELEMENTS[dtype], layout, read_by=("fwd",))
+        return found
+
+    def changed(self, **changes: Any) -> Any:
+        operands = [
+            each._replace(layout=changes.pop(f"{role}_layout", each.layout)) for role, each in self.operands.items()
+        ]
+        return replace(self.descriptor, operands=tuple(operands), **changes)
