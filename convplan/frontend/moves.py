@@ -75,7 +75,10 @@ def sliced(site: Site, x: Any, axis: int, start: int, stop: int, step: int = 1) 
     size, is_bytes = x.shape[axis], isinstance(x, Quantised) or "int" in str(x.dtype)
     require(start < stop, "where its result is not empty")
     if (start, stop) != (0, size):
-        if varies(size, start, stop) or (axis > 1 and not is_bytes):
+        may_be_heads = isinstance(x, Value) and axis > 1 and not varies(size, start, stop)
+        if may_be_heads and (heads := site.graph._heads(site.to_channels(x, axis), start, stop)):
+            x = site.from_channels(heads, axis)
+        elif varies(size, start, stop) or (axis > 1 and not is_bytes):
             x = _padded_along(site, x, axis, (-start, stop - size))
         else:
             part = site.moved(site.to_channels(x, axis), lambda value: site.graph.channels(value, start, stop))

@@ -35,7 +35,8 @@ def linear(site: Site, x: Any, w: Any, bias: Any = None, algorithm: str = "auto"
     """A linear layer on the last axis of `x`. `w` has a row for each output."""
     require_fixed(x.shape[-1], *w.shape)
     rows = site.reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
-    return site.graph.reshape(convolution(site, rows, w, bias, algorithm), (*x.shape[:-1], w.shape[0]))
+    result = convolution(site, rows, w, bias, algorithm)
+    return made_by(site.graph.reshape(result, (*x.shape[:-1], w.shape[0])), "rows", result)
 
 
 def transposed(site: Site, w: Any) -> Any:

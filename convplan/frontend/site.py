@@ -29,7 +29,7 @@ from convplan.frontend.operands import (
     with_rank,
     working_type,
 )
-from convplan.frontend.origins import made_by
+from convplan.frontend.origins import made_by, origin_of
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.arrays import Array
 from convplan.network.building.graph import Graph, Value
@@ -136,6 +136,9 @@ class Site:
             np.asarray(each, working_type(tensor)) if isinstance(each, int | float) else each
             for each in (first, second)
         )
+        for result, vector in ((first, second), (second, first)) if name == "add" else ():
+            if origin_of(result).operator == "rows" and vector.shape == result.shape[-1:]:  # a linear layer's bias
+                return self.graph.reshape(self.binary(name, origin_of(result).operands[0], vector), result.shape)
         shape, given = broadcast_shape(first.shape, second.shape), (first, second)
         first, second = (each.number if isinstance(each, Filled) else each for each in (first, second))
         # A layer broadcasts only its residual. Where the second operand is the full one, the two change places.

@@ -153,9 +153,9 @@ class Graph:
         _check_channels(value)
         start = whole_number(start, "start", 0, value.shape[1] - 1)
         stop = whole_number(stop, "stop", start + 1, value.shape[1])
-        if heads := renamed.heads(start, stop, self._builder):
-            return Value(self, heads)
-        return self._value(self._builder.channels(renamed.realised(self._builder), start, stop))
+        return self._heads(value, start, stop) or self._value(
+            self._builder.channels(renamed.realised(self._builder), start, stop)
+        )
 
     def pad(
         self, value: Value, padding: Any, *, mode: str = "zeros", name: str | None = None, zero_point: int | None = None
@@ -193,6 +193,11 @@ class Graph:
                 f"{value!r} cannot be given shape {shape}; keep the number of elements{_about_sizes(shape)}"
             )
         return Value(self, renamed.reshaped(shape, self._builder))
+
+    def _heads(self, value: Value, start: int, stop: int) -> Value | None:
+        """As `channels`, if they are a part of some layer's channels, and else None."""
+        found = value._renamed.heads(start, stop, self._builder)
+        return Value(self, found) if found else None
 
     def _ranges_with(self, sizes: object) -> list[SizeRange]:
         """The graph's ranges and those in `sizes`. Raises if two different sizes have one name."""

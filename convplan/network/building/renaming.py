@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +12,10 @@ from convplan.codegen.ir.sizes import bounds, varies
 from convplan.layouts.stored import stored
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Variable
+from convplan.layouts.layout import MAX_RANK
+
+_BLOCK = 16  # channels
+_MOST_RUNS = 16  # of channels that one slice joins. Each is a copy of its own
 
 
 @stored("Graph renamed")
@@ -49,6 +55,8 @@ class Renamed(NamedTuple):
                 group.append(waiting.pop())
                 found *= self.variable.shape[group[-1]]
             if found != size:  # an axis would have to be split
+                if finer := self._with_pixels_split(shape, builder):
+                    return finer.reshaped(shape, builder)
                 split = builder.reshape(self._in_order(builder), shape)
                 builder.split_from[split] = self
                 return Renamed.of(split)
@@ -57,7 +65,7 @@ class Renamed(NamedTuple):
 
     def realised(self, builder: Builder) -> Variable:
         """A variable with the view's shape and order. This adds the nodes that move the elements."""
-        return builder.reshape(self._in_order(builder), self.shape)
+        return builder.reshape(self._with_axes_joined(builder)._in_order(builder), self.shape)
 
     def carried_to(self, result: Variable) -> Renamed:
         """The same view of another variable, which has this one's pixels."""
@@ -78,20 +86,26 @@ class Renamed(NamedTuple):
         return in_our_order.reshaped(tuple(sizes), builder).realised(builder)
 
     def heads(self, start: int, stop: int, builder: Builder) -> Renamed | None:
-        """A slice of axis 1, if that axis is the outer part of channels that were split, and else None.
+        """A slice of axis 1, if that axis is a part of channels that were split, and else None.
 
         The channels are sliced before the split, so that queries, keys and values can leave one tensor without a copy.
+        If each head has all three, their runs of channels are joined.
         """
         source = builder.split_from.get(self.variable)
         runs = source and _matching_runs(Renamed.of(self.variable), source)
-        if not (source and runs) or len(self.axes[1]) != 1 or runs.get(self.axes[1][0], ((), ()))[1] != (1,):
+        if not (source and runs) or len(self.axes[1]) != 1 or varies(*source.variable.shape[1:2]):
             return None
-        channels, shape = source.variable.shape[1], list(self.variable.shape)
-        if varies(channels):
+        (axis,), shape = self.axes[1], list(self.variable.shape)
+        parts = next((ours for ours, theirs in runs.values() if theirs == (1,)), ())
+        if axis not in parts:
             return None
-        size = channels // self.shape[1]
-        shape[self.axes[1][0]] = stop - start
-        part = builder.channels(source.variable, start * size, stop * size)
+        size = math.prod(shape[each] for each in parts[parts.index(axis) + 1 :])
+        firsts = range(0, source.variable.shape[1], shape[axis] * size)
+        has_whole_blocks = not any(each * size % _BLOCK for each in (start, stop, shape[axis]))
+        if len(firsts) > 1 and not (has_whole_blocks and len(firsts) <= _MOST_RUNS):
+            return None
+        shape[axis] = stop - start
+        part = builder.concat([builder.channels(source.variable, at + start * size, at + stop * size) for at in firsts])
         split = source.carried_to(part).reshaped(tuple(shape), builder)
         return Renamed(split.variable, tuple(sum((split.axes[axis] for axis in group), ()) for group in self.axes))
 
@@ -114,6 +128,41 @@ class Renamed(NamedTuple):
                 found, group = found + theirs, group[len(ours) :]
             groups.append(found)
         return Renamed(source.variable, tuple(groups))
+
+    def _with_pixels_split(self, shape: tuple[int, ...], builder: Builder) -> Renamed | None:
+        """The same view of a variable whose spatial axes are cut where `shape` cuts them. That reshape is free."""
+        old = self.variable.shape
+        if self.keeps_order or varies(*shape, *old):
+            return None
+        cuts = set(itertools.accumulate(shape, operator.mul))
+        parts, before = {axis: [size] for axis, size in enumerate(old)}, 1
+        for axis in self.order:
+            edges = [before, *sorted(cut for cut in cuts if before < cut < before * old[axis]), before * old[axis]]
+            if any(end % start for start, end in itertools.pairwise(edges)) or (axis < 2 < len(edges)):
+                return None
+            parts[axis], before = [end // start for start, end in itertools.pairwise(edges)], edges[-1]
+        finer = tuple(size for each in parts.values() for size in each)
+        if len(finer) > 2 + MAX_RANK:
+            return None
+        firsts = list(itertools.accumulate(map(len, parts.values()), initial=0))
+        axes = [tuple(each for axis in group for each in range(firsts[axis], firsts[axis + 1])) for group in self.axes]
+        return Renamed(builder.reshape(self.variable, finer), tuple(axes))
+
+    def _with_axes_joined(self, builder: Builder) -> Renamed:
+        """The same view of a variable that has the view's own axes, if that reshape is free.
+
+        A plain permute then gives the result. It can be a view, or write straight to where the result is wanted.
+        """
+        shape, runs = self.variable.shape, sorted(filter(None, self.axes))
+        ones = [1] * (len(self.axes) - len(runs))
+        sizes = [math.prod(shape[axis] for axis in run) for run in runs]
+        joined = (*ones, *sizes) if len(shape) == 2 else (*ones[: shape[0] == 1], *sizes, *ones[shape[0] == 1 :])
+        is_free = (len(shape) == 2 or joined[:2] == shape[:2]) and sum(runs, ()) == tuple(sorted(self.order))
+        if self.keeps_order or not is_free:
+            return self
+        places = [axis for axis, size in enumerate(joined) if size != 1]
+        axes = tuple(group and (places[runs.index(group)],) for group in self.axes)
+        return Renamed(builder.reshape(self.variable, joined), axes)
 
     def _in_order(self, builder: Builder) -> Variable:
         if self.keeps_order:

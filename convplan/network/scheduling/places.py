@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.sizes import is_sure
@@ -83,14 +83,15 @@ class Place(NamedTuple):
     def reshaped(self, shape: tuple[int, ...]) -> Place | None:
         """The same memory, if a layout describes it in that shape."""
         element = self.form.side.element
-        pairs: list[tuple[Any, Any]] = [("channels_first", "channels_first")]
+        pairs = [("channels_first", "channels_first")]
         if _keeps_channels(self.form.shape, shape):
             pairs.append(("channels_last", "channels_last"))
             if shape[1] % _BLOCK == 0:
-                pairs.append((blocked_layout(self.form.shape), blocked_layout(shape)))
+                pairs.append((blocked_layout(self.form.shape).tag, blocked_layout(shape).tag))
+        within = self.form.layout.within if _keeps_channels(self.form.shape, shape) else None
         for old, new in pairs:
-            if self.lies_as(form_of(self.form.shape, element, old)):
-                return self._replace(form=form_of(shape, element, new))
+            if self.lies_as(form_of(self.form.shape, element, Layout(old, within=within))):
+                return self._replace(form=form_of(shape, element, Layout(new, within=within)))
         return None
 
     def seen_as(self, side: Side) -> Place | None:

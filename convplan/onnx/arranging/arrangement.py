@@ -89,7 +89,9 @@ class Arranger:
         feeds: Mapping[str, Any],
         earlier: Sequence[Shapes],
         are_made_up: bool,
+        is_branch: bool = False,
     ) -> None:
+        self._is_branch = is_branch
         self._model, self._settings, self.feeds, self._earlier = model, settings, feeds, earlier
         self._inputs = ModelInputs(input_ports(model))
         self._axes = OpenAxes(self._inputs, shapes_of(self.feeds), earlier, settings.sizes)
@@ -109,7 +111,7 @@ class Arranger:
         if not self.reasons and self._fits_whole():
             return
         if not self._has_convolution:
-            self._hand_back_all("there is no convolution, and convplan would not run the whole faster")
+            self._hand_back_all("the model has no convolution, and convplan would not run all of it faster")
             return
         partition = OnnxPartition(self._model, self._probed(), self.reasons)
         self.reasons = partition.reasons
@@ -185,7 +187,7 @@ class Arranger:
                 return False
             raise self._error_of(piece, refusal) from None
         self.pieces = [piece]
-        if self._has_convolution or not self._settings.can_hand_back:
+        if self._has_convolution or self._is_branch or not self._settings.can_hand_back:
             return True
         return sum(costs.saving(node.op) for node in region.site.graph._builder.nodes) > costs.cost_of_cuts(0)
 
@@ -230,14 +232,15 @@ class Arranger:
             try:
                 branch = branch_of(model, op, holds, inputs)
                 feeds = {name: values[name] for name in branch.inputs}
-                arranger = Arranger(branch, self._settings, feeds, self._earlier, are_made_up=True)
+                arranger = Arranger(branch, self._settings, feeds, self._earlier, are_made_up=True, is_branch=True)
                 arranger.divide()
             except BindError:  # so this call took the other branch. One that takes this will compile again
                 continue
             except ConvPlanError:
                 return {}
             found[holds] = arranger
-        return found if len(found) == 1 or any(each._ours() or each._ifs() for each in found.values()) else {}
+        gains = any(each._has_convolution and (each._ours() or each._ifs()) for each in found.values())
+        return found if gains or len(found) == 1 else {}
 
     def _branch_piece(self, piece: ModelPiece, workshop: Workshop) -> BranchPiece:
         (op,), branches = piece.ops, {}

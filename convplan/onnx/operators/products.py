@@ -69,7 +69,8 @@ def matmul(site: OnnxSite, a: Any, b: Any) -> Any:
     if len(b.shape) > 2 or (len(b.shape) == 2 <= len(a.shape) and not is_constant(b)):
         return products.batched_product(site, a, b)
     w = products.transposed(site, b) if len(b.shape) == 2 else site.reshaped(b, (1, *b.shape))
-    return site.reshaped(_linear(site, a, w, None), (*a.shape[:-1], *b.shape[1:]))
+    result = _linear(site, a, w, None)
+    return result if len(b.shape) == 2 else site.reshaped(result, a.shape[:-1])
 
 
 @translates("Einsum")

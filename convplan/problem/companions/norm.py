@@ -146,7 +146,7 @@ class Normalisation(Companion):
 
     @property
     def is_pointwise(self) -> bool:
-        return self.descriptor.kind in POINT_KINDS
+        return self.descriptor.kind in POINT_KINDS or self.descriptor.statistics == "running"
 
     def with_post_ops(self, post_ops: PostOps, residual_shape: tuple[int, ...] | None) -> Any:
         fits = residual_shape in (None, self.descriptor.output_shape)
