@@ -31,6 +31,7 @@ from convplan.layouts.layout import Rows
 from convplan.layouts.stored import KINDS
 from convplan.onnx.session.ports import ModelMetadata
 from convplan.planning import calibrated
+from convplan.problem.companions.formula import FormulaDescriptor, Operand, Term
 from convplan.problem.companions.resize import ExactResize, Line, TabledResize
 from convplan.solvers.registry import SOLVERS
 from convplan.workbench.journal import Journal
@@ -280,6 +281,9 @@ def values_of_every_kind():
     ]
     made = {"widening graph": graph, "in decisions": in_decisions}
     made["matrices"] = convplan.ProductDescriptor((2, 3), (3, 4)), convplan.AttentionDescriptor((1, 8, 5), causal=True)
+    flat = {"input_layout": "auto", "output_layout": "auto", "input_halo": (), "output_halo": ()}
+    terms = {"operands": (Operand((1, 2), "float32"),), "terms": (Term("add", (), (0, 1)),)}
+    made["formula"] = FormulaDescriptor((3, 2), "float32", "float32", **flat, **terms)
     made["metadata"] = ModelMetadata("producer", "graph", "", "", "", 1, {"stride": "32"})
     return made | {name: unpickled(name) for name in sorted(files)}
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from convplan.codegen.cpu import interleaving
 from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.cpu.epilogue import finish
-from convplan.codegen.cpu.shuffles import across_lanes
+from convplan.codegen.cpu.shuffles import across_lanes, concatenate
 from convplan.codegen.cpu.vectors import Vectors, lane_count
 from convplan.codegen.ir import routine
-from convplan.codegen.ir.index import Index, index, last_value
+from convplan.codegen.ir.access import Range
+from convplan.codegen.ir.index import Index, Term, assign, index, last_value, maximum
 from convplan.codegen.ir.routine import OPERATIONS, Instruction, Routine, flattened, varies
 from convplan.codegen.maths.casts import storage_kind
 
@@ -64,10 +66,49 @@ class _VectorRoutineEmitter:
                     values[result] = _widened(values[operand], self.lanes)
 
     def _repeat(self, loop: routine.Repeat) -> None:
-        carried = self._reassigned(loop.body)
-        before = [self.values[name] for name in carried]
-        after = self.memory.carry([loop.span], before, lambda now: self._run_from(loop.body, carried, now))
+        carried, span = self._reassigned(loop.body), loop.span
+        together = interleaving.iterations_together(loop, carried, self.lanes, self.memory.target.vector_bytes)
+        if together > 1:
+            groups = self.memory.counter(maximum(span.count, 0) // together)
+            first = span.start + groups.variable * together
+            places = [assign([(span.variable, first + number)]) for number in range(together)]
+            self._carry(groups, carried, lambda now: self._run_together(loop.body, places, carried, now))
+            span = span._replace(start=span.start + groups.count * together, count=maximum(span.count, 0) % together)
+        if span.count.high > 0:
+            self._carry(span, carried, lambda now: self._run_from(loop.body, carried, now))
+
+    def _carry(self, span: Range, carried: Sequence[int], body: Callable[[list[LlvmValue]], list[LlvmValue]]) -> None:
+        after = self.memory.carry([span], [self.values[name] for name in carried], body)
         self.values.update(zip(carried, after, strict=True))
+
+    def _run_together(
+        self,
+        body: Sequence[Instruction],
+        places: Sequence[Mapping[Term, Index]],
+        carried: Sequence[int],
+        before: Sequence[LlvmValue],
+    ) -> list[LlvmValue]:
+        """Run several iterations in step. A long operation takes them as one vector, which LLVM cuts into registers."""
+        self.values.update(zip(carried, before, strict=True))
+        turns = [_VectorRoutineEmitter(self.memory, self.lane) for _ in places]
+        for turn in turns:
+            turn.values = dict(self.values)
+        in_step, in_order = interleaving.divided(body, carried)
+        for each in in_step:
+            if not interleaving.is_long(each):
+                for turn, place in zip(turns, places, strict=True):
+                    turn.run([interleaving.at(each, place)])
+                continue
+            assert isinstance(each, routine.Compute)
+            lanes = max(turn.values[name].lanes for turn in turns for name in each.operands)
+            given = [concatenate([_widened(turn.values[name], lanes) for turn in turns]) for name in each.operands]
+            result = OPERATIONS[each.operation](*given, *each.numbers)
+            for number, turn in enumerate(turns):
+                turn.values[each.result] = result.shuffle(range(number * lanes, (number + 1) * lanes))
+        now = list(before)
+        for turn in turns:
+            now = turn._run_from(in_order, carried, now)
+        return now
 
     def _branch(self, branch: routine.Branch) -> None:
         carried = self._reassigned([branch])

@@ -170,8 +170,11 @@ class Recorder:
         if instruction not in scope.body:
             scope.body.append(instruction)
 
-    def loop(self, span: Range, unroll: int = 1) -> Iterator[Index]:
-        """Record a loop over `span`, yielding its variable. Up to `unroll` points are yielded one by one instead."""
+    def loop(self, span: Range, unroll: int = 1, are_apart: bool = False) -> Iterator[Index]:
+        """Record a loop over `span`, yielding its variable. Up to `unroll` points are yielded one by one instead.
+
+        `are_apart` promises that no iteration touches memory that another writes, so that several may run at once.
+        """
         if not span.count.terms and span.count.constant <= unroll:
             for i in range(span.count.constant):
                 yield span.start + i
@@ -179,15 +182,15 @@ class Recorder:
             self._scopes.append(_RecordedScope([span.variable]))
             yield span.variable
             body = self._scopes.pop().body
-            self.append(routine.Repeat(span, body))
+            self.append(routine.Repeat(span, body, are_apart))
 
-    def nest(self, spans: Sequence[Range], unroll: int = 1) -> Iterator[list[Index]]:
+    def nest(self, spans: Sequence[Range], unroll: int = 1, are_apart: bool = False) -> Iterator[list[Index]]:
         """The points of nested loops, the last one innermost."""
         if not spans:
             yield []
             return
-        for first in self.loop(spans[0], unroll):
-            for rest in self.nest(spans[1:], unroll):
+        for first in self.loop(spans[0], unroll, are_apart):
+            for rest in self.nest(spans[1:], unroll, are_apart):
                 yield [first, *rest]
 
     def cases(self, guards: Sequence[Guard]) -> Iterator[bool]:

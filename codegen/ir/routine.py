@@ -140,6 +140,7 @@ class Prefetch:
 class Repeat:
     span: Range
     body: Sequence[Instruction]
+    are_apart: bool = False  # a promise that no iteration touches memory that another writes
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,28 @@ def pool(site: Site, x: Any, kind: str, **windows: Any) -> Any:
     """Pooling of the kind "max", "average" or "sum". `windows` are the other keywords of a `PoolDescriptor`."""
     if kind != "max":
         return site.companion(PoolDescriptor, x, kind=kind, **windows)
+    if site.is_trained and (each_axis := _along_each_axis(x, windows)):
+        return functools.reduce(lambda y, along: site.selected(PoolDescriptor, y, **along), each_axis, x)
     # The largest byte stands for the largest value, unless the scale is negative.
     is_reversed = isinstance(x, Quantised) and (x.scale <= 0).any()
     return site.selected(PoolDescriptor, site.floats(x) if is_reversed else x, **windows)
+
+
+def _along_each_axis(x: Any, windows: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A wide max pool as one pool for each axis, if recording the winners then takes far fewer taps. Else empty.
+
+    The last axis comes first, so the same element wins a tie.
+    """
+    whole = PoolDescriptor(x.shape, **windows)
+    if varies(*whole.kernel) or math.prod(whole.kernel) <= 2 * math.prod(whole.stride) * sum(whole.kernel):
+        return []
+    found = []
+    for axis in reversed(range(len(whole.kernel))):
+        along: dict[str, Any] = {"ceil_mode": whole.ceil_mode}
+        for name, idle in {"kernel": 1, "stride": 1, "dilation": 1, "padding": (0, 0)}.items():
+            along[name] = [each if place == axis else idle for place, each in enumerate(getattr(whole, name))]
+        found.append(along)
+    return found
 
 
 def reduced(site: Site, x: Any, axes: Collection[int], kind: str = "average") -> Any:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import nn
 
-from convplan.bench import call_studies, layer_studies, torch_models, torch_studies, zoo
+from convplan.bench import call_studies, cut_study, layer_studies, torch_models, torch_studies, zoo
 from convplan.cli import main
 from convplan.tuning import timing
 from convplan.workbench import read_layers
@@ -141,3 +141,13 @@ def test_a_study_on_a_busy_machine_is_marked(busy_machine, little_studies, capsy
     assert main(["bench", "study:conversion"]) == 0
     output = capsys.readouterr()
     assert output.out.count("DISTURBED") == 4 and "other programs" in output.err
+
+
+def test_the_study_of_cuts_gives_a_figure_for_each_cost(bench, monkeypatch):
+    small = {kind: (block, [(1, 8, 4, 4)[: len(shapes[0])]]) for kind, (block, shapes) in cut_study._KINDS.items()}
+    monkeypatch.setattr(cut_study, "_KINDS", small)
+    monkeypatch.setattr(cut_study, "_CUT_SHAPES", [(1, 4, 2, 2), (1, 4, 8, 8)])
+    monkeypatch.setattr(cut_study, "_LAYERS", 2)
+    monkeypatch.setattr("convplan.tuning.timing.LONG_REST_SECONDS", 0)
+    figures = {row["what"]: row["value"] for row in bench("study:cuts")["rows"]}
+    assert len(figures) == 7 and all(map(math.isfinite, figures.values())) and figures["a million operations"] > 0

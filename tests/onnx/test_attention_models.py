@@ -102,3 +102,10 @@ def test_a_mask_as_pytorch_exports_it():
     proto = m.proto(joined(m, m.MatMul(m.Where(m.IsNaN(weights), 0.0, weights), heads(m, x, seed=2))))
     session = agree(proto, (2, 16, 50), fallback=False)
     assert "masked" in kinds(session) and not {"softmax", "product"} & set(kinds(session))
+
+
+@pytest.mark.parametrize("rows, wanted", [(4, "0 networks and 1 piece"), (2000, "1 network and 0 pieces")])
+def test_a_model_of_products_alone_runs_whole_if_it_is_large_enough(rows, wanted):
+    m = Model(x=(rows, 256))
+    session = agree(m.proto(m.Relu(m.MatMul("x", m.random.normal(size=(256, 256)) / 16))), (rows, 256))
+    assert summary(session)[0].startswith(wanted)

@@ -138,7 +138,7 @@ def test_a_branch_has_cuts_and_ifs_of_its_own(is_constant):
     session = Session(proto, threads=2, algorithm="direct")
     for flag, shift in [(True, 1), (False, 1), (True, -1)]:
         check(session, proto, {"x": normal(*IMAGE) + shift} | ({} if is_constant else {"flag": np.array(flag)}), 1e-3)
-    assert summary(session)[1] == 5
+    assert summary(session)[1] == 7
 
 
 def test_a_branch_that_suits_only_other_sizes_is_compiled_when_it_is_taken():

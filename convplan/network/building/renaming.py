@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convplan.codegen.ir.sizes import bounds, varies
+from convplan.layouts.layout import MAX_RANK
 from convplan.layouts.stored import stored
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Variable
-from convplan.layouts.layout import MAX_RANK
 
 _BLOCK = 16  # channels
 _MOST_RUNS = 16  # of channels that one slice joins. Each is a copy of its own

@@ -17,7 +17,7 @@ OPERAND_ROLES = tuple(f"operand{number}" for number in range(1, 32))  # besides 
 NUMBER = "number"  # the term that is its one number
 
 
-@stored("Formula term")
+@stored("Graph formula term")
 class Term(NamedTuple):
     """One post-op. Its `operands` count through the input, the other tensors, and then the earlier terms."""
 
@@ -26,14 +26,14 @@ class Term(NamedTuple):
     operands: tuple[int, ...] = ()
 
 
-@stored("Formula operand")
+@stored("Graph formula operand")
 class Operand(NamedTuple):
     shape: tuple[int, ...]  # each size is the input's or 1
     dtype: str
     layout: Layout | str = "auto"
 
 
-@stored("FormulaDescriptor")
+@stored("Graph formula")
 @dataclass(frozen=True, repr=False)
 class FormulaDescriptor(CompanionDescriptor):
     operands: tuple[Operand, ...]

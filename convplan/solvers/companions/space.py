@@ -95,9 +95,9 @@ class Space:
         return places, region
 
     def split(self, code: Recorder, region: Region, axes: Collection[int], unroll: int = 1) -> Iterator[Region]:
-        """Loop over `axes`, giving what is left of `region` at each of their steps."""
+        """Loop over `axes`, giving what is left of `region` at each of their steps. Each writes only its own memory."""
         looped = [axis for axis in self.order if axis in axes]
-        for steps in code.nest([region[axis] for axis in looped], unroll):
+        for steps in code.nest([region[axis] for axis in looped], unroll, are_apart=True):
             yield fixed(region, dict(zip(looped, steps, strict=True)))
 
     def points(self, code: Recorder, region: Region, unroll: int = 1) -> Iterator[Point]:

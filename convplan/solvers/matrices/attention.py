@@ -168,7 +168,7 @@ class AttentionLowering:
                 cell.value = score(vector).apply("greater", cell.value)  # this may miss a NaN, but the total does not
         greatest = [cell.value for cell in cells]
         totals = [code.cell(code.constant(0, working)) for _ in vectors]
-        for _ in code.loop(self.keys, unroll=0):
+        for _ in code.loop(self.keys, unroll=0, are_apart=True):
             for vector, total in enumerate(totals):
                 weight = (score(vector) - greatest[vector]).apply("flushed decay")
                 code.write(Store(at(self.scores, vector)), as_factor(weight, self.desc))
