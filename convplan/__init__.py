@@ -37,6 +37,8 @@ if _typing.TYPE_CHECKING:
     from convplan.problem.companions.resize import ResizeDescriptor
     from convplan.problem.companions.softmax import SoftmaxDescriptor
     from convplan.problem.conv_descriptor import ConvDescriptor
+    from convplan.shipping.handles import write_c
+    from convplan.shipping.loading import load
     from convplan.tuning.trials import Trial
     from convplan.tuning.tuner import Tuning, TuningInterrupted, tune
 
@@ -81,9 +83,11 @@ __all__ = [
     "export_tuning",
     "import_tuning",
     "knob_values",
+    "load",
     "make_plan",
     "restore",
     "tune",
+    "write_c",
 ]
 
 _sys.meta_path.append(_OldModules())
@@ -111,6 +115,8 @@ _import_lazily(
         "problem.companions.attention": ["AttentionDescriptor"],
         "problem.companions.softmax": ["SoftmaxDescriptor"],
         "problem.prologue": ["ConvDescriptor"],  # with its subclass, which pickles look for under this name
+        "shipping.handles": ["write_c"],
+        "shipping.loading": ["load"],
         "tuning.trials": ["Trial"],
         "tuning.tuner": ["Tuning", "TuningInterrupted", "tune"],
     },

@@ -12,9 +12,11 @@ from typing import Any
 
 from convplan.bench.command import BENCHMARKS, bench
 from convplan.bench.peers import PEERS
+from convplan.codegen.targets.cpu import ISAS
 from convplan.layouts.errors import ConvPlanError
 from convplan.planning.explore import TARGET_NAMES
 from convplan.problem.passes import ALGORITHMS, PASSES, PRECISIONS
+from convplan.shipping.command import compile_model
 from convplan.workbench import experimenting, inspecting
 from convplan.workbench.baselines import BASELINES
 from convplan.workbench.suites import SUITES
@@ -92,6 +94,8 @@ def _parser() -> argparse.ArgumentParser:
     for command in (tune, calibrate):
         command.add_argument("--trials", metavar="FILE", help="write every timed plan there, as .csv or .jsonl")
 
+    _compile_command(commands)
+
     run = inspecting.manage_cache
     cache = _command(commands, "cache", "show compiled kernels and saved tuning, or manage them", run)
     actions = cache.add_subparsers(dest="action", metavar="action")
@@ -102,6 +106,28 @@ def _parser() -> argparse.ArgumentParser:
     clear.add_argument("--tuning", action="store_true", help="also remove the saved tuning")
     clear.add_argument("--calibration", action="store_true", help="also remove the numbers that calibrate saved")
     return parser
+
+
+def _compile_command(commands: Any) -> None:
+    about = "compile an ONNX model into one saved file, or an object for C programs"
+    command = commands.add_parser("compile", help=about, description=about)
+    command.set_defaults(run=compile_model)
+    add, result = command.add_argument, command.add_mutually_exclusive_group().add_argument
+    add("model", help="an .onnx file")
+    result("--output", "-o", metavar="FILE", help="the file for convplan.load; default: the model's name with .cvp")
+    result("--c", metavar="FOLDER", help="write NAME.h, NAME.o and NAME.weights there instead")
+    add("--name", default="net", help="what the names in C begin with; default: %(default)s")
+    add("--size", action="append", default=[], metavar="AXIS=LEAST:MOST", help="an open axis's range, or its one size")
+    add("--target", choices=ISAS, help="another instruction set than this machine's")
+    add(
+        "--features",
+        metavar="A,B",
+        help="the target's optional extensions, or none; default: those that the model uses",
+    )
+    add("--threads", type=int, metavar="N", help="default: every core that the process may use")
+    add("--algorithm", default="auto", choices=ALGORITHMS)
+    add("--precision", default="highest", choices=PRECISIONS, help="how exact float32 products must be")
+    add("--no-fallback", action="store_true", help="leave no node to ONNX Runtime, as --c never does")
 
 
 def _command(commands: Any, name: str, about: str, run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:

@@ -18,6 +18,7 @@ from convplan.layouts.migrations import MIGRATIONS, State
 
 Class = TypeVar("Class", bound=type)
 KINDS: dict[str, Any] = {}  # the classes that have been imported, by their stored names
+_NAMES: dict[type, str] = {}
 
 
 def stored(name: str) -> Callable[[Class], Class]:
@@ -28,7 +29,7 @@ def stored(name: str) -> Callable[[Class], Class]:
     """
 
     def register(kind: Any) -> Any:
-        KINDS[name] = kind
+        KINDS[name], _NAMES[kind] = kind, name
         if hasattr(kind, "_state"):
             kind.__reduce__ = lambda value: reduced(name, value._state())
         else:  # for this class alone, since a user's subclass may have more fields
@@ -43,6 +44,13 @@ def stored(name: str) -> Callable[[Class], Class]:
 def reduced(name: str, state: State) -> tuple[Any, ...]:
     """What `__reduce__` returns for a value of this kind."""
     return restore, (name, _version(name), state)
+
+
+def arguments_of_restore(value: Any) -> tuple[str, int, State] | None:
+    """What `restore` makes this value from, or None if its class is not stored."""
+    if (name := _NAMES.get(type(value))) is None:
+        return None
+    return name, _version(name), value._state() if hasattr(value, "_state") else _fields_of(value)
 
 
 def restore(name: str, version: int, state: State) -> Any:

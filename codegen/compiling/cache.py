@@ -148,7 +148,7 @@ def make_folder(path: Path) -> None:
         part.mkdir(0o700, exist_ok=True)
 
 
-def write_whole(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = False) -> None:
+def write_whole(path: Path, *chunks: bytes | memoryview, mode: int = 0o600, durable: bool = False) -> None:
     """Readers see the old file or the new one, never a part. If `durable`, that holds after a power cut too.
 
     Drafts that killed writers left of this file are removed. So of two writers at once, the earlier may get an OSError.
@@ -159,7 +159,7 @@ def write_whole(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = F
     draft = path.with_name(f"{path.name}.{os.urandom(_DRAFT_DIGITS // 2).hex()}.tmp")
     try:
         with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
-            file.write(data)
+            file.writelines(chunks)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

@@ -206,18 +206,20 @@ class LlvmModule:
         self.has_rounding = has_rounding  # SSE2 has no instruction for it
         self.declarations: dict[str, str] = {}
         self.functions: list[LlvmFunction] = []
-        self._tables: dict[tuple[int, ...], str] = {}
+        self._tables: dict[tuple[int | str, ...], str] = {}
 
     def function(self, name: str, *kinds: str) -> LlvmFunction:
         self.functions.append(LlvmFunction(self, name, kinds))
         self.declarations[name] = ""
         return self.functions[-1]
 
-    def table(self, numbers: tuple[int, ...]) -> str:
-        """The name of a constant array of 64-bit integers."""
+    def table(self, numbers: tuple[int | str, ...]) -> str:
+        """The name of a constant array of 64-bit integers. A string stands for that function's address."""
         if numbers not in self._tables:
             name = self._tables[numbers] = f"@table{len(self._tables)}"
-            items = ", ".join(f"i64 {number}" for number in numbers)
+            items = ", ".join(
+                f"i64 ptrtoint (ptr @{each} to i64)" if isinstance(each, str) else f"i64 {each}" for each in numbers
+            )
             self.declarations[name] = f"{name} = private constant [{len(numbers)} x i64] [{items}], align 64"
         return self._tables[numbers]
 
@@ -226,21 +228,25 @@ class LlvmModule:
 
 
 class LlvmFunction:
-    """A function that returns nothing."""
+    """A function. It returns nothing, unless its `result` is set."""
 
     def __init__(self, module: LlvmModule, name: str, kinds: Sequence[str]) -> None:
         self.module, self.name = module, name
         self.arguments = [LlvmValue(self, kind, 0, f"%argument{i}") for i, kind in enumerate(kinds)]
+        self.result: LlvmValue | None = None
         self.scopes = [LlvmScope("entry")]
         self._numbers = itertools.count()
         self._stack: list[str] = []
 
     def __str__(self) -> str:
         # Without the width attribute LLVM splits 512-bit vectors on CPUs that prefer 256.
-        head = (
-            f'define void @{self.name}({", ".join(map(str, self.arguments))}) nounwind "min-legal-vector-width"="512"'
-        )
-        return "\n".join([head + " {", "entry:", *self._stack, *self.scopes[0].lines, "  ret void", "}"])
+        signature = f"{self.result.type if self.result else 'void'} @{self.name}({', '.join(map(str, self.arguments))})"
+        head = f'define {signature} nounwind "min-legal-vector-width"="512" {{'
+        return "\n".join([head, "entry:", *self._stack, *self.scopes[0].lines, f"  ret {self.result or 'void'}", "}"])
+
+    @property
+    def null(self) -> LlvmValue:
+        return LlvmValue(self, "ptr", 0, "null")
 
     def do(self, instruction: str) -> None:
         self.scopes[-1].lines.append("  " + instruction)
@@ -257,7 +263,7 @@ class LlvmFunction:
     def vector(self, kind: str, numbers: Sequence[float]) -> LlvmValue:
         return LlvmValue(self, kind, len(numbers), f"<{', '.join(str(self.constant(kind, n)) for n in numbers)}>")
 
-    def table(self, numbers: tuple[int, ...]) -> LlvmValue:
+    def table(self, numbers: tuple[int | str, ...]) -> LlvmValue:
         return LlvmValue(self, "ptr", 0, self.module.table(numbers))
 
     def call(self, name: str, kind: str, lanes: int, *arguments: LlvmValue) -> LlvmValue:

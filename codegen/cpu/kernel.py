@@ -32,10 +32,9 @@ class Argument(NamedTuple):
 class _Code:
     """The machine code of an image, loaded into the process."""
 
-    def __init__(self, image: bytes, target: CpuTarget, symbols: Sequence[str]) -> None:
-        self.image = image
-        _, _, object_code = image.partition(b"\n")
-        self.library = jit.Library(object_code, target, symbols)
+    def __init__(self, kernel: KernelOutline, target: CpuTarget) -> None:
+        self.image = kernel.image
+        self.library = jit.Library(kernel.object_code, target, kernel.outline.symbols)
 
 
 # Live kernels of equal programs share their machine code, even without a cache on disk.
@@ -69,20 +68,22 @@ def kernel_image(program: Program, target: CpuTarget) -> bytes:
     return cache.cached(("kernel", name), compile_image)
 
 
-class Kernel:
-    def __init__(self, source: Program | bytes, target: CpuTarget) -> None:
-        """`source` is a program, or its `kernel_image`."""
-        image = source if isinstance(source, bytes) else kernel_image(source, target)
+class KernelOutline:
+    """What a `kernel_image` says of itself. Nothing is loaded."""
+
+    def __init__(self, image: bytes) -> None:
         self.image = image
         header = json.loads(image.partition(b"\n")[0])
+        self.name: str = header["name"]
         self.buffers = [Argument(name, home, _size(size), early) for name, home, size, early in header["buffers"]]
         stages = [Stage(name, _index(items), (), when) for name, items, when in header["stages"]]
         # The program without its statements.
         self.outline = Program(stages, header["images_per_round"], [_index(each) for each in header["parameters"]])
-        name = header["name"]
-        symbols = self.outline.symbols
-        self._code = _live[name] = _live.get(name) or _Code(image, target, symbols)
-        self.functions = [self._code.library.addresses[symbol] for symbol in symbols]
+        self.functions: Sequence[Any] = ()  # the address of each stage's, once it has one
+
+    @property
+    def object_code(self) -> bytes:
+        return self.image.partition(b"\n")[2]
 
     def steps(
         self, sizes: Sizes, values: Mapping[Term, int], batch: int, arguments: int, at_bind: bool = False
@@ -95,10 +96,20 @@ class Kernel:
         return steps
 
 
+class Kernel(KernelOutline):
+    """A kernel that is loaded into this process."""
+
+    def __init__(self, source: Program | bytes, target: CpuTarget) -> None:
+        """`source` is a program, or its `kernel_image`."""
+        super().__init__(source if isinstance(source, bytes) else kernel_image(source, target))
+        self._code = _live[self.name] = _live.get(self.name) or _Code(self, target)
+        self.functions = [self._code.library.addresses[symbol] for symbol in self.outline.symbols]
+
+
 class Call:
     """A kernel with its arguments, which can be pointed at other memory between runs."""
 
-    def __init__(self, kernel: Kernel, sizes: Sizes, numbers: Mapping[Term, int] | None = None) -> None:
+    def __init__(self, kernel: KernelOutline, sizes: Sizes, numbers: Mapping[Term, int] | None = None) -> None:
         """`numbers` are the values of the parameters that are not sizes. They may be formulas of the sizes."""
         self.kernel = kernel
         self._sizes, self.numbers = sizes, numbers or {}

@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -270,13 +269,6 @@ def size_of(expression: Index) -> int:
     size = object.__new__(Size)
     size._expression = expression
     return size
-
-
-class CompactPickler(pickle.Pickler):
-    """A pickler for the cache. It writes sizes as their own terms, which they share. The stored form repeats them."""
-
-    def reducer_override(self, value: Any) -> Any:
-        return (size_of, (index(value),)) if isinstance(value, Size) else NotImplemented
 
 
 def bounds(value: int | Index) -> tuple[int, int]:

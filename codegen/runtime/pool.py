@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import signal
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -139,9 +138,9 @@ class _Pool:
         target = host_target("generic")
         entries = ["begin", "work", "enter", "run_openmp", "turns"]
         if self.is_native:
-            entries += ["run", "worker"]
+            entries += ["run", "start_worker"]
         key = "runtime", jit.COMPILER, target, self.is_native
-        code = cached(key, lambda: jit.object_code(workers.runtime_ir(target, self.is_native), target))
+        code = cached(key, lambda: jit.object_code(str(workers.runtime_module(target, self.is_native)), target))
         library = jit.Library(code, target, entries)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
         functions = {name: ctypes.CFUNCTYPE(None)(address) for name, address in library.addresses.items()}
@@ -151,25 +150,15 @@ class _Pool:
         self.turns_at = library.addresses["turns"]
         self.run_openmp = functions["run_openmp"]
         if self.is_native:
-            self.run, self._worker = functions["run"], functions["worker"]
+            self.run, self._start = functions["run"], functions["start_worker"]
         self._library = library
 
     def _start_worker(self, thread: int) -> None:
-        libc = ctypes.CDLL(None)
         box = (ctypes.c_int64 * workers.BOX_WORDS)()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))  # the worker reads it until the process ends
-        box[workers.BOX_THREAD] = thread
-        libc.pthread_mutex_init(ctypes.byref(box, 8 * workers.BOX_MUTEX), None)
-        libc.pthread_cond_init(ctypes.byref(box, 8 * workers.BOX_CONDITION), None)
-        faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)  # signals are for Python
-        try:
-            # If the system refuses a thread, its mailbox goes unanswered and the other threads take its share.
-            libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, self._worker, box)
-            ctypes.c_void_p.from_address(self._link).value = ctypes.addressof(box)
-            self._link = ctypes.addressof(box) + 8 * workers.BOX_NEXT
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._start(box, ctypes.c_int64(thread))
+        ctypes.c_void_p.from_address(self._link).value = ctypes.addressof(box)
+        self._link = ctypes.addressof(box) + 8 * workers.BOX_NEXT
 
 
 _POOL = _Pool()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import ctypes
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,20 +27,24 @@ class Turn(NamedTuple):
     slots: Sequence[Slot]
 
 
+def tables_of_turns(items: Sequence[Sequence[Turn]], bases: Sequence[str]) -> list[list[int]]:
+    """The words of the three tables that are the first arguments of `turns`. The bases follow, after a zero."""
+    numbers = {name: number for number, name in enumerate([None, *bases])}
+    turns, slots = list[int](), list[int]()
+    for step, own in (turn for item in items for turn in item):
+        assert len(own) <= workers.MOST_SLOTS
+        turns += [*step._replace(arguments=len(slots) // workers.SLOT_WORDS), len(own)]
+        slots += [word for base, offset, per_thread in own for word in (numbers[base], offset, per_thread)]
+    return [list(itertools.accumulate(map(len, items), initial=0)), turns, slots]
+
+
 class Turns:
     """A list of turns for each work item. It has the `point` and `steps` of a `Call`, and runs as one does."""
 
     def __init__(self, items: Sequence[Sequence[Turn]], bases: Sequence[str]) -> None:
-        numbers = {name: number for number, name in enumerate([None, *bases])}
-        turns, slots = [], list[tuple[int, int, int]]()
-        for step, own in (turn for item in items for turn in item):
-            assert len(own) <= workers.MOST_SLOTS
-            turns.append((*step._replace(arguments=len(slots)), len(own)))
-            slots += [(numbers[base], offset, per_thread) for base, offset, per_thread in own]
-        starts = np.cumsum([0, *map(len, items)])
-        self._tables = [np.array(table, np.int64) for table in (starts, turns, slots)]
+        self._tables = [np.array(table, np.int64) for table in tables_of_turns(items, bases)]
         self._bases, self._items = bases, len(items)
-        self._arguments = (ctypes.c_int64 * (workers.TURNS_BASES + len(numbers)))()
+        self._arguments = (ctypes.c_int64 * (workers.TURNS_BASES + 1 + len(bases)))()
         self._arguments[: workers.TURNS_BASES] = [table.ctypes.data for table in self._tables]
 
     def twin(self) -> Turns:

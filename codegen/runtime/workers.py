@@ -6,6 +6,7 @@ finish it, so a worker that is asleep, busy with another job or lost in a fork c
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -25,20 +26,23 @@ TURN_WORDS = STEP_WORDS + 1  # a step with its first slot in the place of its ar
 SLOT_WORDS = 3  # the number of its base, its offset, and its stride from thread to thread
 MOST_SLOTS = 64
 # A worker's mailbox.
-BOX_JOB = 0  # the address of the job on offer, plus one once the worker has taken it
+BOX_JOB = 0  # the address of the job on offer, plus one once the worker has taken it; or else _STOP
 BOX_ASLEEP = 1
 BOX_THREAD = 2
+BOX_IS_STARTED, BOX_POSIX_THREAD = 3, 4
 BOX_NEXT = 16  # the next worker's mailbox
 BOX_MUTEX = 32  # this and the condition have room for any platform's
 BOX_CONDITION = 48
 BOX_WORDS = 64
 
+_STOP = 2
+_SIGNAL_SET_BYTES = 256  # room for any platform's
 _PAUSES = 48  # between two yields of the processor
 _YIELDS = 256  # before a worker sleeps: a few hundred microseconds
 
 
-def runtime_ir(target: CpuTarget, posix: bool = True) -> str:
-    """The runtime's IR. Without `posix` it has no `run` and no `worker`, and so never calls POSIX threads."""
+def runtime_module(target: CpuTarget, posix: bool = True) -> LlvmModule:
+    """The runtime's IR. Without `posix` it has no `run` and no workers, and so never calls POSIX threads."""
     module = LlvmModule()
     give_way = None
     if posix:
@@ -52,8 +56,10 @@ def runtime_ir(target: CpuTarget, posix: bool = True) -> str:
     if posix:
         _emit_run(module.function("run", "ptr", "ptr"), target)
         _emit_worker(module.function("worker", "ptr"), target)
+        _emit_start_worker(module.function("start_worker", "ptr", "i64"), target)
+        _emit_stop_worker(module.function("stop_worker", "ptr"))
     _emit_run_openmp(module.function("run_openmp", "ptr", "ptr", "ptr"), module.function("member", "ptr"))
-    return str(module)
+    return module
 
 
 def _emit_work(fn: LlvmFunction, target: CpuTarget, give_way: str | None) -> None:
@@ -182,7 +188,6 @@ def _emit_worker(fn: LlvmFunction, target: CpuTarget) -> None:
     asleep = _word(box, BOX_ASLEEP)
     zero = fn.constant("i64", 0)
     with fn.loop(1) as forever:
-        forever.step = 0
         with fn.when(_spin(fn, target, lambda: _peek(slot).ne(0), _YIELDS).eq(0)), _locked(box):
             _add(asleep, zero.constant(1))
             # One wait, not a loop: a worker that wakes too late for its job should spin for the next one.
@@ -190,10 +195,49 @@ def _emit_worker(fn: LlvmFunction, target: CpuTarget) -> None:
                 fn.call("pthread_cond_wait", "i32", 0, _word(box, BOX_CONDITION), _word(box, BOX_MUTEX))
             _add(asleep, zero.constant(-1))
         offer = _peek(slot)
-        with fn.when(offer.ne(0)), fn.when(_swap(slot, offer, offer + 1)):
+        forever.step = offer.eq(_STOP).to("i64", signed=False)
+        with fn.when(offer.ne(0) & offer.ne(_STOP)), fn.when(_swap(slot, offer, offer + 1)):
             job = fn.emit("ptr", 0, f"inttoptr {offer} to ptr")
             fn.call("work", "void", 0, job, _word(box, BOX_THREAD).load("i64"))
             fn.do(f"store atomic {zero}, {slot} seq_cst, align 8")
+
+
+def _emit_start_worker(fn: LlvmFunction, target: CpuTarget) -> None:
+    """start_worker(mailbox, thread). If the system refuses, the mailbox goes unanswered and others take its share."""
+    box, thread = fn.arguments
+    _word(box, BOX_THREAD).store(thread)
+    fn.call("pthread_mutex_init", "i32", 0, _word(box, BOX_MUTEX), fn.null)
+    fn.call("pthread_cond_init", "i32", 0, _word(box, BOX_CONDITION), fn.null)
+    # A worker takes no signal but its own faults: the others are for the program's threads.
+    set_mask, faults = _signal_numbers(target)
+    blocked, before = fn.stack(_SIGNAL_SET_BYTES), fn.stack(_SIGNAL_SET_BYTES)
+    fn.call("sigfillset", "i32", 0, blocked)
+    for fault in faults:
+        fn.call("sigdelset", "i32", 0, blocked, fn.constant("i32", fault))
+    fn.call("pthread_sigmask", "i32", 0, fn.constant("i32", set_mask), blocked, before)
+    worker = LlvmValue(fn, "ptr", 0, "@worker")
+    failure = fn.call("pthread_create", "i32", 0, _word(box, BOX_POSIX_THREAD), fn.null, worker, box)
+    fn.call("pthread_sigmask", "i32", 0, fn.constant("i32", set_mask), before, fn.null)
+    _word(box, BOX_IS_STARTED).store(failure.eq(0).to("i64", signed=False))
+
+
+def _signal_numbers(target: CpuTarget) -> tuple[int, list[int]]:
+    """SIG_SETMASK; and SIGILL, SIGBUS, SIGFPE and SIGSEGV. Only for Linux is code compiled on another system."""
+    if "linux" in target.triple:
+        return 2, [4, 7, 8, 11]
+    return signal.SIG_SETMASK, [signal.SIGILL, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV]
+
+
+def _emit_stop_worker(fn: LlvmFunction) -> None:
+    """stop_worker(mailbox): end its thread, and wait for that. No job may be on offer."""
+    (box,) = fn.arguments
+    with _locked(box):
+        fn.do(f"store atomic {fn.constant('i64', _STOP)}, {_word(box, BOX_JOB)} seq_cst, align 8")
+        fn.call("pthread_cond_signal", "i32", 0, _word(box, BOX_CONDITION))
+    with fn.when(_word(box, BOX_IS_STARTED).load("i64").ne(0)):
+        fn.call("pthread_join", "i32", 0, _word(box, BOX_POSIX_THREAD).load("i64"), fn.null)
+    fn.call("pthread_cond_destroy", "i32", 0, _word(box, BOX_CONDITION))
+    fn.call("pthread_mutex_destroy", "i32", 0, _word(box, BOX_MUTEX))
 
 
 def _spin(

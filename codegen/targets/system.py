@@ -21,7 +21,7 @@ class _ArmFlag(NamedTuple):
 
 
 # LLVM does not detect these features on Arm.
-_ARM_FLAGS = {
+ARM_FLAGS = {
     "dotprod": _ArmFlag((16, 20), "hw.optional.arm.FEAT_DotProd", 43),
     "i8mm": _ArmFlag((26, 13), "hw.optional.arm.FEAT_I8MM", 66),
     "bf16": _ArmFlag((26, 14), "hw.optional.arm.FEAT_BF16", 68),
@@ -38,9 +38,7 @@ _QUIRKS: Mapping[str, Mapping[str, Any]] = {
     "neoverse-n2": {"load_ports": 3},
 }
 # Linux's system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
-_ARCH_PRCTL = 158
-_REQUEST_PERMISSION = 0x1023
-_TILE_DATA = 18
+TILE_REQUEST = 158, 0x1023, 18
 _SMALLEST_CACHE, _LARGEST_CACHE = 8 << 10, 4 << 30  # virtual machines report all sorts of sizes
 
 
@@ -66,7 +64,7 @@ def feature_flags(arm: bool) -> set[str]:
     except RuntimeError:
         flags = set()
     if arm:
-        flags |= {name for name, flag in _ARM_FLAGS.items() if _is_set(flag)}
+        flags |= {name for name, flag in ARM_FLAGS.items() if _is_set(flag)}
     return flags
 
 
@@ -82,7 +80,7 @@ def cpu_name() -> str:
 
 def permit_tiles() -> bool:
     """Ask Linux to let every thread of this process use AMX. Until it agrees, a tile instruction is illegal."""
-    words = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    words = map(ctypes.c_long, TILE_REQUEST)
     return sys.platform == "linux" and not c_function("syscall")(*words)
 
 

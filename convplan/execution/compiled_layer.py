@@ -10,10 +10,10 @@ from convplan.codegen.compiling.cache import Entry
 from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import Sizes
 from convplan.codegen.targets import Target
-from convplan.codegen.targets.cpu import CpuTarget, host_target
+from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.compiled_pass import CodeImage, LayerPass
 from convplan.execution.cpu_pass import CpuLayerPass, KernelImage, image_entry, kernel_for
-from convplan.memory.cpu_copy import copy_call
+from convplan.memory.cpu_copy import copy_kernel
 from convplan.memory.device import Device, open_device
 from convplan.memory.sides import Side
 from convplan.planning.decisions import Decided
@@ -83,8 +83,8 @@ def pass_image(planner: PassPlanner, knobs: Mapping[str, Any]) -> CodeImage:
 def copy_image(source: Side, destination: Side, target: Target, threads: int) -> CodeImage:
     """A copy from the role "source" to "destination". It takes the addresses of their first elements."""
     if isinstance(target, CpuTarget):
-        call, worth_waking = copy_call(source, destination, rescales=False)
-        return KernelImage(call.kernel.image, host_target(), 1, threads, min(threads, worth_waking), call.numbers)
+        image, numbers, useful_threads = copy_kernel(source, destination, False, target)
+        return KernelImage(image, target, 1, threads, min(threads, useful_threads), numbers)
     from convplan.memory.gpu_copy import copy_program
 
     return _gpu_program(copy_program(source, destination), 1)

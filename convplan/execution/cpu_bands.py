@@ -11,7 +11,8 @@ from convplan.codegen.ir.sizes import Sizes
 from convplan.codegen.runtime.pool import JobStep
 from convplan.codegen.runtime.turns import Slot, Turn, Turns
 from convplan.execution.compiled_pass import Addresses
-from convplan.execution.cpu_pass import CpuCode, CpuPass, KernelImage, Signature
+from convplan.execution.cpu_pass import CpuCode, CpuPass, KernelImage, Linker, Signature
+from convplan.layouts.memo import cached_property
 from convplan.memory.device import Device
 
 _GAP = 4096  # between two threads' memory, so that neither's prefetcher takes the other's lines
@@ -36,28 +37,35 @@ class BandsImage(NamedTuple):
 
 
 class CpuBands(CpuCode):
-    _call: Turns
     batch = 1
 
-    def __init__(self, image: BandsImage, flushes: bool) -> None:
-        self._kernels = [CpuPass(kernel, flushes) for kernel in image.kernels]
+    def __init__(self, image: BandsImage, flushes: bool, linker: Linker | None = None) -> None:
+        self._kernels = [CpuPass(kernel, flushes, linker) for kernel in image.kernels]
         self._signatures = [each.signature() for each in self._kernels]
-        self._operands = {self._kernels[part.kernel]: part.operands for item in image.items for part in item}
+        self.operands = {self._kernels[part.kernel]: part.operands for item in image.items for part in item}
         self._roles, self._private_size = image.roles, image.private_size
         largest = max(code.scratch_size for code in self._kernels)
         self._per_thread = round_up(image.private_size + largest, CACHE_LINE) + _GAP
         self.scratch_size = image.threads * self._per_thread
         self.most_threads = self.useful_threads = image.threads
         self.flushes = flushes
-        turns = [[turn for part in item for turn in self._turns(part)] for item in image.items]
-        self._call = Turns(turns, [*image.roles, "scratch"])
+        self._items, self.bases = image.items, [*image.roles, "scratch"]
+
+    @property
+    def turns(self) -> list[list[Turn]]:
+        """Those of each work item."""
+        return [[turn for part in item for turn in self._turns(part)] for item in self._items]
+
+    @cached_property
+    def _call(self) -> Turns:  # type: ignore[override]
+        return Turns(self.turns, self.bases)
 
     def _take_sizes(self, sizes: Sizes) -> None:
         """Bands have fixed sizes, so the copy only needs arguments of its own."""
         self._call = self._call.twin()
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
-        for code, operands in self._operands.items():
+        for code, operands in self.operands.items():
             own = {role: addresses[name] for role, (name, _) in operands.items() if name in addresses}
             code.prepare(own, [role for role in own if operands[role][0] in changed])
 

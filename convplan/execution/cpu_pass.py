@@ -10,7 +10,7 @@ import numpy as np
 
 from convplan.codegen.compiling.cache import Entry, cached
 from convplan.codegen.cpu import jit
-from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image, program_ir
+from convplan.codegen.cpu.kernel import Call, Kernel, KernelOutline, kernel_image, program_ir
 from convplan.codegen.ir.index import Term, index
 from convplan.codegen.ir.sizes import Sizes, size_of
 from convplan.codegen.runtime.pool import Job, JobStep
@@ -18,7 +18,7 @@ from convplan.codegen.runtime.turns import Slot, Turns
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.compiled_pass import Addresses, CompiledPass, LayerPass
 from convplan.layouts.memo import cached_property
-from convplan.memory.arrays import address, allocate
+from convplan.memory.arrays import Array, address, allocate
 from convplan.memory.device import Device
 from convplan.memory.scratch import ScratchMap
 
@@ -53,6 +53,21 @@ def kernel_for(planner: PassPlanner, knobs: Mapping[str, Any]) -> KernelImage:
     assert isinstance(planner.target, CpuTarget)
     code, useful_threads = cached(*image_entry(planner, knobs)), min(planner.threads, planner.useful_threads(knobs))
     return KernelImage(code, planner.target, planner.operation.batch, planner.threads, useful_threads)
+
+
+class Linker:
+    """Gives code and prepared filters their addresses in this process. For a C object, a subclass gives formulas."""
+
+    def __init__(self) -> None:
+        self._memory: list[Array] = []
+
+    def kernel(self, image: KernelImage) -> KernelOutline:
+        return Kernel(image.code, image.target)
+
+    def memory(self, size: int) -> Any:
+        """The address of new memory, which lasts as long as this linker."""
+        self._memory.append(allocate((size,), _BYTE, zeroed=False))
+        return address(self._memory[-1])
 
 
 class Signature(NamedTuple):
@@ -102,43 +117,42 @@ class CpuCode(CompiledPass):
 class CpuPass(CpuCode):
     _call: Call
 
-    def __init__(self, image: KernelImage, flushes: bool) -> None:
-        self._image = image
-        kernel = self._kernel = Kernel(image.code, image.target)
+    def __init__(self, image: KernelImage, flushes: bool, linker: Linker | None = None) -> None:
+        self.image, self._linker = image, linker or Linker()
+        kernel = self.kernel = self._linker.kernel(image)
         self._take_sizes(Sizes())
         self.flushes = flushes
         self.most_threads, self.useful_threads = image.threads, image.useful_threads
 
         prepared = [buffer for buffer in kernel.buffers if buffer.home == "prepared"]
-        self._prepared = {buffer.name: allocate((buffer.bytes,), _BYTE, zeroed=False) for buffer in prepared}
-        self._prepared_at = {name: address(array) for name, array in self._prepared.items()}
-        self._prepared_from = {each.name for each in kernel.buffers if each.home == "bound" and each.is_used_at_bind}
+        self._prepared_at = {buffer.name: self._linker.memory(buffer.bytes) for buffer in prepared}
+        self.prepared_from = {each.name for each in kernel.buffers if each.home == "bound" and each.is_used_at_bind}
 
     def _take_sizes(self, sizes: Sizes) -> None:
-        self._call = Call(self._kernel, sizes, self._image.numbers)
-        self.batch = sizes.of(self._image.batch)
-        self._scratch = ScratchMap(self._kernel.buffers, self._image.threads, sizes)
+        self._call = Call(self.kernel, sizes, self.image.numbers)
+        self.batch = sizes.of(self.image.batch)
+        self._scratch = ScratchMap(self.kernel.buffers, self.image.threads, sizes)
         self.scratch_size = self._scratch.size
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
         """Pack or transform a constant filter again, if its roles are all bound and one has changed."""
-        if self._prepared_from <= addresses.keys() and not self._prepared_from.isdisjoint(changed):
+        if self.prepared_from <= addresses.keys() and not self.prepared_from.isdisjoint(changed):
             scratch = np.empty(self.scratch_size, _BYTE)  # bound scratch may be shared with a layer that is running
             self.point({**addresses, "scratch": address(scratch)})
             Job(self._call.steps(0, at_bind=True), self.useful_threads, self.flushes).run()
 
     def signature(self) -> Signature:
-        scratch = ScratchMap(self._kernel.buffers, self._image.threads, None)
+        scratch = ScratchMap(self.kernel.buffers, self.image.threads, None)
         own = {name: Slot("scratch", offset) for name, offset in scratch.addresses(0).items()}
         own |= {name: Slot(None, place) for name, place in self._prepared_at.items()}
-        slots = [own.get(buffer.name) or Slot(buffer.name, 0) for buffer in self._kernel.buffers]
+        slots = [own.get(buffer.name) or Slot(buffer.name, 0) for buffer in self.kernel.buffers]
         numbers = {name: index(number) for name, number in self._call.numbers.items()}
-        slots += [Slot(None, size_of(index(each).substitute(numbers))) for each in self._kernel.outline.parameters]
+        slots += [Slot(None, size_of(index(each).substitute(numbers))) for each in self.kernel.outline.parameters]
         return Signature(slots, scratch.size)
 
     def steps_at(self, sizes: Sizes, arguments: int) -> list[JobStep]:
         values = {name: sizes.of(number) for name, number in self._call.numbers.items()}
-        return self._kernel.steps(sizes, values, sizes.of(self._image.batch), arguments)
+        return self.kernel.steps(sizes, values, sizes.of(self.image.batch), arguments)
 
     def _buffer_addresses(self, addresses: Addresses) -> Addresses:
         return {**addresses, **self._scratch.addresses(addresses["scratch"]), **self._prepared_at}
@@ -150,10 +164,10 @@ class CpuLayerPass(CpuPass, LayerPass):
         self._planner, self._knobs = planner, knobs
 
     def source(self) -> str:
-        return program_ir(self._planner.lower(self._knobs), self._image.target)
+        return program_ir(self._planner.lower(self._knobs), self.image.target)
 
     def assembly(self) -> str:
-        return jit.assembly(self.source(), self._image.target)
+        return jit.assembly(self.source(), self.image.target)
 
 
 class CpuLaunch:

@@ -8,14 +8,15 @@ import itertools
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from convplan.codegen.cpu.kernel import Call, Kernel
-from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image
+from convplan.codegen.ir.index import Term, ceil_div
 from convplan.codegen.ir.sizes import Sizes, typical
 from convplan.codegen.runtime.cores import default_threads
 from convplan.codegen.runtime.pool import Job
-from convplan.codegen.targets.cpu import host_target
+from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import Placement
 from convplan.memory.cpu_copy_program import LONGEST_RUN, AxisAddressing, AxisForms, AxisParameters, copy_program
@@ -34,8 +35,15 @@ def copy(job: Copy, source_address: int, destination_address: int) -> None:
         copier.run(source_address, destination_address, job.quantisation)
 
 
-def copy_call(source: Side, destination: Side, rescales: bool) -> tuple[Call, int]:
-    """A call that takes the addresses of the two first elements, and how many threads are worth waking for it."""
+class CopyKernel(NamedTuple):
+    """A kernel that takes the addresses of the two first elements."""
+
+    image: bytes
+    numbers: Mapping[Term, int]  # as in `Call`
+    useful_threads: int
+
+
+def copy_kernel(source: Side, destination: Side, rescales: bool, target: CpuTarget) -> CopyKernel:
     reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
     forms = _axis_forms(reads, writes)
     steps = [ceil_div(axis.size, form.step) for axis, form in zip(writes, forms, strict=True)]
@@ -47,15 +55,16 @@ def copy_call(source: Side, destination: Side, rescales: bool) -> tuple[Call, in
         for read, write, count, run in zip(reads, writes, steps, runs, strict=True)
     ]
     numbers = [*itertools.chain.from_iterable(parameters), _prefetch_distance(parameters, forms)]
-    kernel = _kernel(source.element, destination.element, forms, rescales)
-    call = Call(kernel, Sizes(), dict(zip((each.term for each in kernel.outline.parameters), numbers, strict=True)))
-    return call, max(1, step_bytes * math.prod(usual_steps) // _THREAD_BYTES)
+    image, names = _image(source.element, destination.element, forms, rescales, target)
+    useful_threads = max(1, step_bytes * math.prod(usual_steps) // _THREAD_BYTES)
+    return CopyKernel(image, dict(zip(names, numbers, strict=True)), useful_threads)
 
 
 class _Copier:
     def __init__(self, source: Side, destination: Side, rescales: bool, threads: int | None) -> None:
         self._origins = source.origin, destination.origin
-        self._call, worth_waking = copy_call(source, destination, rescales)
+        image, numbers, worth_waking = copy_kernel(source, destination, rescales, host_target())
+        self._call = Call(_loaded(image), Sizes(), numbers)
         self._factors = (ctypes.c_double * 2)()
         wanted = min(worth_waking, threads or worth_waking)
         self._job = Job(self._call.steps(1), min(wanted, default_threads()) if wanted > 1 else 1)
@@ -77,8 +86,16 @@ if hasattr(os, "register_at_fork"):
 
 
 @functools.lru_cache(maxsize=128)
-def _kernel(source: Element, destination: Element, forms: tuple[AxisForms, ...], rescales: bool) -> Kernel:
-    return Kernel(copy_program(source, destination, forms, rescales), host_target())
+def _image(
+    source: Element, destination: Element, forms: tuple[AxisForms, ...], rescales: bool, target: CpuTarget
+) -> tuple[bytes, list[Term]]:
+    program = copy_program(source, destination, forms, rescales)
+    return kernel_image(program, target), [each.term for each in program.parameters]
+
+
+@functools.lru_cache(maxsize=128)
+def _loaded(image: bytes) -> Kernel:
+    return Kernel(image, host_target())
 
 
 def _axis_forms(reads: Sequence[Placement], writes: Sequence[Placement]) -> tuple[AxisForms, ...]:

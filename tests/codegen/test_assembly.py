@@ -14,7 +14,7 @@ from hypothesis import given
 from convplan import ConvDescriptor
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.emit import emit_program
-from convplan.codegen.runtime.workers import runtime_ir
+from convplan.codegen.runtime.workers import runtime_module
 from convplan.codegen.targets.cpu import described_cpu, typical_cpu
 
 PASSES = ("fwd", "bwd", "upd")
@@ -128,7 +128,7 @@ def undefined_symbols(code):
 
 
 def test_the_thread_runtime_compiles_for_arm():
-    assembly = jit.assembly(runtime_ir(cpu("neon")), cpu("neon")).lower()
+    assembly = jit.assembly(str(runtime_module(cpu("neon"))), cpu("neon")).lower()
     assert "msr\tfpcr" in assembly and "msr\tfpsr" in assembly
 
 

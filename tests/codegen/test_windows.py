@@ -18,7 +18,7 @@ from test_assembly import best_ir, undefined_symbols
 from convplan import ConvDescriptor
 from convplan.codegen.compiling import cache
 from convplan.codegen.cpu import jit
-from convplan.codegen.runtime.workers import runtime_ir
+from convplan.codegen.runtime.workers import runtime_module
 from convplan.codegen.targets.cpu import described_cpu, host_target
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
@@ -47,7 +47,7 @@ def test_large_frames_and_floats_need_nothing_from_a_c_compiler(isa):
 
 def test_the_thread_runtime_needs_only_kernel32():
     target = described_cpu("generic", WINDOWS)
-    assert undefined_symbols(jit.object_code(runtime_ir(target, posix=False), target)) == {"SwitchToThread"}
+    assert undefined_symbols(jit.object_code(str(runtime_module(target, posix=False)), target)) == {"SwitchToThread"}
 
 
 def large_frame(size):

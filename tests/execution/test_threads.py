@@ -16,7 +16,7 @@ import convplan
 from convplan import ConvDescriptor
 from convplan.codegen.runtime import pool
 from convplan.codegen.runtime.cores import MAX_THREADS, cgroup_quota
-from convplan.codegen.runtime.workers import runtime_ir
+from convplan.codegen.runtime.workers import runtime_module
 from convplan.codegen.targets.cpu import host_target
 
 DESC = ConvDescriptor((4, 48, 20, 20), (48, 48, 3, 3), padding=1, bias=True)
@@ -105,7 +105,7 @@ def test_python_threads_stand_in_where_posix_threads_are_missing(monkeypatch, re
         layer.execute("upd")
         np.testing.assert_array_equal(layer.bound("grad_filter").numpy(), want["grad_filter"])
     assert any(thread.name.startswith("convplan") for thread in threading.enumerate()) != refuses_threads
-    assert not re.search("pthread|sched_yield", runtime_ir(host_target(), posix=False))
+    assert not re.search("pthread|sched_yield", str(runtime_module(host_target(), posix=False)))
     pool._POOL.python_threads.shutdown()
 
 

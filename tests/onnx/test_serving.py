@@ -308,7 +308,7 @@ def test_threads_get_right_results_while_the_session_compiles():
 def test_a_helper_process_compiles(monkeypatch):
     monkeypatch.setattr(dispatcher, "Helper", workshop.Helper)
     monkeypatch.setattr(dispatcher, "_SMALL_MODEL_BYTES", 0)
-    monkeypatch.setattr("convplan.onnx.arranging.arrangement.pickled_arrangement", None)
+    monkeypatch.setattr("convplan.onnx.arranging.arrangement.encoded_arrangement", None)
     assert summary(agree(pyramid(), (1, 16, 8, 8))) == (ALONE, 1)
 
 

@@ -8,6 +8,9 @@ import pytest
 # Debian's package for each program.
 PACKAGES = {
     "g++": "g++",
+    "gcc": "g++",
+    "aarch64-linux-gnu-gcc": "gcc-aarch64-linux-gnu",
+    "qemu-x86_64": "qemu-user",
     "qemu-aarch64": "qemu-user",
     "aarch64-linux-gnu-as": "binutils-aarch64-linux-gnu",
     "aarch64-linux-gnu-ld": "binutils-aarch64-linux-gnu",

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import io
-import pickle
-
 from convplan.codegen.compiling import cache
-from convplan.codegen.ir.sizes import CompactPickler
+from convplan.execution.encoding import decoded, encoded
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.device import HOST, open_device
@@ -38,9 +35,8 @@ def compile_network(
     flushes = flag(flush_subnormals, "flush_subnormals")
 
     def load(request: Request) -> CompiledNetwork:
-        # No key can stand for a heuristic. A GPU's kernels depend on how bound memory is aligned, so are cached apart.
-        is_cached = heuristic is None and opened is HOST and cache.limit() > 0
-        image = _through_cache(graph, request) if is_cached else _compiled(graph, request, heuristic)
+        # A GPU's kernels depend on how bound memory is aligned, so they are cached apart.
+        image = (image_for_cpu if opened is HOST else _compiled)(graph, request, heuristic)
         return CompiledNetwork(image, constant_arrays(graph), opened, flushes)
 
     network = load(whole)
@@ -56,13 +52,12 @@ def _compiled(graph: Graph, request: Request, heuristic: Heuristic | None = None
         return compiler.network_images([graph], request, workshop, heuristic)[0]
 
 
-def _through_cache(graph: Graph, request: Request) -> NetworkImage:
-    """A cache entry holds machine code, so unpickling it trusts it no further than running it does."""
-    image: NetworkImage = pickle.loads(cache.cached(cache_key(graph, request), lambda: _pickled(graph, request)))
+def image_for_cpu(graph: Graph, request: Request, heuristic: Heuristic | None = None) -> NetworkImage:
+    """The image, which shares no memory with the graph. No key can stand for a heuristic, so that is never cached."""
+
+    def made() -> bytes:
+        return encoded(_compiled(graph, request, heuristic))
+
+    is_cached = heuristic is None and cache.limit() > 0
+    image: NetworkImage = decoded(cache.cached(cache_key(graph, request), made) if is_cached else made())
     return image
-
-
-def _pickled(graph: Graph, request: Request) -> bytes:
-    file = io.BytesIO()
-    CompactPickler(file).dump(_compiled(graph, request))
-    return file.getvalue()

@@ -128,6 +128,7 @@ class NetworkCompiler:
             zero_points=self._zero_points,
             reach=found.reach,
             saved_layout=found.saved_layout,
+            target=self._target,
             threads=self._threads,
             explanation=explanation.explain(found, self._target, ranges, self._constants.size, self._plan_of),
         )

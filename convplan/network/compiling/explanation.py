@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from convplan.codegen.ir.sizes import SizeRange, typical
 from convplan.codegen.targets import Target
+from convplan.execution.encoding import encoded
 from convplan.network.building.graph import SAVED
 from convplan.network.building.nodes import Node
 from convplan.network.running.image import StepReport
@@ -47,7 +47,7 @@ def explain(
 
 
 def report(step: NetworkStep, plan: StepPlan | None, target: Target) -> StepReport:
-    layers = pickle.dumps([(node.pass_name, node.op) for node in step.nodes])
+    layers = encoded([(node.pass_name, node.op) for node in step.nodes])
     traffic = sum(math.prod(place.form.shape) * place.form.side.element.size for place in step.places.values())
     return StepReport(_work(step), _names(step), _solver(step, plan), layers, traffic, target)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convplan import execution, memory, network
-from convplan.codegen.compiling.cache import source_digest
+from convplan.codegen.compiling.cache import digest, source_digest
 from convplan.codegen.cpu.jit import COMPILER
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.cpu import host_target
@@ -19,7 +19,8 @@ from convplan.network.building.graph import Graph
 from convplan.network.building.nodes import Variable
 from convplan.planning import planner, tuning_file
 
-_SOURCE = source_digest(*(Path(package.__path__[0]) for package in (execution, memory, network)))
+_OWN_SOURCE = source_digest(*(Path(package.__path__[0]) for package in (execution, memory, network)))
+SOURCE = digest((_OWN_SOURCE, planner.SOURCE))  # of all that makes or reads an image
 
 
 class Request(NamedTuple):
@@ -58,7 +59,7 @@ def cache_key(graph: Graph, request: Request) -> tuple[object, ...]:
         for side in (graph._inputs, graph._outputs)
     ]
     structure = variables, nodes, ports, list(graph._gradients.items()), graph._ranges
-    return "network", _SOURCE, planner.SOURCE, COMPILER, host_target(), request, tuning_file.fingerprint(), structure
+    return "network", SOURCE, COMPILER, host_target(), request, tuning_file.fingerprint(), structure
 
 
 def _variables(graph: Graph) -> list[Variable]:

@@ -27,7 +27,7 @@ class CompiledNetwork:
     def __init__(self, image: NetworkImage, arrays: Sequence[Array], device: Device, flushes: bool) -> None:
         """`arrays` are the graph's constants, which the image refers to by number."""
         self.image, self.device, self.roles = image, device, image.roles
-        constants = _loaded_constants(image, arrays, device)
+        constants = loaded_constants(image, arrays, device)
         self.passes = {name: NetworkPass(each, constants, device, flushes) for name, each in image.passes.items()}
         self._general: CompiledNetwork | None = None  # the network that `at` was called on, if any
         self._partial: dict[frozenset[str], CompiledNetwork] = {}
@@ -55,7 +55,7 @@ class CompiledNetwork:
         return other
 
 
-def _loaded_constants(image: NetworkImage, arrays: Sequence[Array], device: Device) -> Memory:
+def loaded_constants(image: NetworkImage, arrays: Sequence[Array], device: Device) -> Memory:
     """All constants in their kernels' layouts. They share one allocation, which the system can give large pages."""
     on_host = HOST.allocate((image.constant_bytes,), _BYTE, zeroed=True)
     for source, offset, destination in image.constants:

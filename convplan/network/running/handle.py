@@ -6,10 +6,13 @@ from typing import Any
 
 from convplan.execution.handle import Handle
 from convplan.layouts.errors import UnsupportedError
+from convplan.memory.device import HOST
 from convplan.network.building.graph import Graph
 from convplan.network.compiling.cached import compile_network
 from convplan.network.running.compiled import CompiledNetwork
+from convplan.network.running.image import NetworkImage
 from convplan.network.running.network_pass import NetworkPass
+from convplan.network.running.saving import NetworkModel
 from convplan.planning.decisions import Heuristic
 
 
@@ -19,18 +22,36 @@ class Network(Handle[NetworkPass]):
     _kind = "network"
     _for_more_passes = "it has bwd if an input has gradient=True"
 
-    def __init__(self, compiled: CompiledNetwork) -> None:
+    def __init__(self, compiled: CompiledNetwork, model: NetworkModel) -> None:
         image = compiled.image
         super().__init__(compiled.passes, image.roles, image.ranges, compiled.device, image.threads, image.zero_points)
-        self._explanation = image.explanation
+        # A GPU's image is not saved, and its constants may be views of the graph's arrays.
+        self._made_of: tuple[NetworkImage, NetworkModel] | None
+        self._made_of = image if compiled.device is HOST else image._replace(constants=()), model
 
     def explain(self) -> str:
         """Describe each step, with what was fused into it, its solver and its layouts, and the network's memory."""
+        return self._origins()[0].explanation
+
+    def save(self, path: Any) -> None:
+        """Write the graph and its machine code to one file, which `convplan.load` opens. Bound memory is not saved."""
+        image, model = self._origins()
+        model.save(path, image)
+
+    def close(self) -> None:
+        super().close()
+        self._made_of = None
+
+    def _origins(self) -> tuple[NetworkImage, NetworkModel]:
+        made_of = self._made_of
         self._check_open()
-        return self._explanation
+        assert made_of
+        return made_of
 
     def __reduce__(self) -> Any:
-        raise UnsupportedError("a Network holds machine code and cannot be copied; create another from its graph")
+        raise UnsupportedError(
+            "a Network holds machine code and cannot be copied; save it, or create another from its graph"
+        )
 
     def __repr__(self) -> str:
         return f"<{'Network' if self._passes else 'closed Network'} {'/'.join(self.passes)} of {len(self.roles)} roles>"
@@ -48,4 +69,13 @@ def create_network(
     precision: str = "highest",
 ) -> Network:
     """Fuse, lay out, plan and compile `graph`. The keywords are `create_layer`'s, and hold for every layer."""
-    return Network(compile_network(graph, device, threads, isa, algorithm, flush_subnormals, heuristic, precision))
+    compiled = compile_network(graph, device, threads, isa, algorithm, flush_subnormals, heuristic, precision)
+    options = {
+        "device": compiled.device.name,
+        "threads": None if threads is None else compiled.image.threads,
+        "isa": isa,
+        "algorithm": algorithm,
+        "flush_subnormals": bool(flush_subnormals),
+        "precision": precision,
+    }
+    return Network(compiled, NetworkModel.of(graph, options))

@@ -5,13 +5,13 @@ It holds no planner, schedule or address, so it can be stored. Offsets may be fo
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from convplan.codegen.ir.sizes import SizeRange
 from convplan.codegen.targets import Target
 from convplan.execution.compiled_pass import CodeImage
+from convplan.execution.encoding import decoded
 from convplan.execution.zero_points import ZeroPoints
 from convplan.memory.arrays import Array
 from convplan.memory.sides import Side
@@ -26,14 +26,14 @@ class StepReport(NamedTuple):
     work: str  # such as "conv 3x3 64>128 at 56x56, relu"
     names: str  # the user's names for the nodes in it
     solver: str
-    pickled_layers: bytes  # so that a warm start imports no descriptors
+    encoded_layers: bytes  # so that a warm start imports no descriptors
     traffic: int  # the bytes of its operands
     target: Target
 
     @property
     def layers(self) -> list[tuple[str, Any]]:
         """The pass and the descriptor of each layer in it."""
-        return list(pickle.loads(self.pickled_layers))
+        return list(decoded(self.encoded_layers))
 
 
 class StepImage(NamedTuple):
@@ -44,7 +44,7 @@ class StepImage(NamedTuple):
 
 
 class PassImage(NamedTuple):
-    # The offsets in the arena, lowest first. Each is a formula of those before it, so evaluating or pickling them in
+    # The offsets in the arena, lowest first. Each is a formula of those before it, so evaluating or encoding them in
     # this order never recurses deeply.
     offsets: Sequence[int]
     arena_size: int  # the steps' own scratch begins here
@@ -82,5 +82,6 @@ class NetworkImage(NamedTuple):
     zero_points: Mapping[str, Sequence[ZeroPoints]]  # those in inputs, for `bind` to check
     reach: Reach
     saved_layout: Sequence[tuple[int, str]]  # the offset and layout of each tensor that fwd saves for bwd
+    target: Target
     threads: int
     explanation: str

@@ -46,12 +46,12 @@ class Place(NamedTuple):
     @classmethod
     def new(cls, form: Form, role: str | None = None, constant: Variable | None = None) -> Place:
         """A place at the start of a new block. If the layout is a slice's, the block has gaps."""
-        return cls(Block(_span(form), role, constant), 0, form)
+        return cls(Block(span_of(form), role, constant), 0, form)
 
     @property
     def end(self) -> int:
         """The offset after its last byte."""
-        return self.offset + _span(self.form)
+        return self.offset + span_of(self.form)
 
     @property
     def is_whole_block(self) -> bool:
@@ -103,7 +103,7 @@ class Place(NamedTuple):
         return None
 
 
-def _span(form: Form) -> int:
+def span_of(form: Form) -> int:
     """The bytes from a tensor's first element to past its last."""
     span = math.prod(form.arrangement.physical_shape)
     if within := form.layout.within:  # the whole tensor's, less the channels after the slice in its last run

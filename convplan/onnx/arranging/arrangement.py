@@ -34,7 +34,7 @@ from convplan.onnx.translating.site import NeedsData
 from convplan.onnx.translating.translation import Refusal
 
 
-def pickled_arrangement(
+def encoded_arrangement(
     model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]
 ) -> bytes:
     """Without `feeds` it makes some up. If the feeds do not serve, and no sizes were given, the result is empty."""
@@ -52,7 +52,7 @@ def pickled_arrangement(
             return b""
         if settings.sizes is None and arranger.skips_a_convolution():
             return b""
-        return model.weights.pickled(arranger.image(workshop))
+        return model.weights.encoded(arranger.image(workshop))
 
 
 def _divided(
@@ -147,7 +147,8 @@ class Arranger:
     def image(self, workshop: Workshop) -> ArrangementImage:
         regions = {piece: self._region(piece) for piece in self._ours()}
         graphs = {piece: each.site.graph for piece, each in regions.items() if each.site.graph._outputs}
-        request = Request(host_target(), self._settings.threads, self._settings.algorithm, self._settings.precision)
+        settings = self._settings
+        request = Request(settings.target or host_target(), settings.threads, settings.algorithm, settings.precision)
         networks = dict(zip(graphs, network_images(list(graphs.values()), request, workshop), strict=True))
         ifs = {piece: self._branch_piece(piece, workshop) for piece in self._ifs()}
         within = {

@@ -36,7 +36,7 @@ def outline_of(model: Dataflow, settings: SessionSettings) -> Outline:
         has_unknown_nodes=bool(lacking),
         has_bytes=any(op.kind in DEQUANTISING or "QLinear" in op.kind for op in model.ops),
         is_all_handed_back=settings.can_hand_back and not is_for_convplan(model.proto.graph),
-        stand_in=model.weights.pickled(_stand_in(model)) if settings.can_hand_back else None,
+        stand_in=model.weights.encoded(_stand_in(model)) if settings.can_hand_back else None,
         departure=first_departure(model),
         canary=_canary(model),
     )

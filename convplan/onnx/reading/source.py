@@ -1,26 +1,24 @@
 """A model's bytes and its external data, which need no onnx package to read.
 
-A compiled model is stored without its weights. Its pickle says where each lies among these bytes instead.
+A compiled model is stored without its weights. It says where each lies among these bytes instead.
 """
 
 from __future__ import annotations
 
 import bisect
 import hashlib
-import io
 import os
-import pickle
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import CompactPickler
+from convplan.execution import encoding
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.memory.arrays import Array, address
 
-LEAST_WEIGHT_BYTES = 1024  # smaller arrays are simply pickled
+LEAST_WEIGHT_BYTES = 1024  # smaller arrays are simply stored
 
 
 class Stretch(NamedTuple):
@@ -108,20 +106,14 @@ class _Place(NamedTuple):
     dtype: Any
 
 
-class _Unpickler(pickle.Unpickler):
-    """Unlike those of its base class, its instances can be given a `persistent_load`."""
-
-
 class ModelSource:
     def __init__(self, model: Any) -> None:
         self.data, self.file = bytes_of(model), file_of(model)
         self.external = ExternalData(self.file)
 
-    def unpickled(self, data: bytes) -> Any:
-        """Undo `Weights.pickled`. The weights in the result are read-only, and may be unaligned."""
-        unpickler = _Unpickler(io.BytesIO(data))
-        unpickler.persistent_load = self._view  # type: ignore[method-assign]
-        return unpickler.load()
+    def decoded(self, data: bytes) -> Any:
+        """Undo `Weights.encoded`. The weights in the result are read-only, and may be unaligned."""
+        return encoding.decoded(data, self._view)
 
     def _view(self, reference: tuple[Any, ...]) -> Array:
         place, shape, dtype, offset, strides = reference
@@ -150,12 +142,8 @@ class Weights:
             self._add(result, found[1])
         return result
 
-    def pickled(self, value: Any) -> bytes:
-        file = io.BytesIO()
-        pickler = CompactPickler(file)
-        pickler.persistent_id = self._reference  # type: ignore[method-assign]
-        pickler.dump(value)
-        return file.getvalue()
+    def encoded(self, value: Any) -> bytes:
+        return encoding.encoded(value, self._reference)
 
     def _add(self, array: Array, place: _Place) -> None:
         bisect.insort(self._known, (address(array), array, place), key=lambda each: each[0])
@@ -180,7 +168,7 @@ class Weights:
         offset = address(view) - start
         return (offset, place) if offset < weight.nbytes and view.dtype == weight.dtype else None
 
-    def _reference(self, value: Any) -> tuple[Any, ...] | None:
-        if type(value) is np.ndarray and value.nbytes >= LEAST_WEIGHT_BYTES and (found := self._holder(value)):
+    def _reference(self, value: Array) -> tuple[Any, ...] | None:
+        if value.nbytes >= LEAST_WEIGHT_BYTES and (found := self._holder(value)):
             return found[1], value.shape, value.dtype, found[0], value.strides
         return None

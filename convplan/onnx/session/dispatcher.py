@@ -16,11 +16,12 @@ from convplan.codegen.compiling.workshop import Helper
 from convplan.codegen.ir.sizes import REACH
 from convplan.frontend import ranges
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError
-from convplan.onnx.reading.source import ModelSource
-from convplan.onnx.session.image import Outline, SessionSettings, Shapes, TensorAxis
+from convplan.layouts.memo import cached_property
+from convplan.onnx.session.image import Outline, Shapes, TensorAxis
 from convplan.onnx.session.ports import ModelInputs, changed_axes, shapes_in_words, shapes_of
 from convplan.onnx.session.reader import MODULES, ModelReader
 from convplan.onnx.session.running import NEVER_EMPTY, Arrangement, EmptyTensor, Lane, Misfit, RunSettings
+from convplan.onnx.session.saving import SessionCode, SessionModel
 from convplan.onnx.session.store import ModelStore, Parts
 
 FAR_SECONDS = 5.0  # of calls far from every arrangement's own sizes, before one is compiled for them
@@ -31,24 +32,26 @@ _MOST_EXAMPLES = 32  # of earlier calls, from which an arrangement learns which 
 class _Kept(NamedTuple):
     arrangement: Arrangement
     parts: Parts
+    data: bytes  # for `save`. Empty for the stand-in
 
 
 class Dispatcher:
     _helper: Helper | None  # for the next order
 
-    def __init__(self, source: ModelSource, settings: SessionSettings, how: RunSettings, is_steady: bool) -> None:
-        """If `is_steady`, equal calls must give equal bits, so no call runs on what a later arrangement replaces."""
-        self.source, self.settings, self._how, self._is_steady = source, settings, how, is_steady
+    def __init__(self, model: SessionModel, code: SessionCode | None = None) -> None:
+        """With saved `code`, the disk cache is not asked until more must be compiled."""
+        self.source, self.settings, self._how = model.source, model.settings, model.how
+        self._is_steady = model.is_steady  # then no call runs on what a later arrangement replaces
         self._forget_threads()
         _DISPATCHERS.add(self)
         self._first_reader: ModelReader | None = self.reader()  # until `open` ends
-        self._store = ModelStore(source, settings, self._new_outline)
-        self.outline = self._store.outline
+        self._saved = code
+        self.outline = code.outline if code else self._store.outline
         self.inputs = ModelInputs(self.outline.inputs)
         self.handed_back = ""  # why ONNX Runtime last took a whole call, since the latest arrangement came
         self._kept: list[_Kept] = []
         self._stand_in: Arrangement | None = None
-        self._can_stand_in = settings.can_hand_back
+        self._can_stand_in = self.settings.can_hand_back
         self._lanes: list[Lane] = []  # those that no call is using
         self._orders = 0
         self._far_seconds = 0.0
@@ -58,20 +61,30 @@ class Dispatcher:
     def arrangements(self) -> list[Arrangement]:
         return [each.arrangement for each in self._kept]
 
+    @property
+    def code(self) -> SessionCode:
+        return SessionCode(self.outline, [each.data for each in self._kept if each.data])
+
+    @cached_property
+    def _store(self) -> ModelStore:
+        return ModelStore(self.source, self.settings, self._new_outline)
+
     def reader(self) -> ModelReader:
         return ModelReader(self.source, self.settings)
 
     def open(self) -> None:
         """Load what the cache has. Failing that, compile now if the sizes are known."""
         reader, self._first_reader = self._first_reader, None
-        self._kept = [_Kept(self._loaded(data), parts) for parts, data in self._store.arrangements()]
+        saved = [(Parts(), data) for data in self._saved.arrangements] if self._saved else []
+        self._kept = [_Kept(self._loaded(data), parts, data) for parts, data in saved or self._store.arrangements()]
+        self._saved = None
         compiles_now = self.settings.sizes is not None or self.inputs.are_fixed
         if self._kept or compiles_now or self.outline.is_all_handed_back or self.outline.departure:
             self._helper = None
         if self._kept:
             return
         if self.outline.is_all_handed_back:
-            self._kept = [_Kept(self._opened_stand_in(), [])]
+            self._kept = [_Kept(self._opened_stand_in(), [], b"")]
         elif compiles_now:
             self._compile_here(None, reader)
         if not self._kept and self.outline.has_unknown_nodes:
@@ -105,11 +118,12 @@ class Dispatcher:
 
     def _new_outline(self) -> Outline:
         """A model that is new to the cache will need compiling, so a helper gets ready meanwhile."""
+        if not self._first_reader:  # the session came from a file, and is open already
+            return self.reader().outline()
         settings = self.settings
         in_background = settings.can_hand_back and settings.sizes is None and not self._is_steady
         if in_background and settings.threads > 1 and len(self.source.data) > _SMALL_MODEL_BYTES:
             self._helper = Helper(MODULES)
-        assert self._first_reader
         return self._first_reader.outline()
 
     def _run_in(self, lane: Lane, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -250,7 +264,7 @@ class Dispatcher:
         return list({tuple(each.items()): each for each in found}.values())[-_MOST_EXAMPLES:]
 
     def _add(self, data: bytes) -> Arrangement:
-        new = _Kept(self._loaded(data), self._store.write(data))
+        new = _Kept(self._loaded(data), self._store.write(data), data)
         distance = _distance_from(
             {name: shape for name, shape in new.arrangement.example.items() if name in self.inputs.ports}
         )
@@ -266,7 +280,7 @@ class Dispatcher:
         return new.arrangement
 
     def _loaded(self, data: bytes, how: RunSettings | None = None) -> Arrangement:
-        return Arrangement(self.source.unpickled(data), how or self._how, self.outline.results.values())
+        return Arrangement(self.source.decoded(data), how or self._how, self.outline.results.values())
 
 
 def _distance_from(shapes: Shapes) -> Callable[[_Kept], float]:

@@ -23,6 +23,8 @@ def is_installed() -> bool:
 
 
 def runtime_options(threads: int, entries: Mapping[str, str] | None = None) -> Any:
+    if not is_installed():  # a saved session may have come from another machine
+        raise UnsupportedError("this needs ONNX Runtime, which runs some of the model's nodes; install onnxruntime")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

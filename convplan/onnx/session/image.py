@@ -12,6 +12,7 @@ from convplan.memory.arrays import Array
 from convplan.onnx.session.ports import ModelMetadata, NodeArg, Port
 
 if TYPE_CHECKING:
+    from convplan.codegen.targets.cpu import CpuTarget
     from convplan.network.running.image import NetworkImage
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # by the tensors' names
@@ -27,6 +28,7 @@ class SessionSettings(NamedTuple):
     sizes: Mapping[str, tuple[int, int]] | None = None  # the least and the most, if the user has given them
     fed_initializers: frozenset[str] = frozenset()
     precision: str = "highest"
+    target: CpuTarget | None = None  # to compile ahead of time for another processor than this one
 
 
 class Outline(NamedTuple):
@@ -40,7 +42,7 @@ class Outline(NamedTuple):
     has_unknown_nodes: bool  # which ONNX Runtime may lack too
     has_bytes: bool  # whether the model is quantised
     is_all_handed_back: bool  # then no size gives another arrangement than the stand-in
-    stand_in: bytes | None  # the pickled arrangement in which ONNX Runtime runs everything
+    stand_in: bytes | None  # the encoded arrangement in which ONNX Runtime runs everything
     departure: str | None  # why that would give other results than convplan does
     canary: bytes  # a model that shows whether options replace its initializers
 

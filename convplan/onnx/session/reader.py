@@ -19,25 +19,25 @@ class ModelReader:
     """Reads the model once. Drop it soon, since it then holds a copy of the weights."""
 
     def __init__(self, source: ModelSource, settings: SessionSettings) -> None:
-        self._source, self._settings = source, settings
+        self._source, self.settings = source, settings
 
     def outline(self) -> Outline:
         from convplan.onnx.arranging.outline import outline_of
 
-        return outline_of(self._model, self._settings)
+        return outline_of(self._model, self.settings)
 
     def arrangement(self, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]) -> bytes:
-        from convplan.onnx.arranging.arrangement import pickled_arrangement
+        from convplan.onnx.arranging.arrangement import encoded_arrangement
 
-        return pickled_arrangement(self._model, self._settings, feeds, earlier)
+        return encoded_arrangement(self._model, self.settings, feeds, earlier)
 
     def sketch(self, feeds: Mapping[str, Any] | None) -> str:
         from convplan.onnx.arranging.arrangement import sketch
 
-        return sketch(self._model, self._settings, feeds)
+        return sketch(self._model, self.settings, feeds)
 
     @cached_property
     def _model(self) -> Dataflow:
         from convplan.onnx.reading.dataflow import read_dataflow
 
-        return read_dataflow(self._source, self._settings.can_hand_back, self._settings.fed_initializers)
+        return read_dataflow(self._source, self.settings.can_hand_back, self.settings.fed_initializers)

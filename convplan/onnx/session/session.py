@@ -21,6 +21,7 @@ from convplan.onnx.session.fallback import PROVIDER, is_installed, runtime_optio
 from convplan.onnx.session.image import SessionSettings
 from convplan.onnx.session.ports import ModelMetadata, NodeArg
 from convplan.onnx.session.running import RunSettings, distinct_results
+from convplan.onnx.session.saving import SessionCode, SessionModel
 from convplan.problem.passes import ALGORITHMS, PRECISIONS
 
 _MOST_ASYNC_CALLS = 4  # that run at once. Each holds memory of its own
@@ -59,13 +60,22 @@ class Session:
             algorithm=one_of(algorithm, "algorithm", ALGORITHMS),
             precision=one_of(precision, "precision", PRECISIONS),
             can_hand_back=flag(fallback, "fallback") and is_installed(),
-            sizes=None if sizes is None else _checked_sizes(sizes),
+            sizes=None if sizes is None else checked_sizes(sizes),
         )
         how = RunSettings(settings.threads, given.flushes, given.has_arena, given.spins)
         source = ModelSource(path_or_bytes if model is None else model)
-        self._sess_options = sess_options
-        self._dispatcher_for = functools.partial(Dispatcher, source, how=how, is_steady=given.is_steady)
-        self._main = self._dispatcher_for(settings)
+        has_default_threads = threads is None and given.threads is None
+        self._open(SessionModel(source, settings, how, given.is_steady, has_default_threads), None, sess_options)
+
+    @classmethod
+    def _of(cls, model: SessionModel, code: SessionCode | None) -> Session:
+        session = cls.__new__(cls)
+        session._open(model, code, None)
+        return session
+
+    def _open(self, model: SessionModel, code: SessionCode | None, sess_options: Any) -> None:
+        self._model, self._sess_options = model, sess_options
+        self._main = Dispatcher(model, code)
         self._outline = self._main.outline
         if sess_options is not None:
             options.Canary(self._outline.canary, sess_options)
@@ -124,6 +134,11 @@ class Session:
         """Wait for what earlier calls have set compiling in the background. Returns False if `timeout` ends first."""
         return all(each.wait(timeout) for each in (self._main, *self._with_initializers.values()))
 
+    def save(self, path: Any) -> None:
+        """Write the model and all that has been compiled for it to one file, which `convplan.load` opens."""
+        self._main.wait()
+        self._model.save(path, self._main.code)
+
     # Describing
 
     def get_inputs(self) -> list[NodeArg]:
@@ -178,7 +193,9 @@ class Session:
         return "\n".join(texts)
 
     def __reduce__(self) -> Any:
-        raise UnsupportedError("a Session holds machine code and cannot be copied; create another from its model")
+        raise UnsupportedError(
+            "a Session holds machine code and cannot be copied; save it, or create another from its model"
+        )
 
     def __repr__(self) -> str:
         return f"<Session from {list(self._main.inputs.ports)} to {list(self._outline.results)}>"
@@ -206,7 +223,7 @@ class Session:
         if not fed:
             return self._main
         if (found := self._with_initializers.get(fed)) is None:
-            found = self._dispatcher_for(self._main.settings._replace(fed_initializers=fed))
+            found = Dispatcher(self._model._replace(settings=self._model.settings._replace(fed_initializers=fed)))
             found.open()
             self._with_initializers = with_latest(self._with_initializers, fed, found, MOST_RANGES)
         return found
@@ -232,7 +249,7 @@ def _answer(call: Callable[[], list[Any]], callback: Callable[..., object], user
         sys.excepthook(*sys.exc_info())
 
 
-def _checked_sizes(sizes: Any) -> dict[str, tuple[int, int]]:
+def checked_sizes(sizes: Any) -> dict[str, tuple[int, int]]:
     if not isinstance(sizes, Mapping) or not all(isinstance(key, str) for key in sizes):
         raise DescriptorError(f"sizes={shown(sizes)} must be a dict such as {{'width': (32, 3000), 'batch': 1}}")
     found = {}

@@ -4,37 +4,35 @@ from __future__ import annotations
 
 import hashlib
 import json
-import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from convplan.codegen.compiling import cache
 from convplan.codegen.cpu.jit import COMPILER
 from convplan.codegen.targets.cpu import host_target
+from convplan.execution.encoding import decoded, encoded
 from convplan.onnx.reading.source import ModelSource
 from convplan.onnx.session.image import Outline, SessionSettings
 from convplan.planning import tuning_file
 
 _PACKAGES = ("execution", "frontend", "memory", "network", "onnx", "planning", "problem", "solvers")
-_SOURCE = cache.source_digest(*(Path(__file__).parents[2] / name for name in _PACKAGES))
+SOURCE = cache.digest([cache.source_digest(*(Path(__file__).parents[2] / name for name in _PACKAGES))])
 _PART_BYTES = 1 << 20  # an arrangement is stored in parts, since one entry may take only a sixteenth of the cache
 
 Parts = list[str]  # the digests of the entries that hold one arrangement
 
 
 class ModelStore:
-    """An entry holds machine code, so unpickling it trusts it no further than running it does."""
-
     def __init__(self, source: ModelSource, settings: SessionSettings, read: Callable[[], Outline]) -> None:
         """`read` makes the outline, if the cache lacks it."""
         self._source = source
-        key = _SOURCE, hashlib.sha256(source.data).hexdigest(), settings.can_hand_back, settings.fed_initializers
+        key = SOURCE, hashlib.sha256(source.data).hexdigest(), settings.can_hand_back, settings.fed_initializers
         self.outline = self._outline(cache.digest(("outline", *key)), read)
         machine = COMPILER, host_target(), tuning_file.fingerprint()
         self._index = cache.digest(("arrangements", *key, source.external.digest(), *machine, settings))
 
     def arrangements(self) -> list[tuple[Parts, bytes]]:
-        """The pickled arrangements that the latest session kept, less any that the cache has dropped since."""
+        """The encoded arrangements that the latest session kept, less any that the cache has dropped since."""
         found = []
         for names in json.loads(cache.stored(self._index) or b"[]"):
             parts = [part for name in names if (part := cache.stored(name)) is not None]
@@ -57,11 +55,11 @@ class ModelStore:
     def _outline(self, name: str, read: Callable[[], Outline]) -> Outline:
         external = self._source.external
         if data := cache.stored(name):
-            stretches, digest, outline = pickle.loads(data)
+            stretches, digest, outline = decoded(data)
             for stretch in stretches:
                 external.read(stretch)
             if external.digest() == digest:
                 return outline  # type: ignore[no-any-return]
         outline = read()
-        cache.keep(name, pickle.dumps((list(external.stretches), external.digest(), outline)))
+        cache.keep(name, encoded((list(external.stretches), external.digest(), outline)))
         return outline

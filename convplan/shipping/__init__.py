@@ -1,0 +1,1 @@
+"""Compiled models for other processes and machines: saved files, and objects for C programs."""

@@ -1,0 +1,173 @@
+"""Writes a program's steps as the driver's tables.
+
+The kernels are bound as they are in Python, by `CpuPass` and `CpuBands`. Here the addresses that they get are formulas.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from convplan.codegen.cpu.kernel import KernelOutline
+from convplan.codegen.ir.access import CACHE_LINE
+from convplan.codegen.ir.index import Index, Int, ceil_div, index, maximum, minimum, round_up
+from convplan.codegen.ir.program import IMAGES
+from convplan.codegen.ir.sizes import Sizes, ranges_in
+from convplan.codegen.runtime.turns import tables_of_turns
+from convplan.codegen.standalone.tables import Bases, GroupRow, JobRow, SizedWords, SizeRow, StageRow, Tables
+from convplan.codegen.standalone.words import WORD_BYTES, Words
+from convplan.execution.cpu_bands import BandsImage, CpuBands
+from convplan.execution.cpu_pass import CpuPass, KernelImage, Linker
+from convplan.network.running.image import CONSTANTS
+from convplan.shipping.program import CPass, CProgram, CSize, CStep, CTensor, function_ending
+
+Addresses = Mapping[str, Index]  # by role, and of "scratch"
+
+
+class TableWriter(Linker):
+    """Once it is made, `tables` are complete, and `objects` has the kernels' code by the prefixes of their names."""
+
+    def __init__(self, program: CProgram) -> None:
+        self.objects: dict[str, bytes] = {}
+        self._kernels: dict[bytes, KernelOutline] = {}
+        self._program, self._prepared_bytes = program, 0
+        for_runs, for_shapes = _sized_words(program.sizes), _sized_words(program.sizes)
+        self._words = words = for_runs.words
+        self._own = Bases(*(words.given() for _ in Bases._fields))
+        self._turns = words.given("turns")
+        self._addresses = {each: words.given() for each in program.tensors}
+        self._bases = {tensor.role: address for tensor, address in self._addresses.items() if tensor.role}
+        self._bases |= {CONSTANTS: self._own.weights, "scratch": self._own.scratch}
+        self._preparing: dict[int, list[GroupRow]] = {}  # by the threads that may share it
+        self._most_scratch = index(0)
+        passes = {function_ending(name): self._pass(each) for name, each in program.passes.items()}
+        self.tables = Tables(
+            sizes=[SizeRow(each.least, each.most, each.multiple_of) for each in program.sizes],
+            for_runs=for_runs,
+            bases=self._own,
+            passes=passes,
+            preparations=[
+                self._job(groups, threads, self._most_scratch) for threads, groups in self._preparing.items()
+            ],
+            prepared_bytes=self._prepared_bytes,
+            for_shapes=for_shapes,
+            shapes=[for_shapes.words.row([each.bytes, len(each.shape), *each.shape]) for each in program.tensors],
+            threads=program.threads,
+            flushes=program.flushes,
+        )
+
+    def kernel(self, image: KernelImage) -> KernelOutline:
+        if image.code not in self._kernels:
+            found = self._kernels[image.code] = KernelOutline(image.code)
+            prefix = f"kernel{len(self.objects)}."
+            self.objects[prefix] = found.object_code
+            found.functions = [self._words.given(prefix + symbol) for symbol in found.outline.symbols]
+        return self._kernels[image.code]
+
+    def memory(self, size: int) -> Index:
+        start = round_up(self._prepared_bytes, CACHE_LINE)
+        self._prepared_bytes = start + size
+        return self._own.prepared + start
+
+    def _pass(self, whole: CPass) -> int:
+        for offset in whole.offsets:  # in this order, no formula is followed deeply
+            self._words.place(offset)
+        groups, threads, most = [], 1, index(0)
+        for step in whole.steps:
+            code = (CpuBands if isinstance(step.code, BandsImage) else CpuPass)(step.code, self._program.flushes, self)
+            addresses = self._addresses_of(step)
+            if isinstance(code, CpuBands):
+                groups.append(self._bands(code, addresses))
+                most = self._larger(most, code.scratch_size)
+            else:
+                groups += self._kernel_groups(code, addresses)
+                most = self._larger(most, code.signature().scratch_size)
+            threads = max(threads, code.useful_threads)
+        scratch = most + whole.arena_size
+        self._most_scratch = self._larger(self._most_scratch, scratch)
+        return self._job(groups, threads, scratch, whole.inputs, whole.outputs)
+
+    def _larger(self, first: Index, second: Int) -> Index:
+        """The result is a word of its own, so that a long chain of these stays a short formula."""
+        return self._words.named(maximum(first, second))
+
+    def _addresses_of(self, step: CStep) -> Addresses:
+        return {role: self._bases[base] + offset for role, (base, offset) in step.operands.items()}
+
+    def _kernel_groups(self, code: CpuPass, addresses: Addresses) -> list[GroupRow]:
+        arguments = self._arguments(code, addresses)
+        self._prepare(code, arguments)
+        batch = index(code.image.batch)
+        per_round = code.kernel.outline.images_per_round
+        rounds = ceil_div(batch, per_round)
+        in_rounds = rounds, minimum(batch, per_round), batch - maximum(rounds - 1, 0) * per_round
+        phases: dict[str, tuple[Int, Int, Int]] = {
+            "start": (1, batch, batch),
+            "round": in_rounds,
+            "end": (1, batch, batch),
+        }
+        return [group for when, counts in phases.items() for group in self._group(code, arguments, when, *counts)]
+
+    def _prepare(self, code: CpuPass, arguments: Index) -> None:
+        if groups := self._group(code, arguments, "bind", 1, 0, 0):
+            self._preparing.setdefault(code.most_threads, []).extend(groups)
+
+    def _group(self, code: CpuPass, arguments: Index, when: str, rounds: Int, images: Int, last: Int) -> list[GroupRow]:
+        """The stages that run at one time, if there are any."""
+        numbers = {name: index(number) for name, number in (code.image.numbers or {}).items()}
+        stages = [
+            StageRow(
+                function,
+                arguments,
+                *(index(stage.items).substitute({**numbers, IMAGES.term: index(each)}) for each in (images, last)),
+            )
+            for stage, function in zip(code.kernel.outline.stages, code.kernel.functions, strict=True)
+            if stage.when == when
+        ]
+        return [GroupRow(rounds, images, last, self._rows(stages), len(stages))] if stages else []
+
+    def _arguments(self, code: CpuPass, addresses: Addresses) -> Index:
+        return self._table([addresses.get(base or "", 0) + offset for base, offset, _ in code.signature().slots])
+
+    def _bands(self, code: CpuBands, addresses: Addresses) -> GroupRow:
+        for kernel, operands in code.operands.items():
+            own = {role: addresses[name] for role, (name, _) in operands.items() if name in addresses}
+            self._prepare(kernel, self._arguments(kernel, {**own, "scratch": addresses["scratch"]}))
+        turns = code.turns
+        tables = [self._table(each) for each in tables_of_turns(turns, code.bases)]
+        arguments = self._table([*tables, 0, *(addresses[name] for name in code.bases)])
+        return GroupRow(1, 1, 1, self._rows([StageRow(self._turns, arguments, len(turns), len(turns))]), 1)
+
+    def _job(
+        self,
+        groups: Sequence[GroupRow],
+        threads: int,
+        scratch: Index,
+        inputs: Sequence[CTensor] = (),
+        outputs: Sequence[CTensor] = (),
+    ) -> int:
+        words = self._words
+        steps = sum((index(each.rounds) * each.stages for each in groups), index(0))
+        first_input, first_output = (
+            words.row([words.place(self._addresses[x]) for x in side]) for side in (inputs, outputs)
+        )
+        counts = len(groups), steps, threads, round_up(scratch, 2 * CACHE_LINE)
+        return words.row(JobRow(self._rows(groups), *counts, first_input, len(inputs), first_output, len(outputs)))
+
+    def _rows(self, rows: Iterable[Sequence[Any]]) -> int:
+        return self._words.row([value for row in rows for value in row])
+
+    def _table(self, values: Sequence[Int]) -> Index:
+        """The address of words with these values."""
+        return self._own.words + WORD_BYTES * self._words.row(values)
+
+
+def _sized_words(sizes: Sequence[CSize]) -> SizedWords:
+    """Until a caller gives any, the sizes are their least, at which the constants are prepared."""
+    words, ranges = Words(), ranges_in(tuple(each.formula for each in sizes))
+    least = Sizes({each.name: each.least for each in ranges})
+    given = [words.given(least.of(each.formula)) for each in sizes]
+    formulas = [each.formula for each in sizes]
+    words.sizes = {each.name: given[formulas.index(each.size)] for each in ranges}
+    gaps = [value - formula for value, formula in zip(given, formulas, strict=True)]
+    return SizedWords(words, words.place(sum((maximum(gap, -gap) for gap in gaps), index(0))))

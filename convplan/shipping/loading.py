@@ -1,0 +1,54 @@
+"""`convplan.load`, which opens what a `Session` or a `Network` has saved."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from convplan.execution.saved_file import Saved, checked_path, read_saved
+
+
+def load(path: Any, *, threads: int | None = None) -> Any:
+    """Open a saved `Session` or `Network`. The file is a program, so load only one that you trust.
+
+    If its machine code does not suit this processor, release or number of threads, it compiles again, with a warning.
+    """
+    file = checked_path(path)
+    saved = read_saved(file)
+    return {"session": _session, "network": _network}[saved.kind](file, saved, threads)
+
+
+# Each imports only what it needs, so that a program starts sooner.
+
+
+def _session(file: Path, saved: Saved, threads: int | None) -> Any:
+    from convplan.onnx.session.fallback import is_installed
+    from convplan.onnx.session.saving import SessionCode, SessionModel
+    from convplan.onnx.session.session import Session
+    from convplan.onnx.session.store import SOURCE
+
+    model = SessionModel.in_file(saved, saved.threads(threads), is_installed())
+    is_usable = saved.has_usable_code(file, SOURCE, model.settings.threads)
+    model = model._replace(has_default_threads=model.has_default_threads and threads is None)
+    return Session._of(model, SessionCode.in_file(saved) if is_usable else None)
+
+
+def _network(file: Path, saved: Saved, threads: int | None) -> Any:
+    from convplan.codegen.targets.cpu import host_targets
+    from convplan.execution.encoding import decoded
+    from convplan.memory.device import HOST
+    from convplan.network.compiling.cached import compile_network
+    from convplan.network.compiling.request import SOURCE, constant_arrays
+    from convplan.network.running.compiled import CompiledNetwork
+    from convplan.network.running.handle import Network
+    from convplan.network.running.saving import NetworkModel, set_aside
+
+    options: dict[str, Any] = dict(saved.options) | ({} if threads is None else {"threads": saved.threads(threads)})
+    graph = decoded(saved.model[0])
+    if saved.build and saved.has_usable_code(file, SOURCE, saved.threads(threads)):
+        compiled = CompiledNetwork(decoded(saved.code[0]), constant_arrays(graph), HOST, options["flush_subnormals"])
+    else:
+        if saved.build and options["isa"] not in host_targets():
+            options["isa"] = None
+        compiled = compile_network(graph, **options)
+    return Network(compiled, NetworkModel(set_aside(saved.model[0]), options))

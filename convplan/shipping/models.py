@@ -1,0 +1,84 @@
+"""Compiles an ONNX model ahead of time, for a saved file or a C object. Nothing is loaded, so any target serves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from convplan.codegen.ir.sizes import bounds, ranges_in, varies
+from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
+from convplan.memory.device import HOST
+from convplan.network.running.compiled import loaded_constants
+from convplan.onnx.session.image import NetworkOutput, NetworkPiece, Outline
+from convplan.onnx.session.saving import SessionCode, SessionModel
+from convplan.shipping.c_files import require_linux
+from convplan.shipping.program import CPass, CProgram, CSize, CTensor
+
+
+def c_program(model: SessionModel, code: SessionCode) -> CProgram:
+    """`code` was compiled without a fallback, so it is one network."""
+    (piece,) = model.source.decoded(code.arrangements[0]).pieces
+    image, outline = piece.network, code.outline
+    roles = {name: role for role, name in piece.roles.items()}
+    shapes = _input_shapes(outline, piece, model.settings.sizes or {})
+    inputs = [
+        _tensor(each.described.name, roles.get(each.described.name), shapes[each.described.name], each.dtype)
+        for each in outline.inputs
+    ]
+    outputs = [
+        _output(each.name, piece.results[piece.outputs.index(outline.results[each.name])]) for each in outline.outputs
+    ]
+    if len(set(outputs)) < len(outputs):
+        raise UnsupportedError("this model lists an output twice; remove the second")
+    constants: Any = loaded_constants(image, piece.constants, HOST)
+    passes = {"fwd": CPass.of(inputs, outputs, image.passes["fwd"])}
+    sizes = _sizes(outline, shapes, model.settings.sizes or {})
+    return CProgram(require_linux(image.target), image.threads, False, sizes, passes, constants.data)
+
+
+def _input_shapes(
+    outline: Outline, piece: NetworkPiece, given: Mapping[str, tuple[int, int]]
+) -> dict[str, tuple[int, ...]]:
+    """An input that nothing reads takes the lengths that the others have for its open axes, or else the least."""
+    shapes = {name: shape for name, (shape, _) in piece.inputs.items()}
+    lengths = {key: least for key, (least, _) in given.items()}
+    for port in outline.inputs:
+        if shape := shapes.get(port.described.name):
+            lengths |= {key: shape[axis] for axis, key in port.keys.items()}
+    for port in outline.inputs:
+        declared = [
+            size if size is not None else lengths.get(port.keys[axis], 1) for axis, size in enumerate(port.shape or ())
+        ]
+        shapes.setdefault(port.described.name, tuple(declared))
+    return shapes
+
+
+def _sizes(
+    outline: Outline, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, tuple[int, int]]
+) -> list[CSize]:
+    """The open axes, in the order of the inputs and of their axes."""
+    found = {}
+    for port in outline.inputs:
+        for axis, key in port.keys.items():
+            length = shapes[port.described.name][axis]
+            if not varies(length) and axis and key not in given:
+                raise DescriptorError(
+                    f"convplan has this model only with {shown(key)} fixed; give it, as in --size {key}=64"
+                )
+            own = [each for each in ranges_in(length) if each.size == length]
+            if varies(length):
+                found[key, length] = CSize.of(key, own[0]) if own else CSize(key, *bounds(length), 1, length)
+    return list(found.values())
+
+
+def _output(name: str, result: Any) -> CTensor:
+    if not isinstance(result, NetworkOutput):
+        raise UnsupportedError(
+            f"the output {shown(name)} follows from constants and shapes alone; remove it from the model"
+        )
+    return _tensor(name, result.role, result.shape, result.dtype)
+
+
+def _tensor(name: str, role: str | None, shape: tuple[int, ...], dtype: Any) -> CTensor:
+    return CTensor(name, role, dtype.name, "dense", shape, math.prod(shape) * dtype.itemsize)
