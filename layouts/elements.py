@@ -51,8 +51,8 @@ ELEMENTS = {
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """`np.dtype(name)`, also for the narrow floats, which NumPy knows only once ml_dtypes is imported."""
-    if name.startswith(("bfloat", "float8")):
+    """`np.dtype(name)`, also for the narrow types, which NumPy knows only once ml_dtypes is imported."""
+    if name.startswith(("bfloat", "float8", "float6_", "float4", "int4", "uint4", "int2", "uint2")):
         import ml_dtypes  # noqa: F401  (put off, because it can take most of a second)
     return np.dtype(name)
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from convplan.codegen.cuda.statements import Sweep, lanes_for
+from convplan.codegen.cuda.statements import Sweep
 from convplan.codegen.ir.access import Guard, Step, Store, doubtful, whole
 from convplan.codegen.ir.index import Index, ceil_div
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.views import View
+from convplan.codegen.targets.gpu import lanes_for
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import default_block
 

@@ -8,12 +8,13 @@ from convplan.codegen.cuda.epilogue import ThreadEpilogue
 from convplan.codegen.cuda.grid import Grid, spread
 from convplan.codegen.cuda.packs import Packs
 from convplan.codegen.cuda.scalars import Scalar
-from convplan.codegen.cuda.statements import Gemm, lanes_for
+from convplan.codegen.cuda.statements import Gemm
 from convplan.codegen.cuda.writer import kind_of
 from convplan.codegen.ir.access import Access, Buffer, Guard, Range
 from convplan.codegen.ir.index import Index, ceil_div, index, variable
 from convplan.codegen.ir.views import in_order_of
 from convplan.codegen.maths.casts import storage_kind
+from convplan.codegen.targets.gpu import lanes_for
 from convplan.layouts.elements import Element
 
 _UNROLLED_COPIES = 8  # each keeps its address in registers

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from convplan.codegen.cuda.scalars import Scalar
-from convplan.codegen.cuda.statements import lanes_for
 from convplan.codegen.cuda.writer import Writer
 from convplan.codegen.ir.access import Access, Buffer
 from convplan.codegen.ir.index import Index, Int, index, variable
 from convplan.codegen.maths.casts import storage_kind
+from convplan.codegen.targets.gpu import lanes_for
 from convplan.layouts.elements import Element
 
 

@@ -10,14 +10,8 @@ from convplan.codegen.cuda.atoms import WarpAtom
 from convplan.codegen.ir.access import ONCE, Access, Range, present
 from convplan.codegen.ir.index import Index
 from convplan.codegen.ir.statements import Map
+from convplan.codegen.targets.gpu import VECTOR_BYTES, lanes_for
 from convplan.layouts.elements import Element
-
-VECTOR_BYTES = 16  # the widest access
-
-
-def lanes_for(*elements: Element) -> int:
-    """How many neighbours one thread takes, so that the widest of these types fills an access."""
-    return VECTOR_BYTES // max(element.size for element in elements)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,14 @@ from convplan.codegen.cuda.epilogue import ThreadEpilogue
 from convplan.codegen.cuda.grid import Grid, most_points, spread
 from convplan.codegen.cuda.packs import Pack, Packs
 from convplan.codegen.cuda.scalars import Scalar
-from convplan.codegen.cuda.statements import Sweep, lanes_for
+from convplan.codegen.cuda.statements import Sweep
 from convplan.codegen.ir.access import ONCE, Guard, Range, present, whole
 from convplan.codegen.ir.index import ceil_div, maximum, power_of_two_at_most, product, unravel
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.statements import Map
 from convplan.codegen.maths.casts import storage_kind
 from convplan.codegen.maths.postops import POST_OPS
-from convplan.codegen.targets.gpu import GpuTarget
+from convplan.codegen.targets.gpu import GpuTarget, lanes_for
 
 THREADS = 256
 _LEAST_POINTS = 4  # neighbours in a block, which keep its loads to whole sectors

@@ -16,7 +16,7 @@ from convplan.codegen.compiling.cache import cached
 from convplan.codegen.cpu import jit
 from convplan.codegen.runtime import workers
 from convplan.codegen.runtime.cores import MAX_THREADS
-from convplan.codegen.targets.cpu import host_target
+from convplan.codegen.targets.cpu import described_cpu, host_target
 from convplan.codegen.targets.system import has_posix_threads
 
 
@@ -101,6 +101,18 @@ def turns_function() -> int:
     return _POOL.turns_at
 
 
+def runtime_code(triple: str) -> bytes:
+    """The runtime's object code, for any processor of this system or of another under Linux."""
+    target, posix = described_cpu("generic", triple), _POOL.is_native or triple != host_target().triple
+    key = "runtime", jit.COMPILER, target, posix
+    return cached(key, lambda: jit.object_code(str(workers.runtime_module(target, posix)), target))
+
+
+def use_runtime_code(code: bytes) -> None:
+    """Take what `runtime_code` gave in another process, which spares this one starting the compiler."""
+    _POOL.saved_code = code
+
+
 def _wait_out(helpers: Sequence[Future[None]]) -> None:
     """Wait for all of `helpers`, and only then let an interruption such as Ctrl-C through."""
     try:
@@ -115,6 +127,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self._library: jit.Library | None = None
+        self.saved_code = b""
         self.is_native = has_posix_threads()
         self.forget_workers()
 
@@ -139,9 +152,7 @@ class _Pool:
         entries = ["begin", "work", "enter", "run_openmp", "turns"]
         if self.is_native:
             entries += ["run", "start_worker"]
-        key = "runtime", jit.COMPILER, target, self.is_native
-        code = cached(key, lambda: jit.object_code(str(workers.runtime_module(target, self.is_native)), target))
-        library = jit.Library(code, target, entries)
+        library = jit.Library(self.saved_code or runtime_code(target.triple), target, entries)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
         functions = {name: ctypes.CFUNCTYPE(None)(address) for name, address in library.addresses.items()}
         self.begin = functions["begin"]

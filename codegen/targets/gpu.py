@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from convplan.layouts.elements import Element
 from convplan.layouts.stored import stored
 
 OLDEST_CAPABILITY = 80
@@ -13,6 +14,12 @@ INSTALL = "run pip install 'convplan[cuda13]', or 'convplan[cuda12]' for a CUDA 
 _TYPICAL = {80: (108, 163, 40), 86: (82, 99, 6), 89: (128, 99, 72), 90: (132, 227, 50), 100: (148, 227, 126)}
 # With "sm_90a" in place of "sm_90", the heuristics also propose the instructions that only those cards have.
 GPU_ISAS = (*(f"sm_{capability}" for capability in _TYPICAL), "sm_90a")
+VECTOR_BYTES = 16  # the widest access
+
+
+def lanes_for(*elements: Element) -> int:
+    """How many neighbours one thread takes, so that the widest of these types fills an access."""
+    return VECTOR_BYTES // max(element.size for element in elements)
 
 
 @stored("describe_target GPU")

@@ -14,13 +14,13 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes  # noqa: F401  # tells NumPy the names of its types
 import numpy as np
 
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import Index, Term, index, shared_term
 from convplan.codegen.ir.sizes import Size, size_of
 from convplan.layouts import stored
+from convplan.layouts.elements import numpy_dtype
 from convplan.memory.arrays import Array
 
 Bytes: TypeAlias = "bytes | memoryview"
@@ -162,7 +162,7 @@ def _instance(kind: Any, *fields: Any) -> Any:
 
 _MAKERS: dict[str, Callable[..., Any]] = {
     "dict": lambda keys, values: dict(zip(keys, values, strict=True)),
-    "dtype": np.dtype,
+    "dtype": numpy_dtype,
     "scalar": lambda array: array[()],
     "objects": lambda shape, items: np.array(items, object).reshape(shape),
     "stored": stored.restore,

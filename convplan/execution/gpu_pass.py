@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
-from convplan.codegen.cuda.statements import VECTOR_BYTES
 from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import Sizes
+from convplan.codegen.targets.gpu import VECTOR_BYTES
 from convplan.execution.compiled_pass import Addresses, LayerPass
 from convplan.memory.device import Card, Device
 from convplan.memory.scratch import ScratchMap

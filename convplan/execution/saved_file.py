@@ -1,37 +1,24 @@
 """The file that `save` writes: a model, and beside it machine code, which only the build that made it uses.
 
-    bytes   content
-    16      MAGIC
-    32      the SHA-256 of all that follows
-    4       the format's version. Every version begins with these three fields
-    4       the number of sections
-    8 each  their lengths
-            the sections: a header in JSON, the model's, and then the code's
-
-Numbers are little-endian.
+Its sections are a header in JSON, the model's, the code's and the thread runtime. `sections.py` has
+the layout of the bytes.
 """
 
 from __future__ import annotations
 
-import hashlib
 import json
-import os
-import struct
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from convplan.codegen.compiling.cache import write_whole
 from convplan.codegen.runtime.cores import thread_count
+from convplan.codegen.runtime.pool import runtime_code, use_runtime_code
 from convplan.codegen.targets.cpu import CpuTarget, host_target, host_targets
 from convplan.execution.encoding import Bytes
-from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
-
-MAGIC = b"convplan saved\r\n"  # a transfer in text mode changes the last two
-VERSION = 1
-_CHECKSUM_BYTES = 32
-_COUNTS = struct.Struct("<II")
+from convplan.execution.sections import checked_path, chunks_of_file
+from convplan.layouts.errors import DescriptorError
 
 
 class Build(NamedTuple):
@@ -68,26 +55,30 @@ class Saved(NamedTuple):
     kind: str  # "network" or "session"
     options: Mapping[str, Any]  # for compiling it again. "threads" is None for as many as there are cores
     build: Build | None  # None if it has no code
-    model: Sequence[bytes]
-    code: Sequence[bytes]
+    model: Sequence[memoryview]
+    code: Sequence[memoryview]
+    runtime: memoryview
+
+    @classmethod
+    def of(cls, sections: Sequence[memoryview]) -> Saved:
+        header = json.loads(bytes(sections[0]))
+        build, end = header["build"] and Build(**header["build"]), 1 + header["model"]
+        return cls(header["kind"], header["options"], build, sections[1:end], sections[end:-1], sections[-1])
 
     def threads(self, given: int | None) -> int:
         return thread_count(self.options["threads"] if given is None else given)
 
-    def has_usable_code(self, file: Path, source: str, threads: int) -> bool:
-        """Whether the code may run here. If there is code that may not, the user is told why."""
-        reason = self.build and self.build.misfit(source, threads)
-        if reason:
+    def accepts_code(self, file: Path, source: str, threads: int) -> bool:
+        """Whether there is code that may run here. Its runtime is then taken, or else the user is told why not."""
+        if not self.build:
+            return False
+        if reason := self.build.misfit(source, threads):
             warnings.warn(
                 f"{file} is being compiled again, because {reason}; save it here to start sooner", stacklevel=4
             )
-        return bool(self.build and not reason)
-
-
-def checked_path(path: Any, argument: str = "path") -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
-        raise DescriptorError(f"{argument}={shown(path)} is no path; pass a string or a pathlib.Path")
-    return Path(os.fsdecode(path))
+            return False
+        use_runtime_code(bytes(self.runtime))
+        return True
 
 
 def write_file(file: Path, *chunks: Bytes) -> None:
@@ -104,53 +95,8 @@ def write_saved(
     path: Any, kind: str, options: Mapping[str, Any], build: Build | None, model: Sequence[Bytes], code: Sequence[Bytes]
 ) -> None:
     header = {"kind": kind, "options": options, "build": build and build._asdict(), "model": len(model)}
-    sections = [json.dumps(header).encode(), *model, *code]
-    lengths = struct.pack(f"<{len(sections)}Q", *map(len, sections))
-    chunks, checksum = [_COUNTS.pack(VERSION, len(sections)), lengths, *sections], hashlib.sha256()
-    for chunk in chunks:
-        checksum.update(chunk)
-    write_file(checked_path(path), MAGIC, checksum.digest(), *chunks)
-
-
-def read_saved(file: Path) -> Saved:
-    try:
-        with file.open("rb") as stream:
-            first, *sections = _checked_sections(file, stream)
-    except OSError as error:
-        raise DescriptorError(f"cannot read {file}: {error}") from None
-    header = json.loads(first)
-    build, count = header["build"] and Build(**header["build"]), header["model"]
-    return Saved(header["kind"], header["options"], build, sections[:count], sections[count:])
-
-
-def _checked_sections(file: Path, stream: IO[bytes]) -> list[bytes]:
-    damaged = DescriptorError(f"{file} is damaged or incomplete; copy or save it again")
-    if stream.read(len(MAGIC)) != MAGIC:
-        raise DescriptorError(
-            f"{file} is damaged, or is not what a Session or a Network saves; open an ONNX model with "
-            "convplan.onnx.Session"
-        )
-    expected, checksum, size = stream.read(_CHECKSUM_BYTES), hashlib.sha256(), os.fstat(stream.fileno()).st_size
-
-    def take(length: int) -> bytes:
-        if length > size - stream.tell() or len(data := stream.read(length)) < length:
-            raise damaged
-        checksum.update(data)
-        return data
-
-    version, count = _COUNTS.unpack(take(_COUNTS.size))
-    if version != VERSION:
-        take(size - stream.tell())
-        if checksum.digest() != expected:
-            raise damaged
-        raise UnsupportedError(f"{file} has version {version}, and this convplan reads {VERSION}; upgrade convplan")
-    lengths = take(8 * count)
-    if sum(length for (length,) in struct.iter_unpack("<Q", lengths)) != size - stream.tell():
-        raise damaged
-    sections = [take(length) for (length,) in struct.iter_unpack("<Q", lengths)]
-    if checksum.digest() != expected:
-        raise damaged
-    return sections
+    runtime = runtime_code(build.triple) if build else b""
+    write_file(checked_path(path), *chunks_of_file([json.dumps(header).encode(), *model, *code, runtime]))
 
 
 def _system(triple: str) -> tuple[str, ...]:

@@ -15,7 +15,6 @@ from convplan.codegen.targets import Target
 from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.codegen.targets.gpu import GPU_ISAS, GpuTarget
 from convplan.layouts.errors import BindError, DescriptorError, shown
-from convplan.memory import cpu_copy
 from convplan.memory.arrays import Array, Memory, allocate
 from convplan.memory.gpu_arrays import GpuArray, allocate_on
 from convplan.memory.sides import Copy
@@ -66,6 +65,8 @@ class Host(Device):
         return allocate(shape, dtype, zeroed)
 
     def copy(self, job: Copy, source_at: int, destination_at: int) -> None:
+        from convplan.memory import cpu_copy  # a network that is loaded brings its own copies
+
         cpu_copy.copy(job, source_at, destination_at)
 
     def check_stream(self, stream: Any) -> None:

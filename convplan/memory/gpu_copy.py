@@ -9,11 +9,11 @@ import threading
 from convplan.codegen.cuda.copies import copy_sweep
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.cuda.kernel import GpuKernel
-from convplan.codegen.cuda.statements import VECTOR_BYTES
 from convplan.codegen.ir.access import Buffer
 from convplan.codegen.ir.program import Program, Stage
 from convplan.codegen.ir.sizes import ranges_in
 from convplan.codegen.ir.views import View
+from convplan.codegen.targets.gpu import VECTOR_BYTES
 from convplan.memory.quantisation import FACTORS, rescaling
 from convplan.memory.sides import Copy, Side, simplified
 

@@ -29,7 +29,7 @@ def element_of(dtype: np.dtype[Any]) -> Element | None:
     return ELEMENTS.get(dtype.name) if dtype.isnative else None
 
 
-def readable(source: Any, argument: str) -> tuple[Memory, Side]:
+def readable(source: Any, argument: str, may_be_unaligned: bool = False) -> tuple[Memory, Side]:
     """An array's memory, and how its elements lie there. Any strides do; it is copied if kernels cannot read it."""
     array: Memory
     if isinstance(source, list | tuple):
@@ -41,7 +41,10 @@ def readable(source: Any, argument: str) -> tuple[Memory, Side]:
         array = as_array(source, argument)
     if not element_of(array.dtype) and array.dtype.kind not in "biuf":
         raise BindError(f"{argument} has type {array.dtype}; pass real numbers")
-    if not element_of(array.dtype) or not array.flags.aligned:
+    is_aligned = array.flags.aligned or (
+        may_be_unaligned and not any(each % array.dtype.itemsize for each in array.strides)
+    )
+    if not (element_of(array.dtype) and is_aligned):
         if isinstance(array, GpuArray):
             raise BindError(f"{argument} is misaligned or has type {array.dtype}; on a GPU, copy it to float32 first")
         array = array.astype(array.dtype.name if array.dtype.name in ELEMENTS else np.float64)

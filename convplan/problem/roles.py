@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from convplan.codegen.cuda.statements import lanes_for
 from convplan.codegen.ir.sizes import Sizes, varies
 from convplan.codegen.targets import Target
-from convplan.codegen.targets.gpu import GpuTarget
+from convplan.codegen.targets.gpu import GpuTarget, lanes_for
 from convplan.layouts.elements import FLOAT32, FLOAT64, INT32, Element
 from convplan.layouts.layout import ACTIVATION, Arrangement, Layout, arrange, axis_letters, default_block
 

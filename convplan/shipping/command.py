@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from convplan.codegen.runtime.cores import thread_count
 from convplan.codegen.targets.cpu import host_target
-from convplan.execution.saved_file import checked_path
+from convplan.execution.sections import checked_path
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.planning.explore import describe_target
 from convplan.shipping.c_files import checked_name, require_linux, write_files

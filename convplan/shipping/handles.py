@@ -11,7 +11,7 @@ from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.cpu_pass import CpuLayerPass
 from convplan.execution.layer import Layer
-from convplan.execution.saved_file import checked_path
+from convplan.execution.sections import checked_path
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError
 from convplan.memory.device import HOST
 from convplan.memory.forms import form_of
@@ -53,7 +53,7 @@ def _of_network(network: Network, target: Any) -> CProgram:
         request = Request(require_linux(target), network.threads, options["algorithm"], options["precision"])
         image = image_for_cpu(graph, request)
     require_linux(image.target)
-    constants: Any = loaded_constants(image, constant_arrays(graph), HOST)
+    constants: Any = loaded_constants(image, constant_arrays(graph), HOST, runs_here=False)
     passes = {name: CPass.of(*_tensors(image.roles, name), each) for name, each in image.passes.items()}
     sizes = [CSize.of(each.name, each) for each in image.ranges]
     return CProgram(

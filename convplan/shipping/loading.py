@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from convplan.execution.saved_file import Saved, checked_path, read_saved
+from convplan.execution.sections import checked_path, read_sections
+
+if TYPE_CHECKING:
+    from convplan.execution.saved_file import Saved
 
 
 def load(path: Any, *, threads: int | None = None) -> Any:
@@ -14,8 +20,20 @@ def load(path: Any, *, threads: int | None = None) -> Any:
     If its machine code does not suit this processor, release or number of threads, it compiles again, with a warning.
     """
     file = checked_path(path)
-    saved = read_saved(file)
+    saved = _read(file)
     return {"session": _session, "network": _network}[saved.kind](file, saved, threads)
+
+
+def _read(file: Path) -> Saved:
+    """Reading and checking a large file takes about as long as importing what runs it, so the two go on at once."""
+    with ThreadPoolExecutor(1, "convplan") as executor:
+        reading = None
+        with contextlib.suppress(RuntimeError):  # no thread can start now
+            reading = executor.submit(read_sections, file)
+        importlib.import_module("convplan.network.running.compiled")
+        from convplan.execution.saved_file import Saved
+
+        return Saved.of(reading.result() if reading else read_sections(file))
 
 
 # Each imports only what it needs, so that a program starts sooner.
@@ -28,7 +46,7 @@ def _session(file: Path, saved: Saved, threads: int | None) -> Any:
     from convplan.onnx.session.store import SOURCE
 
     model = SessionModel.in_file(saved, saved.threads(threads), is_installed())
-    is_usable = saved.has_usable_code(file, SOURCE, model.settings.threads)
+    is_usable = saved.accepts_code(file, SOURCE, model.settings.threads)
     model = model._replace(has_default_threads=model.has_default_threads and threads is None)
     return Session._of(model, SessionCode.in_file(saved) if is_usable else None)
 
@@ -45,7 +63,7 @@ def _network(file: Path, saved: Saved, threads: int | None) -> Any:
 
     options: dict[str, Any] = dict(saved.options) | ({} if threads is None else {"threads": saved.threads(threads)})
     graph = decoded(saved.model[0])
-    if saved.build and saved.has_usable_code(file, SOURCE, saved.threads(threads)):
+    if saved.accepts_code(file, SOURCE, saved.threads(threads)):
         compiled = CompiledNetwork(decoded(saved.code[0]), constant_arrays(graph), HOST, options["flush_subnormals"])
     else:
         if saved.build and options["isa"] not in host_targets():

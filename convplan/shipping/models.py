@@ -31,7 +31,7 @@ def c_program(model: SessionModel, code: SessionCode) -> CProgram:
     ]
     if len(set(outputs)) < len(outputs):
         raise UnsupportedError("this model lists an output twice; remove the second")
-    constants: Any = loaded_constants(image, piece.constants, HOST)
+    constants: Any = loaded_constants(image, piece.constants, HOST, runs_here=False)
     passes = {"fwd": CPass.of(inputs, outputs, image.passes["fwd"])}
     sizes = _sizes(outline, shapes, model.settings.sizes or {})
     return CProgram(require_linux(image.target), image.threads, False, sizes, passes, constants.data)

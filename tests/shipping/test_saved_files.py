@@ -20,7 +20,7 @@ import convplan
 from convplan import ConvDescriptor, DescriptorError, Graph, UnsupportedError
 from convplan.cli import main
 from convplan.codegen.targets.cpu import host_target, host_targets
-from convplan.execution import encoding, saved_file
+from convplan.execution import encoding, saved_file, sections
 from convplan.onnx import Session
 
 pytestmark = pytest.mark.filterwarnings("error:.*compiled again")
@@ -144,7 +144,7 @@ def test_a_network_saves_its_constants_as_they_were(file, channels):
 def test_code_that_does_not_suit_is_never_loaded(detector, file, monkeypatch, kind, change):
     handle = small_network() if kind == "network" else Session(detector, sizes={"n": 1, "h": 8, "w": 8})
     handle.save(file)
-    saved = saved_file.read_saved(file)
+    saved = saved_file.Saved.of(sections.read_sections(file))
     changes = {
         "release": {"source": "other"},
         "lacking": {"features": [*saved.build.features, "future"]},
@@ -197,7 +197,7 @@ def test_every_truncation_and_a_thousand_changes_are_refused(file):
 
 def test_a_later_format_and_other_mistakes_name_the_fix(detector, file, tmp_path):
     rest = (2).to_bytes(4, "little") + b"anything at all"
-    file.write_bytes(saved_file.MAGIC + hashlib.sha256(rest).digest() + rest)
+    file.write_bytes(sections.MAGIC + hashlib.sha256(rest).digest() + rest)
     with pytest.raises(UnsupportedError, match=r"version 2.*upgrade convplan"):
         convplan.load(file)
     for path, words in {

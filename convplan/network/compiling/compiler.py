@@ -17,6 +17,7 @@ from convplan.execution.compiled_pass import CodeImage
 from convplan.execution.cpu_bands import BandsImage, Part
 from convplan.execution.cpu_pass import image_entry, kernel_for
 from convplan.execution.garbage import note_passes_for_ranges
+from convplan.memory.readable import readable
 from convplan.network.building.graph import SAVED, Graph
 from convplan.network.building.nodes import DerivedFilter, Node, Variable
 from convplan.network.building.zero_points import zero_points_in_inputs
@@ -29,6 +30,7 @@ from convplan.network.running.image import (
     ConstantSource,
     Derivation,
     NetworkImage,
+    Packing,
     PassImage,
     StepImage,
 )
@@ -110,13 +112,20 @@ class NetworkCompiler:
 
     def compile_copies(self) -> None:
         self._copies = {step: self._copy(step) for step in self._steps if not (step.chain or step.node)}
+        on_cpu = self._constant_places if isinstance(self._target, CpuTarget) else {}
+        self._packings = {block: self._packing(place) for block, place in on_cpu.items()}
 
     def image(self) -> NetworkImage:
         found, ranges = self._schedule, self._graph._ranges
         passes = {name: self._pass(steps, found.arenas[name]) for name, steps in found.steps.items()}
         numbers = {variable: number for number, variable in enumerate(graph_constants(self._graph))}
         constants = [
-            ConstantImage(_source(block.constant, numbers), self._constants.offsets[block], place.form.side)
+            ConstantImage(
+                _source(block.constant, numbers),
+                self._constants.offsets[block],
+                place.form.side,
+                self._packings.get(block),
+            )
             for block, place in self._constant_places.items()
         ]
         return NetworkImage(
@@ -164,6 +173,11 @@ class NetworkCompiler:
 
     def _copy(self, step: NetworkStep) -> CodeImage:
         return copy_image(step.copy_sides["source"], step.copy_sides["destination"], self._target, self._threads)
+
+    def _packing(self, place: Place) -> Packing:
+        assert place.block.constant
+        _, source = readable(place.block.constant.data, "a constant", may_be_unaligned=True)
+        return Packing(source, copy_image(source, place.form.side, self._target, self._threads))
 
     def _bands(self, step: NetworkStep) -> BandsImage:
         pieces, private_size = bands.pieces(step)

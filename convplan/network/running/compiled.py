@@ -55,12 +55,17 @@ class CompiledNetwork:
         return other
 
 
-def loaded_constants(image: NetworkImage, arrays: Sequence[Array], device: Device) -> Memory:
+def loaded_constants(image: NetworkImage, arrays: Sequence[Array], device: Device, runs_here: bool = True) -> Memory:
     """All constants in their kernels' layouts. They share one allocation, which the system can give large pages."""
-    on_host = HOST.allocate((image.constant_bytes,), _BYTE, zeroed=True)
-    for source, offset, destination in image.constants:
-        array, side = readable(_values(source, arrays), "a constant")
-        HOST.copy(Copy(side, destination, None, image.threads), address(array), address(on_host) + offset)
+    on_host, loaded = HOST.allocate((image.constant_bytes,), _BYTE, zeroed=True), []
+    for source, offset, destination, packing in image.constants:
+        array, side = readable(_values(source, arrays), "a constant", may_be_unaligned=True)
+        start, to = address(array), address(on_host) + offset
+        if runs_here and packing and packing.source == side:
+            loaded.append(packing.code.load(HOST, flushes=False))  # kept, so that equal kernels load once
+            loaded[-1].run_at({"source": start + side.origin, "destination": to + destination.origin, "scratch": 0})
+        else:
+            HOST.copy(Copy(side, destination, None, image.threads), start, to)
     if device is HOST or not image.constant_bytes:
         return on_host
     memory = device.allocate((image.constant_bytes,), _BYTE, zeroed=False)

@@ -60,10 +60,18 @@ class Derivation(NamedTuple):
 ConstantSource: TypeAlias = "int | Derivation | Array"
 
 
+class Packing(NamedTuple):
+    """The copy that puts a constant in its place if it lies as `source`, so that loading compiles nothing."""
+
+    source: Side
+    code: CodeImage
+
+
 class ConstantImage(NamedTuple):
     source: ConstantSource
     offset: int
     side: Side  # the type and layout that its kernel reads
+    packing: Packing | None = None
 
 
 class Reach(NamedTuple):

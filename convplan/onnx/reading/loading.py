@@ -34,7 +34,7 @@ def read_model(source: Any) -> Any:
     """The model with its functions inlined, and external weights unread. It may be the caller's own object."""
     is_read = isinstance(source, ModelSource)
     file = source.file if is_read else file_of(source)
-    data = source.data if is_read else b"" if is_proto(source) else bytes_of(source)
+    data = bytes(source.data) if is_read else b"" if is_proto(source) else bytes_of(source)
     try:
         model = source if is_proto(source) else onnx.load_model_from_string(data)
     except (DecodeError, ValueError) as error:

@@ -108,8 +108,13 @@ class _Place(NamedTuple):
 
 class ModelSource:
     def __init__(self, model: Any) -> None:
-        self.data, self.file = bytes_of(model), file_of(model)
+        self.data: encoding.Bytes = bytes_of(model)
+        self.file = file_of(model)
         self.external = ExternalData(self.file)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a helper process. A `memoryview` cannot be pickled."""
+        return {**vars(self), "data": bytes(self.data)}
 
     def decoded(self, data: bytes) -> Any:
         """Undo `Weights.encoded`. The weights in the result are read-only, and may be unaligned."""
@@ -126,7 +131,7 @@ class Weights:
     """Knows which arrays hold a model's weights, and where those lie in its source."""
 
     def __init__(self, source: ModelSource) -> None:
-        self.source = source
+        self.source, self._data = source, bytes(source.data)
         self._known: list[tuple[int, Array, _Place]] = []  # in the order of their addresses
         self._searched_to: int | None = 0
 
@@ -152,7 +157,7 @@ class Weights:
         """Weights are noted in about the order of the file, so each search starts where the last one ended."""
         if self._searched_to is None:
             return -1
-        data, wanted = self.source.data, array.tobytes()
+        data, wanted = self._data, array.tobytes()
         offset = data.find(wanted, self._searched_to)
         if offset < 0:
             offset = data.find(wanted)

@@ -25,7 +25,7 @@ class SessionCode(NamedTuple):
 
     @classmethod
     def in_file(cls, saved: Saved) -> SessionCode:
-        return cls(decoded(saved.code[0]), saved.code[1:])
+        return cls(decoded(saved.code[0]), list(map(bytes, saved.code[1:])))
 
 
 class SessionModel(NamedTuple):
@@ -40,10 +40,10 @@ class SessionModel(NamedTuple):
     @classmethod
     def in_file(cls, saved: Saved, threads: int, has_runtime: bool) -> SessionModel:
         data, listed, *stretches = saved.model
-        source, options = ModelSource(data), saved.options
-        source.external.stretches = {
-            Stretch(*each): part for each, part in zip(json.loads(listed), stretches, strict=True)
-        }
+        source, options = ModelSource(b""), saved.options
+        source.data = data  # without a copy
+        for stretch, part in zip(json.loads(bytes(listed)), stretches, strict=True):
+            source.external.stretches[Stretch(*stretch)] = bytes(part)
         sizes = options["sizes"] and {key: (least, most) for key, (least, most) in options["sizes"].items()}
         can_hand_back = options["fallback"] and has_runtime
         settings = SessionSettings(threads, options["algorithm"], can_hand_back, sizes, precision=options["precision"])

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from convplan.codegen.cuda.statements import lanes_for
 from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.program import IMAGES, Program, Stage
 from convplan.codegen.ir.sizes import bounds, may_be, smaller, typical
@@ -16,7 +15,7 @@ from convplan.codegen.ir.views import View
 from convplan.codegen.maths.postops import POST_OPS
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.cpu import CpuTarget
-from convplan.codegen.targets.gpu import GpuTarget
+from convplan.codegen.targets.gpu import GpuTarget, lanes_for
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.layouts.layout import default_block
 from convplan.problem.companions.base import CompanionPass

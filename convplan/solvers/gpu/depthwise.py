@@ -13,11 +13,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convplan.codegen.cuda.statements import Sweep, lanes_for
+from convplan.codegen.cuda.statements import Sweep
 from convplan.codegen.cuda.sweep import THREADS
 from convplan.codegen.ir.access import ONCE, Guard, Range, share, whole
 from convplan.codegen.ir.index import ceil_div, index, ravel, unravel
 from convplan.codegen.ir.program import IMAGES, Program, Stage
+from convplan.codegen.targets.gpu import lanes_for
 from convplan.layouts.layout import default_block
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu import base

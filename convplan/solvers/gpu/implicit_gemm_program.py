@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from convplan.codegen.cuda.statements import BlockTile, Gemm, lanes_for
+from convplan.codegen.cuda.statements import BlockTile, Gemm
 from convplan.codegen.ir.access import Guard, Range, share, whole
 from convplan.codegen.ir.index import Int, assign, ceil_div, index, maximum, minimum, product, ravel, unravel, variable
 from convplan.codegen.ir.program import IMAGES, Program, Stage
+from convplan.codegen.targets.gpu import lanes_for
 from convplan.solvers.gpu.base import GpuSolver, points_in
 
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from convplan.codegen.cuda.statements import lanes_for
 from convplan.codegen.ir.access import Access, Guard, whole
 from convplan.codegen.ir.index import Index, round_up
 from convplan.codegen.ir.views import View
+from convplan.codegen.targets.gpu import lanes_for
 from convplan.layouts.layout import default_block
 from convplan.problem.contraction import Contraction
 from convplan.solvers.common.walks import Walk, fields_of

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from convplan.codegen.cuda.copies import copy_sweep
-from convplan.codegen.cuda.statements import lanes_for
 from convplan.codegen.ir.access import Buffer
 from convplan.codegen.ir.program import IMAGES, Program, Stage
 from convplan.codegen.ir.sizes import is_sure
 from convplan.codegen.ir.views import View
+from convplan.codegen.targets.gpu import lanes_for
 from convplan.layouts.layout import ACTIVATION, Layout, arrange, axis_letters, default_block
 from convplan.problem.contraction import Contraction
 from convplan.problem.roles import gpu_channels
