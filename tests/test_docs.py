@@ -92,6 +92,8 @@ def check_what_it_names(program, arguments):
         extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
         for listed in re.findall(r"\[(.*?)\]", " ".join(arguments)):
             assert set(listed.split(",")) <= extras.keys()
+    elif program == "cc":  # tests/shipping builds it
+        assert all((ROOT / word).exists() for word in arguments if word.endswith(".c"))
     elif program == "torchrun":
         torch.distributed.run.get_args_parser().parse_args(arguments)
     elif program in ("python", "python3") and arguments[0] == "-m":

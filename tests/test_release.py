@@ -16,6 +16,7 @@ import sys
 from pathlib import Path
 
 import companion_harness
+import graphs
 import numpy as np
 import pytest
 import stored
@@ -260,6 +261,27 @@ def test_a_released_graph_unpickles_and_can_be_extended():
         return outputs
 
     np.testing.assert_equal(results(*unpickled("graph")), results(*stored.graph_of_every_kind()))
+
+
+@pytest.mark.filterwarnings("ignore:.*compiled again")
+def test_a_released_saved_network_opens():
+    loaded, made = convplan.load(RELEASED / "network-v1.cvp"), convplan.create_network(stored.graph_of_every_kind()[0])
+    for network in (loaded, made):
+        network.resize(width=10)
+    data = {"x": np.random.default_rng(0).normal(size=made.shape("x"))}
+    assert loaded.passes == made.passes and loaded.threads == 2
+    np.testing.assert_allclose(graphs.run(loaded, data)["y"], graphs.run(made, data)["y"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*compiled again")
+def test_a_released_saved_session_opens():
+    """Its model sums 300 channels with weights that lay in external data, and then sums along the length."""
+    session = convplan.load(RELEASED / "session-v1.cvp")
+    (y,) = session.run(None, {"x": np.ones((1, 300, 5), "f")})
+    assert y.tolist() == [[[44850.0 * count for count in range(1, 6)]]]
+    with pytest.raises(convplan.BindError, match="length"):
+        session.run(None, {"x": np.ones((1, 3, 5), "f")})
+    assert session._model.settings[:2] == (2, "direct") and session._model.settings.sizes == {"length": (2, 50)}
 
 
 def test_a_released_converted_subclass_unpickles():

@@ -7,6 +7,7 @@ import sys
 
 import onnx
 import pytest
+import system_packages
 import torch
 import transformers
 from torch import nn
@@ -151,3 +152,12 @@ def test_the_study_of_cuts_gives_a_figure_for_each_cost(bench, monkeypatch):
     monkeypatch.setattr("convplan.tuning.timing.LONG_REST_SECONDS", 0)
     figures = {row["what"]: row["value"] for row in bench("study:cuts")["rows"]}
     assert len(figures) == 7 and all(map(math.isfinite, figures.values())) and figures["a million operations"] > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the objects are for Linux")
+def test_the_study_of_shipping(bench, monkeypatch):
+    system_packages.require("gcc")
+    monkeypatch.setattr("convplan.bench.zoo.make", lambda name: (torch.nn.Conv2d(3, 8, 3).eval(), (3, 9, 9)))
+    monkeypatch.setattr("convplan.bench.shipping_study._PROCESSES", 1)
+    *times, difference = (row["value"] for row in bench("study:shipping")["rows"])
+    assert len(times) == 4 and min(times) > 0 == difference

@@ -365,3 +365,11 @@ def test_a_model_that_onnx_runtime_cannot_open_compiles_once_in_the_first_call(c
     session = Session(proto)
     np.testing.assert_allclose(session.run(None, image(8))[0], wanted, atol=1e-4)
     assert len(compilations) == 1 and "took the latest call" not in session.explain()
+
+
+def test_a_pyramid_that_rounds_up_is_not_cut_for_the_odd_sizes_that_it_takes():
+    m = Model(x=(1, 32, "height", 64))
+    half = m.conv("x", 32, 32, strides=[2, 1])
+    proto = m.proto(m.Add(half, m.Resize(m.conv(half, 32, 32, strides=[2, 1]), "", [1.0, 1, 2, 1])))
+    session = agree(proto, (1, 32, 63, 64), (1, 32, 64, 64), sizes={"height": (32, 256)})
+    assert session.explain().startswith("1 network and 0 pieces")

@@ -171,4 +171,4 @@ def _multiple_of_least(least: int, most: int) -> int:
 
 
 def _nearest_multiple(step: int, least: int, most: int, near: int) -> int:
-    return min(max(near // step, ceil_div(least, step)), most // step) * step
+    return min(max((near + step // 2) // step, ceil_div(least, step)), most // step) * step

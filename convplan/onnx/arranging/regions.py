@@ -137,9 +137,15 @@ class _Sweep:
         kept = next((each for each in ranges_in(narrower) if each.name == size.name), None)
         if kept is None or not self._settings.can_hand_back:
             return False
-        wanted = [2 * size.typical] if axis in self._axes.changed and kept.most < 2 * kept.least else []
-        wanted += [size.typical - 1, size.typical + 1, size.least, size.most] if self._axes.is_promised(axis) else []
-        return any(size.holds(each) and not kept.holds(each) and accepts(each) for each in wanted)
+
+        def is_lost(value: int) -> bool:
+            return size.holds(value) and not kept.holds(value) and accepts(value)
+
+        if axis in self._axes.changed and kept.most < 2 * kept.least and is_lost(2 * size.typical):
+            return True
+        # A feature pyramid also takes a few sizes just below each multiple. Those alone are not worth a cut.
+        takes_any_size = is_lost(size.typical - 1) and is_lost(size.typical + 1)
+        return self._axes.is_promised(axis) and (takes_any_size or is_lost(size.least) or is_lost(size.most))
 
     def _must_stay_open(self, axis: TensorAxis) -> bool:
         if self._settings.can_hand_back:
