@@ -17,15 +17,20 @@ from convplan.shipping.c_header import header
 from convplan.shipping.c_tables import TableWriter
 from convplan.shipping.program import CProgram
 
-# These mean something else in C or C++.
+# These mean something else in C or C++, as the names that end in _t may.
 _TAKEN = """alignas alignof and asm auto bool break case catch char class const constexpr continue default delete do
     double else enum explicit export extern false float for friend goto if inline int long main namespace new not
     nullptr operator or private protected public register restrict return short signed sizeof static struct switch
-    template this throw true try typedef typename typeof union unsigned using virtual void volatile while xor NULL"""
+    template this throw true try typedef typename typeof union unsigned using virtual void volatile while xor
+    NULL linux unix"""
 
 
 def checked_name(name: Any) -> str:
-    if not isinstance(name, str) or not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,99}", name) or name in _TAKEN.split():
+    if (
+        not isinstance(name, str)
+        or not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,99}(?<!_t)", name)
+        or name in _TAKEN.split()
+    ):
         raise DescriptorError(f"name={shown(name)} cannot begin the names of C functions; use one such as 'net'")
     return name
 

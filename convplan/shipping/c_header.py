@@ -37,7 +37,7 @@ const char *${name}_error(int code);
 /* Reads the weights and starts the threads: `threads` of them with the caller, but at most ${NAME}_THREADS, which
    is also what 0 stands for. On an error, *result is null. */
 #define ${NAME}_THREADS ${threads}
-int ${name}_open(const char *weights_file, int threads, ${name} **result);
+int ${name}_open(const char *weights_file, int threads, struct ${name} **result);
 /* Ends the threads and frees all memory. No call on the handle may be under way. */
 void ${name}_close(${name} *handle);
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from argparse import Namespace
@@ -17,6 +18,7 @@ from convplan.planning.explore import describe_target
 from convplan.shipping.c_files import checked_name, require_linux, write_files
 
 if TYPE_CHECKING:
+    from convplan.onnx.reading.source import ModelSource
     from convplan.onnx.session.image import Outline
     from convplan.shipping.program import CProgram
 
@@ -51,12 +53,21 @@ def compile_model(options: Namespace) -> int:
     reader = ModelReader(source, settings)
     try:
         outline = reader.outline()
+        _require_apart(destination, source)
+        if not (is_for_c or sizes or all(each.can_be_made_up for each in outline.inputs)):
+            progress.say(
+                "its inputs are not all tensors of numbers with a known rank, so it will compile at its first call"
+            )
+            settings = settings._replace(sizes=None)
         reader.settings = settings = settings._replace(target=_target(options, outline))
         target = settings.target or host_target()
         if is_for_c:
             require_linux(target)
         progress.say(f"planning and compiling for {target.isa} and {threads} thread{'s' * (threads > 1)}")
-        code = SessionCode(outline, [] if outline.is_all_handed_back else [reader.arrangement(None, ())])
+        waits_for_a_call = settings.sizes is None
+        code = SessionCode(
+            outline, [] if outline.is_all_handed_back or waits_for_a_call else reader.arrangements(None, ())
+        )
     except UnsupportedError as error:
         raise _for_the_command(error, is_for_c) from None
     model = SessionModel(source, settings, RunSettings(threads), has_default_threads=options.threads is None)
@@ -88,11 +99,16 @@ def _destination(options: Namespace) -> Path:
     if options.c is not None:
         return checked_path(options.c, "--c")
     file = checked_path(Path(options.model).stem + ".cvp" if options.output is None else options.output, "--output")
-    if not file.resolve().parent.is_dir() or file.is_dir():
+    if not os.path.isdir(os.path.dirname(os.path.realpath(file))) or os.path.isdir(file):
         raise DescriptorError(f"cannot write {file}; give --output a file in a folder that exists")
-    if file.resolve() == Path(options.model).resolve():
-        raise DescriptorError(f"{file} is the model itself; give --output another file")
     return file
+
+
+def _require_apart(destination: Path, source: ModelSource) -> None:
+    assert source.file
+    own = [source.file, *(source.file.parent / each.location for each in source.external.stretches)]
+    if os.path.realpath(destination) in map(os.path.realpath, own):
+        raise DescriptorError(f"{destination} is a part of the model itself; give --output another file")
 
 
 def _sizes(texts: Sequence[str]) -> dict[str, tuple[int, int]]:

@@ -17,7 +17,11 @@ from convplan.shipping.program import CPass, CProgram, CSize, CTensor
 
 
 def c_program(model: SessionModel, code: SessionCode) -> CProgram:
-    """`code` was compiled without a fallback, so it is one network."""
+    """`code` was compiled without a fallback, so each arrangement is one network."""
+    if len(code.arrangements) > 1:
+        raise UnsupportedError(
+            "an If takes both its branches within these sizes; give --size for one side of its condition"
+        )
     (piece,) = model.source.decoded(code.arrangements[0]).pieces
     image, outline = piece.network, code.outline
     roles = {name: role for role, name in piece.roles.items()}

@@ -182,3 +182,33 @@ def test_a_refusal_names_the_node_within_the_branch():
     proto = finished(m, either(m, np.array(True), lambda: m.CumSum(m.conv("x", 8, 8), 1), lambda: m.Neg("x")))
     with pytest.raises(UnsupportedError, match="in a branch, CumSum"):
         Session(proto, fallback=False)
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_given_sizes_are_compiled_on_every_side_of_the_conditions(fallback):
+    m = Model(x=("n", 8, "h", 4))
+    y = m.conv("x", 8, 8)
+    z = either(m, m.Greater(m.Gather(m.Shape(y), 2), 16), lambda: m.Relu(y), lambda: m.Neg(y))
+    z = either(m, m.Equal(m.Gather(m.Shape(y), 0), 1), lambda: m.Abs(z), lambda: m.Tanh(z))
+    shapes = [(n, 8, h, 4) for n in (1, 2, 4) for h in (8, 16, 17, 32)]
+    session = agree(finished(m, z), *shapes, fallback=fallback, sizes={"n": (1, 4), "h": (8, 32)})
+    assert summary(session) == (WHOLE, 4) and "took the latest" not in session.explain()
+
+
+def test_arithmetic_in_float16_follows_an_if():
+    m = Model()
+    y = m.Conv(with_input(m, "x", 10, (1, 4, 5, 5)), normal(4, 4, 1, 1).astype("e"))
+    proto = finished(m, m.Relu(either(m, np.array(True), lambda: m.Neg(y), lambda: m.Abs(y))))
+    proto = onnx.shape_inference.infer_shapes(proto)
+    check(Session(proto, fallback=False), proto, {"x": normal(1, 4, 5, 5).astype("e")}, 1e-2)
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_a_boolean_scalar_keeps_its_rank(fallback):
+    m = Model(x=IMAGE)
+    flag, y = with_input(m, "flag", 9), m.conv("x", 32, 32)
+    number = m.Cast(m.Not(flag), to=1)
+    proto = finished(m, m.Where(flag, y, m.Mul(y, number)), number, m.Unsqueeze(flag, [0]))
+    session = Session(proto, fallback=fallback)
+    for holds in (False, True):
+        check(session, proto, {"x": normal(*IMAGE), "flag": np.array(holds)})

@@ -52,7 +52,7 @@ def compilations(monkeypatch):
     class Log(list):
         gate = threading.Event()
 
-    log, real = Log(), ModelReader.arrangement
+    log, real = Log(), ModelReader.arrangements
 
     def arrangement(reader, feeds, earlier):
         log.append(feeds)
@@ -60,7 +60,7 @@ def compilations(monkeypatch):
         return real(reader, feeds, earlier)
 
     log.gate.set()
-    monkeypatch.setattr(ModelReader, "arrangement", arrangement)
+    monkeypatch.setattr(ModelReader, "arrangements", arrangement)
     yield log
     log.gate.set()
 
@@ -308,7 +308,7 @@ def test_threads_get_right_results_while_the_session_compiles():
 def test_a_helper_process_compiles(monkeypatch):
     monkeypatch.setattr(dispatcher, "Helper", workshop.Helper)
     monkeypatch.setattr(dispatcher, "_SMALL_MODEL_BYTES", 0)
-    monkeypatch.setattr("convplan.onnx.arranging.arrangement.encoded_arrangement", None)
+    monkeypatch.setattr("convplan.onnx.arranging.arrangement.encoded_arrangements", None)
     assert summary(agree(pyramid(), (1, 16, 8, 8))) == (ALONE, 1)
 
 

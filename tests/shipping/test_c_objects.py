@@ -277,6 +277,7 @@ def test_names_stay_text_and_sizes_that_must_agree_are_checked(tmp_path):
     [
         ([], "C object cannot hand them to ONNX Runtime.*\n- CumSum"),
         (["--name", "3d"], "cannot begin the names"),
+        (["--name", "size_t"], "cannot begin the names"),
         (["--name", "int"], "cannot begin the names"),
         (["--size", "h=9:3"], r"sizes\['h'\]"),
         (["--size", "h=-3"], "as width=640"),
@@ -288,6 +289,21 @@ def test_what_cannot_be_compiled_is_refused_with_nothing_written(tmp_path, capsy
     onnx.save(m.proto(m.CumSum(m.conv("x", 4, 4), 1)), tmp_path / "model.onnx")
     assert main(["compile", str(tmp_path / "model.onnx"), "--c", str(tmp_path / "out"), *options]) == 2
     assert re.search(words_of_error, capsys.readouterr().err) and not (tmp_path / "out").exists()
+
+
+def test_an_if_that_takes_both_branches_within_the_sizes_is_refused(tmp_path, capsys):
+    text = """<ir_version: 8, opset_import: ["": 17]> model (float[1, h] x) => (float[1, h] y) {
+        most = Constant<value_int = 16>()
+        size = Size(x)
+        is_long = Greater(size, most)
+        y = If<then_branch = a () => (float[1, h] p) { p = Neg(x) },
+               else_branch = b () => (float[1, h] q) { q = Abs(x) }>(is_long)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    assert main(["compile", str(tmp_path / "model.onnx"), "--c", str(tmp_path), "--size", "h=8:32"]) == 2
+    assert "one side of its condition" in capsys.readouterr().err
+    compiled(tmp_path / "model.onnx", tmp_path, "--size", "h=17:32", "--name", "threads")
+    build(tmp_path / "header", tmp_path / "threads.h", flags=["-fsyntax-only", "-Wno-unused"])
 
 
 # Layers and networks

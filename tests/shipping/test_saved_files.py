@@ -109,6 +109,17 @@ def test_the_command_writes_a_file_that_a_bare_process_opens(detector, file, cap
     assert b"\x80\x04\x95" not in file.read_bytes() and b"\x80\x05\x95" not in file.read_bytes()  # how a pickle begins
 
 
+def test_the_command_spares_the_models_own_files_and_takes_inputs_of_any_rank(tmp_path, file):
+    m = Model(x=None)
+    onnx.save(m.proto(m.conv("x", 32, 32)), tmp_path / "model.onnx", save_as_external_data=True, location="data")
+    for output, status in {"data": 2, "model.onnx": 2, "n" * 300: 2, file.name: 0}.items():
+        assert main(["compile", str(tmp_path / "model.onnx"), "-o", str(tmp_path / output)]) == status
+    feeds = {"x": normal(1, 32, 5, 5)}
+    np.testing.assert_equal(
+        *(compiled_run(each, feeds) for each in (convplan.load(file), Session(tmp_path / "model.onnx")))
+    )
+
+
 def test_a_network_of_every_kind_of_node(file, no_compiling):
     graph, _ = stored.graph_of_every_kind()
     network = convplan.create_network(graph, flush_subnormals=True)

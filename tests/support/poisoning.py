@@ -44,6 +44,6 @@ def poisoned_arena(monkeypatch):
         schedules.append((compile_pass(compiler, steps, temporary), steps, temporary))
         return schedules[-1][0]
 
-    monkeypatch.setattr(cached, "_through_cache", cached._compiled)
+    monkeypatch.setattr(cached, "image_for_cpu", cached._compiled)
     monkeypatch.setattr(NetworkCompiler, "_pass", noting)
     monkeypatch.setattr(NetworkPass, "chain", staticmethod(functools.partial(PoisonedLaunch, schedules)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -10,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from convplan.codegen.compiling.workshop import Workshop
-from convplan.codegen.ir.sizes import varies
+from convplan.codegen.ir.sizes import bounds, varies
 from convplan.codegen.targets.cpu import host_target
 from convplan.frontend.partition import NO_CONVOLUTION
+from convplan.frontend.ranges import MOST_RANGES
 from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError
 from convplan.network.compiling.compiler import network_images, open_workshop
 from convplan.network.compiling.request import Request, constant_arrays
@@ -34,25 +36,39 @@ from convplan.onnx.translating.site import NeedsData
 from convplan.onnx.translating.translation import Refusal
 
 
-def encoded_arrangement(
+def encoded_arrangements(
     model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]
-) -> bytes:
-    """Without `feeds` it makes some up. If the feeds do not serve, and no sizes were given, the result is empty."""
+) -> list[bytes]:
+    """One arrangement for `feeds`, or for made-up ones, or none if those do not serve. Given sizes may take several."""
     with open_workshop(settings.threads) as workshop:
         workshop.expect(sum(is_convolution(op.proto) for op in model.placed))
         try:
-            arranger = _divided(model, settings, feeds, earlier)
+            arrangers = [_divided(model, settings, feeds, earlier)]
         except (NeedsData, BindError) as error:
             if feeds is not None:
                 raise
-            if settings.sizes is not None:
-                raise type(error)(
-                    f"with these sizes and made-up inputs, {error}; give sizes a valid size for each axis"
-                ) from None
-            return b""
-        if settings.sizes is None and arranger.skips_a_convolution():
-            return b""
-        return model.weights.encoded(arranger.image(workshop))
+            if settings.sizes is None:
+                return []
+            if isinstance(error, NeedsData):
+                raise NeedsData(f"{error}, so it cannot be compiled in advance; make that input a constant") from None
+            raise BindError(
+                f"with these sizes and made-up inputs, {error}; give sizes a valid size for each axis"
+            ) from None
+        if settings.sizes is None and arrangers[0].skips_a_convolution():
+            return []
+        if settings.sizes and any(op.kind == "If" for op in model.placed):
+            arrangers += _for_other_sides(model, arrangers[0])
+        return [model.weights.encoded(each.image(workshop)) for each in arrangers]
+
+
+def _for_other_sides(model: Dataflow, first: Arranger) -> list[Arranger]:
+    """Divide the model for the given sizes that lie on the other sides of its conditions."""
+    found, waiting = list[Arranger](), first.settings_left_out()
+    while waiting and len(found) + 1 < MOST_RANGES:
+        with contextlib.suppress(ConvPlanError):  # the model does not take those sizes
+            found.append(_divided(model, waiting.pop(), None, ()))
+            waiting += found[-1].settings_left_out()
+    return found
 
 
 def _divided(
@@ -137,6 +153,21 @@ class Arranger:
             return False
         inputs = [self._tensors.get(op.inputs[0]) for op in self.reasons if is_convolution(op.proto)]
         return any(each and 0 in each.shape for each in inputs)
+
+    def settings_left_out(self) -> list[SessionSettings]:
+        """Settings whose sizes make up the given ones that lie beyond the ends of this division's."""
+        rest, found = dict(self._settings.sizes or {}), []
+        for piece in self._ours():
+            given = self._region(piece).given
+            for name in filter(self._inputs.ports.__contains__, given):
+                for axis, key in sorted(self._inputs.ports[name].keys.items()):
+                    if key in rest:
+                        (least, most), (low, high) = rest[key], bounds(given[name].shape[axis])
+                        found += [
+                            rest | {key: ends} for ends in ((least, low - 1), (high + 1, most)) if ends[0] <= ends[1]
+                        ]
+                        rest[key] = max(least, low), min(most, high)
+        return [self._settings._replace(sizes=each) for each in found]
 
     def sketch(self, made_up: Shapes | None = None) -> str:
         branches = {

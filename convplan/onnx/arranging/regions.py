@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import SizeRange, ranges_in, substituted, varies
+from convplan.codegen.ir.sizes import SizeRange, bounds, ranges_in, substituted, varies
 from convplan.frontend import logic
 from convplan.frontend.size_search import Replacements, narrowed
 from convplan.layouts.errors import ConvPlanError
@@ -121,6 +121,8 @@ class _Sweep:
             return accepts(fixed | {name: value})
 
         for each in sizes:
+            if op.kind == "If" and self._axes.is_promised(sources[each]) and _is_one_side(each, found[each.name]):
+                continue  # the other side gets an arrangement of its own
             if self._loses_sizes(each, sources[each], found[each.name], functools.partial(accepts_at, each.name)):
                 raise ChangingSizes(op, refusal.cause, [])
         return found
@@ -158,6 +160,12 @@ class _Sweep:
         except (Refusal, ConvPlanError):
             return False
         return True
+
+
+def _is_one_side(size: SizeRange, narrower: int) -> bool:
+    """Whether `narrower` is all of a range from one of its ends up to some size."""
+    has_no_gaps = all(each.multiple_of == size.multiple_of for each in ranges_in(narrower))
+    return has_no_gaps and not {size.least, size.most}.isdisjoint(bounds(narrower))
 
 
 def _replaced(tensors: Tensors, replacements: Replacements) -> dict[str, Any]:

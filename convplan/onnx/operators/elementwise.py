@@ -55,9 +55,15 @@ TRANSLATIONS |= {
     "LessOrEqual": logic.at_most,
     "Not": logic.negated,
     "Or": logic.either,
-    "Where": logic.where,
     "Xor": logic.only_one,
 }
+
+
+@translates("Where")
+def _where(site: OnnxSite, condition: Any, if_true: Any, if_false: Any) -> Value:
+    if isinstance(condition, Given) and not condition.shape and (if_true.shape or if_false.shape):
+        condition = condition._replace(shape=(1,))
+    return logic.where(site, condition, if_true, if_false)
 
 
 @translates("PRelu")

@@ -57,6 +57,9 @@ class _Widener:
             self.nodes.append(node)
             if self._makes_half(node):
                 self._halves.update(node.output[:1])
+            for graph in graphs_of(node) if operator_of(node) == "If" else ():
+                pairs = zip(node.output, graph.output, strict=False)
+                self._halves.update(name for name, each in pairs if each.type.tensor_type.elem_type == _HALF)
             return
         wide = onnx.NodeProto()
         wide.CopyFrom(node)

@@ -149,7 +149,7 @@ class Dispatcher:
                     self._can_stand_in, self.handed_back = False, ""
                     self.wait()
             if self.settings.sizes is not None:
-                raise BindError(f"{reason}, and a session with sizes= compiles no more; widen those sizes")
+                raise BindError(f"{reason}, and a session with sizes= compiles no more; see its ranges in explain()")
             with self._compiling:
                 if self._kept is kept:  # or another call has just compiled, perhaps what this one needs
                     return self._compile_and_run(lane, feeds)
@@ -243,11 +243,11 @@ class Dispatcher:
     def _compile_in_helper(self, feeds: Mapping[str, Any]) -> Arrangement | None:
         self._orders += 1
         helper, self._helper = self._helper or Helper(MODULES), None
-        job = functools.partial(self.reader().arrangement, feeds, self._examples())
+        job = functools.partial(self.reader().arrangements, feeds, self._examples())
         try:
-            data = helper.result_of(job)
-            if data := job() if data is None else data:
-                return self._add(data)
+            made = helper.result_of(job)
+            if made := job() if made is None else made:
+                return self._add(made[0])
             self._orders -= 1  # the call was no use as an example, but a later one may be
         except (ConvPlanError, MemoryError) as error:
             self._failure = self.handed_back = f"compiling failed: {error}"
@@ -255,9 +255,9 @@ class Dispatcher:
 
     def _compile_here(self, feeds: Mapping[str, Any] | None, reader: ModelReader | None = None) -> Arrangement | None:
         """Compile in the calling thread. That may have to wait for a call that shows all the model's shapes."""
-        data = (reader or self.reader()).arrangement(feeds, self._examples())
-        self._orders += bool(data)
-        return self._add(data) if data else None
+        added = [self._add(data) for data in (reader or self.reader()).arrangements(feeds, self._examples())]
+        self._orders += len(added)
+        return added[0] if added else None
 
     def _examples(self) -> list[Shapes]:
         found = [example for each in self.arrangements for example in (*each.earlier, each.example)]

@@ -44,6 +44,10 @@ class Port(NamedTuple):
     keys: Mapping[int, str]  # the key in `sizes` of each open axis
     is_optional: bool
 
+    @property
+    def can_be_made_up(self) -> bool:
+        return self.shape is not None and self.dtype is not None and not self.dtype.hasobject
+
 
 class ModelInputs:
     def __init__(self, ports: Sequence[Port]) -> None:
@@ -71,9 +75,9 @@ class ModelInputs:
         """
         random, found = np.random.default_rng(0), {}
         for name, port in self.ports.items():
-            if port.shape is None or port.dtype is None or port.dtype.hasobject:
+            if not port.can_be_made_up:
                 raise UnsupportedError(f"the input {shown(name)} is no tensor of numbers with a known rank")
-            shape: list[Any] = list(port.shape)
+            shape: list[Any] = list(port.shape or ())
             for axis, key in port.keys.items():
                 shape[axis] = sizes.get(key, _EXAMPLE_SIZE if axis else batch)
             is_data = "float" in port.dtype.name and len(shape) > 1

@@ -26,10 +26,10 @@ class ModelReader:
 
         return outline_of(self._model, self.settings)
 
-    def arrangement(self, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]) -> bytes:
-        from convplan.onnx.arranging.arrangement import encoded_arrangement
+    def arrangements(self, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]) -> list[bytes]:
+        from convplan.onnx.arranging.arrangement import encoded_arrangements
 
-        return encoded_arrangement(self._model, self.settings, feeds, earlier)
+        return encoded_arrangements(self._model, self.settings, feeds, earlier)
 
     def sketch(self, feeds: Mapping[str, Any] | None) -> str:
         from convplan.onnx.arranging.arrangement import sketch

@@ -77,6 +77,7 @@ class OnnxSite(Site):
 
     def ones_and_zeros(self, x: Any) -> Any:
         if isinstance(x, Given) and x.dtype == bool:
+            require(x.shape, "where its result has an axis")
             x = Truth(self.tensor(x._replace(dtype=np.dtype("uint8"))))
         return super().ones_and_zeros(x)
 
