@@ -202,7 +202,7 @@ def test_given_sizes_compile_at_opening_and_never_later(fallback, compilations, 
         assert_right(session, proto, image(404))
         assert "outside the sizes that the session was given" in session.explain()
     else:
-        with pytest.raises(BindError, match=r"x of shape \[1, 16, 404, 32\].*widen"):
+        with pytest.raises(BindError, match=r"x of shape \[1, 16, 404, 32\].*its ranges in explain"):
             session.run(None, image(404))
     assert len(compilations) == 1
 
