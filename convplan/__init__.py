@@ -10,6 +10,7 @@ if not all((_Path(__file__).parent / name / "__init__.py").is_file() for name in
         "clone it with `git clone -c core.symlinks=true` on a file system that has links, and install again."
     )
 
+from convplan.codegen.runtime.limits import register_with_threadpoolctl as _register_with_threadpoolctl
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError
 from convplan.layouts.lazy import import_lazily as _import_lazily
 from convplan.layouts.stored import restore
@@ -91,6 +92,7 @@ __all__ = [
 ]
 
 _sys.meta_path.append(_OldModules())
+_register_with_threadpoolctl()
 _import_lazily(
     globals(),
     {

@@ -25,6 +25,7 @@ MIGRATIONS: dict[str, dict[int, Callable[[State], State]]] = {
     "Graph builder": {1: lambda state: {"split_from": {}, **state}},
     "Graph node": {1: _with_defaults(precision=None)},
     "Layout": {0: _with_defaults(within=None)},
+    "describe_target CPU": {1: _with_defaults(total_l3_bytes_per_cycle=512, total_memory_bytes_per_cycle=64)},
     "describe_target GPU": {0: _gpu_fields},
 }
 

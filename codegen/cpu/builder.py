@@ -169,6 +169,10 @@ class LlvmValue:
             index = self.fn.constant("i64", index)
         return self.fn.emit("ptr", 0, f"getelementptr {type_name(kind)}, {self}, {index}")
 
+    @property
+    def is_null(self) -> LlvmValue:
+        return self.fn.emit("i1", 0, f"icmp eq {self}, null")
+
     def load(self, kind: str, lanes: int = 0) -> LlvmValue:
         return self.fn.emit(kind, lanes, f"load {type_name(kind, lanes)}, {self}, align 1")
 

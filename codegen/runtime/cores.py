@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 from pathlib import Path
 
+from convplan.codegen.runtime import limits
+from convplan.codegen.targets.topology import one_for_each_core, usable_cpus
 from convplan.layouts.checks import whole_number
 
 MAX_THREADS = 1024
@@ -17,9 +18,12 @@ def thread_count(threads: int | None) -> int:
 
 
 def default_threads() -> int:
-    """The number of cores that this process may use: its affinity, capped by its control group's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, cgroup_quota(), MAX_THREADS)
+    return min(usable_cores(), limits.from_environment(), limits.at_run_time)
+
+
+def usable_cores() -> int:
+    """The physical cores that this process may use: those of its affinity, capped by its control group's quota."""
+    return min(len(one_for_each_core(usable_cpus())), cgroup_quota(), MAX_THREADS)
 
 
 def cgroup_quota(root: Path = Path("/")) -> int:

@@ -8,16 +8,17 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convplan.codegen.compiling.cache import cached
 from convplan.codegen.cpu import jit
-from convplan.codegen.runtime import workers
+from convplan.codegen.runtime import limits, workers
 from convplan.codegen.runtime.cores import MAX_THREADS
 from convplan.codegen.targets.cpu import described_cpu, host_target
 from convplan.codegen.targets.system import has_posix_threads
+from convplan.codegen.targets.topology import on_all_usable_cpus
 
 
 class JobStep(NamedTuple):
@@ -40,19 +41,24 @@ class Job:
     """Steps to run on `threads` threads, one run at a time. The job's creator keeps its code and arguments alive."""
 
     def __init__(self, steps: Sequence[JobStep] | np.ndarray, threads: int, flush_subnormals: bool = False) -> None:
-        self.threads = threads
+        self.threads = self._planned = threads
+        self._limit = limits.NO_LIMIT
         self._steps = np.array(steps, np.int64)
-        self._counters = np.zeros(len(steps) * (threads + 1) * workers.COUNTER_WORDS, np.int64)
+        self._counters = np.zeros((len(steps) * (threads + workers.SHARED_COUNTERS), workers.COUNTER_WORDS), np.int64)
         self._header = header = (ctypes.c_int64 * workers.JOB_WORDS)()
         header[workers.JOB_STEP_COUNT] = len(steps)
         header[workers.JOB_THREADS] = threads
         header[workers.JOB_STEPS] = self._steps.ctypes.data
         header[workers.JOB_COUNTERS] = self._counters.ctypes.data
+        header[workers.JOB_COUNTER_COUNT] = len(self._counters)
         header[workers.JOB_FLUSHES] = workers.flush_bits(host_target()) if flush_subnormals else 0
         _POOL.grow(1)
 
     def run(self) -> None:
         """Run on the calling thread and the pool, or the calling thread's OpenMP team."""
+        if self._limit != limits.at_run_time:
+            self._limit = limits.at_run_time
+            self._header[workers.JOB_THREADS] = self.threads = min(self._planned, self._limit)
         if self.threads > 1 and GUEST.openmp:
             _POOL.run_openmp(self._header, *GUEST.openmp)
         elif _POOL.is_native:
@@ -135,7 +141,7 @@ class _Pool:
         self.threads = 0
         self.first_box = ctypes.c_void_p()
         self._lock = threading.Lock()
-        self._link = ctypes.addressof(self.first_box)  # where the next mailbox's address goes
+        self._boxes: list[Any] = [None]  # by thread. The first thread is the caller
         self.python_threads = ThreadPoolExecutor(MAX_THREADS, "convplan")  # used without POSIX threads
 
     def grow(self, threads: int) -> None:
@@ -167,9 +173,13 @@ class _Pool:
     def _start_worker(self, thread: int) -> None:
         box = (ctypes.c_int64 * workers.BOX_WORDS)()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))  # the worker reads it until the process ends
-        self._start(box, ctypes.c_int64(thread))
-        ctypes.c_void_p.from_address(self._link).value = ctypes.addressof(box)
-        self._link = ctypes.addressof(box) + 8 * workers.BOX_NEXT
+        with on_all_usable_cpus():
+            self._start(box, ctypes.c_int64(thread), self._boxes[thread // 2])
+        if thread == 1:
+            self.first_box.value = ctypes.addressof(box)
+        else:
+            self._boxes[thread - 1][workers.BOX_NEXT] = ctypes.addressof(box)
+        self._boxes[thread:] = [box]
 
 
 _POOL = _Pool()

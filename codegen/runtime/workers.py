@@ -14,12 +14,16 @@ from convplan.codegen.cpu.builder import LlvmFunction, LlvmModule, LlvmValue
 from convplan.codegen.targets.cpu import CpuTarget
 
 # Positions of 64-bit words. A job is this header; a step is (function, arguments, items, first image, images).
-JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WHO = range(7)
+JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_COUNTER_COUNT, JOB_EPOCH = range(6)
+JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WHO = range(6, 9)
 # For `enter`: where each thread counts its calls, the runs that all threads have left, and how many have left this one.
-JOB_CALLS, JOB_RUNS, JOB_LEFT, JOB_WORDS = range(7, 11)
+JOB_CALLS, JOB_RUNS, JOB_LEFT, JOB_WORDS = range(9, 13)
 STEP_WORDS = 5
-# Each step has a counter of the items taken from each thread's share, then one of the items finished.
+# Each step has counters of the items finished, of the tickets drawn, and of the items taken from each thread's share.
+# Nothing clears them between runs. A run counts from its epoch, which is above whatever an earlier run has left.
+_FINISHED, _TICKETS, SHARED_COUNTERS = range(3)
 COUNTER_WORDS = 16  # two cache lines, because hardware prefetches them in pairs
+EPOCH_STEP, LAST_EPOCH = 1 << 40, 1 << 62
 # The arguments of `turns`: each item's first turn, the turns, the slots, and from there on the bases of the slots.
 TURNS_STARTS, TURNS_TURNS, TURNS_SLOTS, TURNS_BASES = range(4)
 TURN_WORDS = STEP_WORDS + 1  # a step with its first slot in the place of its arguments, then its number of slots
@@ -31,12 +35,15 @@ BOX_ASLEEP = 1
 BOX_THREAD = 2
 BOX_IS_STARTED, BOX_POSIX_THREAD = 3, 4
 BOX_NEXT = 16  # the next worker's mailbox
+BOX_PARENT, BOX_CHILDREN = 17, 18  # workers wake one another along a binary tree. Thread 0 is its root, with no mailbox
 BOX_MUTEX = 32  # this and the condition have room for any platform's
 BOX_CONDITION = 48
 BOX_WORDS = 64
 
 _STOP = 2
 _SIGNAL_SET_BYTES = 256  # room for any platform's
+_NEIGHBOURS = 4  # the shares that a thread tries by itself, its own included
+_THIEVES = 2  # the tickets for each share
 _PAUSES = 48  # between two yields of the processor
 _YIELDS = 256  # before a worker sleeps: a few hundred microseconds
 
@@ -56,45 +63,110 @@ def runtime_module(target: CpuTarget, posix: bool = True) -> LlvmModule:
     if posix:
         _emit_run(module.function("run", "ptr", "ptr"), target)
         _emit_worker(module.function("worker", "ptr"), target)
-        _emit_start_worker(module.function("start_worker", "ptr", "i64"), target)
+        _emit_start_worker(module.function("start_worker", "ptr", "i64", "ptr"), target)
         _emit_stop_worker(module.function("stop_worker", "ptr"))
     _emit_run_openmp(module.function("run_openmp", "ptr", "ptr", "ptr"), module.function("member", "ptr"))
     return module
 
 
 def _emit_work(fn: LlvmFunction, target: CpuTarget, give_way: str | None) -> None:
-    """work(job, thread): take items from this thread's share, then from the others', step by step."""
+    """work(job, thread): take part in each step that has a share for this thread, and return when all are done.
+
+    A thread passes over the other steps without touching their counters. If it then waits long, it goes back and helps
+    with them, since the threads that they were meant for may never come.
+    """
     job, thread = fn.arguments
-    threads = _word(job, JOB_THREADS).load("i64")
-    own_mode = _float_mode(fn, target)
+    own_mode, none = _float_mode(fn, target), thread.constant(-1)
     _set_float_mode(fn, target, _word(job, JOB_FLOAT_MODE).load("i64"))
-    with fn.loop(_word(job, JOB_STEP_COUNT).load("i64")) as steps:
-        step = _word(job, JOB_STEPS).load("ptr").at(steps.index * STEP_WORDS, "i64")
-        function = step.load("ptr")
-        arguments = _word(step, 1).load("ptr")
-        items, first, images = (_word(step, i).load("i64") for i in (2, 3, 4))
-        counters = _word(job, JOB_COUNTERS).load("ptr").at(steps.index * (threads + 1) * COUNTER_WORDS, "i64")
-        # Both loops carry the number of items that this thread has done.
-        with fn.loop(threads, [thread.constant(0)]) as turns:
-            owner = (thread + turns.index) % threads
-            start = items * owner / threads
-            stop = items * (owner + 1) / threads
-            taken = counters.at(owner * COUNTER_WORDS, "i64")
-            # A while loop: its count is one if any item is left, and its index stays at zero until none is.
-            any_left = (start + _peek(taken) < stop).to("i64", signed=False)
-            with fn.loop(any_left, turns.values) as taking:
-                item = start + _add(taken, thread.constant(1))
-                with fn.when(item < stop):
-                    fn.do(f"call void {function.name}({arguments}, {item}, {thread}, {first}, {images})")
-                taking.values = [taking.values[0] + (item < stop).to("i64", signed=False)]
-                taking.step = (item >= stop).to("i64", signed=False)
-            turns.values = taking.values
-        finished = counters.at(threads * COUNTER_WORDS, "i64")
-        if target.is_x86:
-            fn.call("llvm.x86.sse.sfence", "void", 0)  # streaming stores are not otherwise ordered
-        _add(finished, turns.values[0])
-        _spin(fn, target, lambda: _peek(finished) >= items, give_way=give_way)
+    count = _word(job, JOB_STEP_COUNT).load("i64")
+    # It carries the latest step that has items, the latest that it took part in, and the first that it need not help
+    # with. The last iteration only waits.
+    with fn.loop(count + (count > 0).to("i64", signed=False), [none, thread.constant(0), none]) as steps:
+        awaited, joined, helps_before = steps.values
+        number, is_end = steps.index, steps.index.eq(count)
+        step = _Step(job, number.intrinsic("smin", count - 1))
+        has_items = step.items > 0
+
+        def pass_over() -> list[LlvmValue]:
+            return [has_items.select(number, awaited), joined, helps_before, number.constant(1)]
+
+        def take_part() -> list[LlvmValue]:
+            with fn.when(is_end.eq(0)):
+                step.take_items(thread, target)
+            return [number, number, helps_before, number.constant(1)]
+
+        def go_back() -> list[LlvmValue]:
+            return [none, joined, helps_before.intrinsic("smax", number), joined - number]
+
+        def wait() -> list[LlvmValue]:
+            earlier = _Step(job, awaited.intrinsic("smax", 0))
+            is_done = _spin(fn, target, lambda: (awaited < 0) | earlier.is_finished(), _YIELDS, give_way)
+            return fn.either(is_done, take_part, go_back)
+
+        has_share = (thread < step.width) | (number < helps_before)
+        *steps.values, steps.step = fn.either(is_end | (has_items & has_share), wait, pass_over)
     _set_float_mode(fn, target, own_mode)
+
+
+class _Step:
+    """A step of a job. Its items are cut into `width` shares, one for each of the first threads."""
+
+    def __init__(self, job: LlvmValue, number: LlvmValue) -> None:
+        threads = _word(job, JOB_THREADS).load("i64")
+        self._fn, self._epoch = job.fn, _word(job, JOB_EPOCH).load("i64")
+        self._words = _word(job, JOB_STEPS).load("ptr").at(number * STEP_WORDS, "i64")
+        self._counters = (
+            _word(job, JOB_COUNTERS).load("ptr").at(number * (threads + SHARED_COUNTERS) * COUNTER_WORDS, "i64")
+        )
+        self.items = _word(self._words, 2).load("i64")
+        self.width = self.items.intrinsic("smin", threads)
+
+    def is_finished(self) -> LlvmValue:
+        return _peek(self._counter(_FINISHED)) >= self._epoch + self.items
+
+    def take_items(self, thread: LlvmValue, target: CpuTarget) -> None:
+        """Empty this thread's share and its neighbours', and then those of the tickets that it draws.
+
+        So each share is visited by only a few threads, however many there are.
+        """
+        fn, zero = self._fn, thread.constant(0)
+        with fn.loop(self.width.intrinsic("smin", _NEIGHBOURS), [zero]) as near:
+            near.values = [near.values[0] + self._emptied((thread + near.index) % self.width, thread)]
+        with fn.loop((self.width > _NEIGHBOURS).to("i64", signed=False), near.values) as far:
+            ticket = self._counted(_TICKETS, thread.constant(1))
+            is_valid = ticket < self.width * _THIEVES
+            (more,) = fn.either(is_valid, lambda: [self._emptied(ticket % self.width, thread)], lambda: [zero])
+            far.values, far.step = [far.values[0] + more], is_valid.eq(0).to("i64", signed=False)
+        with fn.when(far.values[0] > 0):
+            if target.is_x86:
+                fn.call("llvm.x86.sse.sfence", "void", 0)  # streaming stores are not otherwise ordered
+            self._counted(_FINISHED, far.values[0])
+
+    def _emptied(self, owner: LlvmValue, thread: LlvmValue) -> LlvmValue:
+        """Run what is left of a share, and give the number of those items."""
+        fn, taken = self._fn, self._counter(owner + SHARED_COUNTERS)
+        function, arguments = (_word(self._words, i).load("ptr") for i in (0, 1))
+        first, images = (_word(self._words, i).load("i64") for i in (3, 4))
+        start, stop = self.items * owner / self.width, self.items * (owner + 1) / self.width
+        so_far = _peek(taken) - self._epoch
+        with fn.when(so_far < 0):
+            _raise(taken, self._epoch)
+        # A while loop: its count is one if any item is left, and its index stays at zero until none is.
+        with fn.loop((so_far < stop - start).to("i64", signed=False), [thread.constant(0)]) as taking:
+            item = start + _add(taken, thread.constant(1)) - self._epoch
+            with fn.when(item < stop):
+                fn.do(f"call void {function.name}({arguments}, {item}, {thread}, {first}, {images})")
+            taking.values = [taking.values[0] + (item < stop).to("i64", signed=False)]
+            taking.step = (item + 1 >= stop).to("i64", signed=False)
+        return taking.values[0]
+
+    def _counted(self, counter: int, amount: LlvmValue) -> LlvmValue:
+        """Add to a counter, and give what this run had counted before."""
+        _raise(self._counter(counter), self._epoch)
+        return _add(self._counter(counter), amount) - self._epoch
+
+    def _counter(self, number: LlvmValue | int) -> LlvmValue:
+        return self._counters.at(number * COUNTER_WORDS, "i64")
 
 
 def _emit_turns(fn: LlvmFunction) -> None:
@@ -116,17 +188,19 @@ def _emit_turns(fn: LlvmFunction) -> None:
 
 
 def _emit_begin(fn: LlvmFunction, target: CpuTarget) -> None:
-    """begin(job): clear its counters, and have all its threads round as the calling one does."""
+    """begin(job): start an epoch, and have all its threads round as the calling one does."""
     (job,) = fn.arguments
-    _clear_counters(job)
+    _next_epoch(job)
     _word(job, JOB_FLOAT_MODE).store(_float_mode(fn, target) | _word(job, JOB_FLUSHES).load("i64"))
 
 
-def _clear_counters(job: LlvmValue) -> None:
-    threads = _word(job, JOB_THREADS).load("i64")
-    counters = _word(job, JOB_COUNTERS).load("ptr")
-    with job.fn.loop(_word(job, JOB_STEP_COUNT).load("i64") * (threads + 1)) as each:
-        counters.at(each.index * COUNTER_WORDS, "i64").store(threads.constant(0))
+def _next_epoch(job: LlvmValue) -> None:
+    """The counters are cleared only when the epochs run out, once in four million runs."""
+    epoch, counters = _word(job, JOB_EPOCH).load("i64"), _word(job, JOB_COUNTERS).load("ptr")
+    is_last = epoch >= LAST_EPOCH
+    with job.fn.when(is_last), job.fn.loop(_word(job, JOB_COUNTER_COUNT).load("i64")) as each:
+        counters.at(each.index * COUNTER_WORDS, "i64").store(epoch.constant(0))
+    _word(job, JOB_EPOCH).store(is_last.select(0, epoch) + EPOCH_STEP)
 
 
 def _emit_enter(fn: LlvmFunction, target: CpuTarget, give_way: str | None) -> None:
@@ -139,7 +213,7 @@ def _emit_enter(fn: LlvmFunction, target: CpuTarget, give_way: str | None) -> No
         _spin(fn, target, lambda: _peek(_word(job, JOB_RUNS)) >= run, give_way=give_way)
         fn.call("work", "void", 0, job, thread)
         with fn.when((_add(_word(job, JOB_LEFT), one) + 1).eq(threads)):
-            _clear_counters(job)
+            _next_epoch(job)
             _word(job, JOB_LEFT).store(thread.constant(0))
             _add(_word(job, JOB_RUNS), one)
 
@@ -159,8 +233,13 @@ def _emit_run(fn: LlvmFunction, target: CpuTarget) -> None:
             loop.values = [_word(loop.values[0], BOX_NEXT).load("ptr")]
 
     with each_box() as box, fn.when(_swap(_word(box, BOX_JOB), empty, offer)):
-        with fn.when(_peek(_word(box, BOX_ASLEEP)).ne(0)), _locked(box):
-            fn.call("pthread_cond_signal", "i32", 0, _word(box, BOX_CONDITION))
+        parent = _word(box, BOX_PARENT).load("ptr")
+        # A parent that has yet to take this offer will wake its children when it does.
+        (is_left_to_parent,) = fn.either(
+            parent.is_null, lambda: [fn.constant("i1", 0)], lambda: [_peek(_word(parent, BOX_JOB)).eq(offer)]
+        )
+        with fn.when(is_left_to_parent.eq(0)):
+            _wake(box)
     fn.call("work", "void", 0, job, empty)
     # Withdraw the offers that no worker took, and wait for the workers that took theirs.
     with each_box() as box:
@@ -198,13 +277,20 @@ def _emit_worker(fn: LlvmFunction, target: CpuTarget) -> None:
         forever.step = offer.eq(_STOP).to("i64", signed=False)
         with fn.when(offer.ne(0) & offer.ne(_STOP)), fn.when(_swap(slot, offer, offer + 1)):
             job = fn.emit("ptr", 0, f"inttoptr {offer} to ptr")
+            for place in (BOX_CHILDREN, BOX_CHILDREN + 1):
+                child = fn.emit("ptr", 0, f"inttoptr {_peek(_word(box, place))} to ptr")
+                with fn.when(child.is_null.eq(0)), fn.when(_peek(_word(child, BOX_JOB)).eq(offer)):
+                    _wake(child)
             fn.call("work", "void", 0, job, _word(box, BOX_THREAD).load("i64"))
             fn.do(f"store atomic {zero}, {slot} seq_cst, align 8")
 
 
 def _emit_start_worker(fn: LlvmFunction, target: CpuTarget) -> None:
-    """start_worker(mailbox, thread). If the system refuses, the mailbox goes unanswered and others take its share."""
-    box, thread = fn.arguments
+    """start_worker(mailbox, thread, the mailbox of thread // 2, or null for thread 0).
+
+    If the system refuses a thread, its mailbox goes unanswered and the other threads take its share.
+    """
+    box, thread, parent = fn.arguments
     _word(box, BOX_THREAD).store(thread)
     fn.call("pthread_mutex_init", "i32", 0, _word(box, BOX_MUTEX), fn.null)
     fn.call("pthread_cond_init", "i32", 0, _word(box, BOX_CONDITION), fn.null)
@@ -219,6 +305,9 @@ def _emit_start_worker(fn: LlvmFunction, target: CpuTarget) -> None:
     failure = fn.call("pthread_create", "i32", 0, _word(box, BOX_POSIX_THREAD), fn.null, worker, box)
     fn.call("pthread_sigmask", "i32", 0, fn.constant("i32", set_mask), before, fn.null)
     _word(box, BOX_IS_STARTED).store(failure.eq(0).to("i64", signed=False))
+    with fn.when(parent.is_null.eq(0)), fn.when(_word(parent, BOX_IS_STARTED).load("i64").ne(0)):
+        _word(box, BOX_PARENT).store(parent)
+        fn.do(f"store atomic {box}, {parent.at((thread & 1) + BOX_CHILDREN, 'i64')} seq_cst, align 8")
 
 
 def _signal_numbers(target: CpuTarget) -> tuple[int, list[int]]:
@@ -290,6 +379,11 @@ def _set_float_mode(fn: LlvmFunction, target: CpuTarget, mode: LlvmValue) -> Non
         fn.call("llvm.aarch64.set.fpsr", "void", 0, mode >> 32 & 0xFFFFFFFF)
 
 
+def _wake(box: LlvmValue) -> None:
+    with box.fn.when(_peek(_word(box, BOX_ASLEEP)).ne(0)), _locked(box):
+        box.fn.call("pthread_cond_signal", "i32", 0, _word(box, BOX_CONDITION))
+
+
 @contextmanager
 def _locked(box: LlvmValue) -> Iterator[None]:
     box.fn.call("pthread_mutex_lock", "i32", 0, _word(box, BOX_MUTEX))
@@ -307,6 +401,10 @@ def _peek(pointer: LlvmValue) -> LlvmValue:
 
 def _add(pointer: LlvmValue, amount: LlvmValue) -> LlvmValue:
     return pointer.fn.emit("i64", 0, f"atomicrmw add {pointer}, {amount} seq_cst")
+
+
+def _raise(pointer: LlvmValue, least: LlvmValue) -> None:
+    pointer.fn.emit("i64", 0, f"atomicrmw max {pointer}, {least} seq_cst")
 
 
 def _swap(pointer: LlvmValue, expected: LlvmValue, new: LlvmValue) -> LlvmValue:

@@ -49,7 +49,8 @@ _MESSAGE_BYTES = 128
 # A handle's words. It is followed by the model's own, and by a mailbox for each worker.
 _LOCK = 0  # with room for any platform's
 _THREADS, _PROCESS, _SCRATCH_BYTES = range(16, 19)
-_HANDLE_WORDS = 32
+_JOB = 32  # the header of the job, whose counters and epoch last from run to run
+_HANDLE_WORDS = 48
 _PAIR_OF_LINES = WORD_BYTES * workers.COUNTER_WORDS
 _HUGE_PAGE, _ADVISE_HUGE_PAGES = 2 << 20, 14
 _READ_BYTES = 256 << 10  # at a time, so that they are summed from the cache
@@ -129,9 +130,9 @@ class _Driver:
         self, status: _Status, path: LlvmValue, threads: LlvmValue, result: LlvmValue, seal: weights.Seal
     ) -> None:
         fn, tables = path.fn, self._tables
-        with fn.when(_is_null(result).eq(0)):
+        with fn.when(result.is_null.eq(0)):
             result.store(_number(fn, 0))
-        status.fail_if(_is_null(path) | _is_null(result) | (threads < 0), Code.BAD_ARGUMENT)
+        status.fail_if(path.is_null | result.is_null | (threads < 0), Code.BAD_ARGUMENT)
         status.fail_if(processor.can_run(fn, self._target).eq(0), Code.WRONG_PROCESSOR)
         with status.while_ok():
             size = WORD_BYTES * (self._boxes + workers.BOX_WORDS * tables.threads)
@@ -147,7 +148,7 @@ class _Driver:
                 status.take(fn.call("allocate", "i32", 0, _number(fn, length), self._base(handle, base)))
             with status.while_ok():
                 file = fn.call("fopen", "ptr", 0, path, _text(fn, b"rbe\0"))
-                status.fail_if(_is_null(file), Code.UNREADABLE_WEIGHTS)
+                status.fail_if(file.is_null, Code.UNREADABLE_WEIGHTS)
                 with status.while_ok():
                     constants = self._base(handle, tables.bases.weights).load("ptr")
                     status.take(fn.call("read_weights", "i32", 0, file, constants))
@@ -202,11 +203,12 @@ class _Driver:
         with fn.loop(threads - 1) as each:
             box = self._box(handle, each.index)
             box.at(workers.BOX_NEXT, "i64").store(self._box(handle, each.index + 1))
-            fn.call("start_worker", "void", 0, box, each.index + 1)
+            parent = each.index.eq(0).select(fn.null, self._box(handle, (each.index - 1) >> 1))
+            fn.call("start_worker", "void", 0, box, each.index + 1, parent)
 
     def _close(self, fn: LlvmFunction) -> None:
         (handle,) = fn.arguments
-        with fn.when(_is_null(handle).eq(0)):
+        with fn.when(handle.is_null.eq(0)):
             has_workers = (
                 handle.at(_PROCESS, "i64").load("i32").eq(fn.call("getpid", "i32", 0))
             )  # a fork's child has none
@@ -215,6 +217,7 @@ class _Driver:
             bases = self._tables.bases
             for base in (bases.weights, bases.prepared, bases.scratch):
                 fn.call("free", "void", 0, self._base(handle, base).load("ptr"))
+            fn.call("free", "void", 0, handle.at(_JOB + workers.JOB_COUNTERS, "i64").load("ptr"))
             fn.call("pthread_mutex_destroy", "i32", 0, handle.at(_LOCK, "i64"))
             fn.call("free", "void", 0, handle)
 
@@ -222,17 +225,17 @@ class _Driver:
 
     def _run(self, status: _Status, place: int, handle: LlvmValue, sizes: LlvmValue, *lists: LlvmValue) -> None:
         fn, words = handle.fn, handle.at(_HANDLE_WORDS, "i64")
-        status.fail_if(_is_null(handle), Code.BAD_ARGUMENT)
+        status.fail_if(handle.is_null, Code.BAD_ARGUMENT)
         with status.while_ok():
             fn.call("pthread_mutex_lock", "i32", 0, handle.at(_LOCK, "i64"))
             self._take_sizes(status, words, sizes)
             job = _row(JobRow, words.at(place, "i64"))
             counted = (job.first_input, job.inputs), (job.first_output, job.outputs)
             for addresses, (first, count) in zip(lists, counted, strict=True):
-                status.fail_if(_is_null(addresses) & (count > 0), Code.BAD_ARGUMENT)
+                status.fail_if(addresses.is_null & (count > 0), Code.BAD_ARGUMENT)
                 with status.while_ok(), fn.loop(count) as each:
                     address = addresses.at(each.index, "i64").load("ptr")
-                    status.fail_if(_is_null(address), Code.BAD_ARGUMENT)
+                    status.fail_if(address.is_null, Code.BAD_ARGUMENT)
                     words.at(words.at(first + each.index, "i64").load("i64"), "i64").store(address)
             with status.while_ok():
                 status.take(fn.call("do_job", "i32", 0, handle, _number(fn, place)))
@@ -240,7 +243,7 @@ class _Driver:
 
     def _take_sizes(self, status: _Status, words: LlvmValue, sizes: LlvmValue) -> None:
         if self._tables.sizes:
-            status.fail_if(_is_null(sizes), Code.BAD_ARGUMENT)
+            status.fail_if(sizes.is_null, Code.BAD_ARGUMENT)
         for number, (least, most, multiple_of) in enumerate(self._tables.sizes):
             with status.while_ok():
                 size = sizes.at(number, "i64").load("i64")
@@ -252,32 +255,29 @@ class _Driver:
         status.fail_if(words.at(table.disagreement, "i64").load("i64").ne(0), Code.BAD_SIZE)
 
     def _do_job(self, status: _Status, handle: LlvmValue, place: LlvmValue) -> None:
-        """Scratch is followed by the job's counters, and then by its steps."""
-        fn, words = handle.fn, handle.at(_HANDLE_WORDS, "i64")
+        """Scratch is followed by the job's steps."""
+        fn, words, header = handle.fn, handle.at(_HANDLE_WORDS, "i64"), handle.at(_JOB, "i64")
         self._evaluate(status, self._tables.for_runs, words)
         job = _row(JobRow, words.at(place, "i64"))
         threads = job.threads.intrinsic("smin", handle.at(_THREADS, "i64").load("i64"))
-        counter_bytes = job.steps * (threads + 1) * _PAIR_OF_LINES
-        needed = job.scratch_bytes + counter_bytes + job.steps * (workers.STEP_WORDS * WORD_BYTES)
-        scratch, room = self._base(handle, self._tables.bases.scratch), handle.at(_SCRATCH_BYTES, "i64")
-        with status.while_ok(), fn.when(needed > room.load("i64")):
-            fn.call("free", "void", 0, scratch.load("ptr"))
-            status.take(fn.call("allocate", "i32", 0, needed, scratch))
-            room.store(status.code.eq(Code.OK).select(needed, 0))
+        scratch, counters = self._base(handle, self._tables.bases.scratch), header.at(workers.JOB_COUNTERS, "i64")
+        needed = job.scratch_bytes + job.steps * (workers.STEP_WORDS * WORD_BYTES)
+        with _growing(status, scratch, handle.at(_SCRATCH_BYTES, "i64"), needed, 1):
             self._words.emit_evaluation(words)
+        count = job.steps * (threads + workers.SHARED_COUNTERS)
+        with _growing(status, counters, header.at(workers.JOB_COUNTER_COUNT, "i64"), count, _PAIR_OF_LINES):
+            fn.call("memset", "ptr", 0, counters.load("ptr"), fn.constant("i32", 0), count * _PAIR_OF_LINES)
         with status.while_ok():
-            counters = scratch.load("ptr").at(job.scratch_bytes)
-            header, flushes = fn.stack(WORD_BYTES * workers.JOB_WORDS), workers.flush_bits(self._target)
+            steps = scratch.load("ptr").at(job.scratch_bytes)
             fields = {
                 workers.JOB_STEP_COUNT: job.steps,
                 workers.JOB_THREADS: threads,
-                workers.JOB_STEPS: counters.at(counter_bytes),
-                workers.JOB_COUNTERS: counters,
-                workers.JOB_FLUSHES: _number(fn, flushes * self._tables.flushes),
+                workers.JOB_STEPS: steps,
+                workers.JOB_FLUSHES: _number(fn, workers.flush_bits(self._target) * self._tables.flushes),
             }
             for position, value in fields.items():
                 header.at(position, "i64").store(value)
-            _write_steps(words, job, counters.at(counter_bytes))
+            _write_steps(words, job, steps)
             fn.call("run", "void", 0, header, self._box(handle, 0))
 
     # Describing
@@ -286,7 +286,7 @@ class _Driver:
         fn, table, places = sizes.fn, self._tables.for_shapes, self._tables.shapes
         words = fn.stack(table.words.bytes)
         table.words.emit_start(words)
-        status.fail_if(_is_null(tensor), Code.BAD_ARGUMENT)
+        status.fail_if(tensor.is_null, Code.BAD_ARGUMENT)
         self._take_sizes(status, words, sizes)
         with status.while_ok():
             number = tensor.load("i32").to("i64")
@@ -294,9 +294,9 @@ class _Driver:
             self._evaluate(status, table, words)
             with status.while_ok():
                 row = words.at(fn.table(tuple(places)).at(number, "i64").load("i64"), "i64")
-                with fn.when(_is_null(length).eq(0)):
+                with fn.when(length.is_null.eq(0)):
                     length.store(row.load("i64"))
-                with fn.when(_is_null(shape).eq(0)), fn.loop(row.at(1, "i64").load("i64")) as axes:
+                with fn.when(shape.is_null.eq(0)), fn.loop(row.at(1, "i64").load("i64")) as axes:
                     shape.at(axes.index, "i64").store(row.at(axes.index + 2, "i64").load("i64"))
 
     def _error(self, fn: LlvmFunction) -> None:
@@ -309,6 +309,18 @@ class _Driver:
 
     def _box(self, handle: LlvmValue, number: LlvmValue | int) -> LlvmValue:
         return handle.at(self._boxes, "i64").at(number * workers.BOX_WORDS, "i64")
+
+
+@contextlib.contextmanager
+def _growing(status: _Status, block: LlvmValue, room: LlvmValue, needed: LlvmValue, unit_bytes: int) -> Iterator[None]:
+    """Replace a block that has room for too few units. The body runs if there is then a new one."""
+    fn = block.fn
+    with status.while_ok(), fn.when(needed > room.load("i64")):
+        fn.call("free", "void", 0, block.load("ptr"))
+        status.take(fn.call("allocate", "i32", 0, needed * unit_bytes, block))
+        room.store(status.code.eq(Code.OK).select(needed, 0))
+        with status.while_ok():
+            yield
 
 
 def _write_steps(words: LlvmValue, job: Any, steps: LlvmValue) -> None:
@@ -335,10 +347,6 @@ def _row(kind: type[Row], start: LlvmValue) -> Any:
 
 def _number(fn: LlvmFunction, value: int) -> LlvmValue:
     return fn.constant("i64", value)
-
-
-def _is_null(pointer: LlvmValue) -> LlvmValue:
-    return pointer.fn.emit("i1", 0, f"icmp eq {pointer}, null")
 
 
 def _text(fn: LlvmFunction, data: bytes) -> LlvmValue:

@@ -67,6 +67,8 @@ class CpuTarget:
     load_ports: int = 2  # loads that it starts in a cycle
     l3_bytes_per_cycle: float = 22  # for each core, while all are busy
     memory_bytes_per_cycle: float = 4
+    total_l3_bytes_per_cycle: float = 512  # for all cores together, as on a server's socket
+    total_memory_bytes_per_cycle: float = 64
     gigahertz: float = 3  # only turns estimates into seconds
     datapath_bytes: int = 64  # a wider vector takes several cycles in each unit
     has_slow_l2: bool = False  # L2 cannot keep a register tile fed

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
 from convplan.codegen.compiling.headroom import require_headroom
+from convplan.codegen.targets import topology
 
 
 class _ArmFlag(NamedTuple):
@@ -84,10 +85,15 @@ def permit_tiles() -> bool:
     return sys.platform == "linux" and not c_function("syscall")(*words)
 
 
-def cache_sizes(root: Path = Path("/")) -> dict[str, int]:
-    """Bytes of `l1`, `l2` and `l3`, as far as they are known. Cores that share an L2 each get their part of it."""
-    found = [*_macos_caches(), *_linux_caches(root)]
-    sizes = {f"l{level}": size for level, size in found if level <= 3 and _SMALLEST_CACHE <= size <= _LARGEST_CACHE}
+def cache_sizes(root: Path = Path("/"), cpus: Collection[int] | None = None) -> dict[str, int]:
+    """Bytes of `l1`, `l2` and `l3`, as far as they are known, for these CPUs or the usable ones.
+
+    Cores that share an L2 each get their part of it. Where cores differ the smallest counts, since any may get an item.
+    """
+    cores = topology.one_for_each_core(topology.usable_cpus() if cpus is None else cpus, root)
+    found = [*_macos_caches(), *(each for core in cores for each in _linux_caches(topology.folder_of(core, root)))]
+    believed = [(level, size) for level, size in found if level <= 3 and _SMALLEST_CACHE <= size <= _LARGEST_CACHE]
+    sizes = {f"l{level}": size for level, size in sorted(believed, reverse=True)}
     if "l2" in sizes:
         sizes.setdefault("l3", 4 * sizes["l2"])
     return sizes
@@ -115,8 +121,7 @@ def _macos_caches() -> Iterator[tuple[int, int]]:
         yield level, _own_part(_sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}"), sharers)
 
 
-def _linux_caches(root: Path) -> Iterator[tuple[int, int]]:
-    cpu = root / "sys/devices/system/cpu/cpu0"
+def _linux_caches(cpu: Path) -> Iterator[tuple[int, int]]:
     for cache in cpu.glob("cache/index*"):
         try:
             level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))

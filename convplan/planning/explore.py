@@ -26,13 +26,16 @@ _LIMITS = {
     "l2": (16 << 10, 1 << 40),
     "l3": (16 << 10, 1 << 40),
     "multiprocessors": (1, 1 << 16),
+    "total_l3_bytes_per_cycle": (1, 1 << 20),
+    "total_memory_bytes_per_cycle": (1, 1 << 20),
 }
 
 
 def describe_target(isa: str, *, features: Collection[str] | None = None, **sizes: int) -> Target:
     """A typical processor with this instruction set, or a GPU such as "sm_90", changed by `sizes`.
 
-    `sizes` are `registers`, the bytes of `l1`, `l2` and `l3`, and a GPU's `multiprocessors`. `features` are the
+    `sizes` are `registers`, the bytes of `l1`, `l2` and `l3`, a GPU's `multiprocessors`, and what a CPU's cores
+    share: `total_l3_bytes_per_cycle` and `total_memory_bytes_per_cycle`. `features` are the
     optional extensions that it has, by default all.
     """
     if one_of(isa, "isa", TARGET_NAMES) in GPU_ISAS:
@@ -43,7 +46,7 @@ def describe_target(isa: str, *, features: Collection[str] | None = None, **size
         return dataclasses.replace(typical_gpu(isa), **changes)
     cpu, optional = typical_cpu(isa), ISAS[isa].may_use
     missing = set(optional) - set(_checked_features(isa, features, optional))
-    changes = _checked_sizes(isa, sizes, ("registers", "l1", "l2", "l3"))
+    changes = _checked_sizes(isa, sizes, tuple(name for name in _LIMITS if name != "multiprocessors"))
     return dataclasses.replace(cpu, features=cpu.features - missing, **changes)
 
 

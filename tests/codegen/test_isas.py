@@ -364,4 +364,4 @@ def test_cache_sizes(tmp_path, monkeypatch, caches, sizes):
     for name, text in files.items():
         (path := tmp_path / "sys/devices/system/cpu/cpu0" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
-    assert system.cache_sizes(tmp_path) == {f"l{i}": kib << 10 for i, kib in enumerate(sizes, 1) if kib}
+    assert system.cache_sizes(tmp_path, [0]) == {f"l{i}": kib << 10 for i, kib in enumerate(sizes, 1) if kib}

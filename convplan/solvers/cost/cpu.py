@@ -71,9 +71,17 @@ class Costs:
     def fetch(self, size: float, footprint: float) -> float:
         """Cycles to move `size` bytes between L2 and L3 or memory, for a layer whose data takes `footprint` bytes."""
         in_l3 = min(1.0, self.target.l3 * self.factors.l3_room / max(footprint, 1))
-        from_l3 = in_l3 * self.factors.from_l3 / self.target.l3_bytes_per_cycle
-        from_memory = (1 - in_l3) * self.factors.from_memory / self.target.memory_bytes_per_cycle
-        return size * (from_l3 + from_memory)
+        l3_speed, memory_speed = self._speeds
+        return size * (in_l3 * self.factors.from_l3 / l3_speed + (1 - in_l3) * self.factors.from_memory / memory_speed)
+
+    @cached_property
+    def _speeds(self) -> tuple[float, float]:
+        """The bytes that each thread gets in a cycle from L3 and from memory, while all of them are asking."""
+        target = self.target
+        return (
+            min(target.l3_bytes_per_cycle, target.total_l3_bytes_per_cycle / self.threads),
+            min(target.memory_bytes_per_cycle, target.total_memory_bytes_per_cycle / self.threads),
+        )
 
     def plain_filter_wait(self, problem: Contraction) -> float:
         """Cycles spent waiting for a filter in a plain layout. That is a framework's tensor, so it is not in cache."""
