@@ -14,7 +14,7 @@ import numpy as np
 
 from convplan.codegen.compiling.cache import cached
 from convplan.codegen.cpu import jit
-from convplan.codegen.runtime import limits, workers
+from convplan.codegen.runtime import limits, mailboxes, workers
 from convplan.codegen.runtime.cores import MAX_THREADS
 from convplan.codegen.targets.cpu import described_cpu, host_target
 from convplan.codegen.targets.system import has_posix_threads
@@ -171,14 +171,14 @@ class _Pool:
         self._library = library
 
     def _start_worker(self, thread: int) -> None:
-        box = (ctypes.c_int64 * workers.BOX_WORDS)()
+        box = (ctypes.c_int64 * mailboxes.BOX_WORDS)()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))  # the worker reads it until the process ends
         with on_all_usable_cpus():
             self._start(box, ctypes.c_int64(thread), self._boxes[thread // 2])
         if thread == 1:
             self.first_box.value = ctypes.addressof(box)
         else:
-            self._boxes[thread - 1][workers.BOX_NEXT] = ctypes.addressof(box)
+            self._boxes[thread - 1][mailboxes.BOX_NEXT] = ctypes.addressof(box)
         self._boxes[thread:] = [box]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from convplan.codegen.cpu.builder import LlvmFunction, LlvmModule, LlvmValue
 from convplan.codegen.ir.index import Index
-from convplan.codegen.runtime import workers
+from convplan.codegen.runtime import mailboxes, workers
 from convplan.codegen.standalone import processor, weights
 from convplan.codegen.standalone.tables import GroupRow, JobRow, SizedWords, StageRow, Tables
 from convplan.codegen.standalone.words import WORD_BYTES, emit_evaluate
@@ -135,7 +135,7 @@ class _Driver:
         status.fail_if(path.is_null | result.is_null | (threads < 0), Code.BAD_ARGUMENT)
         status.fail_if(processor.can_run(fn, self._target).eq(0), Code.WRONG_PROCESSOR)
         with status.while_ok():
-            size = WORD_BYTES * (self._boxes + workers.BOX_WORDS * tables.threads)
+            size = WORD_BYTES * (self._boxes + mailboxes.BOX_WORDS * tables.threads)
             status.take(fn.call("allocate", "i32", 0, _number(fn, size), result))
         with status.while_ok():
             handle = result.load("ptr")
@@ -202,7 +202,7 @@ class _Driver:
         handle.at(_PROCESS, "i64").store(fn.call("getpid", "i32", 0))
         with fn.loop(threads - 1) as each:
             box = self._box(handle, each.index)
-            box.at(workers.BOX_NEXT, "i64").store(self._box(handle, each.index + 1))
+            box.at(mailboxes.BOX_NEXT, "i64").store(self._box(handle, each.index + 1))
             parent = each.index.eq(0).select(fn.null, self._box(handle, (each.index - 1) >> 1))
             fn.call("start_worker", "void", 0, box, each.index + 1, parent)
 
@@ -308,7 +308,7 @@ class _Driver:
         return handle.at(_HANDLE_WORDS + self._words.place(base), "i64")
 
     def _box(self, handle: LlvmValue, number: LlvmValue | int) -> LlvmValue:
-        return handle.at(self._boxes, "i64").at(number * workers.BOX_WORDS, "i64")
+        return handle.at(self._boxes, "i64").at(number * mailboxes.BOX_WORDS, "i64")
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ def test_a_steps_operations_on_shared_memory_grow_linearly(stage, items_for_each
 
         return counted
 
-    for name in ("_peek", "_add", "_raise", "_swap"):
+    for name in ("peek", "add_to", "raise_to"):
         monkeypatch.setattr(workers, name, counting(getattr(workers, name)))
     target = host_target("generic")
     library = jit.Library(jit.object_code(str(workers.runtime_module(target)), target), target, ["begin", "work"])

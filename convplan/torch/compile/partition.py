@@ -15,10 +15,10 @@ from convplan.memory.strides import has_strides
 from convplan.network.building.graph import Graph
 from convplan.torch import ops, private
 from convplan.torch.compile import freezing
+from convplan.torch.compile.booleans import SELECTIONS
 from convplan.torch.compile.symbolic import TracedTensor, Unknown, is_number
 from convplan.torch.compile.translation import (
     BINARY_OPERATORS,
-    SELECTIONS,
     TAKING_SIZES,
     TRANSLATIONS,
     AtenSite,

@@ -8,19 +8,18 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from convplan.codegen.ir.sizes import is_sure, smaller, varies
 from convplan.frontend import elementwise, logic, moves, norms, pools, products
 from convplan.frontend.attention import attention
-from convplan.frontend.operands import FLOATS, Truth, require, require_wide
+from convplan.frontend.operands import Truth, require
 from convplan.frontend.site import Site
-from convplan.layouts.elements import element
 from convplan.network.building.graph import Graph, Value
 from convplan.problem.companions.resize import ResizeDescriptor
 from convplan.torch import ops, private
 from convplan.torch.algorithm import resolve
+from convplan.torch.compile.booleans import LOGIC, SELECTIONS, number_like
 from convplan.torch.compile.symbolic import is_number
 from convplan.torch.geometry import Geometry
 
@@ -48,7 +47,7 @@ class AtenSite(Site):
     def translate(self, value_of: Callable[[Any], Any]) -> Any:
         def operand(node: Any) -> Any:
             if node.target is aten.scalar_tensor.default and self.op.target in SELECTIONS and not node.all_input_nodes:
-                return _number_like(node.meta["val"], node.args[0])
+                return number_like(dtype_of(node.meta["val"]), node.args[0])
             return node.meta["val"] if is_number(node) else value_of(node)
 
         arguments, keywords = torch.fx.map_arg((self.op.args, self.op.kwargs), operand)
@@ -77,14 +76,6 @@ def stored_type(tensor: Any) -> str:
 def as_operand(value: Value, tensor: Any) -> Any:
     """What operators take for a value of the `stored_type` of this tensor."""
     return Truth(value) if tensor.dtype == torch.bool else value
-
-
-def _number_like(tensor: Any, number: float) -> Any:
-    require(dtype_of(tensor) in FLOATS, "on floats")
-    with np.errstate(over="ignore"):
-        rounded = np.asarray(float(number), element(dtype_of(tensor)).dtype)
-    require(np.isfinite(rounded) or not math.isfinite(number), "with a number that its type can hold")
-    return rounded
 
 
 def _translates(*targets: Any, takes_sizes: bool = False) -> Callable[[F], F]:
@@ -143,7 +134,7 @@ def _converted(site: AtenSite, x: Any, **keywords: Any) -> Any:
     """`x` in the type of the node's result."""
     if site.result.dtype == torch.bool:
         require(site.op.target is internal["to_copy"], "on floats")
-        return x if isinstance(x, Truth) else logic.not_equal(site, x, _number_like(x, 0))
+        return x if isinstance(x, Truth) else logic.not_equal(site, x, number_like(x.dtype, 0))
     if isinstance(x, Truth):
         require(site.result.dtype != torch.float64, "where booleans meet float32 or a narrower type")
         x = site.ones_and_zeros(x)
@@ -160,46 +151,8 @@ BINARY_OPERATORS = {
 TRANSLATIONS |= {target: functools.partial(_binary, name) for target, name in BINARY_OPERATORS.items()}
 
 
-# Comparisons, logic and selection
-
-
-def _compared(comparison: Callable[..., Truth], site: Site, x: Any, other: Any) -> Truth:
-    if isinstance(other, int | float):
-        x = site.ones_and_zeros(x) if isinstance(x, Truth) else x
-        require_wide(x)  # PyTorch's versions differ in how they round the number to a narrow type
-        other = _number_like(x, other)
-    return comparison(site, x, other)
-
-
-def _masked_fill(site: Site, x: Value, mask: Truth, fill: Any) -> Value:
-    return logic.where(site, mask, _number_like(x, fill) if isinstance(fill, int | float) else fill, x)
-
-
-_COMPARISONS: dict[str, Callable[..., Truth]] = {
-    "eq": logic.equal,
-    "ne": logic.not_equal,
-    "lt": logic.less,
-    "le": logic.at_most,
-    "gt": logic.greater,
-    "ge": logic.at_least,
-}
-SELECTIONS = {
-    aten.where.self: logic.where,
-    aten.masked_fill.Scalar: _masked_fill,
-    aten.masked_fill.Tensor: _masked_fill,
-}
-_LOGIC: dict[Any, Callable[..., Any]] = {aten.isnan.default: logic.is_nan, **SELECTIONS}
-for _name, _comparison in _COMPARISONS.items():
-    _LOGIC |= dict.fromkeys(
-        (getattr(aten, _name).Scalar, getattr(aten, _name).Tensor), functools.partial(_compared, _comparison)
-    )
-for _name, _function in {"and": logic.both, "or": logic.either, "xor": logic.only_one}.items():
-    _LOGIC |= dict.fromkeys(
-        (getattr(aten, f"logical_{_name}").default, getattr(aten, f"bitwise_{_name}").Tensor), _function
-    )
-_LOGIC |= dict.fromkeys((aten.logical_not.default, aten.bitwise_not.default), logic.negated)
-TRANSLATIONS |= _LOGIC
-_TAKING_BOOLEANS = {*_LOGIC, *BINARY_OPERATORS, aten.rsub.Scalar, internal["to_copy"]}
+TRANSLATIONS |= LOGIC
+_TAKING_BOOLEANS = {*LOGIC, *BINARY_OPERATORS, aten.rsub.Scalar, internal["to_copy"]}
 
 
 # Convolutions and linear layers
