@@ -93,6 +93,8 @@ MODELS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "efficientnet-b0": (_efficientnet, _IMAGE),
     "regnety-4gf": (lambda: _classifier("RegNet"), _IMAGE),
     "convnext-t": (lambda: _classifier("ConvNext"), _IMAGE),
+    "segformer-b0": (lambda: _classifier("Segformer"), (3, 512, 512)),
+    "mobilevit-s": (lambda: _classifier("MobileViT"), (3, 256, 256)),
     "unet": (lambda: _enlivened(nn.Sequential(Level(3, 32, 5), nn.Conv2d(32, 2, 1))), (3, 256, 256)),
     "hifi-gan": (_vocoder, (64, 80)),
 }
