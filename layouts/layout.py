@@ -15,6 +15,7 @@ from convplan.layouts.onednn_names import respelt
 from convplan.layouts.stored import stored
 
 MAX_RANK = 5
+CHANNEL_BLOCK = 16  # the channels in a block of the usual layouts
 MAX_BLOCK = 4096
 # The letters of the logical axes. A tensor with r spatial axes takes the first two and the last r.
 ACTIVATION, FILTER = "NCUVDHW", "KCPQTRS"
@@ -69,7 +70,7 @@ def axis_letters(family: str, rank: int) -> str:
     return family[:2] + family[len(family) - rank :]
 
 
-def default_block(channels: int, most: int = 16) -> int:
+def default_block(channels: int, most: int = CHANNEL_BLOCK) -> int:
     """`most`, or for fewer channels the power of two that just holds them."""
     if not isinstance(channels, int):  # a size that is given at run time
         return most

@@ -124,13 +124,11 @@ def _pass(name: str, pass_name: str, whole: CPass, program: CProgram) -> str:
 
 
 def _rows(tensors: Sequence[CTensor], program: CProgram) -> str:
-    rows = []
+    rows, numbered = [], program.tensors
     for each in tensors:
         texts = ", ".join(f'"{_escaped(text)}"' for text in (each.name, each.dtype, each.layout))
         shape = ", ".join(in_words(size, program) for size in each.shape).replace(" * ", " x ").replace("//", "div")
-        rows.append(
-            f"        {{{program.tensors.index(each)}, {texts}, {len(each.shape)}}}, /* [{_escaped(shape)}] */\n"
-        )
+        rows.append(f"        {{{numbered.index(each)}, {texts}, {len(each.shape)}}}, /* [{_escaped(shape)}] */\n")
     return "".join(rows)
 
 

@@ -52,13 +52,11 @@ def _of_network(network: Network, target: Any) -> CProgram:
     if target is not None:
         request = Request(require_linux(target), network.threads, options["algorithm"], options["precision"])
         image = image_for_cpu(graph, request)
-    require_linux(image.target)
+    cpu = require_linux(image.target)
     constants: Any = loaded_constants(image, constant_arrays(graph), HOST, runs_here=False)
     passes = {name: CPass.of(*_tensors(image.roles, name), each) for name, each in image.passes.items()}
     sizes = [CSize.of(each.name, each) for each in image.ranges]
-    return CProgram(
-        require_linux(image.target), image.threads, options["flush_subnormals"], sizes, passes, constants.data
-    )
+    return CProgram(cpu, image.threads, options["flush_subnormals"], sizes, passes, constants.data)
 
 
 def _of_layer(layer: Layer) -> CProgram:

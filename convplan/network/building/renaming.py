@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convplan.codegen.ir.sizes import bounds, varies
-from convplan.layouts.layout import MAX_RANK
+from convplan.layouts.layout import CHANNEL_BLOCK, MAX_RANK
 from convplan.layouts.stored import stored
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Variable
 
-_BLOCK = 16  # channels
 _MOST_RUNS = 16  # of channels that one slice joins. Each is a copy of its own
 
 
@@ -101,7 +100,7 @@ class Renamed(NamedTuple):
             return None
         size = math.prod(shape[each] for each in parts[parts.index(axis) + 1 :])
         firsts = range(0, source.variable.shape[1], shape[axis] * size)
-        has_whole_blocks = not any(each * size % _BLOCK for each in (start, stop, shape[axis]))
+        has_whole_blocks = not any(each * size % CHANNEL_BLOCK for each in (start, stop, shape[axis]))
         if len(firsts) > 1 and not (has_whole_blocks and len(firsts) <= _MOST_RUNS):
             return None
         shape[axis] = stop - start

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.sizes import is_sure
 from convplan.layouts.elements import Element
-from convplan.layouts.layout import Layout, merged
+from convplan.layouts.layout import CHANNEL_BLOCK, Layout, merged
 from convplan.memory.forms import Form, form_of
 from convplan.memory.sides import Side
 from convplan.network.building.nodes import Node, Variable
@@ -21,7 +21,6 @@ from convplan.network.building.rearrangements import Concat, members_of
 from convplan.problem.roles import blocked_layout
 
 WORDS = ("channels_first", "channels_last")
-_BLOCK = 16  # channels
 _MOST_PLANES = 4
 
 
@@ -86,7 +85,7 @@ class Place(NamedTuple):
         pairs = [("channels_first", "channels_first")]
         if _keeps_channels(self.form.shape, shape):
             pairs.append(("channels_last", "channels_last"))
-            if shape[1] % _BLOCK == 0:
+            if shape[1] % CHANNEL_BLOCK == 0:
                 pairs.append((blocked_layout(self.form.shape).tag, blocked_layout(shape).tag))
         within = self.form.layout.within if _keeps_channels(self.form.shape, shape) else None
         for old, new in pairs:
@@ -157,7 +156,7 @@ class Places:
 
     def note_cuts(self, variable: Variable, cuts: Iterable[int]) -> None:
         """The variable is cut into runs of this many channels, so it can be blocked only if they are whole blocks."""
-        if any(cut % _BLOCK for cut in cuts):
+        if any(cut % CHANNEL_BLOCK for cut in cuts):
             self._ragged.add(self._root(variable)[0])
 
     def note_reshape(self, variable: Variable, shape: tuple[int, ...]) -> None:
@@ -201,7 +200,7 @@ class Places:
 
     def usual_form(self, shape: tuple[int, ...], element: Element) -> Form:
         """The blocked layout, or channels-last if the channels fill no whole blocks, since that has no unused lanes."""
-        is_blocked = self._has_blocks and len(shape) > 1 and shape[1] % _BLOCK == 0
+        is_blocked = self._has_blocks and len(shape) > 1 and shape[1] % CHANNEL_BLOCK == 0
         return form_of(shape, element, blocked_layout(shape) if is_blocked else "channels_last")
 
     def _new_place(self, variable: Variable) -> Place:
@@ -233,5 +232,5 @@ class Places:
         return self._homes.get(variable, (variable, 0))
 
     def _can_be_cut(self, variable: Variable, place: Place) -> bool:
-        blocks = (1,) if variable in self._ragged else (1, 2, 4, 8, _BLOCK)
+        blocks = (1,) if variable in self._ragged else (1, 2, 4, 8, CHANNEL_BLOCK)
         return place.is_dense and all(axis.block in blocks for axis in place.form.side.axes)
