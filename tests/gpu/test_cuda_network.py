@@ -20,6 +20,16 @@ def test_cuda_network(cupy, trains):
         np.testing.assert_allclose(found[role], wanted[role], rtol=1e-4, atol=1e-4, err_msg=role)
 
 
+def test_cuda_formula(cupy):
+    graph, data = Graph(), arrays_for(x=(2, 5, 7), scale=(1, 5, 1), shift=(2, 1, 7))
+    x, scale, shift = (graph.input(name, array.shape) for name, array in data.items())
+    graph.output("y", each(graph, each(graph, each(graph, x, "mul", scale), "add", shift), "max", x))
+    network = create_network(graph, device="cuda")
+    assert network.explain().count(". formula") == 1
+    wanted = np.maximum(data["x"] * data["scale"] + data["shift"], data["x"])
+    np.testing.assert_allclose(run(network, data)["y"], wanted, rtol=1e-6, atol=1e-6)
+
+
 def test_cuda_network_launches_as_one_graph_on_memory_that_it_has_seen(cupy, request):
     graph, definition = residual_block((2, 16, 9))
     network = create_network(graph, device="cuda")

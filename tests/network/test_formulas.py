@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from effort import examples
-from graphs import each, run
+from graphs import arrays_for, each, run
+from harness import fenced
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,6 +45,24 @@ def test_any_chain_with_numbers_channels_and_earlier_values_is_one_pass(data):
     network = convplan.create_network(graph)
     np.testing.assert_allclose(run(network, {"x": x})["y"], values[-1][1], rtol=1e-5, atol=1e-5)
     assert len(passes_of(network)) == 1
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_a_formula_stays_within_its_tensors(at_end):
+    graph, data = Graph(), arrays_for(x=(2, 5, 7), scale=(1, 5, 1), shift=(2, 1, 7))
+    x, scale, shift = (graph.input(name, array.shape) for name, array in data.items())
+    graph.output("y", each(graph, each(graph, each(graph, x, "mul", scale), "add", shift), "max", x))
+    network, tensors = convplan.create_network(graph), {}
+    for role in network.roles:
+        physical = network.tensor(role, data.get(role)).data
+        memory = fenced(physical.nbytes, at_end).view(physical.dtype).reshape(physical.shape)
+        memory[...] = physical
+        tensors[role] = network.wrap(role, memory)
+    network.bind(**tensors)
+    network.execute("fwd")
+    assert network.explain().count(". formula") == 1
+    wanted = np.maximum(data["x"] * data["scale"] + data["shift"], data["x"])
+    np.testing.assert_allclose(tensors["y"].numpy(), wanted, rtol=1e-6, atol=1e-6)
 
 
 def scaled_and_shifted(graph, x, times=1):
