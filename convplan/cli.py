@@ -72,7 +72,10 @@ def _parser() -> argparse.ArgumentParser:
     peers("--against", action="append", default=[], choices=PEERS, help="a library to time too; may be repeated")
     peers("--alone", action="store_true", help="without timing any other library")
     timing.add_argument("--rounds", type=int, metavar="N", help="turns for each library; default: 5, more for torch:")
-    timing.add_argument("--plot", metavar="FOLDER", help="write speed.png and roofline.png there")
+    timing.add_argument("--plot", metavar="FOLDER", help="write speed.png and roofline.png, or scaling.png, there")
+    assumed = timing.add_argument_group("what a projection for several --threads assumes").add_argument
+    assumed("--barrier", type=float, default=2, metavar="US", help="microseconds for each; default: %(default)s")
+    assumed("--bandwidth", type=float, metavar="GB/S", help="of all cores together, or inf; default: a server's")
     for command in (explain, timing):
         command.add_argument("--untuned", action="store_true", help="ignore saved tuning")
 
@@ -106,6 +109,11 @@ def _parser() -> argparse.ArgumentParser:
     clear.add_argument("--tuning", action="store_true", help="also remove the saved tuning")
     clear.add_argument("--calibration", action="store_true", help="also remove the numbers that calibrate saved")
     return parser
+
+
+def thread_counts(text: str) -> int | list[int]:
+    counts = [int(word) for word in text.replace(",", " ").split()]
+    return counts[0] if len(counts) == 1 else counts
 
 
 def _compile_command(commands: Any) -> None:
@@ -161,7 +169,11 @@ def _layer_command(
     add("--transposed", action="store_true", default=None, help="read ambiguous layers as transposed")
     add = command.add_argument_group("how to plan them").add_argument
     add("--device", default="cpu", help="cpu, cuda or cuda:N; default: %(default)s")
-    add("--threads", type=int, metavar="N", help="default: every core that the process may use")
+    if name == "bench":
+        about_threads = "default: every usable core. Several, such as 1,8,16,64, show how the speed grows with them"
+        add("--threads", type=thread_counts, metavar="N[,N...]", help=about_threads)
+    else:
+        add("--threads", type=int, metavar="N", help="default: every core that the process may use")
     add("--isa", help="default: the best of this machine")
     add("--algorithm", default="auto", choices=ALGORITHMS)
     add("--precision", default="highest", choices=PRECISIONS, help="how exact float32 products must be")

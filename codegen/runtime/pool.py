@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ class JobStep(NamedTuple):
 
 class _Guest(threading.local):
     openmp: tuple[object, object] | None = None  # GOMP_parallel and omp_get_thread_num
+    stand_in: Callable[[Job], None] | None = None  # takes the place of `Job.run`, to time work items
 
 
 # A thread that sets `openmp` has its jobs run by that runtime's team, whose idle threads spin and would fight the pool.
@@ -40,8 +41,16 @@ GUEST = _Guest()
 class Job:
     """Steps to run on `threads` threads, one run at a time. The job's creator keeps its code and arguments alive."""
 
-    def __init__(self, steps: Sequence[JobStep] | np.ndarray, threads: int, flush_subnormals: bool = False) -> None:
+    def __init__(
+        self,
+        steps: Sequence[JobStep] | np.ndarray,
+        threads: int,
+        flush_subnormals: bool = False,
+        owners: Sequence[object] = (),
+    ) -> None:
+        """`owners` says what each step is part of, for reports."""
         self.threads = self._planned = threads
+        self.owners = owners
         self._limit = limits.NO_LIMIT
         self._steps = np.array(steps, np.int64)
         self._counters = np.zeros((len(steps) * (threads + workers.SHARED_COUNTERS), workers.COUNTER_WORDS), np.int64)
@@ -59,7 +68,9 @@ class Job:
         if self._limit != limits.at_run_time:
             self._limit = limits.at_run_time
             self._header[workers.JOB_THREADS] = self.threads = min(self._planned, self._limit)
-        if self.threads > 1 and GUEST.openmp:
+        if GUEST.stand_in:
+            GUEST.stand_in(self)
+        elif self.threads > 1 and GUEST.openmp:
             _POOL.run_openmp(self._header, *GUEST.openmp)
         elif _POOL.is_native:
             if _POOL.threads < self.threads:
@@ -67,6 +78,10 @@ class Job:
             _POOL.run(self._header, _POOL.first_box)
         else:
             self._run_on_python_threads()
+
+    @property
+    def steps(self) -> list[JobStep]:
+        return [JobStep(*words) for words in self._steps.tolist()]
 
     def begin(self) -> None:
         """Start a run that the caller's own threads carry out through `work`."""

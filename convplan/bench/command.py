@@ -11,14 +11,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from convplan.bench import layer_table, peers
+from convplan.bench import layer_table, peers, scaling
 from convplan.bench.harness import Harness
-from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
+from convplan.layouts.errors import DescriptorError, shown
 from convplan.tuning.other_programs import BUSY
 from convplan.workbench.report import Report
 
 _LAYERS_NAMED = 5  # in the warning about a busy machine
-_ALWAYS_TAKEN = ("layers", "style", "against", "alone")
 
 
 class Benchmark(NamedTuple):
@@ -75,9 +74,16 @@ def bench(options: Namespace) -> int:
     if len(kinds) > 1:
         raise DescriptorError(f"{shown(options.layers)} have different tables; run one command for each kind")
     (kind,) = kinds
+    counts, has_several = options.threads, isinstance(options.threads, list)
+    if has_several:
+        options.threads = None
+    elif options.barrier != options.default_of("barrier") or options.bandwidth is not None:
+        raise DescriptorError("--barrier and --bandwidth are for a projection; give several --threads, such as 1,8,16")
     with Report(options.style) as report:
         harness = Harness(options, report)
-        if kind == "study:":
+        if has_several:
+            scaling.run(harness, kind, counts)
+        elif kind == "study:":
             for source in options.layers:
                 _run(harness, source)
         elif kind:
@@ -104,18 +110,12 @@ def _kind(source: str) -> str:
 
 def _run(harness: Harness, name: str, *arguments: list[str]) -> None:
     benchmark, options = BENCHMARKS[name], harness.options
-    for option, value in vars(options).items():
-        if value != options.default_of(option) and option not in (*benchmark.options.split(), *_ALWAYS_TAKEN):
-            raise DescriptorError(f"{name.rstrip(':')} does not use --{option.replace('_', '-')}; leave it out")
+    harness.refuse_options_but(benchmark.options, name.rstrip(":"))
     harness.peers = peers.chosen(options, benchmark.peers)
     if name.startswith("study:"):
         harness.begin_study(name)
-    try:
-        with _kernel_cache(benchmark.cache):
-            pkgutil.resolve_name(f"convplan.bench.{benchmark.function}")(harness, *arguments)
-    except ImportError as error:  # convplan.torch and convplan.onnx raise it without a name, and with their own advice
-        advice = f"; pip install {error.name.partition('.')[0]}" if error.name else ""
-        raise UnsupportedError(f"{name.rstrip(':')} cannot run: {error}{advice}") from None
+    with peers.importing_for(name.rstrip(":")), _kernel_cache(benchmark.cache):
+        pkgutil.resolve_name(f"convplan.bench.{benchmark.function}")(harness, *arguments)
 
 
 @contextlib.contextmanager

@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from convplan.layouts.checks import whole_number
+from convplan.layouts.errors import DescriptorError
 from convplan.planning.explore import target_of
 from convplan.planning.layer_planner import checked_threads
 from convplan.tuning import timing
 from convplan.workbench import options as given
 from convplan.workbench.report import Column, Report
+
+_ALWAYS_TAKEN = ("layers", "style", "against", "alone")
 
 
 class Harness:
@@ -24,6 +27,11 @@ class Harness:
         self.has_failed = False  # makes the exit status 1
         self.disturbed: list[str] = []  # what was being timed in each race that other programs disturbed
         self.subject = ""  # what is being timed now
+
+    def refuse_options_but(self, used: str, benchmark: str) -> None:
+        for option, value in vars(self.options).items():
+            if value != self.options.default_of(option) and option not in (*used.split(), *_ALWAYS_TAKEN):
+                raise DescriptorError(f"{benchmark} does not use --{option.replace('_', '-')}; leave it out")
 
     def rounds(self, default: int = 5) -> int:
         return default if self.options.rounds is None else whole_number(self.options.rounds, "--rounds", 1)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 from argparse import Namespace
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,6 +31,16 @@ PEERS = {
 
 def is_installed(name: str) -> bool:
     return bool(onednn.version()) if name == "onednn" else all(map(importlib.util.find_spec, PEERS[name].modules))
+
+
+@contextlib.contextmanager
+def importing_for(benchmark: str) -> Iterator[None]:
+    """Turn the lack of a library into advice."""
+    try:
+        yield
+    except ImportError as error:  # convplan.torch and convplan.onnx raise it without a name, and with their own advice
+        advice = f"; pip install {error.name.partition('.')[0]}" if error.name else ""
+        raise UnsupportedError(f"{benchmark} cannot run: {error}{advice}") from None
 
 
 def chosen(options: Namespace, able: Collection[str]) -> list[str]:

@@ -27,19 +27,12 @@ _TOLERANCE_IN_BYTES = 0.1  # the relative L2 difference allowed in 8 bits, where
 
 def run(harness: Harness, names: Sequence[str]) -> None:
     """`convplan bench onnx:NAME`: the zoo's models, exported from PyTorch."""
-    import torch
-
     from convplan.bench import zoo
     from convplan.onnx import Session
 
-    dtype = one_of(harness.options.dtype or "float32", "--dtype", ("float32", "uint8"))
+    dtype = _dtype(harness)
     for name in zoo.MODELS if "all" in names else names:
-        module, shape = zoo.make(name)
-        inputs = torch.randn(3, harness.batch(), *shape)
-        model, feeds = zoo.exported(module, inputs[0]), [{"x": x} for x in inputs.numpy()]
-        wanted = peers.on_onnx_runtime(model, harness.threads)(feeds[0])
-        if dtype == "uint8":
-            model = _quantised(model, feeds)
+        model, feeds, wanted = zoo_model(harness, name)
         runtimes = peers.onnx_runtimes(harness.peers, model, harness.threads, harness.options.precision)
         session = Session(model, threads=harness.threads, precision=harness.options.precision, fallback=False)
         runtimes["convplan"] = partial(session.run, None)
@@ -50,6 +43,23 @@ def run(harness: Harness, names: Sequence[str]) -> None:
         for row in _compare(harness, runtimes, feeds, wanted, limit):
             harness.report.add(row)
     model_table.show_mean(harness, "convplan")
+
+
+def zoo_model(harness: Harness, name: str) -> tuple[bytes, list[dict[str, Any]], Any]:
+    """A model in the type of --dtype, a few inputs, and the float model's outputs for the first."""
+    import torch
+
+    from convplan.bench import zoo
+
+    module, shape = zoo.make(name)
+    inputs = torch.randn(3, harness.batch(), *shape)
+    model, feeds = zoo.exported(module, inputs[0]), [{"x": x} for x in inputs.numpy()]
+    wanted = peers.on_onnx_runtime(model, harness.threads)(feeds[0])
+    return _quantised(model, feeds) if _dtype(harness) == "uint8" else model, feeds, wanted
+
+
+def _dtype(harness: Harness) -> str:
+    return one_of(harness.options.dtype or "float32", "--dtype", ("float32", "uint8"))
 
 
 def _quantised(model: bytes, feeds: Sequence[dict[str, Any]]) -> bytes:

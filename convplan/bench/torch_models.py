@@ -32,11 +32,11 @@ def run(harness: Harness, names: Sequence[str]) -> None:
         if "fwd" in passes:
             harness.subject = f"{name}, inference"
             with torch.no_grad():
-                runs = _inference(harness, *_prepared(harness, model, shape, batch=1))
+                runs = _inference(harness, *_announced(harness, *prepared(harness, model, shape, batch=1)))
                 _compare(harness, runs, rounds=15 if harness.options.inference else 30, calls=4)
         if "bwd" in passes or "upd" in passes:
             harness.subject = f"{name}, training"
-            runs = _training(*_prepared(harness, model, shape, batch=8), harness.options.precision)
+            runs = _training(*_announced(harness, *prepared(harness, model, shape, batch=8)), harness.options.precision)
             _compare(harness, runs, rounds=7, calls=1)
     model_table.show_mean(harness, "frozen")
 
@@ -45,7 +45,7 @@ def compiled(model: Any, freeze: bool = True, precision: str = "highest", **keyw
     return torch.compile(model, backend=compile_graph, options={"freeze": freeze, "precision": precision}, **keywords)
 
 
-def _prepared(harness: Harness, model: Any, shape: Sequence[int], batch: int) -> tuple[Any, Any]:
+def prepared(harness: Harness, model: Any, shape: Sequence[int], batch: int) -> tuple[Any, Any]:
     """The model and a random input, channels-last for images. Nothing is remembered from earlier races."""
     PLANS.clear()
     torch.compiler.reset()
@@ -53,10 +53,14 @@ def _prepared(harness: Harness, model: Any, shape: Sequence[int], batch: int) ->
     if len(shape) == 3:
         shape = shape[0], sizes.get("height", shape[1]), sizes.get("width", shape[2])
     x = torch.randn(harness.batch(batch), *shape)
-    harness.report.say(f"{harness.subject}, input {tuple(x.shape)}, float32, {harness.machine}")
     if x.dim() != 4:
         return model, x
     return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+
+
+def _announced(harness: Harness, model: Any, x: Any) -> tuple[Any, Any]:
+    harness.report.say(f"{harness.subject}, input {tuple(x.shape)}, float32, {harness.machine}")
+    return model, x
 
 
 def _inference(harness: Harness, model: Any, x: Any) -> Runs:
@@ -76,29 +80,33 @@ def _first_output(runtime: peers.Runtime, feeds: dict[str, Any]) -> Any:
     return torch.from_numpy(runtime(feeds)[0])
 
 
-def _training(model: Any, x: Any, precision: str) -> Runs:
+def training_step(model: Any, x: Any, labels: Any) -> Callable[[], Any]:
+    optimiser = torch.optim.SGD(model.train().parameters(), lr=1e-4)
+
+    def step() -> Any:
+        optimiser.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(x), labels)
+        loss.backward()
+        optimiser.step()
+        return loss.detach()
+
+    return step
+
+
+def random_labels(model: Any, x: Any) -> Any:
     with torch.no_grad():
-        batch, classes, *pixels = model(x).shape
-    labels = torch.randint(classes, (batch, *pixels))
+        _, classes, *pixels = model(x[:1]).shape
+    return torch.randint(classes, (len(x), *pixels))
 
-    def stepper(trained: Any) -> Callable[[], Any]:
-        optimiser = torch.optim.SGD(trained.train().parameters(), lr=1e-4)
 
-        def step() -> Any:
-            optimiser.zero_grad()
-            loss = torch.nn.functional.cross_entropy(trained(x), labels)
-            loss.backward()
-            optimiser.step()
-            return loss.detach()
-
-        return step
-
+def _training(model: Any, x: Any, precision: str) -> Runs:
+    labels = random_labels(model, x)
     ways: dict[str, Callable[[Any], Any]] = {
         "pytorch": lambda same: same,
         "convert": partial(convert, precision=precision),
         "compile": partial(compiled, freeze=False, precision=precision),
     }
-    return {name: stepper(way(copy.deepcopy(model))) for name, way in ways.items()}
+    return {name: training_step(way(copy.deepcopy(model)), x, labels) for name, way in ways.items()}
 
 
 def _compare(harness: Harness, runs: Runs, rounds: int, calls: int) -> None:

@@ -30,6 +30,7 @@ class CompiledPass(ABC):
 
     scratch_size: int
     sizes: Sizes  # those given to `at`
+    report: Any = None  # in a network, the `StepReport`
 
     def at(self, sizes: Sizes) -> Self:
         """A copy for other run-time sizes. It shares the code and prepared filters, but has its own addresses."""

@@ -175,11 +175,14 @@ class CpuLaunch:
 
     def __init__(self, passes: Sequence[CpuCode]) -> None:
         self._steps: list[JobStep] = []
+        owners: list[CpuCode] = []
         for each in passes:
-            self._steps += each.steps()
+            steps = each.steps()
+            self._steps += steps
+            owners += [each] * len(steps)
         self._most_threads = passes[0].most_threads
         self._flushes = passes[0].flushes
-        self._job = Job(self._steps, max(each.useful_threads for each in passes), self._flushes)
+        self._job = Job(self._steps, max(each.useful_threads for each in passes), self._flushes, owners)
 
     def run(self, stream: Any = None) -> None:
         self._job.run()

@@ -50,6 +50,11 @@ def sizes(options: Namespace) -> dict[str, int]:
     return {name: count(size, f"--size {name}") for name, size in _assignments("--size", options.size)}
 
 
+def arithmetic(options: Namespace) -> dict[str, Any]:
+    """The keywords about results that every interface takes."""
+    return {"precision": options.precision}
+
+
 def keywords(options: Namespace) -> dict[str, Any]:
     names = ("device", "threads", "isa", "algorithm", "precision", "input_density")
     return {name: getattr(options, name) for name in names} | {"constant_filter": options.inference}
@@ -104,7 +109,7 @@ def plot_folder(options: Namespace) -> Path | None:
     plots.require_matplotlib()
     folder = Path(options.plot)
     if folder.suffix.lower() in (".png", ".svg", ".pdf"):
-        raise DescriptorError(f"--plot {folder} names a picture, and there are two; give a folder for them")
+        raise DescriptorError(f"--plot {folder} names a picture, and there may be several; give a folder for them")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -83,6 +83,27 @@ def plot_roofline(rows: Sequence[Row], title: str, file: File) -> None:
     _save(figure, file)
 
 
+def plot_scaling(rows: Sequence[Row], title: str, file: File) -> None:
+    """Speed-up against threads. Dashed lines are projections, and dots are measurements."""
+    figure, (axes,) = _figure(_marked(title, any(row["disturbed"] for row in rows)), 8, 6)
+    counts = sorted({row["threads"] for row in rows})
+    axes.plot(counts, counts, color="0.6", linewidth=0.8, label="in proportion to the threads")
+    for i, name in enumerate(dict.fromkeys(row["name"] for row in rows)):
+        own, colour = [row for row in rows if row["name"] == name], _COLOURS[i % len(_COLOURS)]
+        label = name[-30:].lstrip("_").replace("$", r"\$")
+        projected = [row["projected_speed_up"] for row in own]
+        axes.plot(counts, projected, "--", marker="x", color=colour, label=f"{label}, projected")
+        measured = [(row["threads"], row["measured_speed_up"]) for row in own if row["measured_speed_up"]]
+        axes.plot(*zip(*measured, strict=True), "o", color=colour, label=f"{label}, measured")
+    axes.set(xlabel="threads", ylabel="speed over that of one thread")
+    for scale, axis in ((axes.set_xscale, axes.xaxis), (axes.set_yscale, axes.yaxis)):
+        scale("log", base=2)
+        axis.set_major_formatter("{x:g}")
+    axes.set_xticks(counts)
+    axes.grid(color="0.9")
+    _save(figure, file)
+
+
 def plot_estimates(comparisons: Iterable[Comparison], file: File) -> None:
     """Each trial's estimate against its time: in absolute terms, and relative to its pass's heuristic choice."""
     trials = []  # each with the heuristics' choice for its pass

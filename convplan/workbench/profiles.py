@@ -11,11 +11,12 @@ from typing import Any
 
 from convplan.codegen.runtime.cores import default_threads
 from convplan.codegen.targets.cpu import CpuTarget
+from convplan.execution.compiled_pass import CompiledPass
 from convplan.execution.cpu_pass import CpuCode
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.stored import stored
-from convplan.network.running.launch import CompiledStep, timing_steps
+from convplan.network.running.launch import timing_steps
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.tuning import timing
 from convplan.tuning.other_programs import BUSY, LoadWatch
@@ -69,7 +70,7 @@ def profile(run: Callable[[], Any], *, repeats: int = 15) -> Profile:
         with timing_steps() as timings:
             run()
         runs.append(timings)
-    if not runs[0] or len({tuple(step.code for step, _ in timings) for timings in runs}) > 1:
+    if not runs[0] or len({tuple(step for step, _ in timings) for timings in runs}) > 1:
         raise DescriptorError(
             "run must execute the same networks on each call, and at least one, on this thread and without thread="
         )
@@ -83,15 +84,15 @@ def profile(run: Callable[[], Any], *, repeats: int = 15) -> Profile:
     return Profile(list(rows), 1e3 * statistics.median(calls), disturbed)
 
 
-def _row(compiled: CompiledStep, seconds: float, total: float, measured: dict[Any, float]) -> Row:
+def _row(compiled: CompiledPass, seconds: float, total: float, measured: dict[Any, float]) -> Row:
     """`measured` keeps the seconds of the roofs' runs, so that each is timed once."""
-    report, sizes = compiled.report, compiled.code.sizes
+    report, sizes = compiled.report, compiled.sizes
     convolutions = [desc for _, desc in report.layers if isinstance(desc, ConvDescriptor)]
     flops = sum(sizes.of(desc.flops) for desc in convolutions) or None
     size = sizes.of(report.traffic)
     roofs = {}  # the seconds that each would need
-    if isinstance(compiled.code, CpuCode):
-        target, threads = report.target, compiled.code.most_threads
+    if isinstance(compiled, CpuCode):
+        target, threads = report.target, compiled.most_threads
         assert isinstance(target, CpuTarget)
         rounded = 1 << size.bit_length()  # so that few sizes need measuring
         if (copy := (target, rounded, threads)) not in measured:

@@ -6,20 +6,13 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from convplan.execution.compiled_pass import CompiledPass, Launch
 from convplan.layouts.memo import cached_property
 from convplan.memory.device import Device
-from convplan.network.running.image import StepReport
 
-
-class CompiledStep(NamedTuple):
-    code: CompiledPass
-    report: StepReport
-
-
-Timings: TypeAlias = list[tuple[CompiledStep, float]]  # seconds, in the order of running
+Timings: TypeAlias = list[tuple[CompiledPass, float]]  # seconds, in the order of running
 _timings: ContextVar[Timings | None] = ContextVar("timings", default=None)
 
 
@@ -39,9 +32,9 @@ def is_timing() -> bool:
 
 
 class NetworkLaunch:
-    def __init__(self, steps: Sequence[CompiledStep], device: Device) -> None:
+    def __init__(self, steps: Sequence[CompiledPass], device: Device) -> None:
         self._steps, self._device = steps, device
-        self._whole = steps[0].code.chain([each.code for each in steps])
+        self._whole = steps[0].chain(steps)
 
     def run(self, stream: Any = None) -> None:
         timings = _timings.get()
@@ -61,4 +54,4 @@ class NetworkLaunch:
 
     @cached_property
     def _apart(self) -> list[Launch]:
-        return [each.code.chain([each.code]) for each in self._steps]
+        return [each.chain([each]) for each in self._steps]

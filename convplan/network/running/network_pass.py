@@ -15,7 +15,7 @@ from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import Memory, address
 from convplan.memory.device import Device
 from convplan.network.running.image import CONSTANTS, PassImage
-from convplan.network.running.launch import CompiledStep, NetworkLaunch, is_timing
+from convplan.network.running.launch import NetworkLaunch, is_timing
 from convplan.network.running.step_table import StepTable, TableJob
 
 
@@ -24,24 +24,26 @@ class NetworkPass(CompiledPass):
 
     def __init__(self, image: PassImage, constants: Memory, device: Device, flushes: bool) -> None:
         self.image, self.device = image, device
-        self._loaded = [CompiledStep(step.code.load(device, flushes), step.report) for step in image.steps]
+        self._loaded = [step.code.load(device, flushes) for step in image.steps]
+        for code, step in zip(self._loaded, image.steps, strict=True):
+            code.report = step.report
         self._constants, self._constants_at = constants, address(constants)
         self._users: dict[str, set[int]] = defaultdict(set)  # for each base, the steps that use it
         for number, step in enumerate(image.steps):
             for base, _ in step.operands.values():
                 self._users[base].add(number)
         self._users.pop(CONSTANTS, None)
-        on_cpu = [each.code for each in self._loaded if isinstance(each.code, CpuCode)]
+        on_cpu = [each for each in self._loaded if isinstance(each, CpuCode)]
         self._table = StepTable(image, on_cpu) if on_cpu else None
         self.sizes = Sizes()
         self._measure()
-        for number, (code, _) in enumerate(self._loaded):
+        for number, code in enumerate(self._loaded):
             constants_of_step = self._addresses_of(number, self._bases({}))
             code.prepare(constants_of_step, changed=constants_of_step)
 
     @cached_property
-    def steps(self) -> list[CompiledStep]:
-        return [each._replace(code=each.code.at(self.sizes)) for each in self._loaded]
+    def steps(self) -> list[CompiledPass]:
+        return [each.at(self.sizes) for each in self._loaded]
 
     @cached_property
     def _operands(self) -> list[dict[str, tuple[str, int]]]:
@@ -61,7 +63,7 @@ class NetworkPass(CompiledPass):
 
     def _measure(self) -> None:
         self.sizes.all_of(self.image.offsets)  # `sizes` remembers them for the operands
-        needs = self._table.scratch_sizes if self._table else [each.code.scratch_size for each in self.steps]
+        needs = self._table.scratch_sizes if self._table else [each.scratch_size for each in self.steps]
         self.scratch_size = CACHE_LINE + self.sizes.of(self.image.arena_size) + max(map(self.sizes.of, needs))
         self._pointed_at: dict[str, int] = {}
 
@@ -81,12 +83,12 @@ class NetworkPass(CompiledPass):
         moved = [users for base, users in self._users.items() if addresses[base] != before.get(base)]
         bases = self._bases(addresses)
         for number in set().union(*moved):
-            self.steps[number].code.point(self._addresses_of(number, bases))
+            self.steps[number].point(self._addresses_of(number, bases))
         self._pointed_at = dict(addresses)
 
     def parts(self, addresses: Addresses) -> list[tuple[CompiledPass, Addresses]]:
         bases = self._bases(addresses)
-        return [(each.code, self._addresses_of(number, bases)) for number, each in enumerate(self.steps)]
+        return [(each, self._addresses_of(number, bases)) for number, each in enumerate(self.steps)]
 
     @classmethod
     def chain(cls, passes: Sequence[NetworkPass]) -> Launch:
