@@ -16,7 +16,7 @@ from convplan.codegen.cpu.vectors import Vectors
 from convplan.codegen.ir.access import Buffer
 from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Program, Stage
 from convplan.codegen.ir.routine import Routine
-from convplan.codegen.ir.statements import Contract, Dots, Either, Map, Mark, Statement, Transform
+from convplan.codegen.ir.statements import Contract, Dots, Either, Fetch, Map, Mark, Statement, Transform
 from convplan.codegen.targets.cpu import CpuTarget
 
 
@@ -64,6 +64,9 @@ def _emit_statements(memory: Vectors, statements: Sequence[Statement]) -> None:
             emit_mark(memory, statement)
         elif isinstance(statement, Dots):
             emit_dots(memory, statement)
+        elif isinstance(statement, Fetch):
+            with memory.nest(statement.lines):
+                memory.touch(statement.access)
         elif isinstance(statement, Either):
             few, many = (partial(_emit_statements, memory, body) for body in (statement.few, statement.many))
             memory.fn.either(has_few_bits(memory, statement), few, many)

@@ -56,7 +56,7 @@ def kernel_image(program: Program, target: CpuTarget) -> bytes:
         header = {
             "name": name,
             "buffers": [Argument(each.name, each.home, each.bytes, each in at_bind) for each in program.buffers],
-            "stages": [(stage.name, index(stage.items), stage.when) for stage in program.stages],
+            "stages": [(stage.name, index(stage.items), stage.when, stage.is_early) for stage in program.stages],
             "images_per_round": program.images_per_round,
             "parameters": program.parameters,
         }
@@ -76,7 +76,7 @@ class KernelOutline:
         header = json.loads(image.partition(b"\n")[0])
         self.name: str = header["name"]
         self.buffers = [Argument(name, home, _size(size), early) for name, home, size, early in header["buffers"]]
-        stages = [Stage(name, _index(items), (), when) for name, items, when in header["stages"]]
+        stages = [Stage(name, _index(items), (), *order) for name, items, *order in header["stages"]]
         # The program without its statements.
         self.outline = Program(stages, header["images_per_round"], [_index(each) for each in header["parameters"]])
         self.functions: Sequence[Any] = ()  # the address of each stage's, once it has one
@@ -91,8 +91,9 @@ class KernelOutline:
         """`values` are those of the parameters that are not sizes. `arguments` is an address."""
         steps = []
         for number, first, images in self.outline.schedule(batch, at_bind):
-            items = sizes.of(self.outline.stages[number].items, {**values, _IMAGES: images})
-            steps.append(JobStep(self.functions[number], arguments, items, first, images))
+            stage = self.outline.stages[number]
+            items = sizes.of(stage.items, {**values, _IMAGES: images})
+            steps.append(JobStep(self.functions[number], arguments, items, first, images, int(stage.is_early)))
         return steps
 
 

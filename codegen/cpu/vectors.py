@@ -92,6 +92,10 @@ class Vectors(Addresses):
         codes = [self.fn.constant("i32", code) for code in _PREFETCH_CODES]
         self.fn.call("llvm.prefetch.p0", "void", 0, pointer, *codes)
 
+    def touch(self, access: Access) -> None:
+        """Read a byte for the sake of its cache line. A processor drops most of a long burst of prefetches."""
+        self.fn.emit("i8", 0, f"load volatile i8, {self._first(access, index(0))}")
+
     def mask(self, guards: Sequence[Guard], lane: Index) -> LlvmValue:
         """A vector that says, lane by lane, whether all of `guards` hold."""
         return reduce(LlvmValue.__and__, (self._mask(guard, lane) for guard in guards))

@@ -30,6 +30,7 @@ class Stage:
     items: Int
     body: Sequence[Statement]
     when: When = "round"
+    is_early: bool = False  # it touches nothing that is written, so it need not wait for the stage or program before
 
 
 def each_item(name: str, spans: Sequence[Range], body: Sequence[Statement], when: When = "round") -> Stage:

@@ -56,15 +56,20 @@ class Tile(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Cache lines to prefetch, one for each point of `lines`. They may lie outside the buffer.
+    """Cache lines to fetch, one for each point of `lines`. As a statement, it reads them all at once.
 
-    Several executions of a `Contract` may share the prefetching: this one is number `turn` of `turns`.
+    A `Contract` prefetches them, so there they may lie outside the buffer. Several of its executions may share the
+    prefetching: this one is number `turn` of `turns`.
     """
 
     lines: Sequence[Range]
     access: Access
     turn: Index = index(0)
     turns: int = 1
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.access]
 
     def after(self, loops: Sequence[Range]) -> Fetch:
         """The lines that the next iteration of these nested loops needs."""
@@ -257,4 +262,4 @@ class Either:
         return [self.word, *Loop((), [*self.few, *self.many]).accesses]
 
 
-Statement: TypeAlias = "Loop | Map | Contract | Transform | Mark | Dots | Either | Routine"
+Statement: TypeAlias = "Loop | Map | Contract | Transform | Mark | Dots | Either | Routine | Fetch"

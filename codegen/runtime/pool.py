@@ -27,6 +27,7 @@ class JobStep(NamedTuple):
     items: int
     first_image: int
     images: int
+    joins: int = 0  # if 1, it does not wait for the step before, and the next step waits for both
 
 
 class _Guest(threading.local):

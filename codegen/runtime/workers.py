@@ -6,17 +6,19 @@ finish it, so a worker that is asleep, busy with another job or lost in a fork c
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from convplan.codegen.cpu.builder import LlvmFunction, LlvmModule, LlvmValue
 from convplan.codegen.runtime.atomics import YIELDS, add_to, peek, raise_to, spin, word_at
 from convplan.codegen.runtime.mailboxes import emit_pool
 from convplan.codegen.targets.cpu import CpuTarget
 
-# Positions of 64-bit words. A job is this header; a step is (function, arguments, items, first image, images).
+# Positions of 64-bit words. A job is this header, and a step has the fields of `JobStep`.
 JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_COUNTER_COUNT, JOB_EPOCH = range(6)
 JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WHO = range(6, 9)
 # For `enter`: where each thread counts its calls, the runs that all threads have left, and how many have left this one.
 JOB_CALLS, JOB_RUNS, JOB_LEFT, JOB_WORDS = range(9, 13)
-STEP_WORDS = 5
+STEP_WORDS = 6
 # Each step has counters of the items finished, of the tickets drawn, and of the items taken from each thread's share.
 # Nothing clears them between runs. A run counts from its epoch, which is above whatever an earlier run has left.
 _FINISHED, _TICKETS, SHARED_COUNTERS = range(3)
@@ -52,66 +54,103 @@ def runtime_module(target: CpuTarget, posix: bool = True) -> LlvmModule:
 def _emit_work(fn: LlvmFunction, target: CpuTarget, give_way: str | None) -> None:
     """work(job, thread): take part in each step that has a share for this thread, and return when all are done.
 
-    A thread passes over the other steps without touching their counters. If it then waits long, it goes back and helps
-    with them, since the threads that they were meant for may never come.
+    A step and those that join it are a group. Each group waits for the last one that has items. A thread passes over
+    the other steps without touching their counters. If it then waits long, it goes back and helps with them, since the
+    threads that they were meant for may never come.
     """
     job, thread = fn.arguments
-    own_mode, none = _float_mode(fn, target), thread.constant(-1)
+    own_mode, zero = _float_mode(fn, target), thread.constant(0)
     _set_float_mode(fn, target, word_at(job, JOB_FLOAT_MODE).load("i64"))
     count = word_at(job, JOB_STEP_COUNT).load("i64")
-    # It carries the latest step that has items, the latest that it took part in, and the first that it need not help
-    # with. The last iteration only waits.
-    with fn.loop(count + (count > 0).to("i64", signed=False), [none, thread.constant(0), none]) as steps:
-        awaited, joined, helps_before = steps.values
-        number, is_end = steps.index, steps.index.eq(count)
+    with fn.loop(count + (count > 0).to("i64", signed=False), [zero] * len(_Progress._fields)) as steps:
+        number, is_end = steps.index, steps.index.eq(count)  # the last iteration only waits
         step = _Step(job, number.intrinsic("smin", count - 1))
-        has_items = step.items > 0
+        so_far = _Progress(*steps.values).at(number, is_end | step.joins.eq(0))
+        place = step.place_of(thread, so_far.shares)
+        passed = so_far._replace(shares=so_far.shares + step.width)
 
         def pass_over() -> list[LlvmValue]:
-            return [has_items.select(number, awaited), joined, helps_before, number.constant(1)]
+            return [*passed, number.constant(1)]
 
         def take_part() -> list[LlvmValue]:
             with fn.when(is_end.eq(0)):
-                step.take_items(thread, target)
-            return [number, number, helps_before, number.constant(1)]
+                step.take_items(place, thread, target)
+            return [*passed._replace(awaited=passed.awaited_end, resumes_at=passed.group), number.constant(1)]
 
         def go_back() -> list[LlvmValue]:
-            return [none, joined, helps_before.intrinsic("smax", number), joined - number]
+            start = so_far.resumes_at
+            return [
+                *_Progress(zero, zero, start, zero, start, number.intrinsic("smax", so_far.helps_before)),
+                start - number,
+            ]
+
+        def are_finished() -> LlvmValue:
+            with fn.loop(so_far.awaited_end - so_far.awaited, [zero]) as each:
+                is_running = _Step(job, so_far.awaited + each.index).is_running()
+                each.values = [each.values[0] + is_running.to("i64", signed=False)]
+            return each.values[0].eq(0)
 
         def wait() -> list[LlvmValue]:
-            earlier = _Step(job, awaited.intrinsic("smax", 0))
-            is_done = spin(fn, target, lambda: (awaited < 0) | earlier.is_finished(), YIELDS, give_way)
-            return fn.either(is_done, take_part, go_back)
+            return fn.either(spin(fn, target, are_finished, YIELDS, give_way), take_part, go_back)
 
-        has_share = (thread < step.width) | (number < helps_before)
-        *steps.values, steps.step = fn.either(is_end | (has_items & has_share), wait, pass_over)
+        has_share = (place < step.width) | (number < so_far.helps_before)
+        *steps.values, steps.step = fn.either(is_end | ((step.items > 0) & has_share), wait, pass_over)
     _set_float_mode(fn, target, own_mode)
 
 
+class _Progress(NamedTuple):
+    """What a thread carries from step to step. All but `shares` are numbers of steps."""
+
+    awaited: LlvmValue  # the steps from here to `awaited_end` must finish before it takes an item
+    awaited_end: LlvmValue
+    group: LlvmValue  # the first of the present group
+    shares: LlvmValue  # in that group so far
+    resumes_at: LlvmValue  # the latest group that it took part in
+    helps_before: LlvmValue  # the first that it need not help with
+
+    def at(self, number: LlvmValue, starts_group: LlvmValue) -> _Progress:
+        follows_items = starts_group & (self.shares > 0)
+        return self._replace(
+            awaited=follows_items.select(self.group, self.awaited),
+            awaited_end=follows_items.select(number, self.awaited_end),
+            group=starts_group.select(number, self.group),
+            shares=starts_group.select(0, self.shares),
+        )
+
+
 class _Step:
-    """A step of a job. Its items are cut into `width` shares, one for each of the first threads."""
+    """A step of a job. Its items are cut into `width` shares, one for each of as many threads."""
 
     def __init__(self, job: LlvmValue, number: LlvmValue) -> None:
-        threads = word_at(job, JOB_THREADS).load("i64")
+        threads = self._threads = word_at(job, JOB_THREADS).load("i64")
         self._fn, self._epoch = job.fn, word_at(job, JOB_EPOCH).load("i64")
         self._words = word_at(job, JOB_STEPS).load("ptr").at(number * STEP_WORDS, "i64")
         self._counters = (
             word_at(job, JOB_COUNTERS).load("ptr").at(number * (threads + SHARED_COUNTERS) * COUNTER_WORDS, "i64")
         )
         self.items = word_at(self._words, 2).load("i64")
+        self.joins = word_at(self._words, 5).load("i64")
         self.width = self.items.intrinsic("smin", threads)
 
-    def is_finished(self) -> LlvmValue:
-        return peek(self._counter(_FINISHED)) >= self._epoch + self.items
+    def is_running(self) -> LlvmValue:
+        return (self.items > 0) & (peek(self._counter(_FINISHED)) < self._epoch + self.items)
 
-    def take_items(self, thread: LlvmValue, target: CpuTarget) -> None:
+    def place_of(self, thread: LlvmValue, earlier_shares: LlvmValue) -> LlvmValue:
+        """The number of a thread's share. A narrow step goes to the threads after those of its group's earlier steps.
+
+        A wide one always gives a thread the same part, whose data it may still have in cache from the step before.
+        """
+        first = (self.width < self._threads).select(earlier_shares % self._threads, 0)
+        return (thread < first).select(self._threads, 0) + thread - first
+
+    def take_items(self, place: LlvmValue, thread: LlvmValue, target: CpuTarget) -> None:
         """Empty this thread's share and its neighbours', and then those of the tickets that it draws.
 
         So each share is visited by only a few threads, however many there are.
         """
         fn, zero = self._fn, thread.constant(0)
         with fn.loop(self.width.intrinsic("smin", _NEIGHBOURS), [zero]) as near:
-            near.values = [near.values[0] + self._emptied((thread + near.index) % self.width, thread)]
+            near.values = [near.values[0] + self._emptied((place + near.index) % self.width, thread)]
         with fn.loop((self.width > _NEIGHBOURS).to("i64", signed=False), near.values) as far:
             ticket = self._counted(_TICKETS, thread.constant(1))
             is_valid = ticket < self.width * _THIEVES
@@ -157,7 +196,7 @@ def _emit_turns(fn: LlvmFunction) -> None:
     start = starts.at(item, "i64").load("i64")
     with fn.loop(starts.at(item + 1, "i64").load("i64") - start) as each:
         turn = turns.at((start + each.index) * TURN_WORDS, "i64")
-        first_slot, items, first, images, slot_count = (word_at(turn, i).load("i64") for i in range(1, TURN_WORDS))
+        first_slot, items, first, images, _, slot_count = (word_at(turn, i).load("i64") for i in range(1, TURN_WORDS))
         with fn.loop(slot_count) as filling:
             slot = slots.at((first_slot + filling.index) * SLOT_WORDS, "i64")
             base, offset, stride = (word_at(slot, i).load("i64") for i in range(SLOT_WORDS))

@@ -333,9 +333,8 @@ def _write_steps(words: LlvmValue, job: Any, steps: LlvmValue) -> None:
             is_last, step = (rounds.index + 1).eq(group.rounds), cursor.load("ptr")
             items = is_last.select(stage.items_in_last_round, stage.items)
             images = is_last.select(group.images_in_last_round, group.images)
-            for position, value in enumerate(
-                [stage.function, stage.arguments, items, rounds.index * group.images, images]
-            ):
+            first_image, joins = rounds.index * group.images, rounds.index.eq(0).select(stage.joins, 0)
+            for position, value in enumerate([stage.function, stage.arguments, items, first_image, images, joins]):
                 step.at(position, "i64").store(value)
             cursor.store(step.at(workers.STEP_WORDS, "i64"))
 

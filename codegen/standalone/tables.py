@@ -14,6 +14,7 @@ class StageRow(NamedTuple):
     arguments: Int  # their address
     items: Int
     items_in_last_round: Int
+    joins: Int = 0  # as in `JobStep`, in the first round
 
 
 class GroupRow(NamedTuple):

@@ -32,12 +32,11 @@ class Part(NamedTuple):
 
 
 class TimedStage(NamedTuple):
-    """Work items that lie between two barriers."""
-
     name: str  # of the layer or the network's step that it belongs to
     seconds: Sequence[float]  # of each item
     threads: int
     bytes: float  # its share of the operands of that layer or step
+    joins: bool = False  # no barrier lies between it and the stage before
 
 
 class Timed(NamedTuple):
@@ -70,11 +69,15 @@ def time_items(parts: Sequence[Part]) -> Timed:
         timed = [_item_seconds(step, overhead) for step in steps]
         for owner, seconds in zip(owners, timed, strict=True):
             totals[owner] += seconds.sum()
-        for owner, seconds in zip(owners, timed, strict=True):
-            report = owner and owner.report
+        joins = False
+        for step, owner, seconds in zip(steps, owners, timed, strict=True):
+            report, joins = owner and owner.report, joins and bool(step.joins)
             name, size = (report.work, typical(report.traffic)) if report else (part.name, part.bytes)
             if len(seconds):
-                stages.append(TimedStage(name, seconds.tolist(), job.threads, size * seconds.sum() / totals[owner]))
+                stages.append(
+                    TimedStage(name, seconds.tolist(), job.threads, size * seconds.sum() / totals[owner], joins)
+                )
+                joins = True
         in_jobs += time.perf_counter() - entered
 
     GUEST.stand_in = stand_in
@@ -102,41 +105,54 @@ def median_of(runs: Sequence[Timed]) -> Timed:
 
 def project(stages: Sequence[TimedStage], threads: int, assumed: Assumptions) -> Projection:
     work, lost, barriers = defaultdict[str, float](float), defaultdict[tuple[str, str], float](float), 0
-    for name, seconds, stage_threads, size in stages:
-        work[name] += sum(seconds)
-        if threads == 1:
-            continue
-        width = min(stage_threads, len(seconds))
-        busy = makespan(seconds, width)
-        if width < threads:
-            cause = f"work for only {width} of the threads"
-        else:
-            cause = f"{len(seconds)} items that end apart"
-        lost[name, cause] += busy - sum(seconds) / threads
-        lost[name, "bandwidth"] += max(size / assumed.bandwidth - busy, 0)
-        if stage_threads > 1:
-            lost[name, "barriers"] += assumed.barrier
+    groups: list[list[TimedStage]] = []  # the stages between two barriers
+    for stage in stages:
+        work[stage.name] += sum(stage.seconds)
+        if not stage.joins:
+            groups.append([])
+        groups[-1].append(stage)
+    for group in groups if threads > 1 else ():
+        main = max(group, key=lambda stage: sum(stage.seconds))
+        width = min(main.threads, len(main.seconds))
+        cause = (
+            f"work for only {width} of the threads" if width < threads else f"{len(main.seconds)} items that end apart"
+        )
+        busy = makespan([stage.seconds for stage in group], main.threads)
+        lost[main.name, cause] += busy - sum(sum(stage.seconds) for stage in group) / threads
+        lost[main.name, "bandwidth"] += max(sum(stage.bytes for stage in group) / assumed.bandwidth - busy, 0)
+        if main.threads > 1:
+            lost[main.name, "barriers"] += assumed.barrier
             barriers += 1
     return Projection(sum(work.values()) / threads + sum(lost.values()), work, lost, barriers)
 
 
-def makespan(seconds: Sequence[float], width: int) -> float:
-    """When the last item ends. As in the runtime, a thread empties its own share, and then those after it."""
-    edges = [len(seconds) * thread // width for thread in range(width + 1)]
-    shares = [deque(seconds[start:stop]) for start, stop in itertools.pairwise(edges)]
-    free = [(0.0, thread, thread) for thread in range(width)]  # when, who, and the share that it is at
-    for _ in seconds:
-        now, thread, share = free[0]
-        while not shares[share]:
-            share = (share + 1) % width
-        heapq.heapreplace(free, (now + shares[share].popleft(), thread, share))
-    return max(free)[0]
+def makespan(group: Sequence[Sequence[float]], threads: int) -> float:
+    """When the last item of some stages ends, if the threads take them as they do in the runtime.
+
+    A thread empties its own share of a stage, then those after it, and then goes on to the next stage.
+    """
+    ends, earlier_shares = [0.0] * threads, 0
+    for seconds in group:
+        width = min(len(seconds), threads)
+        edges = [len(seconds) * place // width for place in range(width + 1)]
+        shares = [deque(seconds[start:stop]) for start, stop in itertools.pairwise(edges)]
+        first = earlier_shares if width < threads else 0
+        owners = [(first + place) % threads for place in range(width)]
+        free = sorted((ends[thread], thread, place) for place, thread in enumerate(owners))  # when, who, which share
+        for _ in seconds:
+            now, thread, place = free[0]
+            while not shares[place]:
+                place = (place + 1) % width
+            ends[thread] = now + shares[place].popleft()
+            heapq.heapreplace(free, (ends[thread], thread, place))
+        earlier_shares += width
+    return max(ends)
 
 
 def _item_seconds(step: JobStep, overhead: float) -> Any:
     """Every item runs as thread 0, whose private scratch then stays in cache as each core's own would."""
     function, clock = _ITEM(step.function), time.perf_counter
-    _, arguments, items, first, images = step
+    _, arguments, items, first, images, _ = step
     marks = [clock()]
     for item in range(items):
         function(arguments, item, 0, first, images)

@@ -11,7 +11,7 @@ from typing import Any
 from convplan.codegen.cpu.kernel import KernelOutline
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, maximum, minimum, round_up
-from convplan.codegen.ir.program import IMAGES
+from convplan.codegen.ir.program import IMAGES, Stage
 from convplan.codegen.ir.sizes import Sizes, ranges_in
 from convplan.codegen.runtime.turns import tables_of_turns
 from convplan.codegen.standalone.tables import Bases, GroupRow, JobRow, SizedWords, SizeRow, StageRow, Tables
@@ -115,12 +115,12 @@ class TableWriter(Linker):
     def _group(self, code: CpuPass, arguments: Index, when: str, rounds: Int, images: Int, last: Int) -> list[GroupRow]:
         """The stages that run at one time, if there are any."""
         numbers = {name: index(number) for name, number in (code.image.numbers or {}).items()}
+
+        def items(stage: Stage, in_round: Int) -> Index:
+            return index(stage.items).substitute({**numbers, IMAGES.term: index(in_round)})
+
         stages = [
-            StageRow(
-                function,
-                arguments,
-                *(index(stage.items).substitute({**numbers, IMAGES.term: index(each)}) for each in (images, last)),
-            )
+            StageRow(function, arguments, items(stage, images), items(stage, last), int(stage.is_early))
             for stage, function in zip(code.kernel.outline.stages, code.kernel.functions, strict=True)
             if stage.when == when
         ]

@@ -17,6 +17,7 @@ from convplan.solvers.composite.bias_gradient import WithBiasGradient
 from convplan.solvers.composite.over_range import OverRange
 from convplan.solvers.composite.padded_gradient import PaddedGradient
 from convplan.solvers.composite.reblocked import reblocked_if_needed
+from convplan.solvers.composite.split_sums import SplitGather, SplitSparse
 from convplan.solvers.direct.amx_correlate import AmxCorrelate
 from convplan.solvers.direct.amx_gather import AmxGather
 from convplan.solvers.direct.bfloat16 import Bfloat16Correlate, Bfloat16Gather
@@ -40,6 +41,7 @@ from convplan.solvers.sparse.gather import SparseGather
 from convplan.solvers.sparse.survivors import SparseSurvivors
 from convplan.solvers.winograd.correlate import WinogradCorrelate
 from convplan.solvers.winograd.gather import WinogradGather
+from convplan.solvers.winograd.stages import WinogradStages
 from convplan.solvers.words.attention import WordAttention
 from convplan.solvers.words.correlate import WordCorrelate
 from convplan.solvers.words.gather import WordGather
@@ -58,10 +60,13 @@ SOLVERS: tuple[type[Solver[Any]], ...] = (
     PatchCorrelate,
     OverlapGather,
     WinogradGather,
+    WinogradStages,
     WinogradCorrelate,
     SparseGather,
     SparseCorrelate,
     SparseSurvivors,
+    SplitGather,
+    SplitSparse,
     WordGather,
     WordCorrelate,
     WordWinograd,

@@ -1,12 +1,14 @@
-"""Builds the `Fetch` that prefetches a block while the block before it is multiplied."""
+"""Prefetching: of a block while the block before it is multiplied, and of a filter while the layer before ends."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from convplan.codegen.ir.access import CACHE_LINE, Access, Range
+from convplan.codegen.ir.access import CACHE_LINE, Access, Buffer, Range, share, whole
 from convplan.codegen.ir.index import ceil_div, index, ravel, variable
+from convplan.codegen.ir.program import Stage, each_item
 from convplan.codegen.ir.statements import Fetch
 from convplan.codegen.ir.views import in_order_of, stride_along
 
@@ -35,3 +37,14 @@ def shared_by(loops: Sequence[Range], fetch: Fetch) -> Fetch:
     """`fetch`, divided among the executions of a contraction inside these loops."""
     counts = [max(span.count.high, 1) for span in loops]
     return fetch._replace(turn=ravel([span.local for span in loops], counts), turns=math.prod(counts))
+
+
+def fetching_together(buffer: Buffer, size: int, threads: int) -> Stage:
+    """A stage in which each thread fetches its share of `size` bytes of constants, once it has nothing else to do.
+
+    Otherwise all the threads that read those bytes would wait for memory to deliver them to the first.
+    """
+    parts = whole("part", threads)
+    lines = share("line", size // CACHE_LINE, parts)
+    fetch = Fetch([lines], Access(buffer, lines.variable * (CACHE_LINE // buffer.element.size)))
+    return replace(each_item("fetch_filter", [parts], [fetch], "start"), is_early=True)

@@ -140,7 +140,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
         if self.can_fuse:  # such a pass reads its operands twice
             between = self._bytes * self.cached_vectors(space, knobs) / math.prod(space.steps)
             traffic *= 1 + 0.5 * (costs.overflow(between) if knobs.fused else 1)
-            copying += 0 if knobs.fused else 2 * costs.factors.stage * knobs.threads
+            copying += 0 if knobs.fused else 2 * costs.barrier(knobs.threads)
         return costs.estimate(self._arithmetic(space), copying, traffic, items, knobs.threads)
 
     def lower(self, knobs: CompanionKnobs) -> Program:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 
-from convplan.codegen.ir.access import Buffer, Range, in_blocks, variables, whole
+from convplan.codegen.ir.access import Buffer, Guard, Range, in_blocks, variables, whole
 from convplan.codegen.ir.index import Index, ceil_div
-from convplan.codegen.ir.program import IMAGES
+from convplan.codegen.ir.program import IMAGES, Stage, each_item
+from convplan.codegen.ir.statements import Map
 from convplan.codegen.ir.views import View
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import arrange, default_block
+from convplan.problem.contraction import Contraction
 from convplan.problem.roles import blocked_layout
 
 
@@ -28,3 +30,13 @@ def band_loops(view: View, rows: int) -> tuple[list[Range], list[Range], list[In
     bands, band = in_blocks("pixel 0", first, rows)
     pixels = [band, *(whole(f"pixel {i}", size) for i, size in enumerate(others, start=1))]
     return [image, channel_block, bands], [*pixels, lane], [image.variable, channel, *variables(pixels)]
+
+
+def copy_out(problem: Contraction, copy: View, rows: int, parts: int = 1) -> Stage:
+    """The stage that finishes the result from a copy, whose channels may hold several `parts` of it to be added."""
+    result, part = problem.destination, whole("part", parts)
+    items, spans, (image, channel, *pixels) = band_loops(result, rows)
+    exists = Guard(channel, result.axes[1].size)
+    store = problem.epilogue.store(result.at(image, channel, *pixels).guarded(exists), exists, channel)
+    source = copy.at(image, part.variable * (copy.axes[1].size // parts) + channel, *pixels)
+    return each_item("from_blocked", items, [Map(spans, source, store, problem.total, [part] if parts > 1 else [])])

@@ -22,7 +22,7 @@ from convplan.problem.epilogue import Epilogue
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import images_per_round
 from convplan.solvers.composite.base import Wrapper
-from convplan.solvers.composite.blocked import band_loops, blocked_view
+from convplan.solvers.composite.blocked import band_loops, blocked_view, copy_out
 from convplan.solvers.cost.estimate import Estimate
 
 _ROUND_BYTES = 8 << 20  # bytes of copies in one round, unless one image needs more
@@ -76,7 +76,8 @@ class Reblocked(Wrapper):
         program = self.child.lower(knobs).around(before).in_rounds_of(self.images)
         if problem.result not in self.copies:
             return program
-        return problem.epilogue.around(program.around(after=[_copy_out(problem, self.copies[problem.result])]))
+        after = copy_out(problem, self.copies[problem.result], _rows_per_item(problem.destination))
+        return problem.epilogue.around(program.around(after=[after]))
 
     def estimate(self, knobs: Any) -> Estimate:
         rounds = self.problem.batch / self.child.problem.batch
@@ -86,7 +87,7 @@ class Reblocked(Wrapper):
             view = getattr(self.problem, name)
             copying += self.costs.copy(view.elements, 1, "transposed")
             copying += self.costs.fetch(2 * view.bytes, 2 * view.bytes)
-            copying += self.costs.factors.stage * child.threads * math.ceil(rounds)
+            copying += self.costs.barrier(child.threads) * math.ceil(rounds)
         return child._replace(copying=copying)
 
     def reasons(self, knobs: Any) -> list[str]:
@@ -102,11 +103,3 @@ def _copy_in(view: View, copy: View) -> Stage:
     items, spans, point = band_loops(view, _rows_per_item(view))
     source = view.at(*point).guarded(Guard(point[1], view.axes[1].size))  # unused lanes get zeros
     return each_item("to_blocked", items, [Map(spans, source, Store(copy.at(*point)), view.element)])
-
-
-def _copy_out(problem: Contraction, copy: View) -> Stage:
-    result = problem.destination
-    items, spans, point = band_loops(result, _rows_per_item(result))
-    exists = Guard(point[1], result.axes[1].size)
-    store = problem.epilogue.store(result.at(*point).guarded(exists), exists, point[1])
-    return each_item("from_blocked", items, [Map(spans, copy.at(*point), store, problem.total)])

@@ -14,10 +14,12 @@ from convplan.codegen.targets.atoms import Atom
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
-from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.cost.estimate import Estimate, doublings
 from convplan.solvers.cost.factors import Factors
 
-_CYCLES_PER_THREAD = 6000  # with less work than this per thread, another thread costs more than it gains
+# Cycles of work. A second thread costs a barrier, and each further one only the lines that it touches.
+_LEAST_FOR_TWO, _LEAST_FOR_EACH = 12_000, 2000
+_FEWEST_READERS, _LEAST_FETCHED = 3, 32 << 10  # for a filter to be fetched together: threads, and bytes
 _WAY_BYTES = 64 << 10  # addresses this far apart compete for the same set of L2
 
 
@@ -53,8 +55,10 @@ class Costs:
         """The bytes of L2 that a work item can count on keeping while other data streams through."""
         return self.target.l2 * 5 // 8
 
-    def useful_threads(self, cycles: float) -> int:
-        return max(1, min(self.threads, int(cycles / _CYCLES_PER_THREAD)))
+    def useful_threads(self, cycles: float, size: int = 0) -> int:
+        """How many threads gain from sharing this much arithmetic, or the reading and writing of `size` bytes."""
+        cycles = max(cycles, size / self.target.l3_bytes_per_cycle)
+        return 1 if cycles < _LEAST_FOR_TWO else min(self.threads, int(cycles / _LEAST_FOR_EACH))
 
     def resident(self, view: View, channels: int, pixels: int) -> int:
         """The bytes of L2 that a block of an activation takes if read in place. Power-of-two strides waste sets."""
@@ -88,10 +92,21 @@ class Costs:
         is_plain = all(axis.block == 1 for axis in problem.filter.axes)
         return self.factors.cold_byte * problem.filter.bytes if is_plain and not problem.constant_filter else 0
 
+    def barrier(self, threads: int) -> float:
+        """The cycles that all the threads together lose to one more stage."""
+        return self.factors.stage * threads * max(doublings(threads), 1)
+
+    def cold_filter_wait(self, size: float, readers: int) -> float:
+        """Cycles lost if several threads read each part of a constant filter, which in a network comes from memory."""
+        factors = self.factors
+        if self.is_worth_fetching_together(size, readers):
+            return factors.cold_byte * size * (1 - factors.exposed)
+        return factors.cold_byte * size * factors.exposed * (readers - 1)
+
     def adding(self, size: int, parts: int, footprint: float, threads: int) -> float:
         """Cycles for a stage that adds up partial results of `size` bytes each, most of which another core wrote."""
         moved = size * (self.factors.added_part * parts + self.factors.added_total)
-        return self.fetch(moved, footprint + size * parts) + self.factors.stage * threads
+        return self.fetch(moved, footprint + size * parts) + self.barrier(threads)
 
     def copy(self, elements: float, lanes: int, how: str) -> float:
         """Cycles to copy `elements` that are in cache. `how` is straight, transposed or scattered."""
@@ -156,6 +171,10 @@ class Costs:
         """Whether a filter is too large to be found in L3. Prefetching a filter that is in L3 only costs time."""
         return size > self.target.l3 // 3
 
+    def is_worth_fetching_together(self, size: float, readers: int) -> bool:
+        """Whether all threads should first fetch a constant filter between them, if `readers` read each part of it."""
+        return readers >= _FEWEST_READERS and _LEAST_FETCHED <= size <= self.threads * self.target.l2 // 2
+
     def is_worth_streaming(self, problem: Contraction, source: View) -> bool:
         """Whether a result would evict itself from L3 before anything reads it, so that it should bypass the caches."""
         if problem.epilogue.accumulates or self.target.has_few_fill_buffers:
@@ -198,7 +217,7 @@ class Costs:
                 rated.append((per_step * ceil_div(vectors, width), height, width))
         best_cycles, best_height, best_width = min(rated)
         found = [(height, width) for cycles, height, width in sorted(rated)[:2] if cycles < 1.06 * best_cycles]
-        if ceil_div(rows, best_height) * ceil_div(vectors, best_width) < 4 * self.threads:
+        if ceil_div(rows, 4 * best_height) * ceil_div(vectors, best_width) < 2 * self.threads:
             # Too few tiles for the threads. Narrow ones give more columns to share out.
             found += [(height, width) for _, height, width in rated if width <= 2]
         if rows <= best_height:  # each vector is used once, so an odd width may lose to the even one below it

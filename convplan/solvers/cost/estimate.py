@@ -8,6 +8,13 @@ from typing import NamedTuple
 from convplan.codegen.ir.index import ceil_div
 from convplan.solvers.cost.factors import Factors
 
+_MOST_DOUBLINGS = 4
+
+
+def doublings(threads: int) -> float:
+    """How many times longer than two threads these wait for the last among them."""
+    return min(math.log2(threads), _MOST_DOUBLINGS)
+
 
 class Estimate(NamedTuple):
     """The cycles that a plan takes, by kind of work. Each term is summed over all threads."""
@@ -18,6 +25,7 @@ class Estimate(NamedTuple):
     items: int
     threads: int
     factors: Factors = Factors()
+    largest: float = 1  # the largest item over the mean one
 
     @property
     def cycles(self) -> float:
@@ -25,8 +33,8 @@ class Estimate(NamedTuple):
         longer = max(self.arithmetic, self.traffic)
         shorter = min(self.arithmetic, self.traffic)
         total = longer + self.factors.exposed * shorter + self.copying + self.factors.item * self.items
-        straggling = self.factors.straggling if self.threads > 1 else 0
-        return total / self.items * (ceil_div(self.items, self.threads) + straggling)
+        straggling = self.factors.straggling * doublings(self.threads)
+        return total / self.items * (max(ceil_div(self.items, self.threads), self.largest) + straggling)
 
     @property
     def terms(self) -> dict[str, float]:
@@ -46,4 +54,4 @@ class Estimate(NamedTuple):
         """The estimate for a batch of this many rounds, given this estimate of one full round."""
         items = self.items * math.ceil(rounds)
         terms = self.arithmetic * rounds, self.copying * rounds, self.traffic * rounds
-        return Estimate(*terms, items, self.threads, self.factors)
+        return Estimate(*terms, items, self.threads, self.factors, self.largest)

@@ -21,8 +21,8 @@ class Factors:
     # Threads, and how the terms of an estimate add up.
     exposed: Share = 0.4  # the part of the shorter of arithmetic and traffic that the longer does not hide
     item: Cycles = 120  # to take a work item
-    straggling: Share = 0.12  # the part of an item by which threads end apart, on average
-    stage: Cycles = 2000  # lost by each thread to one more stage
+    straggling: Share = 0.12  # the part of an item by which two threads end apart, on average
+    stage: Cycles = 2000  # lost by each of two threads to one more stage
 
     # Register tiles.
     products: Times = 1  # the multiply-adds of a tile, over their time at the peak
@@ -141,6 +141,7 @@ class Factors:
     winograd_filter_per_item: Times = 1.9  # traffic of a filter that each item transforms
     winograd_shared_read: Times = 2.5  # traffic of inputs that another core has transformed
     winograd_shared_written: Times = 2.3  # traffic of writing those inputs
+    winograd_passed: Times = 2  # traffic of the points that pass from one stage to the next
     winograd_overflow: Times = 0.3  # traffic of buffers that do not stay in L2
     winograd_gradient_read: Times = 1.3  # in upd: traffic of the narrow tensor
     winograd_gradient_taps: Times = 1  # a transform of taps, which adds to the gradient

@@ -125,7 +125,7 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
         copying += model.copy(problem.filter.elements * knobs.parts, channels.lanes, operands.result_copy)
         if knobs.parts > 1:
             adding = model.fetch(sum_bytes * (knobs.parts + model.factors.added_total), sum_bytes * knobs.parts)
-            copying += adding + model.factors.stage * knobs.threads
+            copying += adding + model.barrier(knobs.threads)
         sweeps = knobs.parts + steps * model.overflow(held + sum_bytes / blocks)
         traffic = model.fetch(2 * sum_bytes * sweeps, sum_bytes * knobs.parts)
         return model.estimate(arithmetic, copying, traffic, blocks * knobs.parts, knobs.threads)

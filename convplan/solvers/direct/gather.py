@@ -133,7 +133,8 @@ class Gather(CpuSolver[GatherKnobs]):
         return [lanes for lanes in options if lanes in self.lane_choices]
 
     def _schedules(self, operands: GatherOperands, height: int, by_line: bool) -> Iterator[GatherKnobs]:
-        threads = self.costs.useful_threads(self.problem.products / operands.channels.lanes / operands.atom.depth / 2)
+        cycles = self.problem.products / operands.channels.lanes / operands.atom.depth / 2
+        threads = self.costs.useful_threads(cycles, self._cost(operands).footprint)
         filters = self._filter_modes(operands)
         tile_bytes = operands.width * operands.channels.lanes * self.problem.destination.element.size
         stores_whole_lines = tile_bytes % CACHE_LINE == 0 and not operands.result_copy

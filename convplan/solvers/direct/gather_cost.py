@@ -37,6 +37,8 @@ class ItemSizes:
         self.pixel_blocks = count_blocks(operands.sizes, knobs.block)
         self.channel_blocks = ceil_div(operands.columns, knobs.columns)
         self.total = channels.groups * self.pixel_blocks * self.channel_blocks
+        whole = channels.groups * math.prod(operands.sizes) * operands.columns
+        self.largest = math.prod(map(min, knobs.block, operands.sizes)) * knobs.columns * self.total / whole
         self.chunks = ceil_div(operands.blocks, knobs.chunk)
         self.source_elements = pixels * channels.others
         if channels.across_groups:
@@ -74,7 +76,10 @@ class GatherCost:
             copying += self.model.copy(self.result.elements, self.operands.channels.lanes, self.operands.result_copy)
             if items.result_bytes > self.model.l2_room / 2:  # the private block does not stay in L2
                 copying += self.model.fetch(self.result.bytes, self.footprint)
-        return self.model.estimate(self._arithmetic(knobs, items), copying, traffic, items.total, knobs.threads)
+        if self.problem.constant_filter:
+            copying += self.model.cold_filter_wait(self.problem.filter.bytes, self.operands.filter_readers(knobs))
+        estimate = self.model.estimate(self._arithmetic(knobs, items), copying, traffic, items.total, knobs.threads)
+        return estimate._replace(largest=items.largest)
 
     def _measure_source(self, block: tuple[int, ...], packed: bool) -> tuple[int, int]:
         """What a block reads of one group of the source: (pixels, bytes of L2)."""
@@ -130,7 +135,7 @@ class GatherCost:
         if knobs.pack_filter == "per item":
             return once * items.pixel_blocks + self.factors.gather_packed_per_item * filter_traffic
         moving = self.model.fetch(self.factors.gather_packed_once * weights.bytes, self.footprint)
-        return once + moving + self.factors.stage * knobs.threads
+        return once + moving + self.model.barrier(knobs.threads)
 
     def _arithmetic(self, knobs: GatherKnobs, items: ItemSizes) -> float:
         operands = self.operands

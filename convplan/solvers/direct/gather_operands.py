@@ -11,6 +11,7 @@ from convplan.codegen.ir.views import View
 from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
+from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.channels import Channels, LayoutProbe
 from convplan.solvers.common.walks import Walk
 from convplan.solvers.cost.cpu import Costs
@@ -89,6 +90,19 @@ class GatherOperands:
     @property
     def can_skip_padding(self) -> bool:
         return self.problem.padding_mode == "zeros" and all(walk.can_be_cut for walk in self.walks)
+
+    def filter_readers(self, knobs: GatherKnobs) -> int:
+        """How many threads read each part of the filter."""
+        pixel_blocks = count_blocks(self.sizes, knobs.block)
+        if not knobs.filter_outside:
+            return min(knobs.threads, pixel_blocks)
+        parts = self.channels.groups * ceil_div(self.columns, knobs.columns)
+        return min(ceil_div(knobs.threads, parts), pixel_blocks)
+
+    def fetches_filter_together(self, knobs: GatherKnobs) -> bool:
+        """Whether that is worth a stage, if the filter is not in cache."""
+        is_ready = self.problem.constant_filter and knobs.pack_filter != "per item"
+        return is_ready and self.costs.is_worth_fetching_together(self.problem.filter.bytes, self.filter_readers(knobs))
 
     def pieces(self, skipped_axes: int) -> list[int]:
         """How many pieces each axis has."""

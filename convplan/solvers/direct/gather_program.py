@@ -19,6 +19,7 @@ from convplan.codegen.ir.access import (
     CACHE_LINE,
     ONCE,
     Access,
+    Buffer,
     Guard,
     Range,
     Store,
@@ -36,7 +37,7 @@ from convplan.codegen.ir.views import in_order_of, packed, period
 from convplan.layouts.layout import default_block
 from convplan.solvers.common.blocking import stretched
 from convplan.solvers.common.channels import ChannelIndex
-from convplan.solvers.common.fetching import lines_of
+from convplan.solvers.common.fetching import fetching_together, lines_of
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.common.walks import Run, runs
 from convplan.solvers.common.windows import AxisWindow, batch_window, pack_windows
@@ -98,8 +99,15 @@ class GatherLowering:
     def assembled(self, nest: Nest, body: Sequence[Statement]) -> Program:
         """The whole program, given the statements that compute one block of pixels."""
         item = Loop([self.pixel_blocks], [*body, *nest.result_copy])
-        program = Program([*nest.filter_stages, each_item("gather", self.items, [item])])
+        program = Program(
+            [*nest.filter_stages, *self._fetching(nest.contract.b.buffer), each_item("gather", self.items, [item])]
+        )
         return self.problem.epilogue.around(program, self.parts.count.constant)
+
+    def _fetching(self, weights: Buffer) -> list[Stage]:
+        size = self.problem.filter.bytes if weights.home == "bound" else weights.bytes
+        is_wanted = self.knobs.prefetch and self.operands.fetches_filter_together(self.knobs)
+        return [fetching_together(weights, size, self.knobs.threads)] if is_wanted else []
 
     def runs(self) -> list[Run]:
         return [runs(str(i), walk, self.pieces[i], self.points[i]) for i, walk in enumerate(self.operands.walks)]

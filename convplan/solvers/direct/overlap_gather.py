@@ -49,7 +49,7 @@ class OverlapGather(Gather):
         adding = self.costs.copy(windows.elements, self.lanes, "straight")
         if self._given.wide.axes[1].size > 1:
             adding = self.costs.copy(windows.elements, 1, "scattered")
-        adding += self.costs.fetch(windows.bytes, windows.bytes) + self.costs.factors.stage * child.threads
+        adding += self.costs.fetch(windows.bytes, windows.bytes) + self.costs.barrier(child.threads)
         return child._replace(copying=child.copying + adding).times(self._given.batch / self.problem.batch)
 
     def lower(self, knobs: GatherKnobs) -> Program:

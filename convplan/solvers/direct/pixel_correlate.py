@@ -106,7 +106,7 @@ class PixelCorrelate(CpuSolver[PixelCorrelateKnobs]):
         walks = [Walk(axis) for axis in problem.axes]
         copying = blocks * channels.others * packing_cycles(self.costs, problem.wide, walks, knobs.block, footprint)
         if knobs.parts > 1:
-            copying += self.costs.factors.stage * knobs.threads
+            copying += self.costs.barrier(knobs.threads)
         traffic = self.costs.fetch(problem.narrow.bytes, footprint)
         return self.costs.estimate(arithmetic, copying, traffic, channels.groups * knobs.parts, knobs.threads)
 

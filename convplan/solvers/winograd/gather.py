@@ -31,7 +31,8 @@ _SHARED_TILES = (96, 192)  # enough to pay for transforming the filter again
 
 
 class WinogradGather(Winograd[WinogradGatherKnobs]):
-    name, knob_type = "winograd_gather", WinogradGatherKnobs
+    name = "winograd_gather"
+    knob_type: type[WinogradGatherKnobs] = WinogradGatherKnobs
     takes_prologue = True
 
     def limitation(self) -> str | None:
@@ -88,8 +89,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
             tile_counts = even_sizes(total, shares(total, threads, height, 12 * height))
             column_counts = even_sizes(columns, [columns / n for n in (8, 4, 2, 1)])
         chunks = self._chunks(tiling, blocks, bool(shared_images))
-        panel_bytes = tiling.points * self.block * width * self.channels.lanes * self.atom.b.size
-        can_share_filter = self.channels.groups * columns * blocks * panel_bytes <= MAX_FILTER_BYTES
+        can_share_filter = self.transformed_filter_bytes(tiling, width) <= MAX_FILTER_BYTES
         shared_filter = can_share_filter and (not shared_images or self.problem.constant_filter)
         weights = (
             self.problem.filter.elements // self.problem.taps * tiling.points * tiling.phases * self.product_atom.b.size
@@ -113,6 +113,10 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         fitting = [knobs for knobs in wished if private_bytes(self, knobs) <= MAX_PRIVATE_BYTES]
         found = fitting or [schedule(min(height, total), 1, 1)]
         return [knobs for knobs in found if self.passes_ordinary_data(tiling, knobs.chunk * self.block)]
+
+    def transformed_filter_bytes(self, tiling: Tiling, width: int) -> int:
+        panel_bytes = tiling.points * self.block * width * self.channels.lanes * self.atom.b.size
+        return self.channels.groups * math.prod(extents(self.channels, tiling, width)) * panel_bytes
 
     def _chunks(self, tiling: Tiling, blocks: int, shares_inputs: bool) -> list[int]:
         return even_sizes(blocks, [4, 8, 16, 32] if shares_inputs else [8, 32])

@@ -69,9 +69,11 @@ class WinogradGatherCost:
         copying = self._activation_transforms() + self._filter_transforms()
         traffic = 0.0
         if self.shares_filter:
-            traffic += self._shared_filter_traffic()
+            traffic += self.shared_filter_traffic()
             if not self.problem.constant_filter:
-                copying += self.factors.stage * knobs.threads
+                copying += self.model.barrier(knobs.threads)
+            else:
+                copying += model.cold_filter_wait(self.filter_bytes, min(knobs.threads, self.tile_blocks))
             stays = self.filter_bytes <= self.problem.groups * model.target.l2
             if not knobs.prefetch and not stays:  # the products wait for each panel
                 copying += self.factors.winograd_panel_wait * traffic
@@ -80,13 +82,13 @@ class WinogradGatherCost:
             once = model.fetch(self.input_bytes, footprint)
             traffic += self.factors.winograd_shared_read * once * self.channel_blocks
             copying += self.factors.winograd_shared_written * once
-            copying += 2 * self.factors.stage * knobs.threads * self.rounds
+            copying += 2 * self.model.barrier(knobs.threads) * self.rounds
         private = private_bytes(self.solver, knobs)
         copying += self._private_overflow(private)
-        arithmetic = self._arithmetic() * model.crowding(private)
-        return model.estimate(arithmetic, copying, traffic, self._items(), knobs.threads)
+        arithmetic = self.arithmetic() * model.crowding(private)
+        return model.estimate(arithmetic, copying, traffic, self.items(), knobs.threads)
 
-    def _arithmetic(self) -> float:
+    def arithmetic(self) -> float:
         atom = self.solver.product_atom
         rows = ceil_div(self.tiles, self.tile_blocks)
         step, ends = self.model.sweep(atom, rows, self.knobs.tile_height, self.knobs.tile_width, shares_a=True)
@@ -122,7 +124,7 @@ class WinogradGatherCost:
             once *= self.factors.winograd_sliced
         return waiting + self.tile_blocks * (once + reading)
 
-    def _shared_filter_traffic(self) -> float:
+    def shared_filter_traffic(self) -> float:
         """Cycles to read a shared filter. In a network any filter comes from memory, so only added bytes pay that."""
         read = self.filter_bytes * self.tiling.share_with_products
         added = max(read - self.problem.filter.bytes, 0)
@@ -143,7 +145,7 @@ class WinogradGatherCost:
         traffic = self.model.fetch(moved, private * self.knobs.threads)
         return self.factors.winograd_overflow * self.model.overflow(private) * traffic
 
-    def _items(self) -> int:
+    def items(self) -> int:
         per_round = self.tile_blocks // self.rounds * self.channel_blocks * self.solver.channels.groups
         if self.rounds == 1:
             return per_round

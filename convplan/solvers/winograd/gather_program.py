@@ -14,16 +14,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convplan.codegen.ir.access import Access, Home, Range, Step, Store, add_earlier, in_blocks, whole
+from convplan.codegen.ir.access import Access, Buffer, Home, Range, Step, Store, add_earlier, in_blocks, whole
 from convplan.codegen.ir.index import assign, ceil_div, index, minimum
 from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
-from convplan.codegen.ir.sizes import smaller
+from convplan.codegen.ir.sizes import smaller, typical
 from convplan.codegen.ir.statements import Addend, Contract, Loop, Map, Statement, Transform
 from convplan.codegen.ir.views import packed, period
 from convplan.layouts.checks import MAX_EXTENT
 from convplan.solvers.common.blocking import stretched
 from convplan.solvers.common.channels import ChannelIndex, Channels
-from convplan.solvers.common.fetching import lines_of
+from convplan.solvers.common.fetching import fetching_together, lines_of
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.winograd.base import Winograd
 from convplan.solvers.winograd.tilings import Tiling
@@ -57,7 +57,7 @@ class WinogradGatherLowering:
         self.tiling = tiling = solver.tiling(knobs.tile_outputs)
         self.tile = self.channels.tile(solver.atom, knobs.tile_height, knobs.tile_width)
         columns, blocks = extents(self.channels, tiling, knobs.tile_width)
-        tiles = minimum(IMAGES, knobs.shared_images or MAX_EXTENT) * tiling.per_image
+        tiles = self.round_tiles = minimum(IMAGES, knobs.shared_images or MAX_EXTENT) * tiling.per_image
         round_tiles = smaller(self.problem.batch, knobs.shared_images or MAX_EXTENT) * tiling.per_image
         (item_tiles,) = stretched([round_tiles], [knobs.tiles], knobs.threads)
         self.groups = whole("group", self.channels.groups)
@@ -95,8 +95,16 @@ class WinogradGatherLowering:
         contract = self.contraction(a, b, store, self.inner)
         item = self.item([*inputs, *filter_copy], weights, Loop([self.points], [contract]), sums)
         stage = each_item("winograd", [self.tile_blocks, self.groups, self.channel_blocks], item)
-        program = Program([*filter_stages, *input_stages, stage], self.knobs.shared_images or MAX_EXTENT)
-        return self.problem.epilogue.around(program)
+        stages = [*filter_stages, *self._fetching(b.buffer), *input_stages, stage]
+        return self.problem.epilogue.around(Program(stages, self.knobs.shared_images or MAX_EXTENT))
+
+    def _fetching(self, weights: Buffer) -> list[Stage]:
+        knobs, tiles = self.knobs, typical(self.problem.batch * self.tiling.per_image)
+        readers = min(knobs.threads, ceil_div(tiles, knobs.tiles))
+        is_wanted = knobs.prefetch and weights.home == "prepared"
+        if is_wanted and self.solver.costs.is_worth_fetching_together(weights.bytes, readers):
+            return [fetching_together(weights, weights.bytes, knobs.threads)]
+        return []
 
     def contraction(self, a: Access, b: Access, store: Store, steps: Range) -> Contract:
         """The products of one point and chunk. `steps` go through a block."""
@@ -126,7 +134,7 @@ class WinogradGatherLowering:
         return [self.transform_tiles(to, None, self.tiles)]
 
     def transform_tiles(self, to: Access, energy: Access | None, tiles: Range) -> Loop:
-        one = self.solver.transform_inputs(self.tiling, tiles.variable, self.reading, to, energy)
+        one = self.solver.transform_inputs(self.tiling, self.transformed_next[0].variable, self.reading, to, energy)
         return Loop([self.blocks, tiles], [one])
 
     def screen_filter(self, source: Access) -> list[Statement]:
@@ -204,9 +212,14 @@ class WinogradGatherLowering:
         store = problem.epilogue.store(to, channels.exists(place), channels.flat(place))
         if tiling.divisor > 1:
             store = store.after(Step("divide_exactly", numbers=(tiling.divisor,)))
-        mixings = tiling.mixings("outputs", inverse=True)
-        ahead = self.solver.ahead_in_scratch(sums, self.tiles.variable), self.solver.ahead_in_tensor(tiling, "outputs")
+        mixings, along = tiling.mixings("outputs", inverse=True), self.transformed_next[1]
+        ahead = self.solver.ahead_in_scratch(sums, along.variable), self.solver.ahead_in_tensor(tiling, "outputs")
         lane = self.tile.lane.variable
         transform = Transform(mixings, lane, tiling.by_axis(sums), store, problem.total, None, *ahead)
         transform = replace(transform, result_factor=tiling.headroom, addend=addend)
         return Loop([self.columns, self.tiles, self.tile.vector], [transform])
+
+    @property
+    def transformed_next(self) -> tuple[Range, Range]:
+        """The ranges along which the transforms of inputs and of outputs go on, and so prefetch their points."""
+        return self.tiles, self.tiles

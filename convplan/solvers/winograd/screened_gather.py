@@ -13,6 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -37,30 +38,44 @@ class ScreenedGatherLowering(WinogradGatherLowering):
         self.found = Findings.of("input", self.tiles, self.input_home, self.input_items)
         panels = [*self.filter_items, self.columns, self.blocks]
         self.unsafe_panel = packed("unsafe_panels", WORD, self.filter_home.memory, panels)
+        self.vetoes = [self.columns, self.blocks]  # the panels, any of which sends a chunk to the direct kernel
 
     def item(self, before: list[Statement], weights: list[Statement], products: Loop, sums: Access) -> list[Statement]:
         tiling, tile, total, routing = self.tiling, self.tile, self.problem.total, self.routing
-        findings = [self.found] if tiling.mixes_windows else []
-        decide = routing.decide(findings, self.unsafe_panel, [self.columns, self.blocks])
 
         # Each kind of sums is cleared when a chunk first needs it. The first chunk's products need no zeros.
-        has_points, has_direct_sums = word("has_points"), word("has_direct_sums")
+        has_points = word("has_points")
         after_first_chunk = whole("after first chunk", minimum(self.chunks.variable, 1))
         clear = Map([tiling.point, self.columns, self.tiles, tile.vector, tile.lane], None, Store(sums), total)
         start = if_set(has_points, [], [Loop([after_first_chunk], [clear]), set_word(has_points, 1)])
         winograd = if_set(routing.has_winograd, [start, Loop([self.slices], [*weights, products])])
 
-        spans = [self.columns, self.tiles, *tiling.elements("outputs"), tile.vector, tile.lane]
-        direct_sums = packed("direct_sums", total, "private", spans)
-        start = if_set(has_direct_sums, [], [Map(spans, None, Store(direct_sums), total), set_word(has_direct_sums, 1)])
-        direct = if_set(routing.has_direct, [start, self._multiply_directly(direct_sums)])
-
+        direct, addend = self.direct_products(has_points)
         return [
             set_word(has_points, 0),
-            set_word(has_direct_sums, 0),
-            Loop([self.chunks], [*before, decide, winograd, direct]),
-            self.transform_outputs(sums, Addend(direct_sums, has_direct_sums, has_points)),
+            set_word(addend.has_values, 0),
+            Loop([self.chunks], [*before, self.decide(), winograd, direct]),
+            self.transform_outputs(sums, addend),
         ]
+
+    def decide(self) -> Statement:
+        """The statement that routes the tiles of one chunk."""
+        findings = [self.found] if self.tiling.mixes_windows else []
+        return self.routing.decide(findings, self.unsafe_panel, self.vetoes)
+
+    def direct_products(self, has_points: Access) -> tuple[Statement, Addend]:
+        """The direct kernel for one chunk's unsafe tiles, and how its sums join the others."""
+        total, has_sums = self.problem.total, word("has_direct_sums")
+        spans = [self.columns, self.tiles, *self.tiling.elements("outputs"), self.tile.vector, self.tile.lane]
+        sums = packed("direct_sums", total, "private", spans)
+        start = if_set(has_sums, [], [Map(spans, None, Store(sums), total), set_word(has_sums, 1)])
+        return if_set(self.routing.has_direct, [start, self._multiply_directly(sums)]), Addend(
+            sums, has_sums, has_points
+        )
+
+    @property
+    def most_unsafe(self) -> Fraction:
+        return self.solver.most_unsafe(self.tiling)
 
     def transform_inputs(self, to: Access) -> list[Statement]:
         solver, tiling = self.solver, self.tiling
@@ -90,7 +105,7 @@ class ScreenedGatherLowering(WinogradGatherLowering):
         )
         clear = Map([tiling.point, self.blocks, solver.channel], None, Store(to), solver.atom.a)
         transform = partial(self.transform_tiles, to, energy)
-        return screen.around(transform, self.tiles, self.found, clear, solver.most_unsafe(tiling))
+        return screen.around(transform, self.tiles, self.found, clear, self.most_unsafe)
 
     def screen_filter(self, source: Access) -> list[Statement]:
         taps = self.tiling.clipped("taps", index(0), self.source_phase, self.result_phase)

@@ -17,7 +17,7 @@ def scaling_columns(model: Costs, elements: float) -> float:
 def scaling_filter(model: Costs, elements: float, footprint: float, threads: int) -> float:
     """Two stages read the floats, and the second writes half as many bytes."""
     moving = model.fetch(model.factors.word_filter_traffic * elements * 4, footprint)
-    return 1.5 * scaling_columns(model, elements) + moving + 2 * model.factors.stage * threads
+    return 1.5 * scaling_columns(model, elements) + moving + 2 * model.barrier(threads)
 
 
 def converting(model: Costs, sums: float, adds_on_stack: bool) -> float:

@@ -86,9 +86,9 @@ class _ScreenedLowering(_Lowering, ScreenedGatherLowering):
 
 
 class _Cost(WinogradGatherCost):
-    def _arithmetic(self) -> float:
+    def arithmetic(self) -> float:
         sums = self.output_bytes / FLOAT32.size * self.chunks
-        return super()._arithmetic() + cost.converting(self.model, sums, adds_on_stack=False)
+        return super().arithmetic() + cost.converting(self.model, sums, adds_on_stack=False)
 
     def _activation_transforms(self) -> float:
         elements = self.input_bytes / FLOAT32.size * self.input_repeats
