@@ -14,7 +14,7 @@ from convplan.codegen.cpu.skipping import emit_dots, emit_mark, emit_skipping, h
 from convplan.codegen.cpu.transforms import emit_transform
 from convplan.codegen.cpu.vectors import Vectors
 from convplan.codegen.ir.access import Buffer
-from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, Program, Stage
+from convplan.codegen.ir.program import FIRST_IMAGE, IMAGES, ITEM, THREAD, THREAD_BYTES, Program, Stage
 from convplan.codegen.ir.routine import Routine
 from convplan.codegen.ir.statements import Contract, Dots, Either, Fetch, Map, Mark, Statement, Transform
 from convplan.codegen.targets.cpu import CpuTarget
@@ -36,7 +36,9 @@ def _emit_stage(fn: LlvmFunction, stage: Stage, program: Program, target: CpuTar
 
     def base(buffer: Buffer) -> LlvmValue:
         pointer = arguments.at(program.buffers.index(buffer), "ptr").load("ptr")
-        return pointer.at(memory.value(THREAD * buffer.bytes)) if buffer.home == "private" else pointer
+        if buffer.home != "private":
+            return pointer
+        return pointer.at(memory.value(THREAD * (THREAD_BYTES if THREAD_BYTES in program.parameters else buffer.bytes)))
 
     memory = Vectors(fn, target, base)
     for name, value in zip((ITEM, THREAD, FIRST_IMAGE, IMAGES), numbers, strict=True):

@@ -17,6 +17,8 @@ ITEM = variable("item", 2**56)
 THREAD = variable("thread", 2**16)
 FIRST_IMAGE = variable("first image", MAX_EXTENT)
 IMAGES = variable("images", MAX_EXTENT + 1)
+# As a parameter, the distance between two threads' copies of each private buffer. Otherwise that is the buffer's size.
+THREAD_BYTES = variable("thread bytes", 2**44)
 
 # When a stage runs: as memory is bound, at the start of a run, for each round of images, or at the end of a run.
 When: TypeAlias = Literal["bind", "start", "round", "end"]

@@ -6,7 +6,6 @@ all cores busy, and the time that sleeping threads take to wake.
 
 from __future__ import annotations
 
-import ctypes
 import heapq
 import itertools
 import statistics
@@ -18,9 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.codegen.ir.sizes import typical
-from convplan.codegen.runtime.pool import GUEST, Job, JobStep
-
-_ITEM = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 5)  # (arguments, item, thread, first image, images)
+from convplan.codegen.runtime.pool import GUEST, Job
+from convplan.codegen.runtime.stopwatch import item_seconds
 
 
 class Part(NamedTuple):
@@ -59,14 +57,14 @@ class Projection(NamedTuple):
 def time_items(parts: Sequence[Part]) -> Timed:
     """Run the parts, with all their work items on this thread."""
     stages: list[TimedStage] = []
-    overhead, in_jobs, start = _call_seconds(), 0.0, time.perf_counter()
+    in_jobs, start = 0.0, time.perf_counter()
 
     def stand_in(job: Job) -> None:
         nonlocal in_jobs
         entered, steps = time.perf_counter(), job.steps
         owners: Sequence[Any] = job.owners or [None] * len(steps)
         totals = defaultdict[Any, float](float)
-        timed = [_item_seconds(step, overhead) for step in steps]
+        timed = item_seconds(steps)
         for owner, seconds in zip(owners, timed, strict=True):
             totals[owner] += seconds.sum()
         joins = False
@@ -147,21 +145,3 @@ def makespan(group: Sequence[Sequence[float]], threads: int) -> float:
             heapq.heapreplace(free, (ends[thread], thread, place))
         earlier_shares += width
     return max(ends)
-
-
-def _item_seconds(step: JobStep, overhead: float) -> Any:
-    """Every item runs as thread 0, whose private scratch then stays in cache as each core's own would."""
-    function, clock = _ITEM(step.function), time.perf_counter
-    _, arguments, items, first, images, _ = step
-    marks = [clock()]
-    for item in range(items):
-        function(arguments, item, 0, first, images)
-        marks.append(clock())
-    return np.maximum(np.diff(marks) - overhead, 1e-9)
-
-
-def _call_seconds() -> float:
-    """What timing an item adds to it, as found on a function that does next to nothing."""
-    nothing = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
-    assert nothing
-    return float(np.median(_item_seconds(JobStep(nothing, 1 << 40, 200, 0, 1), 0)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from convplan.codegen.cpu.kernel import KernelOutline
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import round_up
 from convplan.codegen.ir.sizes import Sizes
@@ -14,6 +15,7 @@ from convplan.execution.compiled_pass import Addresses
 from convplan.execution.cpu_pass import CpuCode, CpuPass, KernelImage, Linker, Signature
 from convplan.layouts.memo import cached_property
 from convplan.memory.device import Device
+from convplan.memory.scratch import ScratchMap
 
 _GAP = 4096  # between two threads' memory, so that neither's prefetcher takes the other's lines
 
@@ -31,9 +33,17 @@ class BandsImage(NamedTuple):
     roles: Sequence[str]
     private_size: int  # each thread's own bytes, which hold every operand whose base is not in `roles`
     threads: int
+    thread_bytes: int = 0  # these two as in `KernelImage`
+    joins: bool = False
 
     def load(self, device: Device, flushes: bool) -> CpuBands:
         return CpuBands(self, flushes)
+
+
+def thread_bytes_of(image: BandsImage) -> int:
+    """The scratch of one thread: the bands' activations, and then the scratch of any one kernel."""
+    largest = max(ScratchMap(KernelOutline(each.code).buffers, 1, Sizes()).size for each in image.kernels)
+    return max(round_up(image.private_size + largest, CACHE_LINE) + _GAP, image.thread_bytes)
 
 
 class CpuBands(CpuCode):
@@ -44,11 +54,10 @@ class CpuBands(CpuCode):
         self._signatures = [each.signature() for each in self._kernels]
         self.operands = {self._kernels[part.kernel]: part.operands for item in image.items for part in item}
         self._roles, self._private_size = image.roles, image.private_size
-        largest = max(code.scratch_size for code in self._kernels)
-        self._per_thread = round_up(image.private_size + largest, CACHE_LINE) + _GAP
+        self._per_thread = thread_bytes_of(image)
         self.scratch_size = image.threads * self._per_thread
         self.most_threads = self.useful_threads = image.threads
-        self.flushes = flushes
+        self.flushes, self.joins = flushes, image.joins
         self._items, self.bases = image.items, [*image.roles, "scratch"]
 
     @property

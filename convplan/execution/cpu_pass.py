@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from convplan.codegen.compiling.cache import Entry, cached
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.kernel import Call, Kernel, KernelOutline, kernel_image, program_ir
 from convplan.codegen.ir.index import Term, index
+from convplan.codegen.ir.program import THREAD_BYTES, Program
 from convplan.codegen.ir.sizes import Sizes, size_of
 from convplan.codegen.runtime.pool import Job, JobStep
 from convplan.codegen.runtime.turns import Slot, Turns
@@ -32,7 +34,12 @@ def image_entry(planner: PassPlanner, knobs: Mapping[str, Any]) -> Entry:
     """A kernel's cache entry. The planner's key stands for the program, so a cache hit lowers nothing."""
     target = planner.target
     assert isinstance(target, CpuTarget)
-    return Entry(("pass", jit.COMPILER, planner.key, knobs), lambda: kernel_image(planner.lower(knobs), target))
+    return Entry(("pass", jit.COMPILER, planner.key, knobs), lambda: kernel_image(_program(planner, knobs), target))
+
+
+def _program(planner: PassPlanner, knobs: Mapping[str, Any]) -> Program:
+    program = planner.lower(knobs)
+    return replace(program, parameters=[*program.parameters, THREAD_BYTES])
 
 
 class KernelImage(NamedTuple):
@@ -44,6 +51,8 @@ class KernelImage(NamedTuple):
     threads: int
     useful_threads: int
     numbers: Mapping[Term, int] | None = None  # as in `Call`
+    thread_bytes: int = 0  # the scratch that is set aside for each thread, if that is more than it needs
+    joins: bool = False  # it need not wait for the pass before it
 
     def load(self, device: Device, flushes: bool) -> CpuPass:
         return CpuPass(self, flushes)
@@ -83,6 +92,7 @@ class CpuCode(CompiledPass):
     _call: Call | Turns
     batch: int
     flushes: bool
+    joins: bool
     most_threads: int
     useful_threads: int
 
@@ -107,7 +117,14 @@ class CpuCode(CompiledPass):
         return call
 
     def steps(self) -> list[JobStep]:
-        return self._call.steps(self.batch)
+        return self.joined(self._call.steps(self.batch))
+
+    def joined(self, steps: list[JobStep]) -> list[JobStep]:
+        """If the pass joins the one before it, the first of its steps that would wait for that does not."""
+        first = next((number for number, step in enumerate(steps) if not step.joins), None) if self.joins else None
+        if first is not None:
+            steps[first] = steps[first]._replace(joins=1)
+        return steps
 
     @classmethod
     def chain(cls, passes: Sequence[CpuCode]) -> CpuLaunch:
@@ -121,7 +138,7 @@ class CpuPass(CpuCode):
         self.image, self._linker = image, linker or Linker()
         kernel = self.kernel = self._linker.kernel(image)
         self._take_sizes(Sizes())
-        self.flushes = flushes
+        self.flushes, self.joins = flushes, image.joins
         self.most_threads, self.useful_threads = image.threads, image.useful_threads
 
         prepared = [buffer for buffer in kernel.buffers if buffer.home == "prepared"]
@@ -129,9 +146,11 @@ class CpuPass(CpuCode):
         self.prepared_from = {each.name for each in kernel.buffers if each.home == "bound" and each.is_used_at_bind}
 
     def _take_sizes(self, sizes: Sizes) -> None:
-        self._call = Call(self.kernel, sizes, self.image.numbers)
-        self.batch = sizes.of(self.image.batch)
-        self._scratch = ScratchMap(self.kernel.buffers, self.image.threads, sizes)
+        image = self.image
+        self._scratch = ScratchMap(self.kernel.buffers, image.threads, sizes, image.thread_bytes)
+        self.numbers = {**(image.numbers or {}), THREAD_BYTES.term: self._scratch.thread_bytes}
+        self._call = Call(self.kernel, sizes, self.numbers)
+        self.batch = sizes.of(image.batch)
         self.scratch_size = self._scratch.size
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
@@ -142,17 +161,17 @@ class CpuPass(CpuCode):
             Job(self._call.steps(0, at_bind=True), self.useful_threads, self.flushes).run()
 
     def signature(self) -> Signature:
-        scratch = ScratchMap(self.kernel.buffers, self.image.threads, None)
+        scratch = ScratchMap(self.kernel.buffers, self.image.threads, None, self.image.thread_bytes)
         own = {name: Slot("scratch", offset) for name, offset in scratch.addresses(0).items()}
         own |= {name: Slot(None, place) for name, place in self._prepared_at.items()}
         slots = [own.get(buffer.name) or Slot(buffer.name, 0) for buffer in self.kernel.buffers]
-        numbers = {name: index(number) for name, number in self._call.numbers.items()}
+        numbers = {name: index(number) for name, number in self.numbers.items()}
         slots += [Slot(None, size_of(index(each).substitute(numbers))) for each in self.kernel.outline.parameters]
         return Signature(slots, scratch.size)
 
     def steps_at(self, sizes: Sizes, arguments: int) -> list[JobStep]:
-        values = {name: sizes.of(number) for name, number in self._call.numbers.items()}
-        return self.kernel.steps(sizes, values, sizes.of(self.image.batch), arguments)
+        values = {name: sizes.of(number) for name, number in self.numbers.items()}
+        return self.joined(self.kernel.steps(sizes, values, sizes.of(self.image.batch), arguments))
 
     def _buffer_addresses(self, addresses: Addresses) -> Addresses:
         return {**addresses, **self._scratch.addresses(addresses["scratch"]), **self._prepared_at}
@@ -164,7 +183,7 @@ class CpuLayerPass(CpuPass, LayerPass):
         self._planner, self._knobs = planner, knobs
 
     def source(self) -> str:
-        return program_ir(self._planner.lower(self._knobs), self.image.target)
+        return program_ir(_program(self._planner, self._knobs), self.image.target)
 
     def assembly(self) -> str:
         return jit.assembly(self.source(), self.image.target)

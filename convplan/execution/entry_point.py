@@ -23,7 +23,7 @@ class EntryPoint:
             for code, own_addresses in each.parts(addresses):
                 assert isinstance(code, CpuCode)
                 calls.append(code.new_call(own_addresses))
-                steps += calls[-1].steps(code.batch)
+                steps += code.joined(calls[-1].steps(code.batch))
                 threads, flushes = code.most_threads, code.flushes
         self._job = Job(steps, threads, flushes)
         self._function, self._argument = self._job.native_entry()

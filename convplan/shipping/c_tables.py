@@ -106,21 +106,36 @@ class TableWriter(Linker):
             "round": in_rounds,
             "end": (1, batch, batch),
         }
-        return [group for when, counts in phases.items() for group in self._group(code, arguments, when, *counts)]
+        stages = [each for when in phases for each in code.kernel.outline.stages if each.when == when]
+        joined = next((each for each in stages if not each.is_early), None) if code.joins else None
+        return [
+            group for when, counts in phases.items() for group in self._group(code, arguments, when, *counts, joined)
+        ]
 
     def _prepare(self, code: CpuPass, arguments: Index) -> None:
         if groups := self._group(code, arguments, "bind", 1, 0, 0):
             self._preparing.setdefault(code.most_threads, []).extend(groups)
 
-    def _group(self, code: CpuPass, arguments: Index, when: str, rounds: Int, images: Int, last: Int) -> list[GroupRow]:
-        """The stages that run at one time, if there are any."""
-        numbers = {name: index(number) for name, number in (code.image.numbers or {}).items()}
+    def _group(
+        self,
+        code: CpuPass,
+        arguments: Index,
+        when: str,
+        rounds: Int,
+        images: Int,
+        last: Int,
+        joined: Stage | None = None,
+    ) -> list[GroupRow]:
+        """The stages that run at one time, if there are any. `joined` does not wait for the pass before."""
+        numbers = {name: index(number) for name, number in code.numbers.items()}
 
         def items(stage: Stage, in_round: Int) -> Index:
             return index(stage.items).substitute({**numbers, IMAGES.term: index(in_round)})
 
         stages = [
-            StageRow(function, arguments, items(stage, images), items(stage, last), int(stage.is_early))
+            StageRow(
+                function, arguments, items(stage, images), items(stage, last), int(stage.is_early or stage is joined)
+            )
             for stage, function in zip(code.kernel.outline.stages, code.kernel.functions, strict=True)
             if stage.when == when
         ]
@@ -136,7 +151,8 @@ class TableWriter(Linker):
         turns = code.turns
         tables = [self._table(each) for each in tables_of_turns(turns, code.bases)]
         arguments = self._table([*tables, 0, *(addresses[name] for name in code.bases)])
-        return GroupRow(1, 1, 1, self._rows([StageRow(self._turns, arguments, len(turns), len(turns))]), 1)
+        stage = StageRow(self._turns, arguments, len(turns), len(turns), int(code.joins))
+        return GroupRow(1, 1, 1, self._rows([stage]), 1)
 
     def _job(
         self,

@@ -23,6 +23,7 @@ from convplan.network.building.nodes import DerivedFilter, Node, Variable
 from convplan.network.building.zero_points import zero_points_in_inputs
 from convplan.network.compiling import explanation
 from convplan.network.compiling.request import Request, graph_constants
+from convplan.network.compiling.sharing import in_one_job
 from convplan.network.fusing.density import densities
 from convplan.network.running.image import (
     CONSTANTS,
@@ -144,13 +145,16 @@ class NetworkCompiler:
 
     def _pass(self, steps: Sequence[NetworkStep], temporary: arena.Arena) -> PassImage:
         arena_size, images = round_up(temporary.size, CACHE_LINE), []
-        for step in steps:
+        codes = [self._code(step) for step in steps]
+        if isinstance(self._target, CpuTarget):
+            codes = in_one_job(codes, [step.joins for step in steps])
+        for step, code in zip(steps, codes, strict=True):
             operands = {role: self._located(place, temporary) for role, place in step.places.items()}
             for role, side in step.copy_sides.items():  # a copy takes the addresses of the first elements
                 base, offset = operands[role]
                 operands[role] = base, offset + side.origin
             report = explanation.report(step, self._plan_of(step), self._target)
-            images.append(StepImage(self._code(step), {**operands, "scratch": ("scratch", arena_size)}, report))
+            images.append(StepImage(code, {**operands, "scratch": ("scratch", arena_size)}, report))
         return PassImage(list(temporary.offsets.values()), arena_size, images)
 
     def _located(self, place: Place, temporary: arena.Arena) -> tuple[str, int]:

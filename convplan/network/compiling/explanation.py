@@ -83,6 +83,8 @@ def _method(step: NetworkStep, plan: StepPlan | None) -> str:
     words = [_solver(step, plan), f"{_where(source)} to {_where(result)}"]
     if any(place.coincides_with(result) for place in step.reads.values()):
         words.append("in place")
+    if step.joins:
+        words.append("need not wait for the step before")
     if plan and plan[0].algorithm != "auto":
         words.append(f"algorithm {plan[0].algorithm}")
     if plan and plan[0].input_density:

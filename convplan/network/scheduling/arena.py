@@ -108,7 +108,7 @@ def by_lifetime(steps: Sequence[NetworkStep], blocks: Iterable[Block]) -> Arena:
 def _for_any_size(steps: Sequence[NetworkStep], blocks: Sequence[Block]) -> Arena:
     """An arena for ranges. Blocks keep their typical order, and each rests on the lower ones that live with it."""
     wanted, uses = set(blocks), dict[Block, Use]()
-    for number, step in enumerate(steps):
+    for number, step in _timed(steps):
         for block in (place.block for place in step.places.values() if place.block in wanted):
             uses[block] = Use(0, typical(block.size), uses[block].first if block in uses else number, number)
     usual = _fitted({block: [use] for block, use in uses.items()}, len(steps))
@@ -119,6 +119,14 @@ def _for_any_size(steps: Sequence[NetworkStep], blocks: Sequence[Block]) -> Aren
         offsets[block] = _highest(tops[life])
         tops[life] = [offsets[block] + round_up(block.size, CACHE_LINE)] * (life.stop - life.start)
     return Arena(offsets, _highest(tops), usual.most_alive)
+
+
+def _timed(steps: Sequence[NetworkStep]) -> Iterator[tuple[int, NetworkStep]]:
+    """Each step with the time at which it runs. Steps that run side by side have one time."""
+    time = 0
+    for number, step in enumerate(steps):
+        time = time if step.joins else number
+        yield time, step
 
 
 def _highest(tops: Sequence[int]) -> int:
@@ -141,7 +149,7 @@ def _fitted(uses: Mapping[Block, Sequence[Use]], steps: int) -> Arena:
 def lives(steps: Sequence[NetworkStep], blocks: set[Block], sizes: Sizes) -> dict[Block, list[Use]]:
     """The live ranges of each block. The parts of a concatenation differ: a skip connection's starts much earlier."""
     touches: dict[Block, list[tuple[int, int, int]]] = defaultdict(list)
-    for number, step in enumerate(steps):
+    for number, step in _timed(steps):
         for place in step.places.values():
             if place.block in blocks:
                 touches[place.block].append((sizes.of(place.offset), sizes.of(place.end), number))

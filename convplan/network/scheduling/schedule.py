@@ -20,6 +20,7 @@ from convplan.network.fusing.narrowing import narrowed
 from convplan.network.running.image import Reach
 from convplan.network.scheduling import arena, gradients
 from convplan.network.scheduling.bands import in_bands
+from convplan.network.scheduling.joins import with_joins
 from convplan.network.scheduling.places import Block, Place, Places
 from convplan.network.scheduling.steps import NetworkStep, StepWriter
 from convplan.problem.kinds import operation_of
@@ -66,7 +67,7 @@ def schedule(
         steps["fwd"] = in_bands(steps["fwd"], touches, target, threads)
     replaced = _in_place(steps)
     kept = _kept(steps.get("bwd", []), writer.placed(), replaced)
-    steps = {name: arena.with_blocks(each, replaced) for name, each in steps.items()}
+    steps = {name: with_joins(arena.with_blocks(each, replaced), target, threads) for name, each in steps.items()}
     blocks = {name: arena.temporary_blocks(each) for name, each in steps.items()}
     in_bwd = set(blocks.get("bwd", ()))
     saved = arena.side_by_side(block for block in blocks["fwd"] if block in in_bwd)

@@ -27,6 +27,7 @@ class NetworkStep:
     source: Side | None = None  # how a copy reads its source, if that is not as it lies
     chain: Sequence[NetworkStep] = ()  # each role of the whole is one of theirs, after the number of its step
     band_count: int = 0  # in each image
+    joins: bool = False  # it may run beside the step before it, and beside those that that one joins
 
     @property
     def places(self) -> dict[str, Place]:

@@ -33,7 +33,7 @@ class Estimate(NamedTuple):
         longer = max(self.arithmetic, self.traffic)
         shorter = min(self.arithmetic, self.traffic)
         total = longer + self.factors.exposed * shorter + self.copying + self.factors.item * self.items
-        straggling = self.factors.straggling * doublings(self.threads)
+        straggling = self.factors.straggling * min(doublings(self.threads), 2)
         return total / self.items * (max(ceil_div(self.items, self.threads), self.largest) + straggling)
 
     @property

@@ -141,7 +141,7 @@ class Factors:
     winograd_filter_per_item: Times = 1.9  # traffic of a filter that each item transforms
     winograd_shared_read: Times = 2.5  # traffic of inputs that another core has transformed
     winograd_shared_written: Times = 2.3  # traffic of writing those inputs
-    winograd_passed: Times = 2  # traffic of the points that pass from one stage to the next
+    winograd_passed: Times = 3  # traffic of the points that pass from one stage to the next
     winograd_overflow: Times = 0.3  # traffic of buffers that do not stay in L2
     winograd_gradient_read: Times = 1.3  # in upd: traffic of the narrow tensor
     winograd_gradient_taps: Times = 1  # a transform of taps, which adds to the gradient
