@@ -22,7 +22,7 @@ from convplan.workbench import plots
 from convplan.workbench.report import Column, Row
 
 _MOST_COUNTS = 32
-_STEPS_NAMED = 5
+_STEPS_NAMED = 8
 _COMMON_OPTIONS = "threads rounds batch plot barrier bandwidth precision"
 
 

@@ -14,6 +14,8 @@ from convplan.codegen.ir.views import in_order_of, packed
 from convplan.problem.contraction import Contraction
 from convplan.solvers.common.channels import ChannelIndex, Channels
 
+_FEW_PARTS = 16
+
 
 class Route(NamedTuple):
     """How the sums of a work item reach the result."""
@@ -103,5 +105,6 @@ class FilterItem:
             return summing(private, private, [copy(spans, private.to)], [])
         outer = [whole("group", channels.groups), whole("column", self.all_columns), whole("block", channels.blocks)]
         partial = Store(packed("partial_filters", problem.total, "shared", [self.part, *outer, *panel]))
-        add_parts = each_item("add_parts", outer, [copy(panel, partial.to, [self.part])])
+        apart = self.taps if self.part.count.high > _FEW_PARTS else []  # many parts mean many threads to keep busy
+        add_parts = each_item("add_parts", [*outer, *apart], [copy(panel[len(apart) :], partial.to, [self.part])])
         return summing(partial, partial, [], [add_parts])

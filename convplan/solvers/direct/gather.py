@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.program import Program
@@ -28,7 +28,7 @@ from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_block, require_choice, require_count, require_tile
 
 _MAX_LINE_PIECES = 7  # the most pieces that are worth compiling one by one
-_FEW_PIXELS = 32
+_FEW_PIXELS, _FEW_TILES = 32, 6
 _MAX_PIECES = 1000  # the most pieces that are worth a loop in a work item
 
 
@@ -140,8 +140,7 @@ class Gather(CpuSolver[GatherKnobs]):
         stores_whole_lines = tile_bytes % CACHE_LINE == 0 and not operands.result_copy
         stream = stores_whole_lines and self.costs.is_worth_streaming(self.problem, operands.source)
         column_counts = even_sizes(operands.columns, [operands.columns / 2**i for i in range(4)] + [1])
-        wishes = shares(math.prod(operands.sizes), threads, 2 * height, MAX_ROWS // 4)
-        for block in boxes(operands.sizes, wishes, height):
+        for block in _blocks(operands.sizes, threads, height):
             for packs, skipped in self._source_modes(operands, block):
                 if math.prod(block) > MAX_ROWS or (by_line and operands.pieces(skipped)[-1] > _MAX_LINE_PIECES):
                     continue
@@ -217,3 +216,12 @@ class Gather(CpuSolver[GatherKnobs]):
         if operands.filter_in_place and math.prod(operands.sizes) <= _FEW_PIXELS:
             modes.append("in place")  # too few products to pay for a copy
         return modes
+
+
+def _blocks(sizes: Sequence[int], threads: int, height: int) -> list[tuple[int, ...]]:
+    """Blocks of whole tiles. If a thread's share is only a few tiles, also even blocks that end within one."""
+    pixels = math.prod(sizes)
+    found = list(boxes(sizes, shares(pixels, threads, 2 * height, MAX_ROWS // 4), height))
+    if threads > 2 and pixels < _FEW_TILES * height * threads:
+        found += boxes(sizes, shares(pixels, threads, height, 2 * _FEW_TILES * height))
+    return list(dict.fromkeys(found))

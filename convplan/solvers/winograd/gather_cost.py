@@ -82,6 +82,7 @@ class WinogradGatherCost:
             once = model.fetch(self.input_bytes, footprint)
             traffic += self.factors.winograd_shared_read * once * self.channel_blocks
             copying += self.factors.winograd_shared_written * once
+            copying += self._idle_in_input_stage()
             copying += 2 * self.model.barrier(knobs.threads) * self.rounds
         private = private_bytes(self.solver, knobs)
         copying += self._private_overflow(private)
@@ -109,6 +110,12 @@ class WinogradGatherCost:
         moved = solver.source_bytes(tiling) * self.input_repeats
         moved += self.factors.winograd_written * result.bytes * self.model.waste(self.tile_channels, result)
         return inputs + outputs + self.factors.winograd_activations * self.model.fetch(moved, self.footprint)
+
+    def _idle_in_input_stage(self) -> float:
+        """The cycles that threads lose if the shared inputs are transformed by fewer items than there are threads."""
+        items = self.tile_blocks // self.rounds * self.chunks * self.solver.channels.groups
+        transforms = self.input_vectors * self.solver.transform_cycles(self.tiling, "inputs")
+        return transforms * max(self.knobs.threads / items - 1, 0)
 
     def _filter_transforms(self) -> float:
         if self.shares_filter and self.problem.constant_filter:

@@ -125,8 +125,8 @@ class WinogradStages(WinogradGather):
         threads, batch = self.useful_threads, self.problem.batch
         for tiling, height, width in self.shapes():
             has_few_tiles = batch * tiling.per_image <= _MOST_TILES_FOR_EACH_THREAD * threads
-            if threads > 1 and has_few_tiles and self._shareable(tiling) >= batch:
-                yield from self._staged(tiling, height, width)
+            if threads > 1 and has_few_tiles and (most := self._shareable(tiling)):
+                yield from self._staged(tiling, height, width, even_size(batch, most))
 
     def why_no_candidates(self) -> str:
         return "there are enough tiles for each thread"
@@ -153,9 +153,9 @@ class WinogradStages(WinogradGather):
             *self.screening(tiling),
         ]
 
-    def _staged(self, tiling: Tiling, height: int, width: int) -> Iterator[WinogradStagesKnobs]:
+    def _staged(self, tiling: Tiling, height: int, width: int, images: int) -> Iterator[WinogradStagesKnobs]:
         columns, blocks = extents(self.channels, tiling, width)
-        tiles, groups = self.problem.batch * tiling.per_image, self.channels.groups
+        tiles, groups = images * tiling.per_image, self.channels.groups
         wanted = ceil_div(_ITEMS_PER_THREAD * self.useful_threads, groups)
         if self.transformed_filter_bytes(tiling, width) > MAX_FILTER_BYTES:
             return
@@ -173,7 +173,7 @@ class WinogradStages(WinogradGather):
                 multiplied_tiles=even_size(tiles, min(max(tiles / runs, 2 * height), 16 * height)),
                 columns=per_item,
                 chunk=chunk,
-                shared_images=self.problem.batch,
+                shared_images=images,
                 pack_filter="shared",
                 prefetch=True,
                 threads=self.useful_threads,
