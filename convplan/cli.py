@@ -135,6 +135,7 @@ def _compile_command(commands: Any) -> None:
     add("--threads", type=int, metavar="N", help="default: every core that the process may use")
     add("--algorithm", default="auto", choices=ALGORITHMS)
     add("--precision", default="highest", choices=PRECISIONS, help="how exact float32 products must be")
+    add("--reproducible", action="store_true", help="the same bits for any threads and batch")
     add("--no-fallback", action="store_true", help="leave no node to ONNX Runtime, as --c never does")
 
 
@@ -177,6 +178,7 @@ def _layer_command(
     add("--isa", help="default: the best of this machine")
     add("--algorithm", default="auto", choices=ALGORITHMS)
     add("--precision", default="highest", choices=PRECISIONS, help="how exact float32 products must be")
+    add("--reproducible", action="store_true", help="the same bits for any threads and batch")
     add("--input-density", type=float, metavar="SHARE", help="share of non-zero inputs, for plans and test data")
     add("--heuristic", action="append", default=[], metavar="FILE:FUNCTION", help=f"or one of {', '.join(BASELINES)}")
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="change a knob of the heuristics' choice")

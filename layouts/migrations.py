@@ -21,7 +21,7 @@ def _gpu_fields(state: State) -> State:
 # For each kind, the step from each old version to the next. Version 0 is a pickle that names the class itself.
 MIGRATIONS: dict[str, dict[int, Callable[[State], State]]] = {
     "ConvDescriptor": {0: _with_defaults(relu_mask=False, tensor_scales=(), residual_dtype=None)},
-    "Decision": {1: _with_defaults(precision="highest")},
+    "Decision": {1: _with_defaults(precision="highest"), 2: _with_defaults(reproducible=False, cut_from=None)},
     "Graph builder": {1: lambda state: {"split_from": {}, **state}},
     "Graph node": {1: _with_defaults(precision=None)},
     "Layout": {0: _with_defaults(within=None)},

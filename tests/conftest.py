@@ -116,8 +116,8 @@ def banding(monkeypatch):
     """Sets how few bytes of L2 the bands are cut for. They are then cut whatever it costs."""
 
     def set_l2(l2):
-        def in_bands(steps, touches, target, threads):
-            return bands.in_bands(steps, touches, dataclasses.replace(target, l2=l2), threads)
+        def in_bands(steps, touches, target, *others):
+            return bands.in_bands(steps, touches, dataclasses.replace(target, l2=l2), *others)
 
         monkeypatch.setattr(schedule, "in_bands", in_bands)
 

@@ -29,7 +29,7 @@ class TileSums:
         self.tiles = tiles
         factors = op.right_factors()
         self.width = len(factors)
-        self.slides = False  # whether the unrolled steps share elements of `a`, as neighbouring taps do
+        self.slides = 0  # if the unrolled steps share elements of `a`, as neighbouring taps do, how far each moves it
         self.products: list[Product] = []  # the products of one step
         for cell, (row, j) in enumerate(itertools.product(rows, range(self.width))):
             a, b = op.a.where({**row, **assign([(op.tile.vector.variable, j)])}), factors[j]
@@ -51,7 +51,7 @@ class TileSums:
             if self._slides(span):
                 if steps == 1:
                     # An element of `a` can serve several steps only if registers hold all their vectors of `b`.
-                    self.slides = True
+                    self.slides = self.products[0].a.offset.stride(span.variable) or 0
                     spare_registers = memory.target.registers - len(self.products) - 1
                     room = min(room, spare_registers // self.width)
                 else:
@@ -111,7 +111,8 @@ class TileSums:
         if self.op.prefetch and products:
             self._prefetch([product.b for product in products if product.b])
         if self.slides:  # bring together the products that share an element of `a`
-            products.sort(key=lambda product: product.a.offset.constant)
+            # Each sum must keep the order of its steps, or a row's bits would depend on the height of its tile.
+            products.sort(key=lambda product: product.a.offset.constant, reverse=self.slides < 0)
         return accumulate(self.memory, self.op.tile, products, totals)
 
     def _prefetch(self, loads: Sequence[Access]) -> None:

@@ -175,6 +175,10 @@ class Step(NamedTuple):
         return present(self.operand, self.zero_point, self.scale)
 
 
+# Turns -0 into 0, so that a sum's bits do not show whether zeros were added to it.
+UNSIGNED_ZERO = Step("add", numbers=(0.0,))
+
+
 def add_earlier(sums: Access, loop: Range) -> Step:
     """The step that adds what earlier iterations of `loop` left in `sums`. In the first iteration it adds nothing."""
     return Step("add", sums.guarded(Guard(loop.local - 1, loop.count)))

@@ -34,13 +34,13 @@ BENCHMARKS = {
     "torch:": Benchmark(
         "torch_models:run",
         "whole PyTorch models: all, or one such as resnet50",
-        "threads rounds batch size passes inference precision",
+        "threads rounds batch size passes inference precision reproducible",
         ("pytorch", "onnxruntime", "openvino"),
     ),
     "onnx:": Benchmark(
         "sessions:run",
         "the same models, as ONNX sessions",
-        "threads rounds batch dtype precision",
+        "threads rounds batch dtype precision reproducible",
         ("onnxruntime", "openvino"),
     ),
     "cudnn:": Benchmark("cudnn:run", "layers on a GPU beside cuDNN: all, or a case such as tf32", "rounds batch"),

@@ -23,7 +23,7 @@ from convplan.workbench.report import Column, Row
 
 _MOST_COUNTS = 32
 _STEPS_NAMED = 8
-_COMMON_OPTIONS = "threads rounds batch plot barrier bandwidth precision"
+_COMMON_OPTIONS = "threads rounds batch plot barrier bandwidth precision reproducible"
 
 
 class _Kind(NamedTuple):

@@ -18,6 +18,7 @@ from convplan.bench.harness import Harness
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import ConvPlanError
 from convplan.tuning import timing
+from convplan.workbench import options as given
 from convplan.workbench.profiles import profile
 from convplan.workbench.report import Row
 
@@ -34,7 +35,7 @@ def run(harness: Harness, names: Sequence[str]) -> None:
     for name in zoo.MODELS if "all" in names else names:
         model, feeds, wanted = zoo_model(harness, name)
         runtimes = peers.onnx_runtimes(harness.peers, model, harness.threads, harness.options.precision)
-        session = Session(model, threads=harness.threads, precision=harness.options.precision, fallback=False)
+        session = Session(model, threads=harness.threads, fallback=False, **given.arithmetic(harness.options))
         runtimes["convplan"] = partial(session.run, None)
         harness.subject = name
         harness.report.say(f"{name}, batch {harness.batch()}, {dtype}, {harness.machine}")

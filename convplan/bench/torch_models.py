@@ -36,13 +36,18 @@ def run(harness: Harness, names: Sequence[str]) -> None:
                 _compare(harness, runs, rounds=15 if harness.options.inference else 30, calls=4)
         if "bwd" in passes or "upd" in passes:
             harness.subject = f"{name}, training"
-            runs = _training(*_announced(harness, *prepared(harness, model, shape, batch=8)), harness.options.precision)
+            runs = _training(
+                *_announced(harness, *prepared(harness, model, shape, batch=8)), given.arithmetic(harness.options)
+            )
             _compare(harness, runs, rounds=7, calls=1)
     model_table.show_mean(harness, "frozen")
 
 
-def compiled(model: Any, freeze: bool = True, precision: str = "highest", **keywords: Any) -> Any:
-    return torch.compile(model, backend=compile_graph, options={"freeze": freeze, "precision": precision}, **keywords)
+def compiled(
+    model: Any, freeze: bool = True, precision: str = "highest", reproducible: bool = False, **keywords: Any
+) -> Any:
+    options = {"freeze": freeze, "precision": precision, "reproducible": reproducible}
+    return torch.compile(model, backend=compile_graph, options=options, **keywords)
 
 
 def prepared(harness: Harness, model: Any, shape: Sequence[int], batch: int) -> tuple[Any, Any]:
@@ -65,15 +70,15 @@ def _announced(harness: Harness, model: Any, x: Any) -> tuple[Any, Any]:
 
 def _inference(harness: Harness, model: Any, x: Any) -> Runs:
     runs: Runs = {"pytorch": partial(model, x)}
-    precision = harness.options.precision
+    precision, keywords = harness.options.precision, given.arithmetic(harness.options)
     if set(harness.peers) - {"pytorch"}:
         plain = x.contiguous()
         runtimes = peers.onnx_runtimes(harness.peers, zoo.exported(model, plain), harness.threads, precision)
         runs |= {name: partial(_first_output, runtime, {"x": plain.numpy()}) for name, runtime in runtimes.items()}
     if not harness.options.inference:
-        runs["convert"] = partial(convert(copy.deepcopy(model), precision=precision), x)
-        runs["compile"] = partial(compiled(model, False, precision), x)
-    return runs | {"frozen": partial(compiled(model, True, precision), x)}
+        runs["convert"] = partial(convert(copy.deepcopy(model), **keywords), x)
+        runs["compile"] = partial(compiled(model, False, **keywords), x)
+    return runs | {"frozen": partial(compiled(model, True, **keywords), x)}
 
 
 def _first_output(runtime: peers.Runtime, feeds: dict[str, Any]) -> Any:
@@ -99,12 +104,12 @@ def random_labels(model: Any, x: Any) -> Any:
     return torch.randint(classes, (len(x), *pixels))
 
 
-def _training(model: Any, x: Any, precision: str) -> Runs:
+def _training(model: Any, x: Any, keywords: dict[str, Any]) -> Runs:
     labels = random_labels(model, x)
     ways: dict[str, Callable[[Any], Any]] = {
         "pytorch": lambda same: same,
-        "convert": partial(convert, precision=precision),
-        "compile": partial(compiled, freeze=False, precision=precision),
+        "convert": partial(convert, **keywords),
+        "compile": partial(compiled, freeze=False, **keywords),
     }
     return {name: training_step(way(copy.deepcopy(model)), x, labels) for name, way in ways.items()}
 

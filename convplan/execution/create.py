@@ -25,6 +25,7 @@ def create_layer(
     heuristic: Heuristic | None = None,
     input_density: float | None = None,
     precision: str = "highest",
+    reproducible: bool = False,
 ) -> Layer:
     """Plan the passes of `desc` and compile them."""
     compiled = compile_layer(
@@ -40,5 +41,6 @@ def create_layer(
         heuristic=heuristic,
         input_density=input_density,
         precision=precision,
+        reproducible=reproducible,
     )
     return Layer(compiled)

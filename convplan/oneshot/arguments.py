@@ -12,6 +12,7 @@ import numpy as np
 from convplan.codegen.ir.sizes import ranges_in
 from convplan.codegen.targets.cpu import host_target
 from convplan.execution.zero_points import zero_point_types
+from convplan.layouts.checks import flag
 from convplan.layouts.elements import ELEMENTS, Element, element
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import ACTIVATION, FILTER, axis_letters
@@ -20,6 +21,7 @@ from convplan.oneshot import cache
 from convplan.oneshot.checked_call import CheckedCall, argument_name, is_channels_last
 from convplan.oneshot.families import Family
 from convplan.oneshot.libraries import NUMPY, NumPy, library_of
+from convplan.planning.plan import Plan
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.conv_roles import roles
 from convplan.problem.roles import Role
@@ -27,7 +29,7 @@ from convplan.problem.roles import Role
 _PER_CHANNEL = ("scale", "input_zero_point", "filter_zero_point", "output_zero_point")  # one number may stand for all
 _OPERANDS = ("residual", *_PER_CHANNEL)
 _ACTIVATIONS = ("input", "grad_output", "residual")
-_OPTIONS = ("threads", "isa", "algorithm", "precision", "flush_subnormals", "plan")
+_OPTIONS = ("threads", "isa", "algorithm", "precision", "reproducible", "flush_subnormals", "plan")
 _FOR_LAYERS = ("accumulate", "stats", "relu_mask", "input_halo", "output_halo")
 _LAYOUTS = ("input_layout", "filter_layout", "output_layout")
 _KEYWORDS = (*(field.name for field in dataclasses.fields(ConvDescriptor)[2:]), *_OPERANDS, *_OPTIONS)
@@ -77,6 +79,8 @@ def check_call(
     threads, repeatable, tf32 = library.settings(next(iter(arrays.values())))
     options: dict[str, Any] = {"passes": pass_name, "device": _device(library, arrays), "threads": threads}
     options |= {name: keywords[name] for name in _OPTIONS if keywords.get(name) is not None}
+    if repeatable and not isinstance(options.get("plan"), Plan):  # a given plan fixes the sums itself
+        options["reproducible"] = True
     given = {name: value for name, value in keywords.items() if name not in _OPTIONS and not _is_default(name, value)}
     if tf32:
         given.setdefault("tf32", True)
@@ -96,7 +100,7 @@ def check_call(
     converts = "dtype" in given or "filter_dtype" in given
     copied = [name for name, role in read.items() if _needs_copy(library, name, role, arrays[name], converts)]
     narrowed = _narrowed(library, arrays, all_roles)
-    is_exact = repeatable or "plan" in options
+    is_exact = "plan" in options or flag(options.get("reproducible", False), "reproducible")
     if family and not is_exact:
         with contextlib.suppress(DescriptorError):  # larger sizes would be past a limit
             widened = family.widened(desc.input_shape, describe)

@@ -28,7 +28,7 @@ class LibrarySettings(NamedTuple):
     """The array library's global settings that affect a call."""
 
     threads: int | None = None
-    repeatable: bool = False  # a result's last bits must not depend on earlier calls
+    repeatable: bool = False  # calls are to be reproducible
     tf32: bool = False
 
 

@@ -52,7 +52,7 @@ class Decision:
         self.descriptor, self.pass_name = planner.operation.descriptor, planner.pass_name
         self.target, self.threads, self.constant_filter = planner.target, planner.threads, planner.constant_filter
         self.input_density = planner.input_density
-        self.precision = planner.precision
+        self.precision, self.reproducible = planner.precision, planner.reproducible
         self._planner = planner
 
     def _state(self) -> dict[str, Any]:

@@ -122,6 +122,7 @@ def decided_for(
     heuristic: Heuristic | None = None,
     input_density: float | None = None,
     precision: str = "highest",
+    reproducible: bool = False,
     **unknown: Any,
 ) -> Decided:
     """The steps of `create_layer` up to the point where it compiles."""
@@ -134,5 +135,7 @@ def decided_for(
         raise DescriptorError("target= describes the machine, so leave out device= and isa=")
     elif not isinstance(target, Target):
         target = describe_target(one_of(target, "target", TARGET_NAMES))
-    planner = planner_for(desc, target, passes, threads, algorithm, constant_filter, input_density, precision)
+    planner = planner_for(
+        desc, target, passes, threads, algorithm, constant_filter, input_density, precision, reproducible
+    )
     return decide(planner, plan, heuristic)

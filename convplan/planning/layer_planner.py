@@ -13,6 +13,7 @@ from convplan.layouts.checks import flag, one_of, some_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.planning.calibrated import numbers_for
 from convplan.planning.planner import PassPlanner
+from convplan.planning.reproducible import standard_target
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import Operation, PlanOptions
 from convplan.problem.passes import ALGORITHMS, PARTS, PASSES, PRECISIONS
@@ -33,16 +34,20 @@ def planner_for(
     constant_filter: bool,
     input_density: float | None,
     precision: str,
+    reproducible: bool = False,
+    cut_from: object = None,
 ) -> LayerPlanner:
     operation = operation_of(desc)
     names = _checked_passes(operation, passes)
     options = PlanOptions(
-        numbers_for(desc, target),
+        standard_target(target) if flag(reproducible, "reproducible") else numbers_for(desc, target),
         checked_threads(threads, target),
         one_of(algorithm, "algorithm", ALGORITHMS),
         flag(constant_filter, "constant_filter"),
         _checked_density(input_density),
         one_of(precision, "precision", PRECISIONS),
+        bool(reproducible),
+        cut_from,
     )
     return LayerPlanner(operation, options, {name: PassPlanner(operation, name, options) for name in names})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,9 +12,12 @@ from typing import Any, NamedTuple
 from convplan import problem, solvers
 from convplan.codegen.compiling.cache import Entry, source_digest
 from convplan.codegen.ir.program import Program
-from convplan.layouts.errors import UnsupportedError
+from convplan.layouts.errors import DescriptorError, UnsupportedError
 from convplan.layouts.memo import cached_property
+from convplan.planning.reproducible import fixed_knobs
+from convplan.problem.kinds import operation_of
 from convplan.problem.operation import Operation, PlanOptions
+from convplan.problem.passes import STANDARD_THREADS
 from convplan.problem.roles import Role
 from convplan.solvers.base import Solver
 from convplan.solvers.knobs import require, require_choice
@@ -45,7 +49,8 @@ class PassPlanner:
         if not operation.has_float32_products:
             options = options._replace(precision="highest")
         self.operation, self.pass_name, self.options = operation, pass_name, options
-        self.target, self.threads, self.algorithm, self.constant_filter, self.input_density, self.precision = options
+        self.target, self.threads, self.algorithm, self.constant_filter, self.input_density, *_ = options
+        self.precision, self.reproducible = options.precision, options.reproducible
         self.is_empty = operation.batch == 0
         self.key = (SOURCE, operation.descriptor, pass_name, options)  # all that the plan depends on
 
@@ -70,14 +75,35 @@ class PassPlanner:
         willing = [solver for solver in self.solvers.values() if not self._objection(solver)]
         if not willing:
             raise self._refusal()
-        found = []
-        for solver in willing:
-            found += [Choice(solver, knobs) for knobs in dict.fromkeys(solver.candidates())]
+        found = [Choice(solver, knobs) for solver in willing for knobs in self._candidates(solver)]
         if not found:
             raise UnsupportedError(
                 f"no plan for {self.pass_name} fits the target ({self.target}); describe a larger one"
             )
         return sorted(found, key=lambda choice: choice.cycles)
+
+    def _candidates(self, solver: Solver[Any]) -> list[Any]:
+        proposed = list(dict.fromkeys(solver.candidates()))
+        if not self._standard:
+            return proposed
+        if solver.name == self._standard.solver.name and not proposed:
+            proposed = [self._standard.knobs]
+        fixed, found = fixed_knobs(*self._standard), []
+        for knobs in dict.fromkeys(replace(knobs, **fixed) for knobs in proposed):
+            with contextlib.suppress(DescriptorError):
+                solver.check(knobs)
+                found.append(knobs)
+        return found
+
+    @cached_property
+    def _standard(self) -> Choice | None:
+        """The plan whose sums a reproducible pass must have."""
+        if not self.reproducible or self.is_empty:
+            return None
+        whole = operation_of(self.options.cut_from) if self.options.cut_from else self.operation
+        pass_name = "bwd" if self.pass_name == "bwdupd" else self.pass_name  # the two together take bwd's knobs
+        operation = operation_of(whole.standard(pass_name, self.constant_filter))
+        return _StandardPlanner(operation, pass_name, self.options._replace(threads=STANDARD_THREADS)).choices()[0]
 
     def best(self) -> Mapping[str, Any]:
         return self.choices()[0].as_mapping()
@@ -97,6 +123,8 @@ class PassPlanner:
         choice = Choice(solver, solver.knobs_from({name: value for name, value in knobs.items() if name != "solver"}))
         if self.algorithm == "local":
             _require_local(choice)
+        for name, value in fixed_knobs(*self._standard).items() if self._standard else ():
+            require(getattr(choice.knobs, name) == value, f"with reproducible=True, {name} must be {value!r}")
         return choice
 
     def eligible(self, knobs: Mapping[str, Any]) -> Choice:
@@ -128,6 +156,10 @@ class PassPlanner:
             f"{estimate.copying:.3g} of copying and {estimate.traffic:.3g} of cache traffic"
         )
         lines.append("terms: " + " + ".join(f"{cycles:.3g} {name}" for name, cycles in estimate.terms.items()))
+        if self._standard:
+            lines.append(
+                f"reproducible: {', '.join(fixed_knobs(*self._standard)) or 'the solver'} as in the standard case"
+            )
         for other in self.solvers.values():
             if other is not solver:
                 lines.append(f"not {other.name}: {self.why_not(other.name)}")
@@ -141,7 +173,7 @@ class PassPlanner:
         solver = self.solvers[name]
         if objection := self._objection(solver):
             return objection
-        if estimates := [solver.estimate(knobs).cycles for knobs in solver.candidates()]:
+        if estimates := [solver.estimate(knobs).cycles for knobs in self._candidates(solver)]:
             return f"its best estimate is {min(estimates):.3g} cycles"
         return solver.why_no_candidates()
 
@@ -151,13 +183,23 @@ class PassPlanner:
     def _objection(self, solver: Solver[Any]) -> str | None:
         if reason := solver.declines():
             return reason
-        return None if self._allows(solver) else f"algorithm is {self.algorithm!r}"
+        if not self._allows(solver):
+            return f"algorithm is {self.algorithm!r}"
+        if self._standard and solver.family != self._standard.solver.family:
+            return f"with reproducible=True, the sums are those of {self._standard.solver.family}"
+        return None
 
     def _refusal(self) -> UnsupportedError:
         asked = filter(self._allows, self.solvers.values())
         reasons = "; ".join(f"{solver.name}: {solver.declines()}" for solver in asked) or "no solver has it"
         fix = "" if self.algorithm in _ANY_SOLVER else "; use algorithm='auto'"
         return UnsupportedError(f"algorithm={self.algorithm!r} cannot compute {self.pass_name} here ({reasons}){fix}")
+
+
+class _StandardPlanner(PassPlanner):
+    """Plans the standard case, which has no other to follow."""
+
+    _standard = None
 
 
 def _require_local(choice: Choice) -> None:

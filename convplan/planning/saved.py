@@ -52,6 +52,8 @@ def key_for(planner: PassPlanner) -> dict[str, Any]:
         problem["input_density"] = planner.input_density
     if planner.precision != "highest":
         problem["precision"] = planner.precision
+    if planner.reproducible:
+        problem["reproducible"] = True
     values = problem, planner.pass_name, planner.algorithm, planner.constant_filter, target, planner.threads
     return dict(zip(_KEY, values, strict=True))
 

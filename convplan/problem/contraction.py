@@ -73,6 +73,7 @@ class Contraction:
     transposed: bool = False  # the wide tensor is the layer's output, so padding crops it and stands for no zeros
     bias_gradient: Buffer | None = None  # also wanted: the sum of each channel of the output's gradient
     prologue: Prologue | None = None  # applies to `source`
+    reproducible: bool = False  # no result's bits may depend on the work item that it falls in
     trusts_data: bool = False  # Winograd's algorithm need not check that the values suit it
 
     @property

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from convplan.codegen.ir.access import Access, Buffer
 from convplan.codegen.ir.index import index
 from convplan.codegen.ir.program import FIRST_IMAGE
-from convplan.codegen.ir.sizes import varies
+from convplan.codegen.ir.sizes import bounds, varies
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets import Target
 from convplan.layouts.elements import Element
@@ -24,6 +25,9 @@ from convplan.problem.operation import Operation, PlanOptions, RowWindow, extent
 from convplan.problem.passes import PASSES
 from convplan.problem.prologue import prologue_of
 from convplan.problem.roles import Role, total_element
+
+# The batches for which reproducible sums are planned, and the elements of an image that is planned alone.
+_STANDARD_ROWS, _STANDARD_TRAINING_BATCH, _LARGE_IMAGE = 64, 8, 1 << 22
 
 
 class Convolution(Operation):
@@ -98,9 +102,26 @@ class Convolution(Operation):
             transposed=desc.transposed,
             bias_gradient=buffers.get("grad_bias"),
             prologue=prologue_of(desc),
+            reproducible=options.reproducible,
             trusts_data=options.algorithm == "winograd",
         )
         return with_joined_axes(contraction)
+
+    def standard(self, pass_name: str, constant_filter: bool) -> Any:
+        desc, (_, *image) = self.descriptor, self.descriptor.input_shape
+        if pass_name == "upd":
+            return desc
+        largest = max(bounds(math.prod(shape[1:]))[1] for shape in (desc.input_shape, desc.output_shape))
+        if self._has_images_as_pixels:
+            images = _STANDARD_ROWS
+        elif constant_filter or "batch" in desc.stats or largest > _LARGE_IMAGE:
+            images = 1
+        else:
+            images = _STANDARD_TRAINING_BATCH
+        changes: dict[str, Any] = {"input_shape": (images, *image)}
+        if prologue := prologue_of(desc):
+            changes["prologue"] = prologue._replace(shape=(1, prologue.shape[1]))
+        return self.changed(**changes)
 
     @property
     def post_ops(self) -> PostOps:

@@ -25,6 +25,8 @@ class PlanOptions(NamedTuple):
     constant_filter: bool = False
     input_density: float | None = None  # the share of the input that is expected not to be zero
     precision: str = "highest"
+    reproducible: bool = False
+    cut_from: Any = None  # for a reproducible band, the descriptor of the whole layer, whose bits it must give
 
 
 class RowWindow(NamedTuple):
@@ -89,6 +91,13 @@ class Operation(ABC):
     def has_float32_products(self) -> bool:
         """Whether a lower `precision` can change its plans."""
         return False
+
+    def standard(self, pass_name: str, constant_filter: bool) -> Any:
+        """The descriptor whose plan fixes this pass's sums, if they are to be reproducible.
+
+        It is the same for any batch, unless the pass sums over images or its plans cannot differ in their sums.
+        """
+        return self.descriptor
 
     def local_axes(self, algorithm: str) -> list[int]:
         """The spatial axes along which a result must depend only on what it reads by definition."""

@@ -9,3 +9,5 @@ PARTS = {"fwd": ("fwd",), "bwd": ("bwd",), "upd": ("upd",), "bwdupd": ("bwd", "u
 ALGORITHMS = ("auto", "local", "direct", "winograd")
 # What `precision` takes. A lower one only permits: any solver for a higher one may compute the pass too.
 PRECISIONS = ("highest", "high", "medium")
+
+STANDARD_THREADS = 8  # under `reproducible=True`, sums are cut into parts as for this many

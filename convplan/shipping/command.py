@@ -46,7 +46,9 @@ def compile_model(options: Namespace) -> int:
         checked_sizes(_sizes(options.size)),
     )
     can_hand_back = not (is_for_c or options.no_fallback) and is_installed()
-    settings = SessionSettings(threads, options.algorithm, can_hand_back, sizes, precision=options.precision)
+    settings = SessionSettings(
+        threads, options.algorithm, can_hand_back, sizes, precision=options.precision, reproducible=options.reproducible
+    )
 
     progress.say(f"reading {options.model}")
     source = ModelSource(options.model)

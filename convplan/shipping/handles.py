@@ -50,7 +50,8 @@ def _of_network(network: Network, target: Any) -> CProgram:
     image, model = network._origins()
     graph, options = model.graph, model.options
     if target is not None:
-        request = Request(require_linux(target), network.threads, options["algorithm"], options["precision"])
+        method = options["algorithm"], options["precision"], options.get("reproducible", False)
+        request = Request(require_linux(target), network.threads, *method)
         image = image_for_cpu(graph, request)
     cpu = require_linux(image.target)
     constants: Any = loaded_constants(image, constant_arrays(graph), HOST, runs_here=False)

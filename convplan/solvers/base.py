@@ -33,11 +33,17 @@ class Solver(ABC, Generic[Knobs]):
     target_type: type = object  # by default a CPU or a GPU
     needs_isa: str | None = None
     knob_type: type[Knobs]  # a frozen dataclass
+    # For a reproducible problem, plans of one `family` give the same bits if these knobs are equal. None means all.
+    sum_knobs: tuple[str, ...] | None = None
 
     def __init__(self, problem: Any, target: Target, threads: int) -> None:
         self.problem = problem
         self.target = target
         self.threads = threads
+
+    @property
+    def family(self) -> str:
+        return self.name
 
     @classmethod
     def serves(cls, problem: object, target: Target) -> bool:

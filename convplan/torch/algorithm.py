@@ -1,4 +1,4 @@
-"""What `algorithm` and `precision` mean for a layer of a PyTorch model."""
+"""What `algorithm`, `precision` and `reproducible` mean for a layer of a PyTorch model."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ def checked_algorithm(algorithm: Any) -> str:
 
 def checked_precision(precision: Any) -> str:
     return _known(precision, "precision", PRECISIONS)
+
+
+def checked_flag(value: Any, argument: str = "reproducible") -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentError(f"{argument} must be True or False, not {shown(value)}")
+    return value
 
 
 def _known(value: Any, argument: str, choices: Sequence[str]) -> str:

@@ -13,7 +13,8 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 DEVICES = ("cpu", "cuda")
 SCHEMA = (
     "int[] stride, SymInt[] padding, int[] dilation, int groups, bool transposed, SymInt[] output_padding, "
-    "str padding_mode, str algorithm='auto', bool may_be_causal=False, str precision='highest'"
+    "str padding_mode, str algorithm='auto', bool may_be_causal=False, str precision='highest', "
+    "bool reproducible=False"
 )
 
 
@@ -32,6 +33,7 @@ class Geometry(NamedTuple):
     algorithm: str = "auto"
     may_be_causal: bool = False  # the input may have been padded on one side before it came here
     precision: str = "highest"
+    reproducible: bool = False
 
     @property
     def pads(self) -> list[tuple[int, int]]:

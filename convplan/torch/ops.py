@@ -99,7 +99,7 @@ def _checked_call(
     if pass_name == "fwd":
         channels_last = _output_form(arrays["input"], arrays["filter"], arrays.get("bias"), geometry)[1]
     keywords = geometry.keywords() | {_RESULT_LAYOUTS[pass_name]: layout_word(channels_last)}
-    keywords["precision"] = geometry.precision
+    keywords |= {"precision": geometry.precision, "reproducible": geometry.reproducible}
 
     def checked(algorithm: str) -> CheckedCall:
         return check_call(TENSORS, pass_name, arrays, keywords | {"algorithm": algorithm}, shape)

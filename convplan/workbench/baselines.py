@@ -94,6 +94,7 @@ class RandomSearch:
             constant_filter=decision.constant_filter,
             input_density=decision.input_density,
             precision=decision.precision,
+            reproducible=decision.reproducible,
         )
         return min(trials, key=lambda trial: trial.seconds).plan.knobs(decision.pass_name)
 

@@ -52,12 +52,14 @@ def sizes(options: Namespace) -> dict[str, int]:
 
 def arithmetic(options: Namespace) -> dict[str, Any]:
     """The keywords about results that every interface takes."""
-    return {"precision": options.precision}
+    return {"precision": options.precision, "reproducible": options.reproducible}
 
 
 def keywords(options: Namespace) -> dict[str, Any]:
-    names = ("device", "threads", "isa", "algorithm", "precision", "input_density")
-    return {name: getattr(options, name) for name in names} | {"constant_filter": options.inference}
+    names = ("device", "threads", "isa", "algorithm", "input_density")
+    return (
+        {name: getattr(options, name) for name in names} | arithmetic(options) | {"constant_filter": options.inference}
+    )
 
 
 def choosing_keywords(options: Namespace) -> dict[str, Any]:

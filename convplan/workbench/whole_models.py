@@ -26,7 +26,7 @@ def add_to(report: Report, source: str, options: Namespace, examine: Callable[[s
     from convplan.onnx import Session
 
     try:
-        session = Session(source, threads=options.threads, algorithm=options.algorithm, precision=options.precision)
+        session = Session(source, threads=options.threads, algorithm=options.algorithm, **given.arithmetic(options))
         found = examine(source, session, session._main.inputs.examples(given.sizes(options), options.batch or 1))
         report.facts.setdefault("models", []).append({"name": source, **found})
     except ConvPlanError as error:  # the model's layers may be of use all the same

@@ -26,12 +26,13 @@ def compile_network(
     flush_subnormals: bool = False,
     heuristic: Heuristic | None = None,
     precision: str = "highest",
+    reproducible: bool = False,
 ) -> CompiledNetwork:
     if not isinstance(graph, Graph):
         raise DescriptorError(f"graph is a {type(graph).__name__}; pass a convplan.Graph")
     opened, target = open_device(device), target_of(device, isa)
     method = one_of(algorithm, "algorithm", ALGORITHMS), one_of(precision, "precision", PRECISIONS)
-    whole = Request(target, checked_threads(threads, target), *method)
+    whole = Request(target, checked_threads(threads, target), *method, flag(reproducible, "reproducible"))
     flushes = flag(flush_subnormals, "flush_subnormals")
 
     def load(request: Request) -> CompiledNetwork:

@@ -59,6 +59,8 @@ class _Question(NamedTuple):
     constant_filter: bool = False
     input_density: float | None = None
     precision: str = "highest"
+    reproducible: bool = False
+    cut_from: Any = None
 
 
 def open_workshop(threads: int) -> Workshop:
@@ -88,10 +90,12 @@ def network_images(
 class NetworkCompiler:
     def __init__(self, graph: Graph, request: Request, heuristic: Heuristic | None) -> None:
         self._graph, self._heuristic = graph, heuristic
-        self._target, self._threads, self._algorithm, self._precision, only_outputs = request
+        self._target, self._threads, self._algorithm, self._precision, self._reproducible, only_outputs = request
         self._zero_points = zero_points_in_inputs(graph)
         self._densities = densities(graph._builder.nodes)
-        self._schedule = schedule(graph, self._target, self._threads, self._algorithm, self._precision)
+        self._schedule = schedule(
+            graph, self._target, self._threads, self._algorithm, self._precision, self._reproducible
+        )
         if only_outputs is not None:
             self._schedule = partial.bwd_from(self._schedule, only_outputs, self._target)
         self._steps = [step for steps in self._schedule.steps.values() for step in steps]
@@ -204,10 +208,13 @@ class NetworkCompiler:
 
     def _question_of_piece(self, piece: bands.BandPiece) -> _Question:
         question = self._question(piece.node)._replace(threads=1)
+        if self._reproducible:
+            return question._replace(cut_from=piece.whole)
         return question._replace(algorithm="local") if piece.is_local and question.algorithm == "auto" else question
 
     def _question(self, node: Node) -> _Question:
         question = _Question(node.op, node.pass_name, self._threads, precision=node.precision or self._precision)
+        question = question._replace(reproducible=self._reproducible)
         if not node.convolution:
             return question
         return question._replace(

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     threads: int
     algorithm: str
     precision: str
+    reproducible: bool
     only_outputs: frozenset[str] | None = None  # asks for a bwd alone, from the gradients of these outputs
 
 

@@ -67,9 +67,12 @@ def create_network(
     flush_subnormals: bool = False,
     heuristic: Heuristic | None = None,
     precision: str = "highest",
+    reproducible: bool = False,
 ) -> Network:
     """Fuse, lay out, plan and compile `graph`. The keywords are `create_layer`'s, and hold for every layer."""
-    compiled = compile_network(graph, device, threads, isa, algorithm, flush_subnormals, heuristic, precision)
+    compiled = compile_network(
+        graph, device, threads, isa, algorithm, flush_subnormals, heuristic, precision, reproducible
+    )
     options = {
         "device": compiled.device.name,
         "threads": None if threads is None else compiled.image.threads,
@@ -77,5 +80,6 @@ def create_network(
         "algorithm": algorithm,
         "flush_subnormals": bool(flush_subnormals),
         "precision": precision,
+        "reproducible": bool(reproducible),
     }
     return Network(compiled, NetworkModel.of(graph, options))

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div, round_up
@@ -38,10 +38,11 @@ class BandPiece(NamedTuple):
     node: Node
     operands: dict[str, tuple[str, int]]  # by role: the chain's role or PRIVATE, and the offset from it
     is_local: bool  # whether the whole layer's padding made it so
+    whole: Any  # that layer's descriptor
 
 
 def in_bands(
-    steps: Sequence[NetworkStep], touches: Counter[Block], target: CpuTarget, threads: int
+    steps: Sequence[NetworkStep], touches: Counter[Block], target: CpuTarget, threads: int, reproducible: bool = False
 ) -> list[NetworkStep]:
     """Replace each chain that gains from bands by one step. `touches` counts each block's uses in all passes."""
     found, start = [], 0
@@ -49,6 +50,8 @@ def in_bands(
         stop = start + 1
         while stop < min(len(steps), start + _MOST_STEPS) and _are_linked(steps[stop - 1], steps[stop], touches):
             if _size(steps[stop].reads["input"]) <= threads * target.l2 // 4:
+                break
+            if reproducible and not all(map(_sums_alike_in_bands, steps[stop - 1 : stop + 1])):
                 break
             stop += 1
         options = [_best_cut(steps[start:end], target, threads) for end in range(start + 2, stop + 1)]
@@ -86,6 +89,16 @@ def _row_window(step: NetworkStep) -> RowWindow | None:
         return None
     window = node.layer.row_window
     return window if window and max(window.padding) < window.reach else None
+
+
+def _sums_alike_in_bands(step: NetworkStep) -> bool:
+    """Whether a result's sum is the same wherever its band begins. Winograd tiles and running totals begin with it."""
+    (node,) = step.nodes
+    conv = node.convolution
+    is_depthwise = (
+        conv and conv.groups == conv.output_shape[1] == conv.input_shape[1] > 1 and node.algorithm != "winograd"
+    )
+    return bool(node.layer.is_pointwise or is_depthwise)
 
 
 def _are_linked(first: NetworkStep, second: NetworkStep, touches: Counter[Block]) -> bool:
@@ -175,7 +188,7 @@ def _piece(chain: Sequence[NetworkStep], number: int, rows: Sequence[range], off
             shapes[role] = (1, channels, min(height, len(own)), *others)
     reached = window.read_by(written)
     desc = node.layer.on_band(shapes, (read.start - reached.start, reached.stop - read.stop), **layouts)
-    return BandPiece(replace(node, op=desc), operands, is_one_sided(window.padding))
+    return BandPiece(replace(node, op=desc), operands, is_one_sided(window.padding), node.op)
 
 
 def _role(number: int, role: str) -> str:

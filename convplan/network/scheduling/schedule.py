@@ -46,9 +46,14 @@ class _PassNodes(NamedTuple):
 
 
 def schedule(
-    graph: Graph, target: Target, threads: int, algorithm: str = "auto", precision: str = "highest"
+    graph: Graph,
+    target: Target,
+    threads: int,
+    algorithm: str = "auto",
+    precision: str = "highest",
+    reproducible: bool = False,
 ) -> Schedule:
-    """Fuse, differentiate and place a graph. The last two arguments are for the layers that have none of their own."""
+    """Fuse, differentiate and place a graph. A layer may have an `algorithm` and a `precision` of its own."""
     passes = _passes(graph, target, algorithm, precision)
     ports = {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
     bound = {name: Place.new(form_of(each.shape, each.element, layout), name) for name, (each, layout) in ports.items()}
@@ -64,7 +69,7 @@ def schedule(
 
     if isinstance(target, CpuTarget):
         touches = Counter(place.block for each in steps.values() for step in each for place in step.places.values())
-        steps["fwd"] = in_bands(steps["fwd"], touches, target, threads)
+        steps["fwd"] = in_bands(steps["fwd"], touches, target, threads, reproducible)
     replaced = _in_place(steps)
     kept = _kept(steps.get("bwd", []), writer.placed(), replaced)
     steps = {name: with_joins(arena.with_blocks(each, replaced), target, threads) for name, each in steps.items()}

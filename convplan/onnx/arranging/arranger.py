@@ -46,7 +46,7 @@ class Arranger:
         self._is_branch = is_branch
         self._model, self._settings, self.feeds, self._earlier = model, settings, feeds, earlier
         self._inputs = ModelInputs(input_ports(model))
-        self._axes = OpenAxes(self._inputs, shapes_of(self.feeds), earlier, settings.sizes)
+        self._axes = OpenAxes(self._inputs, shapes_of(self.feeds), earlier, settings.sizes, settings.reproducible)
         # The values of made-up inputs must not be compiled in.
         self._tensors = {
             name: Given(name, each.shape, each.dtype, None if are_made_up else each)
@@ -65,7 +65,9 @@ class Arranger:
         if not self._has_convolution:
             self._hand_back_all("the model has no convolution, and convplan would not run all of it faster")
             return
-        partition = OnnxPartition(self._model, self._probed(), self.reasons)
+        partition = OnnxPartition(
+            self._model, self._probed(), self.reasons, weighs_cuts=not self._settings.reproducible
+        )
         self.reasons = partition.reasons
         while True:
             self.pieces = [
@@ -115,7 +117,8 @@ class Arranger:
         regions = {piece: self._region(piece) for piece in self._ours()}
         graphs = {piece: each.site.graph for piece, each in regions.items() if each.site.graph._outputs}
         settings = self._settings
-        request = Request(settings.target or host_target(), settings.threads, settings.algorithm, settings.precision)
+        method = settings.algorithm, settings.precision, settings.reproducible
+        request = Request(settings.target or host_target(), settings.threads, *method)
         networks = dict(zip(graphs, network_images(list(graphs.values()), request, workshop), strict=True))
         ifs = {piece: self._branch_piece(piece, workshop) for piece in self._ifs()}
         within = {
@@ -156,6 +159,8 @@ class Arranger:
             raise self._error_of(piece, refusal) from None
         self.pieces = [piece]
         if self._has_convolution or self._is_branch or not self._settings.can_hand_back:
+            return True
+        if self._settings.reproducible:  # what the network would save depends on the batch
             return True
         return sum(costs.saving(node.op) for node in region.site.graph._builder.nodes) > costs.cost_of_cuts(0)
 

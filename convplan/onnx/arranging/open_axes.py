@@ -25,9 +25,18 @@ _MOST_ROUNDING = 128  # a made-up size is a multiple of this if it can be, as a 
 
 class OpenAxes:
     def __init__(
-        self, inputs: ModelInputs, example: Shapes, earlier: Sequence[Shapes], given: GivenSizes | None
+        self,
+        inputs: ModelInputs,
+        example: Shapes,
+        earlier: Sequence[Shapes],
+        given: GivenSizes | None,
+        holds_lengths: bool = False,
     ) -> None:
-        """`example` has the shapes of the call's inputs, and `earlier` those that other arrangements were made for."""
+        """`example` has the shapes of the call's inputs, and `earlier` those that other arrangements were made for.
+
+        With `holds_lengths`, only the batch and the `given` axes may vary, so that no plan depends on earlier calls.
+        """
+        self._holds_lengths = holds_lengths and given is None
         self._example, self._earlier, self._given = dict(example), earlier, given
         self._keys = {(name, axis): key for name, port in inputs.ports.items() for axis, key in port.keys.items()}
         self._keys = {axis: key for axis, key in self._keys.items() if axis[0] in example}
@@ -102,13 +111,16 @@ class OpenAxes:
         return bool(self._open_keys - self._batch_keys)
 
     def _changed(self) -> set[TensorAxis]:
-        return set().union(*(changed_axes(self._example, each) for each in self._earlier))
+        found = set().union(*(changed_axes(self._example, each) for each in self._earlier))
+        return {axis for axis in found if not self._holds_lengths or self._keys.get(axis) in self._batch_keys}
 
     def _keys_to_open(self) -> set[str]:
         """A network with no `Size` at all is faster, so a batch alone stays fixed until it changes."""
         if self._given is not None:
             return {key for key in self._keys.values() if len(set(self._given.get(key, (0, 1)))) > 1}
         changed = {key for axis, key in self._keys.items() if axis in self.changed}
+        if self._holds_lengths:
+            return changed
         longer = {key for (name, axis), key in self._keys.items() if self._example[name][axis] > 1}
         lengths = (changed | longer) - self._batch_keys
         return changed | lengths | (self._batch_keys if lengths else set())

@@ -37,8 +37,12 @@ def unsupported(reasons: Reasons) -> UnsupportedError:
 class OnnxPartition:
     """Tries to translate each node at one run's shapes, and weighs what each network would save against its cuts."""
 
-    def __init__(self, model: Dataflow, tensors: Mapping[str, Given], reasons: Reasons) -> None:
-        """`tensors` have the shapes and types of that run. `reasons` has the nodes that fall back at any size."""
+    def __init__(self, model: Dataflow, tensors: Mapping[str, Given], reasons: Reasons, weighs_cuts: bool) -> None:
+        """`tensors` have the shapes and types of that run. `reasons` has the nodes that fall back at any size.
+
+        Without `weighs_cuts`, a network is made of any nodes that have products, so the pieces suit every batch alike.
+        """
+        self._weighs_cuts = weighs_cuts
         self._model, self._tensors = model, tensors
         self.reasons = dict(reasons)
         self._savings: dict[Op, float] = {}
@@ -72,7 +76,8 @@ class OnnxPartition:
 
     def _objection(self, group: Sequence[Op]) -> str | None:
         saving = sum(self._savings[op] for op in group)
-        if not self.reasons or saving > costs.cost_of_cuts(self._bytes_crossing(set(group))):
+        cost = costs.cost_of_cuts(self._bytes_crossing(set(group))) if self._weighs_cuts and self.reasons else 0
+        if not self.reasons or saving > cost:
             return None
         return UNPAID if saving else NO_CONVOLUTION
 

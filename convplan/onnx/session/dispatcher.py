@@ -41,7 +41,8 @@ class Dispatcher:
     def __init__(self, model: SessionModel, code: SessionCode | None = None) -> None:
         """With saved `code`, the disk cache is not asked until more must be compiled."""
         self.source, self.settings, self._how = model.source, model.settings, model.how
-        self._is_steady = model.is_steady  # then no call runs on what a later arrangement replaces
+        # If steady, no call runs on what a later arrangement replaces.
+        self._is_steady = model.is_steady or model.settings.reproducible
         self._forget_threads()
         _DISPATCHERS.add(self)
         self._first_reader: ModelReader | None = self.reader()  # until `open` ends
@@ -170,11 +171,13 @@ class Dispatcher:
             return f"{shapes_in_words(shapes)} lies outside the sizes that the session was given"
         if any(0 in shape for shape in shapes.values()) and not self.inputs.are_fixed:
             return NEVER_EMPTY
-        if self._orders >= ranges.MOST_RANGES and self._is_idle.is_set():
+        if self._orders >= ranges.MOST_RANGES and self._is_idle.is_set() and not self.settings.reproducible:
             return self._failure or f"these sizes lie outside the {ranges.MOST_RANGES} ranges that were compiled"
         return None
 
     def _may_stand_in(self, why_not_compile: str | None) -> bool:
+        if self.settings.reproducible and why_not_compile != NEVER_EMPTY and self.settings.sizes is not None:
+            return False
         would_differ = self._is_steady or self.outline.departure
         return self._can_stand_in and bool(why_not_compile or not would_differ)
 

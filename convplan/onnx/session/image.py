@@ -28,6 +28,7 @@ class SessionSettings(NamedTuple):
     sizes: Mapping[str, tuple[int, int]] | None = None  # the least and the most, if the user has given them
     fed_initializers: frozenset[str] = frozenset()
     precision: str = "highest"
+    reproducible: bool = False
     target: CpuTarget | None = None  # to compile ahead of time for another processor than this one
 
 

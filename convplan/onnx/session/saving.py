@@ -47,6 +47,7 @@ class SessionModel(NamedTuple):
         sizes = options["sizes"] and {key: (least, most) for key, (least, most) in options["sizes"].items()}
         can_hand_back = options["fallback"] and has_runtime
         settings = SessionSettings(threads, options["algorithm"], can_hand_back, sizes, precision=options["precision"])
+        settings = settings._replace(reproducible=options.get("reproducible", False))
         how = RunSettings(threads, options["flush_subnormals"], options["arena"], options["spinning"])
         return cls(source, settings, how, options["deterministic"], options["threads"] is None)
 
@@ -56,6 +57,7 @@ class SessionModel(NamedTuple):
             "threads": None if self.has_default_threads else settings.threads,
             "algorithm": settings.algorithm,
             "precision": settings.precision,
+            "reproducible": settings.reproducible,
             "fallback": settings.can_hand_back,
             "sizes": settings.sizes,
             "flush_subnormals": self.how.flushes,

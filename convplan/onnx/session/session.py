@@ -40,6 +40,7 @@ class Session:
         threads: int | None = None,
         algorithm: str = "auto",
         precision: str = "highest",
+        reproducible: bool = False,
         fallback: bool = True,
         sizes: Mapping[str, int | tuple[int, int]] | None = None,
         path_or_bytes: Any = None,
@@ -59,6 +60,7 @@ class Session:
             threads=thread_count(given.threads if threads is None else threads),
             algorithm=one_of(algorithm, "algorithm", ALGORITHMS),
             precision=one_of(precision, "precision", PRECISIONS),
+            reproducible=flag(reproducible, "reproducible"),
             can_hand_back=flag(fallback, "fallback") and is_installed(),
             sizes=None if sizes is None else checked_sizes(sizes),
         )

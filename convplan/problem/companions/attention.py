@@ -164,6 +164,10 @@ class Attention(Companion):
     def has_float32_products(self) -> bool:
         return self.descriptor.dtype == "float32"
 
+    def standard(self, pass_name: str, constant_filter: bool) -> Any:
+        shapes = {name: shape for name, shape in vars(self.descriptor).items() if name.endswith("_shape") and shape}
+        return self.changed(**{name: (1, *shape[1:]) for name, shape in shapes.items()})
+
     def new_roles(self, target: Target) -> dict[str, Role]:
         desc, read = self.descriptor, ELEMENTS[self.descriptor.dtype]
         found = {name: role for name, role in self.usual_roles(target).items() if role.is_used_by("fwd")}

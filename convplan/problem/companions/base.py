@@ -111,6 +111,7 @@ class CompanionPass:
     views: Mapping[str, View]  # by role
     working: Element  # the type that it computes in
     precision: str = "highest"
+    reproducible: bool = False
 
 
 class Companion(Operation):
@@ -146,7 +147,10 @@ class Companion(Operation):
         for name, role in self.roles(options.target).items():
             if any(role.is_used_by(each) for each in passes):
                 views[name] = View(Buffer(name, role.element), role.arrangement.axes)
-        return CompanionPass(self.descriptor, passes, views, self.working, options.precision)
+        return CompanionPass(self.descriptor, passes, views, self.working, options.precision, options.reproducible)
+
+    def with_images(self, count: int) -> Any:
+        return self.changed(input_shape=(count, *self.descriptor.input_shape[1:]))
 
     def in_words(self) -> str:
         words = [vars(self.descriptor).get("kind"), self.name, str(self.descriptor.input_shape[1])]

@@ -107,6 +107,10 @@ class Normalisation(Companion):
     def passes(self) -> tuple[str, ...]:
         return PASSES
 
+    def standard(self, pass_name: str, constant_filter: bool) -> Any:
+        """Two images, since one might be refused for having a single value."""
+        return self.with_images(2) if self.descriptor.kind in ("group", "instance") else self.descriptor
+
     def new_roles(self, target: Target) -> dict[str, Role]:
         desc = self.descriptor
         batch, channels, *sizes = desc.input_shape

@@ -154,6 +154,9 @@ class Pooling(Companion):
     def passes(self) -> tuple[str, ...]:
         return super().passes if self.descriptor.backward else ("fwd",)
 
+    def standard(self, pass_name: str, constant_filter: bool) -> Any:
+        return self.with_images(1)
+
     def new_roles(self, target: Target) -> dict[str, Role]:
         found = self.usual_roles(target)
         if self.descriptor.kind == "max" and "bwd" in self.passes:

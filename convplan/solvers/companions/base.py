@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -53,6 +53,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
     problem: CompanionPass
     knob_type = CompanionKnobs
     lane_choices: ClassVar[tuple[str, ...]] = ("channels", "pixels")
+    sum_knobs: tuple[str, ...] = ("lanes", "parts")
     joins_pixels = False  # set if results do not depend on where a pixel lies, so that spatial axes may be merged
 
     def __init__(self, problem: CompanionPass, target: Target, threads: int) -> None:
@@ -101,7 +102,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
         return math.prod(self.block(space, knobs))
 
     def candidates(self) -> Iterator[CompanionKnobs]:
-        for lanes in self.lane_choices:
+        for lanes in self._lanes_to_try():
             space = self._space(lanes)
             if isinstance(self.target, GpuTarget):
                 threads, items, item_vectors = 1, self.target.busy_threads, 1
@@ -157,6 +158,12 @@ class CompanionSolver(Solver[CompanionKnobs]):
             where = "used at once by the item that made them" if knobs.fused else "made in a stage of their own"
             lines.append(f"sums: in {knobs.parts} part{'s' * (knobs.parts > 1)}, {where}")
         return lines
+
+    def _lanes_to_try(self) -> Sequence[str]:
+        """Reproducible sums need a choice that follows from the layout alone, whichever axis holds the batch."""
+        if not self.problem.reproducible:
+            return self.lane_choices
+        return [min(self.lane_choices, key=lambda lanes: _is_scattered(self.leader, self._space(lanes)))]
 
     @property
     def _leaders(self) -> tuple[str, ...]:

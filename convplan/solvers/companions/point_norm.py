@@ -22,6 +22,10 @@ class PointNorm(NormSolver):
     kinds = POINT_KINDS
 
     @property
+    def sum_knobs(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("lanes",) if self.is_forward else ("lanes", "parts", "fused", "item_vectors")
+
+    @property
     def summed(self) -> list[int]:
         """The axes of the parameters' sums. bwd has them too, because "bwdupd" runs with bwd's knobs."""
         return [] if self.is_forward else self._statistics_axes

@@ -18,7 +18,11 @@ class Wrapper(Solver[Any]):
         self.child = child
         self.name = child.name
         self.algorithm = child.algorithm
-        self.knob_type = child.knob_type
+        self.knob_type, self.sum_knobs = child.knob_type, child.sum_knobs
+
+    @property
+    def family(self) -> str:
+        return self.child.family
 
     def declines(self) -> str | None:
         return self.child.declines()

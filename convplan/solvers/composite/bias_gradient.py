@@ -19,6 +19,7 @@ from convplan.codegen.targets.gpu import GpuTarget
 from convplan.layouts.elements import FLOAT64, INT32
 from convplan.problem.contraction import Contraction
 from convplan.problem.epilogue import Epilogue
+from convplan.problem.passes import STANDARD_THREADS
 from convplan.solvers.composite.base import Composite
 
 _BIAS_LANES = 16
@@ -40,6 +41,8 @@ class WithBiasGradient(Composite):
         assert problem.bias_gradient
         gradient = problem.wide if problem.transposed else problem.narrow
         workers = self.target.multiprocessors if isinstance(self.target, GpuTarget) else getattr(knobs, "threads", 1)
+        if problem.reproducible and not isinstance(self.target, GpuTarget):
+            workers = STANDARD_THREADS
         stages = _channel_sums(gradient, problem.bias_gradient, problem.epilogue.accumulates, workers)
         return self.child.lower(knobs).around(after=stages)
 

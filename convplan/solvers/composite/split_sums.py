@@ -60,6 +60,8 @@ class SplitGather(CpuSolver[Any]):
         problem = self.problem
         if problem.is_backward or problem.groups > 1 or not problem.total.is_float:
             return "it serves fwd of a float layer without groups"
+        if problem.reproducible:
+            return "its parts suit only many threads, so they cannot be the same for any number"
         if problem.epilogue.batch_stats:
             return "it keeps no batch statistics"
         if len(problem.filter.axes[0].factors) < 2 or problem.filter.axes[0].block % CHANNEL_BLOCK:

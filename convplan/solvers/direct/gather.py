@@ -36,6 +36,7 @@ class Gather(CpuSolver[GatherKnobs]):
     name = "gather"
     knob_type: type[GatherKnobs] = GatherKnobs
     takes_prologue = True
+    sum_knobs: tuple[str, ...] | None = ("lanes", "chunk", "skipped_axes")
     # What the variants of this solver change.
     lane_choices: tuple[str, ...] = ("channels", "groups", "sum")
     operands_type: type[GatherOperands] = GatherOperands
@@ -46,6 +47,8 @@ class Gather(CpuSolver[GatherKnobs]):
         super().__init__(problem, target, threads)
         self._operands = functools.cache(lambda lanes, width: self.operands_type(problem, self.costs, lanes, width))
         self._cost = functools.cache(self.cost_type)
+        if problem.epilogue.batch_stats:  # those are summed tile by tile
+            self.sum_knobs = None
 
     def candidates(self) -> Iterator[GatherKnobs]:
         for lanes in self._lane_options():
@@ -166,9 +169,10 @@ class Gather(CpuSolver[GatherKnobs]):
     def _chunks(self, operands: GatherOperands, block: tuple[int, ...], packs: bool) -> list[int]:
         """The chunk sizes to try: the most blocks of channels that keep a source block and a filter panel in L2.
 
-        If L2 is slow, also the most that keep the panel in L1.
+        If L2 is slow, also the most that keep the panel in L1. A reproducible layer of one tap has one chunk, since
+        a model may hold its batch in the pixels.
         """
-        if operands.lanes == "groups":
+        if operands.lanes == "groups" or (self.problem.reproducible and self.problem.taps == 1):
             return [operands.blocks]
         footprint = source_footprint(operands, block, packs) + operands.panel_bytes * operands.channels.others
         per_block = footprint / operands.blocks

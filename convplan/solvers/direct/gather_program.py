@@ -35,6 +35,7 @@ from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.statements import Contract, Fetch, Loop, Map, Statement
 from convplan.codegen.ir.views import in_order_of, packed, period
 from convplan.layouts.layout import default_block
+from convplan.problem.passes import STANDARD_THREADS
 from convplan.solvers.common.blocking import stretched
 from convplan.solvers.common.channels import ChannelIndex
 from convplan.solvers.common.fetching import fetching_together, lines_of
@@ -67,15 +68,17 @@ class GatherLowering:
         image_blocks, self.images = in_blocks("image", IMAGES, knobs.block[0])
         channel_blocks, self.columns = in_blocks("column", operands.columns, knobs.columns)
         totals = [walk.points for walk in operands.walks]
-        sizes = stretched([1, *totals], knobs.block, knobs.threads, stretch)[1:]
+        threads = STANDARD_THREADS if self.problem.reproducible and self.problem.epilogue.batch_stats else knobs.threads
+        sizes = stretched([1, *totals], knobs.block, threads, stretch)[1:]
         counts = [ceil_div(total, size) for total, size in zip(totals, sizes, strict=True)]
 
         # An item is normally one block of an image's pixels. Batch statistics need memory for each item, so with them
         # an image is cut into only as many parts as keep the threads busy.
         parts = pixel_blocks = math.prod(counts)
         if self.problem.epilogue.batch_stats:
-            per_part = ceil_div(operands.sizes[0], knobs.block[0]) * channel_blocks.count.constant * channels.groups
-            parts = min(typical(pixel_blocks), ceil_div(8 * knobs.threads, per_part))
+            image_count = 1 if self.problem.reproducible else ceil_div(operands.sizes[0], knobs.block[0])
+            per_part = image_count * channel_blocks.count.constant * channels.groups
+            parts = min(typical(pixel_blocks), ceil_div(8 * threads, per_part))
         self.parts = whole("part", parts)
         self.groups = whole("group", channels.groups)
         if knobs.filter_outside:

@@ -57,6 +57,7 @@ class _PixelGatherOperands(GatherOperands):
 
 class PixelGather(CpuSolver[PixelGatherKnobs]):
     name, knob_type = "pixel_gather", PixelGatherKnobs
+    sum_knobs = ()
 
     @cached_property
     def operands(self) -> GatherOperands:
@@ -178,8 +179,8 @@ class _PixelGatherLowering(GatherLowering):
         inside = Guard(local, points.count)
         store = op.store.with_accesses(lambda to: to.guarded(inside) if to.offset.uses(points.variable) else to)
         op = replace(op, tile=tile, a=op.a.where(pixel), store=store.where(pixel))
+        # With the taps across rows innermost, one load serves several rows of the tile.
+        op = replace(op, sums=[self.blocks, axes[-1].taps, *(axis.taps for axis in axes[:-1])])
         if not _has_rows(self.knobs.block):
             return replace(op, rows=[*lines, stretches])
-        # With the taps across rows innermost, one load serves several rows of the tile.
-        taps_across_rows = [axis.taps for axis in axes[:-1]]
-        return replace(op, rows=lines, columns=stretches, sums=[self.blocks, axes[-1].taps, *taps_across_rows])
+        return replace(op, rows=lines, columns=stretches)

@@ -36,6 +36,7 @@ class PlaneGatherKnobs:
 
 class PlaneGather(CpuSolver[PlaneGatherKnobs]):
     name, knob_type = "plane_gather", PlaneGatherKnobs
+    sum_knobs = ()
 
     @cached_property
     def atom(self) -> Atom:

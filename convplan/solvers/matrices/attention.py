@@ -209,6 +209,7 @@ def reciprocal_of_total(total: Recorded, desc: AttentionDescriptor) -> Recorded:
 class AttentionSolver(MatrixSolver[AttentionKnobs]):
     name, knob_type = "attention", AttentionKnobs
     descriptor_type = AttentionDescriptor
+    sum_knobs = ("keys",)
     lowering_type: type[AttentionLowering] = AttentionLowering
 
     @property

@@ -41,6 +41,7 @@ class ProductKnobs:
 class ProductSolver(MatrixSolver[ProductKnobs]):
     name, knob_type = "product", ProductKnobs
     descriptor_type = ProductDescriptor
+    sum_knobs = ("terms",)
 
     def candidates(self) -> Iterator[ProductKnobs]:
         factors = Factors(self.problem)

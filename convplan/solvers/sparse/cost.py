@@ -84,10 +84,19 @@ class SkipCost(NamedTuple):
         if self.taken < break_even:
             yield replace(best, dense_above=min(round(100 * break_even), _MOST_PERCENT))
 
+    def steady(self, rows: int, prefetch: bool) -> Iterator[SkipKnobs]:
+        """The best shape in which a row's bits do not depend on other rows: it has no partner, and always skips."""
+        if best := self._best_shape(rows, prefetch, most_rows=1):
+            yield replace(best, dense_above=100)
+
     @functools.lru_cache(maxsize=256)  # noqa: B019  (these are small values, which many dense plans have in common)
-    def _best_shape(self, rows: int, prefetch: bool) -> SkipKnobs | None:
+    def _best_shape(self, rows: int, prefetch: bool, most_rows: int = 2) -> SkipKnobs | None:
         return min(
-            _shapes(self.width, self.costs.target.registers, prefetch),
+            (
+                each
+                for each in _shapes(self.width, self.costs.target.registers, prefetch)
+                if each.joined_rows <= most_rows
+            ),
             key=lambda knobs: self.per_column(knobs, rows, self.taken),
             default=None,
         )

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from convplan.codegen.ir.access import Guard
+from convplan.codegen.ir.access import UNSIGNED_ZERO, Guard
 from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.statements import Loop
@@ -34,6 +34,7 @@ class SparseGatherKnobs(GatherKnobs, SkipKnobs):
 class SparseGather(Sparse, Gather):
     name, knob_type = "sparse_gather", SparseGatherKnobs
     lane_choices = ("channels",)
+    sum_knobs = ("skipped_axes", "joined_rows", "panel_steps", "dense_above")
 
     def limitation(self) -> str | None:
         if self.problem.source is not self.problem.input:
@@ -43,7 +44,11 @@ class SparseGather(Sparse, Gather):
     def with_skipping(self, dense: GatherKnobs) -> Iterator[SparseGatherKnobs]:
         if self._can_skip(dense):
             prefetch = self.costs.is_worth_fetching(self.problem.filter)
-            for skipping in self._skip_cost(dense).proposals(math.prod(dense.block), dense.tile_height, prefetch):
+            cost, rows = self._skip_cost(dense), math.prod(dense.block)
+            is_steady = self.problem.reproducible
+            for skipping in (
+                cost.steady(rows, prefetch) if is_steady else cost.proposals(rows, dense.tile_height, prefetch)
+            ):
                 yield SparseGatherKnobs(**vars(dense), **vars(skipping))
 
     def check(self, knobs: SparseGatherKnobs) -> None:  # type: ignore[override]
@@ -79,6 +84,8 @@ class SparseGather(Sparse, Gather):
         contract = replace(nest.contract, columns=uncut.columns, meanwhile=uncut.source_fetches())
         filter_parts = [span for span in uncut.items if span is uncut.groups or span.bounds_any([uncut.columns])]
         constant_parts = filter_parts if self.problem.constant_filter else []
+        if self.problem.reproducible and self.problem.total.is_float:
+            contract = replace(contract, store=contract.store.after(UNSIGNED_ZERO))
         skipping = Skipping(
             contract, knobs, self._skip_cost(knobs).columns, [axis.piece for axis in axes], constant_parts
         )

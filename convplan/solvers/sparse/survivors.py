@@ -90,6 +90,8 @@ class SparseSurvivors(Sparse, Gather):
     lowering_type = _SurvivorLowering
 
     def limitation(self) -> str | None:
+        if self.problem.reproducible:
+            return "how it sums a pixel depends on the others in its block"
         problem = self.problem
         if not problem.epilogue.relu_input:
             return "it serves bwd with relu_mask"

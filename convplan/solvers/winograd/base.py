@@ -207,6 +207,8 @@ class Winograd(CpuSolver[Knobs]):
 
     def most_unsafe(self, tiling: Tiling) -> Fraction:
         """The share of unsafe tiles in a block above which it is faster to multiply all its tiles directly."""
+        if self.problem.reproducible and self.problem.result != "filter":  # no tile may change another's rounding
+            return Fraction(1)
         if any(axis.local for axis in self.problem.axes):  # a later tile must not change an earlier one's rounding
             return Fraction(1)
         return Fraction(max(round(16 * (1 - _PRODUCT_COST / tiling.gain)), 0), 16)

@@ -34,6 +34,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
     name = "winograd_gather"
     knob_type: type[WinogradGatherKnobs] = WinogradGatherKnobs
     takes_prologue = True
+    sum_knobs = ("tile_outputs", "tile_width", "chunk", "pack_filter")
 
     def limitation(self) -> str | None:
         if self.problem.epilogue.batch_stats:

@@ -14,7 +14,18 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convplan.codegen.ir.access import Access, Buffer, Home, Range, Step, Store, add_earlier, in_blocks, whole
+from convplan.codegen.ir.access import (
+    UNSIGNED_ZERO,
+    Access,
+    Buffer,
+    Home,
+    Range,
+    Step,
+    Store,
+    add_earlier,
+    in_blocks,
+    whole,
+)
 from convplan.codegen.ir.index import assign, ceil_div, index, minimum
 from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import smaller, typical
@@ -77,7 +88,9 @@ class WinogradGatherLowering:
         self.input_items = [self.tile_blocks, self.groups, self.chunks] if knobs.shared_images else []
         self.input_home: Home = "shared" if knobs.shared_images else "private"
         self.filter_home = FilterHome(knobs.pack_filter, self.problem.constant_filter)
-        self.filter_items = [self.groups, self.channel_blocks, self.chunks] if self.filter_home.is_shared else []
+        panels = [self.groups, self.channel_blocks, self.chunks]
+        self.filter_items = panels if self.filter_home.is_shared else []
+        self.screened_items = panels if self.problem.reproducible else self.filter_items
         # The transform treats every channel alike, so an atom's neighbours can pass through it as more lanes.
         self.filter_lanes = whole("filter lane", self.tile.lane.count * solver.atom.depth)
         self.panel = [whole("inner", self.inner.variable.high + 1), self.tile.vector, self.filter_lanes]
@@ -171,13 +184,16 @@ class WinogradGatherLowering:
         )
         transform = Transform(mixings, lanes.variable, source, Store(self.tiling.by_axis(to)), atom.b, prefetch=ahead)
         transforms = Loop([self.inner, self.tile.vector], [transform])
-        each, screen = [self.columns, self.blocks], self.screen_filter(source)
+        each, screen, stages = [self.columns, self.blocks], self.screen_filter(source), []
+        if screen and self.problem.reproducible and not home.is_shared:  # every item must see every panel's flag
+            stages = [each_item("screen_filter", self.screened_items, [Loop(each, [*copies, *screen])], "start")]
+            screen = []
         if is_sliced:
             first = [*copies, *screen]
-            return [], [Loop(each, first)] if first else [], [Loop(each, [transforms])], access
+            return stages, [Loop(each, first)] if first else [], [Loop(each, [transforms])], access
         one_panel = [*copies, transforms, *screen]
         if not home.is_shared:
-            return [], [Loop(each, one_panel)], [], access
+            return stages, [Loop(each, one_panel)], [], access
         # Each column is a work item of its own, which does nothing if it lies past the last one.
         local = whole("local column", self.knobs.columns)
         one_or_none = minimum(self.columns.count - local.variable, 1)
@@ -210,6 +226,8 @@ class WinogradGatherLowering:
         positions, guards = tiling.positions("outputs", self.tiles.variable, result_phase=self.result_phase)
         to = channels.along_at(problem.destination, place, *positions).guarded(*guards)
         store = problem.epilogue.store(to, channels.exists(place), channels.flat(place))
+        if problem.reproducible and addend:
+            store = store.after(UNSIGNED_ZERO)
         if tiling.divisor > 1:
             store = store.after(Step("divide_exactly", numbers=(tiling.divisor,)))
         mixings, along = tiling.mixings("outputs", inverse=True), self.transformed_next[1]

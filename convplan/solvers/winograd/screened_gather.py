@@ -36,9 +36,14 @@ class ScreenedGatherLowering(WinogradGatherLowering):
         super().__init__(solver, knobs)
         self.routing = Routing.of(self.tiles)
         self.found = Findings.of("input", self.tiles, self.input_home, self.input_items)
-        panels = [*self.filter_items, self.columns, self.blocks]
-        self.unsafe_panel = packed("unsafe_panels", WORD, self.filter_home.memory, panels)
-        self.vetoes = [self.columns, self.blocks]  # the panels, any of which sends a chunk to the direct kernel
+        home = self.filter_home.memory if self.filter_items or not self.screened_items else "shared"
+        self.unsafe_panel = packed("unsafe_panels", WORD, home, [*self.screened_items, self.columns, self.blocks])
+        # Any of these flags sends a chunk to the direct kernel. To be reproducible, all columns count.
+        self.veto, self.vetoes = self.unsafe_panel, [self.columns, self.blocks]
+        if self.problem.reproducible:
+            others = whole("other columns", self.channel_blocks.count)
+            moved = assign([(self.channel_blocks.variable, others.variable)])
+            self.veto, self.vetoes = self.veto.where(moved), [others, self.columns.where(moved), self.blocks]
 
     def item(self, before: list[Statement], weights: list[Statement], products: Loop, sums: Access) -> list[Statement]:
         tiling, tile, total, routing = self.tiling, self.tile, self.problem.total, self.routing
@@ -61,7 +66,7 @@ class ScreenedGatherLowering(WinogradGatherLowering):
     def decide(self) -> Statement:
         """The statement that routes the tiles of one chunk."""
         findings = [self.found] if self.tiling.mixes_windows else []
-        return self.routing.decide(findings, self.unsafe_panel, self.vetoes)
+        return self.routing.decide(findings, self.veto, self.vetoes)
 
     def direct_products(self, has_points: Access) -> tuple[Statement, Addend]:
         """The direct kernel for one chunk's unsafe tiles, and how its sums join the others."""
@@ -121,7 +126,8 @@ class ScreenedGatherLowering(WinogradGatherLowering):
         tile = tile._replace(vector=whole("direct vector", width))
 
         room = solver.target.l2 // 4 // (solver.block * self.problem.total.size)
-        panel = tiling.plain("taps") * width * self.channels.lanes
+        widest = max(solver.target.registers // 8, self.knobs.tile_width)  # `width` depends on the items' columns
+        panel = tiling.plain("taps") * (widest if self.problem.reproducible else width) * self.channels.lanes
         block_runs, blocks = in_even_runs("block run", self.blocks, room // panel)
         most_tiles = min(room // (blocks.count.high * tiling.plain("inputs")), MAX_ROWS // tiling.plain("outputs"))
         tile_runs, tiles = in_even_runs("tile run", self.routing.direct_tiles, most_tiles)

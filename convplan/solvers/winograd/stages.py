@@ -81,7 +81,7 @@ class _Lowering(ScreenedGatherLowering):
         # An unsafe part of the filter is left to the direct kernel, for all tiles.
         in_first_chunk = whole("in first chunk", 1 - minimum(self.chunks.variable, 1))
         clear = Map([self.columns, tiles, tile.vector, tile.lane], None, Store(sums), self.problem.total)
-        chunk = Either(self.vetoes, self.unsafe_panel, index(0), [contract], [Loop([in_first_chunk], [clear])])
+        chunk = Either(self.vetoes, self.veto, index(0), [contract], [Loop([in_first_chunk], [clear])])
         return each_item("multiply", [self.groups, point, self.channel_blocks, runs], [Loop([self.chunks], [chunk])])
 
     @property
@@ -117,6 +117,10 @@ class _Cost(WinogradGatherCost):
 class WinogradStages(WinogradGather):
     name = "winograd_stages"
     knob_type = WinogradStagesKnobs
+
+    @property
+    def family(self) -> str:
+        return WinogradGather.name
 
     def limitation(self) -> str | None:
         return super().limitation() or (None if self.is_screened else "it takes only floats whose tiles are screened")

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from convplan.layouts.errors import UnsupportedError, shown
 from convplan.problem.descriptor import MAX_STRIDE, MAX_TAPS
 from convplan.torch import ops, private
-from convplan.torch.algorithm import checked_algorithm, checked_precision, may_be_one_sided
+from convplan.torch.algorithm import checked_algorithm, checked_flag, checked_precision, may_be_one_sided
 from convplan.torch.compile.runner import GraphRunner
 from convplan.torch.compile.symbolic import is_symbolic
 from convplan.torch.compile.training import TrainingRunner, UnplannedError, replace_calls
@@ -24,7 +24,7 @@ from convplan.torch.geometry import DEVICES, FLOATS, ArgumentError, Geometry, on
 
 aten = torch.ops.aten
 
-_OPTIONS = ("algorithm", "precision", "freeze")
+_OPTIONS = ("algorithm", "precision", "reproducible", "freeze")
 _PADS = (
     aten.constant_pad_nd.default,
     aten.reflection_pad2d.default,
@@ -38,17 +38,17 @@ def compile_graph(
     graph_module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
 ) -> Any:
     """The entry point that PyTorch calls with each graph that Dynamo captures."""
-    algorithm, precision, freeze = _checked_options(mode, options or {})
+    algorithm, precision, reproducible, freeze = _checked_options(mode, options or {})
     places = private.parameter_and_buffer_places(graph_module, example_inputs)
     decompositions = {aten.convolution.default: _convolution}
-    set_algorithms = functools.partial(_set_algorithms, algorithm, precision)
+    set_algorithms = functools.partial(_set_algorithms, algorithm, precision, reproducible)
     if private.records_gradients(graph_module):
         module = torch.fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))  # since tracing edits it
         replace_calls(module, {private.pad_function(): _pad})
         try:
             return TrainingRunner(module, example_inputs, places, decompositions, set_algorithms)
         except UnplannedError as error:
-            return unplanned(graph_module, algorithm, precision, str(error))
+            return unplanned(graph_module, algorithm, precision, reproducible, str(error))
 
     def compile_inference(module: Any) -> GraphRunner:
         set_algorithms(module.graph)
@@ -60,8 +60,8 @@ def compile_graph(
     return private.compile_ahead_of_time(graph_module, example_inputs, decompositions, compile_inference)
 
 
-def _checked_options(mode: Any, options: Any) -> tuple[str, str, bool]:
-    """Return the algorithm, the precision, and whether to freeze the weights."""
+def _checked_options(mode: Any, options: Any) -> tuple[str, str, bool, bool]:
+    """Return the options' values, in the order of `_OPTIONS`. Dynamo guards on the deterministic mode."""
     valid = f"its options are {', '.join(_OPTIONS)}, as in options={{'freeze': True}}"
     if mode not in (None, "default"):
         raise ArgumentError(f"the convplan back end has no mode={shown(mode)}, only 'default'; {valid}")
@@ -70,13 +70,12 @@ def _checked_options(mode: Any, options: Any) -> tuple[str, str, bool]:
     for name in options:
         if name not in _OPTIONS:
             raise ArgumentError(f"the convplan back end has no option {shown(name)}; {valid}")
-    freeze = options.get("freeze", private.is_freezing())
-    if not isinstance(freeze, bool):
-        raise ArgumentError(f"the option freeze must be True or False, not {shown(freeze)}")
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
     return (
         checked_algorithm(options.get("algorithm", "auto")),
         checked_precision(options.get("precision", "highest")),
-        freeze,
+        checked_flag(options.get("reproducible", False), "the option reproducible") or is_deterministic,
+        checked_flag(options.get("freeze", private.is_freezing()), "the option freeze"),
     )
 
 
@@ -130,11 +129,11 @@ def _geometry(
     return geometry
 
 
-def _set_algorithms(algorithm: str, precision: str, graph: Any) -> None:
+def _set_algorithms(algorithm: str, precision: str, reproducible: bool, graph: Any) -> None:
     """Give these options to the operators that have none of their own, and mark those that follow one-sided padding."""
     causal_filters = set()  # a convolution comes before its gradients, which know it by its filter
     for node in graph.nodes:
-        node.meta["precision"] = precision
+        node.meta |= {"precision": precision, "reproducible": reproducible}
         if start := ops.GEOMETRY_STARTS.get(node.target):
             geometry = Geometry(*node.args[start:])
             if node.target is ops.conv and _is_padded_on_one_side(node.args[0]):
@@ -145,7 +144,8 @@ def _set_algorithms(algorithm: str, precision: str, graph: Any) -> None:
                 geometry = geometry._replace(algorithm=algorithm)
             if geometry.precision == "highest":
                 geometry = geometry._replace(precision=precision)
-            node.meta["precision"] = geometry.precision
+            geometry = geometry._replace(reproducible=geometry.reproducible or reproducible)
+            node.meta |= {"precision": geometry.precision, "reproducible": geometry.reproducible}
             node.args = (*node.args[:start], *geometry)
 
 

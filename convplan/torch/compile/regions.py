@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -163,7 +163,8 @@ class BoundRegion:
             if self._general:
                 network = self._general.network(trained).at(self.sizes)
             else:
-                network = compile_network(self.region.graph(self._constants, trained), threads=torch.get_num_threads())
+                graph, threads = self.region.graph(self._constants, trained), torch.get_num_threads()
+                network = compile_network(graph, threads=threads, reproducible=is_reproducible(self.region.nodes))
             self._networks = with_latest(self._networks, trained, network, _MOST_NETWORKS)
         self.latest = network
         return network
@@ -179,6 +180,11 @@ class BoundRegion:
 
 def _geometry(conv: Any) -> Geometry:
     return Geometry(*numbers_in(conv.args[3:]))
+
+
+def is_reproducible(nodes: Iterable[Any]) -> bool:
+    """A network is reproducible as a whole, if any of its nodes is to be."""
+    return any(node.meta.get("reproducible") for node in nodes)
 
 
 def form_of(traced: Any) -> TensorForm:

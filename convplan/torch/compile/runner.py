@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from convplan.codegen.ir.sizes import Sizes
 from convplan.frontend.ranges import RangeCache
 from convplan.torch.compile import explanation
-from convplan.torch.compile.regions import BoundRegion
+from convplan.torch.compile.regions import BoundRegion, is_reproducible
 from convplan.torch.compile.stitching import StitchedGraph
 from convplan.torch.compile.symbolic import Symbols, has_symbolic_sizes
 
@@ -28,7 +28,7 @@ class GraphRunner:
         self._module, self._arguments = module, (weight_places, freeze)
         self._symbols = Symbols(module) if has_symbolic_sizes(module) else None
         self._fixed = None if self._symbols else (StitchedGraph(module, *self._arguments), Sizes())
-        self._ranges = RangeCache[StitchedGraph]()
+        self._ranges, self._is_reproducible = RangeCache[StitchedGraph](), is_reproducible(module.graph.nodes)
         # PyTorch gives one graph to all the models of a class, so their weights tell them apart. Unless the weights
         # are frozen nothing can go stale, and any one weight will do.
         owners = set(weight_places if freeze else sorted(weight_places)[:1])
@@ -44,12 +44,22 @@ class GraphRunner:
 
     def _graph_for_sizes(self, values: Sequence[Any]) -> tuple[StitchedGraph, Sizes] | str:
         """Return the graph for this call's range and the sizes to run it at, or else the reason to fall back."""
-        if torch.are_deterministic_algorithms_enabled():
-            return "its sizes may change, and with deterministic algorithms its plans must not depend on earlier calls"
         assert self._symbols
         lengths = self._symbols.values(values)
         found = self._ranges.find(lengths, lambda graph: graph.work)
+        if self._is_reproducible:
+            return found or self._add_exactly(self._symbols, lengths)
         return found or self._ranges.overflow() or self._add_range(self._symbols, values)
+
+    def _add_exactly(self, symbols: Symbols, lengths: Mapping[str, int]) -> tuple[StitchedGraph, Sizes]:
+        """A graph for just these sizes, since the plans for a range would depend on the call that it was made for."""
+        graph = StitchedGraph(symbols.module_with(lengths), *self._arguments)
+        self._ranges.add(lengths, graph)
+        kept = [each for _, each in self._ranges.entries]
+        for bound, _ in list(self._models.values()):
+            for key in [key for key in bound if key[0] not in kept]:
+                bound.pop(key, None)
+        return graph, Sizes()
 
     def _add_range(self, symbols: Symbols, values: Sequence[Any]) -> tuple[StitchedGraph, Sizes]:
         sizes, lengths = symbols.widest_sizes(values), symbols.values(values)

@@ -23,12 +23,12 @@ _OURS = {getattr(torch, name): getattr(functional, name) for name in functional.
 _COPIES_AND_CASTS = ("bfloat16", "clone", "contiguous", "double", "float", "half", "to", "type", "type_as")
 
 
-def unplanned(module: Any, algorithm: str, precision: str, reason: str) -> Callable[..., Any]:
+def unplanned(module: Any, algorithm: str, precision: str, reproducible: bool, reason: str) -> Callable[..., Any]:
     """Edit Dynamo's `module` to use convplan's convolutions, and return a function that runs it."""
     for part in module.modules():
         if isinstance(part, torch.fx.GraphModule):
             for node in part.graph.nodes:
-                _edit(node, algorithm, precision)
+                _edit(node, algorithm, precision, reproducible)
             part.recompile()
 
     def run(*values: Any) -> Any:
@@ -38,7 +38,7 @@ def unplanned(module: Any, algorithm: str, precision: str, reason: str) -> Calla
     return run
 
 
-def _edit(node: Any, algorithm: str, precision: str) -> None:
+def _edit(node: Any, algorithm: str, precision: str, reproducible: bool) -> None:
     if node.target is private.checkpoint_operator():
         _, *operands = node.args
         node.target = _checkpoint
@@ -49,13 +49,14 @@ def _edit(node: Any, algorithm: str, precision: str) -> None:
         node.target = _OURS[node.target]
         node.update_kwarg("algorithm", _algorithm_for(node, algorithm))
         node.update_kwarg("precision", precision)
+        node.update_kwarg("reproducible", reproducible)
     elif node.target is ops.conv:
         geometry = Geometry(*node.args[3:])
         if geometry.algorithm == "auto":
             geometry = geometry._replace(algorithm=_algorithm_for(node, algorithm))
         if geometry.precision == "highest":
             geometry = geometry._replace(precision=precision)
-        node.args = (*node.args[:3], *geometry)
+        node.args = (*node.args[:3], *geometry._replace(reproducible=geometry.reproducible or reproducible))
 
 
 def _checkpoint(body: Any, *operands: Any, written: Sequence[int], preserve_rng_state: bool = True, **_: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from convplan.torch import ops, private
-from convplan.torch.algorithm import checked_algorithm, checked_precision
+from convplan.torch.algorithm import checked_algorithm, checked_flag, checked_precision
 from convplan.torch.eager import shortcuts
 from convplan.torch.geometry import FLOATS, ArgumentError, Geometry, on_both_sides
 
@@ -27,6 +27,7 @@ def convolve(
     """
     checked_algorithm(given.algorithm)
     checked_precision(given.precision)
+    checked_flag(given.reproducible)
     if not (takes(input, weight, bias) and _has_whole_numbers(given)):
         return on_pytorch()
     try:
@@ -112,9 +113,8 @@ def _spelt_out(given: Geometry, kernel: Sequence[int]) -> Geometry:
         padding = on_both_sides(_per_axis(given.padding, "padding", rank))
     extra = _per_axis(given.output_padding, "output_padding", rank)
     numbers = stride, padding, dilation, _plain(given.groups), given.transposed, extra
-    return Geometry(
-        *numbers, given.padding_mode, given.algorithm, given.may_be_causal and not any(padding), given.precision
-    )
+    may_be_causal = given.may_be_causal and not any(padding)
+    return Geometry(*numbers, given.padding_mode, given.algorithm, may_be_causal, given.precision, given.reproducible)
 
 
 def _named_padding(word: str, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> list[int]:

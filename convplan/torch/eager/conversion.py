@@ -11,22 +11,23 @@ from torch.nn.utils import parametrize
 
 from convplan.layouts.errors import ConvPlanError, DescriptorError
 from convplan.memory.device import open_device
-from convplan.torch.algorithm import checked_algorithm, checked_precision
+from convplan.torch.algorithm import checked_algorithm, checked_flag, checked_precision
 from convplan.torch.eager import subclasses
 from convplan.torch.eager.modules import REPLACEMENTS, allow_quantisation
 from convplan.torch.geometry import FLOATS
 
 _ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
-_OUR_ATTRIBUTES = ("algorithm", "precision")
+_OUR_ATTRIBUTES = ("algorithm", "precision", "reproducible")
 
 
-def convert(model: Any, *, algorithm: str = "auto", precision: str = "highest") -> Any:
+def convert(model: Any, *, algorithm: str = "auto", precision: str = "highest", reproducible: bool = False) -> Any:
     """Change the class of each convolution in `model`, and return it. Parameters, hooks and optimisers stay valid.
 
     The keywords are as for `create_layer`. Where one is left out, a module that is convplan's keeps its own.
     """
     checked_algorithm(algorithm)
     checked_precision(precision)
+    checked_flag(reproducible)
     allow_quantisation()
     for _, module in _convolutions(model):
         if not _is_ours(module) and not _objection(module):
@@ -36,6 +37,8 @@ def convert(model: Any, *, algorithm: str = "auto", precision: str = "highest") 
             module.algorithm = algorithm
         if _is_ours(module) and precision != "highest":
             module.precision = precision
+        if _is_ours(module) and reproducible:
+            module.reproducible = True
     if left := unconverted(model):
         name, reason = next(iter(left.items()))
         warnings.warn(

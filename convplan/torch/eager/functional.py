@@ -30,8 +30,11 @@ def _ordinary(name: str) -> Callable[..., Any]:
         *,
         algorithm: str = "auto",
         precision: str = "highest",
+        reproducible: bool = False,
     ) -> Any:
-        given = Geometry(stride, padding, dilation, groups, algorithm=algorithm, precision=precision)
+        given = Geometry(
+            stride, padding, dilation, groups, algorithm=algorithm, precision=precision, reproducible=reproducible
+        )
         numbers = stride, padding, dilation, groups
         return convolve(int(name[-2]), input, weight, bias, given, lambda: theirs(input, weight, bias, *numbers))
 
@@ -53,9 +56,18 @@ def _transposed(name: str) -> Callable[..., Any]:
         *,
         algorithm: str = "auto",
         precision: str = "highest",
+        reproducible: bool = False,
     ) -> Any:
         given = Geometry(
-            stride, padding, dilation, groups, True, output_padding, algorithm=algorithm, precision=precision
+            stride,
+            padding,
+            dilation,
+            groups,
+            True,
+            output_padding,
+            algorithm=algorithm,
+            precision=precision,
+            reproducible=reproducible,
         )
         numbers = stride, padding, output_padding, groups, dilation
         return convolve(int(name[-2]), input, weight, bias, given, lambda: theirs(input, weight, bias, *numbers))

@@ -14,7 +14,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from convplan.layouts.errors import UnsupportedError
-from convplan.torch.algorithm import checked_algorithm, checked_precision
+from convplan.torch.algorithm import checked_algorithm, checked_flag, checked_precision
 from convplan.torch.eager import shortcuts
 from convplan.torch.eager.calls import are_whole, convolve, takes
 from convplan.torch.geometry import Geometry
@@ -31,13 +31,15 @@ def allow_quantisation() -> None:
 
 
 class _ConvModule(nn.Module):
-    algorithm, precision = "auto", "highest"  # the defaults, also for a module that was pickled without them
+    # The defaults, also for a module that was pickled without them.
+    algorithm, precision, reproducible = "auto", "highest", False
     _spatial_axes: int
     _may_pad_before = False  # whether a subclass's own code runs before the convolution
 
-    def __init__(self, algorithm: str, precision: str, *arguments: Any) -> None:
+    def __init__(self, algorithm: str, precision: str, reproducible: bool, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.algorithm, self.precision = checked_algorithm(algorithm), checked_precision(precision)
+        self.reproducible = checked_flag(reproducible)
         allow_quantisation()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -68,9 +70,10 @@ class _Ordinary(_ConvModule):
         *,
         algorithm: str = "auto",
         precision: str = "highest",
+        reproducible: bool = False,
     ) -> None:
         numbers = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
-        super().__init__(algorithm, precision, *numbers, bias, padding_mode, device, dtype)
+        super().__init__(algorithm, precision, reproducible, *numbers, bias, padding_mode, device, dtype)
 
     def _conv_forward(self, input: Any, weight: Any, bias: Any) -> Any:
         if not is_compiling() and (result := shortcuts.take(self, input, weight, bias)) is not None:
@@ -92,7 +95,12 @@ class _Ordinary(_ConvModule):
             may_be_causal = True
         numbers = self.stride, padding, self.dilation, self.groups
         given = Geometry(
-            *numbers, padding_mode=mode, algorithm=self.algorithm, may_be_causal=may_be_causal, precision=self.precision
+            *numbers,
+            padding_mode=mode,
+            algorithm=self.algorithm,
+            may_be_causal=may_be_causal,
+            precision=self.precision,
+            reproducible=self.reproducible,
         )
         return convolve(self._spatial_axes, padded, weight, bias, given, lambda: theirs(input, weight, bias), self)
 
@@ -121,9 +129,10 @@ class _Transposed(_ConvModule):
         *,
         algorithm: str = "auto",
         precision: str = "highest",
+        reproducible: bool = False,
     ) -> None:
         numbers = in_channels, out_channels, kernel_size, stride, padding, output_padding, groups
-        super().__init__(algorithm, precision, *numbers, bias, dilation, padding_mode, device, dtype)
+        super().__init__(algorithm, precision, reproducible, *numbers, bias, dilation, padding_mode, device, dtype)
 
     def forward(self, input: Any, output_size: list[int] | None = None) -> Any:
         if self.padding_mode != "zeros" or not isinstance(self.padding, tuple):
@@ -145,6 +154,7 @@ class _Transposed(_ConvModule):
             "zeros",
             self.algorithm,
             precision=self.precision,
+            reproducible=self.reproducible,
         )
         theirs = getattr(nn.functional, f"conv_transpose{rank}d")
         numbers = self.stride, self.padding, extra, self.groups, self.dilation

@@ -28,7 +28,7 @@ def register() -> None:
 
 def _fusing_ours(fuse: Callable[..., Any]) -> Callable[..., Any]:
     def fuse_ours(is_qat: bool, conv: Any, *others: Any) -> Any:
-        options = {"algorithm": conv.algorithm, "precision": conv.precision}
+        options = {"algorithm": conv.algorithm, "precision": conv.precision, "reproducible": conv.reproducible}
         try:
             fused = fuse(is_qat, revert(conv), *others)
         finally:

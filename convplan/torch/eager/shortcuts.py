@@ -29,6 +29,7 @@ _ATTRIBUTES = (
     "kernel_size",
     "algorithm",
     "precision",
+    "reproducible",
 )
 _attributes_of = operator.attrgetter(*_ATTRIBUTES)
 _shortcuts: dict[int, list[_Shortcut]] = {}  # by the id of a module. In the module they would be pickled with it
@@ -66,7 +67,7 @@ def remember(module: Any, x: Any, w: Any, bias: Any, geometry: Geometry, result:
 
 
 def _settings() -> tuple[Any, ...]:
-    return torch.get_num_threads(), private.backend_switches()
+    return torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), private.backend_switches()
 
 
 def _is_immutable(value: Any) -> bool:
