@@ -65,7 +65,8 @@ class TileSums:
         factor = min(room, _PARTIAL_UNROLL)
         if factor == 3 and loops and loops[-1].count % 2 == 0 and loops[-1].count % 3 != 0:
             factor = 2  # 2 divides the count, so this needs no second loop for a remainder
-        if loops and not loops[-1].only_where and steps < _PARTIAL_UNROLL and 1 < factor <= loops[-1].count.high:
+        has_room = steps == 1 if self.slides else steps < _PARTIAL_UNROLL
+        if loops and not loops[-1].only_where and has_room and 1 < factor <= loops[-1].count.high:
             body = partial(self._partly_unrolled, loops.pop(), factor, unrolled)
         else:
             body = partial(self._steps, unrolled)

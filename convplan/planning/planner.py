@@ -103,7 +103,9 @@ class PassPlanner:
         whole = operation_of(self.options.cut_from) if self.options.cut_from else self.operation
         pass_name = "bwd" if self.pass_name == "bwdupd" else self.pass_name  # the two together take bwd's knobs
         operation = operation_of(whole.standard(pass_name, self.constant_filter))
-        return _StandardPlanner(operation, pass_name, self.options._replace(threads=STANDARD_THREADS)).choices()[0]
+        threads = STANDARD_THREADS if operation.cuts_sums_for_threads(pass_name) else 1
+        options = self.options._replace(threads=threads)
+        return _StandardPlanner(operation, pass_name, options).choices()[0]
 
     def best(self) -> Mapping[str, Any]:
         return self.choices()[0].as_mapping()

@@ -1,7 +1,7 @@
 """How `reproducible=True` is planned: the order of every sum is chosen for a standard case, never the real one.
 
-The standard case has a typical processor of the instruction set, `STANDARD_THREADS`, and a batch that the operation
-names. Its best plan fixes the solver's family and the knobs in `Solver.sum_knobs`. The other knobs only share out the
+The standard case has a typical processor of the instruction set, and a batch and threads that depend on the operation
+alone. Its best plan fixes the solver's family and the knobs in `Solver.sum_knobs`. The other knobs only share out the
 work, so they are still chosen for the real threads and batch.
 """
 

@@ -74,6 +74,7 @@ class Contraction:
     bias_gradient: Buffer | None = None  # also wanted: the sum of each channel of the output's gradient
     prologue: Prologue | None = None  # applies to `source`
     reproducible: bool = False  # no result's bits may depend on the work item that it falls in
+    has_images_as_pixels: bool = False  # as in a fully connected layer
     trusts_data: bool = False  # Winograd's algorithm need not check that the values suit it
 
     @property

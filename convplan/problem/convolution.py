@@ -103,9 +103,13 @@ class Convolution(Operation):
             bias_gradient=buffers.get("grad_bias"),
             prologue=prologue_of(desc),
             reproducible=options.reproducible,
+            has_images_as_pixels=self._has_images_as_pixels,
             trusts_data=options.algorithm == "winograd",
         )
         return with_joined_axes(contraction)
+
+    def cuts_sums_for_threads(self, pass_name: str) -> bool:
+        return pass_name == "upd" or "batch" in self.descriptor.stats
 
     def standard(self, pass_name: str, constant_filter: bool) -> Any:
         desc, (_, *image) = self.descriptor, self.descriptor.input_shape

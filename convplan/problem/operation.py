@@ -99,6 +99,10 @@ class Operation(ABC):
         """
         return self.descriptor
 
+    def cuts_sums_for_threads(self, pass_name: str) -> bool:
+        """Whether the pass may need its sums in parts to keep many threads busy."""
+        return True
+
     def local_axes(self, algorithm: str) -> list[int]:
         """The spatial axes along which a result must depend only on what it reads by definition."""
         return []

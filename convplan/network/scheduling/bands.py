@@ -94,11 +94,12 @@ def _row_window(step: NetworkStep) -> RowWindow | None:
 def _sums_alike_in_bands(step: NetworkStep) -> bool:
     """Whether a result's sum is the same wherever its band begins. Winograd tiles and running totals begin with it."""
     (node,) = step.nodes
-    conv = node.convolution
+    conv, shape = node.convolution, node.output.shape
     is_depthwise = (
         conv and conv.groups == conv.output_shape[1] == conv.input_shape[1] > 1 and node.algorithm != "winograd"
     )
-    return bool(node.layer.is_pointwise or is_depthwise)
+    has_even_rows = not conv or (len(shape) > 3 and shape[-1] % 2 == 0)  # skipping zeros pairs the pixels
+    return bool((node.layer.is_pointwise and has_even_rows) or is_depthwise)
 
 
 def _are_linked(first: NetworkStep, second: NetworkStep, touches: Counter[Block]) -> bool:

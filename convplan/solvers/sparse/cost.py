@@ -84,9 +84,9 @@ class SkipCost(NamedTuple):
         if self.taken < break_even:
             yield replace(best, dense_above=min(round(100 * break_even), _MOST_PERCENT))
 
-    def steady(self, rows: int, prefetch: bool) -> Iterator[SkipKnobs]:
-        """The best shape in which a row's bits do not depend on other rows: it has no partner, and always skips."""
-        if best := self._best_shape(rows, prefetch, most_rows=1):
+    def steady(self, rows: int, prefetch: bool, most_rows: int) -> Iterator[SkipKnobs]:
+        """The best shape for reproducible sums. It always skips, or a row's bits would depend on its block's others."""
+        if best := self._best_shape(rows, prefetch, most_rows):
             yield replace(best, dense_above=100)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  (these are small values, which many dense plans have in common)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from convplan.codegen.ir.access import UNSIGNED_ZERO, Guard
 from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.program import Program
+from convplan.codegen.ir.sizes import varies
 from convplan.codegen.ir.statements import Loop
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.cost.estimate import Estimate
@@ -45,10 +46,11 @@ class SparseGather(Sparse, Gather):
         if self._can_skip(dense):
             prefetch = self.costs.is_worth_fetching(self.problem.filter)
             cost, rows = self._skip_cost(dense), math.prod(dense.block)
-            is_steady = self.problem.reproducible
-            for skipping in (
-                cost.steady(rows, prefetch) if is_steady else cost.proposals(rows, dense.tile_height, prefetch)
-            ):
+            if self.problem.reproducible:
+                shapes = cost.steady(rows, prefetch, most_rows=2 if self._keeps_pairs(dense) else 1)
+            else:
+                shapes = cost.proposals(rows, dense.tile_height, prefetch)
+            for skipping in shapes:
                 yield SparseGatherKnobs(**vars(dense), **vars(skipping))
 
     def check(self, knobs: SparseGatherKnobs) -> None:  # type: ignore[override]
@@ -57,6 +59,8 @@ class SparseGather(Sparse, Gather):
         require(knobs.pack_filter != "per item", "pack_filter is 'per item'; use 'shared'")
         require(self._can_skip(knobs), "a packed source needs all channels in one chunk, and a block fewer marks")
         check_skip_knobs(knobs, knobs.tile_width)
+        if self.problem.reproducible and knobs.joined_rows > 1:
+            require(self._keeps_pairs(knobs), "to be reproducible, a block must start at an even pixel of a line")
 
     def estimate(self, knobs: SparseGatherKnobs) -> Estimate:  # type: ignore[override]
         operands = self._operands("channels", knobs.tile_width)
@@ -100,6 +104,17 @@ class SparseGather(Sparse, Gather):
     def _filter_modes(self, operands: GatherOperands) -> list[str]:
         """Always try a packed filter: a row reads many vectors in each step, which is faster if they lie together."""
         return ["in place", "shared"] if "in place" in super()._filter_modes(operands) else ["shared"]
+
+    def _keeps_pairs(self, knobs: GatherKnobs) -> bool:
+        """Whether a tile of two rows always has an even pixel of a line and the next. Each orders the other's sum."""
+        problem = self.problem
+        if problem.is_backward or problem.has_images_as_pixels or any(axis.varies for axis in problem.axes):
+            return False
+        sizes, (images, *block) = [axis.narrow for axis in problem.axes], knobs.block
+        if varies(*sizes):
+            return False
+        paired = max((axis for axis, size in enumerate(sizes) if size > 1), default=None)
+        return images == 1 if paired is None else block[paired] % 2 == 0 or block[paired] >= sizes[paired]
 
     def _can_skip(self, knobs: GatherKnobs) -> bool:
         operands = self._operands("channels", knobs.tile_width)
