@@ -161,3 +161,11 @@ def test_the_study_of_shipping(bench, monkeypatch):
     monkeypatch.setattr("convplan.bench.shipping_study._PROCESSES", 1)
     *times, difference = (row["value"] for row in bench("study:shipping")["rows"])
     assert len(times) == 4 and min(times) > 0 == difference
+
+
+@pytest.mark.parametrize("source, names", [("torch:unet", ["unet", "unet, training"]), ("onnx:unet", ["unet"])])
+def test_a_model_is_projected_onto_many_threads(bench, source, names):
+    threads, rows = torch.get_num_threads(), bench(f"{source} --threads 1,64 --rounds 1")["rows"]
+    assert [(row["name"], row["threads"]) for row in rows] == [(name, count) for name in names for count in (1, 64)]
+    assert (rows[0].get("pytorch_ms") or rows[0]["onnxruntime_ms"]) > 0 and torch.get_num_threads() == threads
+    assert all(row["held_back_by"] for row in rows[1::2])

@@ -67,6 +67,65 @@ def test_each_item_runs_once_and_after_the_step_before(stage, threads):
         chain.check(run)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 7, 32])
+def test_steps_that_share_a_barrier_all_end_before_the_next(stage, threads):
+    """Each step adds up the first step of the group before, or the last that has items."""
+    rng, rows, steps, kept, before = np.random.default_rng(threads), [], [], [], []
+    for _ in range(30):
+        group = [np.zeros((count, 3), np.int64) for count in rng.choice([0, 1, 2, 5, 90], rng.integers(1, 4))]
+        for number, own in enumerate(group):
+            earlier = before[-(number % 2)] if before else own[:0]
+            kept.append(np.array([own.ctypes.data, earlier.ctypes.data]))
+            steps.append(pool.JobStep(stage, kept[-1].ctypes.data, len(own), len(earlier), 0, int(number > 0)))
+            rows.append((own, len(earlier)))
+        before = list(filter(len, group)) or before
+    job = pool.Job(steps, threads)
+    for run in range(1, 100):
+        if run % 33:
+            job.run()
+        else:  # a late thread, alone
+            job.begin()
+            job.work(threads - 1)
+        assert all((own[:, 0] == run).all() and (own[:, 2] == earlier * run).all() for own, earlier in rows)
+
+
+def written_by_each_thread(desc, threads):
+    """For each thread's own share of the last stage, which images and rows of the output it writes."""
+    layer = convplan.create_layer(desc, passes="fwd", threads=threads, constant_filter=True)
+    tensors = {role: layer.tensor(role, np.ones(layer.shape(role))) for role in layer.roles}
+    layer.bind(**tensors)
+    found = []
+
+    def by_shares(job):
+        step = job.steps[-1]
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(step.function)
+        pool.GUEST.stand_in = None
+        for thread in range(threads):
+            tensors["output"].data[...] = 0
+            for item in range(step.items * thread // threads, step.items * (thread + 1) // threads):
+                function(step.arguments, item, 0, step.first_image, step.images)
+            found.append(tensors["output"].numpy().any(axis=(1, 3)))
+
+    pool.GUEST.stand_in = by_shares
+    layer.execute("fwd")
+    return np.array(found)
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+def test_neighbouring_layers_give_a_thread_the_same_pixels(batch):
+    """At a large batch those are whole images."""
+    shape, threads = (batch, 64, 64, 64), 8
+    own = np.repeat(np.eye(threads, dtype=bool), batch * 64 // threads, axis=1).reshape(threads, batch, 64)
+    for desc in (
+        convplan.ConvDescriptor(shape, (64, 64, 1, 1)),
+        convplan.ConvDescriptor(shape, (64, 1, 3, 3), padding=1, groups=64),
+        convplan.PoolDescriptor(shape, 3, stride=1, padding=1, backward=False),
+        convplan.ElementwiseDescriptor(shape, ["silu"]),
+    ):
+        written = written_by_each_thread(desc, threads)
+        assert (written & own).sum() >= (0.8 if batch == 1 else 1) * written.sum(), desc
+
+
 def test_any_one_thread_finishes_a_job_alone(stage):
     chain = Chain(stage, [1, 9, 2, 0, 40, 1], 16)
     for run, thread in enumerate([15, 3, 0], 1):

@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 from onnx_models import Model, agree, compiled_run, normal, on_onnx_runtime, summary
 
-from convplan import BindError, DescriptorError
+from convplan import BindError, DescriptorError, load
 from convplan.codegen.compiling import workshop
 from convplan.network.running.workspace import Workspace
 from convplan.onnx import Session
@@ -351,6 +351,16 @@ def test_deterministic_compute_gives_the_first_call_the_same_bits(runtime_runs):
     first = session.run(None, image(8, 8))[0]
     compiled_run(session, image(128, 128))
     assert np.array_equal(first, session.run(None, image(8, 8))[0]) and not runtime_runs
+
+
+def test_a_reproducible_session_gives_the_same_bits_whatever_came_before(runtime_runs, tmp_path):
+    used, new = Session(pyramid(), threads=1, reproducible=True), Session(pyramid(), threads=7, reproducible=True)
+    runtime_runs.clear()
+    used.run(None, image(8, 8))
+    used.save(tmp_path / "used.cvp")
+    used, feeds = load(tmp_path / "used.cvp"), image(64, 48)
+    assert np.array_equal(used.run(None, feeds)[0], new.run(None, feeds)[0]) and not runtime_runs
+    assert not any(each.pieces[0].image.network.ranges for each in used._main.arrangements)
 
 
 def test_onnx_runtime_does_not_stand_in_where_it_would_give_other_results():

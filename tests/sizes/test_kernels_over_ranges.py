@@ -48,7 +48,8 @@ def check_exact(desc, pass_name, rng, **options):
 
 
 def plan_of(desc, pass_name, rng, solver="", algorithm="auto", density=None):
-    planner = pass_planner(desc, pass_name, host_target(), 3, algorithm, False, density, precision_of(solver))
+    threads = 16 if solver.startswith("split") else 3
+    planner = pass_planner(desc, pass_name, host_target(), threads, algorithm, False, density, precision_of(solver))
     return convplan.Plan({pass_name: some_knobs(planner, rng, solver)}) if offers(planner, solver) else None
 
 
@@ -100,6 +101,9 @@ SUITED = [
     ("patch_correlate", "upd", ConvDescriptor((2, 3, FOURS), (20, 3, 4), stride=4, **PLAIN)),
     ("overlap_gather", "fwd", ConvDescriptor((HEIGHT, 20, WIDTH), (20, 1, 32), stride=8, transposed=True, **PLAIN)),
     ("winograd_gather", "fwd", ConvDescriptor((HEIGHT, 16, WIDTH), (16, 16, 11), dilation=3, padding=15, **PLAIN)),
+    ("winograd_stages", "fwd", ConvDescriptor((2, 32, HEIGHT, WIDTH), (48, 32, 3, 3), padding=1)),
+    ("split_gather", "fwd", ConvDescriptor((HEIGHT, 96, WIDTH), (40, 96, 5), padding=2)),
+    ("split_sparse", "fwd", ConvDescriptor((1, 384, HEIGHT, WIDTH), (64, 384, 1, 1))),
     ("winograd_correlate", "upd", ConvDescriptor((2, 16, HEIGHT, WIDTH), (16, 16, 3, 3), padding=1, **PLAIN)),
     ("sparse_gather", "fwd", ConvDescriptor((1, 64, HEIGHT, WIDTH), (64, 64, 1, 1))),
     ("sparse_correlate", "upd", ConvDescriptor((1, 64, HEIGHT, WIDTH), (64, 64, 1, 1))),

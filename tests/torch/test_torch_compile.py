@@ -358,11 +358,20 @@ def test_training_through_interpolation_to_a_size_that_changes(has_hook):
     assert has_hook or traces["unique_graphs"] == before + 1
 
 
-def test_with_deterministic_algorithms_no_plan_depends_on_an_earlier_size(networks, request):
+@pytest.mark.parametrize("way", ["compile", "convert", "deterministic compile", "deterministic convert"])
+def test_reproducible_bits_depend_on_neither_the_threads_nor_the_batch(way, request):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
-    torch.use_deterministic_algorithms(True)
-    fast = compiled(nn.Conv1d(2, 2, 3), dynamic=True)
-    assert "deterministic" in explained(fast, torch.randn(3, 2, 9)) and not networks
+    torch.use_deterministic_algorithms("deterministic" in way)
+    options = {} if "deterministic" in way else {"reproducible": True}
+    model, x = nn.Conv2d(128, 128, 3, padding=1), torch.randn(12, 128, 7, 7)
+    fast = convplan.torch.convert(model, **options) if "convert" in way else compiled(model, options=options)
+    with torch.no_grad():
+        torch.set_num_threads(1)
+        alone = fast(x[-1:])
+        torch.set_num_threads(7)
+        assert torch.equal(fast(x)[-1:], alone)
 
 
 def test_other_back_ends_keep_pytorchs_own_tracing(monkeypatch):

@@ -142,7 +142,7 @@ def test_a_random_graph(seed, banding):
     made = RandomGraph(seed)
     if seed % 4:
         banding(16 << 10 << seed % 4 // 2)
-    network = convplan.create_network(made.graph, threads=1 + seed % 3)
+    network = convplan.create_network(made.graph, threads=(1, 2, 3, 16, 5)[seed % 5])
     found = run(network, made.inputs)
     for name, wanted in made.wanted.items():
         error = np.abs(found[name] - wanted).max() / max(np.abs(wanted).max(), 1)

@@ -167,3 +167,22 @@ def test_random_networks(seed, banding):
         network = convplan.create_network(drawn.graph, threads=threads, reproducible=True)
         results.append(graphs.run(network, drawn.inputs))
         assert_same_bits(results[-1], results[0], network.explain())
+
+
+def test_a_plan_or_a_calibration_cannot_change_the_sums():
+    desc = ConvDescriptor((2, 64, 28, 28), (64, 64, 3, 3), padding=1)
+    options = {"passes": "fwd", "threads": 2, "reproducible": True}
+    plan = convplan.make_plan(desc, target=convplan.describe_target("avx2", l2=64 << 10), **options)
+    assert plan == convplan.make_plan(desc, target="avx2", **options)
+    assert "reproducible: " in convplan.explain(desc, **options)
+    with pytest.raises(convplan.DescriptorError, match="with reproducible=True, chunk must be"):
+        convplan.make_plan(desc, target="avx2", plan=plan.replace("fwd", chunk=1), **options)
+    with pytest.raises(convplan.DescriptorError, match="reproducible"):
+        convplan.conv(np.ones((1, 1, 4), "f"), np.ones((1, 1, 1), "f"), reproducible="yes")
+
+
+def test_one_shot_calls():
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((12, 128, 7, 7), "f"), rng.standard_normal((128, 128, 3, 3), "f")
+    whole = convplan.conv(x, w, padding=1, threads=7, reproducible=True)
+    assert np.array_equal(convplan.conv(x[-1:], w, padding=1, threads=1, reproducible=True), whole[-1:])

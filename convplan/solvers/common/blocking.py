@@ -98,4 +98,6 @@ def part_counts(threads: int, blocks: int, most: int) -> list[int]:
     if threads > 1:
         wishes.append(threads // math.gcd(threads, blocks))  # the fewest that give all threads equally many items
         wishes.append(ceil_div(4 * threads, blocks))  # about four items for each thread
+    if threads > 2:
+        wishes.append(2 * wishes[1])
     return list(dict.fromkeys(min(wish, most) for wish in wishes))

@@ -31,6 +31,7 @@ _MOST_PARTS = 1024
 _LEAST_PART = 32  # the fewest terms of a sum that are worth a part
 _ITEM_VECTORS = 1024  # enough to hide the cost of taking an item
 _ITEMS_PER_THREAD = 8  # so that the threads end together
+_LEAST_BAND = 32  # vectors in a row in memory
 _ROUND_SUMS = 1 << 18  # bounds scratch where each image has sums of its own
 _LIGHT_INSTRUCTIONS, _HEAVY_INSTRUCTIONS = 2, 30  # the instructions of a post-op
 
@@ -147,6 +148,10 @@ class CompanionSolver(Solver[CompanionKnobs]):
     def lower(self, knobs: CompanionKnobs) -> Program:
         tensors = Tensors(self.problem, self.views, knobs.prefetch, knobs.streams)
         space = self._space(knobs.lanes)
+        if not self.summed and self.has_private_scratch:
+            bands = ceil_div(knobs.threads, max(typical(self.batch), 1))
+            has_long_bands = typical(math.prod(space.steps[CHANNEL + 1 :])) >= bands * _LEAST_BAND
+            space = replace(space, bands=bands if has_long_bands else 1)
         return Program(self.stages(space, tensors, knobs), bounds(space.steps[IMAGE])[1])
 
     def reasons(self, knobs: CompanionKnobs) -> list[str]:

@@ -14,6 +14,7 @@ from convplan.codegen.ir.recorder import Recorder
 from convplan.codegen.ir.sizes import is_sure, typical
 
 IMAGE, CHANNEL = 0, 1  # axes; those of the pixels follow
+_ROWS = CHANNEL + 1
 
 Point: TypeAlias = Sequence[Index]  # an element's indices, one of which holds the lane
 Region: TypeAlias = Sequence[Range]  # for each axis, a range of steps
@@ -29,6 +30,9 @@ class Space:
     order: tuple[int, ...]  # the axes from outermost in memory to innermost, but always the images first
     lane_axis: int
     width: int
+    # If above 1, each image's first axis of pixels is cut into at least this many bands, and the items of a band are
+    # neighbours. A thread then gets the pixels that it has in the convolutions before and after.
+    bands: int = 1
 
     @property
     def lane(self) -> Index:
@@ -64,6 +68,8 @@ class Space:
         for axis in reversed(self.order):
             if axes is None or axis in axes:
                 steps = typical(self.steps[axis])
+                if axis == _ROWS and axes is None:
+                    steps = ceil_div(steps, self.bands)
                 found[axis] = ceil_div(steps, ceil_div(steps, max(vectors, 1)))  # so that the last is not short
                 vectors //= steps
         return found
@@ -81,7 +87,8 @@ class Space:
             code = Recorder(self.lane)
             phase(code, region)
             routines.append(code.routine)
-        return each_item(name, [places[IMAGE], *parts, *(places[axis] for axis in self.order[1:])], routines, when)
+        order = sorted(self.order[1:], key=lambda axis: axis != _ROWS) if self.bands > 1 else self.order[1:]
+        return each_item(name, [places[IMAGE], *parts, *(places[axis] for axis in order)], routines, when)
 
     def cut(self, sizes: Sequence[int]) -> tuple[list[Range], Region]:
         """Cut the space into blocks. Returns, by axis, the ranges over the blocks and over the steps of one block."""

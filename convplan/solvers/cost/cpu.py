@@ -14,7 +14,7 @@ from convplan.codegen.targets.atoms import Atom
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
-from convplan.solvers.cost.estimate import Estimate, doublings
+from convplan.solvers.cost.estimate import Estimate, lateness
 from convplan.solvers.cost.factors import Factors
 
 # Cycles of work. A second thread costs a barrier, and each further one only the lines that it touches.
@@ -94,7 +94,7 @@ class Costs:
 
     def barrier(self, threads: int) -> float:
         """The cycles that all the threads together lose to one more stage."""
-        return self.factors.stage * threads * max(doublings(threads), 1)
+        return self.factors.stage * threads * max(lateness(threads, most=4), 1)
 
     def cold_filter_wait(self, size: float, readers: int) -> float:
         """Cycles lost if several threads read each part of a constant filter, which in a network comes from memory."""

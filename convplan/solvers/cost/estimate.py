@@ -8,12 +8,10 @@ from typing import NamedTuple
 from convplan.codegen.ir.index import ceil_div
 from convplan.solvers.cost.factors import Factors
 
-_MOST_DOUBLINGS = 4
 
-
-def doublings(threads: int) -> float:
-    """How many times longer than two threads these wait for the last among them."""
-    return min(math.log2(threads), _MOST_DOUBLINGS)
+def lateness(threads: int, most: int) -> float:
+    """How many times longer than two threads these wait for the last among them. That is once for each doubling."""
+    return min(math.log2(threads), most)
 
 
 class Estimate(NamedTuple):
@@ -33,7 +31,7 @@ class Estimate(NamedTuple):
         longer = max(self.arithmetic, self.traffic)
         shorter = min(self.arithmetic, self.traffic)
         total = longer + self.factors.exposed * shorter + self.copying + self.factors.item * self.items
-        straggling = self.factors.straggling * min(doublings(self.threads), 2)
+        straggling = self.factors.straggling * lateness(self.threads, most=2)
         return total / self.items * (max(ceil_div(self.items, self.threads), self.largest) + straggling)
 
     @property

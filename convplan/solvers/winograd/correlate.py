@@ -22,6 +22,8 @@ from convplan.solvers.winograd.correlate_program import WinogradCorrelateKnobs, 
 from convplan.solvers.winograd.screened_correlate import ScreenedCorrelateLowering
 from convplan.solvers.winograd.tilings import Tiling
 
+_SLOWEST_OF_MANY = 1.5  # over the mean item. Among many, some have tiles of a gradient that the direct kernel takes
+
 
 class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
     name, knob_type = "winograd_correlate", WinogradCorrelateKnobs
@@ -101,7 +103,8 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         arithmetic *= model.crowding(own_inputs + per_column)
 
         items = channels.groups * chunks * column_blocks * knobs.parts
-        return model.estimate(arithmetic, copying, traffic, items, knobs.threads)
+        estimate = model.estimate(arithmetic, copying, traffic, items, knobs.threads)
+        return estimate._replace(largest=_SLOWEST_OF_MANY if self.screen_cycles(tiling) and knobs.threads > 2 else 1)
 
     def lower(self, knobs: WinogradCorrelateKnobs) -> Program:
         lowering = ScreenedCorrelateLowering if self.is_screened else WinogradCorrelateLowering
