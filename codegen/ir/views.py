@@ -78,7 +78,7 @@ def packed(name: str, element: Element, home: Home, spans: Sequence[Range], *sta
     size = 1  # the elements of the spans so far, and so the stride of the next
     for span in reversed(spans):
         if span in staggered and span.count.high > 1:
-            size = (ceil_div(size, line) | 1) * line
+            size = (ceil_div(size, line) // 2 * 2 + 1) * line
         offset = span.local * size + offset
         size *= _room(span, home)
     return Access(Buffer(name, element, home, size), offset)

@@ -47,11 +47,11 @@ class Job:
         steps: Sequence[JobStep] | np.ndarray,
         threads: int,
         flush_subnormals: bool = False,
-        owners: Sequence[object] = (),
+        reports: Sequence[object] = (),
     ) -> None:
-        """`owners` says what each step is part of, for reports."""
+        """`reports` say what each step is part of. Only a projection reads them."""
         self.threads = self._planned = threads
-        self.owners = owners
+        self.reports = reports
         self._limit = limits.NO_LIMIT
         self._steps = np.array(steps, np.int64)
         self._counters = np.zeros((len(steps) * (threads + workers.SHARED_COUNTERS), workers.COUNTER_WORDS), np.int64)

@@ -62,19 +62,16 @@ def time_items(parts: Sequence[Part]) -> Timed:
     def stand_in(job: Job) -> None:
         nonlocal in_jobs
         entered, steps = time.perf_counter(), job.steps
-        owners: Sequence[Any] = job.owners or [None] * len(steps)
-        totals = defaultdict[Any, float](float)
-        timed = item_seconds(steps)
-        for owner, seconds in zip(owners, timed, strict=True):
-            totals[owner] += seconds.sum()
-        joins = False
-        for step, owner, seconds in zip(steps, owners, timed, strict=True):
-            report, joins = owner and owner.report, joins and bool(step.joins)
+        reports: Sequence[Any] = job.reports or [None] * len(steps)
+        timed, totals, joins = item_seconds(steps), defaultdict[int, float](float), False
+        for report, seconds in zip(reports, timed, strict=True):
+            totals[id(report)] += seconds.sum()
+        for step, report, seconds in zip(steps, reports, timed, strict=True):
+            joins = joins and bool(step.joins)  # a step without items passes its barrier on
             name, size = (report.work, typical(report.traffic)) if report else (part.name, part.bytes)
             if len(seconds):
-                stages.append(
-                    TimedStage(name, seconds.tolist(), job.threads, size * seconds.sum() / totals[owner], joins)
-                )
+                own_bytes = float(size * seconds.sum() / totals[id(report)])
+                stages.append(TimedStage(name, seconds.tolist(), job.threads, own_bytes, joins))
                 joins = True
         in_jobs += time.perf_counter() - entered
 

@@ -194,14 +194,14 @@ class CpuLaunch:
 
     def __init__(self, passes: Sequence[CpuCode]) -> None:
         self._steps: list[JobStep] = []
-        owners: list[CpuCode] = []
+        reports: list[object] = []
         for each in passes:
             steps = each.steps()
             self._steps += steps
-            owners += [each] * len(steps)
+            reports += [each.report] * len(steps)
         self._most_threads = passes[0].most_threads
         self._flushes = passes[0].flushes
-        self._job = Job(self._steps, max(each.useful_threads for each in passes), self._flushes, owners)
+        self._job = Job(self._steps, max(each.useful_threads for each in passes), self._flushes, reports)
 
     def run(self, stream: Any = None) -> None:
         self._job.run()

@@ -71,7 +71,7 @@ def test_an_8_bit_model_is_compared_with_the_float_one(bench):
 
 
 def test_a_wrong_model_on_a_busy_machine_is_marked(busy_machine, monkeypatch, capsys):
-    monkeypatch.setattr(torch_models, "compiled", lambda model, *_: lambda x: model(x) + 0.01)
+    monkeypatch.setattr(torch_models, "compiled", lambda model, *_, **__: lambda x: model(x) + 0.01)
     assert main(["bench", "torch:all", "--inference", "--rounds", "1", "--against", "pytorch"]) == 1
     output = capsys.readouterr()
     assert "WRONG  DISTURBED" in output.out and output.out.endswith("2 models  DISTURBED\n")

@@ -147,7 +147,7 @@ def test_a_few_disturbed_timings_are_left_out_and_many_save_nothing(calibrate_on
 
 def test_saved_numbers_change_the_plan_of_their_own_instruction_set_only():
     def solver(**keywords):
-        return convplan.make_plan(DESC, passes="fwd", **keywords).knobs("fwd")["solver"]
+        return convplan.make_plan(DESC, passes="fwd", threads=1, **keywords).knobs("fwd")["solver"]
 
     best, *_, other = host_targets()
     assert solver() == "winograd_gather"

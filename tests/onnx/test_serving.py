@@ -360,7 +360,7 @@ def test_a_reproducible_session_gives_the_same_bits_whatever_came_before(runtime
     used.save(tmp_path / "used.cvp")
     used, feeds = load(tmp_path / "used.cvp"), image(64, 48)
     assert np.array_equal(used.run(None, feeds)[0], new.run(None, feeds)[0]) and not runtime_runs
-    assert not any(each.pieces[0].image.network.ranges for each in used._main.arrangements)
+    assert "sizes:" not in used.explain()
 
 
 def test_onnx_runtime_does_not_stand_in_where_it_would_give_other_results():

@@ -34,7 +34,8 @@ def test_sampled_candidates_of_every_solver_are_right(text, keywords, pass_name)
     options, planner = {"threads": 3}, pass_planner(desc, pass_name, host_target(), 3, "auto", False)
     plans = list(convplan.candidates(desc, pass_name, passes=pass_name, **options))
     willing = [name for name, solver in planner.solvers.items() if not solver.declines()]
-    willing = [name for name in willing if not name.startswith("sparse")]  # which propose nothing for dense data
+    # The others propose nothing for dense data, for few threads, or for many tiles.
+    willing = [name for name in willing if not name.startswith(("sparse", "split", "winograd_stages"))]
     assert len(willing) >= 2
     for solver in willing:
         own = [plan for plan in plans if plan.knobs(pass_name)["solver"] == solver]

@@ -53,7 +53,7 @@ def test_the_values_of_a_knob_are_exactly_the_valid_ones():
     for knob, values in tried.items():
         wanted = [value for value in values if is_valid(plan.replace("fwd", **{knob: value}))]
         assert list(convplan.knob_values(DESC, "fwd", knob, passes="fwd", plan=plan)) == wanted
-    assert set(convplan.knob_values(DESC, "fwd", "solver")) == {"gather", "winograd_gather"}
+    assert set(convplan.knob_values(DESC, "fwd", "solver", threads=1)) == {"gather", "winograd_gather"}
     with pytest.raises(DescriptorError, match="tile_height"):
         convplan.knob_values(DESC, "fwd", "height")
 

@@ -15,7 +15,7 @@ SPLIT = [
     ConvDescriptor((1, 384, 7, 5), (40, 384, 1, 1), bias=True, post_ops=["add", "relu"]),
     ConvDescriptor((3, 96, 6, 7), (24, 96, 3, 3), stride=2, padding=1, accumulate=True, output_layout="channels_first"),
     ConvDescriptor((2, 64, 19), (70, 64, 5), padding=2, padding_mode="reflect", input_layout="NWC", stats="max"),
-    ConvDescriptor((1, 256, 5, 5), (48, 256, 1, 1), dtype="bfloat16", output_halo=1),
+    ConvDescriptor((1, 512, 5, 5), (48, 512, 1, 1), dtype="bfloat16", output_halo=1),
     ConvDescriptor((9, 1024), (100, 1024)),
 ]
 

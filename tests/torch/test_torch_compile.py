@@ -177,12 +177,15 @@ def test_freezing_spares_arguments_plain_attributes_and_what_the_graph_writes():
 @pytest.mark.parametrize(
     ("keywords", "words"),
     [
-        ({"options": {"frozen": True}}, "no option 'frozen'; its options are algorithm, precision, freeze"),
+        (
+            {"options": {"frozen": True}},
+            "no option 'frozen'; its options are algorithm, precision, reproducible, freeze",
+        ),
         ({"options": {"freeze": "no"}}, "freeze must be True or False"),
         ({"options": {"algorithm": "fft"}}, "use one of auto, local, direct"),
         (
             {"mode": "max-autotune"},
-            "no mode='max-autotune', only 'default'; its options are algorithm, precision, freeze",
+            "no mode='max-autotune', only 'default'; its options are algorithm, precision, reproducible, freeze",
         ),
     ],
 )

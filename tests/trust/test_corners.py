@@ -84,13 +84,16 @@ def test_every_solver_stays_inside_its_memory(isa, round_number):
     @example(ConvDescriptor((2, 3, 35), (9, 3, 7), stride=7), 4, "patch_correlate")
     @example(ConvDescriptor((2, 1, 90), (9, 1, 21), stride=4, padding=3), 5, "overlap_gather")
     @example(ConvDescriptor((2, 5, 171), (9, 5, 3), stride=2, padding=1, filter_layout="KCS", **PLAIN), 10, "plane")
+    @example(ConvDescriptor((2, 20, 19, 9), (36, 20, 3, 3), padding=1), 11, "winograd_stages")
+    @example(ConvDescriptor((1, 384, 5, 7), (40, 384, 1, 1)), 12, "split_gather")
+    @example(ConvDescriptor((1, 384, 5, 7), (40, 384, 1, 1)), 13, "split_sparse")
     @example(MASKED, 6, "sparse_gather")
     @example(MASKED, 7, "sparse_correlate")
     @example(MASKED, 8, "sparse_survivors")
     @example(UNSIGNED_FILTER, 9, "byte_gather" if takes_bytes else "")
     def check(desc, number, wanted):
         options = {"threads": 1 + number % 3, "algorithm": "auto", "constant_filter": number % 4 == 0}
-        options["input_density"] = 0.05
+        options |= {"input_density": 0.05, "threads": 8 if wanted.startswith("split") else options["threads"]}
         planners = [pass_planner(desc, name, target, *options.values()) for name in allowed_passes(desc)]
         willing = [(name, each) for each in planners for name in each.solvers if offers(each, name)]
         willing = [(name, each) for name, each in willing if name.startswith(wanted)]

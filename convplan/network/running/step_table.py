@@ -49,13 +49,13 @@ class TableJob:
         self._arguments = np.zeros_like(self._offsets)
         self._bases: list[int] = []
         first, words = address(self._arguments), list[int]()
-        owners: list[CpuCode] = []
+        reports: list[object] = []
         for code, start in zip(codes, table.starts, strict=True):
             for step in code.steps_at(sizes, first + start * self._arguments.itemsize):
                 words += step
-                owners.append(code)
+                reports.append(code.report)
         steps = np.array(words, np.int64).reshape(-1, STEP_WORDS)
-        self._job = Job(steps, max(each.useful_threads for each in codes), codes[0].flushes, owners)
+        self._job = Job(steps, max(each.useful_threads for each in codes), codes[0].flushes, reports)
 
     def run(self, bases: Mapping[str, int]) -> None:
         wanted = [0, *(bases[name] for name in self._table.bases)]

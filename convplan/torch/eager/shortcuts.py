@@ -71,7 +71,7 @@ def _settings() -> tuple[Any, ...]:
 
 
 def _is_immutable(value: Any) -> bool:
-    return type(value) in (int, str) or (type(value) is tuple and all(map(_is_immutable, value)))
+    return type(value) in (int, str, bool) or (type(value) is tuple and all(map(_is_immutable, value)))
 
 
 class _Shortcut:
