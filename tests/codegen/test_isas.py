@@ -89,7 +89,7 @@ def test_x86_vectors(target, case):
     check_on_x86(target, *case)
 
 
-@examples(50, times=4)
+@examples(34, times=6)
 @given(cases(dtypes=DOT_TYPES, shapes=geometries(channels=(3, 9, 16, 17, 33, 48, 70), groups=(1, 1, 1, 2, 3))))
 def test_amx(case):
     desc, pass_name, seed = case
