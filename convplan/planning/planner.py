@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,13 +86,10 @@ class PassPlanner:
         proposed = list(dict.fromkeys(solver.candidates()))
         if not self._standard:
             return proposed
-        if solver.name == self._standard.solver.name and not proposed:
-            proposed = [self._standard.knobs]
-        fixed, found = fixed_knobs(*self._standard), []
-        for knobs in dict.fromkeys(replace(knobs, **fixed) for knobs in proposed):
-            with contextlib.suppress(DescriptorError):
-                solver.check(knobs)
-                found.append(knobs)
+        fixed = fixed_knobs(*self._standard)
+        found = _valid(solver, dict.fromkeys(replace(knobs, **fixed) for knobs in proposed))
+        if not found and solver.name == self._standard.solver.name:
+            return _valid(solver, [self._standard.knobs])
         return found
 
     @cached_property
@@ -193,7 +190,7 @@ class PassPlanner:
 
     def _refusal(self) -> UnsupportedError:
         asked = filter(self._allows, self.solvers.values())
-        reasons = "; ".join(f"{solver.name}: {solver.declines()}" for solver in asked) or "no solver has it"
+        reasons = "; ".join(f"{solver.name}: {self._objection(solver)}" for solver in asked) or "no solver has it"
         fix = "" if self.algorithm in _ANY_SOLVER else "; use algorithm='auto'"
         return UnsupportedError(f"algorithm={self.algorithm!r} cannot compute {self.pass_name} here ({reasons}){fix}")
 
@@ -202,6 +199,15 @@ class _StandardPlanner(PassPlanner):
     """Plans the standard case, which has no other to follow."""
 
     _standard = None
+
+
+def _valid(solver: Solver[Any], proposed: Iterable[Any]) -> list[Any]:
+    found = []
+    for knobs in proposed:
+        with contextlib.suppress(DescriptorError):
+            solver.check(knobs)
+            found.append(knobs)
+    return found
 
 
 def _require_local(choice: Choice) -> None:

@@ -101,6 +101,7 @@ class CpuSolver(Solver[Knobs]):
     target: CpuTarget
     for_filter_gradients = False  # a CPU solver computes either upd, or fwd and bwd
     takes_prologue = False
+    needs_many_pixels = False  # then it would take a fully connected layer at some batches only
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem, target, threads)
@@ -115,6 +116,8 @@ class CpuSolver(Solver[Knobs]):
             return "it does not compute filter gradients"
         if self.problem.prologue and not self.takes_prologue:
             return "it cannot scale or activate its source as it reads it"
+        if self.needs_many_pixels and self.problem.has_images_as_pixels and self.problem.reproducible:
+            return "its sums could not be the same for a small batch"
         return self.limitation()
 
     def scattered_activations(self) -> list[str]:

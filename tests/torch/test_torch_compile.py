@@ -377,6 +377,14 @@ def test_reproducible_bits_depend_on_neither_the_threads_nor_the_batch(way, requ
         assert torch.equal(fast(x)[-1:], alone)
 
 
+def test_a_reproducible_instance_norm_is_the_same_in_any_batch():
+    model, x = nn.Sequential(nn.Conv2d(2, 8, 1), nn.InstanceNorm2d(8, affine=True)), torch.randn(2, 2, 96, 96)
+    fast = compiled(model, options={"reproducible": True})
+    with torch.no_grad():
+        assert torch.equal(fast(x[:1]), fast(x)[:1])
+        assert_close(fast(x), model(x))
+
+
 def test_other_back_ends_keep_pytorchs_own_tracing(monkeypatch):
     monkeypatch.delattr(backend, "_geometry")
     model, x = nn.Conv1d(2, 2, 3), torch.randn(2, 2, 9)

@@ -186,3 +186,31 @@ def test_one_shot_calls():
     x, w = rng.standard_normal((12, 128, 7, 7), "f"), rng.standard_normal((128, 128, 3, 3), "f")
     whole = convplan.conv(x, w, padding=1, threads=7, reproducible=True)
     assert np.array_equal(convplan.conv(x[-1:], w, padding=1, threads=1, reproducible=True), whole[-1:])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("pixels, is_shared", [((1, 1), False), ((8, 8), True)])
+def test_an_operand_fuses_at_batch_1_only_as_it_does_at_others(pixels, is_shared, dtype):
+    rng = np.random.default_rng(0)
+    x, other, w = (rng.standard_normal(shape, "f") for shape in ((2, 16, 8, 8), (2, 32, *pixels), (32, 16, 1, 1)))
+
+    def first_image(batch):
+        graph, data = convplan.Graph(), {"x": x[:batch], "other": other[: 1 if is_shared else batch]}
+        source, operand = (graph.input(name, each.shape, dtype=dtype) for name, each in data.items())
+        y = graph.add(
+            ConvDescriptor(source.shape, w.shape, bias=True, dtype=dtype), input=source, filter=w, bias=w[:, 0, 0, 0]
+        )
+        product = convplan.ElementwiseDescriptor(y.shape, ["mul"], residual_shape=operand.shape, dtype=dtype)
+        graph.output("y", graph.add(product, input=y, residual=operand))
+        return graphs.run(convplan.create_network(graph, reproducible=True), data)["y"][0].tobytes()
+
+    assert first_image(1) == first_image(2)
+
+
+@pytest.mark.parametrize("batch", [1, 5, 32, convplan.Size("batch", 1, 64)])
+@pytest.mark.parametrize("channels", [(1,), (64,), (64, 1, 1)])
+def test_the_standard_plan_suits_every_batch(channels, batch):
+    desc = ConvDescriptor((batch, *channels), (channels[0], *channels))
+    for target in ("avx512", "avx2"):
+        options = {"input_density": 0.5, "constant_filter": True, "reproducible": True}
+        assert convplan.make_plan(desc, target=target, threads=1, **options).passes == ("fwd", "bwd", "upd")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
@@ -14,11 +15,15 @@ from convplan.problem.descriptor import uses_residual
 
 
 def fuse(
-    nodes: list[Node], results: Collection[Variable], trained: Collection[Variable], has_prologues: bool
+    nodes: list[Node],
+    results: Collection[Variable],
+    trained: Collection[Variable],
+    has_prologues: bool,
+    reproducible: bool = False,
 ) -> list[Node]:
     """The fused nodes. `results` are never fused away. `trained` are the variables that need gradients."""
     nodes = needed(nodes, results)
-    fuser = _Fuser(nodes, results, trained, has_prologues)
+    fuser = _Fuser(nodes, results, trained, has_prologues, reproducible)
     for node in nodes:
         fuser.take(node)
     nodes = [_finished(node) for node in needed(_upsampling_last(fuser.nodes()), results)]
@@ -27,13 +32,19 @@ def fuse(
 
 class _Fuser:
     def __init__(
-        self, nodes: Iterable[Node], results: Iterable[Variable], trained: Collection[Variable], has_prologues: bool
+        self,
+        nodes: Iterable[Node],
+        results: Iterable[Variable],
+        trained: Collection[Variable],
+        has_prologues: bool,
+        reproducible: bool,
     ) -> None:
-        self._has_prologues = has_prologues
+        self._has_prologues, self._reproducible = has_prologues, reproducible
         self._readers = count_readers(nodes, results)
         self._trained = set(trained)
         self._builder = Builder()
         self._writers: dict[Variable, int] = {}  # the place of each one's node
+        self._origins: dict[Variable, Variable] = {}
         self._joined: set[int] = set()  # the places of the nodes that a later one has taken in
 
     def nodes(self) -> list[Node]:
@@ -52,6 +63,7 @@ class _Fuser:
             node = self._with_prologue(self._with_geometry(node))
         elif not node.rearrangement:
             node = self._with_statistics(self._as_epilogue(node))
+        self._origins[node.output] = self._origin(next(iter(node.reads.values())) if node.rearrangement else node.input)
         self._writers[node.output] = len(self._builder.nodes)
         self._builder.nodes.append(node)
 
@@ -111,9 +123,10 @@ class _Fuser:
         for after in sorted(ways, key=lambda way: -self._writers[way.input]):
             place = self._writers[after.input]
             before = self._builder.nodes[place]
-            if before.rearrangement:
+            if before.rearrangement or not self._fuses_at_any_batch(before, after):
                 continue
-            joined = epilogues.with_affine(before, after, self._builder)
+            may_fold = not (self._reproducible and after.elementwise) or _has_constant_residual(after)
+            joined = epilogues.with_affine(before, after, self._builder) if may_fold else None
             joined = joined or epilogues.with_post_ops(before, after if is_trained else chains.with_number(after))
             joined = joined or quantised.with_rounding(before, after)
             if joined and (not is_trained or _trains_as_well(joined)):
@@ -121,12 +134,31 @@ class _Fuser:
                 return joined if is_trained else self._as_gate(joined)
         return node if is_trained else self._as_gate(chains.with_number(node))
 
+    def _fuses_at_any_batch(self, before: Node, after: Node) -> bool:
+        """Whether a fusion may be made, if it must be the same for every batch.
+
+        At batch 1 an operand that all images share looks like one for each image. Only its origin tells them apart.
+        """
+        residual = after.reads.get("residual")
+        if not self._reproducible or not residual or before.elementwise:
+            return True
+        is_per_channel = residual.is_constant and math.prod(residual.shape[2:]) == 1
+        return is_per_channel or self._origin(residual) is self._origin(after.input)
+
+    def _origin(self, variable: Variable) -> Variable:
+        """The input or constant that is reached by following each node's main operand."""
+        return self._origins.get(variable, variable)
+
     def _as_gate(self, node: Node) -> Node:
         """A layer that reads one tensor twice reads it once instead, and may then be an epilogue too."""
         if gate := chains.with_kept_input(node):
             self._readers[node.input] -= 1
             return self._as_epilogue(gate)
         return node
+
+
+def _has_constant_residual(node: Node) -> bool:
+    return "residual" in node.reads and node.reads["residual"].is_constant
 
 
 def _trains_as_well(joined: Node) -> bool:

@@ -54,7 +54,7 @@ def schedule(
     reproducible: bool = False,
 ) -> Schedule:
     """Fuse, differentiate and place a graph. A layer may have an `algorithm` and a `precision` of its own."""
-    passes = _passes(graph, target, algorithm, precision)
+    passes = _passes(graph, target, algorithm, precision, reproducible)
     ports = {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
     bound = {name: Place.new(form_of(each.shape, each.element, layout), name) for name, (each, layout) in ports.items()}
 
@@ -88,7 +88,7 @@ def schedule(
     return Schedule(steps, arenas, saved, roles, nodes, named, kept, gradients.reach(nodes, *variables), layout)
 
 
-def _passes(graph: Graph, target: Target, algorithm: str, precision: str) -> dict[str, _PassNodes]:
+def _passes(graph: Graph, target: Target, algorithm: str, precision: str, reproducible: bool) -> dict[str, _PassNodes]:
     if not graph._outputs:
         raise DescriptorError("this graph has no output; name one with graph.output(name, value)")
     nodes = [replace(node, algorithm=algorithm) if node.algorithm == "auto" else node for node in graph._builder.nodes]
@@ -96,7 +96,7 @@ def _passes(graph: Graph, target: Target, algorithm: str, precision: str) -> dic
     kept = [*(port.variable for port in graph._outputs.values()), *_updated(graph)]
     wanted = {name: Port(graph._inputs[name].variable, layout) for name, layout in graph._gradients.items()}
     trained = gradients.downstream(nodes, [port.variable for port in wanted.values()])
-    fused = fuse(nodes, kept, trained, has_prologues=isinstance(target, CpuTarget))
+    fused = fuse(nodes, kept, trained, has_prologues=isinstance(target, CpuTarget), reproducible=reproducible)
     if isinstance(target, CpuTarget) and bfloat16_atoms(target):
         fused = narrowed(fused, kept, trained)
     forward = _PassNodes([_with_side_results(node, trained) for node in fused], graph._inputs, graph._outputs)

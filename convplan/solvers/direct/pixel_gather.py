@@ -57,7 +57,7 @@ class _PixelGatherOperands(GatherOperands):
 
 class PixelGather(CpuSolver[PixelGatherKnobs]):
     name, knob_type = "pixel_gather", PixelGatherKnobs
-    sum_knobs = ()
+    sum_knobs, needs_many_pixels = (), True
 
     @cached_property
     def operands(self) -> GatherOperands:

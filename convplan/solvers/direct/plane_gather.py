@@ -36,7 +36,7 @@ class PlaneGatherKnobs:
 
 class PlaneGather(CpuSolver[PlaneGatherKnobs]):
     name, knob_type = "plane_gather", PlaneGatherKnobs
-    sum_knobs = ()
+    sum_knobs, needs_many_pixels = (), True
 
     @cached_property
     def atom(self) -> Atom:

@@ -110,11 +110,11 @@ class SparseGather(Sparse, Gather):
         problem = self.problem
         if problem.is_backward or problem.has_images_as_pixels or any(axis.varies for axis in problem.axes):
             return False
-        sizes, (images, *block) = [axis.narrow for axis in problem.axes], knobs.block
+        sizes, block = [axis.narrow for axis in problem.axes], knobs.block[1:]
         if varies(*sizes):
             return False
         paired = max((axis for axis, size in enumerate(sizes) if size > 1), default=None)
-        return images == 1 if paired is None else block[paired] % 2 == 0 or block[paired] >= sizes[paired]
+        return paired is not None and (block[paired] % 2 == 0 or block[paired] >= sizes[paired])
 
     def _can_skip(self, knobs: GatherKnobs) -> bool:
         operands = self._operands("channels", knobs.tile_width)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,9 +43,12 @@ def compile_graph(
     places = private.parameter_and_buffer_places(graph_module, example_inputs)
     decompositions = {aten.convolution.default: _convolution}
     set_algorithms = functools.partial(_set_algorithms, algorithm, precision, reproducible)
+    replacements: dict[Any, Any] = {private.pad_function(): _pad}
+    if reproducible:
+        replacements[torch.nn.functional.instance_norm] = _instance_norm
     if private.records_gradients(graph_module):
         module = torch.fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))  # since tracing edits it
-        replace_calls(module, {private.pad_function(): _pad})
+        replace_calls(module, replacements)
         try:
             return TrainingRunner(module, example_inputs, places, decompositions, set_algorithms)
         except UnplannedError as error:
@@ -56,7 +60,7 @@ def compile_graph(
         inputs = enumerate(module.graph.find_nodes(op="placeholder"))
         return GraphRunner(module, [i for i, node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
 
-    replace_calls(graph_module, {private.pad_function(): _pad})
+    replace_calls(graph_module, replacements)
     return private.compile_ahead_of_time(graph_module, example_inputs, decompositions, compile_inference)
 
 
@@ -85,6 +89,23 @@ def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | 
     if mode in ("reflect", "replicate") and input.dim() == 5 and looks_channels_last(input):
         return padded.clone(memory_format=torch.channels_last_3d)
     return padded
+
+
+def _instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """`F.instance_norm` as a group norm. PyTorch would fold the batch into the channels, and so change the sums."""
+    if running_mean is None and use_input_stats and not guard_or_false(math.prod(input.shape[2:]) <= 1):
+        return torch.nn.functional.group_norm(input, input.shape[1], weight, bias, eps).contiguous()
+    arguments = running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+    return torch.nn.functional.instance_norm(input, *arguments)
 
 
 def _convolution(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
