@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     peers = timing.add_mutually_exclusive_group().add_argument
     peers("--against", action="append", default=[], choices=PEERS, help="a library to time too; may be repeated")
     peers("--alone", action="store_true", help="without timing any other library")
-    timing.add_argument("--rounds", type=int, metavar="N", help="turns for each library; default: 5, more for torch:")
+    timing.add_argument("--rounds", type=int, metavar="N", help="turns for each library; default: 5, or more")
     timing.add_argument("--plot", metavar="FOLDER", help="write speed.png and roofline.png, or scaling.png, there")
     assumed = timing.add_argument_group("what a projection for several --threads assumes").add_argument
     assumed("--barrier", type=float, default=2, metavar="US", help="microseconds for each; default: %(default)s")

@@ -21,6 +21,7 @@ from convplan.workbench import options as given
 from convplan.workbench import plots
 from convplan.workbench.report import Column, Row
 
+_ROUNDS = 15  # the one time of a single thread divides every figure, so it needs many
 _MOST_COUNTS = 32
 _STEPS_NAMED = 8
 _COMMON_OPTIONS = "threads rounds batch plot barrier bandwidth precision reproducible"
@@ -63,7 +64,9 @@ def run(harness: Harness, prefix: str, counts: Sequence[int]) -> None:
         '"kernels" leaves out the time outside convplan\'s kernels too, which "projected" takes to be serial.'
     )
     if folder:
-        plots.plot_scaling(harness.report.rows, f"Speed against threads\n{_machine()}", folder / "scaling.png")
+        plots.plot_scaling(
+            harness.report.rows, f"Speed against threads, from {usable_cores()} cores", folder / "scaling.png"
+        )
         harness.report.say(f"wrote {folder / 'scaling.png'}")
 
 
@@ -117,7 +120,7 @@ def _time(
     turns, items = defaultdict[tuple[str, int], list[float]](list), defaultdict[int, list[Timed]](list)
     watch = LoadWatch(min(max(parts), usable_cores()))
     rest = timing.LONG_REST_SECONDS if harness.peers else timing.REST_SECONDS
-    for _ in range(harness.rounds()):
+    for _ in range(harness.rounds(_ROUNDS)):
         for key, turn in zip(runs, timing.take_turns(list(runs.values()), 1, rest=rest), strict=True):
             turns[key] += turn
         for count, own in parts.items():
