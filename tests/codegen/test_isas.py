@@ -72,7 +72,7 @@ def check_on_arm(cpu, desc, pass_name, seed, **options):
 
 
 @pytest.mark.parametrize("isa", list(host_targets())[1:])
-@examples(20, times=4)
+@examples(11, times=8)
 @given(cases())
 def test_the_hosts_lesser_instruction_sets(isa, case):
     check_on_x86(host_target(isa), *case)
@@ -83,13 +83,13 @@ def test_the_hosts_lesser_instruction_sets(isa, case):
     [typical_cpu("avx512"), described_cpu("avx512", X86), described_cpu("avx2", X86, ["avxvnni"])],
     ids=["avx512 with dot products", "avx512", "avx2 with dot products"],
 )
-@examples(16, times=4)
+@examples(9, times=8)
 @given(cases(dtypes=(*DOT_TYPES, "uint8", "int16", "float32")))
 def test_x86_vectors(target, case):
     check_on_x86(target, *case)
 
 
-@examples(34, times=6)
+@examples(19, times=11)
 @given(cases(dtypes=DOT_TYPES, shapes=geometries(channels=(3, 9, 16, 17, 33, 48, 70), groups=(1, 1, 1, 2, 3))))
 def test_amx(case):
     desc, pass_name, seed = case
@@ -101,7 +101,7 @@ def test_amx(case):
 
 
 @pytest.mark.parametrize("isa, solver", [("avx512", "bfloat16"), ("amx", "amx"), ("neon", "bfloat16")])
-@examples(12, times=10)
+@examples(7, times=18)
 @given(cases(dtypes=("float32",), shapes=geometries(channels=(16, 17, 33, 48, 70), groups=(1, 1, 1, 2))), st.booleans())
 def test_medium_precision_is_exact_on_what_bfloat16_holds(isa, solver, case, has_ranges):
     desc, pass_name, seed = case
@@ -226,13 +226,13 @@ def test_what_amx_multiplies_in_vain_spreads_no_nan(pass_name, role, monkeypatch
 
 
 @pytest.mark.parametrize("cpu", ARM_CPUS)
-@examples(20, times=4)
+@examples(11, times=8)
 @given(cases())
 def test_neon(cpu, case):
     check_on_arm(cpu, *case)
 
 
-@examples(6, times=4)
+@examples(4, times=6)
 @given(cases())
 def test_neon_at_sizes_given_at_run_time(case):
     desc, pass_name, seed = case

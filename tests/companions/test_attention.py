@@ -68,7 +68,7 @@ def test_scratch_grows_only_with_the_length(precision):
 
 
 @needs_words
-@examples(12, times=20)
+@examples(7, times=35)
 @given(descriptors("attention"), st.integers(0, 999))
 def test_high_precision_is_within_its_tolerance(desc, seed):
     assume(desc.dtype == "float32")

@@ -10,7 +10,7 @@ import convplan
 from convplan import PoolDescriptor
 
 
-@examples(60)
+@examples(33, times=28)
 @given(st.data())
 def test_any_geometry(data):
     def numbers(least, most):

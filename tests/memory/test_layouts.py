@@ -40,7 +40,7 @@ def test_permutations(tag, order):
     np.testing.assert_array_equal(convert(x, tag).data, x.transpose(order))
 
 
-@examples(60)
+@examples(33, times=28)
 @given(
     st.tuples(*[st.sampled_from([1, 2, 3, 17, 40])] * 4),
     st.sampled_from(TAGS),

@@ -25,7 +25,7 @@ def tags(desc):
     return st.sampled_from([letters + "16c", "channels_last", letters, letters + "8c"])
 
 
-@examples(25)
+@examples(14, times=27)
 @given(cases(), st.data())
 def test_any_convolution_takes_slices(case, drawn):
     desc, pass_name, seed = case

@@ -19,7 +19,7 @@ def passes_of(network):
     return [line for line in network.explain().splitlines() if ". elementwise" in line or ". formula" in line]
 
 
-@examples(40)
+@examples(22, times=28)
 @given(st.data())
 def test_any_chain_with_numbers_channels_and_earlier_values_is_one_pass(data):
     shape = data.draw(st.sampled_from([(2, 3, 5, 7), (1, 32, 9), (3, 20), (1, 24, 2, 3, 4)]))

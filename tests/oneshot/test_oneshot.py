@@ -65,7 +65,7 @@ FORMS = {
 }
 
 
-@examples(25)
+@examples(14, times=27)
 @given(geometries(), st.sampled_from(list(WRITES)), st.sampled_from(list(FORMS)), st.booleans())
 def test_any_geometry(geometry, pass_name, form, bias):
     check(convplan.ConvDescriptor(**geometry, bias=bias and pass_name == "fwd"), pass_name, FORMS[form])

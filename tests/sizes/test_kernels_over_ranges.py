@@ -53,7 +53,7 @@ def plan_of(desc, pass_name, rng, solver="", algorithm="auto", density=None):
     return convplan.Plan({pass_name: some_knobs(planner, rng, solver)}) if offers(planner, solver) else None
 
 
-@examples(30, times=36)
+@examples(17, times=64)
 @given(cases())
 def test_heuristic_plans_in_every_type(case):
     desc, pass_name, seed = case
@@ -63,7 +63,7 @@ def test_heuristic_plans_in_every_type(case):
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@examples(18, times=36)
+@examples(10, times=65)
 @given(descriptors(), SEEDS)
 def test_any_valid_direct_plan(pass_name, desc, seed):
     rng = np.random.default_rng(seed)
@@ -73,7 +73,7 @@ def test_any_valid_direct_plan(pass_name, desc, seed):
 
 @pytest.mark.parametrize("pass_name", PASSES)
 @pytest.mark.parametrize("solver", ["winograd", "sparse"])
-@examples(8, times=36)
+@examples(5, times=58)
 @given(descriptors(shapes=geometries(taps=(3, 3, 2, 5, 7), ranks=(1, 2, 2, 3), channels=(16, 17, 48))), SEEDS)
 def test_any_plan_that_saves_products(solver, pass_name, desc, seed):
     rng = np.random.default_rng(seed)
@@ -163,7 +163,7 @@ def check_companion(desc, rng, **options):
 
 
 @pytest.mark.parametrize("kind", companion_harness.KINDS)
-@examples(6, times=36)
+@examples(4, times=54)
 @given(st.data(), SEEDS)
 def test_companions(kind, data, seed):
     rng = np.random.default_rng(seed)

@@ -41,7 +41,7 @@ def computed(recipe, height, width):
     return values[-1]
 
 
-@examples(300)
+@examples(165, times=28)
 @given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 1), st.integers(0, 9), st.integers(1, 5))))
 def test_arithmetic_agrees_with_numbers_and_keeps_to_its_bounds(recipe):
     size = computed(recipe[:7], HEIGHT, WIDTH)

@@ -17,20 +17,20 @@ SEEDS = st.integers(0, 999)
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@examples(40, times=23)
+@examples(22, times=42)
 @given(descriptors(), SEEDS, st.sampled_from(list(host_targets())))
 def test_heuristic_plans(pass_name, desc, seed, isa):
     check_exact(desc, pass_name, seed, algorithm="direct", isa=isa, threads=1 + seed % 3, constant_filter=seed % 4 == 0)
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@examples(40, times=23)
+@examples(22, times=42)
 @given(descriptors(), SEEDS)
 def test_any_valid_plan(pass_name, desc, seed):
     check_exact(desc, pass_name, seed, threads=3, plan=some_plan(desc, pass_name, np.random.default_rng(seed), 3))
 
 
-@examples(15)
+@examples(9, times=25)
 @given(geometries())
 def test_passes_are_adjoint(keywords):
     desc, rng = ConvDescriptor(**keywords), np.random.default_rng(0)

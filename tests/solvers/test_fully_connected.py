@@ -13,7 +13,7 @@ from convplan import ConvDescriptor
 FUSED = {"bias": True, "scaled": True, "post_ops": ["add", "relu"]}
 
 
-@examples(40)
+@examples(22, times=28)
 @given(
     st.tuples(st.sampled_from([5, 1, 0, 37]), st.sampled_from([24, 2, 130]), st.sampled_from([10, 2, 70])),
     st.sampled_from([{}, {"bias": True}, {"groups": 2}, {"stats": ("batch", "max")}, {"relu_mask": True}, FUSED]),

@@ -71,7 +71,7 @@ def test_phases_of_different_lengths_stay_local(taps, stride, products):
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd"])
-@examples(25)
+@examples(14, times=27)
 @given(SHAPES, st.integers(0, 999))
 def test_every_local_winograd_plan_is_local_and_right(pass_name, shapes, seed):
     desc, rng = ConvDescriptor(**shapes), np.random.default_rng(seed)

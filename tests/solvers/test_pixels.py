@@ -48,7 +48,7 @@ def pixel_layers(draw, pass_name, target):
 
 
 @pytest.mark.parametrize("pass_name", SOLVERS)
-@examples(40)
+@examples(22, times=28)
 @given(st.data())
 def test_random_layers(pass_name, choices):
     isa = choices.draw(st.sampled_from(list(host_targets())))
@@ -63,7 +63,7 @@ def test_random_layers(pass_name, choices):
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd"])
-@examples(20)
+@examples(11, times=28)
 @given(st.data())
 def test_random_planes(pass_name, choices):
     isa = choices.draw(st.sampled_from(list(host_targets())))

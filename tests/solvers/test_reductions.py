@@ -32,7 +32,7 @@ def tiled_layers(draw):
     return ConvDescriptor((2, channels, 7, taps * windows), (11, channels, 3, taps), **keywords, **fused)
 
 
-@examples(25)
+@examples(14, times=27)
 @given(tiled_layers(), st.sampled_from(PASSES), st.integers(0, 999))
 def test_taps_as_channels(desc, pass_name, seed):
     assume(offers(pass_planner(desc, pass_name, host_target(), 2, "direct"), "patch"))
@@ -61,7 +61,7 @@ def overlapping_layers(draw):
     return ConvDescriptor((3, channels, 4, width), filter_shape, relu_mask=draw(st.booleans()), **keywords), "bwd"
 
 
-@examples(25)
+@examples(14, times=27)
 @given(overlapping_layers(), st.integers(0, 999))
 def test_windows_computed_apart_and_added(case, seed):
     desc, pass_name = case
@@ -146,7 +146,7 @@ def test_blocked_copies_of_bytes_keep_zero_points_and_the_epilogue():
     check_exact(desc, "fwd", algorithm="winograd")
 
 
-@examples(20)
+@examples(11, times=28)
 @given(descriptors(typed=True, shapes=geometries()), st.integers(0, 999))
 def test_a_relu_mask_under_any_plan(desc, seed):
     desc = dataclasses.replace(desc, relu_mask=True)

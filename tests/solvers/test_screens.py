@@ -116,7 +116,7 @@ def winograd_layer(desc, pass_name, algorithm="auto", **knobs):
 
 
 @pytest.mark.parametrize("pass_name", OPERANDS)
-@examples(16, times=25)
+@examples(9, times=45)
 @given(descriptors(shapes=SHAPES), st.integers(0, 999))
 def test_any_plan_on_any_data(pass_name, desc, seed):
     desc, rng = bare(desc), np.random.default_rng(seed)
@@ -231,7 +231,7 @@ def test_a_masked_tap_lets_nothing_through(pass_name, pack_filter):
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd"])
-@examples(10, times=30)
+@examples(6, times=50)
 @given(descriptors(typed=True, shapes=SHAPES, dtypes=["float32", "float64", "bfloat16"]), st.integers(0, 999))
 def test_a_filter_of_whole_numbers_is_exact(pass_name, desc, seed):
     plan = screened_plan(desc, pass_name, np.random.default_rng(seed))

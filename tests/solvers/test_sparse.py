@@ -92,7 +92,7 @@ def check(desc, pass_name, seed, isa):
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "upd"])
-@examples(30)
+@examples(17, times=27)
 @given(data=st.data(), seed=st.integers(0, 999), isa=st.sampled_from(list(host_targets())))
 def test_any_layer(pass_name, data, seed, isa):
     fused = pass_name == "fwd" and seed % 2 == 1
@@ -101,7 +101,7 @@ def test_any_layer(pass_name, data, seed, isa):
     check(desc, pass_name, seed, isa)
 
 
-@examples(25)
+@examples(14, times=27)
 @given(
     descriptors(typed=True, shapes=SHAPES, dtypes=("float32", "float32", "float64", "float16")),
     st.integers(0, 999),
@@ -141,7 +141,7 @@ def test_the_hint_decides_whether_zeros_are_skipped(target, pass_name):
 
 
 @pytest.mark.parametrize("pass_name", OTHER_FACTORS)
-@examples(8)
+@examples(5, times=24)
 @given(data=st.data(), seed=st.integers(0, 999), isa=st.sampled_from(list(host_targets())))
 def test_a_zero_that_meets_a_nan_or_an_infinity_is_multiplied(pass_name, data, seed, isa):
     desc = data.draw(descriptors(typed=True, shapes=SHAPES, dtypes=("float32", "float32", "float64", "bfloat16")))

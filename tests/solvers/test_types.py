@@ -24,13 +24,13 @@ def check_some_plan(desc, pass_name, seed):
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@examples(34, times=22)
+@examples(19, times=40)
 @given(descriptors(typed=True), SEEDS)
 def test_every_type(pass_name, desc, seed):
     check_some_plan(desc, pass_name, seed)
 
 
-@examples(50, times=24)
+@examples(28, times=43)
 @given(descriptors(typed=True, fused=True), SEEDS)
 def test_fused_epilogues(desc, seed):
     check_some_plan(desc, "fwd", seed)

@@ -27,7 +27,7 @@ def test_matrices_describe_a_convolution(integer):
             np.testing.assert_allclose(np.einsum("pi,pt,pj->itj", a, g, b) / found.divisor, i + t == j, atol=1e-12)
 
 
-@examples(34, times=22)
+@examples(19, times=40)
 @given(descriptors(typed=True, fused=True, shapes=SHAPES, dtypes=["int8", "uint8"]), st.integers(0, 999))
 def test_bytes_stay_exact(desc, seed):
     pass_name = allowed_passes(desc)[:2][-(seed % 2)]
@@ -48,7 +48,7 @@ def test_bytes_stay_exact_up_to_the_most_channels_allowed(filter_value):
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@examples(34, times=22)
+@examples(19, times=40)
 @given(descriptors(shapes=SHAPES), st.integers(0, 999))
 def test_any_valid_plan(pass_name, desc, seed):
     try:
