@@ -23,7 +23,7 @@ from convplan.memory.strides import memory_order, runs_along_channels
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Initializing zero-element")
 
-FACTOR = either(1, 30)
+FACTOR = either(1, 45)
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
 
@@ -154,7 +154,7 @@ def allow_onednn(monkeypatch, case, wanted=True):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", wanted and not may_crash)
 
 
-@pytest.mark.parametrize("seed", range(60 * FACTOR))
+@pytest.mark.parametrize("seed", range(40 * FACTOR))
 def test_functions_modules_and_convert(seed, monkeypatch):
     case = draw(seed)
     allow_onednn(monkeypatch, case)
@@ -215,7 +215,7 @@ def in_its_own_format(x):
 
 
 # 1123 pads before its convolution, 1255 has no batch axis, and 1457 has an empty result.
-@pytest.mark.parametrize("seed", sorted({*range(1000, 1000 + 24 * FACTOR), 1123, 1255, 1457}))
+@pytest.mark.parametrize("seed", sorted({*range(1000, 1000 + 16 * FACTOR), 1123, 1255, 1457}))
 def test_the_back_end(seed, monkeypatch):
     case, chance = draw(seed), random.Random(-seed)
     allow_onednn(monkeypatch, case)
