@@ -40,9 +40,10 @@ class WithBiasGradient(Composite):
         problem = self.problem
         assert problem.bias_gradient
         gradient = problem.wide if problem.transposed else problem.narrow
-        workers = self.target.multiprocessors if isinstance(self.target, GpuTarget) else getattr(knobs, "threads", 1)
-        if problem.reproducible and not isinstance(self.target, GpuTarget):
-            workers = STANDARD_THREADS
+        if isinstance(self.target, GpuTarget):
+            workers = self.target.multiprocessors
+        else:
+            workers = STANDARD_THREADS if problem.reproducible else getattr(knobs, "threads", 1)
         stages = _channel_sums(gradient, problem.bias_gradient, problem.epilogue.accumulates, workers)
         return self.child.lower(knobs).around(after=stages)
 

@@ -91,12 +91,9 @@ class SkipCost(NamedTuple):
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  (these are small values, which many dense plans have in common)
     def _best_shape(self, rows: int, prefetch: bool, most_rows: int = 2) -> SkipKnobs | None:
+        shapes = _shapes(self.width, self.costs.target.registers, prefetch)
         return min(
-            (
-                each
-                for each in _shapes(self.width, self.costs.target.registers, prefetch)
-                if each.joined_rows <= most_rows
-            ),
+            (each for each in shapes if each.joined_rows <= most_rows),
             key=lambda knobs: self.per_column(knobs, rows, self.taken),
             default=None,
         )

@@ -161,11 +161,11 @@ class Winograd(CpuSolver[Knobs]):
         pixels = _TILES_AHEAD * tiling.sizes[-1] * (1 if is_narrow else self.problem.axes[-1].stride)
         return pixels * view.axes[-1].stride
 
-    def ahead_in_scratch(self, points: Access, tile: Index) -> int:
+    def ahead_in_scratch(self, points: Access, along: Index) -> int:
         """The prefetch distance in a buffer of points. Each point is a stream, too many for the hardware to follow."""
         if typical(points.buffer.size) * points.buffer.element.size <= self.target.l2 // 4:
             return 0
-        return _TILES_AHEAD * (points.offset.stride(tile) or 0)
+        return _TILES_AHEAD * (points.offset.stride(along) or 0)
 
     def read_inputs(self, tiling: Tiling, tile: Index, group: Index, block: Index, phase: Int) -> Store:
         """An input of one tile, in terms of `source_vector` and `source_lane`, with the steps of the prologue."""
@@ -175,11 +175,14 @@ class Winograd(CpuSolver[Knobs]):
         source = self.channels.other_at(self.source, place, *positions).guarded(*guards, exists)
         return Store(source, self.channels.prologue_at(place, positions[0], source.guards))
 
-    def transform_inputs(self, tiling: Tiling, tile: Index, reading: Store, to: Access, energy: Access | None) -> Loop:
-        """Write the points of one tile for one block of channels. `to` is in terms of `tiling.point` and `channel`."""
+    def transform_inputs(self, tiling: Tiling, along: Index, reading: Store, to: Access, energy: Access | None) -> Loop:
+        """Write the points of one tile for one block of channels. `to` is in terms of `tiling.point` and `channel`.
+
+        The next transform is one step further `along`, so that is where this one prefetches.
+        """
         store = Store(tiling.by_axis(to).given(self.channel.variable, self.channel_in_block))
         zero_point = self.source.zero_point_at()
-        ahead = self.ahead_in_tensor(tiling, "inputs"), self.ahead_in_scratch(to, tile)
+        ahead = self.ahead_in_tensor(tiling, "inputs"), self.ahead_in_scratch(to, along)
         lane = self.source_lane.variable
         transform = Transform(tiling.mixings("inputs"), lane, reading.to, store, self.atom.a, zero_point, *ahead)
         transform = replace(transform, prologue=reading.steps, source_factor=1 / tiling.headroom, energy=energy)
@@ -207,9 +210,8 @@ class Winograd(CpuSolver[Knobs]):
 
     def most_unsafe(self, tiling: Tiling) -> Fraction:
         """The share of unsafe tiles in a block above which it is faster to multiply all its tiles directly."""
-        if self.problem.reproducible and self.problem.result != "filter":  # no tile may change another's rounding
-            return Fraction(1)
-        if any(axis.local for axis in self.problem.axes):  # a later tile must not change an earlier one's rounding
+        is_reproducible = self.problem.reproducible and self.problem.result != "filter"
+        if is_reproducible or any(axis.local for axis in self.problem.axes):  # no tile may change another's rounding
             return Fraction(1)
         return Fraction(max(round(16 * (1 - _PRODUCT_COST / tiling.gain)), 0), 16)
 

@@ -74,9 +74,8 @@ class ScreenedGatherLowering(WinogradGatherLowering):
         spans = [self.columns, self.tiles, *self.tiling.elements("outputs"), self.tile.vector, self.tile.lane]
         sums = packed("direct_sums", total, "private", spans)
         start = if_set(has_sums, [], [Map(spans, None, Store(sums), total), set_word(has_sums, 1)])
-        return if_set(self.routing.has_direct, [start, self._multiply_directly(sums)]), Addend(
-            sums, has_sums, has_points
-        )
+        products = if_set(self.routing.has_direct, [start, self._multiply_directly(sums)])
+        return products, Addend(sums, has_sums, has_points)
 
     @property
     def most_unsafe(self) -> Fraction:
