@@ -122,5 +122,5 @@ _import_lazily(
         "tuning.trials": ["Trial"],
         "tuning.tuner": ["Tuning", "TuningInterrupted", "tune"],
     },
-    packages=["onnx", "torch", "workbench"],
+    packages=["onnx", "torch", "training", "workbench"],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +19,21 @@ def _gpu_fields(state: State) -> State:
     return {name: state[name] for name in ("isa", "multiprocessors", "shared_memory", "l2", "registers")}
 
 
+def _with_updates(state: State) -> State:
+    """A norm used to write the very variables that it read as running statistics. Now each gets a next value."""
+    nodes, updates = state["_builder"].nodes, {}
+    for number, node in enumerate(nodes):
+        new = {role: dataclasses.replace(each) for role, each in node.writes.items() if node.reads.get(role) is each}
+        updates.update({node.reads[role]: each for role, each in new.items()})
+        nodes[number] = dataclasses.replace(node, writes={**node.writes, **new})
+    return {"_initial": {}, "_updates": updates, **state}
+
+
 # For each kind, the step from each old version to the next. Version 0 is a pickle that names the class itself.
 MIGRATIONS: dict[str, dict[int, Callable[[State], State]]] = {
     "ConvDescriptor": {0: _with_defaults(relu_mask=False, tensor_scales=(), residual_dtype=None)},
     "Decision": {1: _with_defaults(precision="highest"), 2: _with_defaults(reproducible=False, cut_from=None)},
+    "Graph": {1: _with_updates},
     "Graph builder": {1: lambda state: {"split_from": {}, **state}},
     "Graph node": {1: _with_defaults(precision=None)},
     "Layout": {0: _with_defaults(within=None)},

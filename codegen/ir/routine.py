@@ -23,6 +23,17 @@ def _in_low_half(value: Any, factor: Any) -> Any:
     return value.fma(factor, 1.5 * 2**23).bitcast("i32")
 
 
+def _hashed_with(bits: Any, key: Any) -> Any:
+    """Each bit of the two int32s changes about half of the result's. Both go through MurmurHash3's finaliser."""
+
+    def mixed(x: Any) -> Any:
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            x = (x ^ (x >> shift & (1 << 32 - shift) - 1)) * (factor - 2**32)
+        return x ^ (x >> 16 & 0xFFFF)
+
+    return mixed(mixed(bits + 1) ^ key)
+
+
 # What a `Compute` can name. Each takes values of `Number`.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: post_op.function for name, post_op in POST_OPS.items()},
@@ -39,6 +50,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     # The nearest whole number to `a * b` as an int16, and two of those as a pair. Any other value gives some number.
     "int16": lambda a, b: _in_low_half(a, b).to("i16"),
     "int16 pair": lambda a, b, factor: _in_low_half(a, factor) & 0xFFFF | _in_low_half(b, factor) << 16,
+    "hashed with": _hashed_with,
+    "as fraction": lambda bits: (bits & 2**24 - 1).to("f32") * 2.0**-24,  # a float32 from 0 to below 1
     "select": lambda condition, a, b: condition.select(a, b),
 }
 

@@ -88,12 +88,15 @@ def checked_addresses(layer: CompiledLayer, memory: Mapping[str, Any]) -> dict[s
 
 def check_overlap(pass_name: str, used: Mapping[str, Binding], written: Mapping[str, Collection[str]]) -> None:
     """Raise if written memory overlaps other memory. `written` maps each role to the roles that it may replace."""
-    for name, may_replace in written.items():
-        ours = used[name]
-        for other, theirs in used.items():
-            is_in_place = other in may_replace and ours.start == theirs.start
-            if other != name and not is_in_place and ours.overlaps(theirs):
+    reaching: list[str] = []  # the roles so far whose memory may reach this far
+    for latest in sorted(used, key=lambda name: used[name].start):
+        reaching = [name for name in reaching if used[name].start + used[name].size > used[latest].start]
+        for name, other in (pair for each in reaching for pair in ((each, latest), (latest, each))):
+            ours, theirs = used[name], used[other]
+            is_in_place = other in written.get(name, ()) and ours.start == theirs.start
+            if name in written and not is_in_place and ours.overlaps(theirs):
                 raise BindError(f"{pass_name} writes {name}, whose memory overlaps {other}; bind separate memory")
+        reaching.append(latest)
 
 
 def _memory(name: str, value: Any, device: Device, kind: str, fix: str) -> Memory:

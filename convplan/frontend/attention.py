@@ -14,9 +14,10 @@ import numpy as np
 
 from convplan.codegen.ir.sizes import varies
 from convplan.frontend import logic
-from convplan.frontend.operands import require, require_fixed, with_rank
+from convplan.frontend.operands import require, require_fixed
 from convplan.frontend.origins import origin_of
 from convplan.frontend.site import Site
+from convplan.network.building.arithmetic import with_rank
 from convplan.problem.companions.attention import MAX_HEAD, AttentionDescriptor
 
 _MOST_STEPS = 12  # between the first product and the softmax

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from convplan.frontend.operands import FLOATS, Truth, broadcast_shape, require
+from convplan.frontend.operands import FLOATS, Truth, require
 from convplan.frontend.origins import made_by
 from convplan.frontend.site import Site
 from convplan.memory.arrays import Array
+from convplan.network.building.arithmetic import broadcast_shape
 from convplan.network.building.graph import Value
 
 _NOT = "neg", ("plus", 1)  # the post-ops that swap ones and zeros

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -113,15 +112,3 @@ def checked_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise DescriptorError(f"a tensor of {rank} axes has no axis {axis}")
     return axis % rank
-
-
-def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
-    pairs = list(zip(with_rank(first, len(second)), with_rank(second, len(first)), strict=True))
-    if not all(a == b or 1 in (a, b) for a, b in pairs):
-        raise DescriptorError(f"the shapes {tuple(first)} and {tuple(second)} do not broadcast")
-    return tuple(b if a == 1 else a for a, b in pairs)
-
-
-def with_rank(shape: Sequence[int], least: int) -> tuple[int, ...]:
-    """The shape, with ones in front until it has `least` axes."""
-    return (1,) * (least - len(shape)) + tuple(shape)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from convplan.frontend import attention
-from convplan.frontend.operands import Quantised, is_constant, require, require_fixed, with_rank
+from convplan.frontend.operands import Quantised, is_constant, require, require_fixed
 from convplan.frontend.origins import made_by
 from convplan.frontend.site import Site
+from convplan.network.building.arithmetic import with_rank
 from convplan.network.building.graph import Value
 from convplan.problem.companions.product import ProductDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor

@@ -21,17 +21,16 @@ from convplan.frontend.operands import (
     Filled,
     Quantised,
     Truth,
-    broadcast_shape,
     is_constant,
     require,
     require_fixed,
     require_storable,
-    with_rank,
     working_type,
 )
 from convplan.frontend.origins import made_by, origin_of
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.arrays import Array
+from convplan.network.building.arithmetic import broadcast_binary, broadcast_shape, with_rank
 from convplan.network.building.graph import Graph, Value
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.companions.resize import ResizeDescriptor
@@ -141,16 +140,7 @@ class Site:
                 return self.graph.reshape(self.binary(name, origin_of(result).operands[0], vector), result.shape)
         shape, given = broadcast_shape(first.shape, second.shape), (first, second)
         first, second = (each.number if isinstance(each, Filled) else each for each in (first, second))
-        # A layer broadcasts only its residual. Where the second operand is the full one, the two change places.
-        is_full = [with_rank(each.shape, len(shape)) == shape for each in (first, second)]
-        post_ops: Sequence[Any] = [name]
-        if is_full[1] and (is_constant(first) or not is_full[0]):
-            if name in ("add", "mul", "max", "min", "sub"):
-                first, second, post_ops = second, first, ["neg", "add"] if name == "sub" else [name]
-            elif name == "div" and not is_full[0]:
-                # The clamp gives ones of the full shape. They have no gradient, and are NaN only where the quotient is.
-                first = self.elementwise(self.expanded(second, shape), ("hardtanh", 1, 1), "mul", residual=first)
-        result = self.elementwise(self.expanded(first, shape), *post_ops, residual=second, dtype=str(tensor.dtype))
+        result = broadcast_binary(self, name, first, second, shape, str(tensor.dtype), is_constant(first))
         return made_by(result, name, *given)
 
     def expanded(self, x: Any, shape: tuple[int, ...]) -> Any:

@@ -69,4 +69,4 @@ def _network(file: Path, saved: Saved, threads: int | None) -> Any:
         if saved.build and options["isa"] not in host_targets():
             options["isa"] = None
         compiled = compile_network(graph, **options)
-    return Network(compiled, NetworkModel(set_aside(saved.model[0]), options))
+    return Network(compiled, NetworkModel(set_aside(saved.model[0]), options), graph._initial)

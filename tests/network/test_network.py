@@ -128,13 +128,6 @@ def with_momentum(graph, x, mean, variance):
     return graph.add(desc, input=x, scale=ones, bias=ones, running_mean=mean, running_variance=variance)
 
 
-def reads_what_is_updated(graph, x):
-    mean, variance = graph.input("mean", (20,)), graph.input("variance", (20,))
-    graph.output("y", with_momentum(graph, x, mean, variance))
-    graph.output("z", mean)
-    create_network(graph)
-
-
 def trains_a_fused_layer(graph, x):
     graph.output("y", conv(graph, graph.input("t", SHAPE, gradient=True), 4, post_ops=["tanh"])[0])
     create_network(graph)
@@ -158,8 +151,8 @@ def trains_a_fused_layer(graph, x):
         (lambda g, x: g.add(PoolDescriptor(SHAPE, 2, input_layout="NHWC"), input=x), "chooses its layers' layouts"),
         (lambda g, x: g.add(PoolDescriptor(SHAPE, 2), input=x, algorithm="fft"), "use one of auto"),
         (lambda g, x: conv(g, x, 4, accumulate=True), "accumulate is for a layer alone"),
-        (lambda g, x: with_momentum(g, x, np.ones(20), np.ones(20)), "give each a graph.input"),
-        (reads_what_is_updated, "updates mean, so nothing else may use it"),
+        (lambda g, x: with_momentum(g, x, np.ones(20), np.ones(20)), "give it a graph.state or a graph.input"),
+        (lambda g, x: with_momentum(g, x, *[g.state("mean", np.ones(20))] * 2), "running_variance is updated already"),
         (trains_a_fused_layer, "give the post-ops a layer of their own"),
         (lambda g, x: g.concat([]), "at least one value"),
         (lambda g, x: g.concat([x, g.pad(x, 1)]), "differ only in their channels"),

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from convplan.layouts.elements import ELEMENTS, FLOAT64, Element
+from convplan.layouts.elements import ELEMENTS, FLOAT32, FLOAT64, Element
 from convplan.layouts.stored import stored
 from convplan.network.building.nodes import Node, Variable, constant
-from convplan.network.building.rearrangements import Concat, Permute, Rearrangement, Reshape, Slice, Widen
+from convplan.network.building.rearrangements import Concat, Gradients, Permute, Rearrangement, Reshape, Slice, Widen
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.descriptor import Descriptor
 from convplan.problem.kinds import operation_of
@@ -30,7 +30,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self._made: dict[tuple[Any, ...], Variable] = {}  # so that equal rearrangements share one node
+        self._made: dict[tuple[Any, ...], Variable] = {}  # so that equal rearrangements and casts share one node
         self._slices: dict[Variable, tuple[Variable, int]] = {}  # what each is cut from, and where
         self.split_from: dict[Variable, Any] = {}  # for a reshape that splits an axis, the view that it started from
 
@@ -44,7 +44,7 @@ class Builder:
     ) -> Variable:
         layer = operation_of(desc)
         output = Variable(layer.descriptor.output_shape, ELEMENTS[desc.output_dtype])
-        updated = {role: reads[role] for role in layer.updated_roles}
+        updated = {role: Variable(reads[role].shape, reads[role].element) for role in layer.updated_roles}
         self.nodes.append(Node(desc, reads, {"output": output, **updated}, names, algorithm, precision=precision))
         return output
 
@@ -60,12 +60,24 @@ class Builder:
     def cast(self, variable: Variable, element: Element) -> Variable:
         if variable.element == element:
             return variable
-        if element == FLOAT64:
-            wide = Variable(variable.shape, element)
-            self.nodes.append(Node(Widen(), {"input": variable}, {"output": wide}))
-            return wide
-        desc = ElementwiseDescriptor(variable.shape, [], dtype=variable.element.name, output_dtype=element.name)
-        return self.layer(desc, {"input": variable})
+        if variable.data is not None and variable.element in (FLOAT32, FLOAT64):
+            return constant(variable.data.astype(variable.element.dtype, copy=False), element)
+        if element == FLOAT64 or not variable.element.is_float:
+            return self.rearranged(Widen(), variable, variable.shape, element=element)
+        if len(variable.shape) == 1:  # a layer needs two axes
+            return self.reshape(self.cast(self.reshape(variable, (1, *variable.shape)), element), variable.shape)
+        if (key := (element, variable)) not in self._made:
+            desc = ElementwiseDescriptor(variable.shape, [], dtype=variable.element.name, output_dtype=element.name)
+            self._made[key] = self.layer(desc, {"input": variable})
+        return self._made[key]
+
+    def gradients(self, loss: Variable, weights: Sequence[Variable]) -> list[Variable]:
+        found = [Variable(each.shape, each.element) for each in weights]
+        reads, writes = ({str(number): each for number, each in enumerate(side)} for side in (weights, found))
+        self.nodes.append(
+            Node(Gradients(), {"input": loss, **reads}, {"output": Variable((1,), loss.element), **writes})
+        )
+        return found
 
     def reshape(self, variable: Variable, shape: tuple[int, ...]) -> Variable:
         if shape == variable.shape:
@@ -99,11 +111,16 @@ class Builder:
         return result
 
     def rearranged(
-        self, op: Rearrangement, variable: Variable, shape: tuple[int, ...], names: tuple[str, ...] = ()
+        self,
+        op: Rearrangement,
+        variable: Variable,
+        shape: tuple[int, ...],
+        names: tuple[str, ...] = (),
+        element: Element | None = None,
     ) -> Variable:
-        key = op, variable, shape
+        key = (op, variable, shape, element) if element else (op, variable, shape)
         if key not in self._made:
-            self._made[key] = Variable(shape, variable.element)
+            self._made[key] = Variable(shape, element or variable.element)
             self.nodes.append(Node(op, {"input": variable}, {"output": self._made[key]}, names))
         return self._made[key]
 

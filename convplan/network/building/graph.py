@@ -1,4 +1,4 @@
-"""`Graph` and `Value`: how a user or a front end says what a network computes. Every argument is checked here."""
+"""`Graph`: how a user or a front end says what a network computes. Every argument is checked here."""
 
 from __future__ import annotations
 
@@ -9,48 +9,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.codegen.ir.sizes import Size, SizeRange, ranges_in, varies
-from convplan.layouts.checks import flag, is_sequence, one_of, whole_number
+from convplan.layouts.checks import flag, is_number, is_sequence, one_of, whole_number
 from convplan.layouts.elements import Element, element
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.layouts.layout import MAX_RANK, Layout
 from convplan.layouts.stored import stored
+from convplan.memory.arrays import Array
 from convplan.memory.forms import form_of
 from convplan.memory.readable import readable
 from convplan.memory.tensor import Tensor
 from convplan.network.building import pointwise
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Variable, constant, roles_of
-from convplan.network.building.rearrangements import Pad
+from convplan.network.building.rearrangements import Pad, StopGradient
 from convplan.network.building.renaming import Renamed
+from convplan.network.building.value import Value
+from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.descriptor import BYTES, Descriptor, checked_size, is_too_large
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import Operation
 from convplan.problem.passes import ALGORITHMS, PRECISIONS
 from convplan.problem.roles import Role
 
+__all__ = ["Graph", "Port", "Value"]
+
 MAX_NODES = 50_000
 MAX_AXES = MAX_RANK + 2
 SAVED = "saved"  # the role in which fwd leaves what bwd needs
-
-
-@stored("Value")
-class Value:
-    """A tensor in a graph. The methods of `Graph` make them."""
-
-    def __init__(self, graph: Graph, renamed: Renamed) -> None:
-        self._graph = graph
-        self._renamed = renamed
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._renamed.shape
-
-    @property
-    def dtype(self) -> str:
-        return self._renamed.variable.element.name
-
-    def __repr__(self) -> str:
-        return f"<Value of shape {self.shape} and type {self.dtype}>"
 
 
 @stored("Graph port")
@@ -58,7 +43,7 @@ class Port(NamedTuple):
     """An input or an output, which the caller binds."""
 
     variable: Variable
-    layout: Layout
+    layout: Layout | str  # a string is "auto"
 
 
 @stored("Graph")
@@ -69,8 +54,10 @@ class Graph:
         self._builder = Builder()
         self._inputs: dict[str, Port] = {}
         self._outputs: dict[str, Port] = {}
-        self._gradients: dict[str, Layout] = {}  # the layout of each wanted gradient, by its input's name
+        self._gradients: dict[str, Layout | str] = {}  # the layout of each wanted gradient, by its input's name
         self._input_variables: set[Variable] = set()
+        self._initial: dict[str, Array] = {}  # the first value of each state, by its name
+        self._updates: dict[Variable, Variable] = {}  # what replaces each input at the end of a run
         self._ranges: list[SizeRange] = []  # of every `Size` so far
 
     def input(
@@ -97,6 +84,36 @@ class Graph:
         self._ranges = ranges
         return self._value(variable)
 
+    def state(
+        self, name: str, initial: Any, dtype: Any = "float32", *, layout: Layout | str = "channels_first"
+    ) -> Value:
+        """An input whose memory the network provides, starting as `initial`. It lasts from run to run."""
+        first = _constant(initial, element(dtype), "initial")
+        value = self.input(name, first.shape, dtype, layout=layout)
+        self._initial[name] = np.asarray(first.data)
+        return value
+
+    def update(self, state: Value, value: Value) -> None:
+        """Replace a state or an input with `value` at the end of each run. Until then, its readers see the old one."""
+        (old,) = self._updatable({"state": self._own(state, "state")})
+        self._own(value, "value")
+        if (value.shape, value.dtype) != (state.shape, state.dtype):
+            raise DescriptorError(f"{value!r} cannot replace {state!r}; reshape it, or convert it with astype")
+        self._updates[old] = self._realised(value, "value")
+
+    def gradients(self, loss: Value, weights: Sequence[Value]) -> list[Value]:
+        """The gradient of `loss` for each of `weights`, which are inputs or states. The same run computes them."""
+        wanted = self._checked_weights(loss, weights)
+        return [self._value(each) for each in self._builder.gradients(self._realised(loss, "loss"), wanted)]
+
+    def stop_gradient(self, value: Value) -> Value:
+        """The same value, which counts as a constant when gradients are computed."""
+        renamed = self._own(value, "value")
+        if renamed.variable.is_constant:
+            return value
+        stopped = self._builder.rearranged(StopGradient(), renamed.variable, renamed.variable.shape)
+        return Value(self, renamed._replace(variable=stopped))
+
     def constant(self, array: Any, dtype: Any = "float32") -> Value:
         """A value that `create_network` reads from `array`, once."""
         return self._value(_constant(array, element(dtype), "array"))
@@ -114,7 +131,9 @@ class Graph:
         precision: str | None = None,
         **operands: Any,
     ) -> Value:
-        """Add a layer, and return its output. Give each role that fwd reads a value, or an array as a constant."""
+        """Add a layer, and return its output. Give each role that fwd reads a value, an array or a number."""
+        if isinstance(desc, ElementwiseDescriptor) and desc.residual_shape and is_number(operands.get("residual")):
+            desc = operation_of(desc).changed(residual_shape=(1,) * len(desc.input_shape))
         layer = operation_of(desc)
         roles = {role: spec for role, spec in roles_of(layer).items() if "fwd" in spec.read_by}
         _check_layer(layer)
@@ -124,7 +143,7 @@ class Graph:
         if operands.keys() != roles.keys():
             raise DescriptorError(f"this layer reads {', '.join(roles)}, but was given {', '.join(operands) or 'none'}")
         given = {role: self._operand(operands[role], role, spec) for role, spec in roles.items()}
-        self._check_updated({role: given[role] for role in layer.updated_roles})
+        updated = self._updatable({role: given[role] for role in layer.updated_roles})
         self._ranges = self._ranges_with(desc)
         if pointwise.can_run_as_it_lies(layer, given["input"]):
             result = self._builder.layer(
@@ -132,7 +151,10 @@ class Graph:
             )
             return Value(self, given["input"].carried_to(result))
         reads = {role: operand.realised(self._builder) for role, operand in given.items()}
-        return self._value(self._builder.layer(desc, reads, names, algorithm, precision))
+        result = self._builder.layer(desc, reads, names, algorithm, precision)
+        writes = self._builder.nodes[-1].writes
+        self._updates.update({old: writes[role] for role, old in zip(layer.updated_roles, updated, strict=True)})
+        return self._value(result)
 
     def concat(self, values: Sequence[Value], *, name: str | None = None) -> Value:
         """Join along the channels."""
@@ -224,7 +246,11 @@ class Graph:
         return renamed.realised(self._builder)
 
     def _operand(self, given: Any, role: str, spec: Role) -> Renamed:
+        if is_number(given) and not varies(*spec.shape):
+            given = np.broadcast_to(np.float64(given), spec.shape)
         found = self._own(given, role) if isinstance(given, Value) else Renamed.of(_constant(given, spec.element, role))
+        if len(found.shape) == 1 and found.shape[0] == math.prod(spec.shape) and found.shape[0] in spec.shape:
+            found = found.reshaped(spec.shape, self._builder)
         if found.shape != spec.shape:
             raise DescriptorError(
                 f"{role} has shape {found.shape}; this layer needs {spec.shape}, in logical order"
@@ -233,14 +259,35 @@ class Graph:
         if found.variable.element != spec.element:
             raise DescriptorError(
                 f"{role} has type {found.variable.element.name} and this layer needs {spec.element.name}; change the "
-                "descriptor's, or cast with an ElementwiseDescriptor that has an output_dtype"
+                "descriptor's, or cast it with astype"
             )
         return found
 
-    def _check_updated(self, updated: Mapping[str, Renamed]) -> None:
-        variables = {each.variable for each in updated.values() if each == Renamed.of(each.variable)}
-        if len(variables & self._input_variables) != len(updated):
-            raise DescriptorError(f"with momentum, fwd writes {' and '.join(updated)}; give each a graph.input")
+    def _checked_weights(self, loss: Any, weights: Any) -> list[Variable]:
+        self._own(loss, "loss")
+        if math.prod(loss.shape) != 1 or not element(loss.dtype).is_float:
+            raise DescriptorError(f"loss is {loss!r}; give a single float, such as value.mean()")
+        if not is_sequence(weights) or not len(weights):
+            raise DescriptorError(f"weights={shown(weights)}; give a list of at least one value")
+        found = [self._as_input(self._own(each, "weights")) for each in weights]
+        if not all(each and each.element.is_float for each in found):
+            raise DescriptorError("weights may hold only floats that graph.input or graph.state returned")
+        return list(filter(None, found))
+
+    def _as_input(self, given: Renamed) -> Variable | None:
+        is_input = given.variable in self._input_variables and given == Renamed.of(given.variable)
+        return given.variable if is_input else None
+
+    def _updatable(self, given: Mapping[str, Renamed]) -> list[Variable]:
+        """The inputs that a run is to replace. Raises if one is no input, or already has a replacement."""
+        found: list[Variable] = []
+        for argument, each in given.items():
+            if not (variable := self._as_input(each)):
+                raise DescriptorError(f"a run replaces {argument}; give it a graph.state or a graph.input")
+            if variable in self._updates or variable in found:
+                raise DescriptorError(f"{argument} is updated already, and can have only one next value; add another")
+            found.append(variable)
+        return found
 
     def _port(self, name: Any, variable: Variable, layout: Any) -> Port:
         if not isinstance(name, str) or name in ("", "scratch", SAVED) or name.startswith("grad_"):
@@ -249,6 +296,8 @@ class Graph:
             )
         if name in self._inputs or name in self._outputs:
             raise DescriptorError(f"this graph already has an input or output {shown(name)}; use another name")
+        if isinstance(layout, str) and layout == "auto":
+            return Port(variable, layout)
         given = layout if isinstance(layout, Layout) else Layout(layout)
         return Port(variable, form_of(variable.shape, variable.element, given).layout)
 

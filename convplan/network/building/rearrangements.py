@@ -27,6 +27,7 @@ class Rearrangement:
 
     writes_anywhere: ClassVar[bool] = True  # False if its result is a view of its input's memory
     is_one_to_one: ClassVar[bool] = False  # if True, an activation after it can be applied before it instead
+    passes_gradients: ClassVar[bool] = True
 
     def constrain(self, node: Node, places: Places) -> None:
         """Ask for the layouts in which this node needs no copy."""
@@ -135,7 +136,31 @@ class Reshape(Rearrangement):
 @stored("Graph widen")
 @dataclass(frozen=True)
 class Widen(Rearrangement):
-    """Converts to float64, which no layer can write from a narrower type."""
+    """Converts to float64, which no layer can write from a narrower type, or from integers, which none can read."""
+
+
+@dataclass(frozen=True)
+class Snapshot(Rearrangement):
+    """A copy, which keeps a state's old value for bwd."""
+
+
+@stored("Graph stop")
+@dataclass(frozen=True)
+class StopGradient(Rearrangement):
+    writes_anywhere = False
+    passes_gradients = False
+
+    def schedule(self, node: Node, writer: StepWriter) -> None:
+        writer.places[node.output] = writer.places[node.input]
+
+
+@stored("Graph gradients")
+@dataclass(frozen=True)
+class Gradients(Rearrangement):
+    """Stands for the nodes that differentiate its input, until those are derived from the fused layers.
+
+    Each numbered result is the gradient for the operand with that number. Its "output" is unused.
+    """
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,8 @@ def cache_key(graph: Graph, request: Request) -> tuple[object, ...]:
         [(name, numbers[port.variable], port.layout) for name, port in side.items()]
         for side in (graph._inputs, graph._outputs)
     ]
-    structure = variables, nodes, ports, list(graph._gradients.items()), graph._ranges
+    updates = [(numbers[old], numbers[new]) for old, new in graph._updates.items()]
+    structure = variables, nodes, ports, updates, list(graph._gradients.items()), graph._ranges
     return "network", SOURCE, COMPILER, host_target(), request, tuning_file.fingerprint(), structure
 
 
@@ -68,6 +69,7 @@ def _variables(graph: Graph) -> list[Variable]:
     for node in graph._builder.nodes:
         found += [*node.reads.values(), *node.writes.values()]
     found += [port.variable for port in graph._outputs.values()]
+    found += graph._updates.values()
     return list(dict.fromkeys(found))
 
 

@@ -80,17 +80,7 @@ def _formula(group: list[Node]) -> Node:
             value = added(Term(name, tuple(parameters), (value, *second)))
         values[node.output] = value if node.post_ops else added(Term("keep", (), (value,)))
 
-    no_halo = (0,) * (len(result.shape) - 2)
-    desc = FormulaDescriptor(
-        input_shape=result.shape,
-        dtype=source.element.name,
-        output_dtype=result.element.name,
-        input_layout="auto",
-        output_layout="auto",
-        input_halo=no_halo,
-        output_halo=no_halo,
-        operands=tuple(Operand(each.shape, each.element.name) for each in others),
-        terms=tuple(terms),
-    )
+    operands = tuple(Operand(each.shape, each.element.name) for each in others)
+    desc = FormulaDescriptor.of(result.shape, source.element.name, result.element.name, operands, tuple(terms))
     reads = {"input": source, **dict(zip(OPERAND_ROLES, others, strict=False))}
     return replace(group[-1], op=desc, reads=reads, names=tuple(name for node in group for name in node.names))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from convplan.execution.handle import Handle
 from convplan.layouts.errors import UnsupportedError
+from convplan.memory.arrays import Array
 from convplan.memory.device import HOST
+from convplan.memory.tensor import convert
 from convplan.network.building.graph import Graph
 from convplan.network.compiling.cached import compile_network
 from convplan.network.running.compiled import CompiledNetwork
@@ -22,25 +25,37 @@ class Network(Handle[NetworkPass]):
     _kind = "network"
     _for_more_passes = "it has bwd if an input has gradient=True"
 
-    def __init__(self, compiled: CompiledNetwork, model: NetworkModel) -> None:
+    def __init__(self, compiled: CompiledNetwork, model: NetworkModel, initial: Mapping[str, Array]) -> None:
+        """`initial` has the first value of each state."""
         image = compiled.image
         super().__init__(compiled.passes, image.roles, image.ranges, compiled.device, image.threads, image.zero_points)
         # A GPU's image is not saved, and its constants may be views of the graph's arrays.
         self._made_of: tuple[NetworkImage, NetworkModel] | None
         self._made_of = image if compiled.device is HOST else image._replace(constants=()), model
+        self._states = tuple(initial)
+        if initial:
+            self.bind(**{name: self.tensor(name, values) for name, values in initial.items()})
 
     def explain(self) -> str:
         """Describe each step, with what was fused into it, its solver and its layouts, and the network's memory."""
         return self._origins()[0].explanation
 
     def save(self, path: Any) -> None:
-        """Write the graph and its machine code to one file, which `convplan.load` opens. Bound memory is not saved."""
+        """Write the graph, its present states and its machine code to one file, which `convplan.load` opens."""
         image, model = self._origins()
-        model.save(path, image)
+        model.starting_from(self._present_states()).save(path, image)
 
     def close(self) -> None:
         super().close()
         self._made_of = None
+
+    def _present_states(self) -> dict[str, Array]:
+        """A copy of each state that is bound, in logical order."""
+        with self._lock:
+            self.synchronize()
+            self._memory.check_changes()
+            bound = {name: self._memory.given(name) for name in self._states}
+            return {name: convert(each, "channels_first").numpy() for name, each in bound.items() if each is not None}
 
     def _origins(self) -> tuple[NetworkImage, NetworkModel]:
         made_of = self._made_of
@@ -82,4 +97,4 @@ def create_network(
         "precision": precision,
         "reproducible": bool(reproducible),
     }
-    return Network(compiled, NetworkModel.of(graph, options))
+    return Network(compiled, NetworkModel.of(graph, options), graph._initial)

@@ -12,6 +12,7 @@ from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.encoding import Bytes, decoded, durably_encoded, encoded
 from convplan.execution.saved_file import Build, write_saved
 from convplan.layouts.errors import UnsupportedError
+from convplan.memory.arrays import Array
 from convplan.network.building.graph import Graph
 from convplan.network.compiling.request import SOURCE
 from convplan.network.running.image import NetworkImage
@@ -36,6 +37,14 @@ class NetworkModel(NamedTuple):
     def graph(self) -> Graph:
         found: Graph = decoded(self._checked_bytes)
         return found
+
+    def starting_from(self, states: Mapping[str, Array]) -> NetworkModel:
+        """The same graph, in which these states have other initial values."""
+        if not states:
+            return self
+        graph = self.graph
+        graph._initial |= states
+        return self.of(graph, self.options)
 
     def save(self, path: Any, image: NetworkImage) -> None:
         """A GPU's kernels are not saved."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -63,9 +63,41 @@ def replacements(steps: Sequence[NetworkStep], kept: Iterable[Block]) -> dict[Bl
             for other in step.may_replace.get(role, ()):
                 operand = step.reads.get(other)
                 is_handed_over = operand and last[operand.block] is step and first[result.block] is step
-                if operand and is_handed_over and _can_replace(step, role, operand):
+                if operand and is_handed_over and operand.block.is_temporary and _can_replace(step, role, operand):
                     replaced[result.block] = replaced.get(operand.block, operand.block)
                     break
+    return replaced
+
+
+def updates_in_place(
+    steps: Sequence[NetworkStep], states: Collection[Block], kept: Iterable[Block]
+) -> dict[Block, Block]:
+    """Map the block of each state's next value to the state's own, if the old value is dead when that is written.
+
+    The last step that touches a state is the copy that updates it.
+    """
+    users: dict[Block, list[int]] = defaultdict(list)
+    for number, step in enumerate(steps):
+        for block in {place.block for place in step.places.values()}:
+            users[block].append(number)
+    replaced: dict[Block, Block] = {}
+    taken = set(kept)
+    for update in steps:
+        source, state = update.reads.get("source"), update.writes.get("destination")
+        if not (source and state and state.block in states) or source.block in taken:
+            continue
+        if not (source.block.is_temporary and source.is_whole_block and source.lies_as(state.form)):
+            continue
+        born, last_read = users[source.block][0], max(users[state.block][:-1], default=-1)
+        writer = steps[born]
+        overwrites = born == last_read and all(
+            _can_replace(writer, role, next(each for each in writer.reads.values() if each.block is state.block))
+            for role, result in writer.writes.items()
+            if result.block is source.block
+        )
+        if last_read < born or overwrites:
+            replaced[source.block] = state.block
+            taken.add(source.block)
     return replaced
 
 
@@ -81,10 +113,12 @@ def with_blocks(steps: Iterable[NetworkStep], replaced: Mapping[Block, Block]) -
 
 def _can_replace(step: NetworkStep, role: str, operand: Place) -> bool:
     result = step.writes[role]
-    if not all(place.block.is_temporary and place.is_whole_block for place in (result, operand)):
+    if not (result.block.is_temporary and result.is_whole_block and operand.is_whole_block):
         return False
     sharing = [name for name, place in step.reads.items() if place.block is operand.block]
-    lie_alike = all(step.reads[name].coincides_with(operand) and name in step.may_replace[role] for name in sharing)
+    lie_alike = all(
+        step.reads[name].coincides_with(operand) and name in step.may_replace.get(role, ()) for name in sharing
+    )
     return lie_alike and operand.lies_as(result.form) and operand.block.size == result.block.size
 
 

@@ -25,10 +25,11 @@ _TOLD_FROM_RESULTS = ((("relu",),),)
 
 
 def downstream(nodes: Iterable[Node], sources: Iterable[Variable]) -> set[Variable]:
-    """`sources`, and the outputs that depend on them."""
+    """`sources`, and the outputs whose gradients reach them."""
     found = set(sources)
     for node in nodes:
-        if not found.isdisjoint(node.reads.values()):
+        is_stopped = node.rearrangement and not node.rearrangement.passes_gradients
+        if not (is_stopped or found.isdisjoint(node.reads.values())):
             found.add(node.output)
     return found
 
@@ -38,10 +39,11 @@ def reach(nodes: list[Node], inputs: Mapping[str, Variable], outputs: Mapping[st
     trained, found = downstream(nodes, inputs.values()), defaultdict[Variable, frozenset[str]](frozenset)
     for name, variable in outputs.items():
         found[variable] |= {name}
+    nodes = [node for node in nodes if node.writes.get("output") in trained]
     for node in reversed(nodes):
         for variable in trained.intersection(node.reads.values()):
             found[variable] |= found[node.output]
-    convolutions = [node.output for node in nodes if node.convolution and node.output in trained]
+    convolutions = [node.output for node in nodes if node.convolution]
     return Reach({name: found[each] for name, each in inputs.items()}, {found[each] for each in convolutions})
 
 
@@ -72,7 +74,9 @@ class Backward:
 
     def contribute(self, variable: Variable, gradient: Variable) -> None:
         if variable in self._types:
-            self._sums[variable] = self._added(self._sums.get(variable), self._cast(gradient, self._types[variable]))
+            self._sums[variable] = self._added(
+                self._sums.get(variable), self.builder.cast(gradient, self._types[variable])
+            )
 
     def contribute_slice(self, variable: Variable, start: int, gradient: Variable) -> None:
         self._of_slices[variable].append((start, gradient))
@@ -102,7 +106,7 @@ class Backward:
         label = " + ".join(node.names) or repr(node.op)
         if not can_differentiate(node):
             raise UnsupportedError(
-                f"{label} lies between an input with gradient=True and an output, but "
+                f"{label} lies between a value that needs a gradient and a result, but "
                 f"{node.layer.why_fewer_passes}; give the post-ops a layer of their own, or use floats"
             )
         bare = _without_activation(node)
@@ -124,7 +128,9 @@ class Backward:
         roles, parts = roles_of(node.layer), set(PARTS[pass_name])
         known = {**node.reads, **node.writes, "grad_output": gradient}
         reads = {
-            name: self._cast(known[name], role.element) for name, role in roles.items() if parts & set(role.read_by)
+            name: self.builder.cast(known[name], role.element)
+            for name, role in roles.items()
+            if parts & set(role.read_by)
         }
         writes = {
             name: Variable(role.shape, role.element) for name, role in roles.items() if parts & set(role.written_by)
@@ -150,11 +156,6 @@ class Backward:
         if total is None:
             return term
         return self.builder.reshape(self.builder.arithmetic("add", self._rows(term), self._rows(total)), term.shape)
-
-    def _cast(self, variable: Variable, element: Element) -> Variable:
-        if variable.element == element:
-            return variable
-        return self.builder.reshape(self.builder.cast(self._rows(variable), element), variable.shape)
 
     def _rows(self, variable: Variable) -> Variable:
         """The variable with at least two axes, which a layer needs."""

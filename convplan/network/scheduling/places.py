@@ -150,8 +150,11 @@ class Places:
                 self._flattened.update(node.reads.values(), node.writes.values())
             elif self.reads_planes(node):
                 self._flattened.add(node.output)
+        filter_gradients = {node.writes.get("grad_filter") for node in self._nodes}
+        filter_gradients.difference_update(each for node in self._nodes for each in node.reads.values())
         for variable, place in outputs:
-            if variable in results and variable not in self and self._can_be_cut(variable, place):
+            fits = self._can_be_cut(variable, place) or (variable in filter_gradients and "K" in place.form.layout.tag)
+            if variable in results and variable not in self and fits:
                 self._places[variable] = place
 
     def note_cuts(self, variable: Variable, cuts: Iterable[int]) -> None:
@@ -203,14 +206,16 @@ class Places:
         is_blocked = self._has_blocks and len(shape) > 1 and shape[1] % CHANNEL_BLOCK == 0
         return form_of(shape, element, blocked_layout(shape) if is_blocked else "channels_last")
 
-    def _new_place(self, variable: Variable) -> Place:
+    def best_form(self, variable: Variable) -> Form:
+        """The form in which the nodes that use a variable need the fewest copies."""
         if variable in self._flattened:
-            form = form_of(variable.shape, variable.element, "channels_first")
-        elif variable in self._ragged:
-            form = form_of(variable.shape, variable.element, "channels_last")
-        else:
-            form = self.usual_form(variable.shape, variable.element)
-        return Place.new(form, constant=variable if variable.is_constant else None)
+            return form_of(variable.shape, variable.element, "channels_first")
+        if variable in self._ragged:
+            return form_of(variable.shape, variable.element, "channels_last")
+        return self.usual_form(variable.shape, variable.element)
+
+    def _new_place(self, variable: Variable) -> Place:
+        return Place.new(self.best_form(variable), constant=variable if variable.is_constant else None)
 
     def _nest(self, concat: Node) -> None:
         members, result = members_of(concat), concat.output

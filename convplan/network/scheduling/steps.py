@@ -57,8 +57,13 @@ class StepWriter:
         self._steps: list[NetworkStep] = []
         self._copies: dict[tuple[Variable, Any], Place] = {}  # by their addressing
 
-    def write(self, nodes: Iterable[Node], outputs: Iterable[tuple[Variable, Place]]) -> list[NetworkStep]:
-        """The steps of one pass of the network."""
+    def write(
+        self,
+        nodes: Iterable[Node],
+        outputs: Iterable[tuple[Variable, Place]],
+        updates: Mapping[Variable, Variable] | None = None,
+    ) -> list[NetworkStep]:
+        """The steps of one pass of the network. `updates` has the next value of each state."""
         self._steps = []
         for node in nodes:
             if node.rearrangement:
@@ -67,7 +72,18 @@ class StepWriter:
                 self._layer(node)
         for variable, place in outputs:
             self.copy(self.places[variable], place)
+        self._update({self.places[old]: self.places[new] for old, new in (updates or {}).items()})
         return self._steps
+
+    def _update(self, sources: dict[Place, Place]) -> None:
+        """Copy each state's next value into it. One that lies in a state is set aside before any is overwritten."""
+        states = {state.block for state in sources}
+        for state, source in sources.items():
+            if source.block in states and not source.coincides_with(state):
+                sources[state] = Place.new(self.places.usual_form(source.form.shape, source.form.side.element))
+                self.copy(source, sources[state])
+        for state, source in sources.items():
+            self.copy(source, state)
 
     def placed(self) -> list[tuple[Variable, Place]]:
         """Every variable so far with its place, and then with each of its copies."""

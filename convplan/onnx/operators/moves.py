@@ -8,7 +8,8 @@ from typing import Any
 
 from convplan.codegen.ir.sizes import may_be
 from convplan.frontend import moves
-from convplan.frontend.operands import broadcast_shape, checked_axis, require_fixed
+from convplan.frontend.operands import checked_axis, require_fixed
+from convplan.network.building.arithmetic import broadcast_shape
 from convplan.onnx.reading.evaluation import flat_shape, sliced_places, split_lengths
 from convplan.onnx.translating.site import TRANSLATIONS, OnnxSite, translates
 

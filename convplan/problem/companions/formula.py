@@ -1,4 +1,4 @@
-"""Elementwise arithmetic on many broadcast tensors, in one pass. Only the fusion of a network makes such a layer."""
+"""Elementwise arithmetic on many broadcast tensors, in one pass. Only a network has such a layer."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from convplan.problem.roles import Role, activation_layout
 
 OPERAND_ROLES = tuple(f"operand{number}" for number in range(1, 32))  # besides the input
 NUMBER = "number"  # the term that is its one number
+RANDOM = "random"  # the term that is uniform from 0 to below 1. Its numbers and the first other tensor are its keys
 
 
 @stored("Graph formula term")
@@ -39,9 +40,21 @@ class FormulaDescriptor(CompanionDescriptor):
     operands: tuple[Operand, ...]
     terms: tuple[Term, ...]  # the last is the result
 
+    @classmethod
+    def of(
+        cls,
+        shape: tuple[int, ...],
+        dtype: str,
+        output_dtype: str,
+        operands: tuple[Operand, ...],
+        terms: tuple[Term, ...],
+    ) -> FormulaDescriptor:
+        no_halo = (0,) * (len(shape) - 2)
+        return cls(shape, dtype, output_dtype, "auto", "auto", no_halo, no_halo, operands, terms)
+
     @property
     def post_ops(self) -> PostOps:
-        return tuple((term.name, *term.numbers) for term in self.terms if term.name != NUMBER)
+        return tuple((term.name, *term.numbers) for term in self.terms if term.name not in (NUMBER, RANDOM))
 
 
 class Formula(Companion):

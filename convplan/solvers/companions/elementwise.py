@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
-from convplan.codegen.ir.index import index
-from convplan.codegen.ir.program import Stage, When
+from convplan.codegen.ir.index import index, ravel
+from convplan.codegen.ir.program import FIRST_IMAGE, Stage, When
 from convplan.codegen.ir.recorder import Recorded, Recorder
 from convplan.codegen.ir.views import View
+from convplan.layouts.elements import FLOAT32, FLOAT64, INT32
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
-from convplan.problem.companions.formula import NUMBER, OPERAND_ROLES, FormulaDescriptor
+from convplan.problem.companions.formula import NUMBER, OPERAND_ROLES, RANDOM, FormulaDescriptor
 from convplan.solvers.companions import post_ops
 from convplan.solvers.companions.base import CompanionKnobs, CompanionSolver
 from convplan.solvers.companions.space import IMAGE, Point, Region, Space, at_points, fixed
@@ -86,7 +88,22 @@ def _evaluated(code: Recorder, tensors: Tensors, point: Point, formula: FormulaD
     values = [tensors.read(code, role, point) for role in ("input", *OPERAND_ROLES) if role in tensors]
     for name, numbers, places in formula.terms:
         operands = [values[place] for place in places]
-        values.append(
-            values[0].like(*numbers) if name == NUMBER else operands[0].apply(name, *operands[1:], numbers=numbers)
-        )
+        if name == NUMBER:
+            values.append(values[0].like(*numbers))
+        elif name == RANDOM:
+            values.append(_random(code, tensors, point, numbers))
+        else:
+            values.append(operands[0].apply(name, *operands[1:], numbers=numbers))
     return values[-1]
+
+
+def _random(code: Recorder, tensors: Tensors, point: Point, keys: Sequence[float]) -> Recorded:
+    """A hash of the keys and the element's logical index, so that it is the same in any layout and on any thread."""
+    bits = code.load(tensors.place(OPERAND_ROLES[0], point), FLOAT64).to(INT32)
+    for key in keys:
+        bits = bits.apply("hashed with", int(key))
+    image, *others = point
+    within_image = ravel(others, [axis.size for axis in tensors.views["input"].axes[1:]])
+    for position in (FIRST_IMAGE + image, within_image):
+        bits = bits.apply("hashed with", code.position(position, INT32))
+    return code.compute("as fraction", [bits], FLOAT32).to(tensors.problem.working)

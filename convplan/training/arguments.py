@@ -1,0 +1,48 @@
+"""The checks that the functions of this package share. They come first, so that an error leaves the graph as it was."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from convplan.layouts.checks import is_number
+from convplan.layouts.elements import element
+from convplan.layouts.errors import DescriptorError, shown
+from convplan.network.building.graph import Graph, Value
+
+
+def graph_of(value: Any, argument: str) -> Graph:
+    """The graph of a value, which must be a float."""
+    if not isinstance(value, Value):
+        raise DescriptorError(f"{argument} is a {type(value).__name__}; pass what a method of a Graph returned")
+    if not element(value.dtype).is_float:
+        raise DescriptorError(f"{argument} has type {value.dtype}; convert it with astype('float32')")
+    return value._graph
+
+
+def number_below(value: Any, argument: str, limit: float = math.inf) -> float:
+    if isinstance(value, bool) or not is_number(value) or not 0 <= value < limit:
+        wanted = "a finite number that is not negative" if limit == math.inf else f"a number from 0 to below {limit}"
+        raise DescriptorError(f"{argument}={shown(value)}; use {wanted}")
+    return float(value)
+
+
+def working_type(value: Value) -> str:
+    """The type in which to compute with a value."""
+    return "float64" if value.dtype == "float64" else "float32"
+
+
+def free_name(graph: Graph, name: str) -> str:
+    """`name`, or `name` with the lowest number that no input or output of the graph has."""
+    found, number = name, 1
+    while found in graph._inputs or found in graph._outputs:
+        number += 1
+        found = f"{name}{number}"
+    return found
+
+
+def counter(graph: Graph, name: str) -> Value:
+    """A new state that counts the runs before this one. It is float64, as float32 would stop at 2**24."""
+    count = graph.state(free_name(graph, name), [0], "float64")
+    graph.update(count, count + 1)
+    return count

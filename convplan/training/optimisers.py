@@ -1,0 +1,100 @@
+"""Optimisers, as updates of state. They follow PyTorch's definitions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from convplan.layouts.checks import flag, is_sequence
+from convplan.layouts.errors import DescriptorError, shown
+from convplan.network.building.graph import Graph, Value
+from convplan.training.arguments import counter, free_name, graph_of, number_below, working_type
+
+
+def sgd(
+    loss: Value,
+    weights: Sequence[Value],
+    learning_rate: float | Value,
+    *,
+    momentum: float = 0,
+    nesterov: bool = False,
+    weight_decay: float = 0,
+) -> None:
+    """Have each run take one step of stochastic gradient descent on `weights`, which are states or inputs."""
+    momentum, decay = number_below(momentum, "momentum", 1), number_below(weight_decay, "weight_decay")
+    if flag(nesterov, "nesterov") and not momentum:
+        raise DescriptorError("nesterov=True needs a momentum; give one, such as 0.9")
+    graph, rate = _checked(loss, weights, learning_rate)
+    for name, weight, gradient in _with_gradients(graph, loss, weights):
+        old = weight.astype(gradient.dtype)
+        step = gradient + old * decay if decay else gradient
+        if momentum:
+            velocity = _average(graph, f"{name}.momentum", step, momentum, 1)
+            step = step + velocity * momentum if nesterov else velocity
+        graph.update(weight, (old - step * _as(rate, step)).astype(weight.dtype))
+
+
+def adam(
+    loss: Value,
+    weights: Sequence[Value],
+    learning_rate: float | Value = 1e-3,
+    *,
+    betas: tuple[float, float] = (0.9, 0.999),
+    epsilon: float = 1e-8,
+    weight_decay: float = 0,
+) -> None:
+    """Have each run take one step of Adam on `weights`. `weight_decay` is decoupled from the gradient, as in AdamW."""
+    if not is_sequence(betas) or len(betas) != 2:
+        raise DescriptorError(f"betas={shown(betas)}; give two numbers, such as (0.9, 0.999)")
+    first, second = (number_below(each, "betas", 1) for each in betas)
+    epsilon, decay = number_below(epsilon, "epsilon"), number_below(weight_decay, "weight_decay")
+    graph, rate = _checked(loss, weights, learning_rate)
+    steps = counter(graph, "adam.runs") + 1
+    step_size = _as(rate, steps) / _bias_correction(first, steps)
+    root_correction = _bias_correction(second, steps).apply("rsqrt")
+    shrinking = 1 - _as(rate, steps) * decay
+    for name, weight, gradient in _with_gradients(graph, loss, weights):
+        mean = _average(graph, f"{name}.mean", gradient, first, 1 - first)
+        square = _average(graph, f"{name}.square", gradient.apply("square"), second, 1 - second)
+        step = mean / (square.apply("sqrt") * _as(root_correction, mean) + epsilon) * _as(step_size, mean)
+        old = weight.astype(gradient.dtype)
+        graph.update(weight, ((old * _as(shrinking, old) if decay else old) - step).astype(weight.dtype))
+
+
+def _checked(loss: Any, weights: Any, rate: Any) -> tuple[Graph, float | Value]:
+    graph = graph_of(loss, "loss")
+    graph._checked_weights(loss, weights)
+    graph._updatable({f"weights[{number}]": each._renamed for number, each in enumerate(weights)})
+    if not isinstance(rate, Value):
+        return graph, number_below(rate, "learning_rate")
+    graph._own(rate, "learning_rate")
+    if rate.shape != (1,):
+        raise DescriptorError(f"learning_rate is {rate!r}; give a number, or a value of shape (1,)")
+    return graph, rate
+
+
+def _with_gradients(graph: Graph, loss: Value, weights: Sequence[Value]) -> list[tuple[str, Value, Value]]:
+    """Each weight with its name and its gradient, which has the type to compute in."""
+    names = {port.variable: name for name, port in graph._inputs.items()}
+    pairs = zip(weights, graph.gradients(loss, weights), strict=True)
+    return [(names[each._renamed.variable], each, gradient.astype(working_type(each))) for each, gradient in pairs]
+
+
+def _average(graph: Graph, name: str, term: Value, decay: float, share: float) -> Value:
+    """The next value of a new state that starts at zero, decays, and takes a share of `term` in each run."""
+    old = graph.state(free_name(graph, name), np.broadcast_to(np.float32(0), term.shape), term.dtype)
+    new = old * decay + (term if share == 1 else term * share)
+    graph.update(old, new)
+    return new
+
+
+def _bias_correction(beta: float, steps: Value) -> Value:
+    return 1 - (steps * (math.log(beta) if beta else -math.inf)).apply("exp")
+
+
+def _as(factor: float | Value, other: Value) -> Any:
+    """A number, or a value in the type of `other`."""
+    return factor.astype(other.dtype) if isinstance(factor, Value) else factor
