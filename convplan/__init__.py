@@ -40,6 +40,7 @@ if _typing.TYPE_CHECKING:
     from convplan.problem.conv_descriptor import ConvDescriptor
     from convplan.shipping.handles import write_c
     from convplan.shipping.loading import load
+    from convplan.streams.stream import Stream, create_stream
     from convplan.tuning.trials import Trial
     from convplan.tuning.tuner import Tuning, TuningInterrupted, tune
 
@@ -64,6 +65,7 @@ __all__ = [
     "ResizeDescriptor",
     "Size",
     "SoftmaxDescriptor",
+    "Stream",
     "Tensor",
     "Trial",
     "Tuning",
@@ -79,6 +81,7 @@ __all__ = [
     "convert",
     "create_layer",
     "create_network",
+    "create_stream",
     "describe_target",
     "explain",
     "export_tuning",
@@ -119,6 +122,7 @@ _import_lazily(
         "problem.prologue": ["ConvDescriptor"],  # with its subclass, which pickles look for under this name
         "shipping.handles": ["write_c"],
         "shipping.loading": ["load"],
+        "streams.stream": ["Stream", "create_stream"],
         "tuning.trials": ["Trial"],
         "tuning.tuner": ["Tuning", "TuningInterrupted", "tune"],
     },

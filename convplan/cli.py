@@ -126,6 +126,8 @@ def _compile_command(commands: Any) -> None:
     result("--c", metavar="FOLDER", help="write NAME.h, NAME.o and NAME.weights there instead")
     add("--name", default="net", help="what the names in C begin with; default: %(default)s")
     add("--size", action="append", default=[], metavar="AXIS=LEAST:MOST", help="an open axis's range, or its one size")
+    add("--stream", metavar="AXIS", help="compile a stream, which takes this open axis in chunks")
+    add("--chunk", type=int, metavar="N", help="the length of chunk that the stream's plans suit best")
     add("--target", choices=ISAS, help="another instruction set than this machine's")
     add(
         "--features",

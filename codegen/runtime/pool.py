@@ -16,6 +16,7 @@ from convplan.codegen.compiling.cache import cached
 from convplan.codegen.cpu import jit
 from convplan.codegen.runtime import limits, mailboxes, workers
 from convplan.codegen.runtime.cores import MAX_THREADS
+from convplan.codegen.runtime.tables import TabledRun
 from convplan.codegen.targets.cpu import described_cpu, host_target
 from convplan.codegen.targets.system import has_posix_threads
 from convplan.codegen.targets.topology import on_all_usable_cpus
@@ -115,6 +116,20 @@ class Job:
         if helper.set_running_or_notify_cancel():
             self.work(thread)
             helper.set_result(None)
+
+
+class TabledJob(Job):
+    """A job whose steps native code lays out at the start of each run."""
+
+    def __init__(self, run: TabledRun, threads: int, flush_subnormals: bool) -> None:
+        super().__init__(np.zeros((run.steps, workers.STEP_WORDS), np.int64), threads, flush_subnormals)
+        self._run = np.array(run, np.int64)
+        self._header[workers.JOB_TABLED_RUN] = self._run.ctypes.data
+
+    @property
+    def had_steps(self) -> bool:
+        """Whether the latest run had any. It had none if they did not fit."""
+        return bool(self._header[workers.JOB_STEP_COUNT])
 
 
 def turns_function() -> int:

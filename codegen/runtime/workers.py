@@ -11,13 +11,16 @@ from typing import NamedTuple
 from convplan.codegen.cpu.builder import LlvmFunction, LlvmModule, LlvmValue
 from convplan.codegen.runtime.atomics import YIELDS, add_to, peek, raise_to, spin, word_at
 from convplan.codegen.runtime.mailboxes import emit_pool
+from convplan.codegen.runtime.tables import emit_lay_out, emit_write_steps
+from convplan.codegen.runtime.words import emit_evaluate
 from convplan.codegen.targets.cpu import CpuTarget
 
 # Positions of 64-bit words. A job is this header, and a step has the fields of `JobStep`.
 JOB_STEP_COUNT, JOB_THREADS, JOB_STEPS, JOB_COUNTERS, JOB_COUNTER_COUNT, JOB_EPOCH = range(6)
 JOB_FLUSHES, JOB_FLOAT_MODE, JOB_WHO = range(6, 9)
 # For `enter`: where each thread counts its calls, the runs that all threads have left, and how many have left this one.
-JOB_CALLS, JOB_RUNS, JOB_LEFT, JOB_WORDS = range(9, 13)
+JOB_CALLS, JOB_RUNS, JOB_LEFT = range(9, 12)
+JOB_TABLED_RUN, JOB_WORDS = range(12, 14)  # the address of one, or zero
 STEP_WORDS = 6
 # Each step has counters of the items finished, of the tickets drawn, and of the items taken from each thread's share.
 # Nothing clears them between runs. A run counts from its epoch, which is above whatever an earlier run has left.
@@ -42,6 +45,8 @@ def runtime_module(target: CpuTarget, posix: bool = True) -> LlvmModule:
     elif "windows" in target.triple:
         give_way = "SwitchToThread"
     _emit_work(module.function("work", "ptr", "i64"), target, give_way)
+    emit_evaluate(module.function("evaluate", "ptr", "ptr", "i64"))
+    emit_write_steps(module.function("write_steps", "ptr", "i64", "ptr"))
     _emit_begin(module.function("begin", "ptr"), target)
     _emit_enter(module.function("enter", "ptr", "i64"), target, give_way)
     _emit_turns(module.function("turns", "ptr", "i64", "i64", "i64", "i64"))
@@ -207,8 +212,11 @@ def _emit_turns(fn: LlvmFunction) -> None:
 
 
 def _emit_begin(fn: LlvmFunction, target: CpuTarget) -> None:
-    """begin(job): start an epoch, and have all its threads round as the calling one does."""
+    """begin(job): lay out any tabled steps, start an epoch, and have all threads round as the calling one does."""
     (job,) = fn.arguments
+    tabled_run = word_at(job, JOB_TABLED_RUN).load("ptr")
+    with fn.when(tabled_run.is_null.eq(0)):
+        emit_lay_out(tabled_run, word_at(job, JOB_STEP_COUNT), word_at(job, JOB_STEPS).load("ptr"))
     _next_epoch(job)
     word_at(job, JOB_FLOAT_MODE).store(_float_mode(fn, target) | word_at(job, JOB_FLUSHES).load("i64"))
 

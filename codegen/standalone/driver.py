@@ -5,19 +5,17 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from convplan.codegen.cpu.builder import LlvmFunction, LlvmModule, LlvmValue
 from convplan.codegen.ir.index import Index
 from convplan.codegen.runtime import mailboxes, workers
+from convplan.codegen.runtime.tables import JobRow, SizedWords, Tables, read_row
+from convplan.codegen.runtime.words import WORD_BYTES
 from convplan.codegen.standalone import processor, weights
-from convplan.codegen.standalone.tables import GroupRow, JobRow, SizedWords, StageRow, Tables
-from convplan.codegen.standalone.words import WORD_BYTES, emit_evaluate
 from convplan.codegen.targets.cpu import CpuTarget
-
-Row = TypeVar("Row", JobRow, GroupRow, StageRow)
 
 
 class Code(enum.IntEnum):
@@ -63,7 +61,6 @@ def exported_names(name: str, tables: Tables) -> list[str]:
 def driver_ir(name: str, tables: Tables, seal: weights.Seal, target: CpuTarget) -> str:
     """The IR of the driver and the runtime. It suits any processor of the target's architecture."""
     module = workers.runtime_module(target)
-    emit_evaluate(module.function("evaluate", "ptr", "ptr", "i64"))
     weights.emit_add_up(module.function("add_up", "ptr", "ptr", "i64"))
     _Driver(module, name, tables, target).emit(seal)
     for symbol in tables.for_runs.words.initial:
@@ -229,7 +226,7 @@ class _Driver:
         with status.while_ok():
             fn.call("pthread_mutex_lock", "i32", 0, handle.at(_LOCK, "i64"))
             self._take_sizes(status, words, sizes)
-            job = _row(JobRow, words.at(place, "i64"))
+            job = read_row(JobRow, words.at(place, "i64"))
             counted = (job.first_input, job.inputs), (job.first_output, job.outputs)
             for addresses, (first, count) in zip(lists, counted, strict=True):
                 status.fail_if(addresses.is_null & (count > 0), Code.BAD_ARGUMENT)
@@ -258,7 +255,7 @@ class _Driver:
         """Scratch is followed by the job's steps."""
         fn, words, header = handle.fn, handle.at(_HANDLE_WORDS, "i64"), handle.at(_JOB, "i64")
         self._evaluate(status, self._tables.for_runs, words)
-        job = _row(JobRow, words.at(place, "i64"))
+        job = read_row(JobRow, words.at(place, "i64"))
         threads = job.threads.intrinsic("smin", handle.at(_THREADS, "i64").load("i64"))
         scratch, counters = self._base(handle, self._tables.bases.scratch), header.at(workers.JOB_COUNTERS, "i64")
         needed = job.scratch_bytes + job.steps * (workers.STEP_WORDS * WORD_BYTES)
@@ -277,7 +274,7 @@ class _Driver:
             }
             for position, value in fields.items():
                 header.at(position, "i64").store(value)
-            _write_steps(words, job, steps)
+            fn.call("write_steps", "void", 0, words, place, steps)
             fn.call("run", "void", 0, header, self._box(handle, 0))
 
     # Describing
@@ -321,27 +318,6 @@ def _growing(status: _Status, block: LlvmValue, room: LlvmValue, needed: LlvmVal
         room.store(status.code.eq(Code.OK).select(needed, 0))
         with status.while_ok():
             yield
-
-
-def _write_steps(words: LlvmValue, job: Any, steps: LlvmValue) -> None:
-    fn, cursor = words.fn, words.fn.stack(WORD_BYTES)
-    cursor.store(steps)
-    with fn.loop(job.groups) as groups:
-        group = _row(GroupRow, words.at(job.first_group + groups.index * len(GroupRow._fields), "i64"))
-        with fn.loop(group.rounds) as rounds, fn.loop(group.stages) as stages:
-            stage = _row(StageRow, words.at(group.first_stage + stages.index * len(StageRow._fields), "i64"))
-            is_last, step = (rounds.index + 1).eq(group.rounds), cursor.load("ptr")
-            items = is_last.select(stage.items_in_last_round, stage.items)
-            images = is_last.select(group.images_in_last_round, group.images)
-            first_image, joins = rounds.index * group.images, rounds.index.eq(0).select(stage.joins, 0)
-            for position, value in enumerate([stage.function, stage.arguments, items, first_image, images, joins]):
-                step.at(position, "i64").store(value)
-            cursor.store(step.at(workers.STEP_WORDS, "i64"))
-
-
-def _row(kind: type[Row], start: LlvmValue) -> Any:
-    """A row whose fields are loaded from memory."""
-    return kind._make(start.at(position, "i64").load("i64") for position in range(len(kind._fields)))
 
 
 def _number(fn: LlvmFunction, value: int) -> LlvmValue:

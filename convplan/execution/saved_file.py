@@ -52,7 +52,7 @@ class Build(NamedTuple):
 
 
 class Saved(NamedTuple):
-    kind: str  # "network" or "session"
+    kind: str  # "network", "stream" or "session"
     options: Mapping[str, Any]  # for compiling it again. "threads" is None for as many as there are cores
     build: Build | None  # None if it has no code
     model: Sequence[memoryview]

@@ -8,20 +8,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from convplan.codegen.ir.access import Access, Buffer
-from convplan.codegen.ir.index import index
+from convplan.codegen.ir.index import ceil_div, index
 from convplan.codegen.ir.program import FIRST_IMAGE
 from convplan.codegen.ir.sizes import bounds, varies
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets import Target
 from convplan.layouts.elements import Element
-from convplan.layouts.layout import Placement
+from convplan.layouts.layout import Layout, Placement
 from convplan.problem import conv_roles
 from convplan.problem.contraction import Axis, Contraction, Result, with_joined_axes
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import PostOps
 from convplan.problem.epilogue import Epilogue
 from convplan.problem.locality import is_one_sided
-from convplan.problem.operation import Operation, PlanOptions, RowWindow, extents_in_words
+from convplan.problem.operation import AxisWindow, Operation, PlanOptions, extents_in_words, with_entry
 from convplan.problem.passes import PASSES
 from convplan.problem.prologue import prologue_of
 from convplan.problem.roles import Role, total_element
@@ -149,13 +149,38 @@ class Convolution(Operation):
         is_plain = not desc.transposed and not any(map(any, desc.padding))
         return is_plain and {*desc.filter_shape[2:], *desc.stride} <= {1}
 
+    def window(self, axis: int) -> AxisWindow | None:
+        desc = self.descriptor
+        if axis < 2:
+            return None if axis else AxisWindow()
+        reach, stride, (low, high) = desc._reach[axis - 2], desc.stride[axis - 2], desc.padding[axis - 2]
+        if not desc.transposed:
+            return AxisWindow(reach, stride, (low, high), desc.padding_mode if low or high else "zeros")
+        # Each input completes `stride` outputs, which some earlier inputs reach too. A negative crop adds windows.
+        earlier, added = (reach - 1) // stride, ceil_div(max(-low, 0), stride)
+        return AxisWindow(earlier + 1, 1, (earlier + added, 0), outputs=stride, skipped=low + added * stride)
+
+    def on_part(
+        self, axis: int, shapes: Mapping[str, tuple[int, ...]], padding: tuple[int, int], **layouts: Layout
+    ) -> Any:
+        desc = self.descriptor
+        if desc.transposed and axis:  # crop the outputs that inputs outside the part would reach
+            reach, stride = desc._reach[axis - 2], desc.stride[axis - 2]
+            padding = (reach - 1) // stride * stride, reach - stride
+        return self.changed(
+            input_shape=shapes["input"],
+            padding=with_entry(desc.padding, axis, padding),
+            output_padding=with_entry(desc.output_padding, axis, 0),
+            **layouts,
+        )
+
     @property
-    def row_window(self) -> RowWindow | None:
+    def row_window(self) -> AxisWindow | None:
         desc, prologue = self.descriptor, prologue_of(self.descriptor)
         depends_on_image = prologue and prologue.shape[0] > 1  # a band does not know which image it belongs to
         if desc.transposed or desc.padding_mode != "zeros" or depends_on_image:
             return None
-        return RowWindow(desc._reach[0], desc.stride[0], desc.padding[0])
+        return self.window(2)
 
     def in_words(self) -> str:
         desc = self.descriptor

@@ -29,12 +29,15 @@ class PlanOptions(NamedTuple):
     cut_from: Any = None  # for a reproducible band, the descriptor of the whole layer, whose bits it must give
 
 
-class RowWindow(NamedTuple):
-    """The input rows that one output row reads: `reach` of them, starting at `row * stride - padding[0]`."""
+class AxisWindow(NamedTuple):
+    """How a layer slides along one axis. Window `w` reads `reach` inputs from `w * stride - padding[0]` on."""
 
     reach: int = 1
     stride: int = 1
     padding: tuple[int, int] = (0, 0)
+    mode: str = "zeros"  # a convolution's padding mode, or "lowest"
+    outputs: int = 1  # of each window
+    skipped: int = 0  # the outputs of the first windows that are cropped away
 
     def read_by(self, rows: range) -> range:
         start, last = (row * self.stride - self.padding[0] for row in (rows.start, rows.stop - 1))
@@ -137,8 +140,17 @@ class Operation(ABC):
         return self.is_elementwise
 
     @property
-    def row_window(self) -> RowWindow | None:
-        """The window along the first spatial axis, or None if the layer cannot be cut into bands of rows."""
+    def pixel_roles(self) -> tuple[str, ...]:
+        """The operands that have an element for each pixel, unless they are broadcast."""
+        return ("input", "residual")
+
+    def window(self, axis: int) -> AxisWindow | None:
+        """What the outputs read along an axis. None if no one window describes all of them."""
+        return AxisWindow() if self.is_elementwise or (self.is_pointwise and axis != 1) else None
+
+    @property
+    def row_window(self) -> AxisWindow | None:
+        """The window along the first spatial axis, or None if the layer is never cut into bands of rows."""
         return None
 
     @abstractmethod
@@ -165,14 +177,20 @@ class Operation(ABC):
         """The same pointwise layer on another arrangement of pixels."""
         return self.changed(input_shape=input_shape, input_halo=0, output_halo=0)
 
-    def on_band(self, shapes: Mapping[str, tuple[int, ...]], row_padding: tuple[int, int], **layouts: Layout) -> Any:
-        """The same layer on a band of rows, in which its roles have these shapes."""
-        padding = (row_padding, *self.descriptor.padding[1:])
-        return self.changed(input_shape=shapes["input"], padding=padding, **layouts)
+    def on_part(
+        self, axis: int, shapes: Mapping[str, tuple[int, ...]], padding: tuple[int, int], **layouts: Layout
+    ) -> Any:
+        """The same layer on some of its windows along an axis. Its roles then have these shapes, and that padding."""
+        return self.changed(input_shape=shapes["input"], **layouts)
 
     def _writable(self, element: Element) -> str:
         """The name of the nearest type that the layer can write. Only a float64 layer writes float64."""
         return "float32" if element == FLOAT64 and self.descriptor.dtype != "float64" else element.name
+
+
+def with_entry(per_axis: tuple[Any, ...], axis: int, entry: Any) -> tuple[Any, ...]:
+    """An argument that has an entry for each spatial axis, with that of `axis` changed. `axis` counts all axes."""
+    return tuple(entry if each == axis else old for each, old in enumerate(per_axis, 2))
 
 
 def extents_in_words(sizes: Sequence[int]) -> str:

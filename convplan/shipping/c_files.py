@@ -13,9 +13,9 @@ from convplan.codegen.standalone.weights import BLOCK_BYTES, Seal
 from convplan.codegen.targets.cpu import CpuTarget, described_cpu
 from convplan.execution.saved_file import write_file
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
+from convplan.native.program import NativeProgram
+from convplan.native.tables import TableWriter
 from convplan.shipping.c_header import header
-from convplan.shipping.c_tables import TableWriter
-from convplan.shipping.program import CProgram
 
 # These mean something else in C or C++, as the names that end in _t may.
 _TAKEN = """alignas alignof and asm auto bool break case catch char class const constexpr continue default delete do
@@ -43,7 +43,7 @@ def require_linux(target: Any) -> CpuTarget:
     return target
 
 
-def write_files(program: CProgram, folder: Path, name: str) -> list[Path]:
+def write_files(program: NativeProgram, folder: Path, name: str) -> list[Path]:
     """Nothing is written until all three are made."""
     constants = program.constants
     if len(constants) % BLOCK_BYTES:

@@ -18,9 +18,10 @@ from convplan.planning.explore import describe_target
 from convplan.shipping.c_files import checked_name, require_linux, write_files
 
 if TYPE_CHECKING:
+    from convplan.native.program import NativeProgram
     from convplan.onnx.reading.source import ModelSource
     from convplan.onnx.session.image import Outline
-    from convplan.shipping.program import CProgram
+    from convplan.onnx.session.saving import SessionModel
 
 
 def compile_model(options: Namespace) -> int:
@@ -38,6 +39,10 @@ def compile_model(options: Namespace) -> int:
 
     if options.features is not None and options.target is None:
         raise DescriptorError("--features goes with --target; give that too")
+    if options.stream is None and options.chunk is not None:
+        raise DescriptorError("--chunk goes with --stream; give that too")
+    if options.stream is not None and options.target is not None and options.c is None:
+        raise DescriptorError("a saved stream is compiled for this machine; leave --target out, or write it with --c")
     is_for_c, progress = options.c is not None, _Progress()
     destination = _destination(options)
     name, threads, sizes = (
@@ -45,7 +50,7 @@ def compile_model(options: Namespace) -> int:
         thread_count(options.threads),
         checked_sizes(_sizes(options.size)),
     )
-    can_hand_back = not (is_for_c or options.no_fallback) and is_installed()
+    can_hand_back = not (is_for_c or options.no_fallback or options.stream is not None) and is_installed()
     settings = SessionSettings(
         threads, options.algorithm, can_hand_back, sizes, precision=options.precision, reproducible=options.reproducible
     )
@@ -66,6 +71,9 @@ def compile_model(options: Namespace) -> int:
         if is_for_c:
             require_linux(target)
         progress.say(f"planning and compiling for {target.isa} and {threads} thread{'s' * (threads > 1)}")
+        if options.stream is not None:
+            model = SessionModel(source, settings, RunSettings(threads), has_default_threads=options.threads is None)
+            return _report(_write_stream(model, options, destination, name), progress)
         waits_for_a_call = settings.sizes is None
         code = SessionCode(
             outline, [] if outline.is_all_handed_back or waits_for_a_call else reader.arrangements(None, ())
@@ -82,6 +90,21 @@ def compile_model(options: Namespace) -> int:
     else:
         model.save(destination, code)
         files = [destination]
+    return _report(files, progress)
+
+
+def _write_stream(model: SessionModel, options: Namespace, destination: Path, name: str) -> list[Path]:
+    from convplan.onnx.session.streaming import stream_of
+    from convplan.shipping.handles import write_c
+
+    stream = stream_of(model, options.stream, options.chunk, model.settings.sizes or {})
+    if options.c is not None:
+        return write_c(stream, destination, name, target=model.settings.target)
+    stream.save(destination)
+    return [destination]
+
+
+def _report(files: Sequence[Path], progress: _Progress) -> int:
     progress.say("done")
     for file in files:
         print(f"wrote {file}, of {file.stat().st_size:,} bytes")
@@ -151,7 +174,7 @@ def _for_the_command(error: UnsupportedError, is_for_c: bool) -> UnsupportedErro
     return UnsupportedError(f"convplan cannot run these nodes; {fix}:\n{nodes}")
 
 
-def _describe(program: CProgram) -> None:
+def _describe(program: NativeProgram) -> None:
     for number, size in enumerate(program.sizes):
         multiples = f", in multiples of {size.multiple_of}" if size.multiple_of > 1 else ""
         print(f"sizes[{number}] is {size.name}, from {size.least} to {size.most}{multiples}")

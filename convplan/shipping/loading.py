@@ -1,4 +1,4 @@
-"""`convplan.load`, which opens what a `Session` or a `Network` has saved."""
+"""`convplan.load`, which opens what a `Session`, a `Network` or a `Stream` has saved."""
 
 from __future__ import annotations
 
@@ -12,16 +12,19 @@ from convplan.execution.sections import checked_path, read_sections
 
 if TYPE_CHECKING:
     from convplan.execution.saved_file import Saved
+    from convplan.network.building.graph import Graph
+    from convplan.network.running.image import NetworkImage
+    from convplan.network.running.saving import NetworkModel
 
 
 def load(path: Any, *, threads: int | None = None) -> Any:
-    """Open a saved `Session` or `Network`. The file is a program, so load only one that you trust.
+    """Open a saved `Session`, `Network` or `Stream`. The file is a program, so load only one that you trust.
 
     If its machine code does not suit this processor, release or number of threads, it compiles again, with a warning.
     """
     file = checked_path(path)
     saved = _read(file)
-    return {"session": _session, "network": _network}[saved.kind](file, saved, threads)
+    return {"session": _session, "network": _network, "stream": _stream}[saved.kind](file, saved, threads)
 
 
 def _read(file: Path) -> Saved:
@@ -52,21 +55,36 @@ def _session(file: Path, saved: Saved, threads: int | None) -> Any:
 
 
 def _network(file: Path, saved: Saved, threads: int | None) -> Any:
-    from convplan.codegen.targets.cpu import host_targets
-    from convplan.execution.encoding import decoded
     from convplan.memory.device import HOST
     from convplan.network.compiling.cached import compile_network
     from convplan.network.compiling.request import SOURCE, constant_arrays
     from convplan.network.running.compiled import CompiledNetwork
     from convplan.network.running.handle import Network
+
+    graph, model, image = _graph(saved, threads, saved.accepts_code(file, SOURCE, saved.threads(threads)))
+    if image:
+        compiled = CompiledNetwork(image, constant_arrays(graph), HOST, model.options["flush_subnormals"])
+    else:
+        compiled = compile_network(graph, **model.options)
+    return Network(compiled, model, graph._initial)
+
+
+def _stream(file: Path, saved: Saved, threads: int | None) -> Any:
+    from convplan.network.compiling.request import SOURCE
+    from convplan.streams.compiled import StreamModel
+    from convplan.streams.stream import Stream
+
+    graph, model, image = _graph(saved, threads, saved.accepts_code(file, SOURCE, saved.threads(threads)))
+    return Stream(StreamModel(graph, model, image=image))
+
+
+def _graph(saved: Saved, threads: int | None, has_usable_code: bool) -> tuple[Graph, NetworkModel, NetworkImage | None]:
+    from convplan.codegen.targets.cpu import host_targets
+    from convplan.execution.encoding import decoded
     from convplan.network.running.saving import NetworkModel, set_aside
 
     options: dict[str, Any] = dict(saved.options) | ({} if threads is None else {"threads": saved.threads(threads)})
-    graph = decoded(saved.model[0])
-    if saved.accepts_code(file, SOURCE, saved.threads(threads)):
-        compiled = CompiledNetwork(decoded(saved.code[0]), constant_arrays(graph), HOST, options["flush_subnormals"])
-    else:
-        if saved.build and options["isa"] not in host_targets():
-            options["isa"] = None
-        compiled = compile_network(graph, **options)
-    return Network(compiled, NetworkModel(set_aside(saved.model[0]), options), graph._initial)
+    if saved.build and not has_usable_code and options["isa"] not in host_targets():
+        options["isa"] = None
+    image = decoded(saved.code[0]) if has_usable_code else None
+    return decoded(saved.model[0]), NetworkModel(set_aside(saved.model[0]), options), image

@@ -9,14 +9,14 @@ from typing import Any
 from convplan.codegen.ir.sizes import bounds, ranges_in, varies
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.memory.device import HOST
+from convplan.native.program import NativePass, NativeProgram, NativeSize, NativeTensor
 from convplan.network.running.compiled import loaded_constants
 from convplan.onnx.session.image import NetworkOutput, NetworkPiece, Outline
 from convplan.onnx.session.saving import SessionCode, SessionModel
 from convplan.shipping.c_files import require_linux
-from convplan.shipping.program import CPass, CProgram, CSize, CTensor
 
 
-def c_program(model: SessionModel, code: SessionCode) -> CProgram:
+def c_program(model: SessionModel, code: SessionCode) -> NativeProgram:
     """`code` was compiled without a fallback, so each arrangement is one network."""
     if len(code.arrangements) > 1:
         raise UnsupportedError(
@@ -36,9 +36,9 @@ def c_program(model: SessionModel, code: SessionCode) -> CProgram:
     if len(set(outputs)) < len(outputs):
         raise UnsupportedError("this model lists an output twice; remove the second")
     constants: Any = loaded_constants(image, piece.constants, HOST, runs_here=False)
-    passes = {"fwd": CPass.of(inputs, outputs, image.passes["fwd"])}
+    passes = {"fwd": NativePass.of(inputs, outputs, image.passes["fwd"])}
     sizes = _sizes(outline, shapes, model.settings.sizes or {})
-    return CProgram(require_linux(image.target), image.threads, False, sizes, passes, constants.data)
+    return NativeProgram(require_linux(image.target), image.threads, False, sizes, passes, constants.data)
 
 
 def _input_shapes(
@@ -60,7 +60,7 @@ def _input_shapes(
 
 def _sizes(
     outline: Outline, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, tuple[int, int]]
-) -> list[CSize]:
+) -> list[NativeSize]:
     """The open axes, in the order of the inputs and of their axes."""
     found = {}
     for port in outline.inputs:
@@ -72,11 +72,11 @@ def _sizes(
                 )
             own = [each for each in ranges_in(length) if each.size == length]
             if varies(length):
-                found[key, length] = CSize.of(key, own[0]) if own else CSize(key, *bounds(length), 1, length)
+                found[key, length] = NativeSize.of(key, own[0]) if own else NativeSize(key, *bounds(length), 1, length)
     return list(found.values())
 
 
-def _output(name: str, result: Any) -> CTensor:
+def _output(name: str, result: Any) -> NativeTensor:
     if not isinstance(result, NetworkOutput):
         raise UnsupportedError(
             f"the output {shown(name)} follows from constants and shapes alone; remove it from the model"
@@ -84,5 +84,5 @@ def _output(name: str, result: Any) -> CTensor:
     return _tensor(name, result.role, result.shape, result.dtype)
 
 
-def _tensor(name: str, role: str | None, shape: tuple[int, ...], dtype: Any) -> CTensor:
-    return CTensor(name, role, dtype.name, "dense", shape, math.prod(shape) * dtype.itemsize)
+def _tensor(name: str, role: str | None, shape: tuple[int, ...], dtype: Any) -> NativeTensor:
+    return NativeTensor(name, role, dtype.name, "dense", shape, math.prod(shape) * dtype.itemsize)

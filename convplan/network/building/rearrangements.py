@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -14,6 +16,7 @@ from convplan.layouts.stored import stored
 from convplan.memory.arrays import Array
 from convplan.memory.sides import Side
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.operation import AxisWindow
 
 if TYPE_CHECKING:
     from convplan.network.building.nodes import Node, Variable
@@ -39,6 +42,10 @@ class Rearrangement:
     def differentiate(self, node: Node, gradient: Variable, backward: Backward) -> None:
         """Pass the result's gradient on to the operands."""
         backward.contribute(node.input, backward.builder.reshape(gradient, node.input.shape))
+
+    def window(self, shape: tuple[int, ...], axis: int, new_shape: tuple[int, ...], new_axis: int) -> AxisWindow | None:
+        """What the result's `new_axis` reads along an operand's `axis`. Only these two axes have sizes that vary."""
+        return AxisWindow()
 
     def sources(self, node: Node, points: Array) -> Iterator[tuple[Variable, Array]]:
         """Where some elements of the result come from. `points` has a row per axis and a column per element."""
@@ -125,6 +132,12 @@ class Reshape(Rearrangement):
 
     def constrain(self, node: Node, places: Places) -> None:
         places.note_reshape(node.input, node.output.shape)
+
+    def window(self, shape: tuple[int, ...], axis: int, new_shape: tuple[int, ...], new_axis: int) -> AxisWindow | None:
+        if math.prod(shape[:axis]) != math.prod(new_shape[:new_axis]):
+            return None
+        inputs_for_each = Fraction(math.prod(new_shape[new_axis + 1 :]), math.prod(shape[axis + 1 :]))
+        return AxisWindow(inputs_for_each.numerator, inputs_for_each.numerator, outputs=inputs_for_each.denominator)
 
     def schedule(self, node: Node, writer: StepWriter) -> None:
         place = writer.places[node.input].reshaped(node.output.shape)

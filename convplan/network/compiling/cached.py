@@ -28,11 +28,8 @@ def compile_network(
     precision: str = "highest",
     reproducible: bool = False,
 ) -> CompiledNetwork:
-    if not isinstance(graph, Graph):
-        raise DescriptorError(f"graph is a {type(graph).__name__}; pass a convplan.Graph")
-    opened, target = open_device(device), target_of(device, isa)
-    method = one_of(algorithm, "algorithm", ALGORITHMS), one_of(precision, "precision", PRECISIONS)
-    whole = Request(target, checked_threads(threads, target), *method, flag(reproducible, "reproducible"))
+    checked_graph(graph)
+    opened, whole = open_device(device), checked_request(device, threads, isa, algorithm, precision, reproducible)
     flushes = flag(flush_subnormals, "flush_subnormals")
 
     def load(request: Request) -> CompiledNetwork:
@@ -44,6 +41,20 @@ def compile_network(
     if "bwd" in network.passes:
         network.compile_bwd = lambda outputs: load(whole._replace(only_outputs=outputs))
     return network
+
+
+def checked_graph(graph: Graph) -> Graph:
+    if not isinstance(graph, Graph):
+        raise DescriptorError(f"graph is a {type(graph).__name__}; pass a convplan.Graph")
+    return graph
+
+
+def checked_request(
+    device: str, threads: int | None, isa: str | None, algorithm: str, precision: str, reproducible: bool
+) -> Request:
+    target = target_of(device, isa)
+    method = one_of(algorithm, "algorithm", ALGORITHMS), one_of(precision, "precision", PRECISIONS)
+    return Request(target, checked_threads(threads, target), *method, flag(reproducible, "reproducible"))
 
 
 def _compiled(graph: Graph, request: Request, heuristic: Heuristic | None = None) -> NetworkImage:

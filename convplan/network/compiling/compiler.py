@@ -17,6 +17,7 @@ from convplan.execution.compiled_pass import CodeImage
 from convplan.execution.cpu_bands import BandsImage, Part
 from convplan.execution.cpu_pass import image_entry, kernel_for
 from convplan.execution.garbage import note_passes_for_ranges
+from convplan.layouts.errors import UnsupportedError
 from convplan.memory.readable import readable
 from convplan.network.building.graph import SAVED, Graph
 from convplan.network.building.nodes import DerivedFilter, Node, Variable
@@ -27,6 +28,7 @@ from convplan.network.compiling.sharing import in_one_job
 from convplan.network.fusing.density import densities
 from convplan.network.running.image import (
     CONSTANTS,
+    Choice,
     ConstantImage,
     ConstantSource,
     Derivation,
@@ -35,10 +37,13 @@ from convplan.network.running.image import (
     PassImage,
     StepImage,
 )
+from convplan.network.running.stream_image import ENDS, LENGTH, PAST, StreamImage
 from convplan.network.scheduling import arena, bands, partial
-from convplan.network.scheduling.places import Place
-from convplan.network.scheduling.schedule import schedule
+from convplan.network.scheduling.passes import Fusing
+from convplan.network.scheduling.places import Block, Place
+from convplan.network.scheduling.schedule import Schedule, schedule
 from convplan.network.scheduling.steps import NetworkStep
+from convplan.network.streaming.schedule import stream_schedule
 from convplan.planning.decisions import BY_HEURISTICS, Heuristic, decide
 from convplan.planning.layer_planner import LayerPlanner, planner_for
 from convplan.planning.planner import PassPlanner
@@ -90,14 +95,15 @@ def network_images(
 class NetworkCompiler:
     def __init__(self, graph: Graph, request: Request, heuristic: Heuristic | None) -> None:
         self._graph, self._heuristic = graph, heuristic
-        self._target, self._threads, self._algorithm, self._precision, self._reproducible, only_outputs = request
+        self._target, self._threads, self._algorithm, self._precision, self._reproducible, *_ = request
         self._zero_points = zero_points_in_inputs(graph)
+        if self._zero_points and request.streaming:
+            raise UnsupportedError(
+                f"{', '.join(self._zero_points)} holds a zero point; for a stream, make it a constant"
+            )
+        self._own_bases: dict[Block, str] = {}
         self._densities = densities(graph._builder.nodes)
-        self._schedule = schedule(
-            graph, self._target, self._threads, self._algorithm, self._precision, self._reproducible
-        )
-        if only_outputs is not None:
-            self._schedule = partial.bwd_from(self._schedule, only_outputs, self._target)
+        self._schedule, self._stream = _scheduled(graph, request)
         self._steps = [step for steps in self._schedule.steps.values() for step in steps]
         reads = [place for step in self._steps for place in step.reads.values()]
         self._constant_places = {place.block: place for place in reads if place.block.constant}
@@ -121,7 +127,7 @@ class NetworkCompiler:
         self._packings = {block: self._packing(place) for block, place in on_cpu.items()}
 
     def image(self) -> NetworkImage:
-        found, ranges = self._schedule, self._graph._ranges
+        found, ranges = self._schedule, [PAST, LENGTH, ENDS] if self._stream else self._graph._ranges
         passes = {name: self._pass(steps, found.arenas[name]) for name, steps in found.steps.items()}
         numbers = {variable: number for number, variable in enumerate(graph_constants(self._graph))}
         constants = [
@@ -144,7 +150,10 @@ class NetworkCompiler:
             saved_layout=found.saved_layout,
             target=self._target,
             threads=self._threads,
-            explanation=explanation.explain(found, self._target, ranges, self._constants.size, self._plan_of),
+            explanation=explanation.explain(
+                found, self._target, self._stream or ranges, self._constants.size, self._plan_of
+            ),
+            stream=self._stream,
         )
 
     def _pass(self, steps: Sequence[NetworkStep], temporary: arena.Arena) -> PassImage:
@@ -158,14 +167,25 @@ class NetworkCompiler:
                 base, offset = operands[role]
                 operands[role] = base, offset + side.origin
             report = explanation.report(step, self._plan_of(step), self._target)
-            images.append(StepImage(code, {**operands, "scratch": ("scratch", arena_size)}, report))
-        return PassImage(list(temporary.offsets.values()), arena_size, images)
+            images.append(StepImage(code, {**operands, "scratch": ("scratch", arena_size)}, report, step.runs_if))
+        choices = {
+            self._base_of(block): Choice(other.applies, ("scratch", offset), (str(other.block.role), other.offset))
+            for block, offset in temporary.offsets.items()
+            if (other := block.elsewhere)
+        }
+        return PassImage(list(temporary.offsets.values()), arena_size, images, choices)
+
+    def _base_of(self, block: Block) -> str:
+        """The name of a block that has a base of its own. No role of a stream can begin as it does."""
+        return self._own_bases.setdefault(block, f"grad_{len(self._own_bases)}")
 
     def _located(self, place: Place, temporary: arena.Arena) -> tuple[str, int]:
         """The base and the offset of a place."""
         block, saved = place.block, self._schedule.saved
         if block.role is not None:
             return block.role, place.offset
+        if block.elsewhere:
+            return self._base_of(block), place.offset
         if block.constant:
             return CONSTANTS, self._constants.offsets[block] + place.offset
         if block in saved.offsets:
@@ -248,6 +268,15 @@ class NetworkCompiler:
         if keeps_up and "block" in knobs and math.prod(knobs["block"]) < pixels:
             names.discard("prefetch")  # only the first block of pixels would gain, and the others would lose
         return names
+
+
+def _scheduled(graph: Graph, request: Request) -> tuple[Schedule, StreamImage | None]:
+    target, threads, algorithm, precision, reproducible, only_outputs, streaming = request
+    if streaming:
+        fusing = Fusing(target, algorithm, precision, reproducible)
+        return stream_schedule(graph, fusing, threads, streaming.axis, dict(streaming.others), streaming.chunk)
+    whole = schedule(graph, target, threads, algorithm, precision, reproducible)
+    return whole if only_outputs is None else partial.bwd_from(whole, only_outputs, target), None
 
 
 def _source(variable: Variable | None, numbers: Mapping[Variable, int]) -> ConstantSource:

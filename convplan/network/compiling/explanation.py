@@ -12,6 +12,7 @@ from convplan.execution.encoding import encoded
 from convplan.network.building.graph import SAVED
 from convplan.network.building.nodes import Node
 from convplan.network.running.image import StepReport
+from convplan.network.running.stream_image import StreamImage
 from convplan.network.scheduling.places import Place
 from convplan.network.scheduling.schedule import Schedule
 from convplan.network.scheduling.steps import NetworkStep
@@ -24,15 +25,22 @@ StepPlan: TypeAlias = tuple[PassPlanner, Mapping[str, Any]]  # with its knobs. A
 def explain(
     schedule: Schedule,
     target: Target,
-    ranges: Sequence[SizeRange],
+    sizes: Sequence[SizeRange] | StreamImage,
     constant_bytes: int,
     plan_of: Callable[[NetworkStep], StepPlan | None],
 ) -> str:
     lines = [f"target: {target}", f"constants: {constant_bytes} bytes"]
-    if ranges:
-        usual = ", ".join(f"{each.name}={each.typical}" for each in ranges)
-        lines.append(f"sizes: {', '.join(map(str, ranges))}; plans and bytes are for {usual}")
-    if SAVED in schedule.roles:
+    if isinstance(sizes, StreamImage):
+        lines.append(f"state: {schedule.roles[SAVED].shape[0]} bytes for each stream")
+        lines += [
+            f"{name} begins after {port.clock.start} of the signal"
+            for name, port in sizes.outputs.items()
+            if port.clock
+        ]
+    elif sizes:
+        usual = ", ".join(f"{each.name}={each.typical}" for each in sizes)
+        lines.append(f"sizes: {', '.join(map(str, sizes))}; plans and bytes are for {usual}")
+    if "bwd" in schedule.steps:
         lines.append(f"saved for bwd: {typical(schedule.saved.size)} bytes")
     for name, steps in schedule.steps.items():
         arena = schedule.arenas[name]

@@ -23,6 +23,12 @@ _OWN_SOURCE = source_digest(*(Path(package.__path__[0]) for package in (executio
 SOURCE = digest((_OWN_SOURCE, planner.SOURCE))  # of all that makes or reads an image
 
 
+class Streaming(NamedTuple):
+    axis: str  # the name of the size that is time
+    others: tuple[tuple[str, int], ...]  # the value of each other size
+    chunk: int | None  # the length to plan for
+
+
 class Request(NamedTuple):
     """The checked options of one compilation."""
 
@@ -32,6 +38,7 @@ class Request(NamedTuple):
     precision: str
     reproducible: bool
     only_outputs: frozenset[str] | None = None  # asks for a bwd alone, from the gradients of these outputs
+    streaming: Streaming | None = None  # asks for one push of a stream
 
 
 def graph_constants(graph: Graph) -> list[Variable]:

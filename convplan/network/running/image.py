@@ -15,6 +15,7 @@ from convplan.execution.encoding import decoded
 from convplan.execution.zero_points import ZeroPoints
 from convplan.memory.arrays import Array
 from convplan.memory.sides import Side
+from convplan.network.running.stream_image import StreamImage
 from convplan.problem.roles import Role
 
 CONSTANTS = ""  # the base address of the constants. No role can have this name
@@ -41,6 +42,15 @@ class StepImage(NamedTuple):
     # For each role of the code: a base (a role of the network, "scratch" or CONSTANTS) and an offset in bytes.
     operands: Mapping[str, tuple[str, int]]
     report: StepReport
+    runs_if: int = 1  # as in `NetworkStep`
+
+
+class Choice(NamedTuple):
+    """A base address that is one of two, each a base and an offset."""
+
+    takes_second: int  # a formula that is 0 or 1
+    first: tuple[str, int]
+    second: tuple[str, int]
 
 
 class PassImage(NamedTuple):
@@ -49,6 +59,7 @@ class PassImage(NamedTuple):
     offsets: Sequence[int]
     arena_size: int  # the steps' own scratch begins here
     steps: Sequence[StepImage]
+    choices: Mapping[str, Choice] = {}  # more bases, which only a stream has
 
 
 class Derivation(NamedTuple):
@@ -93,3 +104,4 @@ class NetworkImage(NamedTuple):
     target: Target
     threads: int
     explanation: str
+    stream: StreamImage | None = None

@@ -51,7 +51,14 @@ class NetworkModel(NamedTuple):
         target, build = image.target, None
         if isinstance(target, CpuTarget):
             build = Build.of(SOURCE, target, self.options["isa"] is not None, image.threads)
-        write_saved(path, "network", self.options, build, [self._checked_bytes], [encoded(image)] if build else [])
+        write_saved(
+            path,
+            "stream" if image.stream else "network",
+            self.options,
+            build,
+            [self._checked_bytes],
+            [encoded(image)] if build else [],
+        )
 
     @property
     def _checked_bytes(self) -> Bytes:

@@ -18,7 +18,7 @@ from convplan.network.building.nodes import Node
 from convplan.network.scheduling.places import Block, Place
 from convplan.network.scheduling.steps import NetworkStep
 from convplan.problem.locality import is_one_sided
-from convplan.problem.operation import RowWindow
+from convplan.problem.operation import AxisWindow
 from convplan.solvers.cost.cpu import Costs
 
 PRIVATE = "private"  # the memory that each thread has for a band's own activations
@@ -75,7 +75,7 @@ def pieces(step: NetworkStep) -> tuple[list[list[BandPiece]], int]:
     return found, offsets[-1]
 
 
-def _row_window(step: NetworkStep) -> RowWindow | None:
+def _row_window(step: NetworkStep) -> AxisWindow | None:
     """The rows that the step's layer reads, or None if the step cannot be cut into bands."""
     node = step.node
     if node is None or step.writes.keys() != {"output"} or len(node.output.shape) < 3:
@@ -188,7 +188,7 @@ def _piece(chain: Sequence[NetworkStep], number: int, rows: Sequence[range], off
                 layouts[f"{role}_layout"] = layout
             shapes[role] = (1, channels, min(height, len(own)), *others)
     reached = window.read_by(written)
-    desc = node.layer.on_band(shapes, (read.start - reached.start, reached.stop - read.stop), **layouts)
+    desc = node.layer.on_part(2, shapes, (read.start - reached.start, reached.stop - read.stop), **layouts)
     return BandPiece(replace(node, op=desc), operands, is_one_sided(window.padding), node.op)
 
 

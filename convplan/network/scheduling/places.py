@@ -24,6 +24,14 @@ WORDS = ("channels_first", "channels_last")
 _MOST_PLANES = 4
 
 
+class Elsewhere(NamedTuple):
+    """Where a block of the arena lies in some runs."""
+
+    applies: int  # a formula that is 1 in those runs, and else 0
+    block: Block  # a bound one
+    offset: int
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """A stretch of memory: in the arena, unless it is bound or holds a constant."""
@@ -31,6 +39,7 @@ class Block:
     size: int
     role: str | None = None
     constant: Variable | None = None
+    elsewhere: Elsewhere | None = None
 
     @property
     def is_temporary(self) -> bool:
@@ -156,6 +165,12 @@ class Places:
             fits = self._can_be_cut(variable, place) or (variable in filter_gradients and "K" in place.form.layout.tag)
             if variable in results and variable not in self and fits:
                 self._places[variable] = place
+
+    def offer(self, variable: Variable, place: Place) -> None:
+        """Have a variable written straight to this place, unless it must lie somewhere else."""
+        if variable in self._movable:
+            self._movable.remove(variable)
+            self._places[variable] = place
 
     def note_cuts(self, variable: Variable, cuts: Iterable[int]) -> None:
         """The variable is cut into runs of this many channels, so it can be blocked only if they are whole blocks."""

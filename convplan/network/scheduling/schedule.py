@@ -46,6 +46,12 @@ def schedule(
 ) -> Schedule:
     """Fuse, differentiate and place a graph."""
     passes = with_edge_layouts(nodes_of_passes(graph, Fusing(target, algorithm, precision, reproducible)), target)
+    return placed(passes, target, threads, reproducible)
+
+
+def placed(
+    passes: Mapping[str, PassNodes], target: Target, threads: int, reproducible: bool, placing: type[Places] = Places
+) -> Schedule:
     ports = {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
     bound = {name: Place.new(form_of(each.shape, each.element, layout), name) for name, (each, layout) in ports.items()}
 
@@ -53,7 +59,7 @@ def schedule(
         return [(port.variable, bound[name]) for name, port in some.items()]
 
     inputs = dict(pair for each in passes.values() for pair in with_places(each.inputs))
-    places = Places([node for each in passes.values() for node in each.nodes], inputs, isinstance(target, CpuTarget))
+    places = placing([node for each in passes.values() for node in each.nodes], inputs, isinstance(target, CpuTarget))
     places.arrange(pair for each in passes.values() for pair in with_places(each.outputs))
     writer = StepWriter(places, target)
     steps = {name: writer.write(each.nodes, with_places(each.outputs), each.updates) for name, each in passes.items()}
@@ -75,7 +81,8 @@ def schedule(
         for name, each in blocks.items()
     }
     roles, named = _roles(ports, passes, steps, saved.size), dict(zip(ports, with_places(ports), strict=True))
-    variables = ({name: ports[name].variable for name in names} for names in (graph._gradients, graph._outputs))
+    trained = [name for name in passes["fwd"].inputs if f"grad_{name}" in ports]
+    variables = ({name: ports[name].variable for name in names} for names in (trained, passes["fwd"].outputs))
     nodes = passes["fwd"].nodes
     written = [place for step in steps["fwd"] for place in step.writes.values() if place.block in saved.offsets]
     layout = [(saved.offsets[place.block] + place.offset, place.form.layout.tag) for place in written]

@@ -28,10 +28,15 @@ class NetworkStep:
     chain: Sequence[NetworkStep] = ()  # each role of the whole is one of theirs, after the number of its step
     band_count: int = 0  # in each image
     joins: bool = False  # it may run beside the step before it, and beside those that that one joins
+    runs_if: int = 1  # a formula of the sizes, which is 0 where a stream skips the step
 
     @property
     def places(self) -> dict[str, Place]:
         return {**self.reads, **self.writes}
+
+    @property
+    def result_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(place.form.shape for place in self.writes.values())
 
     @property
     def nodes(self) -> list[Node]:
@@ -155,6 +160,12 @@ class StepWriter:
         """Add a copy that reads the node's input as `side` addresses it."""
         reads, writes = {"source": self.places[node.input]}, {"destination": self.places[node.output]}
         self._steps.append(NetworkStep(None, reads, writes, source=side))
+
+    def copy_if(self, runs_if: int, source: Place, destination: Place, side: Side | None = None) -> None:
+        """Add a copy that only some runs make. It reads the source as `side` addresses it, or else as it lies."""
+        self._steps.append(
+            NetworkStep(None, {"source": source}, {"destination": destination}, source=side, runs_if=runs_if)
+        )
 
     def unblocked(self, variable: Variable, word: str) -> Place:
         """The variable in "channels_first" or "channels_last", copied if it does not lie so already."""

@@ -27,7 +27,7 @@ def encoded_arrangements(
     with open_workshop(settings.threads) as workshop:
         workshop.expect(sum(is_convolution(op.proto) for op in model.placed))
         try:
-            arrangers = [_divided(model, settings, feeds, earlier)]
+            arrangers = [divided(model, settings, feeds, earlier)]
         except (NeedsData, BindError) as error:
             if feeds is not None:
                 raise
@@ -50,12 +50,12 @@ def _for_other_sides(model: Dataflow, first: Arranger) -> list[Arranger]:
     found, waiting = list[Arranger](), first.settings_left_out()
     while waiting and len(found) + 1 < MOST_RANGES:
         with contextlib.suppress(ConvPlanError):  # the model does not take those sizes
-            found.append(_divided(model, waiting.pop(), None, ()))
+            found.append(divided(model, waiting.pop(), None, ()))
             waiting += found[-1].settings_left_out()
     return found
 
 
-def _divided(
+def divided(
     model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None, earlier: Sequence[Shapes]
 ) -> Arranger:
     """Divide the model at the given feeds, or else at the first made-up ones that it takes."""
@@ -75,7 +75,7 @@ def _divided(
 def sketch(model: Dataflow, settings: SessionSettings, feeds: Mapping[str, Any] | None) -> str:
     """Describe the pieces that a first call would choose. Nothing is compiled."""
     try:
-        arranger = _divided(model, settings, feeds, ())
+        arranger = divided(model, settings, feeds, ())
     except ConvPlanError as error:
         return explanation.explain_lacking(lacking_nodes(model), error)
     return arranger.sketch(shapes_of(arranger.feeds))

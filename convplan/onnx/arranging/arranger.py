@@ -85,6 +85,11 @@ class Arranger:
             except Refusal as refusal:
                 self.reasons[refusal.op] = str(refusal)
 
+    def whole_region(self) -> RegionGraph:
+        """The one region of a model that was divided without a fallback."""
+        (piece,) = self._ours()
+        return self._region(piece)
+
     def skips_a_convolution(self) -> bool:
         """Whether a convolution was handed back for an input that this call left empty, as by detecting nothing."""
         if any(0 in shape for shape in shapes_of(self.feeds).values()):

@@ -10,7 +10,9 @@ from convplan.onnx.reading.source import ModelSource
 from convplan.onnx.session.image import Outline, SessionSettings, Shapes
 
 if TYPE_CHECKING:
+    from convplan.network.building.graph import Graph
     from convplan.onnx.reading.dataflow import Dataflow
+    from convplan.streams.stream import Naming
 
 MODULES = ["convplan.onnx.arranging.arrangement"]
 
@@ -35,6 +37,11 @@ class ModelReader:
         from convplan.onnx.arranging.arrangement import sketch
 
         return sketch(self._model, self.settings, feeds)
+
+    def stream_graph(self, axis: str) -> tuple[Graph, Naming]:
+        from convplan.onnx.arranging.streaming import stream_graph
+
+        return stream_graph(self._model, self.settings, axis)
 
     @cached_property
     def _model(self) -> Dataflow:

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from convplan.codegen.runtime.cores import thread_count
 from convplan.frontend.ranges import MOST_RANGES, with_latest
@@ -23,6 +23,9 @@ from convplan.onnx.session.ports import ModelMetadata, NodeArg
 from convplan.onnx.session.running import RunSettings, distinct_results
 from convplan.onnx.session.saving import SessionCode, SessionModel
 from convplan.problem.passes import ALGORITHMS, PRECISIONS
+
+if TYPE_CHECKING:
+    from convplan.streams.stream import Stream
 
 _MOST_ASYNC_CALLS = 4  # that run at once. Each holds memory of its own
 
@@ -84,6 +87,7 @@ class Session:
         self._main.open()
         self._overridable = {each.described.name for each in self._outline.overridable}
         self._with_initializers: dict[frozenset[str], Dispatcher] = {}  # by the names of those that are fed
+        self._streams: dict[str, Stream] = {}  # these are only copied
         self._executors: dict[int, ThreadPoolExecutor] = {}  # by process, since a forked child has no threads
 
     # Running
@@ -131,6 +135,17 @@ class Session:
             raise BindError(f"iobinding is a {type(iobinding).__name__}; pass what this session's io_binding returns")
         names, feeds = iobinding._request()
         iobinding._deliver(dict(zip(names, self.run(names, feeds, run_options), strict=True)))
+
+    def stream(self, axis: str, *, chunk: int | None = None, sizes: Mapping[str, int] | None = None) -> Stream:
+        """A new stream along an open axis, with plans for chunks of length `chunk`. `sizes` fixes other open axes."""
+        from convplan.onnx.session.streaming import stream_of
+
+        fixed = checked_sizes({} if sizes is None else sizes)
+        key = repr((axis, chunk, fixed))
+        if (first := self._streams.get(key)) is None:
+            first = stream_of(self._model, axis, chunk, fixed)
+            self._streams = with_latest(self._streams, key, first, MOST_RANGES)
+        return first.copy()
 
     def wait_until_compiled(self, timeout: float | None = None) -> bool:
         """Wait for what earlier calls have set compiling in the background. Returns False if `timeout` ends first."""

@@ -21,7 +21,7 @@ from convplan.problem.descriptor import (
     require_residual,
     uses_residual,
 )
-from convplan.problem.operation import RowWindow
+from convplan.problem.operation import AxisWindow
 from convplan.problem.roles import Role, activation_layout
 
 
@@ -117,8 +117,8 @@ class Elementwise(Companion):
         return self.descriptor.post_ops
 
     @property
-    def row_window(self) -> RowWindow:
-        return RowWindow()
+    def row_window(self) -> AxisWindow:
+        return AxisWindow()
 
     def with_post_ops(self, post_ops: PostOps, residual_shape: tuple[int, ...] | None) -> Any:
         shape = residual_shape or self.descriptor.residual_shape
@@ -127,5 +127,7 @@ class Elementwise(Companion):
     def on_pixels(self, input_shape: tuple[int, ...], residual_shape: tuple[int, ...] | None) -> Any:
         return self.changed(input_shape=input_shape, residual_shape=residual_shape, input_halo=0, output_halo=0)
 
-    def on_band(self, shapes: Mapping[str, tuple[int, ...]], row_padding: tuple[int, int], **layouts: Layout) -> Any:
+    def on_part(
+        self, axis: int, shapes: Mapping[str, tuple[int, ...]], padding: tuple[int, int], **layouts: Layout
+    ) -> Any:
         return self.changed(input_shape=shapes["input"], residual_shape=shapes.get("residual"), **layouts)

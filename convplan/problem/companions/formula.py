@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from convplan.layouts.layout import Layout
 from convplan.layouts.stored import stored
 from convplan.problem.companions.base import Companion, CompanionDescriptor
 from convplan.problem.descriptor import PostOps
+from convplan.problem.operation import AxisWindow
 from convplan.problem.roles import Role, activation_layout
 
 OPERAND_ROLES = tuple(f"operand{number}" for number in range(1, 32))  # besides the input
@@ -85,6 +87,20 @@ class Formula(Companion):
             layout = activation_layout(given, shape, self.descriptor.input_halo, ELEMENTS[dtype], target)
             found[role] = Role(shape, ELEMENTS[dtype], layout, read_by=("fwd",))
         return found
+
+    @property
+    def pixel_roles(self) -> tuple[str, ...]:
+        return ("input", *self.operands)
+
+    def on_part(
+        self, axis: int, shapes: Mapping[str, tuple[int, ...]], padding: tuple[int, int], **layouts: Layout
+    ) -> Any:
+        operands = tuple(each._replace(shape=shapes[role]) for role, each in self.operands.items())
+        return replace(self.descriptor, input_shape=shapes["input"], operands=operands)
+
+    def window(self, axis: int) -> AxisWindow | None:
+        """A random number depends on where its element lies in the whole."""
+        return None if any(term.name == RANDOM for term in self.descriptor.terms) else AxisWindow()
 
     def changed(self, **changes: Any) -> Any:
         operands = [

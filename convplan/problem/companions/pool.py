@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from convplan.layouts.layout import Layout
 from convplan.layouts.stored import stored
 from convplan.problem.companions.base import Companion, QuantisableDescriptor
 from convplan.problem.descriptor import MAX_TAPS, checked_padding, checked_shape, sizes_per_axis
-from convplan.problem.operation import RowWindow
+from convplan.problem.operation import AxisWindow, with_entry
 from convplan.problem.roles import Role
 
 _MAX_WINDOW = 2**30  # so that an int32 can say which tap won
@@ -166,10 +166,28 @@ class Pooling(Companion):
             found["winners"] = Role(output.shape, UINT8 if fits_a_byte else INT32, layout, ("bwd",), ("fwd",))
         return found
 
+    def window(self, axis: int) -> AxisWindow | None:
+        desc = self.descriptor
+        if axis < 2:
+            return AxisWindow()
+        own = windows(desc)[axis - 2]
+        has_short_windows = (own.ceil_mode and own.stride > 1) or ((own.low or own.high) and not desc.count_padding)
+        if desc.kind == "average" and has_short_windows:
+            return None
+        return AxisWindow(own.reach, own.stride, (own.low, own.high), "lowest" if desc.kind == "max" else "zeros")
+
+    def on_part(
+        self, axis: int, shapes: Mapping[str, tuple[int, ...]], padding: tuple[int, int], **layouts: Layout
+    ) -> Any:
+        desc = self.descriptor
+        ceil_mode = desc.ceil_mode and any(each > 1 for each in with_entry(desc.stride, axis, 1))  # for the other axes
+        paddings = with_entry(desc.padding, axis, padding)
+        return self.changed(input_shape=shapes["input"], padding=paddings, ceil_mode=ceil_mode, **layouts)
+
     @property
-    def row_window(self) -> RowWindow | None:
+    def row_window(self) -> AxisWindow | None:
         rows = windows(self.descriptor)[0]
-        return None if rows.ceil_mode else RowWindow(rows.reach, rows.stride, (rows.low, rows.high))
+        return None if rows.ceil_mode else AxisWindow(rows.reach, rows.stride, (rows.low, rows.high))
 
     def for_training(self, is_trained: bool) -> Any:
         return self.changed(backward=is_trained)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from convplan.layouts.layout import Layout
 from convplan.layouts.stored import stored
 from convplan.problem.companions.base import Companion, QuantisableDescriptor
 from convplan.problem.descriptor import checked_shape, sizes_per_axis
+from convplan.problem.operation import AxisWindow
 from convplan.problem.roles import PLAIN, Role
 
 LONGEST_IN_FLOAT32 = 2**20  # beyond it, float32 would misplace an output by a good part of an element
@@ -151,6 +152,7 @@ def copies_along(desc: ResizeDescriptor, axis: int) -> int | None:
 
 
 class Resizing(Companion):
+    descriptor: ResizeDescriptor
     name = "resize"
 
     def new_roles(self, target: Target) -> dict[str, Role]:
@@ -161,3 +163,21 @@ class Resizing(Companion):
             if desc.terms:
                 found["weights"] = Role(shape, self.working, PLAIN, read_by=("fwd",))
         return found
+
+    def window(self, axis: int) -> AxisWindow | None:
+        desc = self.descriptor
+        if axis < 2:
+            return AxisWindow()
+        if isinstance(desc, ExactResize):
+            slope, offset, divisor = desc.lines[axis - 2]
+            copies = whole_ratio(desc.output_shape[axis], desc.input_shape[axis])
+            repeats = copies and slope * copies == divisor and is_sure(offset >= 0) and is_sure(offset < slope)
+            return AxisWindow(outputs=copies) if copies and repeats else None
+        is_tabled = isinstance(desc, TabledResize) and desc.axis == axis - 2
+        copies = None if is_tabled else copies_along(desc, axis - 2)
+        return AxisWindow(outputs=copies) if copies else None
+
+    def on_part(
+        self, axis: int, shapes: Mapping[str, tuple[int, ...]], padding: tuple[int, int], **layouts: Layout
+    ) -> Any:
+        return self.changed(input_shape=shapes["input"], output_size=shapes["output"][2:], **layouts)

@@ -1,4 +1,4 @@
-"""Writes a program's steps as the driver's tables.
+"""Writes a program's steps as tables.
 
 The kernels are bound as they are in Python, by `CpuPass` and `CpuBands`. Here the addresses that they get are formulas.
 """
@@ -13,13 +13,13 @@ from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, maximum, minimum, round_up
 from convplan.codegen.ir.program import IMAGES, Stage
 from convplan.codegen.ir.sizes import Sizes, ranges_in
+from convplan.codegen.runtime.tables import Bases, GroupRow, JobRow, SizedWords, SizeRow, StageRow, Tables
 from convplan.codegen.runtime.turns import tables_of_turns
-from convplan.codegen.standalone.tables import Bases, GroupRow, JobRow, SizedWords, SizeRow, StageRow, Tables
-from convplan.codegen.standalone.words import WORD_BYTES, Words
+from convplan.codegen.runtime.words import WORD_BYTES, Words
 from convplan.execution.cpu_bands import BandsImage, CpuBands
 from convplan.execution.cpu_pass import CpuPass, KernelImage, Linker
+from convplan.native.program import NativePass, NativeProgram, NativeStep, NativeTensor, function_ending
 from convplan.network.running.image import CONSTANTS
-from convplan.shipping.program import CPass, CProgram, CSize, CStep, CTensor, function_ending
 
 Addresses = Mapping[str, Index]  # by role, and of "scratch"
 
@@ -27,16 +27,17 @@ Addresses = Mapping[str, Index]  # by role, and of "scratch"
 class TableWriter(Linker):
     """Once it is made, `tables` are complete, and `objects` has the kernels' code by the prefixes of their names."""
 
-    def __init__(self, program: CProgram) -> None:
+    def __init__(self, program: NativeProgram) -> None:
         self.objects: dict[str, bytes] = {}
+        self.functions: dict[str, tuple[KernelImage, int]] = {}  # the kernel and the stage of each name in the words
         self._kernels: dict[bytes, KernelOutline] = {}
         self._program, self._prepared_bytes = program, 0
-        for_runs, for_shapes = _sized_words(program.sizes), _sized_words(program.sizes)
+        for_runs, for_shapes = _sized_words(program), _sized_words(program)
         self._words = words = for_runs.words
         self._own = Bases(*(words.given() for _ in Bases._fields))
         self._turns = words.given("turns")
-        self._addresses = {each: words.given() for each in program.tensors}
-        self._bases = {tensor.role: address for tensor, address in self._addresses.items() if tensor.role}
+        self.addresses = {each: words.given() for each in program.tensors}
+        self._bases = {tensor.role: address for tensor, address in self.addresses.items() if tensor.role}
         self._bases |= {CONSTANTS: self._own.weights, "scratch": self._own.scratch}
         self._preparing: dict[int, list[GroupRow]] = {}  # by the threads that may share it
         self._most_scratch = index(0)
@@ -61,6 +62,7 @@ class TableWriter(Linker):
             found = self._kernels[image.code] = KernelOutline(image.code)
             prefix = f"kernel{len(self.objects)}."
             self.objects[prefix] = found.object_code
+            self.functions |= {prefix + symbol: (image, number) for number, symbol in enumerate(found.outline.symbols)}
             found.functions = [self._words.given(prefix + symbol) for symbol in found.outline.symbols]
         return self._kernels[image.code]
 
@@ -69,9 +71,12 @@ class TableWriter(Linker):
         self._prepared_bytes = start + size
         return self._own.prepared + start
 
-    def _pass(self, whole: CPass) -> int:
+    def _pass(self, whole: NativePass) -> int:
         for offset in whole.offsets:  # in this order, no formula is followed deeply
             self._words.place(offset)
+        for name, (takes_second, *both) in whole.choices.items():
+            first, second = (self._bases[base] + offset for base, offset in both)
+            self._bases[name] = self._words.named(first + self._words.named(second - first) * takes_second)
         groups, threads, most = [], 1, index(0)
         for step in whole.steps:
             code = (CpuBands if isinstance(step.code, BandsImage) else CpuPass)(step.code, self._program.flushes, self)
@@ -80,7 +85,7 @@ class TableWriter(Linker):
                 groups.append(self._bands(code, addresses))
                 most = self._larger(most, code.scratch_size)
             else:
-                groups += self._kernel_groups(code, addresses)
+                groups += self._kernel_groups(code, addresses, step.runs_if)
                 most = self._larger(most, code.signature().scratch_size)
             threads = max(threads, code.useful_threads)
         scratch = most + whole.arena_size
@@ -91,10 +96,10 @@ class TableWriter(Linker):
         """The result is a word of its own, so that a long chain of these stays a short formula."""
         return self._words.named(maximum(first, second))
 
-    def _addresses_of(self, step: CStep) -> Addresses:
+    def _addresses_of(self, step: NativeStep) -> Addresses:
         return {role: self._bases[base] + offset for role, (base, offset) in step.operands.items()}
 
-    def _kernel_groups(self, code: CpuPass, addresses: Addresses) -> list[GroupRow]:
+    def _kernel_groups(self, code: CpuPass, addresses: Addresses, runs_if: int) -> list[GroupRow]:
         arguments = self._arguments(code, addresses)
         self._prepare(code, arguments)
         batch = index(code.image.batch)
@@ -109,7 +114,9 @@ class TableWriter(Linker):
         stages = [each for when in phases for each in code.kernel.outline.stages if each.when == when]
         joined = next((each for each in stages if not each.is_early), None) if code.joins else None
         return [
-            group for when, counts in phases.items() for group in self._group(code, arguments, when, *counts, joined)
+            group
+            for when, counts in phases.items()
+            for group in self._group(code, arguments, when, *counts, joined, runs_if)
         ]
 
     def _prepare(self, code: CpuPass, arguments: Index) -> None:
@@ -125,12 +132,17 @@ class TableWriter(Linker):
         images: Int,
         last: Int,
         joined: Stage | None = None,
+        runs_if: int = 1,
     ) -> list[GroupRow]:
-        """The stages that run at one time, if there are any. `joined` does not wait for the pass before."""
+        """The stages that run at one time, if there are any. `joined` does not wait for the pass before.
+
+        A stage that does not run stays, with no items, so that the stages that join it still wait for those before it.
+        """
         numbers = {name: index(number) for name, number in code.numbers.items()}
 
         def items(stage: Stage, in_round: Int) -> Index:
-            return index(stage.items).substitute({**numbers, IMAGES.term: index(in_round)})
+            count = index(stage.items).substitute({**numbers, IMAGES.term: index(in_round)})
+            return count if runs_if == 1 else self._words.named(count) * runs_if
 
         stages = [
             StageRow(
@@ -159,13 +171,13 @@ class TableWriter(Linker):
         groups: Sequence[GroupRow],
         threads: int,
         scratch: Index,
-        inputs: Sequence[CTensor] = (),
-        outputs: Sequence[CTensor] = (),
+        inputs: Sequence[NativeTensor] = (),
+        outputs: Sequence[NativeTensor] = (),
     ) -> int:
         words = self._words
         steps = sum((index(each.rounds) * each.stages for each in groups), index(0))
         first_input, first_output = (
-            words.row([words.place(self._addresses[x]) for x in side]) for side in (inputs, outputs)
+            words.row([words.place(self.addresses[x]) for x in side]) for side in (inputs, outputs)
         )
         counts = len(groups), steps, threads, round_up(scratch, 2 * CACHE_LINE)
         return words.row(JobRow(self._rows(groups), *counts, first_input, len(inputs), first_output, len(outputs)))
@@ -178,12 +190,17 @@ class TableWriter(Linker):
         return self._own.words + WORD_BYTES * self._words.row(values)
 
 
-def _sized_words(sizes: Sequence[CSize]) -> SizedWords:
+def _sized_words(program: NativeProgram) -> SizedWords:
     """Until a caller gives any, the sizes are their least, at which the constants are prepared."""
-    words, ranges = Words(), ranges_in(tuple(each.formula for each in sizes))
+    words, sizes = Words(), program.sizes
+    ranges = ranges_in(tuple(each.formula for each in sizes))
     least = Sizes({each.name: each.least for each in ranges})
     given = [words.given(least.of(each.formula)) for each in sizes]
     formulas = [each.formula for each in sizes]
     words.sizes = {each.name: given[formulas.index(each.size)] for each in ranges}
     gaps = [value - formula for value, formula in zip(given, formulas, strict=True)]
+    if program.stream:
+        for name, formula in program.stream.sizes:
+            words.sizes[name] = words.named(formula)
+        gaps.append(index(program.stream.refusal))
     return SizedWords(words, words.place(sum((maximum(gap, -gap) for gap in gaps), index(0))))

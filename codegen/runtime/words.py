@@ -12,14 +12,14 @@ from convplan.codegen.cpu.builder import LlvmFunction, LlvmValue
 from convplan.codegen.ir.index import Index, Int, Term, index, variable
 
 _OPERATIONS = ("add", "mul", "min", "max", "div", "mod")
-_OPERATION_WORDS = 4  # its code, then the places of its result and its two operands
+OPERATION_WORDS = 4  # its code, then the places of its result and its two operands
 WORD_BYTES = 8
 
 
 class Words:
     def __init__(self) -> None:
         self.initial: list[int | str] = []  # a string is the name of a function
-        self._operations: list[int] = []
+        self.operations: list[int] = []
         self._places: dict[Index | Term, int] = {}
         self.sizes: dict[str, Index] = {}  # the value of each named size
 
@@ -68,8 +68,8 @@ class Words:
         fn.call("memcpy", "ptr", 0, words, fn.table(tuple(self.initial)), fn.constant("i64", self.bytes))
 
     def emit_evaluation(self, words: LlvmValue) -> None:
-        fn, count = words.fn, len(self._operations) // _OPERATION_WORDS
-        fn.call("evaluate", "void", 0, words, fn.table((*self._operations, 0)), fn.constant("i64", count))
+        fn, count = words.fn, len(self.operations) // OPERATION_WORDS
+        fn.call("evaluate", "void", 0, words, fn.table((*self.operations, 0)), fn.constant("i64", count))
 
     @property
     def bytes(self) -> int:
@@ -84,7 +84,7 @@ class Words:
         return self._places[term] if weight == 1 else self._computed("mul", self._places[term], self.place(weight))
 
     def _computed(self, operation: str, first: int, second: int) -> int:
-        self._operations += [_OPERATIONS.index(operation), self._new(0), first, second]
+        self.operations += [_OPERATIONS.index(operation), self._new(0), first, second]
         return len(self.initial) - 1
 
     def _new(self, initial: int | str) -> int:
@@ -96,7 +96,7 @@ def emit_evaluate(fn: LlvmFunction) -> None:
     """evaluate(words, operations, count)"""
     words, operations, count = fn.arguments
     with fn.loop(count) as each:
-        code, *places = (operations.at(each.index * _OPERATION_WORDS + i, "i64").load("i64") for i in range(4))
+        code, *places = (operations.at(each.index * OPERATION_WORDS + i, "i64").load("i64") for i in range(4))
         result, first, second = (words.at(place, "i64") for place in places)
         a, b = first.load("i64"), second.load("i64")
 

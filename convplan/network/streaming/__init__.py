@@ -1,0 +1,1 @@
+"""Derives from an ordinary graph the steps that take a signal chunk by chunk, and compute nothing twice."""

@@ -1,0 +1,179 @@
+"""Follows time through a graph: when each tensor's columns are decided, and which columns each reader needs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from convplan.codegen.ir.index import ceil_div, round_up
+from convplan.codegen.ir.sizes import SizeRange, smaller, substituted, varies, whole_ratio
+from convplan.layouts.errors import UnsupportedError
+from convplan.network.building.nodes import Node, Variable
+from convplan.network.running.stream_image import TIME, Clock
+from convplan.network.streaming.timeline import Irregular, Timeline
+from convplan.problem.operation import AxisWindow
+
+
+class Reading(NamedTuple):
+    """One reader's view of a signal."""
+
+    signal: Signal
+    window: AxisWindow
+    clock: Clock  # of the reader's windows
+    low: int  # the most columns that it reads before the signal's first
+    high: int  # and after its last
+    filling: str | float  # of those: "reflect", "replicate" or a number
+
+    def first_column(self, windows: int) -> int:
+        """Where the window after this many begins, among the columns that the signal's own node writes."""
+        return windows * self.window.stride - self.window.padding[0] + self.signal.skipped
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether each push reads exactly the columns that it has just written."""
+        is_plain = self.window.reach == self.window.stride and not (self.low or self.high or self.first_column(0))
+        return is_plain and self.clock.times(self.window.stride) == self.signal.clock
+
+
+@dataclass(eq=False)
+class Signal:
+    """A variable that has an axis of time."""
+
+    axis: int
+    clock: Clock  # of the columns that its node writes. A transposed layer writes a few that the variable lacks
+    skipped: int  # those at the start
+    length: int  # of the variable, if the signal ends
+    known: int  # how many of the variable's own columns are decided
+    readings: list[Reading] = field(default_factory=list)
+
+
+class Signals:
+    def __init__(self, time: SizeRange, others: Mapping[str, int]) -> None:
+        """`others` are the values of the graph's other sizes."""
+        self.timeline, self._time = Timeline(), time
+        self._replacements = {**others, time.name: round_up(TIME.size, time.multiple_of)}
+        self.of_variables: dict[Variable, Signal] = {}
+        self._margins = [TIME.size - 1]  # formulas that are not negative for any signal that the graph takes
+
+    def shape(self, variable: Variable) -> tuple[int, ...]:
+        """The shape for the whole signal, as formulas of the time."""
+        return tuple(substituted(size, self._replacements) for size in variable.shape)
+
+    def axes_of_time(self, variable: Variable) -> list[int]:
+        return [axis for axis, size in enumerate(self.shape(variable)) if varies(size)]
+
+    def add_input(self, name: str, variable: Variable) -> None:
+        if not (axes := self.axes_of_time(variable)):
+            return
+        length = self.shape(variable)[axes[0]]
+        rate = whole_ratio(length, self._replacements[self._time.name])
+        if len(axes) > 1 or not rate:
+            raise UnsupportedError(
+                f"the input {name!r} has shape {variable.shape}; to be streamed, only one axis may depend on "
+                f"{self._time.name}, and it must be a whole multiple of that"
+            )
+        count = TIME.size * rate
+        self.of_variables[variable] = Signal(axes[0], Clock(count, 1, length), 0, length, count)
+
+    def add_node(self, node: Node) -> dict[str, Reading]:
+        """The readings of the node's operands that are signals, by role. Raises if it cannot be streamed."""
+        operands = {role: self.of_variables[each] for role, each in node.reads.items() if each in self.of_variables}
+        axes = self.axes_of_time(node.output)
+        if not (operands or axes):
+            return {}
+        if len(axes) != 1 or not operands:
+            raise self.refusal(node)
+        window = self._window(node, operands, axes[0])
+        # Other operands line up with the result, of which a window gives several columns.
+        beside = AxisWindow(window.outputs, window.outputs, (window.skipped, 0))
+        windows = {role: window if role == "input" else beside for role in operands}
+        length = self.shape(node.output)[axes[0]]
+        try:
+            clock = self._clock([(operands[role], windows[role]) for role in operands], window, length)
+            written, known = clock.times(window.outputs), clock.so_far
+            if (window.outputs, window.skipped) != (1, 0):
+                known = self.timeline.least_of([written.so_far - window.skipped, self.timeline.never_falling(length)])
+            self.of_variables[node.output] = Signal(axes[0], written, window.skipped, length, known)
+            self._margins.append(length - 1)
+            return {
+                role: self._reading(operands[role], windows[role], clock, _filling(node, windows[role], role))
+                for role in operands
+            }
+        except Irregular:
+            raise self.refusal(node) from None
+
+    def add_output(self, name: str, variable: Variable) -> Reading:
+        if not (signal := self.of_variables.get(variable)):
+            raise UnsupportedError(
+                f"the output {name!r} has no axis of {self._time.name}; remove it to stream the rest"
+            )
+        return self._reading(
+            signal, AxisWindow(), self._clock([(signal, AxisWindow())], AxisWindow(), signal.length), 0
+        )
+
+    def margin(self) -> int:
+        """As in `StreamImage`. The margins that never fall come down to one least length."""
+        is_rising = {each: self.timeline.never_falling(each) == each for each in self._margins}
+        shortest = max(self.timeline.first_time(each, 0, 1) for each in is_rising if is_rising[each])
+        return functools.reduce(smaller, (each for each in is_rising if not is_rising[each]), TIME.size - shortest)
+
+    def refusal(self, node: Node) -> UnsupportedError:
+        kind = type(node.op).__name__.lower() if node.rearrangement else node.layer.in_words()
+        label = f"{' + '.join(node.names)} ({kind})" if node.names else kind
+        return UnsupportedError(
+            f"the layer {label} needs the whole signal along {self._time.name}, or its length, so it cannot be "
+            "streamed; stream the part of the model before it"
+        )
+
+    def _window(self, node: Node, operands: Mapping[str, Signal], axis: int) -> AxisWindow:
+        if node.rearrangement:
+            first = next(iter(node.reads.values()))
+            before, after = self.shape(first), self.shape(node.output)
+            window = node.rearrangement.window(before, self.of_variables[first].axis, after, axis)
+        else:
+            lines_up = all(each.axis == axis and role in node.layer.pixel_roles for role, each in operands.items())
+            window = node.layer.window(axis) if lines_up and "input" in operands else None
+        if window is None or varies(window.reach, window.padding[0]) or window.mode == "circular":
+            raise self.refusal(node)
+        return window
+
+    def _clock(self, operands: list[tuple[Signal, AxisWindow]], window: AxisWindow, length: int) -> Clock:
+        """A window is computed once all that it reads is decided, and its result is sure to exist."""
+        total = ceil_div(length + window.skipped, window.outputs)
+        counts = [(signal.known + own.padding[0] - own.reach) // own.stride + 1 for signal, own in operands]
+        shifts = [(count - x.known, total - x.length) for count, (x, _) in zip(counts, operands, strict=True)]
+        if not any(not varies(ours, theirs) and ours <= theirs for ours, theirs in shifts):
+            counts.append(self.timeline.never_falling(total))
+        count = self.timeline.least_of(counts)
+        ready = max(self.time_of_edge(signal, own) for signal, own in operands)
+        return Clock(count, self.timeline.first_time(count, 1, ready), total)
+
+    def time_of_edge(self, signal: Signal, window: AxisWindow) -> int:
+        """When the columns have come from which the padding before a signal is made."""
+        wanted = max(window.padding[0], 0) + 1 if window.mode == "reflect" else 1
+        return self.timeline.first_time(signal.known, wanted, signal.clock.start)
+
+    def _reading(self, signal: Signal, window: AxisWindow, clock: Clock, filling: str | float) -> Reading:
+        low = window.padding[0]
+        overhang = (clock.total - 1) * window.stride + window.reach - low - signal.length
+        reading = Reading(signal, window, clock, max(low, 0), max(self.timeline.most(overhang), 0), filling)
+        if filling == "reflect":
+            self._margins += [signal.length - 1 - low, signal.length - 1 - overhang]
+        signal.readings.append(reading)
+        return reading
+
+
+def _filling(node: Node, window: AxisWindow, role: str) -> str | float:
+    element = node.reads[role].element
+    if window.mode == "lowest" and element.is_float:
+        return -np.inf if element.has_infinity else -448.0  # the lowest float8_e4m3fn
+    if window.mode == "lowest":
+        return np.iinfo(element.name).min
+    if window.mode != "zeros":
+        return window.mode
+    zero_point = node.reads.get(f"{role}_zero_point")
+    return float(np.asarray(zero_point.data).item()) if zero_point else 0

@@ -1,0 +1,1 @@
+"""Streams: a network that takes its signal in chunks."""
