@@ -24,6 +24,7 @@ if _typing.TYPE_CHECKING:
     from convplan.layouts.layout import Layout
     from convplan.memory.tensor import Tensor, convert
     from convplan.network.building.graph import Graph, Value
+    from convplan.network.compiling.explore import explain_network
     from convplan.network.running.handle import Network, create_network
     from convplan.oneshot import conv, conv_grad_filter, conv_grad_input, conv_transpose
     from convplan.planning.decisions import Candidate, Decision
@@ -41,6 +42,7 @@ if _typing.TYPE_CHECKING:
     from convplan.shipping.handles import write_c
     from convplan.shipping.loading import load
     from convplan.streams.stream import Stream, create_stream
+    from convplan.tuning.networks import tune_network
     from convplan.tuning.trials import Trial
     from convplan.tuning.tuner import Tuning, TuningInterrupted, tune
 
@@ -84,6 +86,7 @@ __all__ = [
     "create_stream",
     "describe_target",
     "explain",
+    "explain_network",
     "export_tuning",
     "import_tuning",
     "knob_values",
@@ -91,6 +94,7 @@ __all__ = [
     "make_plan",
     "restore",
     "tune",
+    "tune_network",
     "write_c",
 ]
 
@@ -106,6 +110,7 @@ _import_lazily(
         "layouts.layout": ["Layout"],
         "memory.tensor": ["Tensor", "convert"],
         "network.building.graph": ["Graph", "Value"],
+        "network.compiling.explore": ["explain_network"],
         "network.running.handle": ["Network", "create_network"],
         "oneshot": ["conv", "conv_grad_filter", "conv_grad_input", "conv_transpose"],
         "planning.decisions": ["Candidate", "Decision"],
@@ -123,6 +128,7 @@ _import_lazily(
         "shipping.handles": ["write_c"],
         "shipping.loading": ["load"],
         "streams.stream": ["Stream", "create_stream"],
+        "tuning.networks": ["tune_network"],
         "tuning.trials": ["Trial"],
         "tuning.tuner": ["Tuning", "TuningInterrupted", "tune"],
     },

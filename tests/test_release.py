@@ -38,10 +38,11 @@ from convplan.solvers.registry import SOLVERS
 from convplan.workbench.journal import Journal
 
 RELEASED = Path(__file__).parent / "released"
-MODULES = ("convplan", "convplan.torch", "convplan.onnx", "convplan.workbench")
+MODULES = ("convplan", "convplan.torch", "convplan.onnx", "convplan.training", "convplan.workbench")
 MADE_BY_US = (
     "Layer",
     "Network",
+    "Stream",
     "Profile",
     "Value",
     "EntryPoint",
@@ -306,6 +307,8 @@ def values_of_every_kind():
     flat = {"input_layout": "auto", "output_layout": "auto", "input_halo": (), "output_halo": ()}
     terms = {"operands": (Operand((1, 2), "float32"),), "terms": (Term("add", (), (0, 1)),)}
     made["formula"] = FormulaDescriptor((3, 2), "float32", "float32", **flat, **terms)
+    made["gradients"] = graph = convplan.Graph()
+    graph.gradients(graph.stop_gradient(weight := graph.state("w", [1])).sum(), [weight])
     made["metadata"] = ModelMetadata("producer", "graph", "", "", "", 1, {"stride": "32"})
     return made | {name: unpickled(name) for name in sorted(files)}
 
@@ -345,8 +348,8 @@ def test_a_kind_whose_fields_change_has_a_new_version():
 def test_a_value_of_a_later_release_is_refused():
     with pytest.raises(convplan.UnsupportedError, match=r"this Layout has version 9 .* upgrade convplan"):
         convplan.restore("Layout", 9, {})
-    with pytest.raises(convplan.UnsupportedError, match="'Stream', which is from a later release"):
-        convplan.restore("Stream", 1, {})
+    with pytest.raises(convplan.UnsupportedError, match="'Hologram', which is from a later release"):
+        convplan.restore("Hologram", 1, {})
 
 
 @pytest.mark.parametrize("name", ["profile", "node-arg", "graph", "tuning"])

@@ -74,6 +74,15 @@ def target_of(device: object, isa: str | None) -> Target:
     return calibrated(target) if isinstance(target, CpuTarget) else target
 
 
+def chosen_target(target: Target | str | None, device: object, isa: str | None) -> Target:
+    """The machine that is described, or else this one."""
+    if target is None:
+        return target_of(device, isa)
+    if isa is not None or str(device) != "cpu":
+        raise DescriptorError("target= describes the machine, so leave out device= and isa=")
+    return target if isinstance(target, Target) else describe_target(one_of(target, "target", TARGET_NAMES))
+
+
 def make_plan(desc: Descriptor, **keywords: Any) -> Plan:
     """The plan that `create_layer` would make with these keywords, or would make on the machine given as `target`."""
     layer, plan, _ = decided_for(desc, **keywords)
@@ -129,12 +138,7 @@ def decided_for(
     if unknown:
         raise DescriptorError(f"{', '.join(unknown)} is not a keyword here; use target or those of create_layer")
     flag(flush_subnormals, "flush_subnormals")
-    if target is None:
-        target = target_of(device, isa)
-    elif isa is not None or str(device) != "cpu":
-        raise DescriptorError("target= describes the machine, so leave out device= and isa=")
-    elif not isinstance(target, Target):
-        target = describe_target(one_of(target, "target", TARGET_NAMES))
+    target = chosen_target(target, device, isa)
     planner = planner_for(
         desc, target, passes, threads, algorithm, constant_filter, input_density, precision, reproducible
     )

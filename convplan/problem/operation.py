@@ -177,6 +177,10 @@ class Operation(ABC):
         """The same pointwise layer on another arrangement of pixels."""
         return self.changed(input_shape=input_shape, input_halo=0, output_halo=0)
 
+    def on_row(self, shapes: Mapping[str, tuple[int, ...]]) -> Any:
+        """The same elementwise layer on operands of these shapes, which have two axes."""
+        return self.on_pixels(shapes["input"], shapes.get("residual"))
+
     def on_part(
         self, axis: int, shapes: Mapping[str, tuple[int, ...]], padding: tuple[int, int], **layouts: Layout
     ) -> Any:

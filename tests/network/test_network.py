@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from convplan import (
     UnsupportedError,
     create_network,
 )
+from convplan.planning import saved
 
 SHAPE = (2, 20, 6, 7)
 
@@ -186,3 +188,23 @@ def test_a_graph_has_a_limit(monkeypatch):
     with pytest.raises(DescriptorError, match="at most 3 nodes"):
         for _ in range(4):
             x = graph.pad(x, 1)
+
+
+def test_a_network_is_planned_for_another_target_without_compiling(monkeypatch):
+    graph, _ = residual_block((1, 16, 8, 8))
+    assert convplan.explain_network(graph, threads=2) == create_network(graph, threads=2).explain()
+    monkeypatch.setattr("convplan.codegen.cpu.jit.object_code", None)
+    assert "neon" in convplan.explain_network(graph, target="neon", threads=64)
+    assert "implicit_gemm" in convplan.explain_network(graph, target="sm_90")
+
+
+def test_a_network_takes_the_plans_that_were_tuned_for_it():
+    graph, wanted = residual_block((1, 16, 8, 8))
+    with warnings.catch_warnings(action="ignore"):  # other tests may be busy on the same cores
+        (tuned,) = convplan.tune_network(graph, 0.2, progress=False, threads=1)
+    asked = []
+    convplan.explain_network(graph, threads=1, heuristic=asked.append)
+    (decision,) = [each for each in asked if each.descriptor == tuned.trials[0].descriptor]
+    assert saved.find(decision._planner).knobs == tuned.plan.knobs("fwd")
+    x = arrays_for(x=(1, 16, 8, 8))["x"]
+    assert (run(create_network(graph, threads=1), {"x": x})["y"] == wanted(x)).all()

@@ -384,3 +384,25 @@ def test_a_network_for_another_target_and_what_is_refused(tmp_path):
     network.close()
     with pytest.raises(convplan.BindError, match="closed"):
         convplan.write_c(network, tmp_path)
+
+
+def test_c_goes_on_training_from_the_present_state(tmp_path):
+    graph = convplan.Graph()
+    x, w = graph.input("x", (4, 3)), graph.state("w", np.ones((2, 3)))
+    y = graph.add(convplan.ConvDescriptor(x.shape, w.shape), input=x, filter=w) + graph.state("frozen", [1, 2])
+    convplan.training.adam(y.apply("square").mean(), [w], 0.1)
+    network, data = convplan.create_network(graph), normal(4, 3)
+    network.bind(x=data)
+    for steps_before in (0, 2):
+        folder = tmp_path / str(steps_before)
+        convplan.write_c(network, folder)
+        library = Library(folder, ("fwd", "start"))
+        _, handle = library.open()
+        arrays = {name: np.full_like(network.bound(name).data, np.nan).ravel() for name in library.tensors("outputs")}
+        library.run(handle, arrays, pass_name="start")
+        for _ in range(2):
+            library.run(handle, arrays | {"x": data})
+            network.execute("fwd")
+        library.c.net_close(handle)
+        np.testing.assert_equal(arrays, {name: network.bound(name).numpy().ravel() for name in arrays})
+        assert arrays.keys() == {"w", "frozen", "adam.runs", "w.mean", "w.square"}

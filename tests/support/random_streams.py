@@ -132,7 +132,9 @@ class RandomGraph:
         if kind == "linear":
             images, channels, length = x.shape
             rows = graph.reshape(graph.permute(x, (0, 2, 1)), (images * length, channels))
-            rows = graph.add(ConvDescriptor(rows.shape, (5, channels)), input=rows, filter=self.rng.normal(size=(5, channels)))
+            rows = graph.add(
+                ConvDescriptor(rows.shape, (5, channels)), input=rows, filter=self.rng.normal(size=(5, channels))
+            )
             return graph.permute(graph.reshape(rows, (images, length, 5)), (0, 2, 1))
         return x.apply("tanh")
 

@@ -54,7 +54,7 @@ def test_steps_follow_pytorch(ours, keywords, theirs, their_keywords):
     graph.output("loss", loss)
     network = create_network(graph)
     assert network.passes == ("fwd",)
-    assert "copy 1x144" not in network.explain()  # the filter is updated where it lies
+    assert "copy 16x3x3" not in network.explain()  # the filter and its moments are updated where they lie
 
     w, scale, bias, head = tensors = [torch.tensor(each, requires_grad=True) for each in first.values()]
     mean, variance = torch.zeros(16).double(), torch.ones(16).double()

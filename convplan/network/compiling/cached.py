@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from convplan.codegen.compiling import cache
+from convplan.codegen.targets import Target
 from convplan.execution.encoding import decoded, encoded
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import DescriptorError
@@ -12,7 +13,7 @@ from convplan.network.compiling.request import Request, cache_key, constant_arra
 from convplan.network.running.compiled import CompiledNetwork
 from convplan.network.running.image import NetworkImage
 from convplan.planning.decisions import Heuristic
-from convplan.planning.explore import target_of
+from convplan.planning.explore import chosen_target
 from convplan.planning.layer_planner import checked_threads
 from convplan.problem.passes import ALGORITHMS, PRECISIONS
 
@@ -50,9 +51,15 @@ def checked_graph(graph: Graph) -> Graph:
 
 
 def checked_request(
-    device: str, threads: int | None, isa: str | None, algorithm: str, precision: str, reproducible: bool
+    device: str,
+    threads: int | None,
+    isa: str | None,
+    algorithm: str,
+    precision: str,
+    reproducible: bool,
+    target: Target | str | None = None,
 ) -> Request:
-    target = target_of(device, isa)
+    target = chosen_target(target, device, isa)
     method = one_of(algorithm, "algorithm", ALGORITHMS), one_of(precision, "precision", PRECISIONS)
     return Request(target, checked_threads(threads, target), *method, flag(reproducible, "reproducible"))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ _FILTER_PREFETCHES = {"prefetch", "panel_prefetch"}  # knobs
 _FOR_HELPERS = ("convplan.execution.compiled_layer", "convplan.solvers.registry", "convplan.codegen.cpu.emit")
 
 
-class _Question(NamedTuple):
+class Question(NamedTuple):
     """Everything that decides one layer's plan. Layers with equal questions are planned once."""
 
     descriptor: Any
@@ -66,6 +67,17 @@ class _Question(NamedTuple):
     precision: str = "highest"
     reproducible: bool = False
     cut_from: Any = None
+
+    @property
+    def planned(self) -> str:
+        """As in a layer, bwd and upd together take bwd's knobs."""
+        return "bwd" if self.pass_name == "bwdupd" else self.pass_name
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those of `create_layer`."""
+        own = ("threads", "algorithm", "constant_filter", "input_density", "precision", "reproducible")
+        return {"passes": self.planned, **{name: getattr(self, name) for name in own}}
 
 
 def open_workshop(threads: int) -> Workshop:
@@ -121,6 +133,16 @@ class NetworkCompiler:
         is_cached = isinstance(self._target, CpuTarget)
         return [functools.partial(image_entry, *plan) for plan in self._plans.values()] if is_cached else []
 
+    def estimated_cycles(self) -> dict[Question, float]:
+        """The time that each distinct layer takes in all its steps together, by the cost model."""
+        uses = Counter(question for step in self._steps for question in self._questions(step))
+        planners = {question: self._layers[question].passes[question.planned] for question in uses}
+        return {question: count * planners[question].choices()[0].cycles for question, count in uses.items()}
+
+    def explain(self) -> str:
+        sizes = self._stream or self._graph._ranges
+        return explanation.explain(self._schedule, self._target, sizes, self._constants.size, self._plan_of)
+
     def compile_copies(self) -> None:
         self._copies = {step: self._copy(step) for step in self._steps if not (step.chain or step.node)}
         on_cpu = self._constant_places if isinstance(self._target, CpuTarget) else {}
@@ -150,9 +172,7 @@ class NetworkCompiler:
             saved_layout=found.saved_layout,
             target=self._target,
             threads=self._threads,
-            explanation=explanation.explain(
-                found, self._target, self._stream or ranges, self._constants.size, self._plan_of
-            ),
+            explanation=self.explain(),
             stream=self._stream,
         )
 
@@ -209,7 +229,7 @@ class NetworkCompiler:
 
     def _bands(self, step: NetworkStep) -> BandsImage:
         pieces, private_size = bands.pieces(step)
-        numbers: dict[tuple[int, _Question], int] = {}  # equal layers of one chain stay apart: each prepares a filter
+        numbers: dict[tuple[int, Question], int] = {}  # equal layers of one chain stay apart: each prepares a filter
         items = []
         for band in pieces:
             keys = enumerate(map(self._question_of_piece, band))
@@ -221,19 +241,19 @@ class NetworkCompiler:
     def _plan_of(self, step: NetworkStep) -> explanation.StepPlan | None:
         return self._plans[self._question(step.node)] if step.node else None
 
-    def _questions(self, step: NetworkStep) -> list[_Question]:
+    def _questions(self, step: NetworkStep) -> list[Question]:
         if step.chain:
             return [self._question_of_piece(piece) for band in bands.pieces(step)[0] for piece in band]
         return [self._question(step.node)] if step.node else []
 
-    def _question_of_piece(self, piece: bands.BandPiece) -> _Question:
+    def _question_of_piece(self, piece: bands.BandPiece) -> Question:
         question = self._question(piece.node)._replace(threads=1)
         if self._reproducible:
             return question._replace(cut_from=piece.whole)
         return question._replace(algorithm="local") if piece.is_local and question.algorithm == "auto" else question
 
-    def _question(self, node: Node) -> _Question:
-        question = _Question(node.op, node.pass_name, self._threads, precision=node.precision or self._precision)
+    def _question(self, node: Node) -> Question:
+        question = Question(node.op, node.pass_name, self._threads, precision=node.precision or self._precision)
         question = question._replace(reproducible=self._reproducible)
         if not node.convolution:
             return question
@@ -243,12 +263,11 @@ class NetworkCompiler:
             input_density=self._densities.get(node.multiplies or node.input) if "input" in node.reads else None,
         )
 
-    def _planner(self, question: _Question) -> LayerPlanner:
-        desc, pass_name, *options = question
-        planned = "bwd" if pass_name == "bwdupd" else pass_name  # as in a layer, the two together take bwd's knobs
-        return planner_for(desc, self._target, planned, *options)  # type: ignore[arg-type]
+    def _planner(self, question: Question) -> LayerPlanner:
+        desc, _, *options = question
+        return planner_for(desc, self._target, question.planned, *options)  # type: ignore[arg-type]
 
-    def _plan(self, question: _Question, layer: LayerPlanner) -> explanation.StepPlan:
+    def _plan(self, question: Question, layer: LayerPlanner) -> explanation.StepPlan:
         decided, (planned,) = decide(layer, None, self._heuristic), layer.passes
         knobs = dict(decided.plan.knobs(planned))
         if question.constant_filter and decided.origins[planned] == BY_HEURISTICS:

@@ -13,7 +13,7 @@ _VECTORS = ("scale", "bias")
 
 def gradient_types(nodes: Sequence[Node], trained: Collection[Variable]) -> dict[Variable, Element]:
     """A gradient has its variable's type, unless that is a weight or a copy that is made from a wider one."""
-    types, weights = {variable: variable.element for variable in trained}, _weights(nodes)
+    types, weights = {variable: variable.element for variable in trained}, weights_among(nodes)
     for node in nodes:
         is_copy = node.rearrangement or (node.elementwise and not node.post_ops)
         if node.output in trained and (is_copy or node.output in weights):
@@ -22,7 +22,7 @@ def gradient_types(nodes: Sequence[Node], trained: Collection[Variable]) -> dict
     return types
 
 
-def _weights(nodes: Sequence[Node]) -> set[Variable]:
+def weights_among(nodes: Sequence[Node]) -> set[Variable]:
     """The operands whose gradients are long sums, and what they are made from."""
     found = set()
     for node in reversed(nodes):

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import varies
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.atoms import bfloat16_atoms
 from convplan.codegen.targets.cpu import CpuTarget
@@ -17,10 +15,12 @@ from convplan.layouts.errors import DescriptorError, UnsupportedError
 from convplan.network.building.builder import Builder
 from convplan.network.building.graph import Graph, Port
 from convplan.network.building.nodes import Node, Variable, constant, needed, roles_of
-from convplan.network.building.rearrangements import Gradients, Reshape, Snapshot
+from convplan.network.building.rearrangements import Gradients, Snapshot
+from convplan.network.fusing.flattening import flattened
 from convplan.network.fusing.fusion import fuse
 from convplan.network.fusing.narrowing import narrowed
 from convplan.network.scheduling import gradients
+from convplan.network.scheduling.gradient_types import weights_among
 from convplan.problem.kinds import operation_of
 
 
@@ -102,6 +102,7 @@ def _whole_step(graph: Graph, nodes: list[Node], fusing: Fusing) -> PassNodes:
     weights = [{role: each for role, each in request.reads.items() if role != "input"} for request in requests]
     trained = gradients.downstream(before, [each for own in weights for each in own.values()])
     forward = fusing.fused(before, [*losses, *results, *(x for node in after for x in node.reads.values())], trained)
+    forward = flattened(forward, weights_among(forward))
 
     builder, found = Builder(), dict[Variable, Variable]()
     for request, own in zip(requests, weights, strict=True):
@@ -112,28 +113,9 @@ def _whole_step(graph: Graph, nodes: list[Node], fusing: Fusing) -> PassNodes:
     outputs = {name: Port(found.get(each, each), layout) for name, (each, layout) in graph._outputs.items()}
     updates = {old: found.get(new, new) for old, new in graph._updates.items()}
     results = [found.get(each, each) for each in results]
-    rest = fusing.fused(_flattened([_reading(node, found) for node in after]), results)
+    rest = fusing.fused([_reading(node, found) for node in after], results)
+    rest = flattened(rest, {node.output for node in rest})
     return PassNodes(needed([*forward, *builder.nodes, *rest], results), graph._inputs, outputs, updates)
-
-
-def _flattened(nodes: list[Node]) -> list[Node]:
-    """Run elementwise layers on one long row. A filter and its gradient can then be updated as they lie."""
-    builder, rows = Builder(), dict[Variable, Variable]()
-    for node in nodes:
-        shape = node.output.shape
-        is_flat = all(each.shape == shape or math.prod(each.shape) == 1 for each in node.reads.values())
-        if not node.elementwise or not is_flat or varies(*shape) or node.reads.keys() - {"input", "residual"}:
-            builder.nodes.append(node)
-            continue
-        reads = {role: rows.get(x) or builder.reshape(x, (1, math.prod(x.shape))) for role, x in node.reads.items()}
-        desc = node.layer.on_pixels(reads["input"].shape, reads["residual"].shape if "residual" in reads else None)
-        if reads["input"].shape == shape:
-            builder.nodes.append(replace(node, op=desc, reads=reads))
-            continue
-        rows[node.output] = Variable(reads["input"].shape, node.output.element)
-        builder.nodes.append(replace(node, op=desc, reads=reads, writes={"output": rows[node.output]}))
-        builder.nodes.append(Node(Reshape(), {"input": rows[node.output]}, node.writes))
-    return builder.nodes
 
 
 def _with_snapshots(nodes: list[Node], states: Collection[Variable]) -> list[Node]:

@@ -98,6 +98,9 @@ class Formula(Companion):
         operands = tuple(each._replace(shape=shapes[role]) for role, each in self.operands.items())
         return replace(self.descriptor, input_shape=shapes["input"], operands=operands)
 
+    def on_row(self, shapes: Mapping[str, tuple[int, ...]]) -> Any:
+        return replace(self.on_part(1, shapes, (0, 0)), input_halo=(), output_halo=())
+
     def window(self, axis: int) -> AxisWindow | None:
         """A random number depends on where its element lies in the whole."""
         return None if any(term.name == RANDOM for term in self.descriptor.terms) else AxisWindow()
