@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from convplan.codegen.ir.index import ARITHMETIC, Index, Term, index, maximum, minimum, without_remainders
+from convplan.codegen.ir.index import ARITHMETIC, Index, Term, index, maximum, minimum, shared_term, without_remainders
 from convplan.layouts.checks import MAX_EXTENT, whole_number
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.stored import stored
@@ -256,6 +256,17 @@ def substituted(value: int | Index, replacements: Mapping[str, int]) -> int:
     return total
 
 
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def renamed(expression: Index, old: str, new: str) -> Index:
+    """The same formula, in which one size has another name."""
+    terms = {}
+    for term, weight in expression.terms.items():
+        label = term.label._replace(name=new) if term.operation == "size" and term.label.name == old else term.label
+        operands = tuple(renamed(each, old, new) for each in term.operands)
+        terms[shared_term(term.operation, operands, term.low, term.high, label)] = weight
+    return Index(terms, expression.constant)
+
+
 def whole_ratio(multiple: int, size: int) -> int | None:
     """`multiple / size`, if that is the same whole number in every run."""
     ratio = typical(multiple) // (typical(size) or 1)
@@ -328,18 +339,7 @@ class Sizes:
 
     def fixed(self, value: T) -> T:
         """A copy of tuples, dicts and dataclasses with a number in the place of each `Size`."""
-        if isinstance(value, Size):
-            return self.of(value)  # type: ignore[return-value]
-        if not _ranges_within(value):
-            return value
-        parts: Any = [self.fixed(part) for part in _parts(value)]
-        if isinstance(value, tuple):
-            return tuple.__new__(type(value), parts)
-        if isinstance(value, dict):
-            return dict(zip(value, parts, strict=True))  # type: ignore[return-value]
-        copy = object.__new__(type(value))
-        vars(copy).update(zip(type(value).__dataclass_fields__, parts, strict=True))  # type: ignore[attr-defined]
-        return copy
+        return with_sizes(value, self.of)
 
     def _of_term(self, term: Term, variables: Mapping[Term, int] | None) -> int:
         if term.operation == "size":
@@ -355,6 +355,22 @@ class Sizes:
         if not term.variables:
             self._known[term] = found
         return found
+
+
+def with_sizes(value: T, change: Callable[[int], int]) -> T:
+    """A copy of tuples, dicts and dataclasses in which each `Size` has been changed."""
+    if isinstance(value, Size):
+        return change(value)  # type: ignore[return-value]
+    if not _ranges_within(value):
+        return value
+    parts: Any = [with_sizes(part, change) for part in _parts(value)]
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), parts)
+    if isinstance(value, dict):
+        return dict(zip(value, parts, strict=True))  # type: ignore[return-value]
+    copy = object.__new__(type(value))
+    vars(copy).update(zip(type(value).__dataclass_fields__, parts, strict=True))  # type: ignore[attr-defined]
+    return copy
 
 
 def typical(value: int | Index) -> int:

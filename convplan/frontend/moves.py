@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from convplan.codegen.ir.sizes import is_sure, larger, smaller, varies
-from convplan.frontend.operands import Quantised, checked_axis, require, require_fixed
+from convplan.frontend.operands import Filled, Quantised, checked_axis, require, require_fixed
 from convplan.frontend.site import Site
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.arrays import Array
@@ -50,14 +50,21 @@ def concat(site: Site, members: Sequence[Any], axis: int = 0) -> Any:
     first = members[0]
     if all(isinstance(each, Quantised) and each.is_stored_as(first.scale, first.zero_point) for each in members):
         return replace(first, stored=concat(site, [each.stored for each in members], axis))
-    values, lengths = [site.tensor(each) for each in members], [each.shape[axis] for each in members]
+    lengths = [each.shape[axis] for each in members]
     if varies(*lengths):  # a graph joins only fixed channels, so pad each member to the whole length and add them
         starts = itertools.accumulate(lengths, initial=0)
         pads = [(start, sum(lengths) - start - length) for start, length in zip(starts, lengths, strict=False)]
-        terms = [_padded_along(site, each, axis, pair) for each, pair in zip(values, pads, strict=True)]
+        pairs = list(zip(members, pads, strict=True))
+        pairs = [(each, pair) for each, pair in pairs if not _is_zeros(each)] or pairs  # the padding stands for those
+        terms = [_padded_along(site, site.tensor(each), axis, pair) for each, pair in pairs]
         return functools.reduce(functools.partial(site.binary, "add"), terms)
-    joined = site.graph.concat([site.to_channels(each, axis) for each in values], name=site.op.name)
+    joined = site.graph.concat([site.to_channels(site.tensor(each), axis) for each in members], name=site.op.name)
     return site.from_channels(joined, axis)
+
+
+def _is_zeros(x: Any) -> bool:
+    numbers = x.number if isinstance(x, Filled) else x
+    return isinstance(numbers, np.ndarray) and not numbers.any()
 
 
 def split(site: Site, x: Any, axis: int, lengths: Sequence[int]) -> list[Any]:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from convplan.codegen.ir.sizes import SizeRange
+from convplan.codegen.ir.index import Index, Int, index
+from convplan.codegen.ir.sizes import SizeRange, renamed
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.network.building.graph import SAVED
 from convplan.network.running.image import Choice, NetworkImage, PassImage
-from convplan.network.running.stream_image import StreamImage
+from convplan.network.running.stream_image import COLUMNS, StreamImage
 
 
 class NativeSize(NamedTuple):
@@ -38,8 +39,13 @@ class NativeTensor(NamedTuple):
 
 class NativeStep(NamedTuple):
     code: Any  # a `KernelImage` or a `BandsImage`
-    operands: Mapping[str, tuple[str, int]]  # these two as in `StepImage`
+    operands: Mapping[str, tuple[str, int]]  # these three as in `StepImage`
     runs_if: int = 1
+    columns: str = ""
+
+    def outside(self, formula: Int) -> Index:
+        """A formula of the kernel's sizes, in the program's."""
+        return renamed(index(formula), COLUMNS, self.columns) if self.columns else index(formula)
 
 
 class NativePass(NamedTuple):
@@ -52,7 +58,7 @@ class NativePass(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Sequence[NativeTensor], outputs: Sequence[NativeTensor], image: PassImage) -> NativePass:
-        steps = [NativeStep(step.code, step.operands, step.runs_if) for step in image.steps]
+        steps = [NativeStep(step.code, step.operands, step.runs_if, step.columns) for step in image.steps]
         return cls(inputs, outputs, steps, image.offsets, image.arena_size, image.choices)
 
 

@@ -82,11 +82,11 @@ class TableWriter(Linker):
             code = (CpuBands if isinstance(step.code, BandsImage) else CpuPass)(step.code, self._program.flushes, self)
             addresses = self._addresses_of(step)
             if isinstance(code, CpuBands):
-                groups.append(self._bands(code, addresses))
+                groups.append(self._bands(code, addresses, step))
                 most = self._larger(most, code.scratch_size)
             else:
-                groups += self._kernel_groups(code, addresses, step.runs_if)
-                most = self._larger(most, code.signature().scratch_size)
+                groups += self._kernel_groups(code, addresses, step)
+                most = self._larger(most, step.outside(code.signature().scratch_size))
             threads = max(threads, code.useful_threads)
         scratch = most + whole.arena_size
         self._most_scratch = self._larger(self._most_scratch, scratch)
@@ -99,10 +99,10 @@ class TableWriter(Linker):
     def _addresses_of(self, step: NativeStep) -> Addresses:
         return {role: self._bases[base] + offset for role, (base, offset) in step.operands.items()}
 
-    def _kernel_groups(self, code: CpuPass, addresses: Addresses, runs_if: int) -> list[GroupRow]:
-        arguments = self._arguments(code, addresses)
-        self._prepare(code, arguments)
-        batch = index(code.image.batch)
+    def _kernel_groups(self, code: CpuPass, addresses: Addresses, step: NativeStep) -> list[GroupRow]:
+        arguments = self._arguments(code, addresses, step)
+        self._prepare(code, arguments, step)
+        batch = step.outside(code.image.batch)
         per_round = code.kernel.outline.images_per_round
         rounds = ceil_div(batch, per_round)
         in_rounds = rounds, minimum(batch, per_round), batch - maximum(rounds - 1, 0) * per_round
@@ -116,23 +116,23 @@ class TableWriter(Linker):
         return [
             group
             for when, counts in phases.items()
-            for group in self._group(code, arguments, when, *counts, joined, runs_if)
+            for group in self._group(code, arguments, step, when, *counts, joined)
         ]
 
-    def _prepare(self, code: CpuPass, arguments: Index) -> None:
-        if groups := self._group(code, arguments, "bind", 1, 0, 0):
+    def _prepare(self, code: CpuPass, arguments: Index, step: NativeStep) -> None:
+        if groups := self._group(code, arguments, step._replace(runs_if=1), "bind", 1, 0, 0):
             self._preparing.setdefault(code.most_threads, []).extend(groups)
 
     def _group(
         self,
         code: CpuPass,
         arguments: Index,
+        step: NativeStep,
         when: str,
         rounds: Int,
         images: Int,
         last: Int,
         joined: Stage | None = None,
-        runs_if: int = 1,
     ) -> list[GroupRow]:
         """The stages that run at one time, if there are any. `joined` does not wait for the pass before.
 
@@ -141,8 +141,8 @@ class TableWriter(Linker):
         numbers = {name: index(number) for name, number in code.numbers.items()}
 
         def items(stage: Stage, in_round: Int) -> Index:
-            count = index(stage.items).substitute({**numbers, IMAGES.term: index(in_round)})
-            return count if runs_if == 1 else self._words.named(count) * runs_if
+            count = step.outside(index(stage.items).substitute({**numbers, IMAGES.term: index(in_round)}))
+            return count if step.runs_if == 1 else self._words.named(count) * step.runs_if
 
         stages = [
             StageRow(
@@ -153,13 +153,14 @@ class TableWriter(Linker):
         ]
         return [GroupRow(rounds, images, last, self._rows(stages), len(stages))] if stages else []
 
-    def _arguments(self, code: CpuPass, addresses: Addresses) -> Index:
-        return self._table([addresses.get(base or "", 0) + offset for base, offset, _ in code.signature().slots])
+    def _arguments(self, code: CpuPass, addresses: Addresses, step: NativeStep) -> Index:
+        slots = code.signature().slots
+        return self._table([addresses.get(base or "", 0) + step.outside(offset) for base, offset, _ in slots])
 
-    def _bands(self, code: CpuBands, addresses: Addresses) -> GroupRow:
+    def _bands(self, code: CpuBands, addresses: Addresses, step: NativeStep) -> GroupRow:
         for kernel, operands in code.operands.items():
             own = {role: addresses[name] for role, (name, _) in operands.items() if name in addresses}
-            self._prepare(kernel, self._arguments(kernel, {**own, "scratch": addresses["scratch"]}))
+            self._prepare(kernel, self._arguments(kernel, {**own, "scratch": addresses["scratch"]}, step), step)
         turns = code.turns
         tables = [self._table(each) for each in tables_of_turns(turns, code.bases)]
         arguments = self._table([*tables, 0, *(addresses[name] for name in code.bases)])

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def compile_model(options: Namespace) -> int:
     try:
-        from convplan.onnx.session.fallback import is_installed
+        from convplan.onnx.session.fallback import STREAMS_FIX, LackingNodes, is_installed
     except ModuleNotFoundError as error:
         raise UnsupportedError(str(error)) from None
     from convplan.onnx.reading.source import ModelSource
@@ -78,8 +78,12 @@ def compile_model(options: Namespace) -> int:
         code = SessionCode(
             outline, [] if outline.is_all_handed_back or waits_for_a_call else reader.arrangements(None, ())
         )
-    except UnsupportedError as error:
-        raise _for_the_command(error, is_for_c) from None
+    except LackingNodes as error:
+        if options.stream is not None:
+            raise error.with_fix(STREAMS_FIX) from None
+        if is_for_c:
+            raise error.with_fix("a C object cannot hand them to ONNX Runtime, so use --output") from None
+        raise error.with_fix("install onnxruntime, without --no-fallback") from None
     model = SessionModel(source, settings, RunSettings(threads), has_default_threads=options.threads is None)
 
     progress.say(f"writing {destination}")
@@ -159,19 +163,6 @@ def _target(options: Namespace, outline: Outline) -> Any:
     )
     uses_dot_products = outline.has_bytes or has_narrow_inputs or options.precision != "highest"
     return describe_target(options.target, features=None if uses_dot_products else ())
-
-
-def _for_the_command(error: UnsupportedError, is_for_c: bool) -> UnsupportedError:
-    """The same nodes, with a fix that suits the command."""
-    first, _, nodes = str(error).partition("\n")
-    if not first.startswith("convplan cannot run these nodes"):
-        return error
-    fix = (
-        "a C object cannot hand them to ONNX Runtime, so use --output"
-        if is_for_c
-        else "install onnxruntime, without --no-fallback"
-    )
-    return UnsupportedError(f"convplan cannot run these nodes; {fix}:\n{nodes}")
 
 
 def _describe(program: NativeProgram) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from graphs import arrays_for, conv, each, residual_block, run
 
-from convplan import ConvDescriptor, Graph, NormDescriptor, PoolDescriptor, create_network
+from convplan import ConvDescriptor, Graph, NormDescriptor, PoolDescriptor, create_network, training
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -50,3 +50,18 @@ def test_cuda_network_launches_as_one_graph_on_memory_that_it_has_seen(cupy, req
         captured = stream.end_capture()
         cupy.cuda.runtime.graphLaunch(captured.graphExec, stream.ptr)
         np.testing.assert_array_equal(memory["y"].numpy(), definition(x))
+
+
+def test_cuda_training_step(cupy):
+    graph, data = Graph(), arrays_for(x=(4, 8), w=(3, 8))
+    x, w = training.dropout(graph.input("x", (4, 8)), 0.5), graph.state("w", data.pop("w"))
+    scores = graph.add(ConvDescriptor(x.shape, w.shape), input=x, filter=w)
+    training.sgd(training.cross_entropy(scores, graph.constant([0, 1, 2, 1], "int32")), [w], 0.5)
+    found = []
+    for device in ("cuda", "cpu"):
+        network = create_network(graph, device=device)
+        network.bind(x=network.tensor("x", data["x"]))
+        network.execute("fwd")
+        network.execute("fwd")
+        found.append(network._present_states()["w"])
+    np.testing.assert_allclose(*found, atol=1e-5)

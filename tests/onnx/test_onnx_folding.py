@@ -57,3 +57,16 @@ def test_what_cannot_be_worked_out_is_handed_over():
     number = m.Cast(m.Cast(2.5, to=onnx.TensorProto.STRING), to=onnx.TensorProto.FLOAT)
     proto, feeds = m.proto(m.Add(m.conv("x", 4, 4), number)), {"x": normal(1, 4, 4, 4)}
     np.testing.assert_allclose(Session(proto).run(None, feeds), on_onnx_runtime(proto, feeds), atol=1e-5)
+
+
+@pytest.mark.parametrize("rounding", ["Ceil", "Floor", "Identity"])
+def test_padding_that_is_worked_out_in_floats_serves_any_length(rounding):
+    m = Model(x=(1, 2, "length"))
+    length = m.Slice(m.Shape("x"), [2], [3])
+    frames = m.Add(m.Div(m.Cast(m.Sub(length, [3]), to=1), [5.0]), [2.0])
+    extra = m.Sub(m.Mul(m.Cast(getattr(m, rounding)(frames), to=7), [5]), length)
+    proto = m.proto(m.Conv(m.Pad("x", m.Concat([0] * 5, extra, axis=0)), normal(2, 2, 5), strides=[5]))
+    session = Session(proto, fallback=False, sizes={"length": (5, 100_000)})
+    for size in (*range(5, 12), 99_998, 99_999):
+        feeds = {"x": normal(1, 2, size)}
+        np.testing.assert_allclose(*session.run(None, feeds), *on_onnx_runtime(proto, feeds), atol=1e-5, strict=True)

@@ -46,13 +46,14 @@ def test_what_cannot_be_streamed_is_named():
         session.stream("time")
     with pytest.raises(DescriptorError, match=r"no open axis 'length'; its open axes are \['time'\]"):
         session.stream("length")
-    with pytest.raises(UnsupportedError, match="CumSum"):
+    with pytest.raises(UnsupportedError, match=r"a stream cannot hand them .*\n- CumSum"):
         Session(m.proto(m.CumSum("x", 2))).stream("time")
 
 
 def test_the_command_writes_a_stream_for_python_and_for_c(tmp_path):
     m = Model(x=(1, 1, "time"))
-    x = m.Conv(m.Relu(m.Conv("x", normal(8, 1, 5), pads=[9, 7], dilations=[4])), normal(1, 8, 2), strides=[2])
+    x = m.Concat(np.zeros((1, 1, 9)), "x", axis=2)
+    x = m.Conv(m.Relu(m.Conv(x, normal(8, 1, 5), pads=[0, 7], dilations=[4])), normal(1, 8, 2), strides=[2])
     onnx.save(proto := m.proto(x), model := tmp_path / "model.onnx")
     feeds = {"x": normal(1, 1, 1001)}
     (wanted,) = on_onnx_runtime(proto, feeds)

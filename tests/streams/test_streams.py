@@ -106,6 +106,23 @@ def test_inputs_of_other_rates_and_axes_and_without_time():
         np.testing.assert_array_equal(found, whole_run(network, feeds, time=50, batch=images)["y"], strict=True)
 
 
+def test_rows_that_merge_the_batch_with_time():
+    def mixed(graph, x):
+        def linear(x):
+            rows = graph.reshape(x, (3 * TIME, 4))
+            return graph.add(ConvDescriptor(rows.shape, (4, 4)), input=rows, filter=arrays_for(w=(4, 4))["w"])
+
+        early = linear(x)
+        late = conv(graph, graph.permute(graph.reshape(early, x.shape), (0, 2, 1)), 4, 5)[0]
+        return graph.reshape(early + graph.reshape(graph.permute(late, (0, 2, 1)), early.shape), x.shape)
+
+    graph, feeds = graph_of(mixed, (3, TIME, 4)), arrays_for(x=(3, 50, 4))
+    found = streamed(create_stream(graph, "time"), feeds, [1, 2, 3, 4, 30], {"x": 1, "y": 1})
+    np.testing.assert_equal(found, whole_run(create_network(graph), feeds, time=50))
+    with pytest.raises(UnsupportedError, match="no axis of time alone"):
+        create_stream(graph_of(lambda g, x: g.reshape(x, (4 * TIME,))), "time")
+
+
 def test_bytes_are_padded_with_their_zero_point():
     def quantised(graph, x):
         x = graph.add(PoolDescriptor(x.shape, 3, stride=1, padding=1, dtype="int8"), input=x)

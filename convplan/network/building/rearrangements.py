@@ -43,7 +43,7 @@ class Rearrangement:
         """Pass the result's gradient on to the operands."""
         backward.contribute(node.input, backward.builder.reshape(gradient, node.input.shape))
 
-    def window(self, shape: tuple[int, ...], axis: int, new_shape: tuple[int, ...], new_axis: int) -> AxisWindow | None:
+    def window(self, shape: tuple[int, ...], axis: int, new_shape: tuple[int, ...], new_axis: int) -> AxisWindow:
         """What the result's `new_axis` reads along an operand's `axis`. Only these two axes have sizes that vary."""
         return AxisWindow()
 
@@ -133,9 +133,7 @@ class Reshape(Rearrangement):
     def constrain(self, node: Node, places: Places) -> None:
         places.note_reshape(node.input, node.output.shape)
 
-    def window(self, shape: tuple[int, ...], axis: int, new_shape: tuple[int, ...], new_axis: int) -> AxisWindow | None:
-        if math.prod(shape[:axis]) != math.prod(new_shape[:new_axis]):
-            return None
+    def window(self, shape: tuple[int, ...], axis: int, new_shape: tuple[int, ...], new_axis: int) -> AxisWindow:
         inputs_for_each = Fraction(math.prod(new_shape[new_axis + 1 :]), math.prod(shape[axis + 1 :]))
         return AxisWindow(inputs_for_each.numerator, inputs_for_each.numerator, outputs=inputs_for_each.denominator)
 

@@ -187,7 +187,9 @@ class NetworkCompiler:
                 base, offset = operands[role]
                 operands[role] = base, offset + side.origin
             report = explanation.report(step, self._plan_of(step), self._target)
-            images.append(StepImage(code, {**operands, "scratch": ("scratch", arena_size)}, report, step.runs_if))
+            images.append(
+                StepImage(code, {**operands, "scratch": ("scratch", arena_size)}, report, step.runs_if, step.columns)
+            )
         choices = {
             self._base_of(block): Choice(other.applies, ("scratch", offset), (str(other.block.role), other.offset))
             for block, offset in temporary.offsets.items()

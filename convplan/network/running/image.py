@@ -42,7 +42,8 @@ class StepImage(NamedTuple):
     # For each role of the code: a base (a role of the network, "scratch" or CONSTANTS) and an offset in bytes.
     operands: Mapping[str, tuple[str, int]]
     report: StepReport
-    runs_if: int = 1  # as in `NetworkStep`
+    runs_if: int = 1  # these two as in `NetworkStep`
+    columns: str = ""
 
 
 class Choice(NamedTuple):

@@ -15,6 +15,7 @@ TIME = SizeRange("time", 0, 1 << 50, 1, 1)  # how much of the signal has come
 PAST = TIME._replace(name="past")
 LENGTH = SizeRange("length", 0, LONGEST_CHUNK, 0, 1)
 ENDS = SizeRange("ends", 0, 1, 0, 1)
+COLUMNS = "columns"  # what every layer calls the size that counts its new columns, so that equal ones share a kernel
 
 
 class Clock(NamedTuple):

@@ -29,6 +29,7 @@ class NetworkStep:
     band_count: int = 0  # in each image
     joins: bool = False  # it may run beside the step before it, and beside those that that one joins
     runs_if: int = 1  # a formula of the sizes, which is 0 where a stream skips the step
+    columns: str = ""  # in a stream, the name of the size that the node calls COLUMNS
 
     @property
     def places(self) -> dict[str, Place]:

@@ -11,6 +11,7 @@ from convplan.codegen.ir.index import round_up
 from convplan.codegen.ir.sizes import Sizes, larger
 from convplan.layouts.elements import UINT8
 from convplan.layouts.errors import DescriptorError
+from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Node, Variable
 from convplan.network.scheduling.passes import with_side_results
 from convplan.network.streaming.lines import Edge, Excerpt, Remember, Ring, column_bytes, with_length
@@ -23,11 +24,10 @@ class ChunkedNodes:
     def __init__(self, signals: Signals, push: PushSizes, sizes: Sizes) -> None:
         """`signals` knows every reader already. `sizes` has the values of the graph's other sizes."""
         self._signals, self._push, self._sizes = signals, push, sizes
-        self._nodes: list[Node] = []
+        self._builder = Builder()
         self._variables: dict[Variable, Variable] = {}  # for each of the graph's, the one with a push's part of it
         self._fresh: dict[Signal, Variable] = {}
         self._lines: dict[Reading, tuple[Variable, int]] = {}  # each with its history
-        self._excerpts: dict[tuple[Variable, int, int], Variable] = {}
         self._state_bytes = 0
 
     def finished(self) -> tuple[list[Node], Variable]:
@@ -35,7 +35,7 @@ class ChunkedNodes:
         state = Variable((max(self._state_bytes, 1),), UINT8)
         return [
             replace(node, reads={**node.reads, "state": state}) if isinstance(node.op, Remember) else node
-            for node in self._nodes
+            for node in self._builder.nodes
         ], state
 
     def add_input(self, variable: Variable) -> Variable:
@@ -51,7 +51,7 @@ class ChunkedNodes:
         part = replace(node, op=self._sizes.fixed(node.op), reads=reads, writes=writes)
         if readings and not node.rearrangement:
             part = self._without_padding(node, part, readings["input"].signal.axis)
-        self._nodes.append(part)
+        self._builder.nodes.append(part)
         self._remember(node.output)
 
     def read(self, reading: Reading) -> Variable:
@@ -62,10 +62,9 @@ class ChunkedNodes:
         line, history = self._lines[reading]
         start = push.named(history + reading.first_column(push.before(reading.clock)) - push.before(signal.clock))
         length = (push.columns(reading.clock) - 1) * reading.window.stride + reading.window.reach
-        if (key := (line, start, length)) not in self._excerpts:
-            self._excerpts[key] = Variable(with_length(line.shape, signal.axis, length), line.element)
-            self._nodes.append(Node(Excerpt(signal.axis, start), {"input": line}, {"output": self._excerpts[key]}))
-        return self._excerpts[key]
+        shape, axis = self._fresh[signal].shape, _axis_in_line(signal)
+        excerpt = self._builder.rearranged(Excerpt(axis, start), line, with_length(line.shape, axis, length))
+        return self._builder.reshape(excerpt, with_length(shape, signal.axis, length * signal.merged))
 
     def _without_padding(self, whole: Node, part: Node, axis: int) -> Node:
         shapes = {role: each.shape for role, each in {**part.reads, **part.writes}.items()}
@@ -84,7 +83,7 @@ class ChunkedNodes:
         if variable not in self._variables:
             shape = self._signals.shape(variable)
             if signal := self._signals.of_variables.get(variable):
-                shape = with_length(shape, signal.axis, self._push.columns(signal.clock))
+                shape = with_length(shape, signal.axis, self._push.columns(signal.clock) * signal.merged)
             self._variables[variable] = Variable(shape, variable.element)
         return self._variables[variable]
 
@@ -103,7 +102,7 @@ class ChunkedNodes:
             self._lines |= dict.fromkeys(readings, self._line(signal, readings))
 
     def _line(self, signal: Signal, readings: Sequence[Reading]) -> tuple[Variable, int]:
-        push, timeline, fresh = self._push, self._signals.timeline, self._fresh[signal]
+        push, timeline, fresh, axis = self._push, self._signals.timeline, self._apart(signal), _axis_in_line(signal)
         before, after = max(readings, key=lambda each: each.low), max(readings, key=lambda each: each.high)
         needs = [timeline.most(signal.clock.so_far - each.first_column(each.clock.so_far)) for each in readings]
         needs += [timeline.count_at(signal.clock, each.clock.start - 1) - each.first_column(0) for each in readings]
@@ -123,19 +122,25 @@ class ChunkedNodes:
             end = push.named(first + push.at_end(signal.length))
             edges.append(Edge(push.ends, end, after.high, after.filling, end - 1))
         ring = self._ring(signal, history, after.high) if history else None
-        length = history + fresh.shape[signal.axis] + after.high
-        line = Variable(with_length(fresh.shape, signal.axis, length), fresh.element)
-        op = Remember(signal.axis, history, push.new(signal.clock), ring, edges)
-        self._nodes.append(Node(op, {"input": fresh}, {"output": line}))
+        length = history + fresh.shape[axis] + after.high
+        line = Variable(with_length(fresh.shape, axis, length), fresh.element)
+        op = Remember(axis, history, push.new(signal.clock), ring, edges)
+        self._builder.nodes.append(Node(op, {"input": fresh}, {"output": line}))
         return line, history
+
+    def _apart(self, signal: Signal) -> Variable:
+        """The signal's new columns, with time as an axis of its own."""
+        fresh, axis = self._fresh[signal], signal.axis
+        parts = (signal.merged, fresh.shape[axis] // signal.merged) if signal.merged > 1 else (fresh.shape[axis],)
+        return self._builder.reshape(fresh, (*fresh.shape[:axis], *parts, *fresh.shape[axis + 1 :]))
 
     def _ring(self, signal: Signal, history: int, padding: int) -> Ring:
         """The history starts at the number of columns so far, modulo a period.
 
         When it wraps round, it moves by a period. That is far enough to spare the columns that this push still reads.
         """
-        push, fresh = self._push, self._fresh[signal]
-        longest, column = history // 2, column_bytes(fresh.shape, fresh.element, signal.axis)
+        push, fresh = self._push, self._apart(signal)
+        longest, column = history // 2, column_bytes(fresh.shape, fresh.element, _axis_in_line(signal))
         period, origin = history + longest, self._state_bytes
         self._state_bytes += round_up((period + history + longest + padding) * column, CACHE_LINE)
         new = push.new(signal.clock)
@@ -143,6 +148,10 @@ class ChunkedNodes:
         moves = push.is_positive(larger(start + new - period + 1, 1 - holds_line))
         next_start = push.named((start + new) % period)
         return Ring(holds_line, origin + start * column, origin + next_start * column, moves)
+
+
+def _axis_in_line(signal: Signal) -> int:
+    return signal.axis + (signal.merged > 1)
 
 
 def _kind_of_padding(reading: Reading) -> tuple[str | float, int] | None:

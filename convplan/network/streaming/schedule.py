@@ -6,15 +6,17 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from convplan.codegen.ir.sizes import Sizes, larger
+from convplan.codegen.ir.index import index
+from convplan.codegen.ir.sizes import Sizes, larger, renamed, size_of, with_sizes
 from convplan.layouts.errors import UnsupportedError
 from convplan.memory.forms import form_of
 from convplan.network.building.graph import SAVED, Graph, Port
 from convplan.network.building.nodes import Variable, needed
 from convplan.network.building.rearrangements import Gradients
-from convplan.network.running.stream_image import ENDS, LONGEST_CHUNK, TIME, Clock, StreamImage, StreamPort
+from convplan.network.running.stream_image import COLUMNS, ENDS, LONGEST_CHUNK, TIME, Clock, StreamImage, StreamPort
 from convplan.network.scheduling.passes import Fusing, PassNodes, results_of
 from convplan.network.scheduling.schedule import Schedule, placed
+from convplan.network.scheduling.steps import NetworkStep
 from convplan.network.streaming.chunked import ChunkedNodes
 from convplan.network.streaming.lines import StreamPlaces, with_length
 from convplan.network.streaming.push import PushSizes
@@ -52,7 +54,7 @@ def stream_schedule(
     nodes, state = chunked.finished()
     whole = PassNodes(nodes, _dense(inputs | {SAVED: state}), _dense(outputs))
     found = placed({"fwd": whole}, fusing.target, threads, fusing.reproducible, StreamPlaces)
-    steps = [replace(step, runs_if=step.runs_if * push.has_columns(step.result_shapes)) for step in found.steps["fwd"]]
+    steps = [_for_any_clock(step, push) for step in found.steps["fwd"]]
 
     def described(variable: Variable, axis: int, clock: Clock) -> StreamPort:
         return StreamPort(with_length(variable.shape, axis, push.new(clock)), axis, clock)
@@ -71,6 +73,16 @@ def stream_schedule(
         refusal=_refusal(push, time.multiple_of, [each.clock.total for each in of_outputs.values()]),
     )
     return found._replace(steps={"fwd": steps}), image
+
+
+def _for_any_clock(step: NetworkStep, push: PushSizes) -> NetworkStep:
+    """A step runs only if it has new columns."""
+    step = replace(step, runs_if=step.runs_if * push.has_columns(step.result_shapes))
+    if not (step.node and step.node.layer.ranges):
+        return step
+    (own,) = step.node.layer.ranges
+    desc = with_sizes(step.node.op, lambda size: size_of(renamed(index(size), own.name, COLUMNS)))
+    return replace(step, node=replace(step.node, op=desc), columns=own.name)
 
 
 def _dense(variables: Mapping[str, Variable]) -> dict[str, Port]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from convplan.codegen.ir.index import ceil_div, round_up
 from convplan.codegen.ir.sizes import SizeRange, smaller, substituted, varies, whole_ratio
 from convplan.layouts.errors import UnsupportedError
 from convplan.network.building.nodes import Node, Variable
+from convplan.network.building.rearrangements import Reshape
 from convplan.network.running.stream_image import TIME, Clock
 from convplan.network.streaming.timeline import Irregular, Timeline
 from convplan.problem.operation import AxisWindow
@@ -48,6 +50,7 @@ class Signal:
     skipped: int  # those at the start
     length: int  # of the variable, if the signal ends
     known: int  # how many of the variable's own columns are decided
+    merged: int = 1  # the axis holds this many runs of time one after another, as the rows of a linear layer do
     readings: list[Reading] = field(default_factory=list)
 
 
@@ -88,16 +91,17 @@ class Signals:
         if len(axes) != 1 or not operands:
             raise self.refusal(node)
         window = self._window(node, operands, axes[0])
+        merged = self._merged(node, list(operands.values()), axes[0], window)
         # Other operands line up with the result, of which a window gives several columns.
         beside = AxisWindow(window.outputs, window.outputs, (window.skipped, 0))
         windows = {role: window if role == "input" else beside for role in operands}
-        length = self.shape(node.output)[axes[0]]
+        length = self.shape(node.output)[axes[0]] // merged
         try:
             clock = self._clock([(operands[role], windows[role]) for role in operands], window, length)
             written, known = clock.times(window.outputs), clock.so_far
             if (window.outputs, window.skipped) != (1, 0):
                 known = self.timeline.least_of([written.so_far - window.skipped, self.timeline.never_falling(length)])
-            self.of_variables[node.output] = Signal(axes[0], written, window.skipped, length, known)
+            self.of_variables[node.output] = Signal(axes[0], written, window.skipped, length, known, merged)
             self._margins.append(length - 1)
             return {
                 role: self._reading(operands[role], windows[role], clock, _filling(node, windows[role], role))
@@ -107,9 +111,9 @@ class Signals:
             raise self.refusal(node) from None
 
     def add_output(self, name: str, variable: Variable) -> Reading:
-        if not (signal := self.of_variables.get(variable)):
+        if not (signal := self.of_variables.get(variable)) or signal.merged > 1:
             raise UnsupportedError(
-                f"the output {name!r} has no axis of {self._time.name}; remove it to stream the rest"
+                f"the output {name!r} has no axis of {self._time.name} alone; remove it to stream the rest"
             )
         return self._reading(
             signal, AxisWindow(), self._clock([(signal, AxisWindow())], AxisWindow(), signal.length), 0
@@ -140,6 +144,20 @@ class Signals:
         if window is None or varies(window.reach, window.padding[0]) or window.mode == "circular":
             raise self.refusal(node)
         return window
+
+    def _merged(self, node: Node, operands: list[Signal], axis: int, window: AxisWindow) -> int:
+        """The result's `merged`. Only a reshape changes it, and no window may reach from one run into the next."""
+        first = operands[0]
+        if isinstance(node.op, Reshape):
+            runs = math.prod(self.shape(node.input)[: first.axis]) * first.merged
+            merged, rest = divmod(runs, math.prod(self.shape(node.output)[:axis]))
+            fits = not rest
+        else:
+            merged = first.merged
+            fits = all(each.merged == merged for each in operands) and (merged == 1 or window == AxisWindow())
+        if not fits:
+            raise self.refusal(node)
+        return merged
 
     def _clock(self, operands: list[tuple[Signal, AxisWindow]], window: AxisWindow, length: int) -> Clock:
         """A window is computed once all that it reads is decided, and its result is sure to exist."""

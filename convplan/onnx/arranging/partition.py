@@ -11,7 +11,7 @@ from convplan.layouts.errors import UnsupportedError
 from convplan.onnx.arranging import costs
 from convplan.onnx.arranging.explanation import listed
 from convplan.onnx.reading.dataflow import QUANTISING, Dataflow, Op
-from convplan.onnx.session.fallback import is_installed
+from convplan.onnx.session.fallback import LackingNodes, is_installed
 from convplan.onnx.translating.operands import Given
 from convplan.onnx.translating.site import OnnxSite
 from convplan.onnx.translating.translation import Refusal, Translation, why_lacking
@@ -31,7 +31,7 @@ def lacking_nodes(model: Dataflow) -> Reasons:
 def unsupported(reasons: Reasons) -> UnsupportedError:
     fix = "pass fallback=True" if is_installed() else "install onnxruntime"
     lines = "".join(f"\n- {line}" for line in listed(reasons))
-    return UnsupportedError(f"convplan cannot run these nodes; {fix}, so that ONNX Runtime runs them:{lines}")
+    return LackingNodes(f"{fix}, so that ONNX Runtime runs them", lines)
 
 
 class OnnxPartition:

@@ -16,6 +16,17 @@ from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, U
 from convplan.onnx.session.image import RuntimeModel
 
 PROVIDER = "CPUExecutionProvider"
+STREAMS_FIX = "a stream cannot hand them to ONNX Runtime, so stream a part of the model that has none"
+
+
+class LackingNodes(UnsupportedError):
+    """Nodes that need ONNX Runtime, where it is not to be used. Its arguments are the fix and the list."""
+
+    def __str__(self) -> str:
+        return "convplan cannot run these nodes; {}:{}".format(*self.args)
+
+    def with_fix(self, fix: str) -> LackingNodes:
+        return LackingNodes(fix, self.args[1])
 
 
 def is_installed() -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convplan.layouts.errors import DescriptorError
+from convplan.onnx.session.fallback import STREAMS_FIX, LackingNodes
 from convplan.onnx.session.reader import ModelReader
 from convplan.onnx.session.saving import SessionModel
 from convplan.streams.stream import Stream, open_stream
@@ -16,7 +17,10 @@ def stream_of(model: SessionModel, axis: str, chunk: Any, sizes: Mapping[str, tu
         raise DescriptorError(f"a stream's sizes are single numbers, for the open axes other than {axis}")
     own = {key: ends for key, ends in (model.settings.sizes or {}).items() if ends[0] == ends[1]}
     settings = model.settings._replace(can_hand_back=False, sizes={**own, **sizes})
-    graph, naming = ModelReader(model.source, settings).stream_graph(axis)
+    try:
+        graph, naming = ModelReader(model.source, settings).stream_graph(axis)
+    except LackingNodes as error:
+        raise error.with_fix(STREAMS_FIX) from None
     options = {
         "threads": None if model.has_default_threads else settings.threads,
         "isa": None,

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import onnx
 
+from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.sizes import Size, bounds, is_sure, larger, smaller, varies, whole_ratio
 from convplan.frontend.operands import Filled, NeedsFixedSizes
 from convplan.memory.arrays import Array
 from convplan.onnx.reading.dataflow import MEASURING, RESHAPING, Op
 from convplan.onnx.reading.evaluation import evaluated
 from convplan.onnx.reading.tensors import attributes_of
-from convplan.onnx.translating.operands import Numbers
+from convplan.onnx.translating.operands import Numbers, Ratio
 
 # These operators only move the elements of their first input or, for Concat, of all inputs.
 MOVING = (*RESHAPING, "Concat", "Expand", "Gather", "Slice", "Split", "Transpose")
@@ -73,10 +74,37 @@ def _computed(op: Op, given: Sequence[Any]) -> list[Any] | None:
     rows = list(zip(*(map(_whole, each.flat) for each in operands), strict=True))
     if function is None or function.__code__.co_argcount != len(given) or any(None in row for row in rows):
         return None
-    results = [function(*row) for row in rows]
+    results = [_with_ratio(op.kind, dtype, *row) if Ratio in map(type, row) else function(*row) for row in rows]
     if not all(each is not None and _holds(dtype, each) for each in results):
         return None
     return [_settled(np.array(results, object).reshape(operands[0].shape), dtype)]
+
+
+def _quotient(a: int, b: int) -> int | Ratio | None:
+    if b > 0 and a // b * b == a:
+        return a // b
+    return Ratio(a, b) if b > 0 and varies(a) else None
+
+
+def _with_ratio(kind: str, dtype: Any, *operands: Any) -> int | Ratio | None:
+    """Add a whole number to a ratio, or round it. That is how models work out the padding for a stride."""
+    ratio, *others = sorted(operands, key=lambda each: not isinstance(each, Ratio))
+    assert isinstance(ratio, Ratio)
+    top, bottom = ratio.numerator, ratio.denominator
+    if kind in ("Add", "Sub") and not isinstance(others[0], Ratio):
+        first, second = (top if each is ratio else each * bottom for each in operands)
+        total = first + second if kind == "Add" else first - second
+        # A difference is small, but keeps the error of its operands.
+        is_larger = _magnitude(total) * 2 >= _magnitude(top)
+        return Ratio(total, bottom, 2 * ratio.roundings + 1) if is_larger and varies(total) else None
+    if kind == "Ceil":
+        return ceil_div(top, bottom)
+    truncates = kind == "Cast" and dtype.kind in "iu" and is_sure(top >= 0)
+    return top // bottom if kind == "Floor" or truncates else None
+
+
+def _magnitude(number: int) -> int:
+    return max(map(abs, bounds(number)))
 
 
 def _divided(function: Callable[[int, int], int]) -> Callable[[int, int], int | None]:
@@ -104,7 +132,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
     "Div": _divided(operator.floordiv),
-    "Div of floats": lambda a, b: whole_ratio(a, b) if varies(b) else a // b if b > 0 and a // b * b == a else None,
+    "Div of floats": lambda a, b: whole_ratio(a, b) if varies(b) else _quotient(a, b),
     "Mod": _divided(operator.mod),
     "Min": lambda a, b: smaller(a, b),
     "Max": lambda a, b: larger(a, b),
@@ -115,13 +143,15 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 def _whole(number: Any) -> Any:
-    if isinstance(number, Size):
+    if isinstance(number, Size | Ratio):
         return number
     return int(number) if math.isfinite(number) and number % 1 == 0 else None
 
 
-def _holds(dtype: Any, number: int) -> bool:
-    """Whether this type represents the number exactly, in every run."""
+def _holds(dtype: Any, number: int | Ratio) -> bool:
+    """Whether this type represents the number exactly, in every run, or a ratio between the same two integers."""
+    if isinstance(number, Ratio):
+        return _holds(dtype, 2 * number.roundings * _magnitude(number.numerator))
     low, high = bounds(number) if varies(number) else (number, number)
     if dtype.kind in "iu":
         return bool(np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)
@@ -143,4 +173,5 @@ def _items(operand: Any) -> Array:
 def _settled(items: Any, dtype: Any) -> Any:
     """A plain array if no element is a `Size`, and otherwise `Numbers`."""
     items = np.asarray(items, object)
-    return Numbers(items, dtype) if varies(*items.flat) else items.astype(dtype)
+    numbers = Numbers(items, dtype)
+    return numbers if varies(*numbers.sizes) else items.astype(dtype)

@@ -84,7 +84,7 @@ class OnnxSite(Site):
     def constant(self, x: Any) -> Array:
         """Without a fallback, a `Given` tensor counts as a constant, and a run with other values compiles again."""
         if isinstance(x, Numbers):
-            require_fixed(*x.items.flat)
+            require_fixed(*x.sizes)
         if isinstance(x, Given) and not self.can_hand_back:
             if x.example is None:
                 raise NeedsData(f"it needs the values of {shown(x.name)}")

@@ -84,7 +84,7 @@ class Translation:
             self._done.discard(op)
             for name in op.outputs:
                 self._results.pop(name, None)
-            shapes = [tuple(each.items.flat) if isinstance(each, Numbers) else each.shape for each in self._latest]
+            shapes = [each.sizes if isinstance(each, Numbers) else each.shape for each in self._latest]
             raise Refusal(op, error, shapes) from error
         if whole is not None and whole.shape == self._results[op.outputs[0]].shape:
             self._results[op.outputs[0]] = whole
