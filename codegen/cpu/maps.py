@@ -2,6 +2,7 @@
 
 One range is cut into vectors, if possible the one along which the destination is contiguous. If the source is
 contiguous along another, that is cut too, and square blocks are transposed between reading and writing.
+`weaves.py` takes the maps whose long range has only a few elements at each point.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from convplan.codegen.cpu.builder import LlvmValue
 from convplan.codegen.cpu.epilogue import finish, is_light, rounded
 from convplan.codegen.cpu.shuffles import SMALLEST_TRANSPOSE, interleave, transpose
 from convplan.codegen.cpu.vectors import Vectors, at_ends, lane_count, split_guards
+from convplan.codegen.cpu.weaves import emit_weave, weave_of
 from convplan.codegen.ir.access import Access, Guard, Range, Store
 from convplan.codegen.ir.index import Index, assign, ceil_div, index, maximum, minimum
 from convplan.codegen.ir.statements import Map
@@ -56,6 +58,9 @@ class _Vectorisation(NamedTuple):
 
 
 def emit_map(memory: Vectors, op: Map) -> None:
+    if weave := weave_of(op):
+        emit_weave(memory, op, weave)
+        return
     writing, reading, group = _vectorisation(memory, op)
     for split in (writing, reading):
         if split:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 
 from convplan.codegen.cuda.statements import Sweep
 from convplan.codegen.ir.access import Guard, Step, Store, doubtful, whole
@@ -17,9 +18,13 @@ _SECTOR_BYTES = 32  # what memory reads or writes at least
 
 
 def copy_sweep(
-    read: View, written: View, element: Element, steps: tuple[Step, ...] = (), images: Index | None = None
+    read: View,
+    written: View,
+    element: Element,
+    steps_at: Callable[[Sequence[Index]], tuple[Step, ...]] = lambda point: (),
+    images: Index | None = None,
 ) -> Sweep:
-    """The sweep that copies `read` to `written`. Unused lanes get zeros.
+    """The sweep that copies `read` to `written`. Unused lanes get zeros. `steps_at` gives each point's steps.
 
     A thread writes one vector, and its neighbours the rest of that sector. The threads after them step along the
     source's innermost axis, so that reads use whole sectors too. `images` takes the place of the size of the first
@@ -40,6 +45,7 @@ def copy_sweep(
         del exists[0]
     value = read.at(*point).guarded(*exists)
     place = written.at(*point).guarded(Guard(point[along], sizes[along]))
+    steps = steps_at(point)
     store = Store(place, steps, doubtful(exists) if steps else ())
     spans.append(spans.pop(_innermost(read, first=0 if images is None else 1)))
     return Sweep([*spans, pack], value, store, element, lane=lane)

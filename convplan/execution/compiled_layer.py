@@ -83,7 +83,7 @@ def pass_image(planner: PassPlanner, knobs: Mapping[str, Any]) -> CodeImage:
 def copy_image(source: Side, destination: Side, target: Target, threads: int) -> CodeImage:
     """A copy from the role "source" to "destination". It takes the addresses of their first elements."""
     if isinstance(target, CpuTarget):
-        image, numbers, useful_threads = copy_kernel(source, destination, False, target)
+        image, numbers, useful_threads = copy_kernel(source, destination, target)
         return KernelImage(image, target, 1, threads, min(threads, useful_threads), numbers)
     from convplan.memory.gpu_copy import copy_program
 

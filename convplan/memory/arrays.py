@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import weakref
 from typing import Any, TypeAlias
@@ -11,10 +12,15 @@ import numpy as np
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.layouts.elements import ELEMENTS
 from convplan.layouts.errors import BindError
+from convplan.memory.dlpack import host_array
 from convplan.memory.gpu_arrays import GpuArray, as_gpu_array
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Memory: TypeAlias = Array | GpuArray
+
+_DATA_POINTER = object.__basicsize__  # where NumPy's C interface has it in an array: right after the object's header
+_pointer_at = ctypes.c_size_t.from_address
+_OVERLAP_WORK = 1000  # the steps that NumPy may take to tell interleaved arrays apart
 
 
 def as_array(value: Any, argument: str) -> Memory:
@@ -27,7 +33,7 @@ def as_array(value: Any, argument: str) -> Memory:
         if any(kind.__module__ == "torch" for kind in type(value).__mro__):
             return _from_torch(value)
         if hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
+            return host_array(value)
         return np.asarray(memoryview(value))
     except (TypeError, ValueError, RuntimeError, BufferError, NotImplementedError) as error:
         raise BindError(
@@ -55,11 +61,11 @@ class Pin:
     """
 
     def __init__(self, array: Memory) -> None:
-        owner: Any = array
-        while isinstance(_base(owner), np.ndarray):
-            owner = _base(owner)
+        owner, base = array, _base(array)
+        while isinstance(base, np.ndarray):
+            owner, base = base, _base(base)
         self._held = array, weakref.ref(owner)
-        tensor = array.owner if isinstance(array, GpuArray) else _base(owner)
+        tensor = array.owner if isinstance(array, GpuArray) else base
         self.storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else None
         self._start = None if self.storage is None else self.storage.data_ptr()
 
@@ -78,13 +84,14 @@ def _base(array: Any) -> Any:
 
 
 def address(array: Memory) -> int:
-    return array.address if isinstance(array, GpuArray) else int(array.__array_interface__["data"][0])
+    # `__array_interface__` and `ctypes.data` take as long as it does to convert 50 kB.
+    return _pointer_at(id(array) + _DATA_POINTER).value if isinstance(array, np.ndarray) else array.address
 
 
 def may_overlap(a: Memory, b: Memory) -> bool:
     """Whether two arrays on the same device may share memory."""
     if not (isinstance(a, GpuArray) and isinstance(b, GpuArray)):
-        return bool(np.may_share_memory(a, b))
+        return bool(np.may_share_memory(a, b, _OVERLAP_WORK))
     (a_start, a_stop), (b_start, b_stop) = a.bounds, b.bounds
     return max(a_start, b_start) < min(a_stop, b_stop)
 

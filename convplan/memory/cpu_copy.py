@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import itertools
 import math
@@ -18,21 +17,23 @@ from convplan.codegen.runtime.cores import default_threads
 from convplan.codegen.runtime.pool import Job
 from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.layouts.elements import Element
-from convplan.layouts.layout import Placement
+from convplan.layouts.layout import CHANNEL_BLOCK, Placement
+from convplan.memory.arrays import address
 from convplan.memory.cpu_copy_program import LONGEST_RUN, AxisAddressing, AxisForms, AxisParameters, copy_program
-from convplan.memory.quantisation import FACTORS, Quantisation
-from convplan.memory.sides import Copy, Side, simplified
+from convplan.memory.rescaling import Formula, Rescaling
+from convplan.memory.sides import Copy, CopyAxis, Side, simplified
 
 _ITEM_BYTES = 96 << 10
 _THREAD_BYTES = 128 << 10
 _FEWEST_LANES = 8  # that are worth transposing
+_FEWEST_WOVEN = 4096  # elements. A smaller copy would gain too little from a kernel for its number of channels
 
 
 def copy(job: Copy, source_address: int, destination_address: int) -> None:
     """Run a copy. It also writes zeros to the destination's unused lanes, and never touches halos."""
-    if all(axis.size for axis in job.source.axes):
-        copier = _copier(job.source, job.destination, job.quantisation is not None, job.threads)
-        copier.run(source_address, destination_address, job.quantisation)
+    source, destination, rescaling, threads = job
+    if copier := _copier(source, destination, rescaling.formula if rescaling else None, threads):
+        copier.run(source_address, destination_address, rescaling)
 
 
 class CopyKernel(NamedTuple):
@@ -43,9 +44,10 @@ class CopyKernel(NamedTuple):
     useful_threads: int
 
 
-def copy_kernel(source: Side, destination: Side, rescales: bool, target: CpuTarget) -> CopyKernel:
-    reads, writes = zip(*simplified(source.axes, destination.axes), strict=True)
-    forms = _axis_forms(reads, writes)
+def copy_kernel(source: Side, destination: Side, target: CpuTarget, formula: Formula | None = None) -> CopyKernel:
+    axes = simplified(source, destination, bool(formula and formula.is_by_channel))
+    reads, writes, _ = zip(*axes, strict=True)
+    forms = _axis_forms(axes)
     steps = [ceil_div(axis.size, form.step) for axis, form in zip(writes, forms, strict=True)]
     step_bytes = math.prod(form.step for form in forms) * max(source.element.size, destination.element.size)
     usual_steps = [typical(count) for count in steps]
@@ -55,41 +57,43 @@ def copy_kernel(source: Side, destination: Side, rescales: bool, target: CpuTarg
         for read, write, count, run in zip(reads, writes, steps, runs, strict=True)
     ]
     numbers = [*itertools.chain.from_iterable(parameters), _prefetch_distance(parameters, forms)]
-    image, names = _image(source.element, destination.element, forms, rescales, target)
+    image, names = _image(source.element, destination.element, forms, formula, target)
     useful_threads = max(1, step_bytes * math.prod(usual_steps) // _THREAD_BYTES)
     return CopyKernel(image, dict(zip(names, numbers, strict=True)), useful_threads)
 
 
 class _Copier:
-    def __init__(self, source: Side, destination: Side, rescales: bool, threads: int | None) -> None:
+    def __init__(self, source: Side, destination: Side, formula: Formula | None, threads: int | None) -> None:
         self._origins = source.origin, destination.origin
-        image, numbers, worth_waking = copy_kernel(source, destination, rescales, host_target())
+        image, numbers, worth_waking = copy_kernel(source, destination, host_target(), formula)
         self._call = Call(_loaded(image), Sizes(), numbers)
-        self._factors = (ctypes.c_double * 2)()
         wanted = min(worth_waking, threads or worth_waking)
         self._job = Job(self._call.steps(1), min(wanted, default_threads()) if wanted > 1 else 1)
         self._lock = threading.Lock()
 
-    def run(self, source: int, destination: int, quantisation: Quantisation | None) -> None:
+    def run(self, source: int, destination: int, rescaling: Rescaling | None) -> None:
         addresses = {"source": source + self._origins[0], "destination": destination + self._origins[1]}
+        if rescaling:
+            addresses |= rescaling.addresses(address(rescaling.factors))
         with self._lock:
-            if quantisation:
-                self._factors[:] = list(quantisation)
-                addresses[FACTORS.name] = ctypes.addressof(self._factors)
             self._call.point(addresses)
             self._job.run()
 
 
-_copier = functools.lru_cache(maxsize=256)(_Copier)
+@functools.lru_cache(maxsize=256)
+def _copier(source: Side, destination: Side, formula: Formula | None, threads: int | None) -> _Copier | None:
+    return _Copier(source, destination, formula, threads) if all(source.shape) else None
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_copier.cache_clear)  # another thread may hold one's lock
 
 
 @functools.lru_cache(maxsize=128)
 def _image(
-    source: Element, destination: Element, forms: tuple[AxisForms, ...], rescales: bool, target: CpuTarget
+    source: Element, destination: Element, forms: tuple[AxisForms, ...], formula: Formula | None, target: CpuTarget
 ) -> tuple[bytes, list[Term]]:
-    program = copy_program(source, destination, forms, rescales)
+    program = copy_program(source, destination, forms, formula)
     return kernel_image(program, target), [each.term for each in program.parameters]
 
 
@@ -98,15 +102,53 @@ def _loaded(image: bytes) -> Kernel:
     return Kernel(image, host_target())
 
 
-def _axis_forms(reads: Sequence[Placement], writes: Sequence[Placement]) -> tuple[AxisForms, ...]:
+def _axis_forms(axes: Sequence[CopyAxis]) -> tuple[AxisForms, ...]:
+    reads, writes, _ = zip(*axes, strict=True)
+    points, members = _woven(axes)
     forms = []
-    for read, write in zip(reads, writes, strict=True):
-        form = AxisForms(_form(read, reads), _form(write, writes))
-        if write.stride == 1 != read.stride and write.block == 1 and typical(write.size) < _FEWEST_LANES:
+    for axis in axes:
+        read, write, has_factors = axis
+        form = AxisForms(_form(read, reads), _form(write, writes), has_factors=has_factors)
+        if axis is points or axis is members:
+            form = form._replace(source=_woven_form(read), destination=_woven_form(write))
+            form = form._replace(size=write.size if axis is members else None)
+        elif write.stride == 1 != read.stride and write.block == 1 and typical(write.size) < _FEWEST_LANES:
             # With its stride hidden, vectors run along the source and are stored lane by lane, which beats masks.
             form = form._replace(destination=AxisAddressing((), None))
         forms.append(form._replace(ragged=write.size % form.step != 0))
     return tuple(forms)
+
+
+def _woven(axes: Sequence[CopyAxis]) -> tuple[CopyAxis | None, CopyAxis | None]:
+    """A long axis whose points are close together on both sides, and the short axis, if any, that lies between them."""
+    if typical(math.prod(axis.read.size for axis in axes)) < _FEWEST_WOVEN:
+        return None, None
+    for members in [*(axis for axis in axes if _is_short(axis)), None]:
+        *_, points = [None, *(axis for axis in axes if axis is not members)]
+        if not points or points.has_factors or max(points.read.block, points.write.block) > 1:
+            continue
+        is_together = members and points.write.stride == max(members.write.size, members.write.block)
+        is_close = _is_small(points.read.stride) and (points.write.stride == 1 or is_together)
+        if is_close and typical(points.read.size) >= _FEWEST_LANES:
+            return points, members
+    return None, None
+
+
+def _is_short(axis: CopyAxis) -> bool:
+    """Whether an axis has a few elements in at most one block, and they are neighbours on one side at least."""
+    sides = axis.read, axis.write
+    is_few = all(
+        _is_small(side.size) and (side.block == 1 or side.size <= side.block <= CHANNEL_BLOCK) for side in sides
+    )
+    return is_few and any(side.factors[-1][1] in (1, -1) for side in sides)
+
+
+def _is_small(number: int) -> bool:
+    return isinstance(number, int) and 0 < abs(number) <= CHANNEL_BLOCK
+
+
+def _woven_form(axis: Placement) -> AxisAddressing:
+    return AxisAddressing(_blocks(axis), axis.stride if _is_small(axis.stride) else None)
 
 
 def _prefetch_distance(parameters: Sequence[AxisParameters[int]], forms: Sequence[AxisForms]) -> int:
@@ -119,8 +161,11 @@ def _prefetch_distance(parameters: Sequence[AxisParameters[int]], forms: Sequenc
 
 def _form(axis: Placement, side: Sequence[Placement]) -> AxisAddressing:
     is_innermost = axis.stride == math.prod(other.block for other in side)
-    blocks = tuple((extent, stride) for extent, stride in axis.factors[1:] if extent > 1)
-    return AxisAddressing(blocks, axis.stride if is_innermost else None)
+    return AxisAddressing(_blocks(axis), axis.stride if is_innermost else None)
+
+
+def _blocks(axis: Placement) -> tuple[tuple[int, int], ...]:
+    return tuple((extent, stride) for extent, stride in axis.factors[1:] if extent > 1)
 
 
 def _runs(source: Sequence[Placement], forms: Sequence[AxisForms], steps: Sequence[int], step_bytes: int) -> list[int]:
@@ -138,7 +183,7 @@ def _runs(source: Sequence[Placement], forms: Sequence[AxisForms], steps: Sequen
         if room >= steps[i]:
             run = steps[i]
         else:
-            whole_vectors = room - room % 16
+            whole_vectors = room - room % 64 if room > 64 else room - room % 16
             run = max(runs[i], whole_vectors or room)
         runs[i] = min(run, LONGEST_RUN)
     return runs

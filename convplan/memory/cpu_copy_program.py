@@ -1,6 +1,7 @@
 """The loop nest that copies between two arrangements of one logical shape.
 
 Sizes and outer strides are run-time parameters, so a kernel serves every tensor with the same blocks and axis order.
+Only a few interleaved elements, such as the colours of a pixel, have their number compiled in.
 """
 
 from __future__ import annotations
@@ -10,12 +11,12 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from convplan.codegen.ir.access import Access, Buffer, Guard, Range, Store, whole
+from convplan.codegen.ir.access import ONCE, Access, Buffer, Guard, Range, Store, whole
 from convplan.codegen.ir.index import Index, Whole, blocked_offset, index, minimum, ravel, round_up, variable
 from convplan.codegen.ir.program import Program, each_item
 from convplan.codegen.ir.statements import Map
 from convplan.layouts.elements import Element
-from convplan.memory.quantisation import rescaling
+from convplan.memory.rescaling import Formula
 
 LONGEST_RUN = 2**16
 _HUGE = 2**60
@@ -26,7 +27,7 @@ class AxisAddressing(NamedTuple):
     """The part of one axis's addressing, in the source or the destination, that is compiled into the kernel."""
 
     blocks: tuple[tuple[int, int], ...]  # the inner (extent, stride) factors
-    stride: int | None  # the outermost factor's, if no other axis has a smaller one; else a run-time parameter
+    stride: int | None  # the outermost factor's, if it is compiled in; else a run-time parameter
 
     @property
     def block(self) -> int:
@@ -40,10 +41,14 @@ class AxisForms(NamedTuple):
     source: AxisAddressing
     destination: AxisAddressing
     ragged: bool = True  # False promises that the size is a multiple of `step`
+    size: int | None = None  # if it is compiled in. One step then covers the axis
+    has_factors: bool = False  # as in `CopyAxis`
 
     @property
     def digits(self) -> list[int]:
         """The inner loops, outermost first: the destination's blocks, and those of the source that nest with them."""
+        if self.size:
+            return [round_up(self.size, self.destination.block)]
         cuts = {1}
         for form in (self.destination, self.source):
             cut = 1
@@ -79,7 +84,7 @@ def _axis_variables(axis: int) -> AxisParameters[Index]:
     )
 
 
-def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms], rescales: bool) -> Program:
+def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms], formula: Formula | None) -> Program:
     """The program that copies a tensor with these `axes`, which are in the destination's order.
 
     Its parameters are each axis's `AxisParameters`, then how many elements ahead to prefetch the source.
@@ -88,20 +93,25 @@ def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms
     write = Access(Buffer("destination", destination), index(0))
     parameters: list[Index] = []
     items = []
+    channel = index(0)
     live = []  # guards that fail in unused lanes
     loops: list[tuple[float, Range]] = []  # each with its stride in the destination
     for i, forms in enumerate(axes):
         given = _axis_variables(i)
         parameters += given
-        items.append(whole(f"run {i}", given.runs))
-        start = items[-1].variable * given.run
-        outer = Range(variable(f"outer {i}", _HUGE), minimum(given.run, given.steps - start), start)
+        if forms.size:
+            given, outer = given._replace(size=index(forms.size)), ONCE
+        else:
+            items.append(whole(f"run {i}", given.runs))
+            start = items[-1].variable * given.run
+            outer = Range(variable(f"outer {i}", _HUGE), minimum(given.run, given.steps - start), start)
+            loops.append((math.inf, outer))  # a stride known only at run time is larger than any block's
         inner = [whole(f"inner {i} {j}", extent) for j, extent in enumerate(forms.digits)]
         position = ravel([span.variable for span in (outer, *inner)], [1, *forms.digits])
         read = read._replace(offset=read.offset + forms.source.offset(position, given.source_stride))
         write = write._replace(offset=write.offset + forms.destination.offset(position, given.destination_stride))
-        # A stride known only at run time is larger than any block's.
-        loops.append((math.inf, outer))
+        if forms.has_factors:
+            channel = position
         for span in inner:
             loops.append((write.offset.stride(span.variable) or math.inf, span))
         if not forms.ragged:
@@ -116,7 +126,6 @@ def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms
             write = write.guarded(Guard(position, round_up(given.size, block)))
     ranges = [span for _, span in sorted(loops, key=lambda loop: -loop[0])]
     makes_blocks = any(forms.source.block < forms.destination.block for forms in axes)
-    element, steps = rescaling(source, destination) if rescales else (source, ())
-    store = Store(write, steps, tuple(live) if rescales else ())
-    copy = Map(ranges, read, store, element, prefetch=_AHEAD if makes_blocks else 0)
+    store = Store(write, formula.steps(channel), tuple(live)) if formula else Store(write)
+    copy = Map(ranges, read, store, formula.working if formula else source, prefetch=_AHEAD if makes_blocks else 0)
     return Program([each_item("copy", items, [copy])], parameters=[*parameters, _AHEAD])

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from convplan.codegen.targets import Target
 from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.codegen.targets.gpu import GPU_ISAS, GpuTarget
 from convplan.layouts.errors import BindError, DescriptorError, shown
+from convplan.memory import dlpack
 from convplan.memory.arrays import Array, Memory, allocate
 from convplan.memory.gpu_arrays import GpuArray, allocate_on
 from convplan.memory.sides import Copy
@@ -27,6 +29,7 @@ class Device(ABC):
     place: str  # for messages: "on the host"
     array_library: str  # for messages: the module that makes arrays here
     runs_later: bool  # whether work is only enqueued, so that its memory must be kept until `synchronize`
+    in_dlpack: tuple[int, int]  # its type and number there
 
     @abstractmethod
     def target(self, isa: str | None = None) -> Target:
@@ -57,6 +60,7 @@ class Host(Device):
     place = "on the host"
     array_library = "numpy"
     runs_later = False
+    in_dlpack = dlpack.CPU, 0
 
     def target(self, isa: str | None = None) -> CpuTarget:
         return host_target(isa)
@@ -65,9 +69,7 @@ class Host(Device):
         return allocate(shape, dtype, zeroed)
 
     def copy(self, job: Copy, source_at: int, destination_at: int) -> None:
-        from convplan.memory import cpu_copy  # a network that is loaded brings its own copies
-
-        cpu_copy.copy(job, source_at, destination_at)
+        _cpu_copy()(job, source_at, destination_at)
 
     def check_stream(self, stream: Any) -> None:
         raise BindError("stream is for layers on a GPU, and this one is on the CPU; leave it out")
@@ -79,6 +81,13 @@ class Host(Device):
         """Does nothing, because work on the host is complete when its call returns."""
 
 
+@functools.cache  # even a repeated import takes a microsecond
+def _cpu_copy() -> Callable[[Copy, int, int], None]:
+    from convplan.memory import cpu_copy  # a network that is loaded brings its own copies
+
+    return cpu_copy.copy
+
+
 class Card(Device):
     array_library = "cupy"
     runs_later = True
@@ -87,6 +96,7 @@ class Card(Device):
         self.gpu = gpu
         self.name = gpu.name
         self.place = f"on {gpu.name}"
+        self.in_dlpack = dlpack.CUDA, gpu.number
 
     def target(self, isa: str | None = None) -> GpuTarget:
         target = self.gpu.target

@@ -1,15 +1,23 @@
-"""Reads a DLPack export of GPU memory. CuPy's reader would refuse 8-bit floats, and drop the read-only flag."""
+"""Reads and writes DLPack's capsules. NumPy and CuPy would refuse narrow floats, and CuPy drop the read-only flag."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from convplan.layouts.elements import ELEMENTS, Element
+
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13  # the types of device
 _VERSION = (1, 1)
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 _LEGACY_DEFAULT_STREAM = 1  # DLPack forbids CUDA's own zero
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}  # by type code; the bits follow
 _NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_UINT = 1
+_NARROW_CODES = {"bfloat16": 4} | {name: code for code, name in _NAMES.items() if name in ELEMENTS}  # unknown to NumPy
 
 
 class _DLTensor(ctypes.Structure):
@@ -58,16 +66,77 @@ def export_of(value: Any, stream: int) -> Export:
         capsule = value.__dlpack__(stream=stream, max_version=_VERSION, copy=False)
     except TypeError:  # DLPack before 1.0
         capsule = value.__dlpack__(stream=stream)
-    if _is_named(capsule, b"dltensor_versioned"):
-        versioned = _Versioned.from_address(_contents(capsule, b"dltensor_versioned"))
-        if versioned.major != _VERSION[0]:
-            raise ValueError(f"it has version {versioned.major} of DLPack")
-        tensor, writeable = versioned.tensor, not versioned.flags & _READ_ONLY
-    else:
-        tensor, writeable = _DLTensor.from_address(_contents(capsule, b"dltensor")), True
+    tensor, header = _opened(capsule)
+    writeable = not (header and header.flags & _READ_ONLY)
     if tensor.lanes != 1 or tensor.code not in _KINDS | _NAMES:
         raise ValueError(f"DLPack's type {tensor.code}, of {tensor.lanes} x {tensor.bits} bits, is not supported")
     dtype = _NAMES.get(tensor.code) or f"{_KINDS[tensor.code]}{tensor.bits}"
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
     address = (tensor.data or 0) + tensor.byte_offset
     return Export(address, tuple(tensor.shape[: tensor.ndim]), strides, dtype, writeable, capsule)
+
+
+def host_array(value: Any) -> np.ndarray[Any, Any]:
+    """`np.from_dlpack`, also for narrow floats, which cross as unsigned integers."""
+    bits = _AsBits(value)
+    array = np.from_dlpack(bits)
+    return array.view(bits.narrow.dtype) if bits.narrow else array
+
+
+class _AsBits:
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self.narrow: Element | None = None  # what the bits of the export stand for
+
+    def __dlpack__(self, **keywords: Any) -> Any:
+        capsule = self._value.__dlpack__(**keywords)
+        tensor, _ = _opened(capsule)
+        for name, code in _NARROW_CODES.items():
+            if (tensor.code, tensor.bits) == (code, 8 * ELEMENTS[name].size):
+                tensor.code, self.narrow = _UINT, ELEMENTS[name]
+        return capsule
+
+
+class _Keeper(bytearray):
+    owner: Any
+
+
+def capsule_of(
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    kind: Element,
+    device: tuple[int, int],
+    owner: Any,
+    max_version: tuple[int, int] | None,
+    is_copy: bool,
+) -> Any:
+    """A capsule for this memory, which keeps `owner` alive. The strides count elements.
+
+    NumPy exports a stand-in, and the capsule is then pointed at the memory. So its deleter is NumPy's, in C, which
+    unlike a callback may run on any thread, during an exception, or after the interpreter has ended.
+    """
+    keeper = _Keeper(kind.size)
+    keeper.owner = owner
+    dtype = f"u{kind.size}" if kind.name in _NARROW_CODES else kind.dtype
+    stand_in = np.ndarray(shape, dtype, keeper, strides=[0] * len(shape))
+    capsule = stand_in.__dlpack__(max_version=max_version) if max_version else stand_in.__dlpack__()
+    tensor, header = _opened(capsule)
+    tensor.data, tensor.device[:] = address, device
+    tensor.code = _NARROW_CODES.get(kind.name, tensor.code)
+    if tensor.strides:  # an array of at most one element may have none
+        for axis, stride in enumerate(strides):
+            tensor.strides[axis] = stride
+    if header and is_copy:
+        header.flags |= _IS_COPIED
+    return capsule
+
+
+def _opened(capsule: Any) -> tuple[_DLTensor, _Versioned | None]:
+    """The description in a capsule, and from DLPack 1.0 on the header around it."""
+    if not _is_named(capsule, b"dltensor_versioned"):
+        return _DLTensor.from_address(_contents(capsule, b"dltensor")), None
+    header = _Versioned.from_address(_contents(capsule, b"dltensor_versioned"))
+    if header.major != _VERSION[0]:
+        raise ValueError(f"it has version {header.major} of DLPack")
+    return header.tensor, header

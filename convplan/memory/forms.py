@@ -9,7 +9,7 @@ from typing import NamedTuple
 from convplan.codegen.ir.sizes import may_be
 from convplan.layouts.elements import Element
 from convplan.layouts.errors import DescriptorError
-from convplan.layouts.layout import Arrangement, Layout, arrange, resolve
+from convplan.layouts.layout import Arrangement, Layout, arrange, merged, resolve
 from convplan.memory.sides import Side
 
 
@@ -21,6 +21,12 @@ class Form(NamedTuple):
     arrangement: Arrangement
     side: Side
     has_halo: bool
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        """Each logical axis's stride in elements, or None if one has several, as channels in several blocks do."""
+        factors = [merged(axis.factors) or axis.factors[-1:] for axis in self.side.axes]
+        return None if any(len(each) > 1 for each in factors) else tuple(stride for ((_, stride),) in factors)
 
     @property
     def alone(self) -> Form:

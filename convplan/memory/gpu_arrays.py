@@ -11,10 +11,8 @@ import numpy as np
 from convplan.codegen.cuda.gpu import Gpu, gpu_holding, load_cupy, open_gpu
 from convplan.layouts.elements import ELEMENTS, numpy_dtype
 from convplan.layouts.errors import BindError
-from convplan.memory.dlpack import export_of
+from convplan.memory.dlpack import CUDA, CUDA_MANAGED, export_of
 from convplan.memory.strides import dense_strides
-
-_DLPACK_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 
 class Flags(NamedTuple):
@@ -104,7 +102,7 @@ def as_gpu_array(value: Any, argument: str) -> GpuArray | None:
             return _from_torch(value) if value.is_cuda else None
         if hasattr(value, "__cuda_array_interface__"):
             return _from_interface(value)
-        if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPU:
+        if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED):
             return _from_dlpack(value)
     except (TypeError, ValueError, KeyError, RuntimeError, BufferError) as error:
         raise BindError(

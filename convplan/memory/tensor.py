@@ -5,22 +5,23 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from convplan.codegen.runtime.cores import MAX_THREADS
 from convplan.layouts.checks import sizes, whole_number
-from convplan.layouts.elements import ELEMENTS, Element, element
+from convplan.layouts.elements import ELEMENTS, FLOAT64, Element, element
 from convplan.layouts.errors import BindError, DescriptorError
 from convplan.layouts.layout import MAX_RANK, Layout, with_rank
 from convplan.layouts.stored import stored
 from convplan.memory.arrays import Array, Memory, Pin, address, as_array, may_overlap
 from convplan.memory.device import HOST, Device, device_of, open_device, transfer
+from convplan.memory.dlpack import capsule_of
 from convplan.memory.forms import Form, form_of
 from convplan.memory.gpu_arrays import GpuArray
-from convplan.memory.quantisation import Quantisation, checked_quantisation
-from convplan.memory.readable import element_of, native_element, readable
+from convplan.memory.readable import element_of, in_logical_order, native_element, readable
+from convplan.memory.rescaling import Rescaling, checked_rescaling
 from convplan.memory.sides import Copy, Side
 
 _PLAIN = Layout("channels_first")
@@ -109,25 +110,62 @@ class Tensor:
             raise BindError("a Tensor becomes a logical array only by copying; its memory is tensor.data")
         return self.numpy().astype(dtype or self.dtype, copy=False)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device.in_dlpack
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Export the logical shape, with the layout's strides. Only `copy=True` copies, into channels-first order."""
+        device = HOST if copy and dl_device == HOST.in_dlpack else self._device
+        if dl_device not in (None, device.in_dlpack):
+            raise BufferError(f"{self!r} is {device.place}, not on DLPack's device {dl_device}; import it there first")
+        kind = self._form.side.element
+        tensor = new_tensor(self.shape, kind, _PLAIN, device, self, "tensor", self._threads) if copy else self
+        strides = tensor._form.strides
+        if strides is None:
+            raise BufferError(
+                f"{self!r} has its channels in several blocks, which DLPack's strides cannot describe; pass copy=True "
+                "to from_dlpack, or convert it to channels_first or channels_last"
+            )
+        if not tensor._memory("this tensor").flags.writeable:  # PyTorch ignores DLPack's flag, and would write to it
+            raise BufferError(f"{self!r} is over read-only memory; pass copy=True to from_dlpack")
+        if stream != -1:  # DLPack's way to ask for no wait. Any stream may have written the tensor
+            device.synchronize()
+        start = tensor._address + tensor._form.side.origin
+        return capsule_of(start, self.shape, strides, kind, device.in_dlpack, tensor, max_version, bool(copy))
+
     def numpy(self) -> Array:
         """A copy on the host, in logical order."""
         plain = new_tensor(self.shape, self._form.side.element, _PLAIN, HOST, self, "tensor", self._threads)
         return np.asarray(plain.data)
 
-    def copy_from(self, source: Any, *, scale: float | None = None, zero_point: int | None = None) -> None:
-        """Overwrite this tensor with an array or tensor of the same logical shape, of any layout and type.
-
-        `scale` and `zero_point` quantise or dequantise: they describe whichever side holds 8-bit integers.
-        """
-        array, side = _readable(source, "source")
-        quantisation = checked_quantisation(scale, zero_point, side.element, self._form.side.element)
+    def copy_from(
+        self,
+        source: Any,
+        *,
+        source_layout: Layout | str | None = None,
+        scale: float | None = None,
+        zero_point: int | None = None,
+        channel_scale: Any = None,
+        channel_offset: Any = None,
+    ) -> None:
+        """Overwrite this tensor with an array or tensor of the same logical shape. The keywords are `convert`'s."""
+        array, side = _readable(source, "source", source_layout)
+        self._check_shape(side, "source")
+        rescaling = checked_rescaling(side, self._form.side, scale, zero_point, channel_scale, channel_offset)
         if not self._memory("this tensor").flags.writeable:
             raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
         threads = self._threads or _threads_of(source)
         if device_of(array) is self._device and may_overlap(array, self._data):
-            self._fill_through(array, side, "source", threads, quantisation)
+            self._fill_through(array, side, "source", threads, rescaling)
         else:
-            self._fill(array, side, "source", threads, quantisation)
+            self._fill(array, side, "source", threads, rescaling)
 
     def channels(self, start: int, stop: int) -> Tensor:
         """A view of the channels from `start` up to, but not including, `stop`."""
@@ -176,27 +214,29 @@ class Tensor:
         self._pin.check(name)
         return self._data
 
-    def _fill(
-        self, array: Memory, side: Side, argument: str, threads: int | None, quantisation: Quantisation | None = None
-    ) -> Tensor:
-        """Copy from memory that does not overlap this tensor's."""
+    def _check_shape(self, side: Side, argument: str) -> None:
         if side.shape != self.shape:
             raise BindError(f"{argument} has shape {side.shape}; give it the logical shape {self.shape}")
+
+    def _fill(
+        self, array: Memory, side: Side, argument: str, threads: int | None, rescaling: Rescaling | None = None
+    ) -> Tensor:
+        """Copy from memory of this shape that does not overlap this tensor's."""
         home = device_of(array)
         if home is self._device:
-            home.copy(Copy(side, self._form.side, quantisation, threads), address(array), self._address)
+            home.copy(Copy(side, self._form.side, rescaling, threads), address(array), self._address)
         elif self.layout.within:  # its memory has gaps, which a transfer would overwrite
-            self._fill_through(array, side, argument, threads, quantisation)
+            self._fill_through(array, side, argument, threads, rescaling)
         else:
-            twin = _empty(self._form, home, threads)._fill(array, side, argument, threads, quantisation)
+            twin = _empty(self._form, home, threads)._fill(array, side, argument, threads, rescaling)
             transfer(home, twin._address, self._device, self._address, self._data.nbytes)
         return self
 
     def _fill_through(
-        self, array: Memory, side: Side, argument: str, threads: int | None, quantisation: Quantisation | None
+        self, array: Memory, side: Side, argument: str, threads: int | None, rescaling: Rescaling | None
     ) -> None:
         """Copy by way of a temporary tensor on this one's device."""
-        apart = _empty(self._form.alone, self._device, threads)._fill(array, side, argument, threads, quantisation)
+        apart = _empty(self._form.alone, self._device, threads)._fill(array, side, argument, threads, rescaling)
         self._fill(*_readable(apart, argument), argument, threads)
 
 
@@ -243,30 +283,76 @@ class _ChannelSlice(Tensor):
 
 def convert(
     source: Any,
-    layout: Layout | str,
+    layout: Layout | str | None = None,
     dtype: Any = None,
     *,
+    out: Any = None,
     threads: int | None = None,
+    source_layout: Layout | str | None = None,
     scale: float | None = None,
     zero_point: int | None = None,
+    channel_scale: Any = None,
+    channel_offset: Any = None,
 ) -> Tensor:
-    """A new tensor with the values of an array or tensor, in `layout` and, if given, of type `dtype`.
+    """A tensor with the values of an array or tensor, in `layout` and, if given, of type `dtype`.
 
-    The result is on the source's device. This conversion and the tensor's later ones use at most `threads`.
-    `scale` and `zero_point` quantise or dequantise: they describe whichever side holds 8-bit integers.
+    It is on the source's device. It is new, unless `out` gives a tensor, or an array of the physical shape.
+    This conversion and a new tensor's later ones use at most `threads`.
+    An array's axes are (N, C, *spatial), unless `source_layout`, such as "NHWC", names them.
+    Each value is multiplied by its channel's `channel_scale`, and then `channel_offset` is added.
+    `scale` and `zero_point` dequantise before that, or quantise after it: they describe the side of 8-bit integers.
     """
-    threads = _threads_of(source) if threads is None else whole_number(threads, "threads", 1, MAX_THREADS)
-    array, side = _readable(source, "source")
-    if dtype is None and not isinstance(source, Tensor | list | tuple):
+    if threads is None:
+        threads = _threads_of(out) or _threads_of(source)
+    else:
+        threads = whole_number(threads, "threads", 1, MAX_THREADS)
+    array, side = _readable(source, "source", source_layout)
+    if out is not None:
+        result = _checked_out(out, layout, dtype, array, side, threads)
+    else:
+        kind = _element_of(source, side) if dtype is None else element(dtype)
+        result = _empty(form_of(side.shape, kind, _checked(layout)), device_of(array), threads)
+    rescaling = checked_rescaling(side, result._form.side, scale, zero_point, channel_scale, channel_offset)
+    return result._fill(array, side, "source", threads, rescaling)
+
+
+def _element_of(source: Any, side: Side) -> Element:
+    """The source's own type. One that no tensor can have has been read as float64."""
+    if side.element is FLOAT64 and not isinstance(source, Tensor | list | tuple):
         given = as_array(source, "source").dtype
         if not element_of(given) and given.name not in ELEMENTS:
             raise DescriptorError(
                 f"source has type {given}, which a Tensor cannot; pass dtype= one of {', '.join(ELEMENTS)}"
             )
-    kind = side.element if dtype is None else element(dtype)
-    form = form_of(side.shape, kind, _checked(layout))
-    quantisation = checked_quantisation(scale, zero_point, side.element, kind)
-    return _empty(form, device_of(array), threads)._fill(array, side, "source", threads, quantisation)
+    return side.element
+
+
+def _checked_out(out: Any, layout: Any, dtype: Any, array: Memory, side: Side, threads: int | None) -> Tensor:
+    """`out` as a tensor that the source, which is `array`, can be converted into."""
+    if not isinstance(out, Tensor):
+        memory = as_array(out, "out")
+        form = form_of(side.shape, native_element(memory, "out"), _checked(layout))
+        if form.has_halo or form.layout.within:
+            raise BindError(f"{form.layout!r} has memory that a conversion does not write; pass a Tensor as out")
+        if memory.shape != form.arrangement.physical_shape or not memory.flags.c_contiguous:
+            raise BindError(
+                f"out has shape {memory.shape} and strides {memory.strides}; for a source of shape {side.shape} in "
+                f"{form.layout!r}, pass a C-contiguous array of shape {form.arrangement.physical_shape}"
+            )
+        out = _over(form, memory, threads)
+    elif out.shape != side.shape:
+        raise BindError(f"out has shape {out.shape} and source {side.shape}; give both the same logical shape")
+    elif layout is not None and form_of(out.shape, out._form.side.element, _checked(layout)).side != out._form.side:
+        raise BindError(f"out has {out.layout!r}, not {layout}; leave layout out, or pass a tensor that has it")
+    if dtype is not None and element(dtype) != out._form.side.element:
+        raise BindError(f"out has type {out.dtype}, not {element(dtype).name}; leave dtype out, or change out's type")
+    if out._device is not device_of(array):
+        raise BindError(f"out is {out._device.place} and source {device_of(array).place}; use Tensor.copy_from")
+    if not out._memory("out").flags.writeable:
+        raise BindError("out is read-only; pass writable memory")
+    if may_overlap(array, out._data):
+        raise BindError("out overlaps source; pass separate memory, or use Tensor.copy_from, which copies twice")
+    return cast(Tensor, out)
 
 
 def copied_to(device: str, tensor: Tensor) -> Tensor:
@@ -287,6 +373,7 @@ def new_tensor(
     if data is None:
         return result
     array, side = _readable(data, argument)
+    result._check_shape(side, argument)
     return result._fill(array, side, argument, threads)
 
 
@@ -313,7 +400,11 @@ def _over(form: Form, memory: Memory, threads: int | None) -> Tensor:
     return tensor
 
 
-def _readable(source: Any, argument: str) -> tuple[Memory, Side]:
+def _readable(source: Any, argument: str, layout: Any = None) -> tuple[Memory, Side]:
+    """`layout` names the axes of an array."""
     if isinstance(source, Tensor):
+        if layout is not None:
+            raise BindError(f"source_layout is for arrays, and {source!r} knows its own; leave it out")
         return source._memory(argument), source._form.side
-    return readable(source, argument)
+    array, side = readable(source, argument)
+    return array, side if layout is None else in_logical_order(side, _checked(layout))
