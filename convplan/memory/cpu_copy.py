@@ -56,9 +56,11 @@ def copy_kernel(source: Side, destination: Side, target: CpuTarget, formula: For
         AxisParameters(write.size, count, run, ceil_div(count, run), read.stride, write.stride)
         for read, write, count, run in zip(reads, writes, steps, runs, strict=True)
     ]
-    numbers = [*itertools.chain.from_iterable(parameters), _prefetch_distance(parameters, forms)]
-    image, names = _image(source.element, destination.element, forms, formula, target)
-    useful_threads = max(1, step_bytes * math.prod(usual_steps) // _THREAD_BYTES)
+    size = step_bytes * math.prod(usual_steps)
+    prefetches = _prefetches(axes, forms, size > 2 * target.l2)
+    numbers = [*itertools.chain.from_iterable(parameters), _to_next_item(parameters, forms)]
+    image, names = _image(source.element, destination.element, forms, formula, prefetches, target)
+    useful_threads = max(1, size // _THREAD_BYTES)
     return CopyKernel(image, dict(zip(names, numbers, strict=True)), useful_threads)
 
 
@@ -91,9 +93,9 @@ if hasattr(os, "register_at_fork"):
 
 @functools.lru_cache(maxsize=128)
 def _image(
-    source: Element, destination: Element, forms: tuple[AxisForms, ...], formula: Formula | None, target: CpuTarget
+    source: Element, destination: Element, forms: tuple[AxisForms, ...], formula: Formula | None, prefetches: bool, target: CpuTarget
 ) -> tuple[bytes, list[Term]]:
-    program = copy_program(source, destination, forms, formula)
+    program = copy_program(source, destination, forms, formula, prefetches)
     return kernel_image(program, target), [each.term for each in program.parameters]
 
 
@@ -151,11 +153,19 @@ def _woven_form(axis: Placement) -> AxisAddressing:
     return AxisAddressing(_blocks(axis), axis.stride if _is_small(axis.stride) else None)
 
 
-def _prefetch_distance(parameters: Sequence[AxisParameters[int]], forms: Sequence[AxisForms]) -> int:
-    """The planes of small images are too short for the hardware prefetcher, so the next block's are fetched."""
-    for axis, form in zip(parameters, forms, strict=True):
-        if form.step > 1 and axis.run > 1:
-            return axis.source_stride * form.step
+def _prefetches(axes: Sequence[CopyAxis], forms: Sequence[AxisForms], is_large: bool) -> bool:
+    """Whether the source is read in too many short stretches for the hardware prefetcher."""
+    if any(form.size for form in forms):
+        return False
+    transposes = any(axis.read.factors[-1][1] == 1 != axis.write.factors[-1][1] for axis in axes)
+    return any(axis.read.block < axis.write.block for axis in axes) or (transposes and is_large)
+
+
+def _to_next_item(parameters: Sequence[AxisParameters[int]], forms: Sequence[AxisForms]) -> int:
+    """The distance in the source from one work item to the next."""
+    for axis, form in zip(reversed(parameters), reversed(forms), strict=True):
+        if typical(axis.runs) > 1:
+            return axis.source_stride * (axis.run * form.step // form.source.block)
     return 0
 
 

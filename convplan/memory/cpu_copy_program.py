@@ -84,7 +84,7 @@ def _axis_variables(axis: int) -> AxisParameters[Index]:
     )
 
 
-def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms], formula: Formula | None) -> Program:
+def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms], formula: Formula | None, prefetches: bool) -> Program:
     """The program that copies a tensor with these `axes`, which are in the destination's order.
 
     Its parameters are each axis's `AxisParameters`, then how many elements ahead to prefetch the source.
@@ -125,7 +125,6 @@ def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms
         if block < forms.step:
             write = write.guarded(Guard(position, round_up(given.size, block)))
     ranges = [span for _, span in sorted(loops, key=lambda loop: -loop[0])]
-    makes_blocks = any(forms.source.block < forms.destination.block for forms in axes)
     store = Store(write, formula.steps(channel), tuple(live)) if formula else Store(write)
-    copy = Map(ranges, read, store, formula.working if formula else source, prefetch=_AHEAD if makes_blocks else 0)
+    copy = Map(ranges, read, store, formula.working if formula else source, prefetch=_AHEAD if prefetches else 0)
     return Program([each_item("copy", items, [copy])], parameters=[*parameters, _AHEAD])

@@ -105,7 +105,8 @@ def _fill(row: Array, given: Any, argument: str) -> None:
     try:
         values = np.asarray(given)
         is_real = np.can_cast(values.dtype, np.float64, "same_kind")
-        fits = is_real and values.shape in ((), row.shape) and (abs(values) <= np.finfo(row.dtype).max).all()
+        most = float(np.finfo(row.dtype).max)
+        fits = is_real and values.shape in ((), row.shape) and all(abs(each) <= most for each in values.ravel().tolist())
     except (TypeError, ValueError, RuntimeError):
         fits = False
     if not fits:

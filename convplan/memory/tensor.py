@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -310,28 +311,40 @@ def convert(
     if out is not None:
         result = _checked_out(out, layout, dtype, array, side, threads)
     else:
-        kind = _element_of(source, side) if dtype is None else element(dtype)
-        result = _empty(form_of(side.shape, kind, _checked(layout)), device_of(array), threads)
+        if dtype is None and side.element is FLOAT64:
+            _check_own_type(source)
+        result = _empty(_form_like(side, layout, dtype), device_of(array), threads)
     rescaling = checked_rescaling(side, result._form.side, scale, zero_point, channel_scale, channel_offset)
     return result._fill(array, side, "source", threads, rescaling)
 
 
-def _element_of(source: Any, side: Side) -> Element:
-    """The source's own type. One that no tensor can have has been read as float64."""
-    if side.element is FLOAT64 and not isinstance(source, Tensor | list | tuple):
+def _form_like(side: Side, layout: Any, dtype: Any) -> Form:
+    try:
+        return _remembered_form_like(side, layout, dtype)
+    except TypeError:  # an argument that cannot be hashed is no layout or type either, and gets that message
+        return _remembered_form_like.__wrapped__(side, layout, dtype)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _remembered_form_like(side: Side, layout: Any, dtype: Any) -> Form:
+    return form_of(side.shape, side.element if dtype is None else element(dtype), _checked(layout))
+
+
+def _check_own_type(source: Any) -> None:
+    """Raise if the source was read as float64 only because no tensor can have its type."""
+    if not isinstance(source, Tensor | list | tuple):
         given = as_array(source, "source").dtype
         if not element_of(given) and given.name not in ELEMENTS:
             raise DescriptorError(
                 f"source has type {given}, which a Tensor cannot; pass dtype= one of {', '.join(ELEMENTS)}"
             )
-    return side.element
 
 
 def _checked_out(out: Any, layout: Any, dtype: Any, array: Memory, side: Side, threads: int | None) -> Tensor:
     """`out` as a tensor that the source, which is `array`, can be converted into."""
     if not isinstance(out, Tensor):
         memory = as_array(out, "out")
-        form = form_of(side.shape, native_element(memory, "out"), _checked(layout))
+        form = _form_like(side, layout, native_element(memory, "out").name)
         if form.has_halo or form.layout.within:
             raise BindError(f"{form.layout!r} has memory that a conversion does not write; pass a Tensor as out")
         if memory.shape != form.arrangement.physical_shape or not memory.flags.c_contiguous:
@@ -342,7 +355,7 @@ def _checked_out(out: Any, layout: Any, dtype: Any, array: Memory, side: Side, t
         out = _over(form, memory, threads)
     elif out.shape != side.shape:
         raise BindError(f"out has shape {out.shape} and source {side.shape}; give both the same logical shape")
-    elif layout is not None and form_of(out.shape, out._form.side.element, _checked(layout)).side != out._form.side:
+    elif layout is not None and _form_like(out._form.side, layout, None).side != out._form.side:
         raise BindError(f"out has {out.layout!r}, not {layout}; leave layout out, or pass a tensor that has it")
     if dtype is not None and element(dtype) != out._form.side.element:
         raise BindError(f"out has type {out.dtype}, not {element(dtype).name}; leave dtype out, or change out's type")
