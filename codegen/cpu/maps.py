@@ -163,7 +163,8 @@ def _is_dense(source: Access, lane: Index) -> bool:
 
 def _may_overlap(op: Map, span: Range) -> bool:
     """Whether doing some points twice is harmless, and a vector may start at any of them."""
-    even = all(access.offset.stride(span.variable) is not None for access in op.accesses)
+    steps = [access.offset.given(span.variable, span.variable + 1) - access.offset for access in op.accesses]
+    even = not any(step.uses(span.variable) for step in steps)
     operands = [step.operand for step in op.store.steps if step.operand]
     to = op.store.to.buffer
     is_packing = to.home == "private" and op.source is not None and op.source.buffer != to

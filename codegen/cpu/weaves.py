@@ -117,7 +117,7 @@ def emit_weave(memory: Vectors, op: Map, weave: Weave) -> None:
 
     widest = _lanes(memory, op, weave)
     with memory.nest([each for each in op.ranges if each is not span and each is not weave.group]):
-        (done,) = in_first_that_fits([lanes for lanes in (widest, widest // 4) if lanes > 1])
+        (done,) = in_first_that_fits([lanes for lanes in (widest, widest // 4, widest // 16) if lanes > 1])
         first = memory.fresh(0, span.count.high, done)
         rest = memory.counter(span.count - first)
         with memory.over(rest):
@@ -133,7 +133,7 @@ def _lanes(memory: Vectors, op: Map, weave: Weave) -> int:
     assert op.source
     sizes = op.source.buffer.element.size, op.element.size, op.store.to.buffer.element.size
     register = memory.target.vector_bytes
-    if max(len(weave.stores), abs(weave.pitch)) > _FEW_MEMBERS:
+    if max(len(weave.stores), abs(weave.pitch)) > _FEW_MEMBERS and (weave.is_stored_together or min(sizes) < 4):
         register //= 2  # the shuffles between so many whole registers are slower, and take long to compile
     return max(register // max(sizes), _NARROWEST_BYTES // min(sizes))
 

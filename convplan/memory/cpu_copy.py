@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from convplan.codegen.cpu.kernel import Call, Kernel, kernel_image
-from convplan.codegen.ir.index import Term, ceil_div
+from convplan.codegen.ir.index import Term, ceil_div, power_of_two_at_most
 from convplan.codegen.ir.sizes import Sizes, typical
 from convplan.codegen.runtime.cores import default_threads
 from convplan.codegen.runtime.pool import Job
@@ -25,8 +25,8 @@ from convplan.memory.sides import Copy, CopyAxis, Side, simplified
 
 _ITEM_BYTES = 96 << 10
 _THREAD_BYTES = 128 << 10
-_FEWEST_LANES = 8  # that are worth transposing
-_FEWEST_WOVEN = 4096  # elements. A smaller copy would gain too little from a kernel for its number of channels
+_FEWEST_LANES = 4  # that are worth transposing
+_FEWEST_SPECIALISED = 2048  # elements. A smaller copy would gain too little from a kernel for its number of channels
 
 
 def copy(job: Copy, source_address: int, destination_address: int) -> None:
@@ -93,7 +93,12 @@ if hasattr(os, "register_at_fork"):
 
 @functools.lru_cache(maxsize=128)
 def _image(
-    source: Element, destination: Element, forms: tuple[AxisForms, ...], formula: Formula | None, prefetches: bool, target: CpuTarget
+    source: Element,
+    destination: Element,
+    forms: tuple[AxisForms, ...],
+    formula: Formula | None,
+    prefetches: bool,
+    target: CpuTarget,
 ) -> tuple[bytes, list[Term]]:
     program = copy_program(source, destination, forms, formula, prefetches)
     return kernel_image(program, target), [each.term for each in program.parameters]
@@ -106,32 +111,38 @@ def _loaded(image: bytes) -> Kernel:
 
 def _axis_forms(axes: Sequence[CopyAxis]) -> tuple[AxisForms, ...]:
     reads, writes, _ = zip(*axes, strict=True)
-    points, members = _woven(axes)
+    is_tiny = typical(math.prod(read.size for read in reads)) < _FEWEST_SPECIALISED
+    points, members = (None, None) if is_tiny else _woven(axes)
     forms = []
     for axis in axes:
         read, write, has_factors = axis
         form = AxisForms(_form(read, reads), _form(write, writes), has_factors=has_factors)
+        is_transposed = read.block == write.block == 1 and (read.stride == 1) != (write.stride == 1)
         if axis is points or axis is members:
             form = form._replace(source=_woven_form(read), destination=_woven_form(write))
             form = form._replace(size=write.size if axis is members else None)
-        elif write.stride == 1 != read.stride and write.block == 1 and typical(write.size) < _FEWEST_LANES:
-            # With its stride hidden, vectors run along the source and are stored lane by lane, which beats masks.
-            form = form._replace(destination=AxisAddressing((), None))
-        forms.append(form._replace(ragged=write.size % form.step != 0))
+        elif is_transposed and not is_tiny and _is_small(read.size) and read.size >= _FEWEST_LANES:
+            form = form._replace(width=power_of_two_at_most(read.size))  # narrower transposes need no masks
+        elif write.block == 1 and typical(write.size) < 2 * _FEWEST_LANES:
+            # With its stride hidden, vectors run along the other side, and this one goes lane by lane, not by masks.
+            if write.stride == 1 != read.stride:
+                form = form._replace(destination=AxisAddressing((), None))
+            elif is_transposed:
+                form = form._replace(source=AxisAddressing((), None))
+        forms.append(form._replace(ragged=not form.width and write.size % form.step != 0))
     return tuple(forms)
 
 
 def _woven(axes: Sequence[CopyAxis]) -> tuple[CopyAxis | None, CopyAxis | None]:
-    """A long axis whose points are close together on both sides, and the short axis, if any, that lies between them."""
-    if typical(math.prod(axis.read.size for axis in axes)) < _FEWEST_WOVEN:
-        return None, None
+    """An axis whose points are close together on both sides, and the short axis, if any, that lies between them."""
     for members in [*(axis for axis in axes if _is_short(axis)), None]:
         *_, points = [None, *(axis for axis in axes if axis is not members)]
         if not points or points.has_factors or max(points.read.block, points.write.block) > 1:
             continue
         is_together = members and points.write.stride == max(members.write.size, members.write.block)
         is_close = _is_small(points.read.stride) and (points.write.stride == 1 or is_together)
-        if is_close and typical(points.read.size) >= _FEWEST_LANES:
+        shortest = max(_FEWEST_LANES, members.write.size) if members else CHANNEL_BLOCK
+        if is_close and typical(points.read.size) >= shortest:
             return points, members
     return None, None
 

@@ -42,6 +42,7 @@ class AxisForms(NamedTuple):
     destination: AxisAddressing
     ragged: bool = True  # False promises that the size is a multiple of `step`
     size: int | None = None  # if it is compiled in. One step then covers the axis
+    width: int | None = None  # if given, a step has so many elements, and the last steps back to end with the axis
     has_factors: bool = False  # as in `CopyAxis`
 
     @property
@@ -49,6 +50,8 @@ class AxisForms(NamedTuple):
         """The inner loops, outermost first: the destination's blocks, and those of the source that nest with them."""
         if self.size:
             return [round_up(self.size, self.destination.block)]
+        if self.width:
+            return [self.width]
         cuts = {1}
         for form in (self.destination, self.source):
             cut = 1
@@ -84,7 +87,9 @@ def _axis_variables(axis: int) -> AxisParameters[Index]:
     )
 
 
-def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms], formula: Formula | None, prefetches: bool) -> Program:
+def copy_program(
+    source: Element, destination: Element, axes: Sequence[AxisForms], formula: Formula | None, prefetches: bool
+) -> Program:
     """The program that copies a tensor with these `axes`, which are in the destination's order.
 
     Its parameters are each axis's `AxisParameters`, then how many elements ahead to prefetch the source.
@@ -108,6 +113,8 @@ def copy_program(source: Element, destination: Element, axes: Sequence[AxisForms
             loops.append((math.inf, outer))  # a stride known only at run time is larger than any block's
         inner = [whole(f"inner {i} {j}", extent) for j, extent in enumerate(forms.digits)]
         position = ravel([span.variable for span in (outer, *inner)], [1, *forms.digits])
+        if forms.width:
+            position = minimum(outer.variable * forms.width, given.size - forms.width) + inner[0].variable
         read = read._replace(offset=read.offset + forms.source.offset(position, given.source_stride))
         write = write._replace(offset=write.offset + forms.destination.offset(position, given.destination_stride))
         if forms.has_factors:

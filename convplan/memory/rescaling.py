@@ -106,7 +106,9 @@ def _fill(row: Array, given: Any, argument: str) -> None:
         values = np.asarray(given)
         is_real = np.can_cast(values.dtype, np.float64, "same_kind")
         most = float(np.finfo(row.dtype).max)
-        fits = is_real and values.shape in ((), row.shape) and all(abs(each) <= most for each in values.ravel().tolist())
+        fits = (
+            is_real and values.shape in ((), row.shape) and all(abs(each) <= most for each in values.ravel().tolist())
+        )
     except (TypeError, ValueError, RuntimeError):
         fits = False
     if not fits:
