@@ -22,7 +22,7 @@ from convplan.codegen.maths.steps import STATISTICS, apply_steps
 from convplan.layouts.elements import Element
 from convplan.layouts.layout import CHANNEL_BLOCK
 
-_SHORTEST = 4096  # the range must be able to be this long, or the code for its ends would not pay
+_SHORTEST = 1 << 16  # the range must be able to be this long. A solver's cache blocks gain nothing here
 _FEW_MEMBERS = 4
 _NARROWEST_BYTES = 16
 

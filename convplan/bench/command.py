@@ -46,7 +46,7 @@ BENCHMARKS = {
     "cudnn:": Benchmark("cudnn:run", "layers on a GPU beside cuDNN: all, or a case such as tf32", "rounds batch"),
     "cliffs:": Benchmark("cliffs:run", "unusually slow layers: all, or families such as kh1", "threads rounds"),
     "study:overheads": Benchmark("layer_studies:overheads", "create_layer, and execute on a tiny layer", cache="off"),
-    "study:conversion": Benchmark("layer_studies:conversion", "changes of layout, beside NumPy's copy"),
+    "study:conversion": Benchmark("conversion_study:conversion", "changes of layout and type, beside NumPy"),
     "study:threads": Benchmark("layer_studies:threads", "two threads beside one"),
     "study:types": Benchmark("layer_studies:types", "narrow floats beside float32"),
     "study:fusion": Benchmark("layer_studies:fusion", "what fused post-ops cost and save"),

@@ -16,7 +16,6 @@ from convplan.bench.harness import Harness
 from convplan.codegen.targets.cpu import host_target
 from convplan.execution.create import create_layer
 from convplan.execution.layer import Layer
-from convplan.memory.tensor import convert
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.kinds import operation_of
 from convplan.problem.passes import PASSES
@@ -25,8 +24,6 @@ from convplan.workbench.named_layer import NamedLayer, geometry_of
 from convplan.workbench.regret import layer_passes
 from convplan.workbench.sources import read_layers
 
-# The batch, the channels and the side of the image.
-_CONVERTED = [(16, 3, 224), (1, 256, 56), (16, 64, 56), (16, 256, 56), (16, 1024, 14), (16, 2048, 7)]
 # Layers without their batch and image size, and the side of the smallest image.
 _GROWN = {"ic64oc64kh3ph1": 56, "ic256oc256kh3ph1": 14, "ic256oc64kh1": 56, "ic3oc64kh7sh2ph3": 224}
 _FUSED = {"scaled": True, "bias": True, "post_ops": ["add", "relu"]}
@@ -39,19 +36,6 @@ def overheads(harness: Harness) -> None:
     harness.figure("create_layer for one pass, worst", 1e3 * max(times), "ms")
     tiny = partial(_bound(ConvDescriptor((1, 4, 4, 4), (4, 4, 3, 3)), "fwd").execute, "fwd")
     harness.figure("execute on a tiny layer", 100 * statistics.median(timeit.repeat(tiny, number=10_000)), "us")
-
-
-def conversion(harness: Harness) -> None:
-    for batch, channels, side in _CONVERTED:
-        x = np.ones((batch, channels, side, side), np.float32)
-        blocked, plain = convert(x, "NCHWc"), convert(x, "NCHW")
-        new = x.copy, partial(convert, x, "NCHWc"), blocked.numpy
-        old = partial(np.copyto, plain.data, x), partial(blocked.copy_from, x), partial(plain.copy_from, blocked)
-        for memory, runs in (("new", new), ("existing", old)):
-            seconds = harness.race(dict(zip(("copy", "to", "from"), runs, strict=True))).seconds
-            for way in ("to", "from"):
-                what = f"speed over NumPy's copy: {x.shape} {way} NCHWc, into {memory} memory"
-                harness.figure(what, seconds["copy"] / seconds[way])
 
 
 def threads(harness: Harness) -> None:

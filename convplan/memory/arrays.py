@@ -91,7 +91,7 @@ def address(array: Memory) -> int:
 def may_overlap(a: Memory, b: Memory) -> bool:
     """Whether two arrays on the same device may share memory."""
     if not (isinstance(a, GpuArray) and isinstance(b, GpuArray)):
-        return bool(np.may_share_memory(a, b, _OVERLAP_WORK))
+        return bool(np.may_share_memory(a, b, _OVERLAP_WORK))  # type: ignore[arg-type]
     (a_start, a_stop), (b_start, b_stop) = a.bounds, b.bounds
     return max(a_start, b_start) < min(a_stop, b_stop)
 

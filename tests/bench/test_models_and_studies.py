@@ -82,7 +82,9 @@ def test_a_wrong_model_on_a_busy_machine_is_marked(busy_machine, monkeypatch, ca
 def little_studies(monkeypatch, tmp_path):
     layers = [*read_layers("mb1ic8ih4oc8kh1"), *read_layers('mb1ic8ih4oc8kh3ph1n"3x3"')]
     monkeypatch.setattr(layer_studies, "_resnet", lambda batch=1: layers)
-    monkeypatch.setattr(layer_studies, "_CONVERTED", [(1, 3, 8)])
+    monkeypatch.setattr("convplan.bench.conversion_study._SHAPES", [(1, 3, 8)])
+    monkeypatch.setattr("convplan.bench.conversion_study._TYPES", [("uint8", "float32")])
+    monkeypatch.setattr("convplan.bench.conversion_study._PHOTOGRAPHS", [(1, 4, 4, 3)])
     monkeypatch.setattr(layer_studies, "_GROWN", {"ic32oc32kh3ph1": 8})
     monkeypatch.setattr(layer_studies, "PASSES", ["fwd"])
     monkeypatch.setattr(call_studies, "_FILTER_SHAPES", [(outputs, 1, 1) for outputs in (1, 2, 3, 4)])
@@ -109,7 +111,7 @@ def little_studies(monkeypatch, tmp_path):
     "name, figures",
     [
         ("overheads", 3),
-        ("conversion", 4),
+        ("conversion", 7),
         ("threads", 2),
         ("types", 4),
         ("fusion", 4),
@@ -141,7 +143,7 @@ def test_a_study_gives_its_figures_and_restores_the_cache(name, figures, bench, 
 def test_a_study_on_a_busy_machine_is_marked(busy_machine, little_studies, capsys):
     assert main(["bench", "study:conversion"]) == 0
     output = capsys.readouterr()
-    assert output.out.count("DISTURBED") == 4 and "other programs" in output.err
+    assert output.out.count("DISTURBED") == 7 and "other programs" in output.err
 
 
 def test_the_study_of_cuts_gives_a_figure_for_each_cost(bench, monkeypatch):

@@ -1,6 +1,7 @@
-"""GPU arrays that offer nothing but DLPack."""
+"""GPU arrays that offer nothing but DLPack, and conversions of tensors there."""
 
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -61,3 +62,25 @@ def test_cuda_dlpack_refuses_what_it_cannot_read(machine):
     no_capsule.__dlpack__ = lambda **keywords: 12345
     with pytest.raises(BindError, match="cannot be seen as an array"):
         convplan.convert(no_capsule, "channels_first")
+
+
+def test_cuda_dlpack_exports_a_tensor(machine):
+    x = np.arange(60, dtype="f").reshape(2, 6, 5)
+    tensor = convplan.convert(Exported(x), "NWC", "bfloat16")
+    assert tensor.__dlpack_device__() == (2, 0)
+    foreign = types.SimpleNamespace(__dlpack__=tensor.__dlpack__, __dlpack_device__=tensor.__dlpack_device__)
+    np.testing.assert_array_equal(convplan.convert(foreign, "NCW", "float32").numpy(), x)
+    np.testing.assert_array_equal(
+        np.from_dlpack(convplan.convert(foreign, "NCW", "float32"), device="cpu", copy=True), x
+    )
+
+
+def test_cuda_normalises_a_photograph_into_out(cupy):
+    photo = np.random.default_rng(0).integers(0, 256, (2, 5, 7, 3), np.uint8)
+    scale, offset = np.float32([0.5, 0.25, 2]), np.float32([-3, 1, 8])
+    out = convplan.convert(cupy.asarray(np.ones((2, 3, 5, 7), "f")), "NCHW4c")
+    keywords = {"out": out, "source_layout": "NHWC", "channel_scale": scale, "channel_offset": offset}
+    with pytest.raises(BindError, match="out is on cuda:0 and source on the host"):
+        convplan.convert(photo, **keywords)
+    convplan.convert(cupy.asarray(photo), **keywords)
+    np.testing.assert_array_equal(out.data.get()[:, 0], np.pad(photo * scale + offset, [(0, 0)] * 3 + [(0, 1)]))
