@@ -61,6 +61,8 @@ BENCHMARKS = {
         "cut_study:cuts", "what a session's networks save, and their cuts cost", "threads", cache="off"
     ),
     "study:shipping": Benchmark("shipping_study:shipping", "ResNet-50 from a saved file, and in C", "threads"),
+    "study:streams": Benchmark("stream_study:streams", "audio models in chunks, beside whole signals", "threads"),
+    "study:training-step": Benchmark("step_study:training_step", "one native step beside PyTorch's", "threads"),
     "study:voice": Benchmark("call_studies:voice", "a Piper voice on changing lengths", "threads", cache="empty"),
     "study:text": Benchmark("call_studies:text", "MiniLM on changing lengths", "threads", cache="empty"),
     "study:torch-pool": Benchmark("torch_studies:pool", "a converted model on PyTorch's threads and on ours"),

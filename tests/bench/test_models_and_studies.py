@@ -93,6 +93,9 @@ def little_studies(monkeypatch, tmp_path):
     monkeypatch.setattr("convplan.bench.serving_study._OCR_PACKAGES", ())
     monkeypatch.setattr(torch_studies, "_INPUTS", {"resnet50": (1, 3, range(8, 99), 8)})
     monkeypatch.setattr(torch_studies, "_CALLS", 3)
+    monkeypatch.setattr("convplan.bench.stream_study.MODELS", {"one": (lambda: nn.Conv1d(2, 2, 3), (1, 2, 4), 2)})
+    monkeypatch.setattr("convplan.bench.step_study.WIDTHS", {"tiny": (3,)})
+    monkeypatch.setattr("convplan.bench.step_study._SIDE", 4)
     inputs = {
         "rhasspy/piper-voices": "int64[1, n] input, int64[1] input_lengths, float[3] scales",
         "Xenova/all-MiniLM-L6-v2": "int64[1, n] input_ids, int64[1, n] attention_mask, int64[1, n] token_type_ids",
@@ -124,6 +127,8 @@ def little_studies(monkeypatch, tmp_path):
         pytest.param("serving", 8, marks=pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")),
         ("voice", 4),
         ("text", 4),
+        ("streams", 3),
+        ("training-step", 2),
         ("torch-pool", 2),
         ("torch-sizes", 10),
         ("torch-ranges", 5),

@@ -4,6 +4,7 @@ import operator
 
 import numpy as np
 import pytest
+from effort import either
 from graphs import arrays_for, run
 
 import convplan
@@ -43,6 +44,43 @@ def test_two_states_change_places():
     network = create_network(graph)
     network.execute("fwd")
     assert states_of(network, "a", "b") == [values["b"].tolist(), values["a"].tolist()]
+
+
+@pytest.mark.parametrize("seed", range(either(3, 300)))
+def test_random_updates_equal_the_same_arithmetic_in_numpy(seed):
+    rng, shape, graph = np.random.default_rng(seed), (2, 16, 16), Graph()
+    arrays = [rng.integers(-3, 4, shape).astype("float32") for _ in range(3)]
+    layouts = ["channels_first", "channels_last", "auto"]
+    states = [graph.state(f"s{i}", each, layout=rng.choice(layouts).item()) for i, each in enumerate(arrays)]
+    operations = [  # each on values, and then on arrays
+        (operator.add,) * 2,
+        (operator.sub,) * 2,
+        (lambda a, b: -a,) * 2,
+        (lambda a, b: graph.permute(a, (0, 2, 1)), lambda a, b: a.transpose(0, 2, 1)),
+        (lambda a, b: graph.stop_gradient(a), lambda a, b: a),
+        (
+            lambda a, b: graph.concat([graph.channels(a, 8, 16), graph.channels(b, 0, 8)]),
+            lambda a, b: np.concatenate([a[:, 8:], b[:, :8]], 1),
+        ),
+    ]
+    program = [(rng.integers(len(operations)), *rng.integers(3 + line, size=2)) for line in range(5)]
+    *following, shown = rng.integers(3 + len(program), size=4)
+
+    def computed(values, side):
+        for operation, first, second in program:
+            values = [*values, operations[operation][side](values[first], values[second])]
+        return [values[each] for each in following], values[shown]
+
+    values, result = computed(states, 0)
+    graph.output("y", result)
+    for state, value in zip(states, values, strict=True):
+        graph.update(state, value)
+    network = create_network(graph, threads=[1, 4][seed % 2])
+    network.bind(y=network.tensor("y"))
+    for _ in range(2):
+        network.execute("fwd")
+        arrays, wanted = computed(arrays, 1)
+        assert states_of(network, "s0", "s1", "s2", "y") == [each.tolist() for each in (*arrays, wanted)]
 
 
 def test_a_state_is_updated_in_place_where_nothing_needs_the_old_value():

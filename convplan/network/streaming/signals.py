@@ -134,6 +134,7 @@ class Signals:
         )
 
     def _window(self, node: Node, operands: Mapping[str, Signal], axis: int) -> AxisWindow:
+        window: AxisWindow | None
         if node.rearrangement:
             first = next(iter(node.reads.values()))
             before, after = self.shape(first), self.shape(node.output)
