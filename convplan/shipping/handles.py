@@ -67,7 +67,7 @@ def _of_network(network: Network, target: Any) -> NativeProgram:
         request = Request(target, network.threads, *method)
         image = image_for_cpu(graph, request)
     cpu = require_linux(image.target)
-    states = graph._initial | network._present_states()
+    states = network._present_states()
     # A state that no run changes is among the outputs too, so that `start` can take the same list as `run`.
     roles = {name: role._replace(written_by=("fwd",)) if name in states else role for name, role in image.roles.items()}
     passes = {name: NativePass.of(*_tensors(roles, name), each) for name, each in image.passes.items()}

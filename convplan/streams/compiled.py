@@ -17,11 +17,11 @@ from convplan.native.loaded import LoadedProgram
 from convplan.native.program import NativeProgram
 from convplan.network.building.graph import Graph
 from convplan.network.compiling.cached import checked_request, image_for_cpu
-from convplan.network.compiling.request import Request, Streaming, cache_key, constant_arrays
+from convplan.network.compiling.request import Request, cache_key, constant_arrays
 from convplan.network.running.compiled import loaded_constants
 from convplan.network.running.image import NetworkImage
 from convplan.network.running.saving import NetworkModel
-from convplan.network.running.stream_image import TIME, StreamPort
+from convplan.network.running.stream_image import TIME, Streaming, StreamPort
 from convplan.planning.decisions import Heuristic
 
 
@@ -92,7 +92,8 @@ class StreamModel:
 
 def request_of(options: Mapping[str, Any], others: Mapping[str, int]) -> Request:
     keywords = {name: options[name] for name in ("threads", "isa", "algorithm", "precision", "reproducible")}
-    streaming = Streaming(options["axis"], tuple(others.items()), options["chunk"])
+    names = tuple((role, name) for side in ("inputs", "outputs") for name, role in options[side].items())
+    streaming = Streaming(options["axis"], tuple(others.items()), options["chunk"], options["shortest"], names)
     return checked_request("cpu", **keywords)._replace(streaming=streaming)
 
 

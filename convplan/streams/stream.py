@@ -51,7 +51,8 @@ class Stream:
         """End the signal, and return the rest of its results. The next push begins a new one."""
         with self._lock:
             self._check_unbroken()
-            results = self._run(self._held, 0, ends=self._has_ending())
+            self._check_ending()
+            results = self._run(self._held, 0, ends=self._time > 0)
             self._start_signal()
             return results
 
@@ -140,21 +141,18 @@ class Stream:
         axes = {name: code.stream.outputs[role].axis for name, (role, _) in self._model.outputs.items()}
         return {name: np.concatenate([part[name] for part in parts], axis) for name, axis in axes.items()}
 
-    def _has_ending(self) -> bool:
-        """Whether any more results may follow. Raises if the model would refuse a signal of this length."""
+    def _check_ending(self) -> None:
+        """Raise if the model would refuse a signal of this length."""
         stream, time, label = self._code.stream, self._time, self._model.options["label"]
-        sizes = sizes_at(stream.definitions, time)
         if time % stream.multiple_of:
             raise BindError(
                 f"this signal has {label}={time}, and the model takes only multiples of {stream.multiple_of}; push "
                 f"{-time % stream.multiple_of} more, or call reset"
             )
-        is_whole = sizes.of(stream.margin) >= 0
-        if time and not is_whole and any(sizes.of(each.total) > 0 for each in self._code.output_clocks):
+        if time and sizes_at(stream.definitions, time).of(stream.margin) < 0:
             raise BindError(
                 f"this signal has {label}={time}, which is too short for the model; push more, or call reset"
             )
-        return is_whole
 
     def _check_unbroken(self) -> None:
         if self._is_broken:
@@ -195,13 +193,14 @@ def create_stream(
 
 
 class Naming(NamedTuple):
-    """What the user calls the parts of a graph."""
+    """How a graph stands for the user's model."""
 
     axis: str  # the name of the `Size`
     label: str  # the user's name for it
     inputs: Mapping[str, str | None]  # the role of each name. An input that nothing reads has none
     outputs: Mapping[str, str]
     booleans: Sequence[str] = ()  # the names of those that the graph has as uint8
+    shortest: int = 1  # a model may do something else with shorter signals than its graph does
 
 
 def open_stream(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from convplan.layouts.checks import whole_number
-from convplan.network.building.arithmetic import with_rank
+from convplan.network.building.arithmetic import Arithmetic, with_rank
 from convplan.network.building.graph import Value
 from convplan.problem.companions.formula import NUMBER, RANDOM, FormulaDescriptor, Operand, Term
 from convplan.training.arguments import counter, graph_of, number_below
+
+_COUNTER = "dropout.runs"
 
 
 def dropout(x: Value, rate: float, *, seed: int = 0) -> Value:
@@ -15,14 +17,13 @@ def dropout(x: Value, rate: float, *, seed: int = 0) -> Value:
     seed = whole_number(seed, "seed", 0, 2**31 - 1)
     if not rate:
         return x
-    # Each dropout has a counter of its own, whose place among the graph's inputs tells it from the others.
-    keys = (float(seed), float(len(graph._inputs)))
+    keys = (float(seed), float(sum(name.startswith(_COUNTER) for name in graph._inputs)))  # the second counts dropouts
     shape = with_rank(x.shape, 2)
-    runs = graph.reshape(counter(graph, "dropout.runs"), (1,) * len(shape))
+    runs = graph.reshape(counter(graph, _COUNTER), (1,) * len(shape))
     # The values are the input, the counter, a uniform number, the rate, and whether to keep the element.
     terms = Term(RANDOM, keys), Term(NUMBER, (1 - rate,)), Term("less_than", (), (2, 3))
     drawing = FormulaDescriptor.of(shape, x.dtype, x.dtype, (Operand(runs.shape, "float64"),), terms)
     source = graph.reshape(graph.stop_gradient(x), shape)
     reads = {"input": graph._realised(source, "x"), "operand1": graph._realised(runs, "x")}
     kept = graph._value(graph._builder.layer(drawing, reads, ("dropout",)))
-    return x * graph.reshape(kept, x.shape) * (1 / (1 - rate))
+    return Arithmetic(graph).binary("selects", graph.reshape(kept, x.shape), x) * (1 / (1 - rate))

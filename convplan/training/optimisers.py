@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from convplan.codegen.ir.sizes import varies
 from convplan.layouts.checks import flag, is_sequence
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.network.building.graph import Graph, Value
@@ -29,12 +30,11 @@ def sgd(
         raise DescriptorError("nesterov=True needs a momentum; give one, such as 0.9")
     graph, rate = _checked(loss, weights, learning_rate)
     for name, weight, gradient in _with_gradients(graph, loss, weights):
-        old = weight.astype(gradient.dtype)
-        step = gradient + old * decay if decay else gradient
+        step = gradient + weight * decay if decay else gradient
         if momentum:
             velocity = _average(graph, f"{name}.momentum", step, momentum, 1)
             step = step + velocity * momentum if nesterov else velocity
-        graph.update(weight, (old - step * _as(rate, step)).astype(weight.dtype))
+        graph.update(weight, weight - step * _as(rate, step))
 
 
 def adam(
@@ -60,14 +60,20 @@ def adam(
         mean = _average(graph, f"{name}.mean", gradient, first, 1 - first)
         square = _average(graph, f"{name}.square", gradient.apply("square"), second, 1 - second)
         step = mean / (square.apply("sqrt") * _as(root_correction, mean) + epsilon) * _as(step_size, mean)
-        old = weight.astype(gradient.dtype)
-        graph.update(weight, ((old * _as(shrinking, old) if decay else old) - step).astype(weight.dtype))
+        graph.update(weight, (weight * _as(shrinking, weight) if decay else weight) - step)
 
 
 def _checked(loss: Any, weights: Any, rate: Any) -> tuple[Graph, float | Value]:
     graph = graph_of(loss, "loss")
     graph._checked_weights(loss, weights)
     graph._updatable({f"weights[{number}]": each._renamed for number, each in enumerate(weights)})
+    for each in weights:
+        if each.dtype != working_type(each):
+            raise DescriptorError(
+                f"small steps would be rounded away in {each!r}; keep it in float32, and read it with astype"
+            )
+        if varies(*each.shape):
+            raise DescriptorError(f"{each!r} has a Size, which a weight cannot; update it with graph.gradients")
     if not isinstance(rate, Value):
         return graph, number_below(rate, "learning_rate")
     graph._own(rate, "learning_rate")
@@ -77,10 +83,10 @@ def _checked(loss: Any, weights: Any, rate: Any) -> tuple[Graph, float | Value]:
 
 
 def _with_gradients(graph: Graph, loss: Value, weights: Sequence[Value]) -> list[tuple[str, Value, Value]]:
-    """Each weight with its name and its gradient, which has the type to compute in."""
+    """Each weight with its name and its gradient."""
     names = {port.variable: name for name, port in graph._inputs.items()}
     pairs = zip(weights, graph.gradients(loss, weights), strict=True)
-    return [(names[each._renamed.variable], each, gradient.astype(working_type(each))) for each, gradient in pairs]
+    return [(names[each._renamed.variable], each, gradient) for each, gradient in pairs]
 
 
 def _average(graph: Graph, name: str, term: Value, decay: float, share: float) -> Value:

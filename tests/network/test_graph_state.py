@@ -120,11 +120,16 @@ def test_bwd_sees_the_state_that_fwd_read():
 
 def test_saving_keeps_the_present_state(tmp_path):
     graph = Graph()
-    count = graph.state("count", [5])
+    count = graph.state("count", initial := np.array([5]))
+    initial[0] = 0
     graph.update(count, count + 1)
     network = create_network(graph)
     network.execute("fwd")
+    network.release()
     network.save(tmp_path / "counter.cvp")
+    network.release("count")
+    with pytest.raises(convplan.BindError, match="has been released"):
+        network.save(tmp_path / "counter.cvp")
     loaded = convplan.load(tmp_path / "counter.cvp")
     loaded.execute("fwd")
     assert states_of(loaded, "count") == [[7]]
@@ -147,6 +152,16 @@ def test_arithmetic_broadcasts_as_numpy_does():
     found = run(create_network(graph), data)
     for name, each in wanted.items():
         np.testing.assert_allclose(found[name], np.array(each, "float32"), rtol=1e-6, err_msg=name, strict=True)
+
+
+def test_long_sums_and_numbers_beyond_a_narrow_type():
+    graph, shapes = Graph(), {"rows": (2048, 1000), "line": (2**21 + 1,)}
+    for name, shape in shapes.items():
+        graph.output(f"mean of {name}", graph.input(name, shape).mean())
+    graph.output("quotient", 1e5 / graph.state("small", 100, "float16"))
+    found = run(create_network(graph), {"small": [100]} | {name: np.full(shape, 0.1) for name, shape in shapes.items()})
+    assert [found[f"mean of {name}"].item() for name in shapes] == pytest.approx([0.1, 0.1], rel=1e-5)
+    assert found["quotient"] == 1000
 
 
 def test_a_layer_takes_numbers_and_vectors():
@@ -189,6 +204,8 @@ def test_auto_layouts_need_no_copies():
         (lambda g, s: s + np.ones(2), "do not broadcast"),
         (lambda g, s: s + Graph().input("x", (3,)), "another graph"),
         (lambda g, s: s.apply("add"), "reads input, residual"),
+        (lambda g, s: g.input("x", (3,), "uint8") / 255, "convert it with astype"),
+        (lambda g, s: [g.update(s, s), create_network(g)], "with themselves"),
         (lambda g, s: s.astype("int8"), "is no float"),
     ],
 )

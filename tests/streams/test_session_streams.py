@@ -50,6 +50,27 @@ def test_what_cannot_be_streamed_is_named():
         Session(m.proto(m.CumSum("x", 2))).stream("time")
 
 
+def test_inputs_whose_axes_have_other_names_are_streamed_together():
+    m = Model(frames=(1, 2, "time"), samples=(1, 2, None))
+    proto = m.proto(m.Add("frames", m.Conv("samples", normal(2, 2, 4), pads=[3, 0])))
+    stream, feeds = Session(proto).stream("time"), {"frames": normal(1, 2, 5), "samples": normal(1, 2, 5)}
+    np.testing.assert_allclose(*stream.push(feeds).values(), *on_onnx_runtime(proto, feeds), atol=1e-5)
+
+
+def test_a_model_that_decides_by_the_length_gives_no_wrong_results():
+    def stream_for(threshold):
+        m = Model(x=(1, 2, "time"))
+        is_long = m.Cast(m.Greater(m.Slice(m.Shape("x"), [2], [3]), [threshold]), to=1)
+        return Session(m.proto(m.Mul(m.Conv("x", normal(2, 2, 3)), is_long))).stream("time")
+
+    with pytest.raises(UnsupportedError, match=r"Mul .* depends on the whole signal's length"):
+        stream_for(100_000)
+    stream = stream_for(100)
+    stream.push({"x": normal(1, 2, 100)})
+    with pytest.raises(convplan.BindError, match="time=100, which is too short"):
+        stream.finish()
+
+
 def test_the_command_writes_a_stream_for_python_and_for_c(tmp_path):
     m = Model(x=(1, 1, "time"))
     x = m.Concat(np.zeros((1, 1, 9)), "x", axis=2)

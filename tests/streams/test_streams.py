@@ -182,7 +182,10 @@ def test_signals_that_the_whole_run_would_refuse():
         return {"x": np.ones((1, 4, length), "float32")}
 
     stream = create_stream(graph_of(lambda g, x: conv(g, x, 4, 9, padding=0)[0]), "time")
-    assert stream.finish()["y"].shape == stream.push(ones(8))["y"].shape == stream.finish()["y"].shape == (1, 4, 0)
+    assert stream.finish()["y"].shape == stream.push(ones(8))["y"].shape == (1, 4, 0)
+    assert stream.push(ones(1))["y"].shape[2] + stream.finish()["y"].shape[2] == 1
+    with pytest.raises(UnsupportedError, match="widen that Size"):
+        create_stream(graph_of(lambda g, x: conv(g, x, 4, stride=9)[0], (1, 4, Size("time", 1, 5))), "time")
     stream = create_stream(graph_of(lambda g, x: g.pad(x, 5, mode="reflect")), "time")
     stream.push(ones(5))
     with pytest.raises(BindError, match="time=5, which is too short"):

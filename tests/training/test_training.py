@@ -107,7 +107,9 @@ def test_gradients_stop_where_they_are_told_to_and_each_loss_has_its_own():
     graph.output("half", *graph.gradients((x * graph.stop_gradient(x)).sum(), [x]))
     for name, gradient in zip(["whole", "none"], graph.gradients((x * x).sum(), [x, unused]), strict=True):
         graph.output(name, gradient)
+    training.sgd(x.mean() + unused, [unused], 0.5)
     network = one_run(graph)
+    assert value_of(network, "unused") == 0.5
     assert [value_of(network, name).tolist() for name in ("half", "whole", "none")] == [[1, 2, 3], [2, 4, 6], [0]]
 
 
@@ -155,6 +157,15 @@ def test_mistakes_are_named_and_add_no_state(mistake, words):
         mistake(graph, graph.state("w", np.ones((2, 3))))
     assert list(graph._inputs) == ["w"]
     assert not graph._updates
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "words"), [((2,), "bfloat16", "rounded away"), ((Size("n", 1, 4),), "float32", "has a Size")]
+)
+def test_weights_that_an_optimiser_cannot_follow(shape, dtype, words):
+    weight = Graph().input("w", shape, dtype)
+    with pytest.raises(DescriptorError, match=words):
+        training.adam(weight.sum(), [weight])
 
 
 def test_a_gradient_of_a_gradient_is_refused():

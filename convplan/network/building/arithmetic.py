@@ -9,6 +9,7 @@ import numpy as np
 
 from convplan.codegen.ir.sizes import varies
 from convplan.layouts.checks import is_number
+from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError, UnsupportedError
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 
@@ -62,13 +63,14 @@ class Arithmetic:
         """A post-op with two operands, such as "add". One may be a number or an array."""
         if is_number(second) and name in (*_WITH_NUMBER, "sub"):
             return self.elementwise(first, ("plus", -second) if name == "sub" else (_WITH_NUMBER[name], second))
+        if is_number(first) and name == "div":
+            return self.elementwise(second, _ONES, ("times", first), "div", residual=second)
         if is_number(first) and name in ("add", "sub", "mul"):
             return self.elementwise(second, *["neg"] * (name == "sub"), (_WITH_NUMBER.get(name, "plus"), first))
         graph = self._graph
         dtype = next(each.dtype for each in (first, second) if hasattr(each, "_graph"))
         first, second = (
-            each if hasattr(each, "_graph") else graph.constant([each] if is_number(each) else each, dtype)
-            for each in (first, second)
+            each if hasattr(each, "_graph") else graph.constant(np.atleast_1d(each), dtype) for each in (first, second)
         )
         if first.dtype != second.dtype:
             raise DescriptorError(f"{first!r} and {second!r} differ in type; convert one with astype")
@@ -79,6 +81,8 @@ class Arithmetic:
         )
 
     def elementwise(self, x: Value, *post_ops: Any, residual: Value | None = None, dtype: Any = None) -> Value:
+        if not element(x.dtype).is_float:
+            raise DescriptorError(f"{x!r} would be rounded to its type again; convert it with astype('float32')")
         graph, shape = self._graph, with_rank(x.shape, 2)
         operands = {"input": graph.reshape(x, shape)}
         if residual:

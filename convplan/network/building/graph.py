@@ -88,9 +88,10 @@ class Graph:
         self, name: str, initial: Any, dtype: Any = "float32", *, layout: Layout | str = "channels_first"
     ) -> Value:
         """An input whose memory the network provides, starting as `initial`. It lasts from run to run."""
-        first = _constant(initial, element(dtype), "initial")
+        first = np.asarray(_constant([initial] if is_number(initial) else initial, element(dtype), "initial").data)
         value = self.input(name, first.shape, dtype, layout=layout)
-        self._initial[name] = np.asarray(first.data)
+        # A copy, which for one number that is broadcast takes no memory.
+        self._initial[name] = first.copy() if any(first.strides) else np.broadcast_to(first.flat[:1], first.shape)
         return value
 
     def update(self, state: Value, value: Value) -> None:

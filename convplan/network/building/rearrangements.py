@@ -176,7 +176,7 @@ class Gradients(Rearrangement):
 
 @dataclass(frozen=True)
 class Fill(Rearrangement):
-    """Repeats the one element that it reads. Only bwd has it, for gradients that are zero."""
+    """Repeats the one element that it reads. Only gradients have it, where they are zero or one."""
 
     def schedule(self, node: Node, writer: StepWriter) -> None:
         writer.gather(node, Side(node.input.element, tuple(Placement.plain(size, 0) for size in node.output.shape)))

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from numbers import Real
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError
@@ -19,10 +22,13 @@ if TYPE_CHECKING:
 
 def _operator(name: str) -> tuple[Callable[..., Value], Callable[..., Value]]:
     """An operator's method and its reflected method."""
-    return (
-        lambda value, other: Arithmetic(value._graph).binary(name, value, other),
-        lambda value, other: Arithmetic(value._graph).binary(name, other, value),
-    )
+
+    def method(first: Any, second: Any) -> Any:
+        if not all(isinstance(each, Value | Real | np.ndarray | np.generic | list) for each in (first, second)):
+            return NotImplemented
+        return Arithmetic((first if isinstance(first, Value) else second)._graph).binary(name, first, second)
+
+    return method, lambda second, first: method(first, second)
 
 
 @stored("Value")
@@ -74,15 +80,18 @@ class Value:
         return self._pooled("average")
 
     def _pooled(self, kind: str) -> Value:
-        """Pool each channel's pixels, which can use whole vectors, and then the rest."""
+        """Pool each channel's pixels and then its images, which can use whole vectors, and then the rest."""
         graph = self._graph
 
         def over_pixels(x: Value) -> Value:
             types = {"dtype": x.dtype, "output_dtype": "float64" if x.dtype == "float64" else "float32"}
             return graph.add(PoolDescriptor(x.shape, x.shape[2:], kind=kind, **types), input=x)  # type: ignore[arg-type]
 
-        has_channels = len(self.shape) > 2 and isinstance(self.shape[1], int)
-        rest = over_pixels(self) if has_channels else self
+        rest = self
+        if len(self.shape) > 1 and isinstance(self.shape[1], int):
+            rest = graph.reshape(over_pixels(rest), self.shape[:2]) if len(self.shape) > 2 else rest
+            if self.shape[0] != 1 and self.shape[1] != 1:
+                rest = over_pixels(graph.permute(graph.reshape(rest, (1, *rest.shape)), (0, 2, 1)))
         return graph.reshape(over_pixels(graph.reshape(rest, (1, 1, math.prod(rest.shape)))), (1,))
 
     def __repr__(self) -> str:

@@ -295,7 +295,7 @@ def _scheduled(graph: Graph, request: Request) -> tuple[Schedule, StreamImage | 
     target, threads, algorithm, precision, reproducible, only_outputs, streaming = request
     if streaming:
         fusing = Fusing(target, algorithm, precision, reproducible)
-        return stream_schedule(graph, fusing, threads, streaming.axis, dict(streaming.others), streaming.chunk)
+        return stream_schedule(graph, fusing, threads, streaming)
     whole = schedule(graph, target, threads, algorithm, precision, reproducible)
     return whole if only_outputs is None else partial.bwd_from(whole, only_outputs, target), None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from convplan.codegen.targets import Target
+from convplan.layouts.checks import flag
 from convplan.layouts.errors import DescriptorError
 from convplan.network.building.graph import Graph
 from convplan.network.compiling.cached import checked_graph, checked_request
@@ -29,6 +30,7 @@ def explain_network(
     """What `create_network(graph, ...).explain()` would say, here or on the machine given as `target`."""
     if unknown:
         raise DescriptorError(f"{', '.join(unknown)} is not a keyword here; use target or those of create_network")
+    flag(flush_subnormals, "flush_subnormals")
     request = checked_request(device, threads, isa, algorithm, precision, reproducible, target)
     compiler = NetworkCompiler(checked_graph(graph), request, heuristic)
     compiler.decide()

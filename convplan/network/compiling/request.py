@@ -17,16 +17,11 @@ from convplan.codegen.targets.cpu import host_target
 from convplan.memory.arrays import Array
 from convplan.network.building.graph import Graph
 from convplan.network.building.nodes import Variable
+from convplan.network.running.stream_image import Streaming
 from convplan.planning import planner, tuning_file
 
 _OWN_SOURCE = source_digest(*(Path(package.__path__[0]) for package in (execution, memory, network)))
 SOURCE = digest((_OWN_SOURCE, planner.SOURCE))  # of all that makes or reads an image
-
-
-class Streaming(NamedTuple):
-    axis: str  # the name of the size that is time
-    others: tuple[tuple[str, int], ...]  # the value of each other size
-    chunk: int | None  # the length to plan for
 
 
 class Request(NamedTuple):

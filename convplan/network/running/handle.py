@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convplan.execution.handle import Handle
-from convplan.layouts.errors import UnsupportedError
+from convplan.layouts.errors import BindError, UnsupportedError
 from convplan.memory.arrays import Array
 from convplan.memory.device import HOST
 from convplan.memory.tensor import convert
@@ -45,17 +45,22 @@ class Network(Handle[NetworkPass]):
         image, model = self._origins()
         model.starting_from(self._present_states()).save(path, image)
 
+    def release(self, *roles: str) -> None:
+        """Release the memory bound to these roles or, if none is named, to all but the states."""
+        super().release(*roles or [name for name in (*self._memory.bindings, "scratch") if name not in self._states])
+
     def close(self) -> None:
         super().close()
         self._made_of = None
 
     def _present_states(self) -> dict[str, Array]:
-        """A copy of each state that is bound, in logical order."""
+        """A copy of each state, in logical order."""
         with self._lock:
             self.synchronize()
             self._memory.check_changes()
-            bound = {name: self._memory.given(name) for name in self._states}
-            return {name: convert(each, "channels_first").numpy() for name, each in bound.items() if each is not None}
+            for name in (each for each in self._states if self._memory.given(each) is None):
+                raise BindError(f"the state {name} has been released, so its value cannot be kept; bind it again")
+            return {name: convert(self._memory.given(name), "channels_first").numpy() for name in self._states}
 
     def _origins(self) -> tuple[NetworkImage, NetworkModel]:
         made_of = self._made_of

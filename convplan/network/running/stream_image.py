@@ -18,6 +18,16 @@ ENDS = SizeRange("ends", 0, 1, 0, 1)
 COLUMNS = "columns"  # what every layer calls the size that counts its new columns, so that equal ones share a kernel
 
 
+class Streaming(NamedTuple):
+    """How a graph is to be streamed."""
+
+    axis: str  # the name of the size that is time
+    others: tuple[tuple[str, int], ...]  # the value of each other size
+    chunk: int | None  # the length to plan for
+    shortest: int  # signal
+    names: tuple[tuple[str, str], ...]  # for messages: what the user calls each role
+
+
 class Clock(NamedTuple):
     """How far a tensor has been computed along its axis of time, in columns. Both counts are formulas of `TIME`."""
 
@@ -45,7 +55,7 @@ class StreamImage(NamedTuple):
     sizes: Sequence[tuple[str, int]]  # those in the steps, as formulas of the push's sizes and of earlier ones
     multiple_of: int  # a whole signal's length
     margin: int  # a formula of `TIME`, which is negative if a signal that ends then is too short for some layer
-    refusal: int  # a formula of the push's sizes, which is not zero if the signal cannot end there
+    refusal: int  # a formula of the push's sizes, which is not zero if it breaks one of those two rules
 
 
 def sizes_at(definitions: Mapping[str, int], time: int) -> Sizes:

@@ -15,7 +15,7 @@ from convplan.layouts.errors import DescriptorError, UnsupportedError
 from convplan.network.building.builder import Builder
 from convplan.network.building.graph import Graph, Port
 from convplan.network.building.nodes import Node, Variable, constant, needed, roles_of
-from convplan.network.building.rearrangements import Gradients, Snapshot
+from convplan.network.building.rearrangements import Fill, Gradients, Snapshot
 from convplan.network.fusing.flattening import flattened
 from convplan.network.fusing.fusion import fuse
 from convplan.network.fusing.narrowing import narrowed
@@ -106,7 +106,7 @@ def _whole_step(graph: Graph, nodes: list[Node], fusing: Fusing) -> PassNodes:
 
     builder, found = Builder(), dict[Variable, Variable]()
     for request, own in zip(requests, weights, strict=True):
-        seed = constant(np.ones(request.input.shape), request.input.element)
+        seed = builder.rearranged(Fill(), constant(np.ones(1), request.input.element), request.input.shape)
         backward, of_weights = gradients.backward(forward, [(request.input, seed)], own.values())
         builder.nodes += backward
         found |= {request.writes[role]: of_weights[each] for role, each in own.items()}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import FLOAT64
+from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Layout
 from convplan.memory.forms import form_of
 from convplan.network.building.graph import SAVED, Graph, Port
@@ -63,6 +64,11 @@ def placed(
     places.arrange(pair for each in passes.values() for pair in with_places(each.outputs))
     writer = StepWriter(places, target)
     steps = {name: writer.write(each.nodes, with_places(each.outputs), each.updates) for name, each in passes.items()}
+
+    if not steps["fwd"]:
+        raise DescriptorError(
+            "this graph only replaces its states with themselves; give it an output or another update"
+        )
 
     if isinstance(target, CpuTarget):
         touches = Counter(place.block for each in steps.values() for step in each for place in step.places.values())

@@ -11,17 +11,17 @@ from convplan.network.streaming.timeline import Timeline
 
 
 class PushSizes:
-    def __init__(self, timeline: Timeline, chunk: int, margin: int) -> None:
-        """Plans are made for a chunk of length `chunk`. `margin` is as in `StreamImage`."""
+    def __init__(self, timeline: Timeline, chunk: int) -> None:
+        """Plans are made for a chunk of length `chunk`."""
         self.definitions: list[tuple[str, int]] = []
         self._timeline, self._chunk = timeline, chunk
         self._names: dict[int, int] = {}
         self._columns: dict[Clock, int] = {}
         self._gates: dict[str, int] = {}
         self._at_start, self._at_end = self._moment(PAST.size), self._moment(PAST.size + LENGTH.size)
-        # A signal that is too short has no results, so its last push runs nothing.
-        self.is_whole = self.is_positive(self.at_end(margin) + 1)
-        self.ends = self.named(ENDS.size * self.is_whole, 0, 1)
+        self.ends = self.named(
+            ENDS.size * self.is_positive(self.at_end(TIME.size)), 0, 1
+        )  # an empty signal has no results
 
     def named(self, formula: int, least: int = -VAST, most: int = VAST) -> int:
         if varies(formula) and formula not in self._names:

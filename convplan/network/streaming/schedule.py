@@ -13,7 +13,15 @@ from convplan.memory.forms import form_of
 from convplan.network.building.graph import SAVED, Graph, Port
 from convplan.network.building.nodes import Variable, needed
 from convplan.network.building.rearrangements import Gradients
-from convplan.network.running.stream_image import COLUMNS, ENDS, LONGEST_CHUNK, TIME, Clock, StreamImage, StreamPort
+from convplan.network.running.stream_image import (
+    COLUMNS,
+    LONGEST_CHUNK,
+    TIME,
+    Clock,
+    StreamImage,
+    Streaming,
+    StreamPort,
+)
 from convplan.network.scheduling.passes import Fusing, PassNodes, results_of
 from convplan.network.scheduling.schedule import Schedule, placed
 from convplan.network.scheduling.steps import NetworkStep
@@ -26,12 +34,10 @@ from convplan.network.streaming.signals import Signals
 _USUAL_COLUMNS = 16  # of the slowest signal, in the chunk that plans are made for unless one is given
 
 
-def stream_schedule(
-    graph: Graph, fusing: Fusing, threads: int, axis: str, others: Mapping[str, int], chunk: int | None
-) -> tuple[Schedule, StreamImage]:
-    """`axis` is the name of the size that is time, and `others` has the values of the other sizes."""
-    (time,) = [each for each in graph._ranges if each.name == axis]
-    signals, results = Signals(time, others), results_of(graph)
+def stream_schedule(graph: Graph, fusing: Fusing, threads: int, how: Streaming) -> tuple[Schedule, StreamImage]:
+    (time,) = [each for each in graph._ranges if each.name == how.axis]
+    others, names = dict(how.others), dict(how.names)
+    signals, results = Signals(time, others, how.shortest), results_of(graph)
     nodes = needed(graph._builder.nodes, results)
     if graph._updates or graph._initial or any(isinstance(node.op, Gradients) for node in nodes):
         raise UnsupportedError("a stream is for inference, and keeps its own state; leave out states and gradients")
@@ -39,12 +45,12 @@ def stream_schedule(
     nodes = fusing._replace(has_prologues=False).fused(with_plain_ends(nodes, signals), results)
 
     for name, port in graph._inputs.items():
-        signals.add_input(name, port.variable)
+        signals.add_input(names[name], port.variable)
     readings = [signals.add_node(node) for node in nodes]
-    of_outputs = {name: signals.add_output(name, port.variable) for name, port in graph._outputs.items()}
+    of_outputs = {name: signals.add_output(names[name], port.variable) for name, port in graph._outputs.items()}
     margin = signals.margin()
     slowest = min(signals.timeline.trend(each.length).rate for each in signals.of_variables.values())
-    push = PushSizes(signals.timeline, min(chunk or math.ceil(_USUAL_COLUMNS / slowest), LONGEST_CHUNK), margin)
+    push = PushSizes(signals.timeline, min(how.chunk or math.ceil(_USUAL_COLUMNS / slowest), LONGEST_CHUNK))
 
     chunked = ChunkedNodes(signals, push, Sizes(others))
     inputs = {name: chunked.add_input(port.variable) for name, port in graph._inputs.items()}
@@ -70,7 +76,7 @@ def stream_schedule(
         sizes=push.definitions,
         multiple_of=time.multiple_of,
         margin=margin,
-        refusal=_refusal(push, time.multiple_of, [each.clock.total for each in of_outputs.values()]),
+        refusal=push.ends * push.is_positive(larger(push.at_end(TIME.size % time.multiple_of), -push.at_end(margin))),
     )
     return found._replace(steps={"fwd": steps}), image
 
@@ -89,10 +95,3 @@ def _dense(variables: Mapping[str, Variable]) -> dict[str, Port]:
     return {
         name: Port(each, form_of(each.shape, each.element, "channels_first").layout) for name, each in variables.items()
     }
-
-
-def _refusal(push: PushSizes, multiple_of: int, totals: list[int]) -> int:
-    """A signal cannot end between two multiples, or where it is too short for some layer and yet would have results."""
-    results = push.is_positive(sum(larger(push.at_end(each), 0) for each in totals))
-    lacks_results = push.named(results * push.is_positive(push.at_end(TIME.size)), 0, 1) * (1 - push.is_whole)
-    return ENDS.size * push.named(push.at_end(TIME.size % multiple_of) + lacks_results, 0)

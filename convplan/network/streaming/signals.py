@@ -55,12 +55,12 @@ class Signal:
 
 
 class Signals:
-    def __init__(self, time: SizeRange, others: Mapping[str, int]) -> None:
+    def __init__(self, time: SizeRange, others: Mapping[str, int], shortest: int) -> None:
         """`others` are the values of the graph's other sizes."""
         self.timeline, self._time = Timeline(), time
         self._replacements = {**others, time.name: round_up(TIME.size, time.multiple_of)}
         self.of_variables: dict[Variable, Signal] = {}
-        self._margins = [TIME.size - 1]  # formulas that are not negative for any signal that the graph takes
+        self._margins = [TIME.size - shortest]  # formulas that are not negative for any signal that the graph takes
 
     def shape(self, variable: Variable) -> tuple[int, ...]:
         """The shape for the whole signal, as formulas of the time."""
@@ -128,10 +128,18 @@ class Signals:
     def refusal(self, node: Node) -> UnsupportedError:
         kind = type(node.op).__name__.lower() if node.rearrangement else node.layer.in_words()
         label = f"{' + '.join(node.names)} ({kind})" if node.names else kind
+        name = self._time.name
+        if self._has_too_narrow_a_range(node):
+            return UnsupportedError(f"the layer {label} has one length of result for {self._time}; widen that Size")
         return UnsupportedError(
-            f"the layer {label} needs the whole signal along {self._time.name}, or its length, so it cannot be "
-            "streamed; stream the part of the model before it"
+            f"the layer {label} cannot be streamed along {name}: it needs the whole signal or its length, or has no "
+            "form for chunks; stream the part of the model before it"
         )
+
+    def _has_too_narrow_a_range(self, node: Node) -> bool:
+        source = self.of_variables.get(node.reads.get("input", node.output))
+        window = source and not node.rearrangement and node.layer.window(source.axis)
+        return bool(window and not varies(window.reach, *window.padding) and not self.axes_of_time(node.output))
 
     def _window(self, node: Node, operands: Mapping[str, Signal], axis: int) -> AxisWindow:
         window: AxisWindow | None

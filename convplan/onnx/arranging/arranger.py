@@ -27,7 +27,15 @@ from convplan.onnx.arranging.runtime_models import runtime_pieces
 from convplan.onnx.reading.branches import BRANCHES, branch_of
 from convplan.onnx.reading.dataflow import Dataflow, Op, holds_convolution, is_convolution
 from convplan.onnx.reading.tensors import declared
-from convplan.onnx.session.image import ArrangementImage, Branch, BranchPiece, NetworkPiece, SessionSettings, Shapes
+from convplan.onnx.session.image import (
+    ArrangementImage,
+    Branch,
+    BranchPiece,
+    NetworkPiece,
+    SessionSettings,
+    Shapes,
+    TensorAxis,
+)
 from convplan.onnx.session.ports import ModelInputs, shapes_in_words, shapes_of
 from convplan.onnx.translating.operands import Given
 from convplan.onnx.translating.translation import Refusal
@@ -89,6 +97,10 @@ class Arranger:
         """The one region of a model that was divided without a fallback."""
         (piece,) = self._ours()
         return self._region(piece)
+
+    @property
+    def limited_by(self) -> Mapping[TensorAxis, str]:
+        return self._axes.limited_by
 
     def skips_a_convolution(self) -> bool:
         """Whether a convolution was handed back for an input that this call left empty, as by detecting nothing."""

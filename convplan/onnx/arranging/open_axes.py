@@ -44,6 +44,7 @@ class OpenAxes:
         self._batch_keys = {key for (_, axis), key in self._keys.items() if axis == 0}
         self.changed = self._changed()
         self._open_keys = self._keys_to_open()
+        self.limited_by: dict[TensorAxis, str] = {}  # a node that refuses each axis's larger sizes, or differs there
         self._fixed: set[TensorAxis] = set()
         self._following_batch: set[TensorAxis] = set()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import SizeRange, bounds, ranges_in, substituted, varies
+from convplan.codegen.ir.sizes import BeyondPrecision, SizeRange, bounds, ranges_in, substituted, varies
 from convplan.frontend import logic
 from convplan.frontend.size_search import Replacements, narrowed
 from convplan.layouts.errors import ConvPlanError
@@ -120,6 +120,12 @@ class _Sweep:
         def accepts_at(name: str, value: int) -> bool:
             return accepts(fixed | {name: value})
 
+        # Sizes may also be narrowed because they must agree, or because together they would make too large a tensor.
+        are_tied = any(other.name != name for name, size in found.items() for other in ranges_in(size))
+        for each in () if are_tied or isinstance(refusal.cause, BeyondPrecision) else sizes:
+            if _cuts_top(each, found[each.name]) and not accepts_at(each.name, each.size):
+                self._axes.limited_by[sources[each]] = f"{op.kind} [{op.name}]"
+
         for each in sizes:
             if op.kind == "If" and self._axes.is_promised(sources[each]) and _is_one_side(each, found[each.name]):
                 continue  # the other side gets an arrangement of its own
@@ -160,6 +166,11 @@ class _Sweep:
         except (Refusal, ConvPlanError):
             return False
         return True
+
+
+def _cuts_top(size: SizeRange, narrower: int) -> bool:
+    """Whether `narrower` leaves out the largest sizes, beyond those that are no multiple of its step."""
+    return bounds(narrower)[1] + max((each.multiple_of for each in ranges_in(narrower)), default=1) <= size.most
 
 
 def _is_one_side(size: SizeRange, narrower: int) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.sizes import Size, bounds, is_sure, larger, smaller, varies, whole_ratio
+from convplan.codegen.ir.sizes import BeyondPrecision, Size, bounds, is_sure, larger, smaller, varies, whole_ratio
 from convplan.frontend.operands import Filled, NeedsFixedSizes
 from convplan.memory.arrays import Array
 from convplan.onnx.reading.dataflow import MEASURING, RESHAPING, Op
@@ -22,6 +22,10 @@ from convplan.onnx.translating.operands import Numbers, Ratio
 # These operators only move the elements of their first input or, for Concat, of all inputs.
 MOVING = (*RESHAPING, "Concat", "Expand", "Gather", "Slice", "Split", "Transpose")
 _UNARY = ("Abs", "Cast", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Sigmoid", "Sqrt", "Tanh")
+
+
+class _Overflows(NeedsFixedSizes, BeyondPrecision):
+    pass
 
 
 def measured(op: Op, shape: tuple[int, ...]) -> Any:
@@ -75,8 +79,10 @@ def _computed(op: Op, given: Sequence[Any]) -> list[Any] | None:
     if function is None or function.__code__.co_argcount != len(given) or any(None in row for row in rows):
         return None
     results = [_with_ratio(op.kind, dtype, *row) if Ratio in map(type, row) else function(*row) for row in rows]
-    if not all(each is not None and _holds(dtype, each) for each in results):
+    if any(each is None for each in results):
         return None
+    if not all(_holds(dtype, each) for each in results if each is not None):
+        raise NeedsFixedSizes if dtype.kind == "b" else _Overflows
     return [_settled(np.array(results, object).reshape(operands[0].shape), dtype)]
 
 

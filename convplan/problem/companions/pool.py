@@ -91,7 +91,7 @@ class PoolDescriptor(QuantisableDescriptor):
     ) -> None:
         self._set(input_shape=checked_shape(input_shape, "input_shape", least_first=0, least_rank=1))
         rank = len(self.input_shape) - 2
-        self._set(kernel=sizes_per_axis(kernel, "kernel", rank, 1, MAX_TAPS))
+        self._set(kernel=sizes_per_axis(kernel, "kernel", rank, 1, _MAX_WINDOW))
         self._set(
             kind=one_of(kind, "kind", ("max", "average", "sum")),
             stride=self._windows_apart() if stride is None else per_axis(stride, "stride", rank, 1),
@@ -122,6 +122,10 @@ class PoolDescriptor(QuantisableDescriptor):
                 raise DescriptorError(
                     f"kernel={self.kernel} with padding={self.padding} does not fit input_shape={self.input_shape}; "
                     "the only Size that a pool takes is a kernel as long as its axis, without padding or dilation"
+                )
+            if not window.is_whole_axis and window.taps > MAX_TAPS:
+                raise DescriptorError(
+                    f"kernel={self.kernel} is too large; short of its whole axis, it has at most 2**20 taps"
                 )
             if may_be(window.reach > MAX_EXTENT):
                 raise DescriptorError(f"dilation={self.dilation} is too large; a dilated kernel spans at most 2**40")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import at_some_sizes, is_sure, may_be, ranges_in, whole_ratio
+from convplan.codegen.ir.sizes import BeyondPrecision, at_some_sizes, is_sure, may_be, ranges_in, whole_ratio
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.elements import FLOAT64
@@ -22,6 +22,10 @@ from convplan.problem.roles import PLAIN, Role
 
 LONGEST_IN_FLOAT32 = 2**20  # beyond it, float32 would misplace an output by a good part of an element
 _WHOLE_IN_FLOAT64 = 2**53
+
+
+class _RoundsDifferently(DescriptorError, BeyondPrecision):
+    pass
 
 
 @stored("ResizeDescriptor")
@@ -70,7 +74,7 @@ class ResizeDescriptor(QuantisableDescriptor):
         for axis, lengths in enumerate(zip(self.input_shape[2:], self.output_size, strict=True)):
             are_long = [length > LONGEST_IN_FLOAT32 for length in lengths]
             if not copies_along(self, axis) and any(map(may_be, are_long)) and not any(map(is_sure, are_long)):
-                raise DescriptorError(
+                raise _RoundsDifferently(
                     f"resizing {lengths[0]} to {lengths[1]} rounds in another way beyond 2**20 elements"
                     f"{at_some_sizes(lengths)}; keep the range on one side of that"
                 )
