@@ -94,7 +94,7 @@ def request_of(options: Mapping[str, Any], others: Mapping[str, int]) -> Request
     keywords = {name: options[name] for name in ("threads", "isa", "algorithm", "precision", "reproducible")}
     names = tuple((role, name) for side in ("inputs", "outputs") for name, role in options[side].items())
     streaming = Streaming(options["axis"], tuple(others.items()), options["chunk"], options["shortest"], names)
-    return checked_request("cpu", **keywords)._replace(streaming=streaming)
+    return checked_request(**keywords)._replace(streaming=streaming)
 
 
 _LIVE: weakref.WeakValueDictionary[str, StreamModel] = weakref.WeakValueDictionary()

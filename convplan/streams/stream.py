@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.codegen.ir.sizes import Sizes
-from convplan.layouts.checks import flag, whole_number
+from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.memory.arrays import Array, address, allocate
 from convplan.network.building.graph import SAVED, Graph
-from convplan.network.compiling.cached import checked_graph
+from convplan.network.compiling.cached import checked_graph, checked_request
 from convplan.network.running.stream_image import LONGEST_CHUNK, sizes_at
 from convplan.planning.decisions import Heuristic
 from convplan.streams import chunks
-from convplan.streams.compiled import CompiledStream, StreamModel, request_of, shared_model
+from convplan.streams.compiled import CompiledStream, StreamModel, shared_model
 
 _BYTE = np.dtype("uint8")
 
@@ -165,31 +165,17 @@ def create_stream(
     *,
     chunk: int | None = None,
     sizes: Mapping[str, int] | None = None,
-    device: str = "cpu",
-    threads: int | None = None,
-    isa: str | None = None,
-    algorithm: str = "auto",
-    flush_subnormals: bool = False,
     heuristic: Heuristic | None = None,
-    precision: str = "highest",
-    reproducible: bool = False,
+    **keywords: Any,
 ) -> Stream:
     """A stream along the `Size` that is called `axis`. Its plans suit chunks of length `chunk`, and any length works.
 
     `sizes` gives the other sizes that are compiled for now. The other keywords are `create_network`'s.
     """
-    if device != "cpu":
+    if (device := keywords.pop("device", "cpu")) != "cpu":
         raise UnsupportedError(f"device={shown(device)}; a stream runs on the CPU, so leave it out")
     inputs, outputs = ({name: name for name in side} for side in (checked_graph(graph)._inputs, graph._outputs))
-    options = {
-        "threads": threads,
-        "isa": isa,
-        "algorithm": algorithm,
-        "flush_subnormals": flush_subnormals,
-        "precision": precision,
-        "reproducible": reproducible,
-    }
-    return open_stream(graph, Naming(axis, axis, inputs, outputs), chunk, sizes, options, heuristic)
+    return open_stream(graph, Naming(axis, axis, inputs, outputs), chunk, sizes, keywords, heuristic)
 
 
 class Naming(NamedTuple):
@@ -204,7 +190,12 @@ class Naming(NamedTuple):
 
 
 def open_stream(
-    graph: Graph, naming: Naming, chunk: Any, sizes: Any, options: Mapping[str, Any], heuristic: Heuristic | None = None
+    graph: Graph,
+    naming: Naming,
+    chunk: Any,
+    sizes: Any,
+    keywords: Mapping[str, Any],
+    heuristic: Heuristic | None = None,
 ) -> Stream:
     others = [each for each in graph._ranges if each.name != naming.axis]
     if len(others) == len(graph._ranges):
@@ -215,16 +206,16 @@ def open_stream(
     if not isinstance(sizes, Mapping | None):
         raise DescriptorError(f"sizes={shown(sizes)} must be a dict such as {{'batch': 4}}")
     given = Sizes.checked(others, {each.name: each.typical for each in others} | dict(sizes or {})).given
+    request = checked_request(**keywords)
     options = {
-        **options,
-        **naming._asdict(),
+        "threads": None if keywords.get("threads") is None else request.threads,
+        "isa": keywords.get("isa"),
+        "algorithm": request.algorithm,
+        "flush_subnormals": bool(keywords.get("flush_subnormals")),
+        "precision": request.precision,
+        "reproducible": request.reproducible,
         "sizes": given,
         "chunk": None if chunk is None else whole_number(chunk, "chunk", 1),
-    }
-    request = request_of(options, given)
-    options |= {
-        "threads": None if options["threads"] is None else request.threads,
-        "reproducible": request.reproducible,
-        "flush_subnormals": flag(options["flush_subnormals"], "flush_subnormals"),
+        **naming._asdict(),
     }
     return Stream(shared_model(graph, options, heuristic))

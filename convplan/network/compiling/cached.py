@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from convplan.codegen.compiling import cache
 from convplan.codegen.targets import Target
 from convplan.execution.encoding import decoded, encoded
@@ -18,20 +20,11 @@ from convplan.planning.layer_planner import checked_threads
 from convplan.problem.passes import ALGORITHMS, PRECISIONS
 
 
-def compile_network(
-    graph: Graph,
-    device: str = "cpu",
-    threads: int | None = None,
-    isa: str | None = None,
-    algorithm: str = "auto",
-    flush_subnormals: bool = False,
-    heuristic: Heuristic | None = None,
-    precision: str = "highest",
-    reproducible: bool = False,
-) -> CompiledNetwork:
+def compile_network(graph: Graph, *, heuristic: Heuristic | None = None, **keywords: Any) -> CompiledNetwork:
+    """The keywords are those of `create_network`."""
     checked_graph(graph)
-    opened, whole = open_device(device), checked_request(device, threads, isa, algorithm, precision, reproducible)
-    flushes = flag(flush_subnormals, "flush_subnormals")
+    opened, whole = open_device(keywords.get("device", "cpu")), checked_request(**keywords)
+    flushes = bool(keywords.get("flush_subnormals"))
 
     def load(request: Request) -> CompiledNetwork:
         # A GPU's kernels depend on how bound memory is aligned, so they are cached apart.
@@ -51,14 +44,22 @@ def checked_graph(graph: Graph) -> Graph:
 
 
 def checked_request(
-    device: str,
-    threads: int | None,
-    isa: str | None,
-    algorithm: str,
-    precision: str,
-    reproducible: bool,
     target: Target | str | None = None,
+    /,
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    isa: str | None = None,
+    algorithm: str = "auto",
+    flush_subnormals: bool = False,
+    precision: str = "highest",
+    reproducible: bool = False,
+    **unknown: Any,
 ) -> Request:
+    """The keywords of `create_network`, for this machine or for the one that `target` describes."""
+    if unknown:
+        raise DescriptorError(f"{', '.join(unknown)} is not a keyword here; leave it out")
+    flag(flush_subnormals, "flush_subnormals")
     target = chosen_target(target, device, isa)
     method = one_of(algorithm, "algorithm", ALGORITHMS), one_of(precision, "precision", PRECISIONS)
     return Request(target, checked_threads(threads, target), *method, flag(reproducible, "reproducible"))

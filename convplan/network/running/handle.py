@@ -90,16 +90,20 @@ def create_network(
     reproducible: bool = False,
 ) -> Network:
     """Fuse, lay out, plan and compile `graph`. The keywords are `create_layer`'s, and hold for every layer."""
-    compiled = compile_network(
-        graph, device, threads, isa, algorithm, flush_subnormals, heuristic, precision, reproducible
-    )
-    options = {
-        "device": compiled.device.name,
-        "threads": None if threads is None else compiled.image.threads,
+    options: dict[str, Any] = {
+        "device": device,
+        "threads": threads,
         "isa": isa,
         "algorithm": algorithm,
-        "flush_subnormals": bool(flush_subnormals),
+        "flush_subnormals": flush_subnormals,
         "precision": precision,
+        "reproducible": reproducible,
+    }
+    compiled = compile_network(graph, heuristic=heuristic, **options)
+    options |= {  # as plain values, for a saved file
+        "device": compiled.device.name,
+        "threads": None if threads is None else compiled.image.threads,
+        "flush_subnormals": bool(flush_subnormals),
         "reproducible": bool(reproducible),
     }
     return Network(compiled, NetworkModel.of(graph, options), graph._initial)

@@ -23,7 +23,6 @@ def stream_of(model: SessionModel, axis: str, chunk: Any, sizes: Mapping[str, tu
         raise error.with_fix(STREAMS_FIX) from None
     options = {
         "threads": None if model.has_default_threads else settings.threads,
-        "isa": None,
         "algorithm": settings.algorithm,
         "flush_subnormals": model.how.flushes,
         "precision": settings.precision,
