@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = _layer_command(commands, "explain", "show the plans of layers, and why", inspecting.explain)
     explain.add_argument("--candidates", type=int, default=0, metavar="N", help="also list the N next best plans")
+    explain.add_argument("--verbose", action="store_true", help="also say why each other solver does not apply")
     described = explain.add_argument_group("plan for another machine")
     described.add_argument("--target", choices=TARGET_NAMES, metavar="NAME", help=", ".join(TARGET_NAMES))
     for level in ("l1", "l2", "l3"):
@@ -166,7 +167,7 @@ def _layer_command(
     add("--batch", type=int, metavar="N", help="override the layers' batch size")
     add("--dtype", help="override the layers' type, which is float32 unless they give one")
     add("--layout", choices=("auto", "channels_first", "channels_last"))
-    add("--size", action="append", default=[], metavar="AXIS=N", help="size of a model's named input axis")
+    add("--size", action="append", default=[], metavar="AXIS=N", help="size of a model's open axis, or of a Size")
     add("--transposed", action="store_true", default=None, help="read ambiguous layers as transposed")
     add = command.add_argument_group("how to plan them").add_argument
     add("--device", default="cpu", help="cpu, cuda or cuda:N; default: %(default)s")

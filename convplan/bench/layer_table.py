@@ -11,11 +11,11 @@ from typing import Any
 from convplan.bench import onednn, peers, sessions
 from convplan.bench.harness import Harness, remarks
 from convplan.bench.layers import Measurement, measure
+from convplan.codegen.ir.sizes import Sizes
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import Descriptor
 from convplan.workbench import options as given
 from convplan.workbench import plots, whole_models
-from convplan.workbench.descriptor_text import descriptor_text
 from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords
 from convplan.workbench.report import Column, roof_cell
 
@@ -25,8 +25,8 @@ _ROOF = (
     "With *, that is no limit for this plan: it does less work, or the roof was timed too slow."
 )
 _BARE = (
-    '"bare" layers are timed and checked with zero padding, the usual types for their input, and nothing fused, '
-    "as the peers have no more"
+    '"bare" layers are timed and checked at their typical sizes, with zero padding, the usual types for their input, '
+    "and nothing fused, as the peers have no more"
 )
 
 
@@ -71,7 +71,7 @@ def _table(harness: Harness, work: list[tuple[NamedLayer, str]], keywords: dict[
         if result.disturbed:
             harness.disturbed.append(layer.name)
         row = given.identity(layer, name) | _cells(result)
-        row["timed_as"] = None if timed == layer.descriptor else descriptor_text(timed)
+        row["timed_as"] = None if timed == layer.descriptor else repr(timed)
         notes = remarks(result.is_right, result.disturbed) + (["bare"] if row["timed_as"] else [])
         noted.update(notes)
         outcome = "  ".join([result.solver, *notes])
@@ -104,7 +104,8 @@ def _legend(harness: Harness, able: Sequence[str]) -> Iterator[str]:
 
 
 def _bare(desc: Descriptor) -> Descriptor:
-    """A convolution without a model's fused steps, which neither the peers nor the check have."""
+    """A layer at its typical sizes and without a model's fused steps, which neither the peers nor the check have."""
+    desc = Sizes().fixed(desc)
     if not isinstance(desc, ConvDescriptor):
         return desc
     layouts = {name: getattr(desc, name) for name in LAYOUTS}

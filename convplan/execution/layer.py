@@ -33,10 +33,10 @@ class Layer(Handle[LayerPass]):
     def plan(self) -> Plan:
         return self._plan
 
-    def explain(self) -> str:
-        """The plan in words, with its reasons."""
+    def explain(self, *, verbose: bool = False) -> str:
+        """The plan in words, with its reasons. `verbose` adds why each other solver does not apply."""
         self._check_open()
-        return self._decided.explain({name: compiled.scratch_size for name, compiled in self._passes.items()})
+        return self._decided.explain({name: compiled.scratch_size for name, compiled in self._passes.items()}, verbose)
 
     def source(self, pass_name: str) -> str:
         return "\n".join(self._passes[name].source() for name in self._parts(pass_name))

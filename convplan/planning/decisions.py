@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from convplan.codegen.compiling.cache import cached
 from convplan.codegen.targets.cpu import CpuTarget
-from convplan.layouts.checks import one_of
+from convplan.layouts.checks import flag, one_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.memo import cached_property
 from convplan.layouts.stored import stored
@@ -88,7 +88,7 @@ class Decided(NamedTuple):
     plan: Plan
     origins: dict[str, str]  # by pass
 
-    def explain(self, scratch: Mapping[str, int] | None = None) -> str:
+    def explain(self, scratch: Mapping[str, int] | None = None, verbose: bool = False) -> str:
         operation, target = self.planner.operation, self.planner.options.target
         layouts = ", ".join(f"{role} {operation.roles(target)[role].layout}" for role in operation.main_roles)
         lines = [repr(operation.descriptor), f"target: {target}", f"layouts: {layouts}"]
@@ -97,7 +97,7 @@ class Decided(NamedTuple):
         lines += [f"size: {each}, planned for {each.typical}" for each in operation.ranges]
         for name, planner in self.planner.passes.items():
             knobs = self.plan.knobs(name)
-            lines += planner.explain(knobs)
+            lines += planner.explain(knobs, flag(verbose, "verbose"))
             lines.append(f"  chosen by: {self.origins[name]}")
             lines.append(f"  knobs: {knobs_in_words(knobs)}")
             if scratch:

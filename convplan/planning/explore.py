@@ -83,9 +83,9 @@ def make_plan(desc: Descriptor, **keywords: Any) -> Plan:
     return plan
 
 
-def explain(desc: Descriptor, **keywords: Any) -> str:
-    """`make_plan`'s result in words, with its reasons and the solvers that lost or declined."""
-    return decided_for(desc, **keywords).explain()
+def explain(desc: Descriptor, *, verbose: bool = False, **keywords: Any) -> str:
+    """`make_plan`'s result in words, with the solvers that lost. `verbose` adds why each other one does not apply."""
+    return decided_for(desc, **keywords).explain(verbose=verbose)
 
 
 def candidates(desc: Descriptor, pass_name: str, **keywords: Any) -> Iterator[Plan]:

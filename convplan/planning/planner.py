@@ -72,14 +72,18 @@ class PassPlanner:
 
     def choices(self) -> list[Choice]:
         """Everything that the solvers propose, fastest estimate first."""
-        willing = [solver for solver in self.solvers.values() if not self._objection(solver)]
-        if not willing:
+        if all(map(self._objection, self.solvers.values())):
             raise self._refusal()
-        found = [Choice(solver, knobs) for solver in willing for knobs in self._candidates(solver)]
-        if not found:
+        if not self._proposals:
             raise UnsupportedError(
                 f"no plan for {self.pass_name} fits the target ({self.target}); describe a larger one"
             )
+        return list(self._proposals)
+
+    @cached_property
+    def _proposals(self) -> list[Choice]:
+        willing = [solver for solver in self.solvers.values() if not self._objection(solver)]
+        found = [Choice(solver, knobs) for solver in willing for knobs in self._candidates(solver)]
         return sorted(found, key=lambda choice: choice.cycles)
 
     def _candidates(self, solver: Solver[Any]) -> list[Any]:
@@ -142,7 +146,7 @@ class PassPlanner:
         threads = knobs.get("threads")
         return threads if type(threads) is int and not self.is_empty else 1
 
-    def explain(self, knobs: Mapping[str, Any]) -> list[str]:
+    def explain(self, knobs: Mapping[str, Any], verbose: bool) -> list[str]:
         if self.is_empty:
             return [f"{self.pass_name}: the batch is empty"]
         solver, chosen = self.checked(knobs)
@@ -159,9 +163,11 @@ class PassPlanner:
             lines.append(
                 f"reproducible: {', '.join(fixed_knobs(*self._standard)) or 'the solver'} as in the standard case"
             )
-        for other in self.solvers.values():
-            if other is not solver:
-                lines.append(f"not {other.name}: {self.why_not(other.name)}")
+        others = [name for name in self.solvers if name != solver.name]
+        rivals = {choice.solver.name for choice in self._proposals}
+        lines += [f"not {name}: {self.why_not(name)}" for name in others if verbose or name in rivals]
+        if not verbose and (folded := len(set(others) - rivals)):
+            lines.append(f"other solvers that do not apply: {folded}; verbose=True or --verbose says why")
         if local := self.operation.local_axes(self.algorithm):
             kept = "is kept" if solver.is_local(chosen) else "would be kept, but for this plan,"
             lines.append(f"local: each result {kept} to its own window along spatial axes {local}")
@@ -172,8 +178,8 @@ class PassPlanner:
         solver = self.solvers[name]
         if objection := self._objection(solver):
             return objection
-        if estimates := [solver.estimate(knobs).cycles for knobs in self._candidates(solver)]:
-            return f"its best estimate is {min(estimates):.3g} cycles"
+        if best := next((choice for choice in self._proposals if choice.solver is solver), None):
+            return f"its best estimate is {best.cycles:.3g} cycles"
         return solver.why_no_candidates()
 
     def _allows(self, solver: Solver[Any]) -> bool:

@@ -27,6 +27,7 @@ from convplan.problem.descriptor import (
     is_too_large,
     require_residual,
 )
+from convplan.problem.descriptor_text import is_descriptor, parsed, with_ranges
 from convplan.problem.passes import PASSES
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -155,7 +156,10 @@ class ConvDescriptor(Descriptor):
 
     @classmethod
     def parse(cls, text: str, **keywords: Any) -> ConvDescriptor:
-        """Read benchdnn notation, such as `mb16ic64ih56oc64kh3ph1`. Keywords add to it or override it."""
+        """Read a descriptor's `repr`, or benchdnn notation like `mb16ic64ih56oc64kh3ph1`. Keywords override it."""
+        if isinstance(text, str) and is_descriptor(text):
+            found: ConvDescriptor = parsed(text, [ConvDescriptor], {}, keywords)
+            return found
         transposed = flag(keywords.get("transposed", False), "transposed")
         return cls(**(benchdnn.geometry(text, transposed) | keywords))
 
@@ -181,7 +185,7 @@ class ConvDescriptor(Descriptor):
         if any(name in _TYPES for name in changed):  # their defaults follow one another, so float32 needs saying too
             changed = [f.name for f in fields(self) if f.name in (*changed, *_TYPES)]
         keywords = "".join(f", {name}={getattr(self, name)!r}" for name in changed)
-        return f"ConvDescriptor({self.input_shape}, {self.filter_shape}{keywords})"
+        return with_ranges(f"ConvDescriptor({self.input_shape}, {self.filter_shape}{keywords})", self)
 
     @property
     def _reach(self) -> list[int]:

@@ -60,7 +60,7 @@ def explain(options: Namespace) -> int:
             for layer in dict.fromkeys(layer for layer, _ in work):
                 decided = decided_for(layer.descriptor, passes=[p for each, p in work if each == layer], **keywords)
                 report.facts["machine"] = given.machine(decided.planner.options.target, options)
-                report.say(f"{given.label(layer)}: {decided.explain()}")
+                report.say(f"{given.label(layer)}: {decided.explain(verbose=options.verbose)}")
                 for name in decided.plan.passes:
                     for row in _plan_rows(decided, name, options.candidates):
                         report.add(given.identity(layer, name) | row)
@@ -88,7 +88,7 @@ def _plan_rows(decided: Decided, pass_name: str, rivals: int) -> Iterator[dict[s
             "cycles": each.cycles,
             "solver": each["solver"],
             "knobs": each,
-            "reasons": [line.strip() for line in planner.explain(each)[1:]] if each is chosen else [],
+            "reasons": [line.strip() for line in planner.explain(each, verbose=True)[1:]] if each is chosen else [],
         }
 
 

@@ -13,10 +13,10 @@ from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import Descriptor
+from convplan.problem.descriptor_text import is_descriptor
 from convplan.problem.passes import PASSES
-from convplan.workbench.descriptor_text import is_descriptor, read_descriptor
 from convplan.workbench.named_layer import NamedLayer, Remarks, count, errors_at, type_keywords, type_name
-from convplan.workbench.problems import is_problem, read_problem, shapes_text
+from convplan.workbench.problems import is_problem, read_descriptor, read_problem, shapes_text
 
 _HEADER_WITHIN = 200  # lines
 _AXES = ("d", "h", "w")
@@ -217,13 +217,7 @@ def _geometry(row: Mapping[str, str], transposed: bool) -> dict[str, Any]:
         raise DescriptorError(f"groups is {groups}, which must divide both {inputs} and {outputs} channels")
     axes = "".join(a for a in _AXES if f"size_{a}" in row)
     if "size" in row and not axes:
-        rank = max(len(_numbers(row[name], name)) for name in ("size", "kernel") if name in row)
-        if rank == 1:
-            raise DescriptorError(
-                f"size {row['size']} could be a line or a square; write {row['size']}x{row['size']}, or give a "
-                "line's size in a column named length"
-            )
-        axes = ("??" + "".join(_AXES))[-rank:]
+        axes = ("??" + "".join(_AXES))[-_rank(row) :]
     if not axes or not "??dhw".endswith(axes):
         raise DescriptorError("the size is missing or incomplete; give size (as in 56x56), height and width, or length")
     size, kernel = (_per_axis(row, name, axes, None) for name in ("size", "kernel"))
@@ -238,6 +232,24 @@ def _geometry(row: Mapping[str, str], transposed: bool) -> dict[str, Any]:
         "groups": groups,
         "transposed": transposed,
     }
+
+
+def _rank(row: Mapping[str, str]) -> int:
+    """The number of axes of a row with a size column. A bare number suits any, but (2000,) has just one."""
+    shown_by = {}
+    for name in ("size", "kernel", "stride", "dilation"):  # not padding, since a pair may be one axis's two ends
+        if name in row and (len(numbers := _numbers(row[name], name)) > 1 or _is_bracketed(row[name])):
+            shown_by[name] = len(numbers)
+        elif len(columns := [a for a in _AXES if f"{name}_{a}" in row]) > 1:
+            shown_by[name] = len(columns)
+    if not shown_by:
+        (size,) = _numbers(row["size"], "size")
+        raise DescriptorError(f"size {size} could be a line or a square; write ({size},) or {size}x{size}")
+    return shown_by.get("size", max(shown_by.values()))
+
+
+def _is_bracketed(cell: str) -> bool:
+    return cell[0] + cell[-1] in ("()", "[]")
 
 
 def _per_axis(row: Mapping[str, str], name: str, axes: str, default: int | None) -> list[int]:
@@ -256,10 +268,7 @@ def _per_axis(row: Mapping[str, str], name: str, axes: str, default: int | None)
 
 def _numbers(cell: str, name: str) -> list[int]:
     """The whole numbers in a cell such as 3, 3.0, 1.6E+01, 3x3 or (3, 3)."""
-    if cell[0] + cell[-1] in ("()", "[]"):
-        parts = re.split("[,;]", cell[1:-1].rstrip(","))
-    else:
-        parts = re.split(r"[xX*\u00d7]", cell)
+    parts = re.split("[,;]", cell[1:-1].rstrip(",; ")) if _is_bracketed(cell) else re.split(r"[xX*\u00d7]", cell)
     found = [_whole(part.strip()) for part in parts]
     if None in found or len(found) > 5:
         raise DescriptorError(f"{name} is {shown(cell)}; write whole numbers without separators, as in 16000 or 3x3")

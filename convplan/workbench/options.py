@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from convplan.codegen.ir.sizes import ranges_in
+from convplan.codegen.ir.sizes import typical
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.gpu import GpuTarget
 from convplan.layouts.checks import some_of
@@ -33,12 +33,6 @@ def work(source: str, options: Namespace) -> list[tuple[NamedLayer, str]]:
     layers = [layer for layer in read_layers(source, **changes) if options.match.lower() in layer.name.lower()]
     if not (found := layer_passes(layers, passes(options))):
         raise DescriptorError(f"--match {options.match!r} and --passes leave no layer of {source} to run")
-    for layer, _ in found:
-        for size in ranges_in(layer.descriptor):
-            raise DescriptorError(
-                f"{source} has a layer with {size}, and the commands take fixed sizes; write a number in its place, "
-                "or use convplan.workbench from Python"
-            )
     return found
 
 
@@ -98,7 +92,7 @@ def machine(target: Target, options: Namespace) -> str:
 
 
 def title(source: str, work: Sequence[tuple[NamedLayer, str]], machine: str) -> str:
-    batches = sorted({layer.descriptor.input_shape[0] for layer, _ in work})
+    batches = sorted({typical(layer.descriptor.input_shape[0]) for layer, _ in work})
     types = sorted({layer.descriptor.dtype for layer, _ in work})
     about = SUITES[source].about if source in SUITES else source
     return f"{about}, batch {'/'.join(map(str, batches))}, {'/'.join(types)}, {machine}"

@@ -1,4 +1,4 @@
-"""Reads and writes one problem in benchdnn's notation, such as `mb8ic64ih56oc64kh3ph1n"res2*3"`, as a named layer."""
+"""Reads and writes one problem: a descriptor, or benchdnn's notation such as `mb8ic64ih56oc64kh3ph1n"res2*3"`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from convplan.layouts.errors import DescriptorError, shown
 from convplan.problem import benchdnn
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.descriptor import Descriptor
-from convplan.workbench.descriptor_text import descriptor_text
+from convplan.problem.descriptor_text import parsed
+from convplan.problem.kinds import OPERATIONS
 from convplan.workbench.named_layer import NamedLayer, count, type_keywords
 
 SAY_WHICH = "If it is transposed, say so with --transposed, or in a list with a line --deconv; if not, with --conv"
@@ -46,6 +47,12 @@ def read_problem(text: str, transposed: bool | None, **types: Any) -> NamedLayer
     return NamedLayer(problem.name, describe(problem.shape, transposed, **types), problem.repeats)
 
 
+def read_descriptor(text: str, **defaults: Any) -> Descriptor:
+    """Parse a descriptor of any kind. `defaults` fill in missing keywords."""
+    found: Descriptor = parsed(text, OPERATIONS, defaults, {})
+    return found
+
+
 def shapes_text(desc: Descriptor) -> str | None:
     """The layer in benchdnn's notation, or None. The notation gives only the geometry, and not always all of it."""
     return benchdnn.notation(desc) if isinstance(desc, ConvDescriptor) and not ranges_in(desc) else None
@@ -57,7 +64,7 @@ def problem_text(desc: Descriptor) -> str:
         with contextlib.suppress(DescriptorError):
             if read_problem(shapes, desc.transposed, **type_keywords(desc.dtype)).descriptor == desc:
                 return shapes
-    return descriptor_text(desc)
+    return repr(desc)
 
 
 def describe(shape: str, transposed: bool | None, batch: int | None = None, **types: Any) -> ConvDescriptor:

@@ -23,7 +23,6 @@ from convplan.tuning.measure import measure
 from convplan.tuning.trials import Trial, timed_trial
 from convplan.tuning.tuner import checked_budget, tune
 from convplan.workbench.baselines import RandomSearch
-from convplan.workbench.descriptor_text import descriptor_text
 from convplan.workbench.journal import Journal
 from convplan.workbench.named_layer import NamedLayer
 
@@ -98,7 +97,7 @@ class RegretExperiment:
         searches = {who: rule for who, rule in self._rules.items() if isinstance(rule, RandomSearch)}
         plans = {who: self._plan(layer, who, options) for who in self._rules if who not in searches}
         question = {
-            "descriptor": descriptor_text(layer.descriptor),
+            "descriptor": repr(layer.descriptor),
             "machine": f"{planner.threads} threads on {planner.target}",
             "options": {keyword: repr(value) for keyword, value in options.items()},
             "budget": self._budget,

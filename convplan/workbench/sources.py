@@ -11,17 +11,30 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from convplan.codegen.ir.sizes import Sizes, ranges_in
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.conv_roles import allowed_passes
+from convplan.problem.descriptor_text import is_descriptor
 from convplan.problem.passes import PASSES
 from convplan.workbench import benchdnn_lists, layer_csv, layer_json, onednn_log, problems, text_files
-from convplan.workbench.descriptor_text import is_descriptor, read_descriptor
-from convplan.workbench.named_layer import LAYOUTS, NamedLayer, Remarks, geometry_of, type_keywords, type_name
+from convplan.workbench.named_layer import (
+    LAYOUTS,
+    NamedLayer,
+    Remarks,
+    errors_at,
+    geometry_of,
+    type_keywords,
+    type_name,
+)
+from convplan.workbench.problems import read_descriptor
 from convplan.workbench.suites import SUITES
 
 MAX_LAYERS = 1_000_000  # the largest list of oneDNN 3.7 has 250,000
+_PRINTED = re.compile(
+    r"\s*(convplan\.)?[A-Za-z]+\s*\(\s*(input_shape\s*=\s*)?[(\[]"
+)  # unlike a title such as "VGG (16)"
 
 
 def read_layers(
@@ -36,7 +49,7 @@ def read_layers(
     """The layers of a suite, a descriptor's text, a benchdnn string or list, or a log, CSV, JSON or ONNX file.
 
     `batch`, `dtype` and `layout` override the source. `transposed` applies where the source does not say, and
-    `sizes` fixes a model's open axes. Whatever is left out or changed is named in a warning.
+    `sizes` fixes open axes and `Size`s. Whatever is left out or changed is named in a warning.
     """
     if not isinstance(source, str | os.PathLike):
         raise DescriptorError(f"source={source!r:.60} must be the name of a suite or a file, or a benchdnn string")
@@ -54,10 +67,22 @@ def read_layers(
             f"{shown(text)} is not a file, a suite ({', '.join(SUITES)}) or a layer like "
             "mb8ic64ih56oc64kh3ph1 or 'Pool((8, 64, 56, 56), 2)'"
         )
+    if sizes:
+        layers = [layer._replace(descriptor=_at_sizes(layer.descriptor, sizes)) for layer in layers]
     if batch is None and not dtype and not layout:
         return layers
     batch = None if batch is None else whole_number(batch, "batch", 1)
     return [layer._replace(descriptor=_changed(layer.descriptor, batch, dtype, layout)) for layer in layers]
+
+
+def _at_sizes(desc: Any, sizes: Mapping[str, int]) -> Any:
+    """The layer with fixed sizes, if `sizes` names any of its ranges. The others then take their typical values."""
+    ranges = ranges_in(desc)
+    named = {each.name: sizes[each.name] for each in ranges if each.name in sizes}
+    for each in ranges:
+        if each.name in named and not each.holds(whole_number(named[each.name], f"the size {each.name}")):
+            raise DescriptorError(f"the size {each.name}={named[each.name]} is outside the layer's range; use {each}")
+    return dataclasses.replace(Sizes(named).fixed(desc)) if named else desc
 
 
 def _changed(desc: Any, batch: int | None, dtype: str | None, layout: str | None) -> Any:
@@ -131,4 +156,14 @@ def _text(path: Path, transposed: bool | None, remarks: Remarks) -> Iterator[Nam
     text_files.refuse_long_lines(lines)
     if header := layer_csv.find_header(lines):
         return layer_csv.read_table(lines, *header, transposed, remarks)
+    if any(map(_PRINTED.match, lines)):
+        return _descriptors(lines)
     return benchdnn_lists.read_list(path, lines, transposed, remarks)
+
+
+def _descriptors(lines: list[str]) -> Iterator[NamedLayer]:
+    """A descriptor on each line, as `print` writes them."""
+    for number, line in enumerate(lines, 1):
+        if text := line.partition("#")[0].strip():
+            with errors_at(f"line {number}"):
+                yield NamedLayer(text, read_descriptor(text))

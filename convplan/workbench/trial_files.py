@@ -15,7 +15,6 @@ from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.planning.saved import as_path
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.tuning.trials import Trial
-from convplan.workbench.descriptor_text import descriptor_text
 from convplan.workbench.knob_setter import KNOBS
 from convplan.workbench.problems import shapes_text
 from convplan.workbench.report import csv_cell
@@ -58,7 +57,7 @@ def trial_row(trial: Trial) -> dict[str, Any]:
     is_convolution = isinstance(desc, ConvDescriptor)
     return {
         "version": FORMAT_VERSION,
-        "descriptor": descriptor_text(desc),
+        "descriptor": repr(desc),
         "benchdnn": shapes_text(desc),
         "dtype": desc.dtype,
         "transposed": desc.transposed if is_convolution else None,

@@ -104,7 +104,8 @@ def test_refusals(keywords, message):
 def test_any_described_machine_is_planned_for_without_compiling(name, monkeypatch):
     monkeypatch.delattr("convplan.codegen.cpu.jit._translate")
     target, desc = convplan.describe_target(name), ConvDescriptor.parse("mb64ic64ih56oc64kh3ph1")
-    plan, text = convplan.make_plan(desc, target=name, threads=64), convplan.explain(desc, target=target, threads=64)
+    plan = convplan.make_plan(desc, target=name, threads=64)
+    text = convplan.explain(desc, target=target, threads=64, verbose=True)
     assert f"target: {name}" in text and all(plan.knobs(each).get("threads", 64) == 64 for each in plan.passes)
     for pass_name, solver in itertools.product(plan.passes, solvers_on(target)):
         section = text.partition(f"\n{pass_name}: ")[2].partition("chosen by")[0]

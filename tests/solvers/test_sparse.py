@@ -197,8 +197,10 @@ def test_a_bad_density_is_refused(density):
 
 
 def test_explain_says_why_zeros_are_skipped_or_not():
-    assert "not sparse_gather: input_density is not given" in convplan.explain(BOTTLENECK)
-    assert "not sparse_gather: too few products are zero" in convplan.explain(BOTTLENECK, input_density=0.99)
+    assert "not sparse_gather: input_density is not given" in convplan.explain(BOTTLENECK, verbose=True)
+    assert "not sparse_gather: too few products are zero" in convplan.explain(
+        BOTTLENECK, input_density=0.99, verbose=True
+    )
     assert "takes the dense tile instead" in convplan.explain(BOTTLENECK, input_density=np.float32(0.1))
 
 

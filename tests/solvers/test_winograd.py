@@ -115,7 +115,7 @@ def test_a_refusal_says_why(text, keywords, reason):
 
 def test_a_result_that_is_all_padding_is_exactly_zero():
     desc = ConvDescriptor((3, 32, 2, 30), (32, 64, 2, 3), padding=[(-1, 3), 0], transposed=True)
-    assert "every tap falls in padding" in convplan.explain(desc, passes="fwd")
+    assert "every tap falls in padding" in convplan.explain(desc, passes="fwd", verbose=True)
     assert relative_error(desc, "fwd") == 0
 
 

@@ -39,7 +39,11 @@ def test_info_in_three_styles(run):
 
 def test_explain_for_another_machine(run):
     command = "explain resnet50 --match stem --passes fwd --target avx512 --l2 2M --threads 64 --candidates 2"
-    assert "L2 2048 KiB" in run(command) and "not winograd_correlate" in run(command)
+    short, whole = run(command), run(f"{command} --verbose")
+    declined = [line for line in whole.splitlines() if line.startswith("  not ") and "best estimate" not in line]
+    assert "  not winograd_correlate: it computes only filter gradients" in declined and "L2 2048 KiB" in short
+    assert [line for line in whole.splitlines() if line not in short] == declined
+    assert f"do not apply: {len(declined)};" in short
     chosen, *others = run(f"{command} --set tile_height=2 --set bypass_cache=false --json")["rows"]
     assert (chosen["knobs"]["tile_height"], chosen["knobs"]["threads"], len(others)) == (2, 64, 2)
     assert chosen["cycles"] > others[0]["cycles"] and chosen["chosen_by"] == "the heuristic --set"

@@ -55,6 +55,18 @@ def test_other_ways_to_write_a_table(tmp_path):
     assert line[1:] == (ConvDescriptor((1, 4, 100), (8, 4, 3), dtype="bfloat16"), 1, ("fwd", "upd"))
 
 
+@pytest.mark.parametrize(
+    ("cells", "rank"),
+    [
+        *((cells, 1) for cells in ("(20,)|3", "[20]|3", "( 20, )|(3,)", "20|(3,)", "20|3|(1,)")),
+        *((cells, 2) for cells in ("20|3x3", "20x20|(3,)", "20|3|(1, 1)", "20|||3|3")),
+    ],
+)
+def test_any_cell_may_show_the_rank(cells, rank, tmp_path):
+    (layer,) = read(tmp_path, f"ic|oc|size|kernel|stride|kh|kw\n4|8|{cells}{'|' * (4 - cells.count('|'))}")
+    assert layer.descriptor == ConvDescriptor((1, 4, *[20] * rank), (8, 4, *[3] * rank))
+
+
 @pytest.mark.parametrize("cell", ["1.6E+01", "1.60E+01", "1,600e1", "160E-1", "16.0000", "16,00"])
 def test_a_spreadsheets_ways_to_write_16(cell, tmp_path):
     (layer,) = read(tmp_path, f"name;ic;oc;length;kernel;count\ngröße;{cell};4;{cell};3;{cell}")
@@ -102,6 +114,7 @@ def test_a_verbose_log(tmp_path):
     "text, message",
     [
         (TABLE.replace("56x56,3x3", "56,3"), "line 3: size 56 could be a line or a square"),
+        (TABLE.replace("56x56,3x3", "[56],3x3"), "line 3: kernel is '3x3'; .* each of the 1 axes"),
         (TABLE.replace("224x200", "224x1.200"), "line 2: size is '224x1.200'"),
         (TABLE.replace("3x3", "3,3"), "line 3: it has more cells"),
         (TABLE.replace(",1,1,true,1", ""), "line 4: it has 8 of the 12 cells"),

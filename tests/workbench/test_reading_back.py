@@ -44,6 +44,9 @@ def test_a_row_reads_back_as_its_layer(desc, style, seed, capsys, tmp_path):
         report.add(identity(layer, "bwd"))
     (tmp_path / "rows").write_text(capsys.readouterr().out)
     assert read_layers(tmp_path / "rows") == [layer]
+    (tmp_path / "printed").write_text(f"# layers\n{desc}\n\n{desc!r}  # again\n")
+    assert [each.descriptor for each in read_layers(tmp_path / "printed")] == [desc] * 2
+    assert not isinstance(desc, ConvDescriptor) or ConvDescriptor.parse(str(desc)) == desc
 
 
 @pytest.mark.parametrize("style", ["--csv", "--json"])
@@ -115,9 +118,25 @@ def test_a_column_that_would_change_the_layer_is_not_passed_over_in_silence(tmp_
         read_layers(tmp_path / "file")
 
 
-def test_the_commands_refuse_a_range(capsys):
-    assert main(["bench", "Softmax((Size('n', 1, 9), 4))"]) == 2
-    assert "n from 1 to 9, and the commands take fixed sizes" in capsys.readouterr().err
+@pytest.mark.parametrize("command", ["explain", "bench --alone", "tune --budget 0"])
+def test_the_commands_take_a_range(command, capsys, tmp_path):
+    desc = ConvDescriptor((Size("n", 1, 4), 4, LENGTH), (4, 4, 7), stride=3, padding="same")
+    assert main([*command.split(), str(desc), "--passes", "fwd", "--json"]) == 0
+    (tmp_path / "rows").write_text(output := capsys.readouterr().out)
+    assert read_layers(tmp_path / "rows")[0].descriptor == desc
+    if timed := json.loads(output)["rows"][0].get("timed_as"):
+        assert ConvDescriptor.parse(timed) == ConvDescriptor((2, 4, 64), (4, 4, 7), stride=3, padding="same")
+
+
+def test_a_range_can_be_fixed_or_overridden():
+    text = str(ConvDescriptor((1, 4, LENGTH), (4, 4, 7), stride=3, padding="same"))
+    fixed = ConvDescriptor((1, 4, 20), (4, 4, 7), stride=3, padding="same")
+    assert read_layers(text, sizes={"length": 20})[0].descriptor == fixed
+    assert ConvDescriptor.parse(text, input_shape=(1, 4, 20), padding="same") == fixed
+    with pytest.raises(DescriptorError, match=r"length=21 is outside.*from 16 to 400 in multiples of 2"):
+        read_layers(text, sizes={"length": 21})
+    with pytest.raises(DescriptorError, match="one call of ConvDescriptor;"):
+        ConvDescriptor.parse("Softmax((2, 4))")
 
 
 def test_a_layers_own_type_changes_nothing():

@@ -15,6 +15,7 @@ from convplan.layouts.elements import ELEMENTS, FLOAT32, FLOAT64, INT32, Element
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.layout import Layout
 from convplan.problem.descriptor import BYTES, FLOATS, NARROW_FLOATS, Descriptor, require_small
+from convplan.problem.descriptor_text import with_ranges
 from convplan.problem.operation import Operation, PlanOptions
 from convplan.problem.passes import PARTS
 from convplan.problem.roles import PLAIN, Role, activation_layout, widest
@@ -44,7 +45,7 @@ class CompanionDescriptor(Descriptor):
             f"{name}={value!r}" if parameters[name].kind is inspect.Parameter.KEYWORD_ONLY else repr(value)
             for name, value in self._arguments().items()
         ]
-        return f"{type(self).__name__}({', '.join(arguments)})"
+        return with_ranges(f"{type(self).__name__}({', '.join(arguments)})", self)
 
     def _arguments(self) -> dict[str, Any]:
         """The arguments that make this descriptor, without those at their defaults."""
