@@ -388,6 +388,7 @@ def test_a_released_journal_opens_and_its_result_is_used(monkeypatch, tmp_path):
     rules, layers = {"random": workbench.RandomSearch(2, seed=1)}, workbench.read_layers("mb1ic8ih8oc8kh3ph1")
     (found,) = workbench.compare_heuristics(layers, rules, passes="fwd", resume=file, isa="generic")
     assert (found.seconds, found.regret) == (line["result"]["seconds"], line["result"]["regret"])
+    assert [[trial.seconds, trial.spread] for trial in found.trials] == [each[1:] for each in line["result"]["trials"]]
 
 
 def test_trials_keep_their_released_columns(tmp_path):
@@ -398,4 +399,4 @@ def test_trials_keep_their_released_columns(tmp_path):
     for suffix in (".csv", ".jsonl"):
         workbench.write_trials(unpickled("experiment")[1].trials, tmp_path / f"trials{suffix}")
     for now, then in zip(first_rows(tmp_path / "trials"), first_rows(RELEASED / "trials-v1"), strict=True):
-        assert now.items() >= then.items()
+        assert (int(now.pop("version")), int(then.pop("version"))) == (2, 1) and now.items() >= then.items()

@@ -26,7 +26,7 @@ from convplan.tuning.trial_tensors import TrialTensors
 from convplan.tuning.trials import Trial, failed_trial, timed_trial, trial_layer
 
 MOST_PLANS = 100_000
-_ROUNDS = 9
+ROUNDS = 9
 _AT_ONCE = 12  # the most plans that are open at once, each with its own scratch
 
 
@@ -96,7 +96,7 @@ class _Measurer:
                     warn(f"{plan} is not timed for {planner.pass_name} of {planner.operation.descriptor}: {error}")
                     found[number] = failed_trial(planner, plan, str(error))
             contenders = {number: contender for number, (_, contender) in ready.items()}
-            race = timing.race({"baseline": self._baseline, **contenders}, planner.threads, _ROUNDS, rest=0)
+            race = timing.race({"baseline": self._baseline, **contenders}, planner.threads, ROUNDS, rest=0)
         disturbed = self._is_scale_disturbed or race.disturbed
         if self._seconds is None:
             self._seconds, self._is_scale_disturbed = race.seconds["baseline"], disturbed

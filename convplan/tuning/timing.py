@@ -109,10 +109,14 @@ def spread(turns: Sequence[float]) -> float | None:
     return statistics.median(abs(each / usual - 1) for each in turns) if len(turns) > 1 else None
 
 
+def standard_error(deviation: float, rounds: int) -> float:
+    """The standard error of a median of this many rounds, given their median deviation."""
+    return 1.88 * deviation / math.sqrt(rounds)
+
+
 def is_clear_gain(turns: Sequence[float], baseline: Sequence[float]) -> bool:
     """Whether a contender is faster by enough to matter, and by more than the rounds' scatter can explain."""
     gains = [math.log(theirs / ours) for ours, theirs in zip(turns, baseline, strict=True)]
     gain = statistics.median(gains)
     scatter = statistics.median(abs(each - gain) for each in gains)
-    # A median's standard error is about 1.9 median deviations over the root of the count. This asks for 2.5 of them.
-    return len(gains) >= LEAST_ROUNDS and gain > max(_LEAST_GAIN, 4.7 * scatter / math.sqrt(len(gains)))
+    return len(gains) >= LEAST_ROUNDS and gain > max(_LEAST_GAIN, 2.5 * standard_error(scatter, len(gains)))

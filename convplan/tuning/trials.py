@@ -33,6 +33,11 @@ class Trial(_Timing):
     constant_filter: bool | None = None
     input_density: float | None = None
     precision: str = "highest"
+    reproducible: bool = False
+    # Its place in a comparison of heuristics.
+    name: str | None = None  # of the layer
+    heuristic: str | None = None  # the one that put the plan forward. None for the tuner
+    rematch: bool = False  # whether it is from the last race, of the tuned plan and each heuristic's choice
     # The terms of the estimate, as a `Candidate` has them.
     arithmetic: float | None = None
     copying: float | None = None
@@ -63,7 +68,7 @@ def _trial(planner: PassPlanner, plan: Plan, seconds: float, cycles: float) -> T
     trial = Trial(planner.pass_name, plan, seconds, cycles)
     trial.descriptor, trial.target, trial.threads = planner.operation.descriptor, planner.target, planner.threads
     trial.constant_filter, trial.input_density = planner.constant_filter, planner.input_density
-    trial.precision = planner.precision
+    trial.precision, trial.reproducible = planner.precision, planner.reproducible
     return trial
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from convplan.planning import calibrated
 from convplan.planning.decisions import Decision, Heuristic
 from convplan.planning.planner import PassPlanner
 from convplan.tuning.measure import measure
+from convplan.tuning.trials import Trial
 
 _MOST_PIXELS = 28  # in a register tile
 
@@ -81,22 +82,30 @@ class RandomSearch:
         whole_number(self.seed, "seed", 0)
 
     def __call__(self, decision: Decision) -> dict[str, Any]:
-        proposals = sorted(decision.candidates, key=repr)  # so that the estimates play no part
-        drawn = random.Random(self.seed).sample(proposals, min(self.trials, len(proposals)))
-        on_gpu = not isinstance(decision.target, CpuTarget)
-        trials = measure(
-            decision.descriptor,
-            drawn,
-            decision.pass_name,
-            device="cuda" if on_gpu else "cpu",
-            isa=decision.target.isa,
-            threads=decision.threads,
-            constant_filter=decision.constant_filter,
-            input_density=decision.input_density,
-            precision=decision.precision,
-            reproducible=decision.reproducible,
-        )
-        return min(trials, key=lambda trial: trial.seconds).plan.knobs(decision.pass_name)
+        return fastest(timed_draw(self, decision))
+
+
+def fastest(trials: Iterable[Trial]) -> dict[str, Any]:
+    best = min(trials, key=lambda trial: trial.seconds)
+    return best.plan.knobs(best.pass_name)
+
+
+def timed_draw(search: RandomSearch, decision: Decision) -> list[Trial]:
+    proposals = sorted(decision.candidates, key=repr)  # so that the estimates play no part
+    drawn = random.Random(search.seed).sample(proposals, min(search.trials, len(proposals)))
+    on_gpu = not isinstance(decision.target, CpuTarget)
+    return measure(
+        decision.descriptor,
+        drawn,
+        decision.pass_name,
+        device="cuda" if on_gpu else "cpu",
+        isa=decision.target.isa,
+        threads=decision.threads,
+        constant_filter=decision.constant_filter,
+        input_density=decision.input_density,
+        precision=decision.precision,
+        reproducible=decision.reproducible,
+    )
 
 
 def uncalibrated(decision: Decision) -> Mapping[str, Any]:

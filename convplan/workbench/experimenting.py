@@ -21,8 +21,18 @@ from convplan.tuning.trials import timed_trial
 from convplan.tuning.tuner import checked_budget
 from convplan.workbench import options as given
 from convplan.workbench import plots, trial_files
-from convplan.workbench.regret import OURS, Comparison, RegretExperiment, estimate_error, mean_regret, regrets
-from convplan.workbench.report import Column, Report
+from convplan.workbench.regret import (
+    OURS,
+    Comparison,
+    RegretExperiment,
+    estimate_error,
+    in_words,
+    mean_margin,
+    mean_regret,
+    regrets,
+    tuners,
+)
+from convplan.workbench.report import Column, Report, Row
 
 
 def tune(options: Namespace) -> int:
@@ -33,14 +43,14 @@ def tune(options: Namespace) -> int:
     machine = given.machine(target_of(options.device, options.isa), options)
     names = [OURS, *rules]
     columns = [Column("trials", "plans", 5, "d"), Column("ms", "tuned ms", 9, ".3f")]
-    columns += [Column(f"regret_{who}", who, max(len(who), 7), "+.1%") for who in names]
+    columns += [Column(f"regret_{who}", who, max(len(who), 15), "+.1%") for who in names]
     experiment = RegretExperiment(rules, options.budget, not options.no_save, options.resume, given.keywords(options))
     done: list[Comparison] = []
     with Report(options.style, machine=machine) as report:
         try:
             for source, work in sources:
                 report.say(given.title(source, work, machine))
-                report.say("A heuristic's column is how much longer its choice takes.")
+                report.say("A heuristic's column is how much longer its choice takes, +/- two standard errors.")
                 report.begin([*given.first_columns(work), *columns, Column("outcome", "solver", 0)])
                 for number, (layer, name) in enumerate(work, 1):
                     step = f"{number}/{len(work)}"
@@ -48,7 +58,7 @@ def tune(options: Namespace) -> int:
                     show_progress("")
                     row = given.identity(layer, name) | _cells(done[-1])
                     outcome = "  ".join(filter(None, [row["solver"], done[-1].doubt]))
-                    report.add(row, step=step, label=given.label(layer), outcome=outcome)
+                    report.add(row, step=step, label=given.label(layer), outcome=outcome, **_in_words(row, names))
                 _show_summary(report, done[-len(work) :], names)
         finally:
             show_progress("")
@@ -58,6 +68,7 @@ def tune(options: Namespace) -> int:
             report.say(f"all {len(done)} passes")
             _show_summary(report, done, names)
         report.facts["mean_regret"] = {who: mean_regret(done, who) for who in names}
+        report.facts["mean_margin"] = {who: mean_margin(done, who) for who in names}
         report.facts["worst_regret"] = {who: max(regrets(done, who), default=None) for who in names}
         report.facts["passes_in_mean"] = {who: len(regrets(done, who)) for who in names}
         report.facts["estimate_error"] = estimate_error(done)
@@ -78,20 +89,29 @@ def _cells(result: Comparison) -> dict[str, Any]:
     knobs = result.plan.knobs(result.pass_name)
     known = {who: regret for who, regret in result.regret.items() if not math.isnan(regret) and not result.doubt}
     return {
-        "trials": len(result.trials),
+        "trials": len(tuners(result.trials)),
         "ms": result.seconds * 1e3 if math.isfinite(result.seconds) else None,
         **{f"regret_{who}": known.get(who) for who in result.regret},
         "solver": knobs["solver"],
         "knobs": knobs,
         "disturbed": result.disturbed,
         "doubt": result.doubt,
+        **{
+            f"margin_{who}": each if who in known and math.isfinite(each) else None
+            for who, each in result.margin.items()
+        },
     }
 
 
+def _in_words(row: Row, names: Sequence[str]) -> dict[str, str]:
+    known = [who for who in names if row[f"regret_{who}"] is not None]
+    return {f"regret_{who}": in_words(row[f"regret_{who}"], row[f"margin_{who}"]) for who in known}
+
+
 def _show_summary(report: Report, done: Sequence[Comparison], names: Sequence[str]) -> None:
-    report.show(
-        {"label": "mean", **{f"regret_{who}": mean_regret(done, who) for who in names}, "outcome": "(geometric)"}
-    )
+    means = {f"regret_{who}": mean_regret(done, who) for who in names}
+    means |= {f"margin_{who}": mean_margin(done, who) for who in names}
+    report.show({"label": "mean", **means, **_in_words(means, names), "outcome": "(geometric)"})
     report.show({"label": "worst", **{f"regret_{who}": max(regrets(done, who), default=None) for who in names}})
     for doubt, passes in Counter(each.doubt for each in done if each.doubt).items():
         report.say(f"The means leave out {passes} of these {len(done)}: {doubt}.")
@@ -99,7 +119,7 @@ def _show_summary(report: Report, done: Sequence[Comparison], names: Sequence[st
         if invalid := sum(who in each.invalid for each in done):
             report.say(f"{who} has no valid plan for {invalid} of these {len(done)}, which its mean leaves out.")
     if (error := estimate_error(done)) is not None:
-        report.say(f"The estimates of all timed plans are off by {error:.0%} at the median.")
+        report.say(f"The estimates of the tuner's plans are off by {error:.0%} at the median.")
     report.say("")
 
 

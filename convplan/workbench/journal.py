@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from typing import Any
 
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.planning.saved import as_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _START = b'{"journal_version": '  # how every line begins
 
 
@@ -46,8 +47,18 @@ class Journal:
             version, question, result = stored["journal_version"], stored["question"], stored["result"]
         except (ValueError, KeyError, RecursionError):  # empty, or cut short as it was written: that part runs again
             return
-        if version != FORMAT_VERSION:
+        if version not in (1, FORMAT_VERSION):
             raise DescriptorError(
-                f"{self._path} has version {shown(version)} and this convplan reads {FORMAT_VERSION}; upgrade convplan"
+                f"{self._path} has version {shown(version)} and this convplan reads up to {FORMAT_VERSION}; "
+                "upgrade convplan"
             )
-        self._results[json.dumps(question, sort_keys=True)] = result
+        with contextlib.suppress(AttributeError, KeyError, TypeError):  # edited: that part runs again
+            self._results[json.dumps(question, sort_keys=True)] = _from_version_1(result) if version == 1 else result
+
+
+def _from_version_1(result: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has only the tuner's trials, as lists. Its earliest lines lack `invalid` and `disturbed`."""
+    fields = ("knobs", "seconds", "spread", "disturbed")
+    invalid = [who for who, regret in result["regret"].items() if regret is None]
+    trials = [dict(zip(fields, trial, strict=False)) for trial in result["trials"]]
+    return {"invalid": invalid, "disturbed": False, **result, "trials": trials}

@@ -59,6 +59,8 @@ def _rows(document: Any) -> list[Any]:
     if not isinstance(document, dict) or not (isinstance(document.get("rows"), list) or "descriptor" in document):
         raise DescriptorError(f"it is JSON without rows of layers; {_KINDS}")
     known = report.FORMAT_VERSION if "rows" in document else trial_files.FORMAT_VERSION
-    if str(version := document.get("version")) != str(known):
-        raise DescriptorError(f"it has version {shown(version)} and this convplan reads {known}; upgrade convplan")
+    if str(version := document.get("version")) not in [str(each + 1) for each in range(known)]:
+        raise DescriptorError(
+            f"it has version {shown(version)} and this convplan reads up to {known}; upgrade convplan"
+        )
     return list(document.get("rows", [document]))

@@ -16,7 +16,7 @@ from convplan.layouts.errors import DescriptorError, shown
 from convplan.planning.decisions import Heuristic
 from convplan.planning.layer_planner import checked_threads
 from convplan.problem.passes import PASSES
-from convplan.workbench import plots
+from convplan.workbench import drawing
 from convplan.workbench.baselines import BASELINES
 from convplan.workbench.knob_setter import knob_setter
 from convplan.workbench.named_layer import NamedLayer, count
@@ -102,7 +102,7 @@ def plot_folder(options: Namespace) -> Path | None:
     """The folder of --plot. It is created before anything is measured, so that a bad one fails early."""
     if options.plot is None:
         return None
-    plots.require_matplotlib()
+    drawing.require_matplotlib()
     folder = Path(options.plot)
     if folder.suffix.lower() in (".png", ".svg", ".pdf"):
         raise DescriptorError(f"--plot {folder} names a picture, and there may be several; give a folder for them")

@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 from convplan.layouts.checks import some_of
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.stored import stored
-from convplan.planning.decisions import Heuristic
+from convplan.planning.decisions import Decision, Heuristic
 from convplan.planning.explore import decided_for, make_plan
 from convplan.planning.plan import Plan
 from convplan.planning.planner import PassPlanner
 from convplan.planning.saved import warn
 from convplan.problem.kinds import operation_of
 from convplan.problem.passes import PASSES
-from convplan.tuning.measure import measure
-from convplan.tuning.trials import Trial, timed_trial
+from convplan.tuning.measure import ROUNDS, measure
+from convplan.tuning.timing import standard_error
+from convplan.tuning.trials import Trial, failed_trial, timed_trial
 from convplan.tuning.tuner import checked_budget, tune
-from convplan.workbench.baselines import RandomSearch
+from convplan.workbench.baselines import RandomSearch, fastest, timed_draw
 from convplan.workbench.journal import Journal
 from convplan.workbench.named_layer import NamedLayer
 
@@ -37,7 +38,7 @@ class _Compared(NamedTuple):
     plan: Plan  # the tuned plan
     seconds: float
     regret: Mapping[str, float]  # each heuristic's time over the tuned time, minus one; NaN if not measured
-    trials: tuple[Trial, ...]
+    trials: tuple[Trial, ...]  # the tuner's, then those of any search, and then the rematch
 
 
 @stored("workbench.Comparison")
@@ -54,10 +55,27 @@ class Comparison(_Compared):
             return NO_RIVAL
         return DISTURBED if self.disturbed else None
 
+    @property
+    def margin(self) -> dict[str, float]:
+        """Two standard errors of each regret, from the scatter of the rounds. NaN where that is not known."""
+        rematch = {trial.heuristic: trial for trial in self.trials if trial.rematch}
+        found = dict.fromkeys(self.regret, math.nan)
+        for who, regret in self.regret.items():
+            own, tuned = rematch.get(str(who)), rematch.get(None)
+            if own and tuned and own.spread is not None and tuned.spread is not None:
+                scatter = 0 if own.plan == tuned.plan else math.hypot(own.spread, tuned.spread)
+                found[who] = 2 * (1 + regret) * standard_error(scatter, ROUNDS)
+        return found
+
 
 def _has_rival(tuned: Plan, trials: Sequence[Trial]) -> bool:
     """Whether the tuner timed a second plan. If not, the tuned plan is just the heuristics' choice."""
-    return any(trial.plan.knobs(trial.pass_name) != tuned.knobs(trial.pass_name) for trial in trials)
+    return any(trial.plan.knobs(trial.pass_name) != tuned.knobs(trial.pass_name) for trial in tuners(trials))
+
+
+def tuners(trials: Iterable[Trial]) -> list[Trial]:
+    """The trials of the tuner's own search."""
+    return [trial for trial in trials if trial.heuristic is None and not trial.rematch]
 
 
 def compare_heuristics(
@@ -109,8 +127,9 @@ class RegretExperiment:
             # A result that was edited, or whose trials have another version's knobs, is measured again.
             with contextlib.suppress(KeyError, TypeError, ValueError, DescriptorError):
                 return self._comparison(layer, planner, result)
-        plans |= {who: self._plan(layer, who, options) for who in searches}
-        result = self._measured(layer, plans, options, progress)
+        draws = {who: timed_draw(search, Decision(planner)) for who, search in searches.items()}
+        plans |= {who: Plan({name: fastest(trials)}) for who, trials in draws.items()}
+        result = self._measured(layer, plans, draws, options, progress)
         if self._journal:
             self._journal.add(question, result)
         return self._comparison(layer, planner, result)
@@ -118,7 +137,7 @@ class RegretExperiment:
     def _comparison(self, layer: NamedLayer, planner: PassPlanner, result: Mapping[str, Any]) -> Comparison:
         name = planner.pass_name
         regret = {who: result["regret"][str(who)] for who in self._rules}
-        trials = [timed_trial(planner, Plan({name: knobs}), *times) for knobs, *times in result["trials"]]
+        trials = [_trial_of(record, layer, planner) for record in result["trials"]]
         found = Comparison(
             layer,
             name,
@@ -127,9 +146,8 @@ class RegretExperiment:
             {who: math.nan if value is None else value for who, value in regret.items()},
             tuple(trials),
         )
-        found.disturbed = result.get("disturbed", False)
-        invalid = result.get("invalid", [str(who) for who, value in regret.items() if value is None])
-        found.invalid = tuple(who for who in self._rules if str(who) in invalid)
+        found.disturbed = result["disturbed"]
+        found.invalid = tuple(who for who in self._rules if str(who) in result["invalid"])
         if found.doubt == NO_RIVAL:
             warn(
                 f"{name} of {layer.name} has no regret, as the tuner timed no rival to the heuristics' choice; "
@@ -145,14 +163,24 @@ class RegretExperiment:
             return None
 
     def _measured(
-        self, layer: NamedLayer, plans: Mapping[str, Plan | None], options: Mapping[str, Any], progress: Progress
+        self,
+        layer: NamedLayer,
+        plans: Mapping[str, Plan | None],
+        draws: Mapping[str, list[Trial]],
+        options: Mapping[str, Any],
+        progress: Progress,
     ) -> dict[str, Any]:
         """Tune the pass and time the heuristics' plans. The result is in the form that a journal stores."""
         name = options["passes"]
         tuned = tune(layer.descriptor, self._budget, self._save, progress=progress, **options)
         rivals = list(dict.fromkeys([tuned.plan, *filter(None, plans.values())]))
         trials = measure(layer.descriptor, rivals, name, **options)
-        seconds = {plan: trial.seconds for plan, trial in zip(rivals, trials, strict=True) if not trial.error}
+        rematch = dict(zip(rivals, trials, strict=True))
+        records = [_record_of(trial) for trial in tuned.trials]
+        records += [_record_of(trial, str(who)) for who, drawn in draws.items() for trial in drawn]
+        records.append(_record_of(trials[0], rematch=True))
+        records += [_record_of(rematch[plan], str(who), rematch=True) for who, plan in plans.items() if plan]
+        seconds = {plan: trial.seconds for plan, trial in rematch.items() if not trial.error}
         best = trials[0].seconds
         regret = {who: seconds[plan] / best - 1 for who, plan in plans.items() if plan in seconds}
         is_measured = tuned.plan in seconds and _has_rival(tuned.plan, tuned.trials)
@@ -160,10 +188,27 @@ class RegretExperiment:
             "knobs": tuned.plan.knobs(name),
             "seconds": best,
             "regret": {str(who): regret.get(who) if is_measured else None for who in plans},
-            "trials": [(each.plan.knobs(name), each.seconds, each.spread, each.disturbed) for each in tuned.trials],
+            "trials": records,
             "invalid": [str(who) for who in plans if who not in regret],
             "disturbed": any(trial.disturbed for trial in (*tuned.trials, *trials)),
         }
+
+
+def _record_of(trial: Trial, heuristic: str | None = None, rematch: bool = False) -> dict[str, Any]:
+    """What a journal stores of a trial. The planner supplies the rest again."""
+    times = {"seconds": trial.seconds, "spread": trial.spread, "disturbed": trial.disturbed}
+    outcome = {"error": trial.error} if trial.error else times
+    return {"knobs": trial.plan.knobs(trial.pass_name), **outcome, "heuristic": heuristic, "rematch": rematch}
+
+
+def _trial_of(record: Mapping[str, Any], layer: NamedLayer, planner: PassPlanner) -> Trial:
+    plan = Plan({planner.pass_name: record["knobs"]})
+    if "error" in record:
+        trial = failed_trial(planner, plan, record["error"])
+    else:
+        trial = timed_trial(planner, plan, record["seconds"], record["spread"], record.get("disturbed", False))
+    trial.name, trial.heuristic, trial.rematch = layer.name, record.get("heuristic"), record.get("rematch", False)
+    return trial
 
 
 def layer_passes(layers: Iterable[NamedLayer], passes: Any) -> list[tuple[NamedLayer, str]]:
@@ -195,9 +240,24 @@ def mean_regret(comparisons: Iterable[Comparison], heuristic: str) -> float | No
     return statistics.geometric_mean(1 + each for each in found) - 1 if found else None
 
 
+def mean_margin(comparisons: Iterable[Comparison], heuristic: str) -> float | None:
+    """Two standard errors of `mean_regret`: from how the passes differ, or from their own margins if wider."""
+    counted = [each for each in comparisons if regrets([each], heuristic)]
+    logarithms = [math.log1p(each.regret[heuristic]) for each in counted]
+    own = [each.margin[heuristic] / (1 + each.regret[heuristic]) for each in counted]
+    margins = [math.hypot(*own) / len(own)] if own and not any(map(math.isnan, own)) else []
+    if len(counted) > 1:
+        margins.append(2 * statistics.stdev(logarithms) / math.sqrt(len(counted)))
+    return max(margins) * math.exp(statistics.mean(logarithms)) if margins else None
+
+
+def in_words(regret: float, margin: float | None) -> str:
+    return f"{regret:+.1%}" + ("" if margin is None else f" +/-{100 * margin:.1f}")
+
+
 def estimate_error(comparisons: Iterable[Comparison]) -> float | None:
     """The median error of undisturbed trials' estimates, as a share. None on a GPU, whose clock is unknown."""
-    trials = [trial for each in comparisons for trial in each.trials if not trial.disturbed]
+    trials = [trial for each in comparisons for trial in tuners(each.trials) if not trial.disturbed]
     trials = [trial for trial in trials if hasattr(trial.target, "gigahertz")]
     errors = [abs(trial.cycles / (1e9 * trial.target.gigahertz) / trial.seconds - 1) for trial in trials]
     return statistics.median(errors) if errors else None

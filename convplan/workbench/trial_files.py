@@ -19,7 +19,7 @@ from convplan.workbench.knob_setter import KNOBS
 from convplan.workbench.problems import shapes_text
 from convplan.workbench.report import csv_cell
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks the columns from `reproducible` on, and a comparison's trials but the tuner's
 
 
 def write_trials(trials: Iterable[Trial], file: str | os.PathLike[str]) -> None:
@@ -78,6 +78,10 @@ def trial_row(trial: Trial) -> dict[str, Any]:
         "knobs": trial.plan.knobs(trial.pass_name),
         "disturbed": trial.disturbed,
         "precision": trial.precision,
+        "reproducible": trial.reproducible,
+        "name": trial.name or shapes_text(desc) or repr(desc),
+        "heuristic": trial.heuristic,
+        "rematch": trial.rematch,
     }
 
 

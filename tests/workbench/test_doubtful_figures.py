@@ -14,7 +14,7 @@ import convplan
 from convplan import TuningWarning, workbench
 from convplan.cli import main
 from convplan.tuning import measure, other_programs, timing
-from convplan.workbench import plots, regret
+from convplan.workbench import drawing, regret
 
 LAYER = "mb1ic16ih8oc16kh1"
 LAYERS = workbench.read_layers(LAYER)
@@ -39,7 +39,7 @@ def one_rival(monkeypatch):
 @pytest.fixture
 def figures(monkeypatch):
     drawn = []
-    monkeypatch.setattr(plots, "_save", lambda figure, file: drawn.append(figure))
+    monkeypatch.setattr(drawing, "save", lambda figure, *_: drawn.append(figure))
     return drawn
 
 
@@ -72,7 +72,8 @@ def test_means_and_plots_take_only_what_is_in_no_doubt(one_rival, figures):
     assert regret.mean_regret([sound, disturbed, alone], "convplan") == pytest.approx(0.5)
     workbench.plot_regret([disturbed, alone, sound], "unused")
     (axes,) = figures[0].axes
-    assert axes.get_legend_handles_labels()[1] == ["convplan: 50.0% on 1 of 3"]
+    (legend,) = axes.get_legend_handles_labels()[1]
+    assert legend.startswith("convplan: +50.0% +/-") and legend.endswith(" on 1 of 3")
     assert [label.get_text().partition("fwd")[2] for label in axes.get_yticklabels()] == [
         "",
         " (disturbed)",

@@ -78,7 +78,25 @@ def test_an_experiment_goes_on_after_an_invalid_plan_and_says_so(capsys, tmp_pat
     assert main([*arguments, "--plot", str(tmp_path), "--trials", str(tmp_path / "trials.jsonl")]) == 0
     output = capsys.readouterr()
     assert f"is left out for {LAYER}" in output.err and "no valid plan for 1 of these 2" in output.out
-    assert len((tmp_path / "trials.jsonl").read_text().splitlines()) == 2 and (tmp_path / "regret.png").exists()
+    assert len((tmp_path / "trials.jsonl").read_text().splitlines()) == 7 and (tmp_path / "regret.png").exists()
+
+
+@pytest.mark.parametrize("file", ["trials.csv", "trials.jsonl"])
+def test_trials_name_their_layer_and_heuristic_and_include_every_timed_plan(file, tmp_path):
+    rules = {"-short": lambda decision: {"tile_height": 1}, "random": workbench.RandomSearch(2)}
+    layers = [workbench.NamedLayer("=1+1", DESC)]
+    (found,) = workbench.compare_heuristics(layers, rules, budget=0, passes="fwd", reproducible=True)
+    searches = [(None, False), ("random", False), ("random", False)]
+    rematch = [(who, True) for who in (None, "convplan", "-short", "random")]
+    assert [(trial.heuristic, trial.rematch) for trial in found.trials] == searches + rematch
+    workbench.write_trials(found.trials, tmp_path / file)
+    lines = (tmp_path / file).read_text().splitlines()
+    if file.endswith("csv"):
+        row, wanted = list(csv.DictReader(lines))[-2], ["2", "'=1+1", "'-short", "True", "1"]
+    else:
+        row, wanted = json.loads(lines[-2]) | json.loads(lines[-2])["knobs"], [2, "=1+1", "-short", True, 1]
+    assert [row[key] for key in ("version", "name", "heuristic", "reproducible", "tile_height")] == wanted
+    assert set(workbench.read_layers(tmp_path / file)) == {layers[0]._replace(passes=("fwd",))}
 
 
 def test_an_interrupted_experiment_resumes(monkeypatch, tmp_path):
@@ -105,7 +123,7 @@ def test_an_interrupted_experiment_resumes(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("name,layer\n", "not the journal"), ('{"journal_version": 2, "question": 1, "result": 1}', "has version 2")],
+    [("name,layer\n", "not the journal"), ('{"journal_version": 3, "question": 1, "result": 1}', "has version 3")],
 )
 def test_another_file_is_not_taken_for_a_journal(tmp_path, text, words):
     (tmp_path / "file").write_text(text)
@@ -114,7 +132,7 @@ def test_another_file_is_not_taken_for_a_journal(tmp_path, text, words):
     assert (tmp_path / "file").read_text() == text
 
 
-@pytest.mark.parametrize(("old", "new"), [('"trials": [[{', '"trials": [[{"long_gone": 1, '), ('"regret"', '"x"')])
+@pytest.mark.parametrize(("old", "new"), [('[{"knobs": {', '[{"knobs": {"long_gone": 1, '), ('"regret"', '"x"')])
 def test_a_result_that_no_longer_fits_is_measured_anew(tmp_path, old, new):
     def experiment():
         return next(workbench.compare_heuristics(workbench.read_layers(LAYER), budget=0, resume=file))
