@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from convplan.codegen.compiling.cache import Entry, source_digest
 from convplan.codegen.ir.program import Program
 from convplan.layouts.errors import DescriptorError, UnsupportedError
 from convplan.layouts.memo import cached_property
+from convplan.planning.neighbours import Steps
 from convplan.planning.reproducible import fixed_knobs
 from convplan.problem.kinds import operation_of
 from convplan.problem.operation import Operation, PlanOptions
@@ -23,6 +25,9 @@ from convplan.solvers.base import Solver
 from convplan.solvers.knobs import require, require_choice
 
 _ANY_SOLVER = ("auto", "local")
+_CLOSE = 1.15  # a solver whose best estimate is within this factor of the lowest may yet win
+_LEAST_STEP = 0.985  # a smaller gain than this is within the model's errors
+_CYCLES = operator.itemgetter(0)
 
 # All the source between a descriptor and a program. The cache itself adds that between a program and machine code.
 SOURCE = source_digest(Path(problem.__file__).parent, Path(solvers.__file__).parent, Path(__file__).parent)
@@ -71,7 +76,7 @@ class PassPlanner:
         return {solver.name: solver for solver in found}
 
     def choices(self) -> list[Choice]:
-        """Everything that the solvers propose, fastest estimate first."""
+        """The solvers' candidates and the refinements of their best, fastest estimate first."""
         if all(map(self._objection, self.solvers.values())):
             raise self._refusal()
         if not self._proposals:
@@ -84,7 +89,10 @@ class PassPlanner:
     def _proposals(self) -> list[Choice]:
         willing = [solver for solver in self.solvers.values() if not self._objection(solver)]
         found = [Choice(solver, knobs) for solver in willing for knobs in self._candidates(solver)]
-        return sorted(found, key=lambda choice: choice.cycles)
+        rated = sorted(((choice.cycles, choice) for choice in found), key=_CYCLES)
+        if self.operation.has_float32_products and not self.reproducible:  # what the factors were fitted to
+            rated = sorted([*rated, *_refined(rated)], key=_CYCLES)
+        return [choice for _, choice in rated]
 
     def _candidates(self, solver: Solver[Any]) -> list[Any]:
         proposed = list(dict.fromkeys(solver.candidates()))
@@ -205,6 +213,25 @@ class _StandardPlanner(PassPlanner):
     """Plans the standard case, which has no other to follow."""
 
     _standard = None
+
+
+def _refined(rated: Sequence[tuple[float, Choice]]) -> Iterator[tuple[float, Choice]]:
+    """Improve on the best candidate of each close solver, by one step of a free knob at a time."""
+    leaders: dict[Solver[Any], tuple[float, Any]] = {}
+    for cycles, (solver, knobs) in rated:
+        if solver.free_knobs and cycles <= _CLOSE * rated[0][0]:
+            leaders.setdefault(solver, (cycles, knobs))
+    steps = Steps(vars(choice.knobs) for _, choice in rated)
+    for solver, (cycles, knobs) in leaders.items():
+        while True:
+            changes = [{name: value} for name in solver.free_knobs for value in steps.of(name, getattr(knobs, name))]
+            valid = _valid(solver, (replace(knobs, **change) for change in changes))
+            near = [(solver.estimate(each).cycles, each) for each in valid if solver.is_sensible(each)]
+            near = [each for each in near if each[0] < _LEAST_STEP * cycles and solver.is_local(each[1])]
+            if not near:
+                break
+            cycles, knobs = min(near, key=_CYCLES)
+            yield cycles, Choice(solver, knobs)
 
 
 def _valid(solver: Solver[Any], proposed: Iterable[Any]) -> list[Any]:

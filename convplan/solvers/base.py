@@ -1,7 +1,8 @@
 """The interface of a solver, which is one way to compute a problem.
 
-The planner asks each solver whether it `declines`, takes its `candidates` and ranks them by `estimate`. It then has the
-winner `lower` its knobs to a program. Knobs that come from a user or a file go through `check` first.
+The planner asks each solver whether it `declines`, takes its `candidates` and ranks them by `estimate`. It refines the
+best along their `free_knobs`, and has the winner `lower` its knobs to a program.
+Knobs that come from a user or a file go through `check` first.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ class Solver(ABC, Generic[Knobs]):
     knob_type: type[Knobs]  # a frozen dataclass
     # For a reproducible problem, plans of one `family` give the same bits if these knobs are equal. None means all.
     sum_knobs: tuple[str, ...] | None = None
+    free_knobs: tuple[str, ...] = ()  # the planner changes these in the best candidate, while its estimate falls
 
     def __init__(self, problem: Any, target: Target, threads: int) -> None:
         self.problem = problem
@@ -79,6 +81,10 @@ class Solver(ABC, Generic[Knobs]):
 
     def is_local(self, knobs: Knobs) -> bool:
         """Whether each result depends only on its own window, along the axes that are marked `local`."""
+        return True
+
+    def is_sensible(self, knobs: Knobs) -> bool:
+        """Whether valid knobs keep to the limits that no estimate shows, such as on memory, code size and rounding."""
         return True
 
     def why_no_candidates(self) -> str:

@@ -27,13 +27,13 @@ def allowed_by(error: DescriptorError) -> Collection[Any]:
 def require_count(name: str, value: Any, most: int, least: int = 1) -> None:
     most = typical(most)
     allowed = range(least, most + 1)
-    require(type(value) is int and value in allowed, f"{name} is {shown(value)}; use {least} to {most}", allowed)
+    if not (type(value) is int and value in allowed):  # planning checks many knobs, so only a refusal is worded
+        require(False, f"{name} is {shown(value)}; use {least} to {most}", allowed)
 
 
 def require_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
-    fits = any(type(value) is type(option) and value == option for option in allowed)  # 1 must not pass for True
-    options = " or ".join(repr(option) for option in allowed)
-    require(fits, f"{name} is {shown(value)}; use {options}", tuple(allowed))
+    if not any(type(value) is type(option) and value == option for option in allowed):  # 1 must not pass for True
+        require(False, f"{name} is {shown(value)}; use {' or '.join(map(repr, allowed))}", tuple(allowed))
 
 
 def require_tile(knobs: Any, vectors: int) -> None:

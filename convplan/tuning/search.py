@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from convplan.layouts.errors import ConvPlanError
+from convplan.planning.neighbours import Steps
 from convplan.planning.planner import PassPlanner
 
 Knobs: TypeAlias = Mapping[str, Any]
@@ -30,11 +31,7 @@ class Search:
         for i, choice in enumerate(choices):
             if choice.cycles <= _HOPELESS * choices[0].cycles:
                 self._scores[i] = math.log(choice.cycles)
-        self._words: defaultdict[str, set[str]] = defaultdict(set)  # the values proposed for each knob that is a word
-        for knobs in self._proposals:
-            for name, value in knobs.items():
-                if type(value) is str:
-                    self._words[name].add(value)
+        self._steps = Steps(self._proposals)
         self._tried: list[Knobs] = []
         self._changes: Counter[str] = Counter()
 
@@ -67,9 +64,9 @@ class Search:
         ceiling = _HOPELESS_NEIGHBOUR * self._planner.checked(leader).cycles
         found = []
         for name in sorted(leader.keys() - {"solver"}):
-            for value in self._steps(name, leader[name]):
+            for value in self._steps.of(name, leader[name]):
                 knobs = {**leader, name: value}
-                if knobs in self._tried:
+                if knobs in self._tried or (name == "threads" and value > self._planner.threads):
                     continue
                 with contextlib.suppress(ConvPlanError):  # the solver refuses this value
                     cycles = self._planner.eligible(knobs).cycles
@@ -80,19 +77,3 @@ class Search:
         *_, name, knobs = min(found, key=lambda each: each[:2])
         self._changes[name] += 1
         return knobs
-
-    def _steps(self, name: str, value: Any) -> Iterator[Any]:
-        """The values that are one step from `value`, for the knob `name`."""
-        if isinstance(value, bool):
-            yield not value
-        elif isinstance(value, str):
-            yield from sorted(self._words[name])
-        elif isinstance(value, tuple):
-            for i, size in enumerate(value):
-                for step in self._steps(name, size):
-                    yield (*value[:i], step, *value[i + 1 :])
-        else:
-            steps = {2 * value, (value + 1) // 2}
-            if value < 16:
-                steps |= {value - 1, value + 1}
-            yield from sorted(step for step in steps if name != "threads" or step <= self._planner.threads)

@@ -98,6 +98,11 @@ class Walk:
         """How many source positions a packed copy for this many points holds."""
         return min(self.span(points), points * self.axis.taps)
 
+    @property
+    def may_be_padded(self) -> bool:
+        """Under a stride, another size than the typical one may leave a last window that reaches into the padding."""
+        return self.is_padded or (self.axis.varies and self.axis.stride > 1)
+
     @cached_property
     def is_padded(self) -> bool:
         """Whether any tap may fall outside the source. Only the first and last points need testing."""

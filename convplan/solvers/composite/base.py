@@ -18,7 +18,7 @@ class Wrapper(Solver[Any]):
         self.child = child
         self.name = child.name
         self.algorithm = child.algorithm
-        self.knob_type, self.sum_knobs = child.knob_type, child.sum_knobs
+        self.knob_type, self.sum_knobs, self.free_knobs = child.knob_type, child.sum_knobs, child.free_knobs
 
     @property
     def family(self) -> str:
@@ -38,6 +38,9 @@ class Wrapper(Solver[Any]):
 
     def is_local(self, knobs: Any) -> bool:
         return self.child.is_local(knobs)
+
+    def is_sensible(self, knobs: Any) -> bool:
+        return self.child.is_sensible(knobs)
 
     def estimate(self, knobs: Any) -> Estimate:
         """The child's estimate. The wrapper's own stages cost every candidate the same, so they are left out."""

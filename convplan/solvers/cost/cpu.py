@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convplan.codegen.cpu.rows import shortest_tile
 from convplan.codegen.ir.access import CACHE_LINE
@@ -33,6 +33,11 @@ def splits_lines(tile_bytes: int) -> bool:
     return tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE != 0
 
 
+def extra_lines(tile_bytes: int) -> int:
+    """The cache lines that a row of a tile spans, beyond the first. Each is another stream for the prefetcher."""
+    return (tile_bytes - 1) // CACHE_LINE
+
+
 @dataclass(frozen=True)
 class Costs:
     target: CpuTarget
@@ -44,6 +49,12 @@ class Costs:
 
     def estimate(self, arithmetic: float, copying: float, traffic: float, items: int, threads: int) -> Estimate:
         return Estimate(arithmetic, copying, traffic, items, threads, self.factors)
+
+    def on_vectors(self, size: int) -> Costs:
+        """The costs where vectors have only `size` bytes. A processor that halves its widest need not halve those."""
+        target = self.target
+        is_whole = target.vector_cycles > 1 and size <= target.datapath_bytes
+        return Costs(replace(target, datapath_bytes=target.vector_bytes), self.threads) if is_whole else self
 
     @property
     def l1_room(self) -> int:
@@ -123,7 +134,7 @@ class Costs:
         """Cycles for one multiply-accumulate into each accumulator of a tile."""
         factors = self.factors
         multiplying = factors.products * self.products(atom, height * width)
-        loading = loads / self.target.load_ports * self.target.vector_cycles
+        loading = factors.loading * loads / self.target.load_ports * self.target.vector_cycles
         busiest = max(multiplying, loading, factors.latency * atom.latency)
         spilled_rows = max(height - atom.tallest(self.target.registers, width), 0)
         busiest *= 1 + min(factors.spilled_row * spilled_rows, 1)
@@ -141,9 +152,14 @@ class Costs:
         per_row = self.factors.row + self.factors.row_vector * width * self.target.vector_cycles
         return per_step, tiles * self.factors.tile + rows * per_row
 
-    def table_penalty(self, height: int) -> float:
-        """The slowdown of a tile whose rows come from a table, so that each row needs its own address register."""
-        return self.factors.tall_table * min(max(height + 2 - self.target.pointer_registers, 0), 4)
+    def rows_without_registers(self, rows: int, height: int) -> int:
+        """Rows from a table need an address register each. This is how many a tile lacks, up to four."""
+        tallest = ceil_div(rows, ceil_div(rows, height))  # heights are balanced
+        return min(max(tallest + 2 - self.target.pointer_registers, 0), 4)
+
+    def l1_misses(self, size: float) -> float:
+        """From 0 to 1: how much of a block of `size` bytes has left L1 when it is read again."""
+        return min(max(size / self.l1_room - 1, 0) / 2, 1)
 
     def waste(self, channels: int, view: View) -> float:
         """The slowdown of sweeping a tensor `channels` at a time, where that uses only part of each cache line."""

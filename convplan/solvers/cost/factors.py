@@ -26,6 +26,7 @@ class Factors:
 
     # Register tiles.
     products: Times = 1  # the multiply-adds of a tile, over their time at the peak
+    loading: Times = 1  # its loads, likewise
     latency: Times = 1.1  # a step of a small tile, over the latency of its instruction
     spilled_row: Slowdown = 0.3  # for each row that does not fit the registers
     load: Cycles = 0.03  # for each load of a step
@@ -80,10 +81,14 @@ class Factors:
     gather_irregular_filter: Slowdown = 0.3  # the filter's do
     gather_guarded_source: Slowdown = 0.7  # the source's padding is neither packed nor skipped
     gather_split_groups: Slowdown = 0.3  # tiles across groups that end within a cache line
+    gather_group_lines: Slowdown = 0.03  # for each further cache line in a row of such a tile
+    gather_sum_l1_misses: Slowdown = 0.05  # with lanes along the sum, for each L1's worth under a line
     gather_masked_source: Slowdown = 2  # a masked or gathered source, with lanes across groups
     gather_converted_source: Slowdown = 0.2  # a source of another type that is loaded as vectors
     gather_line_products: Times = 1.4  # a tile within an image row, over its time at the peak
-    gather_line_ends: Share = 1 / 3  # the part of such a tile's start and finish that the next does not hide
+    gather_line_terms: Times = 1000  # the terms of a sum at which it loses half of that overlap with the next
+    gather_line_backward: Times = 0.1  # traffic that such a tile waits for in bwd, if it reads in place
+    gather_line_ends: Times = 1 / 3  # such a tile's start and finish, which the next may hide
     gather_across_lanes: Cycles = 2  # to add up the lanes of a sum
 
     # correlate
@@ -96,6 +101,11 @@ class Factors:
     correlate_group_ends: Times = 1.15  # the same, with lanes across groups
     correlate_piece: Times = 0.28  # another start and finish, for each piece
     correlate_piece_table: Times = 1.4  # a step, if several tiles take their rows piece by piece
+    correlate_empty_piece: Cycles = 5  # to find what a block has of each piece, even if that is nothing
+    correlate_lone_tap: Times = 1.2  # a step across groups, if the tile does not hold all taps
+    correlate_group_table: Slowdown = 0.05  # like `tall_table`, with lanes across groups
+    correlate_group_lines: Slowdown = 0.02  # for each further cache line in a row of such a tile
+    correlate_one_column: Times = 1.5  # the length of a run across groups, if an item has one column
     correlate_line: Times = 1.3  # steps, to start the loop over an image row
     correlate_l1_misses: Slowdown = 0.05  # if a block does not fit L1
     correlate_wide_tile: Slowdown = 0.03  # extra in that case, for each vector per row
@@ -108,12 +118,14 @@ class Factors:
     pixel_line: Cycles = 30  # to pack the two masked ends of an image row
     pixel_product: Cycles = 0.5  # for each product, apart from its load
     pixel_shuffled: Times = 3  # a product whose lanes are shuffled together
+    pixel_l1_misses: Slowdown = 0.2  # if a block does not stay in L1
     pixel_finish: Cycles = 4  # for each vector of results
     pixel_masked_finish: Cycles = 3  # more, if the last one is masked
     pixel_scattered_finish: Cycles = 2.5  # for each lane that is stored alone
     pixel_written: Times = 1.5  # traffic of the result
     pixel_filter_product: Cycles = 0.9  # in upd, where each loads a vector
     pixel_filter_finish: Cycles = 20  # to add up the lanes of one tap
+    plane_run: Times = 1  # cache lines, until the hardware starts to prefetch a strip
     plane_l1_misses: Slowdown = 0.1  # for each vector and row, if a strip does not fit L1
 
     # Winograd. A transform takes its cycles for each unit of work on a vector, and more for whole cache lines.
@@ -126,7 +138,11 @@ class Factors:
     transform_start: Cycles = 5
     transform_point: Cycles = 0.45  # to store a point
     transform_l1_misses: Cycles = 0.6  # more, for each L1's worth of points
+    transform_l2_misses: Slowdown = 0.05  # for each L2's worth of a work item's buffers
     transform_lane: Cycles = 1  # for each lane that is moved alone; half of that for a tap
+    transform_lone_lane: Times = 1.5  # a transform of a single channel
+    winograd_store_wait: Cycles = 0.01  # for each sum of a tile, times the sums that are stored in one burst
+    winograd_tall_tile: Slowdown = 0.003  # of a step of fwd or bwd, for each row of a tile beyond the first
     winograd_screen: Cycles = 30  # to find that a tile is safe
     winograd_overlap: Times = 1.7  # traffic of the pixels that tiles share
     winograd_activations: Times = 0.9  # traffic that the transforms wait for
@@ -135,6 +151,7 @@ class Factors:
     winograd_l1_misses: Slowdown = 0.02  # for each L1's worth of a panel
     winograd_first_touch: Cycles = 0.2  # for each vector of a panel, which comes from L2
     winograd_sliced: Times = 1.1  # a transform of taps, slice by slice
+    winograd_panel_misses: Slowdown = 0.1  # the same, for each L2's worth of it that an item keeps
     winograd_filter_once: Times = 2  # traffic of a transformed filter that one core writes for all
     winograd_cold_scratch: Share = 1  # the part of a filter, transformed in each run, that goes to memory
     winograd_panel_wait: Times = 0.3  # traffic of a shared filter, without prefetching

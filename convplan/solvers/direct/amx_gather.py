@@ -65,6 +65,7 @@ class _AmxGatherLowering(GatherLowering):
 
 class AmxGather(Gather):
     name = "amx_gather"
+    free_knobs = ()
     needs_isa = "amx"
     lane_choices = ("channels",)
     operands_type, lowering_type = _AmxGatherOperands, _AmxGatherLowering

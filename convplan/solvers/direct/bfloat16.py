@@ -35,6 +35,7 @@ class _CorrelateOperands(CorrelateOperands):
 
 class Bfloat16Gather(Gather):
     name = "bfloat16_gather"
+    free_knobs = ()
     lane_choices = ("channels",)
     operands_type = _GatherOperands
 
@@ -47,6 +48,7 @@ class Bfloat16Gather(Gather):
 
 class Bfloat16Correlate(Correlate):
     name = "bfloat16_correlate"
+    free_knobs = ()
     operands_type = _CorrelateOperands
 
     def limitation(self) -> str | None:

@@ -35,6 +35,7 @@ class Correlate(CpuSolver[CorrelateKnobs]):
     name = "correlate"
     knob_type: type[CorrelateKnobs] = CorrelateKnobs
     for_filter_gradients = True
+    free_knobs: tuple[str, ...] = ("tile_height", "tile_width", "block", "columns", "chunk", "pack_wide", "by_piece")
     # What the variants of this solver change.
     operands_type: type[CorrelateOperands] = CorrelateOperands
     lowering_type: type[CorrelateLowering] = CorrelateLowering
@@ -70,6 +71,12 @@ class Correlate(CpuSolver[CorrelateKnobs]):
     def is_local(self, knobs: CorrelateKnobs) -> bool:
         operands = self._operands(knobs.lanes, knobs.tile_width)
         return operands.atom.depth == 1 or operands.can_pair(knobs.paired_axis)
+
+    def is_sensible(self, knobs: CorrelateKnobs) -> bool:
+        operands = self._operands(knobs.lanes, knobs.tile_width)
+        tallest = min(operands.atom.tallest(self.target.registers, knobs.tile_width), self.target.pointer_registers)
+        fits = knobs.tile_height <= tallest and knobs.block[0] <= operands.sizes[0]
+        return fits and math.prod(knobs.block) <= _LONGEST_SUM
 
     def estimate(self, knobs: CorrelateKnobs) -> Estimate:
         return self.cost_type(self._operands(knobs.lanes, knobs.tile_width), knobs).estimate()

@@ -8,6 +8,7 @@ from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div, round_up
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import window
+from convplan.solvers.cost.cpu import extra_lines
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.correlate_operands import ActivationOperand, CorrelateKnobs, CorrelateOperands
 
@@ -18,7 +19,7 @@ class CorrelateCost:
     def __init__(self, operands: CorrelateOperands, knobs: CorrelateKnobs) -> None:
         self.operands = operands
         self.knobs = knobs
-        self.model = operands.costs
+        self.model = operands.costs.on_vectors(operands.channels.lanes * operands.problem.total.size)
         self.factors = operands.costs.factors
         self.problem = problem = operands.problem
         self.channels = channels = operands.channels
@@ -86,6 +87,8 @@ class CorrelateCost:
         # Short runs give the hardware prefetcher no time to start. A whole image runs on into the next column's.
         runs_on = across_groups and block == (1, *self.operands.sizes[1:])
         run = self.points * self.knobs.columns if runs_on else self.points / block[0]
+        if across_groups and self.knobs.columns == 1:  # the next block goes on where this one ends
+            run *= self.factors.correlate_one_column
         if across_groups and pixels > 2 * self.points:  # strided: mostly traffic, hidden only if blocks fit L1
             is_hidden = packs or pixels * CACHE_LINE <= self.model.target.l1
             exposure = 1 if is_hidden else self.factors.correlate_strided_wait
@@ -115,7 +118,10 @@ class CorrelateCost:
         step, ends = self.model.sweep(
             operands.atom, rows, knobs.tile_height, operands.width, not channels.across_groups
         )
-        step *= 1 + self.model.table_penalty(min(knobs.tile_height, rows))
+        per_row = self.factors.correlate_group_table if channels.across_groups else self.factors.tall_table
+        step *= 1 + per_row * self.model.rows_without_registers(rows, knobs.tile_height)
+        if channels.across_groups and row_taps < self.problem.taps:
+            step *= self.factors.correlate_lone_tap
         summing = operands.columns * step * self._steps(several_tiles=rows > knobs.tile_height)
 
         start = self.factors.call + self.factors.row_table * rows
@@ -123,6 +129,8 @@ class CorrelateCost:
         overhead = self.pixel_blocks * (slowdown * ends * operands.columns + start)
         if knobs.by_piece:
             overhead += self._piece_visits() * operands.columns * (ends + start) * self.factors.correlate_piece
+            pieces = math.prod(len(walk.pieces(True)) for walk in operands.walks)
+            overhead += self.factors.correlate_empty_piece * pieces * self.pixel_blocks * operands.columns
         sweeps = channels.groups * chunks * self.problem.taps / row_taps
         return sweeps * (summing + overhead)
 
@@ -144,6 +152,9 @@ class CorrelateCost:
             l1_misses = self.factors.correlate_l1_misses
             l1_misses += self.factors.correlate_wide_tile * operands.width / knobs.tile_height
         steps *= 1 + self._in_place_penalty() + short_lines + l1_misses
+
+        if channels.across_groups:
+            steps *= 1 + self.factors.correlate_group_lines * extra_lines(tile_bytes)
 
         # Without reuse in registers, a second tile reads the block again, from L1 if it fits.
         part_lines = tile_bytes < CACHE_LINE

@@ -22,13 +22,14 @@ from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import boxes, describe_block, even_size, even_sizes, shares
 from convplan.solvers.common.walks import window
 from convplan.solvers.cost.estimate import Estimate
-from convplan.solvers.direct.gather_cost import GatherCost, source_footprint
+from convplan.solvers.direct.gather_cost import GatherCost, has_row_table, source_footprint
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_block, require_choice, require_count, require_tile
 
 _MAX_LINE_PIECES = 7  # the most pieces that are worth compiling one by one
 _FEW_PIXELS, _FEW_TILES = 32, 6
+_SHORT_SUM = 256  # terms
 _MAX_PIECES = 1000  # the most pieces that are worth a loop in a work item
 
 
@@ -37,6 +38,7 @@ class Gather(CpuSolver[GatherKnobs]):
     knob_type: type[GatherKnobs] = GatherKnobs
     takes_prologue = True
     sum_knobs: tuple[str, ...] | None = ("lanes", "chunk", "skipped_axes")
+    free_knobs: tuple[str, ...] = ("tile_width", "by_line", "block", "columns", "chunk", "pack_source", "skipped_axes")
     # What the variants of this solver change.
     lane_choices: tuple[str, ...] = ("channels", "groups", "sum")
     operands_type: type[GatherOperands] = GatherOperands
@@ -85,6 +87,23 @@ class Gather(CpuSolver[GatherKnobs]):
         in_place = operands.source_in_place and not (meets_padding and operands.atom.depth > 1)
         require(knobs.pack_source or not self.problem.prologue, "this source is activated in a copy; set pack_source")
         require(knobs.pack_source or in_place, "this source cannot be read in place; set pack_source")
+
+    def is_sensible(self, knobs: GatherKnobs) -> bool:
+        operands = self._operands(knobs.lanes, knobs.tile_width)
+        pieces = operands.pieces(knobs.skipped_axes)
+        rows = min(knobs.tile_height, knobs.block[-1] if knobs.by_line else math.prod(knobs.block))
+        is_guarded = not knobs.pack_source and any(walk.may_be_padded for walk in operands.walks[knobs.skipped_axes :])
+        # Along channels, all that lines save is the table of rows. They lose the prefetching of the source.
+        saves_table = has_row_table(knobs.block) and operands.channels.others * self.problem.taps <= _SHORT_SUM
+        lines_pay = pieces[-1] <= _MAX_LINE_PIECES and (knobs.lanes != "channels" or saves_table)
+        return (
+            rows <= operands.atom.tallest(self.target.registers, knobs.tile_width + operands.spare_vectors)
+            and knobs.block[0] <= operands.sizes[0]
+            and math.prod(pieces) <= self._most_pieces
+            and not is_guarded
+            and (lines_pay or not knobs.by_line)
+            and (knobs.lanes != "groups" or knobs.chunk == operands.blocks)
+        )
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
         return self._cost(self._operands(knobs.lanes, knobs.tile_width)).estimate(knobs)
@@ -184,8 +203,7 @@ class Gather(CpuSolver[GatherKnobs]):
 
     def _source_modes(self, operands: GatherOperands, block: tuple[int, ...]) -> list[tuple[bool, int]]:
         """The pairs of (pack_source, skipped_axes) that are worth trying."""
-        # Under a stride, another size may leave a last window that reaches into the padding.
-        is_padded = any(walk.is_padded or (walk.axis.varies and walk.axis.stride > 1) for walk in operands.walks)
+        is_padded = any(walk.may_be_padded for walk in operands.walks)
         skipped = len(operands.walks) if is_padded else 0
         can_skip = operands.can_skip_padding and math.prod(operands.pieces(skipped)) <= self._most_pieces
         in_place = operands.source_in_place and (can_skip or not is_padded)

@@ -12,7 +12,7 @@ from convplan.codegen.ir.index import ceil_div
 from convplan.problem.contraction import Axis
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import Walk, window
-from convplan.solvers.cost.cpu import splits_lines
+from convplan.solvers.cost.cpu import extra_lines, splits_lines
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
@@ -26,6 +26,11 @@ def source_footprint(operands: GatherOperands, block: Sequence[int], packed: boo
     last = operands.walks[-1]
     skipped_over = last.span(block[-1]) / last.window(block[-1])  # a stride leaves cache sets unused
     return operands.costs.resident(operands.source, channels, int(pixels * min(skipped_over, 2)))
+
+
+def has_row_table(block: Sequence[int]) -> bool:
+    """Whether the pixels of a block lie along several axes, so that a tile looks its rows up."""
+    return sum(size > 1 for size in block) > 1
 
 
 class ItemSizes:
@@ -53,6 +58,8 @@ class GatherCost:
     def __init__(self, operands: GatherOperands) -> None:
         self.operands = operands
         self.model = operands.costs
+        if not operands.atom.sums_across_lanes:
+            self.model = self.model.on_vectors(operands.channels.lanes * operands.problem.total.size)
         self.factors = operands.costs.factors
         self.problem = problem = operands.problem
         self.tile_channels = operands.width * operands.channels.lanes
@@ -71,6 +78,8 @@ class GatherCost:
             copying += self._source_packing(items) + source_traffic
         else:
             traffic += source_traffic
+            if knobs.by_line and self.problem.is_backward:  # its taps go down the rows, against the prefetcher
+                copying += self.factors.gather_line_backward * source_traffic
         copying += self._filter_packing(knobs, items, filter_traffic) + self.model.plain_filter_wait(self.problem)
         if self.operands.result_copy:
             copying += self.model.copy(self.result.elements, self.operands.channels.lanes, self.operands.result_copy)
@@ -165,7 +174,18 @@ class GatherCost:
             penalty += self.factors.gather_split_groups
         if operands.width == 1 and operands.lanes == "channels":
             penalty += self.factors.one_vector
+        if operands.lanes == "sum":
+            penalty += self._window_misses(knobs)
+        if operands.lanes == "groups":
+            penalty += self.factors.gather_group_lines * extra_lines(self.tile_channels * operands.atom.a.size)
         return penalty + self._waiting_for_l2(knobs)
+
+    def _window_misses(self, knobs: GatherKnobs) -> float:
+        """The slowdown where the source is loaded as vectors, and the rows under one line's windows leave L1."""
+        operands = self.operands
+        pixels = window(operands.walks, (*[1] * (len(knobs.block) - 1), knobs.block[-1]))
+        size = pixels * knobs.chunk * operands.block * operands.atom.a.size
+        return self.factors.gather_sum_l1_misses * min(size / self.model.target.l1, 2)
 
     def _waiting_for_l2(self, knobs: GatherKnobs) -> float:
         """The slowdown from a slow L2, less that of a packed panel, which the other solvers' estimates omit too."""
@@ -182,24 +202,27 @@ class GatherCost:
     def _count_sweeps(self, height: int, block: tuple[int, ...], skipped: int, by_line: bool) -> tuple[float, float]:
         """The cost of one column of tiles over all pixels: (cycles for each channel summed, cycles for each chunk)."""
         operands = self.operands
-        has_row_table = len([size for size in block if size > 1]) > 1
-        shares_a = by_line or operands.lanes != "groups" or (not has_row_table and self._slides(height))
+        has_table = has_row_table(block)
+        has_fixed_taps = max(operands.pieces(skipped)) == 1  # several pieces share code that looks its taps up
+        shares_a = by_line or operands.lanes != "groups" or (not has_table and has_fixed_taps and self._slides(height))
         per_step = per_chunk = 0.0
         contractions, width = self._contractions(block, skipped, by_line), operands.width + operands.spare_vectors
         # Contractions of several lengths share their code, which has no tile for just a few rows.
         fewest = shortest_tile(min(height, max(contractions, default=1))) if not by_line else 1
         for rows, (count, taps) in contractions.items():
             step, ends = self.model.sweep(operands.atom, max(rows, fewest), height, width, shares_a)
-            if by_line:  # the sums are short and unrolled, so one overlaps the next
+            if by_line:  # the sums are unrolled, so a short one overlaps the next
                 at_peak = self.model.products(operands.atom, rows * operands.width)
-                step = min(step, self.factors.gather_line_products * at_peak + 0.5)
+                overlapped = min(step, self.factors.gather_line_products * at_peak + 0.5)
+                terms = taps / count * operands.channels.others / operands.atom.depth
+                step = overlapped + (step - overlapped) * terms / (terms + self.factors.gather_line_terms)
                 ends *= self.factors.gather_line_ends
             else:
                 if operands.block == 1:  # the loop over taps has no loop inside to hide its overhead
                     step += self.factors.gather_tap_loop * ceil_div(rows, height)
                 ends += self.factors.call
-                if has_row_table:
-                    step *= 1 + self.model.table_penalty(min(height, rows))
+                if has_table:
+                    step *= 1 + self.factors.tall_table * self.model.rows_without_registers(rows, height)
                     ends += self.factors.row_table * rows
             if operands.atom.sums_across_lanes:
                 ends += self.factors.gather_across_lanes * rows * operands.width

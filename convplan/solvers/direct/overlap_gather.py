@@ -36,6 +36,7 @@ _ITEM_RUNS = 16
 
 class OverlapGather(Gather):
     name, takes_prologue = "overlap_gather", False
+    free_knobs = ()
 
     def __init__(self, problem: Contraction, target: CpuTarget, threads: int) -> None:
         super().__init__(problem if _objection(problem) else _for_windows(problem), target, threads)

@@ -96,6 +96,8 @@ class PixelCorrelate(CpuSolver[PixelCorrelateKnobs]):
 
         rows = channels.others * problem.taps
         step = max(self.costs.factors.pixel_filter_product * rows, self.atom.latency)
+        held = math.prod(knobs.block) * (channels.others + 1) * problem.total.size
+        step *= 1 + self.costs.factors.pixel_l1_misses * self.costs.l1_misses(held)
         lines = math.prod(knobs.block[:-1])
         vectors, left_over = divmod(knobs.block[-1], self.lanes)
         column = lines * (vectors + left_over + 1) * step

@@ -22,7 +22,7 @@ from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver
 from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, shares
 from convplan.solvers.common.channels import LayoutProbe
-from convplan.solvers.common.walks import Run
+from convplan.solvers.common.walks import Run, window
 from convplan.solvers.common.windows import with_room
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
@@ -118,6 +118,8 @@ class PixelGather(CpuSolver[PixelGatherKnobs]):
 
         phases = math.prod(operands.pieces(0))
         per_vector = product * self.problem.taps * operands.channels.others + finish * phases
+        held = window(operands.walks, knobs.block) * operands.channels.others + math.prod(knobs.block)
+        per_vector *= 1 + factors.pixel_l1_misses * self.costs.l1_misses(held * self.problem.total.size)
         return vectors * per_vector + phases * stretches * factors.call
 
     def lower(self, knobs: PixelGatherKnobs) -> Program:

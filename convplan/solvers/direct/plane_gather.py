@@ -95,7 +95,9 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
             arithmetic += problem.batch * count * (per_step * self.steps * (1 + self._penalty(knobs, vectors)) + ends)
         footprint = problem.source.bytes + problem.destination.bytes + problem.filter.bytes
         packed_elements = problem.batch * self.pixels * self.steps * channel_blocks * problem.axes[0].stride
-        short_runs = 1 + CACHE_LINE / (width * self.target.vector_bytes)  # too short to be fetched ahead
+        short_runs = 1 + costs.factors.plane_run * CACHE_LINE / (
+            width * self.target.vector_bytes
+        )  # too short to be fetched ahead
         short_runs *= costs.splitting(width * self.target.vector_bytes)
         copying = costs.copy(packed_elements, self.lanes, "straight")
         copying += costs.fetch(problem.source.bytes * channel_blocks * short_runs, footprint)

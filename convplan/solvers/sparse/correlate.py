@@ -33,6 +33,7 @@ class SparseCorrelateKnobs(CorrelateKnobs, SkipKnobs):
 
 class SparseCorrelate(Sparse, Correlate):
     name, knob_type = "sparse_correlate", SparseCorrelateKnobs
+    free_knobs = ()
 
     def limitation(self) -> str | None:
         if self.problem.transposed and self.problem.taps > 1:

@@ -34,6 +34,7 @@ class SparseGatherKnobs(GatherKnobs, SkipKnobs):
 
 class SparseGather(Sparse, Gather):
     name, knob_type = "sparse_gather", SparseGatherKnobs
+    free_knobs = ()
     lane_choices = ("channels",)
     sum_knobs = ("skipped_axes", "joined_rows", "panel_steps", "dense_above")
 

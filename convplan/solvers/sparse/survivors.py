@@ -86,6 +86,7 @@ class _SurvivorLowering(GatherLowering):
 
 class SparseSurvivors(Sparse, Gather):
     name, knob_type = "sparse_survivors", SurvivorKnobs
+    free_knobs = ()
     lane_choices = ("channels",)
     lowering_type = _SurvivorLowering
 

@@ -21,6 +21,7 @@ from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver, Knobs
 from convplan.solvers.common.channels import ChannelIndex, Channels, LayoutProbe
+from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.knobs import require_tile
 from convplan.solvers.winograd.screens import widest_spread
 from convplan.solvers.winograd.tile_sizes import checked_tiling, objection, tilings
@@ -51,6 +52,10 @@ class Winograd(CpuSolver[Knobs]):
     def product_atom(self) -> Atom:
         """What multiplies the points. A variant may take them in another type than the transforms give."""
         return self.atom
+
+    @cached_property
+    def _product_costs(self) -> Costs:
+        return self.costs.on_vectors(self.channels.lanes * self.problem.total.size)
 
     @cached_property
     def block(self) -> int:
@@ -131,15 +136,33 @@ class Winograd(CpuSolver[Knobs]):
         """Cycles to transform one vector of one tile."""
         factors = self.costs.factors
         one_by_one = 0.0
+        lanes = self.source_lanes if side == "inputs" else self.channels.lanes
         if self.scattered[side]:
-            lanes = self.source_lanes if side == "inputs" else self.channels.lanes
             one_by_one = factors.transform_lane * (0.5 if side == "taps" else 1) * tiling.plain(side) * lanes
         takes_lines = self.target.vector_bytes >= CACHE_LINE
         per_unit: float = getattr(factors, f"{side}_line_transform" if takes_lines else f"{side}_transform")
         # A point is in a cache line of its own, and many of those push each other out of L1.
         per_point = factors.transform_point + factors.transform_l1_misses * tiling.points * CACHE_LINE / self.target.l1
         vector_work = per_unit * tiling.work(side) + per_point * tiling.points
-        return factors.transform_start + vector_work * self.target.vector_cycles + one_by_one
+        if lanes * self.problem.total.size > self.target.datapath_bytes:
+            vector_work *= self.target.vector_cycles
+        elif lanes == 1:
+            vector_work *= factors.transform_lone_lane
+        return factors.transform_start + vector_work + one_by_one
+
+    def sweep(self, rows: int, height: int, width: int) -> tuple[float, float]:
+        """Like `Costs.sweep`, for the products of one point."""
+        step, ends = self._product_costs.sweep(self.product_atom, rows, height, width, shares_a=True)
+        accumulators = rows / ceil_div(rows, height) * width
+        return step, ends + self.costs.factors.winograd_store_wait * accumulators * rows * width
+
+    def fits_registers(self, knobs: Any) -> bool:
+        tallest = self.product_atom.tallest(self.target.registers, knobs.tile_width)
+        return bool(knobs.tile_height <= min(tallest, self.target.pointer_registers))
+
+    def transform_crowding(self, private_bytes: int) -> float:
+        """The slowdown of the transforms. Their scattered points miss L2 well before a work item's buffers fill it."""
+        return 1 + self.costs.factors.transform_l2_misses * min(private_bytes / self.target.l2, 2)
 
     def source_bytes(self, tiling: Tiling) -> float:
         """The bytes fetched to transform the source once. Tiles overlap, and their short rows defeat prefetching."""

@@ -28,6 +28,7 @@ _SLOWEST_OF_MANY = 1.5  # over the mean item. Among many, some have tiles of a g
 class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
     name, knob_type = "winograd_correlate", WinogradCorrelateKnobs
     for_filter_gradients = True
+    free_knobs: tuple[str, ...] = ("tile_height", "tiles", "columns", "chunk")
 
     def limitation(self) -> str | None:
         if not self.problem.total.is_float:
@@ -55,6 +56,10 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         require_count("panel", knobs.panel, min(knobs.chunk, MAX_ROWS // self.block))
         require_count("parts", knobs.parts, ceil_div(self.problem.batch * tiling.per_image, knobs.tiles))
 
+    def is_sensible(self, knobs: WinogradCorrelateKnobs) -> bool:
+        fits = self.fits_registers(knobs) and sum(self._private_bytes(knobs)) <= MAX_PRIVATE_BYTES
+        return fits and self.passes_ordinary_data(self.tiling(knobs.tile_outputs), knobs.tiles)
+
     def estimate(self, knobs: WinogradCorrelateKnobs) -> Estimate:
         problem, model, channels = self.problem, self.costs, self.channels
         factors, tiling = model.factors, self.tiling(knobs.tile_outputs)
@@ -67,7 +72,7 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         footprint = problem.wide.bytes + problem.narrow.bytes + sum_bytes
 
         rows = min(knobs.panel * self.block, channels.others)
-        step, ends = model.sweep(self.product_atom, rows, knobs.tile_height, knobs.tile_width, shares_a=True)
+        step, ends = self.sweep(rows, knobs.tile_height, knobs.tile_width)
         sweeps = channels.groups * columns * tiling.phases * tiling.points * channels.others / rows
         ends += factors.call + factors.winograd_gradient_row * rows
         products = factors.winograd_gradient_products * step * tiles / self.product_atom.depth
@@ -86,13 +91,14 @@ class WinogradCorrelate(Winograd[WinogradCorrelateKnobs]):
         read_bytes = self.source_bytes(tiling) * column_blocks
         read_bytes += factors.winograd_gradient_read * problem.narrow.bytes * chunks
         screens = channels.groups * tiles * chunks * column_blocks * self.screen_cycles(tiling)
+        own_inputs, per_column = self._private_bytes(knobs)
         copying = input_transforms + output_transforms + tap_transforms + screens
+        copying *= self.transform_crowding(own_inputs + per_column)
         copying += factors.winograd_activations * model.fetch(read_bytes, footprint)
         if knobs.parts > 1 or self.scattered["taps"]:
             copying += model.adding(sum_bytes, knobs.parts, footprint, knobs.threads)
 
         # What it costs if a work item's buffers do not stay in L2.
-        own_inputs, per_column = self._private_bytes(knobs)
         overflow = model.overflow(own_inputs + per_column)
         in_l3 = own_inputs * knobs.threads
         input_bytes = input_vectors * self.source_lanes * tiling.points * problem.total.size

@@ -35,6 +35,7 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
     knob_type: type[WinogradGatherKnobs] = WinogradGatherKnobs
     takes_prologue = True
     sum_knobs = ("tile_outputs", "tile_width", "chunk", "pack_filter")
+    free_knobs: tuple[str, ...] = ("tile_height", "tiles", "columns", "chunk", "shared_images", "pack_filter")
 
     def limitation(self) -> str | None:
         if self.problem.epilogue.batch_stats:
@@ -60,6 +61,13 @@ class WinogradGather(Winograd[WinogradGatherKnobs]):
         require_count("shared_images", knobs.shared_images, self._shareable(tiling), 0)
         require_choice("pack_filter", knobs.pack_filter, ("per item", "shared"))
         require_choice("prefetch", knobs.prefetch, (False, True))
+
+    def is_sensible(self, knobs: WinogradGatherKnobs) -> bool:
+        tiling = self.tiling(knobs.tile_outputs)
+        shared = self.transformed_filter_bytes(tiling, knobs.tile_width) if knobs.pack_filter == "shared" else 0
+        fits = private_bytes(self, knobs) <= MAX_PRIVATE_BYTES and shared <= MAX_FILTER_BYTES
+        fits &= self.fits_registers(knobs) and knobs.shared_images <= self.problem.batch
+        return fits and self.passes_ordinary_data(tiling, knobs.chunk * self.block)
 
     def estimate(self, knobs: WinogradGatherKnobs) -> Estimate:
         return WinogradGatherCost(self, knobs).estimate()

@@ -92,10 +92,11 @@ class WinogradGatherCost:
     def arithmetic(self) -> float:
         atom = self.solver.product_atom
         rows = ceil_div(self.tiles, self.tile_blocks)
-        step, ends = self.model.sweep(atom, rows, self.knobs.tile_height, self.knobs.tile_width, shares_a=True)
+        step, ends = self.solver.sweep(rows, self.knobs.tile_height, self.knobs.tile_width)
         steps = self.summed / atom.depth * self.tiling.share_with_products
         panel_bytes = self.knobs.chunk * self.solver.block * self.tile_channels * atom.b.size
         step *= 1 + self.factors.winograd_l1_misses * min(panel_bytes / self.model.target.l1, 2)
+        step *= 1 + self.factors.winograd_tall_tile * (rows / ceil_div(rows, self.knobs.tile_height) - 1)
         step += self.factors.winograd_first_touch * self.knobs.tile_width
         per_column = step * (steps + self.factors.winograd_inner_loop * self.blocks) + ends * self.chunks
         per_point = self.columns * per_column + self.channel_blocks * self.chunks * self.factors.call
@@ -109,7 +110,8 @@ class WinogradGatherCost:
         result = self.problem.destination
         moved = solver.source_bytes(tiling) * self.input_repeats
         moved += self.factors.winograd_written * result.bytes * self.model.waste(self.tile_channels, result)
-        return inputs + outputs + self.factors.winograd_activations * self.model.fetch(moved, self.footprint)
+        transforms = (inputs + outputs) * solver.transform_crowding(private_bytes(solver, self.knobs))
+        return transforms + self.factors.winograd_activations * self.model.fetch(moved, self.footprint)
 
     def _idle_in_input_stage(self) -> float:
         """The cycles that threads lose if the shared inputs are transformed by fewer items than there are threads."""
@@ -129,7 +131,13 @@ class WinogradGatherCost:
         reading = self.factors.winograd_filter_per_item * self.model.fetch(size, self.footprint)
         if self.tiling.slices > 1:
             once *= self.factors.winograd_sliced
+        once *= 1 + self.factors.winograd_panel_misses * min(self._panel_bytes() / self.model.target.l2, 2)
         return waiting + self.tile_blocks * (once + reading)
+
+    def _panel_bytes(self) -> int:
+        """The bytes of the transformed filter that a work item makes at a time."""
+        channels = self.knobs.chunk * self.solver.block * self.knobs.columns * self.tile_channels
+        return self.tiling.points // self.tiling.slices * channels * self.solver.atom.a.size
 
     def shared_filter_traffic(self) -> float:
         """Cycles to read a shared filter. In a network any filter comes from memory, so only added bytes pay that."""

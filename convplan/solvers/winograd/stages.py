@@ -116,6 +116,7 @@ class _Cost(WinogradGatherCost):
 
 class WinogradStages(WinogradGather):
     name = "winograd_stages"
+    free_knobs = ()
     knob_type = WinogradStagesKnobs
 
     @property

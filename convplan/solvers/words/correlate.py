@@ -89,6 +89,7 @@ class _Cost(CorrelateCost):
 
 class WordCorrelate(Correlate):
     name = "word_correlate"
+    free_knobs = ()
     operands_type = _Operands
     lowering_type = _Lowering
     cost_type = _Cost

@@ -145,6 +145,7 @@ class _Cost(GatherCost):
 
 class WordGather(Gather):
     name = "word_gather"
+    free_knobs = ()
     lane_choices = ("channels",)
     sum_knobs = ("chunk", "skipped_axes", "tile_width")  # the filter's norms are summed column by column
     operands_type = _Operands

@@ -79,6 +79,7 @@ class _ScreenedLowering(_Lowering, ScreenedCorrelateLowering):
 
 class WordWinogradCorrelate(WinogradCorrelate):
     name = "word_winograd_correlate"
+    free_knobs = ()
 
     @cached_property
     def product_atom(self) -> Atom:

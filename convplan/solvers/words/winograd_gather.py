@@ -108,6 +108,7 @@ class _Cost(WinogradGatherCost):
 
 class WordWinograd(WinogradGather):
     name = "word_winograd"
+    free_knobs = ()
 
     @cached_property
     def product_atom(self) -> Atom:
