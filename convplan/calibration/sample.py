@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import random
@@ -135,6 +136,12 @@ def _channels_first(rng: random.Random) -> ConvDescriptor:
     return _layer(rng, _image(rng), 1, channels, rng.choice(_CHANNELS[:5]), **_PLAIN)
 
 
+def _channels_last(rng: random.Random) -> ConvDescriptor:
+    """A layer whose pixels lie far apart, as a framework's do."""
+    desc = rng.choice((_pointwise, _pointwise, _three_by_three, _other_windows, _depthwise))(rng)
+    return dataclasses.replace(desc, input_layout="channels_last", output_layout="channels_last")
+
+
 _KINDS = (
     _three_by_three,
     _pointwise,
@@ -151,5 +158,6 @@ _KINDS = (
     _other_depthwise,
     _after_relu,
     _channels_first,
+    _channels_last,
     _on_integers,
 )

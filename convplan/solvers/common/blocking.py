@@ -26,6 +26,11 @@ def count_blocks(sizes: Sequence[int], block: Sequence[int]) -> int:
     return count
 
 
+def has_row_table(block: Sequence[int]) -> bool:
+    """Whether the pixels of a block lie along several axes, so that a tile looks its rows up."""
+    return sum(size > 1 for size in block) > 1
+
+
 def stretched(totals: Sequence[int], block: Sequence[int], threads: int, multiple: int = 1) -> list[int]:
     """Adapt `block`, which was planned for the typical `totals`, to the totals at run time.
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from convplan.codegen.cpu.rows import shortest_tile
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets.atoms import Atom
 from convplan.codegen.targets.cpu import CpuTarget
@@ -21,6 +22,7 @@ from convplan.solvers.cost.factors import Factors
 _LEAST_FOR_TWO, _LEAST_FOR_EACH = 12_000, 2000
 _FEWEST_READERS, _LEAST_FETCHED = 3, 32 << 10  # for a filter to be fetched together: threads, and bytes
 _WAY_BYTES = 64 << 10  # addresses this far apart compete for the same set of L2
+_L1_WAY_BYTES = 4 << 10
 
 
 @functools.lru_cache(maxsize=16)
@@ -33,9 +35,14 @@ def splits_lines(tile_bytes: int) -> bool:
     return tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE != 0
 
 
-def extra_lines(tile_bytes: int) -> int:
-    """The cache lines that a row of a tile spans, beyond the first. Each is another stream for the prefetcher."""
-    return (tile_bytes - 1) // CACHE_LINE
+def has_far_pixels(view: View) -> bool:
+    """Whether a pixel has several cache lines of channels before the next begins, as in a channels-last tensor."""
+    return typical(view.axes[-1].stride) * view.element.size > CACHE_LINE
+
+
+def extra_streams(channels: int, view: View) -> int:
+    """How many blocks of channels a tile reads beyond the first. Each is another stream for the prefetcher."""
+    return 0 if has_far_pixels(view) else (channels * view.element.size - 1) // CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -165,6 +172,16 @@ class Costs:
         """The slowdown of sweeping a tensor `channels` at a time, where that uses only part of each cache line."""
         line = min(CACHE_LINE // view.element.size, view.axes[1].factors[-1][0])
         return 1.0 if channels >= line else self.factors.part_lines
+
+    def across_groups(self, channels: int, view: View) -> float:
+        """The slowdown of sweeping a channels-last tensor `channels` at a time, which no prefetcher follows."""
+        is_strided = has_far_pixels(view) and channels < view.axes[1].size
+        return 1 + self.factors.group_run * CACHE_LINE / max(channels * view.element.size, CACHE_LINE) * is_strided
+
+    def group_conflicts(self, view: View) -> float:
+        """The slowdown of a tile across groups that reads a channels-last tensor in place, from few of L1's sets."""
+        stride = typical(view.axes[-1].stride) * view.element.size
+        return self.factors.group_conflicts * math.gcd(stride, _L1_WAY_BYTES) / _L1_WAY_BYTES * has_far_pixels(view)
 
     def splitting(self, tile_bytes: int) -> float:
         """The slowdown of sweeping a tensor in tiles of this size, where neighbouring tiles share a cache line."""

@@ -43,6 +43,7 @@ class Factors:
     # Operands that are read where they lie.
     long_stride: Slowdown = 0.15  # steps of several cache lines defeat prefetching
     conflicting_stride: Slowdown = 0.4  # steps that are multiples of 1 KiB use few of L1's sets
+    group_conflicts: Slowdown = 0.4  # more across groups, if all pixels fall in one set
     masked: Slowdown = 0.5  # vectors that need a mask
     gathered: Slowdown = 5  # vectors that are loaded lane by lane
     converted_vector: Slowdown = 0.15  # vectors of another type than the instruction's
@@ -59,6 +60,7 @@ class Factors:
     overflow_start: Times = 1.5  # a working set begins to leave L2 at this multiple of the room there
     overflow_end: Times = 1  # all of it leaves once it is larger by this further multiple
     part_lines: Times = 1.5  # traffic that takes only part of each cache line
+    group_run: Times = 0.3  # further traffic across groups, where only one line of each pixel is taken at a time
     shared_lines: Times = 1.3  # traffic of tiles that end within a line
     written: Times = 1.7  # traffic of a result, whose lines are fetched first
     streamed: Times = 0.55  # traffic of a result that bypasses the caches
@@ -81,13 +83,14 @@ class Factors:
     gather_irregular_filter: Slowdown = 0.3  # the filter's do
     gather_guarded_source: Slowdown = 0.7  # the source's padding is neither packed nor skipped
     gather_split_groups: Slowdown = 0.3  # tiles across groups that end within a cache line
-    gather_group_lines: Slowdown = 0.03  # for each further cache line in a row of such a tile
+    gather_group_streams: Slowdown = 0.03  # for each further block of channels that such a tile reads
+    gather_sum_rows: Slowdown = 0.1  # with lanes along the sum, unless the rows lie in one line
     gather_sum_l1_misses: Slowdown = 0.05  # with lanes along the sum, for each L1's worth under a line
     gather_masked_source: Slowdown = 2  # a masked or gathered source, with lanes across groups
     gather_converted_source: Slowdown = 0.2  # a source of another type that is loaded as vectors
     gather_line_products: Times = 1.4  # a tile within an image row, over its time at the peak
     gather_line_terms: Times = 1000  # the terms of a sum at which it loses half of that overlap with the next
-    gather_line_backward: Times = 0.1  # traffic that such a tile waits for in bwd, if it reads in place
+    gather_line_backward: Times = 0.05  # traffic that it waits for in bwd, for each further row that it reads in place
     gather_line_ends: Times = 1 / 3  # such a tile's start and finish, which the next may hide
     gather_across_lanes: Cycles = 2  # to add up the lanes of a sum
 
@@ -104,7 +107,7 @@ class Factors:
     correlate_empty_piece: Cycles = 5  # to find what a block has of each piece, even if that is nothing
     correlate_lone_tap: Times = 1.2  # a step across groups, if the tile does not hold all taps
     correlate_group_table: Slowdown = 0.05  # like `tall_table`, with lanes across groups
-    correlate_group_lines: Slowdown = 0.02  # for each further cache line in a row of such a tile
+    correlate_group_streams: Slowdown = 0.02  # for each further block of channels that such a tile reads
     correlate_one_column: Times = 1.5  # the length of a run across groups, if an item has one column
     correlate_line: Times = 1.3  # steps, to start the loop over an image row
     correlate_l1_misses: Slowdown = 0.05  # if a block does not fit L1

@@ -8,7 +8,7 @@ from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div, round_up
 from convplan.solvers.common.blocking import count_blocks
 from convplan.solvers.common.walks import window
-from convplan.solvers.cost.cpu import extra_lines
+from convplan.solvers.cost.cpu import extra_streams, has_far_pixels
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.correlate_operands import ActivationOperand, CorrelateKnobs, CorrelateOperands
 
@@ -87,7 +87,9 @@ class CorrelateCost:
         # Short runs give the hardware prefetcher no time to start. A whole image runs on into the next column's.
         runs_on = across_groups and block == (1, *self.operands.sizes[1:])
         run = self.points * self.knobs.columns if runs_on else self.points / block[0]
-        if across_groups and self.knobs.columns == 1:  # the next block goes on where this one ends
+        if across_groups and has_far_pixels(operand.view):
+            fetch *= self.model.across_groups(self.item_along, operand.view)
+        elif across_groups and self.knobs.columns == 1:  # the next block goes on where this one ends
             run *= self.factors.correlate_one_column
         if across_groups and pixels > 2 * self.points:  # strided: mostly traffic, hidden only if blocks fit L1
             is_hidden = packs or pixels * CACHE_LINE <= self.model.target.l1
@@ -154,7 +156,7 @@ class CorrelateCost:
         steps *= 1 + self._in_place_penalty() + short_lines + l1_misses
 
         if channels.across_groups:
-            steps *= 1 + self.factors.correlate_group_lines * extra_lines(tile_bytes)
+            steps *= 1 + self.factors.correlate_group_streams * extra_streams(self.tile_channels, self.problem.narrow)
 
         # Without reuse in registers, a second tile reads the block again, from L1 if it fits.
         part_lines = tile_bytes < CACHE_LINE
@@ -171,6 +173,8 @@ class CorrelateCost:
         penalty = 0.0 if knobs.pack_wide else self.operands.wide.penalty
         if not knobs.pack_narrow:
             penalty += self.operands.narrow.penalty
+        if self.channels.across_groups and not knobs.pack_wide:
+            penalty += self.model.group_conflicts(self.problem.wide)
         if not knobs.pack_wide and not self.channels.across_groups and self.problem.axes[-1].stride > 1:
             penalty += self.factors.correlate_strided
         if knobs.lanes == "wide" and self.problem.axes[-1].stride > 1:

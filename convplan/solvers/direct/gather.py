@@ -17,12 +17,13 @@ from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.codegen.targets.cpu import CpuTarget
+from convplan.layouts.elements import FLOAT32
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver
-from convplan.solvers.common.blocking import boxes, describe_block, even_size, even_sizes, shares
+from convplan.solvers.common.blocking import boxes, describe_block, even_size, even_sizes, has_row_table, shares
 from convplan.solvers.common.walks import window
 from convplan.solvers.cost.estimate import Estimate
-from convplan.solvers.direct.gather_cost import GatherCost, has_row_table, source_footprint
+from convplan.solvers.direct.gather_cost import GatherCost, source_footprint
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 from convplan.solvers.direct.gather_program import GatherLowering
 from convplan.solvers.knobs import require, require_block, require_choice, require_count, require_tile
@@ -60,7 +61,8 @@ class Gather(CpuSolver[GatherKnobs]):
             rows = math.prod(operands.sizes)
             for height, width in self.costs.tiles(atom, vectors, lanes != "groups", rows, operands.spare_vectors):
                 yield from self._schedules(self._operands(lanes, width), height, by_line=False)
-                if lanes == "sum":  # nearly every product has a load, which is cheaper at a constant offset
+                # Along the sum, nearly every product has a load, which is cheaper at a constant offset.
+                if lanes == "sum" or self._lines_save_much(operands):
                     yield from self._schedules(self._operands(lanes, width), height, by_line=True)
             if lanes == "groups":
                 height, width = self.costs.sliding_tile(atom, vectors, self.problem.axes[-1].taps)
@@ -93,8 +95,7 @@ class Gather(CpuSolver[GatherKnobs]):
         pieces = operands.pieces(knobs.skipped_axes)
         rows = min(knobs.tile_height, knobs.block[-1] if knobs.by_line else math.prod(knobs.block))
         is_guarded = not knobs.pack_source and any(walk.may_be_padded for walk in operands.walks[knobs.skipped_axes :])
-        # Along channels, all that lines save is the table of rows. They lose the prefetching of the source.
-        saves_table = has_row_table(knobs.block) and operands.channels.others * self.problem.taps <= _SHORT_SUM
+        saves_table = has_row_table(knobs.block) and self._lines_save_much(operands)
         lines_pay = pieces[-1] <= _MAX_LINE_PIECES and (knobs.lanes != "channels" or saves_table)
         return (
             rows <= operands.atom.tallest(self.target.registers, knobs.tile_width + operands.spare_vectors)
@@ -137,6 +138,14 @@ class Gather(CpuSolver[GatherKnobs]):
             f"filter: {weights}",
             f"result: {result}",
         ]
+
+    def _lines_save_much(self, operands: GatherOperands) -> bool:
+        """Along channels, lines save only the table of rows, and lose the prefetching of the source."""
+        problem = self.problem
+        is_float32 = operands.atom.a == operands.source.element == FLOAT32
+        is_short = operands.channels.others * problem.taps <= _SHORT_SUM
+        has_lines = "by_line" in self.free_knobs and operands.lanes == "channels" and len(problem.axes) > 1
+        return has_lines and is_float32 and is_short
 
     def _lane_options(self) -> list[str]:
         """The values of `lanes` to try. If a group's result channels do not fill a vector, other axes may do better."""

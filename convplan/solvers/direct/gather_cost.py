@@ -10,9 +10,9 @@ from convplan.codegen.cpu.rows import shortest_tile
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div
 from convplan.problem.contraction import Axis
-from convplan.solvers.common.blocking import count_blocks
+from convplan.solvers.common.blocking import count_blocks, has_row_table
 from convplan.solvers.common.walks import Walk, window
-from convplan.solvers.cost.cpu import extra_lines, splits_lines
+from convplan.solvers.cost.cpu import extra_streams, splits_lines
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
@@ -26,11 +26,6 @@ def source_footprint(operands: GatherOperands, block: Sequence[int], packed: boo
     last = operands.walks[-1]
     skipped_over = last.span(block[-1]) / last.window(block[-1])  # a stride leaves cache sets unused
     return operands.costs.resident(operands.source, channels, int(pixels * min(skipped_over, 2)))
-
-
-def has_row_table(block: Sequence[int]) -> bool:
-    """Whether the pixels of a block lie along several axes, so that a tile looks its rows up."""
-    return sum(size > 1 for size in block) > 1
 
 
 class ItemSizes:
@@ -79,7 +74,8 @@ class GatherCost:
         else:
             traffic += source_traffic
             if knobs.by_line and self.problem.is_backward:  # its taps go down the rows, against the prefetcher
-                copying += self.factors.gather_line_backward * source_traffic
+                rows = math.prod(axis.taps for axis in self.problem.axes[-2:-1])
+                copying += self.factors.gather_line_backward * (rows - 1) * source_traffic
         copying += self._filter_packing(knobs, items, filter_traffic) + self.model.plain_filter_wait(self.problem)
         if self.operands.result_copy:
             copying += self.model.copy(self.result.elements, self.operands.channels.lanes, self.operands.result_copy)
@@ -101,6 +97,7 @@ class GatherCost:
         if self.operands.channels.across_groups:
             columns_at_once = knobs.columns if knobs.pack_source else 1
             traffic *= model.waste(self.tile_channels * columns_at_once, self.operands.source)
+            traffic *= model.across_groups(self.tile_channels * columns_at_once, self.operands.source)
         elif not knobs.filter_outside and items.source_in_l2 + items.filter_bytes + items.result_bytes <= model.l2_room:
             traffic /= (1 + items.channel_blocks) / 2  # the next item often finds it in cache
         return traffic
@@ -123,6 +120,8 @@ class GatherCost:
         sweeps = 1 if stays else 2 * items.chunks - 1
         written = self.result.bytes * sweeps * model.waste(self.tile_channels, self.result)
         written *= 1 + self.factors.gather_result_run / math.prod(knobs.block)
+        if self.operands.channels.across_groups:
+            written *= model.across_groups(self.tile_channels, self.result)
         if knobs.bypass_cache:
             takes_whole_lines = self.tile_channels * self.result.element.size % CACHE_LINE == 0
             streaming = self.factors.streamed if takes_whole_lines else self.factors.streamed_part_lines
@@ -175,9 +174,11 @@ class GatherCost:
         if operands.width == 1 and operands.lanes == "channels":
             penalty += self.factors.one_vector
         if operands.lanes == "sum":
-            penalty += self._window_misses(knobs)
+            penalty += self._window_misses(knobs) + (0 if knobs.by_line else self.factors.gather_sum_rows)
         if operands.lanes == "groups":
-            penalty += self.factors.gather_group_lines * extra_lines(self.tile_channels * operands.atom.a.size)
+            penalty += self.factors.gather_group_streams * extra_streams(self.tile_channels, operands.source)
+            if not knobs.pack_source:
+                penalty += self.model.group_conflicts(operands.source)
         return penalty + self._waiting_for_l2(knobs)
 
     def _window_misses(self, knobs: GatherKnobs) -> float:

@@ -20,7 +20,7 @@ from convplan.codegen.ir.statements import MAX_ROWS, Contract, Map, Tile
 from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.memo import cached_property
 from convplan.solvers.base import CpuSolver
-from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, shares
+from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, has_row_table, shares
 from convplan.solvers.common.channels import LayoutProbe
 from convplan.solvers.common.walks import Run, window
 from convplan.solvers.common.windows import with_room
@@ -105,7 +105,8 @@ class PixelGather(CpuSolver[PixelGatherKnobs]):
         vectors = lines * stretches * knobs.tile_width
 
         # Each product loads a vector, unless the row above already has.
-        product = factors.pixel_product + 1 / min(max(lines, 4), 8)
+        sharing = 1 if has_row_table(knobs.block[:-1]) else min(max(lines, 4), 8)
+        product = factors.pixel_product + 1 / sharing
         if last.step > 4:  # the lanes are loaded one by one
             product *= 2 * self.lanes
         elif last.step > 1:  # they are shuffled together
