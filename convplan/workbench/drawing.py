@@ -164,7 +164,7 @@ def _write_names(axes: Any, points: Sequence[Point]) -> None:
         text = axes.text(0, 0, plain(name), fontsize=7.5)
         width, height = text.get_window_extent().size
         text.remove()
-        places = []
+        places: list[tuple[Any, ...]] = []
         for reach, (right, up) in itertools.product(range(_NEAREST, 90, 9), itertools.product((1, -1, 0), (0, 1, -1))):
             place = box(
                 x + right * reach + (right - 1) * width / 2, y + up * reach + (up - 1) * height / 2, width, height

@@ -10,6 +10,7 @@ from convplan.codegen.ir.index import ceil_div, round_up
 from convplan.codegen.ir.sizes import bounds, larger, smaller, typical, varies
 from convplan.codegen.ir.statements import MAX_ROWS
 
+MAX_FILTER_BYTES = 256 << 20  # the most for a transformed filter, or for its partial gradients
 _MOST_ROUND_BYTES = 256 << 20
 
 

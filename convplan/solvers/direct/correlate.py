@@ -20,7 +20,15 @@ from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver
-from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, even_sizes, part_counts, shares
+from convplan.solvers.common.blocking import (
+    MAX_FILTER_BYTES,
+    boxes,
+    count_blocks,
+    describe_block,
+    even_sizes,
+    part_counts,
+    shares,
+)
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.correlate_cost import CorrelateCost
 from convplan.solvers.direct.correlate_operands import ActivationOperand, CorrelateKnobs, CorrelateOperands
@@ -118,6 +126,7 @@ class Correlate(CpuSolver[CorrelateKnobs]):
         chunks = even_sizes(channels.blocks, _ITEM_SIZES)
         column_counts = even_sizes(operands.columns, _ITEM_SIZES)
         wishes = shares(math.prod(operands.sizes), threads, _SHORTEST_SUM, _LONGEST_SUM)
+        parts_that_fit = max(MAX_FILTER_BYTES // self.problem.filter_sum_bytes, 1)
         for box in boxes(operands.sizes, wishes):
             paired = _paired_axis(operands, box)
             block = (*box[:paired], round_up(box[paired], depth), *box[paired + 1 :])
@@ -126,7 +135,7 @@ class Correlate(CpuSolver[CorrelateKnobs]):
             narrow_packings = self._packings(operands.narrow, block, padded=False)
             choices = itertools.product(chunks, column_counts, wide_packings, narrow_packings)
             for chunk, columns, pack_wide, pack_narrow in choices:
-                for parts in part_counts(threads, operands.filter_blocks(columns, chunk), steps):
+                for parts in part_counts(threads, operands.filter_blocks(columns, chunk), min(steps, parts_that_fit)):
                     knobs = CorrelateKnobs(
                         lanes=operands.lanes,
                         tile_height=height,

@@ -31,7 +31,6 @@ _TILES_AHEAD = 2  # a transform fetches what it will read and write this many ti
 _PRODUCT_COST = 1.5  # the cost of a product in the transformed domain, over one in a direct kernel
 _ORDINARY_SPREAD = 2.5  # in trained models: a tile's largest root mean square, over any window's largest input
 MAX_PRIVATE_BYTES = 8 << 20  # the most that a candidate may take for each thread
-MAX_FILTER_BYTES = 256 << 20  # the most for a transformed filter, or for its partial gradients
 
 
 class Winograd(CpuSolver[Knobs]):

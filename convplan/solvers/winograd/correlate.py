@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.statements import MAX_ROWS
-from convplan.solvers.common.blocking import even_sizes, part_counts
+from convplan.solvers.common.blocking import MAX_FILTER_BYTES, even_sizes, part_counts
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require_count
-from convplan.solvers.winograd.base import MAX_FILTER_BYTES, MAX_PRIVATE_BYTES, Winograd
+from convplan.solvers.winograd.base import MAX_PRIVATE_BYTES, Winograd
 from convplan.solvers.winograd.correlate_program import WinogradCorrelateKnobs, WinogradCorrelateLowering
 from convplan.solvers.winograd.screened_correlate import ScreenedCorrelateLowering
 from convplan.solvers.winograd.tilings import Tiling

@@ -17,10 +17,10 @@ from convplan.codegen.ir.index import ceil_div
 from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.statements import MAX_ROWS
-from convplan.solvers.common.blocking import even_sizes, shares
+from convplan.solvers.common.blocking import MAX_FILTER_BYTES, even_sizes, shares
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require_choice, require_count
-from convplan.solvers.winograd.base import MAX_FILTER_BYTES, MAX_PRIVATE_BYTES, Winograd
+from convplan.solvers.winograd.base import MAX_PRIVATE_BYTES, Winograd
 from convplan.solvers.winograd.gather_cost import WinogradGatherCost, private_bytes
 from convplan.solvers.winograd.gather_program import WinogradGatherKnobs, WinogradGatherLowering, extents
 from convplan.solvers.winograd.screened_gather import ScreenedGatherLowering

@@ -20,10 +20,9 @@ from convplan.codegen.ir.index import assign, ceil_div, index, minimum
 from convplan.codegen.ir.program import Program, Stage, each_item
 from convplan.codegen.ir.statements import MAX_ROWS, Contract, Either, Loop, Map, Statement
 from convplan.codegen.ir.views import packed, period
-from convplan.solvers.common.blocking import even_size, even_sizes
+from convplan.solvers.common.blocking import MAX_FILTER_BYTES, even_size, even_sizes
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.knobs import require, require_count
-from convplan.solvers.winograd.base import MAX_FILTER_BYTES
 from convplan.solvers.winograd.gather import WinogradGather
 from convplan.solvers.winograd.gather_cost import WinogradGatherCost
 from convplan.solvers.winograd.gather_program import WinogradGatherKnobs, extents
