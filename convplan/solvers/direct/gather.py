@@ -101,7 +101,7 @@ class Gather(CpuSolver[GatherKnobs]):
             rows <= operands.atom.tallest(self.target.registers, knobs.tile_width + operands.spare_vectors)
             and knobs.block[0] <= operands.sizes[0]
             and math.prod(pieces) <= self._most_pieces
-            and not is_guarded
+            and (not is_guarded or (knobs.lanes == "groups" and len(operands.walks) == 1))
             and (lines_pay or not knobs.by_line)
             and (knobs.lanes != "groups" or knobs.chunk == operands.blocks)
         )
@@ -224,6 +224,8 @@ class Gather(CpuSolver[GatherKnobs]):
         modes = []
         if in_place:
             modes.append((False, skipped))
+        if operands.source_in_place and is_padded and operands.lanes == "groups" and len(operands.walks) == 1:
+            modes.append((False, 0))  # a sliding tile has few loads to guard
         if worth_packing and is_padded and can_skip:
             modes.append((True, skipped))
         if worth_packing or is_padded:
