@@ -15,12 +15,11 @@ from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.planning.saved import as_path
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.tuning.trials import Trial
-from convplan.workbench.descriptor_text import descriptor_text
 from convplan.workbench.knob_setter import KNOBS
 from convplan.workbench.problems import shapes_text
 from convplan.workbench.report import csv_cell
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks the columns from `reproducible` on, and a comparison's trials but the tuner's
 
 
 def write_trials(trials: Iterable[Trial], file: str | os.PathLike[str]) -> None:
@@ -58,7 +57,7 @@ def trial_row(trial: Trial) -> dict[str, Any]:
     is_convolution = isinstance(desc, ConvDescriptor)
     return {
         "version": FORMAT_VERSION,
-        "descriptor": descriptor_text(desc),
+        "descriptor": repr(desc),
         "benchdnn": shapes_text(desc),
         "dtype": desc.dtype,
         "transposed": desc.transposed if is_convolution else None,
@@ -79,6 +78,10 @@ def trial_row(trial: Trial) -> dict[str, Any]:
         "knobs": trial.plan.knobs(trial.pass_name),
         "disturbed": trial.disturbed,
         "precision": trial.precision,
+        "reproducible": trial.reproducible,
+        "name": trial.name or shapes_text(desc) or repr(desc),
+        "heuristic": trial.heuristic,
+        "rematch": trial.rematch,
     }
 
 

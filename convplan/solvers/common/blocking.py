@@ -10,6 +10,7 @@ from convplan.codegen.ir.index import ceil_div, round_up
 from convplan.codegen.ir.sizes import bounds, larger, smaller, typical, varies
 from convplan.codegen.ir.statements import MAX_ROWS
 
+MAX_FILTER_BYTES = 256 << 20  # the most for a transformed filter, or for its partial gradients
 _MOST_ROUND_BYTES = 256 << 20
 
 
@@ -24,6 +25,11 @@ def count_blocks(sizes: Sequence[int], block: Sequence[int]) -> int:
     for size, each in zip(sizes, block, strict=True):
         count *= ceil_div(size, each)
     return count
+
+
+def has_row_table(block: Sequence[int]) -> bool:
+    """Whether the pixels of a block lie along several axes, so that a tile looks its rows up."""
+    return sum(size > 1 for size in block) > 1
 
 
 def stretched(totals: Sequence[int], block: Sequence[int], threads: int, multiple: int = 1) -> list[int]:

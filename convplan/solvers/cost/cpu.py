@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convplan.codegen.cpu.rows import shortest_tile
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div
+from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.views import View
 from convplan.codegen.targets.atoms import Atom
 from convplan.codegen.targets.cpu import CpuTarget
@@ -21,6 +22,7 @@ from convplan.solvers.cost.factors import Factors
 _LEAST_FOR_TWO, _LEAST_FOR_EACH = 12_000, 2000
 _FEWEST_READERS, _LEAST_FETCHED = 3, 32 << 10  # for a filter to be fetched together: threads, and bytes
 _WAY_BYTES = 64 << 10  # addresses this far apart compete for the same set of L2
+_L1_WAY_BYTES = 4 << 10
 
 
 @functools.lru_cache(maxsize=16)
@@ -31,6 +33,16 @@ def _factors(fitted: tuple[tuple[str, float], ...]) -> Factors:
 def splits_lines(tile_bytes: int) -> bool:
     """Whether tiles wider than a cache line end in the middle of one, and so share it with the next tile."""
     return tile_bytes > CACHE_LINE and tile_bytes % CACHE_LINE != 0
+
+
+def has_far_pixels(view: View) -> bool:
+    """Whether a pixel has several cache lines of channels before the next begins, as in a channels-last tensor."""
+    return typical(view.axes[-1].stride) * view.element.size > CACHE_LINE
+
+
+def extra_streams(channels: int, view: View) -> int:
+    """How many blocks of channels a tile reads beyond the first. Each is another stream for the prefetcher."""
+    return 0 if has_far_pixels(view) else (channels * view.element.size - 1) // CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,12 @@ class Costs:
 
     def estimate(self, arithmetic: float, copying: float, traffic: float, items: int, threads: int) -> Estimate:
         return Estimate(arithmetic, copying, traffic, items, threads, self.factors)
+
+    def on_vectors(self, size: int) -> Costs:
+        """The costs where vectors have only `size` bytes. A processor that halves its widest need not halve those."""
+        target = self.target
+        is_whole = target.vector_cycles > 1 and size <= target.datapath_bytes
+        return Costs(replace(target, datapath_bytes=target.vector_bytes), self.threads) if is_whole else self
 
     @property
     def l1_room(self) -> int:
@@ -123,7 +141,7 @@ class Costs:
         """Cycles for one multiply-accumulate into each accumulator of a tile."""
         factors = self.factors
         multiplying = factors.products * self.products(atom, height * width)
-        loading = loads / self.target.load_ports * self.target.vector_cycles
+        loading = factors.loading * loads / self.target.load_ports * self.target.vector_cycles
         busiest = max(multiplying, loading, factors.latency * atom.latency)
         spilled_rows = max(height - atom.tallest(self.target.registers, width), 0)
         busiest *= 1 + min(factors.spilled_row * spilled_rows, 1)
@@ -141,14 +159,29 @@ class Costs:
         per_row = self.factors.row + self.factors.row_vector * width * self.target.vector_cycles
         return per_step, tiles * self.factors.tile + rows * per_row
 
-    def table_penalty(self, height: int) -> float:
-        """The slowdown of a tile whose rows come from a table, so that each row needs its own address register."""
-        return self.factors.tall_table * min(max(height + 2 - self.target.pointer_registers, 0), 4)
+    def rows_without_registers(self, rows: int, height: int) -> int:
+        """Rows from a table need an address register each. This is how many a tile lacks, up to four."""
+        tallest = ceil_div(rows, ceil_div(rows, height))  # heights are balanced
+        return min(max(tallest + 2 - self.target.pointer_registers, 0), 4)
+
+    def l1_misses(self, size: float) -> float:
+        """From 0 to 1: how much of a block of `size` bytes has left L1 when it is read again."""
+        return min(max(size / self.l1_room - 1, 0) / 2, 1)
 
     def waste(self, channels: int, view: View) -> float:
         """The slowdown of sweeping a tensor `channels` at a time, where that uses only part of each cache line."""
         line = min(CACHE_LINE // view.element.size, view.axes[1].factors[-1][0])
         return 1.0 if channels >= line else self.factors.part_lines
+
+    def across_groups(self, channels: int, view: View) -> float:
+        """The slowdown of sweeping a channels-last tensor `channels` at a time, which no prefetcher follows."""
+        is_strided = has_far_pixels(view) and channels < view.axes[1].size
+        return 1 + self.factors.group_run * CACHE_LINE / max(channels * view.element.size, CACHE_LINE) * is_strided
+
+    def group_conflicts(self, view: View) -> float:
+        """The slowdown of a tile across groups that reads a channels-last tensor in place, from few of L1's sets."""
+        stride = typical(view.axes[-1].stride) * view.element.size
+        return self.factors.group_conflicts * math.gcd(stride, _L1_WAY_BYTES) / _L1_WAY_BYTES * has_far_pixels(view)
 
     def splitting(self, tile_bytes: int) -> float:
         """The slowdown of sweeping a tensor in tiles of this size, where neighbouring tiles share a cache line."""
@@ -179,8 +212,9 @@ class Costs:
         """Whether a result would evict itself from L3 before anything reads it, so that it should bypass the caches."""
         if problem.epilogue.accumulates or self.target.has_few_fill_buffers:
             return False
-        result = problem.destination
-        return 2 * result.bytes + source.bytes > self.target.l3
+        # Phases store to every few pixels. No prefetcher fetches those lines, so their misses cost more.
+        has_phases = problem.is_backward and problem.axes[-1].stride > 1
+        return (4 if has_phases else 2) * problem.destination.bytes + source.bytes > self.target.l3
 
     def sliding_tile(self, atom: Atom, vectors: int, taps: int) -> tuple[int, int]:
         """The (height, width) of a tile of whole cache lines that leaves registers for a few taps of the filter."""

@@ -26,6 +26,7 @@ class Factors:
 
     # Register tiles.
     products: Times = 1  # the multiply-adds of a tile, over their time at the peak
+    loading: Times = 1  # its loads, likewise
     latency: Times = 1.1  # a step of a small tile, over the latency of its instruction
     spilled_row: Slowdown = 0.3  # for each row that does not fit the registers
     load: Cycles = 0.03  # for each load of a step
@@ -42,6 +43,7 @@ class Factors:
     # Operands that are read where they lie.
     long_stride: Slowdown = 0.15  # steps of several cache lines defeat prefetching
     conflicting_stride: Slowdown = 0.4  # steps that are multiples of 1 KiB use few of L1's sets
+    group_conflicts: Slowdown = 0.4  # more across groups, if all pixels fall in one set
     masked: Slowdown = 0.5  # vectors that need a mask
     gathered: Slowdown = 5  # vectors that are loaded lane by lane
     converted_vector: Slowdown = 0.15  # vectors of another type than the instruction's
@@ -58,6 +60,7 @@ class Factors:
     overflow_start: Times = 1.5  # a working set begins to leave L2 at this multiple of the room there
     overflow_end: Times = 1  # all of it leaves once it is larger by this further multiple
     part_lines: Times = 1.5  # traffic that takes only part of each cache line
+    group_run: Times = 0.3  # further traffic across groups, where only one line of each pixel is taken at a time
     shared_lines: Times = 1.3  # traffic of tiles that end within a line
     written: Times = 1.7  # traffic of a result, whose lines are fetched first
     streamed: Times = 0.55  # traffic of a result that bypasses the caches
@@ -80,10 +83,15 @@ class Factors:
     gather_irregular_filter: Slowdown = 0.3  # the filter's do
     gather_guarded_source: Slowdown = 0.7  # the source's padding is neither packed nor skipped
     gather_split_groups: Slowdown = 0.3  # tiles across groups that end within a cache line
+    gather_group_streams: Slowdown = 0.03  # for each further block of channels that such a tile reads
+    gather_sum_rows: Slowdown = 0.1  # with lanes along the sum, unless the rows lie in one line
+    gather_sum_l1_misses: Slowdown = 0.05  # with lanes along the sum, for each L1's worth under a line
     gather_masked_source: Slowdown = 2  # a masked or gathered source, with lanes across groups
     gather_converted_source: Slowdown = 0.2  # a source of another type that is loaded as vectors
     gather_line_products: Times = 1.4  # a tile within an image row, over its time at the peak
-    gather_line_ends: Share = 1 / 3  # the part of such a tile's start and finish that the next does not hide
+    gather_line_terms: Times = 1000  # the terms of a sum at which it loses half of that overlap with the next
+    gather_line_backward: Times = 0.05  # traffic that it waits for in bwd, for each further row that it reads in place
+    gather_line_ends: Times = 1 / 3  # such a tile's start and finish, which the next may hide
     gather_across_lanes: Cycles = 2  # to add up the lanes of a sum
 
     # correlate
@@ -96,6 +104,11 @@ class Factors:
     correlate_group_ends: Times = 1.15  # the same, with lanes across groups
     correlate_piece: Times = 0.28  # another start and finish, for each piece
     correlate_piece_table: Times = 1.4  # a step, if several tiles take their rows piece by piece
+    correlate_empty_piece: Cycles = 5  # to find what a block has of each piece, even if that is nothing
+    correlate_lone_tap: Times = 1.2  # a step across groups, if the tile does not hold all taps
+    correlate_group_table: Slowdown = 0.05  # like `tall_table`, with lanes across groups
+    correlate_group_streams: Slowdown = 0.02  # for each further block of channels that such a tile reads
+    correlate_one_column: Times = 1.5  # the length of a run across groups, if an item has one column
     correlate_line: Times = 1.3  # steps, to start the loop over an image row
     correlate_l1_misses: Slowdown = 0.05  # if a block does not fit L1
     correlate_wide_tile: Slowdown = 0.03  # extra in that case, for each vector per row
@@ -108,12 +121,14 @@ class Factors:
     pixel_line: Cycles = 30  # to pack the two masked ends of an image row
     pixel_product: Cycles = 0.5  # for each product, apart from its load
     pixel_shuffled: Times = 3  # a product whose lanes are shuffled together
+    pixel_l1_misses: Slowdown = 0.2  # if a block does not stay in L1
     pixel_finish: Cycles = 4  # for each vector of results
     pixel_masked_finish: Cycles = 3  # more, if the last one is masked
     pixel_scattered_finish: Cycles = 2.5  # for each lane that is stored alone
     pixel_written: Times = 1.5  # traffic of the result
     pixel_filter_product: Cycles = 0.9  # in upd, where each loads a vector
     pixel_filter_finish: Cycles = 20  # to add up the lanes of one tap
+    plane_run: Times = 1  # cache lines, until the hardware starts to prefetch a strip
     plane_l1_misses: Slowdown = 0.1  # for each vector and row, if a strip does not fit L1
 
     # Winograd. A transform takes its cycles for each unit of work on a vector, and more for whole cache lines.
@@ -126,7 +141,11 @@ class Factors:
     transform_start: Cycles = 5
     transform_point: Cycles = 0.45  # to store a point
     transform_l1_misses: Cycles = 0.6  # more, for each L1's worth of points
+    transform_l2_misses: Slowdown = 0.05  # for each L2's worth of a work item's buffers
     transform_lane: Cycles = 1  # for each lane that is moved alone; half of that for a tap
+    transform_lone_lane: Times = 1.5  # a transform of a single channel
+    winograd_store_wait: Cycles = 0.01  # for each sum of a tile, times the sums that are stored in one burst
+    winograd_tall_tile: Slowdown = 0.003  # of a step of fwd or bwd, for each row of a tile beyond the first
     winograd_screen: Cycles = 30  # to find that a tile is safe
     winograd_overlap: Times = 1.7  # traffic of the pixels that tiles share
     winograd_activations: Times = 0.9  # traffic that the transforms wait for
@@ -135,6 +154,7 @@ class Factors:
     winograd_l1_misses: Slowdown = 0.02  # for each L1's worth of a panel
     winograd_first_touch: Cycles = 0.2  # for each vector of a panel, which comes from L2
     winograd_sliced: Times = 1.1  # a transform of taps, slice by slice
+    winograd_panel_misses: Slowdown = 0.1  # the same, for each L2's worth of it that an item keeps
     winograd_filter_once: Times = 2  # traffic of a transformed filter that one core writes for all
     winograd_cold_scratch: Share = 1  # the part of a filter, transformed in each run, that goes to memory
     winograd_panel_wait: Times = 0.3  # traffic of a shared filter, without prefetching

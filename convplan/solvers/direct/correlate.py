@@ -20,7 +20,15 @@ from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver
-from convplan.solvers.common.blocking import boxes, count_blocks, describe_block, even_sizes, part_counts, shares
+from convplan.solvers.common.blocking import (
+    MAX_FILTER_BYTES,
+    boxes,
+    count_blocks,
+    describe_block,
+    even_sizes,
+    part_counts,
+    shares,
+)
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.correlate_cost import CorrelateCost
 from convplan.solvers.direct.correlate_operands import ActivationOperand, CorrelateKnobs, CorrelateOperands
@@ -35,6 +43,7 @@ class Correlate(CpuSolver[CorrelateKnobs]):
     name = "correlate"
     knob_type: type[CorrelateKnobs] = CorrelateKnobs
     for_filter_gradients = True
+    free_knobs: tuple[str, ...] = ("tile_height", "tile_width", "block", "columns", "chunk", "pack_wide", "by_piece")
     # What the variants of this solver change.
     operands_type: type[CorrelateOperands] = CorrelateOperands
     lowering_type: type[CorrelateLowering] = CorrelateLowering
@@ -70,6 +79,12 @@ class Correlate(CpuSolver[CorrelateKnobs]):
     def is_local(self, knobs: CorrelateKnobs) -> bool:
         operands = self._operands(knobs.lanes, knobs.tile_width)
         return operands.atom.depth == 1 or operands.can_pair(knobs.paired_axis)
+
+    def is_sensible(self, knobs: CorrelateKnobs) -> bool:
+        operands = self._operands(knobs.lanes, knobs.tile_width)
+        tallest = min(operands.atom.tallest(self.target.registers, knobs.tile_width), self.target.pointer_registers)
+        fits = knobs.tile_height <= tallest and knobs.block[0] <= operands.sizes[0]
+        return fits and math.prod(knobs.block) <= _LONGEST_SUM
 
     def estimate(self, knobs: CorrelateKnobs) -> Estimate:
         return self.cost_type(self._operands(knobs.lanes, knobs.tile_width), knobs).estimate()
@@ -111,6 +126,7 @@ class Correlate(CpuSolver[CorrelateKnobs]):
         chunks = even_sizes(channels.blocks, _ITEM_SIZES)
         column_counts = even_sizes(operands.columns, _ITEM_SIZES)
         wishes = shares(math.prod(operands.sizes), threads, _SHORTEST_SUM, _LONGEST_SUM)
+        parts_that_fit = max(MAX_FILTER_BYTES // self.problem.filter_sum_bytes, 1)
         for box in boxes(operands.sizes, wishes):
             paired = _paired_axis(operands, box)
             block = (*box[:paired], round_up(box[paired], depth), *box[paired + 1 :])
@@ -119,7 +135,7 @@ class Correlate(CpuSolver[CorrelateKnobs]):
             narrow_packings = self._packings(operands.narrow, block, padded=False)
             choices = itertools.product(chunks, column_counts, wide_packings, narrow_packings)
             for chunk, columns, pack_wide, pack_narrow in choices:
-                for parts in part_counts(threads, operands.filter_blocks(columns, chunk), steps):
+                for parts in part_counts(threads, operands.filter_blocks(columns, chunk), min(steps, parts_that_fit)):
                     knobs = CorrelateKnobs(
                         lanes=operands.lanes,
                         tile_height=height,

@@ -17,9 +17,10 @@ from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.statements import MAX_ROWS
 from convplan.codegen.targets.cpu import CpuTarget
+from convplan.layouts.elements import FLOAT32
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver
-from convplan.solvers.common.blocking import boxes, describe_block, even_size, even_sizes, shares
+from convplan.solvers.common.blocking import boxes, describe_block, even_size, even_sizes, has_row_table, shares
 from convplan.solvers.common.walks import window
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather_cost import GatherCost, source_footprint
@@ -29,6 +30,7 @@ from convplan.solvers.knobs import require, require_block, require_choice, requi
 
 _MAX_LINE_PIECES = 7  # the most pieces that are worth compiling one by one
 _FEW_PIXELS, _FEW_TILES = 32, 6
+_SHORT_SUM = 256  # terms
 _MAX_PIECES = 1000  # the most pieces that are worth a loop in a work item
 
 
@@ -37,6 +39,7 @@ class Gather(CpuSolver[GatherKnobs]):
     knob_type: type[GatherKnobs] = GatherKnobs
     takes_prologue = True
     sum_knobs: tuple[str, ...] | None = ("lanes", "chunk", "skipped_axes")
+    free_knobs: tuple[str, ...] = ("tile_width", "by_line", "block", "columns", "chunk", "pack_source", "skipped_axes")
     # What the variants of this solver change.
     lane_choices: tuple[str, ...] = ("channels", "groups", "sum")
     operands_type: type[GatherOperands] = GatherOperands
@@ -58,7 +61,8 @@ class Gather(CpuSolver[GatherKnobs]):
             rows = math.prod(operands.sizes)
             for height, width in self.costs.tiles(atom, vectors, lanes != "groups", rows, operands.spare_vectors):
                 yield from self._schedules(self._operands(lanes, width), height, by_line=False)
-                if lanes == "sum":  # nearly every product has a load, which is cheaper at a constant offset
+                # Along the sum, nearly every product has a load, which is cheaper at a constant offset.
+                if lanes == "sum" or self._lines_save_much(operands):
                     yield from self._schedules(self._operands(lanes, width), height, by_line=True)
             if lanes == "groups":
                 height, width = self.costs.sliding_tile(atom, vectors, self.problem.axes[-1].taps)
@@ -85,6 +89,22 @@ class Gather(CpuSolver[GatherKnobs]):
         in_place = operands.source_in_place and not (meets_padding and operands.atom.depth > 1)
         require(knobs.pack_source or not self.problem.prologue, "this source is activated in a copy; set pack_source")
         require(knobs.pack_source or in_place, "this source cannot be read in place; set pack_source")
+
+    def is_sensible(self, knobs: GatherKnobs) -> bool:
+        operands = self._operands(knobs.lanes, knobs.tile_width)
+        pieces = operands.pieces(knobs.skipped_axes)
+        rows = min(knobs.tile_height, knobs.block[-1] if knobs.by_line else math.prod(knobs.block))
+        is_guarded = not knobs.pack_source and any(walk.may_be_padded for walk in operands.walks[knobs.skipped_axes :])
+        saves_table = has_row_table(knobs.block) and self._lines_save_much(operands)
+        lines_pay = pieces[-1] <= _MAX_LINE_PIECES and (knobs.lanes != "channels" or saves_table)
+        return (
+            rows <= operands.atom.tallest(self.target.registers, knobs.tile_width + operands.spare_vectors)
+            and knobs.block[0] <= operands.sizes[0]
+            and math.prod(pieces) <= self._most_pieces
+            and (not is_guarded or (knobs.lanes == "groups" and len(operands.walks) == 1))
+            and (lines_pay or not knobs.by_line)
+            and (knobs.lanes != "groups" or knobs.chunk == operands.blocks)
+        )
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
         return self._cost(self._operands(knobs.lanes, knobs.tile_width)).estimate(knobs)
@@ -118,6 +138,14 @@ class Gather(CpuSolver[GatherKnobs]):
             f"filter: {weights}",
             f"result: {result}",
         ]
+
+    def _lines_save_much(self, operands: GatherOperands) -> bool:
+        """Along channels, lines save only the table of rows, and lose the prefetching of the source."""
+        problem = self.problem
+        is_float32 = operands.atom.a == operands.source.element == FLOAT32
+        is_short = operands.channels.others * problem.taps <= _SHORT_SUM
+        has_lines = "by_line" in self.free_knobs and operands.lanes == "channels" and len(problem.axes) > 1
+        return has_lines and is_float32 and is_short
 
     def _lane_options(self) -> list[str]:
         """The values of `lanes` to try. If a group's result channels do not fill a vector, other axes may do better."""
@@ -184,8 +212,7 @@ class Gather(CpuSolver[GatherKnobs]):
 
     def _source_modes(self, operands: GatherOperands, block: tuple[int, ...]) -> list[tuple[bool, int]]:
         """The pairs of (pack_source, skipped_axes) that are worth trying."""
-        # Under a stride, another size may leave a last window that reaches into the padding.
-        is_padded = any(walk.is_padded or (walk.axis.varies and walk.axis.stride > 1) for walk in operands.walks)
+        is_padded = any(walk.may_be_padded for walk in operands.walks)
         skipped = len(operands.walks) if is_padded else 0
         can_skip = operands.can_skip_padding and math.prod(operands.pieces(skipped)) <= self._most_pieces
         in_place = operands.source_in_place and (can_skip or not is_padded)
@@ -197,6 +224,8 @@ class Gather(CpuSolver[GatherKnobs]):
         modes = []
         if in_place:
             modes.append((False, skipped))
+        if operands.source_in_place and is_padded and operands.lanes == "groups" and len(operands.walks) == 1:
+            modes.append((False, 0))  # a sliding tile has few loads to guard
         if worth_packing and is_padded and can_skip:
             modes.append((True, skipped))
         if worth_packing or is_padded:

@@ -10,9 +10,9 @@ from convplan.codegen.cpu.rows import shortest_tile
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import ceil_div
 from convplan.problem.contraction import Axis
-from convplan.solvers.common.blocking import count_blocks
+from convplan.solvers.common.blocking import count_blocks, has_row_table
 from convplan.solvers.common.walks import Walk, window
-from convplan.solvers.cost.cpu import splits_lines
+from convplan.solvers.cost.cpu import extra_streams, splits_lines
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
@@ -53,6 +53,8 @@ class GatherCost:
     def __init__(self, operands: GatherOperands) -> None:
         self.operands = operands
         self.model = operands.costs
+        if not operands.atom.sums_across_lanes:
+            self.model = self.model.on_vectors(operands.channels.lanes * operands.problem.total.size)
         self.factors = operands.costs.factors
         self.problem = problem = operands.problem
         self.tile_channels = operands.width * operands.channels.lanes
@@ -71,6 +73,9 @@ class GatherCost:
             copying += self._source_packing(items) + source_traffic
         else:
             traffic += source_traffic
+            if knobs.by_line and self.problem.is_backward:  # its taps go down the rows, against the prefetcher
+                rows = math.prod(axis.taps for axis in self.problem.axes[-2:-1])
+                copying += self.factors.gather_line_backward * (rows - 1) * source_traffic
         copying += self._filter_packing(knobs, items, filter_traffic) + self.model.plain_filter_wait(self.problem)
         if self.operands.result_copy:
             copying += self.model.copy(self.result.elements, self.operands.channels.lanes, self.operands.result_copy)
@@ -92,6 +97,7 @@ class GatherCost:
         if self.operands.channels.across_groups:
             columns_at_once = knobs.columns if knobs.pack_source else 1
             traffic *= model.waste(self.tile_channels * columns_at_once, self.operands.source)
+            traffic *= model.across_groups(self.tile_channels * columns_at_once, self.operands.source)
         elif not knobs.filter_outside and items.source_in_l2 + items.filter_bytes + items.result_bytes <= model.l2_room:
             traffic /= (1 + items.channel_blocks) / 2  # the next item often finds it in cache
         return traffic
@@ -114,6 +120,8 @@ class GatherCost:
         sweeps = 1 if stays else 2 * items.chunks - 1
         written = self.result.bytes * sweeps * model.waste(self.tile_channels, self.result)
         written *= 1 + self.factors.gather_result_run / math.prod(knobs.block)
+        if self.operands.channels.across_groups:
+            written *= model.across_groups(self.tile_channels, self.result)
         if knobs.bypass_cache:
             takes_whole_lines = self.tile_channels * self.result.element.size % CACHE_LINE == 0
             streaming = self.factors.streamed if takes_whole_lines else self.factors.streamed_part_lines
@@ -165,7 +173,20 @@ class GatherCost:
             penalty += self.factors.gather_split_groups
         if operands.width == 1 and operands.lanes == "channels":
             penalty += self.factors.one_vector
+        if operands.lanes == "sum":
+            penalty += self._window_misses(knobs) + (0 if knobs.by_line else self.factors.gather_sum_rows)
+        if operands.lanes == "groups":
+            penalty += self.factors.gather_group_streams * extra_streams(self.tile_channels, operands.source)
+            if not knobs.pack_source:
+                penalty += self.model.group_conflicts(operands.source)
         return penalty + self._waiting_for_l2(knobs)
+
+    def _window_misses(self, knobs: GatherKnobs) -> float:
+        """The slowdown where the source is loaded as vectors, and the rows under one line's windows leave L1."""
+        operands = self.operands
+        pixels = window(operands.walks, (*[1] * (len(knobs.block) - 1), knobs.block[-1]))
+        size = pixels * knobs.chunk * operands.block * operands.atom.a.size
+        return self.factors.gather_sum_l1_misses * min(size / self.model.target.l1, 2)
 
     def _waiting_for_l2(self, knobs: GatherKnobs) -> float:
         """The slowdown from a slow L2, less that of a packed panel, which the other solvers' estimates omit too."""
@@ -182,24 +203,27 @@ class GatherCost:
     def _count_sweeps(self, height: int, block: tuple[int, ...], skipped: int, by_line: bool) -> tuple[float, float]:
         """The cost of one column of tiles over all pixels: (cycles for each channel summed, cycles for each chunk)."""
         operands = self.operands
-        has_row_table = len([size for size in block if size > 1]) > 1
-        shares_a = by_line or operands.lanes != "groups" or (not has_row_table and self._slides(height))
+        has_table = has_row_table(block)
+        has_fixed_taps = max(operands.pieces(skipped)) == 1  # several pieces share code that looks its taps up
+        shares_a = by_line or operands.lanes != "groups" or (not has_table and has_fixed_taps and self._slides(height))
         per_step = per_chunk = 0.0
         contractions, width = self._contractions(block, skipped, by_line), operands.width + operands.spare_vectors
         # Contractions of several lengths share their code, which has no tile for just a few rows.
         fewest = shortest_tile(min(height, max(contractions, default=1))) if not by_line else 1
         for rows, (count, taps) in contractions.items():
             step, ends = self.model.sweep(operands.atom, max(rows, fewest), height, width, shares_a)
-            if by_line:  # the sums are short and unrolled, so one overlaps the next
+            if by_line:  # the sums are unrolled, so a short one overlaps the next
                 at_peak = self.model.products(operands.atom, rows * operands.width)
-                step = min(step, self.factors.gather_line_products * at_peak + 0.5)
+                overlapped = min(step, self.factors.gather_line_products * at_peak + 0.5)
+                terms = taps / count * operands.channels.others / operands.atom.depth
+                step = overlapped + (step - overlapped) * terms / (terms + self.factors.gather_line_terms)
                 ends *= self.factors.gather_line_ends
             else:
                 if operands.block == 1:  # the loop over taps has no loop inside to hide its overhead
                     step += self.factors.gather_tap_loop * ceil_div(rows, height)
                 ends += self.factors.call
-                if has_row_table:
-                    step *= 1 + self.model.table_penalty(min(height, rows))
+                if has_table:
+                    step *= 1 + self.factors.tall_table * self.model.rows_without_registers(rows, height)
                     ends += self.factors.row_table * rows
             if operands.atom.sums_across_lanes:
                 ends += self.factors.gather_across_lanes * rows * operands.width
