@@ -212,9 +212,7 @@ class Costs:
         """Whether a result would evict itself from L3 before anything reads it, so that it should bypass the caches."""
         if problem.epilogue.accumulates or self.target.has_few_fill_buffers:
             return False
-        # Phases store to every few pixels. No prefetcher fetches those lines, so their misses cost more.
-        has_phases = problem.is_backward and problem.axes[-1].stride > 1
-        return (4 if has_phases else 2) * problem.destination.bytes + source.bytes > self.target.l3
+        return 2 * problem.destination.bytes + source.bytes > self.target.l3
 
     def sliding_tile(self, atom: Atom, vectors: int, taps: int) -> tuple[int, int]:
         """The (height, width) of a tile of whole cache lines that leaves registers for a few taps of the filter."""

@@ -101,7 +101,7 @@ class Gather(CpuSolver[GatherKnobs]):
             rows <= operands.atom.tallest(self.target.registers, knobs.tile_width + operands.spare_vectors)
             and knobs.block[0] <= operands.sizes[0]
             and math.prod(pieces) <= self._most_pieces
-            and (not is_guarded or (knobs.lanes == "groups" and len(operands.walks) == 1))
+            and (not is_guarded or self._guards_pay(operands))
             and (lines_pay or not knobs.by_line)
             and (knobs.lanes != "groups" or knobs.chunk == operands.blocks)
         )
@@ -138,6 +138,11 @@ class Gather(CpuSolver[GatherKnobs]):
             f"filter: {weights}",
             f"result: {result}",
         ]
+
+    def _guards_pay(self, operands: GatherOperands) -> bool:
+        """A sliding 1-D tile has few loads to guard. But in bwd they go against the prefetcher, so must hit L2."""
+        is_near = not self.problem.is_backward or operands.source.bytes <= self.threads * self.target.l2
+        return operands.lanes == "groups" and len(operands.walks) == 1 and is_near
 
     def _lines_save_much(self, operands: GatherOperands) -> bool:
         """Along channels, lines save only the table of rows, and lose the prefetching of the source."""
@@ -224,8 +229,8 @@ class Gather(CpuSolver[GatherKnobs]):
         modes = []
         if in_place:
             modes.append((False, skipped))
-        if operands.source_in_place and is_padded and operands.lanes == "groups" and len(operands.walks) == 1:
-            modes.append((False, 0))  # a sliding tile has few loads to guard
+        if operands.source_in_place and is_padded and self._guards_pay(operands):
+            modes.append((False, 0))
         if worth_packing and is_padded and can_skip:
             modes.append((True, skipped))
         if worth_packing or is_padded:
