@@ -174,7 +174,7 @@ def test_a_constant_filter_is_read_at_bind(data, algorithm):
 def test_generated_code_and_reasons_can_be_read(layer):
     assert "fmuladd" in layer.source("fwd") and "correlate" in layer.assembly("bwdupd")
     for words in ("registers", "work item", "partial filter gradients", "threads", "scratch", "not winograd_gather"):
-        assert words in layer.explain()
+        assert words in layer.explain(verbose=True)
 
 
 @pytest.mark.parametrize(

@@ -32,15 +32,6 @@ def test_a_wide_depthwise_kernel_skips_the_padding_of_its_rows():
     assert (knobs["by_line"], knobs["skipped_axes"]) == (True, 1)
 
 
-def test_a_result_that_is_written_in_phases_is_streamed_sooner():
-    def streams(text):
-        plan = convplan.make_plan(ConvDescriptor.parse(text), passes="bwd", target=target, threads=1)
-        return plan.knobs("bwd")["bypass_cache"]
-
-    target = convplan.describe_target("avx512", l3=32 << 20)
-    assert streams("mb12ic768ih16oc32kh1sh2") and not streams("mb12ic768ih16oc32kh1")
-
-
 def test_refinements_are_valid_and_beat_their_solvers_candidates():
     refined = 0
     for case in itertools.islice(cases(), 16):

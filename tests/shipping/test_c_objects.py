@@ -379,7 +379,7 @@ def test_a_network_for_another_target_and_what_is_refused(tmp_path):
     assert convplan.write_c(network, tmp_path, "arm", target="neon")[1].read_bytes()[18] == 183  # ELF's AArch64
     with pytest.raises(convplan.UnsupportedError, match="for the CPU"):
         convplan.write_c(network, tmp_path, target="sm_90")
-    with pytest.raises(convplan.DescriptorError, match="pass a Layer or a Network"):
+    with pytest.raises(convplan.DescriptorError, match="pass a Layer, a Network or a Stream"):
         convplan.write_c(graph, tmp_path)
     network.close()
     with pytest.raises(convplan.BindError, match="closed"):

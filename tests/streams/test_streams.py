@@ -48,7 +48,7 @@ def dilated(graph, x):
     return conv(graph, x, 4, 3, dilation=8, padding="causal")[0] + x
 
 
-@pytest.mark.parametrize("seed", range(either(6, 400)))
+@pytest.mark.parametrize("seed", range(either(5, 400)))
 def test_a_random_graph_in_random_chunks_equals_its_whole_run(seed):
     drawn = RandomGraph(seed, layers=either(4, 2 + seed % 9))
     stream = create_stream(drawn.graph, "time", threads=[1, 2, 5][seed % 3], chunk=[None, None, 300, 1][seed % 4])

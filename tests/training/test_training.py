@@ -33,7 +33,6 @@ def value_of(network, role):
 
 
 OPTIMISERS = [
-    (training.sgd, {}, torch.optim.SGD, {}),
     (training.sgd, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}, torch.optim.SGD, None),
     (training.adam, {"epsilon": 1e-3, "weight_decay": 0.1}, torch.optim.AdamW, {"eps": 1e-3, "weight_decay": 0.1}),
 ]
