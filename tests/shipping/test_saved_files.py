@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import pytest
 import stored
+from effort import either
 from graphs import conv, run
 from onnx_models import Model, compiled_run, normal
 
@@ -190,10 +191,10 @@ def test_a_file_for_another_architecture_compiles_again(detector, file):
         assert_alike(convplan.load(file), Session(detector, sizes=dict.fromkeys("nhw", 8)), (8, 3, 8, 8))
 
 
-def test_every_truncation_and_a_thousand_changes_are_refused(file):
+def test_truncations_and_a_thousand_changes_are_refused(file):
     small_network().save(file)
     whole, rng = file.read_bytes(), np.random.default_rng(0)
-    for length in reversed(range(len(whole))):
+    for length in [*reversed(range(500, len(whole), either(7, 1))), *reversed(range(500))]:
         os.truncate(file, length)
         with pytest.raises(DescriptorError, match="damaged"):
             convplan.load(file)

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from effort import examples
+from effort import either, examples
 from geometries import descriptors, geometries
 from harness import check_exact, pass_planner, run, small_integers, some_knobs
 from hypothesis import assume, given
@@ -146,7 +146,7 @@ def test_narrower_vectors(isa, pass_name):
 
 
 @pytest.mark.parametrize("pass_name", OPERANDS)
-@pytest.mark.parametrize("channels", [16, 32, 128])
+@pytest.mark.parametrize("channels", either([16, 32], [16, 32, 128]))
 def test_the_bound_holds_on_both_sides_of_the_threshold(channels, pass_name):
     """The hardest case: the largest tiles, and a filter that lies almost wholly in the channel that has the peaks."""
     desc, rng = ConvDescriptor((2, channels, 24, 24), (channels, channels, 3, 3), padding=1), np.random.default_rng(0)

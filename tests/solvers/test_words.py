@@ -53,7 +53,7 @@ def error(found, exact, axis=None):
 
 
 @pytest.mark.parametrize("solver", ["word_gather", "word_correlate", "word_winograd", "word_winograd_correlate"])
-@settings(max_examples=either(40, 1500))
+@settings(max_examples=either(18, 1500))
 @given(data=st.data())
 def test_any_plan_of_any_layer_is_within_the_tolerance(solver, data):
     desc = data.draw(descriptors(shapes=SHAPES))

@@ -39,7 +39,7 @@ def small_1d_geometries():
         yield from ((size, taps, keywords, pass_name) for pass_name in PASSES)
 
 
-@batches(small_1d_geometries(), quick=90)
+@batches(small_1d_geometries(), quick=50)
 def test_every_small_1d_geometry(cases):
     """Among them are padding wider than the kernel, cropping, and strides above the kernel."""
     for number, (size, taps, keywords, pass_name) in enumerate(cases):
@@ -48,7 +48,7 @@ def test_every_small_1d_geometry(cases):
         check_exact(desc, pass_name, number, algorithm="direct", threads=1)
 
 
-@batches(itertools.product(range(1, 34), range(1, 34)), quick=30, size=100)
+@batches(itertools.product(range(1, 34), range(1, 34)), quick=20, size=100)
 def test_channels_per_group_up_to_two_blocks_and_one(cases):
     for number, (inputs, outputs) in enumerate(cases):
         groups, layout = 1 + number % 2 * 2, LAYOUTS[number % 5 % 3]

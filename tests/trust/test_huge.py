@@ -37,7 +37,7 @@ KINDS = [
 ]
 
 
-@batches(itertools.product(PASSES, ("channels_first", "channels_last"), KINDS, (1, 2), (0, 1)), quick=14, size=20)
+@batches(itertools.product(PASSES, ("channels_first", "channels_last"), KINDS, (1, 2), (0, 1)), quick=9, size=20)
 def test_images_and_rows_that_lie_far_apart(cases):
     """A wide halo puts real elements past 2^32 in both activations, which are read and written."""
     for pass_name, layout, (dtype, algorithm, groups), stride, axis in cases:

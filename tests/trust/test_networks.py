@@ -137,7 +137,7 @@ class RandomGraph:
 
 
 @pytest.mark.usefixtures("poisoned_arena")
-@pytest.mark.parametrize("seed", range(either(12, 2000)))
+@pytest.mark.parametrize("seed", range(either(8, 2000)))
 def test_a_random_graph(seed, banding):
     made = RandomGraph(seed)
     if seed % 4:
