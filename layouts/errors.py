@@ -17,6 +17,10 @@ class UnsupportedError(ConvPlanError):
     """A valid request that this machine or this build cannot serve."""
 
 
+class BeyondPrecision(Exception):
+    """Marks the refusal of sizes at which floats would round positions. The operation itself stays the same there."""
+
+
 _LONGEST_SHOWN = 200  # characters
 
 

@@ -194,10 +194,6 @@ class Size(_IntToTypeCheckers):
 _WHOLE = (int, Size)
 
 
-class BeyondPrecision(Exception):
-    """Marks the refusal of sizes at which floats would round positions. The operation itself stays the same there."""
-
-
 class _Undecided(NamedTuple):
     """A comparison that holds for some sizes and fails for others."""
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from convplan.frontend.operands import require, working_type
+from convplan.frontend.operands import require
 from convplan.frontend.site import Site
+from convplan.network.building.arithmetic import working_type
 from convplan.network.building.graph import Value
 
 _POWERS = {1: (), 2: ("square",), 4: ("square", "square"), 0.5: ("sqrt",), -0.5: ("rsqrt",)}

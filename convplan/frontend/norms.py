@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from convplan.codegen.ir.sizes import varies
-from convplan.frontend.operands import checked_axis, is_constant, require_fixed, require_wide, working_type
+from convplan.frontend.operands import checked_axis, is_constant, require_fixed, require_wide
 from convplan.frontend.origins import made_by
 from convplan.frontend.pools import reduced
 from convplan.frontend.site import Site
+from convplan.network.building.arithmetic import working_type
 from convplan.network.building.graph import Value
 from convplan.problem.companions.norm import NormDescriptor
 from convplan.problem.companions.softmax import SoftmaxDescriptor

@@ -10,6 +10,7 @@ import numpy as np
 from convplan.codegen.ir.sizes import varies
 from convplan.layouts.errors import DescriptorError, UnsupportedError
 from convplan.memory.arrays import Array
+from convplan.network.building.arithmetic import working_type
 from convplan.problem.descriptor import BYTES
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
@@ -73,11 +74,6 @@ class Quantised:
 
 def is_constant(x: Any) -> bool:
     return isinstance(x.stored if isinstance(x, Quantised) else x, np.ndarray)
-
-
-def working_type(x: Any) -> str:
-    """The type in which layers compute on `x`."""
-    return "float64" if str(x.dtype) == "float64" else "float32"
 
 
 class NeedsFixedSizes(UnsupportedError):

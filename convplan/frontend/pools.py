@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from convplan.codegen.ir.sizes import varies
-from convplan.frontend.operands import Quantised, require, require_wide, working_type
+from convplan.frontend.operands import Quantised, require, require_wide
 from convplan.frontend.site import Site
+from convplan.network.building.arithmetic import working_type
 from convplan.problem.companions.pool import PoolDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
 

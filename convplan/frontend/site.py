@@ -25,12 +25,11 @@ from convplan.frontend.operands import (
     require,
     require_fixed,
     require_storable,
-    working_type,
 )
 from convplan.frontend.origins import made_by, origin_of
 from convplan.layouts.errors import DescriptorError
 from convplan.memory.arrays import Array
-from convplan.network.building.arithmetic import broadcast_binary, broadcast_shape, with_rank
+from convplan.network.building.arithmetic import broadcast_binary, broadcast_shape, with_rank, working_type
 from convplan.network.building.graph import Graph, Value
 from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.companions.resize import ResizeDescriptor

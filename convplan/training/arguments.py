@@ -27,11 +27,6 @@ def number_below(value: Any, argument: str, limit: float = math.inf) -> float:
     return float(value)
 
 
-def working_type(value: Value) -> str:
-    """The type in which to compute with a value."""
-    return "float64" if value.dtype == "float64" else "float32"
-
-
 def free_name(graph: Graph, name: str) -> str:
     """`name`, or `name` with the lowest number that no input or output of the graph has."""
     found, number = name, 1

@@ -9,10 +9,10 @@ import numpy as np
 from convplan.codegen.ir.sizes import varies
 from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError
-from convplan.network.building.arithmetic import Arithmetic
+from convplan.network.building.arithmetic import Arithmetic, working_type
 from convplan.network.building.graph import Value
 from convplan.problem.companions.softmax import SoftmaxDescriptor
-from convplan.training.arguments import graph_of, working_type
+from convplan.training.arguments import graph_of
 
 
 def squared_error(result: Value, target: Value) -> Value:

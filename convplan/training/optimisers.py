@@ -11,8 +11,9 @@ import numpy as np
 from convplan.codegen.ir.sizes import varies
 from convplan.layouts.checks import flag, is_sequence
 from convplan.layouts.errors import DescriptorError, shown
+from convplan.network.building.arithmetic import working_type
 from convplan.network.building.graph import Graph, Value
-from convplan.training.arguments import counter, free_name, graph_of, number_below, working_type
+from convplan.training.arguments import counter, free_name, graph_of, number_below
 
 
 def sgd(

@@ -17,8 +17,18 @@ if TYPE_CHECKING:
     from convplan.network.building.graph import Graph, Value
 
 # Ones of the input's shape. They have no gradient, and are NaN only where the input is.
-_ONES = ("hardtanh", 1, 1)
-_WITH_NUMBER = {"add": "plus", "mul": "times", "div": "divided_by"}
+ONES = ("hardtanh", 1, 1)
+WITH_NUMBER = {"add": "plus", "sub": "plus", "mul": "times", "div": "divided_by", "prelu": "leaky_relu"}
+
+
+def working_type(x: Any) -> str:
+    """The type in which layers compute on `x`."""
+    return "float64" if str(x.dtype) == "float64" else "float32"
+
+
+def with_one_number(name: str, number: float) -> tuple[str, float]:
+    """The post-op that does what `name` does with a residual that is this number."""
+    return WITH_NUMBER[name], -number if name == "sub" else number
 
 
 def with_rank(shape: Sequence[int], least: int) -> tuple[int, ...]:
@@ -51,7 +61,7 @@ def broadcast_binary(
         if name in ("add", "mul", "max", "min", "sub"):
             first, second, post_ops = second, first, ["neg", "add"] if name == "sub" else [name]
         elif name == "div" and not is_full[0]:
-            first = layers.elementwise(layers.expanded(second, shape), _ONES, "mul", residual=first)
+            first = layers.elementwise(layers.expanded(second, shape), ONES, "mul", residual=first)
     return layers.elementwise(layers.expanded(first, shape), *post_ops, residual=second, dtype=dtype)
 
 
@@ -61,12 +71,12 @@ class Arithmetic:
 
     def binary(self, name: str, first: Any, second: Any) -> Value:
         """A post-op with two operands, such as "add". One may be a number or an array."""
-        if is_number(second) and name in (*_WITH_NUMBER, "sub"):
-            return self.elementwise(first, ("plus", -second) if name == "sub" else (_WITH_NUMBER[name], second))
+        if is_number(second) and name in WITH_NUMBER:
+            return self.elementwise(first, with_one_number(name, second))
         if is_number(first) and name == "div":
-            return self.elementwise(second, _ONES, ("times", first), "div", residual=second)
+            return self.elementwise(second, ONES, ("times", first), "div", residual=second)
         if is_number(first) and name in ("add", "sub", "mul"):
-            return self.elementwise(second, *["neg"] * (name == "sub"), (_WITH_NUMBER.get(name, "plus"), first))
+            return self.elementwise(second, *["neg"] * (name == "sub"), (WITH_NUMBER[name], first))
         graph = self._graph
         dtype = next(each.dtype for each in (first, second) if hasattr(each, "_graph"))
         first, second = (

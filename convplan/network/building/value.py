@@ -12,7 +12,7 @@ import numpy as np
 from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError
 from convplan.layouts.stored import stored
-from convplan.network.building.arithmetic import Arithmetic
+from convplan.network.building.arithmetic import Arithmetic, working_type
 from convplan.network.building.renaming import Renamed
 from convplan.problem.companions.pool import PoolDescriptor
 
@@ -84,7 +84,7 @@ class Value:
         graph = self._graph
 
         def over_pixels(x: Value) -> Value:
-            types = {"dtype": x.dtype, "output_dtype": "float64" if x.dtype == "float64" else "float32"}
+            types = {"dtype": x.dtype, "output_dtype": working_type(x)}
             return graph.add(PoolDescriptor(x.shape, x.shape[2:], kind=kind, **types), input=x)  # type: ignore[arg-type]
 
         rest = self

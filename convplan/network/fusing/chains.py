@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from convplan.codegen.maths.postops import POST_OPS
+from convplan.network.building.arithmetic import WITH_NUMBER, with_one_number
 from convplan.network.building.nodes import Node, Variable
 from convplan.problem.descriptor import MAX_POST_OPS, PostOps
 
-_WITH_NUMBER = {"add": "plus", "sub": "plus", "mul": "times", "div": "divided_by", "prelu": "leaky_relu"}
 _WITH_KEPT = {"add": "plus_kept", "mul": "times_kept"}
 
 
@@ -30,13 +30,12 @@ def number_in(variable: Variable) -> float | None:
 def with_number(node: Node) -> Node:
     """If the residual is one constant number, write that into the post-ops."""
     residual = node.reads.get("residual")
-    if not residual or (number := number_in(residual)) is None or not _can_drop_residual(node, _WITH_NUMBER):
+    if not residual or (number := number_in(residual)) is None or not _can_drop_residual(node, WITH_NUMBER):
         return node
     if residual.element.name == "float64" != node.input.element.name:
         return node
     post_ops = [
-        (_WITH_NUMBER[name], -number if name == "sub" else number) if name in _WITH_NUMBER else (name, *numbers)
-        for name, *numbers in node.post_ops
+        with_one_number(name, number) if name in WITH_NUMBER else (name, *numbers) for name, *numbers in node.post_ops
     ]
     return _without_residual(node, tuple(each for each in post_ops if each not in (("times", 1), ("divided_by", 1))))
 

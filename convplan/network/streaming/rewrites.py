@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convplan.codegen.ir.sizes import whole_ratio
-from convplan.layouts.elements import FLOAT32, FLOAT64
+from convplan.network.building.arithmetic import ONES
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Node, Variable, constant
 from convplan.network.building.rearrangements import Pad
@@ -17,6 +17,7 @@ from convplan.problem.companions.elementwise import ElementwiseDescriptor
 from convplan.problem.companions.pool import PoolDescriptor
 from convplan.problem.companions.resize import ResizeDescriptor
 from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.roles import total_element
 
 
 def with_plain_ends(nodes: list[Node], signals: Signals) -> list[Node]:
@@ -37,7 +38,7 @@ def with_plain_ends(nodes: list[Node], signals: Signals) -> list[Node]:
 
 def _average(node: Node, desc: PoolDescriptor, builder: Builder) -> None:
     """An average whose divisor is smaller at the ends is a sum, divided by the same sum of ones."""
-    wide = FLOAT64 if node.input.element == FLOAT64 else FLOAT32
+    wide = total_element(node.input.element)
 
     def summed(source: Variable, **changes: Any) -> Variable:
         result = Variable(node.output.shape, wide)
@@ -46,9 +47,7 @@ def _average(node: Node, desc: PoolDescriptor, builder: Builder) -> None:
         return result
 
     counted = _padded(node, desc.padding, "zeros", builder) if desc.count_padding else node.input
-    ones = builder.layer(
-        ElementwiseDescriptor(counted.shape, [("hardtanh", 1, 1)], dtype=desc.dtype), {"input": counted}
-    )
+    ones = builder.layer(ElementwiseDescriptor(counted.shape, [ONES], dtype=desc.dtype), {"input": counted})
     reads = {"input": summed(node.input), "residual": summed(ones, padding=0 if desc.count_padding else desc.padding)}
     types = {"dtype": wide.name, "residual_dtype": wide.name, "output_dtype": desc.output_dtype}
     builder.nodes.append(replace(node, op=ElementwiseDescriptor(node.output.shape, ["div"], **types), reads=reads))  # type: ignore[arg-type]
@@ -66,7 +65,7 @@ def _linear_upsampling(node: Node, builder: Builder) -> None:
     (_, channels, length), dtype = node.input.shape, node.input.element
     factor = whole_ratio(node.output.shape[2], length) or 1
     distances = (np.arange(-(factor // 2), factor + factor // 2) + 0.5) / factor - 0.5
-    wide = FLOAT64 if dtype == FLOAT64 else FLOAT32
+    wide = total_element(dtype)
     weights = constant(np.tile(1 - abs(distances), (channels, 1, 1)), wide)
     source = _padded(node, ((1, 1),), "replicate", builder)
     desc = ConvDescriptor(

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import BeyondPrecision, SizeRange, bounds, ranges_in, substituted, varies
+from convplan.codegen.ir.sizes import SizeRange, bounds, ranges_in, substituted, varies
 from convplan.frontend import logic
 from convplan.frontend.size_search import Replacements, narrowed
-from convplan.layouts.errors import ConvPlanError
+from convplan.layouts.errors import BeyondPrecision, ConvPlanError
 from convplan.onnx.arranging.open_axes import OpenAxes
 from convplan.onnx.arranging.pieces import ModelPiece
 from convplan.onnx.reading.dataflow import Op

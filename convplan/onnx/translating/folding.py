@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 
 from convplan.codegen.ir.index import ceil_div
-from convplan.codegen.ir.sizes import BeyondPrecision, Size, bounds, is_sure, larger, smaller, varies, whole_ratio
+from convplan.codegen.ir.sizes import Size, bounds, is_sure, larger, smaller, varies, whole_ratio
 from convplan.frontend.operands import Filled, NeedsFixedSizes
+from convplan.layouts.errors import BeyondPrecision
 from convplan.memory.arrays import Array
 from convplan.onnx.reading.dataflow import MEASURING, RESHAPING, Op
 from convplan.onnx.reading.evaluation import evaluated

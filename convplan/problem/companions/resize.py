@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convplan.codegen.ir.sizes import BeyondPrecision, at_some_sizes, is_sure, may_be, ranges_in, whole_ratio
+from convplan.codegen.ir.sizes import at_some_sizes, is_sure, may_be, ranges_in, whole_ratio
 from convplan.codegen.targets import Target
 from convplan.layouts.checks import flag, one_of
 from convplan.layouts.elements import FLOAT64
-from convplan.layouts.errors import DescriptorError
+from convplan.layouts.errors import BeyondPrecision, DescriptorError
 from convplan.layouts.layout import Layout
 from convplan.layouts.stored import stored
 from convplan.problem.companions.base import Companion, QuantisableDescriptor
