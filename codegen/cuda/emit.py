@@ -51,7 +51,7 @@ def emit_program(program: Program, target: GpuTarget, batch: int, aligned: bool)
         code.bind(THREAD, 0)
         code.size_names = {size.term: f"arguments.size{number}" for number, size in enumerate(program.parameters)}
         grid = grids[symbol] = _emit_stage(code, stage, target)
-        kernels += ["", f"KERNEL({symbol}, {grid.threads}) {{", *code.lines, "}"]
+        kernels += ["", f"KERNEL({symbol}, {grid.threads}, {grid.resident}) {{", *code.lines, "}"]
 
     lines = ['#include "gemm.cuh"', "", *_arguments_struct(program, most_images)]
     for table, name in tables.items():

@@ -1,144 +1,22 @@
 // A block of threads multiplies two matrices whose panels stream through shared memory.
 #pragma once
-#include "values.cuh"
+#include "atoms.cuh"
 
-// SIDE rows of the first matrix, or columns of the second, over DEPTH terms of the sum. Sizes are powers of two.
-template <class T, int SIDE_, int DEPTH_, bool DEPTH_INNER_> struct Panel {
-    using Value = T;
-    static constexpr bool DEPTH_INNER = DEPTH_INNER_;
-    static constexpr int SIDE = SIDE_, DEPTH = DEPTH_, BYTES = SIDE * DEPTH * sizeof(T);
-    static constexpr int LINES = DEPTH_INNER ? SIDE : DEPTH, PITCH = BYTES / LINES;
-    // The hardware transposes no 32-bit elements. Four lines of those are read at once, 32 bytes of each.
-    static constexpr int CHUNK = sizeof(T) == 4 && !DEPTH_INNER ? 32 : 16;
+// The slots of shared memory that COPIERS threads fill in turn, and WARPS empty. Each has one signal that says that it is
+// full, and one that it is free. Those lie from byte SIGNALS. STORES says that copiers make plain stores too.
+template <int STAGES, int SIGNALS, int COPIERS, int WARPS, bool STORES_> struct Slots {
+    static constexpr int COUNT = STAGES;
+    static constexpr bool STORES = STORES_;
 
-    // The byte at which an element lies. Longer lines are cut into strips of 128 bytes. The chunks of every 128 bytes
-    // are swizzled, so that reading the same chunk of neighbouring lines causes no bank conflict.
-    static DEVICE u32 place(u32 element) {
-        u32 byte = element * sizeof(T);
-        if (PITCH > 128) byte = byte % PITCH / 128 * (LINES * 128) + byte / PITCH * 128 + byte % 128;
-        return byte ^ (byte / 128 * CHUNK % 128);
-    }
-    static DEVICE u32 place(int side, int depth) { return place(DEPTH_INNER ? side * DEPTH + depth : depth * SIDE + side); }
+    static DEVICE Signal* full(u32 slot) { return reinterpret_cast<Signal*>(shared_memory() + SIGNALS) + slot; }
+    static DEVICE Signal* free(u32 slot) { return full(STAGES + slot); }
 
-    // place(p + q) from place(p) and place(q), if p and q share no bits. Most of `constant` becomes an immediate offset.
-    static DEVICE u32 joined(u32 own, u32 constant) { return (own ^ (constant & 127)) + (constant & ~127u); }
-};
-
-// An atom says how a team of THREADS multiplies ROWS x DEPTH by DEPTH x COLUMNS: where a lane starts in a panel
-// (`start`), what it reads from there (`fetch`), and which of the results its SUMS are (`row`, `column`). Sums 2i and
-// 2i + 1 are neighbours in a row. P is a Panel, and FIRST says that it is the first operand's.
-
-// Each lane multiplies small squares of 16-byte sides on the ordinary arithmetic units.
-template <class T> struct Fma {
-    using Total = T;
-    static constexpr int DEPTH = 16 / sizeof(T), ROWS = 8 * DEPTH, COLUMNS = 4 * DEPTH, SUMS = DEPTH * DEPTH;
-    static constexpr int THREADS = 32;
-    struct Fragment {
-        T at[DEPTH][DEPTH];  // side, depth
-    };
-
-    static DEVICE int row(int lane, int i) { return lane / 4 * DEPTH + i / DEPTH; }
-    static DEVICE int column(int lane, int i) { return lane % 4 * DEPTH + i % DEPTH; }
-
-    template <class P, bool FIRST> static DEVICE u32 start(int side, int lane) {
-        return P::place(side + (FIRST ? row(lane, 0) : column(lane, 0)), 0);
-    }
-
-    template <class P, bool FIRST> static DEVICE Fragment fetch(const char* panel, u32 start, int side, int depth) {
-        Fragment fragment;
-#pragma unroll
-        for (int i = 0; i < DEPTH; ++i) {
-            const u32 line = P::DEPTH_INNER ? P::place(side + i, depth) : P::place(side, depth + i);
-            const auto pack = load<Pack<T, DEPTH>>(panel + P::joined(start, line));
-#pragma unroll
-            for (int j = 0; j < DEPTH; ++j) (P::DEPTH_INNER ? fragment.at[i][j] : fragment.at[j][i]) = pack.at[j];
+    DEVICE Slots() {
+        if (thread_index() == 0) {
+            for (int slot = 0; slot < STAGES; ++slot) set_up(full(slot), COPIERS * (1 + STORES)), set_up(free(slot), WARPS);
+            set_up(free(STAGES), WARPS);  // for the step before the first, which then is no special case
         }
-        return fragment;
-    }
-
-    static DEVICE Fragment ones() { return same_bits<Fragment>(filled<SUMS>(T(1))); }
-
-    static DEVICE void multiply(T (&sums)[SUMS], const Fragment& a, const Fragment& b) {
-#pragma unroll
-        for (int depth = 0; depth < DEPTH; ++depth)
-#pragma unroll
-            for (int i = 0; i < SUMS; ++i) sums[i] = multiply_add(a.at[i / DEPTH][depth], b.at[i % DEPTH][depth], sums[i]);
-    }
-};
-
-// Two tensor-core instructions side by side, so that both operands are 16 wide and are fetched alike.
-template <class Instruction, class T, class Total_> struct Mma {
-    using Total = Total_;
-    static constexpr int PER_WORD = 4 / sizeof(T), DEPTH = 8 * PER_WORD, ROWS = 16, COLUMNS = 16, SUMS = 8;
-    static constexpr int THREADS = 32;
-    struct Fragment {
-        u32 words[4];  // one from each quarter
-    };
-
-    // Where quarter `q` starts. The order is such that an instruction's operands arrive in adjacent registers.
-    template <bool FIRST> static DEVICE int side_of(int q) { return (FIRST ? q % 2 : q / 2) * 8; }
-    template <bool FIRST> static DEVICE int depth_of(int q) { return (FIRST ? q / 2 : q % 2) * DEPTH / 2; }
-
-    static DEVICE int row(int lane, int i) { return lane / 4 + i / 2 % 2 * 8; }
-    static DEVICE int column(int lane, int i) { return lane % 4 * 2 + i % 2 + i / 4 * 8; }
-
-    template <class P, bool FIRST> static DEVICE u32 start(int side, int lane) {
-        if (P::DEPTH_INNER) return P::place(side + side_of<FIRST>(lane / 8) + lane % 8, depth_of<FIRST>(lane / 8));
-        if (sizeof(T) == 2) return P::place(side + side_of<FIRST>(lane / 8), depth_of<FIRST>(lane / 8) + lane % 8);
-        return P::place(side + lane / 4, lane % 4 * PER_WORD);
-    }
-
-    template <class P, bool FIRST> static DEVICE Fragment fetch(const char* panel, u32 start, int side, int depth) {
-        Fragment fragment;
-        if constexpr (P::DEPTH_INNER || sizeof(T) == 2) {
-            load_matrices<!P::DEPTH_INNER>(fragment.words, panel + P::joined(start, P::place(side, depth)));
-        } else {  // the hardware transposes 16-bit elements only
-#pragma unroll
-            for (int q = 0; q < 4; ++q) {
-                Pack<T, PER_WORD> word;
-#pragma unroll
-                for (int j = 0; j < PER_WORD; ++j) {
-                    const u32 place = P::place(side + side_of<FIRST>(q), depth + depth_of<FIRST>(q) + j);
-                    word.at[j] = load<T>(panel + P::joined(start, place));
-                }
-                fragment.words[q] = same_bits<u32>(word);
-            }
-        }
-        if constexpr (sizeof(T) == 4) {
-#pragma unroll
-            for (int q = 0; q < 4; ++q) fragment.words[q] = to_tf32(same_bits<f32>(fragment.words[q]));
-        }
-        return fragment;
-    }
-
-    static DEVICE Fragment ones() { return same_bits<Fragment>(filled<4 * PER_WORD>(T(1))); }
-
-    static DEVICE void multiply(Total (&sums)[SUMS], const Fragment& a, const Fragment& b) {
-        Instruction::run(sums, a.words, b.words[0], b.words[1]);
-        Instruction::run(sums + 4, a.words, b.words[2], b.words[3]);
-    }
-};
-
-// Four warps issue one instruction, which reads the panels of A and B itself while they go on.
-template <class Instruction, int COLUMNS_, class A, class B> struct GroupMma {
-    using Total = f32;
-    using Fragment = u64;  // a descriptor of shared memory
-    static constexpr int DEPTH = 16, ROWS = 64, COLUMNS = COLUMNS_, SUMS = COLUMNS / 2, THREADS = 128;
-
-    static DEVICE int row(int lane, int i) { return lane / 32 * 16 + lane % 32 / 4 + i / 2 % 2 * 8; }
-    static DEVICE int column(int lane, int i) { return lane % 4 * 2 + i % 2 + i / 4 * 8; }
-
-    template <class P, bool FIRST> static DEVICE u32 start(int side, int) { return P::place(side, 0); }
-
-    template <class P, bool FIRST> static DEVICE Fragment fetch(const char* panel, u32 start, int side, int depth) {
-        // Distances count units of 16 bytes.
-        constexpr u32 STRIP = P::LINES * 128 / 16, EIGHT_LINES = 1024 / 16, SWIZZLE_OF_128_BYTES = 1;
-        const u32 address = (shared_address(panel) + start) % (1 << 18) / 16 + P::place(side, depth) / 16;
-        return same_bits<u64>(Pack<u32, 2>{address + (STRIP << 16), EIGHT_LINES | SWIZZLE_OF_128_BYTES << 30});
-    }
-
-    static DEVICE void multiply(f32 (&sums)[SUMS], Fragment a, Fragment b) {
-        Instruction::template run<COLUMNS, !A::DEPTH_INNER, !B::DEPTH_INNER>(sums, a, b);
+        barrier();
     }
 };
 
@@ -149,49 +27,98 @@ template <class Instruction, int COLUMNS_, class A, class B> struct GroupMma {
 template <class Atom, class A, class B, int WARP_ROWS, int WARP_COLUMNS, bool A_ZERO, bool B_ZERO> struct Product {
     using Total = typename Atom::Total;
     static constexpr int DOWN = A::SIDE / WARP_ROWS / Atom::ROWS, ACROSS = B::SIDE / WARP_COLUMNS / Atom::COLUMNS;
-    static constexpr bool ASYNCHRONOUS = Atom::THREADS > 32;
+    static constexpr int THREADS = WARP_ROWS * WARP_COLUMNS * Atom::THREADS, STEP_BYTES = A::BYTES + B::BYTES;
     Total sums[DOWN][ACROSS][Atom::SUMS] = {}, a_sums[DOWN][Atom::SUMS] = {}, b_sums[ACROSS][Atom::SUMS] = {};
+    const int team = same_in_warp(u32(thread_index()) / Atom::THREADS);
+    const u32 a_start = Atom::template start<A, true>(0, first_row(), lane());
+    const u32 b_start = Atom::template start<B, false>(A::BYTES, first_column(), lane());
 
     static DEVICE int lane() { return u32(thread_index()) % Atom::THREADS; }
-    static DEVICE int team() { return u32(thread_index()) / Atom::THREADS; }
-    static DEVICE int first_row() { return u32(team()) / WARP_COLUMNS * DOWN * Atom::ROWS; }
-    static DEVICE int first_column() { return u32(team()) % WARP_COLUMNS * ACROSS * Atom::COLUMNS; }
+    DEVICE int first_row() const { return u32(team) / WARP_COLUMNS % WARP_ROWS * DOWN * Atom::ROWS; }
+    DEVICE int first_column() const { return u32(team) % WARP_COLUMNS * ACROSS * Atom::COLUMNS; }
 
-    // `fill(step, a, b)` starts the copies of one step's panels. They have AHEAD steps of time to arrive.
+    // Every thread both copies and multiplies. `fill(step, a, b)` starts the copies of one step's panels.
     template <int STAGES, class Step, class Fill> DEVICE void run(Step steps, Fill fill) {
-        // With a stage to spare, one step's products may still be running as the next are issued.
-        constexpr int BEHIND = ASYNCHRONOUS && STAGES > 3, AHEAD = STAGES - 1 - BEHIND;
-        const u32 a_start = Atom::template start<A, true>(first_row(), lane());
-        const u32 b_start = Atom::template start<B, false>(first_column(), lane());
-        const auto panels = [](int slot) { return shared_memory() + slot * (A::BYTES + B::BYTES); };
-        const auto next = [](int slot) { return slot == STAGES - 1 ? 0 : slot + 1; };
-        const auto start = [&](Step step, int slot) {
-            if (step < steps) fill(step, panels(slot), panels(slot) + A::BYTES);
+        constexpr int AHEAD = STAGES - 1;
+        const auto start = [&](Step step, int panels) {
+            if (step < steps) fill(step, shared_memory() + panels, shared_memory() + panels + A::BYTES);
             commit_copies();
         };
 #pragma unroll 1
-        for (int slot = 0; slot < AHEAD; ++slot) start(slot, slot);
-        int slot = 0, spare = AHEAD;
+        for (int slot = 0; slot < AHEAD; ++slot) start(slot, slot * STEP_BYTES);
+        await_copies<AHEAD - 1>();
+        barrier();
+        int panels = 0, spare = AHEAD * STEP_BYTES;
+        // Fragments are read one slice early, even across the barrier, so that there is always something to multiply.
+        Fragments next = fetch(panels, 0);
 #pragma unroll 1
         for (Step step = 0; step < steps; ++step) {
-            await_copies<AHEAD - 1>();
-            if constexpr (ASYNCHRONOUS) share_with_products();
-            barrier();  // this step's panels have arrived, and the spare ones are free
-            if constexpr (ASYNCHRONOUS) {
-                pin_sums();
-                begin_products();
-                add(panels(slot), a_start, b_start);
-                commit_products();
-                start(step + AHEAD, spare);
-                await_products<BEHIND>();
-            } else {
-                start(step + AHEAD, spare);
-                add(panels(slot), a_start, b_start);
+            start(step + AHEAD, spare);
+#pragma unroll
+            for (int end = Atom::DEPTH; end <= A::DEPTH; end += Atom::DEPTH) {
+                if (end == A::DEPTH) {
+                    await_copies<AHEAD - 1>();
+                    barrier();  // the next step's panels have arrived, and this step's are free
+                    spare = panels;
+                    panels = panels == AHEAD * STEP_BYTES ? 0 : panels + STEP_BYTES;
+                }
+                const Fragments now = next;
+                next = fetch(panels, end % A::DEPTH);
+                add(now);
             }
-            slot = next(slot), spare = next(spare);
         }
-        if constexpr (ASYNCHRONOUS) await_products<0>(), pin_sums();
         barrier();  // the results will overwrite the panels
+    }
+
+    // With wgmma, a last group of warps only copies, so that the others' loop has no addresses to work out.
+    DEVICE bool is_copier() const { return team == WARP_ROWS * WARP_COLUMNS; }
+
+    template <class Slots, class Step, class Fill> DEVICE void copy_all(Slots, Step steps, Fill fill) {
+        u32 slot = 0, lap_before = 1;  // which at first counts as done
+#pragma unroll 1
+        for (Step step = 0; step < steps; ++step) {
+            await_signal(Slots::free(slot), lap_before);
+            char* const panels = shared_memory() + slot * STEP_BYTES;
+            fill(step, panels, panels + A::BYTES);
+            arrive_after_copies(Slots::full(slot));
+            if constexpr (Slots::STORES) arrive(Slots::full(slot));
+            if (++slot == Slots::COUNT) slot = 0, lap_before ^= 1;
+        }
+        commit_copies();
+        await_copies<0>();
+    }
+
+    template <class Slots, class Step> DEVICE void add_all(Slots, Step steps) {
+        // The assembler would make each wgmma wait for the last, if a path without any led to the final wait.
+        if (steps > 0) {
+            u32 lap = 0;
+            Signal* free_before = Slots::free(Slots::COUNT);
+#pragma unroll 1
+            do {
+                const int filled = steps < Slots::COUNT ? steps : Slots::COUNT;
+#pragma unroll 1
+                for (int slot = 0; slot < filled; ++slot) {
+                    await_signal(Slots::full(slot), lap);
+                    start_products(slot * STEP_BYTES);
+                    await_products<1>();  // those of the step before, so the tensor cores are never without work
+                    if (lane() % 32 == 0) arrive(free_before);
+                    free_before = Slots::free(slot);
+                }
+                steps -= filled, lap ^= 1;
+            } while (steps > 0);
+            await_products<0>();
+            pin_sums();
+        }
+        barrier_of<THREADS>();  // the results will overwrite the panels
+    }
+
+    DEVICE void start_products(int panels) {
+        share_with_products();
+        pin_sums();
+        begin_products();
+#pragma unroll
+        for (int depth = 0; depth < A::DEPTH; depth += Atom::DEPTH) add(fetch(panels, depth));
+        commit_products();
     }
 
     DEVICE void pin_sums() {
@@ -200,22 +127,31 @@ template <class Atom, class A, class B, int WARP_ROWS, int WARP_COLUMNS, bool A_
             pin(sums[i / Atom::SUMS / ACROSS][i / Atom::SUMS % ACROSS][i % Atom::SUMS]);
     }
 
-    DEVICE void add(const char* panels, u32 a_start, u32 b_start) {
+    // What a team needs of one slice: as many terms as the atom takes.
+    struct Fragments {
+        typename Atom::Fragment a[DOWN], b[ACROSS];
+    };
+
+    DEVICE Fragments fetch(int panels, int depth) const {
+        Fragments slice;
 #pragma unroll
-        for (int depth = 0; depth < A::DEPTH; depth += Atom::DEPTH) {
-            typename Atom::Fragment b[ACROSS];
+        for (int n = 0; n < ACROSS; ++n)
+            slice.b[n] = Atom::template fetch<B, false>(panels, b_start, n * Atom::COLUMNS, depth);
 #pragma unroll
-            for (int n = 0; n < ACROSS; ++n) {
-                b[n] = Atom::template fetch<B, false>(panels + A::BYTES, b_start, n * Atom::COLUMNS, depth);
-                if constexpr (A_ZERO) Atom::multiply(b_sums[n], Atom::ones(), b[n]);
-            }
+        for (int m = 0; m < DOWN; ++m) slice.a[m] = Atom::template fetch<A, true>(panels, a_start, m * Atom::ROWS, depth);
+        return slice;
+    }
+
+    DEVICE void add(const Fragments& slice) {
+        if constexpr (A_ZERO) {
 #pragma unroll
-            for (int m = 0; m < DOWN; ++m) {
-                const auto a = Atom::template fetch<A, true>(panels, a_start, m * Atom::ROWS, depth);
-                if constexpr (B_ZERO) Atom::multiply(a_sums[m], a, Atom::ones());
+            for (int n = 0; n < ACROSS; ++n) Atom::multiply(b_sums[n], Atom::ones(), slice.b[n]);
+        }
 #pragma unroll
-                for (int n = 0; n < ACROSS; ++n) Atom::multiply(sums[m][n], a, b[n]);
-            }
+        for (int m = 0; m < DOWN; ++m) {
+            if constexpr (B_ZERO) Atom::multiply(a_sums[m], slice.a[m], Atom::ones());
+#pragma unroll
+            for (int n = 0; n < ACROSS; ++n) Atom::multiply(sums[m][n], slice.a[m], slice.b[n]);
         }
     }
 
@@ -240,6 +176,6 @@ template <class Atom, class A, class B, int WARP_ROWS, int WARP_COLUMNS, bool A_
                     if constexpr (COLUMN_STRIDE == 1) store(to, pair);
                     else store(to, pair.at[0]), store(to + COLUMN_STRIDE, pair.at[1]);
                 }
-        barrier();  // every result is there
+        barrier_of<THREADS>();  // every result is there
     }
 };

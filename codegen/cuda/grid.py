@@ -20,6 +20,7 @@ class Grid(NamedTuple):
     points_per_block: int
     threads: int
     shared_bytes: int
+    resident: int = 1  # the blocks that must fit one multiprocessor's registers
 
 
 def most_points(code: Writer, spans: Sequence[Range]) -> list[int]:

@@ -3,12 +3,17 @@
 
 #define DEVICE __device__ __forceinline__
 #define TABLE __device__ const
-// Without the bound of one block, the assembler spills registers to make room for more.
-#define KERNEL(name, threads) extern "C" __global__ void __launch_bounds__(threads, 1) name(const Arguments arguments)
+// The assembler keeps to the registers with which `blocks` fit a multiprocessor. Given no number, it spills to fit more.
+#define KERNEL(name, threads, blocks) \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const Arguments arguments)
 
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE void barrier() { __syncthreads(); }
+// A barrier for which only THREADS of the block's threads come.
+template <int THREADS> DEVICE void barrier_of() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+// Shows the compiler that all lanes have this value, so that it may keep it in a uniform register.
+DEVICE unsigned same_in_warp(unsigned value) { return __shfl_sync(~0u, value, 0); }
 
 DEVICE char* shared_memory() {
     extern __shared__ __align__(1024) char memory[];  // the period of the swizzle that wgmma reads
@@ -25,7 +30,7 @@ DEVICE void raise_to(unsigned* slot, unsigned value) {
 
 DEVICE unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
 
-// Global to shared memory. If not `valid`, nothing is read and zeros arrive.
+// Global to shared memory. If not `valid`, zeros arrive and nothing is read, so `from` may point anywhere.
 template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool valid) {
     const int size = valid ? BYTES : 0;
     if constexpr (BYTES == 16)
@@ -103,7 +108,7 @@ MMA(mma_u8u8, int, "+r", "m16n8k32.row.col.s32.u8.u8.s32")
 WGMMA(wgmma_bf16, "bf16")
 WGMMA(wgmma_f16, "f16")
 
-// wgmma sees what a thread has put in shared memory only after this, and then a barrier.
+// wgmma sees what threads have put in shared memory only if this comes between the two.
 DEVICE void share_with_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -112,6 +117,28 @@ template <int PENDING> DEVICE void await_products() {
 }
 // The compiler does not know that wgmma is asynchronous. This keeps it from moving work on a sum across a fence or a wait.
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+// Hopper: a barrier in shared memory, at which some threads arrive and others wait. A lap ends with every `arrivals`.
+using Signal = unsigned long long;
+DEVICE void set_up(Signal* signal, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(signal)), "r"(arrivals) : "memory");
+}
+DEVICE void arrive(Signal* signal) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(signal)) : "memory");
+}
+// Goes on at once. The arrival comes when all the copies that this thread has started are done.
+DEVICE void arrive_after_copies(Signal* signal) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(signal)) : "memory");
+}
+// Waits while the signal's current lap is even, for a `lap` of 0, or odd, for 1.
+DEVICE void await_signal(Signal* signal, unsigned lap) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+                 ::"r"(shared_address(signal)), "r"(lap) : "memory");
+}
+
+// Hopper: a group of four warps changes how many registers its threads have. It waits until its block has them to spare.
+template <int COUNT> DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 DEVICE unsigned to_tf32(float value) {
     unsigned bits;

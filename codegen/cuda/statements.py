@@ -13,6 +13,8 @@ from convplan.codegen.ir.statements import Map
 from convplan.codegen.targets.gpu import VECTOR_BYTES, lanes_for
 from convplan.layouts.elements import Element
 
+_SIGNAL_BYTES = 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class Products(Map):
@@ -54,7 +56,13 @@ class BlockTile(NamedTuple):
 
     @property
     def threads(self) -> int:
+        """The threads that multiply."""
         return self.atom.threads * self.warp_rows * self.warp_columns
+
+    @property
+    def copiers(self) -> int:
+        """The further threads that only copy panels. Without any, the threads that multiply copy too."""
+        return self.atom.threads if self.atom.is_warp_group else 0
 
     @property
     def sums_per_thread(self) -> int:
@@ -66,10 +74,24 @@ class BlockTile(NamedTuple):
         return min(2 * VECTOR_BYTES // self.published.size, 8)
 
     @property
-    def shared_bytes(self) -> int:
-        panels = self.stages * (self.rows + self.columns) * self.depth * self.atom.a.size
+    def step_bytes(self) -> int:
+        """The size of one step's two panels."""
+        return (self.rows + self.columns) * self.depth * self.atom.a.size
+
+    @property
+    def signals_at(self) -> int:
+        """Where in shared memory the copiers' signals begin: after the panels, and the results that overwrite those."""
         results = self.rows * self.columns + max(self.rows, self.columns) * self.padding
-        return max(panels, results * self.published.size)
+        return max(self.stages * self.step_bytes, results * self.published.size)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.signals_at + ((2 * self.stages + 1) * _SIGNAL_BYTES if self.copiers else 0)
+
+    @property
+    def least_resident(self) -> int:
+        """The blocks that must fit the registers. With one group of warps, two: one multiplies as the other ends."""
+        return 2 if self.threads == self.copiers else 1
 
     def run(self, written: Element) -> int:
         """How many neighbouring lines of results one thread finishes."""

@@ -158,6 +158,10 @@ class Writer:
         return f"{a} / {b} - {raised}" if raised else f"{a} / {b}"
 
 
+def boolean(value: bool) -> str:
+    return "true" if value else "false"
+
+
 def _divisions(value: Index) -> int:
     return sum(term.operation in ("div", "mod") for term in value.terms)
 

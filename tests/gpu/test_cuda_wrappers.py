@@ -10,7 +10,7 @@ from convplan.codegen.cuda import nvrtc
 # Four warps turn 8 words a lane into 4.
 _KERNEL = """#include "gemm.cuh"
 struct Arguments {{ const u32* in; u32* out; }};
-KERNEL(wrapper, 128) {{
+KERNEL(wrapper, 128, 1) {{
     const int lane = thread_index();
     const u32* in = arguments.in + 8 * lane;
     const u32 a[4] = {{in[0], in[1], in[2], in[3]}};
@@ -32,16 +32,31 @@ _WGMMA = """
     using B = Panel<i16, {1}, 64, {3}>;
     using Atom = GroupMma<{0}, {1}, A, B>;
     for (int i = lane; i < (A::BYTES + B::BYTES) / 4; i += 128) store(shared_memory() + 4 * i, arguments.in[i % 1021]);
-    share_with_products();
     barrier();
+    share_with_products();
     f32 sums[Atom::SUMS] = {{}};
     begin_products();
-    Atom::multiply(
-        sums, Atom::fetch<A, true>(shared_memory(), 0, 0, 16), Atom::fetch<B, false>(shared_memory(), A::BYTES, 0, 32)
-    );
+    const u32 a_start = Atom::start<A, true>(0, 0, lane), b_start = Atom::start<B, false>(A::BYTES, 0, lane);
+    Atom::multiply(sums, Atom::fetch<A, true>(0, a_start, 0, 16), Atom::fetch<B, false>(0, b_start, 0, 32));
     commit_products();
     await_products<0>();
     for (int i = 0; i < Atom::SUMS; ++i) pin(sums[i]), out[i % 4] = out[i % 4] * 31 + i32(sums[i]);
+"""
+# In each of three laps, the first two warps copy what the others then read.
+_SIGNALS = """
+    const Slots<1, 4096, 64, 2, false> slots;
+    for (int lap = 0; lap < 3; ++lap) {
+        if (lane < 64) {
+            await_signal(slots.free(0), lap % 2 ^ 1);
+            copy_async<16>(mine, arguments.in + 256 * lap + 4 * lane, true);
+            arrive_after_copies(slots.full(0));
+        } else {
+            await_signal(slots.full(0), lap % 2);
+            out[lap] = load<u32>(mine - 1024);
+            barrier_of<64>();
+            if (lane % 32 == 0) arrive(slots.free(0));
+        }
+    }
 """
 # name: (the type of the data, the code)
 WRAPPERS = {
@@ -59,6 +74,8 @@ WRAPPERS = {
     "wgmma_64": ("bfloat16", _WGMMA.format("wgmma_bf16", 64, "true", "true")),
     "wgmma_128": ("float16", _WGMMA.format("wgmma_f16", 128, "false", "true")),
     "wgmma_256": ("bfloat16", _WGMMA.format("wgmma_bf16", 256, "true", "false")),
+    "signals": ("int8", _SIGNALS),
+    "same_in_warp": ("int8", "out[0] = same_in_warp(arguments.in[lane / 32]);"),
     "from_half": ("float16", "out[0] = same_bits<u32>(from_half(in[0]));"),
     "raise_to": ("int8", "raise_to(arguments.out, in[0]); barrier(); out[0] = arguments.out[0]; barrier();"),
 }
@@ -88,7 +105,7 @@ def test_cuda_wrapper_checks_compile_both_ways(compiler):
 
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_cuda_wrapper_matches_its_emulation(card, compiler, name):
-    isa = "sm_90a" if name.startswith("wgmma") else card.target.isa
+    isa = "sm_90a" if name.startswith(("wgmma", "signals")) else card.target.isa
     if not isa.startswith(card.target.isa):
         pytest.skip("needs a Hopper card")
     given, source = words(WRAPPERS[name][0]), _KERNEL.format(WRAPPERS[name][1])

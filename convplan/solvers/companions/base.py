@@ -24,7 +24,7 @@ from convplan.solvers.companions.space import CHANNEL, IMAGE, Space
 from convplan.solvers.companions.tensors import ACTIVATIONS, Tensors, activations, with_joined_pixels
 from convplan.solvers.cost.cpu import Costs
 from convplan.solvers.cost.estimate import Estimate
-from convplan.solvers.gpu.base import INSTRUCTIONS_PER_CYCLE, MEMORY_BYTES_PER_CYCLE
+from convplan.solvers.gpu.rates import INSTRUCTIONS_PER_CYCLE, rates_of
 from convplan.solvers.knobs import require_choice, require_count
 
 _MOST_PARTS = 1024
@@ -134,7 +134,7 @@ class CompanionSolver(Solver[CompanionKnobs]):
         items = space.blocks(self.block(space, knobs)) * knobs.parts * ceil_div(max(self.batch, 1), space.steps[IMAGE])
         scattered = sum(view.elements for view in self.views.values() if _is_scattered(view, space))
         if isinstance(self.target, GpuTarget):
-            traffic = (self._bytes + 32 * scattered) / MEMORY_BYTES_PER_CYCLE
+            traffic = (self._bytes + 32 * scattered) / rates_of(self.target).memory
             blocks = ceil_div(items, 256)
             return Estimate(self._arithmetic(space), 0, traffic, blocks, self.target.multiprocessors)
         costs = Costs(self.target, knobs.threads)

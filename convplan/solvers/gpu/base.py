@@ -1,4 +1,4 @@
-"""What the GPU solvers share: sums that are split into parts, and the machine model."""
+"""What the GPU solvers share: sums that are split into parts, and the time that memory takes."""
 
 from __future__ import annotations
 
@@ -13,15 +13,13 @@ from convplan.codegen.ir.views import packed
 from convplan.codegen.targets.gpu import GpuTarget
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import Knobs, Solver
+from convplan.solvers.cost.estimate import Estimate
+from convplan.solvers.cost.factors import Factors
 from convplan.solvers.gpu.operands import GpuOperands
+from convplan.solvers.gpu.rates import LAUNCH_CYCLES, rates_of
 
-# The rates of one multiprocessor.
-MEMORY_BYTES_PER_CYCLE = 10
-L2_BYTES_PER_CYCLE = 32
-L1_BYTES_PER_CYCLE = 128
-INSTRUCTIONS_PER_CYCLE = 96
-
-LAUNCH_CYCLES = 5000
+_L2_ROOM = 0.5  # the part of L2 in which partial sums can last until they are added
+_NO_WORK_ITEMS = Factors(item=0, straggling=0)
 _MOST_PARTS = 4096
 _MOST_PARTIAL_SUMS = 1 << 26
 
@@ -41,15 +39,17 @@ class GpuSolver(Solver[Knobs]):
             return 1
         return max(min(_MOST_PARTIAL_SUMS // typical(results), typical(terms), _MOST_PARTS), 1)
 
-    def traffic(self, split: int) -> float:
-        """Cycles to move each tensor once, and the parts of a split sum out and in again."""
-        problem = self.problem
-        size = sum(view.bytes for view in (problem.wide, problem.narrow, problem.filter))
-        cycles = size / MEMORY_BYTES_PER_CYCLE
-        if split > 1:
-            parts = 2 * split * problem.destination.elements * problem.total.size / L2_BYTES_PER_CYCLE
-            cycles += parts + LAUNCH_CYCLES * self.target.multiprocessors
-        return cycles
+    def estimate_from(self, busiest: float, results: int, split: int) -> Estimate:
+        """The estimate, given the cycles of the busiest multiprocessor. `results` sums have `split` parts each."""
+        problem, rates, processors = self.problem, rates_of(self.target), self.target.multiprocessors
+        traffic = sum(view.bytes for view in (problem.wide, problem.narrow, problem.filter)) / rates.memory
+        adding = 0.0
+        if split > 1:  # a second kernel reads the parts. Those that L2 cannot hold go to memory and back
+            parts = split * results * problem.total.size
+            evicted = max(parts - _L2_ROOM * self.target.l2, 0)
+            traffic += evicted / rates.memory
+            adding = (parts - evicted) / rates.l2 + evicted / rates.memory + LAUNCH_CYCLES * processors
+        return Estimate(busiest * processors, adding, traffic, processors, processors, _NO_WORK_ITEMS)
 
     def in_parts(self, part: Range, results: Sequence[Range], lane: Range, store: Store) -> tuple[Store, list[Stage]]:
         """Where each part of a sum goes, and the stage that adds the parts in a fixed order and finishes them."""

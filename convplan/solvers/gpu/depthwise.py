@@ -22,6 +22,7 @@ from convplan.codegen.targets.gpu import lanes_for
 from convplan.layouts.layout import default_block
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu import base
+from convplan.solvers.gpu.rates import INSTRUCTIONS_PER_CYCLE
 from convplan.solvers.knobs import require_choice, require_count
 
 _MOST_CHANNELS = 4  # on the narrower side of a group
@@ -64,12 +65,13 @@ class Depthwise(base.GpuSolver[DepthwiseKnobs]):
         loads_vectors = operands.own_channels == 1 and operands.source_channels == 1 and channel_stride == 1
         lanes_per_load = self._lanes if loads_vectors else 1
         instructions = 1 + loads * (1 + 6 / lanes_per_load)
-        cycles = problem.products * rounding * instructions / base.INSTRUCTIONS_PER_CYCLE
+        cycles = problem.products * rounding * instructions / INSTRUCTIONS_PER_CYCLE
         if operands.updates:
             blocks = knobs.split * ceil_div(problem.filter.elements * _SLICES, self._lanes * THREADS)
         else:
             blocks = ceil_div(operands.dense.elements, self._lanes * knobs.points * THREADS)
-        return Estimate(cycles, 0, self.traffic(knobs.split), blocks, self.target.multiprocessors)
+        busiest = cycles / blocks * ceil_div(blocks, self.target.multiprocessors)
+        return self.estimate_from(busiest, problem.destination.elements, knobs.split)
 
     def reasons(self, knobs: DepthwiseKnobs) -> list[str]:
         return [f"a thread takes {self._lanes} channels of {knobs.points} points", f"split: {knobs.split}"]

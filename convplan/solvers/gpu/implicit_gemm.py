@@ -22,18 +22,15 @@ from convplan.layouts.memo import cached_property
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu import base
 from convplan.solvers.gpu.implicit_gemm_program import lower_gemm
+from convplan.solvers.gpu.tile_cost import busiest_cycles, bytes_for_each
 from convplan.solvers.knobs import require, require_choice, require_count
 
 _SIDES = (16, 32, 64, 128, 256)
 _MOST_SUM_REGISTERS = 128
 _MOST_THREADS = 256
 _LINE_BYTES = 128  # what a warp group reads of each line of a panel
-_REGISTER_FILE = 1 << 16
-_WARPS_TO_HIDE_LATENCY = 8
-_EXPOSED = 0.3  # the share of the two lesser times (arithmetic, shared memory, L2) that the greatest does not hide
-_STEP_CYCLES = 40  # for a barrier
-_BLOCK_CYCLES = 1000  # to fill the pipeline
-_LATENCY_CYCLES = 700  # the latency of global memory
+_MOST_STAGES = 6
+_MOST_RESIDENT = 4  # blocks of one multiprocessor that plans make room for
 
 
 @dataclass(frozen=True)
@@ -53,14 +50,21 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
 
     def candidates(self) -> Iterator[GemmKnobs]:
         for atom in self._good_atoms:
-            for shape, stages in itertools.product(self._shapes(atom), (2, 3, 4)):
+            for shape in self._shapes(atom):
                 for warps in sorted({_warps(atom, *shape[:2], registers) for registers in self._sum_registers}):
-                    unsplit = GemmKnobs(atom.name, *shape, *warps, stages, split=1)
-                    for split in self._splits(self._tile(unsplit)):
-                        knobs = replace(unsplit, split=split)
-                        tile = self._tile(knobs)
-                        if stages <= self._steps(knobs) + 1 and not self._fault(tile) and not _would_spill(tile):
-                            yield knobs
+                    plain = GemmKnobs(atom.name, *shape, *warps, stages=2, split=1)
+                    for split in self._splits(self._tile(plain)):
+                        for stages in self._stages(replace(plain, split=split)):
+                            knobs = replace(plain, stages=stages, split=split)
+                            tile = self._tile(knobs)
+                            if not self._fault(tile) and not _would_spill(tile):
+                                yield knobs
+
+    def _stages(self, knobs: GemmKnobs) -> list[int]:
+        """The stages to try: as many as fit shared memory, for each number of blocks that could share it."""
+        step_bytes, most = self._tile(knobs).step_bytes, min(self._steps(knobs) + 1, _MOST_STAGES)
+        fitting = [bytes_for_each(blocks, self.target) // step_bytes for blocks in range(1, _MOST_RESIDENT + 1)]
+        return sorted({max(min(stages, most), 2) for stages in fitting})
 
     def _shapes(self, atom: WarpAtom) -> Iterator[tuple[int, int, int]]:
         """Rows, columns and depth of the tiles that are no larger than the matrix needs."""
@@ -89,7 +93,7 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
         require_choice("tile_depth", knobs.tile_depth, [self._atoms[knobs.atom].depth << n for n in range(4)])
         require_choice("warp_rows", knobs.warp_rows, (1, 2, 4, 8))
         require_choice("warp_columns", knobs.warp_columns, (1, 2, 4, 8))
-        require_choice("stages", knobs.stages, range(2, 7))
+        require_choice("stages", knobs.stages, range(2, _MOST_STAGES + 1))
         tile = self._tile(knobs)
         fault = self._fault(tile)
         require(fault is None, str(fault))
@@ -97,29 +101,10 @@ class ImplicitGemm(base.GpuSolver[GemmKnobs]):
 
     def estimate(self, knobs: GemmKnobs) -> Estimate:
         tile = self._tile(knobs)
-        blocks = self._blocks(tile) * knobs.split
-        steps = self._steps(knobs)
-        resident = self._resident(tile, blocks)
-
-        step = _step_cycles(tile)
-        busy = min(resident * tile.threads / WARP / _WARPS_TO_HIDE_LATENCY, 1) ** 0.5
-        stall = _STEP_CYCLES + max(_LATENCY_CYCLES / (tile.stages - 1) - resident * step, 0)
-        arithmetic = blocks * steps * (step / busy + stall / resident)
-
-        # What a block does before and after its loop is hidden only by the loops of other blocks.
-        written = tile.rows * tile.columns * self.problem.destination.element.size / base.L2_BYTES_PER_CYCLE
-        finish = 4 * tile.rows * tile.columns / base.INSTRUCTIONS_PER_CYCLE + (written + _BLOCK_CYCLES) / resident
-        return Estimate(arithmetic, blocks * finish, self.traffic(knobs.split), blocks, self.target.multiprocessors)
-
-    def _resident(self, tile: BlockTile, blocks: int) -> int:
-        """How many blocks a multiprocessor runs at once."""
-        target = self.target
-        registers = 2 * tile.sums_per_thread * tile.atom.total.size // 4 + 32
-        return min(
-            target.shared_memory // tile.shared_bytes,
-            _REGISTER_FILE // (min(registers, target.registers) * tile.threads),
-            ceil_div(blocks, target.multiprocessors),
-        )
+        taps, phases = self.problem.taps, base.points_in(self.operands.phases)
+        filled = taps / (phases * ceil_div(taps, phases))  # some phases have fewer taps than the matrix has room for
+        busiest = busiest_cycles(tile, self.target, self._blocks(tile) * knobs.split, filled * self._steps(knobs))
+        return self.estimate_from(busiest, self._extent(tile)[0], knobs.split)
 
     def lower(self, knobs: GemmKnobs) -> Program:
         return lower_gemm(self, self._tile(knobs), knobs.split)
@@ -214,32 +199,23 @@ def _would_spill(tile: BlockTile) -> bool:
     return tile.atom.a.size == 4 and tile.sums_per_thread == _MOST_SUM_REGISTERS and tile.depth > 2 * tile.atom.depth
 
 
-def _step_cycles(tile: BlockTile) -> float:
-    """Cycles to load and multiply one pair of panels, if nothing stalls."""
-    size = tile.atom.a.size
-    panel_bytes = (tile.rows + tile.columns) * tile.depth * size
-    fragment_bytes = (tile.rows * tile.warp_columns + tile.columns * tile.warp_rows) * tile.depth * size
-    arithmetic = tile.rows * tile.columns * tile.depth / tile.atom.per_cycle
-    shared_memory = (panel_bytes + fragment_bytes) / base.L1_BYTES_PER_CYCLE
-    l2 = panel_bytes / base.L2_BYTES_PER_CYCLE
-    demands = (arithmetic, shared_memory, l2)
-    return max(demands) + _EXPOSED * (sum(demands) - max(demands))
-
-
 def _fitted(size: int, needed: int, least: int) -> int:
     """`size`, or the power of two that just holds what is needed."""
     return max(min(size, power_of_two_at_least(needed)), least)
 
 
 def _warps(atom: WarpAtom, rows: int, columns: int, registers: int) -> tuple[int, int]:
-    """The grid of warps: four, or as many as hold the sums. Each gets a nearly square part, for the fewest loads."""
+    """The grid of warps: four, or as many as hold the sums. Each gets a nearly square part, for the fewest loads.
+
+    A group of warps gets whole rows instead, since its instruction reads all its columns again for every 64 rows.
+    """
     wanted = max(4 * WARP, rows * columns * atom.total.size // (4 * registers)) // atom.threads
     down = across = 1
     while down * across < wanted:
         height, width = rows // down, columns // across
         can_cut_rows = height > atom.rows
         can_cut_columns = width > atom.columns
-        if can_cut_rows and (height > width or not can_cut_columns):
+        if can_cut_rows and (height > width or not can_cut_columns or atom.is_warp_group):
             down *= 2
         elif can_cut_columns:
             across *= 2

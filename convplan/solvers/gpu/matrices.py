@@ -19,7 +19,7 @@ from convplan.problem.companions.base import CompanionPass
 from convplan.problem.companions.product import ProductDescriptor
 from convplan.solvers.base import Solver
 from convplan.solvers.cost.estimate import Estimate
-from convplan.solvers.gpu.base import INSTRUCTIONS_PER_CYCLE
+from convplan.solvers.gpu.rates import INSTRUCTIONS_PER_CYCLE
 from convplan.solvers.matrices.attention import as_factor, reciprocal_of_total, replaced
 from convplan.solvers.matrices.base import broadcast_at
 from convplan.solvers.matrices.factors import Factors

@@ -11,14 +11,14 @@ from convplan.codegen.ir.access import Buffer
 from convplan.codegen.ir.program import IMAGES, Program, Stage
 from convplan.codegen.ir.sizes import is_sure
 from convplan.codegen.ir.views import View
-from convplan.codegen.targets.gpu import lanes_for
+from convplan.codegen.targets.gpu import GpuTarget, lanes_for
 from convplan.layouts.layout import ACTIVATION, Layout, arrange, axis_letters, default_block
 from convplan.problem.contraction import Contraction
 from convplan.problem.roles import gpu_channels
 from convplan.solvers.composite.base import Wrapper
 from convplan.solvers.cost.estimate import Estimate
-from convplan.solvers.gpu import base
 from convplan.solvers.gpu.implicit_gemm import ImplicitGemm
+from convplan.solvers.gpu.rates import LAUNCH_CYCLES, rates_of
 
 _MOST_BYTES = 4 << 30  # the most for one copy
 _FEWEST_BYTES = 8  # in an access that is worth making in place
@@ -32,6 +32,7 @@ def repacked_if_needed(solver: ImplicitGemm) -> Wrapper | ImplicitGemm:
 
 class Repacked(Wrapper):
     problem: Contraction
+    target: GpuTarget
 
     def __init__(self, solver: ImplicitGemm, names: list[str]) -> None:
         """`names` are the problem's tensors to copy: "wide", "narrow" or "filter"."""
@@ -49,8 +50,8 @@ class Repacked(Wrapper):
 
     def estimate(self, knobs: Any) -> Estimate:
         child = self.child.estimate(knobs)
-        moving = sum(2 * copy.bytes for copy in self.copies.values()) / base.MEMORY_BYTES_PER_CYCLE
-        return child._replace(copying=child.copying + moving + len(self.copies) * base.LAUNCH_CYCLES * child.threads)
+        moving = sum(2 * copy.bytes for copy in self.copies.values()) / rates_of(self.target).memory
+        return child._replace(copying=child.copying + moving + len(self.copies) * LAUNCH_CYCLES * child.threads)
 
     def reasons(self, knobs: Any) -> list[str]:
         names = " and ".join(self.copies)

@@ -13,13 +13,14 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <vector>
 
 namespace {
 
 constexpr int WARP = 32, MOST_THREADS = 1024, STACK = 1 << 18, MOST_SHARED = 256 << 10, MARGIN = 1 << 20;
 
-enum State { READY, AT_WARP, AT_BARRIER, DONE };
+enum State { READY, AT_WARP, AT_BARRIER, AT_SIGNAL, DONE };
 
 struct Copy {
     void* to;
@@ -32,12 +33,21 @@ struct RunningProduct {
     std::vector<float> operands;  // as it was issued
 };
 
+struct SignalState {
+    int arrivals, missing;
+    unsigned lap;
+    std::deque<std::vector<Copy>> late;  // arrivals that come when these copies are done
+};
+
 struct Fiber {
     jmp_buf place;
     State state;
     std::deque<std::vector<Copy>> groups;  // the last is still open
     std::deque<std::vector<RunningProduct>> products;  // likewise
-    bool has_unshared_stores, has_begun_products;
+    bool sees_unshared_stores, has_begun_products;
+    int barrier_threads;
+    Signal* signal;  // that it waits for, to leave this lap
+    unsigned lap;
     void (*collective)(Fiber* warp);
     void* result;
     const void *a, *b;
@@ -50,7 +60,7 @@ alignas(128) char arena[MARGIN + MOST_SHARED + MARGIN];
 void (*kernel)(const void*);
 const void* arguments;
 const char* fault;
-bool stores_are_shared;  // with wgmma, by every thread, at the last barrier
+std::map<Signal*, SignalState> signals;
 int started, threads, shared_bytes, thread, block;
 
 void yield(State state) {
@@ -82,28 +92,62 @@ void start_fiber(int number) {
     if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// Until it is done or at a barrier.
-State run_warp(Fiber* warp) {
+// Until it is done, or has to wait for other warps.
+void run_warp(Fiber* warp) {
     for (;;) {
         for (int lane = 0; lane < WARP && !fault; ++lane) resume(warp - fibers + lane);
         for (int lane = 0; lane < WARP && !fault; ++lane)
             if (warp[lane].state != warp->state) fault = "the lanes of a warp diverge at a barrier or a collective";
-        if (fault || warp->state != AT_WARP) return warp->state;
+        if (fault || warp->state != AT_WARP) return;
         warp->collective(warp);
     }
 }
 
+void land(const std::vector<Copy>& copies) {
+    for (const Copy& copy : copies) copy.from ? memcpy(copy.to, copy.from, copy.size) : memset(copy.to, 0, copy.size);
+}
+
+void count_arrival(SignalState& signal) {
+    if (--signal.missing == 0) signal.missing = signal.arrivals, signal.lap ^= 1;
+}
+
+// Copies arrive only now that something waits for them.
+bool is_signalled(const Fiber& fiber) {
+    SignalState& signal = signals.at(fiber.signal);
+    for (; signal.lap == fiber.lap && !signal.late.empty(); signal.late.pop_front())
+        land(signal.late.front()), count_arrival(signal);
+    return signal.lap != fiber.lap;
+}
+
+// A barrier is known by the number of threads that it is for.
+void open_barrier_if_full(int wanted) {
+    const auto waits = [&](const Fiber& fiber) { return fiber.state == AT_BARRIER && fiber.barrier_threads == wanted; };
+    if (std::count_if(fibers, fibers + threads, waits) < wanted) return;
+    for (Fiber* fiber = fibers; fiber < fibers + threads; ++fiber)
+        if (waits(*fiber)) fiber->state = READY;
+}
+
 void run_block() {
     memset(shared_memory(), 0xff, shared_bytes);
+    signals.clear();
     for (Fiber* fiber = fibers; fiber < fibers + threads; ++fiber) {
         fiber->groups.assign(1, {}), fiber->products.assign(1, {});
-        fiber->has_unshared_stores = fiber->has_begun_products = false;
+        fiber->sees_unshared_stores = fiber->has_begun_products = false;
+        fiber->state = READY;
     }
-    for (int done = 0; !done && !fault;) {
-        stores_are_shared = std::none_of(fibers, fibers + threads, [](Fiber& each) { return each.has_unshared_stores; });
-        for (int i = 0; i < threads && !fault; i += WARP) done += WARP * (run_warp(fibers + i) == DONE);
-        if (done && done < threads && !fault) fault = "some warps never reach a barrier";
+    // The warp that goes on is always the first that can or, in every other block, the last. So some get far ahead.
+    while (!fault) {
+        Fiber* next = nullptr;
+        for (int i = 0; i < threads && !next; i += WARP) {
+            Fiber* warp = fibers + (block % 2 ? threads - WARP - i : i);
+            if (warp->state == READY || (warp->state == AT_SIGNAL && is_signalled(*warp))) next = warp;
+        }
+        if (!next) break;
+        run_warp(next);
+        if (next->state == AT_BARRIER) open_barrier_if_full(next->barrier_threads);
     }
+    const auto is_done = [](const Fiber& fiber) { return fiber.state == DONE; };
+    if (!fault && !std::all_of(fibers, fibers + threads, is_done)) fault = "some warps wait for ever at a barrier or a signal";
 }
 
 bool is_shared(const void* address) { return address >= arena && address < arena + sizeof arena; }
@@ -195,7 +239,12 @@ int thread_index() { return thread; }
 int block_index() { return block; }
 int block_threads() { return threads; }
 char* shared_memory() { return arena + MARGIN; }
-void barrier() { yield(AT_BARRIER); }
+
+void meet_at_barrier(int threads) {
+    fibers[thread].barrier_threads = threads;
+    yield(AT_BARRIER);
+    fibers[thread].sees_unshared_stores = true;
+}
 
 void require(bool condition, const char* what) {
     if (!condition) fault = what, yield(DONE);
@@ -209,13 +258,14 @@ void check_access(const void* address, int size) {
 
 void check_store(const void* address, int size) {
     check_access(address, size);
-    fibers[thread].has_unshared_stores |= is_shared(address);
+    for (const auto& [signal, _] : signals)
+        require(address >= signal + 1 || static_cast<const char*>(address) + size <= (char*)signal, "a store to a signal");
 }
 
 void start_copy(void* to, const void* from, int size, bool valid) {
-    require(is_shared(to) && !is_shared(from), "cp.async goes from global to shared memory");
-    check_access(to, size);
-    check_access(from, size);
+    require(is_shared(to) && !(valid && is_shared(from)), "cp.async goes from global to shared memory");
+    check_store(to, size);
+    require(reinterpret_cast<uintptr_t>(from) % size == 0, "a misaligned copy");
     memset(to, 0xff, size);
     fibers[thread].groups.back().push_back({to, valid ? from : nullptr, size});
 }
@@ -223,11 +273,42 @@ void start_copy(void* to, const void* from, int size, bool valid) {
 void commit_copies() { fibers[thread].groups.emplace_back(); }
 
 void finish_copies(unsigned pending) {
-    for (auto& groups = fibers[thread].groups; groups.size() > pending + 1; groups.pop_front())
-        for (const Copy& copy : groups.front()) {
-            copy.from ? memcpy(copy.to, copy.from, copy.size) : memset(copy.to, 0, copy.size);
-            fibers[thread].has_unshared_stores = true;
-        }
+    for (auto& groups = fibers[thread].groups; groups.size() > pending + 1; groups.pop_front()) land(groups.front());
+}
+
+void set_up(Signal* signal, int arrivals) {
+    require(is_shared(signal), "a signal lies in shared memory");
+    check_store(signal, sizeof(Signal));
+    signals[signal] = {arrivals, arrivals, 0, {}};
+}
+
+void arrive(Signal* signal) {
+    require(signals.count(signal), "an arrival at a signal that is not set up");
+    count_arrival(signals[signal]);
+}
+
+void arrive_after_copies(Signal* signal) {
+    require(signals.count(signal), "an arrival at a signal that is not set up");
+    std::vector<Copy>& copies = signals[signal].late.emplace_back();
+    for (std::vector<Copy>& group : fibers[thread].groups) {
+        copies.insert(copies.end(), group.begin(), group.end());
+        group.clear();
+    }
+}
+
+void await_signal(Signal* signal, unsigned lap) {
+    require(signals.count(signal), "a wait for a signal that is not set up");
+    fibers[thread].signal = signal, fibers[thread].lap = lap;
+    yield(AT_SIGNAL);
+    fibers[thread].sees_unshared_stores = true;
+}
+
+void warp_agree(unsigned value) {
+    const auto compare = [](Fiber* warp) {
+        for (int lane = 0; lane < WARP; ++lane)
+            if (memcmp(warp[lane].a, warp->a, sizeof value)) fault = "the lanes of a warp differ in a uniform value";
+    };
+    meet(compare, nullptr, &value, nullptr, 0, 0);
 }
 
 void warp_load(unsigned* to, const void* row, bool transposed) {
@@ -240,13 +321,13 @@ void warp_multiply(void* sums, const unsigned* a, const unsigned* b, Format a_fo
     meet(multiply, sums, a, b, a_format, b_format);
 }
 
-void share_with_products() { fibers[thread].has_unshared_stores = false; }
+void share_with_products() { fibers[thread].sees_unshared_stores = false; }
 void begin_products() { fibers[thread].has_begun_products = true; }
 void commit_products() { fibers[thread].products.emplace_back(); }
 
 void start_product(const GroupProduct& product) {
     require(threads % (4 * WARP) == 0, "wgmma needs groups of four warps");
-    require(stores_are_shared && fibers[thread].has_begun_products, "wgmma is issued without its fences");
+    require(!fibers[thread].sees_unshared_stores && fibers[thread].has_begun_products, "wgmma is issued without its fences");
     fibers[thread].products.back().push_back({product, operands_of(product)});
 }
 

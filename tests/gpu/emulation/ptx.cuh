@@ -8,7 +8,7 @@
 
 #define DEVICE inline
 #define TABLE static const
-#define KERNEL(name, threads)                                                           \
+#define KERNEL(name, threads, blocks)                                                   \
     static void name##_thread(const Arguments arguments);                               \
     extern "C" void name(const void* arguments) {                                       \
         require(block_threads() <= threads, "more threads than the kernel's bound");    \
@@ -27,6 +27,10 @@ template <class T> void store(void* to, const T& value) {
     check_store(to, sizeof(T));
     memcpy(to, &value, sizeof(T));
 }
+
+inline void barrier() { meet_at_barrier(block_threads()); }
+template <int THREADS> void barrier_of() { meet_at_barrier(THREADS); }
+inline unsigned same_in_warp(unsigned value) { return warp_agree(value), value; }
 
 inline unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - shared_memory() + SHARED_START; }
 inline void raise_to(unsigned* slot, unsigned value) { *slot = value > *slot ? value : *slot; }
@@ -66,6 +70,8 @@ WGMMA(wgmma_f16, F16)
 
 template <int PENDING> void await_products() { finish_products(PENDING); }
 inline void pin(float&) {}
+template <int COUNT> void lower_registers() { static_assert(COUNT % 8 == 0 && COUNT >= 24); }
+template <int COUNT> void raise_registers() { static_assert(COUNT % 8 == 0 && COUNT <= 256); }
 
 inline unsigned to_tf32(float value) {  // ties away from zero
     const unsigned bits = load<unsigned>(&value);
