@@ -31,13 +31,14 @@ DEVICE void raise_to(unsigned* slot, unsigned value) {
 DEVICE unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
 
 // Global to shared memory. If not `valid`, zeros arrive and nothing is read, so `from` may point anywhere.
+// L2 fetches the whole line, whose rest the next step usually wants.
 template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool valid) {
     const int size = valid ? BYTES : 0;
     if constexpr (BYTES == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                      "l"(__cvta_generic_to_global(from)), "r"(size) : "memory");
     else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
                      "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(size) : "memory");
 }
 

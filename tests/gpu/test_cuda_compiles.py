@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from disassembly import innermost_with
 from effort import either
 from harness import pass_planner
 
@@ -42,11 +43,23 @@ def source_of(desc, pass_name, isa, aligned=True):
     return emit_program(planner.lower(planner.best()), planner.target, desc.input_shape[0], aligned).text
 
 
+def compiled_soundly(source, isa, name):
+    compiled = compile_source(source, isa)
+    log = compiled.log
+    # CUDA's sine keeps a few words on the stack, for huge arguments.
+    unwanted = "spill" if re.search(r"\bsinf?\(", source) else "spill|stack frame"
+    assert set(re.findall(rf"(\d+) bytes (?:{unwanted})", log)) == {"0"}, f"{name}: {log}"
+    assert "Performance Loss" not in log, f"{name}: {log}"  # such as wgmma instructions that wait for each other
+    if "raise_registers" in source:  # with fewer at the start, the trade would wait for ever
+        assert "Used 128 registers" in log, f"{name}: {log}"
+    return compiled
+
+
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_family_compiles(family, isa):
     layer, options, pass_name, instructions = FAMILIES[family]
-    compiled = compile_source(source_of(ConvDescriptor.parse(layer, **options), pass_name, isa), isa)
+    compiled = compiled_soundly(source_of(ConvDescriptor.parse(layer, **options), pass_name, isa), isa, family)
     assert compiled.cubin.startswith(b"\x7fELF") and f".target {isa}" in compiled.ptx
     assert [each for each in instructions if each not in compiled.ptx] == []
     assert ("mma.sync" in compiled.ptx) == any("m16n8" in each or "mma" in each for each in instructions)
@@ -57,7 +70,7 @@ def test_cuda_family_compiles_for_warp_groups(family):
     _, options, pass_name, _ = FAMILIES[family]
     desc = ConvDescriptor.parse("mb64ic256ih28oc256kh3ph1", **options)
     assert "wgmma" not in source_of(desc, pass_name, "sm_90")
-    assert "wgmma.mma_async" in compile_source(source_of(desc, pass_name, "sm_90a"), "sm_90a").ptx
+    assert "wgmma.mma_async" in compiled_soundly(source_of(desc, pass_name, "sm_90a"), "sm_90a", family).ptx
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -86,9 +99,20 @@ def test_cuda_resnet50_spills_nothing(isa, options, pass_name):
     layers = sorted({entry.geometry for entry in SUITES["resnet50"].entries()})
     for layer in either(layers[::8], layers):
         desc = ConvDescriptor.parse(f"mb64{layer}", **options)
-        log = compile_source(source_of(desc, pass_name, isa), isa).log
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{layer}: {log}"
-        assert "Performance Loss" not in log, f"{layer}: {log}"  # such as wgmma instructions that wait for each other
+        compiled_soundly(source_of(desc, pass_name, isa), isa, layer)
+
+
+@pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
+def test_cuda_3x3_loops_have_few_instructions_beside_wgmma(pass_name, tmp_path):
+    layers = sorted({entry.geometry for entry in SUITES["resnet50"].entries() if "kh3" in entry.geometry})
+    wide = [layer for layer in layers if "ic64" not in layer]  # for 64 channels the plan may be `mma`
+    for layer in either(wide[::3], wide):
+        source = source_of(ConvDescriptor.parse(f"mb64{layer}", dtype="bfloat16"), pass_name, "sm_90a")
+        cubin = compiled_soundly(source, "sm_90a", layer).cubin
+        multiplying, copying = (innermost_with(opcode, cubin, tmp_path) for opcode in ("HGMMA", "LDGSTS"))
+        products = multiplying.count("HGMMA")
+        assert len(multiplying) - products <= 8 * products, (layer, multiplying)
+        assert len(copying) <= 10 * copying.count("LDGSTS"), (layer, copying)
 
 
 def test_cuda_code_serves_neighbouring_batch_sizes():

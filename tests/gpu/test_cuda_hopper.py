@@ -33,7 +33,7 @@ def hopper(cupy):
     ],
 )
 def test_cuda_warp_groups(hopper, pass_name, dtype, tile, knobs):
-    """The passes read operands that lie along the sum and across it. With four stages, two steps run at once."""
+    """The passes read operands that lie along the sum and across it. Some sums take several laps of the stages."""
     atom = "wgmma bfloat16" if dtype == "bfloat16" else "wgmma float16"
     check_exact(ConvDescriptor.parse(LAYER, dtype=dtype), pass_name, plan=tiled(pass_name, atom, tile, **knobs))
 
