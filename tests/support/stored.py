@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import convplan
-from convplan import ConvDescriptor, ElementwiseDescriptor
+from convplan import ConvDescriptor, ElementwiseDescriptor, training
 
 
 class Doubled(torch.nn.Conv2d):
@@ -38,3 +38,33 @@ def descriptors_with_later_keywords():
         ConvDescriptor.parse("mb1ic8ih8oc8kh1", **bytes_in, **scaled),
         ElementwiseDescriptor((1, 8, 4, 4), ["add"], dtype="uint8", tensor_scales=every, zero_points=every),
     ]
+
+
+def signal_graph():
+    """Goes down to half the rate and up again, beside a path with history of its own."""
+    graph, weights = convplan.Graph(), np.linspace(-1, 1, 4 * 4 * 4).reshape(4, 4, 4)
+    x = graph.input("x", (1, 4, convplan.Size("time", 4, 4000, multiple_of=2)))
+    y = graph.add(ConvDescriptor(x.shape, weights.shape, stride=2, padding=1), input=x, filter=weights).apply("tanh")
+    y = graph.add(ConvDescriptor(y.shape, weights.shape, stride=2, padding=1, transposed=True), input=y, filter=weights)
+    graph.output("y", y + graph.add(convplan.PoolDescriptor(x.shape, 3, stride=1, padding=1), input=x))
+    return graph
+
+
+def training_graph():
+    """A step with states, dropout, a loss and Adam."""
+    graph = convplan.Graph()
+    x, labels = graph.input("x", (6, 8)), graph.input("labels", (6,), "int32")
+    w, bias = graph.state("w", np.linspace(-1, 1, 24).reshape(3, 8)), graph.state("bias", np.zeros(3))
+    scores = graph.add(ConvDescriptor(x.shape, w.shape), input=training.dropout(x, 0.25, seed=7), filter=w) + bias
+    loss = training.cross_entropy(scores, labels)
+    training.adam(loss, [w, bias], 0.05)
+    graph.output("loss", loss)
+    return graph
+
+
+def losses_of(step):
+    loss = np.empty(1, "float32")
+    step.bind(
+        x=np.linspace(-2, 2, 48, dtype="float32").reshape(6, 8), labels=np.arange(6, dtype="int32") % 3, loss=loss
+    )
+    return [step.execute("fwd") or float(loss[0]) for _ in range(4)]
