@@ -1,4 +1,4 @@
-"""The matrix instructions of a team of threads, as data. gemm.cuh has their code."""
+"""The matrix instructions of a team of threads, as data. atoms.cuh has their code."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ WARP = 32
 
 
 class WarpAtom(NamedTuple):
-    """A team's product of `rows` by `depth` with `depth` by `columns`. The shape must agree with gemm.cuh."""
+    """A team's product of `rows` by `depth` with `depth` by `columns`. The shape must agree with atoms.cuh."""
 
     name: str
     a: Element

@@ -41,7 +41,8 @@ class _ThreadRoutineEmitter:
                 case routine.Repeat(span, inner):
                     with code.nest([span]):
                         self.run(inner)
-                case routine.Branch(guards, inner, otherwise):
+                case routine.Branch(guards, inner, otherwise, condition):
+                    assert condition is None  # only the CPU's solvers branch on values
                     with code.scope(f"if ({code.holds(code.resolve_guards(guards))})"):
                         self.run(inner)
                     with code.scope("else"):
