@@ -8,15 +8,14 @@ from convplan.codegen.cuda.grid import Grid, spread
 from convplan.codegen.cuda.packs import Packs
 from convplan.codegen.cuda.panels import copy_panel, declare_panel, orientation
 from convplan.codegen.cuda.scalars import Scalar
-from convplan.codegen.cuda.statements import BlockTile, Gemm
+from convplan.codegen.cuda.statements import PAIRED_REGISTERS, BlockTile, Gemm
 from convplan.codegen.cuda.writer import boolean, kind_of
 from convplan.codegen.ir.access import Access, Buffer
 from convplan.codegen.ir.index import index, variable
 from convplan.codegen.maths.casts import storage_kind
 
 _UNROLLED_RESULTS = 4  # vectors, each with its own copy of the epilogue
-_PAIRED_REGISTERS = 128  # what each thread starts with, where two blocks of two groups share a multiprocessor
-_TRADED_REGISTERS = 40  # what a copier then gives up to a thread that has many sums
+_TRADED_REGISTERS = 40  # what a copier gives up to a thread that has many sums, if two blocks share the registers
 
 
 def emit_gemm(code: Packs, gemm: Gemm) -> Grid:
@@ -60,15 +59,15 @@ def emit_gemm(code: Packs, gemm: Gemm) -> Grid:
 
 def _run_with_copiers(code: Packs, tile: BlockTile, steps: str, stores: bool) -> None:
     """Send the copiers and the threads that multiply their separate ways. Only the latter go on from here."""
-    trades = tile.least_resident == 2 and tile.sums_per_thread > _PAIRED_REGISTERS // 2
+    trades = tile.least_resident == 2 and tile.sums_per_thread > PAIRED_REGISTERS // 2
     warps = tile.threads // WARP
     code.line(f"Slots<{tile.stages}, {tile.signals_at}, {tile.copiers}, {warps}, {boolean(stores)}> slots;")
     with code.when("product.is_copier()"):
         if trades:
-            code.line(f"lower_registers<{_PAIRED_REGISTERS - _TRADED_REGISTERS}>();")
+            code.line(f"lower_registers<{PAIRED_REGISTERS - _TRADED_REGISTERS}>();")
         code.line(f"return product.copy_all(slots, {steps}, fill);")
     if trades:
-        code.line(f"raise_registers<{_PAIRED_REGISTERS + _TRADED_REGISTERS}>();")
+        code.line(f"raise_registers<{PAIRED_REGISTERS + _TRADED_REGISTERS}>();")
     code.line(f"product.add_all(slots, {steps});")
 
 

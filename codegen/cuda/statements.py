@@ -13,6 +13,7 @@ from convplan.codegen.ir.statements import Map
 from convplan.codegen.targets.gpu import VECTOR_BYTES, lanes_for
 from convplan.layouts.elements import Element
 
+PAIRED_REGISTERS = 128  # what each thread starts with, where two blocks of two groups share a multiprocessor
 _SIGNAL_BYTES = 8
 
 
@@ -90,8 +91,11 @@ class BlockTile(NamedTuple):
 
     @property
     def least_resident(self) -> int:
-        """The blocks that must fit the registers. With one group of warps, two: one multiplies as the other ends."""
-        return 2 if self.threads == self.copiers else 1
+        """The blocks that must fit the registers. With one group of warps, two: one multiplies as the other ends.
+
+        The assembler refuses that if a single instruction has as many sums as a thread then has registers.
+        """
+        return 2 if self.threads == self.copiers and self.columns // 2 < PAIRED_REGISTERS else 1
 
     def run(self, written: Element) -> int:
         """How many neighbouring lines of results one thread finishes."""

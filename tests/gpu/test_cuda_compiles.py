@@ -38,9 +38,9 @@ FAMILIES = {
 }
 
 
-def source_of(desc, pass_name, isa, aligned=True):
+def source_of(desc, pass_name, isa, aligned=True, **knobs):
     planner = pass_planner(desc, pass_name, typical_gpu(isa), 1, "auto", False)
-    return emit_program(planner.lower(planner.best()), planner.target, desc.input_shape[0], aligned).text
+    return emit_program(planner.lower(planner.best() | knobs), planner.target, desc.input_shape[0], aligned).text
 
 
 def compiled_soundly(source, isa, name):
@@ -71,6 +71,17 @@ def test_cuda_family_compiles_for_warp_groups(family):
     desc = ConvDescriptor.parse("mb64ic256ih28oc256kh3ph1", **options)
     assert "wgmma" not in source_of(desc, pass_name, "sm_90")
     assert "wgmma.mma_async" in compiled_soundly(source_of(desc, pass_name, "sm_90a"), "sm_90a", family).ptx
+
+
+@pytest.mark.parametrize("groups", [(1, 1), (1, 2), (2, 1)], ids=str)
+@pytest.mark.parametrize("own", [(64, 64), (64, 128), (128, 64), (64, 256), (128, 128), (256, 64)], ids=str)
+def test_cuda_every_tile_of_warp_groups_compiles(groups, own):
+    """`own` is one group's part of the tile. Each shape has its own budget of registers."""
+    desc = ConvDescriptor.parse("mb64ic256ih14oc256kh3ph1", dtype="bfloat16")
+    rows, columns = (min(count * side, 256) for count, side in zip(groups, own, strict=True))
+    knobs = {"tile_rows": rows, "tile_columns": columns, "warp_rows": groups[0], "warp_columns": groups[1], "stages": 3}
+    for pass_name in either(["upd"], ["fwd", "bwd", "upd"]):
+        compiled_soundly(source_of(desc, pass_name, "sm_90a", **knobs), "sm_90a", pass_name)
 
 
 @pytest.mark.parametrize("isa", ISAS)
