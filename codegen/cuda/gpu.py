@@ -14,6 +14,7 @@ from convplan.codegen.targets.gpu import INSTALL, OLDEST_CAPABILITY, GpuTarget
 from convplan.layouts.errors import BindError, UnsupportedError
 
 _DEVICE_MEMORY = (2, 3)  # cudaMemoryTypeDevice, cudaMemoryTypeManaged
+LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # the default streams. CUDA also takes 0 for the legacy one
 _opening = threading.Lock()  # cards are compared by identity, and opening one lets other threads run
 
 
@@ -86,6 +87,7 @@ class Gpu:
         sizes = card["multiProcessorCount"], card["sharedMemPerBlockOptin"], card["l2CacheSize"]
         self.target = GpuTarget(f"sm_{capability}", *sizes)
         self._modules: dict[bytes, int] = {}
+        self._waiting_or_capturing = threading.Lock()  # CUDA forbids a wait for the card during any capture
         # Use another thread: this one would have to switch back to its own card, which creates a context there too.
         with ThreadPoolExecutor(1) as pool:
             self.context: int = pool.submit(self._new_context).result()
@@ -102,11 +104,45 @@ class Gpu:
         return _Working(self, stream)
 
     def current_stream(self) -> int:
-        handle: int = self.cupy.cuda.get_current_stream(self.number).ptr
-        torch = sys.modules.get("torch")
-        if not handle and torch and torch.cuda.is_initialized():
-            return pytorchs_stream(torch, self.number)
+        handle = self.stream_of_cupy()
+        if handle in (0, _PER_THREAD_STREAM):
+            return self.stream_of_pytorch() or handle
         return handle
+
+    def stream_of_cupy(self) -> int:
+        handle: int = self.cupy.cuda.get_current_stream(self.number).ptr
+        return handle
+
+    def stream_of_pytorch(self) -> int:
+        torch = sys.modules.get("torch")
+        return pytorchs_stream(torch, self.number) if torch and torch.cuda.is_initialized() else 0
+
+    def follow(self, other: int) -> None:
+        """Make the current stream's later work wait for what is on `other` now. The host does not wait."""
+        self._join(other, leads=False)
+
+    def lead(self, other: int) -> None:
+        """Make the later work on `other` wait for what is on the current stream now."""
+        self._join(other, leads=True)
+
+    def _join(self, other: int, leads: bool) -> None:
+        if (other or LEGACY_STREAM) == (self.current_stream() or LEGACY_STREAM):
+            return
+        with self.current() as stream:
+            # A graph cannot depend on work outside it. Whoever launches it gives it its place.
+            if not (self.runtime.streamIsCapturing(stream) or self.runtime.streamIsCapturing(other)):
+                first, second = (stream, other) if leads else (other, stream)
+                event = self.cupy.cuda.Event(disable_timing=True)
+                self.runtime.eventRecord(event.ptr, first)
+                self.runtime.streamWaitEvent(second, event.ptr)
+
+    def is_capturing(self, stream: Any = None) -> bool:
+        with self.current(stream) as handle:
+            return bool(self.runtime.streamIsCapturing(handle))
+
+    def refuse_capture(self, action: str) -> None:
+        if self.is_capturing():
+            raise BindError(f"a CUDA graph is being captured, and cannot {action}; do that before or after the capture")
 
     def load(self, cubin: bytes, shared_bytes: dict[str, int]) -> list[int]:
         """Load the kernels that `shared_bytes` names. Code is never unloaded, as a stream or graph may still run it."""
@@ -127,35 +163,50 @@ class Gpu:
     def allocate(self, size: int, zeroed: bool) -> Any:
         """A pointer into CuPy's pool, for use on the current stream."""
         with self.current() as stream:
-            owner = self.cupy.cuda.get_current_stream()
-            if owner.ptr != stream:
-                owner = self.cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
-            with owner:
-                memory = self.cupy.cuda.alloc(size)
+            cuda = self.cupy.cuda
+            before = cuda.get_current_stream()
+            try:  # leaving a `with` on the stream would undo the caller's own `use`
+                if before.ptr != stream:
+                    cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream))).use()
+                memory = cuda.alloc(size)
+            finally:
+                before.use()
             if zeroed and size:
                 self.runtime.memsetAsync(memory.ptr, 0, size, stream)
         return memory
 
     def transfer(self, destination: int, source: int, size: int) -> None:
         """Copy to or from other memory, in the order of the current stream, and wait."""
+        self.refuse_capture("copy to or from the host")
         with self.current() as stream:
             if size:
                 self.runtime.memcpyAsync(destination, source, size, self.runtime.memcpyDefault, stream)
             self.runtime.streamSynchronize(stream)
 
     def synchronize(self) -> None:
-        with self.current():
+        self.refuse_capture("wait for the card")
+        with self._waiting_or_capturing, self.current():
             self.runtime.deviceSynchronize()
 
     def captured(self, enqueue: Callable[[int], None]) -> Any:
-        """A CUDA graph of what `enqueue` puts on the stream that it is given. The card must be current."""
-        stream = self.cupy.cuda.Stream(non_blocking=True)
-        stream.begin_capture()
+        """A CUDA graph of what `enqueue` puts on the stream that it is given. The card must be current.
+
+        It is None if another thread waits for the card meanwhile. Nothing has run then.
+        """
+        if not self._waiting_or_capturing.acquire(blocking=False):
+            return None
         try:
-            enqueue(stream.ptr)
+            stream = self.cupy.cuda.Stream(non_blocking=True)
+            stream.begin_capture()
+            try:
+                enqueue(stream.ptr)
+            finally:
+                graph = stream.end_capture()
+            return graph
+        except RuntimeError:  # if a launch itself is at fault, it raises again outside the capture
+            return None
         finally:
-            graph = stream.end_capture()
-        return graph
+            self._waiting_or_capturing.release()
 
     def handle_of(self, stream: Any) -> int:
         if type(stream) is StreamHandle:
@@ -182,9 +233,16 @@ class _Working:
         gpu = self._gpu
         self._before = gpu.driver.ctxGetCurrent()
         if self._before != gpu.context:
+            self._card_before = gpu.runtime.getDevice()
             gpu.driver.ctxSetCurrent(gpu.context)
         return self._stream
 
     def __exit__(self, *exception: object) -> None:
-        if self._before != self._gpu.context:
-            self._gpu.driver.ctxSetCurrent(self._before)
+        gpu = self._gpu
+        if self._before == gpu.context:
+            return
+        # CuPy binds a card's context once for each thread. So a thread that had none keeps that of its own card.
+        if self._before or self._card_before != gpu.number:
+            gpu.driver.ctxSetCurrent(self._before)
+            if gpu.runtime.getDevice() != self._card_before:  # with no context it is the last that CuPy chose
+                gpu.runtime.setDevice(self._card_before)

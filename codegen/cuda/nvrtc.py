@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from convplan.codegen.compiling.cache import cached
 from convplan.codegen.cuda.gpu import load_cupy
-from convplan.codegen.targets.gpu import INSTALL, capability_of
+from convplan.codegen.targets.gpu import INSTALL, OLDEST_CAPABILITY, capability_of
 from convplan.layouts.errors import UnsupportedError
 
 # Multiplications and additions are fused only where the source says so, and subnormals are kept unless asked.
@@ -16,7 +16,7 @@ _OPTIONS = ("--std=c++17", "--fmad=false", "--disable-warnings", "--ptxas-option
 
 
 class Compiled(NamedTuple):
-    cubin: bytes
+    cubin: bytes  # what the driver loads. For a card that NVRTC does not know it is the PTX, which the driver compiles
     ptx: str
     log: str  # with the registers and spills of each kernel
 
@@ -29,16 +29,17 @@ def cubin(source: str, isa: str, flush_subnormals: bool = False) -> bytes:
 def compile_source(source: str, isa: str, flush_subnormals: bool = False) -> Compiled:
     """Compile for an `isa` such as "sm_90", or "sm_90a" for the instructions that later cards lack."""
     nvrtc = _library()
-    if capability_of(isa) not in nvrtc.getSupportedArchs():
-        raise UnsupportedError(f"NVRTC {'.'.join(map(str, nvrtc.getVersion()))} does not know {isa}; {INSTALL}")
+    architecture = _architecture(isa)
     headers = {path.name.encode(): path.read_bytes() for path in Path(__file__).parent.glob("*.cuh")}
     program = nvrtc.createProgram(source, "convplan.cu", [*headers.values()], [*headers])
     try:
         nvrtc.compileProgram(
-            program, [*_OPTIONS, f"--gpu-architecture={isa}", f"--ftz={str(flush_subnormals).lower()}"]
+            program, [*_OPTIONS, f"--gpu-architecture={architecture}", f"--ftz={str(flush_subnormals).lower()}"]
         )
-        # CuPy takes the last byte of a cubin, a zero, for the end of a string.
-        return Compiled(nvrtc.getCUBIN(program) + b"\0", nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program))
+        ptx = nvrtc.getPTX(program)
+        code = nvrtc.getCUBIN(program) if architecture == isa else ptx
+        # CuPy takes the last byte of either, a zero, for the end of a string.
+        return Compiled(code + b"\0", ptx.decode(), nvrtc.getProgramLog(program))
     except nvrtc.NVRTCError:
         log = nvrtc.getProgramLog(program)
         raise UnsupportedError(
@@ -46,6 +47,18 @@ def compile_source(source: str, isa: str, flush_subnormals: bool = False) -> Com
         ) from None
     finally:
         nvrtc.destroyProgram(program)
+
+
+def _architecture(isa: str) -> str:
+    """`isa` if NVRTC knows it. Otherwise the newest virtual architecture below it, whose PTX any later card can run."""
+    nvrtc = _library()
+    capability, known = capability_of(isa), nvrtc.getSupportedArchs()
+    if capability in known:
+        return isa
+    older = [each for each in known if OLDEST_CAPABILITY <= each < capability]
+    if not older or isa.endswith("a"):
+        raise UnsupportedError(f"NVRTC {'.'.join(map(str, nvrtc.getVersion()))} does not know {isa}; {INSTALL}")
+    return f"compute_{max(older)}"
 
 
 @functools.cache

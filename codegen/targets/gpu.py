@@ -11,7 +11,15 @@ from convplan.layouts.stored import stored
 OLDEST_CAPABILITY = 80
 INSTALL = "run pip install 'convplan[cuda13]', or 'convplan[cuda12]' for a CUDA 12 driver"
 # By compute capability: multiprocessors of a typical card, KiB of shared memory for one block, MiB of L2.
-_TYPICAL = {80: (108, 163, 40), 86: (82, 99, 6), 89: (128, 99, 72), 90: (132, 227, 50), 100: (148, 227, 126)}
+_TYPICAL = {
+    80: (108, 163, 40),
+    86: (82, 99, 6),
+    89: (128, 99, 72),
+    90: (132, 227, 50),
+    100: (148, 227, 126),
+    120: (170, 99, 96),
+}
+_MODEST = _TYPICAL[86]  # stands for the other capabilities: no card from Ampere on has less shared memory
 # With "sm_90a" in place of "sm_90", the heuristics also propose the instructions that only those cards have.
 GPU_ISAS = (*(f"sm_{capability}" for capability in _TYPICAL), "sm_90a")
 VECTOR_BYTES = 16  # the widest access
@@ -57,7 +65,6 @@ def capability_of(isa: str) -> int:
 
 
 def typical_gpu(isa: str) -> GpuTarget:
-    """A common card with `isa`, which is one of `GPU_ISAS`."""
-    capability = capability_of(isa)
-    multiprocessors, shared_memory, l2 = _TYPICAL[capability]
+    """A common card with `isa`, or a modest one if that is not in `GPU_ISAS`."""
+    multiprocessors, shared_memory, l2 = _TYPICAL.get(capability_of(isa), _MODEST)
     return GpuTarget(isa, multiprocessors, shared_memory << 10, l2 << 20)

@@ -17,8 +17,9 @@ from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.codegen.targets.gpu import GPU_ISAS, GpuTarget
 from convplan.layouts.errors import BindError, DescriptorError, shown
 from convplan.memory import dlpack
-from convplan.memory.arrays import Array, Memory, allocate
-from convplan.memory.gpu_arrays import GpuArray, allocate_on
+from convplan.memory.arrays import Array, Memory, address, allocate
+from convplan.memory.gpu_arrays import GpuArray, allocate_on, in_turn
+from convplan.memory.readable import readable
 from convplan.memory.sides import Copy
 
 
@@ -43,12 +44,20 @@ class Device(ABC):
         """Rearrange and convert within this device. Unused lanes get zeros, and halos are not touched."""
 
     @abstractmethod
+    def assign(self, destination: Memory, source: Memory) -> None:
+        """`destination[...] = source`, for arrays of one shape and type on this device."""
+
+    @abstractmethod
     def check_stream(self, stream: Any) -> None:
         """Raise unless work can be enqueued on `stream`, which is not None."""
 
     @abstractmethod
     def is_capturing(self, stream: Any = None) -> bool:
         """Whether work on `stream`, or the current one, goes into a CUDA graph. If so, nothing may wait for it."""
+
+    @abstractmethod
+    def refuse_capture(self, action: str) -> None:
+        """Raise if the current stream's work goes into a CUDA graph, which cannot do `action`."""
 
     @abstractmethod
     def synchronize(self) -> None:
@@ -71,11 +80,17 @@ class Host(Device):
     def copy(self, job: Copy, source_at: int, destination_at: int) -> None:
         _cpu_copy()(job, source_at, destination_at)
 
+    def assign(self, destination: Memory, source: Memory) -> None:
+        np.copyto(np.asarray(destination), np.asarray(source))
+
     def check_stream(self, stream: Any) -> None:
         raise BindError("stream is for layers on a GPU, and this one is on the CPU; leave it out")
 
     def is_capturing(self, stream: Any = None) -> bool:
         return False
+
+    def refuse_capture(self, action: str) -> None:
+        """The host has no graphs."""
 
     def synchronize(self) -> None:
         """Does nothing, because work on the host is complete when its call returns."""
@@ -116,12 +131,20 @@ class Card(Device):
 
         gpu_copy.copy(self.gpu, job, source_at, destination_at)
 
+    def assign(self, destination: Memory, source: Memory) -> None:
+        # CuPy's own assignment would run on its current card and stream.
+        job = Copy(readable(source, "data")[1], readable(destination, "data")[1], None, None)
+        with in_turn(destination):
+            self.copy(job, address(source), address(destination))
+
     def check_stream(self, stream: Any) -> None:
         self.gpu.handle_of(stream)
 
     def is_capturing(self, stream: Any = None) -> bool:
-        with self.gpu.current(stream) as handle:
-            return bool(self.gpu.runtime.streamIsCapturing(handle))
+        return self.gpu.is_capturing(stream)
+
+    def refuse_capture(self, action: str) -> None:
+        self.gpu.refuse_capture(action)
 
     def synchronize(self) -> None:
         self.gpu.synchronize()

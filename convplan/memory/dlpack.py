@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from convplan.codegen.cuda.gpu import LEGACY_STREAM
 from convplan.layouts.elements import ELEMENTS, Element
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13  # the types of device
 _VERSION = (1, 1)
 _READ_ONLY, _IS_COPIED = 1, 2
-_LEGACY_DEFAULT_STREAM = 1  # DLPack forbids CUDA's own zero
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}  # by type code; the bits follow
 _NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 _UINT = 1
@@ -61,7 +61,7 @@ class Export(NamedTuple):
 
 def export_of(value: Any, stream: int) -> Export:
     """Export `value` through DLPack. Its library makes sure that the values are ready for work on `stream`."""
-    stream = int(stream) or _LEGACY_DEFAULT_STREAM
+    stream = int(stream) or LEGACY_STREAM  # DLPack forbids CUDA's own zero
     try:
         capsule = value.__dlpack__(stream=stream, max_version=_VERSION, copy=False)
     except TypeError:  # DLPack before 1.0

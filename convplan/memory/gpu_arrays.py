@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -77,10 +79,20 @@ class GpuArray:
 
     def view(self) -> Any:
         """The same memory as a CuPy array. CuPy cannot compute with 8-bit floats, so their bits appear as uint8."""
+        self.gpu.lead(self.gpu.stream_of_cupy())
         cuda = self.gpu.cupy.cuda
         memory = cuda.MemoryPointer(cuda.UnownedMemory(self.address, self.nbytes, self.owner, self.gpu.number), 0)
         dtype = np.uint8 if self.dtype.name.startswith("float8") else self.dtype
         return self.gpu.cupy.ndarray(self.shape, dtype, memory)
+
+    def owners_stream(self) -> int | None:
+        """The stream on which the library that owns this memory works now, if that is known."""
+        if isinstance(self.owner, self.gpu.cupy.ndarray):
+            return self.gpu.stream_of_cupy()
+        if hasattr(self.owner, "is_cuda"):
+            return self.gpu.stream_of_pytorch()
+        stream: int | None = getattr(self.owner, "__cuda_array_interface__", {}).get("stream")
+        return stream
 
     def holding(self, dtype: np.dtype[Any]) -> GpuArray:
         """The reverse of `view`: if `dtype` is an 8-bit float, an array of uint8 is reinterpreted as that."""
@@ -93,10 +105,31 @@ def allocate_on(gpu: Gpu, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: 
     return GpuArray(gpu, memory.ptr, shape, strides, dtype, memory)
 
 
+@contextlib.contextmanager
+def in_turn(array: object) -> Iterator[None]:
+    """Work that is enqueued inside follows the owner's earlier work on a GPU array, and precedes its later work.
+
+    The owner may then also drop the array, although its pool reuses the memory at once on its own stream.
+    """
+    if not isinstance(array, GpuArray) or (stream := array.owners_stream()) is None:
+        yield
+        return
+    array.gpu.follow(stream)
+    yield
+    array.gpu.lead(stream)
+
+
 def as_gpu_array(value: Any, argument: str) -> GpuArray | None:
-    """A view of `value`, or None if it is not on a GPU."""
+    """A view of `value` that is ready for work on the current stream, or None if it is not on a GPU."""
     if isinstance(value, GpuArray):
         return value
+    array = _view_of(value, argument)
+    if array and (stream := array.owners_stream()) is not None:
+        array.gpu.follow(stream)
+    return array
+
+
+def _view_of(value: Any, argument: str) -> GpuArray | None:
     try:
         if hasattr(value, "is_cuda"):
             return _from_torch(value) if value.is_cuda else None
@@ -139,9 +172,8 @@ def _from_interface(value: Any) -> GpuArray:
     interface = value.__cuda_array_interface__
     address, read_only = interface["data"]
     shape = tuple(interface["shape"])
-    from_cupy = isinstance(value, load_cupy().ndarray)
     gpu: Gpu | None
-    if from_cupy:
+    if isinstance(value, load_cupy().ndarray):
         gpu = open_gpu(value.device.id)
     elif math.prod(shape):
         gpu = gpu_holding(address)
@@ -153,8 +185,5 @@ def _from_interface(value: Any) -> GpuArray:
         raise ValueError("it is masked")
     name = str(getattr(value, "dtype", ""))  # type strings cannot tell the narrow floats apart
     dtype = numpy_dtype(name if name in ELEMENTS else interface["typestr"])
-    if interface.get("stream") and not from_cupy:
-        with gpu.current():
-            gpu.runtime.streamSynchronize(interface["stream"])  # its library may still be writing on that stream
     strides = tuple(interface.get("strides") or dense_strides(shape, channels_last=False, itemsize=dtype.itemsize))
     return GpuArray(gpu, address, shape, strides, dtype, value, not read_only)

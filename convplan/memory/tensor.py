@@ -20,12 +20,13 @@ from convplan.memory.arrays import Array, Memory, Pin, address, as_array, may_ov
 from convplan.memory.device import HOST, Device, device_of, open_device, transfer
 from convplan.memory.dlpack import capsule_of
 from convplan.memory.forms import Form, form_of
-from convplan.memory.gpu_arrays import GpuArray
+from convplan.memory.gpu_arrays import GpuArray, in_turn
 from convplan.memory.readable import element_of, in_logical_order, native_element, readable
 from convplan.memory.rescaling import Rescaling, checked_rescaling
 from convplan.memory.sides import Copy, Side
 
 _PLAIN = Layout("channels_first")
+_USE_A_TEMPORARY = "copy by way of temporary memory"  # which would be freed before the graph runs
 
 
 @stored("Tensor")
@@ -62,11 +63,15 @@ class Tensor:
                 f"data has shape {array.shape}, not the physical shape {self._data.shape}; "
                 "to assign values in logical order, use copy_from"
             )
+        self._check_writeable()
+        is_padded = self._data.size != math.prod(self.shape)
+        if is_padded:
+            self._device.refuse_capture(_USE_A_TEMPORARY)
         memory = Tensor(self._data, _PLAIN, self._data.shape)
         memory._threads = self._threads
         if (address(array), array.strides, array.dtype) != (self._address, self._data.strides, self.dtype):
             memory.copy_from(array)
-        if self._data.size != math.prod(self.shape):
+        if is_padded:
             self._clear_padding()
 
     @property
@@ -160,8 +165,7 @@ class Tensor:
         array, side = _readable(source, "source", source_layout)
         self._check_shape(side, "source")
         rescaling = checked_rescaling(side, self._form.side, scale, zero_point, channel_scale, channel_offset)
-        if not self._memory("this tensor").flags.writeable:
-            raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
+        self._check_writeable()
         threads = self._threads or _threads_of(source)
         if device_of(array) is self._device and may_overlap(array, self._data):
             self._fill_through(array, side, "source", threads, rescaling)
@@ -209,7 +213,11 @@ class Tensor:
     def _clear_padding(self) -> None:
         """Zero the halos and the unused lanes, which kernels count on."""
         clean = convert(self, self.layout)
-        self.data[...] = clean.data
+        self._device.assign(self._data, clean._data)
+
+    def _check_writeable(self) -> None:
+        if not self._memory("this tensor").flags.writeable:
+            raise BindError("this tensor's memory is read-only; copy into one from layer.tensor instead")
 
     def _memory(self, name: str) -> Memory:
         self._pin.check(name)
@@ -224,19 +232,27 @@ class Tensor:
     ) -> Tensor:
         """Copy from memory of this shape that does not overlap this tensor's."""
         home = device_of(array)
-        if home is self._device:
-            home.copy(Copy(side, self._form.side, rescaling, threads), address(array), self._address)
+        job = Copy(side, self._form.side, rescaling, threads)
+        if home is self._device is HOST:
+            home.copy(job, address(array), self._address)
+        elif home is self._device:
+            with in_turn(array), in_turn(self._data):
+                home.copy(job, address(array), self._address)
         elif self.layout.within:  # its memory has gaps, which a transfer would overwrite
             self._fill_through(array, side, argument, threads, rescaling)
         else:
+            for device in (home, self._device):  # before the twin's own work gets into the graph
+                device.refuse_capture("copy between devices")
             twin = _empty(self._form, home, threads)._fill(array, side, argument, threads, rescaling)
-            transfer(home, twin._address, self._device, self._address, self._data.nbytes)
+            with in_turn(self._data):
+                transfer(home, twin._address, self._device, self._address, self._data.nbytes)
         return self
 
     def _fill_through(
         self, array: Memory, side: Side, argument: str, threads: int | None, rescaling: Rescaling | None
     ) -> None:
         """Copy by way of a temporary tensor on this one's device."""
+        self._device.refuse_capture(_USE_A_TEMPORARY)
         apart = _empty(self._form.alone, self._device, threads)._fill(array, side, argument, threads, rescaling)
         self._fill(*_readable(apart, argument), argument, threads)
 
@@ -260,9 +276,11 @@ class _ChannelSlice(Tensor):
 
     @data.setter
     def data(self, physical: Any) -> None:
+        self._check_writeable()
+        self._device.refuse_capture(_USE_A_TEMPORARY)
         alone = convert(self, self._form.alone.layout)
         alone.data = physical
-        self.data[...] = alone.data
+        self._device.assign(self._data, alone._data)
 
     def channels(self, start: int, stop: int) -> Tensor:
         start, stop = self._checked_slice(start, stop)

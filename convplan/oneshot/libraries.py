@@ -124,6 +124,8 @@ class CuPy(NumPy):
         return open_gpu(like.device.id).current()
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        if dtype.name.startswith("float8"):
+            raise BindError(f"CuPy has no arrays of {dtype}; use a wider type, PyTorch's tensors, or create_layer")
         return self.module.empty(shape, dtype)
 
 

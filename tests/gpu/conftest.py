@@ -2,6 +2,8 @@ import sys
 
 import emulated_cupy
 import pytest
+from emulated_machine import Machine
+from host_compiler import Compiler
 
 from convplan import UnsupportedError
 from convplan.codegen.cuda import gpu, nvrtc
@@ -28,13 +30,13 @@ def _needs_card(item):
 
 @pytest.fixture(scope="session")
 def compiler(tmp_path_factory):
-    return emulated_cupy.Compiler(tmp_path_factory.mktemp("emulation"))
+    return Compiler(tmp_path_factory.mktemp("emulation"))
 
 
 @pytest.fixture
 def machine(compiler, monkeypatch):
     """Puts an emulated machine behind `import cupy`, and the host's compiler in NVRTC's place."""
-    machine = emulated_cupy.Machine(compiler)
+    machine = Machine(compiler)
     monkeypatch.setitem(sys.modules, "cupy", emulated_cupy.module(machine))
     monkeypatch.setattr(nvrtc, "cubin", lambda source, *options: compiler.build(source))
     gpu._opened.cache_clear()

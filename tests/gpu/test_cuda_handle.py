@@ -14,6 +14,7 @@ from pathlib import Path
 import emulated_cupy
 import numpy as np
 import pytest
+from emulated_machine import Machine
 from gpu_harness import check_exact, tiled
 from harness import small_integers
 from reference import expected
@@ -47,7 +48,7 @@ def test_cuda_execute_only_launches_on_the_chosen_stream_and_device(machine):
     layer.release("scratch")
     machine.log.clear()
     layer.execute("fwd")
-    with streams[0]:
+    with machine.on_device(1), streams[0], machine.on_device(0):
         layer.execute("fwd")
         layer.execute("fwd", stream=streams[1])
     assert list(dict.fromkeys(machine.log)) == [("launch", 1, stream) for stream in (0, streams[0].ptr, streams[1].ptr)]
@@ -129,10 +130,10 @@ def test_cuda_empty_arrays_belong_to_their_card(machine):
     assert convplan.convert(empty, "channels_first").device == "cuda:1"
 
 
-def test_cuda_graph_captures_a_pass(card):
+def test_cuda_graph_captures_a_pass(cupy):
     layer, want = bound_layer()
     layer.synchronize()
-    with card.cupy.cuda.Stream(non_blocking=True) as stream:
+    with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         layer.execute("fwd")
         graph = stream.end_capture()
@@ -240,7 +241,7 @@ def test_cuda_stand_in_has_only_what_cupy_has(compiler):
             elif not name.startswith("_") and name != "nvrtc":
                 assert getattr(theirs, name) == value if isinstance(value, int) else callable(getattr(theirs, name))
 
-    compare(emulated_cupy.module(emulated_cupy.Machine(compiler)), cupy)
+    compare(emulated_cupy.module(Machine(compiler)), cupy)
 
 
 @pytest.mark.parametrize("groups", [1, 8], ids=["wide", "depthwise"])
