@@ -5,46 +5,28 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
+from convplan.bench.cudnn_cases import CASES, cases_for, compile_ahead
 from convplan.bench.harness import Harness, remarks
 from convplan.bench.pytorch_passes import PyTorchPasses
+from convplan.codegen.cuda.gpu import open_gpu
+from convplan.codegen.targets.gpu import GpuTarget
 from convplan.execution.create import create_layer
 from convplan.execution.layer import Layer
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
-from convplan.memory.device import open_device
 from convplan.oneshot.checked_call import RESULTS
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.tuning.timing import Contender
-from convplan.workbench.named_layer import LAYOUTS
 from convplan.workbench.report import Column
 from convplan.workbench.suites import SUITES
 
 Run: TypeAlias = Callable[[], Any]
 
-
-class CudnnCase(NamedTuple):
-    suite: str
-    keywords: dict[str, Any]  # for the descriptor
-    layout: str = "channels_last"
-    isa: str | None = None
-
-
-_CASES = {
-    "bfloat16": CudnnCase("resnet50", {"dtype": "bfloat16"}),
-    "bfloat16-wgmma": CudnnCase("resnet50", {"dtype": "bfloat16"}, isa="sm_90a"),
-    "tf32": CudnnCase("resnet50", {"tf32": True}),
-    "float32": CudnnCase("resnet50", {}),
-    "bfloat16-nchw": CudnnCase("resnet50", {"dtype": "bfloat16"}, "channels_first"),
-    "tf32-nchw": CudnnCase("resnet50", {"tf32": True}, "channels_first"),
-    "depthwise": CudnnCase("mobilenet", {"dtype": "bfloat16"}),
-    "fused": CudnnCase("resnet50", {"dtype": "bfloat16", "scaled": True, "bias": True, "post_ops": ("add", "relu")}),
-}
 _RUNS = 10  # in one CUDA graph
 _COLUMNS = [Column("case", "case", 14), Column("name", "layer", 24), Column("pass", "pass", 4)]
 _COLUMNS += [Column("ms", "ms", 8, ".3f"), Column("cudnn_ms", "cuDNN", 8, ".3f"), Column("ratio", "ratio", 6, ".2f")]
@@ -73,12 +55,12 @@ class _Replay(Contender):
 
 def run(harness: Harness, names: Sequence[str]) -> None:
     """A case that fails is reported, and the others go on."""
-    names = [one_of(name, "cudnn:", ("all", *_CASES)) for name in names]
-    target, batch = open_device("cuda").target(), harness.batch(64)
+    names = [one_of(name, "cudnn:", ("all", *CASES)) for name in names]
+    target, batch = open_gpu().target, harness.batch(64)
     if not torch.cuda.is_available():
         raise UnsupportedError("this PyTorch has no CUDA; install a build that has")
     if "all" in names:
-        names = [name for name, case in _CASES.items() if case.isa in (None, f"{target.isa}a")]
+        names = cases_for(target)
     torch.backends.cudnn.benchmark = True
     machine = f"{torch.cuda.get_device_name()}: {target}; cuDNN {torch.backends.cudnn.version()}"
     harness.report.facts["machine"] = machine
@@ -86,43 +68,39 @@ def run(harness: Harness, names: Sequence[str]) -> None:
     harness.report.begin([*_COLUMNS, Column("remarks", "", 0)])
     for name in names:
         try:
-            _compare(harness, name, batch)
-        except ConvPlanError as error:
+            _compare(harness, name, target, batch)
+        except (ConvPlanError, RuntimeError) as error:  # CuPy's and PyTorch's are the second kind
             warnings.warn(f"{name} failed: {error}", stacklevel=2)
             harness.has_failed = True
 
 
-def _compare(harness: Harness, name: str, batch: int) -> None:
-    case, harness.subject = _CASES[name], name
-    entries = list(SUITES[case.suite].entries())
-    with ThreadPoolExecutor() as pool:  # NVRTC lets other threads run
-        layers = list(pool.map(partial(_layer, case), [f"mb{batch}{entry.geometry}" for entry in entries]))
+def _compare(harness: Harness, name: str, target: GpuTarget, batch: int) -> None:
+    case, harness.subject = CASES[name], name
+    descriptors = case.descriptors(batch)
+    compile_ahead(descriptors, target, case.isa)
     totals: Counter[str] = Counter()
-    for entry, layer in zip(entries, layers, strict=True):
-        with layer:
-            for pass_name, ours, theirs in _contenders(layer, case.layout == "channels_last"):
+    all_agree = True
+    for entry, desc in zip(SUITES[case.suite].entries(), descriptors, strict=True):
+        with create_layer(desc, device="cuda", isa=case.isa) as layer:
+            for pass_name, ours, theirs, agree in _contenders(layer, case.layout == "channels_last"):
                 race = harness.race({"convplan": _Replay(ours), "cudnn": _Replay(theirs)}, rest=0)
                 totals.update({who: entry.repeats * seconds for who, seconds in race.seconds.items()})
                 row = {"case": name, "name": entry.name, "repeats": entry.repeats, "pass": pass_name}
-                harness.report.add(row | _cells(race.seconds, race.disturbed))
+                harness.report.add(row | _cells(race.seconds, agree, race.disturbed))
+                all_agree &= agree
         torch.cuda.empty_cache()  # or each graph's memory would stay reserved
-    harness.report.show({"case": name, "name": "total"} | _cells(totals, name in harness.disturbed))
+    harness.report.show({"case": name, "name": "total"} | _cells(totals, all_agree, name in harness.disturbed))
+    harness.has_failed |= not all_agree
 
 
-def _cells(seconds: dict[str, Any], disturbed: bool) -> dict[str, Any]:
+def _cells(seconds: dict[str, Any], agree: bool, disturbed: bool) -> dict[str, Any]:
     ours, theirs = 1e3 * seconds["convplan"], 1e3 * seconds["cudnn"]
-    marks = {"disturbed": disturbed, "remarks": "  ".join(remarks(True, disturbed))}
+    marks = {"correct": agree, "disturbed": disturbed, "remarks": "  ".join(remarks(agree, disturbed))}
     return {"ms": ours, "cudnn_ms": theirs, "ratio": theirs / ours, **marks}
 
 
-def _layer(case: CudnnCase, geometry: str) -> Layer:
-    """The layer takes PyTorch's own layouts, so both sides pay for whatever they rearrange."""
-    desc = ConvDescriptor.parse(geometry, **case.keywords, **dict.fromkeys(LAYOUTS, case.layout))
-    return create_layer(desc, device="cuda", isa=case.isa)
-
-
-def _contenders(layer: Layer, channels_last: bool) -> Iterator[tuple[str, Run, Run]]:
-    """Each pass's name, our function and cuDNN's, on the same data. Raises if their results disagree."""
+def _contenders(layer: Layer, channels_last: bool) -> Iterator[tuple[str, Run, Run, bool]]:
+    """Each pass's name, our function and cuDNN's, on the same data, and whether their results agree."""
     desc = layer.descriptor
     assert isinstance(desc, ConvDescriptor)
     torch.backends.cudnn.allow_tf32 = desc.tf32
@@ -142,6 +120,7 @@ def _contenders(layer: Layer, channels_last: bool) -> Iterator[tuple[str, Run, R
         layer.execute(name)
         want = theirs[name]().float()
         error = float((got - want).norm() / want.norm())
-        if not error < max(4 * torch.finfo(x.dtype).eps, 2e-3 if desc.tf32 else 1e-3):  # a NaN fails too
-            raise ConvPlanError(f"{name} of {desc} differs from cuDNN's by {error:.2g}")
-        yield name, partial(layer.execute, name), theirs[name]
+        agree = error < max(4 * torch.finfo(x.dtype).eps, 2e-3 if desc.tf32 else 1e-3)  # a NaN fails too
+        if not agree:
+            warnings.warn(f"{name} of {desc} differs from cuDNN's by {error:.2g}, with {layer.plan}", stacklevel=2)
+        yield name, partial(layer.execute, name), theirs[name], agree

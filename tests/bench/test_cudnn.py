@@ -34,13 +34,14 @@ def card(monkeypatch):
 
     def contenders(layer, channels_last):
         if not channels_last:
-            raise ConvPlanError("the results differ")
-        yield "fwd", lambda: enqueued.append(2), lambda: enqueued.append(3)
+            raise ConvPlanError("no such layout")
+        yield "fwd", lambda: enqueued.append(2), lambda: enqueued.append(3), not layer.tf32
 
     cuda = mock.Mock(CUDAGraph=Graph, Event=Event, stream=contextlib.nullcontext)
     monkeypatch.setattr(cudnn, "torch", mock.Mock(cuda=cuda))
-    monkeypatch.setattr(cudnn, "open_device", mock.Mock())
-    monkeypatch.setattr(cudnn, "create_layer", lambda desc, device, isa: contextlib.nullcontext())
+    monkeypatch.setattr(cudnn, "open_gpu", mock.Mock())
+    monkeypatch.setattr(cudnn, "compile_ahead", mock.Mock())
+    monkeypatch.setattr(cudnn, "create_layer", lambda desc, device, isa: contextlib.nullcontext(desc))
     monkeypatch.setattr(cudnn, "_contenders", contenders)
 
 
@@ -55,3 +56,9 @@ def test_the_other_cases_go_on_after_one_fails(capsys):
     rows = json.loads(output.out)["rows"]
     assert {row["case"] for row in rows} == {"bfloat16", "tf32", "float32", "depthwise", "fused"}
     assert (rows[0]["ms"], rows[0]["cudnn_ms"]) == pytest.approx((2, 3)) and "tf32-nchw failed" in output.err
+
+
+def test_a_wrong_result_is_marked_and_the_other_layers_are_still_timed(capsys):
+    assert main(["bench", "cudnn:tf32"]) == 1
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("tf32")]
+    assert len(rows) > 20 and "total" in rows[-1] and all(row.endswith("WRONG") for row in rows)

@@ -1,0 +1,59 @@
+"""`.ci/gpu`, in a made-up repository, and the compiling that its benchmark does ahead."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import convplan
+from convplan.bench import cudnn_cases
+from convplan.codegen.cuda import nvrtc
+from convplan.codegen.cuda.gpu import Gpu, open_gpu
+
+REAL_CUBIN = nvrtc.cubin
+FILES = {
+    "bin/python": f'#!/bin/sh\nexec {sys.executable} "$@"',
+    "bin/nproc": "#!/bin/sh\necho ${OMP_NUM_THREADS:-2}",  # as the real one does
+    "bin/compute-sanitizer": "#!/bin/sh\necho Device not supported; exit 255",
+    "convplan/__init__.py": "",
+    "convplan/__main__.py": "import sys; print(*sys.argv[2:], 'ran'); sys.exit('cudnn:first' in sys.argv)",
+    "tests/gpu/check_machine.py": "print('benchmarks: cudnn:first cudnn:second cudnn:third')",
+    "tests/gpu/conftest.py": "def pytest_addoption(parser): parser.addoption('--shard')",
+    "tests/gpu/test_broken.py": "import a_newer_pytorch",
+    "tests/gpu/test_sound.py": "import pytest\n@pytest.mark.card\ndef test_it(): pass",
+}
+
+
+def test_every_part_runs_and_reports_although_others_fail(tmp_path):
+    script = (Path(__file__).parents[2] / ".ci/gpu").read_text()
+    for name, text in (FILES | {".ci/gpu": script}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    path = os.pathsep.join([str(tmp_path / "bin"), str(Path(shutil.which("bash")).parent), os.defpath])
+    environment = {"PATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [tmp_path / ".ci/gpu", tmp_path / "results", "--batch", "8"]
+    assert subprocess.run(command, env=environment, capture_output=True).returncode == 1
+    report, verdicts = (tmp_path / "results").read_text().split("== verdicts\n")
+    passed = {line.partition(": ")[0]: ": passed" in line for line in verdicts.splitlines()}
+    assert {name for name in passed if passed[name]} == {"machine", "tests-1", "tests-2", "cudnn:second", "cudnn:third"}
+    assert {name for name in passed if not passed[name]} == {"imports", "cudnn:first", "memcheck", "racecheck"}
+    assert "No module named 'a_newer_pytorch'" in report
+    assert report.index("cudnn:second --batch 8 ran") < report.index("1 passed") < report.index("cudnn:third --batch 8")
+
+
+def test_layers_that_were_compiled_ahead_need_no_compiler(machine, monkeypatch):
+    geometries = "mb2ic64ih8oc64kh1", "mb2ic128ih8oc64kh1"
+    descriptors = [convplan.ConvDescriptor.parse(each, dtype="bfloat16") for each in geometries]
+    monkeypatch.setattr(cudnn_cases, "usable_cores", lambda: 2)
+    cudnn_cases.compile_ahead(descriptors, open_gpu().target, "sm_90a")
+    loaded = []
+    monkeypatch.setattr(nvrtc, "cubin", REAL_CUBIN)
+    monkeypatch.setattr(nvrtc, "compile_source", lambda *arguments: pytest.fail("NVRTC was called"))
+    monkeypatch.setattr(Gpu, "load", lambda gpu, cubin, names: loaded.append(cubin) or [0] * len(names))
+    for desc in descriptors:
+        convplan.create_layer(desc, device="cuda", isa="sm_90a")
+    assert [cubin[:4] for cubin in loaded] == [b"\x7fELF"] * 6
