@@ -135,6 +135,7 @@ class Gpu:
                 event = self.cupy.cuda.Event(disable_timing=True)
                 self.runtime.eventRecord(event.ptr, first)
                 self.runtime.streamWaitEvent(second, event.ptr)
+                del event  # while its card is current, or the runtime would make a context on another
 
     def is_capturing(self, stream: Any = None) -> bool:
         with self.current(stream) as handle:

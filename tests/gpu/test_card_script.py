@@ -34,9 +34,8 @@ def test_every_part_runs_and_reports_although_others_fail(tmp_path):
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     path = os.pathsep.join([str(tmp_path / "bin"), str(Path(shutil.which("bash")).parent), os.defpath])
-    environment = {"PATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [tmp_path / ".ci/gpu", tmp_path / "results", "--batch", "8"]
-    assert subprocess.run(command, env=environment, capture_output=True).returncode == 1
+    assert subprocess.run(command, env={"PATH": path}, capture_output=True).returncode == 1
     report, verdicts = (tmp_path / "results").read_text().split("== verdicts\n")
     passed = {line.partition(": ")[0]: ": passed" in line for line in verdicts.splitlines()}
     assert {name for name in passed if passed[name]} == {"machine", "tests-1", "tests-2", "cudnn:second", "cudnn:third"}
