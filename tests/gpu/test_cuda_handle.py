@@ -282,18 +282,19 @@ def test_cuda_grid_past_65535_blocks(cupy):
 @pytest.mark.parametrize(
     ("atom", "right", "wrong"),
     [
-        ("mma", "barrier();  // this step's", "//"),
-        ("mma", "barrier();  // the results will", "//"),
-        ("mma", "barrier();  // every result", "//"),
-        ("mma", "await_copies<AHEAD - 1>", "await_copies<AHEAD>"),
-        ("mma", "barrier();  // every result", "if (thread_index() < 32) barrier(); //"),
+        ("mma", "barrier();  // the next step's", "//"),
+        ("mma", "barrier_of<THREADS>();  // every result", "//"),
+        ("mma", "<AHEAD - 1>();\n                    barrier", "<AHEAD>(); barrier"),
+        ("mma", "barrier_of<THREADS>();  // every result", "if (thread_index() < 32) barrier(); //"),
         ("wgmma", "share_with_products();", ";"),
-        ("wgmma", "await_products<BEHIND>", "await_products<BEHIND + 1>"),
-        ("wgmma", "await_products<0>(), ", ""),
+        ("wgmma", "await_signal(Slots::free(slot), lap_before);", ";"),
+        ("wgmma", "arrive_after_copies(Slots::full", "arrive(Slots::full"),
+        ("wgmma", "await_products<1>", "await_products<2>"),
+        ("wgmma", "await_products<0>();", ";"),
     ],
 )
 def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monkeypatch, atom, right, wrong):
-    desc = ConvDescriptor((1, 32, 64), (64, 32, 13), padding=6, dtype="float16")  # the last step uses slot 0
+    desc = ConvDescriptor((1, 32, 64), (64, 32, 13), padding=6, dtype="float16")
     plan = tiled("fwd", "mma float16", (64, 64, 32), warp_rows=2, warp_columns=2, stages=3)
     if atom == "wgmma":
         plan = tiled("fwd", "wgmma float16", (64, 64, 64), stages=4)
@@ -304,7 +305,7 @@ def test_cuda_emulation_catches_missing_synchronisation(machine, compiler, monke
     monkeypatch.setattr(
         nvrtc, "cubin", lambda source, *_: compiler.build(source.replace('#include "gemm.cuh"', broken))
     )
-    with pytest.raises((AssertionError, RuntimeError), match=r"output after fwd|never reach a barrier|wgmma"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"output after fwd|wait for ever|wgmma"):
         check_exact(desc, "fwd", plan=plan)
 
 
