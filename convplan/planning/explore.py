@@ -53,9 +53,12 @@ def describe_target(isa: str, *, features: Collection[str] | None = None, **size
 def _checked_features(isa: str, features: Collection[str] | None, optional: tuple[str, ...]) -> tuple[str, ...]:
     if features is None:
         return optional
-    if features and not optional:
-        raise DescriptorError(f"features={shown(features)}, but {isa} has no optional ones; leave it out")
-    return some_of(features, "features", optional)
+    try:
+        return some_of(features, "features", optional)
+    except DescriptorError:
+        if optional:
+            raise
+        raise DescriptorError(f"features={shown(features)}, but {isa} has no optional ones; leave it out") from None
 
 
 def _checked_sizes(isa: str, sizes: Mapping[str, int], allowed: tuple[str, ...]) -> dict[str, Any]:

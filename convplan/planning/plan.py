@@ -27,10 +27,7 @@ class Plan:
     def __init__(self, passes: Mapping[str, Mapping[str, Any]]) -> None:
         if not isinstance(passes, Mapping) or not all(isinstance(knobs, Mapping) for knobs in passes.values()):
             raise DescriptorError(f"a plan maps pass names to mappings of knobs, not {shown(passes)}")
-        frozen = {
-            one_of(name, "pass_name", PASSES): tuple(sorted((str(knob), _frozen(knob, v)) for knob, v in knobs.items()))
-            for name, knobs in passes.items()
-        }
+        frozen = {one_of(name, "pass_name", PASSES): _frozen_knobs(knobs) for name, knobs in passes.items()}
         object.__setattr__(self, "_passes", tuple((name, frozen[name]) for name in PASSES if name in frozen))
 
     def __repr__(self) -> str:
@@ -75,8 +72,14 @@ class Plan:
         return {name: dict(knobs) for name, knobs in self._passes}
 
 
+def _frozen_knobs(knobs: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    by_name = {str(knob): _frozen(knob, value) for knob, value in knobs.items()}
+    return tuple(sorted(by_name.items()))
+
+
 def _frozen(knob: str, value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist") and not isinstance(value, type):  # an array, or one of NumPy's scalars
+        value = value.tolist()
     if isinstance(value, list | tuple) and all(isinstance(item, numbers.Integral) for item in value):
         return tuple(map(int, value))
     if not isinstance(value, bool | int | str):

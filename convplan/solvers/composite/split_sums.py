@@ -19,6 +19,7 @@ from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.layout import CHANNEL_BLOCK, Placement
+from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
 from convplan.problem.epilogue import Epilogue
 from convplan.solvers.base import CpuSolver
@@ -107,7 +108,7 @@ class SplitGather(CpuSolver[Any]):
         parts = knobs.sum_parts
         return [*self._child(parts).reasons(knobs), f"sums: in {parts} parts of the channels, which a stage adds up"]
 
-    @functools.cached_property
+    @cached_property
     def _possible_parts(self) -> list[int]:
         wide, weights = self.problem.wide.axes[1], self.problem.filter.axes[1]
         blocks, rest = divmod(wide.size, math.lcm(wide.block, weights.block))
