@@ -54,7 +54,8 @@ class PassPlanner:
         if not operation.has_float32_products:
             options = options._replace(precision="highest")
         self.operation, self.pass_name, self.options = operation, pass_name, options
-        self.target, self.threads, self.algorithm, self.constant_filter, self.input_density, *_ = options
+        self.target, self.threads, self.algorithm = options.target, options.threads, options.algorithm
+        self.constant_filter, self.input_density = options.constant_filter, options.input_density
         self.precision, self.reproducible = options.precision, options.reproducible
         self.is_empty = operation.batch == 0
         self.key = (SOURCE, operation.descriptor, pass_name, options)  # all that the plan depends on

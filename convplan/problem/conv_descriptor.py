@@ -179,13 +179,18 @@ class ConvDescriptor(Descriptor):
         return 2 * self.input_shape[0] * math.prod(pixels) * math.prod(self.filter_shape)
 
     def __repr__(self) -> str:
-        ones = (1,) * len(self.input_shape)
-        plain = ConvDescriptor(ones, ones)
-        changed = [f.name for f in fields(self)[2:] if getattr(self, f.name) != getattr(plain, f.name, None)]
+        changed = list(self._keywords())
         if any(name in _TYPES for name in changed):  # their defaults follow one another, so float32 needs saying too
             changed = [f.name for f in fields(self) if f.name in (*changed, *_TYPES)]
         keywords = "".join(f", {name}={getattr(self, name)!r}" for name in changed)
         return with_ranges(f"ConvDescriptor({self.input_shape}, {self.filter_shape}{keywords})", self)
+
+    def _keywords(self) -> dict[str, Any]:
+        """The attributes after the two shapes that differ from those of a layer without any keyword."""
+        ones = (1,) * len(self.input_shape)
+        plain = vars(ConvDescriptor(ones, ones))
+        values = {field.name: getattr(self, field.name) for field in fields(self)[2:]}
+        return {name: value for name, value in values.items() if value != plain.get(name)}
 
     @property
     def _reach(self) -> list[int]:

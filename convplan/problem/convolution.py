@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -49,10 +48,8 @@ class Convolution(Operation):
 
     def key(self) -> dict[str, Any]:
         """Defaults are left out, so that a later keyword changes no key."""
-        ones = (1,) * len(self.descriptor.input_shape)
-        defaults = vars(ConvDescriptor(ones, ones)) | {"input_shape": None, "filter_shape": None}
-        values = {field.name: getattr(self.descriptor, field.name) for field in dataclasses.fields(self.descriptor)}
-        return {name: value for name, value in values.items() if value != defaults.get(name)}
+        desc = self.descriptor
+        return {"input_shape": desc.input_shape, "filter_shape": desc.filter_shape, **desc._keywords()}
 
     @property
     def has_float32_products(self) -> bool:

@@ -29,7 +29,7 @@ def padded_position(position: Index, size: int, mode: str) -> Index:
     return position
 
 
-class AxisWindow(NamedTuple):
+class BlockWindow(NamedTuple):
     """A block of `points` along one axis, and the `tap` and source `position` that a contraction asks for."""
 
     walk: Walk
@@ -39,16 +39,16 @@ class AxisWindow(NamedTuple):
     group: Range | None = None  # if set, a point stands for this many neighbours, which are packed side by side
 
 
-def batch_window(images: Range) -> AxisWindow:
+def batch_window(images: Range) -> BlockWindow:
     """The batch as one more axis, which the filter does not move along."""
-    return AxisWindow(Walk(Axis.pointwise(MAX_EXTENT)), images, index(0), images.variable)
+    return BlockWindow(Walk(Axis.pointwise(MAX_EXTENT)), images, index(0), images.variable)
 
 
 def pack_windows(
     name: str,
     element: Element,
     read: Callable[..., Access],
-    windows: Sequence[AxisWindow],
+    windows: Sequence[BlockWindow],
     channels: tuple[Sequence[Range], Sequence[Range]],
     mode: str = "zeros",
     zero_point: Access | None = None,

@@ -58,11 +58,8 @@ class ExactAxis:
     most_terms = 1
 
     def __init__(self, desc: ExactResize, number: int) -> None:
-        self._inputs, self._outputs, self._line = (
-            desc.input_shape[2 + number],
-            desc.output_size[number],
-            desc.lines[number],
-        )
+        self._inputs, self._outputs = desc.input_shape[2 + number], desc.output_size[number]
+        self._line = desc.lines[number]
         self._table = Buffer(f"bounds{number}", FLOAT64, "shared", self._outputs)
 
     def terms(self, code: Recorder, result: Index) -> Iterator[WeightedSource]:

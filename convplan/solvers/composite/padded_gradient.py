@@ -61,7 +61,7 @@ def _for_padded_input(problem: Contraction) -> Contraction:
             f"bwd with padding_mode={problem.padding_mode!r} holds one padded image, and {shape} is far larger than "
             "the tensors; use less padding, or passes=('fwd', 'upd')"
         )
-    images = max(min(batch, images_per_round(math.prod(shape) * problem.total.size, _ROUND_BYTES)), 1)
+    images = min(batch, images_per_round(math.prod(shape) * problem.total.size, _ROUND_BYTES))
     axes = tuple(axis._replace(wide=axis.extent, pad=0, has_varying_pad=False) for axis in problem.axes)
     wide = blocked_view("padded_gradient", problem.total, (images, *shape), images)
     return replace(problem, wide=wide, batch=images, axes=axes, padding_mode="zeros", epilogue=Epilogue(problem.total))

@@ -131,7 +131,7 @@ def _in_groups(problem: Contraction, parts: int) -> Contraction:
     results = Placement(parts * room, 0, ((parts, part_blocks * summed.stride), *results.factors))
     summed = Placement(summed.size // parts, 0, ((part_blocks, summed.stride), *summed.factors[1:]))
     image = (parts * room, *(axis.size for axis in problem.narrow.axes[2:]))
-    images = max(1, min(typical(problem.batch), images_per_round(math.prod(image) * problem.total.size, _ROUND_BYTES)))
+    images = min(typical(problem.batch), images_per_round(math.prod(image) * problem.total.size, _ROUND_BYTES))
     return replace(
         problem,
         narrow=blocked_view("partial_results", problem.total, (images, *image), images),

@@ -159,6 +159,10 @@ class Costs:
         per_row = self.factors.row + self.factors.row_vector * width * self.target.vector_cycles
         return per_step, tiles * self.factors.tile + rows * per_row
 
+    def tallest(self, atom: Atom, width: int) -> int:
+        """The most rows that a tile of this width can have, if each row also needs a register for its address."""
+        return min(atom.tallest(self.target.registers, width), self.target.pointer_registers)
+
     def rows_without_registers(self, rows: int, height: int) -> int:
         """Rows from a table need an address register each. This is how many a tile lacks, up to four."""
         tallest = ceil_div(rows, ceil_div(rows, height))  # heights are balanced
@@ -243,7 +247,7 @@ class Costs:
         """
         rated = []
         for width in range(1, min(vectors, 8) + 1):
-            height = min(atom.tallest(self.target.registers, width + spare), self.target.pointer_registers, rows)
+            height = min(self.tallest(atom, width + spare), rows)
             if height >= 1:
                 per_step, _ = self.sweep(atom, rows, height, width + spare, shares_a)
                 rated.append((per_step * ceil_div(vectors, width), height, width))

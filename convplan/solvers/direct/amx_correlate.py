@@ -156,9 +156,8 @@ class AmxCorrelate(CpuSolver[AmxCorrelateKnobs]):
         return cycles, held
 
     def lower(self, knobs: AmxCorrelateKnobs) -> Program:
-        return _AmxCorrelateLowering(
-            self, self._operands(knobs.lanes, knobs.tile_width), knobs, IMAGES * self._per_image
-        ).program()
+        operands = self._operands(knobs.lanes, knobs.tile_width)
+        return _AmxCorrelateLowering(self, operands, knobs, IMAGES * self._per_image).program()
 
     def reasons(self, knobs: AmxCorrelateKnobs) -> list[str]:
         channels = self._operands(knobs.lanes, 1).channels
@@ -195,9 +194,7 @@ class _AmxCorrelateLowering:
         steps = ceil_div(runs, knobs.runs)
         self.item = FilterItem(operands.channels, self.tile, knobs.columns, knobs.chunk, knobs.parts, steps)
         self.runs = block("run", runs, knobs.runs, self.item.step.variable)
-        self.words = whole(
-            "word", self.atom.rows
-        )  # the words of a run; each holds the neighbouring pixels of one product
+        self.words = whole("word", self.atom.rows)  # of a run. Each holds the neighbouring pixels of one product
 
     def program(self) -> Program:
         item = self.item

@@ -82,7 +82,7 @@ class Correlate(CpuSolver[CorrelateKnobs]):
 
     def is_sensible(self, knobs: CorrelateKnobs) -> bool:
         operands = self._operands(knobs.lanes, knobs.tile_width)
-        tallest = min(operands.atom.tallest(self.target.registers, knobs.tile_width), self.target.pointer_registers)
+        tallest = self.costs.tallest(operands.atom, knobs.tile_width)
         fits = knobs.tile_height <= tallest and knobs.block[0] <= operands.sizes[0]
         return fits and math.prod(knobs.block) <= _LONGEST_SUM
 

@@ -136,17 +136,15 @@ class CorrelateOperands:
         return 0
 
     def _operand(self, view: View, gives_lanes: bool, step: int) -> ActivationOperand:
-        probe = self._probe
+        probe, factors = self._probe, self.costs.factors
         at = self.channels.along_at if gives_lanes else self.channels.other_at
         access = at(view, probe.place, 0, *probe.origin)
         converts = view.element != (self.atom.b if gives_lanes else self.atom.a)
         penalty = self.costs.stride_penalty(typical(view.axes[-1].stride) * view.element.size * step)
         if gives_lanes or self.lanes == "groups":  # it is loaded as vectors
-            penalty += probe.vector_penalty(self.costs.factors, access) + (
-                self.costs.factors.converted_vector if converts else 0
-            )
+            penalty += probe.vector_penalty(factors, access) + (factors.converted_vector if converts else 0)
             copy = probe.copy_kind(access, view, probe.lane)
         else:  # its elements are broadcast
-            penalty += self.costs.factors.converted_element if converts else 0
+            penalty += factors.converted_element if converts else 0
             copy = probe.copy_kind(access, view, probe.inner)
         return ActivationOperand(view, gives_lanes, in_place=self.atom.depth == 1, penalty=penalty, copy=copy)

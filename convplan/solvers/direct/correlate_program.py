@@ -22,7 +22,7 @@ from convplan.problem.contraction import Axis
 from convplan.solvers.common.fetching import lines_of, shared_by
 from convplan.solvers.common.filter_parts import FilterItem, PixelBlocks, Route
 from convplan.solvers.common.walks import Walk, runs
-from convplan.solvers.common.windows import AxisWindow, batch_window, pack_windows
+from convplan.solvers.common.windows import BlockWindow, batch_window, pack_windows
 from convplan.solvers.direct.correlate_operands import ActivationOperand, CorrelateKnobs, CorrelateOperands
 
 _FEW_PIECES = 9
@@ -135,11 +135,11 @@ class CorrelateLowering:
         at = self.channels.along_at if operand.gives_lanes else self.channels.other_at
         return [], at(operand.view, self.item.place, *(window.position for window in self._windows(walks)))
 
-    def _windows(self, walks: list[Walk]) -> list[AxisWindow]:
+    def _windows(self, walks: list[Walk]) -> list[BlockWindow]:
         windows = [batch_window(self.pixels[0])]
         for walk, pixels, taps in zip(walks, self.pixels[1:], self.item.taps, strict=True):
             tap = taps.variable if walk.axis.taps > 1 else index(0)
-            windows.append(AxisWindow(walk, pixels, tap, walk.position(pixels.variable, tap)))
+            windows.append(BlockWindow(walk, pixels, tap, walk.position(pixels.variable, tap)))
         return windows
 
     def _packed(self, name: str, operand: ActivationOperand, walks: list[Walk]) -> tuple[Map, Access]:

@@ -85,7 +85,7 @@ class Gather(CpuSolver[GatherKnobs]):
         require_choice("pack_filter", knobs.pack_filter, filter_modes)
         few_pieces = operands.pieces(knobs.skipped_axes)[-1] <= 4 * _MAX_LINE_PIECES
         require(few_pieces or not knobs.by_line, "a line has too many pieces; clear by_line")
-        meets_padding = any(walk.is_padded for walk in operands.walks[knobs.skipped_axes :])
+        meets_padding = operands.meets_padding(knobs.skipped_axes)
         in_place = operands.source_in_place and not (meets_padding and operands.atom.depth > 1)
         require(knobs.pack_source or not self.problem.prologue, "this source is activated in a copy; set pack_source")
         require(knobs.pack_source or in_place, "this source cannot be read in place; set pack_source")

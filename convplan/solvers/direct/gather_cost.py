@@ -167,7 +167,7 @@ class GatherCost:
             penalty += operands.filter_penalty
         if not knobs.pack_source and operands.walks[-1].step > 1:
             penalty += self.factors.gather_strided
-        if not knobs.pack_source and any(walk.is_padded for walk in operands.walks[knobs.skipped_axes :]):
+        if not knobs.pack_source and operands.meets_padding(knobs.skipped_axes):
             penalty += self.factors.gather_guarded_source
         if operands.lanes == "groups" and splits_lines(self.tile_channels * self.result.element.size):
             penalty += self.factors.gather_split_groups

@@ -91,6 +91,10 @@ class GatherOperands:
     def can_skip_padding(self) -> bool:
         return self.problem.padding_mode == "zeros" and all(walk.can_be_cut for walk in self.walks)
 
+    def meets_padding(self, skipped_axes: int) -> bool:
+        """Whether any tap falls in padding that is not skipped."""
+        return any(walk.is_padded for walk in self.walks[skipped_axes:])
+
     def filter_readers(self, knobs: GatherKnobs) -> int:
         """How many threads read each part of the filter."""
         pixel_blocks = count_blocks(self.sizes, knobs.block)

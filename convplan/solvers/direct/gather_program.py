@@ -34,6 +34,7 @@ from convplan.codegen.ir.program import IMAGES, Program, Stage, each_item
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.statements import Contract, Fetch, Loop, Map, Statement
 from convplan.codegen.ir.views import in_order_of, packed, period
+from convplan.layouts.elements import Element
 from convplan.layouts.layout import default_block
 from convplan.problem.passes import STANDARD_THREADS
 from convplan.solvers.common.blocking import stretched
@@ -41,7 +42,7 @@ from convplan.solvers.common.channels import ChannelIndex
 from convplan.solvers.common.fetching import fetching_together, lines_of
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.common.walks import Run, runs
-from convplan.solvers.common.windows import AxisWindow, batch_window, pack_windows
+from convplan.solvers.common.windows import BlockWindow, batch_window, pack_windows
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
 
 _BUSY_CYCLES = 160  # with more work than this for each cache line, the hardware prefetcher keeps up
@@ -142,11 +143,20 @@ class GatherLowering:
         """The columns of one contraction."""
         return ONCE if self._by_column else self.columns
 
-    def windows(self, axes: Sequence[Run]) -> list[AxisWindow]:
+    def pack_source(
+        self, element: Element, place: ChannelIndex, axes: Sequence[Run], spans: tuple[Sequence[Range], Sequence[Range]]
+    ) -> tuple[Map, Access]:
+        """`pack_windows` for this block of the source. `spans` go through the channels of `place`."""
+        channels, source = self.channels, self.operands.source
+
+        def read(*position: Index) -> Access:
+            return channels.other_at(source, place, *position).guarded(channels.other_is_stored(source, place))
+
         windows = [batch_window(self.images)]
         for walk, points, axis in zip(self.operands.walks, self.points, axes, strict=True):
-            windows.append(AxisWindow(walk, points, axis.tap, axis.source))
-        return windows
+            windows.append(BlockWindow(walk, points, axis.tap, axis.source))
+        mode, prologue = self.problem.padding_mode, partial(channels.prologue_at, place)
+        return pack_windows("source_block", element, read, windows, spans, mode, source.zero_point_at(), prologue)
 
     def nest(self, axes: Sequence[Run], rows: Sequence[Range]) -> Nest:
         source_copy, a = self._source(axes)
@@ -205,12 +215,7 @@ class GatherLowering:
             inner = whole("channel", default_block(operands.block, CACHE_LINE))
             spans = [self.blocks], [inner]
         place = self.place._replace(other=self.blocks.variable * operands.block + inner.variable)
-
-        def read(*position: Index) -> Access:
-            return channels.other_at(source, place, *position).guarded(channels.other_is_stored(source, place))
-
-        changes = self.problem.padding_mode, source.zero_point_at(), partial(channels.prologue_at, place)
-        copy, access = pack_windows("source_block", operands.atom.a, read, self.windows(axes), spans, *changes)
+        copy, access = self.pack_source(operands.atom.a, place, axes, spans)
         return [copy], access.where(assign([(inner.variable, self.inner.variable * operands.atom.depth)]))
 
     def _filter(self, axes: Sequence[Run]) -> tuple[list[Stage], list[Map], Access]:

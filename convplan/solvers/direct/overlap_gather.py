@@ -47,9 +47,8 @@ class OverlapGather(Gather):
 
     def estimate(self, knobs: GatherKnobs) -> Estimate:
         child, windows = super().estimate(knobs), self.problem.wide
-        adding = self.costs.copy(windows.elements, self.lanes, "straight")
-        if self._given.wide.axes[1].size > 1:
-            adding = self.costs.copy(windows.elements, 1, "scattered")
+        how = "scattered" if self._given.wide.axes[1].size > 1 else "straight"
+        adding = self.costs.copy(windows.elements, self.lanes, how)
         adding += self.costs.fetch(windows.bytes, windows.bytes) + self.costs.barrier(child.threads)
         return child._replace(copying=child.copying + adding).times(self._given.batch / self.problem.batch)
 
@@ -86,7 +85,7 @@ def _image_bytes(problem: Contraction) -> int:
 
 def _for_windows(problem: Contraction) -> Contraction:
     """The child problem, which computes the windows of a few images at a time, each in one run of memory."""
-    images = max(1, min(typical(problem.batch), images_per_round(_image_bytes(problem), _ROUND_BYTES)))
+    images = min(typical(problem.batch), images_per_round(_image_bytes(problem), _ROUND_BYTES))
     sizes = [images, *_window_sizes(problem)]
     batch, *points, channels = (Placement.plain(size, math.prod(sizes[i + 1 :])) for i, size in enumerate(sizes))
     last = problem.axes[-1]

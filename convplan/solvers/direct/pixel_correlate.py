@@ -28,7 +28,7 @@ from convplan.solvers.common.blocking import boxes, count_blocks, describe_block
 from convplan.solvers.common.channels import Channels
 from convplan.solvers.common.filter_parts import FilterItem, PixelBlocks
 from convplan.solvers.common.walks import Walk
-from convplan.solvers.common.windows import AxisWindow, batch_window, pack_windows
+from convplan.solvers.common.windows import BlockWindow, batch_window, pack_windows
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.pixels import objection, packing_cycles
 from convplan.solvers.knobs import require_block, require_count
@@ -74,7 +74,7 @@ class PixelCorrelate(CpuSolver[PixelCorrelateKnobs]):
 
     def candidates(self) -> Iterator[PixelCorrelateKnobs]:
         threads = self.costs.useful_threads(self.problem.products / self.lanes)
-        height = min(self.atom.tallest(self.target.registers, 1), self.target.pointer_registers)
+        height = self.costs.tallest(self.atom, 1)
         wishes = shares(math.prod(self.sizes), threads, 256, MAX_ROWS)
         for box in boxes(self.sizes, wishes, self.lanes):
             for parts in part_counts(threads, self.channels.groups, count_blocks(self.sizes, box)):
@@ -122,7 +122,7 @@ class PixelCorrelate(CpuSolver[PixelCorrelateKnobs]):
         windows = [batch_window(pixels[0])]
         for axis, points, tap in zip(problem.axes, pixels[1:], item.taps, strict=True):
             walk = Walk(axis)
-            windows.append(AxisWindow(walk, points, tap.variable, walk.position(points.variable, tap.variable)))
+            windows.append(BlockWindow(walk, points, tap.variable, walk.position(points.variable, tap.variable)))
 
         def read(*position: Index) -> Access:
             return channels.other_at(problem.wide, item.place, *position)

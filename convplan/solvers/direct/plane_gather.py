@@ -75,7 +75,7 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
     def candidates(self) -> Iterator[PlaneGatherKnobs]:
         threads = self.costs.useful_threads(self.problem.products / self.lanes / 2)
         for width in range(1, min(ceil_div(self.pixels, self.lanes), 5) + 1):
-            height = min(self.atom.tallest(self.target.registers, width), self.target.pointer_registers, self.results)
+            height = min(self.costs.tallest(self.atom, width), self.results)
             if height >= 1 and self._strip_bytes(width) <= self.costs.l2_room:
                 for parts in (1, threads, 2 * threads):
                     channels = min(round_up(ceil_div(self.results, parts), height), self.results, MAX_ROWS)
@@ -95,10 +95,8 @@ class PlaneGather(CpuSolver[PlaneGatherKnobs]):
             arithmetic += problem.batch * count * (per_step * self.steps * (1 + self._penalty(knobs, vectors)) + ends)
         footprint = problem.source.bytes + problem.destination.bytes + problem.filter.bytes
         packed_elements = problem.batch * self.pixels * self.steps * channel_blocks * problem.axes[0].stride
-        short_runs = 1 + costs.factors.plane_run * CACHE_LINE / (
-            width * self.target.vector_bytes
-        )  # too short to be fetched ahead
-        short_runs *= costs.splitting(width * self.target.vector_bytes)
+        run_bytes = width * self.target.vector_bytes  # too short to be fetched ahead
+        short_runs = (1 + costs.factors.plane_run * CACHE_LINE / run_bytes) * costs.splitting(run_bytes)
         copying = costs.copy(packed_elements, self.lanes, "straight")
         copying += costs.fetch(problem.source.bytes * channel_blocks * short_runs, footprint)
         traffic = costs.fetch(costs.factors.written * problem.destination.bytes * short_runs, footprint)

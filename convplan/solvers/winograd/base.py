@@ -1,4 +1,4 @@
-"""What the two Winograd solvers share: their register tiles, and the transform of an activation's input tiles."""
+"""What the Winograd solvers share: their register tiles, and the transform of an activation's input tiles."""
 
 from __future__ import annotations
 
@@ -156,8 +156,7 @@ class Winograd(CpuSolver[Knobs]):
         return step, ends + self.costs.factors.winograd_store_wait * accumulators * rows * width
 
     def fits_registers(self, knobs: Any) -> bool:
-        tallest = self.product_atom.tallest(self.target.registers, knobs.tile_width)
-        return bool(knobs.tile_height <= min(tallest, self.target.pointer_registers))
+        return bool(knobs.tile_height <= self.costs.tallest(self.product_atom, knobs.tile_width))
 
     def transform_crowding(self, private_bytes: int) -> float:
         """The slowdown of the transforms. Their scattered points miss L2 well before a work item's buffers fill it."""

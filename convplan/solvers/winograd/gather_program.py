@@ -98,14 +98,14 @@ class WinogradGatherLowering:
     def program(self) -> Program:
         point = self.tiling.point
         tile = self.tile
-        input_stages, inputs, a = self._inputs()
+        inputs, a = self._inputs()
+        input_stages = []
+        if self.input_items:  # shared inputs have a stage of their own
+            input_stages, inputs = [each_item("transform_inputs", self.input_items, inputs)], []
         filter_stages, filter_copy, weights, b = self._filter()
         spans = [point, self.columns, self.tiles, tile.vector, tile.lane]
         sums = packed("transformed_outputs", self.problem.total, "private", spans, point)
-        store = Store(sums)
-        if self.chunks.count != 1:
-            store = store.after(add_earlier(sums, self.chunks))
-        contract = self.contraction(a, b, store, self.inner)
+        contract = self.contraction(a, b, self.store_over_chunks(sums), self.inner)
         item = self.item([*inputs, *filter_copy], weights, Loop([self.points], [contract]), sums)
         stage = each_item("winograd", [self.tile_blocks, self.groups, self.channel_blocks], item)
         stages = [*filter_stages, *self._fetching(b.buffer), *input_stages, stage]
@@ -119,14 +119,21 @@ class WinogradGatherLowering:
             return [fetching_together(weights, weights.bytes, knobs.threads)]
         return []
 
+    def store_over_chunks(self, sums: Access) -> Store:
+        """The store that adds each chunk's products to those of the chunks before."""
+        return Store(sums) if self.chunks.count == 1 else Store(sums).after(add_earlier(sums, self.chunks))
+
+    def summed(self, steps: Range) -> list[Range]:
+        """The loops of one chunk's sum. They leave out the phases in which a point has no products."""
+        once_or_never = whole("has products", self.tiling.has_products(self.source_phase, self.result_phase))
+        return [self.blocks, once_or_never, steps]
+
     def contraction(self, a: Access, b: Access, store: Store, steps: Range) -> Contract:
         """The products of one point and chunk. `steps` go through a block."""
         point, ahead = self.tiling.point, 0
         if self.knobs.prefetch:  # the next column's panel or, if there is only one column, the next point's
             ahead = period(b, self.columns) or period(b, point)
-        once_or_never = whole("has products", self.tiling.has_products(self.source_phase, self.result_phase))
-        summed = [self.blocks, once_or_never, steps]
-        contract = Contract(self.tile, [self.tiles], self.columns, summed, a, b, store, prefetch=ahead)
+        contract = Contract(self.tile, [self.tiles], self.columns, self.summed(steps), a, b, store, prefetch=ahead)
         # Another core may hold the next point's inputs.
         if self.knobs.shared_images and not self.solver.target.has_few_fill_buffers:
             following = a.given(point.variable, point.variable + 1)
@@ -154,17 +161,14 @@ class WinogradGatherLowering:
         """The statements that check the taps of one column and block before they are transformed. None by default."""
         return []
 
-    def _inputs(self) -> tuple[list[Stage], list[Statement], Access]:
-        """The stage or the statements that transform the inputs, and how to read the result."""
+    def _inputs(self) -> tuple[list[Statement], Access]:
+        """The statements that transform the inputs, and how to read the result."""
         solver = self.solver
         point = self.tiling.point
         spans = [*self.input_items, point, self.blocks, self.tiles, solver.channel]
         to = packed("transformed_inputs", solver.atom.a, self.input_home, spans, point, self.blocks)
-        statements = self.transform_inputs(to)
         access = to.where(assign([(solver.channel.variable, self.inner.variable * solver.atom.depth)]))
-        if self.input_items:
-            return [each_item("transform_inputs", self.input_items, statements)], [], access
-        return [], statements, access
+        return self.transform_inputs(to), access
 
     def _filter(self) -> tuple[list[Stage], list[Statement], list[Statement], Access]:
         """The stage that transforms the filter, or else the statements per chunk and per slice; and how to read it."""
@@ -179,9 +183,8 @@ class WinogradGatherLowering:
         mixings = self.tiling.mixings("taps")
         if is_sliced:
             mixings[0] = mixings[0]._replace(outputs=Range(mixings[0].outputs.variable, index(1), self.slices.variable))
-        ahead = (
-            0 if copies or not self.solver.costs.is_worth_fetching(self.problem.filter) else period(source, self.blocks)
-        )
+        prefetches = not copies and self.solver.costs.is_worth_fetching(self.problem.filter)
+        ahead = period(source, self.blocks) if prefetches else 0
         transform = Transform(mixings, lanes.variable, source, Store(self.tiling.by_axis(to)), atom.b, prefetch=ahead)
         transforms = Loop([self.inner, self.tile.vector], [transform])
         each, screen, stages = [self.columns, self.blocks], self.screen_filter(source), []

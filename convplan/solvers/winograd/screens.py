@@ -119,9 +119,8 @@ class TileScreen(NamedTuple):
                 code.write(Store(witnesses), magnitude * self.spread)
                 peak.value = peak.value.apply("greater", magnitude)
             norms = code.cell(energy.apply("sqrt"))
-            for _ in code.when_all(
-                energy < _TINY
-            ):  # the energy may have underflowed, so every pixel counts as the largest
+            # A tiny energy may have underflowed, so every pixel counts as the largest.
+            for _ in code.when_all(energy < _TINY):
                 norms.value = peak.value * math.sqrt(math.prod(span.count.high for span in self.pixels))
             norm = norms.value.across("greater")
             for _ in code.when_all(norm.eq(0), holds=False):  # a tile of zeros is exact

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from convplan.codegen.ir.access import Access, Range, Store, add_earlier, block, whole
+from convplan.codegen.ir.access import Access, Range, Store, block, whole
 from convplan.codegen.ir.index import assign, ceil_div, index, minimum
 from convplan.codegen.ir.program import Program, Stage, each_item
 from convplan.codegen.ir.statements import MAX_ROWS, Contract, Either, Loop, Map, Statement
@@ -72,10 +72,8 @@ class _Lowering(ScreenedGatherLowering):
         runs = whole("run of tiles", ceil_div(self.round_tiles, self.knobs.multiplied_tiles))
         tiles = block("tile", self.round_tiles, self.knobs.multiplied_tiles, runs.variable)
         a = inputs.where(assign([(self.solver.channel.variable, self.inner.variable)]))
-        store = Store(sums).after(add_earlier(sums, self.chunks)) if self.chunks.count != 1 else Store(sums)
-        once_or_never = whole("has products", self.tiling.has_products(self.source_phase, self.result_phase))
         ahead = (period(b, self.columns) or period(b, self.chunks)) if self.knobs.prefetch else 0
-        summed = [self.blocks, once_or_never, self.inner]
+        summed, store = self.summed(self.inner), self.store_over_chunks(sums)
         contract = Contract(tile, [tiles], self.columns, summed, a, b, store, prefetch=ahead)
         # An unsafe part of the filter is left to the direct kernel, for all tiles.
         in_first_chunk = whole("in first chunk", 1 - minimum(self.chunks.variable, 1))

@@ -12,7 +12,7 @@ from convplan.codegen.ir.routine import Routine
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.ir.statements import INT16_PAIR, Contract, Scaling, Statement
 from convplan.codegen.ir.views import packed
-from convplan.codegen.targets.atoms import Atom, word_atom
+from convplan.codegen.targets.atoms import Atom
 from convplan.layouts.elements import FLOAT32, INT16
 from convplan.layouts.memo import cached_property
 from convplan.solvers.cost.estimate import Estimate
@@ -27,6 +27,7 @@ from convplan.solvers.words.scaling import (
     Columns,
     atom_of,
     in_pairs,
+    objection_to_target,
     scale_columns,
     scale_rows,
 )
@@ -73,10 +74,8 @@ class _Lowering(AttentionLowering):
     def _scaled(self, name: str, floats: Access, terms: Range) -> tuple[Routine, Range, Access, Access]:
         """What scales each query's `terms`, the range of their pairs, the integers and the norms."""
         pairs, member, source = in_pairs(floats, terms)
-        words, norms = (
-            packed(f"{name}_words", INT16_PAIR, "private", [pairs, *self.lanes]),
-            self.private(f"{name}_norms"),
-        )
+        words = packed(f"{name}_words", INT16_PAIR, "private", [pairs, *self.lanes])
+        norms = self.private(f"{name}_norms")
         columns = Columns([self.tile.vector], [pairs], member, self.tile.lane.variable, LARGE_NORM, UNIT)
         return scale_columns(columns, source, words, norms), pairs, words, norms
 
@@ -99,7 +98,7 @@ class WordAttention(AttentionSolver):
             return "precision is 'highest', or the operands are not float32"
         if self.descriptor.head_size > MOST_TERMS:
             return f"a head has more than {MOST_TERMS} channels"
-        return None if word_atom(self.target) else "the target has no dot product of 16-bit integers"
+        return objection_to_target(self.target)
 
     def estimate(self, knobs: AttentionKnobs) -> Estimate:
         floats, desc = super().estimate(knobs), self.descriptor

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from convplan.codegen.ir.access import Access, Guard, Range, variables, whole
 from convplan.codegen.ir.index import Index, assign, ravel, unravel
@@ -22,7 +21,6 @@ from convplan.solvers.common.blocking import even_size
 from convplan.solvers.common.channels import ChannelIndex
 from convplan.solvers.common.filter_home import FilterHome
 from convplan.solvers.common.walks import Run
-from convplan.solvers.common.windows import pack_windows
 from convplan.solvers.direct.gather import Gather
 from convplan.solvers.direct.gather_cost import GatherCost, ItemSizes
 from convplan.solvers.direct.gather_operands import GatherKnobs, GatherOperands
@@ -77,15 +75,9 @@ class _Lowering(GatherLowering):
 
     def _scaled_source(self, axes: Sequence[Run], panels: WordPanels) -> tuple[list[Statement], Access, Access]:
         """The statements that pack the source, how to read it, and how to read the norm of a row."""
-        channels, source = self.channels, self.operands.source
         block, channel = whole("packed block", self.knobs.chunk), whole("channel", BLOCK)
         place = self.place._replace(other=(self.blocks.start + block.variable) * BLOCK + channel.variable)
-
-        def read(*position: Index) -> Access:
-            return channels.other_at(source, place, *position).guarded(channels.other_is_stored(source, place))
-
-        changes = self.problem.padding_mode, None, partial(channels.prologue_at, place)
-        copy, floats = pack_windows("source_block", FLOAT32, read, self.windows(axes), ([], [block, channel]), *changes)
+        copy, floats = self.pack_source(FLOAT32, place, axes, ([], [block, channel]))
         copies, vectors = as_vectors(copy, channel.variable)
         first, length = assign([(block.variable, 0), (channel.variable, 0)]), self.knobs.chunk * BLOCK
         buffer = replace(floats.buffer, name="source_norms", size=floats.buffer.size // length)

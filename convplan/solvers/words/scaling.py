@@ -37,9 +37,11 @@ Place: TypeAlias = Mapping[Term, Index]
 
 
 def objection(problem: Contraction, target: CpuTarget) -> str | None:
-    """What rules out every solver of this package."""
-    if reason := problem.why_not_rounded("high"):
-        return reason
+    """What rules out every solver of a contraction in this package."""
+    return problem.why_not_rounded("high") or objection_to_target(target)
+
+
+def objection_to_target(target: CpuTarget) -> str | None:
     return None if word_atom(target) else "the target has no dot product of 16-bit integers"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from convplan.codegen.ir.access import Access, Guard, Home, Range, Store, variables, whole
 from convplan.codegen.ir.index import Index, assign
-from convplan.codegen.ir.program import Program, Stage, each_item
+from convplan.codegen.ir.program import Program, Stage
 from convplan.codegen.ir.statements import Contract, Scaling, Statement
 from convplan.codegen.ir.views import packed
 from convplan.codegen.targets.atoms import Atom
@@ -52,7 +52,7 @@ class _Lowering(WinogradGatherLowering):
             scaling=Scaling(self._norms, self._panels.norms(self._sum_at)),
         )
 
-    def _inputs(self) -> tuple[list[Stage], list[Statement], Access]:
+    def _inputs(self) -> tuple[list[Statement], Access]:
         point, channel, block = self.tiling.point, self.solver.channel, whole("scaled block", self.knobs.chunk)
         floats = packed(
             "transformed_inputs", FLOAT32, "private", [point, self.blocks, self.tiles, channel], point, self.blocks
@@ -62,11 +62,8 @@ class _Lowering(WinogradGatherLowering):
         to = packed("input_words", INT16, self.input_home, [*self.input_items, *self._rows, block, channel], point)
         balance = self._panels.balance(self.groups.variable, self.chunks.variable, block.variable, channel.variable)
         scale = scale_rows(self._rows, block, channel.variable, source, balance, to, self._norms)
-        statements = [*self.transform_inputs(floats), scale]
         access = to.where(assign([(block.variable, self.blocks.local), (channel.variable, 2 * self._pairs.variable)]))
-        if self.input_items:
-            return [each_item("transform_inputs", self.input_items, statements)], [], access
-        return [], statements, access
+        return [*self.transform_inputs(floats), scale], access
 
     def _filter(self) -> tuple[list[Stage], list[Statement], list[Statement], Access]:
         stages, _, _, floats = super()._filter()
