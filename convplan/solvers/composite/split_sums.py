@@ -19,6 +19,7 @@ from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import typical
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.layout import CHANNEL_BLOCK, Placement
+from convplan.layouts.memo import cached_property
 from convplan.problem.contraction import Contraction
 from convplan.problem.epilogue import Epilogue
 from convplan.solvers.base import CpuSolver
@@ -107,7 +108,7 @@ class SplitGather(CpuSolver[Any]):
         parts = knobs.sum_parts
         return [*self._child(parts).reasons(knobs), f"sums: in {parts} parts of the channels, which a stage adds up"]
 
-    @functools.cached_property
+    @cached_property
     def _possible_parts(self) -> list[int]:
         wide, weights = self.problem.wide.axes[1], self.problem.filter.axes[1]
         blocks, rest = divmod(wide.size, math.lcm(wide.block, weights.block))
@@ -130,7 +131,7 @@ def _in_groups(problem: Contraction, parts: int) -> Contraction:
     results = Placement(parts * room, 0, ((parts, part_blocks * summed.stride), *results.factors))
     summed = Placement(summed.size // parts, 0, ((part_blocks, summed.stride), *summed.factors[1:]))
     image = (parts * room, *(axis.size for axis in problem.narrow.axes[2:]))
-    images = max(1, min(typical(problem.batch), images_per_round(math.prod(image) * problem.total.size, _ROUND_BYTES)))
+    images = min(typical(problem.batch), images_per_round(math.prod(image) * problem.total.size, _ROUND_BYTES))
     return replace(
         problem,
         narrow=blocked_view("partial_results", problem.total, (images, *image), images),
