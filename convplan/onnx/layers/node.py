@@ -10,7 +10,8 @@ import onnx
 
 from convplan.execution.create import create_layer
 from convplan.execution.layer import Layer
-from convplan.layouts.errors import BindError, DescriptorError
+from convplan.layouts.checks import is_sequence
+from convplan.layouts.errors import BindError, DescriptorError, shown
 from convplan.memory.arrays import Array
 from convplan.onnx.reading.dataflow import is_convolution
 from convplan.onnx.reading.geometry import algorithm_of, geometry_of
@@ -106,15 +107,20 @@ def may_be_nonzero(zero_point: Any) -> bool:
 def _values(node: Any, inputs: Mapping[str, Any] | Sequence[Any]) -> dict[str, Array]:
     names = input_names(node)
     if not isinstance(inputs, Mapping):
+        if not is_sequence(inputs):
+            raise BindError(f"inputs={shown(inputs)} must be a list of arrays, or a dict of them by name")
         has_gaps = len(inputs) == len(node.input)  # it then has entries for the inputs that the node omits
         inputs = dict(zip(node.input if has_gaps else names.values(), inputs, strict=False))
     if missing := [name for name in names.values() if inputs.get(name) is None]:
         raise BindError(f"inputs lacks {', '.join(missing)}; give an array for each of {', '.join(names.values())}")
-    given = {name: inputs[source] for name, source in names.items()}
-    return {
-        name: onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
-        for name, value in given.items()
-    }
+    return {name: _array(source, inputs[source]) for name, source in names.items()}
+
+
+def _array(name: str, value: Any) -> Array:
+    try:
+        return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise BindError(f"the input {shown(name)} is no array ({error}); pass a NumPy array") from None
 
 
 def _spread(values: Mapping[str, Array], name: str, channels: int) -> Array:

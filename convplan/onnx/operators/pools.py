@@ -76,7 +76,10 @@ def _reduction(
     rank = len(x.shape)
     axes = {checked_axis(axis, rank) for axis in ([] if axes is None else site.integers(axes))}
     if not axes and noop_with_empty_axes:
-        return x
+        if reduce is not length:
+            return x
+        require_wide(x)
+        return site.elementwise(x, "abs")  # only the sum is skipped, and not the square or the root
     axes = axes or set(range(rank))
     found = reduce(site, x, axes)
     return found if keepdims else site.reshaped(found, [size for axis, size in enumerate(x.shape) if axis not in axes])

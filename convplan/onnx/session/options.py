@@ -102,6 +102,7 @@ class Canary:
         )
 
     def check(self, run_options: Any) -> None:
+        # Another thread may set `terminate` during the trial, which then fails for that reason.
         if not run_options.terminate and not self._is_untouched(run_options) and not run_options.terminate:
             raise UnsupportedError(
                 "a Session cannot honour add_active_adapter in run_options; feed its weights instead"

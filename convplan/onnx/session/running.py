@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -55,7 +56,8 @@ class Lane:
 
     def __init__(self) -> None:
         self.workspace = Workspace()
-        self.sized: dict[_Network, dict[Any, _SizedNetwork]] = {}
+        # Weak, so that an arrangement which the session drops takes its code and its weights with it.
+        self.sized = weakref.WeakKeyDictionary[_Network, dict[Any, _SizedNetwork]]()
         self.run_options: Any = None  # of the present call
 
 

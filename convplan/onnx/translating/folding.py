@@ -172,8 +172,6 @@ def _is_array(operand: Any) -> bool:
 
 
 def _items(operand: Any) -> Array:
-    if isinstance(operand, Filled):
-        return operand.number
     return operand.items if isinstance(operand, Numbers) else operand.astype(object)
 
 
