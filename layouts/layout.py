@@ -231,11 +231,11 @@ def _check_slice(layout: Layout, shape: tuple[int, ...], tag: _Tag) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def resolve(layout: Layout, shape: tuple[int, ...], family: str = ACTIVATION) -> Layout:
+def resolve(layout: Layout, shape: tuple[int, ...]) -> Layout:
     """Like `spelt_out`, but "channels_first" and "channels_last" stay words where no tag has the shape's rank."""
     if layout.tag in _WORDS and not 1 <= len(shape) - 2 <= MAX_RANK:
         return layout
-    return spelt_out(layout, shape, family)
+    return spelt_out(layout, shape, ACTIVATION)
 
 
 def with_rank(layout: Layout, rank: int) -> Layout:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from convplan.codegen.ir.index import ARITHMETIC, Index, Term, index, maximum, minimum, shared_term, without_remainders
+from convplan.codegen.ir.size_words import in_words
 from convplan.layouts.checks import MAX_EXTENT, whole_number
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.layouts.stored import stored
@@ -95,7 +96,7 @@ def _product(first: Index, second: Index) -> Index:
 def _division(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     """The quotient and the remainder."""
     if bounds(divisor)[0] < 1:
-        raise DescriptorError(f"a Size cannot be divided by {_in_words(divisor)}; a divisor must always be positive")
+        raise DescriptorError(f"a Size cannot be divided by {in_words(divisor)}; a divisor must always be positive")
     if divisor.terms and (lift := -bounds(dividend)[0]) > 0:  # a kernel divides only what is not negative
         quotient, remainder = divmod(dividend + divisor * lift, divisor)
         return quotient - lift, remainder
@@ -174,7 +175,7 @@ class Size(_IntToTypeCheckers):
         return _is_above_zero(self - other + 1, self, ">=", other)
 
     def __repr__(self) -> str:
-        return _in_words(self._expression)
+        return in_words(self._expression)
 
     def _state(self) -> dict[str, Any]:
         return {"formula": _formula(self._expression)}
@@ -413,29 +414,6 @@ def _parts(value: Any) -> Sequence[Any]:
     if isinstance(value, dict):
         return list(value.values())
     return [getattr(value, each.name) for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else ()
-
-
-def _in_words(expression: Index) -> str:
-    parts = [_term_in_words(term, weight) for term, weight in expression.terms.items()]
-    if expression.constant or not parts:
-        parts.append(str(expression.constant))
-    return " + ".join(parts).replace("+ -", "- ")
-
-
-def _term_in_words(term: Term, weight: int) -> str:
-    if term.operation == "size":
-        name, step = term.label.name, term.label.multiple_of
-        text, weight = (name, weight // step) if weight % step == 0 else (f"{name} // {step}", weight)
-    elif term.operation in ("min", "max"):
-        text = f"{term.operation}({', '.join(map(_in_words, term.operands))})"
-    else:
-        symbol = {"mul": " * ", "div": " // ", "mod": " % "}[term.operation]
-        text = symbol.join(map(_bracketed, map(_in_words, term.operands)))
-    return text if weight == 1 else f"{'-' if weight == -1 else f'{weight} * '}{_bracketed(text)}"
-
-
-def _bracketed(text: str) -> str:
-    return f"({text})" if " " in text or text.startswith("-") else text
 
 
 def _formula(expression: Index) -> tuple[Any, ...]:
