@@ -21,6 +21,7 @@ from convplan.workbench import experimenting, inspecting
 from convplan.workbench.baselines import BASELINES
 from convplan.workbench.suites import SUITES
 
+_ABOUT_THREADS = "default: every core that the process may use"
 _SOURCES = (
     "layers are a benchdnn string such as mb8ic64ih56oc64kh3ph1, a descriptor such as\n"
     "'Pool((8, 64, 56, 56), 2)', a file (a benchdnn list, an ONEDNN_VERBOSE log, a CSV table\n"
@@ -92,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     calibrate.add_argument(
         "--budget", type=float, default=170, metavar="SECONDS", help="total time; default: %(default)s"
     )
-    calibrate.add_argument("--threads", type=int, metavar="N", help="default: every core that the process may use")
+    calibrate.add_argument("--threads", type=int, metavar="N", help=_ABOUT_THREADS)
     calibrate.add_argument("--isa", help="default: the best of this machine")
     calibrate.add_argument("--no-save", action="store_true", help="only show how well the numbers fit")
     for command in (tune, calibrate):
@@ -135,11 +136,15 @@ def _compile_command(commands: Any) -> None:
         metavar="A,B",
         help="the target's optional extensions, or none; default: those that the model uses",
     )
-    add("--threads", type=int, metavar="N", help="default: every core that the process may use")
+    add("--threads", type=int, metavar="N", help=_ABOUT_THREADS)
+    _add_arithmetic(add)
+    add("--no-fallback", action="store_true", help="leave no node to ONNX Runtime, as --c never does")
+
+
+def _add_arithmetic(add: Callable[..., Any]) -> None:
     add("--algorithm", default="auto", choices=ALGORITHMS)
     add("--precision", default="highest", choices=PRECISIONS, help="how exact float32 products must be")
     add("--reproducible", action="store_true", help="the same bits for any threads and batch")
-    add("--no-fallback", action="store_true", help="leave no node to ONNX Runtime, as --c never does")
 
 
 def _command(commands: Any, name: str, about: str, run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
@@ -177,11 +182,9 @@ def _layer_command(
         about_threads = "default: every usable core. Several, such as 1,8,16,64, show how the speed grows with them"
         add("--threads", type=thread_counts, metavar="N[,N...]", help=about_threads)
     else:
-        add("--threads", type=int, metavar="N", help="default: every core that the process may use")
+        add("--threads", type=int, metavar="N", help=_ABOUT_THREADS)
     add("--isa", help="default: the best of this machine")
-    add("--algorithm", default="auto", choices=ALGORITHMS)
-    add("--precision", default="highest", choices=PRECISIONS, help="how exact float32 products must be")
-    add("--reproducible", action="store_true", help="the same bits for any threads and batch")
+    _add_arithmetic(add)
     add("--input-density", type=float, metavar="SHARE", help="share of non-zero inputs, for plans and test data")
     add("--heuristic", action="append", default=[], metavar="FILE:FUNCTION", help=f"or one of {', '.join(BASELINES)}")
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="change a knob of the heuristics' choice")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
@@ -50,6 +51,12 @@ class Harness:
         self.subject = name
         self.report.say(f"{name}, {self.machine}")
         self.report.begin([Column("value", "figure", 9, ".4g"), Column("unit", "", 3), Column("words", "of what", 0)])
+
+    def check(self, what: str, difference: float, limit: float) -> None:
+        """Fail the command, and say so, if a study's result is further than `limit` from its peer's, or is NaN."""
+        if not difference <= limit:
+            self.has_failed = True
+            warnings.warn(f"{what} is WRONG: it differs from its peer's by {difference:.1e}", stacklevel=2)
 
     def figure(self, what: str, value: float, unit: str = "x") -> None:
         """Report a study's figure. It is marked if any race of the study so far was disturbed."""

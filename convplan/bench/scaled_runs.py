@@ -54,7 +54,9 @@ def onnx_file(harness: Harness, source: str) -> Iterator[Subject]:
 
 
 def zoo_sessions(harness: Harness, source: str) -> Iterator[Subject]:
-    for name in _zoo_names(source):
+    from convplan.bench import zoo
+
+    for name in zoo.chosen([source.removeprefix("onnx:")]):
         model, feeds, _ = sessions.zoo_model(harness, name)
         yield _as_session(harness, name, model, feeds[0])
 
@@ -82,7 +84,7 @@ def torch_models(harness: Harness, source: str) -> Iterator[Subject]:
             lambda threads: {"pytorch": partial(on_threads, threads, eager)} if "pytorch" in harness.peers else {},
         )
 
-    for name in _zoo_names(source):
+    for name in zoo.chosen([source.removeprefix("torch:")]):
         model, shape = zoo.make(name)
         # PyTorch compiles again for each number of threads, and by default stops after eight.
         with torch._dynamo.config.patch(recompile_limit=256):
@@ -95,13 +97,6 @@ def torch_models(harness: Harness, source: str) -> Iterator[Subject]:
                 ways = torch_models.compiled(copy.deepcopy(model), False, **options), model
                 labels = torch_models.random_labels(model, x)
                 yield subject(f"{name}, training", *(torch_models.training_step(way, x, labels) for way in ways))
-
-
-def _zoo_names(source: str) -> list[str]:
-    from convplan.bench import zoo
-
-    name = source.partition(":")[2]
-    return list(zoo.MODELS) if name == "all" else [name]
 
 
 def _as_session(harness: Harness, name: str, model: Any, feeds: dict[str, Any]) -> Subject:

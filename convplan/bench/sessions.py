@@ -32,7 +32,7 @@ def run(harness: Harness, names: Sequence[str]) -> None:
     from convplan.onnx import Session
 
     dtype = _dtype(harness)
-    for name in zoo.MODELS if "all" in names else names:
+    for name in zoo.chosen(names):
         model, feeds, wanted = zoo_model(harness, name)
         runtimes = peers.onnx_runtimes(harness.peers, model, harness.threads, harness.options.precision)
         session = Session(model, threads=harness.threads, fallback=False, **given.arithmetic(harness.options))

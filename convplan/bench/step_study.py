@@ -35,7 +35,7 @@ def training_step(harness: Harness) -> None:
         theirs = functools.partial(_step, model, optimiser, x, torch.from_numpy(labels).long())
         ours = functools.partial(network.execute, "fwd")
         ours()
-        harness.has_failed |= abs(theirs() / loss.item() - 1) > 1e-4
+        harness.check(f"the loss of {name}", abs(loss.item() / theirs() - 1), 1e-4)
         turns = harness.race({"ours": ours, "theirs": theirs}, rounds=9).turns
         harness.figure(f"{name}: a step with Adam", np.median(turns["ours"]) * 1e3, "ms")
         harness.figure(f"{name}: over PyTorch, channels-last", timing.ratio(turns["theirs"], turns["ours"]))
@@ -64,12 +64,8 @@ def _as_network(model: Any, batch: int, threads: int) -> Network:
     states = {name: graph.state(name, each) for name, each in tensors.items()}
     x = graph.input("images", (batch, 3, _SIDE, _SIDE))
     for number, module in enumerate(model):
-        x = _layer(
-            graph,
-            x,
-            module,
-            {name: states[f"{number}.{name}"] for name in module.state_dict() if f"{number}.{name}" in states},
-        )
+        own = {name: states[f"{number}.{name}"] for name in module.state_dict() if f"{number}.{name}" in states}
+        x = _layer(graph, x, module, own)
     loss = training.cross_entropy(x, graph.input("labels", (batch,), "int32"))
     training.adam(loss, [states[name] for name, _ in model.named_parameters()])
     graph.output("loss", loss)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 import transformers
 
+from convplan.bench import peers
 from convplan.bench.harness import Harness
 from convplan.onnx import Session
 from convplan.streams.stream import Stream
@@ -44,17 +44,16 @@ MODELS: dict[str, tuple[Callable[[], Any], tuple[int, ...], int]] = {
 
 
 def streams(harness: Harness) -> None:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = harness.threads
     for name, (make, shape, axis) in MODELS.items():
         chunks = [np.random.default_rng(seed).standard_normal(shape, "float32") for seed in range(_CHUNKS)]
         signal = np.concatenate(chunks, axis)
         model = _exported(make(), signal, axis)
         stream = Session(model, threads=harness.threads).stream("time", chunk=shape[axis])
-        whole = functools.partial(onnxruntime.InferenceSession(model, options).run, None, {"x": signal})
+        whole = functools.partial(peers.on_onnx_runtime(model, harness.threads), {"x": signal})
         in_chunks = functools.partial(_streamed, stream, chunks)
         (wanted,) = whole()
-        harness.has_failed |= bool(np.linalg.norm(in_chunks() - wanted) > 1e-4 * np.linalg.norm(wanted))
+        difference = np.linalg.norm(in_chunks() - wanted) / (np.linalg.norm(wanted) or 1)
+        harness.check(f"the output of {name}", float(difference), 1e-4)
         turns = harness.race({"chunks": in_chunks, "whole": whole}, rounds=9).turns
         harness.figure(f"{name}: a chunk", np.median(turns["chunks"]) / _CHUNKS * 1e3, "ms")
         harness.figure(f"{name}: over ONNX Runtime's whole run", timing.ratio(turns["whole"], turns["chunks"]))

@@ -27,7 +27,7 @@ def run(harness: Harness, names: Sequence[str]) -> None:
     """--inference times only the frozen model. Otherwise fwd times all three ways, and bwd or upd a training step."""
     torch.set_num_threads(harness.threads)
     passes = given.passes(harness.options)
-    for name in zoo.MODELS if "all" in names else names:
+    for name in zoo.chosen(names):
         model, shape = zoo.make(name)
         if "fwd" in passes:
             harness.subject = f"{name}, inference"

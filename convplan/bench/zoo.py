@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -99,6 +99,10 @@ MODELS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "hifi-gan": (_vocoder, (64, 80)),
 }
 _CHOICES = f"use all, {', '.join(MODELS)}, or a Hugging Face image classifier as owner/name or ./folder"
+
+
+def chosen(names: Sequence[str]) -> Sequence[str]:
+    return list(MODELS) if "all" in names else names
 
 
 def make(name: str) -> tuple[Any, tuple[int, ...]]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from convplan.codegen.compiling.progress import show_progress
-from convplan.layouts.checks import flag
+from convplan.layouts.checks import flag, is_number
 from convplan.layouts.errors import ConvPlanError, DescriptorError, shown
 from convplan.layouts.stored import stored
 from convplan.memory.device import open_device
@@ -79,7 +78,7 @@ def tune(
 
 
 def checked_budget(budget: Any) -> float:
-    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 <= float(budget) < math.inf:
+    if isinstance(budget, bool) or not is_number(budget) or not 0 <= float(budget) < math.inf:
         raise DescriptorError(f"budget={shown(budget)} is not a time; give a number of seconds")
     return float(budget)
 

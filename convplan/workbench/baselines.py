@@ -90,22 +90,14 @@ def fastest(trials: Iterable[Trial]) -> dict[str, Any]:
     return best.plan.knobs(best.pass_name)
 
 
-def timed_draw(search: RandomSearch, decision: Decision) -> list[Trial]:
+def timed_draw(search: RandomSearch, decision: Decision, **keywords: Any) -> list[Trial]:
+    """`keywords` are those of `create_layer`. They say what a decision does not, such as which card to run on."""
     proposals = sorted(decision.candidates, key=repr)  # so that the estimates play no part
     drawn = random.Random(search.seed).sample(proposals, min(search.trials, len(proposals)))
-    on_gpu = not isinstance(decision.target, CpuTarget)
-    return measure(
-        decision.descriptor,
-        drawn,
-        decision.pass_name,
-        device="cuda" if on_gpu else "cpu",
-        isa=decision.target.isa,
-        threads=decision.threads,
-        constant_filter=decision.constant_filter,
-        input_density=decision.input_density,
-        precision=decision.precision,
-        reproducible=decision.reproducible,
-    )
+    names = ("threads", "constant_filter", "input_density", "precision", "reproducible")
+    known = {name: getattr(decision, name) for name in names}
+    known |= {"device": "cpu" if isinstance(decision.target, CpuTarget) else "cuda", "isa": decision.target.isa}
+    return measure(decision.descriptor, drawn, decision.pass_name, **known | keywords)
 
 
 def uncalibrated(decision: Decision) -> Mapping[str, Any]:

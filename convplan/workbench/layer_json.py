@@ -56,11 +56,12 @@ def _documents(text: str) -> Iterator[Any]:
 
 
 def _rows(document: Any) -> list[Any]:
-    if not isinstance(document, dict) or not (isinstance(document.get("rows"), list) or "descriptor" in document):
+    is_trial = isinstance(document, dict) and "descriptor" in document and "rows" not in document
+    if not is_trial and not (isinstance(document, dict) and isinstance(document.get("rows"), list)):
         raise DescriptorError(f"it is JSON without rows of layers; {_KINDS}")
-    known = report.FORMAT_VERSION if "rows" in document else trial_files.FORMAT_VERSION
+    known = trial_files.FORMAT_VERSION if is_trial else report.FORMAT_VERSION
     if str(version := document.get("version")) not in [str(each + 1) for each in range(known)]:
         raise DescriptorError(
             f"it has version {shown(version)} and this convplan reads up to {known}; upgrade convplan"
         )
-    return list(document.get("rows", [document]))
+    return [document] if is_trial else list(document["rows"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from convplan.layouts.errors import DescriptorError
 from convplan.tuning.other_programs import BUSY
@@ -138,6 +139,8 @@ def _first_passes(points: Sequence[Point]) -> list[Point]:
 def plot_regret(comparisons: Iterable[Comparison], file: File) -> None:
     """How much longer each heuristic's choice takes than the tuned plan. Of many layers, the worst are shown."""
     every = _listed(comparisons)
+    if any(each.regret.keys() != every[0].regret.keys() for each in every):
+        raise DescriptorError("these comparisons are of different heuristics; plot each experiment by itself")
     shown = sorted(every, key=lambda each: -_worst_regret(each))[:_MOST_LAYERS]
     title = "Regret"
     if len(shown) < len(every):
@@ -182,7 +185,9 @@ def _marked(title: str, is_disturbed: bool) -> str:
 
 
 def _listed(comparisons: Iterable[Comparison]) -> list[Comparison]:
-    found = list(comparisons)
+    found: list[Any] = list(comparisons) if isinstance(comparisons, Iterable) else [None]
+    if not all(isinstance(each, Comparison) for each in found):
+        raise DescriptorError("comparisons must be a list of Comparison, such as compare_heuristics yields")
     if not found:
         raise DescriptorError("there is nothing to plot; keep what compare_heuristics yields in a list")
     return found

@@ -104,6 +104,8 @@ class RegretExperiment:
         heuristics = heuristics or {}
         if not isinstance(heuristics, Mapping) or OURS in heuristics or not all(map(callable, heuristics.values())):
             raise DescriptorError(f"heuristics must map names other than {OURS!r} to functions")
+        for name in keywords.keys() & {"plan", "heuristic", "target"}:
+            raise DescriptorError(f"the heuristics choose the plans, on this machine, so there is no {name}= to give")
         self._rules: dict[str, Heuristic | None] = {OURS: None, **heuristics}
         self._budget, self._save, self._keywords = checked_budget(budget), save, keywords
         self._journal = None if resume is None else Journal(resume)
@@ -127,7 +129,7 @@ class RegretExperiment:
             # A result that was edited, or whose trials have another version's knobs, is measured again.
             with contextlib.suppress(KeyError, TypeError, ValueError, DescriptorError):
                 return self._comparison(layer, planner, result)
-        draws = {who: timed_draw(search, Decision(planner)) for who, search in searches.items()}
+        draws = {who: timed_draw(search, Decision(planner), **options) for who, search in searches.items()}
         plans |= {who: Plan({name: fastest(trials)}) for who, trials in draws.items()}
         result = self._measured(layer, plans, draws, options, progress)
         if self._journal:

@@ -71,7 +71,7 @@ class Report:
         self.show({**row, **shown})
         if self.style == "csv":
             writer = csv.writer(sys.stdout, lineterminator="\n")
-            if not self.rows:
+            if not self.rows or list(row) != list(self.rows[-1]):  # studies may differ in their columns
                 writer.writerow(row.keys())
             writer.writerow([csv_cell(value) for value in row.values()])
             sys.stdout.flush()

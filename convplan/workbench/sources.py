@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from convplan.codegen.ir.sizes import Sizes, ranges_in
-from convplan.layouts.checks import whole_number
+from convplan.layouts.checks import flag, whole_number
+from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.conv_roles import allowed_passes
@@ -28,13 +29,11 @@ from convplan.workbench.named_layer import (
     type_keywords,
     type_name,
 )
-from convplan.workbench.problems import read_descriptor
 from convplan.workbench.suites import SUITES
 
 MAX_LAYERS = 1_000_000  # the largest list of oneDNN 3.7 has 250,000
-_PRINTED = re.compile(
-    r"\s*(convplan\.)?[A-Za-z]+\s*\(\s*(input_shape\s*=\s*)?[(\[]"
-)  # unlike a title such as "VGG (16)"
+# A printed descriptor, and not a title such as "VGG (16)".
+_PRINTED = re.compile(r"\s*(convplan\.)?[A-Za-z]+\s*\(\s*(input_shape\s*=\s*)?[(\[]")
 
 
 def read_layers(
@@ -53,13 +52,16 @@ def read_layers(
     """
     if not isinstance(source, str | os.PathLike):
         raise DescriptorError(f"source={source!r:.60} must be the name of a suite or a file, or a benchdnn string")
+    if not isinstance(sizes, Mapping | None):
+        raise DescriptorError(f"sizes={shown(sizes)} must map the names of axes to their sizes")
+    transposed = None if transposed is None else flag(transposed, "transposed")
     text = os.fspath(source)
     if isinstance(source, str) and text.lower() in SUITES:
         layers = list(_suite(text.lower()))
     elif os.path.exists(text):
         layers = _file(Path(text), transposed, sizes)
     elif is_descriptor(text) and not re.search(r"\.[A-Za-z]+$", text):  # unlike "layers (1).csv"
-        layers = [NamedLayer(text.strip(), read_descriptor(text))]
+        layers = [NamedLayer(text.strip(), problems.read_descriptor(text))]
     elif problems.is_problem(text) and not re.search(r"[./\\]", text.partition('"')[0]):
         layers = [problems.read_problem(text, transposed)]
     else:
@@ -72,6 +74,8 @@ def read_layers(
     if batch is None and not dtype and not layout:
         return layers
     batch = None if batch is None else whole_number(batch, "batch", 1)
+    if dtype:
+        dtype = type_name(dtype) if isinstance(dtype, str) else element(dtype).name
     return [layer._replace(descriptor=_changed(layer.descriptor, batch, dtype, layout)) for layer in layers]
 
 
@@ -86,25 +90,35 @@ def _at_sizes(desc: Any, sizes: Mapping[str, int]) -> Any:
 
 
 def _changed(desc: Any, batch: int | None, dtype: str | None, layout: str | None) -> Any:
-    changes: dict[str, Any] = {name: layout for name in LAYOUTS if layout and hasattr(desc, name)}
-    is_retyped = dtype and type_name(str(dtype)) != desc.dtype
-    if is_retyped and isinstance(desc, ConvDescriptor):
-        kept = {name: getattr(desc, name) for name in ("padding_mode", "bias", "post_ops", *LAYOUTS)}
-        desc = ConvDescriptor(**geometry_of(desc), **kept, **type_keywords(str(dtype)))
-    elif is_retyped:
-        changes |= {name: None for name in ("output_dtype", "residual_dtype") if hasattr(desc, name)}
-        changes["dtype"] = type_name(str(dtype))
-    for name in ("input_shape", "residual_shape"):
-        shape = getattr(desc, name, None)
-        if batch and shape and shape[0] == desc.input_shape[0]:
-            changes[name] = (batch, *shape[1:])
+    changes: dict[str, Any] = {}
+    if dtype and dtype != desc.dtype:
+        if isinstance(desc, ConvDescriptor):
+            kept = {name: getattr(desc, name) for name in ("padding_mode", "bias", "post_ops", *LAYOUTS)}
+            desc = ConvDescriptor(**geometry_of(desc), **kept, **type_keywords(dtype))
+        else:
+            changes = {name: None for name in ("output_dtype", "residual_dtype") if hasattr(desc, name)}
+            changes["dtype"] = dtype
+    if layout:
+        names = [field.name for field in dataclasses.fields(desc) if field.name.endswith("_layout")]
+        changes |= {name: layout for name in names if getattr(desc, name) is not None}
+    if batch:
+        changes |= {name: (batch, *shape[1:]) for name, shape in _batched_shapes(desc).items()}
     return dataclasses.replace(desc, **changes)
+
+
+def _batched_shapes(desc: Any) -> dict[str, tuple[int, ...]]:
+    """The shapes that begin with the layer's batch, by their keywords."""
+    names = ["input_shape", "residual_shape", "key_shape", "value_shape", "mask_shape"]
+    if len(desc.input_shape) > 2:  # a product of plain matrices has its terms first
+        names.append("other_shape")
+    shapes = {name: getattr(desc, name, None) for name in names}
+    return {name: shape for name, shape in shapes.items() if shape and shape[0] == desc.input_shape[0]}
 
 
 def _suite(name: str) -> Iterator[NamedLayer]:
     for entry in SUITES[name].entries():
         if is_descriptor(entry.geometry):
-            yield NamedLayer(entry.name, read_descriptor(entry.geometry), entry.repeats)
+            yield NamedLayer(entry.name, problems.read_descriptor(entry.geometry), entry.repeats)
             continue
         batch = entry.batch or SUITES[name].batch
         desc = ConvDescriptor.parse(f"mb{batch}{entry.geometry}", transposed=entry.transposed)
@@ -166,4 +180,4 @@ def _descriptors(lines: list[str]) -> Iterator[NamedLayer]:
     for number, line in enumerate(lines, 1):
         if text := line.partition("#")[0].strip():
             with errors_at(f"line {number}"):
-                yield NamedLayer(text, read_descriptor(text))
+                yield NamedLayer(text, problems.read_descriptor(text))

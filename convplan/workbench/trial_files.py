@@ -25,10 +25,10 @@ FORMAT_VERSION = 2  # version 1 lacks the columns from `reproducible` on, and a 
 def write_trials(trials: Iterable[Trial], file: str | os.PathLike[str]) -> None:
     """Write the trials as CSV or as JSON lines, by whether the name ends in .csv or .jsonl. The file is replaced."""
     path = checked_file(file)
-    listed = list(trials) if isinstance(trials, Iterable) and not isinstance(trials, Trial) else [None]
-    if not all(isinstance(trial, Trial) for trial in listed):
+    listed: list[Any] = list(trials) if isinstance(trials, Iterable) else [None]
+    if not all(isinstance(trial, Trial) and trial.descriptor for trial in listed):
         raise DescriptorError("trials must be a list of Trial, such as measure returns, or a Tuning's trials")
-    rows = [trial_row(trial) for trial in listed if trial]
+    rows = [trial_row(trial) for trial in listed]
     try:
         with path.open("w", encoding="utf-8", newline="") as stream:
             if path.suffix.lower() == ".jsonl":
