@@ -1,5 +1,6 @@
-"""Corners of sessions and single nodes: an empty list of axes, dropped arrangements, and inputs that are no arrays."""
+"""Corners of sessions and single nodes: no axes, dropped arrangements, calibration, and inputs that are no arrays."""
 
+import dataclasses
 import gc
 import weakref
 
@@ -8,8 +9,10 @@ import onnx
 import pytest
 
 from convplan import BindError
+from convplan.codegen.targets.cpu import host_target
 from convplan.frontend.ranges import MOST_RANGES
 from convplan.onnx import Session, run_node
+from convplan.planning import calibrated
 
 
 def session_of(text):
@@ -33,6 +36,15 @@ def test_a_dropped_arrangement_frees_its_networks():
         networks.append(weakref.ref(session._main.arrangements[-1].pieces[0]))
     gc.collect()
     assert [each() is not None for each in networks] == [False] + [True] * MOST_RANGES
+
+
+def test_a_session_plans_with_the_saved_calibration_even_if_it_is_cached():
+    text = """model (float[2, 64, 28, 28] x, float[64, 64, 3, 3] w) => (float[2, 64, 28, 28] y) {
+        y = Conv<pads = [1, 1, 1, 1]>(x, w)
+    }"""
+    assert "winograd" in session_of(text).explain()
+    calibrated.save(dataclasses.replace(host_target(), fitted=(("transform_start", 1e5),)))
+    assert "winograd" not in session_of(text).explain()
 
 
 @pytest.mark.parametrize(("inputs", "words"), [(None, "must be a list"), ([[[1], [1, 2]], 1], "'x' is no array")])

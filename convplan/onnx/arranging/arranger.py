@@ -39,6 +39,7 @@ from convplan.onnx.session.image import (
 from convplan.onnx.session.ports import ModelInputs, shapes_in_words, shapes_of
 from convplan.onnx.translating.operands import Given
 from convplan.onnx.translating.translation import Refusal
+from convplan.planning.calibrated import calibrated
 
 
 class Arranger:
@@ -135,7 +136,7 @@ class Arranger:
         graphs = {piece: each.site.graph for piece, each in regions.items() if each.site.graph._outputs}
         settings = self._settings
         method = settings.algorithm, settings.precision, settings.reproducible
-        request = Request(settings.target or host_target(), settings.threads, *method)
+        request = Request(settings.target or calibrated(host_target()), settings.threads, *method)
         networks = dict(zip(graphs, network_images(list(graphs.values()), request, workshop), strict=True))
         ifs = {piece: self._branch_piece(piece, workshop) for piece in self._ifs()}
         within = {
