@@ -14,6 +14,7 @@ MOST_RANGES = 8  # in one cache. Each range holds machine code, and a network al
 MOST_SIZES = 16  # for which a region keeps its memory plan
 # Work is counted in arithmetic operations of one layer. It is not timed, so a program gives the same bits on every run.
 WORK_FOR_A_PLAN = 5 * 10**10
+GPU_SPEEDUP = 100  # a GPU does this many times as much in the time that compiling takes
 
 
 class Pattern:

@@ -23,7 +23,7 @@ from convplan.execution.binding import checked_addresses
 from convplan.execution.compiled_layer import kernel_entry
 from convplan.execution.garbage import note_passes_for_ranges
 from convplan.execution.zero_points import misfit
-from convplan.frontend.ranges import WORK_FOR_A_PLAN
+from convplan.frontend.ranges import GPU_SPEEDUP, WORK_FOR_A_PLAN
 from convplan.layouts.elements import Element
 from convplan.layouts.errors import BindError
 from convplan.memory.arrays import Array
@@ -41,7 +41,6 @@ _OWN_PLAN_AFTER = 5 * 10**9
 _OWN_SIZE_AFTER = WORK_FOR_A_PLAN  # half way there, a helper process starts to compile
 _PER_CALL = 5 * 10**6  # what the overhead of a call counts as
 _PER_ELEMENT = 20  # what reading or writing an element counts as
-_GPU_SPEEDUP = 100
 
 
 class _ThreadScratch(threading.local):
@@ -91,7 +90,7 @@ class CheckedCall:
         self._any_batch = repr((pass_name, sorted(options.items()), others, desc.input_shape[1:], ranges_in(desc)))
         self._key = f"{self._any_batch}{desc.input_shape[0]}"
         work = desc.flops + _PER_ELEMENT * (math.prod(desc.input_shape) + math.prod(desc.output_shape))
-        self.work = work // (1 if self._on_cpu else _GPU_SPEEDUP) + _PER_CALL  # that one call does
+        self.work = work // (1 if self._on_cpu else GPU_SPEEDUP) + _PER_CALL  # that one call does
         self._done = 0  # the work of all calls so far, the running one included
 
     def at(self, sizes: Sizes, arrays: Mapping[str, Any]) -> CheckedCall | None:

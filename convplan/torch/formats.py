@@ -16,8 +16,8 @@ from convplan.memory.strides import dense_strides, memory_order
 from convplan.torch import private
 from convplan.torch.geometry import Geometry
 
-_KERNELS_THAT_FOLLOW = ("Mkldnn", "MkldnnTranspose", "Cudnn", "CudnnTranspose")  # their operands' format
-_KERNELS_FOR_ONE_GROUP = ("Slow2d", "SlowDilated2d", "SlowTranspose2d")  # on a CPU these too, group by group
+_KERNELS_THAT_FOLLOW = ("Mkldnn", "MkldnnTranspose", "Cudnn")  # their operands' format
+_KERNELS_FOR_ONE_GROUP = ("Slow2d", "SlowDilated2d", "SlowTranspose2d")  # these too, group by group
 
 
 class ChannelsLast(NamedTuple):
@@ -93,7 +93,7 @@ def result_formats(x: Any, w: Any, output_shape: Sequence[int], geometry: Geomet
     image, weight = (form.contiguous(is_asked_for and kernel != "NnpackSpatial") for form in (image, weight))
     if kernel in _KERNELS_THAT_FOLLOW and x.dtype != torch.float64 and _either_looks_channels_last(image, weight):
         found = ChannelsLast(True, True, True)
-    elif kernel in _KERNELS_FOR_ONE_GROUP and x.is_cpu:
+    elif kernel in _KERNELS_FOR_ONE_GROUP:
         found = _group_by_group(kernel, image, weight, output_shape, geometry.groups)
     elif kernel == "NnpackSpatial":  # it borrows another kernel's gradients
         found = _group_by_group("SlowDilated2d", image, weight, output_shape, geometry.groups)._replace(output=False)
@@ -132,6 +132,8 @@ def _padding_is_channels_last(x: _Strided, geometry: Geometry) -> bool:
 
 
 def _kernel(x: Any, w: Any, padded_shape: Sequence[int], padding: Sequence[int], geometry: Geometry) -> str:
+    if x.is_cuda:  # cuDNN takes every channels-last layer, even a depthwise one, and no other kernel keeps that format
+        return "Cudnn" if torch.backends.cudnn.enabled and torch.backends.cudnn.is_available() else "Cuda"
     if free_unbacked_symbols((x, w)) or guard_or_false(x.numel() == 0):
         return "Mkldnn"  # there are no sizes to choose by, and this is the usual choice
     if any(isinstance(size, torch.SymInt) for size in x.shape) and _has_one_format_at_any_size(x, geometry):
@@ -146,7 +148,7 @@ def _kernel(x: Any, w: Any, padded_shape: Sequence[int], padding: Sequence[int],
 
 def _has_one_format_at_any_size(x: Any, geometry: Geometry) -> bool:
     """Small images get other kernels than oneDNN's, but these give activations the same format."""
-    is_usual = x.is_cpu and x.dtype == torch.float32 and x.dim() == 4 and geometry.groups == 1
+    is_usual = x.dtype == torch.float32 and x.dim() == 4 and geometry.groups == 1
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return bool(is_usual and not geometry.transposed and has_onednn)
 

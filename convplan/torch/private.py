@@ -14,12 +14,14 @@ import pkgutil
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
 from convplan.layouts.errors import UnsupportedError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 TESTED_VERSIONS = "2.13 and 2.14"
 _TRACING = threading.RLock()
@@ -64,6 +66,7 @@ INTERNAL_OPERATORS = {"prelu": _aten("prelu_kernel"), **{name: _aten(name) for n
 BATCH_NORM_IN_EVALUATION = _aten("native_batch_norm_legit_no_training")
 BATCH_NORM_WITHOUT_RUNNING_STATISTICS = _aten("native_batch_norm_legit", "no_stats")
 FLASH_ATTENTION = _aten("scaled_dot_product_flash_attention_for_cpu")
+ADD_TO_EACH = _aten("foreach_add_", "Scalar")
 COPIES_AND_CASTS = (_aten("to_copy"), torch.ops.aten.clone.default)
 
 # These return what Dynamo records for `F.pad`, `torch.utils.checkpoint.checkpoint` and `autograd.Function.apply`.
@@ -82,6 +85,12 @@ def is_transforming() -> bool:
         return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
     except AttributeError as error:
         raise _lacking("a convolution in eager mode", error.name) from None
+
+
+def constant_for_dynamo(function: F) -> F:
+    """Have Dynamo call `function` and not trace it. `torch.compiler.assume_constant_result` would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_observed(*tensors: Any) -> bool:
@@ -382,6 +391,11 @@ def over_batched_gradients(function: Callable[..., Sequence[Any]], gradients: Se
     plain = [reveal(each, level, count, 0) for each in gradients]
     results = [function(*(each[place] for each in plain)) for place in range(count)]
     return [hide(torch.stack(parts), 0, level) for parts in zip(*results, strict=True)]
+
+
+def without_autocast() -> Any:
+    """A context that turns autocast off on all devices."""
+    return _training("_C._DisableAutocast")()
 
 
 def saved_for_backward(tensor: Any) -> Any:

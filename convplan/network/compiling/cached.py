@@ -12,7 +12,7 @@ from convplan.layouts.errors import DescriptorError
 from convplan.memory.device import HOST, open_device
 from convplan.network.building.graph import Graph
 from convplan.network.compiling.request import Request, cache_key, constant_arrays
-from convplan.network.running.compiled import CompiledNetwork
+from convplan.network.running.compiled import Allocator, CompiledNetwork
 from convplan.network.running.image import NetworkImage
 from convplan.planning.decisions import Heuristic
 from convplan.planning.explore import chosen_target
@@ -20,8 +20,10 @@ from convplan.planning.layer_planner import checked_threads
 from convplan.problem.passes import ALGORITHMS, PRECISIONS
 
 
-def compile_network(graph: Graph, *, heuristic: Heuristic | None = None, **keywords: Any) -> CompiledNetwork:
-    """The keywords are those of `create_network`."""
+def compile_network(
+    graph: Graph, *, heuristic: Heuristic | None = None, allocate_constants: Allocator | None = None, **keywords: Any
+) -> CompiledNetwork:
+    """The keywords, but for `allocate_constants`, are those of `create_network`."""
     checked_graph(graph)
     opened, whole = open_device(keywords.get("device", "cpu")), checked_request(**keywords)
     flushes = bool(keywords.get("flush_subnormals"))
@@ -29,7 +31,7 @@ def compile_network(graph: Graph, *, heuristic: Heuristic | None = None, **keywo
     def load(request: Request) -> CompiledNetwork:
         # A GPU's kernels depend on how bound memory is aligned, so they are cached apart.
         image = (image_for_cpu if opened is HOST else _compiled)(graph, request, heuristic)
-        return CompiledNetwork(image, constant_arrays(graph), opened, flushes)
+        return CompiledNetwork(image, constant_arrays(graph), opened, flushes, allocate_constants)
 
     network = load(whole)
     if "bwd" in network.passes:

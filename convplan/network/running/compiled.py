@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from convplan.network.running.image import ConstantSource, Derivation, NetworkIm
 from convplan.network.running.network_pass import NetworkPass
 from convplan.problem.roles import roles_at
 
+Allocator: TypeAlias = Callable[[int], Memory]  # gives that many bytes on a GPU, in place of CuPy's pool
+
 _BYTE = np.dtype("uint8")
 _MOST_PARTIAL = 16  # sets of outputs whose bwd a network keeps
 
@@ -24,10 +27,17 @@ class CompiledNetwork:
     # For a network with bwd: compiles one that takes the gradients of only these outputs.
     compile_bwd: Callable[[frozenset[str]], CompiledNetwork]
 
-    def __init__(self, image: NetworkImage, arrays: Sequence[Array], device: Device, flushes: bool) -> None:
+    def __init__(
+        self,
+        image: NetworkImage,
+        arrays: Sequence[Array],
+        device: Device,
+        flushes: bool,
+        allocate: Allocator | None = None,
+    ) -> None:
         """`arrays` are the graph's constants, which the image refers to by number."""
         self.image, self.device, self.roles = image, device, image.roles
-        constants = loaded_constants(image, arrays, device)
+        self.constants = constants = loaded_constants(image, arrays, device, allocate=allocate)
         self.passes = {name: NetworkPass(each, constants, device, flushes) for name, each in image.passes.items()}
         self._general: CompiledNetwork | None = None  # the network that `at` was called on, if any
         self._partial: dict[frozenset[str], CompiledNetwork] = {}
@@ -55,7 +65,13 @@ class CompiledNetwork:
         return other
 
 
-def loaded_constants(image: NetworkImage, arrays: Sequence[Array], device: Device, runs_here: bool = True) -> Memory:
+def loaded_constants(
+    image: NetworkImage,
+    arrays: Sequence[Array],
+    device: Device,
+    runs_here: bool = True,
+    allocate: Allocator | None = None,
+) -> Memory:
     """All constants in their kernels' layouts. They share one allocation, which the system can give large pages."""
     on_host, loaded = HOST.allocate((image.constant_bytes,), _BYTE, zeroed=True), []
     for source, offset, destination, packing in image.constants:
@@ -68,7 +84,7 @@ def loaded_constants(image: NetworkImage, arrays: Sequence[Array], device: Devic
             HOST.copy(Copy(side, destination, None, image.threads), start, to)
     if device is HOST or not image.constant_bytes:
         return on_host
-    memory = device.allocate((image.constant_bytes,), _BYTE, zeroed=False)
+    memory = allocate(on_host.size) if allocate else device.allocate(on_host.shape, _BYTE, zeroed=False)
     transfer(HOST, address(on_host), device, address(memory), image.constant_bytes)
     return memory
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,18 +13,18 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from convplan.layouts.errors import UnsupportedError, shown
 from convplan.problem.descriptor import MAX_STRIDE, MAX_TAPS
-from convplan.torch import ops, private
+from convplan.torch import devices, ops, private
 from convplan.torch.algorithm import checked_algorithm, checked_flag, checked_precision, may_be_one_sided
 from convplan.torch.compile.runner import GraphRunner
-from convplan.torch.compile.symbolic import is_symbolic
+from convplan.torch.compile.symbolic import devices_of, is_symbolic
 from convplan.torch.compile.training import TrainingRunner, UnplannedError, replace_calls
 from convplan.torch.compile.unplanned import unplanned
 from convplan.torch.formats import looks_channels_last
-from convplan.torch.geometry import DEVICES, FLOATS, ArgumentError, Geometry, on_both_sides
+from convplan.torch.geometry import FLOATS, ArgumentError, Geometry, on_both_sides
 
 aten = torch.ops.aten
 
-_OPTIONS = ("algorithm", "precision", "reproducible", "freeze")
+_OPTIONS = ("algorithm", "precision", "reproducible", "freeze", "cuda_networks")
 _PADS = (
     aten.constant_pad_nd.default,
     aten.reflection_pad2d.default,
@@ -39,23 +38,32 @@ def compile_graph(
     graph_module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
 ) -> Any:
     """The entry point that PyTorch calls with each graph that Dynamo captures."""
-    algorithm, precision, reproducible, freeze = _checked_options(mode, options or {})
+    algorithm, precision, reproducible, freeze, cuda_networks = _checked_options(mode, options or {})
     places = private.parameter_and_buffer_places(graph_module, example_inputs)
     decompositions = {aten.convolution.default: _convolution}
-    set_algorithms = functools.partial(_set_algorithms, algorithm, precision, reproducible)
     replacements: dict[Any, Any] = {private.pad_function(): _pad}
     if reproducible:
         replacements[torch.nn.functional.instance_norm] = _instance_norm
+
+    def apply_options(graph: Any) -> None:
+        _set_algorithms(algorithm, precision, reproducible, graph)
+        for node in graph.nodes:
+            if objection := _objection_to_devices(devices_of([node, *node.all_input_nodes]), cuda_networks):
+                node.meta["falls_back"] = objection
+
     if private.records_gradients(graph_module):
+        used = [each.device for each in example_inputs if isinstance(each, torch.Tensor)]
+        if objection := _objection_to_devices(used, cuda_networks):
+            return unplanned(graph_module, algorithm, precision, reproducible, objection)
         module = torch.fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))  # since tracing edits it
         replace_calls(module, replacements)
         try:
-            return TrainingRunner(module, example_inputs, places, decompositions, set_algorithms)
+            return TrainingRunner(module, example_inputs, places, decompositions, apply_options)
         except UnplannedError as error:
             return unplanned(graph_module, algorithm, precision, reproducible, str(error))
 
     def compile_inference(module: Any) -> GraphRunner:
-        set_algorithms(module.graph)
+        apply_options(module.graph)
         module.recompile()
         inputs = enumerate(module.graph.find_nodes(op="placeholder"))
         return GraphRunner(module, [i for i, node in inputs if private.is_parameter_or_buffer(node, places)], freeze)
@@ -64,7 +72,7 @@ def compile_graph(
     return private.compile_ahead_of_time(graph_module, example_inputs, decompositions, compile_inference)
 
 
-def _checked_options(mode: Any, options: Any) -> tuple[str, str, bool, bool]:
+def _checked_options(mode: Any, options: Any) -> tuple[str, str, bool, bool, bool]:
     """Return the options' values, in the order of `_OPTIONS`. Dynamo guards on the deterministic mode."""
     valid = f"its options are {', '.join(_OPTIONS)}, as in options={{'freeze': True}}"
     if mode not in (None, "default"):
@@ -80,7 +88,12 @@ def _checked_options(mode: Any, options: Any) -> tuple[str, str, bool, bool]:
         checked_precision(options.get("precision", "highest")),
         checked_flag(options.get("reproducible", False), "the option reproducible") or is_deterministic,
         checked_flag(options.get("freeze", private.is_freezing()), "the option freeze"),
+        checked_flag(options.get("cuda_networks", False), "the option cuda_networks"),
     )
+
+
+def _objection_to_devices(used: Sequence[Any], cuda_networks: bool) -> str | None:
+    return next(filter(None, (devices.network_objection(device, cuda_networks) for device in used)), None)
 
 
 def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
@@ -123,7 +136,7 @@ def _geometry(
     x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
 ) -> Geometry | None:
     """Read the arguments of `aten.convolution`. None leaves the call to PyTorch, to run or to refuse."""
-    if x.dtype not in FLOATS or x.device.type not in DEVICES:
+    if x.dtype not in FLOATS or devices.objection(x.device):
         return None
     if guard_or_false(x.numel() == 0) or guard_or_false(w.numel() == 0):
         return None

@@ -100,7 +100,8 @@ class _InputsNode(torch.autograd.Function):
     def forward(ctx: Any, call: _ForwardCall, names: Sequence[str], *tensors: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.call, ctx.names = call, names
-        return torch.empty(0, device="cpu")
+        # On a GPU, autograd then runs `backward` on the stream of this call, and has other streams wait for that.
+        return torch.empty(0, device=tensors[0].device)
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> tuple[Any, ...]:

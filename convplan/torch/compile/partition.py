@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from convplan.network.building.graph import Graph
 from convplan.torch import ops, private
 from convplan.torch.compile import freezing
 from convplan.torch.compile.booleans import SELECTIONS
-from convplan.torch.compile.symbolic import TracedTensor, Unknown, is_number
+from convplan.torch.compile.symbolic import TracedTensor, Unknown, devices_of, is_number
 from convplan.torch.compile.translation import (
     BINARY_OPERATORS,
     TAKING_SIZES,
@@ -30,6 +31,7 @@ from convplan.torch.geometry import FLOATS
 aten = torch.ops.aten
 
 _WEIGHTS_ALONE = "it reads only parameters and buffers"
+_PRODUCTS = (aten.mm.default, aten.bmm.default)
 
 
 def partition_aten(graph: Any, weights: Collection[Any], frozen: Collection[Any]) -> tuple[list[Any], dict[Any, str]]:
@@ -52,7 +54,15 @@ def partition_aten(graph: Any, weights: Collection[Any], frozen: Collection[Any]
         return None if any(node.target is ops.conv for node in group) else NO_CONVOLUTION
 
     parts = partition(read_graph, reasons, objection, has_effects)
-    return [each for part in parts for each in (part if part[0] in reasons else [part])], reasons
+    return [each for part in parts for each in (part if part[0] in reasons else _by_device(part))], reasons
+
+
+def _by_device(nodes: Sequence[Any]) -> list[list[Any]]:
+    """A network runs on one device. A copy between devices falls back, so these parts do not read each other."""
+    parts = defaultdict(list)
+    for node in nodes:
+        parts[devices_of([node])[0]].append(node)
+    return list(parts.values())
 
 
 def returned(tensor: Any) -> Any:
@@ -91,18 +101,20 @@ def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reaso
         return "it is both returned and read, and the caller may ask for its gradient"
     if node.target is operator.getitem:
         return reasons.get(node.args[0], None if node.args[0].op == "call_function" else "it is no tensor's")
-    if node in frozen or (node in derived and node.target is not aten.t.default):
+    if node in frozen or (node in derived and not _is_part_of_its_reader(node)):
         return _WEIGHTS_ALONE
-    if node.target not in TRANSLATIONS:
-        return "convplan lacks it"
     if "falls_back" in node.meta:
         return str(node.meta["falls_back"])
+    if node.target not in TRANSLATIONS:
+        return "convplan lacks it"
     if not node.users:
         return "only its effect on buffers is wanted"
     if node.target is aten.addmm.default and node.args[-1] not in derived:
         return "neither factor is a weight"
     if node.target is aten.mm.default:
         node.meta["has_weight"] = node.args[-1] in derived
+    if node.target in _PRODUCTS and not node.meta.get("has_weight") and _is_on_card(node):
+        return "on a GPU, convplan's products of two activations use no tensor cores"
     numbers = [each for each in node.all_input_nodes if is_number(each)]
     traced = private.leaves([each.meta.get("val") for each in (node, *node.all_input_nodes) if each not in numbers])
     if numbers and node.target not in TAKING_SIZES:
@@ -111,12 +123,23 @@ def _why_not(node: Any, derived: Collection[Any], frozen: Collection[Any], reaso
     if is_unknown or any(isinstance(each, TracedTensor) and not each.is_understood for each in traced):
         return "its sizes depend on data, or change in a way that convplan cannot follow"
     if not all(_is_plain(tensor) for tensor in traced):
-        return "its tensors are not all dense and on the CPU"
+        return "its tensors are not all dense"
+    if len(devices_of([node, *node.all_input_nodes])) > 1:
+        return "its tensors are on several devices"
     return _try_alone(node)
 
 
+def _is_part_of_its_reader(node: Any) -> bool:
+    """Whether a network also takes this step from a weight. On a GPU, each of autocast's casts would be a launch."""
+    return node.target is aten.t.default or (node.target in private.COPIES_AND_CASTS and _is_on_card(node))
+
+
+def _is_on_card(node: Any) -> bool:
+    return any(device.type == "cuda" for device in devices_of([node]))
+
+
 def _is_plain(tensor: Any) -> bool:
-    return isinstance(tensor, torch.Tensor | TracedTensor) and tensor.is_cpu and tensor.layout == torch.strided
+    return isinstance(tensor, torch.Tensor | TracedTensor) and tensor.layout == torch.strided
 
 
 def _try_alone(node: Any) -> str | None:

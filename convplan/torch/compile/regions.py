@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import threading
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -19,23 +18,25 @@ from convplan.memory.strides import dense_strides, has_strides, runs_along_chann
 from convplan.network.building.graph import Graph, Value
 from convplan.network.compiling.cached import compile_network
 from convplan.network.running.compiled import CompiledNetwork
-from convplan.network.running.workspace import Workspace
 from convplan.torch import ops, private
 from convplan.torch.compile.partition import is_dense, outermost_first
-from convplan.torch.compile.symbolic import at_typical_sizes, is_number, numbers_in
+from convplan.torch.compile.symbolic import at_typical_sizes, devices_of, is_number, numbers_in
 from convplan.torch.compile.translation import AtenSite, as_operand, stored_type
+from convplan.torch.compile.workspaces import SharedWorkspace
 from convplan.torch.formats import result_formats
 from convplan.torch.geometry import Geometry, layout_word
 
 _MOST_NETWORKS = 4  # for one region and range. They differ in the gradients that are wanted
+_LINEAR_LAYERS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 class TensorForm(NamedTuple):
-    """The shape, strides and type that a network expects of a PyTorch tensor."""
+    """The shape, strides, type and device that a network expects of a PyTorch tensor."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: Any
+    device: Any
 
     @property
     def layout(self) -> str:
@@ -43,19 +44,20 @@ class TensorForm(NamedTuple):
         return layout_word(self.strides != dense_strides(self.shape, channels_last=False))
 
     def at(self, sizes: Sizes) -> TensorForm:
-        return TensorForm(sizes.all_of(self.shape), sizes.all_of(self.strides), self.dtype)
+        return TensorForm(sizes.all_of(self.shape), sizes.all_of(self.strides), self.dtype, self.device)
 
     def empty(self) -> Any:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
     def fitted(self, tensor: Any) -> Any:
         """Return `tensor`, or a copy of it in this form, so that kernels can read it without a check."""
-        fits = (tensor.shape, tensor.stride(), tensor.dtype) == self or self._differs_in_unused_strides(tensor)
-        is_readable = fits and tensor.is_cpu and not tensor.is_neg() and not private.is_zero_tensor(tensor)
+        form = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        fits = form == self or self._differs_in_unused_strides(tensor)
+        is_readable = fits and not tensor.is_neg() and not private.is_zero_tensor(tensor)
         return tensor if is_readable and ops.TENSORS.address(tensor, "a tensor") else self.empty().copy_(tensor)
 
     def _differs_in_unused_strides(self, tensor: Any) -> bool:
-        if (tensor.shape, tensor.dtype) != (self.shape, self.dtype):
+        if (tensor.shape, tensor.dtype, tensor.device) != (self.shape, self.dtype, self.device):
             return False
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, tensor.stride(), strict=True))
 
@@ -67,6 +69,7 @@ class AtenRegion:
         own = set(nodes)
         operands = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in own)
         self.nodes = nodes
+        (self.device,) = devices_of(nodes)
         self.operands = list(operands)
         tensors = [node for node in operands if not is_number(node)]
         self.inputs = [node for node in tensors if node not in frozen]
@@ -90,7 +93,8 @@ class AtenRegion:
     def gradient_forms(self) -> dict[str, TensorForm]:
         return dict(zip(self.input_names, map(_gradient_form, self.inputs), strict=True))
 
-    def graph(self, constants: Mapping[Any, Any], trained: Sequence[bool]) -> Graph:
+    def graph(self, constants: Mapping[Any, Any], trained: Sequence[bool], in_tf32: Collection[Any]) -> Graph:
+        """`in_tf32` are the operators whose products may be as inexact as TF32."""
         graph, values = Graph(), dict[Any, Any]()
         for node, name, form, is_trained in zip(self.inputs, self.input_names, self.input_forms, trained, strict=True):
             gradient: Any = (
@@ -101,28 +105,19 @@ class AtenRegion:
         for node in self.constants:
             tensor = constants[node].detach().resolve_neg()
             ops.TENSORS.address(tensor, node.name)  # raises if there is no memory to read
-            stored = tensor.float() if tensor.dtype == torch.bool else tensor
+            stored = (tensor.float() if tensor.dtype == torch.bool else tensor).cpu()
             values[node] = as_operand(
                 graph.constant(np.atleast_1d(ops.TENSORS.bindable(stored)), stored_type(stored)), tensor
             )
         for node in self.nodes:
-            values[node] = AtenSite(graph, node).translate(values.__getitem__)
+            site = AtenSite(graph, node)
+            if node.target in in_tf32 and site.precision == "highest":
+                site.precision = "high"
+            values[node] = site.translate(values.__getitem__)
         for node, name, form in zip(self.outputs, self.output_names, self.output_forms, strict=True):
             result = logic.as_bytes(AtenSite(graph, node), values[node]) if form.dtype == torch.bool else values[node]
             _name_output(graph, name, result, form)
         return graph
-
-
-class SharedWorkspace:
-    """The workspace that all of a model's networks share. Calls take turns."""
-
-    def __init__(self) -> None:
-        self._lock, self._workspace = threading.Lock(), Workspace()
-
-    def run(self, network: CompiledNetwork, pass_name: str, tensors: Mapping[str, Any]) -> None:
-        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        with self._lock, ops.TENSORS.at_work(None):
-            self._workspace.run(network.passes[pass_name], addresses)
 
 
 class BoundRegion:
@@ -133,6 +128,7 @@ class BoundRegion:
         self.region, self.workspace = region, workspace
         self._networks: dict[Any, CompiledNetwork] = {}
         self._constants = constants
+        self._in_tf32 = operators_in_tf32() if region.device.type == "cuda" else ()
         self._nothing_trained = (False,) * len(region.inputs)
         self._general: Any = None  # the bound region of which this is one size, if it is
         self.sizes = Sizes()
@@ -160,14 +156,19 @@ class BoundRegion:
         """Return the network, compiling it on first use. `trained` says which inputs want a gradient."""
         network = self._networks.get(trained)
         if network is None:
-            if self._general:
-                network = self._general.network(trained).at(self.sizes)
-            else:
-                graph, threads = self.region.graph(self._constants, trained), torch.get_num_threads()
-                network = compile_network(graph, threads=threads, reproducible=is_reproducible(self.region.nodes))
+            network = self._general.network(trained).at(self.sizes) if self._general else self._compiled(trained)
             self._networks = with_latest(self._networks, trained, network, _MOST_NETWORKS)
         self.latest = network
         return network
+
+    def _compiled(self, trained: tuple[bool, ...]) -> CompiledNetwork:
+        return compile_network(
+            self.region.graph(self._constants, trained, self._in_tf32),
+            device=str(self.region.device),
+            threads=torch.get_num_threads(),
+            reproducible=is_reproducible(self.region.nodes),
+            allocate_constants=self.workspace.allocate_constants,
+        )
 
     def forward(self, network: CompiledNetwork, inputs: Sequence[Any], **more: Any) -> list[Any]:
         region = self.region
@@ -187,14 +188,20 @@ def is_reproducible(nodes: Iterable[Any]) -> bool:
     return any(node.meta.get("reproducible") for node in nodes)
 
 
+def operators_in_tf32() -> tuple[Any, ...]:
+    """The operators that PyTorch would now run in TF32 on a GPU. Convolutions and linear layers each have a flag."""
+    found = (ops.conv,) if torch.backends.cudnn.conv.fp32_precision == "tf32" else ()
+    return (*found, *_LINEAR_LAYERS) if torch.backends.cuda.matmul.fp32_precision == "tf32" else found
+
+
 def form_of(traced: Any) -> TensorForm:
-    return TensorForm(tuple(traced.shape), tuple(traced.stride()), traced.dtype)
+    return TensorForm(tuple(traced.shape), tuple(traced.stride()), traced.dtype, traced.device)
 
 
 def _input_form(traced: Any) -> TensorForm:
     shape = tuple(traced.shape)
     channels_last = len(shape) > 2 and runs_along_channels(*map(Sizes().all_of, (shape, traced.stride())))
-    return TensorForm(shape, dense_strides(shape, channels_last), traced.dtype)
+    return TensorForm(shape, dense_strides(shape, channels_last), traced.dtype, traced.device)
 
 
 def _output_form(traced: Any) -> TensorForm:

@@ -12,8 +12,8 @@ import torch
 
 from convplan.codegen.ir.sizes import Sizes
 from convplan.frontend.ranges import RangeCache
-from convplan.torch.compile import explanation
-from convplan.torch.compile.regions import BoundRegion, is_reproducible
+from convplan.torch import explanation
+from convplan.torch.compile.regions import BoundRegion, is_reproducible, operators_in_tf32
 from convplan.torch.compile.stitching import StitchedGraph
 from convplan.torch.compile.symbolic import Symbols, has_symbolic_sizes
 
@@ -57,8 +57,9 @@ class GraphRunner:
         self._ranges.add(lengths, graph)
         kept = [each for _, each in self._ranges.entries]
         for bound, _ in list(self._models.values()):
-            for key in [key for key in bound if key[0] not in kept]:
-                bound.pop(key, None)
+            for key, regions in list(bound.items()):
+                if key[0] not in kept and not any(region.workspace.is_captured for region in regions):
+                    bound.pop(key, None)
         return graph, Sizes()
 
     def _add_range(self, symbols: Symbols, values: Sequence[Any]) -> tuple[StitchedGraph, Sizes]:
@@ -70,7 +71,8 @@ class GraphRunner:
     def _run(self, graph: StitchedGraph, sizes: Sizes, values: Sequence[Any]) -> Any:
         bound = self._regions_of_model(values)
         # A forked child starts anew: another thread may have been in the middle of a call.
-        key = graph, os.getpid(), torch.get_num_threads()
+        # Dynamo has no guard on cuDNN's flag for TF32, so each call reads it.
+        key = graph, os.getpid(), operators_in_tf32() if graph.uses_card else (), torch.get_num_threads()
         if key not in bound:
             bound[key] = graph.bind(values, self.region_type)
         regions = [region.at(sizes) for region in bound[key]] if sizes.given else bound[key]

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from convplan.codegen.ir.sizes import Sizes
+from convplan.frontend.ranges import GPU_SPEEDUP
 from convplan.layouts.memo import cached_property
 from convplan.torch import ops
 from convplan.torch.compile import freezing
 from convplan.torch.compile.partition import has_effects, partition_aten
-from convplan.torch.compile.regions import AtenRegion, BoundRegion, SharedWorkspace
+from convplan.torch.compile.regions import AtenRegion, BoundRegion
 from convplan.torch.compile.symbolic import is_number, size_in_run
+from convplan.torch.compile.workspaces import workspace_on
 
 
 class StitchedGraph:
@@ -32,6 +34,7 @@ class StitchedGraph:
         self._module = module
         self._order = [AtenRegion(each, frozen) if isinstance(each, list) else each for each in order]
         self._regions = [each for each in self._order if isinstance(each, AtenRegion)]
+        self.uses_card = any(region.device.type == "cuda" for region in self._regions)
         self.forward, self._kept = self._stitched()
         sized = [node for region in self._regions for node in (*region.operands, *region.nodes)]
         sized += [node for node in graph.nodes if node.target is size_in_run and node.name in self._kept]
@@ -39,20 +42,22 @@ class StitchedGraph:
 
     @cached_property
     def work(self) -> int:
-        """The operations of its average convolution, as a formula of the sizes."""
+        """The operations of its average convolution, as a formula of the sizes. A GPU's count for less."""
         convolutions = [node for region in self._regions for node in region.nodes if node.target is ops.conv]
         total = sum(
             2 * node.meta["val"].numel() * math.prod(node.args[1].meta["val"].shape[1:]) for node in convolutions
         )
-        return total // max(len(convolutions), 1)
+        return total // (max(len(convolutions), 1) * (GPU_SPEEDUP if self.uses_card else 1))
 
     def bind(self, inputs: Sequence[Any], region_type: type[BoundRegion]) -> list[BoundRegion]:
         """Bind the regions to the model whose weights are among `inputs`. `forward` takes the result first."""
-        workspace, found = SharedWorkspace(), []
+        workspaces = {device: workspace_on(device) for device in {region.device for region in self._regions}}
+        found = []
         values = freezing.evaluate(self._module, [node for each in self._regions for node in each.constants], inputs)
         for region in self._regions:
             # Detached, they do not keep the model's parameters, and so its networks, alive.
-            found.append(region_type(region, workspace, {node: values[node].detach() for node in region.constants}))
+            constants = {node: values[node].detach() for node in region.constants}
+            found.append(region_type(region, workspaces[region.device], constants))
         return found
 
     def describe(self, regions: Sequence[BoundRegion]) -> str:

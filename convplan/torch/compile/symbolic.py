@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,7 @@ class TracedTensor:
     strides: tuple[Any, ...]
     offset: Any
     dtype: Any
-    is_cpu: bool
+    device: Any
     layout: Any
 
     @property
@@ -76,7 +76,8 @@ def at_typical_sizes(traced: Any) -> Any:
     """Return a real tensor of the typical sizes, for PyTorch's functions that look only at shapes and strides."""
     if not isinstance(traced, TracedTensor):
         return traced
-    return torch.empty_strided(*map(Sizes().all_of, (traced.shape, traced.strides)), dtype=traced.dtype, device="cpu")
+    shape, strides = map(Sizes().all_of, (traced.shape, traced.strides))
+    return torch.empty_strided(shape, strides, dtype=traced.dtype, device=traced.device)
 
 
 def size_in_run() -> None:
@@ -86,6 +87,12 @@ def size_in_run() -> None:
 def is_number(node: Any) -> bool:
     """Whether a node is a size, or is computed from sizes alone."""
     return isinstance(node.meta.get("val"), int | Size | Unknown)
+
+
+def devices_of(nodes: Iterable[Any]) -> list[Any]:
+    """The devices of these nodes' tensors, each once."""
+    traced = private.leaves([node.meta.get("val") for node in nodes])
+    return list(dict.fromkeys(each.device for each in traced if isinstance(each, torch.Tensor | TracedTensor)))
 
 
 def numbers_in(arguments: Any) -> Any:
@@ -193,7 +200,7 @@ class _Converter:
         if not isinstance(value, torch.Tensor):
             return Unknown() if self.size(value) is None else self.size(value)
         shape, strides = (tuple(map(self.size, each)) for each in (value.shape, value.stride()))
-        return TracedTensor(shape, strides, self.size(value.storage_offset()), value.dtype, value.is_cpu, value.layout)
+        return TracedTensor(shape, strides, self.size(value.storage_offset()), value.dtype, value.device, value.layout)
 
     def size(self, value: Any) -> Any:
         """Convert one of PyTorch's sizes to an `int` or a `Size`, or to None if it is neither."""

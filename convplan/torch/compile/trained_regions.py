@@ -10,15 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from convplan.codegen.ir.index import round_up
 from convplan.memory.arrays import Array, allocate
 from convplan.network.building.graph import SAVED
 from convplan.network.running.compiled import CompiledNetwork
 from convplan.torch import private
 from convplan.torch.compile.history import with_history
-from convplan.torch.compile.regions import AtenRegion, BoundRegion, SharedWorkspace, TensorForm, form_of
+from convplan.torch.compile.regions import AtenRegion, BoundRegion, TensorForm, form_of
+from convplan.torch.compile.workspaces import SharedWorkspace
 
 _regions: weakref.WeakValueDictionary[int, TrainedRegion] = weakref.WeakValueDictionary()  # all, by their ids
-_signatures: weakref.WeakKeyDictionary[CompiledNetwork, Array] = weakref.WeakKeyDictionary()
+_signatures: weakref.WeakKeyDictionary[CompiledNetwork, int] = weakref.WeakKeyDictionary()
+_signed_on_card: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by storage. To read one would wait
+_SIGNATURE_BYTES = 8
 
 
 def release_spare_memory() -> None:
@@ -75,34 +79,44 @@ class TrainedRegion(BoundRegion):
             return dict(zip(forms, private.over_batched_gradients(run, list(of_outputs.values())), strict=True))
 
     def _new_saved(self, network: CompiledNetwork) -> Any:
-        """Allocate the tensor for what fwd saves. Its memory is reused once it dies, as fresh pages are slow to touch.
+        """Allocate the tensor for what fwd saves, which ends with the network's signature.
 
         It holds bytes, which a hook that compresses floats leaves alone.
         """
-        role, signature = network.roles[SAVED], _signature(network)
-        size = role.shape[0] * role.element.size + len(signature)
+        role, device = network.roles[SAVED], self.region.device
+        size = round_up(role.shape[0] * role.element.size, _SIGNATURE_BYTES) + _SIGNATURE_BYTES
+        if device.type == "cpu":
+            saved = self._spare_bytes(size)
+        else:
+            saved = torch.empty(size, dtype=torch.uint8, device=device)
+            _signed_on_card[saved.untyped_storage()] = _signature(network)
+        saved[-_SIGNATURE_BYTES:].view(torch.int64).fill_(_signature(network))
+        return saved
+
+    def _spare_bytes(self, size: int) -> Any:
+        """A tensor on the host whose memory is reused once it dies, as fresh pages are slow to touch."""
         memory = self._spare.pop("latest", None)
         if memory is None or memory.size < size:
             memory = allocate((size,), np.dtype("uint8"), zeroed=False)
         lent = memory[:size]
-        lent[-len(signature) :] = signature
         weakref.finalize(lent, self._spare.update, latest=memory).atexit = False
         return torch.from_numpy(lent)
 
 
-def _signature(network: CompiledNetwork) -> Array:
-    """Some bytes that differ between networks which lay out what they save in different ways."""
+def _signature(network: CompiledNetwork) -> int:
+    """A number that differs between networks which lay out what they save in different ways."""
     if network not in _signatures:
         sizes = network.passes["fwd"].sizes
-        layout = tuple((sizes.of(offset), tag) for offset, tag in network.image.saved_layout)
-        _signatures[network] = np.array([hash(layout)], "int64").view("uint8")
+        _signatures[network] = hash(tuple((sizes.of(offset), tag) for offset, tag in network.image.saved_layout))
     return _signatures[network]
 
 
 def _check_saved(saved: Any, network: CompiledNetwork) -> None:
     """Refuse data that another network saved. A checkpoint calls the model again, perhaps after a new trace."""
-    signature = _signature(network)
-    if not np.array_equal(saved.numpy()[-len(signature) :], signature):
+    signature = _signed_on_card.get(saved.untyped_storage())
+    if signature is None:
+        signature = saved[-_SIGNATURE_BYTES:].clone().view(torch.int64).item()  # a hook's tensor may be unaligned
+    if signature != _signature(network):
         raise RuntimeError(
             "what the convplan back end saved for backward has been changed by a hook, or recomputed by another "
             "graph; compile a checkpointed block with dynamic=True or dynamic=False, and have hooks keep uint8 intact"

@@ -16,7 +16,7 @@ from convplan.torch.compile.runner import GraphRunner
 from convplan.torch.compile.stitching import StitchedGraph
 from convplan.torch.compile.symbolic import has_symbolic_sizes
 from convplan.torch.compile.trained_regions import TrainedRegion, release_spare_memory
-from convplan.torch.compile.translation import FOR_INFERENCE
+from convplan.torch.compile.translation import FOR_INFERENCE, TRANSLATIONS
 
 aten = torch.ops.aten
 
@@ -45,13 +45,14 @@ class TrainingRunner(GraphRunner):
             example_inputs = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         tensors = [each for each in example_inputs if not isinstance(each, int | torch.SymInt)]  # the others are sizes
         plain = torch.Tensor, torch.nn.Parameter, private.fake_tensor_type()
-        if not all(type(each) in plain and each.is_cpu for each in tensors):
-            raise UnplannedError("its inputs are not all plain tensors on the CPU")
+        if not all(type(each) in plain for each in tensors):
+            raise UnplannedError("its inputs are not all plain tensors")
         replace_calls(module, replacements)
         try:
             traced = private.trace(torch.func.functionalize(module), example_inputs, decompositions)
         except RuntimeError as error:  # if the model is at fault, the usual tracer will say so
             raise UnplannedError(f"its forward pass cannot be traced alone ({error})") from None
+        _replace_cudnn_norms(traced.graph)
         _check_operators(traced.graph)
         traced.recompile()
         if lacks_derivatives(traced, example_inputs):
@@ -64,8 +65,10 @@ class TrainingRunner(GraphRunner):
         mark_overwritable(traced.graph, rehearsal.is_saved)
         _cut_at_results(traced.graph, rehearsal.is_trained)
         _count_first(traced.graph)
+        _count_together(traced.graph)
         for node in traced.graph.nodes:
-            if node.target in FOR_INFERENCE or getattr(node.meta.get("val"), "dtype", None) == torch.bool:
+            is_logic = node.target in TRANSLATIONS and getattr(node.meta.get("val"), "dtype", None) == torch.bool
+            if is_logic or node.target in FOR_INFERENCE:
                 node.meta["falls_back"] = "convplan has it only for inference"
         edit(traced.graph)
         traced.recompile()
@@ -73,7 +76,7 @@ class TrainingRunner(GraphRunner):
         self._latest: StitchedGraph | None = None
 
     def __call__(self, *values: Any) -> Any:
-        with torch.autocast("cpu", enabled=False):  # its casts are already in the graph
+        with private.without_autocast():  # its casts are already in the graph
             return super().__call__(*values)
 
     def _run(self, graph: StitchedGraph, sizes: Sizes, values: Sequence[Any]) -> Any:
@@ -101,6 +104,14 @@ def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = 
     return torch.nn.functional.dropout(input, p, training, inplace)
 
 
+def _replace_cudnn_norms(graph: Any) -> None:
+    """On a GPU, PyTorch traces cuDNN's batch norm. That differs only by a fourth result, which cuDNN alone reads."""
+    for node in graph.find_nodes(op="call_function", target=aten.cudnn_batch_norm.default):
+        for reserve in [user for user in node.users if user.args[1] == 3]:
+            graph.erase_node(reserve)
+        node.target, node.meta["val"] = aten.native_batch_norm.default, node.meta["val"][:3]
+
+
 def _cut_at_results(graph: Any, is_trained: Sequence[bool]) -> None:
     """Cut networks at returned tensors, so that hooks, `retain_grad` and `grad` see the paths that start there."""
     for node in dict.fromkeys(itertools.compress(private.leaves(graph.output_node().args[0]), is_trained)):
@@ -125,6 +136,21 @@ def _count_first(graph: Any) -> None:
             if count is not first:
                 first.prepend(count)
             count.append(write)
+
+
+def _count_together(graph: Any) -> None:
+    """Add 1 to all those counters in one call. On a GPU, each batch norm's counter would cost two launches."""
+    counters = []
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        counter, count = write.args[:2]
+        adds_one = count.target is aten.add.Tensor and count.args == (counter, 1) and not count.kwargs
+        if adds_one and set(counter.users) == {count, write} and set(count.users) == {write} and not write.users:
+            counters.append(counter)
+            graph.erase_node(write)
+            graph.erase_node(count)
+    if counters:
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            graph.call_function(private.ADD_TO_EACH, (counters, 1)).meta["falls_back"] = "it counts batches"
 
 
 def _check_operators(graph: Any) -> None:

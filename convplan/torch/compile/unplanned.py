@@ -12,9 +12,8 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from convplan.torch import ops, private
+from convplan.torch import explanation, ops, private
 from convplan.torch.algorithm import may_be_one_sided
-from convplan.torch.compile import explanation
 from convplan.torch.compile.history import not_differentiable
 from convplan.torch.eager import functional
 from convplan.torch.geometry import Geometry

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from convplan.torch import ops, private
+from convplan.torch import devices, explanation, ops, private
 from convplan.torch.algorithm import checked_algorithm, checked_flag, checked_precision
 from convplan.torch.eager import shortcuts
 from convplan.torch.geometry import FLOATS, ArgumentError, Geometry, on_both_sides
@@ -50,7 +50,7 @@ def takes(input: Any, weight: Any, bias: Any) -> bool:
         and _is_plain(weight)
         and (bias is None or isinstance(bias, torch.Tensor))
         and input.dtype in FLOATS
-        and (input.is_cpu or input.is_cuda)
+        and (input.is_cpu or _takes_device(input.device))
         and not private.is_transforming()
         and not torch.jit.is_tracing()
         and not torch.compiler.is_exporting()
@@ -59,6 +59,13 @@ def takes(input: Any, weight: Any, bias: Any) -> bool:
 
 def are_whole(values: Sequence[Any]) -> bool:
     return all(type(value) is int or isinstance(value, np.integer | torch.SymInt) for value in values)
+
+
+def _takes_device(device: Any) -> bool:
+    objection = devices.objection(device)
+    if objection and not torch.compiler.is_compiling():
+        explanation.note_objection(objection)
+    return not objection
 
 
 def _is_plain(tensor: Any) -> bool:

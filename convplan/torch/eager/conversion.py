@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
-from convplan.layouts.errors import ConvPlanError, DescriptorError
-from convplan.memory.device import open_device
+from convplan.layouts.errors import DescriptorError
+from convplan.torch import devices
 from convplan.torch.algorithm import checked_algorithm, checked_flag, checked_precision
 from convplan.torch.eager import subclasses
 from convplan.torch.eager.modules import REPLACEMENTS, allow_quantisation
@@ -67,6 +67,8 @@ def unconverted(model: Any) -> dict[str, str]:
         subclass = subclasses.converted_from(parametrize.type_before_parametrizations(module))
         if not _is_ours(module):
             reasons[name] = _objection(module) or "convert has not been called on it"
+        elif objection := _objection_to_device(module):  # it was moved there after `convert`
+            reasons[name] = objection
         elif subclass and (function := subclasses.own_convolution(subclass)):
             reasons[name] = f"{_full_name(subclass)} is converted, but also calls {function} itself"
     return reasons
@@ -110,12 +112,13 @@ def _objection(module: Any) -> str | None:
     for parameter in module.parameters():
         if parameter.dtype not in FLOATS:
             return f"its parameters have type {parameter.dtype}"
-        if not parameter.is_meta:
-            try:
-                open_device(str(parameter.device))
-            except ConvPlanError as error:
-                return str(error)
-    return None
+    return _objection_to_device(module)
+
+
+def _objection_to_device(module: Any) -> str | None:
+    """Parameters on the meta device have yet to get their real one."""
+    objections = [devices.objection(each.device) for each in module.parameters() if not each.is_meta]
+    return next(filter(None, objections), None)
 
 
 def _objection_to_class(kind: type) -> str | None:
