@@ -1,22 +1,14 @@
-"""PyTorch's CUDA tensors, streams and graphs. No emulation can stand in for those."""
+"""PyTorch's CUDA tensors, streams and graphs, in one-shot calls and converted models."""
 
 import copy
 import types
 
 import pytest
 import torch
-from oneshot_calls import empty_caches  # noqa: F401
+from torch_on_card import empty_caches, fresh_torch, pytorch_on_the_card  # noqa: F401
 
 import convplan
 import convplan.torch
-
-
-@pytest.fixture(autouse=True)
-def pytorch_on_the_card(card, monkeypatch):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of PyTorch")
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    torch.manual_seed(0)
 
 
 def whole_numbers(*shape, dtype=torch.float32):
