@@ -1,4 +1,4 @@
-"""Runs the tests of PyTorch's CUDA tensors on the emulation. They need a process of their own; see pytorch_emulation/."""
+"""Runs the tests of PyTorch's CUDA tensors on the emulation, in the process of their own that this needs."""
 
 import os
 import subprocess
