@@ -30,8 +30,10 @@ def network_objection(device: Any, cuda_networks: bool) -> str | None:
 def _objection(device: Any) -> str | None:
     if device.type == "cpu":
         return None
-    cause = _fault_of_card(device) if device.type == "cuda" else "it has kernels only for CPUs and NVIDIA's GPUs"
-    return cause and f"convplan cannot use {device}: {cause}"
+    if device.type != "cuda":
+        return f"convplan has no kernels for the device {device}"
+    fault = _fault_of_card(device)
+    return fault and f"convplan cannot use {device}: {fault}"
 
 
 def _fault_of_card(device: Any) -> str | None:

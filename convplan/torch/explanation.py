@@ -43,8 +43,9 @@ def note(describe: Callable[[], str]) -> None:
         notes.graphs.append(describe())
 
 
-def note_unplanned(reason: str) -> None:
-    note(lambda: f"convplan runs each convolution alone and PyTorch the rest, because {reason}")
+def note_unplanned(reason: str, has_usable_devices: bool = True) -> None:
+    outcome = "convplan runs each convolution alone and PyTorch the rest" if has_usable_devices else "it has no network"
+    note(lambda: f"{outcome}, because {reason}")
 
 
 def note_objection(reason: str) -> None:

@@ -260,6 +260,21 @@ def test_card_model_can_be_captured_once_it_has_compiled(monkeypatch):
         assert not torch.equal(found, other)
 
 
+def test_card_training_step_can_be_captured():
+    model, x = classifier(), images()
+    fast, on_card, graph, stream = compiled(model), x.cuda(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(fast, on_card)
+    step(model, x)
+    with torch.cuda.graph(graph, stream=stream):
+        found = step(fast, on_card)
+    for x in (images(), images()):
+        on_card.copy_(x)
+        graph.replay()
+        agree(found, step(model, x))
+
+
 @torch.no_grad()
 def test_card_products_of_activations_are_left_to_pytorch():
     class Gram(nn.Sequential):

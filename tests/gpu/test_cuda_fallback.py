@@ -90,5 +90,13 @@ def test_card_compiled_model_falls_back(fault, trains):
         fast = torch.compile(model, backend="convplan", fullgraph=True, options={"cuda_networks": True})
         assert_close(run(fast, x), run(original, x))
         with torch.set_grad_enabled(trains):
-            assert fault in explain(fast, x)
+            text = explain(fast, x)
+        assert fault in text and "convplan runs" not in text and "network, for" not in text
     assert_close(run(torch.compile(converted, backend="aot_eager", fullgraph=True), x), run(original, x))
+
+
+def test_card_can_be_examined_during_a_capture():
+    devices._objection.cache_clear()
+    x = torch.zeros(1, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert devices.objection(x.fill_(1).device) is None

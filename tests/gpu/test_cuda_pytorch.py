@@ -67,6 +67,15 @@ def test_card_converted_model_trains_as_the_original():
         assert (ours - theirs).norm() < 1e-5 * theirs.norm()
 
 
+@pytest.mark.parametrize("groups", [1, 8])
+def test_card_result_is_channels_last_if_only_the_input_is(groups):
+    """PyTorch has a depthwise kernel of its own, but gives cuDNN whatever is channels-last."""
+    x, w = whole_numbers(2, 8, 5, 5).contiguous(memory_format=torch.channels_last), whole_numbers(8, 8 // groups, 3, 3)
+    kernel = torch._C._select_conv_backend(x, w, None, [1, 1], [0, 0], [1, 1], False, [0, 0], groups)
+    assert kernel.name == "Cudnn"
+    assert convplan.torch.conv2d(x, w, groups=groups).stride() == torch.conv2d(x, w, groups=groups).stride()
+
+
 def test_card_converted_model_under_reduce_overhead():
     original = small_model()
     compiled = torch.compile(convplan.torch.convert(copy.deepcopy(original)), mode="reduce-overhead", fullgraph=True)

@@ -54,7 +54,8 @@ def compile_graph(
     if private.records_gradients(graph_module):
         used = [each.device for each in example_inputs if isinstance(each, torch.Tensor)]
         if objection := _objection_to_devices(used, cuda_networks):
-            return unplanned(graph_module, algorithm, precision, reproducible, objection)
+            are_usable = not any(map(devices.objection, used))
+            return unplanned(graph_module, algorithm, precision, reproducible, objection, are_usable)
         module = torch.fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))  # since tracing edits it
         replace_calls(module, replacements)
         try:

@@ -22,7 +22,9 @@ _OURS = {getattr(torch, name): getattr(functional, name) for name in functional.
 _COPIES_AND_CASTS = ("bfloat16", "clone", "contiguous", "double", "float", "half", "to", "type", "type_as")
 
 
-def unplanned(module: Any, algorithm: str, precision: str, reproducible: bool, reason: str) -> Callable[..., Any]:
+def unplanned(
+    module: Any, algorithm: str, precision: str, reproducible: bool, reason: str, has_usable_devices: bool = True
+) -> Callable[..., Any]:
     """Edit Dynamo's `module` to use convplan's convolutions, and return a function that runs it."""
     for part in module.modules():
         if isinstance(part, torch.fx.GraphModule):
@@ -31,7 +33,7 @@ def unplanned(module: Any, algorithm: str, precision: str, reproducible: bool, r
             part.recompile()
 
     def run(*values: Any) -> Any:
-        explanation.note_unplanned(reason)
+        explanation.note_unplanned(reason, has_usable_devices)
         return module.forward(*values)
 
     return run

@@ -55,7 +55,7 @@ class Cards:
         self._recorded = set()  # the addresses of blocks that other streams use
 
     def finish(self, card, stream):
-        assert not self.cupy.cuda.runtime.streamIsCapturing(stream), "only convplan's kernels can be captured here"
+        assert not self.cupy.cuda.runtime.streamIsCapturing(stream), "nothing may wait during a capture"
         with self.cupy.cuda.Device(card):
             self.machine.wait(stream)
 
@@ -126,8 +126,6 @@ def _through_cpu(operator, *args, **kwargs):
         return operator.redispatch(_CPU, *args, **kwargs)
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     used = {_card_of(each.device) for each in tensors if each.is_cuda} or {_card_of(kwargs["device"])}
-    for card in used:
-        cards.finish(card, current_stream(card).cuda_stream)
     is_mixed = any(each.is_cpu and each.dim() for each in tensors)
     if (operator is aten.copy_.default and is_mixed) or operator is aten._local_scalar_dense.default:
         cards.host_waits()
@@ -136,20 +134,27 @@ def _through_cpu(operator, *args, **kwargs):
     hosts = {id(each): _on_host(each) for each in tensors}
     given = {id(hosts[id(each)]): each for each in tensors}
     args, kwargs = tree_map_only(torch.Tensor, lambda each: hosts[id(each)], (args, kwargs))
-    result = operator(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+    run = functools.partial(operator, *args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+    if cards.graph:
+        assert operator.overloadpacket.__name__.endswith("_"), "only operators that work in place can be captured here"
+        cards.machine.enqueue("operator", current_stream().cuda_stream, run)
+        return tensors[0]
+    for card in used:
+        cards.finish(card, current_stream(card).cuda_stream)
+    return tree_map_only(torch.Tensor, lambda found: _on_card(found, given.get(id(found)), min(used)), run())
 
-    def on_card(found):
-        own = given.get(id(found))
-        if own is not None and own.numel() == found.numel():
-            return own
-        new = _empty_strided(found.shape, found.stride(), found.dtype, torch.device("cuda", min(used)))
-        cards.finish(min(used), current_stream(min(used)).cuda_stream)
-        _on_host(new).copy_(found)
-        if own is not None:
-            own.data = new
-        return new if own is None else own
 
-    return tree_map_only(torch.Tensor, on_card, result)
+def _on_card(found, operand, card):
+    """The CUDA tensor for a result of the CPU's kernel. If the kernel wrote to an `operand`, it may have resized that."""
+    if operand is not None and operand.numel() == found.numel():
+        return operand
+    new = _empty_strided(found.shape, found.stride(), found.dtype, torch.device("cuda", card))
+    cards.finish(card, current_stream(card).cuda_stream)
+    _on_host(new).copy_(found)
+    if operand is None:
+        return new
+    operand.data = new
+    return operand
 
 
 def _cudnn_batch_norm(x, *arguments):
