@@ -393,6 +393,10 @@ def over_batched_gradients(function: Callable[..., Sequence[Any]], gradients: Se
     return [hide(torch.stack(parts), 0, level) for parts in zip(*results, strict=True)]
 
 
+def copy_each(destinations: Sequence[Any], sources: Sequence[Any]) -> None:
+    _training("_foreach_copy_")(destinations, sources)
+
+
 def without_autocast() -> Any:
     """A context that turns autocast off on all devices."""
     return _training("_C._DisableAutocast")()

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 from torch_on_card import empty_caches, fresh_torch, pytorch_on_the_card  # noqa: F401
 
+from convplan import UnsupportedError
 from convplan.torch import explain
 from convplan.torch.compile import regions
 
@@ -249,7 +250,7 @@ def test_card_model_can_be_captured_once_it_has_compiled(monkeypatch):
     fast(x)
     with torch.cuda.graph(graph):
         found = fast(x)
-        with monkeypatch.context() as patch, pytest.raises(Exception, match="first call the model outside the capture"):
+        with monkeypatch.context() as patch, pytest.raises(UnsupportedError, match="outside the capture"):
             patch.setattr(torch.backends.cudnn, "allow_tf32", True)  # which needs another network
             fast(x)
     for values in (images(), images()):

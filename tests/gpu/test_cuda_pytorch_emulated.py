@@ -13,7 +13,7 @@ from effort import either
 HERE = Path(__file__).parent
 FILES = ("test_cuda_back_end.py", "test_cuda_fallback.py", "test_cuda_pytorch.py")
 # Most of the time goes into compiling kernels, and these tests share few.
-QUICK = "classifier or stream_of_forward or saved or outlast or captured or products or devices or falls_back"
+QUICK = "classifier or stream_of_forward or outlast or captur or converted_model_falls_back"
 ALL = "not reduce_overhead"  # which needs Triton
 
 

@@ -48,7 +48,8 @@ def rehearse(module: Any, inputs: Sequence[Any]) -> Rehearsal:
 def lacks_derivatives(function: Any, inputs: Sequence[Any]) -> bool:
     """Whether a backward pass through `function` would meet an operator that has no derivative."""
     with private.faking(inputs) as fakes:
-        waiting = [getattr(each, "grad_fn", None) for each in private.leaves(function(*fakes))]
+        results = private.leaves(function(*fakes))  # which keep their nodes alive
+    waiting = [getattr(each, "grad_fn", None) for each in results]
     seen = set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

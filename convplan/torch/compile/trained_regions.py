@@ -48,11 +48,10 @@ class TrainedRegion(BoundRegion):
             outputs = self.forward(network, inputs, **{SAVED: saved})
         # Detached, the outputs that are kept do not come to hold their own history.
         tensors = [*inputs, *(each.detach() for each in outputs), saved]
-        kept = {}
-        for name, tensor in zip([*region.input_names, *region.output_names, SAVED], tensors, strict=True):
-            if "bwd" in network.roles[name].read_by:
-                own = tensor.detach().clone() if name in region.overwritable else tensor
-                kept[name] = form_of(own), private.saved_for_backward(own)
+        by_name = zip([*region.input_names, *region.output_names, SAVED], tensors, strict=True)
+        needed = {name: tensor for name, tensor in by_name if "bwd" in network.roles[name].read_by}
+        needed |= _copies({name: tensor for name, tensor in needed.items() if name in region.overwritable})
+        kept = {name: (form_of(tensor), private.saved_for_backward(tensor)) for name, tensor in needed.items()}
         named = dict(zip(region.input_names, given, strict=True)), dict(zip(region.output_names, outputs, strict=True))
         return with_history(*named, network.image.reach, functools.partial(self._gradients, network, kept))
 
@@ -101,6 +100,14 @@ class TrainedRegion(BoundRegion):
         lent = memory[:size]
         weakref.finalize(lent, self._spare.update, latest=memory).atexit = False
         return torch.from_numpy(lent)
+
+
+def _copies(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Made in one call. On a GPU, each batch norm's bias would otherwise cost a launch."""
+    copies = {name: torch.empty_like(tensor) for name, tensor in tensors.items()}
+    if copies:
+        private.copy_each(list(copies.values()), [tensor.detach() for tensor in tensors.values()])
+    return copies
 
 
 def _signature(network: CompiledNetwork) -> int:

@@ -145,7 +145,7 @@ def _through_cpu(operator, *args, **kwargs):
 
 
 def _on_card(found, operand, card):
-    """The CUDA tensor for a result of the CPU's kernel. If the kernel wrote to an `operand`, it may have resized that."""
+    """The CUDA tensor for a result of the CPU's kernel. If that is an `operand`, the kernel may have resized it."""
     if operand is not None and operand.numel() == found.numel():
         return operand
     new = _empty_strided(found.shape, found.stride(), found.dtype, torch.device("cuda", card))
