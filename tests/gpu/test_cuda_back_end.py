@@ -150,7 +150,9 @@ def test_card_channels_last_tensors_are_used_in_place():
     assert "fwd: 1 step" in text and "copy" not in text
 
 
-def test_card_backward_follows_the_stream_of_forward():
+def test_card_backward_follows_the_stream_of_forward(card, monkeypatch):
+    used, launch = set(), card.driver.launchKernel
+    monkeypatch.setattr(card.driver, "launchKernel", lambda *given: (used.add(given[8]), launch(*given)))
     model, x = layer(), images().requires_grad_()
     fast, values, stream = compiled(model), x.detach().cuda(), torch.cuda.Stream()
     for _ in range(2):  # the second time, no compiling hides a race
@@ -162,6 +164,7 @@ def test_card_backward_follows_the_stream_of_forward():
         torch.cuda.current_stream().wait_stream(stream)
         found = torch.autograd.grad(loss, [late, *fast.parameters()])
         agree(found, torch.autograd.grad(model(x).square().sum(), [x, *model.parameters()]))
+    assert stream.cuda_stream in used and torch.cuda.current_stream().cuda_stream not in used
 
 
 @pytest.mark.parametrize("saving", ["checkpoint", "on the host", "damaged"])
