@@ -1,22 +1,14 @@
-"""PyTorch's CUDA tensors, streams and graphs. No emulation can stand in for those."""
+"""PyTorch's CUDA tensors, streams and graphs, in one-shot calls and converted models."""
 
 import copy
 import types
 
 import pytest
 import torch
-from oneshot_calls import empty_caches  # noqa: F401
+from torch_on_card import empty_caches, fresh_torch, pytorch_on_the_card  # noqa: F401
 
 import convplan
 import convplan.torch
-
-
-@pytest.fixture(autouse=True)
-def pytorch_on_the_card(card, monkeypatch):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of PyTorch")
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    torch.manual_seed(0)
 
 
 def whole_numbers(*shape, dtype=torch.float32):
@@ -73,6 +65,15 @@ def test_card_converted_model_trains_as_the_original():
     )
     for ours, theirs in zip(found, wanted, strict=True):
         assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_card_result_is_channels_last_if_only_the_input_is(groups):
+    """PyTorch has a depthwise kernel of its own, but gives cuDNN whatever is channels-last."""
+    x, w = whole_numbers(2, 8, 5, 5).contiguous(memory_format=torch.channels_last), whole_numbers(8, 8 // groups, 3, 3)
+    kernel = torch._C._select_conv_backend(x, w, None, [1, 1], [0, 0], [1, 1], False, [0, 0], groups)
+    assert kernel.name == "Cudnn"
+    assert convplan.torch.conv2d(x, w, groups=groups).stride() == torch.conv2d(x, w, groups=groups).stride()
 
 
 def test_card_converted_model_under_reduce_overhead():
