@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,8 +12,8 @@ import numpy as np
 from convplan.codegen.compiling.cache import Entry, cached
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.kernel import Call, Kernel, KernelOutline, kernel_image, program_ir
-from convplan.codegen.ir.index import Term, index
-from convplan.codegen.ir.program import THREAD_BYTES, Program
+from convplan.codegen.ir.index import Index, Int, Term, index
+from convplan.codegen.ir.program import IMAGES, THREAD_BYTES, Program
 from convplan.codegen.ir.sizes import Sizes, size_of
 from convplan.codegen.runtime.pool import Job, JobStep
 from convplan.codegen.runtime.turns import Slot, Turns
@@ -120,11 +120,15 @@ class CpuCode(CompiledPass):
         return self.joined(self._call.steps(self.batch))
 
     def joined(self, steps: list[JobStep]) -> list[JobStep]:
-        """If the pass joins the one before it, the first of its steps that would wait for that does not."""
-        first = next((number for number, step in enumerate(steps) if not step.joins), None) if self.joins else None
-        if first is not None:
-            steps[first] = steps[first]._replace(joins=1)
+        if (number := self.joining_step(step.joins for step in steps)) is not None:
+            steps[number] = steps[number]._replace(joins=1)
         return steps
+
+    def joining_step(self, are_early: Iterable[int]) -> int | None:
+        """If the pass joins the one before it: the first of its steps that would wait for that, and so does not."""
+        if not self.joins:
+            return None
+        return next((number for number, is_early in enumerate(are_early) if not is_early), None)
 
     @classmethod
     def chain(cls, passes: Sequence[CpuCode]) -> CpuLaunch:
@@ -165,9 +169,13 @@ class CpuPass(CpuCode):
         own = {name: Slot("scratch", offset) for name, offset in scratch.addresses(0).items()}
         own |= {name: Slot(None, place) for name, place in self._prepared_at.items()}
         slots = [own.get(buffer.name) or Slot(buffer.name, 0) for buffer in self.kernel.buffers]
-        numbers = {name: index(number) for name, number in self.numbers.items()}
-        slots += [Slot(None, size_of(index(each).substitute(numbers))) for each in self.kernel.outline.parameters]
+        slots += [Slot(None, size_of(self.in_sizes(each))) for each in self.kernel.outline.parameters]
         return Signature(slots, scratch.size)
+
+    def in_sizes(self, formula: Int, images: Int = IMAGES) -> Index:
+        """One of the kernel's formulas with its `numbers` filled in, for a step on this many images."""
+        values = {**self.numbers, IMAGES.term: images}
+        return index(formula).substitute({name: index(value) for name, value in values.items()})
 
     def steps_at(self, sizes: Sizes, arguments: int) -> list[JobStep]:
         values = {name: sizes.of(number) for name, number in self.numbers.items()}

@@ -36,6 +36,10 @@ class NativeTensor(NamedTuple):
     shape: tuple[int, ...]
     bytes: int
 
+    @classmethod
+    def dense(cls, name: str, role: str | None, shape: tuple[int, ...], dtype: Any) -> NativeTensor:
+        return cls(name, role, dtype.name, "dense", shape, math.prod(shape) * dtype.itemsize)
+
 
 class NativeStep(NamedTuple):
     code: Any  # a `KernelImage` or a `BandsImage`
@@ -80,8 +84,7 @@ class NativeProgram(NamedTuple):
         assert stream and isinstance(target, CpuTarget)
 
         def tensor(name: str, role: str, shape: tuple[int, ...]) -> NativeTensor:
-            element = image.roles[role].element
-            return NativeTensor(name, role, element.name, "dense", shape, math.prod(shape) * element.size)
+            return NativeTensor.dense(name, role, shape, image.roles[role].element.dtype)
 
         inputs, outputs = (
             [tensor(name, role, side[role].shape) for name, role in names if role in side]

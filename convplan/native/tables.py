@@ -5,13 +5,14 @@ The kernels are bound as they are in Python, by `CpuPass` and `CpuBands`. Here t
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from convplan.codegen.cpu.kernel import KernelOutline
 from convplan.codegen.ir.access import CACHE_LINE
 from convplan.codegen.ir.index import Index, Int, ceil_div, index, maximum, minimum, round_up
-from convplan.codegen.ir.program import IMAGES, Stage
+from convplan.codegen.ir.program import Stage
 from convplan.codegen.ir.sizes import Sizes, ranges_in
 from convplan.codegen.runtime.tables import Bases, GroupRow, JobRow, SizedWords, SizeRow, StageRow, Tables
 from convplan.codegen.runtime.turns import tables_of_turns
@@ -22,6 +23,12 @@ from convplan.native.program import NativePass, NativeProgram, NativeStep, Nativ
 from convplan.network.running.image import CONSTANTS
 
 Addresses = Mapping[str, Index]  # by role, and of "scratch"
+
+
+class _Scheduled(NamedTuple):
+    stage: Stage
+    function: Index
+    joins: bool
 
 
 class TableWriter(Linker):
@@ -106,52 +113,41 @@ class TableWriter(Linker):
         per_round = code.kernel.outline.images_per_round
         rounds = ceil_div(batch, per_round)
         in_rounds = rounds, minimum(batch, per_round), batch - maximum(rounds - 1, 0) * per_round
-        phases: dict[str, tuple[Int, Int, Int]] = {
-            "start": (1, batch, batch),
-            "round": in_rounds,
-            "end": (1, batch, batch),
-        }
-        stages = [each for when in phases for each in code.kernel.outline.stages if each.when == when]
-        joined = next((each for each in stages if not each.is_early), None) if code.joins else None
-        return [
-            group
-            for when, counts in phases.items()
-            for group in self._group(code, arguments, step, when, *counts, joined)
-        ]
+        groups = []
+        for when, stages in itertools.groupby(_stages_of(code), key=lambda each: each.stage.when):
+            counts = in_rounds if when == "round" else (1, batch, batch)
+            groups.append(self._group(code, arguments, step, stages, *counts))
+        return groups
 
     def _prepare(self, code: CpuPass, arguments: Index, step: NativeStep) -> None:
-        if groups := self._group(code, arguments, step._replace(runs_if=1), "bind", 1, 0, 0):
-            self._preparing.setdefault(code.most_threads, []).extend(groups)
+        if stages := _stages_of(code, at_bind=True):
+            group = self._group(code, arguments, step._replace(runs_if=1), stages, 1, 0, 0)
+            self._preparing.setdefault(code.most_threads, []).append(group)
 
     def _group(
         self,
         code: CpuPass,
         arguments: Index,
         step: NativeStep,
-        when: str,
+        stages: Iterable[_Scheduled],
         rounds: Int,
         images: Int,
         last: Int,
-        joined: Stage | None = None,
-    ) -> list[GroupRow]:
-        """The stages that run at one time, if there are any. `joined` does not wait for the pass before.
+    ) -> GroupRow:
+        """Stages that run together in each round, on this many `images`, or on `last` in the last round.
 
         A stage that does not run stays, with no items, so that the stages that join it still wait for those before it.
         """
-        numbers = {name: index(number) for name, number in code.numbers.items()}
 
         def items(stage: Stage, in_round: Int) -> Index:
-            count = step.outside(index(stage.items).substitute({**numbers, IMAGES.term: index(in_round)}))
+            count = step.outside(code.in_sizes(stage.items, in_round))
             return count if step.runs_if == 1 else self._words.named(count) * step.runs_if
 
-        stages = [
-            StageRow(
-                function, arguments, items(stage, images), items(stage, last), int(stage.is_early or stage is joined)
-            )
-            for stage, function in zip(code.kernel.outline.stages, code.kernel.functions, strict=True)
-            if stage.when == when
+        rows = [
+            StageRow(function, arguments, items(stage, images), items(stage, last), int(joins))
+            for stage, function, joins in stages
         ]
-        return [GroupRow(rounds, images, last, self._rows(stages), len(stages))] if stages else []
+        return GroupRow(rounds, images, last, self._rows(rows), len(rows))
 
     def _arguments(self, code: CpuPass, addresses: Addresses, step: NativeStep) -> Index:
         slots = code.signature().slots
@@ -189,6 +185,16 @@ class TableWriter(Linker):
     def _table(self, values: Sequence[Int]) -> Index:
         """The address of words with these values."""
         return self._own.words + WORD_BYTES * self._words.row(values)
+
+
+def _stages_of(code: CpuPass, at_bind: bool = False) -> list[_Scheduled]:
+    """The stages that a run in Python would have for one image, in the same order and with the same joins."""
+    outline = code.kernel.outline
+    numbers = [number for number, _, _ in outline.schedule(1, at_bind)]
+    found = [_Scheduled(outline.stages[n], code.kernel.functions[n], outline.stages[n].is_early) for n in numbers]
+    if not at_bind and (place := code.joining_step(each.joins for each in found)) is not None:
+        found[place] = found[place]._replace(joins=True)
+    return found
 
 
 def _sized_words(program: NativeProgram) -> SizedWords:

@@ -1,8 +1,7 @@
-"""Compiles an ONNX model ahead of time, for a saved file or a C object. Nothing is loaded, so any target serves."""
+"""Makes the program of a C object from a compiled ONNX model. Nothing is loaded, so any target serves."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,10 +25,8 @@ def c_program(model: SessionModel, code: SessionCode) -> NativeProgram:
     image, outline = piece.network, code.outline
     roles = {name: role for role, name in piece.roles.items()}
     shapes = _input_shapes(outline, piece, model.settings.sizes or {})
-    inputs = [
-        _tensor(each.described.name, roles.get(each.described.name), shapes[each.described.name], each.dtype)
-        for each in outline.inputs
-    ]
+    types = {each.described.name: each.dtype for each in outline.inputs}
+    inputs = [NativeTensor.dense(name, roles.get(name), shapes[name], dtype) for name, dtype in types.items()]
     outputs = [
         _output(each.name, piece.results[piece.outputs.index(outline.results[each.name])]) for each in outline.outputs
     ]
@@ -81,8 +78,4 @@ def _output(name: str, result: Any) -> NativeTensor:
         raise UnsupportedError(
             f"the output {shown(name)} follows from constants and shapes alone; remove it from the model"
         )
-    return _tensor(name, result.role, result.shape, result.dtype)
-
-
-def _tensor(name: str, role: str | None, shape: tuple[int, ...], dtype: Any) -> NativeTensor:
-    return NativeTensor(name, role, dtype.name, "dense", shape, math.prod(shape) * dtype.itemsize)
+    return NativeTensor.dense(name, result.role, result.shape, result.dtype)
