@@ -8,16 +8,17 @@ from typing import Any
 from convplan.layouts.checks import is_number
 from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError, shown
-from convplan.network.building.graph import Graph, Value
+from convplan.network.building.graph import Graph
+from convplan.network.building.states import free_name
+from convplan.network.building.value import Value, graph_of
 
 
-def graph_of(value: Any, argument: str) -> Graph:
-    """The graph of a value, which must be a float."""
-    if not isinstance(value, Value):
-        raise DescriptorError(f"{argument} is a {type(value).__name__}; pass what a method of a Graph returned")
+def graph_of_float(value: Any, argument: str, **others: Any) -> Graph:
+    """As `graph_of`, for a value that must be a float."""
+    graph = graph_of(value, argument, **others)
     if not element(value.dtype).is_float:
         raise DescriptorError(f"{argument} has type {value.dtype}; convert it with astype('float32')")
-    return value._graph
+    return graph
 
 
 def number_below(value: Any, argument: str, limit: float = math.inf) -> float:
@@ -25,15 +26,6 @@ def number_below(value: Any, argument: str, limit: float = math.inf) -> float:
         wanted = "a finite number that is not negative" if limit == math.inf else f"a number from 0 to below {limit}"
         raise DescriptorError(f"{argument}={shown(value)}; use {wanted}")
     return float(value)
-
-
-def free_name(graph: Graph, name: str) -> str:
-    """`name`, or `name` with the lowest number that no input or output of the graph has."""
-    found, number = name, 1
-    while found in graph._inputs or found in graph._outputs:
-        number += 1
-        found = f"{name}{number}"
-    return found
 
 
 def counter(graph: Graph, name: str) -> Value:

@@ -10,14 +10,14 @@ from convplan.codegen.ir.sizes import varies
 from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError
 from convplan.network.building.arithmetic import Arithmetic, working_type
-from convplan.network.building.graph import Value
+from convplan.network.building.graph import Graph, Value
 from convplan.problem.companions.softmax import SoftmaxDescriptor
-from convplan.training.arguments import graph_of
+from convplan.training.arguments import graph_of_float
 
 
 def squared_error(result: Value, target: Value) -> Value:
     """The mean of the squared differences."""
-    graph_of(result, "result")._own(target, "target")
+    graph_of_float(result, "result", target=target)
     if result.shape != target.shape:
         raise DescriptorError(f"result is {result!r} and target is {target!r}; give them one shape")
     dtype = working_type(result)
@@ -26,8 +26,7 @@ def squared_error(result: Value, target: Value) -> Value:
 
 def cross_entropy(scores: Value, target: Value) -> Value:
     """The cross-entropy of a softmax over axis 1. `target` has integer labels without that axis, or probabilities."""
-    graph = graph_of(scores, "scores")
-    graph._own(target, "target")
+    graph = graph_of_float(scores, "scores", target=target)
     if len(scores.shape) < 2 or varies(scores.shape[1]):
         raise DescriptorError(f"scores is {scores!r}; give it the shape (N, classes, *spatial), with fixed classes")
     images, classes, *pixels = scores.shape
@@ -41,14 +40,13 @@ def cross_entropy(scores: Value, target: Value) -> Value:
     softmax = SoftmaxDescriptor(scores.shape, log=True, dtype=dtype)
     logarithms = graph.add(softmax, input=scores.astype(dtype), name="cross-entropy")
     if has_labels:
-        return _at_labels(logarithms, graph.reshape(target.astype(dtype), (images, 1, *pixels)))
+        return _at_labels(graph, logarithms, graph.reshape(target.astype(dtype), (images, 1, *pixels)))
     return (logarithms * target.astype(dtype)).mean() * -classes
 
 
-def _at_labels(logarithms: Value, labels: Value) -> Value:
+def _at_labels(graph: Graph, logarithms: Value, labels: Value) -> Value:
     """Negative labels are left out of the mean. One past the classes makes the loss NaN, but not the gradients."""
-    graph, classes = logarithms._graph, logarithms.shape[1]
-    binary = Arithmetic(graph).binary
+    binary, classes = Arithmetic(graph).binary, logarithms.shape[1]
     numbers = np.arange(classes).reshape(1, classes, *[1] * (len(labels.shape) - 2))
     zeros = binary("greater_than", graph.stop_gradient(logarithms), math.inf)
     is_label = binary("equal_to", zeros + numbers, labels)

@@ -13,7 +13,8 @@ from convplan.layouts.checks import flag, is_sequence
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.network.building.arithmetic import working_type
 from convplan.network.building.graph import Graph, Value
-from convplan.training.arguments import counter, free_name, graph_of, number_below
+from convplan.network.building.states import free_name, names_of_trainable
+from convplan.training.arguments import counter, graph_of_float, number_below
 
 
 def sgd(
@@ -29,8 +30,8 @@ def sgd(
     momentum, decay = number_below(momentum, "momentum", 1), number_below(weight_decay, "weight_decay")
     if flag(nesterov, "nesterov") and not momentum:
         raise DescriptorError("nesterov=True needs a momentum; give one, such as 0.9")
-    graph, rate = _checked(loss, weights, learning_rate)
-    for name, weight, gradient in _with_gradients(graph, loss, weights):
+    graph, names, rate = _checked(loss, weights, learning_rate)
+    for name, weight, gradient in zip(names, weights, graph.gradients(loss, weights), strict=True):
         step = gradient + weight * decay if decay else gradient
         if momentum:
             velocity = _average(graph, f"{name}.momentum", step, momentum, 1)
@@ -52,22 +53,22 @@ def adam(
         raise DescriptorError(f"betas={shown(betas)}; give two numbers, such as (0.9, 0.999)")
     first, second = (number_below(each, "betas", 1) for each in betas)
     epsilon, decay = number_below(epsilon, "epsilon"), number_below(weight_decay, "weight_decay")
-    graph, rate = _checked(loss, weights, learning_rate)
+    graph, names, rate = _checked(loss, weights, learning_rate)
     steps = counter(graph, "adam.runs") + 1
     step_size = _as(rate, steps) / _bias_correction(first, steps)
     root_correction = _bias_correction(second, steps).apply("rsqrt")
     shrinking = 1 - _as(rate, steps) * decay
-    for name, weight, gradient in _with_gradients(graph, loss, weights):
+    for name, weight, gradient in zip(names, weights, graph.gradients(loss, weights), strict=True):
         mean = _average(graph, f"{name}.mean", gradient, first, 1 - first)
         square = _average(graph, f"{name}.square", gradient.apply("square"), second, 1 - second)
         step = mean / (square.apply("sqrt") * _as(root_correction, mean) + epsilon) * _as(step_size, mean)
         graph.update(weight, (weight * _as(shrinking, weight) if decay else weight) - step)
 
 
-def _checked(loss: Any, weights: Any, rate: Any) -> tuple[Graph, float | Value]:
-    graph = graph_of(loss, "loss")
-    graph._checked_weights(loss, weights)
-    graph._updatable({f"weights[{number}]": each._renamed for number, each in enumerate(weights)})
+def _checked(loss: Any, weights: Any, rate: Any) -> tuple[Graph, list[str], float | Value]:
+    """The graph, the weights' names and the learning rate."""
+    graph = graph_of_float(loss, "loss")
+    names = names_of_trainable(graph, loss, weights)
     for each in weights:
         if each.dtype != working_type(each):
             raise DescriptorError(
@@ -76,18 +77,11 @@ def _checked(loss: Any, weights: Any, rate: Any) -> tuple[Graph, float | Value]:
         if varies(*each.shape):
             raise DescriptorError(f"{each!r} has a Size, which a weight cannot; update it with graph.gradients")
     if not isinstance(rate, Value):
-        return graph, number_below(rate, "learning_rate")
-    graph._own(rate, "learning_rate")
+        return graph, names, number_below(rate, "learning_rate")
+    graph_of_float(loss, "loss", learning_rate=rate)
     if rate.shape != (1,):
         raise DescriptorError(f"learning_rate is {rate!r}; give a number, or a value of shape (1,)")
-    return graph, rate
-
-
-def _with_gradients(graph: Graph, loss: Value, weights: Sequence[Value]) -> list[tuple[str, Value, Value]]:
-    """Each weight with its name and its gradient."""
-    names = {port.variable: name for name, port in graph._inputs.items()}
-    pairs = zip(weights, graph.gradients(loss, weights), strict=True)
-    return [(names[each._renamed.variable], each, gradient) for each, gradient in pairs]
+    return graph, names, rate
 
 
 def _average(graph: Graph, name: str, term: Value, decay: float, share: float) -> Value:

@@ -1,9 +1,9 @@
-"""`Graph`: how a user or a front end says what a network computes. Every argument is checked here."""
+"""`Graph`: how a user or a front end says what a network computes. Each call checks its arguments."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from convplan.memory.arrays import Array
 from convplan.memory.forms import form_of
 from convplan.memory.readable import readable
 from convplan.memory.tensor import Tensor
-from convplan.network.building import pointwise
+from convplan.network.building import pointwise, states
 from convplan.network.building.builder import Builder
 from convplan.network.building.nodes import Variable, constant, roles_of
 from convplan.network.building.rearrangements import Pad, StopGradient
@@ -96,7 +96,7 @@ class Graph:
 
     def update(self, state: Value, value: Value) -> None:
         """Replace a state or an input with `value` at the end of each run. Until then, its readers see the old one."""
-        (old,) = self._updatable({"state": self._own(state, "state")})
+        (old,) = states.updatable(self, {"state": self._own(state, "state")})
         self._own(value, "value")
         if (value.shape, value.dtype) != (state.shape, state.dtype):
             raise DescriptorError(f"{value!r} cannot replace {state!r}; reshape it, or convert it with astype")
@@ -104,7 +104,7 @@ class Graph:
 
     def gradients(self, loss: Value, weights: Sequence[Value]) -> list[Value]:
         """The gradient of `loss` for each of `weights`, which are inputs or states. The same run computes them."""
-        wanted = self._checked_weights(loss, weights)
+        wanted = states.checked_weights(self, loss, weights)
         return [self._value(each) for each in self._builder.gradients(self._realised(loss, "loss"), wanted)]
 
     def stop_gradient(self, value: Value) -> Value:
@@ -144,7 +144,7 @@ class Graph:
         if operands.keys() != roles.keys():
             raise DescriptorError(f"this layer reads {', '.join(roles)}, but was given {', '.join(operands) or 'none'}")
         given = {role: self._operand(operands[role], role, spec) for role, spec in roles.items()}
-        updated = self._updatable({role: given[role] for role in layer.updated_roles})
+        updated = states.updatable(self, {role: given[role] for role in layer.updated_roles})
         self._ranges = self._ranges_with(desc)
         if pointwise.can_run_as_it_lies(layer, given["input"]):
             result = self._builder.layer(
@@ -264,32 +264,6 @@ class Graph:
             )
         return found
 
-    def _checked_weights(self, loss: Any, weights: Any) -> list[Variable]:
-        self._own(loss, "loss")
-        if math.prod(loss.shape) != 1 or not element(loss.dtype).is_float:
-            raise DescriptorError(f"loss is {loss!r}; give a single float, such as value.mean()")
-        if not is_sequence(weights) or not len(weights):
-            raise DescriptorError(f"weights={shown(weights)}; give a list of at least one value")
-        found = [self._as_input(self._own(each, "weights")) for each in weights]
-        if not all(each and each.element.is_float for each in found):
-            raise DescriptorError("weights may hold only floats that graph.input or graph.state returned")
-        return list(filter(None, found))
-
-    def _as_input(self, given: Renamed) -> Variable | None:
-        is_input = given.variable in self._input_variables and given == Renamed.of(given.variable)
-        return given.variable if is_input else None
-
-    def _updatable(self, given: Mapping[str, Renamed]) -> list[Variable]:
-        """The inputs that a run is to replace. Raises if one is no input, or already has a replacement."""
-        found: list[Variable] = []
-        for argument, each in given.items():
-            if not (variable := self._as_input(each)):
-                raise DescriptorError(f"a run replaces {argument}; give it a graph.state or a graph.input")
-            if variable in self._updates or variable in found:
-                raise DescriptorError(f"{argument} is updated already, and can have only one next value; add another")
-            found.append(variable)
-        return found
-
     def _port(self, name: Any, variable: Variable, layout: Any) -> Port:
         if not isinstance(name, str) or name in ("", "scratch", SAVED) or name.startswith("grad_"):
             raise DescriptorError(
@@ -344,5 +318,5 @@ def _check_layer(layer: Operation) -> None:
             "a network chooses its layers' layouts; leave layouts and halos out of the descriptor, and give them to "
             "graph.input and graph.output"
         )
-    for option in layer.standalone_options:
-        raise UnsupportedError(f"{option} is for a layer alone; a network decides that itself, so leave it out")
+    if options := layer.standalone_options:
+        raise UnsupportedError(f"{options[0]} is for a layer alone; a network decides that itself, so leave it out")

@@ -96,3 +96,12 @@ class Value:
 
     def __repr__(self) -> str:
         return f"<Value of shape {self.shape} and type {self.dtype}>"
+
+
+def graph_of(value: Any, argument: str, **others: Any) -> Graph:
+    """The graph of a value. Raises unless the `others`, by their arguments' names, are its values too."""
+    if not isinstance(value, Value):
+        raise DescriptorError(f"{argument} is a {type(value).__name__}; pass what a method of a Graph returned")
+    for name, other in others.items():
+        value._graph._own(other, name)
+    return value._graph
