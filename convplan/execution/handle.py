@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -13,6 +11,7 @@ from convplan.execution.bound_memory import BoundMemory
 from convplan.execution.caller_threads import CallerThreads
 from convplan.execution.compiled_pass import Addresses, CompiledPass, Launch
 from convplan.execution.entry_point import EntryPoint
+from convplan.execution.forks import mend_after_fork
 from convplan.execution.zero_points import ZeroPoints
 from convplan.layouts.checks import whole_number
 from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError, shown
@@ -53,7 +52,7 @@ class Handle(Generic[P]):
         self._entry_points: dict[str, EntryPoint] = {}  # for the present bindings
         self._unprepared: set[str] = set()  # roles that were bound after the last complete preparation
         self._new_locks()
-        _HANDLES.add(self)
+        mend_after_fork(self, Handle._new_locks)
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -240,14 +239,3 @@ class Handle(Generic[P]):
     def _check_open(self) -> None:
         if not self._passes:
             raise BindError(f"this {self._kind} is closed; make another with create_{self._kind}")
-
-
-def _after_fork() -> None:
-    """Give each handle new locks: a thread that held one does not exist in the child, so would never release it."""
-    for handle in _HANDLES:
-        handle._new_locks()
-
-
-_HANDLES: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -63,8 +63,8 @@ def _of_network(network: Network, target: Any) -> NativeProgram:
     image, model = network._origins()
     graph, options = model.graph, model.options
     if target is not None:
-        method = options["algorithm"], options["precision"], options.get("reproducible", False)
-        request = Request(target, network.threads, *method)
+        reproducible = options.get("reproducible", False)  # the first release's files lack it
+        request = Request(target, network.threads, options["algorithm"], options["precision"], reproducible)
         image = image_for_cpu(graph, request)
     cpu = require_linux(image.target)
     states = network._present_states()
@@ -128,7 +128,8 @@ def _of_layer(layer: Layer) -> NativeProgram:
             if (binding := layer._memory.bindings.get(role)) is None:
                 raise BindError(f"{role} is constant, so it goes into the weights; bind it first")
             operands[role] = CONSTANTS, len(constants)
-            constants += ctypes.string_at(binding.start, binding.size) + bytes(-binding.size % CACHE_LINE)
+            memory = (ctypes.c_char * binding.size).from_address(binding.start)  # string_at stops at 2 GiB
+            constants += memory.raw + bytes(-binding.size % CACHE_LINE)
     passes = {
         name: NativePass(*_tensors(roles, name, constant), [NativeStep(code.image, operands)])
         for name, code in codes.items()

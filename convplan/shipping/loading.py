@@ -66,7 +66,7 @@ def _network(file: Path, saved: Saved, threads: int | None) -> Any:
         compiled = CompiledNetwork(image, constant_arrays(graph), HOST, model.options["flush_subnormals"])
     else:
         compiled = compile_network(graph, **model.options)
-    return Network(compiled, model, graph._initial)
+    return Network(compiled, model, graph)
 
 
 def _stream(file: Path, saved: Saved, threads: int | None) -> Any:

@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convplan.codegen.ir.sizes import Sizes
+from convplan.execution.forks import mend_after_fork
 from convplan.layouts.checks import whole_number
+from convplan.layouts.elements import UINT8
 from convplan.layouts.errors import BindError, DescriptorError, UnsupportedError, shown
 from convplan.memory.arrays import Array, address, allocate
 from convplan.network.building.graph import SAVED, Graph
 from convplan.network.compiling.cached import checked_graph, checked_request
+from convplan.network.running.saving import plain_options
 from convplan.network.running.stream_image import LONGEST_CHUNK, sizes_at
 from convplan.planning.decisions import Heuristic
 from convplan.streams import chunks
 from convplan.streams.compiled import CompiledStream, StreamModel, shared_model
-
-_BYTE = np.dtype("uint8")
 
 
 class Stream:
@@ -28,7 +29,9 @@ class Stream:
     _held: dict[str, Array]  # the latest of each input that has no axis of time
 
     def __init__(self, model: StreamModel) -> None:
-        self._model, self._lock = model, threading.Lock()
+        self._model = model
+        self._new_lock()
+        mend_after_fork(self, Stream._new_lock)
         self._take(model.first)
         self._start_signal()
 
@@ -43,9 +46,7 @@ class Stream:
             length = chunks.chunk_length(model, code, arrays)
             if code is not self._code:
                 self._take(code)
-            results = self._run(arrays, length) if length <= LONGEST_CHUNK else self._in_pieces(arrays, length)
-            self._held = {role: arrays[role] for role in code.held_roles}
-            return results
+            return self._run(arrays, length) if length <= LONGEST_CHUNK else self._in_pieces(arrays, length)
 
     def finish(self) -> dict[str, Array]:
         """End the signal, and return the rest of its results. The next push begins a new one."""
@@ -98,9 +99,12 @@ class Stream:
     def __repr__(self) -> str:
         return f"<Stream from {list(self._model.inputs)} to {list(self._model.outputs)} at {self._time}>"
 
+    def _new_lock(self) -> None:
+        self._lock = threading.Lock()
+
     def _take(self, code: CompiledStream) -> None:
-        self._state = allocate(code.image.roles[SAVED].shape, _BYTE, zeroed=False)
-        self._code, self._state_at = code, address(self._state)
+        state = allocate(code.image.roles[SAVED].shape, UINT8.dtype, zeroed=False)
+        self._code, self._state, self._state_at = code, state, address(state)
 
     def _start_signal(self) -> None:
         self._time, self._counts = 0, [0] * len(self._code.stream.outputs)  # the columns of each output so far
@@ -115,16 +119,19 @@ class Stream:
             np.empty((*before, count - earlier, *after), dtype)
             for (before, after, dtype), count, earlier in zip(code.output_shapes, counts, self._counts, strict=True)
         ]
+        self._is_broken = True  # until the results are whole, and all that is kept agrees with the history again
         if length or ends:
             inputs = [address(arrays[role]) if role in arrays else 0 for role in code.stream.inputs]
-            self._is_broken = True  # until the time agrees with the history again
             try:
                 code.program.run([self._time, length, ends, *inputs, *map(address, results), self._state_at])
             except MemoryError:
                 self._is_broken = False
                 raise
-            self._time, self._counts, self._is_broken = time, counts, False
-        return self._model.by_name(results)
+        by_name = self._model.by_name(results)
+        self._held = {role: arrays[role] for role in code.held_roles if role in arrays}
+        self._time, self._counts = time, counts
+        self._is_broken = ends  # an ended signal can only be followed by a new one
+        return by_name
 
     def _in_pieces(self, arrays: Mapping[str, Array], length: int) -> dict[str, Array]:
         parts, code = [], self._code
@@ -174,6 +181,8 @@ def create_stream(
     """
     if (device := keywords.pop("device", "cpu")) != "cpu":
         raise UnsupportedError(f"device={shown(device)}; a stream runs on the CPU, so leave it out")
+    if not isinstance(axis, str):
+        raise DescriptorError(f"axis is a {type(axis).__name__}; pass the name of a Size, such as 'time'")
     inputs, outputs = ({name: name for name in side} for side in (checked_graph(graph)._inputs, graph._outputs))
     return open_stream(graph, Naming(axis, axis, inputs, outputs), chunk, sizes, keywords, heuristic)
 
@@ -206,14 +215,8 @@ def open_stream(
     if not isinstance(sizes, Mapping | None):
         raise DescriptorError(f"sizes={shown(sizes)} must be a dict such as {{'batch': 4}}")
     given = Sizes.checked(others, {each.name: each.typical for each in others} | dict(sizes or {})).given
-    request = checked_request(**keywords)
     options = {
-        "threads": None if keywords.get("threads") is None else request.threads,
-        "isa": keywords.get("isa"),
-        "algorithm": request.algorithm,
-        "flush_subnormals": bool(keywords.get("flush_subnormals")),
-        "precision": request.precision,
-        "reproducible": request.reproducible,
+        **plain_options(checked_request(**keywords), keywords),
         "sizes": given,
         "chunk": None if chunk is None else whole_number(chunk, "chunk", 1),
         **naming._asdict(),

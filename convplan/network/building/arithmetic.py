@@ -79,9 +79,7 @@ class Arithmetic:
             return self.elementwise(second, *["neg"] * (name == "sub"), (WITH_NUMBER[name], first))
         graph = self._graph
         dtype = next(each.dtype for each in (first, second) if hasattr(each, "_graph"))
-        first, second = (
-            each if hasattr(each, "_graph") else graph.constant(np.atleast_1d(each), dtype) for each in (first, second)
-        )
+        first, second = self._as_value(first, dtype), self._as_value(second, dtype)
         if first.dtype != second.dtype:
             raise DescriptorError(f"{first!r} and {second!r} differ in type; convert one with astype")
         graph._own(second, "an operand")
@@ -108,3 +106,8 @@ class Arithmetic:
         if varies(*shape):
             raise UnsupportedError(f"where a shape has a Size, one operand must have the result's shape, here {shape}")
         return self.elementwise(self._graph.constant(np.broadcast_to(1.0, shape), x.dtype), "mul", residual=x)
+
+    def _as_value(self, operand: Any, dtype: str) -> Any:
+        if hasattr(operand, "_graph"):
+            return operand
+        return self._graph.constant(operand if isinstance(operand, list) else np.atleast_1d(operand), dtype)

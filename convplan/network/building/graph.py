@@ -76,7 +76,8 @@ class Graph:
         if flag(gradient, "gradient"):
             if not variable.element.is_float:
                 raise DescriptorError(f"{name} has type {variable.element.name}, which has no gradient; use a float")
-            self._gradients[name] = self._port(name, variable, gradient_layout or layout).layout
+            of_gradient = port if gradient_layout is None else self._port(name, variable, gradient_layout)
+            self._gradients[name] = of_gradient.layout
         elif gradient_layout is not None:
             raise DescriptorError(f"{name} has a gradient_layout but no gradient; pass gradient=True")
         self._inputs[name] = port

@@ -65,7 +65,7 @@ def checked_request(
     return Request(target, checked_threads(threads, target), *method, flag(reproducible, "reproducible"))
 
 
-def _compiled(graph: Graph, request: Request, heuristic: Heuristic | None = None) -> NetworkImage:
+def _compiled(graph: Graph, request: Request, heuristic: Heuristic | None) -> NetworkImage:
     from convplan.network.compiling import compiler  # a warm start imports no fusion or scheduling
 
     with compiler.open_workshop(request.threads) as workshop:

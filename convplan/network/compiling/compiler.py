@@ -22,7 +22,8 @@ from convplan.layouts.errors import UnsupportedError
 from convplan.memory.readable import readable
 from convplan.network.building.graph import SAVED, Graph
 from convplan.network.building.nodes import DerivedFilter, Node, Variable
-from convplan.network.building.zero_points import zero_points_in_inputs
+from convplan.network.building.states import free_name
+from convplan.network.building.zero_points import located, zero_points_in_inputs
 from convplan.network.compiling import explanation
 from convplan.network.compiling.request import Request, graph_constants
 from convplan.network.compiling.sharing import in_one_job
@@ -106,8 +107,8 @@ def network_images(
 
 class NetworkCompiler:
     def __init__(self, graph: Graph, request: Request, heuristic: Heuristic | None) -> None:
-        self._graph, self._heuristic = graph, heuristic
-        self._target, self._threads, self._algorithm, self._precision, self._reproducible, *_ = request
+        self._graph, self._request, self._heuristic = graph, request, heuristic
+        self._target, self._threads = request.target, request.threads
         self._zero_points = zero_points_in_inputs(graph)
         if self._zero_points and request.streaming:
             raise UnsupportedError(
@@ -167,7 +168,7 @@ class NetworkCompiler:
             constant_bytes=self._constants.size,
             roles=found.roles,
             ranges=ranges,
-            zero_points=self._zero_points,
+            zero_points={name: located(each, found.roles[name]) for name, each in self._zero_points.items()},
             reach=found.reach,
             saved_layout=found.saved_layout,
             target=self._target,
@@ -198,8 +199,8 @@ class NetworkCompiler:
         return PassImage(list(temporary.offsets.values()), arena_size, images, choices)
 
     def _base_of(self, block: Block) -> str:
-        """The name of a block that has a base of its own. No role of a stream can begin as it does."""
-        return self._own_bases.setdefault(block, f"grad_{len(self._own_bases)}")
+        """The name of a block that has a base of its own. It must not be a role's."""
+        return self._own_bases.setdefault(block, free_name(self._graph, f"line {len(self._own_bases)} start"))
 
     def _located(self, place: Place, temporary: arena.Arena) -> tuple[str, int]:
         """The base and the offset of a place."""
@@ -250,17 +251,20 @@ class NetworkCompiler:
 
     def _question_of_piece(self, piece: bands.BandPiece) -> Question:
         question = self._question(piece.node)._replace(threads=1)
-        if self._reproducible:
+        if question.reproducible:
             return question._replace(cut_from=piece.whole)
         return question._replace(algorithm="local") if piece.is_local and question.algorithm == "auto" else question
 
     def _question(self, node: Node) -> Question:
-        question = Question(node.op, node.pass_name, self._threads, precision=node.precision or self._precision)
-        question = question._replace(reproducible=self._reproducible)
+        request = self._request
+        precision = node.precision or request.precision
+        question = Question(
+            node.op, node.pass_name, self._threads, precision=precision, reproducible=request.reproducible
+        )
         if not node.convolution:
             return question
         return question._replace(
-            algorithm=self._algorithm if node.algorithm == "auto" else node.algorithm,
+            algorithm=request.algorithm if node.algorithm == "auto" else node.algorithm,
             constant_filter=all(each.is_constant for role, each in node.reads.items() if role.startswith("filter")),
             input_density=self._densities.get(node.multiplies or node.input) if "input" in node.reads else None,
         )
@@ -294,8 +298,7 @@ class NetworkCompiler:
 def _scheduled(graph: Graph, request: Request) -> tuple[Schedule, StreamImage | None]:
     target, threads, algorithm, precision, reproducible, only_outputs, streaming = request
     if streaming:
-        fusing = Fusing(target, algorithm, precision, reproducible)
-        return stream_schedule(graph, fusing, threads, streaming)
+        return stream_schedule(graph, Fusing(target, algorithm, precision, reproducible), threads, streaming)
     whole = schedule(graph, target, threads, algorithm, precision, reproducible)
     return whole if only_outputs is None else partial.bwd_from(whole, only_outputs, target), None
 

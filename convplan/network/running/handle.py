@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from convplan.execution.handle import Handle
@@ -11,11 +10,11 @@ from convplan.memory.arrays import Array
 from convplan.memory.device import HOST
 from convplan.memory.tensor import convert
 from convplan.network.building.graph import Graph
-from convplan.network.compiling.cached import compile_network
+from convplan.network.compiling.cached import checked_request, compile_network
 from convplan.network.running.compiled import CompiledNetwork
 from convplan.network.running.image import NetworkImage
 from convplan.network.running.network_pass import NetworkPass
-from convplan.network.running.saving import NetworkModel
+from convplan.network.running.saving import NetworkModel, plain_options
 from convplan.planning.decisions import Heuristic
 
 
@@ -25,9 +24,9 @@ class Network(Handle[NetworkPass]):
     _kind = "network"
     _for_more_passes = "it has bwd if an input has gradient=True"
 
-    def __init__(self, compiled: CompiledNetwork, model: NetworkModel, initial: Mapping[str, Array]) -> None:
-        """`initial` has the first value of each state."""
-        image = compiled.image
+    def __init__(self, compiled: CompiledNetwork, model: NetworkModel, graph: Graph) -> None:
+        """The states start at their first values in `graph`, which is not kept."""
+        image, initial = compiled.image, graph._initial
         super().__init__(compiled.passes, image.roles, image.ranges, compiled.device, image.threads, image.zero_points)
         # A GPU's image is not saved, and its constants may be views of the graph's arrays.
         self._made_of: tuple[NetworkImage, NetworkModel] | None
@@ -58,8 +57,9 @@ class Network(Handle[NetworkPass]):
         with self._lock:
             self.synchronize()
             self._memory.check_changes()
-            for name in (each for each in self._states if self._memory.given(each) is None):
-                raise BindError(f"the state {name} has been released, so its value cannot be kept; bind it again")
+            for name in self._states:
+                if self._memory.given(name) is None:
+                    raise BindError(f"the state {name} has been released, so its value cannot be kept; bind it again")
             return {name: convert(self._memory.given(name), "channels_first").numpy() for name in self._states}
 
     def _origins(self) -> tuple[NetworkImage, NetworkModel]:
@@ -90,7 +90,7 @@ def create_network(
     reproducible: bool = False,
 ) -> Network:
     """Fuse, lay out, plan and compile `graph`. The keywords are `create_layer`'s, and hold for every layer."""
-    options: dict[str, Any] = {
+    keywords: dict[str, Any] = {
         "device": device,
         "threads": threads,
         "isa": isa,
@@ -99,11 +99,6 @@ def create_network(
         "precision": precision,
         "reproducible": reproducible,
     }
-    compiled = compile_network(graph, heuristic=heuristic, **options)
-    options |= {  # as plain values, for a saved file
-        "device": compiled.device.name,
-        "threads": None if threads is None else compiled.image.threads,
-        "flush_subnormals": bool(flush_subnormals),
-        "reproducible": bool(reproducible),
-    }
-    return Network(compiled, NetworkModel.of(graph, options), graph._initial)
+    compiled = compile_network(graph, heuristic=heuristic, **keywords)
+    options = {"device": compiled.device.name, **plain_options(checked_request(**keywords), keywords)}
+    return Network(compiled, NetworkModel.of(graph, options), graph)

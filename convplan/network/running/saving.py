@@ -14,7 +14,7 @@ from convplan.execution.saved_file import Build, write_saved
 from convplan.layouts.errors import UnsupportedError
 from convplan.memory.arrays import Array
 from convplan.network.building.graph import Graph
-from convplan.network.compiling.request import SOURCE
+from convplan.network.compiling.request import SOURCE, Request
 from convplan.network.running.image import NetworkImage
 
 _MOST_IN_MEMORY = 8 << 20  # bytes
@@ -65,6 +65,18 @@ class NetworkModel(NamedTuple):
         if self.graph_bytes is None:
             raise UnsupportedError("this network's graph has subclasses of convplan's classes; build it without them")
         return self.graph_bytes
+
+
+def plain_options(request: Request, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that `request` was checked from, but for the device, as the plain values of a saved file."""
+    return {
+        "threads": None if keywords.get("threads") is None else request.threads,
+        "isa": keywords.get("isa"),
+        "algorithm": request.algorithm,
+        "flush_subnormals": bool(keywords.get("flush_subnormals")),
+        "precision": request.precision,
+        "reproducible": request.reproducible,
+    }
 
 
 def set_aside(*chunks: Bytes) -> Bytes:

@@ -203,4 +203,8 @@ def _filling(node: Node, window: AxisWindow, role: str) -> str | float:
     if window.mode != "zeros":
         return window.mode
     zero_point = node.reads.get(f"{role}_zero_point")
-    return float(np.asarray(zero_point.data).item()) if zero_point else 0
+    if zero_point is None:
+        return 0
+    if zero_point.data is None:
+        raise UnsupportedError(f"{role}_zero_point is cut from joined constants; for a stream, give it one of its own")
+    return float(zero_point.data.item())
