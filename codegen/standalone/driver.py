@@ -206,9 +206,8 @@ class _Driver:
     def _close(self, fn: LlvmFunction) -> None:
         (handle,) = fn.arguments
         with fn.when(handle.is_null.eq(0)):
-            has_workers = (
-                handle.at(_PROCESS, "i64").load("i32").eq(fn.call("getpid", "i32", 0))
-            )  # a fork's child has none
+            # The child of a fork has no workers.
+            has_workers = handle.at(_PROCESS, "i64").load("i32").eq(fn.call("getpid", "i32", 0))
             with fn.when(has_workers), fn.loop(handle.at(_THREADS, "i64").load("i64") - 1) as each:
                 fn.call("stop_worker", "void", 0, self._box(handle, each.index))
             bases = self._tables.bases

@@ -19,6 +19,7 @@ from convplan.codegen.runtime.pool import Job, JobStep
 from convplan.codegen.runtime.turns import Slot, Turns
 from convplan.codegen.targets.cpu import CpuTarget
 from convplan.execution.compiled_pass import Addresses, CompiledPass, LayerPass
+from convplan.layouts.elements import UINT8
 from convplan.layouts.memo import cached_property
 from convplan.memory.arrays import Array, address, allocate
 from convplan.memory.device import Device
@@ -26,8 +27,6 @@ from convplan.memory.scratch import ScratchMap
 
 if TYPE_CHECKING:  # a warm start plans nothing
     from convplan.planning.planner import PassPlanner
-
-_BYTE = np.dtype("uint8")
 
 
 def image_entry(planner: PassPlanner, knobs: Mapping[str, Any]) -> Entry:
@@ -75,7 +74,7 @@ class Linker:
 
     def memory(self, size: int) -> Any:
         """The address of new memory, which lasts as long as this linker."""
-        self._memory.append(allocate((size,), _BYTE, zeroed=False))
+        self._memory.append(allocate((size,), UINT8.dtype, zeroed=False))
         return address(self._memory[-1])
 
 
@@ -160,7 +159,9 @@ class CpuPass(CpuCode):
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
         """Pack or transform a constant filter again, if its roles are all bound and one has changed."""
         if self.prepared_from <= addresses.keys() and not self.prepared_from.isdisjoint(changed):
-            scratch = np.empty(self.scratch_size, _BYTE)  # bound scratch may be shared with a layer that is running
+            scratch = np.empty(
+                self.scratch_size, UINT8.dtype
+            )  # bound scratch may be shared with a layer that is running
             self.point({**addresses, "scratch": address(scratch)})
             Job(self._call.steps(0, at_bind=True), self.useful_threads, self.flushes).run()
 

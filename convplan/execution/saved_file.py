@@ -1,7 +1,6 @@
 """The file that `save` writes: a model, and beside it machine code, which only the build that made it uses.
 
-Its sections are a header in JSON, the model's, the code's and the thread runtime. `sections.py` has
-the layout of the bytes.
+Its sections are a header in JSON, the model's, the code's and the thread runtime. `sections.py` lays out the bytes.
 """
 
 from __future__ import annotations
@@ -42,13 +41,11 @@ class Build(NamedTuple):
         here = host_targets().get(self.isa) if self.is_chosen else host_target()
         if here is None or _system(here.triple) != _system(self.triple) or not here.features >= set(self.features):
             return f"it was compiled for another processor ({self.triple}, with {', '.join(self.features)})"
-        if not self.is_chosen and here.features != set(self.features):
-            return (
-                f"it was compiled for another processor, without {', '.join(sorted(here.features - {*self.features}))}"
-            )
-        return (
-            None if threads == self.threads else f"it was compiled for {self.threads} threads, and {threads} will run"
-        )
+        if not self.is_chosen and (unused := sorted(here.features - set(self.features))):
+            return f"it was compiled for another processor, without {', '.join(unused)}"
+        if threads != self.threads:
+            return f"it was compiled for {self.threads} threads, and {threads} will run"
+        return None
 
 
 class Saved(NamedTuple):

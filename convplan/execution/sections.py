@@ -1,6 +1,5 @@
 """A file of sections with a checksum. This imports little, so that reading can begin before the rest is imported.
 
-
     bytes   content
     16      MAGIC
     32      the SHA-256 of all that follows

@@ -11,11 +11,10 @@ from convplan.codegen.cpu.kernel import Kernel
 from convplan.codegen.runtime.pool import TabledJob, turns_function
 from convplan.codegen.runtime.tables import JobRow, TabledRun
 from convplan.codegen.runtime.words import OPERATION_WORDS
+from convplan.layouts.elements import UINT8
 from convplan.memory.arrays import address, allocate
 from convplan.native.program import NativeProgram
 from convplan.native.tables import TableWriter
-
-_BYTE = np.dtype("uint8")
 
 
 class LoadedProgram:
@@ -29,8 +28,8 @@ class LoadedProgram:
         functions = {name: self._kernels[image.code].functions[at] for name, (image, at) in writer.functions.items()}
         functions["turns"] = turns_function()
         self._memory = (
-            np.frombuffer(program.constants, _BYTE),
-            allocate((self.tables.prepared_bytes,), _BYTE, zeroed=False),
+            np.frombuffer(program.constants, UINT8.dtype),
+            allocate((self.tables.prepared_bytes,), UINT8.dtype, zeroed=False),
         )
         self.operations = np.array(words.operations, np.int64)
         self.words = np.array([functions[each] if isinstance(each, str) else each for each in words.initial], np.int64)
@@ -76,7 +75,7 @@ class _Lane:
     def _make_room(self, scratch_bytes: int, steps: int) -> None:
         """Twice what is needed, so that chunks that grow slowly seldom allocate. Untouched pages cost nothing."""
         for_runs, operations = self._tables.for_runs, self._operations
-        self._scratch = allocate((2 * scratch_bytes,), _BYTE, zeroed=False)
+        self._scratch = allocate((2 * scratch_bytes,), UINT8.dtype, zeroed=False)
         self.words[for_runs.words.place(self._tables.bases.scratch)] = address(self._scratch)
         counted = address(operations), len(operations) // OPERATION_WORDS
         run = TabledRun(

@@ -10,9 +10,8 @@ from convplan.codegen.standalone.driver import MESSAGES, Code
 from convplan.native.program import NativePass, NativeProgram, NativeTensor, function_ending
 from convplan.network.running.stream_image import LONGEST_CHUNK
 
-_PLAIN = frozenset(
-    f"{string.ascii_letters}{string.digits} _.,:;+-=%()[]<>".encode()
-)  # these can end no string or comment
+# These can end no string or comment.
+_PLAIN = frozenset(f"{string.ascii_letters}{string.digits} _.,:;+-=%()[]<>".encode())
 
 _HEADER = string.Template("""\
 /* Written by convplan, with ${name}.o and ${name}.weights. Link the object with -lpthread -lm.
@@ -145,7 +144,7 @@ def header(name: str, program: NativeProgram) -> str:
     sizes = []
     for each in program.sizes:
         is_free = any(size.size == each.formula for size in ranges_in(each.formula))
-        remark = "" if is_free else f" /* must be {_escaped(in_words(each.formula, program))} */"
+        remark = "" if is_free else f" /* must be {_escaped(_in_words(each.formula, program))} */"
         sizes.append(f'        {{"{_escaped(each.name)}", {each.least}, {each.most}, {each.multiple_of}}},{remark}\n')
     return _HEADER.substitute(
         name=name,
@@ -167,7 +166,7 @@ def _stream(name: str, program: NativeProgram) -> str:
     return _STREAM.substitute(name=name, NAME=name.upper(), state_bytes=state.bytes, longest=LONGEST_CHUNK)
 
 
-def in_words(size: int, program: NativeProgram) -> str:
+def _in_words(size: int, program: NativeProgram) -> str:
     """A size as a formula of the entries of `sizes`."""
     if program.stream and varies(size) and size not in [each.formula for each in program.sizes]:
         return "varies"
@@ -197,7 +196,7 @@ def _rows(tensors: Sequence[NativeTensor], program: NativeProgram) -> str:
     rows, numbered = [], program.tensors
     for each in tensors:
         texts = ", ".join(f'"{_escaped(text)}"' for text in (each.name, each.dtype, each.layout))
-        shape = ", ".join(in_words(size, program) for size in each.shape).replace(" * ", " x ").replace("//", "div")
+        shape = ", ".join(_in_words(size, program) for size in each.shape).replace(" * ", " x ").replace("//", "div")
         rows.append(f"        {{{numbered.index(each)}, {texts}, {len(each.shape)}}}, /* [{_escaped(shape)}] */\n")
     return "".join(rows)
 

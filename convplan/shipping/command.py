@@ -37,19 +37,11 @@ def compile_model(options: Namespace) -> int:
     from convplan.onnx.session.session import checked_sizes
     from convplan.shipping.models import c_program
 
-    if options.features is not None and options.target is None:
-        raise DescriptorError("--features goes with --target; give that too")
-    if options.stream is None and options.chunk is not None:
-        raise DescriptorError("--chunk goes with --stream; give that too")
-    if options.stream is not None and options.target is not None and options.c is None:
-        raise DescriptorError("a saved stream is compiled for this machine; leave --target out, or write it with --c")
+    _check_combination(options)
     is_for_c, progress = options.c is not None, _Progress()
     destination = _destination(options)
-    name, threads, sizes = (
-        checked_name(options.name),
-        thread_count(options.threads),
-        checked_sizes(_sizes(options.size)),
-    )
+    name, threads = checked_name(options.name), thread_count(options.threads)
+    sizes = checked_sizes(_sizes(options.size))
     can_hand_back = not (is_for_c or options.no_fallback or options.stream is not None) and is_installed()
     settings = SessionSettings(
         threads, options.algorithm, can_hand_back, sizes, precision=options.precision, reproducible=options.reproducible
@@ -71,8 +63,8 @@ def compile_model(options: Namespace) -> int:
         if is_for_c:
             require_linux(target)
         progress.say(f"planning and compiling for {target.isa} and {threads} thread{'s' * (threads > 1)}")
+        model = SessionModel(source, settings, RunSettings(threads), has_default_threads=options.threads is None)
         if options.stream is not None:
-            model = SessionModel(source, settings, RunSettings(threads), has_default_threads=options.threads is None)
             return _report(_write_stream(model, options, destination, name), progress)
         waits_for_a_call = settings.sizes is None
         code = SessionCode(
@@ -84,7 +76,6 @@ def compile_model(options: Namespace) -> int:
         if is_for_c:
             raise error.with_fix("a C object cannot hand them to ONNX Runtime, so use --output") from None
         raise error.with_fix("install onnxruntime, without --no-fallback") from None
-    model = SessionModel(source, settings, RunSettings(threads), has_default_threads=options.threads is None)
 
     progress.say(f"writing {destination}")
     if is_for_c:
@@ -95,6 +86,15 @@ def compile_model(options: Namespace) -> int:
         model.save(destination, code)
         files = [destination]
     return _report(files, progress)
+
+
+def _check_combination(options: Namespace) -> None:
+    if options.features is not None and options.target is None:
+        raise DescriptorError("--features goes with --target; give that too")
+    if options.stream is None and options.chunk is not None:
+        raise DescriptorError("--chunk goes with --stream; give that too")
+    if options.stream is not None and options.target is not None and options.c is None:
+        raise DescriptorError("a saved stream is compiled for this machine; leave --target out, or write it with --c")
 
 
 def _write_stream(model: SessionModel, options: Namespace, destination: Path, name: str) -> list[Path]:

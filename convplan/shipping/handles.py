@@ -63,7 +63,7 @@ def _of_network(network: Network, target: Any) -> NativeProgram:
     image, model = network._origins()
     graph, options = model.graph, model.options
     if target is not None:
-        reproducible = options.get("reproducible", False)  # the first release's files lack it
+        reproducible = options.get("reproducible", False)  # older saved files lack it
         request = Request(target, network.threads, options["algorithm"], options["precision"], reproducible)
         image = image_for_cpu(graph, request)
     cpu = require_linux(image.target)

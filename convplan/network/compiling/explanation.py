@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -56,7 +55,7 @@ def explain(
 
 def report(step: NetworkStep, plan: StepPlan | None, target: Target) -> StepReport:
     layers = encoded([(node.pass_name, node.op) for node in step.nodes])
-    traffic = sum(math.prod(place.form.shape) * place.form.side.element.size for place in step.places.values())
+    traffic = sum(place.data_bytes for place in step.places.values())
     return StepReport(_work(step), _names(step), _solver(step, plan), layers, traffic, target)
 
 

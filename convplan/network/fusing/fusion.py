@@ -19,7 +19,7 @@ def fuse(
     results: Collection[Variable],
     trained: Collection[Variable],
     has_prologues: bool,
-    reproducible: bool = False,
+    reproducible: bool,
 ) -> list[Node]:
     """The fused nodes. `results` are never fused away. `trained` are the variables that need gradients."""
     nodes = needed(nodes, results)

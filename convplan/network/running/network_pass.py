@@ -74,6 +74,7 @@ class NetworkPass(CompiledPass):
             super().run_at(addresses, stream)
 
     def prepare(self, addresses: Addresses, changed: Collection[str]) -> None:
+        """Filters were prepared on loading, but a GPU's steps compile here, for how their memory is aligned."""
         for code, own in self.parts(addresses):
             code.prepare(own, changed=())
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from convplan.execution.compiled_pass import Addresses, CompiledPass
+from convplan.layouts.elements import UINT8
 from convplan.memory.arrays import address, allocate
 
-_BYTE = np.dtype("uint8")
 _ROOM_TO_GROW = 4  # times what is needed. A page costs nothing until it is touched, and touching new pages is slow
 
 
@@ -27,5 +25,5 @@ class Workspace:
         code.run_at({**addresses, "scratch": self._address})
 
     def _allocate(self, size: int) -> None:
-        memory = allocate((size,), _BYTE, zeroed=False)
+        memory = allocate((size,), UINT8.dtype, zeroed=False)
         self._memory, self._address = memory, address(memory)

@@ -42,14 +42,14 @@ class BandPiece(NamedTuple):
 
 
 def in_bands(
-    steps: Sequence[NetworkStep], touches: Counter[Block], target: CpuTarget, threads: int, reproducible: bool = False
+    steps: Sequence[NetworkStep], touches: Counter[Block], target: CpuTarget, threads: int, reproducible: bool
 ) -> list[NetworkStep]:
     """Replace each chain that gains from bands by one step. `touches` counts each block's uses in all passes."""
     found, start = [], 0
     while start < len(steps):
         stop = start + 1
         while stop < min(len(steps), start + _MOST_STEPS) and _are_linked(steps[stop - 1], steps[stop], touches):
-            if _size(steps[stop].reads["input"]) <= threads * target.l2 // 4:
+            if steps[stop].reads["input"].data_bytes <= threads * target.l2 // 4:
                 break
             if reproducible and not all(map(_sums_alike_in_bands, steps[stop - 1 : stop + 1])):
                 break
@@ -117,8 +117,8 @@ def _are_linked(first: NetworkStep, second: NetworkStep, touches: Counter[Block]
 def _best_cut(chain: Sequence[NetworkStep], target: CpuTarget, threads: int) -> tuple[float, NetworkStep]:
     """The time saved, in operations, by the fewest bands that stay in L2, and the step that runs them."""
     images, _, rows, *_ = chain[-1].writes["output"].form.shape
-    between = sum(_size(step.writes["output"]) for step in chain[:-1])
-    weights = sum(_size(step.reads["filter"]) for step in chain if "filter" in step.reads)
+    between = sum(step.writes["output"].data_bytes for step in chain[:-1])
+    weights = sum(step.reads["filter"].data_bytes for step in chain if "filter" in step.reads)
     room = Costs(target, threads).l2_room - weights
     if room < target.l2 // 4 or between < threads * target.l2 // 2:
         return 0, chain[0]
@@ -138,9 +138,8 @@ def _best_cut(chain: Sequence[NetworkStep], target: CpuTarget, threads: int) -> 
     for number in range(1, len(chain)):
         del reads[_role(number, "input")]
     writes = {_role(len(chain) - 1, "output"): chain[-1].writes["output"]}
-    return saved - repeated - _LEAST_GAIN * (whole + saved), NetworkStep(
-        None, reads, writes, chain=chain, band_count=count
-    )
+    gain = saved - repeated - _LEAST_GAIN * (whole + saved)
+    return gain, NetworkStep(None, reads, writes, chain=chain, band_count=count)
 
 
 def _operations_per_byte(size: int, target: CpuTarget, threads: int) -> int:
@@ -217,10 +216,6 @@ def _stride(place: Place, axis: int) -> int:
     return place.form.side.axes[axis].stride * place.form.side.element.size
 
 
-def _size(place: Place) -> int:
-    return math.prod(place.form.shape) * place.form.side.element.size
-
-
 def _row_bytes(place: Place) -> int:
     """The bytes in one row of one image."""
-    return _size(place) // place.form.shape[0] // place.form.shape[2]
+    return place.data_bytes // place.form.shape[0] // place.form.shape[2]

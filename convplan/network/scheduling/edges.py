@@ -11,13 +11,13 @@ from convplan.layouts.layout import Layout
 from convplan.memory.forms import form_of
 from convplan.network.building.graph import Port
 from convplan.network.building.nodes import Node, Variable
-from convplan.network.scheduling.passes import PassNodes
+from convplan.network.scheduling.passes import PassNodes, ports_of
 from convplan.network.scheduling.places import Places
 
 
 def with_edge_layouts(passes: Mapping[str, PassNodes], target: Target) -> dict[str, PassNodes]:
     """Each gets the layout that it would have inside the network. A gradient follows its tensor."""
-    ports = {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
+    ports = ports_of(passes)
     if all(isinstance(port.layout, Layout) for port in ports.values()):
         return dict(passes)
     nodes = [node for each in passes.values() for node in each.nodes]

@@ -72,6 +72,10 @@ def nodes_of_passes(graph: Graph, fusing: Fusing) -> dict[str, PassNodes]:
     return {"fwd": forward, "bwd": PassNodes(backward, {f"grad_{name}": seed for name, seed in seeds.items()}, written)}
 
 
+def ports_of(passes: Mapping[str, PassNodes]) -> dict[str, Port]:
+    return {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
+
+
 def results_of(graph: Graph) -> list[Variable]:
     if not (graph._outputs or graph._updates):
         raise DescriptorError("this graph has no output; name one with graph.output(name, value)")

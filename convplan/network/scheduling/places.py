@@ -62,8 +62,13 @@ class Place(NamedTuple):
         return self.offset + span_of(self.form)
 
     @property
+    def data_bytes(self) -> int:
+        """The bytes of all its elements, without halos or gaps."""
+        return math.prod(self.form.shape) * self.form.side.element.size
+
+    @property
     def is_whole_block(self) -> bool:
-        return math.prod(self.form.shape) * self.form.side.element.size == self.block.size
+        return self.data_bytes == self.block.size
 
     @property
     def is_dense(self) -> bool:
@@ -148,7 +153,8 @@ class Places:
     def arrange(self, outputs: Iterable[tuple[Variable, Place]]) -> None:
         """Nest concatenated variables, and have results written straight to bound memory where its layout allows."""
         outputs = list(outputs)
-        self._movable -= (results := self._movable & {variable for variable, _ in outputs})
+        results = self._movable & {variable for variable, _ in outputs}
+        self._movable -= results
         for node in reversed(self._nodes):  # a later concatenation may hold an earlier one whole
             if isinstance(node.op, Concat):
                 self._nest(node)
@@ -206,15 +212,13 @@ class Places:
         """Whether the node is an elementwise layer on an image of a few planes, which is faster channels-first."""
         if node.rearrangement or not node.layer.is_elementwise or node.pass_name != "fwd":
             return False
-        if not all(
-            each.is_constant and math.prod(each.shape[2:]) == 1 for role, each in node.reads.items() if role != "input"
-        ):
+        others = [each for role, each in node.reads.items() if role != "input"]
+        if not all(each.is_constant and math.prod(each.shape[2:]) == 1 for each in others):
             return False
         source, place = node.input, self._inputs.get(node.input)
-        is_narrow = (
-            len(source.shape) > 2 and is_sure(source.shape[1] <= _MOST_PLANES) and node.output not in self._homes
-        )
-        return bool(is_narrow and place and place.lies_as(form_of(source.shape, source.element, "channels_first")))
+        if len(source.shape) <= 2 or not is_sure(source.shape[1] <= _MOST_PLANES) or node.output in self._homes:
+            return False
+        return bool(place and place.lies_as(form_of(source.shape, source.element, "channels_first")))
 
     def usual_form(self, shape: tuple[int, ...], element: Element) -> Form:
         """The blocked layout, or channels-last if the channels fill no whole blocks, since that has no unused lanes."""

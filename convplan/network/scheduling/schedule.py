@@ -19,7 +19,7 @@ from convplan.network.scheduling import arena, gradients
 from convplan.network.scheduling.bands import in_bands
 from convplan.network.scheduling.edges import with_edge_layouts
 from convplan.network.scheduling.joins import with_joins
-from convplan.network.scheduling.passes import Fusing, PassNodes, nodes_of_passes
+from convplan.network.scheduling.passes import Fusing, PassNodes, nodes_of_passes, ports_of
 from convplan.network.scheduling.places import Block, Place, Places
 from convplan.network.scheduling.steps import NetworkStep, StepWriter
 from convplan.problem.roles import PLAIN, Role
@@ -53,7 +53,8 @@ def schedule(
 def placed(
     passes: Mapping[str, PassNodes], target: Target, threads: int, reproducible: bool, placing: type[Places] = Places
 ) -> Schedule:
-    ports = {name: port for each in passes.values() for name, port in (each.inputs | each.outputs).items()}
+    """Write the steps of each pass, and give every block its memory."""
+    ports = ports_of(passes)
     bound = {name: Place.new(form_of(each.shape, each.element, layout), name) for name, (each, layout) in ports.items()}
 
     def with_places(some: Mapping[str, Port]) -> list[tuple[Variable, Place]]:
@@ -86,13 +87,21 @@ def placed(
         name: arena.by_lifetime(steps[name], (block for block in each if block not in saved.offsets))
         for name, each in blocks.items()
     }
-    roles, named = _roles(ports, passes, steps, saved.size), dict(zip(ports, with_places(ports), strict=True))
-    trained = [name for name in passes["fwd"].inputs if f"grad_{name}" in ports]
-    variables = ({name: ports[name].variable for name in names} for names in (trained, passes["fwd"].outputs))
-    nodes = passes["fwd"].nodes
+    forward = passes["fwd"]
+    trained = {name: port.variable for name, port in forward.inputs.items() if f"grad_{name}" in ports}
+    results = {name: port.variable for name, port in forward.outputs.items()}
     written = [place for step in steps["fwd"] for place in step.writes.values() if place.block in saved.offsets]
-    layout = [(saved.offsets[place.block] + place.offset, place.form.layout.tag) for place in written]
-    return Schedule(steps, arenas, saved, roles, nodes, named, kept, gradients.reach(nodes, *variables), layout)
+    return Schedule(
+        steps=steps,
+        arenas=arenas,
+        saved=saved,
+        roles=_roles(ports, passes, steps, saved.size),
+        forward_nodes=forward.nodes,
+        ports={name: (port.variable, bound[name]) for name, port in ports.items()},
+        kept=kept,
+        reach=gradients.reach(forward.nodes, trained, results),
+        saved_layout=[(saved.offsets[place.block] + place.offset, place.form.layout.tag) for place in written],
+    )
 
 
 def _in_place(steps: Mapping[str, list[NetworkStep]]) -> dict[Block, Block]:

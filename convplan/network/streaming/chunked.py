@@ -33,10 +33,11 @@ class ChunkedNodes:
     def finished(self) -> tuple[list[Node], Variable]:
         """The nodes, and the state that they read and replace."""
         state = Variable((max(self._state_bytes, 1),), UINT8)
-        return [
+        nodes = [
             replace(node, reads={**node.reads, "state": state}) if isinstance(node.op, Remember) else node
             for node in self._builder.nodes
-        ], state
+        ]
+        return nodes, state
 
     def add_input(self, variable: Variable) -> Variable:
         part = self._part_of(variable)
@@ -111,9 +112,8 @@ class ChunkedNodes:
             needs.append(timeline.most(signal.clock.so_far - signal.skipped - signal.length) + copied)
         history = max(0, *needs)
 
-        first = push.named(
-            history + signal.skipped - push.before(signal.clock)
-        )  # the signal's first column, in the line
+        # The signal's first column, in the line.
+        first = push.named(history + signal.skipped - push.before(signal.clock))
         edges = []
         if before.low:
             is_due = push.reaches(self._signals.time_of_edge(signal, before.window))

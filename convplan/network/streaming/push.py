@@ -19,9 +19,8 @@ class PushSizes:
         self._columns: dict[Clock, int] = {}
         self._gates: dict[str, int] = {}
         self._at_start, self._at_end = self._moment(PAST.size), self._moment(PAST.size + LENGTH.size)
-        self.ends = self.named(
-            ENDS.size * self.is_positive(self.at_end(TIME.size)), 0, 1
-        )  # an empty signal has no results
+        has_begun = self.is_positive(self.at_end(TIME.size))  # an empty signal has no results
+        self.ends = self.named(ENDS.size * has_begun, 0, 1)
 
     def named(self, formula: int, least: int = -VAST, most: int = VAST) -> int:
         if varies(formula) and formula not in self._names:
