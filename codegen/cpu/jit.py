@@ -6,7 +6,7 @@ import functools
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -34,6 +34,25 @@ _loaded: dict[int, tuple[_Linker, Any]] = {}
 _LIBRARIES_PER_LINKER = 16
 
 
+class _Loading(NamedTuple):
+    """A linker, and the kind of code that it can load wherever the system has room."""
+
+    use_jit_link: bool
+    code_model: str
+    relocations: str
+
+
+# JITLink maps code and constants as one block, so the code may reach them by 32-bit offsets.
+_IN_ONE_BLOCK = _Loading(True, "small", "pic")
+# llvmlite has only RuntimeDyld on Windows. That maps them apart, perhaps with a large array between them, and aborts
+# if an offset does not fit. So this code holds whole 64-bit addresses.
+_IN_PIECES = _Loading(False, "large", "static")
+
+
+def _loading(target: CpuTarget) -> _Loading:
+    return _IN_PIECES if target.is_windows else _IN_ONE_BLOCK
+
+
 @functools.cache
 def _machine(target: CpuTarget) -> Any:
     llvm.initialize_all_targets()
@@ -42,8 +61,12 @@ def _machine(target: CpuTarget) -> Any:
     features = sorted(target.features)
     if target.is_x86:
         features.append("fast-dpwssd")  # or LLVM splits that instruction in two
+    loading = _loading(target)
     return llvm.Target.from_triple(windows.object_triple(target)).create_target_machine(
-        features=",".join("+" + feature for feature in features), opt=2, reloc="pic", codemodel="small"
+        features=",".join("+" + feature for feature in features),
+        opt=2,
+        reloc=loading.relocations,
+        codemodel=loading.code_model,
     )
 
 
@@ -71,23 +94,21 @@ def assembly(ir: str, target: CpuTarget) -> str:
 class _Linker:
     """An LLJIT instance. Making one is slow, and it leaks a little for each library, so a few libraries share one."""
 
-    latest: _Linker | None = None
+    latest: ClassVar[dict[_Loading, _Linker]] = {}
 
-    def __init__(self) -> None:
-        # JITLink maps code and constants as one block. The default linker maps them apart, and aborts if a large
-        # array lies between them, because the code reaches only 2 GB.
-        self.instance = llvm.create_lljit_compiler(use_jit_link=True)
+    def __init__(self, loading: _Loading) -> None:
+        self.instance = llvm.create_lljit_compiler(use_jit_link=loading.use_jit_link)
         self.linked = self.alive = 0  # libraries
 
     @classmethod
-    def with_room(cls) -> _Linker:
-        old = cls.latest
+    def with_room(cls, loading: _Loading) -> _Linker:
+        old = cls.latest.get(loading)
         if old and old.linked < _LIBRARIES_PER_LINKER:
             return old
-        cls.latest = cls()
+        cls.latest[loading] = cls(loading)
         if old and not old.alive:
             old.instance.close()
-        return cls.latest
+        return cls.latest[loading]
 
 
 class Library:
@@ -98,11 +119,13 @@ class Library:
         if isinstance(source, str):
             source = cached(("object", COMPILER, target, source), functools.partial(object_code, source, target))
         builder = llvm.JITLibraryBuilder().add_object_img(source).add_current_process()
+        for name, address in windows.c_functions().items():
+            builder.import_symbol(name, address)
         for symbol in symbols:
             builder.export_symbol(symbol)
         with _compiling:
             require_headroom("load a kernel", len(source))
-            linker = _Linker.with_room()
+            linker = _Linker.with_room(_loading(target))
             linker.linked += 1
             linker.alive += 1  # before linking, during which the collector may unload its other libraries
             tracker = builder.link(linker.instance, f"convplan{linker.linked}")
@@ -117,5 +140,5 @@ def _unload(key: int) -> None:
             linker, tracker = _loaded.pop(key)
             tracker.close()
             linker.alive -= 1
-            if not linker.alive and linker is not _Linker.latest:
+            if not linker.alive and linker not in _Linker.latest.values():
                 linker.instance.close()

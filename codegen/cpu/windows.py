@@ -1,6 +1,10 @@
-"""What machine code needs on Windows, so that it loads there as it does everywhere else."""
+"""What machine code needs on Windows, where no C compiler's linker or library comes with it."""
 
 from __future__ import annotations
+
+import ctypes
+import functools
+import sys
 
 import llvmlite.binding as llvm
 
@@ -22,6 +26,7 @@ __chkstk:
         ja 1b
         ret
 """
+_C_FUNCTIONS = ("memset", "memcpy", "sin", "cos", "sinf", "cosf")
 
 
 def object_triple(target: CpuTarget) -> str:
@@ -29,15 +34,27 @@ def object_triple(target: CpuTarget) -> str:
 
     A COFF object would refer to `_fltused` and to an image base, which only a linked program has.
     """
-    if "windows" not in target.triple:
+    if not target.is_windows:
         return target.triple
     architecture = target.triple.partition("-")[0]
     return f"{architecture}-pc-windows-msvc-elf"
 
 
 def with_stack_probe(ir: str, target: CpuTarget) -> str:
-    if "windows" not in target.triple or not target.is_x86:
+    if not (target.is_windows and target.is_x86):
         return ir
     llvm.initialize_native_asmparser()
     lines = [f'module asm "{line}"' for line in _STACK_PROBE.splitlines()]
     return "\n".join([*lines, ir])
+
+
+@functools.cache
+def c_functions() -> dict[str, int | None]:
+    """On Windows, the addresses of the C functions that kernels call, in Python's own C library.
+
+    Several DLLs export these names. LLVM would take the one that was loaded last, which may be unloaded again.
+    """
+    if sys.platform != "win32":
+        return {}
+    library = ctypes.CDLL("ucrtbase")
+    return {name: ctypes.cast(library[name], ctypes.c_void_p).value for name in _C_FUNCTIONS}

@@ -87,6 +87,10 @@ class CpuTarget:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def vector_cycles(self) -> int:
         """The cycles for which an instruction on a whole vector occupies its unit."""
         return max(self.vector_bytes // self.datapath_bytes, 1)
