@@ -34,14 +34,11 @@ def object_triple(target: CpuTarget) -> str:
 
     A COFF object would refer to `_fltused` and to an image base, which only a linked program has.
     """
-    if not target.is_windows:
-        return target.triple
-    architecture = target.triple.partition("-")[0]
-    return f"{architecture}-pc-windows-msvc-elf"
+    return "x86_64-pc-windows-msvc-elf" if target.is_windows else target.triple
 
 
 def with_stack_probe(ir: str, target: CpuTarget) -> str:
-    if not (target.is_windows and target.is_x86):
+    if not target.is_windows:
         return ir
     llvm.initialize_native_asmparser()
     lines = [f'module asm "{line}"' for line in _STACK_PROBE.splitlines()]

@@ -5,19 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from convplan.codegen.cpu.builder import LlvmFunction, LlvmValue
+from convplan.codegen.runtime.system_threads import system_threads
 from convplan.codegen.targets.cpu import CpuTarget
 
 _PAUSES = 48  # between two yields of the processor
 YIELDS = 256  # before a worker sleeps: a few hundred microseconds
 
 
-def spin(
-    fn: LlvmFunction,
-    target: CpuTarget,
-    ready: Callable[[], LlvmValue],
-    yields: int = 2**50,
-    give_way: str | None = "sched_yield",
-) -> LlvmValue:
+def spin(fn: LlvmFunction, target: CpuTarget, ready: Callable[[], LlvmValue], yields: int = 2**50) -> LlvmValue:
     """Wait until `ready`, giving way to other threads now and then. Returns whether it came true in time."""
     with fn.loop(yields * _PAUSES, [fn.constant("i1", 0)], runs=True) as loop:
         done = ready()
@@ -26,9 +21,8 @@ def spin(
                 fn.call("llvm.x86.sse2.pause", "void", 0)
             elif target.is_arm:
                 fn.call("llvm.aarch64.isb", "void", 0, fn.constant("i32", 15))
-            if give_way:
-                with fn.when((loop.index % _PAUSES).eq(_PAUSES - 1)):
-                    fn.call(give_way, "i32", 0)
+            with fn.when((loop.index % _PAUSES).eq(_PAUSES - 1)):
+                fn.call(system_threads(target).give_way, "i32", 0)
         loop.values = [done]
         loop.step = done.select(loop.index.constant(yields * _PAUSES), 1)  # a step past the end leaves the loop
     return loop.values[0]

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from convplan.codegen.cpu.builder import LlvmFunction, LlvmModule, LlvmValue
 from convplan.codegen.runtime.atomics import YIELDS, add_to, peek, spin, swap, word_at
+from convplan.codegen.runtime.system_threads import system_threads
 from convplan.codegen.targets.cpu import CpuTarget
 
 # A worker's mailbox.
 BOX_JOB = 0  # the address of the job on offer, plus one once the worker has taken it; or else _STOP
 BOX_ASLEEP = 1
 BOX_THREAD = 2
-BOX_IS_STARTED, BOX_POSIX_THREAD = 3, 4
+BOX_IS_STARTED, BOX_HANDLE = 3, 4
 BOX_NEXT = 16  # the next worker's mailbox
 BOX_PARENT, BOX_CHILDREN = 17, 18  # workers wake one another along a binary tree. Thread 0 is its root, with no mailbox
 BOX_MUTEX = 32  # this and the condition have room for any platform's
@@ -22,7 +22,6 @@ BOX_CONDITION = 48
 BOX_WORDS = 64
 
 _STOP = 2
-_SIGNAL_SET_BYTES = 256  # room for any platform's
 
 
 def emit_pool(module: LlvmModule, target: CpuTarget, threads_word: int) -> None:
@@ -30,7 +29,8 @@ def emit_pool(module: LlvmModule, target: CpuTarget, threads_word: int) -> None:
     _emit_run(module.function("run", "ptr", "ptr"), target, threads_word)
     _emit_worker(module.function("worker", "ptr"), target)
     _emit_start_worker(module.function("start_worker", "ptr", "i64", "ptr"), target)
-    _emit_stop_worker(module.function("stop_worker", "ptr"))
+    if not target.is_windows:  # only C objects stop their workers, and those are for Linux
+        _emit_stop_worker(module.function("stop_worker", "ptr"), target)
 
 
 def _emit_run(fn: LlvmFunction, target: CpuTarget, threads_word: int) -> None:
@@ -54,7 +54,7 @@ def _emit_run(fn: LlvmFunction, target: CpuTarget, threads_word: int) -> None:
             parent.is_null, lambda: [fn.constant("i1", 0)], lambda: [peek(word_at(parent, BOX_JOB)).eq(offer)]
         )
         with fn.when(is_left_to_parent.eq(0)):
-            _wake(box)
+            _wake(box, target)
     fn.call("work", "void", 0, job, empty)
     # Withdraw the offers that no worker took, and wait for the workers that took theirs.
     with each_box() as box:
@@ -69,11 +69,11 @@ def _emit_worker(fn: LlvmFunction, target: CpuTarget) -> None:
     asleep = word_at(box, BOX_ASLEEP)
     zero = fn.constant("i64", 0)
     with fn.loop(1) as forever:
-        with fn.when(spin(fn, target, lambda: peek(slot).ne(0), YIELDS).eq(0)), _locked(box):
+        with fn.when(spin(fn, target, lambda: peek(slot).ne(0), YIELDS).eq(0)), _locked(box, target):
             add_to(asleep, zero.constant(1))
             # One wait, not a loop: a worker that wakes too late for its job should spin for the next one.
             with fn.when(peek(slot).eq(0)):
-                fn.call("pthread_cond_wait", "i32", 0, word_at(box, BOX_CONDITION), word_at(box, BOX_MUTEX))
+                system_threads(target).sleep(word_at(box, BOX_MUTEX), word_at(box, BOX_CONDITION))
             add_to(asleep, zero.constant(-1))
         offer = peek(slot)
         forever.step = offer.eq(_STOP).to("i64", signed=False)
@@ -82,7 +82,7 @@ def _emit_worker(fn: LlvmFunction, target: CpuTarget) -> None:
             for place in (BOX_CHILDREN, BOX_CHILDREN + 1):
                 child = fn.emit("ptr", 0, f"inttoptr {peek(word_at(box, place))} to ptr")
                 with fn.when(child.is_null.eq(0)), fn.when(peek(word_at(child, BOX_JOB)).eq(offer)):
-                    _wake(child)
+                    _wake(child, target)
             fn.call("work", "void", 0, job, word_at(box, BOX_THREAD).load("i64"))
             fn.do(f"store atomic {zero}, {slot} seq_cst, align 8")
 
@@ -94,50 +94,34 @@ def _emit_start_worker(fn: LlvmFunction, target: CpuTarget) -> None:
     """
     box, thread, parent = fn.arguments
     word_at(box, BOX_THREAD).store(thread)
-    fn.call("pthread_mutex_init", "i32", 0, word_at(box, BOX_MUTEX), fn.null)
-    fn.call("pthread_cond_init", "i32", 0, word_at(box, BOX_CONDITION), fn.null)
-    # A worker takes no signal but its own faults: the others are for the program's threads.
-    set_mask, faults = _signal_numbers(target)
-    blocked, before = fn.stack(_SIGNAL_SET_BYTES), fn.stack(_SIGNAL_SET_BYTES)
-    fn.call("sigfillset", "i32", 0, blocked)
-    for fault in faults:
-        fn.call("sigdelset", "i32", 0, blocked, fn.constant("i32", fault))
-    fn.call("pthread_sigmask", "i32", 0, fn.constant("i32", set_mask), blocked, before)
-    worker = LlvmValue(fn, "ptr", 0, "@worker")
-    failure = fn.call("pthread_create", "i32", 0, word_at(box, BOX_POSIX_THREAD), fn.null, worker, box)
-    fn.call("pthread_sigmask", "i32", 0, fn.constant("i32", set_mask), before, fn.null)
-    word_at(box, BOX_IS_STARTED).store(failure.eq(0).to("i64", signed=False))
+    system = system_threads(target)
+    system.initialise(word_at(box, BOX_MUTEX), word_at(box, BOX_CONDITION))
+    is_started = system.start(LlvmValue(fn, "ptr", 0, "@worker"), box, word_at(box, BOX_HANDLE))
+    word_at(box, BOX_IS_STARTED).store(is_started.to("i64", signed=False))
     with fn.when(parent.is_null.eq(0)), fn.when(word_at(parent, BOX_IS_STARTED).load("i64").ne(0)):
         word_at(box, BOX_PARENT).store(parent)
         fn.do(f"store atomic {box}, {parent.at((thread & 1) + BOX_CHILDREN, 'i64')} seq_cst, align 8")
 
 
-def _signal_numbers(target: CpuTarget) -> tuple[int, list[int]]:
-    """SIG_SETMASK; and SIGILL, SIGBUS, SIGFPE and SIGSEGV. Only for Linux is code compiled on another system."""
-    if "linux" in target.triple:
-        return 2, [4, 7, 8, 11]
-    return signal.SIG_SETMASK, [signal.SIGILL, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV]
-
-
-def _emit_stop_worker(fn: LlvmFunction) -> None:
+def _emit_stop_worker(fn: LlvmFunction, target: CpuTarget) -> None:
     """stop_worker(mailbox): end its thread, and wait for that. No job may be on offer."""
     (box,) = fn.arguments
-    with _locked(box):
+    with _locked(box, target):
         fn.do(f"store atomic {fn.constant('i64', _STOP)}, {word_at(box, BOX_JOB)} seq_cst, align 8")
         fn.call("pthread_cond_signal", "i32", 0, word_at(box, BOX_CONDITION))
     with fn.when(word_at(box, BOX_IS_STARTED).load("i64").ne(0)):
-        fn.call("pthread_join", "i32", 0, word_at(box, BOX_POSIX_THREAD).load("i64"), fn.null)
+        fn.call("pthread_join", "i32", 0, word_at(box, BOX_HANDLE).load("i64"), fn.null)
     fn.call("pthread_cond_destroy", "i32", 0, word_at(box, BOX_CONDITION))
     fn.call("pthread_mutex_destroy", "i32", 0, word_at(box, BOX_MUTEX))
 
 
-def _wake(box: LlvmValue) -> None:
-    with box.fn.when(peek(word_at(box, BOX_ASLEEP)).ne(0)), _locked(box):
-        box.fn.call("pthread_cond_signal", "i32", 0, word_at(box, BOX_CONDITION))
+def _wake(box: LlvmValue, target: CpuTarget) -> None:
+    with box.fn.when(peek(word_at(box, BOX_ASLEEP)).ne(0)), _locked(box, target):
+        box.fn.call(system_threads(target).wake, "i32", 0, word_at(box, BOX_CONDITION))
 
 
 @contextmanager
-def _locked(box: LlvmValue) -> Iterator[None]:
-    box.fn.call("pthread_mutex_lock", "i32", 0, word_at(box, BOX_MUTEX))
+def _locked(box: LlvmValue, target: CpuTarget) -> Iterator[None]:
+    box.fn.call(system_threads(target).lock, "i32", 0, word_at(box, BOX_MUTEX))
     yield
-    box.fn.call("pthread_mutex_unlock", "i32", 0, word_at(box, BOX_MUTEX))
+    box.fn.call(system_threads(target).unlock, "i32", 0, word_at(box, BOX_MUTEX))

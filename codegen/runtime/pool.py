@@ -6,8 +6,6 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +13,8 @@ import numpy as np
 from convplan.codegen.compiling.cache import cached
 from convplan.codegen.cpu import jit
 from convplan.codegen.runtime import limits, mailboxes, workers
-from convplan.codegen.runtime.cores import MAX_THREADS
 from convplan.codegen.runtime.tables import TabledRun
 from convplan.codegen.targets.cpu import described_cpu, host_target
-from convplan.codegen.targets.system import has_posix_threads
 from convplan.codegen.targets.topology import on_all_usable_cpus
 
 
@@ -74,12 +70,10 @@ class Job:
             GUEST.stand_in(self)
         elif self.threads > 1 and GUEST.openmp:
             _POOL.run_openmp(self._header, *GUEST.openmp)
-        elif _POOL.is_native:
+        else:
             if _POOL.threads < self.threads:
                 _POOL.grow(self.threads)
             _POOL.run(self._header, _POOL.first_box)
-        else:
-            self._run_on_python_threads()
 
     @property
     def steps(self) -> list[JobStep]:
@@ -98,24 +92,6 @@ class Job:
         self._header[workers.JOB_CALLS] = self._calls.ctypes.data
         self.begin()
         return _POOL.enter_at, ctypes.addressof(self._header)
-
-    def _run_on_python_threads(self) -> None:
-        self.begin()
-        helpers: list[Future[None]] = []  # our own futures, because `submit` can queue its task and then raise
-        try:
-            with suppress(RuntimeError):  # no thread can be started; the others take its share
-                for thread in range(1, self.threads):
-                    helpers.append(Future())
-                    _POOL.python_threads.submit(self._help, thread, helpers[-1])
-            self.work(0)
-        finally:
-            # Even when interrupted: a helper that stayed inside would run on into freed memory, or into the next run.
-            _wait_out([helper for helper in helpers if not helper.cancel()])
-
-    def _help(self, thread: int, helper: Future[None]) -> None:
-        if helper.set_running_or_notify_cancel():
-            self.work(thread)
-            helper.set_result(None)
 
 
 class TabledJob(Job):
@@ -140,23 +116,14 @@ def turns_function() -> int:
 
 def runtime_code(triple: str) -> bytes:
     """The runtime's object code, for any processor of this system or of another under Linux."""
-    target, posix = described_cpu("generic", triple), _POOL.is_native or triple != host_target().triple
-    key = "runtime", jit.COMPILER, target, posix
-    return cached(key, lambda: jit.object_code(str(workers.runtime_module(target, posix)), target))
+    target = described_cpu("generic", triple)
+    key = "runtime", jit.COMPILER, target
+    return cached(key, lambda: jit.object_code(str(workers.runtime_module(target)), target))
 
 
 def use_runtime_code(code: bytes) -> None:
     """Take what `runtime_code` gave in another process, which spares this one starting the compiler."""
     _POOL.saved_code = code
-
-
-def _wait_out(helpers: Sequence[Future[None]]) -> None:
-    """Wait for all of `helpers`, and only then let an interruption such as Ctrl-C through."""
-    try:
-        wait(helpers)
-    except BaseException:
-        _wait_out(helpers)
-        raise
 
 
 class _Pool:
@@ -165,7 +132,6 @@ class _Pool:
     def __init__(self) -> None:
         self._library: jit.Library | None = None
         self.saved_code = b""
-        self.is_native = has_posix_threads()
         self.forget_workers()
 
     def forget_workers(self) -> None:
@@ -173,7 +139,6 @@ class _Pool:
         self.first_box = ctypes.c_void_p()
         self._lock = threading.Lock()
         self._boxes: list[Any] = [None]  # by thread. The first thread is the caller
-        self.python_threads = ThreadPoolExecutor(MAX_THREADS, "convplan")  # used without POSIX threads
 
     def grow(self, threads: int) -> None:
         with self._lock:
@@ -186,9 +151,7 @@ class _Pool:
 
     def _load(self) -> None:
         target = host_target("generic")
-        entries = ["begin", "work", "enter", "run_openmp", "turns"]
-        if self.is_native:
-            entries += ["run", "start_worker"]
+        entries = ["begin", "work", "enter", "run_openmp", "turns", "run", "start_worker"]
         library = jit.Library(self.saved_code or runtime_code(target.triple), target, entries)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
         functions = {name: ctypes.CFUNCTYPE(None)(address) for name, address in library.addresses.items()}
@@ -197,8 +160,7 @@ class _Pool:
         self.enter_at = library.addresses["enter"]
         self.turns_at = library.addresses["turns"]
         self.run_openmp = functions["run_openmp"]
-        if self.is_native:
-            self.run, self._start = functions["run"], functions["start_worker"]
+        self.run, self._start = functions["run"], functions["start_worker"]
         self._library = library
 
     def _start_worker(self, thread: int) -> None:

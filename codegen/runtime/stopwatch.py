@@ -15,7 +15,6 @@ from convplan.codegen.runtime.atomics import word_at
 from convplan.codegen.runtime.pool import JobStep
 from convplan.codegen.runtime.workers import STEP_WORDS
 from convplan.codegen.targets.cpu import host_target
-from convplan.codegen.targets.system import has_posix_threads
 from convplan.layouts.errors import UnsupportedError
 
 _RUN = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -33,7 +32,7 @@ def item_seconds(steps: Sequence[JobStep]) -> list[np.ndarray]:
 @functools.cache
 def _library() -> jit.Library:
     """timed(steps, count, marks): read the clock into `marks` at the start, and after each item."""
-    if not has_posix_threads():
+    if host_target().is_windows:
         raise UnsupportedError("timing work items needs a POSIX clock; give one number of threads")
     module = LlvmModule()
     fn = module.function("timed", "ptr", "i64", "ptr")

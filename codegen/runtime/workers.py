@@ -36,27 +36,20 @@ _NEIGHBOURS = 4  # the shares that a thread tries by itself, its own included
 _THIEVES = 2  # the tickets for each share
 
 
-def runtime_module(target: CpuTarget, posix: bool = True) -> LlvmModule:
-    """The runtime's IR. Without `posix` it has no `run` and no workers, and so never calls POSIX threads."""
+def runtime_module(target: CpuTarget) -> LlvmModule:
     module = LlvmModule()
-    give_way = None
-    if posix:
-        give_way = "sched_yield"
-    elif "windows" in target.triple:
-        give_way = "SwitchToThread"
-    _emit_work(module.function("work", "ptr", "i64"), target, give_way)
+    _emit_work(module.function("work", "ptr", "i64"), target)
     emit_evaluate(module.function("evaluate", "ptr", "ptr", "i64"))
     emit_write_steps(module.function("write_steps", "ptr", "i64", "ptr"))
     _emit_begin(module.function("begin", "ptr"), target)
-    _emit_enter(module.function("enter", "ptr", "i64"), target, give_way)
+    _emit_enter(module.function("enter", "ptr", "i64"), target)
     _emit_turns(module.function("turns", "ptr", "i64", "i64", "i64", "i64"))
-    if posix:
-        emit_pool(module, target, JOB_THREADS)
+    emit_pool(module, target, JOB_THREADS)
     _emit_run_openmp(module.function("run_openmp", "ptr", "ptr", "ptr"), module.function("member", "ptr"))
     return module
 
 
-def _emit_work(fn: LlvmFunction, target: CpuTarget, give_way: str | None) -> None:
+def _emit_work(fn: LlvmFunction, target: CpuTarget) -> None:
     """work(job, thread): take part in each step that has a share for this thread, and return when all are done.
 
     A step and those that join it are a group. Each group waits for the last one that has items. A thread passes over
@@ -96,7 +89,7 @@ def _emit_work(fn: LlvmFunction, target: CpuTarget, give_way: str | None) -> Non
             return each.values[0].eq(0)
 
         def wait() -> list[LlvmValue]:
-            return fn.either(spin(fn, target, are_finished, YIELDS, give_way), take_part, go_back)
+            return fn.either(spin(fn, target, are_finished, YIELDS), take_part, go_back)
 
         has_share = (place < step.width) | (number < so_far.helps_before)
         *steps.values, steps.step = fn.either(is_end | ((step.items > 0) & has_share), wait, pass_over)
@@ -230,14 +223,14 @@ def _next_epoch(job: LlvmValue) -> None:
     word_at(job, JOB_EPOCH).store(is_last.select(0, epoch) + EPOCH_STEP)
 
 
-def _emit_enter(fn: LlvmFunction, target: CpuTarget, give_way: str | None) -> None:
+def _emit_enter(fn: LlvmFunction, target: CpuTarget) -> None:
     """enter(job, thread): `work`, for a job that needs no `begin` between runs. The last thread to leave resets it."""
     job, thread = fn.arguments
     threads = word_at(job, JOB_THREADS).load("i64")
     one = thread.constant(1)
     with fn.when(thread.below(threads)):
         run = add_to(word_at(job, JOB_CALLS).load("ptr").at(thread * COUNTER_WORDS, "i64"), one)
-        spin(fn, target, lambda: peek(word_at(job, JOB_RUNS)) >= run, give_way=give_way)
+        spin(fn, target, lambda: peek(word_at(job, JOB_RUNS)) >= run)
         fn.call("work", "void", 0, job, thread)
         with fn.when((add_to(word_at(job, JOB_LEFT), one) + 1).eq(threads)):
             _next_epoch(job)

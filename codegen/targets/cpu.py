@@ -158,6 +158,9 @@ def host_targets() -> dict[str, CpuTarget]:
     if sys.maxsize < 2**32:
         raise UnsupportedError("this is a 32-bit Python; convplan's kernels need a 64-bit one")
     triple = system.triple()
+    if "windows" in triple and not triple.startswith("x86_64"):
+        # For Arm, LLVM emits offsets that reach only 4 GB whatever the code model, and aborts on a large frame.
+        raise UnsupportedError("convplan cannot load Arm code on Windows; use an x86-64 Python, which Windows emulates")
     sizes = {**system.cache_sizes(), **system.quirks()}
     present = {*_baseline(triple), *system.feature_flags(arm="neon" in _baseline(triple))}
     targets = {}

@@ -12,20 +12,19 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from convplan.codegen.compiling.headroom import require_headroom
-from convplan.codegen.targets import topology
+from convplan.codegen.targets import topology, windows_cpus
 
 
 class _ArmFlag(NamedTuple):
     linux: tuple[int, int]  # an entry of the auxiliary vector, and a bit in it
     macos: str
-    windows: int
 
 
 # LLVM does not detect these features on Arm.
 ARM_FLAGS = {
-    "dotprod": _ArmFlag((16, 20), "hw.optional.arm.FEAT_DotProd", 43),
-    "i8mm": _ArmFlag((26, 13), "hw.optional.arm.FEAT_I8MM", 66),
-    "bf16": _ArmFlag((26, 14), "hw.optional.arm.FEAT_BF16", 68),
+    "dotprod": _ArmFlag((16, 20), "hw.optional.arm.FEAT_DotProd"),
+    "i8mm": _ArmFlag((26, 13), "hw.optional.arm.FEAT_I8MM"),
+    "bf16": _ArmFlag((26, 14), "hw.optional.arm.FEAT_BF16"),
 }
 _SKYLAKE = {"has_slow_l2": True, "has_few_fill_buffers": True, "shares_ports": True}
 # Ports are as the vendors' optimisation guides give them. All processors that are not named have two of each kind.
@@ -45,12 +44,8 @@ _SMALLEST_CACHE, _LARGEST_CACHE = 8 << 10, 4 << 30  # virtual machines report al
 
 @functools.cache
 def c_function(name: str) -> Any:
-    """A function of the system's C library, or None."""
-    return getattr(ctypes.CDLL("kernel32" if sys.platform == "win32" else None), name, None)
-
-
-def has_posix_threads() -> bool:
-    return all(map(c_function, ("pthread_create", "pthread_sigmask", "pthread_cond_wait", "sched_yield")))
+    """A function of a POSIX system's C library, or None."""
+    return None if sys.platform == "win32" else getattr(ctypes.CDLL(None), name, None)
 
 
 def triple() -> str:
@@ -91,7 +86,9 @@ def cache_sizes(root: Path = Path("/"), cpus: Collection[int] | None = None) -> 
     Cores that share an L2 each get their part of it. Where cores differ the smallest counts, since any may get an item.
     """
     cores = topology.one_for_each_core(topology.usable_cpus() if cpus is None else cpus, root)
-    found = [*_macos_caches(), *(each for core in cores for each in _linux_caches(topology.folder_of(core, root)))]
+    found = list(_macos_caches())
+    for core in cores:
+        found += [*_linux_caches(topology.folder_of(core, root)), *_windows_caches(core)]
     believed = [(level, size) for level, size in found if level <= 3 and _SMALLEST_CACHE <= size <= _LARGEST_CACHE]
     sizes = {f"l{level}": size for level, size in sorted(believed, reverse=True)}
     if "l2" in sizes:
@@ -103,8 +100,6 @@ def _is_set(flag: _ArmFlag) -> bool:
     if getauxval := c_function("getauxval"):
         entry, bit = flag.linux
         return bool(getauxval(ctypes.c_ulong(entry)) >> bit & 1)
-    if is_present := c_function("IsProcessorFeaturePresent"):
-        return bool(is_present(flag.windows))
     return bool(_sysctl(flag.macos))
 
 
@@ -119,6 +114,11 @@ def _macos_caches() -> Iterator[tuple[int, int]]:
     for level, name in enumerate(("l1dcachesize", "l2cachesize", "l3cachesize"), 1):
         sharers = _sysctl("hw.perflevel0.cpusperl2") if level == 2 else 1  # level 0 is the fastest kind of core
         yield level, _own_part(_sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}"), sharers)
+
+
+def _windows_caches(cpu: int) -> Iterator[tuple[int, int]]:
+    for level, size, cores in windows_cpus.data_caches(cpu):
+        yield level, _own_part(size, cores if level == 2 else 1)
 
 
 def _linux_caches(cpu: Path) -> Iterator[tuple[int, int]]:

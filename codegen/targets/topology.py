@@ -10,6 +10,8 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from convplan.codegen.targets import windows_cpus
+
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _OPENMP_LIBRARY = re.compile(r"/.*/lib[gi]?omp[^/\n]*$", re.MULTILINE)
 
@@ -17,7 +19,7 @@ _OPENMP_LIBRARY = re.compile(r"/.*/lib[gi]?omp[^/\n]*$", re.MULTILINE)
 def usable_cpus() -> set[int]:
     """The calling thread's CPUs. If OpenMP has bound that thread to one of its places, the CPUs of all its places."""
     if not hasattr(os, "sched_getaffinity"):
-        return set(range(os.cpu_count() or 1))
+        return windows_cpus.affinity() or set(range(os.cpu_count() or 1))
     own = os.sched_getaffinity(0)
     for places in _openmp_places() if any(map(os.environ.get, _BINDING)) else ():
         if own in places:
@@ -51,6 +53,8 @@ def on_all_usable_cpus() -> Iterator[None]:
 
 @functools.cache
 def _core_of(cpu: int, root: Path) -> str:
+    if mask := windows_cpus.core_of(cpu):
+        return f"{mask:x}"
     try:
         return (folder_of(cpu, root) / "topology/thread_siblings").read_text()
     except OSError:

@@ -6,20 +6,24 @@ import mmap
 import os
 import platform
 import re
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import system_packages
 from harness import check_exact
 from test_assembly import best_ir, undefined_symbols
 
-from convplan import ConvDescriptor
+from convplan import ConvDescriptor, UnsupportedError
 from convplan.codegen.compiling import cache
 from convplan.codegen.cpu import jit
+from convplan.codegen.runtime.pool import turns_function
 from convplan.codegen.runtime.workers import runtime_module
-from convplan.codegen.targets.cpu import described_cpu, host_target
+from convplan.codegen.targets import system, topology, windows_cpus
+from convplan.codegen.targets.cpu import described_cpu, host_target, host_targets
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
 
@@ -36,18 +40,89 @@ def on_windows(target):
     return dataclasses.replace(target, triple=WINDOWS)
 
 
+def relocation_types(code, folder):
+    system_packages.require("aarch64-linux-gnu-readelf")
+    (folder / "code.o").write_bytes(code)
+    listing = subprocess.check_output(["aarch64-linux-gnu-readelf", "-rW", folder / "code.o"], text=True)
+    return set(re.findall(r"R_X86_64_\w+", listing))
+
+
 @pytest.mark.parametrize("isa", ["avx512", "avx2", "generic"])
-def test_large_frames_and_floats_need_nothing_from_a_c_compiler(isa):
+def test_kernels_reach_any_distance_and_need_nothing_from_a_c_compiler(isa, tmp_path):
     target = described_cpu(isa, WINDOWS)
     desc = ConvDescriptor.parse(LAYER, post_ops=["sin"])
-    ir = best_ir(desc, "fwd", target, "winograd") + "\n" + large_frame(100_000)
-    assert "callq\t__chkstk" in jit.assembly(ir, target)
-    assert undefined_symbols(jit.object_code(ir, target)) - {"memset", "memcpy"} == {"sinf"}
+    code = jit.object_code(best_ir(desc, "fwd", target, "winograd") + "\n" + large_frame(100_000), target)
+    assert b"__chkstk" in code
+    assert undefined_symbols(code) - {"memset", "memcpy"} == {"sinf"}
+    assert relocation_types(code, tmp_path) == {"R_X86_64_64"}
 
 
-def test_the_thread_runtime_needs_only_kernel32():
+def test_the_thread_runtime_reaches_any_distance_and_needs_only_kernel32(tmp_path):
     target = described_cpu("generic", WINDOWS)
-    assert undefined_symbols(jit.object_code(str(runtime_module(target, posix=False)), target)) == {"SwitchToThread"}
+    code = jit.object_code(str(runtime_module(target)), target)
+    assert undefined_symbols(code) == {
+        *("CreateThread", "SwitchToThread", "InitializeSRWLock", "AcquireSRWLockExclusive", "ReleaseSRWLockExclusive"),
+        *("InitializeConditionVariable", "SleepConditionVariableSRW", "WakeConditionVariable"),
+    }
+    assert relocation_types(code, tmp_path) == {"R_X86_64_64"}
+
+
+FAR_APART = """
+import ctypes, mmap
+from convplan.codegen.cpu import jit
+from convplan.codegen.targets.cpu import described_cpu
+
+target = described_cpu("generic", "x86_64-pc-windows-msvc")
+code = jit.object_code('''
+    @number = private constant i64 11
+    define x86_64_sysvcc ptr @find() nounwind {
+      ret ptr @number
+    }''', target)
+
+# Fill every gap among the mappings, put 3 GB beyond them, and open single pages on this side of it.
+pages = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(30000)]
+data_set = mmap.mmap(-1, 3 << 30, prot=0)
+libraries, distances = [], []
+for page in pages[-200::20]:
+    page.close()
+    libraries.append(jit.Library(code, target, ["find"]))
+    function = libraries[-1].addresses["find"]
+    number = ctypes.CFUNCTYPE(ctypes.c_void_p)(function)()
+    assert ctypes.c_int64.from_address(number).value == 11
+    distances.append(abs(number - function))
+assert max(distances) > 2 << 30
+
+def mapped_code():
+    return [line for line in open("/proc/self/maps") if line.split()[1] == "r-xp" and len(line.split()) == 5]
+
+assert mapped_code()
+libraries.clear()
+assert not mapped_code()
+"""
+
+
+def test_code_finds_constants_beyond_a_large_array_and_is_unmapped_when_dropped():
+    subprocess.run([sys.executable, "-c", FAR_APART], check=True)
+
+
+def test_windows_on_arm_is_told_what_to_use(monkeypatch):
+    monkeypatch.setattr(system, "triple", lambda: "aarch64-pc-windows-msvc")
+    with pytest.raises(UnsupportedError, match="x86-64 Python"):
+        host_targets.__wrapped__()
+
+
+def test_cores_and_caches_come_from_the_processor_information(tmp_path, monkeypatch):
+    """CPUs 0 and 1 are one fast core. CPUs 2 and 3 are slow cores that share an L2."""
+    unified, instructions, data = range(3)
+    caches = [(0b0011, 1, 48, data), (0b0011, 1, 16, instructions), (0b0011, 2, 2048, unified)]
+    caches += [(0b0100, 1, 32, data), (0b1000, 1, 32, data), (0b1100, 2, 1024, unified), (0b1111, 3, 8192, unified)]
+    records = [struct.pack("<QQ16x", mask, 0) for mask in (0b0011, 0b0100, 0b1000)]
+    records += [struct.pack("<QQBBHIQ", mask, 2, level, 8, 64, kib << 10, kind) for mask, level, kib, kind in caches]
+    monkeypatch.setattr(windows_cpus, "_processor_information", lambda: b"".join(records))
+    monkeypatch.setattr(windows_cpus, "_records", windows_cpus._records.__wrapped__)
+    assert topology.one_for_each_core(range(4), tmp_path) == [0, 2, 3]
+    assert system.cache_sizes(tmp_path, [0, 1]) == {"l1": 48 << 10, "l2": 2 << 20, "l3": 8 << 20}
+    assert system.cache_sizes(tmp_path, range(4)) == {"l1": 32 << 10, "l2": 512 << 10, "l3": 8 << 20}
 
 
 def large_frame(size):
@@ -80,7 +155,10 @@ def test_a_large_frame_touches_every_page_of_its_stack(size):
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])
 def test_kernels_for_windows_load_and_compute(pass_name, dtype, monkeypatch):
-    real, entries = jit.object_code, []
+    real, library, entries = jit.object_code, jit.Library, []
+
+    def as_on_windows(source, target, symbols):
+        return library(source, on_windows(target) if set(symbols) <= set(entries) else target, symbols)
 
     def for_windows(ir, target):
         """Each stage is compiled for Windows, and entered through a function that Linux can call."""
@@ -91,7 +169,9 @@ def test_kernels_for_windows_load_and_compute(pass_name, dtype, monkeypatch):
             ir += f"\n  call void @{name}.windows({arguments})\n  ret void\n}}"
         return real(MEMORY_FUNCTIONS + ir, on_windows(target)) if ".windows" in ir else real(ir, target)
 
+    turns_function()  # loads the thread runtime for Linux: one of its functions looks like a stage
     monkeypatch.setattr(jit, "object_code", for_windows)
+    monkeypatch.setattr(jit, "Library", as_on_windows)
     check_exact(ConvDescriptor.parse(LAYER, dtype=dtype), pass_name, algorithm="direct")
     assert entries
 
@@ -104,9 +184,8 @@ filelock.FileLock = lambda *_: contextlib.nullcontext()
 for name in ("O_NONBLOCK", "geteuid", "getuid", "fork", "register_at_fork", "sched_getaffinity"):
     delattr(os, name)
 del signal.pthread_sigmask
-import convplan.codegen.runtime.pool
+import convplan
 from convplan.codegen.compiling import cache
-convplan.codegen.runtime.pool._POOL.is_native = False
 
 assert (convplan.conv(np.ones((4, 32, 30, 30), "f"), np.ones((32, 32, 1, 1), "f"), threads=2) == 32).all()
 assert cache.cached(["key"], lambda: b"a\\r\\n\\x1a") == b"a\\r\\n\\x1a"
