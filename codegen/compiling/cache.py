@@ -68,10 +68,17 @@ _EMITTERS = source_digest(Path(__file__).parents[1], Path(layouts.__file__).pare
 def folder() -> Path:
     """The home of compiled kernels and saved tuning."""
     if chosen := os.environ.get("CONVPLAN_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
+        return with_home(chosen)
     import platformdirs
 
     return platformdirs.user_cache_path("convplan")
+
+
+def with_home(name: str | os.PathLike[str]) -> Path:
+    """Expand `~` and `~user`, but not a name such as "~old.json", for which Windows would make up a home."""
+    first = "".join(Path(name).parts[:1])
+    is_home = first == "~" or os.path.isdir(os.path.expanduser(first))
+    return Path(os.path.expanduser(name) if is_home else name)
 
 
 def limit() -> int:

@@ -186,4 +186,4 @@ def _written(listed: Iterable[TunedPlan]) -> bytes:
 def as_path(file: Any) -> Path:
     if not isinstance(file, str | os.PathLike) or "\0" in str(file):
         raise DescriptorError(f"{file!r:.60} is not the name of a file; pass a string or a Path")
-    return Path(os.path.expanduser(file))  # `Path.expanduser` raises on a name such as "~old.json"
+    return cache.with_home(file)

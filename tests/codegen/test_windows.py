@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import mmap
+import ntpath
 import os
 import platform
 import re
@@ -195,6 +196,14 @@ assert cache.cached(["key"], lambda: b"made again") == b"a\\r\\n\\x1a"
 assert convplan.export_tuning(cache.folder() / "exported.json") == 0
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_name_that_starts_with_a_tilde_is_no_home(tmp_path, monkeypatch):
+    monkeypatch.setattr(os.path, "expanduser", ntpath.expanduser)
+    monkeypatch.setenv("USERPROFILE", str(tmp_path / "me"))
+    monkeypatch.setenv("USERNAME", "me")
+    assert cache.with_home("~old.json") == Path("~old.json")
+    assert cache.with_home("~/old.json") == tmp_path / "me/old.json"
 
 
 def test_a_file_that_a_reader_has_open_is_replaced_once_it_is_closed(tmp_path, monkeypatch):
