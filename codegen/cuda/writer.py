@@ -148,7 +148,7 @@ class Writer:
 
     def _division(self, operation: str, dividend: Index, divisor: Index, kind: str) -> str:
         """C for a division that rounds down. C's rounds to zero, so a negative dividend is first raised by divisors."""
-        raised = 0 if divisor.terms else max(-(dividend.low // divisor.constant), 0)
+        raised = max(-(dividend.low // max(divisor.low, 1)), 0)
         dividend += divisor * raised
         unsigned = "u64" if _wider(kind, kind_of(dividend)) == "i64" else "u32"
         a = f"{unsigned}({self.integer(dividend)})"

@@ -172,7 +172,7 @@ class Index:
         return divmod(self, other)[1]
 
     def __divmod__(self, other: Int) -> tuple[Index, Index]:
-        """Rounds down, as Python does. A divisor known only at run time needs both sides to be non-negative."""
+        """Rounds down, as Python does. With a run-time divisor, only the remainder may have a negative dividend."""
         other = index(other)
         if other.terms:
             if self == other:

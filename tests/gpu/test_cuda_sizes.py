@@ -10,7 +10,7 @@ from geometries import descriptors
 from harness import assert_exact, pass_planner, small_integers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ranges import at_many_sizes, over_range
+from ranges import at_many_sizes, over_range, with_shape
 
 import convplan
 from convplan import ConvDescriptor, Size
@@ -63,3 +63,15 @@ def test_nvrtc_takes_sizes_whatever_their_names(pass_name, groups):
     planner = pass_planner(desc, pass_name, target, 1, "auto", False)
     source = emit_program(planner.lower(planner.best()), target, 64, aligned=True)
     assert "höhe" not in source.text and ".entry" in compile_source(source.text, source.isa).ptx
+
+
+@pytest.mark.parametrize(("channels", "pass_name"), [(2, "upd"), (16, "fwd")])
+def test_cuda_circular_padding_wraps_around_a_size_that_changes(cupy, channels, pass_name):
+    """The position before the first is negative, and its remainder by the length is taken at run time."""
+    shape = 2, channels, Size("length", 3, 40)
+    desc = ConvDescriptor(shape, (channels, channels, 3), padding=1, padding_mode="circular")
+    with convplan.create_layer(desc, passes=pass_name, device="cuda") as layer:
+        layer.resize(length=7)
+        fixed = with_shape(desc, (2, channels, 7))
+        data = small_integers(fixed, pass_name)
+        assert_exact(fixed, pass_name, data, gpu_harness.run(layer, pass_name, data), layer.plan)
