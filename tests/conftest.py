@@ -1,6 +1,12 @@
+import collections
+import compileall
 import dataclasses
 import functools
+import gc
 import os
+import tempfile
+import zlib
+from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (lets tests name bfloat16 and float8 to NumPy)
 import pytest
@@ -14,6 +20,9 @@ from convplan.codegen.compiling import workshop
 from convplan.network.scheduling import bands, schedule
 from convplan.planning import calibrated
 from convplan.tuning import other_programs
+
+# Compiling makes many objects, and frees nearly all without the collector.
+gc.set_threshold(50_000)
 
 # Seeded, and without shrinking: every example compiles kernels.
 settings.register_profile(
@@ -29,45 +38,81 @@ settings.load_profile("seeded")
 providers._get_local_constants = lambda: providers._local_constants
 
 
-def pytest_collection_modifyitems(items):
-    for item in items if LONG else ():
-        item.add_marker(pytest.mark.timeout(0))
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", help="run only one of several equal shares of the tests, such as 3/8")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "counts_as(kind): the long form prints how many tests of each kind passed")
+    # Hundreds of tests start Python. Under PYTHONDONTWRITEBYTECODE, each would compile the package's source again.
+    if not hasattr(config, "workerinput"):
+        for folder in ("convplan", "convplan/codegen", "convplan/layouts", "tests/support"):
+            compileall.compile_dir(config.rootpath / folder, quiet=2)
+
+
+def pytest_collection_modifyitems(config, items):
+    shard, shards = map(int, config.getoption("shard").split("/"))
+    if not 1 <= shard <= shards:
+        raise pytest.UsageError(f"--shard counts from 1/{shards} to {shards}/{shards}")
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % shards == shard - 1]
+    for item in items:
+        item.runtest = functools.partial(_on_a_roomy_stack, item.runtest)
+        if LONG:
+            item.add_marker(pytest.mark.timeout(0))
+            item.user_properties += [(mark.args[0], 1) for mark in item.iter_markers("counts_as")]
+
+
+def _on_a_roomy_stack(function):
+    """CPython keeps frames in small chunks, and maps and unmaps one whenever a call crosses the end of another.
+
+    The emitters recurse deeply, so that takes a tenth of some tests. A huge frame gets a chunk with room for the rest.
+    """
+    function()
+
+
+_on_a_roomy_stack.__code__ = _on_a_roomy_stack.__code__.replace(co_stacksize=1 << 16)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through PyTorch and all the tests
 
 
 def pytest_terminal_summary(terminalreporter):
     if LONG:
-        reports = [each for group in terminalreporter.stats.values() for each in group if hasattr(each, "when")]
-        counts = [dict(each.user_properties).get("layer_passes", 0) for each in reports if each.when == "teardown"]
-        terminalreporter.write_line(f"{sum(counts)} layer-passes ran")
+        counts = collections.Counter()
+        for report in terminalreporter.stats.get("passed", ()):
+            for kind, count in report.user_properties:
+                counts[kind] += count
+        for kind, count in sorted(counts.items()):
+            terminalreporter.write_line(f"{count} {kind} passed")
     packages = system_packages.missing(system_packages.PACKAGES)
     if packages and terminalreporter.stats.get("skipped"):
         terminalreporter.write_line(f"Tests that need these missing system packages skip: {' '.join(packages)}")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=LONG)
 def count_layer_passes(monkeypatch, record_property):
     """Counts each pass of each layer once at each size, however often it runs in this process."""
-    real, count = Layer.execute, 0
+    real = Layer.execute
 
     @functools.wraps(real)  # test_release.py reads its signature
     def execute(layer, pass_name, **options):
-        nonlocal count
         real(layer, pass_name, **options)
         seen, run = vars(layer).setdefault("counted", set()), (pass_name, *layer.sizes.values())
-        count += run not in seen
+        if run not in seen:
+            record_property("layer-passes", 1)
         seen.add(run)
 
-    if LONG:
-        monkeypatch.setattr(Layer, "execute", execute)
-    yield
-    record_property("layer_passes", count)
+    monkeypatch.setattr(Layer, "execute", execute)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def session_cache_folder(tmp_path_factory):
     """Keeps fixtures of any scope away from the user's own cache."""
-    os.environ["CONVPLAN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["CONVPLAN_CACHE_DIR"] = str(folder)
     os.environ.pop("CONVPLAN_CACHE_MB", None)
+    return folder
 
 
 class _NoHelper:
@@ -104,9 +149,9 @@ def no_family_numbers(monkeypatch, request):
 
 
 @pytest.fixture(autouse=True)
-def cache_folder(tmp_path_factory, monkeypatch):
+def cache_folder(session_cache_folder, monkeypatch):
     """No test sees the kernels or the tuning of another."""
-    folder = tmp_path_factory.mktemp("cache")
+    folder = Path(tempfile.mkdtemp(dir=session_cache_folder))  # pytest's own way lists all earlier folders
     monkeypatch.setenv("CONVPLAN_CACHE_DIR", str(folder))
     return folder
 

@@ -4,12 +4,17 @@ import numpy as np
 import pytest
 import torch
 from effort import examples
+from geometries import cases
+from harness import small_integers
 from hypothesis import given
 from hypothesis import strategies as st
+from laying_out import laid_out
 from reference import stored
 
 import convplan
 from convplan import BindError, ConvDescriptor, DescriptorError, Layout, convert
+from convplan.codegen.targets.cpu import host_target
+from convplan.problem.conv_roles import roles
 
 TAGS = ["NCHW", "NHWC", "NCHW16c", "NCHW8c", "NCHW5c", "NCHWc", "CHWN4c", "KCRSck", "RSCK", "KCRS8c16k2c", "KCRS16k16c"]
 
@@ -52,6 +57,16 @@ def test_between_any_two(shape, first, second, halo):
     result = convert(convert(x, layouts[0]), layouts[1])
     np.testing.assert_array_equal(result.numpy(), x)
     assert np.count_nonzero(result.data) == x.size
+
+
+@examples(12)
+@given(cases())
+def test_any_role_of_any_layer_lies_where_its_layout_says(case):
+    layouts = {name: role.layout for name, role in roles(case[0], host_target()).items()}
+    for role, values in small_integers(*case).items():
+        tensor = convert(values, layouts[role])
+        assert tensor.data.tobytes() == laid_out(values, layouts[role]).data.tobytes()
+        assert tensor.numpy().tobytes() == values.tobytes()
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ def test_two_states_change_places():
     assert states_of(network, "a", "b") == [values["b"].tolist(), values["a"].tolist()]
 
 
+@pytest.mark.counts_as("random updates of states")
 @pytest.mark.parametrize("seed", range(either(3, 300)))
 def test_random_updates_equal_the_same_arithmetic_in_numpy(seed):
     rng, shape, graph = np.random.default_rng(seed), (2, 16, 16), Graph()

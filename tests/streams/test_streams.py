@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from awkward import KINDS, awkward
 from effort import either
 from graphs import arrays_for, conv
 from random_streams import RandomGraph, random_cuts, streamed
@@ -48,16 +49,24 @@ def dilated(graph, x):
     return conv(graph, x, 4, 3, dilation=8, padding="causal")[0] + x
 
 
+@pytest.mark.counts_as("random streams")
 @pytest.mark.parametrize("seed", range(either(5, 400)))
 def test_a_random_graph_in_random_chunks_equals_its_whole_run(seed):
     drawn = RandomGraph(seed, layers=either(4, 2 + seed % 9))
     stream = create_stream(drawn.graph, "time", threads=[1, 2, 5][seed % 3], chunk=[None, None, 300, 1][seed % 4])
     network = create_network(drawn.graph, algorithm="direct")
-    for _ in range(4):
-        x = drawn.signal()
-        found = streamed(stream, {"x": x}, random_cuts(drawn.rng, x.shape[2]))
-        for name, wanted in whole_run(network, {"x": x}, time=x.shape[2]).items():
-            np.testing.assert_allclose(found[name], wanted, atol=2e-4 * abs(wanted).max(), strict=True)
+    for kind in (*[None] * 4, *KINDS):
+        ordinary = drawn.signal()
+        x, time = awkward(ordinary, kind, drawn.rng) if kind else ordinary, ordinary.shape[2]
+        found = streamed(stream, {"x": x}, random_cuts(drawn.rng, time))
+        usual, whole, marked = (
+            whole_run(network, {"x": each}, time=time) for each in (ordinary, x, np.where(abs(x) > 99, np.nan, x))
+        )
+        for name, wanted in whole.items():
+            np.testing.assert_array_equal(np.isnan(found[name]), np.isnan(wanted), strict=True)
+            spared = ~np.isnan(marked[name])  # by outliers, and by NaN
+            np.testing.assert_allclose(found[name][spared], wanted[spared], atol=2e-4 * abs(usual[name]).max())
+            assert found[name].dtype == wanted.dtype
 
 
 def chomped(graph, x):

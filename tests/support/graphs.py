@@ -2,6 +2,7 @@
 
 import numpy as np
 import reference
+from laying_out import contents, filled
 
 from convplan import ConvDescriptor, ElementwiseDescriptor, Graph
 
@@ -40,8 +41,10 @@ def residual_block(shape, layout="channels_first"):
 
 def run(network, data):
     """Every role after every pass, in logical order."""
-    tensors = {role: network.tensor(role, data.get(role)) for role in network.roles}
+    tensors = {role: network.tensor(role) for role in network.roles}
+    for role in tensors.keys() & data.keys():
+        filled(tensors[role], data[role])
     network.bind(**tensors)
     for name in network.passes:
         network.execute(name)
-    return {role: tensor.numpy() for role, tensor in tensors.items()}
+    return {role: contents(tensor) for role, tensor in tensors.items()}

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 
 import numpy as np
+from laying_out import contents, filled, laid_out
 from reference import WRITES, expected
 
 import convplan
@@ -55,7 +56,7 @@ def run(layer, pass_name, data, at_end=True):
     """The logical contents of all roles after a pass. Each lies against a fence, and its gaps must stay zero."""
     tensors = {}
     for role, values in data.items():
-        physical = layer.tensor(role, values).data
+        physical = filled(layer.tensor(role), values).data
         memory = fenced(physical.nbytes, at_end).view(physical.dtype).reshape(physical.shape)
         memory[...] = physical
         tensors[role] = layer.wrap(role, memory)
@@ -68,9 +69,9 @@ def run(layer, pass_name, data, at_end=True):
 
 def logical(tensors, context):
     """The contents of tensors whose gaps must be zero."""
-    results = {role: tensor.numpy() for role, tensor in tensors.items()}
+    results = {role: contents(tensor) for role, tensor in tensors.items()}
     for role, tensor in tensors.items():
-        clean = convplan.convert(results[role], tensor.layout).data
+        clean = laid_out(results[role], tensor.layout).data
         assert clean.tobytes() == tensor.data.tobytes(), f"{role} has dirty halos or unused lanes: {context}"
     return results
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import system_packages
+from laying_out import laid_out
 
-import convplan
 from convplan.codegen.cpu import jit
 from convplan.codegen.cpu.builder import LlvmModule
 from convplan.codegen.cpu.emit import emit_program
@@ -47,7 +47,7 @@ memset: subs x2, x2, #1
 def run(planner, knobs, data, cpu, at_end=True, sizes=None):
     """The logical contents of all roles after the pass. Each buffer lies against unmapped memory."""
     program, threads, sizes = planner.lower(knobs), planner.threads, Sizes(sizes or {})
-    tensors = {role: convplan.convert(values, planner.roles[role].layout) for role, values in data.items()}
+    tensors = {role: laid_out(values, planner.roles[role].layout) for role, values in data.items()}
     contents = [_first_contents(buffer, tensors, threads, sizes) for buffer in program.buffers]
     module, image, starts = LlvmModule(), bytearray(), []
     main = module.function("main")

@@ -14,7 +14,7 @@ from torch_fixtures import fresh_torch  # noqa: F401
 
 import convplan.torch
 
-pytestmark = pytest.mark.usefixtures("poisoned_arena")
+pytestmark = [pytest.mark.usefixtures("poisoned_arena"), pytest.mark.counts_as("random PyTorch models")]
 SEEDS = range(either(6, 300))
 
 

@@ -11,7 +11,7 @@ from effort import either, examples
 from geometries import cases
 from hypothesis import given
 from hypothesis import strategies as st
-from test_networks import RandomGraph
+from random_graphs import RandomGraph
 
 import convplan
 from convplan import ConvDescriptor
