@@ -3,6 +3,7 @@ import compileall
 import dataclasses
 import functools
 import gc
+import hashlib
 import os
 import tempfile
 import zlib
@@ -17,6 +18,7 @@ from hypothesis.internal.conjecture import providers
 
 from convplan import Layer
 from convplan.codegen.compiling import workshop
+from convplan.codegen.cpu import jit
 from convplan.network.scheduling import bands, schedule
 from convplan.planning import calibrated
 from convplan.tuning import other_programs
@@ -44,6 +46,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "counts_as(kind): the long form prints how many tests of each kind passed")
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the workers and all other processes. Idle threads of it spin
     # Hundreds of tests start Python. Under PYTHONDONTWRITEBYTECODE, each would compile the package's source again.
     if not hasattr(config, "workerinput"):
         for folder in ("convplan", "convplan/codegen", "convplan/layouts", "tests/support"):
@@ -75,6 +78,13 @@ _on_a_roomy_stack.__code__ = _on_a_roomy_stack.__code__.replace(co_stacksize=1 <
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk through PyTorch and all the tests
+
+
+@pytest.fixture(scope="module", autouse=True)
+def survivors_frozen():
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -154,6 +164,24 @@ def cache_folder(session_cache_folder, monkeypatch):
     folder = Path(tempfile.mkdtemp(dir=session_cache_folder))  # pytest's own way lists all earlier folders
     monkeypatch.setenv("CONVPLAN_CACHE_DIR", str(folder))
     return folder
+
+
+_object_code = {}
+
+
+@pytest.fixture(autouse=not LONG)
+def equal_ir_compiled_once(monkeypatch, request):
+    """Many tests emit the same kernels. Those of codegen/ may patch what LLVM is given, so they share nothing."""
+    real = jit.object_code
+
+    def object_code(ir, target):
+        key = hashlib.sha256(ir.encode()).digest(), target
+        if key not in _object_code:
+            _object_code[key] = real(ir, target)
+        return _object_code[key]
+
+    if request.path.parent.name != "codegen":
+        monkeypatch.setattr(jit, "object_code", object_code)
 
 
 @pytest.fixture

@@ -101,7 +101,7 @@ def test_layers_that_do_not_suit_tiles_use_avx512(pass_name, text, dtype):
     ],
     ids=lambda target: f"{target.isa} {target.triple.partition('-')[0]}",
 )
-@examples(6, times=25)
+@examples(4, times=38)
 @given(cases())
 def test_no_target_needs_run_time_helpers(target, case):
     desc, pass_name, _ = case

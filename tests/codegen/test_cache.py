@@ -73,28 +73,21 @@ print(c.cached([t.host_target()], lambda: str(os.getpid()).encode()))"""
     assert answers[0] == answers[1] != python(code, cwd=tmp_path).communicate()[0] != ""
 
 
-@pytest.mark.parametrize(
-    "edited, matters",
-    [
-        ("layouts/layout.py", True),
-        ("codegen/cuda/gemm.cuh", True),
-        ("problem/epilogue.py", True),
-        ("solvers/direct/gather.py", True),
-        ("planning/planner.py", True),
-        ("workbench/report.py", False),
-        ("execution/layer.py", False),
-    ],
-)
-def test_a_pass_is_keyed_by_the_source_that_decides_its_code(tmp_path, edited, matters):
+def test_a_pass_is_keyed_by_the_source_that_decides_its_code(tmp_path):
+    deciding = ["layouts/layout.py", "codegen/cuda/gemm.cuh", "problem/epilogue.py", "solvers/direct/gather.py"]
+    deciding.append("planning/planner.py")
     shutil.copytree(Path(convplan.__file__).parent, tmp_path / "convplan")
     code = """
 import convplan.planning.explore, convplan.codegen.compiling.cache as c
 decided = convplan.planning.explore.decided_for(convplan.ConvDescriptor.parse("ic4ih4oc4kh1"), plan=None)
 print(c.digest(decided.planner.passes["fwd"].key))"""
     before = python(code, cwd=tmp_path).communicate()[0]
-    with (tmp_path / "convplan" / edited).open("a") as file:
-        file.write("\n")
-    assert before and (python(code, cwd=tmp_path).communicate()[0] != before) == matters
+    for edited in [*deciding, "workbench/report.py", "execution/layer.py"]:
+        with (tmp_path / "convplan" / edited).open("a") as file:
+            file.write("\n")
+        after = python(code, cwd=tmp_path).communicate()[0]
+        assert before and after and (after != before) == (edited in deciding), edited
+        before = after
 
 
 @pytest.mark.filterwarnings("ignore:convplan ignores the kernel cache")

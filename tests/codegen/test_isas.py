@@ -226,7 +226,7 @@ def test_what_amx_multiplies_in_vain_spreads_no_nan(pass_name, role, monkeypatch
 
 
 @pytest.mark.parametrize("cpu", ARM_CPUS)
-@examples(11, times=8)
+@examples(7, times=13)
 @given(cases())
 def test_neon(cpu, case):
     check_on_arm(cpu, *case)

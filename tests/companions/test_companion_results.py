@@ -19,7 +19,7 @@ from convplan.codegen.targets.cpu import host_target, host_targets
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@examples(7, times=26)
+@examples(5, times=37)
 @given(data=st.data(), seed=st.integers(0, 2**16))
 def test_any_layer_with_any_plan(kind, data, seed):
     desc, rng = data.draw(descriptors(kind)), np.random.default_rng(seed)

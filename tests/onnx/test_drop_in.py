@@ -197,7 +197,7 @@ def test_the_example_speaks_through_piper(tmp_path):
 def test_the_example_reads_through_rapidocr(tmp_path):
     import cv2
 
-    page = np.full((160, 640, 3), 255, np.uint8)
+    page = np.full((640, 640, 3), 255, np.uint8)  # the detector enlarges the shorter side to 736
     cv2.putText(page, "Planned layers", (20, 100), cv2.FONT_HERSHEY_SIMPLEX, 2, (0, 0, 0), 4)
     cv2.imwrite(str(tmp_path / "page.png"), page)
     assert run_example("read", tmp_path / "page.png").splitlines()[0] == "Planned layers"

@@ -19,6 +19,12 @@ DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode
 OF_OTHER_TYPES = ("Cast", "Dropout", "QuantizeLinear")  # most of their cases are about masks or narrow types
 
 
+@pytest.fixture(autouse=True)
+def no_disk_cache(monkeypatch):
+    """Thousands of entries would be written, and hardly any read."""
+    monkeypatch.setenv("CONVPLAN_CACHE_MB", "0")
+
+
 @functools.cache
 def cases():
     with warnings.catch_warnings(action="ignore"):

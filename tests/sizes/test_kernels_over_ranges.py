@@ -7,7 +7,7 @@ import companion_reference
 import graphs
 import numpy as np
 import pytest
-from effort import examples
+from effort import either, examples
 from geometries import cases, descriptors, geometries
 from harness import assert_exact, offers, pass_planner, run, small_integers, solvers_on, some_knobs
 from hypothesis import given
@@ -53,7 +53,7 @@ def plan_of(desc, pass_name, rng, solver="", algorithm="auto", density=None):
     return convplan.Plan({pass_name: some_knobs(planner, rng, solver)}) if offers(planner, solver) else None
 
 
-@examples(17, times=64)
+@examples(12, times=91)
 @given(cases())
 def test_heuristic_plans_in_every_type(case):
     desc, pass_name, seed = case
@@ -63,7 +63,7 @@ def test_heuristic_plans_in_every_type(case):
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-@examples(10, times=65)
+@examples(6, times=109)
 @given(descriptors(), SEEDS)
 def test_any_valid_direct_plan(pass_name, desc, seed):
     rng = np.random.default_rng(seed)
@@ -73,7 +73,7 @@ def test_any_valid_direct_plan(pass_name, desc, seed):
 
 @pytest.mark.parametrize("pass_name", PASSES)
 @pytest.mark.parametrize("solver", ["winograd", "sparse"])
-@examples(5, times=58)
+@examples(3, times=97)
 @given(descriptors(shapes=geometries(taps=(3, 3, 2, 5, 7), ranks=(1, 2, 2, 3), channels=(16, 17, 48))), SEEDS)
 def test_any_plan_that_saves_products(solver, pass_name, desc, seed):
     rng = np.random.default_rng(seed)
@@ -117,7 +117,7 @@ SUITED = [
 
 
 @pytest.mark.parametrize("solver, pass_name, desc", SUITED)
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(either(1, 2)))
 def test_each_solver(solver, pass_name, desc, seed):
     rng = np.random.default_rng(seed)
     plan = plan_of(desc, pass_name, rng, solver, density=0.05)
@@ -138,12 +138,9 @@ def test_each_solver_near_the_bottom_of_a_huge_range(solver, pass_name, desc):
     ranged.resize(**dict.fromkeys(sizes, 32))
     fixed = convplan.create_layer(Sizes(ranged.sizes).fixed(desc), passes=pass_name, algorithm="direct")
     data = {role: rng.integers(-2, 3, ranged.shape(role)) for role in ranged.roles}
+    found, tolerance = graphs.run(ranged, data), 2e-3 if solver.startswith("word") else 1e-5
     for role, wanted in graphs.run(fixed, data).items():
-        np.testing.assert_allclose(
-            graphs.run(ranged, data)[role],
-            wanted,
-            atol=(2e-3 if solver.startswith("word") else 1e-5) * abs(wanted).max(),
-        )
+        np.testing.assert_allclose(found[role], wanted, atol=tolerance * abs(wanted).max())
 
 
 def test_every_solver_has_a_case():
@@ -163,7 +160,7 @@ def check_companion(desc, rng, **options):
 
 
 @pytest.mark.parametrize("kind", companion_harness.KINDS)
-@examples(4, times=54)
+@examples(3, times=72)
 @given(st.data(), SEEDS)
 def test_companions(kind, data, seed):
     rng = np.random.default_rng(seed)

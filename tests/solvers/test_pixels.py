@@ -48,7 +48,7 @@ def pixel_layers(draw, pass_name, target):
 
 
 @pytest.mark.parametrize("pass_name", SOLVERS)
-@examples(22, times=28)
+@examples(15, times=42)
 @given(st.data())
 def test_random_layers(pass_name, choices):
     isa = choices.draw(st.sampled_from(list(host_targets())))

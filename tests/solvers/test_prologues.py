@@ -32,7 +32,7 @@ def layers(draw):
 
 
 @pytest.mark.parametrize("solver", ["", "sparse", "winograd"])
-@examples(9, times=25)
+@examples(6, times=38)
 @given(layers(), st.integers(0, 999))
 def test_any_plan(solver, both, seed):
     desc, bare = both

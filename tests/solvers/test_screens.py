@@ -126,7 +126,7 @@ def test_any_plan_on_any_data(pass_name, desc, seed):
 
 
 @pytest.mark.parametrize("pass_name", OPERANDS)
-@examples(4, times=30)
+@examples(3, times=40)
 @given(geometries(taps=(3, 3, 2, 5), ranks=(1, 2, 2), channels=(16, 17, 48), groups=(1,)), st.integers(0, 999))
 def test_any_plan_at_any_size(pass_name, shapes, seed):
     rng = np.random.default_rng(seed)

@@ -28,7 +28,11 @@ def _meets(desc, axis):
 
 def _along_axes(array, matrices):
     for axis, matrix in enumerate(matrices, 2):
-        array = np.moveaxis(np.tensordot(array, matrix.astype(array.dtype), (axis, 0)), -1, axis)
+        if matrix.sum(0).max() > 1:
+            array = np.moveaxis(np.tensordot(array, matrix.astype(array.dtype), (axis, 0)), -1, axis)
+        else:  # each column selects one element or none, which is much faster done than multiplied
+            array = array.take(matrix.argmax(0), axis)
+            np.moveaxis(array, axis, 0)[~matrix.any(0)] = 0
     return array
 
 
@@ -51,13 +55,13 @@ def contract(desc, pass_name, x=None, w=None, dy=None):
         if result != "narrow":
             grouped = narrow.reshape(batch, groups, k // groups, pixels)
         if result == "filter":
-            total[(..., *tap)] = np.einsum("ngkp,ngcp->gkc", grouped, window).reshape(k, c)
+            total[(..., *tap)] = (grouped @ window.mT).sum(0).reshape(k, c)
             continue
-        weights = w[(..., *tap)].reshape(groups, k // groups, c)
+        weights = np.ascontiguousarray(w[(..., *tap)]).reshape(groups, k // groups, c)  # so that BLAS takes it
         if result == "narrow":
-            total += np.einsum("gkc,ngcp->ngkp", weights, window).reshape(shape)
+            total += (weights @ window).reshape(shape)
         else:
-            spread = np.einsum("gkc,ngkp->ngcp", weights, grouped).reshape(batch, groups * c, *narrow_shape[2:])
+            spread = (weights.mT @ grouped).reshape(batch, groups * c, *narrow_shape[2:])
             total += _along_axes(spread, here)
     return total
 

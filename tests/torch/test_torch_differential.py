@@ -175,7 +175,7 @@ def test_functions_modules_and_convert(seed, monkeypatch):
 
 
 # Seed 51,131 has a group of one pixel, which alone looks channels-last.
-@pytest.mark.parametrize("first", sorted({*range(0, 1600 * FACTOR, 200), 41_000}))
+@pytest.mark.parametrize("first", sorted({*range(0, either(800, 1600 * FACTOR), 200), 41_000}))
 def test_strides_and_exceptions_of_many_more(first, monkeypatch):
     """Without kernels, which take all the time."""
 

@@ -90,11 +90,10 @@ def test_training_follows_pytorchs_loss_curve(way):
     assert found == pytest.approx(wanted, rel=1e-4) and found[-1] < found[0] / 2
 
 
-@pytest.mark.parametrize("compiles", [False, True], ids=["convert", "compile"])
-def test_two_gloo_processes_give_the_gradients_of_one(compiles, tmp_path):
+def test_two_gloo_processes_give_the_gradients_of_one(tmp_path):
     model, x = autoencoder(), torch.randn(6, 1, 12, 12)
     model.insert(3, nn.Sequential(nn.Conv2d(16, 2048, 3, padding=1), nn.Conv2d(2048, 16, 3, padding=1)))  # two buckets
-    torch.save((model if compiles else convert(copy.deepcopy(model)), x, compiles), tmp_path / "work")
+    torch.save(({"convert": convert(copy.deepcopy(model)), "compile": model}, x), tmp_path / "work")
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -107,5 +106,5 @@ def test_two_gloo_processes_give_the_gradients_of_one(compiles, tmp_path):
         for rank in ranks:
             rank.kill()
     wanted = torch.autograd.grad(nn.functional.mse_loss(model(x), x), list(model.parameters()))
-    for rank in (0, 1):
-        assert_close(torch.load(tmp_path / f"gradients{rank}"), wanted)
+    for name in ("convert0", "convert1", "compile0", "compile1"):
+        assert_close(torch.load(tmp_path / name), wanted)

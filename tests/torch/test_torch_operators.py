@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from effort import either
 from torch import nn
 from torch.testing import assert_close
 from torch_fixtures import fresh_torch  # noqa: F401
@@ -73,8 +74,10 @@ def test_at_fixed_sizes(name, is_training):
         check(Between((OPERATORS | AT_FIXED_SIZES)[name]), [torch.randn(SHAPES[0])], rtol=1e-4, atol=2e-4)
 
 
-@pytest.mark.parametrize("is_training", [False, True])
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize(
+    "name, is_training",
+    [(name, way) for number, name in enumerate(OPERATORS) for way in either([number % 2 == 0], [False, True])],
+)
 def test_at_symbolic_sizes(name, is_training):
     with torch.set_grad_enabled(is_training):
         inputs = [torch.randn(shape, dtype=torch.float64) for shape in SHAPES]

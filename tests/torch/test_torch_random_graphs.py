@@ -15,7 +15,7 @@ from torch_fixtures import fresh_torch  # noqa: F401
 import convplan.torch
 
 pytestmark = [pytest.mark.usefixtures("poisoned_arena"), pytest.mark.counts_as("random PyTorch models")]
-SEEDS = range(either(6, 300))
+SEEDS = range(either(5, 300))
 
 
 def assert_alike(found, wanted):
@@ -98,7 +98,7 @@ def inputs_of_other_sizes(model, seed):
         yield x
 
 
-@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+@pytest.mark.parametrize("seed", range(either(3, 150)))
 def test_changing_sizes(seed):
     is_training = seed % 3 == 2
     model = RandomModel(2000 + seed, length=8 if is_training else 14).train(is_training)

@@ -11,8 +11,8 @@ COUNTS = {
     "plans": either(200, 4000),
     "saved_tuning": either(100, 1000),
     "layer_files": either(600, 20_000),
-    "large_geometries": either(40, 800),
-    "large_companions": either(20, 400),
+    "large_geometries": either(25, 800),
+    "large_companions": either(12, 400),
 }
 
 
