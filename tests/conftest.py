@@ -41,7 +41,7 @@ providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_addoption(parser):
-    parser.addoption("--shard", default="1/1", help="run only one of several equal shares of the tests, such as 3/8")
+    parser.addoption("--part", default="1/1", help="run only one of several equal shares of the tests, such as 3/8")
 
 
 def pytest_configure(config):
@@ -54,10 +54,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    shard, shards = map(int, config.getoption("shard").split("/"))
-    if not 1 <= shard <= shards:
-        raise pytest.UsageError(f"--shard counts from 1/{shards} to {shards}/{shards}")
-    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % shards == shard - 1]
+    part, parts = map(int, config.getoption("part").split("/"))
+    if not 1 <= part <= parts:
+        raise pytest.UsageError(f"--part counts from 1/{parts} to {parts}/{parts}")
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % parts == part - 1]
     for item in items:
         item.runtest = functools.partial(_on_a_roomy_stack, item.runtest)
         if LONG:
