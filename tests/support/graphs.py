@@ -4,7 +4,7 @@ import numpy as np
 import reference
 from laying_out import contents, filled
 
-from convplan import ConvDescriptor, ElementwiseDescriptor, Graph
+from convplan import ConvDescriptor, ElementwiseDescriptor, Graph, Tensor
 
 
 def arrays_for(**shapes):
@@ -41,10 +41,10 @@ def residual_block(shape, layout="channels_first"):
 
 def run(network, data):
     """Every role after every pass, in logical order."""
-    tensors = {role: network.tensor(role) for role in network.roles}
+    tensors, on_host = {role: network.tensor(role) for role in network.roles}, network.device == "cpu"
     for role in tensors.keys() & data.keys():
-        filled(tensors[role], data[role])
+        (filled if on_host else Tensor.copy_from)(tensors[role], np.asarray(data[role]))
     network.bind(**tensors)
     for name in network.passes:
         network.execute(name)
-    return {role: contents(tensor) for role, tensor in tensors.items()}
+    return {role: contents(tensor) if on_host else tensor.numpy() for role, tensor in tensors.items()}
