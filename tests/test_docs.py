@@ -99,7 +99,7 @@ def check_what_it_names(program, arguments):
     elif program in ("python", "python3") and arguments[0] == "-m":
         assert importlib.util.find_spec(arguments[1])
     elif program in ("python", "python3", "pytest"):
-        assert all((ROOT / word).exists() for word in arguments if "/" in word)
+        assert all((ROOT / word).exists() for word in arguments if "/" in word and not word.startswith("-"))
     else:
         assert shutil.which(ROOT / program), f"{program} is no script of this repository; teach this test to check it"
 

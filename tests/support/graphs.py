@@ -41,10 +41,11 @@ def residual_block(shape, layout="channels_first"):
 
 def run(network, data):
     """Every role after every pass, in logical order."""
-    tensors, on_host = {role: network.tensor(role) for role in network.roles}, network.device == "cpu"
+    tensors = {role: network.tensor(role) for role in network.roles}
+    in_numpy = {role for role, tensor in tensors.items() if network.device == "cpu" and not tensor.layout.within}
     for role in tensors.keys() & data.keys():
-        (filled if on_host else Tensor.copy_from)(tensors[role], np.asarray(data[role]))
+        (filled if role in in_numpy else Tensor.copy_from)(tensors[role], np.asarray(data[role]))
     network.bind(**tensors)
     for name in network.passes:
         network.execute(name)
-    return {role: contents(tensor) if on_host else tensor.numpy() for role, tensor in tensors.items()}
+    return {role: contents(tensor) if role in in_numpy else tensor.numpy() for role, tensor in tensors.items()}

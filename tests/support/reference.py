@@ -131,7 +131,9 @@ def _real_residual(desc, given):
 def expected(desc, pass_name, data):
     """Every role that a pass writes, from the contents of all roles before it. "value" is the main one unrounded."""
     exact = np.int64 if "int" in desc.dtype else np.float64
-    given = {role: array.astype(np.int64 if array.dtype.kind in "iu" else np.float64) for role, array in data.items()}
+    given = {
+        role: np.array(array, np.int64 if array.dtype.kind in "iu" else np.float64) for role, array in data.items()
+    }
     spatial = (1,) * len(desc.stride)
     x, w, dy = (given[role].astype(exact) if role in given else None for role in ("input", "filter", "grad_output"))
     if "input_zero_point" in given:
