@@ -2,8 +2,9 @@
 
 import numpy as np
 import reference
+from laying_out import contents, filled
 
-from convplan import ConvDescriptor, ElementwiseDescriptor, Graph
+from convplan import ConvDescriptor, ElementwiseDescriptor, Graph, Tensor
 
 
 def arrays_for(**shapes):
@@ -40,8 +41,11 @@ def residual_block(shape, layout="channels_first"):
 
 def run(network, data):
     """Every role after every pass, in logical order."""
-    tensors = {role: network.tensor(role, data.get(role)) for role in network.roles}
+    tensors = {role: network.tensor(role) for role in network.roles}
+    in_numpy = {role for role, tensor in tensors.items() if network.device == "cpu" and not tensor.layout.within}
+    for role in tensors.keys() & data.keys():
+        (filled if role in in_numpy else Tensor.copy_from)(tensors[role], np.asarray(data[role]))
     network.bind(**tensors)
     for name in network.passes:
         network.execute(name)
-    return {role: tensor.numpy() for role, tensor in tensors.items()}
+    return {role: contents(tensor) if role in in_numpy else tensor.numpy() for role, tensor in tensors.items()}
