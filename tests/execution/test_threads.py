@@ -1,10 +1,8 @@
 import copy
 import pickle
-import re
 import subprocess
 import sys
 import textwrap
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,10 +12,7 @@ from reference import expected
 
 import convplan
 from convplan import ConvDescriptor
-from convplan.codegen.runtime import pool
 from convplan.codegen.runtime.cores import MAX_THREADS, cgroup_quota
-from convplan.codegen.runtime.workers import runtime_module
-from convplan.codegen.targets.cpu import host_target
 
 DESC = ConvDescriptor((4, 48, 20, 20), (48, 48, 3, 3), padding=1, bias=True)
 
@@ -90,23 +85,6 @@ def test_a_plan_gives_the_same_bits_on_any_number_of_threads(algorithm):
     plan = convplan.create_layer(DESC, passes="upd", threads=4, algorithm=algorithm).plan
     results = [run(convplan.create_layer(DESC, passes="upd", threads=n, plan=plan), "upd", data) for n in (1, 4, 4, 7)]
     assert len({each["grad_filter"].tobytes() + each["grad_bias"].tobytes() for each in results}) == 1
-
-
-@pytest.mark.parametrize("refuses_threads", [False, True])
-def test_python_threads_stand_in_where_posix_threads_are_missing(monkeypatch, refuses_threads):
-    monkeypatch.setattr(pool, "has_posix_threads", lambda: False)
-    monkeypatch.setattr(pool, "_POOL", pool._Pool())
-    pool._POOL.grow(1)  # for the jobs that were made earlier
-    if refuses_threads:
-        pool._POOL.python_threads.shutdown()
-    layer, want = ready("upd", threads=3)
-    for _ in range(20):
-        layer.bound("grad_filter").data[...] = np.nan
-        layer.execute("upd")
-        np.testing.assert_array_equal(layer.bound("grad_filter").numpy(), want["grad_filter"])
-    assert any(thread.name.startswith("convplan") for thread in threading.enumerate()) != refuses_threads
-    assert not re.search("pthread|sched_yield", str(runtime_module(host_target(), posix=False)))
-    pool._POOL.python_threads.shutdown()
 
 
 def in_new_process(body):

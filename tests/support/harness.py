@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 from laying_out import contents, filled, laid_out
@@ -22,10 +23,11 @@ def fenced(size, at_end):
     pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
     for fence in (0, pages + mmap.PAGESIZE):
-        assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(mmap.PAGESIZE), 0)
-            == 0
-        )
+        page = ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(mmap.PAGESIZE)
+        if sys.platform == "win32":
+            assert ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_uint32()))  # PAGE_NOACCESS
+        else:
+            assert ctypes.CDLL(None).mprotect(*page, 0) == 0
     start = mmap.PAGESIZE + (pages - size) * at_end
     return memory[start : start + size]
 
