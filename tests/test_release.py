@@ -337,8 +337,9 @@ def test_pickles_use_only_public_names():
     assert {name for name, *_ in reader.kinds} == set(KINDS)
 
 
-def test_a_kind_whose_fields_change_has_a_new_version():
-    then = Recorder((RELEASED / "pickles-v2.pickle").read_bytes())
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("pickles-*.pickle")), ids=lambda path: path.stem)
+def test_a_kind_whose_fields_change_has_a_new_version(file):
+    then = Recorder(file.read_bytes())
     now = Recorder(pickle.dumps(then.load()))
     assert now.load()["in decisions"] == values_of_every_kind()["in decisions"]
     versions = {kind[:2] for kind in then.kinds}
@@ -376,7 +377,7 @@ def test_every_kind_is_found_by_a_process_that_has_imported_nothing():
 def test_a_released_calibration_opens_whole(monkeypatch, recwarn):
     file = RELEASED / "calibration-v1.json"
     saved = json.loads(file.read_text())
-    monkeypatch.setattr(calibrated, "path", lambda: file)
+    monkeypatch.setattr(calibrated, "calibration_path", lambda: file)
     monkeypatch.setattr(calibrated, "_machine", lambda: saved["machine"])
     target, numbers = calibrated.calibrated(typical_cpu("avx512")), saved["isas"]["avx512"]
     assert dict(target.fitted) == numbers.pop("factors") and not recwarn

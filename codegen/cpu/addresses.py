@@ -224,6 +224,5 @@ class Addresses:
             return a.intrinsic("s" + term.operation, b)
         if left.low >= 0:
             return a % b if term.operation == "mod" else a / b
-        sign = a >> 63  # for a negative a, floor(a / b) is ~(~a / b)
-        quotient = ((a ^ sign) / b) ^ sign
+        quotient = a.floor_divided(b)
         return a - quotient * b if term.operation == "mod" else quotient

@@ -105,6 +105,11 @@ class LlvmValue:
     def __abs__(self) -> LlvmValue:
         return self.intrinsic("fabs") if self.is_float else (self < 0).select(-self, self)
 
+    def floor_divided(self, divisor: LlvmValue) -> LlvmValue:
+        """The quotient of an i64 of either sign by a positive one, rounded down."""
+        sign = self >> 63  # for a negative a, floor(a / b) is ~(~a / b)
+        return ((self ^ sign) / divisor) ^ sign
+
     def sqrt(self) -> LlvmValue:
         return self.intrinsic("sqrt")
 

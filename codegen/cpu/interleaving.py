@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from convplan.codegen.cpu.epilogue import MOST_TOGETHER
 from convplan.codegen.ir import routine
-from convplan.codegen.ir.index import Index, Term
+from convplan.codegen.ir.index import Index, Term, power_of_two_at_most
 from convplan.codegen.ir.routine import Instruction
 from convplan.codegen.maths.postops import POST_OPS
 
@@ -33,7 +33,7 @@ def iterations_together(loop: routine.Repeat, carried: Collection[int], lanes: i
         return 1
     registers = max(4 * lanes // vector_bytes, 1)  # for one value in float32
     most = min(MOST_TOGETHER // registers, _MOST_LONG // long, loop.span.count.high)
-    return 1 << max(most.bit_length() - 1, 0)
+    return power_of_two_at_most(most)
 
 
 def divided(body: Sequence[Instruction], carried: Collection[int]) -> tuple[list[Instruction], list[Instruction]]:

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from convplan.codegen.cuda import nvrtc
-from convplan.codegen.cuda.emit import Source, emit_program
+from convplan.codegen.cuda.emit import emit_program
 from convplan.codegen.cuda.gpu import Gpu
 from convplan.codegen.ir.program import Program
 from convplan.codegen.ir.sizes import Sizes, bounds
-from convplan.codegen.targets.gpu import GpuTarget
 
 
 class _KernelLaunch(NamedTuple):
@@ -24,21 +23,14 @@ class _KernelLaunch(NamedTuple):
     images: int
 
 
-def compile_program(
-    program: Program, target: GpuTarget, batch: int, aligned: bool, flush_subnormals: bool = False
-) -> tuple[Source, bytes]:
-    """The source, and the code for the driver. This needs no card."""
-    source = emit_program(program, target, bounds(batch)[1], aligned)
-    return source, nvrtc.cubin(source.text, source.isa, flush_subnormals)
-
-
 class GpuKernel:
     """A program that is compiled and loaded on a GPU. Only one thread may use it at a time."""
 
     def __init__(self, program: Program, gpu: Gpu, batch: int, aligned: bool, flush_subnormals: bool = False) -> None:
         self._program, self._batch, self._flush_subnormals = program, batch, flush_subnormals
-        source, cubin = compile_program(program, gpu.target, batch, aligned, flush_subnormals)
-        self._emitted, self.source = source, source.text
+        self._emitted = source = emit_program(program, gpu.target, bounds(batch)[1], aligned)
+        self.source = source.text
+        cubin = nvrtc.cubin(source.text, source.isa, flush_subnormals)
         self._driver = gpu.driver
         self._functions = gpu.load(cubin, {name: grid.shared_bytes for name, grid in source.grids.items()})
         self._names = [buffer.name for buffer in program.buffers]

@@ -27,9 +27,8 @@ def register_with_threadpoolctl() -> None:
 
     class Controller(threadpoolctl.LibController):  # type: ignore[misc]
         user_api = internal_api = "convplan"
-        filename_prefixes = (
-            "_multiarray_umath",
-        )  # it needs a shared library to stand for convplan, and this is NumPy's
+        # It needs a shared library to stand for convplan, and this is NumPy's.
+        filename_prefixes = ("_multiarray_umath",)
 
         def get_num_threads(self) -> int:
             return min(at_run_time, _unlimited())

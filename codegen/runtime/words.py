@@ -101,8 +101,7 @@ def emit_evaluate(fn: LlvmFunction) -> None:
         a, b = first.load("i64"), second.load("i64")
 
         def divided() -> list[LlvmValue]:
-            sign = a >> 63  # for a negative a, floor(a / b) is ~(~a / b)
-            quotient = ((a ^ sign) / b.intrinsic("smax", 1)) ^ sign
+            quotient = a.floor_divided(b.intrinsic("smax", 1))
             return [code.eq(_OPERATIONS.index("div")).select(quotient, a - quotient * b)]
 
         def others() -> list[LlvmValue]:

@@ -10,15 +10,15 @@ from typing import Any, TypeAlias
 
 import torch
 
-from convplan.bench.cudnn_cases import CASES, cases_for, compile_ahead
+from convplan.bench.cudnn_cases import CASES, cases_for
 from convplan.bench.harness import Harness, remarks
 from convplan.bench.pytorch_passes import PyTorchPasses
 from convplan.codegen.cuda.gpu import open_gpu
-from convplan.codegen.targets.gpu import GpuTarget
 from convplan.execution.create import create_layer
 from convplan.execution.layer import Layer
 from convplan.layouts.checks import one_of
 from convplan.layouts.errors import ConvPlanError, UnsupportedError
+from convplan.memory.device import open_device
 from convplan.oneshot.checked_call import RESULTS
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.tuning.timing import Contender
@@ -68,20 +68,19 @@ def run(harness: Harness, names: Sequence[str]) -> None:
     harness.report.begin([*_COLUMNS, Column("remarks", "", 0)])
     for name in names:
         try:
-            _compare(harness, name, target, batch)
+            _compare(harness, name, batch)
         except (ConvPlanError, RuntimeError) as error:  # CuPy's and PyTorch's are the second kind
             warnings.warn(f"{name} failed: {error}", stacklevel=2)
             harness.has_failed = True
 
 
-def _compare(harness: Harness, name: str, target: GpuTarget, batch: int) -> None:
+def _compare(harness: Harness, name: str, batch: int) -> None:
     case, harness.subject = CASES[name], name
-    descriptors = case.descriptors(batch)
-    compile_ahead(descriptors, target, case.isa)
+    layers = open_device("cuda").load_each(partial(create_layer, device="cuda", isa=case.isa), case.descriptors(batch))
     totals: Counter[str] = Counter()
     all_agree = True
-    for entry, desc in zip(SUITES[case.suite].entries(), descriptors, strict=True):
-        with create_layer(desc, device="cuda", isa=case.isa) as layer:
+    for entry, layer in zip(SUITES[case.suite].entries(), layers, strict=True):
+        with layer:
             for pass_name, ours, theirs, agree in _contenders(layer, case.layout == "channels_last"):
                 race = harness.race({"convplan": _Replay(ours), "cudnn": _Replay(theirs)}, rest=0)
                 totals.update({who: entry.repeats * seconds for who, seconds in race.seconds.items()})

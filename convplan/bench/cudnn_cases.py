@@ -1,21 +1,11 @@
-"""The layers that are timed beside cuDNN, and compiling them on all cores. It needs neither PyTorch nor a card."""
+"""The layers that are timed beside cuDNN. Listing them needs neither PyTorch nor a card."""
 
 from __future__ import annotations
 
-import multiprocessing
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from convplan.codegen.compiling import cache
-from convplan.codegen.compiling.workshop import can_start_python
-from convplan.codegen.cuda.kernel import compile_program
-from convplan.codegen.runtime.cores import usable_cores
 from convplan.codegen.targets.gpu import GpuTarget
-from convplan.planning.explore import decided_for
-from convplan.problem.conv_descriptor import ConvDescriptor
-from convplan.workbench.named_layer import LAYOUTS
+from convplan.problem.conv_descriptor import LAYOUTS, ConvDescriptor
 from convplan.workbench.suites import SUITES
 
 
@@ -46,19 +36,3 @@ CASES = {
 
 def cases_for(target: GpuTarget) -> list[str]:
     return [name for name, case in CASES.items() if case.isa in (None, f"{target.isa}a")]
-
-
-def compile_ahead(descriptors: Sequence[ConvDescriptor], target: GpuTarget, isa: str | None) -> None:
-    """Put these layers' kernels in the disk cache. This only saves time: `create_layer` meets any error again."""
-    processes = min(usable_cores(), len(descriptors))
-    if processes > 1 and cache.limit() and can_start_python():
-        # Threads would not do, as planning holds Python's lock. Nor would a fork, which CUDA does not survive.
-        with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-            for desc in descriptors:
-                pool.submit(_compile, desc, target, isa)
-
-
-def _compile(desc: ConvDescriptor, target: GpuTarget, isa: str | None) -> None:
-    layer, plan, _ = decided_for(desc, target=replace(target, isa=isa or target.isa))
-    for name, planner in layer.passes.items():
-        compile_program(planner.lower(plan.knobs(name)), target, planner.operation.batch, aligned=True)

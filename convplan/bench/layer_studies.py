@@ -16,11 +16,11 @@ from convplan.bench.harness import Harness
 from convplan.codegen.targets.cpu import host_target
 from convplan.execution.create import create_layer
 from convplan.execution.layer import Layer
-from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor, geometry_of
 from convplan.problem.kinds import operation_of
 from convplan.problem.passes import PASSES
 from convplan.tuning.trial_tensors import TrialTensors
-from convplan.workbench.named_layer import NamedLayer, geometry_of
+from convplan.workbench.named_layer import NamedLayer
 from convplan.workbench.regret import layer_passes
 from convplan.workbench.sources import read_layers
 

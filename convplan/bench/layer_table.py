@@ -12,11 +12,11 @@ from convplan.bench import onednn, peers, sessions
 from convplan.bench.harness import Harness, remarks
 from convplan.bench.layers import Measurement, measure
 from convplan.codegen.ir.sizes import Sizes
-from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.conv_descriptor import LAYOUTS, ConvDescriptor, geometry_of
 from convplan.problem.descriptor import Descriptor
 from convplan.workbench import options as given
 from convplan.workbench import plots, whole_models
-from convplan.workbench.named_layer import LAYOUTS, NamedLayer, geometry_of, type_keywords
+from convplan.workbench.named_layer import NamedLayer, type_keywords
 from convplan.workbench.report import Column, roof_cell
 
 _VERDICTS = [Column("share_of_roof", "of roof", 7, ".0%"), Column("roof", "", 7), Column("outcome", "solver", 0)]

@@ -11,6 +11,7 @@ from convplan.calibration.fitting import Errors, errors, fitted
 from convplan.calibration.measuring import Clock, Timed, timed_cases, with_measured_bandwidths
 from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.planning import calibrated
+from convplan.planning.tuning_file import calibration_path
 from convplan.tuning.other_programs import BUSY
 
 _MEASURING_SHARE = 0.88  # of the budget; the rest is for fitting
@@ -62,6 +63,6 @@ def calibrate(target: CpuTarget, threads: int, budget: float, report: Callable[[
     # There is no second fit to all the cases, so that the numbers that are judged are those that are saved.
     new = fitted(measured, threads, [each for number, each in enumerate(cases) if number % _JUDGES])
     before = {"built in": errors(target, threads, judges)}
-    if (in_use := calibrated.calibrated(host_target(target.isa))).numbers_from == str(calibrated.path()):
+    if (in_use := calibrated.calibrated(host_target(target.isa))).numbers_from == str(calibration_path()):
         before["earlier"] = errors(in_use, threads, judges)
     return Calibration(new, timings, before, errors(new, threads, judges), len(judges), disturbed)

@@ -9,7 +9,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.conv_descriptor import LAYOUTS, ConvDescriptor
 from convplan.problem.passes import PASSES
 
 _LEAST_FLOPS, _MOST_FLOPS = 4e6, 2.5e9
@@ -19,7 +19,7 @@ _UNEVEN_CHANNELS = (54, 72, 120, 216, 336)
 _LENGTHS = (200, 700, 1500, 5000, 12000)
 _DEPTHS = (4, 8, 12, 20)
 _SIDES = (6, 8, 12, 16, 20, 24, 30, 40, 48, 60, 80, 120)
-_PLAIN: dict[str, Any] = dict.fromkeys(("input_layout", "filter_layout", "output_layout"), "channels_first")
+_PLAIN: dict[str, Any] = dict.fromkeys(LAYOUTS, "channels_first")
 
 
 class SampledPass(NamedTuple):

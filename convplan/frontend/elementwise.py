@@ -14,8 +14,6 @@ from convplan.network.building.arithmetic import working_type
 from convplan.network.building.graph import Value
 
 _POWERS = {1: (), 2: ("square",), 4: ("square", "square"), 0.5: ("sqrt",), -0.5: ("rsqrt",)}
-# These post-ops give 1 for a negative number and 0 for any other. The rounding makes their gradient zero.
-_IS_NEGATIVE = (("leaky_relu", 1e38), ("clamp", -1, 0), "round", "abs")
 
 
 def unary(post_op: str) -> Callable[[Site, Any], Value]:
@@ -89,7 +87,7 @@ def softplus(site: Site, x: Any, beta: float = 1, threshold: float = 20) -> Any:
     if is_smooth:
         y = site.elementwise(z, "softplus")
     else:  # each form is clamped, so that it is finite where the mask turns it off
-        is_linear = site.elementwise(site.binary("sub", threshold, z), *_IS_NEGATIVE)
+        is_linear = site.binary("greater_than", z, threshold)
         linear = site.elementwise(z, ("clamp", threshold, math.inf), "mul", residual=is_linear)
         curved = site.elementwise(z, ("clamp", -math.inf, threshold), "softplus")
         y = site.binary("add", linear, site.binary("mul", curved, site.binary("sub", 1, is_linear)))

@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 
 from convplan.codegen.cuda.gpu import Gpu, open_gpu
+from convplan.codegen.runtime.cores import usable_cores
 from convplan.codegen.targets import Target
 from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.codegen.targets.gpu import GPU_ISAS, GpuTarget
@@ -21,6 +23,9 @@ from convplan.memory.arrays import Array, Memory, address, allocate
 from convplan.memory.gpu_arrays import GpuArray, allocate_on, in_turn
 from convplan.memory.readable import readable
 from convplan.memory.sides import Copy
+
+T = TypeVar("T")
+Loaded = TypeVar("Loaded")
 
 
 class Device(ABC):
@@ -46,6 +51,10 @@ class Device(ABC):
     @abstractmethod
     def assign(self, destination: Memory, source: Memory) -> None:
         """`destination[...] = source`, for arrays of one shape and type on this device."""
+
+    @abstractmethod
+    def load_each(self, load: Callable[[T], Loaded], items: Sequence[T]) -> list[Loaded]:
+        """Call `load` on each item, in as many threads as loading code on this device gains from."""
 
     @abstractmethod
     def check_stream(self, stream: Any) -> None:
@@ -82,6 +91,9 @@ class Host(Device):
 
     def assign(self, destination: Memory, source: Memory) -> None:
         np.copyto(np.asarray(destination), np.asarray(source))
+
+    def load_each(self, load: Callable[[T], Loaded], items: Sequence[T]) -> list[Loaded]:
+        return [load(item) for item in items]
 
     def check_stream(self, stream: Any) -> None:
         raise BindError("stream is for layers on a GPU, and this one is on the CPU; leave it out")
@@ -136,6 +148,11 @@ class Card(Device):
         job = Copy(readable(source, "data")[1], readable(destination, "data")[1], None, None)
         with in_turn(destination):
             self.copy(job, address(source), address(destination))
+
+    def load_each(self, load: Callable[[T], Loaded], items: Sequence[T]) -> list[Loaded]:
+        # Loading compiles, and nearly all of that time is NVRTC's, which lets other threads run.
+        with ThreadPoolExecutor(usable_cores(), "convplan") as pool:
+            return list(pool.map(load, items))
 
     def check_stream(self, stream: Any) -> None:
         self.gpu.handle_of(stream)

@@ -22,7 +22,7 @@ from convplan.oneshot.checked_call import CheckedCall, argument_name, is_channel
 from convplan.oneshot.families import Family
 from convplan.oneshot.libraries import NUMPY, NumPy, library_of
 from convplan.planning.plan import Plan
-from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.conv_descriptor import LAYOUTS, ConvDescriptor
 from convplan.problem.conv_roles import roles
 from convplan.problem.roles import Role
 
@@ -31,7 +31,6 @@ _OPERANDS = ("residual", *_PER_CHANNEL)
 _ACTIVATIONS = ("input", "grad_output", "residual")
 _OPTIONS = ("threads", "isa", "algorithm", "precision", "reproducible", "flush_subnormals", "plan")
 _FOR_LAYERS = ("accumulate", "stats", "relu_mask", "input_halo", "output_halo")
-_LAYOUTS = ("input_layout", "filter_layout", "output_layout")
 _KEYWORDS = (*(field.name for field in dataclasses.fields(ConvDescriptor)[2:]), *_OPERANDS, *_OPTIONS)
 
 
@@ -138,7 +137,7 @@ def _family(
 
 
 def _is_default(name: str, value: Any) -> bool:
-    return (name.endswith("dtype") and value is None) or (name in _LAYOUTS and str(value) == "auto")
+    return (name.endswith("dtype") and value is None) or (name in LAYOUTS and str(value) == "auto")
 
 
 def _arrays(values: Mapping[str, Any]) -> tuple[NumPy, dict[str, Any], dict[str, Any]]:
@@ -225,7 +224,7 @@ def _check_plain(desc: ConvDescriptor) -> None:
         value = getattr(desc, name)
         if any(value) if isinstance(value, tuple) else value:
             raise DescriptorError(f"{name}={value} needs memory of your own; use create_layer")
-    for name in _LAYOUTS:
+    for name in LAYOUTS:
         channels_first = axis_letters(FILTER if name == "filter_layout" else ACTIVATION, len(desc.stride))
         channels_last = channels_first[0] + channels_first[2:] + channels_first[1]
         if str(getattr(desc, name)) not in (channels_first, channels_last):

@@ -13,6 +13,7 @@ from convplan.codegen.targets import Target, system
 from convplan.codegen.targets.cpu import CpuTarget, host_target
 from convplan.layouts.errors import UnsupportedError, shown
 from convplan.planning.saved import warn
+from convplan.planning.tuning_file import calibration_path
 from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.solvers.cost.factors import Factors, limits
 
@@ -23,10 +24,6 @@ _SPEED_LIMITS = 1e-3, 1e3
 _FAMILIES = Path(__file__).with_name("families.json")  # by LLVM's name, entries like those that are saved
 
 
-def path() -> Path:
-    return cache.folder() / "calibration.json"
-
-
 def built_in(target: CpuTarget) -> CpuTarget:
     """`target`, one of this machine's, with the numbers that ship for its family of processors, if there are any."""
     return dataclasses.replace(target, **_family_fields().get(target.isa, {}))
@@ -34,7 +31,7 @@ def built_in(target: CpuTarget) -> CpuTarget:
 
 def calibrated(target: CpuTarget) -> CpuTarget:
     """`target`, one of this machine's, with the numbers saved for it. If those cannot be used, a warning says why."""
-    target, file = built_in(target), path()
+    target, file = built_in(target), calibration_path()
     try:
         status = file.stat()
     except OSError:
@@ -56,7 +53,7 @@ def numbers_for(desc: object, target: Target) -> Target:
 
 def save(target: CpuTarget) -> None:
     """Save the numbers of `target`. Those saved for this machine's other instruction sets are kept."""
-    file = path()
+    file = calibration_path()
     try:
         entries = _entries(file)
     except (OSError, ValueError):

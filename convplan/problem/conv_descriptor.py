@@ -30,6 +30,8 @@ from convplan.problem.descriptor import (
 from convplan.problem.descriptor_text import is_descriptor, parsed, with_ranges
 from convplan.problem.passes import PASSES
 
+LAYOUTS = ("input_layout", "filter_layout", "output_layout")
+_GEOMETRY = ("input_shape", "filter_shape", "stride", "dilation", "padding", "groups", "transposed", "output_padding")
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _TYPES = ("dtype", "filter_dtype", "output_dtype", "grad_input_dtype", "grad_filter_dtype", "bias_dtype")
 _QUANTISED = (("int8", "uint8"), ("int32", "float32", "int8", "uint8"))
@@ -308,3 +310,8 @@ class ConvDescriptor(Descriptor):
         self._set(residual_dtype=None if name == self.output_dtype else name)
         if "residual" in self.zero_points and name in FLOATS:
             raise DescriptorError(f"zero_points has 'residual', which needs an integer residual_dtype, not {name!r}")
+
+
+def geometry_of(desc: ConvDescriptor) -> dict[str, Any]:
+    """The keywords that give another descriptor the same sizes."""
+    return {name: getattr(desc, name) for name in _GEOMETRY}

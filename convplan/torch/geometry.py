@@ -40,6 +40,14 @@ class Geometry(NamedTuple):
         """The padding as (low, high) for each axis."""
         return list(zip(self.padding[::2], self.padding[1::2], strict=False))
 
+    def with_options(self, algorithm: str, precision: str, reproducible: bool) -> Geometry:
+        """This geometry with a model's options, where it has none of its own."""
+        return self._replace(
+            algorithm=algorithm if self.algorithm == "auto" else self.algorithm,
+            precision=precision if self.precision == "highest" else self.precision,
+            reproducible=self.reproducible or reproducible,
+        )
+
     def keywords(self) -> dict[str, Any]:
         """The keywords that give `ConvDescriptor` this geometry."""
         return {

@@ -15,6 +15,7 @@ from convplan.layouts.stored import stored
 from convplan.planning import calibrated
 from convplan.planning.decisions import Decision, Heuristic
 from convplan.planning.planner import PassPlanner
+from convplan.planning.tuning_file import calibration_path
 from convplan.tuning.measure import measure
 from convplan.tuning.trials import Trial
 
@@ -103,7 +104,7 @@ def timed_draw(search: RandomSearch, decision: Decision, **keywords: Any) -> lis
 def uncalibrated(decision: Decision) -> Mapping[str, Any]:
     """What the heuristics would choose without the numbers that `convplan calibrate` has saved."""
     planner, target = decision._planner, decision.target
-    if isinstance(target, CpuTarget) and target.numbers_from == str(calibrated.path()):
+    if isinstance(target, CpuTarget) and target.numbers_from == str(calibration_path()):
         target = calibrated.built_in(host_target(target.isa))
     return PassPlanner(planner.operation, planner.pass_name, planner.options._replace(target=target)).best()
 

@@ -17,6 +17,7 @@ from convplan.planning import calibrated, saved, tuning_file
 from convplan.planning.explore import target_of
 from convplan.planning.layer_planner import checked_threads
 from convplan.planning.plan import Plan
+from convplan.planning.tuning_file import calibration_path
 from convplan.tuning.trials import timed_trial
 from convplan.tuning.tuner import checked_budget
 from convplan.workbench import options as given
@@ -147,8 +148,8 @@ def calibrate(options: Namespace) -> int:
             saved.warn(f"the fit is not kept, because {objection}")
         elif not options.no_save:
             calibrated.save(result.target)
-            report.facts["saved"] = str(calibrated.path())
-            report.say(f"saved: {calibrated.path()}")
+            report.facts["saved"] = str(calibration_path())
+            report.say(f"saved: {calibration_path()}")
     if file:
         trials = []
         for case, plans_of_case, cycles, spreads, disturbed in result.timings:

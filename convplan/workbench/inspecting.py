@@ -18,6 +18,7 @@ from convplan.memory.device import open_device
 from convplan.planning import calibrated, saved, tuning_file
 from convplan.planning.decisions import Decided, Decision, knobs_in_words
 from convplan.planning.explore import decided_for, describe_target
+from convplan.planning.tuning_file import calibration_path
 from convplan.solvers.registry import SOLVERS
 from convplan.workbench import options as given
 from convplan.workbench import whole_models
@@ -106,7 +107,7 @@ def manage_cache(options: Namespace) -> int:
             if options.tuning:
                 tuning_file.path().unlink(missing_ok=True)
             if options.calibration:
-                calibrated.path().unlink(missing_ok=True)
+                calibration_path().unlink(missing_ok=True)
         except OSError as error:
             raise UnsupportedError(f"{error.filename} cannot be removed: {error.strerror}") from None
     try:

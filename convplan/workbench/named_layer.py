@@ -9,11 +9,8 @@ from typing import Any, NamedTuple
 
 from convplan.layouts.errors import DescriptorError, shown
 from convplan.layouts.stored import stored
-from convplan.problem.conv_descriptor import ConvDescriptor
 from convplan.problem.passes import PASSES
 
-LAYOUTS = ("input_layout", "output_layout", "filter_layout")
-_GEOMETRY = ("input_shape", "filter_shape", "stride", "dilation", "padding", "groups", "transposed", "output_padding")
 _PLACES_NAMED = 5
 _SHORT_TYPES = {
     "f16": "float16",
@@ -38,10 +35,6 @@ class NamedLayer(NamedTuple):
     descriptor: Any  # a convolution's, or a companion's
     repeats: int = 1  # how often it occurs in its network
     passes: tuple[str, ...] = PASSES
-
-
-def geometry_of(desc: ConvDescriptor) -> dict[str, Any]:
-    return {name: getattr(desc, name) for name in _GEOMETRY}
 
 
 class Remarks:

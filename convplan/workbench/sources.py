@@ -15,20 +15,12 @@ from convplan.codegen.ir.sizes import Sizes, ranges_in
 from convplan.layouts.checks import flag, whole_number
 from convplan.layouts.elements import element
 from convplan.layouts.errors import DescriptorError, UnsupportedError, shown
-from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.conv_descriptor import LAYOUTS, ConvDescriptor, geometry_of
 from convplan.problem.conv_roles import allowed_passes
 from convplan.problem.descriptor_text import is_descriptor
 from convplan.problem.passes import PASSES
 from convplan.workbench import benchdnn_lists, layer_csv, layer_json, onednn_log, problems, text_files
-from convplan.workbench.named_layer import (
-    LAYOUTS,
-    NamedLayer,
-    Remarks,
-    errors_at,
-    geometry_of,
-    type_keywords,
-    type_name,
-)
+from convplan.workbench.named_layer import NamedLayer, Remarks, errors_at, type_keywords, type_name
 from convplan.workbench.suites import SUITES
 
 MAX_LAYERS = 1_000_000  # the largest list of oneDNN 3.7 has 250,000

@@ -10,6 +10,7 @@ import pytest
 from convplan import ConvPlanError
 from convplan.bench import cudnn
 from convplan.cli import main
+from convplan.memory.device import HOST
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +41,8 @@ def card(monkeypatch):
     cuda = mock.Mock(CUDAGraph=Graph, Event=Event, stream=contextlib.nullcontext)
     monkeypatch.setattr(cudnn, "torch", mock.Mock(cuda=cuda))
     monkeypatch.setattr(cudnn, "open_gpu", mock.Mock())
-    monkeypatch.setattr(cudnn, "compile_ahead", mock.Mock())
-    monkeypatch.setattr(cudnn, "create_layer", lambda desc, device, isa: contextlib.nullcontext(desc))
+    monkeypatch.setattr(cudnn, "open_device", lambda name: HOST)
+    monkeypatch.setattr(cudnn, "create_layer", lambda desc, device, isa: mock.MagicMock(tf32=desc.tf32))
     monkeypatch.setattr(cudnn, "_contenders", contenders)
 
 

@@ -20,6 +20,7 @@ from convplan.codegen.targets import system
 from convplan.codegen.targets.cpu import host_target, host_targets, typical_cpu
 from convplan.planning import calibrated
 from convplan.planning.explore import decided_for
+from convplan.planning.tuning_file import calibration_path
 from convplan.solvers.cost.factors import FITTED, Factors
 
 TARGET = typical_cpu("avx2")
@@ -92,7 +93,7 @@ def test_the_command_saves_numbers_that_plans_then_use(capsys, monkeypatch, tmp_
     assert len((tmp_path / "trials.jsonl").read_text().splitlines()) == 4
     assert f"numbers: {report['saved']}" in convplan.explain(DESC, passes="fwd")
     assert "numbers: built in" in convplan.explain(DESC, passes="fwd", target="avx2")
-    assert main(["cache", "clear", "--calibration"]) == 0 and not calibrated.path().exists()
+    assert main(["cache", "clear", "--calibration"]) == 0 and not calibration_path().exists()
 
 
 @pytest.fixture
@@ -102,7 +103,7 @@ def calibrate_on(monkeypatch, capsys):
     def run(errors, disturbed=()):
         def judged(target, threads, timings):
             assert not any(each.disturbed for each in timings) or len(disturbed) > 2
-            is_earlier = target.numbers_from == str(calibrated.path())
+            is_earlier = target.numbers_from == str(calibration_path())
             numbers = "fitted" if target.fitted == DEAR_WINOGRAD else "earlier" if is_earlier else "built in"
             return fitting.Errors(*errors[numbers])
 
@@ -126,21 +127,21 @@ def calibrate_on(monkeypatch, capsys):
 def test_a_fit_that_its_table_shows_worse_is_not_saved(fitted, words, calibrate_on):
     report, warned = calibrate_on({"built in": (0.2, 0.05, 0.3), "fitted": fitted})
     assert words in report["objection"] and words in warned
-    assert "saved" not in report and not calibrated.path().exists()
+    assert "saved" not in report and not calibration_path().exists()
 
 
 def test_a_fit_does_not_replace_a_better_one(calibrate_on):
     calibrated.save(dataclasses.replace(host_target(), fitted=(("products", 1.1),)))
-    before = calibrated.path().read_text()
+    before = calibration_path().read_text()
     report, warned = calibrate_on({"built in": (0.3, 0.3, 0.3), "earlier": (0.1, 0.1, 0.1), "fitted": (0.2, 0.2, 0.2)})
     assert [row["numbers"] for row in report["rows"]] == ["built in", "earlier", "fitted"]
-    assert "the earlier numbers" in warned and calibrated.path().read_text() == before
+    assert "the earlier numbers" in warned and calibration_path().read_text() == before
 
 
 def test_a_few_disturbed_timings_are_left_out_and_many_save_nothing(calibrate_on):
     errors = {"built in": (0.3, 0.3, 0.3), "fitted": (0.2, 0.2, 0.2)}
     report, warned = calibrate_on(errors, disturbed=(0, 1, 4))
-    assert "other programs" in warned and report["rows"][0]["disturbed"] and not calibrated.path().exists()
+    assert "other programs" in warned and report["rows"][0]["disturbed"] and not calibration_path().exists()
     report, warned = calibrate_on(errors, disturbed=(0, 4))
     assert not warned and calibrated.calibrated(host_target()).fitted == DEAR_WINOGRAD
 
@@ -205,7 +206,7 @@ def test_a_familys_numbers_are_valid_and_serve_only_that_family(family, monkeypa
 def test_an_unfit_file_is_ignored_with_a_warning(old, new, words):
     wanted = convplan.make_plan(DESC, passes="fwd")
     calibrated.save(dataclasses.replace(host_target(), fitted=DEAR_WINOGRAD))
-    calibrated.path().write_text(calibrated.path().read_text().replace(old, new))
+    calibration_path().write_text(calibration_path().read_text().replace(old, new))
     with pytest.warns(TuningWarning, match=re.escape(words)):
         assert convplan.make_plan(DESC, passes="fwd") == wanted
 

@@ -10,16 +10,10 @@ from convplan.codegen.cuda import gpu, nvrtc
 from convplan.memory import gpu_copy as gpu_copying
 
 
-def pytest_addoption(parser):
-    parser.addoption("--shard", default="1/1", help="such as 2/8: run the second of every eight tests of the card")
-
-
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    """`-m card` selects the tests that need one, or this shard's share of them. .ci/gpu cannot count on xdist."""
-    shard, shards = map(int, config.getoption("shard", "1/1").split("/"))
-    on_card = [item for item in items if _needs_card(item)]
-    for item in on_card[shard - 1 :: shards]:
+def pytest_collection_modifyitems(items):
+    """`-m card` selects the tests that need one."""
+    for item in filter(_needs_card, items):
         item.add_marker("card")
 
 

@@ -1,4 +1,4 @@
-"""`.ci/gpu`, in a made-up repository, and the compiling that its benchmark does ahead."""
+"""`.ci/gpu`, in a made-up repository."""
 
 import os
 import shutil
@@ -6,14 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-import convplan
-from convplan.bench import cudnn_cases
-from convplan.codegen.cuda import nvrtc
-from convplan.codegen.cuda.gpu import Gpu, open_gpu
-
-REAL_CUBIN = nvrtc.cubin
 FILES = {
     "bin/python": f'#!/bin/sh\nexec {sys.executable} "$@"',
     "bin/nproc": "#!/bin/sh\necho ${OMP_NUM_THREADS:-2}",  # as the real one does
@@ -21,7 +13,7 @@ FILES = {
     "convplan/__init__.py": "",
     "convplan/__main__.py": "import sys; print(*sys.argv[2:], 'ran'); sys.exit('cudnn:first' in sys.argv)",
     "tests/gpu/check_machine.py": "print('benchmarks: cudnn:first cudnn:second cudnn:third')",
-    "tests/gpu/conftest.py": "def pytest_addoption(parser): parser.addoption('--shard')",
+    "tests/gpu/conftest.py": "def pytest_addoption(parser): parser.addoption('--part')",
     "tests/gpu/test_broken.py": "import a_newer_pytorch",
     "tests/gpu/test_sound.py": "import pytest\n@pytest.mark.card\ndef test_it(): pass",
 }
@@ -42,17 +34,3 @@ def test_every_part_runs_and_reports_although_others_fail(tmp_path):
     assert {name for name in passed if not passed[name]} == {"imports", "cudnn:first", "memcheck", "racecheck"}
     assert "No module named 'a_newer_pytorch'" in report
     assert report.index("cudnn:second --batch 8 ran") < report.index("1 passed") < report.index("cudnn:third --batch 8")
-
-
-def test_layers_that_were_compiled_ahead_need_no_compiler(machine, monkeypatch):
-    geometries = "mb2ic64ih8oc64kh1", "mb2ic128ih8oc64kh1"
-    descriptors = [convplan.ConvDescriptor.parse(each, dtype="bfloat16") for each in geometries]
-    monkeypatch.setattr(cudnn_cases, "usable_cores", lambda: 2)
-    cudnn_cases.compile_ahead(descriptors, open_gpu().target, "sm_90a")
-    loaded = []
-    monkeypatch.setattr(nvrtc, "cubin", REAL_CUBIN)
-    monkeypatch.setattr(nvrtc, "compile_source", lambda *arguments: pytest.fail("NVRTC was called"))
-    monkeypatch.setattr(Gpu, "load", lambda gpu, cubin, names: loaded.append(cubin) or [0] * len(names))
-    for desc in descriptors:
-        convplan.create_layer(desc, device="cuda", isa="sm_90a")
-    assert [cubin[:4] for cubin in loaded] == [b"\x7fELF"] * 6

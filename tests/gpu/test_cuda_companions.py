@@ -34,6 +34,22 @@ def test_cuda_any_companion(cupy, kind, data, seed):
 @pytest.mark.parametrize(
     "desc",
     [
+        NormDescriptor((2, 6, 40, 40)),
+        NormDescriptor((2, 6, 40, 40), kind="group", groups=2),
+        NormDescriptor((2, 6, 40, 40), kind="layer"),
+        ElementwiseDescriptor((2, 6, 40, 40), ["mul"], residual_shape=(2, 6, 1, 1)),
+    ],
+    ids=["batch", "group", "layer", "gate"],
+)
+def test_cuda_folds_many_parts_of_a_sum_in_a_tree(cupy, desc):
+    with convplan.create_layer(desc, device="cuda") as layer:
+        assert "fold_parts" in layer.source(layer.passes[-1])
+    companions.check(desc, run=gpu_harness.run, device="cuda")
+
+
+@pytest.mark.parametrize(
+    "desc",
+    [
         PoolDescriptor((2, 20, 7, 9), 3, padding=1, dtype="int8"),
         PoolDescriptor((2, 20, 7, 9), 3, padding=1, kind="average", **BYTES),
         ElementwiseDescriptor((2, 20, 7, 9), ["add"], **BYTES),

@@ -6,9 +6,8 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from convplan.codegen.ir.sizes import Sizes
+from convplan.layouts.elements import UINT8
 from convplan.memory.arrays import Array, Memory, address
 from convplan.memory.device import HOST, Device, transfer
 from convplan.memory.readable import readable
@@ -19,7 +18,6 @@ from convplan.problem.roles import roles_at
 
 Allocator: TypeAlias = Callable[[int], Memory]  # gives that many bytes on a GPU, in place of CuPy's pool
 
-_BYTE = np.dtype("uint8")
 _MOST_PARTIAL = 16  # sets of outputs whose bwd a network keeps
 
 
@@ -73,7 +71,7 @@ def loaded_constants(
     allocate: Allocator | None = None,
 ) -> Memory:
     """All constants in their kernels' layouts. They share one allocation, which the system can give large pages."""
-    on_host, loaded = HOST.allocate((image.constant_bytes,), _BYTE, zeroed=True), []
+    on_host, loaded = HOST.allocate((image.constant_bytes,), UINT8.dtype, zeroed=True), []
     for source, offset, destination, packing in image.constants:
         array, side = readable(_values(source, arrays), "a constant", may_be_unaligned=True)
         start, to = address(array), address(on_host) + offset
@@ -84,7 +82,7 @@ def loaded_constants(
             HOST.copy(Copy(side, destination, None, image.threads), start, to)
     if device is HOST or not image.constant_bytes:
         return on_host
-    memory = allocate(on_host.size) if allocate else device.allocate(on_host.shape, _BYTE, zeroed=False)
+    memory = allocate(on_host.size) if allocate else device.allocate(on_host.shape, UINT8.dtype, zeroed=False)
     transfer(HOST, address(on_host), device, address(memory), image.constant_bytes)
     return memory
 

@@ -24,7 +24,7 @@ class NetworkPass(CompiledPass):
 
     def __init__(self, image: PassImage, constants: Memory, device: Device, flushes: bool) -> None:
         self.image, self.device = image, device
-        self._loaded = [step.code.load(device, flushes) for step in image.steps]
+        self._loaded = device.load_each(lambda step: step.code.load(device, flushes), image.steps)
         for code, step in zip(self._loaded, image.steps, strict=True):
             code.report = step.report
         self._constants, self._constants_at = constants, address(constants)

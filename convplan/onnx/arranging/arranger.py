@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from convplan.codegen.ir.sizes import bounds, varies
 from convplan.codegen.targets.cpu import host_target
 from convplan.frontend.partition import NO_CONVOLUTION
 from convplan.layouts.errors import BindError, ConvPlanError, UnsupportedError
+from convplan.layouts.memo import cached_property
 from convplan.network.compiling.compiler import network_images
 from convplan.network.compiling.request import Request, constant_arrays
 from convplan.onnx.arranging import costs, explanation
@@ -263,7 +263,7 @@ class Arranger:
             self._regions[ops] = widest_region(piece, self._settings, self._tensors, self._axes)
         return self._regions[ops]
 
-    @functools.cached_property
+    @cached_property
     def _probe(self) -> ShapeProbe:
         return ShapeProbe(self._model, self._settings.threads)
 

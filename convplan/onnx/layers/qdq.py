@@ -13,11 +13,11 @@ from convplan.frontend.products import has_one_scale_per_sum
 from convplan.onnx.layers.node import may_be_nonzero
 from convplan.onnx.reading.dataflow import DEQUANTISING, MEASURING, QUANTISING, RESHAPING, Op, Wiring
 from convplan.onnx.reading.tensors import TensorInfo, attributes_of
-from convplan.problem.conv_descriptor import ConvDescriptor
+from convplan.problem.conv_descriptor import ConvDescriptor, geometry_of
 from convplan.problem.descriptor import BYTES
 
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
-_GEOMETRY = ("input_shape", "filter_shape", "stride", "dilation", "padding", "groups", "transposed", "output_padding")
+
 # These operators only move elements, so it makes no difference on which side of them a tensor is quantised.
 _MOVES = (*RESHAPING, "Transpose")
 
@@ -69,7 +69,7 @@ def quantised_layer(desc: ConvDescriptor, op: Op, wiring: Wiring, scope: Mapping
     points = {"input": x.zero_point, "filter": w.zero_point, "output": y_point and output_dtype in family}
     has_whole_bias = all(each and each.stored.dtype == np.int32 for each in bias)
     return ConvDescriptor(
-        **{name: getattr(desc, name) for name in _GEOMETRY},
+        **geometry_of(desc),
         dtype=x_type,
         filter_dtype=w_type,
         output_dtype=output_dtype if output_dtype in family else "float32",

@@ -5,15 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 import math
-import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from convplan.codegen.compiling.workshop import Helper
 from convplan.codegen.ir.sizes import REACH
+from convplan.execution.forks import mend_after_fork
 from convplan.frontend import ranges
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError
 from convplan.layouts.memo import cached_property
@@ -44,7 +43,7 @@ class Dispatcher:
         # If steady, no call runs on what a later arrangement replaces.
         self._is_steady = model.is_steady or model.settings.reproducible
         self._forget_threads()
-        _DISPATCHERS.add(self)
+        mend_after_fork(self, Dispatcher._forget_threads)
         self._first_reader: ModelReader | None = self.reader()  # until `open` ends
         self._saved = code
         self.outline = code.outline if code else self._store.outline
@@ -299,14 +298,3 @@ def _distance_from(shapes: Shapes) -> Callable[[_Kept], float]:
 
 def _elements(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
-
-
-def _after_fork() -> None:
-    """A child has none of its parent's threads, and may have inherited their locks held."""
-    for dispatcher in _DISPATCHERS:
-        dispatcher._forget_threads()
-
-
-_DISPATCHERS: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from convplan.codegen.runtime.cores import thread_count
 from convplan.frontend.ranges import MOST_RANGES, with_latest
 from convplan.layouts.checks import flag, is_sequence, one_of, whole_number
 from convplan.layouts.errors import BindError, ConvPlanError, DescriptorError, UnsupportedError, shown
+from convplan.layouts.memo import cached_property
 from convplan.onnx.reading.source import ModelSource
 from convplan.onnx.session import options
 from convplan.onnx.session.dispatcher import Dispatcher
@@ -219,7 +219,7 @@ class Session:
 
     # Checking
 
-    @functools.cached_property
+    @cached_property
     def _canary(self) -> options.Canary:
         return options.Canary(self._outline.canary, runtime_options(1))
 

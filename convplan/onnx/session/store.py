@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -23,19 +22,13 @@ _PART_BYTES = 1 << 20  # an arrangement is stored in parts, since one entry may 
 Parts = list[str]  # the digests of the entries that hold one arrangement
 
 
-def _calibration_digest() -> str:
-    """Of the file of `planning/calibrated.py`. That module imports the planner, which a warm start does without."""
-    file = cache.folder() / "calibration.json"
-    return cache.source_digest(file) if os.path.isfile(file) else ""
-
-
 class ModelStore:
     def __init__(self, source: ModelSource, settings: SessionSettings, read: Callable[[], Outline]) -> None:
         """`read` makes the outline, if the cache lacks it."""
         self._source = source
         key = SOURCE, hashlib.sha256(source.data).hexdigest(), settings.can_hand_back, settings.fed_initializers
         self.outline = self._outline(cache.digest(("outline", *key)), read)
-        machine = COMPILER, host_target(), tuning_file.fingerprint(), _calibration_digest()
+        machine = COMPILER, host_target(), tuning_file.fingerprint(), tuning_file.calibration_fingerprint()
         self._index = cache.digest(("arrangements", *key, source.external.digest(), *machine, settings))
 
     def arrangements(self) -> list[tuple[Parts, bytes]]:

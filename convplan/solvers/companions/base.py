@@ -27,7 +27,7 @@ from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.gpu.rates import INSTRUCTIONS_PER_CYCLE, rates_of
 from convplan.solvers.knobs import require_choice, require_count
 
-_MOST_PARTS = 1024
+_MOST_PARTS, _MOST_GPU_PARTS = 1024, 16384
 _LEAST_PART = 32  # the fewest terms of a sum that are worth a part
 _ITEM_VECTORS = 1024  # enough to hide the cost of taking an item
 _ITEMS_PER_THREAD = 8  # so that the threads end together
@@ -64,7 +64,8 @@ class CompanionSolver(Solver[CompanionKnobs]):
         self.views = self.arranged(activations(problem))
         # The work is cut up as this tensor lies in memory.
         self.leader = next(self.views[role] for role in self._leaders if role in self.views)
-        self.has_private_scratch = isinstance(target, CpuTarget)
+        self.on_gpu = isinstance(target, GpuTarget)
+        self.has_private_scratch = not self.on_gpu
         self.batch = self.leader.axes[IMAGE].size
 
     @abstractmethod
@@ -96,7 +97,9 @@ class CompanionSolver(Solver[CompanionKnobs]):
         return [space.steps[axis] if axis in self.summed else size for axis, size in enumerate(sizes)]
 
     def most_parts(self, fused: bool) -> int:
-        return _MOST_PARTS if self.summed else 1
+        if not self.summed:
+            return 1
+        return _MOST_GPU_PARTS if self.on_gpu else _MOST_PARTS
 
     def cached_vectors(self, space: Space, knobs: CompanionKnobs) -> int:
         """How many vectors of each tensor a fused item reads before it comes back to the first."""

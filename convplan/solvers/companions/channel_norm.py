@@ -50,7 +50,7 @@ class ChannelNorm(NormSolver):
         return sizes
 
     def stages(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]:
-        sums = Sums(space, self.summed, 2, knobs.parts)
+        sums = Sums(space, self.summed, 2, knobs.parts, self.on_gpu)
         groups = Groups(space, self.summed, self._group_size)
         tensors = self.with_statistics(tensors, sums.kept)
         if self.is_forward:
@@ -64,7 +64,7 @@ class ChannelNorm(NormSolver):
             stages.append(space.stage("norm", self.block(space, knobs), *filter(None, phases)))
         else:
             if add_up:
-                stages.append(space.stage("sums", self.block(space, knobs), add_up, parts=[sums.part]))
+                stages += sums.stages("sums", self.block(space, knobs), add_up)
             if combine:
                 stages.append(groups.space.stage("combine", groups.space.block_of(knobs.item_vectors // 16), combine))
             if apply:

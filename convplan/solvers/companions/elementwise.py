@@ -52,7 +52,7 @@ class ElementwiseSolver(CompanionSolver):
     def _with_summed_residual(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]:
         sizes, kept = self.block(space, knobs), space.collapsed(self.summed)
         is_one_stage = knobs.parts == 1 and self.has_private_scratch
-        sums = Sums(space, self.summed, 1, knobs.parts, sizes if is_one_stage else None)
+        sums = Sums(space, self.summed, 1, knobs.parts, self.on_gpu, sizes if is_one_stage else None)
 
         def add_up(code: Recorder, region: Region) -> None:
             for run in sums.runs(code, region):
@@ -67,7 +67,7 @@ class ElementwiseSolver(CompanionSolver):
         if is_one_stage:
             return [space.stage("gradients", sizes, add_up, finish, when=when)]
         return [
-            space.stage("gradients", sizes, add_up, parts=[sums.part], when=when),
+            *sums.stages("gradients", sizes, add_up, when),
             kept.stage("grad_residual", kept.block_of(knobs.item_vectors), finish, when=when),
         ]
 

@@ -44,7 +44,7 @@ class PointNorm(NormSolver):
 
     def stages(self, space: Space, tensors: Tensors, knobs: CompanionKnobs) -> list[Stage]:
         tensors = self.with_statistics(tensors, self._statistics_axes)
-        sums = Sums(space, self._statistics_axes, 2, knobs.parts)
+        sums = Sums(space, self._statistics_axes, 2, knobs.parts, self.on_gpu)
 
         def each_patch(code: Recorder, region: Region) -> None:
             first = Formulas(code, tensors, self.descriptor)
@@ -62,7 +62,7 @@ class PointNorm(NormSolver):
         stages = []
         is_summing = "upd" in self.problem.passes
         if is_summing:
-            stages.append(space.stage("sums", self.block(space, knobs), add_up, parts=[sums.part]))
+            stages += sums.stages("sums", self.block(space, knobs), add_up)
         if self.problem.passes != ("upd",) and not (is_summing and knobs.fused):
             stages.append(space.stage("pixels", patch_block(space, knobs.item_vectors), each_patch))
         before, after = self.parameter_gradients(space, tensors, knobs, sums)

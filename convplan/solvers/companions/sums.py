@@ -11,13 +11,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from convplan.codegen.ir.access import Access, Buffer, Guard, Range, Store, share, whole
 from convplan.codegen.ir.index import Int, assign, product, ravel, unravel
+from convplan.codegen.ir.program import Stage, When
 from convplan.codegen.ir.recorder import Recorded, Recorder
+from convplan.codegen.ir.statements import Map
 from convplan.layouts.elements import FLOAT64, Element
-from convplan.solvers.companions.space import Point, Region, Space
+from convplan.solvers.companions.space import Phase, Point, Region, Space
 
 RUN = 64  # the vectors in a run, which are few enough to add up in float32
 _LONGEST_CHAIN = 256
 _UNROLLED_PARTS = 4
+_MOST_UNFOLDED_PARTS = 32  # that one thread of a GPU adds in less time than another launch would take
 
 Terms = Callable[[Point], Sequence[Recorded]]
 
@@ -29,12 +32,19 @@ def chain_element(working: Element, terms: int) -> Element:
 
 class Sums:
     def __init__(
-        self, space: Space, summed: Collection[int], count: int, parts: int, own_block: Sequence[int] | None = None
+        self,
+        space: Space,
+        summed: Collection[int],
+        count: int,
+        parts: int,
+        on_gpu: bool,
+        own_block: Sequence[int] | None = None,
     ) -> None:
         """There are `count` sums for each point, each in `parts` parts.
 
         If the item that makes a block's sums is also the last to use them, `own_block` bounds the scratch by its sizes.
         """
+        self._folds = on_gpu and parts > _MOST_UNFOLDED_PARTS
         self.space = space
         self.summed = summed
         self.kept = [axis for axis in space.order if axis not in summed]
@@ -50,6 +60,16 @@ class Sums:
     def images(self) -> Range:
         """The range over the images that have sums of their own. If images are summed over, it has one value."""
         return whole("image", self.space.collapsed(self.summed).images)
+
+    def stages(self, name: str, sizes: Sequence[int], add_up: Phase, when: When = "round") -> list[Stage]:
+        """The stage that makes the parts. If they are many on a GPU, a second folds them into the first, in a tree."""
+        making = self.space.stage(name, sizes, add_up, parts=[self.part], when=when)
+        if not self._folds:
+            return [making]
+        slot = whole("slot", math.prod(self._sizes[1:]))
+        part = Access(self._buffer, self.part.variable * slot.count + slot.variable)
+        fold = Map([slot], part, Store(Access(self._buffer, slot.variable)), FLOAT64, [self.part])
+        return [making, Stage("fold_parts", 1, [fold], when)]
 
     def runs(self, code: Recorder, region: Region, length: int = RUN) -> Iterator[Region]:
         """Clear this part's sums for `region`, then loop over its runs."""
@@ -96,7 +116,7 @@ class Sums:
     def totals(self, code: Recorder, point: Point) -> list[Recorded]:
         """The sums over all parts, once those are done. Only the kept axes of `point` matter."""
         totals = [code.cell(_zero(code)) for _ in range(self._count)]
-        for part in code.loop(whole("done part", self.part.count), _UNROLLED_PARTS):
+        for part in code.loop(whole("done part", 1 if self._folds else self.part.count), _UNROLLED_PARTS):
             for which, total in enumerate(totals):
                 total.value += code.load(self._slot(part, which, point), FLOAT64)
         return [total.value for total in totals]

@@ -170,16 +170,11 @@ def _set_algorithms(algorithm: str, precision: str, reproducible: bool, graph: A
     for node in graph.nodes:
         node.meta |= {"precision": precision, "reproducible": reproducible}
         if start := ops.GEOMETRY_STARTS.get(node.target):
-            geometry = Geometry(*node.args[start:])
+            geometry = Geometry(*node.args[start:]).with_options(algorithm, precision, reproducible)
             if node.target is ops.conv and _is_padded_on_one_side(node.args[0]):
                 causal_filters.add(node.args[1])
             if node.args[1] in causal_filters:
                 geometry = geometry._replace(may_be_causal=True)
-            if geometry.algorithm == "auto":
-                geometry = geometry._replace(algorithm=algorithm)
-            if geometry.precision == "highest":
-                geometry = geometry._replace(precision=precision)
-            geometry = geometry._replace(reproducible=geometry.reproducible or reproducible)
             node.meta |= {"precision": geometry.precision, "reproducible": geometry.reproducible}
             node.args = (*node.args[:start], *geometry)
 

@@ -52,12 +52,8 @@ def _edit(node: Any, algorithm: str, precision: str, reproducible: bool) -> None
         node.update_kwarg("precision", precision)
         node.update_kwarg("reproducible", reproducible)
     elif node.target is ops.conv:
-        geometry = Geometry(*node.args[3:])
-        if geometry.algorithm == "auto":
-            geometry = geometry._replace(algorithm=_algorithm_for(node, algorithm))
-        if geometry.precision == "highest":
-            geometry = geometry._replace(precision=precision)
-        node.args = (*node.args[:3], *geometry._replace(reproducible=geometry.reproducible or reproducible))
+        geometry = Geometry(*node.args[3:]).with_options(_algorithm_for(node, algorithm), precision, reproducible)
+        node.args = (*node.args[:3], *geometry)
 
 
 def _checkpoint(body: Any, *operands: Any, written: Sequence[int], preserve_rng_state: bool = True, **_: Any) -> Any:
