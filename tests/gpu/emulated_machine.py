@@ -38,7 +38,7 @@ class Machine:
         self.compiler, self.thread = compiler, _Thread()
         self.contexts = set()  # the cards that have one
         self.card = {"major": capability[0], "minor": capability[1], "multiProcessorCount": multiprocessors}
-        self.card |= {"sharedMemPerBlockOptin": 99 << 10, "l2CacheSize": 4 << 20}
+        self.card |= {"sharedMemPerBlockOptin": 227 << 10, "l2CacheSize": 4 << 20}
         self.log = []  # (call, device, stream) of all that allocates, loads, launches or waits
         self.capturing = {}  # by stream: the actions of a graph
         self.null_stream = None  # CuPy's
