@@ -27,6 +27,12 @@ def count_blocks(sizes: Sequence[int], block: Sequence[int]) -> int:
     return count
 
 
+def count_bands(sizes: Sequence[int], block: Sequence[int]) -> int:
+    """How many bands of whole rows the blocks form. Tall blocks that lie side by side are one band."""
+    axes = next((axis + 1 for axis, size in enumerate(block) if size > 1), len(block))
+    return count_blocks(sizes[:axes], block[:axes])
+
+
 def has_row_table(block: Sequence[int]) -> bool:
     """Whether the pixels of a block lie along several axes, so that a tile looks its rows up."""
     return sum(size > 1 for size in block) > 1

@@ -20,7 +20,15 @@ from convplan.codegen.targets.cpu import CpuTarget
 from convplan.layouts.elements import FLOAT32
 from convplan.problem.contraction import Contraction
 from convplan.solvers.base import CpuSolver
-from convplan.solvers.common.blocking import boxes, describe_block, even_size, even_sizes, has_row_table, shares
+from convplan.solvers.common.blocking import (
+    boxes,
+    count_bands,
+    describe_block,
+    even_size,
+    even_sizes,
+    has_row_table,
+    shares,
+)
 from convplan.solvers.common.walks import window
 from convplan.solvers.cost.estimate import Estimate
 from convplan.solvers.direct.gather_cost import GatherCost, source_footprint
@@ -100,6 +108,7 @@ class Gather(CpuSolver[GatherKnobs]):
         return (
             rows <= operands.atom.tallest(self.target.registers, knobs.tile_width + operands.spare_vectors)
             and knobs.block[0] <= operands.sizes[0]
+            and self._keeps_pixels_with_threads(operands, knobs.block, knobs.tile_height, knobs.threads)
             and math.prod(pieces) <= self._most_pieces
             and (not is_guarded or self._guards_pay(operands))
             and (lines_pay or not knobs.by_line)
@@ -177,6 +186,8 @@ class Gather(CpuSolver[GatherKnobs]):
         stream = stores_whole_lines and self.costs.is_worth_streaming(self.problem, operands.source)
         column_counts = even_sizes(operands.columns, [operands.columns / 2**i for i in range(4)] + [1])
         for block in _blocks(operands.sizes, threads, height):
+            if not self._keeps_pixels_with_threads(operands, block, height, threads):
+                continue
             for packs, skipped in self._source_modes(operands, block):
                 if math.prod(block) > MAX_ROWS or (by_line and operands.pieces(skipped)[-1] > _MAX_LINE_PIECES):
                     continue
@@ -198,6 +209,17 @@ class Gather(CpuSolver[GatherKnobs]):
                         bypass_cache=stream,
                         threads=threads,
                     )
+
+    def _keeps_pixels_with_threads(
+        self, operands: GatherOperands, block: tuple[int, ...], height: int, threads: int
+    ) -> bool:
+        """Whether many threads each get rows of their own, if there are enough and the source outweighs the filter.
+
+        They then read what they wrote in the layer before, which the estimate of one layer cannot see.
+        """
+        has_many_tiles = math.prod(operands.sizes) >= _FEW_TILES * height * threads
+        is_wanted = threads > 2 and has_many_tiles and self.problem.filter.bytes <= operands.source.bytes
+        return not is_wanted or 2 * count_bands(operands.sizes, block) > threads
 
     def _chunks(self, operands: GatherOperands, block: tuple[int, ...], packs: bool) -> list[int]:
         """The chunk sizes to try: the most blocks of channels that keep a source block and a filter panel in L2.
