@@ -54,7 +54,7 @@ def streams(harness: Harness) -> None:
         (wanted,) = whole()
         difference = np.linalg.norm(in_chunks() - wanted) / (np.linalg.norm(wanted) or 1)
         harness.check(f"the output of {name}", float(difference), 1e-4)
-        turns = harness.race({"chunks": in_chunks, "whole": whole}, rounds=9).turns
+        turns = harness.race({"chunks": in_chunks, "whole": whole}, rounds=9, rest=timing.LONG_REST_SECONDS).turns
         harness.figure(f"{name}: a chunk", np.median(turns["chunks"]) / _CHUNKS * 1e3, "ms")
         harness.figure(f"{name}: over ONNX Runtime's whole run", timing.ratio(turns["whole"], turns["chunks"]))
         harness.figure(f"{name}: the state of a stream", stream.state_size / 1e3, "kB")
