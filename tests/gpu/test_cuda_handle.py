@@ -216,7 +216,7 @@ def test_cuda_refuses_bad_options(machine, options):
         ({"atom": "mma tf32"}, "atom is"),
         ({"tile_rows": 16, "warp_rows": 2}, "fewer warps"),
         ({"tile_rows": 256, "tile_columns": 256, "warp_rows": 2, "warp_columns": 2}, "registers"),
-        ({"tile_rows": 128, "tile_depth": 128, "stages": 6}, "shared memory"),
+        ({"tile_rows": 256, "tile_depth": 128, "stages": 6}, "shared memory"),
         ({"split": 10**6}, "split is"),
     ],
 )
