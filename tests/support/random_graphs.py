@@ -165,7 +165,9 @@ class RandomGraph(Mirror):
         sizes = [size * self.rng.choice([1, 2, 2, 3]) for size in x.shape[2:]]
         desc = ResizeDescriptor(x.shape, sizes, kind=self.rng.choice(["nearest", "nearest", "linear"]))
         # Positions round as PyTorch's do in float32, which decides whether an outlier has a tiny weight or none.
-        return self.layer(desc, lambda x: resized(x.float(), desc.kind, size=sizes).double(), input=(x, term))
+        interpolates = desc.kind == "linear" and desc.output_shape != x.shape
+        dtype = torch.float32 if interpolates else torch.float64
+        return self.layer(desc, lambda x: resized(x.to(dtype), desc.kind, size=sizes).double(), input=(x, term))
 
     def concat(self, x, term):
         values, terms = zip(*self.rng.sample([(x, term), self.other_like(x, slice(2, None))], 2), strict=True)
