@@ -219,7 +219,11 @@ class Gather(CpuSolver[GatherKnobs]):
         """
         has_many_tiles = math.prod(operands.sizes) >= _FEW_TILES * height * threads
         is_wanted = threads > 2 and has_many_tiles and self.problem.filter.bytes <= operands.source.bytes
-        return not is_wanted or 2 * count_bands(operands.sizes, block) > threads
+        if not is_wanted or 2 * count_bands(operands.sizes, block) > threads:
+            return True
+        # With too few rows no block does better, and one must remain.
+        others = (other for other in _blocks(operands.sizes, threads, height) if math.prod(other) <= MAX_ROWS)
+        return all(2 * count_bands(operands.sizes, other) <= threads for other in others)
 
     def _chunks(self, operands: GatherOperands, block: tuple[int, ...], packs: bool) -> list[int]:
         """The chunk sizes to try: the most blocks of channels that keep a source block and a filter panel in L2.
