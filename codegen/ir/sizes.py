@@ -286,7 +286,26 @@ def size_of(expression: Index) -> int:
 def bounds(value: int | Index) -> tuple[int, int]:
     """A lower and an upper bound of `value`. They need not be tight."""
     expression = index(value)
-    return (expression.low, expression.high) if len(expression.terms) < 2 else _bounds_of_sum(expression)
+    return _bounds_by_terms(expression) if len(expression.terms) < 2 else _bounds_of_sum(expression)
+
+
+def _bounds_by_terms(expression: Index) -> tuple[int, int]:
+    low = high = expression.constant
+    for term, weight in expression.terms.items():
+        ends = [weight * end for end in _bounds_of_term(term)]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _bounds_of_term(term: Term) -> tuple[int, int]:
+    """A term's own bounds can be looser than its operands' `bounds` imply. A positive size must stay positive."""
+    is_quotient = term.operation == "div" and bounds(term.operands[1])[0] > 0
+    if not is_quotient and term.operation not in ("min", "max"):
+        return term.low, term.high
+    first, second = map(bounds, term.operands)
+    corners = [ARITHMETIC[term.operation](a, b) for a in first for b in second]
+    return max(min(corners), term.low), min(max(corners), term.high)
 
 
 @functools.lru_cache(maxsize=_MOST_REMEMBERED)
@@ -299,7 +318,8 @@ def _bounds_of_sum(expression: Index) -> tuple[int, int]:
         dividend, divisor = term.operands
         weight = expression.terms[term] * scale
         scaled += (dividend - dividend % divisor) * (weight // divisor.constant) - Index({term: weight})
-    return max(-(-scaled.low // scale), expression.low), min(scaled.high // scale, expression.high)
+    low, high = _bounds_by_terms(expression)
+    return max(-(-scaled.low // scale), low), min(scaled.high // scale, high)
 
 
 class Sizes:

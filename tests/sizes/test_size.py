@@ -58,6 +58,15 @@ def test_a_negated_size_keeps_its_sign_inside_a_division():
         assert eval(repr(size), {"height": 3, "width": 8}) == wanted
 
 
+def test_a_positive_size_stays_positive_inside_other_formulas():
+    half = HEIGHT // 2 + HEIGHT % 2  # each of its terms can be zero, but not both
+    for divisor in ((half + 4) // 5 * 5, smaller(half, WIDTH), larger(half, WIDTH - 9), half * WIDTH // 4):
+        assert bounds(divisor)[0] > 0
+        for height in range(1, 14):
+            sizes = Sizes({"height": height, "width": 4})
+            assert sizes.of(100 // divisor) == 100 // sizes.of(divisor)
+
+
 def test_equal_sizes_are_written_alike():
     assert ((HEIGHT - 1) // 2 + 1 - 1) // 2 + 1 == (HEIGHT + 3) // 4
     assert 16 * (HEIGHT + 2) * WIDTH == WIDTH * (16 * HEIGHT + 32)
