@@ -78,6 +78,14 @@ def test_an_infinity_at_the_border_is_resized_as_one():
     compare(desc, lambda x: functional.interpolate(x, 8, mode="linear"), input=[[[0, 1, 2, np.inf]]])
 
 
+@pytest.mark.parametrize("outputs", [3, 10, 15, 17, 120])
+def test_a_nan_reaches_the_same_gradients_of_a_resize(outputs):
+    """Each channel has it in another place. It passes through weights of zero too."""
+    desc = ResizeDescriptor((1, outputs, 5), outputs, kind="linear")
+    gradient = np.where(np.eye(outputs), np.nan, 1)[None]
+    compare(desc, lambda x: functional.interpolate(x, outputs, mode="linear"), grad_output=gradient)
+
+
 def test_trilinear():
     desc = ResizeDescriptor((2, 5, 3, 4, 9), (7, 4, 5), kind="linear")
     compare(desc, lambda x: functional.interpolate(x, (7, 4, 5), mode="trilinear"))

@@ -98,7 +98,8 @@ class ResizeAxis:
         if not is_forward:
             per_input = whole_ratio(outputs, inputs) if varies(inputs) and not ends else None
             reach = 2 * per_input if per_input else 2 * self._written // larger(self._read, 1) + 1
-            self.most_terms = smaller(reach + 2, outputs)
+            before_first = reach // 4 + 1 if self._shift else 0  # outputs that lie before the first input
+            self.most_terms = smaller(before_first + reach + 2, outputs)
 
     def terms(self, code: Recorder, result: Index) -> Iterator[WeightedSource]:
         """The sources that the result at this position sums, with their weights."""
@@ -140,6 +141,8 @@ class ResizeAxis:
     def _fill_for_input(self, code: Recorder, position: Index) -> None:
         here = code.position(position, self._element)
         first = self._first_reaching(here if self.is_nearest else here - 1)
+        if self._shift:  # outputs before the first input also read the second, with a weight of zero that passes NaN
+            first = (here < here.like(2)).select(first.like(0), first)
         code.write(Store(self._bound(position, _FIRST)), first)
         code.write(Store(self._bound(position, _COUNT)), self._first_reaching(here + 1) - first)
         if not self.is_nearest:
