@@ -16,6 +16,7 @@ from convplan.codegen.cpu.builder import LlvmModule
 from convplan.codegen.cpu.jit import Library
 from convplan.codegen.ir.index import assign, maximum, minimum, variable
 from convplan.codegen.targets.cpu import CpuTarget, host_target
+from convplan.solvers.common.blocking import count_bands
 from convplan.workbench.suites import SUITES
 
 DESC = ConvDescriptor.parse("mb4ic32ih14oc32kh3ph1")
@@ -70,6 +71,19 @@ def test_work_divides_evenly_over_many_threads(threads, batch, pass_name):
         items = solver.estimate(knobs).items
         assert knobs.threads == threads
         assert items / (-(-items // threads) * threads) >= 0.75, (desc, knobs)
+
+
+@pytest.mark.parametrize("threads", [4, 16])
+@pytest.mark.parametrize("text", ["ic3ih224oc32kh3sh2ph1", "ic3ih224oc64kh7sh2ph3", "ic64ih56oc64kh3ph1"])
+def test_many_threads_get_rows_of_their_own(text, threads):
+    desc = ConvDescriptor.parse(f"mb1{text}")
+    knobs = pass_planner(desc, "fwd", SERVER, threads, "direct", True).best()
+    assert 2 * count_bands((1, *desc.output_shape[2:]), knobs["block"]) > threads
+
+
+def test_a_layer_with_fewer_rows_than_threads_has_a_plan():
+    desc = ConvDescriptor((4, 32, 5, 30), (32, 32, 1, 1))
+    assert pass_planner(desc, "fwd", SERVER, 64, "direct", False).best()["solver"] == "gather"
 
 
 @pytest.mark.parametrize("pass_name", ["fwd", "bwd", "upd"])
