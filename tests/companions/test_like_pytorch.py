@@ -86,6 +86,15 @@ def test_a_nan_reaches_the_same_gradients_of_a_resize(outputs):
     compare(desc, lambda x: functional.interpolate(x, outputs, mode="linear"), grad_output=gradient)
 
 
+@pytest.mark.parametrize("outputs", [5, 10, 21, 49])
+def test_bwd_of_a_resize_has_the_very_weights_of_fwd(outputs):
+    desc = ResizeDescriptor((1, outputs + 7, 7), outputs, kind="linear")
+    ones = np.eye(outputs + 7, dtype="float32")[None]
+    found = results(convplan.create_layer(desc), {"input": ones[..., :7], "grad_output": ones[..., 7:]})
+    weights = found["output"][0, :7, : outputs * 6 // 7]  # the last outputs read the last input twice
+    np.testing.assert_array_equal(found["grad_input"][0, 7:].T[:, : weights.shape[1]], weights)
+
+
 def test_trilinear():
     desc = ResizeDescriptor((2, 5, 3, 4, 9), (7, 4, 5), kind="linear")
     compare(desc, lambda x: functional.interpolate(x, (7, 4, 5), mode="trilinear"))

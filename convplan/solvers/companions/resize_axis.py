@@ -147,8 +147,10 @@ class ResizeAxis:
         code.write(Store(self._bound(position, _COUNT)), self._first_reaching(here + 1) - first)
         if not self.is_nearest:
             for term in code.loop(whole("term", self.most_terms)):
-                distance = self._place(first + code.position(term, self._element)) - here
-                code.write(Store(self._weight(position, term)), distance.like(1) - distance.apply("abs"))
+                place = self._place(first + code.position(term, self._element))
+                # Rounded as in fwd, so that a tiny weight survives.
+                weight = (place < here).select(place - (here - 1), place.like(1) - (place - here))
+                code.write(Store(self._weight(position, term)), weight)
 
     def _bound(self, result: Index, which: int) -> Access:
         each = 1 if self._is_forward else 2
