@@ -33,6 +33,11 @@ class Run:
     def _noise_like(self, tensor):
         return self.noise * torch.randn(tensor.shape, generator=self.generator).double()
 
+    def filter_gradient(self, gradient):
+        """Winograd's algorithm finds the taps between two channels together, so their errors follow the largest."""
+        largest = gradient.nan_to_num().abs().amax(tuple(range(2, gradient.dim())), keepdim=True)
+        return gradient + self._noise_like(gradient) * largest / 10
+
     def of(self, term):
         if term not in self.known:
             result = term.function(*map(self.of, term.operands))

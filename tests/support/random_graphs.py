@@ -188,6 +188,7 @@ class RandomTrainingGraph(RandomGraph):
 
     SIZES = ((60,), (12, 9), (7, 7), (5, 3, 4))  # so that few values lie at a kink
     MOST_ELEMENTS = 20_000
+    has_winograd_upd = False  # set it if the network has, since an outlier may then harm its neighbouring taps
 
     def __init__(self, seed, way):
         self.way, self.trained = way, {}
@@ -243,6 +244,8 @@ class RandomTrainingGraph(RandomGraph):
             found["loss"] = loss.view(1)
         gradients = torch.autograd.grad(loss, [run.of(name) for name in self.trained], materialize_grads=True)
         for name, gradient in zip(self.trained, gradients, strict=True):
+            if self.has_winograd_upd and name in self.weights and gradient.dim() > 2:
+                gradient = run.filter_gradient(gradient)
             if self.way == "bwd":
                 found[f"grad_{name}"] = gradient
             else:  # each optimiser's first step

@@ -45,5 +45,6 @@ def test_a_random_graph_at_medium_precision(seed, banding):
 def test_a_random_training_graph(seed):
     made = RandomTrainingGraph(seed, way=("bwd", "sgd", "adam")[seed % 3])
     network = convplan.create_network(made.graph, threads=(1, 2, 3, 16, 5)[seed % 5], reproducible=seed % 7 == 6)
+    made.has_winograd_upd = "winograd_correlate" in network.explain()
     for kind, inputs in [("ordinary data", made.inputs), *made.awkward_inputs()]:
         made.assert_gives(run(network, made.bound(inputs)), inputs, f"with {kind}\n{network.explain()}")
