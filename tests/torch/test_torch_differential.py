@@ -149,8 +149,10 @@ def check(found, wanted, case):
 
 
 def allow_onednn(monkeypatch, case, wanted=True):
-    """Never for a strided pointwise filter: on some of those PyTorch 2.13 alone corrupts the heap."""
-    may_crash = max(case.module.kernel_size) == 1 < max(case.module.stride)
+    """Never for a strided axis with one tap: on some of those PyTorch 2.13 alone crashes, or corrupts the heap."""
+    may_crash = any(
+        taps == 1 < stride for taps, stride in zip(case.module.kernel_size, case.module.stride, strict=True)
+    )
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", wanted and not may_crash)
 
 
