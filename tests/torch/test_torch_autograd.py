@@ -181,6 +181,19 @@ def test_results_and_inputs_may_be_overwritten_where_eager_pytorch_allows_it():
     assert "1 network and 0 calls" in assert_as_eager(function, use)
 
 
+def test_an_input_may_be_overwritten_if_only_dropped_results_saved_it():
+    def function(m, x):
+        F.conv2d(x, m.a.weight).relu().sin()
+        return F.conv2d(F.pad(x, (1, 1, 1, 1)), m.a.weight)
+
+    def use(run, model, x):
+        y = run(given := x * 1)
+        given.mul_(2)
+        y.sin().sum().backward()
+
+    assert "1 network and 0 calls" in assert_as_eager(function, use)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_around_a_compiled_block(reentrant):
     def use(run, model, x):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,10 +20,23 @@ class Rehearsal(NamedTuple):
     is_trained: list[bool]  # whether each output has a gradient
 
 
+class _Saved:
+    """Stands for a saved tensor. It dies with its autograd node, so a result that the graph drops saves nothing."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.memory = private.memory_of(tensor)
+        if self.memory is not None:
+            self._storage = tensor.untyped_storage()  # kept, or a later tensor could get the same number
+
+
 def rehearse(module: Any, inputs: Sequence[Any]) -> Rehearsal:
-    saved: list[Any] = []
+    saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
     detached: dict[int, Any] = {}  # by their ids
     hides_from_autograd = False
+
+    def save(tensor: Any) -> _Saved:
+        saved.add(record := _Saved(tensor))
+        return record
 
     def watch(func: Any, args: Any, kwargs: Any) -> Any:
         nonlocal hides_from_autograd
@@ -36,10 +50,10 @@ def rehearse(module: Any, inputs: Sequence[Any]) -> Rehearsal:
             hides_from_autograd |= any(getattr(each, "requires_grad", False) for each in private.leaves(args))
         return result
 
-    with private.faking(inputs) as fakes, torch.autograd.graph.saved_tensors_hooks(saved.append, _never_unpacked):
+    with private.faking(inputs) as fakes, torch.autograd.graph.saved_tensors_hooks(save, _never_unpacked):
         with private.intercepting(watch):
             results = module(*fakes)
-    memories = {private.memory_of(each) for each in saved}
+    memories = {each.memory for each in saved}
     is_saved = [private.memory_of(each) in memories for each in (*fakes, *private.leaves(results))]
     is_trained = [getattr(each, "grad_fn", None) is not None for each in private.leaves(results)]
     return Rehearsal(hides_from_autograd, is_saved, is_trained)
