@@ -194,9 +194,10 @@ def test_strides_and_exceptions_of_many_more(first, monkeypatch):
             check_strides(found, wanted, case)
 
 
-def test_fake_operators_have_the_strides_of_eager_pytorch():
+def test_fake_operators_have_the_strides_of_eager_pytorch(monkeypatch):
     for seed in range(150 * FACTOR):
         case = draw(seed)
+        allow_onednn(monkeypatch, case)
         module, x, w = case.module, case.x, case.module.weight.detach()
         wanted = module_outcome(module, x, backward=False)
         if isinstance(wanted, Exception) or x.dim() < w.dim() or not wanted[0].numel():
