@@ -98,6 +98,9 @@ def assert_safe(layer, desc, pass_name, rng, draws=4):
     for ground, patch in [(0.0, 1.0), (1.0, 0.0), *rng.choice(SCALES, (draws, 2))]:
         scales = np.where(patches(source.shape, rng), patch, ground)
         assert_within_bound(layer, desc, pass_name, scales, (source * scales).astype("f"), other)
+        if pass_name == "upd":  # where a window lies in one channel, so the others must not vouch for it
+            scales[:, rng.random(source.shape[1]) < 0.7] = max(ground, patch)
+            assert_within_bound(layer, desc, pass_name, scales, (source * scales).astype("f"), other)
     for which in (0, 1):
         operands = noise(desc, pass_name, rng)
         spoilt = operands[which].reshape(-1)
@@ -190,6 +193,20 @@ def test_a_wild_input_under_a_zero_gradient_changes_nothing(tile_outputs, transp
             masked = np.where(sums(desc, "fwd", missing, np.ones(desc.filter_shape)) > 0, 0, dy)
             got = result_of(layer, desc, "upd", np.where(missing, wild, x), masked)
             np.testing.assert_allclose(got, sums(desc, "upd", x, masked), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("tile_outputs", [(2, 2), (4, 4)])
+def test_a_tap_that_reads_only_the_zeros_of_one_channel_has_no_gradient(tile_outputs, transposed):
+    desc = ConvDescriptor((2, 32, 14, 14), (32, 32, 3, 3), padding=1, transposed=transposed)
+    x, dy = noise(desc, "upd", np.random.default_rng(0))
+    x[:, 3, 1:], x[:, 20, :, :-1] = 0, 0  # only an edge is left, which a third of the taps never read
+    x[:, 20] *= 1e-28
+    with winograd_layer(desc, "upd", tile_outputs=tile_outputs, parts=1) as layer:
+        got, want = result_of(layer, desc, "upd", x, dy), sums(desc, "upd", x, dy)
+    assert (want == 0).sum() == 2 * 3 * 32
+    np.testing.assert_array_equal(got == 0, want == 0)
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("knobs", [{"chunk": 1, "shared_images": 0}, {"chunk": 2, "shared_images": 2}], ids=str)

@@ -23,6 +23,7 @@ from convplan.codegen.ir.views import packed
 from convplan.solvers.common.blocking import in_even_runs
 from convplan.solvers.winograd import windows
 from convplan.solvers.winograd.base import Winograd
+from convplan.solvers.winograd.channel_screen import ChannelScreen
 from convplan.solvers.winograd.correlate_program import WinogradCorrelateKnobs, WinogradCorrelateLowering
 from convplan.solvers.winograd.routing import Findings, Routing, if_set, set_word, word
 from convplan.solvers.winograd.screens import TileScreen, widest_spread
@@ -54,36 +55,45 @@ class ScreenedCorrelateLowering(WinogradCorrelateLowering):
             pixels=[self.phases, *tiling.elements("inputs")],
             energy=energy,
             energies=energies,
-            # An output's window is all that its gradient multiplies, and a tap's is all that its result reads.
-            windows=[find(tiling, tile, self.phases, self.wide) for find in (windows.of_outputs, windows.of_taps)],
+            windows=windows.of_outputs(tiling, tile, self.phases, self.wide),  # all that one gradient multiplies
             spread=self.spread,
         )
+        taps, members = tiling.clipped("taps", index(0), self.phases.variable), tiling.inputs_for_taps(tile)
+        by_channel = ChannelScreen(screen, self.tiles, self.found_in_wide, taps, members, tiling.elements("inputs"))
         points = Map([tiling.point, self.panel, solver.channel], None, Store(self.inputs), total)
         clear = Loop([self.panels, self.phases], [points])
         transform = partial(self.transform_wide, energy)
-        screened = screen.around(transform, self.tiles, self.found_in_wide, clear, self.most_unsafe)
+        screened = screen.around(
+            transform, self.tiles, self.found_in_wide, clear, self.most_unsafe, by_channel.statement()
+        )
         return [*screened, set_word(self.has_direct_wide, 0)]
 
     def transform_outputs(self) -> list[Statement]:
         tiling, tile, total, routing = self.tiling, self.tile, self.problem.total, self.routing
         energy = packed("narrow_energies", total, "private", [self.tiles, tile.vector, tile.lane])
-        reading = Store(self.narrow)
-        # Only in a transposed layer is this the input, and only where it crops do the taps read different pixels.
-        is_cropped = self.problem.must_skip_any_padding
         screen = TileScreen(
-            reading=reading,
+            reading=Store(self.narrow),
             element=total,
             lane=tile.lane,
             vectors=[tile.vector],
             pixels=tiling.elements("outputs"),
             energy=energy,
             energies=[tile.vector],
-            windows=[windows.of_taps_in_outputs(tiling, self.tiles.variable, reading)] if is_cropped else [],
+            windows=None,
             spread=self.spread,
         )
+        by_channel = None
+        # Only in a transposed layer is this the input, and only where it crops do the taps read different pixels.
+        if self.problem.must_skip_any_padding:
+            phase = self.phases.variable
+            taps = [self.phases, *tiling.clipped("taps", index(0), phase)]
+            members = tiling.outputs_for_taps(self.tiles.variable, phase)
+            by_channel = ChannelScreen(
+                screen, self.tiles, self.found_in_narrow, taps, members, screen.pixels
+            ).statement()
         clear = Map([tiling.point, tile.vector, tile.lane], None, Store(self.outputs), total)
         transform = partial(self.transform_narrow, energy)
-        screened = screen.around(transform, self.tiles, self.found_in_narrow, clear, self.most_unsafe)
+        screened = screen.around(transform, self.tiles, self.found_in_narrow, clear, self.most_unsafe, by_channel)
         return [
             if_set(self.found_in_wide.goes_on, screened),
             routing.decide([self.found_in_wide, self.found_in_narrow]),

@@ -104,7 +104,7 @@ class ScreenedGatherLowering(WinogradGatherLowering):
             pixels=[phases, *tiling.elements("inputs")],
             energy=energy,
             energies=energies,
-            windows=[windows.of_outputs(tiling, self.tiles.variable, phases, reading)],
+            windows=windows.of_outputs(tiling, self.tiles.variable, phases, reading),
             spread=widest_spread(tiling.amplification, self.blocks.count.high * solver.block),
         )
         clear = Map([tiling.point, self.blocks, solver.channel], None, Store(to), solver.atom.a)

@@ -24,8 +24,8 @@ from convplan.solvers.winograd.routing import Findings, if_set, points, set_word
 
 _TILES_FOR_EACH_TRIED = 8
 
-# Limits on an energy. Below _TINY, squares may have been lost to underflow. From _HUGE on, products may overflow.
-_TINY, _HUGE = 2.0**-100, 2.0**100
+# Limits on an energy. Below TINY, squares may have been lost to underflow. From _HUGE on, products may overflow.
+TINY, _HUGE = 2.0**-100, 2.0**100
 
 # A result's error was measured at up to 1.6e-7 * amplification * sqrt(roundings) * (the largest norm of a channel in
 # the tile) * (the filter's norm). That is the worst of millions of results, with a filter that lies wholly in the
@@ -59,15 +59,22 @@ class TileScreen(NamedTuple):
     pixels: Sequence[Range]  # the pixels of one tile
     energy: Access
     energies: Sequence[Range]  # the vectors of `energy` that one tile has
-    windows: Sequence[Windows]
+    windows: Windows | None  # without any, it looks only for values that are huge or not finite
     spread: float
 
     def around(
-        self, transform: Callable[[Range], Statement], tiles: Range, found: Findings, clear: Statement, share: Fraction
+        self,
+        transform: Callable[[Range], Statement],
+        tiles: Range,
+        found: Findings,
+        clear: Statement,
+        share: Fraction,
+        block_screen: Statement | None = None,
     ) -> list[Statement]:
         """Transform a block of tiles and screen them. `clear` turns the points of an unsafe one into zeros.
 
         If more than `share` of them are unsafe, the block is given up. The first few are tried alone, to see that soon.
+        `block_screen` may find more unsafe tiles, once all are transformed.
         """
         part = whole("part of the tiles", 2)._replace(only_where=found.goes_on)
         first = ceil_div(tiles.count, _TILES_FOR_EACH_TRIED)
@@ -76,7 +83,8 @@ class TileScreen(NamedTuple):
         own = Range(tiles.variable, so_far.count - start, tiles.start + start)
         most = so_far.count * share.numerator // share.denominator
 
-        full = [Loop([own._replace(only_where=found.unsafe)], [self._full(found.unsafe)])] if self.windows else []
+        suspects = own._replace(only_where=found.unsafe)
+        full = [Loop([suspects], [self._full(self.windows, found.unsafe)])] if self.windows else []
         forget = Either([so_far], found.unsafe, index(0), [set_word(found.has_unsafe, 0)], [])
         give_up = Either([so_far], found.unsafe, most, [], [set_word(found.goes_on, 0)])
         look_again = if_set(found.has_unsafe, [*full, forget, give_up])
@@ -85,6 +93,7 @@ class TileScreen(NamedTuple):
             set_word(found.has_unsafe, 0),
             set_word(found.goes_on, 1),
             Loop([part], [transform(own), Loop([own], [self._quick(found)]), look_again]),
+            *([if_set(found.goes_on, [block_screen])] if block_screen else []),
             if_set(found.has_unsafe, [clear_unsafe]),
         ]
 
@@ -100,14 +109,13 @@ class TileScreen(NamedTuple):
         energy = self._energy(code)
         suspect_if(energy < _HUGE, holds=False)
         if self.windows:
-            suspect_if(energy < _TINY)
+            suspect_if(energy < TINY)
             least = energy.across("greater").apply("sqrt") * (1 / self.spread)
-            for windows in self.windows:
-                for _ in points(code, windows.cells):
-                    suspect_if(self._magnitude(code, windows.common) < least)
+            for _ in points(code, self.windows.cells):
+                suspect_if(self._magnitude(code, self.windows.common) < least)
         return code.routine
 
-    def _full(self, unsafe: Access) -> Routine:
+    def _full(self, windows: Windows, unsafe: Access) -> Routine:
         code = Recorder(self.lane.variable)
         energy = self._energy(code)
         witnesses = packed(f"{unsafe.buffer.name}_witnesses", self.element, "private", [*self.pixels, self.lane])
@@ -120,12 +128,11 @@ class TileScreen(NamedTuple):
                 peak.value = peak.value.apply("greater", magnitude)
             norms = code.cell(energy.apply("sqrt"))
             # A tiny energy may have underflowed, so every pixel counts as the largest.
-            for _ in code.when_all(energy < _TINY):
+            for _ in code.when_all(energy < TINY):
                 norms.value = peak.value * math.sqrt(math.prod(span.count.high for span in self.pixels))
             norm = norms.value.across("greater")
             for _ in code.when_all(norm.eq(0), holds=False):  # a tile of zeros is exact
-                for windows in self.windows:
-                    self._search(code, windows, witnesses, norm, unsafe)
+                self._search(code, windows, witnesses, norm, unsafe)
         return code.routine
 
     def _search(self, code: Recorder, windows: Windows, witnesses: Access, norm: Recorded, unsafe: Access) -> None:
@@ -149,12 +156,17 @@ class TileScreen(NamedTuple):
         """The largest magnitude in each lane, over the vectors of one pixel."""
         largest = code.cell(code.constant(0, self.element))
         for _ in points(code, self.vectors):
-            value = code.load(reading.to, self.element)
-            for step in reading.steps:
-                operands = [code.load(step.operand, self.element)] if step.operand else []
-                value = value.apply(step.name, *operands, numbers=step.numbers)
-            largest.value = largest.value.apply("greater", value.apply("abs"))
+            largest.value = largest.value.apply("greater", magnitude_of(code, reading, self.element))
         return largest.value
+
+
+def magnitude_of(code: Recorder, reading: Store, element: Element) -> Recorded:
+    """The magnitudes of one vector of an activation, after the steps that it goes through as it is read."""
+    value = code.load(reading.to, element)
+    for step in reading.steps:
+        operands = [code.load(step.operand, element)] if step.operand else []
+        value = value.apply(step.name, *operands, numbers=step.numbers)
+    return value.apply("abs")
 
 
 def screen_filter(
@@ -178,11 +190,11 @@ def screen_filter(
             energy.value += squares
         total.value += energy.value
         fractions.value += (energy.value - energy.value.apply("round")).apply("abs")  # whole numbers leave none
-        for _ in code.when_all(energy.value < _TINY):
+        for _ in code.when_all(energy.value < TINY):
             write_word(code, unsafe, 1)
-    for _ in code.when_all(fractions.value < _TINY):
+    for _ in code.when_all(fractions.value < TINY):
         write_word(code, unsafe, 1)
-    for _ in code.when_all(total.value < _TINY):  # a panel of zeros is exact either way
+    for _ in code.when_all(total.value < TINY):  # a panel of zeros is exact either way
         write_word(code, unsafe, 0)
     for _ in code.when_all(total.value < _HUGE, holds=False):
         write_word(code, unsafe, 1)

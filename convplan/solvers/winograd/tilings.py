@@ -226,6 +226,15 @@ class Tiling:
             found.append(Range(outputs.variable, minimum(stop - start, outputs.count.high), start))
         return found
 
+    def inputs_for_taps(self, tile: Index) -> list[Range]:
+        """In a filter gradient, the inputs of a tile that the current tap multiplies by an output of any tile."""
+        found = []
+        places = self.axes, self.elements("inputs"), self.elements("taps"), self._digits(tile, 0, 0)[1]
+        for axis, inputs, taps, digits in zip(*places, strict=True):
+            shift = taps.variable * axis.axis.dilation
+            found.append(axis.clipped("outputs", inputs, digits, (shift, shift + axis.axis.narrow)))
+        return found
+
     def has_taps(self, result_phase: Index) -> Index:
         """1 if this phase of the result has any taps, and else 0."""
         phases = unravel(result_phase, [axis.result_phases for axis in self.axes])
