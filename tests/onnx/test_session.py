@@ -254,6 +254,16 @@ def test_softmax_and_broadcasting_along_open_axes_take_one_network(build):
     assert summary(session)[1] == 1
 
 
+def test_a_node_behind_a_cut_is_handed_back_at_once_if_it_would_fix_a_length():
+    """As in a Piper voice, whose tokens ONNX Runtime looks up."""
+    proto = with_a_gap(
+        lambda m, y: m.Resize(m.conv(m.Floor(y), 64, 64), "", [1.0, 1, 2, 2], mode="cubic"), (1, 64, "height", 32)
+    )
+    session = agree(proto, *[(1, 64, height, 32) for height in (20, 21, 22, 30)])
+    assert summary(session) == ("3 networks and 2 pieces on ONNX Runtime", 3)
+    assert "its sizes change" in session.explain()
+
+
 def test_a_node_that_needs_fixed_sizes_is_handed_back_once_they_change():
     proto = with_a_gap(lambda m, y: m.Resize(y, "", [1.0, 1, 2, 2], mode="cubic"), (1, 64, "height", 32))
     session = agree(proto, *[(1, 64, height, 32) for height in (20, 21, 22, 30)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -270,18 +271,15 @@ class Arranger:
     def _probed(self) -> Mapping[str, Given]:
         names = {name for op in self._model.placed for name in op.outputs}
         self._tensors |= self._probe.tensors(names, self.feeds)
-        self._axes.learn({name: each.shape for name, each in self._tensors.items()}, self._probe.fixed)
+        longer = functools.partial(self._probe.shapes_if_doubled, names, self.feeds, self._axes.lengths)
+        self._axes.learn({name: each.shape for name, each in self._tensors.items()}, self._probe.fixed, longer)
         return self._tensors
 
     def _follow_batch(self) -> None:
         """Learn which axes of the networks' inputs follow the batch."""
-        if self._ours() and (feeds := self._axes.with_batch_doubled(self.feeds)):
+        if self._ours() and (batches := self._axes.batches_to_double()):
             names = {name for piece in self._ours() for name in piece.inputs}
-            try:
-                doubled = self._probe.tensors(names, feeds)
-            except BindError:  # the model takes no other batch after all
-                return
-            self._axes.learn_batch({name: each.shape for name, each in doubled.items()})
+            self._axes.learn_batch(self._probe.shapes_if_doubled(names, self.feeds, batches))
 
 
 def _network_piece(region: RegionGraph, network: Any) -> NetworkPiece:

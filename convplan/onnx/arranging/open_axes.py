@@ -5,9 +5,10 @@ A call runs in a network only if its shapes fit, so a poor decision costs anothe
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,29 +43,38 @@ class OpenAxes:
         self._keys = {axis: key for axis, key in self._keys.items() if axis[0] in example}
         self._inputs = set(inputs.ports)
         self._batch_keys = {key for (_, axis), key in self._keys.items() if axis == 0}
-        self.changed = self._changed()
+        self._changed_axes = self._changed()
         self._open_keys = self._keys_to_open()
         self.limited_by: dict[TensorAxis, str] = {}  # a node that refuses each axis's larger sizes, or differs there
         self._fixed: set[TensorAxis] = set()
         self._following_batch: set[TensorAxis] = set()
+        self._at_double_lengths: Callable[[], Shapes] = dict
 
     @property
     def held(self) -> set[TensorAxis]:
         """The axes of the model's inputs that may change, but start as fixed."""
         return {axis for axis, key in self._keys.items() if key not in self._open_keys}
 
-    def learn(self, shapes: Shapes, fixed: set[TensorAxis]) -> None:
-        """Note the shapes of the model's other tensors in this call, and which of their axes never change."""
-        self._fixed = fixed
-        self._example |= shapes
-        self.changed = self._changed()
+    def learn(self, shapes: Shapes, fixed: set[TensorAxis], at_double_lengths: Callable[[], Shapes]) -> None:
+        """Note the shapes of the model's other tensors in this call, and which of their axes never change.
 
-    def with_batch_doubled(self, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Feeds that show which axes follow the batch, if their sizes in this call cannot tell."""
+        `at_double_lengths` runs the model again, so it is called only if a node refuses some of their sizes.
+        """
+        self._fixed, self._at_double_lengths = fixed, functools.cache(at_double_lengths)
+        self._example |= shapes
+        self._changed_axes = self._changed()
+
+    def batches_to_double(self) -> list[TensorAxis]:
+        """The inputs' batch axes, if the sizes in this call cannot tell which other axes follow them."""
         batches = [name for (name, axis), key in self._keys.items() if axis == 0 and key in self._open_keys]
         if not any(self._example[name][0] == 1 or not self._has_open_lengths for name in batches):
-            return None
-        return {name: np.concatenate([each, each]) if name in batches else each for name, each in feeds.items()}
+            return []
+        return [(name, 0) for name in batches]
+
+    @property
+    def lengths(self) -> set[TensorAxis]:
+        """The open axes of the model's inputs, other than the batch."""
+        return {axis for axis, key in self._keys.items() if key in self._open_keys - self._batch_keys}
 
     def learn_batch(self, doubled: Shapes) -> None:
         self._following_batch = changed_axes(self._example, doubled)
@@ -83,9 +93,15 @@ class OpenAxes:
             found[name] = tuple(shape)
         return found
 
+    def has_changed(self, axis: TensorAxis) -> bool:
+        """Whether an axis has been seen to change: between calls or, within the model, with its inputs' lengths."""
+        if axis in self._changed_axes or axis[0] in self._inputs or not self._has_open_lengths:
+            return axis in self._changed_axes
+        return axis in changed_axes(self._example, self._at_double_lengths())
+
     def is_changing(self, axis: TensorAxis) -> bool:
         """Whether an axis has been seen to change, or will have no second chance if it does."""
-        return axis in self.changed or (self._given is not None and axis in self._keys)
+        return self.has_changed(axis) or (self._given is not None and axis in self._keys)
 
     def is_expected_to_change(self, axis: TensorAxis) -> bool:
         key = self._keys.get(axis)
@@ -119,7 +135,7 @@ class OpenAxes:
         """A network with no `Size` at all is faster, so a batch alone stays fixed until it changes."""
         if self._given is not None:
             return {key for key in self._keys.values() if len(set(self._given.get(key, (0, 1)))) > 1}
-        changed = {key for axis, key in self._keys.items() if axis in self.changed}
+        changed = {key for axis, key in self._keys.items() if axis in self._changed_axes}
         if self._holds_lengths:
             return changed
         longer = {key for (name, axis), key in self._keys.items() if self._example[name][axis] > 1}
@@ -137,7 +153,7 @@ class OpenAxes:
             is_open = axis in self._following_batch or (
                 value > 1 and self._has_open_lengths and axis not in self._fixed
             )
-        return open_range(label, value, axis[1], len(shape)) if is_open or axis in self.changed else None
+        return open_range(label, value, axis[1], len(shape)) if is_open or axis in self._changed_axes else None
 
 
 def inner_axes(given: GivenSizes, input_keys: Collection[str]) -> dict[TensorAxis, tuple[int, int]]:

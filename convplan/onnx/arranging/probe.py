@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from convplan.layouts.errors import BindError
 from convplan.onnx.arranging.runtime_models import PLAIN_TYPES, runtime_model
 from convplan.onnx.reading.dataflow import Dataflow
 from convplan.onnx.session.fallback import RuntimeSession, runtime_options
+from convplan.onnx.session.image import Shapes, TensorAxis
 from convplan.onnx.translating.operands import Given
 
 
@@ -37,6 +39,18 @@ class ShapeProbe:
             name: Given(name, tuple(shape.tolist()), self._dtypes[name])
             for name, shape in zip(names, shapes, strict=True)
         }
+
+    def shapes_if_doubled(
+        self, names: Collection[str], feeds: Mapping[str, Any], axes: Collection[TensorAxis]
+    ) -> Shapes:
+        """The shapes in a call whose inputs are twice as long along `axes`. Empty if the model takes no such call."""
+        doubled = dict(feeds)
+        for name, axis in axes:
+            doubled[name] = np.concatenate([doubled[name]] * 2, axis)
+        try:
+            return {name: each.shape for name, each in self.tensors(names, doubled).items()}
+        except BindError:
+            return {}
 
     def values(self, names: Collection[str], feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The tensors themselves, for a branch that reads them."""

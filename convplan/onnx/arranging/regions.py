@@ -141,7 +141,7 @@ class _Sweep:
         if not self._must_stay_open(axis):
             return False
         if not varies(narrower):
-            return axis in self._axes.changed or accepts(2 * size.typical)
+            return self._axes.has_changed(axis) or accepts(2 * size.typical)
         kept = next((each for each in ranges_in(narrower) if each.name == size.name), None)
         if kept is None or not self._settings.can_hand_back:
             return False
@@ -149,7 +149,7 @@ class _Sweep:
         def is_lost(value: int) -> bool:
             return size.holds(value) and not kept.holds(value) and accepts(value)
 
-        if axis in self._axes.changed and kept.most < 2 * kept.least and is_lost(2 * size.typical):
+        if self._axes.has_changed(axis) and kept.most < 2 * kept.least and is_lost(2 * size.typical):
             return True
         # A feature pyramid also takes a few sizes just below each multiple. Those alone are not worth a cut.
         takes_any_size = is_lost(size.typical - 1) and is_lost(size.typical + 1)
@@ -157,7 +157,7 @@ class _Sweep:
 
     def _must_stay_open(self, axis: TensorAxis) -> bool:
         if self._settings.can_hand_back:
-            return axis in self._axes.changed or self._axes.is_expected_to_change(axis)
+            return self._axes.has_changed(axis) or self._axes.is_expected_to_change(axis)
         return self._axes.is_promised(axis)
 
     def _accepts(self, op: Op, read: Tensors, replacements: Replacements) -> bool:
