@@ -48,7 +48,7 @@ class OpenAxes:
         self.limited_by: dict[TensorAxis, str] = {}  # a node that refuses each axis's larger sizes, or differs there
         self._fixed: set[TensorAxis] = set()
         self._following_batch: set[TensorAxis] = set()
-        self._at_double_lengths: Callable[[], Shapes] = dict
+        self._following_lengths: Callable[[], set[TensorAxis]] = set
 
     @property
     def held(self) -> set[TensorAxis]:
@@ -60,7 +60,8 @@ class OpenAxes:
 
         `at_double_lengths` runs the model again, so it is called only if a node refuses some of their sizes.
         """
-        self._fixed, self._at_double_lengths = fixed, functools.cache(at_double_lengths)
+        self._fixed = fixed
+        self._following_lengths = functools.cache(lambda: changed_axes(shapes, at_double_lengths()))
         self._example |= shapes
         self._changed_axes = self._changed()
 
@@ -95,9 +96,10 @@ class OpenAxes:
 
     def has_changed(self, axis: TensorAxis) -> bool:
         """Whether an axis has been seen to change: between calls or, within the model, with its inputs' lengths."""
-        if axis in self._changed_axes or axis[0] in self._inputs or not self._has_open_lengths:
-            return axis in self._changed_axes
-        return axis in changed_axes(self._example, self._at_double_lengths())
+        if axis in self._changed_axes:
+            return True
+        is_inner = axis[0] not in self._inputs
+        return is_inner and self._has_open_lengths and axis in self._following_lengths()
 
     def is_changing(self, axis: TensorAxis) -> bool:
         """Whether an axis has been seen to change, or will have no second chance if it does."""
